@@ -1,0 +1,1 @@
+"""Inspect, correct and resume LangGraph threads."""

@@ -1,0 +1,49 @@
+"""The names that LangGraph gives its own channels, tasks and namespaces."""
+
+START = "__start__"
+ROOT = "__root__"
+SENDS = "__pregel_tasks"
+ERROR = "__error__"
+INTERRUPT = "__interrupt__"
+RESUME = "__resume__"
+RETURN = "__return__"
+PULL = "__pregel_pull"
+PUSH = "__pregel_push"
+NULL_TASK = "00000000-0000-0000-0000-000000000000"
+
+# Writes that say what happened to a task. Any other write means that it finished.
+CONTROL_WRITES = frozenset({ERROR, "__error_source_node__", INTERRUPT, RESUME, "__scheduled__"})
+# Keys of `versions_seen` that are not nodes.
+NOT_NODES = frozenset({"__input__", INTERRUPT, "__snapshot_bumps__"})
+_BOOKKEEPING = CONTROL_WRITES | {START, SENDS, PUSH, "__previous__", "__no_writes__"}
+
+# The metadata key with which the executor tags the checkpoints that it writes.
+RUN_TAG = "timetravel_run"
+_OWN_METADATA = frozenset(
+    {"source", "step", "parents", "writes", "counters_since_delta_snapshot", "run_id"}
+    | {"thread_id", "thread_ts", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
+)
+
+
+def is_trigger(channel: str) -> bool:
+    return channel.startswith(("branch:", "join:", "start:"))
+
+
+def is_state(channel: str) -> bool:
+    return channel not in _BOOKKEEPING and not is_trigger(channel)
+
+
+def graph_path(ns: str) -> str:
+    """The nodes that lead to a namespace's graph: "a:123|b:456|1" is "a|b"."""
+    return "|".join(part.partition(":")[0] for part in ns.split("|") if not part.isdigit())
+
+
+def application_metadata(metadata: dict[str, object]) -> dict[str, object]:
+    """The scalars that the application put into its config."""
+    return {
+        key: value
+        for key, value in metadata.items()
+        if isinstance(value, str | int | float)
+        and key not in _OWN_METADATA
+        and not key.startswith(("__", "langgraph_", "timetravel_", "ls_"))
+    }

@@ -1,0 +1,35 @@
+"""Opening what LangGraph's EncryptedSerializer sealed."""
+
+import os
+
+from Crypto.Cipher import AES
+
+from .rows import Encoded
+from .values import Unreadable
+
+KEY_VARIABLE = "LANGGRAPH_AES_KEY"
+
+
+def has_key() -> bool:
+    return bool(os.environ.get(KEY_VARIABLE))
+
+
+def is_encrypted(value: Encoded) -> bool:
+    return "+" in value.codec
+
+
+def decrypt(value: Encoded) -> Encoded | Unreadable:
+    """The clear bytes of a value. One that is not encrypted is returned as it is."""
+    codec, _, cipher = value.codec.partition("+")
+    if not cipher:
+        return value
+    if cipher != "aes":
+        return Unreadable(f"encrypted with {cipher!r}, a cipher that timetravel does not have")
+    if not has_key():
+        return Unreadable(f"encrypted; set {KEY_VARIABLE} to read it", sealed=True)
+    nonce, tag, text = value.data[:16], value.data[16:32], value.data[32:]
+    try:
+        opener = AES.new(os.environ[KEY_VARIABLE].encode(), AES.MODE_EAX, nonce=nonce)
+        return Encoded(codec, opener.decrypt_and_verify(text, tag))
+    except ValueError:
+        return Unreadable(f"encrypted, and {KEY_VARIABLE} is not its key", sealed=True)

@@ -1,0 +1,119 @@
+"""What differs between two states: by field, by list item or message, and by word."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+from typing import Any, Literal
+
+from .messages import as_message
+from .values import Typed, plain, plain_keys, same
+
+Kind = Literal["added", "removed", "changed"]
+Mark = Literal["same", "added", "removed"]
+
+MAX_DEPTH = 12
+# Matching is quadratic at worst, so a longer stretch is shown as replaced whole.
+MAX_MATCHED = 3000
+# Chinese and Japanese have no spaces, so there each character is a word.
+_WORDS = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+|\s+|.", re.S)
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """One difference. A changed list or record has `parts`; changed prose has `words`."""
+
+    name: str
+    kind: Kind
+    before: Any = None
+    after: Any = None
+    parts: list["Change"] = field(default_factory=list)
+    words: list[tuple[Mark, str]] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        data: dict[str, Any] = {"name": self.name, "kind": self.kind}
+        if self.parts:
+            return data | {"parts": [part.as_json() for part in self.parts]}
+        if self.kind != "added":
+            data["before"] = plain(self.before)
+        if self.kind != "removed":
+            data["after"] = plain(self.after)
+        return data | ({"words": self.words} if self.words else {})
+
+
+def diff_fields(before: dict[Any, Any], after: dict[Any, Any], depth: int = 0) -> list[Change]:
+    old = dict(zip(plain_keys(before), before.values(), strict=True))
+    new = dict(zip(plain_keys(after), after.values(), strict=True))
+    changes = []
+    for name in new | old:
+        if name not in old:
+            changes.append(Change(name, "added", after=new[name]))
+        elif name not in new:
+            changes.append(Change(name, "removed", before=old[name]))
+        elif not same(old[name], new[name]):
+            changes.append(_changed(name, old[name], new[name], depth + 1))
+    return changes
+
+
+def _changed(name: str, before: Any, after: Any, depth: int) -> Change:
+    old, new = before, after
+    if isinstance(old, Typed) and isinstance(new, Typed) and old.label == new.label:
+        old, new = old.shown, new.shown
+    parts, words = [], []
+    if depth < MAX_DEPTH and isinstance(old, dict) and isinstance(new, dict):
+        parts = diff_fields(old, new, depth)
+    elif depth < MAX_DEPTH and isinstance(old, list) and isinstance(new, list):
+        parts = list(_diff_items(old, new, depth))
+    elif isinstance(before, str) and isinstance(after, str):
+        words = diff_words(before, after)
+    return Change(name, "changed", before, after, parts, words)
+
+
+def _identity(item: Any) -> str:
+    message = as_message(item)
+    return f"message {message.id}" if message and message.id else ascii(item)
+
+
+def _diff_items(old: list[Any], new: list[Any], depth: int) -> Iterator[Change]:
+    """Messages are matched by ID and other items by value. A name is the item's position."""
+    for tag, was, now in _align(list(map(_identity, old)), list(map(_identity, new))):
+        by_id = any(_identity(old[index]).startswith("message ") for index in was[:1])
+        if tag == "equal" or (len(was) == len(now) and not by_id):
+            for old_index, index in zip(was, now, strict=True):
+                if not same(old[old_index], new[index]):
+                    yield _changed(str(index), old[old_index], new[index], depth + 1)
+        else:
+            yield from (Change(str(index), "removed", before=old[index]) for index in was)
+            yield from (Change(str(index), "added", after=new[index]) for index in now)
+
+
+def diff_words(before: str, after: str) -> list[tuple[Mark, str]]:
+    """Empty if the texts have too little in common for a word-by-word view to help."""
+    old, new = _WORDS.findall(before), _WORDS.findall(after)
+    marked: list[tuple[Mark, str]] = []
+    for tag, was, now in _align(old, new):
+        removed, added = "".join(old[was.start : was.stop]), "".join(new[now.start : now.stop])
+        if tag == "equal":
+            marked.append(("same", added))
+        else:
+            marked += [("removed", removed), ("added", added)]
+    shared = sum(len(text.strip()) for mark, text in marked if mark == "same")
+    if shared * 3 < min(len(before), len(after)) or max(len(old), len(new)) < 5 or not shared:
+        return []
+    return [(mark, text) for mark, text in marked if text]
+
+
+def _align(old: list[str], new: list[str]) -> Iterator[tuple[str, range, range]]:
+    """Stretches of both lists, each tagged "equal" or otherwise."""
+    shortest = min(len(old), len(new))
+    lead = next((at for at in range(shortest) if old[at] != new[at]), shortest)
+    tail = next((at for at in range(shortest - lead) if old[~at] != new[~at]), shortest - lead)
+    old_end, new_end = len(old) - tail, len(new) - tail
+    yield "equal", range(lead), range(lead)
+    if max(old_end, new_end) - lead > MAX_MATCHED:
+        yield "replace", range(lead, old_end), range(lead, new_end)
+    else:
+        matcher = SequenceMatcher(None, old[lead:old_end], new[lead:new_end])
+        for tag, a, b, c, d in matcher.get_opcodes():
+            yield tag, range(lead + a, lead + b), range(lead + c, lead + d)
+    yield "equal", range(old_end, len(old)), range(new_end, len(new))

@@ -1,0 +1,98 @@
+"""Reading one thread: the logic that needs more than one checkpoint."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+from . import channels
+from .decoding import decode
+from .outline import Outline, read_outline
+from .rows import CheckpointRow, Key, WriteRow
+from .shape import Shape
+from .tasks import Kind, Task, read_tasks
+
+
+class History(ABC):
+    """A thread's rows, wherever they are kept. Subclasses fetch; this class interprets."""
+
+    def __init__(self, shapes: dict[str, Shape]) -> None:
+        self.shapes = shapes
+        self._outlines: dict[Key, Outline | None] = {}
+        self._tasks: dict[Key, list[Task]] = {}
+
+    @abstractmethod
+    def row(self, key: Key) -> CheckpointRow | None: ...
+
+    @abstractmethod
+    def writes(self, key: Key) -> Sequence[WriteRow]: ...
+
+    @abstractmethod
+    def subgraph_heads(self, key: Key) -> list[Key]:
+        """The newest checkpoint of each subgraph that this checkpoint's tasks called."""
+
+    def expect_walk(self, key: Key) -> None:  # noqa: B027
+        """A hint that the ancestors of this checkpoint are about to be read."""
+
+    def outline(self, key: Key | None) -> Outline | None:
+        if key is not None and key not in self._outlines:
+            row = self.row(key)
+            self._outlines[key] = read_outline(row) if row else None
+        return None if key is None else self._outlines[key]
+
+    def shape(self, ns: str) -> Shape:
+        return self.shapes.setdefault(channels.graph_path(ns), Shape())
+
+    def ancestry(self, key: Key) -> Iterator[Outline]:
+        """The checkpoint and its ancestors, newest first, as far as they are stored."""
+        visited = set()
+        outline = self.outline(key)
+        while outline and outline.key not in visited:
+            visited.add(outline.key)
+            yield outline
+            if outline.parent and outline.parent not in self._outlines:
+                self.expect_walk(outline.parent)
+            outline = self.outline(outline.parent)
+
+    def tasks(self, key: Key) -> list[Task]:
+        if key not in self._tasks:
+            outline = self.outline(key)
+            self._tasks[key] = (
+                read_tasks(outline, self._sends(outline), self.writes(key), self.shape(key.ns))
+                if outline
+                else []
+            )
+        return self._tasks[key]
+
+    def next_nodes(self, key: Key) -> list[str]:
+        return sorted(task.name or "?" for task in self.tasks(key) if task.scheduled)
+
+    def producers(self, outline: Outline) -> list[str]:
+        """The nodes whose results this checkpoint is the first to hold."""
+        if outline.origin not in ("loop", ""):
+            return []
+        parent = self.outline(outline.parent)
+        if parent and not _skips_steps(parent, outline):
+            tasks = self.tasks(parent.key)
+            if names := [task.name for task in tasks if task.scheduled and task.name]:
+                return sorted(names)
+        earlier = parent.seen if parent else {}
+        ran = [node for node, seen in outline.seen.items() if earlier.get(node) != seen]
+        return sorted(set(ran) - {channels.START}) or ran
+
+    def producing_tasks(self, outline: Outline) -> list[Task]:
+        """The tasks at the parent whose writes led to this checkpoint."""
+        parent = self.outline(outline.parent)
+        if parent is None or outline.origin not in ("loop", "") or _skips_steps(parent, outline):
+            return []
+        tasks = self.tasks(parent.key)
+        return [task for task in tasks if task.kind != Kind.OUTSIDE or task.id == channels.NULL_TASK]
+
+    def _sends(self, outline: Outline) -> list[object]:
+        if outline.sends is not None or outline.parent is None:
+            return outline.sends or []
+        writes = sorted(self.writes(outline.parent), key=lambda write: write.order)
+        return [decode(write.value) for write in writes if write.channel == channels.SENDS]
+
+
+def _skips_steps(parent: Outline, child: Outline) -> bool:
+    """With durability="exit", only the last checkpoint of each call is stored."""
+    return parent.step is not None and child.step is not None and child.step > parent.step + 1

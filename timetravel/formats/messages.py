@@ -1,0 +1,45 @@
+"""Recognising chat messages among decoded values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .values import Typed, unwrap
+
+REMOVE_ALL = "__remove_all__"
+_ROLES = {"user": "human", "assistant": "ai", "AIMessageChunk": "ai"}
+_KINDS = ("human", "ai", "system", "tool", "function", "chat", "remove", "developer")
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    id: str | None
+    fields: dict[str, Any]
+
+    @property
+    def content(self) -> Any:
+        return self.fields.get("content")
+
+    @property
+    def tool_calls(self) -> list[Any]:
+        calls = self.fields.get("tool_calls")
+        return calls if isinstance(calls, list) else []
+
+
+def as_message(value: Any) -> Message | None:
+    """LangChain's message classes, and dicts that have a role and content."""
+    fields = unwrap(value)
+    if not isinstance(fields, dict) or "content" not in fields:
+        return None
+    role = fields.get("role") or fields.get("type")
+    if not isinstance(role, str):
+        return None
+    role = _ROLES.get(role, role)
+    if role not in _KINDS and not (isinstance(value, Typed) and "Message" in value.name):
+        return None
+    message_id = fields.get("id")
+    return Message(role, message_id if isinstance(message_id, str) else None, fields)
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(as_message, value))

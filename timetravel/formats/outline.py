@@ -1,0 +1,246 @@
+"""A checkpoint's structure, read without decoding the state that it holds."""
+
+import datetime as dt
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import xxhash
+
+from . import channels, spans
+from .cipher import decrypt
+from .decoding import decode
+from .rows import CheckpointRow, Encoded, Key
+from .values import Unreadable, unwrap
+
+_GREGORIAN_EPOCH = dt.datetime(1582, 10, 15, tzinfo=dt.UTC)
+_PLAIN_CODECS = ("msgpack", "json", "null", "bytes", "bytearray")
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """`fields` maps each stored state field to a fingerprint that changes with its value."""
+
+    key: Key
+    parent_id: str | None
+    metadata: dict[str, Any]
+    time: dt.datetime | None = None
+    version: int = 0
+    versions: dict[str, int] = field(default_factory=dict)
+    seen: dict[str, dict[str, int]] = field(default_factory=dict)
+    triggers: dict[str, Any] = field(default_factory=dict)
+    # None where a checkpoint before format 4 leaves its Sends in its parent's writes.
+    sends: list[Any] | None = None
+    fields: dict[str, int] = field(default_factory=dict)
+    deltas: frozenset[str] = frozenset()
+    # Set if what runs next cannot be told; `flaw` is also set if only some state is unreadable.
+    problem: Unreadable | None = None
+    flaw: Unreadable | None = None
+
+    @property
+    def step(self) -> int | None:
+        step = self.metadata.get("step")
+        return step if type(step) is int and abs(step) < 2**31 else None
+
+    @property
+    def origin(self) -> str:
+        """What LangGraph calls the checkpoint's `source`: input, loop, update or fork."""
+        origin = self.metadata.get("source")
+        return origin[:20] if isinstance(origin, str) else ""
+
+    @property
+    def parent(self) -> Key | None:
+        return Key(self.key.ns, self.parent_id) if self.parent_id else None
+
+    @property
+    def enclosing(self) -> Key | None:
+        """The checkpoint whose task called this subgraph."""
+        ns, parents = self.key.ns, _mapping(self.metadata.get("parents"))
+        path = channels.graph_path(ns)
+        # A `checkpointer=True` subgraph drops the task IDs from its namespace.
+        outer = [
+            name
+            for name in parents
+            if ns.startswith(f"{name}|")
+            or (ns and not name)
+            or (":" not in ns and path.startswith(f"{channels.graph_path(name)}|"))
+        ]
+        nearest = max(outer, key=len, default=None)
+        return None if nearest is None else Key(nearest, str(parents[nearest]))
+
+
+class Contents:
+    """A checkpoint's envelope, with each channel's value decoded only on request."""
+
+    def __init__(self, row: CheckpointRow) -> None:
+        self.encoded: dict[str, Encoded] = {}
+        self.inline: dict[str, Any] = {}
+        envelope = self._open(row.body)
+        if not isinstance(envelope, dict | Unreadable):
+            envelope = Unreadable("not a checkpoint: it is a single value, not a record")
+        self.problem = envelope if isinstance(envelope, Unreadable) else None
+        self.envelope = _mapping(envelope)
+        self.inline = _mapping(self.envelope.get("channel_values"))
+        for name, blob in row.blobs.items():
+            if blob.codec != "empty":
+                self.encoded[name] = blob
+                self.inline.pop(name, None)  # a delta snapshot leaves a marker there
+
+    def _open(self, stored: Encoded) -> Any:
+        body = decrypt(stored)
+        if isinstance(body, Unreadable):
+            return body
+        if body.codec != "msgpack":
+            return decode(body)
+        try:
+            whole, entries = spans.channel_spans(body.data)
+        except (ValueError, IndexError):
+            return decode(body)
+        for name, start, end in entries:
+            self.encoded[str(name)] = Encoded("msgpack", body.data[start:end])
+        rest = body.data[: whole.start] + b"\x80" + body.data[whole.end :]
+        return decode(Encoded("msgpack", rest))
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.inline, *self.encoded]
+
+    def value(self, name: str) -> Any:
+        return decode(self.encoded[name]) if name in self.encoded else self.inline.get(name)
+
+    def fingerprint(self, name: str) -> int:
+        if name not in self.encoded:
+            return _fingerprint(self.inline[name])
+        clear = decrypt(self.encoded[name])  # the same value encrypts differently each time
+        return xxhash.xxh3_64_intdigest(
+            (self.encoded[name] if isinstance(clear, Unreadable) else clear).data
+        )
+
+
+def read_metadata(row: CheckpointRow) -> dict[str, Any]:
+    return _mapping(decode(row.metadata))
+
+
+def read_outline(row: CheckpointRow) -> Outline:
+    contents, metadata = Contents(row), read_metadata(row)
+    envelope = contents.envelope
+    time = _time(envelope.get("ts")) or _time_in_id(row.checkpoint_id)
+    outline = partial(Outline, row.key, row.parent_id or None, metadata, time)
+    if contents.problem:
+        return outline(problem=contents.problem, flaw=contents.problem)
+
+    version = envelope["v"] if type(envelope.get("v")) is int else 1
+    versions = _counters(envelope.get("channel_versions"))
+    seen = {
+        node: _counters(counters)
+        for node, counters in _mapping(envelope.get("versions_seen")).items()
+        if node not in channels.NOT_NODES
+    }
+
+    def left_by_node(name: str) -> bool:
+        """Before format 3, a node that ran left its name in a channel of that name."""
+        maybe = version < 3 and (name in seen or metadata.get("source") != "loop")
+        return maybe and contents.value(name) == name
+
+    triggers, fields = {}, {}
+    for name in contents.names:
+        if name == channels.START:
+            triggers[name] = None
+        elif channels.is_trigger(name) or left_by_node(name):
+            triggers[name] = contents.value(name)
+        elif name == channels.ROOT and isinstance(root := contents.value(name), dict):
+            fields |= {str(key): _fingerprint(value) for key, value in root.items()}
+        elif channels.is_state(name):
+            fields[name] = contents.fingerprint(name)
+
+    counted = _mapping(metadata.get("counters_since_delta_snapshot"))
+    deltas = frozenset(name for name in counted if name in versions and name not in fields)
+    sends = contents.value(channels.SENDS) or envelope.get("pending_sends")
+    problem = _first_unreadable([*triggers.values(), sends])
+    return outline(
+        version=version,
+        versions=versions,
+        seen=seen,
+        triggers=triggers,
+        sends=None if version < 4 and row.body.codec == "jsonb" and not sends else _sends(sends),
+        fields=fields,
+        deltas=deltas,
+        problem=problem,
+        flaw=problem or _unreadable_blob(row, contents.value),
+    )
+
+
+def changed_fields(before: Outline | None, after: Outline) -> list[str]:
+    """The state fields whose value differs from the parent's."""
+    old = before.fields if before else {}
+    deltas = after.deltas | (before.deltas if before else frozenset())
+    changed = []
+    for name in {*old, *after.fields, *deltas}:
+        if name in deltas:
+            differs = after.versions.get(name) != (before.versions.get(name) if before else None)
+        else:
+            differs = old.get(name) != after.fields.get(name)
+        if differs:
+            changed.append(name)
+    return sorted(changed)
+
+
+def _unreadable_blob(row: CheckpointRow, read: Callable[[str], Any]) -> Unreadable | None:
+    odd = [name for name, blob in row.blobs.items() if blob.codec not in _PLAIN_CODECS]
+    return _first_unreadable([read(name) for name in odd])
+
+
+def _first_unreadable(values: list[Any]) -> Unreadable | None:
+    return next((value for value in values if isinstance(value, Unreadable)), None)
+
+
+def _sends(stored: Any) -> list[Any]:
+    sends = unwrap(stored)
+    if not isinstance(sends, list):
+        return []
+    if len(sends) == 2 and all(isinstance(half, list) for half in sends):
+        return list(sends[1])  # some LangGraph.js releases store [seen, sends]
+    return sends
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return {str(key): item for key, item in value.items()} if isinstance(value, dict) else {}
+
+
+def _counters(versions: Any) -> dict[str, int]:
+    """A version is a number, or a string that starts with one."""
+    counters = {}
+    for name, version in _mapping(versions).items():
+        digits = str(version).partition(".")[0]
+        counters[name] = int(digits) if digits.isdecimal() and len(digits) < 100 else 0
+    return counters
+
+
+def _fingerprint(value: Any) -> int:
+    return xxhash.xxh3_64_intdigest(ascii(value).encode())
+
+
+def _time(text: Any) -> dt.datetime | None:
+    try:
+        time = dt.datetime.fromisoformat(text)
+        return _plausible(time.astimezone(dt.UTC) if time.tzinfo else time.replace(tzinfo=dt.UTC))
+    except (ValueError, TypeError, OverflowError):
+        return None
+
+
+def _time_in_id(checkpoint_id: str) -> dt.datetime | None:
+    """A version 6 UUID holds its time, which is readable even when the checkpoint is not."""
+    try:
+        number = uuid.UUID(checkpoint_id).int
+    except ValueError:
+        return None
+    if (number >> 76) & 0xF != 6:
+        return None
+    ticks = (number >> 80) << 12 | (number >> 64) & 0xFFF
+    return _plausible(_GREGORIAN_EPOCH + dt.timedelta(microseconds=ticks // 10))
+
+
+def _plausible(time: dt.datetime) -> dt.datetime | None:
+    return time if 1970 <= time.year < 9000 else None

@@ -1,0 +1,93 @@
+"""Rows as a store holds them: keys and bytes, not yet decoded."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgpack
+
+# The codec of a stand-in for a value that is too large to copy. Its data is the size in digits.
+OVERSIZE = "oversize"
+
+
+class Encoded(NamedTuple):
+    """Stored bytes with the saver's type tag, which is empty where the store has none."""
+
+    codec: str
+    data: bytes
+
+
+class Key(NamedTuple):
+    """A checkpoint's place within its thread."""
+
+    ns: str
+    checkpoint_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointRow:
+    """`blobs` holds the channel values that Postgres keeps outside the checkpoint's body."""
+
+    thread_id: str
+    ns: str
+    checkpoint_id: str
+    parent_id: str | None
+    body: Encoded
+    metadata: Encoded
+    blobs: Mapping[str, Encoded] = field(default_factory=dict)
+
+    @property
+    def key(self) -> Key:
+        return Key(self.ns, self.checkpoint_id)
+
+    @property
+    def size(self) -> int:
+        return sum(len(value.data) for value in (self.body, self.metadata, *self.blobs.values()))
+
+    def digest(self) -> bytes:
+        names = sorted(self.blobs)
+        values = [self.body, self.metadata, *(self.blobs[name] for name in names)]
+        return _digest([self.ns, self.checkpoint_id, self.parent_id, names], values)
+
+
+@dataclass(frozen=True, slots=True)
+class WriteRow:
+    """`task_path` is empty where the store does not record it."""
+
+    thread_id: str
+    ns: str
+    checkpoint_id: str
+    task_id: str
+    idx: int
+    task_path: str
+    channel: str
+    value: Encoded
+
+    @property
+    def key(self) -> Key:
+        return Key(self.ns, self.checkpoint_id)
+
+    @property
+    def size(self) -> int:
+        return len(self.value.data)
+
+    @property
+    def order(self) -> tuple[str, str, int]:
+        """The order in which LangGraph applies a checkpoint's writes."""
+        return self.task_path, self.task_id, self.idx
+
+    def digest(self) -> bytes:
+        keys = [self.ns, self.checkpoint_id, self.task_id, self.idx, self.task_path, self.channel]
+        return _digest(keys, [self.value])
+
+
+Row = CheckpointRow | WriteRow
+
+
+def _digest(keys: list[object], values: list[Encoded]) -> bytes:
+    frame = [keys, [(value.codec, len(value.data)) for value in values]]
+    digest = hashlib.sha256(msgpack.packb(frame, unicode_errors="surrogatepass"))
+    for value in values:
+        digest.update(value.data)
+    return digest.digest()

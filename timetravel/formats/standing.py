@@ -1,0 +1,138 @@
+"""Where a thread stands: what is waiting, failed or pending at its live head."""
+
+from dataclasses import dataclass, field
+
+from . import channels
+from .history import History
+from .interrupts import Interrupt
+from .outline import Outline
+from .rows import Encoded, Key
+from .task_ids import interrupt_id
+from .tasks import Kind, Task
+from .values import Unreadable
+
+MAX_SUBGRAPH_DEPTH = 50
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """One `interrupt()`, at the innermost task that raised it."""
+
+    key: Key
+    task: Task
+    number: int  # how many of the node's questions were answered before this one
+    interrupt: Interrupt
+    stored: Encoded
+    position: int  # within `stored`, which is the whole write
+    crashed: bool  # it was answered, and the node then raised
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """A checkpoint whose tasks have not started, as far as the store shows."""
+
+    key: Key
+    before: list[str]
+    after: list[str]
+
+
+@dataclass(slots=True)
+class Standing:
+    """`heads` is the root's live head, then those of the subgraphs that it is waiting for."""
+
+    heads: list[Key] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
+    failures: list[tuple[Key, Task]] = field(default_factory=list)
+    stops: list[Stop] = field(default_factory=list)
+    # Unfinished tasks that neither wait for an answer nor failed: running, or never started.
+    busy: list[tuple[Key, Task]] = field(default_factory=list)
+    unapplied: bool = False
+    problem: Unreadable | None = None
+
+    @property
+    def waiting(self) -> list[Question]:
+        return [question for question in self.questions if not question.crashed]
+
+    @property
+    def status(self) -> str:
+        """`pending` is running or paused: only time, or a declared breakpoint, tells which."""
+        if self.waiting:
+            return "interrupted"
+        if self.failures:
+            return "failed"
+        if self.problem:
+            return "unreadable"
+        return "pending" if self.busy or self.unapplied else "done"
+
+
+def read_standing(history: History, head: Key) -> Standing:
+    standing = Standing()
+    _visit(history, head, standing, 0)
+    return standing
+
+
+def _visit(history: History, key: Key, standing: Standing, depth: int) -> None:
+    outline = history.outline(key)
+    if outline is None or key in standing.heads or depth > MAX_SUBGRAPH_DEPTH:
+        return
+    standing.heads.append(key)
+    standing.problem = standing.problem or outline.problem
+    tasks = [task for task in history.tasks(key) if task.kind != Kind.OUTSIDE]
+    unfinished = [task for task in tasks if not task.finished]
+    standing.unapplied |= not unfinished and any(task.scheduled for task in tasks)
+    subgraphs = history.subgraph_heads(key) if unfinished else []
+    # A question asked by an @task is repeated by its caller, so the calls are read first.
+    for task in sorted(unfinished, key=lambda task: task.scheduled):
+        before = len(standing.questions), len(standing.failures), len(standing.busy)
+        inner = [head for head in subgraphs if _called_by(head, key, task)]
+        for head in inner:
+            _visit(history, head, standing, depth + 1)
+        if before == (len(standing.questions), len(standing.failures), len(standing.busy)):
+            _read_task(key, task, standing)
+    untouched = not subgraphs and not any(task.writes for task in tasks)
+    if untouched and unfinished and outline.origin != "input":
+        after = _last_nodes(history, outline)
+        standing.stops.append(Stop(key, history.next_nodes(key), after))
+
+
+def _called_by(inner: Key, outer: Key, task: Task) -> bool:
+    steps = [step for step in inner.ns.split("|") if not step.isdigit()]
+    node, _, task_id = steps[-1].partition(":") if steps else ("", "", "")
+    if task_id and task.id:
+        return task_id == task.id
+    return node == task.name and inner.ns != outer.ns
+
+
+def _read_task(key: Key, task: Task, standing: Standing) -> None:
+    write, error = task.write_to(channels.INTERRUPT), task.error
+    answered = len(task.answers)
+    waits = False
+    for position, interrupt in enumerate(task.interrupts):
+        asked = _answers_before(key, task, interrupt, answered)
+        crashed = error is not None and answered > asked
+        earlier = [q for q in standing.questions if interrupt.id and q.interrupt.id == interrupt.id]
+        if write and not earlier:
+            number = answered - 1 if crashed else answered
+            found = Question(key, task, number, interrupt, write.value, position, crashed)
+            standing.questions.append(found)
+        waits |= not (earlier[0].crashed if earlier else crashed)
+    if error is not None and not waits:
+        standing.failures.append((key, task))
+    elif not waits:
+        standing.busy.append((key, task))
+
+
+def _answers_before(key: Key, task: Task, interrupt: Interrupt, answered: int) -> int:
+    """How many answers preceded this question, going by the count that its ID hashes."""
+    for count in range(answered, 0, -1):
+        if interrupt.id == interrupt_id(key.ns, task.name or "", task.id or "", count):
+            return count
+    return 0
+
+
+def _last_nodes(history: History, outline: Outline) -> list[str]:
+    """The nodes that ran last, looking back past edits."""
+    for earlier in history.ancestry(outline.key):
+        if earlier.origin not in ("update", "fork"):
+            return history.producers(earlier)
+    return []

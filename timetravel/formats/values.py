@@ -1,0 +1,126 @@
+"""Decoded values, and their form as plain JSON.
+
+A decoded value is made of None, booleans, numbers, text, bytes, lists, dicts and the two classes
+here. Nothing in it is an instance of the application's classes.
+"""
+
+import base64
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+MASK = "**********"
+_SECRET_TYPES = frozenset({"SecretStr", "SecretBytes", "Secret"})
+
+
+@dataclass(frozen=True, slots=True)
+class Typed:
+    """An object of a class that is named but never imported: a date, a message, a model."""
+
+    module: str
+    name: str
+    value: Any
+
+    @property
+    def label(self) -> str:
+        return f"{self.module}.{self.name}" if self.module else self.name
+
+    @property
+    def shown(self) -> Any:
+        """The value, unless its type says that it is a secret."""
+        return MASK if self.name in _SECRET_TYPES else self.value
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    """Stands where a value could not be decoded. `sealed` means that a key would open it."""
+
+    reason: str
+    sealed: bool = False
+
+
+def unwrap(value: Any) -> Any:
+    return value.value if isinstance(value, Typed) else value
+
+
+def plain(value: Any) -> Any:
+    """The value as strict JSON data. `types_in` lists what this form leaves out."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, dict):
+        return dict(zip(plain_keys(value), map(plain, value.values()), strict=True))
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if isinstance(value, Typed):
+        return plain(value.shown)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, Unreadable):
+        return {"unreadable": value.reason}
+    return str(value)
+
+
+def plain_keys(mapping: dict[Any, Any]) -> list[str]:
+    """The keys as distinct strings, in order: 1 and "1" do not collapse into one."""
+    names = []
+    taken = {key for key in mapping if isinstance(key, str)}
+    for key in mapping:
+        name = key
+        if not isinstance(key, str):
+            name = plain(key)
+            name = name if isinstance(name, str) else json.dumps(name)
+            while name in taken:
+                name += f" ({type_name(key) or type(key).__name__})"
+            taken.add(name)
+        names.append(name)
+    return names
+
+
+def type_name(value: Any) -> str:
+    """The type of a value that JSON has no word for, or an empty string."""
+    if isinstance(value, Typed):
+        return value.label
+    if isinstance(value, bytes):
+        return "bytes"
+    if isinstance(value, Unreadable):
+        return "unreadable"
+    return "float" if isinstance(value, float) and not math.isfinite(value) else ""
+
+
+def types_in(value: Any, pointer: str = "") -> Iterator[tuple[str, str]]:
+    """The JSON Pointer and type of each part of a value that `plain` had to rewrite."""
+    if name := type_name(value):
+        yield pointer, name
+    while isinstance(value, Typed):
+        value = value.shown
+    if isinstance(value, dict):
+        for key, item in zip(plain_keys(value), value.values(), strict=True):
+            yield from types_in(item, f"{pointer}/{key.replace('~', '~0').replace('/', '~1')}")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from types_in(item, f"{pointer}/{index}")
+
+
+def same(one: Any, other: Any) -> bool:
+    """Equality that tells 1 from 1.0 and True, and holds NaN equal to itself."""
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(map(same, one.values(), map(other.get, one)))
+    if isinstance(one, list):
+        return len(one) == len(other) and all(map(same, one, other))
+    if isinstance(one, Typed):
+        return one.label == other.label and same(one.value, other.value)
+    return bool(one == other or (one != one and other != other))
+
+
+def one_line(value: Any, width: int = 160) -> str:
+    """A short rendering for lists and titles."""
+    data = plain(value)
+    text = data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+    text = " ".join(text[: width * 4].split())
+    return text if len(text) <= width else text[: width - 1] + "…"

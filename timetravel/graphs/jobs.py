@@ -1,0 +1,128 @@
+"""What the executor asks of graph code, and what it gets back. Importing this loads no graph."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from timetravel.formats.rows import CheckpointRow, WriteRow
+
+
+@dataclass(frozen=True, slots=True)
+class GraphSpec:
+    """Where a graph's code is. `target` and `context_hook` are "file.py:attr" or "module:attr"."""
+
+    name: str
+    target: str
+    root: str  # the folder that relative paths start from
+    dependencies: tuple[str, ...] = ()  # more folders to import from
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    context_hook: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class FieldInfo:
+    """`schema` is self-contained JSON Schema, and empty where the type has none."""
+
+    schema: dict[str, Any]
+    type: str  # as a person would write it: "float", "list[str]", "Decimal | None"
+    reducer: str = ""
+    messages: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class LevelInfo:
+    """A graph or one of its subgraphs. A breakpoint list may be ["*"]."""
+
+    nodes: list[str]
+    edges: list[tuple[str, str, bool]]  # source, target, and whether it is conditional
+    before: list[str]
+    after: list[str]
+    fields: dict[str, FieldInfo]
+
+
+@dataclass(frozen=True, slots=True)
+class GraphInfo:
+    """`levels` is keyed by graph path: "" is the root, "middle|inner" a nested subgraph."""
+
+    levels: dict[str, LevelInfo]
+    agent_name: str = ""  # what the graph puts into metadata as `lc_agent_name`
+    required_context: list[str] = field(default_factory=list)
+    has_hook: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """The question or breakpoint that was reviewed.
+
+    `task_path` is `formats.tasks.Task.path`, and `digest` is `formats.interrupts.Interrupt.digest`.
+    """
+
+    kind: Literal["interrupt", "breakpoint"]
+    ns: str
+    checkpoint_id: str
+    node: str
+    task_id: str = ""
+    task_path: str = ""
+    interrupt_id: str = ""
+    number: int = 0
+    digest: str = ""
+    crashed: bool = False  # an answer is stored, and the node raised after it
+
+
+@dataclass(frozen=True, slots=True)
+class DecideJob:
+    """A decision on a live thread, or its preview.
+
+    `checkpoints` holds the live heads, the root's first, and the ancestors that their DeltaChannel
+    values need; `writes` holds the writes of them all. `heads` maps each namespace that the run
+    is waiting in to its head. `edits` maps fields to whole values in `formats.values.plain` form,
+    and `argument_edits` does the same for the argument of the paused Send.
+    """
+
+    run_id: int
+    thread_id: str
+    pause: Pause
+    heads: dict[str, str]
+    checkpoints: list[CheckpointRow] = field(repr=False)
+    writes: list[WriteRow] = field(repr=False)
+    metadata: dict[str, Any] = field(repr=False)  # the application's config values in this turn
+    action: Literal["resume", "save", "reject"] = "resume"
+    answer: Any = None
+    edits: dict[str, Any] = field(default_factory=dict)
+    argument_edits: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Rehearsal:
+    """What a decision would leave, before any node runs. Values are in plain form."""
+
+    edited: dict[str, Any]  # each edited field, as it reads back
+    next: list[str]
+    notes: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """`refused` promises that nothing was written and no node ran.
+
+    `stopped` means that the run ended between two steps because it was asked to.
+    """
+
+    status: Literal["succeeded", "failed", "refused", "stopped"]
+    error: str = ""
+    traceback: str = ""
+    field: str = ""  # for a refusal: "answer", or "edits.NAME", if one of those is at fault
+    rehearsal: Rehearsal | None = None
+    warnings: tuple[str, ...] = ()
+
+
+class Gate(Protocol):
+    """The worker's hold on a live run. A call that is not allowed never returns."""
+
+    async def start(self) -> None:
+        """Call once, after the last check and before the first write or node."""
+
+    async def permit_write(self) -> None:
+        """Call before each write to the source."""
+
+    async def stop_requested(self) -> None:
+        """Returns when the run should end at the next step boundary."""
