@@ -1,0 +1,123 @@
+"""The demo's store: two days in the life of four small applications."""
+
+import datetime as dt
+import sqlite3
+from contextlib import closing, suppress
+from decimal import Decimal
+from pathlib import Path
+
+from langchain_core.messages import AnyMessage, HumanMessage
+from langgraph.types import Command
+from langsmith import tracing_context
+
+from . import crawl, scoring, support, transfer
+from .recorder import Recorder, Thread
+
+# Number, hours ago, order, customer, opening message.
+TICKETS = [
+    (4796, 46.2, "ORD-1017", "u-12", "The carafe arrived with a crack. Could I have a refund?"),
+    (4803, 41.7, "ORD-1023", "u-58", "My duvet cover was due yesterday. Do you know where it is?"),
+    (4815, 27.4, "ORD-1036", "u-31", "The casserole is too big for my oven. Please refund it."),
+    (4826, 6.8, "ORD-1048", "u-90", "The tracking page for my lamp has not changed in two days."),
+    (4830, 3.1, "ORD-1055", "u-44", "The espresso machine leaks from its base. I want a refund."),
+    (4833, 1.4, "ORD-1058", "u-19", "It has been two weeks and my boots still have not come."),
+    (4835, 0.3, "ORD-1061", "u-63", "The frame was bent in transit. Please refund the bicycle."),
+]
+# Number, hours ago, customer, amount, earlier payments to the payee, memo, whether reviewed.
+TRANSFERS = [
+    (7288, 44.5, "u-23", "1850.00", 22, "Rent, flat 4", True),
+    (7295, 30.9, "u-81", "9400.00", 0, "Investment deposit", True),
+    (7302, 20.3, "u-36", "312.75", 5, "Quarterly water bill", True),
+    (7310, 2.2, "u-52", "1240.00", 14, "Urgent care clinic, invoice 5531", False),
+    (7314, 0.7, "u-68", "7200.00", 3, "Kitchen refit, second instalment", False),
+]
+
+
+def seed(path: Path) -> None:
+    """Write the demo's threads to a new SQLite store."""
+    # The stale rate's warning belongs in the log of a replay, not on the terminal.
+    was_disabled, support.logger.disabled = support.logger.disabled, True
+    try:
+        with (
+            closing(sqlite3.connect(path, check_same_thread=False)) as connection,
+            tracing_context(enabled=False),
+        ):
+            connection.execute("PRAGMA synchronous = OFF")
+            recorder = Recorder(connection)
+            for story in (_tickets, _wrong_refund, _transfers, _scores, _crawls):
+                story(recorder)
+    finally:
+        support.logger.disabled = was_disabled
+
+
+def _open_ticket(
+    recorder: Recorder, number: int, hours_ago: float, order_id: str, user_id: str, text: str
+) -> Thread:
+    thread = recorder.thread(
+        support.graph, f"ticket-{number}", hours_ago, order_id=order_id, user_id=user_id
+    )
+    opening: list[AnyMessage] = [HumanMessage(text)]
+    thread.run(support.Ticket(messages=opening, order_id=order_id, received_at=recorder.now))
+    return thread
+
+
+def _tickets(recorder: Recorder) -> None:
+    for ticket in TICKETS:
+        _open_ticket(recorder, *ticket)
+    text = "The desk's motor stopped after a week. It has been collected, so please refund it."
+    approved = _open_ticket(recorder, 4809, 33.6, "ORD-1031", "u-27", text)
+    recorder.wait(minutes=38)
+    approved.run(Command(resume=True))
+
+
+def _wrong_refund(recorder: Recorder) -> None:
+    text = "I sent back the wool overcoat because it was too small. Could you refund my card?"
+    thread = _open_ticket(recorder, 4821, 9.5, "ORD-1042", "u-77", text)
+    recorder.wait(hours=5, minutes=12)
+    complaint = (
+        "That amount is wrong. The coat cost £180, which is $241.56 at today's rate of 1.3420, "
+        "but you sent me $228.78. Where is the rest?"
+    )
+    thread.run(support.Ticket(messages=[HumanMessage(complaint)]))
+
+
+def _transfers(recorder: Recorder) -> None:
+    for number, hours_ago, user_id, amount, earlier_payments, memo, reviewed in TRANSFERS:
+        account_id = f"ACC-{user_id.removeprefix('u-')}04"
+        thread = recorder.thread(
+            transfer.graph, f"transfer-{number}", hours_ago, account_id=account_id, user_id=user_id
+        )
+        thread.run(
+            transfer.Transfer(
+                account_id=account_id,
+                payee_id=f"PAY-{number * 7 % 1000:03}",
+                amount=Decimal(amount),
+                value_date=recorder.now.date() + dt.timedelta(days=1),
+                memo=memo,
+                earlier_payments=earlier_payments,
+            )
+        )
+        if reviewed:
+            recorder.wait(minutes=4 + number % 20)
+            thread.run(None)
+
+
+def _scores(recorder: Recorder) -> None:
+    thread = recorder.thread(scoring.graph, "score-2198", 38.1, account_id="ACC-9120")
+    thread.run(scoring.Lead(account_id="ACC-9120", seats=260, active_days=21, pricing_visits=4))
+
+    thread = recorder.thread(scoring.graph, "score-2207", 23.8, account_id="ACC-9177")
+    thread.run(scoring.Lead(account_id="ACC-9177", seats=40, active_days=27, pricing_visits=7))
+    recorder.wait(minutes=14)
+    thread.fork("weigh_features", {"weights": {"size": 0.25, "usage": 0.45, "interest": 0.3}})
+    recorder.wait(minutes=3)
+    thread.fork("assign_tier", {"threshold": 0.6})
+
+
+def _crawls(recorder: Recorder) -> None:
+    site = "https://help.shop.example"
+    recorder.thread(crawl.graph, "crawl-0092", 36, schedule="daily").run(crawl.Crawl(site=site))
+
+    thread = recorder.thread(crawl.graph, "crawl-0093", 12, schedule="daily")
+    with suppress(ConnectionError):
+        thread.run(crawl.Crawl(site=site), crawl.Network(frozenset({f"{site}/sizing"})))

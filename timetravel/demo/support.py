@@ -1,0 +1,167 @@
+"""A support agent that refunds orders and traces parcels. Large refunds wait for approval."""
+
+import datetime as dt
+import json
+import logging
+from decimal import Decimal
+from typing import Annotated, Any, Literal, TypedDict
+
+from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
+from langgraph.graph import END, START, StateGraph, add_messages
+from langgraph.types import interrupt
+
+from . import model
+from .shop import ORDERS, RATE_CACHE, Order
+
+logger = logging.getLogger(__name__)
+
+APPROVAL_LIMIT = Decimal("250.00")
+RATE_LIFETIME = dt.timedelta(hours=1)
+REMEDIES = ["send a replacement", "give store credit", "wait for the carrier"]
+
+Intent = Literal["refund", "delivery", "complaint"]
+
+
+class Parcel(TypedDict, total=False):
+    order_id: str
+    order: Order
+    tracking: str
+    remedy: str
+
+
+class Ticket(Parcel, total=False):
+    messages: Annotated[list[AnyMessage], add_messages]
+    received_at: dt.datetime
+    intent: Intent
+    exchange_rate: Decimal
+    rate_source: str
+    rate_fetched_at: dt.datetime
+    refund_amount: Decimal
+    approved: bool
+    outcome: Literal["refunded", "declined", "traced", "escalated"]
+    reply: str
+
+
+def read_ticket(state: Ticket) -> Ticket:
+    text = state["messages"][-1].text.lower()
+    if "wrong" in text:
+        return {"intent": "complaint"}
+    call = model.call_tool(
+        state["messages"], "Let me pull up that order.", "get_order", order_id=state["order_id"]
+    )
+    return {"intent": "refund" if "refund" in text else "delivery", "messages": [call]}
+
+
+def look_up_order(state: Ticket) -> Ticket:
+    order = ORDERS[state["order_id"]]
+    return {"order": order, "messages": [_result(state["messages"][-1], order)]}
+
+
+def look_up_rate(state: Ticket) -> Ticket:
+    currency = state["order"]["currency"]
+    rate, age = RATE_CACHE[currency]
+    if age > RATE_LIFETIME:
+        logger.warning("Using a %s/USD rate that was cached %d days ago", currency, age.days)
+    return {
+        "exchange_rate": rate,
+        "rate_source": f"cache, {age.days} days old" if age.days else "cache, fresh",
+        "rate_fetched_at": state["received_at"] - age,
+    }
+
+
+def calculate_refund(state: Ticket) -> Ticket:
+    dollars = state["order"]["total"] * state["exchange_rate"]
+    return {"refund_amount": dollars.quantize(Decimal("0.01"))}
+
+
+def approve_refund(state: Ticket) -> Ticket:
+    if state["refund_amount"] <= APPROVAL_LIMIT:
+        return {"approved": True}
+    answer = interrupt(
+        {
+            "question": f"Refund ${state['refund_amount']} for the {state['order']['item']}?",
+            "order_id": state["order_id"],
+            "amount": state["refund_amount"],
+        }
+    )
+    return {"approved": answer is True}
+
+
+def issue_refund(state: Ticket) -> Ticket:
+    if not state["approved"]:
+        return {"outcome": "declined"}
+    payment = {"order_id": state["order_id"], "amount_usd": str(state["refund_amount"])}
+    call = model.call_tool(state["messages"], "I am issuing the refund.", "pay_refund", **payment)
+    return {"outcome": "refunded", "messages": [call, _result(call, payment | {"status": "paid"})]}
+
+
+def track_parcel(state: Parcel) -> Parcel:
+    return {"tracking": state["order"]["parcel"]}
+
+
+def choose_remedy(state: Parcel) -> Parcel:
+    if state["tracking"] != "lost":
+        return {"remedy": "wait for the carrier"}
+    question = f"The carrier has lost the {state['order']['item']}. What should we offer?"
+    answer = interrupt({"question": question, "order_id": state["order_id"], "options": REMEDIES})
+    return {"remedy": str(answer)}
+
+
+def escalate(state: Ticket) -> Ticket:
+    return {"outcome": "escalated"}
+
+
+def draft_reply(state: Ticket) -> Ticket:
+    item = state["order"]["item"]
+    if state["intent"] == "delivery":
+        news = f"Your {item} is {state['tracking']}, so we will {state['remedy']}."
+        return {"outcome": "traced", "reply": f"Your request has been processed. {news}"}
+    if state["outcome"] == "refunded":
+        news = f"We have sent ${state['refund_amount']} for the {item} to your card."
+        news += " Allow 5 business days."
+    elif state["outcome"] == "declined":
+        news = f"We are unable to refund the {item}."
+    else:
+        news = f"The billing team will check the ${state['refund_amount']} that we refunded."
+    return {"reply": f"Your request has been processed. {news}"}
+
+
+def revise_reply(state: Ticket) -> Ticket:
+    reply = state["reply"].replace("Your request has been processed.", "Thanks for writing to us.")
+    reply = reply.replace("Allow 5 business days", "It should arrive within 5 business days")
+    return {"reply": reply.replace("We are unable to", "We are sorry that we cannot")}
+
+
+def send_reply(state: Ticket) -> Ticket:
+    return {"messages": [model.say(state["messages"], state["reply"])]}
+
+
+def _result(request: AnyMessage, result: Any) -> ToolMessage:
+    assert isinstance(request, AIMessage)
+    call = request.tool_calls[0]
+    return ToolMessage(json.dumps(result, default=str), name=call["name"], tool_call_id=call["id"])
+
+
+def _after_reading(state: Ticket) -> Literal["escalate", "look_up_order"]:
+    return "escalate" if state["intent"] == "complaint" else "look_up_order"
+
+
+def _after_order(state: Ticket) -> Literal["look_up_rate", "trace_delivery"]:
+    return "look_up_rate" if state["intent"] == "refund" else "trace_delivery"
+
+
+delivery = StateGraph(Parcel).add_sequence([track_parcel, choose_remedy])
+delivery.add_edge(START, "track_parcel")
+
+builder = StateGraph(Ticket)
+builder.add_node(read_ticket).add_node(look_up_order).add_node(escalate)
+builder.add_node("trace_delivery", delivery.compile())
+builder.add_sequence([look_up_rate, calculate_refund, approve_refund, issue_refund])
+builder.add_sequence([draft_reply, revise_reply, send_reply])
+builder.add_edge(START, "read_ticket")
+builder.add_conditional_edges("read_ticket", _after_reading)
+builder.add_conditional_edges("look_up_order", _after_order)
+for last in ("issue_refund", "trace_delivery", "escalate"):
+    builder.add_edge(last, "draft_reply")
+builder.add_edge("send_reply", END)
+graph = builder.compile(name="support")
