@@ -1,0 +1,96 @@
+"""What pages need to know about a graph: its nodes, edges, breakpoints and fields."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from langgraph.graph.state import CompiledStateGraph
+from pydantic import PydanticUserError
+
+from timetravel.formats import channels
+
+from .fields import Field, adapter_for, context_fields, context_schema, editable_fields, levels
+from .jobs import FieldInfo, GraphInfo, LevelInfo
+from .loading import Graph, LoadedGraph
+
+
+async def describe(loaded: LoadedGraph) -> GraphInfo:
+    async with loaded.open() as graph:
+        metadata = (graph.config or {}).get("metadata") or {}
+        context = context_fields(context_schema(graph))
+        return GraphInfo(
+            levels={path: _level(level) for path, level in levels(graph).items()},
+            agent_name=str(metadata.get("lc_agent_name") or ""),
+            required_context=[name for name, required in context.items() if required],
+            has_hook=loaded.hook is not None,
+        )
+
+
+def _level(graph: Graph) -> LevelInfo:
+    return LevelInfo(
+        nodes=[name for name in graph.nodes if name != channels.START],
+        edges=_edges(graph),
+        before=_breakpoints(graph.interrupt_before_nodes),
+        after=_breakpoints(graph.interrupt_after_nodes),
+        fields={name: _field(field) for name, field in editable_fields(graph).items()},
+    )
+
+
+def _breakpoints(nodes: str | Sequence[str]) -> list[str]:
+    return [nodes] if isinstance(nodes, str) else list(nodes)
+
+
+def _edges(graph: Graph) -> list[tuple[str, str, bool]]:
+    """Read from the builder, because `get_graph` simulates a run and so calls the reducers.
+
+    A router that declares no destinations has no edges here.
+    """
+    if not isinstance(graph, CompiledStateGraph):
+        return []
+    builder = graph.builder
+    edges = {(source, target, False) for source, target in builder.edges}
+    for sources, target in builder.waiting_edges:
+        edges.update((source, target, False) for source in sources)
+    for source, branches in builder.branches.items():
+        for branch in branches.values():
+            edges.update((source, target, True) for target in (branch.ends or {}).values())
+    for source, node in builder.nodes.items():
+        edges.update((source, target, True) for target in node.ends or ())
+    return sorted(edges)
+
+
+def _field(field: Field) -> FieldInfo:
+    if field.messages:
+        return FieldInfo({}, "list[message]", field.reducer, messages=True)
+    return FieldInfo(_schema(field.type), type_text(field.type), field.reducer)
+
+
+def _schema(declared: Any) -> dict[str, Any]:
+    if (adapter := adapter_for(declared)) is None:
+        return {}
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # Stored models, and so edits, are keyed by field name.
+            return adapter.json_schema(by_alias=False)
+    except PydanticUserError:
+        return {}
+
+
+def type_text(declared: Any) -> str:
+    origin, args = get_origin(declared), get_args(declared)
+    if declared is None or declared is NoneType:
+        return "None"
+    if declared is Ellipsis:
+        return "..."
+    if origin is Annotated:
+        return type_text(args[0])
+    if origin in (Union, UnionType):
+        return " | ".join(map(type_text, args))
+    if origin is Literal:
+        return f"Literal[{', '.join(map(repr, args))}]"
+    if origin and args:
+        return f"{type_text(origin)}[{', '.join(map(type_text, args))}]"
+    return str(getattr(declared, "__name__", None) or re.sub(r"\w+\.", "", str(declared)))

@@ -1,0 +1,134 @@
+"""Loading a graph in any of the forms that langgraph.json accepts."""
+
+import inspect
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+)
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.graph import StateGraph
+from langgraph.pregel import Pregel
+from langgraph.store.base import BaseStore
+from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
+
+from timetravel.errors import Invalid
+
+from .importing import import_target
+from .jobs import GraphSpec
+
+Graph = Pregel[Any, Any, Any, Any]
+
+
+class LoadedGraph:
+    """An imported graph, or the means to make one for each job."""
+
+    def __init__(
+        self, spec: GraphSpec, source: Any, hook: Callable[..., Any] | None = None
+    ) -> None:
+        self.spec = spec
+        self.hook = hook
+        self._source = source.compile() if isinstance(source, StateGraph) else source
+        # What `@contextmanager` returns is callable too, as a decorator.
+        managers = AbstractContextManager | AbstractAsyncContextManager
+        self._factory = callable(source) and not isinstance(source, Pregel | managers)
+        if not self._factory and not isinstance(self._source, Pregel | managers):
+            raise _not_a_graph(spec, source)
+        self._parameters = _factory_parameters(spec, source) if self._factory else {}
+        self._held = AsyncExitStack()
+
+    @property
+    def configurable(self) -> bool:
+        """Whether the graph is built from a run's config or runtime."""
+        return bool(self._parameters)
+
+    @asynccontextmanager
+    async def open(
+        self,
+        config: RunnableConfig | None = None,
+        *,
+        to_run: bool = False,
+        context: Any = None,
+        store: BaseStore | None = None,
+    ) -> AsyncIterator[Graph]:
+        os.environ.update(self.spec.env)  # another graph may have been loaded since
+        if not self._factory:
+            # A context manager that is not made by a factory can be entered only once.
+            self._source = self._compiled(await enter(self._source, self._held))
+            yield self._source
+            return
+        given = cast(BaseStore, store)
+        runtime = (
+            _ExecutionRuntime(access_context="threads.create_run", store=given, context=context)
+            if to_run
+            else _ReadRuntime(
+                access_context="threads.read" if config else "assistants.read", store=given
+            )
+        )
+        offered = {"runtime": runtime, "config": config or {"configurable": {}, "metadata": {}}}
+        named = {name: offered[kind] for name, kind in self._parameters.items()}
+        async with AsyncExitStack() as stack:
+            yield self._compiled(await enter(self._source(**named), stack))
+
+    def _compiled(self, made: Any) -> Graph:
+        graph = made.compile() if isinstance(made, StateGraph) else made
+        if not isinstance(graph, Pregel):
+            raise _not_a_graph(self.spec, graph)
+        return graph
+
+
+def load(spec: GraphSpec) -> LoadedGraph:
+    """Import the graph and its hook. Whatever their modules raise is passed on."""
+    os.environ.update(spec.env)
+    source = import_target(spec.target, spec)
+    hook = import_target(spec.context_hook, spec) if spec.context_hook else None
+    if spec.context_hook and not callable(hook):
+        raise Invalid(f"The context hook {spec.context_hook} is not a function.")
+    return LoadedGraph(spec, source, hook)
+
+
+async def enter(value: Any, stack: AsyncExitStack) -> Any:
+    """The value behind an awaitable or a context manager, which stays open with the stack."""
+    if inspect.isawaitable(value):
+        value = await value
+    if isinstance(value, AbstractAsyncContextManager):
+        return await stack.enter_async_context(value)
+    if isinstance(value, AbstractContextManager):
+        return stack.enter_context(value)
+    return value
+
+
+def _factory_parameters(spec: GraphSpec, factory: Callable[..., Any]) -> dict[str, str]:
+    """Which parameters take the config and the runtime. Other optional ones keep their default."""
+    wanted: dict[str, str] = {}
+    for parameter in inspect.signature(factory).parameters.values():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        annotation = str(parameter.annotation)
+        if "Runtime" in annotation or parameter.name == "runtime":
+            kind = "runtime"
+        elif (
+            "RunnableConfig" in annotation
+            or parameter.name == "config"
+            or (parameter.default is parameter.empty and parameter.name != "checkpointer")
+        ):
+            kind = "config"
+        else:
+            kind = ""
+        if parameter.default is parameter.empty and (not kind or kind in wanted.values()):
+            raise Invalid(
+                f"{spec.target} needs the argument {parameter.name!r}, but a graph factory gets "
+                "only a config and a runtime: give it a default, or wrap the factory."
+            )
+        if kind:
+            wanted[parameter.name] = kind
+    return wanted
+
+
+def _not_a_graph(spec: GraphSpec, value: Any) -> Invalid:
+    return Invalid(f"{spec.target} gives a {type(value).__name__}, not a LangGraph graph.")
