@@ -24,7 +24,9 @@ def decrypt(value: Encoded) -> Encoded | Unreadable:
     if not cipher:
         return value
     if cipher != "aes":
-        return Unreadable(f"encrypted with {cipher!r}, a cipher that timetravel does not have")
+        return Unreadable(f"encrypted with {cipher[:40]!r}, a cipher that timetravel does not have")
+    if len(value.data) < 32:
+        return Unreadable("corrupt: too short to be an encrypted value")
     if not has_key():
         return Unreadable(f"encrypted; set {KEY_VARIABLE} to read it", sealed=True)
     nonce, tag, text = value.data[:16], value.data[16:32], value.data[32:]

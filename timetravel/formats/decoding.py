@@ -1,21 +1,31 @@
 """Stored bytes to values. Nothing is imported, unpickled or called, and nothing raises."""
 
 import json
+import re
 from typing import Any
 
 import msgpack
 
-from . import objects
+from . import objects, spans
 from .cipher import decrypt
 from .limits import MAX_DEPTH, MAX_ELEMENTS, MAX_OBJECT_DEPTH, MAX_VALUE_BYTES
 from .rows import OVERSIZE, Encoded
 from .spans import DELTA_SNAPSHOT
-from .values import Typed, Unreadable, one_line
+from .values import Typed, Unreadable, plain
 
 SNAPSHOT = "DeltaSnapshot"
 _NUMPY, _TRANSCRIPT = 6, 8
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 _TOO_MANY = f"made of more than {MAX_ELEMENTS:,} elements"
+_TOO_NESTED = f"objects nested more than {MAX_OBJECT_DEPTH} deep"
+# Opening an object copies its bytes, and the copy is held while the objects inside are read.
+_MAX_OPEN_BYTES = 3 * MAX_VALUE_BYTES
+# False lengths in a document shorter than this cannot reserve enough memory to matter.
+_HARMLESS_BYTES = 4096
+_MAX_KEY_LENGTH = 10_000
+_CHUNK_BYTES = 2**18
+_SURROGATE = re.compile(r"\\ud[89a-f]", re.I)
+_ESCAPE = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.I)
 
 
 class _OverLimit(Exception):
@@ -33,7 +43,7 @@ def decode(stored: Encoded) -> Any:
     if codec == "null":
         return None
     if codec in ("bytes", "bytearray"):
-        return data
+        return bytes(data)
     if codec == "pickle" or (not codec and data.startswith(b"\x80")):
         return Unreadable("pickled; timetravel never unpickles, since that would run code")
     if codec not in ("msgpack", "json", "jsonb", ""):
@@ -45,17 +55,49 @@ def decode(stored: Encoded) -> Any:
         return Unreadable(str(error))
     except (RecursionError, msgpack.StackError):
         return Unreadable(_TOO_DEEP)
-    except (ValueError, TypeError, LookupError, OverflowError, msgpack.UnpackException) as error:
-        if "exceeds max_" in str(error) and len(data) > MAX_ELEMENTS:
-            return Unreadable(_TOO_MANY)
+    except (ValueError, TypeError, LookupError, OverflowError, msgpack.UnpackException):
         return Unreadable(f"corrupt: not valid {codec or 'json'}")
     return decoded
 
 
 def _read_json(data: bytes) -> Any:
-    if len(data) > MAX_ELEMENTS and sum(map(data.count, (b",", b"[", b"{"))) > MAX_ELEMENTS:
-        raise _OverLimit(_TOO_MANY)
-    return json.loads(data, object_hook=objects.from_json)
+    if len(data) > MAX_ELEMENTS and _punctuation(data) > MAX_ELEMENTS:
+        _check_json_elements(data)
+    text = data.decode("utf-8", "replace").removeprefix("\ufeff")
+    if _SURROGATE.search(text):
+        # JavaScript stores half of a pair when it cuts an emoji, and UTF-8 cannot hold that.
+        text = _ESCAPE.sub(lambda escape: "\ufffd" if escape[1] else escape[0], text)
+    value = json.loads(text, object_hook=objects.from_json)
+    if text.count('"constructor"') > MAX_OBJECT_DEPTH:
+        _check_object_depth(value, 0)
+    return value
+
+
+def _punctuation(data: bytes) -> int:
+    return sum(map(data.count, (b",", b"[", b"{")))
+
+
+def _check_json_elements(data: bytes) -> None:
+    """Count only the punctuation that lies between strings."""
+    data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    count = quotes = 0
+    for at in range(0, len(data), _CHUNK_BYTES):
+        pieces = data[at : at + _CHUNK_BYTES].split(b'"')
+        count += _punctuation(b"".join(pieces[quotes % 2 :: 2]))
+        quotes += len(pieces) - 1
+        if count > MAX_ELEMENTS:
+            raise _OverLimit(_TOO_MANY)
+
+
+def _check_object_depth(value: Any, depth: int) -> None:
+    kind = type(value)
+    if kind is Typed:
+        if depth == MAX_OBJECT_DEPTH:
+            raise _OverLimit(_TOO_NESTED)
+        _check_object_depth(value.value, depth + 1)
+    elif kind is dict or kind is list:
+        for item in value.values() if kind is dict else value:
+            _check_object_depth(item, depth)
 
 
 def _check_depth(value: Any) -> None:
@@ -81,10 +123,18 @@ class _MsgpackReader:
 
     def __init__(self) -> None:
         self.elements = 0
+        self.announced = 0
         self.depth = 0
+        self.open_bytes = 0
 
     def read(self, data: bytes) -> Any:
-        longest = min(len(data), MAX_ELEMENTS)
+        # The hooks see a list only once it is built, which is too late to refuse its memory.
+        if len(data) > MAX_ELEMENTS:
+            self.announced += spans.count_elements(data, MAX_ELEMENTS - self.announced)
+            if self.announced > MAX_ELEMENTS:
+                raise _OverLimit(_TOO_MANY)
+        elif len(data) > _HARMLESS_BYTES:
+            spans.element_ends(data, 0, len(data), 1)  # msgpack 1.1 believes a false length
         return msgpack.unpackb(
             data,
             ext_hook=self._object,
@@ -93,14 +143,15 @@ class _MsgpackReader:
             strict_map_key=False,
             unicode_errors="replace",
             timestamp=1,
-            max_array_len=longest,
-            max_map_len=longest,
         )
 
-    def _counted(self, items: list[Any]) -> list[Any]:
-        self.elements += len(items) + 1
+    def _spend(self, elements: int) -> None:
+        self.elements += elements
         if self.elements > MAX_ELEMENTS:
             raise _OverLimit(_TOO_MANY)
+
+    def _counted(self, items: list[Any]) -> list[Any]:
+        self._spend(len(items) + 1)
         return items
 
     def _map(self, pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -115,20 +166,30 @@ class _MsgpackReader:
         if not 0 <= code <= DELTA_SNAPSHOT:
             return Unreadable(f"an object of the unknown kind {code}")
         self.depth += 1
+        self.open_bytes += len(data)
         if self.depth > MAX_OBJECT_DEPTH:
-            raise _OverLimit(f"objects nested more than {MAX_OBJECT_DEPTH} deep")
+            raise _OverLimit(_TOO_NESTED)
+        if self.open_bytes > _MAX_OPEN_BYTES:
+            raise _OverLimit("objects nested too deep for their size")
         payload = self.read(data)
         self.depth -= 1
+        self.open_bytes -= len(data)
         if code == DELTA_SNAPSHOT:
             return Typed("", SNAPSHOT, payload)
         if not isinstance(payload, list):
             raise ValueError("an object's payload is a list")
         if code == _NUMPY:
-            return objects.numpy_array(*payload)
+            dtype, shape, order, numbers = payload
+            return objects.numpy_array(dtype, shape, order, numbers, self._spend)
         return objects.construct(*payload[:3])
 
 
 def _hashable(key: Any) -> Any:
-    if isinstance(key, list | dict | Typed):
-        return Typed("builtins", "tuple", one_line(key, width=10_000))
+    try:
+        hash(key)
+    except TypeError:
+        text = json.dumps(plain(key), ensure_ascii=False)[:_MAX_KEY_LENGTH]
+        if isinstance(key, Typed):
+            return Typed(key.module, key.name, text)
+        return Typed("builtins", "tuple", text)
     return key

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any, Literal
+from unicodedata import category
 
 from .messages import as_message
 from .values import Typed, plain, plain_keys, same
@@ -15,8 +16,12 @@ Mark = Literal["same", "added", "removed"]
 MAX_DEPTH = 12
 # Matching is quadratic at worst, so a longer stretch is shown as replaced whole.
 MAX_MATCHED = 3000
+MAX_TEXT_LENGTH = 1_000_000
 # Chinese and Japanese have no spaces, so there each character is a word.
-_WORDS = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+|\s+|.", re.S)
+_UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
+# Accents and vowel signs belong to their word, though `\w` does not match them.
+_MARKS = "".join(mark for mark in map(chr, range(0x2000)) if category(mark).startswith("M"))
+_WORDS = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[{_MARKS}])++|\s+|.", re.S)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,8 +81,10 @@ def _identity(item: Any) -> str:
 
 def _diff_items(old: list[Any], new: list[Any], depth: int) -> Iterator[Change]:
     """Messages are matched by ID and other items by value. A name is the item's position."""
-    for tag, was, now in _align(list(map(_identity, old)), list(map(_identity, new))):
-        by_id = any(_identity(old[index]).startswith("message ") for index in was[:1])
+    old_keys, new_keys = list(map(_identity, old)), list(map(_identity, new))
+    for tag, was, now in _align(old_keys, new_keys):
+        keys = old_keys[was.start : was.stop] + new_keys[now.start : now.stop]
+        by_id = any(key.startswith("message ") for key in keys)
         if tag == "equal" or (len(was) == len(now) and not by_id):
             for old_index, index in zip(was, now, strict=True):
                 if not same(old[old_index], new[index]):
@@ -89,6 +96,8 @@ def _diff_items(old: list[Any], new: list[Any], depth: int) -> Iterator[Change]:
 
 def diff_words(before: str, after: str) -> list[tuple[Mark, str]]:
     """Empty if the texts have too little in common for a word-by-word view to help."""
+    if max(len(before), len(after)) > MAX_TEXT_LENGTH:
+        return []
     old, new = _WORDS.findall(before), _WORDS.findall(after)
     marked: list[tuple[Mark, str]] = []
     for tag, was, now in _align(old, new):

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import msgpack
 
 DELTA_SNAPSHOT = 7
+_ARRAY_TAGS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+_MAP_TAGS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
+_FLOAT_TAG, _FLOAT_BYTES = 0xCB, 9
 _EXT_HEADER = {0xC7: 3, 0xC8: 4, 0xC9: 6, 0xD4: 2, 0xD5: 2, 0xD6: 2, 0xD7: 2, 0xD8: 2}
 
 
@@ -28,6 +31,8 @@ def _reading(data: bytes, start: int, end: int) -> Iterator[Any]:
     try:
         reader.feed(memoryview(data)[start:end])
         yield reader
+    except msgpack.StackError:
+        raise  # a ValueError already, and one that says more
     except (msgpack.UnpackException, TypeError, OverflowError) as error:
         raise ValueError("malformed msgpack") from error
 
@@ -44,7 +49,7 @@ def array_header(data: bytes, start: int) -> tuple[int, int] | None:
 
 
 def is_map(data: bytes, start: int) -> bool:
-    return 0x80 <= data[start] <= 0x8F or data[start] in (0xDE, 0xDF)
+    return data[start] in _MAP_TAGS
 
 
 def snapshot_body(data: bytes, start: int) -> int | None:
@@ -63,6 +68,33 @@ def element_ends(data: bytes, start: int, end: int, count: int) -> list[int]:
             reader.skip()
             ends.append(start + reader.tell())
     return ends
+
+
+def count_elements(data: bytes, limit: int) -> int:
+    """How many elements the lists and maps announce. Counting stops once past `limit`."""
+    count, pending = 0, 1
+    with _reading(data, 0, len(data)) as reader:
+        while pending and count <= limit:
+            pending -= 1
+            at = reader.tell()
+            tag = data[at] if at < len(data) else None
+            if tag in _ARRAY_TAGS:
+                length = reader.read_array_header()
+                count += length
+                if length <= limit and _are_floats(data, reader.tell(), length):
+                    reader.read_bytes(length * _FLOAT_BYTES)  # an embedding, passed in one step
+                else:
+                    pending += length
+            elif tag in _MAP_TAGS:
+                length = reader.read_map_header()
+                count, pending = count + length, pending + 2 * length
+            else:
+                reader.skip()
+    return count
+
+
+def _are_floats(data: bytes, start: int, count: int) -> bool:
+    return data[start : start + count * _FLOAT_BYTES : _FLOAT_BYTES].count(_FLOAT_TAG) == count
 
 
 def map_entries(data: bytes, start: int, end: int, limit: int) -> list[Entry]:

@@ -7,12 +7,20 @@ here. Nothing in it is an instance of the application's classes.
 import base64
 import json
 import math
+import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 MASK = "**********"
 _SECRET_TYPES = frozenset({"SecretStr", "SecretBytes", "Secret"})
+# JavaScript rounds integers beyond this.
+_MAX_SAFE_INTEGER = 2**53 - 1
+_WORD = re.compile(r"\S+")
+
+_Path = tuple[str | int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,16 +76,27 @@ def plain_keys(mapping: dict[Any, Any]) -> list[str]:
     """The keys as distinct strings, in order: 1 and "1" do not collapse into one."""
     names = []
     taken = {key for key in mapping if isinstance(key, str)}
+    clashes: Counter[str] = Counter()
     for key in mapping:
         name = key
         if not isinstance(key, str):
             name = plain(key)
             name = name if isinstance(name, str) else json.dumps(name)
+            marked = f"{name} ({_key_type(key)})"
             while name in taken:
-                name += f" ({type_name(key) or type(key).__name__})"
+                clashes[marked] += 1
+                name = marked if clashes[marked] == 1 else f"{marked} {clashes[marked]}"
             taken.add(name)
         names.append(name)
     return names
+
+
+def _key_type(key: Any) -> str:
+    return type_name(key) or type(key).__name__
+
+
+def _has_text_keys(mapping: dict[Any, Any]) -> bool:
+    return set(map(type, mapping)) <= {str}
 
 
 def type_name(value: Any) -> str:
@@ -92,17 +111,27 @@ def type_name(value: Any) -> str:
 
 
 def types_in(value: Any, pointer: str = "") -> Iterator[tuple[str, str]]:
-    """The JSON Pointer and type of each part of a value that `plain` had to rewrite."""
+    """The JSON Pointer and type of each part of a value that JSON does not carry faithfully."""
+    for path, name in _types_in(value, ()):
+        steps = (str(step).replace("~", "~0").replace("/", "~1") for step in path)
+        yield "/".join([pointer, *steps]), name
+
+
+def _types_in(value: Any, path: _Path) -> Iterator[tuple[_Path, str]]:
     if name := type_name(value):
-        yield pointer, name
+        yield path, name
+    elif isinstance(value, int) and abs(value) > _MAX_SAFE_INTEGER:
+        yield path, "int"
+    elif isinstance(value, dict) and not _has_text_keys(value):
+        yield path, f"dict[{' | '.join(sorted(set(map(_key_type, value))))}]"
     while isinstance(value, Typed):
         value = value.shown
     if isinstance(value, dict):
         for key, item in zip(plain_keys(value), value.values(), strict=True):
-            yield from types_in(item, f"{pointer}/{key.replace('~', '~0').replace('/', '~1')}")
+            yield from _types_in(item, (*path, key))
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            yield from types_in(item, f"{pointer}/{index}")
+            yield from _types_in(item, (*path, index))
 
 
 def same(one: Any, other: Any) -> bool:
@@ -110,6 +139,8 @@ def same(one: Any, other: Any) -> bool:
     if type(one) is not type(other):
         return False
     if isinstance(one, dict):
+        if not (_has_text_keys(one) and _has_text_keys(other)):
+            one, other = ({ascii(key): item for key, item in m.items()} for m in (one, other))
         return one.keys() == other.keys() and all(map(same, one.values(), map(other.get, one)))
     if isinstance(one, list):
         return len(one) == len(other) and all(map(same, one, other))
@@ -122,5 +153,5 @@ def one_line(value: Any, width: int = 160) -> str:
     """A short rendering for lists and titles."""
     data = plain(value)
     text = data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
-    text = " ".join(text[: width * 4].split())
+    text = " ".join(word[0] for word in islice(_WORD.finditer(text), width))
     return text if len(text) <= width else text[: width - 1] + "…"
