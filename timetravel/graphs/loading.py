@@ -33,11 +33,11 @@ class LoadedGraph:
     ) -> None:
         self.spec = spec
         self.hook = hook
-        self._source = source.compile() if isinstance(source, StateGraph) else source
+        self._source: Any = source.compile() if isinstance(source, StateGraph) else source
         # What `@contextmanager` returns is callable too, as a decorator.
-        managers = AbstractContextManager | AbstractAsyncContextManager
-        self._factory = callable(source) and not isinstance(source, Pregel | managers)
-        if not self._factory and not isinstance(self._source, Pregel | managers):
+        ready = (Pregel, AbstractContextManager, AbstractAsyncContextManager)
+        self._factory = callable(source) and not isinstance(source, ready)
+        if not self._factory and not isinstance(self._source, ready):
             raise _not_a_graph(spec, source)
         self._parameters = _factory_parameters(spec, source) if self._factory else {}
         self._held = AsyncExitStack()
@@ -110,17 +110,13 @@ def _factory_parameters(spec: GraphSpec, factory: Callable[..., Any]) -> dict[st
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
         annotation = str(parameter.annotation)
+        required = parameter.default is parameter.empty
+        kind = "config" if required and parameter.name not in ("checkpointer", "store") else ""
         if "Runtime" in annotation or parameter.name == "runtime":
             kind = "runtime"
-        elif (
-            "RunnableConfig" in annotation
-            or parameter.name == "config"
-            or (parameter.default is parameter.empty and parameter.name != "checkpointer")
-        ):
+        elif "RunnableConfig" in annotation or parameter.name == "config":
             kind = "config"
-        else:
-            kind = ""
-        if parameter.default is parameter.empty and (not kind or kind in wanted.values()):
+        if required and (not kind or kind in wanted.values()):
             raise Invalid(
                 f"{spec.target} needs the argument {parameter.name!r}, but a graph factory gets "
                 "only a config and a runtime: give it a default, or wrap the factory."

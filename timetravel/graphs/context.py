@@ -1,0 +1,127 @@
+"""What a run needs that no checkpoint holds: its config, its context and its store."""
+
+import inspect
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.store.base import BaseStore
+from langgraph.store.memory import InMemoryStore
+from typing_extensions import is_typeddict
+
+from timetravel.errors import Invalid
+from timetravel.formats.channels import RUN_TAG, application_metadata
+
+from .fields import context_fields, context_schema, levels
+from .jobs import DecideJob
+from .loading import Graph, LoadedGraph, enter
+from .merging import explain
+
+_HOOK_TYPES: dict[str, type] = {
+    "context": object,
+    "configurable": Mapping,
+    "store": BaseStore,
+    "recursion_limit": int,
+}
+# These would aim the run at another checkpoint, or make LangGraph discard its input.
+_RESERVED = {"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map", "run_id", RUN_TAG}
+
+
+@dataclass(slots=True)
+class Supplies:
+    config: RunnableConfig
+    context: Any = None
+    store: BaseStore | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def restored_config(job: DecideJob) -> RunnableConfig:
+    values = application_metadata(job.metadata)
+    return {
+        "configurable": {**values, "thread_id": job.thread_id},
+        "metadata": {**values, RUN_TAG: job.run_id},
+    }
+
+
+async def gather_supplies(
+    loaded: LoadedGraph, graph: Graph, job: DecideJob, state: Any, stack: AsyncExitStack
+) -> Supplies:
+    """Whatever the hook opens stays open with the stack."""
+    given: Mapping[str, Any] = {}
+    if loaded.hook:
+        result = loaded.hook(thread_id=job.thread_id, metadata=dict(job.metadata), state=state)
+        given = _checked(await enter(result, stack), job)
+    supplies = Supplies(restored_config(job), store=given.get("store"))
+    supplies.config["configurable"].update(given.get("configurable", {}))
+    if "recursion_limit" in given:
+        supplies.config["recursion_limit"] = given["recursion_limit"]
+    supplies.context = _context(graph, given.get("context"), supplies)
+    return supplies
+
+
+def _checked(result: Any, job: DecideJob) -> Mapping[str, Any]:
+    allowed = ", ".join(_HOOK_TYPES)
+    if not isinstance(result, Mapping):
+        raise Invalid(f"The context hook gave a {type(result).__name__}, not a dict of {allowed}.")
+    for name, value in result.items():
+        if name not in _HOOK_TYPES:
+            raise Invalid(f"The context hook gave the unknown key {name!r}: use {allowed}.")
+        if value is not None and not isinstance(value, _HOOK_TYPES[name]):
+            raise Invalid(f"The context hook's {name} must be a {_HOOK_TYPES[name].__name__}.")
+    given = {name: value for name, value in result.items() if value is not None}
+    if given.get("recursion_limit", 1) < 1:
+        raise Invalid("The context hook's recursion_limit must be at least 1.")
+    for name, value in given.get("configurable", {}).items():
+        reserved = name in _RESERVED or str(name).startswith("__pregel")
+        if reserved and (name, value) != ("thread_id", job.thread_id):
+            raise Invalid(f"The context hook may not set {name} in configurable: leave it out.")
+    return given
+
+
+def _context(graph: Graph, given: Any, supplies: Supplies) -> Any:
+    schema = context_schema(graph)
+    fields = context_fields(schema)
+    if not fields or not isinstance(given, dict | None):
+        return given
+    known = {**(graph.config or {}).get("configurable", {}), **supplies.config["configurable"]}
+    values = {name: known[name] for name in fields if name in known} | (given or {})
+    absent = [name for name in fields if name not in values]
+    if missing := [name for name in absent if fields[name]]:
+        raise Invalid(
+            f"The graph needs {', '.join(missing)} in its context, which checkpoints do not keep: "
+            "supply it from a context hook."
+        )
+    if absent:
+        supplies.notes.append(
+            f"The context is built with the defaults of {', '.join(absent)}, since checkpoints do "
+            "not keep what the application passed."
+        )
+    try:
+        return values if is_typeddict(schema) else schema(**values)
+    except (ValueError, TypeError) as error:
+        raise Invalid(
+            f"The graph's context is not valid ({explain(error)}): supply it from a context hook."
+        ) from None
+
+
+def require_store(graph: Graph, supplies: Supplies) -> None:
+    """A node that reaches the store through its runtime cannot be told from one that does not."""
+    if supplies.store is not None:
+        return
+    if isinstance(graph.store, InMemoryStore):
+        supplies.notes.append("The graph's store is in memory, so it lacks the application's data.")
+    for level in levels(graph).values():
+        for name, node in level.nodes.items():
+            if graph.store is None and level.store is None and _takes_store(node.bound):
+                raise Invalid(
+                    f"The node {name!r} needs a store, and the graph was compiled without one: "
+                    "supply it from a context hook."
+                )
+
+
+def _takes_store(runnable: Any) -> bool:
+    _, default = getattr(runnable, "func_accepts", {}).get("store", (None, None))
+    tools = getattr(runnable, "_injected_args", {})
+    return default is inspect.Parameter.empty or any(tool.store for tool in tools.values())

@@ -1,0 +1,151 @@
+"""Previewing a decision, and carrying it out on a live thread."""
+
+import asyncio
+import traceback
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.errors import GraphDrained, is_invalid_resume
+from langgraph.runtime import RunControl
+from langgraph.types import Command
+
+from timetravel.errors import Invalid, TimetravelError, first_line
+
+from .changes import write_all
+from .confirming import confirm_resumed, foreign_branches, require_order, require_unchanged
+from .context import Supplies, gather_supplies, require_store, restored_config
+from .gating import GatedSaver
+from .jobs import DecideJob, Gate, Outcome, Rehearsal
+from .loading import Graph, LoadedGraph
+from .notes import notes_on
+from .reading import Reader, bind
+from .rehearsing import Plan, rehearse
+from .savers import OpenSaver
+
+STRICT_RESUME = "__pregel_strict_resume"
+
+
+@dataclass(slots=True)
+class _Attempt:
+    """How far a job got, which is what tells a refusal from a failure."""
+
+    stack: AsyncExitStack = field(default_factory=AsyncExitStack)
+    started: bool = False
+    stopped: bool = False
+    rehearsal: Rehearsal | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+async def preview(loaded: LoadedGraph, job: DecideJob) -> Outcome:
+    """Every check that needs no store. The context hook is called; no node runs."""
+    return await _conclude(lambda attempt: _prepare(loaded, job, attempt))
+
+
+async def decide(loaded: LoadedGraph, job: DecideJob, open_saver: OpenSaver, gate: Gate) -> Outcome:
+    async def work(attempt: _Attempt) -> None:
+        graph, plan, supplies = await _prepare(loaded, job, attempt)
+        store = await attempt.stack.enter_async_context(open_saver(plan.serde))
+        live, saver = Reader(graph, store, job.thread_id), GatedSaver(store, gate)
+        await require_unchanged(live, plan)
+        await gate.start()
+        attempt.started = True
+        try:
+            await require_unchanged(live, plan)  # the gate may have taken a while
+            await write_all(plan.changes, saver, job.thread_id)
+            if job.action == "resume":
+                await _resume(graph, saver, plan, supplies, gate, attempt)
+            require_order(saver)
+        finally:
+            try:
+                attempt.warnings += await foreign_branches(live, saver, plan)
+            except Exception as error:
+                attempt.warnings.append(f"The thread could not be read back: {first_line(error)}")
+
+    return await _conclude(work)
+
+
+async def _prepare(
+    loaded: LoadedGraph, job: DecideJob, attempt: _Attempt
+) -> tuple[Graph, Plan, Supplies]:
+    supplies = Supplies(restored_config(job))
+    graph = await attempt.stack.enter_async_context(loaded.open(supplies.config))
+    plan = await rehearse(graph, job)
+    if job.action == "resume":
+        supplies = await gather_supplies(loaded, graph, job, plan.state, attempt.stack)
+        if loaded.configurable:
+            # The hook needs the state, which takes a graph to read; the factory needs the hook.
+            graph = await attempt.stack.enter_async_context(
+                loaded.open(
+                    supplies.config, to_run=True, context=supplies.context, store=supplies.store
+                )
+            )
+            plan = await rehearse(graph, job)
+        require_store(graph, supplies)
+    attempt.rehearsal = Rehearsal(plan.edited, plan.next, [*notes_on(plan), *supplies.notes])
+    return graph, plan, supplies
+
+
+async def _resume(
+    graph: Graph, saver: GatedSaver, plan: Plan, supplies: Supplies, gate: Gate, attempt: _Attempt
+) -> None:
+    bound, control = bind(graph, saver), RunControl()
+    if supplies.store is not None:
+        bound.store = supplies.store
+    configurable = {**supplies.config["configurable"], STRICT_RESUME: True}
+    config: RunnableConfig = {**supplies.config, "configurable": configurable}
+    command: Command[Any] | None = None
+    if plan.paused.question:
+        command = Command(resume={plan.interrupt_id: plan.paused.job.answer})
+    amended = len(saver.parents)
+    saver.written.clear()
+    saver.expected.update(plan.heads)
+
+    async def drain_on_request() -> None:
+        await gate.stop_requested()
+        control.request_drain()
+
+    watcher = asyncio.create_task(drain_on_request())
+    try:
+        await bound.ainvoke(
+            command, config, context=supplies.context, durability="sync", control=control
+        )
+    except GraphDrained:
+        attempt.stopped = True
+        if not saver.written:
+            attempt.warnings.append("The run stopped before any node ran: the pause still stands.")
+    else:
+        attempt.warnings += confirm_resumed(saver, plan, amended)
+    finally:
+        watcher.cancel()
+
+
+async def _conclude(work: Callable[[_Attempt], Awaitable[object]]) -> Outcome:
+    attempt = _Attempt()
+    failure: BaseException | None = None
+    try:
+        async with attempt.stack:
+            try:
+                await work(attempt)
+            except Exception as error:
+                failure = error  # kept here, since a hook's context manager may swallow it
+                raise
+    except Exception as error:
+        if error is not failure:
+            attempt.warnings.append(f"Cleaning up after the run failed: {first_line(error)}")
+    warnings = tuple(attempt.warnings)
+    status: Literal["succeeded", "failed", "refused", "stopped"]
+    if failure is None:
+        status = "stopped" if attempt.stopped else "succeeded"
+        return Outcome(status, rehearsal=attempt.rehearsal, warnings=warnings)
+    status = "failed" if attempt.started else "refused"
+    explained = isinstance(failure, TimetravelError)
+    error_text = str(failure) if explained else first_line(failure)
+    trace = "".join(traceback.format_exception(failure)) if attempt.started or not explained else ""
+    if not attempt.started and not explained:
+        error_text = f"Nothing ran, because a check raised {error_text} (see the traceback)."
+    at_fault = failure.field if isinstance(failure, Invalid) else ""
+    at_fault = "answer" if is_invalid_resume(failure) else at_fault
+    return Outcome(status, error_text, trace, at_fault, attempt.rehearsal, warnings)

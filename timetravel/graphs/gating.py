@@ -1,0 +1,132 @@
+"""The live saver as a run sees it: it asks before each write, and remembers what was written."""
+
+import asyncio
+import copy
+from collections.abc import AsyncIterator, Collection, Coroutine, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+)
+
+from timetravel.errors import Conflict
+from timetravel.formats.channels import RESUME
+from timetravel.formats.rows import Key
+
+from .changes import Saver
+from .jobs import Gate
+
+T = TypeVar("T")
+
+
+class GatedSaver(BaseCheckpointSaver[Any]):
+    def __init__(self, inner: Saver, gate: Gate) -> None:
+        super().__init__(serde=inner.serde)
+        self._inner = inner
+        self._gate = gate
+        self._loop = asyncio.get_running_loop()
+        # The head that the next read of each namespace must find. It closes the gap between the
+        # last check and LangGraph's own read, in which the application could move the thread.
+        self.expected: dict[str, str] = {}
+        self.parents: dict[Key, str] = {}  # of each checkpoint written
+        self.written: dict[tuple[Key, str], set[str]] = {}  # channels, by checkpoint and task
+        self.answers: dict[tuple[Key, str], int] = {}  # how many each task has consumed
+
+    def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> Self:
+        clone = copy.copy(self)
+        clone._inner = self._inner.with_allowlist(extra_allowlist)
+        clone.serde = clone._inner.serde
+        return clone
+
+    def get_next_version(self, current: Any, channel: None) -> Any:
+        return self._inner.get_next_version(current, channel)
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        saved = await self._inner.aget_tuple(config)
+        ns, pinned = _key(config)
+        expected = None if pinned else self.expected.pop(ns, None)
+        if expected and (saved is None or saved.checkpoint["id"] != expected):
+            raise Conflict("The application moved the thread just as the run began.")
+        return saved
+
+    def alist(
+        self, config: RunnableConfig | None, **options: Any
+    ) -> AsyncIterator[CheckpointTuple]:
+        return self._inner.alist(config, **options)
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return await self._inner.aget_delta_channel_history(config=config, channels=channels)
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        await self._gate.permit_write()
+        saved = await self._inner.aput(config, checkpoint, metadata, new_versions)
+        parent = _key(config)
+        self.parents[Key(parent.ns, checkpoint["id"])] = parent.checkpoint_id
+        return saved
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        await self._gate.permit_write()
+        await self._inner.aput_writes(config, writes, task_id, task_path)
+        for channel, value in writes:
+            self.written.setdefault((_key(config), task_id), set()).add(channel)
+            if channel == RESUME and isinstance(value, list):
+                self.answers[_key(config), task_id] = len(value)
+
+    # A sync node that calls a subgraph uses these, from its own thread.
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return self._wait(self.aget_tuple(config))
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return self._wait(self.aget_delta_channel_history(config=config, channels=channels))
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return self._wait(self.aput(config, checkpoint, metadata, new_versions))
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        self._wait(self.aput_writes(config, writes, task_id, task_path))
+
+    def _wait(self, call: Coroutine[Any, Any, T]) -> T:
+        if asyncio._get_running_loop() is self._loop:
+            call.close()
+            raise RuntimeError("An async node must call its subgraph with ainvoke, not invoke.")
+        return asyncio.run_coroutine_threadsafe(call, self._loop).result()
+
+
+def _key(config: RunnableConfig) -> Key:
+    values = config["configurable"]
+    return Key(values.get("checkpoint_ns", ""), values.get("checkpoint_id") or "")

@@ -1,0 +1,84 @@
+"""A stored checkpoint as the loaded graph sees it."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER
+from langgraph.types import PregelTask, StateSnapshot
+
+from timetravel.errors import Invalid
+from timetravel.formats import channels
+from timetravel.formats.rows import Key
+
+from .changes import Saver, address
+from .fields import levels
+from .loading import Graph
+from .pauses import Paused
+
+
+def bind(graph: Graph, saver: Saver) -> Graph:
+    """`graph.copy` would lose the serializer's allowlist, and recompiling the breakpoints."""
+    bound = copy.copy(graph)
+    bound.checkpointer = saver
+    return bound
+
+
+@dataclass(frozen=True, slots=True)
+class Reader:
+    """One thread on one saver."""
+
+    root: Graph
+    saver: Saver
+    thread_id: str
+
+    def graph_at(self, ns: str) -> Graph | None:
+        """None for a subgraph that cannot be found, as when it is not its node's first call."""
+        if any(step.isdigit() for step in ns.split("|")):
+            return None
+        return levels(self.root).get(channels.graph_path(ns))
+
+    async def snapshot(self, key: Key) -> StateSnapshot | None:
+        if (graph := self.graph_at(key.ns)) is None:
+            return None
+        config = address(self.thread_id, *key)
+        config["configurable"][CONFIG_KEY_CHECKPOINTER] = self.saver
+        return await bind(graph, self.saver).aget_state(config)
+
+    async def tasks(self, key: Key) -> tuple[PregelTask, ...]:
+        snapshot = await self.snapshot(key)
+        return snapshot.tasks if snapshot else ()
+
+    async def values(self, key: Key) -> dict[str, Any]:
+        """By channel, before any pending write is applied."""
+        graph, snapshot = self.graph_at(key.ns), await self.snapshot(key)
+        if graph is None or snapshot is None:
+            return {}
+        single = graph.stream_channels_asis
+        return {single: snapshot.values} if isinstance(single, str) else dict(snapshot.values)
+
+    async def head(self, ns: str) -> Key | None:
+        saved = await self.saver.aget_tuple(address(self.thread_id, ns))
+        return Key(ns, saved.checkpoint["id"]) if saved else None
+
+    async def writes(self, key: Key) -> list[tuple[str, str, Any]]:
+        saved = await self.saver.aget_tuple(address(self.thread_id, *key))
+        return list(saved.pending_writes or ()) if saved else []
+
+
+async def require_stored_tasks(reader: Reader, paused: Paused) -> None:
+    """LangGraph drops a pending task that the code no longer has, and reports success."""
+    for key in paused.standing.heads:
+        if reader.graph_at(key.ns) is None:
+            continue
+        known = await reader.tasks(key)
+        for task in paused.history.tasks(key):
+            unnamed = task.name in (None, channels.START)
+            if task.scheduled and not any(
+                task.id == other.id if task.id else unnamed or task.name == other.name
+                for other in known
+            ):
+                raise Invalid(
+                    f"The loaded graph would not run the pending node {task.name!r}: it was "
+                    "renamed or rewired, or this is another graph. Load the code that paused it."
+                )

@@ -1,0 +1,183 @@
+"""Working out a decision on a scratch copy. No node runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from langgraph.checkpoint.base import CheckpointMetadata
+from langgraph.checkpoint.base.id import uuid6
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.constants import END
+from langgraph.pregel._task_status import read_task_statuses
+
+from timetravel.errors import Invalid
+from timetravel.formats.channels import INTERRUPT, NULL_TASK, RESUME, ROOT
+from timetravel.formats.rows import Key
+from timetravel.formats.tasks import Task
+
+from .amending import amend, edit_metadata
+from .changes import Change, NewCheckpoint, NewWrites, address
+from .jobs import DecideJob
+from .loading import Graph
+from .pauses import MOVED, Paused, find_pause
+from .reading import Reader, bind, require_stored_tasks
+from .scratch import fill_scratch, serializer_for
+
+# Ending a step can release deferred nodes and the successors of finished ones.
+MAX_CLEARED_STEPS = 10
+
+
+@dataclass(slots=True)
+class Plan:
+    """The rows to write before acting, and where the thread stands once they are written."""
+
+    paused: Paused
+    serde: SerializerProtocol
+    heads: dict[str, str]
+    task_id: str = ""
+    interrupt_id: str = ""
+    changes: list[Change] = field(default_factory=list)
+    edited: dict[str, Any] = field(default_factory=dict)
+    added: list[str] = field(default_factory=list)
+    next: list[str] = field(default_factory=list)
+    state: Any = None  # the root graph's
+
+    @property
+    def key(self) -> Key:
+        return Key(self.paused.key.ns, self.heads[self.paused.key.ns])
+
+
+async def rehearse(graph: Graph, job: DecideJob) -> Plan:
+    _require_sense(job)
+    serde = serializer_for(graph, job)
+    paused = find_pause(job)
+    if str(uuid6()) <= max(job.heads.values()):
+        raise Invalid(
+            "The thread's head is dated later than this machine's clock, so new checkpoints would "
+            "be ignored: correct the clock, or try again later."
+        )
+    scratch = Reader(graph, fill_scratch(job, serde), job.thread_id)
+    await require_stored_tasks(scratch, paused)
+    plan = Plan(paused, serde, dict(job.heads))
+    if paused.question:
+        plan.task_id, plan.interrupt_id = paused.question.task.id or "", job.pause.interrupt_id
+    if job.edits or job.argument_edits:
+        await _amend(scratch, plan)
+    elif paused.question:
+        await _recover(scratch, plan)
+        await _repeat_questions(scratch, plan, only_if_lost=True)
+    if job.action == "resume":
+        await _clear_bare_answer(scratch, plan)
+    if job.action == "reject":
+        await _end_run(scratch, plan)
+    else:
+        plan.next = sorted(t.name or "?" for t in paused.tasks if t.scheduled and not t.finished)
+    values = await scratch.values(Key("", plan.heads[""]))
+    plan.state = values.get(ROOT, values)
+    return plan
+
+
+def _require_sense(job: DecideJob) -> None:
+    edits = job.edits or job.argument_edits
+    if job.action == "save" and not edits:
+        raise Invalid("There is nothing to save: change a field first.")
+    if job.action == "reject" and job.pause.kind != "breakpoint":
+        raise Invalid(
+            "Only a breakpoint can be rejected: give the question an answer that refuses."
+        )
+    if job.action == "reject" and edits and job.pause.ns:
+        raise Invalid("Rejecting discards a subgraph's state: reject without edits.")
+    if job.pause.kind == "breakpoint" and job.answer is not None:
+        raise Invalid("A breakpoint takes no answer: edit the state instead.", field="answer")
+
+
+async def _add(change: Change, scratch: Reader, plan: Plan) -> None:
+    await change.write(scratch.saver, scratch.thread_id)
+    plan.changes.append(change)
+
+
+async def _amend(scratch: Reader, plan: Plan) -> None:
+    amendment = await amend(scratch, plan.paused)
+    plan.heads[plan.key.ns] = amendment.checkpoint.key.checkpoint_id
+    plan.edited, plan.added = amendment.edited, amendment.added
+    if plan.paused.question:
+        plan.task_id = amendment.renamed[plan.task_id]
+        plan.interrupt_id = amendment.renamed[plan.interrupt_id]
+    plan.changes += amendment.carried
+    await _repeat_questions(scratch, plan, only_if_lost=False)
+    # Last, so that a crash never leaves a head without the work that was finished.
+    plan.changes.append(amendment.checkpoint)
+
+
+async def _recover(scratch: Reader, plan: Plan) -> None:
+    """An answer that made its node raise stays stored, and would be used in place of a new one."""
+    question = plan.paused.question
+    if not question or not question.crashed:
+        return
+    for task_id, channel, answers in await scratch.writes(plan.key):
+        if (task_id, channel) == (plan.task_id, RESUME):
+            kept = [(RESUME, answers[: question.number])]
+            await _add(NewWrites(plan.key, task_id, _path(question.task), kept), scratch, plan)
+
+
+async def _repeat_questions(scratch: Reader, plan: Plan, *, only_if_lost: bool) -> None:
+    """Each enclosing task repeats its subgraph's questions, and the root's IDs are checked.
+
+    They are lost if an edit was cut short between these rows and its checkpoint.
+    """
+    history, inner, key = plan.paused.history, plan.paused.key, plan.key
+    while (outline := history.outline(inner)) and (outer := outline.enclosing):
+        asked = await _open_questions(scratch, key)
+        caller = _caller(history.tasks(outer), inner.ns)
+        known = {question.id for question in await _open_questions(scratch, outer)}
+        if asked and caller and caller.id and not (only_if_lost and plan.interrupt_id in known):
+            repeat = NewWrites(outer, caller.id, _path(caller), [(INTERRUPT, asked)])
+            await _add(repeat, scratch, plan)
+        inner = key = outer
+
+
+async def _open_questions(scratch: Reader, key: Key) -> list[Any]:
+    statuses = read_task_statuses(await scratch.writes(key)).values()
+    return list({i.id: i for status in statuses for i in status.pending_interrupts}.values())
+
+
+def _caller(tasks: Sequence[Task], ns: str) -> Task | None:
+    step = next(step for step in reversed(ns.split("|")) if not step.isdigit())
+    node, _, task_id = step.partition(":")
+    callers = (t for t in tasks if not t.finished and (t.id == task_id or not task_id))
+    return next((task for task in callers if task_id or task.name == node), None)
+
+
+def _path(task: Task) -> str:
+    return next((write.task_path for write in task.writes if write.task_path), "")
+
+
+async def _clear_bare_answer(scratch: Reader, plan: Plan) -> None:
+    """An answer that was sent without an ID stays stored, and would answer the next question."""
+    root = Key("", plan.heads[""])
+    for task_id, channel, value in await scratch.writes(root):
+        if (task_id, channel) == (NULL_TASK, RESUME) and value is not None:
+            await _add(NewWrites(root, NULL_TASK, "", [(RESUME, None)]), scratch, plan)
+
+
+async def _end_run(scratch: Reader, plan: Plan) -> None:
+    graph, config = bind(scratch.root, scratch.saver), address(scratch.thread_id, "")
+    for _ in range(MAX_CLEARED_STEPS):
+        before = await scratch.saver.aget_tuple(config)
+        await graph.aupdate_state(config, None, as_node=END)
+        after = await scratch.saver.aget_tuple(config)
+        if before is None or after is None:
+            raise Invalid(MOVED)
+        old, new = before.checkpoint["channel_versions"], after.checkpoint["channel_versions"]
+        metadata = {**edit_metadata(plan.paused, before.metadata), **after.metadata}
+        ending = NewCheckpoint(
+            Key("", before.checkpoint["id"]),
+            after.checkpoint,
+            cast(CheckpointMetadata, metadata),
+            {name: version for name, version in new.items() if old.get(name) != version},
+        )
+        await _add(ending, scratch, plan)
+        plan.heads[""] = after.checkpoint["id"]
+        if not await scratch.tasks(ending.key):
+            return
+    raise Invalid("This run cannot be ended without running a node: end it from its application.")
