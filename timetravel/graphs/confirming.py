@@ -49,6 +49,13 @@ def _mark(plan: Plan, task_id: str, channel: str, value: Any) -> tuple[str, str,
     return task_id, channel, repr(shown(value)) if channel in CONTROL_WRITES else ""
 
 
+async def require_heads(live: Reader, plan: Plan) -> None:
+    """An edit or a rejection that is not the head has no effect."""
+    for ns, checkpoint_id in plan.heads.items():
+        if await live.head(ns) != Key(ns, checkpoint_id):
+            raise Conflict("The application moved the thread first, so the decision had no effect.")
+
+
 def require_order(saver: GatedSaver) -> None:
     if any(key.checkpoint_id <= parent for key, parent in saver.parents.items()):
         raise Conflict(

@@ -15,7 +15,13 @@ from langgraph.types import Command
 from timetravel.errors import Invalid, TimetravelError, first_line
 
 from .changes import write_all
-from .confirming import confirm_resumed, foreign_branches, require_order, require_unchanged
+from .confirming import (
+    confirm_resumed,
+    foreign_branches,
+    require_heads,
+    require_order,
+    require_unchanged,
+)
 from .context import Supplies, gather_supplies, require_store, restored_config
 from .gating import GatedSaver
 from .jobs import DecideJob, Gate, Outcome, Rehearsal
@@ -57,6 +63,8 @@ async def decide(loaded: LoadedGraph, job: DecideJob, open_saver: OpenSaver, gat
             await write_all(plan.changes, saver, job.thread_id)
             if job.action == "resume":
                 await _resume(graph, saver, plan, supplies, gate, attempt)
+            else:
+                await require_heads(live, plan)
             require_order(saver)
         finally:
             try:

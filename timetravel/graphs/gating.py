@@ -31,6 +31,8 @@ class GatedSaver(BaseCheckpointSaver[Any]):
         self._inner = inner
         self._gate = gate
         self._loop = asyncio.get_running_loop()
+        # One write at a time, so that each follows its own permit and none overtakes another.
+        self._turn = asyncio.Lock()
         # The head that the next read of each namespace must find. It closes the gap between the
         # last check and LangGraph's own read, in which the application could move the thread.
         self.expected: dict[str, str] = {}
@@ -72,8 +74,9 @@ class GatedSaver(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        await self._gate.permit_write()
-        saved = await self._inner.aput(config, checkpoint, metadata, new_versions)
+        async with self._turn:
+            await self._gate.permit_write()
+            saved = await self._inner.aput(config, checkpoint, metadata, new_versions)
         parent = _key(config)
         self.parents[Key(parent.ns, checkpoint["id"])] = parent.checkpoint_id
         return saved
@@ -85,8 +88,9 @@ class GatedSaver(BaseCheckpointSaver[Any]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        await self._gate.permit_write()
-        await self._inner.aput_writes(config, writes, task_id, task_path)
+        async with self._turn:
+            await self._gate.permit_write()
+            await self._inner.aput_writes(config, writes, task_id, task_path)
         for channel, value in writes:
             self.written.setdefault((_key(config), task_id), set()).add(channel)
             if channel == RESUME and isinstance(value, list):
