@@ -172,6 +172,30 @@ def test_a_hidden_subgraph_takes_answers_but_no_edits(store):
     assert (runs["draft"], runs["pay"]) == (1, 1)
 
 
+@pytest.mark.parametrize("from_sync_node", [False, True])
+def test_a_subgraph_that_keeps_no_state_runs_to_its_end(store, from_sync_node):
+    stateless = gated(checkpointer=False)
+    node = (lambda state: stateless.invoke(state)) if from_sync_node else stateless
+    thread = Thread(store, wire(Payment, {"ask": ask, "inner": node}).compile()).invoke(TEN)
+    thread.decide(answer="yes", edits=FIVE)
+    assert (thread.values["log"][-1], runs["draft"], runs["pay"]) == ("paid 5", 1, 1)
+
+
+def test_a_question_from_a_subgraph_that_keeps_no_state_is_refused(store):
+    stateless = approval(checkpointer=False)
+    thread = Thread(store, around(stateless)).invoke(TEN)
+    assert "no answer can be addressed" in thread.refusal(answer="yes").error
+    thread = Thread(store, around(lambda state: stateless.invoke(state))).invoke(TEN)
+    assert "keeps no state" in thread.refusal(answer="yes", edits=FIVE).error
+
+
+def test_an_answer_that_nothing_consumed_is_not_a_success(store):
+    stateless = approval(checkpointer=False)
+    thread = Thread(store, around(lambda state: stateless.invoke(state))).invoke(TEN)
+    outcome = thread.run(thread.job(answer="yes"))
+    assert (outcome.status, "not consumed" in outcome.error, runs["pay"]) == ("failed", True, 0)
+
+
 def test_an_edit_that_would_restart_a_paused_sibling_subgraph_is_refused(store):
     thread = Thread(store, side_by_side(legal=ask, inner=approval())).invoke(TEN)
     assert "would start again" in thread.refusal(node="legal", answer="ok", edits=FIVE).error

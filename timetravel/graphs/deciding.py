@@ -23,6 +23,7 @@ from .confirming import (
     require_unchanged,
 )
 from .context import Supplies, gather_supplies, require_store, restored_config
+from .durability import allow_stateless_subgraphs
 from .gating import GatedSaver
 from .jobs import DecideJob, Gate, Outcome, Rehearsal
 from .loading import Graph, LoadedGraph
@@ -99,6 +100,7 @@ async def _prepare(
 async def _resume(
     graph: Graph, saver: GatedSaver, plan: Plan, supplies: Supplies, gate: Gate, attempt: _Attempt
 ) -> None:
+    allow_stateless_subgraphs()
     bound, control = bind(graph, saver), RunControl()
     if supplies.store is not None:
         bound.store = supplies.store

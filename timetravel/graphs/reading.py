@@ -82,3 +82,15 @@ async def require_stored_tasks(reader: Reader, paused: Paused) -> None:
                     f"The loaded graph would not run the pending node {task.name!r}: it was "
                     "renamed or rewired, or this is another graph. Load the code that paused it."
                 )
+
+
+def require_answerable(reader: Reader, paused: Paused) -> None:
+    """A subgraph without checkpoints starts afresh, and asks under a new ID each time."""
+    graph = reader.graph_at(paused.key.ns)
+    name = paused.question.task.name if paused.question else None
+    node = graph.nodes.get(name) if graph and name else None
+    if node and getattr(node.bound, "checkpointer", None) is False:
+        raise Invalid(
+            f"The question comes from {name}, a subgraph that keeps no state, so no answer can be "
+            "addressed to it: compile it without checkpointer=False."
+        )

@@ -20,7 +20,7 @@ from .changes import Change, NewCheckpoint, NewWrites, address
 from .jobs import DecideJob
 from .loading import Graph
 from .pauses import MOVED, Paused, find_pause
-from .reading import Reader, bind, require_stored_tasks
+from .reading import Reader, bind, require_answerable, require_stored_tasks
 from .scratch import fill_scratch, serializer_for
 
 # Ending a step can release deferred nodes and the successors of finished ones.
@@ -58,6 +58,7 @@ async def rehearse(graph: Graph, job: DecideJob) -> Plan:
         )
     scratch = Reader(graph, fill_scratch(job, serde), job.thread_id)
     await require_stored_tasks(scratch, paused)
+    require_answerable(scratch, paused)
     plan = Plan(paused, serde, dict(job.heads))
     if paused.question:
         plan.task_id, plan.interrupt_id = paused.question.task.id or "", job.pause.interrupt_id
