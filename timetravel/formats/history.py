@@ -84,7 +84,9 @@ class History(ABC):
         if parent is None or outline.origin not in ("loop", "") or _skips_steps(parent, outline):
             return []
         tasks = self.tasks(parent.key)
-        return [task for task in tasks if task.kind != Kind.OUTSIDE or task.id == channels.NULL_TASK]
+        return [
+            task for task in tasks if task.kind != Kind.OUTSIDE or task.id == channels.NULL_TASK
+        ]
 
     def _sends(self, outline: Outline) -> list[object]:
         if outline.sends is not None or outline.parent is None:

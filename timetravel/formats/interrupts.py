@@ -8,7 +8,7 @@ from typing import Any
 from .decoding import decode
 from .rows import Encoded
 from .task_ids import id_of_place
-from .values import Unreadable, plain, unwrap
+from .values import Unreadable, plain, types_in, unwrap
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,8 @@ class Interrupt:
     @property
     def digest(self) -> str:
         """Changes when the question does."""
-        text = json.dumps([plain(self.value), plain(self.schema)], sort_keys=True)
+        parts = [plain(self.value), dict(types_in(self.value)), plain(self.schema)]
+        text = json.dumps(parts, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
 

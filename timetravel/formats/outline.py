@@ -12,6 +12,7 @@ import xxhash
 from . import channels, spans
 from .cipher import decrypt
 from .decoding import decode
+from .limits import MAX_ROUTING_BYTES
 from .rows import CheckpointRow, Encoded, Key
 from .values import Unreadable, unwrap
 
@@ -142,9 +143,15 @@ def read_outline(row: CheckpointRow) -> Outline:
     def left_by_node(name: str) -> bool:
         """Before format 3, a node that ran left its name in a channel of that name."""
         maybe = version < 3 and (name in seen or metadata.get("source") != "loop")
-        return maybe and contents.value(name) == name
+        return bool(maybe and contents.value(name) == name)
 
-    triggers, fields = {}, {}
+    routing = [blob for name, blob in contents.encoded.items() if channels.is_trigger(name)]
+    if sum(len(blob.data) for blob in routing) > MAX_ROUTING_BYTES:
+        too_big = Unreadable(f"routed by channels of more than {MAX_ROUTING_BYTES >> 20} MiB")
+        return outline(problem=too_big, flaw=too_big)
+
+    triggers: dict[str, Any] = {}
+    fields: dict[str, int] = {}
     for name in contents.names:
         if name == channels.START:
             triggers[name] = None

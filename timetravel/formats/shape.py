@@ -21,7 +21,8 @@ class Shape:
 
     def learn(self, outline: Outline) -> None:
         self.legacy |= 0 < outline.version < 3
-        self.nodes.update(outline.seen)
+        # @task calls and error handlers are listed there too, but nothing triggers them.
+        self.nodes.update(node for node, triggers in outline.seen.items() if triggers)
         self.fields.update(outline.deltas, outline.fields.keys() & outline.versions.keys())
         for name in outline.versions:
             if channels.is_trigger(name):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -99,6 +99,9 @@ def read_tasks(
         task = Task(node, Kind.SEND, f"{PUSH}, {position:010}", argument=argument)
         tasks.append(claim(task, task_ids.possible_ids(outline, node, PUSH, [str(position)])))
 
+    # A join's channel names its nodes, and may be the only mention of one that never finished.
+    joins = [write.channel.split(":") for write in writes if write.channel.startswith("join:")]
+    shape = replace(shape, nodes=shape.nodes.union(*(join[1].split("+") for join in joins)))
     others = [_identify(task, outline, shape) for task in unclaimed.values()]
     return _merge(tasks, others)
 
@@ -193,7 +196,7 @@ def _names_from_clues(task: Task, outline: Outline, shape: Shape) -> Iterator[st
                 yield str(name)
     fired = [name for name in outline.triggers if channels.is_state(name)]
     for node in sorted(shape.nodes) if fired else ():
-        if task.id in _pull_ids(outline, node, fired, shape):
+        if task.id in set(_pull_ids(outline, node, fired, shape)):
             yield node
 
 

@@ -1,0 +1,30 @@
+"""LangGraph copies config values such as `api_key` into metadata. They are never shown."""
+
+import re
+from typing import Any
+
+from timetravel.formats.values import MASK
+
+_SECRET_NAME = re.compile(
+    r"secret|passw(or)?d|passphrase|credential|authorization|cookie|bearer"
+    r"|(api|access|private|signing|license)[-_ ]?key"
+    r"|token($|[-_ ](id|value))|(^|[-_])(dsn|jwt|pwd)$",
+    re.IGNORECASE,
+)
+_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^/\s]+@")
+
+
+def mask_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    return {name: _masked(str(name), value) for name, value in metadata.items()}
+
+
+def _masked(name: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return mask_metadata(value)
+    if not isinstance(value, str):
+        return value
+    return MASK if _SECRET_NAME.search(name) else mask_urls(value)
+
+
+def mask_urls(text: str) -> str:
+    return _URL_PASSWORD.sub(rf"\1{MASK}@", text)

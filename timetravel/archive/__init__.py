@@ -1,0 +1,1 @@
+"""timetravel's own lossless copy of every source: the one writer, and queries."""

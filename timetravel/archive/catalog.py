@@ -1,0 +1,79 @@
+"""Which registered graph wrote a thread, and which breakpoints are declared for it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from timetravel.formats import channels
+from timetravel.formats.standing import Stop
+from timetravel.models import Graph, Thread
+
+_METADATA_NAMES = ("graph_id", "graph", "graph_name", "lc_agent_name", "assistant_id")
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """More than one candidate means that a person has to choose."""
+
+    candidates: list[Graph]
+    basis: str = ""
+
+    @property
+    def graph(self) -> Graph | None:
+        return self.candidates[0] if len(self.candidates) == 1 else None
+
+
+def level_of(graph: Graph, ns: str) -> dict[str, Any]:
+    """The published `LevelInfo` for a namespace, or nothing."""
+    return dict(graph.info.get("levels", {}).get(channels.graph_path(ns), {}))
+
+
+class Catalog:
+    def __init__(self, graphs: list[Graph] | None = None) -> None:
+        self.graphs = list(Graph.objects.defer("traceback")) if graphs is None else graphs
+
+    @property
+    def usable(self) -> list[Graph]:
+        """The graphs that the server was started with, whether or not they loaded."""
+        return [graph for graph in self.graphs if graph.state != Graph.State.ABSENT]
+
+    def match(self, thread: Thread) -> Match:
+        found = self._match(thread, self.usable)
+        return found if found.candidates else self._match(thread, self.graphs)
+
+    def _match(self, thread: Thread, graphs: list[Graph]) -> Match:
+        named = {thread.keys.get(name) for name in _METADATA_NAMES} - {None, ""}
+        for basis, found in (
+            ("chosen by a person", [graph for graph in graphs if graph.name == thread.graph]),
+            (
+                "named in the thread's metadata",
+                [graph for graph in graphs if named & {graph.name, graph.info.get("agent_name")}],
+            ),
+            ("set for the source", [g for g in graphs if g.name == thread.source.graph]),
+        ):
+            if found:
+                return Match(found, basis)
+        fitting = [graph for graph in graphs if _holds(graph, thread, "nodes")]
+        closer = [graph for graph in fitting if _holds(graph, thread, "fields")]
+        return Match(closer or fitting, "matched by its node names")
+
+    def breakpoint_at(self, thread: Thread, stop: Stop) -> tuple[str, str] | None:
+        """("before" or "after", the node), if a breakpoint is declared where the thread stopped."""
+        declared = [level_of(graph, stop.key.ns) for graph in self.match(thread).candidates]
+        if not stop.key.ns:
+            source = thread.source
+            declared.append({"before": source.interrupt_before, "after": source.interrupt_after})
+        for side, nodes in (("before", stop.before), ("after", stop.after)):
+            names = {name for level in declared for name in level.get(side, ())}
+            hit = {node for node in nodes if names & {node, "*"}} - {channels.START}
+            if hit:
+                return side, ", ".join(sorted(hit))
+        return None
+
+
+def _holds(graph: Graph, thread: Thread, part: str) -> bool:
+    """Whether the graph has every node, or every field, that the thread shows at its root."""
+    shape, level = thread.shapes.get("", {}), level_of(graph, "")
+    seen = set(shape.get(part, ()))
+    if part == "nodes":
+        seen |= set(thread.next) - {channels.START, "?"}
+    return bool(level) and seen <= set(level[part])

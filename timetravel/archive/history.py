@@ -1,0 +1,131 @@
+"""A thread's history, read from the archive."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from django.db.models import Max
+
+from timetravel.formats.history import History
+from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
+from timetravel.formats.shape import Shape
+from timetravel.formats.standing import Standing, read_standing
+from timetravel.formats.state import State, read_state
+from timetravel.models import Checkpoint, Thread, Write
+
+from .recipes import Rebuilder
+
+_WALK = 100
+# Each rebuilt row holds a whole state, so only the last few are kept.
+_KEPT_ROWS = 4
+
+
+class ArchivedHistory(History):
+    """It caches what it reads, so make a new one after the thread changes."""
+
+    def __init__(self, thread: Thread) -> None:
+        super().__init__({path: Shape.load(data) for path, data in thread.shapes.items()})
+        self.thread = thread
+        self._rebuilder = Rebuilder(thread)
+        self._offered: dict[Key, CheckpointRow] = {}
+        self._recent: dict[Key, CheckpointRow] = {}
+        self._stored: dict[Key, Checkpoint | None] = {}
+        self._writes: dict[Key, list[WriteRow]] = {}
+
+    def offer(self, rows: Iterable[CheckpointRow]) -> None:
+        """Use rows that the caller has at hand, in place of rebuilding them."""
+        self._offered.update((row.key, row) for row in rows)
+
+    def stored(self, key: Key) -> Checkpoint | None:
+        if key not in self._stored:
+            found = self.thread.checkpoint_set.filter(ns=key.ns, checkpoint_id=key.checkpoint_id)
+            self._stored[key] = found.first()
+        return self._stored[key]
+
+    def find(self, checkpoint_id: str | None, ns: str | None) -> Checkpoint | None:
+        """With no ID, the namespace's head. With no namespace, the outermost that has the ID."""
+        found = self.thread.checkpoint_set.all()
+        if not checkpoint_id and not ns and self.thread.head:
+            return self.stored(self.thread.head)
+        if ns is not None:
+            found = found.filter(ns=ns)
+        if checkpoint_id:
+            found = found.filter(checkpoint_id=checkpoint_id)
+        return found.order_by("gone", "-checkpoint_id", "ns").first()
+
+    def row(self, key: Key) -> CheckpointRow | None:
+        row = self._offered.get(key) or self._recent.get(key)
+        if row is None and (stored := self.stored(key)):
+            if len(self._recent) >= _KEPT_ROWS:
+                del self._recent[next(iter(self._recent))]
+            row = self._recent[key] = self._rebuilder.checkpoint(stored)
+        return row
+
+    def writes(self, key: Key) -> Sequence[WriteRow]:
+        self.preload_writes([key])
+        return self._writes[key]
+
+    def preload(self, checkpoints: Sequence[Checkpoint]) -> None:
+        """Fetch the writes of many checkpoints in one query."""
+        self._stored.update((checkpoint.key, checkpoint) for checkpoint in checkpoints)
+        self.preload_writes([checkpoint.key for checkpoint in checkpoints])
+
+    def expect_walk(self, key: Key) -> None:
+        if key not in self._stored and key not in self._offered:
+            older = self.thread.checkpoint_set.filter(
+                ns=key.ns, checkpoint_id__lte=key.checkpoint_id
+            )
+            self.preload(list(older.order_by("-checkpoint_id")[:_WALK]))
+
+    def preload_writes(self, keys: list[Key]) -> None:
+        if not (keys := [key for key in keys if key not in self._writes]):
+            return
+        ids = {key.checkpoint_id for key in keys}
+        stored = list(Write.objects.filter(thread=self.thread, checkpoint_id__in=ids))
+        found = defaultdict(list)
+        for write in self._rebuilder.writes(stored):
+            found[write.key].append(write)
+        self._writes.update((key, found[key]) for key in keys)
+
+    def subgraph_heads(self, key: Key) -> list[Key]:
+        if self.shapes.keys() <= {""}:
+            return []
+        inside = self.thread.checkpoint_set.filter(
+            enclosing_ns=key.ns, enclosing_id=key.checkpoint_id, gone=False
+        )
+        heads = inside.values_list("ns").annotate(head=Max("checkpoint_id")).order_by("ns")
+        return [Key(ns, head) for ns, head in heads]
+
+    def state(self, key: Key) -> State:
+        return read_state(self, key)
+
+    @cached_property
+    def standing(self) -> Standing:
+        head = self.thread.head
+        return read_standing(self, head) if head else Standing(unapplied=True)
+
+
+class NewHistory(ArchivedHistory):
+    """A thread whose every row is at hand, which spares a first ingest all its queries."""
+
+    def __init__(self, thread: Thread, rows: Sequence[Row]) -> None:
+        super().__init__(thread)
+        self.offer(row for row in rows if isinstance(row, CheckpointRow))
+        for row in rows:
+            if isinstance(row, WriteRow):
+                self._writes.setdefault(row.key, []).append(row)
+
+    def stored(self, key: Key) -> Checkpoint | None:
+        return None
+
+    def preload_writes(self, keys: list[Key]) -> None:
+        for key in keys:
+            self._writes.setdefault(key, [])
+
+    def expect_walk(self, key: Key) -> None:
+        pass
+
+    def subgraph_heads(self, key: Key) -> list[Key]:
+        outlines = filter(None, map(self.outline, sorted(self._offered)))
+        heads = {outline.key.ns: outline.key for outline in outlines if outline.enclosing == key}
+        return list(heads.values())

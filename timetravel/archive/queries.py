@@ -1,0 +1,102 @@
+"""Finding threads. These read indexed columns only."""
+
+import datetime as dt
+from typing import NamedTuple
+
+from django.db.models import Count, Q, QuerySet, Sum
+
+from timetravel.errors import Invalid
+from timetravel.models import Checkpoint, Review, Source, Thread
+
+
+def all_threads() -> QuerySet[Thread]:
+    """A thread of which only a write has arrived so far has nothing to show yet."""
+    return Thread.objects.filter(checkpoint_count__gt=0).select_related("source")
+
+
+def source_named(name: str) -> Source:
+    names = {source.name: source for source in Source.objects.all()}
+    if name not in names:
+        raise Invalid(f"No source is named {name!r}. Known: {', '.join(names) or 'none yet'}.")
+    return names[name]
+
+
+def find_threads(
+    *,
+    q: str = "",
+    thread_id: str | None = None,
+    source: str = "",
+    status: str = "",
+    since: dt.datetime | None = None,
+    until: dt.datetime | None = None,
+) -> QuerySet[Thread]:
+    """Newest first. `q` is a checkpoint ID, or a thread ID or any part of one."""
+    threads = all_threads()
+    if thread_id is not None:
+        threads = threads.filter(digest=Thread.digest_of(thread_id))
+    if source:
+        threads = threads.filter(source__in=[s for s in Source.objects.all() if s.name == source])
+    if status:
+        threads = threads.filter(_with_status(status))
+    if since:
+        threads = threads.filter(updated_at__gte=since)
+    if until:
+        threads = threads.filter(updated_at__lt=until)
+    if q.strip():
+        holders = checkpoints_with_id(q).values("thread_id")
+        threads = threads.filter(Q(thread_id__icontains=_storable(q.strip())) | Q(pk__in=holders))
+    return threads.order_by("-updated_at", "-pk")
+
+
+def threads_with_id(pasted: str) -> list[Thread]:
+    """An ID is tried as given first, since spaces and quotes can be part of it."""
+    for text in (pasted, pasted.strip(), _unquoted(pasted)):
+        if found := list(all_threads().filter(digest=Thread.digest_of(text))[:2]):
+            return found
+    return []
+
+
+def checkpoints_with_id(pasted: str) -> QuerySet[Checkpoint]:
+    text = _unquoted(pasted)
+    return Checkpoint.objects.filter(checkpoint_id__in={text, text.lower()})
+
+
+def _unquoted(pasted: str) -> str:
+    return pasted.strip().strip("\"'`\u201c\u201d\u200b\ufeff").strip()
+
+
+def _storable(text: str) -> str:
+    """Pattern look-ups bypass a field's own escaping."""
+    return str(Thread._meta.get_field("thread_id").get_prep_value(text))
+
+
+def _with_status(status: str) -> Q:
+    if status not in Thread.STATUSES:
+        raise Invalid(f"{status!r} is not a status. Choose from {', '.join(Thread.STATUSES)}.")
+    pending, quiet = Q(standing=Thread.Standing.PENDING), Q(updated_at__lt=Thread.quiet_since())
+    if status == "running":
+        return pending & ~quiet
+    return Q(standing=status) | (pending & quiet) if status == "paused" else Q(standing=status)
+
+
+class Counts(NamedTuple):
+    threads: int
+    checkpoints: int
+    unreadable: int
+    deleted: int
+    reviews: int
+
+
+def source_counts(source: Source) -> Counts:
+    totals = (
+        all_threads()
+        .filter(source=source)
+        .aggregate(
+            threads=Count("pk"),
+            checkpoints=Sum("checkpoint_count", default=0),
+            unreadable=Sum("unreadable_count", default=0),
+            deleted=Count("deleted_at"),
+        )
+    )
+    waiting = Review.objects.filter(thread__source=source, status__in=Review.WAITING)
+    return Counts(**totals, reviews=waiting.count())

@@ -1,0 +1,155 @@
+"""Keeping a thread's reviews in step with what it is waiting for."""
+
+from typing import Any
+
+from django.utils import timezone
+
+from timetravel.formats import channels
+from timetravel.formats.answers import headline
+from timetravel.formats.cipher import is_encrypted
+from timetravel.formats.rows import Key
+from timetravel.formats.standing import Question
+from timetravel.models import Review
+
+from .catalog import Catalog
+from .history import ArchivedHistory
+
+Identity = tuple[Key, str, int, str]
+
+
+def _identity(review: Review) -> Identity:
+    return review.key, review.task_path, review.number, review.digest
+
+
+def question_of(review: Review, history: ArchivedHistory) -> Question | None:
+    """The review's question, if the thread is still at it."""
+    for question in history.standing.questions:
+        found = question.key, question.task.path, question.number, question.interrupt.digest
+        if found == _identity(review):
+            return question
+    return None
+
+
+def is_pending(review: Review, history: ArchivedHistory) -> bool:
+    """Whether the thread still waits at this review. One that failed here may be tried again."""
+    standing, retry = history.standing, review.status != Review.Status.OPEN
+    if history.thread.deleted_at:
+        return False
+    if review.kind == Review.Kind.INTERRUPT:
+        question = question_of(review, history)
+        return question is not None and (retry or not question.crashed)
+    failed_here = any(key == review.key for key, _ in standing.failures)
+    return any(stop.key == review.key for stop in standing.stops) or (retry and failed_here)
+
+
+def pauses(history: ArchivedHistory, catalog: Catalog) -> list[Review]:
+    """An unsaved review for each question and declared breakpoint at the live head."""
+    thread, found = history.thread, []
+
+    def review(key: Key, **fields: Any) -> Review:
+        outline = history.outline(key)
+        asked_at = (outline and outline.time) or timezone.now()
+        return Review(
+            thread=thread, ns=key.ns, checkpoint_id=key.checkpoint_id, asked_at=asked_at, **fields
+        )
+
+    for question in history.standing.waiting:
+        secret = is_encrypted(question.stored)
+        found.append(
+            review(
+                question.key,
+                kind=Review.Kind.INTERRUPT,
+                task_path=question.task.path,
+                number=question.number,
+                digest=question.interrupt.digest,
+                node=question.task.name or "",
+                title="An encrypted question" if secret else headline(question.interrupt.value),
+                codec=question.stored.codec,
+                payload=question.stored.data,
+                position=question.position,
+            )
+        )
+    for stop in history.standing.stops:
+        if declared := catalog.breakpoint_at(thread, stop):
+            side, node = declared
+            found.append(
+                review(
+                    stop.key,
+                    kind=Review.Kind.BREAKPOINT,
+                    task_path="",
+                    number=0,
+                    digest="",
+                    node=node,
+                    title=f"Paused {side} {node}",
+                )
+            )
+    return found
+
+
+def reconcile(history: ArchivedHistory, wanted: list[Review], known: list[Review]) -> list[Review]:
+    """Close what no longer waits, and return the reviews that are new. Hold the thread's row.
+
+    `known` is the thread's reviews that wait, and all others at its heads or their edits.
+    """
+    if history.thread.deleted_at:
+        wanted = []
+    _follow_edits(history, known)
+    new = {_identity(review): review for review in wanted}
+    for review in known:
+        asked = new.pop(_identity(review), None) is not None
+        if review.status == Review.Status.CLOSED and asked:
+            _set(review, Review.Status.OPEN, "")
+        elif review.status in Review.WAITING and not is_pending(review, history):
+            _set(review, Review.Status.CLOSED, why_closed(review, history))
+        elif review.status == Review.Status.OPEN and not asked:
+            _set(review, Review.Status.CLOSED, Review.Closure.UNDECLARED)
+    return list(new.values())
+
+
+def edited_from(history: ArchivedHistory) -> dict[Key, Key]:
+    """Each checkpoint that timetravel's own edits replaced, with the head that stands for it."""
+    replaced = {}
+    for head in history.standing.heads:
+        for outline in history.ancestry(head):
+            ours = outline.origin == "update" and channels.RUN_TAG in outline.metadata
+            if not (ours and outline.parent and history.next_nodes(head)):
+                break
+            replaced[outline.parent] = head
+    return replaced
+
+
+def _follow_edits(history: ArchivedHistory, known: list[Review]) -> None:
+    replaced = edited_from(history) if known else {}
+    taken = set(map(_identity, known))
+    for review in known:
+        head = replaced.get(review.key)
+        moved = (head, *_identity(review)[1:])
+        if head and review.status != Review.Status.CLOSED and moved not in taken:
+            review.checkpoint_id = head.checkpoint_id
+            review.save(update_fields=["checkpoint_id"])
+            taken.add(_identity(review))
+
+
+def _set(review: Review, status: str, closure: str) -> None:
+    review.status, review.closure = status, closure
+    review.save(update_fields=["status", "closure"])
+
+
+def why_closed(review: Review, history: ArchivedHistory) -> str:
+    thread, stored = history.thread, history.stored(review.key)
+    if thread.deleted_at:
+        return Review.Closure.DELETED
+    for task in history.tasks(review.key):
+        if task.path == review.task_path and len(task.answers) > review.number:
+            return Review.Closure.ANSWERED
+    later = thread.checkpoint_set.filter(
+        ns__in={"", review.ns}, checkpoint_id__gt=review.checkpoint_id
+    )
+    origin = later.order_by("checkpoint_id").values_list("origin", flat=True).first()
+    if origin is None and stored and stored.gone:
+        return Review.Closure.DELETED
+    if origin is None and review.kind == Review.Kind.INTERRUPT:
+        return Review.Closure.CHANGED
+    if origin == "input":
+        return Review.Closure.SUPERSEDED
+    return Review.Closure.ANSWERED if origin in ("loop", None) else Review.Closure.MOVED

@@ -1,0 +1,129 @@
+"""The archive's stored format: how a row becomes a recipe and items, and a row again.
+
+A checkpoint's recipe is `[body, metadata, {channel: blob}]` and a write's is its value, where each
+value is `[codec, parts]` (see `formats.splitting`). Recipes are msgpack. Recipes and items begin
+with one byte that says whether the rest is compressed.
+"""
+
+import threading
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import msgpack
+import zstandard
+
+from timetravel.formats.rows import CheckpointRow, Encoded, WriteRow
+from timetravel.formats.splitting import Joiner, Part, Splitter
+from timetravel.models import Checkpoint, Item, Thread, Write
+
+_RAW, _ZSTD = b"\x00", b"\x01"
+_WORTH_COMPRESSING = 96
+_FETCH_SIZE = 5000
+
+
+class _Zstd(threading.local):
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(level=3)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_zstd = _Zstd()
+
+
+def compress(data: bytes) -> bytes:
+    if len(data) >= _WORTH_COMPRESSING and len(small := _zstd.compressor.compress(data)) < len(
+        data
+    ):
+        return _ZSTD + small
+    return _RAW + data
+
+
+def expand(stored: bytes | memoryview) -> bytes:
+    data = bytes(stored)
+    return _zstd.decompressor.decompress(data[1:]) if data[:1] == _ZSTD else data[1:]
+
+
+def _pack(recipe: list[Any]) -> bytes:
+    return compress(msgpack.packb(recipe, unicode_errors="surrogatepass"))
+
+
+def _unpack(stored: bytes | memoryview) -> Any:
+    return msgpack.unpackb(expand(stored), unicode_errors="surrogatepass")
+
+
+def checkpoint_recipe(row: CheckpointRow, splitter: Splitter) -> bytes:
+    blobs = {
+        name: [blob.codec, splitter.value(blob, name)] for name, blob in sorted(row.blobs.items())
+    }
+    metadata = [row.metadata.codec, [row.metadata.data]]
+    return _pack([[row.body.codec, splitter.checkpoint(row.body)], metadata, blobs])
+
+
+def write_recipe(row: WriteRow, splitter: Splitter) -> bytes:
+    return _pack([row.value.codec, splitter.value(row.value, ("write", row.channel))])
+
+
+def items_of(thread: Thread) -> Any:
+    first, end = Item.key_of(thread.pk, 0), Item.key_of(thread.pk + 1, 0)
+    return Item.objects.filter(id__gte=first, id__lt=end)
+
+
+def splitter_for(thread: Thread) -> Splitter:
+    """Hold the thread's row lock: item numbers are handed out from its counter."""
+    base = Item.key_of(thread.pk, 0)
+    stored = items_of(thread).values_list("digest", "id") if thread.item_count else ()
+    return Splitter({bytes(digest): key - base for digest, key in stored}, thread.item_count)
+
+
+class Rebuilder:
+    """Turns one thread's archived rows back into the bytes that the source held."""
+
+    def __init__(self, thread: Thread) -> None:
+        self._thread_id = thread.thread_id
+        self._base = Item.key_of(thread.pk, 0)
+        self._joiner = Joiner(self._fetch)
+
+    def _fetch(self, numbers: set[int]) -> dict[int, bytes]:
+        found, keys = {}, (self._base + number for number in numbers)
+        while page := list(islice(keys, _FETCH_SIZE)):
+            for key, data in Item.objects.filter(id__in=page).values_list("id", "data"):
+                found[key - self._base] = expand(data)
+        return found
+
+    def _value(self, value: list[Any]) -> Encoded:
+        return Encoded(value[0], self._joiner.join(value[1]))
+
+    def checkpoint(self, stored: Checkpoint) -> CheckpointRow:
+        body, metadata, blobs = _unpack(stored.stored)
+        self._joiner.load(_parts([body, metadata, *blobs.values()]))
+        return CheckpointRow(
+            self._thread_id,
+            stored.ns,
+            stored.checkpoint_id,
+            stored.parent_id or None,
+            self._value(body),
+            self._value(metadata),
+            {name: self._value(blob) for name, blob in blobs.items()},
+        )
+
+    def writes(self, stored: list[Write]) -> list[WriteRow]:
+        values = [_unpack(write.stored) for write in stored]
+        self._joiner.load(_parts(values))
+        return [
+            WriteRow(
+                self._thread_id,
+                *write.key,
+                write.task_id,
+                write.idx,
+                write.task_path,
+                write.channel,
+                self._value(value),
+            )
+            for write, value in zip(stored, values, strict=True)
+        ]
+
+
+def _parts(values: list[list[Any]]) -> Iterator[Part]:
+    for _, parts in values:
+        yield from parts

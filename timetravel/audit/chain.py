@@ -1,0 +1,98 @@
+"""Appending to the trail."""
+
+import datetime as dt
+import hashlib
+import json
+import secrets
+from typing import Any
+
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from timetravel.models import AuditEntry, AuditHead, AuditPayload, Review, Run, Source, Thread
+
+from .actors import Actor
+from .events import Event
+
+VERSION = 1
+GENESIS = "0" * 64
+HEADER_FIELDS = (
+    *("version", "seq", "at", "event", "actor"),
+    *("source_key", "thread_key", "review_key", "run_key", "payload_digest", "previous"),
+)
+
+
+def header_of(entry: AuditEntry) -> dict[str, Any]:
+    header = {name: getattr(entry, name) for name in HEADER_FIELDS}
+    return header | {"at": entry.at.astimezone(dt.UTC).isoformat(timespec="microseconds")}
+
+
+def header_hash(header: dict[str, Any]) -> str:
+    text = json.dumps([header[name] for name in HEADER_FIELDS], separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def payload_digest(salt: str, text: str) -> str:
+    """Salted, so that an erased payload cannot be found again by guessing it."""
+    return hashlib.sha256(f"{salt}:{text}".encode(errors="surrogatepass")).hexdigest()
+
+
+@transaction.atomic
+def record(
+    event: Event,
+    *,
+    actor: Actor,
+    source: Source | None = None,
+    thread: Thread | None = None,
+    review: Review | None = None,
+    run: Run | None = None,
+    details: dict[str, Any] | None = None,
+) -> AuditEntry:
+    """Call this last in the transaction that makes the change: it locks the head until commit."""
+    source = source or (thread.source if thread else None)
+    payload: dict[str, Any] = {"actor": actor.name}
+    if source:
+        payload["source"] = source.name
+    if thread:
+        payload["thread_id"] = thread.thread_id
+    text = json.dumps(payload | (details or {}), separators=(",", ":"))
+    salt = secrets.token_hex(16)
+
+    head = AuditHead.objects.select_for_update().get()
+    entry = AuditEntry(
+        seq=head.seq + 1,
+        version=VERSION,
+        at=timezone.now(),
+        event=event.value,
+        actor=actor.key,
+        source_key=source.pk if source else None,
+        thread_key=thread.pk if thread else None,
+        review_key=review.pk if review else None,
+        run_key=run.pk if run else None,
+        payload_digest=payload_digest(salt, text),
+        previous=head.hash,
+    )
+    entry.hash = header_hash(header_of(entry))
+    entry.save(force_insert=True)
+    AuditPayload.objects.create(entry=entry, salt=salt, text=text)
+    AuditHead.objects.update(seq=entry.seq, hash=entry.hash)
+    return entry
+
+
+def find_entries(*, event: str = "", thread_id: str = "") -> QuerySet[AuditEntry]:
+    """Newest first."""
+    entries = AuditEntry.objects.select_related("payload").order_by("-seq")
+    if event:
+        entries = entries.filter(event=event)
+    if thread_id:
+        digests = map(Thread.digest_of, {thread_id, thread_id.strip()})
+        threads = Thread.objects.filter(digest__in=[*digests])
+        entries = entries.filter(thread_key__in=threads.values("pk"))
+    return entries
+
+
+def details_of(entry: AuditEntry) -> dict[str, Any] | None:
+    """None if the payload was erased."""
+    payload = getattr(entry, "payload", None)
+    return dict(json.loads(payload.text)) if payload else None

@@ -1,0 +1,1 @@
+"""What agents import. It loads no Django."""

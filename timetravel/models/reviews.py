@@ -1,0 +1,109 @@
+from functools import cached_property
+
+from django.db import models
+from django.urls import reverse
+from django.utils import timezone
+
+from timetravel.formats.interrupts import Interrupt, read_interrupts
+from timetravel.formats.rows import Encoded, Key
+
+from .fields import AnyJson, AnyText
+from .threads import Thread
+
+
+class Review(models.Model):
+    """One question that waits for a person. A new question is a new review."""
+
+    class Kind(models.TextChoices):
+        INTERRUPT = "interrupt", "Question"
+        BREAKPOINT = "breakpoint", "Breakpoint"
+
+    class Status(models.TextChoices):
+        OPEN = "open"
+        DECIDED = "decided"
+        FAILED = "failed"  # its run failed at this step; answering again may repeat effects
+        CLOSED = "closed"  # it stopped waiting without a decision here
+
+    class Closure(models.TextChoices):
+        ANSWERED = "answered_elsewhere", "It was answered elsewhere"
+        SUPERSEDED = "superseded", "It was superseded by new input"
+        MOVED = "moved", "The thread was edited or moved to another checkpoint"
+        CHANGED = "changed", "The question changed"
+        UNDECLARED = "undeclared", "The breakpoint is no longer declared"
+        DELETED = "deleted", "It was deleted at the source"
+
+    WAITING = (Status.OPEN, Status.FAILED)
+
+    thread = models.ForeignKey(Thread, models.CASCADE, related_name="reviews", db_index=False)
+    ns = AnyText()
+    checkpoint_id = AnyText()
+    task_path = AnyText()  # empty at a breakpoint
+    number = models.PositiveIntegerField()
+    digest = models.CharField(max_length=64)
+
+    kind = models.CharField(max_length=12, choices=Kind)
+    node = AnyText()
+    title = AnyText()
+    # The `__interrupt__` write as stored, so an encrypted question stays encrypted.
+    codec = AnyText(default="")
+    payload = models.BinaryField(default=b"")
+    position = models.PositiveIntegerField(default=0)
+
+    status = models.CharField(max_length=10, choices=Status, default=Status.OPEN)
+    closure = models.CharField(max_length=20, choices=Closure, default="")
+    asked_at = models.DateTimeField()
+    opened_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["thread", "ns", "checkpoint_id", "task_path", "number", "digest"],
+                name="one_review_per_question",
+            )
+        ]
+        indexes = [models.Index(fields=["status", "asked_at", "id"], name="review_queue")]
+
+    def get_absolute_url(self) -> str:
+        return reverse("timetravel:review", args=[self.pk])
+
+    @property
+    def key(self) -> Key:
+        return Key(self.ns, self.checkpoint_id)
+
+    @cached_property
+    def interrupt(self) -> Interrupt:
+        if self.kind == self.Kind.BREAKPOINT:
+            return Interrupt(None)
+        found = read_interrupts(Encoded(self.codec, bytes(self.payload)))
+        return found[min(self.position, len(found) - 1)]
+
+
+class Decision(models.Model):
+    """A person's answer and edits for one review."""
+
+    class Action(models.TextChoices):
+        RESUME = "resume"
+        SAVE = "save"
+        REJECT = "reject"
+
+    review = models.ForeignKey(Review, models.CASCADE, related_name="decisions")
+    # The checkpoint that the person saw. The review itself moves on with each edit.
+    checkpoint_id = AnyText()
+    action = models.CharField(max_length=10, choices=Action)
+    answer = AnyJson(default=None)
+    edits = AnyJson(default=dict)
+    argument_edits = AnyJson(default=dict)
+    reason = AnyText(default="")
+    actor = models.CharField(max_length=40)
+    actor_name = AnyText()
+    idempotency_key = models.CharField(max_length=64, default="")
+    created_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["review", "actor", "idempotency_key"],
+                condition=~models.Q(idempotency_key=""),
+                name="one_decision_per_idempotency_key",
+            )
+        ]

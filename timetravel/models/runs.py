@@ -1,0 +1,68 @@
+from django.db import models
+from django.urls import reverse
+from django.utils import timezone
+
+from .fields import AnyJson, AnyText
+from .reviews import Decision, Review
+from .threads import Thread
+
+
+class Run(models.Model):
+    """One job of the executor. This table is the queue."""
+
+    class Kind(models.TextChoices):
+        DECISION = "decision"
+        PREVIEW = "preview"
+
+    class Status(models.TextChoices):
+        QUEUED = "queued"
+        RUNNING = "running"
+        SUCCEEDED = "succeeded"
+        FAILED = "failed"
+        REFUSED = "refused"
+        CANCELLED = "cancelled"
+        TIMED_OUT = "timed_out", "Timed out"
+        UNKNOWN = "unknown"
+
+    LOCKING = (Status.RUNNING, Status.UNKNOWN)
+    ACTIVE = (Status.QUEUED, Status.RUNNING)
+
+    kind = models.CharField(max_length=12, choices=Kind)
+    # A live run may write to the source, and holds the thread's lock.
+    live = models.BooleanField()
+    thread = models.ForeignKey(Thread, models.CASCADE, related_name="runs")
+    review = models.ForeignKey(Review, models.CASCADE, related_name="runs", null=True)
+    decision = models.OneToOneField(Decision, models.CASCADE, null=True)
+    graph = models.TextField()
+    request = AnyJson(default=dict)  # what a preview is to try
+
+    status = models.CharField(max_length=12, choices=Status, default=Status.QUEUED)
+    # New at each claim, so a worker that lost its lease can never act on the run again.
+    lease = models.CharField(max_length=32, default="")
+    lease_until = models.DateTimeField(null=True)
+    cancel_requested = models.BooleanField(default=False)
+    created_at = models.DateTimeField(default=timezone.now)
+    # Committed before the first write or node. A run that has this is never run again.
+    started_at = models.DateTimeField(null=True)
+    finished_at = models.DateTimeField(null=True)
+
+    error = AnyText(default="")
+    traceback = AnyText(default="")
+    result = AnyJson(default=dict)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["thread"],
+                condition=models.Q(live=True, status__in=["running", "unknown"]),
+                name="one_live_run_per_thread",
+            )
+        ]
+        indexes = [models.Index(fields=["status", "id"], name="run_queue")]
+
+    def get_absolute_url(self) -> str:
+        return reverse("timetravel:run", args=[self.pk])
+
+    @property
+    def active(self) -> bool:
+        return self.status in self.ACTIVE

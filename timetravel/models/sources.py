@@ -1,0 +1,55 @@
+from django.db import models
+from django.utils import timezone
+
+from .fields import AnyJson, AnyText
+
+
+class Source(models.Model):
+    """Where threads come from."""
+
+    class Kind(models.TextChoices):
+        SQLITE = "sqlite", "SQLite"
+        POSTGRES = "postgres", "Postgres"
+        UPLOAD = "upload", "Upload"
+        PUSH = "push", "Pushed"
+        CHECKPOINTER = "checkpointer", "Checkpointer"
+
+    ATTACHED = (Kind.SQLITE, Kind.POSTGRES)
+
+    name = models.CharField(max_length=100, unique=True)
+    kind = models.CharField(max_length=20, choices=Kind)
+    # Fit to show. A Postgres URL, with its password, is in `secret` or in the variable `url_env`.
+    address = AnyText(default="")
+    secret = models.TextField(default="")
+    url_env = models.TextField(default="")
+    schema = models.TextField(default="")
+    # The same for every address that leads to one store.
+    identity = models.CharField(max_length=64, default="")
+
+    graph = models.TextField(default="")
+    interrupt_before = AnyJson(default=list)
+    interrupt_after = AnyJson(default=list)
+    read_only = models.BooleanField(default=False)
+    follow_deletions = models.BooleanField(default=False)
+    paused = models.BooleanField(default=False)
+
+    attached_at = models.DateTimeField(default=timezone.now)
+    cursor = AnyJson(default=dict)
+    # Everything that the store held at this time is in the archive.
+    synced_at = models.DateTimeField(null=True)
+    error = AnyText(default="")
+    # While a long read is under way: how many checkpoints are done, and how many there are.
+    progress = AnyJson(default=list)
+    # What a mirroring client last reported about its saver.
+    report = AnyJson(default=dict)
+
+    class Meta:
+        ordering = ["name"]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["identity"], condition=~models.Q(identity=""), name="one_source_per_store"
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.name

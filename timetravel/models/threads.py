@@ -1,0 +1,168 @@
+"""The archive. Columns marked as derived can be rebuilt from the stored bytes."""
+
+import datetime as dt
+import hashlib
+
+from django.db import models
+from django.urls import reverse
+from django.utils import timezone
+
+from timetravel import conf
+from timetravel.formats.rows import Key
+
+from .fields import AnyJson, AnyText
+from .sources import Source
+
+
+class Thread(models.Model):
+    class Standing(models.TextChoices):
+        DONE = "done"
+        INTERRUPTED = "interrupted"
+        FAILED = "failed"
+        PAUSED = "paused"  # at a declared breakpoint
+        PENDING = "pending"  # running or stalled, depending on how long ago it was written
+        UNREADABLE = "unreadable"
+
+    STATUSES = ("interrupted", "paused", "running", "failed", "done", "unreadable")
+
+    source = models.ForeignKey(Source, models.CASCADE, related_name="threads")
+    thread_id = AnyText()
+    # Thread IDs can be longer than an index entry, so look-ups go by this.
+    digest = models.CharField(max_length=32)
+    # The graph that a person chose, where the thread itself does not tell.
+    graph = models.TextField(default="")
+    deleted_at = models.DateTimeField(null=True)
+    item_count = models.PositiveIntegerField(default=0)
+    # Counts changes, so that a reader can tell that another wrote while it was reading.
+    generation = models.PositiveBigIntegerField(default=0)
+
+    # Derived. The version is 0 while the thread is only partly written.
+    derived_version = models.PositiveSmallIntegerField(default=0)
+    standing = models.CharField(max_length=12, choices=Standing, default=Standing.PENDING)
+    head_id = AnyText(default="")
+    next = AnyJson(default=list)
+    keys = AnyJson(default=dict)
+    shapes = AnyJson(default=dict)
+    checkpoint_count = models.PositiveIntegerField(default=0)
+    unreadable_count = models.PositiveIntegerField(default=0)
+    encrypted = models.BooleanField(default=False)
+    started_at = models.DateTimeField(default=timezone.now)
+    updated_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["digest", "source"], name="one_thread_per_id")
+        ]
+        indexes = [
+            models.Index(fields=["updated_at", "id"], name="thread_by_time"),
+            models.Index(fields=["standing", "updated_at"], name="thread_by_standing"),
+        ]
+
+    def get_absolute_url(self) -> str:
+        return reverse("timetravel:thread", args=[self.pk])
+
+    @staticmethod
+    def digest_of(thread_id: str) -> str:
+        return hashlib.sha256(thread_id.encode(errors="surrogatepass")).hexdigest()[:32]
+
+    @staticmethod
+    def quiet_since() -> dt.datetime:
+        return timezone.now() - dt.timedelta(seconds=conf.current().quiet_period)
+
+    @property
+    def head(self) -> Key | None:
+        return Key("", self.head_id) if self.head_id else None
+
+    @property
+    def stalled(self) -> bool:
+        """Work is pending, no breakpoint explains it, and nothing was written for a while."""
+        return self.standing == self.Standing.PENDING and self.updated_at < self.quiet_since()
+
+    @property
+    def status(self) -> str:
+        if self.standing == self.Standing.PENDING:
+            return "paused" if self.stalled else "running"
+        return str(self.standing)
+
+
+class Item(models.Model):
+    """A compressed piece of a value, kept once per thread.
+
+    The key is the thread's key times 2**32 plus the item's number, so a thread's items are one
+    range of the primary key and need no other index.
+    """
+
+    id = models.BigIntegerField(primary_key=True)
+    digest = models.BinaryField()
+    data = models.BinaryField()
+
+    @staticmethod
+    def key_of(thread_key: int, number: int) -> int:
+        return (thread_key << 32) + number
+
+
+class StoredRow(models.Model):
+    """`stored` is the recipe that rebuilds the source's bytes, and `digest` covers those bytes."""
+
+    thread = models.ForeignKey(Thread, models.CASCADE, db_index=False)
+    ns = AnyText()
+    checkpoint_id = AnyText()
+    revision = models.PositiveIntegerField(default=0)
+    digest = models.BinaryField()
+    stored = models.BinaryField()
+
+    class Meta:
+        abstract = True
+
+    @property
+    def key(self) -> Key:
+        return Key(self.ns, self.checkpoint_id)
+
+
+class Checkpoint(StoredRow):
+    parent_id = AnyText(default="")
+    # No longer in the source: pruned, deleted, or replaced by a shallow saver.
+    gone = models.BooleanField(default=False)
+
+    # Derived.
+    time = models.DateTimeField(null=True)
+    step = models.IntegerField(null=True)
+    origin = AnyText(default="")
+    enclosing_ns = AnyText(default="")
+    enclosing_id = AnyText(default="")
+    unreadable = models.BooleanField(default=False)
+    summary = AnyJson(default=dict)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["thread", "checkpoint_id", "ns"], name="one_checkpoint_per_id"
+            )
+        ]
+        indexes = [models.Index(fields=["checkpoint_id"], name="checkpoint_by_id")]
+
+
+class Write(StoredRow):
+    """It names its checkpoint by ID, because it can reach the store first."""
+
+    task_id = AnyText()
+    idx = models.BigIntegerField()
+    task_path = AnyText(default="")
+    channel = AnyText()
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["thread", "checkpoint_id", "ns", "task_id", "idx"],
+                name="one_write_per_slot",
+            )
+        ]
+
+
+class Revision(StoredRow):
+    """What a checkpoint or write was before the source changed it in place or removed it."""
+
+    thread = models.ForeignKey(Thread, models.CASCADE)
+    # The row's other columns: a checkpoint's `parent_id`, or a write's task, index and channel.
+    columns = AnyJson()
+    replaced_at = models.DateTimeField(default=timezone.now)

@@ -1,0 +1,1 @@
+"""Reading attached stores with plain, read-only SQL, and keeping the archive in step."""

@@ -1,0 +1,145 @@
+"""Attaching, changing and removing sources."""
+
+import hashlib
+import os
+import re
+from typing import Any
+
+from django.db import IntegrityError, transaction
+
+from timetravel import conf
+from timetravel.access.permissions import Permission, require
+from timetravel.access.sealing import seal
+from timetravel.archive.erasing import delete_rows
+from timetravel.archive.settling import lock_threads, settle_again, unfinished_threads
+from timetravel.audit.actors import SHELL, Actor
+from timetravel.audit.chain import record
+from timetravel.audit.events import Event
+from timetravel.errors import Conflict, Invalid
+from timetravel.models import Run, Source
+
+from .addresses import parse_address
+from .opening import open_address
+
+SETTINGS = (
+    *("graph", "interrupt_before", "interrupt_after"),
+    *("read_only", "follow_deletions", "paused"),
+)
+
+
+def check_name(name: str) -> str:
+    name = name.strip()
+    if not name or len(name) > 100 or not name.isprintable():
+        raise Invalid("A source's name must be 1 to 100 printable characters.", field="name")
+    return name
+
+
+def name_taken(source: Source) -> Conflict:
+    what = source.address or source.get_kind_display().lower()
+    return Conflict(f"The name {source.name!r} belongs to another source ({what}). Choose another.")
+
+
+def create_source(*, actor: Actor, **fields: Any) -> Source:
+    """The caller has checked the actor's permission."""
+    try:
+        with transaction.atomic():
+            source = Source.objects.create(**fields)
+            details = {"kind": source.kind, "address": source.address}
+            record(Event.SOURCE_ATTACHED, actor=actor, source=source, details=details)
+    except IntegrityError:
+        raise Conflict(f"A source named {fields['name']!r} exists already.") from None
+    return source
+
+
+def attach(
+    *, actor: Actor, address: str, name: str = "", schema: str = "", url_env: str = ""
+) -> Source:
+    """Attach a store once it proves readable. Attaching it again returns the same source."""
+    require(actor, Permission.ADMINISTER)
+    parsed = parse_address(address)
+    with open_address(parsed, schema) as store:
+        identity = hashlib.sha256(store.identity().encode(errors="replace")).hexdigest()
+        schema = store.schema
+    location = {
+        "identity": identity,
+        "address": parsed.shown,
+        "schema": schema,
+        "url_env": url_env,
+        "secret": seal(parsed.target) if parsed.postgres and not url_env else "",
+    }
+    # A database restored on a new server keeps its address but not its identity.
+    same = Source.objects.filter(identity=identity).first()
+    same = (
+        same
+        or Source.objects.filter(address=parsed.shown, schema=schema).exclude(identity="").first()
+    )
+    if same and name and same.name != name.strip():
+        raise Conflict(f"{parsed.shown} is already attached, as {same.name!r}.")
+    if same:
+        Source.objects.filter(pk=same.pk).update(**location)
+        return Source.objects.get(pk=same.pk)
+    name = check_name(name or re.sub(r"\s+", " ", parsed.default_name)[:100])
+    if other := Source.objects.filter(name=name).first():
+        raise name_taken(other)
+    kind = Source.Kind.POSTGRES if parsed.postgres else Source.Kind.SQLITE
+    return create_source(actor=actor, name=name, kind=kind, **location)
+
+
+def change_source(*, actor: Actor, source: Source, **settings: Any) -> Source:
+    """Set any of `SETTINGS`."""
+    require(actor, Permission.ADMINISTER)
+    if unknown := settings.keys() - set(SETTINGS):
+        raise Invalid(f"A source has no setting named {min(unknown)!r}.")
+    changed = {name: value for name, value in settings.items() if getattr(source, name) != value}
+    if changed:
+        with transaction.atomic():
+            Source.objects.filter(pk=source.pk).update(**changed)
+            record(Event.SOURCE_CHANGED, actor=actor, source=source, details=changed)
+        source.refresh_from_db()
+    if changed.keys() & {"graph", "interrupt_before", "interrupt_after"}:
+        settle_again(unfinished_threads().filter(source=source))
+    return source
+
+
+def remove_source(*, actor: Actor, source: Source) -> None:
+    """Forget a source and its archived threads. The store itself is not touched."""
+    require(actor, Permission.ADMINISTER)
+    unsettled = (*Run.ACTIVE, Run.Status.UNKNOWN)
+    if Run.objects.filter(thread__source=source, live=True, status__in=unsettled).exists():
+        raise Conflict(f"{source} has a run that is not finished or settled.")
+    # A large source goes in short transactions. If that is cut off, a full sync mends it.
+    Source.objects.filter(pk=source.pk).update(paused=True, cursor={})
+    count = 0
+    while True:
+        with transaction.atomic():
+            page = list(source.threads.values_list("pk", flat=True)[:100])
+            for thread in lock_threads(source.threads.filter(pk__in=page)):
+                delete_rows(thread)
+            count += len(page)
+            if not page:
+                Source.objects.filter(pk=source.pk).delete()
+                record(Event.SOURCE_REMOVED, actor=actor, source=source, details={"threads": count})
+                return
+
+
+def configured_address(name: str, config: conf.SourceConfig) -> str:
+    """The address in a `[sources.NAME]` table, which is empty if the table only sets options."""
+    if "://" in config.path:
+        raise Invalid(f"sources.{name}.path is for SQLite. Name a URL's variable with url_env.")
+    if config.url_env and not os.environ.get(config.url_env):
+        raise Invalid(f"{config.url_env}, which sources.{name}.url_env names, is not set.")
+    if config.url_env:
+        return os.environ[config.url_env]
+    return str(conf.config_path().parent / os.path.expanduser(config.path)) if config.path else ""
+
+
+def attach_configured(name: str, config: conf.SourceConfig) -> None:
+    """Apply a `[sources.NAME]` table. Options come first: they hold even if the store is down."""
+    settings = {key: getattr(config, key) for key in SETTINGS if hasattr(config, key)}
+    if source := Source.objects.filter(name=name).first():
+        change_source(actor=SHELL, source=source, **settings)
+    if address := configured_address(name, config):
+        source = attach(
+            actor=SHELL, address=address, name=name, schema=config.schema, url_env=config.url_env
+        )
+        change_source(actor=SHELL, source=source, **settings)

@@ -1,0 +1,177 @@
+"""Copying what changed in a store into the archive."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from django.db.models import Count
+from django.utils import timezone
+
+from timetravel.archive.erasing import erase_thread
+from timetravel.archive.writer import Overtaken, Slot, read_generations, slot_of, write_rows
+from timetravel.audit.actors import SYSTEM
+from timetravel.errors import Conflict, SourceError
+from timetravel.formats.rows import CheckpointRow, Row
+from timetravel.models import Checkpoint, Source, Thread
+
+from .opening import open_source
+from .stores import Cursor, Store
+
+GROUP_THREADS = 200
+GROUP_CHECKPOINTS = 500
+BATCH_ROWS = 2500
+BATCH_BYTES = 16 * 2**20
+_ATTEMPTS = 20
+
+# Told how many checkpoints were read so far, and how many there are to read.
+Progress = Callable[[int, int], None]
+
+
+@dataclass(slots=True)
+class Synced:
+    """The seconds are what finding changes, and finding deletions, cost the store."""
+
+    checkpoints: int = 0
+    writes: int = 0
+    unchanged: bool = False
+    scan_seconds: float = 0
+    census_seconds: float = 0
+
+
+class Sync:
+    """One source and its open store. The cursor moves only once all before it is archived."""
+
+    def __init__(self, source: Source, store: Store, progress: Progress | None = None) -> None:
+        self.source, self.store = source, store
+        self.cursor: Cursor = source.cursor
+        self._progress = progress or (lambda done, total: None)
+        self._result = Synced()
+        self._read = self._total = 0
+
+    def run(self, *, census: bool = True, full: bool = False) -> Synced:
+        """`census` also looks for deletions, which no cursor shows. `full` rereads every row."""
+        self._result = result = Synced()
+        began = time.monotonic()
+        position = self.store.position({} if full else self.cursor)
+        result.unchanged = position.unchanged
+        changed = [] if position.unchanged else list(self.store.changed_threads(position.since))
+        result.scan_seconds = time.monotonic() - began
+        self._copy_all(changed, position.since)
+        reread = position.since is None and not position.unchanged
+        if census or reread or position.may_have_lost:
+            self._copy_all(self._differing(), None)
+            self._follow_deletions()
+        self.cursor = position.cursor
+        return result
+
+    def save(self, as_of: Any) -> None:
+        source = Source.objects.filter(pk=self.source.pk)
+        source.update(cursor=self.cursor, synced_at=as_of, error="", progress=[])
+
+    def thread(self, thread_id: str, *, full: bool = False) -> None:
+        """Bring one thread up to date now, without moving the cursor."""
+        position = self.store.position({} if full else self.cursor)
+        if not position.unchanged:
+            self._copy([thread_id], position.since)
+
+    def _differing(self) -> list[tuple[str, int]]:
+        """Threads for which the store and the archive count different checkpoints."""
+        began = time.monotonic()
+        counts = dict(self.store.census())
+        self._result.census_seconds = time.monotonic() - began
+        live = Checkpoint.objects.filter(thread__source=self.source, gone=False)
+        held = dict(live.values_list("thread_id").annotate(count=Count("pk")).order_by())
+        differing = []
+        for key, thread_id in self.source.threads.values_list("pk", "thread_id").iterator():
+            if (count := counts.pop(thread_id, 0)) != held.get(key, 0):
+                differing.append((thread_id, count))
+        return differing + list(counts.items())
+
+    def _follow_deletions(self) -> None:
+        if self.source.follow_deletions:
+            for thread in self.source.threads.exclude(deleted_at=None):
+                with suppress(Conflict, Thread.DoesNotExist):  # once its run is settled, then
+                    erase_thread(actor=SYSTEM, thread=thread, reason="deleted at the source")
+
+    def _copy_all(self, threads: list[tuple[str, int]], since: Any) -> None:
+        self._read, self._total = 0, sum(count for _, count in threads)
+        for group in _groups(threads):
+            self._copy(group, since)
+            if self._total > GROUP_CHECKPOINTS:
+                progress = [self._read, self._total] if self._read < self._total else []
+                Source.objects.filter(pk=self.source.pk).update(progress=progress)
+
+    def _copy(self, thread_ids: Sequence[str], since: Any) -> None:
+        for _ in range(_ATTEMPTS):
+            with suppress(Overtaken):
+                return self._copy_once(thread_ids, None if self.store.shallow else since)
+        raise SourceError(f"Other processes keep syncing {self.source} at the same moment.")
+
+    def _copy_once(self, thread_ids: Sequence[str], since: Any) -> None:
+        expected = read_generations(self.source, thread_ids)
+        present: dict[str, set[Slot]] = defaultdict(set, {name: set() for name in thread_ids})
+        batch: list[Row] = []
+        size = 0
+
+        def flush(last: bool) -> None:
+            written = write_rows(
+                self.source,
+                batch,
+                whole=thread_ids if last else (),
+                expected=expected,
+                present=present if last and since is None else None,
+            )
+            expected.update(written.generations)
+            self._result.checkpoints += written.checkpoints
+            self._result.writes += written.writes
+            self._read += sum(isinstance(row, CheckpointRow) for row in batch)
+            self._progress(min(self._read, self._total), self._total)
+
+        with closing(self.store.rows(thread_ids, since)) as rows:
+            for row in rows:
+                if len(batch) >= BATCH_ROWS or size >= BATCH_BYTES:
+                    flush(last=False)
+                    batch, size = [], 0
+                batch.append(row)
+                size += row.size
+                present[row.thread_id].add(slot_of(row))
+        flush(last=True)
+
+
+def _groups(threads: list[tuple[str, int]]) -> Iterator[list[str]]:
+    group: list[str] = []
+    total = 0
+    for thread_id, count in threads:
+        if group and (len(group) >= GROUP_THREADS or total + count > GROUP_CHECKPOINTS):
+            yield group
+            group, total = [], 0
+        group.append(thread_id)
+        total += count
+    if group:
+        yield group
+
+
+def sync_source(source: Source, *, progress: Progress | None = None, full: bool = False) -> Synced:
+    """Sync once. A failure is raised, and kept as the source's last error."""
+    began = timezone.now()
+    source.refresh_from_db()
+    try:
+        with open_source(source) as store:
+            sync = Sync(source, store, progress)
+            result = sync.run(full=full)
+    except SourceError as error:
+        Source.objects.filter(pk=source.pk).update(error=str(error))
+        raise
+    sync.save(began)
+    return result
+
+
+def sync_thread(thread: Thread, *, full: bool = False) -> None:
+    """Re-read one thread from its store, if it has one."""
+    source = Source.objects.get(pk=thread.source_id)
+    if source.kind in Source.ATTACHED:
+        with open_source(source) as store:
+            Sync(source, store).thread(thread.thread_id, full=full)
