@@ -2,7 +2,7 @@
 
 import asyncio
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -104,11 +104,14 @@ async def _resume(
     bound, control = bind(graph, saver), RunControl()
     if supplies.store is not None:
         bound.store = supplies.store
+    job = plan.paused.job
+    bound.interrupt_before_nodes = _with(graph.interrupt_before_nodes, job.interrupt_before)
+    bound.interrupt_after_nodes = _with(graph.interrupt_after_nodes, job.interrupt_after)
     configurable = {**supplies.config["configurable"], STRICT_RESUME: True}
     config: RunnableConfig = {**supplies.config, "configurable": configurable}
     command: Command[Any] | None = None
     if plan.paused.question:
-        command = Command(resume={plan.interrupt_id: plan.paused.job.answer})
+        command = Command(resume={plan.interrupt_id: job.answer})
     amended = len(saver.parents)
     saver.written.clear()
     saver.expected.update(plan.heads)
@@ -130,6 +133,10 @@ async def _resume(
         attempt.warnings += confirm_resumed(saver, plan, amended)
     finally:
         watcher.cancel()
+
+
+def _with(declared: Sequence[str], more: list[str]) -> Literal["*"] | list[str]:
+    return "*" if "*" in [*declared, *more] else [*declared, *more]
 
 
 async def _conclude(work: Callable[[_Attempt], Awaitable[object]]) -> Outcome:

@@ -89,6 +89,9 @@ class DecideJob:
     answer: Any = None
     edits: dict[str, Any] = field(default_factory=dict)
     argument_edits: dict[str, Any] = field(default_factory=dict)
+    # Breakpoints that the application passes with each call, so the graph does not know them.
+    interrupt_before: list[str] = field(default_factory=list)
+    interrupt_after: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,160 @@
+"""How a run ends, and what that means for its review."""
+
+import datetime as dt
+import logging
+from typing import Any
+
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from timetravel.access.masking import mask_urls
+from timetravel.access.permissions import Permission, require
+from timetravel.archive import queue
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.settling import lock_thread, settle
+from timetravel.audit.actors import SYSTEM, Actor
+from timetravel.audit.chain import record
+from timetravel.audit.events import Event
+from timetravel.errors import Conflict, Invalid, SourceError
+from timetravel.formats import channels
+from timetravel.models import Decision, Review, Run, Thread
+from timetravel.sources.sync import sync_thread
+
+from . import leases
+
+log = logging.getLogger(__name__)
+Status = Run.Status
+PREVIEW_LIFETIME = dt.timedelta(minutes=10)
+
+
+def catch_up(run: Run, *, full: bool = False) -> None:
+    """Archive what the run did. If the store is out of reach, ordinary sync will do it later."""
+    try:
+        sync_thread(run.thread, full=full)
+    except SourceError as error:
+        log.warning("Run %s could not re-read its thread: %s", run.pk, error)
+
+
+@transaction.atomic
+def end(
+    run: Run,
+    status: str,
+    *,
+    only: QuerySet[Run] | None = None,
+    actor: Actor = SYSTEM,
+    event: Event = Event.RUN_ENDED,
+    error: str = "",
+    traceback: str = "",
+    result: dict[str, Any] | None = None,
+) -> bool:
+    """End the run if `only` still selects it; by default, if our lease stands."""
+    thread = lock_thread(run.thread_id)
+    error, result = mask_urls(error), result or {}
+    values = {"status": status, "error": error, "traceback": mask_urls(traceback), "result": result}
+    selected = leases.held(run) if only is None else only
+    if not selected.update(**values, finished_at=timezone.now(), lease_until=None):
+        return False
+    run.refresh_from_db()
+    if run.live:
+        _release(run, thread)
+        details = {"status": status, "error": error} | result
+        record(event, actor=actor, thread=thread, review=run.review, run=run, details=details)
+        leases.wake_workers()
+    return True
+
+
+def _release(run: Run, thread: Thread) -> None:
+    if run.status == Status.UNKNOWN or run.decision is None:
+        return
+    history = ArchivedHistory(thread)
+    settle([history])  # moves the review to the checkpoint that the run's edit made
+    review = Review.objects.get(pk=run.decision.review_id)
+    only_saved = run.decision.action == Decision.Action.SAVE
+    pending = queue.is_pending(review, history)
+    if only_saved or run.status == Status.REFUSED or run.started_at is None:
+        review.status = run.request["review_status"]
+    elif pending and run.status in (Status.CANCELLED, Status.TIMED_OUT):
+        review.status = run.request["review_status"]  # it stopped before the node ran
+    elif pending and run.status == Status.FAILED:
+        review.status = Review.Status.FAILED
+    review.save(update_fields=["status"])
+    settle([history])  # closes it again if its question has gone
+
+
+def end_lost(run: Run, cause: str, *, only: QuerySet[Run] | None = None) -> bool:
+    """End a started run whose process is gone. It is unknown unless the source proves otherwise."""
+    catch_up(run)
+    status = _proven(run, ArchivedHistory(Thread.objects.get(pk=run.thread_id)))
+    if status == Status.UNKNOWN:
+        return end(run, status, only=only, error=f"{cause} Its node may have had its effect.")
+    result = {"warnings": [f"{cause} The outcome was read from the store."]}
+    return end(run, status, only=only, result=result, error=cause * (status == Status.FAILED))
+
+
+def _proven(run: Run, history: ArchivedHistory) -> str:
+    """An unchanged store proves nothing: the payment may have gone out just before the save."""
+    standing = history.standing
+    heads = filter(None, map(history.outline, standing.heads))
+    ours = [head for head in heads if head.metadata.get(channels.RUN_TAG) == run.pk]
+    if run.decision and run.decision.action == Decision.Action.SAVE:
+        return Status.SUCCEEDED if ours else Status.FAILED  # it runs no node
+    advanced = any(head.origin == "loop" for head in ours) or (ours and standing.status == "done")
+    review = run.review
+    if not advanced or standing.busy or standing.unapplied or standing.problem:
+        return Status.UNKNOWN
+    if review and queue.is_pending(review, history):
+        return Status.UNKNOWN
+    return Status.FAILED if standing.failures else Status.SUCCEEDED
+
+
+def sweep() -> None:
+    """Deal with runs whose worker went silent. Only one that never started is queued again."""
+    now = timezone.now()
+    expired = Run.objects.filter(status=Status.RUNNING, lease_until__lt=now)
+    for run in expired.select_related("thread__source", "decision", "review"):
+        same = expired.filter(pk=run.pk, lease=run.lease)
+        if run.started_at:
+            end_lost(run, "The worker stopped answering.", only=same)
+        elif run.cancel_requested:
+            end(run, Status.CANCELLED, only=same.filter(started_at=None))
+        else:
+            same.filter(started_at=None).update(status=Status.QUEUED, lease="", lease_until=None)
+    old = Run.objects.filter(kind=Run.Kind.PREVIEW, created_at__lt=now - PREVIEW_LIFETIME)
+    if old.exists():
+        old.delete()
+
+
+@transaction.atomic
+def cancel_run(*, actor: Actor, run: Run) -> None:
+    """A queued run ends at once. A running one is asked to stop at its next step."""
+    require(actor, Permission.DECIDE if run.live else Permission.PREVIEW)
+    thread = lock_thread(run.thread_id)
+    this = Run.objects.filter(pk=run.pk)
+    if not this.filter(status__in=Run.ACTIVE).update(cancel_requested=True):
+        raise Conflict("This run has already ended.")
+    if run.live:
+        record(Event.RUN_CANCELLED, actor=actor, thread=thread, review=run.review, run=run)
+    end(run, Status.CANCELLED, only=this.filter(status=Status.QUEUED))
+
+
+def settle_run(*, actor: Actor, run: Run, took_effect: bool, reason: str) -> None:
+    """Record what a person found out about an unknown run, which unlocks its thread.
+
+    If it took effect, its review stays decided. If not, the review can be answered again.
+    """
+    require(actor, Permission.DECIDE)
+    if not reason.strip():
+        raise Invalid("Say how you checked, for the audit trail.", field="reason")
+    catch_up(run)
+    settled = end(
+        run,
+        Status.SUCCEEDED if took_effect else Status.FAILED,
+        only=Run.objects.filter(pk=run.pk, status=Status.UNKNOWN),
+        actor=actor,
+        event=Event.RUN_SETTLED,
+        error="" if took_effect else "It was cut off, and was found to have had no effect.",
+        result={"settled_by": actor.name, "took_effect": took_effect, "reason": reason},
+    )
+    if not settled:
+        raise Conflict("Only a run whose outcome is unknown can be settled.")

@@ -1,0 +1,75 @@
+"""Taking a run from the queue, and proving at each step that it is still ours."""
+
+import datetime as dt
+import threading
+import uuid
+from collections.abc import Collection
+
+from django.db import IntegrityError, transaction
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+
+from timetravel import conf
+from timetravel.archive.settling import lock_thread
+from timetravel.audit.actors import SYSTEM
+from timetravel.audit.chain import record
+from timetravel.audit.events import Event
+from timetravel.models import Run, Thread
+
+# Only hurries the workers of this process. They also poll, since the row is the job.
+work_arrived = threading.Event()
+
+
+def wake_workers() -> None:
+    transaction.on_commit(work_arrived.set)
+
+
+def _until() -> dt.datetime:
+    return timezone.now() + dt.timedelta(seconds=conf.current().lease)
+
+
+def claim(graphs: Collection[str]) -> Run | None:
+    """The oldest run that can start now. A thread's live runs wait for each other, in order."""
+    locked = Run.objects.filter(live=True, status__in=Run.LOCKING).values("thread_id")
+    ready = Run.objects.filter(status=Run.Status.QUEUED, graph__in=graphs)
+    ready = ready.exclude(Q(live=True) if conf.read_only() else Q(live=True, thread__in=locked))
+    for key, thread_key in ready.order_by("pk").values_list("pk", "thread_id")[:10]:
+        lease = uuid.uuid4().hex
+        try:
+            with transaction.atomic():
+                lock_thread(thread_key)
+                queued = Run.objects.filter(pk=key, status=Run.Status.QUEUED)
+                if queued.update(status=Run.Status.RUNNING, lease=lease, lease_until=_until()):
+                    return Run.objects.select_related("thread__source", "decision").get(pk=key)
+        except (IntegrityError, Thread.DoesNotExist):
+            continue  # another run of its thread got the lock first, or the thread was erased
+    return None
+
+
+def held(run: Run) -> QuerySet[Run]:
+    """The run, for as long as this lease on it stands."""
+    return Run.objects.filter(pk=run.pk, status=Run.Status.RUNNING, lease=run.lease)
+
+
+def renew(run: Run) -> bool:
+    return bool(held(run).update(lease_until=_until()))
+
+
+@transaction.atomic
+def start(run: Run) -> bool:
+    """Once this commits, the run is never run again, whatever becomes of it."""
+    now = timezone.now()
+    unstarted = held(run).filter(started_at=None, cancel_requested=False)
+    if not unstarted.update(started_at=now, lease_until=_until()):
+        return False
+    run.started_at = now
+    details = {"graph": run.graph}
+    record(
+        Event.RUN_STARTED,
+        actor=SYSTEM,
+        thread=run.thread,
+        review=run.review,
+        run=run,
+        details=details,
+    )
+    return True

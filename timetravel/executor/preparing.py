@@ -1,0 +1,92 @@
+"""Turning a run into a job for the child, from what the archive holds."""
+
+from typing import Any
+
+from timetravel.archive import queue
+from timetravel.archive.history import ArchivedHistory
+from timetravel.errors import Conflict
+from timetravel.formats import channels
+from timetravel.formats.outline import Outline
+from timetravel.formats.rows import Key
+from timetravel.graphs.jobs import DecideJob, Pause
+from timetravel.models import Decision, Review, Run
+
+
+def job_for_run(run: Run) -> DecideJob:
+    """Raises Conflict if the thread is no longer as the person saw it."""
+    review = Review.objects.select_related("thread__source").get(pk=run.review_id or 0)
+    history, decision = ArchivedHistory(review.thread), run.decision
+    if decision is None:
+        return build_job(run.pk, review, history, **run.request)
+    job = build_job(run.pk, review, history, **_request_of(decision))
+    if decision.checkpoint_id != review.checkpoint_id:
+        raise Conflict("The state was edited after this decision was made. Review it again.")
+    # Resuming also retries every failed task, with any answer that it was given.
+    if history.standing.failures and decision.action == "resume" and not run.request["repeat"]:
+        raise Conflict("A node of this step has failed since this decision. Review it again.")
+    return job
+
+
+def _request_of(decision: Decision) -> dict[str, Any]:
+    names = ("action", "answer", "edits", "argument_edits")
+    return {name: getattr(decision, name) for name in names}
+
+
+def build_job(run_id: int, review: Review, history: ArchivedHistory, **request: Any) -> DecideJob:
+    if not queue.is_pending(review, history):
+        why = Review.Closure(queue.why_closed(review, history)).label
+        raise Conflict(f"The thread has moved on since this was reviewed. {why}.")
+    heads = history.standing.heads
+    keys = [*heads, *(key for head in heads for key in _delta_ancestors(history, head))]
+    source = review.thread.source
+    return DecideJob(
+        run_id=run_id,
+        thread_id=review.thread.thread_id,
+        pause=_pause(review, history),
+        heads=dict(heads),
+        checkpoints=[row for key in keys if (row := history.row(key))],
+        writes=[write for key in keys for write in history.writes(key)],
+        metadata=_turn_metadata(history, heads[0]),
+        interrupt_before=source.interrupt_before,
+        interrupt_after=source.interrupt_after,
+        **request,
+    )
+
+
+def _pause(review: Review, history: ArchivedHistory) -> Pause:
+    question = queue.question_of(review, history)
+    if question is None:
+        return Pause("breakpoint", review.ns, review.checkpoint_id, review.node)
+    return Pause(
+        "interrupt",
+        review.ns,
+        review.checkpoint_id,
+        review.node,
+        task_id=question.task.id or "",
+        task_path=question.task.path,
+        interrupt_id=question.interrupt.id or "",
+        number=question.number,
+        digest=question.interrupt.digest,
+        crashed=question.crashed,
+    )
+
+
+def _delta_ancestors(history: ArchivedHistory, head: Key) -> list[Key]:
+    """Back to a snapshot of each DeltaChannel, whose value would otherwise load as empty."""
+    ancestry = history.ancestry(head)
+    first: Outline = next(ancestry)
+    missing, keys = set(first.deltas), []
+    while missing and (outline := next(ancestry, None)):
+        keys.append(outline.key)
+        missing = (missing - outline.fields.keys()) & outline.versions.keys()
+    return keys
+
+
+def _turn_metadata(history: ArchivedHistory, head: Key) -> dict[str, Any]:
+    """Metadata is per call, so it is gathered back to the latest input, and no further."""
+    found: dict[str, Any] = {}
+    for outline in history.ancestry(head):
+        found = channels.application_metadata(outline.metadata) | found
+        if outline.origin == "input":
+            break
+    return found

@@ -1,0 +1,62 @@
+"""Which graphs this process runs, and publishing what they turn out to be."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from django.db import transaction
+
+from timetravel import conf
+from timetravel.access.masking import mask_urls
+from timetravel.errors import Invalid
+from timetravel.graphs.jobs import GraphInfo, GraphSpec
+from timetravel.graphs.specs import read_langgraph_json, spec_from_target
+from timetravel.models import Graph
+
+from .hosting import GraphFailed
+
+
+def gather_specs(langgraph_json: str = "", targets: Sequence[str] = ()) -> list[GraphSpec]:
+    """The graphs named on the command line and in `timetravel.toml`, with their context hooks."""
+    config, folder = conf.current(), conf.config_path().parent
+    listed = Path(langgraph_json) if langgraph_json else folder / config.langgraph_json
+    specs = read_langgraph_json(listed) if langgraph_json or config.langgraph_json else []
+    specs += [spec_from_target(target, Path.cwd()) for target in targets]
+    specs += [
+        spec_from_target(f"{name}={graph.path}", folder)
+        for name, graph in config.graphs.items()
+        if graph.path
+    ]
+    names = [spec.name for spec in specs]
+    for name in names:
+        if names.count(name) > 1:
+            raise Invalid(f"Two graphs are named {name!r}. Name one: --graph NAME=module:attr.")
+    if names and (unknown := config.graphs.keys() - set(names)):
+        raise Invalid(
+            f"{conf.config_path()} has a table for the graph {min(unknown)!r}, but the graphs "
+            f"are {', '.join(names)}."
+        )
+    hooks = {name: graph.context for name, graph in config.graphs.items()}
+    return [replace(spec, context_hook=hooks.get(spec.name, "")) for spec in specs]
+
+
+@transaction.atomic
+def announce(specs: Sequence[GraphSpec]) -> None:
+    """Mark these graphs as on their way, and all others as no longer runnable."""
+    Graph.objects.update(state=Graph.State.ABSENT, error="", traceback="")
+    for spec in specs:
+        values = {"target": spec.target, "state": Graph.State.LOADING}
+        Graph.objects.update_or_create(name=spec.name, defaults=values)
+
+
+def unsaved_graph(spec: GraphSpec, info: GraphInfo) -> Graph:
+    return Graph(name=spec.name, target=spec.target, state=Graph.State.READY, info=asdict(info))
+
+
+def publish(spec: GraphSpec, result: GraphInfo | GraphFailed) -> None:
+    graph = Graph.objects.filter(name=spec.name)
+    if isinstance(result, GraphFailed):
+        error, traceback = mask_urls(str(result)), mask_urls(result.traceback)
+        graph.update(state=Graph.State.BROKEN, error=error, traceback=traceback)
+    else:
+        graph.update(state=Graph.State.READY, info=asdict(result))

@@ -1,0 +1,100 @@
+"""The embedded executor: a few threads, each with one child process, serving the runs table."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+
+from django.db import connection
+
+from timetravel import conf
+from timetravel.archive.settling import settle_again, unfinished_threads
+from timetravel.graphs.jobs import GraphSpec
+
+from . import leases, registry
+from .ending import sweep
+from .hosting import GraphFailed, Host
+from .performing import perform
+
+log = logging.getLogger(__name__)
+POLL_INTERVAL = 0.25
+SWEEP_INTERVAL = 1.0
+
+
+class Executor:
+    def __init__(self, specs: Sequence[GraphSpec]) -> None:
+        self.specs = {spec.name: spec for spec in specs}
+        self.published = threading.Event()
+        self._stopping = threading.Event()
+        self._loaded: list[GraphSpec] = []
+        self._threads = [threading.Thread(target=self._sweep, daemon=True)]
+        for number in range(conf.current().workers if specs else 1):
+            self._threads.append(threading.Thread(target=self._work, args=[number], daemon=True))
+
+    def start(self) -> None:
+        registry.announce(list(self.specs.values()))
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        """A started run is given time to finish, and then to stop between two steps."""
+        self._stopping.set()
+        leases.work_arrived.set()
+        for thread in self._threads:
+            thread.join()
+
+    def _sweep(self) -> None:
+        while not self._stopping.wait(SWEEP_INTERVAL):
+            self._attempt(sweep)
+        connection.close()
+
+    def _work(self, number: int) -> None:
+        host = Host(self._stopping.is_set)
+        try:
+            if number == 0:
+                while not (self._stopping.is_set() or self._attempt(lambda: self._publish(host))):
+                    pass
+                self.published.set()
+            self.published.wait()
+            self._attempt(lambda: self._warm(host))
+            while not self._stopping.is_set():
+                self._attempt(lambda: self._take_one(host))
+        finally:
+            host.close()
+            connection.close()
+
+    def _publish(self, host: Host) -> None:
+        self._loaded = []
+        for spec in self.specs.values():
+            try:
+                registry.publish(spec, host.describe(spec))
+                self._loaded.append(spec)
+            except GraphFailed as error:
+                if self._stopping.is_set():
+                    return
+                log.warning("The graph %r did not load: %s", spec.name, error)
+                registry.publish(spec, error)
+        settle_again(unfinished_threads())
+
+    def _warm(self, host: Host) -> None:
+        """So that the first decision does not wait for imports."""
+        for spec in self._loaded:
+            if not self._stopping.is_set():
+                host.describe(spec)
+
+    def _take_one(self, host: Host) -> None:
+        if run := leases.claim(self.specs):
+            perform(run, self.specs[run.graph], host, self._stopping)
+        elif leases.work_arrived.wait(POLL_INTERVAL):
+            leases.work_arrived.clear()
+
+    def _attempt(self, step: Callable[[], None]) -> bool:
+        """A worker outlives any fault. A run that it held is ended by the sweep."""
+        try:
+            step()
+        except Exception:
+            if not self._stopping.is_set():
+                log.exception("The executor hit a fault, and will carry on.")
+            connection.close()
+            self._stopping.wait(1)
+            return False
+        return True

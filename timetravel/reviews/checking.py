@@ -1,0 +1,145 @@
+"""Checks that need no graph code. The executor's rehearsal then makes the rest."""
+
+import math
+import re
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from typing import Any
+
+from jsonschema import Draft202012Validator
+from jsonschema.exceptions import SchemaError, UnknownType, best_match
+from jsonschema.validators import validator_for
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from timetravel.errors import Invalid
+from timetravel.formats.values import Unreadable, plain, same
+from timetravel.models import Decision, Review, Source
+
+from .situation import Field, Situation
+
+MAX_DEPTH = 100
+MAX_REASON = 5000
+NO_ANSWER: Any = object()  # null is an answer like any other
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    """What a person asks for. `edits` maps top-level fields to whole values, as JSON data."""
+
+    action: str = Decision.Action.RESUME
+    answer: Any = NO_ANSWER
+    edits: dict[str, Any] = field(default_factory=dict)
+    argument_edits: dict[str, Any] = field(default_factory=dict)
+
+    def as_request(self) -> dict[str, Any]:
+        return {
+            "action": str(self.action),
+            "answer": None if self.answer is NO_ANSWER else self.answer,
+            "edits": self.edits,
+            "argument_edits": self.argument_edits,
+        }
+
+
+def check_proposal(situation: Situation, proposal: Proposal, *, draft: bool = False) -> Proposal:
+    """The proposal less the edits that change nothing. A draft need not have its answer yet."""
+    action, asks = proposal.action, situation.review.kind == Review.Kind.INTERRUPT
+    if action not in Decision.Action.values:
+        raise Invalid("The action must be resume, save or reject.", field="action")
+    if action == Decision.Action.REJECT and asks:
+        raise Invalid(
+            "Only a breakpoint can be rejected. A question takes an answer.", field="action"
+        )
+    if asks and action == Decision.Action.RESUME:
+        if proposal.answer is not NO_ANSWER:
+            _check_answer(situation, proposal.answer)
+        elif not draft:
+            raise Invalid("This question needs an answer.", field="answer")
+    elif proposal.answer is not NO_ANSWER:
+        what = "Saving edits" if asks else "A breakpoint"
+        raise Invalid(f"{what} takes no answer.", field="answer")
+
+    edits = _changed(situation, "edits", proposal.edits, situation.fields)
+    argument = _changed(situation, "argument_edits", proposal.argument_edits, situation.argument)
+    if action == Decision.Action.SAVE and not (edits or argument):
+        raise Invalid("There is nothing to save: no field was changed.", field="edits")
+    if action == Decision.Action.REJECT and (edits or argument):
+        raise Invalid("Rejecting ends the run, so it takes no edits.", field="edits")
+    return replace(proposal, edits=edits, argument_edits=argument)
+
+
+def _check_answer(situation: Situation, answer: Any) -> None:
+    _check_storable(answer, "The answer", "answer")
+    if problem := schema_problem(situation.expected.schema, answer):
+        raise Invalid(f"The answer does not fit what the graph asks for: {problem}", field="answer")
+
+
+def _changed(
+    situation: Situation, part: str, edits: dict[str, Any], fields: dict[str, Field]
+) -> dict[str, Any]:
+    changed = {}
+    for name, value in edits.items():
+        where, known = f"{part}.{name}", fields.get(name)
+        if known and known.is_set and same(plain(known.value), value):
+            continue
+        closed = situation.declared if part == "edits" else fields
+        if closed is not None and name not in closed:
+            close = get_close_matches(name, closed, n=1)
+            hint = (
+                f"Did you mean {close[0]}?"
+                if close
+                else f"There are: {', '.join(closed) or 'none'}."
+            )
+            raise Invalid(f"There is no field named {name!r} to edit. {hint}", field=where)
+        if known and isinstance(known.value, Unreadable):
+            raise Invalid(f"{name} cannot be read, so it cannot be edited.", field=where)
+        _check_storable(value, name, where)
+        postgres = situation.thread.source.kind == Source.Kind.POSTGRES
+        if postgres and isinstance(value, str) and "\x00" in value:
+            raise Invalid(
+                f"{name} holds a NUL character, which Postgres cannot store.", field=where
+            )
+        if known and (problem := schema_problem(known.schema, value)):
+            raise Invalid(f"{name} must be {known.type or 'as declared'}: {problem}", field=where)
+        changed[name] = value
+    return changed
+
+
+def schema_problem(schema: Any, value: Any) -> str:
+    """The main way in which a value breaks a JSON Schema. A faulty schema rejects nothing."""
+    if not schema or not isinstance(schema, dict):
+        return ""
+    try:
+        # The empty registry stops a stored schema from making the server fetch a `$ref`.
+        kind = validator_for(schema, default=Draft202012Validator)
+        kind.check_schema(schema)
+        error = best_match(kind(schema, registry=Registry()).iter_errors(value))
+    except (SchemaError, UnknownType, Unresolvable, RecursionError, TypeError, re.error):
+        return ""
+    if error is None:
+        return ""
+    place = ".".join(map(str, error.absolute_path))
+    message = error.message if len(error.message) < 200 else "…" + error.message[-200:]
+    return f"{f'at {place}, ' if place else ''}{message}."
+
+
+def _check_storable(value: Any, label: str, where: str) -> None:
+    """LangGraph would fail on these halfway through a run, or store something else."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, dict):
+                below += [*item, *item.values()]
+            elif isinstance(item, list):
+                below += item
+            elif isinstance(item, float) and not math.isfinite(item):
+                raise Invalid(f"{label} holds a number that is not finite.", field=where)
+            elif isinstance(item, int) and not -(2**63) <= item < 2**64:
+                raise Invalid(f"{label} holds an integer of more than 64 bits.", field=where)
+            elif isinstance(item, str) and _SURROGATE.search(item):
+                raise Invalid(f"{label} holds text that is not valid Unicode.", field=where)
+        if not (level := below):
+            return
+    raise Invalid(f"{label} is nested more than {MAX_DEPTH} levels deep.", field=where)

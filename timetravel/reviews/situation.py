@@ -1,0 +1,126 @@
+"""All that is known about a review before anybody decides it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from timetravel import conf
+from timetravel.archive import queue
+from timetravel.archive.catalog import Catalog, Match, level_of
+from timetravel.archive.history import ArchivedHistory
+from timetravel.formats.answers import Expected, expected_answer
+from timetravel.formats.messages import is_conversation
+from timetravel.formats.state import State
+from timetravel.formats.tasks import Kind
+from timetravel.formats.values import Unreadable
+from timetravel.models import Graph, Review, Source
+
+NO_GRAPHS = (
+    "No graph is loaded, so runs cannot be resumed. Start timetravel serve with "
+    "--graphs langgraph.json, or with --graph module:attr."
+)
+_NOT_OURS = {
+    Source.Kind.UPLOAD: "This thread is from an uploaded copy, which is never run live.",
+    Source.Kind.PUSH: "This thread was pushed here. Only its own application can resume it.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    """A state field that is set, declared by the graph, or both."""
+
+    name: str
+    is_set: bool
+    value: Any = None
+    schema: Any = None
+    type: str = ""
+    reducer: str = ""
+    messages: bool = False
+
+
+class Situation:
+    def __init__(self, review: Review) -> None:
+        self.review, self.thread = review, review.thread
+        self.history = ArchivedHistory(review.thread)
+        self.catalog = Catalog()
+
+    @cached_property
+    def match(self) -> Match:
+        return self.catalog.match(self.thread)
+
+    @cached_property
+    def state(self) -> State:
+        return self.history.state(self.review.key)
+
+    @cached_property
+    def expected(self) -> Expected:
+        return expected_answer(self.review.interrupt)
+
+    @cached_property
+    def declared(self) -> dict[str, Any] | None:
+        """The graph's own fields, or None where it takes any key or is not known."""
+        graph = self.match.graph
+        fields = level_of(graph, self.review.ns).get("fields") if graph else None
+        return fields if fields and "__root__" not in fields else None
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        values, declared = self.state.values, self.declared or {}
+        fields = {}
+        for name in [*declared, *sorted(values.keys() - declared.keys())]:
+            info = declared.get(name) or {"messages": is_conversation(values.get(name))}
+            fields[name] = Field(name, name in values, values.get(name), **info)
+        return fields
+
+    @cached_property
+    def argument(self) -> dict[str, Field]:
+        """The fields of the Send that is paused, which its node reads in place of the state."""
+        question = queue.question_of(self.review, self.history)
+        argument = question.task.argument if question and question.task.kind == Kind.SEND else None
+        items = argument.items() if isinstance(argument, dict) else ()
+        return {name: Field(name, True, value) for name, value in items if isinstance(name, str)}
+
+    @property
+    def repeats(self) -> list[str]:
+        """The nodes that have already been tried at this step, and would run again."""
+        failed = {task.name or "?" for _, task in self.history.standing.failures}
+        if self.review.status == Review.Status.FAILED:
+            failed = failed or {self.review.node}
+        return sorted(failed)
+
+    @cached_property
+    def cannot_preview(self) -> str:
+        """Why no graph code can be run for this review, or an empty string."""
+        graph, question = self.match.graph, self.review.interrupt.value
+        usable = self.catalog.usable
+        if reason := _NOT_OURS.get(Source.Kind(self.thread.source.kind)):
+            return reason
+        for problem in (self.state.problem, question):
+            if isinstance(problem, Unreadable):
+                return f"This checkpoint cannot be read: it is {problem.reason}."
+        if not usable:
+            return NO_GRAPHS
+        if graph and graph.state == Graph.State.ABSENT:
+            return f"The graph {graph} is not loaded. Add it to --graphs or --graph."
+        if graph and graph.state == Graph.State.BROKEN:
+            return f"The graph {graph} failed to load: {graph.error}"
+        if graph:
+            return ""
+        if self.match.candidates:
+            names = ", ".join(found.name for found in self.match.candidates)
+            return f"This thread fits several graphs ({names}). Choose the one that wrote it."
+        for found in usable:
+            if found.state == Graph.State.LOADING:
+                return "The graphs are still loading. Try again in a moment."
+            if found.state == Graph.State.BROKEN:
+                return f"No loaded graph has this thread's nodes, and {found} failed: {found.error}"
+        return "No loaded graph has this thread's nodes. Choose the one that wrote it, or add it."
+
+    @property
+    def cannot_run(self) -> str:
+        """Why a decision could not be carried out, or an empty string."""
+        if conf.read_only():
+            return "This server was started with --read-only, so it resumes nothing."
+        if self.thread.source.read_only:
+            return f"The source {self.thread.source} is read-only, so its runs cannot be resumed."
+        return self.cannot_preview
