@@ -1,0 +1,90 @@
+// Small conveniences. Every page works without them.
+
+const byId = (id) => document.getElementById(id);
+const isTyping = (target) => target.closest("input, textarea, select");
+
+document.addEventListener("keydown", (event) => {
+  if (event.key === "/" && !isTyping(event.target) && !event.ctrlKey && !event.metaKey) {
+    event.preventDefault();
+    byId("search")?.select();
+  }
+  // Within the timeline, the arrow keys choose the step above or below.
+  const step = event.target.closest(".step");
+  const move = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+  if (step && move) {
+    const steps = [...document.querySelectorAll(".step")];
+    const neighbour = steps[steps.indexOf(step) + move];
+    event.preventDefault();
+    neighbour?.focus();
+    neighbour?.click();
+  }
+});
+
+// Scrolls the timeline alone, and only when the selection has changed.
+let revealed = null;
+function revealStep() {
+  const step = document.querySelector('.step[aria-current="step"]');
+  if (!step || step.parentElement.id === revealed) return;
+  revealed = step.parentElement.id;
+  const list = byId("steps");
+  const [inner, outer] = [step.getBoundingClientRect(), list.getBoundingClientRect()];
+  if (inner.top < outer.top || inner.bottom > outer.bottom) {
+    list.scrollTop += inner.top - outer.top - outer.height / 2;
+  }
+}
+revealStep();
+document.addEventListener("htmx:after:swap", revealStep);
+
+document.addEventListener("input", ({ target }) => {
+  const field = target.closest(".field");
+  if (!field) return;
+  const edited = (input) =>
+    input.type === "checkbox" ? input.checked : input.value !== input.dataset.initial;
+  const inputs = [...field.querySelectorAll("[data-initial], [type=checkbox]")];
+  field.classList.toggle("touched", inputs.some(edited));
+});
+
+document.addEventListener("htmx:error", ({ detail }) => {
+  if (detail.error?.name !== "AbortError") byId("offline").hidden = false;
+});
+document.addEventListener("htmx:before:response", () => {
+  byId("offline").hidden = byId("signed-out").hidden = true;
+});
+document.addEventListener("signed-out", () => {
+  byId("signed-out").hidden = false;
+});
+
+// fetch() cannot report how much of a body was sent, so the upload uses XMLHttpRequest.
+byId("upload")?.addEventListener("submit", (event) => {
+  event.preventDefault();
+  const form = event.target;
+  const [bar, button] = [form.querySelector("progress"), form.querySelector("button")];
+  const say = (text, kind) => {
+    const notice = Object.assign(document.createElement("p"), { textContent: text });
+    notice.className = `notice ${kind}`;
+    byId("upload-result").replaceChildren(notice);
+    bar.hidden = kind === "error";
+    button.disabled = kind !== "error";
+  };
+  const size = [...form.elements.files.files].reduce((sum, file) => sum + file.size, 0);
+  if (size > Number(form.dataset.limit)) {
+    return say("That is over the limit. Copy it to the server and attach it by its path.", "error");
+  }
+  const request = new XMLHttpRequest();
+  request.upload.onprogress = ({ loaded, total }) => (bar.value = loaded / total);
+  request.upload.onload = () => {
+    bar.removeAttribute("value");
+    say("Uploaded. Reading its checkpoints…", "");
+  };
+  request.onloadend = () => {
+    const next = request.getResponseHeader("HX-Redirect");
+    if (next) return location.assign(next);
+    const reason = request.response?.querySelector("#upload-result p, main .empty p")?.textContent;
+    say(reason ?? "The upload did not get through. Reload the page and try again.", "error");
+  };
+  request.open("POST", form.action);
+  request.responseType = "document";
+  request.setRequestHeader("HX-Request", "true");
+  say("Uploading…", "");
+  request.send(new FormData(form));
+});

@@ -1,0 +1,51 @@
+"""Pointing Django at a fresh archive, so that one test run covers both databases."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from django.core.management import call_command
+from django.db import connections
+
+from timetravel.site.home import database_settings
+
+on_both_archives = pytest.mark.parametrize(
+    "archive", ["sqlite", "postgres"], indirect=True, ids=["sqlite-archive", "postgres-archive"]
+)
+
+
+@contextmanager
+def using(url):
+    """Threads that start inside this connect to the same archive."""
+    before = connections.settings["default"]
+
+    def switch(settings):
+        connections.close_all()
+        connections["default"]  # it must exist to be deleted
+        del connections["default"]
+        connections.settings["default"] = settings
+
+    switch(connections.configure_settings({"default": database_settings(url, None)})["default"])
+    try:
+        yield url
+    finally:
+        switch(before)
+
+
+def migrate(url):
+    with using(url):
+        call_command("migrate", verbosity=0, skip_checks=True)
+
+
+@contextmanager
+def sqlite_archive(template, folder):
+    path = folder / "archive.sqlite3"
+    shutil.copy(template, path)
+    with using(f"sqlite:///{path}") as url:
+        yield url
+
+
+@contextmanager
+def postgres_archive(template, server):
+    with server.database(template.rpartition("/")[2]) as url, using(url):
+        yield url

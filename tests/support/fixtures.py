@@ -1,0 +1,71 @@
+import dataclasses
+
+import pytest
+
+from tests.support import archives
+from tests.support.apps import Application
+from tests.support.dashboards import Dashboard
+from tests.support.servers import run_postgres
+from timetravel import conf
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with run_postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    path = tmp_path_factory.mktemp("template") / "archive.sqlite3"
+    archives.migrate(f"sqlite:///{path}")
+    return path
+
+
+@pytest.fixture(scope="session")
+def postgres_template(postgres):
+    with postgres.database() as url:
+        archives.migrate(url)
+        yield url
+
+
+@pytest.fixture
+def archive(request, tmp_path_factory):
+    """The URL of an empty archive that Django now uses: SQLite, unless `on_both_archives`."""
+    get = request.getfixturevalue
+    if getattr(request, "param", "sqlite") == "sqlite":
+        fresh = archives.sqlite_archive(get("sqlite_template"), tmp_path_factory.mktemp("archive"))
+    else:
+        fresh = archives.postgres_archive(get("postgres_template"), get("postgres"))
+    with fresh as url:
+        yield url
+
+
+@pytest.fixture
+def app(request, tmp_path):
+    """A user's application with an empty store: SQLite, unless `on_both_stores`."""
+    if getattr(request, "param", "sqlite") == "sqlite":
+        with Application(str(tmp_path / "store.sqlite"), tmp_path) as application:
+            yield application
+    else:
+        server = request.getfixturevalue("postgres")
+        with server.database() as url, Application(url, tmp_path) as application:
+            yield application
+
+
+@pytest.fixture
+def dashboard(archive, tmp_path):
+    """The real `timetravel` script, on the same archive as the test itself."""
+    with Dashboard(archive, tmp_path) as running:
+        yield running
+
+
+@pytest.fixture
+def configure(monkeypatch):
+    """Sets what `timetravel.toml` would, for this process."""
+
+    def apply(**settings):
+        config = dataclasses.replace(conf.current(), **settings)
+        monkeypatch.setattr(conf, "current", lambda: config)
+
+    return apply

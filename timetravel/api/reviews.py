@@ -1,0 +1,132 @@
+from typing import Any
+
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from timetravel.access.permissions import Permission
+from timetravel.formats.values import plain
+from timetravel.models import Decision, Review, Thread
+from timetravel.reviews.checking import NO_ANSWER, Proposal
+from timetravel.reviews.deciding import all_reviews, decide, request_preview
+
+from . import shapes
+from .base import Strict, View
+from .threads import exact
+
+_REPLIES = {202: shapes.ACCEPTED, 400: shapes.ERROR, 409: shapes.ERROR}
+
+
+class ReviewFilter(serializers.Serializer[Any]):
+    status = serializers.ChoiceField(Review.Status.values, required=False)
+    thread_id = exact()
+    source = serializers.CharField(required=False)  # type: ignore[assignment]
+
+
+def _edits(help_text: str) -> serializers.DictField:
+    value = serializers.JSONField(allow_null=True)
+    return serializers.DictField(child=value, required=False, allow_null=True, help_text=help_text)
+
+
+class ProposalBody(Strict):
+    action = serializers.ChoiceField(Decision.Action.values, default="resume")
+    answer = serializers.JSONField(
+        required=False, allow_null=True, help_text="The exact resume value. Null counts as one."
+    )
+    edits = _edits("Top-level state fields, each with its whole new value.")
+    argument_edits = _edits("The same, for the argument of a paused Send.")
+
+
+class DecisionBody(ProposalBody):
+    reason = serializers.CharField(default="", allow_blank=True, allow_null=True)
+    checkpoint_id = exact(help_text="If given, 409 unless the review is still at this checkpoint.")
+    confirm_repeat = serializers.BooleanField(
+        default=False, help_text="Accept that a node which failed at this step runs again."
+    )
+
+
+def _proposal(body: dict[str, Any]) -> Proposal:
+    edits = body.get("edits") or {}, body.get("argument_edits") or {}
+    return Proposal(body["action"], body.get("answer", NO_ANSWER), *edits)
+
+
+def show_review(review: Review) -> dict[str, Any]:
+    return {
+        "id": review.pk,
+        "thread_id": review.thread.thread_id,
+        "thread": review.thread_id,
+        "source": review.thread.source.name,
+        "kind": review.kind,
+        "value": plain(review.interrupt.value),
+        "response_schema": plain(review.interrupt.schema),
+        "title": review.title,
+        "node": review.node,
+        "ns": review.ns,
+        "checkpoint_id": review.checkpoint_id,
+        "status": review.status,
+        "closure": review.closure or None,
+        "asked_at": review.asked_at,
+    }
+
+
+class Reviews(View):
+    @extend_schema(
+        operation_id="reviews_list",
+        parameters=[ReviewFilter, *shapes.PAGING],
+        responses={200: shapes.page_of(shapes.REVIEW)},
+    )
+    def get(self, request: Request) -> Response:
+        """Reviews, oldest first."""
+        found, wanted = all_reviews(), self.read(ReviewFilter, request.query_params)
+        if wanted.get("status"):
+            found = found.filter(status=wanted["status"])
+        if "thread_id" in wanted:
+            found = found.filter(thread__digest=Thread.digest_of(wanted["thread_id"]))
+        if "source" in wanted:
+            found = found.filter(thread__source__name=wanted["source"])
+        return self.page(found, show_review, "asked_at", "id")
+
+
+class OneReview(View):
+    @extend_schema(responses={200: shapes.REVIEW})
+    def get(self, request: Request, id: int) -> Response:
+        return Response(show_review(all_reviews().get(pk=id)))
+
+
+class Decide(View):
+    needs = Permission.DECIDE
+
+    @extend_schema(
+        request=DecisionBody,
+        parameters=[
+            OpenApiParameter(
+                "Idempotency-Key", str, "header", description="A repeat gets the first reply."
+            )
+        ],
+        responses=_REPLIES,
+    )
+    def post(self, request: Request, id: int) -> Response:
+        """Decide a review, and queue the run that carries the decision out."""
+        review, body = all_reviews().get(pk=id), self.read(DecisionBody, request.data)
+        run = decide(
+            actor=self.actor,
+            review=review,
+            proposal=_proposal(body),
+            reason=body["reason"] or "",
+            checkpoint_id=body.get("checkpoint_id"),
+            confirm_repeat=body["confirm_repeat"],
+            idempotency_key=request.headers.get("Idempotency-Key", ""),
+        )
+        return Response({"run": {"id": run.pk}}, 202)
+
+
+class Preview(View):
+    needs = Permission.PREVIEW
+
+    @extend_schema(request=ProposalBody, responses=_REPLIES)
+    def post(self, request: Request, id: int) -> Response:
+        """Rehearse a decision on a scratch copy. The run's `result.rehearsal` has the outcome."""
+        review, body = all_reviews().get(pk=id), self.read(ProposalBody, request.data)
+        run = request_preview(actor=self.actor, review=review, proposal=_proposal(body))
+        return Response({"run": {"id": run.pk}}, 202)

@@ -1,0 +1,151 @@
+from typing import Any
+
+from drf_spectacular.utils import extend_schema
+from rest_framework import exceptions, serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from timetravel.access.masking import mask_metadata
+from timetravel.access.permissions import Permission
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.queries import all_threads, find_threads
+from timetravel.archive.reports import checkpoint_report, state_report, task_report
+from timetravel.errors import Invalid
+from timetravel.formats.diffing import diff_fields
+from timetravel.formats.rows import Key
+from timetravel.formats.values import plain
+from timetravel.models import Thread
+from timetravel.reviews.deciding import choose_graph
+
+from . import shapes
+from .base import Strict, View
+
+
+def exact(**options: Any) -> serializers.CharField:
+    """An ID, in which spaces count."""
+    return serializers.CharField(required=False, trim_whitespace=False, **options)
+
+
+class ThreadFilter(serializers.Serializer[Any]):
+    thread_id = exact(allow_blank=True)
+    q = serializers.CharField(required=False, help_text="A checkpoint ID, or part of a thread ID.")
+    status = serializers.CharField(required=False, help_text=", ".join(Thread.STATUSES))
+    since = serializers.DateTimeField(required=False, help_text="Last written at or after this.")
+    until = serializers.DateTimeField(required=False)
+    source = serializers.CharField(required=False)  # type: ignore[assignment]
+
+
+class Place(serializers.Serializer[Any]):
+    checkpoint_id = exact(help_text="By default, the head.")
+    ns = exact(allow_blank=True)
+
+
+class Comparison(Place):
+    base_id = exact(help_text="What to compare with. By default, the parent.")
+    base_ns = exact(allow_blank=True)
+
+
+class GraphChoice(Strict):
+    graph = serializers.CharField()
+
+
+def show_thread(thread: Thread) -> dict[str, Any]:
+    return {
+        "id": thread.pk,
+        "thread_id": thread.thread_id,
+        "source": thread.source.name,
+        "status": thread.status,
+        "head": thread.head_id or None,
+        "next": thread.next,
+        "stalled": thread.stalled,
+        "deleted": thread.deleted_at is not None,
+        "metadata": thread.keys,
+        "checkpoints": thread.checkpoint_count,
+        "updated_at": thread.updated_at,
+    }
+
+
+def _key(history: ArchivedHistory, checkpoint_id: str | None, ns: str | None) -> Key:
+    if checkpoint := history.find(checkpoint_id, ns):
+        return checkpoint.key
+    raise exceptions.NotFound("This thread has no such checkpoint.")
+
+
+class Threads(View):
+    @extend_schema(
+        operation_id="threads_list",
+        parameters=[ThreadFilter, *shapes.PAGING],
+        responses={200: shapes.page_of(shapes.THREAD)},
+    )
+    def get(self, request: Request) -> Response:
+        """Threads, the most recently archived first."""
+        found = find_threads(**self.read(ThreadFilter, request.query_params))
+        return self.page(found, show_thread, "-id")
+
+
+class OneThread(View):
+    @extend_schema(responses={200: shapes.THREAD})
+    def get(self, request: Request, id: int) -> Response:
+        return Response(show_thread(all_threads().get(pk=id)))
+
+
+class Checkpoints(View):
+    @extend_schema(parameters=shapes.PAGING, responses={200: shapes.page_of(shapes.CHECKPOINT)})
+    def get(self, request: Request, id: int) -> Response:
+        """The checkpoints of every namespace, oldest first."""
+        found = all_threads().get(pk=id).checkpoint_set.defer("stored")
+        return self.page(found, checkpoint_report, "checkpoint_id", "id")
+
+
+class State(View):
+    @extend_schema(parameters=[Place], responses={200: shapes.STATE})
+    def get(self, request: Request, id: int) -> Response:
+        """The state at a checkpoint, with the tasks that start from it and their writes."""
+        history = ArchivedHistory(all_threads().get(pk=id))
+        place = self.read(Place, request.query_params)
+        key = _key(history, place.get("checkpoint_id"), place.get("ns"))
+        outline = history.outline(key)
+        return Response(
+            {"checkpoint_id": key.checkpoint_id, "ns": key.ns}
+            | state_report(history.state(key))
+            | {
+                "next": history.next_nodes(key),
+                "metadata": plain(mask_metadata(outline.metadata if outline else {})),
+                "tasks": list(map(task_report, history.tasks(key))),
+            }
+        )
+
+
+class Diff(View):
+    @extend_schema(parameters=[Comparison], responses={200: shapes.DIFF})
+    def get(self, request: Request, id: int) -> Response:
+        """What differs between any two checkpoints of the thread."""
+        history = ArchivedHistory(all_threads().get(pk=id))
+        asked = self.read(Comparison, request.query_params)
+        key = _key(history, asked.get("checkpoint_id"), asked.get("ns"))
+        outline = history.outline(key)
+        base = outline.parent if outline else None
+        if "base_id" in asked:
+            base = _key(history, asked["base_id"], asked.get("base_ns"))
+        states = [history.state(place) for place in filter(None, (base, key))]
+        for state in states:
+            if state.problem:
+                raise Invalid(f"A checkpoint cannot be compared: it is {state.problem.reason}.")
+        changes = diff_fields(states[0].values if base else {}, states[-1].values)
+        return Response(
+            {
+                "changed_fields": [change.name for change in changes],
+                "changes": [change.as_json() for change in changes],
+            }
+        )
+
+
+class ThreadGraph(View):
+    needs = Permission.DECIDE
+
+    @extend_schema(request=GraphChoice, responses={200: shapes.THREAD, 400: shapes.ERROR})
+    def post(self, request: Request, id: int) -> Response:
+        """Say which graph wrote a thread that fits several, or none."""
+        name = self.read(GraphChoice, request.data)["graph"]
+        choose_graph(actor=self.actor, thread=all_threads().get(pk=id), name=name)
+        return Response(show_thread(all_threads().get(pk=id)))

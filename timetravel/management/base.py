@@ -1,0 +1,63 @@
+"""What all commands share: a migrated archive, and errors of one line."""
+
+import os
+import sys
+from typing import Any, NoReturn
+
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.db import InterfaceError, OperationalError
+
+from timetravel import conf
+from timetravel.archive.settling import derive_outdated
+from timetravel.errors import TimetravelError, first_line
+from timetravel.site.schema import migrate_if_needed
+
+
+class _Parser(CommandParser):
+    def error(self, message: str) -> NoReturn:
+        if not self.called_from_command_line:
+            raise CommandError(message)
+        self.exit(2, f"{self.prog}: {message}\n")
+
+
+class Command(BaseCommand):
+    requires_system_checks: list[str] = []
+    suppressed_base_arguments = {
+        *("--version", "--verbosity", "--settings", "--pythonpath"),
+        *("--traceback", "--no-color", "--force-color"),
+    }
+
+    def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
+        parser = super().create_parser(prog_name, subcommand, **kwargs)
+        parser.__class__ = _Parser
+        return parser
+
+    def needs_archive(self, options: dict[str, Any]) -> bool:
+        return True
+
+    def run(self, **options: Any) -> None:
+        raise NotImplementedError
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        try:
+            conf.current()
+            if self.needs_archive(options):
+                migrate_if_needed()
+                derive_outdated()
+            self.run(**options)
+        except TimetravelError as error:
+            self._fail(str(error))
+        except (OperationalError, InterfaceError) as error:
+            self._fail(f"The archive database cannot be used. {first_line(error)}")
+        except BrokenPipeError:  # as in `timetravel history | head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    def _fail(self, message: str) -> NoReturn:
+        if not getattr(self, "_called_from_command_line", False):
+            raise CommandError(message)
+        sys.exit(f"timetravel: {' '.join(message.splitlines())}")
+
+
+def shown(text: str) -> str:
+    """Stored text with its control characters spelt out, so that it cannot drive a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

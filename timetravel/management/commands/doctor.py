@@ -1,0 +1,110 @@
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from timetravel import conf
+from timetravel.archive.catalog import Catalog
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.queries import source_counts
+from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.executor.hosting import GraphFailed, Host
+from timetravel.executor.preparing import build_job
+from timetravel.executor.registry import gather_specs, unsaved_graph
+from timetravel.formats.cipher import KEY_VARIABLE
+from timetravel.graphs.jobs import GraphSpec
+from timetravel.management import base
+from timetravel.models import Graph, Review, Source
+from timetravel.reviews.deciding import all_reviews
+from timetravel.sources.addresses import parse_address
+from timetravel.sources.attaching import configured_address
+from timetravel.sources.opening import open_address, open_source
+
+from .serve import add_graph_arguments
+
+# "ok", "note" or "FIX", and the line that explains it.
+Finding = tuple[str, str]
+
+
+class Command(base.Command):
+    help = "Check each source, graph and context hook, and say what to fix. Nothing is changed."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        add_graph_arguments(parser)
+
+    def run(self, **options: Any) -> None:
+        specs, problems = gather_specs(options["graphs"], options["graph"]), 0
+        for findings in (self._sources(), self._graphs(specs)):
+            for mark, line in findings:
+                self.stdout.write(f"{mark:<5} {base.shown(line)}")
+                problems += mark == "FIX"
+        if problems:
+            raise Invalid(f"{problems} to fix." if problems > 1 else "1 thing to fix.")
+
+    def _sources(self) -> Iterator[Finding]:
+        sources = {source.name: source for source in Source.objects.all()}
+        tables = conf.current().sources
+        if not sources and not tables:
+            yield "note", "No source is attached. Attach one with: timetravel ingest STORE"
+        for name in sorted({*sources, *tables}):
+            source = sources.get(name)
+            try:
+                if address := name in tables and configured_address(name, tables[name]):
+                    open_address(parse_address(address), tables[name].schema).close()
+                elif source is None:
+                    raise Invalid("it is not attached, and its table has no path or url_env.")
+                elif source.kind in Source.ATTACHED:
+                    open_source(source).close()
+            except TimetravelError as error:
+                yield "FIX", f"source {name}: {error}"
+                continue
+            yield "ok", f"source {name} can be read"
+            if source and source.threads.filter(encrypted=True, unreadable_count__gt=0).exists():
+                yield "FIX", f"source {name} is encrypted. Set {KEY_VARIABLE} to its key."
+            elif source and (count := source_counts(source).unreadable):
+                yield "note", f"source {name} has {count:,} checkpoints that cannot be read"
+
+    def _graphs(self, specs: list[GraphSpec]) -> Iterator[Finding]:
+        if not specs:
+            yield "note", "No graph was named. Check them with: doctor --graphs langgraph.json"
+            return
+        with closing(Host()) as host:
+            graphs = []
+            for spec in specs:
+                try:
+                    info = host.describe(spec)
+                except GraphFailed as error:
+                    yield "FIX", f"graph {spec.name} ({spec.target}) does not load: {error}"
+                    continue
+                graphs.append(unsaved_graph(spec, info))
+                yield "ok", f"graph {spec.name} loads"
+                if info.required_context and not info.has_hook:
+                    needs = ", ".join(info.required_context)
+                    yield "note", f"graph {spec.name} needs {needs} from metadata or a context hook"
+            yield from self._rehearse(host, {spec.name: spec for spec in specs}, graphs)
+
+    def _rehearse(
+        self, host: Host, specs: dict[str, GraphSpec], graphs: list[Graph]
+    ) -> Iterator[Finding]:
+        """A hook can only be judged on a real thread, so each graph gets one of its reviews."""
+        catalog, tried = Catalog(graphs), set()
+        waiting = all_reviews().filter(status__in=Review.WAITING)
+        runnable = waiting.exclude(thread__source__kind__in=[Source.Kind.UPLOAD, Source.Kind.PUSH])
+        for review in runnable.reverse()[:200]:
+            graph, name = catalog.match(review.thread).graph, review.thread.thread_id
+            if (key := graph and graph.name) in tried:
+                continue
+            tried.add(key)
+            if graph is None:
+                yield "note", f"thread {name} fits no single graph; its review will ask for one"
+                continue
+            try:
+                job = build_job(0, review, ArchivedHistory(review.thread))
+                problem = host.ask("preview", specs[graph.name], job).error
+            except (GraphFailed, Conflict) as error:
+                problem = str(error)
+            if problem:
+                yield "FIX", f"graph {graph} cannot resume thread {name}: {problem}"
+            else:
+                yield "ok", f"graph {graph} has the context to resume thread {name}"

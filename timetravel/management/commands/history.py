@@ -1,0 +1,61 @@
+import json
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from timetravel.archive.queries import all_threads, source_named
+from timetravel.archive.reports import thread_report
+from timetravel.errors import Invalid
+from timetravel.formats.values import one_line
+from timetravel.management import base
+from timetravel.management.base import shown
+from timetravel.models import Thread
+
+
+class Command(base.Command):
+    help = "Print archived threads."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("thread_ids", metavar="THREAD_ID", nargs="*", help="default: all")
+        parser.add_argument("--source", metavar="NAME", help="only this source's threads")
+        parser.add_argument(
+            "--json", action="store_true", help="one thread a line, with its states"
+        )
+
+    def run(self, **options: Any) -> None:
+        threads = all_threads()
+        if options["source"] is not None:
+            threads = threads.filter(source=source_named(options["source"]))
+        if wanted := options["thread_ids"]:
+            threads = threads.filter(digest__in=list(map(Thread.digest_of, wanted)))
+            if missing := set(wanted) - set(threads.values_list("thread_id", flat=True)):
+                raise Invalid(f"No thread has the ID {min(missing)!r}.")
+        for thread in threads.order_by("pk").iterator(chunk_size=200):
+            (self._json if options["json"] else self._text)(thread_report(thread))
+
+    def _json(self, report: dict[str, Any]) -> None:
+        checkpoints = report.pop("checkpoints")
+        self.stdout.write(json.dumps(report)[:-1] + ', "checkpoints": [', ending="")
+        for index, checkpoint in enumerate(checkpoints):
+            self.stdout.write(", " * bool(index) + json.dumps(checkpoint), ending="")
+        self.stdout.write("]}")
+
+    def _text(self, report: dict[str, Any]) -> None:
+        lines = [f"{report['thread_id']}  {report['status']}  ({report['source']})"]
+        for point in sorted(map(_brief, report["checkpoints"])):
+            lines += point[1:]
+        lines += [f"  waiting at {q['node']}: {one_line(q['value'])}" for q in report["interrupts"]]
+        self.stdout.write("\n".join(map(shown, lines)) + "\n\n")
+
+
+def _brief(point: dict[str, Any]) -> list[str]:
+    """The checkpoint's ID, to sort by, and then its lines."""
+    indent = "  " * (1 + bool(point["ns"]) + point["ns"].count("|"))
+    step = "?" if point["step"] is None else point["step"]
+    what = ", ".join(point["nodes"]) or point["source"] or "?"
+    parts = [f"{indent}{step:>3}", point["id"], (point["time"] or "")[:19], what]
+    parts += [f"changed: {', '.join(point['changed'])}"] * bool(point["changed"])
+    parts += [f"next: {', '.join(point['next'])}"] * bool(point["next"])
+    parts += [f"unreadable: {point.get('unreadable')}"] * ("unreadable" in point)
+    errors = [f"{indent}     {error['node']} raised {error['error']}" for error in point["errors"]]
+    return [point["id"], "  ".join(parts), *errors]

@@ -1,0 +1,24 @@
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from timetravel.audit.actors import SHELL
+from timetravel.management import base
+from timetravel.management.progress import sync_with_progress
+from timetravel.sources.attaching import attach
+
+
+class Command(base.Command):
+    help = "Attach a checkpoint store and sync it once. The store is only read."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("store", metavar="STORE", help="a SQLite path or a postgresql:// URL")
+        parser.add_argument("--name", default="", help="default: the file's or database's name")
+        parser.add_argument("--schema", default="", help="the Postgres schema, if several have one")
+        parser.add_argument("--full", action="store_true", help="compare every row, not just new")
+
+    def run(self, **options: Any) -> None:
+        source = attach(
+            actor=SHELL, address=options["store"], name=options["name"], schema=options["schema"]
+        )
+        self.stdout.write(sync_with_progress(source, full=options["full"]))

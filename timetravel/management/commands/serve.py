@@ -1,0 +1,88 @@
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from django.core.management.base import CommandParser
+from django.urls import reverse
+
+from timetravel import conf
+from timetravel.access.users import first_admin_link
+from timetravel.audit.actors import SHELL
+from timetravel.errors import SourceError
+from timetravel.executor.registry import gather_specs
+from timetravel.graphs.jobs import GraphSpec
+from timetravel.management import base
+from timetravel.management.progress import sync_with_progress
+from timetravel.models import Source
+from timetravel.site import server
+from timetravel.sources.addresses import parse_address
+from timetravel.sources.attaching import attach, attach_configured
+from timetravel.sources.opening import open_address
+
+
+def add_graph_arguments(parser: CommandParser) -> None:
+    parser.add_argument("--graphs", default="", metavar="langgraph.json", help="the graphs to run")
+    parser.add_argument(
+        "--graph", action="append", default=[], metavar="module:attr", help="one more; repeatable"
+    )
+
+
+def add_address_arguments(parser: CommandParser) -> None:
+    parser.add_argument("--port", type=int, default=8000, metavar="N", help="default: 8000")
+    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+
+
+class Command(base.Command):
+    help = "Serve the pages and the API, keep the stores in sync, and carry out decisions."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument(
+            "stores", metavar="STORE", nargs="*", help="a path or postgresql:// URL"
+        )
+        add_graph_arguments(parser)
+        add_address_arguments(parser)
+        parser.add_argument("--read-only", action="store_true", help="never write to a store")
+
+    def run(self, **options: Any) -> None:
+        if options["read_only"]:
+            os.environ["TIMETRAVEL_READ_ONLY"] = "1"
+        specs = gather_specs(options["graphs"], options["graph"])
+        with server.listen(options["host"], options["port"]) as listener:
+            for store in options["stores"]:  # one bad store must leave none attached
+                open_address(parse_address(store)).close()
+            tables = conf.current().sources
+            for name, table in tables.items():
+                self._configure(name, table)
+            sources = [attach(actor=SHELL, address=store) for store in options["stores"]]
+            for source in sources:
+                if table_for_name := tables.get(source.name):
+                    self._configure(source.name, table_for_name)
+                if not source.paused:
+                    self.stderr.write(sync_with_progress(source), style_func=str)
+            self.serve(listener, specs)
+
+    def _configure(self, name: str, table: conf.SourceConfig) -> None:
+        """A store that was attached before and is down now must not keep the dashboard down."""
+        try:
+            attach_configured(name, table)
+        except SourceError:
+            if not Source.objects.filter(name=name).exists():
+                raise
+
+    def serve(
+        self, listener: socket.socket, specs: Sequence[GraphSpec], *, always_link: bool = False
+    ) -> None:
+        url = server.base_url(listener)
+
+        def ready() -> None:
+            if not specs:
+                hint = "No graphs are loaded. To resume runs, add --graphs langgraph.json."
+                self.stderr.write(hint, style_func=str)
+            if secret := first_admin_link(always=always_link):
+                link = url + reverse("timetravel:sign-in-link", args=[secret])
+                self.stdout.write(f"Sign in with this link, which works once: {link}")
+            self.stdout.write(f"Serving on {url}/ (Ctrl+C stops it)")
+            self.stdout.flush()
+
+        server.serve(listener, specs, ready)

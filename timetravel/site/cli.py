@@ -1,0 +1,43 @@
+"""The `timetravel` script."""
+
+import os
+import sys
+from importlib.metadata import version
+
+from django.core.management import execute_from_command_line
+
+from timetravel.errors import TimetravelError
+
+USAGE = """\
+Usage: timetravel COMMAND [options]
+
+  demo      serve a sample store with its graphs
+  serve     serve the pages and the API, sync the stores and run decisions
+  ingest    attach a SQLite file or a postgresql:// URL and sync it once
+  history   print threads
+  doctor    check each source, graph and context hook
+  user      add a person, or print a sign-in link
+  token     create or revoke an API token
+  audit     export or verify the audit trail
+
+`timetravel COMMAND --help` lists a command's options. Django's own commands work too."""
+
+
+def main() -> None:
+    command = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    if command in ("-h", "--help", "--version") or sys.argv[1:] == ["help"]:
+        print(version("timetravel-dashboard") if command == "--version" else USAGE)
+        return
+    # The application may be a Django project too. Its graphs get its own settings back.
+    os.environ.setdefault("TIMETRAVEL_GRAPH_SETTINGS", os.environ.get("DJANGO_SETTINGS_MODULE", ""))
+    os.environ["DJANGO_SETTINGS_MODULE"] = "timetravel.site.settings"
+    if command == "demo" and not os.environ.get("TIMETRAVEL_HOME"):
+        # Sample reviews must not end up in the queue and audit trail of a real archive.
+        os.environ["TIMETRAVEL_HOME"] = os.path.join(".timetravel", "demo")
+        os.environ.pop("TIMETRAVEL_DATABASE_URL", None)
+    try:
+        execute_from_command_line(["timetravel", *sys.argv[1:]])
+    except TimetravelError as error:
+        sys.exit(f"timetravel: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,38 @@
+"""Creating and upgrading the archive's tables when a command first needs them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.core.management import call_command
+from django.db import connection
+from django.db.migrations.executor import MigrationExecutor
+from filelock import FileLock
+
+from .home import make_home
+
+_ADVISORY_LOCK = 0x74696D6574726176
+
+
+def _outdated() -> bool:
+    executor = MigrationExecutor(connection)
+    return bool(executor.migration_plan(executor.loader.graph.leaf_nodes()))
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Several processes may start at once, and on Postgres they need not share a folder."""
+    if connection.vendor != "postgresql":
+        yield
+        return
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_advisory_lock(%s)", [_ADVISORY_LOCK])
+        try:
+            yield
+        finally:
+            cursor.execute("SELECT pg_advisory_unlock(%s)", [_ADVISORY_LOCK])
+
+
+def migrate_if_needed() -> None:
+    with FileLock(make_home() / "migrate.lock"), _alone():
+        if _outdated():
+            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)

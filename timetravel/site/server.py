@@ -1,0 +1,72 @@
+"""One process that serves pages, syncs the sources and executes runs."""
+
+import signal
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from django.conf import settings
+from django.core.wsgi import get_wsgi_application
+from django.db import connection
+from waitress.server import create_server
+
+from timetravel.errors import Invalid
+from timetravel.executor.workers import Executor
+from timetravel.graphs.jobs import GraphSpec
+from timetravel.sources.uploads import MAX_UPLOAD_BYTES
+from timetravel.sources.watching import watch_sources
+
+# Long enough for most graphs to import, so that the first page already knows their breakpoints.
+_GRAPH_WAIT = 20
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Done first, so that a port in use is reported before anything is written."""
+    if not 0 <= port <= 65535:
+        raise Invalid(f"{port} is not a port. Choose one from 1 to 65535.")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise Invalid(f"Cannot listen on {host}:{port}: {cause}. Try another --port.") from None
+
+
+def base_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _interrupt(number: int, frame: Any) -> None:
+    raise KeyboardInterrupt
+
+
+def serve(listener: socket.socket, specs: Sequence[GraphSpec], ready: Callable[[], None]) -> None:
+    """Returns after Ctrl+C or SIGTERM, once runs in progress have ended."""
+    settings.ALLOWED_HOSTS = [*settings.ALLOWED_HOSTS, listener.getsockname()[0]]
+    server = create_server(
+        get_wsgi_application(),
+        sockets=[listener],
+        threads=8,
+        ident="timetravel",
+        max_request_body_size=MAX_UPLOAD_BYTES + 2**20,
+    )
+    executor, stop = Executor(specs), threading.Event()
+    watcher = threading.Thread(target=watch_sources, args=[stop], daemon=True)
+    signal.signal(signal.SIGTERM, _interrupt)
+    executor.start()
+    watcher.start()
+    try:
+        executor.published.wait(_GRAPH_WAIT)
+        ready()
+        connection.close()
+        server.run()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        listener.close()
+        stop.set()
+        executor.stop()
+        watcher.join()

@@ -1,0 +1,63 @@
+"""Filters and tags for timetravel's templates."""
+
+import datetime as dt
+from typing import Any
+
+from django import template
+from django.template.context import Context
+from django.utils import timezone
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
+
+from timetravel.formats.diffing import Change
+from timetravel.web.markup import Markup, visible
+from timetravel.web.times import duration
+
+register = template.Library()
+register.filter("visible", lambda text: visible(str(text)))
+
+
+def _markup(context: Context) -> Markup:
+    request = context["request"]
+    query = request.GET.copy()
+    query["all"] = "1"
+    return Markup(everything=bool(request.GET.get("all")), more_url=f"?{query.urlencode()}")
+
+
+@register.simple_tag(takes_context=True)
+def show_value(context: Context, value: Any) -> SafeString:
+    return _markup(context).value(value)
+
+
+@register.simple_tag(takes_context=True)
+def show_changes(context: Context, changes: list[Change]) -> SafeString:
+    return _markup(context).changes(changes)
+
+
+@register.filter
+def ago(time: dt.datetime | None) -> str:
+    if time is None:
+        return "never"
+    seconds = (timezone.now() - time).total_seconds()
+    return _time_tag(time, "just now" if seconds < 10 else f"{duration(seconds, rough=True)} ago")
+
+
+@register.filter
+def moment(time: dt.datetime | None, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
+    return _time_tag(time, timezone.localtime(time).strftime(form)) if time else "time unknown"
+
+
+def _time_tag(time: dt.datetime, text: str) -> SafeString:
+    exact = timezone.localtime(time).strftime("%Y-%m-%d %H:%M:%S %Z")
+    return format_html('<time datetime="{}" title="{}">{}</time>', time.isoformat(), exact, text)
+
+
+@register.filter
+def thousands(number: int) -> str:
+    return f"{number:,}"
+
+
+@register.filter
+def entries(mapping: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    """In a template, `mapping.items` would find a key named "items" first."""
+    return list(mapping.items())

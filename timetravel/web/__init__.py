@@ -1,0 +1,1 @@
+"""The pages. A view parses, authorises, calls one action or query, and renders."""

@@ -1,0 +1,46 @@
+"""Error pages, and the one route that needs no sign-in."""
+
+from django.db import DatabaseError
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.views.decorators.http import require_safe
+
+from timetravel.models import AuditHead
+
+from .pages import show_problem
+
+
+def _problem(request: HttpRequest, title: str, message: str, status: int) -> HttpResponse:
+    if "/api/v1/" in request.path:
+        return JsonResponse({"detail": message}, status=status)
+    return show_problem(request, title, message, status)
+
+
+def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
+    message = (
+        "The request is too large, or names a host that is not in TIMETRAVEL_ALLOWED_HOSTS. "
+        "Nothing was changed."
+    )
+    return _problem(request, "Bad request", message, 400)
+
+
+def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
+    return _problem(request, "Not found", "There is nothing at this address.", 404)
+
+
+def server_error(request: HttpRequest) -> HttpResponse:
+    request.__dict__.pop("actor", None)  # the navigation reads the archive, which may be the fault
+    return _problem(request, "Something broke", "The server's log has the details.", 500)
+
+
+def csrf_failure(request: HttpRequest, reason: str = "") -> HttpResponse:
+    message = "The form is out of date, so nothing was changed. Go back, reload and try again."
+    return _problem(request, "That did not work", message, 403)
+
+
+@require_safe
+def healthz(request: HttpRequest) -> HttpResponse:
+    try:
+        AuditHead.objects.exists()
+    except DatabaseError:
+        return JsonResponse({"status": "the archive cannot be reached"}, status=503)
+    return JsonResponse({"status": "ok"})

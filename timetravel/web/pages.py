@@ -1,0 +1,85 @@
+"""What every page shares: signing in, permissions, and the frame around it."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from django.contrib.auth.views import redirect_to_login
+from django.core.exceptions import ObjectDoesNotExist
+from django.core.paginator import Page, Paginator
+from django.db.models import QuerySet
+from django.http import Http404, HttpRequest, HttpResponse
+from django.template.loader import render_to_string
+from django.views.decorators.cache import never_cache
+from django.views.decorators.csrf import csrf_protect
+from django.views.decorators.http import require_http_methods
+
+from timetravel.access.permissions import Permission, actor_for, may, require
+from timetravel.audit.actors import Actor
+from timetravel.errors import Conflict, Forbidden, TimetravelError
+from timetravel.models import Review
+
+View = Callable[..., HttpResponse]
+PAGE_SIZE = 50
+
+
+class Request(HttpRequest):
+    """A request that has passed `page`."""
+
+    actor: Actor
+
+
+def is_fragment(request: HttpRequest) -> bool:
+    return "HX-Request" in request.headers and "HX-History-Restore-Request" not in request.headers
+
+
+def page(
+    needs: Permission | None = Permission.VIEW, methods: str = "GET"
+) -> Callable[[View], View]:
+    def decorate(view: View) -> View:
+        @never_cache
+        @require_http_methods(methods.replace("GET", "GET HEAD").split())
+        @csrf_protect
+        @wraps(view)
+        def guarded(request: Request, **arguments: Any) -> HttpResponse:
+            if not request.user.is_authenticated:
+                # A poll must not swap the sign-in form into the page, or leave it while one types.
+                if is_fragment(request):
+                    return HttpResponse(status=204, headers={"HX-Trigger": "signed-out"})
+                return redirect_to_login(request.get_full_path())
+            request.actor = actor_for(request.user)
+            try:
+                if needs:
+                    require(request.actor, needs)
+                return view(request, **arguments)
+            except ObjectDoesNotExist:
+                raise Http404 from None
+            except TimetravelError as error:
+                title = "Not allowed" if isinstance(error, Forbidden) else "That did not work"
+                return show_problem(request, title, str(error), status_of(error))
+
+        return guarded
+
+    return decorate
+
+
+def status_of(error: TimetravelError) -> int:
+    return 403 if isinstance(error, Forbidden) else 409 if isinstance(error, Conflict) else 400
+
+
+def show(request: HttpRequest, template: str, status: int = 200, **context: Any) -> HttpResponse:
+    if actor := getattr(request, "actor", None):
+        context["actor"] = actor
+        context["may"] = {wanted.name.lower(): may(actor, wanted) for wanted in Permission}
+        context["waiting_count"] = Review.objects.filter(status__in=Review.WAITING).count
+    html = render_to_string(f"timetravel/{template}.html", context, request)
+    # Stored text may hold half a surrogate pair, which must not cost the whole page.
+    return HttpResponse(html.encode(errors="backslashreplace"), status=status)
+
+
+def show_problem(request: HttpRequest, title: str, message: str, status: int) -> HttpResponse:
+    return show(request, "problem", status, title=title, message=message)
+
+
+def paged(request: HttpRequest, rows: QuerySet[Any]) -> Page[Any]:
+    return Paginator(rows, PAGE_SIZE).get_page(request.GET.get("page"))

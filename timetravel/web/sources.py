@@ -1,0 +1,140 @@
+"""Sources and graphs: how they are doing, and, for admins, adding and removing sources."""
+
+from typing import Any
+
+from django.contrib import messages
+from django.http import HttpResponse
+from django.shortcuts import redirect
+from django.utils import timezone
+from django.views.decorators.debug import sensitive_post_parameters
+
+from timetravel.access.permissions import Permission
+from timetravel.archive.queries import source_counts
+from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.models import Graph, Source
+from timetravel.reviews.situation import NO_GRAPHS
+from timetravel.sources import attaching, uploads
+from timetravel.sources.addresses import parse_address, without_password
+from timetravel.sources.opening import open_address, open_source
+from timetravel.sources.stores import Store
+from timetravel.sources.watching import SAVE_INTERVAL
+
+from .pages import Request, page, show, status_of
+from .times import duration
+
+
+def _lag(source: Source) -> str:
+    """How far behind the archive may be, or nothing if it is as current as can be told."""
+    if source.synced_at is None:
+        return "not synced yet"
+    seconds = (timezone.now() - source.synced_at).total_seconds()
+    return f"{duration(seconds, rough=True)} behind" if seconds > SAVE_INTERVAL + 2 else ""
+
+
+def _show_sources(request: Request, status: int = 200, **context: Any) -> HttpResponse:
+    graphs = list(Graph.objects.exclude(state=Graph.State.ABSENT))
+    return show(
+        request,
+        "sources/list",
+        status,
+        section="sources",
+        sources=[(source, source_counts(source), _lag(source)) for source in Source.objects.all()],
+        attached=Source.ATTACHED,
+        graphs=graphs,
+        no_graphs=NO_GRAPHS,
+        max_upload=uploads.MAX_UPLOAD_BYTES,
+        **context,
+    )
+
+
+def _describe(store: Store) -> str:
+    counts = [count for _, count in store.census()]
+    return f"The store can be read. It has {len(counts):,} threads and {sum(counts):,} checkpoints."
+
+
+@page()
+def source_list(request: Request) -> HttpResponse:
+    return _show_sources(request)
+
+
+@sensitive_post_parameters()
+@page(Permission.ADMINISTER, methods="POST")
+def add(request: Request) -> HttpResponse:
+    typed = {name: request.POST.get(name, "").strip() for name in ("address", "name", "schema")}
+    # The browser keeps what was typed, so the reply need not carry the password back to it.
+    kept = typed | {"address": without_password(typed["address"])}
+    try:
+        if request.POST.get("action") == "test":
+            with open_address(parse_address(typed["address"]), typed["schema"]) as store:
+                return _show_sources(request, typed=kept, tested=_describe(store))
+        known = set(Source.objects.values_list("pk", flat=True))
+        source = attaching.attach(actor=request.actor, **typed)
+    except TimetravelError as error:
+        return _show_sources(request, status_of(error), typed=kept, add_error=str(error))
+    again = source.pk in known
+    messages.success(request, f"{source} {'was already attached' if again else 'is attached'}.")
+    return _back(request)
+
+
+@page(Permission.ADMINISTER, methods="POST")
+def upload(request: Request) -> HttpResponse:
+    files, name = request.FILES.getlist("files"), request.POST.get("name", "").strip()
+    logs = [file for file in files if str(file.name).endswith("-wal")]
+    databases = [file for file in files if not str(file.name).endswith(("-wal", "-shm"))]
+    try:
+        if len(databases) != 1 or len(logs) > 1:
+            raise Invalid("Choose one SQLite file, together with its -wal file if it has one.")
+        filename = str(databases[0].name)
+        if logs and logs[0].name != f"{filename}-wal":
+            raise Invalid(f"{logs[0].name} is not the log of {filename}. That is {filename}-wal.")
+        source = uploads.upload(
+            actor=request.actor,
+            filename=filename,
+            database=databases[0],
+            wal=logs[0] if logs else None,
+            name=name,
+        )
+    except TimetravelError as error:
+        return _show_sources(request, status_of(error), upload_name=name, upload_error=str(error))
+    messages.success(request, f"{source} is archived: {source_counts(source).threads:,} threads.")
+    if not logs and uploads.expects_log(databases[0]):
+        messages.warning(
+            request,
+            f"If there is a {filename}-wal beside the original, it holds the newest checkpoints. "
+            "Remove this source and upload both files together.",
+        )
+    return _back(request)
+
+
+@page(Permission.ADMINISTER, methods="POST")
+def change(request: Request, key: int) -> HttpResponse:
+    source, action = Source.objects.get(pk=key), request.POST.get("action")
+    try:
+        if action == "test" and source.kind in Source.ATTACHED:
+            with open_source(source) as store:
+                messages.success(request, f"{source}: {_describe(store)}")
+        elif action in ("pause", "resume"):
+            attaching.change_source(actor=request.actor, source=source, paused=action == "pause")
+        elif action == "remove":
+            if request.POST.get("confirm", "").strip() != source.name:
+                raise Conflict("Nothing was removed. Type the source's name to confirm.")
+            attaching.remove_source(actor=request.actor, source=source)
+            messages.success(request, f"{source} is removed. The store itself was not touched.")
+        elif action == "settings":
+            flags = {name: name in request.POST for name in ("read_only", "follow_deletions")}
+            graph = request.POST.get("graph", "")
+            attaching.change_source(actor=request.actor, source=source, graph=graph, **flags)
+            messages.success(request, f"The settings of {source} are saved.")
+        else:
+            raise Invalid("That is not something that can be done to this source.")
+    except TimetravelError as error:
+        messages.error(request, f"{source}: {error}")
+    return _back(request)
+
+
+def _back(request: Request) -> HttpResponse:
+    """A form that a script sent is told where to go, and the messages wait for that page."""
+    response = redirect("timetravel:sources")
+    if "HX-Request" in request.headers:
+        return HttpResponse(status=204, headers={"HX-Redirect": response["Location"]})
+    return response
