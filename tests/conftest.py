@@ -18,7 +18,7 @@ django.setup()
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.support.fixtures"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.desks", "tests.support.browsers"]
 
 
 def pytest_configure():

@@ -124,3 +124,17 @@ def test_a_long_list_still_shows_only_what_was_appended():
 def test_a_huge_text_is_not_cut_into_words():
     text = "word " * 300_000
     assert diff_words(text + "a", text + "b") == []
+
+
+def test_a_number_and_a_run_of_changed_words_each_stay_in_one_piece():
+    assert diff_words(
+        "The score is 0.67, so call them now.", "The score is 0.51, so send a note."
+    ) == [
+        ("same", "The score is "),
+        ("removed", "0.67"),
+        ("added", "0.51"),
+        ("same", ", so "),
+        ("removed", "call them now"),
+        ("added", "send a note"),
+        ("same", "."),
+    ]

@@ -21,7 +21,8 @@ MAX_TEXT_LENGTH = 1_000_000
 _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
 # Accents and vowel signs belong to their word, though `\w` does not match them.
 _MARKS = "".join(mark for mark in map(chr, range(0x2000)) if category(mark).startswith("M"))
-_WORDS = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[{_MARKS}])++|\s+|.", re.S)
+_NUMBER = r"\d++(?:[.,]\d++)++"
+_WORDS = re.compile(rf"[{_UNSPACED}]|{_NUMBER}|(?:[^\W{_UNSPACED}]|[{_MARKS}])++|\s+|.", re.S)
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,8 +105,12 @@ def diff_words(before: str, after: str) -> list[tuple[Mark, str]]:
         removed, added = "".join(old[was.start : was.stop]), "".join(new[now.start : now.stop])
         if tag == "equal":
             marked.append(("same", added))
-        else:
-            marked += [("removed", removed), ("added", added)]
+            continue
+        if len(marked) > 3 and marked[-1] == ("same", " ") and marked[-2][0] == "added":
+            # Neighbouring words that all changed read better as one phrase.
+            removed, added = f"{marked[-3][1]} {removed}", f"{marked[-2][1]} {added}"
+            del marked[-3:]
+        marked += [("removed", removed), ("added", added)]
     shared = sum(len(text.strip()) for mark, text in marked if mark == "same")
     if shared * 3 < min(len(before), len(after)) or max(len(old), len(new)) < 5 or not shared:
         return []

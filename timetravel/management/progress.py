@@ -30,6 +30,6 @@ def sync_with_progress(source: Source, *, full: bool = False) -> str:
     counts = source_counts(source)
     line = (
         f"{source}: {counts.threads:,} threads, {counts.checkpoints:,} checkpoints "
-        f"({result.checkpoints:,} new), {counts.reviews:,} waiting for review"
+        f"({result.checkpoints:,} new)"
     )
     return line + (f", {counts.unreadable:,} unreadable" if counts.unreadable else "")

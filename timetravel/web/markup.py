@@ -156,14 +156,16 @@ class Markup:
             return self._changes(change.parts, depth + 1, isinstance(change.after, list))
         if change.words:
             return self._words(change)
-        was = self._side("removed", change.before, depth) if change.kind != "added" else ""
-        now = self._side("added", change.after, depth) if change.kind != "removed" else ""
-        return _tag("div", "sides", was + now)
+        if change.kind != "changed":
+            value = change.after if change.kind == "added" else change.before
+            return _tag("div", "sides", self._side(change.kind, change.kind, value, depth))
+        was = self._side("removed", "was", change.before, depth)
+        return _tag("div", "sides", was + self._side("added", "now", change.after, depth))
 
-    def _side(self, kind: str, value: Any, depth: int) -> str:
-        sign, word = ("+", "Now") if kind == "added" else ("−", "Was")
-        mark = f'<span class="sign" role="img" aria-label="{word}">{sign}</span>'
-        return _tag("div", f"side {kind}", f"{mark}<div>{self._value(value, depth + 1)}</div>")
+    def _side(self, css: str, word: str, value: Any, depth: int) -> str:
+        """Words, not signs: a minus before an amount would read as part of it."""
+        inner = f"{_tag('span', 'sign', word)} <div>{self._value(value, depth + 1)}</div>"
+        return _tag("div", f"side {css}", inner)
 
     def _words(self, change: Change) -> str:
         html, keep = [], _CONTEXT_CHARS * self._chars // 4000

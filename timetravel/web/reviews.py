@@ -104,7 +104,7 @@ def _show_review(
         graphs=situation.catalog.usable,
         prompt=prompt_of(value),
         payload=_payload(value),
-        conversation=talks[0][-6:] if talks else None,
+        conversation=talks[0][-4:] if talks else None,
         next_nodes=situation.history.next_nodes(review.key),
         step_url=review.thread.get_absolute_url() + step_url(review.key),
         form=DecisionForm(situation, typed),

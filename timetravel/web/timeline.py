@@ -129,7 +129,9 @@ def _arrange(points: dict[Key, _Point], head: str) -> Iterator[Row]:
 
 def _fill(thread: Thread, rows: list[Row], points: dict[Key, _Point]) -> None:
     found = Checkpoint.objects.filter(pk__in=[row.point.pk for row in rows])
-    details = {pk: (summary, gone) for pk, summary, gone in found.values_list("pk", "summary", "gone")}
+    details = {
+        pk: (summary, gone) for pk, summary, gone in found.values_list("pk", "summary", "gone")
+    }
     tags = {summary.get("run") for summary, _ in details.values()} - {None}
     decided = Decision.objects.filter(
         review__thread=thread, run__in=[t for t in tags if 0 < t < 2**63]

@@ -1,0 +1,113 @@
+import pytest
+
+from tests.corpus import graphs as zoo
+from tests.support import bank
+from tests.support.apps import REPOSITORY
+from tests.support.desks import REVIEWER, SPECS
+from timetravel.audit.actors import SHELL
+from timetravel.errors import Invalid
+from timetravel.graphs.specs import spec_from_target
+from timetravel.models import AuditEntry, Decision, Run
+from timetravel.reviews.checking import schema_problem
+from timetravel.reviews.deciding import choose_graph
+from timetravel.reviews.situation import Situation
+from timetravel.sources.attaching import change_source
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else []
+
+
+@pytest.mark.parametrize(
+    ("graph", "proposal", "message"),
+    [
+        ("transfer", {"edits": {"risk_scor": 0.1}}, "Did you mean risk_score"),
+        ("transfer", {"edits": {"risk_score": "0.1"}}, "risk_score must be float"),
+        ("transfer", {"edits": {"risk_score": True}}, "risk_score must be float"),
+        ("transfer", {"edits": {"risk_score": float("nan")}}, "not finite"),
+        ("transfer", {"edits": {"attempts": 2**64}}, "more than 64 bits"),
+        ("transfer", {"edits": {"speed": "warp"}}, "'warp' is not one of"),
+        ("transfer", {"edits": {"tags": ["a", 1]}}, "at 1, 1 is not of type 'string'"),
+        ("transfer", {"edits": {"note": "\ud800"}}, "not valid Unicode"),
+        ("transfer", {"edits": {"branch:to:notify": None}}, "no field named"),
+        ("transfer", {"argument_edits": {"note": "x"}}, "no field named"),
+        ("transfer", {"answer": None}, "A breakpoint takes no answer"),
+        ("transfer", {"action": "save", "edits": {"risk_score": 0.1}}, "nothing to save"),
+        ("transfer", {"action": "reject", "edits": {"note": "x"}}, "takes no edits"),
+        ("transfer", {"action": "approve"}, "resume, save or reject"),
+        ("approval", {}, "needs an answer"),
+        ("approval", {"action": "reject"}, "Only a breakpoint"),
+        ("approval", {"answer": nested(101)}, "more than 100 levels"),
+    ],
+)
+def test_an_invalid_decision_names_its_cause_and_records_nothing(desk, graph, proposal, message):
+    review, entries = desk.pause(graph), AuditEntry.objects.count()
+    with pytest.raises(Invalid, match=message):
+        desk.decide(review, **proposal)
+    assert (Decision.objects.count(), Run.objects.count()) == (0, 0)
+    assert (AuditEntry.objects.count(), desk.waiting()) == (entries, [review])
+
+
+def test_a_stored_schema_cannot_make_the_server_fetch_anything(tmp_path):
+    (tmp_path / "schema.json").write_text('{"type": "integer"}')
+    assert schema_problem({"$ref": (tmp_path / "schema.json").as_uri()}, "text") == ""
+    assert "not of type" in schema_problem(
+        {"$ref": "#/$defs/n", "$defs": {"n": {"type": "integer"}}}, "a"
+    )
+
+
+@pytest.mark.parametrize(
+    ("graph", "labels", "malformed"),
+    [
+        ("hitl_agent", ["Approve all", "Reject all"], {"decisions": [{"type": "approve"}]}),
+        ("hitl_per_call", ["Approve", "Reject"], True),
+        ("agent_inbox", ["Accept", "Ignore"], {"type": "accept"}),
+    ],
+)
+def test_known_producers_get_their_own_choices_and_no_malformed_answer(
+    desk, graph, labels, malformed
+):
+    desk.load(spec_from_target(f"tests.corpus.graphs:{graph}", REPOSITORY))
+    desk.app.invoke(getattr(zoo, graph), "t-1", {"messages": [("user", "Refund")], "topic": "x"})
+    desk.sync()
+    for review in desk.waiting():
+        choices = Situation(review).expected.choices
+        assert [label for label, _ in choices] == labels
+        with pytest.raises(Invalid, match="does not fit"):
+            desk.decide(review, answer=malformed)
+        assert desk.carry_out(review, answer=choices[0][1]).status == "succeeded"
+    assert desk.thread().status == "done"
+
+
+def twins(desk):
+    twin = spec_from_target("twin=tests.support.bank:approval", REPOSITORY)
+    desk.load(SPECS["approval"], twin, SPECS["form"])
+
+
+def test_a_thread_that_fits_two_graphs_waits_for_a_person_to_choose(desk):
+    twins(desk)
+    review = desk.pause("approval")
+    with pytest.raises(Invalid, match=r"several graphs \(approval, twin\)"):
+        desk.decide(review, answer=True)
+    choose_graph(actor=REVIEWER, thread=review.thread, name="twin")
+    assert desk.carry_out(review, answer=True).graph == "twin"
+
+
+def test_metadata_outranks_the_sources_setting_which_outranks_node_names(desk):
+    twins(desk)
+    change_source(actor=SHELL, source=desk.source, graph="twin")
+    assert Situation(desk.pause("approval")).match.graph.name == "twin"
+    config = desk.app.config("t-2", graph_id="approval")
+    desk.app.graph("approval").invoke({"amount": 1}, config)
+    desk.sync()
+    assert Situation(desk.waiting("t-2")[0]).match.graph.name == "approval"
+
+
+def test_a_wrongly_chosen_graph_is_refused_by_the_executor(desk):
+    review = desk.pause(bank.line(renamed=bank.ask("Sure?")).compile())
+    with pytest.raises(Invalid, match="No loaded graph has this thread's nodes"):
+        desk.decide(review, answer=True)
+    choose_graph(actor=REVIEWER, thread=review.thread, name="form")
+    before = desk.app.rows()
+    assert desk.carry_out(review, answer=True).status == "refused"
+    assert (review.status, desk.app.rows()) == ("open", before)

@@ -1,0 +1,118 @@
+"""Deciding reviews in the test's own process, with real child processes behind the executor."""
+
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from django.contrib.auth import get_user_model
+from django.db import connection
+from django.test import Client
+
+from tests.support import bank
+from tests.support.apps import REPOSITORY
+from tests.support.dashboards import wait_for
+from timetravel.access.users import set_roles
+from timetravel.archive.settling import settle_again, unfinished_threads
+from timetravel.audit.actors import SHELL, Actor
+from timetravel.executor import leases, registry
+from timetravel.executor.hosting import Host
+from timetravel.executor.performing import perform
+from timetravel.graphs.specs import spec_from_target
+from timetravel.models import Review, Run, Thread
+from timetravel.reviews.checking import Proposal
+from timetravel.reviews.deciding import decide
+from timetravel.sources.attaching import attach
+from timetravel.sources.sync import sync_source
+
+REVIEWER = Actor("user:1", "reviewer-1", frozenset({"reviewer"}))
+SPECS = {
+    name: spec_from_target(f"tests.support.bank:{name}", Path(REPOSITORY)) for name in bank.GRAPHS
+}
+
+
+@pytest.fixture(scope="session")
+def host():
+    """One child for many tests, since importing LangGraph takes most of a test's time."""
+    shared = Host()
+    yield shared
+    shared.close()
+
+
+@pytest.fixture
+def desk(archive, app, host):
+    with Desk(app, host) as found:
+        yield found
+
+
+def signed_in(*roles):
+    name = "-".join(roles) or "nobody"
+    set_roles(actor=SHELL, name=name, roles=roles)
+    client = Client()
+    client.force_login(get_user_model().objects.get(username=name))
+    return client
+
+
+class Desk(ExitStack):
+    def __init__(self, app, host):
+        super().__init__()
+        self.app, self.host, self.stopping = app, host, threading.Event()
+        self.source = attach(actor=SHELL, address=app.address, name="bank")
+        self.load(*SPECS.values())
+
+    def load(self, *specs):
+        self.specs = {spec.name: spec for spec in specs}
+        registry.announce(specs)
+        for spec in specs:
+            registry.publish(spec, self.host.describe(spec))
+        settle_again(unfinished_threads())
+
+    def sync(self):
+        sync_source(self.source)
+
+    def pause(self, graph, thread_id="t-1", **values):
+        """Runs the application until it pauses, and gives the first review that this opens."""
+        self.app.start(graph, thread_id, **values)
+        self.sync()
+        return self.waiting(thread_id)[0]
+
+    def waiting(self, thread_id="t-1"):
+        found = Review.objects.filter(thread__thread_id=thread_id, status__in=Review.WAITING)
+        return list(found.order_by("node"))
+
+    def thread(self, thread_id="t-1"):
+        return Thread.objects.get(thread_id=thread_id)
+
+    def decide(self, review, *, confirm_repeat=False, reason="", **proposal):
+        return decide(
+            actor=REVIEWER,
+            review=review,
+            proposal=Proposal(**proposal),
+            confirm_repeat=confirm_repeat,
+            reason=reason,
+        )
+
+    def drain(self):
+        while run := leases.claim(self.specs):
+            perform(run, self.specs[run.graph], self.host, self.stopping)
+
+    def carry_out(self, review, **proposal):
+        run = self.decide(review, **proposal)
+        self.drain()
+        review.refresh_from_db()
+        return Run.objects.get(pk=run.pk)
+
+    def drain_in_background(self):
+        """Returns a function that waits until the queue is empty."""
+
+        def work():
+            try:
+                self.drain()
+            finally:
+                connection.close()
+
+        worker = threading.Thread(target=work, daemon=True)
+        worker.start()
+        self.callback(worker.join, 60)
+        self.callback((self.app.folder / "hang").unlink, missing_ok=True)
+        return lambda: wait_for(lambda: not worker.is_alive())
