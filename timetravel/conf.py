@@ -51,6 +51,15 @@ def home() -> Path:
     return Path(os.environ.get("TIMETRAVEL_HOME") or ".timetravel").expanduser().absolute()
 
 
+def make_home() -> Path:
+    folder = home()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise Invalid(f"The data folder {folder} cannot be made: {error.strerror}.") from None
+    return folder
+
+
 def read_only() -> bool:
     return os.environ.get("TIMETRAVEL_READ_ONLY", "").lower() in ("1", "true", "yes")
 

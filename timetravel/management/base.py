@@ -8,9 +8,9 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import InterfaceError, OperationalError
 
 from timetravel import conf
+from timetravel.archive.schema import migrate_if_needed
 from timetravel.archive.settling import derive_outdated
 from timetravel.errors import TimetravelError, first_line
-from timetravel.site.schema import migrate_if_needed
 
 
 class _Parser(CommandParser):

@@ -13,21 +13,12 @@ from timetravel import conf
 from timetravel.errors import Invalid
 
 
-def make_home() -> Path:
-    folder = conf.home()
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise Invalid(f"The data folder {folder} cannot be made: {error.strerror}.") from None
-    return folder
-
-
 @cache
 def secret_key() -> str:
     """Made at random on first use, unless the environment gives one."""
     if key := os.environ.get("TIMETRAVEL_SECRET_KEY"):
         return key
-    path = make_home() / "secret_key"
+    path = conf.make_home() / "secret_key"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists() or not path.read_text().strip():
             path.touch(mode=0o600)

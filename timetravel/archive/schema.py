@@ -8,7 +8,7 @@ from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
 from filelock import FileLock
 
-from .home import make_home
+from timetravel.conf import make_home
 
 _ADVISORY_LOCK = 0x74696D6574726176
 
