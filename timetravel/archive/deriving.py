@@ -53,19 +53,23 @@ def learn(history: ArchivedHistory, outlines: Iterable[Outline]) -> bool:
     """Take in new checkpoints. True if they change how the thread's earlier ones are read."""
     thread = history.thread
     before = {path: shape.bearing for path, shape in history.shapes.items()}
+    last = None
     for outline in sorted(outlines, key=lambda outline: outline.key.checkpoint_id):
         history.shape(outline.key.ns).learn(outline)
         if not outline.key.ns:
-            keys = _business_keys(outline)
+            given = channels.application_metadata(outline.metadata)
             newest = outline.key.checkpoint_id >= thread.head_id
+            if last == (last := (repr(given), newest)):
+                continue  # every checkpoint of one call has the same
+            keys = _business_keys(given)
             merged = thread.keys | keys if newest else keys | thread.keys
             thread.keys = dict(sorted(merged.items())[:MAX_KEYS])
     thread.shapes = {path: shape.dump() for path, shape in sorted(history.shapes.items())}
     return any(history.shapes[path].bearing != bearing for path, bearing in before.items())
 
 
-def _business_keys(outline: Outline) -> dict[str, Any]:
-    keys = mask_metadata(channels.application_metadata(outline.metadata))
+def _business_keys(metadata: dict[str, Any]) -> dict[str, Any]:
+    keys = mask_metadata(metadata)
     return {name: plain(value) for name, value in keys.items() if len(str(value)) <= 200}
 
 

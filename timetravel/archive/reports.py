@@ -38,6 +38,7 @@ def checkpoint_report(checkpoint: Checkpoint) -> dict[str, Any]:
         "next": summary.get("next", []),
         "changed": summary.get("changed", []),
         "deleted": checkpoint.gone,
+        "flaw": summary.get("flaw"),
     }
 
 

@@ -146,8 +146,10 @@ class _Change:
         self._retire(replaced)
         if back:
             Checkpoint.objects.filter(pk__in=back).update(gone=False)
-        if new or back:
-            self.changed, self.thread.deleted_at = True, None
+        self.changed |= bool(new or back)
+        # A task that outlives its thread's deletion can still leave a write.
+        if back or any(isinstance(row, CheckpointRow) for row, _, _ in new):
+            self.thread.deleted_at = None
         return new
 
     def _retire(self, rows: list[Checkpoint | Write]) -> None:

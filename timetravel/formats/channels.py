@@ -4,6 +4,8 @@ START = "__start__"
 ROOT = "__root__"
 SENDS = "__pregel_tasks"
 ERROR = "__error__"
+# Written beside an error that goes to the node's error handler.
+HANDLED = "__error_source_node__"
 INTERRUPT = "__interrupt__"
 RESUME = "__resume__"
 RETURN = "__return__"
@@ -12,7 +14,7 @@ PUSH = "__pregel_push"
 NULL_TASK = "00000000-0000-0000-0000-000000000000"
 
 # Writes that say what happened to a task. Any other write means that it finished.
-CONTROL_WRITES = frozenset({ERROR, "__error_source_node__", INTERRUPT, RESUME, "__scheduled__"})
+CONTROL_WRITES = frozenset({ERROR, HANDLED, INTERRUPT, RESUME, "__scheduled__"})
 # Keys of `versions_seen` that are not nodes.
 NOT_NODES = frozenset({"__input__", INTERRUPT, "__snapshot_bumps__"})
 _BOOKKEEPING = CONTROL_WRITES | {START, SENDS, PUSH, "__previous__", "__no_writes__"}

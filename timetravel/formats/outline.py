@@ -121,11 +121,19 @@ class Contents:
 
 
 def read_metadata(row: CheckpointRow) -> dict[str, Any]:
-    return _mapping(decode(row.metadata))
+    return _open_metadata(row)[0]
+
+
+def _open_metadata(row: CheckpointRow) -> tuple[dict[str, Any], Unreadable | None]:
+    found = decode(row.metadata) if row.metadata.data else None
+    if found is None or isinstance(found, dict):
+        return _mapping(found), None
+    reason = found.reason if isinstance(found, Unreadable) else "not a record"
+    return {}, Unreadable(f"missing its metadata, which is {reason}")
 
 
 def read_outline(row: CheckpointRow) -> Outline:
-    contents, metadata = Contents(row), read_metadata(row)
+    contents, (metadata, bad_metadata) = Contents(row), _open_metadata(row)
     envelope = contents.envelope
     time = _time(envelope.get("ts")) or _time_in_id(row.checkpoint_id)
     outline = partial(Outline, row.key, row.parent_id or None, metadata, time)
@@ -175,7 +183,7 @@ def read_outline(row: CheckpointRow) -> Outline:
         fields=fields,
         deltas=deltas,
         problem=problem,
-        flaw=problem or _unreadable_blob(row, contents.value),
+        flaw=problem or bad_metadata or _unreadable_blob(row, contents.value),
     )
 
 

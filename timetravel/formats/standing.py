@@ -81,18 +81,30 @@ def _visit(history: History, key: Key, standing: Standing, depth: int) -> None:
     unfinished = [task for task in tasks if not task.finished]
     standing.unapplied |= not unfinished and any(task.scheduled for task in tasks)
     subgraphs = history.subgraph_heads(key) if unfinished else []
-    # A question asked by an @task is repeated by its caller, so the calls are read first.
-    for task in sorted(unfinished, key=lambda task: task.scheduled):
+    for task in sorted(unfinished, key=_innermost_first):
         before = len(standing.questions), len(standing.failures), len(standing.busy)
         inner = [head for head in subgraphs if _called_by(head, key, task)]
         for head in inner:
             _visit(history, head, standing, depth + 1)
+        if inner and _waits_itself(key, task):
+            del standing.failures[before[1] :]  # the node caught its subgraph's error
         if before == (len(standing.questions), len(standing.failures), len(standing.busy)):
-            _read_task(key, task, standing)
+            _read_task(key, task, standing, tasks)
     untouched = not subgraphs and not any(task.writes for task in tasks)
     if untouched and unfinished and outline.origin != "input":
         after = _last_nodes(history, outline)
         standing.stops.append(Stop(key, history.next_nodes(key), after))
+
+
+def _innermost_first(task: Task) -> tuple[bool, int, int]:
+    """A question asked by an @task is repeated by its callers, but only the task has its answers.
+
+    Where the store records no paths, those answers are all that tells the two apart.
+    """
+    if task.scheduled:
+        return True, 0, 0
+    depth = max((write.task_path.count(channels.PUSH) for write in task.writes), default=0)
+    return False, -depth, -len(task.answers)
 
 
 def _called_by(inner: Key, outer: Key, task: Task) -> bool:
@@ -103,7 +115,13 @@ def _called_by(inner: Key, outer: Key, task: Task) -> bool:
     return node == task.name and inner.ns != outer.ns
 
 
-def _read_task(key: Key, task: Task, standing: Standing) -> None:
+def _waits_itself(key: Key, task: Task) -> bool:
+    """Whether the task has an unanswered question that is not the repeat of a subgraph's."""
+    own = interrupt_id(key.ns, task.name or "", task.id or "", len(task.answers))
+    return any(interrupt.id == own for interrupt in task.interrupts)
+
+
+def _read_task(key: Key, task: Task, standing: Standing, siblings: list[Task]) -> None:
     write, error = task.write_to(channels.INTERRUPT), task.error
     answered = len(task.answers)
     waits = False
@@ -116,10 +134,18 @@ def _read_task(key: Key, task: Task, standing: Standing) -> None:
             found = Question(key, task, number, interrupt, write.value, position, crashed)
             standing.questions.append(found)
         waits |= not (earlier[0].crashed if earlier else crashed)
-    if error is not None and not waits:
-        standing.failures.append((key, task))
-    elif not waits:
+    if waits:
+        return
+    if error is None:
         standing.busy.append((key, task))
+    elif not task.write_to(channels.HANDLED):
+        standing.failures.append((key, task))
+    else:
+        # Its error handler decides what becomes of the thread, once that has written anything.
+        handlers = [other for other in siblings if other.kind == Kind.HANDLER]
+        failed = [other for other in siblings if other.write_to(channels.HANDLED)]
+        if len(handlers) < len(failed) or all(handler.finished for handler in handlers):
+            standing.busy.append((key, task))
 
 
 def _answers_before(key: Key, task: Task, interrupt: Interrupt, answered: int) -> int:

@@ -15,7 +15,7 @@ RECONSTRUCTED = (
     "Reconstructed from earlier writes. The reducer is not stored, so this assumes that it "
     "appends, and merges messages by ID."
 )
-INCOMPLETE = "Reconstructed in part: some of the earlier checkpoints that it needs are missing."
+INCOMPLETE = "Reconstructed in part: some earlier checkpoints or writes that it needs are missing."
 _UNSET: Any = object()
 
 
@@ -69,16 +69,22 @@ def _rebuild(history: History, outline: Outline, name: str) -> tuple[Any, str]:
             break
     complete = value is not _UNSET or not (oldest.problem or name in oldest.versions)
     for writes in reversed(steps):
-        updates = [decode(write.value) for write in writes]
-        overwrites = [found for found in map(_overwritten, updates) if found is not _UNSET]
-        if overwrites:
-            value, complete = overwrites[-1], True
-            continue
-        for update in updates:
-            value = _reduce(value, update)
+        for update in (decode(write.value) for write in writes):
+            if (replacement := _overwritten(update)) is not _UNSET:
+                value, complete = replacement, True
+            else:
+                value = _reduce(value, update)
+    complete &= sum(map(len, steps)) >= _updates_since_snapshot(outline, name)
     if value is _UNSET:
         return Unreadable("a DeltaChannel whose earlier writes are not stored"), INCOMPLETE
     return value, RECONSTRUCTED if complete else INCOMPLETE
+
+
+def _updates_since_snapshot(outline: Outline, name: str) -> int:
+    match outline.metadata["counters_since_delta_snapshot"].get(name):
+        case [int(updates), *_]:
+            return updates
+    return 0
 
 
 def _overwritten(update: Any) -> Any:

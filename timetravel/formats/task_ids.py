@@ -30,15 +30,18 @@ def task_ns(ns: str, node: str) -> str:
     return f"{ns}|{node}" if ns else node
 
 
-def possible_ids(outline: Outline, node: str, kind: str, tail: Sequence[str]) -> Iterator[str]:
+def possible_ids(
+    outline: Outline, node: str, kind: str, tail: Sequence[str], inside: str = ""
+) -> Iterator[str]:
     """The task's ID by the current scheme, then by those of LangGraph 0.2 and LangGraph.js.
 
     `tail` is the node's triggers for a PULL task, and the Send's position for a PUSH task.
+    `inside` is the namespace of the task that started this one, if one did.
     """
     base = _checkpoint_uuid(outline)
     if base is None or outline.step is None:
         return
-    head = [task_ns(outline.key.ns, node), str(outline.step + 1), node, kind]
+    head = [task_ns(inside or outline.key.ns, node), str(outline.step + 1), node, kind]
     text = base.bytes + _bytes("".join([*head, *tail]))
     yield _as_uuid(xxhash.xxh3_128_hexdigest(text))
     yield _as_uuid(hashlib.sha1(text, usedforsecurity=False).hexdigest())

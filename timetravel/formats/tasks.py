@@ -13,7 +13,9 @@ from .interrupts import Interrupt, read_interrupts
 from .outline import Outline
 from .rows import WriteRow
 from .shape import Shape
-from .values import Unreadable, one_line, unwrap
+from .values import one_line, unwrap
+
+_HANDLER = "node_error_handler"
 
 
 class Kind(StrEnum):
@@ -65,10 +67,9 @@ class Task:
 
     @property
     def answers(self) -> list[Any]:
+        """An unreadable list counts as one answer, since it proves that there was one."""
         write = self.write_to(channels.RESUME)
         answers = decode(write.value) if write else []
-        if isinstance(answers, Unreadable):
-            return []
         return answers if isinstance(answers, list) else [answers]
 
 
@@ -85,7 +86,7 @@ def read_tasks(
     }
 
     def claim(task: Task, ids: Iterator[str]) -> Task:
-        task.id = next((task_id for task_id in ids if task_id in unclaimed), None)
+        task.id = next(filter(unclaimed.__contains__, ids), None) if unclaimed else None
         if task.id:
             task.writes = unclaimed.pop(task.id).writes
         return task
@@ -103,7 +104,21 @@ def read_tasks(
     joins = [write.channel.split(":") for write in writes if write.channel.startswith("join:")]
     shape = replace(shape, nodes=shape.nodes.union(*(join[1].split("+") for join in joins)))
     others = [_identify(task, outline, shape) for task in unclaimed.values()]
-    return _merge(tasks, others)
+    tasks = _merge(tasks, others)
+    _name_handlers(tasks, outline)
+    return tasks
+
+
+def _name_handlers(tasks: list[Task], outline: Outline) -> None:
+    """An error handler's ID is derived from that of the task that failed."""
+    for failed in tasks:
+        if failed.id and failed.write_to(channels.HANDLED):
+            name = f"__error_handler__{failed.name}"
+            inside = task_ids.task_ns(outline.key.ns, f"{failed.name}:{failed.id}")
+            ids = set(task_ids.possible_ids(outline, name, PUSH, [_HANDLER, failed.id], inside))
+            for task in tasks:
+                if task.id in ids:
+                    task.name, task.kind = name, Kind.HANDLER
 
 
 def read_send(send: Any) -> tuple[str, Any]:
@@ -167,7 +182,7 @@ def _identify(task: Task, outline: Outline, shape: Shape) -> Task:
         *outside,
     ):
         task.kind = Kind.OUTSIDE
-    elif "node_error_handler" in path:
+    elif _HANDLER in path:
         task.kind = Kind.HANDLER
     elif path.startswith(f"~{PUSH}, ~") or task.write_to(channels.RETURN):
         task.kind = Kind.CALL
