@@ -1,6 +1,5 @@
 import asyncio
 import sqlite3
-import subprocess
 import uuid
 from contextlib import closing
 
@@ -9,7 +8,7 @@ import pytest
 
 from tests.graphs.harness import Gate, Postgres, Thread, runs
 from tests.graphs.payments import TEN, gated, pay
-from tests.support.servers import UNPRIVILEGED, free_port, program, server_folder
+from tests.support.servers import free_port, run_pgbouncer
 from timetravel.graphs.deciding import decide
 from timetravel.graphs.savers import open_store
 
@@ -72,21 +71,8 @@ def test_a_store_in_another_schema_is_reached_by_its_name(postgres_store, in_sch
 
 @pytest.fixture
 def pooled(postgres, postgres_store):
-    """The store's URL through PgBouncer in transaction mode, with one session for all clients."""
-    port = free_port()
-    with server_folder() as folder:
-        (folder / "pool.ini").write_text(
-            f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=postgres\n[pgbouncer]\n"
-            f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
-            "pool_mode = transaction\ndefault_pool_size = 1\n"
-        )
-        command = [program("pgbouncer", "usr/sbin/pgbouncer"), folder / "pool.ini"]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **UNPRIVILEGED) as pooler:
-            try:
-                assert any("process up" in line for line in pooler.stderr)
-                yield postgres_store.address.replace(f":{postgres.port}/", f":{port}/")
-            finally:
-                pooler.kill()
+    with run_pgbouncer(postgres) as pooler:
+        yield postgres_store.address.replace(f":{postgres.port}/", f":{pooler.port}/")
 
 
 def test_a_pooled_session_is_left_as_it_was_found(in_schema, pooled):

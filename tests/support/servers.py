@@ -82,3 +82,22 @@ def run_postgres():
             yield Postgres(port)
         finally:
             run("pg_ctl", "-D", data, "-m", "immediate", "-w", "stop")
+
+
+@contextmanager
+def run_pgbouncer(postgres):
+    """The server through PgBouncer in transaction mode, with one session for all clients."""
+    port = free_port()
+    with server_folder() as folder:
+        (folder / "pool.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=postgres\n[pgbouncer]\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+            "pool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+        command = [program("pgbouncer", "usr/sbin/pgbouncer"), folder / "pool.ini"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **UNPRIVILEGED) as pooler:
+            try:
+                assert any("process up" in line for line in pooler.stderr)
+                yield Postgres(port)
+            finally:
+                pooler.kill()

@@ -14,12 +14,15 @@ from timetravel.formats.limits import MAX_VALUE_BYTES
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, Row, WriteRow
 
 from .addresses import hide_password
-from .stores import Cursor, Position, Store, row_order
+from .stores import Cursor, Damaged, Position, Store, row_order
 
 _TABLES = ("checkpoints", "checkpoint_blobs", "checkpoint_writes")
 # Transaction IDs wrap around, so a cursor this far behind can no longer be compared.
 _MAX_GAP = 2**30
 _PAGE_BYTES = 4 * 2**20
+_TAIL_PAGES = 32
+# SQLSTATE classes: a bad value, a value past a limit, and corrupt data.
+_DAMAGE = ("22", "54", "XX")
 
 LAYOUTS = """
 SELECT n.nspname, c.relname, n.nspname = ANY(current_schemas(false)), array_agg(a.attname::text)
@@ -32,7 +35,8 @@ ORDER BY array_position(current_schemas(false), n.nspname), n.nspname
 """
 # A table gets a new file when it is restored, truncated or rewritten.
 POSITION = """
-SELECT pg_current_snapshot()::text, array_agg(c.relfilenode::bigint ORDER BY c.relname)
+SELECT pg_current_snapshot()::text, array_agg(c.relfilenode::bigint ORDER BY c.relname),
+    json_object_agg(c.relname, pg_relation_size(c.oid) / current_setting('block_size')::int)
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
 WHERE n.nspname = %s AND c.relname = ANY(%s)
 """
@@ -41,6 +45,13 @@ SELECT thread_id, sum(n)::int FROM (
     SELECT thread_id, 1 AS n FROM {checkpoints} WHERE {changed}
     UNION ALL SELECT thread_id, 0 FROM {writes} WHERE {changed}
 ) AS changed GROUP BY thread_id
+"""
+# New rows mostly land at a table's end, which Postgres 14 and later can read alone.
+GLANCE = """
+SELECT thread_id FROM {checkpoints} WHERE ctid >= {checkpoints_tail} AND {changed}
+UNION SELECT thread_id FROM {writes} WHERE ctid >= {writes_tail} AND {changed}
+UNION SELECT thread_id FROM {checkpoints} WHERE thread_id = ANY({threads}) AND {changed}
+UNION SELECT thread_id FROM {writes} WHERE thread_id = ANY({threads}) AND {changed}
 """
 CENSUS = "SELECT thread_id, count(*) FROM {checkpoints} GROUP BY thread_id"
 CHECKPOINTS = """
@@ -81,6 +92,9 @@ class PostgresStore(Store):
     def __init__(self, url: str, schema: str = "") -> None:
         self._url = url
         self._names = count()
+        # Each table's length in pages at the last full look, and the snapshot of the last look.
+        self.tails: dict[str, int] = {}
+        self._glanced = ""
         with self._errors("Cannot connect to"):
             self._db = psycopg.connect(
                 url,
@@ -108,7 +122,9 @@ class PostgresStore(Store):
         except (psycopg.Error, UnicodeError) as error:
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
             cause = cause.rpartition("FATAL:")[2].strip()
-            raise SourceError(hide_password(f"{what} {self._url}: {cause}", self._url)) from None
+            damaged = (getattr(error, "sqlstate", None) or "").startswith(_DAMAGE)
+            kind = Damaged if damaged else SourceError
+            raise kind(hide_password(f"{what} {self._url}: {cause}", self._url)) from None
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -155,6 +171,8 @@ class PostgresStore(Store):
             "same_version": "true" if shallow else "version = v.value",
             "order": "thread_id, checkpoint_ns" + ("" if shallow else ", checkpoint_id"),
             "task_path": "task_path" if self._has_task_path else "''::text",
+            "checkpoints_tail": self._tail("checkpoints"),
+            "writes_tail": self._tail("checkpoint_writes"),
             "type": TYPE,
             "blob": BLOB,
         }
@@ -165,6 +183,9 @@ class PostgresStore(Store):
             threads=sql.SQL("{}::text[]").format(sql.Literal(list(threads))),
             **{name: sql.SQL(text) for name, text in fragments.items()},
         )
+
+    def _tail(self, table: str) -> str:
+        return f"'({max(0, self.tails.get(table, 0) - _TAIL_PAGES)},0)'::tid"
 
     def identity(self) -> str:
         try:
@@ -181,7 +202,9 @@ class PostgresStore(Store):
 
     def position(self, cursor: Cursor) -> Position:
         with self._transaction():
-            snapshot, files = self._db.execute(POSITION, [self.schema, list(_TABLES)]).fetchall()[0]
+            found = self._db.execute(POSITION, [self.schema, list(_TABLES)]).fetchall()
+            snapshot, files, tails = found[0]
+            self.tails, self._glanced = tails or {}, snapshot
             new = {"snapshot": snapshot, "files": files}
             if new == cursor:
                 return Position(None, cursor, unchanged=True)
@@ -189,6 +212,17 @@ class PostgresStore(Store):
         since, now = (int(text.split(":")[0]) for text in (cursor.get("snapshot", "0"), snapshot))
         valid = cursor.get("files") == files and 0 <= now - since < _MAX_GAP
         return Position(since if valid else None, new)
+
+    def glance(self, running: Sequence[str]) -> list[str]:
+        if not self._glanced or self._db.info.server_version < 140000:
+            return []
+        with self._transaction():
+            before = self._glanced
+            self._glanced = self._db.execute("SELECT pg_current_snapshot()::text").fetchall()[0][0]
+            if before == self._glanced:
+                return []
+            found = self._db.execute(self._sql(GLANCE, int(before.split(":")[0]), running))
+            return [thread_id for (thread_id,) in found]
 
     def changed_threads(self, since: Any) -> Iterator[tuple[str, int]]:
         with self._transaction():

@@ -3,8 +3,9 @@
 import heapq
 import os
 import sqlite3
+import time
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,14 @@ from timetravel.errors import SourceError
 from timetravel.formats.limits import MAX_VALUE_BYTES
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, Row, WriteRow
 
-from .stores import Cursor, Position, Store, row_order
+from .stores import Cursor, Damaged, Position, Store, row_order
 
 # How far below the newest row each anchor lies.
 _ANCHOR_DEPTHS = (0, 1, 2, 4, 8, 32, 128, 1024, 8192, 65536)
 _CHECKPOINT_ID = ("checkpoint_id", "thread_ts")
+# A commit can become visible after its last change to the files, so they are not trusted at once.
+_SETTLING_SECONDS = 2
+_RECHECK_SECONDS = 5
 
 
 class SqliteStore(Store):
@@ -26,20 +30,19 @@ class SqliteStore(Store):
 
     A new or replaced row always gets a rowid above every row that survives, but rowids are used
     again after a delete. So reading continues from the highest anchor that is still intact.
+
+    No connection is kept between reads. One that was would stop an application that exits from
+    folding its log into the file, and the stale log would corrupt a backup copied over it.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._stamp = self._file_stamp()
-        self._version: int | None = None
+        self._stamps: tuple[object, ...] = ()
+        self._changed_at = self._looked_at = 0.0
         self._last: Cursor | None = None
-        with self._errors():
-            self._db = self._connect()
-            try:
-                self._read_layout()
-            except BaseException:
-                self._db.close()
-                raise
+        self._file_stamp()
+        with self._snapshot() as self._db:
+            self._read_layout()
 
     def _file_stamp(self) -> tuple[int, int, int]:
         try:
@@ -52,12 +55,18 @@ class SqliteStore(Store):
             raise SourceError(f"{self.path} is not a file. Name the SQLite file itself.")
         return status.st_ino, status.st_mtime_ns, status.st_size
 
+    def _log_stamp(self) -> tuple[int, int] | None:
+        with suppress(OSError):
+            status = os.stat(f"{self.path.resolve()}-wal")
+            return (status.st_mtime_ns, status.st_size) if status.st_size else None
+        return None
+
     def _connect(self) -> sqlite3.Connection:
         # A WAL database needs side files even to be read. Where they cannot be made and there is
-        # no log to miss, the file is read as it lies, and opened again when it changes.
-        writable = os.access(self.path.parent, os.W_OK)
-        self._frozen = not writable and not Path(f"{self.path}-wal").exists()
-        address = f"{self.path.as_uri()}?mode=ro{'&immutable=1' if self._frozen else ''}"
+        # no log to miss, the file is read as it lies.
+        path = self.path.resolve()
+        frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
+        address = f"{path.as_uri()}?mode=ro{'&immutable=1' if frozen else ''}"
         db = sqlite3.connect(address, uri=True, timeout=10, isolation_level=None)
         db.text_factory = lambda data: data.decode(errors="surrogateescape")
         db.execute("PRAGMA trusted_schema = OFF")
@@ -70,7 +79,8 @@ class SqliteStore(Store):
         except sqlite3.Error as error:
             if "not a database" in str(error):
                 raise SourceError(f"{self.path} is not a SQLite database.") from None
-            raise SourceError(f"{self.path} cannot be read: {error}.") from None
+            kind = Damaged if "malformed" in str(error) else SourceError
+            raise kind(f"{self.path} cannot be read: {error}.") from None
 
     def _columns(self, table: str) -> set[str]:
         found = self._db.execute(
@@ -137,53 +147,62 @@ class SqliteStore(Store):
         return f"sqlite:{self.path.resolve()}"
 
     def close(self) -> None:
-        self._db.close()
+        pass
 
     @contextmanager
-    def _snapshot(self) -> Iterator[None]:
-        with self._errors():
-            self._db.execute("BEGIN")
-            try:
-                yield
-            finally:
-                self._db.rollback()
+    def _snapshot(self) -> Iterator[sqlite3.Connection]:
+        with self._errors(), closing(self._connect()) as db:
+            db.execute("BEGIN")
+            yield db
 
     def position(self, cursor: Cursor) -> Position:
-        with self._errors():
-            stamp = self._file_stamp()
-            # A file copied over this one leaves the connection with pages of the old one.
-            if stamp != self._stamp or (self._frozen and Path(f"{self.path}-wal").exists()):
-                self._db.close()
-                self._db, self._stamp, self._version = self._connect(), stamp, None
-            version = self._db.execute("PRAGMA data_version").fetchone()[0]
-        quiet = version == self._version and cursor == self._last
-        if quiet:
+        stamp, now = self._file_stamp(), time.monotonic()
+        stamps = stamp, self._log_stamp()
+        quiet = stamps == self._stamps and cursor == self._last
+        if stamps != self._stamps:
+            self._stamps, self._changed_at, self._last = stamps, now, None
+        settled = self._looked_at > self._changed_at + _SETTLING_SECONDS
+        if quiet and settled and now < self._looked_at + _RECHECK_SECONDS:
             return Position(None, cursor, unchanged=True)
-        with self._snapshot():
+        with self._snapshot() as self._db:
             self._read_layout()
             new: Cursor = {table: self._anchors(table) for table in self._select}
             since = {table: self._intact(table, cursor.get(table, [])) for table in self._select}
-        new["file"] = stamp[0]
-        self._version, self._last = version, new
+            lost = any(self._lost_top(table, cursor.get(table, [])) for table in self._select)
+            # A copy changes the file's time, and SQLite's own restore its schema version.
+            schema = self._db.execute("PRAGMA schema_version").fetchone()[0]
+        new |= {"file": stamp[0], "written": [stamp[1], schema]}
+        self._looked_at, self._last = now, new
+        if quiet and new == cursor:
+            return Position(None, cursor, unchanged=True)
         if cursor.get("file") != stamp[0] or not since["checkpoints"]:
             return Position(None, new)
-        return Position(
-            since, new, may_have_lost=since["checkpoints"] < cursor["checkpoints"][0][0]
-        )
+        older = lost and cursor.get("written") != new["written"]
+        return Position(since, new, may_have_lost=lost, may_be_older=older)
+
+    def _lost_top(self, table: str, anchors: list[list[Any]]) -> bool:
+        """Whether the row that was newest is gone, and not just replaced by a newer one."""
+        if not anchors or (found := self._fingerprint(table, anchors[0][0])) == anchors[0]:
+            return False
+        return self._top(table) <= anchors[0][0] or bool(found and found[0] == anchors[0][0])
+
+    def _top(self, table: str) -> int:
+        return int(self._db.execute(f"SELECT coalesce(max(rowid), 0) FROM {table}").fetchone()[0])
 
     def _fingerprint(self, table: str, at_most: int) -> list[Any] | None:
         columns = self._select[table]
         # A checkpoint's key is never used twice. A write's slot is, so its value counts too.
         columns = columns[:3] if table == "checkpoints" else columns
-        row = self._db.execute(
-            f"SELECT rowid, {', '.join(columns)} FROM {table} WHERE rowid <= ?"
-            " ORDER BY rowid DESC LIMIT 1",
-            [at_most],
-        ).fetchone()
+        where = f"FROM {table} WHERE rowid <= ? ORDER BY rowid DESC LIMIT 1"
+        try:
+            query = f"SELECT rowid, {', '.join(columns)} {where}"
+            row = self._db.execute(query, [at_most]).fetchone()
+        except sqlite3.DatabaseError:  # a damaged value is reported when its thread is read
+            row = self._db.execute(f"SELECT rowid {where}", [at_most]).fetchone()
         return [row[0], xxhash.xxh3_64_hexdigest(ascii(row).encode())] if row else None
 
     def _anchors(self, table: str) -> list[list[Any]]:
-        top = self._db.execute(f"SELECT coalesce(max(rowid), 0) FROM {table}").fetchone()[0]
+        top = self._top(table)
         found = (self._fingerprint(table, top - depth) for depth in _ANCHOR_DEPTHS)
         return list(filter(None, found))
 
@@ -203,26 +222,26 @@ class SqliteStore(Store):
         return self._counts("checkpoints", "count(*)")
 
     def _counts(self, table: str, count: str) -> Iterator[tuple[str, int]]:
-        with self._errors():
-            yield from self._db.execute(
+        with self._snapshot() as db:
+            yield from db.execute(
                 f"SELECT CAST(thread_id AS TEXT), {count} FROM {table}"
                 " WHERE thread_id IS NOT NULL GROUP BY thread_id"
             )
 
     def rows(self, thread_ids: Sequence[str], since: Any) -> Generator[Row, None, None]:
         names = [thread_id.encode(errors="surrogateescape") for thread_id in thread_ids]
-        marks = ", ".join(["CAST(? AS TEXT)"] * len(names))
+        marks = ", ".join(f"CAST(?{n} AS TEXT), ?{n}" for n in range(2, len(names) + 2))
         build = {"checkpoints": _checkpoint, "writes": _write}
 
         def read(table: str) -> Iterator[Row]:
-            found = self._db.execute(
+            found = db.execute(
                 f"SELECT {', '.join(self._select[table])} FROM {table}"
-                f" WHERE thread_id IN ({marks}) AND +rowid > ? ORDER BY {self._order[table]}",
-                [*names, since.get(table, 0) if since else -(2**63)],
+                f" WHERE thread_id IN ({marks}) AND +rowid > ?1 ORDER BY {self._order[table]}",
+                [since.get(table, 0) if since else -(2**63), *names],
             )
             return map(build[table], found)
 
-        with self._snapshot():
+        with self._snapshot() as db:
             yield from heapq.merge(*map(read, self._select), key=row_order)
 
 

@@ -5,22 +5,29 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from timetravel.errors import SourceError
 from timetravel.formats.rows import Row
 
 Cursor = dict[str, Any]
+
+
+class Damaged(SourceError):
+    """Some rows cannot be read, though others may be."""
 
 
 @dataclass(frozen=True, slots=True)
 class Position:
     """`since` selects the rows changed after the old cursor; None means that all must be read.
 
-    `cursor` is to be saved once they are archived. `may_have_lost` is a sign of deleted rows.
+    `cursor` is to be saved once they are archived. `may_have_lost` is a sign of deleted rows, and
+    `may_be_older` of a backup put in the store's place, whose overwritten rows have come back.
     """
 
     since: Any
     cursor: Cursor
     unchanged: bool = False
     may_have_lost: bool = False
+    may_be_older: bool = False
 
 
 class Store(ABC):
@@ -40,6 +47,14 @@ class Store(ABC):
     @abstractmethod
     def changed_threads(self, since: Any) -> Iterator[tuple[str, int]]:
         """Each thread that has changed rows, with how many of them are checkpoints."""
+
+    def glance(self, running: Sequence[str]) -> list[str]:
+        """Threads that changed since the last look, of those that are cheap to find.
+
+        They are to be read with the `since` of the last position. A store whose
+        `changed_threads` is cheap itself has no need of this.
+        """
+        return []
 
     @abstractmethod
     def census(self) -> Iterator[tuple[str, int]]:

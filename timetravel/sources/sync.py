@@ -1,5 +1,6 @@
 """Copying what changed in a store into the archive."""
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -7,23 +8,29 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from django.db import InterfaceError, OperationalError
 from django.db.models import Count
 from django.utils import timezone
 
 from timetravel.archive.erasing import erase_thread
+from timetravel.archive.settling import unfinished_threads
 from timetravel.archive.writer import Overtaken, Slot, read_generations, slot_of, write_rows
 from timetravel.audit.actors import SYSTEM
-from timetravel.errors import Conflict, SourceError
+from timetravel.errors import Conflict, SourceError, first_line
 from timetravel.formats.rows import CheckpointRow, Row
 from timetravel.models import Checkpoint, Source, Thread
 
 from .opening import open_source
-from .stores import Cursor, Store
+from .stores import Cursor, Damaged, Store
+
+log = logging.getLogger(__name__)
 
 GROUP_THREADS = 200
 GROUP_CHECKPOINTS = 500
 BATCH_ROWS = 2500
 BATCH_BYTES = 16 * 2**20
+# How many of the running threads a glance follows, newest first.
+GLANCED = 50
 _ATTEMPTS = 20
 
 # Told how many checkpoints were read so far, and how many there are to read.
@@ -42,11 +49,17 @@ class Synced:
 
 
 class Sync:
-    """One source and its open store. The cursor moves only once all before it is archived."""
+    """One source and its open store.
+
+    The cursor moves only once all before it is archived, or belongs to a thread in `skipped`.
+    Those are reported as the source's error, and read in full at each census until that works.
+    """
 
     def __init__(self, source: Source, store: Store, progress: Progress | None = None) -> None:
         self.source, self.store = source, store
-        self.cursor: Cursor = source.cursor
+        self.cursor: Cursor = dict(source.cursor)
+        self.skipped: dict[str, str] = self.cursor.pop("skipped", {})
+        self._since: Any = None
         self._progress = progress or (lambda done, total: None)
         self._result = Synced()
         self._read = self._total = 0
@@ -62,20 +75,49 @@ class Sync:
         self._copy_all(changed, position.since)
         reread = position.since is None and not position.unchanged
         if census or reread or position.may_have_lost:
-            self._copy_all(self._differing(), None)
+            doubtful = dict.fromkeys(self.skipped, 0) | dict(self._differing())
+            if position.may_be_older:
+                waiting = unfinished_threads().filter(source=self.source)
+                doubtful |= dict(waiting.values_list("thread_id", "checkpoint_count"))
+            self._copy_all(list(doubtful.items()), None)
             self._follow_deletions()
         self.cursor = position.cursor
+        if not position.unchanged:
+            self._since = position.since
         return result
 
+    def glance(self) -> Synced:
+        """Between runs, copy what is cheap to find. The cursor stays, so nothing depends on it."""
+        self._result = result = Synced()
+        running = self.source.threads.filter(standing=Thread.Standing.PENDING)
+        names = list(running.order_by("-updated_at").values_list("thread_id", flat=True)[:GLANCED])
+        began = time.monotonic()
+        changed = self.store.glance(names)
+        result.scan_seconds = time.monotonic() - began
+        self._copy_all([(thread_id, 0) for thread_id in changed], self._since)
+        return result
+
+    @property
+    def error(self) -> str:
+        if not self.skipped:
+            return ""
+        thread_id, cause = min(self.skipped.items())
+        others = f" and {len(self.skipped) - 1:,} more" if len(self.skipped) > 1 else ""
+        return f"Thread {thread_id[:100]!r}{others} could not be archived. {cause}"
+
     def save(self, as_of: Any) -> None:
+        cursor = self.cursor | ({"skipped": self.skipped} if self.skipped else {})
         source = Source.objects.filter(pk=self.source.pk)
-        source.update(cursor=self.cursor, synced_at=as_of, error="", progress=[])
+        source.update(cursor=cursor, synced_at=as_of, error=self.error, progress=[])
 
     def thread(self, thread_id: str, *, full: bool = False) -> None:
         """Bring one thread up to date now, without moving the cursor."""
-        position = self.store.position({} if full else self.cursor)
+        position = self.store.position({} if full or thread_id in self.skipped else self.cursor)
         if not position.unchanged:
-            self._copy([thread_id], position.since)
+            self.skipped = {}
+            self._copy_or_skip([thread_id], None if position.may_have_lost else position.since)
+            if self.skipped:
+                raise SourceError(self.error)
 
     def _differing(self) -> list[tuple[str, int]]:
         """Threads for which the store and the archive count different checkpoints."""
@@ -98,11 +140,33 @@ class Sync:
 
     def _copy_all(self, threads: list[tuple[str, int]], since: Any) -> None:
         self._read, self._total = 0, sum(count for _, count in threads)
-        for group in _groups(threads):
-            self._copy(group, since)
+        for thread_id in [thread_id for thread_id, _ in threads if thread_id in self.skipped]:
+            self._copy_or_skip([thread_id], None)
+        for group in _groups([thread for thread in threads if thread[0] not in self.skipped]):
+            self._copy_or_skip(group, since)
             if self._total > GROUP_CHECKPOINTS:
                 progress = [self._read, self._total] if self._read < self._total else []
                 Source.objects.filter(pk=self.source.pk).update(progress=progress)
+
+    def _copy_or_skip(self, thread_ids: Sequence[str], since: Any) -> None:
+        """A thread that cannot be read or stored must not hold back the others."""
+        try:
+            self._copy(thread_ids, since)
+        except Exception as error:
+            if _is_outage(error):
+                raise
+            cause = str(error) if isinstance(error, Damaged) else first_line(error)
+        else:
+            for thread_id in thread_ids:
+                self.skipped.pop(thread_id, None)
+            return
+        if len(thread_ids) > 1:
+            for thread_id in thread_ids:
+                self._copy_or_skip([thread_id], since)
+            return
+        if thread_ids[0] not in self.skipped:
+            log.warning("Thread %.100r could not be archived. %s", thread_ids[0], cause)
+        self.skipped[thread_ids[0]] = cause
 
     def _copy(self, thread_ids: Sequence[str], since: Any) -> None:
         for _ in range(_ATTEMPTS):
@@ -139,6 +203,14 @@ class Sync:
                 size += row.size
                 present[row.thread_id].add(slot_of(row))
         flush(last=True)
+
+
+def _is_outage(error: Exception) -> bool:
+    """Whether the store or the archive is at fault as a whole, and not the rows at hand."""
+    if isinstance(error, OperationalError):
+        past_a_limit = (getattr(error.__cause__, "sqlstate", None) or "").startswith("54")
+        return not past_a_limit
+    return isinstance(error, SourceError | InterfaceError) and not isinstance(error, Damaged)
 
 
 def _groups(threads: list[tuple[str, int]]) -> Iterator[list[str]]:

@@ -67,6 +67,8 @@ def _archive(actor: Actor, path: Path, name: str, shown: str, progress: Progress
         sync = Sync(source, store, progress)
         try:
             sync.run(census=False)
+            if sync.skipped:
+                raise SourceError(sync.error)
         except SourceError:
             remove_source(actor=actor, source=source)
             raise

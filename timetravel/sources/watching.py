@@ -18,16 +18,17 @@ log = logging.getLogger(__name__)
 
 INTERVAL = 0.25
 RETRY_INTERVAL = 2.0
-# After a scan the store is left alone for this many times as long as the scan took.
-# With the census's share, that keeps scanning under a tenth of the time.
-REST_FACTOR = 10
+# Each kind of scan is followed by a rest this many times as long as it took. Together they keep
+# scanning under a tenth of the time: 1/17 + 1/34 + 1/111.
+REST_FACTOR = 16
+GLANCE_REST_FACTOR = 33
 CENSUS_REST_FACTOR = 110
 CENSUS_INTERVAL = 5.0
 SAVE_INTERVAL = 5.0
 
 
-class _Stopping(Exception):
-    pass
+class _Stopping(BaseException):
+    """Not an Exception, which sync would take for the fault of a thread."""
 
 
 def watch_sources(stop: threading.Event) -> None:
@@ -103,4 +104,12 @@ def _follow(key: int, stop: threading.Event, progress: Progress) -> None:
             if result.checkpoints or result.writes or now >= next_save:
                 sync.save(as_of)
                 next_save = now + SAVE_INTERVAL
-            stop.wait(max(INTERVAL, result.scan_seconds * (REST_FACTOR + 1) - (now - began)))
+            _rest(sync, stop, until=began + result.scan_seconds * (REST_FACTOR + 1))
+
+
+def _rest(sync: Sync, stop: threading.Event, until: float) -> None:
+    """While a large store rests from a scan, glances keep new pauses prompt."""
+    pause = INTERVAL
+    while not stop.wait(pause) and (began := time.monotonic()) < until:
+        rested = began + sync.glance().scan_seconds * (GLANCE_REST_FACTOR + 1)
+        pause = max(INTERVAL, rested - time.monotonic())
