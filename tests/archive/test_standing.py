@@ -120,6 +120,24 @@ def test_a_subgraph_that_fails_after_its_question_is_not_asked_again(step):
     assert step(graph, Command(resume="yes")) == ("failed",)
 
 
+@pytest.mark.parametrize("callee", ["subgraph", "remembering subgraph", "task"])
+def test_a_caller_that_fails_after_its_callee_was_answered_is_not_asked_again(step, callee):
+    inner = line(confirm=ask("Pay?"), pay=note("paid"))
+    inner = inner.compile(checkpointer="remembering" in callee or None)
+
+    @task
+    def confirm():
+        return interrupt("Pay?")
+
+    def caller(state):
+        fail(confirm().result() if callee == "task" else inner.invoke(state))
+
+    graph = line(caller=caller).compile()
+    assert step(graph, {}) == ("interrupted", "Pay?")
+    assert step(graph, Command(resume="yes")) == ("failed",)
+    assert step(graph, None) == ("failed",)
+
+
 def test_each_task_of_an_entrypoint_asks_once(step):
     @task
     def confirm(name):

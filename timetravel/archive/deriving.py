@@ -18,7 +18,7 @@ from .history import ArchivedHistory
 
 # Raise this when a change here or in `formats` reads old rows differently. Threads with another
 # version are derived again at the next start.
-VERSION = 1
+VERSION = 2
 MAX_KEYS = 20
 _PAGE = 200
 

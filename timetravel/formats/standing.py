@@ -89,7 +89,7 @@ def _visit(history: History, key: Key, standing: Standing, depth: int) -> None:
         if inner and _waits_itself(key, task):
             del standing.failures[before[1] :]  # the node caught its subgraph's error
         if before == (len(standing.questions), len(standing.failures), len(standing.busy)):
-            _read_task(key, task, standing, tasks)
+            _read_task(key, task, standing, tasks, _left_behind(history, task, tasks, inner))
     untouched = not subgraphs and not any(task.writes for task in tasks)
     if untouched and unfinished and outline.origin != "input":
         after = _last_nodes(history, outline)
@@ -121,11 +121,32 @@ def _waits_itself(key: Key, task: Task) -> bool:
     return any(interrupt.id == own for interrupt in task.interrupts)
 
 
-def _read_task(key: Key, task: Task, standing: Standing, siblings: list[Task]) -> None:
+def _left_behind(history: History, task: Task, siblings: list[Task], inner: list[Key]) -> set[str]:
+    """The IDs of questions that the task's @task calls and ended subgraphs are past.
+
+    A caller keeps its copy of such a question, with no answer, for as long as it is unfinished.
+    """
+    if not task.write_to(channels.INTERRUPT):
+        return set()
+    past = [other for other in siblings if other.finished and not other.scheduled]
+    for head in inner:
+        call = history.outline(head)
+        for outline in history.ancestry(head):
+            if call and outline.enclosing != call.enclosing:
+                break
+            past += [t for t in history.tasks(outline.key) if t.finished or outline is not call]
+    return {interrupt.id for other in past for interrupt in other.interrupts if interrupt.id}
+
+
+def _read_task(
+    key: Key, task: Task, standing: Standing, siblings: list[Task], stale: set[str]
+) -> None:
     write, error = task.write_to(channels.INTERRUPT), task.error
     answered = len(task.answers)
     waits = False
     for position, interrupt in enumerate(task.interrupts):
+        if interrupt.id in stale:
+            continue
         asked = _answers_before(key, task, interrupt, answered)
         crashed = error is not None and answered > asked
         earlier = [q for q in standing.questions if interrupt.id and q.interrupt.id == interrupt.id]
