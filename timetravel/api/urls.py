@@ -1,6 +1,6 @@
 from django.urls import path
 
-from . import audit, reviews, runs, sources, threads
+from . import audit, push, reviews, runs, sources, threads
 
 urlpatterns = [
     path("threads/", threads.Threads.as_view()),
@@ -19,4 +19,5 @@ urlpatterns = [
     path("audit/", audit.Audit.as_view()),
     path("sources/", sources.Sources.as_view()),
     path("graphs/", sources.Graphs.as_view()),
+    path("push/", push.Push.as_view()),
 ]
