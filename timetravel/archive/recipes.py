@@ -6,7 +6,7 @@ with one byte that says whether the rest is compressed.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -64,6 +64,12 @@ def write_recipe(row: WriteRow, splitter: Splitter) -> bytes:
     return _pack([row.value.codec, splitter.value(row.value, ("write", row.channel))])
 
 
+def metadata_in(recipe: bytes | memoryview) -> Encoded:
+    """A checkpoint's metadata, which takes no items to rebuild."""
+    codec, (data,) = _unpack(recipe)[1]
+    return Encoded(codec, data)
+
+
 def items_of(thread: Thread) -> Any:
     first, end = Item.key_of(thread.pk, 0), Item.key_of(thread.pk + 1, 0)
     return Item.objects.filter(id__gte=first, id__lt=end)
@@ -93,6 +99,21 @@ class Rebuilder:
 
     def _value(self, value: list[Any]) -> Encoded:
         return Encoded(value[0], self._joiner.join(value[1]))
+
+    def items_used(self, rows: Iterable[Checkpoint | Write]) -> set[int]:
+        """The keys of the items that these rows are made of."""
+        used: set[int] = set()
+
+        def fetch(numbers: set[int]) -> dict[int, bytes]:
+            used.update(self._base + number for number in numbers)
+            return self._fetch(numbers)
+
+        joiner = Joiner(fetch)
+        for row in rows:
+            recipe = _unpack(row.stored)
+            values = [recipe] if isinstance(row, Write) else [recipe[0], *recipe[2].values()]
+            joiner.load(_parts(values))
+        return used
 
     def checkpoint(self, stored: Checkpoint) -> CheckpointRow:
         body, metadata, blobs = _unpack(stored.stored)

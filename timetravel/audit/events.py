@@ -11,6 +11,8 @@ class Event(models.TextChoices):
     RUN_SETTLED = "run.settled", "settled a run"
     GRAPH_CHOSEN = "thread.graph_chosen", "chose a thread's graph"
     THREAD_ERASED = "thread.erased", "erased a thread"
+    THREAD_PRUNED = "thread.pruned", "deleted checkpoints of a thread"
+    THREAD_COPIED = "thread.copied", "copied a thread"
     SOURCE_ATTACHED = "source.attached", "attached a source"
     SOURCE_CHANGED = "source.changed", "changed a source"
     SOURCE_REMOVED = "source.removed", "removed a source"

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import traceback
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -14,7 +15,7 @@ from timetravel.graphs.deciding import decide, preview
 from timetravel.graphs.describing import describe
 from timetravel.graphs.jobs import GraphSpec
 from timetravel.graphs.loading import LoadedGraph, load
-from timetravel.graphs.savers import open_store
+from timetravel.graphs.savers import OpenSaver, open_store
 
 
 class _Link:
@@ -67,8 +68,15 @@ async def _perform(link: _Link, graph: LoadedGraph, verb: str, *arguments: Any) 
         return await describe(graph)
     if verb == "preview":
         return await preview(graph, *arguments)
-    job, address, schema = arguments
-    return await decide(graph, job, open_store(address, schema), link)
+    job, kind, *place = arguments
+    opener = open_store(*place) if kind == "store" else _open_archive(*place)
+    return await decide(graph, job, opener, link)
+
+
+def _open_archive(source: str, lease: str) -> OpenSaver:
+    from timetravel.checkpointer.resuming import open_for_run  # only these runs need Django
+
+    return partial(open_for_run, source, lease)
 
 
 async def _serve(connection: Connection) -> None:

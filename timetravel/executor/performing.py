@@ -78,8 +78,9 @@ def _request(run: Run, spec: GraphSpec) -> tuple[Any, ...]:
     if source.read_only:
         raise TimetravelError(f"The source {source} is read-only.")
     sync_thread(run.thread)
-    address = address_of(source).target if source.kind in Source.ATTACHED else ""
-    return "decide", spec, job_for_run(run), address, source.schema
+    if source.kind == Source.Kind.CHECKPOINTER:
+        return "decide", spec, job_for_run(run), "archive", source.name, run.lease
+    return "decide", spec, job_for_run(run), "store", address_of(source).target, source.schema
 
 
 class _Supervisor:

@@ -1,0 +1,1 @@
+"""`timetravel.Checkpointer`: a LangGraph saver whose store is the archive."""

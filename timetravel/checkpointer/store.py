@@ -1,0 +1,164 @@
+"""A Checkpointer's source in the archive. Every method runs on a database thread."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+from django.db import IntegrityError, connection
+from django.db.models import Q, QuerySet
+
+from timetravel.archive import copying, pruning
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.merging import Offer, merge_rows
+from timetravel.archive.recipes import metadata_in
+from timetravel.archive.schema import migrate_if_needed
+from timetravel.audit.actors import Actor
+from timetravel.errors import Invalid
+from timetravel.formats.rows import Encoded, Key, WriteRow
+from timetravel.models import Checkpoint, Run, Source, Thread
+from timetravel.sources.attaching import check_name
+from timetravel.sources.pushing import source_named
+
+from .booting import standalone
+from .records import Listing, Saved
+
+APPLICATION = Actor("system", "timetravel.Checkpointer")
+_SCAN = 500
+# Each rebuilt checkpoint holds a whole state.
+_PAGE = 20
+
+
+@contextmanager
+def _snapshot() -> Iterator[None]:
+    """A checkpoint and its writes are read as of one moment, without taking SQLite's write lock."""
+    postgres = connection.vendor == "postgresql"
+    with connection.cursor() as cursor:
+        cursor.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY" if postgres else "BEGIN")
+        try:
+            yield
+        finally:
+            cursor.execute("ROLLBACK")
+
+
+class Store:
+    def __init__(self, name: str) -> None:
+        self._name = check_name(name)
+        self._source: Source | None = None
+
+    def open(self) -> Source:
+        if self._source is None:
+            if standalone():
+                migrate_if_needed()
+            elif Source._meta.db_table not in connection.introspection.table_names():
+                raise Invalid("timetravel's tables are missing. Run your project's migrate.")
+            self._source = self._find_source()
+        return self._source
+
+    def _find_source(self) -> Source:
+        return source_named(actor=APPLICATION, name=self._name, kind=Source.Kind.CHECKPOINTER)
+
+    def _threads(self, thread_ids: Collection[str] | None) -> QuerySet[Thread]:
+        """By the source's name, which outlasts its being removed and made again."""
+        source = self.open()
+        threads = Thread.objects.filter(source__name=source.name, source__kind=source.kind)
+        if thread_ids is None:
+            return threads
+        return threads.filter(digest__in=list(map(Thread.digest_of, thread_ids)))
+
+    def save(self, offers: Sequence[Offer]) -> None:
+        try:
+            merge_rows(self.open(), offers)
+        except IntegrityError:  # the source was removed
+            self._source = self._find_source()
+            merge_rows(self._source, offers)
+
+    def _find(
+        self, thread_id: str, ns: str, checkpoint_id: str
+    ) -> tuple[ArchivedHistory, Checkpoint] | None:
+        found = Checkpoint.objects.filter(thread__in=self._threads([thread_id]), ns=ns)
+        if checkpoint_id:
+            found = found.filter(checkpoint_id=checkpoint_id)
+        stored = found.select_related("thread").order_by("-checkpoint_id").first()
+        return (ArchivedHistory(stored.thread), stored) if stored else None
+
+    def get(self, thread_id: str, ns: str, checkpoint_id: str) -> Saved | None:
+        self.open()
+        with _snapshot():
+            found = self._find(thread_id, ns, checkpoint_id)
+            return _rebuild(*found) if found else None
+
+    def page(self, listing: Listing) -> list[Saved]:
+        """The listing's next checkpoints, newest first. It moves the listing on."""
+        threads = self._threads(None if listing.thread_id is None else [listing.thread_id])
+        found = Checkpoint.objects.filter(thread__in=threads, **listing.columns)
+        if listing.after:
+            checkpoint_id, key = listing.after
+            ties = Q(checkpoint_id=checkpoint_id, pk__lt=key)
+            found = found.filter(Q(checkpoint_id__lt=checkpoint_id) | ties)
+        wanted = min(_PAGE, listing.remaining)
+        size = _SCAN if listing.metadata else wanted
+        with _snapshot():
+            scanned = list(found.select_related("thread").order_by("-checkpoint_id", "-pk")[:size])
+            chosen = [c for c in scanned if listing.accepts(metadata_in(c.stored))][:wanted]
+            histories = {c.thread_id: ArchivedHistory(c.thread) for c in chosen}
+            for key, history in histories.items():
+                history.preload([stored for stored in chosen if stored.thread_id == key])
+            page = [_rebuild(histories[stored.thread_id], stored) for stored in chosen]
+        listing.remaining -= len(page)
+        if len(chosen) < wanted and len(scanned) < size:
+            listing.remaining = 0
+        else:
+            last = chosen[-1] if len(chosen) == wanted else scanned[-1]
+            listing.after = last.checkpoint_id, last.pk
+        return page
+
+    def deltas(
+        self, place: tuple[str, str, str], channels: Collection[str]
+    ) -> tuple[dict[str, Encoded], list[WriteRow]]:
+        """Each channel's nearest stored value among the ancestors, and the writes since."""
+        seeds: dict[str, Encoded] = {}
+        steps: list[list[WriteRow]] = []
+        self.open()
+        with _snapshot():
+            if not (found := self._find(*place)):
+                return {}, []
+            history, target = found
+            missing, parent_id, visited = set(channels), target.parent_id, {target.checkpoint_id}
+            while missing and parent_id and parent_id not in visited:
+                visited.add(parent_id)
+                history.expect_walk(key := Key(target.ns, parent_id))
+                if (row := history.row(key)) is None:
+                    break
+                steps.append([write for write in _writes(history, key) if write.channel in missing])
+                seeds |= {name: row.blobs[name] for name in missing & row.blobs.keys()}
+                missing, parent_id = missing - seeds.keys(), row.parent_id or ""
+        return seeds, [write for step in reversed(steps) for write in step]
+
+    def delete(self, thread_ids: Collection[str]) -> None:
+        pruning.delete_threads(actor=APPLICATION, threads=self._threads(thread_ids))
+
+    def keep_latest(self, thread_ids: Collection[str]) -> None:
+        pruning.keep_latest(actor=APPLICATION, threads=self._threads(thread_ids))
+
+    def delete_for_runs(self, run_ids: Collection[str]) -> None:
+        self.open()
+        pruning.delete_for_runs(actor=APPLICATION, source=self._find_source(), run_ids=run_ids)
+
+    def copy(self, thread_id: str, target_id: str) -> None:
+        self.open()
+        copying.copy_thread(
+            actor=APPLICATION, source=self._find_source(), thread_id=thread_id, target_id=target_id
+        )
+
+    def has_lease(self, lease: str) -> bool:
+        return Run.objects.filter(thread__in=self._threads(None), lease=lease).exists()
+
+
+def _writes(history: ArchivedHistory, key: Key) -> list[WriteRow]:
+    return sorted(history.writes(key), key=lambda write: write.order)
+
+
+def _rebuild(history: ArchivedHistory, stored: Checkpoint) -> Saved:
+    history.preload([stored])
+    row = history.row(stored.key)
+    assert row is not None
+    return Saved(row, _writes(history, stored.key))
