@@ -22,6 +22,8 @@ class SourceConfig:
     graph: str = ""
     read_only: bool = False
     follow_deletions: bool = False
+    index_encrypted: bool = False
+    key_paths: list[str] = field(default_factory=list)
     interrupt_before: list[str] = field(default_factory=list)
     interrupt_after: list[str] = field(default_factory=list)
 

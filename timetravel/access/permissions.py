@@ -10,17 +10,18 @@ from timetravel.models import Grant, Role
 
 class Permission(Enum):
     VIEW = "read threads and reviews"
+    ANNOTATE = "write notes"
     DECIDE = "decide reviews"
     PREVIEW = "preview decisions"
-    PUSH = "push checkpoints"
+    PUSH = "push checkpoints and logs"
     AUDIT = "read the audit trail"
     ADMINISTER = "manage sources, users and tokens"
 
 
 _ALLOWED: dict[str, set[Permission]] = {
     Role.VIEWER: {Permission.VIEW},
-    Role.REVIEWER: {Permission.VIEW, Permission.PREVIEW, Permission.DECIDE},
-    Role.ENGINEER: {Permission.VIEW, Permission.PREVIEW, Permission.PUSH},
+    Role.REVIEWER: {Permission.VIEW, Permission.ANNOTATE, Permission.PREVIEW, Permission.DECIDE},
+    Role.ENGINEER: {Permission.VIEW, Permission.ANNOTATE, Permission.PREVIEW, Permission.PUSH},
     Role.AUDITOR: {Permission.VIEW, Permission.AUDIT},
     Role.ADMIN: set(Permission),
 }

@@ -6,6 +6,7 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from timetravel.archive.queries import source_counts
+from timetravel.formats.wording import counted
 from timetravel.models import Source
 from timetravel.sources.sync import sync_source
 
@@ -29,7 +30,7 @@ def sync_with_progress(source: Source, *, full: bool = False) -> str:
             bar.close()
     counts = source_counts(source)
     line = (
-        f"{source}: {counts.threads:,} threads, {counts.checkpoints:,} checkpoints "
-        f"({result.checkpoints:,} new)"
+        f"{source}: {counted(counts.threads, 'thread')}, "
+        f"{counted(counts.checkpoints, 'checkpoint')} ({result.checkpoints:,} new)"
     )
     return line + (f", {counts.unreadable:,} unreadable" if counts.unreadable else "")

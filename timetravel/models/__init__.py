@@ -3,8 +3,11 @@
 from .access import Grant, Role, SignInLink, Token
 from .audit import AuditEntry, AuditHead, AuditPayload
 from .graphs import Graph
+from .logs import LogKey, LogLine
+from .notes import Complaint, Note
 from .reviews import Decision, Review
 from .runs import Run
+from .search import Passage, Tag
 from .sources import Source
 from .threads import Checkpoint, Item, Revision, Thread, Write
 
@@ -13,16 +16,22 @@ __all__ = [
     "AuditHead",
     "AuditPayload",
     "Checkpoint",
+    "Complaint",
     "Decision",
     "Grant",
     "Graph",
     "Item",
+    "LogKey",
+    "LogLine",
+    "Note",
+    "Passage",
     "Review",
     "Revision",
     "Role",
     "Run",
     "SignInLink",
     "Source",
+    "Tag",
     "Thread",
     "Token",
     "Write",

@@ -31,6 +31,10 @@ class Source(models.Model):
     interrupt_after = AnyJson(default=list)
     read_only = models.BooleanField(default=False)
     follow_deletions = models.BooleanField(default=False)
+    # Put an encrypted store's text into the search index, where it is not encrypted.
+    index_encrypted = models.BooleanField(default=False)
+    # State paths, such as "order.id", whose values are business keys.
+    key_paths = AnyJson(default=list)
     paused = models.BooleanField(default=False)
 
     attached_at = models.DateTimeField(default=timezone.now)

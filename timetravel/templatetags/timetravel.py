@@ -10,10 +10,12 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from timetravel.formats.diffing import Change
+from timetravel.formats.wording import tally
 from timetravel.web.markup import Markup, visible
 from timetravel.web.times import duration
 
 register = template.Library()
+register.filter(tally)
 register.filter("visible", lambda text: visible(str(text)))
 
 

@@ -88,7 +88,10 @@ def _show_review(
         if runs[0].status == Run.Status.REFUSED and review.status in Review.WAITING:
             message, field = runs[0].error, runs[0].result.get("field", "")
     situation, value = Situation(review), review.interrupt.value
-    talks = [found for found in situation.state.values.values() if is_conversation(found)]
+    states = [situation.state]
+    if review.ns and review.thread.head and review.status in Review.WAITING:
+        states.append(situation.history.state(review.thread.head))
+    talks = [found for state in states for found in state.values.values() if is_conversation(found)]
     allowed = may(request.actor, Permission.DECIDE)
     return show(
         request,

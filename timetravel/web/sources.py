@@ -11,6 +11,7 @@ from django.views.decorators.debug import sensitive_post_parameters
 from timetravel.access.permissions import Permission
 from timetravel.archive.queries import source_counts
 from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.formats.wording import counted
 from timetravel.models import Graph, Source
 from timetravel.reviews.situation import NO_GRAPHS
 from timetravel.sources import attaching, uploads
@@ -49,7 +50,8 @@ def _show_sources(request: Request, status: int = 200, **context: Any) -> HttpRe
 
 def _describe(store: Store) -> str:
     counts = [count for _, count in store.census()]
-    return f"The store can be read. It has {len(counts):,} threads and {sum(counts):,} checkpoints."
+    threads, checkpoints = counted(len(counts), "thread"), counted(sum(counts), "checkpoint")
+    return f"The store can be read. It has {threads} and {checkpoints}."
 
 
 @page()
@@ -96,7 +98,8 @@ def upload(request: Request) -> HttpResponse:
         )
     except TimetravelError as error:
         return _show_sources(request, status_of(error), upload_name=name, upload_error=str(error))
-    messages.success(request, f"{source} is archived: {source_counts(source).threads:,} threads.")
+    threads = counted(source_counts(source).threads, "thread")
+    messages.success(request, f"{source} is archived: {threads}.")
     if not logs and uploads.expects_log(databases[0]):
         messages.warning(
             request,

@@ -19,7 +19,7 @@ from timetravel.formats.decoding import decode
 from timetravel.formats.diffing import diff_fields
 from timetravel.formats.outline import Outline
 from timetravel.formats.rows import Key
-from timetravel.formats.tasks import Kind, Task
+from timetravel.formats.tasks import Kind, Task, read_send
 from timetravel.models import Checkpoint, Review, Run, Thread
 from timetravel.reviews.deciding import choose_graph
 
@@ -60,12 +60,14 @@ class TaskView:
 
     @property
     def outputs(self) -> list[tuple[str, Any]]:
-        writes = [
-            w
-            for w in self.task.writes
-            if channels.is_state(w.channel) or w.channel == channels.SENDS
-        ]
-        return [(write.channel, decode(write.value)) for write in writes[:_MAX_TASKS]]
+        found = []
+        for write in self.task.writes[:_MAX_TASKS]:
+            if write.channel == channels.SENDS:
+                node, argument = read_send(decode(write.value))
+                found.append((f"sent to {node}", argument))
+            elif channels.is_state(write.channel):
+                found.append((f"wrote {write.channel}", decode(write.value)))
+        return found
 
     @property
     def routes(self) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from timetravel.formats import channels
 from timetravel.formats.rows import Key
+from timetravel.formats.wording import tally
 from timetravel.models import Checkpoint, Decision, Thread
 
 from .lanes import Track, lay_out
@@ -63,12 +64,8 @@ class Timeline:
 
 def title_of(origin: str, summary: dict[str, Any]) -> str:
     nodes = [node for node in summary.get("nodes", ()) if node != channels.START]
-    counted = [
-        f"{node} ×{nodes.count(node)}" if nodes.count(node) > 1 else node
-        for node in sorted({*nodes})
-    ]
     started = "Start" if summary.get("nodes") else "Checkpoint"
-    return ", ".join(counted) or _ORIGINS.get(origin) or started
+    return tally(nodes) or _ORIGINS.get(origin) or started
 
 
 def build_timeline(thread: Thread, selected: Key) -> Timeline:

@@ -1,6 +1,6 @@
 from django.urls import path
 
-from . import account, audit, docs, errors, reviews, runs, sources, steps, threads
+from . import account, audit, docs, errors, logs, reviews, runs, sources, steps, threads
 
 urlpatterns = [
     path("", threads.home, name="home"),
@@ -20,6 +20,7 @@ urlpatterns = [
     path("sources/add/", sources.add, name="source-add"),
     path("sources/upload/", sources.upload, name="source-upload"),
     path("sources/<int:key>/", sources.change, name="source-change"),
+    *logs.urlpatterns,
     path("account/", account.account, name="account"),
     path("sign-in/", account.sign_in, name="sign-in"),
     path("sign-in/<str:secret>/", account.sign_in_link, name="sign-in-link"),
