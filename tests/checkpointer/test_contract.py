@@ -117,7 +117,7 @@ def test_a_long_list_is_paged_filtered_and_limited(saver, config):
 
 
 def test_an_async_graph_pauses_and_resumes(bind, config, transfer):
-    graph = bind("approval")
+    graph = bind("nested")
     asyncio.run(graph.ainvoke(transfer, config()))
     assert Review.objects.get().status == "open"
     assert asyncio.run(graph.ainvoke(Command(resume=True), config()))["outcome"] == "sent"
