@@ -1,9 +1,12 @@
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
+from langgraph.types import Command
 
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
+from tests.support.dashboards import wait_for
 from tests.support.desks import REVIEWER
 from timetravel.audit.actors import SHELL
 from timetravel.audit.chain import details_of, find_entries
@@ -195,3 +198,29 @@ def test_a_preview_shows_the_result_and_touches_nothing(desk):
     rehearsal = run.result["rehearsal"]
     assert (rehearsal["edited"], rehearsal["next"]) == ({"log": ["only this"]}, ["transfer_funds"])
     assert (desk.app.rows(), desk.app.payments(), desk.waiting()) == (before, [], [review])
+
+
+def test_a_question_that_the_application_is_busy_answering_is_not_answered_twice(desk):
+    review = desk.pause("approval")
+    run = desk.decide(review, answer=True)
+    (desk.app.folder / "hang").touch()
+    with ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(desk.app.invoke, "approval", "t-1", Command(resume=True))
+            wait_for(lambda: desk.app.payments() and "__resume__" in str(desk.app.rows()))
+            desk.drain()
+            assert Run.objects.get(pk=run.pk).status == "refused"
+            with pytest.raises(Conflict, match="already started"):
+                desk.decide(review, answer=True)
+        finally:
+            (desk.app.folder / "hang").unlink()
+    desk.sync()
+    assert (desk.waiting(), len(desk.app.payments())) == ([], 1)
+
+
+def test_a_second_question_is_ours_to_answer_after_the_application_answered_the_first(desk):
+    desk.app.start("form")
+    desk.app.invoke("form", "t-1", Command(resume="A"))
+    desk.sync()
+    assert desk.carry_out(desk.waiting()[0], answer="7").status == "succeeded"
+    assert desk.app.state("form").values["log"] == ["A", "7"]

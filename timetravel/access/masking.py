@@ -1,6 +1,7 @@
 """LangGraph copies config values such as `api_key` into metadata. They are never shown."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from timetravel.formats.values import MASK
@@ -14,6 +15,11 @@ _SECRET_NAME = re.compile(
 _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^/\s]+@")
 
 
+@lru_cache(maxsize=4096)
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
 def mask_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
     return {name: _masked(str(name), value) for name, value in metadata.items()}
 
@@ -23,7 +29,7 @@ def _masked(name: str, value: Any) -> Any:
         return mask_metadata(value)
     if not isinstance(value, str):
         return value
-    return MASK if _SECRET_NAME.search(name) else mask_urls(value)
+    return MASK if is_secret_name(name) else mask_urls(value)
 
 
 def mask_urls(text: str) -> str:

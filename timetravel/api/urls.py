@@ -1,6 +1,6 @@
 from django.urls import path
 
-from . import audit, push, reviews, runs, sources, threads
+from . import audit, insights, logs, push, reviews, runs, sources, threads
 
 urlpatterns = [
     path("threads/", threads.Threads.as_view()),
@@ -20,4 +20,6 @@ urlpatterns = [
     path("sources/", sources.Sources.as_view()),
     path("graphs/", sources.Graphs.as_view()),
     path("push/", push.Push.as_view()),
+    *logs.urlpatterns,
+    *insights.urlpatterns,
 ]

@@ -7,7 +7,7 @@ from timetravel.formats import channels
 from timetravel.formats.standing import Stop
 from timetravel.models import Graph, Thread
 
-_METADATA_NAMES = ("graph_id", "graph", "graph_name", "lc_agent_name", "assistant_id")
+METADATA_NAMES = ("graph_id", "graph", "graph_name", "lc_agent_name", "assistant_id")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class Catalog:
         return found if found.candidates else self._match(thread, self.graphs)
 
     def _match(self, thread: Thread, graphs: list[Graph]) -> Match:
-        named = {thread.keys.get(name) for name in _METADATA_NAMES} - {None, ""}
+        named = {thread.keys.get(name) for name in METADATA_NAMES} - {None, ""}
         for basis, found in (
             ("chosen by a person", [graph for graph in graphs if graph.name == thread.graph]),
             (

@@ -8,8 +8,9 @@ from django.db.models import Count, Max, Min, Q
 from timetravel.access.masking import mask_metadata
 from timetravel.formats import channels
 from timetravel.formats.history import History
-from timetravel.formats.outline import Outline, changed_fields
+from timetravel.formats.outline import Contents, Outline, changed_fields
 from timetravel.formats.rows import Key
+from timetravel.formats.tasks import Task
 from timetravel.formats.values import plain
 from timetravel.models import Checkpoint, Thread
 
@@ -18,7 +19,7 @@ from .history import ArchivedHistory
 
 # Raise this when a change here or in `formats` reads old rows differently. Threads with another
 # version are derived again at the next start.
-VERSION = 2
+VERSION = 3
 MAX_KEYS = 20
 _PAGE = 200
 
@@ -35,6 +36,8 @@ def checkpoint_columns(history: History, outline: Outline) -> dict[str, Any]:
         "raised": sorted({task.name or "?" for task in tasks if task.write_to(channels.ERROR)}),
         "asked": sorted({task.name or "?" for task in tasks if task.write_to(channels.INTERRUPT)}),
         "flaw": outline.flaw and outline.flaw.reason,
+        "size": outline.size,
+        "dropped": _dropped_input(history, outline, tasks),
         "run": run if type(run) is int else None,
     }
     enclosing = outline.enclosing or Key("", "")
@@ -47,6 +50,20 @@ def checkpoint_columns(history: History, outline: Outline) -> dict[str, Any]:
         "unreadable": outline.flaw is not None,
         "summary": {name: value for name, value in summary.items() if value},
     }
+
+
+def _dropped_input(history: History, outline: Outline, tasks: list[Task]) -> list[str]:
+    """The keys of a run's input that the graph did not take into its state."""
+    start = next((task for task in tasks if task.name == channels.START and task.finished), None)
+    row = history.row(outline.key) if start else None
+    if start is None or row is None:
+        return []
+    given, taken = Contents(row).value(channels.START), {write.channel for write in start.writes}
+    if not isinstance(given, dict) or channels.ROOT in taken:
+        return []
+    # LangGraph before format 3 treats a None as no value at all.
+    passed = [key for key, value in given.items() if value is not None]
+    return sorted(key[:100] for key in passed if isinstance(key, str) and key not in taken)[:20]
 
 
 def learn(history: ArchivedHistory, outlines: Iterable[Outline]) -> bool:

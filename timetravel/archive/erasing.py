@@ -8,6 +8,7 @@ from timetravel.audit.events import Event
 from timetravel.errors import Conflict
 from timetravel.models import Run, Thread
 
+from .indexing import forget
 from .recipes import items_of
 from .settling import lock_thread
 
@@ -16,6 +17,7 @@ def delete_rows(thread: Thread) -> None:
     """Hold the thread's lock. Its reviews, decisions and runs go too; its audit entries stay."""
     if thread.runs.filter(live=True, status__in=(*Run.ACTIVE, Run.Status.UNKNOWN)).exists():
         raise Conflict(f"Thread {thread.thread_id!r} has a run that is not finished or settled.")
+    forget(thread)
     items_of(thread).delete()
     Thread.objects.filter(pk=thread.pk).delete()
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 
 from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
@@ -14,11 +14,10 @@ from timetravel.formats.decoding import decode
 from timetravel.formats.rows import Key
 from timetravel.models import Checkpoint, Run, Source, Thread
 
-from . import deriving
 from .erasing import delete_rows
 from .history import ArchivedHistory
 from .recipes import Rebuilder, items_of, metadata_in
-from .settling import lock_threads, settle
+from .settling import derive_whole, lock_threads
 
 _PAGE = 500
 
@@ -119,13 +118,7 @@ def _remove(thread: Thread, doomed: set[Key]) -> Event:
     _delete(items_of(thread), [*set(items_of(thread).values_list("pk", flat=True)) - used])
 
     thread.generation += 1
-    thread.keys, thread.head_id = {}, ""
-    history = ArchivedHistory(thread)
-    left = thread.checkpoint_set.values_list("ns", "checkpoint_id")
-    deriving.learn(history, filter(None, (history.outline(Key(*place)) for place in left)))
-    deriving.derive_again(history, Q())
-    deriving.count_stored(thread)
-    settle([history])
+    derive_whole(thread)
     return Event.THREAD_PRUNED
 
 

@@ -7,12 +7,15 @@ from django.utils import timezone
 from timetravel.formats import channels
 from timetravel.formats.answers import headline
 from timetravel.formats.cipher import is_encrypted
+from timetravel.formats.decoding import decode
 from timetravel.formats.rows import Key
 from timetravel.formats.standing import Question
+from timetravel.formats.values import same
 from timetravel.models import Review
 
 from .catalog import Catalog
 from .history import ArchivedHistory
+from .recipes import Rebuilder
 
 Identity = tuple[Key, str, int, str]
 
@@ -40,6 +43,27 @@ def is_pending(review: Review, history: ArchivedHistory) -> bool:
         return question is not None and (retry or not question.crashed)
     failed_here = any(key == review.key for key, _ in standing.failures)
     return any(stop.key == review.key for stop in standing.stops) or (retry and failed_here)
+
+
+def answered_by_application(review: Review, history: ArchivedHistory) -> bool:
+    """The store holds an answer that no task has finished with: its node may be running now.
+
+    Only `Command(resume=value)` leaves this trace. An answer keyed by interrupt ID leaves none.
+    """
+    head, question = history.thread.head, question_of(review, history)
+    if head is None or question is None or question.task.error is not None:
+        return False
+    stored = history.thread.write_set.filter(
+        channel=channels.RESUME, checkpoint_id__gte=head.checkpoint_id
+    )
+    given, used = None, []
+    for write in Rebuilder(history.thread).writes(list(stored)):
+        value = decode(write.value)
+        if write.task_id != channels.NULL_TASK:
+            used += value if isinstance(value, list) else [value]
+        elif write.key == head:
+            given = value
+    return given is not None and not any(same(given, answer) for answer in used)
 
 
 def pauses(history: ArchivedHistory, catalog: Catalog) -> list[Review]:

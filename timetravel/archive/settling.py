@@ -12,6 +12,7 @@ from timetravel.models import Review, Run, Thread
 from . import bulk, deriving, queue
 from .catalog import Catalog
 from .history import ArchivedHistory, NewHistory
+from .indexing import index_again
 
 _COLUMNS = (
     *("deleted_at", "item_count", "generation", "derived_version", "standing", "head_id", "next"),
@@ -87,16 +88,29 @@ def derive_outdated() -> int:
     outdated = ~Q(derived_version__in=[0, deriving.VERSION])
     if has_key():
         outdated |= Q(encrypted=True, unreadable_count__gt=0)
-    keys = list(Thread.objects.filter(outdated).values_list("pk", flat=True))
+    return derive_threads(Thread.objects.filter(outdated))
+
+
+def derive_threads(threads: QuerySet[Thread]) -> int:
+    keys = list(threads.values_list("pk", flat=True))
     for key in keys:
         with transaction.atomic():
-            thread = lock_thread(key)
-            thread.shapes, thread.keys, thread.head_id = {}, {}, ""
-            history = ArchivedHistory(thread)
-            stored = thread.checkpoint_set.values_list("ns", "checkpoint_id")
-            outlines = (history.outline(Key(*place)) for place in stored)
-            deriving.learn(history, filter(None, outlines))
-            deriving.derive_again(history, Q())
-            deriving.count_stored(thread)
-            settle([history])
+            for thread in lock_threads(Thread.objects.filter(pk=key)):
+                derive_whole(thread)
     return len(keys)
+
+
+def derive_whole(thread: Thread) -> None:
+    """Work everything out again from the stored bytes. Hold the thread's lock."""
+    whole = bool(thread.derived_version)
+    thread.shapes, thread.keys, thread.head_id = {}, {}, ""
+    history = ArchivedHistory(thread)
+    stored = thread.checkpoint_set.values_list("ns", "checkpoint_id")
+    deriving.learn(history, filter(None, (history.outline(Key(*place)) for place in stored)))
+    deriving.derive_again(history, Q())
+    deriving.count_stored(thread)
+    index_again(history)
+    if whole:
+        settle([history])
+    else:
+        save_threads([thread])

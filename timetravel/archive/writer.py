@@ -16,6 +16,7 @@ from timetravel.models import Checkpoint, Item, Revision, Source, Thread, Write
 
 from . import bulk, deriving, recipes
 from .history import ArchivedHistory, NewHistory
+from .indexing import Indexer
 from .settling import lock_threads, save_threads, settle
 
 # Where a row is within its thread: a checkpoint's key, or that with a write's task and index.
@@ -79,8 +80,10 @@ def write_rows(
     bulk.insert(Item, [item for change in touched for item in change.items])
     bulk.insert(Write, [write for change in touched for write in change.writes])
     bulk.insert(Checkpoint, [row for change in touched for row in change.checkpoint_rows()])
+    indexer = Indexer()
     for change in touched:
-        change.finish()
+        change.finish(indexer)
+    indexer.save()
 
     due = [c for c in changes if c.thread.thread_id in whole and not c.thread.derived_version]
     settle([change.history for change in due])
@@ -122,6 +125,7 @@ class _Change:
         self.changed = False
         self._dirty: set[str] = set()
         self._outlines: list[Outline] = []
+        self._new_writes: list[WriteRow] = []
         self._reread_all = False
         if new := self._sift(rows):
             self._split(new)
@@ -191,6 +195,7 @@ class _Change:
                 columns |= {"stored": recipes.write_recipe(row, splitter), "channel": row.channel}
                 columns |= {"task_id": row.task_id, "idx": row.idx, "task_path": row.task_path}
                 self.writes.append(columns)
+                self._new_writes.append(row)
                 thread.encrypted |= is_encrypted(row.value)
         self.items = [
             {"id": Item.key_of(thread.pk, number), "digest": digest, "data": recipes.compress(data)}
@@ -228,8 +233,9 @@ class _Change:
             for row, outline in zip(self.checkpoints, self._outlines, strict=True)
         ]
 
-    def finish(self) -> None:
+    def finish(self, indexer: Indexer) -> None:
         thread = self.thread
+        indexer.add(self.history, self._outlines, self._new_writes)
         thread.generation += 1
         thread.derived_version = 0
         if self.fresh:

@@ -22,8 +22,11 @@ def job_for_run(run: Run) -> DecideJob:
     if decision.checkpoint_id != review.checkpoint_id:
         raise Conflict("The state was edited after this decision was made. Review it again.")
     # Resuming also retries every failed task, with any answer that it was given.
-    if history.standing.failures and decision.action == "resume" and not run.request["repeat"]:
-        raise Conflict("A node of this step has failed since this decision. Review it again.")
+    if decision.action == Decision.Action.RESUME and not run.request["repeat"]:
+        if history.standing.failures:
+            raise Conflict("A node of this step has failed since this decision. Review it again.")
+        if queue.answered_by_application(review, history):
+            raise Conflict("The application has answered this itself, and may be running it now.")
     return job
 
 

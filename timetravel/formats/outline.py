@@ -28,6 +28,7 @@ class Outline:
     parent_id: str | None
     metadata: dict[str, Any]
     time: dt.datetime | None = None
+    size: int = 0  # of the stored state, in bytes
     version: int = 0
     versions: dict[str, int] = field(default_factory=dict)
     seen: dict[str, dict[str, int]] = field(default_factory=dict)
@@ -175,6 +176,7 @@ def read_outline(row: CheckpointRow) -> Outline:
     sends = contents.value(channels.SENDS) or envelope.get("pending_sends")
     problem = _first_unreadable([*triggers.values(), sends])
     return outline(
+        size=row.size,
         version=version,
         versions=versions,
         seen=seen,

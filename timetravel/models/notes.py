@@ -3,6 +3,8 @@
 from django.db import models
 from django.utils import timezone
 
+from timetravel.formats.rows import Key
+
 from .fields import AnyText
 from .threads import Thread
 
@@ -25,3 +27,7 @@ class Note(models.Model):
     actor = models.CharField(max_length=40)
     actor_name = AnyText()
     created_at = models.DateTimeField(default=timezone.now)
+
+    @property
+    def key(self) -> Key:
+        return Key(self.ns, self.checkpoint_id)

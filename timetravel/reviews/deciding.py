@@ -58,7 +58,7 @@ def decide(
     proposal = check_proposal(situation, proposal)
     if situation.repeats and proposal.action == Decision.Action.RESUME and not confirm_repeat:
         raise Conflict(
-            f"{', '.join(situation.repeats)} already ran at this step and failed. Running it again "
+            f"{', '.join(situation.repeats)} was already started at this step. Running it again "
             "may repeat its effects, so that has to be confirmed (confirm_repeat)."
         )
 

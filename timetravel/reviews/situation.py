@@ -80,12 +80,18 @@ class Situation:
         items = argument.items() if isinstance(argument, dict) else ()
         return {name: Field(name, True, value) for name, value in items if isinstance(name, str)}
 
+    @cached_property
+    def answered_by_application(self) -> bool:
+        return queue.answered_by_application(self.review, self.history)
+
     @property
     def repeats(self) -> list[str]:
         """The nodes that have already been tried at this step, and would run again."""
         failed = {task.name or "?" for _, task in self.history.standing.failures}
         if self.review.status == Review.Status.FAILED:
             failed = failed or {self.review.node}
+        if self.answered_by_application:
+            failed.add(self.review.node)
         return sorted(failed)
 
     @cached_property

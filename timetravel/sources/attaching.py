@@ -6,12 +6,18 @@ import re
 from typing import Any
 
 from django.db import IntegrityError, transaction
+from django.db.models import Q
 
 from timetravel import conf
 from timetravel.access.permissions import Permission, require
 from timetravel.access.sealing import seal
 from timetravel.archive.erasing import delete_rows
-from timetravel.archive.settling import lock_threads, settle_again, unfinished_threads
+from timetravel.archive.settling import (
+    derive_threads,
+    lock_threads,
+    settle_again,
+    unfinished_threads,
+)
 from timetravel.audit.actors import SHELL, Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
@@ -22,8 +28,8 @@ from .addresses import parse_address
 from .opening import open_address
 
 SETTINGS = (
-    *("graph", "interrupt_before", "interrupt_after"),
-    *("read_only", "follow_deletions", "paused"),
+    *("graph", "interrupt_before", "interrupt_after", "key_paths"),
+    *("read_only", "follow_deletions", "index_encrypted", "paused"),
 )
 
 
@@ -98,6 +104,8 @@ def change_source(*, actor: Actor, source: Source, **settings: Any) -> Source:
         source.refresh_from_db()
     if changed.keys() & {"graph", "interrupt_before", "interrupt_after"}:
         settle_again(unfinished_threads().filter(source=source))
+    if changed.keys() & {"key_paths", "index_encrypted"}:
+        derive_threads(source.threads.filter(Q() if "key_paths" in changed else Q(encrypted=True)))
     return source
 
 

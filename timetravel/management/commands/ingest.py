@@ -3,6 +3,7 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from timetravel.audit.actors import SHELL
+from timetravel.errors import SourceError
 from timetravel.management import base
 from timetravel.management.progress import sync_with_progress
 from timetravel.sources.attaching import attach
@@ -22,3 +23,6 @@ class Command(base.Command):
             actor=SHELL, address=options["store"], name=options["name"], schema=options["schema"]
         )
         self.stdout.write(sync_with_progress(source, full=options["full"]))
+        source.refresh_from_db()
+        if source.error:  # the rest was archived, but a script must not take it for all
+            raise SourceError(source.error)

@@ -1,0 +1,174 @@
+"""Making new checkpoints and writes findable: their text, business keys, nodes and errors."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from django.db.models import QuerySet
+
+from timetravel.access.masking import is_secret_name, mask_metadata, mask_urls
+from timetravel.formats import channels
+from timetravel.formats.decoding import decode
+from timetravel.formats.interrupts import read_interrupts
+from timetravel.formats.outline import Contents, Outline, changed_fields
+from timetravel.formats.rows import Key, WriteRow
+from timetravel.formats.tasks import Kind, Task
+from timetravel.formats.texts import at_path, error_signature, new_value, texts_of
+from timetravel.formats.values import MASK, plain
+from timetravel.formats.words import passages_of
+from timetravel.models import Passage, Tag, Thread
+
+from . import fulltext
+from .deriving import MAX_KEYS
+from .history import ArchivedHistory, NewHistory
+
+_PAGE = 500
+_MAX_KEY_CHARS = 200
+
+
+class Indexer:
+    """Gathers for many threads, and saves once. Whatever a thread repeats is indexed once."""
+
+    def __init__(self) -> None:
+        self._passages: list[tuple[Passage, str]] = []
+        self._tags: list[Tag] = []
+
+    def add(
+        self, history: ArchivedHistory, outlines: Iterable[Outline], writes: Iterable[WriteRow]
+    ) -> None:
+        reader = _ThreadReader(history)
+        for outline in sorted(outlines, key=lambda outline: outline.key.checkpoint_id):
+            reader.read_checkpoint(outline)
+        for write in writes:
+            reader.read_write(write)
+        found, digests = reader.passages, list(reader.passages)
+        for start in () if isinstance(history, NewHistory) else range(0, len(digests), _PAGE):
+            held = history.thread.passage_set.filter(digest__in=digests[start : start + _PAGE])
+            for digest in held.values_list("digest", flat=True):
+                found.pop(digest, None)
+        self._passages += found.values()
+        self._tags += reader.tags.values()
+
+    def save(self) -> None:
+        fulltext.add(self._passages)
+        Tag.objects.bulk_create(self._tags, ignore_conflicts=True, batch_size=_PAGE)
+        self._passages, self._tags = [], []
+
+
+def forget(thread: Thread) -> None:
+    passages: QuerySet[Passage] = thread.passage_set.all()
+    fulltext.remove(passages)
+    thread.tags.all().delete()
+
+
+def index_again(history: ArchivedHistory) -> None:
+    thread, indexer = history.thread, Indexer()
+    forget(thread)
+    keys = list(thread.checkpoint_set.order_by("checkpoint_id").values_list("pk", flat=True))
+    for start in range(0, len(keys), _PAGE):
+        page = list(thread.checkpoint_set.filter(pk__in=keys[start : start + _PAGE]))
+        history.preload(page)
+        outlines = filter(None, (history.outline(checkpoint.key) for checkpoint in page))
+        indexer.add(history, outlines, [w for found in page for w in history.writes(found.key)])
+        indexer.save()
+
+
+class _ThreadReader:
+    def __init__(self, history: ArchivedHistory) -> None:
+        self.history, self.thread = history, history.thread
+        # The index is not encrypted, so it gets only what the store itself keeps in clear.
+        self.may_read = not self.thread.encrypted or self.thread.source.index_encrypted
+        self.passages: dict[int, tuple[Passage, str]] = {}
+        self.tags: dict[int, Tag] = {}
+        self._last: tuple[Key, Contents] | None = None
+
+    def read_checkpoint(self, outline: Outline) -> None:
+        history, key = self.history, outline.key
+        parent = history.outline(outline.parent)
+        given = channels.application_metadata(outline.metadata)
+        if parent is None or given != channels.application_metadata(parent.metadata):
+            for name, value in sorted(mask_metadata(given).items())[:MAX_KEYS]:
+                self._key(key, name, value)
+        for node in set(history.next_nodes(key)) - {channels.START, *outline.seen}:
+            self._tag(key, Tag.Kind.NODE, channels.graph_path(key.ns), node)
+        if not self.may_read or outline.problem or not (changed := changed_fields(parent, outline)):
+            return
+        earlier, contents = self._contents(outline.parent), self._contents(key)
+        assert contents is not None
+        for name in changed:
+            for value in (
+                () if is_secret_name(name) else self._gained(outline, name, contents, earlier)
+            ):
+                self._text(key, name, value)
+        for path in self.thread.source.key_paths:
+            name, *inner = path.split(".")
+            if name in changed and name in outline.fields and not is_secret_name(path):
+                value = plain(at_path(_field(contents, name), inner))
+                if self._key(key, path, value) and not key.ns:
+                    self.thread.keys = self.thread.keys | {path: value}
+
+    def _contents(self, key: Key | None) -> Contents | None:
+        if key is None or (self._last and self._last[0] == key):
+            return self._last[1] if key and self._last else None
+        row = self.history.row(key)
+        self._last = (key, Contents(row)) if row else None
+        return self._last[1] if self._last else None
+
+    def _gained(
+        self, outline: Outline, name: str, contents: Contents, earlier: Contents | None
+    ) -> Iterator[Any]:
+        if name in outline.deltas and outline.parent:
+            writes = self.history.writes(outline.parent)
+            yield from (decode(write.value) for write in writes if write.channel == name)
+        elif name in contents.names:
+            yield new_value(contents, earlier, name)
+        elif name in outline.fields:
+            yield _field(contents, name)
+
+    def read_write(self, write: WriteRow) -> None:
+        if not self.may_read:
+            return
+        if write.channel == channels.ERROR:
+            error = mask_urls(Task(None, Kind.UNKNOWN, "", writes=[write]).error or "")
+            self._text(write.key, "error", error)
+            self._tag(write.key, Tag.Kind.ERROR, "", error_signature(error))
+        elif write.channel == channels.INTERRUPT:
+            for interrupt in read_interrupts(write.value):
+                self._text(write.key, "question", interrupt.value)
+        elif write.channel == channels.RESUME:
+            self._text(write.key, "answer", decode(write.value))
+
+    def _text(self, key: Key, place: str, value: Any) -> None:
+        for whole in texts_of(value, is_secret_name):
+            for text in passages_of(mask_urls(whole) if "://" in whole else whole):
+                if text.strip() and (digest := fulltext.digest_of(text)) not in self.passages:
+                    passage = Passage(
+                        thread_id=self.thread.pk, ns=key.ns, checkpoint_id=key[1], place=place
+                    )
+                    self.passages[digest] = passage, text
+
+    def _key(self, key: Key, name: str, value: Any) -> bool:
+        usable = isinstance(value, str | int | float) and 0 < len(str(value)) <= _MAX_KEY_CHARS
+        if usable := usable and MASK not in str(value):
+            self._tag(key, Tag.Kind.KEY, name, value)
+        return usable
+
+    def _tag(self, key: Key, kind: str, name: str, value: Any) -> None:
+        digest = Tag.digest_of(kind, name, value)
+        if digest not in self.tags:
+            self.tags[digest] = Tag(
+                thread_id=self.thread.pk,
+                kind=kind,
+                name=name,
+                value=str(value),
+                digest=digest,
+                value_digest=Tag.digest_of(kind, "", value),
+                ns=key.ns,
+                checkpoint_id=key.checkpoint_id,
+            )
+
+
+def _field(contents: Contents, name: str) -> Any:
+    """`StateGraph(dict)` keeps all its fields in one channel."""
+    if name in contents.names:
+        return contents.value(name)
+    return at_path(contents.value(channels.ROOT), [name])

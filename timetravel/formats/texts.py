@@ -1,0 +1,86 @@
+"""The text that a checkpoint adds to its thread, which is what search has to index."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import spans
+from .cipher import decrypt
+from .decoding import decode
+from .messages import as_message
+from .outline import Contents
+from .rows import Encoded
+from .values import MASK, Typed, Unreadable
+
+# A list of numbers that is longer than this is an embedding or a series, which nobody searches.
+_MAX_NUMBERS = 64
+_VARYING = re.compile(
+    r"[0-9a-f]{8}-[0-9a-f-]{27}|https?://[^\s'\"]+|\b(?!\d{1,3}\b)\w*\d[\w.]*", re.I
+)
+
+
+def new_value(contents: Contents, parent: Contents | None, name: str) -> Any:
+    """A channel's value; or, for a list that only grew, just the items that it gained."""
+    new, old = (_list_body(found, name) for found in (contents, parent))
+    if new and old and new[0] > old[0] and new[1].startswith(old[1]):
+        header = b"\xdd" + (new[0] - old[0]).to_bytes(4)
+        return decode(Encoded("msgpack", header + new[1][len(old[1]) :]))
+    return contents.value(name)
+
+
+def _list_body(contents: Contents | None, name: str) -> tuple[int, bytes] | None:
+    value = decrypt(contents.encoded[name]) if contents and name in contents.encoded else None
+    if not isinstance(value, Encoded) or value.codec != "msgpack" or not value.data:
+        return None
+    header = spans.array_header(value.data, 0)
+    return (header[0], value.data[header[1] :]) if header else None
+
+
+def texts_of(value: Any, is_secret: Callable[[str], bool]) -> Iterator[str]:
+    """One text for each message, so that each is indexed once, and one for all the rest."""
+    while isinstance(value, Typed) and isinstance(value.shown, list | Typed):
+        value = value.shown
+    rest = []
+    for item in value if isinstance(value, list) else [value]:
+        if message := as_message(item):
+            calls = [
+                [call.get("name"), call.get("args")] if isinstance(call, dict) else call
+                for call in message.tool_calls
+            ]
+            yield " ".join(_leaves([message.content, calls], is_secret))
+        else:
+            rest.append(item)
+    yield " ".join(_leaves(rest, is_secret))
+
+
+def _leaves(value: Any, is_secret: Callable[[str], bool]) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Typed):
+            pending.append(item.shown)
+        elif isinstance(item, dict):
+            for name, inner in reversed(item.items()):
+                # Attachments in content blocks are base64, which is no text.
+                attached = name in ("data", "base64", "url") and isinstance(inner, str)
+                if not (
+                    is_secret(str(name)) or (attached and len(inner) > 2000 and " " not in inner)
+                ):
+                    pending += [inner, f"{name}:" if isinstance(name, str) else name]
+        elif isinstance(item, list):
+            if len(item) <= _MAX_NUMBERS or not all(type(part) is float for part in item):
+                pending += reversed(item)
+        elif item is not None and item != MASK and not isinstance(item, bool | bytes | Unreadable):
+            yield str(item)
+
+
+def error_signature(error: str) -> str:
+    """The same for errors that differ only in IDs, addresses and amounts."""
+    return _VARYING.sub("#", error[:500])
+
+
+def at_path(value: Any, path: list[str]) -> Any:
+    for name in path:
+        fields = value.shown if isinstance(value, Typed) else value
+        value = fields.get(name) if isinstance(fields, dict) else None
+    return value
