@@ -8,6 +8,11 @@ document.addEventListener("keydown", (event) => {
     event.preventDefault();
     byId("search")?.select();
   }
+  const play = { ArrowLeft: "previous", ArrowRight: "next" }[event.key];
+  const modified = event.altKey || event.ctrlKey || event.metaKey || event.shiftKey;
+  if (play && !modified && !event.target.closest("input, textarea, select, pre")) {
+    byId(play)?.click();
+  }
   // Within the timeline, the arrow keys choose the step above or below.
   const step = event.target.closest(".step");
   const move = { ArrowUp: -1, ArrowDown: 1 }[event.key];
@@ -33,7 +38,11 @@ function revealStep() {
   }
 }
 revealStep();
-document.addEventListener("htmx:after:swap", revealStep);
+document.addEventListener("htmx:after:swap", () => {
+  revealStep();
+  const slider = byId("position");
+  if (slider && !slider.matches(":active")) slider.value = slider.defaultValue;
+});
 
 document.addEventListener("input", ({ target }) => {
   const field = target.closest(".field");

@@ -14,14 +14,16 @@ from tests.support import bank
 from tests.support.apps import REPOSITORY
 from tests.support.archives import on_both_archives
 from tests.support.desks import signed_in
+from timetravel.archive.steps import Steps
 from timetravel.audit.actors import SHELL
 from timetravel.formats.rows import Key
 from timetravel.models import Checkpoint, Review, Thread
 from timetravel.sources.attaching import attach
 from timetravel.sources.sync import sync_source
+from timetravel.web.addresses import step_url
 from timetravel.web.lanes import lay_out
-from timetravel.web.steps import TABS, step_url
-from timetravel.web.timeline import WINDOW, build_timeline
+from timetravel.web.steps import TABS
+from timetravel.web.timeline import WINDOW, Timeline
 
 
 def words(response):
@@ -32,7 +34,7 @@ def listed(client, **query):
     return [
         thread.thread_id
         for thread in Thread.objects.order_by("thread_id")
-        if f'href="{thread.get_absolute_url()}"' in client.get("/threads/", query).content.decode()
+        if f'href="{thread.get_absolute_url()}' in client.get("/threads/", query).content.decode()
     ]
 
 
@@ -66,7 +68,7 @@ def test_every_step_and_review_of_the_corpus_renders_with_its_text_escaped(corpu
     ):
         assert shown in state
     assert "Reconstructed" in words(client.get(corpus("delta-chat").get_absolute_url()))
-    assert "charge failed: ServiceDownError" in words(
+    assert "charge failed ServiceDownError" in words(
         client.get(corpus("failed").get_absolute_url())
     )
 
@@ -84,8 +86,8 @@ def test_a_pasted_id_opens_its_thread_or_checkpoint(corpus):
     inner = corpus("nested-open").checkpoint_set.exclude(ns="").first()
     found = client.get("/threads/", {"q": inner.checkpoint_id.upper()})["Location"]
     assert found == corpus("nested-open").get_absolute_url() + step_url(inner.key)
-    assert "fan-out-two-runs" in words(client.get("/threads/", {"q": "OUT-TWO"}))
-    assert "No thread matches" in words(client.get("/threads/", {"q": "nul\x00%"}))
+    assert "fan-out-two-runs" in words(client.get("/threads/", {"q": "OUT-TWO"}, follow=True))
+    assert "No thread matches" in words(client.get("/threads/", {"q": "zz\x00%"}))
 
 
 def test_threads_are_filtered_by_status_source_and_time(desk):
@@ -104,7 +106,7 @@ def test_threads_are_filtered_by_status_source_and_time(desk):
 
 def test_subgraphs_nest_under_the_step_that_they_made(corpus):
     thread = corpus("nested-answered")
-    rows = [(row.depth, row.title) for row in build_timeline(thread, thread.head).rows]
+    rows = [(row.depth, row.title) for row in Timeline(thread, Steps(thread), thread.head).rows]
     assert [row for row in rows if row[1] not in ("Input", "Start")] == [
         (0, "prepare"),
         (0, "middle"),
@@ -121,7 +123,7 @@ def test_a_long_wait_is_collapsed_and_the_head_is_marked(desk):
     desk.sync()
     thread = desk.thread()
     thread.checkpoint_set.filter(step=3).update(time=timezone.now() + dt.timedelta(hours=2))
-    rows = build_timeline(thread, thread.head).rows
+    rows = Timeline(thread, Steps(thread), thread.head).rows
     assert [(row.waited, row.is_head) for row in rows] == [("", False)] * 4 + [("2 h", True)]
 
 

@@ -41,6 +41,18 @@ PAGING = [
     OpenApiParameter("cursor", str, description="Follow `next` rather than set this."),
 ]
 ERROR = record(detail=TEXT)
+PLACE = record(checkpoint_id=maybe(TEXT), ns=TEXT)
+COMPLAINT = record(reference=TEXT, resolved=FLAG)
+NOTE = record(id=WHOLE, text=TEXT, author=TEXT, time=TIME, **PLACE["properties"])
+FINDING = record(
+    kind=TEXT,
+    title=TEXT,
+    detail=TEXT,
+    serious=FLAG,
+    error=maybe(TEXT),
+    others=WHOLE,
+    **PLACE["properties"],
+)
 THREAD = record(
     id=WHOLE,
     thread_id=TEXT,
@@ -51,6 +63,7 @@ THREAD = record(
     stalled=FLAG,
     deleted=FLAG,
     metadata=MAP,
+    complaint=maybe(COMPLAINT),
     checkpoints=WHOLE,
     updated_at=TIME,
 )

@@ -8,13 +8,14 @@ from rest_framework.response import Response
 from timetravel.access.masking import mask_metadata
 from timetravel.access.permissions import Permission
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.queries import all_threads, find_threads
+from timetravel.archive.queries import all_threads
 from timetravel.archive.reports import checkpoint_report, state_report, task_report
 from timetravel.errors import Invalid
 from timetravel.formats.diffing import diff_fields
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
-from timetravel.models import Thread
+from timetravel.insights.search import Hit, Search, search_threads
+from timetravel.models import Complaint, Thread
 from timetravel.reviews.deciding import choose_graph
 
 from . import shapes
@@ -28,7 +29,12 @@ def exact(**options: Any) -> serializers.CharField:
 
 class ThreadFilter(serializers.Serializer[Any]):
     thread_id = exact(allow_blank=True)
-    q = serializers.CharField(required=False, help_text="A checkpoint ID, or part of a thread ID.")
+    q = serializers.CharField(required=False, help_text="An ID, a business key or a phrase.")
+    graph = serializers.CharField(required=False)
+    node = serializers.CharField(required=False, help_text="A node that ran or was about to.")
+    key = serializers.CharField(required=False, help_text="A business key's value, or name=value.")
+    error = serializers.IntegerField(required=False, help_text="The `error` of a finding.")
+    complaint = serializers.ChoiceField(["open", "resolved"], required=False)
     status = serializers.CharField(required=False, help_text=", ".join(Thread.STATUSES))
     since = serializers.DateTimeField(required=False, help_text="Last written at or after this.")
     until = serializers.DateTimeField(required=False)
@@ -49,6 +55,20 @@ class GraphChoice(Strict):
     graph = serializers.CharField()
 
 
+def show_place(key: Key | None) -> dict[str, Any]:
+    return {"checkpoint_id": key and key.checkpoint_id, "ns": key.ns if key else ""}
+
+
+def show_hit(hit: Hit) -> dict[str, Any]:
+    return show_place(hit.key) | {"in": hit.place, "excerpt": "".join(hit.excerpt)}
+
+
+def show_complaint(complaint: Complaint | None) -> dict[str, Any] | None:
+    if complaint is None:
+        return None
+    return {"reference": complaint.reference, "resolved": complaint.resolved}
+
+
 def show_thread(thread: Thread) -> dict[str, Any]:
     return {
         "id": thread.pk,
@@ -60,6 +80,7 @@ def show_thread(thread: Thread) -> dict[str, Any]:
         "stalled": thread.stalled,
         "deleted": thread.deleted_at is not None,
         "metadata": thread.keys,
+        "complaint": show_complaint(getattr(thread, "complaint", None)),
         "checkpoints": thread.checkpoint_count,
         "updated_at": thread.updated_at,
     }
@@ -78,9 +99,18 @@ class Threads(View):
         responses={200: shapes.page_of(shapes.THREAD)},
     )
     def get(self, request: Request) -> Response:
-        """Threads, the most recently archived first."""
-        found = find_threads(**self.read(ThreadFilter, request.query_params))
-        return self.page(found, show_thread, "-id")
+        """Threads, the most recently archived first. With `q`, `match` says where each matched."""
+        wanted = self.read(ThreadFilter, request.query_params)
+        search = Search(q) if (q := wanted.pop("q", "")) else None
+        found = search_threads(search, **wanted).select_related("complaint")
+        reply = self.page(found, lambda thread: thread, "-id")
+        hits = search.hits(reply.data["results"]) if search else {}
+        reply.data["results"] = [
+            show_thread(thread)
+            | ({"match": show_hit(hits[thread.pk])} if thread.pk in hits else {})
+            for thread in reply.data["results"]
+        ]
+        return reply
 
 
 class OneThread(View):

@@ -1,6 +1,6 @@
 from django.urls import path
 
-from . import audit, insights, logs, push, reviews, runs, sources, threads
+from . import audit, insights, investigating, logs, push, reviews, runs, sources, threads
 
 urlpatterns = [
     path("threads/", threads.Threads.as_view()),
@@ -9,6 +9,10 @@ urlpatterns = [
     path("threads/<int:id>/state/", threads.State.as_view()),
     path("threads/<int:id>/diff/", threads.Diff.as_view()),
     path("threads/<int:id>/graph/", threads.ThreadGraph.as_view()),
+    path("threads/<int:id>/findings/", investigating.Findings.as_view()),
+    path("threads/<int:id>/find/", investigating.Find.as_view()),
+    path("threads/<int:id>/notes/", investigating.Notes.as_view()),
+    path("threads/<int:id>/complaint/", investigating.ComplaintMark.as_view()),
     path("reviews/", reviews.Reviews.as_view()),
     path("reviews/<int:id>/", reviews.OneReview.as_view()),
     path("reviews/<int:id>/decision/", reviews.Decide.as_view()),

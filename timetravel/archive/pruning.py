@@ -117,7 +117,6 @@ def _remove(thread: Thread, doomed: set[Key]) -> Event:
     used = Rebuilder(thread).items_used([*thread.checkpoint_set.all(), *thread.write_set.all()])
     _delete(items_of(thread), [*set(items_of(thread).values_list("pk", flat=True)) - used])
 
-    thread.generation += 1
     derive_whole(thread)
     return Event.THREAD_PRUNED
 

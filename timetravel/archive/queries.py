@@ -23,14 +23,13 @@ def source_named(name: str) -> Source:
 
 def find_threads(
     *,
-    q: str = "",
     thread_id: str | None = None,
     source: str = "",
     status: str = "",
     since: dt.datetime | None = None,
     until: dt.datetime | None = None,
 ) -> QuerySet[Thread]:
-    """Newest first. `q` is a checkpoint ID, or a thread ID or any part of one."""
+    """Newest first."""
     threads = all_threads()
     if thread_id is not None:
         threads = threads.filter(digest=Thread.digest_of(thread_id))
@@ -42,10 +41,13 @@ def find_threads(
         threads = threads.filter(updated_at__gte=since)
     if until:
         threads = threads.filter(updated_at__lt=until)
-    if q.strip():
-        holders = checkpoints_with_id(q).values("thread_id")
-        threads = threads.filter(Q(thread_id__icontains=_storable(q.strip())) | Q(pk__in=holders))
     return threads.order_by("-updated_at", "-pk")
+
+
+def with_id(pasted: str) -> Q:
+    """Threads that have this checkpoint ID, or this text anywhere in their own ID."""
+    holders, text = checkpoints_with_id(pasted).values("thread_id"), _unquoted(pasted)
+    return Q(pk__in=holders) | Q(thread_id__icontains=_storable(text or pasted))
 
 
 def threads_with_id(pasted: str) -> list[Thread]:

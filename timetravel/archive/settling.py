@@ -103,6 +103,7 @@ def derive_threads(threads: QuerySet[Thread]) -> int:
 def derive_whole(thread: Thread) -> None:
     """Work everything out again from the stored bytes. Hold the thread's lock."""
     whole = bool(thread.derived_version)
+    thread.generation += 1
     thread.shapes, thread.keys, thread.head_id = {}, {}, ""
     history = ArchivedHistory(thread)
     stored = thread.checkpoint_set.values_list("ns", "checkpoint_id")

@@ -1,13 +1,23 @@
 """A thread's checkpoints as light records, from derived columns alone."""
 
 import datetime as dt
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import starmap
+from typing import Any
 
 from timetravel.formats.rows import Key
 from timetravel.models import Thread
 
+_COLUMNS = (
+    *("pk", "ns", "checkpoint_id", "parent_id", "enclosing_ns", "enclosing_id"),
+    *("origin", "time", "step", "gone", "summary"),
+)
+_WORTH_KEEPING = 500
 
-class Step(NamedTuple):
+
+@dataclass(slots=True)
+class Step:
     pk: int
     ns: str
     checkpoint_id: str
@@ -19,22 +29,19 @@ class Step(NamedTuple):
     step: int | None
     gone: bool
     summary: dict[str, Any]
+    key: Key = field(init=False)
+    parent: Key = field(init=False)
 
-    @property
-    def key(self) -> Key:
-        return Key(self.ns, self.checkpoint_id)
-
-    @property
-    def parent(self) -> Key:
-        return Key(self.ns, self.parent_id)
+    def __post_init__(self) -> None:
+        self.key, self.parent = Key(self.ns, self.checkpoint_id), Key(self.ns, self.parent_id)
 
 
 class Steps(dict[Key, Step]):
     """Oldest first."""
 
     def __init__(self, thread: Thread) -> None:
-        stored = thread.checkpoint_set.order_by("checkpoint_id", "ns").values_list(*Step._fields)
-        super().__init__((step.key, step) for step in map(Step._make, stored))
+        stored = thread.checkpoint_set.order_by("checkpoint_id", "ns").values_list(*_COLUMNS)
+        super().__init__((step.key, step) for step in starmap(Step, stored))
         self._results: dict[Key, Key] = {}
         for step in self.values():
             if step.origin == "loop":
@@ -52,3 +59,15 @@ class Steps(dict[Key, Step]):
             if parent and parent.time and step.time
             else None
         )
+
+
+def steps_of(thread: Thread) -> Steps:
+    """Those of a long thread are kept until it changes, since playback asks at every step."""
+    if thread.checkpoint_count < _WORTH_KEEPING:
+        return Steps(thread)
+    return _kept(thread, thread.head_id, thread.generation)
+
+
+@lru_cache(maxsize=4)
+def _kept(thread: Thread, head_id: str, generation: int) -> Steps:
+    return Steps(thread)

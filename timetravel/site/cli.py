@@ -16,6 +16,7 @@ Usage: timetravel COMMAND [options]
   ingest    attach a SQLite file or a postgresql:// URL and sync it once
   history   print threads
   doctor    check each source, graph and context hook
+  logs      import business logs
   user      add a person, or print a sign-in link
   token     create or revoke an API token
   audit     export or verify the audit trail

@@ -10,30 +10,35 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from timetravel.formats.diffing import Change
-from timetravel.formats.wording import tally
+from timetravel.formats.wording import duration, tally
+from timetravel.logs.linking import Link, level_name
 from timetravel.web.markup import Markup, visible
-from timetravel.web.times import duration
 
 register = template.Library()
 register.filter(tally)
+register.filter(level_name)
 register.filter("visible", lambda text: visible(str(text)))
 
 
-def _markup(context: Context) -> Markup:
+def _markup(context: Context, field_url: str) -> Markup:
     request = context["request"]
     query = request.GET.copy()
     query["all"] = "1"
-    return Markup(everything=bool(request.GET.get("all")), more_url=f"?{query.urlencode()}")
+    return Markup(
+        everything=bool(request.GET.get("all")),
+        more_url=f"?{query.urlencode()}",
+        field_url=field_url,
+    )
 
 
 @register.simple_tag(takes_context=True)
-def show_value(context: Context, value: Any) -> SafeString:
-    return _markup(context).value(value)
+def show_value(context: Context, value: Any, field_url: str = "") -> SafeString:
+    return _markup(context, field_url).value(value)
 
 
 @register.simple_tag(takes_context=True)
-def show_changes(context: Context, changes: list[Change]) -> SafeString:
-    return _markup(context).changes(changes)
+def show_changes(context: Context, changes: list[Change], field_url: str = "") -> SafeString:
+    return _markup(context, field_url).changes(changes)
 
 
 @register.filter
@@ -63,3 +68,10 @@ def thousands(number: int) -> str:
 def entries(mapping: dict[Any, Any]) -> list[tuple[Any, Any]]:
     """In a template, `mapping.items` would find a key named "items" first."""
     return list(mapping.items())
+
+
+@register.filter
+def gravest(links: list[Link], count: int) -> list[Link]:
+    """The most serious of these log lines, still in order of time."""
+    kept = {link.line.pk for link in sorted(links, key=lambda link: -link.line.level)[:count]}
+    return [link for link in links if link.line.pk in kept]

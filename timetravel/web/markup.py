@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from typing import Any
+from urllib.parse import quote
 
 from django.utils.html import escape
 from django.utils.safestring import SafeString, mark_safe
@@ -40,7 +41,11 @@ def _rows(pairs: Iterable[tuple[str, str]], css: str = "record") -> str:
 class Markup:
     """Renders within a budget, and says wherever that left something out."""
 
-    def __init__(self, *, everything: bool = False, more_url: str = "") -> None:
+    def __init__(
+        self, *, everything: bool = False, more_url: str = "", field_url: str = ""
+    ) -> None:
+        """With `field_url`, the name of each top-level field links there."""
+        self._field_url = field_url
         scale = 1000 if everything else 1
         self._items, self._chars, self._budget = 50 * scale, 4000 * scale, 2000 * scale
         self._more_url = "" if everything else more_url
@@ -50,6 +55,13 @@ class Markup:
 
     def changes(self, changes: list[Change]) -> SafeString:
         return mark_safe(self._changes(changes, 0))
+
+    def _name(self, name: str, depth: int) -> str:
+        if depth or not self._field_url:
+            return _text(name[:200])
+        url = escape(f"{self._field_url}&field={quote(name, errors='replace')}")
+        link = f'class="quiet" href="{url}" hx-get="{url}" title="Who set this?"'
+        return f"<a {link}>{_text(name[:200])}</a>"
 
     def _cut(self, what: str) -> str:
         link = f' <a href="{escape(self._more_url)}">Show all</a>' if self._more_url else ""
@@ -97,7 +109,9 @@ class Markup:
     def _record(self, fields: dict[Any, Any], depth: int) -> str:
         pairs = list(zip(plain_keys(fields), fields.values(), strict=True))
         shown = pairs[: self._items * 2]
-        html = _rows((_text(name[:200]), self._value(item, depth + 1)) for name, item in shown)
+        html = _rows(
+            (self._name(name, depth), self._value(item, depth + 1)) for name, item in shown
+        )
         extra = len(pairs) - len(shown)
         return html + self._cut(f"{extra:,} more fields") if extra else html
 
@@ -144,8 +158,8 @@ class Markup:
         for change in shown:
             message = as_message(change.after) if in_list and change.kind == "changed" else None
             role = f" {_ROLES.get(message.role, message.role)}" if message else ""
-            name = f"[{change.name}]{role}" if in_list else change.name[:200]
-            rows.append((_text(name), self._change(change, depth)))
+            name = f"[{change.name}]{role}" if in_list else change.name
+            rows.append((self._name(name, depth), self._change(change, depth)))
         extra = len(changes) - len(shown)
         return _rows(rows, "record changes") + (
             self._cut(f"{extra:,} more changes") if extra else ""

@@ -18,9 +18,9 @@ from timetravel.models import Decision, Graph, Review, Run
 from timetravel.reviews.deciding import all_reviews, decide, request_preview
 from timetravel.reviews.situation import NO_GRAPHS, Situation
 
+from .addresses import step_url
 from .decision_form import DecisionForm
 from .pages import Request, page, paged, show, status_of
-from .steps import step_url
 
 _DRAFT = "timetravel_draft"
 # A rehearsal usually takes less than this, which saves the page a round of polling.
@@ -64,7 +64,8 @@ def review_page(request: Request, key: int) -> HttpResponse:
             reason=form.reason,
             checkpoint_id=str(typed.get("checkpoint_id", "")),
             confirm_repeat=bool(typed.get("confirm_repeat")),
-            idempotency_key=str(typed.get("submission", "")),
+            # A double click sends the same form twice. A form that was changed is a new decision.
+            idempotency_key=request.POST.urlencode() if typed.get("submission") else "",
         )
     except Forbidden:
         raise

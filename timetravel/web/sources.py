@@ -11,7 +11,7 @@ from django.views.decorators.debug import sensitive_post_parameters
 from timetravel.access.permissions import Permission
 from timetravel.archive.queries import source_counts
 from timetravel.errors import Conflict, Invalid, TimetravelError
-from timetravel.formats.wording import counted
+from timetravel.formats.wording import counted, duration
 from timetravel.models import Graph, Source
 from timetravel.reviews.situation import NO_GRAPHS
 from timetravel.sources import attaching, uploads
@@ -21,7 +21,8 @@ from timetravel.sources.stores import Store
 from timetravel.sources.watching import SAVE_INTERVAL
 
 from .pages import Request, page, show, status_of
-from .times import duration
+
+_FLAGS = ("read_only", "follow_deletions", "index_encrypted")
 
 
 def _lag(source: Source) -> str:
@@ -124,7 +125,7 @@ def change(request: Request, key: int) -> HttpResponse:
             attaching.remove_source(actor=request.actor, source=source)
             messages.success(request, f"{source} is removed. The store itself was not touched.")
         elif action == "settings":
-            flags = {name: name in request.POST for name in ("read_only", "follow_deletions")}
+            flags = {name: name in request.POST for name in _FLAGS}
             graph = request.POST.get("graph", "")
             attaching.change_source(actor=request.actor, source=source, graph=graph, **flags)
             messages.success(request, f"The settings of {source} are saved.")

@@ -1,170 +1,200 @@
-"""The thread page: its timeline, and the panel for one step or a comparison of two."""
+"""The thread page: findings, the timeline, and the panel for one step or a comparison of two."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import logging
+from functools import cached_property
+from importlib import import_module
 from typing import Any
-from urllib.parse import urlencode
 
-from django.http import Http404, HttpResponse
+from django.db.models import Count, Max, Q
+from django.http import Http404, HttpResponse, QueryDict
 from django.shortcuts import redirect
-from django.utils.http import url_has_allowed_host_and_scheme
 
-from timetravel.access.masking import mask_metadata
-from timetravel.access.permissions import Permission
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.queries import all_threads
-from timetravel.formats import channels
-from timetravel.formats.decoding import decode
-from timetravel.formats.diffing import diff_fields
-from timetravel.formats.outline import Outline
+from timetravel.archive.steps import Steps, steps_of
 from timetravel.formats.rows import Key
-from timetravel.formats.tasks import Kind, Task, read_send
-from timetravel.models import Checkpoint, Review, Run, Thread
-from timetravel.reviews.deciding import choose_graph
+from timetravel.insights import jumps
+from timetravel.insights.findings import findings_of
+from timetravel.insights.search import Hit, Search
+from timetravel.logs.linking import lines_of, link_lines
+from timetravel.models import Checkpoint, Complaint, Review, Run, Thread
 
-from .pages import Request, page, show
-from .timeline import build_timeline, title_of
+from . import panels
+from .addresses import step_url
+from .pages import Request, page, paged, show
+from .timeline import Timeline, step_of, title_of
 
-TABS = ("changes", "state", "tasks", "metadata")
-_MAX_TASKS = 100
-_UNNAMED = {
-    Kind.CALL: "An @task call",
-    Kind.HANDLER: "An error handler",
-    Kind.OUTSIDE: "An edit, input or answer from outside",
+TABS = {
+    "changes": "Changes",
+    "state": "State",
+    "conversation": "Conversation",
+    "logs": "Logs",
+    "blame": "Blame",
+    "diagram": "Graph",
+    "tasks": "Tasks",
+    "metadata": "Metadata",
 }
-
-
-def step_url(key: Key, tab: str = "", base: Key | None = None) -> str:
-    query = {"checkpoint": key.checkpoint_id, "ns": key.ns, "tab": tab}
-    query |= {"base": base.checkpoint_id, "base_ns": base.ns} if base else {}
-    return "?" + urlencode({name: value for name, value in query.items() if value})
-
-
-@dataclass(frozen=True, slots=True)
-class TaskView:
-    task: Task
-
-    @property
-    def name(self) -> str:
-        return self.task.name or _UNNAMED.get(self.task.kind, "A task whose name is not stored")
-
-    @property
-    def status(self) -> str:
-        task = self.task
-        if task.finished or task.kind == Kind.OUTSIDE:
-            return "done"
-        if task.error is not None:
-            return "failed"
-        return "interrupted" if task.interrupts else "no result"
-
-    @property
-    def outputs(self) -> list[tuple[str, Any]]:
-        found = []
-        for write in self.task.writes[:_MAX_TASKS]:
-            if write.channel == channels.SENDS:
-                node, argument = read_send(decode(write.value))
-                found.append((f"sent to {node}", argument))
-            elif channels.is_state(write.channel):
-                found.append((f"wrote {write.channel}", decode(write.value)))
-        return found
-
-    @property
-    def routes(self) -> list[str]:
-        triggers = [w.channel for w in self.task.writes if channels.is_trigger(w.channel)]
-        return [channel.rpartition(":")[2] for channel in triggers]
-
-
-def _find(history: ArchivedHistory, query: Mapping[str, Any], name: str, ns: str) -> Checkpoint:
-    if found := history.find(query.get(name), query.get(ns)):
-        return found
-    raise Http404
-
-
-def _stamp(thread: Thread, reviews: list[Review], run: Run | None) -> str:
-    """Changes whenever the page would."""
-    parts = [thread.generation, thread.status, *(review.pk for review in reviews)]
-    return "-".join(map(str, [*parts, run.status if run else ""]))
+_VIEWS = ("conversation", "blame", "diagram")
+# A line that states no level counts as INFO.
+LEVELS = {
+    "debug": ("All logs", Q()),
+    "": ("Logs from INFO", Q(level__gte=logging.INFO) | Q(level=0)),
+    "warning": ("Warnings and errors", Q(level__gte=logging.WARNING)),
+    "error": ("Errors only", Q(level__gte=logging.ERROR)),
+    "none": ("No logs", Q(pk__in=[])),
+}
+# What stays in the address as one moves from step to step.
+_KEPT = ("level", "find", "field", "message")
 
 
 @page()
 def thread_page(request: Request, key: int) -> HttpResponse:
-    thread, query = all_threads().get(pk=key), request.GET
-    reviews = list(thread.reviews.filter(status__in=Review.WAITING).order_by("pk")[:20])
-    run = thread.runs.filter(live=True, status__in=(*Run.ACTIVE, Run.Status.UNKNOWN)).first()
-    stamp = _stamp(thread, reviews, run)
-    if request.headers.get("Timetravel-Seen") == stamp:
+    view = ThreadPage(request, all_threads().get(pk=key))
+    if request.headers.get("Timetravel-Seen") == view.stamp:
         return HttpResponse(status=204)
-
-    history = ArchivedHistory(thread)
-    selected = _find(history, query, "checkpoint", "ns")
-    base = _find(history, query, "base", "base_ns") if query.get("base") else None
-    tab = query["tab"] if query.get("tab") in TABS and not base else TABS[0]
-    timeline = build_timeline(thread, selected.key)
-
-    def url(to: Key) -> str:
-        return step_url(to, str(tab) * (tab != TABS[0]), base.key if base else None)
-
-    for row in timeline.rows:
-        row.url = url(row.point.key)
-    catalog = Catalog()
-    return show(
-        request,
-        "threads/thread",
-        section="threads",
-        thread=thread,
-        stamp=stamp,
-        reviews=reviews,
-        run=run,
-        match=catalog.match(thread),
-        graphs=catalog.usable,
-        failures=[TaskView(task) for _, task in history.standing.failures[:5]],
-        timeline=timeline,
-        earlier_url=timeline.earlier and url(timeline.earlier[0]),
-        later_url=timeline.later and url(timeline.later[0]),
-        selected=selected,
-        title=title_of(selected.origin, selected.summary),
-        base=base,
-        base_title=base and title_of(base.origin, base.summary),
-        tab=tab,
-        tabs=[(name, step_url(selected.key, name)) for name in TABS],
-        compare_url=step_url(selected.key, base=selected.key),
-        **_panel(history, selected, base, str(tab)),
-    )
+    if "go" in request.GET:
+        return redirect(view.thread.get_absolute_url() + view.jump(request.GET))
+    return view.render()
 
 
-def _panel(
-    history: ArchivedHistory, selected: Checkpoint, base: Checkpoint | None, tab: str
-) -> dict[str, Any]:
-    key = selected.key
-    outline: Outline | None = history.outline(key)
-    assert outline is not None
-    tasks = [TaskView(task) for task in history.tasks(key)]
-    panel: dict[str, Any] = {"tasks": tasks[:_MAX_TASKS], "more_tasks": len(tasks[_MAX_TASKS:])}
-    if tab == "tasks":
-        producing = history.producing_tasks(outline)
-        panel["more_tasks"] += len(producing[_MAX_TASKS:])
-        return panel | {"producing": list(map(TaskView, producing[:_MAX_TASKS]))}
-    if tab == "metadata":
-        metadata = mask_metadata(outline.metadata)
-        return panel | {
-            "outline": outline,
-            "metadata": metadata,
-            "digest": bytes(selected.digest).hex(),
-        }
-    state = history.state(key)
-    panel |= {"state": state, "fieldless": not history.shape(key.ns).fields}
-    if tab == "changes" and not state.problem:
-        earlier = base.key if base else outline.parent
-        before = history.state(earlier) if earlier else None
-        panel["base_problem"] = before and before.problem
-        panel["changes"] = diff_fields(before.values if before else {}, state.values)
-    return panel
+class ThreadPage:
+    def __init__(self, request: Request, thread: Thread) -> None:
+        self.request, self.thread, self.query = request, thread, request.GET
+        self.history = ArchivedHistory(thread)
+        self.reviews = list(thread.reviews.filter(status__in=Review.WAITING).order_by("pk")[:20])
+        unsettled = (*Run.ACTIVE, Run.Status.UNKNOWN)
+        self.run = thread.runs.filter(live=True, status__in=unsettled).first()
+        self.complaint = Complaint.objects.filter(thread=thread).first()
+        self.notes = list(thread.notes.order_by("-pk")[:100])[::-1]
+        self.logs = lines_of(thread).aggregate(count=Count("pk"), last=Max("pk"))
+        self.level = self.query.get("level", "") if self.query.get("level") in LEVELS else ""
+        tab = self.query.get("tab", "")
+        self.tab = tab if tab in TABS and not self.query.get("base") else "changes"
 
+    @property
+    def stamp(self) -> str:
+        """Changes whenever the page would."""
+        parts = [self.thread.generation, self.thread.status, self.run and self.run.status]
+        parts += [self.logs["last"], self.complaint and self.complaint.changed_at.timestamp()]
+        return "-".join(map(str, [*parts, *(row.pk for row in (*self.reviews, *self.notes[-1:]))]))
 
-@page(Permission.DECIDE, methods="POST")
-def set_graph(request: Request, key: int) -> HttpResponse:
-    thread, back = all_threads().get(pk=key), request.POST.get("back", "")
-    choose_graph(actor=request.actor, thread=thread, name=request.POST.get("graph", ""))
-    safe = back.startswith("/") and url_has_allowed_host_and_scheme(back, allowed_hosts=None)
-    return redirect(back if safe else thread)
+    def _find(self, name: str, ns: str) -> Checkpoint:
+        if found := self.history.find(self.query.get(name), self.query.get(ns)):
+            return found
+        raise Http404
+
+    @cached_property
+    def selected(self) -> Checkpoint:
+        return self._find("checkpoint", "ns")
+
+    @cached_property
+    def base(self) -> Checkpoint | None:
+        return self._find("base", "base_ns") if self.query.get("base") else None
+
+    @cached_property
+    def steps(self) -> Steps:
+        return steps_of(self.thread)
+
+    def url(self, key: Key, tab: str | None = None, **changes: str) -> str:
+        """Naming a tab also ends a comparison."""
+        base = self.base.key if self.base and tab is None else None
+        kept = {name: self.query.get(name, "") for name in _KEPT} | changes
+        shown = self.tab if tab is None else tab
+        return step_url(key, "" if shown == "changes" else shown, base, **kept)
+
+    def hits(self) -> list[tuple[Hit, Key]]:
+        text = self.query.get("find", "").strip()
+        found = Search(text).within(self.thread) if text else []
+        return [
+            (hit, self.steps.result_of(hit.key) if hit.from_log else hit.key)
+            for hit in found
+            if hit.key and hit.key in self.steps
+        ]
+
+    def jump(self, query: QueryDict) -> str:
+        """The address of the step that a control asked for. It stays put if there is none."""
+        here, how = self.selected.key, query.get("go")
+        target: Key | None = None
+        if how == "position" and (at := query.get("at", "")).isdecimal():
+            target = Timeline(self.thread, self.steps, here).key_at(int(at[:9]))
+        elif how == "find":
+            target = next((key for _, key in self.hits()), None)
+        elif query.get("to") == "error":
+            target = jumps.first_error(self.steps)
+        elif query.get("to", "").startswith("before:"):
+            target = jumps.before_node(self.steps, query.get("to", "").partition(":")[2], here)
+        return self.url(target or here)
+
+    def render(self, status: int = 200, **more: Any) -> HttpResponse:
+        thread, selected, base, catalog = self.thread, self.selected, self.base, Catalog()
+        timeline = Timeline(thread, self.steps, selected.key)
+        if self.logs["count"]:
+            timeline.add_lines(LEVELS[self.level][1])
+        for row in timeline.rows:
+            row.url = self.url(row.point.key)
+        at, first, last = timeline.at, timeline.earlier - 1, timeline.earlier + len(timeline.rows)
+        moves = {"previous": at - 1, "next": at + 1, "earlier": first, "later": last}
+        findings = findings_of(self.history, self.steps, catalog)
+        here = self.url(selected.key)
+        return show(
+            self.request,
+            "threads/thread",
+            status,
+            section="threads",
+            thread=thread,
+            view=self,
+            here=here,
+            # A page that was opened at the head follows the head.
+            poll_url=here if self.query.get("checkpoint") else f"?{self.query.urlencode()}",
+            state_fields=list(QueryDict(here[1:]).items()),
+            match=catalog.match(thread),
+            graphs=catalog.usable,
+            findings=[(found, found.key and self.url(found.key, "changes")) for found in findings],
+            hits=[
+                (hit, self.url(key), self.steps[key], key == selected.key)
+                for hit, key in self.hits()
+            ],
+            timeline=timeline,
+            moves={name: self.url(timeline.key_at(index)) for name, index in moves.items()},
+            nodes=jumps.nodes_in(self.steps),
+            has_error=jumps.first_error(self.steps),
+            levels=[(name, label) for name, (label, _) in LEVELS.items()],
+            lines=next((row.lines for row in timeline.rows if row.point.pk == selected.pk), []),
+            notes=[self._note(note) for note in self.notes],
+            noted={self.steps[key].pk for key in self.steps.keys() & {n.key for n in self.notes}},
+            selected=selected,
+            title=title_of(selected.origin, selected.summary),
+            base=base,
+            base_title=base and title_of(base.origin, base.summary),
+            tab=self.tab,
+            tabs=[(name, label, self.url(selected.key, name)) for name, label in TABS.items()],
+            compare_url=step_url(selected.key, base=selected.key),
+            blame_url=step_url(selected.key, "blame"),
+            **(self._panel() | more),
+        )
+
+    def _note(self, note: Any) -> tuple[Any, str, str]:
+        step = self.steps.get(note.key)
+        title = f"step {step.step}, {title_of(step.origin, step.summary)}" if step else ""
+        return note, self.url(note.key) if step else "", title
+
+    def _panel(self) -> dict[str, Any]:
+        history, selected = self.history, self.selected
+        if self.tab in _VIEWS:
+            template = {"view_template": f"timetravel/threads/views/{self.tab}.html"}
+            return template | import_module(f"timetravel.web.views.{self.tab}").panel(
+                history, selected, self.query
+            )
+        if self.tab == "logs":
+            lines = lines_of(self.thread).filter(LEVELS[self.level][1]).order_by("time", "pk")
+            shown = paged(self.request, lines)
+            links = [
+                (link, step_of(link, self.steps)) for link in link_lines(self.thread, [*shown])
+            ]
+            rows = [(link, key and self.url(key), key == selected.key) for link, key in links]
+            return {"log_page": shown, "log_rows": rows}
+        if self.tab == "changes":
+            return panels.changes_panel(history, selected, self.base)
+        simple = {"state": panels.state_panel, "tasks": panels.tasks_panel}
+        return simple.get(self.tab, panels.metadata_panel)(history, selected)

@@ -1,4 +1,4 @@
-"""The list of threads, and looking one up."""
+"""The list of threads, which is also where a search leads."""
 
 import datetime as dt
 from typing import Any
@@ -9,10 +9,11 @@ from django.shortcuts import redirect
 from django.utils import timezone
 
 from timetravel.archive import queries
-from timetravel.models import Source, Thread
+from timetravel.insights.search import Hit, Search, search_threads
+from timetravel.models import Graph, Source, Tag, Thread
 
+from .addresses import step_url
 from .pages import Request, page, paged, show
-from .steps import step_url
 
 _PERIODS = {
     "1h": "Last hour",
@@ -22,56 +23,67 @@ _PERIODS = {
 }
 
 
+def _choice(anything: str, options: Any) -> forms.ChoiceField:
+    return forms.ChoiceField(required=False, choices=lambda: [("", anything), *options()])
+
+
+def _text(placeholder: str) -> forms.CharField:
+    return forms.CharField(required=False, widget=forms.TextInput({"placeholder": placeholder}))
+
+
 class Filters(forms.Form):
-    status = forms.ChoiceField(
-        required=False, choices=[("", "Any status"), *((s, s.title()) for s in Thread.STATUSES)]
-    )
-    source = forms.ChoiceField(
-        required=False,
-        choices=lambda: [("", "Any source"), *((s.name, s.name) for s in Source.objects.all())],
-    )
-    period = forms.ChoiceField(required=False, choices=[("", "Any time"), *_PERIODS.items()])
+    status = _choice("Any status", lambda: [(name, name.title()) for name in Thread.STATUSES])
+    source = _choice("Any source", lambda: Source.objects.values_list("name", "name"))
+    graph = _choice("Any graph", lambda: Graph.objects.values_list("name", "name"))
+    period = _choice("Any time", _PERIODS.items)
+    complaint = _choice("Any or none", lambda: [("open", "Open"), ("resolved", "Resolved")])
+    node = _text("any node")
+    key = _text("user_id=u-77")
     since = forms.DateField(required=False, widget=forms.DateInput({"type": "date"}))
     until = forms.DateField(required=False, widget=forms.DateInput({"type": "date"}))
+    error = forms.IntegerField(required=False, widget=forms.HiddenInput)
+
+    @property
+    def uses_more(self) -> bool:
+        return bool({"complaint", "node", "key", "since", "until"} & {*self.changed_data})
 
     def criteria(self) -> dict[str, Any]:
         """Both dates are included."""
-        data = self.cleaned_data
-        zone = timezone.get_current_timezone()
-        days = {name: data[name] for name in ("since", "until") if data[name]}
-        days = {
-            name: min(max(day, dt.date(1970, 1, 1)), dt.date(9000, 1, 1))
-            for name, day in days.items()
-        }
-        starts = [dt.datetime.combine(days["since"], dt.time.min, zone)] if "since" in days else []
-        if data["period"]:
-            starts.append(timezone.now() - dt.timedelta(hours=int(data["period"][:-1])))
-        return {
-            "status": data["status"],
-            "source": data["source"],
-            "since": max(starts, default=None),
-            "until": dt.datetime.combine(days["until"], dt.time.max, zone)
-            if "until" in days
-            else None,
-        }
+        data = dict(self.cleaned_data)
+        starts = [_on(data["since"], dt.time.min)] if data["since"] else []
+        if period := data.pop("period"):
+            starts.append(timezone.now() - dt.timedelta(hours=int(period[:-1])))
+        until = data["until"] and _on(data["until"], dt.time.max)
+        return data | {"since": max(starts, default=None), "until": until}
 
 
-def _only_match(pasted: str) -> str | None:
-    if threads := queries.threads_with_id(pasted):
-        return threads[0].get_absolute_url() if len(threads) == 1 else None
-    found = list(queries.checkpoints_with_id(pasted).select_related("thread").order_by("ns")[:5])
-    if len({checkpoint.thread_id for checkpoint in found}) == 1:
-        return found[0].thread.get_absolute_url() + step_url(found[0].key)
-    return None
+def _on(day: dt.date, time: dt.time) -> dt.datetime:
+    day = min(max(day, dt.date(1970, 1, 1)), dt.date(9000, 1, 1))
+    return dt.datetime.combine(day, time, timezone.get_current_timezone())
+
+
+def _opening(thread: Thread, hit: Hit | None, q: str) -> str:
+    """A phrase is looked for again within the thread, which lists every place that has it."""
+    if hit is None or hit.key is None:
+        return thread.get_absolute_url()
+    wanted = {"find": q.strip(), "go": "find" * hit.from_log} if hit.phrase else {}
+    return thread.get_absolute_url() + step_url(hit.key, "", None, **wanted)
 
 
 @page()
 def thread_list(request: Request) -> HttpResponse:
     q, filters = request.GET.get("q", ""), Filters(request.GET)
-    if q.strip() and request.GET.keys() == {"q"} and (url := _only_match(q)):
-        return redirect(url)
+    search, from_box = Search(q) if q.strip() else None, request.GET.keys() == {"q"}
+    if search and from_box and len(named := queries.threads_with_id(q)) == 1:
+        return redirect(named[0])
     valid = filters.is_valid()
-    threads = queries.find_threads(q=q, **filters.criteria()) if valid else Thread.objects.none()
+    found = search_threads(search, **filters.criteria()) if valid else Thread.objects.none()
+    threads = paged(request, found.select_related("complaint"))
+    hits = search.hits(list(threads)) if search else {}
+    rows = [(t, hits.get(t.pk), _opening(t, hits.get(t.pk), q)) for t in threads]
+    if search and from_box and len(rows) == 1:
+        return redirect(rows[0][2])
+    error = filters.cleaned_data.get("error")
     return show(
         request,
         "threads/list",
@@ -79,8 +91,10 @@ def thread_list(request: Request) -> HttpResponse:
         section="threads",
         q=q,
         filters=filters,
-        filtered=bool(q.strip()) or filters.has_changed(),
-        threads=paged(request, threads),
+        filtered=search or filters.has_changed(),
+        error=Tag.objects.filter(digest=error).first() if error is not None else None,
+        threads=threads,
+        rows=rows,
         sources=list(Source.objects.all()),
     )
 

@@ -1,65 +1,42 @@
 """The rows of a thread's timeline. It reads derived columns only, never a stored value."""
 
-import datetime as dt
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
+from django.db.models import Q
+
+from timetravel.archive.steps import Step, Steps
 from timetravel.formats import channels
 from timetravel.formats.rows import Key
-from timetravel.formats.wording import tally
-from timetravel.models import Checkpoint, Decision, Thread
+from timetravel.formats.wording import duration, tally
+from timetravel.logs.linking import Link, lines_of, link_lines
+from timetravel.models import Decision, Thread
 
 from .lanes import Track, lay_out
-from .times import duration
 
 WINDOW = 120
 LONG_WAIT = 60
+MAX_LINES = 500
 _MAX_INDENT = 4
 _ORIGINS = {"input": "Input", "update": "Edit", "fork": "Fork"}
 
 
-class _Point(NamedTuple):
-    pk: int
-    ns: str
-    checkpoint_id: str
-    parent_id: str
-    enclosing_ns: str
-    enclosing_id: str
-    origin: str
-    time: dt.datetime | None
-    step: int | None
-
-    @property
-    def key(self) -> Key:
-        return Key(self.ns, self.checkpoint_id)
-
-
 @dataclass(slots=True)
 class Row:
-    point: _Point
+    point: Step
     depth: int
     track: Track
-    summary: dict[str, Any] = field(default_factory=dict)
     title: str = ""
     took: str = ""
     waited: str = ""
     note: str = ""
-    gone: bool = False
     is_head: bool = False
     url: str = ""
     drawing: str = ""
     wait_drawing: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Timeline:
-    """`earlier` and `later` are the checkpoints just outside the window, each with a count."""
-
-    rows: list[Row]
-    earlier: tuple[Key, int] | None
-    later: tuple[Key, int] | None
+    lines: list[Link] = field(default_factory=list)
 
 
 def title_of(origin: str, summary: dict[str, Any]) -> str:
@@ -68,51 +45,86 @@ def title_of(origin: str, summary: dict[str, Any]) -> str:
     return tally(nodes) or _ORIGINS.get(origin) or started
 
 
-def build_timeline(thread: Thread, selected: Key) -> Timeline:
-    stored = thread.checkpoint_set.order_by("checkpoint_id", "ns").values_list(*_Point._fields)
-    points = {point.key: point for point in map(_Point._make, stored)}
-    rows = list(_arrange(points, thread.head_id))
-    at = next((index for index, row in enumerate(rows) if row.point.key == selected), 0)
-    # Windows start at fixed places, so that the rows stay put while one steps through them.
-    start = max(0, min((at - WINDOW // 4) // (WINDOW // 2) * (WINDOW // 2), len(rows) - WINDOW))
-    end = start + WINDOW
-    window = rows[start:end]
-    _fill(thread, window, points)
-    return Timeline(
-        window,
-        (rows[start - 1].point.key, start) if start else None,
-        (rows[end].point.key, len(rows) - end) if end < len(rows) else None,
-    )
+class Timeline:
+    """`order` is every checkpoint as it is listed, and `rows` the window around the selection."""
+
+    def __init__(self, thread: Thread, steps: Steps, selected: Key) -> None:
+        self._thread, self._steps = thread, steps
+        rows = list(_arrange(steps, thread.head_id))
+        self.order = [row.point.key for row in rows]
+        self.at = self.order.index(selected) if selected in steps else 0
+        # Windows start at fixed places, so that the rows stay put while one steps through them.
+        stride = WINDOW // 2
+        self.earlier = max(0, min((self.at - stride // 2) // stride * stride, len(rows) - WINDOW))
+        self.rows = rows[self.earlier : self.earlier + WINDOW]
+        self.later = len(rows) - self.earlier - len(self.rows)
+        self._describe()
+
+    def key_at(self, index: int) -> Key:
+        return self.order[max(0, min(index, len(self.order) - 1))]
+
+    def _describe(self) -> None:
+        tags = [tag for row in self.rows if 0 < (tag := row.point.summary.get("run", 0)) < 2**63]
+        decided = Decision.objects.filter(review__thread=self._thread, run__in=tags)
+        names = dict(decided.values_list("run", "actor_name"))
+        lanes = max((row.track.lanes for row in self.rows), default=1)
+        for row in self.rows:
+            point, seconds = row.point, self._steps.seconds(row.point)
+            row.title = title_of(point.origin, point.summary)
+            row.is_head = point.key == self._thread.head
+            if seconds is not None and seconds >= LONG_WAIT:
+                row.waited = duration(seconds)
+                row.wait_drawing = Track(row.track.above, row.track.above).svg(lanes, "")
+            elif seconds is not None and point.origin == "loop":
+                row.took = duration(seconds)
+            if point.origin == "update" and point.summary.get("run") in names:
+                row.note = f"by {names[point.summary['run']]}"
+            elif point.parent_id and point.parent not in self._steps:
+                row.note = "the step before it is not stored"
+            elif point.ns and not point.parent_id:
+                row.note = f"of subgraph {channels.graph_path(point.ns).rpartition('|')[2]}"
+            dot = "head" if row.is_head else "outside" if point.origin in _ORIGINS else ""
+            row.drawing = row.track.svg(lanes, dot)
+
+    def add_lines(self, level: Q) -> None:
+        """Put the window's log lines under their steps. If there are too many, the gravest win."""
+        times = [row.point.time for row in self.rows if row.point.time]
+        during = Q(time__gte=min(times)) if times and self.earlier else Q()
+        during &= Q(time__lte=max(times)) if times and self.later else Q()
+        ids = {key for row in self.rows for key in (row.point.checkpoint_id, row.point.parent_id)}
+        lines = lines_of(self._thread).filter(level)
+        lines = lines.filter(during | Q(checkpoint_id__in=ids - {""})) if during else lines
+        found = sorted(lines.order_by("-level", "time")[:MAX_LINES], key=lambda x: (x.time, x.pk))
+        rows = {row.point.key: row for row in self.rows}
+        for link in link_lines(self._thread, found):
+            if (key := step_of(link, self._steps)) in rows:
+                rows[key].lines.append(link)
 
 
-def _arrange(points: dict[Key, _Point], head: str) -> Iterator[Row]:
+def step_of(link: Link, steps: Steps) -> Key | None:
+    """A node's own line belongs to the step that it made. Any other follows the step before it."""
+    return steps.result_of(link.checkpoint) if link.checkpoint and link.exact else link.checkpoint
+
+
+def _arrange(steps: Steps, head: str) -> Iterator[Row]:
     """Root checkpoints in order, each followed by those of the subgraphs that led to it."""
-    results: dict[Key, Key] = {}
-    for point in points.values():
-        if point.origin == "loop":
-            results.setdefault(Key(point.ns, point.parent_id), point.key)
     nested, strays = defaultdict(list), []
-    for point in points.values():
+    for point in steps.values():
         caller = Key(point.enclosing_ns, point.enclosing_id)
-        if (
-            point.ns
-            and caller in points
-            and caller.ns.count("|") <= point.ns.count("|")
-            and caller.ns != point.ns
-        ):
-            nested[results.get(caller, caller)].append(point)
+        if point.ns and caller in steps and caller.ns != point.ns:
+            nested[steps.result_of(caller)].append(point)
         elif point.ns:
             strays.append(point)
 
     def inside(key: Key, depth: int, track: Track) -> Iterator[Row]:
         # Parallel subgraphs interleave in time, but each is easier to follow in one piece.
-        group = nested.pop(key, [])
+        group = nested.pop(key, []) if depth < 100 else []
         first = {point.ns: index for index, point in reversed(list(enumerate(group)))}
         for point in sorted(group, key=lambda point: first[point.ns]):
             yield Row(point, min(depth, _MAX_INDENT), track)
             yield from inside(point.key, depth + 1, track)
 
-    roots = [point for point in points.values() if not point.ns]
+    roots = [point for point in steps.values() if not point.ns]
     tracks = lay_out([(point.checkpoint_id, point.parent_id) for point in roots], head)
     for point in roots:
         track = tracks[point.checkpoint_id]
@@ -122,36 +134,3 @@ def _arrange(points: dict[Key, _Point], head: str) -> Iterator[Row]:
     # Subgraph checkpoints whose caller is not stored still have to show.
     for point in [*strays, *(point for group in nested.values() for point in group)]:
         yield Row(point, 1, Track(frozenset(), frozenset()))
-
-
-def _fill(thread: Thread, rows: list[Row], points: dict[Key, _Point]) -> None:
-    found = Checkpoint.objects.filter(pk__in=[row.point.pk for row in rows])
-    details = {
-        pk: (summary, gone) for pk, summary, gone in found.values_list("pk", "summary", "gone")
-    }
-    tags = {summary.get("run") for summary, _ in details.values()} - {None}
-    decided = Decision.objects.filter(
-        review__thread=thread, run__in=[t for t in tags if 0 < t < 2**63]
-    )
-    names = dict(decided.values_list("run", "actor_name"))
-    lanes = max((row.track.lanes for row in rows), default=1)
-    for row in rows:
-        point = row.point
-        row.summary, row.gone = details.get(point.pk, ({}, True))
-        row.title, row.is_head = title_of(point.origin, row.summary), point.key == thread.head
-        parent = points.get(Key(point.ns, point.parent_id))
-        if parent and parent.time and point.time:
-            seconds = (point.time - parent.time).total_seconds()
-            if seconds >= LONG_WAIT:
-                row.waited = duration(seconds)
-                row.wait_drawing = Track(row.track.above, row.track.above).svg(lanes, "")
-            elif point.origin == "loop":
-                row.took = duration(seconds)
-        if point.origin == "update" and row.summary.get("run") in names:
-            row.note = f"by {names[row.summary['run']]}"
-        elif point.parent_id and not parent:
-            row.note = "the step before it is not stored"
-        elif point.ns and not parent:
-            row.note = f"of subgraph {channels.graph_path(point.ns).rpartition('|')[2]}"
-        dot = "head" if row.is_head else "outside" if point.origin in _ORIGINS else ""
-        row.drawing = row.track.svg(lanes, dot)

@@ -1,12 +1,13 @@
 from django.urls import path
 
-from . import account, audit, docs, errors, logs, reviews, runs, sources, steps, threads
+from . import account, annotating, audit, docs, errors, logs, reviews, runs, sources, steps, threads
 
 urlpatterns = [
     path("", threads.home, name="home"),
     path("threads/", threads.thread_list, name="threads"),
     path("threads/<int:key>/", steps.thread_page, name="thread"),
-    path("threads/<int:key>/graph/", steps.set_graph, name="thread-graph"),
+    path("threads/<int:key>/graph/", annotating.set_graph, name="thread-graph"),
+    path("threads/<int:key>/notes/", annotating.annotate, name="thread-notes"),
     path("reviews/", reviews.queue, name="reviews"),
     path("reviews/<int:key>/", reviews.review_page, name="review"),
     path("reviews/<int:key>/preview/", reviews.preview, name="review-preview"),

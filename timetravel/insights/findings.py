@@ -1,0 +1,219 @@
+"""What looks wrong in a thread. Each finding is a lead, and points at the step to look at."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median
+
+from django.db.models import Count
+
+from timetravel.access.masking import mask_urls
+from timetravel.archive.catalog import Catalog, level_of
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.steps import Step, Steps
+from timetravel.formats import channels
+from timetravel.formats.messages import as_message
+from timetravel.formats.rows import Key
+from timetravel.formats.texts import error_signature
+from timetravel.formats.values import one_line
+from timetravel.formats.wording import counted, duration, size, tally
+from timetravel.logs.linking import level_name, lines_of, link_lines
+from timetravel.models import Tag
+
+from .loops import stuck_loops
+
+MAX_EACH = 3
+SLOW_SECONDS, SLOW_FACTOR = 5, 10
+GROWTH_BYTES, GROWTH_FACTOR = 50_000, 3
+_USER_KEY = re.compile(r"(langgraph_auth_)?(user|customer)[_-]?(id)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """`error` is the digest by which the `others` that have the same error are listed."""
+
+    kind: str
+    title: str
+    detail: str
+    key: Key | None
+    serious: bool = False
+    error: int | None = None
+    others: int = 0
+
+
+def findings_of(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> list[Finding]:
+    """Serious ones first. It reads the values of a bounded number of steps."""
+    found = [
+        *_errors(history, steps),
+        *_clashes(history, steps, catalog),
+        *_users(history),
+        *_log_lines(history, steps),
+        *_loops(history, steps),
+        *_unanswered_calls(history),
+        *_dropped_input(steps),
+        *_stall(history),
+        *_slow_steps(history, steps, catalog),
+        *_growth(steps),
+    ]
+    return sorted(found, key=lambda finding: not finding.serious)
+
+
+def _name(step: Step) -> str:
+    return tally(set(step.summary.get("nodes", ())) - {channels.START}) or "The input"
+
+
+def _errors(history: ArchivedHistory, steps: Steps) -> Iterator[Finding]:
+    raised = [step.key for step in steps.values() if step.summary.get("raised")]
+    current = {key for key, _ in history.standing.failures}
+    errors = {}
+    # A subgraph's error is repeated by its callers, which are older, so the innermost wins.
+    for key in dict.fromkeys([*raised[:1], *raised[-MAX_EACH:]]):
+        for task in history.tasks(key):
+            if task.error is not None and not task.error.startswith("CancelledError("):
+                error = mask_urls(task.error)
+                digest = Tag.digest_of(Tag.Kind.ERROR, "", error_signature(error))
+                errors[digest] = key, task, error
+    shown = dict(list(errors.items())[-MAX_EACH - 1 :])
+    elsewhere = Tag.objects.filter(digest__in=shown).exclude(thread=history.thread)
+    others = dict(elsewhere.values_list("digest").annotate(count=Count("pk"))) if shown else {}
+    for digest, (key, task, error) in shown.items():
+        stands = key in current and not task.finished
+        title = f"{task.name or 'A node'} {'failed' if stands else 'raised an error earlier'}"
+        yield Finding(
+            "error", title, one_line(error, 300), key, stands, digest, others.get(digest, 0)
+        )
+
+
+def _clashes(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> Iterator[Finding]:
+    graph = catalog.match(history.thread).graph
+    dead_ends = [
+        key
+        for key, step in steps.items()
+        if len(step.summary.get("next", ())) > 1 and steps.result_of(key) == key
+    ]
+    for key in dead_ends[-MAX_EACH:]:
+        tasks = [task for task in history.tasks(key) if task.scheduled]
+        writers = defaultdict(list)
+        for task in tasks if all(task.finished for task in tasks) else ():
+            for name in {write.channel for write in task.writes}:
+                writers[name].append(task.name or "?")
+        declared = level_of(graph, key.ns).get("fields", {}) if graph else {}
+        for name, nodes in sorted(writers.items()):
+            if (
+                len(nodes) > 1
+                and channels.is_state(name)
+                and not declared.get(name, {}).get("reducer")
+            ):
+                known = name in declared
+                detail = (
+                    f"{'It has no reducer, so' if known else 'If it has no reducer,'} LangGraph "
+                    "stopped the run here with InvalidUpdateError, which it does not store."
+                )
+                yield Finding("clash", f"{tally(nodes)} wrote {name} at once", detail, key, known)
+
+
+def _users(history: ArchivedHistory) -> Iterator[Finding]:
+    by_name = defaultdict(list)
+    for tag in history.thread.tags.filter(kind=Tag.Kind.KEY).order_by("checkpoint_id")[:2000]:
+        if _USER_KEY.fullmatch(tag.name.rpartition(".")[2]):
+            by_name[tag.name].append(tag)
+    for name, tags in by_name.items():
+        if len(tags) > 1:
+            values = ", ".join(tag.value for tag in tags[:5])
+            detail = f"{name} was {values}. Each of them saw what the others had said."
+            key = Key(tags[1].ns, tags[1].checkpoint_id)
+            yield Finding("users", f"{len(tags)} users share this thread ID", detail, key, True)
+
+
+def _log_lines(history: ArchivedHistory, steps: Steps) -> Iterator[Finding]:
+    lines = lines_of(history.thread).filter(level__gte=logging.WARNING).order_by("-level", "time")
+    for link in link_lines(history.thread, list(lines[:MAX_EACH])):
+        line, key = link.line, link.checkpoint and steps.result_of(link.checkpoint)
+        title = f"{line.node or 'The application'} logged {level_name(line.level)}"
+        title += "" if link.exact else " (linked by time)"
+        yield Finding("log", title, one_line(line.message, 300), key)
+
+
+def _loops(history: ArchivedHistory, steps: Steps) -> Iterator[Finding]:
+    for loop in stuck_loops(history, steps)[-MAX_EACH:]:
+        title = f"{' → '.join(loop.nodes)} went round {loop.rounds} times"
+        yield Finding("loop", title, "Its last rounds did the same as each other.", loop.last)
+
+
+def _unanswered_calls(history: ArchivedHistory) -> Iterator[Finding]:
+    thread = history.thread
+    values = history.state(thread.head).values if thread.head else {}
+    for value in values.values():
+        messages = list(filter(None, map(as_message, value))) if isinstance(value, list) else []
+        answered = {str(message.fields.get("tool_call_id")) for message in messages}
+        # The newest calls are not overdue while the thread still has work to do.
+        spoken = [index for index, message in enumerate(messages) if message.role != "tool"]
+        due = messages if thread.status == "done" else messages[: max(spoken, default=0)]
+        calls = [call for message in due for call in message.tool_calls if isinstance(call, dict)]
+        if missing := [call for call in calls if str(call.get("id")) not in answered]:
+            names = tally(str(call.get("name")) for call in missing)
+            title = f"{counted(len(missing), 'tool call')} got no result"
+            detail = f"{names}. Most model providers reject such a conversation."
+            yield Finding("tool_call", title, detail, thread.head)
+
+
+def _dropped_input(steps: Steps) -> Iterator[Finding]:
+    firsts: dict[str, Key] = {}
+    for step in steps.values():
+        # A subgraph is handed its caller's state, of which it is meant to use only a part.
+        for name in () if step.ns else step.summary.get("dropped", ()):
+            firsts.setdefault(name, step.key)
+    if firsts:
+        detail = "The graph's input schema has no such field, so no node ever saw the value."
+        title = f"The graph dropped {one_line(', '.join(firsts), 100)} from its input"
+        yield Finding("dropped_input", title, detail, next(iter(firsts.values())))
+
+
+def _stall(history: ArchivedHistory) -> Iterator[Finding]:
+    thread = history.thread
+    if thread.stalled and not thread.deleted_at:
+        title = f"The run stalled before {', '.join(thread.next) or 'its next step'}"
+        detail = "A store cannot tell an undeclared breakpoint from a slow node or a dead process."
+        yield Finding("stalled", title, detail, thread.head)
+
+
+def _slow_steps(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> Iterator[Finding]:
+    thread = history.thread
+    stops = {*thread.source.interrupt_before}
+    for graph in catalog.match(thread).candidates:
+        stops.update(node for level in graph.info["levels"].values() for node in level["before"])
+    timed = []
+    for step in steps.values():
+        parent, seconds = steps.get(step.parent), steps.seconds(step)
+        if parent is None or seconds is None or step.origin != "loop" or parent.origin != "loop":
+            continue
+        # Time spent waiting for a person or for a retry is not the node's.
+        waited = parent.summary.keys() & {"asked", "raised"} or stops & {
+            "*",
+            *parent.summary.get("next", ()),
+        }
+        if not waited and parent.summary.get("run") == step.summary.get("run"):
+            timed.append((seconds, step))
+    timed.sort(key=lambda pair: -pair[0])
+    for index, (seconds, step) in enumerate(timed[:MAX_EACH] if len(timed) > 1 else ()):
+        usual = median(other for other, _ in timed[:index] + timed[index + 1 :])
+        if seconds >= max(SLOW_SECONDS, SLOW_FACTOR * usual):
+            detail = (
+                f"Other steps take about {duration(usual)}. It was slow, or the run was paused."
+            )
+            yield Finding("slow", f"{_name(step)} took {duration(seconds)}", detail, step.key)
+
+
+def _growth(steps: Steps) -> Iterator[Finding]:
+    jumps = []
+    for step in steps.values():
+        parent = steps.get(step.parent)
+        before, after = (found.summary.get("size", 0) if found else 0 for found in (parent, step))
+        if before and after >= max(before + GROWTH_BYTES, before * GROWTH_FACTOR):
+            jumps.append((before, after, step))
+    for before, after, step in jumps[:MAX_EACH]:
+        title = f"{_name(step)} grew the state from {size(before)} to {size(after)}"
+        changed = ", ".join(step.summary.get("changed", ()))
+        yield Finding("growth", title, changed and f"It changed {changed}.", step.key)

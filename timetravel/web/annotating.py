@@ -1,0 +1,43 @@
+"""The thread page's forms: notes, the complaint mark, and the choice of a graph."""
+
+from django.http import HttpResponse
+from django.shortcuts import redirect
+from django.utils.http import url_has_allowed_host_and_scheme
+
+from timetravel.access.permissions import Permission
+from timetravel.archive.queries import all_threads
+from timetravel.errors import Invalid
+from timetravel.insights.notes import add_note, mark_complaint
+from timetravel.reviews.deciding import choose_graph
+
+from .pages import Request, page
+from .steps import ThreadPage
+
+
+@page(Permission.ANNOTATE, methods="POST")
+def annotate(request: Request, key: int) -> HttpResponse:
+    """The query string says which step is selected, as it does on the page itself."""
+    view, form = ThreadPage(request, all_threads().get(pk=key)), request.POST
+    action = form.get("action", "")
+    try:
+        if action in ("step", "thread"):
+            step = view.selected.key if action == "step" else None
+            add_note(actor=request.actor, thread=view.thread, text=form.get("text", ""), step=step)
+        else:
+            mark_complaint(
+                actor=request.actor,
+                thread=view.thread,
+                reference=form.get("reference"),
+                resolved={"resolve": True, "reopen": False}.get(action),
+            )
+    except Invalid as error:
+        return view.render(400, note_error=str(error), typed=form)
+    return redirect(f"{view.thread.get_absolute_url()}{view.url(view.selected.key)}#notes")
+
+
+@page(Permission.DECIDE, methods="POST")
+def set_graph(request: Request, key: int) -> HttpResponse:
+    thread, back = all_threads().get(pk=key), request.POST.get("back", "")
+    choose_graph(actor=request.actor, thread=thread, name=request.POST.get("graph", ""))
+    safe = back.startswith("/") and url_has_allowed_host_and_scheme(back, allowed_hosts=None)
+    return redirect(back if safe else thread)
