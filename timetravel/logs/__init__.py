@@ -1,0 +1,1 @@
+"""Business logs: reading them, storing them, and linking them to threads."""

@@ -1,0 +1,127 @@
+"""Which thread and step a line belongs to. Decided when reading, so arrival order is no matter."""
+
+import datetime as dt
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from django.db.models import Exists, F, OuterRef, Q, QuerySet
+
+from timetravel.formats.rows import Key
+from timetravel.models import Checkpoint, LogKey, LogLine, Tag, Thread
+
+from .levels import LEVELS, level_name, parse_level
+
+__all__ = ["LEVELS", "Link", "level_name", "lines_of", "link_lines", "parse_level", "threads_of"]
+
+# How long before a thread's first checkpoint, or after its last, a business key still links.
+MARGIN = dt.timedelta(minutes=5)
+# A key that more threads than this have describes the deployment, not one piece of business.
+MAX_THREADS_PER_KEY = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    line: LogLine
+    checkpoint: Key | None  # None only if the thread has no root checkpoint
+    exact: bool
+
+
+def lines_of(thread: Thread) -> QuerySet[LogLine]:
+    """Oldest first."""
+    lines = LogLine.objects.filter(source_name__in=["", thread.source.name])
+    named = lines.filter(thread_digest=thread.digest).filter(_not_of_another(thread.pk))
+    # By `thread_id`, which has no index, so that the planner starts from the thread's own rows.
+    placed = lines.filter(
+        thread_id="", checkpoint_id__in=thread.checkpoint_set.values("checkpoint_id")
+    )
+    keyed = _unplaced(lines).filter(
+        keys__digest__in=_telling(thread.tags.all()).values("digest"),
+        time__range=(thread.started_at - MARGIN, thread.updated_at + MARGIN),
+    )
+    found = named.values("pk").union(placed.values("pk"), keyed.values("pk"), all=True)
+    return LogLine.objects.filter(pk__in=found).order_by("time", "pk")
+
+
+def threads_of(lines: QuerySet[LogLine]) -> Q:
+    """Selects each thread of which `lines_of` gives at least one of these lines."""
+    lines = LogLine.objects.filter(pk__in=lines.values("pk"))
+    unnamed, unplaced = lines.filter(thread_id=""), _unplaced(lines)
+
+    naming = lines.filter(_from_source("source"), thread_digest=OuterRef("digest"))
+    named = Thread.objects.filter(
+        Exists(naming.filter(_not_of_another(OuterRef(OuterRef("pk"))))),
+        digest__in=lines.values("thread_digest"),
+    )
+    placing = unnamed.filter(
+        _from_source("thread__source"), checkpoint_id=OuterRef("checkpoint_id")
+    )
+    placed = Checkpoint.objects.filter(
+        Exists(placing), checkpoint_id__in=unnamed.values("checkpoint_id")
+    )
+    sharing = unplaced.filter(
+        _from_source("thread__source"),
+        keys__digest=OuterRef("digest"),
+        time__gte=OuterRef("start"),
+        time__lte=OuterRef("end"),
+    )
+    keyed = (
+        _telling(
+            Tag.objects.filter(digest__in=LogKey.objects.filter(line__in=unplaced).values("digest"))
+        )
+        .annotate(start=F("thread__started_at") - MARGIN, end=F("thread__updated_at") + MARGIN)
+        .filter(Exists(sharing))
+    )
+    found = named.values("pk").union(placed.values("thread"), keyed.values("thread"), all=True)
+    return Q(pk__in=found)
+
+
+def link_lines(thread: Thread, lines: Iterable[LogLine]) -> list[Link]:
+    """One link for each line, in the same order. It takes at most two queries of its own."""
+    lines = list(lines)
+    held: dict[str, list[str]] = defaultdict(list)
+    named = thread.checkpoint_set.filter(
+        checkpoint_id__in={line.checkpoint_id for line in lines} - {""}
+    )
+    for checkpoint_id, ns in named.order_by("ns").values_list("checkpoint_id", "ns"):
+        held[checkpoint_id].append(ns)
+    roots = [] if all(line.checkpoint_id in held for line in lines) else _roots(thread)
+
+    def link(line: LogLine) -> Link:
+        if spaces := held.get(line.checkpoint_id):
+            ns = line.ns if line.ns in spaces else spaces[0]
+            return Link(line, Key(ns, line.checkpoint_id), exact=True)
+        place = max(bisect_right(roots, line.time, key=lambda root: root[0]) - 1, 0)
+        return Link(line, Key("", roots[place][1]) if roots else None, exact=False)
+
+    return list(map(link, lines))
+
+
+def _roots(thread: Thread) -> list[tuple[dt.datetime, str]]:
+    """By time. An unreadable checkpoint has no time, and is used only where none has."""
+    rows = list(thread.checkpoint_set.filter(ns="").values_list("time", "checkpoint_id"))
+    timed = sorted((time, checkpoint_id) for time, checkpoint_id in rows if time)
+    return timed or sorted((thread.started_at, checkpoint_id) for _, checkpoint_id in rows)[:1]
+
+
+def _holders() -> QuerySet[Checkpoint]:
+    return Checkpoint.objects.filter(checkpoint_id=OuterRef("checkpoint_id"))
+
+
+def _not_of_another(thread: int | OuterRef) -> Q:
+    """Where two sources use one thread ID, a line's checkpoint tells them apart."""
+    return Q(checkpoint_id="") | Exists(_holders().filter(thread=thread)) | ~Exists(_holders())
+
+
+def _unplaced(lines: QuerySet[LogLine]) -> QuerySet[LogLine]:
+    return lines.filter(~Exists(_holders()), thread_id="")
+
+
+def _from_source(path: str) -> Q:
+    return Q(source_name="") | Q(source_name=OuterRef(f"{path}__name"))
+
+
+def _telling(tags: QuerySet[Tag]) -> QuerySet[Tag]:
+    one_too_many = Tag.objects.filter(digest=OuterRef("digest"))[MAX_THREADS_PER_KEY:]
+    return tags.filter(~Exists(one_too_many), kind=Tag.Kind.KEY)
