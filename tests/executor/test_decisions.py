@@ -224,3 +224,18 @@ def test_a_second_question_is_ours_to_answer_after_the_application_answered_the_
     desk.sync()
     assert desk.carry_out(desk.waiting()[0], answer="7").status == "succeeded"
     assert desk.app.state("form").values["log"] == ["A", "7"]
+
+
+def test_an_answer_does_not_restart_a_sibling_that_the_application_is_still_running(desk):
+    (desk.app.folder / "hang").touch()
+    with ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(desk.app.start, "busy")
+            (review,) = wait_for(lambda: (desk.sync(), desk.waiting())[1])
+            with pytest.raises(Conflict, match="payout was already started"):
+                desk.decide(review, answer="yes")
+        finally:
+            (desk.app.folder / "hang").unlink()
+    desk.sync()
+    assert desk.carry_out(review, answer="yes").status == "succeeded"
+    assert len(desk.app.payments()) == 1

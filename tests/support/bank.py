@@ -73,6 +73,12 @@ def _side_by_side():
     return builder.add_node("sign", note("signed")).add_edge(["legal", "finance"], "sign")
 
 
+def _ask_while_paying():
+    builder = StateGraph(Transfer).add_node("survey", ask("Happy?")).add_node("payout", pay)
+    return builder.add_edge(START, "survey").add_edge(START, "payout")
+
+
+busy = _ask_while_paying().compile()
 transfer = line(assess=assess, transfer_funds=pay, notify=note("notified")).compile(
     interrupt_before=["transfer_funds"]
 )
@@ -82,4 +88,4 @@ signoff = _side_by_side().compile()
 nested = line(open_case=assess, inner=approval, close_case=note("closed")).compile()
 plain = line(first=note("first"), second=note("second"), third=note("third")).compile()
 
-GRAPHS = ("transfer", "approval", "form", "signoff", "nested", "plain")
+GRAPHS = ("transfer", "approval", "form", "signoff", "nested", "plain", "busy")

@@ -45,7 +45,21 @@ def is_pending(review: Review, history: ArchivedHistory) -> bool:
     return any(stop.key == review.key for stop in standing.stops) or (retry and failed_here)
 
 
-def answered_by_application(review: Review, history: ArchivedHistory) -> bool:
+def in_progress(review: Review, history: ArchivedHistory) -> list[str]:
+    """The nodes that the application may be running now, and that resuming would start again.
+
+    A question is stored as soon as it is asked, while its parallel siblings carry on.
+    """
+    busy, names = history.standing.busy, set()
+    if busy:
+        gates = history.thread.reviews.filter(kind=Review.Kind.BREAKPOINT)
+        gates = gates.filter(checkpoint_id__in=[key.checkpoint_id for key, _ in busy])
+        stopped = {gate.key for gate in gates.exclude(status=Review.Status.CLOSED)}
+        names = {task.name or "?" for key, task in busy if key not in stopped}
+    return sorted(names | ({review.node} if _answered_by_application(review, history) else set()))
+
+
+def _answered_by_application(review: Review, history: ArchivedHistory) -> bool:
     """The store holds an answer that no task has finished with: its node may be running now.
 
     Only `Command(resume=value)` leaves this trace. An answer keyed by interrupt ID leaves none.

@@ -25,8 +25,8 @@ def job_for_run(run: Run) -> DecideJob:
     if decision.action == Decision.Action.RESUME and not run.request["repeat"]:
         if history.standing.failures:
             raise Conflict("A node of this step has failed since this decision. Review it again.")
-        if queue.answered_by_application(review, history):
-            raise Conflict("The application has answered this itself, and may be running it now.")
+        if nodes := queue.in_progress(review, history):
+            raise Conflict(f"The application may be running {', '.join(nodes)} right now.")
     return job
 
 

@@ -58,8 +58,8 @@ def decide(
     proposal = check_proposal(situation, proposal)
     if situation.repeats and proposal.action == Decision.Action.RESUME and not confirm_repeat:
         raise Conflict(
-            f"{', '.join(situation.repeats)} was already started at this step. Running it again "
-            "may repeat its effects, so that has to be confirmed (confirm_repeat)."
+            f"{', '.join(situation.repeats)} was already started at this step, and has not "
+            "finished. Running it again may repeat its effects: confirm that (confirm_repeat)."
         )
 
     was = review.status

@@ -81,8 +81,8 @@ class Situation:
         return {name: Field(name, True, value) for name, value in items if isinstance(name, str)}
 
     @cached_property
-    def answered_by_application(self) -> bool:
-        return queue.answered_by_application(self.review, self.history)
+    def in_progress(self) -> list[str]:
+        return queue.in_progress(self.review, self.history)
 
     @property
     def repeats(self) -> list[str]:
@@ -90,9 +90,7 @@ class Situation:
         failed = {task.name or "?" for _, task in self.history.standing.failures}
         if self.review.status == Review.Status.FAILED:
             failed = failed or {self.review.node}
-        if self.answered_by_application:
-            failed.add(self.review.node)
-        return sorted(failed)
+        return sorted(failed.union(self.in_progress))
 
     @cached_property
     def cannot_preview(self) -> str:
