@@ -23,3 +23,4 @@ class Event(models.TextChoices):
     LINK_ISSUED = "user.link_issued", "issued a sign-in link"
     TOKEN_CREATED = "token.created", "created a token"
     TOKEN_REVOKED = "token.revoked", "revoked a token"
+    LOGS_IMPORTED = "logs.imported", "imported logs"

@@ -1,6 +1,7 @@
 """The demo's store: two days in the life of four small applications."""
 
 import datetime as dt
+import logging
 import sqlite3
 from contextlib import closing, suppress
 from decimal import Decimal
@@ -11,7 +12,11 @@ from langgraph.types import Command
 from langsmith import tracing_context
 
 from . import crawl, scoring, support, transfer
+from .journal import journal
 from .recorder import Recorder, Thread
+
+# The shop's request handler, which knows the order and nothing of LangGraph.
+web = logging.getLogger("timetravel.demo.web")
 
 # Number, hours ago, order, customer, opening message.
 TICKETS = [
@@ -34,20 +39,13 @@ TRANSFERS = [
 
 
 def seed(path: Path) -> None:
-    """Write the demo's threads to a new SQLite store."""
-    # The stale rate's warning belongs in the log of a replay, not on the terminal.
-    was_disabled, support.logger.disabled = support.logger.disabled, True
-    try:
-        with (
-            closing(sqlite3.connect(path, check_same_thread=False)) as connection,
-            tracing_context(enabled=False),
-        ):
-            connection.execute("PRAGMA synchronous = OFF")
-            recorder = Recorder(connection)
+    """Write the demo's threads to a new SQLite store, and their logs beside it as `.jsonl`."""
+    with closing(sqlite3.connect(path, check_same_thread=False)) as connection:
+        connection.execute("PRAGMA synchronous = OFF")
+        recorder = Recorder(connection)
+        with tracing_context(enabled=False), journal(path.with_suffix(".jsonl"), recorder):
             for story in (_tickets, _wrong_refund, _transfers, _scores, _crawls):
                 story(recorder)
-    finally:
-        support.logger.disabled = was_disabled
 
 
 def _open_ticket(
@@ -56,6 +54,7 @@ def _open_ticket(
     thread = recorder.thread(
         support.graph, f"ticket-{number}", hours_ago, order_id=order_id, user_id=user_id
     )
+    web.info("POST /tickets from the help page", extra={"order_id": order_id})
     opening: list[AnyMessage] = [HumanMessage(text)]
     thread.run(support.Ticket(messages=opening, order_id=order_id, received_at=recorder.now))
     return thread

@@ -54,6 +54,9 @@ def read_ticket(state: Ticket) -> Ticket:
 
 def look_up_order(state: Ticket) -> Ticket:
     order = ORDERS[state["order_id"]]
+    logger.info(
+        "Found %s: %s, %s %s", state["order_id"], order["item"], order["total"], order["currency"]
+    )
     return {"order": order, "messages": [_result(state["messages"][-1], order)]}
 
 
@@ -91,11 +94,13 @@ def issue_refund(state: Ticket) -> Ticket:
     if not state["approved"]:
         return {"outcome": "declined"}
     payment = {"order_id": state["order_id"], "amount_usd": str(state["refund_amount"])}
+    logger.info("Paid a refund of $%s", payment["amount_usd"], extra=payment)
     call = model.call_tool(state["messages"], "I am issuing the refund.", "pay_refund", **payment)
     return {"outcome": "refunded", "messages": [call, _result(call, payment | {"status": "paid"})]}
 
 
 def track_parcel(state: Parcel) -> Parcel:
+    logger.info("The carrier reports the parcel as %s", state["order"]["parcel"])
     return {"tracking": state["order"]["parcel"]}
 
 
@@ -108,6 +113,7 @@ def choose_remedy(state: Parcel) -> Parcel:
 
 
 def escalate(state: Ticket) -> Ticket:
+    logger.info("Passed the complaint to the billing team")
     return {"outcome": "escalated"}
 
 

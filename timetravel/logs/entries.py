@@ -1,0 +1,174 @@
+"""From a record in anybody's spelling to an entry, with its secrets masked."""
+
+import datetime as dt
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from timetravel.access.masking import is_secret_name
+from timetravel.errors import Invalid
+from timetravel.formats.values import MASK
+
+from .levels import SPELLINGS
+from .limits import MAX_DEPTH, MAX_FIELDS, MAX_ID_CHARS, MAX_LINE_CHARS
+from .names import part_of, unwrapped
+from .pairs import mask_text, pairs_in
+from .times import STAMP, Clock
+
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
+TOO_LONG = f"it is longer than {MAX_LINE_CHARS:,} characters"
+_IDS = ("thread_id", "checkpoint_id", "ns", "node", "task_id", "source_name", "uid")
+# What formatters print for a value that was not set.
+_UNSET = ("", "-", "None", "null", "NULL", "N/A", "undefined", "<nil>", "\\N")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    time: dt.datetime
+    level: int
+    logger: str
+    message: str
+    traceback: str
+    fields: dict[str, Any]
+    thread_id: str
+    checkpoint_id: str
+    ns: str
+    node: str
+    task_id: str
+    source_name: str
+    uid: str  # the sender's own ID for the line, which tells identical lines apart
+
+
+@dataclass(frozen=True, slots=True)
+class BadLine:
+    number: int
+    reason: str
+
+
+def read_entry(record: object, clock: Clock, number: int) -> Entry | BadLine:
+    try:
+        if not isinstance(record, dict):
+            raise Invalid("it is not an object")
+        return _Record(record).entry(clock)
+    except Invalid as error:
+        return BadLine(number, str(error))
+
+
+class _Record:
+    """Each part is taken out of the fields, and what is left stays as fields."""
+
+    def __init__(self, record: Mapping[str, Any]) -> None:
+        self._room = MAX_LINE_CHARS
+        self._fields = dict(self._flatten(record, "", 1))
+        if len(self._fields) > MAX_FIELDS:
+            raise Invalid(f"it has more than {MAX_FIELDS:,} fields")
+        self._paths: dict[str, list[str]] = defaultdict(list)
+        parts = [(found, path) for path in self._fields if (found := part_of(path))]
+        for (part, _), path in sorted(parts):
+            self._paths[part].append(path)
+
+    def entry(self, clock: Clock) -> Entry:
+        time, level = self._time(clock), self._level()
+        message, traceback = self._message(), self._traceback()
+        logger = self._take("logger") or self._python_logger()
+        ids = {part: self._take(part) for part in _IDS}
+        fields: dict[str, Any] = {}
+        for path, value in self._fields.items():
+            name = unwrapped(path)
+            fields[path if name in self._fields or name in fields else name] = value
+        for name, value in pairs_in(message).items():
+            if value in _UNSET or len(fields) >= MAX_FIELDS:
+                continue
+            if (found := part_of(name)) and found[0] in ids:
+                ids[found[0]] = ids[found[0]] or value[:MAX_ID_CHARS]
+            else:
+                fields.setdefault(name, value)
+        if len(ids["checkpoint_id"]) > MAX_ID_CHARS:
+            raise Invalid(f"its checkpoint ID is longer than {MAX_ID_CHARS} characters")
+        ids["checkpoint_id"] = ids["checkpoint_id"].strip()
+        return Entry(time, level, logger, message, traceback, fields, **ids)
+
+    def _flatten(self, record: Mapping[str, Any], at: str, depth: int) -> Iterator[tuple[str, Any]]:
+        for name, value in record.items():
+            self._spend(len(at) + len(name), depth)
+            if isinstance(value, dict) and not is_secret_name(name):
+                yield from self._flatten(value, f"{at}{name}.", depth + 1)
+            elif value is not None and value != "":
+                yield at + name, self._clean(name, value, depth)
+
+    def _clean(self, name: str, value: Any, depth: int) -> Any:
+        self._spend(len(value) if isinstance(value, str) else 1, depth)
+        if is_secret_name(name) and not isinstance(value, bool | None):
+            return MASK
+        if isinstance(value, dict):
+            self._spend(sum(map(len, value)), depth)
+            return {key: self._clean(key, item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._clean("", item, depth + 1) for item in value]
+        if isinstance(value, float) and not math.isfinite(value):
+            return str(value)
+        if isinstance(value, str) and not ((found := part_of(name)) and found[0] in _IDS):
+            return mask_text(value)
+        return value
+
+    def _spend(self, chars: int, depth: int) -> None:
+        self._room -= chars
+        if self._room < 0 or depth > MAX_DEPTH:
+            raise Invalid(TOO_LONG if self._room < 0 else TOO_DEEP)
+
+    def _take(self, part: str) -> str:
+        for path in self._paths[part]:
+            if isinstance(self._fields[path], str | int):
+                text = str(self._fields.pop(path))
+                if text not in _UNSET:
+                    return text
+        return ""
+
+    def _time(self, clock: Clock) -> dt.datetime:
+        if not (paths := self._paths["time"]):
+            raise Invalid("it has no time")
+        value = self._fields.pop(paths[0])
+        for path in paths[1:]:  # a date in one column and the time of day in another
+            if STAMP.fullmatch(joined := f"{self._fields[path]} {value}"):
+                del self._fields[path]
+                return clock.read(joined)
+        return clock.read(value)
+
+    def _level(self) -> int:
+        """A level that is not understood stays among the fields."""
+        for path in self._paths["level"]:
+            text = str(self._fields[path]).strip().upper()
+            level = SPELLINGS.get(text.rstrip("234"), 0)  # OpenTelemetry has WARN2 to WARN4
+            if len(text) == 2 and text.isdecimal() and int(text) >= 10:
+                # pino and bunyan count 30 as INFO.
+                from_node = {"pid", "hostname", "msg"} <= self._fields.keys()
+                level = max(int(text) - 10, 5) if from_node else int(text)
+            if level:
+                del self._fields[path]
+                return level
+        return 0
+
+    def _message(self) -> str:
+        if paths := self._paths["message"]:
+            return _text(self._fields.pop(paths[0]))
+        if not self._fields:
+            raise Invalid("it has nothing but a time and a level")
+        return ""
+
+    def _traceback(self) -> str:
+        paths = [p for p in self._paths["traceback"] if not isinstance(self._fields[p], bool)]
+        texts = (_text(self._fields.pop(path)) for path in paths)
+        return "\n".join(dict.fromkeys(text for text in texts if text not in _UNSET))
+
+    def _python_logger(self) -> str:
+        """`name` is the logger only in a record that has `logging`'s own field names."""
+        if {"levelname", "asctime"} & {*self._paths["level"], *self._paths["time"]}:
+            return str(self._fields.pop("name", ""))
+        return str(self._fields.pop("record.name", ""))
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,73 @@
+"""`name=value` pairs: all of a logfmt line, or part of a message."""
+
+import json
+import re
+
+from timetravel.access.masking import is_secret_name, mask_urls
+from timetravel.formats.values import MASK
+
+_NAME = r"(?<![\w.@-])[A-Za-z_@][\w.@-]{0,99}"
+_DOUBLE, _SINGLE = r'"(?:[^"\\\n]|\\.)*+"', r"'(?:[^'\\\n]|\\.)*+'"
+_LOGFMT = re.compile(rf'([^\s="]++)(?:=({_DOUBLE}|[^\s"]*+))?(?:\s++|$)')
+_IN_TEXT = re.compile(rf"({_NAME})=({_DOUBLE}|{_SINGLE}|[^\s,;&|)\]}}>]*+)")
+_ID_IN_TEXT = re.compile(
+    r"\b((?:thread|checkpoint)[_-]?id): ?([^\s,;|)\]}>]++)", re.IGNORECASE | re.ASCII
+)
+_NAMED = re.compile(rf"({_NAME})(?:[\"']?: ?| ?= ?)")
+_SECRET = re.compile(rf"{_DOUBLE}|{_SINGLE}|(?:(?i:bearer|basic) )?[^\s,&]+")
+
+
+def read_logfmt(line: str) -> dict[str, str] | None:
+    """None unless the line starts with a pair, and is pairs and bare words throughout."""
+    pairs: dict[str, str] = {}
+    line, place, last = line.strip(), 0, ""
+    while place < len(line):
+        found = _LOGFMT.match(line, place)
+        if not found or (found[2] is None and not pairs):
+            return None
+        if found[2] is None:  # a value with spaces that its writer did not quote
+            pairs[last] += f" {found[1]}"
+        else:
+            last = found[1]
+            while last in pairs:
+                last += "'"
+            pairs[last] = _unquote(found[2])
+        place = found.end()
+    return pairs
+
+
+def pairs_in(message: str) -> dict[str, str]:
+    """The first value that the message gives for each name."""
+    pairs: dict[str, str] = {}
+    for name, value in (*_IN_TEXT.findall(message), *_ID_IN_TEXT.findall(message)):
+        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+        pairs.setdefault(name, _unquote(value) if quoted else value.rstrip(".:\"'"))
+    return pairs
+
+
+def mask_text(text: str) -> str:
+    """Hides passwords in URLs, and what follows a secret's name and `=` or `:`."""
+    text, parts, place = mask_urls(text), [], 0
+    for name in _NAMED.finditer(text):
+        if name.start() < place or not _hides(name):
+            continue
+        if secret := _SECRET.match(text, name.end()):
+            quote = secret[0][0] if secret[0][0] in "'\"" else ""
+            parts += [text[place : name.end()], quote, MASK, quote]
+            place = secret.end()
+    return "".join([*parts, text[place:]])
+
+
+def _hides(name: re.Match[str]) -> bool:
+    """`CredentialsError: expired` is prose, and `token= next=1` has no value to hide."""
+    prose = name[1].endswith(("Error", "Exception")) or name[0] == f"{name[1]}= "
+    return not prose and is_secret_name(name[1])
+
+
+def _unquote(value: str) -> str:
+    if value.startswith('"'):
+        try:
+            return str(json.loads(value, strict=False))
+        except ValueError:  # such as a Windows path with single backslashes
+            return value[1:-1]
+    return value[1:-1] if re.fullmatch(_SINGLE, value) else value

@@ -1,0 +1,64 @@
+"""The first line of a plain-text record: a time, perhaps a level and a logger, and the message."""
+
+import re
+
+from .levels import SPELLINGS
+from .times import EPOCH, STAMP
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_LEVELS = "|".join(sorted(SPELLINGS, key=len, reverse=True))
+# A lower-case level counts only in brackets or before a colon: "error rate is low" has none.
+_LEVEL = (
+    rf"(?:[\[<(] *(?P<a>(?i:{_LEVELS})) *[\]>)]|(?P<b>{_LEVELS})\b(?:/[\w-]+)?\]?"
+    rf"|(?P<c>(?i:{_LEVELS}))(?=:|\t| +[-|] ))"
+)
+_GAP = r"(?:[\s:|\],;]|-+(?=\s))*+"
+_LOGGER = r"[A-Za-z_][\w.]{0,99}(?::[\w<>]+)?(?::\d+)?"
+_BEFORE = re.compile(rf"(?:{_LEVEL}[\s:|-]*+)?\[?")
+# At most three columns, such as a logger and a process, may stand before the level.
+_AFTER = re.compile(
+    rf"(?P<columns>(?:(?:\[[^\]]{{1,200}}\]|[^\s\[]\S{{0,199}}+){_GAP}){{0,3}}?){_LEVEL}"
+)
+_NAMED = re.compile(
+    rf"\[(?P<a>{_LOGGER})\]|(?P<b>{_LOGGER})(?=\s+[-|]\s|\t)|(?P<c>{_LOGGER})(?<!_id)(?<!Id):(?= )"
+)
+_DOTTED = re.compile(r"(?P<a>[a-z_]\w*(?:\.\w+)+)(?=[ :])")
+_SKIP = re.compile(_GAP)
+
+
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text) if "\x1b" in text else text
+
+
+def read_plain(line: str) -> dict[str, str] | None:
+    """None if no time stands at the start of the line."""
+    before = _BEFORE.match(line)
+    assert before is not None
+    stamp = STAMP.match(line, before.end()) or EPOCH.match(line, before.end())
+    if not stamp or line[stamp.end() : stamp.end() + 1].isalnum():
+        return None
+    record = {"time": stamp[0], "level": _chosen(before)}
+    rest, columns = _after(line, stamp.end()), ""
+    if not record["level"] and (after := _AFTER.match(rest)) and _are_columns(after["columns"]):
+        record["level"], columns = _chosen(after), after["columns"].strip(" \t-|:")
+        rest = _after(rest, after.end())
+    if re.fullmatch(rf"\[?{_LOGGER}\]?", columns):
+        record["logger"], columns = columns.strip("[]"), ""
+    elif record["level"] and (named := _NAMED.match(rest) or _DOTTED.match(rest)):
+        message = _after(rest, named.end())
+        record["logger"], rest = (_chosen(named), message) if message else ("", rest)
+    return record | {"message": f"{columns} {rest}".strip()}
+
+
+def _are_columns(text: str) -> bool:
+    """In "payment failed with ERROR 12", the words before ERROR are the message."""
+    return not re.search(r"(?:^|\s)[^\W\d]+ +[^\W\d]+ +$", text)
+
+
+def _chosen(found: re.Match[str]) -> str:
+    return next((text for name in "abc" if (text := found.groupdict().get(name))), "")
+
+
+def _after(text: str, place: int) -> str:
+    gap = _SKIP.match(text, place)
+    return text[gap.end() if gap else place :]

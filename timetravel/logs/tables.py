@@ -1,0 +1,81 @@
+"""CSV, with commas, semicolons, tabs or bars, under a header that names a time and a message."""
+
+import csv
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from .entries import BadLine, Entry, read_entry
+from .files import Line
+from .names import part_of
+from .times import Clock
+
+_MAX_ROW_LINES = 5000
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    number: int
+    delimiter: str
+    names: list[str]
+
+
+def find_header(line: Line) -> Header | None:
+    if line.text.lstrip().startswith(("{", "[")):
+        return None
+    for delimiter in ",;\t|":
+        try:
+            cells = next(csv.reader([line.text], delimiter=delimiter, skipinitialspace=True))
+        except csv.Error:
+            continue
+        names = [cell.strip() for cell in cells]
+        if {"time", "message"} <= {found[0] for name in names if (found := part_of(name))}:
+            return Header(line.number, delimiter, names)
+    return None
+
+
+def read_table(lines: Iterable[Line], header: Header, clock: Clock) -> Iterator[Entry | BadLine]:
+    names: list[str] = []
+    for place, name in enumerate(header.names, 1):
+        names.append(name if name and name not in names else f"{name or 'column'} {place}")
+    needed = 1 + next(at for at, name in enumerate(names) if _is_message(name))
+    for number, cells in _rows((line for line in lines if line.number > header.number), header):
+        if isinstance(cells, str):
+            yield BadLine(number, cells)
+        elif not any(cells) or cells == header.names:
+            continue
+        elif any(cells[len(names) :]) or len(cells) < needed:
+            yield BadLine(number, f"it has {len(cells)} cells, and the header has {len(names)}")
+        else:
+            yield read_entry(dict(zip(names, cells, strict=False)), clock, number)
+
+
+def _is_message(name: str) -> bool:
+    return (found := part_of(name)) is not None and found[0] == "message"
+
+
+def _rows(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, list[str] | str]]:
+    """Cells, or what is wrong. A quote that is never closed costs only its own line."""
+    again: deque[Line] = deque()
+    taken: list[Line] = []
+
+    def feed() -> Iterator[str]:
+        while len(taken) < _MAX_ROW_LINES and (
+            line := again.popleft() if again else next(lines, None)
+        ):
+            taken.append(line)
+            yield line.text.rstrip(" ") + "\n"
+
+    while True:
+        taken.clear()
+        reader = csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=True, strict=True)
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except StopIteration:
+            return
+        except csv.Error as error:
+            again.extendleft(reversed(taken[1:]))
+            too_long = f"a cell is longer than {csv.field_size_limit():,} characters"
+            yield taken[0].number, too_long if "limit" in str(error) else "its quotes do not match"
+        else:
+            yield taken[0].number, next((line.problem for line in taken if line.problem), cells)
