@@ -1,0 +1,95 @@
+"""Reading one field across many steps, without rebuilding the states that do not matter."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.recipes import Rebuilder, _parts, _unpack
+from timetravel.archive.steps import Step, Steps
+from timetravel.formats.cipher import decrypt
+from timetravel.formats.decoding import SNAPSHOT
+from timetravel.formats.outline import Contents
+from timetravel.formats.rows import Encoded, Key
+from timetravel.formats.values import Typed, Unreadable
+from timetravel.models import Thread, Write
+
+ABSENT: Any = object()
+# A node that returns the whole list every time makes a thread's writes quadratic in size.
+MAX_SCANNED_BYTES = 128 * 2**20
+
+
+class Reading(NamedTuple):
+    """`size` is what it cost to read, in bytes. `note` is set for a reconstructed value."""
+
+    value: Any = ABSENT
+    size: int = 0
+    note: str = ""
+
+
+def ancestry(steps: Steps, key: Key) -> list[Step]:
+    """A step and those that led to it, newest first, as far as they are stored."""
+    line: dict[Key, Step] = {}
+    while key in steps and key not in line:
+        line[key] = steps[key]
+        key = steps[key].parent
+    return list(line.values())
+
+
+def skips_steps(steps: Steps, step: Step) -> bool:
+    """With durability="exit", one checkpoint holds the work of many steps."""
+    if step.origin != "loop" or step.step is None:
+        return False
+    parent = steps.get(step.parent)
+    if parent is None:
+        return step.step > 0 and not step.parent_id
+    return parent.step is not None and step.step > parent.step + 1
+
+
+def prefetch(history: ArchivedHistory, keys: Collection[Key]) -> None:
+    if keys:
+        found = history.thread.checkpoint_set.filter(
+            ns__in={key.ns for key in keys}, checkpoint_id__in={key.checkpoint_id for key in keys}
+        )
+        history.preload(list(found))
+
+
+def read_field(history: ArchivedHistory, key: Key, name: str) -> Reading:
+    row = history.row(key)
+    if row is None:
+        return Reading(Unreadable("not in the archive"))
+    contents = Contents(row)
+    if contents.problem:
+        return Reading(contents.problem)
+    if name not in contents.names:  # unset, a DeltaChannel, or a key of a root channel
+        state = history.state(key)
+        return Reading(state.values.get(name, ABSENT), row.size, state.notes.get(name, ""))
+    value = contents.value(name)
+    if isinstance(value, Typed) and value.label == SNAPSHOT:
+        value = value.value
+    encoded = contents.encoded.get(name)
+    return Reading(value, len(encoded.data) if encoded else row.size)
+
+
+class WriteScan(Rebuilder):
+    """Searches the bytes of every write to some fields, rebuilding one at a time."""
+
+    def __init__(self, thread: Thread, fields: Collection[str]) -> None:
+        super().__init__(thread)
+        self.complete = True
+        self._rows = Write.objects.filter(thread=thread, channel__in=fields)
+
+    def holding(self, *needles: bytes) -> Iterator[tuple[Key, Encoded]]:
+        """Newest first, each with the checkpoint from which its task started."""
+        rows = self._rows.order_by("-checkpoint_id").values_list("ns", "checkpoint_id", "stored")
+        recipes = [(Key(ns, checkpoint_id), _unpack(stored)) for ns, checkpoint_id, stored in rows]
+        self._joiner.load(_parts([recipe for _, recipe in recipes]))
+        scanned = 0
+        for key, recipe in recipes:
+            if scanned > MAX_SCANNED_BYTES:
+                self.complete = False
+                return
+            value = decrypt(self._value(recipe))
+            if not isinstance(value, Unreadable):
+                scanned += len(value.data)
+                if any(needle in value.data for needle in needles):
+                    yield key, value
