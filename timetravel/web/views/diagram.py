@@ -19,6 +19,7 @@ from .links import Links
 MAX_NODES, MAX_EDGES = 120, 300
 _MAX_LABEL = 28
 _ENDS = {START: "Start", END: "End"}
+_LOOKS = ("idle", "next", "taken")  # of edges, from back to front
 _CHARACTER, _PADDING = 7.6, 26
 
 
@@ -130,4 +131,5 @@ def _draw(diagram: Diagram, boxes: list[Box]) -> dict[str, Any]:
     ]
     # Small drawings shrink to fit a phone. Larger ones scroll, or their names could not be read.
     fit = "small" if drawing.width <= 440 else "medium" if drawing.width <= 700 else "large"
-    return {"drawing": drawing, "fit": fit, "arrows": sorted(lines, key=lambda line: line[1])}
+    lines.sort(key=lambda line: _LOOKS.index(line[1]))
+    return {"drawing": drawing, "fit": fit, "looks": _LOOKS, "arrows": lines}
