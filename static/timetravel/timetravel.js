@@ -47,6 +47,10 @@ document.addEventListener("htmx:after:swap", () => {
 document.addEventListener("input", ({ target }) => {
   const field = target.closest(".field");
   if (!field) return;
+  if (target.hasAttribute("aria-invalid")) {
+    for (const name of ["aria-invalid", "aria-describedby"]) target.removeAttribute(name);
+    for (const stale of [byId("error"), field.querySelector(".field-error")]) stale?.remove();
+  }
   const edited = (input) =>
     input.type === "checkbox" ? input.checked : input.value !== input.dataset.initial;
   const inputs = [...field.querySelectorAll("[data-initial], [type=checkbox]")];

@@ -51,6 +51,7 @@ ROUTES = {
     "api/v1/reviews/1/": ("get", EVERYONE),
     "api/v1/reviews/1/decision/": ("post", DECIDERS),
     "api/v1/reviews/1/preview/": ("post", PREVIEWERS),
+    "api/v1/runs/": ("get", EVERYONE),
     "api/v1/runs/1/": ("get", EVERYONE),
     "api/v1/runs/1/cancel/": ("post", DECIDERS),
     "api/v1/runs/1/settle/": ("post", DECIDERS),

@@ -74,6 +74,7 @@ def test_the_whole_job_can_be_done_over_the_api(desk):
     run = api.get(f"runs/{accepted['run']['id']}/")[1]
     assert (status, run["status"], run["error"]) == (202, "succeeded", None)
 
+    assert api.get("runs/", status="succeeded")[1]["results"] == [run]
     changes = api.get(f"{base}/diff/", base_id=thread["head"])[1]["changes"]
     assert {"name": "risk_score", "kind": "changed", "before": 0.91, "after": 0.2} in changes
     (entry,) = api.get("audit/", event="review.decided")[1]["results"]
@@ -105,6 +106,8 @@ def test_lists_are_paged_without_gaps(desk):
         ({"answer": True, "edits": []}, 400, "edits: Expected a dictionary"),
         ({"answer": True, "edits": {"attempts": "2"}}, 400, "attempts must be int"),
         ({"answer": True, "checkpoint_id": "another"}, 409, "edited while you were reviewing"),
+        ('{"answer": 1, "edits": {"amount": 12345678901234567.89}}', 400, "more digits than"),
+        ('{"answer": 1, "edits": {"amount": null}}', 400, "null is not allowed"),
         ([], 400, "must be a JSON object"),
         ("null", 400, "must be a JSON object"),
         ('{"answer": true, "answer": false}', 400, "same key twice"),

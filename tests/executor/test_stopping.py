@@ -11,10 +11,16 @@ from django.utils import timezone
 from tests.support.archives import on_both_archives
 from tests.support.dashboards import wait_for
 from tests.support.desks import REVIEWER
+from timetravel.archive.catalog import Catalog
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.steps import Steps
+from timetravel.audit.actors import SHELL
 from timetravel.errors import Conflict, Invalid
 from timetravel.executor import leases
 from timetravel.executor.ending import cancel_run, settle_run, sweep
+from timetravel.insights.findings import findings_of
 from timetravel.models import Run
+from timetravel.sources.attaching import attach, remove_source
 
 
 def hanging_run(desk, graph="transfer", **proposal):
@@ -113,6 +119,15 @@ def test_a_run_settled_as_having_paid_never_returns_to_the_queue(desk):
     desk.sync()
     desk.load(*desk.specs.values())
     assert (status(run), desk.waiting(), len(desk.app.payments())) == ("succeeded", [], 1)
+    thread = desk.thread()
+    (found, *_) = findings_of(ArchivedHistory(thread), Steps(thread), Catalog())
+    assert found.title == "transfer_funds took effect, but the store does not know"
+
+    remove_source(actor=SHELL, source=desk.source)
+    desk.source = attach(actor=SHELL, address=desk.app.address)
+    desk.sync()
+    with pytest.raises(Conflict, match="may repeat its effects"):
+        desk.decide(desk.waiting()[0])
 
 
 def test_a_worker_that_lost_its_lease_writes_nothing_more(desk, configure):

@@ -68,6 +68,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(dashboard, app, tmp_path, a
     assert (done.returncode != 0, done.stdout, done.stderr.count("\n")) == (True, "", 1)
     assert cause in done.stderr and "hunter2" not in done.stderr
     assert not Source.objects.exists() and not (tmp_path / "missing.sqlite").exists()
+    assert arguments[0] not in ("ingest", "serve") or not (tmp_path / "home").exists()
 
 
 def test_a_port_in_use_is_reported(dashboard):

@@ -72,3 +72,10 @@ def test_messages_are_edited_and_removed_one_by_one():
         ("1", "a"),
         ("2", "B"),
     ]
+
+
+@pytest.mark.parametrize(("value", "text"), [(0.5, "1.123456789012345678"), ([], "[1e-999]")])
+def test_a_number_that_would_be_rounded_is_refused(value, text):
+    with pytest.raises(Invalid, match="more digits than a float can hold"):
+        typed(value, text)
+    assert typed([], "[0.10000000000000001, 1.50, 2e3]") == [0.1, 1.5, 2000.0]

@@ -21,6 +21,7 @@ from timetravel.access.permissions import Permission, require
 from timetravel.access.tokens import actor_for_token
 from timetravel.audit.actors import Actor
 from timetravel.errors import Conflict, Forbidden, Invalid, TimetravelError
+from timetravel.formats.numbers import exact_float
 
 MAX_BODY_BYTES = 16 * 2**20
 
@@ -66,7 +67,7 @@ class JsonBody(BaseParser):
     def parse(self, stream: IO[Any], media_type: Any = None, parser_context: Any = None) -> Any:
         try:
             data = read_limited(stream, parser_context, MAX_BODY_BYTES)
-            return json.loads(data, object_pairs_hook=_unique)
+            return json.loads(data, object_pairs_hook=_unique, parse_float=exact_float)
         except RecursionError:
             raise Invalid("The body is nested too deeply.") from None
         except ValueError as error:

@@ -1,3 +1,5 @@
+from typing import Any
+
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -16,12 +18,31 @@ class Settlement(Strict):
     reason = serializers.CharField(max_length=5000)
 
 
-def _reply(key: int, status: int = 200) -> Response:
-    run = Run.objects.get(pk=key)
+class RunFilter(serializers.Serializer[Any]):
+    status = serializers.ChoiceField(Run.Status.values, required=False)
+
+
+def _show(run: Run) -> dict[str, Any]:
     names = ("id", "kind", "status", "graph", "result", "created_at", "started_at", "finished_at")
     body = {name: getattr(run, name) for name in names}
     body |= {"error": run.error or None, "traceback": run.traceback or None}
-    return Response(body | {"thread": run.thread_id, "review": run.review_id}, status)
+    return body | {"thread": run.thread_id, "review": run.review_id}
+
+
+def _reply(key: int, status: int = 200) -> Response:
+    return Response(_show(Run.objects.get(pk=key)), status)
+
+
+class Runs(View):
+    @extend_schema(
+        operation_id="runs_list",
+        parameters=[RunFilter, *shapes.PAGING],
+        responses={200: shapes.page_of(shapes.RUN)},
+    )
+    def get(self, request: Request) -> Response:
+        """Live runs, newest first. Those with `status=unknown` wait for a person."""
+        found = Run.objects.filter(live=True, **self.read(RunFilter, request.query_params))
+        return self.page(found, _show, "-id")
 
 
 class OneRun(View):

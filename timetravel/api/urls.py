@@ -17,6 +17,7 @@ urlpatterns = [
     path("reviews/<int:id>/", reviews.OneReview.as_view()),
     path("reviews/<int:id>/decision/", reviews.Decide.as_view()),
     path("reviews/<int:id>/preview/", reviews.Preview.as_view()),
+    path("runs/", runs.Runs.as_view()),
     path("runs/<int:id>/", runs.OneRun.as_view()),
     path("runs/<int:id>/cancel/", runs.Cancel.as_view()),
     path("runs/<int:id>/settle/", runs.Settle.as_view()),

@@ -18,7 +18,7 @@ from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict, Invalid, SourceError
 from timetravel.formats import channels
-from timetravel.models import Decision, Review, Run, Thread
+from timetravel.models import Attempt, Decision, Review, Run, Thread
 from timetravel.sources.sync import sync_thread
 
 from . import leases
@@ -79,6 +79,8 @@ def _release(run: Run, thread: Thread) -> None:
     elif pending and run.status == Status.FAILED:
         review.status = Review.Status.FAILED
     review.save(update_fields=["status"])
+    if pending and run.started_at and not only_saved and review.status != Review.Status.OPEN:
+        Attempt.objects.get_or_create(digest=Attempt.digest_of(review))
     settle([history])  # closes it again if its question has gone
 
 

@@ -46,6 +46,7 @@ class Finding:
 def findings_of(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> list[Finding]:
     """Serious ones first. It reads the values of a bounded number of steps."""
     found = [
+        *_unrecorded_effects(history),
         *_errors(history, steps),
         *_clashes(history, steps, catalog),
         *_users(history),
@@ -62,6 +63,16 @@ def findings_of(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> lis
 
 def _name(step: Step) -> str:
     return tally(set(step.summary.get("nodes", ())) - {channels.START}) or "The input"
+
+
+def _unrecorded_effects(history: ArchivedHistory) -> Iterator[Finding]:
+    heads = history.standing.heads
+    at_head = history.thread.runs.filter(live=True, review__checkpoint_id__in=[k[1] for k in heads])
+    for run in at_head.select_related("review"):
+        if run.review and run.result.get("took_effect"):
+            title = f"{run.review.node} took effect, but the store does not know"
+            detail = f"{run.result['settled_by']} checked. Resuming this thread would repeat it."
+            yield Finding("effect", title, detail, run.review.key, True)
 
 
 def _errors(history: ArchivedHistory, steps: Steps) -> Iterator[Finding]:

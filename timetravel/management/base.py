@@ -35,12 +35,16 @@ class Command(BaseCommand):
     def needs_archive(self, options: dict[str, Any]) -> bool:
         return True
 
+    def check_input(self, options: dict[str, Any]) -> None:
+        """Raise before the data folder is made, so that a mistake leaves nothing behind."""
+
     def run(self, **options: Any) -> None:
         raise NotImplementedError
 
     def handle(self, *args: Any, **options: Any) -> None:
         try:
             conf.current()
+            self.check_input(options)
             if self.needs_archive(options):
                 migrate_if_needed()
                 derive_outdated()

@@ -5,13 +5,14 @@ from .audit import AuditEntry, AuditHead, AuditPayload
 from .graphs import Graph
 from .logs import LogKey, LogLine
 from .notes import Complaint, Note
-from .reviews import Decision, Review
+from .reviews import Attempt, Decision, Review
 from .runs import Run
 from .search import Passage, Tag
 from .sources import Source
 from .threads import Checkpoint, Item, Revision, Thread, Write
 
 __all__ = [
+    "Attempt",
     "AuditEntry",
     "AuditHead",
     "AuditPayload",

@@ -82,7 +82,11 @@ def attach(
     if same and name and same.name != name.strip():
         raise Conflict(f"{parsed.shown} is already attached, as {same.name!r}.")
     if same:
-        Source.objects.filter(pk=same.pk).update(**location)
+        with transaction.atomic():
+            Source.objects.filter(pk=same.pk).update(**location)
+            if same.address != parsed.shown:
+                details = {"address": parsed.shown}
+                record(Event.SOURCE_CHANGED, actor=actor, source=same, details=details)
         return Source.objects.get(pk=same.pk)
     name = check_name(name or re.sub(r"\s+", " ", parsed.default_name)[:100])
     if other := Source.objects.filter(name=name).first():

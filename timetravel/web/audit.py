@@ -17,7 +17,7 @@ from timetravel.models import AuditEntry
 
 from .pages import Request, page, paged, show
 
-_VERBS = {"resume": "resumed", "save": "edited", "reject": "rejected"}
+_VERBS = {"resume": "resume", "save": "edit", "reject": "reject"}
 _SHOWN_APART = ("actor", "thread_id", "reason", "changes", "argument_changes", "action")
 
 
@@ -42,7 +42,7 @@ def _view(entry: AuditEntry) -> EntryView:
     )
     what = dict(Event.choices).get(entry.event, entry.event)
     if entry.event == Event.REVIEW_DECIDED and details.get("action") in _VERBS:
-        what = f"{_VERBS[details['action']]} a paused run"
+        what = f"decided to {_VERBS[details['action']]} a paused run"
         what = f"answered and {what}" if "answer" in details else what
     hidden = {*_SHOWN_APART, *(("source", "ns") if entry.thread_key else ())}
     facts = {

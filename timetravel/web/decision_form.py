@@ -39,6 +39,16 @@ class DecisionForm:
         answer = self._answer() if answers else NO_ANSWER
         return Proposal(action, answer, _edits(self.inputs), _edits(self.argument))
 
+    def as_typed(self) -> dict[str, str]:
+        """What the person entered, for showing back to them when the form itself is of no use."""
+        inputs = [
+            part for found in (*self.inputs, *self.argument) for part in found.parts or [found]
+        ]
+        answer = {"text": self.answer_text, "json": self.answer_json}.get(self.answer_kind, "")
+        said = {"answer": answer, "reason": self.reason}
+        edited = {found.label: found.text for found in inputs if found.touched}
+        return edited | {name: text for name, text in said.items() if text}
+
     def _answer(self) -> Any:
         if self.answer_kind == "text":
             return self.answer_text

@@ -11,6 +11,7 @@ import xxhash
 
 from timetravel.errors import Invalid
 from timetravel.formats.messages import as_message
+from timetravel.formats.numbers import exact_float
 from timetravel.formats.values import Typed, Unreadable, plain
 from timetravel.reviews.situation import Field
 
@@ -34,7 +35,9 @@ _HINTS = {
 
 def parse_json(text: str, label: str, where: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, parse_float=exact_float)
+    except Invalid as error:
+        raise Invalid(f"{label}: {error}", field=where) from None
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise Invalid(f"{label} is not valid JSON: {error.msg} at {place}.", field=where) from None
@@ -103,6 +106,8 @@ class Input:
             return parse_json(text, self.label, self.name)
         try:
             return _parse(self.kind, text)
+        except Invalid as error:
+            raise Invalid(f"{self.label}: {error}", field=self.name) from None
         except ValueError:
             raise Invalid(f"{self.label} must be {_HINTS[self.kind]}.", field=self.name) from None
 
@@ -125,7 +130,7 @@ def _parse(kind: str, text: str) -> Any:
         return dt.datetime.fromisoformat(text).isoformat()
     if not _NUMBER.fullmatch(text):
         raise ValueError(text)
-    return int(text) if kind == "integer" else float(text) if kind == "number" else text
+    return int(text) if kind == "integer" else exact_float(text) if kind == "number" else text
 
 
 def _alternatives(schema: Any) -> list[dict[str, Any]]:

@@ -15,9 +15,9 @@ from django.views.decorators.csrf import csrf_protect
 from django.views.decorators.http import require_http_methods
 
 from timetravel.access.permissions import Permission, actor_for, may, require
+from timetravel.archive.queries import queued_reviews
 from timetravel.audit.actors import Actor
 from timetravel.errors import Conflict, Forbidden, TimetravelError
-from timetravel.models import Review
 
 View = Callable[..., HttpResponse]
 PAGE_SIZE = 50
@@ -71,7 +71,7 @@ def show(request: HttpRequest, template: str, status: int = 200, **context: Any)
     if actor := getattr(request, "actor", None):
         context["actor"] = actor
         context["may"] = {wanted.name.lower(): may(actor, wanted) for wanted in Permission}
-        context["waiting_count"] = Review.objects.filter(status__in=Review.WAITING).count
+        context["waiting_count"] = queued_reviews().count
     html = render_to_string(f"timetravel/{template}.html", context, request)
     # Stored text may hold half a surrogate pair, which must not cost the whole page.
     return HttpResponse(html.encode(errors="backslashreplace"), status=status)

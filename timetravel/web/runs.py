@@ -7,12 +7,12 @@ from django.shortcuts import redirect
 
 from timetravel.access.permissions import Permission
 from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.queries import queued_reviews
 from timetravel.errors import Invalid
 from timetravel.executor.ending import cancel_run, settle_run
 from timetravel.formats.diffing import diff_fields
 from timetravel.formats.rows import Key
-from timetravel.models import Review, Run
-from timetravel.reviews.deciding import all_reviews
+from timetravel.models import Run
 
 from .pages import Request, page, show
 
@@ -27,7 +27,7 @@ def run_page(request: Request, key: int) -> HttpResponse:
 
 
 def _show_run(request: Request, run: Run, status: int = 200, **context: Any) -> HttpResponse:
-    waiting = all_reviews().filter(status__in=Review.WAITING).exclude(pk=run.review_id or 0)
+    waiting = queued_reviews().exclude(pk=run.review_id or 0)
     holders = run.thread.runs.filter(live=True, status__in=Run.LOCKING).exclude(pk=run.pk)
     return show(
         request,

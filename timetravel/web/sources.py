@@ -74,8 +74,8 @@ def add(request: Request) -> HttpResponse:
         source = attaching.attach(actor=request.actor, **typed)
     except TimetravelError as error:
         return _show_sources(request, status_of(error), typed=kept, add_error=str(error))
-    again = source.pk in known
-    messages.success(request, f"{source} {'was already attached' if again else 'is attached'}.")
+    again = "was already attached. It now uses the address and credentials that you gave."
+    messages.success(request, f"{source} {again if source.pk in known else 'is attached.'}")
     return _back(request)
 
 

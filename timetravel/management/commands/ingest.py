@@ -6,7 +6,9 @@ from timetravel.audit.actors import SHELL
 from timetravel.errors import SourceError
 from timetravel.management import base
 from timetravel.management.progress import sync_with_progress
+from timetravel.sources.addresses import parse_address
 from timetravel.sources.attaching import attach
+from timetravel.sources.opening import open_address
 
 
 class Command(base.Command):
@@ -17,6 +19,9 @@ class Command(base.Command):
         parser.add_argument("--name", default="", help="default: the file's or database's name")
         parser.add_argument("--schema", default="", help="the Postgres schema, if several have one")
         parser.add_argument("--full", action="store_true", help="compare every row, not just new")
+
+    def check_input(self, options: dict[str, Any]) -> None:
+        open_address(parse_address(options["store"]), options["schema"]).close()
 
     def run(self, **options: Any) -> None:
         source = attach(

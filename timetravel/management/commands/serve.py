@@ -44,13 +44,16 @@ class Command(base.Command):
         add_address_arguments(parser)
         parser.add_argument("--read-only", action="store_true", help="never write to a store")
 
+    def check_input(self, options: dict[str, Any]) -> None:
+        gather_specs(options.get("graphs", ""), options.get("graph", ()))
+        for store in options.get("stores", ()):
+            open_address(parse_address(store)).close()
+
     def run(self, **options: Any) -> None:
         if options["read_only"]:
             os.environ["TIMETRAVEL_READ_ONLY"] = "1"
         specs = gather_specs(options["graphs"], options["graph"])
         with server.listen(options["host"], options["port"]) as listener:
-            for store in options["stores"]:  # one bad store must leave none attached
-                open_address(parse_address(store)).close()
             tables = conf.current().sources
             for name, table in tables.items():
                 self._configure(name, table)
@@ -60,6 +63,14 @@ class Command(base.Command):
                     self._configure(source.name, table_for_name)
                 if not source.paused:
                     self.stderr.write(sync_with_progress(source), style_func=str)
+            kept = (
+                "TIMETRAVEL_DATABASE_URL"
+                if os.environ.get("TIMETRAVEL_DATABASE_URL")
+                else conf.home()
+            )
+            self.stderr.write(
+                f"Decisions are recorded in {kept}. Always use the same one.", style_func=str
+            )
             self.serve(listener, specs)
 
     def _configure(self, name: str, table: conf.SourceConfig) -> None:
