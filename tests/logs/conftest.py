@@ -1,5 +1,6 @@
 import pytest
 
+from tests.client.conftest import gateway, server, to  # noqa: F401
 from timetravel.audit.actors import SHELL
 from timetravel.models import Thread
 from timetravel.sources.attaching import attach

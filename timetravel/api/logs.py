@@ -171,7 +171,7 @@ class Logs(View):
 class OtlpLogs(View):
     needs = Permission.PUSH
     parser_classes = [_OtlpProtobuf, _OtlpJson]
-    content_negotiation_class = _AnyAccept  # type: ignore[assignment]
+    content_negotiation_class = _AnyAccept
 
     @extend_schema(
         request={otlp.PROTOBUF: _BINARY, otlp.JSON: MAP},

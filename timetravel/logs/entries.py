@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from timetravel.access.masking import is_secret_name
@@ -62,8 +63,8 @@ class _Record:
 
     def __init__(self, record: Mapping[str, Any]) -> None:
         self._room = MAX_LINE_CHARS
-        self._fields = dict(self._flatten(record, "", 1))
-        if len(self._fields) > MAX_FIELDS:
+        self._fields = dict(islice(self._flatten(record, "", 1), MAX_FIELDS + 1))
+        if max(len(self._fields), len(record)) > MAX_FIELDS:
             raise Invalid(f"it has more than {MAX_FIELDS:,} fields")
         self._paths: dict[str, list[str]] = defaultdict(list)
         parts = [(found, path) for path in self._fields if (found := part_of(path))]

@@ -99,7 +99,7 @@ def lines_in(text: IO[str]) -> Iterator[Line]:
             yield Line(number, line[:200], TOO_LONG)
             continue
         # Files that were joined have a byte order mark in the middle.
-        line = line.removesuffix("\n").lstrip("\ufeff\x00").removesuffix("\x1a")
+        line = line.removesuffix("\n").lstrip("\ufeff\x00").rstrip("\x1a\x00")
         undecoded = not line.isascii() and _UNDECODED.search(line)
         problem = "it is in another encoding: set one, such as cp1252" if undecoded else ""
         yield Line(number, line, problem)

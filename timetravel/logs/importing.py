@@ -60,8 +60,8 @@ def import_file(
 def _notes(stored: Stored, clock: Clock, timezone: str) -> list[str]:
     notes = []
     if clock.assumed and not timezone:
-        notes.append(f"Read as UTC, for want of a zone: {counted(clock.assumed, 'time')}.")
+        notes.append(f"UTC was assumed for {counted(clock.assumed, 'line')} with no time zone.")
     if stored.unnamed:
         lines = counted(stored.unnamed, "line")
-        notes.append(f"With no thread or checkpoint ID, and linked only by business key: {lines}.")
+        notes.append(f"{lines} named no thread or checkpoint, and can link only by business key.")
     return notes

@@ -6,7 +6,7 @@ from functools import lru_cache
 # For each part, the best name comes first.
 _SPELLINGS = {
     "time": "timestamp time ts datetime asctime timerepr created createdat eventtime logtime "
-    "timeunixnano timemillis timestampms timeutc timestamputc date t",
+    "timeunixnano timemillis timestampms timeutc timestamputc timetimestamp date t",
     "level": "level levelname severitytext severity loglevel lvl levelno",
     "message": "message msg event body log text logmessage mt m",
     "logger": "logger loggername loglogger",

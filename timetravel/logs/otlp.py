@@ -7,7 +7,7 @@ from typing import Any
 
 from django.utils import timezone
 from google.protobuf import json_format
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import (
     ExportLogsServiceRequest,
     ExportLogsServiceResponse,
@@ -49,15 +49,11 @@ def read_export(data: bytes, media_type: str) -> Iterator[dict[str, Any]]:
 
 
 def write_reply(stored: Stored, media_type: str) -> bytes:
-    reply: Message = ExportLogsServiceResponse()
+    reply = ExportLogsServiceResponse()
     if stored.bad:
         first = stored.bad_lines[0]
-        reply = ExportLogsServiceResponse(
-            partial_success={
-                "rejected_log_records": stored.bad,
-                "error_message": f"Record {first.number}: {first.reason}.",
-            }
-        )
+        reply.partial_success.rejected_log_records = stored.bad
+        reply.partial_success.error_message = f"Record {first.number}: {first.reason}."
     if media_type == PROTOBUF:
         return reply.SerializeToString()
     return json_format.MessageToJson(reply).encode()

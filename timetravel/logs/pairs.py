@@ -6,34 +6,35 @@ import re
 from timetravel.access.masking import is_secret_name, mask_urls
 from timetravel.formats.values import MASK
 
+from .limits import MAX_FIELDS
+
 _NAME = r"(?<![\w.@-])[A-Za-z_@][\w.@-]{0,99}"
 _DOUBLE, _SINGLE = r'"(?:[^"\\\n]|\\.)*+"', r"'(?:[^'\\\n]|\\.)*+'"
 _LOGFMT = re.compile(rf'([^\s="]++)(?:=({_DOUBLE}|[^\s"]*+))?(?:\s++|$)')
 _IN_TEXT = re.compile(rf"({_NAME})=({_DOUBLE}|{_SINGLE}|[^\s,;&|)\]}}>]*+)")
 _ID_IN_TEXT = re.compile(
-    r"\b((?:thread|checkpoint)[_-]?id): ?([^\s,;|)\]}>]++)", re.IGNORECASE | re.ASCII
+    r"\b((?:thread|checkpoint)[_-]?id)[\"']?: ?([^\s,;|)\]}>]++)", re.IGNORECASE | re.ASCII
 )
 _NAMED = re.compile(rf"({_NAME})(?:[\"']?: ?| ?= ?)")
+_PROSE = re.compile(r"(?!bearer|basic)[a-z]+ [a-z]+\b(?![=:])")
 _SECRET = re.compile(rf"{_DOUBLE}|{_SINGLE}|(?:(?i:bearer|basic) )?[^\s,&]+")
 
 
 def read_logfmt(line: str) -> dict[str, str] | None:
     """None unless the line starts with a pair, and is pairs and bare words throughout."""
-    pairs: dict[str, str] = {}
-    line, place, last = line.strip(), 0, ""
-    while place < len(line):
+    pairs: dict[str, list[str]] = {}
+    line, place, words = line.strip(), 0, list[str]()
+    while place < len(line) and len(pairs) <= MAX_FIELDS:  # with more, it is refused anyway
         found = _LOGFMT.match(line, place)
         if not found or (found[2] is None and not pairs):
             return None
         if found[2] is None:  # a value with spaces that its writer did not quote
-            pairs[last] += f" {found[1]}"
+            words.append(found[1])
         else:
-            last = found[1]
-            while last in pairs:
-                last += "'"
-            pairs[last] = _unquote(found[2])
+            name = f"{found[1]} {len(pairs) + 1}" if found[1] in pairs else found[1]
+            words = pairs[name] = [_unquote(found[2])]
         place = found.end()
-    return pairs
+    return {name: " ".join(words) for name, words in pairs.items()}
 
 
 def pairs_in(message: str) -> dict[str, str]:
@@ -47,6 +48,8 @@ def pairs_in(message: str) -> dict[str, str]:
 
 def mask_text(text: str) -> str:
     """Hides passwords in URLs, and what follows a secret's name and `=` or `:`."""
+    if ":" not in text and "=" not in text:
+        return text
     text, parts, place = mask_urls(text), [], 0
     for name in _NAMED.finditer(text):
         if name.start() < place or not _hides(name):
@@ -59,9 +62,11 @@ def mask_text(text: str) -> str:
 
 
 def _hides(name: re.Match[str]) -> bool:
-    """`CredentialsError: expired` is prose, and `token= next=1` has no value to hide."""
-    prose = name[1].endswith(("Error", "Exception")) or name[0] == f"{name[1]}= "
-    return not prose and is_secret_name(name[1])
+    """Not in prose such as "bad credentials: the user is locked", nor in `token= next=1`."""
+    if not is_secret_name(name[1]) or name[1].endswith(("Error", "Exception")):
+        return False
+    prose = name[0] == f"{name[1]}: " and _PROSE.match(name.string, name.end())
+    return not prose and name[0] != f"{name[1]}= "
 
 
 def _unquote(value: str) -> str:

@@ -3,6 +3,7 @@
 import re
 
 from .levels import SPELLINGS
+from .pairs import read_logfmt
 from .times import EPOCH, STAMP
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -20,9 +21,13 @@ _AFTER = re.compile(
     rf"(?P<columns>(?:(?:\[[^\]]{{1,200}}\]|[^\s\[]\S{{0,199}}+){_GAP}){{0,3}}?){_LEVEL}"
 )
 _NAMED = re.compile(
-    rf"\[(?P<a>{_LOGGER})\]|(?P<b>{_LOGGER})(?=\s+[-|]\s|\t)|(?P<c>{_LOGGER})(?<!_id)(?<!Id):(?= )"
+    rf"\[(?P<a>{_LOGGER})\]|(?P<b>{_LOGGER})(?=\s+[-|]\s|\t)"
+    rf"|(?![A-Z]\w*:)(?P<c>{_LOGGER})(?<!_id)(?<!Id):(?= )"
 )
-_DOTTED = re.compile(r"(?P<a>[a-z_]\w*(?:\.\w+)+)(?=[ :])")
+_DOTTED = re.compile(
+    r"(?P<a>[a-z_]\w*+(?:\.\w++)+)(?=[ :])"
+    r"(?<!\.json|\.yaml|\.toml)(?<!\.csv|\.txt|\.com)"  # a file or a host is no logger
+)
 _SKIP = re.compile(_GAP)
 
 
@@ -32,6 +37,7 @@ def without_colour(text: str) -> str:
 
 def read_plain(line: str) -> dict[str, str] | None:
     """None if no time stands at the start of the line."""
+    line = line.replace("\xa0", " ")  # as pasted from a web page
     before = _BEFORE.match(line)
     assert before is not None
     stamp = STAMP.match(line, before.end()) or EPOCH.match(line, before.end())
@@ -41,12 +47,15 @@ def read_plain(line: str) -> dict[str, str] | None:
     rest, columns = _after(line, stamp.end()), ""
     if not record["level"] and (after := _AFTER.match(rest)) and _are_columns(after["columns"]):
         record["level"], columns = _chosen(after), after["columns"].strip(" \t-|:")
-        rest = _after(rest, after.end())
+        # "got ERROR from the bank" could be a sentence, so it stays whole.
+        whole = re.fullmatch(r"[^\W\d_]+ ", after["columns"]) and after["b"] and after[0][-1] != "]"
+        rest, columns = (rest, "") if whole else (_after(rest, after.end()), columns)
     if re.fullmatch(rf"\[?{_LOGGER}\]?", columns):
         record["logger"], columns = columns.strip("[]"), ""
     elif record["level"] and (named := _NAMED.match(rest) or _DOTTED.match(rest)):
         message = _after(rest, named.end())
         record["logger"], rest = (_chosen(named), message) if message else ("", rest)
+    record["level"] = record["level"] or (read_logfmt(rest) or {}).get("level", "")
     return record | {"message": f"{columns} {rest}".strip()}
 
 

@@ -10,7 +10,7 @@ from timetravel.errors import Invalid
 
 from .entries import TOO_DEEP, TOO_LONG, BadLine, Entry, read_entry
 from .files import Line, lines_in
-from .limits import MAX_DOCUMENT_BYTES, MAX_LINE_CHARS
+from .limits import MAX_DOCUMENT_BYTES, MAX_FIELDS, MAX_LINE_CHARS
 from .names import part_of
 from .pairs import read_logfmt
 from .plain import read_plain, without_colour
@@ -33,7 +33,8 @@ def read_file(text: IO[str], clock: Clock) -> Iterator[Entry | BadLine]:
     for line in head:
         if header := find_header(line):
             return read_table(chain(head, lines), header, clock)
-        if isinstance(_record(line.text), dict):
+        record = _structured(line.text) or read_plain(line.text)
+        if isinstance(record, dict) and _has_time(record):
             break
     return _read_lines(chain(head, lines), clock)
 
@@ -94,10 +95,6 @@ def _group(lines: Iterable[Line]) -> Iterator[tuple[Line, dict[str, Any] | str, 
         yield held
 
 
-def _record(text: str) -> dict[str, Any] | str | None:
-    return _structured(text) or read_plain(text)
-
-
 def _structured(text: str) -> dict[str, Any] | str | None:
     if text.lstrip().startswith("{"):
         try:
@@ -114,7 +111,7 @@ def _json_problem(error: Exception) -> str:
 
 
 def _has_time(record: dict[str, Any]) -> bool:
-    parts = {found[0] for name in record if (found := part_of(name))}
+    parts = {found[0] for name in islice(record, MAX_FIELDS) if (found := part_of(name))}
     return "time" in parts and len(parts) > 1
 
 

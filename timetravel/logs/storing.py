@@ -146,4 +146,4 @@ def _keys(line: LogLine) -> list[int]:
 
 def _searchable(line: LogLine) -> str:
     values = [value for _, value in _scalars(line) if value not in line.message]
-    return "\n".join(filter(None, [line.message, line.traceback, *values]))
+    return "\n".join(filter(None, [line.logger, line.message, line.traceback, *values]))

@@ -10,9 +10,30 @@ from timetravel.errors import Invalid
 DATE_ORDERS = ("dmy", "mdy")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _HOURS_EAST = {
-    "Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3,
-    "MSK": 3, "SGT": 8, "HKT": 8, "JST": 9, "KST": 9, "AEST": 10, "AEDT": 11, "NZST": 12,
-    "NZDT": 13, "EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7,
+    "Z": 0,
+    "UTC": 0,
+    "GMT": 0,
+    "WET": 0,
+    "WEST": 1,
+    "CET": 1,
+    "CEST": 2,
+    "EET": 2,
+    "EEST": 3,
+    "MSK": 3,
+    "SGT": 8,
+    "HKT": 8,
+    "JST": 9,
+    "KST": 9,
+    "AEST": 10,
+    "AEDT": 11,
+    "NZST": 12,
+    "NZDT": 13,
+    "EST": -5,
+    "EDT": -4,
+    "MST": -7,
+    "MDT": -6,
+    "PST": -8,
+    "PDT": -7,
 }
 _SHARED_NAMES = ("CST", "CDT", "IST", "BST", "AST")  # each stands for several zones
 _ZONE_NAMES = "|".join([*_HOURS_EAST, *_SHARED_NAMES])
@@ -24,7 +45,8 @@ STAMP = re.compile(
     (?:[Tt:_]|,?\ {{1,2}}|\ @\ )
     (?P<clock>\d\d?:\d\d(?::\d\d)?|(?<=T)\d{{6}})(?:[.,:](?P<fraction>\d{{1,9}}))?
     (?:\s?(?P<half>[AaPp])\.?[Mm]\b\.?)?
-    (?:\ ?(?:UTC|GMT)?(?P<offset>[-+](?:\d\d:?\d\d|\d\d?))(?![\w.])(?:\ [A-Z]{{3,4}}$)?
+    (?:(?:\ ?(?:UTC|GMT)|\ (?=[-+]\d\d:?\d\d))?
+        (?P<offset>[-+](?:\d\d:?\d\d|\d\d?))(?![\w.])(?:\ [A-Z]{{3,4}}$)?
       | \ ?(?P<zone>{_ZONE_NAMES}|(?<!\ )z)\b)?""",
     re.VERBOSE | re.ASCII,
 )

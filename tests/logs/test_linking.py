@@ -1,0 +1,137 @@
+import datetime as dt
+
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from tests.logs.lines import jsonl, load
+from tests.support.apps import Application
+from tests.support.archives import on_both_archives
+from timetravel.audit.actors import SHELL
+from timetravel.demo.seed import seed
+from timetravel.logs import linking
+from timetravel.logs.linking import MARGIN, lines_of, link_lines, threads_of
+from timetravel.models import LogLine, Thread
+from timetravel.sources.attaching import attach
+from timetravel.sources.sync import sync_source
+
+SECOND = dt.timedelta(seconds=1)
+
+
+def owners():
+    """The threads of each message. Asking from either end must give the same."""
+    found = {}
+    for line in LogLine.objects.all():
+        one = LogLine.objects.filter(pk=line.pk)
+        found[line.message] = set(Thread.objects.filter(threads_of(one)))
+        assert found[line.message] == {t for t in Thread.objects.all() if line in lines_of(t)}
+    return found
+
+
+def links(thread):
+    found = link_lines(thread, lines_of(thread))
+    return {link.line.message: (link.checkpoint.checkpoint_id, link.exact) for link in found}
+
+
+@on_both_archives
+def test_a_line_links_exactly_by_its_checkpoint_and_otherwise_by_time(app, synced):
+    app.start("plain")
+    thread = synced()
+    first, second, third, *_, last = thread.checkpoint_set.order_by("checkpoint_id")
+    named = {"thread_id": "t-1", "time": third.time}
+    load(
+        jsonl(
+            named | {"message": "exact", "checkpoint_id": second.checkpoint_id},
+            {"message": "only a checkpoint", "checkpoint_id": second.checkpoint_id},
+            named | {"message": "only a thread"},
+            named | {"message": "not archived", "checkpoint_id": "unknown"},
+            named | {"message": "early", "time": first.time - 99 * MARGIN},
+            {"message": "only a key", "orderId": "ord-7", "time": last.time + MARGIN},
+            {"message": "too late", "order_id": "ORD-7", "time": last.time + MARGIN + SECOND},
+            {"message": "too early", "order_id": "ORD-7", "time": first.time - MARGIN - SECOND},
+            named | {"message": "another thread", "thread_id": "t-2", "order_id": "ORD-7"},
+        )
+    )
+    with CaptureQueriesContext(connection) as queries:
+        found = links(Thread.objects.select_related("source").get())
+    assert found == {
+        "exact": (second.checkpoint_id, True),
+        "only a checkpoint": (second.checkpoint_id, True),
+        "only a thread": (third.checkpoint_id, False),
+        "not archived": (third.checkpoint_id, False),
+        "early": (first.checkpoint_id, False),
+        "only a key": (last.checkpoint_id, False),
+    }
+    assert len(queries) == 4
+    assert {message for message, threads in owners().items() if threads} == found.keys()
+
+
+def test_a_line_that_arrives_before_its_checkpoint_links_later(app, synced):
+    app.start("transfer")
+    thread = synced()
+    app.invoke("transfer", "t-1", None)
+    head = app.state("transfer").config["configurable"]["checkpoint_id"]
+    load(jsonl({"message": "ahead", "thread_id": "t-1", "checkpoint_id": head}))
+    assert links(thread)["ahead"][1] is False
+    assert links(synced()) == {"ahead": (head, True)}
+
+
+@on_both_archives
+def test_two_sources_with_one_thread_id_keep_their_own_lines(app, synced, tmp_path):
+    app.start("plain")
+    with Application(str(tmp_path / "other.sqlite"), tmp_path) as other:
+        other.start("plain")
+        ours, theirs = synced(), synced(application=other, name="other")
+    keyed = {"order_id": "ORD-7", "time": ours.updated_at}
+    load(
+        jsonl({"message": "named", "thread_id": "t-1"}, keyed | {"message": "key"}), source="other"
+    )
+    load(
+        jsonl(
+            {"message": "either", "thread_id": "t-1"},
+            {"message": "placed", "thread_id": "t-1", "checkpoint_id": ours.head_id},
+            keyed | {"message": "placed with a key", "checkpoint_id": ours.head_id},
+        )
+    )
+    assert owners() == {
+        "named": {theirs},
+        "key": {theirs},
+        "either": {ours, theirs},
+        "placed": {ours},
+        "placed with a key": {ours},
+    }
+
+
+@on_both_archives
+def test_a_key_that_many_threads_share_links_nothing(app, synced, monkeypatch):
+    monkeypatch.setattr(linking, "MAX_THREADS_PER_KEY", 2)
+    keys = {"t-1": {"user_id": "u-1", "env": "prod"}, "t-2": {"user_id": "u-1"}, "t-3": {}}
+    for thread_id, metadata in keys.items():
+        app.graph("plain").invoke({}, app.config(thread_id, shop="north", **metadata))
+    time = synced().updated_at
+    said = {"shop": "north", "env": "prod", "user_id": "u-1"}
+    load(jsonl(*({"message": name, name: value, "time": time} for name, value in said.items())))
+    assert {name: len(found) for name, found in owners().items()} == {
+        "shop": 0,
+        "env": 0,
+        "user_id": 2,
+    }
+
+
+def test_the_demos_stale_rate_has_its_warning_at_the_look_up(archive, tmp_path):
+    seed(tmp_path / "demo.sqlite")
+    sync_source(attach(actor=SHELL, address=str(tmp_path / "demo.sqlite")))
+    assert load((tmp_path / "demo.jsonl").read_bytes()).bad == 0
+    thread = Thread.objects.get(thread_id="ticket-4821")
+    found = link_lines(thread, lines_of(thread))
+    assert [(link.line.node, link.line.level, link.exact) for link in found] == [
+        ("", 20, False),
+        ("look_up_order", 20, True),
+        ("look_up_rate", 30, True),
+        ("issue_refund", 20, True),
+        ("escalate", 20, True),
+    ]
+    warning = found[2]
+    start = thread.checkpoint_set.get(checkpoint_id=warning.checkpoint.checkpoint_id)
+    end = thread.checkpoint_set.get(parent_id=start.checkpoint_id)
+    assert start.time < warning.line.time < end.time
+    assert warning.line.message == "Using a GBP/USD rate that was cached 3 days ago"

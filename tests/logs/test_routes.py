@@ -1,0 +1,79 @@
+import gzip
+import json
+
+import pytest
+
+from tests.api.test_api import Api
+from tests.logs.lines import AT
+from tests.support.archives import on_both_archives
+from timetravel.models import LogLine
+
+OTLP = "/api/v1/otlp/v1/logs"
+
+
+@on_both_archives
+def test_posted_lines_come_back_in_pages_and_a_retry_adds_nothing(app, synced):
+    app.start("plain")
+    thread, api = synced(), Api("engineer")
+    line = {"time": AT, "thread_id": "t-1", "level": "info", "msg": "again"}
+    warning = line | {"level": "warn", "checkpoint_id": thread.head_id, "order_id": "ORD-7"}
+    body = {"lines": [line, line, 7, line, line, warning]}
+    bad = {"bad": 1, "bad_lines": [{"line": 3, "reason": "it is not an object"}]}
+    assert api.post("logs/", body) == (200, {"added": 5, "known": 0} | bad)
+    assert api.post("logs/", body["lines"]) == (200, {"added": 0, "known": 5} | bad)
+
+    page, found = api.get(f"threads/{thread.pk}/logs/", limit=2)[1], []
+    while found.extend(page["results"]) or page["next"]:
+        page = api.client.get(page["next"]).json()
+    assert [line["link"] for line in found] == ["inferred"] * 4 + ["exact"]
+    assert len({line["id"] for line in found}) == 5
+    (only,) = api.get(f"threads/{thread.pk}/logs/", level="warning")[1]["results"]
+    assert (only["time"], only["level"], only["checkpoint_id"]) == (AT, "WARNING", thread.head_id)
+    assert api.get(f"threads/{thread.pk}/logs/", level="loud")[0] == 400
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ({"line": []}, 400),
+        ({"lines": [], "sorce": "a"}, 400),
+        ({"lines": [], "timezone": "../x"}, 400),
+        ([{"message": "no time"}], 400),
+        ([{}] * 10_001, 413),
+    ],
+)
+def test_an_unusable_body_is_refused(archive, body, status):
+    assert Api().post("logs/", body)[0] == status
+
+
+def test_otlp_as_json_keeps_hex_ids_and_reports_what_it_rejects(archive):
+    attributes = [
+        {"key": "thread.id", "value": {"intValue": "7"}},
+        {"key": "gen_ai.conversation.id", "value": {"stringValue": "t-1"}},
+        {"key": "level", "value": {"stringValue": "debug"}},
+    ]
+    record = {"timeUnixNano": "1772615642000000000", "severityNumber": 14, "traceId": "ab" * 16}
+    record |= {"body": {"stringValue": "stale"}, "attributes": attributes}
+    export = {"resourceLogs": [{"scopeLogs": [{"logRecords": [record, {"timeUnixNano": 5}]}]}]}
+    data = gzip.compress(json.dumps(export).encode())
+    reply = Api().client.post(OTLP, data, "application/json", headers={"Content-Encoding": "gzip"})
+    assert reply.json()["partialSuccess"]["rejectedLogRecords"] == "1"
+    line = LogLine.objects.get()
+    assert (line.message, line.level, line.thread_id) == ("stale", 30, "t-1")
+    assert line.fields == {"thread.id": 7, "level": "debug", "trace_id": "ab" * 16}
+
+
+@pytest.mark.parametrize(
+    ("data", "kind", "encoding", "status"),
+    [
+        (b"\xff\xff", "application/x-protobuf", "identity", 400),
+        (b'{"lines": []}', "application/json", "identity", 400),
+        (b"not gzip", "application/json", "gzip", 400),
+        (gzip.compress(b" " * 17 * 2**20, 1), "application/json", "gzip", 413),
+        (b"words", "text/plain", "identity", 415),
+    ],
+    ids=["protobuf", "json", "gzip", "large", "text"],
+)
+def test_otlp_refuses_what_is_not_an_export(archive, data, kind, encoding, status):
+    reply = Api().client.post(OTLP, data, kind, headers={"Content-Encoding": encoding})
+    assert reply.status_code == status
