@@ -59,6 +59,13 @@ ROUTES = {
     "api/v1/sources/": ("get", EVERYONE),
     "api/v1/graphs/": ("get", EVERYONE),
     "api/v1/push/": ("post", {"engineer", "admin"}),
+    "logs/upload/": ("get", {"engineer", "admin"}),
+    "api/v1/logs/": ("post", {"engineer", "admin"}),
+    "api/v1/otlp/v1/logs": ("post", {"engineer", "admin"}),
+    "api/v1/threads/1/logs/": ("get", EVERYONE),
+    "api/v1/threads/1/conversation/": ("get", EVERYONE),
+    "api/v1/threads/1/blame/": ("get", EVERYONE),
+    "api/v1/threads/1/diagram/": ("get", EVERYONE),
     "sign-out/": ("post", EVERYONE),
 }
 

@@ -33,6 +33,18 @@ def say(desk, thread_id, *texts, **metadata):
         desk.sync()
 
 
+def log(desk, thread_id, message):
+    line = LogLine.objects.create(
+        digest="1",
+        time=dt.datetime.now(dt.UTC),
+        level=30,
+        message=message,
+        thread_id=thread_id,
+        thread_digest=desk.thread(thread_id).digest,
+    )
+    fulltext.add_lines([(line, message)])
+
+
 def found(q="", **filters):
     threads = search_threads(Search(q) if q else None, **filters)
     return sorted(thread.thread_id for thread in threads)
@@ -70,15 +82,7 @@ def test_state_values_errors_questions_and_log_lines_are_found_but_secrets_are_n
     with pytest.raises(ConnectionError):
         desk.app.invoke("transfer", "fails", None)
     desk.sync()
-    line = LogLine.objects.create(
-        digest="1",
-        time=dt.datetime.now(dt.UTC),
-        level=30,
-        message="cache is stale",
-        thread_id="fails",
-        thread_digest=desk.thread("fails").digest,
-    )
-    fulltext.add_lines([(line, line.message)])
+    log(desk, "fails", "cache is stale")
     assert found("gift wrapped") == found("fragile") == found("send this transfer") == ["asks"]
     assert found("the bank is down") == found("cache is stale") == ["fails"]
     assert found("sk-planted-secret") == found(key="sk-planted-secret") == []
@@ -91,7 +95,7 @@ def test_business_keys_and_filters_narrow_the_list(desk):
     say(desk, "a", "hi", order_id="ORD-1042", user_id=77)
     say(desk, "b", "hi", order_id="ORD-10421", user_id=78)
     desk.pause("transfer", "c", note="N-5")
-    for q in ("ORD-1042", " ord-1042. ", "order_id=ORD-1042", "orderId: ord-1042", "77"):
+    for q in ("ORD-1042", " ord-1042. ", "order_id=ORD-1042", "order.id: ord-1042", "77"):
         assert (q, found(q)) == (q, ["a"])
     assert found("order ORD-1042 got a wrong answer yesterday") == ["a"]
     assert (found(key="user_id=78"), found(key="order_id=78")) == (["b"], [])
@@ -117,11 +121,13 @@ def test_each_message_is_indexed_once_and_a_phrase_across_a_cut_is_found(desk):
 @on_both_archives
 def test_an_erased_thread_leaves_nothing_to_match(desk):
     say(desk, "t-1", "burnt lavender")
+    log(desk, "t-1", "more lavender")
     erase_thread(actor=SHELL, thread=desk.thread(), reason="asked to")
     match = "words MATCH 'lavender'" if connection.vendor == "sqlite" else "true"
     with connection.cursor() as cursor:
         cursor.execute(f"SELECT count(*) FROM timetravel_words WHERE {match}")
         assert cursor.fetchone() == (0,)
+    assert not LogLine.objects.exists()
 
 
 def test_encrypted_text_is_indexed_only_if_the_source_opts_in(desk, monkeypatch):

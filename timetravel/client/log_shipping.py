@@ -5,21 +5,17 @@ import logging
 import os
 import random
 import threading
-import urllib.error
-import urllib.request
 import weakref
 from collections import deque
-from http.client import HTTPException
 
 from timetravel.errors import first_line
 
-from .transport import BATCH_BYTES, BATCH_ROWS, Endpoint, PushError, _explain, _json, _NoRedirects
+from .transport import BATCH_BYTES, BATCH_ROWS, Endpoint, PushError
 
 log = logging.getLogger("timetravel.client")
 
 ROUTE = "/api/v1/logs/"
 THREAD_NAME = "timetravel-logs"
-_TIMEOUT = 30
 _LINGER = 0.5
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30
 _LINE_OVERHEAD = 64
@@ -30,18 +26,7 @@ _REJECTED = (400, 413)
 def post_lines(endpoint: Endpoint, lines: list[str]) -> int:
     """Returns how many of them the dashboard could not read."""
     body = f'{{"source": {json.dumps(endpoint.source)}, "lines": [{",".join(lines)}]}}'
-    headers = {"Authorization": f"Bearer {endpoint.token}", "Content-Type": "application/json"}
-    request = urllib.request.Request(endpoint.url + ROUTE, body.encode(), headers)
-    try:
-        with urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT) as reply:
-            bad = _json(reply.read()).get("bad")
-    except urllib.error.HTTPError as error:
-        raise endpoint._error(_explain(error), error.code) from None
-    except (OSError, HTTPException, ValueError) as error:
-        raise endpoint._error(f"cannot be reached: {getattr(error, 'reason', error)}.") from None
-    if not isinstance(bad, int):
-        raise endpoint._error("answers, but not as a timetravel dashboard.", 200)
-    return bad
+    return int(endpoint.post("logs", body, expect={"bad"})["bad"])
 
 
 class LogShipper:

@@ -68,10 +68,12 @@ class Endpoint:
             "deleted": list(deleted),
             "report": report,
         }
+        return self.post("push", json.dumps(body), expect={"checkpoints", "writes", "held"})
+
+    def post(self, route: str, body: str, *, expect: set[str]) -> Record:
+        """`expect` names the keys by which a dashboard's reply is told from any other."""
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
-        request = urllib.request.Request(
-            f"{self.url}/api/v1/push/", json.dumps(body).encode(), headers
-        )
+        request = urllib.request.Request(f"{self.url}/api/v1/{route}/", body.encode(), headers)
         try:
             with urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT) as reply:
                 found = _json(reply.read())
@@ -79,7 +81,7 @@ class Endpoint:
             raise self._error(_explain(error), error.code) from None
         except (OSError, HTTPException, ValueError) as error:
             raise self._error(f"cannot be reached: {getattr(error, 'reason', error)}.") from None
-        if not {"checkpoints", "writes", "held"} <= found.keys():
+        if not expect <= found.keys():
             raise self._error("answers, but not as a timetravel dashboard.", 200)
         return found
 

@@ -1,3 +1,4 @@
+import hashlib
 from functools import cached_property
 
 from django.db import models
@@ -107,3 +108,18 @@ class Decision(models.Model):
                 name="one_decision_per_idempotency_key",
             )
         ]
+
+
+class Attempt(models.Model):
+    """A pause whose node was started and left no result, so it may have had its effect.
+
+    It belongs to no thread, and outlives its source: attaching the store again must not offer the
+    same payment as new.
+    """
+
+    digest = models.CharField(max_length=64, primary_key=True)
+
+    @staticmethod
+    def digest_of(review: Review) -> str:
+        place = review.thread.digest, *review.key, review.task_path, review.number
+        return hashlib.sha256(ascii(place).encode()).hexdigest()

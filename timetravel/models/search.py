@@ -39,11 +39,13 @@ class Tag(models.Model):
 
     @staticmethod
     def digest_of(kind: str, name: str, value: object) -> int:
-        """A key matches in any letter case, and `orderId` is the same name as `order_id`."""
+        """A key matches in any letter case. `order.id` and `orderId` both mean `order_id`."""
         text = str(value)
         if kind == Tag.Kind.KEY:
             text = unicodedata.normalize("NFKC", text).strip().casefold()
-        return _digest(kind, re.sub(r"[\W_]", "", name.rpartition(".")[2].casefold()), text)
+        path = name.casefold().split(".")
+        name = "".join(path[-2:] if path[-1] == "id" else path[-1:])
+        return _digest(kind, re.sub(r"[\W_]", "", name), text)
 
     @staticmethod
     def key_digest(name: str, value: object) -> int:

@@ -13,7 +13,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from timetravel.errors import Invalid
-from timetravel.formats.values import Unreadable, plain, same
+from timetravel.formats.values import Unreadable, one_line, plain, same
 from timetravel.models import Decision, Review, Source
 
 from .situation import Field, Situation
@@ -119,6 +119,8 @@ def schema_problem(schema: Any, value: Any) -> str:
         return ""
     if error is None:
         return ""
+    if error.validator in ("anyOf", "oneOf"):
+        error.message = f"{one_line([error.instance], 80)[1:].removesuffix(']')} is not allowed"
     place = ".".join(map(str, error.absolute_path))
     message = error.message if len(error.message) < 200 else "…" + error.message[-200:]
     return f"{f'at {place}, ' if place else ''}{message}."

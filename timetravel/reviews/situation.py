@@ -13,7 +13,7 @@ from timetravel.formats.messages import is_conversation
 from timetravel.formats.state import State
 from timetravel.formats.tasks import Kind
 from timetravel.formats.values import Unreadable
-from timetravel.models import Graph, Review, Source
+from timetravel.models import Attempt, Graph, Review, Source
 
 NO_GRAPHS = (
     "No graph is loaded, so runs cannot be resumed. Start timetravel serve with "
@@ -84,11 +84,12 @@ class Situation:
     def in_progress(self) -> list[str]:
         return queue.in_progress(self.review, self.history)
 
-    @property
+    @cached_property
     def repeats(self) -> list[str]:
         """The nodes that have already been tried at this step, and would run again."""
         failed = {task.name or "?" for _, task in self.history.standing.failures}
-        if self.review.status == Review.Status.FAILED:
+        tried = Attempt.objects.filter(digest=Attempt.digest_of(self.review))
+        if self.review.status == Review.Status.FAILED or tried.exists():
             failed = failed or {self.review.node}
         return sorted(failed.union(self.in_progress))
 

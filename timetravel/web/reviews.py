@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from dataclasses import replace
 from typing import Any
 
 from django.http import HttpResponse
@@ -9,11 +10,12 @@ from django.shortcuts import redirect
 
 from timetravel.access.permissions import Permission, may, why_not
 from timetravel.archive.catalog import Catalog
+from timetravel.archive.queries import queued_reviews
 from timetravel.errors import Forbidden, TimetravelError
 from timetravel.formats.answers import prompt_of
 from timetravel.formats.diffing import diff_fields
-from timetravel.formats.messages import is_conversation
-from timetravel.formats.values import plain
+from timetravel.formats.messages import as_message, is_conversation
+from timetravel.formats.values import Typed, plain, same
 from timetravel.models import Decision, Graph, Review, Run
 from timetravel.reviews.deciding import all_reviews, decide, request_preview
 from timetravel.reviews.situation import NO_GRAPHS, Situation
@@ -25,13 +27,13 @@ from .pages import Request, page, paged, show, status_of
 _DRAFT = "timetravel_draft"
 # A rehearsal usually takes less than this, which saves the page a round of polling.
 _PREVIEW_WAIT = 1.0
-_VIEWS = {"waiting": Review.WAITING, "decided": ("decided",), "closed": ("closed",)}
+_VIEWS = ("waiting", "decided", "closed")
 
 
 @page()
 def queue(request: Request) -> HttpResponse:
     view = request.GET.get("view", "") if request.GET.get("view") in _VIEWS else "waiting"
-    reviews = all_reviews().filter(status__in=_VIEWS[view]).defer("payload")
+    reviews = queued_reviews() if view == "waiting" else all_reviews().filter(status=view).reverse()
     usable = Catalog().usable
     unknown = Run.objects.filter(status=Run.Status.UNKNOWN).select_related("thread")
     return show(
@@ -39,8 +41,8 @@ def queue(request: Request) -> HttpResponse:
         "reviews/queue",
         section="reviews",
         view=view,
-        views=list(_VIEWS),
-        reviews=paged(request, reviews if view == "waiting" else reviews.reverse()),
+        views=_VIEWS,
+        reviews=paged(request, reviews.defer("payload")),
         unknown=unknown.order_by("pk")[:20],
         no_graphs="" if usable else NO_GRAPHS,
         broken=[graph for graph in usable if graph.state == Graph.State.BROKEN],
@@ -93,6 +95,7 @@ def _show_review(
     if review.ns and review.thread.head and review.status in Review.WAITING:
         states.append(situation.history.state(review.thread.head))
     talks = [found for state in states for found in state.values.values() if is_conversation(found)]
+    form = DecisionForm(situation, typed)
     allowed = may(request.actor, Permission.DECIDE)
     return show(
         request,
@@ -111,8 +114,8 @@ def _show_review(
         conversation=talks[0][-4:] if talks else None,
         next_nodes=situation.history.next_nodes(review.key),
         step_url=review.thread.get_absolute_url() + step_url(review.key),
-        form=DecisionForm(situation, typed),
-        typed=typed is not None,
+        form=form,
+        unsent=form.as_typed() if error else None,
         submission=secrets.token_hex(16),
         error=message,
         error_field=field,
@@ -153,15 +156,35 @@ def _show_preview(request: Request, run: Run) -> HttpResponse:
     if run.active or not rehearsal:
         return show(request, "reviews/_preview", run=run, problem=run.error)
     situation = Situation(all_reviews().get(pk=run.review_id or 0))
-    before = plain(situation.state.values)
-    after = before | {name: rehearsal["edited"][name] for name in run.request["edits"]}
-    argument = {name: plain(field.value) for name, field in situation.argument.items()}
+    before, argument = situation.state.values, {n: f.value for n, f in situation.argument.items()}
+    edited = {name: rehearsal["edited"][name] for name in run.request["edits"]}
+    after = before | _typed_like(before, edited)
+    sent = argument | _typed_like(argument, run.request["argument_edits"])
     return show(
         request,
         "reviews/_preview",
         run=run,
         rehearsal=rehearsal,
         changes=diff_fields(before, after),
-        argument_changes=diff_fields(argument, argument | run.request["argument_edits"]),
+        argument_changes=diff_fields(argument, sent),
         after=after,
     )
+
+
+def _typed_like(old: Any, new: Any) -> Any:
+    """Plain data with the type labels of the value that it replaces, as the executor keeps them."""
+    if same(plain(old), new):
+        return old
+    if isinstance(old, Typed) and type(plain(old)) is type(new):
+        return replace(old, value=_typed_like(old.value, new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {name: _typed_like(old.get(name), item) for name, item in new.items()}
+    if isinstance(old, list) and isinstance(new, list):
+        # Items move when one is removed, so each looks first for its own ID.
+        by_id = {found.id: item for item in old if (found := as_message(item)) and found.id}
+        ids = [found and found.id for found in map(as_message, new)]
+        twins = [
+            by_id.get(key or "", old[at] if at < len(old) else None) for at, key in enumerate(ids)
+        ]
+        return list(map(_typed_like, twins, new))
+    return new

@@ -2,7 +2,6 @@
 
 import logging
 from functools import cached_property
-from importlib import import_module
 from typing import Any
 
 from django.db.models import Count, Max, Q
@@ -24,6 +23,7 @@ from . import panels
 from .addresses import step_url
 from .pages import Request, page, paged, show
 from .timeline import Timeline, step_of, title_of
+from .views import blame, conversation, diagram
 
 TABS = {
     "changes": "Changes",
@@ -35,13 +35,13 @@ TABS = {
     "tasks": "Tasks",
     "metadata": "Metadata",
 }
-_VIEWS = ("conversation", "blame", "diagram")
+_VIEWS = {"conversation": conversation.panel, "blame": blame.panel, "diagram": diagram.panel}
 # A line that states no level counts as INFO.
 LEVELS = {
     "debug": ("All logs", Q()),
-    "": ("Logs from INFO", Q(level__gte=logging.INFO) | Q(level=0)),
-    "warning": ("Warnings and errors", Q(level__gte=logging.WARNING)),
-    "error": ("Errors only", Q(level__gte=logging.ERROR)),
+    "": ("Info logs", Q(level__gte=logging.INFO) | Q(level=0)),
+    "warning": ("Warnings", Q(level__gte=logging.WARNING)),
+    "error": ("Errors", Q(level__gte=logging.ERROR)),
     "none": ("No logs", Q(pk__in=[])),
 }
 # What stays in the address as one moves from step to step.
@@ -183,9 +183,7 @@ class ThreadPage:
         history, selected = self.history, self.selected
         if self.tab in _VIEWS:
             template = {"view_template": f"timetravel/threads/views/{self.tab}.html"}
-            return template | import_module(f"timetravel.web.views.{self.tab}").panel(
-                history, selected, self.query
-            )
+            return template | _VIEWS[self.tab](history, selected, self.query)
         if self.tab == "logs":
             lines = lines_of(self.thread).filter(LEVELS[self.level][1]).order_by("time", "pk")
             shown = paged(self.request, lines)
