@@ -1,9 +1,12 @@
 """Who set a field or a message, and what it was before, along one step's own ancestry."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from typing import Any
+
+import msgpack
 
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.steps import Step, Steps
@@ -116,8 +119,9 @@ def _needles(reference: str, item: Any) -> list[bytes]:
     """What a write of this message holds. It may have been written before it got its ID."""
     message = chat.read_message(item)
     words = message.content[:80] if message and isinstance(message.content, str) else ""
-    texts = [words, "" if reference.startswith("#") else reference]
-    return [text.encode(errors="replace") for text in texts if text]
+    # The ID is framed as each encoding stores it, so that "ai-3" does not find "ai-30".
+    framed = [msgpack.packb(reference, unicode_errors="replace"), json.dumps(reference).encode()]
+    return [*framed, words.encode(errors="replace")] if words else framed
 
 
 class _MessageSearch:

@@ -84,11 +84,11 @@ class WriteScan(Rebuilder):
         recipes = [(Key(ns, checkpoint_id), _unpack(stored)) for ns, checkpoint_id, stored in rows]
         self._joiner.load(_parts([recipe for _, recipe in recipes]))
         scanned = 0
-        for key, recipe in recipes:
+        for key, (codec, parts) in recipes:
             if scanned > MAX_SCANNED_BYTES:
                 self.complete = False
                 return
-            value = decrypt(self._value(recipe))
+            value = decrypt(Encoded(codec, b"".join(self._joiner._expand(parts))))
             if not isinstance(value, Unreadable):
                 scanned += len(value.data)
                 if any(needle in value.data for needle in needles):

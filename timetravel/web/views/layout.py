@@ -1,34 +1,20 @@
 """A layered drawing of a directed graph, from top to bottom.
 
 Cycles are broken by turning their closing edges round. Nodes go into rows, an edge that spans
-rows gets a slot in each, rows are ordered to cross less, and slots drift towards their neighbours.
+rows gets a slot in each, rows are ordered to cross less, and `placing` spaces them out.
 """
 
+from bisect import bisect, insort
 from collections import defaultdict
-from dataclasses import dataclass, field
-from itertools import combinations, pairwise
+from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 
+from .placing import HEIGHT, MARGIN, PITCH, Slot, place
+
 Link = tuple[str, str]
-HEIGHT = 34
-_PITCH, _GAP, _MARGIN, _LOOP, _ARROW = 68, 22, 14, 26, 7
+_LOOP, _ARROW = 26, 7
 _SWEEPS = 8
-
-
-@dataclass(eq=False, slots=True)
-class Slot:
-    """A node, or with no width the place where an edge passes a row. `x` is its centre."""
-
-    row: int
-    width: int = 0
-    spare: int = 0
-    x: float = 0
-    above: list["Slot"] = field(default_factory=list)
-    below: list["Slot"] = field(default_factory=list)
-
-    @property
-    def top(self) -> int:
-        return _MARGIN + self.row * _PITCH
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,9 +37,13 @@ def draw(widths: dict[str, int], links: list[Link], last: str = "") -> Drawing:
         rows[slot.row].append(slot)
     chains = {link: _chain(slots[link[0]], slots[link[1]], rows) for link in links}
     _order(rows)
-    width = _place(rows)
+    width = place(rows)
+    for (source, _), chain in chains.items():
+        if slots[source] is not chain[0] and len(chain) > 2:
+            _use_side(chain[0], chain[0].below, chain[1], rows)
+            _use_side(chain[-1], chain[-1].above, chain[-2], rows)
     paths = {link: _path(slots[link[0]], chain) for link, chain in chains.items()}
-    return Drawing(width, (len(rows) - 1) * _PITCH + HEIGHT + 2 * _MARGIN, slots, paths)
+    return Drawing(width, (len(rows) - 1) * PITCH + HEIGHT + 2 * MARGIN, slots, paths)
 
 
 def _rank(names: list[str], links: list[Link], last: str) -> dict[str, int]:
@@ -103,8 +93,12 @@ def _order(rows: list[list[Slot]]) -> None:
             slot.x = index - len(row) / 2
 
     def crossings(row: list[Slot]) -> int:
-        lines = [(slot.x, other.x) for slot in row for other in slot.below]
-        return sum((a - c) * (b - d) < 0 for (a, b), (c, d) in combinations(lines, 2))
+        ends: list[float] = []
+        count = 0
+        for _, end in sorted((slot.x, other.x) for slot in row for other in slot.below):
+            count += len(ends) - bisect(ends, end)
+            insort(ends, end)
+        return count
 
     for row in rows:
         number(row)
@@ -122,59 +116,42 @@ def _mean(slot: Slot, neighbours: list[Slot]) -> float:
     return fmean(other.x for other in neighbours) if neighbours else slot.x
 
 
-def _place(rows: list[list[Slot]]) -> int:
-    """Sets each slot's `x`, and returns the width of the whole."""
-    for sweep in range(_SWEEPS * 5):
-        for row in reversed(rows) if sweep % 2 else rows:
-            _spread(row, [_wish(slot) for slot in row])
-    slots = [slot for row in rows for slot in row]
-    left = min(slot.x - slot.width / 2 for slot in slots) - _MARGIN
-    for slot in slots:
-        slot.x = round(slot.x - left)
-    return round(max(slot.x + slot.width / 2 + slot.spare for slot in slots)) + _MARGIN
+def _use_side(node: Slot, ports: list[Slot], passing: Slot, rows: list[list[Slot]]) -> None:
+    """An edge that leads back up meets a node at its side, if nothing is in the way."""
+    outermost = rows[node.row][-1 if passing.x > node.x else 0]
+    if (
+        node is outermost
+        and not node.spare
+        and abs(passing.x - node.x) > node.width / 2 + 2 * _ARROW
+    ):
+        ports.remove(passing)
 
 
-def _wish(slot: Slot) -> float:
-    """Nodes line up with nodes and passing edges with themselves, which keeps both straight."""
-    near = slot.above + slot.below
-    return _mean(slot, [other for other in near if bool(other.width) == bool(slot.width)] or near)
-
-
-def _spread(row: list[Slot], wishes: list[float]) -> None:
-    """As near to the wishes as order and spacing allow: neighbours that collide move as one."""
-    offsets = [0.0]
-    for one, other in pairwise(row):
-        offsets.append(offsets[-1] + (one.width + other.width) / 2 + one.spare + _GAP)
-    groups: list[list[float]] = []
-    for wish, offset in zip(wishes, offsets, strict=False):
-        groups.append([wish - offset])
-        while len(groups) > 1 and fmean(groups[-2]) > fmean(groups[-1]):
-            groups[-2:] = [groups[-2] + groups[-1]]
-    shifts = [shift for group in groups for shift in [fmean(group)] * len(group)]
-    for slot, shift, offset in zip(row, shifts, offsets, strict=False):
-        slot.x = shift + offset
-
-
-def _port(slot: Slot, side: list[Slot], other: Slot, upward: bool) -> int:
-    """Edges meet a node side by side, in the order of where they come from."""
-    index = sorted(side, key=lambda near: near.x).index(other) + (upward and side.count(other) > 1)
-    step = min(18, slot.width * 0.7 / len(side))
-    return round(slot.x + (index - (len(side) - 1) / 2) * step)
+def _end(slot: Slot, other: Slot, upward: bool, inset: int) -> tuple[int, int, bool]:
+    """Where the edge to `other` meets a slot, and whether that is at its side."""
+    down = other.row > slot.row
+    ports = slot.below if down else slot.above
+    if other not in ports:
+        reach = (slot.width / 2 + inset) * (1 if other.x > slot.x else -1)
+        return round(slot.x + reach), slot.top + HEIGHT // 2, True
+    # Edges meet a node side by side, in the order of where they come from.
+    index = sorted(ports, key=lambda near: near.x).index(other) + (
+        upward and ports.count(other) > 1
+    )
+    x = slot.x + (index - (len(ports) - 1) / 2) * min(18, slot.width * 0.7 / len(ports))
+    return round(x), slot.top + HEIGHT + inset if down else slot.top - inset, False
 
 
 def _path(source: Slot, chain: list[Slot]) -> str:
     if len(chain) == 1:
         x, y = round(source.x + source.width / 2), source.top + HEIGHT // 2
-        return f"M{x} {y - 7}C{x + 32} {y - 18} {x + 32} {y + 18} {x + _ARROW} {y + 9}"
-    upward, points = source is not chain[0], []
-    for upper, lower in pairwise(chain):
-        points.append((_port(upper, upper.below, lower, upward), upper.top + HEIGHT))
-        points.append((_port(lower, lower.above, upper, upward), lower.top))
-    if upward:
-        points.reverse()
-    points[-1] = (points[-1][0], points[-1][1] + (_ARROW if upward else -_ARROW))
-    curves = (
-        f"C{x} {(y + to_y) // 2} {to_x} {(y + to_y) // 2} {to_x} {to_y}"
-        for (x, y), (to_x, to_y) in pairwise(points)
-    )
-    return f"M{points[0][0]} {points[0][1]}{''.join(curves)}"
+        return f"M{x} {y - 5}C{x + 32} {y - 14} {x + 32} {y + 18} {x + _ARROW} {y + 9}"
+    upward, data = source is not chain[0], ""
+    for one, other in pairwise(reversed(chain) if upward else chain):
+        x, y, leaves_side = _end(one, other, upward, 0)
+        to_x, to_y, meets_side = _end(other, one, upward, _ARROW if other.width else 0)
+        middle = (y + to_y) // 2
+        first = f"{to_x} {y}" if leaves_side else f"{x} {middle}"
+        second = f"{x} {to_y}" if meets_side else f"{to_x} {middle}"
+        data += f"{'L' if data else 'M'}{x} {y}C{first} {second} {to_x} {to_y}"
+    return data
