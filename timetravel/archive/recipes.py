@@ -128,9 +128,14 @@ class Rebuilder:
             {name: self._value(blob) for name, blob in blobs.items()},
         )
 
-    def writes(self, stored: list[Write]) -> list[WriteRow]:
-        values = [_unpack(write.stored) for write in stored]
+    def values(self, recipes: Iterable[bytes | memoryview]) -> Iterator[Encoded]:
+        """The values of writes. Their items are fetched together, and each is joined on demand."""
+        values = list(map(_unpack, recipes))
         self._joiner.load(_parts(values))
+        return map(self._value, values)
+
+    def writes(self, stored: list[Write]) -> list[WriteRow]:
+        values = self.values(write.stored for write in stored)
         return [
             WriteRow(
                 self._thread_id,
@@ -139,7 +144,7 @@ class Rebuilder:
                 write.idx,
                 write.task_path,
                 write.channel,
-                self._value(value),
+                value,
             )
             for write, value in zip(stored, values, strict=True)
         ]

@@ -156,7 +156,8 @@ class Joiner:
         """Fetch all that these parts need, in one call for each level of blocks."""
         level = {part for part in parts if isinstance(part, int)}
         while level:
-            if missing := {max(part, ~part) for part in level} - self._items.keys():
+            numbers = (max(part, ~part) for part in level)
+            if missing := {number for number in numbers if number not in self._items}:
                 self._items.update(self._fetch(missing))
             level = {inner for part in level if part < 0 for inner in self._block(part)}
 

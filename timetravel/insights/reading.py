@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.recipes import Rebuilder, _parts, _unpack
+from timetravel.archive.recipes import Rebuilder
 from timetravel.archive.steps import Step, Steps
 from timetravel.formats.cipher import decrypt
 from timetravel.formats.decoding import SNAPSHOT
@@ -70,26 +70,24 @@ def read_field(history: ArchivedHistory, key: Key, name: str) -> Reading:
     return Reading(value, len(encoded.data) if encoded else row.size)
 
 
-class WriteScan(Rebuilder):
+class WriteScan:
     """Searches the bytes of every write to some fields, rebuilding one at a time."""
 
     def __init__(self, thread: Thread, fields: Collection[str]) -> None:
-        super().__init__(thread)
+        self._rebuilder = Rebuilder(thread)
         self.complete = True
         self._rows = Write.objects.filter(thread=thread, channel__in=fields)
 
     def holding(self, *needles: bytes) -> Iterator[tuple[Key, Encoded]]:
         """Newest first, each with the checkpoint from which its task started."""
         rows = self._rows.order_by("-checkpoint_id").values_list("ns", "checkpoint_id", "stored")
-        recipes = [(Key(ns, checkpoint_id), _unpack(stored)) for ns, checkpoint_id, stored in rows]
-        self._joiner.load(_parts([recipe for _, recipe in recipes]))
-        scanned = 0
-        for key, (codec, parts) in recipes:
+        values, scanned = self._rebuilder.values(stored for *_, stored in rows), 0
+        for (ns, checkpoint_id, _), stored in zip(rows, values, strict=True):
             if scanned > MAX_SCANNED_BYTES:
                 self.complete = False
                 return
-            value = decrypt(Encoded(codec, b"".join(self._joiner._expand(parts))))
+            value = decrypt(stored)
             if not isinstance(value, Unreadable):
                 scanned += len(value.data)
                 if any(needle in value.data for needle in needles):
-                    yield key, value
+                    yield Key(ns, checkpoint_id), value
