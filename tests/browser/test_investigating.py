@@ -22,15 +22,17 @@ def test_an_order_number_leads_to_the_stale_look_up_in_three_actions(page, dashb
     page.locator("#playback-note").click()
     page.keyboard.press("ArrowRight")
     expect(heading).to_have_text("Step 4 · calculate_refund")
+    for _ in range(3):
+        page.keyboard.press("ArrowRight")
+    expect(heading).to_have_text("Step 7 · draft_reply")
     page.get_by_label("Playback position").fill("1")
     expect(heading).to_have_text("Step 0 · Start")
     page.get_by_label("Jump to a step").select_option("before:calculate_refund")
     expect(heading).to_have_text("Step 3 · look_up_rate")
+    page.get_by_label("Complaint reference").fill("CASE-9")
     page.get_by_role("button", name="Add to this step").click()
     expect(page.locator("#notes")).to_contain_text("on step 3, look_up_rate")
     expect(page.locator("#notes")).to_contain_text("The rate was <b>three days</b> old")
-    page.get_by_label("Complaint reference").fill("CASE-9")
-    page.get_by_role("button", name="Open a complaint").click()
     expect(page.locator("h1")).to_contain_text("complaint CASE-9 open")
 
     step.get_by_role("link", name="exchange_rate").click()
@@ -56,6 +58,8 @@ def test_an_order_number_leads_to_the_stale_look_up_in_three_actions(page, dashb
     )
     changes = dashboard.api(f"{base}/diff/?checkpoint_id={finding['checkpoint_id']}")[1]["changes"]
     assert {"name": "exchange_rate", "kind": "added", "after": "1.2710"} in changes
+    (by_log,) = dashboard.api("threads/?q=cached+3+days+ago")[1]["results"]
+    assert by_log["match"]["checkpoint_id"] == finding["checkpoint_id"]
     (before,) = dashboard.api(f"{base}/find/?before=look_up_rate")[1]["results"]
     (warning,) = dashboard.api(f"{base}/logs/?level=warning")[1]["results"]
     assert (warning["checkpoint_id"], warning["link"]) == (before["checkpoint_id"], "exact")

@@ -80,6 +80,15 @@ def test_a_tool_call_is_overdue_once_the_conversation_has_moved_on(desk):
     assert titles(desk) == []
     desk.app.invoke(graph, "t-1", {"messages": [HumanMessage("Well?")]}, interrupt_before=["tools"])
     assert titles(desk) == ["1 tool call got no result"]
+    (first, *_) = (
+        message for message in desk.app.state(graph).values["messages"] if message.type == "ai"
+    )
+    reused = [
+        first.model_copy(update={"id": "again"}),
+        ToolMessage("ok", tool_call_id=first.tool_calls[0]["id"]),
+    ]
+    desk.app.graph(graph).update_state(desk.app.config("t-1"), {"messages": reused})
+    assert titles(desk) == ["2 tool calls got no result"]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from timetravel.archive.erasing import erase_thread
 from timetravel.audit.actors import SHELL
 from timetravel.errors import Invalid
 from timetravel.formats.words import PASSAGE_CHARS
+from timetravel.insights.notes import mark_complaint
 from timetravel.insights.search import Search, search_threads
 from timetravel.models import LogLine, Passage
 from timetravel.sources.attaching import change_source
@@ -97,7 +98,14 @@ def test_business_keys_and_filters_narrow_the_list(desk):
     desk.pause("transfer", "c", note="N-5")
     for q in ("ORD-1042", " ord-1042. ", "order_id=ORD-1042", "order.id: ord-1042", "77"):
         assert (q, found(q)) == (q, ["a"])
-    assert found("order ORD-1042 got a wrong answer yesterday") == ["a"]
+    for complaint in (
+        "order ORD-1042 got a wrong answer",
+        "ORD-1042's refund",
+        "订单ORD-1042的退款",
+    ):
+        assert found(complaint) == ["a"]
+    mark_complaint(actor=SHELL, thread=desk.thread("b"), reference="ZD-5551")
+    assert found("zd-5551 ") == found(complaint="open") == ["b"]
     assert (found(key="user_id=78"), found(key="order_id=78")) == (["b"], [])
     assert (found(node="reply"), found(node="transfer_funds")) == (["a", "b"], ["c"])
     assert (found(graph="transfer"), found(graph="approval")) == (["c"], [])

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
+from typing import Any
 
 from django.db.models import Count
 
@@ -25,6 +26,7 @@ from timetravel.models import Tag
 from .loops import stuck_loops
 
 MAX_EACH = 3
+_LINES_READ = 200
 SLOW_SECONDS, SLOW_FACTOR = 5, 10
 GROWTH_BYTES, GROWTH_FACTOR = 50_000, 3
 _USER_KEY = re.compile(r"(langgraph_auth_)?(user|customer)[_-]?(id)?", re.IGNORECASE)
@@ -133,18 +135,26 @@ def _users(history: ArchivedHistory) -> Iterator[Finding]:
     for name, tags in by_name.items():
         if len(tags) > 1:
             values = ", ".join(tag.value for tag in tags[:5])
-            detail = f"{name} was {values}. Each of them saw what the others had said."
+            detail = (
+                f"{name} was {values}. The later ones continued from what the earlier had said."
+            )
             key = Key(tags[1].ns, tags[1].checkpoint_id)
             yield Finding("users", f"{len(tags)} users share this thread ID", detail, key, True)
 
 
 def _log_lines(history: ArchivedHistory, steps: Steps) -> Iterator[Finding]:
     lines = lines_of(history.thread).filter(level__gte=logging.WARNING).order_by("-level", "time")
-    for link in link_lines(history.thread, list(lines[:MAX_EACH])):
-        line, key = link.line, link.checkpoint and steps.result_of(link.checkpoint)
-        title = f"{line.node or 'The application'} logged {level_name(line.level)}"
+    alike = defaultdict(list)
+    for link in link_lines(history.thread, list(lines[:_LINES_READ])):
+        alike[link.line.level, link.line.message].append(link)
+    for link, *repeats in list(alike.values())[:MAX_EACH]:
+        started = steps.get(link.checkpoint) if link.checkpoint and link.exact else None
+        nodes = set(started.summary.get("next", ())) if started else set()
+        node = link.line.node or (nodes.pop() if len(nodes) == 1 else "The application")
+        title = f"{node} logged {level_name(link.line.level)}"
+        title += f" {len(repeats) + 1} times" if repeats else ""
         title += "" if link.exact else " (linked by time)"
-        yield Finding("log", title, one_line(line.message, 300), key)
+        yield Finding("log", title, one_line(link.line.message, 300), link.step_in(steps))
 
 
 def _loops(history: ArchivedHistory, steps: Steps) -> Iterator[Finding]:
@@ -158,12 +168,18 @@ def _unanswered_calls(history: ArchivedHistory) -> Iterator[Finding]:
     values = history.state(thread.head).values if thread.head else {}
     for value in values.values():
         messages = list(filter(None, map(as_message, value))) if isinstance(value, list) else []
-        answered = {str(message.fields.get("tool_call_id")) for message in messages}
+        missing: list[dict[str, Any]] = []
+        waiting: list[dict[str, Any]] = []
+        for message in messages:
+            if message.role == "tool":
+                answered = message.fields.get("tool_call_id")
+                waiting = [call for call in waiting if call.get("id") != answered]
+            else:  # results follow their call directly, and some models use an ID again
+                missing += waiting
+                waiting = [call for call in message.tool_calls if isinstance(call, dict)]
         # The newest calls are not overdue while the thread still has work to do.
-        spoken = [index for index, message in enumerate(messages) if message.role != "tool"]
-        due = messages if thread.status == "done" else messages[: max(spoken, default=0)]
-        calls = [call for message in due for call in message.tool_calls if isinstance(call, dict)]
-        if missing := [call for call in calls if str(call.get("id")) not in answered]:
+        missing += waiting if thread.status == "done" else []
+        if missing:
             names = tally(str(call.get("name")) for call in missing)
             title = f"{counted(len(missing), 'tool call')} got no result"
             detail = f"{names}. Most model providers reject such a conversation."

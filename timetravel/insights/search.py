@@ -10,25 +10,26 @@ from django.db.models import Exists, Min, OuterRef, Q, QuerySet
 
 from timetravel.archive import fulltext, queries
 from timetravel.archive.catalog import METADATA_NAMES, Catalog, level_of
+from timetravel.archive.steps import steps_of
 from timetravel.errors import Invalid
 from timetravel.formats.rows import Key
 from timetravel.formats.words import excerpt, words_of
 from timetravel.logs.linking import lines_of, link_lines, threads_of
-from timetravel.models import Graph, LogLine, Passage, Tag, Thread
+from timetravel.models import Complaint, Graph, LogLine, Passage, Tag, Thread
 
 MAX_QUERY_CHARS = 2000
 _NAMED = re.compile(r"\s*([\w.-]+)\s*[=:]\s*(.+)", re.S)
+_ID = re.compile(r"\w+(?:-\w+)*", re.ASCII)
 _PUNCTUATION = " \t\r\n\"'`.,;:!?()[]<>#\u201c\u201d\u2018\u2019\u00a0\u200b\ufeff"
 
 
 @dataclass(frozen=True, slots=True)
 class Hit:
-    """Where a thread matched. With `from_log`, `key` is where the logging task started."""
+    """Where a thread matched."""
 
     key: Key | None
     place: str
     excerpt: tuple[str, str, str]
-    from_log: bool = False
     phrase: bool = True
 
 
@@ -67,10 +68,11 @@ class Search:
         for prefix in (False, True):
             passages = fulltext.matching(self.words, prefix=prefix)
             threads = _tagged(keys) | queries.with_id(self.text) | _having(passages)
+            threads |= _complained_of(self.text.strip(_PUNCTUATION))
             yield _Reading(threads, keys, passages)
         # A whole complaint was pasted, and one of its words is an order number or a thread ID.
-        ids = [word.strip(_PUNCTUATION) for word in self.text.split() if re.search(r"\d", word)]
-        ids = [word for word in ids if len(word) > 3]
+        words = {*(word.strip(_PUNCTUATION) for word in self.text.split()), *_ID.findall(self.text)}
+        ids = [word for word in words if len(word) > 3 and re.search(r"\d", word)]
         keys = Q(value_digest__in=[Tag.key_digest("", word) for word in ids])
         threads = _tagged(keys) | Q(digest__in=list(map(Thread.digest_of, ids)))
         yield _Reading(threads, keys, Passage.objects.none())
@@ -123,14 +125,24 @@ class Search:
         texts = {
             found.line_id: fulltext.text_of(found) for found in passages.filter(line__in=lines)
         }
+        if not lines:
+            return []
+        steps = steps_of(thread)
         return [
-            Hit(link.checkpoint, "log", excerpt(texts[link.line.pk], self.words), from_log=True)
+            Hit(link.step_in(steps), "log", excerpt(texts[link.line.pk], self.words))
             for link in link_lines(thread, lines)
         ]
 
     @property
     def threads(self) -> Q:
         return self._reading.threads
+
+
+def _complained_of(reference: str) -> Q:
+    """The database cannot compare NUL or half a surrogate pair, and no reference has either."""
+    usable = reference if reference.isprintable() else ""
+    found = Complaint.objects.exclude(reference="").filter(reference__iexact=usable)
+    return Q(pk__in=found.values("thread_id"))
 
 
 def _having(passages: QuerySet[Passage]) -> Q:

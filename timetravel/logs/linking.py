@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from django.db.models import Exists, F, OuterRef, Q, QuerySet
 
+from timetravel.archive.steps import Steps
 from timetravel.formats.rows import Key
 from timetravel.models import Checkpoint, LogKey, LogLine, Tag, Thread
 
@@ -26,6 +27,11 @@ class Link:
     line: LogLine
     checkpoint: Key | None  # None only if the thread has no root checkpoint
     exact: bool
+
+    def step_in(self, steps: Steps) -> Key | None:
+        """A node's own line belongs to the step that it made. Any other follows the step before."""
+        exact = self.checkpoint if self.exact else None
+        return steps.result_of(exact) if exact else self.checkpoint
 
 
 def lines_of(thread: Thread) -> QuerySet[LogLine]:

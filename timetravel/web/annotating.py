@@ -1,5 +1,6 @@
 """The thread page's forms: notes, the complaint mark, and the choice of a graph."""
 
+from django.db import transaction
 from django.http import HttpResponse
 from django.shortcuts import redirect
 from django.utils.http import url_has_allowed_host_and_scheme
@@ -18,18 +19,21 @@ from .steps import ThreadPage
 def annotate(request: Request, key: int) -> HttpResponse:
     """The query string says which step is selected, as it does on the page itself."""
     view, form = ThreadPage(request, all_threads().get(pk=key)), request.POST
-    action = form.get("action", "")
+    action, text, reference = (form.get(name, "") for name in ("action", "text", "reference"))
+    # Whichever button was pressed, both the note and a changed reference are kept.
+    noting, renamed = action in ("step", "thread"), reference != form.get("was", "")
     try:
-        if action in ("step", "thread"):
-            step = view.selected.key if action == "step" else None
-            add_note(actor=request.actor, thread=view.thread, text=form.get("text", ""), step=step)
-        else:
-            mark_complaint(
-                actor=request.actor,
-                thread=view.thread,
-                reference=form.get("reference"),
-                resolved={"resolve": True, "reopen": False}.get(action),
-            )
+        with transaction.atomic():
+            if renamed or not noting:
+                mark_complaint(
+                    actor=request.actor,
+                    thread=view.thread,
+                    reference=reference if renamed else None,
+                    resolved={"resolve": True, "reopen": False}.get(action),
+                )
+            if noting or text.strip():
+                step = view.selected.key if action == "step" else None
+                add_note(actor=request.actor, thread=view.thread, text=text, step=step)
     except Invalid as error:
         return view.render(400, note_error=str(error), typed=form)
     return redirect(f"{view.thread.get_absolute_url()}{view.url(view.selected.key)}#notes")

@@ -22,7 +22,7 @@ from timetravel.models import Checkpoint, Complaint, Review, Run, Thread
 from . import panels
 from .addresses import step_url
 from .pages import Request, page, paged, show
-from .timeline import Timeline, step_of, title_of
+from .timeline import Timeline, title_of
 from .views import blame, conversation, diagram
 
 TABS = {
@@ -106,11 +106,7 @@ class ThreadPage:
     def hits(self) -> list[tuple[Hit, Key]]:
         text = self.query.get("find", "").strip()
         found = Search(text).within(self.thread) if text else []
-        return [
-            (hit, self.steps.result_of(hit.key) if hit.from_log else hit.key)
-            for hit in found
-            if hit.key and hit.key in self.steps
-        ]
+        return [(hit, hit.key) for hit in found if hit.key and hit.key in self.steps]
 
     def jump(self, query: QueryDict) -> str:
         """The address of the step that a control asked for. It stays put if there is none."""
@@ -187,9 +183,7 @@ class ThreadPage:
         if self.tab == "logs":
             lines = lines_of(self.thread).filter(LEVELS[self.level][1]).order_by("time", "pk")
             shown = paged(self.request, lines)
-            links = [
-                (link, step_of(link, self.steps)) for link in link_lines(self.thread, [*shown])
-            ]
+            links = [(link, link.step_in(self.steps)) for link in link_lines(self.thread, [*shown])]
             rows = [(link, key and self.url(key), key == selected.key) for link, key in links]
             return {"log_page": shown, "log_rows": rows}
         if self.tab == "changes":

@@ -66,8 +66,7 @@ def _opening(thread: Thread, hit: Hit | None, q: str) -> str:
     """A phrase is looked for again within the thread, which lists every place that has it."""
     if hit is None or hit.key is None:
         return thread.get_absolute_url()
-    wanted = {"find": q.strip(), "go": "find" * hit.from_log} if hit.phrase else {}
-    return thread.get_absolute_url() + step_url(hit.key, "", None, **wanted)
+    return thread.get_absolute_url() + step_url(hit.key, find=q.strip() if hit.phrase else "")
 
 
 @page()

@@ -97,13 +97,8 @@ class Timeline:
         found = sorted(lines.order_by("-level", "time")[:MAX_LINES], key=lambda x: (x.time, x.pk))
         rows = {row.point.key: row for row in self.rows}
         for link in link_lines(self._thread, found):
-            if (key := step_of(link, self._steps)) in rows:
+            if (key := link.step_in(self._steps)) in rows:
                 rows[key].lines.append(link)
-
-
-def step_of(link: Link, steps: Steps) -> Key | None:
-    """A node's own line belongs to the step that it made. Any other follows the step before it."""
-    return steps.result_of(link.checkpoint) if link.checkpoint and link.exact else link.checkpoint
 
 
 def _arrange(steps: Steps, head: str) -> Iterator[Row]:
