@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/timetravel demo --port $(PORT)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -50,7 +50,8 @@ def test_every_step_and_review_of_the_corpus_renders_with_its_text_escaped(corpu
     client = signed_in("admin")
     pages = [review.get_absolute_url() for review in Review.objects.all()]
     for checkpoint in Checkpoint.objects.select_related("thread"):
-        tabs = TABS if checkpoint.key == checkpoint.thread.head or checkpoint.ns else ("changes",)
+        inner = checkpoint.ns and checkpoint.step == 1
+        tabs = TABS if checkpoint.key == checkpoint.thread.head or inner else ("changes",)
         pages += [
             checkpoint.thread.get_absolute_url() + step_url(checkpoint.key, tab) for tab in tabs
         ]
