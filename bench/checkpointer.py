@@ -33,9 +33,7 @@ def main() -> None:
                 workload.run(workload.build(saver), shape, threads, turns)
                 costs.append((time.perf_counter() - began) / (threads * turns) * 1000)
             ratio = costs[1] / costs[0]
-            print(
-                f"{turns} turns: {costs[1]:.0f} ms against {costs[0]:.0f} ms, {ratio:.1f}x"
-            )
+            print(f"{turns} turns: {costs[1]:.0f} ms against {costs[0]:.0f} ms, {ratio:.1f}x")
 
 
 if __name__ == "__main__":
