@@ -11,7 +11,7 @@ from timetravel.access.permissions import Permission
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.queries import all_threads
-from timetravel.archive.steps import Steps
+from timetravel.archive.steps import steps_of
 from timetravel.errors import Invalid
 from timetravel.formats.rows import Key
 from timetravel.insights import jumps
@@ -59,7 +59,7 @@ class Findings(View):
             }
             | {"error": None if found.error is None else str(found.error)}
             | show_place(found.key)
-            for found in findings_of(ArchivedHistory(thread), Steps(thread), Catalog())
+            for found in findings_of(ArchivedHistory(thread), steps_of(thread), Catalog())
         ]
         return Response({"results": results, "next": None})
 
@@ -74,9 +74,9 @@ class Find(View):
         if "q" in wanted:
             results = list(map(show_hit, Search(wanted["q"]).within(thread)))
         elif "before" in wanted:
-            results = list(map(show_place, jumps.before_each(Steps(thread), wanted["before"])))
+            results = list(map(show_place, jumps.before_each(steps_of(thread), wanted["before"])))
         else:
-            results = list(map(show_place, filter(None, [jumps.first_error(Steps(thread))])))
+            results = list(map(show_place, filter(None, [jumps.first_error(steps_of(thread))])))
         return Response({"results": results, "next": None})
 
 

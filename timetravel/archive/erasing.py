@@ -14,10 +14,14 @@ from .recipes import items_of
 from .settling import lock_thread
 
 
+def require_settled(thread: Thread) -> None:
+    if thread.runs.filter(live=True, status__in=Run.UNSETTLED).exists():
+        raise Conflict(f"Thread {thread.thread_id!r} has a run that is not finished or settled.")
+
+
 def delete_rows(thread: Thread) -> None:
     """Hold the thread's lock. Its reviews, decisions and runs go too; its audit entries stay."""
-    if thread.runs.filter(live=True, status__in=(*Run.ACTIVE, Run.Status.UNKNOWN)).exists():
-        raise Conflict(f"Thread {thread.thread_id!r} has a run that is not finished or settled.")
+    require_settled(thread)
     forget(thread)
     items_of(thread).delete()
     Thread.objects.filter(pk=thread.pk).delete()

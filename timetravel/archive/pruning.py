@@ -12,9 +12,9 @@ from timetravel.audit.events import Event
 from timetravel.errors import Conflict
 from timetravel.formats.decoding import decode
 from timetravel.formats.rows import Key
-from timetravel.models import Checkpoint, Run, Source, Thread
+from timetravel.models import Checkpoint, Source, Thread
 
-from .erasing import delete_rows
+from .erasing import delete_rows, require_settled
 from .history import ArchivedHistory
 from .recipes import Rebuilder, items_of, metadata_in
 from .settling import derive_whole, lock_threads
@@ -108,8 +108,7 @@ def _remove(thread: Thread, doomed: set[Key]) -> Event:
     if len(doomed) == thread.checkpoint_count:
         delete_rows(thread)
         return Event.THREAD_ERASED
-    if thread.runs.filter(live=True, status__in=(*Run.ACTIVE, Run.Status.UNKNOWN)).exists():
-        raise Conflict(f"Thread {thread.thread_id!r} has a run that is not finished or settled.")
+    require_settled(thread)
     for rows in (thread.checkpoint_set, thread.write_set, thread.reviews):
         places = rows.values_list("pk", "ns", "checkpoint_id")
         _delete(rows.all(), [pk for pk, *place in places if Key(*place) in doomed])

@@ -121,10 +121,6 @@ class Contents:
         )
 
 
-def read_metadata(row: CheckpointRow) -> dict[str, Any]:
-    return _open_metadata(row)[0]
-
-
 def _open_metadata(row: CheckpointRow) -> tuple[dict[str, Any], Unreadable | None]:
     found = decode(row.metadata) if row.metadata.data else None
     if found is None or isinstance(found, dict):

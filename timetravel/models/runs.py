@@ -26,6 +26,7 @@ class Run(models.Model):
 
     LOCKING = (Status.RUNNING, Status.UNKNOWN)
     ACTIVE = (Status.QUEUED, Status.RUNNING)
+    UNSETTLED = (*ACTIVE, Status.UNKNOWN)
 
     kind = models.CharField(max_length=12, choices=Kind)
     # A live run may write to the source, and holds the thread's lock.

@@ -116,8 +116,7 @@ def change_source(*, actor: Actor, source: Source, **settings: Any) -> Source:
 def remove_source(*, actor: Actor, source: Source) -> None:
     """Forget a source and its archived threads. The store itself is not touched."""
     require(actor, Permission.ADMINISTER)
-    unsettled = (*Run.ACTIVE, Run.Status.UNKNOWN)
-    if Run.objects.filter(thread__source=source, live=True, status__in=unsettled).exists():
+    if Run.objects.filter(thread__source=source, live=True, status__in=Run.UNSETTLED).exists():
         raise Conflict(f"{source} has a run that is not finished or settled.")
     # A large source goes in short transactions. If that is cut off, a full sync mends it.
     Source.objects.filter(pk=source.pk).update(paused=True, cursor={})

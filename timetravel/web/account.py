@@ -7,7 +7,6 @@ from django.contrib import auth, messages
 from django.contrib.auth.forms import AuthenticationForm, PasswordChangeForm, SetPasswordForm
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.utils.http import url_has_allowed_host_and_scheme
 from django.views.decorators.cache import never_cache
 from django.views.decorators.csrf import csrf_protect
 from django.views.decorators.debug import sensitive_post_parameters
@@ -18,7 +17,7 @@ from timetravel.access.users import redeem_link
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 
-from .pages import Request, page, show
+from .pages import Request, is_local, page, show
 
 _BY_LINK = "timetravel_by_link"
 
@@ -39,8 +38,7 @@ def sign_in(request: HttpRequest) -> HttpResponse:
         return show(request, "account/sign_in", form=form)
     _enter(request, form.get_user(), "password")
     target = request.GET.get("next", "")
-    safe = target.startswith("/") and url_has_allowed_host_and_scheme(target, allowed_hosts=None)
-    return redirect(target if safe else "timetravel:threads")
+    return redirect(target if is_local(target) else "timetravel:threads")
 
 
 @never_cache

@@ -3,7 +3,6 @@
 from django.db import transaction
 from django.http import HttpResponse
 from django.shortcuts import redirect
-from django.utils.http import url_has_allowed_host_and_scheme
 
 from timetravel.access.permissions import Permission
 from timetravel.archive.queries import all_threads
@@ -11,7 +10,7 @@ from timetravel.errors import Invalid
 from timetravel.insights.notes import add_note, mark_complaint
 from timetravel.reviews.deciding import choose_graph
 
-from .pages import Request, page
+from .pages import Request, is_local, page
 from .steps import ThreadPage
 
 
@@ -43,5 +42,4 @@ def annotate(request: Request, key: int) -> HttpResponse:
 def set_graph(request: Request, key: int) -> HttpResponse:
     thread, back = all_threads().get(pk=key), request.POST.get("back", "")
     choose_graph(actor=request.actor, thread=thread, name=request.POST.get("graph", ""))
-    safe = back.startswith("/") and url_has_allowed_host_and_scheme(back, allowed_hosts=None)
-    return redirect(back if safe else thread)
+    return redirect(back if is_local(back) else thread)

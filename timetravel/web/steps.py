@@ -63,8 +63,7 @@ class ThreadPage:
         self.request, self.thread, self.query = request, thread, request.GET
         self.history = ArchivedHistory(thread)
         self.reviews = list(thread.reviews.filter(status__in=Review.WAITING).order_by("pk")[:20])
-        unsettled = (*Run.ACTIVE, Run.Status.UNKNOWN)
-        self.run = thread.runs.filter(live=True, status__in=unsettled).first()
+        self.run = thread.runs.filter(live=True, status__in=Run.UNSETTLED).first()
         self.complaint = Complaint.objects.filter(thread=thread).first()
         self.notes = list(thread.notes.order_by("-pk")[:100])[::-1]
         self.logs = lines_of(thread).aggregate(count=Count("pk"), last=Max("pk"))
