@@ -1,73 +1,22 @@
 """Every route, for every role and for nobody. A route that is not listed here fails the test."""
 
 import re
+from importlib import import_module
+from pkgutil import iter_modules
 
 import pytest
 from django.test import Client
 from django.urls import get_resolver
 
+from tests.access import routes
 from tests.support.desks import signed_in
 from timetravel.access.tokens import create_token
 from timetravel.audit.actors import SHELL
 from timetravel.models import Role
 
-EVERYONE = set(Role.values)
-DECIDERS = {"reviewer", "admin"}
-PREVIEWERS = {"reviewer", "engineer", "admin"}
-AUDITORS = {"auditor", "admin"}
-PUBLIC = {"sign-in/", "sign-in/<str:secret>/", "healthz", "api/v1/schema/"}
-ROUTES = {
-    "": ("get", EVERYONE),
-    "threads/": ("get", EVERYONE),
-    "threads/1/": ("get", EVERYONE),
-    "threads/1/graph/": ("post", DECIDERS),
-    "threads/1/notes/": ("post", PREVIEWERS),
-    "reviews/": ("get", EVERYONE),
-    "reviews/1/": ("get", EVERYONE),
-    "reviews/1/preview/": ("post", PREVIEWERS),
-    "previews/1/": ("get", PREVIEWERS),
-    "runs/1/": ("get", EVERYONE),
-    "runs/1/cancel/": ("post", DECIDERS),
-    "runs/1/settle/": ("post", DECIDERS),
-    "audit/": ("get", AUDITORS),
-    "audit/verify/": ("post", AUDITORS),
-    "sources/": ("get", EVERYONE),
-    "sources/add/": ("post", {"admin"}),
-    "sources/upload/": ("post", {"admin"}),
-    "sources/1/": ("post", {"admin"}),
-    "account/": ("get", EVERYONE),
-    "api/v1/docs/": ("get", EVERYONE),
-    "api/v1/threads/": ("get", EVERYONE),
-    "api/v1/threads/1/": ("get", EVERYONE),
-    "api/v1/threads/1/checkpoints/": ("get", EVERYONE),
-    "api/v1/threads/1/state/": ("get", EVERYONE),
-    "api/v1/threads/1/diff/": ("get", EVERYONE),
-    "api/v1/threads/1/graph/": ("post", DECIDERS),
-    "api/v1/threads/1/findings/": ("get", EVERYONE),
-    "api/v1/threads/1/find/": ("get", EVERYONE),
-    "api/v1/threads/1/notes/": ("get", EVERYONE),
-    "api/v1/threads/1/complaint/": ("post", PREVIEWERS),
-    "api/v1/reviews/": ("get", EVERYONE),
-    "api/v1/reviews/1/": ("get", EVERYONE),
-    "api/v1/reviews/1/decision/": ("post", DECIDERS),
-    "api/v1/reviews/1/preview/": ("post", PREVIEWERS),
-    "api/v1/runs/": ("get", EVERYONE),
-    "api/v1/runs/1/": ("get", EVERYONE),
-    "api/v1/runs/1/cancel/": ("post", DECIDERS),
-    "api/v1/runs/1/settle/": ("post", DECIDERS),
-    "api/v1/audit/": ("get", AUDITORS),
-    "api/v1/sources/": ("get", EVERYONE),
-    "api/v1/graphs/": ("get", EVERYONE),
-    "api/v1/push/": ("post", {"engineer", "admin"}),
-    "logs/upload/": ("get", {"engineer", "admin"}),
-    "api/v1/logs/": ("post", {"engineer", "admin"}),
-    "api/v1/otlp/v1/logs": ("post", {"engineer", "admin"}),
-    "api/v1/threads/1/logs/": ("get", EVERYONE),
-    "api/v1/threads/1/conversation/": ("get", EVERYONE),
-    "api/v1/threads/1/blame/": ("get", EVERYONE),
-    "api/v1/threads/1/diagram/": ("get", EVERYONE),
-    "sign-out/": ("post", EVERYONE),
-}
+AREAS = [import_module(f"{routes.__name__}.{area.name}") for area in iter_modules(routes.__path__)]
+PUBLIC = {path for area in AREAS for path in getattr(area, "PUBLIC", ())}
+ROUTES = {path: rule for area in AREAS for path, rule in area.ROUTES.items()}
 
 
 def patterns(resolver, prefix=""):
@@ -97,7 +46,7 @@ def test_a_role_reaches_its_routes_and_no_others(desk, role):
     desk.carry_out(desk.pause("transfer"))
     token = create_token(actor=SHELL, name=role, role=role)
     program, person = Client(headers={"Authorization": f"Bearer {token}"}), signed_in(role)
-    for path, (_, allowed) in ROUTES.items():
+    for path, (_, allowed) in sorted(ROUTES.items(), key=lambda route: route[0] == "sign-out/"):
         status = call(program if is_api(path) else person, path).status_code
         assert (path, status == 403) == (path, role not in allowed)
         assert status != 401 and status < 500

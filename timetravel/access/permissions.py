@@ -1,11 +1,15 @@
 """What each role allows."""
 
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
+
+from django.db.models import Q, QuerySet
 
 from timetravel.audit.actors import Actor
 from timetravel.errors import Forbidden
-from timetravel.models import Grant, Role
+from timetravel.models import Grant, Role, Source
+
+Rows = TypeVar("Rows", bound=QuerySet[Any])
 
 
 class Permission(Enum):
@@ -14,29 +18,65 @@ class Permission(Enum):
     DECIDE = "decide reviews"
     PREVIEW = "preview decisions"
     PUSH = "push checkpoints and logs"
+    FEED = "read the feed and carry out decisions that are handed over"
+    EXPERIMENT = "run experiments"
+    OPERATE = "act on live threads"
+    UNMASK = "reveal masked values"
+    HOLD = "place legal holds"
     AUDIT = "read the audit trail"
     ADMINISTER = "manage sources, users and tokens"
 
 
+_WORK = {Permission.VIEW, Permission.ANNOTATE, Permission.PREVIEW}
 _ALLOWED: dict[str, set[Permission]] = {
     Role.VIEWER: {Permission.VIEW},
-    Role.REVIEWER: {Permission.VIEW, Permission.ANNOTATE, Permission.PREVIEW, Permission.DECIDE},
-    Role.ENGINEER: {Permission.VIEW, Permission.ANNOTATE, Permission.PREVIEW, Permission.PUSH},
-    Role.AUDITOR: {Permission.VIEW, Permission.AUDIT},
+    Role.REVIEWER: _WORK | {Permission.DECIDE},
+    Role.ENGINEER: _WORK | {Permission.PUSH, Permission.EXPERIMENT},
+    Role.OPERATOR: _WORK | {Permission.OPERATE},
+    Role.AUDITOR: {Permission.VIEW, Permission.AUDIT, Permission.HOLD},
     Role.ADMIN: set(Permission),
+    Role.AGENT: {Permission.PUSH},
+    Role.APPLICATION: {Permission.PUSH, Permission.FEED},
 }
 
 
 def actor_for(user: Any) -> Actor:
     """A superuser of the surrounding Django project is an admin."""
-    roles = set(Grant.objects.filter(user=user).values_list("role", flat=True))
+    grants = list(Grant.objects.filter(user=user).values_list("role", "source"))
+    roles = {role for role, source in grants if source is None}
     if getattr(user, "is_superuser", False):
         roles.add(Role.ADMIN)
-    return Actor(f"user:{user.pk}"[:40], user.get_username(), frozenset(roles))
+    scoped = frozenset((role, source) for role, source in grants if source is not None)
+    return Actor(f"user:{user.pk}"[:40], user.get_username(), frozenset(roles), scoped)
 
 
-def may(actor: Actor, permission: Permission) -> bool:
-    return any(permission in _ALLOWED.get(role, ()) for role in actor.roles)
+def may(actor: Actor, permission: Permission, source: Source | None = None) -> bool:
+    """Without a source, only a role that holds for every source counts."""
+    if any(permission in _ALLOWED.get(role, ()) for role in actor.roles):
+        return True
+    return source is not None and (source.origin_id or source.pk) in _scope(actor, permission)
+
+
+def may_somewhere(actor: Actor, permission: Permission) -> bool:
+    """Enough to open a page, which must then fetch its rows through `visible`."""
+    return may(actor, permission) or bool(_scope(actor, permission))
+
+
+def _scope(actor: Actor, permission: Permission) -> set[int]:
+    return {key for role, key in actor.scoped if permission in _ALLOWED.get(role, ())}
+
+
+def visible(actor: Actor, rows: Rows, path: str, permission: Permission = Permission.VIEW) -> Rows:
+    """The rows of the sources on which the actor has the permission, and of their experiments.
+
+    `path` leads from a row to its source: "source" for a thread, "thread__source" for a review,
+    and "pk" for a source.
+    """
+    if may(actor, permission):
+        return rows
+    keys = _scope(actor, permission)
+    sources = Source.objects.filter(Q(pk__in=keys) | Q(origin__in=keys))
+    return rows.filter(**{f"{path}__in": sources.values("pk")})
 
 
 def why_not(permission: Permission) -> str:
@@ -44,6 +84,6 @@ def why_not(permission: Permission) -> str:
     return f"To {permission.value} you need the role {' or '.join(roles)}."
 
 
-def require(actor: Actor, permission: Permission) -> None:
-    if not may(actor, permission):
+def require(actor: Actor, permission: Permission, source: Source | None = None) -> None:
+    if not may(actor, permission, source):
         raise Forbidden(why_not(permission))

@@ -1,6 +1,23 @@
 from django.urls import path
 
-from . import audit, insights, investigating, logs, push, reviews, runs, sources, threads
+from . import (
+    audit,
+    desk,
+    evidence,
+    experiments,
+    feed,
+    insights,
+    investigating,
+    logs,
+    operations,
+    push,
+    retention,
+    reviews,
+    runs,
+    sources,
+    suites,
+    threads,
+)
 
 urlpatterns = [
     path("threads/", threads.Threads.as_view()),
@@ -26,5 +43,12 @@ urlpatterns = [
     path("graphs/", sources.Graphs.as_view()),
     path("push/", push.Push.as_view()),
     *logs.urlpatterns,
+    *desk.urlpatterns,
+    *experiments.urlpatterns,
+    *suites.urlpatterns,
+    *operations.urlpatterns,
+    *feed.urlpatterns,
+    *evidence.urlpatterns,
+    *retention.urlpatterns,
     *insights.urlpatterns,
 ]

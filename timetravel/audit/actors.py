@@ -7,7 +7,8 @@ class Actor:
 
     key: str
     name: str
-    roles: frozenset[str] = frozenset()
+    roles: frozenset[str] = frozenset()  # those that hold for every source
+    scoped: frozenset[tuple[str, int]] = frozenset()  # a role, and the key of its one source
 
 
 SYSTEM = Actor("system", "timetravel")

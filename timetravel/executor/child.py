@@ -15,6 +15,7 @@ from timetravel.graphs.deciding import decide, preview
 from timetravel.graphs.describing import describe
 from timetravel.graphs.jobs import GraphSpec
 from timetravel.graphs.loading import LoadedGraph, load
+from timetravel.graphs.operating import operate, rehearse_operation
 from timetravel.graphs.savers import OpenSaver, open_store
 
 
@@ -68,9 +69,11 @@ async def _perform(link: _Link, graph: LoadedGraph, verb: str, *arguments: Any) 
         return await describe(graph)
     if verb == "preview":
         return await preview(graph, *arguments)
+    if verb == "rehearse":
+        return await rehearse_operation(graph, *arguments)
     job, kind, *place = arguments
     opener = open_store(*place) if kind == "store" else _open_archive(*place)
-    return await decide(graph, job, opener, link)
+    return await (operate if verb == "operate" else decide)(graph, job, opener, link)
 
 
 def _open_archive(source: str, lease: str) -> OpenSaver:

@@ -16,12 +16,13 @@ from timetravel.archive.settling import lock_thread, settle
 from timetravel.audit.actors import SYSTEM, Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
+from timetravel.delivery.outcomes import publish_outcome
 from timetravel.errors import Conflict, Invalid, SourceError
 from timetravel.formats import channels
 from timetravel.models import Attempt, Decision, Review, Run, Thread
 from timetravel.sources.sync import sync_thread
 
-from . import leases
+from . import leases, operating
 
 log = logging.getLogger(__name__)
 Status = Run.Status
@@ -57,7 +58,8 @@ def end(
         return False
     run.refresh_from_db()
     if run.live:
-        _release(run, thread)
+        (operating.release if run.kind == Run.Kind.OPERATION else _release)(run, thread)
+        publish_outcome(run, thread)
         details = {"status": status, "error": error} | result
         record(event, actor=actor, thread=thread, review=run.review, run=run, details=details)
         leases.wake_workers()
@@ -87,7 +89,8 @@ def _release(run: Run, thread: Thread) -> None:
 def end_lost(run: Run, cause: str, *, only: QuerySet[Run] | None = None) -> bool:
     """End a started run whose process is gone. It is unknown unless the source proves otherwise."""
     catch_up(run)
-    status = _proven(run, ArchivedHistory(Thread.objects.get(pk=run.thread_id)))
+    proven = operating.proven if run.kind == Run.Kind.OPERATION else _proven
+    status = proven(run, ArchivedHistory(Thread.objects.get(pk=run.thread_id)))
     if status == Status.UNKNOWN:
         return end(run, status, only=only, error=f"{cause} Its node may have had its effect.")
     result = {"warnings": [f"{cause} The outcome was read from the store."]}

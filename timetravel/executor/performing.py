@@ -17,7 +17,7 @@ from timetravel.models import Run, Source
 from timetravel.sources.opening import address_of
 from timetravel.sources.sync import sync_thread
 
-from . import leases
+from . import leases, operating
 from .ending import catch_up, end, end_lost
 from .hosting import Host
 from .preparing import job_for_run
@@ -72,6 +72,8 @@ def perform(run: Run, spec: GraphSpec, host: Host, stopping: threading.Event) ->
 
 
 def _request(run: Run, spec: GraphSpec) -> tuple[Any, ...]:
+    if run.kind == Run.Kind.OPERATION:
+        return operating.request(run, spec)
     if not run.live:
         return "preview", spec, job_for_run(run)
     source = run.thread.source
@@ -155,5 +157,5 @@ class _Supervisor:
             "warnings": list(outcome.warnings),
             "rehearsal": outcome.rehearsal and not self.run.live and asdict(outcome.rehearsal),
         }
-        result = {name: value for name, value in found.items() if value}
+        result = {name: value for name, value in found.items() if value} | outcome.details
         end(self.run, status, error=error, traceback=outcome.traceback, result=result)

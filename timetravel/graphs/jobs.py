@@ -1,5 +1,6 @@
 """What the executor asks of graph code, and what it gets back. Importing this loads no graph."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -116,6 +117,7 @@ class Outcome:
     field: str = ""  # for a refusal: "answer", or "edits.NAME", if one of those is at fault
     rehearsal: Rehearsal | None = None
     warnings: tuple[str, ...] = ()
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)  # for the run's result
 
 
 class Gate(Protocol):

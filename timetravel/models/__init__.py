@@ -1,7 +1,9 @@
 """Fields and constraints. Workflows live in the packages above."""
 
+from . import delivery, evidence, operations, retention, suites  # noqa: F401
 from .access import Grant, Role, SignInLink, Token
 from .audit import AuditEntry, AuditHead, AuditPayload
+from .experiments import Experiment
 from .graphs import Graph
 from .logs import LogKey, LogLine
 from .notes import Complaint, Note
@@ -19,6 +21,7 @@ __all__ = [
     "Checkpoint",
     "Complaint",
     "Decision",
+    "Experiment",
     "Grant",
     "Graph",
     "Item",

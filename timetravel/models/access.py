@@ -2,13 +2,18 @@ from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
+from .sources import Source
+
 
 class Role(models.TextChoices):
     VIEWER = "viewer"
     REVIEWER = "reviewer"
     ENGINEER = "engineer"
+    OPERATOR = "operator"
     AUDITOR = "auditor"
     ADMIN = "admin"
+    AGENT = "agent"
+    APPLICATION = "application"
 
 
 class Grant(models.Model):
@@ -17,8 +22,18 @@ class Grant(models.Model):
     )
     role = models.CharField(max_length=20, choices=Role)
 
+    # Without a source, the role holds for every source and for the installation itself.
+    source = models.ForeignKey(Source, models.CASCADE, null=True, related_name="+")
+
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["user", "role"], name="one_grant_per_role")]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["user", "role"],
+                condition=models.Q(source=None),
+                name="one_grant_per_role",
+            ),
+            models.UniqueConstraint(fields=["user", "role", "source"], name="one_grant_per_source"),
+        ]
 
 
 class Token(models.Model):

@@ -13,6 +13,9 @@ class Run(models.Model):
     class Kind(models.TextChoices):
         DECISION = "decision"
         PREVIEW = "preview"
+        HANDOVER = "handover"  # a decision that the application carries out itself
+        EXPERIMENT = "experiment"
+        OPERATION = "operation"  # a retry, edit, rollback or the like, on a live thread
 
     class Status(models.TextChoices):
         QUEUED = "queued"

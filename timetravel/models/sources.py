@@ -13,6 +13,7 @@ class Source(models.Model):
         UPLOAD = "upload", "Upload"
         PUSH = "push", "Pushed"
         CHECKPOINTER = "checkpointer", "Checkpointer"
+        EXPERIMENTS = "experiments", "Experiments"
 
     ATTACHED = (Kind.SQLITE, Kind.POSTGRES)
 
@@ -26,10 +27,15 @@ class Source(models.Model):
     # The same for every address that leads to one store.
     identity = models.CharField(max_length=64, default="")
 
+    # A source's experiments live in a source of their own, which has no store to write to.
+    origin = models.OneToOneField("self", models.CASCADE, null=True, related_name="lab")
+
     graph = models.TextField(default="")
     interrupt_before = AnyJson(default=list)
     interrupt_after = AnyJson(default=list)
     read_only = models.BooleanField(default=False)
+    # Its application reads decisions from the feed, and resumes its runs itself.
+    hand_over = models.BooleanField(default=False)
     follow_deletions = models.BooleanField(default=False)
     # Put an encrypted store's text into the search index, where it is not encrypted.
     index_encrypted = models.BooleanField(default=False)

@@ -17,6 +17,8 @@ from timetravel.graphs.jobs import GraphSpec
 from timetravel.sources.uploads import MAX_UPLOAD_BYTES
 from timetravel.sources.watching import watch_sources
 
+from .chores import start_chores
+
 # Long enough for most graphs to import, so that the first page already knows their breakpoints.
 _GRAPH_WAIT = 20
 
@@ -58,6 +60,7 @@ def serve(listener: socket.socket, specs: Sequence[GraphSpec], ready: Callable[[
     signal.signal(signal.SIGTERM, _interrupt)
     executor.start()
     watcher.start()
+    chores = start_chores(stop)
     try:
         executor.published.wait(_GRAPH_WAIT)
         ready()
@@ -69,4 +72,5 @@ def serve(listener: socket.socket, specs: Sequence[GraphSpec], ready: Callable[[
         listener.close()
         stop.set()
         executor.stop()
-        watcher.join()
+        for thread in (watcher, *chores):
+            thread.join()

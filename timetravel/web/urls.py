@@ -1,6 +1,27 @@
 from django.urls import path
 
-from . import account, annotating, audit, docs, errors, logs, reviews, runs, sources, steps, threads
+from . import (
+    account,
+    annotating,
+    audit,
+    deliveries,
+    docs,
+    errors,
+    evidence,
+    logs,
+    operations,
+    people,
+    retention,
+    revealing,
+    reviews,
+    runs,
+    sources,
+    steps,
+    threads,
+)
+from .desk import urls as desk_urls
+from .lab import urls as lab_urls
+from .suites import urls as suite_urls
 
 urlpatterns = [
     path("", threads.home, name="home"),
@@ -22,6 +43,15 @@ urlpatterns = [
     path("sources/upload/", sources.upload, name="source-upload"),
     path("sources/<int:key>/", sources.change, name="source-change"),
     *logs.urlpatterns,
+    *desk_urls.urlpatterns,
+    *lab_urls.urlpatterns,
+    *suite_urls.urlpatterns,
+    *operations.urlpatterns,
+    *deliveries.urlpatterns,
+    *evidence.urlpatterns,
+    *retention.urlpatterns,
+    *people.urlpatterns,
+    *revealing.urlpatterns,
     path("account/", account.account, name="account"),
     path("sign-in/", account.sign_in, name="sign-in"),
     path("sign-in/<str:secret>/", account.sign_in_link, name="sign-in-link"),

@@ -9,9 +9,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, get_origin
 
-from .errors import Invalid
+from timetravel.errors import Invalid
 
-Section = TypeVar("Section", "SourceConfig", "GraphConfig", "Config")
+from .delivery import DeliveryConfig
+from .evidence import AuditConfig
+from .experiments import ExperimentsConfig
+from .masking import MaskingConfig
+from .parsing import read_section
+from .retention import RetentionConfig
+from .signing_in import SignInConfig
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class SourceConfig:
     read_only: bool = False
     follow_deletions: bool = False
     index_encrypted: bool = False
+    hand_over: bool = False
     key_paths: list[str] = field(default_factory=list)
     interrupt_before: list[str] = field(default_factory=list)
     interrupt_after: list[str] = field(default_factory=list)
@@ -47,6 +54,13 @@ class Config:
     quiet_period: float = 60
     sources: dict[str, SourceConfig] = field(default_factory=dict)
     graphs: dict[str, GraphConfig] = field(default_factory=dict)
+    base_url: str = ""  # where people reach the dashboard, for links in notifications
+    delivery: DeliveryConfig = field(default_factory=DeliveryConfig)
+    experiments: ExperimentsConfig = field(default_factory=ExperimentsConfig)
+    audit: AuditConfig = field(default_factory=AuditConfig)
+    retention: RetentionConfig = field(default_factory=RetentionConfig)
+    masking: MaskingConfig = field(default_factory=MaskingConfig)
+    sign_in: SignInConfig = field(default_factory=SignInConfig)
 
 
 def home() -> Path:
@@ -83,45 +97,10 @@ def read_config(path: Path) -> Config:
         raw = path.read_bytes()
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = raw.decode("utf-16" if wide else "utf-8-sig")
-        data = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-        sources, graphs = _table(data, "sources"), _table(data, "graphs")
-        data["sources"] = {
-            name: _section(SourceConfig, _table(sources, name), f"sources.{name}.")
-            for name in sources
-        }
-        data["graphs"] = {
-            name: _section(GraphConfig, _table(graphs, name), f"graphs.{name}.") for name in graphs
-        }
-        return _section(Config, data, "")
+        return read_section(Config, tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
     except OSError as error:
         raise Invalid(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise Invalid(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, Invalid) as error:
         raise Invalid(f"{path}: {error}") from None
-
-
-def _table(data: dict[str, Any], name: str) -> dict[str, Any]:
-    table = data.get(name, {})
-    if not isinstance(table, dict):
-        raise Invalid(f"{name} must be a table.")
-    return table
-
-
-def _section(kind: type[Section], data: dict[str, Any], prefix: str) -> Section:
-    declared: dict[str, Any] = {item.name: item.type for item in fields(kind)}
-    for name, value in data.items():
-        if name not in declared:
-            close = get_close_matches(name, declared, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"Known: {', '.join(declared)}."
-            raise Invalid(f"{prefix}{name} is not a setting. {hint}")
-        wanted = get_origin(declared[name]) or declared[name]
-        if wanted in (int, float):
-            if type(value) not in (int, wanted) or not 0 < value < 10**7:
-                raise Invalid(f"{prefix}{name} must be a positive number, without quotes.")
-        elif not isinstance(value, wanted) or (
-            wanted is list and not all(isinstance(item, str) for item in value)
-        ):
-            words = {str: "text", bool: "true or false", list: "a list of names"}
-            raise Invalid(f"{prefix}{name} must be {words[wanted]}.")
-    return kind(**data)
