@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from timetravel.formats.values import MASK
+from timetravel.models import Source
 
 _SECRET_NAME = re.compile(
     r"secret|passw(or)?d|passphrase|credential|authorization|cookie|bearer"
@@ -34,3 +35,8 @@ def _masked(name: str, value: Any) -> Any:
 
 def mask_urls(text: str) -> str:
     return _URL_PASSWORD.sub(rf"\1{MASK}@", text)
+
+
+def masked(value: Any, source: Source | None = None) -> Any:
+    """A decoded value, or a state's fields, fit to show or send."""
+    return _masked("", value)

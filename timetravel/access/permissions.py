@@ -62,6 +62,11 @@ def may_somewhere(actor: Actor, permission: Permission) -> bool:
     return may(actor, permission) or bool(_scope(actor, permission))
 
 
+def require_somewhere(actor: Actor, permission: Permission) -> None:
+    if not may_somewhere(actor, permission):
+        raise Forbidden(why_not(permission))
+
+
 def _scope(actor: Actor, permission: Permission) -> set[int]:
     return {key for role, key in actor.scoped if permission in _ALLOWED.get(role, ())}
 

@@ -17,7 +17,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from timetravel.access.permissions import Permission, require
+from timetravel.access.permissions import Permission, require_somewhere
 from timetravel.access.tokens import actor_for_token
 from timetravel.audit.actors import Actor
 from timetravel.errors import Conflict, Forbidden, Invalid, TimetravelError
@@ -109,7 +109,7 @@ class View(APIView):
         super().initial(request, *args, **kwargs)
         assert isinstance(request.auth, Actor)
         self.actor = request.auth
-        require(self.actor, self.needs)
+        require_somewhere(self.actor, self.needs)
 
     def read(self, kind: type[serializers.Serializer[Any]], data: Any) -> dict[str, Any]:
         serializer = kind(data=data)

@@ -15,7 +15,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.csrf import csrf_protect
 from django.views.decorators.http import require_http_methods
 
-from timetravel.access.permissions import Permission, actor_for, may, require
+from timetravel.access.permissions import Permission, actor_for, may_somewhere, require_somewhere
 from timetravel.archive.queries import queued_reviews
 from timetravel.audit.actors import Actor
 from timetravel.errors import Conflict, Forbidden, TimetravelError
@@ -56,7 +56,7 @@ def page(
             request.actor = actor_for(request.user)
             try:
                 if needs:
-                    require(request.actor, needs)
+                    require_somewhere(request.actor, needs)
                 return view(request, **arguments)
             except ObjectDoesNotExist:
                 raise Http404 from None
@@ -76,7 +76,9 @@ def status_of(error: TimetravelError) -> int:
 def show(request: HttpRequest, template: str, status: int = 200, **context: Any) -> HttpResponse:
     if actor := getattr(request, "actor", None):
         context["actor"] = actor
-        context["may"] = {wanted.name.lower(): may(actor, wanted) for wanted in Permission}
+        context["may"] = {
+            wanted.name.lower(): may_somewhere(actor, wanted) for wanted in Permission
+        }
         context["waiting_count"] = queued_reviews().count
     html = render_to_string(f"timetravel/{template}.html", context, request)
     # Stored text may hold half a surrogate pair, which must not cost the whole page.
