@@ -3,11 +3,9 @@
 import codecs
 import os
 import tomllib
-from dataclasses import dataclass, field, fields
-from difflib import get_close_matches
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, get_origin
 
 from timetravel.errors import Invalid
 
