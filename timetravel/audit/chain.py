@@ -48,13 +48,17 @@ def record(
     review: Review | None = None,
     run: Run | None = None,
     details: dict[str, Any] | None = None,
+    name_thread: bool = True,
 ) -> AuditEntry:
-    """Call this last in the transaction that makes the change: it locks the head until commit."""
+    """Call this last in the transaction that makes the change: it locks the head until commit.
+
+    An erasure passes `name_thread=False`, so that its entry keeps the thread's key but not its ID.
+    """
     source = source or (thread.source if thread else None)
     payload: dict[str, Any] = {"actor": actor.name}
     if source:
         payload["source"] = source.name
-    if thread:
+    if thread and name_thread:
         payload["thread_id"] = thread.thread_id
     text = json.dumps(payload | (details or {}), separators=(",", ":"))
     salt = secrets.token_hex(16)

@@ -10,21 +10,28 @@ from timetravel.errors import Invalid
 from timetravel.models import AuditEntry, AuditHead
 
 from .chain import GENESIS, HEADER_FIELDS, header_hash, header_of, payload_digest
+from .erasing import erased_by
+from .events import Event
 
 Line = dict[str, Any]
 
 
 def export_lines() -> Iterator[Line]:
     """Every entry, then the head, without which a file cut short would look whole."""
-    head = AuditHead.objects.get()
-    entries = AuditEntry.objects.filter(seq__lte=head.seq).select_related("payload")
-    for entry in entries.order_by("seq").iterator(chunk_size=500):
-        payload = getattr(entry, "payload", None)
-        yield header_of(entry) | {
-            "hash": entry.hash,
-            "salt": payload and payload.salt,
-            "payload": payload and payload.text,
-        }
+    done, gaps = 0, True
+    # An erasure may commit meanwhile, and then the entry that accounts for its gaps is needed too.
+    while gaps:
+        head, gaps = AuditHead.objects.get(), False
+        entries = AuditEntry.objects.filter(seq__gt=done, seq__lte=head.seq)
+        for entry in entries.select_related("payload").order_by("seq").iterator(chunk_size=500):
+            payload = getattr(entry, "payload", None)
+            gaps |= payload is None
+            yield header_of(entry) | {
+                "hash": entry.hash,
+                "salt": payload and payload.salt,
+                "payload": payload and payload.text,
+            }
+        done = head.seq
     yield {"head": head.seq, "hash": head.hash}
 
 
@@ -54,6 +61,7 @@ def _parse(text: str, where: str) -> Line:
 def verify(lines: Iterable[Line]) -> tuple[int, str]:
     """The number of entries and the last hash. Raises Invalid, naming the first bad entry."""
     count, previous, ended = 0, GENESIS, False
+    gaps: set[int] = set()
     for line in lines:
         if ended:
             raise Invalid(f"Entries follow the end of the trail, after entry {count}.")
@@ -67,10 +75,15 @@ def verify(lines: Iterable[Line]) -> tuple[int, str]:
             raise Invalid(f"Entry {count} is missing or out of order.")
         if line["previous"] != previous or line["hash"] != header_hash(line):
             raise Invalid(f"Entry {count} was altered.")
-        # Nothing erases a payload yet, so one that is missing was tampered with.
-        if line["payload_digest"] != payload_digest(line["salt"], line["payload"]):
-            raise Invalid(f"The details of entry {count} were altered or removed.")
+        if line["payload"] is None:
+            gaps.add(count)
+        elif line["payload_digest"] != payload_digest(line["salt"], line["payload"]):
+            raise Invalid(f"The details of entry {count} were altered.")
+        elif line["event"] == Event.THREAD_ERASED:
+            gaps.difference_update(erased_by(line["payload"]))
         previous = line["hash"]
     if not ended:
         raise Invalid(f"The trail is cut short after entry {count}: its closing line is missing.")
+    if gaps:
+        raise Invalid(f"The details of entry {min(gaps)} were removed, and no erasure says so.")
     return count, previous

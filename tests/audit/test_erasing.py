@@ -1,0 +1,52 @@
+import pytest
+
+from tests.support.archives import on_both_archives
+from timetravel.audit.actors import SHELL
+from timetravel.audit.chain import record
+from timetravel.audit.erasing import erase_details
+from timetravel.audit.events import Event
+from timetravel.audit.verifying import export_lines, verify
+from timetravel.errors import Invalid
+from timetravel.models import AuditEntry, AuditPayload
+
+from .test_chain import append
+
+
+def erase(*numbers):
+    erased = erase_details(AuditEntry.objects.filter(seq__in=numbers))
+    record(Event.THREAD_ERASED, actor=SHELL, details={"erased_entries": erased})
+    return erased
+
+
+@on_both_archives
+def test_only_the_gaps_that_an_erasure_lists_are_accepted(archive):
+    append(4)
+    assert erase(1, 3) == [1, 3]
+    assert verify(export_lines())[0] == 5
+    AuditPayload.objects.filter(pk=2).delete()
+    with pytest.raises(Invalid, match="details of entry 2 were removed"):
+        verify(export_lines())
+
+
+def test_erasing_an_erasure_takes_over_its_gaps(archive):
+    append(2)
+    erase(1)
+    assert erase(3) == [1, 3]
+    assert verify(export_lines())[0] == 4
+
+
+def test_an_erasure_cannot_excuse_a_later_entry_and_no_other_event_excuses_any(archive):
+    record(Event.THREAD_ERASED, actor=SHELL, details={"erased_entries": [2]})
+    append(1)
+    record(Event.NOTE_ADDED, actor=SHELL, details={"erased_entries": [2]})
+    AuditPayload.objects.filter(pk=2).delete()
+    with pytest.raises(Invalid, match="details of entry 2 were removed"):
+        verify(export_lines())
+
+
+def test_an_erasure_during_an_export_is_part_of_that_export(archive):
+    append(502)
+    lines = export_lines()
+    first = next(lines)
+    erase(502)
+    assert verify([first, *lines])[0] in (502, 503)
