@@ -1,42 +1,88 @@
-"""LangGraph copies config values such as `api_key` into metadata. They are never shown."""
+"""Hiding secrets and personal data in whatever is shown, sent or indexed.
 
-import re
+Without a source, the rules of every source apply, so that forgetting it hides more, never less.
+"""
+
 from functools import lru_cache
 from typing import Any
 
-from timetravel.formats.values import MASK
+from timetravel import conf
+from timetravel.conf.masking import MaskRules
+from timetravel.formats.masks import Masks
+from timetravel.formats.restoring import has_mask, restore
+from timetravel.formats.secrets import is_secret_name
+from timetravel.formats.values import plain
 from timetravel.models import Source
 
-_SECRET_NAME = re.compile(
-    r"secret|passw(or)?d|passphrase|credential|authorization|cookie|bearer"
-    r"|(api|access|private|signing|license)[-_ ]?key"
-    r"|token($|[-_ ](id|value))|(^|[-_])(dsn|jwt|pwd)$",
-    re.IGNORECASE,
-)
-_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^/\s]+@")
+__all__ = [
+    "has_mask",
+    "is_secret_name",
+    "mask_metadata",
+    "mask_urls",
+    "masked",
+    "masked_field",
+    "masked_text",
+    "masks_for",
+    "restore_masked",
+]
 
-
-@lru_cache(maxsize=4096)
-def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
-
-
-def mask_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
-    return {name: _masked(str(name), value) for name, value in metadata.items()}
-
-
-def _masked(name: str, value: Any) -> Any:
-    if isinstance(value, dict):
-        return mask_metadata(value)
-    if not isinstance(value, str):
-        return value
-    return MASK if is_secret_name(name) else mask_urls(value)
-
-
-def mask_urls(text: str) -> str:
-    return _URL_PASSWORD.sub(rf"\1{MASK}@", text)
+Rules = tuple[tuple[str, ...], ...]
 
 
 def masked(value: Any, source: Source | None = None) -> Any:
-    """A decoded value, or a state's fields, fit to show or send."""
-    return _masked("", value)
+    """A decoded value, plain JSON or a list of `Change`s, fit to show or send.
+
+    Mask before cutting a value short, and take differences before masking.
+    """
+    return masks_for(source).value(value)
+
+
+def masked_field(name: str, value: Any, source: Source | None = None) -> Any:
+    """One field's value, which its name alone may hide."""
+    return masks_for(source).value(value, (name,))
+
+
+def masked_text(text: str, source: Source | None = None) -> str:
+    return masks_for(source).text(text)
+
+
+def restore_masked(new: Any, old: Any, source: Source | None = None) -> Any:
+    """The edited plain value, with what is stored in `old` in place of each mask.
+
+    Raises `Invalid` where it cannot be told what a mask stands for. The result holds secrets, so
+    it is masked again to be shown. Only a `SecretStr` keeps its mask, since as plain text nothing
+    would mark it as a secret: `graphs.merging` puts the object back, or refuses.
+    """
+    return restore(new, plain(old), masks_for(source))
+
+
+def masks_for(source: Source | None) -> Masks:
+    return _compiled(rules_for(source))
+
+
+def rules_for(source: Source | None) -> Rules:
+    config = conf.current().masking
+    tables: list[MaskRules] = [config]
+    if source is None:
+        tables += config.sources.values()
+    elif config.sources and (own := config.sources.get((source.origin or source).name)):
+        tables.append(own)
+    return (
+        tuple(path for table in tables for path in table.fields),
+        tuple(pattern for table in tables for pattern in table.patterns),
+        tuple(path for table in (tables if source else [config]) for path in table.readable),
+    )
+
+
+@lru_cache(maxsize=256)
+def _compiled(rules: Rules) -> Masks:
+    return Masks(*rules)
+
+
+def mask_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    return dict(masked(metadata))
+
+
+def mask_urls(text: str) -> str:
+    """Only the usual secrets, whatever is configured."""
+    return _compiled(()).text(text)

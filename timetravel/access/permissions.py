@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from django.db.models import Q, QuerySet
 
+from timetravel import conf
 from timetravel.audit.actors import Actor
 from timetravel.errors import Forbidden
 from timetravel.models import Grant, Role, Source
@@ -50,9 +51,15 @@ def actor_for(user: Any) -> Actor:
     return Actor(f"user:{user.pk}"[:40], user.get_username(), frozenset(roles), scoped)
 
 
+def _allows(role: str, permission: Permission) -> bool:
+    if permission is Permission.UNMASK:
+        return role in conf.current().masking.reveal_roles
+    return permission in _ALLOWED.get(role, ())
+
+
 def may(actor: Actor, permission: Permission, source: Source | None = None) -> bool:
     """Without a source, only a role that holds for every source counts."""
-    if any(permission in _ALLOWED.get(role, ()) for role in actor.roles):
+    if any(_allows(role, permission) for role in actor.roles):
         return True
     return source is not None and (source.origin_id or source.pk) in _scope(actor, permission)
 
@@ -68,7 +75,7 @@ def require_somewhere(actor: Actor, permission: Permission) -> None:
 
 
 def _scope(actor: Actor, permission: Permission) -> set[int]:
-    return {key for role, key in actor.scoped if permission in _ALLOWED.get(role, ())}
+    return {key for role, key in actor.scoped if _allows(role, permission)}
 
 
 def visible(actor: Actor, rows: Rows, path: str, permission: Permission = Permission.VIEW) -> Rows:
@@ -85,7 +92,8 @@ def visible(actor: Actor, rows: Rows, path: str, permission: Permission = Permis
 
 
 def why_not(permission: Permission) -> str:
-    roles = [str(role) for role, allowed in _ALLOWED.items() if permission in allowed]
+    if not (roles := [str(role) for role in _ALLOWED if _allows(role, permission)]):
+        return f"No role may {permission.value} here."
     return f"To {permission.value} you need the role {' or '.join(roles)}."
 
 

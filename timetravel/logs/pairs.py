@@ -3,8 +3,7 @@
 import json
 import re
 
-from timetravel.access.masking import is_secret_name, mask_urls
-from timetravel.formats.values import MASK
+from timetravel.access.masking import mask_urls
 
 from .limits import MAX_FIELDS
 
@@ -15,9 +14,6 @@ _IN_TEXT = re.compile(rf"({_NAME})=({_DOUBLE}|{_SINGLE}|[^\s,;&|)\]}}>]*+)")
 _ID_IN_TEXT = re.compile(
     r"\b((?:thread|checkpoint)[_-]?id)[\"']?: ?([^\s,;|)\]}>]++)", re.IGNORECASE | re.ASCII
 )
-_NAMED = re.compile(rf"({_NAME})(?:[\"']?: ?| ?= ?)")
-_PROSE = re.compile(r"(?!bearer|basic)[a-z]+ [a-z]+\b(?![=:])")
-_SECRET = re.compile(rf"{_DOUBLE}|{_SINGLE}|(?:(?i:bearer|basic) )?[^\s,&]+")
 
 
 def read_logfmt(line: str) -> dict[str, str] | None:
@@ -47,26 +43,8 @@ def pairs_in(message: str) -> dict[str, str]:
 
 
 def mask_text(text: str) -> str:
-    """Hides passwords in URLs, and what follows a secret's name and `=` or `:`."""
-    if ":" not in text and "=" not in text:
-        return text
-    text, parts, place = mask_urls(text), [], 0
-    for name in _NAMED.finditer(text):
-        if name.start() < place or not _hides(name):
-            continue
-        if secret := _SECRET.match(text, name.end()):
-            quote = secret[0][0] if secret[0][0] in "'\"" else ""
-            parts += [text[place : name.end()], quote, MASK, quote]
-            place = secret.end()
-    return "".join([*parts, text[place:]])
-
-
-def _hides(name: re.Match[str]) -> bool:
-    """Not in prose such as "bad credentials: the user is locked", nor in `token= next=1`."""
-    if not is_secret_name(name[1]) or name[1].endswith(("Error", "Exception")):
-        return False
-    prose = name[0] == f"{name[1]}: " and _PROSE.match(name.string, name.end())
-    return not prose and name[0] != f"{name[1]}= "
+    """Hides the usual secrets, which are never stored. Configured rules apply when it is read."""
+    return mask_urls(text)
 
 
 def _unquote(value: str) -> str:

@@ -9,9 +9,11 @@ from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
+from timetravel.access.masking import masks_for
 from timetravel.formats.diffing import Change
 from timetravel.formats.wording import duration, tally
 from timetravel.logs.linking import Link, level_name
+from timetravel.models import Thread
 from timetravel.web.markup import Markup, visible
 
 register = template.Library()
@@ -31,14 +33,28 @@ def _markup(context: Context, field_url: str) -> Markup:
     )
 
 
+def _fit_to_show(context: Context, value: Any, name: str = "") -> Any:
+    """Masked by the rules of the page's thread, or of every source if the page has no thread."""
+    thread = context.get("thread")
+    source = thread.source if isinstance(thread, Thread) else None
+    return masks_for(source).value(value, (name,) if name else ())
+
+
 @register.simple_tag(takes_context=True)
-def show_value(context: Context, value: Any, field_url: str = "") -> SafeString:
-    return _markup(context, field_url).value(value)
+def show_value(context: Context, value: Any, field_url: str = "", name: str = "") -> SafeString:
+    """Give `name` with the value of a single field, which its name alone may hide."""
+    return _markup(context, field_url).value(_fit_to_show(context, value, name))
+
+
+@register.simple_tag(takes_context=True)
+def show_text(context: Context, text: Any) -> str:
+    """Stored text, such as an error."""
+    return visible(_fit_to_show(context, str(text)))
 
 
 @register.simple_tag(takes_context=True)
 def show_changes(context: Context, changes: list[Change], field_url: str = "") -> SafeString:
-    return _markup(context, field_url).changes(changes)
+    return _markup(context, field_url).changes(_fit_to_show(context, changes))
 
 
 @register.filter

@@ -11,7 +11,7 @@ from django.utils.safestring import SafeString, mark_safe
 
 from timetravel.formats.diffing import Change
 from timetravel.formats.messages import Message, as_message, is_conversation
-from timetravel.formats.values import Typed, Unreadable, one_line, plain_keys
+from timetravel.formats.values import Typed, Unreadable, one_line, plain_keys, same
 
 # Control and direction characters, with which an amount could be made to read as another.
 _HIDDEN = re.compile(
@@ -173,6 +173,9 @@ class Markup:
         if change.kind != "changed":
             value = change.after if change.kind == "added" else change.before
             return _tag("div", "sides", self._side(change.kind, change.kind, value, depth))
+        if same(change.before, change.after):
+            note = _tag("span", "cut", "The masked value changed.")
+            return f"{self._value(change.after, depth + 1)} {note}"
         was = self._side("removed", "was", change.before, depth)
         return _tag("div", "sides", was + self._side("added", "now", change.after, depth))
 

@@ -1,0 +1,148 @@
+"""Putting stored values back where an edit still holds their masks.
+
+Masks all look alike, so each is matched by what stands around it. A doubtful match is refused: the
+wrong one could pay the wrong account.
+"""
+
+import re
+from itertools import takewhile
+from operator import eq
+from typing import Any
+
+from timetravel.errors import Invalid
+
+from .masks import Masks
+from .values import MASK, same
+
+# Also a mask that has lost or gained a star by a slip of the hand.
+_STARS = re.compile(r"\*{8,}")
+_WORD = re.compile(r"\w+")
+_NOTHING: Any = object()
+
+
+def has_mask(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(has_mask, [*value, *value.values()]))
+    if isinstance(value, list):
+        return any(map(has_mask, value))
+    return isinstance(value, str) and bool(_STARS.search(value))
+
+
+def restore(new: Any, old: Any, masks: Masks, place: tuple[str | int, ...] = ()) -> Any:
+    """Both values are plain JSON."""
+    if not has_mask(new) or same(new, old):
+        return new
+    if new == MASK and old is not _NOTHING:
+        return old
+    if isinstance(new, dict):
+        known = old if isinstance(old, dict) else {}
+        names = _names(new, known, masks, place)
+        return {
+            name: restore(item, known.get(name, _NOTHING), masks, (*place, key))
+            for name, (key, item) in zip(names, new.items(), strict=True)
+        }
+    if isinstance(new, list):
+        origins = _origins(new, old if isinstance(old, list) else [], masks)
+        return [
+            restore(item, old[origins[at]] if at in origins else _NOTHING, masks, (*place, at))
+            for at, item in enumerate(new)
+        ]
+    if isinstance(old, str) and (text := _text(new, old, masks)) is not None:
+        return text
+    raise _untold(place)
+
+
+def _untold(place: tuple[str | int, ...]) -> Invalid:
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)
+    return Invalid(
+        f"{path.removeprefix('.') or 'The value'} holds a mask, and the real value behind it "
+        "cannot be told. Type that value in full, or leave what is around the mask as it was.",
+        field=str(place[0]) if place else "",
+    )
+
+
+def _names(
+    new: dict[str, Any], old: dict[str, Any], masks: Masks, place: tuple[str | int, ...]
+) -> list[str]:
+    real = dict(zip(masks.keys(old), old, strict=True))
+    for key in new:
+        if has_mask(key) and key not in real:
+            raise _untold((*place, key))
+    return [real.get(key, key) for key in new]
+
+
+def _fits(new: Any, old: Any, masks: Masks) -> bool:
+    """Whether `new` is `old` as it was shown."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        shown = dict(zip(masks.keys(old), old.values(), strict=True))
+        return new.keys() == shown.keys() and all(
+            item == MASK or _fits(item, shown[key], masks) for key, item in new.items()
+        )
+    if isinstance(new, list) and isinstance(old, list):
+        return len(new) == len(old) and all(map(_fits, new, old, [masks] * len(new)))
+    return same(new, old) or (isinstance(new, str) and has_mask(new) and new == masks.value(old))
+
+
+def _origins(new: list[Any], old: list[Any], masks: Masks) -> dict[int, int]:
+    """The old position of each new item, where that is beyond doubt."""
+    unmoved = {at for at in range(min(len(new), len(old))) if _fits(new[at], old[at], masks)}
+    if len(unmoved) == len(old) and not has_mask(new[len(old) :]):
+        return {at: at for at in unmoved}
+    origins: dict[int, int] = {}
+    for matches in (same, _same_id, lambda one, other: _fits(one, other, masks)):
+        free = [at for at in range(len(old)) if at not in set(origins.values())]
+        for at in sorted(set(range(len(new))) - origins.keys()):
+            found = [was for was in free if matches(new[at], old[was])]
+            if found and all(same(old[was], old[found[0]]) for was in found):
+                origins[at] = at if at in found else found[0]
+                free.remove(origins[at])
+    # One item was edited where it stands, and nothing else moved.
+    edited = set(range(len(new))) - unmoved - origins.keys()
+    if len(new) == len(old) and len(edited) <= 1 and all(at == was for at, was in origins.items()):
+        return {at: at for at in range(len(new)) if _id(new[at]) == _id(old[at]) or at in unmoved}
+    return origins
+
+
+def _id(item: Any) -> Any:
+    found = item.get("id") if isinstance(item, dict) else None
+    return None if has_mask(found) else found
+
+
+def _same_id(one: Any, other: Any) -> bool:
+    return _id(one) is not None and same(_id(one), _id(other))
+
+
+def _text(new: str, old: str, masks: Masks) -> str | None:
+    shown = masks.text(old)
+    if new == shown:
+        return old
+    if any(stars != MASK and stars not in _STARS.findall(old) for stars in _STARS.findall(new)):
+        return None
+    if shown == old:  # its stars are its own
+        return new if set(_STARS.findall(new)) <= set(_STARS.findall(old)) else None
+    hidden = [old[start:end] for start, end in masks.spans(old)]
+    was, now = _around_masks(shown), _around_masks(new)
+    if len(was) != len(hidden) + 1 or (order := _order(was, now)) is None:
+        return None
+    text = now[0] + "".join(hidden[at] + rest for at, rest in zip(order, now[1:], strict=True))
+    # An edit must not carry a secret out from under its mask, where a preview would show it.
+    again = masks.text(text)
+    return None if any(again.count(part) > new.count(part) for part in hidden) else text
+
+
+def _around_masks(text: str) -> list[str]:
+    return re.split(rf"(?<!\*){re.escape(MASK)}(?!\*)", text)
+
+
+def _order(was: list[str], now: list[str]) -> list[int] | None:
+    """Which of the old masks each new one is, going by the words that lead up to it."""
+    if len(was) == len(now) and was[1:-1] == now[1:-1]:
+        return list(range(len(was) - 1))
+    leads, order = [_WORD.findall(text)[::-1] for text in was[:-1]], []
+    for text in now[:-1]:
+        words = _WORD.findall(text)[::-1]
+        scores = [sum(takewhile(bool, map(eq, words, lead))) for lead in leads]
+        if not max(scores) or scores.count(max(scores)) > 1:
+            return None
+        order.append(scores.index(max(scores)))
+    return order if len(set(order)) == len(order) else None
