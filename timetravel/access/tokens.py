@@ -1,18 +1,27 @@
-"""API tokens."""
+"""API tokens: one role each, on all sources or on some, until they expire or are revoked."""
 
+import datetime as dt
 import hashlib
 import secrets
+from collections.abc import Sequence
 
 from django.db import transaction
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
-from timetravel.errors import Invalid
-from timetravel.models import Role, Token
+from timetravel.errors import Forbidden, Invalid
+from timetravel.models import Role, Source, Token
+from timetravel.models.access import TokenScope
 
-from .permissions import Permission, require
+from .permissions import Permission, may, require_somewhere, visible
+
+PROGRAM_ROLES = (Role.AGENT, Role.APPLICATION)
+# In `Actor.scoped`, the key of a source that the token's first push will make. No row has it.
+_NOT_YET = 0
+_USE_NOTED_EVERY = dt.timedelta(hours=1)
 
 
 def digest_of(secret: str) -> str:
@@ -22,32 +31,161 @@ def digest_of(secret: str) -> str:
 
 def check_role(role: str) -> None:
     if role not in Role.values:
-        raise Invalid(f"{role!r} is not a role. Choose from {', '.join(Role.values)}.")
+        choices = ", ".join(Role.values)
+        raise Invalid(f"{role!r} is not a role. Choose from {choices}.", field="role")
+
+
+def is_name(text: str) -> bool:
+    return bool(text.strip()) and len(text) <= 100 and text.isprintable()
+
+
+def administered_sources(actor: Actor) -> QuerySet[Source]:
+    """Those on which the actor can give roles. Experiments follow the source that they are of."""
+    return visible(actor, Source.objects.filter(origin=None), "pk", Permission.ADMINISTER)
+
+
+def administered_source(actor: Actor, name: str) -> Source:
+    sources = administered_sources(actor)
+    if is_name(name) and (found := sources.filter(name=name).first()):
+        return found
+    if not may(actor, Permission.ADMINISTER):
+        raise Forbidden(f"You are not an admin of a source named {name!r}.")
+    known = ", ".join(source.name for source in sources[:20]) or "none"
+    raise Invalid(f"No source is named {name!r}. Known: {known}.", field="sources")
+
+
+def _scope(actor: Actor, role: str, name: str) -> TokenScope:
+    if role in PROGRAM_ROLES and may(actor, Permission.ADMINISTER):
+        if not is_name(name):
+            raise Invalid("A source's name must be 1 to 100 printable characters.", field="sources")
+        if not Source.objects.filter(name=name).exists():
+            return TokenScope(name=name)
+    return TokenScope(name=name, source=administered_source(actor, name))
 
 
 @transaction.atomic
-def create_token(*, actor: Actor, name: str, role: str) -> str:
-    """Returns the token, which cannot be recovered later."""
-    require(actor, Permission.ADMINISTER)
+def create_token(
+    *,
+    actor: Actor,
+    name: str,
+    role: str,
+    sources: Sequence[Source | str] = (),
+    expires_at: dt.datetime | None = None,
+) -> str:
+    """Returns the token, which cannot be recovered later. Without sources, it holds for all."""
+    require_somewhere(actor, Permission.ADMINISTER)
     check_role(role)
-    if not name.strip() or len(name) > 100 or not name.isprintable():
-        raise Invalid("A token's name must be 1 to 100 printable characters.")
+    if not is_name(name):
+        raise Invalid("A token's name must be 1 to 100 printable characters.", field="name")
+    if expires_at and expires_at <= timezone.now():
+        raise Invalid("A token must expire in the future.", field="expires")
+    if not sources and not may(actor, Permission.ADMINISTER):
+        raise Forbidden("Only an admin of all sources can make a token for all sources.")
+    names = sorted({str(source).strip() for source in sources})
+    scopes = [_scope(actor, role, source) for source in names]
     secret = f"tt_{secrets.token_urlsafe(32)}"
-    token = Token.objects.create(name=name, role=role, digest=digest_of(secret))
-    record(Event.TOKEN_CREATED, actor=actor, details={"name": name, "role": role, "id": token.pk})
+    token = Token.objects.create(
+        name=name,
+        role=role,
+        digest=digest_of(secret),
+        expires_at=expires_at,
+        created_by=actor.key,
+        everywhere=not scopes,
+    )
+    token.scopes.add(*scopes, bulk=False)
+    details = {"name": name, "role": role, "id": token.pk, "sources": names or "all"}
+    details["expires_at"] = expires_at and expires_at.isoformat(timespec="seconds")
+    record(Event.TOKEN_CREATED, actor=actor, source=_only_source(token), details=details)
     return secret
 
 
+def _only_source(token: Token) -> Source | None:
+    """The source to whose part of the trail a change of this token belongs."""
+    scopes = list(token.scopes.all())
+    return scopes[0].source if len(scopes) == 1 else None
+
+
+def managed_tokens(actor: Actor) -> QuerySet[Token]:
+    """All of them, or for an admin of some sources those that reach no further."""
+    if may(actor, Permission.ADMINISTER):
+        return Token.objects.all()
+    within = TokenScope.objects.filter(source__in=administered_sources(actor))
+    beyond = TokenScope.objects.exclude(pk__in=within)
+    return Token.objects.filter(pk__in=within.values("token")).exclude(
+        pk__in=beyond.values("token")
+    )
+
+
+def in_use(tokens: QuerySet[Token]) -> QuerySet[Token]:
+    return tokens.filter(Q(expires_at=None) | Q(expires_at__gt=timezone.now()), revoked_at=None)
+
+
 @transaction.atomic
-def revoke_tokens(*, actor: Actor, name: str) -> int:
-    require(actor, Permission.ADMINISTER)
-    count = Token.objects.filter(name=name, revoked_at=None).update(revoked_at=timezone.now())
+def revoke_tokens(*, actor: Actor, name: str = "", key: int | None = None) -> int:
+    """Revoke all tokens of a name, or the one with this key."""
+    require_somewhere(actor, Permission.ADMINISTER)
+    tokens = managed_tokens(actor).filter(revoked_at=None)
+    if key is not None:
+        found = list(tokens.filter(pk=key))
+    else:
+        found = list(tokens.filter(name=name)) if is_name(name) else []
+    keys = [token.pk for token in found]
+    count = Token.objects.filter(pk__in=keys, revoked_at=None).update(revoked_at=timezone.now())
     if not count:
-        raise Invalid(f"No token in use is named {name!r}.")
-    record(Event.TOKEN_REVOKED, actor=actor, details={"name": name, "count": count})
+        wanted = f"is named {name!r}" if key is None else f"has the ID {key}"
+        raise Invalid(f"No token in use {wanted}.")
+    details = {"name": found[0].name, "count": count, "ids": keys}
+    source = _only_source(found[0]) if len(found) == 1 else None
+    record(Event.TOKEN_REVOKED, actor=actor, source=source, details=details)
     return count
 
 
 def actor_for_token(secret: str) -> Actor | None:
-    token = Token.objects.filter(digest=digest_of(secret), revoked_at=None).first()
-    return Actor(f"token:{token.pk}", token.name, frozenset({token.role})) if token else None
+    token = in_use(Token.objects.filter(digest=digest_of(secret))).first()
+    if token is None:
+        return None
+    now = timezone.now()
+    if token.last_used_at is None or now - token.last_used_at > _USE_NOTED_EVERY:
+        Token.objects.filter(pk=token.pk).update(last_used_at=now)
+    if token.everywhere:
+        return Actor(f"token:{token.pk}", token.name, frozenset({token.role}))
+    scoped = frozenset((token.role, _bind(scope)) for scope in token.scopes.all())
+    return Actor(f"token:{token.pk}", token.name, scoped=scoped)
+
+
+def _bind(scope: TokenScope) -> int:
+    """Once bound, a scope ends with its source, and never passes to a later one of that name."""
+    if scope.source_id is None:
+        scope.source = Source.objects.filter(name=scope.name, origin=None).first()
+        if scope.source:
+            scope.save(update_fields=["source"])
+    return scope.source_id or _NOT_YET
+
+
+def _token_key(actor_key: str) -> int | None:
+    kind, _, key = actor_key.partition(":")
+    return int(key) if kind == "token" and key.isdecimal() else None
+
+
+def require_push(actor: Actor, source_name: str) -> None:
+    """Like `require`, for a source that may not exist yet. No name stands for all sources."""
+    if may(actor, Permission.PUSH):
+        return
+    require_somewhere(actor, Permission.PUSH)
+    name = source_name.strip()
+    if not is_name(name):
+        raise Forbidden("You may push to some sources only, so name the source.")
+    key = _token_key(actor.key)
+    if key and TokenScope.objects.filter(token=key, name=name).exists():
+        return
+    if not may(actor, Permission.PUSH, Source.objects.filter(name=name).first()):
+        raise Forbidden(f"You may not push to a source named {name!r}.")
+
+
+def person_behind(actor: Actor) -> str:
+    """The key of whoever made this token in the browser. Any other actor stands for itself."""
+    key = _token_key(actor.key)
+    maker = key and Token.objects.filter(pk=key).values_list("created_by", flat=True).first()
+    if not maker or not maker.startswith(("user:", "token:")):
+        return actor.key
+    return person_behind(Actor(maker, ""))

@@ -14,7 +14,7 @@ from timetravel.audit.actors import SHELL, Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.errors import Invalid
-from timetravel.models import Grant, Role, SignInLink
+from timetravel.models import Grant, Role, SignInLink, Source
 
 from .permissions import Permission, require
 from .tokens import check_role, digest_of
@@ -28,9 +28,11 @@ def find_user(name: str) -> Any:
 
 
 @transaction.atomic
-def set_roles(*, actor: Actor, name: str, roles: Sequence[str]) -> Any:
-    """Give a user exactly these roles. A new user has no password until they choose one."""
-    require(actor, Permission.ADMINISTER)
+def set_roles(
+    *, actor: Actor, name: str, roles: Sequence[str], source: Source | None = None
+) -> Any:
+    """Give a user exactly these roles on one source, or on all. A new user has no password."""
+    require(actor, Permission.ADMINISTER, source)
     for role in roles:
         check_role(role)
     user = find_user(name)
@@ -43,9 +45,10 @@ def set_roles(*, actor: Actor, name: str, roles: Sequence[str]) -> Any:
         except ValidationError as error:
             raise Invalid(f"{name!r} cannot be a user name. {error.messages[0]}") from None
         user.save()
-    Grant.objects.filter(user=user).delete()
-    Grant.objects.bulk_create(Grant(user=user, role=role) for role in set(roles))
-    record(Event.USER_CHANGED, actor=actor, details={"user": name, "roles": sorted(set(roles))})
+    Grant.objects.filter(user=user, source=source).delete()
+    Grant.objects.bulk_create(Grant(user=user, role=role, source=source) for role in set(roles))
+    details = {"user": name, "roles": sorted(set(roles))}
+    record(Event.USER_CHANGED, actor=actor, source=source, details=details)
     return user
 
 
@@ -70,7 +73,9 @@ def redeem_link(secret: str) -> Any:
 
 def first_admin_link(*, always: bool = False) -> str | None:
     """A link for the first admin, unless some admin can already sign in with a password."""
-    grants = Grant.objects.filter(role=Role.ADMIN).select_related("user").order_by("pk")
+    grants = (
+        Grant.objects.filter(role=Role.ADMIN, source=None).select_related("user").order_by("pk")
+    )
     admins = [grant.user for grant in grants if grant.user.is_active]
     if not always and any(admin.has_usable_password() for admin in admins):
         return None

@@ -44,6 +44,28 @@ class Token(models.Model):
     digest = models.CharField(max_length=64, unique=True)
     created_at = models.DateTimeField(default=timezone.now)
     revoked_at = models.DateTimeField(null=True)
+    expires_at = models.DateTimeField(null=True)
+    last_used_at = models.DateTimeField(null=True)
+    created_by = models.CharField(max_length=40, default="shell")  # an actor's key
+    # Not inferred from having no scopes, or removing its one source would open all the others.
+    everywhere = models.BooleanField(default=True)
+
+    @property
+    def state(self) -> str:
+        if self.revoked_at:
+            return "revoked"
+        return "expired" if self.expires_at and self.expires_at <= timezone.now() else "active"
+
+
+class TokenScope(models.Model):
+    """One source of a token. It is only a name until a source of that name exists."""
+
+    token = models.ForeignKey(Token, models.CASCADE, related_name="scopes")
+    name = models.CharField(max_length=100)
+    source = models.ForeignKey(Source, models.CASCADE, null=True, related_name="+")
+
+    class Meta:
+        ordering = ["name"]
 
 
 class SignInLink(models.Model):

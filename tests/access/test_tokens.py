@@ -1,0 +1,100 @@
+import datetime as dt
+
+import pytest
+from django.test import Client
+from django.utils import timezone
+
+from tests.support.archives import on_both_archives
+from timetravel.access.permissions import Permission, actor_for, may
+from timetravel.access.tokens import (
+    actor_for_token,
+    create_token,
+    managed_tokens,
+    person_behind,
+    require_push,
+    revoke_tokens,
+)
+from timetravel.access.users import set_roles
+from timetravel.audit.actors import SHELL
+from timetravel.errors import Forbidden, Invalid
+from timetravel.models import Source, Token
+
+
+def sources(*names):
+    return [Source.objects.create(name=name, kind="push") for name in names]
+
+
+def admin_of(source=None, name="ada"):
+    return actor_for(set_roles(actor=SHELL, name=name, roles=["admin"], source=source))
+
+
+def status(secret, path="threads/"):
+    return Client(headers={"Authorization": f"Bearer {secret}"}).get(f"/api/v1/{path}").status_code
+
+
+def test_a_scoped_token_ends_with_its_source_and_never_widens(archive):
+    bank, shop = sources("bank", "shop")
+    secret = create_token(actor=SHELL, name="t", role="viewer", sources=[bank])
+    actor = actor_for_token(secret)
+    assert (actor.roles, actor.scoped) == (frozenset(), {("viewer", bank.pk)})
+    bank.delete()
+    (again,) = sources("bank")
+    actor = actor_for_token(secret)
+    assert not any(may(actor, Permission.VIEW, source) for source in (None, shop, again))
+
+
+def test_a_token_stops_when_it_expires_or_is_revoked(archive):
+    later = timezone.now() + dt.timedelta(days=1)
+    one, two, three = (
+        create_token(actor=SHELL, name="same", role="viewer", expires_at=later) for _ in range(3)
+    )
+    assert [status(one), status(two), status(three)] == [200, 200, 200]
+    first, second, _ = Token.objects.order_by("pk")
+    assert first.last_used_at
+    Token.objects.filter(pk=first.pk).update(expires_at=timezone.now())
+    revoke_tokens(actor=SHELL, key=second.pk)
+    assert [status(one), status(two), status(three)] == [401, 401, 200]
+    with pytest.raises(Invalid, match="in the future"):
+        create_token(actor=SHELL, name="old", role="viewer", expires_at=timezone.now())
+
+
+def test_only_a_token_that_pushes_can_name_a_source_that_does_not_exist(archive):
+    sources("shop")
+    with pytest.raises(Invalid, match=r"No source is named 'new'\. Known: shop"):
+        create_token(actor=SHELL, name="t", role="viewer", sources=["new"])
+    secret = create_token(actor=SHELL, name="t", role="agent", sources=["new"])
+    require_push(actor_for_token(secret), "new")
+    for other in ("shop", "newer", ""):
+        with pytest.raises(Forbidden):
+            require_push(actor_for_token(secret), other)
+    (new,) = sources("new")
+    assert actor_for_token(secret).scoped == {("agent", new.pk)}
+    assert status(secret) == 403
+    new.delete()
+    with pytest.raises(Forbidden):
+        require_push(actor_for_token(secret), "new")
+
+
+@on_both_archives
+def test_an_admin_of_one_source_makes_sees_and_revokes_only_its_tokens(archive):
+    bank, shop = sources("bank", "shop")
+    ada = admin_of(bank)
+    for beyond in ([], [shop], [bank, shop], ["new"]):
+        with pytest.raises(Forbidden):
+            create_token(actor=ada, name="no", role="agent", sources=beyond)
+        create_token(actor=SHELL, name="theirs", role="agent", sources=beyond)
+    create_token(actor=SHELL, name="theirs", role="agent", sources=[bank, "new"])
+    create_token(actor=ada, name="mine", role="admin", sources=[bank])
+    assert [token.name for token in managed_tokens(ada)] == ["mine"]
+    with pytest.raises(Invalid, match="No token in use"):
+        revoke_tokens(actor=ada, name="theirs")
+    assert revoke_tokens(actor=ada, name="mine") == 1
+
+
+def test_a_token_stands_for_the_person_who_made_it(archive):
+    ada = admin_of()
+    hers = actor_for_token(create_token(actor=ada, name="hers", role="admin"))
+    its = actor_for_token(create_token(actor=hers, name="its", role="reviewer"))
+    script = actor_for_token(create_token(actor=SHELL, name="script", role="reviewer"))
+    assert [person_behind(actor) for actor in (ada, hers, its)] == [ada.key] * 3
+    assert [person_behind(actor) for actor in (script, SHELL)] == [script.key, "shell"]
