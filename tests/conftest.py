@@ -1,8 +1,18 @@
+import compileall
+import gc
 import os
+import sys
 import tempfile
+from pathlib import Path
 
 import django
 from hypothesis import settings
+
+# Python's default of 700 spends a third of an import in looking for garbage.
+gc.set_threshold(50_000)
+# Where bytecode is turned off, each of the processes that tests start would compile the package.
+compileall.compile_dir(Path(__file__).parents[1] / "timetravel", quiet=2)
+_keeps_no_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, False
 
 for name in [name for name in os.environ if name.startswith(("TIMETRAVEL_", "LANGGRAPH_"))]:
     del os.environ[name]
@@ -26,3 +36,9 @@ def pytest_configure():
 
     settings.ALLOWED_HOSTS = [*settings.ALLOWED_HOSTS, "testserver"]
     settings.PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+    settings.WHITENOISE_AUTOREFRESH = True  # or each test client would list every static file
+
+
+def pytest_collection_finish():
+    sys.dont_write_bytecode = _keeps_no_bytecode
+    gc.freeze()

@@ -26,6 +26,8 @@ class Application(ExitStack):
         self.is_postgres = address.startswith("postgresql")
         kind = PostgresSaver if self.is_postgres else SqliteSaver
         self.saver = self.enter_context(kind.from_conn_string(address))
+        if not self.is_postgres:
+            self.saver.conn.execute("PRAGMA synchronous=OFF")
         self.saver.setup()
 
     def graph(self, graph):

@@ -25,7 +25,10 @@ def using(url):
         del connections["default"]
         connections.settings["default"] = settings
 
-    switch(connections.configure_settings({"default": database_settings(url, None)})["default"])
+    wanted = database_settings(url, None)
+    if url.startswith("sqlite"):  # tests kill processes, but never the machine
+        wanted["OPTIONS"]["init_command"] += "; PRAGMA synchronous=OFF"
+    switch(connections.configure_settings({"default": wanted})["default"])
     try:
         yield url
     finally:

@@ -3,12 +3,21 @@
 import os
 
 import pytest
-from axe_playwright_python.sync_playwright import Axe
+from axe_playwright_python.base import AXE_SCRIPT
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.servers import program
 
 expect.set_options(timeout=30_000)
+# Rules that can only find something milder are not run, and only the findings leave the page.
+_SERIOUS = """async () => {
+  const mild = axe._audit.rules.filter(rule => ["minor", "moderate"].includes(rule.impact));
+  const rules = Object.fromEntries(mild.map(rule => [rule.id, {enabled: false}]));
+  const {violations} = await axe.run({rules, resultTypes: ["violations"], selectors: false});
+  return violations
+    .filter(found => ["serious", "critical"].includes(found.impact))
+    .map(found => [found.id, found.nodes.slice(0, 3).map(node => node.html.slice(0, 120))]);
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +26,7 @@ def browser():
     # Playwright keeps an event loop running in this thread, which Django mistakes for async code.
     with pytest.MonkeyPatch.context() as patch, sync_playwright() as playwright:
         patch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
-        flags = ["--disable-background-networking", "--disable-component-update"]
+        flags = ["--disable-background-networking", "--disable-component-update", "--disable-gpu"]
         chromium = playwright.chromium.launch(executable_path=path, args=flags)
         yield chromium
         chromium.close()
@@ -42,9 +51,6 @@ def page(browser):
 
 
 def serious_violations(page):
-    found = Axe().run(page).response["violations"]
-    return [
-        (violation["id"], [node["html"][:120] for node in violation["nodes"][:3]])
-        for violation in found
-        if violation["impact"] in ("serious", "critical")
-    ]
+    if not page.evaluate("'axe' in window"):
+        page.evaluate(AXE_SCRIPT)
+    return [tuple(violation) for violation in page.evaluate(_SERIOUS)]

@@ -12,6 +12,7 @@ import urllib.request
 from pathlib import Path
 
 from timetravel.access.tokens import create_token
+from timetravel.access.users import issue_link, set_roles
 from timetravel.audit.actors import SHELL
 
 SCRIPT = str(Path(sys.executable).with_name("timetravel"))
@@ -62,6 +63,11 @@ class Dashboard:
         self.url = re.search(r"Serving on (\S+)/", output)[1]
         self.link = (re.findall(r"http\S+/sign-in/\S+", output) or [None])[0]
         return self
+
+    def link_for(self, *roles, name=None):
+        """A new sign-in link, since each works once."""
+        user = set_roles(actor=SHELL, name=name or "-".join(roles), roles=roles)
+        return f"{self.url}/sign-in/{issue_link(actor=SHELL, user=user)}/"
 
     def stop(self, how=signal.SIGTERM):
         if self.process:

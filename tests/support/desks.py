@@ -3,6 +3,7 @@
 import threading
 from contextlib import ExitStack
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import pytest
 from django.contrib.auth import get_user_model
@@ -29,6 +30,8 @@ REVIEWER = Actor("user:1", "reviewer-1", frozenset({"reviewer"}))
 SPECS = {
     name: spec_from_target(f"tests.support.bank:{name}", Path(REPOSITORY)) for name in bank.GRAPHS
 }
+# By child, so that a new child still loads the bank's graphs before a test's clock starts.
+_described = WeakKeyDictionary()
 
 
 @pytest.fixture(scope="session")
@@ -64,8 +67,17 @@ class Desk(ExitStack):
         self.specs = {spec.name: spec for spec in specs}
         registry.announce(specs)
         for spec in specs:
-            registry.publish(spec, self.host.describe(spec))
+            registry.publish(spec, self._describe(spec))
         settle_again(unfinished_threads())
+
+    def _describe(self, spec):
+        if spec is not SPECS.get(spec.name):
+            _described.get(self.host.child, {}).pop(spec.name, None)
+            return self.host.describe(spec)
+        known = _described.setdefault(self.host.child, {})
+        if spec.name not in known:
+            known[spec.name] = self.host.describe(spec)
+        return known[spec.name]
 
     def sync(self):
         sync_source(self.source)

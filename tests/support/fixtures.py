@@ -60,6 +60,20 @@ def dashboard(archive, tmp_path):
         yield running
 
 
+@pytest.fixture(scope="module")
+def module_dashboard(sqlite_template, tmp_path_factory):
+    """Like `dashboard`, but one for a whole module, whose tests must then not use `archive`."""
+    folder = tmp_path_factory.mktemp("dashboard")
+    with archives.sqlite_archive(sqlite_template, folder) as url, Dashboard(url, folder) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="module")
+def served_demo(module_dashboard):
+    """One `timetravel demo` for a module. Sign in with `page.goto(served_demo.link_for(ROLE))`."""
+    return module_dashboard.serve(command="demo")
+
+
 @pytest.fixture
 def configure(monkeypatch):
     """Sets what `timetravel.toml` would, for this process."""

@@ -76,7 +76,8 @@ def run_postgres():
         (data / "pg_hba.conf").write_text(
             "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n"
         )
-        options = f"-p {port} -h 127.0.0.1 -k {folder} -c fsync=off -c max_connections=200"
+        options = f"-p {port} -h 127.0.0.1 -k {folder} -c max_connections=200"
+        options += " -c fsync=off -c full_page_writes=off -c jit=off -c shared_buffers=32MB"
         run("pg_ctl", "-D", data, "-o", options, "-l", folder / "log", "-w", "start")
         try:
             yield Postgres(port)

@@ -1,10 +1,10 @@
 """The `timetravel` script."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib.metadata import version
-
-from django.core.management import execute_from_command_line
 
 from timetravel.errors import TimetravelError
 
@@ -15,10 +15,15 @@ Usage: timetravel COMMAND [options]
   serve     serve the pages and the API, sync the stores and run decisions
   ingest    attach a SQLite file or a postgresql:// URL and sync it once
   history   print threads
+  diff      print what differs between two checkpoints
+  replay    run again from a checkpoint, in an experiment
+  fork      the same, with edits
   doctor    check each source, graph and context hook
   logs      import business logs
-  user      add a person, or print a sign-in link
-  token     create or revoke an API token
+  user      manage people, their roles and their sign-in links
+  token     create, list or revoke API tokens
+  retention preview or apply retention, and place legal holds
+  erase     erase a thread, or all threads of a business key
   audit     export or verify the audit trail
 
 `timetravel COMMAND --help` lists a command's options. Django's own commands work too."""
@@ -36,6 +41,11 @@ def main() -> None:
         # Sample reviews must not end up in the queue and audit trail of a real archive.
         os.environ["TIMETRAVEL_HOME"] = os.path.join(".timetravel", "demo")
         os.environ.pop("TIMETRAVEL_DATABASE_URL", None)
+    # At Python's defaults, a short command spends a third of its time in looking for garbage.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    from django.core.management import execute_from_command_line
+
     try:
         execute_from_command_line(["timetravel", *sys.argv[1:]])
     except TimetravelError as error:
