@@ -61,7 +61,7 @@ def test_a_line_links_exactly_by_its_checkpoint_and_otherwise_by_time(app, synce
         "early": (first.checkpoint_id, False),
         "only a key": (last.checkpoint_id, False),
     }
-    assert len(queries) == 4
+    assert len(queries) == 5
     assert {message for message, threads in owners().items() if threads} == found.keys()
 
 

@@ -17,11 +17,14 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from timetravel.access.permissions import Permission, require_somewhere
+from timetravel.access.permissions import Permission, require, require_somewhere
 from timetravel.access.tokens import actor_for_token
+from timetravel.access.viewing import record_view
+from timetravel.archive.queries import thread_for
 from timetravel.audit.actors import Actor
 from timetravel.errors import Conflict, Forbidden, Invalid, TimetravelError
 from timetravel.formats.numbers import exact_float
+from timetravel.models import Thread
 
 MAX_BODY_BYTES = 16 * 2**20
 
@@ -110,6 +113,14 @@ class View(APIView):
         assert isinstance(request.auth, Actor)
         self.actor = request.auth
         require_somewhere(self.actor, self.needs)
+
+    def thread(self, key: int) -> Thread:
+        """The thread, if the route's permission holds on its source. A GET is a view of it."""
+        thread = thread_for(self.actor, key)
+        require(self.actor, self.needs, thread.source)
+        if self.request.method in ("GET", "HEAD"):
+            record_view(actor=self.actor, thread=thread, via="api")
+        return thread
 
     def read(self, kind: type[serializers.Serializer[Any]], data: Any) -> dict[str, Any]:
         serializer = kind(data=data)

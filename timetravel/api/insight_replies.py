@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from timetravel.archive.steps import Step
+from timetravel.formats.masks import Masks
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
 from timetravel.insights.authors import KINDS, Author
@@ -162,7 +163,7 @@ def show_conversation(found: Conversation, turns: list[Turn]) -> Json:
     }
 
 
-def _change(name: str, step: Step | None, author: Author, value: Any) -> Json:
+def _change(name: str, step: Step | None, author: Author, value: Any, masks: Masks) -> Json:
     return show_place(step.key if step else None) | {
         "field": name,
         "step": step.step if step else None,
@@ -170,22 +171,22 @@ def _change(name: str, step: Step | None, author: Author, value: Any) -> Json:
         "by": {
             "kind": author.kind,
             "names": author.names,
-            "reason": author.reason or None,
+            "reason": masks.text(author.reason) or None,
             "review": author.review,
             "doubt": author.doubt or None,
             "trail": _place(author.trail),
         },
         "removed": value is ABSENT,
-        "value": None if value is ABSENT else plain(value),
+        "value": None if value is ABSENT else plain(masks.value(value, (name,))),
     }
 
 
-def show_version(name: str, version: Version) -> Json:
-    return _change(name, version.step, version.author, version.value)
+def show_version(name: str, version: Version, masks: Masks) -> Json:
+    return _change(name, version.step, version.author, version.value, masks)
 
 
-def show_last_set(last: LastSet) -> Json:
-    return _change(last.name, last.step, last.author, last.value)
+def show_last_set(last: LastSet, masks: Masks) -> Json:
+    return _change(last.name, last.step, last.author, last.value, masks)
 
 
 def show_node(node: Node) -> Json:

@@ -10,8 +10,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 
+from timetravel.access.masking import masks_for
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.queries import all_threads
 from timetravel.errors import Invalid
 from timetravel.insights.blame import PAGE, Blame
 from timetravel.insights.conversation import conversation_at
@@ -20,7 +20,7 @@ from timetravel.models import Checkpoint
 
 from . import insight_replies as replies
 from .base import View
-from .threads import Place, exact, show_place
+from .threads import Place, Reveal, exact, show_place
 
 
 class ChatWindow(Place):
@@ -38,7 +38,7 @@ class Subject(Place):
 
 class StepView(View):
     def locate(self, id: int, asked: dict[str, Any]) -> tuple[ArchivedHistory, Checkpoint]:
-        history = ArchivedHistory(all_threads().get(pk=id))
+        history = ArchivedHistory(self.thread(id))
         if selected := history.find(asked.get("checkpoint_id"), asked.get("ns")):
             return history, selected
         raise exceptions.NotFound("This thread has no such checkpoint.")
@@ -78,6 +78,7 @@ class ThreadBlame(StepView):
         asked = self.read(Subject, request.query_params)
         history, selected = self.locate(id, asked)
         blame, name = Blame(history, selected.key), asked.get("field")
+        masks = masks_for(history.thread.source)
         if name is None:
             if "message" in asked:
                 raise Invalid("Name the field that holds this message.", field="field")
@@ -86,7 +87,7 @@ class ThreadBlame(StepView):
                 raise Invalid(f"The checkpoint cannot be read: it is {state.problem.reason}.")
             rows = blame.overview(state.values)
             note = f"Only {len(rows)} fields are listed." if len(rows) < len(state.values) else None
-            results = list(map(replies.show_last_set, rows))
+            results = [replies.show_last_set(row, masks) for row in rows]
             return Response({"results": results, "next": None, "note": note})
         window = asked.get("older", ""), asked["limit"]
         if "message" in asked:
@@ -95,7 +96,9 @@ class ThreadBlame(StepView):
             found = blame.of_field(name, *window)
         return Response(
             {
-                "results": [replies.show_version(name, version) for version in found.versions],
+                "results": [
+                    replies.show_version(name, version, masks) for version in found.versions
+                ],
                 "next": self.next_page(selected, older=found.older) if found.older else None,
                 "note": found.note or None,
             }
@@ -120,6 +123,7 @@ class ThreadDiagram(StepView):
 
 
 urlpatterns = [
+    path("threads/<int:id>/reveal/", Reveal.as_view()),
     path("threads/<int:id>/conversation/", ThreadConversation.as_view()),
     path("threads/<int:id>/blame/", ThreadBlame.as_view()),
     path("threads/<int:id>/diagram/", ThreadDiagram.as_view()),

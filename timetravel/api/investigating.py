@@ -7,10 +7,10 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from timetravel.access.masking import masked_text
 from timetravel.access.permissions import Permission
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.queries import all_threads
 from timetravel.archive.steps import steps_of
 from timetravel.errors import Invalid
 from timetravel.formats.rows import Key
@@ -43,7 +43,11 @@ class ComplaintBody(Strict):
 
 
 def _show_note(note: Note) -> dict[str, Any]:
-    shown = {"id": note.pk, "text": note.text, "author": note.actor_name}
+    shown = {
+        "id": note.pk,
+        "text": masked_text(note.text, note.thread.source),
+        "author": note.actor_name,
+    }
     return shown | show_place(note.key if note.checkpoint_id else None) | {"time": note.created_at}
 
 
@@ -51,7 +55,7 @@ class Findings(View):
     @extend_schema(responses={200: shapes.page_of(shapes.FINDING)})
     def get(self, request: Request, id: int) -> Response:
         """What looks wrong in a thread. `threads/?error=` lists the threads with the same error."""
-        thread = all_threads().get(pk=id)
+        thread = self.thread(id)
         results = [
             {
                 name: getattr(found, name)
@@ -59,7 +63,9 @@ class Findings(View):
             }
             | {"error": None if found.error is None else str(found.error)}
             | show_place(found.key)
-            for found in findings_of(ArchivedHistory(thread), steps_of(thread), Catalog())
+            for found in findings_of(
+                ArchivedHistory(thread), steps_of(thread), Catalog(), self.actor
+            )
         ]
         return Response({"results": results, "next": None})
 
@@ -68,7 +74,7 @@ class Find(View):
     @extend_schema(parameters=[Wanted], responses={200: shapes.page_of(shapes.PLACE)})
     def get(self, request: Request, id: int) -> Response:
         """Steps within one thread, oldest first. Give one of the three parameters."""
-        thread, wanted = all_threads().get(pk=id), self.read(Wanted, request.query_params)
+        thread, wanted = self.thread(id), self.read(Wanted, request.query_params)
         if sum(map(bool, wanted.values())) != 1:
             raise Invalid("Give one of q, before and error.")
         if "q" in wanted:
@@ -83,12 +89,12 @@ class Find(View):
 class Notes(View):
     @extend_schema(parameters=shapes.PAGING, responses={200: shapes.page_of(shapes.NOTE)})
     def get(self, request: Request, id: int) -> Response:
-        return self.page(all_threads().get(pk=id).notes.all(), _show_note, "id")
+        return self.page(self.thread(id).notes.all(), _show_note, "id")
 
     @extend_schema(request=NoteBody, responses={201: shapes.NOTE, 400: shapes.ERROR})
     def post(self, request: Request, id: int) -> Response:
         """Add a note to a step or, with no `checkpoint_id`, to the thread."""
-        thread, body = all_threads().get(pk=id), self.read(NoteBody, request.data)
+        thread, body = self.thread(id), self.read(NoteBody, request.data)
         step = Key(body.get("ns", ""), body["checkpoint_id"]) if "checkpoint_id" in body else None
         note = add_note(actor=self.actor, thread=thread, text=body["text"], step=step)
         return Response(_show_note(note), 201)
@@ -100,5 +106,5 @@ class ComplaintMark(View):
     @extend_schema(request=ComplaintBody, responses={200: shapes.COMPLAINT, 400: shapes.ERROR})
     def post(self, request: Request, id: int) -> Response:
         """Set a thread's complaint reference, or mark it open or resolved."""
-        thread, body = all_threads().get(pk=id), self.read(ComplaintBody, request.data)
+        thread, body = self.thread(id), self.read(ComplaintBody, request.data)
         return Response(show_complaint(mark_complaint(actor=self.actor, thread=thread, **body)))

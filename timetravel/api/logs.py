@@ -16,7 +16,6 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from timetravel.access.permissions import Permission
-from timetravel.archive.queries import all_threads
 from timetravel.audit.actors import Actor
 from timetravel.errors import Invalid
 from timetravel.logs import otlp
@@ -130,7 +129,7 @@ class ThreadLogs(View):
     def get(self, request: Request, id: int) -> Response:
         """The thread's log lines, oldest first, each linked to a checkpoint."""
         level = parse_level(self.read(LevelFilter, request.query_params).get("level", ""))
-        thread = all_threads().get(pk=id)
+        thread = self.thread(id)
         reply = self.page(
             lines_of(thread).filter(level__gte=level), lambda line: line, "time", "id"
         )

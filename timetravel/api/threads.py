@@ -5,13 +5,14 @@ from rest_framework import exceptions, serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from timetravel.access.masking import mask_metadata
+from timetravel.access.masking import masked, masks_for
 from timetravel.access.permissions import Permission
+from timetravel.access.viewing import allow_reveal
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.queries import all_threads
 from timetravel.archive.reports import checkpoint_report, state_report, task_report
 from timetravel.errors import Invalid
 from timetravel.formats.diffing import diff_fields
+from timetravel.formats.masks import Masks, Revealed
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
 from timetravel.insights.search import Hit, Search, search_threads
@@ -51,6 +52,10 @@ class Comparison(Place):
     base_ns = exact(allow_blank=True)
 
 
+class Revealing(Strict, Place):
+    reason = serializers.CharField(help_text="For the audit trail.")
+
+
 class GraphChoice(Strict):
     graph = serializers.CharField()
 
@@ -79,7 +84,7 @@ def show_thread(thread: Thread) -> dict[str, Any]:
         "next": thread.next,
         "stalled": thread.stalled,
         "deleted": thread.deleted_at is not None,
-        "metadata": thread.keys,
+        "metadata": masked(thread.keys, thread.source),
         "complaint": show_complaint(getattr(thread, "complaint", None)),
         "checkpoints": thread.checkpoint_count,
         "updated_at": thread.updated_at,
@@ -92,6 +97,19 @@ def _key(history: ArchivedHistory, checkpoint_id: str | None, ns: str | None) ->
     raise exceptions.NotFound("This thread has no such checkpoint.")
 
 
+def _show_state(history: ArchivedHistory, key: Key, masks: Masks) -> dict[str, Any]:
+    outline = history.outline(key)
+    return (
+        show_place(key)
+        | state_report(history.state(key), masks)
+        | {
+            "next": history.next_nodes(key),
+            "metadata": plain(masks.value(outline.metadata if outline else {})),
+            "tasks": [task_report(task, masks) for task in history.tasks(key)],
+        }
+    )
+
+
 class Threads(View):
     @extend_schema(
         operation_id="threads_list",
@@ -101,8 +119,8 @@ class Threads(View):
     def get(self, request: Request) -> Response:
         """Threads, the most recently archived first. With `q`, `match` says where each matched."""
         wanted = self.read(ThreadFilter, request.query_params)
-        search = Search(q) if (q := wanted.pop("q", "")) else None
-        found = search_threads(search, **wanted).select_related("complaint")
+        search = Search(q, self.actor) if (q := wanted.pop("q", "")) else None
+        found = search_threads(search, actor=self.actor, **wanted).select_related("complaint")
         reply = self.page(found, lambda thread: thread, "-id")
         hits = search.hits(reply.data["results"]) if search else {}
         reply.data["results"] = [
@@ -116,14 +134,14 @@ class Threads(View):
 class OneThread(View):
     @extend_schema(responses={200: shapes.THREAD})
     def get(self, request: Request, id: int) -> Response:
-        return Response(show_thread(all_threads().get(pk=id)))
+        return Response(show_thread(self.thread(id)))
 
 
 class Checkpoints(View):
     @extend_schema(parameters=shapes.PAGING, responses={200: shapes.page_of(shapes.CHECKPOINT)})
     def get(self, request: Request, id: int) -> Response:
         """The checkpoints of every namespace, oldest first."""
-        found = all_threads().get(pk=id).checkpoint_set.defer("stored")
+        found = self.thread(id).checkpoint_set.defer("stored")
         return self.page(found, checkpoint_report, "checkpoint_id", "id")
 
 
@@ -131,26 +149,33 @@ class State(View):
     @extend_schema(parameters=[Place], responses={200: shapes.STATE})
     def get(self, request: Request, id: int) -> Response:
         """The state at a checkpoint, with the tasks that start from it and their writes."""
-        history = ArchivedHistory(all_threads().get(pk=id))
+        history = ArchivedHistory(self.thread(id))
         place = self.read(Place, request.query_params)
         key = _key(history, place.get("checkpoint_id"), place.get("ns"))
-        outline = history.outline(key)
-        return Response(
-            {"checkpoint_id": key.checkpoint_id, "ns": key.ns}
-            | state_report(history.state(key))
-            | {
-                "next": history.next_nodes(key),
-                "metadata": plain(mask_metadata(outline.metadata if outline else {})),
-                "tasks": list(map(task_report, history.tasks(key))),
-            }
+        return Response(_show_state(history, key, masks_for(history.thread.source)))
+
+
+class Reveal(View):
+    needs = Permission.UNMASK
+
+    @extend_schema(request=Revealing, responses={200: shapes.STATE, 400: shapes.ERROR})
+    def post(self, request: Request, id: int) -> Response:
+        """As `state/`, without masks. The audit trail records each call."""
+        thread = self.thread(id)
+        history, body = ArchivedHistory(thread), self.read(Revealing, request.data)
+        key = _key(history, body.get("checkpoint_id"), body.get("ns"))
+        allow_reveal(
+            actor=self.actor, thread=thread, reason=body["reason"], via="api", **show_place(key)
         )
+        shown = _show_state(history, key, Revealed())
+        return Response(shown, headers={"Cache-Control": "no-store"})
 
 
 class Diff(View):
     @extend_schema(parameters=[Comparison], responses={200: shapes.DIFF})
     def get(self, request: Request, id: int) -> Response:
         """What differs between any two checkpoints of the thread."""
-        history = ArchivedHistory(all_threads().get(pk=id))
+        history = ArchivedHistory(self.thread(id))
         asked = self.read(Comparison, request.query_params)
         key = _key(history, asked.get("checkpoint_id"), asked.get("ns"))
         outline = history.outline(key)
@@ -162,6 +187,7 @@ class Diff(View):
             if state.problem:
                 raise Invalid(f"A checkpoint cannot be compared: it is {state.problem.reason}.")
         changes = diff_fields(states[0].values if base else {}, states[-1].values)
+        changes = masked(changes, history.thread.source)
         return Response(
             {
                 "changed_fields": [change.name for change in changes],
@@ -177,5 +203,5 @@ class ThreadGraph(View):
     def post(self, request: Request, id: int) -> Response:
         """Say which graph wrote a thread that fits several, or none."""
         name = self.read(GraphChoice, request.data)["graph"]
-        choose_graph(actor=self.actor, thread=all_threads().get(pk=id), name=name)
-        return Response(show_thread(all_threads().get(pk=id)))
+        choose_graph(actor=self.actor, thread=self.thread(id), name=name)
+        return Response(show_thread(self.thread(id)))

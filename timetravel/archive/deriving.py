@@ -5,7 +5,7 @@ from typing import Any
 
 from django.db.models import Count, Max, Min, Q
 
-from timetravel.access.masking import mask_metadata
+from timetravel.access.masking import masks_for
 from timetravel.formats import channels
 from timetravel.formats.history import History
 from timetravel.formats.outline import Contents, Outline, changed_fields
@@ -19,7 +19,7 @@ from .history import ArchivedHistory
 
 # Raise this when a change here or in `formats` reads old rows differently. Threads with another
 # version are derived again at the next start.
-VERSION = 3
+VERSION = 4
 MAX_KEYS = 20
 _PAGE = 200
 
@@ -78,15 +78,14 @@ def learn(history: ArchivedHistory, outlines: Iterable[Outline]) -> bool:
             newest = outline.key.checkpoint_id >= thread.head_id
             if last == (last := (repr(given), newest)):
                 continue  # every checkpoint of one call has the same
-            keys = _business_keys(given)
+            keys = _business_keys(masks_for(thread.source).value(given))
             merged = thread.keys | keys if newest else keys | thread.keys
             thread.keys = dict(sorted(merged.items())[:MAX_KEYS])
     thread.shapes = {path: shape.dump() for path, shape in sorted(history.shapes.items())}
     return any(history.shapes[path].bearing != bearing for path, bearing in before.items())
 
 
-def _business_keys(metadata: dict[str, Any]) -> dict[str, Any]:
-    keys = mask_metadata(metadata)
+def _business_keys(keys: dict[str, Any]) -> dict[str, Any]:
     return {name: plain(value) for name, value in keys.items() if len(str(value)) <= 200}
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from timetravel.access.masking import is_secret_name, mask_metadata, mask_urls
+from timetravel.access.masking import masks_for
 from timetravel.formats import channels
 from timetravel.formats.decoding import decode
 from timetravel.formats.interrupts import read_interrupts
@@ -16,10 +16,12 @@ from timetravel.formats.texts import at_path, error_signature, new_value, texts_
 from timetravel.formats.values import MASK, plain
 from timetravel.formats.words import passages_of
 from timetravel.models import Passage, Tag, Thread
+from timetravel.models.masking import MaskStamp
 
 from . import fulltext
 from .deriving import MAX_KEYS
 from .history import ArchivedHistory, NewHistory
+from .stamps import stamp_of
 
 _PAGE = 500
 _MAX_KEY_CHARS = 200
@@ -31,6 +33,7 @@ class Indexer:
     def __init__(self) -> None:
         self._passages: list[tuple[Passage, str]] = []
         self._tags: list[Tag] = []
+        self._stamps: list[MaskStamp] = []
 
     def add(
         self, history: ArchivedHistory, outlines: Iterable[Outline], writes: Iterable[WriteRow]
@@ -47,17 +50,20 @@ class Indexer:
                 found.pop(digest, None)
         self._passages += found.values()
         self._tags += reader.tags.values()
+        self._stamps.append(MaskStamp(thread=reader.thread, rules=stamp_of(reader.thread.source)))
 
     def save(self) -> None:
         fulltext.add(self._passages)
         Tag.objects.bulk_create(self._tags, ignore_conflicts=True, batch_size=_PAGE)
-        self._passages, self._tags = [], []
+        MaskStamp.objects.bulk_create(self._stamps, ignore_conflicts=True, batch_size=_PAGE)
+        self._passages, self._tags, self._stamps = [], [], []
 
 
 def forget(thread: Thread) -> None:
     passages: QuerySet[Passage] = thread.passage_set.all()
     fulltext.remove(passages)
     thread.tags.all().delete()
+    MaskStamp.objects.filter(thread=thread).delete()
 
 
 def index_again(history: ArchivedHistory) -> None:
@@ -77,6 +83,7 @@ class _ThreadReader:
         self.history, self.thread = history, history.thread
         # The index is not encrypted, so it gets only what the store itself keeps in clear.
         self.may_read = not self.thread.encrypted or self.thread.source.index_encrypted
+        self.masks = masks_for(self.thread.source)
         self.passages: dict[int, tuple[Passage, str]] = {}
         self.tags: dict[int, Tag] = {}
         self._last: tuple[Key, Contents] | None = None
@@ -86,7 +93,7 @@ class _ThreadReader:
         parent = history.outline(outline.parent)
         given = channels.application_metadata(outline.metadata)
         if parent is None or given != channels.application_metadata(parent.metadata):
-            for name, value in sorted(mask_metadata(given).items())[:MAX_KEYS]:
+            for name, value in sorted(self.masks.value(given).items())[:MAX_KEYS]:
                 self._key(key, name, value)
         for node in set(history.next_nodes(key)) - {channels.START, *outline.seen}:
             self._tag(key, Tag.Kind.NODE, channels.graph_path(key.ns), node)
@@ -95,14 +102,14 @@ class _ThreadReader:
         earlier, contents = self._contents(outline.parent), self._contents(key)
         assert contents is not None
         for name in changed:
-            for value in (
-                () if is_secret_name(name) else self._gained(outline, name, contents, earlier)
-            ):
-                self._text(key, name, value)
+            for value in self._gained(outline, name, contents, earlier):
+                self._text(key, name, self.masks.value(value, (name,)))
         for path in self.thread.source.key_paths:
             name, *inner = path.split(".")
-            if name in changed and name in outline.fields and not is_secret_name(path):
-                value = plain(at_path(_field(contents, name), inner))
+            if name in changed and name in outline.fields:
+                value = plain(
+                    self.masks.value(at_path(_field(contents, name), inner), (name, *inner))
+                )
                 if self._key(key, path, value) and not key.ns:
                     self.thread.keys = self.thread.keys | {path: value}
 
@@ -128,18 +135,18 @@ class _ThreadReader:
         if not self.may_read:
             return
         if write.channel == channels.ERROR:
-            error = mask_urls(Task(None, Kind.UNKNOWN, "", writes=[write]).error or "")
+            error = self.masks.text(Task(None, Kind.UNKNOWN, "", writes=[write]).error or "")
             self._text(write.key, "error", error)
             self._tag(write.key, Tag.Kind.ERROR, "", error_signature(error))
         elif write.channel == channels.INTERRUPT:
             for interrupt in read_interrupts(write.value):
-                self._text(write.key, "question", interrupt.value)
+                self._text(write.key, "question", self.masks.value(interrupt.value))
         elif write.channel == channels.RESUME:
-            self._text(write.key, "answer", decode(write.value))
+            self._text(write.key, "answer", self.masks.value(decode(write.value)))
 
     def _text(self, key: Key, place: str, value: Any) -> None:
-        for whole in texts_of(value, is_secret_name):
-            for text in passages_of(mask_urls(whole) if "://" in whole else whole):
+        for whole in texts_of(value):
+            for text in passages_of(whole):
                 if text.strip() and (digest := fulltext.digest_of(text)) not in self.passages:
                     passage = Passage(
                         thread_id=self.thread.pk, ns=key.ns, checkpoint_id=key[1], place=place

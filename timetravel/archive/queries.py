@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from django.db.models import Count, Q, QuerySet, Sum
 
+from timetravel.access.permissions import visible
+from timetravel.audit.actors import Actor
 from timetravel.errors import Invalid
 from timetravel.models import Checkpoint, Review, Source, Thread
 
@@ -12,6 +14,21 @@ from timetravel.models import Checkpoint, Review, Source, Thread
 def all_threads() -> QuerySet[Thread]:
     """A thread of which only a write has arrived so far has nothing to show yet."""
     return Thread.objects.filter(checkpoint_count__gt=0).select_related("source")
+
+
+def thread_for(actor: Actor, key: int) -> Thread:
+    """A thread of a source that the actor cannot see does not exist."""
+    return visible(actor, all_threads(), "source").get(pk=key)
+
+
+def listed_threads(actor: Actor | None = None) -> QuerySet[Thread]:
+    """What lists, search and counts cover. Experiments have a list of their own."""
+    threads = all_threads().exclude(source__in=Source.objects.filter(kind=Source.Kind.EXPERIMENTS))
+    return visible(actor, threads, "source") if actor else threads
+
+
+def listed_sources(actor: Actor) -> QuerySet[Source]:
+    return visible(actor, Source.objects.exclude(kind=Source.Kind.EXPERIMENTS), "pk")
 
 
 def source_named(name: str) -> Source:
@@ -23,6 +40,7 @@ def source_named(name: str) -> Source:
 
 def find_threads(
     *,
+    actor: Actor | None = None,
     thread_id: str | None = None,
     source: str = "",
     status: str = "",
@@ -30,7 +48,7 @@ def find_threads(
     until: dt.datetime | None = None,
 ) -> QuerySet[Thread]:
     """Newest first."""
-    threads = all_threads()
+    threads = listed_threads(actor)
     if thread_id is not None:
         threads = threads.filter(digest=Thread.digest_of(thread_id))
     if source:
@@ -50,10 +68,10 @@ def with_id(pasted: str) -> Q:
     return Q(pk__in=holders) | Q(thread_id__icontains=_storable(text or pasted))
 
 
-def threads_with_id(pasted: str) -> list[Thread]:
+def threads_with_id(pasted: str, actor: Actor | None = None) -> list[Thread]:
     """An ID is tried as given first, since spaces and quotes can be part of it."""
     for text in (pasted, pasted.strip(), _unquoted(pasted)):
-        if found := list(all_threads().filter(digest=Thread.digest_of(text))[:2]):
+        if found := list(listed_threads(actor).filter(digest=Thread.digest_of(text))[:2]):
             return found
     return []
 
@@ -84,7 +102,8 @@ def _with_status(status: str) -> Q:
 def queued_reviews() -> QuerySet[Review]:
     """The queue, oldest first. An uploaded copy's questions are history, not work."""
     waiting = Review.objects.filter(status__in=Review.WAITING).select_related("thread__source")
-    return waiting.exclude(thread__source__kind=Source.Kind.UPLOAD).order_by("asked_at", "pk")
+    idle = Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS
+    return waiting.exclude(thread__source__kind__in=idle).order_by("asked_at", "pk")
 
 
 class Counts(NamedTuple):

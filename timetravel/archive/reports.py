@@ -1,9 +1,14 @@
-"""Threads and checkpoints as JSON, for the command line and the API."""
+"""Threads and checkpoints as JSON, for the command line and the API.
+
+Values are masked: by the rules of every source, unless the caller knows which to use.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
+from timetravel.access.masking import masks_for
 from timetravel.formats.decoding import decode
+from timetravel.formats.masks import Masks
 from timetravel.formats.rows import Key
 from timetravel.formats.state import State
 from timetravel.formats.tasks import Task
@@ -15,9 +20,10 @@ from .history import ArchivedHistory
 _PAGE = 200
 
 
-def state_report(state: State) -> dict[str, Any]:
+def state_report(state: State, masks: Masks | None = None) -> dict[str, Any]:
     """`types` names, by JSON Pointer, each value that has no JSON form of its own."""
-    report = {"values": plain(state.values), "types": dict(types_in(state.values))}
+    values = (masks or masks_for(None)).value(state.values)
+    report = {"values": plain(values), "types": dict(types_in(values))}
     if state.notes:
         report["notes"] = state.notes
     if state.problem:
@@ -42,23 +48,31 @@ def checkpoint_report(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def task_report(task: Task) -> dict[str, Any]:
+def task_report(task: Task, masks: Masks | None = None) -> dict[str, Any]:
+    masks = masks or masks_for(None)
     return {
         "id": task.id,
         "name": task.name,
         "kind": task.kind.value,
         "finished": task.finished,
-        "error": task.error,
+        "error": masks.value(task.error),
         "writes": [
-            {"channel": write.channel, "value": plain(decode(write.value))} for write in task.writes
+            {
+                "channel": write.channel,
+                "value": plain(masks.value(decode(write.value), (write.channel,))),
+            }
+            for write in task.writes
         ],
     }
 
 
-def errors_report(history: ArchivedHistory, key: Key) -> list[dict[str, Any]]:
+def errors_report(
+    history: ArchivedHistory, key: Key, masks: Masks | None = None
+) -> list[dict[str, Any]]:
+    masks = masks or masks_for(history.thread.source)
     failed = [task for task in history.tasks(key) if task.error is not None]
     named = [task for task in failed if task.scheduled] or failed
-    return [{"node": task.name, "error": task.error} for task in named]
+    return [{"node": task.name, "error": masks.value(task.error)} for task in named]
 
 
 def each_checkpoint(history: ArchivedHistory) -> Iterator[Checkpoint]:
@@ -71,9 +85,9 @@ def each_checkpoint(history: ArchivedHistory) -> Iterator[Checkpoint]:
         yield from page
 
 
-def thread_report(thread: Thread) -> dict[str, Any]:
+def thread_report(thread: Thread, masks: Masks | None = None) -> dict[str, Any]:
     """`checkpoints` is an iterator, because a long thread's states do not fit in memory."""
-    history = ArchivedHistory(thread)
+    history, masks = ArchivedHistory(thread), masks or masks_for(thread.source)
     return {
         "thread_id": thread.thread_id,
         "source": thread.source.name,
@@ -82,7 +96,7 @@ def thread_report(thread: Thread) -> dict[str, Any]:
         "deleted": thread.deleted_at is not None,
         "interrupts": [
             {
-                "value": plain(question.interrupt.value),
+                "value": plain(masks.value(question.interrupt.value)),
                 "id": question.interrupt.id,
                 "ns": question.key.ns,
                 "node": question.task.name,
@@ -91,8 +105,8 @@ def thread_report(thread: Thread) -> dict[str, Any]:
         ],
         "checkpoints": (
             checkpoint_report(checkpoint)
-            | state_report(history.state(checkpoint.key))
-            | {"errors": errors_report(history, checkpoint.key)}
+            | state_report(history.state(checkpoint.key), masks)
+            | {"errors": errors_report(history, checkpoint.key, masks)}
             for checkpoint in each_checkpoint(history)
         ),
     }

@@ -131,7 +131,7 @@ class Masks:
 
     def change(self, change: Change, path: Path = (), in_list: bool = False) -> Change:
         """A masked value that changed stays a change, from one mask to another."""
-        path = path if in_list else (*path, change.name)
+        path = path if in_list or not change.name else (*path, change.name)
         name = change.name if in_list else self.text(change.name)
         before, after = (self.value(side, path) for side in (change.before, change.after))
         if self.hides(path):
@@ -142,6 +142,19 @@ class Masks:
         if words and (before, after) != (change.before, change.after):
             words = diff_words(before, after) if before != after else []
         return Change(name, change.kind, before, after, parts, words)
+
+
+class Revealed(Masks):
+    """For someone who was allowed to look behind the masks."""
+
+    def hides(self, path: Path) -> bool:
+        return False
+
+    def value(self, value: Any, path: Path = ()) -> Any:
+        return unsealed(value)
+
+    def spans(self, text: str) -> list[Span]:
+        return []
 
 
 def _paths(written: Iterable[str]) -> list[Path]:
@@ -170,7 +183,7 @@ def unsealed(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(unsealed, value))
     if isinstance(value, Typed):
-        name = value.name if value.shown is value.value else f"{value.name}, revealed"
+        name = value.name if value.shown is value.value else f"{value.name} (revealed)"
         return Typed(value.module, name, unsealed(value.value))
     if isinstance(value, Change):
         sides = {"before": unsealed(value.before), "after": unsealed(value.after)}

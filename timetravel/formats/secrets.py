@@ -37,7 +37,7 @@ _SHAPES = [
         "PRIVATE KEY": r"(?s)-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----.*?(?:-----END[A-Z ]*-----|\Z)",
     }.items()
 ]
-_NAMED = re.compile(r"(?<![\w.@-])([A-Za-z_@][\w.@-]{0,99}+)(?:\\?[\"']?: ?| ?= ?)")
+_NAMED = re.compile(r"(?<![\w.@-])([A-Za-z_@][\w.@-]{0,99}+)(?:\\?[\"']\s*:\s*|: ?| ?= ?)")
 _PROSE = re.compile(r"(?!bearer|basic)[a-z]+ [a-z]+\b(?![=:])")
 _NO_VALUE = re.compile(r"(?:null|None|[Tt]rue|[Ff]alse)(?![^\s,)}\]])")
 _VALUE = re.compile(

@@ -36,7 +36,7 @@ def _list_body(contents: Contents | None, name: str) -> tuple[int, bytes] | None
     return (header[0], value.data[header[1] :]) if header else None
 
 
-def texts_of(value: Any, is_secret: Callable[[str], bool]) -> Iterator[str]:
+def texts_of(value: Any, is_secret: Callable[[str], bool] = lambda name: False) -> Iterator[str]:
     """One text for each message, so that each is indexed once, and one for all the rest."""
     while isinstance(value, Typed) and isinstance(value.shown, list | Typed):
         value = value.shown

@@ -1,10 +1,12 @@
 """The messages at a checkpoint as a chat, with each tool call joined to its result."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from timetravel.access.masking import masks_for
 from timetravel.archive.history import ArchivedHistory
+from timetravel.formats.masks import Masks
 from timetravel.formats.rows import Key
 from timetravel.formats.state import State
 from timetravel.formats.values import Unreadable, same
@@ -86,8 +88,11 @@ class Conversation:
         return self.turns[start:end], start, len(self.turns) - end
 
 
-def conversation_at(history: ArchivedHistory, selected: Checkpoint, name: str = "") -> Conversation:
-    """`name` chooses among several lists of messages. By default it is the likeliest."""
+def conversation_at(
+    history: ArchivedHistory, selected: Checkpoint, name: str = "", masks: Masks | None = None
+) -> Conversation:
+    """Masked. `name` chooses among several lists of messages. By default it is the likeliest."""
+    masks = masks or masks_for(history.thread.source)
     key, state, fields = _nearest_chat(history, selected)
     if not fields:
         lost = state.values.get("messages")
@@ -101,7 +106,13 @@ def conversation_at(history: ArchivedHistory, selected: Checkpoint, name: str = 
         parent = Key(selected.ns, selected.parent_id)
         before = read_field(history, parent, name).value if selected.parent_id else ABSENT
         marks, found.removed = _compare(before if isinstance(before, list) else [], items)
-    found.turns = _turns(items, marks)
+    if masks.hides((name,)):
+        found.note = "These messages are masked."
+    else:
+        found.turns = _turns(masks.value(items, (name,)), marks)
+    for call in (call for turn in found.turns for call in turn.calls):
+        # Arguments that were stored as JSON text may have spelt a secret with escapes.
+        call.request = replace(call.request, arguments=masks.value(call.request.arguments))
     # What a run is given as input was paid for elsewhere.
     if selected.summary.get("nodes") != ["__start__"] and selected.origin != "input":
         found.step_usage = add_up(items[index] for index, mark in marks.items() if mark == "new")

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from django.db.models import Count
+from django.db.models import Count, Exists, OuterRef
 
-from timetravel.access.masking import mask_urls
+from timetravel.access.masking import masked, masked_field, masked_text
 from timetravel.archive.catalog import Catalog, level_of
 from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.queries import listed_threads
 from timetravel.archive.steps import Step, Steps
+from timetravel.audit.actors import Actor
 from timetravel.formats import channels
 from timetravel.formats.messages import as_message
 from timetravel.formats.rows import Key
@@ -45,11 +47,13 @@ class Finding:
     others: int = 0
 
 
-def findings_of(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> list[Finding]:
-    """Serious ones first. It reads the values of a bounded number of steps."""
+def findings_of(
+    history: ArchivedHistory, steps: Steps, catalog: Catalog, actor: Actor | None = None
+) -> list[Finding]:
+    """Serious ones first, and masked. It reads the values of a bounded number of steps."""
     found = [
         *_unrecorded_effects(history),
-        *_errors(history, steps),
+        *_errors(history, steps, actor),
         *_clashes(history, steps, catalog),
         *_users(history),
         *_log_lines(history, steps),
@@ -77,7 +81,7 @@ def _unrecorded_effects(history: ArchivedHistory) -> Iterator[Finding]:
             yield Finding("effect", title, detail, run.review.key, True)
 
 
-def _errors(history: ArchivedHistory, steps: Steps) -> Iterator[Finding]:
+def _errors(history: ArchivedHistory, steps: Steps, actor: Actor | None) -> Iterator[Finding]:
     raised = [step.key for step in steps.values() if step.summary.get("raised")]
     current = {key for key, _ in history.standing.failures}
     errors = {}
@@ -85,11 +89,12 @@ def _errors(history: ArchivedHistory, steps: Steps) -> Iterator[Finding]:
     for key in dict.fromkeys([*raised[:1], *raised[-MAX_EACH:]]):
         for task in history.tasks(key):
             if task.error is not None and not task.error.startswith("CancelledError("):
-                error = mask_urls(task.error)
+                error = masked_text(task.error, history.thread.source)
                 digest = Tag.digest_of(Tag.Kind.ERROR, "", error_signature(error))
                 errors[digest] = key, task, error
     shown = dict(list(errors.items())[-MAX_EACH - 1 :])
-    elsewhere = Tag.objects.filter(digest__in=shown).exclude(thread=history.thread)
+    known = listed_threads(actor).filter(pk=OuterRef("thread")).exclude(pk=history.thread.pk)
+    elsewhere = Tag.objects.filter(Exists(known), digest__in=shown)
     others = dict(elsewhere.values_list("digest").annotate(count=Count("pk"))) if shown else {}
     for digest, (key, task, error) in shown.items():
         stands = key in current and not task.finished
@@ -134,7 +139,9 @@ def _users(history: ArchivedHistory) -> Iterator[Finding]:
             by_name[tag.name].append(tag)
     for name, tags in by_name.items():
         if len(tags) > 1:
-            values = ", ".join(tag.value for tag in tags[:5])
+            values = ", ".join(
+                masked_field(name, tag.value, history.thread.source) for tag in tags[:5]
+            )
             detail = (
                 f"{name} was {values}. The later ones continued from what the earlier had said."
             )
@@ -180,7 +187,7 @@ def _unanswered_calls(history: ArchivedHistory) -> Iterator[Finding]:
         # The newest calls are not overdue while the thread still has work to do.
         missing += waiting if thread.status == "done" else []
         if missing:
-            names = tally(str(call.get("name")) for call in missing)
+            names = tally(str(masked(call.get("name"), thread.source)) for call in missing)
             title = f"{counted(len(missing), 'tool call')} got no result"
             detail = f"{names}. Most model providers reject such a conversation."
             yield Finding("tool_call", title, detail, thread.head)

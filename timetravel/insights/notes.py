@@ -18,7 +18,7 @@ MAX_REFERENCE = 200
 
 @transaction.atomic
 def add_note(*, actor: Actor, thread: Thread, text: str, step: Key | None = None) -> Note:
-    require(actor, Permission.ANNOTATE)
+    require(actor, Permission.ANNOTATE, thread.source)
     text = text.replace("\r\n", "\n").strip()
     if not text or len(text) > MAX_NOTE:
         raise Invalid(f"A note must be 1 to {MAX_NOTE:,} characters.", field="text")
@@ -38,7 +38,7 @@ def mark_complaint(
     *, actor: Actor, thread: Thread, reference: str | None = None, resolved: bool | None = None
 ) -> Complaint:
     """Whatever is not given stays as it is. A new complaint is open."""
-    require(actor, Permission.ANNOTATE)
+    require(actor, Permission.ANNOTATE, thread.source)
     if reference is not None and len(reference) > MAX_REFERENCE:
         raise Invalid(f"A reference is limited to {MAX_REFERENCE} characters.", field="reference")
     lock_thread(thread.pk)

@@ -10,7 +10,9 @@ from django.db.models import Exists, Min, OuterRef, Q, QuerySet
 
 from timetravel.archive import fulltext, queries
 from timetravel.archive.catalog import METADATA_NAMES, Catalog, level_of
+from timetravel.archive.stamps import Outdated
 from timetravel.archive.steps import steps_of
+from timetravel.audit.actors import Actor
 from timetravel.errors import Invalid
 from timetravel.formats.rows import Key
 from timetravel.formats.words import excerpt, words_of
@@ -58,29 +60,35 @@ class _Reading:
 class Search:
     """It tries the exact reading first, and looser ones only while nothing is found."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, actor: Actor | None = None) -> None:
+        """What the actor cannot see has no bearing on which reading is chosen."""
         if len(text) > MAX_QUERY_CHARS:
             raise Invalid(f"A search is limited to {MAX_QUERY_CHARS:,} characters.", field="q")
         self.text, self.words = text, words_of(text)
+        self._actor, self._outdated = actor, Outdated()
+
+    def _passages(self, *, prefix: bool) -> QuerySet[Passage]:
+        found = fulltext.matching(self.words, prefix=prefix).filter(self._outdated.rest)
+        return found.filter(line=None) if self._outdated.logs else found
 
     def _readings(self) -> Iterator[_Reading]:
-        keys = _key_tags(self.text)
+        keys = _key_tags(self.text) & self._outdated.rest
         for prefix in (False, True):
-            passages = fulltext.matching(self.words, prefix=prefix)
+            passages = self._passages(prefix=prefix)
             threads = _tagged(keys) | queries.with_id(self.text) | _having(passages)
             threads |= _complained_of(self.text.strip(_PUNCTUATION))
             yield _Reading(threads, keys, passages)
         # A whole complaint was pasted, and one of its words is an order number or a thread ID.
         words = {*(word.strip(_PUNCTUATION) for word in self.text.split()), *_ID.findall(self.text)}
         ids = [word for word in words if len(word) > 3 and re.search(r"\d", word)]
-        keys = Q(value_digest__in=[Tag.key_digest("", word) for word in ids])
+        keys = Q(value_digest__in=[Tag.key_digest("", word) for word in ids]) & self._outdated.rest
         threads = _tagged(keys) | Q(digest__in=list(map(Thread.digest_of, ids)))
         yield _Reading(threads, keys, Passage.objects.none())
 
     @cached_property
     def _reading(self) -> _Reading:
         for reading in self._readings():
-            if queries.all_threads().filter(reading.threads).exists():
+            if queries.listed_threads(self._actor).filter(reading.threads).exists():
                 break
         return reading
 
@@ -106,7 +114,7 @@ class Search:
     def within(self, thread: Thread, limit: int = 30) -> list[Hit]:
         """Each place in one thread where the phrase first appears, oldest first."""
         for prefix in (False, True):
-            passages = fulltext.matching(self.words, prefix=prefix)
+            passages = self._passages(prefix=prefix)
             own = passages.filter(thread=thread).order_by("checkpoint_id", "pk")[:limit]
             if hits := [*map(self._hit, own), *self._log_hits(thread, passages, limit)]:
                 return sorted(hits, key=lambda hit: hit.key.checkpoint_id if hit.key else "")[
@@ -154,6 +162,7 @@ def _having(passages: QuerySet[Passage]) -> Q:
 def search_threads(
     search: Search | None = None,
     *,
+    actor: Actor | None = None,
     graph: str = "",
     node: str = "",
     key: str = "",
@@ -167,7 +176,7 @@ def search_threads(
 ) -> QuerySet[Thread]:
     """Newest first. `key` is a value or `name=value`; `error` is an error tag's digest."""
     threads = queries.find_threads(
-        thread_id=thread_id, source=source, status=status, since=since, until=until
+        actor=actor, thread_id=thread_id, source=source, status=status, since=since, until=until
     )
     if search:
         threads = threads.filter(search.threads)
@@ -176,9 +185,9 @@ def search_threads(
     if node:
         threads = threads.filter(_tagged(Q(value_digest=Tag.digest_of(Tag.Kind.NODE, "", node))))
     if key:
-        threads = threads.filter(_tagged(_key_tags(key)))
+        threads = threads.filter(_tagged(_key_tags(key) & Outdated().rest))
     if error is not None:
-        threads = threads.filter(_tagged(Q(digest=error)))
+        threads = threads.filter(_tagged(Q(digest=error) & Outdated().rest))
     if complaint:
         threads = threads.filter(complaint__resolved=complaint == "resolved")
     return threads

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO
 
-from timetravel.access.permissions import Permission, require
+from timetravel.access.permissions import Permission, require_somewhere
 from timetravel.audit.actors import Actor
 from timetravel.errors import Invalid
 from timetravel.formats.wording import counted
-from timetravel.models import Source
 
 from .files import open_text
 from .reading import read_file
+from .scoping import pushable
 from .storing import Stored, store_lines
 from .times import Clock
 
@@ -35,8 +35,8 @@ def import_file(
     progress: Callable[[int], object] = lambda count: None,
 ) -> Imported:
     """Raises `Invalid` if the file has records and not one can be read."""
-    require(actor, Permission.PUSH)
-    if source and not Source.objects.filter(name=source).exists():
+    require_somewhere(actor, Permission.PUSH)
+    if source and not pushable(actor).filter(name=source).exists():
         raise Invalid(f"No source is named {source[:100]!r}.", field="source")
     clock = Clock(timezone, date_order)
     with open_text(file, encoding) as text:

@@ -4,13 +4,16 @@ import datetime as dt
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass
 
 from django.db.models import Exists, F, OuterRef, Q, QuerySet
 
+from timetravel.access.masking import masks_for
 from timetravel.archive.steps import Steps
+from timetravel.formats.masks import Masks
 from timetravel.formats.rows import Key
-from timetravel.models import Checkpoint, LogKey, LogLine, Tag, Thread
+from timetravel.models import Checkpoint, LogKey, LogLine, Source, Tag, Thread
 
 from .levels import LEVELS, level_name, parse_level
 
@@ -37,6 +40,8 @@ class Link:
 def lines_of(thread: Thread) -> QuerySet[LogLine]:
     """Oldest first."""
     lines = LogLine.objects.filter(source_name__in=["", thread.source.name])
+    if not LogLine.objects.exists():  # building the query is a third of a thread page's cost
+        return LogLine.objects.none()
     named = lines.filter(thread_digest=thread.digest).filter(_not_of_another(thread.pk))
     # By `thread_id`, which has no index, so that the planner starts from the thread's own rows.
     placed = lines.filter(
@@ -83,9 +88,10 @@ def threads_of(lines: QuerySet[LogLine]) -> Q:
     return Q(pk__in=found)
 
 
-def link_lines(thread: Thread, lines: Iterable[LogLine]) -> list[Link]:
-    """One link for each line, in the same order. It takes at most two queries of its own."""
-    lines = list(lines)
+def link_lines(thread: Thread, lines: Iterable[LogLine], masks: Masks | None = None) -> list[Link]:
+    """A link to a masked copy of each line, in order. It takes at most two queries of its own."""
+    masks = masks or masks_for(thread.source)
+    lines = [_masked(line, masks) for line in lines]
     held: dict[str, list[str]] = defaultdict(list)
     named = thread.checkpoint_set.filter(
         checkpoint_id__in={line.checkpoint_id for line in lines} - {""}
@@ -102,6 +108,13 @@ def link_lines(thread: Thread, lines: Iterable[LogLine]) -> list[Link]:
         return Link(line, Key("", roots[place][1]) if roots else None, exact=False)
 
     return list(map(link, lines))
+
+
+def _masked(line: LogLine, masks: Masks) -> LogLine:
+    shown = copy(line)
+    shown.message, shown.traceback = masks.text(line.message), masks.text(line.traceback)
+    shown.fields = masks.value(line.fields)
+    return shown
 
 
 def _roots(thread: Thread) -> list[tuple[dt.datetime, str]]:
@@ -129,5 +142,6 @@ def _from_source(path: str) -> Q:
 
 
 def _telling(tags: QuerySet[Tag]) -> QuerySet[Tag]:
-    one_too_many = Tag.objects.filter(digest=OuterRef("digest"))[MAX_THREADS_PER_KEY:]
+    alike = Tag.objects.filter(digest=OuterRef("digest"))
+    one_too_many = alike.exclude(thread__source__kind=Source.Kind.EXPERIMENTS)[MAX_THREADS_PER_KEY:]
     return tags.filter(~Exists(one_too_many), kind=Tag.Kind.KEY)

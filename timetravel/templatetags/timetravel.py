@@ -8,9 +8,12 @@ from django.template.context import Context
 from django.utils import timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
+from django.utils.text import Truncator
 
 from timetravel.access.masking import masks_for
 from timetravel.formats.diffing import Change
+from timetravel.formats.masks import Masks
+from timetravel.formats.values import MASK
 from timetravel.formats.wording import duration, tally
 from timetravel.logs.linking import Link, level_name
 from timetravel.models import Thread
@@ -35,9 +38,10 @@ def _markup(context: Context, field_url: str) -> Markup:
 
 def _fit_to_show(context: Context, value: Any, name: str = "") -> Any:
     """Masked by the rules of the page's thread, or of every source if the page has no thread."""
-    thread = context.get("thread")
-    source = thread.source if isinstance(thread, Thread) else None
-    return masks_for(source).value(value, (name,) if name else ())
+    thread, masks = context.get("thread"), context.get("masks")
+    if not isinstance(masks, Masks):
+        masks = masks_for(thread.source if isinstance(thread, Thread) else None)
+    return masks.value(value, (name,) if name else ())
 
 
 @register.simple_tag(takes_context=True)
@@ -47,14 +51,24 @@ def show_value(context: Context, value: Any, field_url: str = "", name: str = ""
 
 
 @register.simple_tag(takes_context=True)
-def show_text(context: Context, text: Any) -> str:
-    """Stored text, such as an error."""
-    return visible(_fit_to_show(context, str(text)))
+def show_changes(
+    context: Context, changes: list[Change], field_url: str = "", name: str = ""
+) -> SafeString:
+    return _markup(context, field_url).changes(_fit_to_show(context, changes, name))
 
 
 @register.simple_tag(takes_context=True)
-def show_changes(context: Context, changes: list[Change], field_url: str = "") -> SafeString:
-    return _markup(context, field_url).changes(_fit_to_show(context, changes))
+def show_text(context: Context, text: Any, length: int = 0) -> str:
+    """Stored text, such as an error. It is cut after masking, as half a secret would not match."""
+    shown = visible(_fit_to_show(context, str(text)))
+    return Truncator(shown).chars(length) if length else shown
+
+
+@register.filter
+def business_keys(thread: Thread) -> list[tuple[str, Any]]:
+    """A masked one is nothing to know a thread by."""
+    keys = masks_for(thread.source).value(thread.keys)
+    return [(name, value) for name, value in keys.items() if value != MASK]
 
 
 @register.filter

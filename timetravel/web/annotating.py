@@ -4,8 +4,8 @@ from django.db import transaction
 from django.http import HttpResponse
 from django.shortcuts import redirect
 
-from timetravel.access.permissions import Permission
-from timetravel.archive.queries import all_threads
+from timetravel.access.permissions import Permission, require
+from timetravel.archive.queries import thread_for
 from timetravel.errors import Invalid
 from timetravel.insights.notes import add_note, mark_complaint
 from timetravel.reviews.deciding import choose_graph
@@ -17,7 +17,8 @@ from .steps import ThreadPage
 @page(Permission.ANNOTATE, methods="POST")
 def annotate(request: Request, key: int) -> HttpResponse:
     """The query string says which step is selected, as it does on the page itself."""
-    view, form = ThreadPage(request, all_threads().get(pk=key)), request.POST
+    view, form = ThreadPage(request, thread_for(request.actor, key)), request.POST
+    require(request.actor, Permission.ANNOTATE, view.thread.source)
     action, text, reference = (form.get(name, "") for name in ("action", "text", "reference"))
     # Whichever button was pressed, both the note and a changed reference are kept.
     noting, renamed = action in ("step", "thread"), reference != form.get("was", "")
@@ -40,6 +41,6 @@ def annotate(request: Request, key: int) -> HttpResponse:
 
 @page(Permission.DECIDE, methods="POST")
 def set_graph(request: Request, key: int) -> HttpResponse:
-    thread, back = all_threads().get(pk=key), request.POST.get("back", "")
+    thread, back = thread_for(request.actor, key), request.POST.get("back", "")
     choose_graph(actor=request.actor, thread=thread, name=request.POST.get("graph", ""))
     return redirect(back if is_local(back) else thread)

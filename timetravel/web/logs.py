@@ -9,7 +9,7 @@ from timetravel.access.permissions import Permission
 from timetravel.errors import Invalid
 from timetravel.logs.importing import import_file
 from timetravel.logs.limits import MAX_FILE_BYTES
-from timetravel.models import Source
+from timetravel.logs.scoping import pushable
 
 from .pages import Request, page, show
 
@@ -40,7 +40,7 @@ def upload(request: Request) -> HttpResponse:
         "logs/upload",
         400 if "error" in outcome else 200,
         section="sources",
-        sources=Source.objects.values_list("name", flat=True),
+        sources=pushable(request.actor).values_list("name", flat=True),
         max_bytes=MAX_FILE_BYTES,
         typed=typed,
         **outcome,

@@ -15,10 +15,19 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.csrf import csrf_protect
 from django.views.decorators.http import require_http_methods
 
-from timetravel.access.permissions import Permission, actor_for, may_somewhere, require_somewhere
+from timetravel.access.permissions import (
+    Permission,
+    actor_for,
+    may,
+    may_somewhere,
+    require_somewhere,
+    visible,
+)
+from timetravel.access.viewing import OPEN_PAGE, VISIT, record_view
 from timetravel.archive.queries import queued_reviews
 from timetravel.audit.actors import Actor
 from timetravel.errors import Conflict, Forbidden, TimetravelError
+from timetravel.models import Thread
 
 View = Callable[..., HttpResponse]
 PAGE_SIZE = 50
@@ -73,13 +82,24 @@ def status_of(error: TimetravelError) -> int:
     return 403 if isinstance(error, Forbidden) else 409 if isinstance(error, Conflict) else 400
 
 
+def _allowed(check: Callable[[Permission], bool]) -> dict[str, bool]:
+    return {wanted.name.lower(): check(wanted) for wanted in Permission}
+
+
 def show(request: HttpRequest, template: str, status: int = 200, **context: Any) -> HttpResponse:
+    """With a `thread`, the page is a view of it, and its source decides masks and `may`."""
     if actor := getattr(request, "actor", None):
-        context["actor"] = actor
-        context["may"] = {
-            wanted.name.lower(): may_somewhere(actor, wanted) for wanted in Permission
+        context |= {
+            "actor": actor,
+            "anywhere": _allowed(lambda wanted: may_somewhere(actor, wanted)),
+            "everywhere": _allowed(lambda wanted: may(actor, wanted)),
+            "waiting_count": visible(actor, queued_reviews(), "thread__source").count,
         }
-        context["waiting_count"] = queued_reviews().count
+        context["may"] = context["anywhere"]
+        if isinstance(thread := context.get("thread"), Thread):
+            context["may"] = _allowed(lambda wanted: may(actor, wanted, thread.source))
+            visit = OPEN_PAGE if is_fragment(request) else VISIT
+            record_view(actor=actor, thread=thread, via="page", visit=visit)
     html = render_to_string(f"timetravel/{template}.html", context, request)
     # Stored text may hold half a surrogate pair, which must not cost the whole page.
     return HttpResponse(html.encode(errors="backslashreplace"), status=status)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from timetravel.access.masking import mask_metadata
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats import channels
 from timetravel.formats.decoding import decode
@@ -38,14 +37,15 @@ class TaskView:
         return "interrupted" if task.interrupts else "no result"
 
     @property
-    def outputs(self) -> list[tuple[str, Any]]:
+    def outputs(self) -> list[tuple[str, str, Any]]:
+        """Each with its label, and the field that it was written to."""
         found = []
         for write in self.task.writes[:_MAX_TASKS]:
             if write.channel == channels.SENDS:
                 node, argument = read_send(decode(write.value))
-                found.append((f"sent to {node}", argument))
+                found.append((f"sent to {node}", "", argument))
             elif channels.is_state(write.channel):
-                found.append((f"wrote {write.channel}", decode(write.value)))
+                found.append((f"wrote {write.channel}", write.channel, decode(write.value)))
         return found
 
     @property
@@ -92,6 +92,6 @@ def metadata_panel(history: ArchivedHistory, selected: Checkpoint) -> dict[str, 
     outline = history.outline(selected.key)
     return {
         "outline": outline,
-        "metadata": mask_metadata(outline.metadata if outline else {}),
+        "metadata": outline.metadata if outline else {},
         "digest": bytes(selected.digest).hex(),
     }

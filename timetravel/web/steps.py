@@ -7,12 +7,17 @@ from typing import Any
 from django.db.models import Count, Max, Q
 from django.http import Http404, HttpResponse, QueryDict
 from django.shortcuts import redirect
+from django.utils import timezone
 
+from timetravel import conf
+from timetravel.access.masking import masks_for
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.queries import all_threads
+from timetravel.archive.queries import thread_for
 from timetravel.archive.steps import Steps, steps_of
+from timetravel.formats.masks import Revealed
 from timetravel.formats.rows import Key
+from timetravel.formats.wording import duration
 from timetravel.insights import jumps
 from timetravel.insights.findings import findings_of
 from timetravel.insights.search import Hit, Search
@@ -22,6 +27,7 @@ from timetravel.models import Checkpoint, Complaint, Review, Run, Thread
 from . import panels
 from .addresses import step_url
 from .pages import Request, page, paged, show
+from .revealing import revealed_until
 from .timeline import Timeline, title_of
 from .views import blame, conversation, diagram
 
@@ -35,7 +41,7 @@ TABS = {
     "tasks": "Tasks",
     "metadata": "Metadata",
 }
-_VIEWS = {"conversation": conversation.panel, "blame": blame.panel, "diagram": diagram.panel}
+_VIEWS = {"conversation": conversation.panel, "blame": blame.panel}
 # A line that states no level counts as INFO.
 LEVELS = {
     "debug": ("All logs", Q()),
@@ -50,7 +56,7 @@ _KEPT = ("level", "find", "field", "message")
 
 @page()
 def thread_page(request: Request, key: int) -> HttpResponse:
-    view = ThreadPage(request, all_threads().get(pk=key))
+    view = ThreadPage(request, thread_for(request.actor, key))
     if request.headers.get("Timetravel-Seen") == view.stamp:
         return HttpResponse(status=204)
     if "go" in request.GET:
@@ -70,12 +76,25 @@ class ThreadPage:
         self.level = self.query.get("level", "") if self.query.get("level") in LEVELS else ""
         tab = self.query.get("tab", "")
         self.tab = tab if tab in TABS and not self.query.get("base") else "changes"
+        self.revealed_until = revealed_until(request, thread)
+        self.masks = Revealed() if self.revealed_until else masks_for(thread.source)
+
+    @property
+    def reveal_period(self) -> str:
+        return duration(conf.current().masking.reveal_period)
+
+    @property
+    def reveal_left(self) -> str:
+        """In seconds."""
+        now = timezone.now()
+        return f"{((self.revealed_until or now) - now).total_seconds():.0f}"
 
     @property
     def stamp(self) -> str:
         """Changes whenever the page would."""
         parts = [self.thread.generation, self.thread.status, self.run and self.run.status]
         parts += [self.logs["last"], self.complaint and self.complaint.changed_at.timestamp()]
+        parts += [bool(self.revealed_until)]
         return "-".join(map(str, [*parts, *(row.pk for row in (*self.reviews, *self.notes[-1:]))]))
 
     def _find(self, name: str, ns: str) -> Checkpoint:
@@ -130,7 +149,7 @@ class ThreadPage:
             row.url = self.url(row.point.key)
         at, first, last = timeline.at, timeline.earlier - 1, timeline.earlier + len(timeline.rows)
         moves = {"previous": at - 1, "next": at + 1, "earlier": first, "later": last}
-        findings = findings_of(self.history, self.steps, catalog)
+        findings = findings_of(self.history, self.steps, catalog, self.request.actor)
         here = self.url(selected.key)
         return show(
             self.request,
@@ -139,6 +158,7 @@ class ThreadPage:
             section="threads",
             thread=thread,
             view=self,
+            masks=self.masks,
             here=here,
             # A page that was opened at the head follows the head.
             poll_url=here if self.query.get("checkpoint") else f"?{self.query.urlencode()}",
@@ -176,13 +196,16 @@ class ThreadPage:
 
     def _panel(self) -> dict[str, Any]:
         history, selected = self.history, self.selected
+        template = {"view_template": f"timetravel/threads/views/{self.tab}.html"}
         if self.tab in _VIEWS:
-            template = {"view_template": f"timetravel/threads/views/{self.tab}.html"}
-            return template | _VIEWS[self.tab](history, selected, self.query)
+            return template | _VIEWS[self.tab](history, selected, self.query, self.masks)
+        if self.tab == "diagram":
+            return template | diagram.panel(history, selected, self.query)
         if self.tab == "logs":
             lines = lines_of(self.thread).filter(LEVELS[self.level][1]).order_by("time", "pk")
             shown = paged(self.request, lines)
-            links = [(link, link.step_in(self.steps)) for link in link_lines(self.thread, [*shown])]
+            found = link_lines(self.thread, [*shown], self.masks)
+            links = [(link, link.step_in(self.steps)) for link in found]
             rows = [(link, key and self.url(key), key == selected.key) for link, key in links]
             return {"log_page": shown, "log_rows": rows}
         if self.tab == "changes":

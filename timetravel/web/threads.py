@@ -1,6 +1,7 @@
 """The list of threads, which is also where a search leads."""
 
 import datetime as dt
+from collections.abc import Iterable
 from typing import Any
 
 from django import forms
@@ -9,6 +10,7 @@ from django.shortcuts import redirect
 from django.utils import timezone
 
 from timetravel.archive import queries
+from timetravel.archive.stamps import Outdated
 from timetravel.insights.search import Hit, Search, search_threads
 from timetravel.models import Graph, Source, Tag, Thread
 
@@ -33,7 +35,7 @@ def _text(placeholder: str) -> forms.CharField:
 
 class Filters(forms.Form):
     status = _choice("Any status", lambda: [(name, name.title()) for name in Thread.STATUSES])
-    source = _choice("Any source", lambda: Source.objects.values_list("name", "name"))
+    source = forms.ChoiceField(required=False)
     graph = _choice("Any graph", lambda: Graph.objects.values_list("name", "name"))
     period = _choice("Any time", _PERIODS.items)
     complaint = _choice("Any or none", lambda: [("open", "Open"), ("resolved", "Resolved")])
@@ -42,6 +44,11 @@ class Filters(forms.Form):
     since = forms.DateField(required=False, widget=forms.DateInput({"type": "date"}))
     until = forms.DateField(required=False, widget=forms.DateInput({"type": "date"}))
     error = forms.IntegerField(required=False, widget=forms.HiddenInput)
+
+    def __init__(self, data: Any, sources: Iterable[Source] = ()) -> None:
+        super().__init__(data)
+        names = [("", "Any source"), *((source.name, source.name) for source in sources)]
+        self.fields["source"] = forms.ChoiceField(required=False, choices=names)
 
     @property
     def uses_more(self) -> bool:
@@ -71,12 +78,17 @@ def _opening(thread: Thread, hit: Hit | None, q: str) -> str:
 
 @page()
 def thread_list(request: Request) -> HttpResponse:
-    q, filters = request.GET.get("q", ""), Filters(request.GET)
-    search, from_box = Search(q) if q.strip() else None, request.GET.keys() == {"q"}
-    if search and from_box and len(named := queries.threads_with_id(q)) == 1:
+    actor, sources = request.actor, list(queries.listed_sources(request.actor))
+    q, filters = request.GET.get("q", ""), Filters(request.GET, sources)
+    search, from_box = Search(q, actor) if q.strip() else None, request.GET.keys() == {"q"}
+    if search and from_box and len(named := queries.threads_with_id(q, actor)) == 1:
         return redirect(named[0])
     valid = filters.is_valid()
-    found = search_threads(search, **filters.criteria()) if valid else Thread.objects.none()
+    found = (
+        search_threads(search, actor=actor, **filters.criteria())
+        if valid
+        else Thread.objects.none()
+    )
     threads = paged(request, found.select_related("complaint"))
     hits = search.hits(list(threads)) if search else {}
     rows = [(t, hits.get(t.pk), _opening(t, hits.get(t.pk), q)) for t in threads]
@@ -91,10 +103,11 @@ def thread_list(request: Request) -> HttpResponse:
         q=q,
         filters=filters,
         filtered=search or filters.has_changed(),
-        error=Tag.objects.filter(digest=error).first() if error is not None else None,
+        error=Tag.objects.filter(digest=error, thread__in=found).first() if error else None,
+        reindexing=search and Outdated(),
         threads=threads,
         rows=rows,
-        sources=list(Source.objects.all()),
+        sources=sources,
     )
 
 

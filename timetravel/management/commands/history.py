@@ -3,9 +3,12 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from timetravel.archive.queries import all_threads, source_named
+from timetravel.access.viewing import allow_reveal
+from timetravel.archive.queries import all_threads, listed_threads, source_named
 from timetravel.archive.reports import thread_report
+from timetravel.audit.actors import SHELL
 from timetravel.errors import Invalid
+from timetravel.formats.masks import Revealed
 from timetravel.formats.values import one_line
 from timetravel.management import base
 from timetravel.management.base import shown
@@ -21,17 +24,23 @@ class Command(base.Command):
         parser.add_argument(
             "--json", action="store_true", help="one thread a line, with its states"
         )
+        parser.add_argument(
+            "--reveal", metavar="REASON", help="show masked values; the audit trail records why"
+        )
 
     def run(self, **options: Any) -> None:
-        threads = all_threads()
+        threads, reason = listed_threads(), options["reveal"]
         if options["source"] is not None:
-            threads = threads.filter(source=source_named(options["source"]))
+            threads = all_threads().filter(source=source_named(options["source"]))
         if wanted := options["thread_ids"]:
             threads = threads.filter(digest__in=list(map(Thread.digest_of, wanted)))
             if missing := set(wanted) - set(threads.values_list("thread_id", flat=True)):
                 raise Invalid(f"No thread has the ID {min(missing)!r}.")
         for thread in threads.order_by("pk").iterator(chunk_size=200):
-            (self._json if options["json"] else self._text)(thread_report(thread))
+            if reason is not None:
+                allow_reveal(actor=SHELL, thread=thread, reason=reason, via="command")
+            report = thread_report(thread, None if reason is None else Revealed())
+            (self._json if options["json"] else self._text)(report)
 
     def _json(self, report: dict[str, Any]) -> None:
         checkpoints = report.pop("checkpoints")

@@ -6,6 +6,7 @@ from django.http import QueryDict
 
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats.diffing import diff_fields
+from timetravel.formats.masks import Masks
 from timetravel.formats.values import Unreadable, one_line
 from timetravel.formats.wording import counted
 from timetravel.insights.authors import Author
@@ -17,7 +18,9 @@ from timetravel.models import Checkpoint
 from .links import Links
 
 
-def panel(history: ArchivedHistory, selected: Checkpoint, query: QueryDict) -> dict[str, Any]:
+def panel(
+    history: ArchivedHistory, selected: Checkpoint, query: QueryDict, masks: Masks
+) -> dict[str, Any]:
     blame, links, key = Blame(history, selected.key), Links(query, "blame"), selected.key
     name, message, start = (query.get(part, "") for part in ("field", "message", "older"))
     if not name:
@@ -25,7 +28,7 @@ def panel(history: ArchivedHistory, selected: Checkpoint, query: QueryDict) -> d
         rows = [
             {
                 "last": last,
-                "glimpse": _glimpse(last.value),
+                "glimpse": _glimpse(masks.value(last.value, (last.name,))),
                 "url": links.to(key, field=last.name),
                 "step_url": last.step and links.to(last.step.key, ""),
             }

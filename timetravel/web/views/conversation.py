@@ -1,11 +1,13 @@
 """The Conversation tab."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from django.http import QueryDict
 
 from timetravel.archive.history import ArchivedHistory
+from timetravel.formats.masks import Masks
 from timetravel.insights.conversation import Call, Result, Turn, conversation_at
 from timetravel.models import Checkpoint
 from timetravel.web.markup import Markup
@@ -32,8 +34,10 @@ _OUTCOMES = {
 Address = Callable[..., str]
 
 
-def panel(history: ArchivedHistory, selected: Checkpoint, query: QueryDict) -> dict[str, Any]:
-    found = conversation_at(history, selected, query.get("field", ""))
+def panel(
+    history: ArchivedHistory, selected: Checkpoint, query: QueryDict, masks: Masks
+) -> dict[str, Any]:
+    found = conversation_at(history, selected, query.get("field", ""), masks)
     links, before = Links(query, "conversation"), query.get("before", "")
     position = int(before[:9]) if before.isdecimal() and int(before[:9]) else None
     turns, earlier, later = found.window(position, WINDOW)
@@ -49,7 +53,7 @@ def panel(history: ArchivedHistory, selected: Checkpoint, query: QueryDict) -> d
         "chat": found,
         "borrowed": found.key != selected.key,
         "lists": [(name, links.to(selected.key, field=name)) for name in found.fields],
-        "bubbles": [_bubble(turn, blame) for turn in turns],
+        "bubbles": [_bubble(turn, blame, masks) for turn in turns],
         "earlier": earlier and {"count": earlier, "url": window_to(earlier)},
         "later": later and {"count": later, "url": window_to(earlier + len(turns) + WINDOW)},
         "first_url": earlier > WINDOW and window_to(WINDOW),
@@ -58,7 +62,7 @@ def panel(history: ArchivedHistory, selected: Checkpoint, query: QueryDict) -> d
     }
 
 
-def _bubble(turn: Turn, blame: Address) -> dict[str, Any]:
+def _bubble(turn: Turn, blame: Address, masks: Masks) -> dict[str, Any]:
     more_url = blame(turn.reference, all=1)
     return {
         "turn": turn,
@@ -66,14 +70,14 @@ def _bubble(turn: Turn, blame: Address) -> dict[str, Any]:
         "speaker": _SPEAKERS.get(turn.role, turn.role.capitalize()),
         "blame_url": blame(turn.reference),
         "body": show_blocks(turn.blocks, more_url, formatted=turn.role == "ai"),
-        "calls": [_call(call, blame, more_url) for call in turn.calls[:MAX_CALLS]],
-        "strays": [_result(result, blame) for result in turn.strays[:MAX_CALLS]],
+        "calls": [_call(call, blame, more_url, masks) for call in turn.calls[:MAX_CALLS]],
+        "strays": [_result(result, blame, masks) for result in turn.strays[:MAX_CALLS]],
         "left_out": len(turn.calls[MAX_CALLS:]) + len(turn.strays[MAX_CALLS:]),
         "more_url": more_url,
     }
 
 
-def _call(call: Call, blame: Address, more_url: str) -> dict[str, Any]:
+def _call(call: Call, blame: Address, more_url: str, masks: Masks) -> dict[str, Any]:
     look, outcome = _OUTCOMES[call.status]
     arguments = call.request.arguments
     return {
@@ -81,14 +85,15 @@ def _call(call: Call, blame: Address, more_url: str) -> dict[str, Any]:
         "look": look,
         "outcome": outcome,
         "arguments": "" if arguments == {} else Markup(more_url=more_url).value(arguments),
-        "result": call.result and _result(call.result, blame),
+        "result": call.result and _result(call.result, blame, masks),
     }
 
 
-def _result(result: Result, blame: Address) -> dict[str, Any]:
+def _result(result: Result, blame: Address, masks: Masks) -> dict[str, Any]:
+    blocks = [replace(block, data=masks.value(block.data)) for block in result.blocks]
     return {
         "failed": result.reply.failed,
         "mark": result.mark,
         "blame_url": blame(result.reference),
-        "body": show_blocks(result.blocks, blame(result.reference, all=1)),
+        "body": show_blocks(blocks, blame(result.reference, all=1)),
     }

@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
 from markdown_it.token import Token
 
+from timetravel.formats.values import MASK
 from timetravel.web.markup import visible
 
 _SAFE_LINK = re.compile(r"https?://[^\s/]|mailto:", re.IGNORECASE)
@@ -61,4 +62,6 @@ _parser.disable("reference")
 
 def render(text: str) -> SafeString:
     """An entity can spell a hidden character, so those are exposed afterwards as well."""
-    return mark_safe(visible(_parser.render(visible(text))))
+    # A mask's stars are not emphasis. Their stand-in is a character that `visible` removes.
+    html = _parser.render(visible(text).replace(MASK, "\ufeff")).replace("\ufeff", MASK)
+    return mark_safe(visible(html))

@@ -1,0 +1,40 @@
+"""Telling which derived data was made by other masking rules than today's."""
+
+import json
+
+from django.db.models import Q, QuerySet
+
+from timetravel.access.masking import rules_for
+from timetravel.models import Source
+from timetravel.models.masking import MaskStamp
+
+from .fulltext import digest_of
+
+
+def stamp_of(source: Source | None) -> int:
+    """Without a source, that of the log lines."""
+    rules = [sorted(set(part)) for part in rules_for(source)]
+    return digest_of(json.dumps([source and source.pk, rules]))
+
+
+def outdated_stamps() -> QuerySet[MaskStamp]:
+    sources = Source.objects.select_related("origin")
+    return MaskStamp.objects.exclude(rules__in=[stamp_of(source) for source in (None, *sources)])
+
+
+class Outdated:
+    """What search has to leave out, since it may hold what is now masked."""
+
+    def __init__(self) -> None:
+        stamps = outdated_stamps()
+        found = stamps.exists()
+        self.logs = found and stamps.filter(thread=None).exists()
+        self._threads = stamps.exclude(thread=None).values("thread") if found else None
+
+    def __bool__(self) -> bool:
+        return self._threads is not None
+
+    @property
+    def rest(self) -> Q:
+        """Selects the tags and passages of the other threads."""
+        return Q() if self._threads is None else ~Q(thread__in=self._threads)

@@ -1,0 +1,30 @@
+"""Deriving again what was made by other masking rules.
+
+Only the server does this. A command that is run without the configuration would take masks off.
+"""
+
+from collections.abc import Callable
+
+from django.db import transaction
+
+from timetravel.archive.settling import derive_whole, lock_threads
+from timetravel.archive.stamps import outdated_stamps
+from timetravel.logs.indexing import index_lines_again
+from timetravel.models import Thread
+
+
+def mask_threads_again(limit: int = 2000) -> None:
+    stamps = outdated_stamps().exclude(thread=None)
+    for key in list(stamps.order_by("-thread_id").values_list("thread", flat=True)[:limit]):
+        with transaction.atomic():
+            for thread in lock_threads(Thread.objects.filter(pk=key)):
+                if stamps.filter(thread=thread).exists():
+                    derive_whole(thread)
+
+
+def mask_logs_again() -> None:
+    if outdated_stamps().filter(thread=None).exists():
+        index_lines_again()
+
+
+CHORES: list[tuple[float, Callable[[], object]]] = [(10, mask_threads_again), (30, mask_logs_again)]
