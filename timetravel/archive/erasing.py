@@ -1,17 +1,25 @@
 """Removing threads from the archive for good."""
 
-from django.db import transaction
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
-from timetravel.audit.actors import Actor
+from django.db import transaction
+from django.db.models import F, Q, QuerySet
+
+from timetravel.audit.actors import SYSTEM, Actor
 from timetravel.audit.chain import record
+from timetravel.audit.erasing import erase_details
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict
-from timetravel.models import LogLine, Passage, Run, Thread
+from timetravel.formats.rows import Key
+from timetravel.models import AuditEntry, Experiment, Run, Source, Thread
+from timetravel.models.retention import Hold, Tombstone, Trim
 
-from . import fulltext
+from . import tombstones, traces
 from .indexing import forget
 from .recipes import items_of
-from .settling import lock_thread
+from .settling import lock_thread, lock_threads
 
 
 def require_settled(thread: Thread) -> None:
@@ -19,20 +27,109 @@ def require_settled(thread: Thread) -> None:
         raise Conflict(f"Thread {thread.thread_id!r} has a run that is not finished or settled.")
 
 
-def delete_rows(thread: Thread) -> None:
-    """Hold the thread's lock. Its reviews, decisions and runs go too; its audit entries stay."""
+def holds_on(thread: Thread) -> QuerySet[Hold]:
+    """Its own, and those of the threads from which it is an experiment."""
+    keys = [thread.pk]
+    while origin := Experiment.objects.filter(thread=keys[-1]).values_list("origin").first():
+        keys += origin
+    return Hold.objects.filter(thread__in=keys)
+
+
+def require_removable(thread: Thread) -> None:
     require_settled(thread)
-    forget(thread)
-    items_of(thread).delete()
-    Thread.objects.filter(pk=thread.pk).delete()
+    if holds_on(thread).exists():
+        raise Conflict(f"Thread {thread.thread_id!r} is under a legal hold.")
+
+
+def require_no_hold(source: Source) -> None:
+    if Hold.objects.filter(Q(thread__source=source) | Q(thread__source__origin=source)).exists():
+        raise Conflict(f"{source} has a thread under a legal hold. Lift the hold first.")
+
+
+def family_of(thread: Thread, *, lock: bool = False) -> list[Thread]:
+    """The thread, its experiments, and theirs."""
+    family, level = [], [thread]
+    while level:
+        family += level
+        children = Thread.objects.filter(experiment__origin__in=level)
+        level = lock_threads(children) if lock else list(children.select_related("source"))
+    return family
+
+
+def require_erasable(family: Sequence[Thread]) -> None:
+    """An experiment that is running would go on to save the values that it started from."""
+    require_removable(thread := family[0])
+    if experiments := family[1:]:
+        if Hold.objects.filter(thread__in=experiments).exists():
+            raise Conflict(f"An experiment of thread {thread.thread_id!r} is under a legal hold.")
+        if Run.objects.filter(thread__in=experiments, status=Run.Status.RUNNING).exists():
+            raise Conflict(f"An experiment of thread {thread.thread_id!r} is running.")
+
+
+def delete_rows(thread: Thread) -> None:
+    """Hold the thread's lock. Its reviews, runs and experiments go too; logs and audit stay."""
+    family = family_of(thread, lock=True)
+    require_erasable(family)
+    _delete(family)
+
+
+def _delete(family: list[Thread]) -> None:
+    traces.forget_drafts(family)
+    for member in reversed(family):
+        forget(member)
+        items_of(member).delete()
+        Thread.objects.filter(pk=member.pk).delete()
+
+
+def erase_rows(
+    thread: Thread, tombstone: Tombstone.Kind | None, entries: Sequence[int] = ()
+) -> dict[str, Any]:
+    """Hold the thread's lock, and pass the result to `record_erasure` in the same transaction.
+
+    `entries` are further audit entries whose values are to go.
+    """
+    family = family_of(thread, lock=True)
+    require_erasable(family)
+    lines = sum(traces.erase_lines(traces.lines_to_erase(member)) for member in family)
+    if tombstone:
+        tombstones.bury(tombstones.digests_of(thread, _places(thread)), tombstone)
+    _delete(family)
+    about = Q(thread_key__in=[member.pk for member in family]) | Q(pk__in=entries)
+    return {
+        "experiments": len(family) - 1,
+        "log_lines": lines,
+        "erased_entries": erase_details(AuditEntry.objects.filter(about)),
+    }
+
+
+def _places(thread: Thread) -> Iterator[Key]:
+    for rows in (thread.checkpoint_set, thread.write_set):
+        yield from map(Key._make, rows.values_list(*Key._fields).distinct())
+
+
+def record_erasure(actor: Actor, thread: Thread, reason: str, erased: dict[str, Any]) -> None:
+    details = {"reason": reason, **erased}
+    record(Event.THREAD_ERASED, actor=actor, thread=thread, name_thread=False, details=details)
 
 
 @transaction.atomic
-def erase_thread(*, actor: Actor, thread: Thread, reason: str) -> None:
-    """The log lines that name it go too, unless another source has a thread of the same ID."""
-    delete_rows(lock_thread(thread.pk))
-    if not Thread.objects.filter(digest=thread.digest).exists():
-        lines = LogLine.objects.filter(thread_digest=thread.digest)
-        fulltext.remove(Passage.objects.filter(line__in=lines))
-        lines.delete()
-    record(Event.THREAD_ERASED, actor=actor, thread=thread, details={"reason": reason})
+def erase_thread(
+    *, actor: Actor, thread: Thread, reason: str, tombstone: Tombstone.Kind = Tombstone.Kind.ERASED
+) -> None:
+    """With its experiments, its log lines and the values in its audit entries."""
+    record_erasure(actor, thread, reason, erase_rows(lock_thread(thread.pk), tombstone))
+
+
+def follow_deletions(source: Source, actor: Actor = SYSTEM) -> None:
+    """Erase what the application deleted. What a hold or a run keeps is erased once that ends."""
+    if not source.follow_deletions:
+        return
+    ours = Q(trim__action=Trim.Action.DELETE, trim__head_id=F("head_id"))
+    ours &= ~Q(trim__state=Trim.State.FAILED)
+    deleted = source.threads.filter(holds=None).exclude(deleted_at=None)
+    followed = deleted.exclude(pk__in=deleted.filter(ours).values("pk"))
+    for key in list(followed.order_by("pk").values_list("pk", flat=True)):
+        with suppress(Conflict, Thread.DoesNotExist), transaction.atomic():
+            if (thread := lock_thread(key)).deleted_at:
+                reason, kind = "deleted at the source", Tombstone.Kind.DELETED
+                erase_thread(actor=actor, thread=thread, reason=reason, tombstone=kind)

@@ -10,26 +10,22 @@ from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict
-from timetravel.formats.decoding import decode
 from timetravel.formats.rows import Key
 from timetravel.models import Checkpoint, Source, Thread
 
-from .erasing import delete_rows, require_settled
+from .erasing import erase_rows, record_erasure, require_removable
 from .history import ArchivedHistory
-from .recipes import Rebuilder, items_of, metadata_in
+from .needs import Metadata, delta_names, metadata_of, read_metadata
+from .removing import plan_removal
 from .settling import derive_whole, lock_threads
-
-_PAGE = 500
 
 
 @transaction.atomic
 def delete_threads(*, actor: Actor, threads: QuerySet[Thread]) -> None:
-    locked = lock_threads(threads)
-    for thread in locked:
-        delete_rows(thread)
-    for thread in locked:
-        details = {"reason": "deleted by its application"}
-        record(Event.THREAD_ERASED, actor=actor, thread=thread, details=details)
+    """No tombstone is left: the rows have nowhere to come back from."""
+    erasures = [(thread, erase_rows(thread, None)) for thread in lock_threads(threads)]
+    for thread, erased in erasures:
+        record_erasure(actor, thread, "deleted by its application", erased)
 
 
 @transaction.atomic
@@ -37,7 +33,7 @@ def keep_latest(*, actor: Actor, threads: QuerySet[Thread]) -> None:
     """Keep each namespace's head, and the ancestors from which its DeltaChannels are rebuilt."""
     removals = []
     for thread in lock_threads(threads):
-        stored = _metadata(thread)
+        stored = metadata_of(thread)
         heads = {key.ns: key for key in sorted(stored)}.values()
         needed = _delta_ancestors(thread, heads, stored)
         removals.append((thread, stored.keys() - {*heads, *needed}))
@@ -47,11 +43,11 @@ def keep_latest(*, actor: Actor, threads: QuerySet[Thread]) -> None:
 def delete_for_runs(*, actor: Actor, source: Source, run_ids: Collection[str]) -> None:
     """Run IDs have no index, so this reads the metadata of the whole source, holding no lock."""
     recipes = Checkpoint.objects.filter(thread__source=source).values_list("thread_id", "stored")
-    keys = {key for key, recipe in recipes.iterator() if _is_of(_read(recipe), run_ids)}
+    keys = {key for key, recipe in recipes.iterator() if _is_of(read_metadata(recipe), run_ids)}
     with transaction.atomic():
         removals = []
         for thread in lock_threads(Thread.objects.filter(pk__in=keys)):
-            stored = _metadata(thread)
+            stored = metadata_of(thread)
             doomed = {key for key, found in stored.items() if _is_of(found, run_ids)}
             if doomed & _delta_ancestors(thread, stored.keys() - doomed, stored):
                 raise Conflict(
@@ -66,22 +62,8 @@ def _is_of(metadata: dict[str, Any], run_ids: Collection[str]) -> bool:
     return "run_id" in metadata and str(metadata["run_id"]) in run_ids
 
 
-def _read(recipe: bytes | memoryview) -> dict[str, Any]:
-    metadata = decode(metadata_in(recipe))
-    return metadata if isinstance(metadata, dict) else {}
-
-
-def _metadata(thread: Thread) -> dict[Key, dict[str, Any]]:
-    stored = thread.checkpoint_set.values_list("ns", "checkpoint_id", "stored")
-    return {Key(ns, checkpoint_id): _read(recipe) for ns, checkpoint_id, recipe in stored}
-
-
-def _delta_ancestors(
-    thread: Thread, kept: Iterable[Key], stored: dict[Key, dict[str, Any]]
-) -> set[Key]:
-    """Not every checkpoint names its DeltaChannels, so the names come from the whole thread."""
-    counters = (found.get("counters_since_delta_snapshot") for found in stored.values())
-    names = {name for counted in counters if isinstance(counted, dict) for name in counted}
+def _delta_ancestors(thread: Thread, kept: Iterable[Key], stored: Metadata) -> set[Key]:
+    names = delta_names(stored)
     history, needed = ArchivedHistory(thread), set()
     for key in kept if names else ():
         missing = names
@@ -96,30 +78,17 @@ def _delta_ancestors(
 
 
 def _remove_all(actor: Actor, removals: list[tuple[Thread, set[Key]]], reason: str) -> None:
-    removals = [(thread, doomed) for thread, doomed in removals if doomed]
-    events = [_remove(thread, doomed) for thread, doomed in removals]
-    for event, (thread, doomed) in zip(events, removals, strict=True):
-        details = {"reason": reason, "checkpoints": len(doomed)}
-        record(event, actor=actor, thread=thread, details=details)
-
-
-def _remove(thread: Thread, doomed: set[Key]) -> Event:
-    """Their writes, revisions and reviews go too, and every item that nothing else uses."""
-    if len(doomed) == thread.checkpoint_count:
-        delete_rows(thread)
-        return Event.THREAD_ERASED
-    require_settled(thread)
-    for rows in (thread.checkpoint_set, thread.write_set, thread.reviews):
-        places = rows.values_list("pk", "ns", "checkpoint_id")
-        _delete(rows.all(), [pk for pk, *place in places if Key(*place) in doomed])
-    thread.revision_set.all().delete()
-    used = Rebuilder(thread).items_used([*thread.checkpoint_set.all(), *thread.write_set.all()])
-    _delete(items_of(thread), [*set(items_of(thread).values_list("pk", flat=True)) - used])
-
-    derive_whole(thread)
-    return Event.THREAD_PRUNED
-
-
-def _delete(rows: QuerySet[Any], keys: list[int]) -> None:
-    for start in range(0, len(keys), _PAGE):
-        rows.filter(pk__in=keys[start : start + _PAGE]).delete()
+    erasures, prunings = [], []
+    for thread, doomed in removals:
+        if doomed and len(doomed) == thread.checkpoint_count:
+            erasures.append((thread, erase_rows(thread, None)))
+        elif doomed:
+            require_removable(thread)
+            prunings.append(removal := plan_removal(thread, doomed))
+            removal.carry_out()
+            derive_whole(thread)
+    for thread, erased in erasures:
+        record_erasure(actor, thread, reason, erased)
+    for removal in prunings:
+        details = {"reason": reason, "checkpoints": removal.listed}
+        record(Event.THREAD_PRUNED, actor=actor, thread=removal.thread, details=details)

@@ -15,7 +15,7 @@ import zstandard
 
 from timetravel.formats.rows import CheckpointRow, Encoded, WriteRow
 from timetravel.formats.splitting import Joiner, Part, Splitter
-from timetravel.models import Checkpoint, Item, Thread, Write
+from timetravel.models import Checkpoint, Item, Revision, Thread, Write
 
 _RAW, _ZSTD = b"\x00", b"\x01"
 _WORTH_COMPRESSING = 96
@@ -100,7 +100,7 @@ class Rebuilder:
     def _value(self, value: list[Any]) -> Encoded:
         return Encoded(value[0], self._joiner.join(value[1]))
 
-    def items_used(self, rows: Iterable[Checkpoint | Write]) -> set[int]:
+    def items_used(self, rows: Iterable[Checkpoint | Write | Revision]) -> set[int]:
         """The keys of the items that these rows are made of."""
         used: set[int] = set()
 
@@ -111,7 +111,8 @@ class Rebuilder:
         joiner = Joiner(fetch)
         for row in rows:
             recipe = _unpack(row.stored)
-            values = [recipe] if isinstance(row, Write) else [recipe[0], *recipe[2].values()]
+            of_write = isinstance(recipe[0], str)  # a revision may be of either kind
+            values = [recipe] if of_write else [recipe[0], *recipe[2].values()]
             joiner.load(_parts(values))
         return used
 

@@ -9,6 +9,8 @@ from typing import Any
 from timetravel.formats.rows import Key
 from timetravel.models import Thread
 
+from .tombstones import Gap, gaps_at
+
 _COLUMNS = (
     *("pk", "ns", "checkpoint_id", "parent_id", "enclosing_ns", "enclosing_id"),
     *("origin", "time", "step", "gone", "summary"),
@@ -31,9 +33,16 @@ class Step:
     summary: dict[str, Any]
     key: Key = field(init=False)
     parent: Key = field(init=False)
+    # Set if its parent was removed by retention or by an erasure.
+    gap: Gap | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.key, self.parent = Key(self.ns, self.checkpoint_id), Key(self.ns, self.parent_id)
+
+    @property
+    def ancestor_id(self) -> str:
+        """Its parent or, across a gap, the nearest ancestor that was kept."""
+        return self.gap.after_id if self.gap else self.parent_id
 
 
 class Steps(dict[Key, Step]):
@@ -43,7 +52,10 @@ class Steps(dict[Key, Step]):
         stored = thread.checkpoint_set.order_by("checkpoint_id", "ns").values_list(*_COLUMNS)
         super().__init__((step.key, step) for step in starmap(Step, stored))
         self._results: dict[Key, Key] = {}
+        parents = {step.parent for step in self.values() if step.parent_id}
+        gaps = gaps_at(thread, parents - self.keys())
         for step in self.values():
+            step.gap = gaps.get(step.parent)
             if step.origin == "loop":
                 self._results.setdefault(step.parent, step.key)
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from django.db import transaction
@@ -13,8 +13,9 @@ from timetravel.formats.cipher import is_encrypted
 from timetravel.formats.outline import Outline
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
 from timetravel.models import Checkpoint, Item, Revision, Source, Thread, Write
+from timetravel.models.retention import Thinning, Trim
 
-from . import bulk, deriving, recipes
+from . import bulk, deriving, recipes, tombstones
 from .history import ArchivedHistory, NewHistory
 from .indexing import Indexer
 from .settling import lock_threads, save_threads, settle
@@ -58,12 +59,13 @@ def write_rows(
 ) -> Written:
     """Archive rows. Those that it already holds change nothing, so a repeat is harmless.
 
+    Rows that were thinned away or erased are dropped.
     `whole` names the threads that are now up to date; by default, all that have rows here. Only
     those get a status and reviews, or a question answered long ago could be asked again.
     `present` gives, for threads that were read in full, every slot that the source still has.
     """
     by_thread: dict[str, dict[Slot, Row]] = defaultdict(dict)
-    for row in rows:
+    for row in tombstones.admitted(source, list(rows)):
         by_thread[row.thread_id][slot_of(row)] = row
     whole = set(by_thread if whole is None else whole)
     threads = _lock(source, by_thread.keys(), whole)
@@ -142,7 +144,7 @@ class _Change:
             digest, old = row.digest(), held.get(slot)
             if old is None:
                 new.append((row, digest, 0))
-            elif bytes(old.digest) != digest:
+            elif bytes(old.digest) != digest and not self._only_trimmed(row, old):
                 new.append((row, digest, old.revision + 1))
                 replaced.append(old)
             elif isinstance(old, Checkpoint) and old.gone:
@@ -155,6 +157,16 @@ class _Change:
         if back or any(isinstance(row, CheckpointRow) for row, _, _ in new):
             self.thread.deleted_at = None
         return new
+
+    def _only_trimmed(self, row: Row, old: Checkpoint | Write) -> bool:
+        """A trim unlinks the checkpoint that it keeps. The archive still has the parent."""
+        return (
+            isinstance(row, CheckpointRow)
+            and isinstance(old, Checkpoint)
+            and not row.parent_id
+            and replace(row, parent_id=old.parent_id).digest() == bytes(old.digest)
+            and Trim.objects.filter(thread=self.thread).exists()
+        )
 
     def _retire(self, rows: list[Checkpoint | Write]) -> None:
         for old in rows:
@@ -220,6 +232,11 @@ class _Change:
         if deleted:
             thread.deleted_at = timezone.now()
         self.changed |= bool(missing or undone)
+        held = len(stored) - len(missing) + len(self.checkpoints)
+        if withheld := sum(len(slot) == 2 for slot in present) - held:
+            Thinning.objects.update_or_create(thread=thread, defaults={"withheld": withheld})
+        else:
+            Thinning.objects.filter(thread=thread, withheld__gt=0).update(withheld=0)
 
     def checkpoint_rows(self) -> list[dict[str, Any]]:
         """The new checkpoints with their derived columns. Their writes are stored by now."""

@@ -10,12 +10,13 @@ from typing import Any
 from django.db import IntegrityError, transaction
 
 from timetravel.access.permissions import Permission, require
-from timetravel.archive import bulk, fulltext
+from timetravel.archive import bulk, fulltext, tombstones
 from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.formats.values import MASK
 from timetravel.models import LogKey, LogLine, Tag, Thread
+from timetravel.models.retention import Tombstone
 
 from .entries import BadLine, Entry
 from .names import key_names
@@ -109,6 +110,7 @@ def _save(batch: dict[str, Entry]) -> int:
 @transaction.atomic
 def _save_new(batch: dict[str, Entry]) -> int:
     held = set(LogLine.objects.filter(digest__in=batch).values_list("digest", flat=True))
+    held |= _erased(batch)
     lines = LogLine.objects.bulk_create(
         LogLine(
             digest=digest,
@@ -121,6 +123,20 @@ def _save_new(batch: dict[str, Entry]) -> int:
     bulk.insert(LogKey, [{"line_id": line.pk, "digest": d} for line in lines for d in _keys(line)])
     fulltext.add_lines((line, _searchable(line)) for line in lines)
     return len(lines)
+
+
+def _erased(batch: dict[str, Entry]) -> set[str]:
+    """The lines that were erased, and late ones from a checkpoint that was."""
+    marks = [(digest, digest) for digest in batch]
+    marks += [
+        (Tombstone.digest_of(entry.thread_id, ns, entry.checkpoint_id), digest)
+        for digest, entry in batch.items()
+        if entry.thread_id and entry.checkpoint_id
+        for ns in {entry.ns, ""}
+    ]
+    stones = tombstones.find({mark for mark, _ in marks})
+    buried = {stone.digest for stone in stones if stone.kind == Tombstone.Kind.ERASED}
+    return {digest for mark, digest in marks if mark in buried}
 
 
 def _columns(entry: Entry) -> dict[str, Any]:

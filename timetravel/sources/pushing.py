@@ -8,7 +8,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from timetravel.access.permissions import Permission, require
-from timetravel.archive.erasing import erase_thread
+from timetravel.archive.erasing import follow_deletions
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.merging import Offer, merge_rows
 from timetravel.archive.writer import slot_of, write_rows
@@ -90,6 +90,4 @@ def _to_compare(source: Source, writes: Sequence[tuple[WriteRow, str]]) -> dict[
 
 def _mark_deleted(actor: Actor, source: Source, thread_ids: Collection[str]) -> None:
     write_rows(source, [], whole=thread_ids, present=dict.fromkeys(thread_ids, ()))
-    if source.follow_deletions:
-        for thread in source.threads.filter(digest__in=map(Thread.digest_of, thread_ids)):
-            erase_thread(actor=actor, thread=thread, reason="deleted at the source")
+    follow_deletions(source, actor)

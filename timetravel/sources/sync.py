@@ -12,11 +12,10 @@ from django.db import InterfaceError, OperationalError
 from django.db.models import Count
 from django.utils import timezone
 
-from timetravel.archive.erasing import erase_thread
+from timetravel.archive.erasing import follow_deletions
 from timetravel.archive.settling import unfinished_threads
 from timetravel.archive.writer import Overtaken, Slot, read_generations, slot_of, write_rows
-from timetravel.audit.actors import SYSTEM
-from timetravel.errors import Conflict, SourceError, first_line
+from timetravel.errors import SourceError, first_line
 from timetravel.formats.rows import CheckpointRow, Row
 from timetravel.models import Checkpoint, Source, Thread
 
@@ -60,6 +59,9 @@ class Sync:
         self.cursor: Cursor = dict(source.cursor)
         self.skipped: dict[str, str] = self.cursor.pop("skipped", {})
         self._since: Any = None
+        # The store's count for each thread that the archive lacked at the last census. Those that
+        # it still lacks were erased, and need no second read. This is never saved: it names them.
+        self._unheld: dict[str, int] = {}
         self._progress = progress or (lambda done, total: None)
         self._result = Synced()
         self._read = self._total = 0
@@ -75,12 +77,15 @@ class Sync:
         self._copy_all(changed, position.since)
         reread = position.since is None and not position.unchanged
         if census or reread or position.may_have_lost:
-            doubtful = dict.fromkeys(self.skipped, 0) | dict(self._differing())
+            differing, unheld = self._differing()
+            doubtful = dict.fromkeys(self.skipped, 0) | differing
+            doubtful |= {name: n for name, n in unheld.items() if self._unheld.get(name) != n}
             if position.may_be_older:
                 waiting = unfinished_threads().filter(source=self.source)
                 doubtful |= dict(waiting.values_list("thread_id", "checkpoint_count"))
             self._copy_all(list(doubtful.items()), None)
-            self._follow_deletions()
+            self._unheld = unheld
+            follow_deletions(self.source)
         self.cursor = position.cursor
         if not position.unchanged:
             self._since = position.since
@@ -119,24 +124,19 @@ class Sync:
             if self.skipped:
                 raise SourceError(self.error)
 
-    def _differing(self) -> list[tuple[str, int]]:
-        """Threads for which the store and the archive count different checkpoints."""
+    def _differing(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The store's counts: where the archive counts otherwise, and where it has no thread."""
         began = time.monotonic()
         counts = dict(self.store.census())
         self._result.census_seconds = time.monotonic() - began
         live = Checkpoint.objects.filter(thread__source=self.source, gone=False)
         held = dict(live.values_list("thread_id").annotate(count=Count("pk")).order_by())
-        differing = []
-        for key, thread_id in self.source.threads.values_list("pk", "thread_id").iterator():
-            if (count := counts.pop(thread_id, 0)) != held.get(key, 0):
-                differing.append((thread_id, count))
-        return differing + list(counts.items())
-
-    def _follow_deletions(self) -> None:
-        if self.source.follow_deletions:
-            for thread in self.source.threads.exclude(deleted_at=None):
-                with suppress(Conflict, Thread.DoesNotExist):  # once its run is settled, then
-                    erase_thread(actor=SYSTEM, thread=thread, reason="deleted at the source")
+        threads = self.source.threads.values_list("pk", "thread_id", "thinning__withheld")
+        differing = {}
+        for key, thread_id, withheld in threads.iterator():
+            if (count := counts.pop(thread_id, 0)) != held.get(key, 0) + (withheld or 0):
+                differing[thread_id] = count
+        return differing, counts
 
     def _copy_all(self, threads: list[tuple[str, int]], since: Any) -> None:
         self._read, self._total = 0, sum(count for _, count in threads)
