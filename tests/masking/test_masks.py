@@ -92,6 +92,9 @@ def test_a_diff_says_that_a_masked_field_changed_without_showing_it():
     assert [credentials, vault] == [hidden | {"name": "credentials"}, hidden | {"name": "vault"}]
     assert listed["parts"] == [hidden | {"name": "0"}]
     assert ("added", "later") in note["words"]
+    assert note["behind_masks"]
+    (note,) = masks.value(diff_fields(state(A, "today"), state(A, "later")))
+    assert not note.behind_masks
 
 
 def test_unsealing_shows_what_a_secret_type_holds():

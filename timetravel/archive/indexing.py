@@ -5,7 +5,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from timetravel.access.masking import masks_for
+from timetravel.access.masking import is_secret_name, masks_for
 from timetravel.formats import channels
 from timetravel.formats.decoding import decode
 from timetravel.formats.interrupts import read_interrupts
@@ -25,6 +25,8 @@ from .stamps import stamp_of
 
 _PAGE = 500
 _MAX_KEY_CHARS = 200
+# The kind of tag that has only a masked key's digests: search ignores it, and erasure finds it.
+MASKED_KEY = "masked"
 
 
 class Indexer:
@@ -52,6 +54,14 @@ class Indexer:
         self._tags += reader.tags.values()
         self._stamps.append(MaskStamp(thread=reader.thread, rules=stamp_of(reader.thread.source)))
 
+    def add_former_keys(self, history: ArchivedHistory) -> None:
+        """Those that only checkpoints which retention removed have carried."""
+        reader, thread = _ThreadReader(history), history.thread
+        for name, value in thread.former_keys.values_list("name", "value"):
+            if reader.read_key(Key("", thread.head_id), name, value):
+                thread.keys = {name: value} | thread.keys
+        self._tags += reader.tags.values()
+
     def save(self) -> None:
         fulltext.add(self._passages)
         Tag.objects.bulk_create(self._tags, ignore_conflicts=True, batch_size=_PAGE)
@@ -76,6 +86,8 @@ def index_again(history: ArchivedHistory) -> None:
         outlines = filter(None, (history.outline(checkpoint.key) for checkpoint in page))
         indexer.add(history, outlines, [w for found in page for w in history.writes(found.key)])
         indexer.save()
+    indexer.add_former_keys(history)
+    indexer.save()
 
 
 class _ThreadReader:
@@ -93,8 +105,8 @@ class _ThreadReader:
         parent = history.outline(outline.parent)
         given = channels.application_metadata(outline.metadata)
         if parent is None or given != channels.application_metadata(parent.metadata):
-            for name, value in sorted(self.masks.value(given).items())[:MAX_KEYS]:
-                self._key(key, name, value)
+            for name, value in sorted(given.items())[:MAX_KEYS]:
+                self.read_key(key, name, value)
         for node in set(history.next_nodes(key)) - {channels.START, *outline.seen}:
             self._tag(key, Tag.Kind.NODE, channels.graph_path(key.ns), node)
         if not self.may_read or outline.problem or not (changed := changed_fields(parent, outline)):
@@ -107,10 +119,8 @@ class _ThreadReader:
         for path in self.thread.source.key_paths:
             name, *inner = path.split(".")
             if name in changed and name in outline.fields:
-                value = plain(
-                    self.masks.value(at_path(_field(contents, name), inner), (name, *inner))
-                )
-                if self._key(key, path, value) and not key.ns:
+                value = plain(at_path(_field(contents, name), inner))
+                if self.read_key(key, path, value) and not key.ns:
                     self.thread.keys = self.thread.keys | {path: value}
 
     def _contents(self, key: Key | None) -> Contents | None:
@@ -153,13 +163,18 @@ class _ThreadReader:
                     )
                     self.passages[digest] = passage, text
 
-    def _key(self, key: Key, name: str, value: Any) -> bool:
-        usable = isinstance(value, str | int | float) and 0 < len(str(value)) <= _MAX_KEY_CHARS
-        if usable := usable and MASK not in str(value):
-            self._tag(key, Tag.Kind.KEY, name, value)
-        return usable
+    def read_key(self, key: Key, name: str, value: Any) -> bool:
+        """True if it is a business key that can be shown and searched for."""
+        if not (isinstance(value, str | int | float) and 0 < len(str(value)) <= _MAX_KEY_CHARS):
+            return False
+        readable = MASK not in str(self.masks.value(value, tuple(name.split("."))))
+        if readable or not (is_secret_name(name) or value == MASK):
+            tag = self._tag(key, Tag.Kind.KEY, name, value)
+            if not readable:
+                tag.kind, tag.value = MASKED_KEY, ""
+        return readable
 
-    def _tag(self, key: Key, kind: str, name: str, value: Any) -> None:
+    def _tag(self, key: Key, kind: str, name: str, value: Any) -> Tag:
         digest = Tag.digest_of(kind, name, value)
         if digest not in self.tags:
             self.tags[digest] = Tag(
@@ -172,6 +187,7 @@ class _ThreadReader:
                 ns=key.ns,
                 checkpoint_id=key.checkpoint_id,
             )
+        return self.tags[digest]
 
 
 def _field(contents: Contents, name: str) -> Any:

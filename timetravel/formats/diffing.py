@@ -35,11 +35,15 @@ class Change:
     after: Any = None
     parts: list["Change"] = field(default_factory=list)
     words: list[tuple[Mark, str]] = field(default_factory=list)
+    # Besides what can be seen to differ, the text behind its masks does.
+    behind_masks: bool = False
 
     def as_json(self) -> dict[str, Any]:
         data: dict[str, Any] = {"name": self.name, "kind": self.kind}
         if self.parts:
             return data | {"parts": [part.as_json() for part in self.parts]}
+        if self.behind_masks:
+            data["behind_masks"] = True
         if self.kind != "added":
             data["before"] = plain(self.before)
         if self.kind != "removed":

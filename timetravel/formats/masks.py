@@ -14,6 +14,7 @@ from .values import MASK, Typed, Unreadable, plain_keys
 
 # The names that lead to a value. Positions in lists are no part of it.
 Path = tuple[str, ...]
+_NUMBERS = frozenset({int, float})
 _STARS = re.compile(r"\**")
 
 
@@ -47,6 +48,8 @@ class Masks:
         if isinstance(value, dict):
             return self._record(value, path)
         if isinstance(value, list | tuple):
+            if not self._patterns and _NUMBERS.issuperset(map(type, value)):  # an embedding
+                return list(value)
             return [self._value(item, path) for item in value]
         if isinstance(value, Typed):
             return Typed(value.module, value.name, self._value(value.shown, path))
@@ -54,7 +57,7 @@ class Masks:
             return self.change(value, path)
         if isinstance(value, bytes):
             return MASK if self.spans(value.decode("latin-1")) else value
-        if self._patterns and type(value) in (int, float):
+        if self._patterns and type(value) in _NUMBERS:
             return MASK if any(found.search(str(value)) for found in self._patterns) else value
         return value
 
@@ -141,7 +144,12 @@ class Masks:
         words = change.words
         if words and (before, after) != (change.before, change.after):
             words = diff_words(before, after) if before != after else []
-        return Change(name, change.kind, before, after, parts, words)
+        old, new = self.hidden_in(change.before), self.hidden_in(change.after)
+        behind = change.behind_masks or bool(old and new and old != new and before != after)
+        return Change(name, change.kind, before, after, parts, words, behind)
+
+    def hidden_in(self, text: Any) -> list[str]:
+        return [text[start:end] for start, end in self.spans(text)] if isinstance(text, str) else []
 
 
 class Revealed(Masks):

@@ -4,7 +4,9 @@ Masks all look alike, so each is matched by what stands around it. A doubtful ma
 wrong one could pay the wrong account.
 """
 
+import json
 import re
+from collections import defaultdict
 from itertools import takewhile
 from operator import eq
 from typing import Any
@@ -74,7 +76,8 @@ def _names(
 def _fits(new: Any, old: Any, masks: Masks) -> bool:
     """Whether `new` is `old` as it was shown."""
     if isinstance(new, dict) and isinstance(old, dict):
-        shown = dict(zip(masks.keys(old), old.values(), strict=True))
+        alike = new.keys() == old.keys()
+        shown = old if alike else dict(zip(masks.keys(old), old.values(), strict=True))
         return new.keys() == shown.keys() and all(
             item == MASK or _fits(item, shown[key], masks) for key, item in new.items()
         )
@@ -88,9 +91,9 @@ def _origins(new: list[Any], old: list[Any], masks: Masks) -> dict[int, int]:
     unmoved = {at for at in range(min(len(new), len(old))) if _fits(new[at], old[at], masks)}
     if len(unmoved) == len(old) and not has_mask(new[len(old) :]):
         return {at: at for at in unmoved}
-    origins: dict[int, int] = {}
-    for matches in (same, _same_id, lambda one, other: _fits(one, other, masks)):
-        free = [at for at in range(len(old)) if at not in set(origins.values())]
+    origins = _identical(new, old)
+    free = sorted(set(range(len(old))) - set(origins.values()))
+    for matches in (_same_id, lambda one, other: _fits(one, other, masks)):
         for at in sorted(set(range(len(new))) - origins.keys()):
             found = [was for was in free if matches(new[at], old[was])]
             if found and all(same(old[was], old[found[0]]) for was in found):
@@ -100,6 +103,17 @@ def _origins(new: list[Any], old: list[Any], masks: Masks) -> dict[int, int]:
     edited = set(range(len(new))) - unmoved - origins.keys()
     if len(new) == len(old) and len(edited) <= 1 and all(at == was for at, was in origins.items()):
         return {at: at for at in range(len(new)) if _id(new[at]) == _id(old[at]) or at in unmoved}
+    return origins
+
+
+def _identical(new: list[Any], old: list[Any]) -> dict[int, int]:
+    places = defaultdict(list)
+    for was, item in enumerate(old):
+        places[json.dumps(item, sort_keys=True)].append(was)
+    origins = {}
+    for at, item in enumerate(new):
+        if found := places[json.dumps(item, sort_keys=True)]:
+            origins[at] = found.pop(found.index(at) if at in found else 0)
     return origins
 
 
@@ -120,7 +134,7 @@ def _text(new: str, old: str, masks: Masks) -> str | None:
         return None
     if shown == old:  # its stars are its own
         return new if set(_STARS.findall(new)) <= set(_STARS.findall(old)) else None
-    hidden = [old[start:end] for start, end in masks.spans(old)]
+    hidden = masks.hidden_in(old)
     was, now = _around_masks(shown), _around_masks(new)
     if len(was) != len(hidden) + 1 or (order := _order(was, now)) is None:
         return None

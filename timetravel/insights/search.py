@@ -41,7 +41,7 @@ def _key_tags(text: str) -> Q:
     found = Q(value_digest__in=[Tag.key_digest("", value) for value in values])
     if named := _NAMED.fullmatch(text):
         found |= Q(digest=Tag.key_digest(named[1], named[2].strip(_PUNCTUATION)))
-    return found
+    return found & Q(kind=Tag.Kind.KEY)
 
 
 def _tagged(which: Q) -> Q:
@@ -82,6 +82,7 @@ class Search:
         words = {*(word.strip(_PUNCTUATION) for word in self.text.split()), *_ID.findall(self.text)}
         ids = [word for word in words if len(word) > 3 and re.search(r"\d", word)]
         keys = Q(value_digest__in=[Tag.key_digest("", word) for word in ids]) & self._outdated.rest
+        keys &= Q(kind=Tag.Kind.KEY)
         threads = _tagged(keys) | Q(digest__in=list(map(Thread.digest_of, ids)))
         yield _Reading(threads, keys, Passage.objects.none())
 
@@ -187,7 +188,7 @@ def search_threads(
     if key:
         threads = threads.filter(_tagged(_key_tags(key) & Outdated().rest))
     if error is not None:
-        threads = threads.filter(_tagged(Q(digest=error) & Outdated().rest))
+        threads = threads.filter(_tagged(Q(digest=error, kind=Tag.Kind.ERROR) & Outdated().rest))
     if complaint:
         threads = threads.filter(complaint__resolved=complaint == "resolved")
     return threads

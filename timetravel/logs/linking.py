@@ -11,6 +11,7 @@ from django.db.models import Exists, F, OuterRef, Q, QuerySet
 
 from timetravel.access.masking import masks_for
 from timetravel.archive.steps import Steps
+from timetravel.archive.traces import MARGIN, MAX_THREADS_PER_KEY
 from timetravel.formats.masks import Masks
 from timetravel.formats.rows import Key
 from timetravel.models import Checkpoint, LogKey, LogLine, Source, Tag, Thread
@@ -18,11 +19,6 @@ from timetravel.models import Checkpoint, LogKey, LogLine, Source, Tag, Thread
 from .levels import LEVELS, level_name, parse_level
 
 __all__ = ["LEVELS", "Link", "level_name", "lines_of", "link_lines", "parse_level", "threads_of"]
-
-# How long before a thread's first checkpoint, or after its last, a business key still links.
-MARGIN = dt.timedelta(minutes=5)
-# A key that more threads than this have describes the deployment, not one piece of business.
-MAX_THREADS_PER_KEY = 20
 
 
 @dataclass(frozen=True, slots=True)

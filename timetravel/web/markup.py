@@ -159,7 +159,8 @@ class Markup:
             message = as_message(change.after) if in_list and change.kind == "changed" else None
             role = f" {_ROLES.get(message.role, message.role)}" if message else ""
             name = f"[{change.name}]{role}" if in_list else change.name
-            rows.append((self._name(name, depth), self._change(change, depth)))
+            note = _tag("span", "cut", "A masked part changed too.") * change.behind_masks
+            rows.append((self._name(name, depth), self._change(change, depth) + note))
         extra = len(changes) - len(shown)
         return _rows(rows, "record changes") + (
             self._cut(f"{extra:,} more changes") if extra else ""
