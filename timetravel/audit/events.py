@@ -62,3 +62,4 @@ class Event(models.TextChoices):
     BUNDLE_IMPORTED = "bundle.imported", "imported an evidence bundle"
     RESUMED_OUTSIDE = "thread.resumed_outside", "noticed a resume made outside the dashboard"
     EDITED_OUTSIDE = "thread.edited_outside", "noticed an edit made outside the dashboard"
+    SOURCE_REMOVING = "source.removal_began", "began to remove a source"
