@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import traceback
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -13,10 +14,13 @@ from typing import Any
 from timetravel.errors import TimetravelError, first_line
 from timetravel.graphs.deciding import decide, preview
 from timetravel.graphs.describing import describe
+from timetravel.graphs.experimenting import preview_fork, run_fork
 from timetravel.graphs.jobs import GraphSpec
 from timetravel.graphs.loading import LoadedGraph, load
 from timetravel.graphs.operating import operate, rehearse_operation
 from timetravel.graphs.savers import OpenSaver, open_store
+
+from .relaying import Relay
 
 
 class _Link:
@@ -28,6 +32,7 @@ class _Link:
         self._sending = threading.Lock()
         self._permits: asyncio.Queue[None] = asyncio.Queue()
         self._stop = asyncio.Event()
+        self.code: dict[str, Any] = {}  # the version of the graph in hand
         self.jobs: asyncio.Queue[tuple[Any, ...]] = asyncio.Queue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -53,7 +58,7 @@ class _Link:
             self._connection.send(message)
 
     async def start(self) -> None:
-        self.send("start")
+        self.send("start", self.code)
         await self._permits.get()
 
     async def permit_write(self) -> None:
@@ -65,12 +70,20 @@ class _Link:
 
 
 async def _perform(link: _Link, graph: LoadedGraph, verb: str, *arguments: Any) -> Any:
+    link.code = graph.code
     if verb == "describe":
         return await describe(graph)
     if verb == "preview":
         return await preview(graph, *arguments)
     if verb == "rehearse":
         return await rehearse_operation(graph, *arguments)
+    if verb == "preview_fork":
+        return await preview_fork(graph, *arguments)
+    if verb == "fork":
+        outcome = await run_fork(
+            graph, arguments[0], link, partial(Relay, link.send, arguments[0].thread_id)
+        )
+        return replace(outcome, values={}, first_values={}, holds=[])  # the archive has them
     job, kind, *place = arguments
     opener = open_store(*place) if kind == "store" else _open_archive(*place)
     return await (operate if verb == "operate" else decide)(graph, job, opener, link)

@@ -52,7 +52,8 @@ def end(
     """End the run if `only` still selects it; by default, if our lease stands."""
     thread = lock_thread(run.thread_id)
     error, result = mask_urls(error), result or {}
-    values = {"status": status, "error": error, "traceback": mask_urls(traceback), "result": result}
+    kept = {name: run.result[name] for name in ("code",) if name in run.result} | result
+    values = {"status": status, "error": error, "traceback": mask_urls(traceback), "result": kept}
     selected = leases.held(run) if only is None else only
     if not selected.update(**values, finished_at=timezone.now(), lease_until=None):
         return False
@@ -119,21 +120,33 @@ def sweep() -> None:
     expired = Run.objects.filter(status=Status.RUNNING, lease_until__lt=now)
     for run in expired.select_related("thread__source", "decision", "review"):
         same = expired.filter(pk=run.pk, lease=run.lease)
-        if run.started_at:
+        if run.started_at and run.kind in Run.LAB_KINDS:
+            end(run, Status.FAILED, only=same, error="The worker stopped answering.")
+        elif run.started_at:
             end_lost(run, "The worker stopped answering.", only=same)
         elif run.cancel_requested:
             end(run, Status.CANCELLED, only=same.filter(started_at=None))
         else:
             same.filter(started_at=None).update(status=Status.QUEUED, lease="", lease_until=None)
-    old = Run.objects.filter(kind=Run.Kind.PREVIEW, created_at__lt=now - PREVIEW_LIFETIME)
+    previews = Run.Kind.PREVIEW, Run.Kind.FORK_PREVIEW
+    old = Run.objects.filter(kind__in=previews, created_at__lt=now - PREVIEW_LIFETIME)
     if old.exists():
         old.delete()
+
+
+def permission_for(run: Run) -> Permission:
+    """What it takes to cancel or settle a run."""
+    if run.kind in Run.LAB_KINDS:
+        return Permission.EXPERIMENT
+    if run.kind == Run.Kind.OPERATION:
+        return Permission.OPERATE
+    return Permission.PREVIEW if run.kind == Run.Kind.PREVIEW else Permission.DECIDE
 
 
 @transaction.atomic
 def cancel_run(*, actor: Actor, run: Run) -> None:
     """A queued run ends at once. A running one is asked to stop at its next step."""
-    require(actor, Permission.DECIDE if run.live else Permission.PREVIEW)
+    require(actor, permission_for(run), run.thread.source)
     thread = lock_thread(run.thread_id)
     this = Run.objects.filter(pk=run.pk)
     if not this.filter(status__in=Run.ACTIVE).update(cancel_requested=True):
@@ -148,7 +161,7 @@ def settle_run(*, actor: Actor, run: Run, took_effect: bool, reason: str) -> Non
 
     If it took effect, its review stays decided. If not, the review can be answered again.
     """
-    require(actor, Permission.DECIDE)
+    require(actor, permission_for(run), run.thread.source)
     if not reason.strip():
         raise Invalid("Say how you checked, for the audit trail.", field="reason")
     catch_up(run)

@@ -4,6 +4,7 @@ import datetime as dt
 import threading
 import uuid
 from collections.abc import Collection
+from typing import Any
 
 from django.db import IntegrityError, transaction
 from django.db.models import Q, QuerySet
@@ -28,12 +29,18 @@ def _until() -> dt.datetime:
     return timezone.now() + dt.timedelta(seconds=conf.current().lease)
 
 
-def claim(graphs: Collection[str]) -> Run | None:
-    """The oldest run that can start now. A thread's live runs wait for each other, in order."""
+def claim(graphs: Collection[str], *, lab: bool | None = None) -> Run | None:
+    """The oldest run that can start now. A thread's live runs wait for each other, in order.
+
+    `lab` takes only experiments, or only the rest. A fork's preview goes before experiments.
+    """
     locked = Run.objects.filter(live=True, status__in=Run.LOCKING).values("thread_id")
     ready = Run.objects.filter(status=Run.Status.QUEUED, graph__in=graphs)
     ready = ready.exclude(Q(live=True) if conf.read_only() else Q(live=True, thread__in=locked))
-    for key, thread_key in ready.order_by("pk").values_list("pk", "thread_id")[:10]:
+    if lab is not None:
+        ready = ready.filter(Q(kind__in=Run.LAB_KINDS) if lab else ~Q(kind__in=Run.LAB_KINDS))
+    order = ["-kind", "pk"] if lab else ["pk"]
+    for key, thread_key in ready.order_by(*order).values_list("pk", "thread_id")[:10]:
         lease = uuid.uuid4().hex
         try:
             with transaction.atomic():
@@ -56,14 +63,15 @@ def renew(run: Run) -> bool:
 
 
 @transaction.atomic
-def start(run: Run) -> bool:
+def start(run: Run, code: dict[str, Any] | None = None) -> bool:
     """Once this commits, the run is never run again, whatever becomes of it."""
     now = timezone.now()
     unstarted = held(run).filter(started_at=None, cancel_requested=False)
-    if not unstarted.update(started_at=now, lease_until=_until()):
+    result = {"code": code} if code else {}
+    if not unstarted.update(started_at=now, lease_until=_until(), result=result):
         return False
-    run.started_at = now
-    details = {"graph": run.graph}
+    run.started_at, run.result = now, result
+    details = {"graph": run.graph} | result
     record(
         Event.RUN_STARTED,
         actor=SYSTEM,

@@ -19,6 +19,7 @@ from timetravel.sources.sync import sync_thread
 
 from . import leases, operating
 from .ending import catch_up, end, end_lost
+from .experimenting import perform_experiment
 from .hosting import Host
 from .preparing import job_for_run
 from .processes import Child, ChildDied
@@ -52,6 +53,9 @@ def _heartbeat(run: Run) -> Iterator[None]:
 
 def perform(run: Run, spec: GraphSpec, host: Host, stopping: threading.Event) -> None:
     with _heartbeat(run):
+        if run.kind in Run.LAB_KINDS:
+            perform_experiment(run, spec, host, stopping)
+            return
         try:
             request = _request(run, spec)
         except TimetravelError as error:
@@ -107,7 +111,7 @@ class _Supervisor:
             if not self._may_go_on():
                 return None
             granted = leases.start if verb == "start" else leases.renew
-            if verb and granted(self.run):
+            if verb and granted(self.run, *content):
                 self.child.send("go")
 
     def _may_go_on(self) -> bool:

@@ -3,11 +3,9 @@
 from typing import Any
 
 from timetravel.archive import queue
+from timetravel.archive.branches import delta_ancestors, turn_metadata
 from timetravel.archive.history import ArchivedHistory
 from timetravel.errors import Conflict
-from timetravel.formats import channels
-from timetravel.formats.outline import Outline
-from timetravel.formats.rows import Key
 from timetravel.graphs.jobs import DecideJob, Pause
 from timetravel.models import Decision, Review, Run
 
@@ -40,7 +38,7 @@ def build_job(run_id: int, review: Review, history: ArchivedHistory, **request: 
         why = Review.Closure(queue.why_closed(review, history)).label
         raise Conflict(f"The thread has moved on since this was reviewed. {why}.")
     heads = history.standing.heads
-    keys = [*heads, *(key for head in heads for key in _delta_ancestors(history, head))]
+    keys = [*heads, *(key for head in heads for key in delta_ancestors(history, head))]
     source = review.thread.source
     return DecideJob(
         run_id=run_id,
@@ -49,7 +47,7 @@ def build_job(run_id: int, review: Review, history: ArchivedHistory, **request: 
         heads=dict(heads),
         checkpoints=[row for key in keys if (row := history.row(key))],
         writes=[write for key in keys for write in history.writes(key)],
-        metadata=_turn_metadata(history, heads[0]),
+        metadata=turn_metadata(history, heads[0]),
         interrupt_before=source.interrupt_before,
         interrupt_after=source.interrupt_after,
         **request,
@@ -74,22 +72,4 @@ def _pause(review: Review, history: ArchivedHistory) -> Pause:
     )
 
 
-def _delta_ancestors(history: ArchivedHistory, head: Key) -> list[Key]:
-    """Back to a snapshot of each DeltaChannel, whose value would otherwise load as empty."""
-    ancestry = history.ancestry(head)
-    first: Outline = next(ancestry)
-    missing, keys = set(first.deltas), []
-    while missing and (outline := next(ancestry, None)):
-        keys.append(outline.key)
-        missing = (missing - outline.fields.keys()) & outline.versions.keys()
-    return keys
-
-
-def _turn_metadata(history: ArchivedHistory, head: Key) -> dict[str, Any]:
-    """Metadata is per call, so it is gathered back to the latest input, and no further."""
-    found: dict[str, Any] = {}
-    for outline in history.ancestry(head):
-        found = channels.application_metadata(outline.metadata) | found
-        if outline.origin == "input":
-            break
-    return found
+_delta_ancestors, _turn_metadata = delta_ancestors, turn_metadata

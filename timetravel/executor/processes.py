@@ -11,7 +11,11 @@ from typing import Any
 
 import timetravel
 
-_START = "import sys; sys.path.append({!r}); from timetravel.executor.child import main; main()"
+# Collecting garbage during the imports finds none, and takes a third of their time.
+_START = (
+    "import gc, sys; sys.path.append({!r}); gc.disable();"
+    " from timetravel.executor.child import main; gc.freeze(); gc.enable(); main()"
+)
 
 
 class ChildDied(Exception):

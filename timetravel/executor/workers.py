@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import closing
 
 from django.db import connection
 
@@ -29,6 +30,8 @@ class Executor:
         self._threads = [threading.Thread(target=self._sweep, daemon=True)]
         for number in range(conf.current().workers if specs else 1):
             self._threads.append(threading.Thread(target=self._work, args=[number], daemon=True))
+        for _ in range(conf.current().experiments.workers if specs else 0):
+            self._threads.append(threading.Thread(target=self._experiment, daemon=True))
 
     def start(self) -> None:
         registry.announce(list(self.specs.values()))
@@ -62,6 +65,14 @@ class Executor:
             host.close()
             connection.close()
 
+    def _experiment(self) -> None:
+        """Experiments have workers and processes of their own, so they neither keep a decision
+        waiting nor leave anything in its memory. The process starts with the first of them."""
+        with closing(Host(self._stopping.is_set)) as host, closing(connection):
+            self.published.wait()
+            while not self._stopping.is_set():
+                self._attempt(lambda: self._take_one(host, lab=True))
+
     def _publish(self, host: Host) -> None:
         self._loaded = []
         for spec in self.specs.values():
@@ -81,8 +92,8 @@ class Executor:
             if not self._stopping.is_set():
                 host.describe(spec)
 
-    def _take_one(self, host: Host) -> None:
-        if run := leases.claim(self.specs):
+    def _take_one(self, host: Host, *, lab: bool = False) -> None:
+        if run := leases.claim(self.specs, lab=lab):
             perform(run, self.specs[run.graph], host, self._stopping)
         elif leases.work_arrived.wait(POLL_INTERVAL):
             leases.work_arrived.clear()

@@ -14,8 +14,12 @@ from typing_extensions import is_typeddict
 from timetravel.errors import Invalid
 from timetravel.formats.channels import RUN_TAG, application_metadata
 
-from .fields import context_fields, context_schema, levels
-from .jobs import DecideJob
+from .coercing import coerce
+from .editing import blame
+from .fields import Field, context_fields, context_schema, levels, type_hints
+from .forks import Fork
+from .forms import members
+from .jobs import Invocation
 from .loading import Graph, LoadedGraph, enter
 from .merging import explain
 
@@ -37,7 +41,7 @@ class Supplies:
     notes: list[str] = field(default_factory=list)
 
 
-def restored_config(job: DecideJob) -> RunnableConfig:
+def restored_config(job: Invocation) -> RunnableConfig:
     values = application_metadata(job.metadata)
     return {
         "configurable": {**values, "thread_id": job.thread_id},
@@ -46,9 +50,14 @@ def restored_config(job: DecideJob) -> RunnableConfig:
 
 
 async def gather_supplies(
-    loaded: LoadedGraph, graph: Graph, job: DecideJob, state: Any, stack: AsyncExitStack
+    loaded: LoadedGraph,
+    graph: Graph,
+    job: Invocation,
+    state: Any,
+    stack: AsyncExitStack,
+    fork: Fork | None = None,
 ) -> Supplies:
-    """Whatever the hook opens stays open with the stack."""
+    """Whatever the hook opens stays open with the stack. A fork's values win over the hook's."""
     given: Mapping[str, Any] = {}
     if loaded.hook:
         result = loaded.hook(thread_id=job.thread_id, metadata=dict(job.metadata), state=state)
@@ -57,11 +66,38 @@ async def gather_supplies(
     supplies.config["configurable"].update(given.get("configurable", {}))
     if "recursion_limit" in given:
         supplies.config["recursion_limit"] = given["recursion_limit"]
-    supplies.context = _context(graph, given.get("context"), supplies)
+    context = given.get("context")
+    if fork:
+        _configure(supplies.config, fork.configurable)
+        context = _changed_context(graph, context, fork.context) if fork.context else context
+    supplies.context = _context(graph, context, supplies)
     return supplies
 
 
-def _checked(result: Any, job: DecideJob) -> Mapping[str, Any]:
+def _configure(config: RunnableConfig, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        if name in _RESERVED or name.startswith("__"):
+            raise Invalid(f"An experiment cannot set {name}: leave it out.", field="configurable")
+        config["configurable"][name] = value
+        config["metadata"].pop(name, None)  # LangGraph copies it there only if it is absent
+
+
+def _changed_context(graph: Graph, given: Any, values: dict[str, Any]) -> Any:
+    schema = context_schema(graph) or (None if isinstance(given, dict | None) else type(given))
+    fields, declared = context_fields(schema), type_hints(schema) if schema else {}
+    current = members(given) or dict(getattr(given, "__dict__", {}))
+    if fields:
+        current = {name: value for name, value in current.items() if name in fields}
+    for name, data in values.items():
+        if fields and name not in fields:
+            known = ", ".join(fields)
+            raise Invalid(f"The context has no {name!r}. It has {known}.", field="context")
+        with blame("context"):
+            current[name] = coerce(name, data, None, Field(declared.get(name, Any)))
+    return schema(**current) if schema and not context_schema(graph) else current
+
+
+def _checked(result: Any, job: Invocation) -> Mapping[str, Any]:
     allowed = ", ".join(_HOOK_TYPES)
     if not isinstance(result, Mapping):
         raise Invalid(f"The context hook gave a {type(result).__name__}, not a dict of {allowed}.")

@@ -12,6 +12,7 @@ from pydantic import PydanticUserError
 from timetravel.formats import channels
 
 from .fields import Field, adapter_for, context_fields, context_schema, editable_fields, levels
+from .forks import GUARDED, SAFE
 from .jobs import FieldInfo, GraphInfo, LevelInfo
 from .loading import Graph, LoadedGraph
 
@@ -20,11 +21,24 @@ async def describe(loaded: LoadedGraph) -> GraphInfo:
     async with loaded.open() as graph:
         metadata = (graph.config or {}).get("metadata") or {}
         context = context_fields(context_schema(graph))
+        nodes = [
+            (f"{path}|{name}".removeprefix("|"), node)
+            for path, level in levels(graph).items()
+            for name, node in level.nodes.items()
+        ]
         return GraphInfo(
             levels={path: _level(level) for path, level in levels(graph).items()},
             agent_name=str(metadata.get("lc_agent_name") or ""),
             required_context=[name for name, required in context.items() if required],
             has_hook=loaded.hook is not None,
+            context_fields=list(context),
+            guarded_nodes=[path for path, node in nodes if (node.metadata or {}).get(GUARDED)],
+            tools={
+                name: bool((tool.metadata or {}).get(SAFE))
+                for _, node in nodes
+                for name, tool in getattr(node.bound, "tools_by_name", {}).items()
+            },
+            code=loaded.code,
         )
 
 

@@ -69,7 +69,7 @@ def edited_channels(graph: Graph, paused: Paused, values: dict[str, Any]) -> dic
                 _require_tool_calls_take_effect(values.get(name), changed[name], paused)
                 _require_storable(name, changed[name], paused)
     if isinstance(graph, CompiledStateGraph):
-        _require_valid_model(graph.builder.state_schema, values, changed)
+        require_valid_model(graph.builder.state_schema, values, changed)
     return changed
 
 
@@ -144,15 +144,20 @@ def _require_unwritten(name: str, channel: str, paused: Paused) -> None:
 
 def _require_tool_calls_take_effect(old: Any, new: Any, paused: Paused) -> None:
     """A call that was already handed to a Send runs with the arguments that it had then."""
-    before, after = _tool_calls(old), _tool_calls(new)
-    changed = [call_id for call_id, call in before.items() if after.get(call_id) != call]
     waiting = [task for task in paused.tasks if task.kind == Kind.SEND and not task.finished]
-    handed = json.dumps([plain(task.argument) for task in waiting]) if changed else ""
-    if any(json.dumps(call_id) in handed for call_id in changed):
+    if changes_handed_call(old, new, [plain(task.argument) for task in waiting]):
         raise Misfit(
             "the tool call is already scheduled, and would run with its original arguments. "
             "Change or reject it in the answer instead"
         )
+
+
+def changes_handed_call(old: Any, new: Any, arguments: list[Any]) -> bool:
+    """Whether messages differ in a tool call that one of these Send arguments already holds."""
+    before, after = _tool_calls(old), _tool_calls(new)
+    changed = [call_id for call_id, call in before.items() if after.get(call_id) != call]
+    handed = json.dumps(arguments) if changed else ""
+    return any(json.dumps(call_id) in handed for call_id in changed)
 
 
 def _tool_calls(value: Any) -> dict[str | None, Any]:
@@ -170,7 +175,7 @@ def _require_storable(name: str, value: Any, paused: Paused) -> None:
         raise Misfit(f"Postgres cannot store a NUL, NaN or infinity in {name}")
 
 
-def _require_valid_model(schema: Any, values: dict[str, Any], changed: dict[str, Any]) -> None:
+def require_valid_model(schema: Any, values: dict[str, Any], changed: dict[str, Any]) -> None:
     """LangGraph saves invalid state, and then fails on every read of the thread."""
     if not (changed and isinstance(schema, type) and issubclass(schema, BaseModel)):
         return

@@ -18,22 +18,26 @@ from .specs import is_javascript, split_target
 
 
 def import_target(target: str, spec: GraphSpec) -> Any:
+    module = import_module_of(target, spec)
+    place, attribute = split_target(target)
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        raise Invalid(f"{place} defines no {attribute!r}.") from None
+
+
+def import_module_of(target: str, spec: GraphSpec) -> ModuleType:
     if is_javascript(target):
         raise Invalid(f"{target} is JavaScript: its threads can be read, but not edited or run.")
-    place, attribute = split_target(target)
+    place, _ = split_target(target)
     folders = [Path(folder).resolve() for folder in (spec.root, *spec.dependencies)]
     for folder in reversed(folders):
         _search_first(folder / "src")
         _search_first(folder)
     importlib.invalidate_caches()
     if place.endswith(".py") or "/" in place or "\\" in place:
-        module = _import_file((folders[0] / place.replace("\\", "/")).resolve(), folders)
-    else:
-        module = importlib.import_module(place)
-    try:
-        return reduce(getattr, attribute.split("."), module)
-    except AttributeError:
-        raise Invalid(f"{place} defines no {attribute!r}.") from None
+        return _import_file((folders[0] / place.replace("\\", "/")).resolve(), folders)
+    return importlib.import_module(place)
 
 
 def _search_first(folder: Path) -> None:

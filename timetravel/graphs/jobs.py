@@ -48,6 +48,10 @@ class GraphInfo:
     agent_name: str = ""  # what the graph puts into metadata as `lc_agent_name`
     required_context: list[str] = field(default_factory=list)
     has_hook: bool = False
+    context_fields: list[str] = field(default_factory=list)
+    guarded_nodes: list[str] = field(default_factory=list)  # by path, where the code marks them
+    tools: dict[str, bool] = field(default_factory=dict)  # those found, and if marked as safe
+    code: dict[str, Any] = field(default_factory=dict)  # see `versions.code_version`
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +122,28 @@ class Outcome:
     rehearsal: Rehearsal | None = None
     warnings: tuple[str, ...] = ()
     details: dict[str, Any] = dataclasses.field(default_factory=dict)  # for the run's result
+
+
+class Stored(Protocol):
+    """A job with rows of a thread."""
+
+    @property
+    def thread_id(self) -> str: ...
+    @property
+    def checkpoints(self) -> list[CheckpointRow]: ...
+    @property
+    def writes(self) -> list[WriteRow]: ...
+
+
+class Invocation(Protocol):
+    """A job that calls a graph."""
+
+    @property
+    def run_id(self) -> int: ...
+    @property
+    def thread_id(self) -> str: ...
+    @property
+    def metadata(self) -> dict[str, Any]: ...
 
 
 class Gate(Protocol):

@@ -19,8 +19,9 @@ from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
 
 from timetravel.errors import Invalid
 
-from .importing import import_target
+from .importing import import_module_of, import_target
 from .jobs import GraphSpec
+from .versions import code_version
 
 Graph = Pregel[Any, Any, Any, Any]
 
@@ -33,6 +34,7 @@ class LoadedGraph:
     ) -> None:
         self.spec = spec
         self.hook = hook
+        self.code: dict[str, Any] = {}
         self._source: Any = source.compile() if isinstance(source, StateGraph) else source
         # What `@contextmanager` returns is callable too, as a decorator.
         ready = (Pregel, AbstractContextManager, AbstractAsyncContextManager)
@@ -89,7 +91,9 @@ def load(spec: GraphSpec) -> LoadedGraph:
     hook = import_target(spec.context_hook, spec) if spec.context_hook else None
     if spec.context_hook and not callable(hook):
         raise Invalid(f"The context hook {spec.context_hook} is not a function.")
-    return LoadedGraph(spec, source, hook)
+    loaded = LoadedGraph(spec, source, hook)
+    loaded.code = code_version(import_module_of(spec.target, spec), spec)
+    return loaded
 
 
 async def enter(value: Any, stack: AsyncExitStack) -> Any:

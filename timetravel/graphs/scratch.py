@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
@@ -17,11 +17,13 @@ from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, WriteRow
 from timetravel.formats.values import types_in
 
 from .changes import address
-from .jobs import DecideJob
+from .jobs import Stored
 from .loading import Graph
 
+Scratch = TypeVar("Scratch", bound=InMemorySaver)
 
-def serializer_for(graph: Graph, job: DecideJob) -> SerializerProtocol:
+
+def serializer_for(graph: Graph, job: Stored) -> SerializerProtocol:
     """The serializer that the owning application uses, as nearly as can be told."""
     own = graph.checkpointer
     serde = own.serde if isinstance(own, BaseCheckpointSaver) else JsonPlusSerializer()
@@ -35,10 +37,14 @@ def serializer_for(graph: Graph, job: DecideJob) -> SerializerProtocol:
     return allowing.serde if allowing else serde
 
 
-def fill_scratch(job: DecideJob, serde: SerializerProtocol) -> InMemorySaver:
+def fill_scratch(job: Stored, serde: SerializerProtocol) -> InMemorySaver:
+    return fill(InMemorySaver(serde=serde), job)
+
+
+def fill(scratch: Scratch, job: Stored) -> Scratch:
+    serde = scratch.serde
     for stored in _stored_values(job.checkpoints, job.writes):
         _require_types(stored, serde)
-    scratch = InMemorySaver(serde=serde)
     for row in sorted(job.checkpoints, key=lambda row: row.checkpoint_id):
         checkpoint = _checkpoint(row, serde)
         # A version with no value here may be that of an ancestor's snapshot, which must stay.

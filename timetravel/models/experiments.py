@@ -1,19 +1,104 @@
 from django.db import models
+from django.urls import reverse
 from django.utils import timezone
 
-from .fields import AnyText
+from timetravel.formats.rows import Encoded, Key
+
+from .fields import AnyJson, AnyText
+from .runs import Run
 from .threads import Thread
 
 
 class Experiment(models.Model):
     """A named thread that exists only in the archive, linked to where it started from."""
 
+    class Status(models.TextChoices):
+        QUEUED = "queued"
+        RUNNING = "running"
+        DONE = "done"
+        INTERRUPTED = "interrupted", "Asks a question"
+        HELD = "held", "Waits for confirmation"
+        PAUSED = "paused"
+        FAILED = "failed"
+        TIMED_OUT = "timed_out", "Timed out"
+        CANCELLED = "cancelled"
+        REFUSED = "refused"
+
+    _BY_ENDING = {"done": Status.DONE, "question": Status.INTERRUPTED, "held": Status.HELD}
+    _BY_ENDING |= dict.fromkeys(("breakpoint", "stop", "step"), Status.PAUSED)
+
     thread = models.OneToOneField(Thread, models.CASCADE, related_name="experiment")
+    # The thread that it was forked from, which may be another experiment's, and the real one.
     origin = models.ForeignKey(Thread, models.CASCADE, related_name="experiments")
+    root = models.ForeignKey(Thread, models.CASCADE, related_name="+", null=True)
     ns = AnyText(default="")
     checkpoint_id = AnyText()
+    # The real thread's live head when this, or the experiment that it was forked from, began.
+    origin_head = AnyText(default="")
     name = AnyText()
     reason = AnyText(default="")
     actor = models.CharField(max_length=40)
     actor_name = AnyText()
     created_at = models.DateTimeField(default=timezone.now)
+    # Shared by variants and repeats that were started together.
+    batch = models.CharField(max_length=32, default="")
+    # A suite's case: it is in no list or tree, and does not count towards the cap.
+    hidden = models.BooleanField(default=False)
+
+    graph = models.TextField(default="")
+    fork = AnyJson(default=dict)  # a `graphs.forks.Fork`; it may hold secrets
+    timeout = models.FloatField(default=120)
+    step_limit = models.PositiveIntegerField(default=100)
+
+    run = models.ForeignKey(Run, models.SET_NULL, related_name="+", null=True)  # the latest
+    code = AnyJson(default=dict)  # the version that its latest run ran
+    # Where it stands: a `graphs.forks.Ending`, "error" or "stopped". Empty if it was cut off.
+    ending = models.CharField(max_length=12, default="")
+    # Encoded by the thread's serializer, and so encrypted if the thread is.
+    memory_codec = models.TextField(default="")
+    memory = models.BinaryField(default=b"")
+    holds_codec = models.TextField(default="")
+    holds = models.BinaryField(default=b"")
+
+    def __str__(self) -> str:
+        return self.name
+
+    def get_absolute_url(self) -> str:
+        return reverse("timetravel:experiment", args=[self.pk])
+
+    @property
+    def key(self) -> Key:
+        return Key(self.ns, self.checkpoint_id)
+
+    @property
+    def real_thread(self) -> Thread:
+        return self.root or self.origin
+
+    @property
+    def active(self) -> bool:
+        return self.run is not None and self.run.active
+
+    @property
+    def status(self) -> str:
+        status = self.run.status if self.run else self.Status.FAILED
+        if not self.active and self.ending in self._BY_ENDING:
+            return str(self._BY_ENDING[self.ending].value)
+        refused_later = status == Run.Status.REFUSED and self.ending
+        return "failed" if refused_later or status not in self.Status.values else str(status)
+
+    @property
+    def status_label(self) -> str:
+        return str(self.Status(self.status).label)
+
+    @property
+    def resumable(self) -> bool:
+        """One that was killed is not: which of its effects happened is unknown."""
+        return not self.active and self.ending not in ("", "done")
+
+    @property
+    def stored_memory(self) -> Encoded | None:
+        return Encoded(self.memory_codec, bytes(self.memory)) if self.memory_codec else None
+
+    @property
+    def stored_holds(self) -> Encoded | None:
+        return Encoded(self.holds_codec, bytes(self.holds)) if self.holds_codec else None

@@ -15,6 +15,7 @@ class Run(models.Model):
         PREVIEW = "preview"
         HANDOVER = "handover"  # a decision that the application carries out itself
         EXPERIMENT = "experiment"
+        FORK_PREVIEW = "fork_preview"
         OPERATION = "operation"  # a retry, edit, rollback or the like, on a live thread
 
     class Status(models.TextChoices):
@@ -27,6 +28,7 @@ class Run(models.Model):
         TIMED_OUT = "timed_out", "Timed out"
         UNKNOWN = "unknown"
 
+    LAB_KINDS = (Kind.EXPERIMENT, Kind.FORK_PREVIEW)
     LOCKING = (Status.RUNNING, Status.UNKNOWN)
     ACTIVE = (Status.QUEUED, Status.RUNNING)
     UNSETTLED = (*ACTIVE, Status.UNKNOWN)

@@ -1,0 +1,121 @@
+"""An experiment repeats no guarded effect until a person lets it."""
+
+import pytest
+from langchain_core.messages import HumanMessage
+
+from tests.lab.bench import values
+from timetravel.conf.experiments import ExperimentsConfig
+from timetravel.errors import Invalid
+from timetravel.experiments.queries import holds_of
+from timetravel.models import AuditEntry
+
+
+@pytest.fixture(autouse=True)
+def guards(configure):
+    nodes = ["pay", "choose", "work", "charge"]
+    configure(experiments=ExperimentsConfig(guarded_nodes=nodes, safe_tools=["look_*"]))
+
+
+def chat(*amounts):
+    return {"messages": [HumanMessage("Refund me")], "amounts": list(amounts)}
+
+
+def test_a_replay_takes_a_guarded_nodes_recorded_result(lab):
+    lab.record("paying")
+    replay = lab.fork("price")
+    assert (replay.status, values(replay)["log"]) == ("done", ["price", "pay", "close"])
+    assert replay.run.result["effects"] == [{"kind": "node", "name": "pay", "action": "recorded"}]
+    assert values(lab.fork("price", thread=replay.thread))["seen"] == "paid 50"
+    assert lab.app.payments() == []
+
+
+@pytest.mark.parametrize(
+    ("action", "value", "seen", "payments"),
+    [
+        ("run", None, "paid 60", ["paid 60"]),
+        ("recorded", None, "paid 50", []),
+        ("result", {"seen": "pretend"}, "pretend", []),
+    ],
+)
+def test_with_other_arguments_it_waits_for_a_person(lab, action, value, seen, payments):
+    lab.record("paying")
+    held = lab.fork("price", edits={"amount": "60"})
+    (hold,) = holds_of(held)
+    assert (held.status, hold.name, held.thread.next) == ("held", "pay", ["pay"])
+    assert (hold.recorded["amount"], hold.arguments["amount"]) == ("50", "60")
+    with pytest.raises(Invalid, match="Say what to do"):
+        lab.go_on(held)
+    assert lab.app.payments() == []
+    done = lab.settle(held, action, value)
+    assert (done.status, values(done)["seen"], lab.app.payments()) == ("done", seen, payments)
+    confirmations = AuditEntry.objects.filter(event="experiment.effect_confirmed")
+    assert confirmations.count() == len(payments)
+
+
+def test_a_result_that_does_not_fit_leaves_the_call_held(lab):
+    lab.record("paying")
+    still = lab.settle(lab.fork("price", edits={"amount": "60"}), "result", {"sen": 1})
+    assert (still.status, still.run.status) == ("held", "refused")
+    assert "did you mean seen" in still.run.error
+    assert lab.settle(still, "recorded").status == "done"
+
+
+def test_a_recorded_result_keeps_the_route_that_its_node_chose(lab):
+    lab.record("commanded")
+    assert values(lab.fork("choose"))["log"] == ["choose", "always", "right"]
+    assert lab.app.payments() == []
+
+
+def test_each_worker_is_matched_by_its_own_argument(lab):
+    lab.record("mapped", items=[1, 2])
+    held = lab.fork("plan", edits={"items": [2, 5]})
+    assert [hold.arguments for hold in holds_of(held)] == [5]
+    assert (values(lab.settle(held, "run"))["total"], lab.app.payments()) == (7, ["work 5"])
+
+
+def test_a_guarded_task_of_a_workflow_waits(lab):
+    lab.record("workflow", 5)
+    held = lab.fork(None, input=7)
+    assert (held.status, lab.app.payments()) == ("held", [])
+    assert (lab.settle(held, "result", 100).status, lab.app.payments()) == ("done", [])
+
+
+def test_tools_in_one_node_are_guarded_one_by_one(lab):
+    lab.record("agent", chat(10))
+    replay = lab.fork("model", nth=0)
+    assert values(replay)["messages"][-1]["content"] == "found, sent 10"
+    assert lab.app.payments() == ["looked up A"]
+
+
+def test_a_confirmed_tool_runs_once_though_its_node_starts_again(lab):
+    lab.record("agent", chat(10))
+    held = lab.fork("model", nth=0, edits={"amounts": [10, 20, 30]})
+    assert sorted(hold.arguments["amount"] for hold in holds_of(held)) == [20, 30]
+    held = lab.settle(held, "run", only=slice(1))
+    assert len(holds_of(held)) == 1
+    done = lab.settle(held, "run")
+    assert values(done)["messages"][-1]["content"] == "found, sent 10, sent 20, sent 30"
+    refunds = [line for line in lab.app.payments() if line.startswith("refunded")]
+    assert sorted(refunds) == ["refunded 20", "refunded 30"]
+
+
+def test_a_tool_is_held_in_a_nodes_own_thread_and_the_answer_before_it_is_kept(lab):
+    lab.record("careless", {"seen": ""})
+    held = lab.answer(lab.fork("refund"), "yes")
+    assert (held.status, values(held)["seen"]) == ("held", "")
+    assert values(lab.settle(held, "result", "pretend"))["seen"] == "yes pretend"
+    assert lab.app.payments() == []
+
+
+def test_the_long_term_store_is_read_but_never_written(lab):
+    lab.record("remembering")
+    for _ in range(2):
+        stepped = lab.fork("remember", stepwise=True)
+        assert values(lab.go_on(stepped))["log"] == ["old", "new"]
+
+
+def test_a_nodes_cache_is_neither_read_nor_filled(lab, configure):
+    configure(experiments=ExperimentsConfig())
+    lab.record("cached")
+    lab.fork("pay"), lab.fork("pay")
+    assert lab.app.payments() == ["paid 50", "paid 50"]

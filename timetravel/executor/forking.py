@@ -1,0 +1,96 @@
+"""Turning an experiment into a job for the child, from what the archive holds."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from timetravel import conf
+from timetravel.archive.branches import rows_for, turn_metadata
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.recordings import recordings_from
+from timetravel.errors import Conflict
+from timetravel.formats.rows import Key
+from timetravel.graphs.forks import Fork, ForkJob, Guards, Verdict
+from timetravel.models import Graph, Run, Thread
+from timetravel.models.experiments import Experiment
+
+
+def guards_of(graph: str) -> Guards:
+    """What the configuration says, and what the code of any version of a graph marks."""
+    config = conf.current().experiments
+    info: dict[str, Any] = (
+        Graph.objects.filter(name=graph).values_list("info", flat=True).first() or {}
+    )
+    safe = [name for name, marked in info.get("tools", {}).items() if marked]
+    return Guards(
+        [*config.guarded_nodes, *info.get("guarded_nodes", [])], [*config.safe_tools, *safe]
+    )
+
+
+def ancestors_of(thread: Thread, key: Key) -> Iterator[tuple[Thread, Key]]:
+    """The place itself, then where its experiment was forked from, and so on to the real thread."""
+    yield thread, key
+    while (
+        found := Experiment.objects.filter(thread=thread).select_related("origin__source").first()
+    ):
+        thread = found.origin
+        yield thread, found.key
+
+
+def guards_with_recordings(graph: str, thread: Thread, key: Key) -> Guards:
+    guards = guards_of(graph)
+    for earlier, start in ancestors_of(thread, key):
+        guards.recordings.extend(
+            recordings_from(ArchivedHistory(earlier), start, guards.guards_node)
+        )
+    return guards
+
+
+def fork_job(thread: Thread, start: Key | None, **options: Any) -> ForkJob:
+    """A job with the thread's rows, its metadata and its source's breakpoints."""
+    history, source = ArchivedHistory(thread), thread.source.origin or thread.source
+    place = start or thread.head
+    if place is None or history.stored(place) is None:
+        raise Conflict("The checkpoint is no longer in the archive.")
+    checkpoints, writes = rows_for(history, start)
+    return ForkJob(
+        start=start,
+        checkpoints=checkpoints,
+        writes=writes,
+        metadata=turn_metadata(history, place),
+        interrupt_before=source.interrupt_before,
+        interrupt_after=source.interrupt_after,
+        **options,
+    )
+
+
+def preview_job(run: Run) -> ForkJob:
+    key = Key(*run.request["place"])
+    *_, (real, _) = ancestors_of(run.thread, key)
+    return fork_job(
+        run.thread,
+        key,
+        thread_id="experiment-preview",
+        origin_thread_id=real.thread_id,
+        fork=Fork(**run.request["fork"]),
+        run_id=run.pk,
+    )
+
+
+def experiment_job(run: Run, experiment: Experiment) -> ForkJob:
+    """A run that continues an experiment has `answers` and `verdicts` in its request."""
+    continues = "answers" in run.request
+    pacing = run.request.get("pacing", {})
+    return fork_job(
+        run.thread if continues else experiment.origin,
+        None if continues else experiment.key,
+        thread_id=run.thread.thread_id,
+        origin_thread_id=experiment.real_thread.thread_id,
+        name=experiment.name,
+        run_id=run.pk,
+        fork=Fork(**experiment.fork | pacing),
+        guards=guards_with_recordings(run.graph, experiment.origin, experiment.key),
+        step_limit=experiment.step_limit,
+        memory=experiment.stored_memory,
+        answers=run.request.get("answers", {}),
+        verdicts={key: Verdict(**v) for key, v in run.request.get("verdicts", {}).items()},
+    )

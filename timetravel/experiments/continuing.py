@@ -1,0 +1,118 @@
+"""Continuing an experiment: answering its questions, settling its held calls, or stepping on."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from django.db import transaction
+
+from timetravel.access.masking import masked, restore_masked
+from timetravel.access.permissions import Permission, require
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.settling import lock_thread
+from timetravel.audit.actors import Actor
+from timetravel.audit.events import Event
+from timetravel.errors import Conflict, Invalid
+from timetravel.executor.leases import wake_workers
+from timetravel.formats.standing import Question
+from timetravel.formats.values import plain
+from timetravel.graphs.forks import Hold, Verdict
+from timetravel.models import Run
+from timetravel.models.experiments import Experiment
+from timetravel.reviews.checking import _check_storable as check_storable
+
+from .checking import StartingPoint
+from .queries import holds_of
+from .starting import audit
+
+
+def questions_of(experiment: Experiment) -> dict[str, Question]:
+    """What it waits to be told, by interrupt ID. Held calls are settled first."""
+    if not experiment.resumable or experiment.ending == "held":
+        return {}
+    waiting = ArchivedHistory(experiment.thread).standing.waiting
+    return {question.interrupt.id: question for question in waiting if question.interrupt.id}
+
+
+@transaction.atomic
+def continue_experiment(
+    *,
+    actor: Actor,
+    experiment: Experiment,
+    answers: Mapping[str, Any] | None = None,
+    verdicts: Mapping[str, Verdict] | None = None,
+    step: bool = False,
+    after_run: int | None = None,
+) -> Run:
+    """Run on to the next stop, or for one `step`. Of two callers, one gets Conflict.
+
+    `after_run` is the run whose outcome the person was looking at, if the caller knows it.
+    """
+    require(actor, Permission.EXPERIMENT, experiment.thread.source)
+    thread = lock_thread(experiment.thread_id)
+    experiment = Experiment.objects.select_related("run", "root").get(pk=experiment.pk)
+    experiment.thread = thread
+    if experiment.active or after_run not in (None, experiment.run_id):
+        raise Conflict("This experiment has been continued already. Look at it again.")
+    if not experiment.resumable:
+        why = "has finished" if experiment.ending else "was cut off, or never started"
+        raise Conflict(f"This experiment {why}. Fork it from one of its steps.")
+    if problem := StartingPoint(thread, experiment.key, experiment.graph).cannot_run:
+        raise Invalid(problem)
+    holds = {hold.key: hold for hold in holds_of(experiment)}
+    request = {
+        "answers": _checked_answers(experiment, answers or {}),
+        "verdicts": _checked_verdicts(holds, verdicts or {}),
+        "pacing": {"stepwise": step},
+    }
+    experiment.run = Run.objects.create(
+        kind=Run.Kind.EXPERIMENT, live=False, thread=thread, graph=experiment.graph, request=request
+    )
+    experiment.save(update_fields=["run"])
+    settled = [(holds[key], verdict.action) for key, verdict in (verdicts or {}).items()]
+    details = {
+        "answers": masked(list(request["answers"].values()), thread.source),
+        "calls": [{"kind": h.kind, "name": h.name, "action": action} for h, action in settled],
+        "step": step,
+    }
+    audit(Event.EXPERIMENT_CONTINUED, actor, experiment, details)
+    for hold in (hold for hold, action in settled if action == "run"):
+        arguments = masked(hold.arguments, thread.source)
+        audit(
+            Event.EXPERIMENT_CONFIRMED,
+            actor,
+            experiment,
+            {hold.kind: hold.name, "arguments": arguments},
+        )
+    wake_workers()
+    return experiment.run
+
+
+def _checked_answers(experiment: Experiment, answers: Mapping[str, Any]) -> dict[str, Any]:
+    questions, checked = questions_of(experiment), {}
+    if experiment.ending == "question" and not answers:
+        raise Invalid("The experiment waits for an answer to its question.", field="answers")
+    for key, answer in answers.items():
+        if key not in questions:
+            raise Invalid(f"The experiment has no open question {key!r}.", field="answers")
+        asked = questions[key].interrupt
+        checked[key] = restore_masked(answer, plain(asked.value), experiment.thread.source)
+        check_storable(answer, "The answer", "answer")
+    return checked
+
+
+def _checked_verdicts(holds: dict[str, Hold], verdicts: Mapping[str, Verdict]) -> dict[str, Any]:
+    if holds and not verdicts:
+        names = ", ".join(hold.name for hold in holds.values())
+        raise Invalid(f"Say what to do about the call of {names}.", field="calls")
+    checked = {}
+    for key, verdict in verdicts.items():
+        if (hold := holds.get(key)) is None:
+            raise Invalid(f"The experiment has no held call {key!r}.", field="calls")
+        if verdict.action not in ("run", "recorded", "result"):
+            raise Invalid("A call's action must be run, recorded or result.", field="calls")
+        if verdict.action == "recorded" and not hold.has_recording:
+            raise Invalid(f"The original run has no result of {hold.name}.", field="calls")
+        check_storable(verdict.value, f"The result of {hold.name}", "calls")
+        checked[key] = asdict(replace(verdict, node=hold.name if hold.kind == "node" else ""))
+    return checked

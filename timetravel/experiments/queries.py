@@ -1,0 +1,40 @@
+"""Finding experiments, and what may be shown of them."""
+
+from typing import Any
+
+from django.db.models import QuerySet
+
+from timetravel.access.masking import masked
+from timetravel.access.permissions import visible
+from timetravel.audit.actors import Actor
+from timetravel.formats.decoding import decode
+from timetravel.formats.values import plain
+from timetravel.graphs.forks import Hold
+from timetravel.models import Source, Thread
+from timetravel.models.experiments import Experiment
+
+
+def experiments_for(actor: Actor) -> QuerySet[Experiment]:
+    """Newest first."""
+    related = "thread__source__origin", "origin__source", "root__source", "run"
+    found = Experiment.objects.select_related(*related).defer("memory").order_by("-pk")
+    return visible(actor, found, "thread__source")
+
+
+def experiment_of(thread: Thread) -> Experiment | None:
+    """The experiment that a thread is, if it is one."""
+    if thread.source.kind != Source.Kind.EXPERIMENTS:
+        return None
+    return Experiment.objects.filter(thread=thread).select_related("origin", "root", "run").first()
+
+
+def masked_fork(fork: dict[str, Any], source: Source) -> dict[str, Any]:
+    """Each part on its own, since masking rules name fields from the top of the state."""
+    return {part: masked(value, source) for part, value in fork.items()}
+
+
+def holds_of(experiment: Experiment) -> list[Hold]:
+    """The guarded calls that wait for a person. Their arguments are not masked."""
+    stored = experiment.stored_holds
+    found = plain(decode(stored)) if stored and not experiment.active else []
+    return [Hold(**hold) for hold in found] if isinstance(found, list) else []

@@ -1,0 +1,156 @@
+"""What an experiment asks of graph code, and what it gets back. Importing this loads no graph."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, Literal, Self
+
+from timetravel.formats.rows import CheckpointRow, Encoded, Key, WriteRow
+
+# Keys in the metadata of a node or a tool, for teams that keep the marks beside the code.
+GUARDED = "timetravel_guarded"
+SAFE = "timetravel_safe"
+
+Ending = Literal["done", "question", "breakpoint", "held", "stop", "step", "step_limit"]
+
+
+@dataclass(frozen=True, slots=True)
+class Fork:
+    """How an experiment differs from the original. With nothing set, it is a replay.
+
+    Values are in `formats.values.plain` form. In `stop_before` and `faults` a node is named alone,
+    or by its path, as in "billing|pay".
+    """
+
+    edits: dict[str, Any] = field(default_factory=dict)  # fields to set
+    updates: dict[str, Any] = field(default_factory=dict)  # values to pass through reducers
+    as_node: str = ""  # route as if this node had written the values
+    goto: list[str] = field(default_factory=list)  # run these in place of the next nodes
+    input: Any = None  # restart from START with this, keeping the state
+    context: dict[str, Any] = field(default_factory=dict)
+    configurable: dict[str, Any] = field(default_factory=dict)
+    stop_before: list[str] = field(default_factory=list)
+    stepwise: bool = False  # stop after each step
+    reuse_recorded: bool = False  # guarded calls take their recorded result, whatever the arguments
+    faults: dict[str, str] = field(default_factory=dict)  # node: "TimeoutError: no answer"
+
+    @property
+    def reroutes(self) -> bool:
+        return bool(self.as_node or self.goto or self.input is not None)
+
+    def dump(self) -> dict[str, Any]:
+        """Only what is set. `Fork(**data)` reads it back."""
+        blank = dataclasses.asdict(Fork())
+        return {name: v for name, v in dataclasses.asdict(self).items() if v != blank[name]}
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    """A call that the original run made, and its result.
+
+    A node's `name` is its path, its `arguments` the state or its Send's argument, and its result
+    is `writes`. A tool's result is `message`: the content, artifact and status of its reply.
+    """
+
+    kind: Literal["node", "tool"]
+    name: str
+    arguments: Any = field(repr=False)
+    writes: list[tuple[str, Encoded]] = field(default_factory=list, repr=False)
+    message: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Guards:
+    """Both lists take patterns, such as "get_*". Every tool that is not safe is guarded."""
+
+    nodes: list[str] = field(default_factory=list)
+    safe_tools: list[str] = field(default_factory=list)
+    recordings: list[Recording] = field(default_factory=list)
+
+    def guards_node(self, path: str) -> bool:
+        return names_node(self.nodes, path)
+
+    def trusts_tool(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.safe_tools)
+
+
+def names_node(patterns: list[str], path: str) -> bool:
+    names = path, path.rpartition("|")[2]
+    return any(name == p or fnmatchcase(name, p) for name in names for p in patterns)
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """A guarded call that did not run. `recorded` has the nearest recorded call's arguments."""
+
+    key: str
+    kind: Literal["node", "tool"]
+    name: str
+    arguments: Any
+    has_recording: bool = False
+    recorded: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What to do with a held call: run it, use its recorded result, or return `value`."""
+
+    action: Literal["run", "recorded", "result"]
+    value: Any = None
+    node: str = ""  # the held node's path, so that a result for it is checked before anything runs
+
+
+@dataclass(frozen=True, slots=True)
+class ForkJob:
+    """One stretch of an experiment: from `start`, or with no `start` from where it stopped.
+
+    The rows are those of `archive.branches.rows_for`. Their own thread ID does not matter.
+    """
+
+    thread_id: str
+    start: Key | None
+    checkpoints: list[CheckpointRow] = field(repr=False)
+    writes: list[WriteRow] = field(repr=False)
+    metadata: dict[str, Any] = field(default_factory=dict, repr=False)
+    fork: Fork = field(default_factory=Fork, repr=False)
+    guards: Guards = field(default_factory=Guards)
+    step_limit: int = 100
+    run_id: int = 0
+    name: str = ""
+    origin_thread_id: str = ""  # what the context hook is given
+    interrupt_before: list[str] = field(default_factory=list)
+    interrupt_after: list[str] = field(default_factory=list)
+    # For continuing: the last outcome's `memory`, answers by interrupt ID, and verdicts by hold.
+    memory: Encoded | None = field(default=None, repr=False)
+    answers: dict[str, Any] = field(default_factory=dict, repr=False)
+    verdicts: dict[str, Verdict] = field(default_factory=dict, repr=False)
+
+    def as_origin(self) -> Self:
+        return dataclasses.replace(self, thread_id=self.origin_thread_id or self.thread_id)
+
+
+@dataclass(slots=True)
+class ForkOutcome:
+    """`refused` promises that no node ran. Values are in plain form."""
+
+    status: Literal["succeeded", "failed", "refused", "stopped"] = "succeeded"
+    error: str = ""
+    traceback: str = ""
+    field: str = ""  # the part of the fork that is at fault, such as "edits.amount"
+    ending: Ending | Literal[""] = ""
+    code: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Before any node ran: each changed field's "before" and "after", and the paths of what is next.
+    changes: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    next: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    # The root graph's state once the edits were made, and at the end.
+    first_values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    path: list[str] = dataclasses.field(default_factory=list)  # each node that started, by path
+    # How each guarded call went: its "kind", "name" and "action", as in a `Verdict`.
+    effects: list[dict[str, str]] = dataclasses.field(default_factory=list)
+    holds: list[Hold] = dataclasses.field(default_factory=list)
+    left_running: bool = False  # a node that was abandoned may still be running in its thread
+    # These two hold the thread's values, so they are encoded, and encrypted, as it is.
+    stored_holds: Encoded | None = None
+    memory: Encoded | None = None

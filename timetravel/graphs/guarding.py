@@ -1,0 +1,214 @@
+"""Keeping an experiment from repeating a real effect: guarded nodes and tools wait for a person."""
+
+import asyncio
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, NoReturn
+
+from langchain_core.tools import BaseTool
+from langchain_core.tools.base import _format_output
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.pregel._loop import PregelLoop
+from langgraph.types import PregelExecutableTask
+
+from timetravel.formats import channels
+
+from .fields import levels
+from .forks import GUARDED, SAFE, ForkJob, Hold, Recording, Verdict, names_node
+from .intercepting import Call
+from .loading import Graph
+from .matching import Arguments
+from .memory import Memory
+from .pacing import Pace, path_of
+from .rewriting import node_result
+from .standins import keep_routing, raising, returning
+
+
+@dataclass(slots=True)
+class _Scope:
+    """The task that the running code belongs to."""
+
+    task_id: str = ""
+    confirmed: bool = False  # a person let this call run, with whatever tools it calls itself
+    held: bool = False
+    calls: Counter[str] = field(default_factory=Counter)
+
+
+_scope: ContextVar[_Scope | None] = ContextVar("timetravel_scope", default=None)
+
+
+class Warden:
+    """The `Interceptor` of one run."""
+
+    def __init__(
+        self, graph: Graph, job: ForkJob, memory: Memory, serde: SerializerProtocol
+    ) -> None:
+        self._job, self._memory, self._serde, self._levels = job, memory, serde, levels(graph)
+        self._loops: dict[str, PregelLoop] = {}
+        self._running: dict[str, _Scope] = {}
+        self._loose = _Scope()
+        self.pace = Pace(job, memory.passed)
+        self.path: list[str] = []
+        self.holds: dict[str, Hold] = {}
+        self.effects: list[dict[str, str]] = []
+        self.in_flight: set[str] = set()  # confirmed tool calls whose result is not yet kept
+        self.closed = self.abandoned = False
+
+    def before_step(self, loop: PregelLoop) -> None:
+        self.pace.before_step(loop)
+        self._loops.update(dict.fromkeys(loop.tasks, loop))
+
+    def after_step(self, loop: PregelLoop) -> None:
+        self.pace.after_step(loop)
+
+    @contextmanager
+    def node(self, task: PregelExecutableTask) -> Iterator[Call]:
+        path, call, scope = path_of(task), Call(task), _Scope(task.id)
+        loop, recorded = self._loops.pop(task.id, None), None
+        faults = [text for name, text in self._job.fork.faults.items() if names_node([name], path)]
+        if faults:
+            call.subject = raising(task, faults[0])
+        elif self._guards(task, path, loop):
+            verdict, recording = self._judge(task.id, "node", path, Arguments.of_node(task, loop))
+            scope.confirmed = verdict.action == "run"
+            if not scope.confirmed and not task.writers:  # an @task of the functional API
+                task.writes.append((channels.RETURN, verdict.value))
+                call.made, call.result = True, verdict.value
+            elif verdict.action == "result":
+                level = self._levels.get(path.rpartition("|")[0])
+                call.subject = returning(task, node_result(level, verdict.value))
+            elif recording and not scope.confirmed:
+                recorded = [(name, self._serde.loads_typed(v)) for name, v in recording.writes]
+                call.subject = returning(task, recorded)
+        if task.name != channels.START:
+            self.path.append(path)
+        token = _scope.set(scope)
+        place = task.config["configurable"]["checkpoint_ns"]
+        self._running[place] = scope
+        try:
+            yield call
+        except asyncio.CancelledError:
+            self.abandoned = True
+            raise
+        except Exception:
+            if not scope.held:
+                raise
+        finally:
+            _scope.reset(token)
+            self._running.pop(place, None)
+        if scope.held:  # even if the node caught the signal, and carried on without its tool
+            task.writes.clear()
+            raise GraphInterrupt
+        if recorded:
+            keep_routing(task, recorded, self._declared_ends(path))
+
+    def _guards(self, task: PregelExecutableTask, path: str, loop: PregelLoop | None) -> bool:
+        node = loop.nodes.get(task.name) if loop else None
+        marked = bool(node and (node.metadata or {}).get(GUARDED))
+        return task.name != channels.START and (marked or self._job.guards.guards_node(path))
+
+    def _declared_ends(self, path: str) -> list[str]:
+        outer, _, name = path.rpartition("|")
+        level = self._levels.get(outer)
+        node = level.builder.nodes.get(name) if isinstance(level, CompiledStateGraph) else None
+        return list(node.ends or ()) if node else []
+
+    @contextmanager
+    def tool(self, tool: BaseTool, given: Any, call_id: str | None) -> Iterator[Call]:
+        scope = _scope.get() or self._loose
+        callers = self._innermost() if scope is self._loose else [scope]
+        safe = (tool.metadata or {}).get(SAFE) or self._job.guards.trusts_tool(tool.name)
+        if safe or (callers and all(caller.confirmed for caller in callers)):
+            yield Call(tool)
+            return
+        arguments = Arguments(tool._filter_injected_args(given) if type(given) is dict else given)
+        identity = json.dumps([scope.task_id, tool.name, call_id, arguments.value], sort_keys=True)
+        scope.calls[identity] += 1
+        key = hashlib.sha256(f"{identity}{scope.calls[identity]}".encode()).hexdigest()[:32]
+        # Its node starts again after each stop, and must not repeat the calls that it made before.
+        if key in self._memory.results:
+            yield Call(tool, True, self._serde.loads_typed(self._memory.results[key]))
+            return
+        try:
+            # Called without an ID, it returns a bare value, which a reply only may have kept as is.
+            verdict, recording = self._judge(key, "tool", tool.name, arguments, sure=bool(call_id))
+        except GraphInterrupt:
+            for caller in callers:
+                caller.held = not caller.confirmed
+            raise
+        if verdict.action == "run":
+            with self._really_calling(key, Call(tool)) as call:
+                yield call
+            return
+        reply = recording.message if recording and verdict.action == "recorded" else {}
+        content, status = reply.get("content", verdict.value), reply.get("status") or "success"
+        yield Call(
+            tool, True, _format_output(content, reply.get("artifact"), call_id, tool.name, status)
+        )
+
+    def _innermost(self) -> list[_Scope]:
+        """A thread that a node started has no context, so it may be that of any of these."""
+        running = dict(self._running)
+        return [s for at, s in running.items() if not any(o.startswith(f"{at}|") for o in running)]
+
+    @contextmanager
+    def _really_calling(self, key: str, call: Call) -> Iterator[Call]:
+        """A confirmation is good for one call."""
+        verdict = self._memory.verdicts.pop(key)
+        self.in_flight.add(key)
+        token = _scope.set(_Scope(key, confirmed=True))
+        try:
+            yield call
+            with suppress(TypeError, ValueError):  # it asks again if the result cannot be kept
+                self._memory.results[key] = self._serde.dumps_typed(call.result)
+        except GraphBubbleUp:
+            self._memory.verdicts[key] = verdict  # it asked a question, and has yet to finish
+            raise
+        finally:
+            _scope.reset(token)
+            self.in_flight.discard(key)
+
+    def _judge(
+        self,
+        key: str,
+        kind: Literal["node", "tool"],
+        name: str,
+        arguments: Arguments,
+        sure: bool = True,
+    ) -> tuple[Verdict, Recording | None]:
+        """Raises if the call has to wait. Calls that were recorded twice are used in turn."""
+        recordings, used = self._job.guards.recordings, self._memory.used
+        taken = {at for other, at in used.items() if other != key}
+        named = [at for at, r in enumerate(recordings) if (r.kind, r.name) == (kind, name)]
+        named.sort(key=taken.__contains__)
+        same = [at for at in named if arguments.match(recordings[at].arguments)]
+        nearest = next(iter(same or named), None)
+        recording = None if nearest is None else recordings[nearest]
+        verdict = self._memory.verdicts.get(key)
+        if verdict is None and ((same and sure) or (named and self._job.fork.reuse_recorded)):
+            verdict = Verdict("recorded")
+        if self.closed or verdict is None or (verdict.action == "recorded" and not recording):
+            self._hold(key, kind, name, arguments, recording)
+        if verdict.action == "recorded" and nearest is not None:
+            used[key] = nearest
+        self.effects.append({"kind": kind, "name": name, "action": verdict.action})
+        return verdict, recording
+
+    def _hold(
+        self,
+        key: str,
+        kind: Literal["node", "tool"],
+        name: str,
+        arguments: Arguments,
+        recording: Recording | None,
+    ) -> NoReturn:
+        recorded = recording and arguments.counterpart(recording.arguments)
+        self.holds[key] = Hold(key, kind, name, arguments.value, recording is not None, recorded)
+        raise GraphInterrupt  # with no question in it, nothing is stored for the task

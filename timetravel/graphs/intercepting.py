@@ -1,0 +1,119 @@
+"""Standing between LangGraph and each step, node and tool, while an experiment runs.
+
+The hooks are on the classes, since a subgraph or a tool that a node builds as it runs cannot be
+found beforehand. Outside an experiment they do nothing.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache, wraps
+from typing import Any, Protocol
+
+from langchain_core.tools import BaseTool
+from langgraph._internal._constants import CONFIG_KEY_RESUMING
+from langgraph.pregel import _runner
+from langgraph.pregel._loop import PregelLoop
+from langgraph.types import PregelExecutableTask
+
+from .presence import Ambient
+
+
+@dataclass(slots=True)
+class Call:
+    """What a hook may change about a call: its subject, or its result in place of making it."""
+
+    subject: Any
+    made: bool = False
+    result: Any = None
+
+
+class Interceptor(Protocol):
+    def before_step(self, loop: PregelLoop) -> None: ...
+
+    def after_step(self, loop: PregelLoop) -> None: ...
+
+    def node(self, task: PregelExecutableTask) -> AbstractContextManager[Call]: ...
+
+    def tool(
+        self, tool: BaseTool, given: Any, call_id: str | None
+    ) -> AbstractContextManager[Call]: ...
+
+
+interceptor: Ambient[Interceptor] = Ambient("timetravel_interceptor")
+Enter = Callable[..., AbstractContextManager[Call]]
+
+
+def _around(function: Callable[..., Any], enter: Enter) -> Callable[..., Any]:
+    @wraps(function)
+    def call_through(subject: Any, *args: Any, **options: Any) -> Any:
+        if (current := interceptor.get()) is None:
+            return function(subject, *args, **options)
+        with enter(current, subject, *args, **options) as call:
+            if not call.made:
+                call.result = function(call.subject, *args, **options)
+        return call.result
+
+    return call_through
+
+
+def _around_async(function: Callable[..., Any], enter: Enter) -> Callable[..., Any]:
+    @wraps(function)
+    async def call_through(subject: Any, *args: Any, **options: Any) -> Any:
+        if (current := interceptor.get()) is None:
+            return await function(subject, *args, **options)
+        with enter(current, subject, *args, **options) as call:
+            if not call.made:
+                call.result = await function(call.subject, *args, **options)
+        return call.result
+
+    return call_through
+
+
+def _node(current: Interceptor, task: Any, *args: Any, **options: Any) -> Any:
+    return current.node(task)
+
+
+def _tool(current: Interceptor, tool: Any, /, tool_input: Any, *args: Any, **options: Any) -> Any:
+    return current.tool(tool, tool_input, options.get("tool_call_id"))
+
+
+def _take_input_if_new(loop: PregelLoop) -> None:
+    """A run that continues tells every subgraph to continue. One with `checkpointer=True` would
+    then find the end of its previous call, ignore its input, and return that call's result."""
+    configurable = loop.config["configurable"]
+    around = set(configurable.get("checkpoint_map", {}).values())
+    if loop.is_nested and not around <= set(loop.checkpoint_metadata.get("parents", {}).values()):
+        loop.config = {**loop.config, "configurable": configurable | {CONFIG_KEY_RESUMING: False}}
+
+
+@cache
+def install() -> None:
+    first, tick, after_tick = PregelLoop._first, PregelLoop.tick, PregelLoop.after_tick
+
+    def begin(loop: PregelLoop, **options: Any) -> Any:
+        if interceptor.get():
+            _take_input_if_new(loop)
+        return first(loop, **options)
+
+    def before_step(loop: PregelLoop) -> bool:
+        if (goes_on := tick(loop)) and (current := interceptor.get()):
+            current.before_step(loop)
+        return goes_on
+
+    def after_step(loop: PregelLoop) -> None:
+        if current := interceptor.get():
+            current.after_step(loop)
+        after_tick(loop)
+
+    hooks = [
+        (PregelLoop, "_first", begin),
+        (PregelLoop, "tick", before_step),
+        (PregelLoop, "after_tick", after_step),
+        (_runner, "run_with_retry", _around(vars(_runner)["run_with_retry"], _node)),
+        (_runner, "arun_with_retry", _around_async(vars(_runner)["arun_with_retry"], _node)),
+        (BaseTool, "run", _around(BaseTool.run, _tool)),
+        (BaseTool, "arun", _around_async(BaseTool.arun, _tool)),
+    ]
+    for owner, name, hook in hooks:
+        setattr(owner, name, hook)
