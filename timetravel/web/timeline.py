@@ -77,9 +77,11 @@ class Timeline:
                 row.wait_drawing = Track(row.track.above, row.track.above).svg(lanes, "")
             elif seconds is not None and point.origin == "loop":
                 row.took = duration(seconds)
+            if point.gap:
+                row.wait_drawing = Track(row.track.above, row.track.above).svg(lanes, "")
             if point.origin == "update" and point.summary.get("run") in names:
                 row.note = f"by {names[point.summary['run']]}"
-            elif point.parent_id and point.parent not in self._steps:
+            elif point.parent_id and point.parent not in self._steps and not point.gap:
                 row.note = "the step before it is not stored"
             elif point.ns and not point.parent_id:
                 row.note = f"of subgraph {channels.graph_path(point.ns).rpartition('|')[2]}"
@@ -120,7 +122,7 @@ def _arrange(steps: Steps, head: str) -> Iterator[Row]:
             yield from inside(point.key, depth + 1, track)
 
     roots = [point for point in steps.values() if not point.ns]
-    tracks = lay_out([(point.checkpoint_id, point.parent_id) for point in roots], head)
+    tracks = lay_out([(point.checkpoint_id, point.ancestor_id) for point in roots], head)
     for point in roots:
         track = tracks[point.checkpoint_id]
         yield Row(point, 0, track)
