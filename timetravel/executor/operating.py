@@ -1,18 +1,123 @@
+"""A live action's run, from the worker's side: its job, and what its end means."""
+
+from dataclasses import replace
 from typing import Any
 
 from timetravel.archive.history import ArchivedHistory
-from timetravel.graphs.jobs import GraphSpec
-from timetravel.models import Run, Thread
+from timetravel.archive.settling import settle
+from timetravel.errors import Conflict
+from timetravel.formats.channels import RUN_TAG
+from timetravel.formats.rows import Key
+from timetravel.graphs.jobs import DecideJob, GraphSpec, Pause
+from timetravel.graphs.operation_jobs import OperateJob
+from timetravel.models import Attempt, Review, Run, Source, Thread
+from timetravel.models.operations import Operation
+from timetravel.sources.opening import address_of
+from timetravel.sources.sync import sync_thread
+
+from .position import MOVED, Position, why_not_live
+from .preparing import _delta_ancestors, _turn_metadata
+
+Action = Operation.Action
 
 
 def request(run: Run, spec: GraphSpec) -> tuple[Any, ...]:
     """("rehearse", spec, job), or ("operate", spec, job, *where the store is)."""
-    raise NotImplementedError
+    if not run.live:
+        return "rehearse", spec, _job(run)
+    source = run.thread.source
+    if reason := why_not_live(run.thread):
+        raise Conflict(reason)
+    sync_thread(run.thread)
+    if source.kind == Source.Kind.CHECKPOINTER:
+        return "operate", spec, _job(run), "archive", source.name, run.lease
+    return "operate", spec, _job(run), "store", address_of(source).target, source.schema
+
+
+def _job(run: Run) -> OperateJob:
+    operation = Operation.objects.select_related("thread__source", "adopted").get(run=run)
+    position, action, key = Position(operation.thread), operation.action, operation.key
+    if position.seen != operation.seen:
+        raise Conflict(MOVED)
+    position.require_possible(action, key)
+    if run.live:
+        # A thread that fell quiet while this waited in the queue is no more likely to be running.
+        position.require_confirmed(action, stalled=True, repeat=operation.confirm_repeat)
+    history, heads = position.history, position.standing.heads
+    if action in Operation.RUNS_NODES:
+        return OperateJob(replace(_rows(run, history, heads, key), action="resume"))
+    if action == Action.EDIT:
+        return OperateJob(replace(_rows(run, history, heads, key), edits=operation.edits))
+    live = _rows(run, history, heads, heads[0])
+    if action == Action.ADOPT:
+        if operation.adopted is None or operation.adopted.head != key:
+            raise Conflict("The experiment was deleted or continued since it was previewed.")
+        history = ArchivedHistory(operation.adopted)
+    other = _rows(run, history, [key], key)
+    unwritten = [write for write in other.writes if write.key != key]
+    becomes = replace(other, writes=unwritten, edits=operation.edits)
+    return OperateJob(live, becomes, adopts=action == Action.ADOPT)
+
+
+def _rows(run: Run, history: ArchivedHistory, heads: list[Key], at: Key) -> DecideJob:
+    keys = [*heads, *(key for head in heads for key in _delta_ancestors(history, head))]
+    source = run.thread.source
+    return DecideJob(
+        run_id=run.pk,
+        thread_id=run.thread.thread_id,
+        pause=Pause("breakpoint", at.ns, at.checkpoint_id, ""),
+        heads=dict(heads),
+        checkpoints=[row for key in keys if (row := history.row(key))],
+        writes=[write for key in keys for write in history.writes(key)],
+        metadata=_turn_metadata(history, heads[0]),
+        action="save",
+        interrupt_before=source.interrupt_before,
+        interrupt_after=source.interrupt_after,
+    )
 
 
 def release(run: Run, thread: Thread) -> None:
-    raise NotImplementedError
+    """Open and close the reviews that were left alone while the run held the thread."""
+    if run.status == Run.Status.UNKNOWN or not thread.derived_version:
+        return
+    settle([ArchivedHistory(thread)])
+    if run.started_at:
+        _warn_reviewers(thread)
+
+
+def _warn_reviewers(thread: Thread) -> None:
+    """A step that was rolled back comes up for review as if new, though it may have paid."""
+    turn = thread.checkpoint_set.filter(ns="", origin="input").order_by("checkpoint_id").last()
+    done = thread.operations.filter(action=Action.ROLLBACK, run__started_at__isnull=False)
+    if turn and turn.time:
+        done = done.filter(run__started_at__gt=turn.time)
+    started = {node for nodes in done.values_list("nodes", flat=True) for node in nodes}
+    if not started:
+        return
+    history = ArchivedHistory(thread)
+    for review in thread.reviews.filter(status=Review.Status.OPEN):
+        if started.intersection(history.next_nodes(review.key)):
+            Attempt.objects.get_or_create(digest=Attempt.digest_of(review))
 
 
 def proven(run: Run, history: ArchivedHistory) -> str:
-    raise NotImplementedError
+    """An unchanged store proves nothing where a node ran: it may have paid before the save."""
+    standing = history.standing
+    if run.operation.action not in Operation.RUNS_NODES:
+        written = written_by(run, history.thread)
+        return Run.Status.SUCCEEDED if written else Run.Status.FAILED
+    heads = filter(None, map(history.outline, standing.heads))
+    advanced = any(head.metadata.get(RUN_TAG) == run.pk for head in heads)
+    if not advanced or standing.busy or standing.unapplied or standing.problem:
+        return Run.Status.UNKNOWN
+    retried = {Key(*place) for place in run.request["failed_at"]}
+    if any(key in retried for key, _ in standing.failures):
+        return Run.Status.UNKNOWN  # the error may be the old one, with the node still running
+    return Run.Status.FAILED if standing.failures else Run.Status.SUCCEEDED
+
+
+def written_by(run: Run, thread: Thread) -> list[tuple[Key, dict[str, Any]]]:
+    """The run's checkpoints with their summaries, oldest first."""
+    later = thread.checkpoint_set.filter(checkpoint_id__gt=run.request["head"])
+    found = later.order_by("checkpoint_id").values_list("ns", "checkpoint_id", "summary")
+    return [(Key(ns, id_), summary) for ns, id_, summary in found if summary.get("run") == run.pk]

@@ -34,7 +34,7 @@ async def require_unchanged(live: Reader, plan: Plan) -> None:
         if reviewed != Counter(_mark(plan, *write) for write in saved.pending_writes or ()):
             raise Conflict(MOVED)
     # A subgraph that has started leaves no write at its caller.
-    for task in await live.tasks(paused.key) if paused.question is None else ():
+    for task in () if paused.question or plan.abandons else await live.tasks(paused.key):
         inner = f"{task_ns(paused.key.ns, task.name)}:{task.id}"
         known = any(other.id == task.id and other.finished for other in paused.tasks)
         if not known and inner not in paused.job.heads and await live.head(inner):

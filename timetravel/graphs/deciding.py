@@ -35,6 +35,17 @@ from .savers import OpenSaver
 STRICT_RESUME = "__pregel_strict_resume"
 
 
+@dataclass(frozen=True, slots=True)
+class Procedure:
+    """How a job is worked out on a scratch copy, and what a person is told about the result."""
+
+    rehearse: Callable[[Graph, DecideJob], Awaitable[Plan]]
+    notes: Callable[[Plan], list[str]]
+
+
+DECIDING = Procedure(rehearse, notes_on)
+
+
 @dataclass(slots=True)
 class _Attempt:
     """How far a job got, which is what tells a refusal from a failure."""
@@ -46,14 +57,20 @@ class _Attempt:
     warnings: list[str] = field(default_factory=list)
 
 
-async def preview(loaded: LoadedGraph, job: DecideJob) -> Outcome:
+async def preview(loaded: LoadedGraph, job: DecideJob, how: Procedure = DECIDING) -> Outcome:
     """Every check that needs no store. The context hook is called; no node runs."""
-    return await _conclude(lambda attempt: _prepare(loaded, job, attempt))
+    return await _conclude(lambda attempt: _prepare(loaded, job, how, attempt))
 
 
-async def decide(loaded: LoadedGraph, job: DecideJob, open_saver: OpenSaver, gate: Gate) -> Outcome:
+async def decide(
+    loaded: LoadedGraph,
+    job: DecideJob,
+    open_saver: OpenSaver,
+    gate: Gate,
+    how: Procedure = DECIDING,
+) -> Outcome:
     async def work(attempt: _Attempt) -> None:
-        graph, plan, supplies = await _prepare(loaded, job, attempt)
+        graph, plan, supplies = await _prepare(loaded, job, how, attempt)
         store = await attempt.stack.enter_async_context(open_saver(plan.serde))
         live, saver = Reader(graph, store, job.thread_id), GatedSaver(store, gate)
         await require_unchanged(live, plan)
@@ -77,11 +94,11 @@ async def decide(loaded: LoadedGraph, job: DecideJob, open_saver: OpenSaver, gat
 
 
 async def _prepare(
-    loaded: LoadedGraph, job: DecideJob, attempt: _Attempt
+    loaded: LoadedGraph, job: DecideJob, how: Procedure, attempt: _Attempt
 ) -> tuple[Graph, Plan, Supplies]:
     supplies = Supplies(restored_config(job))
     graph = await attempt.stack.enter_async_context(loaded.open(supplies.config))
-    plan = await rehearse(graph, job)
+    plan = await how.rehearse(graph, job)
     if job.action == "resume":
         supplies = await gather_supplies(loaded, graph, job, plan.state, attempt.stack)
         if loaded.configurable:
@@ -91,9 +108,9 @@ async def _prepare(
                     supplies.config, to_run=True, context=supplies.context, store=supplies.store
                 )
             )
-            plan = await rehearse(graph, job)
+            plan = await how.rehearse(graph, job)
         require_store(graph, supplies)
-    attempt.rehearsal = Rehearsal(plan.edited, plan.next, [*notes_on(plan), *supplies.notes])
+    attempt.rehearsal = Rehearsal(plan.edited, plan.next, [*how.notes(plan), *supplies.notes])
     return graph, plan, supplies
 
 

@@ -68,15 +68,31 @@ class Paused:
         return [self.question.task] if self.question else [t for t in self.tasks if t.scheduled]
 
 
-def find_pause(job: DecideJob) -> Paused:
-    pause = job.pause
-    key = Key(pause.ns, pause.checkpoint_id)
+class _Unreviewed(Paused):
+    """A head at which nothing is decided, so every task keeps its answers and its error."""
+
+    __slots__ = ()
+
+    @property
+    def released(self) -> list[Task]:
+        return []
+
+
+def find_head(job: DecideJob) -> Paused:
+    """The head that the job names, whether or not anything waits there."""
+    key = Key(job.pause.ns, job.pause.checkpoint_id)
     if "" not in job.heads or job.heads.get(key.ns) != key.checkpoint_id:
         raise Invalid(MOVED)
     history = JobHistory(job)
     standing = read_standing(history, Key("", job.heads[""]))
     if key not in standing.heads:
         raise Invalid(MOVED)
+    return _Unreviewed(job, history, standing, key, None)
+
+
+def find_pause(job: DecideJob) -> Paused:
+    pause, head = job.pause, find_head(job)
+    history, standing, key = head.history, head.standing, head.key
     if pause.kind == "breakpoint":
         _require_breakpoint(history, key)
         return Paused(job, history, standing, key, None)

@@ -41,6 +41,7 @@ class Plan:
     added: list[str] = field(default_factory=list)
     next: list[str] = field(default_factory=list)
     state: Any = None  # the root graph's
+    abandons: bool = False  # the head's pending work is dropped, so it need not even load
 
     @property
     def key(self) -> Key:
@@ -49,13 +50,12 @@ class Plan:
 
 async def rehearse(graph: Graph, job: DecideJob) -> Plan:
     _require_sense(job)
-    serde = serializer_for(graph, job)
-    paused = find_pause(job)
-    if str(uuid6()) <= max(job.heads.values()):
-        raise Invalid(
-            "The thread's head is dated later than this machine's clock, so new checkpoints would "
-            "be ignored: correct the clock, or try again later."
-        )
+    return await rehearse_at(graph, serializer_for(graph, job), find_pause(job))
+
+
+async def rehearse_at(graph: Graph, serde: SerializerProtocol, paused: Paused) -> Plan:
+    job = paused.job
+    require_later_clock(job)
     scratch = Reader(graph, fill_scratch(job, serde), job.thread_id)
     await require_stored_tasks(scratch, paused)
     require_answerable(scratch, paused)
@@ -76,6 +76,14 @@ async def rehearse(graph: Graph, job: DecideJob) -> Plan:
     values = await scratch.values(Key("", plan.heads[""]))
     plan.state = values.get(ROOT, values)
     return plan
+
+
+def require_later_clock(job: DecideJob) -> None:
+    if str(uuid6()) <= max(job.heads.values()):
+        raise Invalid(
+            "The thread's head is dated later than this machine's clock, so new checkpoints would "
+            "be ignored: correct the clock, or try again later."
+        )
 
 
 def _require_sense(job: DecideJob) -> None:

@@ -1,0 +1,115 @@
+from django.db import models
+from django.urls import reverse
+from django.utils import timezone
+
+from timetravel.formats.rows import Key
+
+from .fields import AnyJson, AnyText
+from .runs import Run
+from .threads import Thread
+
+
+class Operation(models.Model):
+    """What a person asked to be done to a live thread, or to be previewed."""
+
+    class Action(models.TextChoices):
+        RETRY = "retry", "Retry the failed step"
+        CONTINUE = "continue", "Continue the run"
+        EDIT = "edit", "Edit the state"
+        ROLLBACK = "rollback", "Roll back"
+        ADOPT = "adopt", "Adopt the result"
+
+    RUNS_NODES = (Action.RETRY, Action.CONTINUE)
+    _DONE = {
+        "retry": "retried",
+        "continue": "continued",
+        "edit": "edited",
+        "rollback": "rolled back",
+        "adopt": "adopted",
+    }
+
+    run = models.OneToOneField(Run, models.CASCADE, related_name="operation")
+    thread = models.ForeignKey(Thread, models.CASCADE, related_name="operations")
+    action = models.CharField(max_length=10, choices=Action)
+    # A rollback's target, an experiment's last checkpoint, or else the head that is acted on.
+    ns = AnyText(default="")
+    checkpoint_id = AnyText()
+    # The experiment's thread. Its name is kept, since it can be deleted once it is adopted.
+    adopted = models.ForeignKey(Thread, models.SET_NULL, null=True, related_name="+")
+    adopted_name = AnyText(default="")
+    edits = AnyJson(default=dict)
+    # Those that are to run or, for a rollback, that had been started since its target.
+    nodes = AnyJson(default=list)
+    # A fingerprint of the live heads and their writes, as the person saw them.
+    seen = models.CharField(max_length=32)
+    confirm_stalled = models.BooleanField(default=False)
+    confirm_repeat = models.BooleanField(default=False)
+
+    reason = AnyText(default="")
+    actor = models.CharField(max_length=40)
+    actor_name = AnyText()
+    idempotency_key = models.CharField(max_length=64, default="")
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["thread", "actor", "idempotency_key"],
+                condition=~models.Q(idempotency_key=""),
+                name="one_operation_per_idempotency_key",
+            )
+        ]
+
+    def get_absolute_url(self) -> str:
+        return reverse("timetravel:operation", args=[self.run_id])
+
+    @property
+    def key(self) -> Key:
+        return Key(self.ns, self.checkpoint_id)
+
+    @property
+    def done(self) -> str:
+        return self._DONE[self.action]
+
+
+class BulkRetry(models.Model):
+    """One request to retry every thread that has failed with one error."""
+
+    error = models.BigIntegerField()  # the digest of its tag
+    actor = models.CharField(max_length=40)
+    actor_name = AnyText()
+    idempotency_key = models.CharField(max_length=64, default="")
+    created_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["actor", "idempotency_key"],
+                condition=~models.Q(idempotency_key=""),
+                name="one_bulk_retry_per_idempotency_key",
+            )
+        ]
+
+    def get_absolute_url(self) -> str:
+        return reverse("timetravel:bulk-retry", args=[self.pk])
+
+
+class BulkResult(models.Model):
+    """A thread's run in a bulk retry, or why it got none."""
+
+    bulk = models.ForeignKey(BulkRetry, models.CASCADE, related_name="results", db_index=False)
+    thread = models.ForeignKey(Thread, models.CASCADE, related_name="+")
+    run = models.ForeignKey(Run, models.CASCADE, null=True, related_name="+")
+    refusal = AnyText(default="")
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["bulk", "thread"], name="one_bulk_result_per_thread")
+        ]
+
+    @property
+    def status(self) -> str:
+        return self.run.status if self.run else "skipped"
+
+    @property
+    def error(self) -> str:
+        return self.run.error if self.run else self.refusal

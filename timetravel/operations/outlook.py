@@ -1,0 +1,203 @@
+"""What a live action would do, as far as the archive tells. No graph code runs."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from timetravel.access.masking import restore_masked
+from timetravel.archive.catalog import Catalog
+from timetravel.archive.history import ArchivedHistory
+from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.executor.position import Position, names_of
+from timetravel.formats.channels import START
+from timetravel.formats.diffing import Change, diff_fields
+from timetravel.formats.rows import Key
+from timetravel.formats.state import State
+from timetravel.formats.values import plain
+from timetravel.models import Review, Run, Thread
+from timetravel.models.experiments import Experiment
+from timetravel.models.operations import Operation
+from timetravel.reviews.checking import _changed
+from timetravel.reviews.situation import Situation
+
+from .adopting import require_adoptable
+
+Action = Operation.Action
+
+
+@dataclass(frozen=True, slots=True)
+class Intent:
+    """What a person asks for. `edits` maps top-level fields to whole values, as JSON data.
+
+    `checkpoint_id` is a rollback's target. `ns` chooses among subgraphs that are paused at once.
+    """
+
+    action: str
+    checkpoint_id: str | None = None
+    ns: str | None = None
+    edits: dict[str, Any] = field(default_factory=dict)
+    experiment: Experiment | None = None
+
+
+class Outlook:
+    def __init__(self, thread: Thread, intent: Intent, catalog: Catalog | None = None) -> None:
+        self.thread, self.intent, self.action = thread, intent, intent.action
+        self.position = Position(thread, catalog)
+        self.history = self.position.history
+        _require_sense(intent)
+        self.key = self._find_key()
+
+    def _find_key(self) -> Key:
+        intent, heads = self.intent, self.position.standing.heads
+        if not heads:
+            raise Invalid("This thread has no checkpoint yet.")
+        if intent.experiment:
+            return intent.experiment.thread.head or Key("", "")
+        if intent.checkpoint_id or intent.ns is not None:
+            if found := self.history.find(intent.checkpoint_id, intent.ns):
+                return found.key
+            raise Invalid("This thread has no such checkpoint.", field="checkpoint_id")
+        return heads[-1]
+
+    @cached_property
+    def situation(self) -> Situation:
+        """The fields and the graph at the checkpoint, which a review would be shown too."""
+        ns, checkpoint_id = self.position.standing.heads[0] if self.intent.experiment else self.key
+        kind = Review.Kind.BREAKPOINT
+        return Situation(Review(thread=self.thread, ns=ns, checkpoint_id=checkpoint_id, kind=kind))
+
+    @cached_property
+    def unsettled(self) -> Run | None:
+        return self.thread.runs.filter(live=True, status__in=Run.UNSETTLED).order_by("pk").first()
+
+    def require_possible(self) -> None:
+        if self.unsettled and self.unsettled.status == Run.Status.UNKNOWN:
+            raise Conflict("A run was cut off. The thread is locked until a person settles it.")
+        if self.unsettled:
+            raise Conflict("Another run is under way on this thread. Wait for it to end.")
+        if self.intent.experiment:
+            require_adoptable(self.intent.experiment, self.position)
+        self.position.require_possible(self.action, self.key)
+        if reason := self.situation.cannot_preview:
+            raise Invalid(reason)
+
+    @cached_property
+    def obstacle(self) -> str:
+        """Why it cannot be done, or an empty string."""
+        try:
+            self.require_possible()
+        except TimetravelError as error:
+            return str(error)
+        return ""
+
+    def checked(self, edits: dict[str, Any]) -> dict[str, Any]:
+        """The edits that change something, with what was masked put back."""
+        edits = restore_masked(edits, self.result.values, self.thread.source)
+        return _changed(self.situation, "edits", edits, self.situation.fields)
+
+    @cached_property
+    def result(self) -> State:
+        """The state that the live head would have, before any edit."""
+        if self.intent.experiment:
+            return ArchivedHistory(self.intent.experiment.thread).state(self.key)
+        return self.history.state(self.key)
+
+    def changes(self, edits: dict[str, Any]) -> list[Change]:
+        """How the state would differ from the live one, before any node runs."""
+        if self.action in Operation.RUNS_NODES:
+            return []
+        head = self.key if self.action == Action.EDIT else self.position.standing.heads[0]
+        before, after = self.history.state(head).values, self.result.values
+        before = before | {name: plain(before[name]) for name in edits.keys() & before.keys()}
+        return diff_fields(before, after | edits)
+
+    @cached_property
+    def next(self) -> list[str]:
+        """The nodes that run, at once or when the thread is next continued."""
+        if self.action == Action.ROLLBACK:
+            return sorted(set(self.history.next_nodes(self.key)))
+        if self.action == Action.ADOPT:
+            return []
+        waiting = [question.task for question in self.position.standing.waiting]
+        return sorted({*self.position.unfinished, *names_of(waiting)})
+
+    @cached_property
+    def undone(self) -> list[str]:
+        """The nodes that were started on the branch that a rollback leaves, oldest first."""
+        if self.action != Action.ROLLBACK:
+            return []
+        steps = {
+            checkpoint_id: (parent_id, summary)
+            for checkpoint_id, parent_id, summary in self.thread.checkpoint_set.filter(
+                ns=""
+            ).values_list("checkpoint_id", "parent_id", "summary")
+        }
+        shared, at = set(), self.key.checkpoint_id
+        while at in steps and at not in shared:
+            shared.add(at)
+            at = steps[at][0]
+        left = [key.checkpoint_id for key in self.position.lineage[::-1]]
+        left = [checkpoint_id for checkpoint_id in left if checkpoint_id not in shared]
+        ran = [node for at in left for node in steps[at][1].get("nodes", ())]
+        inside = self.thread.checkpoint_set.exclude(ns="")
+        if left:
+            since = steps[left[0]][0] or left[0]
+            summaries = inside.filter(checkpoint_id__gt=since).order_by("checkpoint_id")
+            found = summaries.values_list("summary", flat=True)
+            ran += [node for summary in found for node in summary.get("nodes", ())]
+        ran += [*self.position.kept, *names_of([t for _, t in self.position.standing.failures])]
+        if self.position.stalled or self.position.took_effect:
+            ran += self.position.unfinished
+            ran += names_of([question.task for question in self.position.standing.waiting])
+        return [node for node in dict.fromkeys(ran) if node != START]
+
+    @property
+    def nodes(self) -> list[str]:
+        return self.next if self.action in Operation.RUNS_NODES else self.undone
+
+    @property
+    def confirmations(self) -> list[str]:
+        needed = {
+            "confirm_stalled": self.position.stalled,
+            "confirm_repeat": self.position.repeats(self.action),
+        }
+        return [name for name, is_needed in needed.items() if is_needed]
+
+    @property
+    def warnings(self) -> list[str]:
+        found, waits = [], self.position.review is not None
+        if self.action == Action.RETRY:
+            found.append("A node that failed part of the way may repeat what it had done by then.")
+        if self.undone:
+            found.append(
+                f"What {', '.join(self.undone)} did outside the thread is not undone. A node that "
+                "runs again has its effects again."
+            )
+        if waits and self.action == Action.ROLLBACK:
+            found.append("The waiting review is closed. It is asked anew if the run gets there.")
+        if waits and self.action == Action.EDIT:
+            found.append("The review keeps waiting. A first approval of it no longer counts.")
+        if self.action == Action.ADOPT:
+            found.append(
+                "Only the state is adopted. Nothing runs, so a call that the experiment answered "
+                "from a recording is not made, and its writes to the long-term store are not kept."
+            )
+        return found
+
+
+def _require_sense(intent: Intent) -> None:
+    action = intent.action
+    if action not in Action.values:
+        raise Invalid(f"The action must be one of {', '.join(Action.values)}.", field="action")
+    if intent.edits and action not in (Action.EDIT, Action.ROLLBACK):
+        raise Invalid("Only an edit or a rollback takes edits.", field="edits")
+    if (intent.experiment is None) == (action == Action.ADOPT):
+        raise Invalid(
+            "Adopting needs an experiment, and nothing else takes one.", field="experiment"
+        )
+    if action == Action.ROLLBACK and not intent.checkpoint_id:
+        raise Invalid("Name the checkpoint to roll back to.", field="checkpoint_id")
+    if action not in (Action.EDIT, Action.ROLLBACK) and (intent.checkpoint_id or intent.ns):
+        raise Invalid(
+            "This acts on the live head, so it takes no checkpoint.", field="checkpoint_id"
+        )

@@ -1,0 +1,86 @@
+"""Following a live action to its outcome."""
+
+from typing import Any
+
+from django.http import HttpResponse
+from django.shortcuts import redirect
+
+from timetravel.access.permissions import Permission, may, visible
+from timetravel.archive.history import ArchivedHistory
+from timetravel.errors import Invalid
+from timetravel.executor.ending import cancel_run, settle_run
+from timetravel.executor.operating import written_by
+from timetravel.formats.channels import START
+from timetravel.formats.diffing import diff_fields
+from timetravel.formats.rows import Key
+from timetravel.models import Review, Run
+from timetravel.models.operations import Operation
+
+from .addresses import step_url
+from .pages import Request, page, show
+
+
+def _operation(request: Request, key: int) -> Operation:
+    live = Operation.objects.filter(run__live=True).select_related("run", "thread__source")
+    return visible(request.actor, live, "thread__source").get(run=key)
+
+
+@page()
+def operation_page(request: Request, key: int) -> HttpResponse:
+    return _show(request, _operation(request, key))
+
+
+def _show(request: Request, operation: Operation, status: int = 200, **more: Any) -> HttpResponse:
+    run, thread = operation.run, operation.thread
+    holders = thread.runs.filter(live=True, status__in=Run.LOCKING).exclude(pk=run.pk)
+    return show(
+        request,
+        "operations/operation",
+        status,
+        section="threads",
+        operation=operation,
+        run=run,
+        thread=thread,
+        may_operate=may(request.actor, Permission.OPERATE, thread.source),
+        holder=holders.first() if run.status == Run.Status.QUEUED else None,
+        review=thread.reviews.filter(status__in=Review.WAITING).order_by("pk").first(),
+        step_url=thread.get_absolute_url() + step_url(operation.key),
+        **_effect(operation),
+        **more,
+    )
+
+
+def _effect(operation: Operation) -> dict[str, Any]:
+    """How the state that the run left differs from the one that it found."""
+    run, thread = operation.run, operation.thread
+    if run.active or not run.started_at or not (written := written_by(run, thread)):
+        return {}
+    history, end = ArchivedHistory(thread), written[-1][0]
+    start = operation.key if end.ns else Key("", run.request["head"])
+    nodes = [node for _, summary in written for node in summary.get("nodes", ()) if node != START]
+    if start.ns != end.ns or history.stored(start) is None:
+        return {"nodes": nodes}
+    before, after = history.state(start), history.state(end)
+    readable = not (before.problem or after.problem)
+    return {"nodes": nodes, "changes": readable and diff_fields(before.values, after.values)}
+
+
+@page(Permission.OPERATE, methods="POST")
+def cancel(request: Request, key: int) -> HttpResponse:
+    operation = _operation(request, key)
+    cancel_run(actor=request.actor, run=operation.run)
+    return redirect(operation)
+
+
+@page(Permission.OPERATE, methods="POST")
+def settle(request: Request, key: int) -> HttpResponse:
+    operation = _operation(request, key)
+    finding, reason = request.POST.get("finding"), request.POST.get("reason", "")
+    try:
+        if finding not in ("effect", "no-effect"):
+            raise Invalid("Choose what you found.")
+        took_effect = finding == "effect"
+        settle_run(actor=request.actor, run=operation.run, took_effect=took_effect, reason=reason)
+    except Invalid as error:
+        return _show(request, operation, 400, error=str(error), finding=finding, reason=reason)
+    return redirect(operation)
