@@ -164,7 +164,8 @@ def _follow_edits(history: ArchivedHistory, known: list[Review]) -> None:
         moved = (head, *_identity(review)[1:])
         if head and review.status != Review.Status.CLOSED and moved not in taken:
             review.checkpoint_id = head.checkpoint_id
-            review.save(update_fields=["checkpoint_id"])
+            review.routed_by = ""  # the edit may have moved it to another queue
+            review.save(update_fields=["checkpoint_id", "routed_by"])
             taken.add(_identity(review))
 
 

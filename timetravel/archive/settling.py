@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from django.db import transaction
 from django.db.models import Q, QuerySet
 
+from timetravel import conf
 from timetravel.formats.cipher import has_key
 from timetravel.formats.rows import Key
 from timetravel.models import Review, Run, Thread
@@ -13,6 +14,7 @@ from . import bulk, deriving, queue
 from .catalog import Catalog
 from .history import ArchivedHistory, NewHistory
 from .indexing import index_again
+from .routing import route
 
 _COLUMNS = (
     *("deleted_at", "item_count", "generation", "derived_version", "standing", "head_id", "next"),
@@ -56,7 +58,13 @@ def settle(histories: Sequence[ArchivedHistory]) -> None:
         thread.derived_version = deriving.VERSION
         # While a run holds the thread, what the store shows is a step in progress.
         if thread.pk not in locked:
-            opened += queue.reconcile(history, wanted, _known_reviews(history))
+            known = _known_reviews(history)
+            new = queue.reconcile(history, wanted, known)
+            # A process without the queues' configuration must not undo the server's routing.
+            waiting = [review for review in known if review.status in Review.WAITING]
+            for review in new + (waiting if conf.current().queues else []):
+                route(review, history, catalog)
+            opened += new
     Review.objects.bulk_create(opened)
     save_threads(threads)
 

@@ -14,6 +14,7 @@ from .evidence import AuditConfig
 from .experiments import ExperimentsConfig
 from .masking import MaskingConfig
 from .parsing import read_section
+from .queues import ButtonConfig, QueueConfig
 from .retention import RetentionConfig
 from .signing_in import SignInConfig
 
@@ -53,6 +54,10 @@ class Config:
     sources: dict[str, SourceConfig] = field(default_factory=dict)
     graphs: dict[str, GraphConfig] = field(default_factory=dict)
     base_url: str = ""  # where people reach the dashboard, for links in notifications
+    claim_period: float = 600
+    inbox_keeps_types: bool = False
+    queues: dict[str, QueueConfig] = field(default_factory=dict)
+    buttons: list[ButtonConfig] = field(default_factory=list)
     delivery: DeliveryConfig = field(default_factory=DeliveryConfig)
     experiments: ExperimentsConfig = field(default_factory=ExperimentsConfig)
     audit: AuditConfig = field(default_factory=AuditConfig)

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from .calls import Call, Calls, Producer, Verdict, read_calls
 from .interrupts import Interrupt
 from .values import one_line, plain
 
 _PROMPT_KEYS = ("question", "prompt", "message", "title", "description", "text", "task")
 _OPTION_KEYS = ("options", "choices")
 _OBJECT = {"type": "object"}
+_TEXT = {"type": "string"}
+_INBOX_LABELS = {"approve": "Accept", "reject": "Ignore"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,27 +30,23 @@ def prompt_of(value: Any) -> str:
 
 
 def headline(value: Any) -> str:
+    if asked := read_calls(Interrupt(value)):
+        return one_line(f"Allow {', '.join(call.name for call in asked.calls)}?")
     data = plain(value)
-    if actions := [str(call.get("name") or call.get("action")) for call in _calls(data)]:
-        return one_line(f"Allow {', '.join(actions)}?")
     return one_line(prompt_of(data) or data)
 
 
-def expected_answer(interrupt: Interrupt) -> Expected:
+def expected_answer(interrupt: Interrupt, *, keep_types: bool = False) -> Expected:
     data, schema = plain(interrupt.value), plain(interrupt.schema)
-    calls, fields = _calls(data), data if isinstance(data, dict) else {}
-    if calls and "review_configs" in fields:
-        return _batched(calls, _records(fields["review_configs"]))
-    if calls and fields.get("type") == "tool_approval":
-        return Expected([(kind.title(), {"type": kind}) for kind in ("approve", "reject")], schema)
-    if calls:
-        return _inbox(_records(data)[0])
+    if asked := read_calls(interrupt):
+        return _for_calls(asked, schema, keep_types)
+    fields = data if isinstance(data, dict) else {}
     options = next((fields[key] for key in _OPTION_KEYS if isinstance(fields.get(key), list)), None)
     if isinstance(schema, dict) and isinstance(schema.get("enum"), list):
         options = schema["enum"]
     if options and len(options) <= 12:
         return Expected([(one_line(option, 60), option) for option in options], schema)
-    return Expected([("Approve", True), ("Reject", False)], schema)
+    return Expected([("Yes", True), ("No", False)], schema)
 
 
 def blank_answer(schema: Any) -> Any:
@@ -61,58 +60,41 @@ def blank_answer(schema: Any) -> Any:
     }
 
 
-def _records(value: Any) -> list[dict[str, Any]]:
-    items = value if isinstance(value, list) else [value]
-    return [item for item in items if isinstance(item, dict)]
-
-
-def _calls(data: Any) -> list[dict[str, Any]]:
-    """The tool calls that HumanInTheLoopMiddleware or an Agent Inbox request asks about."""
-    if isinstance(data, dict) and {"action_requests", "review_configs"} <= data.keys():
-        return _records(data["action_requests"])
-    if isinstance(data, dict) and data.get("type") == "tool_approval":
-        return [data]
-    requests = [item for item in _records(data) if isinstance(item.get("config"), dict)]
-    return _records([item.get("action_request") for item in requests])
-
-
-def _batched(calls: list[dict[str, Any]], configs: list[dict[str, Any]]) -> Expected:
-    by_name = {
-        str(config.get("action_name")): config.get("allowed_decisions") for config in configs
-    }
-    allowed = [by_name.get(str(call.get("name"))) or [] for call in calls]
-    edited = _requires(name={"type": "string"}, args=_OBJECT)
-    needs = {"edit": {"edited_action": edited}, "respond": {"message": {"type": "string"}}}
-    decisions = [
-        _requires(type={"enum": kinds})
-        | {
-            "allOf": [
-                {"if": _requires(type={"const": kind}), "then": _requires(**fields)}
-                for kind, fields in needs.items()
-            ]
-        }
-        for kinds in allowed
-    ]
-    count, suffix = len(calls), " all" if len(calls) > 1 else ""
-    listed = {"type": "array", "prefixItems": decisions, "minItems": count, "maxItems": count}
+def _for_calls(asked: Calls, schema: Any, keep_types: bool) -> Expected:
+    count, inbox = len(asked.calls), asked.producer == Producer.INBOX
     choices = [
-        (kind.title() + suffix, {"decisions": [{"type": kind}] * count})
+        (
+            (_INBOX_LABELS[kind] if inbox else kind.title()) + " all" * (count > 1),
+            asked.answer([Verdict(kind)] * count, keep_types=keep_types),
+        )
         for kind in ("approve", "reject")
     ]
-    return Expected(choices, _requires(decisions=listed))
+    if asked.producer == Producer.PER_CALL:
+        return Expected(choices, schema or _decision(asked.calls[0]))
+    items = [_response(asked, call) if inbox else _decision(call) for call in asked.calls]
+    listed = {"type": "array", "prefixItems": items, "minItems": count, "maxItems": count}
+    return Expected(choices, listed | {"minItems": 1} if inbox else _requires(decisions=listed))
 
 
-def _inbox(request: dict[str, Any]) -> Expected:
-    flags = {"accept": "accept", "edit": "edit", "response": "respond", "ignore": "ignore"}
-    config = _records(request.get("config")) or [{}]
-    kinds = [kind for kind, flag in flags.items() if config[0].get(f"allow_{flag}")]
-    choices = [
-        ("Accept", [{"type": "accept", "args": request.get("action_request")}]),
-        ("Ignore", [{"type": "ignore", "args": None}]),
-    ]
-    return Expected(
-        choices, {"type": "array", "minItems": 1, "items": _requires(type={"enum": kinds})}
-    )
+def _decision(call: Call) -> dict[str, Any]:
+    needs = {
+        "edit": _requires(edited_action=_requires(name=_TEXT, args=_OBJECT)),
+        "respond": _requires(message=_TEXT),
+        "reject": {"properties": {"message": {"type": ["string", "null"]}}},
+    }
+    return _one_of(list(call.allowed), needs)
+
+
+def _response(asked: Calls, call: Call) -> dict[str, Any]:
+    alone = Calls(asked.producer, [call])
+    kinds = [alone.answer([Verdict(kind)])[0]["type"] for kind in call.allowed]
+    action = _requires(action=_TEXT, args=_OBJECT)
+    return _one_of(kinds, {"edit": _requires(args=action), "response": _requires(args=_TEXT)})
+
+
+def _one_of(kinds: list[str], needs: dict[str, Any]) -> dict[str, Any]:
+    rules = [{"if": _requires(type={"const": kind}), "then": rule} for kind, rule in needs.items()]
+    return _requires(type={"enum": kinds}) | {"allOf": rules}
 
 
 def _requires(**properties: Any) -> dict[str, Any]:

@@ -11,14 +11,17 @@ from .reviews import Attempt, Decision, Review
 from .runs import Run
 from .search import Passage, Tag
 from .sources import Source
+from .teamwork import Approval, Comment
 from .threads import Checkpoint, Item, Revision, Thread, Write
 
 __all__ = [
+    "Approval",
     "Attempt",
     "AuditEntry",
     "AuditHead",
     "AuditPayload",
     "Checkpoint",
+    "Comment",
     "Complaint",
     "Decision",
     "Experiment",

@@ -1,3 +1,4 @@
+import datetime as dt
 import hashlib
 from functools import cached_property
 
@@ -5,11 +6,14 @@ from django.db import models
 from django.urls import reverse
 from django.utils import timezone
 
+from timetravel import conf
 from timetravel.formats.interrupts import Interrupt, read_interrupts
 from timetravel.formats.rows import Encoded, Key
 
 from .fields import AnyJson, AnyText
 from .threads import Thread
+
+_NEVER = dt.datetime.max.replace(tzinfo=dt.UTC)
 
 
 class Review(models.Model):
@@ -33,6 +37,13 @@ class Review(models.Model):
         UNDECLARED = "undeclared", "The breakpoint is no longer declared"
         DELETED = "deleted", "It was deleted at the source"
 
+    class Told(models.IntegerChoices):
+        """The last thing that its queue was notified of."""
+
+        NOTHING = 0
+        NEW = 1
+        OVERDUE = 2
+
     WAITING = (Status.OPEN, Status.FAILED)
 
     thread = models.ForeignKey(Thread, models.CASCADE, related_name="reviews", db_index=False)
@@ -55,6 +66,23 @@ class Review(models.Model):
     asked_at = models.DateTimeField()
     opened_at = models.DateTimeField(default=timezone.now)
 
+    # Derived from the configured queues, whose digest is `routed_by`.
+    queue = models.TextField(default="")
+    routed_by = models.CharField(max_length=16, default="")
+    queued_at = models.DateTimeField(default=timezone.now)
+    for_end_user = models.BooleanField(default=False)
+    backlog = models.BooleanField(default=False)  # asked before its source was attached
+
+    dismissed = models.BooleanField(default=False)
+    told = models.PositiveSmallIntegerField(choices=Told, default=Told.NOTHING)
+    escalated = models.BooleanField(default=False)
+    default_tried = models.BooleanField(default=False)
+
+    # A claim ends at `held_until`. An assignment has no end.
+    holder = models.CharField(max_length=40, default="")
+    holder_name = AnyText(default="")
+    held_until = models.DateTimeField(null=True)
+
     class Meta:
         constraints = [
             models.UniqueConstraint(
@@ -70,6 +98,32 @@ class Review(models.Model):
     @property
     def key(self) -> Key:
         return Key(self.ns, self.checkpoint_id)
+
+    @property
+    def held(self) -> bool:
+        return bool(self.holder) and (self.held_until is None or self.held_until > timezone.now())
+
+    @property
+    def policy(self) -> conf.QueueConfig:
+        return conf.current().queues.get(self.queue) or conf.QueueConfig()
+
+    @property
+    def queue_title(self) -> str:
+        return self.policy.title or self.queue or "General"
+
+    @property
+    def due_at(self) -> dt.datetime | None:
+        return self.after(self.policy.deadline)
+
+    @property
+    def overdue(self) -> bool:
+        return self.status in self.WAITING and (self.due_at or _NEVER) <= timezone.now()
+
+    def after(self, seconds: float) -> dt.datetime | None:
+        """When one of its queue's periods ends. None applies to the backlog."""
+        if seconds and not self.backlog:
+            return self.queued_at + dt.timedelta(seconds=seconds)
+        return None
 
     @cached_property
     def interrupt(self) -> Interrupt:
@@ -99,6 +153,9 @@ class Decision(models.Model):
     actor_name = AnyText()
     idempotency_key = models.CharField(max_length=64, default="")
     created_at = models.DateTimeField(default=timezone.now)
+    # How it was made, and the queue, instructions and warnings that applied then.
+    shown = AnyJson(default=dict)
+    failure_told = models.BooleanField(default=False)
 
     class Meta:
         constraints = [

@@ -1,0 +1,91 @@
+"""Which queue a review belongs to."""
+
+import datetime as dt
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from django.utils import timezone
+
+from timetravel import conf
+from timetravel.conf.conditions import holds
+from timetravel.formats.calls import read_calls
+from timetravel.formats.values import plain
+from timetravel.models import Review, Source
+
+from .catalog import Catalog
+from .history import ArchivedHistory
+
+ROUTED = ("queue", "routed_by", "queued_at", "backlog", "for_end_user", "told", "escalated")
+
+
+class Facts(Mapping[str, Any]):
+    """What a condition can read. The state is decoded only if it is asked for."""
+
+    def __init__(self, known: dict[str, Any], state: Callable[[], Any]) -> None:
+        self.known, self._read_state = known, state
+
+    @cached_property
+    def _state(self) -> Any:
+        return self._read_state()
+
+    def __getitem__(self, root: str) -> Any:
+        return self._state if root == "state" else self.known[root]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self.known, "state"])
+
+    def __len__(self) -> int:
+        return len(self.known) + 1
+
+
+def facts_of(review: Review, history: ArchivedHistory) -> list[Facts]:
+    """One set for each tool call that the question is about, or one in all."""
+    known = {"keys": history.thread.keys, "payload": plain(review.interrupt.value)}
+    asked = read_calls(review.interrupt)
+    calls = [{"tool": call.name, "args": call.args} for call in asked.calls] if asked else [{}]
+    return [Facts(known | call, lambda: plain(history.state(review.key).values)) for call in calls]
+
+
+def queue_for(review: Review, facts: list[Facts], catalog: Catalog) -> str:
+    """The first queue that it matches. The general queue has no name."""
+    thread = review.thread
+    for name, queue in conf.current().queues.items():
+        if (
+            (not queue.sources or thread.source.name in queue.sources)
+            and (not queue.nodes or set(review.node.split(", ")) & set(queue.nodes))
+            and (not queue.graphs or str(catalog.match(thread).graph) in queue.graphs)
+            and (not queue.when or any(holds(queue.when, found) for found in facts))
+        ):
+            return name
+    return ""
+
+
+def rules_digest() -> str:
+    """Changes when a review might belong to another queue."""
+    rules = [
+        (name, queue.sources, queue.graphs, queue.nodes, queue.when, queue.for_end_user)
+        for name, queue in conf.current().queues.items()
+    ]
+    return hashlib.sha256(ascii(rules).encode()).hexdigest()[:16]
+
+
+def route(review: Review, history: ArchivedHistory, catalog: Catalog) -> None:
+    """Put a review in its queue, and save it if it was saved before. Hold the thread's lock."""
+    before, queues = [getattr(review, name) for name in ROUTED], conf.current().queues
+    name = queue_for(review, facts_of(review, history), catalog) if queues else ""
+    if name != review.queue:  # each queue's reviewers hear of it, and get their whole period
+        review.queue, review.queued_at, review.told = name, timezone.now(), Review.Told.NOTHING
+        review.escalated = False
+    review.routed_by = rules_digest()
+    review.for_end_user = name in queues and queues[name].for_end_user
+    review.backlog = review.asked_at < _attached_at(history.thread.source)
+    if review.pk and before != [getattr(review, name) for name in ROUTED]:
+        review.save(update_fields=ROUTED)
+
+
+def _attached_at(source: Source) -> dt.datetime:
+    """A source that its first write creates is a moment younger than that write."""
+    by_writing = source.kind in (Source.Kind.PUSH, Source.Kind.CHECKPOINTER)
+    return source.attached_at - dt.timedelta(seconds=conf.current().quiet_period * by_writing)
