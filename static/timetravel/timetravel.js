@@ -78,6 +78,15 @@ document.addEventListener("input", ({ target }) => {
   field.classList.toggle("touched", inputs.some(edited));
 });
 
+// A list in a form grows by a copy of its blank row.
+document.addEventListener("click", ({ target }) => {
+  const blank = target.closest("[data-add]")?.parentElement.previousElementSibling;
+  if (!blank) return;
+  const row = blank.innerHTML.replaceAll(blank.dataset.token, blank.dataset.next++);
+  blank.insertAdjacentHTML("beforebegin", row);
+  blank.previousElementSibling.querySelector("textarea, select, [type=text], [type=radio]")?.focus();
+});
+
 document.addEventListener("htmx:error", ({ detail }) => {
   if (detail.error?.name !== "AbortError") byId("offline").hidden = false;
 });

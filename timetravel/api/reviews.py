@@ -5,21 +5,45 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from timetravel.access.masking import masked
 from timetravel.access.permissions import Permission
 from timetravel.formats.values import plain
 from timetravel.models import Decision, Review, Thread
+from timetravel.reviews.approvals import first_approval
+from timetravel.reviews.cautions import cautions_of
 from timetravel.reviews.checking import NO_ANSWER, Proposal
-from timetravel.reviews.deciding import all_reviews, decide, request_preview
+from timetravel.reviews.deciding import decide, request_preview
+from timetravel.reviews.situation import Situation
+from timetravel.reviews.worklist import GENERAL, reviews_for
 
 from . import shapes
 from .base import Strict, View
 from .threads import exact
 
+_APPROVAL = shapes.maybe(shapes.record(by=shapes.TEXT, answer=shapes.ANY, edits=shapes.MAP))
+REVIEW = shapes.record(
+    **shapes.REVIEW["properties"],
+    queue=shapes.TEXT,
+    backlog=shapes.FLAG,
+    dismissed=shapes.FLAG,
+    due_at=shapes.maybe(shapes.TIME),
+    overdue=shapes.FLAG,
+    escalated=shapes.FLAG,
+    holder=shapes.maybe(shapes.TEXT),
+    held_until=shapes.maybe(shapes.TIME),
+)
+_DETAILED = shapes.record(
+    **REVIEW["properties"], cautions=shapes.many(shapes.TEXT), first_approval=_APPROVAL
+)
+_DECIDED = shapes.record(run=shapes.maybe(shapes.record(id=shapes.WHOLE)))
 _REPLIES = {202: shapes.ACCEPTED, 400: shapes.ERROR, 409: shapes.ERROR}
 
 
 class ReviewFilter(serializers.Serializer[Any]):
-    status = serializers.ChoiceField(Review.Status.values, required=False)
+    status = serializers.ChoiceField([*Review.Status.values, "dismissed"], required=False)
+    queue = serializers.CharField(
+        required=False, help_text="Questions for the end user are listed only under their queue."
+    )
     thread_id = exact()
     source = serializers.CharField(required=False)  # type: ignore[assignment]
 
@@ -58,7 +82,7 @@ def show_review(review: Review) -> dict[str, Any]:
         "thread": review.thread_id,
         "source": review.thread.source.name,
         "kind": review.kind,
-        "value": plain(review.interrupt.value),
+        "value": plain(masked(review.interrupt.value, review.thread.source)),
         "response_schema": plain(review.interrupt.schema),
         "title": review.title,
         "node": review.node,
@@ -67,20 +91,42 @@ def show_review(review: Review) -> dict[str, Any]:
         "status": review.status,
         "closure": review.closure or None,
         "asked_at": review.asked_at,
+        "queue": review.queue or GENERAL,
+        "backlog": review.backlog,
+        "dismissed": review.dismissed,
+        "due_at": review.due_at,
+        "overdue": review.overdue,
+        "escalated": review.escalated,
+        "holder": review.holder_name if review.held else None,
+        "held_until": review.held_until if review.held else None,
     }
+
+
+class ReviewView(View):
+    def review(self, key: int) -> Review:
+        review = reviews_for(self.actor).get(pk=key)
+        self.thread(review.thread_id)
+        return review
 
 
 class Reviews(View):
     @extend_schema(
         operation_id="reviews_list",
         parameters=[ReviewFilter, *shapes.PAGING],
-        responses={200: shapes.page_of(shapes.REVIEW)},
+        responses={200: shapes.page_of(REVIEW)},
     )
     def get(self, request: Request) -> Response:
         """Reviews, oldest first."""
-        found, wanted = all_reviews(), self.read(ReviewFilter, request.query_params)
-        if wanted.get("status"):
+        found, wanted = reviews_for(self.actor), self.read(ReviewFilter, request.query_params)
+        if wanted.get("status") == "dismissed":
+            found = found.filter(status__in=Review.WAITING, dismissed=True)
+        elif wanted.get("status"):
             found = found.filter(status=wanted["status"])
+            found = found.exclude(status__in=Review.WAITING, dismissed=True)
+        if queue := wanted.get("queue"):
+            found = found.filter(queue="" if queue == GENERAL else queue)
+        else:
+            found = found.filter(for_end_user=False)
         if "thread_id" in wanted:
             found = found.filter(thread__digest=Thread.digest_of(wanted["thread_id"]))
         if "source" in wanted:
@@ -88,13 +134,24 @@ class Reviews(View):
         return self.page(found, show_review, "asked_at", "id")
 
 
-class OneReview(View):
-    @extend_schema(responses={200: shapes.REVIEW})
+class OneReview(ReviewView):
+    @extend_schema(responses={200: _DETAILED})
     def get(self, request: Request, id: int) -> Response:
-        return Response(show_review(all_reviews().get(pk=id)))
+        """With what a reviewer would be warned of, and the first of two approvals."""
+        review = self.review(id)
+        source, first = review.thread.source, first_approval(review)
+        cautions = cautions_of(Situation(review)) if review.status in Review.WAITING else []
+        approval = first and {
+            "by": first.actor_name,
+            "answer": masked(first.answer, source),
+            "edits": masked(first.edits, source),
+            "argument_edits": masked(first.argument_edits, source),
+        }
+        more = {"cautions": masked(cautions, source), "first_approval": approval}
+        return Response(show_review(review) | more)
 
 
-class Decide(View):
+class Decide(ReviewView):
     needs = Permission.DECIDE
 
     @extend_schema(
@@ -104,11 +161,14 @@ class Decide(View):
                 "Idempotency-Key", str, "header", description="A repeat gets the first reply."
             )
         ],
-        responses=_REPLIES,
+        responses=_REPLIES | {202: _DECIDED},
     )
     def post(self, request: Request, id: int) -> Response:
-        """Decide a review, and queue the run that carries the decision out."""
-        review, body = all_reviews().get(pk=id), self.read(DecisionBody, request.data)
+        """Decide a review, and queue the run that carries the decision out.
+
+        `run` is null while a second approval is awaited.
+        """
+        review, body = self.review(id), self.read(DecisionBody, request.data)
         run = decide(
             actor=self.actor,
             review=review,
@@ -118,15 +178,15 @@ class Decide(View):
             confirm_repeat=body["confirm_repeat"],
             idempotency_key=request.headers.get("Idempotency-Key", ""),
         )
-        return Response({"run": {"id": run.pk}}, 202)
+        return Response({"run": run and {"id": run.pk}}, 202)
 
 
-class Preview(View):
+class Preview(ReviewView):
     needs = Permission.PREVIEW
 
     @extend_schema(request=ProposalBody, responses=_REPLIES)
     def post(self, request: Request, id: int) -> Response:
         """Rehearse a decision on a scratch copy. The run's `result.rehearsal` has the outcome."""
-        review, body = all_reviews().get(pk=id), self.read(ProposalBody, request.data)
+        review, body = self.review(id), self.read(ProposalBody, request.data)
         run = request_preview(actor=self.actor, review=review, proposal=_proposal(body))
         return Response({"run": {"id": run.pk}}, 202)

@@ -1,11 +1,14 @@
 from typing import Any
 
+from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from timetravel.access.permissions import Permission
+from timetravel.access.masking import masked
+from timetravel.access.permissions import Permission, visible
+from timetravel.audit.actors import Actor
 from timetravel.executor.ending import cancel_run, settle_run
 from timetravel.models import Run
 
@@ -25,12 +28,21 @@ class RunFilter(serializers.Serializer[Any]):
 def _show(run: Run) -> dict[str, Any]:
     names = ("id", "kind", "status", "graph", "result", "created_at", "started_at", "finished_at")
     body = {name: getattr(run, name) for name in names}
-    body |= {"error": run.error or None, "traceback": run.traceback or None}
+    said = {"error": run.error or None, "traceback": run.traceback or None, "result": run.result}
+    body |= {name: masked(value, run.thread.source) for name, value in said.items()}
+    if edited := run.result.get("rehearsal", {}).get("edited"):  # masked by its fields' own paths
+        body["result"]["rehearsal"] = body["result"]["rehearsal"] | {
+            "edited": masked(edited, run.thread.source)
+        }
     return body | {"thread": run.thread_id, "review": run.review_id}
 
 
-def _reply(key: int, status: int = 200) -> Response:
-    return Response(_show(Run.objects.get(pk=key)), status)
+def _runs(actor: Actor) -> QuerySet[Run]:
+    return visible(actor, Run.objects.select_related("thread__source"), "thread__source")
+
+
+def _reply(actor: Actor, key: int, status: int = 200) -> Response:
+    return Response(_show(_runs(actor).get(pk=key)), status)
 
 
 class Runs(View):
@@ -41,14 +53,14 @@ class Runs(View):
     )
     def get(self, request: Request) -> Response:
         """Live runs, newest first. Those with `status=unknown` wait for a person."""
-        found = Run.objects.filter(live=True, **self.read(RunFilter, request.query_params))
+        found = _runs(self.actor).filter(live=True, **self.read(RunFilter, request.query_params))
         return self.page(found, _show, "-id")
 
 
 class OneRun(View):
     @extend_schema(responses={200: shapes.RUN})
     def get(self, request: Request, id: int) -> Response:
-        return _reply(id)
+        return _reply(self.actor, id)
 
 
 class Cancel(View):
@@ -57,16 +69,16 @@ class Cancel(View):
     @extend_schema(request=None, responses={202: shapes.RUN, 409: shapes.ERROR})
     def post(self, request: Request, id: int) -> Response:
         """End a queued run, or ask a running one to stop at its next step."""
-        cancel_run(actor=self.actor, run=Run.objects.get(pk=id))
-        return _reply(id, 202)
+        cancel_run(actor=self.actor, run=_runs(self.actor).get(pk=id))
+        return _reply(self.actor, id, 202)
 
 
 class Settle(View):
-    needs = Permission.DECIDE
+    needs = Permission.PREVIEW  # what else it takes depends on the kind of run
 
     @extend_schema(request=Settlement, responses={200: shapes.RUN, 409: shapes.ERROR})
     def post(self, request: Request, id: int) -> Response:
         """Say whether an `unknown` run had its effect, which unlocks its thread."""
-        run = Run.objects.get(pk=id)
+        run = _runs(self.actor).get(pk=id)
         settle_run(actor=self.actor, run=run, **self.read(Settlement, request.data))
-        return _reply(id)
+        return _reply(self.actor, id)

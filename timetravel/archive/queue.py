@@ -4,14 +4,15 @@ from typing import Any
 
 from django.utils import timezone
 
+from timetravel.access.masking import masked
 from timetravel.formats import channels
 from timetravel.formats.answers import headline
 from timetravel.formats.cipher import is_encrypted
 from timetravel.formats.decoding import decode
-from timetravel.formats.rows import Key
+from timetravel.formats.rows import Encoded, Key
 from timetravel.formats.standing import Question
 from timetravel.formats.values import same
-from timetravel.models import Review
+from timetravel.models import Review, Source, Thread
 
 from .catalog import Catalog
 from .history import ArchivedHistory
@@ -92,7 +93,6 @@ def pauses(history: ArchivedHistory, catalog: Catalog) -> list[Review]:
         )
 
     for question in history.standing.waiting:
-        secret = is_encrypted(question.stored)
         found.append(
             review(
                 question.key,
@@ -101,7 +101,7 @@ def pauses(history: ArchivedHistory, catalog: Catalog) -> list[Review]:
                 number=question.number,
                 digest=question.interrupt.digest,
                 node=question.task.name or "",
-                title="An encrypted question" if secret else headline(question.interrupt.value),
+                title=_title(question.stored, question.interrupt.value, thread.source),
                 codec=question.stored.codec,
                 payload=question.stored.data,
                 position=question.position,
@@ -122,6 +122,18 @@ def pauses(history: ArchivedHistory, catalog: Catalog) -> list[Review]:
                 )
             )
     return found
+
+
+def _title(stored: Encoded, value: Any, source: Source) -> str:
+    return "An encrypted question" if is_encrypted(stored) else headline(masked(value, source))
+
+
+def retitle(thread: Thread) -> None:
+    """For when the masking rules have changed."""
+    for review in thread.reviews.filter(kind=Review.Kind.INTERRUPT):
+        stored = Encoded(review.codec, bytes(review.payload))
+        if review.title != (title := _title(stored, review.interrupt.value, thread.source)):
+            Review.objects.filter(pk=review.pk).update(title=title)
 
 
 def reconcile(history: ArchivedHistory, wanted: list[Review], known: list[Review]) -> list[Review]:

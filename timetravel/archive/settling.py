@@ -119,6 +119,7 @@ def derive_whole(thread: Thread) -> None:
     deriving.derive_again(history, Q())
     deriving.count_stored(thread)
     index_again(history)
+    queue.retitle(thread)
     if whole:
         settle([history])
     else:

@@ -14,7 +14,8 @@ from .evidence import AuditConfig
 from .experiments import ExperimentsConfig
 from .masking import MaskingConfig
 from .parsing import read_section
-from .queues import ButtonConfig, QueueConfig
+from .queues import ButtonConfig as ButtonConfig
+from .queues import QueueConfig as QueueConfig
 from .retention import RetentionConfig
 from .signing_in import SignInConfig
 

@@ -117,8 +117,8 @@ def _compare(op: ast.cmpop, left: Any, right: Any) -> bool | None:
     if isinstance(op, ast.Is | ast.IsNot):
         raise Invalid("use == or != in place of `is`.")
     if order := _ORDERS.get(type(op)):
-        pair = _number(left), _number(right)
-        return None if None in pair else bool(order(*pair))
+        one, other = _number(left), _number(right)
+        return None if one is None or other is None else bool(order(one, other))
     if isinstance(op, ast.Eq | ast.NotEq):
         found = _equal(left, right)
     elif isinstance(right, list | dict):

@@ -1,9 +1,12 @@
 """A stand-in for a chat model: the caller scripts the words, and this adds what a provider does."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import Any, Self
 
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AnyMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
 
 SYSTEM_PROMPT_TOKENS = 412
 
@@ -33,3 +36,29 @@ def _message(history: Sequence[AnyMessage], text: str, calls: list[dict[str, Any
             "finish_reason": "tool_calls" if calls else "stop",
         },
     )
+
+
+class Scripted(BaseChatModel):
+    """It answers a person with the calls that `plan` gives, and then reports their results."""
+
+    plan: Callable[[str], list[tuple[str, dict[str, Any]]]]
+
+    @property
+    def _llm_type(self) -> str:
+        return "scripted"
+
+    def bind_tools(self, tools: Any, **options: Any) -> Self:
+        return self
+
+    def _generate(self, messages: list[Any], *arguments: Any, **options: Any) -> ChatResult:
+        if messages[-1].type == "human":
+            calls = [
+                {"name": name, "args": args, "id": f"call_{len(messages)}_{at}"}
+                for at, (name, args) in enumerate(self.plan(messages[-1].text))
+            ]
+            reply = _message(messages, "I will see to that.", calls)
+        else:
+            results = takewhile(lambda message: message.type == "tool", reversed(messages))
+            lines = [f"- {result.text.splitlines()[-1]}" for result in results]
+            reply = say(messages, "\n".join(["Here is what happened:", *reversed(lines)]))
+        return ChatResult(generations=[ChatGeneration(message=reply)])

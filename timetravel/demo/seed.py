@@ -1,4 +1,4 @@
-"""The demo's store: two days in the life of four small applications."""
+"""The demo's store: two days in the life of some small applications."""
 
 import datetime as dt
 import logging
@@ -11,7 +11,7 @@ from langchain_core.messages import AnyMessage, HumanMessage
 from langgraph.types import Command
 from langsmith import tracing_context
 
-from . import crawl, scoring, support, transfer
+from . import crawl, has_agents, onboarding, outreach, scoring, support, transfer
 from .journal import journal
 from .recorder import Recorder, Thread
 
@@ -44,7 +44,7 @@ def seed(path: Path) -> None:
         connection.execute("PRAGMA synchronous = OFF")
         recorder = Recorder(connection)
         with tracing_context(enabled=False), journal(path.with_suffix(".jsonl"), recorder):
-            for story in (_tickets, _wrong_refund, _transfers, _scores, _crawls):
+            for story in (_tickets, _wrong_refund, _transfers, _scores, _crawls, _forms, _agents):
                 story(recorder)
 
 
@@ -120,3 +120,31 @@ def _crawls(recorder: Recorder) -> None:
     thread = recorder.thread(crawl.graph, "crawl-0093", 12, schedule="daily")
     with suppress(ConnectionError):
         thread.run(crawl.Crawl(site=site), crawl.Network(frozenset({f"{site}/sizing"})))
+
+
+def _forms(recorder: Recorder) -> None:
+    lead = recorder.thread(outreach.graph, "outreach-0412", 52, account_id="ACC-9177")
+    lead.run(outreach.Outreach(account_id="ACC-9177"))
+    for number, hours_ago, trade in ((5120, 1.9, "bicycle shop"), (5127, 0.4, "bakery")):
+        account_id, address = f"ACC-{number}", {"street": "1 Example Street", "town": "Exampleton"}
+        thread = recorder.thread(
+            onboarding.graph, f"merchant-{number}", hours_ago, account_id=account_id
+        )
+        volume = Decimal("42000.00")
+        thread.run(
+            {"account_id": account_id, "trade": trade, "monthly_volume": volume, "address": address}
+        )
+        if trade == "bicycle shop":
+            recorder.wait(minutes=6)
+            thread.run(Command(resume=True))
+
+
+def _agents(recorder: Recorder) -> None:
+    if not has_agents():
+        return
+    from . import agents
+
+    late = HumanMessage("My order came six days late. Is there anything you can do?")
+    recorder.thread(agents.goodwill, "chat-6604", 1.1, user_id="u-41").run({"messages": [late]})
+    due = HumanMessage("Please pay INV-2291 and INV-2304.")
+    recorder.thread(agents.payables, "payables-118", 0.9).run({"messages": [due]})

@@ -23,7 +23,8 @@ def resolve(schema: Any, root: Any) -> dict[str, Any]:
 
 def branches(schema: Any, root: Any) -> list[dict[str, Any]]:
     """Each alternative of a `oneOf`, an `anyOf` or a list of types; else the schema itself."""
-    pending, found = [resolve(schema, root)], []
+    pending = [resolve(schema, root)]
+    found: list[dict[str, Any]] = []
     for _ in range(_MAX_BRANCHES * 2):
         if not pending:
             return found

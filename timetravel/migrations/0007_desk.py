@@ -152,4 +152,9 @@ class Migration(migrations.Migration):
                 ],
             },
         ),
+        migrations.AddField(
+            model_name="decision",
+            name="draft",
+            field=timetravel.models.fields.AnyJson(default=dict),
+        ),
     ]

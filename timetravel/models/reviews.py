@@ -121,9 +121,11 @@ class Review(models.Model):
 
     def after(self, seconds: float) -> dt.datetime | None:
         """When one of its queue's periods ends. None applies to the backlog."""
-        if seconds and not self.backlog:
-            return self.queued_at + dt.timedelta(seconds=seconds)
-        return None
+        return self.queued_at + self.span(seconds) if seconds and not self.backlog else None
+
+    @staticmethod
+    def span(seconds: float) -> dt.timedelta:
+        return dt.timedelta(seconds=seconds)
 
     @cached_property
     def interrupt(self) -> Interrupt:
@@ -155,6 +157,7 @@ class Decision(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     # How it was made, and the queue, instructions and warnings that applied then.
     shown = AnyJson(default=dict)
+    draft = AnyJson(default=dict)  # the form as it was typed, for another try
     failure_told = models.BooleanField(default=False)
 
     class Meta:

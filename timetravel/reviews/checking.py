@@ -1,5 +1,6 @@
 """Checks that need no graph code. The executor's rehearsal then makes the rest."""
 
+import copy
 import math
 import re
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,11 @@ from jsonschema.validators import validator_for
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from timetravel.access.masking import has_mask, masked_text, restore_masked
 from timetravel.errors import Invalid
+from timetravel.formats.answers import expected_answer
+from timetravel.formats.calls import Calls, read_calls
+from timetravel.formats.interrupts import Interrupt
 from timetravel.formats.values import Unreadable, one_line, plain, same
 from timetravel.models import Decision, Review, Source
 
@@ -32,6 +37,10 @@ class Proposal:
     answer: Any = NO_ANSWER
     edits: dict[str, Any] = field(default_factory=dict)
     argument_edits: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def edited(self) -> bool:
+        return bool(self.edits or self.argument_edits)
 
     def as_request(self) -> dict[str, Any]:
         return {
@@ -53,7 +62,10 @@ def check_proposal(situation: Situation, proposal: Proposal, *, draft: bool = Fa
         )
     if asks and action == Decision.Action.RESUME:
         if proposal.answer is not NO_ANSWER:
-            _check_answer(situation, proposal.answer)
+            answer = check_answer(
+                situation.review.interrupt, proposal.answer, situation.thread.source
+            )
+            proposal = replace(proposal, answer=answer)
         elif not draft:
             raise Invalid("This question needs an answer.", field="answer")
     elif proposal.answer is not NO_ANSWER:
@@ -69,10 +81,49 @@ def check_proposal(situation: Situation, proposal: Proposal, *, draft: bool = Fa
     return replace(proposal, edits=edits, argument_edits=argument)
 
 
-def _check_answer(situation: Situation, answer: Any) -> None:
+def check_reason(reason: str) -> None:
+    if len(reason) > MAX_REASON:
+        raise Invalid(f"The reason is longer than {MAX_REASON:,} characters.", field="reason")
+
+
+def check_answer(interrupt: Interrupt, answer: Any, source: Source | None = None) -> Any:
+    """The answer to send. A masked argument that was left alone gets its stored value back."""
     _check_storable(answer, "The answer", "answer")
-    if problem := schema_problem(situation.expected.schema, answer):
+    asked = read_calls(interrupt)
+    if has_mask(answer):
+        answer = _unmasked_answer(interrupt, asked, answer, source)
+    problem = schema_problem(expected_answer(interrupt).schema, answer)
+    if asked and not problem:
+        for call, verdict in zip(asked.calls, asked.verdicts(answer), strict=False):
+            if verdict.kind == "edit" and verdict.name == call.name:
+                problem = problem or schema_problem(call.schema, verdict.args)
+            elif verdict.kind == "approve" and asked.changed(call, verdict):
+                problem = problem or "accepting cannot change the arguments. Send an edit."
+    if problem:
         raise Invalid(f"The answer does not fit what the graph asks for: {problem}", field="answer")
+    return answer
+
+
+def _unmasked_answer(
+    interrupt: Interrupt, asked: Calls | None, answer: Any, source: Source | None
+) -> Any:
+    answer = copy.deepcopy(answer)
+    for call, item in zip(asked.calls, asked.items(answer), strict=False) if asked else ():
+        action = item.get("edited_action") or item.get("args")
+        if isinstance(action, dict) and isinstance(action.get("args"), dict):
+            action["args"] = _restored(action["args"], call.args, source, "answer")
+    if has_mask(answer):
+        raise Invalid(
+            "The answer holds a mask in place of a value. Type the value.", field="answer"
+        )
+    return answer
+
+
+def _restored(new: Any, old: Any, source: Source | None, where: str) -> Any:
+    try:
+        return restore_masked(new, old, source)
+    except Invalid as error:
+        raise Invalid(str(error), field=where) from None
 
 
 def _changed(
@@ -81,6 +132,12 @@ def _changed(
     changed = {}
     for name, value in edits.items():
         where, known = f"{part}.{name}", fields.get(name)
+        if known and known.is_set and same(plain(known.value), value):
+            continue
+        _check_storable(value, name, where)
+        if has_mask(value):
+            old = {name: known.value} if known and known.is_set else {}
+            value = _restored({name: value}, old, situation.thread.source, where)[name]
         if known and known.is_set and same(plain(known.value), value):
             continue
         closed = situation.declared if part == "edits" else fields
@@ -94,7 +151,6 @@ def _changed(
             raise Invalid(f"There is no field named {name!r} to edit. {hint}", field=where)
         if known and isinstance(known.value, Unreadable):
             raise Invalid(f"{name} cannot be read, so it cannot be edited.", field=where)
-        _check_storable(value, name, where)
         postgres = situation.thread.source.kind == Source.Kind.POSTGRES
         if postgres and isinstance(value, str) and "\x00" in value:
             raise Invalid(
@@ -122,6 +178,7 @@ def schema_problem(schema: Any, value: Any) -> str:
     if error.validator in ("anyOf", "oneOf"):
         error.message = f"{one_line([error.instance], 80)[1:].removesuffix(']')} is not allowed"
     place = ".".join(map(str, error.absolute_path))
+    error.message = masked_text(error.message)
     message = error.message if len(error.message) < 200 else "…" + error.message[-200:]
     return f"{f'at {place}, ' if place else ''}{message}."
 

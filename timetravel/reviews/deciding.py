@@ -1,30 +1,35 @@
 """The changes that a reviewer can make. Pages and the API both call these."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from django.db import transaction
-from django.db.models import QuerySet
 
 from timetravel.access.permissions import Permission, require
 from timetravel.access.tokens import digest_of
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.routing import route
 from timetravel.archive.settling import lock_thread, settle
-from timetravel.audit.actors import Actor
+from timetravel.audit.actors import SYSTEM, Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
-from timetravel.errors import Conflict, Invalid
+from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.executor.leases import wake_workers
 from timetravel.formats.values import plain
-from timetravel.models import Decision, Review, Run, Thread
+from timetravel.handover.offering import hand_over
+from timetravel.models import Approval, Decision, Review, Run, Thread
 
-from .checking import MAX_REASON, Proposal, check_proposal
+from . import approvals
+from .announcing import announce
+from .cautions import cautions_of
+from .checking import Proposal, check_proposal, check_reason
+from .claims import hold, locked, require_free, require_waiting
+from .policies import apply_policies
 from .situation import Field, Situation
+from .worklist import all_reviews
 
-
-def all_reviews() -> QuerySet[Review]:
-    """Oldest first."""
-    return Review.objects.select_related("thread__source").order_by("asked_at", "pk")
+__all__ = ["all_reviews", "choose_graph", "decide", "decide_by_default", "request_preview"]
 
 
 @transaction.atomic
@@ -37,61 +42,117 @@ def decide(
     checkpoint_id: str | None = None,
     confirm_repeat: bool = False,
     idempotency_key: str = "",
-) -> Run:
+    via: str = "api",
+) -> Run | None:
     """Record a decision and queue its run. Of many callers, one wins and the rest get Conflict.
 
     `checkpoint_id` is the checkpoint that the person was looking at, if the caller knows it.
+    There is no run while a second approval is awaited.
     """
-    require(actor, Permission.DECIDE)
-    lock_thread(review.thread_id)
-    review = all_reviews().get(pk=review.pk)
+    require(actor, Permission.DECIDE, review.thread.source)
+    review = locked(review)
     key = digest_of(idempotency_key) if idempotency_key else ""
     if key and (first := review.decisions.filter(actor=actor.key, idempotency_key=key).first()):
         return first.run
-    _require_waiting(review, checkpoint_id)
+    if key and review.approvals.filter(actor=actor.key, idempotency_key=key).exists():
+        return None
+    require_waiting(review, checkpoint_id)
+    require_free(actor, review)
+    return _decide(_Request(actor, reason, confirm_repeat, key, via), review, proposal)
 
-    situation = Situation(review)
+
+@transaction.atomic
+def decide_by_default(*, review: Review, proposal: Proposal, reason: str) -> Run | None:
+    """The system's own decision at a deadline. It never counts as one of two approvals."""
+    require_waiting(review := locked(review))
+    return _decide(_Request(SYSTEM, reason, False, "", "deadline"), review, proposal)
+
+
+@dataclass(frozen=True, slots=True)
+class _Request:
+    actor: Actor
+    reason: str
+    confirm_repeat: bool
+    key: str
+    via: str
+
+
+def _decide(request: _Request, review: Review, proposal: Proposal) -> Run | None:
+    actor, situation, queue = request.actor, Situation(review), review.queue
     if situation.cannot_run:
         raise Invalid(situation.cannot_run)
-    if len(reason) > MAX_REASON:
-        raise Invalid(f"The reason is longer than {MAX_REASON:,} characters.", field="reason")
+    route(review, situation.history, situation.catalog)  # policies never rest on a stale column
+    if actor == SYSTEM and review.queue != queue:
+        raise Conflict("The review belongs to another queue now.")
+    check_reason(request.reason)
     proposal = check_proposal(situation, proposal)
-    if situation.repeats and proposal.action == Decision.Action.RESUME and not confirm_repeat:
+    two_approvals = apply_policies(actor, situation, proposal, request.reason)
+    if (
+        situation.repeats
+        and proposal.action == Decision.Action.RESUME
+        and not request.confirm_repeat
+    ):
         raise Conflict(
             f"{', '.join(situation.repeats)} was already started at this step, and has not "
             "finished. Running it again may repeat its effects: confirm that (confirm_repeat)."
         )
+    if two_approvals and actor == SYSTEM:
+        raise Forbidden("It takes two people to approve this.")
+    first = approvals.seconded(actor, review, proposal) if actor != SYSTEM else None
+    voided = None if first else approvals.void_pending(review)
+    details, run = _details(situation, proposal, request.reason), None
+    if proposal.action != Decision.Action.SAVE:
+        hold(review, None)
+    if two_approvals and not first:
+        approvals.approve_first(actor, review, proposal, request.reason, request.key)
+        announce(review, "second_approval")
+    else:
+        run = _commit(request, situation, proposal, first)
+    subject: dict[str, Any] = {"actor": actor, "thread": review.thread, "review": review}
+    if voided:
+        record(Event.APPROVAL_VOIDED, **subject, details={"approved_by": voided.actor_name})
+    details |= {"first_approved_by": first.actor_name} if first else {}
+    event = Event.REVIEW_DECIDED if run else Event.APPROVAL_GIVEN
+    record(event, **subject, run=run, details=details)
+    return run
 
-    was = review.status
-    if not Review.objects.filter(pk=review.pk, status=was).update(status=Review.Status.DECIDED):
+
+def _commit(
+    request: _Request, situation: Situation, proposal: Proposal, first: Approval | None
+) -> Run:
+    review, was = situation.review, situation.review.status
+    shown = {
+        "via": request.via,
+        "queue": review.queue_title,
+        "instructions": review.policy.instructions,
+        "cautions": cautions_of(situation) if request.via not in ("api", "deadline") else [],
+    }
+    waiting = Review.objects.filter(pk=review.pk, status=was)
+    if not waiting.update(status=Review.Status.DECIDED, dismissed=False):
         raise Conflict("This review has already been decided.")
     decision = Decision.objects.create(
         review=review,
         checkpoint_id=review.checkpoint_id,
-        reason=reason,
-        actor=actor.key,
-        actor_name=actor.name,
-        idempotency_key=key,
+        reason=request.reason,
+        actor=request.actor.key,
+        actor_name=request.actor.name,
+        idempotency_key=request.key,
+        shown=shown,
         **proposal.as_request(),
     )
-    request = {"review_status": was, "repeat": confirm_repeat}
-    run = _enqueue(situation, Run.Kind.DECISION, request, decision)
-    details = _details(situation, decision)
-    record(
-        Event.REVIEW_DECIDED,
-        actor=actor,
-        thread=review.thread,
-        review=review,
-        run=run,
-        details=details,
-    )
-    return run
+    if first:
+        first.decision = decision
+        first.save(update_fields=["decision"])
+    asked: dict[str, Any] = {"review_status": was, "repeat": request.confirm_repeat}
+    if situation.hands_over:
+        return hand_over(decision, asked)
+    return _enqueue(situation, Run.Kind.DECISION, asked, decision)
 
 
 def request_preview(*, actor: Actor, review: Review, proposal: Proposal) -> Run:
     """Queue a rehearsal on a scratch copy. It runs no node and does not touch the source."""
-    require(actor, Permission.PREVIEW)
-    _require_waiting(review, None)
+    require(actor, Permission.PREVIEW, review.thread.source)
+    require_waiting(review)
     situation = Situation(review)
     if situation.cannot_preview:
         raise Invalid(situation.cannot_preview)
@@ -101,7 +162,7 @@ def request_preview(*, actor: Actor, review: Review, proposal: Proposal) -> Run:
 
 @transaction.atomic
 def choose_graph(*, actor: Actor, thread: Thread, name: str) -> None:
-    require(actor, Permission.DECIDE)
+    require(actor, Permission.DECIDE, thread.source)
     names = [graph.name for graph in Catalog().usable]
     if name not in names:
         raise Invalid(f"No graph is named {name!r}. Loaded: {', '.join(names) or 'none'}.")
@@ -111,18 +172,6 @@ def choose_graph(*, actor: Actor, thread: Thread, name: str) -> None:
     if thread.derived_version:
         settle([ArchivedHistory(thread)])
     record(Event.GRAPH_CHOSEN, actor=actor, thread=thread, details={"graph": name})
-
-
-def _require_waiting(review: Review, checkpoint_id: str | None) -> None:
-    if review.status == Review.Status.CLOSED:
-        raise Conflict(f"This review no longer waits. {review.get_closure_display()}.")
-    if review.status == Review.Status.DECIDED:
-        last = review.decisions.order_by("pk").last()
-        raise Conflict(
-            f"This review has already been decided{f' by {last.actor_name}' if last else ''}."
-        )
-    if checkpoint_id not in (None, review.checkpoint_id):
-        raise Conflict("The state was edited while you were reviewing it. Check it again.")
 
 
 def _enqueue(
@@ -141,21 +190,22 @@ def _enqueue(
     return run
 
 
-def _details(situation: Situation, decision: Decision) -> dict[str, Any]:
+def _details(situation: Situation, proposal: Proposal, reason: str) -> dict[str, Any]:
     review = situation.review
-    details = {
-        "action": decision.action,
+    details: dict[str, Any] = {
+        "action": proposal.action,
         "question": review.title,
+        "queue": review.queue_title,
         "node": review.node,
         "ns": review.ns,
         "checkpoint_id": review.checkpoint_id,
-        "reason": decision.reason,
-        "changes": _changes(decision.edits, situation.fields),
+        "reason": reason,
+        "changes": _changes(proposal.edits, situation.fields),
     }
-    if decision.argument_edits:
-        details["argument_changes"] = _changes(decision.argument_edits, situation.argument)
-    if review.kind == Review.Kind.INTERRUPT and decision.action == Decision.Action.RESUME:
-        details["answer"] = decision.answer
+    if proposal.argument_edits:
+        details["argument_changes"] = _changes(proposal.argument_edits, situation.argument)
+    if review.kind == Review.Kind.INTERRUPT and proposal.action == Decision.Action.RESUME:
+        details["answer"] = proposal.answer
     return details
 
 

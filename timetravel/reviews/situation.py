@@ -1,6 +1,6 @@
 """All that is known about a review before anybody decides it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ from timetravel.archive import queue
 from timetravel.archive.catalog import Catalog, Match, level_of
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats.answers import Expected, expected_answer
+from timetravel.formats.calls import Calls, read_calls
 from timetravel.formats.messages import is_conversation
 from timetravel.formats.state import State
 from timetravel.formats.tasks import Kind
@@ -21,7 +22,9 @@ NO_GRAPHS = (
 )
 _NOT_OURS = {
     Source.Kind.UPLOAD: "This thread is from an uploaded copy, which is never run live.",
-    Source.Kind.PUSH: "This thread was pushed here. Only its own application can resume it.",
+    Source.Kind.PUSH: "This thread was pushed here, so only its own application can resume it. "
+    "To review it, turn on “Hand decisions over” for its source.",
+    Source.Kind.EXPERIMENTS: "An experiment's questions are answered on its own page.",
 }
 
 
@@ -54,7 +57,25 @@ class Situation:
 
     @cached_property
     def expected(self) -> Expected:
-        return expected_answer(self.review.interrupt)
+        keep_types = conf.current().inbox_keeps_types
+        expected = expected_answer(self.review.interrupt, keep_types=keep_types)
+        named = [(button.label, button.answer) for button in self.buttons]
+        return replace(expected, choices=named) if named else expected
+
+    @cached_property
+    def calls(self) -> Calls | None:
+        return read_calls(self.review.interrupt)
+
+    @cached_property
+    def buttons(self) -> list[conf.ButtonConfig]:
+        """The answers that the configuration names for this question."""
+        if self.calls or self.review.kind != Review.Kind.INTERRUPT:
+            return []
+        return [
+            button
+            for button in conf.current().buttons
+            if button.node in ("", self.review.node) and button.graph in ("", str(self.match.graph))
+        ]
 
     @cached_property
     def declared(self) -> dict[str, Any] | None:
@@ -96,13 +117,11 @@ class Situation:
     @cached_property
     def cannot_preview(self) -> str:
         """Why no graph code can be run for this review, or an empty string."""
-        graph, question = self.match.graph, self.review.interrupt.value
-        usable = self.catalog.usable
+        graph, usable = self.match.graph, self.catalog.usable
         if reason := _NOT_OURS.get(Source.Kind(self.thread.source.kind)):
             return reason
-        for problem in (self.state.problem, question):
-            if isinstance(problem, Unreadable):
-                return f"This checkpoint cannot be read: it is {problem.reason}."
+        if self._unreadable:
+            return self._unreadable
         if not usable:
             return NO_GRAPHS
         if graph and graph.state == Graph.State.ABSENT:
@@ -122,10 +141,24 @@ class Situation:
         return "No loaded graph has this thread's nodes. Choose the one that wrote it, or add it."
 
     @property
+    def _unreadable(self) -> str:
+        for problem in (self.state.problem, self.review.interrupt.value):
+            if isinstance(problem, Unreadable):
+                return f"This checkpoint cannot be read: it is {problem.reason}."
+        return ""
+
+    @property
+    def hands_over(self) -> bool:
+        source = self.thread.source
+        return source.hand_over and source.kind not in (Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS)
+
+    @property
     def cannot_run(self) -> str:
         """Why a decision could not be carried out, or an empty string."""
         if conf.read_only():
             return "This server was started with --read-only, so it resumes nothing."
+        if self.hands_over:
+            return self._unreadable
         if self.thread.source.read_only:
             return f"The source {self.thread.source} is read-only, so its runs cannot be resumed."
         return self.cannot_preview

@@ -12,13 +12,14 @@ from django.db import connection
 from timetravel.delivery import chores as delivery
 from timetravel.evidence import chores as evidence
 from timetravel.handover import chores as handover
+from timetravel.insights import chores as insights
 from timetravel.operations import chores as operations
 from timetravel.retention import chores as retention
 from timetravel.reviews import chores as reviews
 from timetravel.suites import chores as suites
 
 log = logging.getLogger(__name__)
-_PACKAGES = (reviews, delivery, handover, operations, suites, evidence, retention)
+_PACKAGES = (reviews, delivery, handover, operations, suites, evidence, retention, insights)
 
 
 def start_chores(stop: threading.Event) -> list[threading.Thread]:

@@ -1,5 +1,6 @@
 """One process that serves pages, syncs the sources and executes runs."""
 
+import os
 import signal
 import socket
 import threading
@@ -14,6 +15,7 @@ from waitress.server import create_server
 from timetravel.errors import Invalid
 from timetravel.executor.workers import Executor
 from timetravel.graphs.jobs import GraphSpec
+from timetravel.reviews.chores import record_policies, reroute
 from timetravel.sources.uploads import MAX_UPLOAD_BYTES
 from timetravel.sources.watching import watch_sources
 
@@ -53,11 +55,15 @@ def serve(listener: socket.socket, specs: Sequence[GraphSpec], ready: Callable[[
         sockets=[listener],
         threads=8,
         ident="timetravel",
+        clear_untrusted_proxy_headers=False,  # Django reads them only if TIMETRAVEL_PROXIES says so
         max_request_body_size=MAX_UPLOAD_BYTES + 2**20,
     )
     executor, stop = Executor(specs), threading.Event()
     watcher = threading.Thread(target=watch_sources, args=[stop], daemon=True)
     signal.signal(signal.SIGTERM, _interrupt)
+    os.environ.setdefault("TIMETRAVEL_BASE_URL", base_url(listener))
+    record_policies()
+    reroute()
     executor.start()
     watcher.start()
     chores = start_chores(stop)

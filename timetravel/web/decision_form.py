@@ -1,63 +1,73 @@
 """The review page's form: an answer, edits and a reason, kept as typed until they are accepted."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from timetravel.errors import Invalid
-from timetravel.formats.answers import blank_answer
 from timetravel.models import Decision, Review
-from timetravel.reviews.checking import NO_ANSWER, Proposal, schema_problem
+from timetravel.reviews.checking import NO_ANSWER, Proposal
+from timetravel.reviews.policies import may_edit
 from timetravel.reviews.situation import Situation
 
-from .inputs import UNTOUCHED, Input, input_for, parse_json, to_json
+from .desk.answers import AnswerForm, answer_form
+from .desk.fields import inputs_for
+from .inputs import UNTOUCHED, Input
+
+
+def answer_form_for(situation: Situation, data: Mapping[str, Any], prefix: str = "") -> AnswerForm:
+    return answer_form(
+        situation.review.interrupt,
+        data,
+        source=situation.thread.source,
+        prefix=prefix,
+        named=situation.expected if situation.buttons else None,
+        may_edit=partial(may_edit, situation.review.policy),
+    )
 
 
 class DecisionForm:
     def __init__(self, situation: Situation, data: Mapping[str, Any] | None = None) -> None:
-        data, expected = data or {}, situation.expected
+        data, source = data or {}, situation.thread.source
+        allowed = partial(may_edit, situation.review.policy)
         self.asks = situation.review.kind == Review.Kind.INTERRUPT
-        self.choices = [
-            (f"choice-{index}", label, answer, to_json(answer))
-            for index, (label, answer) in enumerate(expected.choices)
-            if not schema_problem(expected.schema, answer)
-        ]
-        schema = expected.schema if isinstance(expected.schema, dict) else {}
-        self.takes_text = not schema or (schema.get("type") == "string" and "enum" not in schema)
-        self.answer_kind = data.get("answer", "")
-        self.answer_text = data.get("answer_text", "").replace("\r\n", "\n")
-        example = blank_answer(expected.schema) if not self.choices else self.choices[0][2]
-        structured = isinstance(example, dict | list)
-        self.answer_json = data.get("answer_json", to_json(example) if structured else "")
+        self.answer = answer_form_for(situation, data) if self.asks else None
         self.reason = data.get("reason", "").replace("\r\n", "\n")
-        self.inputs = [input_for("edits", field) for field in situation.fields.values()]
-        self.argument = [input_for("argument_edits", f) for f in situation.argument.values()]
-        for found in (*self.inputs, *self.argument):
-            found.bind(data)
+        self.inputs = inputs_for("edits", situation.fields.values(), data, source, allowed)
+        self.argument = inputs_for(
+            "argument_edits", situation.argument.values(), data, source, allowed
+        )
+
+    @property
+    def editable(self) -> bool:
+        return any(found.kind != "locked" for found in (*self.inputs, *self.argument))
+
+    @property
+    def edited(self) -> bool:
+        return any(found.touched for found in (*self.inputs, *self.argument))
+
+    @property
+    def touched(self) -> bool:
+        return self.edited or bool(self.answer and self.answer.touched)
+
+    def draft(self) -> Proposal:
+        """The edits alone, since the answer may be half written."""
+        return Proposal(
+            Decision.Action.RESUME, NO_ANSWER, _edits(self.inputs), _edits(self.argument)
+        )
 
     def proposal(self, action: str) -> Proposal:
-        answers = self.asks and action == Decision.Action.RESUME
-        answer = self._answer() if answers else NO_ANSWER
+        answers = self.answer if action == Decision.Action.RESUME else None
+        answer = answers.answer() if answers else NO_ANSWER
         return Proposal(action, answer, _edits(self.inputs), _edits(self.argument))
 
-    def as_typed(self) -> dict[str, str]:
+    def as_typed(self) -> dict[str, Any]:
         """What the person entered, for showing back to them when the form itself is of no use."""
         inputs = [
             part for found in (*self.inputs, *self.argument) for part in found.parts or [found]
         ]
-        answer = {"text": self.answer_text, "json": self.answer_json}.get(self.answer_kind, "")
-        said = {"answer": answer, "reason": self.reason}
-        edited = {found.label: found.text for found in inputs if found.touched}
-        return edited | {name: text for name, text in said.items() if text}
-
-    def _answer(self) -> Any:
-        if self.answer_kind == "text":
-            return self.answer_text
-        if self.answer_kind == "json":
-            return parse_json(self.answer_json, "The answer", "answer")
-        chosen = [answer for key, _, answer, _ in self.choices if key == self.answer_kind]
-        if self.answer_kind and not chosen:
-            raise Invalid("That is not one of the answers on offer.", field="answer")
-        return chosen[0] if chosen else NO_ANSWER
+        said = {"answer": self.answer and self.answer.as_typed(), "reason": self.reason}
+        edited = {found.label: found.as_typed() for found in inputs if found.touched}
+        return edited | {name: text for name, text in said.items() if text not in (None, "")}
 
 
 def _edits(inputs: list[Input]) -> dict[str, Any]:

@@ -4,15 +4,15 @@ import datetime as dt
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import xxhash
 
 from timetravel.errors import Invalid
 from timetravel.formats.messages import as_message
 from timetravel.formats.numbers import exact_float
-from timetravel.formats.values import Typed, Unreadable, plain
+from timetravel.formats.values import MASK, Typed, Unreadable, plain
 from timetravel.reviews.situation import Field
 
 from .markup import visible
@@ -24,9 +24,11 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _BY_CLASS = {"Decimal": "decimal", "date": "date", "datetime": "datetime"}
 _BY_TYPE = {bool: "choice", int: "integer", float: "number", str: "text"}
 _BY_SCHEMA = {"boolean": "choice", "integer": "integer", "number": "number", "string": "text"}
+_LABELS = {"numeric": "number", "integer": "whole number", "choice": "", "locked": "", "json": ""}
 _HINTS = {
     "integer": "a whole number, such as 12",
     "number": "a number with a point and no separators, such as 1250.5",
+    "numeric": "a number with a point and no separators, such as 1250.5",
     "decimal": "a number with a point and no separators, such as 1250.50",
     "date": "a date, such as 2026-03-31",
     "datetime": "a date and time, such as 2026-03-31T14:30:00+00:00",
@@ -54,6 +56,13 @@ def _fingerprint(text: str) -> str:
     return xxhash.xxh3_64_hexdigest(text.encode(errors="replace"))
 
 
+class Tree(Protocol):
+    @property
+    def touched(self) -> bool: ...
+    def bind(self, data: Mapping[str, Any]) -> None: ...
+    def value(self) -> Any: ...
+
+
 @dataclass(slots=True)
 class Input:
     """`was` goes into the form, so that "untouched" still holds if a colleague edits meanwhile."""
@@ -69,6 +78,12 @@ class Input:
     ticked: bool = False
     parts: list["Input"] = field(default_factory=list)
     field: Field | None = None
+    hint: str = ""
+    nested: bool = False  # a part of a larger value
+    optional: bool = False
+    tree: Tree | None = (
+        None  # the same value part by part, for those who would rather not type JSON
+    )
 
     @property
     def was(self) -> str:
@@ -80,14 +95,33 @@ class Input:
 
     @property
     def touched(self) -> bool:
-        return self.ticked or self.text != self.initial or any(p.touched for p in self.parts)
+        return self.ticked or self.retyped or any(part.touched for part in self._inner)
+
+    @property
+    def retyped(self) -> bool:
+        return self.text != self.initial
+
+    @property
+    def _inner(self) -> list[Tree]:
+        return [*self.parts, *([self.tree] if self.tree else [])]
+
+    @property
+    def type_label(self) -> str:
+        declared = self.field.type if self.field else ""
+        return declared or _LABELS.get(self.kind, self.kind)
+
+    def as_typed(self) -> Any:
+        try:
+            return self.value() if self.tree else self.text
+        except Invalid:
+            return self.text
 
     def bind(self, data: Mapping[str, Any]) -> None:
         text = data.get(self.name, self.initial).replace("\r\n", "\n")
         same = _fingerprint(text) == data.get(f"was.{self.name}")
         self.text = self.initial if same else text
         self.ticked = bool(self.tick_label and data.get(f"tick.{self.name}"))
-        for part in self.parts:
+        for part in self._inner:
             part.bind(data)
 
     def value(self) -> Any:
@@ -97,6 +131,12 @@ class Input:
             return self._messages()
         if self.ticked:
             return None
+        if self.tree and self.tree.touched:
+            if self.retyped:
+                raise Invalid(
+                    f"{self.label} was changed both as JSON and above it.", field=self.name
+                )
+            return self.tree.value()
         text = self.text.strip()
         if self.kind == "text":
             return self.text
@@ -130,6 +170,8 @@ def _parse(kind: str, text: str) -> Any:
         return dt.datetime.fromisoformat(text).isoformat()
     if not _NUMBER.fullmatch(text):
         raise ValueError(text)
+    if kind == "numeric":
+        kind = "integer" if text.lstrip("+-").isdigit() else "number"
     return int(text) if kind == "integer" else exact_float(text) if kind == "number" else text
 
 
@@ -148,7 +190,7 @@ def _kind(state: Field, typed: list[dict[str, Any]]) -> str:
     if typed and all("enum" in part or "const" in part for part in typed):
         return "choice"
     if isinstance(value, Typed):
-        return _BY_CLASS.get(value.name, "json")
+        return _BY_CLASS.get(value.name) or _kind(replace(state, value=plain(value)), typed)
     if isinstance(value, str) and (visible(value) != value or "\r" in value):
         return "json"  # a text box would quietly drop or alter these characters
     declared = _BY_SCHEMA.get(str(typed[0].get("type"))) if len(typed) == 1 else None
@@ -168,6 +210,8 @@ def input_for(prefix: str, state: Field) -> Input:
     typed = [part for part in alternatives if part.get("type") != "null"]
     kind = _kind(state, typed)
     initial = value if isinstance(value, str) and kind not in ("json", "choice") else to_json(value)
+    if value == MASK:  # whatever was typed over it might not be of its type
+        return Input(name, state.name, "locked", field=state, hint="This value is masked.")
     if isinstance(state.value, Unreadable) or len(initial) > MAX_TEXT:
         return Input(name, state.name, "locked", field=state)
     found = Input(name, state.name, kind, "" if value is None else initial, field=state)
@@ -176,12 +220,20 @@ def input_for(prefix: str, state: Field) -> Input:
         found.tick_label = "Set to null"
     if kind == "choice":
         listed = [item for part in typed for item in part.get("enum", [part.get("const")])]
-        choices = [True, False] if None in listed or not listed else listed
+        enumerated = any("enum" in part or "const" in part for part in typed)
         labels = {
-            to_json(item): item if isinstance(item, str) else to_json(item) for item in choices
+            to_json(item): _option(item) for item in (listed if enumerated else [True, False])
         }
         found.options = list(({found.initial: found.initial} | labels).items())
     return found
+
+
+def _option(item: Any) -> str:
+    return (
+        item
+        if isinstance(item, str)
+        else {"true": "yes", "false": "no"}.get(text := to_json(item), text)
+    )
 
 
 def _message_inputs(name: str, state: Field) -> list[Input]:

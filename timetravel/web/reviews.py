@@ -1,80 +1,102 @@
-"""The review queue, and the page on which a review is decided."""
+"""The page on which a review is decided."""
 
 import secrets
-import time
-from dataclasses import replace
 from typing import Any
 
+from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import redirect
+from django.urls import reverse
 
-from timetravel.access.permissions import Permission, may, why_not
-from timetravel.archive.catalog import Catalog
-from timetravel.archive.queries import queued_reviews
-from timetravel.errors import Forbidden, TimetravelError
-from timetravel.formats.answers import prompt_of
-from timetravel.formats.diffing import diff_fields
-from timetravel.formats.messages import as_message, is_conversation
-from timetravel.formats.values import Typed, plain, same
-from timetravel.models import Decision, Graph, Review, Run
-from timetravel.reviews.deciding import all_reviews, decide, request_preview
-from timetravel.reviews.situation import NO_GRAPHS, Situation
+from timetravel.access.permissions import Permission, may, require, why_not
+from timetravel.access.tokens import person_behind
+from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.formats.messages import is_conversation
+from timetravel.models import Approval, Decision, Review, Run
+from timetravel.reviews.approvals import first_approval, proposal_of
+from timetravel.reviews.checking import Proposal
+from timetravel.reviews.claims import colleagues
+from timetravel.reviews.deciding import decide
+from timetravel.reviews.policies import takes_two_as_asked, why_not_theirs
+from timetravel.reviews.situation import Situation
+from timetravel.reviews.worklist import reviews_for
 
 from .addresses import step_url
 from .decision_form import DecisionForm
-from .pages import Request, page, paged, show, status_of
+from .desk.lists import ListView
+from .desk.previews import effect_of, preview, preview_result
+from .desk.question import Question
+from .desk.queue import queue
+from .desk.team import team_of
+from .desk.together import parallel_to
+from .desk.verdicts import verdicts_of
+from .pages import Request, page, show, status_of
+from .views.markdown import render
 
-_DRAFT = "timetravel_draft"
-# A rehearsal usually takes less than this, which saves the page a round of polling.
-_PREVIEW_WAIT = 1.0
-_VIEWS = ("waiting", "decided", "closed")
-
-
-@page()
-def queue(request: Request) -> HttpResponse:
-    view = request.GET.get("view", "") if request.GET.get("view") in _VIEWS else "waiting"
-    reviews = queued_reviews() if view == "waiting" else all_reviews().filter(status=view).reverse()
-    usable = Catalog().usable
-    unknown = Run.objects.filter(status=Run.Status.UNKNOWN).select_related("thread")
-    return show(
-        request,
-        "reviews/queue",
-        section="reviews",
-        view=view,
-        views=_VIEWS,
-        reviews=paged(request, reviews.defer("payload")),
-        unknown=unknown.order_by("pk")[:20],
-        no_graphs="" if usable else NO_GRAPHS,
-        broken=[graph for graph in usable if graph.state == Graph.State.BROKEN],
-    )
+__all__ = ["preview", "preview_result", "queue", "review_page"]
 
 
 @page(methods="GET POST")
 def review_page(request: Request, key: int) -> HttpResponse:
-    review = all_reviews().get(pk=key)
+    review = reviews_for(request.actor).get(pk=key)
     if request.method != "POST":
         return _show_review(request, review, None)
-    typed = request.POST.dict()
-    form = DecisionForm(Situation(review), typed)
+    typed: dict[str, Any] = request.POST.dict()
     if typed.get("action", "preview") == "preview":
         return _show_review(request, review, typed)
+    require(request.actor, Permission.DECIDE, review.thread.source)
+    form = DecisionForm(Situation(review), typed)
     try:
         run = decide(
             actor=request.actor,
             review=review,
-            proposal=form.proposal(str(typed["action"])),
+            proposal=_proposal(review, form, typed),
             reason=form.reason,
             checkpoint_id=str(typed.get("checkpoint_id", "")),
             confirm_repeat=bool(typed.get("confirm_repeat")),
             # A double click sends the same form twice. A form that was changed is a new decision.
             idempotency_key=request.POST.urlencode() if typed.get("submission") else "",
+            via="page",
         )
-    except Forbidden:
-        raise
     except TimetravelError as error:
-        return _show_review(request, all_reviews().get(pk=key), typed, error)
-    request.session[_DRAFT] = {"run": run.pk, "typed": typed}
-    return redirect(run)
+        return _show_review(request, reviews_for(request.actor).get(pk=key), typed, error)
+    if run:  # kept with the run, so that a refusal loses nothing and an erasure takes it too
+        _keep_draft(run, typed)
+    return _move_on(request, review, run, to_next=bool(typed.get("then")))
+
+
+def _keep_draft(run: Run, typed: dict[str, Any]) -> None:
+    draft = {name: text for name, text in typed.items() if name != "csrfmiddlewaretoken"}
+    Decision.objects.filter(run=run).update(draft=draft)
+
+
+def _proposal(review: Review, form: DecisionForm, typed: dict[str, Any]) -> Proposal:
+    if typed["action"] != "second":
+        return form.proposal(str(typed["action"]))
+    if form.touched:
+        raise Invalid(
+            "You changed the form, and a second approval sends only what was approved first. "
+            "Reload to drop your changes, or send them as a new first approval."
+        )
+    shown = [found for found in review.approvals.all() if str(found.pk) == typed.get("approval")]
+    if not shown or shown[0].voided:
+        raise Conflict(
+            "The first approval was changed while you were reviewing it. Check it again."
+        )
+    return proposal_of(shown[0])
+
+
+def _move_on(request: Request, review: Review, run: Run | None, *, to_next: bool) -> HttpResponse:
+    view, name = ListView.named_in(request.GET), review.thread.thread_id[:60]
+    if run and not to_next:
+        return redirect(run.get_absolute_url() + view.query)
+    said = f"Your decision on {name} is on its way."
+    messages.success(request, said if run else f"You approved {name}. It needs a second approval.")
+    if not to_next:
+        return redirect(review.get_absolute_url() + view.query)
+    following = view.after(request.actor, review)
+    url = following.get_absolute_url() if following else reverse("timetravel:reviews")
+    return redirect(url + view.query)
 
 
 def _show_review(
@@ -83,37 +105,41 @@ def _show_review(
     typed: dict[str, Any] | None,
     error: TimetravelError | None = None,
 ) -> HttpResponse:
-    runs = list(review.runs.filter(live=True).select_related("decision").order_by("-pk")[:10])
+    actor, waiting = request.actor, review.status in Review.WAITING
+    decided = review.runs.filter(live=True, decision__isnull=False)
+    runs = list(decided.select_related("decision").order_by("-pk")[:10])
     message, field = (str(error), getattr(error, "field", "")) if error else ("", "")
-    draft = request.session.get(_DRAFT, {})
-    if typed is None and runs and runs[0].status != Run.Status.SUCCEEDED:
-        typed = draft["typed"] if draft.get("run") == runs[0].pk else None
-        if runs[0].status == Run.Status.REFUSED and review.status in Review.WAITING:
-            message, field = runs[0].error, runs[0].result.get("field", "")
-    situation, value = Situation(review), review.interrupt.value
-    states = [situation.state]
-    if review.ns and review.thread.head and review.status in Review.WAITING:
-        states.append(situation.history.state(review.thread.head))
-    talks = [found for state in states for found in state.values.values() if is_conversation(found)]
-    form = DecisionForm(situation, typed)
-    allowed = may(request.actor, Permission.DECIDE)
+    last = runs[0] if runs and typed is None and waiting else None
+    if last and last.decision and last.status != Run.Status.SUCCEEDED:
+        typed = last.decision.draft if last.decision.actor == actor.key else None
+        if last.status == Run.Status.REFUSED:
+            message, field = last.error, last.result.get("field", "")
+    situation, view = Situation(review), ListView.named_in(request.GET)
+    form, team = DecisionForm(situation, typed), team_of(request, review)
+    first = first_approval(review) if waiting else None
     return show(
         request,
         "reviews/review",
         status_of(error) if error else 200,
+        **team,
         section="reviews",
-        review=review,
-        thread=review.thread,
+        view=view,
         situation=situation,
-        waiting=review.status in Review.WAITING,
-        blocked=situation.cannot_run if allowed else why_not(Permission.DECIDE),
+        question=Question(situation),
+        blocked=_blocked(request, situation),
         match=situation.match,
         graphs=situation.catalog.usable,
-        prompt=prompt_of(value),
-        payload=_payload(value),
-        conversation=talks[0][-4:] if talks else None,
+        conversation=_latest_messages(situation),
         next_nodes=situation.history.next_nodes(review.key),
         step_url=review.thread.get_absolute_url() + step_url(review.key),
+        instructions=review.policy.instructions and render(review.policy.instructions),
+        default_at=None if review.default_tried else review.after(review.policy.default_after),
+        takes_two=waiting and takes_two_as_asked(situation),
+        first=first and _first(request, situation, first),
+        parallel=parallel_to(actor, review).count() if waiting and form.asks else 0,
+        colleagues=colleagues(review) if team["works"] else [],
+        following=view.after(actor, review),
+        preceding=view.after(actor, review, back=True),
         form=form,
         unsent=form.as_typed() if error else None,
         submission=secrets.token_hex(16),
@@ -123,68 +149,23 @@ def _show_review(
     )
 
 
-def _payload(value: Any) -> Any:
-    """What the question holds besides the sentence that is shown as its heading."""
-    if isinstance(value, dict):
-        return {key: item for key, item in value.items() if item is not prompt_of(value)} or None
-    return None if isinstance(value, str) else value
+def _blocked(request: Request, situation: Situation) -> str:
+    if not may(request.actor, Permission.DECIDE, situation.thread.source):
+        return why_not(Permission.DECIDE)
+    return why_not_theirs(request.actor, situation.review) or situation.cannot_run
 
 
-@page(Permission.PREVIEW, methods="POST")
-def preview(request: Request, key: int) -> HttpResponse:
-    review = all_reviews().get(pk=key)
-    try:
-        form = DecisionForm(Situation(review), request.POST.dict())
-        proposal = form.proposal(Decision.Action.RESUME)
-        run = request_preview(actor=request.actor, review=review, proposal=proposal)
-    except TimetravelError as error:
-        return show(request, "reviews/_preview", problem=str(error))
-    deadline = time.monotonic() + _PREVIEW_WAIT
-    while run.active and time.monotonic() < deadline:
-        time.sleep(0.04)
-        run.refresh_from_db()
-    return _show_preview(request, run)
+def _latest_messages(situation: Situation) -> Any:
+    review, states = situation.review, [situation.state]
+    if review.ns and review.thread.head and review.status in Review.WAITING:
+        states.append(situation.history.state(review.thread.head))
+    talks = [found for state in states for found in state.values.values() if is_conversation(found)]
+    return talks[0][-4:] if talks else None
 
 
-@page(Permission.PREVIEW)
-def preview_result(request: Request, key: int) -> HttpResponse:
-    return _show_preview(request, Run.objects.get(pk=key, kind=Run.Kind.PREVIEW))
-
-
-def _show_preview(request: Request, run: Run) -> HttpResponse:
-    rehearsal = run.result.get("rehearsal")
-    if run.active or not rehearsal:
-        return show(request, "reviews/_preview", run=run, problem=run.error)
-    situation = Situation(all_reviews().get(pk=run.review_id or 0))
-    before, argument = situation.state.values, {n: f.value for n, f in situation.argument.items()}
-    edited = {name: rehearsal["edited"][name] for name in run.request["edits"]}
-    after = before | _typed_like(before, edited)
-    sent = argument | _typed_like(argument, run.request["argument_edits"])
-    return show(
-        request,
-        "reviews/_preview",
-        run=run,
-        rehearsal=rehearsal,
-        changes=diff_fields(before, after),
-        argument_changes=diff_fields(argument, sent),
-        after=after,
-    )
-
-
-def _typed_like(old: Any, new: Any) -> Any:
-    """Plain data with the type labels of the value that it replaces, as the executor keeps them."""
-    if same(plain(old), new):
-        return old
-    if isinstance(old, Typed) and type(plain(old)) is type(new):
-        return replace(old, value=_typed_like(old.value, new))
-    if isinstance(old, dict) and isinstance(new, dict):
-        return {name: _typed_like(old.get(name), item) for name, item in new.items()}
-    if isinstance(old, list) and isinstance(new, list):
-        # Items move when one is removed, so each looks first for its own ID.
-        by_id = {found.id: item for item in old if (found := as_message(item)) and found.id}
-        ids = [found and found.id for found in map(as_message, new)]
-        twins = [
-            by_id.get(key or "", old[at] if at < len(old) else None) for at, key in enumerate(ids)
-        ]
-        return list(map(_typed_like, twins, new))
-    return new
+def _first(request: Request, situation: Situation, approval: Approval) -> dict[str, Any]:
+    return effect_of(situation, approval.edits, approval.argument_edits) | {
+        "approval": approval,
+        "own": approval.person == person_behind(request.actor),
+        "verdicts": verdicts_of(situation.calls, approval.answer),
+    }

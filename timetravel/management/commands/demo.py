@@ -1,21 +1,27 @@
+import datetime as dt
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from django.core.management.base import CommandParser
+from django.db.models import F
+from django.urls import reverse
 
-from timetravel import conf
+from timetravel import conf, demo
+from timetravel.access.users import find_user, issue_link, set_roles
 from timetravel.audit.actors import SHELL
 from timetravel.graphs.specs import spec_from_target
 from timetravel.logs.importing import import_file
 from timetravel.management.progress import sync_with_progress
-from timetravel.models import LogLine
+from timetravel.models import LogLine, Review, Role
 from timetravel.site import server
 from timetravel.sources.attaching import attach
 
 from . import serve
 
-GRAPHS = ("support", "transfer", "scoring", "crawl")
+GRAPHS = ("support", "transfer", "scoring", "crawl", "outreach", "onboarding")
+AGENTS = ("goodwill", "payables")
 
 
 class Command(serve.Command):
@@ -24,12 +30,22 @@ class Command(serve.Command):
     def add_arguments(self, parser: CommandParser) -> None:
         serve.add_address_arguments(parser)
 
+    def handle(self, *args: Any, **options: Any) -> None:
+        os.environ.setdefault(
+            "TIMETRAVEL_CONFIG", str(Path(demo.__file__).with_name("timetravel.toml"))
+        )
+        conf.current.cache_clear()
+        super().handle(*args, **options)
+
     def run(self, **options: Any) -> None:
         with server.listen(options["host"], options["port"]) as listener:
             store = conf.home() / "demo-store" / "demo.sqlite"
             if not store.parent.exists():
                 self._seed(store)
             source = attach(actor=SHELL, address=str(store))
+            if source.synced_at is None:  # as if it had been attached for the last two days
+                source.attached_at -= dt.timedelta(days=2)
+                source.save(update_fields=["attached_at"])
             self.stderr.write(sync_with_progress(source), style_func=str)
             self._import_logs(store.with_suffix(".jsonl"), source.name)
             self.stdout.write(f"The demo keeps its data in {conf.home()}. Delete that to reset it.")
@@ -38,7 +54,21 @@ class Command(serve.Command):
                 spec_from_target(f"{name}=timetravel.demo.{name}:graph", conf.home())
                 for name in GRAPHS
             ]
+            if demo.has_agents():
+                targets = (f"{name}=timetravel.demo.agents:{name}" for name in AGENTS)
+                specs += [spec_from_target(target, conf.home()) for target in targets]
+            else:
+                self.stderr.write(
+                    "Install langchain to see tool approvals as well.", style_func=str
+                )
             self.serve(listener, specs, always_link=True)
+
+    def on_ready(self, url: str) -> None:
+        Review.objects.filter(told=Review.Told.NOTHING).update(queued_at=F("asked_at"))
+        name = "second-reviewer"
+        user = find_user(name) or set_roles(actor=SHELL, name=name, roles=[Role.REVIEWER])
+        link = url + reverse("timetravel:sign-in-link", args=[issue_link(actor=SHELL, user=user)])
+        self.stdout.write(f"To be a second reviewer, open this in a private window: {link}")
 
     def _import_logs(self, path: Path, source: str) -> None:
         if path.exists() and not LogLine.objects.filter(source_name=source).exists():

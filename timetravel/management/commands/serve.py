@@ -81,6 +81,9 @@ class Command(base.Command):
             if not Source.objects.filter(name=name).exists():
                 raise
 
+    def on_ready(self, url: str) -> None:
+        """Called once the graphs are loaded, just before the first request is taken."""
+
     def serve(
         self, listener: socket.socket, specs: Sequence[GraphSpec], *, always_link: bool = False
     ) -> None:
@@ -93,6 +96,7 @@ class Command(base.Command):
             if secret := first_admin_link(always=always_link):
                 link = url + reverse("timetravel:sign-in-link", args=[secret])
                 self.stdout.write(f"Sign in with this link, which works once: {link}")
+            self.on_ready(url)
             self.stdout.write(f"Serving on {url}/ (Ctrl+C stops it)")
             self.stdout.flush()
 

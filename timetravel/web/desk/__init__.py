@@ -1,0 +1,1 @@
+"""The review desk: its forms, its queue, and working as a team."""

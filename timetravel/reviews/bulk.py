@@ -1,0 +1,116 @@
+"""Deciding several reviews at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from django.db import transaction
+
+from timetravel.access.permissions import Permission, require
+from timetravel.audit.actors import Actor
+from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.formats.calls import read_calls
+from timetravel.models import Review, Run
+
+from .approvals import first_approval, seconded
+from .checking import Proposal, check_reason
+from .claims import locked
+from .deciding import decide
+from .meanings import proposal_for
+from .situation import Situation
+
+MAX_ITEMS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """`checkpoint_id` is where the review was when the person saw it, if that is known."""
+
+    review: Review
+    checkpoint_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """With neither a run nor an error, it now waits for its second approval."""
+
+    review: Review
+    run: Run | None = None
+    error: str = ""
+
+
+def require_alike(reviews: Sequence[Review]) -> None:
+    if not 0 < len(reviews) <= MAX_ITEMS:
+        raise Invalid(f"Choose from 1 to {MAX_ITEMS} reviews.", field="reviews")
+    kinds = sorted({_kind(review) for review in reviews})
+    if len(kinds) > 1:
+        raise Invalid(
+            f"Only like reviews are decided together, and these include {kinds[0]} and {kinds[1]}.",
+            field="reviews",
+        )
+
+
+def _kind(review: Review) -> str:
+    asked = read_calls(review.interrupt)
+    tools = ", ".join(sorted({call.name for call in asked.calls})) if asked else ""
+    what = f"calls of {tools}" if asked else f"{review.get_kind_display().lower()}s"
+    return f"{what} at {review.node} ({review.thread.source}, {review.queue_title})"
+
+
+def decide_alike(*, actor: Actor, items: Sequence[Item], verdict: str, reason: str) -> list[Result]:
+    """Approve or reject each as it stands. One that cannot be decided does not stop the others."""
+    require_alike([item.review for item in items])
+    require(actor, Permission.DECIDE, items[0].review.thread.source)
+    check_reason(reason)
+    if not reason.strip():
+        raise Invalid("Deciding in bulk needs a reason.", field="reason")
+    results = []
+    for item in items:
+        try:
+            results.append(Result(item.review, _decide_one(actor, item, verdict, reason)))
+        except TimetravelError as error:
+            results.append(Result(item.review, error=str(error)))
+    return results
+
+
+@transaction.atomic
+def _decide_one(actor: Actor, item: Item, verdict: str, reason: str) -> Run | None:
+    review = locked(item.review)
+    proposal, first = proposal_for(Situation(review), verdict), first_approval(review)
+    if verdict == "approve" and first and not seconded(actor, review, proposal):
+        raise Conflict(f"{first.actor_name} approved this with changes. Open it to see them.")
+    return decide(
+        actor=actor,
+        review=review,
+        proposal=proposal,
+        reason=reason,
+        checkpoint_id=item.checkpoint_id,
+        via="bulk",
+    )
+
+
+@transaction.atomic
+def answer_together(
+    *, actor: Actor, answers: Sequence[tuple[Item, Proposal]], reason: str
+) -> list[Result]:
+    """Answer a thread's parallel questions, all or none.
+
+    Each gets a run of its own: one bad answer in a joint resume can run its siblings twice.
+    """
+    if len({item.review.thread_id for item, _ in answers}) != 1:
+        raise Invalid("Answer at least one question, and only those of one thread.")
+    results = []
+    for item, proposal in answers:
+        try:
+            run = decide(
+                actor=actor,
+                review=item.review,
+                proposal=proposal,
+                reason=reason,
+                checkpoint_id=item.checkpoint_id,
+                via="together",
+            )
+        except Invalid as error:
+            field = f"q{item.review.pk}.answer" if error.field == "answer" else error.field
+            raise Invalid(str(error), field=field) from None
+        results.append(Result(item.review, run))
+    return results

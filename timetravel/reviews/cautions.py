@@ -1,0 +1,96 @@
+"""What a reviewer should know before answering."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from timetravel.archive import queue
+from timetravel.formats.calls import Producer, read_calls
+from timetravel.formats.messages import Message, as_message, is_conversation
+from timetravel.formats.tasks import Kind
+from timetravel.formats.values import plain, same, unwrap
+from timetravel.models import Decision, Review, Run
+
+from .situation import Situation
+
+_EARLIER = 200
+
+
+def cautions_of(situation: Situation) -> list[str]:
+    return list(dict.fromkeys([*_shared_task(situation), *_rejected_before(situation)]))
+
+
+def _messages(situation: Situation) -> list[Message]:
+    talks = [value for value in situation.state.values.values() if is_conversation(value)]
+    return [found for item in (talks[0] if talks else ()) if (found := as_message(item))]
+
+
+def _calls_in(message: Message) -> list[dict[str, Any]]:
+    return [call for call in plain(message.tool_calls) if isinstance(call, dict)]
+
+
+def _shared_task(situation: Situation) -> Iterator[str]:
+    """A plain ToolNode runs all of a message's calls in one task, each with its own interrupt()."""
+    question, asked = queue.question_of(situation.review, situation.history), situation.calls
+    if question is None:
+        return
+    count, argument = len(question.task.interrupts), unwrap(question.task.argument)
+    if question.task.kind == Kind.SEND:
+        items = plain(argument) if isinstance(argument, list) else []
+        count = max(count, sum(isinstance(i, dict) and i.get("type") == "tool_call" for i in items))
+    elif not (asked and (asked.producer == Producer.BATCHED or len(asked.calls) > 1)):
+        messages = _messages(situation)
+        count = max(count, len(messages[-1].tool_calls) if messages else 0)
+    if count > 1:
+        yield (
+            f"This one task holds {count} tool calls. If several of them ask, LangGraph matches "
+            "answers to calls by order alone, and runs all of them again after each answer. An "
+            "answer can reach the wrong call, and an approved call can run twice."
+        )
+
+
+def _rejected_before(situation: Situation) -> Iterator[str]:
+    review, calls = situation.review, situation.calls.calls if situation.calls else []
+    earlier = Decision.objects.filter(
+        review__thread=review.thread, run__status=Run.Status.SUCCEEDED
+    )
+    named = set()
+    for decision in earlier.select_related("review").order_by("-pk")[:_EARLIER]:
+        because = f" Their reason: {decision.reason}" if decision.reason else ""
+        if not calls and _refused_the_same(situation, decision):
+            yield f"{decision.actor_name} already rejected this in this thread.{because}"
+            return
+        asked = read_calls(decision.review.interrupt) if calls else None
+        for verdict in asked.verdicts(decision.answer) if asked else ():
+            for at, call in enumerate(calls):
+                if verdict.kind == "reject" and call.is_same(verdict.name, verdict.args):
+                    named.add(at)
+                    yield (
+                        f"{decision.actor_name} already rejected {call.name} with these arguments "
+                        f"in this thread.{because}"
+                    )
+    for made in _rejected_calls(_messages(situation)) if calls else ():
+        for at, call in enumerate(calls):
+            if at not in named and call.is_same(made.get("name"), made.get("args")):
+                yield f"{call.name} was already rejected with these arguments in this thread."
+
+
+def _refused_the_same(situation: Situation, decision: Decision) -> bool:
+    review, other = situation.review, decision.review
+    if (review.node, review.digest) != (other.node, other.digest):
+        return False
+    if review.kind == Review.Kind.BREAKPOINT:
+        return decision.action == Decision.Action.REJECT
+    refusals = [button.answer for button in situation.buttons if button.means == "reject"]
+    return any(same(decision.answer, answer) for answer in refusals or [False])
+
+
+def _rejected_calls(messages: list[Message]) -> Iterator[dict[str, Any]]:
+    """The middleware marks its own rejections, wherever they were decided."""
+    made: dict[Any, dict[str, Any]] = {}
+    for message in messages:
+        made |= {str(call.get("id")): call for call in _calls_in(message)}
+        extra = plain(message.fields.get("additional_kwargs"))
+        by_person = isinstance(extra, dict) and extra.get("lc_source") == "hitl_interrupt_decision"
+        call = made.get(str(message.fields.get("tool_call_id")))
+        if call and by_person and message.fields.get("status") == "error":
+            yield call

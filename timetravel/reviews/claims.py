@@ -1,0 +1,132 @@
+"""Who holds a review. A claim ends by itself, and an assignment stands until it is changed."""
+
+from typing import Any
+
+from django.contrib.auth import get_user_model
+from django.db import transaction
+from django.db.models import Q
+from django.utils import timezone
+
+from timetravel import conf
+from timetravel.access.permissions import Permission, actor_for, may, require
+from timetravel.access.users import find_user
+from timetravel.archive.settling import lock_thread
+from timetravel.audit.actors import Actor
+from timetravel.audit.chain import record
+from timetravel.audit.events import Event
+from timetravel.errors import Conflict, Forbidden, Invalid
+from timetravel.models import Comment, Grant, Review, Role
+
+from .announcing import announce
+from .policies import why_not_theirs
+from .worklist import all_reviews
+
+MAX_COMMENT = 5000
+
+
+def locked(review: Review) -> Review:
+    """The review as it is now, under its thread's lock."""
+    lock_thread(review.thread_id)
+    return all_reviews().get(pk=review.pk)
+
+
+def require_waiting(review: Review, checkpoint_id: str | None = None) -> None:
+    if review.status == Review.Status.CLOSED:
+        raise Conflict(f"This review no longer waits. {review.get_closure_display()}.")
+    if review.status == Review.Status.DECIDED:
+        last = review.decisions.order_by("pk").last()
+        raise Conflict(
+            f"This review has already been decided{f' by {last.actor_name}' if last else ''}."
+        )
+    if checkpoint_id not in (None, review.checkpoint_id):
+        raise Conflict("The state was edited while you were reviewing it. Check it again.")
+
+
+def require_free(actor: Actor, review: Review) -> None:
+    if review.held and review.holder != actor.key:
+        how = "is working on" if review.held_until else "is assigned to"
+        raise Conflict(f"{review.holder_name} {how} this review. Take it over first.")
+
+
+def hold(review: Review, holder: Actor | None, until: Any = None) -> None:
+    review.holder, review.holder_name = (holder.key, holder.name) if holder else ("", "")
+    review.held_until = until
+    review.save(update_fields=["holder", "holder_name", "held_until"])
+
+
+def open_to(actor: Actor, review: Review) -> Review:
+    """Lock a waiting review on which the actor may work."""
+    require(actor, Permission.DECIDE, review.thread.source)
+    require_waiting(review := locked(review))
+    if why := why_not_theirs(actor, review):
+        raise Forbidden(why)
+    return review
+
+
+@transaction.atomic
+def claim(*, actor: Actor, review: Review, take_over: bool = False) -> Review:
+    """Claiming again extends one's own claim, and leaves one's own assignment as it is."""
+    review = open_to(actor, review)
+    if not take_over:
+        require_free(actor, review)
+    own, was = review.held and review.holder == actor.key, review.held and review.holder_name
+    if not own or review.held_until:
+        hold(review, actor, timezone.now() + Review.span(conf.current().claim_period))
+    if not own:
+        _record(Event.REVIEW_CLAIMED, actor, review, {"taken_from": was} if was else {})
+    return review
+
+
+@transaction.atomic
+def release(*, actor: Actor, review: Review) -> Review:
+    review = open_to(actor, review)
+    if review.held:
+        details = {"holder": review.holder_name}
+        hold(review, None)
+        _record(Event.REVIEW_RELEASED, actor, review, details)
+    return review
+
+
+@transaction.atomic
+def assign(*, actor: Actor, review: Review, to: str) -> Review:
+    review, user = open_to(actor, review), find_user(to)
+    colleague = actor_for(user) if user and user.is_active else None
+    if colleague is None or not _can_decide(colleague, review):
+        raise Invalid(f"Nobody named {to[:150]!r} may decide this review.", field="to")
+    hold(review, colleague)
+    announce(review, "assigned")
+    _record(Event.REVIEW_ASSIGNED, actor, review, {"to": colleague.name})
+    return review
+
+
+def colleagues(review: Review) -> list[str]:
+    """The people to whom it can be assigned."""
+    grants = Grant.objects.filter(role__in=[Role.REVIEWER, Role.ADMIN])
+    grants = grants.filter(Q(source=None) | Q(source=review.thread.source))
+    everywhere = set(grants.filter(role=Role.ADMIN, source=None).values_list("user", flat=True))
+    users = get_user_model()._default_manager.filter(pk__in=grants.values("user"))
+    people = [
+        Actor("", user.get_username(), frozenset([Role.ADMIN] if user.pk in everywhere else []))
+        for user in users
+        if user.is_active
+    ]
+    return sorted(person.name for person in people if not why_not_theirs(person, review))
+
+
+def _can_decide(actor: Actor, review: Review) -> bool:
+    return may(actor, Permission.DECIDE, review.thread.source) and not why_not_theirs(actor, review)
+
+
+@transaction.atomic
+def comment(*, actor: Actor, review: Review, text: str) -> Comment:
+    require(actor, Permission.ANNOTATE, review.thread.source)
+    text = text.replace("\r\n", "\n").strip()
+    if not text or len(text) > MAX_COMMENT:
+        raise Invalid(f"A comment must be 1 to {MAX_COMMENT:,} characters.", field="text")
+    made = locked(review).comments.create(text=text, actor=actor.key, actor_name=actor.name)
+    _record(Event.REVIEW_COMMENTED, actor, review, {"comment": text})
+    return made
+
+
+def _record(event: Event, actor: Actor, review: Review, details: dict[str, Any]) -> None:
+    record(event, actor=actor, thread=review.thread, review=review, details=details)

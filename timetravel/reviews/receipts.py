@@ -1,0 +1,227 @@
+"""What was proposed, shown, changed and executed in a decision, and what the run then did."""
+
+import datetime as dt
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+from django.db.models import QuerySet
+
+from timetravel.access.masking import masked, masked_field
+from timetravel.archive.history import ArchivedHistory
+from timetravel.formats.calls import read_calls
+from timetravel.formats.diffing import Change, diff_fields
+from timetravel.formats.messages import as_message, is_conversation
+from timetravel.formats.rows import Key
+from timetravel.formats.values import plain
+from timetravel.models import Approval, Decision, Review, Run, Source, Thread
+
+_MAX_STEPS = 1000
+_DONE = {"approve": "approved", "edit": "edited", "reject": "rejected", "respond": "answered"}
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    name: str
+    at: dt.datetime
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallReceipt:
+    """`executed` is None unless the stored answer let the tool run."""
+
+    tool: str
+    proposed: dict[str, Any]
+    verdict: str
+    message: str = ""
+    executed_tool: str = ""
+    executed: dict[str, Any] | None = None
+    result: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """Values are not masked. `stored` says whether the store holds this decision's answer."""
+
+    run: int
+    review: int
+    question: str
+    node: str
+    ns: str
+    checkpoint_id: str
+    proposed: Any
+    shown: dict[str, Any]
+    action: str
+    answer: Any
+    edits: dict[str, Any]
+    argument_edits: dict[str, Any]
+    decided_by: Signature
+    first_approval: Signature | None
+    stored: bool
+    stored_answer: Any
+    calls: list[CallReceipt]
+    status: str
+    error: str
+    ran: list[str]
+    changed_fields: list[str]
+    source: Source = field(repr=False)
+    changes: list[Change] = field(repr=False)
+
+    def as_json(self, *, mask: bool = True) -> dict[str, Any]:
+        data: dict[str, Any] = _json(self)
+        if mask:
+            for name in ("edits", "argument_edits"):
+                data[name] = {
+                    key: {side: masked_field(key, v, self.source) for side, v in pair.items()}
+                    for key, pair in data[name].items()
+                }
+            data = {name: masked(value, self.source) for name, value in data.items()}
+        return data
+
+
+def _json(value: Any) -> Any:
+    if isinstance(value, Receipt | CallReceipt | Signature) and is_dataclass(value):
+        return {part.name: _json(getattr(value, part.name)) for part in fields(value) if part.repr}
+    if isinstance(value, list):
+        return list(map(_json, value))
+    return value.isoformat() if isinstance(value, dt.datetime) else plain(value)
+
+
+def decisions_of(thread: Thread) -> QuerySet[Decision]:
+    found = Decision.objects.filter(review__thread=thread, run__isnull=False)
+    return found.select_related("review", "run", "approval").order_by("pk")
+
+
+def receipts_of(thread: Thread, review: Review | None = None) -> list[Receipt]:
+    history, decisions = ArchivedHistory(thread), decisions_of(thread)
+    return [
+        receipt_of(d, history) for d in (decisions.filter(review=review) if review else decisions)
+    ]
+
+
+def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
+    review, run = decision.review, decision.run
+    first: Approval | None = getattr(decision, "approval", None)
+    stored = _stored_answer(decision, history)
+    ran, changes, after = _effect(decision, history)
+    before = history.state(Key(review.ns, decision.checkpoint_id)).values if decision.edits else {}
+    return Receipt(
+        run=run.pk,
+        review=review.pk,
+        question=review.title,
+        node=review.node,
+        ns=review.ns,
+        checkpoint_id=decision.checkpoint_id,
+        proposed=review.interrupt.value,
+        shown=decision.shown,
+        action=decision.action,
+        answer=decision.answer,
+        edits={
+            name: ({"before": before[name]} if name in before else {}) | {"after": value}
+            for name, value in decision.edits.items()
+        },
+        argument_edits={name: {"after": value} for name, value in decision.argument_edits.items()},
+        decided_by=Signature(decision.actor_name, decision.created_at, decision.reason),
+        first_approval=Signature(first.actor_name, first.created_at, first.reason)
+        if first
+        else None,
+        stored=bool(stored),
+        stored_answer=stored[0] if stored else None,
+        calls=_calls(decision, stored, after),
+        status=run.status,
+        error=run.error,
+        ran=ran,
+        changed_fields=[change.name for change in changes],
+        source=history.thread.source,
+        changes=changes,
+    )
+
+
+def _stored_answer(decision: Decision, history: ArchivedHistory) -> list[Any]:
+    """The answer that the node was given, in a list, or an empty list.
+
+    Answering again after a crash replaces it, so only the last run that started can claim it.
+    """
+    review = decision.review
+    started = review.runs.filter(live=True, started_at__isnull=False, decision__action="resume")
+    last = started.exclude(status=Run.Status.REFUSED).order_by("pk").last()
+    if review.kind != Review.Kind.INTERRUPT or last != decision.run:
+        return []
+    tasks = history.tasks(review.key) if history.stored(review.key) else []
+    answers = next((task.answers for task in tasks if task.path == review.task_path), [])
+    return answers[review.number : review.number + 1]
+
+
+def _calls(decision: Decision, stored: list[Any], after: dict[str, Any]) -> list[CallReceipt]:
+    """The AI message keeps the arguments that it proposed, so they are read from the answer."""
+    asked = read_calls(decision.review.interrupt)
+    if asked is None or decision.action != Decision.Action.RESUME:
+        return []
+    verdicts = asked.verdicts(plain(stored[0]) if stored else decision.answer)
+    results = _tool_results(after, decision)
+    found = []
+    for call, verdict in zip(asked.calls, verdicts, strict=False):
+        runs = bool(stored) and verdict.runs
+        match = (r for r in results if r[0] == call.id or (not call.id and call.is_same(*r[1:3])))
+        if result := next(match, None):
+            results.remove(result)
+        found.append(
+            CallReceipt(
+                tool=call.name,
+                proposed=call.args,
+                verdict=_DONE.get(verdict.kind, "unknown"),
+                message=verdict.message,
+                executed_tool=verdict.name if runs else "",
+                executed=verdict.args if runs else None,
+                result=result[3] if result and stored else None,
+            )
+        )
+    return found
+
+
+def _tool_results(state: dict[str, Any], decision: Decision) -> list[tuple[Any, ...]]:
+    """The ID, name, arguments and result of the calls that were open when it was decided."""
+    review = decision.review
+    then = ArchivedHistory(review.thread).state(Key(review.ns, decision.checkpoint_id)).values
+    for name, talk in then.items():
+        asking = [m for m in map(as_message, talk if is_conversation(talk) else ()) if m]
+        calls = next((plain(m.tool_calls) for m in reversed(asking) if m.tool_calls), None)
+        if calls and is_conversation(state.get(name)):
+            later = filter(None, map(as_message, state[name][len(talk) :]))
+            results = {str(m.fields.get("tool_call_id")): m.content for m in reversed([*later])}
+            return [
+                (call.get("id"), call.get("name"), call.get("args"), results[str(call.get("id"))])
+                for call in calls
+                if isinstance(call, dict) and str(call.get("id")) in results
+            ]
+    return []
+
+
+def _effect(
+    decision: Decision, history: ArchivedHistory
+) -> tuple[list[str], list[Change], dict[str, Any]]:
+    """The nodes that ran, how the state changed, and the state as the run left it."""
+    run = decision.run
+    if run.active or not run.started_at:
+        return [], [], {}
+    start = history.stored(Key(decision.review.ns, decision.checkpoint_id))
+    later = history.thread.checkpoint_set.filter(checkpoint_id__gt=decision.checkpoint_id)
+    rows = later.order_by("checkpoint_id").values_list("ns", "checkpoint_id", "summary")
+    found = [(Key(ns, id_), summary) for ns, id_, summary in rows[:_MAX_STEPS]]
+    ours = [(key, summary) for key, summary in found if summary.get("run") == run.pk]
+    if not (ours and start):
+        # The result of one of several parallel calls shows only once the last is answered.
+        step = next((key for key, _ in found if key.ns == decision.review.ns), None)
+        return [], [], history.state(step).values if step else {}
+    end = ours[-1][0]
+    while start.ns != end.ns:
+        outer = history.stored(Key(start.enclosing_ns, start.enclosing_id))
+        if outer is None or len(outer.ns) >= len(start.ns):
+            break
+        start = outer
+    before, after = history.state(start.key), history.state(end)
+    comparable = start.ns == end.ns and not (before.problem or after.problem)
+    nodes = [
+        node for _, summary in ours for node in summary.get("nodes", ()) if node != "__start__"
+    ]
+    return nodes, diff_fields(before.values, after.values) if comparable else [], after.values

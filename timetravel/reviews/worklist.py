@@ -1,0 +1,124 @@
+"""What waits for whom. These read indexed columns only."""
+
+from dataclasses import dataclass
+
+from django.db.models import Count, Q, QuerySet
+from django.utils import timezone
+
+from timetravel import conf
+from timetravel.access.permissions import Permission, may_somewhere, visible
+from timetravel.access.tokens import person_behind
+from timetravel.audit.actors import Actor
+from timetravel.models import Approval, Review, Role, Source
+
+GENERAL = "-"  # names the general queue in an address
+_NOT_WORK = (Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS)
+
+
+def all_reviews() -> QuerySet[Review]:
+    """Oldest first."""
+    return Review.objects.select_related("thread__source").order_by("asked_at", "pk")
+
+
+def reviews_for(actor: Actor, permission: Permission = Permission.VIEW) -> QuerySet[Review]:
+    """An experiment's questions are answered in the experiment."""
+    found = all_reviews().exclude(thread__source__kind=Source.Kind.EXPERIMENTS)
+    return visible(actor, found, "thread__source", permission)
+
+
+def pending(reviews: QuerySet[Review]) -> QuerySet[Review]:
+    """Those that a live thread waits at. An uploaded copy's questions are history."""
+    return reviews.filter(status__in=Review.WAITING).exclude(thread__source__kind__in=_NOT_WORK)
+
+
+def work(reviews: QuerySet[Review]) -> QuerySet[Review]:
+    """Those that wait for a reviewer."""
+    return pending(reviews).filter(dismissed=False, for_end_user=False)
+
+
+def name_in_queues(actor: Actor) -> str:
+    """So that a token cannot pass for the person whose name it has."""
+    return f"token:{actor.name}" if actor.key.startswith("token:") else actor.name
+
+
+def is_reviewer(actor: Actor, queue: conf.QueueConfig, *, escalated: bool = False) -> bool:
+    names = [*queue.reviewers, *queue.escalate_to] if escalated else queue.reviewers
+    return not queue.reviewers or Role.ADMIN in actor.roles or name_in_queues(actor) in names
+
+
+def own_work(actor: Actor) -> QuerySet[Review]:
+    """The work in the actor's queues. Somebody who only looks sees every queue."""
+    found = work(reviews_for(actor))
+    if may_somewhere(actor, Permission.DECIDE):
+        for name, queue in conf.current().queues.items():
+            if not is_reviewer(actor, queue, escalated=True):
+                found = found.exclude(queue=name)
+            elif not is_reviewer(actor, queue):
+                found = found.exclude(queue=name, escalated=False)
+    return found
+
+
+def waiting_count(actor: Actor) -> int:
+    return own_work(actor).count()
+
+
+def held() -> Q:
+    return ~Q(holder="") & (Q(held_until=None) | Q(held_until__gt=timezone.now()))
+
+
+def held_by(actor: Actor) -> Q:
+    return held() & Q(holder=actor.key)
+
+
+def overdue() -> Q:
+    found, now = Q(pk__in=[]), timezone.now()
+    for name, queue in conf.current().queues.items():
+        if queue.deadline:
+            found |= Q(queue=name, backlog=False, queued_at__lte=now - Review.span(queue.deadline))
+    return found
+
+
+def pending_approvals() -> QuerySet[Approval]:
+    return Approval.objects.filter(voided=False, decision=None)
+
+
+def free_for(actor: Actor, reviews: QuerySet[Review]) -> QuerySet[Review]:
+    """Those that no colleague holds, and that do not wait for a second person besides the actor."""
+    approved = pending_approvals().filter(person=person_behind(actor)).values("review")
+    return reviews.filter(~held() | Q(holder=actor.key)).exclude(pk__in=approved)
+
+
+def neighbour(reviews: QuerySet[Review], review: Review, *, back: bool = False) -> Review | None:
+    """The next one in the list, going round at its end."""
+    others = reviews.exclude(pk=review.pk).defer("payload")
+    later = Q(asked_at__gt=review.asked_at) | Q(asked_at=review.asked_at, pk__gt=review.pk)
+    if back:
+        return others.exclude(later).last() or others.last()
+    return others.filter(later).first() or others.first()
+
+
+@dataclass(frozen=True, slots=True)
+class QueueCount:
+    name: str
+    title: str
+    waiting: int
+    overdue: int
+    own: bool
+
+
+def queue_counts(actor: Actor) -> list[QueueCount]:
+    """The reviewers' queues in their order, then the general one."""
+    by_queue = work(reviews_for(actor)).order_by().values("queue")
+    rows = by_queue.annotate(waiting=Count("pk"), late=Count("pk", filter=overdue()))
+    counts = {row["queue"]: (row["waiting"], row["late"]) for row in rows}
+    queues = conf.current().queues | {"": conf.QueueConfig(title="General")}
+    return [
+        QueueCount(
+            name or GENERAL,
+            queue.title or name,
+            *counts.get(name, (0, 0)),
+            is_reviewer(actor, queue),
+        )
+        for name, queue in queues.items()
+        if not queue.for_end_user
+    ]

@@ -1,0 +1,89 @@
+"""The queue page, and dismissing its backlog."""
+
+import datetime as dt
+
+from django.contrib import messages
+from django.db.models import Count, QuerySet
+from django.http import HttpResponse
+from django.shortcuts import redirect
+from django.utils import timezone
+
+from timetravel import conf
+from timetravel.access.permissions import Permission, visible
+from timetravel.archive.catalog import Catalog
+from timetravel.audit.actors import Actor
+from timetravel.models import Graph, Review, Run
+from timetravel.reviews import worklist
+from timetravel.reviews.backlog import dismiss_all
+from timetravel.reviews.situation import NO_GRAPHS
+from timetravel.web.pages import Request, page, paged, show
+from timetravel.web.views.markdown import render
+
+from .lists import TITLES, ListView
+
+_RECENT = dt.timedelta(minutes=30)
+
+
+@page()
+def queue(request: Request) -> HttpResponse:
+    actor, view = request.actor, ListView.named_in(request.GET)
+    reviews = paged(request, view.reviews(actor).defer("payload"))
+    keys = [review.pk for review in reviews]
+    approvals = worklist.pending_approvals().filter(review__in=keys)
+    approvers = {(a.review_id, a.checkpoint_id): a.actor_name for a in approvals}
+    commented = Review.objects.filter(pk__in=keys).annotate(count=Count("comments"))
+    comments = dict(commented.values_list("pk", "count"))
+    counts = {
+        name: ListView(name).reviews(actor).count()
+        for name in TITLES
+        if name not in ("decided", "closed")
+    }
+    queues, usable = worklist.queue_counts(actor), Catalog().usable
+    current = next((found for found in queues if found.name == view.queue), None)
+    policy = conf.current().queues.get(view.queue)
+    runs = visible(actor, Run.objects.filter(live=True), "thread__source")
+    hands_over = all(review.thread.source.hand_over for review in reviews) and keys
+    return show(
+        request,
+        "reviews/queue",
+        section="reviews",
+        view=view,
+        title=current.title if current else TITLES[view.name],
+        instructions=policy and policy.instructions and render(policy.instructions),
+        lists=[(ListView(name), title, counts.get(name)) for name, title in TITLES.items()],
+        queues=queues if len(queues) > 1 else [],
+        reviews=reviews,
+        rows=[(r, approvers.get((r.pk, r.checkpoint_id)), comments[r.pk]) for r in reviews],
+        unknown=runs.filter(status=Run.Status.UNKNOWN).select_related("thread").order_by("pk")[:20],
+        setbacks=setbacks(actor),
+        no_graphs="" if usable or hands_over else NO_GRAPHS,
+        broken=[graph for graph in usable if graph.state == Graph.State.BROKEN],
+    )
+
+
+def setbacks(actor: Actor) -> QuerySet[Run]:
+    """The actor's recent decisions that did not go through, as they may have moved on by now."""
+    runs = visible(actor, Run.objects.filter(decision__actor=actor.key), "thread__source")
+    failed = [Run.Status.FAILED, Run.Status.REFUSED, Run.Status.TIMED_OUT]
+    runs = runs.filter(status__in=failed, finished_at__gt=timezone.now() - _RECENT)
+    mended = Run.objects.filter(live=True, finished_at__gt=timezone.now() - _RECENT)
+    mended = mended.filter(status=Run.Status.SUCCEEDED, review__isnull=False)
+    return (
+        runs.exclude(review__in=mended.values("review"))
+        .select_related("thread")
+        .order_by("-pk")[:3]
+    )
+
+
+@page()
+def count(request: Request) -> HttpResponse:
+    return HttpResponse(str(worklist.waiting_count(request.actor) or ""))
+
+
+@page(Permission.DECIDE, methods="POST")
+def dismiss_backlog(request: Request) -> HttpResponse:
+    reviews = ListView("backlog", request.POST.get("queue", "")).reviews(request.actor)
+    done = dismiss_all(actor=request.actor, reviews=reviews, reason=request.POST.get("reason", ""))
+    plural = "review was" if done == 1 else "reviews were"
+    messages.success(request, f"{done:,} {plural} dismissed. Their threads are still paused.")
+    return redirect("timetravel:reviews")
