@@ -4,6 +4,7 @@ import pytest
 from django.test import Client
 from django.utils import timezone
 
+from tests.access.people import client_of, entries, person, secret_in, sources, trail_text
 from tests.support.archives import on_both_archives
 from timetravel.access.permissions import Permission, actor_for, may
 from timetravel.access.tokens import (
@@ -11,17 +12,14 @@ from timetravel.access.tokens import (
     create_token,
     managed_tokens,
     person_behind,
+    read_expiry,
     require_push,
     revoke_tokens,
 )
 from timetravel.access.users import set_roles
 from timetravel.audit.actors import SHELL
 from timetravel.errors import Forbidden, Invalid
-from timetravel.models import Source, Token
-
-
-def sources(*names):
-    return [Source.objects.create(name=name, kind="push") for name in names]
+from timetravel.models import Token
 
 
 def admin_of(source=None, name="ada"):
@@ -98,3 +96,47 @@ def test_a_token_stands_for_the_person_who_made_it(archive):
     script = actor_for_token(create_token(actor=SHELL, name="script", role="reviewer"))
     assert [person_behind(actor) for actor in (ada, hers, its)] == [ada.key] * 3
     assert [person_behind(actor) for actor in (script, SHELL)] == [script.key, "shell"]
+
+
+def test_a_token_is_made_shown_once_and_revoked_in_the_browser(archive):
+    sources("bank")
+    ada = person("ada", "admin")
+    client, form = client_of(ada), {"name": "<b>ci</b>", "role": "viewer", "expires": "30d"}
+    for wrong in ({}, {"everywhere": "on", "sources": "bank"}, {"new_source": "typo"}):
+        refused = client.post("/tokens/", form | wrong)
+        assert (refused.status_code, "&lt;b&gt;ci" in refused.text) == (400, True)
+    made = client.post("/tokens/", form | {"sources": "bank"})
+    secret, token = secret_in(made), Token.objects.get()
+    assert (status(secret), token.created_by) == (200, f"user:{ada.pk}")
+    assert (token.expires_at - token.created_at + dt.timedelta(hours=1)).days == 30
+    assert "no-store" in made["Cache-Control"] and "<b>ci" not in made.text
+    assert secret not in client.get("/tokens/").text + trail_text() + str(client.cookies)
+
+    client.post(f"/tokens/{token.pk}/revoke/")
+    assert status(secret) == 401
+    assert "No token is in use" in client.get("/tokens/").text
+    assert "&lt;b&gt;ci" in client.get("/tokens/?ended").text
+    assert entries("token.created")[0]["sources"] == ["bank"]
+    assert entries("token.revoked")[0]["ids"] == [token.pk]
+
+
+def test_another_sources_token_is_not_on_the_page(archive):
+    bank, shop = sources("bank", "shop")
+    secret = create_token(actor=SHELL, name="theirs", role="viewer", sources=[shop])
+    client = client_of(person("ada", "admin", source=bank))
+    assert not any(word in client.get("/tokens/").text for word in ("theirs", "shop"))
+    assert client.post(f"/tokens/{Token.objects.get().pk}/revoke/").status_code == 404
+    form = {"name": "x", "role": "admin", "expires": "7d"}
+    for beyond in ({"everywhere": "on"}, {"sources": "shop"}, {"new_source": "shop"}):
+        assert client.post("/tokens/", form | beyond).status_code == 403
+    assert (status(secret), Token.objects.count()) == (200, 1)
+
+
+def test_an_expiry_is_a_period_a_date_or_never():
+    assert read_expiry("never") is None
+    assert read_expiry("2030-06-30") == dt.datetime(2030, 6, 30, 23, 59, 59, tzinfo=dt.UTC)
+    assert read_expiry("2030-06-30T12:00+02:00") == dt.datetime(2030, 6, 30, 10, tzinfo=dt.UTC)
+    assert round((read_expiry("12h") - timezone.now()) / dt.timedelta(hours=1)) == 12
+    for wrong in ("", "90", "-1d", "soon", "2030-02-30", "9999-12-31T23:59-10:00"):
+        with pytest.raises(Invalid, match="is not an expiry"):
+            read_expiry(wrong)

@@ -2,6 +2,7 @@
 
 import datetime as dt
 import hashlib
+import re
 import secrets
 from collections.abc import Sequence
 
@@ -21,6 +22,7 @@ from .permissions import Permission, may, require_somewhere, visible
 PROGRAM_ROLES = (Role.AGENT, Role.APPLICATION)
 # In `Actor.scoped`, the key of a source that the token's first push will make. No row has it.
 _NOT_YET = 0
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _USE_NOTED_EVERY = dt.timedelta(hours=1)
 
 
@@ -37,6 +39,21 @@ def check_role(role: str) -> None:
 
 def is_name(text: str) -> bool:
     return bool(text.strip()) and len(text) <= 100 and text.isprintable()
+
+
+def read_expiry(text: str) -> dt.datetime | None:
+    """From "12h", "90d", "never", or a date or time. A date lasts to its end."""
+    text = text.strip()
+    if text == "never":
+        return None
+    try:
+        if period := re.fullmatch(r"(\d{1,5}) ?([smhd])", text):
+            return timezone.now() + dt.timedelta(seconds=int(period[1]) * _SECONDS[period[2]])
+        when = dt.datetime.fromisoformat(f"{text}T23:59:59" if len(text) == 10 else text)
+        return (when if when.tzinfo else timezone.make_aware(when)).astimezone(dt.UTC)
+    except (ValueError, OverflowError):
+        problem = f"{text[:40]!r} is not an expiry. Write 12h, 90d, 2030-06-30 or never."
+        raise Invalid(problem, field="expires") from None
 
 
 def administered_sources(actor: Actor) -> QuerySet[Source]:
@@ -79,6 +96,8 @@ def create_token(
         raise Invalid("A token's name must be 1 to 100 printable characters.", field="name")
     if expires_at and expires_at <= timezone.now():
         raise Invalid("A token must expire in the future.", field="expires")
+    if expires_at and expires_at.year >= 9000:
+        raise Invalid("A token that should never expire needs no date.", field="expires")
     if not sources and not may(actor, Permission.ADMINISTER):
         raise Forbidden("Only an admin of all sources can make a token for all sources.")
     names = sorted({str(source).strip() for source in sources})
@@ -90,6 +109,7 @@ def create_token(
         digest=digest_of(secret),
         expires_at=expires_at,
         created_by=actor.key,
+        created_by_name=actor.name,
         everywhere=not scopes,
     )
     token.scopes.add(*scopes, bulk=False)

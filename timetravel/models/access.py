@@ -24,6 +24,8 @@ class Grant(models.Model):
 
     # Without a source, the role holds for every source and for the installation itself.
     source = models.ForeignKey(Source, models.CASCADE, null=True, related_name="+")
+    # Given by a single sign-on rule, and so decided anew at each sign-in.
+    from_provider = models.BooleanField(default=False)
 
     class Meta:
         constraints = [
@@ -47,6 +49,7 @@ class Token(models.Model):
     expires_at = models.DateTimeField(null=True)
     last_used_at = models.DateTimeField(null=True)
     created_by = models.CharField(max_length=40, default="shell")  # an actor's key
+    created_by_name = models.TextField(default="command line")
     # Not inferred from having no scopes, or removing its one source would open all the others.
     everywhere = models.BooleanField(default=True)
 
@@ -74,3 +77,42 @@ class SignInLink(models.Model):
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+")
     digest = models.CharField(max_length=64, unique=True)
     expires_at = models.DateTimeField()
+    # The key of the admin of some sources who issued it, which must never carry more roles.
+    limited_to = models.CharField(max_length=40, default="")
+
+
+class Identity(models.Model):
+    """Who a user is at an OpenID Connect provider."""
+
+    user = models.OneToOneField(
+        settings.AUTH_USER_MODEL, models.CASCADE, related_name="timetravel_identity"
+    )
+    issuer = models.CharField(max_length=255)
+    subject = models.CharField(max_length=255)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["issuer", "subject"], name="one_user_per_identity")
+        ]
+
+
+class SignInCount(models.Model):
+    """Recent attempts to sign in that count against one limit."""
+
+    key = models.CharField(max_length=64, unique=True)
+    method = models.CharField(max_length=20)
+    name = models.TextField(default="")  # only a real user's: anything else may be a password
+    any_name = models.BooleanField(default=True)
+    address = models.CharField(max_length=50, default="")
+    count = models.PositiveIntegerField(default=0)
+    locked = models.BooleanField(default=False)
+    ends_at = models.DateTimeField(db_index=True)
+
+
+class TrailQuota(models.Model):
+    """How many entries of one kind strangers have caused in the current hour."""
+
+    kind = models.CharField(max_length=40, unique=True)
+    ends_at = models.DateTimeField(default=timezone.now)
+    listed = models.PositiveIntegerField(default=0)
+    left_out = models.PositiveIntegerField(default=0)

@@ -7,6 +7,7 @@ from csp.constants import NONE, SELF
 from django.utils.functional import lazy
 
 from timetravel import conf
+from timetravel.conf.signing_in import proxies
 
 from .home import database_settings, secret_key
 
@@ -67,6 +68,7 @@ STATIC_URL = "/static/"
 STATICFILES_DIRS = [] if _ASSETS == _PACKAGE else [_ASSETS / "static"]
 WHITENOISE_USE_FINDERS = True
 
+TIMETRAVEL_OWNS_ACCOUNTS = True  # they open nothing but these pages
 LOGIN_URL = "timetravel:sign-in"
 # Cookies ignore ports, so the usual names would collide with another Django site on this host.
 SESSION_COOKIE_NAME = "timetravel_session"
@@ -76,9 +78,17 @@ AUTH_PASSWORD_VALIDATORS = [
     {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
     for name in ("MinimumLength", "CommonPassword", "NumericPassword")
 ]
+_PROXIES = proxies()
 if os.environ.get("TIMETRAVEL_HTTPS", "").lower() in ("1", "true", "yes"):
     SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
     CSRF_TRUSTED_ORIGINS = [f"https://{host}" for host in _listed("TIMETRAVEL_ALLOWED_HOSTS")]
+    # Without a proxy's word that a request came by HTTPS, the redirect would never end.
+    if _PROXIES:
+        SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+        SECURE_SSL_REDIRECT = True
+        SECURE_REDIRECT_EXEMPT = ["^healthz$"]
+        SECURE_HSTS_SECONDS = 365 * 24 * 3600
+        SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True
 CONTENT_SECURITY_POLICY = {
     "DIRECTIVES": {
         "default-src": [SELF],

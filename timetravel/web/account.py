@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from django.conf import settings
 from django.contrib import auth, messages
+from django.contrib.auth.decorators import login_not_required
 from django.contrib.auth.forms import AuthenticationForm, PasswordChangeForm, SetPasswordForm
+from django.core.exceptions import ValidationError
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.views.decorators.cache import never_cache
@@ -12,48 +13,68 @@ from django.views.decorators.csrf import csrf_protect
 from django.views.decorators.debug import sensitive_post_parameters
 from django.views.decorators.http import require_GET
 
-from timetravel.access.permissions import actor_for
-from timetravel.access.users import redeem_link
+from timetravel import conf
+from timetravel.access.people import Person
+from timetravel.access.throttling import Attempt, Throttled
+from timetravel.access.users import grants_of, redeem_link, uses_provider
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 
-from .pages import Request, is_local, page, show
+from .pages import Request, page, show
+from .single_sign_on import connect_proof
+from .visitors import BY_LINK, address_of, enter, sign_in_page
 
-_BY_LINK = "timetravel_by_link"
-
-
-def _enter(request: HttpRequest, user: Any, method: str) -> None:
-    backend = getattr(user, "backend", settings.AUTHENTICATION_BACKENDS[0])
-    auth.login(request, user, backend)
-    request.session[_BY_LINK] = method == "link"
-    record(Event.SIGNED_IN, actor=actor_for(user), details={"method": method})
+_NO_MATCH = "That name and password do not match."
 
 
+@login_not_required
 @never_cache
 @csrf_protect
 @sensitive_post_parameters()
 def sign_in(request: HttpRequest) -> HttpResponse:
-    form = AuthenticationForm(request, request.POST if request.method == "POST" else None)
+    if request.method != "POST":
+        return sign_in_page(request)
+    form = AuthenticationForm(request, request.POST)
+    try:  # as the form reads it, so that every spelling of a name shares one limit
+        name = form.fields["username"].clean(request.POST.get("username"))
+    except ValidationError:
+        return sign_in_page(request, problem=_NO_MATCH)
+    try:
+        attempt = Attempt("password", address_of(request), name)
+    except Throttled as error:
+        return sign_in_page(request, problem=error)
     if not form.is_valid():
-        return show(request, "account/sign_in", form=form)
-    _enter(request, form.get_user(), "password")
-    target = request.GET.get("next", "")
-    return redirect(target if is_local(target) else "timetravel:threads")
+        attempt.failed()
+        return sign_in_page(request, problem=_NO_MATCH)
+    if uses_provider(form.get_user()):
+        attempt.failed("The account uses single sign-on.")
+        label = conf.current().sign_in.oidc.label
+        return sign_in_page(request, 403, f"This account signs in with {label}.")
+    attempt.succeeded()
+    return enter(request, form.get_user(), "password", request.GET.get("next", ""))
 
 
+@login_not_required
 @never_cache
 @require_GET
 def sign_in_link(request: HttpRequest, secret: str) -> HttpResponse:
+    try:
+        attempt = Attempt("link", address_of(request))
+    except Throttled as error:
+        return sign_in_page(request, problem=error)
     if user := redeem_link(secret):
-        _enter(request, user, "link")
-    elif not request.user.is_authenticated:
-        return show(request, "account/sign_in", 403, form=AuthenticationForm(), spent_link=True)
-    return redirect("timetravel:threads")
+        attempt.succeeded()
+        return enter(request, user, "link", request.GET.get("next", ""))
+    attempt.failed()
+    if request.user.is_authenticated:
+        return redirect("timetravel:threads")
+    return sign_in_page(request, 403, "That link was already used, or has expired.")
 
 
 @page(needs=None, methods="POST")
 def sign_out(request: Request) -> HttpResponse:
     auth.logout(request)
+    record(Event.SIGNED_OUT, actor=request.actor)
     return redirect("timetravel:threads")
 
 
@@ -62,13 +83,27 @@ def sign_out(request: Request) -> HttpResponse:
 def account(request: Request) -> HttpResponse:
     """Whoever came by a link may have forgotten the old password, so it is not asked for."""
     user: Any = request.user
-    asks_old = user.has_usable_password() and not request.session.get(_BY_LINK)
+    oidc = conf.current().sign_in.oidc
+    asks_old = user.has_usable_password() and not request.session.get(BY_LINK)
     kind = PasswordChangeForm if asks_old else SetPasswordForm
     form = kind(user, request.POST if request.method == "POST" else None)
-    if not form.is_valid():
-        return show(request, "account/account", form=form)
+    if asks_old and form.is_bound:
+        attempt = Attempt("password", address_of(request), request.actor.name)
+        if "old_password" in form.errors:
+            attempt.failed("The old password was wrong.")
+        else:
+            attempt.succeeded()
+    if uses_provider(user) or not form.is_valid():
+        return show(
+            request,
+            "account/account",
+            form=None if uses_provider(user) else form,
+            person=Person(user, list(grants_of(user))),
+            provider=oidc.issuer and oidc.label,
+            proof=connect_proof(request),
+        )
     auth.update_session_auth_hash(request, form.save())
-    request.session[_BY_LINK] = False
+    request.session[BY_LINK] = False
     details = {"user": request.actor.name, "password": "changed"}
     record(Event.USER_CHANGED, actor=request.actor, details=details)
     messages.success(request, "Your password is set.")

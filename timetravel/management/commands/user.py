@@ -3,39 +3,95 @@ from typing import Any
 from django.core.management.base import CommandParser
 from django.urls import reverse
 
-from timetravel.access.users import find_user, issue_link, set_roles
+from timetravel import conf
+from timetravel.access import people, users
+from timetravel.access.throttling import lift_locks
+from timetravel.access.tokens import administered_source
 from timetravel.audit.actors import SHELL
-from timetravel.errors import Invalid
+from timetravel.conf.signing_in import PERSON_ROLES
+from timetravel.errors import Conflict, Invalid
 from timetravel.management import base
-from timetravel.models import Role
+from timetravel.models import Source
+
+_VERBS = ["add", "link", "remove", "disable", "enable", "unlock", "list"]
 
 
 class Command(base.Command):
     help = (
-        "add: give a person these roles and print a one-time sign-in link. link: print a new "
-        "link. remove: take all their roles away."
+        "add: give a person exactly these roles and print a one-time sign-in link. link: print a "
+        "new link. remove: take their roles away. disable, enable: stop or allow signing in. "
+        "unlock: lift the sign-in locks on NAME, or all. list: print everybody."
     )
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("verb", choices=["add", "link", "remove"])
-        parser.add_argument("name", metavar="NAME")
-        parser.add_argument("--role", action="append", help=f"repeatable: {', '.join(Role.values)}")
+        parser.add_argument("verb", choices=_VERBS)
+        parser.add_argument("name", metavar="NAME", nargs="?")
         parser.add_argument(
-            "--url", default="http://127.0.0.1:8000", help="the dashboard's address"
+            "--role", action="append", help=f"repeatable: {', '.join(PERSON_ROLES)}"
         )
+        parser.add_argument("--source", action="append", help="repeatable; default: all sources")
+        parser.add_argument("--url", help="default: base_url, or http://127.0.0.1:8000")
+        parser.add_argument(
+            "--revoke-tokens", action="store_true", help="disable: also the tokens that they made"
+        )
+        parser.add_argument("--force", action="store_true", help="even if it is the last admin")
+
+    def check_input(self, options: dict[str, Any]) -> None:
+        verb = options["verb"]
+        if options["name"] is None and verb not in ("list", "unlock"):
+            raise Invalid(f"user {verb} needs a NAME.")
+        if verb == "add" and not options["role"]:
+            raise Invalid(f"A user needs a --role: {', '.join(PERSON_ROLES)}.")
+        if options["source"] and verb not in ("add", "remove"):
+            raise Invalid("Only user add and user remove take --source.")
+        if options["revoke_tokens"] and verb != "disable":
+            raise Invalid("Only user disable takes --revoke-tokens.")
 
     def run(self, **options: Any) -> None:
         verb, name = options["verb"], options["name"]
-        if verb == "add" and not options["role"]:
-            raise Invalid(f"A user needs a --role: {', '.join(Role.values)}.")
-        if verb != "add" and not find_user(name):
+        if verb == "list":
+            self._list(name or "")
+        elif verb != "add" and name is not None and not users.find_user(name):
             raise Invalid(f"No user is named {name!r}.")
+        elif verb == "unlock":
+            self.stdout.write(f"Lifted {lift_locks(actor=SHELL, name=name)}.")
+        else:
+            try:
+                with users.keeping_an_admin(force=options["force"]):
+                    result = self._change(verb, name, options)
+            except users.LastAdmin as error:
+                raise Conflict(f"{error} Or add --force.") from None
+            self.stdout.write(result)
+
+    def _change(self, verb: str, name: str, options: dict[str, Any]) -> str:
+        user = users.find_user(name)
+        sources: list[Source | None]
+        sources = [administered_source(SHELL, source) for source in options["source"] or ()]
+        if verb in ("disable", "enable"):
+            active, revoke = verb == "enable", options["revoke_tokens"]
+            people.set_active(actor=SHELL, user=user, active=active, revoke=revoke, force=True)
+            return f"{name} is {verb}d."
         if verb == "remove":
-            set_roles(actor=SHELL, name=name, roles=[])
-            self.stdout.write(f"{name} has no roles now.")
-            return
+            people.remove_roles(actor=SHELL, user=user, sources=sources, force=True)
+            left = _roles(people.Person(user, list(users.grants_of(user))))
+            return f"{name} still has: {left}." if left else f"{name} has no roles now."
         if verb == "add":
-            set_roles(actor=SHELL, name=name, roles=options["role"])
-        secret = issue_link(actor=SHELL, user=find_user(name))
-        path = reverse("timetravel:sign-in-link", args=[secret])
-        self.stdout.write(options["url"].rstrip("/") + path)
+            for source in sources or [None]:
+                user = users.set_roles(
+                    actor=SHELL, name=name, roles=options["role"], source=source, force=True
+                )
+        path = reverse("timetravel:sign-in-link", args=[users.issue_link(actor=SHELL, user=user)])
+        if not options["url"] and (base_url := conf.current().base_url):
+            return f"{base_url.rstrip('/')}/{path.removeprefix(reverse('timetravel:home'))}"
+        return str(options["url"] or "http://127.0.0.1:8000").rstrip("/") + path
+
+    def _list(self, named: str) -> None:
+        found = people.as_people(SHELL, people.managed_users(SHELL, named))
+        rows = [(person.name, person.state, _roles(person) or "none") for person in found]
+        self.stdout.write(base.table(("NAME", "SIGN-IN", "ROLES"), rows))
+
+
+def _roles(person: people.Person) -> str:
+    return "; ".join(
+        f"{', '.join(roles)} on {source or 'all sources'}" for source, roles in person.roles
+    )
