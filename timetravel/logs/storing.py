@@ -9,17 +9,17 @@ from typing import Any
 
 from django.db import IntegrityError, transaction
 
-from timetravel.access.permissions import Permission, require
-from timetravel.archive import bulk, fulltext, tombstones
+from timetravel.archive import bulk, tombstones
 from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
-from timetravel.formats.values import MASK
 from timetravel.models import LogKey, LogLine, Tag, Thread
 from timetravel.models.retention import Tombstone
 
 from .entries import BadLine, Entry
+from .indexing import index_lines, scalars
 from .names import key_names
+from .scoping import permitted
 
 MAX_REPORTED = 100
 _BATCH_LINES = 500
@@ -48,7 +48,7 @@ def store_lines(
     progress: Callable[[int], object] = lambda count: None,
 ) -> Stored:
     """Commits in short batches. A file's import gets one audit entry, even if it is cut short."""
-    require(actor, Permission.PUSH)
+    entries = permitted(actor, entries, source_name)
     stored = Stored()
     try:
         for batch in _batches(_identified(entries, source_name, stored)):
@@ -121,7 +121,7 @@ def _save_new(batch: dict[str, Entry]) -> int:
         if digest not in held
     )
     bulk.insert(LogKey, [{"line_id": line.pk, "digest": d} for line in lines for d in _keys(line)])
-    fulltext.add_lines((line, _searchable(line)) for line in lines)
+    index_lines(lines)
     return len(lines)
 
 
@@ -143,23 +143,12 @@ def _columns(entry: Entry) -> dict[str, Any]:
     return {name: getattr(entry, name) for name in _COLUMNS}
 
 
-def _scalars(line: LogLine) -> list[tuple[str, str]]:
-    """A flag is no business key, and a masked value is nothing to search for."""
-    found = line.fields.items()
-    return [(n, str(v)) for n, v in found if type(v) in (str, int, float) and v != MASK]
-
-
 def _keys(line: LogLine) -> list[int]:
     """A line with a thread ID needs no key to find its thread."""
     digests = (
         Tag.key_digest(name, value)
-        for path, value in ([] if line.thread_id else _scalars(line))
+        for path, value in ([] if line.thread_id else scalars(line.fields))
         for name in key_names(path)
         if len(value) <= _MAX_KEY_CHARS
     )
     return list(dict.fromkeys(digests))[:_MAX_KEYS]
-
-
-def _searchable(line: LogLine) -> str:
-    values = [value for _, value in _scalars(line) if value not in line.message]
-    return "\n".join(filter(None, [line.logger, line.message, line.traceback, *values]))

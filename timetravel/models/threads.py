@@ -74,6 +74,11 @@ class Thread(models.Model):
         return Key("", self.head_id) if self.head_id else None
 
     @property
+    def still_at_source(self) -> bool:
+        """Whether its application has a copy besides the archive's."""
+        return self.source.kind in (*Source.ATTACHED, Source.Kind.PUSH) and not self.deleted_at
+
+    @property
     def stalled(self) -> bool:
         """Work is pending, no breakpoint explains it, and nothing was written for a while."""
         return self.standing == self.Standing.PENDING and self.updated_at < self.quiet_since()

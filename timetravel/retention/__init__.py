@@ -1,0 +1,1 @@
+"""Thinning the archive, trimming stores, legal holds and erasure."""

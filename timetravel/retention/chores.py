@@ -1,3 +1,60 @@
+"""What the server does unasked."""
+
+import logging
 from collections.abc import Callable
 
-CHORES: list[tuple[float, Callable[[], object]]] = []
+from django.db.models import Q
+from django.utils import timezone
+
+from timetravel import conf
+from timetravel.archive.erasing import follow_deletions
+from timetravel.audit.actors import SYSTEM
+from timetravel.models import Source
+from timetravel.models.retention import Round
+
+from . import applying, compacting
+from .reports import Report
+from .sparing import days_ago
+
+log = logging.getLogger(__name__)
+ROUND_HOURS = 1
+
+
+def apply_when_due() -> None:
+    if conf.current().retention.on and _claim(applying.JOB, ROUND_HOURS):
+        report = applying.run_round(SYSTEM, Report(False, applying.BATCH), retry=False)
+        for tally in report.tallies:
+            if tally.error:
+                log.warning("Retention left %s alone. %s", tally.source, tally.error)
+        if report.more:
+            _release(applying.JOB)
+
+
+def follow_overdue_deletions() -> None:
+    """Those that a hold or a run had kept. Sync only looks when its store changes."""
+    for source in Source.objects.filter(follow_deletions=True, paused=False):
+        follow_deletions(source)
+
+
+def compact_when_due() -> None:
+    hours = conf.current().retention.compact_every_hours
+    ready = hours and compacting.is_due() and not compacting.would_stall_a_run()
+    if ready and _claim(compacting.JOB, hours):
+        compacting.compact_soon()
+
+
+def _claim(job: str, hours: float) -> bool:
+    Round.objects.get_or_create(job=job)
+    due = Q(started_at=None) | Q(started_at__lte=days_ago(hours / 24))
+    return bool(Round.objects.filter(due, job=job).update(started_at=timezone.now()))
+
+
+def _release(job: str) -> None:
+    Round.objects.filter(job=job).update(started_at=None)
+
+
+CHORES: list[tuple[float, Callable[[], object]]] = [
+    (60, apply_when_due),
+    (60, follow_overdue_deletions),
+    (60, compact_when_due),
+]

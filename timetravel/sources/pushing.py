@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from django.db import transaction
 from django.utils import timezone
 
-from timetravel.access.permissions import Permission, require
+from timetravel.access.tokens import require_push
 from timetravel.archive.erasing import follow_deletions
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.merging import Offer, merge_rows
@@ -54,7 +54,7 @@ def receive(
     report: Mapping[str, float] | None,
 ) -> Received:
     """Archive all of one request or, where there is ciphertext to compare first, none of it."""
-    require(actor, Permission.PUSH)
+    require_push(actor, source)
     target = source_named(actor=actor, name=source, kind=Source.Kind.PUSH)
     if target.paused:
         raise Conflict(f"The source {target} is paused, so it takes no checkpoints.")

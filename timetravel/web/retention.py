@@ -1,3 +1,160 @@
-from django.urls import URLPattern
+"""The retention page, legal holds, and the confirmation of an erasure."""
 
-urlpatterns: list[URLPattern] = []
+from typing import Any
+
+from django.contrib import messages
+from django.http import HttpResponse
+from django.shortcuts import redirect
+from django.urls import path
+
+from timetravel import conf
+from timetravel.access.permissions import Permission, may, require
+from timetravel.archive.erasing import holds_on
+from timetravel.archive.queries import thread_for
+from timetravel.errors import Invalid
+from timetravel.formats.wording import size
+from timetravel.models import Thread
+from timetravel.retention import applying, compacting, holds
+from timetravel.retention.erasing import erase
+from timetravel.retention.keys import BusinessKey
+from timetravel.retention.reports import Tally
+from timetravel.retention.targets import Preview, Target, has_store_copy, target_of
+from timetravel.retention.trimming import why_untouchable
+
+from .pages import Request, is_local, page, paged, show
+
+_ADMIN: dict[str, Any] = {"section": "admin", "tab": "retention"}
+_LISTED = 200
+
+
+@page(Permission.ADMINISTER)
+def overview(request: Request) -> HttpResponse:
+    return _overview(request)
+
+
+def _overview(request: Request, status: int = 200, **more: Any) -> HttpResponse:
+    """An admin of some sources only may erase and hold there, and sees nothing of the others."""
+    found = holds.holds_of(request.actor)
+    context: dict[str, Any] = {"holds": found[:5], "hold_count": found.count()}
+    if may(request.actor, Permission.ADMINISTER):
+        last = applying.last_round()
+        context |= {
+            "settings": conf.current().retention,
+            "thinned": applying.thinned_sources(),
+            "archive_size": size(compacting.archive_size()),
+            "compaction_due": compacting.is_due(),
+            "last": last,
+            "tallies": last and list(map(Tally.load, last.report["tallies"])),
+            "batch": applying.BATCH,
+        }
+    return show(request, "retention/overview", status, **_ADMIN, **context | more)
+
+
+@page(Permission.ADMINISTER, methods="POST")
+def run_round(request: Request) -> HttpResponse:
+    actor, action = request.actor, request.POST.get("action")
+    if action == "compact":
+        messages.info(request, compacting.compact_now(actor=actor).value)
+        return redirect("timetravel:retention")
+    report = applying.apply_retention(actor=actor, dry_run=action != "apply", limit=applying.BATCH)
+    if report.dry_run:
+        return _overview(request, report=report, tallies=report.tallies)
+    messages.success(request, "Retention was applied.")
+    return redirect("timetravel:retention")
+
+
+@page(Permission.HOLD)
+def hold_list(request: Request) -> HttpResponse:
+    return show(request, "retention/holds", holds=paged(request, holds.holds_of(request.actor)))
+
+
+@page(Permission.HOLD, methods="GET POST")
+def thread_holds(request: Request, key: int) -> HttpResponse:
+    thread, error = thread_for(request.actor, key), ""
+    require(request.actor, Permission.HOLD, thread.source)
+    if request.method == "POST":
+        try:
+            holds.place_hold(actor=request.actor, thread=thread, reason=_typed(request, "reason"))
+            return redirect(thread)
+        except Invalid as problem:
+            error = str(problem)
+    found = holds_on(thread).select_related("thread__source").order_by("-pk")
+    context = {"thread": thread, "holds": found, "error": error, "typed": request.POST}
+    return show(request, "retention/hold", 400 if error else 200, section="threads", **context)
+
+
+@page(Permission.HOLD, methods="POST")
+def lift(request: Request, key: int) -> HttpResponse:
+    hold, back = holds.holds_of(request.actor).get(pk=key), _typed(request, "back")
+    holds.lift_hold(actor=request.actor, hold=hold, reason=_typed(request, "reason"))
+    messages.success(request, "The hold was lifted.")
+    return redirect(back if is_local(back) else hold.thread)
+
+
+@page(Permission.ADMINISTER, methods="GET POST")
+def erase_thread(request: Request, key: int) -> HttpResponse:
+    thread = thread_for(request.actor, key)
+    require(request.actor, Permission.ADMINISTER, thread.source)
+    target = target_of(request.actor, Thread.objects.filter(pk=key))
+    return _confirm(request, target, section="threads", thread=thread)
+
+
+@page(Permission.ADMINISTER, methods="POST")
+def erase_key(request: Request) -> HttpResponse:
+    """Even the preview is posted, which keeps the key out of histories and proxies' logs."""
+    try:
+        key = BusinessKey.parse(text := _typed(request, "key"))
+    except Invalid as error:
+        return _overview(request, 400, key_error=str(error), typed=request.POST)
+    target = target_of(request.actor, key)
+    if not (target.threads or target.lines):
+        nothing = f"No thread or log line has {key.name} = {key.value}."
+        return _overview(request, 400, key_error=nothing, typed=request.POST)
+    return _confirm(request, target, key=key, key_text=text, **_ADMIN)
+
+
+def _confirm(request: Request, target: Target, **context: Any) -> HttpResponse:
+    error = ""
+    if "confirm" in request.POST:
+        try:
+            return _erase(request, target)
+        except Invalid as problem:
+            error = str(problem)
+    preview = Preview(target)
+    stored = {thread.source for thread in preview.erasable if has_store_copy(thread)}
+    context |= {
+        "preview": preview,
+        "extents": preview.extents[:_LISTED],
+        "unlisted": len(preview.extents[_LISTED:]),
+        "elsewhere": any(thread.still_at_source for thread in preview.erasable),
+        "stored": stored,
+        "store_obstacle": next(filter(None, map(why_untouchable, stored)), ""),
+    }
+    status = 400 if error else 200
+    return show(request, "retention/erase", status, error=error, typed=request.POST, **context)
+
+
+def _erase(request: Request, target: Target) -> HttpResponse:
+    if _typed(request, "confirm").strip().lower() != "erase":
+        raise Invalid("Type the word erase to confirm.")
+    reason, in_store = _typed(request, "reason"), "in_store" in request.POST
+    erased = erase(actor=request.actor, target=target, reason=reason, in_store=in_store)
+    if erased.refused and not (erased.threads or erased.log_lines):
+        raise Invalid(erased.refused[0][1])
+    # Shown at once, not after a redirect: a message would pass through the session.
+    return show(request, "retention/erased", erased=erased, **_ADMIN)
+
+
+def _typed(request: Request, name: str) -> str:
+    return request.POST.get(name, "")
+
+
+urlpatterns = [
+    path("retention/", overview, name="retention"),
+    path("retention/round/", run_round, name="retention-round"),
+    path("retention/erase/", erase_key, name="erase-key"),
+    path("holds/", hold_list, name="holds"),
+    path("holds/<int:key>/lift/", lift, name="hold-lift"),
+    path("threads/<int:key>/holds/", thread_holds, name="thread-holds"),
+    path("threads/<int:key>/erase/", erase_thread, name="thread-erase"),
+]

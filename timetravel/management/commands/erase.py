@@ -1,0 +1,71 @@
+import sys
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from timetravel.archive.queries import source_named
+from timetravel.audit.actors import SHELL
+from timetravel.errors import Conflict, Invalid
+from timetravel.formats.wording import counted
+from timetravel.management import base
+from timetravel.management.choosing import add_thread_options, chosen_key, chosen_threads
+from timetravel.retention.erasing import erase
+from timetravel.retention.targets import Preview, target_of
+
+
+class Command(base.Command):
+    help = (
+        "Erase threads for good, with their logs, search entries, experiments and the values in "
+        "their audit entries."
+    )
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        add_thread_options(parser)
+        parser.add_argument("--reason", default="", help="kept in the audit trail")
+        parser.add_argument(
+            "--in-store",
+            action="store_true",
+            help="also delete them in the application's store, which ends their conversations",
+        )
+        parser.add_argument("--dry-run", action="store_true", help="only list what would go")
+        parser.add_argument("--yes", action="store_true", help="do not ask first")
+
+    def check_input(self, options: dict[str, Any]) -> None:
+        chosen_key(options)
+
+    def run(self, **options: Any) -> None:
+        key, in_store = chosen_key(options), options["in_store"]
+        source = source_named(options["source"]) if options["source"] else None
+        target = target_of(SHELL, key or chosen_threads(options), source)
+        if not (target.threads or target.lines):
+            raise Invalid(f"No thread or log line has the business key {options['key']!r}.")
+        if options["dry_run"] or not options["yes"]:
+            self._show(Preview(target, in_store=in_store))
+            if options["dry_run"]:
+                return self.stdout.write("Nothing was changed.")
+            self._ask()
+        erased = erase(actor=SHELL, target=target, reason=options["reason"], in_store=in_store)
+        if erased.threads or erased.log_lines:
+            self.stdout.write("\n".join(erased.summary))
+        for thread, why in erased.refused[1:]:
+            self.stderr.write(base.shown(f"{thread.thread_id}: {why}"), style_func=str)
+        if erased.refused:
+            count, why = counted(len(erased.refused), "thread"), erased.refused[0][1]
+            raise Conflict(base.shown(f"{count} could not be erased. {why}"))
+        return None
+
+    def _show(self, preview: Preview) -> None:
+        for extent in preview.extents:
+            thread = extent.thread
+            line = f"{thread.source}: {thread.thread_id}: {extent.obstacle or extent.contents}"
+            self.stdout.write(base.shown(line))
+        if preview.other_lines:
+            self.stdout.write(f"And {counted(preview.other_lines, 'other log line')} with the key.")
+
+    def _ask(self) -> None:
+        if not sys.stdin.isatty():
+            raise Invalid("Nothing was erased. Erasing cannot be undone: add --yes to go ahead.")
+        self.stderr.write("This cannot be undone. Type erase to go ahead: ", str, ending="")
+        self.stderr.flush()
+        if sys.stdin.readline().strip() != "erase":
+            raise Invalid("Nothing was erased.")

@@ -1,0 +1,154 @@
+"""Thinning finished threads in the archive."""
+
+from dataclasses import dataclass
+
+from django.db import transaction
+from django.db.models import F, Q, QuerySet
+from django.utils import timezone
+
+from timetravel import conf
+from timetravel.archive import deriving, tombstones
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.indexing import index_again
+from timetravel.archive.removing import Removal, plan_removal
+from timetravel.archive.settling import lock_threads, save_threads
+from timetravel.archive.steps import Steps
+from timetravel.audit.actors import Actor
+from timetravel.audit.chain import record
+from timetravel.audit.events import Event
+from timetravel.formats.rows import Key
+from timetravel.models import Source, Tag, Thread
+from timetravel.models.retention import FormerKey, Thinning, Tombstone
+
+from .keeping import referred_to, to_keep
+from .keys import metadata_keys
+from .reports import Report
+from .sparing import FROM_THINNING, days_ago, finished, why_spared, without_spared
+
+# What a thread had to keep may since have been let go, as when an experiment is deleted.
+RECHECK_DAYS = 7
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    stage: Thinning.Stage
+    steps: Steps
+    referred: set[Key]
+    removal: Removal
+
+
+def thin_source(actor: Actor, source: Source, report: Report) -> None:
+    tally = report.begin(source.name, "thin")
+    if source.kind == Source.Kind.CHECKPOINTER and (source.read_only or conf.read_only()):
+        tally.error = "The archive is this source's store, and it is read-only."
+        return
+    due = without_spared(_due(source), FROM_THINNING, tally)
+    for key in list(due.order_by("updated_at").values_list("pk", flat=True)):
+        if not report.may_go_on():
+            return
+        if not (thread := _due(source).filter(pk=key).first()):
+            continue
+        try:
+            plan = plan_thinning(thread)
+        except KeyError:  # one of its items is gone
+            plan = None
+        if plan is None or not (report.dry_run or thin(actor, plan)):
+            tally.spared["It changed meanwhile, or cannot be rebuilt."] += 1
+        elif (removal := plan.removal).checkpoints:
+            tally.add(len(removal.checkpoints), removal.writes, removal.size)
+
+
+def _due(source: Source) -> QuerySet[Thread]:
+    settings = conf.current().retention
+    old = Q(updated_at__lte=days_ago(settings.final_after_days))
+    young = Q(thread__updated_at__gt=days_ago(settings.final_after_days))
+    checked = Thinning.objects.filter(
+        Q(stage=Thinning.Stage.FINAL) | young,
+        generation=F("thread__generation"),
+        checked_at__gt=days_ago(RECHECK_DAYS),
+    )
+    threads = finished(source, settings.thin_after_days).exclude(pk__in=checked.values("pk"))
+    return threads.filter(Q(checkpoint_count__gt=3) | (old & Q(checkpoint_count__gt=1)))
+
+
+def plan_thinning(thread: Thread) -> Plan:
+    """This is the slow part, so it takes no lock."""
+    old = thread.updated_at <= days_ago(conf.current().retention.final_after_days)
+    stage = Thinning.Stage.FINAL if old else Thinning.Stage.KEY
+    steps, referred = Steps(thread), referred_to(thread)
+    doomed = steps.keys() - to_keep(thread, steps, stage, referred)
+    return Plan(stage, steps, referred, plan_removal(thread, doomed))
+
+
+@transaction.atomic
+def thin(actor: Actor, plan: Plan) -> bool:
+    """False if the thread is no longer as it was planned."""
+    planned, doomed = plan.removal.thread, plan.removal.checkpoints
+    locked = lock_threads(Thread.objects.filter(pk=planned.pk, generation=planned.generation))
+    if not locked or why_spared(planned, FROM_THINNING) or referred_to(planned) != plan.referred:
+        return False
+    thread, now = locked[0], timezone.now()
+    thinning, _ = Thinning.objects.get_or_create(thread=thread)
+    if doomed:
+        _bury(thread, plan.steps, doomed)
+        given = metadata_keys(thread.checkpoint_set.filter(ns=""))
+        plan.removal.carry_out()
+        _remember_keys(thread, given, _refresh(thread, doomed))
+        thinning.removed, thinning.removed_at = thinning.removed + len(doomed), now
+        if thread.source.kind in Source.ATTACHED:
+            thinning.withheld += sum(not plan.steps[key].gone for key in doomed)
+    thinning.stage, thinning.generation, thinning.checked_at = plan.stage, thread.generation, now
+    thinning.save()
+    if doomed:
+        details = {"reason": f"retention keeps {plan.stage.label}", "bytes": plan.removal.size}
+        details["checkpoints"] = plan.removal.listed
+        record(Event.THREAD_PRUNED, actor=actor, thread=thread, details=details)
+    return True
+
+
+def _bury(thread: Thread, steps: Steps, doomed: frozenset[Key]) -> None:
+    """The last checkpoint of each gap is told how long the gap now is, and what precedes it."""
+    tombstones.bury(tombstones.digests_of(thread, doomed), Tombstone.Kind.THINNED)
+    for kept in (step for step in steps.values() if step.key not in doomed):
+        length, step, passed = kept.gap.length if kept.gap else 0, kept, set()
+        while (key := Key(step.ns, step.ancestor_id)) in doomed and key not in passed:
+            passed.add(key)
+            step = steps[key]
+            length += 1 + (step.gap.length if step.gap else 0)
+        if passed:
+            last = Tombstone.objects.filter(pk=Tombstone.digest_of(thread.thread_id, *kept.parent))
+            last.update(length=length, after_id=step.ancestor_id)
+
+
+def _refresh(thread: Thread, doomed: frozenset[Key]) -> list[Tag]:
+    """What was derived from the whole history stays true, so only text and counts are redone.
+
+    Returns the tags that the remaining checkpoints alone would not give.
+    """
+    tags = list(thread.tags.exclude(kind=Tag.Kind.ERROR))
+    started_at, keys = thread.started_at, thread.keys
+    deriving.count_stored(thread)
+    index_again(ArchivedHistory(thread))
+    thread.started_at, thread.keys = started_at, keys
+    thread.generation += 1
+    save_threads([thread])
+
+    indexed = set(thread.tags.values_list("digest", flat=True))
+    lost = [tag for tag in tags if tag.digest not in indexed]
+    for tag in lost:
+        if Key(tag.ns, tag.checkpoint_id) in doomed:
+            tag.ns, tag.checkpoint_id = "", thread.head_id
+    Tag.objects.bulk_create(lost)
+    return lost
+
+
+def _remember_keys(thread: Thread, given: set[tuple[int, int]], lost: list[Tag]) -> None:
+    """A key that is masked has no tag, and only its digest is kept."""
+    unmasked = {tag.digest: (tag.name, tag.value) for tag in lost if tag.kind == Tag.Kind.KEY}
+    hidden = {digest for _, digest in given} - {*thread.tags.values_list("digest", flat=True)}
+    known = set(thread.former_keys.values_list("digest", flat=True))
+    FormerKey.objects.bulk_create(
+        FormerKey(thread=thread, name=name, value=value, digest=digest)
+        for digest, (name, value) in (dict.fromkeys(hidden, ("", "")) | unmasked).items()
+        if digest not in known
+    )
