@@ -12,7 +12,9 @@ from timetravel.models import Checkpoint, LogKey, LogLine, Passage, Run, Tag, Th
 from timetravel.models.retention import Hold, Tombstone
 
 from . import fulltext, tombstones
+from .indexing import MASKED_KEY
 
+KEY_KINDS = (Tag.Kind.KEY, MASKED_KEY)
 # How long before a thread's first checkpoint, or after its last, a business key still links.
 MARGIN = dt.timedelta(minutes=5)
 # A key that more threads than this have describes the deployment, not one piece of business.
@@ -30,7 +32,7 @@ def lines_about(thread: Thread) -> set[int]:
         theirs = Checkpoint.objects.filter(thread__in=others).values("checkpoint_id")
         named = ours.filter(thread_digest=thread.digest)
         named = named.filter(Q(checkpoint_id__in=ids) | ~Q(checkpoint_id__in=theirs))
-    keys = {*thread.tags.filter(kind=Tag.Kind.KEY).values_list("digest", flat=True)}
+    keys = {*thread.tags.filter(kind__in=KEY_KINDS).values_list("digest", flat=True)}
     keys |= {*thread.former_keys.values_list("digest", flat=True)}
     telling = [k for k in keys if not Tag.objects.filter(digest=k)[MAX_THREADS_PER_KEY:].exists()]
     keyed = ours.filter(
@@ -46,7 +48,7 @@ def lines_to_erase(thread: Thread) -> set[int]:
     """A line that also belongs to a thread under a hold stays."""
     if not (lines := lines_about(thread)):
         return lines
-    keys = thread.tags.filter(kind=Tag.Kind.KEY).values("digest")
+    keys = thread.tags.filter(kind__in=KEY_KINDS).values("digest")
     return lines - held_lines(Q(digest=thread.digest) | Q(tags__digest__in=keys))
 
 

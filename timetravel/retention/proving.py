@@ -45,10 +45,8 @@ class Proof:
                         same = rebuilder.writes([writes[slot]]) == [row]
                     elif isinstance(row, CheckpointRow) and slot in points:
                         # An earlier trim has unlinked the checkpoint that it kept.
-                        linked = replace(
-                            row, parent_id=row.parent_id or points[slot].parent_id or None
-                        )
-                        same = rebuilder.checkpoint(points[slot]) == linked
+                        held = rebuilder.checkpoint(points[slot])
+                        same = held == replace(row, parent_id=row.parent_id or held.parent_id)
                     else:
                         absent.add(row.key)
                         same = row.key not in points

@@ -1,7 +1,7 @@
 """What a round of retention did, or would do."""
 
 from collections import Counter
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from timetravel.formats.wording import counted, size
@@ -47,7 +47,7 @@ class Tally:
 
     @classmethod
     def load(cls, data: dict[str, Any]) -> "Tally":
-        return cls(**data | {"spared": Counter(data["spared"])})
+        return replace(cls(**data), spared=Counter(data["spared"]))
 
 
 _TITLES = {"thin": "Thin the archive", "trim": "Trim the store", "delete": "Delete in the store"}

@@ -13,6 +13,7 @@ from timetravel.archive.indexing import index_again
 from timetravel.archive.removing import Removal, plan_removal
 from timetravel.archive.settling import lock_threads, save_threads
 from timetravel.archive.steps import Steps
+from timetravel.archive.traces import KEY_KINDS
 from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
@@ -21,7 +22,6 @@ from timetravel.models import Source, Tag, Thread
 from timetravel.models.retention import FormerKey, Thinning, Tombstone
 
 from .keeping import referred_to, to_keep
-from .keys import metadata_keys
 from .reports import Report
 from .sparing import FROM_THINNING, days_ago, finished, why_spared, without_spared
 
@@ -91,9 +91,8 @@ def thin(actor: Actor, plan: Plan) -> bool:
     thinning, _ = Thinning.objects.get_or_create(thread=thread)
     if doomed:
         _bury(thread, plan.steps, doomed)
-        given = metadata_keys(thread.checkpoint_set.filter(ns=""))
         plan.removal.carry_out()
-        _remember_keys(thread, given, _refresh(thread, doomed))
+        _refresh(thread, doomed)
         thinning.removed, thinning.removed_at = thinning.removed + len(doomed), now
         if thread.source.kind in Source.ATTACHED:
             thinning.withheld += sum(not plan.steps[key].gone for key in doomed)
@@ -120,11 +119,8 @@ def _bury(thread: Thread, steps: Steps, doomed: frozenset[Key]) -> None:
             last.update(length=length, after_id=step.ancestor_id)
 
 
-def _refresh(thread: Thread, doomed: frozenset[Key]) -> list[Tag]:
-    """What was derived from the whole history stays true, so only text and counts are redone.
-
-    Returns the tags that the remaining checkpoints alone would not give.
-    """
+def _refresh(thread: Thread, doomed: frozenset[Key]) -> None:
+    """What was derived from the whole history stays true, so only text and counts are redone."""
     tags = list(thread.tags.exclude(kind=Tag.Kind.ERROR))
     started_at, keys = thread.started_at, thread.keys
     deriving.count_stored(thread)
@@ -139,16 +135,9 @@ def _refresh(thread: Thread, doomed: frozenset[Key]) -> list[Tag]:
         if Key(tag.ns, tag.checkpoint_id) in doomed:
             tag.ns, tag.checkpoint_id = "", thread.head_id
     Tag.objects.bulk_create(lost)
-    return lost
-
-
-def _remember_keys(thread: Thread, given: set[tuple[int, int]], lost: list[Tag]) -> None:
-    """A key that is masked has no tag, and only its digest is kept."""
-    unmasked = {tag.digest: (tag.name, tag.value) for tag in lost if tag.kind == Tag.Kind.KEY}
-    hidden = {digest for _, digest in given} - {*thread.tags.values_list("digest", flat=True)}
     known = set(thread.former_keys.values_list("digest", flat=True))
     FormerKey.objects.bulk_create(
-        FormerKey(thread=thread, name=name, value=value, digest=digest)
-        for digest, (name, value) in (dict.fromkeys(hidden, ("", "")) | unmasked).items()
-        if digest not in known
+        FormerKey(thread=thread, name=tag.name, value=tag.value, digest=tag.digest)
+        for tag in lost
+        if tag.kind in KEY_KINDS and tag.digest not in known
     )

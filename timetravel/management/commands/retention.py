@@ -36,10 +36,8 @@ class Command(base.Command):
         given = {"THREAD_ID": options["thread_ids"]}
         names = ("key", "source", "reason", "dry_run", "json", "rewrite")
         given |= {f"--{name.replace('_', '-')}": options[name] for name in names}
-        of_holds, of_rounds = (
-            ("THREAD_ID", "--key", "--source", "--reason"),
-            ("--dry-run", "--json"),
-        )
+        of_holds = ("THREAD_ID", "--key", "--source", "--reason")
+        of_rounds = ("--dry-run", "--json")
         takes = {"hold": of_holds, "lift": of_holds, "plan": of_rounds, "apply": of_rounds}
         for name, value in given.items():
             if value and name not in takes.get(verb, ("--rewrite",) * (verb == "compact")):
