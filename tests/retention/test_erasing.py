@@ -33,6 +33,8 @@ from timetravel.audit.actors import SHELL, Actor
 from timetravel.audit.chain import details_of
 from timetravel.conf.masking import MaskingConfig
 from timetravel.errors import Conflict
+from timetravel.experiments.deleting import delete_experiment
+from timetravel.experiments.starting import start_experiment
 from timetravel.insights.notes import add_note, mark_complaint
 from timetravel.logs.linking import lines_of
 from timetravel.models import AuditEntry, LogLine, Run, Source, Thread
@@ -98,6 +100,16 @@ def case(desk):
     assert client.post(review.get_absolute_url(), form).status_code == 302
     desk.drain()
     assert Run.objects.get().status == "succeeded"
+    session = client.session  # as the last release left it
+    session["timetravel_draft"] = {"run": Run.objects.get().pk, "typed": form}
+    session.save()
+    first = thread(ID).checkpoint_set.get(step=0).checkpoint_id
+    for deleted in (True, False):
+        tried = start_experiment(actor=SHELL, thread=thread(ID), checkpoint_id=first, name=TEXT)
+        desk.drain()
+        assert Thread.objects.get(pk=tried.thread_id).checkpoint_count > 1
+        if deleted:
+            delete_experiment(actor=SHELL, experiment=tried)
     add_note(actor=SHELL, thread=thread(ID), text=f"she said {TEXT}")
     mark_complaint(actor=SHELL, thread=thread(ID), reference=TEXT, resolved=True)
     lift_hold(actor=SHELL, hold=place_hold(actor=SHELL, thread=thread(ID), reason=TEXT))
@@ -119,7 +131,7 @@ def test_erased_text_is_nowhere_in_the_database(case, configure, how):
 
     if how == "by_id":
         erased = erase_thread(ID, reason=f"Request 7 for {ID.upper()}, {KEY}")
-        assert (erased.log_lines, erased.left_in_store) == (3, 1)
+        assert (erased.log_lines, erased.experiments, erased.left_in_store) == (3, 1, 1)
         last = AuditEntry.objects.filter(event="thread.erased").get()
         assert details_of(last)["reason"] == "Request 7 for [erased], [erased]"
     elif how == "followed":

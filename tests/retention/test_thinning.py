@@ -30,9 +30,10 @@ from timetravel.archive.steps import Steps
 from timetravel.audit.actors import SHELL
 from timetravel.conf.retention import RetentionConfig
 from timetravel.errors import Invalid
+from timetravel.experiments.starting import start_experiment
 from timetravel.insights.notes import mark_complaint
 from timetravel.insights.search import Search, search_threads
-from timetravel.models import Checkpoint, Decision, Experiment, Item, Run, Source, Thread, Write
+from timetravel.models import Checkpoint, Decision, Item, Run, Thread, Write
 from timetravel.retention import compacting, thinning
 from timetravel.retention.holds import place_hold
 from timetravel.retention.keys import BusinessKey
@@ -114,6 +115,7 @@ def test_the_key_checkpoint_is_where_something_went_wrong(archive, app, configur
         ("legal hold", lambda found: place_hold(actor=SHELL, thread=found, reason="case 1")),
         ("a run", lambda found: Run.objects.create(thread=found, live=False, status="running")),
         ("a run", lambda found: Run.objects.create(thread=found, live=True, status="unknown")),
+        ("saved case", lambda found: found.cases.create(checkpoint_id=found.head_id)),
         ("complaint", lambda found: mark_complaint(actor=SHELL, thread=found, reference="c-1")),
         ("open review", lambda found: found.reviews.create(number=0, asked_at=timezone.now())),
     ],
@@ -136,15 +138,19 @@ def test_checkpoints_of_decisions_and_experiments_stay(desk, configure):
     review = desk.pause("nested")
     assert desk.carry_out(review, answer=True).status == "succeeded"
     start = thread().checkpoint_set.get(ns="", step=0)
-    lab = Source.objects.create(name="lab", kind="experiments", origin=desk.source)
-    tried = Thread.objects.create(source=lab, thread_id="x", digest="x")
-    Experiment.objects.create(thread=tried, origin=thread(), checkpoint_id=start.checkpoint_id)
+    tried = start_experiment(
+        actor=SHELL, thread=thread(), checkpoint_id=start.checkpoint_id, name="replay"
+    )
+    assert apply().spared == {"It has a run that is not finished or settled.": 1}
+    desk.drain()
+    replayed = states(Thread.objects.get(pk=tried.thread_id))
     caller = thread().checkpoint_set.get(ns="", step=1)
     assert apply().threads == 1
     assert states().keys() == {start.key, caller.key, review.key, thread().head}
     assert Decision.objects.get().review == review
+    assert states(Thread.objects.get(pk=tried.thread_id)) == replayed != {}
     client = signed_in("admin")
-    for address in (review.get_absolute_url(), Run.objects.get().get_absolute_url()):
+    for address in (review.get_absolute_url(), review.runs.get().get_absolute_url()):
         assert client.get(address).status_code == 200
 
 

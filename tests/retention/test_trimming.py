@@ -8,9 +8,12 @@ from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
 from tests.support.desks import signed_in
 from timetravel.audit.actors import SHELL
+from timetravel.errors import TimetravelError
 from timetravel.graphs.trimming import Trimmer
 from timetravel.models import AuditEntry, Item, Revision, Source, Thread
 from timetravel.models.retention import Trim
+from timetravel.operations.acting import operate
+from timetravel.operations.outlook import Intent
 from timetravel.retention import chores, trimming
 from timetravel.retention.applying import apply_retention
 from timetravel.retention.holds import place_hold
@@ -69,6 +72,24 @@ def test_the_application_continues_a_trimmed_thread_and_the_history_stays(desk, 
     assert thread().checkpoint_set.filter(ns="", parent_id="").count() == 1
     assert "can still continue" in signed_in("viewer").get(thread().get_absolute_url()).text
     assert_trail_verifies()
+
+
+@on_postgres
+def test_a_trimmed_thread_is_edited_and_never_rolled_back_onto_what_is_gone(desk, configure):
+    configure(retention=in_store("trim"))
+    desk.app.start("plain", tags=["a"])
+    desk.sync()
+    apply()
+    early = thread().checkpoint_set.get(step=1).checkpoint_id
+    with pytest.raises(TimetravelError, match="no longer"):
+        operate(actor=SHELL, thread=thread(), intent=Intent("rollback", early), reason="undo")
+    edit = Intent("edit", edits={"note": "edited"})
+    run = operate(actor=SHELL, thread=thread(), intent=edit, reason="fix")
+    desk.drain()
+    run.refresh_from_db()
+    assert run.status == "succeeded", run.error
+    values = desk.app.state("plain").values
+    assert (values["note"], values["tags"], len(values["log"])) == ("edited", ["a"], 3)
 
 
 @on_both_stores

@@ -57,13 +57,9 @@ def family_of(thread: Thread, *, lock: bool = False) -> list[Thread]:
 
 
 def require_erasable(family: Sequence[Thread]) -> None:
-    """An experiment that is running would go on to save the values that it started from."""
     require_removable(thread := family[0])
-    if experiments := family[1:]:
-        if Hold.objects.filter(thread__in=experiments).exists():
-            raise Conflict(f"An experiment of thread {thread.thread_id!r} is under a legal hold.")
-        if Run.objects.filter(thread__in=experiments, status=Run.Status.RUNNING).exists():
-            raise Conflict(f"An experiment of thread {thread.thread_id!r} is running.")
+    if Hold.objects.filter(thread__in=family[1:]).exists():
+        raise Conflict(f"An experiment of thread {thread.thread_id!r} is under a legal hold.")
 
 
 def delete_rows(thread: Thread) -> None:

@@ -69,7 +69,7 @@ def erase_lines(keys: Collection[int]) -> int:
 
 
 def forget_drafts(threads: Sequence[Thread]) -> None:
-    """A reviewer's session keeps what they typed for a run, in case that run is refused."""
+    """Sessions from before an upgrade keep what a reviewer last typed for a run."""
     runs = set(Run.objects.filter(thread__in=threads).values_list("pk", flat=True))
     store = import_module(settings.SESSION_ENGINE).SessionStore
     if not (runs and apps.is_installed("django.contrib.sessions")):

@@ -17,13 +17,13 @@ def to_keep(thread: Thread, steps: Steps, stage: Thinning.Stage, referred: set[K
 
 
 def referred_to(thread: Thread) -> set[Key]:
-    """By decisions and experiments. A review that moved on with an edit has two places."""
+    """By decisions, experiments and live actions. An edit gives a review a second place."""
     decisions = Decision.objects.filter(review__thread=thread)
     found = (
         decisions.values_list("review__ns", "checkpoint_id"),
-        thread.reviews.filter(runs__live=True).values_list(*Key._fields),
         decisions.values_list("review__ns", "review__checkpoint_id"),
         thread.experiments.values_list(*Key._fields),
+        thread.operations.filter(run__live=True).values_list(*Key._fields),
     )
     return {Key(*place) for places in found for place in places}
 

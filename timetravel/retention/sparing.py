@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from timetravel.models import Complaint, Review, Run, Source, Thread
 from timetravel.models.retention import Hold
+from timetravel.models.suites import Case
 
 from .reports import Tally
 
@@ -27,6 +28,7 @@ FROM_TRIMMING: Reasons = {
 }
 FROM_THINNING: Reasons = {
     **FROM_TRIMMING,
+    "It has a saved case.": Q(Exists(Case.objects.filter(thread=_THREAD))),
     "It has an open complaint.": Q(
         Exists(Complaint.objects.filter(thread=_THREAD, resolved=False))
     ),
