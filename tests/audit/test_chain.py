@@ -10,7 +10,7 @@ from timetravel.audit.chain import details_of, record
 from timetravel.audit.events import Event
 from timetravel.audit.verifying import export_lines, read_lines, verify
 from timetravel.errors import Invalid
-from timetravel.models import AuditEntry, AuditPayload
+from timetravel.models import AuditEntry
 
 
 def append(count):
@@ -32,19 +32,13 @@ def test_the_database_refuses_to_change_or_delete_an_entry(archive):
     for statement in (
         "UPDATE timetravel_auditentry SET actor = 'x'",
         "DELETE FROM timetravel_auditentry",
+        "UPDATE timetravel_auditpayload SET text = '{}'",
+        "REPLACE INTO timetravel_auditentry SELECT * FROM timetravel_auditentry"
+        if connection.vendor == "sqlite"
+        else "TRUNCATE timetravel_auditentry CASCADE",
     ):
         with pytest.raises(DatabaseError, match="append-only"), connection.cursor() as cursor:
             cursor.execute(statement)
-
-
-def test_an_altered_or_removed_payload_is_found_in_the_database(archive):
-    append(3)
-    AuditPayload.objects.filter(pk=3).delete()
-    with pytest.raises(Invalid, match="details of entry 3"):
-        verify(export_lines())
-    AuditPayload.objects.filter(pk=2).update(text='{"actor":"somebody else"}')
-    with pytest.raises(Invalid, match="details of entry 2"):
-        verify(export_lines())
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_ingest_history_token_and_audit_work_from_an_empty_folder(app, tmp_path)
         "http://127.0.0.1"
     )
     assert shell.run("audit", "export", "trail.jsonl").returncode == 0
-    assert "intact: 5 entries" in shell.run("audit", "verify", "trail.jsonl").stdout
+    assert "intact: 6 entries" in shell.run("audit", "verify", "trail.jsonl").stdout
     assert stat.S_IMODE((tmp_path / "home").stat().st_mode) == 0o700
 
     manage = [sys.executable, REPOSITORY / "manage.py", "history"]

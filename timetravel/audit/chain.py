@@ -99,4 +99,12 @@ def find_entries(*, event: str = "", thread_id: str = "") -> QuerySet[AuditEntry
 def details_of(entry: AuditEntry) -> dict[str, Any] | None:
     """None if the payload was erased."""
     payload = getattr(entry, "payload", None)
-    return dict(json.loads(payload.text)) if payload else None
+    return read_payload(payload.text) if payload else None
+
+
+def read_payload(text: str) -> dict[str, Any]:
+    """One that was tampered with must not take down the page that would show it."""
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError, RecursionError):
+        return {"unreadable": text}

@@ -29,7 +29,7 @@ def erase_details(entries: QuerySet[AuditEntry]) -> list[int]:
     return sorted({*numbers, *earlier})
 
 
-def erased_by(payload: str) -> list[int]:
+def erased_by(payload: str | bytes) -> list[int]:
     """The entries whose details an erasure's payload accounts for."""
     try:
         return [number for number in json.loads(payload)["erased_entries"] if type(number) is int]

@@ -1,89 +1,182 @@
-"""Exporting the trail, and checking it in the database or in a file."""
+"""Checking the trail, in the database or in a file. `docs/audit.md` describes the lines."""
 
-import codecs
-import json
-from collections.abc import Iterable, Iterator
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from timetravel.errors import Invalid
-from timetravel.models import AuditEntry, AuditHead
 
-from .chain import GENESIS, HEADER_FIELDS, header_hash, header_of, payload_digest
+from .chain import GENESIS, HEADER_FIELDS, header_hash, payload_digest
 from .erasing import erased_by
 from .events import Event
+from .heads import SavedHead
+from .lines import Line, canonical, lines_at
+from .reading import export_lines
+from .signing import SIGNATURE_FIELDS, check_signature
 
-Line = dict[str, Any]
+__all__ = ["Line", "Verdict", "examine", "export_lines", "read_lines", "trail_lines", "verify"]
+
+_ENTRY = {*HEADER_FIELDS, "hash", "salt", "payload"}
+_SHAPES = (
+    *(_ENTRY, {*_ENTRY, "masked"}, {*_ENTRY, "erased_by"}),
+    *({"extract"}, {"head", "hash"}, {"head", "hash", "lines", *SIGNATURE_FIELDS}),
+)
 
 
-def export_lines() -> Iterator[Line]:
-    """Every entry, then the head, without which a file cut short would look whole."""
-    done, gaps = 0, True
-    # An erasure may commit meanwhile, and then the entry that accounts for its gaps is needed too.
-    while gaps:
-        head, gaps = AuditHead.objects.get(), False
-        entries = AuditEntry.objects.filter(seq__gt=done, seq__lte=head.seq)
-        for entry in entries.select_related("payload").order_by("seq").iterator(chunk_size=500):
-            payload = getattr(entry, "payload", None)
-            gaps |= payload is None
-            yield header_of(entry) | {
-                "hash": entry.hash,
-                "salt": payload and payload.salt,
-                "payload": payload and payload.text,
-            }
-        done = head.seq
-    yield {"head": head.seq, "hash": head.hash}
+@dataclass(slots=True)
+class Verdict:
+    count: int = 0
+    last: str = GENESIS
+    erased: int = 0
+    # Entries whose details were masked, so that only the file's signature vouches for them.
+    withheld: int = 0
+    extract: bool = False
+    signer: str = ""
+    signed_at: str = ""
+    heads: int = 0
+    later_heads: int = 0  # signed after the file was written, so they say nothing about it
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    try:
-        with path.open("rb") as probe:
-            wide = probe.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace") as file:
-            for number, text in enumerate(file, 1):
-                if text.strip():
-                    yield _parse(text, f"Line {number} of {path}")
-    except OSError as error:
-        raise Invalid(f"{path} cannot be read: {error.strerror}.") from None
+    return trail_lines(lines_at(path))
 
 
-def _parse(text: str, where: str) -> Line:
-    try:
-        line = json.loads(text)
-    except (ValueError, RecursionError):
-        raise Invalid(f"{where} is not JSON.") from None
-    known = ({"head", "hash"}, {*HEADER_FIELDS, "hash", "salt", "payload"})
-    if not isinstance(line, dict) or line.keys() not in known:
-        raise Invalid(f"{where} is not an audit entry.")
-    return line
+def trail_lines(lines: Iterable[tuple[str, Any]]) -> Iterator[Line]:
+    for where, line in lines:
+        if not isinstance(line, dict) or line.keys() not in _SHAPES:
+            raise Invalid(f"{where} is not an audit entry.")
+        yield line
 
 
 def verify(lines: Iterable[Line]) -> tuple[int, str]:
     """The number of entries and the last hash. Raises Invalid, naming the first bad entry."""
-    count, previous, ended = 0, GENESIS, False
-    gaps: set[int] = set()
-    for line in lines:
-        if ended:
-            raise Invalid(f"Entries follow the end of the trail, after entry {count}.")
+    verdict = examine(lines)
+    return verdict.count, verdict.last
+
+
+def examine(
+    lines: Iterable[Line], heads: Iterable[SavedHead] = (), trusted: Collection[str] = ()
+) -> Verdict:
+    """As `verify`, and against saved heads. With trusted keys, one of them must have signed."""
+    walk, rest = _Walk(heads, trusted), iter(lines)
+    try:
+        for line in rest:
+            walk.take(line)
+    except Invalid:
+        # A gap before the fault is the first bad entry, unless a later erasure accounts for it.
+        if not walk.has_gap_despite(rest):
+            raise
+    else:
+        if not walk.ended:
+            raise Invalid(
+                f"The trail is cut short after entry {walk.seq}: its closing line is missing."
+            )
+    if walk.gaps:
+        raise Invalid(
+            f"The details of entry {min(walk.gaps)} were removed, and no erasure says so."
+        )
+    return walk.verdict
+
+
+class _Walk:
+    def __init__(self, heads: Iterable[SavedHead], trusted: Collection[str]) -> None:
+        self.verdict, self.seq, self.ended = Verdict(), 0, False
+        self.gaps: set[int] = set()
+        self._trusted, self._content, self._agreed = trusted, hashlib.sha256(), 0
+        self._heads: dict[int, list[SavedHead]] = defaultdict(list)
+        for head in heads:
+            self._heads[head.seq].append(head)
+        self._compare(0, GENESIS)
+
+    def take(self, line: Line) -> None:
+        if self.ended:
+            raise Invalid(f"Entries follow the end of the trail, after entry {self.seq}.")
         if "head" in line:
-            if (line["head"], line["hash"]) != (count, previous):
-                raise Invalid(f"The trail stops at entry {count}, but its head is {line['head']}.")
-            ended = True
-            continue
-        count += 1
-        if line["seq"] != count:
-            raise Invalid(f"Entry {count} is missing or out of order.")
-        if line["previous"] != previous or line["hash"] != header_hash(line):
-            raise Invalid(f"Entry {count} was altered.")
-        if line["payload"] is None:
-            gaps.add(count)
-        elif line["payload_digest"] != payload_digest(line["salt"], line["payload"]):
-            raise Invalid(f"The details of entry {count} were altered.")
-        elif line["event"] == Event.THREAD_ERASED:
-            gaps.difference_update(erased_by(line["payload"]))
-        previous = line["hash"]
-    if not ended:
-        raise Invalid(f"The trail is cut short after entry {count}: its closing line is missing.")
-    if gaps:
-        raise Invalid(f"The details of entry {min(gaps)} were removed, and no erasure says so.")
-    return count, previous
+            self._close(line)
+            return
+        self._content.update(canonical(line))
+        if "extract" not in line:
+            self._follow(line)
+            self._open(line)
+            self._compare(self.seq, line["hash"])
+        elif self.seq:
+            raise Invalid(f"Another trail starts after entry {self.seq}.")
+        else:
+            self.verdict.extract = True
+
+    def _follow(self, line: Line) -> None:
+        verdict, seq = self.verdict, line["seq"]
+        adjacent = seq == self.seq + 1
+        if type(seq) is not int or not (adjacent or (verdict.extract and seq > self.seq)):
+            raise Invalid(f"Entry {self.seq + 1} is missing or out of order.")
+        if line["hash"] != header_hash(line):
+            raise Invalid(f"Entry {seq} was altered.")
+        if adjacent and line["previous"] != verdict.last:
+            raise Invalid(
+                f"Entry {self.seq} was altered and given a new hash, or else entry {seq} was: "
+                "they no longer link."
+                if self.seq
+                else "Entry 1 was altered."
+            )
+        self.seq, verdict.last, verdict.count = seq, line["hash"], verdict.count + 1
+
+    def _open(self, line: Line) -> None:
+        if line["payload"] is not None:
+            whole = line["payload_digest"] == payload_digest(line["salt"], line["payload"])
+            if not whole or line.keys() != _ENTRY:
+                raise Invalid(f"The details of entry {self.seq} were altered.")
+        elif "masked" in line:
+            self.verdict.withheld += 1
+        else:
+            self.verdict.erased += 1
+            if not (self.verdict.extract and line.get("erased_by")):
+                self.gaps.add(self.seq)
+        self._excuse(line)
+
+    def _excuse(self, line: Line) -> None:
+        if line.get("event") == Event.THREAD_ERASED:
+            self.gaps.difference_update(erased_by(line["payload"] or canonical(line.get("masked"))))
+
+    def has_gap_despite(self, rest: Iterator[Line]) -> bool:
+        """False also if the rest cannot be read to its end, since it may have held an erasure."""
+        with suppress(Invalid):
+            for line in rest if self.gaps else ():
+                self._excuse(line)
+                self.ended |= "head" in line
+        return self.ended and bool(self.gaps)
+
+    def _compare(self, seq: int, found: str) -> None:
+        for head in self._heads.pop(seq, ()):
+            if head.hash != found:
+                raise Invalid(
+                    f"The trail was rewritten between entries {self._agreed + 1} and {seq}: "
+                    f"it does not match {head}."
+                )
+            self._agreed = seq
+            self.verdict.heads += 1
+
+    def _close(self, line: Line) -> None:
+        verdict = self.verdict
+        if not verdict.extract and line["head"] != self.seq:
+            raise Invalid(f"The trail stops at entry {self.seq}, but its head is {line['head']}.")
+        if not verdict.extract and line["hash"] != verdict.last:
+            raise Invalid(f"Entry {self.seq} was altered: it does not match the trail's head.")
+        if "signature" in line or self._trusted or verdict.extract or verdict.withheld:
+            verdict.signer = check_signature(line, "The closing line", self._trusted)
+            verdict.signed_at = str(line["at"])
+            if line["lines"] != self._content.hexdigest() or type(line["head"]) is not int:
+                raise Invalid("Lines were removed, added or altered after the file was signed.")
+        self._compare(line["head"], line["hash"])
+        for seq, heads in sorted(self._heads.items(), reverse=True):
+            for head in heads if seq > line["head"] else ():
+                if not (verdict.signer and head.at > verdict.signed_at):
+                    raise Invalid(
+                        f"The trail was cut short: entry {line['head'] + 1} is missing, and "
+                        f"{head} is at entry {seq}."
+                    )
+                verdict.later_heads += 1
+        self.ended = True

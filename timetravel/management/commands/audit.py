@@ -1,41 +1,178 @@
-import json
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from django.core.management.base import CommandParser
+from tqdm import tqdm
 
-from timetravel.audit.verifying import export_lines, read_lines, verify
+from timetravel.archive.queries import source_named
+from timetravel.audit.actors import SHELL
+from timetravel.audit.heads import read_heads, save_head, signed_head
+from timetravel.audit.lines import dump_line
+from timetravel.audit.signing import public_key, read_key
+from timetravel.audit.verifying import examine, export_lines, read_lines
 from timetravel.errors import Invalid
+from timetravel.evidence.bundles.importing import import_bundle
+from timetravel.evidence.bundles.making import make_bundle
+from timetravel.evidence.bundles.reading import is_bundle, open_bundle
+from timetravel.evidence.bundles.verifying import verify_bundle
+from timetravel.evidence.checking import check_everything, describe
+from timetravel.evidence.exporting import FORMATS, Export
+from timetravel.evidence.noticing import notice_outside
+from timetravel.evidence.sealing import seal
+from timetravel.evidence.trail import Filters
+from timetravel.evidence.verdicts import count, own_heads, trail_sentences
 from timetravel.management import base
+from timetravel.models import Thread
+
+_KEY = {
+    "action": "append",
+    "default": [],
+    "help": "a public key to trust, as `audit key` prints it",
+}
+_UNMASKED = {"action": "store_true", "help": "keep secrets in, and record that"}
 
 
 class Command(base.Command):
-    help = "Write the audit trail as JSON Lines, or check it in the database or in such a file."
+    help = "Verify, export and seal the audit trail, and make or import evidence bundles."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("verb", choices=["export", "verify"])
-        parser.add_argument("file", metavar="FILE", nargs="?", type=Path)
+        verbs = parser.add_subparsers(dest="verb", required=True)
+
+        def verb(name: str, summary: str) -> Any:
+            return verbs.add_parser(name, help=summary, description=summary).add_argument
+
+        add = verb("verify", "check the database, or an exported trail or a bundle")
+        add("file", metavar="FILE", nargs="?", type=Path, help="needs no archive")
+        add("--head", action="append", default=[], type=Path, help="a saved head, or a folder")
+        add("--key", **_KEY)
+        add("--chain-only", action="store_true", help="do not check the seals")
+        add("--skip-stores", action="store_true", help="do not read the sources' own stores")
+
+        add = verb("export", "write the trail as signed JSON Lines, or as CSV")
+        add("file", metavar="FILE", type=Path)
+        add("--format", choices=FORMATS, help="default: csv for a .csv file, or else jsonl")
+        add("--person", help="the name of a person or a token")
+        add("--thread-id")
+        add("--event", help="an action, such as review.decided")
+        add("--since", help="as in 2026-03-01 or 2026-03-01T14:30")
+        add("--until", help="inclusive")
+        add("--unmasked", **_UNMASKED)
+
+        add = verb("head", "print a signed head, to keep somewhere else")
+        add("folder", metavar="FOLDER", nargs="?", type=Path, help="save it there instead")
+        verb("key", "print the public key that heads, exports and bundles are signed with")
+        verb("seal", "seal new checkpoints and record outside actions now, as `serve` does")
+
+        add = verb("bundle", "write one thread's evidence as a ZIP file")
+        add("thread_id", metavar="THREAD_ID")
+        add("file", metavar="FILE", type=Path)
+        add("--source", metavar="NAME", help="where several sources have that ID")
+        add("--unmasked", **_UNMASKED)
+
+        add = verb("import", "verify a bundle, and add it as a source that never runs live")
+        add("file", metavar="FILE", type=Path)
+        add("--name", default="", help="of the new source")
+        add("--key", **_KEY)
 
     def needs_archive(self, options: dict[str, Any]) -> bool:
-        return not (options["verb"] == "verify" and options["file"])
+        return options["verb"] != "key" and not (options["verb"] == "verify" and options["file"])
+
+    def check_input(self, options: dict[str, Any]) -> None:
+        options["key"] = list(map(read_key, options.get("key", ())))
+        options["filters"] = Filters.read(options)
+        if options["verb"] == "import" and not options["file"].exists():
+            raise Invalid(f"{options['file']} does not exist.")
 
     def run(self, **options: Any) -> None:
-        path = options["file"]
-        if options["verb"] == "verify":
-            count, last = verify(read_lines(path) if path else export_lines())
-            self.stdout.write(f"The trail is intact: {count:,} entries, ending in {last}.")
-        elif path is None:
-            raise Invalid("Name the file to write: timetravel audit export FILE.")
-        else:
-            self.stdout.write(f"Wrote {self._export(path):,} entries to {path}.")
+        getattr(self, f"_{options['verb']}")(**options)
 
-    def _export(self, path: Path) -> int:
-        count = 0
-        try:
-            with path.open("w", encoding="utf-8") as file:
-                for line in export_lines():
-                    file.write(json.dumps(line) + "\n")
-                    count += "seq" in line
-        except OSError as error:
-            raise Invalid(f"{path} cannot be written: {error.strerror}.") from None
-        return count
+    def _say(self, sentences: Iterable[str]) -> None:
+        for sentence in sentences:
+            self.stdout.write(base.shown(sentence))
+
+    def _verify(self, file: Path | None, head: list[Path], key: list[str], **options: Any) -> None:
+        if file is None:
+            self._say(trail_sentences(examine(export_lines(), own_heads(head, key))))
+            if not options["chain_only"]:
+                self._verify_seals(stores=not options["skip_stores"])
+            return
+        heads = [found for path in head for found in read_heads(path, key)]
+        if is_bundle(file):
+            with open_bundle(file, str(file)) as bundle:
+                self._say(verify_bundle(bundle, heads, key))
+        else:
+            self._say(trail_sentences(examine(read_lines(file), heads, key), key_given=bool(key)))
+
+    def _verify_seals(self, *, stores: bool) -> None:
+        with tqdm(unit=" threads", delay=2, leave=False) as bar:
+
+            def advance(done: int, total: int) -> None:
+                bar.total = total
+                bar.update()
+
+            report = check_everything(stores=stores, progress=advance)
+        findings = describe(report.findings)
+        self._say([report.summary, *report.unchecked, *findings])
+        if findings:
+            broken = count(len(findings), "change")
+            raise Invalid(f"The seals show {broken}. The first: {base.shown(findings[0])}")
+
+    def _export(self, file: Path, filters: Filters, unmasked: bool, **options: Any) -> None:
+        form = options["format"] or ("csv" if file.suffix.lower() == ".csv" else "jsonl")
+        with _writing(file) as output:
+            export = Export(actor=SHELL, filters=filters, form=form, unmasked=unmasked)
+            output.writelines(export)
+        self._say([f"Wrote {export.count:,} entries to {file}."])
+
+    def _head(self, folder: Path | None, **options: Any) -> None:
+        self._say([str(save_head(folder)) if folder else dump_line(signed_head()).decode().strip()])
+
+    def _key(self, **options: Any) -> None:
+        self._say([public_key()])
+
+    def _seal(self, **options: Any) -> None:
+        outside, sealed = count(notice_outside(), "outside action"), seal()
+        rows = f"{count(sealed.checkpoints, 'checkpoint')} and {count(sealed.writes, 'write')}"
+        self._say([f"Sealed {rows}, and recorded {outside}."])
+
+    def _bundle(self, thread_id: str, file: Path, unmasked: bool, **options: Any) -> None:
+        threads = Thread.objects.filter(digest=Thread.digest_of(thread_id))
+        if options["source"] is not None:
+            threads = threads.filter(source=source_named(options["source"]))
+        if not (found := list(threads.select_related("source"))):
+            raise Invalid(f"No thread has the ID {thread_id!r}.")
+        if len(found) > 1:
+            names = ", ".join(thread.source.name for thread in found)
+            raise Invalid(f"Several sources have that thread. Choose with --source: {names}.")
+        with _writing(file) as output:
+            manifest = make_bundle(actor=SHELL, thread=found[0], file=output, unmasked=unmasked)
+        findings = [finding["text"] for finding in manifest["findings"]]
+        self._say([f"Wrote {file}.", manifest["seal_check"], *manifest["unchecked"], *findings])
+
+    def _import(self, file: Path, name: str, key: list[str], **options: Any) -> None:
+        thread, sentences = import_bundle(
+            actor=SHELL, file=file, filename=str(file), name=name, keys=key
+        )
+        self._say([*sentences, f"Imported as the source {thread.source.name!r}."])
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[IO[bytes]]:
+    """A failure leaves an earlier file of that name as it was. A pipe is written directly."""
+    direct = path.is_symlink() or (path.exists() and not path.is_file())
+    draft = path if direct else path.with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        if not direct:
+            draft.touch(mode=0o600)
+        with draft.open("wb") as file:
+            yield file
+        if not direct:
+            draft.replace(path)
+    except OSError as error:
+        raise Invalid(f"{path} cannot be written: {error.strerror}.") from None
+    finally:
+        if not direct and draft.exists():
+            draft.unlink()

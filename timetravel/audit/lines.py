@@ -1,0 +1,57 @@
+"""Reading JSON Lines that somebody may have saved again, or altered."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from timetravel.errors import Invalid
+
+Line = dict[str, Any]
+MAX_LINE_CHARS = 256 * 2**20
+
+
+def canonical(value: Any) -> bytes:
+    """The one spelling of a value that is hashed or signed."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+
+
+def dump_line(line: Line) -> bytes:
+    return json.dumps(line).encode() + b"\n"
+
+
+def parse(text: str | bytes, where: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_unique)
+    except (ValueError, RecursionError):
+        raise Invalid(f"{where} is not JSON.") from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """With a key twice, another program could read a value that was never checked."""
+    if len(found := dict(pairs)) != len(pairs):
+        raise ValueError
+    return found
+
+
+def lines_in(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
+    """Each line's value, after the words that name its place."""
+    wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    file.seek(0)
+    with io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", "replace") as reader:
+        for number, text in enumerate(iter(lambda: reader.readline(MAX_LINE_CHARS + 1), ""), 1):
+            where = f"Line {number} of {name}"
+            if len(text) > MAX_LINE_CHARS:
+                raise Invalid(f"{where} is longer than the limit of {MAX_LINE_CHARS >> 20} MiB.")
+            if text.strip():
+                yield where, parse(text, where)
+
+
+def lines_at(path: Path) -> Iterator[tuple[str, Any]]:
+    try:
+        with path.open("rb") as file:
+            yield from lines_in(file, str(path))
+    except OSError as error:
+        raise Invalid(f"{path} cannot be read: {error.strerror or error}.") from None

@@ -1,0 +1,10 @@
+"""One thread's evidence in one signed ZIP file. `docs/audit.md` describes its members."""
+
+FORMAT = "timetravel evidence bundle 1"
+MANIFEST, REPORT, RECEIPTS = "manifest.json", "report.html", "receipts.json"
+ROWS, LOGS, TRAIL, SEALS = "checkpoints.jsonl", "logs.jsonl", "trail.jsonl", "seals.jsonl"
+MEMBERS = (REPORT, RECEIPTS, ROWS, LOGS, TRAIL, SEALS)
+
+MAX_BYTES = 4 * 2**30  # once unpacked
+MAX_DOCUMENT_BYTES = 64 * 2**20  # the manifest and the receipts, which are read whole
+MAX_DEPTH = 220  # a stored value, and the records around it

@@ -1,0 +1,149 @@
+"""Opening a bundle. Anybody can sign one, so nothing in it is taken on trust."""
+
+import datetime as dt
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from timetravel.audit.chain import read_payload
+from timetravel.audit.lines import Line, lines_in, parse
+from timetravel.audit.verifying import trail_lines
+from timetravel.errors import Invalid
+from timetravel.formats import wire
+from timetravel.formats.rows import Row
+from timetravel.logs.entries import Entry
+
+from . import (
+    FORMAT,
+    LOGS,
+    MANIFEST,
+    MAX_BYTES,
+    MAX_DEPTH,
+    MAX_DOCUMENT_BYTES,
+    ROWS,
+    TRAIL,
+)
+
+_LITTER = {".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini"}
+_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
+_ABOUT: dict[str, type] = {
+    "thread_id": str,
+    "thread_key": int,
+    "source": str,
+    "masked": bool,
+    "files": dict,
+}
+_ABOUT |= {"made_by": str, "seal_check": str, "findings": list, "at": str}
+_LOG: dict[str, type] = dict.fromkeys(
+    ("logger", "message", "traceback", "checkpoint_id", "ns", "node"), str
+)
+_LOG |= {"task_id": str, "time": str, "level": int, "fields": dict}
+
+
+def is_bundle(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(2) == b"PK"
+    except OSError:
+        return path.is_dir()
+
+
+@contextmanager
+def open_bundle(file: Path | IO[bytes], name: str) -> Iterator["Bundle"]:
+    """A ZIP file, or the folder that it was unpacked into."""
+    try:
+        with ExitStack() as stack:
+            if isinstance(file, Path) and file.is_dir():
+                yield Bundle(file, name)
+                return
+            archive = stack.enter_context(zipfile.ZipFile(file))
+            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+                raise Invalid(f"{name} unpacks to more than the limit of {MAX_BYTES >> 30} GiB.")
+            if len(names := archive.namelist()) > 100 or len(set(names)) != len(names):
+                raise Invalid(f"{name} is not an evidence bundle: it has too many files.")
+            yield Bundle(zipfile.Path(archive), name)
+    except _ZIP_FAULTS as error:
+        raise Invalid(f"{name} is damaged, or is not a ZIP file: {error}.") from None
+    except OSError as error:
+        raise Invalid(f"{name} cannot be read: {error.strerror or error}.") from None
+
+
+class Bundle:
+    def __init__(self, root: Any, name: str) -> None:
+        found = [path for path in root.iterdir() if path.name not in _LITTER]
+        if len(found) == 1 and found[0].is_dir():  # packed again, with its folder
+            found = [path for path in found[0].iterdir() if path.name not in _LITTER]
+        self.files = {path.name: path for path in found}
+        if MANIFEST not in self.files:
+            raise Invalid(f"{name} is not an evidence bundle: it has no {MANIFEST}.")
+        manifest = self.document(MANIFEST)
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise Invalid(f"{name} is not an evidence bundle that this version can read.")
+        self.manifest: Line = typed(manifest, _ABOUT, MANIFEST)
+
+    def document(self, name: str) -> Any:
+        with self.files[name].open("rb") as file:
+            data = file.read(MAX_DOCUMENT_BYTES + 1)
+        if len(data) > MAX_DOCUMENT_BYTES:
+            raise Invalid(f"{name} is larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB.")
+        return shallow(parse(data, name), name)
+
+    def lines(self, name: str) -> Iterator[tuple[str, Any]]:
+        with self.files[name].open("rb") as file:
+            yield from ((where, shallow(line, where)) for where, line in lines_in(file, name))
+
+    def trail(self) -> Iterator[Line]:
+        for line in trail_lines(self.lines(TRAIL)):
+            if line.get("payload"):
+                shallow(read_payload(line["payload"]), f"An entry of {TRAIL}")
+            yield line
+
+    def rows(self) -> Iterator[tuple[Row, str]]:
+        """Each with its standing: current, gone from its source, or replaced by a later one."""
+        for where, line in self.lines(ROWS):
+            standing = typed(line, {"standing": str}, where)["standing"]
+            try:
+                is_write = "write" in line
+                row: Row = (
+                    wire.load_write(line["write"])[0]
+                    if is_write
+                    else wire.load_checkpoint(line.get("checkpoint"))
+                )
+            except Invalid as error:
+                raise Invalid(f"{where}: {error}") from None
+            if row.thread_id != self.manifest["thread_id"]:
+                raise Invalid(f"{where} belongs to another thread.")
+            yield row, standing
+
+    def log_entries(self) -> Iterator[Entry]:
+        for where, line in self.lines(LOGS):
+            record = typed(line, _LOG, where)
+            fields = {name: record[name] for name in _LOG}
+            try:
+                fields["time"] = dt.datetime.fromisoformat(fields["time"]).astimezone(dt.UTC)
+            except (ValueError, OverflowError):
+                raise Invalid(f"{where} has no valid time.") from None
+            if not 0 <= fields["level"] < 2**15:
+                raise Invalid(f"{where} has no valid level.")
+            yield Entry(**fields, thread_id=self.manifest["thread_id"], source_name="", uid="")
+
+
+def shallow(value: Any, where: str) -> Any:
+    """Masking and showing a value both recurse into it."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        lists = (list(item.values()) if isinstance(item, dict) else item for item in level)
+        level = [part for item in lists if isinstance(item, list) for part in item]
+        if not level:
+            return value
+    raise Invalid(f"{where} is nested more than {MAX_DEPTH} levels deep.")
+
+
+def typed(record: Any, kinds: Mapping[str, type], where: str) -> Line:
+    for name, kind in kinds.items():
+        if not isinstance(record, dict) or type(record.get(name)) is not kind:
+            raise Invalid(f"{where} has no valid {name}.")
+    return dict(record)

@@ -1,0 +1,80 @@
+"""The report: one HTML file that needs nothing else, and prints well."""
+
+from pathlib import Path
+from typing import Any
+
+from django.contrib.staticfiles import finders
+from django.template.loader import render_to_string
+from django.utils import timezone
+from django.utils.safestring import mark_safe
+
+from timetravel.audit.events import Event
+from timetravel.evidence.telling import entry_of
+from timetravel.formats.wording import tally
+
+from .gathering import Evidence
+from .story import Story
+from .wording import as_facts, as_text, change_facts, utc
+
+
+def render_report(evidence: Evidence, *, standalone: bool) -> bytes:
+    """A page links to its stylesheet, as its security policy demands. A file holds a copy."""
+    thread, story = evidence.thread, Story(evidence)
+    entries = [entry_of(line) for line in evidence.trail if "seq" in line]
+    context = {
+        "about": evidence.about,
+        "keys": as_facts(evidence.shown(thread.keys)),
+        "subject": thread,
+        "made_at": utc(timezone.now()),
+        "period": (utc(thread.started_at), utc(thread.updated_at)),
+        "key": evidence.key,
+        "head": evidence.trail[-1],
+        "seals": [entry["seq"] for entry in entries if entry["event"] == Event.SEALED],
+        "entries": [_entry(entry) for entry in entries if entry["event"] != Event.SEALED],
+        "receipts": list(map(_receipt, evidence.receipts)),
+        "steps": list(story),
+        "final": story.final_state(),
+        "notes": [
+            (note.actor_name, utc(note.created_at), evidence.shown(note.text))
+            for note in thread.notes.order_by("pk")
+        ],
+        "style": standalone and _style(),
+    }
+    html = render_to_string("timetravel/evidence/report.html", context)
+    return html.encode(errors="backslashreplace")
+
+
+def _style() -> str:
+    return mark_safe(Path(str(finders.find("timetravel/report.css"))).read_text("utf-8"))
+
+
+def _entry(entry: dict[str, Any]) -> dict[str, Any]:
+    told = entry["told"]
+    return entry | {
+        "at": utc(entry["at"]),
+        "facts": [*change_facts(told.changes), *as_facts(told.facts)],
+    }
+
+
+def _receipt(receipt: dict[str, Any]) -> dict[str, Any]:
+    people = [("Decided by", receipt["decided_by"]), ("First approval", receipt["first_approval"])]
+    facts = [
+        (role, f"{who['name']}, {utc(who['at'])}" + f": {who['reason']}" * bool(who["reason"]))
+        for role, who in people
+        if who
+    ]
+    told = {"Node": receipt["node"], "Proposed": receipt["proposed"], "Shown": receipt["shown"]}
+    told |= {"Action": receipt["action"], "Answer": receipt["answer"]}
+    told |= {"Answer in the store": receipt["stored_answer"]}
+    for name, edit in (receipt["edits"] | receipt["argument_edits"]).items():
+        sides = [edit[side] for side in ("before", "after") if side in edit]
+        told[f"Edited {name}"] = " → ".join(map(as_text, sides))
+    for number, call in enumerate(receipt["calls"], 1):
+        ran = f"{call['executed_tool']}({as_text(call['executed'])})"
+        ran = "nothing" if call["executed"] is None else ran
+        proposed = f"{call['tool']}({as_text(call['proposed'])})"
+        told[f"Tool call {number}"] = f"{proposed} was {call['verdict']}; executed: {ran}"
+    told |= {"Then ran": tally(receipt["ran"]), "Changed": ", ".join(receipt["changed_fields"])}
+    told |= {f"Run {receipt['run']}": receipt["status"], "Error": receipt["error"]}
+    facts += as_facts({name: v for name, v in told.items() if v is not None and v not in ("", {})})
+    return {"question": receipt["question"], "facts": facts}
