@@ -128,13 +128,15 @@ def test_a_name_opens_no_account_but_its_owner_can_connect_it(provider):
     provider.sign_in("ada", client_of(ada), "/sso/?connect=forged")
     assert provider.sign_in("ada").status_code == 403
 
-    client = client_of(ada)
+    client, elsewhere = client_of(ada), client_of(ada)
     start = f"/sso/?connect={client.get('/account/').text.split('?connect=')[1][:64]}"
     provider.sign_in("bo", groups=["payments"])
     provider.sign_in("bo", client, start, groups=["payments"])
     assert "belongs to another account" in client.get("/account/").text
     assert provider.sign_in("ada", client, start).url == "/account/"
+    assert (is_signed_in(client), is_signed_in(elsewhere)) == (True, False)
     assert (provider.sign_in("ada").url, roles_of("ada")) == ("/threads/", {("admin", None)})
+    person("ada", "admin")  # as in a project of the user's own, where the password stays
     assert Client().post("/sign-in/", {"username": "ada", "password": PASSWORD}).status_code == 403
 
 

@@ -20,10 +20,11 @@ SCRIPT = str(Path(sys.executable).with_name("timetravel"))
 
 def wait_for(find, timeout=60):
     """The first truthy result. The limit only ends a hang; it measures nothing."""
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.02
     while not (found := find()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.03)
+        time.sleep(pause)
+        pause = min(pause * 1.2, 0.1)  # asking a server costs it and the test some CPU
     return found
 
 

@@ -8,12 +8,12 @@ from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.conf.signing_in import OidcConfig, RoleRule
 from timetravel.errors import Forbidden, Invalid
-from timetravel.models import Grant, Source
+from timetravel.models import Grant, SignInLink, Source
 from timetravel.models.access import Identity
 
 from .locking import in_turn
 from .permissions import actor_for
-from .users import all_users, find_user, grants_of, new_user
+from .users import all_users, find_user, grants_of, new_user, owns_accounts
 
 PROVIDER = Actor("system", "single sign-on")
 Claims = Mapping[str, Any]
@@ -106,6 +106,11 @@ def connect(config: OidcConfig, claims: Claims, user: Any) -> None:
         raise Forbidden("That identity belongs to another account here.")
     identity = {"issuer": config.issuer, "subject": claims["sub"]}
     Identity.objects.update_or_create(user=user, defaults=identity)
+    # Whoever invited them may hold a session or a link, and must not gain the provider's roles.
+    SignInLink.objects.filter(user=user).delete()
+    if owns_accounts():
+        user.set_unusable_password()
+        user.save(update_fields=["password"])
     details = {"user": user.get_username(), "connected_to": config.issuer}
     record(Event.USER_CHANGED, actor=actor_for(user), details=details)
     _apply(user, roles_by_rule(config, claims))

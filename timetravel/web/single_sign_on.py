@@ -1,8 +1,9 @@
 """Going to the OpenID Connect provider, and coming back."""
 
 import datetime as dt
+from typing import Any
 
-from django.contrib import messages
+from django.contrib import auth, messages
 from django.contrib.auth.decorators import login_not_required
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
@@ -73,6 +74,8 @@ def finish(request: HttpRequest) -> HttpResponse:
         claims = oidc.claims_from(config, request)
         if purpose.get("connect") and request.user.is_authenticated:
             identities.connect(config, claims, request.user)
+            connected: Any = request.user
+            auth.update_session_auth_hash(request, connected)
             messages.success(request, f"From now on, sign in with {config.label}.")
             target = reverse("timetravel:account")
         user = identities.admit(config, claims)
