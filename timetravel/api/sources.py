@@ -6,13 +6,17 @@ from rest_framework.response import Response
 
 from timetravel.archive.queries import source_counts
 from timetravel.models import Graph, Source
+from timetravel.sources.attaching import sources_of
 
 from . import shapes
 from .base import View
 
+_SOURCE = shapes.record(**shapes.SOURCE["properties"], hand_over=shapes.FLAG)
+
 
 def _show_source(source: Source) -> dict[str, Any]:
-    shown = {name: getattr(source, name) for name in ("id", "name", "kind", "paused", "synced_at")}
+    names = ("id", "name", "kind", "paused", "hand_over", "synced_at")
+    shown = {name: getattr(source, name) for name in names}
     return shown | source_counts(source)._asdict() | {"failing": bool(source.error)}
 
 
@@ -27,9 +31,9 @@ def _show_graph(graph: Graph) -> dict[str, Any]:
 
 
 class Sources(View):
-    @extend_schema(parameters=shapes.PAGING, responses={200: shapes.page_of(shapes.SOURCE)})
+    @extend_schema(parameters=shapes.PAGING, responses={200: shapes.page_of(_SOURCE)})
     def get(self, request: Request) -> Response:
-        return self.page(Source.objects.all(), _show_source, "name")
+        return self.page(sources_of(self.actor), _show_source, "name")
 
 
 class Graphs(View):

@@ -61,6 +61,7 @@ class Shipper:
         self._calls = self._failures = 0
         self._running = self._hurry = self._closed = self._report_due = False
         self._warned: set[str] = set()
+        self._cause = ""
 
     def time(self, seconds: float) -> None:
         with self._changed:
@@ -123,6 +124,24 @@ class Shipper:
             )
             return not (self._queue or self._sending or self._lost)
 
+    def flush_thread(self, thread_id: str, timeout: float) -> str:
+        """Wait for one thread's rows only. The result is why they are not all there, or empty."""
+
+        def sent() -> bool:
+            sending = any(parcel.thread_id == thread_id for parcel in self._sending)
+            return not (sending or thread_id in self._waiting)
+
+        with self._changed:
+            failures = self._failures
+            if not sent():
+                self._hurry = True
+                self._start()
+                self._changed.notify_all()
+            self._changed.wait_for(lambda: sent() or self._failures > failures, timeout)
+            if not sent():
+                return self._cause if self._failures else "Its rows are still being sent."
+            return "The mirror lost some of its rows: push it." * (thread_id in self._lost)
+
     def close(self, timeout: float) -> bool:
         self.flush(timeout, patient=False)
         with self._changed:
@@ -179,12 +198,13 @@ class Shipper:
                     self._sending, self._failures = [], 0
                     self._warned.discard("down")
                     delay = 0 if self._queue else _LINGER
+                    self._changed.notify_all()
 
     def _failed(self, error: Exception) -> float:
         with self._changed:
             self._failures += 1
             self._report_due = True
-            cause = str(error) if isinstance(error, PushError) else first_line(error)
+            cause = self._cause = str(error) if isinstance(error, PushError) else first_line(error)
             self._warn("down", f"{cause} The mirror keeps trying, and the agent is not affected.")
             self._changed.notify_all()
             longest = min(_LONGEST_DELAY, _FIRST_DELAY * 2.0 ** min(self._failures - 1, 10))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from http.client import HTTPException
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 from timetravel.errors import TimetravelError
 from timetravel.formats.wire import Record
@@ -19,7 +19,7 @@ _TIMEOUT = 90
 
 
 class PushError(TimetravelError):
-    """Rows could not be sent. `status` is the HTTP status, or 0 if there was no reply."""
+    """A request to the dashboard failed. `status` is the HTTP status, or 0 with no reply."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
@@ -36,6 +36,7 @@ class Endpoint:
     url: str
     source: str
     token: str = field(repr=False, compare=False)
+    timeout: float = _TIMEOUT
 
     @classmethod
     def of(cls, url: str, token: str, source: str) -> "Endpoint":
@@ -72,13 +73,23 @@ class Endpoint:
 
     def post(self, route: str, body: str, *, expect: set[str]) -> Record:
         """`expect` names the keys by which a dashboard's reply is told from any other."""
+        return self._call(f"{route}/", body.encode(), expect)
+
+    def get(self, route: str, query: Record, *, expect: set[str]) -> Record:
+        return self._call(f"{route}/?{urlencode(query)}", None, expect)
+
+    def _call(self, path: str, body: bytes | None, expect: set[str]) -> Record:
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self.url}/api/v1/{route}/", body.encode(), headers)
+        request = urllib.request.Request(f"{self.url}/api/v1/{path}", body, headers)
         try:
-            with urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT) as reply:
+            with urllib.request.build_opener(_NoRedirects).open(
+                request, timeout=self.timeout
+            ) as reply:
                 found = _json(reply.read())
         except urllib.error.HTTPError as error:
-            raise self._error(_explain(error), error.code) from None
+            raise self._error(
+                _explain(error, pushing=not path.startswith("feed/")), error.code
+            ) from None
         except (OSError, HTTPException, ValueError) as error:
             raise self._error(f"cannot be reached: {getattr(error, 'reason', error)}.") from None
         if not expect <= found.keys():
@@ -97,7 +108,7 @@ def _json(data: bytes) -> Record:
     return found if isinstance(found, dict) else {}
 
 
-def _explain(error: urllib.error.HTTPError) -> str:
+def _explain(error: urllib.error.HTTPError, *, pushing: bool) -> str:
     try:
         with error:
             detail = _json(error.read(2**16)).get("detail")
@@ -105,6 +116,7 @@ def _explain(error: urllib.error.HTTPError) -> str:
         detail = None
     if 300 <= error.code < 400:
         return "redirects, and the token is not sent on. Use the dashboard's final address."
-    if error.code in (404, 405):
-        return "has no push route. Use the address of the dashboard's front page."
-    return f"refused the push ({error.code}): {detail or error.reason}"
+    route, what = ("push", "push") if pushing else ("feed", "request")
+    if error.code in (404, 405) and (pushing or not detail):
+        return f"has no {route} route. Use the address of the dashboard's front page."
+    return f"refused the {what} ({error.code}): {detail or error.reason}"

@@ -1,0 +1,1 @@
+"""Decisions that the owning application carries out itself."""

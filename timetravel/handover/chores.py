@@ -1,3 +1,5 @@
 from collections.abc import Callable
 
-CHORES: list[tuple[float, Callable[[], object]]] = []
+from .confirming import confirm_taken
+
+CHORES: list[tuple[float, Callable[[], object]]] = [(1, confirm_taken)]

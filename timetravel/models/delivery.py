@@ -1,0 +1,72 @@
+import uuid
+
+from django.db import models
+from django.utils import timezone
+
+from .fields import AnyJson, AnyText
+from .reviews import Review
+from .runs import Run
+from .threads import Thread
+
+
+class FeedEntry(models.Model):
+    """News for the application that owns a thread."""
+
+    class Kind(models.TextChoices):
+        OUTCOME = "run.ended"
+        DECISION = "decision.handed_over"
+
+    uid = models.UUIDField(default=uuid.uuid4)
+    kind = models.CharField(max_length=30, choices=Kind)
+    thread = models.ForeignKey(Thread, models.CASCADE, related_name="+")
+    run = models.ForeignKey(Run, models.CASCADE, related_name="feed_entries")
+    # JSON. It is sealed if the thread is encrypted.
+    data = models.TextField()
+    sealed = models.BooleanField(default=False)
+    # Given after the commit: keys are not in commit order, so a cursor over them would skip.
+    position = models.BigIntegerField(null=True, unique=True)
+    created_at = models.DateTimeField(default=timezone.now, db_index=True)
+
+
+class FeedHead(models.Model):
+    """One row, locked while entries are given their positions."""
+
+    position = models.BigIntegerField(default=0)
+    expired_through = models.BigIntegerField(default=0)
+
+
+class Delivery(models.Model):
+    """One message for one recipient. This table is the outbox."""
+
+    class Status(models.TextChoices):
+        WAITING = "waiting"
+        SENT = "sent"
+        FAILED = "failed"  # it is out of attempts
+
+    uid = models.UUIDField(default=uuid.uuid4)
+    endpoint = AnyText()  # its table in `[delivery]`: "channels.NAME" or "applications.SOURCE"
+    mailbox = AnyText(default="")
+    kind = models.CharField(max_length=30)
+    thread = models.ForeignKey(Thread, models.CASCADE, null=True, related_name="+")
+    review = models.ForeignKey(Review, models.CASCADE, null=True, related_name="+")
+    entry = models.ForeignKey(FeedEntry, models.CASCADE, null=True, related_name="deliveries")
+    data = AnyJson(default=dict)  # of a notification
+
+    status = models.CharField(max_length=10, choices=Status, default=Status.WAITING)
+    attempts = models.PositiveIntegerField(default=0)
+    # A sender moves this on before it sends, so the message comes due again if the sender dies.
+    due_at = models.DateTimeField(default=timezone.now)
+    error = AnyText(default="")
+    created_at = models.DateTimeField(default=timezone.now)
+    sent_at = models.DateTimeField(null=True)
+
+    class Meta:
+        indexes = [models.Index(fields=["status", "due_at"], name="delivery_due")]
+
+
+class Handover(models.Model):
+    """What the application has said of a decision that it took."""
+
+    run = models.OneToOneField(Run, models.CASCADE, related_name="handover")
+    heard_at = models.DateTimeField(default=timezone.now)
+    report = AnyJson(default=dict)

@@ -6,12 +6,12 @@ import re
 from typing import Any
 
 from django.db import IntegrityError, transaction
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from timetravel import conf
-from timetravel.access.permissions import Permission, require
+from timetravel.access.permissions import Permission, require, visible
 from timetravel.access.sealing import seal
-from timetravel.archive.erasing import delete_rows
+from timetravel.archive.erasing import delete_rows, require_no_hold
 from timetravel.archive.settling import (
     derive_threads,
     lock_threads,
@@ -22,15 +22,20 @@ from timetravel.audit.actors import SHELL, Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict, Invalid
-from timetravel.models import Run, Source
+from timetravel.models import Run, Source, Thread
 
 from .addresses import parse_address
 from .opening import open_address
 
 SETTINGS = (
     *("graph", "interrupt_before", "interrupt_after", "key_paths"),
-    *("read_only", "follow_deletions", "index_encrypted", "paused"),
+    *("read_only", "follow_deletions", "index_encrypted", "hand_over", "paused"),
 )
+
+
+def sources_of(actor: Actor) -> QuerySet[Source]:
+    """Those that hold experiments are an inner matter, and are never listed or changed."""
+    return visible(actor, Source.objects.exclude(kind=Source.Kind.EXPERIMENTS), "pk")
 
 
 def check_name(name: str) -> str:
@@ -45,8 +50,15 @@ def name_taken(source: Source) -> Conflict:
     return Conflict(f"The name {source.name!r} belongs to another source ({what}). Choose another.")
 
 
+def _options(config: conf.SourceConfig) -> dict[str, Any]:
+    return {key: getattr(config, key) for key in SETTINGS if hasattr(config, key)}
+
+
 def create_source(*, actor: Actor, **fields: Any) -> Source:
     """The caller has checked the actor's permission."""
+    # A pushed source is made long after start-up, and its first rows need its options too.
+    if config := conf.current().sources.get(fields["name"]):
+        fields = _options(config) | fields
     try:
         with transaction.atomic():
             source = Source.objects.create(**fields)
@@ -97,9 +109,11 @@ def attach(
 
 def change_source(*, actor: Actor, source: Source, **settings: Any) -> Source:
     """Set any of `SETTINGS`."""
-    require(actor, Permission.ADMINISTER)
+    require(actor, Permission.ADMINISTER, source)
     if unknown := settings.keys() - set(SETTINGS):
         raise Invalid(f"A source has no setting named {min(unknown)!r}.")
+    if settings.get("hand_over") and source.kind in (Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS):
+        raise Invalid(f"No application runs the threads of {source}, so none could take decisions.")
     changed = {name: value for name, value in settings.items() if getattr(source, name) != value}
     if changed:
         with transaction.atomic():
@@ -114,19 +128,25 @@ def change_source(*, actor: Actor, source: Source, **settings: Any) -> Source:
 
 
 def remove_source(*, actor: Actor, source: Source) -> None:
-    """Forget a source and its archived threads. The store itself is not touched."""
-    require(actor, Permission.ADMINISTER)
+    """Forget a source, its archived threads and its experiments. The store is not touched."""
+    require(actor, Permission.ADMINISTER, source)
     if Run.objects.filter(thread__source=source, live=True, status__in=Run.UNSETTLED).exists():
         raise Conflict(f"{source} has a run that is not finished or settled.")
+    experiments = Thread.objects.filter(source__origin=source)
+    if Run.objects.filter(thread__in=experiments, status=Run.Status.RUNNING).exists():
+        raise Conflict(f"{source} has an experiment that is running. Cancel it, or let it end.")
+    require_no_hold(source)
     # A large source goes in short transactions. If that is cut off, a full sync mends it.
     Source.objects.filter(pk=source.pk).update(paused=True, cursor={})
     count = 0
     while True:
         with transaction.atomic():
             page = list(source.threads.values_list("pk", flat=True)[:100])
-            for thread in lock_threads(source.threads.filter(pk__in=page)):
-                delete_rows(thread)
             count += len(page)
+            # A cascade would leave the items and search rows of any remaining experiment behind.
+            page = page or list(experiments.values_list("pk", flat=True)[:1])
+            for thread in lock_threads(Thread.objects.filter(pk__in=page)):
+                delete_rows(thread)
             if not page:
                 Source.objects.filter(pk=source.pk).delete()
                 record(Event.SOURCE_REMOVED, actor=actor, source=source, details={"threads": count})
@@ -146,7 +166,7 @@ def configured_address(name: str, config: conf.SourceConfig) -> str:
 
 def attach_configured(name: str, config: conf.SourceConfig) -> None:
     """Apply a `[sources.NAME]` table. Options come first: they hold even if the store is down."""
-    settings = {key: getattr(config, key) for key in SETTINGS if hasattr(config, key)}
+    settings = _options(config)
     if source := Source.objects.filter(name=name).first():
         change_source(actor=SHELL, source=source, **settings)
     if address := configured_address(name, config):

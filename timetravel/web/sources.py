@@ -8,7 +8,7 @@ from django.shortcuts import redirect
 from django.utils import timezone
 from django.views.decorators.debug import sensitive_post_parameters
 
-from timetravel.access.permissions import Permission
+from timetravel.access.permissions import Permission, may, require
 from timetravel.archive.queries import source_counts
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.wording import counted, duration
@@ -22,7 +22,7 @@ from timetravel.sources.watching import SAVE_INTERVAL
 
 from .pages import Request, page, show, status_of
 
-_FLAGS = ("read_only", "follow_deletions", "index_encrypted")
+_FLAGS = ("read_only", "follow_deletions", "index_encrypted", "hand_over")
 
 
 def _lag(source: Source) -> str:
@@ -34,13 +34,18 @@ def _lag(source: Source) -> str:
 
 
 def _show_sources(request: Request, status: int = 200, **context: Any) -> HttpResponse:
+    actor = request.actor
     graphs = list(Graph.objects.exclude(state=Graph.State.ABSENT))
     return show(
         request,
         "sources/list",
         status,
         section="sources",
-        sources=[(source, source_counts(source), _lag(source)) for source in Source.objects.all()],
+        sources=[
+            (source, source_counts(source), _lag(source), may(actor, Permission.ADMINISTER, source))
+            for source in attaching.sources_of(actor)
+        ],
+        may_add=may(actor, Permission.ADMINISTER),
         attached=Source.ATTACHED,
         graphs=graphs,
         no_graphs=NO_GRAPHS,
@@ -63,6 +68,7 @@ def source_list(request: Request) -> HttpResponse:
 @sensitive_post_parameters()
 @page(Permission.ADMINISTER, methods="POST")
 def add(request: Request) -> HttpResponse:
+    require(request.actor, Permission.ADMINISTER)
     typed = {name: request.POST.get(name, "").strip() for name in ("address", "name", "schema")}
     # The browser keeps what was typed, so the reply need not carry the password back to it.
     kept = typed | {"address": without_password(typed["address"])}
@@ -81,6 +87,7 @@ def add(request: Request) -> HttpResponse:
 
 @page(Permission.ADMINISTER, methods="POST")
 def upload(request: Request) -> HttpResponse:
+    require(request.actor, Permission.ADMINISTER)
     files, name = request.FILES.getlist("files"), request.POST.get("name", "").strip()
     logs = [file for file in files if str(file.name).endswith("-wal")]
     databases = [file for file in files if not str(file.name).endswith(("-wal", "-shm"))]
@@ -112,7 +119,8 @@ def upload(request: Request) -> HttpResponse:
 
 @page(Permission.ADMINISTER, methods="POST")
 def change(request: Request, key: int) -> HttpResponse:
-    source, action = Source.objects.get(pk=key), request.POST.get("action")
+    source, action = attaching.sources_of(request.actor).get(pk=key), request.POST.get("action")
+    require(request.actor, Permission.ADMINISTER, source)
     try:
         if action == "test" and source.kind in Source.ATTACHED:
             with open_source(source) as store:

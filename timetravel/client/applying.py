@@ -1,0 +1,211 @@
+"""Carrying out one decision on the application's own graph, with the executor's checks."""
+
+import asyncio
+import traceback
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.errors import GraphDrained, is_invalid_resume
+from langgraph.types import Command
+
+from timetravel.errors import Invalid, TimetravelError, first_line
+from timetravel.formats.channels import CONTROL_WRITES, RUN_TAG
+from timetravel.formats.rows import Key
+from timetravel.graphs import confirming
+from timetravel.graphs.changes import write_all
+from timetravel.graphs.context import restored_config
+from timetravel.graphs.deciding import STRICT_RESUME
+from timetravel.graphs.durability import allow_stateless_subgraphs
+from timetravel.graphs.fields import context_fields, context_schema
+from timetravel.graphs.gating import GatedSaver
+from timetravel.graphs.job_wire import load_job
+from timetravel.graphs.loading import Graph
+from timetravel.graphs.reading import Reader, bind
+from timetravel.graphs.rehearsing import rehearse
+
+from .bridging import Awaitable
+from .events import Event
+from .handing import Hold, NotApplied
+from .mirroring import Mirror
+from .transport import Endpoint
+
+# These would aim the run at another checkpoint, or make LangGraph discard the answer.
+_AIMING = ("checkpoint_id", "checkpoint_ns", "checkpoint_map", "run_id")
+_OURS = ("durability", "control")
+
+
+class _OpenGate:
+    """The claim is for good, so no write has to ask again."""
+
+    async def start(self) -> None: ...
+
+    async def permit_write(self) -> None: ...
+
+    async def stop_requested(self) -> None: ...
+
+
+class Applying:
+    """Call `begin`; run `graph` with `arguments` if `resumes`; then always call `finish`."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        decision: Event,
+        graph: Graph,
+        config: RunnableConfig | None,
+        options: dict[str, Any],
+        *,
+        sync: bool,
+    ) -> None:
+        if not isinstance(graph.checkpointer, BaseCheckpointSaver):
+            raise Invalid("The graph has no checkpointer. Pass the one that the application runs.")
+        self._own = graph.checkpointer
+        self._store = Awaitable(self._own) if sync else self._own
+        self._config, self._options = config or {}, options
+        self.graph: Any = graph
+        self._check_call(decision)
+        self._hold, self._patience = Hold(endpoint, decision.run), endpoint.timeout
+        self._thread_id = decision.thread_id
+        self._taken = self._started = self.resumes = False
+
+    def _check_call(self, decision: Event) -> None:
+        """A mistake in the call leaves the decision waiting for a corrected one."""
+        values = self._config.get("configurable", {})
+        if decision.type != "decision.handed_over":
+            raise Invalid(f"This event is a {decision.type}, and not a decision to carry out.")
+        if str(values.get("thread_id", decision.thread_id)) != decision.thread_id:
+            raise Invalid("The config names another thread than the decision's.")
+        for name in (*filter(values.get, _AIMING), *(self._options.keys() & _OURS)):
+            raise Invalid(f"Leave out {name}: it is set so that the decision applies exactly once.")
+        needed = [name for name, must in context_fields(context_schema(self.graph)).items() if must]
+        resumes = (decision.data.get("decision") or {}).get("action") == "resume"
+        if resumes and needed and self._options.get("context") is None:
+            raise Invalid(f"The graph needs {', '.join(needed)} in its context. Pass context=.")
+
+    async def _flush(self) -> None:
+        if isinstance(self._own, Mirror):
+            await asyncio.to_thread(self._own.shipper.flush_thread, self._thread_id, self._patience)
+
+    async def begin(self) -> None:
+        await self._flush()
+        record = await asyncio.to_thread(self._hold.job)
+        self._live = Reader(self.graph, self._store, self._thread_id)
+        if await self._live.head("") is None:
+            raise NotApplied("This graph's saver does not hold the decision's thread.", "later")
+        try:
+            self._plan = plan = await rehearse(self.graph, load_job(record))
+            await confirming.require_unchanged(self._live, plan)
+        except TimetravelError as error:
+            await asyncio.to_thread(self._hold.refuse, error)
+        self._saver = saver = GatedSaver(self._store, _OpenGate())
+        await asyncio.to_thread(self._hold.take)
+        self._taken = True
+        try:
+            await confirming.require_unchanged(self._live, plan)  # taking it took a while
+        except TimetravelError as error:
+            raise NotApplied(str(error), "refused") from None
+        self._started = True
+        await write_all(plan.changes, saver, self._thread_id)
+        self._amended, self.resumes = len(saver.parents), plan.paused.job.action == "resume"
+        if self.resumes:
+            allow_stateless_subgraphs()
+            saver.written.clear()
+            saver.expected.update(plan.heads)
+            self.graph = bind(self.graph, saver)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """For `invoke` or `stream`. The application's config goes over this turn's stored one."""
+        plan, job = self._plan, self._plan.paused.job
+        stored, given = restored_config(job), self._config
+        configurable = {**stored["configurable"], **given.get("configurable", {})}
+        # LangGraph stores configurable values as metadata, unless the metadata has the name.
+        kept = {
+            name: value for name, value in stored["metadata"].items() if name not in configurable
+        }
+        config = {
+            **given,
+            "configurable": {**configurable, STRICT_RESUME: True},
+            "metadata": {**kept, **given.get("metadata", {}), RUN_TAG: job.run_id},
+        }
+        gates = {
+            "interrupt_before": [*self.graph.interrupt_before_nodes, *job.interrupt_before],
+            "interrupt_after": [*self.graph.interrupt_after_nodes, *job.interrupt_after],
+        }
+        return {
+            **{side: "*" if "*" in nodes else nodes for side, nodes in gates.items()},
+            **self._options,
+            "input": Command(resume={plan.interrupt_id: job.answer}) if plan.interrupt_id else None,
+            "config": cast(RunnableConfig, config),
+            "durability": "sync",
+            "control": self._hold.control,
+        }
+
+    async def finish(self, error: BaseException | None) -> None:
+        """Report the outcome. Raises if the run returned normally without having its effect."""
+        try:
+            if self._taken:
+                await self._conclude(error)
+        finally:
+            self._hold.let_go()
+
+    async def _conclude(self, error: BaseException | None) -> None:
+        warnings: list[str] = []
+        found: Exception | None = None
+        if error is None:
+            try:
+                warnings += await self._confirm()
+            except Exception as problem:
+                error = found = problem
+        if self._started:
+            try:
+                warnings += await confirming.foreign_branches(self._live, self._saver, self._plan)
+            except Exception as problem:
+                warnings.append(f"The thread could not be read back: {first_line(problem)}")
+        await self._flush()
+        outcome = _outcome(error, self._started) | {"warnings": warnings, "written": self._tips()}
+        await asyncio.to_thread(self._hold.report, **outcome)
+        if found:
+            raise found
+
+    async def _confirm(self) -> list[str]:
+        confirming.require_order(self._saver)
+        if self.resumes:
+            return confirming.confirm_resumed(self._saver, self._plan, self._amended)
+        await confirming.require_heads(self._live, self._plan)
+        return []
+
+    def _tips(self) -> list[dict[str, Any]]:
+        """The last checkpoint that was touched in each namespace, for sync to find."""
+        written = self._saver.written
+        last = dict(sorted({*self._saver.parents, *(key for key, _ in written)}))
+        return [
+            {
+                "ns": ns,
+                "checkpoint_id": checkpoint_id,
+                "writes": [
+                    [task, channel]
+                    for (key, task), channels in written.items()
+                    if key == Key(ns, checkpoint_id)
+                    for channel in channels
+                    if channel in CONTROL_WRITES
+                ],
+            }
+            for ns, checkpoint_id in last.items()
+        ]
+
+
+def _outcome(error: BaseException | None, started: bool) -> dict[str, str]:
+    if error is None:
+        return {"status": "succeeded"}
+    text = str(error) if isinstance(error, TimetravelError) else first_line(error)
+    if not started:
+        return {"status": "refused", "error": text}
+    if isinstance(error, GraphDrained):
+        return {"status": "cancelled", "error": "It was cancelled, and stopped between two steps."}
+    if not isinstance(error, Exception):  # cancelled, or its reader left: a node may be half done
+        return {"status": "broke_off"}
+    trace = "".join(traceback.format_exception(error))[-100_000:]
+    field = "answer" if is_invalid_resume(error) else ""
+    return {"status": "failed", "error": text, "traceback": trace, "field": field}

@@ -1,0 +1,65 @@
+"""A delivery as JSON for a program, or as text for a person."""
+
+import os
+from typing import Any
+
+from django.urls import reverse
+
+from timetravel import conf
+from timetravel.formats.values import one_line
+from timetravel.models.delivery import Delivery
+
+from .feed import event_of
+
+TEST = "test"
+HEADINGS = {
+    "review.new": "New review",
+    "review.overdue": "Overdue review",
+    "review.escalated": "Escalated review",
+    "review.failed": "Failed review",
+    "review.assigned": "Review assigned",
+    "review.second_approval": "Second approval needed",
+    "run.ended": "Outcome",
+    "decision.handed_over": "Decision handed over",
+    TEST: "Test message",
+}
+
+
+def _link(delivery: Delivery) -> str:
+    """Made when it is sent, since a command that queued it does not know the server's address."""
+    base = conf.current().base_url or os.environ.get("TIMETRAVEL_BASE_URL", "")
+    base, home = base.rstrip("/"), reverse("timetravel:home")
+    if delivery.review_id:
+        path = reverse("timetravel:review", args=[delivery.review_id])
+    else:
+        path = reverse("timetravel:deliveries")
+    return base.removesuffix(home.rstrip("/")) + path
+
+
+def as_event(delivery: Delivery) -> dict[str, Any]:
+    if delivery.entry:
+        return event_of(delivery.entry)
+    return {
+        "id": f"msg_{delivery.uid.hex}",
+        "type": delivery.kind,
+        "timestamp": delivery.created_at.isoformat(),
+        "data": delivery.data | {"url": _link(delivery)},
+    }
+
+
+def _line(value: Any, width: int = 160) -> str:
+    return "".join(char if char.isprintable() else "\ufffd" for char in one_line(value, width))
+
+
+def as_text(delivery: Delivery) -> tuple[str, str]:
+    """A subject and a body. Each value is one line, so none can pass for a header or the link."""
+    data, heading = delivery.data, HEADINGS.get(delivery.kind, delivery.kind)
+    if delivery.kind == TEST:
+        return f"[timetravel] {heading}", f"This channel works.\n\n{_link(delivery)}\n"
+    title = _line(data["title"]) or "(no text)"
+    facts = [(name.title(), data[name]) for name in ("queue", "source", "node") if data[name]]
+    facts += [("Thread", data["thread_id"]), *data["keys"].items()]
+    lines = [f"{heading}: {title}", "", f"Open it: {_link(delivery)}", ""]
+    lines += [f"{_line(name)}: {_line(value)}" for name, value in facts]
+    subject = f"[{_line(data['queue'], 40) or 'timetravel'}] {heading}: {_line(title, 100)}"
+    return subject, "\n".join(lines) + "\n"
