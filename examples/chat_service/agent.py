@@ -48,7 +48,8 @@ class ScriptedModel(BaseChatModel):
     def _generate(self, messages: list[BaseMessage], *more: Any, **options: Any) -> ChatResult:
         last = messages[-1]
         if last.type == "tool":
-            reply = AIMessage("We cannot refund that." if last.status == "error" else last.text)
+            receipt = re.search(r"Refunded .*", last.text)
+            reply = AIMessage(receipt[0] if receipt else "We cannot refund that.")
         elif amount := re.search(r"refund\D*(\d{1,9})", last.text, re.IGNORECASE):
             call = {"name": "refund", "args": {"amount": int(amount[1])}, "id": uuid.uuid4().hex}
             reply = AIMessage("A colleague will check this refund.", tool_calls=[call])

@@ -162,3 +162,19 @@ def test_bad_cursors_are_refused_and_expired_ones_are_told(ask):
     forget_old()
     assert [read(after=at).json()["expired"] for at in (0, 1, 2)] == [False, True, False]
     assert runs(read()) == keys[2:]
+
+
+def test_a_reviewers_edit_of_the_conversation_is_told_apart_from_new_messages(desk):
+    desk.load(spec_from_target("tests.delivery.chat:graph", REPOSITORY))
+    said = [HumanMessage("Hi", id="hi"), HumanMessage("Oops", id="oops")]
+    desk.app.invoke(chat.graph, "t-1", {"messages": said})
+    desk.sync()
+    edits = {"messages": [{"type": "human", "content": "Hello", "id": "hi"}]}
+    desk.carry_out(desk.waiting()[0], answer="card", edits=edits)
+    data = reader()().json()["results"][0]["data"]
+    parts = ("messages", "edited_messages", "removed_messages")
+    assert [[message["content"] for message in data[part]] for part in parts] == [
+        ["Refunded to card"],
+        ["Hello"],
+        ["Oops"],
+    ]

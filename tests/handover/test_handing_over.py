@@ -6,8 +6,11 @@ import sys
 from decimal import Decimal
 
 import pytest
+from django.test import Client
 from django.utils import timezone
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.errors import GraphDrained
+from langgraph.runtime import RunControl
 from langgraph.types import Command
 
 from tests.delivery.receivers import at_once
@@ -15,13 +18,15 @@ from tests.support.apps import REPOSITORY, on_both_stores
 from tests.support.archives import on_both_archives
 from tests.support.dashboards import wait_for
 from tests.support.desks import REVIEWER
-from timetravel.client import Application, NotApplied, PushError, push
+from timetravel.access.tokens import create_token
+from timetravel.audit.actors import SHELL
+from timetravel.client import Application, NotApplied, PushError, handing, push
 from timetravel.client.transport import Endpoint
 from timetravel.errors import Invalid
 from timetravel.executor import leases
 from timetravel.executor.ending import cancel_run, settle_run, sweep
 from timetravel.handover.confirming import confirm_taken
-from timetravel.models import Review, Run
+from timetravel.models import Review, Run, Source
 from timetravel.models.delivery import Handover
 
 either_way = pytest.mark.parametrize("owner", ["mirrored", "attached"], indirect=True)
@@ -233,3 +238,45 @@ def test_an_async_stream_that_is_left_half_read_is_not_called_a_success(owner, l
         asyncio.run(read())
     assert owner.app.payments() == [repr(Decimal(7))]
     assert status(run) == ("unknown" if leaves else "succeeded")
+
+
+@attached
+def test_a_run_that_is_cancelled_stops_at_its_next_step(owner, monkeypatch):
+    run, decision = owner.decide(owner.pause("approval")[0], answer=True)
+    hang, drain = owner.app.folder / "hang", RunControl.request_drain
+    hang.touch()
+    monkeypatch.setattr(handing, "_LONGEST_SILENCE", 0.05)
+    monkeypatch.setattr(RunControl, "request_drain", lambda self: (drain(self), hang.unlink(True)))
+
+    def cancel():
+        wait_for(owner.app.payments)
+        cancel_run(actor=REVIEWER, run=run)
+
+    raised, _ = at_once(lambda: owner.resume(decision, "approval"), cancel)
+    assert isinstance(raised, GraphDrained)
+    assert (status(run), owner.app.state("approval").next) == ("cancelled", ("receipt",))
+
+
+def test_only_the_taker_can_report_and_only_its_sources_token_can_take(owner):
+    run, _ = owner.decide(owner.pause("approval")[0], answer=True)
+    Source.objects.create(name="other", kind="push")
+    other = create_token(actor=SHELL, name="other", role="application", sources=["other"])
+
+    def post(verb, token=owner.to["token"], **body):
+        headers = {"Authorization": f"Bearer {token}"}
+        path = f"/api/v1/feed/runs/{run.pk}/{verb}/"
+        return Client().post(path, body, content_type="application/json", headers=headers)
+
+    assert post("take", other, claim="a" * 32).status_code == 404
+    assert post("take", claim="").status_code == 400
+    assert [post("take", claim=c * 32).json()["state"] for c in "aba"] == ["yours", "gone", "yours"]
+    assert post("refuse", error="Too late").json()["state"] == "gone"
+    assert post("report", claim="b" * 32, status="refused").status_code == 409
+    assert post("report", claim="a" * 32, status="succeeded").json()["status"] == "running"
+
+
+def test_a_question_for_the_end_user_or_a_dismissed_one_holds_up_no_input(owner):
+    owner.pause("approval")
+    for for_end_user in (True, False):
+        Review.objects.update(for_end_user=for_end_user, dismissed=not for_end_user)
+        assert not owner.client.pending("t-1")

@@ -4,6 +4,7 @@ from timetravel.formats.signatures import BadSignature, verify_webhook
 
 from .application import Application
 from .events import Event, FeedPage, Pending
+from .experiments import CurrentExperiment, current_experiment, in_experiment
 from .handing import NotApplied
 from .log_handler import LogHandler
 from .log_stamps import LogFilter, bind, log_context
@@ -14,6 +15,7 @@ from .transport import PushError
 __all__ = [
     "Application",
     "BadSignature",
+    "CurrentExperiment",
     "Event",
     "FeedPage",
     "LogFilter",
@@ -25,6 +27,8 @@ __all__ = [
     "Pushed",
     "apush",
     "bind",
+    "current_experiment",
+    "in_experiment",
     "log_context",
     "mirror",
     "push",

@@ -23,6 +23,7 @@ HEADINGS = {
     "decision.handed_over": "Decision handed over",
     TEST: "Test message",
 }
+_FACTS = {"queue": "Queue", "holder": "With", "source": "Source", "node": "Node"}
 
 
 def _link(delivery: Delivery) -> str:
@@ -57,7 +58,7 @@ def as_text(delivery: Delivery) -> tuple[str, str]:
     if delivery.kind == TEST:
         return f"[timetravel] {heading}", f"This channel works.\n\n{_link(delivery)}\n"
     title = _line(data["title"]) or "(no text)"
-    facts = [(name.title(), data[name]) for name in ("queue", "source", "node") if data[name]]
+    facts = [(label, data[name]) for name, label in _FACTS.items() if data.get(name)]
     facts += [("Thread", data["thread_id"]), *data["keys"].items()]
     lines = [f"{heading}: {title}", "", f"Open it: {_link(delivery)}", ""]
     lines += [f"{_line(name)}: {_line(value)}" for name, value in facts]

@@ -22,7 +22,7 @@ Occasion = Literal["new", "overdue", "escalated", "failed", "assigned", "second_
 
 def notify(*, review: Review, occasion: Occasion, queue: str, channels: Sequence[str]) -> None:
     """Queue a message on each of these `[delivery.channels.NAME]`, in the caller's transaction."""
-    if not channels:
+    if not channels or review.thread.source.origin_id:  # an experiment's question is not work
         return
     try:
         with transaction.atomic():
@@ -56,5 +56,6 @@ def _describe(review: Review, queue: str) -> dict[str, Any]:
         "thread_id": masked(thread.thread_id, source),
         "keys": {} if secret else plain(masked(thread.keys, source)),
         "node": review.node,
+        "holder": review.holder_name if review.held else "",
         "asked_at": review.asked_at.isoformat(),
     }

@@ -29,4 +29,5 @@ def pending_on(*, actor: Actor, source: Source, thread_id: str) -> Pending:
     with transaction.atomic():
         threads = lock_threads(source.threads.filter(digest=Thread.digest_of(thread_id)))
         runs = Run.objects.filter(thread__in=threads, live=True, status__in=Run.UNSETTLED)
-        return Pending(list(queued_reviews().filter(thread__in=threads)), list(runs.order_by("pk")))
+        reviews = queued_reviews().filter(thread__in=threads, dismissed=False, for_end_user=False)
+        return Pending(list(reviews), list(runs.order_by("pk")))

@@ -138,6 +138,8 @@ def remove_source(*, actor: Actor, source: Source) -> None:
     require_no_hold(source)
     # A large source goes in short transactions. If that is cut off, a full sync mends it.
     Source.objects.filter(pk=source.pk).update(paused=True, cursor={})
+    if source.threads.exists():
+        record(Event.SOURCE_REMOVING, actor=actor, source=source)
     count = 0
     while True:
         with transaction.atomic():
