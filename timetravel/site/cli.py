@@ -18,6 +18,7 @@ Usage: timetravel COMMAND [options]
   diff      print what differs between two checkpoints
   replay    run again from a checkpoint, in an experiment
   fork      the same, with edits
+  suite     run, list or export regression suites
   doctor    check each source, graph and context hook
   logs      import business logs
   user      manage people, their roles and their sign-in links
