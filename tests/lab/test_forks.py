@@ -138,8 +138,16 @@ def test_a_delta_channel_is_rebuilt_set_and_added_to(lab):
     lab.record("journal", {"log": ["in"]})
     for node in "abcde":
         assert values(lab.fork(node))["log"] == ["in", *"abcde"]
+    assert values(lab.fork("d", unset=["log"]))["log"] == ["d", "e"]
     assert values(lab.fork("e", edits={"log": ["x"]}))["log"] == ["x", "e"]
     assert values(lab.fork("b", updates={"log": ["x"]}, as_node="d"))["log"] == ["in", *"axe"]
+
+
+def test_a_field_can_be_removed(lab):
+    lab.record("routed", seen="x")
+    found = values(lab.fork("small", unset=["seen", "log"]))
+    assert ("seen" in found, found["log"]) == (False, ["small", "close"])
+    assert lab.fork("__start__", unset=["amount"]).run.error == "KeyError: 'amount'"
 
 
 def test_pydantic_state_is_validated(lab):

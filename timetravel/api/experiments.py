@@ -75,6 +75,7 @@ class ForkBody(Strict):
     graph = _text("Another registered graph to run, such as a newer version.")
     edits = _values("State fields, each with its whole new value. With none, this is a replay.")
     updates = _values("Values to pass through their fields' reducers.")
+    unset = _names("Fields to remove, as if they were never written.")
     as_node = _text("Route on as if this node had written the values.")
     goto = _names("The nodes to run in place of the next ones, or __end__.")
     input = serializers.JSONField(

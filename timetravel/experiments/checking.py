@@ -112,6 +112,8 @@ def check_fork(point: StartingPoint, fork: Fork) -> Fork:
     for part in ("edits", "updates"):
         for name, value in getattr(fork, part).items():
             _check_field(point, part, name, value)
+    for name in fork.unset:
+        _check_field(point, "unset", name, None)
     if nodes := point.level.get("nodes"):
         _check_nodes([fork.as_node] * bool(fork.as_node), [*nodes, channels.START], "as_node")
         _check_nodes(fork.goto, [*nodes, END], "goto")

@@ -28,7 +28,7 @@ from .forms import members, shown
 from .loading import Graph
 from .reading import Reader
 from .rerouting import reroute
-from .rewriting import rewritten, typed_update, values_of
+from .rewriting import REMOVED, rewritten, typed_update, values_of
 from .scratch import fill, serializer_for
 
 
@@ -91,7 +91,7 @@ async def start_branch(branch: Branch, job: ForkJob, start: Key, config: Runnabl
         raise Invalid("The checkpoint is dated later than this machine's clock: correct the clock.")
     if fork.input is not None and start.ns:
         raise Invalid("New input restarts the whole graph: fork a top-level step.", field="input")
-    if graph is None and (fork.edits or fork.updates or fork.reroutes):
+    if graph is None and (fork.fields or fork.reroutes):
         raise Invalid(
             "This subgraph cannot be found in the loaded graph, so it can only be replayed."
         )
@@ -148,26 +148,30 @@ def _set_values(
 ) -> None:
     values, versions = child["channel_values"], child["channel_versions"]
     waiting = members(values.get(START)) if isinstance(graph, CompiledStateGraph) else None
-    if waiting and waiting.keys() & job.fork.edits.keys():
+    replaced = {*job.fork.edits, *job.fork.unset}
+    if waiting and waiting.keys() & replaced:
         # The run's input is applied next, and would be written over the edits.
-        changed = changed | {START: {k: v for k, v in waiting.items() if k not in job.fork.edits}}
+        changed = changed | {START: {k: v for k, v in waiting.items() if k not in replaced}}
     highest = max(versions.values(), default=None)
     for name, value in changed.items():
         delta = isinstance(graph.channels[name], DeltaChannel)
         values[name] = _DeltaSnapshot(value) if delta else value
         versions[name] = bench.get_next_version(highest, None)
+        if value is REMOVED:
+            del values[name], versions[name]
 
 
 def _changes(
     job: ForkJob, before: dict[str, Any], changed: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    """A field that was unset has no "before"."""
-    after = {name: shown(value) for name, value in changed.items()}
-    if ROOT in after and ROOT not in {*job.fork.edits, *job.fork.updates}:
-        before, after = before[ROOT], {name: after[ROOT][name] for name in job.fork.edits}
+    """A field that was unset has no "before", and one that is removed has no "after"."""
+    after = {name: shown(value) for name, value in changed.items() if value is not REMOVED}
+    if ROOT in after and ROOT not in job.fork.fields:
+        before, after = before[ROOT], after[ROOT]
+    sides = {"before": before, "after": after}
     return {
-        name: ({"before": before[name]} if name in before else {}) | {"after": value}
-        for name, value in after.items()
+        name: {side: values[name] for side, values in sides.items() if name in values}
+        for name in job.fork.fields
     }
 
 

@@ -1,6 +1,7 @@
 """Running an experiment. It needs only a graph and some stored rows: no archive, and no store."""
 
 import asyncio
+import datetime as dt
 import traceback
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -120,6 +121,8 @@ class _Trial:
         if self.copier:
             branch.bench.copy_to = self.copier(branch.bench.serde)
             if first := branch.first:
+                # Dated now, so that the first step's time leaves out the copying of history.
+                first.checkpoint["ts"] = dt.datetime.now(dt.UTC).isoformat()
                 await first.write(branch.bench, job.thread_id)
         try:
             await self._invoke(graph, branch, memory, supplies, warden)

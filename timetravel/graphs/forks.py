@@ -24,6 +24,7 @@ class Fork:
 
     edits: dict[str, Any] = field(default_factory=dict)  # fields to set
     updates: dict[str, Any] = field(default_factory=dict)  # values to pass through reducers
+    unset: list[str] = field(default_factory=list)  # fields to remove, as if never written
     as_node: str = ""  # route as if this node had written the values
     goto: list[str] = field(default_factory=list)  # run these in place of the next nodes
     input: Any = None  # restart from START with this, keeping the state
@@ -33,6 +34,11 @@ class Fork:
     stepwise: bool = False  # stop after each step
     reuse_recorded: bool = False  # guarded calls take their recorded result, whatever the arguments
     faults: dict[str, str] = field(default_factory=dict)  # node: "TimeoutError: no answer"
+
+    @property
+    def fields(self) -> list[str]:
+        """The state fields that it changes."""
+        return [*self.edits, *self.updates, *self.unset]
 
     @property
     def reroutes(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
+from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel
 from langgraph.graph.state import CompiledStateGraph
 
@@ -19,6 +20,7 @@ from .loading import Graph
 from .merging import Misfit
 
 Channels = Mapping[str, BaseChannel[Any, Any, Any]]
+REMOVED: Any = object()
 
 
 def values_of(graph: Graph, live: Channels) -> dict[str, Any]:
@@ -26,9 +28,9 @@ def values_of(graph: Graph, live: Channels) -> dict[str, Any]:
 
 
 def rewritten(graph: Graph, live: Channels, fork: Fork) -> dict[str, Any]:
-    """The new value of each channel that the fork changes. Reducers may alter `live`."""
+    """The new value of each channel that the fork changes, or REMOVED. It alters `live`."""
     fields, values = editable_fields(graph), values_of(graph, live)
-    if (fork.edits or fork.updates) and not isinstance(graph, CompiledStateGraph):
+    if fork.fields and not isinstance(graph, CompiledStateGraph):
         raise Invalid(
             "A functional API workflow has no state fields: replay it, or give new input."
         )
@@ -52,8 +54,21 @@ def rewritten(graph: Graph, live: Channels, fork: Fork) -> dict[str, Any]:
             except Exception as error:
                 raise Misfit(f"the reducer of {name} raised {first_line(error)}") from None
             changed[name] = live[name].get()
+    for name in fork.unset:
+        with blame(f"unset.{name}"):
+            if fork.fields.count(name) > 1:
+                raise Misfit(f"{name} cannot be both changed and removed")
+            if is_keyed_root(fields, values):
+                changed[ROOT] = {
+                    k: v for k, v in changed.get(ROOT, values[ROOT]).items() if k != name
+                }
+            else:
+                _field(name, fields)
+                blank = live[name].from_checkpoint(MISSING)  # a reducer's field starts out empty
+                changed[name] = blank.get() if blank.is_available() else REMOVED
     if isinstance(graph, CompiledStateGraph):
-        require_valid_model(graph.builder.state_schema, values, changed)
+        kept = {name: value for name, value in changed.items() if value is not REMOVED}
+        require_valid_model(graph.builder.state_schema, values, kept)
     return changed
 
 
