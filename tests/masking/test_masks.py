@@ -35,6 +35,7 @@ def secret(text):
         "GET /v1?api_key=hunter2&x=1",
         "Client(password='say hunter2')",
         "Authorization: Bearer hunter2",
+        "Tool: pay\nArgs: {'api_key': 'hunter2'}",
         "use sk-proj-hunter2hunter2hunter2 today",
         json.dumps({"credentials": {"user": "}", "pass": "hunter2"}}),
         json.dumps(json.dumps({"password": "a hunter2"})),

@@ -1,7 +1,7 @@
 """What every page shares: signing in, permissions, and the frame around it."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from django.contrib.auth.views import redirect_to_login
@@ -9,6 +9,7 @@ from django.core.exceptions import ObjectDoesNotExist
 from django.core.paginator import Page, Paginator
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
+from django.http.response import HttpResponseBase
 from django.template.loader import render_to_string
 from django.utils.http import url_has_allowed_host_and_scheme
 from django.views.decorators.cache import never_cache
@@ -21,15 +22,14 @@ from timetravel.access.permissions import (
     may,
     may_somewhere,
     require_somewhere,
-    visible,
 )
 from timetravel.access.viewing import OPEN_PAGE, VISIT, record_view
-from timetravel.archive.queries import queued_reviews
 from timetravel.audit.actors import Actor
 from timetravel.errors import Conflict, Forbidden, TimetravelError
 from timetravel.models import Thread
+from timetravel.reviews.worklist import waiting_count
 
-View = Callable[..., HttpResponse]
+View = Callable[..., HttpResponseBase]
 PAGE_SIZE = 50
 
 
@@ -56,7 +56,7 @@ def page(
         @require_http_methods(methods.replace("GET", "GET HEAD").split())
         @csrf_protect
         @wraps(view)
-        def guarded(request: Request, **arguments: Any) -> HttpResponse:
+        def guarded(request: Request, **arguments: Any) -> HttpResponseBase:
             if not request.user.is_authenticated:
                 # A poll must not swap the sign-in form into the page, or leave it while one types.
                 if is_fragment(request):
@@ -93,7 +93,7 @@ def show(request: HttpRequest, template: str, status: int = 200, **context: Any)
             "actor": actor,
             "anywhere": _allowed(lambda wanted: may_somewhere(actor, wanted)),
             "everywhere": _allowed(lambda wanted: may(actor, wanted)),
-            "waiting_count": visible(actor, queued_reviews(), "thread__source").count,
+            "waiting_count": partial(waiting_count, actor),
         }
         context["may"] = context["anywhere"]
         if isinstance(thread := context.get("thread"), Thread):
