@@ -6,10 +6,14 @@ from langgraph.types import Command
 
 from tests.support.apps import on_both_stores
 from timetravel.archive.history import ArchivedHistory
+from timetravel.audit.actors import Actor
+from timetravel.conf.queues import QueueConfig
 from timetravel.errors import Conflict, Invalid
 from timetravel.executor import leases, operating
 from timetravel.formats.values import MASK
 from timetravel.models import Run, Thread
+from timetravel.reviews.checking import Proposal
+from timetravel.reviews.deciding import decide
 from timetravel.reviews.situation import Situation
 
 
@@ -61,7 +65,7 @@ def test_a_delta_channel_holds_neither_more_nor_less_after_a_rollback(live, node
 def test_routing_is_kept_and_siblings_and_subgraphs_run_again(live, graph, node, again):
     live.start(graph)
     first, log = live.ran, live.state.values["log"]
-    live.do("rollback", live.before(node))
+    assert set(again) <= set(live.do("rollback", live.before(node)).operation.nodes)
     live.do("continue")
     assert (live.ran, live.state.values["log"]) == (first + again, log)
 
@@ -202,6 +206,17 @@ def test_an_edit_in_the_queue_never_changes_what_a_reviewer_then_approves(live, 
     statuses = [live.finish(run).status for run in (edit, decision)]
     assert sorted(statuses) == ["refused", "succeeded"]
     assert "Decimal('9000')" not in live.app.payments()
+
+
+def test_an_edit_voids_a_first_approval(live, configure):
+    configure(queues={"large": QueueConfig(two_approvals_when="state.amount > 100")})
+    live.start("transfer")
+    assert live.desk.decide(live.desk.waiting()[0]) is None
+    live.do("edit", edits={"amount": "9000"})
+    second = Actor("user:3", "reviewer-2", frozenset({"reviewer"}))
+    assert decide(actor=second, review=live.desk.waiting()[0], proposal=Proposal()) is None
+    live.desk.drain()
+    assert live.app.payments() == []
 
 
 @on_both_stores

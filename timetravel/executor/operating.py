@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from timetravel.archive.branches import delta_ancestors, turn_metadata
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.settling import settle
 from timetravel.errors import Conflict
@@ -16,7 +17,6 @@ from timetravel.sources.opening import address_of
 from timetravel.sources.sync import sync_thread
 
 from .position import MOVED, Position, why_not_live
-from .preparing import _delta_ancestors, _turn_metadata
 
 Action = Operation.Action
 
@@ -60,7 +60,7 @@ def _job(run: Run) -> OperateJob:
 
 
 def _rows(run: Run, history: ArchivedHistory, heads: list[Key], at: Key) -> DecideJob:
-    keys = [*heads, *(key for head in heads for key in _delta_ancestors(history, head))]
+    keys = [*heads, *(key for head in heads for key in delta_ancestors(history, head))]
     source = run.thread.source
     return DecideJob(
         run_id=run.pk,
@@ -69,7 +69,7 @@ def _rows(run: Run, history: ArchivedHistory, heads: list[Key], at: Key) -> Deci
         heads=dict(heads),
         checkpoints=[row for key in keys if (row := history.row(key))],
         writes=[write for key in keys for write in history.writes(key)],
-        metadata=_turn_metadata(history, heads[0]),
+        metadata=turn_metadata(history, heads[0]),
         action="save",
         interrupt_before=source.interrupt_before,
         interrupt_after=source.interrupt_after,

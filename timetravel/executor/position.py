@@ -12,6 +12,7 @@ from timetravel import conf
 from timetravel.archive import queue
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.steps import Step, Steps, steps_of
 from timetravel.errors import Conflict, Invalid
 from timetravel.formats.channels import RUN_TAG, START
 from timetravel.formats.rows import Key
@@ -45,6 +46,14 @@ def why_not_live(thread: Thread) -> str:
 
 def names_of(tasks: list[Task]) -> list[str]:
     return sorted({task.name or "?" for task in tasks})
+
+
+def line_to(steps: Steps, checkpoint_id: str) -> list[Step]:
+    """A root checkpoint and its ancestors, newest first, across any gap that retention left."""
+    line: dict[str, Step] = {}
+    while checkpoint_id not in line and (step := steps.get(Key("", checkpoint_id))):
+        line[checkpoint_id], checkpoint_id = step, step.ancestor_id
+    return list(line.values())
 
 
 class Position:
@@ -234,18 +243,16 @@ class Position:
             )
         if target is None or target.gone:
             raise Invalid("That checkpoint is no longer in the store. Fork from it instead.")
-        if paused and self.history.next_nodes(key) and key not in self.lineage:
+        if paused and self.history.next_nodes(key) and self.steps[key] not in self.lineage:
             raise Conflict(
                 "The thread waits for a review, and this step on another branch may lie past it. "
                 "Decide the review first, or choose a step that led to the live head."
             )
 
     @cached_property
-    def lineage(self) -> list[Key]:
-        """The live head and its ancestors, newest first."""
-        links = self.thread.checkpoint_set.filter(ns="").values_list("checkpoint_id", "parent_id")
-        parents, found, at = dict(links), [], self.thread.head_id
-        while at in parents:
-            found.append(Key("", at))
-            at = parents.pop(at)
-        return found
+    def steps(self) -> Steps:
+        return steps_of(self.thread)
+
+    @cached_property
+    def lineage(self) -> list[Step]:
+        return line_to(self.steps, self.thread.head_id)

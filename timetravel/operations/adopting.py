@@ -1,30 +1,37 @@
 """Which experiments may become a thread's live head."""
 
 from timetravel.errors import Conflict, Invalid
-from timetravel.executor.position import Position
 from timetravel.models import Run, Thread
 from timetravel.models.experiments import Experiment
 
 
-def first_experiment(experiment: Experiment) -> Experiment:
-    """The one that started from a live thread, since an experiment can be forked again."""
-    while earlier := Experiment.objects.filter(thread=experiment.origin_id).first():
-        experiment = earlier
-    return experiment
+def _line_of(experiment: Experiment) -> list[Experiment]:
+    """It and those that it was forked from, back to the one that started from the live thread."""
+    line = [experiment]
+    while earlier := Experiment.objects.filter(thread=line[-1].origin_id).first():
+        line.append(earlier)
+    return line
 
 
-def require_adoptable(experiment: Experiment, position: Position) -> None:
+def require_adoptable(experiment: Experiment, thread: Thread) -> None:
     """An unfinished one could have been taken past a question, with the payment still to run."""
-    first, thread = first_experiment(experiment), experiment.thread
-    if first.origin_id != position.thread.pk:
+    if experiment.real_thread.pk != thread.pk:
         raise Invalid("That experiment started from another thread.", field="experiment")
-    if thread.standing != Thread.Standing.DONE or thread.runs.filter(status__in=Run.ACTIVE):
+    if experiment.status != Experiment.Status.DONE:
         raise Conflict("The experiment has not finished, so it has no result to adopt.")
-    live = position.thread.checkpoint_set.filter(ns="", checkpoint_id=thread.head_id)
-    if not thread.head_id or live.exists():
-        raise Conflict("The experiment made no step of its own. Roll back to that step instead.")
-    if getattr(first, "origin_head", "") != position.thread.head_id:
+    # A subgraph moves on without moving the root's head.
+    began = _line_of(experiment)[-1].created_at
+    if experiment.origin_head != thread.head_id or thread.updated_at > began:
         raise Conflict(
             "The live thread has moved since the experiment began, and adopting would lose that. "
             "Fork it again."
         )
+
+
+def pretended(experiment: Experiment) -> list[str]:
+    """The guarded nodes and tools that were given a result, and did not run."""
+    runs = Run.objects.filter(thread__in=[one.thread_id for one in _line_of(experiment)])
+    effects = [
+        e for result in runs.values_list("result", flat=True) for e in result.get("effects", ())
+    ]
+    return sorted({e["name"] for e in effects if e["action"] in ("recorded", "result")})

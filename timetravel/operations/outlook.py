@@ -4,11 +4,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from timetravel.access.masking import restore_masked
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.errors import Conflict, Invalid, TimetravelError
-from timetravel.executor.position import Position, names_of
+from timetravel.executor.position import Position, line_to, names_of
 from timetravel.formats.channels import START
 from timetravel.formats.diffing import Change, diff_fields
 from timetravel.formats.rows import Key
@@ -20,7 +19,7 @@ from timetravel.models.operations import Operation
 from timetravel.reviews.checking import _changed
 from timetravel.reviews.situation import Situation
 
-from .adopting import require_adoptable
+from .adopting import pretended, require_adoptable
 
 Action = Operation.Action
 
@@ -76,7 +75,7 @@ class Outlook:
         if self.unsettled:
             raise Conflict("Another run is under way on this thread. Wait for it to end.")
         if self.intent.experiment:
-            require_adoptable(self.intent.experiment, self.position)
+            require_adoptable(self.intent.experiment, self.thread)
         self.position.require_possible(self.action, self.key)
         if reason := self.situation.cannot_preview:
             raise Invalid(reason)
@@ -92,7 +91,6 @@ class Outlook:
 
     def checked(self, edits: dict[str, Any]) -> dict[str, Any]:
         """The edits that change something, with what was masked put back."""
-        edits = restore_masked(edits, self.result.values, self.thread.source)
         return _changed(self.situation, "edits", edits, self.situation.fields)
 
     @cached_property
@@ -126,25 +124,16 @@ class Outlook:
         """The nodes that were started on the branch that a rollback leaves, oldest first."""
         if self.action != Action.ROLLBACK:
             return []
-        steps = {
-            checkpoint_id: (parent_id, summary)
-            for checkpoint_id, parent_id, summary in self.thread.checkpoint_set.filter(
-                ns=""
-            ).values_list("checkpoint_id", "parent_id", "summary")
-        }
-        shared, at = set(), self.key.checkpoint_id
-        while at in steps and at not in shared:
-            shared.add(at)
-            at = steps[at][0]
-        left = [key.checkpoint_id for key in self.position.lineage[::-1]]
-        left = [checkpoint_id for checkpoint_id in left if checkpoint_id not in shared]
-        ran = [node for at in left for node in steps[at][1].get("nodes", ())]
-        inside = self.thread.checkpoint_set.exclude(ns="")
-        if left:
-            since = steps[left[0]][0] or left[0]
-            summaries = inside.filter(checkpoint_id__gt=since).order_by("checkpoint_id")
-            found = summaries.values_list("summary", flat=True)
-            ran += [node for summary in found for node in summary.get("nodes", ())]
+        steps = self.position.steps
+        shared = {step.key for step in line_to(steps, self.key.checkpoint_id)}
+        left = [step for step in self.position.lineage if step.key not in shared]
+        callers = {self.thread.head, *(step.parent for step in left)}
+        for step in steps.values():  # a subgraph's checkpoints come after those that called it
+            if step.ns and Key(step.enclosing_ns, step.enclosing_id) in callers:
+                callers.add(step.key)
+                left.append(step)
+        left.sort(key=lambda step: step.checkpoint_id)
+        ran = [node for step in left for node in step.summary.get("nodes", ())]
         ran += [*self.position.kept, *names_of([t for _, t in self.position.standing.failures])]
         if self.position.stalled or self.position.took_effect:
             ran += self.position.unfinished
@@ -177,11 +166,13 @@ class Outlook:
             found.append("The waiting review is closed. It is asked anew if the run gets there.")
         if waits and self.action == Action.EDIT:
             found.append("The review keeps waiting. A first approval of it no longer counts.")
-        if self.action == Action.ADOPT:
-            found.append(
-                "Only the state is adopted. Nothing runs, so a call that the experiment answered "
-                "from a recording is not made, and its writes to the long-term store are not kept."
-            )
+        if experiment := self.intent.experiment:
+            if names := pretended(experiment):
+                found.append(
+                    f"{', '.join(names)} did not really run in the experiment, and does not run "
+                    "now. The adopted state may tell of an effect that never happened."
+                )
+            found.append("Only the state is adopted, not what it wrote to the long-term store.")
         return found
 
 

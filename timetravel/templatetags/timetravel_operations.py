@@ -17,7 +17,6 @@ from timetravel.models import Checkpoint, Run, Source, Thread
 from timetravel.models.experiments import Experiment
 from timetravel.models.operations import Operation
 from timetravel.operations import bulk
-from timetravel.operations.adopting import first_experiment
 from timetravel.operations.errors import errors_at_head
 from timetravel.operations.outlook import Intent, Outlook
 from timetravel.web.lanes import Track
@@ -102,7 +101,7 @@ def _before_last_answer(steps: Steps, head: Key, chats: set[str]) -> Step | None
 
 @register.simple_tag(takes_context=True)
 def adoption(context: Context, experiment: Experiment) -> Offer | None:
-    thread = first_experiment(experiment).origin
+    thread = experiment.real_thread
     if not _operates(context, thread):
         return None
     obstacle = Outlook(thread, Intent(Action.ADOPT, experiment=experiment)).obstacle

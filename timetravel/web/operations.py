@@ -19,7 +19,8 @@ from timetravel.operations.outlook import Intent, Outlook
 
 from . import operation_runs, retries
 from .addresses import step_url
-from .inputs import UNTOUCHED, Input, input_for
+from .desk.fields import inputs_for
+from .inputs import UNTOUCHED, Input
 from .pages import Request, page, show, status_of
 from .timeline import title_of
 
@@ -40,10 +41,7 @@ def _outlook(request: Request, key: int) -> Outlook:
 def _inputs(outlook: Outlook, data: Mapping[str, Any]) -> list[Input]:
     if outlook.action not in (Action.EDIT, Action.ROLLBACK):
         return []
-    inputs = [input_for("edits", field) for field in outlook.situation.fields.values()]
-    for found in inputs:
-        found.bind(data)
-    return inputs
+    return inputs_for("edits", outlook.situation.fields.values(), data, outlook.thread.source)
 
 
 def _intent(outlook: Outlook, inputs: list[Input]) -> Intent:

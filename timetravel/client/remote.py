@@ -1,0 +1,209 @@
+"""The dashboard from Python: reading threads, experimenting on them, and acting on them."""
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from timetravel.formats.diffing import diff_fields
+
+from .calling import ApiError, Caller, Json
+from .replies import Change, Checkpoint, Diff, Experiment, Review, Run, State, Thread, read
+from .transport import Endpoint, PushError
+
+ThreadLike = str | int | Thread | Experiment
+CheckpointLike = str | Checkpoint
+Edits = Mapping[str, Any]
+
+_NO_ANSWER: Any = object()  # None is an answer like any other
+_LONGEST_PAUSE = 1.0
+
+
+class Client:
+    """A thread is given by its LangGraph ID, by timetravel's key, or as an object from here.
+
+    `url` and `token` default to TIMETRAVEL_URL and TIMETRAVEL_TOKEN. `source` is needed only if
+    two sources use the same thread IDs. Every refusal raises `ApiError`.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        source: str | None = None,
+        timeout: float = 90,
+    ) -> None:
+        url = url or os.environ.get("TIMETRAVEL_URL", "http://127.0.0.1:8000")
+        try:
+            endpoint = Endpoint.of(url, token or os.environ.get("TIMETRAVEL_TOKEN", ""), "")
+        except PushError as error:
+            raise ApiError(str(error)) from None
+        self.source, self._api = source, Caller(endpoint, timeout)
+
+    def thread(self, thread: ThreadLike) -> Thread:
+        """The thread as it stands now."""
+        if not isinstance(thread, str):
+            return read(Thread, self._api.get(self._route(thread)))
+        found = self._api.get("threads", thread_id=thread, source=self.source)["results"]
+        if len(found) > 1:
+            names = ", ".join(sorted(one["source"] for one in found))
+            raise ApiError(f"{thread!r} is in several sources ({names}): give Client a source.")
+        if not found:
+            raise ApiError(f"No thread has the ID {thread!r}.", 404)
+        return read(Thread, found[0])
+
+    def history(self, thread: ThreadLike) -> list[Checkpoint]:
+        """The checkpoints of every branch and subgraph, oldest first."""
+        found = self._api.each(f"{self._route(thread)}/checkpoints")
+        return [read(Checkpoint, checkpoint) for checkpoint in found]
+
+    def state(self, thread: ThreadLike, checkpoint: CheckpointLike | None = None) -> State:
+        """By default, at the live head."""
+        return read(State, self._api.get(f"{self._route(thread)}/state", **_place(checkpoint)))
+
+    def diff(
+        self,
+        thread: ThreadLike,
+        before: CheckpointLike | None = None,
+        after: CheckpointLike | Experiment | None = None,
+    ) -> Diff:
+        """From `before` to `after`, which is the head by default. With neither: the last step.
+
+        If `after` is an experiment, its result is compared with `before` or else the head.
+        """
+        if isinstance(after, Experiment):
+            states = self.state(thread, before), self.state(after)
+            if problem := states[0].unreadable or states[1].unreadable:
+                raise ApiError(f"A checkpoint cannot be compared: it is {problem}.")
+            changes = [c.as_json() for c in diff_fields(states[0].values, states[1].values)]
+        else:
+            base = _place(before)
+            query = {"base_id": base.get("checkpoint_id"), "base_ns": base.get("ns")}
+            reply = self._api.get(f"{self._route(thread)}/diff", **query, **_place(after))
+            changes = reply["changes"]
+        return Diff([Change.of(change) for change in changes])
+
+    def replay(
+        self, thread: ThreadLike, checkpoint: CheckpointLike, *, name: str = "replay", **more: Any
+    ) -> Experiment:
+        """Run today's code from a checkpoint, in an experiment. The thread is left as it is."""
+        return self.fork(thread, checkpoint, name=name, **more)
+
+    def fork(
+        self,
+        thread: ThreadLike,
+        checkpoint: CheckpointLike,
+        edits: Edits | None = None,
+        *,
+        name: str,
+        reason: str = "",
+        **more: Any,
+    ) -> Experiment:
+        """A replay with fields set to new values. `more` takes the route's other keys."""
+        body = {**_place(checkpoint), "edits": dict(edits or {}), "name": name, "reason": reason}
+        reply = self._api.post(f"{self._route(thread)}/forks", body | more)
+        run = Run(reply["run"]["id"], reply["thread"]["id"])
+        return Experiment(reply["experiment"]["id"], name, run)
+
+    def rollback(
+        self,
+        thread: ThreadLike,
+        checkpoint: CheckpointLike,
+        edits: Edits | None = None,
+        *,
+        reason: str,
+        **more: Any,
+    ) -> Run:
+        """Make a copy of the checkpoint the live head. No node runs.
+
+        Here and below, `more` takes `seen`, `confirm_stalled`, `confirm_repeat` and
+        `idempotency_key`.
+        """
+        body = _place(checkpoint) | {"edits": dict(edits or {})}
+        return self._operate(thread, "rollback", reason, body | more)
+
+    def retry(self, thread: ThreadLike, *, reason: str, **more: Any) -> Run:
+        """Run the failed nodes of the live thread again, but not their finished siblings."""
+        return self._operate(thread, "retry", reason, more)
+
+    def continue_run(self, thread: ThreadLike, *, reason: str, **more: Any) -> Run:
+        """Go on with a run that stalled, was stopped or was rolled back. It passes no review."""
+        return self._operate(thread, "continue", reason, more)
+
+    def edit(self, thread: ThreadLike, edits: Edits, *, reason: str, **more: Any) -> Run:
+        """Set fields of the live state. No node runs."""
+        return self._operate(thread, "edit", reason, {"edits": dict(edits)} | more)
+
+    def adopt(self, thread: ThreadLike, experiment: Experiment, *, reason: str, **more: Any) -> Run:
+        """Make a finished experiment's state the live head. No node runs."""
+        return self._operate(thread, "adopt", reason, {"experiment": experiment.run.thread} | more)
+
+    def reviews(self, thread: ThreadLike | None = None) -> list[Review]:
+        """The open reviews, of one thread or of all, oldest first."""
+        query = {"source": self.source}
+        if thread is not None:
+            found = self.thread(thread)
+            query = {"source": found.source, "thread_id": found.thread_id}
+        return [read(Review, one) for one in self._api.each("reviews", status="open", **query)]
+
+    def decide(
+        self,
+        review: Review | int,
+        answer: Any = _NO_ANSWER,
+        *,
+        action: str = "resume",
+        edits: Edits | None = None,
+        reason: str = "",
+        idempotency_key: str = "",
+        **more: Any,
+    ) -> Run | None:
+        """The result is None while a second approval is awaited.
+
+        Given a `Review`, it is refused if the state was edited since that was read.
+        """
+        body: Json = {"action": action, "edits": dict(edits or {}), "reason": reason}
+        if answer is not _NO_ANSWER:
+            body["answer"] = answer
+        if isinstance(review, Review):
+            body["checkpoint_id"], review = review.checkpoint_id, review.id
+        run = self._api.post(f"reviews/{review:d}/decision", body | more, idempotency_key)["run"]
+        return self.run(run["id"]) if run else None
+
+    def run(self, key: int) -> Run:
+        return read(Run, self._api.get(f"runs/{key:d}"))
+
+    def wait(self, run: Run | Experiment | int | None, timeout: float = 600) -> Run:
+        """The run once it has ended, however it ended. Raises `TimeoutError` if it has not."""
+        if run is None:
+            raise ApiError("There is no run to wait for: the decision awaits a second approval.")
+        run = run.run if isinstance(run, Experiment) else run
+        key = run.id if isinstance(run, Run) else run
+        deadline, pause = time.monotonic() + timeout, 0.05
+        while (found := self.run(key)).status in ("queued", "running"):
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"Run {key} is still {found.status} after {timeout:g} seconds.")
+            time.sleep(min(pause, left))
+            pause = min(pause * 1.5, _LONGEST_PAUSE)
+        return found
+
+    def _operate(self, thread: ThreadLike, action: str, reason: str, more: Json) -> Run:
+        key, once = self._key(thread), more.pop("idempotency_key", "")
+        body = more | {"action": action, "reason": reason}
+        return Run(self._api.post(f"threads/{key:d}/operate", body, once)["run"]["id"], key)
+
+    def _key(self, thread: ThreadLike) -> int:
+        if isinstance(thread, Experiment):
+            return thread.run.thread
+        if isinstance(thread, str):
+            return self.thread(thread).id
+        return thread.id if isinstance(thread, Thread) else thread
+
+    def _route(self, thread: ThreadLike) -> str:
+        return f"threads/{self._key(thread):d}"
+
+
+def _place(checkpoint: CheckpointLike | None) -> Json:
+    if isinstance(checkpoint, Checkpoint):
+        return {"checkpoint_id": checkpoint.id, "ns": checkpoint.ns}
+    return {} if checkpoint is None else {"checkpoint_id": checkpoint}

@@ -1,0 +1,58 @@
+import json
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from timetravel.archive.history import ArchivedHistory
+from timetravel.errors import Invalid
+from timetravel.management import base, places
+from timetravel.models import Thread
+
+
+class Command(base.Command):
+    help = "Print what differs between two checkpoints. With none: what the last step changed."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        places.add_thread_arguments(parser)
+        parser.add_argument("before", metavar="FROM", nargs="?", help=places.CHECKPOINT_HELP)
+        parser.add_argument("after", metavar="TO", nargs="?", default="head", help="default: head")
+        parser.add_argument(
+            "--experiment",
+            metavar="NAME",
+            help="take TO from this experiment; FROM is then the live head by default",
+        )
+
+    def run(self, **options: Any) -> None:
+        thread = other = places.find_thread(options["thread_id"], options["source"])
+        named = options["before"]
+        if options["experiment"] is not None:
+            other, named = _experiment(thread, options["experiment"]), named or "head"
+        after = places.find_checkpoint(other, options["after"])
+        before = (
+            _parent(thread) if named is None else (thread, places.find_checkpoint(thread, named))
+        )
+        changes = places.changes_between(before, (other, after))
+        if options["json"]:
+            self.stdout.write(json.dumps(places.changes_as_json(changes)))
+        elif changes:
+            self.stdout.write("\n".join(places.change_lines(changes)))
+        else:
+            self.stderr.write("The two states are the same.", style_func=str)
+
+
+def _parent(thread: Thread) -> places.Place | None:
+    history = ArchivedHistory(thread)
+    head = history.outline(thread.head)
+    if head is None or head.parent is None:
+        return None
+    if history.stored(head.parent) is None:
+        raise Invalid("The checkpoint before the head is not stored. Name one to compare with.")
+    return thread, head.parent
+
+
+def _experiment(thread: Thread, name: str) -> Thread:
+    """The newest of that name."""
+    named = Thread.objects.filter(experiment__root=thread, experiment__name=name)
+    if found := named.filter(checkpoint_count__gt=0).order_by("pk").last():
+        return found
+    raise Invalid(f"This thread has no experiment named {name!r} that has run.")

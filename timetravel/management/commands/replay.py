@@ -1,0 +1,77 @@
+import json
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from timetravel.access.masking import masked_text
+from timetravel.errors import TimetravelError
+from timetravel.executor.registry import gather_specs
+from timetravel.graphs.forks import Fork
+from timetravel.management import base, places
+from timetravel.management.base import shown
+from timetravel.management.commands.serve import add_graph_arguments
+from timetravel.management.experimenting import run_here, run_on_server
+from timetravel.models import Run
+from timetravel.models.experiments import Experiment
+
+
+class Command(base.Command):
+    help = (
+        "Run today's code from a checkpoint, in an experiment, and print how its result differs "
+        "from the live head. With graphs it runs here; without, on the running server."
+    )
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        places.add_thread_arguments(parser)
+        parser.add_argument("checkpoint", metavar="CHECKPOINT", help=places.CHECKPOINT_HELP)
+        parser.add_argument("--name", help="the experiment's name")
+        parser.add_argument("--reason", default="", help="for the audit trail")
+        parser.add_argument("--stop-before", action="append", default=[], metavar="NODE")
+        parser.add_argument("--timeout", type=float, metavar="SECONDS")
+        parser.add_argument("--step-limit", type=int, metavar="N")
+        add_graph_arguments(parser)
+
+    def check_input(self, options: dict[str, Any]) -> None:
+        self.fork(options)
+        gather_specs(options["graphs"], options["graph"])
+
+    def fork(self, options: dict[str, Any]) -> Fork:
+        return Fork(stop_before=options["stop_before"])
+
+    def run(self, **options: Any) -> None:
+        thread, fork = (
+            places.find_thread(options["thread_id"], options["source"]),
+            self.fork(options),
+        )
+        key = places.find_checkpoint(thread, options["checkpoint"])
+        kind = "fork" if fork.dump().keys() - {"stop_before"} else "replay"
+        asked = {name: options[name] for name in ("reason", "timeout", "step_limit")}
+        asked |= {"thread": thread, "fork": fork, "name": options["name"] or kind, **key._asdict()}
+        specs = gather_specs(options["graphs"], options["graph"])
+        self.stderr.write("Running. Effects that no guard holds back are real.", style_func=str)
+        self._report(run_here(specs, asked) if specs else run_on_server(asked), options["json"])
+
+    def _report(self, experiment: Experiment, as_json: bool) -> None:
+        run, thread, origin = experiment.run, experiment.thread, experiment.origin
+        assert run is not None
+        changes, path = [], run.result.get("path", [])
+        if thread.head and origin.head:
+            changes = places.changes_between((origin, origin.head), (thread, thread.head))
+        error = masked_text(run.error, origin.source)
+        if as_json:
+            found = {"experiment": experiment.pk, "name": experiment.name, "run": run.pk}
+            found |= {"thread_id": thread.thread_id, "status": experiment.status}
+            found |= {"error": error or None, "path": path, "next": thread.next}
+            self.stdout.write(json.dumps(found | places.changes_as_json(changes)))
+        else:
+            lines = [f"{experiment.name}  {experiment.status}  ({thread.thread_id})"]
+            lines += [f"ran: {', '.join(path) or 'nothing'}"]
+            lines += [f"next: {', '.join(thread.next)}"] * bool(thread.next)
+            self.stdout.write("\n".join([*map(shown, lines), *places.change_lines(changes)]))
+        if run.status != Run.Status.SUCCEEDED:
+            raise TimetravelError(
+                shown(f"The experiment {experiment.status_label.lower()}: {error}")
+            )
+        if experiment.resumable:
+            where = f"{experiment.status_label}. Go on at /experiments/{experiment.pk}/."
+            self.stderr.write(where, style_func=str)

@@ -1,0 +1,81 @@
+"""Seeing an experiment through from the command line."""
+
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+from django.db import transaction
+from django.utils import timezone
+
+from timetravel.audit.actors import SHELL
+from timetravel.errors import Invalid
+from timetravel.executor import leases, registry
+from timetravel.executor.hosting import GraphFailed, Host
+from timetravel.executor.performing import perform
+from timetravel.experiments.deleting import delete_experiment
+from timetravel.experiments.starting import start_experiment
+from timetravel.graphs.jobs import GraphInfo, GraphSpec
+from timetravel.models import Graph, Run
+from timetravel.models.experiments import Experiment
+
+# An idle server looks at the queue four times a second.
+SERVER_WAIT = 10.0
+
+
+def run_here(specs: Sequence[GraphSpec], asked: dict[str, Any]) -> Experiment:
+    """It is queued and taken in one transaction, so no server runs it with other code."""
+    with closing(Host()) as host:
+        loaded = [(spec, _describe(host, spec)) for spec in specs]
+        with transaction.atomic(), _published(loaded):
+            experiment = start_experiment(actor=SHELL, **asked)
+            taken = Run.objects.filter(pk=experiment.run_id or 0)
+            taken.update(status=Run.Status.RUNNING, lease=uuid.uuid4().hex)
+            leases.renew(run := taken.get())
+        perform(
+            run, next(spec for spec in specs if spec.name == run.graph), host, threading.Event()
+        )
+    return Experiment.objects.get(pk=experiment.pk)
+
+
+def _describe(host: Host, spec: GraphSpec) -> GraphInfo:
+    try:
+        return host.describe(spec)
+    except GraphFailed as error:
+        raise Invalid(f"The graph {spec.name!r} did not load: {error}") from None
+
+
+@contextmanager
+def _published(loaded: list[tuple[GraphSpec, GraphInfo]]) -> Iterator[None]:
+    """Only within a transaction: a running server must go on seeing its own graphs."""
+    before = list(Graph.objects.all())
+    registry.announce([spec for spec, _ in loaded])
+    for spec, info in loaded:
+        registry.publish(spec, info)
+    yield
+    Graph.objects.exclude(pk__in=[graph.pk for graph in before]).delete()
+    for graph in before:
+        graph.save()
+
+
+def run_on_server(asked: dict[str, Any]) -> Experiment:
+    if not Graph.objects.exclude(state=Graph.State.ABSENT).exists():
+        raise Invalid("No graph is known. Add --graphs langgraph.json, or --graph module:attr.")
+    key = start_experiment(actor=SHELL, **asked).pk
+    busy = Run.objects.filter(kind__in=Run.LAB_KINDS, status=Run.Status.RUNNING)
+    heard = time.monotonic()
+    while (experiment := Experiment.objects.filter(pk=key).first()) and experiment.active:
+        if busy.filter(lease_until__gt=timezone.now()).exists():
+            heard = time.monotonic()
+        elif time.monotonic() - heard > SERVER_WAIT:
+            delete_experiment(actor=SHELL, experiment=experiment)
+            raise Invalid(
+                "No server took the experiment. Start timetravel serve, or add --graphs "
+                "langgraph.json to run it here."
+            )
+        time.sleep(0.1)
+    if experiment is None:
+        raise Invalid("The experiment was deleted while it ran.")
+    return experiment
