@@ -39,7 +39,7 @@ class Owner:
 
     def __init__(self, app, url):
         self.app, self.saver = app, app.saver
-        token = create_token(actor=SHELL, name="bank", role="application")
+        token = create_token(actor=SHELL, name="bank", role="application", sources=["bank"])
         self.to = {"url": url, "token": token, "source": "bank", "timeout": 60}
         self.client = Application(**self.to)
 

@@ -60,7 +60,7 @@ def test_the_customer_gets_the_reply(dashboard, mode):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         config = re.sub(r"http://[\d.:]+", url, (EXAMPLE / f"{mode}.toml").read_text())
         (folder / "timetravel.toml").write_text(config)
-        token = create_token(actor=SHELL, name="chat", role="application")
+        token = create_token(actor=SHELL, name="chat", role="application", sources=["chat"])
         dashboard.env |= {"CHAT_SECRET": SECRET, "CHAT_TOKEN": token, "CHAT_MODE": mode}
         dashboard.serve()
         chat = f"{url}/chats/1"

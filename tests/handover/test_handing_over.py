@@ -280,3 +280,12 @@ def test_a_question_for_the_end_user_or_a_dismissed_one_holds_up_no_input(owner)
     for for_end_user in (True, False):
         Review.objects.update(for_end_user=for_end_user, dismissed=not for_end_user)
         assert not owner.client.pending("t-1")
+
+
+def test_pending_raises_with_the_cause_while_the_mirror_cannot_send(owner):
+    client = Application(**owner.to | {"source": "another"})
+    with client.mirror(InMemorySaver()) as saver:
+        owner.saver = saver
+        owner.graph("form").invoke({}, owner.app.config("t-1"))
+        with pytest.raises(PushError, match=r"lacks some of this thread.*403"):
+            client.pending("t-1")

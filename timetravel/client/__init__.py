@@ -3,6 +3,7 @@
 from timetravel.formats.signatures import BadSignature, verify_webhook
 
 from .application import Application
+from .calling import ApiError
 from .events import Event, FeedPage, Pending
 from .experiments import CurrentExperiment, current_experiment, in_experiment
 from .handing import NotApplied
@@ -10,11 +11,14 @@ from .log_handler import LogHandler
 from .log_stamps import LogFilter, bind, log_context
 from .mirroring import Mirror, mirror
 from .pushing import Pushed, apush, push
+from .remote import Client
 from .transport import PushError
 
 __all__ = [
+    "ApiError",
     "Application",
     "BadSignature",
+    "Client",
     "CurrentExperiment",
     "Event",
     "FeedPage",
