@@ -14,7 +14,7 @@ from tests.support.apps import REPOSITORY
 from timetravel.access.tokens import create_token
 from timetravel.audit.actors import SHELL
 from timetravel.client import ApiError, Client
-from timetravel.models import Thread
+from timetravel.models import Run, Thread
 
 
 def blocks(page, language):
@@ -70,6 +70,13 @@ def test_a_repeated_key_gets_the_first_run_and_a_stale_review_is_refused(client)
     with pytest.raises(ApiError, match="edited while you were reviewing") as refusal:
         client.decide(review, reason="r")
     assert refusal.value.status == 409
+
+
+def test_waiting_gives_up_on_a_run_that_nobody_takes(client):
+    key = client.thread("score-2207").id
+    run = Run.objects.create(kind="preview", live=False, thread_id=key, graph="not loaded")
+    with pytest.raises(TimeoutError, match="still queued"):
+        client.wait(run.pk, timeout=0)
 
 
 def test_refusals_say_what_is_wrong(client, served_demo):

@@ -3,6 +3,8 @@
 import os
 import signal
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 from django.db import connection
@@ -13,7 +15,9 @@ from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
 from tests.support.dashboards import wait_for
 from tests.support.desks import REVIEWER
+from timetravel import conf
 from timetravel.errors import Conflict, Forbidden, Invalid
+from timetravel.executor import performing
 from timetravel.executor.ending import cancel_run, settle_run
 from timetravel.executor.position import Position
 from timetravel.models import AuditEntry, Run, Source
@@ -167,18 +171,23 @@ def test_what_the_application_approved_is_retried_but_not_with_another_amount(li
     assert live.app.payments() == PAID
 
 
-def test_a_run_that_was_cancelled_between_steps_is_continued_at_once(live):
+@pytest.mark.parametrize("ending", ["cancelled", "timed_out"])
+def test_a_run_that_was_stopped_between_steps_is_continued_at_once(live, monkeypatch, ending):
     live.start("payout", fail=True)
     run, finished = hang_inside_the_payment(live, lambda: live.ask("retry"))
     sent, send = [], live.desk.host.child.send
     live.desk.host.child.send = lambda *message: (send(*message), sent.append(message))
-    cancel_run(actor=OPERATOR, run=run)
+    if ending == "cancelled":
+        cancel_run(actor=OPERATOR, run=run)
+    else:
+        later = time.monotonic() + conf.current().run_timeout + 1
+        monkeypatch.setattr(performing, "time", SimpleNamespace(monotonic=lambda: later))
     wait_for(lambda: ("stop",) in sent)
     del live.desk.host.child.send
     (live.app.folder / "hang").unlink()
     finished()
     run.refresh_from_db()
-    assert (run.status, live.ran, live.thread.next) == ("cancelled", ["check"], ["tell"])
+    assert (run.status, live.ran, live.thread.next) == (ending, ["check"], ["tell"])
     live.do("continue")
     assert (live.ran, live.app.payments()) == (["check", "tell"], PAID)
 

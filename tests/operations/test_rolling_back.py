@@ -10,6 +10,7 @@ from timetravel.audit.actors import Actor
 from timetravel.conf.queues import QueueConfig
 from timetravel.errors import Conflict, Invalid
 from timetravel.executor import leases, operating
+from timetravel.formats.channels import NULL_TASK, RESUME
 from timetravel.formats.values import MASK
 from timetravel.models import Run, Thread
 from timetravel.reviews.checking import Proposal
@@ -68,6 +69,25 @@ def test_routing_is_kept_and_siblings_and_subgraphs_run_again(live, graph, node,
     assert set(again) <= set(live.do("rollback", live.before(node)).operation.nodes)
     live.do("continue")
     assert (live.ran, live.state.values["log"]) == (first + again, log)
+
+
+def test_a_workflow_is_rolled_back_to_its_input_but_takes_no_edits(live):
+    live.start("workflow")
+    target = live.thread.checkpoint_set.earliest("checkpoint_id").checkpoint_id
+    refused = live.do("rollback", target, edits={"amount": "1"}, expect="refused")
+    assert "has no state fields" in refused.error
+    live.do("rollback", target)
+    live.do("continue")
+    assert (live.ran, len(live.app.payments())) == (["reserve", "reserve"], 2)
+
+
+def test_an_answer_that_the_application_may_be_acting_on_holds_an_edit_back(live):
+    head = live.start("approval").head_id
+    place = {"configurable": {"thread_id": "t-1", "checkpoint_ns": "", "checkpoint_id": head}}
+    live.saver.put_writes(place, [(RESUME, True)], NULL_TASK)
+    live.desk.sync()
+    with pytest.raises(Conflict, match="probably still running"):
+        live.ask("edit", edits={"amount": "10"})
 
 
 def test_the_last_answer_is_redone(live):

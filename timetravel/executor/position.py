@@ -85,9 +85,9 @@ class Position:
 
     @cached_property
     def kept(self) -> list[str]:
-        """The nodes of this step whose results are stored, and which do not run again."""
+        """The node of each task of this step whose result is stored, and does not run again."""
         tasks = [task for head in self.standing.heads for task in self.history.tasks(head)]
-        return names_of([task for task in tasks if task.scheduled and task.finished])
+        return sorted(task.name or "?" for task in tasks if task.scheduled and task.finished)
 
     @cached_property
     def _last_run(self) -> Run | None:
@@ -102,9 +102,11 @@ class Position:
 
     @cached_property
     def _unexplained(self) -> bool:
-        """Work is pending that neither failed nor waits for a person."""
+        """Work is pending that neither failed nor waits, or the application has sent an answer."""
         stopped = {pause.key for pause in self.pauses if pause.kind == Review.Kind.BREAKPOINT}
-        return self.standing.unapplied or any(key not in stopped for key, _ in self.standing.busy)
+        if self.standing.unapplied or any(key not in stopped for key, _ in self.standing.busy):
+            return True
+        return any(queue.in_progress(pause, self.history) for pause in self.pauses)
 
     @property
     def stalled(self) -> bool:

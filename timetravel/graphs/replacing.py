@@ -70,7 +70,7 @@ async def _load(scratch: Reader, key: Key) -> CheckpointTuple:
 async def _copy(scratch: Reader, key: Key, parent: Paused, origin: str) -> NewCheckpoint:
     """It stands alone: it needs no blob of the store's, and replays none of its parent's writes."""
     graph, saved, values = scratch.root, await _load(scratch, key), await scratch.values(key)
-    root = parent.history.heads[[head.key.ns for head in parent.history.heads].index("")]
+    root = parent.history.heads[0]
     step = (root.step or 0) + 1
     checkpoint = copy_checkpoint(saved.checkpoint)
     checkpoint["id"] = str(uuid6(clock_seq=step))
