@@ -22,6 +22,7 @@ from timetravel.models.experiments import Experiment
 
 from . import shapes
 from .base import Strict, View
+from .comparing import Compare
 from .shapes import ANY, FLAG, MAP, TEXT, TIME, WHOLE, many, maybe, one_of, record
 
 _KEY = record(id=WHOLE)
@@ -212,7 +213,7 @@ class Experiments(View):
         """Experiments, newest first."""
         wanted = self.read(ExperimentFilter, request.query_params)
         columns = {{"thread": "root"}.get(name, name): value for name, value in wanted.items()}
-        found = experiments_for(self.actor).filter(hidden=False, **columns)
+        found = experiments_for(self.actor).filter(**columns)
         return self.page(found, show_experiment, "-id")
 
 
@@ -268,6 +269,7 @@ class Continue(View):
 
 
 urlpatterns = [
+    path("threads/<int:id>/comparison/", Compare.as_view()),
     path("threads/<int:id>/forks/", Forks.as_view()),
     path("threads/<int:id>/forks/preview/", ForkPreview.as_view()),
     path("experiments/", Experiments.as_view()),

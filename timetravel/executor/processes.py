@@ -14,7 +14,7 @@ import timetravel
 # Collecting garbage during the imports finds none, and takes a third of their time.
 _START = (
     "import gc, sys; sys.path.append({!r}); gc.disable();"
-    " from timetravel.executor.child import main; gc.freeze(); gc.enable(); main()"
+    " from {} import main; gc.freeze(); gc.enable(); main()"
 )
 
 
@@ -25,9 +25,9 @@ class ChildDied(Exception):
 class Child:
     """It has a process group of its own, so Ctrl+C does not reach a node in mid-payment."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str = "timetravel.executor.child") -> None:
         self._connection, theirs = Pipe()
-        code = _START.format(str(Path(timetravel.__file__).parent.parent))
+        code = _START.format(str(Path(timetravel.__file__).parent.parent), module)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", code, str(theirs.fileno())],

@@ -15,11 +15,11 @@ from timetravel.audit.events import Event
 from timetravel.errors import Conflict, Invalid
 from timetravel.executor.leases import wake_workers
 from timetravel.formats.standing import Question
-from timetravel.formats.values import plain
 from timetravel.graphs.forks import Hold, Verdict
 from timetravel.models import Run
 from timetravel.models.experiments import Experiment
 from timetravel.reviews.checking import _check_storable as check_storable
+from timetravel.reviews.checking import check_answer
 
 from .checking import StartingPoint
 from .queries import holds_of
@@ -95,9 +95,7 @@ def _checked_answers(experiment: Experiment, answers: Mapping[str, Any]) -> dict
     for key, answer in answers.items():
         if key not in questions:
             raise Invalid(f"The experiment has no open question {key!r}.", field="answers")
-        asked = questions[key].interrupt
-        checked[key] = restore_masked(answer, plain(asked.value), experiment.thread.source)
-        check_storable(answer, "The answer", "answer")
+        checked[key] = check_answer(questions[key].interrupt, answer, experiment.thread.source)
     return checked
 
 
@@ -114,5 +112,6 @@ def _checked_verdicts(holds: dict[str, Hold], verdicts: Mapping[str, Verdict]) -
         if verdict.action == "recorded" and not hold.has_recording:
             raise Invalid(f"The original run has no result of {hold.name}.", field="calls")
         check_storable(verdict.value, f"The result of {hold.name}", "calls")
+        restore_masked(verdict.value, None)  # refuses a mask that was pasted in
         checked[key] = asdict(replace(verdict, node=hold.name if hold.kind == "node" else ""))
     return checked

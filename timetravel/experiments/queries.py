@@ -1,8 +1,10 @@
 """Finding experiments, and what may be shown of them."""
 
+import hashlib
+from collections import defaultdict
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import Count, Max, Q, QuerySet
 
 from timetravel.access.masking import masked
 from timetravel.access.permissions import visible
@@ -38,3 +40,22 @@ def holds_of(experiment: Experiment) -> list[Hold]:
     stored = experiment.stored_holds
     found = plain(decode(stored)) if stored and not experiment.active else []
     return [Hold(**hold) for hold in found] if isinstance(found, list) else []
+
+
+def experiments_stamp(thread: Thread) -> str:
+    """Changes whenever the experiments that a thread's page shows would."""
+    shown = Experiment.objects.filter(Q(root=thread) | Q(origin=thread) | Q(thread=thread))
+    totals = shown.aggregate(
+        Count("pk"), Max("run"), Max("run__started_at"), Max("run__finished_at")
+    )
+    return hashlib.sha256(str(totals).encode()).hexdigest()[:8]
+
+
+def forks_under(thread: Thread) -> dict[int, list[Experiment]]:
+    """Every experiment of the thread's real one, oldest first, by the key of its origin."""
+    own = experiment_of(thread)
+    family = Experiment.objects.filter(root=own.real_thread if own else thread)
+    found = defaultdict(list)
+    for experiment in family.select_related("run").defer("memory", "holds").order_by("pk"):
+        found[experiment.origin_id].append(experiment)
+    return found

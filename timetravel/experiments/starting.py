@@ -1,4 +1,4 @@
-"""Starting experiments. Pages, the API and suites all call these."""
+"""Starting experiments. Pages and the API both call these."""
 
 import uuid
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from timetravel.executor.leases import wake_workers
 from timetravel.graphs.forks import Fork
 from timetravel.models import Run, Source, Thread
 from timetravel.models.experiments import Experiment
-from timetravel.reviews.checking import MAX_REASON
+from timetravel.reviews.checking import check_reason
 
 from .checking import StartingPoint, check_fork
 from .queries import experiment_of, masked_fork
@@ -66,7 +66,6 @@ def start_variants(
     repeat: int = 1,
     timeout: float | None = None,
     step_limit: int | None = None,
-    hidden: bool = False,
 ) -> list[Experiment]:
     """Queue each variant `repeat` times, all or none. They run in parallel."""
     require(actor, Permission.EXPERIMENT, thread.source)
@@ -76,8 +75,7 @@ def start_variants(
     _check_limits(count, reason, timeout, step_limit)
     parent = experiment_of(thread)
     root = lock_thread(parent.real_thread.pk if parent else thread.pk)
-    if not hidden:
-        _require_room(root, count)
+    _require_room(root, count)
     shared = {
         "origin": thread,
         "root": root,
@@ -86,7 +84,6 @@ def start_variants(
         "actor": actor.key,
         "actor_name": actor.name,
         "batch": uuid.uuid4().hex if count > 1 else "",
-        "hidden": hidden,
         "timeout": timeout,
         "step_limit": step_limit,
     }
@@ -134,8 +131,7 @@ def _check_limits(count: int, reason: str, timeout: float, step_limit: int) -> N
     longest = conf.current().experiments.max_timeout
     if not 1 <= count <= MAX_TOGETHER:
         raise Invalid(f"Start from 1 to {MAX_TOGETHER} experiments at a time.", field="repeat")
-    if len(reason) > MAX_REASON:
-        raise Invalid(f"The reason is longer than {MAX_REASON:,} characters.", field="reason")
+    check_reason(reason)
     if not 0 < timeout <= longest:
         raise Invalid(f"The timeout must be above 0, up to {longest:g} seconds.", field="timeout")
     if not 1 <= step_limit <= MAX_STEP_LIMIT:
@@ -150,7 +146,7 @@ def _checked_name(name: str) -> str:
 
 def _require_room(root: Thread, count: int) -> None:
     cap = conf.current().experiments.per_thread
-    held = Experiment.objects.filter(root=root, hidden=False).count()
+    held = Experiment.objects.filter(root=root).count()
     if held + count > cap:
         raise Conflict(
             f"This thread has {held} of at most {cap} experiments, so there is no room for {count} "

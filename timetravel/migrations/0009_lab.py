@@ -35,11 +35,6 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="experiment",
-            name="hidden",
-            field=models.BooleanField(default=False),
-        ),
-        migrations.AddField(
-            model_name="experiment",
             name="holds",
             field=models.BinaryField(default=b""),
         ),

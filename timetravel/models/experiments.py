@@ -42,8 +42,6 @@ class Experiment(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     # Shared by variants and repeats that were started together.
     batch = models.CharField(max_length=32, default="")
-    # A suite's case: it is in no list or tree, and does not count towards the cap.
-    hidden = models.BooleanField(default=False)
 
     graph = models.TextField(default="")
     fork = AnyJson(default=dict)  # a `graphs.forks.Fork`; it may hold secrets

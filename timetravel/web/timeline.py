@@ -2,25 +2,39 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
 from django.db.models import Q
 
 from timetravel.archive.steps import Step, Steps
+from timetravel.experiments.queries import forks_under
 from timetravel.formats import channels
 from timetravel.formats.rows import Key
 from timetravel.formats.wording import duration, tally
 from timetravel.logs.linking import Link, lines_of, link_lines
 from timetravel.models import Decision, Thread
+from timetravel.models.experiments import Experiment
 
 from .lanes import Track, lay_out
 
 WINDOW = 120
 LONG_WAIT = 60
 MAX_LINES = 500
+MAX_OFFSHOOTS = 8
 _MAX_INDENT = 4
 _ORIGINS = {"input": "Input", "update": "Edit", "fork": "Fork"}
+
+
+@dataclass(slots=True)
+class Offshoot:
+    """An experiment, as a branch under the step that it started from."""
+
+    experiment: Experiment
+    depth: int
+    track: Track
+    drawing: str = ""
 
 
 @dataclass(slots=True)
@@ -37,6 +51,8 @@ class Row:
     drawing: str = ""
     wait_drawing: str = ""
     lines: list[Link] = field(default_factory=list)
+    offshoots: list[Offshoot] = field(default_factory=list)
+    more_offshoots: int = 0
 
 
 def title_of(origin: str, summary: dict[str, Any]) -> str:
@@ -58,10 +74,35 @@ class Timeline:
         self.earlier = max(0, min((self.at - stride // 2) // stride * stride, len(rows) - WINDOW))
         self.rows = rows[self.earlier : self.earlier + WINDOW]
         self.later = len(rows) - self.earlier - len(self.rows)
+        self.has_branches = any(row.track.forks for row in rows)
+        self._add_experiments()
         self._describe()
 
     def key_at(self, index: int) -> Key:
         return self.order[max(0, min(index, len(self.order) - 1))]
+
+    def _add_experiments(self) -> None:
+        forks = forks_under(self._thread)
+        self.has_branches |= bool(forks)
+
+        def with_own_forks(found: list[Experiment], depth: int) -> Iterator[tuple[Experiment, int]]:
+            for experiment in found:
+                yield experiment, min(depth, _MAX_INDENT)
+                yield from with_own_forks(forks[experiment.thread_id], depth + 1)
+
+        for row in self.rows if forks else ():
+            here = [found for found in forks[self._thread.pk] if found.key == row.point.key]
+            if not (tree := list(with_own_forks(here, row.depth))):
+                continue
+            shown, below = tree[-MAX_OFFSHOOTS:], row.track.below
+            lane = next(n for n in count(1) if n not in {*row.track.above, *below, row.track.lane})
+            row.more_offshoots = len(tree) - len(shown)
+            row.track = replace(row.track, below=below | {lane}, forks=row.track.forks | {lane})
+            for experiment, depth in shown:
+                after = below if experiment is shown[-1][0] else below | {lane}
+                row.offshoots.append(
+                    Offshoot(experiment, depth, Track(below | {lane}, after, lane))
+                )
 
     def _describe(self) -> None:
         tags = [tag for row in self.rows if 0 < (tag := row.point.summary.get("run", 0)) < 2**63]
@@ -87,6 +128,8 @@ class Timeline:
                 row.note = f"of subgraph {channels.graph_path(point.ns).rpartition('|')[2]}"
             dot = "head" if row.is_head else "outside" if point.origin in _ORIGINS else ""
             row.drawing = row.track.svg(lanes, dot)
+            for offshoot in row.offshoots:
+                offshoot.drawing = offshoot.track.svg(lanes, "outside")
 
     def add_lines(self, level: Q) -> None:
         """Put the window's log lines under their steps. If there are too many, the gravest win."""

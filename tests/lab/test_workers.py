@@ -1,0 +1,83 @@
+"""Experiments that hang, die or are deleted, and what becomes of the runs around them."""
+
+import datetime as dt
+import os
+
+import pytest
+from django.utils import timezone
+
+from tests.lab.bench import ENGINEER, spec
+from tests.support.dashboards import wait_for
+from tests.support.desks import SPECS
+from timetravel.audit.chain import details_of
+from timetravel.conf.experiments import ExperimentsConfig
+from timetravel.errors import Conflict
+from timetravel.executor import leases
+from timetravel.executor.ending import sweep
+from timetravel.executor.workers import Executor
+from timetravel.experiments.deleting import delete_experiment
+from timetravel.models import AuditEntry, Run, Thread
+
+
+def ended(run):
+    return wait_for(
+        lambda: Run.objects.exclude(status__in=Run.ACTIVE).filter(pk=run.pk).first(), 120
+    )
+
+
+def hung_process(lab):
+    file = lab.app.folder / "pid"
+    pid = int(wait_for(lambda: file.exists() and file.read_text(), 120))
+    file.unlink()
+    return pid
+
+
+def is_gone(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    return False
+
+
+def test_a_hanging_node_is_killed_at_the_timeout_while_other_runs_go_on(lab, configure):
+    configure(workers=1, stop_grace=0.1, experiments=ExperimentsConfig(workers=1))
+    lab.record("hanging")
+    lab.app.start("transfer", "t-2")
+    lab.stored = None  # the decision is meant to write
+    executor = Executor([spec("hanging"), SPECS["transfer"]])
+    executor.start()
+    lab.callback(executor.stop)
+    executor.published.wait()
+    lab.sync()
+
+    endless = lab.start("first", edits={"seen": "hang"}, timeout=3000)
+    first = hung_process(lab)
+    timed = lab.start("first", edits={"seen": "hang"}, timeout=1)
+    after = lab.start("first")
+    decided = ended(lab.decide(lab.waiting("t-2")[0]))
+    assert (decided.status, len(lab.app.payments()), is_gone(first)) == ("succeeded", 1, False)
+    started = AuditEntry.objects.get(event="run.started")
+    assert details_of(started)["code"] == decided.result["code"]
+    assert decided.result["code"]["digest"]
+
+    (lab.app.folder / "pid").unlink()
+    delete_experiment(actor=ENGINEER, experiment=endless)
+    second, killed = hung_process(lab), ended(timed.run)
+    assert (killed.status, is_gone(first), is_gone(second)) == ("timed_out", True, True)
+    assert killed.error == "It took more than 1 seconds. A node was still running, and was killed."
+    assert Thread.objects.get(pk=timed.thread_id).next == ["hang"]
+    assert not Thread.objects.filter(pk=endless.thread_id).exists()
+    assert ended(after.run).status == "succeeded"
+    with pytest.raises(Conflict, match="was cut off"):
+        lab.go_on(timed)
+
+
+def test_an_experiment_whose_worker_died_fails_and_is_not_run_again(lab):
+    lab.record("paying")
+    experiment, now = lab.start("price"), timezone.now()
+    leases.claim(lab.specs)
+    Run.objects.update(started_at=now, lease_until=now - dt.timedelta(seconds=1))
+    sweep()
+    experiment = lab.finish(experiment)
+    assert (experiment.status, experiment.resumable, lab.app.payments()) == ("failed", False, [])

@@ -1,0 +1,115 @@
+"""The branches that can be compared: a real thread's own, and its experiments."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.steps import Step, Steps, steps_of
+from timetravel.errors import Invalid
+from timetravel.executor.forking import ancestors_of
+from timetravel.formats.rows import Key
+from timetravel.formats.state import State
+from timetravel.models import Thread
+from timetravel.models.experiments import Experiment
+
+
+@dataclass
+class Branch:
+    """The line of checkpoints that ends at `tip`. An experiment that has not begun has none."""
+
+    thread: Thread
+    tip: Key | None
+    name: str
+    all_steps: Steps
+    experiment: Experiment | None = None
+
+    @classmethod
+    def of_experiment(cls, experiment: Experiment) -> "Branch":
+        thread = experiment.thread
+        return cls(thread, thread.head, experiment.name, steps_of(thread), experiment)
+
+    @cached_property
+    def history(self) -> ArchivedHistory:
+        return ArchivedHistory(self.thread)
+
+    @cached_property
+    def state(self) -> State:
+        return self.history.state(self.tip) if self.tip else State()
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """Oldest first, with those of the subgraphs that it called."""
+        kept = _line(self.all_steps, self.tip)
+        for key, step in self.all_steps.items():
+            if key.ns and Key(step.enclosing_ns, step.enclosing_id) in kept:
+                kept.add(key)
+        return [step for key, step in self.all_steps.items() if key in kept]
+
+    @property
+    def status(self) -> str:
+        if self.experiment:
+            return self.experiment.status
+        if self.tip is None or self.tip == self.thread.head:
+            return self.thread.status
+        summary = self.all_steps[self.tip].summary
+        if not summary.get("next"):
+            return "done"
+        return (
+            "failed" if "raised" in summary else "interrupted" if "asked" in summary else "paused"
+        )
+
+    @property
+    def status_label(self) -> str:
+        return self.experiment.status_label.lower() if self.experiment else self.status
+
+
+def _line(steps: Steps, tip: Key | None) -> set[Key]:
+    line: set[Key] = set()
+    while tip and tip in steps and tip not in line:
+        line.add(tip)
+        tip = Key("", steps[tip].ancestor_id)
+    return line
+
+
+class Family:
+    """A real thread, as the origin of branches."""
+
+    def __init__(self, thread: Thread) -> None:
+        self.thread, self.steps = thread, steps_of(thread)
+        self._live = _line(self.steps, thread.head)
+        self._children: dict[str, list[Step]] = {}
+        for step in self.steps.values():
+            if not step.ns:
+                self._children.setdefault(step.ancestor_id, []).append(step)
+
+    @property
+    def tips(self) -> list[Key]:
+        """Where each of the thread's own branches ends, the live one first."""
+        ends = [key for key in self.steps if not key.ns and key.checkpoint_id not in self._children]
+        return sorted(ends, key=lambda key: (key in self._live, key), reverse=True)
+
+    def branch(self, checkpoint_id: str) -> Branch:
+        if (tip := Key("", checkpoint_id)) not in self.steps:
+            raise Invalid("This thread has no such top-level checkpoint.", field="checkpoint_id")
+        step, name = self.steps[tip].step, "The original"
+        if tip not in self._live:
+            name = f"Earlier branch {checkpoint_id[-4:]}"
+        if checkpoint_id in self._children:
+            name += f", up to step {step}"
+        return Branch(self.thread, tip, name, self.steps)
+
+    def original_of(self, experiment: Experiment) -> Branch | None:
+        """What really followed the experiment's start, to the end of the same turn."""
+        *_, (_, key) = ancestors_of(experiment.origin, experiment.key)
+        while key.ns and key in self.steps:
+            key = Key(self.steps[key].enclosing_ns, self.steps[key].enclosing_id)
+        if key not in self.steps:
+            return None
+        turns = int("input" in experiment.fork)
+        while children := self._children.get(key.checkpoint_id):
+            child = max(children, key=lambda step: (step.key in self._live, step.checkpoint_id))
+            turns -= child.origin == "input"
+            if turns < 0 or child.checkpoint_id <= key.checkpoint_id:
+                break
+            key = child.key
+        return self.branch(key.checkpoint_id)

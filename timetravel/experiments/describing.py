@@ -1,0 +1,59 @@
+"""An experiment in words: what it changes, and what it may reach."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from timetravel.executor.forking import guards_of
+from timetravel.formats import channels
+from timetravel.graphs.forks import Fork
+from timetravel.models import Graph
+
+
+def summary_of(data: dict[str, Any]) -> str:
+    """Names only, so it needs no masking."""
+    fork = Fork(**data)
+    parts = {
+        "sets": fork.edits,
+        "adds to": fork.updates,
+        "removes": fork.unset,
+        "as if from": [fork.as_node] * bool(fork.as_node),
+        "goes to": fork.goto,
+        "restarts with": ["new input"] * (fork.input is not None),
+        "changes": [*fork.context, *fork.configurable],
+        "breaks": fork.faults,
+    }
+    said = [f"{verb} {', '.join(names)}" for verb, names in parts.items() if names]
+    return "; ".join(said) or "replay"
+
+
+@dataclass(frozen=True, slots=True)
+class Outlook:
+    """Nodes by path, each with whether it is guarded. `later` follows the declared edges."""
+
+    next: list[tuple[str, bool]]
+    later: list[tuple[str, bool]]
+    guarded_tools: list[str]
+    safe_tools: list[str]
+
+
+def outlook_for(graph: Graph, upcoming: list[str]) -> Outlook:
+    guards, levels = guards_of(graph.name), graph.info.get("levels", {})
+    reached, waiting = dict.fromkeys(upcoming), list(upcoming)
+    while waiting:
+        path = waiting.pop(0)
+        outer, _, node = path.rpartition("|")
+        edges = levels.get(outer, {}).get("edges", ())
+        found = [f"{outer}|{to}".removeprefix("|") for source, to, _ in edges if source == node]
+        found += [f"{path}|{channels.START}"] * (path in levels) + [outer] * bool(outer)
+        for following in found:
+            if following not in reached:
+                reached[following] = None
+                waiting.append(following)
+    real = [path for path in reached if not path.rpartition("|")[2].startswith("__")]
+    tools = sorted(graph.info.get("tools", {}))
+    return Outlook(
+        next=[(path, guards.guards_node(path)) for path in dict.fromkeys(upcoming)],
+        later=[(path, guards.guards_node(path)) for path in real if path not in upcoming],
+        guarded_tools=[name for name in tools if not guards.trusts_tool(name)],
+        safe_tools=[name for name in tools if guards.trusts_tool(name)],
+    )

@@ -1,0 +1,66 @@
+"""The form for what an experiment waits on: its questions, or its held calls."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from timetravel.errors import Invalid
+from timetravel.experiments.continuing import questions_of
+from timetravel.experiments.queries import holds_of
+from timetravel.formats.diffing import Change, diff_fields
+from timetravel.graphs.forks import Hold, Verdict
+from timetravel.models.experiments import Experiment
+from timetravel.reviews.checking import NO_ANSWER
+from timetravel.web.desk.answers import answer_form
+from timetravel.web.inputs import parse_json
+
+
+@dataclass(frozen=True, slots=True)
+class HoldForm:
+    hold: Hold
+    action: str
+    result: str
+
+    @property
+    def name(self) -> str:
+        return f"call.{self.hold.key}"
+
+    @property
+    def differences(self) -> list[Change]:
+        sides = [self.hold.recorded, self.hold.arguments]
+        if not all(isinstance(side, dict) for side in sides):
+            sides = [{"argument": side} for side in sides]
+        return diff_fields(*sides) if self.hold.has_recording else []
+
+    def verdict(self) -> Verdict:
+        if self.action == "run":
+            return Verdict("run")
+        if self.action == "recorded":
+            return Verdict("recorded")
+        if self.action != "result":
+            raise Invalid(f"Choose what to do about {self.hold.name}.", field=self.name)
+        if self.hold.kind == "tool":
+            return Verdict("result", self.result)
+        label = f"The result of {self.hold.name}"
+        return Verdict("result", parse_json(self.result.strip() or "{}", label, self.name))
+
+
+class WaitingForm:
+    def __init__(self, experiment: Experiment, data: Mapping[str, Any]) -> None:
+        source = experiment.thread.source
+        self.holds = [
+            HoldForm(hold, data.get(f"call.{hold.key}", ""), data.get(f"result.{hold.key}", ""))
+            for hold in holds_of(experiment)
+        ]
+        self.questions = [
+            (key, asked, answer_form(asked.interrupt, data, source=source, prefix=f"{key}."))
+            for key, asked in questions_of(experiment).items()
+        ]
+
+    def verdicts(self) -> dict[str, Verdict]:
+        return {form.hold.key: form.verdict() for form in self.holds}
+
+    def answers(self) -> dict[str, Any]:
+        """Of several questions, those left alone are asked again."""
+        given = {key: form.answer() for key, _, form in self.questions if form.touched}
+        return {key: answer for key, answer in given.items() if answer is not NO_ANSWER}
