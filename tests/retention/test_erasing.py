@@ -1,6 +1,7 @@
 import copy
 import io
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,7 @@ from timetravel.experiments.starting import start_experiment
 from timetravel.insights.notes import add_note, mark_complaint
 from timetravel.logs.linking import lines_of
 from timetravel.models import AuditEntry, LogLine, Run, Source, Thread
+from timetravel.models.retention import Hold
 from timetravel.retention import chores, compacting
 from timetravel.retention.erasing import erase, foreseen
 from timetravel.retention.holds import lift_hold, place_hold
@@ -278,6 +280,23 @@ def test_a_key_takes_its_threads_and_lines_but_not_what_is_held(archive, app, co
     lift_hold(actor=SHELL, hold=hold)
     erase_key()
     assert (tables_with(KEY), Thread.objects.get().thread_id) == (set(), "bystander")
+
+
+@on_both_archives
+def test_any_thread_id_is_held_thinned_and_erased(archive, app, configure):
+    configure(retention=FINAL_STAGE)
+    start(app)
+    odd = "%_\\\x00\ud800<b>" + "é" * 20_000 + ID
+    push("agent", [replace(row, thread_id=odd) for row in rows_of(app.address)])
+    client, address = signed_in("admin"), Thread.objects.get().get_absolute_url()
+    assert apply().threads == 1
+    assert client.post(f"{address}holds/", {"reason": "a\x00b"}).status_code == 302
+    assert "<b>" not in client.get(f"{address}erase/").text + client.get("/retention/").text
+    lift_hold(actor=SHELL, hold=Hold.objects.get())
+    assert (
+        client.post(f"{address}erase/", {"confirm": "erase", "reason": odd[:4]}).status_code == 200
+    )
+    assert tables_with(ID) == set()
 
 
 def test_an_admin_of_one_source_erases_only_there(archive, app):

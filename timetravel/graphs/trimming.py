@@ -35,6 +35,8 @@ class Trimmer:
                 self._runner.run(self._from_postgres(thread_id, whole, confirm))
         except NotImplementedError:
             raise Conflict("Its saver refuses to trim it, as it does for a DeltaChannel.") from None
+        except UnicodeError:
+            raise Conflict("Its ID is not text that the saver can name.") from None
         except psycopg.errors.InsufficientPrivilege:
             raise SourceError(
                 "The database role may not delete: grant it DELETE on checkpoints, "

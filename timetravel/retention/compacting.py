@@ -1,9 +1,10 @@
 """Making the database let go of what was deleted. Each database has its own way."""
 
+import logging
 from enum import Enum
 from pathlib import Path
 
-from django.db import connection
+from django.db import OperationalError, connection
 from django.db.models import Max
 from django.utils import timezone
 
@@ -11,14 +12,16 @@ from timetravel import conf
 from timetravel.access.permissions import Permission, require
 from timetravel.audit.actors import Actor
 from timetravel.audit.events import Event
-from timetravel.errors import Conflict
+from timetravel.errors import Conflict, first_line
 from timetravel.models import AuditEntry, Run
 from timetravel.models.retention import Round
 
+log = logging.getLogger(__name__)
+
 JOB = "compact"
 _REMOVALS = (
-    *(Event.THREAD_ERASED, Event.THREAD_PRUNED, Event.EXPERIMENT_DELETED),
-    *(Event.SOURCE_REMOVED, Event.RETENTION_APPLIED),
+    *(Event.THREAD_ERASED, Event.THREAD_PRUNED),
+    *(Event.EXPERIMENT_DELETED, Event.SOURCE_REMOVED),
 )
 _POSTGRES_SIZE = "SELECT sum(pg_total_relation_size(name::regclass)) FROM unnest(%s::text[]) name"
 
@@ -38,10 +41,10 @@ class Compacted(Enum):
 
 
 def is_due() -> bool:
-    """Every removal is in the audit trail, so nothing else has to flag one."""
-    last = Round.objects.filter(job=JOB).first()
-    since = last.report.get("seq", 0) if last else 0
-    return AuditEntry.objects.filter(seq__gt=since, event__in=_REMOVALS).exists()
+    """Removals are in the audit trail, so those below this package need not flag themselves."""
+    last = Round.objects.filter(job=JOB).values_list("report", flat=True).first() or {}
+    removals = AuditEntry.objects.filter(seq__gt=last.get("seq", 0), event__in=_REMOVALS)
+    return "put_off" in last or removals.exists()
 
 
 def would_stall_a_run() -> bool:
@@ -53,10 +56,15 @@ def would_stall_a_run() -> bool:
 def compact_soon() -> Compacted:
     """Now, or else as soon as the server can."""
     allowed = conf.current().retention.compact_every_hours and not connection.in_atomic_block
-    result = _compact() if allowed and not would_stall_a_run() else Compacted.PENDING
-    if result == Compacted.PENDING:
-        Round.objects.filter(job=JOB).update(started_at=None)
-    return result
+    later: dict[str, object] = {"report": {"put_off": True}, "started_at": None}
+    try:
+        if allowed and not would_stall_a_run() and (result := _compact()) != Compacted.PENDING:
+            return result
+    except OperationalError as error:  # a full disk, say, which a minute will not mend
+        log.warning("The archive could not be compacted. %s", first_line(error))
+        later["started_at"] = timezone.now()
+    Round.objects.update_or_create(job=JOB, defaults=later)
+    return Compacted.PENDING
 
 
 def compact_now(*, actor: Actor, rewrite: bool = False) -> Compacted:

@@ -23,7 +23,7 @@ from timetravel.models.retention import Tombstone
 
 from .compacting import Compacted, compact_soon
 from .holds import check_reason
-from .targets import Preview, Target, audit_entries, has_store_copy, obstacle_to
+from .targets import Preview, Target, amounts, has_store_copy, obstacle_to
 from .trimming import trimmer_for
 
 if TYPE_CHECKING:
@@ -46,16 +46,12 @@ class Erased:
     @property
     def summary(self) -> list[str]:
         """It names nothing, so it may be kept in a session or a log."""
-        entries = audit_entries(self.audit_entries)
-        said = [
-            f"Erased {counted(len(self.threads), 'thread')}, "
-            f"{counted(self.experiments, 'experiment')}, "
-            f"{counted(self.log_lines, 'log line')} and the values in {entries}."
-        ]
+        counts = {"thread": len(self.threads), "experiment": self.experiments}
+        said = [f"Erased {amounts(counts | {'log line': self.log_lines}, self.audit_entries)}."]
         if self.left_in_store:
             said.append(
                 f"The application's own store still has {counted(self.left_in_store, 'thread')}. "
-                "If it continues one, that thread's state comes back with the next checkpoint."
+                "A conversation that it continues comes back here with its whole state."
             )
         return [*said, self.compacted.value] if self.compacted else said
 
@@ -126,9 +122,9 @@ def _erase_one(
 def _stray_entries(thread: Thread) -> list[int]:
     """Entries that name it without its key: an export's, or from before its source was removed."""
     naming = json.dumps({"thread_id": thread.thread_id}, separators=(",", ":"))[1:-1]
-    entries = AuditEntry.objects.filter(payload__text__contains=naming)
+    entries = AuditEntry.objects.filter(payload__text__contains=naming[:200])
     entries = entries.filter(Q(thread_key=None) | ~Q(thread_key__in=Thread.objects.values("pk")))
-    # SQLite matches in any letter case.
+    # SQLite limits a pattern's length, and matches it in any letter case.
     return [seq for seq, text in entries.values_list("seq", "payload__text") if naming in text]
 
 

@@ -40,7 +40,7 @@ class BusinessKey:
         # The search index lacks what is masked, so the stored JSON is read. It escapes all else.
         part = max(re.findall("[A-Za-z0-9]+", self.value), key=len, default="")
         named = LogLine.objects.exclude(thread_id="").alias(json=Cast("fields", TextField()))
-        named = named.filter(json__icontains=part)
+        named = named.filter(json__icontains=part[:200])
         candidates = named.values_list("pk", "fields").iterator()
         found = [key for key, fields in candidates if self._is_in(fields)]
         keyed = LogKey.objects.filter(digest=self.digest).values("line")

@@ -66,13 +66,15 @@ class Extent:
     def contents(self) -> str:
         counts = {"checkpoint": self.thread.checkpoint_count, "log line": len(self.lines)}
         counts |= {"experiment": self.experiments, "note": self.notes}
-        parts = [counted(count, noun) for noun, count in counts.items() if count]
-        parts += [f"the values in {audit_entries(self.audit_entries)}"] * bool(self.audit_entries)
-        return ", ".join(parts)
+        return amounts(counts, self.audit_entries)
 
 
-def audit_entries(count: int) -> str:
-    return f"{count:,} audit {'entry' if count == 1 else 'entries'}"
+def amounts(counts: dict[str, int], entries: int) -> str:
+    """As in "3 checkpoints, 1 note and the values in 2 audit entries"."""
+    parts = [counted(count, noun) for noun, count in counts.items() if count]
+    if entries:
+        parts.append(f"the values in {entries:,} audit {'entry' if entries == 1 else 'entries'}")
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]])) or "nothing"
 
 
 class Preview:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from django.db import transaction
-from django.db.models import F, Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from timetravel import conf
@@ -64,10 +64,11 @@ def _due(source: Source) -> QuerySet[Thread]:
     young = Q(thread__updated_at__gt=days_ago(settings.final_after_days))
     checked = Thinning.objects.filter(
         Q(stage=Thinning.Stage.FINAL) | young,
-        generation=F("thread__generation"),
+        thread=OuterRef("pk"),
+        generation=OuterRef("generation"),
         checked_at__gt=days_ago(RECHECK_DAYS),
     )
-    threads = finished(source, settings.thin_after_days).exclude(pk__in=checked.values("pk"))
+    threads = finished(source, settings.thin_after_days).exclude(Exists(checked))
     return threads.filter(Q(checkpoint_count__gt=3) | (old & Q(checkpoint_count__gt=1)))
 
 

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from django.db import transaction
-from django.db.models import F, Q, QuerySet
+from django.db.models import Exists, F, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from timetravel import conf
@@ -81,9 +81,9 @@ def _due(source: Source, policy: StoreRetention, retry: bool) -> QuerySet[Thread
     settled = Q(state=Trim.State.DONE)
     if not retry:
         settled |= Q(state=Trim.State.FAILED, at__gt=days_ago(RETRY_DAYS))
-    tried = Trim.objects.filter(settled, action=policy.action, head_id=F("thread__head_id"))
+    tried = Trim.objects.filter(settled, thread=OuterRef("pk"), head_id=OuterRef("head_id"))
     threads = finished(source, policy.after_days).filter(deleted_at=None)
-    return threads.exclude(pk__in=tried.values("pk"))
+    return threads.exclude(Exists(tried.filter(action=policy.action)))
 
 
 class _Job:
