@@ -13,8 +13,10 @@ from tests.archive.reading import thread
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.recipes import expand
 from timetravel.audit.actors import SHELL
+from timetravel.audit.events import Event
 from timetravel.conf.retention import RetentionConfig, StoreRetention
-from timetravel.models import Thread
+from timetravel.evidence.sealing import seal
+from timetravel.models import AuditEntry, Thread
 from timetravel.retention.applying import apply_retention
 from timetravel.retention.erasing import erase
 from timetravel.retention.targets import target_of
@@ -30,10 +32,12 @@ def in_store(action, **more):
 
 def apply(dry_run=False):
     """The first tally, which in most tests is the only one."""
+    seal()
     return apply_retention(actor=SHELL, dry_run=dry_run).tallies[0]
 
 
 def erase_thread(thread_id="t-1", **options):
+    seal()
     found = Thread.objects.filter(digest=Thread.digest_of(thread_id))
     return erase(actor=SHELL, target=target_of(SHELL, found), **options)
 
@@ -51,6 +55,9 @@ def command(*arguments):
 
 
 def assert_trail_verifies():
+    """The chain, and its seals against both the archive and the stores."""
+    assert AuditEntry.objects.filter(event=Event.SEALED).exists()
+    command("audit", "seal")
     assert "intact" in command("audit", "verify")
 
 

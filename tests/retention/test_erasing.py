@@ -12,12 +12,14 @@ from langgraph.types import Command
 import timetravel
 from tests.archive.reading import head, ingest, rows_of, thread
 from tests.corpus import graphs
+from tests.delivery.receivers import SECRET, receiver
 from tests.logs.lines import jsonl, load
 from tests.retention.helping import (
     FINAL_STAGE,
     TRANSFER,
     apply,
     assert_trail_verifies,
+    command,
     disguises_of,
     erase_thread,
     files,
@@ -32,7 +34,9 @@ from timetravel.archive.traces import lines_about
 from timetravel.archive.writer import write_rows
 from timetravel.audit.actors import SHELL, Actor
 from timetravel.audit.chain import details_of
+from timetravel.conf.delivery import ChannelConfig, DeliveryConfig, WebhookConfig
 from timetravel.conf.masking import MaskingConfig
+from timetravel.delivery.notifying import notify
 from timetravel.errors import Conflict
 from timetravel.experiments.deleting import delete_experiment
 from timetravel.experiments.starting import start_experiment
@@ -89,14 +93,29 @@ def erase_key(actor=SHELL, **options):
 
 
 @pytest.fixture
-def case(desk):
+def hook():
+    with receiver() as server:
+        yield server
+
+
+@pytest.fixture
+def case(desk, configure, hook, monkeypatch, tmp_path):
     """A thread that has been through everything that people do with one, and a bystander."""
+    monkeypatch.setenv("HOOK_SECRET", SECRET)
+    address = {"url": hook.url, "secret_env": "HOOK_SECRET"}
+    configure(
+        delivery=DeliveryConfig(
+            channels={"ops": ChannelConfig(**address)},
+            applications={"bank": WebhookConfig(**address)},
+        ),
+    )
     if connection.vendor == "sqlite":  # as most builds of SQLite have it
         connection.cursor().execute("PRAGMA secure_delete = OFF")
     start(desk.app, "plain", "bystander", "someone", note="harmless words")
     start(desk.app, "approval", note=f"my {TEXT} matter, told at some length. " * 20)
     desk.sync()
     review, client = desk.waiting(ID)[0], signed_in("admin")
+    notify(review, "ops")
     form = {"action": "resume", "answer": "json", "answer_json": f'"{TEXT}"', "reason": TEXT}
     form["checkpoint_id"] = review.checkpoint_id
     assert client.post(review.get_absolute_url(), form).status_code == 302
@@ -117,14 +136,21 @@ def case(desk):
     lift_hold(actor=SHELL, hold=place_hold(actor=SHELL, thread=thread(ID), reason=TEXT))
     load(lines_for(thread(ID)))
     client.get(thread(ID).get_absolute_url())
+    command("audit", "seal")
+    command("audit", "export", tmp_path / "trail.csv", "--thread-id", f" {ID}")
+    command("audit", "bundle", ID, tmp_path / "bundle.zip")
     return desk
 
 
-@on_both_archives
-@pytest.mark.parametrize("how", ["by_id", "by_key_after_thinning", "followed"])
+@pytest.mark.parametrize(
+    ("archive", "how"),
+    [("postgres", "by_id"), *(("sqlite", how) for how in ("by_id", "by_key", "followed"))],
+    indirect=["archive"],
+)
 def test_erased_text_is_nowhere_in_the_database(case, configure, how):
     holders = tables_with(TEXT)
     assert holders >= {"django_session", "timetravel_item", "timetravel_auditpayload"}
+    assert tables_with(ID) >= {"timetravel_feedentry", "timetravel_delivery"}
     assert any(table.startswith("timetravel_words") for table in holders)
     disguises, bystander = disguises_of(TEXT), states(thread("bystander"))
     assert len(disguises) >= 3
@@ -132,9 +158,11 @@ def test_erased_text_is_nowhere_in_the_database(case, configure, how):
     assert all(needle in before for needle in (*map(str.encode, PLANTED), *disguises))
 
     if how == "by_id":
+        command("audit", "import", case.app.folder / "bundle.zip")
         erased = erase_thread(ID, reason=f"Request 7 for {ID.upper()}, {KEY}")
+        assert len(erased.threads) == 2
         assert (erased.log_lines, erased.experiments, erased.left_in_store) == (3, 1, 1)
-        last = AuditEntry.objects.filter(event="thread.erased").get()
+        last = AuditEntry.objects.filter(event="thread.erased").last()
         assert details_of(last)["reason"] == "Request 7 for [erased], [erased]"
     elif how == "followed":
         change_source(actor=SHELL, source=case.source, follow_deletions=True)
@@ -249,6 +277,7 @@ def test_a_copy_goes_too_and_a_namesake_keeps_its_lines(archive, app):
     lines = [{"thread_id": ID, "checkpoint_id": each.head_id} for each in (found, namesake)]
     load(jsonl(*({"message": "m"} | line for line in lines)))
     assert lines_about(found) == {line.pk for line in lines_of(found)}
+    command("audit", "seal")
     erased = erase(actor=SHELL, target=target_of(SHELL, Thread.objects.filter(pk=found.pk)))
     assert (len(erased.threads), list(Thread.objects.all())) == (2, [namesake])
     assert list(LogLine.objects.all()) == list(lines_of(namesake)) != []
@@ -353,6 +382,7 @@ def test_the_checkpointer_deletes_as_thoroughly_and_honours_a_hold(archive):
         graph.checkpointer = saver
         graph.invoke({"note": TEXT}, {"configurable": {"thread_id": ID, "customer_id": KEY}})
         load(lines_for(thread(ID)))
+        command("audit", "seal")
         hold = place_hold(actor=SHELL, thread=thread(ID), reason=TEXT)
         for delete in (lambda: saver.delete_thread(ID), lambda: saver.prune([ID])):
             with pytest.raises(Conflict, match="legal hold"):

@@ -70,6 +70,8 @@ def delete_rows(thread: Thread) -> None:
 
 
 def _delete(family: list[Thread]) -> None:
+    # The usual lock lets others add rows that refer to the thread, which the cascade would miss.
+    list(Thread.objects.select_for_update().filter(pk__in=[t.pk for t in family]).values("pk"))
     traces.forget_drafts(family)
     for member in reversed(family):
         forget(member)
