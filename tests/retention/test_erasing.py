@@ -115,7 +115,7 @@ def case(desk, configure, hook, monkeypatch, tmp_path):
     start(desk.app, "approval", note=f"my {TEXT} matter, told at some length. " * 20)
     desk.sync()
     review, client = desk.waiting(ID)[0], signed_in("admin")
-    notify(review, "ops")
+    notify(review=review, occasion="new", queue="", channels=["ops"])
     form = {"action": "resume", "answer": "json", "answer_json": f'"{TEXT}"', "reason": TEXT}
     form["checkpoint_id"] = review.checkpoint_id
     assert client.post(review.get_absolute_url(), form).status_code == 302

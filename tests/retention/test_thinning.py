@@ -173,9 +173,8 @@ def test_every_kept_checkpoint_of_the_corpus_reads_as_before(archive, configure,
                 derive_threads(Thread.objects.all())
             for thread_id, (*standing, kept) in picture().items():
                 assert standing == list(before[thread_id][:3]), thread_id
-                assert all(repr(before[thread_id][3][key]) == repr(kept[key]) for key in kept), (
-                    thread_id
-                )
+                earlier = {key: before[thread_id][3][key] for key in kept}
+                assert repr(kept) == repr(earlier), thread_id  # one of them holds NaN
 
 
 @on_both_stores
