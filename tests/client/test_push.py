@@ -45,7 +45,7 @@ def test_a_pushed_thread_can_be_read_but_not_resumed(server, to, threads, run, t
     assert server.api(f"threads/{thread.pk}/state/")[1]["values"]["amount"] == "250.00"
     status, reply = server.api(f"reviews/{thread.reviews.get().pk}/decision/", {"answer": True})
     assert status in (400, 409)
-    assert "Only its own application can resume it" in reply["detail"]
+    assert "only its own application can resume it" in reply["detail"]
     assert not thread.runs.exists()
 
 

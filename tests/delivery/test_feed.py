@@ -7,9 +7,11 @@ from django.test import Client
 from django.utils import timezone
 from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.types import Command
 
 from tests.delivery import chat
 from tests.delivery.receivers import SECRET, at_once, send_all
+from tests.operations.conftest import Live
 from tests.support.apps import REPOSITORY
 from tests.support.archives import on_both_archives
 from timetravel.access.tokens import create_token
@@ -178,3 +180,15 @@ def test_a_reviewers_edit_of_the_conversation_is_told_apart_from_new_messages(de
         ["Hello"],
         ["Oops"],
     ]
+
+
+def test_a_rollback_has_no_review_and_names_the_messages_that_it_took_back(desk):
+    desk.load(spec_from_target("tests.delivery.chat:graph", REPOSITORY))
+    for value in ({"messages": ["Hi"]}, Command(resume="card"), Command(resume="Thanks")):
+        desk.app.invoke(chat.graph, "t-1", value)
+    desk.sync()
+    live = Live(desk, desk.app.saver)
+    live.do("rollback", live.before("survey"))
+    data = reader()().json()["results"][0]["data"]
+    assert (data["kind"], data["status"], data["review"]) == ("operation", "succeeded", None)
+    assert (data["messages"], [gone["id"] for gone in data["removed_messages"]]) == ([], ["thanks"])
