@@ -99,7 +99,6 @@ def test_pages_follow_the_store_and_a_refused_or_stale_form_keeps_what_was_typed
     expect(page.get_by_label("amount")).to_have_value("300")
     expect(page.get_by_label("note", exact=True)).to_have_value("mine")
 
-    page.locator(".field", has_text="log").get_by_text("[]").first.click()
     page.get_by_role("button", name="Add an item to log").click()
     page.keyboard.type("finance already wrote this field")
     press(page, "Send answer and resume")

@@ -37,6 +37,7 @@ _RECEIPT = record(
     first_approval=maybe(_SIGNATURE),
     stored=FLAG,
     stored_answer=ANY,
+    confirmed=FLAG,
     calls=many(_CALL),
     status=TEXT,
     ran=many(TEXT),
@@ -60,7 +61,7 @@ class DismissalBody(Strict):
     reason = serializers.CharField(default="", allow_blank=True)
 
 
-class BulkBody(Strict):
+class BulkDecisionBody(Strict):
     reviews = serializers.ListField(
         child=serializers.IntegerField(min_value=1, max_value=2**63 - 1), max_length=MAX_ITEMS
     )
@@ -157,7 +158,7 @@ class Bulk(View):
     needs = Permission.DECIDE
 
     @extend_schema(
-        request=BulkBody,
+        request=BulkDecisionBody,
         responses={
             202: page_of(record(review=WHOLE, run=maybe(record(id=WHOLE)), error=maybe(TEXT))),
             400: ERROR,
@@ -165,7 +166,7 @@ class Bulk(View):
     )
     def post(self, request: Request) -> Response:
         """Approve or reject like reviews as they stand. Each has a result of its own."""
-        body = self.read(BulkBody, request.data)
+        body = self.read(BulkDecisionBody, request.data)
         keys = set(body.pop("reviews"))
         reviews = list(reviews_for(self.actor).filter(pk__in=keys))
         if missing := keys - {review.pk for review in reviews}:

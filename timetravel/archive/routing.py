@@ -12,9 +12,9 @@ from timetravel import conf
 from timetravel.conf.conditions import holds
 from timetravel.formats.calls import read_calls
 from timetravel.formats.values import plain
-from timetravel.models import Review, Source
+from timetravel.models import Review, Source, Thread
 
-from .catalog import Catalog
+from .catalog import METADATA_NAMES, Catalog
 from .history import ArchivedHistory
 
 ROUTED = ("queue", "routed_by", "queued_at", "backlog", "for_end_user", "told", "escalated")
@@ -55,11 +55,20 @@ def queue_for(review: Review, facts: list[Facts], catalog: Catalog) -> str:
         if (
             (not queue.sources or thread.source.name in queue.sources)
             and (not queue.nodes or set(review.node.split(", ")) & set(queue.nodes))
-            and (not queue.graphs or str(catalog.match(thread).graph) in queue.graphs)
+            and (not queue.graphs or graph_names(thread, catalog) & set(queue.graphs))
             and (not queue.when or any(holds(queue.when, found) for found in facts))
         ):
             return name
     return ""
+
+
+def graph_names(thread: Thread, catalog: Catalog) -> set[str]:
+    """A source that hands decisions over needs no loaded graph, so its own word is taken."""
+    if found := catalog.match(thread).candidates:
+        return {graph.name for graph in found}
+    return {thread.source.graph, *(str(thread.keys.get(name, "")) for name in METADATA_NAMES)} - {
+        ""
+    }
 
 
 def rules_digest() -> str:

@@ -8,7 +8,7 @@ from django.db.models import Q, QuerySet
 from timetravel import conf
 from timetravel.formats.cipher import has_key
 from timetravel.formats.rows import Key
-from timetravel.models import Review, Run, Thread
+from timetravel.models import Review, Run, Source, Thread
 
 from . import bulk, deriving, queue
 from .catalog import Catalog
@@ -57,7 +57,8 @@ def settle(histories: Sequence[ArchivedHistory]) -> None:
         thread.standing = Thread.Standing.PAUSED if at_breakpoint else standing.status
         thread.derived_version = deriving.VERSION
         # While a run holds the thread, what the store shows is a step in progress.
-        if thread.pk not in locked:
+        # An experiment's questions are answered on its own page.
+        if thread.pk not in locked and thread.source.kind != Source.Kind.EXPERIMENTS:
             known = _known_reviews(history)
             new = queue.reconcile(history, wanted, known)
             # A process without the queues' configuration must not undo the server's routing.

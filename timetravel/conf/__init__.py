@@ -66,6 +66,14 @@ class Config:
     masking: MaskingConfig = field(default_factory=MaskingConfig)
     sign_in: SignInConfig = field(default_factory=SignInConfig)
 
+    def __post_init__(self) -> None:
+        for name, queue in self.queues.items():
+            if name in ("", "-") or not name.isprintable():
+                raise Invalid(f"{name!r} cannot be the name of a queue.")
+            for channel in (*queue.notify, *queue.escalate_notify):
+                if channel not in self.delivery.channels:
+                    raise Invalid(f"queues.{name}: there is no table delivery.channels.{channel}.")
+
 
 def home() -> Path:
     return Path(os.environ.get("TIMETRAVEL_HOME") or ".timetravel").expanduser().absolute()

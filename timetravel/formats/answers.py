@@ -31,7 +31,7 @@ def prompt_of(value: Any) -> str:
 
 def headline(value: Any) -> str:
     if asked := read_calls(Interrupt(value)):
-        return one_line(f"Allow {', '.join(call.name for call in asked.calls)}?")
+        return one_line(f"Allow {', '.join(map(_in_brief, asked.calls))}?")
     data = plain(value)
     return one_line(prompt_of(data) or data)
 
@@ -58,6 +58,13 @@ def blank_answer(schema: Any) -> Any:
         name: part.get("default", part.get("const")) if isinstance(part, dict) else None
         for name, part in properties.items()
     }
+
+
+def _in_brief(call: Call) -> str:
+    """With its first short arguments, which tell one call of a tool from the next."""
+    texts = (one_line(arg, 31) for arg in call.args.values() if type(arg) in (str, int, float))
+    short = [text for text in texts if 0 < len(text) <= 30][:2]
+    return f"{call.name} ({', '.join(short)})" if short else call.name
 
 
 def _for_calls(asked: Calls, schema: Any, keep_types: bool) -> Expected:

@@ -72,8 +72,8 @@ def check_proposal(situation: Situation, proposal: Proposal, *, draft: bool = Fa
         what = "Saving edits" if asks else "A breakpoint"
         raise Invalid(f"{what} takes no answer.", field="answer")
 
-    edits = _changed(situation, "edits", proposal.edits, situation.fields)
-    argument = _changed(situation, "argument_edits", proposal.argument_edits, situation.argument)
+    edits = check_edits(situation, "edits", proposal.edits, situation.fields)
+    argument = check_edits(situation, "argument_edits", proposal.argument_edits, situation.argument)
     if action == Decision.Action.SAVE and not (edits or argument):
         raise Invalid("There is nothing to save: no field was changed.", field="edits")
     if action == Decision.Action.REJECT and (edits or argument):
@@ -88,7 +88,7 @@ def check_reason(reason: str) -> None:
 
 def check_answer(interrupt: Interrupt, answer: Any, source: Source | None = None) -> Any:
     """The answer to send. A masked argument that was left alone gets its stored value back."""
-    _check_storable(answer, "The answer", "answer")
+    check_storable(answer, "The answer", "answer")
     asked = read_calls(interrupt)
     if has_mask(answer):
         answer = _unmasked_answer(interrupt, asked, answer, source)
@@ -126,7 +126,7 @@ def _restored(new: Any, old: Any, source: Source | None, where: str) -> Any:
         raise Invalid(str(error), field=where) from None
 
 
-def _changed(
+def check_edits(
     situation: Situation, part: str, edits: dict[str, Any], fields: dict[str, Field]
 ) -> dict[str, Any]:
     changed = {}
@@ -134,7 +134,7 @@ def _changed(
         where, known = f"{part}.{name}", fields.get(name)
         if known and known.is_set and same(plain(known.value), value):
             continue
-        _check_storable(value, name, where)
+        check_storable(value, name, where)
         if has_mask(value):
             old = {name: known.value} if known and known.is_set else {}
             value = _restored({name: value}, old, situation.thread.source, where)[name]
@@ -183,7 +183,7 @@ def schema_problem(schema: Any, value: Any) -> str:
     return f"{f'at {place}, ' if place else ''}{message}."
 
 
-def _check_storable(value: Any, label: str, where: str) -> None:
+def check_storable(value: Any, label: str, where: str) -> None:
     """LangGraph would fail on these halfway through a run, or store something else."""
     level = [value]
     for _ in range(MAX_DEPTH):
@@ -202,3 +202,7 @@ def _check_storable(value: Any, label: str, where: str) -> None:
         if not (level := below):
             return
     raise Invalid(f"{label} is nested more than {MAX_DEPTH} levels deep.", field=where)
+
+
+_changed = check_edits
+_check_storable = check_storable

@@ -200,16 +200,16 @@ def _details(situation: Situation, proposal: Proposal, reason: str) -> dict[str,
         "ns": review.ns,
         "checkpoint_id": review.checkpoint_id,
         "reason": reason,
-        "changes": _changes(proposal.edits, situation.fields),
+        "changes": changes_of(proposal.edits, situation.fields),
     }
     if proposal.argument_edits:
-        details["argument_changes"] = _changes(proposal.argument_edits, situation.argument)
+        details["argument_changes"] = changes_of(proposal.argument_edits, situation.argument)
     if review.kind == Review.Kind.INTERRUPT and proposal.action == Decision.Action.RESUME:
         details["answer"] = proposal.answer
     return details
 
 
-def _changes(edits: dict[str, Any], fields: dict[str, Field]) -> dict[str, Any]:
+def changes_of(edits: dict[str, Any], fields: dict[str, Field]) -> dict[str, Any]:
     """A field that was unset has no `before`."""
     changes: dict[str, Any] = {}
     for name, value in edits.items():
@@ -217,3 +217,6 @@ def _changes(edits: dict[str, Any], fields: dict[str, Field]) -> dict[str, Any]:
         changes[name] = {"before": plain(was.value)} if was and was.is_set else {}
         changes[name]["after"] = value
     return changes
+
+
+_changes = changes_of

@@ -28,7 +28,7 @@ class Signature:
 
 @dataclass(frozen=True, slots=True)
 class CallReceipt:
-    """`executed` is None unless the stored answer let the tool run."""
+    """`executed` is None unless the answer reached its node, and let the tool run."""
 
     tool: str
     proposed: dict[str, Any]
@@ -41,7 +41,11 @@ class CallReceipt:
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
-    """Values are not masked. `stored` says whether the store holds this decision's answer."""
+    """Values are not masked.
+
+    `stored` says whether the store holds this decision's answer. Savers keep a task's earlier list
+    of answers when it finishes, so a later one may only be `confirmed`: the run saw it consumed.
+    """
 
     run: int
     review: int
@@ -59,6 +63,7 @@ class Receipt:
     first_approval: Signature | None
     stored: bool
     stored_answer: Any
+    confirmed: bool
     calls: list[CallReceipt]
     status: str
     error: str
@@ -103,6 +108,9 @@ def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
     review, run = decision.review, decision.run
     first: Approval | None = getattr(decision, "approval", None)
     stored = _stored_answer(decision, history)
+    doubts = run.result.get("warnings") or run.result.get("settled_by")
+    answered = review.kind == Review.Kind.INTERRUPT and decision.action == Decision.Action.RESUME
+    confirmed = answered and run.status == Run.Status.SUCCEEDED and not doubts
     ran, changes, after = _effect(decision, history)
     before = history.state(Key(review.ns, decision.checkpoint_id)).values if decision.edits else {}
     return Receipt(
@@ -127,7 +135,8 @@ def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
         else None,
         stored=bool(stored),
         stored_answer=stored[0] if stored else None,
-        calls=_calls(decision, stored, after),
+        confirmed=confirmed,
+        calls=_calls(decision, stored or [decision.answer] * confirmed, after),
         status=run.status,
         error=run.error,
         ran=ran,

@@ -8,6 +8,7 @@ from timetravel import conf
 from timetravel.archive import queue
 from timetravel.archive.catalog import Catalog, Match, level_of
 from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.routing import graph_names
 from timetravel.formats.answers import Expected, expected_answer
 from timetravel.formats.calls import Calls, read_calls
 from timetravel.formats.messages import is_conversation
@@ -71,10 +72,11 @@ class Situation:
         """The answers that the configuration names for this question."""
         if self.calls or self.review.kind != Review.Kind.INTERRUPT:
             return []
+        graphs = {"", *graph_names(self.thread, self.catalog)}
         return [
             button
             for button in conf.current().buttons
-            if button.node in ("", self.review.node) and button.graph in ("", str(self.match.graph))
+            if button.node in ("", self.review.node) and button.graph in graphs
         ]
 
     @cached_property

@@ -12,7 +12,8 @@ import xxhash
 from timetravel.errors import Invalid
 from timetravel.formats.messages import as_message
 from timetravel.formats.numbers import exact_float
-from timetravel.formats.values import MASK, Typed, Unreadable, plain
+from timetravel.formats.values import MASK, Typed, Unreadable, one_line, plain
+from timetravel.formats.wording import counted
 from timetravel.reviews.situation import Field
 
 from .markup import visible
@@ -109,6 +110,13 @@ class Input:
     def type_label(self) -> str:
         declared = self.field.type if self.field else ""
         return declared or _LABELS.get(self.kind, self.kind)
+
+    @property
+    def summary(self) -> str:
+        value = plain(self.field.value) if self.field else None
+        if isinstance(value, list):
+            return counted(len(value), "item")
+        return one_line(", ".join(value) or "Empty", 70) if isinstance(value, dict) else "Set it"
 
     def as_typed(self) -> Any:
         try:

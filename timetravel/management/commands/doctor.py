@@ -8,6 +8,7 @@ from timetravel import conf
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.queries import source_counts
+from timetravel.delivery import endpoints
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.executor.hosting import GraphFailed, Host
 from timetravel.executor.preparing import build_job
@@ -15,8 +16,9 @@ from timetravel.executor.registry import gather_specs, unsaved_graph
 from timetravel.formats.cipher import KEY_VARIABLE
 from timetravel.graphs.jobs import GraphSpec
 from timetravel.management import base
-from timetravel.models import Graph, Review, Source
-from timetravel.reviews.deciding import all_reviews
+from timetravel.models import Graph, Source
+from timetravel.reviews.diagnosing import policy_problems
+from timetravel.reviews.worklist import all_reviews, pending
 from timetravel.sources.addresses import parse_address
 from timetravel.sources.attaching import configured_address
 from timetravel.sources.opening import open_address, open_source
@@ -28,14 +30,15 @@ Finding = tuple[str, str]
 
 
 class Command(base.Command):
-    help = "Check each source, graph and context hook, and say what to fix. Nothing is changed."
+    help = "Check each source, graph, hook and policy, and say what to fix. Nothing is changed."
 
     def add_arguments(self, parser: CommandParser) -> None:
         add_graph_arguments(parser)
 
     def run(self, **options: Any) -> None:
+        self._loaded: list[Graph] = []
         specs, problems = gather_specs(options["graphs"], options["graph"]), 0
-        for findings in (self._sources(), self._graphs(specs)):
+        for findings in (self._sources(), self._graphs(specs), self._policies()):
             for mark, line in findings:
                 self.stdout.write(f"{mark:<5} {base.shown(line)}")
                 problems += mark == "FIX"
@@ -43,7 +46,7 @@ class Command(base.Command):
             raise Invalid(f"{problems} to fix." if problems > 1 else "1 thing to fix.")
 
     def _sources(self) -> Iterator[Finding]:
-        sources = {source.name: source for source in Source.objects.all()}
+        sources = {source.name: source for source in Source.objects.filter(origin=None)}
         tables = conf.current().sources
         if not sources and not tables:
             yield "note", "No source is attached. Attach one with: timetravel ingest STORE"
@@ -70,7 +73,7 @@ class Command(base.Command):
             yield "note", "No graph was named. Check them with: doctor --graphs langgraph.json"
             return
         with closing(Host()) as host:
-            graphs = []
+            graphs = self._loaded
             for spec in specs:
                 try:
                     info = host.describe(spec)
@@ -84,13 +87,19 @@ class Command(base.Command):
                     yield "note", f"graph {spec.name} needs {needs} from metadata or a context hook"
             yield from self._rehearse(host, {spec.name: spec for spec in specs}, graphs)
 
+    def _policies(self) -> Iterator[Finding]:
+        for problem in (*policy_problems(self._loaded), *endpoints.problems()):
+            yield "FIX", problem
+
     def _rehearse(
         self, host: Host, specs: dict[str, GraphSpec], graphs: list[Graph]
     ) -> Iterator[Finding]:
         """A hook can only be judged on a real thread, so each graph gets one of its reviews."""
         catalog, tried = Catalog(graphs), set()
-        waiting = all_reviews().filter(status__in=Review.WAITING)
-        runnable = waiting.exclude(thread__source__kind__in=[Source.Kind.UPLOAD, Source.Kind.PUSH])
+        waiting = pending(all_reviews())
+        runnable = waiting.exclude(thread__source__kind=Source.Kind.PUSH).exclude(
+            thread__source__hand_over=True
+        )
         for review in runnable.reverse()[:200]:
             graph, name = catalog.match(review.thread).graph, review.thread.thread_id
             if (key := graph and graph.name) in tried:

@@ -8,13 +8,16 @@ from django.urls import reverse
 
 from timetravel import conf
 from timetravel.access.users import first_admin_link
+from timetravel.archive.catalog import Catalog
 from timetravel.audit.actors import SHELL
+from timetravel.delivery import endpoints
 from timetravel.errors import SourceError
 from timetravel.executor.registry import gather_specs
 from timetravel.graphs.jobs import GraphSpec
 from timetravel.management import base
 from timetravel.management.progress import sync_with_progress
 from timetravel.models import Source
+from timetravel.reviews.diagnosing import policy_problems
 from timetravel.site import server
 from timetravel.sources.addresses import parse_address
 from timetravel.sources.attaching import attach, attach_configured
@@ -93,6 +96,8 @@ class Command(base.Command):
             if not specs:
                 hint = "No graphs are loaded. To resume runs, add --graphs langgraph.json."
                 self.stderr.write(hint, style_func=str)
+            for problem in (*policy_problems(Catalog().usable), *endpoints.problems()):
+                self.stderr.write(base.shown(problem), style_func=str)
             if secret := first_admin_link(always=always_link):
                 link = url + reverse("timetravel:sign-in-link", args=[secret])
                 self.stdout.write(f"Sign in with this link, which works once: {link}")

@@ -160,9 +160,8 @@ def _merged(options: list[Schema]) -> list[Schema]:
     """Alternatives that a person sees as one: a set of constants, or pydantic's Decimal."""
     if len(options) > 1 and all("const" in o or isinstance(o.get("enum"), list) for o in options):
         return [{"enum": [item for o in options for item in o.get("enum", [o.get("const")])]}]
-    kinds = [option.get("type") for option in options]
-    if kinds == ["number", "string"] and "[+-]" in str(options[1].get("pattern", "[+-]")):
-        return [{"type": "string", "format": "decimal"}] if "pattern" in options[1] else options
+    if [option.get("type") for option in options] == ["number", "string"]:
+        return [{"type": "string", "format": "decimal"}]
     return options
 
 

@@ -1,0 +1,196 @@
+from decimal import Decimal
+
+import pytest
+from django.test import Client
+
+from timetravel.access.tokens import actor_for_token, create_token
+from timetravel.audit.actors import SHELL, Actor
+from timetravel.conf import QueueConfig
+from timetravel.errors import Conflict, Forbidden, Invalid
+from timetravel.models import AuditEntry, Graph, Run
+from timetravel.reviews import worklist
+from timetravel.reviews.checking import Proposal
+from timetravel.reviews.chores import record_policies, reroute
+from timetravel.reviews.deciding import decide
+from timetravel.reviews.diagnosing import policy_problems
+
+REFUND = ("refund", {"order": "A1", "amount": 900})
+
+
+def by(actor, review, reason="", **proposal):
+    return decide(actor=actor, review=review, proposal=Proposal(**proposal), reason=reason)
+
+
+def edit(**args):
+    action = {"name": "refund", "args": REFUND[1] | args}
+    return {"decisions": [{"type": "edit", "edited_action": action}]}
+
+
+def api(name):
+    token = create_token(actor=SHELL, name=name, role="reviewer")
+    return Client(headers={"Authorization": f"Bearer {token}"})
+
+
+def test_a_review_joins_the_first_queue_that_it_matches(desk, configure):
+    queues = {
+        "elsewhere": QueueConfig(sources=["shop"]),
+        "large": QueueConfig(graphs=["approval"], when="payload.amount > 1000"),
+        "risky": QueueConfig(when="state.risk_score > 0.5 and keys.order_id == 'ORD-7'"),
+        "gated": QueueConfig(sources=["bank"], nodes=["transfer_funds"]),
+    }
+    configure(queues=queues)
+    found = [
+        desk.pause("approval", "a", amount=Decimal("1000.01"), risk_score=0.9),
+        desk.pause("approval", "b", amount=Decimal("1000.00")),
+        desk.pause("transfer", "c", risk_score=0.9),
+        desk.pause("transfer", "d"),
+    ]
+    assert [review.queue for review in found] == ["large", "", "risky", "gated"]
+
+    desk.carry_out(found[3], action="save", edits={"risk_score": 0.7})
+    assert found[3].queue == "risky"
+    configure(queues={"all": QueueConfig()})
+    reroute()
+    assert {review.queue for review in worklist.all_reviews()} == {"all"}
+
+
+def test_only_a_queues_reviewers_decide_in_it_or_have_it_counted(desk, queue, people):
+    queue(reviewers=["reviewer-1", "token:script"])
+    review = desk.pause("transfer")
+    assert [worklist.waiting_count(person) for person in people[:2]] == [1, 0]
+    namesake = actor_for_token(create_token(actor=SHELL, name="reviewer-1", role="reviewer"))
+    for stranger in (people[1], namesake):
+        with pytest.raises(Forbidden, match="Only the reviewers of q"):
+            by(stranger, review)
+    assert (
+        api("script").post("/api/v1/reviews/1/decision/", {}, "application/json").status_code == 202
+    )
+
+
+def test_a_question_for_the_end_user_stays_out_of_the_queue(desk, queue, people):
+    queue(nodes=["fill"], for_end_user=True)
+    review, client = desk.pause("form"), api("script")
+    assert worklist.waiting_count(people[0]) == 0
+    assert client.get("/api/v1/reviews/?status=open").json()["results"] == []
+    assert len(client.get("/api/v1/reviews/?status=open&queue=q").json()["results"]) == 1
+    with pytest.raises(Forbidden, match="meant for the end user"):
+        by(SHELL, review, answer="Ada")
+
+
+def test_a_queue_limits_edits_and_needs_a_reason(desk, queue, people):
+    queue(editable=["note"], require_reason=True)
+    review = desk.pause("transfer")
+    with pytest.raises(Invalid, match=r"amount may not be edited in this queue\. Allowed: note"):
+        by(people[0], review, "why", edits={"amount": "9", "note": "x"})
+    with pytest.raises(Invalid, match="needs a reason"):
+        by(people[0], review, " ", edits={"note": "x"})
+    assert by(people[0], review, "why", edits={"amount": "250.00", "note": "x"})
+
+
+def test_a_queue_limits_edits_to_a_tools_arguments_and_name(ask, queue, people):
+    queue(editable=["args.amount"])
+    (review,) = ask("batched", REFUND)
+    other_tool = edit()
+    other_tool["decisions"][0]["edited_action"]["name"] = "mail"
+    for answer in (edit(order="B2"), edit(express=True), other_tool):
+        with pytest.raises(Invalid, match="may not be edited"):
+            by(people[0], review, answer=answer)
+    assert by(people[0], review, answer=edit(amount=5))
+
+
+def test_an_edit_cannot_slip_past_the_queue_that_its_values_belong_to(desk, configure, people):
+    large = QueueConfig(
+        when="state.amount > 1000", reviewers=["reviewer-2"], two_approvals_when="true"
+    )
+    configure(queues={"large": large})
+    review = desk.pause("transfer")
+    with pytest.raises(Forbidden, match="only the reviewers of large"):
+        by(people[0], review, edits={"amount": "5000"})
+    assert by(people[1], review, edits={"amount": "5000"}) is None
+
+
+def test_two_different_people_approve_the_same_thing_before_anything_runs(desk, queue, people):
+    queue(two_approvals_when="state.amount > 100")
+    review, edits = desk.pause("transfer"), {"amount": "240.00"}
+    assert by(people[0], review, edits=edits) is None
+    with pytest.raises(Conflict, match="must come from somebody else"):
+        by(people[0], review, edits=edits)
+    assert not Run.objects.exists()
+    run = by(people[1], review, edits=edits)
+    desk.drain()
+    assert (run.decision.approval.actor_name, desk.app.payments()) == (
+        "reviewer-1",
+        ["Decimal('240.00')"],
+    )
+
+
+def test_a_token_is_not_a_second_person(desk, queue, people):
+    queue(two_approvals_when="true")
+    review, admin = desk.pause("transfer"), Actor(people[0].key, "admin", frozenset({"admin"}))
+    assert by(admin, review) is None
+    with pytest.raises(Conflict, match="somebody else"):
+        by(actor_for_token(create_token(actor=admin, name="mine", role="reviewer")), review)
+
+
+def test_a_changed_answer_or_edit_voids_the_first_approval(desk, queue, people):
+    queue(two_approvals_when="true")
+    review, (one, two, three) = desk.pause("approval"), people
+    assert by(one, review, answer=True) is None
+    assert by(two, review, answer=1) is None
+    assert by(one, review, answer=1, edits={"note": "x"}) is None
+    assert by(three, review, action="save", edits={"note": "y"})
+    desk.drain()
+    assert by(two, review, answer=1, edits={"note": "x"}) is None
+    assert AuditEntry.objects.filter(event="review.approval_voided").count() == 3
+    assert by(one, review, answer=1, edits={"note": "x"})
+
+
+@pytest.mark.parametrize(
+    ("amount", "proposal", "takes_two"),
+    [
+        (100, {"answer": {"decisions": [{"type": "approve"}]}}, False),
+        (900, {"answer": {"decisions": [{"type": "approve"}]}}, True),
+        (900, {"answer": {"decisions": [{"type": "reject"}]}}, False),
+        (100, {"answer": edit(amount=501)}, True),
+        (900, {"answer": edit(amount=1)}, True),
+        (100, {"answer": edit(amount="a lot")}, True),
+        (100, {"answer": edit(amount=5), "edits": {"messages": []}}, True),
+    ],
+)
+def test_the_threshold_holds_before_and_after_edits_and_when_in_doubt(
+    ask, queue, people, amount, proposal, takes_two
+):
+    queue(two_approvals_when="args.amount > 500")
+    (review,) = ask("batched", ("refund", {"order": "A1", "amount": amount}))
+    assert (by(people[0], review, **proposal) is None) == takes_two
+
+
+def test_the_api_has_no_run_until_the_second_approval_and_repeats_its_first_reply(desk, queue):
+    queue(two_approvals_when="true")
+    desk.pause("approval")
+    first, second = api("one"), api("two")
+
+    def post(client, key):
+        body, headers = {"answer": True}, {"Idempotency-Key": key}
+        reply = client.post(
+            "/api/v1/reviews/1/decision/", body, "application/json", headers=headers
+        )
+        return reply.status_code, reply.json().get("run")
+
+    assert [post(first, "a"), post(first, "a"), post(first, "b")] == [(202, None)] * 2 + [
+        (409, None)
+    ]
+    assert second.get("/api/v1/reviews/1/").json()["first_approval"]["by"] == "one"
+    assert [post(second, "a"), post(first, "a")] == [(202, {"id": 1}), (202, None)]
+
+
+def test_a_change_of_policy_is_recorded_once_and_a_misspelt_name_is_reported(desk, queue):
+    record_policies()
+    queue(nodes=["transfer_fund"], graphs=["transfer"], reviewers=["nobody"])
+    record_policies()
+    record_policies()
+    assert AuditEntry.objects.filter(event="policies.changed").count() == 1
+    assert list(policy_problems(list(Graph.objects.all()))) == [
+        "queues.q names the node 'transfer_fund', and there is none of that name.",
+        "queues.q names the user 'nobody', and there is none of that name.",
+    ]
