@@ -4,6 +4,7 @@ import json
 import zipfile
 
 import pytest
+import zstandard
 from django.core.management import CommandError, call_command
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.graph import START, MessagesState, StateGraph
@@ -19,7 +20,7 @@ from timetravel.audit.events import Event
 from timetravel.audit.signing import public_key, signed
 from timetravel.conf.masking import MaskingConfig
 from timetravel.errors import Conflict, Forbidden, Invalid
-from timetravel.evidence.bundles import reading
+from timetravel.evidence.bundles import ROWS, reading
 from timetravel.evidence.bundles.importing import import_bundle
 from timetravel.evidence.bundles.making import bundle_file
 from timetravel.evidence.bundles.reading import open_bundle
@@ -38,7 +39,9 @@ from .helping import AUDITOR, SECRET, attached, body, findings, recorded
 
 
 def made(thread, actor=SHELL, unmasked=False):
-    with bundle_file(actor=actor, thread=thread, unmasked=unmasked) as file:
+    with bundle_file(
+        actor=actor, thread=thread, reveal="court order" if unmasked else None
+    ) as file:
         return file.read()
 
 
@@ -116,7 +119,7 @@ def test_an_imported_pause_never_runs_live(desk):
     desk.pause("transfer")
     client, data = signed_in("admin"), made(desk.thread(), unmasked=True)
     reply = client.post("/audit/import/", {"file": io.BytesIO(data), "name": "copy"}, follow=True)
-    assert b"was imported" in reply.content and b"No key was expected" in reply.content
+    assert b"was imported" in reply.content and b"No key was given" in reply.content
     with pytest.raises((Invalid, Conflict), match="never run live"):
         desk.decide(Review.objects.get(thread__source__name="copy"))
     assert not Run.objects.exists()
@@ -166,8 +169,8 @@ def test_masked_bundles_of_other_versions_read_like_their_threads(archive, reque
 
 def test_each_change_to_a_bundle_is_named_and_imports_nothing(decided, monkeypatch):
     good = unzipped(data := made(decided, unmasked=True))
-    rows = good["checkpoints.jsonl"].splitlines(keepends=True)
-    shorter = good | {"checkpoints.jsonl": b"".join(rows[:-1])}
+    rows = zstandard.decompress(good[ROWS], 2**20).splitlines(keepends=True)
+    shorter = good | {ROWS: zstandard.compress(b"".join(rows[:-1]))}
     manifest = good["manifest.json"].replace(b"command line", b"somebody")
     broken = [(zipped(good | {name: b"{}"}), name) for name in good.keys() - {"manifest.json"}]
     broken += [
@@ -180,6 +183,7 @@ def test_each_change_to_a_bundle_is_named_and_imports_nothing(decided, monkeypat
         (zipped(signed_again(good | {"trail.jsonl": b""})), "cut short"),
         (zipped(signed_again(good | {"logs.jsonl": b"7"})), "Line 1 of logs.jsonl has no valid"),
         (zipped(signed_again(good | {"receipts.json": b"[" * 400 + b"]" * 400})), "nested"),
+        (zipped(signed_again(good | {ROWS: b"not zstd"})), "damaged"),
         (data[: len(data) // 2], "damaged"),
         (b"", "not a ZIP file"),
     ]
@@ -190,9 +194,11 @@ def test_each_change_to_a_bundle_is_named_and_imports_nothing(decided, monkeypat
         imported(data, keys={"0" * 64})
     assert Source.objects.count() == 1
     assert verified(zipped({f"unpacked/{name}": content for name, content in good.items()}))
-    monkeypatch.setattr(reading, "MAX_BYTES", 1000)
-    with pytest.raises(Invalid, match="more than the limit"):
-        verified(data)
+    monkeypatch.setattr(reading, "MAX_BYTES", 2**20)
+    large = b" " * 2**21
+    for members in (good | {"logs.jsonl": large}, good | {ROWS: zstandard.compress(large)}):
+        with pytest.raises(Invalid, match="more than the limit"):
+            verified(zipped(signed_again(members)))
 
 
 @pytest.mark.parametrize("unmasked", [True, False])

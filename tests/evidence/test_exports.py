@@ -53,7 +53,8 @@ def threads(archive, configure):
 
 
 def exported(actor=SHELL, unmasked=False, **filters):
-    made = Export(actor=actor, filters=Filters.read(filters), form="jsonl", unmasked=unmasked)
+    reveal = "court order" if unmasked else None
+    made = Export(actor=actor, filters=Filters.read(filters), form="jsonl", reveal=reveal)
     return list(map(json.loads, made))
 
 
@@ -95,7 +96,9 @@ def test_a_masked_export_holds_no_secret_and_still_verifies(threads):
         exported(AUDITOR, unmasked=True)
     whole = exported(unmasked=True)
     assert SECRET in whole[2]["payload"] and examine(whole).withheld == 0
-    assert len(recorded(Event.UNMASKED)) == 1
+    refused = signed_in("admin").post("/audit/export/", {"unmasked": "on", "reveal": " "})
+    assert refused.status_code == 400 and b"Say why" in refused.content
+    assert [details["reason"] for details in recorded(Event.UNMASKED)] == ["court order"]
 
 
 def test_withholding_does_not_launder_an_altered_payload(threads):

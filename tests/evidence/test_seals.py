@@ -11,7 +11,7 @@ from django.test.utils import CaptureQueriesContext
 from langgraph.types import Command
 
 import timetravel
-from tests.audit.tampering import undone
+from tests.audit.tampering import drop_guards, undone
 from tests.support import bank
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
@@ -25,7 +25,7 @@ from timetravel.audit.verifying import export_lines, verify
 from timetravel.conf.evidence import AuditConfig
 from timetravel.evidence import sealing
 from timetravel.evidence.checking import check_everything
-from timetravel.evidence.leaves import unpack
+from timetravel.evidence.leaves import root_of, unpack
 from timetravel.evidence.sealing import seal
 from timetravel.formats.rows import CheckpointRow, Encoded
 from timetravel.models import AuditPayload, Checkpoint, Item, Source, Thread, Write
@@ -64,6 +64,14 @@ def test_each_change_to_the_archive_is_reported(archive, app):
         forged = dataclasses.replace(row("t-1", 0), checkpoint_id=second.checkpoint_id)
         write_rows(thread.source, [forged])
 
+    def reseal():
+        """The seal and its entry's details are both made to fit a shorter list of rows."""
+        drop_guards()
+        made, payload = Seal.objects.get(), AuditPayload.objects.get(entry__event=Event.SEALED)
+        roots = [root_of("t-1", made.salt, leaves) for leaves in (made.leaves, b"")]
+        Seal.objects.update(leaves=b"")
+        AuditPayload.objects.filter(pk=payload.pk).update(text=payload.text.replace(*roots))
+
     def slip_in():
         write_rows(thread.source, [row("t-1", 1)])
         Thread.objects.update(generation=F("generation") - 1)
@@ -81,6 +89,7 @@ def test_each_change_to_the_archive_is_reported(archive, app):
         (swap, "was removed or replaced"),
         (slip_in, "0001 was put into the archive"),
         (lambda: Seal.objects.update(leaves=b""), "seal was altered"),
+        (reseal, "seal was altered"),
         (lambda: Seal.objects.all().delete(), "seal was altered or removed"),
         (lambda: Thread.objects.update(thread_id="t-2"), "its ID was changed"),
         (lambda: Thread.objects.update(source=other), "moved to another source"),

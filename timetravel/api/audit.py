@@ -35,7 +35,7 @@ class AuditFilter(serializers.Serializer[Any]):
 
 class AuditExportBody(Strict, AuditFilter):
     format = serializers.ChoiceField(list(FORMATS), default="jsonl")
-    unmasked = serializers.BooleanField(default=False)
+    reveal = serializers.CharField(required=False, help_text="The reason to mask nothing.")
 
 
 class Audit(View):
@@ -67,8 +67,8 @@ class AuditExport(View):
     def post(self, request: Request) -> StreamingHttpResponse:
         """The trail, or the entries that match, as signed JSON Lines or as CSV. It is recorded."""
         body = self.read(AuditExportBody, request.data)
-        form, unmasked = body["format"], body["unmasked"]
-        made = Export(actor=self.actor, filters=Filters.read(body), form=form, unmasked=unmasked)
+        form, reveal = body["format"], body.get("reveal")
+        made = Export(actor=self.actor, filters=Filters.read(body), form=form, reveal=reveal)
         return StreamingHttpResponse(made, content_type=FORMATS[form])
 
 

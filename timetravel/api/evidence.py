@@ -25,7 +25,7 @@ _SEALS = shapes.record(
 
 
 class BundleBody(Strict):
-    unmasked = serializers.BooleanField(default=False, help_text="Hold the stored bytes.")
+    reveal = serializers.CharField(required=False, help_text="The reason to hold the stored bytes.")
 
 
 class Seals(View):

@@ -102,6 +102,13 @@ def details_of(entry: AuditEntry) -> dict[str, Any] | None:
     return read_payload(payload.text) if payload else None
 
 
+def is_whole(entry: AuditEntry) -> bool:
+    """Whether it agrees with itself. Only verifying the chain shows that it belongs there."""
+    payload = getattr(entry, "payload", None)
+    digest = payload and payload_digest(payload.salt, payload.text)
+    return digest == entry.payload_digest and entry.hash == header_hash(header_of(entry))
+
+
 def read_payload(text: str) -> dict[str, Any]:
     """One that was tampered with must not take down the page that would show it."""
     try:

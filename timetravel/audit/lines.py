@@ -5,12 +5,13 @@ import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from timetravel.errors import Invalid
 
 Line = dict[str, Any]
 MAX_LINE_CHARS = 256 * 2**20
+_MAX_BLANK_LINES = 1000
 
 
 def canonical(value: Any) -> bytes:
@@ -36,16 +37,19 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def lines_in(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
-    """Each line's value, after the words that name its place."""
-    wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    file.seek(0)
-    with io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", "replace") as reader:
+def lines_in(file: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Each line's value in a binary file, after the words that name its place."""
+    buffer, last = io.BufferedReader(file), 0
+    wide = buffer.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    with io.TextIOWrapper(buffer, "utf-16" if wide else "utf-8-sig", "replace") as reader:
         for number, text in enumerate(iter(lambda: reader.readline(MAX_LINE_CHARS + 1), ""), 1):
             where = f"Line {number} of {name}"
             if len(text) > MAX_LINE_CHARS:
                 raise Invalid(f"{where} is longer than the limit of {MAX_LINE_CHARS >> 20} MiB.")
+            if number - last > _MAX_BLANK_LINES:
+                raise Invalid(f"{where} follows {_MAX_BLANK_LINES:,} empty lines.")
             if text.strip():
+                last = number
                 yield where, parse(text, where)
 
 

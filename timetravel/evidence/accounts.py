@@ -7,7 +7,7 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from timetravel.audit.chain import details_of
+from timetravel.audit.chain import details_of, is_whole
 from timetravel.audit.events import Event
 from timetravel.audit.reading import in_order
 from timetravel.models import AuditEntry, Thread
@@ -60,15 +60,16 @@ def claims_in(entries: QuerySet[AuditEntry]) -> dict[int, list[Claim]]:
     """By thread, oldest first."""
     claims = defaultdict(list)
     for entry in in_order(entries):
+        whole = is_whole(entry)
         for key, root in roots_in(details_of(entry)).items():
-            claims[key].append(Claim(entry.seq, entry.source_key, root))
+            claims[key].append(Claim(entry.seq, entry.source_key, root if whole else ""))
     return claims
 
 
 def deletions_of(thread: Thread) -> Deletions:
     deletions, events = Deletions(), [Event.THREAD_PRUNED, Event.STORE_TRIM_PLANNED]
     for entry in in_order(AuditEntry.objects.filter(thread_key=thread.pk, event__in=events)):
-        if (details := details_of(entry)) is not None:
+        if (details := details_of(entry)) is not None and is_whole(entry):
             deletions.take(entry.event, details, entry.at)
     return deletions
 

@@ -30,7 +30,9 @@ class SealReport(Tally):
     @property
     def summary(self) -> str:
         intact = f"{count(self.intact, 'sealed row')} of {count(self.threads, 'thread')}"
-        parts = [f"Intact in the archive: {intact}"]
+        parts = [f"{intact} {'is' if self.intact == 1 else 'are'} intact in the archive"]
+        if self.compared:
+            parts.append(f"{count(self.compared, 'thread')} compared with the source's own store")
         for number, words in (
             (self.revised, "revised in place by LangGraph"),
             (self.deleted, "deleted as recorded or expected"),
@@ -123,6 +125,7 @@ class _Checker(ExitStack):
             try:
                 with closing(store.rows([thread.thread_id], None)) as rows:
                     inspection.check_source(rows)
+                inspection.tally.compared = 1
                 return inspection.tally
             except SourceError as error:
                 self._give_up(thread.source, str(error))

@@ -13,7 +13,9 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
+from timetravel.access.masking import masked_text
 from timetravel.access.permissions import Permission, may, require_somewhere, visible
+from timetravel.access.viewing import MAX_REASON
 from timetravel.audit.actors import Actor
 from timetravel.audit.chain import payload_digest, read_payload, record
 from timetravel.audit.erasing import erased_by
@@ -38,9 +40,13 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
 class Export:
-    """Making one records it, so it holds its own entry. Iterate for its bytes."""
+    """Making one records it, so it holds its own entry. Iterate for its bytes.
 
-    def __init__(self, *, actor: Actor, filters: Filters, form: str, unmasked: bool) -> None:
+    `reveal` is the reason for an export without masks.
+    """
+
+    def __init__(self, *, actor: Actor, filters: Filters, form: str, reveal: str | None) -> None:
+        unmasked = reveal is not None
         require_somewhere(actor, Permission.AUDIT)
         if form not in FORMATS:
             raise Invalid("The format must be jsonl or csv.", field="format")
@@ -53,7 +59,7 @@ class Export:
             self._whole &= may(actor, Permission.UNMASK)
         if form == "jsonl":
             public_key()  # a key that cannot be read must fail now, not at the last line
-        _record(actor, filters, {"what": "audit trail", "format": form}, unmasked)
+        _record(actor, filters, {"what": "audit trail", "format": form}, reveal)
 
     @property
     def file_name(self) -> str:
@@ -74,7 +80,7 @@ class Export:
 
 
 @transaction.atomic
-def _record(actor: Actor, filters: Filters, details: dict[str, Any], unmasked: bool) -> None:
+def _record(actor: Actor, filters: Filters, details: dict[str, Any], reveal: str | None) -> None:
     """A thread is named by its key, so that erasing it leaves no ID behind in a filter."""
     named, threads = filters.as_json(), []
     if named.pop("thread_id", None):
@@ -84,15 +90,19 @@ def _record(actor: Actor, filters: Filters, details: dict[str, Any], unmasked: b
         named["threads"] = ", ".join(str(thread.pk) for thread in threads) or "none"
     details |= {"filters": named} if named else {}
     thread = threads[0] if len(threads) == 1 else None
-    record_export(actor, thread, details, unmasked)
+    record_export(actor, thread, details, reveal)
 
 
 def record_export(
-    actor: Actor, thread: Thread | None, details: dict[str, Any], unmasked: bool
+    actor: Actor, thread: Thread | None, details: dict[str, Any], reveal: str | None
 ) -> None:
-    record(Event.EXPORTED, actor=actor, thread=thread, details=details | {"masked": not unmasked})
-    if unmasked:
-        record(Event.UNMASKED, actor=actor, thread=thread, details=details)
+    if reveal is not None:
+        if not 0 < len(reveal := reveal.strip()) <= MAX_REASON:
+            asked = f"Say why this has to be unmasked, in 1 to {MAX_REASON} characters."
+            raise Invalid(asked, field="reveal")
+        why = {"reason": masked_text(reveal)}
+        record(Event.UNMASKED, actor=actor, thread=thread, details=why | details)
+    record(Event.EXPORTED, actor=actor, thread=thread, details=details | {"masked": not reveal})
 
 
 def extract_lines(entries: QuerySet[AuditEntry], about: dict[str, Any]) -> Iterator[Line]:

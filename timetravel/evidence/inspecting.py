@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import pairwise
 from math import inf
 from typing import Any
@@ -35,9 +35,10 @@ class Finding:
 
 @dataclass(slots=True)
 class Tally:
-    """Counts of rows, but for `threads`."""
+    """Counts of rows, but for `threads`, and those `compared` with their store."""
 
     threads: int = 0
+    compared: int = 0
     intact: int = 0
     unsealed: int = 0
     revised: int = 0  # in place, as LangGraph does
@@ -45,7 +46,7 @@ class Tally:
     findings: list[Finding] = field(default_factory=list)
 
     def add(self, other: "Tally") -> None:
-        for name in ("threads", "intact", "unsealed", "revised", "deleted", "findings"):
+        for name in (part.name for part in fields(Tally)):
             setattr(self, name, getattr(self, name) + getattr(other, name))
 
 

@@ -82,6 +82,8 @@ class _Search:
         flagged = thread.outside_actions.values_list("kind", "ns", "checkpoint_id")
         self._flagged = {(kind, Key(*place)) for kind, *place in flagged}
         self._reviews = list(thread.reviews.defer("payload").order_by("pk"))
+        self._gates = {r.key for r in self._reviews if r.kind == Review.Kind.BREAKPOINT}
+        self._declared: dict[object, bool] = {}
 
     def sightings(self) -> list[Sighting]:
         found = list(self._answers())
@@ -130,9 +132,14 @@ class _Search:
         if nodes := stopped and stopped - self._subgraphs_of(paused):
             return sorted(nodes) if self._was_resumed(paused, step) else []
         stop = Stop(paused.key, summary.get("next", []), summary.get("nodes", []))
-        gated = any(review.key == paused.key and not review.task_path for review in self._reviews)
-        gated = gated or bool(self._catalog.breakpoint_at(self._thread, stop))
-        return stop.before if gated and self._was_resumed(paused, step) else []
+        return stop.before if self._is_gate(stop) and self._was_resumed(paused, step) else []
+
+    def _is_gate(self, stop: Stop) -> bool:
+        """A long thread passes the same few places again and again."""
+        place = channels.graph_path(stop.key.ns), tuple(stop.before), tuple(stop.after)
+        if place not in self._declared:
+            self._declared[place] = bool(self._catalog.breakpoint_at(self._thread, stop))
+        return self._declared[place] or stop.key in self._gates
 
     def _subgraphs_of(self, paused: Step) -> set[str]:
         return {

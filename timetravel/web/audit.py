@@ -100,6 +100,10 @@ def _input_for(time: str) -> str:
     return "date" if len(time) in (0, len("2026-03-31")) else "text"
 
 
+def reason_to_reveal(request: Request) -> str | None:
+    return request.POST.get("reveal", "") if "unmasked" in request.POST else None
+
+
 def attachment(name: str) -> dict[str, str]:
     return {"Content-Disposition": str(content_disposition_header(True, name))}
 
@@ -107,10 +111,8 @@ def attachment(name: str) -> dict[str, str]:
 @page(Permission.AUDIT, methods="POST")
 def export(request: Request) -> HttpResponseBase:
     """A POST, since it is recorded: no link on another site can make an auditor export."""
-    form, unmasked = request.POST.get("format", "jsonl"), "unmasked" in request.POST
-    made = Export(
-        actor=request.actor, filters=Filters.read(request.GET), form=form, unmasked=unmasked
-    )
+    form, reveal = request.POST.get("format", "jsonl"), reason_to_reveal(request)
+    made = Export(actor=request.actor, filters=Filters.read(request.GET), form=form, reveal=reveal)
     return StreamingHttpResponse(
         made, content_type=FORMATS[form], headers=attachment(made.file_name)
     )
@@ -156,7 +158,8 @@ def _verify(request: Request) -> dict[str, Any]:
     seals = visible(request.actor, AuditEntry.objects.all(), "source_key", Permission.AUDIT)
     report, total = check_recent(seals, CHECKED_THREADS)
     return {
-        "sentences": trail_sentences(verdict),
+        "verdict": verdict,
+        "sentences": trail_sentences(verdict)[1:],
         "report": report,
         "findings": describe(report.findings),
         "left": max(total - CHECKED_THREADS, 0),

@@ -51,15 +51,15 @@ def _imported(thread: Thread) -> dict[str, Any]:
 
 @page(Permission.AUDIT, methods="POST")
 def report(request: Request, key: int) -> HttpResponse:
-    thread, unmasked = thread_for(request.actor, key), "unmasked" in request.POST
-    evidence = Evidence(actor=request.actor, thread=thread, unmasked=unmasked, what="report")
+    thread, reveal = thread_for(request.actor, key), audit.reason_to_reveal(request)
+    evidence = Evidence(actor=request.actor, thread=thread, reveal=reveal, what="report")
     return HttpResponse(render_report(evidence, standalone=False))
 
 
 @page(Permission.AUDIT, methods="POST")
 def bundle(request: Request, key: int) -> HttpResponseBase:
     thread = thread_for(request.actor, key)
-    file = bundle_file(actor=request.actor, thread=thread, unmasked="unmasked" in request.POST)
+    file = bundle_file(actor=request.actor, thread=thread, reveal=audit.reason_to_reveal(request))
     return FileResponse(file, as_attachment=True, filename=file_name(thread))
 
 

@@ -2,7 +2,9 @@
 
 FORMAT = "timetravel evidence bundle 1"
 MANIFEST, REPORT, RECEIPTS = "manifest.json", "report.html", "receipts.json"
-ROWS, LOGS, TRAIL, SEALS = "checkpoints.jsonl", "logs.jsonl", "trail.jsonl", "seals.jsonl"
+# Each checkpoint repeats the whole state, at a distance that ZIP's own compression cannot see.
+ROWS = "checkpoints.jsonl.zst"
+LOGS, TRAIL, SEALS = "logs.jsonl", "trail.jsonl", "seals.jsonl"
 MEMBERS = (REPORT, RECEIPTS, ROWS, LOGS, TRAIL, SEALS)
 
 MAX_BYTES = 4 * 2**30  # once unpacked

@@ -34,9 +34,9 @@ _PAGE = 500
 class Evidence:
     """Making one seals what is new, checks the seals, and records an export."""
 
-    def __init__(self, *, actor: Actor, thread: Thread, unmasked: bool, what: str) -> None:
+    def __init__(self, *, actor: Actor, thread: Thread, reveal: str | None, what: str) -> None:
         require(actor, Permission.AUDIT, thread.source)
-        if unmasked:
+        if unmasked := reveal is not None:
             require(actor, Permission.UNMASK, thread.source)
         if thread.source.kind == Source.Kind.EXPERIMENTS:
             raise Invalid("An experiment is not sealed, so it has no evidence. Use its origin.")
@@ -47,7 +47,7 @@ class Evidence:
         with transaction.atomic():
             # With the lock, an erasure either comes first or takes this entry's details too.
             self.thread = lock_thread(thread.pk)
-            record_export(actor, self.thread, {"what": what}, unmasked)
+            record_export(actor, self.thread, {"what": what}, reveal)
         self.actor, self.masks = actor, None if unmasked else masks_for(thread.source)
         self.check = check_thread(self.thread)
         self.last_seal = seal_entries(thread).aggregate(last=Max("seq"))["last"] or 0

@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import IO, Any
 
+import zstandard
+
 from timetravel.audit.actors import Actor
 from timetravel.audit.lines import Line, dump_line
 from timetravel.audit.signing import signed
@@ -28,12 +30,12 @@ def file_name(thread: Thread) -> str:
     return f"evidence-{thread.pk}.zip"
 
 
-def make_bundle(*, actor: Actor, thread: Thread, file: IO[bytes], unmasked: bool = False) -> Line:
-    """Returns its manifest. An unmasked bundle holds the stored bytes, secrets and all."""
-    evidence = Evidence(actor=actor, thread=thread, unmasked=unmasked, what="evidence bundle")
+def make_bundle(*, actor: Actor, thread: Thread, file: IO[bytes], reveal: str | None) -> Line:
+    """Returns its manifest. Given a reason to `reveal`, it holds the stored bytes, unmasked."""
+    evidence = Evidence(actor=actor, thread=thread, reveal=reveal, what="evidence bundle")
     members: dict[str, Iterable[bytes]] = {
         REPORT: [render_report(evidence, standalone=True)],
-        ROWS: map(dump_line, _rows(evidence)),
+        ROWS: _compressed(map(dump_line, _rows(evidence))),
         LOGS: map(dump_line, evidence.log_lines()),
         RECEIPTS: [json.dumps(evidence.receipts, indent=1).encode()],
         TRAIL: map(dump_line, evidence.trail),
@@ -46,25 +48,38 @@ def make_bundle(*, actor: Actor, thread: Thread, file: IO[bytes], unmasked: bool
     return manifest
 
 
-def bundle_file(*, actor: Actor, thread: Thread, unmasked: bool) -> IO[bytes]:
+def bundle_file(*, actor: Actor, thread: Thread, reveal: str | None = None) -> IO[bytes]:
     """The bundle in a temporary file, which goes when it is closed."""
     with ExitStack() as unless_done:
         file = unless_done.enter_context(tempfile.TemporaryFile())
-        make_bundle(actor=actor, thread=thread, file=file, unmasked=unmasked)
+        make_bundle(actor=actor, thread=thread, file=file, reveal=reveal)
         unless_done.pop_all()
     file.seek(0)
     return file
 
 
 def _add(bundle: zipfile.ZipFile, name: str, chunks: Iterable[bytes]) -> str:
-    digest, size = hashlib.sha256(), sum(member.file_size for member in bundle.infolist())
-    with bundle.open(name, "w", force_zip64=name == ROWS) as member:
-        for chunk in chunks:
-            if (size := size + len(chunk)) > MAX_BYTES:
-                raise Invalid(f"This thread is beyond a bundle's limit of {MAX_BYTES >> 30} GiB.")
+    digest, used = hashlib.sha256(), sum(member.file_size for member in bundle.infolist())
+    with bundle.open(name, "w", force_zip64=name in (ROWS, LOGS)) as member:
+        for chunk in _limited(chunks, used):
             digest.update(chunk)
             member.write(chunk)
     return digest.hexdigest()
+
+
+def _limited(chunks: Iterable[bytes], size: int = 0) -> Iterator[bytes]:
+    """A bundle that no reader would accept is not made."""
+    for chunk in chunks:
+        if (size := size + len(chunk)) > MAX_BYTES:
+            raise Invalid(f"This thread is beyond a bundle's limit of {MAX_BYTES >> 30} GiB.")
+        yield chunk
+
+
+def _compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    settings = zstandard.ZstdCompressionParameters.from_level(3, window_log=25, enable_ldm=True)
+    compressor = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    yield from map(compressor.compress, _limited(chunks))
+    yield compressor.flush()
 
 
 def _rows(evidence: Evidence) -> Iterator[Line]:

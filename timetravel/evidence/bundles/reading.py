@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import zstandard
+
 from timetravel.audit.chain import read_payload
 from timetravel.audit.lines import Line, lines_in, parse
 from timetravel.audit.verifying import trail_lines
@@ -28,7 +30,14 @@ from . import (
 )
 
 _LITTER = {".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini"}
-_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
+_ZIP_FAULTS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    zstandard.ZstdError,
+    EOFError,
+    NotImplementedError,
+    RuntimeError,
+)
 _ABOUT: dict[str, type] = {
     "thread_id": str,
     "thread_key": int,
@@ -93,7 +102,8 @@ class Bundle:
 
     def lines(self, name: str) -> Iterator[tuple[str, Any]]:
         with self.files[name].open("rb") as file:
-            yield from ((where, shallow(line, where)) for where, line in lines_in(file, name))
+            for where, line in lines_in(_unpacked(file) if name == ROWS else file, name):
+                yield where, shallow(line, where)
 
     def trail(self) -> Iterator[Line]:
         for line in trail_lines(self.lines(TRAIL)):
@@ -129,6 +139,17 @@ class Bundle:
             if not 0 <= fields["level"] < 2**15:
                 raise Invalid(f"{where} has no valid level.")
             yield Entry(**fields, thread_id=self.manifest["thread_id"], source_name="", uid="")
+
+
+def _unpacked(file: IO[bytes]) -> Any:
+    """Measuring it first takes little, so one that is too large is refused before it is parsed."""
+    decompressor, size = zstandard.ZstdDecompressor(), 0
+    with decompressor.stream_reader(file, read_across_frames=True, closefd=False) as reader:
+        while chunk := reader.read(2**22):
+            if (size := size + len(chunk)) > MAX_BYTES:
+                raise Invalid(f"{ROWS} unpacks to more than the limit of {MAX_BYTES >> 30} GiB.")
+    file.seek(0)
+    return decompressor.stream_reader(file, read_across_frames=True)
 
 
 def shallow(value: Any, where: str) -> Any:

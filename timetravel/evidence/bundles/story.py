@@ -78,7 +78,9 @@ class Story:
         self._last = step.key, state
         if step.key == history.thread.head:
             self._final = state
-        if state.input is not None:
+        if isinstance(state.input, dict):
+            yield from as_facts(self._shown(state.input))
+        elif state.input is not None:
             yield "Input", as_text(self._shown(state.input))
         if not state.problem:
             yield from change_facts(self._shown(diff_fields(before.values, state.values)))

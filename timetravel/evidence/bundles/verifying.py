@@ -44,7 +44,7 @@ def verify_bundle(
         f"The bundle of thread {manifest['thread_id']!r} is intact: {', '.join(holds)}.",
         signer_sentence(signer, manifest["at"], bool(keys)),
         "It is masked, so its rows cannot be compared with their seals here. When it was "
-        f"made: {manifest['seal_check']}"
+        f"made, the check found: {manifest['seal_check']}"
         if manifest["masked"]
         else _check_seals(bundle, leaves),
     ]

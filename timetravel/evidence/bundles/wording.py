@@ -10,6 +10,7 @@ from timetravel.formats.messages import as_message
 from timetravel.formats.values import plain
 
 MAX_VALUE_CHARS = 4000
+_ONE_LINE = 70
 Fact = tuple[str, str]
 
 
@@ -47,8 +48,10 @@ def change_facts(changes: Iterable[Change], path: str = "") -> Iterator[Fact]:
         if change.parts:
             yield from change_facts(change.parts, name)
         elif change.kind == "changed":
-            yield name, f"{as_text(change.before)} → {as_text(change.after)}"
+            before, after = as_text(change.before), as_text(change.after)
+            apart = len(before) + len(after) > _ONE_LINE
+            yield name, f"before: {before}\nafter: {after}" if apart else f"{before} → {after}"
         elif change.kind == "added":
-            yield name, f"+ {as_text(change.after)}"
+            yield name, as_text(change.after)
         else:
             yield name, f"removed: {as_text(change.before)}"

@@ -32,17 +32,19 @@ _KEY = {
     "default": [],
     "help": "a public key to trust, as `audit key` prints it",
 }
-_UNMASKED = {"action": "store_true", "help": "keep secrets in, and record that"}
+_REVEAL = {"metavar": "REASON", "help": "mask nothing, and record why"}
 
 
 class Command(base.Command):
     help = "Verify, export and seal the audit trail, and make or import evidence bundles."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        verbs = parser.add_subparsers(dest="verb", required=True)
+        verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
 
         def verb(name: str, summary: str) -> Any:
-            return verbs.add_parser(name, help=summary, description=summary).add_argument
+            added = verbs.add_parser(name, help=summary, description=summary)
+            added.__class__ = base._Parser  # for errors of one line
+            return added.add_argument
 
         add = verb("verify", "check the database, or an exported trail or a bundle")
         add("file", metavar="FILE", nargs="?", type=Path, help="needs no archive")
@@ -59,7 +61,7 @@ class Command(base.Command):
         add("--event", help="an action, such as review.decided")
         add("--since", help="as in 2026-03-01 or 2026-03-01T14:30")
         add("--until", help="inclusive")
-        add("--unmasked", **_UNMASKED)
+        add("--reveal", **_REVEAL)
 
         add = verb("head", "print a signed head, to keep somewhere else")
         add("folder", metavar="FOLDER", nargs="?", type=Path, help="save it there instead")
@@ -70,7 +72,7 @@ class Command(base.Command):
         add("thread_id", metavar="THREAD_ID")
         add("file", metavar="FILE", type=Path)
         add("--source", metavar="NAME", help="where several sources have that ID")
-        add("--unmasked", **_UNMASKED)
+        add("--reveal", **_REVEAL)
 
         add = verb("import", "verify a bundle, and add it as a source that never runs live")
         add("file", metavar="FILE", type=Path)
@@ -120,10 +122,10 @@ class Command(base.Command):
             broken = count(len(findings), "change")
             raise Invalid(f"The seals show {broken}. The first: {base.shown(findings[0])}")
 
-    def _export(self, file: Path, filters: Filters, unmasked: bool, **options: Any) -> None:
+    def _export(self, file: Path, filters: Filters, reveal: str | None, **options: Any) -> None:
         form = options["format"] or ("csv" if file.suffix.lower() == ".csv" else "jsonl")
         with _writing(file) as output:
-            export = Export(actor=SHELL, filters=filters, form=form, unmasked=unmasked)
+            export = Export(actor=SHELL, filters=filters, form=form, reveal=reveal)
             output.writelines(export)
         self._say([f"Wrote {export.count:,} entries to {file}."])
 
@@ -138,7 +140,7 @@ class Command(base.Command):
         rows = f"{count(sealed.checkpoints, 'checkpoint')} and {count(sealed.writes, 'write')}"
         self._say([f"Sealed {rows}, and recorded {outside}."])
 
-    def _bundle(self, thread_id: str, file: Path, unmasked: bool, **options: Any) -> None:
+    def _bundle(self, thread_id: str, file: Path, reveal: str | None, **options: Any) -> None:
         threads = Thread.objects.filter(digest=Thread.digest_of(thread_id))
         if options["source"] is not None:
             threads = threads.filter(source=source_named(options["source"]))
@@ -148,7 +150,7 @@ class Command(base.Command):
             names = ", ".join(thread.source.name for thread in found)
             raise Invalid(f"Several sources have that thread. Choose with --source: {names}.")
         with _writing(file) as output:
-            manifest = make_bundle(actor=SHELL, thread=found[0], file=output, unmasked=unmasked)
+            manifest = make_bundle(actor=SHELL, thread=found[0], file=output, reveal=reveal)
         findings = [finding["text"] for finding in manifest["findings"]]
         self._say([f"Wrote {file}.", manifest["seal_check"], *manifest["unchecked"], *findings])
 
