@@ -19,7 +19,7 @@ from timetravel.access.tokens import (
 from timetravel.access.users import set_roles
 from timetravel.audit.actors import SHELL
 from timetravel.errors import Forbidden, Invalid
-from timetravel.models import Token
+from timetravel.models import LogLine, Token
 
 
 def admin_of(source=None, name="ada"):
@@ -140,3 +140,13 @@ def test_an_expiry_is_a_period_a_date_or_never():
     for wrong in ("", "90", "-1d", "soon", "2030-02-30", "9999-12-31T23:59-10:00"):
         with pytest.raises(Invalid, match="is not an expiry"):
             read_expiry(wrong)
+
+
+def test_an_agent_sends_logs_to_its_own_source_only(archive):
+    sources("shop")
+    secret = create_token(actor=SHELL, name="bot", role="agent", sources=["new"])
+    client = Client(headers={"Authorization": f"Bearer {secret}"})
+    for source, own in (("new", ""), ("shop", ""), ("", ""), ("new", "shop")):
+        body = {"source": source, "lines": [{"time": 1.7e9, "message": "hi", "source": own}]}
+        client.post("/api/v1/logs/", body, content_type="application/json")
+    assert set(LogLine.objects.values_list("source_name", flat=True)) == {"new"}
