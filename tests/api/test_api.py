@@ -64,7 +64,10 @@ def test_the_whole_job_can_be_done_over_the_api(desk):
 
     (review,) = api.get("reviews/", status="open", thread_id="orders/7 ?#")[1]["results"]
     assert review["value"] == {"question": "Send this transfer?", "amount": "250.00"}
-    assert api.get(f"reviews/{review['id']}/")[1] == review
+    assert api.get(f"reviews/{review['id']}/")[1] == review | {
+        "cautions": [],
+        "first_approval": None,
+    }
     body = {"answer": True, "edits": {"risk_score": 0.2}}
     preview = api.post(f"reviews/{review['id']}/preview/", body)[1]["run"]["id"]
     desk.drain()

@@ -36,6 +36,10 @@ def add_address_arguments(parser: CommandParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
 
 
+def _all_hand_over() -> bool:
+    return set(Source.objects.filter(origin=None).values_list("hand_over", flat=True)) == {True}
+
+
 class Command(base.Command):
     help = "Serve the pages and the API, keep the stores in sync, and carry out decisions."
 
@@ -93,7 +97,7 @@ class Command(base.Command):
         url = server.base_url(listener)
 
         def ready() -> None:
-            if not specs:
+            if not specs and not _all_hand_over():
                 hint = "No graphs are loaded. To resume runs, add --graphs langgraph.json."
                 self.stderr.write(hint, style_func=str)
             for problem in (*policy_problems(Catalog().usable), *endpoints.problems()):

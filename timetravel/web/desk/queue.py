@@ -53,7 +53,7 @@ def queue(request: Request) -> HttpResponse:
         lists=[(ListView(name), title, counts.get(name)) for name, title in TITLES.items()],
         queues=queues if len(queues) > 1 else [],
         reviews=reviews,
-        rows=[(r, approvers.get((r.pk, r.checkpoint_id)), comments[r.pk]) for r in reviews],
+        rows=[(r, approvers.get((r.pk, r.checkpoint_id)), comments.get(r.pk)) for r in reviews],
         unknown=runs.filter(status=Run.Status.UNKNOWN).select_related("thread").order_by("pk")[:20],
         setbacks=setbacks(actor),
         no_graphs="" if usable or hands_over else NO_GRAPHS,

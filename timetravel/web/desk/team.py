@@ -62,6 +62,8 @@ def team(request: Request, key: int) -> HttpResponse:
 def _change(request: Request, review: Review) -> None:
     actor, form = request.actor, request.POST
     match form.get("do"):
+        case "claim" if request.GET.get("seen", stamp_of(review)) != stamp_of(review):
+            pass  # a claim that typing set off may arrive after the approval that ended it
         case "claim" | "take-over" as how:
             claims.claim(actor=actor, review=review, take_over=how == "take-over")
         case "release":
