@@ -161,7 +161,8 @@ def test_erased_text_is_nowhere_in_the_database(case, configure, how):
         command("audit", "import", case.app.folder / "bundle.zip")
         erased = erase_thread(ID, reason=f"Request 7 for {ID.upper()}, {KEY}")
         assert len(erased.threads) == 2
-        assert (erased.log_lines, erased.experiments, erased.left_in_store) == (3, 1, 1)
+        # The imported bundle has its own copy of each line.
+        assert (erased.log_lines, erased.experiments, erased.left_in_store) == (6, 1, 1)
         last = AuditEntry.objects.filter(event="thread.erased").last()
         assert details_of(last)["reason"] == "Request 7 for [erased], [erased]"
     elif how == "followed":
