@@ -226,7 +226,10 @@ def test_a_bulk_decision_has_a_result_for_each_item(desk, people):
         decide_alike(actor=one, items=items, verdict="approve", reason="")
     with pytest.raises(Invalid, match="Only like reviews"):
         decide_alike(
-            actor=one, items=[*items, Item(desk.pause("approval", "unlike"))], verdict="approve", reason="x"
+            actor=one,
+            items=[*items, Item(desk.pause("approval", "unlike"))],
+            verdict="approve",
+            reason="x",
         )
     results = decide_alike(actor=one, items=items, verdict="approve", reason="month end")
     assert [result.error[:20] for result in results] == [

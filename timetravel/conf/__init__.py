@@ -12,6 +12,7 @@ from timetravel.errors import Invalid
 from .delivery import DeliveryConfig
 from .evidence import AuditConfig
 from .experiments import ExperimentsConfig
+from .health import HealthConfig
 from .masking import MaskingConfig
 from .parsing import read_section
 from .queues import ButtonConfig as ButtonConfig
@@ -64,6 +65,7 @@ class Config:
     audit: AuditConfig = field(default_factory=AuditConfig)
     retention: RetentionConfig = field(default_factory=RetentionConfig)
     masking: MaskingConfig = field(default_factory=MaskingConfig)
+    health: HealthConfig = field(default_factory=HealthConfig)
     sign_in: SignInConfig = field(default_factory=SignInConfig)
 
     def __post_init__(self) -> None:

@@ -1,6 +1,6 @@
 """Fields and constraints. Workflows live in the packages above."""
 
-from . import delivery, evidence, masking, operations, retention, suites  # noqa: F401
+from . import delivery, evidence, health, leases, masking, operations, retention, suites  # noqa: F401
 from .access import Grant, Role, SignInLink, Token
 from .audit import AuditEntry, AuditHead, AuditPayload
 from .experiments import Experiment

@@ -12,6 +12,7 @@ from django.db import connection
 from timetravel.delivery import chores as delivery
 from timetravel.evidence import chores as evidence
 from timetravel.handover import chores as handover
+from timetravel.health import chores as health
 from timetravel.insights import chores as insights
 from timetravel.operations import chores as operations
 from timetravel.retention import chores as retention
@@ -19,7 +20,7 @@ from timetravel.reviews import chores as reviews
 from timetravel.suites import chores as suites
 
 log = logging.getLogger(__name__)
-_PACKAGES = (reviews, delivery, handover, operations, suites, evidence, retention, insights)
+_PACKAGES = (reviews, delivery, handover, operations, suites, evidence, retention, insights, health)
 
 
 def start_chores(stop: threading.Event) -> list[threading.Thread]:
