@@ -4,6 +4,7 @@ import pytest
 
 from tests.lab.bench import ENGINEER
 from tests.operations.conftest import TRANSFER
+from tests.operations.test_routes import link
 from tests.support.apps import on_both_stores
 from tests.support.desks import signed_in
 from timetravel.conf.experiments import ExperimentsConfig
@@ -79,8 +80,9 @@ def test_an_answer_given_in_an_experiment_does_not_stand_in_for_the_review(live)
 
 def test_the_page_warns_of_an_effect_that_the_experiment_only_pretended(live, configure):
     configure(experiments=ExperimentsConfig(guarded_nodes=["send"]))
-    thread = live.start("payout")
+    live.start("payout")
     experiment = fork(live, "send", edits={"amount": "1"}, reuse_recorded=True)
-    address = f"/threads/{thread.pk}/operate/?action=adopt&experiment={experiment.thread_id}"
-    assert "send did not really run" in signed_in("operator").get(address).text
+    client = signed_in("operator")
+    address = link(client.get(experiment.get_absolute_url()), "Adopt as the live head")
+    assert "send did not really run" in client.get(address).text
     assert len(live.app.payments()) == 1

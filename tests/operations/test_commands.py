@@ -3,7 +3,7 @@
 import pytest
 from django.core.management import CommandError
 
-from tests.operations.test_from_python import command
+from tests.operations.test_served import command
 from timetravel.management import experimenting
 from timetravel.models import Graph
 from timetravel.models.experiments import Experiment

@@ -3,7 +3,7 @@
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -25,7 +25,9 @@ from timetravel.models.experiments import Experiment
 SERVER_WAIT = 10.0
 
 
-def run_here(specs: Sequence[GraphSpec], asked: dict[str, Any]) -> Experiment:
+def run_here(
+    specs: Sequence[GraphSpec], asked: dict[str, Any], started: Callable[[], None]
+) -> Experiment:
     """It is queued and taken in one transaction, so no server runs it with other code."""
     with closing(Host()) as host:
         loaded = [(spec, _describe(host, spec)) for spec in specs]
@@ -34,6 +36,7 @@ def run_here(specs: Sequence[GraphSpec], asked: dict[str, Any]) -> Experiment:
             taken = Run.objects.filter(pk=experiment.run_id or 0)
             taken.update(status=Run.Status.RUNNING, lease=uuid.uuid4().hex)
             leases.renew(run := taken.get())
+        started()
         perform(
             run, next(spec for spec in specs if spec.name == run.graph), host, threading.Event()
         )
@@ -60,10 +63,11 @@ def _published(loaded: list[tuple[GraphSpec, GraphInfo]]) -> Iterator[None]:
         graph.save()
 
 
-def run_on_server(asked: dict[str, Any]) -> Experiment:
+def run_on_server(asked: dict[str, Any], started: Callable[[], None]) -> Experiment:
     if not Graph.objects.exclude(state=Graph.State.ABSENT).exists():
         raise Invalid("No graph is known. Add --graphs langgraph.json, or --graph module:attr.")
     key = start_experiment(actor=SHELL, **asked).pk
+    started()
     busy = Run.objects.filter(kind__in=Run.LAB_KINDS, status=Run.Status.RUNNING)
     heard = time.monotonic()
     while (experiment := Experiment.objects.filter(pk=key).first()) and experiment.active:

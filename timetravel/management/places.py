@@ -12,6 +12,7 @@ from timetravel.archive.steps import Steps
 from timetravel.errors import Invalid
 from timetravel.executor.position import line_to
 from timetravel.formats.diffing import Change, diff_fields
+from timetravel.formats.messages import as_message
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
 from timetravel.models import Thread
@@ -80,4 +81,12 @@ def change_lines(changes: list[Change], path: str = "") -> Iterator[str]:
         sides = ("-", change.before, "added"), ("+", change.after, "removed")
         for sign, value, absent in sides:
             if change.kind != absent:
-                yield shown(f"{sign} {name}: {json.dumps(plain(value), ensure_ascii=False)}")
+                yield shown(f"{sign} {name}: {_text(value)}")
+
+
+def _text(value: object) -> str:
+    """A message is cut down to what it says. `--json` has all of it."""
+    if message := as_message(value):
+        calls = [[c.get("name"), c.get("args")] for c in message.tool_calls if isinstance(c, dict)]
+        return " ".join([message.role, *map(_text, [message.content, *calls])])
+    return json.dumps(plain(value), ensure_ascii=False)

@@ -16,7 +16,7 @@ from timetravel.executor.position import MOVED
 from timetravel.models import Run, Thread
 from timetravel.models.operations import Operation
 from timetravel.reviews.checking import MAX_REASON
-from timetravel.reviews.deciding import _changes
+from timetravel.reviews.deciding import changes_of
 
 from .outlook import Intent, Outlook
 
@@ -127,7 +127,7 @@ def _details(outlook: Outlook, edits: dict[str, Any]) -> dict[str, Any]:
     if outlook.nodes:
         details["undone" if outlook.action == Action.ROLLBACK else "nodes"] = outlook.nodes
     if edits:
-        details["changes"] = _changes(edits, outlook.situation.fields)
+        details["changes"] = changes_of(edits, outlook.situation.fields)
     if experiment := outlook.intent.experiment:
         details["experiment"] = experiment.name
         details["changed_fields"] = [change.name for change in outlook.changes({})]

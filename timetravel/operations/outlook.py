@@ -16,7 +16,7 @@ from timetravel.formats.values import plain
 from timetravel.models import Review, Run, Thread
 from timetravel.models.experiments import Experiment
 from timetravel.models.operations import Operation
-from timetravel.reviews.checking import _changed
+from timetravel.reviews.checking import check_edits
 from timetravel.reviews.situation import Situation
 
 from .adopting import pretended, require_adoptable
@@ -91,7 +91,7 @@ class Outlook:
 
     def checked(self, edits: dict[str, Any]) -> dict[str, Any]:
         """The edits that change something, with what was masked put back."""
-        return _changed(self.situation, "edits", edits, self.situation.fields)
+        return check_edits(self.situation, "edits", edits, self.situation.fields)
 
     @cached_property
     def result(self) -> State:

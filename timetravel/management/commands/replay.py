@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from typing import Any
 
 from django.core.management.base import CommandParser
@@ -48,8 +49,11 @@ class Command(base.Command):
         asked = {name: options[name] for name in ("reason", "timeout", "step_limit")}
         asked |= {"thread": thread, "fork": fork, "name": options["name"] or kind, **key._asdict()}
         specs = gather_specs(options["graphs"], options["graph"])
+        run = partial(run_here, specs) if specs else run_on_server
+        self._report(run(asked, self._started), options["json"])
+
+    def _started(self) -> None:
         self.stderr.write("Running. Effects that no guard holds back are real.", style_func=str)
-        self._report(run_here(specs, asked) if specs else run_on_server(asked), options["json"])
 
     def _report(self, experiment: Experiment, as_json: bool) -> None:
         run, thread, origin = experiment.run, experiment.thread, experiment.origin

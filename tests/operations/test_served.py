@@ -1,4 +1,4 @@
-"""The client and the commands against a real server, by way of the examples in the docs."""
+"""The docs' examples, the client, the commands and a browser, all against one served demo."""
 
 import json
 import re
@@ -9,8 +9,10 @@ from io import StringIO
 
 import pytest
 from django.core.management import CommandError, call_command
+from playwright.sync_api import expect
 
 from tests.support.apps import REPOSITORY
+from tests.support.browsers import serious_violations
 from timetravel.access.tokens import create_token
 from timetravel.audit.actors import SHELL
 from timetravel.client import ApiError, Client
@@ -109,8 +111,32 @@ def test_the_commands_explain_bad_input_and_print_json(served_demo):
     ]:
         with pytest.raises(CommandError, match=message):
             command(*line.split())
+    said = command("diff", "ticket-4809", "before:issue_refund", "before:draft_reply")
+    assert '+ messages.3: ai "I am issuing the refund." ["pay_refund", {"order_id"' in said
     printed = command("fork", "score-2207", "before:assign_tier", "--set", "score=0.01", "--json")
     found = json.loads(printed)
     assert (found["status"], found["path"]) == ("done", ["assign_tier"])
     assert {"score", "tier"} <= set(found["changed_fields"])
     assert Thread.objects.get(thread_id=found["thread_id"]).experiment.name == "fork"
+
+
+def confirm(page, button, reason):
+    expect(page.locator("#preview")).to_contain_text("Runs")
+    page.get_by_label("Reason").fill(reason)
+    page.get_by_role("button", name=button).click()
+
+
+def test_an_operator_redoes_the_last_answer_with_a_correction(page, served_demo, client):
+    page.goto(served_demo.link_for("operator"))
+    page.goto(f"{served_demo.url}/threads/{client.thread('ticket-4809').id}/")
+    page.get_by_role("link", name="Redo the last answer").click()
+    page.get_by_text("Also correct fields").click()
+    page.get_by_label("reply", exact=True).fill("Your refund is on its way.")
+    expect(page.locator("#preview")).to_contain_text("on its way")
+    assert serious_violations(page) == []
+    confirm(page, "Roll back", "It was too long")
+    page.get_by_role("link", name="Continue the run").click()
+    confirm(page, "Continue the run", "Send it again")
+    expect(page.locator("#outcome")).to_contain_text("Your refund is on its way.")
+    page.get_by_role("link", name="Open the timeline").click()
+    expect(page.locator("#steps")).to_contain_text("operator rolled back: It was too long")
