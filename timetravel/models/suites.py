@@ -1,24 +1,110 @@
 from django.db import models
+from django.urls import reverse
 from django.utils import timezone
 
 from timetravel.formats.rows import Key
 
-from .fields import AnyText
+from .fields import AnyJson, AnyText
+from .sources import Source
 from .threads import Thread
 
 
-class Case(models.Model):
-    """A checkpoint that is kept, to be run again against later code."""
+class Suite(models.Model):
+    """Its cases are of one source, whose roles and masks apply to all of it."""
 
-    thread = models.ForeignKey(Thread, models.CASCADE, related_name="cases")
-    ns = AnyText(default="")
-    checkpoint_id = AnyText()
-    name = AnyText(default="")
+    name = models.CharField(max_length=80, unique=True)
+    source = models.ForeignKey(Source, models.CASCADE, related_name="suites")
     created_at = models.DateTimeField(default=timezone.now)
 
     def __str__(self) -> str:
         return self.name
 
+    def get_absolute_url(self) -> str:
+        return reverse("timetravel:suite", args=[self.pk])
+
+
+class Case(models.Model):
+    """A checkpoint that is kept, to be run again against later code."""
+
+    suite = models.ForeignKey(Suite, models.CASCADE, related_name="cases", null=True)
+    thread = models.ForeignKey(Thread, models.CASCADE, related_name="cases")
+    ns = AnyText(default="")
+    checkpoint_id = AnyText()
+    name = AnyText(default="")
+    created_at = models.DateTimeField(default=timezone.now)
+    author = AnyText(default="")
+    graph = models.TextField(default="")
+    definition = AnyJson(default=dict)  # a `suites.definitions.Definition`; it may hold secrets
+    # Counts changes, so that a result is never taken for that of a later definition.
+    revision = models.PositiveIntegerField(default=0)
+    # What a run is compared with: a `suites.tracing.Trace`, kept by `suites.keeping`.
+    baseline = models.BinaryField(default=b"")
+    accepted_by = AnyText(default="")
+    accepted_at = models.DateTimeField(null=True)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def get_absolute_url(self) -> str:
+        return reverse("timetravel:case", args=[self.pk])
+
     @property
     def key(self) -> Key:
         return Key(self.ns, self.checkpoint_id)
+
+
+class SuiteRun(models.Model):
+    class Status(models.TextChoices):
+        QUEUED = "queued"
+        RUNNING = "running"
+        PASSED = "passed"
+        FAILED = "failed"
+        CANCELLED = "cancelled"
+
+    ACTIVE = (Status.QUEUED, Status.RUNNING)
+
+    suite = models.ForeignKey(Suite, models.CASCADE, related_name="runs")
+    status = models.CharField(max_length=12, choices=Status, default=Status.QUEUED)
+    actor_name = AnyText()
+    error = AnyText(default="")
+    created_at = models.DateTimeField(default=timezone.now)
+    lease_until = models.DateTimeField(null=True)
+    finished_at = models.DateTimeField(null=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["suite"],
+                condition=models.Q(status__in=["queued", "running"]),
+                name="one_active_run_per_suite",
+            )
+        ]
+
+    def get_absolute_url(self) -> str:
+        return reverse("timetravel:suite-run", args=[self.pk])
+
+    @property
+    def active(self) -> bool:
+        return self.status in self.ACTIVE
+
+
+class CaseResult(models.Model):
+    class Status(models.TextChoices):
+        WAITING = "waiting", "Not run"
+        PASSED = "passed"
+        DRIFTED = "drifted"
+        FAILED = "failed"
+        ERROR = "error", "Could not finish"
+
+    run = models.ForeignKey(SuiteRun, models.CASCADE, related_name="results")
+    case = models.ForeignKey(Case, models.CASCADE, related_name="results")
+    revision = models.PositiveIntegerField(default=0)  # the case's, when it ran
+    status = models.CharField(max_length=12, choices=Status, default=Status.WAITING)
+    headline = AnyText(default="")  # masked again when it is shown
+    code = AnyJson(default=dict)
+    seconds = models.FloatField(default=0)
+    accepted = models.BooleanField(default=False)
+    report = models.BinaryField(default=b"")  # a `suites.judging.Report`, kept by `suites.keeping`
+
+    def get_absolute_url(self) -> str:
+        return reverse("timetravel:case-result", args=[self.pk])

@@ -1,0 +1,1 @@
+"""Regression suites: saved checkpoints, run again against later code."""

@@ -1,0 +1,152 @@
+import os
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from timetravel.access.masking import masks_for
+from timetravel.audit.actors import SHELL
+from timetravel.errors import Conflict, Invalid
+from timetravel.executor.registry import gather_specs
+from timetravel.formats.values import MASK
+from timetravel.formats.wording import counted
+from timetravel.graphs.jobs import GraphSpec
+from timetravel.management import base
+from timetravel.suites.exporting import export_suite
+from timetravel.suites.files import read_suite
+from timetravel.suites.judging import Report
+from timetravel.suites.queries import suite_named, suites_for, tally, version_of
+from timetravel.suites.runner import Runner
+from timetravel.suites.running import perform, start_run
+from timetravel.suites.wording import details_of, junit
+
+from .serve import add_graph_arguments
+
+_USAGE = {
+    "list": "list",
+    "run": "run NAME, or run FILE.json",
+    "export": "export NAME FILE.json",
+}
+
+
+class Command(base.Command):
+    help = (
+        "Run a regression suite, from the archive or from a file; export one; or list them. "
+        "A run exits with 0 if every case passed, 1 if any did not, and 2 if it could not start."
+    )
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("verb", choices=list(_USAGE))
+        parser.add_argument("name", metavar="NAME", nargs="?", help="a suite, or FILE.json to run")
+        parser.add_argument("file", metavar="FILE", nargs="?", type=Path, help="where to export")
+        add_graph_arguments(parser)
+        parser.add_argument("--junit", metavar="FILE", type=Path, help="write JUnit XML too")
+        parser.add_argument(
+            "--allow-class",
+            action="append",
+            default=[],
+            metavar="module:Name",
+            help="one more class that a file's values may have; repeatable",
+        )
+        parser.add_argument("--unmasked", action="store_true", help="export secrets as well")
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        self.passed = True
+        try:
+            super().handle(*args, **options)
+        except SystemExit as error:  # a CI must be able to tell a mistake from a regression
+            self.stderr.write(str(error.code), style_func=str)
+            sys.exit(2)
+        if not self.passed:
+            sys.exit(1)
+
+    def check_input(self, options: dict[str, Any]) -> None:
+        verb, given = options["verb"], [options[name] is not None for name in ("name", "file")]
+        if given != [verb != "list", verb == "export"]:
+            raise Invalid(f"Use it as: timetravel suite {_USAGE[verb]}.")
+        if options["junit"] and verb != "run":
+            raise Invalid("--junit goes with run.")
+        for path in filter(None, (options["file"], options["junit"])):
+            if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+                raise Invalid(f"{path} cannot be written: name a file in a folder that exists.")
+        self.specs: list[GraphSpec] = []
+        if verb == "run":
+            self.specs = gather_specs(options["graphs"], options["graph"])
+            if not self.specs:
+                raise Invalid(
+                    "Name the code to run: --graphs langgraph.json or --graph module:attr."
+                )
+
+    def needs_archive(self, options: dict[str, Any]) -> bool:
+        """A suite's name has no dot and no slash."""
+        return options["verb"] != "run" or not {".", "/", os.sep} & set(options["name"])
+
+    def run(self, **options: Any) -> None:
+        if options["verb"] == "list":
+            for suite in map(vars, suites_for(SHELL)):
+                cases, last = counted(suite["case_count"], "case"), suite["last_status"]
+                self.stdout.write(f"{suite['name']}\t{cases}\t{last or 'never run'}")
+        elif options["verb"] == "export":
+            self._export(options["name"], options["file"], options["unmasked"])
+        else:
+            self.reports: list[tuple[str, Report]] = []
+            if self.needs_archive(options):
+                name = self._run_saved(options["name"])
+            else:
+                name = self._run_file(Path(options["name"]), options["allow_class"])
+            self._conclude(name, options["junit"])
+
+    def _export(self, name: str, path: Path, unmasked: bool) -> None:
+        suite = suite_named(name)
+        data = export_suite(actor=SHELL, suite=suite, unmasked=unmasked)
+        _write(path, data, 0o600 if unmasked else 0o666)
+        self.stdout.write(f"Wrote {counted(suite.cases.count(), 'case')} to {path}.")
+        if not unmasked and MASK.encode() in data:
+            note = f"Masked values are the text {MASK} in it, and nodes will be given that."
+            self.stderr.write(note, style_func=str)
+
+    def _run_saved(self, name: str) -> str:
+        suite = suite_named(name)
+        self.masks = masks_for(suite.source)
+        run = start_run(actor=SHELL, suite=suite, here=True)
+        perform(run, self.specs, progress=self._tell)
+        run.refresh_from_db()
+        if run.error or not self.reports:
+            raise Conflict(run.error or "Its cases were deleted meanwhile.")
+        return suite.name
+
+    def _run_file(self, path: Path, allowed: list[str]) -> str:
+        document, self.masks = read_suite(path), masks_for(None)
+        with closing(Runner(self.specs, {case["graph"] for case in document["cases"]})) as runner:
+            for case in document["cases"]:
+                self._tell(case["name"], runner.run(case, allowed))
+        return str(document["name"])
+
+    def _tell(self, name: str, report: Report) -> None:
+        self.reports.append((name, report))
+        passed, lines = report.status == "passed", [report.headline(self.masks)]
+        lines += [] if passed else details_of(report, self.masks)
+        mark = report.status if passed else report.status.upper()
+        self.stdout.write(f"{mark:<8} {base.shown(self.masks.text(name))}")
+        for line in filter(None, lines):
+            self.stdout.write(f"{'':<8}   {base.shown(line)}")
+        self.stdout.flush()
+
+    def _conclude(self, name: str, path: Path | None) -> None:
+        statuses = [report.status for _, report in self.reports]
+        self.passed = set(statuses) == {"passed"}
+        versions = sorted({version_of(report.code) for _, report in self.reports if report.code})
+        ran = f" Ran {'; '.join(versions)}." if versions else ""
+        self.stdout.write(base.shown(f"{name}: {tally(statuses)}.{ran}"))
+        if path:
+            _write(path, junit(name, self.reports, self.masks))
+
+
+def _write(path: Path, data: bytes, mode: int = 0o666) -> None:
+    try:
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+    except OSError as error:
+        raise Invalid(f"{path} cannot be written: {error.strerror}.") from None

@@ -1,0 +1,156 @@
+"""The process that runs cases. It has no archive and no store, and is killed at a timeout."""
+
+import asyncio
+import json
+import os
+import sys
+import traceback
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+from langgraph._internal._serde import build_serde_allowlist
+from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
+from langgraph.graph.state import CompiledStateGraph
+
+from timetravel.errors import Invalid, TimetravelError, first_line
+from timetravel.executor.child import _Link
+from timetravel.executor.relaying import Relay
+from timetravel.formats import channels
+from timetravel.formats.branches import RowHistory
+from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
+from timetravel.graphs.context import restored_config
+from timetravel.graphs.describing import describe
+from timetravel.graphs.experimenting import run_fork
+from timetravel.graphs.fields import editable_fields, levels
+from timetravel.graphs.forks import GUARDED, SAFE, ForkJob, Hold, names_node
+from timetravel.graphs.loading import Graph, LoadedGraph, load
+
+from .jobs import job_of
+from .judging import Observation
+from .portable import classes_in
+from .tracing import Link, Trace, trace_from, written_values
+
+
+async def run_case(
+    loaded: LoadedGraph, link: _Link, case: dict[str, Any], allowed: list[str] | None
+) -> Observation:
+    """With `allowed`, the case is from a file, and names no other class that is not safe."""
+    job, saved = job_of(case), list[Row]()
+    async with loaded.open(restored_config(job)) as graph:
+        if allowed is not None:
+            _require_allowed(graph, case, allowed)
+        unknown = _unknown_names(graph, case)
+
+    def keep(_: str, offers: list[tuple[Row, bool]]) -> None:
+        saved.extend(row for row, _ in offers)
+
+    outcome = await run_fork(loaded, job, link, partial(Relay, keep, job.thread_id))
+    shared = ("traceback", "first_values", "values", "effects", "notes", "code", "left_running")
+    seen = Observation(**{name: getattr(outcome, name) for name in shared})
+    assert job.start is not None
+    seen.visited = outcome.path
+    if outcome.holds:
+        seen.problem = " ".join(dict.fromkeys(map(_held, outcome.holds)))
+    elif outcome.status == "refused" or outcome.ending == "step_limit":
+        seen.problem = outcome.error
+    else:
+        seen.error = outcome.error
+        _trace(seen, job, job.start, saved, outcome.ending or "error")
+        seen.problem = _vacuous(unknown, seen)
+    return seen
+
+
+def _trace(seen: Observation, job: ForkJob, start: Key, saved: list[Row], ending: str) -> None:
+    new = [row for row in saved if isinstance(row, CheckpointRow)]
+    history = RowHistory([*job.checkpoints, *new], (w for w in saved if isinstance(w, WriteRow)))
+    outlines = [outline for row in new if (outline := history.outline(row.key))]
+    links = [Link(outline.key, outline.parent, outline.enclosing) for outline in outlines]
+    first = next(link.key for link in links if link.parent == start)
+    trace: Trace = trace_from(history, links, first)
+    trace.ending, seen.trace = ending, trace
+    if not start.ns and history.next_nodes(first) == [channels.START]:
+        # A turn's own input is part of what it started with.
+        applied = next((link.key for link in links if link.parent == first), first)
+        seen.first_values |= written_values(history, applied)
+
+
+def _held(hold: Hold) -> str:
+    if hold.kind == "tool":
+        cure = f"add it to safe_tools under [experiments], or set {SAFE} in its metadata"
+    else:
+        cure = f"take it out of guarded_nodes under [experiments], and drop any {GUARDED} mark"
+    why, reuse = "the original run has no result of it", ""
+    if hold.has_recording:
+        why = "its arguments differ from the recorded ones"
+        reuse = " Or let the case reuse recorded results whatever the arguments (reuse_recorded)."
+    return (
+        f"The {hold.kind} {hold.name} is guarded and {why}, so it was not called. "
+        f"If it is safe to call, {cure}.{reuse}"
+    )
+
+
+def _unknown_names(graph: Graph, case: dict[str, Any]) -> list[dict[str, Any]]:
+    """The expectations that name a node or a field which the code no longer has."""
+    nodes = [f"{at}|{n}".removeprefix("|") for at, g in levels(graph).items() for n in g.nodes]
+    fields = editable_fields(graph) if isinstance(graph, CompiledStateGraph) else {}
+
+    def is_lost(entry: dict[str, Any]) -> bool:
+        if entry["kind"] == "avoids":
+            return not any(names_node([entry["node"]], path) for path in nodes)
+        if entry["kind"] == "unchanged" and fields and channels.ROOT not in fields:
+            return not {entry["field"], entry["field"].partition(".")[0]} & fields.keys()
+        return False
+
+    return list(filter(is_lost, case["expectations"]))
+
+
+def _vacuous(unknown: list[dict[str, Any]], seen: Observation) -> str:
+    """After a renaming, "avoids" and "unchanged" would hold for ever."""
+    for entry in unknown:
+        if not any(names_node([entry.get("node", "")], path) for path in seen.visited):
+            what = "node" if "node" in entry else "field"
+            return f"The graph has no {what} {json.dumps(entry[what])}, which the case names."
+    return ""
+
+
+def _require_allowed(graph: Graph, case: dict[str, Any], allowed: list[str]) -> None:
+    """LangGraph's strict rule, applied before anything is loaded, whatever its serializer is."""
+    safe = set(SAFE_MSGPACK_TYPES)
+    for level in levels(graph).values():
+        schemas = [getattr(level, "context_schema", None)]
+        if isinstance(level, CompiledStateGraph):
+            schemas += level.builder.schemas
+        safe |= build_serde_allowlist(schemas=list(filter(None, schemas)), channels=level.channels)
+    own = getattr(getattr(graph.checkpointer, "serde", None), "_allowed_msgpack_modules", None)
+    safe |= own if isinstance(own, set) else set()
+    names = {":".join(parts) for parts in safe} | set(allowed)
+    if name := next((name for name in classes_in(case["stored"]) if name not in names), ""):
+        raise Invalid(
+            f"The file names the class {name[:200]}, which is neither among LangGraph's safe types "
+            "nor in the graph's schema. If you trust it, pass it to --allow-class."
+        )
+
+
+async def _serve(connection: Connection) -> None:
+    link, graphs = _Link(connection), dict[str, LoadedGraph]()
+    while True:
+        verb, spec, *arguments = await link.jobs.get()
+        try:
+            if spec.name not in graphs:
+                graphs[spec.name] = await asyncio.to_thread(load, spec)
+            loaded = graphs[spec.name]
+            link.code = loaded.code
+            work = describe(loaded) if verb == "describe" else run_case(loaded, link, *arguments)
+            link.send("done", await work)
+        except (Exception, SystemExit) as error:
+            known = isinstance(error, TimetravelError)
+            details = "" if known else traceback.format_exc()
+            link.send("raised", str(error) if known else first_line(error), details)
+
+
+def main() -> None:
+    descriptor = int(sys.argv.pop())
+    os.set_inheritable(descriptor, False)
+    os.nice(5)  # a decision on a live thread comes first
+    asyncio.run(_serve(Connection(descriptor)))

@@ -1,0 +1,182 @@
+"""Saving, changing and deleting cases and suites, and accepting a new result."""
+
+from dataclasses import asdict
+from typing import Any
+
+from django.db import transaction
+from django.db.models import F
+from django.utils import timezone
+
+from timetravel.access.masking import masks_for
+from timetravel.access.permissions import Permission, require
+from timetravel.archive.settling import lock_thread
+from timetravel.audit.actors import Actor
+from timetravel.audit.chain import record
+from timetravel.audit.events import Event
+from timetravel.errors import Conflict, Invalid
+from timetravel.experiments.checking import StartingPoint
+from timetravel.models import Source, Thread
+from timetravel.models.suites import Case, CaseResult, Suite
+
+from .checking import checked_case_name, checked_definition, checked_suite_name, defaults
+from .files import MAX_CASES
+from .jobs import job_of
+from .judging import masked_entry
+from .keeping import keep
+from .packing import pack, recorded_trace
+from .queries import report_of
+
+
+def open_suite(name: str, source: Source) -> Suite:
+    """The suite of this name, made if there is none, and locked."""
+    source = source.origin or source
+    suite, _ = Suite.objects.get_or_create(
+        name=checked_suite_name(name), defaults={"source": source}
+    )
+    if suite.source_id != source.pk:
+        raise Conflict(f"{suite.name} is the name of another source's suite. Choose another name.")
+    return Suite.objects.select_for_update().get(pk=suite.pk)
+
+
+@transaction.atomic
+def save_case(
+    *,
+    actor: Actor,
+    suite: str,
+    thread: Thread,
+    checkpoint_id: str,
+    name: str,
+    ns: str | None = None,
+    graph: str = "",
+    definition: dict[str, Any] | None = None,
+) -> Case:
+    """`definition` has any of the keys of a `Definition`. The suite is made if it is new."""
+    require(actor, Permission.EXPERIMENT, thread.source)
+    thread = lock_thread(thread.pk)  # so that retention cannot thin it meanwhile
+    point = StartingPoint.find(thread, checkpoint_id, ns, graph)
+    checked = checked_definition(point, definition or {}, defaults())
+    if not point.history.next_nodes(point.key):
+        raise Invalid("Nothing runs after this step. Save an earlier one.", field="checkpoint_id")
+    home = open_suite(suite, thread.source)
+    if home.cases.count() >= MAX_CASES:
+        raise Conflict(f"A suite holds at most {MAX_CASES} cases. Start another.")
+    case = Case(
+        suite=home,
+        thread=thread,
+        **point.key._asdict(),
+        author=actor.name,
+        graph=str(point.graph),
+        definition=checked.dump(),
+        baseline=keep(asdict(recorded_trace(point.history, point.key, point.catalog)), thread),
+    )
+    _store(case, name)
+    _audit(actor, case, "saved")
+    return case
+
+
+def _store(case: Case, name: str) -> None:
+    case.name = checked_case_name(name)
+    if Case.objects.filter(suite=case.suite, name=case.name).exclude(pk=case.pk).exists():
+        raise Conflict(f"The suite {case.suite} already has a case of this name.")
+    job_of(pack(case))  # what could never run is refused now
+    case.save()
+
+
+def _locked(case: Case) -> Case:
+    lock_thread(case.thread_id)
+    return Case.objects.select_related("suite", "thread__source").get(pk=case.pk)
+
+
+@transaction.atomic
+def change_case(
+    *,
+    actor: Actor,
+    case: Case,
+    name: str | None = None,
+    definition: dict[str, Any] | None = None,
+    revision: int | None = None,
+) -> Case:
+    """What is not given stays. `revision` is the one that the person was looking at."""
+    require(actor, Permission.EXPERIMENT, case.thread.source)
+    case = _locked(case)
+    if revision not in (None, case.revision):
+        raise Conflict("Somebody has changed this case meanwhile. Open it again.")
+    point = StartingPoint(case.thread, case.key, case.graph)
+    case.definition = checked_definition(point, definition or {}, case.definition).dump()
+    case.revision += 1
+    _store(case, case.name if name is None else name)
+    _audit(actor, case, "changed")
+    return case
+
+
+def why_not_accept(result: CaseResult) -> str:
+    if result.accepted:
+        return "This result has been accepted."
+    if result.revision != result.case.revision:
+        return "The case has changed since this run. Run the suite again."
+    if result.status in (CaseResult.Status.WAITING, CaseResult.Status.ERROR):
+        return "The case did not finish, so it has no result to accept."
+    return ""
+
+
+@transaction.atomic
+def accept_result(*, actor: Actor, result: CaseResult) -> None:
+    """Later runs are compared with this one. Expectations stay as they are."""
+    require(actor, Permission.EXPERIMENT, result.case.thread.source)
+    case = _locked(result.case)
+    result.refresh_from_db()
+    result.case = case
+    if problem := why_not_accept(result):
+        raise Conflict(problem)
+    report = report_of(result)
+    if not (report.trace and report.drifted):
+        raise Conflict("This result does not differ from its baseline.")
+    Case.objects.filter(pk=case.pk).update(
+        baseline=keep(asdict(report.trace), case.thread),
+        accepted_by=actor.name,
+        accepted_at=timezone.now(),
+        revision=F("revision") + 1,
+    )
+    CaseResult.objects.filter(pk=result.pk).update(accepted=True)
+    _audit(actor, case, "accepted a new result", suite_run=result.run_id, code=result.code)
+
+
+@transaction.atomic
+def restore_baseline(*, actor: Actor, case: Case) -> None:
+    """Compare with what the thread recorded again."""
+    require(actor, Permission.EXPERIMENT, case.thread.source)
+    case = _locked(case)
+    point = StartingPoint(case.thread, case.key, case.graph)
+    trace = recorded_trace(point.history, case.key, point.catalog)
+    case.baseline, case.revision = keep(asdict(trace), case.thread), case.revision + 1
+    case.accepted_by, case.accepted_at = "", None
+    case.save()
+    _audit(actor, case, "went back to the recorded result")
+
+
+@transaction.atomic
+def delete_case(*, actor: Actor, case: Case) -> None:
+    require(actor, Permission.EXPERIMENT, case.thread.source)
+    case = _locked(case)
+    Case.objects.filter(pk=case.pk).delete()
+    _audit(actor, case, "deleted")
+
+
+@transaction.atomic
+def delete_suite(*, actor: Actor, suite: Suite) -> None:
+    """A run that is under way stops when it finds its row gone."""
+    require(actor, Permission.EXPERIMENT, suite.source)
+    details = {"suite": suite.name, "change": "deleted", "cases": suite.cases.count()}
+    Suite.objects.filter(pk=suite.pk).delete()
+    record(Event.SUITE_CHANGED, actor=actor, source=suite.source, details=details)
+
+
+def _audit(actor: Actor, case: Case, change: str, **more: Any) -> None:
+    """The entry belongs to the thread, so that it is erased with it."""
+    masks = masks_for(case.thread.source)
+    details = {"suite": str(case.suite), "case": masks.text(case.name), "change": change, **more}
+    if change in ("saved", "changed"):
+        for part in ("faults", "expectations"):
+            details[part] = [masked_entry(entry, masks) for entry in case.definition[part]]
+        details["ignore"] = case.definition["ignore"]
+    record(Event.SUITE_CHANGED, actor=actor, thread=case.thread, details=details)

@@ -1,0 +1,193 @@
+"""Whether a case passed: by its expectations if it has any, and otherwise by drift."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from decimal import Decimal
+from functools import cached_property
+from typing import Any, Self
+
+from timetravel.formats.masks import Masks
+from timetravel.formats.values import MASK
+from timetravel.graphs.forks import names_node
+
+from .definitions import Definition, Entry, describe, field_path, quoted
+from .drift import Drift, drift_between, uuids_in
+from .tracing import Trace
+
+_UNSET: Any = object()
+
+
+@dataclass(slots=True)
+class Observation:
+    """What the child saw. With a `problem`, the case was not run to its end."""
+
+    problem: str = ""
+    error: str = ""  # what the graph raised
+    traceback: str = ""
+    trace: Trace | None = None
+    visited: list[str] = field(default_factory=list)
+    first_values: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+    effects: list[dict[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    code: dict[str, Any] = field(default_factory=dict)
+    left_running: bool = False
+
+
+@dataclass
+class Report:
+    """Nothing in it is masked. A check has an `expectation`, `met`, and perhaps `found`."""
+
+    problem: str = ""
+    error: str = ""
+    traceback: str = ""
+    baseline: Trace | None = None
+    trace: Trace | None = None
+    faults: list[Entry] = field(default_factory=list)
+    checks: list[dict[str, Any]] = field(default_factory=list)
+    ignore: list[str] = field(default_factory=list)
+    known: list[str] = field(default_factory=list)
+    effects: list[dict[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    code: dict[str, Any] = field(default_factory=dict)
+    seconds: float = 0
+
+    def dump(self) -> dict[str, Any]:
+        """Two states that do not differ are not worth their space."""
+        data = asdict(self)
+        if self.drift and not self.drift.parts:
+            data["baseline"]["values"] = data["trace"]["values"] = {}
+        return data
+
+    @classmethod
+    def load(cls, data: dict[str, Any]) -> Self:
+        data = data | {k: data[k] and Trace(**data[k]) for k in ("baseline", "trace")}
+        return cls(**data)
+
+    @cached_property
+    def drift(self) -> Drift | None:
+        if self.problem or not (self.baseline and self.trace):
+            return None
+        return drift_between(self.baseline, self.trace, self.ignore, self.known)
+
+    @property
+    def drifted(self) -> bool:
+        return bool(self.drift and self.drift.parts)
+
+    @property
+    def crashed(self) -> bool:
+        """Without this, a run that fell over at once would meet "avoids" and "unchanged"."""
+        return bool(self.error and self.baseline and self.baseline.ending != "error")
+
+    @property
+    def status(self) -> str:
+        if self.problem:
+            return "error"
+        if not all(check["met"] for check in self.checks) or (self.crashed and not self.faults):
+            return "failed"
+        return "drifted" if self.drifted and not self.checks else "passed"
+
+    def headline(self, masks: Masks) -> str:
+        unmet = [check for check in self.checks if not check["met"]]
+        parts = [self.problem, *(f"Not met: {check_text(c, masks)}." for c in unmet[:3])]
+        if self.error and (self.crashed or not unmet):
+            parts.append(f"It raised {self.error.rstrip('.')}.")
+        parts.append(self.drift.summary if self.drift else "")
+        return " ".join(masks.text(part) for part in parts if part)
+
+
+def masked_entry(entry: Entry, masks: Masks) -> Entry:
+    shown = {key: masks.value(item) for key, item in entry.items() if key == "error"}
+    if "value" in entry:
+        shown["value"] = masks.value(entry["value"], field_path(entry["field"]))
+    return entry | shown
+
+
+def check_text(check: dict[str, Any], masks: Masks) -> str:
+    entry = check["expectation"]
+    text = describe(masked_entry(entry, masks))
+    if check["met"] or "field" not in entry:
+        return text
+    if "found" not in check:
+        return f"{text}, but it is not set"
+    return f"{text}, but it is {quoted(masks.value(check['found'], field_path(entry['field'])))}"
+
+
+def judge(definition: Definition, baseline: Trace, seen: Observation, seconds: float) -> Report:
+    report = Report(
+        **{k: getattr(seen, k) for k in ("problem", "error", "traceback", "effects", "notes")},
+        baseline=baseline,
+        trace=seen.trace,
+        faults=definition.faults,
+        ignore=definition.ignore,
+        known=uuids_in(seen.first_values),
+        code=seen.code,
+        seconds=seconds,
+    )
+    if report.problem:
+        return report
+    if idle := [f["node"] for f in definition.faults_of("raises") if not _visits(f["node"], seen)]:
+        report.problem = f"The fault was never injected, since {idle[0]} did not run."
+        return report
+    report.checks = [_check(entry, seen, report) for entry in definition.expectations]
+    if baseline.path is None:
+        report.notes.append("Not every step of the original was stored, so paths are not compared.")
+    return report
+
+
+def _visits(node: str, seen: Observation) -> bool:
+    return any(names_node([node], path) for path in seen.visited)
+
+
+def _check(entry: Entry, seen: Observation, report: Report) -> dict[str, Any]:
+    kind, found = entry["kind"], _UNSET
+    if kind in ("visits", "avoids"):
+        met = _visits(entry["node"], seen) == (kind == "visits")
+    elif kind in ("no_error", "no_drift"):
+        met = not (seen.error if kind == "no_error" else report.drifted)
+    else:
+        found = value_at(seen.values, entry["field"])
+        if kind == "unchanged":
+            met = found == value_at(seen.first_values, entry["field"])
+        else:
+            test = _equals if kind == "equals" else _contains
+            # What a SecretStr holds is not in view, so nothing can be said of it.
+            met = found is not _UNSET and found != MASK and test(found, entry["value"])
+    return {"expectation": entry, "met": met} | ({} if met or found is _UNSET else {"found": found})
+
+
+def value_at(value: Any, path: str) -> Any:
+    """As in "order.total" or "messages.-1.content"."""
+    if isinstance(value, dict) and path in value:
+        return value[path]
+    name, _, rest = path.partition(".")
+    try:
+        inner = value[int(name)] if isinstance(value, list) else value[name]
+    except (LookupError, TypeError, ValueError):
+        return _UNSET
+    return value_at(inner, rest) if rest else inner
+
+
+def _equals(found: Any, wanted: Any) -> bool:
+    """A Decimal is text in plain form, so the number 20 equals "20.00"."""
+    if isinstance(found, dict) and isinstance(wanted, dict):
+        return found.keys() == wanted.keys() and all(_equals(found[k], wanted[k]) for k in found)
+    if isinstance(found, list) and isinstance(wanted, list):
+        return len(found) == len(wanted) and all(map(_equals, found, wanted))
+    if isinstance(found, str) and type(wanted) in (int, float):
+        with suppress(ArithmeticError):
+            return Decimal(found) == Decimal(str(wanted))
+    return isinstance(found, bool) == isinstance(wanted, bool) and bool(found == wanted)
+
+
+def _contains(found: Any, wanted: Any) -> bool:
+    """Text within text, an item, or some keys with their values, at any depth."""
+    if _equals(found, wanted):
+        return True
+    if isinstance(found, str):
+        return type(wanted) in (str, int, float) and str(wanted) in found
+    records = isinstance(found, dict) and isinstance(wanted, dict) and wanted
+    if records and all(key in found and _equals(found[key], v) for key, v in wanted.items()):
+        return True
+    inner = found.values() if isinstance(found, dict) else found if isinstance(found, list) else ()
+    return any(_contains(item, wanted) for item in inner)

@@ -1,0 +1,111 @@
+"""Running cases one after another in a child process, which loads the code as it is now."""
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from timetravel import conf
+from timetravel.errors import Invalid
+from timetravel.executor.processes import Child, ChildDied
+from timetravel.graphs.jobs import GraphInfo, GraphSpec
+
+from .definitions import Definition
+from .judging import Observation, Report, judge
+from .tracing import Trace
+
+_TICK = 0.1
+
+
+class Stopped(Exception):
+    """The run was cancelled, or its server is shutting down."""
+
+
+class _Broke(Exception):
+    """Its arguments are one line, and perhaps a traceback."""
+
+
+class Runner:
+    """`named` are the graphs that the cases name. `wanted` is asked often whether to go on."""
+
+    def __init__(
+        self,
+        specs: Sequence[GraphSpec],
+        named: Collection[str],
+        wanted: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._specs = {spec.name: spec for spec in specs}
+        if len(specs) == len(set(named)) == 1:  # `--graph app.py:graph` needs no name
+            self._specs = dict.fromkeys(named, specs[0])
+        self._wanted = wanted
+        self._child: Child | None = None
+        self._infos: dict[str, GraphInfo | str] = {}
+        self._code: dict[str, Any] = {}
+
+    def close(self) -> None:
+        if self._child:
+            self._child.kill()
+            self._child = None
+
+    def describe(self, graph: str) -> GraphInfo:
+        """Raises `Invalid` if the graph does not load, which is tried only once."""
+        if graph not in self._specs:
+            raise Invalid(
+                f"The graph {graph!r} is not among those given ({', '.join(self._specs)}). "
+                f"Name it with --graphs, or with --graph {graph}=module:attr."
+            )
+        if graph not in self._infos:
+            try:
+                self._infos[graph] = self._ask(0, "describe", self._specs[graph])
+            except _Broke as error:
+                self._infos[graph] = f"The graph {graph} did not load: {error.args[0]}"
+        if isinstance(info := self._infos[graph], str):
+            raise Invalid(info)
+        return info
+
+    def run(self, case: dict[str, Any], allowed: list[str] | None = None) -> Report:
+        """Give `allowed`, the further classes that it may name, for a case from a file."""
+        definition, config = Definition.read(case), conf.current().experiments
+        try:
+            self._code = self.describe(case["graph"]).code
+        except Invalid as error:
+            return Report(problem=str(error))
+        case = case | {
+            "guarded_nodes": [*case["guarded_nodes"], *config.guarded_nodes],
+            "safe_tools": [*case["safe_tools"], *config.safe_tools],
+        }
+        began = time.monotonic()
+        try:
+            seen = self._ask(definition.timeout, "case", self._specs[case["graph"]], case, allowed)
+        except _Broke as error:
+            details = "".join(error.args[1:])
+            seen = Observation(problem=error.args[0], traceback=details, code=self._code)
+        if seen.left_running:
+            self.close()
+        return judge(definition, Trace(**case["baseline"]), seen, time.monotonic() - began)
+
+    def _ask(self, timeout: float, *job: Any) -> Any:
+        """The timeout counts from the moment that the first node is about to run."""
+        if self._child is None or not self._child.alive:
+            self.close()
+            self._child = Child("timetravel.suites.child")
+        child, loading = self._child, conf.current().load_timeout
+        deadline, late = time.monotonic() + loading, f"It was not ready within {loading:g} seconds."
+        try:
+            child.send(*job)
+            while self._wanted():
+                verb, *content = child.receive(_TICK) or ("",)
+                if verb == "done":
+                    return content[0]
+                if verb == "raised":
+                    raise _Broke(*content)
+                if verb == "start":
+                    deadline = time.monotonic() + timeout
+                    late = f"It took more than {timeout:g} seconds, and was killed."
+                    child.send("go")
+                elif time.monotonic() > deadline:
+                    self.close()
+                    raise _Broke(late)
+        except ChildDied as error:
+            raise _Broke(str(error)) from None
+        self.close()
+        raise Stopped
