@@ -115,6 +115,15 @@ def test_the_report_tells_who_did_what_and_keeps_text_as_text(decided):
     assert "&lt;script&gt;" in report and "<script" not in report and "href=" not in report
 
 
+def test_the_report_keeps_a_decision_whose_edit_and_time_are_masked(desk, configure):
+    desk.carry_out(desk.pause("transfer", note="old-text"), edits={"note": "new-text"})
+    configure(masking=MaskingConfig(fields=["note"], patterns=[r"\d{4}-\d\d-\d\d"]))
+    data = made(desk.thread(), AUDITOR)
+    members = repr(unzipped(data))
+    assert "Edited note" in members and "old-text" not in members and "new-text" not in members
+    assert "1 receipt" in verified(data)
+
+
 def test_an_imported_pause_never_runs_live(desk):
     desk.pause("transfer")
     client, data = signed_in("admin"), made(desk.thread(), unmasked=True)

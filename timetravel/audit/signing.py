@@ -1,7 +1,6 @@
 """Ed25519 signatures on JSON objects. Checking one takes only the public key."""
 
 from collections.abc import Collection
-from functools import lru_cache
 from pathlib import Path
 
 from Crypto.PublicKey import ECC
@@ -18,8 +17,10 @@ SIGNATURE_FIELDS = ("at", "key", "signature")
 
 
 def _private_key() -> ECC.EccKey:
+    """Never cache it: a key that lives until exit outlives its C library, and Python crashes."""
     if not (name := conf.current().audit.signing_key):
-        return _from_seed(salted_hmac("timetravel.audit", "sign", algorithm="sha256").digest())
+        seed = salted_hmac("timetravel.audit", "sign", algorithm="sha256").digest()
+        return eddsa.import_private_key(seed)
     path = conf.config_path().parent / Path(name).expanduser()
     try:
         key = ECC.import_key(path.read_bytes().decode("utf-8-sig"))
@@ -30,11 +31,6 @@ def _private_key() -> ECC.EccKey:
     if key is None or key.curve != "Ed25519" or not key.has_private():
         raise Invalid(f"audit.signing_key: {path} is not an Ed25519 private key in PEM form.")
     return key
-
-
-@lru_cache(maxsize=1)
-def _from_seed(seed: bytes) -> ECC.EccKey:
-    return eddsa.import_private_key(seed)
 
 
 def public_key() -> str:

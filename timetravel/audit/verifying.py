@@ -111,7 +111,9 @@ class _Walk:
     def _follow(self, line: Line) -> None:
         verdict, seq = self.verdict, line["seq"]
         adjacent = seq == self.seq + 1
-        if type(seq) is not int or not (adjacent or (verdict.extract and seq > self.seq)):
+        if type(seq) is not int:
+            raise Invalid(f"The entry after {self.seq} was altered: its number is not an integer.")
+        if not (adjacent or (verdict.extract and seq > self.seq)):
             raise Invalid(f"Entry {self.seq + 1} is missing or out of order.")
         if line["hash"] != header_hash(line):
             raise Invalid(f"Entry {seq} was altered.")

@@ -37,7 +37,7 @@ _OUTSIDE = (Event.RESUMED_OUTSIDE, Event.EDITED_OUTSIDE)
 
 @dataclass(frozen=True, slots=True)
 class EntryView:
-    """The addresses are empty where the thread or the run is no longer there."""
+    """There is no link to a thread that is gone, or to a run that has no page."""
 
     entry: AuditEntry
     person: str
@@ -54,7 +54,7 @@ class EntryView:
 
 def _views(entries: list[AuditEntry], reader: Reader) -> list[EntryView]:
     threads = Thread.objects.only("pk").in_bulk({entry.thread_key for entry in entries})
-    runs = Run.objects.only("pk").in_bulk({entry.run_key for entry in entries})
+    runs = Run.objects.filter(live=True).only("pk").in_bulk({entry.run_key for entry in entries})
     views = []
     for entry in entries:
         details, thread = reader.details(entry), threads.get(entry.thread_key)

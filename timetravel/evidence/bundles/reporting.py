@@ -14,7 +14,7 @@ from timetravel.formats.wording import tally
 
 from .gathering import Evidence
 from .story import Story
-from .wording import as_facts, as_text, change_facts, utc
+from .wording import as_edit, as_facts, as_text, change_facts, utc
 
 
 def render_report(evidence: Evidence, *, standalone: bool) -> bytes:
@@ -63,12 +63,15 @@ def _receipt(receipt: dict[str, Any]) -> dict[str, Any]:
         for role, who in people
         if who
     ]
-    told = {"Node": receipt["node"], "Proposed": receipt["proposed"], "Shown": receipt["shown"]}
+    told = {"Node": receipt["node"], "Proposed": receipt["proposed"]}
+    told |= {f"Shown › {name}": value for name, value in receipt["shown"].items() if value}
     told |= {"Action": receipt["action"], "Answer": receipt["answer"]}
     told |= {"Answer in the store": receipt["stored_answer"]}
+    told |= {"Answer confirmed": "the run saw its node take it" if receipt["confirmed"] else ""}
     for name, edit in (receipt["edits"] | receipt["argument_edits"]).items():
-        sides = [edit[side] for side in ("before", "after") if side in edit]
-        told[f"Edited {name}"] = " → ".join(map(as_text, sides))
+        # A field that is masked whole has one mask in place of both sides.
+        sides = list(edit.values()) if isinstance(edit, dict) else [edit]
+        told[f"Edited {name}"] = as_edit(*sides) if len(sides) == 2 else as_text(sides[0])
     for number, call in enumerate(receipt["calls"], 1):
         ran = f"{call['executed_tool']}({as_text(call['executed'])})"
         ran = "nothing" if call["executed"] is None else ran

@@ -7,7 +7,7 @@ from typing import Any
 
 from timetravel.formats.diffing import Change
 from timetravel.formats.messages import as_message
-from timetravel.formats.values import plain
+from timetravel.formats.values import MASK, plain
 
 MAX_VALUE_CHARS = 4000
 _ONE_LINE = 70
@@ -15,6 +15,8 @@ Fact = tuple[str, str]
 
 
 def utc(time: dt.datetime | str | None) -> str:
+    if isinstance(time, str) and MASK in time:  # a pattern for dates of birth matches any date
+        return time
     time = dt.datetime.fromisoformat(time) if isinstance(time, str) else time
     return f"{time.astimezone(dt.UTC):%Y-%m-%d %H:%M:%S}" if time else "time unknown"
 
@@ -42,15 +44,18 @@ def as_facts(values: dict[Any, Any]) -> list[Fact]:
     return [(str(name), as_text(value)) for name, value in values.items()]
 
 
+def as_edit(before: Any, after: Any) -> str:
+    old, new = as_text(before), as_text(after)
+    return f"before: {old}\nafter: {new}" if len(old) + len(new) > _ONE_LINE else f"{old} → {new}"
+
+
 def change_facts(changes: Iterable[Change], path: str = "") -> Iterator[Fact]:
     for change in changes:
         name = f"{path} › {change.name}" if path else change.name
         if change.parts:
             yield from change_facts(change.parts, name)
         elif change.kind == "changed":
-            before, after = as_text(change.before), as_text(change.after)
-            apart = len(before) + len(after) > _ONE_LINE
-            yield name, f"before: {before}\nafter: {after}" if apart else f"{before} → {after}"
+            yield name, as_edit(change.before, change.after)
         elif change.kind == "added":
             yield name, as_text(change.after)
         else:
