@@ -1,9 +1,15 @@
 """Forking and comparing in the demo."""
 
+import os
+import re
+import subprocess
+
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.apps import REPOSITORY
 from tests.support.browsers import serious_violations
+from tests.support.servers import program
 
 
 @pytest.fixture
@@ -99,3 +105,12 @@ def test_a_replay_asks_its_question_in_place(engineer, served_demo):
     assert served_demo.open_reviews() == queue
     page.get_by_role("button", name="Continue").click()
     expect(page.locator("#conversations")).to_contain_text("so we will give store credit")
+
+
+def test_the_manuals_examples_print_what_it_says(served_demo):
+    program("curl"), program("jq")
+    manual = (REPOSITORY / "docs/experiments.md").read_text()
+    script = "".join(re.findall(r"```sh\n(.*?)```", manual, re.S))
+    env = os.environ | {"URL": served_demo.url, "TOKEN": served_demo.token}
+    done = subprocess.run(["bash", "-ec", script], env=env, capture_output=True, text=True, timeout=300)
+    assert (done.stdout.splitlines(), done.stderr) == (re.findall(r"^# (.*)", script, re.M), "")
