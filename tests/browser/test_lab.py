@@ -51,7 +51,9 @@ def test_the_complaint_forked_with_the_right_rate_gives_the_right_refund(enginee
 
     expect(page.locator(".held")).to_contain_text("issue_refund is guarded, and has not run")
     require_usable(page)
-    page.get_by_label("Run it for real").check()
+    page.get_by_label("Give it a result").check()
+    result = page.get_by_label("The fields that the node returns")
+    result.fill(result.input_value().replace("228.78", "241.56"))
     page.get_by_role("button", name="Continue").click()
     expect(page.locator("h1")).to_contain_text("done")
 
@@ -79,6 +81,10 @@ def test_variants_run_side_by_side_and_one_is_deleted(engineer, served_demo):
     page.get_by_label("threshold").fill("0.95")
     page.get_by_role("button", name="Add another variant").click()
     expect(page.locator("#variants")).to_contain_text("strict")
+    page.get_by_role("combobox", name="Graph").select_option("crawl")
+    expect(page.locator("#preview")).to_contain_text("would not run the pending node")
+    page.get_by_role("combobox", name="Graph").select_option("scoring")
+    expect(page.locator("#preview")).to_contain_text("Runs next: assign_tier")
     page.get_by_label("Down another route").check()
     page.get_by_role("combobox", name="Next node").select_option("load_policy")
     page.get_by_role("button", name="Start them all").click()
@@ -112,5 +118,7 @@ def test_the_manuals_examples_print_what_it_says(served_demo):
     manual = (REPOSITORY / "docs/experiments.md").read_text()
     script = "".join(re.findall(r"```sh\n(.*?)```", manual, re.S))
     env = os.environ | {"URL": served_demo.url, "TOKEN": served_demo.token}
-    done = subprocess.run(["bash", "-ec", script], env=env, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        ["bash", "-ec", script], env=env, capture_output=True, text=True, timeout=300
+    )
     assert (done.stdout.splitlines(), done.stderr) == (re.findall(r"^# (.*)", script, re.M), "")

@@ -136,18 +136,16 @@ def test_a_masked_value_is_neither_shown_nor_written_back(lab, configure):
     assert "hush" not in json.dumps([replies, list(map(details_of, AuditEntry.objects.all()))])
 
 
-@pytest.mark.parametrize(
-    ("body", "field"),
-    [
+def test_a_bad_body_names_its_fault_and_leaves_nothing(lab):
+    lab.record("routed")
+    api = Api("engineer")
+    for body, field in [
         ({"checkpoint_id": "nowhere"}, "checkpoint_id"),
         ({"name": None}, "name"),
         ({"edits": {"amont": 1}}, "edits.amont"),
         ({"edits": {"total": 2**70}}, "edits"),
         ({"variants": []}, "repeat"),
         ({"repeat": 21}, "repeat"),
-    ],
-)
-def test_a_bad_body_names_its_fault_and_leaves_nothing(lab, body, field):
-    lab.record("routed")
-    status, reply = fork(lab, Api("engineer"), "small", **body)
-    assert (status, reply["field"], Thread.objects.count()) == (400, field, 1)
+    ]:
+        status, reply = fork(lab, api, "small", **body)
+        assert (status, reply["field"], Thread.objects.count()) == (400, field, 1)

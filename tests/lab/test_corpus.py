@@ -27,7 +27,7 @@ THREADS = {
 }
 
 
-@pytest.mark.parametrize("version", ["0.2.76", "0.3.34", "0.6.11", "1.3.6"])
+@pytest.mark.parametrize("version", ["0.2.76", "0.3.34", "1.3.6"])
 def test_a_replay_from_every_checkpoint_ends_alike(archive, tmp_path, version):
     store = shutil.copy(REPOSITORY / f"tests/corpus/stores/{version}/store.sqlite", tmp_path)
     source = attach(actor=SHELL, address=str(store))

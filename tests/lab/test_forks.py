@@ -57,9 +57,9 @@ def test_a_reducer_field_is_set_or_passed_through_its_reducer(lab):
     assert not refused.thread.checkpoint_set.exists()
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
+def test_a_fork_that_makes_no_sense_is_refused_at_once(lab):
+    lab.record("routed")
+    for options, message in [
         ({"edits": {"amont": 1}}, "Did you mean amount"),
         ({"edits": {"items": "many"}}, "items must be list"),
         ({"updates": {"seen": "x"}}, "no reducer"),
@@ -70,12 +70,9 @@ def test_a_reducer_field_is_set_or_passed_through_its_reducer(lab):
         ({"name": " "}, "a name"),
         ({"timeout": float("nan")}, "timeout must be"),
         ({"step_limit": 0}, "step limit must be"),
-    ],
-)
-def test_a_fork_that_makes_no_sense_is_refused_at_once(lab, options, message):
-    lab.record("routed")
-    with pytest.raises(Invalid, match=message):
-        lab.start("small", **options)
+    ]:
+        with pytest.raises(Invalid, match=message):
+            lab.start("small", **options)
 
 
 def test_a_graph_without_the_pending_node_is_refused_unless_another_route_is_chosen(lab):

@@ -2,11 +2,15 @@
 
 import datetime as dt
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from django.db import connection
 from django.utils import timezone
 
 from tests.lab.bench import ENGINEER, spec
+from tests.support.archives import on_both_archives
 from tests.support.dashboards import wait_for
 from tests.support.desks import SPECS
 from timetravel.audit.chain import details_of
@@ -15,7 +19,10 @@ from timetravel.errors import Conflict
 from timetravel.executor import leases
 from timetravel.executor.ending import sweep
 from timetravel.executor.workers import Executor
+from timetravel.experiments.continuing import continue_experiment
 from timetravel.experiments.deleting import delete_experiment
+from timetravel.experiments.queries import holds_of
+from timetravel.graphs.forks import Verdict
 from timetravel.models import AuditEntry, Run, Thread
 
 
@@ -65,7 +72,9 @@ def test_a_hanging_node_is_killed_at_the_timeout_while_other_runs_go_on(lab, con
     delete_experiment(actor=ENGINEER, experiment=endless)
     second, killed = hung_process(lab), ended(timed.run)
     assert (killed.status, is_gone(first), is_gone(second)) == ("timed_out", True, True)
-    assert killed.error == "It took more than 1 seconds. A node was still running, and was killed."
+    assert (
+        killed.error == "It reached its timeout of 1 s. A node was still running, and was killed."
+    )
     assert Thread.objects.get(pk=timed.thread_id).next == ["hang"]
     assert not Thread.objects.filter(pk=endless.thread_id).exists()
     assert ended(after.run).status == "succeeded"
@@ -81,3 +90,34 @@ def test_an_experiment_whose_worker_died_fails_and_is_not_run_again(lab):
     sweep()
     experiment = lab.finish(experiment)
     assert (experiment.status, experiment.resumable, lab.app.payments()) == ("failed", False, [])
+
+
+def race(action, count=4):
+    """How many callers got through. The rest must get Conflict."""
+    together = threading.Barrier(count)
+
+    def attempt(_):
+        together.wait()
+        try:
+            return bool(action())
+        except Conflict:
+            return False
+        finally:
+            connection.close()
+
+    with ThreadPoolExecutor(count) as pool:
+        return sum(pool.map(attempt, range(count)))
+
+
+@on_both_archives
+def test_of_racing_callers_one_confirms_an_effect_and_none_passes_the_cap(lab, configure):
+    configure(experiments=ExperimentsConfig(per_thread=2, guarded_nodes=["pay"]))
+    lab.record("paying")
+    held = lab.fork("price", edits={"amount": "60"})
+    verdicts = {holds_of(held)[0].key: Verdict("run")}
+    assert (
+        race(lambda: continue_experiment(actor=ENGINEER, experiment=held, verdicts=verdicts)) == 1
+    )
+    assert race(lambda: lab.start("price")) == 1
+    lab.drain()
+    assert lab.app.payments() == ["paid 60"]

@@ -131,7 +131,7 @@ class _Supervisor:
         elif self.stopping.is_set():
             self._stop(Status.CANCELLED, "The server was shut down.")
         elif now > self.deadline:
-            self._stop(Status.TIMED_OUT, f"It took more than {self.limit:g} seconds.")
+            self._stop(Status.TIMED_OUT, f"It reached its timeout of {self.limit:g} s.")
         if self.stop_status and (now > self.kill_at or not run.started_at):
             self.child.kill()
             how = "A node was still running, and was killed." if run.started_at else "Nothing ran."

@@ -5,6 +5,7 @@ from typing import Any
 
 from timetravel import conf
 from timetravel.archive.branches import rows_for, turn_metadata
+from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.recordings import recordings_from
 from timetravel.errors import Conflict
@@ -15,7 +16,7 @@ from timetravel.models.experiments import Experiment
 
 
 def guards_of(graph: str) -> Guards:
-    """What the configuration says, and what the code of any version of a graph marks."""
+    """What the configuration says, and what the graph's code marks."""
     config = conf.current().experiments
     info: dict[str, Any] = (
         Graph.objects.filter(name=graph).values_list("info", flat=True).first() or {}
@@ -37,8 +38,11 @@ def ancestors_of(thread: Thread, key: Key) -> Iterator[tuple[Thread, Key]]:
 
 
 def guards_with_recordings(graph: str, thread: Thread, key: Key) -> Guards:
+    """A node that is marked in the graph that wrote the thread stays guarded in other versions."""
     guards = guards_of(graph)
     for earlier, start in ancestors_of(thread, key):
+        if wrote := Catalog().match(earlier).graph:
+            guards.nodes.extend(sorted({*wrote.info.get("guarded_nodes", ())} - {*guards.nodes}))
         guards.recordings.extend(
             recordings_from(ArchivedHistory(earlier), start, guards.guards_node)
         )

@@ -70,6 +70,3 @@ def _pause(review: Review, history: ArchivedHistory) -> Pause:
         digest=question.interrupt.digest,
         crashed=question.crashed,
     )
-
-
-_delta_ancestors, _turn_metadata = delta_ancestors, turn_metadata

@@ -16,9 +16,10 @@ from timetravel.formats.state import State
 from timetravel.formats.values import Unreadable, plain
 from timetravel.graphs.forks import Fork, names_node
 from timetravel.models import Graph, Thread
-from timetravel.reviews.checking import _check_storable as check_storable
-from timetravel.reviews.checking import schema_problem
+from timetravel.reviews.checking import check_storable, schema_problem
 from timetravel.reviews.situation import Field
+
+from .describing import paths_in
 
 END = "__end__"
 NO_GRAPHS = (
@@ -75,9 +76,7 @@ class StartingPoint:
 
     @property
     def node_paths(self) -> list[str]:
-        """Every node of the graph and its subgraphs."""
-        levels = self.graph.info.get("levels", {}) if self.graph else {}
-        return [f"{at}|{node}".removeprefix("|") for at in levels for node in levels[at]["nodes"]]
+        return paths_in(self.graph) if self.graph else []
 
     @cached_property
     def cannot_run(self) -> str:

@@ -145,6 +145,12 @@ class Comparison:
         return max((column.outcome for column in self.columns), default=0)
 
     @property
+    def unfinished(self) -> bool:
+        """Whether an experiment is running, or waits to be continued."""
+        waiting = ("queued", "running", "held", "paused", "interrupted")
+        return any(b.experiment and b.status in waiting for b in [*self.branches, *self.unstarted])
+
+    @property
     def same_path(self) -> bool:
         return all(column.path == self.columns[0].path for column in self.columns)
 

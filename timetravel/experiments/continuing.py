@@ -1,7 +1,7 @@
 """Continuing an experiment: answering its questions, settling its held calls, or stepping on."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from django.db import transaction
@@ -16,10 +16,9 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.executor.leases import wake_workers
 from timetravel.formats.standing import Question
 from timetravel.graphs.forks import Hold, Verdict
-from timetravel.models import Run
+from timetravel.models import Run, Source
 from timetravel.models.experiments import Experiment
-from timetravel.reviews.checking import _check_storable as check_storable
-from timetravel.reviews.checking import check_answer
+from timetravel.reviews.checking import check_answer, check_storable
 
 from .checking import StartingPoint
 from .queries import holds_of
@@ -62,7 +61,7 @@ def continue_experiment(
     holds = {hold.key: hold for hold in holds_of(experiment)}
     request = {
         "answers": _checked_answers(experiment, answers or {}),
-        "verdicts": _checked_verdicts(holds, verdicts or {}),
+        "verdicts": _checked_verdicts(holds, verdicts or {}, thread.source),
         "pacing": {"stepwise": step},
     }
     experiment.run = Run.objects.create(
@@ -90,7 +89,7 @@ def continue_experiment(
 
 def _checked_answers(experiment: Experiment, answers: Mapping[str, Any]) -> dict[str, Any]:
     questions, checked = questions_of(experiment), {}
-    if experiment.ending == "question" and not answers:
+    if questions and experiment.ending == "question" and not answers:
         raise Invalid("The experiment waits for an answer to its question.", field="answers")
     for key, answer in answers.items():
         if key not in questions:
@@ -99,7 +98,9 @@ def _checked_answers(experiment: Experiment, answers: Mapping[str, Any]) -> dict
     return checked
 
 
-def _checked_verdicts(holds: dict[str, Hold], verdicts: Mapping[str, Verdict]) -> dict[str, Any]:
+def _checked_verdicts(
+    holds: dict[str, Hold], verdicts: Mapping[str, Verdict], source: Source
+) -> dict[str, Any]:
     if holds and not verdicts:
         names = ", ".join(hold.name for hold in holds.values())
         raise Invalid(f"Say what to do about the call of {names}.", field="calls")
@@ -112,6 +113,6 @@ def _checked_verdicts(holds: dict[str, Hold], verdicts: Mapping[str, Verdict]) -
         if verdict.action == "recorded" and not hold.has_recording:
             raise Invalid(f"The original run has no result of {hold.name}.", field="calls")
         check_storable(verdict.value, f"The result of {hold.name}", "calls")
-        restore_masked(verdict.value, None)  # refuses a mask that was pasted in
-        checked[key] = asdict(replace(verdict, node=hold.name if hold.kind == "node" else ""))
+        value = restore_masked(verdict.value, hold.result, source)
+        checked[key] = asdict(Verdict(verdict.action, value, hold.name * (hold.kind == "node")))
     return checked

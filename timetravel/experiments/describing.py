@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+from timetravel import conf
 from timetravel.executor.forking import guards_of
 from timetravel.formats import channels
-from timetravel.graphs.forks import Fork
+from timetravel.graphs.forks import Fork, names_node
 from timetravel.models import Graph
 
 
-def summary_of(data: dict[str, Any]) -> str:
+def summary_of(data: dict[str, Any], otherwise: str = "unchanged") -> str:
     """Names only, so it needs no masking."""
     fork = Fork(**data)
     parts = {
@@ -23,7 +24,7 @@ def summary_of(data: dict[str, Any]) -> str:
         "breaks": fork.faults,
     }
     said = [f"{verb} {', '.join(names)}" for verb, names in parts.items() if names]
-    return "; ".join(said) or "replay"
+    return "; ".join(said) or otherwise
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,3 +58,16 @@ def outlook_for(graph: Graph, upcoming: list[str]) -> Outlook:
         guarded_tools=[name for name in tools if not guards.trusts_tool(name)],
         safe_tools=[name for name in tools if guards.trusts_tool(name)],
     )
+
+
+def paths_in(graph: Graph) -> list[str]:
+    """Every node of the graph and its subgraphs."""
+    levels = graph.info.get("levels", {})
+    return [f"{at}|{node}".removeprefix("|") for at in levels for node in levels[at]["nodes"]]
+
+
+def idle_guards(graphs: list[Graph]) -> list[str]:
+    """The configured guards that match no node. A misspelt one would let a refund go out again."""
+    paths = [path for graph in graphs for path in paths_in(graph)]
+    configured = conf.current().experiments.guarded_nodes
+    return [name for name in configured if not any(names_node([name], path) for path in paths)]

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Literal, Self
 
+from timetravel.formats import channels
+from timetravel.formats.decoding import decode
 from timetravel.formats.rows import CheckpointRow, Encoded, Key, WriteRow
+from timetravel.formats.values import plain
 
 # Keys in the metadata of a node or a tool, for teams that keep the marks beside the code.
 GUARDED = "timetravel_guarded"
@@ -64,6 +67,14 @@ class Recording:
     writes: list[tuple[str, Encoded]] = field(default_factory=list, repr=False)
     message: dict[str, Any] = field(default_factory=dict, repr=False)
 
+    @property
+    def result(self) -> Any:
+        """In plain form, as a person would give it."""
+        if self.kind == "tool":
+            return self.message.get("content")
+        fields = {name: plain(decode(v)) for name, v in self.writes if channels.is_state(name)}
+        return fields.get(channels.ROOT, fields)
+
 
 @dataclass(frozen=True, slots=True)
 class Guards:
@@ -87,7 +98,7 @@ def names_node(patterns: list[str], path: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Hold:
-    """A guarded call that did not run. `recorded` has the nearest recorded call's arguments."""
+    """A guarded call that did not run. `recorded` and `result` are of the nearest recording."""
 
     key: str
     kind: Literal["node", "tool"]
@@ -95,6 +106,7 @@ class Hold:
     arguments: Any
     has_recording: bool = False
     recorded: Any = None
+    result: Any = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn
 
 from langchain_core.tools import BaseTool
@@ -209,6 +209,9 @@ class Warden:
         arguments: Arguments,
         recording: Recording | None,
     ) -> NoReturn:
-        recorded = recording and arguments.counterpart(recording.arguments)
-        self.holds[key] = Hold(key, kind, name, arguments.value, recording is not None, recorded)
+        hold = Hold(key, kind, name, arguments.value)
+        if recording:
+            recorded = arguments.counterpart(recording.arguments)
+            hold = replace(hold, has_recording=True, recorded=recorded, result=recording.result)
+        self.holds[key] = hold
         raise GraphInterrupt  # with no question in it, nothing is stored for the task

@@ -16,6 +16,7 @@ from timetravel.formats.wording import duration, tally
 from timetravel.logs.linking import Link, lines_of, link_lines
 from timetravel.models import Decision, Thread
 from timetravel.models.experiments import Experiment
+from timetravel.models.operations import Operation
 
 from .lanes import Track, lay_out
 
@@ -108,10 +109,14 @@ class Timeline:
         tags = [tag for row in self.rows if 0 < (tag := row.point.summary.get("run", 0)) < 2**63]
         decided = Decision.objects.filter(review__thread=self._thread, run__in=tags)
         names = dict(decided.values_list("run", "actor_name"))
+        rollbacks = self._thread.operations.filter(run__in=tags, action=Operation.Action.ROLLBACK)
+        rolled_back = set(rollbacks.values_list("run", flat=True))
         lanes = max((row.track.lanes for row in self.rows), default=1)
         for row in self.rows:
             point, seconds = row.point, self._steps.seconds(row.point)
             row.title = title_of(point.origin, point.summary)
+            if point.origin == "fork" and point.summary.get("run") in rolled_back:
+                row.title = "Rollback"
             row.is_head = point.key == self._thread.head
             if seconds is not None and seconds >= LONG_WAIT:
                 row.waited = duration(seconds)

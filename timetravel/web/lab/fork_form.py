@@ -96,7 +96,7 @@ class ForkForm:
             stepwise="stepwise" in self.data,
             reuse_recorded="reuse_recorded" in self.data,
         )
-        summary = summary_of(fork.dump())
+        summary = summary_of(fork.dump(), otherwise="replay")
         name = self._text("name").strip() or summary[0].upper() + summary[1:100]
         return Variant(name, fork, self._text("graph"))
 
@@ -104,7 +104,8 @@ class ForkForm:
         """Once some are put aside, the form counts as one more only if something is in it."""
         last = self.variant()
         blank = last.fork == Fork() and not self._text("name").strip()
-        same_graph = last.graph in ("", str(self.point.catalog.match(self.point.thread).graph))
+        usual = str(self.point.catalog.match(self.point.thread).graph)
+        same_graph = last.graph in ("", usual, *(variant.graph for variant in self.aside))
         return self.aside if self.aside and blank and same_graph else [*self.aside, last]
 
     def options(self) -> dict[str, Any]:

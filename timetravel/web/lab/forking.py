@@ -10,7 +10,7 @@ from timetravel.archive.catalog import Catalog
 from timetravel.archive.queries import thread_for
 from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.checking import StartingPoint, check_fork
-from timetravel.experiments.describing import outlook_for, summary_of
+from timetravel.experiments.describing import idle_guards, outlook_for, summary_of
 from timetravel.experiments.queries import experiment_of
 from timetravel.experiments.starting import MAX_TOGETHER, request_preview, start_variants
 from timetravel.formats import channels
@@ -91,6 +91,7 @@ def _show_form(request: Request, form: ForkForm, status: int = 200, **more: Any)
         at_input=channels.START in upcoming,
         input_example=to_json(example),
         outlook=point.graph and outlook_for(point.graph, [prefix + node for node in upcoming]),
+        idle_guards=idle_guards(point.catalog.graphs),
         most=MAX_TOGETHER,
         **more,
     )

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from timetravel.access.masking import masked
 from timetravel.errors import Invalid
 from timetravel.experiments.continuing import questions_of
 from timetravel.experiments.queries import holds_of
 from timetravel.formats.diffing import Change, diff_fields
 from timetravel.graphs.forks import Hold, Verdict
+from timetravel.models import Source
 from timetravel.models.experiments import Experiment
 from timetravel.reviews.checking import NO_ANSWER
 from timetravel.web.desk.answers import answer_form
-from timetravel.web.inputs import parse_json
+from timetravel.web.inputs import parse_json, to_json
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,10 @@ class HoldForm:
     @property
     def name(self) -> str:
         return f"call.{self.hold.key}"
+
+    @property
+    def rows(self) -> int:
+        return min(max(self.result.count("\n") + 1, 3), 14)
 
     @property
     def differences(self) -> list[Change]:
@@ -45,11 +51,21 @@ class HoldForm:
         return Verdict("result", parse_json(self.result.strip() or "{}", label, self.name))
 
 
+def _suggestion(hold: Hold, source: Source) -> str:
+    """The recorded result, to be corrected."""
+    result = masked(hold.result, source)
+    return "" if result is None else result if isinstance(result, str) else to_json(result)
+
+
 class WaitingForm:
     def __init__(self, experiment: Experiment, data: Mapping[str, Any]) -> None:
         source = experiment.thread.source
         self.holds = [
-            HoldForm(hold, data.get(f"call.{hold.key}", ""), data.get(f"result.{hold.key}", ""))
+            HoldForm(
+                hold,
+                data.get(f"call.{hold.key}", ""),
+                data.get(f"result.{hold.key}", _suggestion(hold, source)).replace("\r\n", "\n"),
+            )
             for hold in holds_of(experiment)
         ]
         self.questions = [

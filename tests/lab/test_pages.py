@@ -1,0 +1,95 @@
+from decimal import Decimal
+
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from tests.lab.bench import before, values
+from tests.support.desks import signed_in
+from timetravel.conf.experiments import ExperimentsConfig
+from timetravel.conf.masking import MaskingConfig
+from timetravel.models import Grant, Source
+from timetravel.models.experiments import Experiment
+
+
+def fork_url(thread, node):
+    return f"/threads/{thread.pk}/fork/?checkpoint={before(thread, node).checkpoint_id}"
+
+
+def test_the_form_makes_each_kind_of_fork_and_keeps_what_was_typed(lab):
+    url, client = fork_url(lab.record("routed"), "small"), signed_in("engineer")
+    assert "restarts from START, and keeps the state" in client.get(url).text
+    for typed, field, expected in [
+        ({"edits.total": "20", "updates.total": "1"}, "total", 20),
+        ({"edits.total": "1", "updates.total": "20", "mode.total": "reduce"}, "total", 62),
+        ({"updates.word": "longer", "mode.word": "reduce"}, "word", "longer"),
+        ({"route": "as_node", "as_node": "small", "goto": "large"}, "log", ["price", "close"]),
+        ({"route": "input", "input": '{"amount": 500}'}, "total", 84),
+        ({"stop_before": "close"}, "log", ["price", "small"]),
+    ]:
+        assert client.post(url, typed | {"do": "start"}).status_code == 302
+        assert values(lab.finish(Experiment.objects.latest("pk")))[field] == expected
+    for typed, message in [
+        ({"context": "[1]"}, "must be a JSON object"),
+        ({"timeout": "soon"}, "must be a number"),
+        ({"route": "input"}, "Write the new input"),
+    ]:
+        reply = client.post(url, typed | {"do": "start", "name": "<b>mine</b>"})
+        assert (reply.status_code, message in reply.text) == (400, True)
+        assert 'value="&lt;b&gt;mine&lt;/b&gt;"' in reply.text
+
+
+def test_a_misspelt_guard_is_pointed_out_before_anything_runs(lab, configure):
+    configure(experiments=ExperimentsConfig(guarded_nodes=["pya", "clo*"]))
+    page = signed_in("engineer").get(fork_url(lab.record("paying"), "price")).text
+    assert "names pya, which is no node" in page
+
+
+def test_pages_follow_the_origins_masking_and_access(lab, configure):
+    guards = ExperimentsConfig(guarded_nodes=["pay"])
+    configure(masking=MaskingConfig(fields=["seen"]), experiments=guards)
+    thread = lab.record("paying", amount=Decimal(1), seen="hush-1")
+    held = lab.fork("price", edits={"seen": "hush-2"})
+    client = signed_in("engineer")
+    compare = f"/experiments/compare/?e={held.pk}"
+    urls = [
+        held.get_absolute_url(),
+        held.thread.get_absolute_url(),
+        compare,
+        fork_url(thread, "pay"),
+    ]
+    for url in [*urls, "/experiments/"]:
+        reply = client.get(url)
+        assert (url, reply.status_code, "hush" in reply.text) == (url, 200, False)
+        assert "paid 1" not in reply.text
+
+    Grant.objects.update(source=Source.objects.create(name="other", kind="push"))
+    assert [client.get(url).status_code for url in urls] == [404] * 4
+    assert "what if</a>" not in client.get("/experiments/").text
+    Grant.objects.update(source=thread.source)
+    assert [client.get(url).status_code for url in urls] == [200] * 4
+
+
+def test_a_form_for_an_earlier_stop_does_not_continue_a_later_one(lab):
+    lab.record("routed")
+    stepped, client = lab.fork("price", stepwise=True), signed_in("engineer")
+    url, form = f"{stepped.get_absolute_url()}continue/", {"run": stepped.run_id, "do": "step"}
+    assert client.post(url, form).status_code == 302
+    lab.drain()
+    assert client.post(url, form).status_code == 409
+    assert values(lab.finish(stepped))["log"] == ["price", "small"]
+
+
+def test_the_list_and_the_tree_take_no_more_queries_for_more_experiments(lab):
+    thread, client = lab.record("routed"), signed_in("viewer")
+
+    def queries():
+        with CaptureQueriesContext(connection) as made:
+            pages = [client.get(url).text for url in ("/experiments/", thread.get_absolute_url())]
+        assert [page.count("what if</a>") for page in pages] == [Experiment.objects.count()] * 2
+        return len(made)
+
+    first = lab.fork("price")
+    queries()  # the first view of a thread is recorded
+    few = queries()
+    lab.start("small"), lab.start("small", thread=first.thread)
+    assert queries() == few
