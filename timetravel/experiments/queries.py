@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from typing import Any
 
-from django.db.models import Count, Max, Q, QuerySet
+from django.db.models import Q, QuerySet
 
 from timetravel.access.masking import masked
 from timetravel.access.permissions import visible
@@ -45,10 +45,8 @@ def holds_of(experiment: Experiment) -> list[Hold]:
 def experiments_stamp(thread: Thread) -> str:
     """Changes whenever the experiments that a thread's page shows would."""
     shown = Experiment.objects.filter(Q(root=thread) | Q(origin=thread) | Q(thread=thread))
-    totals = shown.aggregate(
-        Count("pk"), Max("run"), Max("run__started_at"), Max("run__finished_at")
-    )
-    return hashlib.sha256(str(totals).encode()).hexdigest()[:8]
+    runs = shown.order_by("pk").values_list("run", "run__status", "run__started_at")
+    return hashlib.sha256(str(list(runs)).encode()).hexdigest()[:8]
 
 
 def forks_under(thread: Thread) -> dict[int, list[Experiment]]:

@@ -39,22 +39,23 @@ def key_in(text: str) -> int:
 def compare_page(request: Request) -> HttpResponse:
     query, allowed = request.GET, experiments_for(request.actor)
     keys = list(dict.fromkeys(map(key_in, query.getlist("e"))))
-    found = allowed.in_bulk(keys[:100])
-    experiments = [found[key] for key in keys if key in found]
-    if keys and not experiments:
-        raise Http404
-    if experiments:
-        thread = experiments[0].real_thread
+    if keys:
+        if (first := allowed.filter(pk__in=keys[:100]).first()) is None:
+            raise Http404
+        thread = first.real_thread
     elif "thread" in query:
         thread = thread_for(request.actor, key_in(query["thread"]))
         thread = own.real_thread if (own := experiment_of(thread)) else thread
     else:
         raise Invalid("Tick the experiments to compare first.")
-    if not keys and "picked" not in query:
-        experiments = list(allowed.filter(root=thread)[:MAX_COLUMNS])[::-1]
+    # Before they are read, or one that ended in between would show as running for ever.
     stamp = experiments_stamp(thread)
     if request.headers.get("Timetravel-Seen") == stamp:
         return HttpResponse(status=204)
+    found = allowed.in_bulk(keys[:100])
+    experiments = [found[key] for key in keys if key in found]
+    if not keys and "picked" not in query:
+        experiments = list(allowed.filter(root=thread)[:MAX_COLUMNS])[::-1]
     branches = choose_branches(thread, query.getlist("b"), experiments, "picked" not in query)
     family, ends = Family(thread), [b.tip for b in branches if b.tip and not b.experiment]
     offered = dict.fromkeys([*ends, *family.tips[:MAX_TIPS]])
