@@ -133,9 +133,11 @@ class Applying:
             "interrupt_before": [*self.graph.interrupt_before_nodes, *job.interrupt_before],
             "interrupt_after": [*self.graph.interrupt_after_nodes, *job.interrupt_after],
         }
+        for side, nodes in gates.items():  # the call's own breakpoints never lift a declared one
+            nodes.extend(self._options.get(side) or ())
         return {
-            **{side: "*" if "*" in nodes else nodes for side, nodes in gates.items()},
             **self._options,
+            **{side: "*" if "*" in nodes else nodes for side, nodes in gates.items()},
             "input": Command(resume={plan.interrupt_id: job.answer}) if plan.interrupt_id else None,
             "config": cast(RunnableConfig, config),
             "durability": "sync",
