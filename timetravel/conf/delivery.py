@@ -87,7 +87,7 @@ class DeliveryConfig:
     timeout: float = 10
     attempts: int = 16
     keep_days: float = 30
-    # How long an application that took a decision may stay silent.
+    # How long an application may leave a decision untaken, or stay silent once it took it.
     hand_over_timeout: float = 120
 
     def __post_init__(self) -> None:

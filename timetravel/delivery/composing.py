@@ -19,6 +19,7 @@ HEADINGS = {
     "review.failed": "Failed review",
     "review.assigned": "Review assigned",
     "review.second_approval": "Second approval needed",
+    "review.untaken": "Decision not taken by the application",
     "run.ended": "Outcome",
     "decision.handed_over": "Decision handed over",
     TEST: "Test message",

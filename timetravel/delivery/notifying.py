@@ -17,7 +17,9 @@ from timetravel.models.delivery import Delivery
 from .endpoints import endpoints
 
 log = logging.getLogger(__name__)
-Occasion = Literal["new", "overdue", "escalated", "failed", "assigned", "second_approval"]
+Occasion = Literal[
+    "new", "overdue", "escalated", "failed", "assigned", "second_approval", "untaken"
+]
 
 
 def notify(*, review: Review, occasion: Occasion, queue: str, channels: Sequence[str]) -> None:

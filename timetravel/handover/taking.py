@@ -90,7 +90,8 @@ def take(*, actor: Actor, run: Run, claim: str) -> Offer:
     if (found := _offer(run)).state != "ready":
         return found
     # With no `lease_until`, the executor's sweep leaves it to `confirming`.
-    if not _untaken(run).update(status=Status.RUNNING, lease=claim, started_at=timezone.now()):
+    taken = {"status": Status.RUNNING, "lease": claim, "started_at": timezone.now()}
+    if not _untaken(run).update(**taken, result={}):  # drops the warning that nobody took it
         return Offer("gone", "This decision was taken already.")
     Handover.objects.create(run=run)
     details = {"handed_over": True}
