@@ -243,6 +243,8 @@ asking = line(
 agent = _agent().compile()
 careless = line(refund=_careless).compile()
 remembering = line(remember=_remember, recall=_recall).compile(store=fresh_store())
+_called = _inner()
+wrapping = line(pay=lambda state: pay(state) | {"seen": _called.invoke(state)["seen"]}).compile()
 cached = (
     StateGraph(State)
     .add_node("pay", pay, cache_policy=CachePolicy())

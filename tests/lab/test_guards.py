@@ -119,3 +119,10 @@ def test_a_nodes_cache_is_neither_read_nor_filled(lab, configure):
     lab.record("cached")
     lab.fork("pay"), lab.fork("pay")
     assert lab.app.payments() == ["paid 50", "paid 50"]
+
+
+def test_a_confirmed_node_that_was_paused_inside_asks_before_it_starts_again(lab):
+    lab.record("wrapping")
+    held = lab.fork("pay", nth=0, edits={"amount": "60"}, stop_before=["second"])
+    again = lab.go_on(lab.settle(held, "run"))
+    assert (again.status, lab.app.payments()) == ("held", ["paid 60", "first"])

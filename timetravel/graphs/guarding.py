@@ -13,8 +13,9 @@ from typing import Any, Literal, NoReturn
 from langchain_core.tools import BaseTool
 from langchain_core.tools.base import _format_output
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.errors import GraphInterrupt
 from langgraph.graph.state import CompiledStateGraph
+from langgraph.pregel import Pregel
 from langgraph.pregel._loop import PregelLoop
 from langgraph.types import PregelExecutableTask
 
@@ -42,6 +43,16 @@ class _Scope:
 
 
 _scope: ContextVar[_Scope | None] = ContextVar("timetravel_scope", default=None)
+
+
+def _asks(error: Exception) -> bool:
+    """Code that calls `interrupt()` is written to start again. Code that we pause is not."""
+    return isinstance(error, GraphInterrupt) and bool(error.args[0])
+
+
+def _is_subgraph(task: PregelExecutableTask, loop: PregelLoop | None) -> bool:
+    """Such a node goes on from its own checkpoints, with no code around them to repeat."""
+    return loop is not None and isinstance(loop.nodes[task.name].bound, Pregel)
 
 
 class Warden:
@@ -97,7 +108,9 @@ class Warden:
         except asyncio.CancelledError:
             self.abandoned = True
             raise
-        except Exception:
+        except Exception as error:
+            if scope.confirmed and not (_asks(error) or _is_subgraph(task, loop)):
+                self._memory.verdicts.pop(task.id, None)  # starting again would repeat its effect
             if not scope.held:
                 raise
         finally:
@@ -168,8 +181,9 @@ class Warden:
             yield call
             with suppress(TypeError, ValueError):  # it asks again if the result cannot be kept
                 self._memory.results[key] = self._serde.dumps_typed(call.result)
-        except GraphBubbleUp:
-            self._memory.verdicts[key] = verdict  # it asked a question, and has yet to finish
+        except GraphInterrupt as error:
+            if _asks(error):
+                self._memory.verdicts[key] = verdict
             raise
         finally:
             _scope.reset(token)
