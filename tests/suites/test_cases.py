@@ -6,10 +6,13 @@ from langgraph.types import Command
 
 from tests.lab import graphs
 from tests.lab.bench import before
+from tests.suites import shop
 from tests.support.apps import on_both_stores
+from timetravel.conf.experiments import ExperimentsConfig
 from timetravel.errors import Invalid
 from timetravel.formats.masks import Masks
 from timetravel.models.suites import Case, Suite
+from timetravel.suites.keeping import recall
 from timetravel.suites.wording import details_of
 
 AMOUNT = {"amount": Decimal("50")}
@@ -161,6 +164,28 @@ def test_a_guarded_call_with_other_arguments_fails_the_case_and_has_no_effect(be
     assert "refund is guarded and its arguments differ" in report.problem
     assert "add it to safe_tools under [experiments]" in report.problem
     assert bench.app.payments() == []
+
+
+def test_a_node_stays_guarded_where_the_servers_settings_are_absent(bench, configure):
+    bench.record("paying")
+    configure(experiments=ExperimentsConfig(guarded_nodes=["pay"]))
+    same = bench.save("price")
+    other = bench.save("price", faults=[{"kind": "wrong", "field": "amount", "value": 5000}])
+    configure(experiments=ExperimentsConfig())
+    assert bench.run(same).status == "passed"
+    assert "The node pay is guarded" in bench.run(other).problem
+    assert bench.app.payments() == []
+
+
+def test_a_run_that_stored_only_its_end_has_a_baseline_with_no_path(bench):
+    bench.app.graph(shop.graph).invoke(
+        shop.order(), bench.app.config("t-1"), interrupt_before=["price"], durability="exit"
+    )
+    bench.app.graph(shop.graph).invoke(None, bench.app.config("t-1"), durability="exit")
+    bench.shop("t-2")
+    case = bench.save("price")
+    assert recall(case.baseline)["path"] is None
+    assert recall(case.baseline)["values"]["receipt"] == "paid 75.0"
 
 
 def test_a_recorded_approval_is_never_given_again(bench):

@@ -74,7 +74,9 @@ def test_an_export_holds_no_secret_and_still_runs(bench, configure):
     ] * 2
     with pytest.raises(Forbidden):
         export_suite(actor=ENGINEER, suite=suite, unmasked=True)
-    assert b"planted-key" in export_suite(actor=SHELL, suite=suite, unmasked=True)
+    with pytest.raises(Invalid, match="Say why"):
+        export_suite(actor=SHELL, suite=suite, unmasked=True)
+    assert b"planted-key" in export_suite(actor=SHELL, suite=suite, unmasked=True, reason="CI")
     assert AuditEntry.objects.filter(event=Event.EXPORTED).count() == 3
     bench.save("pay", expectations=[{"kind": "equals", "field": "api_key", "value": "planted-key"}])
     with pytest.raises(Invalid, match="expects a value that is masked"):

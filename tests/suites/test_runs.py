@@ -8,6 +8,7 @@ from django.core.management import call_command
 from django.db import connection
 from django.test import Client
 from django.utils import timezone
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from tests.lab.bench import ENGINEER, before
 from tests.suites.conftest import shop_spec
@@ -16,13 +17,14 @@ from tests.support.desks import signed_in
 from timetravel.access.tokens import create_token
 from timetravel.archive.erasing import delete_rows
 from timetravel.audit.actors import SHELL, Actor
-from timetravel.errors import Conflict, Forbidden
+from timetravel.errors import Conflict, Forbidden, Invalid
+from timetravel.formats.masks import Masks
 from timetravel.models import Run, Source, Thread
 from timetravel.models.experiments import Experiment
 from timetravel.models.suites import Case, CaseResult, SuiteRun
 from timetravel.suites import queries, running
 from timetravel.suites.editing import accept_result, change_case, restore_baseline
-from timetravel.suites.keeping import keep, recall
+from timetravel.suites.keeping import recall
 
 
 @pytest.fixture
@@ -138,13 +140,20 @@ def test_a_suite_exists_only_for_engineers_of_its_source(bench):
         change_case(actor=outsider, case=case, name="mine")
 
 
-def test_an_encrypted_threads_results_are_encrypted(monkeypatch):
+def test_an_encrypted_threads_baseline_and_report_are_encrypted(bench, shared_child, monkeypatch):
     monkeypatch.setenv("LANGGRAPH_AES_KEY", "k" * 32)
-    kept = keep({"total": 75}, Thread(encrypted=True))
-    assert recall(kept) == {"total": 75}
+    bench.app.saver.serde = EncryptedSerializer.from_pycryptodome_aes()
+    bench.shop()
+    expected = [{"kind": "equals", "field": "total", "value": 1}]
+    case = bench.save("price", expectations=expected)
+    running.start_run(actor=ENGINEER, suite=case.suite)
+    result = finish().results.get()
+    assert result.headline == ""
+    assert queries.headline_of(result, Masks()) == 'Not met: total equals 1, but it is "75.0".'
     monkeypatch.delenv("LANGGRAPH_AES_KEY")
-    with pytest.raises(Exception, match="set LANGGRAPH_AES_KEY"):
-        recall(kept)
+    for kept in (case.baseline, result.report):
+        with pytest.raises(Invalid, match="set LANGGRAPH_AES_KEY"):
+            recall(kept)
 
 
 def test_the_api_builds_runs_and_reports_without_a_secret(bench, shared_child):

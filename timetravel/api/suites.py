@@ -80,6 +80,7 @@ class BuildBody(DefinitionBody):
 
 class ExportBody(Strict):
     unmasked = serializers.BooleanField(default=False, help_text="For those who may reveal values.")
+    reason = serializers.CharField(default="", help_text="Required with `unmasked`.")
 
 
 def _arguments(body: dict[str, Any]) -> dict[str, Any]:

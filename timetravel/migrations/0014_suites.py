@@ -191,4 +191,9 @@ class Migration(migrations.Migration):
                 name="one_active_run_per_suite",
             ),
         ),
+        migrations.AddField(
+            model_name="case",
+            name="guarded_nodes",
+            field=timetravel.models.fields.AnyJson(default=list),
+        ),
     ]

@@ -35,6 +35,8 @@ class Case(models.Model):
     author = AnyText(default="")
     graph = models.TextField(default="")
     definition = AnyJson(default=dict)  # a `suites.definitions.Definition`; it may hold secrets
+    # As configured when it was last saved, since a command may run without the server's settings.
+    guarded_nodes = AnyJson(default=list)
     # Counts changes, so that a result is never taken for that of a later definition.
     revision = models.PositiveIntegerField(default=0)
     # What a run is compared with: a `suites.tracing.Trace`, kept by `suites.keeping`.

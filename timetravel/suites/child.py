@@ -50,6 +50,9 @@ async def run_case(
     seen = Observation(**{name: getattr(outcome, name) for name in shared})
     assert job.start is not None
     seen.visited = outcome.path
+    start = RowHistory(job.checkpoints, ()).outline(job.start)
+    if start and start.sends and any(f["kind"] in ("empty", "missing") for f in case["faults"]):
+        seen.notes.append("The next nodes were sent their own arguments, which have no fault.")
     if outcome.holds:
         seen.problem = " ".join(dict.fromkeys(map(_held, outcome.holds)))
     elif outcome.status == "refused" or outcome.ending == "step_limit":
@@ -79,7 +82,7 @@ def _held(hold: Hold) -> str:
     if hold.kind == "tool":
         cure = f"add it to safe_tools under [experiments], or set {SAFE} in its metadata"
     else:
-        cure = f"take it out of guarded_nodes under [experiments], and drop any {GUARDED} mark"
+        cure = f"drop its {GUARDED} mark, or take it out of guarded_nodes and save the case again"
     why, reuse = "the original run has no result of it", ""
     if hold.has_recording:
         why = "its arguments differ from the recorded ones"

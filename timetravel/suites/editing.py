@@ -7,6 +7,7 @@ from django.db import transaction
 from django.db.models import F
 from django.utils import timezone
 
+from timetravel import conf
 from timetravel.access.masking import masks_for
 from timetravel.access.permissions import Permission, require
 from timetravel.archive.settling import lock_thread
@@ -78,6 +79,7 @@ def _store(case: Case, name: str) -> None:
     case.name = checked_case_name(name)
     if Case.objects.filter(suite=case.suite, name=case.name).exclude(pk=case.pk).exists():
         raise Conflict(f"The suite {case.suite} already has a case of this name.")
+    case.guarded_nodes = list(conf.current().experiments.guarded_nodes)
     job_of(pack(case))  # what could never run is refused now
     case.save()
 

@@ -4,6 +4,7 @@ from django.db import transaction
 
 from timetravel.access.masking import masks_for
 from timetravel.access.permissions import Permission, require
+from timetravel.access.viewing import allow_reveal
 from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
@@ -15,7 +16,8 @@ from .packing import masked_case, pack
 from .queries import cases_of
 
 
-def export_suite(*, actor: Actor, suite: Suite, unmasked: bool = False) -> bytes:
+def export_suite(*, actor: Actor, suite: Suite, unmasked: bool = False, reason: str = "") -> bytes:
+    """Like any look behind the masks, an `unmasked` export takes a reason."""
     require(actor, Permission.EXPERIMENT, suite.source)
     if unmasked:
         require(actor, Permission.UNMASK, suite.source)
@@ -27,6 +29,8 @@ def export_suite(*, actor: Actor, suite: Suite, unmasked: bool = False) -> bytes
     data = write_suite(suite.name, packed, masked=not unmasked)
     with transaction.atomic():
         for thread in {case.thread for case in cases}:
+            if unmasked:
+                allow_reveal(actor=actor, thread=thread, reason=reason, suite=suite.name)
             details = {"what": "suite", "suite": suite.name, "masked": not unmasked}
             record(Event.EXPORTED, actor=actor, thread=thread, details=details)
     return data

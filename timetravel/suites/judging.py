@@ -90,6 +90,8 @@ class Report:
     def headline(self, masks: Masks) -> str:
         unmet = [check for check in self.checks if not check["met"]]
         parts = [self.problem, *(f"Not met: {check_text(c, masks)}." for c in unmet[:3])]
+        if self.status == "passed" and self.drifted:
+            parts.append("Its expectations are met.")
         if self.error and (self.crashed or not unmet):
             parts.append(f"It raised {self.error.rstrip('.')}.")
         parts.append(self.drift.summary if self.drift else "")

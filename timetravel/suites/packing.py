@@ -6,6 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from timetravel import conf
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.recordings import recordings_from
@@ -41,7 +42,8 @@ def recorded_trace(history: ArchivedHistory, start: Key, catalog: Catalog) -> Tr
 def pack(case: Case, marked: Collection[str] = ()) -> dict[str, Any]:
     """Nothing is masked. `marked` are the nodes that today's code marks as guarded."""
     job, guards = fork_job(case.thread, case.key, thread_id=""), guards_of(case.graph)
-    guarded, lineage = [*guards.nodes, *marked], list(ancestors_of(case.thread, case.key))
+    config, lineage = conf.current().experiments, list(ancestors_of(case.thread, case.key))
+    guarded = [*guards.nodes, *case.guarded_nodes, *marked]
     recordings = [
         recording
         for thread, key in lineage
@@ -54,8 +56,8 @@ def pack(case: Case, marked: Collection[str] = ()) -> dict[str, Any]:
         "start": case.key._asdict(),
         **Definition.read(case.definition).dump(),
         # What the code marks is read from the code that runs, so only the settings are kept.
-        "guarded_nodes": guards_of("").nodes,
-        "safe_tools": guards_of("").safe_tools,
+        "guarded_nodes": sorted({*config.guarded_nodes, *case.guarded_nodes}),
+        "safe_tools": list(config.safe_tools),
         "baseline": recall(case.baseline),
         "stored": {
             "metadata": job.metadata,

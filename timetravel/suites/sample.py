@@ -6,7 +6,6 @@ from typing import Any
 from timetravel.archive.queries import find_threads
 from timetravel.audit.actors import SHELL
 from timetravel.errors import Conflict, Invalid
-from timetravel.models import Source
 from timetravel.models.suites import Suite
 
 from .building import starting_point
@@ -51,12 +50,12 @@ _CASES: list[tuple[str, str, str, dict[str, Any]]] = [
 ]
 
 
-def add_sample_suite(source: Source) -> None:
+def add_sample_suite() -> None:
     """Call it once the demo's graphs are announced. The complaint's case fails, as it should."""
     if Suite.objects.exists():
         return
     for thread_id, node, name, definition in _CASES:
-        for thread in find_threads(thread_id=thread_id, source=source.name):
+        for thread in find_threads(thread_id=thread_id):
             with suppress(Invalid, Conflict):  # the demo's data is its user's to change
                 place = starting_point(thread, "node", node).key._asdict()
                 details: dict[str, Any] = {

@@ -13,6 +13,7 @@ from timetravel.formats.outline import Outline
 from timetravel.formats.rows import Key
 from timetravel.formats.standing import Stop
 from timetravel.formats.state import read_state
+from timetravel.formats.task_ids import interrupt_id
 from timetravel.formats.tasks import Kind, Task
 from timetravel.formats.values import plain
 
@@ -74,10 +75,13 @@ def written_values(history: History, key: Key) -> dict[str, Any]:
     return dict(plain(values))
 
 
-def _first_questions(task: Task) -> list[Any]:
+def _first_questions(key: Key, task: Task) -> list[Any]:
     """A node's later question is stored over its first, which is then None: not known."""
-    asked_again = len(task.answers) > (task.finished or task.error is not None)
-    return [None if asked_again else plain(asked.value) for asked in task.interrupts] or [None]
+    counts = range(1, len(task.answers) + 2)
+    later = {interrupt_id(key.ns, task.name or "", task.id or "", count) for count in counts}
+    return [None if asked.id in later else plain(asked.value) for asked in task.interrupts] or [
+        None
+    ]
 
 
 class _Walk:
@@ -157,7 +161,7 @@ class _Walk:
             if inside and name in called:
                 continue  # what stopped its subgraph is stored on the task as well
             if task.interrupts or task.answers:
-                trace.questions += _first_questions(task)
+                trace.questions += _first_questions(key, task)
                 self._end("question")
             elif task.error is not None and not went_on and not task.write_to(channels.HANDLED):
                 trace.errors += [] if task.error.startswith("CancelledError") else [task.error]

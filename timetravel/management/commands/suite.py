@@ -50,7 +50,7 @@ class Command(base.Command):
             metavar="module:Name",
             help="one more class that a file's values may have; repeatable",
         )
-        parser.add_argument("--unmasked", action="store_true", help="export secrets as well")
+        parser.add_argument("--reveal", metavar="REASON", help="export secrets as well")
 
     def handle(self, *args: Any, **options: Any) -> None:
         self.passed = True
@@ -89,7 +89,7 @@ class Command(base.Command):
                 cases, last = counted(suite["case_count"], "case"), suite["last_status"]
                 self.stdout.write(f"{suite['name']}\t{cases}\t{last or 'never run'}")
         elif options["verb"] == "export":
-            self._export(options["name"], options["file"], options["unmasked"])
+            self._export(options["name"], options["file"], options["reveal"])
         else:
             self.reports: list[tuple[str, Report]] = []
             if self.needs_archive(options):
@@ -98,9 +98,9 @@ class Command(base.Command):
                 name = self._run_file(Path(options["name"]), options["allow_class"])
             self._conclude(name, options["junit"])
 
-    def _export(self, name: str, path: Path, unmasked: bool) -> None:
-        suite = suite_named(name)
-        data = export_suite(actor=SHELL, suite=suite, unmasked=unmasked)
+    def _export(self, name: str, path: Path, reason: str | None) -> None:
+        suite, unmasked = suite_named(name), reason is not None
+        data = export_suite(actor=SHELL, suite=suite, unmasked=unmasked, reason=reason or "")
         _write(path, data, 0o600 if unmasked else 0o666)
         self.stdout.write(f"Wrote {counted(suite.cases.count(), 'case')} to {path}.")
         if not unmasked and MASK.encode() in data:

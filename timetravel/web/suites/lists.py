@@ -82,7 +82,8 @@ def run(request: Request, key: int) -> HttpResponse:
 @page(NEEDS, methods="POST")
 def export(request: Request, key: int) -> HttpResponse:
     suite = queries.suites_for(request.actor).get(pk=key)
-    data = export_suite(actor=request.actor, suite=suite, unmasked="unmasked" in request.POST)
+    unmasked, reason = "unmasked" in request.POST, request.POST.get("reason", "")
+    data = export_suite(actor=request.actor, suite=suite, unmasked=unmasked, reason=reason)
     return download(data, "application/json", f"{suite.name}.json")
 
 
