@@ -145,7 +145,7 @@ def test_an_encrypted_threads_baseline_and_report_are_encrypted(bench, shared_ch
     bench.app.saver.serde = EncryptedSerializer.from_pycryptodome_aes()
     bench.shop()
     expected = [{"kind": "equals", "field": "total", "value": 1}]
-    case = bench.save("price", expectations=expected)
+    case = bench.save("price", expectations=expected, reuse_recorded=True)
     running.start_run(actor=ENGINEER, suite=case.suite)
     result = finish().results.get()
     assert result.headline == ""

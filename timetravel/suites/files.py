@@ -135,7 +135,7 @@ def read_suite(path: Path) -> dict[str, Any]:
         raise Invalid(f"{path} is not a suite. Make one with: timetravel suite export NAME FILE")
     if (version := document.get("version")) != VERSION:
         raise Invalid(
-            f"{path} is of version {str(version)[:20]}, and this timetravel reads {VERSION}."
+            f"{path} is of version {json.dumps(version)[:20]}, and this timetravel reads {VERSION}."
         )
     if flaw := best_match(Draft202012Validator(_FILE).iter_errors(document)):
         # Other messages quote the value, which may be long or secret.
