@@ -127,7 +127,8 @@ class Command(base.Command):
     def _tell(self, name: str, report: Report) -> None:
         self.reports.append((name, report))
         passed, lines = report.status == "passed", [report.headline(self.masks)]
-        lines += [] if passed else details_of(report, self.masks)
+        details = [] if passed else details_of(report, self.masks)
+        lines += [line for line in details if line.removeprefix("NOT MET: ") not in lines[0]]
         mark = report.status if passed else report.status.upper()
         self.stdout.write(f"{mark:<8} {base.shown(self.masks.text(name))}")
         for line in filter(None, lines):
