@@ -46,7 +46,7 @@ def look_up(state):
 
 def approve(state):
     if state["broken"]:
-        raise ConnectionError(f"{state['owner']} lost postgres://app:HUSHurl@db for HUSHCARD-5")
+        raise ConnectionError("Lost postgres://app:HUSHurl@db for HUSHCARD-5")
     question = f"Charge HUSHCARD-6 for {state['owner']}?"
     answer = interrupt(
         {"question": question, "api_key": "HUSHasked", "customer": state["customer"]}

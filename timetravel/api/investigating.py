@@ -8,7 +8,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from timetravel.access.masking import masked_text
-from timetravel.access.permissions import Permission
+from timetravel.access.permissions import Permission, require
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.steps import steps_of
@@ -94,7 +94,9 @@ class Notes(View):
     @extend_schema(request=NoteBody, responses={201: shapes.NOTE, 400: shapes.ERROR})
     def post(self, request: Request, id: int) -> Response:
         """Add a note to a step or, with no `checkpoint_id`, to the thread."""
-        thread, body = self.thread(id), self.read(NoteBody, request.data)
+        thread = self.thread(id)
+        require(self.actor, Permission.ANNOTATE, thread.source)
+        body = self.read(NoteBody, request.data)
         step = Key(body.get("ns", ""), body["checkpoint_id"]) if "checkpoint_id" in body else None
         note = add_note(actor=self.actor, thread=thread, text=body["text"], step=step)
         return Response(_show_note(note), 201)

@@ -202,6 +202,6 @@ class ThreadGraph(View):
     @extend_schema(request=GraphChoice, responses={200: shapes.THREAD, 400: shapes.ERROR})
     def post(self, request: Request, id: int) -> Response:
         """Say which graph wrote a thread that fits several, or none."""
-        name = self.read(GraphChoice, request.data)["graph"]
-        choose_graph(actor=self.actor, thread=self.thread(id), name=name)
+        thread, name = self.thread(id), self.read(GraphChoice, request.data)["graph"]
+        choose_graph(actor=self.actor, thread=thread, name=name)
         return Response(show_thread(self.thread(id)))

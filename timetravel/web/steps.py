@@ -68,7 +68,9 @@ class ThreadPage:
     def __init__(self, request: Request, thread: Thread) -> None:
         self.request, self.thread, self.query = request, thread, request.GET
         self.history = ArchivedHistory(thread)
-        self.reviews = list(thread.reviews.filter(status__in=Review.WAITING).order_by("pk")[:20])
+        waiting = thread.reviews.filter(status__in=Review.WAITING).order_by("pk")
+        # An experiment's questions are answered on its own page.
+        self.reviews = [] if thread.source.origin_id else list(waiting[:20])
         self.run = thread.runs.filter(live=True, status__in=Run.UNSETTLED).first()
         self.complaint = Complaint.objects.filter(thread=thread).first()
         self.notes = list(thread.notes.order_by("-pk")[:100])[::-1]
@@ -94,7 +96,7 @@ class ThreadPage:
         """Changes whenever the page would."""
         parts = [self.thread.generation, self.thread.status, self.run and self.run.status]
         parts += [self.logs["last"], self.complaint and self.complaint.changed_at.timestamp()]
-        parts += [bool(self.revealed_until)]
+        parts += [bool(self.revealed_until), self.thread.outside_actions.count()]
         return "-".join(map(str, [*parts, *(row.pk for row in (*self.reviews, *self.notes[-1:]))]))
 
     def _find(self, name: str, ns: str) -> Checkpoint:
