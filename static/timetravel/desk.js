@@ -10,7 +10,9 @@
   setTimeout(() => form?.toggleAttribute("data-ready", true), 300);
 
   function submitAndMoveOn() {
-    const button = document.querySelector(".submit .primary:enabled");
+    // Beside a first approval, somebody who has chosen another answer means to send that.
+    const own = form.elements.approval && form.querySelector(".choices :checked, .touched") && "[value=resume]";
+    const button = document.querySelector(`.submit ${own || ".primary"}:enabled`);
     if (!button || !form.hasAttribute("data-ready")) return;
     if (form.elements.then) form.elements.then.value = "next";
     form.requestSubmit(button);

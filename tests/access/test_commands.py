@@ -33,12 +33,10 @@ def test_people_get_and_lose_roles_by_source(archive, configure):
 
 
 @pytest.mark.parametrize("change", ["add ada --role viewer", "remove ada", "disable ada"])
-def test_the_last_admin_goes_only_by_force(archive, change):
+def test_the_shell_may_remove_the_last_admin_and_is_told_so(archive, change, capsys):
     person("ada", "admin")
-    with pytest.raises(CommandError, match=r"ada is the last admin\..* --force"):
-        run(f"user {change}")
-    assert "password  admin on all sources" in run("user list")
-    run(f"user {change} --force")
+    run(f"user {change}")
+    assert "That was the last admin" in capsys.readouterr().err
     assert "password  admin on all sources" not in run("user list")
 
 

@@ -87,7 +87,7 @@ def test_admins_who_all_step_down_at_once_leave_one(archive):
     def step_down(name):
         try:
             gate.wait()
-            return bool(set_roles(actor=SHELL, name=name, roles=[]))
+            return bool(set_roles(actor=actor_for(find_user(name)), name=name, roles=[]))
         except LastAdmin:
             return False
         finally:

@@ -111,3 +111,15 @@ def test_a_wrongly_chosen_graph_is_refused_by_the_executor(desk):
     before = desk.app.rows()
     assert desk.carry_out(review, answer=True).status == "refused"
     assert (review.status, desk.app.rows()) == ("open", before)
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"format": "date"}, "2026-12-31", "31/12/2026"),
+        ({"format": "date-time"}, "2026-12-31T09:00:00Z", "2026-12-31 9 am"),
+        ({"multipleOf": 0.01}, 19.99, 19.999),
+    ],
+)
+def test_dates_and_cents_are_checked_as_a_person_would(schema, good, bad):
+    assert (schema_problem(schema, good), bool(schema_problem(schema, bad))) == ("", True)

@@ -4,15 +4,21 @@ import pytest
 from django.test import Client
 
 from timetravel.access.tokens import actor_for_token, create_token
+from timetravel.access.users import set_roles
 from timetravel.audit.actors import SHELL, Actor
 from timetravel.conf import QueueConfig
 from timetravel.errors import Conflict, Forbidden, Invalid
+from timetravel.executor.ending import cancel_run, settle_run
+from timetravel.formats.values import plain
 from timetravel.models import AuditEntry, Graph, Run
 from timetravel.reviews import worklist
+from timetravel.reviews.cautions import cautions_of
 from timetravel.reviews.checking import Proposal
-from timetravel.reviews.chores import record_policies, reroute
+from timetravel.reviews.chores import record_policies, reroute, tend_queues
 from timetravel.reviews.deciding import decide
 from timetravel.reviews.diagnosing import policy_problems
+from timetravel.reviews.receipts import receipts_of
+from timetravel.reviews.situation import Situation
 
 REFUND = ("refund", {"order": "A1", "amount": 900})
 
@@ -154,7 +160,7 @@ def test_a_changed_answer_or_edit_voids_the_first_approval(desk, queue, people):
         (100, {"answer": edit(amount=501)}, True),
         (900, {"answer": edit(amount=1)}, True),
         (100, {"answer": edit(amount="a lot")}, True),
-        (100, {"answer": edit(amount=5), "edits": {"messages": []}}, True),
+        (100, {"answer": edit(amount=5), "edits": {"structured_response": "x"}}, True),
     ],
 )
 def test_the_threshold_holds_before_and_after_edits_and_when_in_doubt(
@@ -194,3 +200,73 @@ def test_a_change_of_policy_is_recorded_once_and_a_misspelt_name_is_reported(des
         "queues.q names the node 'transfer_fund', and there is none of that name.",
         "queues.q names the user 'nobody', and there is none of that name.",
     ]
+
+
+def test_a_batch_must_satisfy_the_queue_of_each_of_its_calls(ask, configure, people):
+    refunds = QueueConfig(nodes=["tools"], when="tool == 'refund'")
+    mail = QueueConfig(when="tool == 'mail'", reviewers=["reviewer-2"], two_approvals_when="true")
+    configure(queues={"refunds": refunds, "mail": mail})
+    (review,) = ask("batched", REFUND, ("mail", {"to": [], "text": "hi"}))
+    answer = {"decisions": [{"type": "approve"}] * 2}
+    assert review.queues == ["mail", "refunds"]
+    with pytest.raises(Forbidden, match="Only the reviewers of mail"):
+        by(people[0], review, answer=answer)
+    assert by(people[1], review, answer=answer) is None
+
+
+def test_a_default_never_approves_a_call_that_belongs_elsewhere(ask, queue, let_pass):
+    queue(when="tool == 'mail'", default_after=1, default="approve")
+    (review,) = ask("batched", REFUND, ("mail", {"to": [], "text": "hi"}))
+    let_pass(2)
+    tend_queues()
+    assert "belong to another queue" in review.comments.get().text
+
+
+def test_a_call_that_is_edited_in_the_messages_shows_as_such_and_passes_no_policy(
+    ask, desk, configure, queue, people
+):
+    (review,) = ask("batched", REFUND)
+    messages, approve = plain(Situation(review).state.values["messages"]), [{"type": "approve"}]
+    messages[-1]["tool_calls"][0]["args"]["amount"] = 7777
+    desk.carry_out(review, action="save", edits={"messages": messages})
+    assert "Approving runs those" in cautions_of(Situation(review))[1]
+    queue()
+    with pytest.raises(Invalid, match="would differ from those in the question"):
+        by(people[0], review, answer={"decisions": approve})
+    configure(queues={})
+    desk.carry_out(review, answer={"decisions": approve})
+    (call,) = receipts_of(desk.thread())[-1].calls
+    assert (call.proposed["amount"], call.executed["amount"]) == (900, 7777)
+    assert desk.app.payments() == ["t-1 'refund' 'A1' 7777.0 False"]
+
+
+def test_a_parallel_question_is_no_way_round_a_queue(desk, queue, people):
+    queue(nodes=["finance"], editable=["note"], two_approvals_when="state.note == 'large'")
+    desk.pause("signoff", note="small")
+    finance, legal = desk.waiting()
+    with pytest.raises(Invalid, match="A question in q rests on the same state"):
+        by(people[0], legal, action="save", edits={"amount": "77000"})
+    desk.carry_out(legal, action="save", edits={"note": "large"})
+    finance.refresh_from_db()
+    assert "edited after this was asked (note)" in cautions_of(Situation(finance))[0]
+    assert by(people[0], legal, answer="ok") is None
+
+
+def test_only_a_queues_reviewers_cancel_or_settle_its_runs(desk, queue, people):
+    queue(reviewers=["reviewer-1"])
+    run = by(people[0], desk.pause("transfer"))
+    with pytest.raises(Forbidden, match="Only the reviewers"):
+        cancel_run(actor=people[1], run=run)
+    with pytest.raises(Forbidden, match="Only the reviewers"):
+        settle_run(actor=people[1], run=run, took_effect=False, reason="checked")
+    cancel_run(actor=people[0], run=run)
+
+
+def test_a_first_approval_lapses_with_its_approvers_right_to_decide(desk, queue, people):
+    queue(two_approvals_when="true")
+    review = desk.pause("transfer")
+    by(people[0], review)
+    queue(two_approvals_when="true", reviewers=["reviewer-2", "reviewer-3"])
+    assert by(people[1], review) is None
+    set_roles(actor=SHELL, name="reviewer-2", roles=["viewer"])
+    assert by(people[2], review) is None

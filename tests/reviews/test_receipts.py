@@ -142,3 +142,11 @@ def test_one_task_that_holds_several_tool_calls_is_pointed_out(ask, api):
         [],
         [],
     ]
+
+
+def test_a_receipt_says_when_the_tool_refused_its_arguments(ask, desk):
+    (review,) = ask("batched", REFUND)
+    desk.carry_out(
+        review, answer={"decisions": [edit("refund", {"order": "A1", "amount": "lots"})]}
+    )
+    assert (receipts_of(desk.thread())[0].calls[0].failed, desk.app.payments()) == (True, [])

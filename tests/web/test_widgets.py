@@ -123,3 +123,22 @@ def test_a_recursive_schema_gives_a_form_of_bounded_size():
         more={"$ref": "#"},
     )
     assert entered(node, {"name": "a", "left.name": "b"}) == {"name": "a", "left": {"name": "b"}}
+
+
+def test_changes_to_a_list_are_dropped_once_a_colleague_has_changed_it():
+    seen, now = widget_for("w", None, ["a", "b", "c"]), widget_for("w", None, ["b", "c"])
+    data = {"was.w": seen.was, "w.1": "B", "remove.w.0": "on"}
+    seen.bind(data)
+    now.bind(data)
+    assert (seen.value(), now.value(), now.outdated) == (["B", "c"], ["b", "c"], True)
+
+
+@pytest.mark.parametrize(("text", "sent"), [("12.5", 12.5), ("12", 12), ("12.50", "12.50")])
+def test_a_decimal_is_sent_as_a_number_only_where_that_loses_nothing(text, sent):
+    schema = record(n={"anyOf": [{"type": "number"}, {"type": "string"}]})
+    assert same(entered(schema, {"n": text}), {"n": sent})
+
+
+def test_a_part_with_a_default_can_be_set_to_null():
+    schema = record(limit={"type": ["integer", "null"], "default": 100})
+    assert entered(schema, {"tick.w.limit": "on"}) == {"limit": None}

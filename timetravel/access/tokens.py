@@ -6,18 +6,19 @@ import re
 import secrets
 from collections.abc import Sequence
 
+from django.contrib.auth import get_user_model
 from django.db import transaction
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
-from timetravel.audit.actors import Actor
+from timetravel.audit.actors import SHELL, Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.errors import Forbidden, Invalid
 from timetravel.models import Role, Source, Token
 from timetravel.models.access import TokenScope
 
-from .permissions import Permission, may, require_somewhere, visible
+from .permissions import Permission, actor_for, may, require_somewhere, visible
 
 PROGRAM_ROLES = (Role.AGENT, Role.APPLICATION)
 # In `Actor.scoped`, the key of a source that the token's first push will make. No row has it.
@@ -167,6 +168,19 @@ def actor_for_token(secret: str) -> Actor | None:
     now = timezone.now()
     if token.last_used_at is None or now - token.last_used_at > _USE_NOTED_EVERY:
         Token.objects.filter(pk=token.pk).update(last_used_at=now)
+    return _actor_of(token)
+
+
+def actor_now(key: str) -> Actor | None:
+    """Whoever has this actor key, with today's roles. None if they are revoked or disabled."""
+    if key.startswith("user:"):
+        user = get_user_model()._default_manager.filter(pk=key.removeprefix("user:")).first()
+        return actor_for(user) if user and user.is_active else None
+    token = in_use(Token.objects.filter(pk=_token_key(key) or 0)).first()
+    return _actor_of(token) if token else SHELL if key == SHELL.key else None
+
+
+def _actor_of(token: Token) -> Actor:
     if token.everywhere:
         return Actor(f"token:{token.pk}", token.name, frozenset({token.role}))
     scoped = frozenset((token.role, _bind(scope)) for scope in token.scopes.all())

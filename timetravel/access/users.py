@@ -1,6 +1,7 @@
 """People, their roles, and the one-time links with which they first sign in."""
 
 import datetime as dt
+import logging
 import secrets
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ from .locking import in_turn
 from .permissions import Permission, may, require, require_somewhere
 from .tokens import administered_sources, check_role, digest_of
 
+log = logging.getLogger(__name__)
 LINK_LIFETIME = dt.timedelta(hours=24)
 
 
@@ -106,7 +108,7 @@ def set_roles(
     require(actor, Permission.ADMINISTER, source)
     for role in roles:
         check_role(role)
-    with keeping_an_admin(force=force):
+    with keeping_an_admin(force=force or actor == SHELL):  # the shell can always add one again
         user = find_user(name) or new_user(name)
         held = Grant.objects.filter(user=user, source=source)
         was = sorted(held.filter(from_provider=False).values_list("role", flat=True))
@@ -176,5 +178,9 @@ def first_admin_link(*, always: bool = False) -> str | None:
     found = admins()
     if not always and any(map(can_sign_in, found)):
         return None
-    admin = found[0] if found else set_roles(actor=SHELL, name="admin", roles=[Role.ADMIN])
+    try:
+        admin = found[0] if found else set_roles(actor=SHELL, name="admin", roles=[Role.ADMIN])
+    except Invalid:  # a project's own user model need not allow that name
+        log.warning("There is no admin yet. Add one with the command: user add NAME --role admin")
+        return None
     return issue_link(actor=SHELL, user=admin) if admin.is_active else None

@@ -7,9 +7,9 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from timetravel.access.masking import masked
-from timetravel.access.permissions import Permission, require, visible
+from timetravel.access.permissions import Permission, visible
 from timetravel.audit.actors import Actor
-from timetravel.executor.ending import cancel_run, permission_for, settle_run
+from timetravel.executor.ending import cancel_run, require_say, settle_run
 from timetravel.models import Run
 
 from . import shapes
@@ -80,6 +80,6 @@ class Settle(View):
     def post(self, request: Request, id: int) -> Response:
         """Say whether an `unknown` run had its effect, which unlocks its thread."""
         run = _runs(self.actor).get(pk=id)
-        require(self.actor, permission_for(run), run.thread.source)
+        require_say(self.actor, run)
         settle_run(actor=self.actor, run=run, **self.read(Settlement, request.data))
         return _reply(self.actor, id)

@@ -32,7 +32,12 @@ def add(entries: Sequence[tuple[Passage, str]]) -> None:
     for (passage, text), data in zip(entries, texts, strict=True):
         passage.text, passage.digest = compress(data), digest_of(text)
     saved = Passage.objects.bulk_create([passage for passage, _ in entries], batch_size=_PAGE)
-    rows = [(found.pk, words_of(data.decode())) for found, data in zip(saved, texts, strict=True)]
+    index([(found.pk, data.decode()) for found, data in zip(saved, texts, strict=True)])
+
+
+def index(texts: Sequence[tuple[int, str]]) -> None:
+    """Index passages that are saved, each given by its key and its text."""
+    rows = [(key, words_of(text)) for key, text in texts]
     with connection.cursor() as cursor:
         if connection.vendor == "postgresql":
             statement = "COPY timetravel_words (id, words) FROM STDIN"

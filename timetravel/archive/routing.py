@@ -10,14 +10,23 @@ from django.utils import timezone
 
 from timetravel import conf
 from timetravel.conf.conditions import holds
-from timetravel.formats.calls import read_calls
+from timetravel.formats.calls import Producer, read_calls
 from timetravel.formats.values import plain
 from timetravel.models import Review, Source, Thread
 
 from .catalog import METADATA_NAMES, Catalog
 from .history import ArchivedHistory
 
-ROUTED = ("queue", "routed_by", "queued_at", "backlog", "for_end_user", "told", "escalated")
+ROUTED = (
+    "queue",
+    "queues",
+    "routed_by",
+    "queued_at",
+    "backlog",
+    "for_end_user",
+    "told",
+    "escalated",
+)
 
 
 class Facts(Mapping[str, Any]):
@@ -48,18 +57,34 @@ def facts_of(review: Review, history: ArchivedHistory) -> list[Facts]:
     return [Facts(known | call, lambda: plain(history.state(review.key).values)) for call in calls]
 
 
-def queue_for(review: Review, facts: list[Facts], catalog: Catalog) -> str:
-    """The first queue that it matches. The general queue has no name."""
-    thread = review.thread
-    for name, queue in conf.current().queues.items():
-        if (
-            (not queue.sources or thread.source.name in queue.sources)
-            and (not queue.nodes or set(review.node.split(", ")) & set(queue.nodes))
-            and (not queue.graphs or graph_names(thread, catalog) & set(queue.graphs))
-            and (not queue.when or any(holds(queue.when, found) for found in facts))
-        ):
-            return name
-    return ""
+def queues_for(review: Review, facts: list[Facts], catalog: Catalog) -> list[str]:
+    """The first queue that each tool call matches. The general queue has no name.
+
+    The review is listed in the first of these, so one with its own reviewers comes first.
+    """
+    queues = conf.current().queues
+    asked = read_calls(review.interrupt)
+    # The batched middleware asks from a node of its own, about what the tools node will run.
+    nodes = {
+        *review.node.split(", "),
+        *["tools"] * bool(asked and asked.producer == Producer.BATCHED),
+    }
+    possible = {
+        name: queue.when
+        for name, queue in queues.items()
+        if (not queue.sources or review.thread.source.name in queue.sources)
+        and (not queue.nodes or nodes & set(queue.nodes))
+        and (not queue.graphs or graph_names(review.thread, catalog) & set(queue.graphs))
+    }
+    matched = {
+        next((name for name, when in possible.items() if not when or holds(when, found)), "")
+        for found in facts
+    }
+    listed = [
+        (name, queues.get(name, conf.QueueConfig())) for name in (*queues, "") if name in matched
+    ]
+    listed.sort(key=lambda entry: (entry[1].for_end_user, not entry[1].reviewers))
+    return [name for name, _ in listed]
 
 
 def graph_names(thread: Thread, catalog: Catalog) -> set[str]:
@@ -74,7 +99,15 @@ def graph_names(thread: Thread, catalog: Catalog) -> set[str]:
 def rules_digest() -> str:
     """Changes when a review might belong to another queue."""
     rules = [
-        (name, queue.sources, queue.graphs, queue.nodes, queue.when, queue.for_end_user)
+        (
+            name,
+            queue.sources,
+            queue.graphs,
+            queue.nodes,
+            queue.when,
+            queue.for_end_user,
+            not queue.reviewers,
+        )
         for name, queue in conf.current().queues.items()
     ]
     return hashlib.sha256(ascii(rules).encode()).hexdigest()[:16]
@@ -83,7 +116,8 @@ def rules_digest() -> str:
 def route(review: Review, history: ArchivedHistory, catalog: Catalog) -> None:
     """Put a review in its queue, and save it if it was saved before. Hold the thread's lock."""
     before, queues = [getattr(review, name) for name in ROUTED], conf.current().queues
-    name = queue_for(review, facts_of(review, history), catalog) if queues else ""
+    review.queues = queues_for(review, facts_of(review, history), catalog) if queues else [""]
+    name = review.queues[0]
     if name != review.queue:  # each queue's reviewers hear of it, and get their whole period
         review.queue, review.queued_at, review.told = name, timezone.now(), Review.Told.NOTHING
         review.escalated = False

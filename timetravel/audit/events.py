@@ -63,3 +63,4 @@ class Event(models.TextChoices):
     RESUMED_OUTSIDE = "thread.resumed_outside", "noticed a resume made outside the dashboard"
     EDITED_OUTSIDE = "thread.edited_outside", "noticed an edit made outside the dashboard"
     SOURCE_REMOVING = "source.removal_began", "began to remove a source"
+    ARCHIVE_MOVED = "archive.moved", "moved the archive to Postgres"

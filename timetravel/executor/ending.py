@@ -10,6 +10,7 @@ from django.utils import timezone
 
 from timetravel.access.masking import mask_urls
 from timetravel.access.permissions import Permission, require
+from timetravel.access.reviewers import require_reviewer
 from timetravel.archive import queue
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.settling import lock_thread, settle
@@ -143,10 +144,17 @@ def permission_for(run: Run) -> Permission:
     return Permission.PREVIEW if run.kind == Run.Kind.PREVIEW else Permission.DECIDE
 
 
+def require_say(actor: Actor, run: Run) -> None:
+    """Settling can let a payment be made again, so a decision's run stays with its queue."""
+    require(actor, permission_for(run), run.thread.source)
+    if run.live and run.review:
+        require_reviewer(actor, run.review)
+
+
 @transaction.atomic
 def cancel_run(*, actor: Actor, run: Run) -> None:
     """A queued run ends at once. A running one is asked to stop at its next step."""
-    require(actor, permission_for(run), run.thread.source)
+    require_say(actor, run)
     thread = lock_thread(run.thread_id)
     this = Run.objects.filter(pk=run.pk)
     if not this.filter(status__in=Run.ACTIVE).update(cancel_requested=True):
@@ -161,7 +169,7 @@ def settle_run(*, actor: Actor, run: Run, took_effect: bool, reason: str) -> Non
 
     If it took effect, its review stays decided. If not, the review can be answered again.
     """
-    require(actor, permission_for(run), run.thread.source)
+    require_say(actor, run)
     if not reason.strip():
         raise Invalid("Say how you checked, for the audit trail.", field="reason")
     catch_up(run)

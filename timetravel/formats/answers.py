@@ -9,6 +9,7 @@ from .values import one_line, plain
 
 _PROMPT_KEYS = ("question", "prompt", "message", "title", "description", "text", "task")
 _OPTION_KEYS = ("options", "choices")
+MAX_OPTIONS = 100
 _OBJECT = {"type": "object"}
 _TEXT = {"type": "string"}
 _INBOX_LABELS = {"approve": "Accept", "reject": "Ignore"}
@@ -44,7 +45,7 @@ def expected_answer(interrupt: Interrupt, *, keep_types: bool = False) -> Expect
     options = next((fields[key] for key in _OPTION_KEYS if isinstance(fields.get(key), list)), None)
     if isinstance(schema, dict) and isinstance(schema.get("enum"), list):
         options = schema["enum"]
-    if options and len(options) <= 12:
+    if options and len(options) <= MAX_OPTIONS:
         return Expected([(one_line(option, 60), option) for option in options], schema)
     return Expected([("Yes", True), ("No", False)], schema)
 

@@ -157,4 +157,9 @@ class Migration(migrations.Migration):
             name="draft",
             field=timetravel.models.fields.AnyJson(default=dict),
         ),
+        migrations.AddField(
+            model_name="review",
+            name="queues",
+            field=timetravel.models.fields.AnyJson(default=list),
+        ),
     ]

@@ -68,6 +68,8 @@ class Review(models.Model):
 
     # Derived from the configured queues, whose digest is `routed_by`.
     queue = models.TextField(default="")
+    # Each tool call is routed by itself. These are the queues of all of them, the general one too.
+    queues = AnyJson(default=list)
     routed_by = models.CharField(max_length=16, default="")
     queued_at = models.DateTimeField(default=timezone.now)
     for_end_user = models.BooleanField(default=False)
@@ -106,6 +108,12 @@ class Review(models.Model):
     @property
     def policy(self) -> conf.QueueConfig:
         return conf.current().queues.get(self.queue) or conf.QueueConfig()
+
+    @property
+    def policies(self) -> dict[str, conf.QueueConfig]:
+        """Every configured queue that has a say in it."""
+        queues = conf.current().queues
+        return {name: queues[name] for name in (self.queue, *self.queues) if name in queues}
 
     @property
     def queue_title(self) -> str:

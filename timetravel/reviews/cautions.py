@@ -10,13 +10,18 @@ from timetravel.formats.tasks import Kind
 from timetravel.formats.values import plain, same, unwrap
 from timetravel.models import Decision, Review, Run
 
+from .drift import calls_were_edited, edited_fields
 from .situation import Situation
 
 _EARLIER = 200
 
 
 def cautions_of(situation: Situation) -> list[str]:
-    return list(dict.fromkeys([*_shared_task(situation), *_rejected_before(situation)]))
+    return list(
+        dict.fromkeys(
+            [*_edited_since(situation), *_shared_task(situation), *_rejected_before(situation)]
+        )
+    )
 
 
 def _messages(situation: Situation) -> list[Message]:
@@ -26,6 +31,19 @@ def _messages(situation: Situation) -> list[Message]:
 
 def _calls_in(message: Message) -> list[dict[str, Any]]:
     return [call for call in plain(message.tool_calls) if isinstance(call, dict)]
+
+
+def _edited_since(situation: Situation) -> Iterator[str]:
+    review, history = situation.review, situation.history
+    if review.kind != Review.Kind.INTERRUPT:
+        return
+    if names := edited_fields(review, history):
+        yield (
+            f"The state was edited after this was asked ({', '.join(names)}). The question still "
+            "shows the earlier values, and the run will use those under State."
+        )
+    if situation.calls and calls_were_edited(review, history, {}):
+        yield "The tool calls in the messages were edited. Approving runs those, not the ones here."
 
 
 def _shared_task(situation: Situation) -> Iterator[str]:

@@ -1,15 +1,20 @@
 """Checks that need no graph code. The executor's rehearsal then makes the rest."""
 
 import copy
+import datetime as dt
 import math
 import re
+import uuid
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from fractions import Fraction
+from functools import cache
 from typing import Any
 
-from jsonschema import Draft202012Validator
-from jsonschema.exceptions import SchemaError, UnknownType, best_match
-from jsonschema.validators import validator_for
+from jsonschema import Draft202012Validator, FormatChecker
+from jsonschema.exceptions import SchemaError, UnknownType, ValidationError, best_match
+from jsonschema.validators import extend, validator_for
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
@@ -162,6 +167,28 @@ def check_edits(
     return changed
 
 
+def _multiple_of(validator: Any, step: Any, value: Any, schema: Any) -> Iterator[ValidationError]:
+    """In binary floats, 19.99 is no multiple of 0.01."""
+    finite = type(value) in (int, float) and math.isfinite(value)
+    if finite and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+@cache
+def _exact(kind: Any) -> Any:
+    return extend(kind, {"multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
+
+
+def _parses(parse: Callable[[str], Any]) -> Callable[[Any], bool]:
+    return lambda value: not isinstance(value, str) or bool(parse(value))
+
+
+_FORMATS = FormatChecker(formats=())
+_FORMATS.checks("date", ValueError)(_parses(dt.date.fromisoformat))
+_FORMATS.checks("date-time", ValueError)(_parses(dt.datetime.fromisoformat))
+_FORMATS.checks("uuid", ValueError)(_parses(uuid.UUID))
+
+
 def schema_problem(schema: Any, value: Any) -> str:
     """The main way in which a value breaks a JSON Schema. A faulty schema rejects nothing."""
     if not schema or not isinstance(schema, dict):
@@ -170,7 +197,8 @@ def schema_problem(schema: Any, value: Any) -> str:
         # The empty registry stops a stored schema from making the server fetch a `$ref`.
         kind = validator_for(schema, default=Draft202012Validator)
         kind.check_schema(schema)
-        error = best_match(kind(schema, registry=Registry()).iter_errors(value))
+        checker = _exact(kind)(schema, registry=Registry(), format_checker=_FORMATS)
+        error = best_match(checker.iter_errors(value))
     except (SchemaError, UnknownType, Unresolvable, RecursionError, TypeError, re.error):
         return ""
     if error is None:

@@ -9,16 +9,16 @@ from django.utils import timezone
 
 from timetravel import conf
 from timetravel.access.permissions import Permission, actor_for, may, require
+from timetravel.access.reviewers import require_reviewer, why_not_theirs
 from timetravel.access.users import find_user
 from timetravel.archive.settling import lock_thread
 from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
-from timetravel.errors import Conflict, Forbidden, Invalid
+from timetravel.errors import Conflict, Invalid
 from timetravel.models import Comment, Grant, Review, Role
 
 from .announcing import announce
-from .policies import why_not_theirs
 from .worklist import all_reviews
 
 MAX_COMMENT = 5000
@@ -58,8 +58,7 @@ def open_to(actor: Actor, review: Review) -> Review:
     """Lock a waiting review on which the actor may work."""
     require(actor, Permission.DECIDE, review.thread.source)
     require_waiting(review := locked(review))
-    if why := why_not_theirs(actor, review):
-        raise Forbidden(why)
+    require_reviewer(actor, review)
     return review
 
 

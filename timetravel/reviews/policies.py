@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from django.db.models import Q
+
 from timetravel import conf
-from timetravel.archive.routing import Facts, facts_of, queue_for
+from timetravel.access.reviewers import is_reviewer, require_reviewer
+from timetravel.archive.routing import Facts, facts_of, queues_for
 from timetravel.audit.actors import SYSTEM, Actor
 from timetravel.conf.conditions import holds
 from timetravel.errors import Forbidden, Invalid
@@ -11,63 +14,94 @@ from timetravel.formats.values import plain
 from timetravel.models import Decision, Review
 
 from .checking import NO_ANSWER, Proposal
+from .drift import asked_at, calls_were_edited
 from .meanings import is_rejection
 from .situation import Situation
-from .worklist import is_reviewer
 
 
-def may_edit(queue: conf.QueueConfig, name: str) -> bool:
-    """`name` is a state field, or `args.` and a tool's argument."""
+def _allows(queue: conf.QueueConfig, name: str) -> bool:
     wildcards = {"*", "args.*"} if name.startswith("args.") else {"*"}
     return bool({name, *wildcards} & set(queue.editable))
 
 
-def why_not_theirs(actor: Actor, review: Review) -> str:
-    """Why the review's queue keeps this actor from deciding it, or an empty string."""
-    if review.for_end_user:
-        return "This question is meant for the end user, who answers it in the application."
-    if actor != SYSTEM and not is_reviewer(actor, review.policy, escalated=review.escalated):
-        names = ", ".join(review.policy.reviewers)
-        return f"Only the reviewers of {review.queue_title} decide this: {names}."
-    return ""
+def may_edit(review: Review, name: str) -> bool:
+    """`name` is a state field, or `args.` and a tool's argument."""
+    return all(_allows(queue, name) for queue in review.policies.values())
 
 
 def apply_policies(actor: Actor, situation: Situation, proposal: Proposal, reason: str) -> bool:
-    """Raises unless the decision is allowed, and says whether it takes two approvals.
-
-    If its edits would take the review to another queue, that queue's policies apply as well.
-    """
-    review, queues = situation.review, conf.current().queues
-    if why := why_not_theirs(actor, review):
-        raise Forbidden(why)
-    if not queues:
+    """Raises unless the decision is allowed, and says whether it takes two approvals."""
+    review, history = situation.review, situation.history
+    require_reviewer(actor, review)
+    if not conf.current().queues:
         return False
-    asked, decided = facts_of(review, situation.history), _as_decided(situation, proposal)
-    applying = [review.policy]
-    moved_to = queue_for(review, decided, situation.catalog)
-    if moved_to not in (review.queue, "") and (
-        proposal.edited or _edited_args(situation, proposal)
-    ):
-        applying.append(other := queues[moved_to])
-        if not is_reviewer(actor, other):
-            title = other.title or moved_to
-            raise Forbidden(f"With these values, only the reviewers of {title} may decide this.")
-    for queue in applying:
-        _check_edits(queue, situation, proposal)
+    if actor == SYSTEM and review.queues != [review.queue]:
+        raise Forbidden("Some of its tool calls belong to another queue.")
+    declines = is_rejection(situation, proposal) and not proposal.edited
+    if situation.calls and not declines and calls_were_edited(review, history, proposal.edits):
+        raise Invalid(
+            "The tool calls in the messages would differ from those in the question. Reject them, "
+            "or leave the messages alone and answer with an edit.",
+            field="edits",
+        )
+    asked, decided = facts_of(review, history), _as_decided(situation, proposal)
+    own = review.policies | _entered(actor, situation, proposal, decided)
+    for queue in own.values():
+        _check_edits(queue, proposal, _edited_args(situation, proposal))
         if queue.require_reason and not reason.strip():
             raise Invalid("This queue needs a reason for each decision.", field="reason")
-    if proposal.action == Decision.Action.SAVE or (
-        is_rejection(situation, proposal) and not proposal.edited
-    ):
+    edited = proposal.edited or asked_at(review, history) != review.key
+    beside = _beside(actor, review, proposal) if edited else []
+    if proposal.action == Decision.Action.SAVE or declines:
         return False
-    certain = [_less_stale(found, situation, proposal) for found in decided]
-    return any(_takes_two(queue, asked, certain) for queue in applying)
+    certain = list(map(_without_question, decided)) if edited else decided
+    return any(_takes_two(queue, asked, certain) for queue in (*own.values(), *beside))
 
 
 def takes_two_as_asked(situation: Situation) -> bool:
     """Whether approving it unchanged is known to take two people."""
-    review, condition = situation.review, situation.review.policy.two_approvals_when
-    return bool(condition) and any(holds(condition, f) for f in facts_of(review, situation.history))
+    review = situation.review
+    return any(
+        holds(queue.two_approvals_when, found)
+        for queue in review.policies.values()
+        if queue.two_approvals_when
+        for found in facts_of(review, situation.history)
+    )
+
+
+def _entered(
+    actor: Actor, situation: Situation, proposal: Proposal, decided: list[Facts]
+) -> dict[str, conf.QueueConfig]:
+    """The other queues to which the edited values belong."""
+    if not (proposal.edited or _edited_args(situation, proposal)):
+        return {}
+    review, queues = situation.review, conf.current().queues
+    names = set(queues_for(review, decided, situation.catalog)) - {"", *review.queues}
+    for name in names:
+        if not is_reviewer(actor, queues[name]):
+            title = queues[name].title or name
+            raise Forbidden(f"With these values, only the reviewers of {title} may decide this.")
+    return {name: queues[name] for name in names}
+
+
+def _beside(actor: Actor, review: Review, proposal: Proposal) -> list[conf.QueueConfig]:
+    """The queues of the step's other reviews, answered or not. An edit changes their state too."""
+    others = review.thread.reviews.exclude(pk=review.pk).exclude(status=Review.Status.CLOSED)
+    same_step = Q(ns=review.ns, checkpoint_id=review.checkpoint_id) | Q(status__in=Review.WAITING)
+    found = {
+        name: queue
+        for other in others.filter(same_step).defer("payload")
+        for name, queue in other.policies.items()
+        if name not in review.policies
+    }
+    for name, queue in found.items() if proposal.edits else ():
+        if not (is_reviewer(actor, queue) and all(_allows(queue, key) for key in proposal.edits)):
+            raise Invalid(
+                f"A question in {queue.title or name} rests on the same state, and that queue "
+                "does not allow this edit.",
+                field="edits",
+            )
+    return list(found.values())
 
 
 def _takes_two(queue: conf.QueueConfig, asked: list[Facts], decided: list[Facts]) -> bool:
@@ -98,11 +132,8 @@ def _as_decided(situation: Situation, proposal: Proposal) -> list[Facts]:
     return [Facts(known | call, state) for call in calls or [{}]]
 
 
-def _less_stale(facts: Facts, situation: Situation, proposal: Proposal) -> Facts:
+def _without_question(facts: Facts) -> Facts:
     """An edit does not refresh the stored question, which then says nothing of what will run."""
-    outline = situation.history.outline(situation.review.key)
-    if not proposal.edited and not (outline and outline.origin == "update"):
-        return facts
     known = {root: value for root, value in facts.known.items() if root in ("keys", "answer")}
     return Facts(known, lambda: facts["state"])
 
@@ -118,12 +149,12 @@ def _edited_args(situation: Situation, proposal: Proposal) -> list[str]:
     return names
 
 
-def _check_edits(queue: conf.QueueConfig, situation: Situation, proposal: Proposal) -> None:
-    places = dict.fromkeys(_edited_args(situation, proposal), "answer")
+def _check_edits(queue: conf.QueueConfig, proposal: Proposal, arguments: list[str]) -> None:
+    places = dict.fromkeys(arguments, "answer")
     places |= {name: f"edits.{name}" for name in proposal.edits}
     places |= {name: f"argument_edits.{name}" for name in proposal.argument_edits}
     for name, place in places.items():
-        if not may_edit(queue, name):
+        if not _allows(queue, name):
             allowed = ", ".join(queue.editable) or "nothing"
             raise Invalid(
                 f"{name} may not be edited in this queue. Allowed: {allowed}.", field=place

@@ -8,12 +8,14 @@ from django.db.models import QuerySet
 
 from timetravel.access.masking import masked, masked_field
 from timetravel.archive.history import ArchivedHistory
-from timetravel.formats.calls import read_calls
+from timetravel.formats.calls import Producer, read_calls
 from timetravel.formats.diffing import Change, diff_fields
-from timetravel.formats.messages import as_message, is_conversation
+from timetravel.formats.messages import Message, as_message, is_conversation
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
 from timetravel.models import Approval, Decision, Review, Run, Source, Thread
+
+from .drift import asked_at, open_calls
 
 _MAX_STEPS = 1000
 _DONE = {"approve": "approved", "edit": "edited", "reject": "rejected", "respond": "answered"}
@@ -37,6 +39,7 @@ class CallReceipt:
     executed_tool: str = ""
     executed: dict[str, Any] | None = None
     result: Any = None
+    failed: bool = False  # the tool raised, or refused its arguments
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +139,7 @@ def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
         stored=bool(stored),
         stored_answer=stored[0] if stored else None,
         confirmed=confirmed,
-        calls=_calls(decision, stored or [decision.answer] * confirmed, after),
+        calls=_calls(decision, history, stored or [decision.answer] * confirmed, after),
         status=run.status,
         error=run.error,
         ran=ran,
@@ -161,49 +164,49 @@ def _stored_answer(decision: Decision, history: ArchivedHistory) -> list[Any]:
     return answers[review.number : review.number + 1]
 
 
-def _calls(decision: Decision, stored: list[Any], after: dict[str, Any]) -> list[CallReceipt]:
+def _calls(
+    decision: Decision, history: ArchivedHistory, given: list[Any], after: dict[str, Any]
+) -> list[CallReceipt]:
     """The AI message keeps the arguments that it proposed, so they are read from the answer."""
-    asked = read_calls(decision.review.interrupt)
+    review, asked = decision.review, read_calls(decision.review.interrupt)
     if asked is None or decision.action != Decision.Action.RESUME:
         return []
-    verdicts = asked.verdicts(plain(stored[0]) if stored else decision.answer)
-    results = _tool_results(after, decision)
+    then = history.state(review.key).values
+    unmatched = open_calls(history.state(asked_at(review, history)).values)
+    in_messages, results = {call["id"]: call for call in open_calls(then)}, _results(then, after)
     found = []
+    verdicts = asked.verdicts(plain(given[0]) if given else decision.answer)
     for call, verdict in zip(asked.calls, verdicts, strict=False):
-        runs = bool(stored) and verdict.runs
-        match = (r for r in results if r[0] == call.id or (not call.id and call.is_same(*r[1:3])))
-        if result := next(match, None):
-            results.remove(result)
+        made = next((m for m in unmatched if call.is_same(m["name"], m["args"])), None)
+        unmatched = [other for other in unmatched if other is not made]
+        key = call.id or (made["id"] if made else None)
+        runs, result = bool(given) and verdict.runs, results.get(key) if given else None
+        ran: dict[str, Any] = {"name": verdict.name, "args": verdict.args}
+        if made and verdict.kind == "approve" and asked.producer == Producer.BATCHED:
+            ran, runs = in_messages.get(key, ran), runs and key in in_messages  # it may be edited
         found.append(
             CallReceipt(
                 tool=call.name,
                 proposed=call.args,
                 verdict=_DONE.get(verdict.kind, "unknown"),
                 message=verdict.message,
-                executed_tool=verdict.name if runs else "",
-                executed=verdict.args if runs else None,
-                result=result[3] if result and stored else None,
+                executed_tool=str(ran["name"]) if runs else "",
+                executed=ran["args"] if runs else None,
+                result=result.content if result else None,
+                failed=bool(runs and result and result.fields.get("status") == "error"),
             )
         )
     return found
 
 
-def _tool_results(state: dict[str, Any], decision: Decision) -> list[tuple[Any, ...]]:
-    """The ID, name, arguments and result of the calls that were open when it was decided."""
-    review = decision.review
-    then = ArchivedHistory(review.thread).state(Key(review.ns, decision.checkpoint_id)).values
+def _results(then: dict[str, Any], after: dict[str, Any]) -> dict[Any, Message]:
+    """The tool messages that followed the decision, by the ID of their call."""
+    found: dict[Any, Message] = {}
     for name, talk in then.items():
-        asking = [m for m in map(as_message, talk if is_conversation(talk) else ()) if m]
-        calls = next((plain(m.tool_calls) for m in reversed(asking) if m.tool_calls), None)
-        if calls and is_conversation(state.get(name)):
-            later = filter(None, map(as_message, state[name][len(talk) :]))
-            results = {str(m.fields.get("tool_call_id")): m.content for m in reversed([*later])}
-            return [
-                (call.get("id"), call.get("name"), call.get("args"), results[str(call.get("id"))])
-                for call in calls
-                if isinstance(call, dict) and str(call.get("id")) in results
-            ]
-    return []
+        if is_conversation(talk) and is_conversation(after.get(name)):
+            for message in filter(None, map(as_message, after[name][len(talk) :])):
+                found.setdefault(str(message.fields.get("tool_call_id")), message)
+    return found
 
 
 def _effect(

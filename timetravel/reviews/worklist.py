@@ -7,9 +7,10 @@ from django.utils import timezone
 
 from timetravel import conf
 from timetravel.access.permissions import Permission, may_somewhere, visible
+from timetravel.access.reviewers import is_reviewer
 from timetravel.access.tokens import person_behind
 from timetravel.audit.actors import Actor
-from timetravel.models import Approval, Review, Role, Source
+from timetravel.models import Approval, Review, Source
 
 GENERAL = "-"  # names the general queue in an address
 _NOT_WORK = (Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS)
@@ -34,16 +35,6 @@ def pending(reviews: QuerySet[Review]) -> QuerySet[Review]:
 def work(reviews: QuerySet[Review]) -> QuerySet[Review]:
     """Those that wait for a reviewer."""
     return pending(reviews).filter(dismissed=False, for_end_user=False)
-
-
-def name_in_queues(actor: Actor) -> str:
-    """So that a token cannot pass for the person whose name it has."""
-    return f"token:{actor.name}" if actor.key.startswith("token:") else actor.name
-
-
-def is_reviewer(actor: Actor, queue: conf.QueueConfig, *, escalated: bool = False) -> bool:
-    names = [*queue.reviewers, *queue.escalate_to] if escalated else queue.reviewers
-    return not queue.reviewers or Role.ADMIN in actor.roles or name_in_queues(actor) in names
 
 
 def own_work(actor: Actor) -> QuerySet[Review]:

@@ -21,14 +21,14 @@ def answer_form_for(situation: Situation, data: Mapping[str, Any], prefix: str =
         source=situation.thread.source,
         prefix=prefix,
         named=situation.expected if situation.buttons else None,
-        may_edit=partial(may_edit, situation.review.policy),
+        may_edit=partial(may_edit, situation.review),
     )
 
 
 class DecisionForm:
     def __init__(self, situation: Situation, data: Mapping[str, Any] | None = None) -> None:
         data, source = data or {}, situation.thread.source
-        allowed = partial(may_edit, situation.review.policy)
+        allowed = partial(may_edit, situation.review)
         self.asks = situation.review.kind == Review.Kind.INTERRUPT
         self.answer = answer_form_for(situation, data) if self.asks else None
         self.reason = data.get("reason", "").replace("\r\n", "\n")

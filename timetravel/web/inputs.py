@@ -25,11 +25,19 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _BY_CLASS = {"Decimal": "decimal", "date": "date", "datetime": "datetime"}
 _BY_TYPE = {bool: "choice", int: "integer", float: "number", str: "text"}
 _BY_SCHEMA = {"boolean": "choice", "integer": "integer", "number": "number", "string": "text"}
-_LABELS = {"numeric": "number", "integer": "whole number", "choice": "", "locked": "", "json": ""}
+_LABELS = {
+    "exact": "decimal",
+    "numeric": "number",
+    "integer": "whole number",
+    "choice": "",
+    "locked": "",
+    "json": "",
+}
 _HINTS = {
     "integer": "a whole number, such as 12",
     "number": "a number with a point and no separators, such as 1250.5",
     "numeric": "a number with a point and no separators, such as 1250.5",
+    "exact": "a number with a point and no separators, such as 1250.50",
     "decimal": "a number with a point and no separators, such as 1250.50",
     "date": "a date, such as 2026-03-31",
     "datetime": "a date and time, such as 2026-03-31T14:30:00+00:00",
@@ -178,6 +186,9 @@ def _parse(kind: str, text: str) -> Any:
         return dt.datetime.fromisoformat(text).isoformat()
     if not _NUMBER.fullmatch(text):
         raise ValueError(text)
+    if kind == "exact":  # a Decimal, or a number or text: as a number only if that loses nothing
+        number = int(text) if text.lstrip("+-").isdigit() else float(text)
+        return number if repr(number) == text else text
     if kind == "numeric":
         kind = "integer" if text.lstrip("+-").isdigit() else "number"
     return int(text) if kind == "integer" else exact_float(text) if kind == "number" else text

@@ -9,6 +9,7 @@ from django.shortcuts import redirect
 from django.urls import reverse
 
 from timetravel.access.permissions import Permission, may, require, why_not
+from timetravel.access.reviewers import why_not_theirs
 from timetravel.access.tokens import person_behind
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.messages import is_conversation
@@ -17,7 +18,7 @@ from timetravel.reviews.approvals import first_approval, proposal_of
 from timetravel.reviews.checking import Proposal
 from timetravel.reviews.claims import colleagues
 from timetravel.reviews.deciding import decide
-from timetravel.reviews.policies import takes_two_as_asked, why_not_theirs
+from timetravel.reviews.policies import takes_two_as_asked
 from timetravel.reviews.situation import Situation
 from timetravel.reviews.worklist import reviews_for
 
@@ -79,7 +80,11 @@ def _proposal(review: Review, form: DecisionForm, typed: dict[str, Any]) -> Prop
             "Reload to drop your changes, or send them as a new first approval."
         )
     shown = [found for found in review.approvals.all() if str(found.pk) == typed.get("approval")]
-    if not shown or shown[0].voided:
+    if (
+        not shown
+        or shown[0].voided
+        or (not shown[0].decision_id and shown[0] != first_approval(review))
+    ):
         raise Conflict(
             "The first approval was changed while you were reviewing it. Check it again."
         )
@@ -134,6 +139,7 @@ def _show_review(
         step_url=review.thread.get_absolute_url() + step_url(review.key),
         instructions=review.policy.instructions and render(review.policy.instructions),
         default_at=None if review.default_tried else review.after(review.policy.default_after),
+        needs_reason=any(queue.require_reason for queue in review.policies.values()),
         takes_two=waiting and takes_two_as_asked(situation),
         first=first and _first(request, situation, first),
         parallel=parallel_to(actor, review).count() if waiting and form.asks else 0,

@@ -9,7 +9,7 @@ from timetravel.access.throttling import lift_locks
 from timetravel.access.tokens import administered_source
 from timetravel.audit.actors import SHELL
 from timetravel.conf.signing_in import PERSON_ROLES
-from timetravel.errors import Conflict, Invalid
+from timetravel.errors import Invalid
 from timetravel.management import base
 from timetravel.models import Source
 
@@ -34,7 +34,6 @@ class Command(base.Command):
         parser.add_argument(
             "--revoke-tokens", action="store_true", help="disable: also the tokens that they made"
         )
-        parser.add_argument("--force", action="store_true", help="even if it is the last admin")
 
     def check_input(self, options: dict[str, Any]) -> None:
         verb = options["verb"]
@@ -56,12 +55,14 @@ class Command(base.Command):
         elif verb == "unlock":
             self.stdout.write(f"Lifted {lift_locks(actor=SHELL, name=name)}.")
         else:
-            try:
-                with users.keeping_an_admin(force=options["force"]):
-                    result = self._change(verb, name, options)
-            except users.LastAdmin as error:
-                raise Conflict(f"{error} Or add --force.") from None
-            self.stdout.write(result)
+            had_admin = bool(users.admins())
+            with users.keeping_an_admin(force=True):
+                self.stdout.write(self._change(verb, name, options))
+            if had_admin and not users.admins():
+                hint = (
+                    "That was the last admin. Add one with: timetravel user add NAME --role admin"
+                )
+                self.stderr.write(hint, style_func=str)
 
     def _change(self, verb: str, name: str, options: dict[str, Any]) -> str:
         user = users.find_user(name)

@@ -161,7 +161,7 @@ def _merged(options: list[Schema]) -> list[Schema]:
     if len(options) > 1 and all("const" in o or isinstance(o.get("enum"), list) for o in options):
         return [{"enum": [item for o in options for item in o.get("enum", [o.get("const")])]}]
     if [option.get("type") for option in options] == ["number", "string"]:
-        return [{"type": "string", "format": "decimal"}]
+        return [{"type": "string", "format": "decimal", "or_number": True}]
     return options
 
 
@@ -196,7 +196,10 @@ def _leaf(common: dict[str, Any], schema: Schema, value: Any, nullable: bool) ->
     found.name, found.hint, found.nested = common["name"], common.get("hint", ""), True
     found.optional = not common["required"] or common.get("fallback", UNSET) is not UNSET
     if found.kind in ("text", "number", "integer") and str(schema.get("format")) in _FORMATS:
-        found.kind = _FORMATS[schema["format"]]
+        either = schema.get("or_number") and not isinstance(held, str)
+        found.kind = "exact" if either else _FORMATS[schema["format"]]
     elif found.kind in ("integer", "number") and schema.get("guessed") and type(held) is not float:
         found.kind = "numeric"  # a model writes 10 for a price, which may well become 7.5
+    if nullable and value is UNSET and not (common["required"] and common.get("fallback") is None):
+        found.tick_label = "Set to null"
     return Leaf(**common, input=found)

@@ -6,13 +6,14 @@ from typing import Any
 from django.http import HttpResponse
 
 from timetravel.access.permissions import Permission
+from timetravel.access.reviewers import why_not_theirs
 from timetravel.errors import Invalid
 from timetravel.models import Review, Run
 from timetravel.reviews.bulk import MAX_ITEMS, Item, decide_alike, require_alike
 from timetravel.reviews.cautions import cautions_of
 from timetravel.reviews.checking import NO_ANSWER
 from timetravel.reviews.meanings import proposal_for
-from timetravel.reviews.policies import takes_two_as_asked, why_not_theirs
+from timetravel.reviews.policies import takes_two_as_asked
 from timetravel.reviews.situation import Situation
 from timetravel.reviews.worklist import reviews_for
 from timetravel.web.pages import Request, page, show

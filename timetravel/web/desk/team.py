@@ -6,11 +6,11 @@ from django.http import HttpResponse
 from django.shortcuts import redirect
 
 from timetravel.access.permissions import Permission, may
+from timetravel.access.reviewers import why_not_theirs
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Review
 from timetravel.reviews import backlog, claims
 from timetravel.reviews.approvals import first_approval
-from timetravel.reviews.policies import why_not_theirs
 from timetravel.reviews.worklist import reviews_for
 from timetravel.web.pages import Request, is_fragment, page, show, status_of
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import xxhash
+
 from timetravel.errors import Invalid
 from timetravel.web.inputs import UNTOUCHED, Input
 
@@ -106,12 +108,22 @@ class Rows(Widget):
     token: str
     blank: Row
     next_number: int = 0
+    outdated: bool = False
+
+    @property
+    def was(self) -> str:
+        """Rows are known by position, so changes made to another list must not be applied."""
+        return xxhash.xxh3_64_hexdigest(
+            ascii(None if self.initial is UNSET else self.initial).encode()
+        )
 
     @property
     def touched(self) -> bool:
         return any(row.removed != row.new or row.widget.touched for row in self.rows)
 
     def bind(self, data: Data) -> None:
+        if data.get(f"was.{self.name}", self.was) != self.was:
+            self.outdated, data = True, {}
         added = re.compile(rf"row\.{re.escape(self.name)}\.n(\d{{1,6}})", re.ASCII)
         numbers = sorted(int(found[1]) for key in data if (found := added.fullmatch(key)))
         if len(numbers) > MAX_ROWS:

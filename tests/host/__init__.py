@@ -1,0 +1,1 @@
+"""A separate Django project: its own user model and sign-in, with timetravel under /ops/."""

@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Any
+
+from django.core.management.base import CommandParser
+from django.db import connection
+from tqdm import tqdm
+
+from timetravel import conf
+from timetravel.archive.moving import move_archive
+from timetravel.errors import Invalid
+from timetravel.management import base
+
+
+class Command(base.Command):
+    help = "Move a SQLite archive into the empty Postgres database of TIMETRAVEL_DATABASE_URL."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument(
+            "file", metavar="FILE", nargs="?", type=Path, help="default: the data folder's archive"
+        )
+
+    def check_input(self, options: dict[str, Any]) -> None:
+        if connection.vendor != "postgresql":
+            raise Invalid("Set TIMETRAVEL_DATABASE_URL to the Postgres database to move into.")
+
+    def run(self, **options: Any) -> None:
+        path = options["file"] or conf.home() / "timetravel.sqlite3"
+        with tqdm(unit=" rows", delay=2, leave=False) as bar:
+            kept = move_archive(path, bar.update)
+        self.stdout.write(
+            f"Moved, and the audit trail verifies. Keep the same secret key. {kept} is the old "
+            "archive: erasure does not reach it, so delete it once you have a backup."
+        )

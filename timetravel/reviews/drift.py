@@ -1,0 +1,58 @@
+"""How the state has been edited since a review's question was asked.
+
+The stored question is never refreshed, so after an edit it may no longer say what will run.
+"""
+
+from typing import Any
+
+from timetravel.archive.history import ArchivedHistory
+from timetravel.formats import channels
+from timetravel.formats.messages import as_message, is_conversation
+from timetravel.formats.rows import Key
+from timetravel.formats.values import plain, same
+from timetravel.models import Review
+
+
+def asked_at(review: Review, history: ArchivedHistory) -> Key:
+    """The checkpoint at which the review opened, before edits moved it on."""
+    key = review.key
+    for outline in history.ancestry(key):
+        ours = outline.origin == "update" and channels.RUN_TAG in outline.metadata
+        if not (ours and outline.parent and _waited(review, history, outline.parent)):
+            break
+        key = outline.parent
+    return key
+
+
+def _waited(review: Review, history: ArchivedHistory, key: Key) -> bool:
+    if not history.stored(key):
+        return False
+    tasks = history.tasks(key)
+    asks = any(task.path == review.task_path and task.interrupts for task in tasks)
+    return asks or review.kind == Review.Kind.BREAKPOINT
+
+
+def edited_fields(review: Review, history: ArchivedHistory) -> list[str]:
+    if (first := asked_at(review, history)) == review.key:
+        return []
+    then, now = history.state(first).values, history.state(review.key).values
+    return [name for name in now if name not in then or not same(then[name], now[name])]
+
+
+def open_calls(values: dict[str, Any]) -> list[dict[str, Any]]:
+    """The calls of the last AI message, which are the ones that the middleware lets run."""
+    for talk in filter(is_conversation, values.values()):
+        said = (found for found in map(as_message, reversed(talk)) if found and found.role == "ai")
+        if last := next(said, None):
+            calls = [call for call in plain(last.tool_calls) if isinstance(call, dict)]
+            return [{part: call.get(part) for part in ("id", "name", "args")} for call in calls]
+    return []
+
+
+def calls_were_edited(review: Review, history: ArchivedHistory, edits: dict[str, Any]) -> bool:
+    """Whether these edits, or earlier ones, changed the tool calls inside the messages."""
+    first = asked_at(review, history)
+    if first == review.key and not edits:
+        return False
+    now = history.state(review.key).values | edits
+    return not same(open_calls(history.state(first).values), open_calls(now))
