@@ -9,10 +9,13 @@ import pytest
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command
 
-from timetravel.demo import crawl, scoring, support, transfer
+from timetravel.demo import agents, crawl, onboarding, outreach, scoring, support, transfer
 from timetravel.demo.seed import seed
 
-GRAPHS = {"ticket": support, "transfer": transfer, "score": scoring, "crawl": crawl}
+MODULES = {"ticket": support, "transfer": transfer, "score": scoring, "crawl": crawl}
+MODULES |= {"outreach": outreach, "merchant": onboarding}
+GRAPHS = {prefix: module.graph for prefix, module in MODULES.items()}
+AGENTS = {"chat": agents.goodwill, "payables": agents.payables}
 
 
 @pytest.fixture(scope="module")
@@ -31,21 +34,21 @@ def saver(seeded, tmp_path):
 @pytest.fixture
 def thread(saver):
     def open_thread(thread_id):
-        graph = copy.copy(GRAPHS[thread_id.partition("-")[0]].graph)
+        graph = copy.copy((GRAPHS | AGENTS)[thread_id.partition("-")[0]])
         graph.checkpointer = saver
         return graph, {"configurable": {"thread_id": thread_id}}
 
     return open_thread
 
 
-def test_six_of_eighteen_threads_are_unfinished(saver, thread):
+def test_eleven_of_twenty_three_threads_are_unfinished(saver, thread):
     thread_ids = {row.config["configurable"]["thread_id"] for row in saver.list(None)}
     upcoming = {}
     for thread_id in thread_ids:
         graph, config = thread(thread_id)
         if nodes := graph.get_state(config).next:
             upcoming[thread_id] = nodes
-    assert len(thread_ids) == 18
+    assert len(thread_ids) == 23
     assert upcoming == {
         "ticket-4830": ("approve_refund",),
         "ticket-4833": ("trace_delivery",),
@@ -53,14 +56,19 @@ def test_six_of_eighteen_threads_are_unfinished(saver, thread):
         "transfer-7310": ("transfer_funds",),
         "transfer-7314": ("transfer_funds",),
         "crawl-0093": ("fetch_page",),
+        "outreach-0412": ("book_call",),
+        "merchant-5120": ("underwrite",),
+        "merchant-5127": ("confirm_address",),
+        "chat-6604": ("HumanInTheLoopMiddleware.after_model",),
+        "payables-118": ("tools", "tools"),
     }
 
 
 def test_the_graphs_have_no_checkpointer_and_share_no_node_name():
-    graphs = [module.graph for module in GRAPHS.values()]
+    graphs = list(GRAPHS.values())
     names = Counter(name for graph in graphs for name in graph.builder.nodes)
     assert max(names.values()) == 1
-    assert [graph.checkpointer for graph in graphs] == [None] * 4
+    assert [graph.checkpointer for graph in graphs] == [None] * 6
 
 
 def test_every_checkpoint_is_dated_within_the_last_two_days(saver):

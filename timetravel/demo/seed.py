@@ -123,7 +123,7 @@ def _crawls(recorder: Recorder) -> None:
 
 
 def _forms(recorder: Recorder) -> None:
-    lead = recorder.thread(outreach.graph, "outreach-0412", 52, account_id="ACC-9177")
+    lead = recorder.thread(outreach.graph, "outreach-0412", 47.5, account_id="ACC-9177")
     lead.run(outreach.Outreach(account_id="ACC-9177"))
     for number, hours_ago, trade in ((5120, 1.9, "bicycle shop"), (5127, 0.4, "bakery")):
         account_id, address = f"ACC-{number}", {"street": "1 Example Street", "town": "Exampleton"}

@@ -232,5 +232,4 @@ def check_storable(value: Any, label: str, where: str) -> None:
     raise Invalid(f"{label} is nested more than {MAX_DEPTH} levels deep.", field=where)
 
 
-_changed = check_edits
 _check_storable = check_storable

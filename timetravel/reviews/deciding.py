@@ -217,6 +217,3 @@ def changes_of(edits: dict[str, Any], fields: dict[str, Field]) -> dict[str, Any
         changes[name] = {"before": plain(was.value)} if was and was.is_set else {}
         changes[name]["after"] = value
     return changes
-
-
-_changes = changes_of

@@ -17,6 +17,7 @@ from timetravel.management.progress import sync_with_progress
 from timetravel.models import LogLine, Review, Role
 from timetravel.site import server
 from timetravel.sources.attaching import attach
+from timetravel.suites.sample import add_sample_suite
 
 from . import serve
 
@@ -43,8 +44,8 @@ class Command(serve.Command):
             if not store.parent.exists():
                 self._seed(store)
             source = attach(actor=SHELL, address=str(store))
-            if source.synced_at is None:  # as if it had been attached for the last two days
-                source.attached_at -= dt.timedelta(days=2)
+            if source.synced_at is None:  # so that only one pause is backlog
+                source.attached_at -= dt.timedelta(hours=47)
                 source.save(update_fields=["attached_at"])
             self.stderr.write(sync_with_progress(source), style_func=str)
             self._import_logs(store.with_suffix(".jsonl"), source.name)
@@ -65,6 +66,7 @@ class Command(serve.Command):
 
     def on_ready(self, url: str) -> None:
         Review.objects.filter(told=Review.Told.NOTHING).update(queued_at=F("asked_at"))
+        add_sample_suite()
         name = "second-reviewer"
         user = find_user(name) or set_roles(actor=SHELL, name=name, roles=[Role.REVIEWER])
         link = url + reverse("timetravel:sign-in-link", args=[issue_link(actor=SHELL, user=user)])

@@ -35,7 +35,9 @@ def _keys(texts: list[str]) -> list[int]:
 @page(Permission.DECIDE, methods="POST")
 def bulk(request: Request) -> HttpResponse:
     form, verdict, error = request.POST, request.POST.get("verdict", ""), ""
-    reviews = list(reviews_for(request.actor).filter(pk__in=_keys(form.getlist("review"))))
+    reviews = list(
+        reviews_for(request.actor, Permission.DECIDE).filter(pk__in=_keys(form.getlist("review")))
+    )
     require_alike(reviews)
     context: dict[str, Any] = {"section": "reviews", "view": ListView.named_in(request.GET)}
     if form.get("confirmed"):

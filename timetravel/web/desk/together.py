@@ -37,7 +37,7 @@ def parallel_to(actor: Actor, review: Review) -> QuerySet[Review]:
 
 @page(Permission.DECIDE, methods="GET POST")
 def together(request: Request, key: int) -> HttpResponse:
-    review, typed = reviews_for(request.actor).get(pk=key), request.POST.dict()
+    review, typed = reviews_for(request.actor, Permission.DECIDE).get(pk=key), request.POST.dict()
     situations = map(Situation, parallel_to(request.actor, review)[:MAX_QUESTIONS])
     parts = [_Part(Question(s), answer_form_for(s, typed, f"q{s.review.pk}.")) for s in situations]
     context: dict[str, Any] = {
