@@ -3,12 +3,19 @@ from playwright.sync_api import expect
 
 from tests.support.apps import REPOSITORY
 from tests.support.browsers import serious_violations
+from timetravel.formats.calls import Producer, read_calls
+from timetravel.formats.interrupts import Interrupt
 
 
 def test_the_demo_tells_its_stories_on_pages_that_everyone_can_use(page, dashboard):
     page.goto(dashboard.serve(command="demo").link)
     (transfer,) = dashboard.api("reviews/?thread_id=transfer-7310")[1]["results"]
     (question,) = dashboard.api("reviews/?thread_id=ticket-4833")[1]["results"]
+    waiting = dashboard.open_reviews()
+    asked = [read_calls(Interrupt(review["value"])) for review in waiting]
+    assert {calls.producer for calls in asked if calls} == set(Producer)
+    (terms,) = [review for review in waiting if review["node"] == "underwrite"]
+    assert (terms["response_schema"]["title"], transfer["kind"]) == ("Terms", "breakpoint")
     page.goto(f"{dashboard.url}/reviews/{transfer['id']}/")
     page.get_by_label("risk_score").fill("0.12")
     page.get_by_role("button", name="Approve and resume").click()

@@ -8,7 +8,7 @@ from tests.reviews import shapes
 from tests.support.desks import signed_in
 from timetravel.access.tokens import create_token
 from timetravel.audit.actors import SHELL
-from timetravel.formats.values import MASK
+from timetravel.formats.values import MASK, plain
 from timetravel.reviews.cautions import cautions_of
 from timetravel.reviews.receipts import receipts_of
 from timetravel.reviews.situation import Situation
@@ -150,3 +150,14 @@ def test_a_receipt_says_when_the_tool_refused_its_arguments(ask, desk):
         review, answer={"decisions": [edit("refund", {"order": "A1", "amount": "lots"})]}
     )
     assert (receipts_of(desk.thread())[0].calls[0].failed, desk.app.payments()) == (True, [])
+
+
+def test_a_receipt_follows_a_call_that_the_same_decision_edited_in_the_messages(ask, desk):
+    (review,) = ask("batched", REFUND)
+    messages = plain(Situation(review).state.values["messages"])
+    messages[-1]["tool_calls"][0]["args"]["amount"] = 77
+    desk.carry_out(
+        review, answer={"decisions": [{"type": "approve"}]}, edits={"messages": messages}
+    )
+    (receipt,) = receipts_of(desk.thread())
+    assert (receipt.stored, receipt.calls[0].executed["amount"]) == (True, 77)

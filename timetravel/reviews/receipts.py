@@ -149,6 +149,14 @@ def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
     )
 
 
+def _resumed_at(decision: Decision, history: ArchivedHistory) -> Key:
+    """The checkpoint that was reviewed or, if the decision had edits, the one that holds them."""
+    ns, seen = decision.review.ns, decision.checkpoint_id
+    later = history.thread.checkpoint_set.filter(checkpoint_id__gt=seen, ns=ns, parent_id=seen)
+    edits = later.filter(origin="update").values_list("checkpoint_id", "summary")
+    return Key(ns, next((key for key, made in edits if made.get("run") == decision.run.pk), seen))
+
+
 def _stored_answer(decision: Decision, history: ArchivedHistory) -> list[Any]:
     """The answer that the node was given, in a list, or an empty list.
 
@@ -159,7 +167,8 @@ def _stored_answer(decision: Decision, history: ArchivedHistory) -> list[Any]:
     last = started.exclude(status=Run.Status.REFUSED).order_by("pk").last()
     if review.kind != Review.Kind.INTERRUPT or last != decision.run:
         return []
-    tasks = history.tasks(review.key) if history.stored(review.key) else []
+    key = _resumed_at(decision, history)
+    tasks = history.tasks(key) if history.stored(key) else []
     answers = next((task.answers for task in tasks if task.path == review.task_path), [])
     return answers[review.number : review.number + 1]
 
@@ -171,7 +180,7 @@ def _calls(
     review, asked = decision.review, read_calls(decision.review.interrupt)
     if asked is None or decision.action != Decision.Action.RESUME:
         return []
-    then = history.state(review.key).values
+    then = history.state(_resumed_at(decision, history)).values
     unmatched = open_calls(history.state(asked_at(review, history)).values)
     in_messages, results = {call["id"]: call for call in open_calls(then)}, _results(then, after)
     found = []

@@ -1,0 +1,107 @@
+"""Archives that earlier releases wrote, each named after its last migration.
+
+Each has a thread that was edited and answered, one that waits, a note, a log line, a user and a
+token. Its source is a `timetravel.Checkpointer`, so the file is all that there is.
+"""
+
+import lzma
+from contextlib import ExitStack
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+from django.core.management import call_command
+from django.core.management.color import no_style
+from django.db import connection, connections, transaction
+from django.db.migrations.loader import MigrationLoader
+from django.test import Client
+
+import timetravel
+from tests.support import archives, bank
+from timetravel.access.permissions import actor_for
+from timetravel.access.users import find_user
+from timetravel.archive.schema import migrate_if_needed
+from timetravel.archive.settling import derive_outdated
+from timetravel.audit.verifying import export_lines, verify
+from timetravel.models import AuditEntry
+from timetravel.reviews.chores import reroute
+from timetravel.reviews.worklist import waiting_count
+
+RELEASES = sorted(Path(__file__).parent.glob("*.sqlite3.xz"))
+
+
+def copy_to_postgres(path, number):
+    """The same rows in that release's Postgres tables, less the search index."""
+    loader = MigrationLoader(None)
+    last = loader.get_migration_by_prefix("timetravel", number)
+    call_command("migrate", "timetravel", last.name, verbosity=0, skip_checks=True)
+    call_command("migrate", "auth", verbosity=0, skip_checks=True)
+    then = loader.project_state([("timetravel", last.name), *loader.graph.leaf_nodes("auth")]).apps
+    old = {"ENGINE": "django.db.backends.sqlite3", "NAME": path}
+    connections.settings["old"] = connections.configure_settings({"default": old})["default"]
+    try:
+        with transaction.atomic():
+            then.get_model("timetravel", "AuditHead").objects.all().delete()
+            for model in (
+                then.get_model("auth", "User"),
+                *then.get_app_config("timetravel").get_models(),
+            ):
+                model.objects.bulk_create(list(model.objects.using("old")))
+                for statement in connection.ops.sequence_reset_sql(no_style(), [model]):
+                    connection.cursor().execute(statement)
+    finally:
+        connections["old"].close()
+        del connections["old"], connections.settings["old"]
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def upgraded(request, release, tmp_path):
+    (path := tmp_path / "old.sqlite3").write_bytes(lzma.decompress(release.read_bytes()))
+    with ExitStack() as stack:
+        if request.param == "sqlite":
+            stack.enter_context(archives.using(f"sqlite:///{path}"))
+        else:
+            url = stack.enter_context(request.getfixturevalue("postgres").database())
+            stack.enter_context(archives.using(url))
+            copy_to_postgres(path, release.name[10:14])
+        migrate_if_needed()
+        derive_outdated()
+        reroute()
+        yield request.param
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_an_archive_of_an_earlier_release_opens_whole(upgraded):
+    api = Client(headers={"Authorization": "Bearer tt_only-for-this-test"})
+
+    def results(path):
+        return api.get(f"/api/v1/{path}").json()["results"]
+
+    assert verify(export_lines())[0] == AuditEntry.objects.count() >= 6
+    assert {t["thread_id"]: t["status"] for t in results("threads/?q=ORD-7")} == {
+        "declined": "done",
+        "waiting": "interrupted",
+    }
+    assert upgraded == "postgres" or len(results("threads/?q=heron")) == 2
+    assert [
+        results(f"threads/1/{part}/")[0][key]
+        for part, key in (("notes", "text"), ("logs", "message"))
+    ] == [
+        "Rang the customer",
+        "stale rate",
+    ]
+    (receipt,) = results("reviews/1/receipts/")
+    assert (receipt["stored_answer"], receipt["decided_by"]["reason"]) == ("no", "a duplicate")
+    assert receipt["edits"] == {"amount": {"before": "250.00", "after": "9.10"}}
+
+    user, person = find_user("reviewer"), Client()
+    person.force_login(user)
+    assert waiting_count(actor_for(user)) == 1
+    assert [person.get(url).status_code for url in ("/reviews/2/", "/runs/1/", "/threads/1/")] == [
+        200
+    ] * 3
+    with timetravel.Checkpointer() as saver:
+        state = bank.approval.copy({"checkpointer": saver}).get_state(
+            {"configurable": {"thread_id": "declined"}}
+        )
+    assert state.values["amount"] == Decimal("9.10")
