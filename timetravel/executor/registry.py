@@ -14,6 +14,7 @@ from timetravel.graphs.specs import read_langgraph_json, spec_from_target
 from timetravel.models import Graph
 
 from .hosting import GraphFailed
+from .presence import REMEMBERED, processes
 
 
 def gather_specs(langgraph_json: str = "", targets: Sequence[str] = ()) -> list[GraphSpec]:
@@ -49,6 +50,23 @@ def announce(specs: Sequence[GraphSpec]) -> None:
         Graph.objects.update_or_create(name=spec.name, defaults=values)
 
 
+def announce_beside_others(specs: Sequence[GraphSpec]) -> None:
+    """Other workers may be running these graphs or further ones, so what is known stays."""
+    for spec in specs:
+        loading = {"target": spec.target, "state": Graph.State.LOADING}
+        Graph.objects.get_or_create(name=spec.name, defaults=loading)
+        Graph.objects.filter(name=spec.name, state=Graph.State.ABSENT).update(**loading)
+
+
+def retire_dropped() -> None:
+    """Mark as absent what no worker has named for a while, during which others were running."""
+    workers = [process for process in processes() if "runs" in process.queues]
+    if any(worker.alive and worker.until - worker.since > REMEMBERED for worker in workers):
+        named = {name for worker in workers for name in worker.graphs}
+        dropped = Graph.objects.exclude(name__in=named).exclude(state=Graph.State.ABSENT)
+        dropped.update(state=Graph.State.ABSENT, error="", traceback="")
+
+
 def unsaved_graph(spec: GraphSpec, info: GraphInfo) -> Graph:
     return Graph(name=spec.name, target=spec.target, state=Graph.State.READY, info=asdict(info))
 
@@ -59,4 +77,5 @@ def publish(spec: GraphSpec, result: GraphInfo | GraphFailed) -> None:
         error, traceback = mask_urls(str(result)), mask_urls(result.traceback)
         graph.update(state=Graph.State.BROKEN, error=error, traceback=traceback)
     else:
-        graph.update(state=Graph.State.READY, info=asdict(result))
+        ready = {"state": Graph.State.READY, "error": "", "traceback": ""}
+        graph.update(**ready, target=spec.target, info=asdict(result))

@@ -11,7 +11,7 @@ from timetravel import conf
 from timetravel.archive.settling import settle_again, unfinished_threads
 from timetravel.graphs.jobs import GraphSpec
 
-from . import leases, registry
+from . import leases, presence, registry
 from .ending import sweep
 from .hosting import GraphFailed, Host
 from .performing import perform
@@ -22,7 +22,10 @@ SWEEP_INTERVAL = 1.0
 
 
 class Executor:
-    def __init__(self, specs: Sequence[GraphSpec]) -> None:
+    """`shared` is for one of several workers. It leaves a graph that it cannot load to others."""
+
+    def __init__(self, specs: Sequence[GraphSpec], *, shared: bool = False) -> None:
+        self.shared = shared
         self.specs = {spec.name: spec for spec in specs}
         self.published = threading.Event()
         self._stopping = threading.Event()
@@ -33,8 +36,13 @@ class Executor:
         for _ in range(conf.current().experiments.workers if specs else 0):
             self._threads.append(threading.Thread(target=self._experiment, daemon=True))
 
+    @property
+    def loaded(self) -> list[str]:
+        return [spec.name for spec in self._loaded]
+
     def start(self) -> None:
-        registry.announce(list(self.specs.values()))
+        announce = registry.announce_beside_others if self.shared else registry.announce
+        announce(list(self.specs.values()))
         for thread in self._threads:
             thread.start()
 
@@ -83,7 +91,11 @@ class Executor:
                 if self._stopping.is_set():
                     return
                 log.warning("The graph %r did not load: %s", spec.name, error)
-                registry.publish(spec, error)
+                others = presence.processes() if self.shared else []
+                if not any(other.alive and spec.name in other.loaded for other in others):
+                    registry.publish(spec, error)
+        if self.shared:
+            presence.wait_for_writers()  # they may not have seen these graphs' breakpoints
         settle_again(unfinished_threads())
 
     def _warm(self, host: Host) -> None:
@@ -93,7 +105,7 @@ class Executor:
                 host.describe(spec)
 
     def _take_one(self, host: Host, *, lab: bool = False) -> None:
-        if run := leases.claim(self.specs, lab=lab):
+        if run := leases.claim(self.loaded if self.shared else self.specs, lab=lab):
             perform(run, self.specs[run.graph], host, self._stopping)
         elif leases.work_arrived.wait(POLL_INTERVAL):
             leases.work_arrived.clear()

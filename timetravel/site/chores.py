@@ -5,11 +5,12 @@ A function must be safe to call from several processes at once.
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from django.db import connection
+from django.db import InterfaceError, OperationalError, connection
 
 from timetravel.delivery import chores as delivery
+from timetravel.errors import first_line
 from timetravel.evidence import chores as evidence
 from timetravel.handover import chores as handover
 from timetravel.health import chores as health
@@ -22,26 +23,40 @@ from timetravel.suites import chores as suites
 log = logging.getLogger(__name__)
 _PACKAGES = (reviews, delivery, handover, operations, suites, evidence, retention, insights, health)
 
+Chore = tuple[float, Callable[[], object]]
 
-def start_chores(stop: threading.Event) -> list[threading.Thread]:
+
+def all_chores() -> list[Chore]:
+    return [chore for package in _PACKAGES for chore in package.CHORES]
+
+
+def start_chores(
+    stop: threading.Event, chores: Iterable[Chore] | None = None
+) -> list[threading.Thread]:
     """A thread each, so that a slow webhook never delays a deadline."""
     threads = [
         threading.Thread(target=_repeat, args=[*chore, stop], daemon=True)
-        for package in _PACKAGES
-        for chore in package.CHORES
+        for chore in (all_chores() if chores is None else chores)
     ]
     for thread in threads:
         thread.start()
     return threads
 
 
+def attempt(chore: Callable[[], object]) -> None:
+    try:
+        chore()
+    except (OperationalError, InterfaceError) as error:
+        log.warning("%s could not use the archive: %s", chore.__name__, first_line(error))
+        connection.close()
+    except Exception:
+        log.exception("%s hit a fault, and will be tried again.", chore.__name__)
+        connection.close()
+
+
 def _repeat(interval: float, chore: Callable[[], object], stop: threading.Event) -> None:
     pause = min(interval, 1)
     while not stop.wait(pause):
         pause = interval
-        try:
-            chore()
-        except Exception:
-            log.exception("%s hit a fault, and will be tried again.", chore.__name__)
-            connection.close()
+        attempt(chore)
     connection.close()

@@ -1,12 +1,15 @@
 """The data folder, and what is kept in it: the secret key and, by default, the archive."""
 
 import os
+import re
 import secrets
 from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import environ
+from django.db import connection
 from filelock import FileLock
 
 from timetravel import conf
@@ -24,6 +27,25 @@ def secret_key() -> str:
             path.touch(mode=0o600)
             path.write_text(secrets.token_urlsafe(50))
         return path.read_text().strip()
+
+
+def broker_url() -> str:
+    """Empty in the default mode, where one process does everything."""
+    if not (url := os.environ.get("TIMETRAVEL_BROKER_URL", "").strip()):
+        return ""
+    try:
+        parts = urlsplit(url)
+        fits = parts.hostname and parts.port != 0 and re.fullmatch(r"/?\d*", parts.path)
+    except ValueError:
+        fits = False
+    if not (fits and url.startswith(("redis://", "rediss://"))):
+        raise Invalid("TIMETRAVEL_BROKER_URL must be like redis://HOST:6379/0, or rediss://.")
+    if connection.vendor != "postgresql":
+        raise Invalid(
+            "Workers share the archive through Postgres. Set TIMETRAVEL_DATABASE_URL to a "
+            "postgresql:// URL, or unset TIMETRAVEL_BROKER_URL."
+        )
+    return url
 
 
 def database_settings(url: str | None, folder: Path) -> dict[str, Any]:

@@ -1,10 +1,11 @@
-"""One process that serves pages, syncs the sources and executes runs."""
+"""The web server, and the default mode, in which its process does all other work too."""
 
 import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from django.conf import settings
@@ -47,8 +48,30 @@ def _interrupt(number: int, frame: Any) -> None:
     raise KeyboardInterrupt
 
 
-def serve(listener: socket.socket, specs: Sequence[GraphSpec], ready: Callable[[], None]) -> None:
-    """Returns after Ctrl+C or SIGTERM, once runs in progress have ended."""
+@contextmanager
+def alone(specs: Sequence[GraphSpec]) -> Iterator[None]:
+    """All the work besides pages, in this process. Leaving waits for runs in progress."""
+    executor, stop = Executor(specs), threading.Event()
+    watcher = threading.Thread(target=watch_sources, args=[stop], daemon=True)
+    record_policies()
+    reroute()
+    executor.start()
+    watcher.start()
+    chores = start_chores(stop)
+    try:
+        executor.published.wait(_GRAPH_WAIT)
+        yield
+    finally:
+        stop.set()
+        executor.stop()
+        for thread in (watcher, *chores):
+            thread.join()
+
+
+def serve(
+    listener: socket.socket, beside: AbstractContextManager[object], ready: Callable[[], None]
+) -> None:
+    """Serve pages, with `beside` going on. Returns after Ctrl+C or SIGTERM, once that has ended."""
     settings.ALLOWED_HOSTS = [*settings.ALLOWED_HOSTS, listener.getsockname()[0]]
     server = create_server(
         get_wsgi_application(),
@@ -58,25 +81,9 @@ def serve(listener: socket.socket, specs: Sequence[GraphSpec], ready: Callable[[
         clear_untrusted_proxy_headers=False,  # Django reads them only if TIMETRAVEL_PROXIES says so
         max_request_body_size=MAX_UPLOAD_BYTES + 2**20,
     )
-    executor, stop = Executor(specs), threading.Event()
-    watcher = threading.Thread(target=watch_sources, args=[stop], daemon=True)
     signal.signal(signal.SIGTERM, _interrupt)
     os.environ.setdefault("TIMETRAVEL_BASE_URL", base_url(listener))
-    record_policies()
-    reroute()
-    executor.start()
-    watcher.start()
-    chores = start_chores(stop)
-    try:
-        executor.published.wait(_GRAPH_WAIT)
+    with suppress(KeyboardInterrupt), beside, listener:
         ready()
         connection.close()
         server.run()
-    except KeyboardInterrupt:
-        pass
-    finally:
-        listener.close()
-        stop.set()
-        executor.stop()
-        for thread in (watcher, *chores):
-            thread.join()

@@ -121,6 +121,8 @@ LOGGING = {
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
         "django": {"handlers": [], "level": "ERROR"},
+        "celery": {"level": "ERROR"},
+        "kombu": {"level": "ERROR"},
         "waitress.queue": {"level": "ERROR"},
     },
 }

@@ -36,6 +36,10 @@ _ATTEMPTS = 20
 Progress = Callable[[int, int], None]
 
 
+class Stopping(BaseException):
+    """For `Progress` to raise. Not an Exception, which would count as the fault of a thread."""
+
+
 @dataclass(slots=True)
 class Synced:
     """The seconds are what finding changes, and finding deletions, cost the store."""
@@ -123,6 +127,12 @@ class Sync:
             self._copy_or_skip([thread_id], None if position.may_have_lost else position.since)
             if self.skipped:
                 raise SourceError(self.error)
+
+    def read_whole(self, threads: list[tuple[str, int]]) -> None:
+        """Copy all rows of these threads, given with their counts, without moving the cursor."""
+        self._read, self._total = 0, sum(count for _, count in threads)
+        for group in _groups(threads):
+            self._copy_or_skip(group, None)
 
     def _differing(self) -> tuple[dict[str, int], dict[str, int]]:
         """The store's counts: where the archive counts otherwise, and where it has no thread."""

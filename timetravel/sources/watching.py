@@ -3,16 +3,19 @@
 import logging
 import threading
 import time
+from contextlib import suppress
 
-from django.db import DatabaseError, connection
+from django.db import DatabaseError, Error, connection
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from timetravel.errors import TimetravelError, first_line
+from timetravel.archive.holding import Hold
+from timetravel.errors import SourceError, TimetravelError, first_line
 from timetravel.models import Source
 
+from . import backfill
 from .opening import open_source
-from .sync import Progress, Sync
+from .sync import Progress, Stopping, Sync
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +28,6 @@ GLANCE_REST_FACTOR = 33
 CENSUS_REST_FACTOR = 110
 CENSUS_INTERVAL = 5.0
 SAVE_INTERVAL = 5.0
-
-
-class _Stopping(BaseException):
-    """Not an Exception, which sync would take for the fault of a thread."""
 
 
 def watch_sources(stop: threading.Event) -> None:
@@ -49,23 +48,68 @@ def watch_sources(stop: threading.Event) -> None:
     connection.close()
 
 
+def share_sources(stop: threading.Event, party: str) -> None:
+    """Like `watch_sources`, for one of several workers: it watches those that no other does."""
+    holds: dict[int, Hold] = {}
+    watchers: dict[int, tuple[threading.Thread, threading.Event]] = {}
+    while not stop.is_set():
+        try:
+            active = set(_active().values_list("pk", flat=True))
+            for key in holds.keys() - active:
+                holds.pop(key).release()
+            for key in active:
+                watcher, lost = watchers.get(key, (None, threading.Event()))
+                if not holds.setdefault(key, Hold(f"source:{key}", party)).keep():
+                    lost.set()
+                elif not (watcher and watcher.is_alive()):
+                    lost = threading.Event()
+                    watcher = threading.Thread(target=watch, args=(key, lost, party), daemon=True)
+                    watchers[key] = watcher, lost
+                    watcher.start()
+        except Error as error:
+            log.warning("The archive cannot be reached: %s", first_line(error))
+            connection.close()
+            stop.wait(RETRY_INTERVAL)
+        stop.wait(0.5)
+    for _, lost in watchers.values():
+        lost.set()
+    for watcher, _ in watchers.values():
+        watcher.join(5)
+    for hold in holds.values():
+        hold.release()
+    connection.close()
+
+
+def help_reading(stop: threading.Event, party: str) -> None:
+    """Join any large first read. A store's faults are left to its watcher to report."""
+    for source in _active().filter(shares__done=False).distinct():
+        with suppress(Stopping, SourceError), open_source(source) as store:
+            backfill.Reader(source, store, party, _checker(source.pk, stop)).read_free()
+
+
 def _active() -> QuerySet[Source]:
     return Source.objects.filter(kind__in=Source.ATTACHED, paused=False)
 
 
-def watch(key: int, stop: threading.Event) -> None:
-    """Sync one source until it is paused or removed. Any failure is shown, and tried again."""
-    reported = ""
-
+def _checker(key: int, stop: threading.Event) -> Progress:
     def check(done: int, total: int) -> None:
         if stop.is_set() or (done < total and not _active().filter(pk=key).exists()):
-            raise _Stopping
+            raise Stopping
 
+    return check
+
+
+def watch(key: int, stop: threading.Event, party: str = "") -> None:
+    """Sync one source until it is paused or removed. Any failure is shown, and tried again.
+
+    `party` names this worker, where there are several.
+    """
+    reported = ""
     try:
         while not stop.is_set():
             try:
-                return _follow(key, stop, check)
-            except _Stopping:
+                return _follow(key, stop, party)
+            except Stopping:
                 return None
             except Exception as error:
                 known = isinstance(error, TimetravelError)
@@ -83,11 +127,13 @@ def watch(key: int, stop: threading.Event) -> None:
     return None
 
 
-def _follow(key: int, stop: threading.Event, progress: Progress) -> None:
+def _follow(key: int, stop: threading.Event, party: str) -> None:
     if (source := _active().filter(pk=key).first()) is None:
         return
     with open_source(source) as store:
-        sync = Sync(source, store, progress)
+        sync = Sync(source, store, check := _checker(key, stop))
+        if party:
+            backfill.lead(sync, party, check, stop)
         next_census = next_save = 0.0
         uncounted = True
         while not stop.is_set() and (current := _active().filter(pk=key).first()):

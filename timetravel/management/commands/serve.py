@@ -9,6 +9,7 @@ from django.urls import reverse
 from timetravel import conf
 from timetravel.access.users import first_admin_link
 from timetravel.archive.catalog import Catalog
+from timetravel.archive.holding import in_turn
 from timetravel.audit.actors import SHELL
 from timetravel.delivery import endpoints
 from timetravel.errors import SourceError
@@ -19,9 +20,12 @@ from timetravel.management.progress import sync_with_progress
 from timetravel.models import Source
 from timetravel.reviews.diagnosing import policy_problems
 from timetravel.site import server
+from timetravel.site.home import broker_url
 from timetravel.sources.addresses import parse_address
 from timetravel.sources.attaching import attach, attach_configured
 from timetravel.sources.opening import open_address
+
+NO_GRAPHS = "No graphs are loaded. To resume runs, add --graphs langgraph.json."
 
 
 def add_graph_arguments(parser: CommandParser) -> None:
@@ -34,6 +38,27 @@ def add_graph_arguments(parser: CommandParser) -> None:
 def add_address_arguments(parser: CommandParser) -> None:
     parser.add_argument("--port", type=int, default=8000, metavar="N", help="default: 8000")
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+
+
+def _configure(name: str, table: conf.SourceConfig) -> None:
+    """A store that was attached before and is down now must not keep the dashboard down."""
+    try:
+        attach_configured(name, table)
+    except SourceError:
+        if not Source.objects.filter(name=name).exists():
+            raise
+
+
+def attach_all(stores: Sequence[str] = ()) -> list[Source]:
+    """Apply the tables of `timetravel.toml`, and attach and return the stores that are named."""
+    tables = conf.current().sources
+    for name, table in tables.items():
+        _configure(name, table)
+    sources = [attach(actor=SHELL, address=store) for store in stores]
+    for source in sources:
+        if source.name in tables:
+            _configure(source.name, tables[source.name])
+    return sources
 
 
 def _all_hand_over() -> bool:
@@ -52,6 +77,8 @@ class Command(base.Command):
         parser.add_argument("--read-only", action="store_true", help="never write to a store")
 
     def check_input(self, options: dict[str, Any]) -> None:
+        if "stores" in options:  # the demo is always one process
+            broker_url()
         gather_specs(options.get("graphs", ""), options.get("graph", ()))
         for store in options.get("stores", ()):
             open_address(parse_address(store)).close()
@@ -61,13 +88,10 @@ class Command(base.Command):
             os.environ["TIMETRAVEL_READ_ONLY"] = "1"
         specs = gather_specs(options["graphs"], options["graph"])
         with server.listen(options["host"], options["port"]) as listener:
-            tables = conf.current().sources
-            for name, table in tables.items():
-                self._configure(name, table)
-            sources = [attach(actor=SHELL, address=store) for store in options["stores"]]
-            for source in sources:
-                if table_for_name := tables.get(source.name):
-                    self._configure(source.name, table_for_name)
+            if broker_url():
+                self._serve_pages(listener, options)
+                return
+            for source in attach_all(options["stores"]):
                 if not source.paused:
                     self.stderr.write(sync_with_progress(source), style_func=str)
             kept = (
@@ -80,13 +104,30 @@ class Command(base.Command):
             )
             self.serve(listener, specs)
 
-    def _configure(self, name: str, table: conf.SourceConfig) -> None:
-        """A store that was attached before and is down now must not keep the dashboard down."""
-        try:
-            attach_configured(name, table)
-        except SourceError:
-            if not Source.objects.filter(name=name).exists():
-                raise
+    def _serve_pages(self, listener: socket.socket, options: dict[str, Any]) -> None:
+        from timetravel.site import cluster  # imports Celery, which one process does not need
+
+        url = server.base_url(listener)
+
+        def ready() -> None:
+            note = (
+                "TIMETRAVEL_BROKER_URL is set, so this process serves only pages and the API. "
+                "`timetravel worker` syncs the stores and carries out decisions"
+            )
+            named = options["graphs"] or options["graph"]
+            self.stderr.write(note + (": name the graphs there." if named else "."), style_func=str)
+            with in_turn("starting"):
+                self._greet(url)
+
+        server.serve(listener, cluster.web(lambda: attach_all(options["stores"])), ready)
+
+    def _greet(self, url: str, *, always_link: bool = False) -> None:
+        if secret := first_admin_link(always=always_link):
+            link = url + reverse("timetravel:sign-in-link", args=[secret])
+            self.stdout.write(f"Sign in with this link, which works once: {link}")
+        self.on_ready(url)
+        self.stdout.write(f"Serving on {url}/ (Ctrl+C stops it)")
+        self.stdout.flush()
 
     def on_ready(self, url: str) -> None:
         """Called once the graphs are loaded, just before the first request is taken."""
@@ -98,15 +139,9 @@ class Command(base.Command):
 
         def ready() -> None:
             if not specs and not _all_hand_over():
-                hint = "No graphs are loaded. To resume runs, add --graphs langgraph.json."
-                self.stderr.write(hint, style_func=str)
+                self.stderr.write(NO_GRAPHS, style_func=str)
             for problem in (*policy_problems(Catalog().usable), *endpoints.problems()):
                 self.stderr.write(base.shown(problem), style_func=str)
-            if secret := first_admin_link(always=always_link):
-                link = url + reverse("timetravel:sign-in-link", args=[secret])
-                self.stdout.write(f"Sign in with this link, which works once: {link}")
-            self.on_ready(url)
-            self.stdout.write(f"Serving on {url}/ (Ctrl+C stops it)")
-            self.stdout.flush()
+            self._greet(url, always_link=always_link)
 
-        server.serve(listener, specs, ready)
+        server.serve(listener, server.alone(specs), ready)

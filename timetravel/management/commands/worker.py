@@ -1,0 +1,64 @@
+import os
+from typing import Any
+
+from django.core.management.base import CommandParser
+
+from timetravel.archive.catalog import Catalog
+from timetravel.delivery import endpoints
+from timetravel.errors import Invalid
+from timetravel.executor.registry import gather_specs
+from timetravel.management import base
+from timetravel.reviews.diagnosing import policy_problems
+from timetravel.site.home import broker_url
+
+from .serve import NO_GRAPHS, add_graph_arguments, attach_all
+
+QUEUES = ("runs", "ingest", "chores")
+
+
+def _queues(text: str) -> list[str]:
+    named = text.replace(",", " ").split()
+    if not named or set(named) - set(QUEUES):
+        raise Invalid(f"--queues takes some of {','.join(QUEUES)}, not {text!r}.")
+    return [queue for queue in QUEUES if queue in named]
+
+
+class Command(base.Command):
+    help = "With TIMETRAVEL_BROKER_URL: carry out decisions, sync the stores and do periodic work."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        add_graph_arguments(parser)
+        parser.add_argument("--queues", default=",".join(QUEUES), help="default: %(default)s")
+        parser.add_argument("--read-only", action="store_true", help="never write to a store")
+
+    def check_input(self, options: dict[str, Any]) -> None:
+        _queues(options["queues"])
+        if not broker_url():
+            raise Invalid(
+                "A worker needs TIMETRAVEL_BROKER_URL. Without it, `timetravel serve` does all "
+                "the work itself."
+            )
+        gather_specs(options["graphs"], options["graph"])
+
+    def run(self, **options: Any) -> None:
+        from timetravel.site.worker import Worker  # imports Celery, which listing commands must not
+
+        if options["read_only"]:
+            os.environ["TIMETRAVEL_READ_ONLY"] = "1"
+        specs = gather_specs(options["graphs"], options["graph"])
+        queues = _queues(options["queues"])
+
+        def ready() -> None:
+            problems = list(endpoints.problems())
+            if "runs" in queues and not specs:
+                problems.append(
+                    NO_GRAPHS
+                )
+            elif "runs" in queues:
+                problems += policy_problems(Catalog().usable)
+            for problem in problems:
+                self.stderr.write(base.shown(problem), style_func=str)
+            self.stdout.write(f"Working on {', '.join(queues)} (Ctrl+C stops it)")
+            self.stdout.flush()
+
+        Worker(specs, queues).run(attach_all, ready)

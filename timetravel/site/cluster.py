@@ -1,0 +1,61 @@
+"""What a web process and a worker both do, when several processes share the archive."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.db import connection
+
+from timetravel.archive.holding import in_turn
+from timetravel.executor import leases
+from timetravel.executor.presence import Presence, end_stuck_transactions
+from timetravel.reviews.chores import record_policies, reroute
+
+from .broker import WAKE, Sender, make_app
+from .chores import attempt, start_chores
+
+_TELLING = 0.5
+
+
+@contextmanager
+def member(
+    presence: Presence, prepare: Callable[[], object], news: Callable[[], dict[str, Any]] = dict
+) -> Iterator[None]:
+    """Join the others, and give signs of life. `prepare` runs while no other is starting."""
+    over = threading.Event()
+
+    def show_life() -> None:
+        presence.tell(**news())
+        end_stuck_transactions()  # not left to beat or to a worker, which may be what is stuck
+
+    with in_turn("starting"):
+        presence.join()
+    (telling,) = start_chores(over, [(_TELLING, show_life)])
+    try:
+        with in_turn("starting"):
+            prepare()
+            record_policies()
+            reroute()
+        yield
+    finally:
+        over.set()
+        telling.join()
+        connection.close()
+        attempt(presence.leave)
+
+
+def _wake_workers() -> None:
+    """In a thread of its own, so that no request ever waits for the broker."""
+    sender = Sender(make_app())
+    while leases.work_arrived.wait():
+        leases.work_arrived.clear()
+        sender.send(WAKE, "runs", expires=5)
+
+
+@contextmanager
+def web(prepare: Callable[[], object]) -> Iterator[None]:
+    with member(Presence("web", url=os.environ["TIMETRAVEL_BASE_URL"]), prepare):
+        threading.Thread(target=_wake_workers, daemon=True).start()
+        yield

@@ -1,0 +1,153 @@
+"""A Celery worker, with the executor, the sources' watchers and beat in threads beside it."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from celery.worker import state
+from django.db import connection
+
+from timetravel import conf
+from timetravel.executor import leases, presence, registry
+from timetravel.executor.workers import Executor
+from timetravel.graphs.jobs import GraphSpec
+from timetravel.sources.watching import help_reading, share_sources
+
+from .beat import beat
+from .broker import WAKE, make_app, queue_name
+from .chores import Chore, all_chores, attempt, start_chores
+from .cluster import member
+
+
+class _Task:
+    """A chore. While one round is under way here, a call for another returns at once."""
+
+    def __init__(self, queue: str, seconds: float, chore: Callable[[], object]) -> None:
+        self.queue, self.seconds, self.chore = queue, seconds, chore
+        self.name = f"{chore.__module__}.{chore.__name__}"
+        self.busy = threading.Lock()
+
+    def __call__(self) -> None:
+        if self.busy.acquire(blocking=False):
+            try:
+                attempt(self.chore)
+            finally:
+                self.busy.release()
+
+
+class Worker:
+    def __init__(self, specs: Sequence[GraphSpec], queues: Collection[str]) -> None:
+        self.queues, self.app, self.stop = queues, make_app(), threading.Event()
+        self.executor = Executor(specs, shared=True) if "runs" in queues else None
+        graphs = [spec.name for spec in specs] if self.executor else []
+        self.presence = presence.Presence("worker", queues=list(queues), graphs=graphs)
+        self._heard = time.monotonic()
+        self._given_url = os.environ.get("TIMETRAVEL_BASE_URL")
+        self.tasks = [
+            _Task("runs", 60, registry.retire_dropped),
+            _Task("ingest", 1, self.read_shares),
+            _Task("chores", 3600, presence.forget_the_gone),
+            *(_Task("chores", *chore) for chore in all_chores()),
+        ]
+
+    def read_shares(self) -> None:
+        help_reading(self.stop, self.presence.name)
+
+    def find_address(self) -> None:
+        """Links in notifications lead to a web process, unless an address is configured."""
+        if not self._given_url and (urls := [p.url for p in presence.processes() if p.url]):
+            os.environ["TIMETRAVEL_BASE_URL"] = urls[-1]
+
+    @property
+    def hears_broker(self) -> bool:
+        return time.monotonic() - self._heard < conf.current().lease
+
+    def run(self, prepare: Callable[[], object], ready: Callable[[], None]) -> None:
+        """Returns after Ctrl+C or SIGTERM, once runs and chores in progress have ended."""
+        with member(self.presence, prepare, self._news), ExitStack() as ending:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, self._on_signal)
+            self.find_address()
+            if self.executor:
+                self.executor.start()
+            ending.callback(self._end, self._start_threads(), self._start_celery())
+            while self.executor and not (self.executor.published.wait(0.1) or self.stop.is_set()):
+                pass
+            if not self.stop.is_set():
+                ready()
+            connection.close()
+            while not self.stop.is_set():
+                time.sleep(0.1)  # a signal's handler may not set an event that its thread awaits
+
+    def _on_signal(self, number: int, frame: Any) -> None:
+        signal.signal(number, signal.SIG_DFL)  # a second one ends it at once
+        self.stop.set()
+
+    def _news(self) -> dict[str, Any]:
+        loaded = self.executor.loaded if self.executor else []
+        return {"loaded": loaded, "hears_broker": self.hears_broker}
+
+    def _start_threads(self) -> list[threading.Thread]:
+        party = self.presence.name
+        schedule = {task.name: (task.queue, task.seconds) for task in self.tasks}
+        schedule[WAKE] = "runs", conf.current().lease / 15  # also shows that the broker works
+        threads = [threading.Thread(target=beat, args=[self.app, schedule, party, self.stop])]
+        if "ingest" in self.queues:
+            threads.append(threading.Thread(target=share_sources, args=[self.stop, party]))
+        for thread in threads:
+            thread.start()
+        own: list[Chore] = [(1, self.find_address)]
+        own += [self._stand_in(task) for task in self.tasks if task.queue in self.queues]
+        return threads + start_chores(self.stop, own)
+
+    def _stand_in(self, task: _Task) -> Chore:
+        """Deadlines must pass and notifications go out while the broker is away, too."""
+
+        def stand_in() -> None:
+            if not self.hears_broker:
+                task()
+            else:
+                connection.close()
+
+        return task.seconds, stand_in
+
+    def _start_celery(self) -> threading.Thread:
+        for task in self.tasks:
+            self._register(task.name, task)
+        self._register(WAKE, leases.work_arrived.set)
+        controller = self.app.WorkController(
+            hostname=self.presence.name,
+            pool_cls="threads",
+            concurrency=len(self.tasks) + 2,  # so a long task never keeps another waiting
+            queues=[queue_name(queue) for queue in self.queues],
+            without_heartbeat=True,
+            without_mingle=True,
+            without_gossip=True,
+        )
+        thread = threading.Thread(target=controller.start, daemon=True)
+        thread.start()
+        return thread
+
+    def _register(self, name: str, work: Callable[[], None]) -> None:
+        def task() -> None:
+            self._heard = time.monotonic()
+            if not self.stop.is_set():
+                connection.close_if_unusable_or_obsolete()
+                work()
+
+        self.app.task(name=name, shared=False)(task)
+
+    def _end(self, threads: list[threading.Thread], consumer: threading.Thread) -> None:
+        self.stop.set()
+        state.should_stop = 0  # type: ignore[assignment]
+        if self.executor:
+            self.executor.stop()
+        for thread in threads:
+            thread.join()
+        for task in self.tasks:
+            task.busy.acquire()
+        consumer.join(3)  # a broker that hangs must not keep it from ending
