@@ -18,12 +18,18 @@ from timetravel.insights import chores as insights
 from timetravel.operations import chores as operations
 from timetravel.retention import chores as retention
 from timetravel.reviews import chores as reviews
-from timetravel.suites import chores as suites
 
 log = logging.getLogger(__name__)
-_PACKAGES = (reviews, delivery, handover, operations, suites, evidence, retention, insights, health)
+_PACKAGES = (reviews, delivery, handover, operations, evidence, retention, insights, health)
 
 Chore = tuple[float, Callable[[], object]]
+
+
+def catch_up_with_settings() -> None:
+    """At a start, before any page is served."""
+    reviews.record_policies()
+    reviews.reroute()
+    insights.mask_threads_again(500)
 
 
 def all_chores() -> list[Chore]:

@@ -26,7 +26,8 @@ Usage: timetravel COMMAND [options]
   token     create, list or revoke API tokens
   retention preview or apply retention, and place legal holds
   erase     erase a thread, or all threads of a business key
-  audit     export or verify the audit trail
+  audit     verify, seal or export the audit trail, and make evidence bundles
+  move      move a SQLite archive into Postgres
 
 `timetravel COMMAND --help` lists a command's options. Django's own commands work too."""
 

@@ -11,10 +11,9 @@ from django.db import connection
 from timetravel.archive.holding import in_turn
 from timetravel.executor import leases
 from timetravel.executor.presence import Presence, end_stuck_transactions
-from timetravel.reviews.chores import record_policies, reroute
 
 from .broker import WAKE, Sender, make_app
-from .chores import attempt, start_chores
+from .chores import attempt, catch_up_with_settings, start_chores
 
 _TELLING = 0.5
 
@@ -36,8 +35,7 @@ def member(
     try:
         with in_turn("starting"):
             prepare()
-            record_policies()
-            reroute()
+            catch_up_with_settings()
         yield
     finally:
         over.set()

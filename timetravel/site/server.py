@@ -16,11 +16,11 @@ from waitress.server import create_server
 from timetravel.errors import Invalid
 from timetravel.executor.workers import Executor
 from timetravel.graphs.jobs import GraphSpec
-from timetravel.reviews.chores import record_policies, reroute
 from timetravel.sources.uploads import MAX_UPLOAD_BYTES
 from timetravel.sources.watching import watch_sources
+from timetravel.suites.running import serve_suites
 
-from .chores import start_chores
+from .chores import catch_up_with_settings, start_chores
 
 # Long enough for most graphs to import, so that the first page already knows their breakpoints.
 _GRAPH_WAIT = 20
@@ -53,10 +53,11 @@ def alone(specs: Sequence[GraphSpec]) -> Iterator[None]:
     """All the work besides pages, in this process. Leaving waits for runs in progress."""
     executor, stop = Executor(specs), threading.Event()
     watcher = threading.Thread(target=watch_sources, args=[stop], daemon=True)
-    record_policies()
-    reroute()
+    suites = threading.Thread(target=serve_suites, args=[specs, stop], daemon=True)
+    catch_up_with_settings()
     executor.start()
     watcher.start()
+    suites.start()
     chores = start_chores(stop)
     try:
         executor.published.wait(_GRAPH_WAIT)
@@ -64,7 +65,7 @@ def alone(specs: Sequence[GraphSpec]) -> Iterator[None]:
     finally:
         stop.set()
         executor.stop()
-        for thread in (watcher, *chores):
+        for thread in (watcher, suites, *chores):
             thread.join()
 
 

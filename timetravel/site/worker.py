@@ -16,6 +16,7 @@ from timetravel.executor import leases, presence, registry
 from timetravel.executor.workers import Executor
 from timetravel.graphs.jobs import GraphSpec
 from timetravel.sources.watching import help_reading, share_sources
+from timetravel.suites.running import serve_suites
 
 from .beat import beat
 from .broker import WAKE, make_app, queue_name
@@ -98,6 +99,9 @@ class Worker:
         threads = [threading.Thread(target=beat, args=[self.app, schedule, party, self.stop])]
         if "ingest" in self.queues:
             threads.append(threading.Thread(target=share_sources, args=[self.stop, party]))
+        if self.executor:
+            specs = list(self.executor.specs.values())
+            threads.append(threading.Thread(target=serve_suites, args=[specs, self.stop]))
         for thread in threads:
             thread.start()
         own: list[Chore] = [(1, self.find_address)]

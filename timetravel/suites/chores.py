@@ -1,3 +1,0 @@
-from collections.abc import Callable
-
-CHORES: list[tuple[float, Callable[[], object]]] = []
