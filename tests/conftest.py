@@ -42,3 +42,7 @@ def pytest_configure():
 def pytest_collection_finish():
     sys.dont_write_bytecode = _keeps_no_bytecode
     gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or pycryptodome's curves outlive their C library, and Python crashes at exit

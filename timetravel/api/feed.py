@@ -12,6 +12,7 @@ from rest_framework.response import Response
 from rest_framework.utils.urls import replace_query_param
 
 from timetravel import conf
+from timetravel.access.masking import masked
 from timetravel.access.permissions import Permission, visible
 from timetravel.delivery import feed
 from timetravel.errors import SourceError
@@ -19,7 +20,7 @@ from timetravel.graphs.job_wire import dump_job
 from timetravel.handover import taking
 from timetravel.handover.confirming import REPORTED
 from timetravel.handover.pending import pending_on
-from timetravel.models import Run, Source
+from timetravel.models import Role, Run, Source
 from timetravel.models.delivery import FeedEntry
 
 from .base import Strict, View
@@ -109,9 +110,23 @@ class Feed(_ForApplications):
         asked = self.read(FeedFilter, request.query_params.dict())
         page = feed.read(list(self.sources(asked.pop("source", None))), **asked)
         following = replace_query_param(request.build_absolute_uri(), "after", page.cursor)
-        events = [feed.event_of(entry) | {"cursor": entry.position} for entry in page.entries]
+        events = [self._event(entry) | {"cursor": entry.position} for entry in page.entries]
         body = {"results": events, "next": following if page.more else None}
         return Response(body | {"cursor": page.cursor, "expired": page.expired})
+
+    def _event(self, entry: FeedEntry) -> dict[str, Any]:
+        """Only the application reads its own values. Others reveal them, which is audited."""
+        event, source = feed.event_of(entry), entry.thread.source
+        if (
+            Role.APPLICATION in self.actor.roles
+            or (Role.APPLICATION, source.pk) in self.actor.scoped
+        ):
+            return event
+        real, shown = event["data"], masked(event["data"], source)
+        if entry.kind == FeedEntry.Kind.DECISION and real.get("decision"):
+            carried_out = ("answer", "edits", "argument_edits")
+            shown["decision"] |= {name: real["decision"][name] for name in carried_out}
+        return event | {"data": shown | {"thread_id": real["thread_id"]}}
 
 
 class PendingReviews(_ForApplications):

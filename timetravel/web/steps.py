@@ -16,6 +16,7 @@ from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.queries import thread_for
 from timetravel.archive.steps import Steps, steps_of
 from timetravel.formats.masks import Revealed
+from timetravel.experiments.queries import experiments_stamp
 from timetravel.formats.rows import Key
 from timetravel.formats.wording import duration
 from timetravel.insights import jumps
@@ -97,6 +98,7 @@ class ThreadPage:
         parts = [self.thread.generation, self.thread.status, self.run and self.run.status]
         parts += [self.logs["last"], self.complaint and self.complaint.changed_at.timestamp()]
         parts += [bool(self.revealed_until), self.thread.outside_actions.count()]
+        parts += [experiments_stamp(self.thread)]
         return "-".join(map(str, [*parts, *(row.pk for row in (*self.reviews, *self.notes[-1:]))]))
 
     def _find(self, name: str, ns: str) -> Checkpoint:
