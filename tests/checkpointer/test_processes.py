@@ -98,7 +98,7 @@ def test_the_dashboard_edits_and_resumes_its_thread_once(dashboard, bind, config
     status, reply = dashboard.api(path, decision)
     assert status == 202, reply
     run = dashboard.outcome(reply["run"]["id"])
-    assert (run["status"], run["error"], run["result"]) == ("succeeded", None, {})
+    assert (run["status"], run["error"], [*run["result"]]) == ("succeeded", None, ["code"])
     assert dashboard.api(path, decision)[0] == 409
     assert (dashboard.folder / "ledger").read_text() == "Decimal('9')\n"
     assert bind("nested").get_state(config()).values["log"][-1] == "closed"

@@ -148,7 +148,7 @@ def test_the_agent_finishes_while_the_dashboard_hangs(gateway, threads, run):
         gateway.responsive.set()
         assert saver.flush()
     assert threads().get().standing == "done"
-    assert len(gateway.requests) <= 3
+    assert gateway.requests.count("/api/v1/push/") <= 3
 
 
 @pytest.mark.parametrize("mode", ["down", "forgetful"])

@@ -26,6 +26,7 @@ from timetravel.graphs.changes import address
 
 from .booting import boot, standalone
 from .lanes import Lanes
+from .measuring import reporter_for
 from .records import Listing, pending
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
         boot()
         self.source = source
         self._lanes = Lanes()
+        self._meter = reporter_for(source, self._lanes)
         # A project may make its saver on import, before its apps are loaded or it is migrated.
         if standalone():
             make_home()
@@ -65,6 +67,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
 
     def close(self) -> None:
         """Give the connections back. A later call opens them again."""
+        self._meter.flush()
         self._lanes.close()
 
     def __enter__(self) -> Self:
@@ -80,13 +83,15 @@ class Checkpointer(BaseCheckpointSaver[str]):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         place = place_of(config)
-        saved = self._submit(place[0], self._store.get, *place).result()
-        return saved.load(self.serde) if saved else None
+        with self._meter.restoring() as found:
+            saved = self._submit(place[0], self._store.get, *place).result()
+            return found(saved.load(self.serde) if saved else None)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         place = place_of(config)
-        saved = await wrap_future(self._submit(place[0], self._store.get, *place))
-        return saved.load(self.serde) if saved else None
+        with self._meter.restoring() as found:
+            saved = await wrap_future(self._submit(place[0], self._store.get, *place))
+            return found(saved.load(self.serde) if saved else None)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -146,7 +151,8 @@ class Checkpointer(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        self._put(config, checkpoint, metadata).result()
+        with self._meter.saving():
+            self._put(config, checkpoint, metadata).result()
         return address(*place_of(config)[:2], checkpoint["id"])
 
     async def aput(
@@ -156,7 +162,8 @@ class Checkpointer(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        await wrap_future(self._put(config, checkpoint, metadata))
+        with self._meter.saving():
+            await wrap_future(self._put(config, checkpoint, metadata))
         return address(*place_of(config)[:2], checkpoint["id"])
 
     def _put(

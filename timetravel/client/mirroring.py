@@ -124,7 +124,8 @@ class Mirror(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        with self._saving(config, partial(self._checkpoint, config, checkpoint, metadata)):
+        encode = partial(self._checkpoint, config, checkpoint, metadata)
+        with self._saving(config, encode), self.shipper.meter.saving():
             return self.wrapped.put(config, checkpoint, metadata, new_versions)
 
     async def aput(
@@ -134,7 +135,8 @@ class Mirror(BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        with self._saving(config, partial(self._checkpoint, config, checkpoint, metadata)):
+        encode = partial(self._checkpoint, config, checkpoint, metadata)
+        with self._saving(config, encode), self.shipper.meter.saving():
             return await self.wrapped.aput(config, checkpoint, metadata, new_versions)
 
     def put_writes(
@@ -152,12 +154,12 @@ class Mirror(BaseCheckpointSaver[Any]):
             await self.wrapped.aput_writes(config, writes, task_id, *path)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        with self._timed():
-            return self.wrapped.get_tuple(config)
+        with self._timed(), self.shipper.meter.restoring() as found:
+            return found(self.wrapped.get_tuple(config))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        with self._timed():
-            return await self.wrapped.aget_tuple(config)
+        with self._timed(), self.shipper.meter.restoring() as found:
+            return found(await self.wrapped.aget_tuple(config))
 
     def delete_thread(self, thread_id: str) -> None:
         self.wrapped.delete_thread(thread_id)

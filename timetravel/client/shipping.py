@@ -1,6 +1,7 @@
 """Sending a mirror's rows in the background, from a queue of bounded size."""
 
 import atexit
+import json
 import logging
 import os
 import random
@@ -9,12 +10,14 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from timetravel.errors import first_line
-from timetravel.formats import wire
+from timetravel.formats import measures, wire
 from timetravel.formats.rows import Row
 
+from .reporting import Reporter
 from .transport import BATCH_BYTES, BATCH_ROWS, Endpoint, PushError
 
 log = logging.getLogger("timetravel.client")
@@ -25,6 +28,7 @@ _LINGER = 0.2
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30
 _ROW_OVERHEAD = 1000
 _TIMED_CALLS = 1000
+_MEASURES_SECONDS = 2
 # The dashboard will never take this request. Any other failure may pass.
 _REJECTED = (400, 413)
 
@@ -42,11 +46,22 @@ class Parcel:
         return _ROW_OVERHEAD + (self.row.size if self.row else 0)
 
 
+def _send_measures(endpoint: Endpoint, readings: measures.Readings) -> None:
+    """By a route of their own, so that an older dashboard refuses these and nothing else."""
+    body = json.dumps({"source": endpoint.source, "measures": measures.dump(readings)})
+    try:
+        replace(endpoint, timeout=_MEASURES_SECONDS).post("health/measures", body, expect={"calls"})
+    except PushError as error:
+        if not 400 <= error.status < 500:
+            raise
+
+
 class Shipper:
     """Its thread lives while there is something to send. No caller waits for the network."""
 
     def __init__(self, endpoint: Endpoint, max_bytes: int) -> None:
         self.endpoint, self._max_bytes = endpoint, max_bytes
+        self.meter = Reporter(partial(_send_measures, endpoint))
         self._reset()
         _everyone.add(self)
 
@@ -143,7 +158,11 @@ class Shipper:
             return "The mirror lost some of its rows: push it." * (thread_id in self._lost)
 
     def close(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
         self.flush(timeout, patient=False)
+        if not self._failures and (spare := deadline - time.monotonic()) > 0:
+            self.meter.flush(spare)
+        self.meter.discard()
         with self._changed:
             self._closed = True
             left = [*self._sending, *(self._pop() for _ in range(len(self._queue)))]

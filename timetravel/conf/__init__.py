@@ -69,6 +69,9 @@ class Config:
     sign_in: SignInConfig = field(default_factory=SignInConfig)
 
     def __post_init__(self) -> None:
+        for channel in self.health.notify:
+            if channel not in self.delivery.channels:
+                raise Invalid(f"health.notify: there is no table delivery.channels.{channel}.")
         for name, queue in self.queues.items():
             if name in ("", "-") or not name.isprintable():
                 raise Invalid(f"{name!r} cannot be the name of a queue.")

@@ -2,6 +2,7 @@
 
 import os
 from typing import Any
+from urllib.parse import urlencode
 
 from django.urls import reverse
 
@@ -22,6 +23,8 @@ HEADINGS = {
     "review.untaken": "Decision not taken by the application",
     "run.ended": "Outcome",
     "decision.handed_over": "Decision handed over",
+    "health.crossed": "Threshold crossed",
+    "health.recovered": "Threshold no longer crossed",
     TEST: "Test message",
 }
 _FACTS = {"queue": "Queue", "holder": "With", "source": "Source", "node": "Node"}
@@ -33,6 +36,8 @@ def _link(delivery: Delivery) -> str:
     base, home = base.rstrip("/"), reverse("timetravel:home")
     if delivery.review_id:
         path = reverse("timetravel:review", args=[delivery.review_id])
+    elif delivery.kind.startswith("health."):
+        path = f"{reverse('timetravel:health')}?{urlencode({'source': delivery.data['source']})}"
     else:
         path = reverse("timetravel:deliveries")
     return base.removesuffix(home.rstrip("/")) + path
@@ -58,6 +63,10 @@ def as_text(delivery: Delivery) -> tuple[str, str]:
     data, heading = delivery.data, HEADINGS.get(delivery.kind, delivery.kind)
     if delivery.kind == TEST:
         return f"[timetravel] {heading}", f"This channel works.\n\n{_link(delivery)}\n"
+    if delivery.kind.startswith("health."):
+        title = f"{heading}: {_line(data['title'])}"
+        lines = [title, "", _line(data["summary"], 400), "", f"Open it: {_link(delivery)}"]
+        return f"[timetravel] {title}", "\n".join(lines) + "\n"
     title = _line(data["title"]) or "(no text)"
     facts = [(label, data[name]) for name, label in _FACTS.items() if data.get(name)]
     facts += [("Thread", data["thread_id"]), *data["keys"].items()]

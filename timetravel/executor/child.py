@@ -17,6 +17,7 @@ from timetravel.graphs.describing import describe
 from timetravel.graphs.experimenting import preview_fork, run_fork
 from timetravel.graphs.jobs import GraphSpec
 from timetravel.graphs.loading import LoadedGraph, load
+from timetravel.graphs.metering import metered
 from timetravel.graphs.operating import operate, rehearse_operation
 from timetravel.graphs.savers import OpenSaver, open_store
 
@@ -86,7 +87,9 @@ async def _perform(link: _Link, graph: LoadedGraph, verb: str, *arguments: Any) 
         return replace(outcome, values={}, first_values={}, holds=[])  # the archive has them
     job, kind, *place = arguments
     opener = open_store(*place) if kind == "store" else _open_archive(*place)
-    return await (operate if verb == "operate" else decide)(graph, job, opener, link)
+    work = partial(operate if verb == "operate" else decide, graph, job, gate=link)
+    # The Checkpointer measures itself.
+    return await (metered(work, opener) if kind == "store" else work(opener))
 
 
 def _open_archive(source: str, lease: str) -> OpenSaver:

@@ -7,12 +7,16 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from langgraph.checkpoint.base import CheckpointTuple
+
 from timetravel.formats import measures
 from timetravel.formats.measures import Readings, Tally
 
 if TYPE_CHECKING:
     from .jobs import Outcome
     from .savers import OpenSaver
+
+Restored = CheckpointTuple | None
 
 
 class Meter:
@@ -50,10 +54,10 @@ class Meter:
         self.note(measures.SAVE, began)
 
     @contextmanager
-    def restoring(self) -> Iterator[Callable[[Any], Any]]:
+    def restoring(self) -> Iterator[Callable[[Restored], Restored]]:
         """Pass the result through the function that this gives."""
 
-        def found(saved: Any) -> Any:
+        def found(saved: Restored) -> Restored:
             if saved is not None:
                 self.note(measures.RESTORE, began)
             return saved

@@ -1,0 +1,1 @@
+"""Figures on how the system is doing, their thresholds, and alarms."""

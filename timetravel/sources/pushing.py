@@ -8,6 +8,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from timetravel.access.tokens import require_push
+from timetravel.archive.buckets import save_readings
 from timetravel.archive.erasing import follow_deletions
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.merging import Offer, merge_rows
@@ -15,6 +16,7 @@ from timetravel.archive.writer import slot_of, write_rows
 from timetravel.audit.actors import Actor
 from timetravel.errors import Conflict
 from timetravel.formats.cipher import is_encrypted
+from timetravel.formats.measures import Readings
 from timetravel.formats.rows import CheckpointRow, Encoded, WriteRow
 from timetravel.formats.wire import COMPARE, KEEP
 from timetravel.models import Source, Thread
@@ -69,6 +71,13 @@ def receive(
         if deleted:
             _mark_deleted(actor, target, deleted)
     return Received(written.checkpoints, written.writes)
+
+
+def receive_readings(*, actor: Actor, source: str, readings: Readings) -> None:
+    """What a mirror measured of its saver. It makes no source: the mirror's first rows do."""
+    require_push(actor, source)
+    if target := Source.objects.filter(name=check_name(source), kind=Source.Kind.PUSH).first():
+        save_readings(target.pk, readings)
 
 
 def _to_compare(source: Source, writes: Sequence[tuple[WriteRow, str]]) -> dict[int, Encoded]:

@@ -1,3 +1,96 @@
-from django.urls import URLPattern
+"""The health page, and the same figures for Prometheus."""
 
-urlpatterns: list[URLPattern] = []
+from urllib.parse import urlencode
+
+from django.http import HttpRequest, HttpResponse
+from django.urls import path
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_safe
+
+from timetravel import conf
+from timetravel.access.masking import masked_text
+from timetravel.access.permissions import Permission, may_somewhere, why_not
+from timetravel.access.tokens import actor_for_token
+from timetravel.archive.buckets import WINDOWS
+from timetravel.archive.queries import listed_sources
+from timetravel.health.exposing import CONTENT_TYPE, exposition
+from timetravel.health.figures import Node, largest_threads
+from timetravel.health.overview import crossings, figures_for
+from timetravel.health.series import DEFINITIONS, series_of
+from timetravel.health.signals import verdicts_on
+from timetravel.health.verdicts import seconds, volume
+from timetravel.models.health import Survey
+
+from .charts import draw
+from .pages import Request, page, show
+
+_HEADLINES, _NODES = 4, 12
+
+
+@page()
+def health(request: Request) -> HttpResponse:
+    config = conf.current().health
+    asked = {name: request.GET.get(name, "") for name in ("source", "window", "view", "nodes")}
+    figures = figures_for(request.actor, source=asked["source"], window=asked["window"])
+    series, nodes = series_of(figures), figures.nodes
+
+    def link(**changes: str) -> str:
+        return "?" + urlencode({name: value for name, value in (asked | changes).items() if value})
+
+    cards = [
+        {
+            "verdict": verdict,
+            "definition": DEFINITIONS[verdict.name],
+            "chart": draw(series[verdict.name], figures.starts, getattr(config, verdict.name)),
+        }
+        for verdict in verdicts_on(figures)
+    ]
+    return show(
+        request,
+        "health/overview",
+        section="health",
+        asked=asked,
+        sources=list(listed_sources(request.actor).values_list("name", flat=True)),
+        window=figures.window,
+        windows=[(window, link(window=name)) for name, window in WINDOWS.items()],
+        numbers=asked["view"] == "numbers",
+        links={"charts": link(view=""), "numbers": link(view="numbers"), "all": link(nodes="all")},
+        crossings=[(*found, link(source=found[0].name)) for found in crossings(figures)],
+        headlines=cards[:_HEADLINES],
+        signals=cards[_HEADLINES:],
+        nodes=list(map(_node_row, nodes if asked["nodes"] else nodes[:_NODES])),
+        node_count=len(nodes),
+        threads=[(count.thread, volume(count.size)) for count in largest_threads(figures.sources)],
+        survey=Survey.objects.defer("cursors").first(),
+        notifies=bool(config.notify),
+    )
+
+
+def _node_row(node: Node) -> dict[str, object]:
+    name, times = masked_text(node.name), (node.time.quantile(rank) for rank in (50, 95))
+    return {
+        "name": name,
+        "filter": name.rpartition("/")[2] * (name.isprintable() and "(" not in name),
+        "steps": node.time.count,
+        "errors": node.errors,
+        "times": [seconds(time) if time else "–" for time in times],
+    }
+
+
+def _refusal(status: int, text: str) -> HttpResponse:
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
+    return HttpResponse(f"{text}\n", "text/plain; charset=utf-8", status, headers=headers)
+
+
+@never_cache
+@require_safe
+def metrics(request: HttpRequest) -> HttpResponse:
+    scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or (actor := actor_for_token(secret.strip())) is None:
+        return _refusal(401, "Send a token that is in use, as: Authorization: Bearer TOKEN")
+    if not may_somewhere(actor, Permission.VIEW):
+        return _refusal(403, why_not(Permission.VIEW))
+    return HttpResponse(exposition(figures_for(actor)), CONTENT_TYPE)
+
+
+urlpatterns = [path("health/", health, name="health"), path("metrics", metrics, name="metrics")]
