@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from timetravel.access.masking import masks_for
 from timetravel.archive.steps import Step
 from timetravel.formats.masks import Masks
 from timetravel.formats.rows import Key
@@ -181,12 +182,12 @@ def _change(name: str, step: Step | None, author: Author, value: Any, masks: Mas
     }
 
 
-def show_version(name: str, version: Version, masks: Masks) -> Json:
-    return _change(name, version.step, version.author, version.value, masks)
+def show_version(name: str, version: Version, masks: Masks | None = None) -> Json:
+    return _change(name, version.step, version.author, version.value, masks or masks_for(None))
 
 
-def show_last_set(last: LastSet, masks: Masks) -> Json:
-    return _change(last.name, last.step, last.author, last.value, masks)
+def show_last_set(last: LastSet, masks: Masks | None = None) -> Json:
+    return _change(last.name, last.step, last.author, last.value, masks or masks_for(None))
 
 
 def show_node(node: Node) -> Json:

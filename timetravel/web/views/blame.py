@@ -4,6 +4,7 @@ from typing import Any
 
 from django.http import QueryDict
 
+from timetravel.access.masking import masks_for
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats.diffing import diff_fields
 from timetravel.formats.masks import Masks
@@ -19,8 +20,9 @@ from .links import Links
 
 
 def panel(
-    history: ArchivedHistory, selected: Checkpoint, query: QueryDict, masks: Masks
+    history: ArchivedHistory, selected: Checkpoint, query: QueryDict, masks: Masks | None = None
 ) -> dict[str, Any]:
+    masks = masks or masks_for(history.thread.source)
     blame, links, key = Blame(history, selected.key), Links(query, "blame"), selected.key
     name, message, start = (query.get(part, "") for part in ("field", "message", "older"))
     if not name:

@@ -6,6 +6,7 @@ from typing import Any
 
 from django.http import QueryDict
 
+from timetravel.access.masking import masks_for
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats.masks import Masks
 from timetravel.insights.conversation import Call, Result, Turn, conversation_at
@@ -35,8 +36,9 @@ Address = Callable[..., str]
 
 
 def panel(
-    history: ArchivedHistory, selected: Checkpoint, query: QueryDict, masks: Masks
+    history: ArchivedHistory, selected: Checkpoint, query: QueryDict, masks: Masks | None = None
 ) -> dict[str, Any]:
+    masks = masks or masks_for(history.thread.source)
     found = conversation_at(history, selected, query.get("field", ""), masks)
     links, before = Links(query, "conversation"), query.get("before", "")
     position = int(before[:9]) if before.isdecimal() and int(before[:9]) else None
