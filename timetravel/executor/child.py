@@ -21,6 +21,7 @@ from timetravel.graphs.metering import metered
 from timetravel.graphs.operating import operate, rehearse_operation
 from timetravel.graphs.savers import OpenSaver, open_store
 
+from .fencing import Fence
 from .relaying import Relay
 
 
@@ -39,8 +40,12 @@ class _Link:
 
     def _listen(self) -> None:
         try:
+            fence = Fence()
             while True:
-                self._loop.call_soon_threadsafe(self._receive, self._connection.recv())
+                if (message := self._connection.recv())[0] == "fence":
+                    fence.move(message[1])  # not in the loop, which a node may be blocking
+                else:
+                    self._loop.call_soon_threadsafe(self._receive, message)
         finally:
             # The worker is gone, so nobody holds the lease. Whatever a node started goes too.
             os.killpg(0, signal.SIGKILL)

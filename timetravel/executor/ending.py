@@ -6,6 +6,7 @@ from typing import Any
 
 from django.db import transaction
 from django.db.models import QuerySet
+from django.db.models.functions import Now
 from django.utils import timezone
 
 from timetravel.access.masking import mask_urls
@@ -118,7 +119,7 @@ def _proven(run: Run, history: ArchivedHistory) -> str:
 def sweep() -> None:
     """Deal with runs whose worker went silent. Only one that never started is queued again."""
     now = timezone.now()
-    expired = Run.objects.filter(status=Status.RUNNING, lease_until__lt=now)
+    expired = Run.objects.filter(status=Status.RUNNING, lease_until__lt=Now())
     for run in expired.select_related("thread__source", "decision", "review"):
         same = expired.filter(pk=run.pk, lease=run.lease)
         if run.started_at and run.kind in Run.LAB_KINDS:

@@ -7,7 +7,8 @@ from collections.abc import Collection
 from typing import Any
 
 from django.db import IntegrityError, transaction
-from django.db.models import Q, QuerySet
+from django.db.models import Expression, Q, QuerySet
+from django.db.models.functions import Now
 from django.utils import timezone
 
 from timetravel import conf
@@ -25,8 +26,9 @@ def wake_workers() -> None:
     transaction.on_commit(work_arrived.set)
 
 
-def _until() -> dt.datetime:
-    return timezone.now() + dt.timedelta(seconds=conf.current().lease)
+def _until() -> Expression:
+    """By the archive's clock, since those of two workers may differ."""
+    return Now() + dt.timedelta(seconds=conf.current().lease)
 
 
 def claim(graphs: Collection[str], *, lab: bool | None = None) -> Run | None:

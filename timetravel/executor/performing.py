@@ -3,12 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from typing import Any
-
-from django.db import DatabaseError, connection
 
 from timetravel import conf
 from timetravel.errors import TimetravelError
@@ -20,6 +17,7 @@ from timetravel.sources.sync import sync_thread
 from . import leases, operating
 from .ending import catch_up, end, end_lost
 from .experimenting import perform_experiment
+from .heartbeat import Heartbeat
 from .hosting import Host
 from .preparing import job_for_run
 from .processes import Child, ChildDied
@@ -29,30 +27,11 @@ Status = Run.Status
 _TICK = 0.1
 
 
-@contextmanager
-def _heartbeat(run: Run) -> Iterator[None]:
-    """In a thread of its own, because reading a slow store must not cost the lease."""
-    over = threading.Event()
-
-    def beat() -> None:
-        while not over.wait(conf.current().lease / 4):
-            try:
-                leases.renew(run)
-            except DatabaseError:
-                connection.close()
-        connection.close()
-
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        over.set()
-        thread.join()
-
-
-def perform(run: Run, spec: GraphSpec, host: Host, stopping: threading.Event) -> None:
-    with _heartbeat(run):
+def perform(
+    run: Run, spec: GraphSpec, host: Host, stopping: threading.Event, *, fenced: bool = False
+) -> None:
+    """`fenced` is for where other workers could take over while this one is frozen or cut off."""
+    with Heartbeat(run, fenced=fenced) as heartbeat:
         if run.kind in Run.LAB_KINDS:
             perform_experiment(run, spec, host, stopping)
             return
@@ -64,7 +43,7 @@ def perform(run: Run, spec: GraphSpec, host: Host, stopping: threading.Event) ->
         child = host.child
         try:
             child.send(*request)
-            _Supervisor(run, child, stopping).follow()
+            _Supervisor(run, child, stopping, heartbeat).follow()
         except ChildDied as error:
             if run.started_at:
                 end_lost(run, str(error))
@@ -92,8 +71,10 @@ def _request(run: Run, spec: GraphSpec) -> tuple[Any, ...]:
 class _Supervisor:
     """Answers the child's requests to start and to write, and stops it when it must."""
 
-    def __init__(self, run: Run, child: Child, stopping: threading.Event) -> None:
-        self.run, self.child, self.stopping = run, child, stopping
+    def __init__(
+        self, run: Run, child: Child, stopping: threading.Event, heartbeat: Heartbeat
+    ) -> None:
+        self.run, self.child, self.stopping, self.heartbeat = run, child, stopping, heartbeat
         self.deadline = time.monotonic() + conf.current().run_timeout
         self.stop_status = self.stop_cause = ""
         self.kill_at = self.shutdown_at = float("inf")
@@ -110,13 +91,23 @@ class _Supervisor:
                 raise ChildDied(f"The run broke off with {content[0]}.")
             if not self._may_go_on():
                 return None
-            granted = leases.start if verb == "start" else leases.renew
-            if verb and granted(self.run, *content):
+            if verb == "start" and not self.heartbeat.insist(partial(self._start, *content)):
+                continue
+            # Also just after the start, whose commit may have been long ago if this process froze.
+            if verb and self.heartbeat.permit(self.child):
                 self.child.send("go")
+
+    def _start(self, code: dict[str, Any]) -> bool:
+        if self.run.started_at:  # an earlier try broke off, and may yet have been committed
+            self.run.refresh_from_db(fields=["started_at", "result"])
+            if self.run.started_at:
+                return True
+        return leases.start(self.run, code)
 
     def _may_go_on(self) -> bool:
         run, now, config = self.run, time.monotonic(), conf.current()
-        cancelled = leases.held(run).values_list("cancel_requested", flat=True).first()
+        asked = leases.held(run).values_list("cancel_requested", flat=True)
+        cancelled = self.heartbeat.insist(asked.first)
         if cancelled is None:
             log.warning("Run %s lost its lease, so its process was killed.", run.pk)
             self.child.kill()

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
@@ -27,6 +28,7 @@ class Child:
 
     def __init__(self, module: str = "timetravel.executor.child") -> None:
         self._connection, theirs = Pipe()
+        self._sending = threading.Lock()
         code = _START.format(str(Path(timetravel.__file__).parent.parent), module)
         with theirs:
             self._process = subprocess.Popen(
@@ -44,9 +46,15 @@ class Child:
 
     def send(self, *message: Any) -> None:
         try:
-            self._connection.send(message)
+            with self._sending:
+                self._connection.send(message)
         except OSError:
             raise self._died() from None
+
+    def fence(self, deadline: float | None) -> None:
+        """Have it end itself at this time. Any thread may call this."""
+        with self._sending, suppress(OSError):
+            self._connection.send(("fence", deadline))
 
     def receive(self, timeout: float) -> tuple[Any, ...] | None:
         try:
@@ -63,7 +71,8 @@ class Child:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
-            self._connection.close()
+            with self._sending:
+                self._connection.close()
 
     def _died(self) -> ChildDied:
         with suppress(subprocess.TimeoutExpired):

@@ -5,10 +5,11 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
-from django.db import connection
+from django.db import InterfaceError, OperationalError, connection
 
 from timetravel import conf
 from timetravel.archive.settling import settle_again, unfinished_threads
+from timetravel.errors import first_line
 from timetravel.graphs.jobs import GraphSpec
 
 from . import leases, presence, registry
@@ -106,7 +107,7 @@ class Executor:
 
     def _take_one(self, host: Host, *, lab: bool = False) -> None:
         if run := leases.claim(self.loaded if self.shared else self.specs, lab=lab):
-            perform(run, self.specs[run.graph], host, self._stopping)
+            perform(run, self.specs[run.graph], host, self._stopping, fenced=self.shared)
         elif leases.work_arrived.wait(POLL_INTERVAL):
             leases.work_arrived.clear()
 
@@ -114,8 +115,10 @@ class Executor:
         """A worker outlives any fault. A run that it held is ended by the sweep."""
         try:
             step()
-        except Exception:
-            if not self._stopping.is_set():
+        except Exception as error:
+            if isinstance(error, OperationalError | InterfaceError):
+                log.warning("The executor could not use the archive: %s", first_line(error))
+            elif not self._stopping.is_set():
                 log.exception("The executor hit a fault, and will carry on.")
             connection.close()
             self._stopping.wait(1)
