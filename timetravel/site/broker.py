@@ -54,7 +54,7 @@ def make_app() -> Celery:
         task_publish_retry=False,
         result_expires=None,
         worker_enable_remote_control=False,
-        worker_prefetch_multiplier=0,  # a task that is under way already returns at once
+        worker_prefetch_multiplier=0,  # a task only wakes a thread
     )
     return app
 

@@ -49,7 +49,7 @@ def _interrupt(number: int, frame: Any) -> None:
 
 
 @contextmanager
-def alone(specs: Sequence[GraphSpec]) -> Iterator[None]:
+def _alone(specs: Sequence[GraphSpec]) -> Iterator[None]:
     """All the work besides pages, in this process. Leaving waits for runs in progress."""
     executor, stop = Executor(specs), threading.Event()
     watcher = threading.Thread(target=watch_sources, args=[stop], daemon=True)
@@ -69,7 +69,12 @@ def alone(specs: Sequence[GraphSpec]) -> Iterator[None]:
             thread.join()
 
 
-def serve(
+def serve(listener: socket.socket, specs: Sequence[GraphSpec], ready: Callable[[], None]) -> None:
+    """Returns after Ctrl+C or SIGTERM, once runs in progress have ended."""
+    serve_pages(listener, _alone(specs), ready)
+
+
+def serve_pages(
     listener: socket.socket, beside: AbstractContextManager[object], ready: Callable[[], None]
 ) -> None:
     """Serve pages, with `beside` going on. Returns after Ctrl+C or SIGTERM, once that has ended."""

@@ -20,24 +20,30 @@ from timetravel.suites.running import serve_suites
 
 from .beat import beat
 from .broker import WAKE, make_app, queue_name
-from .chores import Chore, all_chores, attempt, start_chores
+from .chores import all_chores, attempt
 from .cluster import member
 
 
 class _Task:
-    """A chore. While one round is under way here, a call for another returns at once."""
+    """A chore with a thread of its own, which a message wakes. So none keeps another waiting."""
 
     def __init__(self, queue: str, seconds: float, chore: Callable[[], object]) -> None:
         self.queue, self.seconds, self.chore = queue, seconds, chore
         self.name = f"{chore.__module__}.{chore.__name__}"
-        self.busy = threading.Lock()
+        self.called = threading.Event()
 
-    def __call__(self) -> None:
-        if self.busy.acquire(blocking=False):
-            try:
+    def serve(self, stop: threading.Event, hears_broker: Callable[[], bool]) -> None:
+        """Deadlines must pass and notifications go out while the broker is away, too."""
+        while True:
+            called = self.called.wait(self.seconds)
+            self.called.clear()
+            if stop.is_set():
+                break
+            if called or not hears_broker():
                 attempt(self.chore)
-            finally:
-                self.busy.release()
+            if self.seconds > 1:
+                connection.close()
+        connection.close()
 
 
 class Worker:
@@ -63,7 +69,6 @@ class Worker:
         if not self._given_url and (urls := [p.url for p in presence.processes() if p.url]):
             os.environ["TIMETRAVEL_BASE_URL"] = urls[-1]
 
-    @property
     def hears_broker(self) -> bool:
         return time.monotonic() - self._heard < conf.current().lease
 
@@ -89,8 +94,9 @@ class Worker:
         self.stop.set()
 
     def _news(self) -> dict[str, Any]:
+        self.find_address()
         loaded = self.executor.loaded if self.executor else []
-        return {"loaded": loaded, "hears_broker": self.hears_broker}
+        return {"loaded": loaded, "hears_broker": self.hears_broker()}
 
     def _start_threads(self) -> list[threading.Thread]:
         party = self.presence.name
@@ -102,31 +108,23 @@ class Worker:
         if self.executor:
             specs = list(self.executor.specs.values())
             threads.append(threading.Thread(target=serve_suites, args=[specs, self.stop]))
+        threads += [
+            threading.Thread(target=task.serve, args=[self.stop, self.hears_broker])
+            for task in self.tasks
+            if task.queue in self.queues
+        ]
         for thread in threads:
             thread.start()
-        own: list[Chore] = [(1, self.find_address)]
-        own += [self._stand_in(task) for task in self.tasks if task.queue in self.queues]
-        return threads + start_chores(self.stop, own)
-
-    def _stand_in(self, task: _Task) -> Chore:
-        """Deadlines must pass and notifications go out while the broker is away, too."""
-
-        def stand_in() -> None:
-            if not self.hears_broker:
-                task()
-            else:
-                connection.close()
-
-        return task.seconds, stand_in
+        return threads
 
     def _start_celery(self) -> threading.Thread:
         for task in self.tasks:
-            self._register(task.name, task)
+            self._register(task.name, task.called.set)
         self._register(WAKE, leases.work_arrived.set)
         controller = self.app.WorkController(
             hostname=self.presence.name,
             pool_cls="threads",
-            concurrency=len(self.tasks) + 2,  # so a long task never keeps another waiting
+            concurrency=2,
             queues=[queue_name(queue) for queue in self.queues],
             without_heartbeat=True,
             without_mingle=True,
@@ -136,22 +134,20 @@ class Worker:
         thread.start()
         return thread
 
-    def _register(self, name: str, work: Callable[[], None]) -> None:
+    def _register(self, name: str, wake: Callable[[], None]) -> None:
         def task() -> None:
             self._heard = time.monotonic()
-            if not self.stop.is_set():
-                connection.close_if_unusable_or_obsolete()
-                work()
+            wake()
 
         self.app.task(name=name, shared=False)(task)
 
     def _end(self, threads: list[threading.Thread], consumer: threading.Thread) -> None:
         self.stop.set()
+        for task in self.tasks:
+            task.called.set()
         state.should_stop = 0  # type: ignore[assignment]
         if self.executor:
             self.executor.stop()
         for thread in threads:
             thread.join()
-        for task in self.tasks:
-            task.busy.acquire()
         consumer.join(3)  # a broker that hangs must not keep it from ending

@@ -119,7 +119,7 @@ class Command(base.Command):
             with in_turn("starting"):
                 self._greet(url)
 
-        server.serve(listener, cluster.web(lambda: attach_all(options["stores"])), ready)
+        server.serve_pages(listener, cluster.web(lambda: attach_all(options["stores"])), ready)
 
     def _greet(self, url: str, *, always_link: bool = False) -> None:
         if secret := first_admin_link(always=always_link):
@@ -144,4 +144,4 @@ class Command(base.Command):
                 self.stderr.write(base.shown(problem), style_func=str)
             self._greet(url, always_link=always_link)
 
-        server.serve(listener, server.alone(specs), ready)
+        server.serve(listener, specs, ready)

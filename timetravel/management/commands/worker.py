@@ -51,9 +51,7 @@ class Command(base.Command):
         def ready() -> None:
             problems = list(endpoints.problems())
             if "runs" in queues and not specs:
-                problems.append(
-                    NO_GRAPHS
-                )
+                problems.append(NO_GRAPHS)
             elif "runs" in queues:
                 problems += policy_problems(Catalog().usable)
             for problem in problems:
