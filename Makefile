@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PORT ?= 8000
 
-.PHONY: demo test lint
+.PHONY: demo test lint faults
 
 demo: .venv/installed
 	$(BIN)/timetravel demo --port $(PORT)
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+faults: .venv/installed
+	$(BIN)/python -m bench.faults $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

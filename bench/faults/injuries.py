@@ -1,0 +1,121 @@
+"""The faults. Each returns once it has struck and its cause is gone, and fails if it never did."""
+
+import random
+import signal
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from .cluster import WORKERS, Cluster
+from .load import Load
+from .proxy import Proxy, Trap
+from .servers import has_small_disks, wait_for
+
+COMMITTED = b"COMMIT\0"
+# A part of the statement that marks each of a decision's transactions.
+STEPS = {
+    "decision": b'INSERT INTO "timetravel_decision"',
+    "claim": b"SET \"status\" = 'running'",
+    "start": b'SET "started_at" = ',
+    "end": b'"finished_at" = ',
+}
+AUDIT_HEAD = b'UPDATE "timetravel_audithead"'
+
+
+class Injuries:
+    def __init__(self, cluster: Cluster, load: Load, chance: random.Random) -> None:
+        self.cluster, self.load, self.chance = cluster, load, chance
+
+    def all(self) -> dict[str, Callable[[], None]]:
+        faults: dict[str, Callable[[], None]] = {
+            "SIGKILL a worker": self.kill_worker,
+            "SIGKILL the web process": self.kill_web,
+            "freeze a worker as its run starts": partial(self.freeze, STEPS["start"], COMMITTED),
+            "freeze a worker that locks the audit trail": partial(
+                self.freeze, AUDIT_HEAD, b"UPDATE 1"
+            ),
+            "wipe the broker": self.wipe_broker,
+            "hang the broker": self.hang_broker,
+            "lose the store's reply to a write": self.lose_write,
+        }
+        for step in STEPS:
+            faults[f"lose the reply to the commit of a run's {step}"] = partial(self.lose, step)
+        for name in ("archive", "store"):
+            faults[f"restart the {name}"] = partial(self.restart, name)
+            if has_small_disks():
+                faults[f"fill the {name}'s disk"] = partial(self.fill, name)
+        return faults
+
+    def progress(self, decisions: int = 1) -> None:
+        wanted = self.load.decided + decisions
+        wait_for(lambda: self.load.decided >= wanted, "decisions to go on")
+
+    def _spring(self, trap: Trap, proxies: Iterable[Proxy]) -> None:
+        for proxy in (proxies := list(proxies)):
+            proxy.trap = trap
+        wait_for(lambda: trap.sprung and self.load.decided >= 0, f"{trap.request!r} to be sent")
+        for proxy in proxies:
+            proxy.trap = None
+
+    def kill_worker(self) -> None:
+        self.cluster.wait_ready(*WORKERS)
+        time.sleep(self.chance.uniform(0, 0.3))
+        self.cluster.stop(name := self.chance.choice(WORKERS))
+        self.cluster.start(name)
+        self.cluster.wait_ready(name)
+
+    def kill_web(self) -> None:
+        time.sleep(self.chance.uniform(0, 0.3))
+        self.cluster.stop("web")
+        self.cluster.start("web")
+        self.cluster.wait_ready("web")
+
+    def freeze(self, request: bytes, reply: bytes) -> None:
+        """It thaws only once it has lost its leases and runs, and the other has carried on."""
+        cluster, frozen = self.cluster, []
+
+        def stop(name: str) -> None:
+            frozen.append(cluster.processes[name])
+            frozen[0].send_signal(signal.SIGSTOP)
+
+        self._spring(Trap(request, reply, stop), (cluster.to_archive[name] for name in WORKERS))
+        try:
+            held = "SELECT FROM timetravel_run WHERE status = 'running' AND id = ANY(%s)"
+            running = cluster.archive.query(
+                "SELECT id FROM timetravel_run WHERE status = 'running'"
+            )
+            time.sleep(cluster.lease)
+            keys = [key for (key,) in running]
+            wait_for(lambda: not cluster.archive.query(held, keys), "its runs to be taken away")
+            self.progress(2)
+        finally:
+            frozen[0].send_signal(signal.SIGCONT)
+
+    def wipe_broker(self) -> None:
+        self.cluster.redis.client.flushall()
+        self.cluster.redis.close()
+        self.progress(3)
+        self.cluster.redis.start()
+
+    def hang_broker(self) -> None:
+        self.cluster.redis.process.send_signal(signal.SIGSTOP)
+        try:
+            self.progress(6)
+        finally:
+            self.cluster.redis.process.send_signal(signal.SIGCONT)
+
+    def lose(self, step: str) -> None:
+        self._spring(Trap(STEPS[step], COMMITTED), self.cluster.to_archive.values())
+
+    def lose_write(self) -> None:
+        self._spring(Trap(b"INSERT INTO checkpoint", b"INSERT 0 "), [self.cluster.to_store])
+
+    def restart(self, name: str) -> None:
+        time.sleep(self.chance.uniform(0, 0.3))
+        getattr(self.cluster, name).restart(crash=self.chance.random() < 0.5)
+
+    def fill(self, name: str) -> None:
+        server = getattr(self.cluster, name)
+        wanted = server.complaints_of_space() + 5
+        with server.full_disk() as fill:
+            wait_for(lambda: fill() or server.complaints_of_space() >= wanted, "writes to fail")

@@ -1,0 +1,95 @@
+import datetime as dt
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from django.db import connection
+from django.db.models import F
+
+from tests.support.archives import on_both_archives
+from timetravel.archive.holding import Hold
+from timetravel.errors import Conflict
+from timetravel.executor import presence, registry
+from timetravel.graphs.specs import spec_from_target
+from timetravel.models import Graph
+from timetravel.models.leases import Lease
+
+on_postgres = pytest.mark.parametrize("archive", ["postgres"], indirect=True)
+HOUR = dt.timedelta(hours=1)
+
+
+@on_both_archives
+def test_a_lease_has_one_holder_and_passes_on_when_it_is_not_renewed(archive):
+    def race(holds):
+        def keep(hold):
+            with closing(connection):
+                return hold.keep()
+
+        with ThreadPoolExecutor(len(holds)) as pool:
+            (winner,) = [
+                hold for hold, won in zip(holds, pool.map(keep, holds), strict=True) if won
+            ]
+        return winner
+
+    frozen = race([Hold("beat") for _ in range(6)])
+    Lease.objects.update(until=F("until") - HOUR)
+    heir = race([Hold("beat") for _ in range(6)])
+    assert not frozen.keep({})
+    frozen.release()
+    assert Lease.objects.get().holder == heir.holder
+
+
+@on_postgres
+def test_a_graph_is_absent_only_once_no_worker_has_named_it_for_long(archive, tmp_path):
+    for name in ("ours", "theirs"):
+        Graph.objects.create(name=name, state="ready")
+    gone = presence.Presence("worker", queues=["runs"], graphs=["theirs"])
+    gone.leave()
+    presence.Presence("worker", queues=["runs"], graphs=["ours"]).join()
+    registry.announce_beside_others([spec_from_target("ours=tests.support.bank:plain", tmp_path)])
+
+    def states():
+        registry.retire_dropped()
+        return list(Graph.objects.values_list("state", flat=True))
+
+    assert [(p.alive, p.stopped) for p in presence.processes()] == [(False, True), (True, False)]
+    Lease.objects.update(since=F("since") - HOUR)
+    assert states() == ["ready", "ready"]
+    Lease.objects.filter(pk=Lease.objects.earliest("pk").pk).update(until=F("until") - HOUR)
+    assert states() == ["ready", "absent"]
+
+
+@on_postgres
+def test_a_read_only_process_does_not_join_workers_that_write(archive, monkeypatch):
+    presence.Presence("worker").join()
+    monkeypatch.setenv("TIMETRAVEL_READ_ONLY", "1")
+    with pytest.raises(Conflict, match="is not read-only"):
+        presence.Presence("web").join()
+
+
+@pytest.mark.parametrize(
+    ("steps", "code"),
+    [
+        ("fence.move(now() + 0.1); sleep(60)", -signal.SIGKILL),
+        ("fence.move(now() - 1)", -signal.SIGKILL),
+        ("fence.move(now() + 2); fence.move(None); assert fence._timer.finished.is_set()", 0),
+        pytest.param(
+            "fence.move(now() + 0.1); os.kill(os.getpid(), signal.SIGSTOP)",
+            -signal.SIGKILL,
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="it takes a Linux timer"),
+        ),
+    ],
+    ids=["a slow node", "a late permit", "lifted", "frozen itself"],
+)
+def test_a_child_does_not_outlive_its_lease(steps, code):
+    start = (
+        "import os, signal; from time import monotonic as now, sleep;"
+        "from timetravel.executor.fencing import Fence; fence = Fence();"
+    )
+    ended = subprocess.run(
+        [sys.executable, "-c", start + steps], start_new_session=True, timeout=30
+    )
+    assert ended.returncode == code
