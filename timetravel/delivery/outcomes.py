@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import dropwhile
 from typing import Any
 
-from django.db import transaction
+from django.db import Error, transaction
 
 from timetravel.archive import queue
 from timetravel.archive.history import ArchivedHistory
@@ -15,6 +15,7 @@ from timetravel.formats.rows import Key
 from timetravel.formats.values import Unreadable, plain
 from timetravel.models import Decision, Run, Thread
 from timetravel.models.delivery import FeedEntry
+from timetravel.sources.sync import _is_outage
 
 from . import feed
 
@@ -36,8 +37,15 @@ def publish_outcome(run: Run, thread: Thread) -> None:
                 "checkpoint_id": thread.head_id or None,
             }
             feed.append(FeedEntry.Kind.OUTCOME, run, thread, outcome | _effect(run, thread))
-    except Exception:  # a run that cannot end would lock its thread for good
+    except Exception as error:  # a run that cannot end would lock its thread for good
+        _raise_if_passing(error)
         log.exception("The outcome of run %s could not be published.", run.pk)
+
+
+def _raise_if_passing(error: Exception) -> None:
+    """After a full disk or a lost connection, the sweep ends the run again, with its outcome."""
+    if isinstance(error, Error) and _is_outage(error):
+        raise error
 
 
 def _effect(run: Run, thread: Thread) -> dict[str, Any]:
@@ -53,7 +61,8 @@ def _effect(run: Run, thread: Thread) -> dict[str, Any]:
             return changes | {"questions": questions, "problem": None}
     except Invalid as error:
         return _NOT_KNOWN | {"problem": str(error)}
-    except Exception:
+    except Exception as error:
+        _raise_if_passing(error)
         log.exception("The messages of run %s could not be read.", run.pk)
         return _NOT_KNOWN | {"problem": "The thread could not be read."}
 
