@@ -1,11 +1,13 @@
 """The page, the API and `/metrics`."""
 
+import datetime as dt
 import re
 from pathlib import Path
 
 from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
 import timetravel
 from tests.health.helping import enter, on, program, scrape, stock
@@ -13,6 +15,8 @@ from tests.support import bank
 from tests.support.archives import on_both_archives
 from tests.support.desks import signed_in
 from timetravel.conf.health import THRESHOLDS
+from timetravel.models.health import Survey
+from timetravel.models.leases import Lease
 
 SECRET = "sk-" + "a1B2c3D4e5F6g7H8i9J0k1L2m3N4"
 
@@ -72,6 +76,20 @@ def test_a_chart_has_its_numbers_as_text(archive):
     assert "✓ met" in person.get("/health/?window=3h").text.split("Restore success")[0]
 
 
+def test_missing_workers_and_stale_counts_are_pointed_out(archive):
+    now = timezone.now()
+    for name, queues, minutes in (("host:1", ["runs", "ingest"], 5), ("host:2", ["chores"], -1)):
+        until, details = now + dt.timedelta(minutes=minutes), {"name": name, "queues": queues}
+        Lease.objects.create(name=f"process:{name}", since=now, until=until, details=details)
+    Survey.objects.create(ended_at=now - dt.timedelta(hours=1))
+    page = signed_in("viewer").get("/health/").text
+    assert re.findall(r"No worker serves the queue <code>(\w+)", page) == ["chores"]
+    assert "no alarm is sent" in page and "host:2" not in page
+    assert "silent" in signed_in("admin").get("/health/").text
+    found = scrape(program())
+    assert (found["workers", "runs"], found["workers", "chores"]) == (1, 0)
+
+
 @on_both_archives
 def test_reading_takes_the_same_few_queries_and_none_of_the_large_tables(archive):
     def queries():
@@ -83,7 +101,7 @@ def test_reading_takes_the_same_few_queries_and_none_of_the_large_tables(archive
     use("first")
     few = queries()
     use("second"), use("third"), use("third", "t-2")
-    assert len(queries()) == len(few) <= 26
+    assert len(queries()) == len(few) <= 28
     large = r'FROM "timetravel_(thread|checkpoint|write|item|decision)"'
     assert not re.search(large, " ".join(few))
 

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from timetravel.access.masking import masked_text
 from timetravel.archive.buckets import tally_of
+from timetravel.executor.presence import processes
 from timetravel.formats import measures
 from timetravel.formats.measures import Tally
 from timetravel.models import Run, Source
@@ -21,6 +22,7 @@ from . import names
 from .figures import Figures
 from .signals import verdicts_on
 from .verdicts import State
+from .workers import workers_by_queue
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _CALLS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -84,6 +86,10 @@ class _Archive(Collector):
                     gauge.add_metric([source.name], level)
             yield gauge
         yield from self._judgements()
+        workers = GaugeMetricFamily("timetravel_workers", "Workers alive.", labels=["queue"])
+        for queue, alive in workers_by_queue(processes()).items():
+            workers.add_metric([queue], alive)
+        yield workers
         counted = GaugeMetricFamily(
             "timetravel_counted_timestamp_seconds", "When threads and runs were last counted."
         )

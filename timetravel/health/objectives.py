@@ -18,8 +18,8 @@ def objectives(figures: Figures, config: HealthConfig) -> list[Verdict]:
     return [judge(figures, config) for judge in (_latency, _restores, _growth, _conflicts)]
 
 
-def _nothing(figures: Figures, verb: str) -> str:
-    return f"timetravel {verb} or mirrored no checkpoint in the last {figures.window.title}."
+def _nothing(verb: str) -> str:
+    return f"No checkpoint was {verb} through timetravel in this period."
 
 
 def _state(crossed: bool, samples: int, needed: int) -> State:
@@ -45,7 +45,7 @@ def _latency(figures: Figures, config: HealthConfig) -> Verdict:
     samples = saves.count + failed
     late = samples - saves.under(config.save_ms / 1000)
     state = _state(late * 100 > max(samples, _SAVES_NEEDED), samples, _SAVES_NEEDED)
-    p99, detail = saves.quantile(99), _nothing(figures, "saved")
+    p99, detail = saves.quantile(99), _nothing("saved")
     if samples:
         detail = f"{counted(samples, 'save')}: {late - failed:,} slow, {failed:,} failed."
         detail += _needs(state, _SAVES_NEEDED)
@@ -74,7 +74,7 @@ def _restores(figures: Figures, config: HealthConfig) -> Verdict:
         good / total * 100 if total else None,
         percent(good, total) if total else "",
         f"above {config.restore_percent}%",
-        detail if total else _nothing(figures, "restored"),
+        detail if total else _nothing("restored"),
     )
 
 
@@ -109,5 +109,5 @@ def _conflicts(figures: Figures, config: HealthConfig) -> Verdict:
         bad / total * 100 if total else None,
         percent(bad, total) if total else "",
         f"under {config.conflict_percent:g}%",
-        detail if total else _nothing(figures, "saved"),
+        detail if total else _nothing("saved"),
     )

@@ -45,7 +45,7 @@ def _signals(figures: Figures, config: HealthConfig) -> list[Verdict]:
     lag, decisions = worst(names.SYNC_LAG), figures.tally(names.DECISION)
     unsynced = "No attached store is being synced." * (lag is None)
     depth, queued = (int(sum(figures.level(name))) for name in (names.REVIEWS, names.RUNS))
-    decided = f"{counted(decisions.count, 'decision')}."
+    decided = f"{counted(decisions.count, 'decision')} in this period."
     if tail := decisions.quantile(90):
         decided += f" Nine in ten took under {seconds(tail)}."
     outcomes = {name: tally.count for name, tally in sorted(figures.by_label(names.RUN).items())}

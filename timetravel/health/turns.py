@@ -11,6 +11,8 @@ from django.utils import timezone
 from timetravel.models.health import Survey
 
 WORK_SECONDS = 2
+# After so long without a turn, nobody can say what a figure did meanwhile.
+SILENCE = dt.timedelta(minutes=10)
 _LEASE = dt.timedelta(minutes=2)
 _LEAST_REST, _LONGEST_REST, _REST_FACTOR = 8, 120, 9
 
@@ -22,8 +24,7 @@ class Superseded(Exception):
 class Turn:
     def __init__(self, survey: Survey) -> None:
         self.cursors, self.behind = survey.cursors, False
-        # After a longer silence, nobody can say what a figure did meanwhile.
-        self.unbroken = bool(survey.ended_at and timezone.now() - survey.ended_at < 5 * _LEASE)
+        self.unbroken = bool(survey.ended_at and timezone.now() - survey.ended_at < SILENCE)
         self._ours = Survey.objects.filter(pk=survey.pk, turn=survey.turn + 1)
         self._began = time.monotonic()
 

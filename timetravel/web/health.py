@@ -4,6 +4,7 @@ from urllib.parse import urlencode
 
 from django.http import HttpRequest, HttpResponse
 from django.urls import path
+from django.utils import timezone
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 
@@ -13,12 +14,15 @@ from timetravel.access.permissions import Permission, may_somewhere, why_not
 from timetravel.access.tokens import actor_for_token
 from timetravel.archive.buckets import WINDOWS
 from timetravel.archive.queries import listed_sources
+from timetravel.executor.presence import processes
 from timetravel.health.exposing import CONTENT_TYPE, exposition
 from timetravel.health.figures import Node, largest_threads
 from timetravel.health.overview import crossings, figures_for
 from timetravel.health.series import DEFINITIONS, series_of
 from timetravel.health.signals import verdicts_on
+from timetravel.health.turns import SILENCE
 from timetravel.health.verdicts import seconds, volume
+from timetravel.health.workers import QUEUES, workers_by_queue
 from timetravel.models.health import Survey
 
 from .charts import draw
@@ -33,6 +37,8 @@ def health(request: Request) -> HttpResponse:
     asked = {name: request.GET.get(name, "") for name in ("source", "window", "view", "nodes")}
     figures = figures_for(request.actor, source=asked["source"], window=asked["window"])
     series, nodes = series_of(figures), figures.nodes
+    present, survey = processes(), Survey.objects.defer("cursors").first()
+    counted_at = survey.ended_at if survey else None
 
     def link(**changes: str) -> str:
         return "?" + urlencode({name: value for name, value in (asked | changes).items() if value})
@@ -61,7 +67,11 @@ def health(request: Request) -> HttpResponse:
         nodes=list(map(_node_row, nodes if asked["nodes"] else nodes[:_NODES])),
         node_count=len(nodes),
         threads=[(count.thread, volume(count.size)) for count in largest_threads(figures.sources)],
-        survey=Survey.objects.defer("cursors").first(),
+        counted_at=counted_at,
+        behind=bool(survey and survey.behind) or not counted_at,
+        stale=counted_at and timezone.now() - counted_at > SILENCE,
+        processes=present,
+        unserved=[(name, QUEUES[name]) for name, n in workers_by_queue(present).items() if not n],
         notifies=bool(config.notify),
     )
 
