@@ -4,7 +4,7 @@ from dataclasses import fields
 from decimal import Decimal
 from pathlib import Path
 
-from tests.lab import graphs
+from tests.lab import agents, graphs
 from tests.support.apps import REPOSITORY
 from tests.support.desks import Desk
 from timetravel.archive.history import ArchivedHistory
@@ -21,8 +21,12 @@ from timetravel.models.experiments import Experiment
 ENGINEER = Actor("user:2", "engineer-1", frozenset({"engineer"}))
 
 
+def module_of(name):
+    return graphs if hasattr(graphs, name) else agents
+
+
 def spec(name):
-    return spec_from_target(f"lab_{name}=tests.lab.graphs:{name}", Path(REPOSITORY))
+    return spec_from_target(f"lab_{name}={module_of(name).__name__}:{name}", Path(REPOSITORY))
 
 
 def values(experiment):
@@ -51,7 +55,7 @@ class Lab(Desk):
         """Runs the application, and forgets the effects that it had."""
         self.load(*map(spec, (name, *also)))
         for value in inputs or [{"amount": Decimal("50")} | given]:
-            self.app.invoke(getattr(graphs, name), "t-1", value)
+            self.app.invoke(getattr(module_of(name), name), "t-1", value)
         self.sync()
         Thread.objects.filter(thread_id="t-1").update(graph=f"lab_{name}")
         (self.app.folder / "ledger").unlink(missing_ok=True)

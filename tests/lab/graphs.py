@@ -3,6 +3,7 @@
 import operator
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -13,6 +14,7 @@ from langchain_core.messages import AIMessage, AnyMessage
 from langchain_core.tools import tool
 from langgraph.cache.memory import InMemoryCache
 from langgraph.channels.delta import DeltaChannel
+from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.config import get_config, get_store
 from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, StateGraph, add_messages
@@ -193,6 +195,22 @@ def _recall(state):
     return {"log": [",".join(item.key for item in get_store().search(("notes",)))]}
 
 
+def _delegate(state):
+    """Calls a graph as a thread of its own, with stores of its own, here and from a thread."""
+    config = {"configurable": {"thread_id": "helper", "folder": str(folder())}}
+    path = str(folder() / "helper.sqlite")
+    with SqliteSaver.from_conn_string(path) as saver, ThreadPoolExecutor() as pool:
+        helper = line(remember=_remember).compile(saver, store=_NOTES)
+        helper.invoke({"amount": 1}, config)
+        log = pool.submit(helper.invoke, {"amount": 2}, config).result()["log"]
+    return {"log": log}
+
+
+def _subagent(state):
+    config = {"configurable": {"thread_id": "helper", "folder": str(folder())}}
+    return {"messages": agent.invoke(state, config)["messages"][-1:]}
+
+
 def _hang(state):
     if state.get("seen") == "hang":
         (folder() / "pid").write_text(str(os.getpid()))
@@ -225,6 +243,7 @@ def fresh_store():
     return store
 
 
+_NOTES = fresh_store()
 routed = _routed().compile()
 routed_v2 = line(price=note("price"), large=note("new large"), close=note("close")).compile()
 commanded = _commanded().compile()
@@ -243,6 +262,8 @@ asking = line(
 agent = _agent().compile()
 careless = line(refund=_careless).compile()
 remembering = line(remember=_remember, recall=_recall).compile(store=fresh_store())
+delegating = line(delegate=_delegate).compile()
+supervisor = line(Chat, ask=_subagent).compile()
 _called = _inner()
 wrapping = line(pay=lambda state: pay(state) | {"seen": _called.invoke(state)["seen"]}).compile()
 cached = (

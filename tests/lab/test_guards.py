@@ -114,6 +114,32 @@ def test_the_long_term_store_is_read_but_never_written(lab):
         assert values(lab.go_on(stepped))["log"] == ["old", "new"]
 
 
+def test_a_fork_of_an_experiment_sees_what_that_had_stored_by_then(lab):
+    lab.record("remembering")
+    parent = lab.fork("remember")
+    child = lab.fork("recall", thread=parent.thread)
+    assert values(child)["log"] == ["old", "new"]
+    assert values(lab.fork("recall", thread=child.thread))["log"] == ["old", "new"]
+    assert values(lab.fork("remember", thread=child.thread))["log"] == ["old", "new"]
+
+
+def test_a_graph_called_as_its_own_thread_reads_its_stores_and_writes_to_none(lab):
+    lab.record("delegating")
+    stored = (file := lab.app.folder / "helper.sqlite").read_bytes()
+    for _ in range(2):  # the child's long-term store is a new one, with the old note still in it
+        assert values(lab.fork("delegate"))["log"] == ["old", "new", "old", "new"]
+    assert file.read_bytes() == stored
+
+
+def test_a_tool_in_such_a_graph_holds_its_caller_and_runs_once(lab):
+    lab.record("supervisor", chat(10))
+    held = lab.fork("ask", edits={"amounts": [20]})
+    assert (held.status, held.thread.next) == ("held", ["ask"])
+    done = lab.settle(held, "run")
+    assert values(done)["messages"][-1]["content"] == "found, sent 20"
+    assert [line for line in lab.app.payments() if "refund" in line] == ["refunded 20"]
+
+
 def test_a_nodes_cache_is_neither_read_nor_filled(lab, configure):
     configure(experiments=ExperimentsConfig())
     lab.record("cached")

@@ -1,3 +1,4 @@
+import re
 from decimal import Decimal
 
 from django.db import connection
@@ -38,6 +39,20 @@ def test_the_form_makes_each_kind_of_fork_and_keeps_what_was_typed(lab):
         assert 'value="&lt;b&gt;mine&lt;/b&gt;"' in reply.text
 
 
+def test_a_double_click_runs_nothing_twice(lab):
+    url, client = fork_url(lab.record("paying"), "price"), signed_in("engineer")
+    token = re.search(r'name="submission" value="(\w+)"', client.get(url).text)[1]
+    form = {"do": "start", "submission": token, "stepwise": "on"}
+    assert client.post(url, form).url == client.post(url, form).url
+    paused = lab.finish(Experiment.objects.get())
+    for _ in range(2):
+        reply = client.post(f"/experiments/{paused.pk}/continue/", {"run": paused.run_id})
+        assert reply.url == paused.get_absolute_url()
+    assert (lab.finish(paused).status, lab.app.payments()) == ("done", ["paid 50"])
+    client.post(url, form | {"edits.amount": "60"})  # after Back, with another value
+    assert Experiment.objects.count() == 2
+
+
 def test_a_misspelt_guard_is_pointed_out_before_anything_runs(lab, configure):
     configure(experiments=ExperimentsConfig(guarded_nodes=["pya", "clo*"]))
     page = signed_in("engineer").get(fork_url(lab.record("paying"), "price")).text
@@ -75,7 +90,9 @@ def test_a_form_for_an_earlier_stop_does_not_continue_a_later_one(lab):
     url, form = f"{stepped.get_absolute_url()}continue/", {"run": stepped.run_id, "do": "step"}
     assert client.post(url, form).status_code == 302
     lab.drain()
-    assert client.post(url, form).status_code == 409
+    runs = stepped.thread.runs.count()
+    assert "has been continued already" in client.post(url, form, follow=True).text
+    assert stepped.thread.runs.count() == runs
     assert values(lab.finish(stepped))["log"] == ["price", "small"]
 
 

@@ -9,10 +9,12 @@ from tests.support.apps import on_both_stores
 from tests.support.desks import signed_in
 from timetravel.conf.experiments import ExperimentsConfig
 from timetravel.errors import Conflict, Invalid
+from timetravel.experiments.comparing import Comparison, choose_branches
 from timetravel.experiments.continuing import continue_experiment, questions_of
 from timetravel.experiments.deleting import delete_experiment
+from timetravel.experiments.queries import holds_of
 from timetravel.experiments.starting import start_experiment
-from timetravel.graphs.forks import Fork
+from timetravel.graphs.forks import Fork, Verdict
 from timetravel.models.experiments import Experiment
 from timetravel.operations.outlook import Intent, Outlook
 
@@ -24,6 +26,10 @@ def fork(live, node, thread=None, **changes):
     )
     live.desk.drain()
     return Experiment.objects.get(pk=started.pk)
+
+
+def roll_back(live):
+    live.do("rollback", live.before("two"))
 
 
 @on_both_stores
@@ -86,3 +92,26 @@ def test_the_page_warns_of_an_effect_that_the_experiment_only_pretended(live, co
     address = link(client.get(experiment.get_absolute_url()), "Adopt as the live head")
     assert "send did not really run" in client.get(address).text
     assert len(live.app.payments()) == 1
+
+
+def test_the_original_stays_what_happened_after_an_adoption_and_a_rollback(live):
+    live.start("journal", {"log": ["in"], "note": "wrong"})
+    experiment = fork(live, "two", edits={"note": "right"})
+    for action in (lambda: live.do("adopt", experiment=experiment), lambda: roll_back(live)):
+        action()
+        comparison = Comparison(choose_branches(live.thread, [], [experiment], True))
+        original = comparison.columns[0]
+        assert (comparison.differing, original.path) == (["note"], ["two", "three"])
+        assert original.branch.name.startswith("The original")
+
+
+def test_continuing_warns_of_what_an_experiment_really_ran(live, configure):
+    configure(experiments=ExperimentsConfig(guarded_nodes=["two"]))
+    live.start("journal", {"log": ["in"], "note": "wrong"})
+    held = fork(live, "two", edits={"note": "right"})
+    verdicts = {hold.key: Verdict("run") for hold in holds_of(held)}
+    continue_experiment(actor=ENGINEER, experiment=held, verdicts=verdicts)
+    live.desk.drain()
+    roll_back(live)
+    (warning,) = Outlook(live.thread, Intent("continue")).warnings
+    assert warning.startswith("two ran for real in an experiment")

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
-from drf_spectacular.utils import extend_schema
+from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -21,6 +21,9 @@ KEY = record(id=WHOLE)
 _STARTED = record(run=KEY, thread=KEY, experiment=KEY)
 STARTED = record(**_STARTED["properties"], experiments=many(_STARTED))
 REFUSALS = {400: shapes.ERROR, 409: shapes.ERROR}
+ONCE = OpenApiParameter(
+    "Idempotency-Key", str, "header", description="A repeat gets the first reply."
+)
 
 
 def values_field(help_text: str) -> serializers.DictField:
@@ -98,7 +101,7 @@ def keys_of(experiment: Experiment) -> dict[str, Any]:
 class Forks(View):
     needs = Permission.EXPERIMENT
 
-    @extend_schema(request=StartBody, responses={202: STARTED, **REFUSALS})
+    @extend_schema(request=StartBody, parameters=[ONCE], responses={202: STARTED, **REFUSALS})
     def post(self, request: Request, id: int) -> Response:
         """Replay or fork a checkpoint in a new thread. The thread itself is left as it is."""
         thread, body = self.thread(id), self.read(StartBody, request.data)
@@ -111,6 +114,7 @@ class Forks(View):
             checkpoint_id=body["checkpoint_id"],
             **{key: body[key] for key in ("ns", "timeout", "step_limit") if key in body},
             repeat=body["repeat"],
+            idempotency_key=request.headers.get("Idempotency-Key", ""),
         )
         replies = [keys_of(one) | {"experiment": {"id": one.pk}} for one in started]
         return Response(replies[0] | {"experiments": replies}, 202)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from django.urls import path
-from drf_spectacular.utils import OpenApiParameter, extend_schema
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -21,12 +21,10 @@ from timetravel.operations.outlook import Intent
 
 from . import shapes
 from .base import Strict, View
+from .forking import ONCE
 from .shapes import MAP, TEXT, TIME, WHOLE, many, maybe, one_of, record
 from .threads import exact
 
-_KEY = OpenApiParameter(
-    "Idempotency-Key", str, "header", description="A repeat gets the first reply."
-)
 _REFUSALS = {400: shapes.ERROR, 409: shapes.ERROR}
 _RUN = record(id=WHOLE)
 OPERATION = record(
@@ -158,7 +156,7 @@ class Operate(_ThreadView):
     needs = Permission.OPERATE
 
     @extend_schema(
-        request=OperationBody, parameters=[_KEY], responses={202: record(run=_RUN), **_REFUSALS}
+        request=OperationBody, parameters=[ONCE], responses={202: record(run=_RUN), **_REFUSALS}
     )
     def post(self, request: Request, id: int) -> Response:
         """Retry, continue, edit or roll back the live thread, or adopt an experiment's result."""
@@ -238,7 +236,7 @@ class Retries(_BulkView):
         error = bulk.error_text(self.actor, asked["error"])
         return Response({"error": error, "count": count, "threads": threads})
 
-    @extend_schema(request=BulkBody, parameters=[_KEY], responses={202: BULK, **_REFUSALS})
+    @extend_schema(request=BulkBody, parameters=[ONCE], responses={202: BULK, **_REFUSALS})
     def post(self, request: Request) -> Response:
         """Retry these threads, each in a run of its own. One that is refused is `skipped`."""
         body = self.read(BulkBody, request.data)

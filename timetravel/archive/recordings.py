@@ -1,20 +1,24 @@
 """What a thread's nodes and tools returned, for experiments to use in place of calling them."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from timetravel.formats import channels
 from timetravel.formats.decoding import decode
+from timetravel.formats.gist import EDITED_CALLS
 from timetravel.formats.messages import Message, as_message
 from timetravel.formats.rows import Key
 from timetravel.formats.tasks import Kind, Task
 from timetravel.formats.values import plain
-from timetravel.graphs.forks import Recording
+from timetravel.graphs.forks import Recording, beside_talk
 
 from .history import ArchivedHistory
 
 # A call further on than this counts as not recorded, so it asks first.
 MAX_CHECKPOINTS = 300
+# What HumanInTheLoopMiddleware puts before the reply to a call that a reviewer changed.
+_NOTICE = re.compile(r".*? Executed instead: .*?(?:\n\nTool response:\n?|$(?!\n))", re.S)
 
 
 def recordings_from(
@@ -38,7 +42,8 @@ def recordings_from(
             calls |= _calls([message for message in messages if message])
             # A tool that also changed the state cannot be stood in for by its reply alone.
             if all(message and message.role == "tool" for message in messages):
-                found += _of_tools([message for message in messages if message], calls)
+                replies = [message for message in messages if message]
+                found += _of_tools(history, key, task, replies, calls) if replies else ()
     return found
 
 
@@ -59,10 +64,40 @@ def _calls(messages: list[Message]) -> dict[str, dict[str, Any]]:
     return {str(call.get("id")): call for call in calls if isinstance(call, dict)}
 
 
-def _of_tools(replies: list[Message], calls: dict[str, dict[str, Any]]) -> Iterator[Recording]:
+def _of_tools(
+    history: ArchivedHistory,
+    key: Key,
+    task: Task,
+    replies: list[Message],
+    calls: dict[str, dict[str, Any]],
+) -> Iterator[Recording]:
+    """A reply is kept under the call that really ran, which a reviewer may have changed."""
+    values = history.state(key).values
+    edited, state = _record(values.get(EDITED_CALLS)), beside_talk(plain(values))
+    decisions = [_record(answer) for answer in task.answers]
+    overruled = [d for d in decisions if d.get("type") in ("edit", "reject", "respond")]
     for reply in replies:
-        if call := calls.get(str(reply.fields.get("tool_call_id"))):
+        call_id = str(reply.fields.get("tool_call_id"))
+        ran = _record(edited.get(call_id))
+        if overruled:
+            ran = _record(overruled[-1].get("edited_action")) if len(replies) == 1 else {}
+        if call := ran or (not overruled and calls.get(call_id)):
             parts = {
                 name: plain(reply.fields.get(name)) for name in ("content", "artifact", "status")
             }
-            yield Recording("tool", str(call.get("name")), call.get("args"), message=parts)
+            if ran:
+                parts["content"] = _without_notice(parts["content"])
+            name, arguments = str(call.get("name")), call.get("args")
+            yield Recording("tool", name, arguments, message=parts, state=state)
+
+
+def _record(value: Any) -> dict[str, Any]:
+    return found if isinstance(found := plain(value), dict) else {}
+
+
+def _without_notice(content: Any) -> Any:
+    if isinstance(content, list) and content:
+        first = content[0].get("text") if isinstance(content[0], dict) else content[0]
+        return content[1:] if _without_notice(first) != first else content
+    found = _NOTICE.match(content) if isinstance(content, str) else None
+    return content[found.end() :] if found else content

@@ -5,10 +5,21 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from timetravel.formats.diffing import diff_fields
+from timetravel.formats.gist import differences
 
 from .calling import ApiError, Caller, Json
-from .replies import Change, Checkpoint, Diff, Experiment, Review, Run, State, Thread, read
+from .replies import (
+    Change,
+    Checkpoint,
+    Diff,
+    Experiment,
+    Progress,
+    Review,
+    Run,
+    State,
+    Thread,
+    read,
+)
 from .transport import Endpoint, PushError
 
 ThreadLike = str | int | Thread | Experiment
@@ -76,7 +87,7 @@ class Client:
             states = self.state(thread, before), self.state(after)
             if problem := states[0].unreadable or states[1].unreadable:
                 raise ApiError(f"A checkpoint cannot be compared: it is {problem}.")
-            changes = [c.as_json() for c in diff_fields(states[0].values, states[1].values)]
+            changes = [c.as_json() for c in differences(states[0].values, states[1].values)]
         else:
             base = _place(before)
             query = {"base_id": base.get("checkpoint_id"), "base_ns": base.get("ns")}
@@ -98,13 +109,31 @@ class Client:
         *,
         name: str,
         reason: str = "",
+        idempotency_key: str = "",
         **more: Any,
     ) -> Experiment:
         """A replay with fields set to new values. `more` takes the route's other keys."""
         body = {**_place(checkpoint), "edits": dict(edits or {}), "name": name, "reason": reason}
-        reply = self._api.post(f"{self._route(thread)}/forks", body | more)
+        reply = self._api.post(f"{self._route(thread)}/forks", body | more, idempotency_key)
         run = Run(reply["run"]["id"], reply["thread"]["id"])
         return Experiment(reply["experiment"]["id"], name, run)
+
+    def progress(self, experiment: Experiment) -> Progress:
+        """Whether it has finished, or what it waits for."""
+        return read(Progress, self._api.get(f"experiments/{experiment.id:d}"))
+
+    def continue_experiment(
+        self,
+        experiment: Experiment,
+        answer: Any = _NO_ANSWER,
+        *,
+        calls: Mapping[str, Any] | None = None,
+        **more: Any,
+    ) -> Run:
+        """`calls` gives "run", "recorded" or {"result": VALUE} by the `id` of each held call."""
+        body = {"calls": dict(calls or {})} | ({} if answer is _NO_ANSWER else {"answer": answer})
+        reply = self._api.post(f"experiments/{experiment.id:d}/continue", body | more)
+        return Run(reply["run"]["id"], experiment.run.thread)
 
     def rollback(
         self,
@@ -177,8 +206,10 @@ class Client:
         """The run once it has ended, however it ended. Raises `TimeoutError` if it has not."""
         if run is None:
             raise ApiError("There is no run to wait for: the decision awaits a second approval.")
-        run = run.run if isinstance(run, Experiment) else run
-        key = run.id if isinstance(run, Run) else run
+        if isinstance(run, Experiment):  # it may have been continued since
+            key = (self._api.get(f"experiments/{run.id:d}")["run"] or {"id": run.run.id})["id"]
+        else:
+            key = run.id if isinstance(run, Run) else run
         deadline, pause = time.monotonic() + timeout, 0.05
         while (found := self.run(key)).status in ("queued", "running"):
             if (left := deadline - time.monotonic()) <= 0:

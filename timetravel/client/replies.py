@@ -112,3 +112,17 @@ class Experiment:
     id: int
     name: str
     run: Run
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """Where an experiment stands. Only when its `status` is "done" is its state final.
+
+    Each of `held` has an `id`, a `name` and `arguments`; each of `questions` an `id` and a `value`.
+    """
+
+    status: str
+    next: list[str]
+    error: str | None
+    held: list[dict[str, Any]]
+    questions: list[dict[str, Any]]

@@ -9,7 +9,7 @@ from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.recordings import recordings_from
 from timetravel.errors import Conflict
-from timetravel.formats.rows import Key
+from timetravel.formats.rows import Encoded, Key
 from timetravel.graphs.forks import Fork, ForkJob, Guards, Verdict
 from timetravel.models import Graph, Run, Thread
 from timetravel.models.experiments import Experiment
@@ -77,7 +77,13 @@ def preview_job(run: Run) -> ForkJob:
         origin_thread_id=real.thread_id,
         fork=Fork(**run.request["fork"]),
         run_id=run.pk,
+        memory=_memory_of(run.thread),
     )
+
+
+def _memory_of(thread: Thread) -> Encoded | None:
+    found = Experiment.objects.filter(thread=thread).first()
+    return found.stored_memory if found else None
 
 
 def experiment_job(run: Run, experiment: Experiment) -> ForkJob:
@@ -94,7 +100,7 @@ def experiment_job(run: Run, experiment: Experiment) -> ForkJob:
         fork=Fork(**experiment.fork | pacing),
         guards=guards_with_recordings(run.graph, experiment.origin, experiment.key),
         step_limit=experiment.step_limit,
-        memory=experiment.stored_memory,
+        memory=experiment.stored_memory if continues else _memory_of(experiment.origin),
         answers=run.request.get("answers", {}),
         verdicts={key: Verdict(**v) for key, v in run.request.get("verdicts", {}).items()},
     )

@@ -11,6 +11,9 @@ from timetravel.formats.rows import Key
 from timetravel.formats.state import State
 from timetravel.models import Thread
 from timetravel.models.experiments import Experiment
+from timetravel.models.operations import Operation
+
+Action = Operation.Action
 
 
 @dataclass
@@ -88,28 +91,38 @@ class Family:
         ends = [key for key in self.steps if not key.ns and key.checkpoint_id not in self._children]
         return sorted(ends, key=lambda key: (key in self._live, key), reverse=True)
 
-    def branch(self, checkpoint_id: str) -> Branch:
+    def branch(self, checkpoint_id: str, original: bool = False) -> Branch:
         if (tip := Key("", checkpoint_id)) not in self.steps:
             raise Invalid("This thread has no such top-level checkpoint.", field="checkpoint_id")
         step, name = self.steps[tip].step, "The original"
-        if tip not in self._live:
+        if tip not in self._live and not original:
             name = f"Earlier branch {checkpoint_id[-4:]}"
         if checkpoint_id in self._children:
             name += f", up to step {step}"
         return Branch(self.thread, tip, name, self.steps)
 
     def original_of(self, experiment: Experiment) -> Branch | None:
-        """What really followed the experiment's start, to the end of the same turn."""
+        """What really followed the experiment's start, to the end of the same turn.
+
+        A later rollback is no part of it, nor an adoption, after which the two would look alike.
+        """
         *_, (_, key) = ancestors_of(experiment.origin, experiment.key)
         while key.ns and key in self.steps:
             key = Key(self.steps[key].enclosing_ns, self.steps[key].enclosing_id)
         if key not in self.steps:
             return None
         turns = int("input" in experiment.fork)
-        while children := self._children.get(key.checkpoint_id):
-            child = max(children, key=lambda step: (step.key in self._live, step.checkpoint_id))
+        then = _line(self.steps, Key("", experiment.origin_head))
+        replacing = self.thread.operations.filter(action__in=[Action.ROLLBACK, Action.ADOPT])
+        replaced = set(replacing.values_list("run", flat=True))
+        while children := [
+            step
+            for step in self._children.get(key.checkpoint_id, ())
+            if step.key in then or step.summary.get("run") not in replaced
+        ]:
+            child = max(children, key=lambda s: (s.key in then, s.key in self._live, s.key))
             turns -= child.origin == "input"
             if turns < 0 or child.checkpoint_id <= key.checkpoint_id:
                 break
             key = child.key
-        return self.branch(key.checkpoint_id)
+        return self.branch(key.checkpoint_id, original=key in then)

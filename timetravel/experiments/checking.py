@@ -127,7 +127,7 @@ def check_fork(point: StartingPoint, fork: Fork) -> Fork:
     return fork
 
 
-def _hint(name: str, known: list[str]) -> str:
+def hint_for(name: str, known: list[str]) -> str:
     close = get_close_matches(name, known, n=1)
     return f"Did you mean {close[0]}?" if close else f"There are: {', '.join(known) or 'none'}."
 
@@ -135,13 +135,13 @@ def _hint(name: str, known: list[str]) -> str:
 def _check_nodes(names: list[str], known: list[str], part: str) -> None:
     for name in names:
         if name not in known:
-            raise Invalid(f"There is no node named {name!r}. {_hint(name, known)}", field=part)
+            raise Invalid(f"There is no node named {name!r}. {hint_for(name, known)}", field=part)
 
 
 def _check_field(point: StartingPoint, part: str, name: str, value: Any) -> None:
     where, known = f"{part}.{name}", point.fields.get(name)
     if known is None and point.declared is not None:
-        hint = _hint(name, list(point.declared))
+        hint = hint_for(name, list(point.declared))
         raise Invalid(f"There is no field named {name!r} to edit. {hint}", field=where)
     if known is None:
         return

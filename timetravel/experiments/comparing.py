@@ -13,8 +13,9 @@ from timetravel.archive.catalog import Catalog
 from timetravel.archive.steps import Step
 from timetravel.errors import Invalid
 from timetravel.formats import channels
-from timetravel.formats.diffing import Change, diff_fields
-from timetravel.formats.values import plain, same
+from timetravel.formats.diffing import Change
+from timetravel.formats.gist import differences, gist
+from timetravel.formats.values import same
 from timetravel.formats.wording import tally
 from timetravel.insights import chat
 from timetravel.insights.usage import Usage
@@ -92,20 +93,6 @@ def choose_branches(
     return [*own, *map(Branch.of_experiment, experiments)]
 
 
-def gist(value: Any) -> Any:
-    """A value without what differs between two runs that say the same: IDs, usage and timing."""
-    if not chat.is_chat(value):
-        return plain(value)
-    return list(map(_said, value))
-
-
-def _said(item: Any) -> Any:
-    if (message := chat.read_message(item)) is None:
-        return plain(item)
-    calls = [[call.name, plain(call.arguments)] for call in chat.requests_of(message)]
-    return [message.role, plain(message.content), calls]
-
-
 class Comparison:
     def __init__(self, branches: Sequence[Branch]) -> None:
         self.branches = [branch for branch in branches if branch.tip]
@@ -120,10 +107,7 @@ class Comparison:
             own = [step for step in branch.steps if step.key not in shared]
             costs = tokens_of(branch, own, self.parting), time_of(branch, own, catalog)
             self.columns.append(Column(branch, _visits(own), *costs))
-        self._gists = [
-            {name: gist(value) for name, value in branch.state.values.items()}
-            for branch in self.branches
-        ]
+        self._gists = [gist(branch.state.values) for branch in self.branches]
         self._align()
 
     def _align(self) -> None:
@@ -175,8 +159,8 @@ class Comparison:
         states = [branch.state.values for branch in self.branches]
 
         def cell(name: str, state: dict[str, Any]) -> Cell:
-            sides = ({name: side[name]} if name in side else {} for side in (states[0], state))
-            changes = diff_fields(next(sides), next(sides))
+            first, own = ({name: s[name]} if name in s else {} for s in (states[0], state))
+            changes = differences(first, own)
             return Cell(name in state, state.get(name), next(iter(changes), None))
 
         plain_fields = (name for name in self.differing if not self._is_talk(name))
@@ -189,7 +173,8 @@ class Comparison:
     def _talk(self, name: str) -> Talk:
         said = [state.get(name) or [] for state in self._gists]
         rows = enumerate(zip(*said, strict=False))
-        shared = next((at for at, row in rows if row.count(row[0]) < len(row)), min(map(len, said)))
+        unlike = (at for at, row in rows if not all(same(row[0], other) for other in row))
+        shared = next(unlike, min(map(len, said)))
         known = set(map(repr, said[0][shared:]))
         tails = [
             [

@@ -52,7 +52,7 @@ def continue_experiment(
     experiment = Experiment.objects.select_related("run", "root").get(pk=experiment.pk)
     experiment.thread = thread
     if experiment.active or after_run not in (None, experiment.run_id):
-        raise Conflict("This experiment has been continued already. Look at it again.")
+        raise Conflict("This experiment has been continued already, so nothing more was started.")
     if not experiment.resumable:
         why = "has finished" if experiment.ending else "was cut off, or never started"
         raise Conflict(f"This experiment {why}. Fork it from one of its steps.")

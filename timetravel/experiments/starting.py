@@ -9,6 +9,7 @@ from django.db import transaction
 
 from timetravel import conf
 from timetravel.access.permissions import Permission, require
+from timetravel.access.tokens import digest_of
 from timetravel.archive.settling import lock_thread
 from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
@@ -66,8 +67,12 @@ def start_variants(
     repeat: int = 1,
     timeout: float | None = None,
     step_limit: int | None = None,
+    idempotency_key: str = "",
 ) -> list[Experiment]:
-    """Queue each variant `repeat` times, all or none. They run in parallel."""
+    """Queue each variant `repeat` times, all or none. They run in parallel.
+
+    A repeated `idempotency_key` gets those that it started before, since their nodes really ran.
+    """
     require(actor, Permission.EXPERIMENT, thread.source)
     config, count = conf.current().experiments, len(variants) * repeat
     timeout = config.timeout if timeout is None else timeout
@@ -75,6 +80,10 @@ def start_variants(
     _check_limits(count, reason, timeout, step_limit)
     parent = experiment_of(thread)
     root = lock_thread(parent.real_thread.pk if parent else thread.pk)
+    key = digest_of(idempotency_key) if idempotency_key else ""
+    earlier = thread.experiments.filter(actor=actor.key, idempotency_key=key).order_by("pk")
+    if key and earlier:
+        return list(earlier)
     _require_room(root, count)
     shared = {
         "origin": thread,
@@ -84,6 +93,7 @@ def start_variants(
         "actor": actor.key,
         "actor_name": actor.name,
         "batch": uuid.uuid4().hex if count > 1 else "",
+        "idempotency_key": key,
         "timeout": timeout,
         "step_limit": step_limit,
     }

@@ -54,7 +54,7 @@ async def amend(scratch: Reader, paused: Paused) -> Amendment:
     head = await scratch.saver.aget_tuple(address(job.thread_id, *paused.key))
     if head is None:
         raise Invalid(MOVED)
-    _require_delta_history(graph, head, paused)
+    require_delta_history(graph, head, paused)
     values = await scratch.values(paused.key)
     changed = edited_channels(graph, paused, values)
     if job.argument_edits:
@@ -113,7 +113,7 @@ def _child(
     return NewCheckpoint(paused.key, checkpoint, cast(CheckpointMetadata, metadata), new_versions)
 
 
-def _replayed_channels(graph: Graph, head: CheckpointTuple) -> list[str]:
+def replayed_channels(graph: Graph, head: CheckpointTuple) -> list[str]:
     """The channels whose value is rebuilt from ancestors' writes."""
     return [
         name
@@ -129,13 +129,13 @@ def _settled_channels(
 ) -> dict[str, Any]:
     """Writes at the head would be replayed into the child, and then applied there again."""
     written = {channel for _, channel, _ in head.pending_writes or ()}
-    replayed = written.intersection(_replayed_channels(graph, head))
+    replayed = written.intersection(replayed_channels(graph, head))
     return {name: values[name] for name in replayed if name in values}
 
 
-def _require_delta_history(graph: Graph, head: CheckpointTuple, paused: Paused) -> None:
+def require_delta_history(graph: Graph, head: CheckpointTuple, paused: Paused) -> None:
     """With ancestors missing, such a channel reads as shorter than it is, with no error."""
-    wanted = set(_replayed_channels(graph, head)) & head.checkpoint["channel_versions"].keys()
+    wanted = set(replayed_channels(graph, head)) & head.checkpoint["channel_versions"].keys()
     for outline in paused.history.ancestry(paused.key):
         wanted = {name for name in wanted - outline.fields.keys() if name in outline.versions}
         if not wanted or outline.parent is None:

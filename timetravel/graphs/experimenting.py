@@ -14,7 +14,6 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.errors import GraphDrained, is_invalid_resume
 from langgraph.pregel._task_status import read_task_statuses
 from langgraph.runtime import RunControl, Runtime
-from langgraph.store.base import BaseStore
 from langgraph.types import Command
 
 from timetravel.errors import Invalid, TimetravelError, first_line
@@ -35,7 +34,7 @@ from .loading import Graph, LoadedGraph
 from .memory import Memory
 from .reading import bind
 from .rewriting import node_result
-from .shielding import ShieldedStore
+from .shielding import Shields
 
 # How long a tool that was called beside a held one has to reach its own guard.
 _STRAGGLERS = 1.0
@@ -138,16 +137,15 @@ class _Trial:
         graph = await stack.enter_async_context(loaded.open(restored_config(job)))
         branch = load_branch(graph, job)
         memory = Memory.load(job.memory, branch.bench.serde)
+        memory = memory.for_fork(job.start.checkpoint_id) if job.start else memory
         memory.verdicts |= job.verdicts
+        # From here on, since a hook or a factory may call a graph too.
+        shields = Shields(memory.store)
+        stack.enter_context(intercepting.shielding.holding(shields))
         state = await branch.root_values()
         supplies = await gather_supplies(loaded, graph, job.as_origin(), state, stack, job.fork)
         supplies.config["configurable"]["thread_id"] = job.thread_id
-
-        def shield(store: BaseStore | None) -> BaseStore | None:
-            plain = store is not None and not isinstance(store, ShieldedStore)
-            return ShieldedStore(store, memory.store) if store and plain else store
-
-        supplies.store = shield(supplies.store)
+        supplies.store = shields.store(supplies.store)
         if loaded.configurable:
             opening = loaded.open(
                 supplies.config, to_run=True, context=supplies.context, store=supplies.store
@@ -155,7 +153,7 @@ class _Trial:
             graph = await stack.enter_async_context(opening)
             branch = load_branch(graph, job)
         require_store(graph, supplies)
-        supplies.store = supplies.store or shield(graph.store)
+        supplies.store = supplies.store or shields.store(graph.store)
         _require_sense(graph, job)
         return graph, branch, memory, supplies
 

@@ -7,6 +7,8 @@ from typing import Any, Literal, Self
 
 from timetravel.formats import channels
 from timetravel.formats.decoding import decode
+from timetravel.formats.gist import EDITED_CALLS
+from timetravel.formats.messages import is_conversation
 from timetravel.formats.rows import CheckpointRow, Encoded, Key, WriteRow
 from timetravel.formats.values import plain
 
@@ -58,7 +60,8 @@ class Recording:
     """A call that the original run made, and its result.
 
     A node's `name` is its path, its `arguments` the state or its Send's argument, and its result
-    is `writes`. A tool's result is `message`: the content, artifact and status of its reply.
+    is `writes`. A tool's result is `message`: the content, artifact and status of its reply. Its
+    `state` holds the fields of the time, but for conversations, since a tool may read them too.
     """
 
     kind: Literal["node", "tool"]
@@ -66,6 +69,7 @@ class Recording:
     arguments: Any = field(repr=False)
     writes: list[tuple[str, Encoded]] = field(default_factory=list, repr=False)
     message: dict[str, Any] = field(default_factory=dict, repr=False)
+    state: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def result(self) -> Any:
@@ -89,6 +93,11 @@ class Guards:
 
     def trusts_tool(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self.safe_tools)
+
+
+def beside_talk(values: dict[str, Any]) -> dict[str, Any]:
+    """A model words its messages anew in each run, so they cannot decide whether calls match."""
+    return {k: v for k, v in values.items() if k != EDITED_CALLS and not is_conversation(v)}
 
 
 def names_node(patterns: list[str], path: str) -> bool:
@@ -139,6 +148,7 @@ class ForkJob:
     interrupt_before: list[str] = field(default_factory=list)
     interrupt_after: list[str] = field(default_factory=list)
     # For continuing: the last outcome's `memory`, answers by interrupt ID, and verdicts by hold.
+    # With a `start`, the memory is that of the experiment that is forked.
     memory: Encoded | None = field(default=None, repr=False)
     answers: dict[str, Any] = field(default_factory=dict, repr=False)
     verdicts: dict[str, Verdict] = field(default_factory=dict, repr=False)

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn
 
+from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langchain_core.tools.base import _format_output
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -27,7 +28,7 @@ from .intercepting import Call
 from .loading import Graph
 from .matching import Arguments
 from .memory import Memory
-from .pacing import Pace, path_of
+from .pacing import Pace, is_kept, path_of
 from .rewriting import node_result
 from .standins import keep_routing, raising, returning
 
@@ -37,9 +38,12 @@ class _Scope:
     """The task that the running code belongs to."""
 
     task_id: str = ""
+    loop: PregelLoop | None = None
     confirmed: bool = False  # a person let this call run, with whatever tools it calls itself
     held: bool = False
     calls: Counter[str] = field(default_factory=Counter)
+    # In a graph whose steps are not kept: the task that starts it again, after a stop.
+    owner: "_Scope | None" = None
 
 
 _scope: ContextVar[_Scope | None] = ContextVar("timetravel_scope", default=None)
@@ -81,13 +85,18 @@ class Warden:
 
     @contextmanager
     def node(self, task: PregelExecutableTask) -> Iterator[Call]:
-        path, call, scope = path_of(task), Call(task), _Scope(task.id)
         loop, recorded = self._loops.pop(task.id, None), None
+        path, call, scope = path_of(task), Call(task), _Scope(task.id, loop)
+        if loop is not None and not is_kept(loop):
+            caller = _scope.get() or self._loose
+            scope.owner = caller.owner or caller
         faults = [text for name, text in self._job.fork.faults.items() if names_node([name], path)]
         if faults:
             call.subject = raising(task, faults[0])
         elif self._guards(task, path, loop):
-            verdict, recording = self._judge(task.id, "node", path, Arguments.of_node(task, loop))
+            with self._holding(scope):
+                arguments = Arguments.of_node(task, loop)
+                verdict, recording = self._judge(task.id, "node", path, arguments)
             scope.confirmed = verdict.action == "run"
             if not scope.confirmed and not task.writers:  # an @task of the functional API
                 task.writes.append((channels.RETURN, verdict.value))
@@ -117,6 +126,7 @@ class Warden:
             _scope.reset(token)
             self._running.pop(place, None)
         if scope.held:  # even if the node caught the signal, and carried on without its tool
+            self._memory.verdicts.pop(task.id, None)
             task.writes.clear()
             raise GraphInterrupt
         if recorded:
@@ -141,17 +151,23 @@ class Warden:
         if safe or (callers and all(caller.confirmed for caller in callers)):
             yield Call(tool)
             return
-        arguments = Arguments(tool._filter_injected_args(given) if type(given) is dict else given)
-        identity = json.dumps([scope.task_id, tool.name, call_id, arguments.value], sort_keys=True)
-        scope.calls[identity] += 1
-        key = hashlib.sha256(f"{identity}{scope.calls[identity]}".encode()).hexdigest()[:32]
+        arguments = Arguments.of_tool(tool, given, scope.loop)
+        # A graph that starts again has new IDs for its tasks, and its model for its calls.
+        owner, lasting_id = (scope.owner, None) if scope.owner else (scope, call_id)
+        parts = [owner.task_id, tool.name, lasting_id, arguments.value]
+        owner.calls[identity := json.dumps(parts, sort_keys=True)] += 1
+        key = hashlib.sha256(f"{identity}{owner.calls[identity]}".encode()).hexdigest()[:32]
         # Its node starts again after each stop, and must not repeat the calls that it made before.
         if key in self._memory.results:
-            yield Call(tool, True, self._serde.loads_typed(self._memory.results[key]))
+            result = self._serde.loads_typed(self._memory.results[key])
+            if isinstance(result, ToolMessage) and call_id:
+                result.tool_call_id = call_id
+            yield Call(tool, True, result)
             return
         try:
             # Called without an ID, it returns a bare value, which a reply only may have kept as is.
-            verdict, recording = self._judge(key, "tool", tool.name, arguments, sure=bool(call_id))
+            with self._holding(scope):
+                verdict, recording = self._judge(key, "tool", tool.name, arguments, bool(call_id))
         except GraphInterrupt:
             for caller in callers:
                 caller.held = not caller.confirmed
@@ -165,6 +181,17 @@ class Warden:
         yield Call(
             tool, True, _format_output(content, reply.get("artifact"), call_id, tool.name, status)
         )
+
+    @contextmanager
+    def _holding(self, scope: _Scope) -> Iterator[None]:
+        """A graph that runs as a thread of its own returns when it is stopped, as if finished."""
+        try:
+            yield
+        except GraphInterrupt:
+            if scope.owner:
+                for owner in self._innermost() if scope.owner is self._loose else [scope.owner]:
+                    owner.held = True
+            raise
 
     def _innermost(self) -> list[_Scope]:
         """A thread that a node started has no context, so it may be that of any of these."""
@@ -202,7 +229,7 @@ class Warden:
         taken = {at for other, at in used.items() if other != key}
         named = [at for at, r in enumerate(recordings) if (r.kind, r.name) == (kind, name)]
         named.sort(key=taken.__contains__)
-        same = [at for at in named if arguments.match(recordings[at].arguments)]
+        same = [at for at in named if arguments.match(recordings[at])]
         nearest = next(iter(same or named), None)
         recording = None if nearest is None else recordings[nearest]
         verdict = self._memory.verdicts.get(key)
@@ -225,7 +252,7 @@ class Warden:
     ) -> NoReturn:
         hold = Hold(key, kind, name, arguments.value)
         if recording:
-            recorded = arguments.counterpart(recording.arguments)
+            recorded = arguments.counterpart(recording)
             hold = replace(hold, has_recording=True, recorded=recorded, result=recording.result)
         self.holds[key] = hold
         raise GraphInterrupt  # with no question in it, nothing is stored for the task

@@ -12,11 +12,12 @@ from typing import Any, Protocol
 
 from langchain_core.tools import BaseTool
 from langgraph._internal._constants import CONFIG_KEY_RESUMING
-from langgraph.pregel import _runner
+from langgraph.pregel import Pregel, _runner
 from langgraph.pregel._loop import PregelLoop
 from langgraph.types import PregelExecutableTask
 
 from .presence import Ambient
+from .shielding import Shields
 
 
 @dataclass(slots=True)
@@ -41,6 +42,7 @@ class Interceptor(Protocol):
 
 
 interceptor: Ambient[Interceptor] = Ambient("timetravel_interceptor")
+shielding: Ambient[Shields] = Ambient("timetravel_shields")
 Enter = Callable[..., AbstractContextManager[Call]]
 
 
@@ -106,7 +108,23 @@ def install() -> None:
             current.after_step(loop)
         after_tick(loop)
 
+    # A graph that a node calls under another thread ID, or from a thread, inherits nothing from
+    # the experiment: it would use the saver, the store and the cache that it was compiled with.
+    resolve, defaults = Pregel._resolve_checkpointer, Pregel._defaults
+
+    def saver_of(graph: Any, config: Any) -> Any:
+        found, shields = resolve(graph, config), shielding.get()
+        return shields.saver(found, graph.checkpointer) if shields else found
+
+    def parts_of(graph: Any, config: Any, **options: Any) -> Any:
+        *before, store, cache, durability = defaults(graph, config, **options)
+        if shields := shielding.get():
+            store, cache = shields.store(store), None
+        return *before, store, cache, durability
+
     hooks = [
+        (Pregel, "_resolve_checkpointer", saver_of),
+        (Pregel, "_defaults", parts_of),
         (PregelLoop, "_first", begin),
         (PregelLoop, "tick", before_step),
         (PregelLoop, "after_tick", after_step),

@@ -2,17 +2,22 @@
 
 from typing import Any
 
-from langgraph.channels import BinaryOperatorAggregate
+from langchain_core.tools import BaseTool
+from langgraph.channels import BinaryOperatorAggregate, UntrackedValue
 from langgraph.channels.delta import DeltaChannel
+from langgraph.prebuilt.tool_node import _get_all_injected_args
 from langgraph.pregel._loop import PregelLoop
 from langgraph.types import PregelExecutableTask
 
 from timetravel.formats import channels
 
+from .forks import Recording, beside_talk
 from .forms import equal, shown
 
 # These differ between two runs that say the same thing.
 _NOISE = ("id", "response_metadata", "usage_metadata")
+# A tool's own arguments are under this, since masking rules name fields from the top.
+CALL = "(call)"
 
 
 def comparable(data: Any) -> Any:
@@ -38,6 +43,28 @@ class Arguments:
         self.value = plain_arguments(value)
         self._reads: list[str] | None = None
         self._defaults: dict[str, Any] = {}
+        self._sees: list[str] | None = None
+
+    @classmethod
+    def of_tool(cls, tool: BaseTool, given: Any, loop: PregelLoop | None) -> "Arguments":
+        """A tool that is handed the state, or a field of it, answers for that as well."""
+        if type(given) is not dict:
+            return cls(given)
+        own = tool._filter_injected_args(given)
+        injected = _get_all_injected_args(tool) if own.keys() != given.keys() else None
+        if loop is None or injected is None or not (injected.runtime or injected.state):
+            return cls(own)
+        found = cls(own)
+        whole = injected.runtime or None in injected.state.values()
+        held = {
+            name: channel
+            for name, channel in loop.channels.items()
+            if channels.is_state(name) and not isinstance(channel, UntrackedValue)
+            if whole or name in injected.state.values()
+        }
+        values = {name: plain_arguments(c.get()) for name, c in held.items() if c.is_available()}
+        found._sees, found.value = list(held), {CALL: found.value} | beside_talk(values)
+        return found
 
     @classmethod
     def of_node(cls, task: PregelExecutableTask, loop: PregelLoop | None) -> "Arguments":
@@ -56,11 +83,17 @@ class Arguments:
                 found._defaults[name] = shown(value)
         return found
 
-    def counterpart(self, recorded: Any) -> Any:
+    def counterpart(self, recording: Recording) -> Any:
         """The part of a recorded call's arguments that this call would have read."""
+        recorded = recording.arguments
         if self._reads is not None and isinstance(recorded, dict):
             recorded = self._defaults | {k: v for k, v in recorded.items() if k in self._reads}
+        if self._sees is not None:
+            now = self.value
+            then = {k: v for k, v in recording.state.items() if k in self._sees and (v or k in now)}
+            # As above, a field that is empty on one side may be missing on the other.
+            recorded = {k: v for k, v in now.items() if not v} | then | {CALL: recorded}
         return comparable(recorded)
 
-    def match(self, recorded: Any) -> bool:
-        return equal(self.value, self.counterpart(recorded))
+    def match(self, recording: Recording) -> bool:
+        return equal(self.value, self.counterpart(recording))

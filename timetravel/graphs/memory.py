@@ -9,7 +9,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from timetravel.formats.rows import Encoded
 
 from .forks import Verdict
-from .shielding import Place
+from .shielding import Put
 
 
 @dataclass(slots=True)
@@ -20,7 +20,7 @@ class Memory:
     passed: list[str] = field(default_factory=list)
     # A task that is held after its question was answered loses the answer, so it is given again.
     answers: dict[str, Any] = field(default_factory=dict)
-    store: dict[Place, Any] = field(default_factory=dict)
+    store: list[Put] = field(default_factory=list)
 
     @classmethod
     def load(cls, stored: Encoded | None, serde: SerializerProtocol) -> Self:
@@ -33,14 +33,18 @@ class Memory:
             used,
             passed,
             answers,
-            {(tuple(ns), key): serde.loads_typed(tuple(value)) for ns, key, value in store},
+            [Put(at, tuple(ns), key, serde.loads_typed(tuple(v))) for at, ns, key, v in store],
         )
+
+    def for_fork(self, checkpoint_id: str) -> "Memory":
+        """A fork sees the store as it was at its start, and inherits no confirmation."""
+        return Memory(store=[put for put in self.store if put.stamp < checkpoint_id])
 
     def dump(self, serde: SerializerProtocol) -> Encoded:
         verdicts = {key: [v.action, v.value] for key, v in self.verdicts.items()}
         store = []
-        for (namespace, key), value in list(self.store.items()):
+        for *place, value in list(self.store):
             with suppress(TypeError, ValueError):  # a store in memory takes any object
-                store.append([namespace, key, serde.dumps_typed(value)])
+                store.append([*place, serde.dumps_typed(value)])
         parts = [verdicts, self.results, self.used, self.passed, self.answers, store]
         return Encoded(*serde.dumps_typed(parts))

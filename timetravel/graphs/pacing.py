@@ -8,12 +8,18 @@ from langgraph.types import PregelExecutableTask
 
 from timetravel.formats import channels
 
+from .bench import Bench
 from .forks import Ending, ForkJob, names_node
 
 
 def path_of(task: PregelExecutableTask) -> str:
     """The node's name, after those of the nodes whose subgraphs it is in."""
     return channels.graph_path(task.config["configurable"]["checkpoint_ns"])
+
+
+def is_kept(loop: PregelLoop) -> bool:
+    """Whether its steps are saved with the experiment, so that it can go on after a stop."""
+    return isinstance(loop.checkpointer, Bench)
 
 
 @dataclass(slots=True)
@@ -37,7 +43,7 @@ class Pace:
         fork, tasks = self.job.fork, [task for task in loop.tasks.values() if not task.writes]
         if self.steps >= self.job.step_limit:
             return "step_limit"
-        if loop.checkpointer is None:
+        if not is_kept(loop):
             return None  # it would have to start again
         chosen = [task.id for task in tasks if names_node(fork.stop_before, path_of(task))]
         if new := [task_id for task_id in chosen if task_id not in self.passed]:

@@ -13,7 +13,7 @@ from timetravel.errors import Invalid
 from timetravel.formats.channels import RUN_TAG, application_metadata
 from timetravel.formats.rows import Key
 
-from .amending import _replayed_channels, _require_delta_history, amend
+from .amending import amend, replayed_channels, require_delta_history
 from .changes import NewCheckpoint, address
 from .fields import levels
 from .jobs import DecideJob
@@ -38,7 +38,7 @@ async def rehearse_replacement(
     require_later_clock(job)
     scratch = Reader(graph, fill_scratch(becomes, serde), job.thread_id)
     await require_stored_tasks(scratch, other)
-    _require_delta_history(graph, await _load(scratch, other.key), other)
+    require_delta_history(graph, await _load(scratch, other.key), other)
     if adopts and await scratch.tasks(other.key):
         raise Invalid("The thread's own graph would run more nodes from the experiment's result.")
     plan, key = Plan(live, serde, {}, abandons=True), other.key
@@ -78,7 +78,7 @@ async def _copy(scratch: Reader, key: Key, parent: Paused, origin: str) -> NewCh
     checkpoint["updated_channels"] = None
     versions = checkpoint["channel_versions"]
     latest = max(versions.values(), default=None)
-    for name in values.keys() & _replayed_channels(graph, saved):
+    for name in values.keys() & replayed_channels(graph, saved):
         delta = isinstance(graph.channels[name], DeltaChannel)
         checkpoint["channel_values"][name] = _DeltaSnapshot(values[name]) if delta else values[name]
         versions[name] = scratch.saver.get_next_version(latest, None)

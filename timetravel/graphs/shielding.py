@@ -1,8 +1,13 @@
-"""The long-term store as an experiment sees it: reads go through, and writes stay here."""
+"""Stores and savers as an experiment sees them: reads go through, and writes stay here."""
 
+import copy
 from collections.abc import Generator, Iterable
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.base.id import uuid6
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.base import (
     BaseStore,
     GetOp,
@@ -14,17 +19,54 @@ from langgraph.store.base import (
 )
 from langgraph.store.memory import InMemoryStore
 
-Place = tuple[tuple[str, ...], str]
+from .bench import Bench
+from .overlay import OverlaySaver
+
+
+class Put(NamedTuple):
+    """A write, or with no `value` a deletion. `stamp` sorts among the IDs of checkpoints."""
+
+    stamp: str
+    namespace: tuple[str, ...]
+    key: str
+    value: Any
+
+
+def _copied(value: Any) -> Any:
+    """A store in memory hands out its own objects, which a node may change in place."""
+    with suppress(TypeError, copy.Error):
+        return copy.deepcopy(value)
+    return value
+
+
+class Shields:
+    """`puts` holds what the experiment has stored so far, oldest first, and is added to."""
+
+    def __init__(self, puts: list[Put]) -> None:
+        self.puts, self.items = puts, InMemoryStore()
+        self.written = {(put.namespace, put.key) for put in puts}
+        self.items.batch([PutOp(put.namespace, put.key, _copied(put.value)) for put in puts])
+        self._savers: dict[int, tuple[Any, InMemorySaver]] = {}
+
+    def store(self, real: BaseStore | None) -> BaseStore | None:
+        return (
+            real if real is None or isinstance(real, ShieldedStore) else ShieldedStore(real, self)
+        )
+
+    def saver(self, real: Any, declared: Any) -> Any:
+        """`real` may be a copy, made for this call, of the saver that its graph has `declared`."""
+        if not isinstance(real, BaseCheckpointSaver) or isinstance(real, Bench | OverlaySaver):
+            return real
+        fresh = declared, InMemorySaver(serde=real.serde)  # held, so that its ID is not reused
+        return OverlaySaver(real, self._savers.setdefault(id(declared), fresh)[1])
 
 
 class ShieldedStore(BaseStore):
-    """`written` holds what the experiment has put so far, with None for what it deleted."""
-
     supports_ttl = True
 
-    def __init__(self, real: BaseStore, written: dict[Place, Any]) -> None:
-        self._real, self._own, self._written = real, InMemoryStore(), written
-        self._own.batch([PutOp(*place, value) for place, value in written.items()])
+    def __init__(self, real: BaseStore, shields: Shields) -> None:
+        self._real, self._own = real, shields.items
+        self._puts, self._written = shields.puts, shields.written
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         plan = self._plan(ops)
@@ -49,7 +91,8 @@ class ShieldedStore(BaseStore):
         results: list[Any] = []
         for op in ops:
             if isinstance(op, PutOp):
-                self._written[op.namespace, op.key] = op.value
+                self._written.add((op.namespace, op.key))
+                self._puts.append(Put(str(uuid6()), op.namespace, op.key, _copied(op.value)))
                 results += self._own.batch([PutOp(op.namespace, op.key, op.value)])
             elif isinstance(op, GetOp) and (op.namespace, op.key) in self._written:
                 results += self._own.batch([op])
@@ -68,4 +111,4 @@ class ShieldedStore(BaseStore):
                 results.append(found[op.offset : op.offset + op.limit])
             else:
                 raise TypeError(f"An experiment's store does not know {type(op).__name__}.")
-        return results
+        return list(map(_copied, results))

@@ -12,6 +12,7 @@ from timetravel.archive.steps import Steps
 from timetravel.errors import Invalid
 from timetravel.executor.position import line_to
 from timetravel.formats.diffing import Change, diff_fields
+from timetravel.formats.gist import differences
 from timetravel.formats.messages import as_message
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
@@ -63,7 +64,8 @@ def changes_between(before: Place | None, after: Place) -> list[Change]:
     for state in states:
         if state.problem:
             raise Invalid(f"A checkpoint cannot be compared: it is {state.problem.reason}.")
-    changes = diff_fields(states[0].values if before else {}, states[-1].values)
+    compare = differences if before and before[0] != after[0] else diff_fields
+    changes = compare(states[0].values if before else {}, states[-1].values)
     return list(masked(changes, after[0].source))
 
 

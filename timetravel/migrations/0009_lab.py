@@ -103,4 +103,9 @@ class Migration(migrations.Migration):
                 max_length=12,
             ),
         ),
+        migrations.AddField(
+            model_name="experiment",
+            name="idempotency_key",
+            field=models.CharField(default="", max_length=64),
+        ),
     ]

@@ -42,6 +42,7 @@ class Experiment(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     # Shared by variants and repeats that were started together.
     batch = models.CharField(max_length=32, default="")
+    idempotency_key = models.CharField(max_length=64, default="")
 
     graph = models.TextField(default="")
     fork = AnyJson(default=dict)  # a `graphs.forks.Fork`; it may hold secrets

@@ -1,4 +1,6 @@
-"""Which experiments may become a thread's live head."""
+"""Which experiments may become a thread's live head, and what their guarded calls did."""
+
+from django.db.models import QuerySet
 
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Run, Thread
@@ -31,7 +33,15 @@ def require_adoptable(experiment: Experiment, thread: Thread) -> None:
 def pretended(experiment: Experiment) -> list[str]:
     """The guarded nodes and tools that were given a result, and did not run."""
     runs = Run.objects.filter(thread__in=[one.thread_id for one in _line_of(experiment)])
-    effects = [
-        e for result in runs.values_list("result", flat=True) for e in result.get("effects", ())
-    ]
-    return sorted({e["name"] for e in effects if e["action"] in ("recorded", "result")})
+    return _calls(runs, "recorded", "result")
+
+
+def really_ran(thread: Thread) -> list[str]:
+    """The guarded nodes and tools that a person let run in one of the thread's experiments."""
+    return _calls(Run.objects.filter(thread__experiment__root=thread), "run")
+
+
+def _calls(runs: QuerySet[Run], *actions: str) -> list[str]:
+    results = runs.values_list("result", flat=True)
+    effects = [effect for result in results for effect in result.get("effects", ())]
+    return sorted({effect["name"] for effect in effects if effect["action"] in actions})

@@ -16,12 +16,13 @@ from timetravel.models import Run, Source, Tag, Thread
 from timetravel.models.operations import BulkResult, BulkRetry, Operation
 
 from .acting import operate, require_reason
+from .adopting import really_ran
 from .errors import errors_at_head
 from .outlook import Intent, Outlook
 
 MAX_THREADS = 200
 RETRY = Intent(Operation.Action.RETRY)
-_NEEDS_CARE = "It needs a confirmation of its own. Retry it from its page."
+_NEEDS_CARE = "It has a warning or a confirmation of its own. Retry it from its page."
 _OTHER_ERROR = "It is not stopped by this error now."
 
 
@@ -55,7 +56,7 @@ def candidates(actor: Actor, error: int, after: int = 0) -> list[Candidate]:
 def _candidate(thread: Thread, error: int, catalog: Catalog) -> Candidate:
     outlook = Outlook(thread, RETRY, catalog)
     obstacle = _other_error(outlook.position, error) or outlook.obstacle
-    if not obstacle and outlook.confirmations:
+    if not obstacle and (outlook.confirmations or really_ran(thread)):
         obstacle = _NEEDS_CARE
     return Candidate(thread, outlook.position.seen, outlook.next, obstacle)
 

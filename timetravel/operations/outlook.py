@@ -19,7 +19,7 @@ from timetravel.models.operations import Operation
 from timetravel.reviews.checking import check_edits
 from timetravel.reviews.situation import Situation
 
-from .adopting import pretended, require_adoptable
+from .adopting import pretended, really_ran, require_adoptable
 
 Action = Operation.Action
 
@@ -161,6 +161,11 @@ class Outlook:
             found.append(
                 f"What {', '.join(self.undone)} did outside the thread is not undone. A node that "
                 "runs again has its effects again."
+            )
+        if self.action in Operation.RUNS_NODES and (names := really_ran(self.thread)):
+            found.append(
+                f"{', '.join(names)} ran for real in an experiment on this thread. If this run "
+                "gets there, the effect happens again."
             )
         if waits and self.action == Action.ROLLBACK:
             found.append("The waiting review is closed. It is asked anew if the run gets there.")

@@ -8,10 +8,10 @@ from timetravel import conf
 from timetravel.access.masking import has_mask, masks_for
 from timetravel.archive.catalog import level_of
 from timetravel.errors import Invalid
-from timetravel.experiments.checking import StartingPoint, _hint, check_fork
+from timetravel.experiments.checking import StartingPoint, check_fork, hint_for
 from timetravel.formats import channels
 from timetravel.graphs.forks import names_node
-from timetravel.reviews.checking import _check_storable as check_storable
+from timetravel.reviews.checking import check_storable
 
 from .definitions import Definition, Entry
 from .jobs import fork_of
@@ -80,8 +80,8 @@ def _check_expectation(point: StartingPoint, entry: Entry) -> None:
     if has_mask(entry.get("value")):
         problem = f"Type the value that {entry['field']} is to have in place of its mask."
     elif "node" in entry and paths and not any(names_node([entry["node"]], p) for p in paths):
-        problem = f"There is no node named {entry['node']!r}. {_hint(entry['node'], paths)}"
+        problem = f"There is no node named {entry['node']!r}. {hint_for(entry['node'], paths)}"
     elif "field" in entry and fields and not {name, entry["field"]} & set(fields):
-        problem = f"There is no field named {name!r}. {_hint(name, fields)}"
+        problem = f"There is no field named {name!r}. {hint_for(name, fields)}"
     if problem:
         raise Invalid(problem, field="expectations")

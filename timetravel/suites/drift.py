@@ -9,13 +9,13 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from timetravel.formats.diffing import Change, diff_fields
+from timetravel.formats.gist import said
 from timetravel.formats.messages import as_message, is_conversation
 from timetravel.formats.values import MASK
 
 from .definitions import field_path
 from .tracing import ENDINGS, Trace
 
-_NOISE = {"id", "tool_call_id", "response_metadata", "usage_metadata"}
 _UUID = r"[0-9a-f]{8}-?[0-9a-f]{4}-?[1467][0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}"
 _TIME = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,9})?)?(?:Z|[+-]\d\d:\d\d)?)?"
 _VARYING = re.compile(f"({_UUID}|{_TIME})")
@@ -76,7 +76,7 @@ def _essence(value: Any, path: tuple[str, ...], ignored: list[tuple[str, ...]]) 
     if not isinstance(value, dict):
         return value
     if path and as_message(value):
-        value = _said(value)
+        value = said(value)
     return {
         name: _essence(item, (*path, name), ignored)
         for name, item in value.items()
@@ -85,23 +85,6 @@ def _essence(value: Any, path: tuple[str, ...], ignored: list[tuple[str, ...]]) 
             for pattern in ignored
         )
     }
-
-
-def _said(message: dict[str, Any]) -> dict[str, Any]:
-    """Providers repeat tool calls, IDs and all, in `additional_kwargs` and in content blocks."""
-    said = {k: v for k, v in message.items() if k not in _NOISE and (v or k == "content")}
-    if isinstance(extra := said.pop("additional_kwargs", None), dict):
-        extra = {k: v for k, v in extra.items() if v and k not in ("tool_calls", "reasoning")}
-        said |= {"additional_kwargs": extra} if extra else {}
-    for name in ("tool_calls", "invalid_tool_calls", "content"):
-        if isinstance(said.get(name), list):
-            said[name] = [_without_ids(part) for part in said[name]]
-    return said
-
-
-def _without_ids(part: Any) -> Any:
-    noise = ("id", "call_id", "tool_use_id", "signature")
-    return {k: v for k, v in part.items() if k not in noise} if isinstance(part, dict) else part
 
 
 class _Leniency:

@@ -64,7 +64,9 @@ _STORED = _record(
             arguments=True,
             writes=_many(_LIST | {"prefixItems": [_TEXT], "minItems": 2, "maxItems": 2}),
             message=_MAP,
+            state=_MAP,
         )
+        | {"required": ["kind", "name", "arguments", "writes", "message"]}
     ),
 )
 _CASE = _record(

@@ -51,7 +51,8 @@ def job_of(case: dict[str, Any]) -> ForkJob:
 
 def _recording(entry: dict[str, Any]) -> Recording:
     writes = [(channel, from_tree(value)) for channel, value in entry["writes"]]
-    return Recording(entry["kind"], entry["name"], entry["arguments"], writes, entry["message"])
+    parts = {name: entry[name] for name in ("kind", "name", "arguments", "message")}
+    return Recording(**parts, writes=writes, state=entry.get("state", {}))
 
 
 def _row(entry: dict[str, Any], start: Key, definition: Definition) -> CheckpointRow:

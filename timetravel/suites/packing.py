@@ -131,7 +131,7 @@ def masked_case(case: dict[str, Any], masks: Masks) -> dict[str, Any]:
             "writes": [w | {"value": channel(w["channel"], w["value"])} for w in stored["writes"]],
             "recordings": [
                 entry
-                | {part: masks.value(entry[part]) for part in ("arguments", "message")}
+                | {part: masks.value(entry[part]) for part in ("arguments", "message", "state")}
                 | {"writes": [[name, channel(name, tree)] for name, tree in entry["writes"]]}
                 for entry in stored["recordings"]
             ],

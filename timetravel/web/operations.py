@@ -22,7 +22,7 @@ from .addresses import step_url
 from .desk.fields import inputs_for
 from .inputs import UNTOUCHED, Input
 from .pages import Request, page, show, status_of
-from .timeline import title_of
+from .timeline import title_in
 
 Action = Operation.Action
 
@@ -90,7 +90,7 @@ def _show_form(
         label=Action(outlook.action).label,
         experiment=outlook.intent.experiment,
         step=step,
-        step_title=step and title_of(step.origin, step.summary),
+        step_title=step and title_in(thread, step),
         step_url=thread.get_absolute_url() + (step_url(step.key) if step else ""),
         failures=[task for _, task in outlook.position.standing.failures],
         inputs=inputs,

@@ -14,7 +14,7 @@ from timetravel.formats import channels
 from timetravel.formats.rows import Key
 from timetravel.formats.wording import duration, tally
 from timetravel.logs.linking import Link, lines_of, link_lines
-from timetravel.models import Decision, Thread
+from timetravel.models import Checkpoint, Decision, Thread
 from timetravel.models.experiments import Experiment
 from timetravel.models.operations import Operation
 
@@ -60,6 +60,15 @@ def title_of(origin: str, summary: dict[str, Any]) -> str:
     nodes = [node for node in summary.get("nodes", ()) if node != channels.START]
     started = "Start" if summary.get("nodes") else "Checkpoint"
     return tally(nodes) or _ORIGINS.get(origin) or started
+
+
+def title_in(thread: Thread, step: Step | Checkpoint) -> str:
+    """To LangGraph, a rollback is a fork."""
+    run = step.summary.get("run", 0) if step.origin == "fork" else 0
+    rollbacks = thread.operations.filter(action=Operation.Action.ROLLBACK)
+    if 0 < run < 2**63 and rollbacks.filter(run=run).exists():
+        return "Rollback"
+    return title_of(step.origin, step.summary)
 
 
 class Timeline:

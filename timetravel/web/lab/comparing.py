@@ -16,7 +16,7 @@ from timetravel.formats.rows import Key
 from timetravel.models.experiments import Experiment
 from timetravel.web.addresses import step_url
 from timetravel.web.pages import Request, page, show
-from timetravel.web.timeline import title_of
+from timetravel.web.timeline import title_in
 
 # With more branches than this, one stands for all those that ended alike.
 MAX_COLUMNS = 3
@@ -98,7 +98,7 @@ def side_by_side(branches: Sequence[Branch]) -> dict[str, Any]:
         "comparison": comparison,
         "summary": [(column, _url(column.branch, column.branch.tip)) for column in every],
         "columns": columns,
-        "parting_title": parting and title_of(parting.origin, parting.summary),
+        "parting_title": parting and title_in(every[0].branch.thread, parting),
         "parting_url": parting and _url(every[0].branch, parting.key),
         "fields": [
             (name, [cells[at] for at in shown]) for name, cells in comparison.fields.items()

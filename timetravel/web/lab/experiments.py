@@ -24,7 +24,7 @@ from timetravel.graphs.forks import Fork
 from timetravel.models.experiments import Experiment
 from timetravel.web.addresses import step_url
 from timetravel.web.pages import Request, page, paged, show, status_of
-from timetravel.web.timeline import title_of
+from timetravel.web.timeline import title_in
 
 from .comparing import compare_url, key_in, side_by_side
 from .waiting import WaitingForm
@@ -88,7 +88,7 @@ def _show(
         form=form,
         parent=experiment_of(origin),
         start=start,
-        start_title=start and title_of(start.origin, start.summary),
+        start_title=start and title_in(origin, start),
         start_url=step_url(experiment.key),
         effects=list(Counter(effects).items()),
         notes=dict.fromkeys(note for result in results for note in result.get("notes", ())),
@@ -118,8 +118,10 @@ def go_on(request: Request, key: int) -> HttpResponse:
             step=request.POST.get("do") == "step",
             after_run=seen,
         )
-    except (Invalid, Conflict) as error:
-        problem = {"error": str(error), "error_field": getattr(error, "field", "")}
+    except Conflict as error:  # a double click or a stale page, whose form is of no more use
+        messages.info(request, str(error))
+    except Invalid as error:
+        problem = {"error": str(error), "error_field": error.field}
         return _show(request, experiment, form, status_of(error), **problem)
     return redirect(experiment)
 

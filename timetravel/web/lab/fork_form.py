@@ -114,7 +114,13 @@ class ForkForm:
             "repeat": self._number("repeat", int, "The number of runs"),
             "timeout": self._number("timeout", float, "The timeout"),
             "step_limit": self._number("step_limit", int, "The step limit"),
+            "idempotency_key": self._identity(),
         }
+
+    def _identity(self) -> str:
+        """The same for a double click, but not for a form that was gone back to and changed."""
+        typed = sorted((name, str(value)) for name, value in self.data.items())
+        return json.dumps(typed) if self._text("submission") else ""
 
     def with_aside(self, variants: list[Variant], *, cleared: bool) -> "ForkForm":
         data = {k: v for k, v in self.data.items() if k in _SHARED or not cleared}

@@ -1,5 +1,6 @@
 """The page on which a replay or a fork is set up, and its preview."""
 
+import uuid
 from typing import Any
 
 from django.http import Http404, HttpResponse
@@ -19,7 +20,7 @@ from timetravel.models import Run
 from timetravel.web.addresses import step_url
 from timetravel.web.inputs import to_json
 from timetravel.web.pages import Request, page, show, status_of
-from timetravel.web.timeline import title_of
+from timetravel.web.timeline import title_in
 
 from .comparing import compare_url
 from .fork_form import ForkForm
@@ -82,7 +83,7 @@ def _show_form(request: Request, form: ForkForm, status: int = 200, **more: Any)
         form=form,
         point=point,
         stored=stored,
-        title=title_of(stored.origin, stored.summary),
+        title=title_in(thread, stored),
         step_url=step_url(point.key),
         replay="replay" in request.GET,
         aside=[(variant, summary_of(variant.fork.dump())) for variant in form.aside],
@@ -93,6 +94,7 @@ def _show_form(request: Request, form: ForkForm, status: int = 200, **more: Any)
         outlook=point.graph and outlook_for(point.graph, [prefix + node for node in upcoming]),
         idle_guards=idle_guards(point.catalog.graphs),
         most=MAX_TOGETHER,
+        submission=uuid.uuid4().hex,
         **more,
     )
 
