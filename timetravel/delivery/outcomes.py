@@ -1,11 +1,12 @@
 """Telling the owning application what a live run did."""
 
 import logging
+import sqlite3
 from collections import Counter
 from itertools import dropwhile
 from typing import Any
 
-from django.db import Error, transaction
+from django.db import InterfaceError, OperationalError, transaction
 
 from timetravel.archive import queue
 from timetravel.archive.history import ArchivedHistory
@@ -15,7 +16,6 @@ from timetravel.formats.rows import Key
 from timetravel.formats.values import Unreadable, plain
 from timetravel.models import Decision, Run, Thread
 from timetravel.models.delivery import FeedEntry
-from timetravel.sources.sync import _is_outage
 
 from . import feed
 
@@ -44,7 +44,10 @@ def publish_outcome(run: Run, thread: Thread) -> None:
 
 def _raise_if_passing(error: Exception) -> None:
     """After a full disk or a lost connection, the sweep ends the run again, with its outcome."""
-    if isinstance(error, Error) and _is_outage(error):
+    cause = error.__cause__
+    bad_statement = getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_ERROR
+    past_a_limit = (getattr(cause, "sqlstate", None) or "").startswith("54")
+    if isinstance(error, OperationalError | InterfaceError) and not (bad_statement or past_a_limit):
         raise error
 
 
