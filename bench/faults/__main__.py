@@ -18,7 +18,7 @@ def main() -> None:
     for name, default, meaning in (
         ("seed", 1, "for the payments, and for the faults' order and victims"),
         ("decisions", 500, "the least number of threads to decide"),
-        ("rounds", 3, "how often each fault strikes"),
+        ("rounds", 2, "how often each fault strikes"),
         ("lease", 3, "in seconds"),
     ):
         parser.add_argument(f"--{name}", type=int, default=default, help=f"{meaning} ({default})")

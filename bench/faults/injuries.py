@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from .backlog import make_backlog
 from .cluster import WORKERS, Cluster
 from .load import Load
 from .proxy import Proxy, Trap
-from .servers import has_small_disks, wait_for
+from .servers import Broken, has_small_disks, wait_for
 
 COMMITTED = b"COMMIT\0"
 # A part of the statement that marks each of a decision's transactions.
@@ -20,11 +21,17 @@ STEPS = {
     "end": b'"finished_at" = ',
 }
 AUDIT_HEAD = b'UPDATE "timetravel_audithead"'
+READERS = "SELECT split_part(holder, '/', 1) FROM timetravel_lease WHERE name LIKE 'share:%'"
+READ = """
+SELECT (SELECT sum(checkpoint_count) FROM timetravel_thread WHERE source_id = s.id)
+FROM timetravel_source s WHERE name = %s AND synced_at IS NOT NULL
+"""
 
 
 class Injuries:
     def __init__(self, cluster: Cluster, load: Load, chance: random.Random) -> None:
         self.cluster, self.load, self.chance = cluster, load, chance
+        self._backlogs = 0
 
     def all(self) -> dict[str, Callable[[], None]]:
         faults: dict[str, Callable[[], None]] = {
@@ -34,6 +41,7 @@ class Injuries:
             "freeze a worker that locks the audit trail": partial(
                 self.freeze, AUDIT_HEAD, b"UPDATE 1"
             ),
+            "SIGKILL a worker in a large first read": self.kill_reader,
             "wipe the broker": self.wipe_broker,
             "hang the broker": self.hang_broker,
             "lose the store's reply to a write": self.lose_write,
@@ -69,6 +77,19 @@ class Injuries:
         self.cluster.stop("web")
         self.cluster.start("web")
         self.cluster.wait_ready("web")
+
+    def kill_reader(self) -> None:
+        """A second store is attached, and the kill comes once both workers are reading it."""
+        cluster, self._backlogs = self.cluster, self._backlogs + 1
+        checkpoints = make_backlog(cluster.store, name := f"backlog_{self._backlogs}")
+        cluster.stop("web", signal.SIGTERM)
+        cluster.start("web", cluster.environment()["BANK_URL"].replace("/postgres?", f"/{name}?"))
+        cluster.wait_ready("web")
+        wait_for(lambda: len(set(cluster.archive.query(READERS))) == 2, "both workers to read")
+        self.kill_worker()
+        (read,) = wait_for(lambda: cluster.archive.query(READ, name), "the read to end", 600)[0]
+        if read != checkpoints:
+            raise Broken(f"The archive has {read} of the {checkpoints} checkpoints of {name}.")
 
     def freeze(self, request: bytes, reply: bytes) -> None:
         """It thaws only once it has lost its leases and runs, and the other has carried on."""

@@ -98,6 +98,7 @@ class Load:
             found = self._ask(f"reviews/?thread_id={case.thread_id}")[1]["results"]
             return [review for review in found if review["status"] in ("open", "failed")]
 
+        time.sleep(0.2)
         review = wait_for(waiting, f"a review of {case.thread_id}, after runs {case.runs}")[0]
         body = case.body | {"confirm_repeat": bool(case.runs)}
         key = f"{case.thread_id}/{len(case.runs)}"
@@ -114,6 +115,7 @@ class Load:
                 raise Broken(f"Run {run} was accepted, and now gets {status}.")
             return "" if reply["status"] in ("queued", "running") else str(reply["status"])
 
+        time.sleep(0.2)
         return wait_for(ended, f"run {run} to end")
 
     def see_through(self, case: Case) -> None:

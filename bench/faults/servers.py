@@ -41,11 +41,12 @@ class Broken(Exception):
 
 
 def wait_for(find: Callable[[], T], what: str, timeout: float = 120) -> T:
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.05
     while not (found := find()):
         if time.monotonic() > deadline:
             raise Broken(f"Waited {timeout:g} seconds for {what}.")
-        time.sleep(0.1)
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.4)  # asking costs the cluster CPU
     return found
 
 

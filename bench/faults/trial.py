@@ -16,9 +16,16 @@ ENTRIES = "SELECT run_key, event, count(*) FROM timetravel_auditentry GROUP BY 1
 STORED = "SELECT thread_id, checkpoint_id FROM checkpoints"
 ARCHIVED = """
 SELECT t.thread_id, c.checkpoint_id FROM timetravel_checkpoint c
-JOIN timetravel_thread t ON t.id = c.thread_id WHERE NOT c.gone
+JOIN timetravel_thread t ON t.id = c.thread_id JOIN timetravel_source s ON s.id = t.source_id
+WHERE s.name = 'bank' AND NOT c.gone
 """
 STANDINGS = "SELECT thread_id, standing FROM timetravel_thread"
+CONNECTIONS = """
+SELECT array_agg(n ORDER BY role) FROM (
+    SELECT application_name AS role, count(*) AS n FROM pg_stat_activity
+    WHERE application_name ~ '^timetravel ' GROUP BY 1
+) AS processes
+"""
 LATENCY = """
 SELECT percentile_cont(ARRAY[0.5, 0.99]) WITHIN GROUP (
     ORDER BY extract(epoch FROM started_at - created_at)
@@ -59,13 +66,15 @@ def run_trial(
                 result.faults[name] += 1
         while load.decided < decisions:
             injuries.progress()
+        result.figures["connections of web and workers"] = cluster.archive.query(CONNECTIONS)[0][0]
     except Broken as error:
         result.problems.append(str(error))
     finally:
         load.finish()
+    result.figures["seconds"] = round(time.monotonic() - began)
     result.problems += [problem for problem in load.problems if problem not in result.problems]
     result.problems += broken_promises(cluster, load.cases)
-    result.figures = _figures(cluster, load.cases) | {"seconds": round(time.monotonic() - began)}
+    result.figures |= _figures(cluster, load.cases)
     return result
 
 
