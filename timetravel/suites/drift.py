@@ -77,6 +77,9 @@ def _essence(value: Any, path: tuple[str, ...], ignored: list[tuple[str, ...]]) 
         return value
     if path and as_message(value):
         value = said(value)
+    elif path:  # a question about a call, or a call that is kept outside its message
+        noise = "id" if value.get("type") == "tool_call" else "tool_call_id"
+        value = {name: item for name, item in value.items() if name != noise}
     return {
         name: _essence(item, (*path, name), ignored)
         for name, item in value.items()
