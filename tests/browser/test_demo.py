@@ -21,7 +21,8 @@ def test_the_demo_tells_its_stories_on_pages_that_everyone_can_use(page, dashboa
     page.get_by_role("button", name="Approve and resume").click()
     expect(page.locator("#outcome")).to_contain_text("Sent $1240.00")
     threads = [f"/threads/?q={name}" for name in ("ticket-4821", "score-2207", "crawl-0093")]
-    others = ["/threads/", "/reviews/", f"/reviews/{question['id']}/", "/audit/", "/sources/"]
+    others = ["/threads/", "/reviews/", "/audit/", "/sources/", "/health/"]
+    others += [f"/reviews/{review['id']}/" for review in (question, terms)]
     for url in (page.url, *(dashboard.url + path for path in threads + others)):
         page.goto(url)
         for scheme, width in (("light", 1280), ("dark", 375)):

@@ -6,6 +6,7 @@ from django.db import transaction
 from django.db.models import Q, QuerySet
 
 from timetravel import conf
+from timetravel.formats.channels import RUN_TAG
 from timetravel.formats.cipher import has_key
 from timetravel.formats.rows import Key
 from timetravel.models import Review, Run, Source, Thread
@@ -40,6 +41,18 @@ def save_threads(threads: Sequence[Thread]) -> None:
     bulk.update(Thread, [{name: getattr(thread, name) for name in _COLUMNS} for thread in threads])
 
 
+def _set_here(history: ArchivedHistory) -> bool:
+    """A rollback or an edit made the head, and nothing has run from it."""
+    if not history.standing.heads:  # only a write has arrived so far
+        return False
+    thread, (head, *inner) = history.thread, history.standing.heads
+    outline = history.outline(head)
+    if inner or outline is None or outline.origin not in ("fork", "update") or history.writes(head):
+        return False
+    run = outline.metadata.get(RUN_TAG)
+    return type(run) is int and 0 < run < 2**63 and thread.operations.filter(run=run).exists()
+
+
 def settle(histories: Sequence[ArchivedHistory]) -> None:
     """Set each thread's standing, and open and close its reviews. Hold the threads' locks."""
     if not histories:
@@ -53,8 +66,8 @@ def settle(histories: Sequence[ArchivedHistory]) -> None:
         tasks = history.tasks(thread.head) if thread.head else []
         thread.next = sorted({task.name or "?" for task in tasks if task.scheduled})
         wanted = queue.pauses(history, catalog)
-        at_breakpoint = standing.status == Thread.Standing.PENDING and wanted
-        thread.standing = Thread.Standing.PAUSED if at_breakpoint else standing.status
+        waits = standing.status == Thread.Standing.PENDING and (wanted or _set_here(history))
+        thread.standing = Thread.Standing.PAUSED if waits else standing.status
         thread.derived_version = deriving.VERSION
         # While a run holds the thread, what the store shows is a step in progress.
         # An experiment's questions are answered on its own page.

@@ -15,8 +15,8 @@ from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.queries import thread_for
 from timetravel.archive.steps import Steps, steps_of
-from timetravel.formats.masks import Revealed
 from timetravel.experiments.queries import experiments_stamp
+from timetravel.formats.masks import Revealed
 from timetravel.formats.rows import Key
 from timetravel.formats.wording import duration
 from timetravel.insights import jumps
@@ -29,7 +29,7 @@ from . import panels
 from .addresses import step_url
 from .pages import Request, page, paged, show
 from .revealing import revealed_until
-from .timeline import Timeline, title_of
+from .timeline import Timeline, title_in
 from .views import blame, conversation, diagram
 
 TABS = {
@@ -183,9 +183,9 @@ class ThreadPage:
             notes=[self._note(note) for note in self.notes],
             noted={self.steps[key].pk for key in self.steps.keys() & {n.key for n in self.notes}},
             selected=selected,
-            title=title_of(selected.origin, selected.summary),
+            title=title_in(thread, selected),
             base=base,
-            base_title=base and title_of(base.origin, base.summary),
+            base_title=base and title_in(thread, base),
             tab=self.tab,
             tabs=[(name, label, self.url(selected.key, name)) for name, label in TABS.items()],
             compare_url=step_url(selected.key, base=selected.key),
@@ -195,7 +195,7 @@ class ThreadPage:
 
     def _note(self, note: Any) -> tuple[Any, str, str]:
         step = self.steps.get(note.key)
-        title = f"step {step.step}, {title_of(step.origin, step.summary)}" if step else ""
+        title = f"step {step.step}, {title_in(self.history.thread, step)}" if step else ""
         return note, self.url(note.key) if step else "", title
 
     def _panel(self) -> dict[str, Any]:
