@@ -1,6 +1,7 @@
 """`make faults`. Exits with 1 if a promise was broken."""
 
 import argparse
+import logging
 import os
 import shutil
 import signal
@@ -27,6 +28,7 @@ def main() -> None:
         sys.exit("The fault run needs Postgres's initdb and redis-server to be installed.")
     os.environ["LANGSMITH_TRACING"] = os.environ["LANGSMITH_TRACING_V2"] = "false"
     os.environ["LANGCHAIN_TRACING_V2"] = "false"
+    logging.getLogger("psycopg").setLevel(logging.ERROR)  # the application meets the faults too
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with Cluster(options.lease, slots=2) as cluster:
         result = run_trial(

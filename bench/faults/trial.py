@@ -26,6 +26,9 @@ SELECT array_agg(n ORDER BY role) FROM (
     WHERE application_name ~ '^timetravel ' GROUP BY 1
 ) AS processes
 """
+DEAF = """
+SELECT FROM timetravel_lease WHERE until > now() AND details::jsonb ->> 'hears_broker' = 'false'
+"""
 LATENCY = """
 SELECT percentile_cont(ARRAY[0.5, 0.99]) WITHIN GROUP (
     ORDER BY extract(epoch FROM started_at - created_at)
@@ -108,6 +111,10 @@ def broken_promises(cluster: Cluster, cases: list[Case]) -> Iterator[str]:
         wait_for(lambda: not behind(), "sync", timeout=60)
     except Broken:
         yield f"The archive differs from the store at {list(behind())[:5]}."
+    try:
+        wait_for(lambda: not query(DEAF), "the workers to hear the broker again")
+    except Broken as error:
+        yield str(error)
     for name in ("web", *WORKERS):
         if cluster.processes[name].poll() is not None:
             yield f"{name} ended by itself."

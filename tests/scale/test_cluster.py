@@ -14,6 +14,7 @@ from tests.support.servers import program
 # Only `make faults` has the time for these. Each has a near relative that is tried here.
 SLOW = (
     "hang the broker",
+    "SIGKILL a worker in a large first read",
     "fill the store's disk",
     "lose the reply to the commit of a run's claim",
     "lose the reply to the commit of a run's end",

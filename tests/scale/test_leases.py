@@ -52,7 +52,7 @@ def test_a_graph_is_absent_only_once_no_worker_has_named_it_for_long(archive, tm
     registry.announce_beside_others([spec_from_target("ours=tests.support.bank:plain", tmp_path)])
 
     def states():
-        registry.retire_dropped()
+        registry.follow_workers()
         return list(Graph.objects.values_list("state", flat=True))
 
     assert [(p.alive, p.stopped) for p in presence.processes()] == [(False, True), (True, False)]
@@ -60,6 +60,8 @@ def test_a_graph_is_absent_only_once_no_worker_has_named_it_for_long(archive, tm
     assert states() == ["ready", "ready"]
     Lease.objects.filter(pk=Lease.objects.earliest("pk").pk).update(until=F("until") - HOUR)
     assert states() == ["ready", "absent"]
+    gone.tell(stopped=False, loaded=["theirs"])  # as after a long freeze
+    assert states() == ["ready", "ready"]
 
 
 @on_postgres

@@ -58,9 +58,12 @@ def announce_beside_others(specs: Sequence[GraphSpec]) -> None:
         Graph.objects.filter(name=spec.name, state=Graph.State.ABSENT).update(**loading)
 
 
-def retire_dropped() -> None:
-    """Mark as absent what no worker has named for a while, during which others were running."""
+def follow_workers() -> None:
+    """A graph is ready if any worker has it, and absent if none has named it for a while."""
     workers = [process for process in processes() if "runs" in process.queues]
+    loaded = {name for worker in workers if worker.alive for name in worker.loaded}
+    back = Graph.objects.filter(name__in=loaded).exclude(state=Graph.State.READY)
+    back.update(state=Graph.State.READY, error="", traceback="")
     if any(worker.alive and worker.until - worker.since > REMEMBERED for worker in workers):
         named = {name for worker in workers for name in worker.graphs}
         dropped = Graph.objects.exclude(name__in=named).exclude(state=Graph.State.ABSENT)

@@ -55,7 +55,7 @@ class Worker:
         self._heard = time.monotonic()
         self._given_url = os.environ.get("TIMETRAVEL_BASE_URL")
         self.tasks = [
-            _Task("runs", 60, registry.retire_dropped),
+            _Task("runs", 10, registry.follow_workers),
             _Task("ingest", 1, self.read_shares),
             _Task("chores", 3600, presence.forget_the_gone),
             *(_Task("chores", *chore) for chore in all_chores()),
@@ -80,7 +80,8 @@ class Worker:
             self.find_address()
             if self.executor:
                 self.executor.start()
-            ending.callback(self._end, self._start_threads(), self._start_celery())
+            consumer = self._start_celery()
+            ending.callback(self._end, self._start_threads(), consumer)
             while self.executor and not (self.executor.published.wait(0.1) or self.stop.is_set()):
                 pass
             if not self.stop.is_set():
@@ -101,7 +102,7 @@ class Worker:
     def _start_threads(self) -> list[threading.Thread]:
         party = self.presence.name
         schedule = {task.name: (task.queue, task.seconds) for task in self.tasks}
-        schedule[WAKE] = "runs", conf.current().lease / 15  # also shows that the broker works
+        schedule[WAKE] = "runs", min(1, conf.current().lease / 4)  # shows that the broker works
         threads = [threading.Thread(target=beat, args=[self.app, schedule, party, self.stop])]
         if "ingest" in self.queues:
             threads.append(threading.Thread(target=share_sources, args=[self.stop, party]))
