@@ -16,8 +16,9 @@ from timetravel.errors import Invalid
 from .masks import Masks
 from .values import MASK, same
 
-# Also a mask that has lost or gained a star by a slip of the hand.
-_STARS = re.compile(r"\*{8,}")
+# Also a mask that has lost or gained a star by a slip of the hand, but not a card's number as
+# applications write it, with eight or twelve stars before its last four digits.
+_STARS = re.compile(r"(?<!\*)(?!(?:\*{8}|\*{12})\d{4}\b)\*{8,}")
 _WORD = re.compile(r"\w+")
 _NOTHING: Any = object()
 

@@ -6,8 +6,11 @@ from functools import lru_cache
 
 Span = tuple[int, int]
 
+# Insurers, shops and banks have authorizations too, and reviewers need to read those.
+_BUSINESS = "prior|pre|payment|card|purchase|return|refund|work|travel"
 _SECRET_NAME = re.compile(
-    r"secret(?!ar)|passw(or)?d(?!less)|passphrase|credential|authorization|cookie|bearer"
+    r"secret(?!ar|ion)|passw(or)?d(?!less)|passphrase|credential(?!ing|ed)|authorization"
+    r"|cookie(?!_(preferences|settings|banner))|(?<!pall)bearer(?!_(bond|share))"
     r"|(api|access|private|signing|license|encryption|subscription)_?key(?!word)"
     r"|token(_?\d*$|_(id|value)$)|(access|refresh|auth|api)_?tokens$|(^|_)(dsn|jwt|pwd)$"
 )
@@ -15,6 +18,9 @@ _SECRET_NAME = re.compile(
 _ORDINARY_NAME = re.compile(
     r"_(count|length|limit|type|status|state|required|enabled|policy|consent|amount|reason"
     r"|at|date|expiry|expires|ttl|name|error)$|(^|_)(per|first|last|eos|bos|pad|stop)_token$"
+    r"|(^|_)(page|continuation|idempotency)_token$"
+    rf"|(^|_)({_BUSINESS})_?authorizations?(_code)?$"
+    r"|authorization_(id|number|total|currency|notes?|decision|result)$"
 )
 _WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[-. ]")
 # Searching for these is many times faster than any pattern, and most text has none of them.
@@ -23,7 +29,7 @@ _HINTS += ["key", "token", "dsn", "jwt", "pwd"]
 _SHAPES = [
     (hint, re.compile(pattern))
     for hint, pattern in {
-        "://": r"://[^/:@\s]*:(?P<secret>[^/\s]+)@",
+        "://": r"://[^/:@\s]*:(?!\d+[?#][\w-]+=)(?P<secret>[^/\s]+)@",
         "Bearer ": r"Bearer (?P<secret>[\w.~+/=-]{16,})",
         "sk-": r"sk-(?<![\w-]sk-)(?=[\w-]{0,60}\d)[\w-]{20,}",
         "k_live_": r"\b[sr]k_live_\w{16,}",
@@ -42,8 +48,17 @@ _PROSE = re.compile(r"(?!bearer|basic)[a-z]+ [a-z]+\b(?![=:])")
 _NO_VALUE = re.compile(r"(?:null|None|[Tt]rue|[Ff]alse)(?![^\s,)}\]])")
 _VALUE = re.compile(
     r'"((?:[^"\\\n]|\\.)*+)"|\'((?:[^\'\\\n]|\\.)*+)\'|\\"([^"\n]*)\\"'
-    r"|(\*{10}(?=[}\])])|(?:(?i:bearer|basic) )?[^\s,&]+)"
+    r"|(\*{10}(?=[}\])\"'\\])|(?:(?i:bearer|basic) )?[^\s,&]+)"
 )
+# These headers' values have spaces in them.
+_HEADERS = {
+    "authorization": re.compile(
+        r"(?i:token|api-?key|key|bot|negotiate|ntlm|ssws|dpop) [^\s,&\"'\\]+"
+        r"|(?i:digest|oauth|aws4-[\w-]+) \w+=[^\n]+"
+    ),
+    "cookie": re.compile(r"[\w.-]+=[^\s;]*(?:; ?[\w.-]+=[^\s;]*)+"),
+}
+_AFTER_BUSINESS = re.compile(rf"(?i)\b({_BUSINESS}) \Z")
 _BRACKETS = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|([\[{])|([\]}])""")
 
 
@@ -75,9 +90,15 @@ def named_secrets(text: str, is_secret: Callable[[str], bool]) -> Iterator[Span]
     place = 0
     for name in _NAMED.finditer(text):
         start = name.end()
-        if name.start() < place or not is_secret(name[1]) or _is_prose(name):
+        if name.start() < place or not is_secret(name[1]):
             continue
-        if text[start : start + 1] in ("{", "["):
+        header = _HEADERS.get(_WORD_BREAK.split(name[1])[-1].rpartition("_")[2].lower())
+        if whole := header and header.match(text, start):
+            place = whole.end()
+            yield whole.span()
+        elif _is_prose(name):
+            continue
+        elif text[start : start + 1] in ("{", "["):
             place = _end_of_brackets(text, start)
             yield start, place
         elif not _NO_VALUE.match(text, start) and (value := _VALUE.match(text, start)):
@@ -89,6 +110,9 @@ def named_secrets(text: str, is_secret: Callable[[str], bool]) -> Iterator[Span]
 def _is_prose(name: re.Match[str]) -> bool:
     """Such as "bad credentials: the user is locked", `TokenError: 5`, or `token= next=1`."""
     if name[1].endswith(("Error", "Exception")) or name[0] == f"{name[1]}= ":
+        return True
+    before = name.string[max(name.start() - 20, 0) : name.start()]
+    if name[0].lower() == "authorization: " and _AFTER_BUSINESS.search(before):
         return True
     return name[0] == f"{name[1]}: " and bool(_PROSE.match(name.string, name.end()))
 
