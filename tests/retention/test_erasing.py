@@ -299,17 +299,28 @@ def test_a_key_takes_its_threads_and_lines_but_not_what_is_held(archive, app, co
             {"message": "of a thread that never came", "thread_id": "lost", "customer_id": KEY},
             {"message": "shared", "customer_id": KEY, "time": thread("held").updated_at},
             {"message": "other", "customer_id": "someone"},
+            {"message": "in a list", "batch": [{"customer_id": "someone"}, {"customer_id": KEY}]},
         )
     )
     expected = foreseen(target_of(SHELL, BusinessKey("customer_id", KEY.upper())))
     erased = erase_key()
-    assert (len(erased.threads), erased.log_lines) == (2, 2)
+    assert (len(erased.threads), erased.log_lines) == (2, 3)
     assert (erased.threads, erased.log_lines) == (expected.threads, expected.log_lines)
     assert erased.refused == [(thread("held"), "Thread 'held' is under a legal hold.")]
     assert sorted(line.message for line in LogLine.objects.all()) == ["other", "shared"]
     lift_hold(actor=SHELL, hold=hold)
     erase_key()
     assert (tables_with(KEY), Thread.objects.get().thread_id) == (set(), "bystander")
+
+
+def test_another_sources_lines_stay_though_they_have_the_same_thread_id(archive, app):
+    start(app)
+    ingest(app.address)
+    Source.objects.create(name="shop", kind=Source.Kind.PUSH)
+    ours, theirs = {"message": "ours"}, {"message": "theirs", "timetravel_source": "shop"}
+    load(jsonl(ours | {"thread_id": ID}, theirs | {"thread_id": ID}))
+    assert erase_thread(ID).log_lines == 1
+    assert LogLine.objects.get().message == "theirs"
 
 
 @on_both_archives

@@ -8,7 +8,7 @@ from django.apps import apps
 from django.conf import settings
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
-from timetravel.models import Checkpoint, LogKey, LogLine, Passage, Run, Tag, Thread
+from timetravel.models import Checkpoint, LogKey, LogLine, Passage, Run, Source, Tag, Thread
 from timetravel.models.retention import Hold, Tombstone
 
 from . import fulltext, tombstones
@@ -27,6 +27,9 @@ def lines_about(thread: Thread) -> set[int]:
     ids = thread.checkpoint_set.values("checkpoint_id")
     ours = LogLine.objects.filter(source_name__in=["", thread.source.name])
     named = LogLine.objects.filter(thread_digest=thread.digest)
+    # A line that names another source is that source's, even if its thread has not arrived.
+    strangers = Source.objects.exclude(pk=thread.source_id).values_list("name", flat=True)
+    named = named.exclude(source_name__in=list(strangers))
     others = Thread.objects.filter(digest=thread.digest).exclude(pk=thread.pk)
     if others.exists():
         theirs = Checkpoint.objects.filter(thread__in=others).values("checkpoint_id")

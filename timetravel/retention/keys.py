@@ -36,19 +36,21 @@ class BusinessKey:
         return origins.exclude(experiment__origin__in=origins)
 
     def lines(self) -> QuerySet[LogLine]:
-        """Those that have it as a field, at any time. Only lines of no thread have their keys."""
-        # The search index lacks what is masked, so the stored JSON is read. It escapes all else.
+        """Those that have it as a field, at any time and any depth."""
+        # The search index lacks what is masked, and a line's keys lack what is in lists. So the
+        # stored JSON is read, which escapes all but these characters.
         part = max(re.findall("[A-Za-z0-9]+", self.value), key=len, default="")
-        named = LogLine.objects.exclude(thread_id="").alias(json=Cast("fields", TextField()))
-        named = named.filter(json__icontains=part[:200])
-        candidates = named.values_list("pk", "fields").iterator()
-        found = [key for key, fields in candidates if self._is_in(fields)]
+        lines = LogLine.objects.alias(json=Cast("fields", TextField()))
+        candidates = lines.filter(json__icontains=part[:200]).values_list("pk", "fields")
+        found = [key for key, fields in candidates.iterator() if self._is_in(fields)]
         keyed = LogKey.objects.filter(digest=self.digest).values("line")
         return LogLine.objects.filter(Q(pk__in=keyed) | Q(pk__in=found))
 
-    def _is_in(self, fields: dict[str, object]) -> bool:
-        return any(
-            Tag.key_digest(name, value) == self.digest
-            for path, value in fields.items()
-            for name in (path, *key_names(path))
-        )
+    def _is_in(self, value: object, path: str = "") -> bool:
+        if isinstance(value, dict):
+            within = f"{path}." if path else ""
+            return any(self._is_in(item, within + name) for name, item in value.items())
+        if isinstance(value, list):
+            return any(self._is_in(item, path) for item in value)
+        names = (path, path.rpartition(".")[2], *key_names(path))
+        return any(Tag.key_digest(name, value) == self.digest for name in names)
