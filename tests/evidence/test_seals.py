@@ -130,7 +130,7 @@ def test_each_change_to_the_source_is_reported_before_and_after_sync_sees_it(arc
     verbs = dict.fromkeys(ways, "changed") | dict.fromkeys([*ways][-3:], "deleted")
 
     def reported(**options):
-        found = check_everything(**options).findings
+        found = check_everything(**options).failing(strict=True)
         assert not any(finding.in_archive for finding in found)
         return {names[finding.thread_key]: finding.text.split()[-4] for finding in found}
 
@@ -166,7 +166,11 @@ def test_what_langgraph_revises_in_place_is_not_tampering(archive, app, durabili
     assert report.findings == [] and report.revised > 0 and report.unsealed == 0
 
 
-def test_deletions_at_the_source_need_a_planned_trim_or_the_configuration(archive, app, configure):
+def strictly():
+    return [found.text for found in check_everything().failing(strict=True)]
+
+
+def test_strictly_a_deletion_needs_a_planned_trim_or_the_configuration(archive, app, configure):
     app.start("plain")
     source = attached(app)
     seal()
@@ -174,7 +178,7 @@ def test_deletions_at_the_source_need_a_planned_trim_or_the_configuration(archiv
     details = {"checkpoints": [["", ids[0]]]}
     record(Event.STORE_TRIM_PLANNED, actor=SHELL, thread=thread, details=details)
     app.execute("DELETE FROM checkpoints WHERE checkpoint_id <= ?", ids[1])
-    assert findings() == [f"Checkpoint {ids[1]} was deleted at the source."]
+    assert strictly() == [f"Checkpoint {ids[1]} was deleted at the source."]
 
     record(Event.STORE_TRIM_PLANNED, actor=SHELL, thread=thread)
     app.saver.delete_thread("t-1")
@@ -182,11 +186,11 @@ def test_deletions_at_the_source_need_a_planned_trim_or_the_configuration(archiv
     app.start("plain")
     sync_source(source)
     seal()
-    assert findings() == []
+    assert strictly() == []
     app.saver.delete_thread("t-1")
-    assert len(findings()) == 5
+    assert (len(strictly()), findings()) == (5, [])
     configure(audit=AuditConfig(expect_deletions=["bank"]))
-    assert findings() == []
+    assert strictly() == []
 
 
 def test_a_store_that_cannot_be_read_is_named_and_the_archive_is_still_checked(archive, app):

@@ -52,10 +52,11 @@ def test_a_trimmed_store_verifies_as_the_application_goes_on(archive, app, confi
     source = attached(app)
     for _ in range(2):
         finish(app, source)
-        assert apply().checkpoints and findings() == []
+        assert apply().checkpoints and not check_everything().failing(strict=True)
         sync_source(source, full=True)
         seal()
-        assert findings() == findings(stores=False) == []
+        for stores in (True, False):
+            assert not check_everything(stores=stores).failing(strict=True)
 
 
 def test_a_removal_that_was_cut_off_is_not_tampering(archive, app, monkeypatch):

@@ -58,7 +58,7 @@ def assert_trail_verifies():
     """The chain, and its seals against both the archive and the stores."""
     assert AuditEntry.objects.filter(event=Event.SEALED).exists()
     command("audit", "seal")
-    assert "intact" in command("audit", "verify")
+    assert "intact" in command("audit", "verify", "--strict")
 
 
 def _readable(value):

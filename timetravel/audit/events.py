@@ -59,6 +59,7 @@ class Event(models.TextChoices):
     SIGN_IN_UNLOCKED = "user.sign_in_unlocked", "lifted a lock-out"
     SIGNED_OUT = "user.signed_out", "signed out"
     SEALED = "archive.sealed", "sealed checkpoints"
+    ACKNOWLEDGED = "archive.findings_acknowledged", "acknowledged a change to sealed rows"
     BUNDLE_IMPORTED = "bundle.imported", "imported an evidence bundle"
     RESUMED_OUTSIDE = "thread.resumed_outside", "noticed a resume made outside the dashboard"
     EDITED_OUTSIDE = "thread.edited_outside", "noticed an edit made outside the dashboard"

@@ -74,6 +74,16 @@ def deletions_of(thread: Thread) -> Deletions:
     return deletions
 
 
+def acknowledged_marks() -> dict[str, int]:
+    """The marks of findings, each with the entry that acknowledged it."""
+    found: dict[str, int] = {}
+    for entry in in_order(AuditEntry.objects.filter(event=Event.ACKNOWLEDGED)):
+        marks = (details_of(entry) or {}).get("marks")
+        if is_whole(entry) and isinstance(marks, list):
+            found |= dict.fromkeys(map(str, marks), entry.seq)
+    return found
+
+
 def may_be_missing(thread_key: int, claim: Claim) -> bool:
     """Whether the thread's erasure, or its source's removal, was recorded after this seal."""
     later = AuditEntry.objects.filter(seq__gt=claim.seq)

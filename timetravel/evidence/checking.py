@@ -1,8 +1,10 @@
 """Checking many threads against their seals."""
 
+import hashlib
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from django.db.models import QuerySet
 
@@ -13,8 +15,9 @@ from timetravel.models.evidence import Seal
 from timetravel.sources.opening import open_source
 from timetravel.sources.stores import Store
 
-from .accounts import Claim, claims_in, may_be_missing, seal_entries
-from .inspecting import Finding, Inspection, Tally
+from .accounts import Claim, acknowledged_marks, claims_in, may_be_missing, seal_entries
+from .findings import Finding, Tally
+from .inspecting import Inspection
 from .verdicts import count
 
 _ATTEMPTS = 5
@@ -39,12 +42,27 @@ class SealReport(Tally):
             (self.unsealed, "not sealed yet"),
         ):
             parts += [f"{number:,} {words}"] * bool(number)
+        if self.left_store:
+            threads = count(len({found.thread_key for found in self.left_store}), "thread")
+            left = f"{count(len(self.left_store), 'checkpoint')} of {threads}"
+            parts.append(f"{left} deleted at the source, and kept in the archive")
+        if self.acknowledged:
+            parts.append(f"{count(len(self.acknowledged), 'change')} acknowledged on the trail")
         return "; ".join(parts) + "."
+
+    def failing(self, *, strict: bool) -> list[Finding]:
+        return sorted([*self.findings, *self.left_store]) if strict else self.findings
 
 
 def check_thread(thread: Thread, *, stores: bool = True) -> SealReport:
     claims = claims_in(seal_entries(thread))
     return check_threads([thread.pk], claims, stores=stores)
+
+
+def open_findings(thread: Thread) -> list[Finding]:
+    """Quick enough for each thread of a round: it reads no store, and only its own seals."""
+    claims = claims_in(seal_entries().filter(seq__in=thread.seals.values("seq")))
+    return check_threads([thread.pk], claims, stores=False).findings
 
 
 def check_everything(*, stores: bool = True, progress: Progress | None = None) -> SealReport:
@@ -74,6 +92,7 @@ def check_threads(
             if progress:
                 progress(done, len(keys))
     checker.report.findings.sort()
+    checker.report.acknowledged.sort()
     return checker.report
 
 
@@ -83,7 +102,7 @@ def describe(findings: Iterable[Finding]) -> list[str]:
     names = {key: repr(name[:80]) for key, name in threads.values_list("pk", "thread_id")}
     return [
         f"Entry {found.seq}, thread {names.get(found.thread_key, f'#{found.thread_key}')}: "
-        f"{found.text}"
+        f"{found.text} [{found.id}]"
         for found in findings
     ]
 
@@ -111,12 +130,24 @@ class _Checker(ExitStack):
             before = tally.findings
         else:
             tally.findings = sorted(lasting)
+        self._add(tally)
+
+    def _add(self, tally: Tally) -> None:
+        for kind in (tally.findings, tally.left_store):
+            marked = [replace(f, acknowledged_in=self._acknowledged.get(f.mark, 0)) for f in kind]
+            kind[:] = [found for found in marked if not found.acknowledged_in]
+            tally.acknowledged += [found for found in marked if found.acknowledged_in]
         self.report.add(tally)
+
+    @cached_property
+    def _acknowledged(self) -> dict[str, int]:
+        return acknowledged_marks()
 
     def _missing(self, key: int, claims: list[Claim]) -> None:
         if claims and not may_be_missing(key, claims[-1]):
             text = "It was removed from the archive, and no erasure says so."
-            self.report.findings.append(Finding(claims[0].seq, key, text))
+            mark = hashlib.sha256(f"missing {key} {claims[-1].root}".encode()).hexdigest()
+            self._add(Tally(findings=[Finding(claims[0].seq, key, text, mark=mark)]))
 
     def _inspect(self, thread: Thread, claims: list[Claim]) -> Tally:
         inspection = Inspection(thread, claims)

@@ -1,53 +1,23 @@
 """Checking one thread's rows, in the archive and in its store, against their seals."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
 from itertools import pairwise
 from math import inf
-from typing import Any
 
 from timetravel import conf
 from timetravel.archive.writer import Slot, slot_of
 from timetravel.formats import channels
-from timetravel.formats.rows import Key, Row
+from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
 from timetravel.models import Checkpoint, Source, Thread, Write
 from timetravel.models.evidence import Watermark
 
 from .accounts import Claim, deletions_of
-from .leaves import CHECKPOINT, Leaf, place_of, root_of, unpack
+from .findings import Finding, Tally
+from .leaves import CHECKPOINT, WRITE, Leaf, place_of, root_of, unpack
 from .revisions import Setting, is_langgraphs
-from .rows import Held, HeldRows, name_of
-
-
-@dataclass(frozen=True, slots=True, order=True)
-class Finding:
-    """`seq` is the entry whose seal is broken."""
-
-    seq: int
-    thread_key: int
-    text: str
-    in_archive: bool = True
-
-    def as_json(self) -> dict[str, Any]:
-        return {"entry": self.seq, "text": self.text, "in_archive": self.in_archive}
-
-
-@dataclass(slots=True)
-class Tally:
-    """Counts of rows, but for `threads`, and those `compared` with their store."""
-
-    threads: int = 0
-    compared: int = 0
-    intact: int = 0
-    unsealed: int = 0
-    revised: int = 0  # in place, as LangGraph does
-    deleted: int = 0  # as the trail records, or as the configuration expects
-    findings: list[Finding] = field(default_factory=list)
-
-    def add(self, other: "Tally") -> None:
-        for name in (part.name for part in fields(Tally)):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
+from .rows import Held, HeldRows, leaf_of, name_of
 
 
 class Inspection:
@@ -58,6 +28,7 @@ class Inspection:
         self._last = claims[-1].seq if claims else 0
         marks = Watermark.objects.filter(thread=thread, sealed=thread.generation)
         caught_up = marks.exists()
+        self._salt = ""
         self._sealed = self._open_seals(claims)
         self._complete = caught_up and not self.tally.findings
         self._rows, self._deletions = HeldRows(thread), deletions_of(thread)
@@ -66,10 +37,14 @@ class Inspection:
             self._versions[held.slot].append(held)
         self._absent = {held.key for held in self._rows if held.gone}
 
-    def _report(self, seq: float, text: str, *, in_archive: bool = True) -> None:
-        sentence = f"{text[0].upper()}{text[1:]}."
+    def _report(self, seq: float, text: str, *facts: object, in_archive: bool = True) -> None:
+        self.tally.findings.append(self._finding(seq, text, facts, in_archive))
+
+    def _finding(self, seq: float, text: str, facts: object, in_archive: bool) -> Finding:
+        """The mark is salted, since a short secret could be guessed from its row's digest."""
+        mark = hashlib.sha256(ascii([self._salt, self.thread.pk, facts]).encode()).hexdigest()
         at = self._last if seq == inf else int(seq)
-        self.tally.findings.append(Finding(at, self.thread.pk, sentence, in_archive))
+        return Finding(at, self.thread.pk, f"{text[0].upper()}{text[1:]}.", in_archive, mark)
 
     def _seq(self, held: Held) -> float:
         return self._sealed.get(held.leaf, inf)
@@ -77,27 +52,32 @@ class Inspection:
     def _open_seals(self, claims: list[Claim]) -> dict[Leaf, int]:
         thread, sealed = self.thread, dict[Leaf, int]()
         seals = {seal.seq: seal for seal in thread.seals.all()}
+        self._salt = seals[min(seals)].salt if seals else ""
         for claim in claims:
             seal = seals.pop(claim.seq, None)
-            if seal is None or root_of(thread.thread_id, seal.salt, seal.leaves) != claim.root:
-                self._report(claim.seq, "its seal was altered or removed, or its ID was changed")
+            root = seal and root_of(thread.thread_id, seal.salt, seal.leaves)
+            if seal is None or root != claim.root:
+                text = "its seal was altered or removed, or its ID was changed"
+                self._report(claim.seq, text, "seal", claim.seq, root)
                 continue
             if claim.source_key != thread.source_id:
-                self._report(claim.seq, "it was moved to another source")
+                text = "it was moved to another source"
+                self._report(claim.seq, text, "moved", claim.seq, thread.source_id)
             for leaf in unpack(seal.leaves):
                 sealed.setdefault(leaf, claim.seq)
         for seq in seals:
-            self._report(inf, f"it has a seal that entry {seq} does not hold")
+            self._report(inf, f"it has a seal that entry {seq} does not hold", "stray", seq)
         return sealed
 
     def check_archive(self) -> None:
         for held in self._rows:
             if self._rows.rebuild(held) is None:
-                self._report(self._seq(held), f"{held} was altered in the archive")
+                facts = "altered", held.leaf, self._rows.as_it_is(held)
+                self._report(self._seq(held), f"{held} was altered in the archive", *facts)
             elif held.leaf in self._sealed:
                 self.tally.intact += 1
             elif self._complete:
-                self._report(inf, f"{held} was put into the archive, and not by ingest")
+                self._report(inf, f"{held} was put into the archive, and not by ingest", held.leaf)
             else:
                 self.tally.unsealed += 1
         names = {held.leaf.place: name_of(held.key) for held in self._rows}
@@ -107,7 +87,8 @@ class Inspection:
                 continue
             name = names.get(leaf.place, "a checkpoint")
             name = name if leaf.kind == CHECKPOINT else f"a write at {name}"
-            self._report(self._sealed[leaf], f"{name} was removed or replaced in the archive")
+            text = f"{name} was removed or replaced in the archive"
+            self._report(self._sealed[leaf], text, "removed", leaf)
 
     def check_source(self, store_rows: Iterable[Row] | None) -> None:
         """What sync saw change there and, given the store's rows, what it has not seen."""
@@ -115,12 +96,15 @@ class Inspection:
         lost = {slot for slot, held in newest.items() if held.gone or held.replaced}
         differing = []
         if store_rows is not None:
-            lost = set(newest)
+            lost, thinned = set(newest), defaultdict(list)
             for row in store_rows:
                 lost.discard(slot := slot_of(row))
                 if slot in newest and row.digest() != newest[slot].digest:
                     differing.append((newest[slot], row))
+                elif slot not in newest and place_of(*row.key) in self._deletions.pruned:
+                    thinned[row.key].append((leaf_of(row), _is_final(row), _has_no_parent(row)))
             self._absent = {Key(*slot) for slot in lost if len(slot) == 2}
+            self._judge_thinned(thinned)
         for versions in self._versions.values():
             for old, new in pairwise(versions):
                 self._judge(old, self._rows.rebuild(new), self._seq(new))
@@ -138,7 +122,25 @@ class Inspection:
         if is_langgraphs(before, new, self._setting(old, came)):
             self.tally.revised += 1
         else:
-            self._report(self._seq(old), f"{old} was changed at the source", in_archive=False)
+            text, facts = f"{old} was changed at the source", (old.digest, new.digest())
+            self._report(self._seq(old), text, "changed", *facts, in_archive=False)
+
+    def _judge_thinned(self, stored: dict[Key, list[tuple[Leaf, bool, bool]]]) -> None:
+        """The archive has let these rows go, so there are only digests to compare them with."""
+        sealed = defaultdict(set)
+        for leaf in self._sealed if stored else ():
+            sealed[leaf.kind, leaf.place].add(leaf)
+        # Pruning the store cuts the parent link of what it keeps.
+        cut = self._absent or self._deletions.pruned - {place_of(*key) for key in stored}
+        for key, rows in stored.items():
+            for kind, name in ((CHECKPOINT, name_of(key)), (WRITE, f"a write at {name_of(key)}")):
+                was = sealed[kind, place_of(*key)]
+                now = {leaf: (final, orphan) for leaf, final, orphan in rows if leaf.kind == kind}
+                missing, new = was - now.keys(), sorted(now.keys() - was)
+                odd = all(now[leaf][0] and not (cut and now[leaf][1]) for leaf in new)
+                if missing and new and odd:
+                    seq, text = min(map(self._sealed.__getitem__, missing)), "changed at the source"
+                    self._report(seq, f"{name} was {text}", "changed", new, in_archive=False)
 
     def _setting(self, old: Held, came: float) -> Setting:
         row = old.stored
@@ -175,4 +177,16 @@ class Inspection:
         if expected or emptied or held.leaf.place in deletions.trimmed:
             self.tally.deleted += 1
         else:
-            self._report(seq, f"{held} was deleted at the source", in_archive=False)
+            # No saver takes a write from a checkpoint that stays, and that changes what runs next.
+            kind = self.tally.left_store if isinstance(row, Checkpoint) else self.tally.findings
+            text = f"{held} was deleted at the source"
+            kind.append(self._finding(seq, text, ("deleted", held.slot), in_archive=False))
+
+
+def _is_final(row: Row) -> bool:
+    """Questions, answers and errors are revised in place."""
+    return not isinstance(row, WriteRow) or row.idx >= 0
+
+
+def _has_no_parent(row: Row) -> bool:
+    return isinstance(row, CheckpointRow) and not row.parent_id

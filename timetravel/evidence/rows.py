@@ -72,22 +72,30 @@ class HeldRows:
 
     def rebuild(self, held: Held) -> Row | None:
         """None unless the stored bytes give back a row with the stored digest."""
+        row, digest = self._unpack(held)
+        if row is None or digest == held.digest:
+            return row
+        # The archive keeps an empty parent ID and a missing one alike.
+        if isinstance(row, CheckpointRow) and row.parent_id is None:
+            row = replace(row, parent_id="")
+        return row if row.digest() == held.digest else None
+
+    def as_it_is(self, held: Held) -> bytes:
+        """What tells one alteration of a row from the next."""
+        return self._unpack(held)[1] or bytes(held.stored.stored)
+
+    def _unpack(self, held: Held) -> tuple[Row | None, bytes]:
         row: Row
         try:
             if isinstance(held.stored, Write):
                 (row,) = self._rebuilder.writes([held.stored])
             else:
                 row = self._rebuilder.checkpoint(held.stored)
-            if row.digest() == held.digest:
-                return row
+            return row, row.digest()
         except (DatabaseError, InterfaceError):
             raise
         except Exception:  # altered bytes can fail at any stage of unpacking
-            return None
-        # The archive keeps an empty parent ID and a missing one alike.
-        if isinstance(row, CheckpointRow) and row.parent_id is None:
-            row = replace(row, parent_id="")
-        return row if row.digest() == held.digest else None
+            return None, b""
 
 
 def _revived(revision: Revision) -> Held:

@@ -12,7 +12,7 @@ from timetravel.models import Source
 from .trail import EDITS, describe, edits_in, masked_details
 from .verdicts import count
 
-_SHOWN_APART = {"actor", "thread_id", "reason", *EDITS}
+_SHOWN_APART = {"actor", "thread_id", "reason", "marks", *EDITS}
 _LISTED = 5
 
 
@@ -67,6 +67,6 @@ def _changes(name: str, edit: dict[str, Any]) -> list[Change]:
 def _brief(event: str, name: str, value: Any) -> Any:
     if event == Event.SEALED and name == "threads" and isinstance(value, dict):
         return len(value)
-    if name in ("checkpoints", "erased_entries") and isinstance(value, list):
+    if name in ("checkpoints", "erased_entries", "findings") and isinstance(value, list):
         return value if len(value) <= _LISTED else f"{count(len(value), 'item')}, listed in exports"
     return value

@@ -17,6 +17,8 @@ from timetravel.archive.traces import KEY_KINDS
 from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
+from timetravel.evidence.checking import open_findings
+from timetravel.evidence.sealing import seal
 from timetravel.formats.rows import Key
 from timetravel.models import Source, Tag, Thread
 from timetravel.models.retention import FormerKey, Thinning, Tombstone
@@ -27,6 +29,7 @@ from .sparing import FROM_THINNING, days_ago, finished, why_spared, without_spar
 
 # What a thread had to keep may since have been let go, as when an experiment is deleted.
 RECHECK_DAYS = 7
+ALTERED = "Its seals show a change that nobody has acknowledged."
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +46,16 @@ def thin_source(actor: Actor, source: Source, report: Report) -> None:
         tally.error = "The archive is this source's store, and it is read-only."
         return
     due = without_spared(_due(source), FROM_THINNING, tally)
+    if not report.dry_run:
+        seal(due)  # afterwards, only a seal can show that the store's copy of a row changed
     for key in list(due.order_by("updated_at").values_list("pk", flat=True)):
-        if not report.may_go_on():
-            return
         if not (thread := _due(source).filter(pk=key).first()):
             continue
+        if open_findings(thread):  # thinning would take the evidence
+            tally.spared[ALTERED] += 1
+            continue
+        if not report.may_go_on():
+            return
         try:
             plan = plan_thinning(thread)
         except KeyError:  # one of its items is gone

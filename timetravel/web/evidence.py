@@ -13,6 +13,7 @@ from timetravel.archive.queries import thread_for
 from timetravel.audit.events import Event
 from timetravel.audit.signing import read_key
 from timetravel.errors import Conflict, Invalid
+from timetravel.evidence.acknowledging import acknowledge, chosen
 from timetravel.evidence.bundles import MAX_BYTES
 from timetravel.evidence.bundles.gathering import Evidence
 from timetravel.evidence.bundles.importing import import_bundle
@@ -31,15 +32,37 @@ from .pages import Request, page, show, status_of
 def overview(request: Request, key: int) -> HttpResponse:
     thread = thread_for(request.actor, key)
     require(request.actor, Permission.AUDIT, thread.source)
+    return _overview(request, thread)
+
+
+def _overview(
+    request: Request, thread: Thread, error: Invalid | Conflict | None = None
+) -> HttpResponse:
     return show(
         request,
         "evidence/overview",
+        status_of(error) if error else 200,
+        error=error,
+        reason=request.POST.get("reason", ""),
         section="threads",
         thread=thread,
         report=check_thread(thread),
         outside=thread.outside_actions.count(),
         **_imported(thread),
     )
+
+
+@page(Permission.AUDIT, methods="POST")
+def acknowledgement(request: Request, key: int) -> HttpResponse:
+    thread = thread_for(request.actor, key)
+    require(request.actor, Permission.AUDIT, thread.source)
+    try:
+        found = chosen(check_thread(thread), request.POST.get("findings", "").split())
+        acknowledge(actor=request.actor, findings=found, reason=request.POST.get("reason", ""))
+    except (Invalid, Conflict) as error:
+        return _overview(request, thread, error)
+    messages.success(request, "Your acknowledgement is on the trail.")
+    return redirect("timetravel:evidence", thread.pk)
 
 
 def _imported(thread: Thread) -> dict[str, Any]:
@@ -104,6 +127,7 @@ urlpatterns = [
     path("audit/head/", audit.head, name="audit-head"),
     path("audit/import/", take_in, name="bundle-import"),
     path("threads/<int:key>/evidence/", overview, name="evidence"),
+    path("threads/<int:key>/evidence/acknowledge/", acknowledgement, name="evidence-acknowledge"),
     path("threads/<int:key>/evidence/report/", report, name="evidence-report"),
     path("threads/<int:key>/evidence/bundle/", bundle, name="evidence-bundle"),
 ]

@@ -57,7 +57,8 @@ class Evidence:
 
     @cached_property
     def about(self) -> dict[str, Any]:
-        thread = self.thread
+        # An acknowledgement explains a change to this installation. A recipient still hears of it.
+        thread, findings = self.thread, [*self.check.findings, *self.check.acknowledged]
         return {
             "thread_id": self.shown(thread.thread_id),
             "thread_key": thread.pk,
@@ -67,7 +68,7 @@ class Evidence:
             "made_by": self.actor.name,
             "seal_check": self.check.summary,
             "unchecked": self.shown(self.check.unchecked),
-            "findings": [found.as_json() for found in self.check.findings],
+            "findings": [found.as_json() for found in findings],
         }
 
     @cached_property

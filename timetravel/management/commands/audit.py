@@ -14,11 +14,12 @@ from timetravel.audit.lines import dump_line
 from timetravel.audit.signing import public_key, read_key
 from timetravel.audit.verifying import examine, export_lines, read_lines
 from timetravel.errors import Invalid
+from timetravel.evidence.acknowledging import acknowledge, check_reason, find
 from timetravel.evidence.bundles.importing import import_bundle
 from timetravel.evidence.bundles.making import make_bundle
 from timetravel.evidence.bundles.reading import is_bundle, open_bundle
 from timetravel.evidence.bundles.verifying import verify_bundle
-from timetravel.evidence.checking import check_everything, describe
+from timetravel.evidence.checking import SealReport, check_everything, describe
 from timetravel.evidence.exporting import FORMATS, Export
 from timetravel.evidence.noticing import notice_outside
 from timetravel.evidence.sealing import seal
@@ -52,6 +53,13 @@ class Command(base.Command):
         add("--key", **_KEY)
         add("--chain-only", action="store_true", help="do not check the seals")
         add("--skip-stores", action="store_true", help="do not read the sources' own stores")
+        add("--strict", action="store_true", help="also fail on checkpoints deleted at a source")
+
+        add = verb("acknowledge", "record why sealed rows changed, so that verify passes again")
+        add("findings", metavar="ID", nargs="*", help="as verify prints it, in brackets")
+        add("--all", action="store_true", help="all that verify finds now")
+        add("--strict", action="store_true", help="with --all, deletions at a source too")
+        add("--reason", required=True)
 
         add = verb("export", "write the trail as signed JSON Lines, or as CSV")
         add("file", metavar="FILE", type=Path)
@@ -85,6 +93,12 @@ class Command(base.Command):
     def check_input(self, options: dict[str, Any]) -> None:
         options["key"] = list(map(read_key, options.get("key", ())))
         options["filters"] = Filters.read(options)
+        if options["verb"] == "acknowledge":
+            check_reason(options["reason"])
+            if options["all"] == bool(options["findings"]):
+                raise Invalid("Give either the IDs that `audit verify` prints, or --all.")
+        if options.get("strict") and (options.get("file") or options.get("chain_only")):
+            raise Invalid("--strict is about the seals, so it takes no FILE or --chain-only.")
         if options["verb"] == "import" and not options["file"].exists():
             raise Invalid(f"{options['file']} does not exist.")
 
@@ -99,7 +113,7 @@ class Command(base.Command):
         if file is None:
             self._say(trail_sentences(examine(export_lines(), own_heads(head, key))))
             if not options["chain_only"]:
-                self._verify_seals(stores=not options["skip_stores"])
+                self._verify_seals(stores=not options["skip_stores"], strict=options["strict"])
             return
         heads = [found for path in head for found in read_heads(path, key)]
         if is_bundle(file):
@@ -108,19 +122,20 @@ class Command(base.Command):
         else:
             self._say(trail_sentences(examine(read_lines(file), heads, key), key_given=bool(key)))
 
-    def _verify_seals(self, *, stores: bool) -> None:
-        with tqdm(unit=" threads", delay=2, leave=False) as bar:
-
-            def advance(done: int, total: int) -> None:
-                bar.total = total
-                bar.update()
-
-            report = check_everything(stores=stores, progress=advance)
-        findings = describe(report.findings)
+    def _verify_seals(self, *, stores: bool, strict: bool) -> None:
+        report = _check_seals(stores=stores)
+        findings = describe(report.failing(strict=strict))
         self._say([report.summary, *report.unchecked, *findings])
         if findings:
+            self._say(["Once a change is explained: timetravel audit acknowledge ID --reason TEXT"])
             broken = count(len(findings), "change")
             raise Invalid(f"The seals show {broken}. The first: {base.shown(findings[0])}")
+
+    def _acknowledge(self, findings: list[str], reason: str, strict: bool, **options: Any) -> None:
+        examine(export_lines(), own_heads())  # a broken chain cannot be acknowledged
+        found = find(findings) if findings else _check_seals(stores=True).failing(strict=strict)
+        acknowledge(actor=SHELL, findings=found, reason=reason)
+        self._say([*describe(found), f"Acknowledged {count(len(found), 'change')}."])
 
     def _export(self, file: Path, filters: Filters, reveal: str | None, **options: Any) -> None:
         form = options["format"] or ("csv" if file.suffix.lower() == ".csv" else "jsonl")
@@ -159,6 +174,17 @@ class Command(base.Command):
             actor=SHELL, file=file, filename=str(file), name=name, keys=key
         )
         self._say([*sentences, f"Imported as the source {thread.source.name!r}."])
+
+
+def _check_seals(*, stores: bool) -> SealReport:
+    # With `disable=None` there is no bar without a terminal, as under cron.
+    with tqdm(unit=" threads", delay=2, leave=False, disable=None) as bar:
+
+        def advance(done: int, total: int) -> None:
+            bar.total = total
+            bar.update()
+
+        return check_everything(stores=stores, progress=advance)
 
 
 @contextmanager
