@@ -64,6 +64,7 @@ def end(
         (operating.release if run.kind == Run.Kind.OPERATION else _release)(run, thread)
         publish_outcome(run, thread)
         details = {"status": status, "error": error} | result
+        details.pop("measures", None)  # timings for the health page
         record(event, actor=actor, thread=thread, review=run.review, run=run, details=details)
         leases.wake_workers()
     return True

@@ -230,6 +230,3 @@ def check_storable(value: Any, label: str, where: str) -> None:
         if not (level := below):
             return
     raise Invalid(f"{label} is nested more than {MAX_DEPTH} levels deep.", field=where)
-
-
-_check_storable = check_storable
