@@ -10,7 +10,7 @@ import timetravel.models.fields
 
 class Migration(migrations.Migration):
     dependencies = [
-        ("auth", "__first__"),
+        migrations.swappable_dependency(settings.AUTH_USER_MODEL),
         ("timetravel", "0005_attempts"),
     ]
 
