@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PORT ?= 8000
 
-.PHONY: demo test lint faults
+.PHONY: demo test lint faults bench
 
 demo: .venv/installed
 	$(BIN)/timetravel demo --port $(PORT)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+bench: .venv/installed-dev
+	$(BIN)/python bench/speed.py $(ARGS)
 
 faults: .venv/installed
 	$(BIN)/python -m bench.faults $(ARGS)

@@ -21,10 +21,12 @@ def as_json_schema(schema):
 class Api:
     """Every reply that the OpenAPI document describes is checked against it."""
 
+    paths = None
+
     def __init__(self, role="admin"):
         self.token = create_token(actor=SHELL, name=f"a {role}", role=role)
         self.client = Client(headers={"Authorization": f"Bearer {self.token}"})
-        self.paths = self.client.get("/api/v1/schema/").json()["paths"]
+        Api.paths = Api.paths or self.client.get("/api/v1/schema/").json()["paths"]
 
     def get(self, path, **query):
         return self._checked("get", path, self.client.get(f"/api/v1/{path}", query))

@@ -1,6 +1,7 @@
-"""The Chromium on the PATH, driven by Playwright."""
+"""The Chromium on the PATH, driven by Playwright. Its headless build needs much less CPU."""
 
 import os
+import shutil
 
 import pytest
 from axe_playwright_python.base import AXE_SCRIPT
@@ -22,7 +23,9 @@ _SERIOUS = """async () => {
 
 @pytest.fixture(scope="module")
 def browser():
-    path = os.environ.get("CHROMIUM") or program("chromium")
+    path = (
+        os.environ.get("CHROMIUM") or shutil.which("chromium-headless-shell") or program("chromium")
+    )
     # Playwright keeps an event loop running in this thread, which Django mistakes for async code.
     with pytest.MonkeyPatch.context() as patch, sync_playwright() as playwright:
         patch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
@@ -34,10 +37,11 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """A script error, a policy violation or a request to another host fails the test."""
+    """A script or server error, a policy violation or a request to another host fails the test."""
     context, problems = browser.new_context(), []
     tab = context.new_page()
     tab.on("pageerror", lambda error: problems.append(str(error)))
+    tab.on("response", lambda got: got.status >= 500 and problems.append(f"{got.status} {got.url}"))
     tab.on("console", lambda line: "Security Policy" in line.text and problems.append(line.text))
     tab.on(
         "request",

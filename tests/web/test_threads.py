@@ -16,6 +16,7 @@ from tests.support.archives import on_both_archives
 from tests.support.desks import signed_in
 from timetravel.archive.steps import Steps
 from timetravel.audit.actors import SHELL
+from timetravel.formats.channels import graph_path
 from timetravel.formats.rows import Key
 from timetravel.models import Checkpoint, Review, Thread
 from timetravel.sources.attaching import attach
@@ -46,10 +47,19 @@ def corpus(archive, tmp_path):
     return lambda thread_id: Thread.objects.get(thread_id=thread_id)
 
 
-def test_every_step_and_review_of_the_corpus_renders_with_its_text_escaped(corpus):
+def kind_of(summary):
+    return repr({name: value for name, value in summary.items() if name != "size"})
+
+
+def test_every_kind_of_step_and_review_of_the_corpus_renders_with_its_text_escaped(corpus):
     client = signed_in("admin")
     pages = [review.get_absolute_url() for review in Review.objects.all()]
-    for checkpoint in Checkpoint.objects.select_related("thread"):
+    # The turns of a long chat are all alike, so one step of each kind in a thread is enough.
+    kinds = {
+        (found.thread_id, graph_path(found.ns), found.origin, kind_of(found.summary)): found
+        for found in Checkpoint.objects.select_related("thread").order_by("checkpoint_id")
+    }
+    for checkpoint in kinds.values():
         inner = checkpoint.ns and checkpoint.step == 1
         tabs = TABS if checkpoint.key == checkpoint.thread.head or inner else ("changes",)
         pages += [

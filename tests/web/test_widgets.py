@@ -142,3 +142,9 @@ def test_a_decimal_is_sent_as_a_number_only_where_that_loses_nothing(text, sent)
 def test_a_part_with_a_default_can_be_set_to_null():
     schema = record(limit={"type": ["integer", "null"], "default": 100})
     assert entered(schema, {"tick.w.limit": "on"}) == {"limit": None}
+
+
+def test_a_row_that_is_added_and_then_removed_is_no_edit():
+    widget = widget_for("w", {"type": "array", "items": {"type": "string"}})
+    widget.bind({"row.w.n0": "1", "w.n0": "typed", "remove.w.n0": "on"})
+    assert not widget.touched

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Collection
 from typing import Any
 
-from django.db import IntegrityError, transaction
+from django.db import IntegrityError, connection, transaction
 from django.db.models import Expression, Q, QuerySet
 from django.db.models.functions import Now
 from django.utils import timezone
@@ -31,11 +31,27 @@ def _until() -> Expression:
     return Now() + dt.timedelta(seconds=conf.current().lease)
 
 
+def _any_queued() -> bool:
+    """Every worker asks this several times a second, and the ORM would cost ten times as much."""
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT 1 FROM {Run._meta.db_table} WHERE status = 'queued' LIMIT 1")
+        return cursor.fetchone() is not None
+
+
+def backed_up() -> bool:
+    """Whether a run has been waiting for a free worker."""
+    since = timezone.now() - dt.timedelta(seconds=0.5)
+    waiting = Run.objects.filter(status=Run.Status.QUEUED, created_at__lt=since)
+    return _any_queued() and waiting.exclude(kind__in=[*Run.LAB_KINDS, Run.Kind.HANDOVER]).exists()
+
+
 def claim(graphs: Collection[str], *, lab: bool | None = None) -> Run | None:
     """The oldest run that can start now. A thread's live runs wait for each other, in order.
 
     `lab` takes only experiments, or only the rest. A fork's preview goes before experiments.
     """
+    if not _any_queued():
+        return None
     locked = Run.objects.filter(live=True, status__in=Run.LOCKING).values("thread_id")
     ready = Run.objects.filter(status=Run.Status.QUEUED, graph__in=graphs)
     ready = ready.exclude(Q(live=True) if conf.read_only() else Q(live=True, thread__in=locked))

@@ -2,10 +2,11 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
-from django.db import InterfaceError, OperationalError, connection
+from django.db import DatabaseError, InterfaceError, OperationalError, connection
 
 from timetravel import conf
 from timetravel.archive.settling import settle_again, unfinished_threads
@@ -20,6 +21,7 @@ from .performing import perform
 log = logging.getLogger(__name__)
 POLL_INTERVAL = 0.25
 SWEEP_INTERVAL = 1.0
+SPARE_DELAY = 60
 
 
 class Executor:
@@ -67,6 +69,8 @@ class Executor:
                     pass
                 self.published.set()
             self.published.wait()
+            if number and not self.shared:
+                self._wait_until_needed()
             self._attempt(lambda: self._warm(host))
             while not self._stopping.is_set():
                 self._attempt(lambda: self._take_one(host))
@@ -98,6 +102,14 @@ class Executor:
         if self.shared:
             presence.wait_for_writers()  # they may not have seen these graphs' breakpoints
         settle_again(unfinished_threads())
+
+    def _wait_until_needed(self) -> None:
+        """So that a start, when the stores are being read too, loads the graphs only once."""
+        until = time.monotonic() + SPARE_DELAY
+        while not self._stopping.wait(POLL_INTERVAL * 2) and time.monotonic() < until:
+            with suppress(DatabaseError):
+                if leases.backed_up():
+                    return
 
     def _warm(self, host: Host) -> None:
         """So that the first decision does not wait for imports."""

@@ -119,7 +119,9 @@ class Rows(Widget):
 
     @property
     def touched(self) -> bool:
-        return any(row.removed != row.new or row.widget.touched for row in self.rows)
+        return any(
+            not row.new if row.removed else row.new or row.widget.touched for row in self.rows
+        )
 
     def bind(self, data: Data) -> None:
         if data.get(f"was.{self.name}", self.was) != self.was:
