@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PORT ?= 8000
 
-.PHONY: demo test lint faults bench
+.PHONY: demo test test-long lint faults bench
 
 demo: .venv/installed
 	$(BIN)/timetravel demo --port $(PORT)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal -m "not long" $(ARGS)
+
+test-long: .venv/installed-dev
+	$(BIN)/pytest -n 3 --dist worksteal -m long $(ARGS)
 
 bench: .venv/installed-dev
 	$(BIN)/python bench/speed.py $(ARGS)

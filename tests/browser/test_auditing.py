@@ -1,7 +1,10 @@
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.browsers import serious_violations
 from timetravel.evidence.noticing import notice_outside
+
+pytestmark = pytest.mark.long
 
 
 def assert_usable(page, scheme="dark", width=390):

@@ -9,6 +9,8 @@ from tests.access.people import PASSWORD, roles_of, sources
 from tests.support.browsers import serious_violations
 from timetravel.models import Token
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def server(module_dashboard):

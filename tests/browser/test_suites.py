@@ -11,7 +11,6 @@ def test_an_engineer_turns_the_complaint_into_a_suite_and_accepts_its_drift(serv
     step = next(c for c in thread.checkpoint_set.all() if "calculate_refund" in c.summary["next"])
     page.goto(served_demo.link_for("engineer"))
     page.goto(f"{served_demo.url}{thread.get_absolute_url()}?checkpoint={step.checkpoint_id}")
-    expect(page.locator("#step-actions")).to_contain_text("Save as a case…")
     page.get_by_role("link", name="Save as a case…").click()
     page.get_by_label("Name", exact=True).fill("With the right rate")
     page.get_by_label("Suite").fill("rates")

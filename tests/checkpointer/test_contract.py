@@ -18,6 +18,8 @@ from timetravel.errors import Conflict
 from timetravel.models import Item, Review, Source, Thread, Write
 from timetravel.sources.attaching import remove_source
 
+pytestmark = pytest.mark.long
+
 
 @on_both_archives
 def test_it_passes_the_conformance_suite_with_every_optional_capability(archive):

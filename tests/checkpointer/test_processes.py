@@ -5,9 +5,13 @@ import subprocess
 import sys
 from contextlib import closing
 
+import pytest
+
 from tests.support.apps import REPOSITORY
 from tests.support.archives import on_both_archives
 from timetravel.models import Thread
+
+pytestmark = pytest.mark.long
 
 RUN = """
 import timetravel

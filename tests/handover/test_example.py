@@ -20,6 +20,8 @@ from timetravel.access.tokens import create_token
 from timetravel.audit.actors import SHELL
 from timetravel.models.delivery import Delivery
 
+pytestmark = pytest.mark.long
+
 EXAMPLE = REPOSITORY / "examples" / "chat_service"
 EDIT = {"type": "edit", "edited_action": {"name": "refund", "args": {"amount": 25}}}
 REPLIES = ["A colleague will check this refund.", "Refunded 25 to your card ending 1881."]

@@ -22,6 +22,8 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.evidence.sealing import seal
 from timetravel.models import AuditEntry, Source, Thread
 
+pytestmark = pytest.mark.long
+
 
 def contents():
     """Every row of every table."""

@@ -3,8 +3,12 @@ import sys
 import urllib.request
 import zipfile
 
+import pytest
+
 from tests.support.apps import REPOSITORY
 from tests.support.dashboards import Dashboard
+
+pytestmark = pytest.mark.long
 
 
 def test_the_wheel_serves_its_own_templates_and_static_files(tmp_path):

@@ -27,6 +27,8 @@ from timetravel.models import AuditEntry
 from timetravel.reviews.chores import reroute
 from timetravel.reviews.worklist import waiting_count
 
+pytestmark = pytest.mark.long
+
 RELEASES = sorted(Path(__file__).parent.glob("*.sqlite3.xz"))
 
 

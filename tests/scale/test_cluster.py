@@ -11,6 +11,8 @@ from bench.faults.trial import broken_promises, run_trial
 from tests.support.dashboards import wait_for
 from tests.support.servers import program
 
+pytestmark = pytest.mark.long
+
 # Only `make faults` has the time for these. Each has a near relative that is tried here.
 SLOW = (
     "hang the broker",

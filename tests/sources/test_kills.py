@@ -19,6 +19,8 @@ from timetravel.models import Checkpoint, Review
 from timetravel.sources import sync
 from timetravel.sources.attaching import attach, change_source
 
+pytestmark = pytest.mark.long
+
 BREAKPOINTS = {"interrupt_before": ["transfer_funds"]}
 
 

@@ -14,15 +14,19 @@ on_both_archives = pytest.mark.parametrize(
 )
 
 
+def forget_connection():
+    connections.close_all()
+    connections["default"]  # it must exist to be deleted
+    del connections["default"]
+
+
 @contextmanager
 def using(url):
     """Threads that start inside this connect to the same archive."""
     before = connections.settings["default"]
 
     def switch(settings):
-        connections.close_all()
-        connections["default"]  # it must exist to be deleted
-        del connections["default"]
+        forget_connection()
         connections.settings["default"] = settings
 
     wanted = database_settings(url, None)

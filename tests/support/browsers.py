@@ -7,6 +7,7 @@ import pytest
 from axe_playwright_python.base import AXE_SCRIPT
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.archives import forget_connection
 from tests.support.servers import program
 
 expect.set_options(timeout=30_000)
@@ -31,7 +32,10 @@ def browser():
         patch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")
         flags = ["--disable-background-networking", "--disable-component-update", "--disable-gpu"]
         chromium = playwright.chromium.launch(executable_path=path, args=flags)
+        # Django keeps other connections while a loop runs, which would outlive their archive.
+        forget_connection()
         yield chromium
+        forget_connection()
         chromium.close()
 
 

@@ -51,6 +51,7 @@ def kind_of(summary):
     return repr({name: value for name, value in summary.items() if name != "size"})
 
 
+@pytest.mark.long
 def test_every_kind_of_step_and_review_of_the_corpus_renders_with_its_text_escaped(corpus):
     client = signed_in("admin")
     pages = [review.get_absolute_url() for review in Review.objects.all()]

@@ -1,0 +1,1 @@
+"""The pages for forking, following and comparing experiments."""
