@@ -5,6 +5,8 @@ from timetravel.audit.actors import SYSTEM, Actor
 from timetravel.errors import Forbidden
 from timetravel.models import Review, Role
 
+from .permissions import Permission, may
+
 
 def is_reviewer(actor: Actor, queue: conf.QueueConfig, *, escalated: bool = False) -> bool:
     """A token is listed as `token:NAME`, so that it cannot pass for a person of that name."""
@@ -22,6 +24,10 @@ def why_not_theirs(actor: Actor, review: Review) -> str:
             names = ", ".join(queue.reviewers)
             return f"Only the reviewers of {queue.title or name} decide this: {names}."
     return ""
+
+
+def may_decide(actor: Actor, review: Review) -> bool:
+    return may(actor, Permission.DECIDE, review.thread.source) and not why_not_theirs(actor, review)
 
 
 def require_reviewer(actor: Actor, review: Review) -> None:

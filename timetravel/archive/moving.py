@@ -26,10 +26,14 @@ _OLD = "timetravel_old"
 _PAGE = 500
 
 
-def move_archive(path: Path, progress: Callable[[int], object] = lambda rows: None) -> Path:
-    """Returns where the old file is now. If anything fails, both archives stay as they were."""
+def require_postgres() -> None:
     if connection.vendor != "postgresql":
         raise Invalid("Set TIMETRAVEL_DATABASE_URL to the Postgres database to move into.")
+
+
+def move_archive(path: Path, progress: Callable[[int], object] = lambda rows: None) -> Path:
+    """Returns where the old file is now. If anything fails, both archives stay as they were."""
+    require_postgres()
     if AuditEntry.objects.exists() or Source.objects.exists():
         raise Conflict("The Postgres database already holds an archive. Move into an empty one.")
     kept = path.with_name(f"{path.name}.moved")

@@ -1,7 +1,6 @@
 """The first of two approvals. The caller holds the thread's lock."""
 
-from timetravel.access.permissions import Permission, may
-from timetravel.access.reviewers import why_not_theirs
+from timetravel.access.reviewers import may_decide
 from timetravel.access.tokens import actor_now, person_behind
 from timetravel.audit.actors import Actor
 from timetravel.errors import Conflict
@@ -15,14 +14,8 @@ from .worklist import pending_approvals
 def first_approval(review: Review) -> Approval | None:
     """Any edit moves the review to a new checkpoint, which leaves an approval behind."""
     found = pending_approvals().filter(review=review, checkpoint_id=review.checkpoint_id).first()
-    return found if found and _may_still_approve(found, review) else None
-
-
-def _may_still_approve(approval: Approval, review: Review) -> bool:
-    actor = actor_now(approval.actor)
-    if actor is None or not may(actor, Permission.DECIDE, review.thread.source):
-        return False
-    return not why_not_theirs(actor, review)
+    approver = found and actor_now(found.actor)
+    return found if approver and may_decide(approver, review) else None
 
 
 def proposal_of(approval: Approval) -> Proposal:

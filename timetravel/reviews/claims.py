@@ -8,8 +8,8 @@ from django.db.models import Q
 from django.utils import timezone
 
 from timetravel import conf
-from timetravel.access.permissions import Permission, actor_for, may, require
-from timetravel.access.reviewers import require_reviewer, why_not_theirs
+from timetravel.access.permissions import Permission, actor_for, require
+from timetravel.access.reviewers import may_decide, require_reviewer, why_not_theirs
 from timetravel.access.users import find_user
 from timetravel.archive.settling import lock_thread
 from timetravel.audit.actors import Actor
@@ -90,7 +90,7 @@ def release(*, actor: Actor, review: Review) -> Review:
 def assign(*, actor: Actor, review: Review, to: str) -> Review:
     review, user = open_to(actor, review), find_user(to)
     colleague = actor_for(user) if user and user.is_active else None
-    if colleague is None or not _can_decide(colleague, review):
+    if colleague is None or not may_decide(colleague, review):
         raise Invalid(f"Nobody named {to[:150]!r} may decide this review.", field="to")
     hold(review, colleague)
     announce(review, "assigned")
@@ -110,10 +110,6 @@ def colleagues(review: Review) -> list[str]:
         if user.is_active
     ]
     return sorted(person.name for person in people if not why_not_theirs(person, review))
-
-
-def _can_decide(actor: Actor, review: Review) -> bool:
-    return may(actor, Permission.DECIDE, review.thread.source) and not why_not_theirs(actor, review)
 
 
 @transaction.atomic

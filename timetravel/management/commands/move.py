@@ -2,12 +2,10 @@ from pathlib import Path
 from typing import Any
 
 from django.core.management.base import CommandParser
-from django.db import connection
 from tqdm import tqdm
 
 from timetravel import conf
-from timetravel.archive.moving import move_archive
-from timetravel.errors import Invalid
+from timetravel.archive.moving import move_archive, require_postgres
 from timetravel.management import base
 
 
@@ -20,8 +18,7 @@ class Command(base.Command):
         )
 
     def check_input(self, options: dict[str, Any]) -> None:
-        if connection.vendor != "postgresql":
-            raise Invalid("Set TIMETRAVEL_DATABASE_URL to the Postgres database to move into.")
+        require_postgres()
 
     def run(self, **options: Any) -> None:
         path = options["file"] or conf.home() / "timetravel.sqlite3"

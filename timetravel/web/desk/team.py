@@ -5,8 +5,7 @@ from typing import Any
 from django.http import HttpResponse
 from django.shortcuts import redirect
 
-from timetravel.access.permissions import Permission, may
-from timetravel.access.reviewers import why_not_theirs
+from timetravel.access.reviewers import may_decide
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Review
 from timetravel.reviews import backlog, claims
@@ -25,12 +24,11 @@ def stamp_of(review: Review) -> str:
 
 def team_of(request: Request, review: Review) -> dict[str, Any]:
     actor, waiting = request.actor, review.status in Review.WAITING
-    allowed = may(actor, Permission.DECIDE, review.thread.source)
     return {
         "review": review,
         "thread": review.thread,
         "waiting": waiting,
-        "works": waiting and allowed and not why_not_theirs(actor, review),
+        "works": waiting and may_decide(actor, review),
         "own": review.held and review.holder == actor.key,
         "comments": list(review.comments.order_by("-pk")[:50])[::-1],
         "setbacks": [run for run in setbacks(actor) if run.review_id != review.pk],
