@@ -1,7 +1,6 @@
 """Erasing threads because a person asks for it."""
 
 import json
-import re
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -18,18 +17,17 @@ from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict, SourceError
 from timetravel.formats.wording import counted
-from timetravel.models import AuditEntry, LogLine, Tag, Thread
+from timetravel.models import AuditEntry, LogLine, Thread
 from timetravel.models.retention import Tombstone
 
 from .compacting import Compacted, compact_soon
 from .holds import check_reason
+from .redacting import redacted
 from .targets import Preview, Target, amounts, has_store_copy, obstacle_to
 from .trimming import trimmer_for
 
 if TYPE_CHECKING:
     from timetravel.graphs.trimming import Trimmer
-
-REDACTED = "[erased]"
 
 
 @dataclass(slots=True)
@@ -79,7 +77,7 @@ def erase(*, actor: Actor, target: Target, reason: str = "", in_store: bool = Fa
     require_somewhere(actor, Permission.ADMINISTER)
     for thread in target.threads:
         require(actor, Permission.ADMINISTER, thread.source)
-    reason, erased = _redacted(check_reason(reason), target), Erased()
+    reason, erased = redacted(check_reason(reason), target), Erased()
     savers: dict[int, Trimmer] = {}
     with ExitStack() as stack:
         for thread in target.threads:
@@ -138,14 +136,3 @@ def _erase_other_lines(actor: Actor, target: Target, reason: str, erased: Erased
         erased.log_lines += count
         details = {"reason": reason, "erased_log_lines": count}
         record(Event.RETENTION_APPLIED, actor=actor, details=details)
-
-
-def _redacted(reason: str, target: Target) -> str:
-    """The reason stays in the trail, so it must not repeat what is being erased."""
-    keys = Tag.objects.filter(thread__in=target.threads, kind=Tag.Kind.KEY)
-    names = {*keys.values_list("value", flat=True), *(t.thread_id for t in target.threads)}
-    names |= {target.key.value} if target.key else set()
-    present = [name for name in names if name and name.casefold() in reason.casefold()]
-    choices = "|".join(map(re.escape, sorted(present, key=len, reverse=True)))
-    whole_words = rf"(?i)(?<![^\W_])(?:{choices})(?![^\W_])"
-    return re.sub(whole_words, REDACTED, reason) if present else reason
