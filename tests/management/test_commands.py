@@ -9,7 +9,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from django.core.management import CommandError, call_command
 
+from tests.support import archives
 from tests.support.apps import REPOSITORY
 from tests.support.dashboards import Dashboard, wait_for
 from timetravel import conf
@@ -69,6 +71,24 @@ def test_bad_input_gets_one_line_and_changes_nothing(dashboard, app, tmp_path, a
     assert cause in done.stderr and "hunter2" not in done.stderr
     assert not Source.objects.exists() and not (tmp_path / "missing.sqlite").exists()
     assert arguments[0] not in ("ingest", "serve") or not (tmp_path / "home").exists()
+
+
+def test_an_archive_that_cannot_be_used_gets_one_line(postgres, tmp_path):
+    (tmp_path / "notes.txt").write_text("These are notes, and no kind of database at all.")
+    postgres.execute("CREATE ROLE guest LOGIN PASSWORD 'hunter2'")
+    with postgres.database() as url:
+        postgres.execute("REVOKE CREATE ON SCHEMA public FROM PUBLIC", url.rpartition("/")[2])
+        guest = url.replace("postgres@", "guest:hunter2@")
+        for wrong, cause in {
+            guest: "permission denied for schema public",
+            guest.rpartition("/")[0]: "must name a database",
+            f"{guest}?sslmod=require": 'invalid connection option "sslmod"',
+            f"sqlite:///{tmp_path}/notes.txt": "file is not a database",
+        }.items():
+            with archives.using(wrong), pytest.raises(CommandError, match=cause) as refusal:
+                call_command("history")
+            assert "hunter2" not in str(refusal.value) and "\n" not in str(refusal.value)
+    postgres.execute("DROP ROLE guest")
 
 
 def test_a_port_in_use_is_reported(dashboard):

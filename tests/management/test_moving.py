@@ -65,7 +65,10 @@ def test_an_archive_moves_to_postgres_whole_and_goes_on_working(
         refused = dashboard.run("move", path)
         assert "Set TIMETRAVEL_DATABASE_URL to the Postgres" in refused.stderr
         dashboard.env["TIMETRAVEL_DATABASE_URL"] = url
-        assert dashboard.run("move", path).stdout.startswith("Moved")
+        path.with_name("secret_key").write_text("the old installation's")
+        moved = dashboard.run("move", path)
+        assert moved.stdout.startswith("Moved")
+        assert "The secret key is not the one in" in moved.stderr
 
         after, grown = contents(), {"timetravel.AuditEntry", "timetravel.AuditPayload"}
         assert all(set(before[name]) < set(after[name]) for name in grown)
@@ -103,6 +106,9 @@ def test_a_backup_is_restored_by_the_documented_steps(archive, desk, tmp_path, r
     home.mkdir()
     backup.mkdir()
     (home / "secret_key").write_text("k" * 60)
+    if kind == "SQLite":  # a wrong folder must not give an empty backup, which would verify
+        with pytest.raises(AssertionError, match="unable to open"):
+            follow(back_up, home, archive)
     (home / "timetravel.sqlite3").symlink_to(archive.removeprefix("sqlite:///"))
     follow(back_up, home, archive)
     assert desk.carry_out(waiting, answer=True).status == "succeeded"

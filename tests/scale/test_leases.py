@@ -1,11 +1,13 @@
 import datetime as dt
+import io
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
+from django.core.management import CommandError, call_command
 from django.db import connection
 from django.db.models import F
 
@@ -95,3 +97,36 @@ def test_a_child_does_not_outlive_its_lease(steps, code):
         [sys.executable, "-c", start + steps], start_new_session=True, timeout=30
     )
     assert ended.returncode == code
+
+
+@on_postgres
+def test_a_server_without_the_broker_does_not_start_beside_workers(archive):
+    Graph.objects.create(name="pay", state="ready")
+    worker = presence.Presence("worker", queues=["runs"], graphs=["pay"])
+    worker.join()
+    with pytest.raises(CommandError, match="Set the same TIMETRAVEL_BROKER_URL here"):
+        call_command("serve", "--port=0")
+    assert Graph.objects.get().state == "ready"
+    worker.leave()
+    presence.require_alone()
+
+
+@on_postgres
+def test_doctor_says_why_work_waits_for_workers(archive):
+    def to_fix():
+        with suppress(CommandError):
+            call_command("doctor", stdout=(printed := io.StringIO()))
+        return [line[6:] for line in printed.getvalue().splitlines() if line.startswith("FIX")]
+
+    Graph.objects.create(name="pay", state="ready")
+    assert to_fix() == []
+    presence.Presence("web").join()
+    assert to_fix()[0] == "No worker serves the queue runs, so decisions are not carried out."
+    assert len(to_fix()) == 3
+    worker = presence.Presence("worker", queues=["runs", "ingest", "chores"])
+    worker.join()
+    assert to_fix() == ["No worker has loaded the graph pay, so its runs wait."]
+    worker.tell(loaded=["pay"], hears_broker=False)
+    assert to_fix() == [f"The worker {worker.name} hears nothing from the broker."]
+    worker.tell(hears_broker=True)
+    assert to_fix() == []

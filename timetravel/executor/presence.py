@@ -114,6 +114,15 @@ class Presence:
         self.tell(stopped=True)
 
 
+def require_alone() -> None:
+    """A `serve` with no broker takes graphs and sources for its own, and fences no run."""
+    for other in (process for process in processes() if process.alive):
+        raise Conflict(
+            f"The {other.role} process {other.name} shares this archive through a broker. "
+            "Set the same TIMETRAVEL_BROKER_URL here, or stop all such processes first."
+        )
+
+
 def end_stuck_transactions() -> None:
     """A process that froze or vanished inside a transaction would keep its row locks for ever."""
     if silent := {process.session: process.name for process in processes() if not process.alive}:

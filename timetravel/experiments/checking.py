@@ -23,8 +23,8 @@ from .describing import paths_in
 
 END = "__end__"
 NO_GRAPHS = (
-    "No graph is loaded, so nothing can run. Start timetravel serve with --graphs langgraph.json, "
-    "or with --graph module:attr."
+    "No graph is loaded, so nothing can run. Start timetravel serve, or its workers, with "
+    "--graphs langgraph.json or --graph module:attr."
 )
 
 

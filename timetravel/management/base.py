@@ -6,12 +6,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
-from django.db import InterfaceError, OperationalError
+from django.db import DatabaseError, InterfaceError, OperationalError, connection
+from django.db.migrations.exceptions import MigrationSchemaMissing
 
 from timetravel import conf
 from timetravel.archive.schema import migrate_if_needed
 from timetravel.archive.settling import derive_outdated
-from timetravel.errors import TimetravelError, first_line
+from timetravel.errors import Invalid, TimetravelError, first_line
+
+_UNUSABLE = "The archive database cannot be used."
 
 
 class _Parser(CommandParser):
@@ -47,13 +50,13 @@ class Command(BaseCommand):
             conf.current()
             self.check_input(options)
             if self.needs_archive(options):
-                migrate_if_needed()
+                _open_archive()
                 derive_outdated()
             self.run(**options)
         except TimetravelError as error:
             self._fail(str(error))
         except (OperationalError, InterfaceError) as error:
-            self._fail(f"The archive database cannot be used. {first_line(error)}")
+            self._fail(f"{_UNUSABLE} {first_line(error)}")
         except BrokenPipeError:  # as in `timetravel history | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -61,6 +64,18 @@ class Command(BaseCommand):
         if not getattr(self, "_called_from_command_line", False):
             raise CommandError(message)
         sys.exit(f"timetravel: {' '.join(message.splitlines())}")
+
+
+def _open_archive() -> None:
+    settings = connection.settings_dict
+    if not (settings["NAME"] or settings["OPTIONS"].get("service")):
+        raise Invalid("TIMETRAVEL_DATABASE_URL must name a database: postgresql://HOST/DATABASE.")
+    try:
+        migrate_if_needed()
+    except (DatabaseError, MigrationSchemaMissing) as error:
+        # The second only wraps the database's own refusal, such as a missing grant.
+        cause = error.__context__ if isinstance(error, MigrationSchemaMissing) else None
+        raise Invalid(f"{_UNUSABLE} {first_line(cause or error)}") from error
 
 
 def shown(text: str) -> str:

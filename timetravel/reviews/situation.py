@@ -18,8 +18,8 @@ from timetravel.formats.values import Unreadable
 from timetravel.models import Attempt, Graph, Review, Source
 
 NO_GRAPHS = (
-    "No graph is loaded, so runs cannot be resumed. Start timetravel serve with "
-    "--graphs langgraph.json, or with --graph module:attr."
+    "No graph is loaded, so runs cannot be resumed. Start timetravel serve, or its workers, with "
+    "--graphs langgraph.json or --graph module:attr."
 )
 _NOT_OURS = {
     Source.Kind.UPLOAD: "This thread is from an uploaded copy, which is never run live.",

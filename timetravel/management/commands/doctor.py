@@ -12,9 +12,11 @@ from timetravel.delivery import endpoints
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.executor.hosting import GraphFailed, Host
 from timetravel.executor.preparing import build_job
+from timetravel.executor.presence import processes
 from timetravel.executor.registry import gather_specs, unsaved_graph
 from timetravel.formats.cipher import KEY_VARIABLE
 from timetravel.graphs.jobs import GraphSpec
+from timetravel.health.workers import worker_problems
 from timetravel.management import base
 from timetravel.models import Graph, Source
 from timetravel.reviews.diagnosing import policy_problems
@@ -30,7 +32,7 @@ Finding = tuple[str, str]
 
 
 class Command(base.Command):
-    help = "Check each source, graph, hook and policy, and say what to fix. Nothing is changed."
+    help = "Say what to fix in sources, graphs, hooks, policies and workers. Nothing is changed."
 
     def add_arguments(self, parser: CommandParser) -> None:
         add_graph_arguments(parser)
@@ -38,7 +40,7 @@ class Command(base.Command):
     def run(self, **options: Any) -> None:
         self._loaded: list[Graph] = []
         specs, problems = gather_specs(options["graphs"], options["graph"]), 0
-        for findings in (self._sources(), self._graphs(specs), self._policies()):
+        for findings in (self._sources(), self._graphs(specs), self._policies(), self._workers()):
             for mark, line in findings:
                 self.stdout.write(f"{mark:<5} {base.shown(line)}")
                 problems += mark == "FIX"
@@ -90,6 +92,14 @@ class Command(base.Command):
     def _policies(self) -> Iterator[Finding]:
         for problem in (*policy_problems(self._loaded), *endpoints.problems()):
             yield "FIX", problem
+
+    def _workers(self) -> Iterator[Finding]:
+        known = processes()
+        for problem in worker_problems(known, (graph.name for graph in Catalog().usable)):
+            yield "FIX", problem
+        for process in known:
+            if process.alive and not process.hears_broker:
+                yield "FIX", f"The worker {process.name} hears nothing from the broker."
 
     def _rehearse(
         self, host: Host, specs: dict[str, GraphSpec], graphs: list[Graph]

@@ -1,6 +1,7 @@
 from pathlib import Path
 from typing import Any
 
+from django.conf import settings
 from django.core.management.base import CommandParser
 from tqdm import tqdm
 
@@ -28,3 +29,10 @@ class Command(base.Command):
             f"Moved, and the audit trail verifies. Keep the same secret key. {kept} is the old "
             "archive: erasure does not reach it, so delete it once you have a backup."
         )
+        own = path.with_name("secret_key")
+        if own.is_file() and own.read_text().strip() != settings.SECRET_KEY:
+            self.stderr.write(
+                f"The secret key is not the one in {own}. If the old archive used that, set "
+                "TIMETRAVEL_SECRET_KEY to it, or its saved Postgres URLs cannot be read.",
+                style_func=str,
+            )

@@ -13,6 +13,7 @@ from timetravel.archive.holding import in_turn
 from timetravel.audit.actors import SHELL
 from timetravel.delivery import endpoints
 from timetravel.errors import SourceError
+from timetravel.executor.presence import require_alone
 from timetravel.executor.registry import gather_specs
 from timetravel.graphs.jobs import GraphSpec
 from timetravel.management import base
@@ -91,11 +92,12 @@ class Command(base.Command):
             if broker_url():
                 self._serve_pages(listener, options)
                 return
+            require_alone()
             for source in attach_all(options["stores"]):
                 if not source.paused:
                     self.stderr.write(sync_with_progress(source), style_func=str)
             kept = (
-                "TIMETRAVEL_DATABASE_URL"
+                "the database of TIMETRAVEL_DATABASE_URL"
                 if os.environ.get("TIMETRAVEL_DATABASE_URL")
                 else conf.home()
             )
