@@ -21,7 +21,7 @@ from timetravel.models.experiments import Experiment
 from . import shapes
 from .base import Strict, View
 from .comparing import Compare
-from .forking import KEY, REFUSALS, ForkPreview, Forks, keys_of, values_field
+from .forking import KEY, ForkPreview, Forks, keys_of, values_field
 from .shapes import ANY, FLAG, MAP, TEXT, TIME, WHOLE, many, maybe, one_of, record
 
 EXPERIMENT = record(
@@ -132,7 +132,7 @@ class OneExperiment(View):
 class Continue(View):
     needs = Permission.EXPERIMENT
 
-    @extend_schema(request=ContinueBody, responses={202: shapes.ACCEPTED, **REFUSALS})
+    @extend_schema(request=ContinueBody, responses={202: shapes.ACCEPTED, **shapes.REFUSALS})
     def post(self, request: Request, id: int) -> Response:
         """Answer an experiment's questions, settle its held calls, or let it run on."""
         experiment = experiments_for(self.actor).get(pk=id)

@@ -25,7 +25,6 @@ from .forking import ONCE
 from .shapes import MAP, TEXT, TIME, WHOLE, many, maybe, one_of, record
 from .threads import exact
 
-_REFUSALS = {400: shapes.ERROR, 409: shapes.ERROR}
 _RUN = record(id=WHOLE)
 OPERATION = record(
     run=record(id=WHOLE, status=one_of(Run.Status.values)),
@@ -156,7 +155,9 @@ class Operate(_ThreadView):
     needs = Permission.OPERATE
 
     @extend_schema(
-        request=OperationBody, parameters=[ONCE], responses={202: record(run=_RUN), **_REFUSALS}
+        request=OperationBody,
+        parameters=[ONCE],
+        responses={202: record(run=_RUN), **shapes.REFUSALS},
     )
     def post(self, request: Request, id: int) -> Response:
         """Retry, continue, edit or roll back the live thread, or adopt an experiment's result."""
@@ -177,7 +178,7 @@ class Operate(_ThreadView):
 class Preview(_ThreadView):
     needs = Permission.OPERATE
 
-    @extend_schema(request=IntentBody, responses={202: PREVIEW, **_REFUSALS})
+    @extend_schema(request=IntentBody, responses={202: PREVIEW, **shapes.REFUSALS})
     def post(self, request: Request, id: int) -> Response:
         """What the action would do. The run rehearses it, and is `refused` if it would be."""
         thread, body = self.thread(id), self.read(IntentBody, request.data)
@@ -236,7 +237,7 @@ class Retries(_BulkView):
         error = bulk.error_text(self.actor, asked["error"])
         return Response({"error": error, "count": count, "threads": threads})
 
-    @extend_schema(request=BulkBody, parameters=[ONCE], responses={202: BULK, **_REFUSALS})
+    @extend_schema(request=BulkBody, parameters=[ONCE], responses={202: BULK, **shapes.REFUSALS})
     def post(self, request: Request) -> Response:
         """Retry these threads, each in a run of its own. One that is refused is `skipped`."""
         body = self.read(BulkBody, request.data)

@@ -10,10 +10,11 @@ from rest_framework.response import Response
 from timetravel.access.permissions import Permission
 from timetravel.errors import Invalid
 from timetravel.formats import wire
+from timetravel.formats.json_keys import unique_keys
 from timetravel.formats.limits import MAX_VALUE_BYTES
 from timetravel.sources.pushing import receive
 
-from .base import JsonBody, View, _unique, read_limited
+from .base import JsonBody, View, read_limited
 from .shapes import ERROR, TEXT, WHOLE, Schema, many, maybe, one_of, record
 
 T = TypeVar("T")
@@ -65,7 +66,7 @@ class _LargeJsonBody(JsonBody):
         if sum(map(data.count, (b",", b"[", b"{"))) > _MAX_ELEMENTS:
             raise RequestDataTooBig(f"The body has more than {_MAX_ELEMENTS:,} elements.")
         try:
-            return json.loads(data, object_pairs_hook=_unique)
+            return json.loads(data, object_pairs_hook=unique_keys)
         except RecursionError:
             raise Invalid("The body is nested too deeply.") from None
         except ValueError as error:

@@ -18,6 +18,7 @@ from timetravel.reviews.worklist import GENERAL, reviews_for
 
 from . import shapes
 from .base import Strict, View
+from .forking import values_field
 from .threads import exact
 
 _APPROVAL = shapes.maybe(shapes.record(by=shapes.TEXT, answer=shapes.ANY, edits=shapes.MAP))
@@ -48,18 +49,13 @@ class ReviewFilter(serializers.Serializer[Any]):
     source = serializers.CharField(required=False)  # type: ignore[assignment]
 
 
-def _edits(help_text: str) -> serializers.DictField:
-    value = serializers.JSONField(allow_null=True)
-    return serializers.DictField(child=value, required=False, allow_null=True, help_text=help_text)
-
-
 class ProposalBody(Strict):
     action = serializers.ChoiceField(Decision.Action.values, default="resume")
     answer = serializers.JSONField(
         required=False, allow_null=True, help_text="The exact resume value. Null counts as one."
     )
-    edits = _edits("Top-level state fields, each with its whole new value.")
-    argument_edits = _edits("The same, for the argument of a paused Send.")
+    edits = values_field("Top-level state fields, each with its whole new value.")
+    argument_edits = values_field("The same, for the argument of a paused Send.")
 
 
 class DecisionBody(ProposalBody):

@@ -41,6 +41,7 @@ PAGING = [
     OpenApiParameter("cursor", str, description="Follow `next` rather than set this."),
 ]
 ERROR = record(detail=TEXT)
+REFUSALS = {400: ERROR, 409: ERROR}
 PLACE = record(checkpoint_id=maybe(TEXT), ns=TEXT)
 COMPLAINT = record(reference=TEXT, resolved=FLAG)
 NOTE = record(id=WHOLE, text=TEXT, author=TEXT, time=TIME, **PLACE["properties"])

@@ -26,8 +26,6 @@ from . import suite_replies as replies
 from .base import Strict, View
 from .threads import ThreadFilter
 
-_REFUSALS = {400: shapes.ERROR, 409: shapes.ERROR}
-
 
 def _entries(kinds: dict[str, Any]) -> serializers.ListField:
     forms = (f"{kind} ({', '.join(keys)})" if keys else kind for kind, (keys, _) in kinds.items())
@@ -102,7 +100,7 @@ class Suites(_SuiteView):
         """Suites, by name."""
         return self.page(queries.suites_for(self.actor), replies.show_suite, "name")
 
-    @extend_schema(request=BuildBody, responses={201: replies.BUILT, **_REFUSALS})
+    @extend_schema(request=BuildBody, responses={201: replies.BUILT, **shapes.REFUSALS})
     def post(self, request: Request) -> Response:
         """Make a case of each thread that a search finds."""
         body = self.read(BuildBody, request.data)
@@ -144,7 +142,7 @@ class Export(_SuiteView):
 
 
 class NewCase(_SuiteView):
-    @extend_schema(request=NewCaseBody, responses={201: replies.CASE, **_REFUSALS})
+    @extend_schema(request=NewCaseBody, responses={201: replies.CASE, **shapes.REFUSALS})
     def post(self, request: Request, id: int) -> Response:
         """Save a checkpoint as a case."""
         thread, body = self.thread(id), _arguments(self.read(NewCaseBody, request.data))
@@ -158,7 +156,7 @@ class OneCase(_SuiteView):
         """A case."""
         return Response(replies.show_case(queries.case_for(self.actor, id)))
 
-    @extend_schema(request=CaseChangeBody, responses={200: replies.CASE, **_REFUSALS})
+    @extend_schema(request=CaseChangeBody, responses={200: replies.CASE, **shapes.REFUSALS})
     def patch(self, request: Request, id: int) -> Response:
         """Change a case. A list that is given replaces the old one."""
         case = queries.case_for(self.actor, id)
@@ -181,7 +179,7 @@ class Baseline(_SuiteView):
 
 
 class NewRun(_SuiteView):
-    @extend_schema(request=None, responses={202: replies.RUN, **_REFUSALS})
+    @extend_schema(request=None, responses={202: replies.RUN, **shapes.REFUSALS})
     def post(self, request: Request, id: int) -> Response:
         """Queue a run against today's code."""
         run = start_run(actor=self.actor, suite=queries.suites_for(self.actor).get(pk=id))

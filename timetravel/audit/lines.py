@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from timetravel.errors import Invalid
+from timetravel.formats.json_keys import unique_keys
 
 Line = dict[str, Any]
 MAX_LINE_CHARS = 256 * 2**20
@@ -25,16 +26,9 @@ def dump_line(line: Line) -> bytes:
 
 def parse(text: str | bytes, where: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_unique)
+        return json.loads(text, object_pairs_hook=unique_keys)
     except (ValueError, RecursionError):
         raise Invalid(f"{where} is not JSON.") from None
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """With a key twice, another program could read a value that was never checked."""
-    if len(found := dict(pairs)) != len(pairs):
-        raise ValueError
-    return found
 
 
 def lines_in(file: Any, name: str) -> Iterator[tuple[str, Any]]:

@@ -1,15 +1,14 @@
 """Letting sync code use the async checks of `graphs`, on a saver that is only sync."""
 
 import asyncio
-import copy
 import threading
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
-from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.base import CheckpointTuple
 
-from .reading import Saver
+from timetravel.graphs.wrapping import WrappingSaver
 
 Wait = Callable[[Coroutine[Any, Any, Any]], Any]
 
@@ -28,20 +27,8 @@ def side_loop() -> Iterator[Wait]:
         loop.close()
 
 
-class Awaitable(BaseCheckpointSaver[Any]):
+class Awaitable(WrappingSaver):
     """The async interface over a saver's sync one."""
-
-    def __init__(self, inner: Saver) -> None:
-        self._inner, self.serde = inner, inner.serde
-
-    def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> Self:
-        clone = copy.copy(self)
-        clone._inner = self._inner.with_allowlist(extra_allowlist)
-        clone.serde = clone._inner.serde
-        return clone
-
-    def get_next_version(self, current: Any, channel: None) -> Any:
-        return self._inner.get_next_version(current, channel)
 
     async def aget_tuple(self, config: Any) -> CheckpointTuple | None:
         return await asyncio.to_thread(self._inner.get_tuple, config)

@@ -14,7 +14,7 @@ from uuid import UUID
 
 from timetravel.errors import TimetravelError
 
-from .transport import Endpoint, _json, _NoRedirects
+from .transport import Endpoint, NoRedirects, json_object
 
 Json = dict[str, Any]
 
@@ -66,14 +66,14 @@ class Caller:
         url, token = self.endpoint.url, self.endpoint.token
         headers = headers | {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         request = urllib.request.Request(f"{url}/api/v1/{path}", data, headers)
-        opener = urllib.request.build_opener(_NoRedirects)
+        opener = urllib.request.build_opener(NoRedirects)
         try:
             try:
                 with opener.open(request, timeout=self.timeout) as reply:
-                    status, found = reply.status, _json(reply.read())
+                    status, found = reply.status, json_object(reply.read())
             except urllib.error.HTTPError as refusal:
                 with refusal:
-                    status, found = refusal.code, _json(refusal.read(2**16))
+                    status, found = refusal.code, json_object(refusal.read(2**16))
         except (OSError, HTTPException, ValueError) as error:
             doubt = " The request may still have been carried out." if data else ""
             cause = getattr(error, "reason", error)

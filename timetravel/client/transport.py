@@ -26,9 +26,9 @@ class PushError(TimetravelError):
         self.status = status
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
+class NoRedirects(urllib.request.HTTPRedirectHandler):
     def redirect_request(self, *arguments: Any, **options: Any) -> None:
-        """The token is only ever sent to the address that it was given for."""
+        """A token or a customer's messages go only to the address that was given for them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,10 +82,10 @@ class Endpoint:
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
         request = urllib.request.Request(f"{self.url}/api/v1/{path}", body, headers)
         try:
-            with urllib.request.build_opener(_NoRedirects).open(
+            with urllib.request.build_opener(NoRedirects).open(
                 request, timeout=self.timeout
             ) as reply:
-                found = _json(reply.read())
+                found = json_object(reply.read())
         except urllib.error.HTTPError as error:
             raise self._error(
                 _explain(error, pushing=not path.startswith("feed/")), error.code
@@ -100,7 +100,7 @@ class Endpoint:
         return PushError(" ".join(f"{self.url} {what}".replace(self.token, "…").split()), status)
 
 
-def _json(data: bytes) -> Record:
+def json_object(data: bytes) -> Record:
     try:
         found = json.loads(data)
     except ValueError:
@@ -111,7 +111,7 @@ def _json(data: bytes) -> Record:
 def _explain(error: urllib.error.HTTPError, *, pushing: bool) -> str:
     try:
         with error:
-            detail = _json(error.read(2**16)).get("detail")
+            detail = json_object(error.read(2**16)).get("detail")
     except (OSError, HTTPException):
         detail = None
     if 300 <= error.code < 400:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from timetravel.errors import Invalid
 
-_PEOPLES_ROLES = ("viewer", "reviewer", "engineer", "operator", "auditor", "admin")
+from .signing_in import PERSON_ROLES
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,6 @@ class MaskingConfig(MaskRules):
     def __post_init__(self) -> None:
         super().__post_init__()
         for role in self.reveal_roles:
-            if role not in _PEOPLES_ROLES:
-                known = ", ".join(_PEOPLES_ROLES)
+            if role not in PERSON_ROLES:
+                known = ", ".join(PERSON_ROLES)
                 raise Invalid(f"reveal_roles has {role!r}. Choose from {known}.")

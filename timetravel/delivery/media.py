@@ -9,9 +9,9 @@ from contextlib import closing, suppress
 from email.message import EmailMessage
 from email.utils import format_datetime, parseaddr
 from http.client import HTTPException, responses
-from typing import Any
 
 from timetravel import conf
+from timetravel.client.transport import NoRedirects
 from timetravel.conf.delivery import SECURITY_PORTS
 from timetravel.errors import Invalid, TimetravelError
 from timetravel.formats.signatures import signed_headers
@@ -39,11 +39,6 @@ def send(delivery: Delivery, endpoint: Endpoint) -> None:
         _post(delivery, endpoint)
 
 
-class _StayPut(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *arguments: Any, **options: Any) -> None:
-        """A redirect could lead a customer's messages anywhere."""
-
-
 def _cause(error: object) -> str:
     if isinstance(error, TimeoutError):
         return f"no answer within {conf.current().delivery.timeout:g} seconds"
@@ -56,7 +51,7 @@ def _post(delivery: Delivery, endpoint: Endpoint) -> None:
     headers = {"Content-Type": "application/json", "User-Agent": "timetravel"}
     headers |= signed_headers(endpoint.secret(), event["id"], body)
     request = urllib.request.Request(endpoint.url(), body, headers)
-    opener = urllib.request.build_opener(_StayPut)
+    opener = urllib.request.build_opener(NoRedirects)
     try:
         opener.open(request, timeout=conf.current().delivery.timeout).close()
     except urllib.error.HTTPError as error:

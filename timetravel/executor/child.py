@@ -25,7 +25,7 @@ from .fencing import Fence
 from .relaying import Relay
 
 
-class _Link:
+class WorkerLink:
     """The line to the worker. It is also the `Gate` of the job in hand."""
 
     def __init__(self, connection: Connection) -> None:
@@ -75,7 +75,7 @@ class _Link:
         await self._stop.wait()
 
 
-async def _perform(link: _Link, graph: LoadedGraph, verb: str, *arguments: Any) -> Any:
+async def _perform(link: WorkerLink, graph: LoadedGraph, verb: str, *arguments: Any) -> Any:
     link.code = graph.code
     if verb == "describe":
         return await describe(graph)
@@ -104,7 +104,7 @@ def _open_archive(source: str, lease: str) -> OpenSaver:
 
 
 async def _serve(connection: Connection) -> None:
-    link = _Link(connection)
+    link = WorkerLink(connection)
     graphs: dict[str, LoadedGraph] = {}
     while True:
         spec: GraphSpec

@@ -1,13 +1,11 @@
 """The live saver as a run sees it: it asks before each write, and remembers what was written."""
 
 import asyncio
-import copy
-from collections.abc import AsyncIterator, Collection, Coroutine, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
-    BaseCheckpointSaver,
     ChannelVersions,
     Checkpoint,
     CheckpointMetadata,
@@ -21,14 +19,14 @@ from timetravel.formats.rows import Key
 
 from .changes import Saver
 from .jobs import Gate
+from .wrapping import WrappingSaver
 
 T = TypeVar("T")
 
 
-class GatedSaver(BaseCheckpointSaver[Any]):
+class GatedSaver(WrappingSaver):
     def __init__(self, inner: Saver, gate: Gate) -> None:
-        super().__init__(serde=inner.serde)
-        self._inner = inner
+        super().__init__(inner)
         self._gate = gate
         self._loop = asyncio.get_running_loop()
         # One write at a time, so that each follows its own permit and none overtakes another.
@@ -39,15 +37,6 @@ class GatedSaver(BaseCheckpointSaver[Any]):
         self.parents: dict[Key, str] = {}  # of each checkpoint written
         self.written: dict[tuple[Key, str], set[str]] = {}  # channels, by checkpoint and task
         self.answers: dict[tuple[Key, str], int] = {}  # how many each task has consumed
-
-    def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> Self:
-        clone = copy.copy(self)
-        clone._inner = self._inner.with_allowlist(extra_allowlist)
-        clone.serde = clone._inner.serde
-        return clone
-
-    def get_next_version(self, current: Any, channel: None) -> Any:
-        return self._inner.get_next_version(current, channel)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         saved = await self._inner.aget_tuple(config)

@@ -15,7 +15,7 @@ from timetravel.executor.leases import wake_workers
 from timetravel.executor.position import MOVED
 from timetravel.models import Run, Thread
 from timetravel.models.operations import Operation
-from timetravel.reviews.checking import MAX_REASON
+from timetravel.reviews.checking import check_reason
 from timetravel.reviews.deciding import changes_of
 
 from .outlook import Intent, Outlook
@@ -82,8 +82,7 @@ def preview_operation(
 def require_reason(reason: str) -> None:
     if not reason.strip():
         raise Invalid("Give a reason, for the audit trail.", field="reason")
-    if len(reason) > MAX_REASON:
-        raise Invalid(f"The reason is longer than {MAX_REASON:,} characters.", field="reason")
+    check_reason(reason)
 
 
 def _possible(thread: Thread, intent: Intent, seen: str | None) -> Outlook:

@@ -10,7 +10,7 @@ from timetravel.formats.tasks import Kind
 from timetravel.formats.values import plain, same, unwrap
 from timetravel.models import Decision, Review, Run
 
-from .drift import calls_were_edited, edited_fields
+from .drift import calls_in, calls_were_edited, edited_fields
 from .situation import Situation
 
 _EARLIER = 200
@@ -27,10 +27,6 @@ def cautions_of(situation: Situation) -> list[str]:
 def _messages(situation: Situation) -> list[Message]:
     talks = [value for value in situation.state.values.values() if is_conversation(value)]
     return [found for item in (talks[0] if talks else ()) if (found := as_message(item))]
-
-
-def _calls_in(message: Message) -> list[dict[str, Any]]:
-    return [call for call in plain(message.tool_calls) if isinstance(call, dict)]
 
 
 def _edited_since(situation: Situation) -> Iterator[str]:
@@ -106,7 +102,7 @@ def _rejected_calls(messages: list[Message]) -> Iterator[dict[str, Any]]:
     """The middleware marks its own rejections, wherever they were decided."""
     made: dict[Any, dict[str, Any]] = {}
     for message in messages:
-        made |= {str(call.get("id")): call for call in _calls_in(message)}
+        made |= {str(call.get("id")): call for call in calls_in(message)}
         extra = plain(message.fields.get("additional_kwargs"))
         by_person = isinstance(extra, dict) and extra.get("lc_source") == "hitl_interrupt_decision"
         call = made.get(str(message.fields.get("tool_call_id")))

@@ -7,7 +7,7 @@ from typing import Any
 
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats import channels
-from timetravel.formats.messages import as_message, is_conversation
+from timetravel.formats.messages import Message, as_message, is_conversation
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain, same
 from timetravel.models import Review
@@ -39,13 +39,17 @@ def edited_fields(review: Review, history: ArchivedHistory) -> list[str]:
     return [name for name in now if name not in then or not same(then[name], now[name])]
 
 
+def calls_in(message: Message) -> list[dict[str, Any]]:
+    return [call for call in plain(message.tool_calls) if isinstance(call, dict)]
+
+
 def open_calls(values: dict[str, Any]) -> list[dict[str, Any]]:
     """The calls of the last AI message, which are the ones that the middleware lets run."""
     for talk in filter(is_conversation, values.values()):
         said = (found for found in map(as_message, reversed(talk)) if found and found.role == "ai")
         if last := next(said, None):
-            calls = [call for call in plain(last.tool_calls) if isinstance(call, dict)]
-            return [{part: call.get(part) for part in ("id", "name", "args")} for call in calls]
+            parts = ("id", "name", "args")
+            return [{part: call.get(part) for part in parts} for call in calls_in(last)]
     return []
 
 

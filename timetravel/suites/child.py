@@ -14,7 +14,7 @@ from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
 from langgraph.graph.state import CompiledStateGraph
 
 from timetravel.errors import Invalid, TimetravelError, first_line
-from timetravel.executor.child import _Link
+from timetravel.executor.child import WorkerLink
 from timetravel.executor.relaying import Relay
 from timetravel.formats import channels
 from timetravel.formats.branches import RowHistory
@@ -33,7 +33,7 @@ from .tracing import Link, Trace, trace_from, written_values
 
 
 async def run_case(
-    loaded: LoadedGraph, link: _Link, case: dict[str, Any], allowed: list[str] | None
+    loaded: LoadedGraph, link: WorkerLink, case: dict[str, Any], allowed: list[str] | None
 ) -> Observation:
     """With `allowed`, the case is from a file, and names no other class that is not safe."""
     job, saved = job_of(case), list[Row]()
@@ -136,7 +136,7 @@ def _require_allowed(graph: Graph, case: dict[str, Any], allowed: list[str]) -> 
 
 
 async def _serve(connection: Connection) -> None:
-    link, graphs = _Link(connection), dict[str, LoadedGraph]()
+    link, graphs = WorkerLink(connection), dict[str, LoadedGraph]()
     while True:
         verb, spec, *arguments = await link.jobs.get()
         try:

@@ -10,6 +10,7 @@ from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
 
 from timetravel.errors import Invalid
+from timetravel.formats.json_keys import unique_keys
 
 from .definitions import Definition
 from .tracing import ENDINGS
@@ -114,19 +115,13 @@ def _check_limits(what: str, size: int, text: str) -> None:
         raise Invalid(f"{what} is nested more than {MAX_DEPTH} levels deep.")
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) != len(pairs):
-        raise ValueError("an object has the same key twice")
-    return found
-
-
 def read_suite(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         text = data.decode(json.detect_encoding(data)) if len(data) <= MAX_BYTES else ""
         _check_limits(str(path), len(data), text)
-        document = json.loads(text, object_pairs_hook=_unique)
+        document = json.loads(text, object_pairs_hook=unique_keys)
     except OSError as error:
         raise Invalid(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
