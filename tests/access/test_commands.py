@@ -17,9 +17,12 @@ def run(line):
     return output.getvalue().strip()
 
 
-def test_people_get_and_lose_roles_by_source(archive, configure):
+def test_people_get_and_lose_roles_by_source(archive, configure, monkeypatch):
     sources("bank", "shop")
+    monkeypatch.delenv("TIMETRAVEL_BASE_URL", raising=False)
     assert run("user add bo --role viewer").startswith("http://127.0.0.1:8000/sign-in/")
+    monkeypatch.setenv("TIMETRAVEL_BASE_URL", "https://env.example.com")
+    assert run("user link bo").startswith("https://env.example.com/sign-in/")
     configure(base_url="https://tt.example.com/")
     link = run("user add bo --role reviewer --role operator --source bank --source shop")
     assert link.startswith("https://tt.example.com/sign-in/")

@@ -109,6 +109,11 @@ def current() -> Config:
     return Config()
 
 
+def base_url() -> str:
+    """Where links lead. A server puts its own address into the variable, unless that is set."""
+    return current().base_url or os.environ.get("TIMETRAVEL_BASE_URL", "")
+
+
 def read_config(path: Path) -> Config:
     try:
         raw = path.read_bytes()

@@ -1,6 +1,5 @@
 """A delivery as JSON for a program, or as text for a person."""
 
-import os
 from typing import Any
 from urllib.parse import urlencode
 
@@ -32,8 +31,7 @@ _FACTS = {"queue": "Queue", "holder": "With", "source": "Source", "node": "Node"
 
 def _link(delivery: Delivery) -> str:
     """Made when it is sent, since a command that queued it does not know the server's address."""
-    base = conf.current().base_url or os.environ.get("TIMETRAVEL_BASE_URL", "")
-    base, home = base.rstrip("/"), reverse("timetravel:home")
+    base, home = conf.base_url().rstrip("/"), reverse("timetravel:home")
     if delivery.review_id:
         path = reverse("timetravel:review", args=[delivery.review_id])
     elif delivery.kind.startswith("health."):

@@ -82,7 +82,7 @@ class Command(base.Command):
                     actor=SHELL, name=name, roles=options["role"], source=source, force=True
                 )
         path = reverse("timetravel:sign-in-link", args=[users.issue_link(actor=SHELL, user=user)])
-        if not options["url"] and (base_url := conf.current().base_url):
+        if not options["url"] and (base_url := conf.base_url()):
             return f"{base_url.rstrip('/')}/{path.removeprefix(reverse('timetravel:home'))}"
         return str(options["url"] or "http://127.0.0.1:8000").rstrip("/") + path
 
