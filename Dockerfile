@@ -1,13 +1,14 @@
-# timetravel alone. Graphs run in their own environment, so build on this image to add them,
-# or install timetravel in the application's image. See docs/operations.md.
+# timetravel, and what APP_PACKAGES names for the graphs to import. See docs/operations.md.
 FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY timetravel timetravel
 COPY templates templates
 COPY static static
+ARG APP_PACKAGES=""
 RUN python -m venv /opt/venv \
-    && /opt/venv/bin/pip install --no-cache-dir --constraint constraints.txt '.[apprise,oidc]'
+    && /opt/venv/bin/pip install --no-cache-dir --constraint constraints.txt \
+    '.[apprise,oidc]' $APP_PACKAGES
 
 FROM python:3.11-slim
 COPY --from=build /opt/venv /opt/venv

@@ -2,7 +2,10 @@
 name: timetravel
 
 x-timetravel: &timetravel
-  build: .
+  build:
+    context: .
+    args:
+      APP_PACKAGES: ${APP_PACKAGES:-}
   init: true # reaps what graphs' nodes leave behind
   restart: unless-stopped
   stop_grace_period: 40s # more than twice stop_grace
