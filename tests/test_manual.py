@@ -1,0 +1,82 @@
+"""The manual's links, routes, commands and settings, against the code."""
+
+import argparse
+import re
+from dataclasses import fields, is_dataclass
+from typing import get_args, get_type_hints
+
+from django.core.management import get_commands, load_command_class
+from django.urls import get_resolver
+
+from tests.support.apps import REPOSITORY
+from timetravel import conf
+
+README = REPOSITORY / "README.md"
+PAGES = {path: path.read_text() for path in (README, *sorted(REPOSITORY.glob("docs/*.md")))}
+
+
+def links(path):
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[path])
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"(?s)```.*?```", "", PAGES[path]), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    broken = []
+    for path in PAGES:
+        for name, anchor in links(path):
+            target = (path.parent / name).resolve() if name else path
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((path.name, name, anchor))
+    assert broken == []
+    assert set(PAGES) - {REPOSITORY / name for name, _ in links(README)} == {README}
+
+
+def routes(patterns, prefix=""):
+    for pattern in patterns:
+        route = prefix + re.sub("<.*?>", "{id}", str(pattern.pattern))
+        if hasattr(pattern, "url_patterns"):
+            yield from routes(pattern.url_patterns, route)
+        elif view := getattr(pattern.callback, "cls", None):
+            methods = ("get", "post", "put", "patch", "delete")
+            yield from ((method.upper(), route) for method in methods if hasattr(view, method))
+
+
+def test_the_api_page_lists_exactly_the_routes():
+    listed = re.findall(r"`([A-Z, ]+) ([a-z]\S*)`", PAGES[REPOSITORY / "docs/api.md"])
+    stated = {(method, route) for methods, route in listed for method in methods.split(", ")}
+    assert stated == set(routes(get_resolver("timetravel.api.urls").url_patterns))
+
+
+def flags(parser):
+    for action in parser._actions:
+        yield from action.option_strings
+        if isinstance(action, argparse._SubParsersAction):
+            for verb in action.choices.values():
+                yield from flags(verb)
+
+
+def test_every_command_in_the_manual_exists_with_its_flags():
+    code = re.findall(r"(?s)```.*?```|`[^`]+`", "\n".join(PAGES.values()))
+    used = re.findall(r"(?m)(?:^|[`(]|\$ )timetravel ([a-z]+)\b([^`#\n]*)", "\n".join(code))
+    apps, wrong = get_commands(), []
+    for name, rest in used:
+        known = set(flags(load_command_class(apps[name], name).create_parser("timetravel", name)))
+        wrong += [(name, flag) for flag in re.findall(r"--[\w-]+", rest) if flag not in known]
+    assert wrong == []
+    assert {name for name, _ in used} >= {name for name in apps if apps[name] == "timetravel"}
+
+
+def settings_in(section):
+    yield from (field.name for field in fields(section))
+    for hint in get_type_hints(section).values():
+        for inner in filter(is_dataclass, (hint, *get_args(hint))):
+            yield from settings_in(inner)
+
+
+def test_every_setting_is_in_the_manual():
+    words = set(re.findall(r"\w+", "\n".join(PAGES.values())))
+    assert set(settings_in(conf.Config)) - words == set()
