@@ -7,33 +7,18 @@ import argparse
 import json
 import os
 import re
-import statistics
 import subprocess
 import sys
-import tempfile
 import time
-import urllib.request
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote
 
-import psycopg
-import stores
 import workload
+from harness import Cost, Installation, clear_environment, measure, peak, size_of
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.servers import run_postgres
-
-SCRIPT = str(Path(sys.executable).with_name("timetravel"))
-REPEATS = 15
-
-
-@dataclass(frozen=True)
-class Cost:
-    seconds: float
-    mebibytes: float
 
 
 def peer(call: str, store: str) -> None:
@@ -47,84 +32,20 @@ def peer(call: str, store: str) -> None:
         print(time.perf_counter() - began)
 
 
-def peak(pid: int | str) -> float:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
-
-
-def measure(command: list[str], env: dict[str, str] | None = None) -> Cost:
-    began, quiet = time.perf_counter(), {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=env, text=True, **quiet) as process:
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{' '.join(command[:3])} failed.")
-    seconds = float(printed) if "--peer" in command else time.perf_counter() - began
-    return Cost(seconds, usage.ru_maxrss / 1024)
-
-
-class Pair:
+class Pair(Installation):
     """An application's store with a workload in it, and an archive in the same kind of database."""
 
     def __init__(self, stack: ExitStack, server: str, shape: str, threads: int, turns: int) -> None:
-        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.store, self.archive = (
-            stack.enter_context(stores.database(server)) if server else str(self.folder / name)
-            for name in ("store.sqlite", "timetravel.sqlite3")
-        )
-        self.env = os.environ | {"TIMETRAVEL_HOME": str(self.folder)}
-        self.env |= {"TIMETRAVEL_DATABASE_URL": self.archive} if server else {}
+        super().__init__(stack, server)
         with workload.open_saver(self.store) as saver:
             workload.run(workload.build(saver), shape, threads, turns)
-        self.token = self.run("token", "create", "bench", "--role", "viewer")
-        self.empty = self._size(self.archive)
+        self.empty = size_of(self.archive)
         self.ingest = measure([SCRIPT, "ingest", self.store], self.env)
         self.run("audit", "seal")
-        self.stored, self.archived = self._size(self.store), self._size(self.archive) - self.empty
-
-    def run(self, *arguments: str) -> str:
-        return subprocess.check_output([SCRIPT, *arguments], env=self.env, text=True).strip()
+        self.stored, self.archived = size_of(self.store), size_of(self.archive) - self.empty
 
     def peer(self, call: str) -> Cost:
         return measure([sys.executable, __file__, "--peer", call, self.store])
-
-    def _size(self, address: str) -> int:
-        if not address.startswith("postgres"):
-            return Path(address).stat().st_size
-        with psycopg.connect(address, autocommit=True) as database:
-            database.execute("VACUUM ANALYZE")
-            tables = "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"
-            return int(database.execute(tables).fetchall()[0][0])
-
-    @contextmanager
-    def served(self) -> Iterator["Visitor"]:
-        command, pipes = [SCRIPT, "serve", "--port", "0"], {"stderr": subprocess.DEVNULL}
-        with subprocess.Popen(
-            command, env=self.env, stdout=subprocess.PIPE, text=True, **pipes
-        ) as server:
-            try:
-                link, url = (server.stdout.readline() for _ in range(2))
-                yield Visitor(link.split()[-1], url.split()[2], self.token, server.pid)
-            finally:
-                server.terminate()
-
-
-class Visitor:
-    def __init__(self, link: str, url: str, token: str, pid: int) -> None:
-        self.url, self.pid = url, pid
-        self.browser = urllib.request.build_opener(urllib.request.HTTPCookieProcessor())
-        self.browser.addheaders = [("Authorization", f"Bearer {token}")]
-        self.browser.open(link).close()
-
-    def get(self, path: str) -> tuple[float, bytes]:
-        """The median time of the whole reply, and the reply."""
-        times = []
-        for _ in range(REPEATS):
-            began = time.perf_counter()
-            with self.browser.open(self.url + path) as reply:
-                body = reply.read()
-            times.append(time.perf_counter() - began)
-        return statistics.median(times), body
 
 
 def row(name: str, ours: str, theirs: str, ratio: str) -> None:
@@ -197,7 +118,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    for variable in [name for name in os.environ if name.startswith("TIMETRAVEL_")]:
-        del os.environ[variable]
-    os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"
+    clear_environment()
     peer(*sys.argv[2:]) if sys.argv[1:2] == ["--peer"] else main()
