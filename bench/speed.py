@@ -15,7 +15,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import workload
-from harness import Cost, Installation, clear_environment, measure, peak, size_of
+from harness import SCRIPT, Cost, Installation, clear_environment, measure, peak, size_of
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.servers import run_postgres
