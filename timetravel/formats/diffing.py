@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
+from itertools import takewhile
+from operator import is_
 from typing import Any, Literal
 from unicodedata import category
 
@@ -86,7 +88,8 @@ def _identity(item: Any) -> str:
 
 def _diff_items(old: list[Any], new: list[Any], depth: int) -> Iterator[Change]:
     """Messages are matched by ID and other items by value. A name is the item's position."""
-    old_keys, new_keys = list(map(_identity, old)), list(map(_identity, new))
+    shared = sum(takewhile(bool, map(is_, old, new)))
+    old_keys, new_keys = ([*[""] * shared, *map(_identity, side[shared:])] for side in (old, new))
     for tag, was, now in _align(old_keys, new_keys):
         keys = old_keys[was.start : was.stop] + new_keys[now.start : now.stop]
         by_id = any(key.startswith("message ") for key in keys)

@@ -1,5 +1,6 @@
 """The state at a checkpoint, with DeltaChannel values rebuilt from earlier writes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +30,9 @@ class State:
     problem: Unreadable | None = None
 
 
-def read_state(history: History, key: Key) -> State:
+def read_state(
+    history: History, key: Key, read: Callable[[Contents, str], Any] = Contents.value
+) -> State:
     row, outline = history.row(key), history.outline(key)
     if row is None or outline is None:
         return State(problem=Unreadable("not in the archive"))
@@ -39,7 +42,7 @@ def read_state(history: History, key: Key) -> State:
     values: dict[str, Any] = {}
     for name in contents.names:
         if channels.is_state(name) and name not in outline.triggers:
-            value = _without_snapshot(contents.value(name))
+            value = _without_snapshot(read(contents, name))
             if name == channels.ROOT and isinstance(value, dict):
                 values |= {str(inner): item for inner, item in value.items()}
             else:

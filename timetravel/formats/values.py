@@ -136,6 +136,8 @@ def _types_in(value: Any, path: _Path) -> Iterator[tuple[_Path, str]]:
 
 def same(one: Any, other: Any) -> bool:
     """Equality that tells 1 from 1.0 and True, and holds NaN equal to itself."""
+    if one is other:
+        return True
     if type(one) is not type(other):
         return False
     if isinstance(one, dict):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from django.db.models import Count, Exists, OuterRef
+from django.db.models import Count, Exists, OuterRef, QuerySet
 
 from timetravel.access.masking import masked, masked_field, masked_text
 from timetravel.archive.catalog import Catalog, level_of
@@ -23,7 +23,7 @@ from timetravel.formats.texts import error_signature
 from timetravel.formats.values import one_line
 from timetravel.formats.wording import counted, duration, size, tally
 from timetravel.logs.linking import level_name, lines_of, link_lines
-from timetravel.models import Tag
+from timetravel.models import LogLine, Tag
 
 from .loops import stuck_loops
 
@@ -48,15 +48,22 @@ class Finding:
 
 
 def findings_of(
-    history: ArchivedHistory, steps: Steps, catalog: Catalog, actor: Actor | None = None
+    history: ArchivedHistory,
+    steps: Steps,
+    catalog: Catalog,
+    actor: Actor | None = None,
+    lines: QuerySet[LogLine] | None = None,
 ) -> list[Finding]:
-    """Serious ones first, and masked. It reads the values of a bounded number of steps."""
+    """Serious ones first, and masked. It reads the values of a bounded number of steps.
+
+    `lines` are the thread's log lines, if the caller has their query already.
+    """
     found = [
         *_unrecorded_effects(history),
         *_errors(history, steps, actor),
         *_clashes(history, steps, catalog),
         *_users(history),
-        *_log_lines(history, steps),
+        *_log_lines(history, steps, lines_of(history.thread) if lines is None else lines),
         *_loops(history, steps),
         *_unanswered_calls(history),
         *_dropped_input(steps),
@@ -83,6 +90,8 @@ def _unrecorded_effects(history: ArchivedHistory) -> Iterator[Finding]:
 
 def _errors(history: ArchivedHistory, steps: Steps, actor: Actor | None) -> Iterator[Finding]:
     raised = [step.key for step in steps.values() if step.summary.get("raised")]
+    if not raised:
+        return
     current = {key for key, _ in history.standing.failures}
     errors = {}
     # A subgraph's error is repeated by its callers, which are older, so the innermost wins.
@@ -149,8 +158,12 @@ def _users(history: ArchivedHistory) -> Iterator[Finding]:
             yield Finding("users", f"{len(tags)} users share this thread ID", detail, key, True)
 
 
-def _log_lines(history: ArchivedHistory, steps: Steps) -> Iterator[Finding]:
-    lines = lines_of(history.thread).filter(level__gte=logging.WARNING).order_by("-level", "time")
+def _log_lines(
+    history: ArchivedHistory, steps: Steps, lines: QuerySet[LogLine]
+) -> Iterator[Finding]:
+    if lines.query.is_empty():
+        return
+    lines = lines.filter(level__gte=logging.WARNING).order_by("-level", "time")
     alike = defaultdict(list)
     for link in link_lines(history.thread, list(lines[:_LINES_READ])):
         alike[link.line.level, link.line.message].append(link)

@@ -35,9 +35,9 @@ class Link:
 
 def lines_of(thread: Thread) -> QuerySet[LogLine]:
     """Oldest first."""
-    lines = LogLine.objects.filter(source_name__in=["", thread.source.name])
-    if not LogLine.objects.exists():  # building the query is a third of a thread page's cost
+    if not LogLine.objects.exists():  # building the query takes milliseconds
         return LogLine.objects.none()
+    lines = LogLine.objects.filter(source_name__in=["", thread.source.name])
     named = lines.filter(thread_digest=thread.digest).filter(_not_of_another(thread.pk))
     # By `thread_id`, which has no index, so that the planner starts from the thread's own rows.
     placed = lines.filter(

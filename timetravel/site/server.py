@@ -21,6 +21,7 @@ from timetravel.sources.watching import watch_sources
 from timetravel.suites.running import serve_suites
 
 from .chores import catch_up_with_settings, start_chores
+from .tuning import tune
 
 # Long enough for most graphs to import, so that the first page already knows their breakpoints.
 _GRAPH_WAIT = 20
@@ -79,8 +80,10 @@ def serve_pages(
 ) -> None:
     """Serve pages, with `beside` going on. Returns after Ctrl+C or SIGTERM, once that has ended."""
     settings.ALLOWED_HOSTS = [*settings.ALLOWED_HOSTS, listener.getsockname()[0]]
+    application = get_wsgi_application()
+    tune()
     server = create_server(
-        get_wsgi_application(),
+        application,
         sockets=[listener],
         threads=8,
         ident="timetravel",

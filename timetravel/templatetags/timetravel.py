@@ -1,12 +1,12 @@
 """Filters and tags for timetravel's templates."""
 
 import datetime as dt
+from dataclasses import replace
 from typing import Any
 
 from django import template
 from django.template.context import Context
 from django.utils import timezone
-from django.utils.html import format_html
 from django.utils.safestring import SafeString
 from django.utils.text import Truncator
 
@@ -18,6 +18,7 @@ from timetravel.formats.wording import duration, tally
 from timetravel.logs.linking import Link, level_name
 from timetravel.models import Thread
 from timetravel.web.markup import Markup, visible
+from timetravel.web.times import EXACT, time_tag
 
 register = template.Library()
 register.filter(tally)
@@ -54,7 +55,17 @@ def show_value(context: Context, value: Any, field_url: str = "", name: str = ""
 def show_changes(
     context: Context, changes: list[Change], field_url: str = "", name: str = ""
 ) -> SafeString:
-    return _markup(context, field_url).changes(_fit_to_show(context, changes, name))
+    shown = _fit_to_show(context, list(map(_abridged, changes)), name)
+    return _markup(context, field_url).changes(shown)
+
+
+def _abridged(change: Change) -> Change:
+    """Only the parts of a changed list are shown, so the whole need not be masked."""
+    if not change.parts:
+        return change
+    sides = change.before, change.after
+    before, after = (side[:1] if isinstance(side, list) else side for side in sides)
+    return replace(change, before=before, after=after, parts=list(map(_abridged, change.parts)))
 
 
 @register.simple_tag(takes_context=True)
@@ -76,17 +87,12 @@ def ago(time: dt.datetime | None) -> str:
     if time is None:
         return "never"
     seconds = (timezone.now() - time).total_seconds()
-    return _time_tag(time, "just now" if seconds < 10 else f"{duration(seconds, rough=True)} ago")
+    return time_tag(time, "just now" if seconds < 10 else f"{duration(seconds, rough=True)} ago")
 
 
 @register.filter
-def moment(time: dt.datetime | None, form: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
-    return _time_tag(time, timezone.localtime(time).strftime(form)) if time else "time unknown"
-
-
-def _time_tag(time: dt.datetime, text: str) -> SafeString:
-    exact = timezone.localtime(time).strftime("%Y-%m-%d %H:%M:%S %Z")
-    return format_html('<time datetime="{}" title="{}">{}</time>', time.isoformat(), exact, text)
+def moment(time: dt.datetime | None, form: str = EXACT) -> str:
+    return time_tag(time, form=form) if time else "time unknown"
 
 
 @register.filter

@@ -13,14 +13,12 @@ from timetravel.archive.steps import Step, Steps
 from timetravel.executor.position import why_not_live
 from timetravel.formats.messages import is_conversation
 from timetravel.formats.rows import Key
-from timetravel.models import Checkpoint, Run, Source, Thread
+from timetravel.models import Checkpoint, Source, Thread
 from timetravel.models.experiments import Experiment
 from timetravel.models.operations import Operation
 from timetravel.operations import bulk
 from timetravel.operations.errors import errors_at_head
 from timetravel.operations.outlook import Intent, Outlook
-from timetravel.web.lanes import Track
-from timetravel.web.timeline import Row, Timeline
 
 register = template.Library()
 Action = Operation.Action
@@ -107,28 +105,3 @@ def adoption(context: Context, experiment: Experiment) -> Offer | None:
     obstacle = Outlook(thread, Intent(Action.ADOPT, experiment=experiment)).obstacle
     url = _url(thread, Action.ADOPT, experiment=experiment.thread_id)
     return Offer("Adopt as the live head…", url, obstacle)
-
-
-@register.simple_tag
-def passing_lanes(timeline: Timeline, row: Row) -> str:
-    """The lanes beside a line that is added under this row."""
-    lanes = max(other.track.lanes for other in timeline.rows)
-    return Track(row.track.below, row.track.below).svg(lanes, "")
-
-
-@register.simple_tag(takes_context=True)
-def operations_at(context: Context, thread: Thread, step: Step) -> list[Operation]:
-    """Those that made this checkpoint or ran nodes from it. One query serves a whole timeline."""
-    request = context["request"]
-    if not hasattr(request, "operations"):
-        started = thread.operations.filter(run__started_at__isnull=False).select_related("run")
-        request.operations = list(started.exclude(run__status=Run.Status.REFUSED).order_by("pk"))
-    return [
-        operation
-        for operation in request.operations
-        if (
-            operation.key == step.key
-            if operation.action in Operation.RUNS_NODES
-            else operation.run_id == step.summary.get("run")
-        )
-    ]

@@ -4,15 +4,19 @@ from typing import Any
 
 from django import template
 
+from timetravel.archive.belongings import Belongings
 from timetravel.archive.erasing import holds_on
 from timetravel.models import Thread
-from timetravel.models.retention import Thinning, Trim
+from timetravel.models.experiments import Experiment
+from timetravel.models.retention import Hold, Thinning, Trim
 
 register = template.Library()
 
 
 @register.simple_tag
-def retention_of(thread: Thread) -> dict[str, Any]:
+def retention_of(thread: Thread, has: Belongings) -> dict[str, Any]:
+    if has.isdisjoint({Hold, Thinning, Trim, Experiment}):
+        return {}
     trim = Trim.objects.filter(thread=thread, state=Trim.State.DONE).first()
     return {
         "holds": list(holds_on(thread).order_by("pk")),

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
+from functools import lru_cache
+from itertools import count, pairwise
 
 from django.utils.safestring import SafeString, mark_safe
 
@@ -25,20 +26,29 @@ class Track:
         return min(max([0, self.lane or 0, *self.above, *self.below]) + 1, MAX_LANES)
 
     def svg(self, lanes: int, dot: str) -> SafeString:
-        parts = []
-        for lane in self.above | self.below:
-            css, x = f"lane-{min(lane, MAX_LANES - 1)}", _x(lane)
-            top = 0 if lane in self.above else _BEND_Y if lane in self.forks else _DOT_Y
-            bottom = "100%" if lane in self.below else _DOT_Y
-            parts.append(f'<line class="{css}" x1="{x}" y1="{top}" x2="{x}" y2="{bottom}"/>')
-            if lane in self.forks:
-                curve = f"M{_x(self.lane or 0)} {_DOT_Y}Q{x} {_DOT_Y} {x} {_BEND_Y}"
-                parts.append(f'<path class="{css}" d="{curve}"/>')
-        if self.lane is not None:
-            css = f"dot lane-{min(self.lane, MAX_LANES - 1)} {dot}"
-            parts.append(f'<circle class="{css}" cx="{_x(self.lane)}" cy="{_DOT_Y}" r="4.5"/>')
-        width = _x(lanes - 1) + _MARGIN
-        return mark_safe(f'<svg width="{width}" aria-hidden="true">{"".join(parts)}</svg>')
+        return _drawing(self, lanes, dot)
+
+
+_NONE, _FIRST = frozenset[int](), frozenset({0})
+_STRAIGHT = Track(_FIRST, _FIRST, 0)
+
+
+@lru_cache(maxsize=256)
+def _drawing(track: Track, lanes: int, dot: str) -> SafeString:
+    parts = []
+    for lane in track.above | track.below:
+        css, x = f"lane-{min(lane, MAX_LANES - 1)}", _x(lane)
+        top = 0 if lane in track.above else _BEND_Y if lane in track.forks else _DOT_Y
+        bottom = "100%" if lane in track.below else _DOT_Y
+        parts.append(f'<line class="{css}" x1="{x}" y1="{top}" x2="{x}" y2="{bottom}"/>')
+        if lane in track.forks:
+            curve = f"M{_x(track.lane or 0)} {_DOT_Y}Q{x} {_DOT_Y} {x} {_BEND_Y}"
+            parts.append(f'<path class="{css}" d="{curve}"/>')
+    if track.lane is not None:
+        css = f"dot lane-{min(track.lane, MAX_LANES - 1)} {dot}"
+        parts.append(f'<circle class="{css}" cx="{_x(track.lane)}" cy="{_DOT_Y}" r="4.5"/>')
+    width = _x(lanes - 1) + _MARGIN
+    return mark_safe(f'<svg width="{width}" aria-hidden="true">{"".join(parts)}</svg>')
 
 
 def _x(lane: int) -> int:
@@ -47,6 +57,9 @@ def _x(lane: int) -> int:
 
 def lay_out(nodes: Sequence[tuple[str, str]], head: str) -> dict[str, Track]:
     """`nodes` is each ID with its parent's, oldest first. Lane 0 leads to the head."""
+    if len(nodes) > 1 and nodes[-1][0] == head and all(a[0] == b[1] for a, b in pairwise(nodes)):
+        ends = {nodes[0][0]: Track(_NONE, _FIRST, 0), head: Track(_FIRST, _NONE, 0)}
+        return {node: _STRAIGHT for node, _ in nodes} | ends
     position = {node: index for index, (node, _) in enumerate(nodes)}
     parents = {
         node: parent for node, parent in nodes if position.get(parent, len(nodes)) < position[node]

@@ -11,8 +11,8 @@ from django.utils import timezone
 
 from timetravel import conf
 from timetravel.access.masking import masks_for
+from timetravel.archive.belongings import belongings_of
 from timetravel.archive.catalog import Catalog
-from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.queries import thread_for
 from timetravel.archive.steps import Steps, steps_of
 from timetravel.experiments.queries import experiments_stamp
@@ -22,8 +22,11 @@ from timetravel.formats.wording import duration
 from timetravel.insights import jumps
 from timetravel.insights.findings import findings_of
 from timetravel.insights.search import Hit, Search
+from timetravel.insights.states import ViewedHistory
 from timetravel.logs.linking import lines_of, link_lines
-from timetravel.models import Checkpoint, Complaint, Review, Run, Thread
+from timetravel.models import Checkpoint, Complaint, Note, Review, Run, Thread
+from timetravel.models.evidence import OutsideAction
+from timetravel.models.experiments import Experiment
 
 from . import panels
 from .addresses import step_url
@@ -68,17 +71,26 @@ def thread_page(request: Request, key: int) -> HttpResponse:
 class ThreadPage:
     def __init__(self, request: Request, thread: Thread) -> None:
         self.request, self.thread, self.query = request, thread, request.GET
-        self.history = ArchivedHistory(thread)
-        waiting = thread.reviews.filter(status__in=Review.WAITING).order_by("pk")
+        self.history, self.has = ViewedHistory(thread), belongings_of(thread)
+        self.reviews: list[Review] = []
         # An experiment's questions are answered on its own page.
-        self.reviews = [] if thread.source.origin_id else list(waiting[:20])
-        self.run = thread.runs.filter(live=True, status__in=Run.UNSETTLED).first()
-        self.complaint = Complaint.objects.filter(thread=thread).first()
-        self.notes = list(thread.notes.order_by("-pk")[:100])[::-1]
-        self.logs = lines_of(thread).aggregate(count=Count("pk"), last=Max("pk"))
+        if Review in self.has and not thread.source.origin_id:
+            waiting = thread.reviews.filter(status__in=Review.WAITING)
+            self.reviews = list(waiting.order_by("pk")[:20])
+        self.run = self.complaint = None
+        if Run in self.has:
+            self.run = thread.runs.filter(live=True, status__in=Run.UNSETTLED).first()
+        if Complaint in self.has:
+            self.complaint = Complaint.objects.filter(thread=thread).first()
+        self.notes = list(thread.notes.order_by("-pk")[:100])[::-1] if Note in self.has else []
+        self.lines = lines_of(thread)
+        self.logs: dict[str, Any] = {"count": 0, "last": None}
+        if not self.lines.query.is_empty():
+            self.logs = self.lines.aggregate(count=Count("pk"), last=Max("pk"))
         self.level = self.query.get("level", "") if self.query.get("level") in LEVELS else ""
         tab = self.query.get("tab", "")
         self.tab = tab if tab in TABS and not self.query.get("base") else "changes"
+        self._kept = {name: value for name in _KEPT if (value := self.query.get(name))}
         self.revealed_until = revealed_until(request, thread)
         self.masks = Revealed() if self.revealed_until else masks_for(thread.source)
 
@@ -92,13 +104,14 @@ class ThreadPage:
         now = timezone.now()
         return f"{((self.revealed_until or now) - now).total_seconds():.0f}"
 
-    @property
+    @cached_property
     def stamp(self) -> str:
         """Changes whenever the page would."""
         parts = [self.thread.generation, self.thread.status, self.run and self.run.status]
         parts += [self.logs["last"], self.complaint and self.complaint.changed_at.timestamp()]
-        parts += [bool(self.revealed_until), self.thread.outside_actions.count()]
-        parts += [experiments_stamp(self.thread)]
+        outside = self.thread.outside_actions.count() if OutsideAction in self.has else 0
+        parts += [bool(self.revealed_until), outside]
+        parts += [Experiment in self.has and experiments_stamp(self.thread)]
         return "-".join(map(str, [*parts, *(row.pk for row in (*self.reviews, *self.notes[-1:]))]))
 
     def _find(self, name: str, ns: str) -> Checkpoint:
@@ -121,9 +134,8 @@ class ThreadPage:
     def url(self, key: Key, tab: str | None = None, **changes: str) -> str:
         """Naming a tab also ends a comparison."""
         base = self.base.key if self.base and tab is None else None
-        kept = {name: self.query.get(name, "") for name in _KEPT} | changes
         shown = self.tab if tab is None else tab
-        return step_url(key, "" if shown == "changes" else shown, base, **kept)
+        return step_url(key, "" if shown == "changes" else shown, base, **self._kept | changes)
 
     def hits(self) -> list[tuple[Hit, Key]]:
         text = self.query.get("find", "").strip()
@@ -135,7 +147,7 @@ class ThreadPage:
         here, how = self.selected.key, query.get("go")
         target: Key | None = None
         if how == "position" and (at := query.get("at", "")).isdecimal():
-            target = Timeline(self.thread, self.steps, here).key_at(int(at[:9]))
+            target = Timeline(self.thread, self.steps, here, self.has).key_at(int(at[:9]))
         elif how == "find":
             target = next((key for _, key in self.hits()), None)
         elif query.get("to") == "error":
@@ -146,14 +158,18 @@ class ThreadPage:
 
     def render(self, status: int = 200, **more: Any) -> HttpResponse:
         thread, selected, base, catalog = self.thread, self.selected, self.base, Catalog()
-        timeline = Timeline(thread, self.steps, selected.key)
+        timeline = Timeline(thread, self.steps, selected.key, self.has)
         if self.logs["count"]:
-            timeline.add_lines(LEVELS[self.level][1])
+            timeline.add_lines(self.lines.filter(LEVELS[self.level][1]))
+        noted = self.steps.keys() & {note.key for note in self.notes}
         for row in timeline.rows:
-            row.url = self.url(row.point.key)
+            key = row.point.key
+            row.url, row.is_noted = self.url(key), key in noted
+            row.is_selected, row.is_base = key == selected.key, bool(base and key == base.key)
         at, first, last = timeline.at, timeline.earlier - 1, timeline.earlier + len(timeline.rows)
         moves = {"previous": at - 1, "next": at + 1, "earlier": first, "later": last}
-        findings = findings_of(self.history, self.steps, catalog, self.request.actor)
+        # Findings read the head. Read first, it holds most of what the panel's states are made of.
+        findings = findings_of(self.history, self.steps, catalog, self.request.actor, self.lines)
         here = self.url(selected.key)
         return show(
             self.request,
@@ -181,7 +197,6 @@ class ThreadPage:
             levels=[(name, label) for name, (label, _) in LEVELS.items()],
             lines=next((row.lines for row in timeline.rows if row.point.pk == selected.pk), []),
             notes=[self._note(note) for note in self.notes],
-            noted={self.steps[key].pk for key in self.steps.keys() & {n.key for n in self.notes}},
             selected=selected,
             title=title_in(thread, selected),
             base=base,
@@ -206,7 +221,7 @@ class ThreadPage:
         if self.tab == "diagram":
             return template | diagram.panel(history, selected, self.query)
         if self.tab == "logs":
-            lines = lines_of(self.thread).filter(LEVELS[self.level][1]).order_by("time", "pk")
+            lines = self.lines.filter(LEVELS[self.level][1]).order_by("time", "pk")
             shown = paged(self.request, lines)
             found = link_lines(self.thread, [*shown], self.masks)
             links = [(link, link.step_in(self.steps)) for link in found]

@@ -4,27 +4,35 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
+from django.utils.text import Truncator
 
+from timetravel.archive.belongings import Belongings, belongings_of
 from timetravel.archive.steps import Step, Steps
 from timetravel.experiments.queries import forks_under
 from timetravel.formats import channels
 from timetravel.formats.rows import Key
 from timetravel.formats.wording import duration, tally
-from timetravel.logs.linking import Link, lines_of, link_lines
-from timetravel.models import Checkpoint, Decision, Thread
+from timetravel.logs.linking import Link, link_lines
+from timetravel.models import Checkpoint, Decision, LogLine, Run, Thread
+from timetravel.models.evidence import OutsideAction
 from timetravel.models.experiments import Experiment
 from timetravel.models.operations import Operation
+from timetravel.reviews.receipts import decisions_of
 
 from .lanes import Track, lay_out
+from .markup import visible
+from .times import time_tag
 
 WINDOW = 120
 LONG_WAIT = 60
 MAX_LINES = 500
 MAX_OFFSHOOTS = 8
 _MAX_INDENT = 4
+_MAX_LABEL = 70
+_EVENTS = {"flaw", "raised", "asked"}
 _ORIGINS = {"input": "Input", "update": "Edit", "fork": "Fork"}
 
 
@@ -48,12 +56,61 @@ class Row:
     waited: str = ""
     note: str = ""
     is_head: bool = False
+    is_selected: bool = False
+    is_base: bool = False
+    is_noted: bool = False
     url: str = ""
     drawing: str = ""
     wait_drawing: str = ""
+    passing_drawing: str = ""  # beside what is listed under the row
     lines: list[Link] = field(default_factory=list)
     offshoots: list[Offshoot] = field(default_factory=list)
     more_offshoots: int = 0
+    decisions: list[Decision] = field(default_factory=list)
+    outside: list[str] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
+
+    # A template is slow to work these out, and a page has many rows.
+
+    @property
+    def id(self) -> str:
+        return str(self.point.pk)
+
+    @property
+    def css(self) -> str:
+        return "step" + " aside" * bool(self.track.lane) + " base" * self.is_base
+
+    @property
+    def indent(self) -> str:
+        return f"depth-{self.depth}"
+
+    @property
+    def label(self) -> str:
+        title = visible(self.title)
+        return title if len(title) <= _MAX_LABEL else Truncator(title).chars(_MAX_LABEL)
+
+    @property
+    def changed(self) -> str:
+        return ", ".join(self.point.summary.get("changed", ()))
+
+    @property
+    def when(self) -> str:
+        time = self.point.time
+        return self.took or (time_tag(time, form="%H:%M:%S") if time else "time unknown")
+
+    @property
+    def has_marks(self) -> bool:
+        return bool(self.note or self.is_head or self.is_base or self.is_noted or self.point.gone)
+
+    @property
+    def has_events(self) -> bool:
+        return bool(self.is_head or self.lines or self.point.summary.keys() & _EVENTS)
+
+
+class _Place(NamedTuple):
+    point: Step
+    depth: int
+    track: Track
 
 
 def title_of(origin: str, summary: dict[str, Any]) -> str:
@@ -74,18 +131,23 @@ def title_in(thread: Thread, step: Step | Checkpoint) -> str:
 class Timeline:
     """`order` is every checkpoint as it is listed, and `rows` the window around the selection."""
 
-    def __init__(self, thread: Thread, steps: Steps, selected: Key) -> None:
+    def __init__(
+        self, thread: Thread, steps: Steps, selected: Key, has: Belongings | None = None
+    ) -> None:
         self._thread, self._steps = thread, steps
-        rows = list(_arrange(steps, thread.head_id))
-        self.order = [row.point.key for row in rows]
+        self._has = belongings_of(thread) if has is None else has
+        places = list(_arrange(steps, thread.head_id))
+        self.order = [place.point.key for place in places]
         self.at = self.order.index(selected) if selected in steps else 0
         # Windows start at fixed places, so that the rows stay put while one steps through them.
         stride = WINDOW // 2
-        self.earlier = max(0, min((self.at - stride // 2) // stride * stride, len(rows) - WINDOW))
-        self.rows = rows[self.earlier : self.earlier + WINDOW]
-        self.later = len(rows) - self.earlier - len(self.rows)
-        self.has_branches = any(row.track.forks for row in rows)
-        self._add_experiments()
+        self.earlier = max(0, min((self.at - stride // 2) // stride * stride, len(places) - WINDOW))
+        self.rows = [Row(*place) for place in places[self.earlier : self.earlier + WINDOW]]
+        self.later = len(places) - self.earlier - len(self.rows)
+        self.has_branches = any(place.track.forks for place in places)
+        if Experiment in self._has:
+            self._add_experiments()
+        self._add_actions()
         self._describe()
 
     def key_at(self, index: int) -> Key:
@@ -114,19 +176,41 @@ class Timeline:
                     Offshoot(experiment, depth, Track(below | {lane}, after, lane))
                 )
 
+    def _add_actions(self) -> None:
+        """What people did at each step, here or outside the dashboard."""
+        thread, rows = self._thread, {row.point.key: row for row in self.rows}
+        if Run in self._has:
+            for decision in decisions_of(thread).defer("draft", "review__payload"):
+                if row := rows.get(Key(decision.review.ns, decision.checkpoint_id)):
+                    row.decisions.append(decision)
+        if OutsideAction in self._has:
+            actions = thread.outside_actions.order_by("kind").distinct()
+            for kind, *place in actions.values_list("kind", "ns", "checkpoint_id"):
+                if row := rows.get(Key(*place)):
+                    row.outside.append(str(OutsideAction.Kind(kind).label))
+        if Operation in self._has:
+            started = thread.operations.filter(run__started_at__isnull=False).select_related("run")
+            operations = list(started.exclude(run__status=Run.Status.REFUSED).order_by("pk"))
+            for row in self.rows:
+                row.operations = [found for found in operations if _is_at(found, row.point)]
+
     def _describe(self) -> None:
+        names: dict[int, str] = {}
+        rolled_back: set[int] = set()
         tags = [tag for row in self.rows if 0 < (tag := row.point.summary.get("run", 0)) < 2**63]
-        decided = Decision.objects.filter(review__thread=self._thread, run__in=tags)
-        names = dict(decided.values_list("run", "actor_name"))
-        rollbacks = self._thread.operations.filter(run__in=tags, action=Operation.Action.ROLLBACK)
-        rolled_back = set(rollbacks.values_list("run", flat=True))
-        lanes = max((row.track.lanes for row in self.rows), default=1)
+        if tags:
+            decided = Decision.objects.filter(review__thread=self._thread, run__in=tags)
+            names.update(decided.values_list("run", "actor_name"))
+            rollbacks = self._thread.operations.filter(action=Operation.Action.ROLLBACK)
+            rolled_back.update(rollbacks.filter(run__in=tags).values_list("run", flat=True))
+        lanes = max((track.lanes for track in {row.track for row in self.rows}), default=1)
+        head = self._thread.head
         for row in self.rows:
             point, seconds = row.point, self._steps.seconds(row.point)
             row.title = title_of(point.origin, point.summary)
             if point.origin == "fork" and point.summary.get("run") in rolled_back:
                 row.title = "Rollback"
-            row.is_head = point.key == self._thread.head
+            row.is_head = point.key == head
             if seconds is not None and seconds >= LONG_WAIT:
                 row.waited = duration(seconds)
                 row.wait_drawing = Track(row.track.above, row.track.above).svg(lanes, "")
@@ -142,16 +226,17 @@ class Timeline:
                 row.note = f"of subgraph {channels.graph_path(point.ns).rpartition('|')[2]}"
             dot = "head" if row.is_head else "outside" if point.origin in _ORIGINS else ""
             row.drawing = row.track.svg(lanes, dot)
+            if row.decisions or row.outside or row.operations:
+                row.passing_drawing = Track(row.track.below, row.track.below).svg(lanes, "")
             for offshoot in row.offshoots:
                 offshoot.drawing = offshoot.track.svg(lanes, "outside")
 
-    def add_lines(self, level: Q) -> None:
+    def add_lines(self, lines: QuerySet[LogLine]) -> None:
         """Put the window's log lines under their steps. If there are too many, the gravest win."""
         times = [row.point.time for row in self.rows if row.point.time]
         during = Q(time__gte=min(times)) if times and self.earlier else Q()
         during &= Q(time__lte=max(times)) if times and self.later else Q()
         ids = {key for row in self.rows for key in (row.point.checkpoint_id, row.point.parent_id)}
-        lines = lines_of(self._thread).filter(level)
         lines = lines.filter(during | Q(checkpoint_id__in=ids - {""})) if during else lines
         found = sorted(lines.order_by("-level", "time")[:MAX_LINES], key=lambda x: (x.time, x.pk))
         rows = {row.point.key: row for row in self.rows}
@@ -160,31 +245,38 @@ class Timeline:
                 rows[key].lines.append(link)
 
 
-def _arrange(steps: Steps, head: str) -> Iterator[Row]:
+def _is_at(operation: Operation, step: Step) -> bool:
+    """Whether it made this checkpoint, or ran nodes from it."""
+    if operation.action in Operation.RUNS_NODES:
+        return operation.key == step.key
+    return operation.run_id == step.summary.get("run")
+
+
+def _arrange(steps: Steps, head: str) -> Iterator[_Place]:
     """Root checkpoints in order, each followed by those of the subgraphs that led to it."""
     nested, strays = defaultdict(list), []
-    for point in steps.values():
+    for point in (point for point in steps.values() if point.ns):
         caller = Key(point.enclosing_ns, point.enclosing_id)
-        if point.ns and caller in steps and caller.ns != point.ns:
+        if caller in steps and caller.ns != point.ns:
             nested[steps.result_of(caller)].append(point)
-        elif point.ns:
+        else:
             strays.append(point)
 
-    def inside(key: Key, depth: int, track: Track) -> Iterator[Row]:
+    def inside(key: Key, depth: int, track: Track) -> Iterator[_Place]:
         # Parallel subgraphs interleave in time, but each is easier to follow in one piece.
         group = nested.pop(key, []) if depth < 100 else []
         first = {point.ns: index for index, point in reversed(list(enumerate(group)))}
         for point in sorted(group, key=lambda point: first[point.ns]):
-            yield Row(point, min(depth, _MAX_INDENT), track)
+            yield _Place(point, min(depth, _MAX_INDENT), track)
             yield from inside(point.key, depth + 1, track)
 
     roots = [point for point in steps.values() if not point.ns]
     tracks = lay_out([(point.checkpoint_id, point.ancestor_id) for point in roots], head)
     for point in roots:
         track = tracks[point.checkpoint_id]
-        yield Row(point, 0, track)
+        yield _Place(point, 0, track)
         if point.key in nested:
             yield from inside(point.key, 1, Track(track.below, track.below))
     # Subgraph checkpoints whose caller is not stored still have to show.
     for point in [*strays, *(point for group in nested.values() for point in group)]:
-        yield Row(point, 1, Track(frozenset(), frozenset()))
+        yield _Place(point, 1, Track(frozenset(), frozenset()))
