@@ -5,13 +5,15 @@ import zipfile
 from dataclasses import dataclass
 
 from django.conf import settings
-from django.db import transaction
+from django.db import connection, transaction
 from django.test import Client
 
 from timetravel.access.tokens import create_token
 from timetravel.access.users import set_roles
 from timetravel.audit.actors import SHELL
 from timetravel.models import AuditEntry
+
+_TRAIL = AuditEntry._meta.db_table
 
 
 @dataclass
@@ -51,13 +53,21 @@ class Caller:
             headers |= {"Authorization": f"Bearer {self.token}"} if self.token else {}
             options |= {} if method == "get" else {"content_type": "application/json"}
         with transaction.atomic():
-            last = AuditEntry.objects.latest("seq").seq
+            ((last,),) = _rows(f"SELECT max(seq) FROM {_TRAIL}")
             reply = getattr(self.client, method)(f"/{path}", data or {}, **options)
             text = f"{_body(reply)}\n{reply.get('Location')} {reply.get('Content-Disposition')}"
-            added = AuditEntry.objects.filter(seq__gt=last).values_list("source_key", flat=True)
-            changed = set(added)
+            changed = {
+                key for (key,) in _rows(f"SELECT source_key FROM {_TRAIL} WHERE seq > {last}")
+            }
             transaction.set_rollback(True)
         return Reply(reply.status_code, text, reply.get("Location", ""), changed)
+
+
+def _rows(statement):
+    """It runs twice for each of thousands of requests, and the ORM would cost a tenth of one."""
+    with connection.cursor() as cursor:
+        cursor.execute(statement)
+        return cursor.fetchall()
 
 
 def _body(reply):

@@ -104,7 +104,8 @@ def listed(faults):
 
 
 def traces(text, pattern):
-    return re.findall(rf".{{0,40}}(?:{pattern}).{{0,20}}", text, re.I)[:1]
+    found = re.search(pattern, text, re.I)
+    return [text[max(0, found.start() - 40) : found.end() + 20]] if found else []
 
 
 def test_every_route_is_listed():

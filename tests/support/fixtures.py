@@ -1,6 +1,7 @@
 import dataclasses
 
 import pytest
+from filelock import FileLock
 
 from tests.support import archives
 from tests.support.apps import Application
@@ -16,9 +17,15 @@ def postgres():
 
 
 @pytest.fixture(scope="session")
-def sqlite_template(tmp_path_factory):
-    path = tmp_path_factory.mktemp("template") / "archive.sqlite3"
-    archives.migrate(f"sqlite:///{path}")
+def sqlite_template(request, tmp_path_factory):
+    """Migrated once for all of a run's workers, whose folders have one parent."""
+    base = tmp_path_factory.getbasetemp()
+    path = (base.parent if hasattr(request.config, "workerinput") else base) / "template.sqlite3"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            draft = tmp_path_factory.mktemp("template") / path.name
+            archives.migrate(f"sqlite:///{draft}")
+            draft.rename(path)
     return path
 
 
