@@ -36,7 +36,7 @@ def test_business_metadata_is_restored_but_never_the_run_id(store):
 
 def test_context_is_built_from_metadata_and_its_defaults_are_pointed_out(sqlite_store):
     thread = Thread(sqlite_store, paying()).invoke(TEN, metadata={"bank": "DNB"})
-    assert "defaults of fee" in thread.decide().rehearsal.notes[0]
+    assert "defaults of 'fee'" in thread.decide().rehearsal.notes[0]
     assert thread.values["note"] == "Context(bank='DNB', fee=1)"
 
 

@@ -131,8 +131,8 @@ def _context(graph: Graph, given: Any, supplies: Supplies) -> Any:
         )
     if absent:
         supplies.notes.append(
-            f"The context is built with the defaults of {', '.join(absent)}, since checkpoints do "
-            "not keep what the application passed."
+            f"The context is built with the defaults of {', '.join(map(repr, absent))}, since "
+            "checkpoints do not keep what the application passed."
         )
     try:
         return values if is_typeddict(schema) else schema(**values)

@@ -29,7 +29,7 @@ def _state(crossed: bool, samples: int, needed: int) -> State:
 
 
 def _needs(state: State, needed: int) -> str:
-    return f" The target takes {needed:,} to show." * (state == State.FEW)
+    return f" A verdict needs {needed:,}." * (state == State.FEW)
 
 
 def _rate(bad: int, samples: int, allowed: Fraction) -> tuple[State, str]:
@@ -86,7 +86,7 @@ def _growth(figures: Figures, config: HealthConfig) -> Verdict:
     if not sizes:
         state, detail = State.UNMEASURED, "No source's size has been counted yet."
     elif growth is None:
-        detail += " Growth takes a day of samples to show."
+        detail += " A verdict needs a day of samples."
     elif value is None or growth.before < config.growth_from_mb * 10**6:
         detail += f" Growth is judged from {config.growth_from_mb:g} MB."
     else:

@@ -46,7 +46,7 @@ def _signals(figures: Figures, config: HealthConfig) -> list[Verdict]:
     unsynced = "No attached store is being synced." * (lag is None)
     depth, queued = (int(sum(figures.level(name))) for name in (names.REVIEWS, names.RUNS))
     decided = f"{counted(decisions.count, 'decision')} in this period."
-    if tail := decisions.quantile(90):
+    if decisions.count >= 10 and (tail := decisions.quantile(90)):
         decided += f" Nine in ten took under {seconds(tail)}."
     outcomes = {name: tally.count for name, tally in sorted(figures.by_label(names.RUN).items())}
     ended = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in outcomes.items())
