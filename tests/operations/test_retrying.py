@@ -19,6 +19,7 @@ from timetravel import conf
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.executor import performing
 from timetravel.executor.ending import cancel_run, settle_run
+from timetravel.executor.operating import written_by
 from timetravel.executor.position import Position
 from timetravel.models import AuditEntry, Run, Source
 
@@ -48,6 +49,8 @@ def test_a_retry_repeats_no_finished_sibling_and_changes_no_checkpoint(live):
     before = live.stored()
     run = live.do("retry")
     assert (live.ran, live.app.payments()) == (["email", "close"], PAID)
+    said_to_have_run = [summary["nodes"] for _, summary in written_by(run, live.thread)]
+    assert said_to_have_run == [["charge"], ["close"]]
     assert (live.thread.status, live.state.metadata["order_id"]) == ("done", "ORD-7")
     assert before.items() <= live.stored().items()
     events = AuditEntry.objects.filter(run_key=run.pk).order_by("pk")

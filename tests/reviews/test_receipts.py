@@ -60,6 +60,17 @@ def test_an_answer_that_was_replaced_after_a_crash_is_not_shown_as_stored(desk):
     assert (first.confirmed, second.confirmed, second.ran) == (False, True, ["confirm", "receipt"])
 
 
+@pytest.mark.parametrize("edits", [{}, {"note": "x"}], ids=["as it is", "edited"])
+def test_a_parallel_node_that_had_finished_is_not_said_to_have_run(desk, edits):
+    desk.pause("signoff")
+    finance, legal = desk.waiting()
+    desk.carry_out(finance, answer="yes")
+    desk.carry_out(legal, answer="yes", edits=edits)
+    assert receipts_of(desk.thread())[-1].ran == ["legal", "sign"]
+    desk.carry_out(desk.pause("busy", "t-2"), answer="yes", edits=edits)
+    assert receipts_of(desk.thread("t-2"))[0].ran == ["survey"]
+
+
 def test_a_masked_argument_is_never_shown_and_reaches_the_tool_whole(ask, desk, api):
     (review,) = ask("batched", MAIL)
     shown = api.get("/api/v1/reviews/1/").json()["value"]["action_requests"][0]["args"]

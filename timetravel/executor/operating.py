@@ -17,6 +17,7 @@ from timetravel.sources.opening import address_of
 from timetravel.sources.sync import sync_thread
 
 from .position import MOVED, Position, why_not_live
+from .siblings import Step, note_finished, without_finished
 
 Action = Operation.Action
 
@@ -45,6 +46,7 @@ def _job(run: Run) -> OperateJob:
         position.require_confirmed(action, stalled=True, repeat=operation.confirm_repeat)
     history, heads = position.history, position.standing.heads
     if action in Operation.RUNS_NODES:
+        note_finished(run, history)
         return OperateJob(replace(_rows(run, history, heads, key), action="resume"))
     if action == Action.EDIT:
         return OperateJob(replace(_rows(run, history, heads, key), edits=operation.edits))
@@ -116,8 +118,9 @@ def proven(run: Run, history: ArchivedHistory) -> str:
     return Run.Status.FAILED if standing.failures else Run.Status.SUCCEEDED
 
 
-def written_by(run: Run, thread: Thread) -> list[tuple[Key, dict[str, Any]]]:
+def written_by(run: Run, thread: Thread) -> list[Step]:
     """The run's checkpoints with their summaries, oldest first."""
     later = thread.checkpoint_set.filter(checkpoint_id__gt=run.request["head"])
     found = later.order_by("checkpoint_id").values_list("ns", "checkpoint_id", "summary")
-    return [(Key(ns, id_), summary) for ns, id_, summary in found if summary.get("run") == run.pk]
+    ours = [(Key(ns, id_), summary) for ns, id_, summary in found if summary.get("run") == run.pk]
+    return without_finished(run, ours)

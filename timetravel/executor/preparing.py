@@ -9,6 +9,8 @@ from timetravel.errors import Conflict
 from timetravel.graphs.jobs import DecideJob, Pause
 from timetravel.models import Decision, Review, Run
 
+from .siblings import note_finished
+
 
 def job_for_run(run: Run) -> DecideJob:
     """Raises Conflict if the thread is no longer as the person saw it."""
@@ -25,6 +27,7 @@ def job_for_run(run: Run) -> DecideJob:
             raise Conflict("A node of this step has failed since this decision. Review it again.")
         if nodes := queue.in_progress(review, history):
             raise Conflict(f"The application may be running {', '.join(nodes)} right now.")
+    note_finished(run, history)
     return job
 
 

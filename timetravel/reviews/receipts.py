@@ -8,6 +8,7 @@ from django.db.models import QuerySet
 
 from timetravel.access.masking import masked, masked_field
 from timetravel.archive.history import ArchivedHistory
+from timetravel.executor.siblings import without_finished
 from timetravel.formats.calls import Producer, read_calls
 from timetravel.formats.diffing import Change, diff_fields
 from timetravel.formats.messages import Message, as_message, is_conversation
@@ -229,7 +230,7 @@ def _effect(
     later = history.thread.checkpoint_set.filter(checkpoint_id__gt=decision.checkpoint_id)
     rows = later.order_by("checkpoint_id").values_list("ns", "checkpoint_id", "summary")
     found = [(Key(ns, id_), summary) for ns, id_, summary in rows[:_MAX_STEPS]]
-    ours = [(key, summary) for key, summary in found if summary.get("run") == run.pk]
+    ours = without_finished(run, (step for step in found if step[1].get("run") == run.pk))
     if not (ours and start):
         # The result of one of several parallel calls shows only once the last is answered.
         step = next((key for key, _ in found if key.ns == decision.review.ns), None)
