@@ -13,6 +13,7 @@ from timetravel.executor.operating import written_by
 from timetravel.formats.channels import START
 from timetravel.formats.diffing import diff_fields
 from timetravel.formats.rows import Key
+from timetravel.formats.wording import tally
 from timetravel.models import Review, Run
 from timetravel.models.operations import Operation
 
@@ -57,12 +58,20 @@ def _effect(operation: Operation) -> dict[str, Any]:
         return {}
     history, end = ArchivedHistory(thread), written[-1][0]
     start = operation.key if end.ns else Key("", run.request["head"])
-    nodes = [node for _, summary in written for node in summary.get("nodes", ()) if node != START]
+    nodes = _ran(operation, [summary for _, summary in written])
     if start.ns != end.ns or history.stored(start) is None:
         return {"nodes": nodes}
     before, after = history.state(start), history.state(end)
     readable = not (before.problem or after.problem)
     return {"nodes": nodes, "changes": readable and diff_fields(before.values, after.values)}
+
+
+def _ran(operation: Operation, summaries: list[dict[str, Any]]) -> list[str]:
+    """By step. The first one's checkpoint also names the siblings that had finished before."""
+    steps = [[node for node in found.get("nodes", ()) if node != START] for found in summaries]
+    if operation.action in Operation.RUNS_NODES:
+        steps[0] = [node for node in operation.nodes if node in steps[0]] or steps[0]
+    return [tally(step) for step in steps if step]
 
 
 @page(Permission.OPERATE, methods="POST")
