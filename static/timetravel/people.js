@@ -11,7 +11,7 @@ document.addEventListener("click", async ({ target }) => {
 
 // Reloading a page that shows a new secret must not make a second one.
 if (document.getElementById("secret")) {
-  history.replaceState(null, "", document.querySelector(".beside form.card:not([popover])").getAttribute("action"));
+  history.replaceState(null, "", document.querySelector(".split form.card:not([popover])").getAttribute("action"));
 }
 
 // A token is for all sources or for some, so choosing one kind clears the other.

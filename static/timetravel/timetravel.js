@@ -97,6 +97,12 @@ document.addEventListener("signed-out", () => {
   byId("signed-out").hidden = false;
 });
 
+// After a refusal, the browser's own history still has what was typed or selected.
+if (byId("back") && history.length > 1 && document.referrer.startsWith(`${location.origin}/`)) {
+  byId("back").hidden = false;
+  byId("back").addEventListener("click", () => history.back());
+}
+
 // fetch() cannot report how much of a body was sent, so the upload uses XMLHttpRequest.
 byId("upload")?.addEventListener("submit", (event) => {
   event.preventDefault();

@@ -40,6 +40,15 @@ def test_the_demo_tells_its_stories_on_pages_that_everyone_can_use(page, dashboa
     page.reload()
     expect(page.locator("#step")).to_contain_text("nurture")
 
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.goto(f"{dashboard.url}/reviews/")
+    page.get_by_label("Select all on this page").check()
+    page.get_by_role("button", name="Approve selected").click()
+    expect(page.locator("main")).to_contain_text("Only like reviews are decided together")
+    page.get_by_role("button", name="Go back").click()
+    page.wait_for_url("**/reviews/")
+
+    assert page.goto(f"{dashboard.url}/nowhere/").status == 404
     page.get_by_role("link", name="API", exact=True).click()
     expect(page.get_by_text("/reviews/{id}/decision/")).to_be_visible()
 

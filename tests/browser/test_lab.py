@@ -41,7 +41,7 @@ def test_the_complaint_forked_with_the_right_rate_gives_the_right_refund(enginee
     page, stored = engineer, store_bytes(served_demo)
     open_step(page, served_demo, "ticket-4821", "look_up_rate")
     page.get_by_role("link", name="Fork…").click()
-    page.get_by_label("exchange_rate").fill("1.3420")
+    page.get_by_role("textbox", name="exchange_rate").fill("1.3420")
     expect(page.locator("#preview")).to_contain_text("1.3420")
     expect(page.locator("#preview")).to_contain_text("Runs next: calculate_refund")
     expect(page.locator("#preview")).to_contain_text("issue_refund guarded")
@@ -74,11 +74,11 @@ def test_variants_run_side_by_side_and_one_is_deleted(engineer, served_demo):
     page = engineer
     open_step(page, served_demo, "score-2198", "weigh_features")
     page.get_by_role("link", name="Fork…").click()
-    page.get_by_label("threshold").fill("high")
+    page.get_by_role("textbox", name="threshold").fill("high")
     page.get_by_label("Name", exact=True).fill("strict")
     page.get_by_role("button", name="Add another variant").click()
     expect(page.locator("#error")).to_contain_text("threshold must be a number")
-    page.get_by_label("threshold").fill("0.95")
+    page.get_by_role("textbox", name="threshold").fill("0.95")
     page.get_by_role("button", name="Add another variant").click()
     expect(page.locator("#variants")).to_contain_text("strict")
     page.get_by_role("combobox", name="Graph").select_option("crawl")
@@ -98,7 +98,7 @@ def test_variants_run_side_by_side_and_one_is_deleted(engineer, served_demo):
     require_usable(page)
     page.get_by_role("link", name="strict").click()
     page.get_by_role("button", name="Delete…").click()
-    page.get_by_role("button", name="Delete it").click()
+    page.get_by_role("button", name="Delete the experiment").click()
     expect(page.locator(".offshoot")).to_have_count(1)
 
 

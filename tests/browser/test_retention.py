@@ -41,6 +41,6 @@ def test_an_admin_thins_holds_and_erases(module_dashboard, page, tmp_path):
     assert [thread.thread_id for thread in Thread.objects.all()] == ["t-1"]
 
     page.get_by_role("link", name="Retention").click()
-    page.get_by_text("Lift this hold").click()
+    page.get_by_role("button", name="Lift…").click()
     page.get_by_role("button", name="Lift the hold").click()
     expect(page.locator("main")).to_contain_text("No thread is under a legal hold")

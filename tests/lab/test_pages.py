@@ -25,6 +25,7 @@ def test_the_form_makes_each_kind_of_fork_and_keeps_what_was_typed(lab):
         ({"updates.word": "longer", "mode.word": "reduce"}, "word", "longer"),
         ({"route": "as_node", "as_node": "small", "goto": "large"}, "log", ["price", "close"]),
         ({"route": "input", "input": '{"amount": 500}'}, "total", 84),
+        ({"unset.log": "on"}, "log", ["small", "close"]),
         ({"stop_before": "close"}, "log", ["price", "small"]),
     ]:
         assert client.post(url, typed | {"do": "start"}).status_code == 302
@@ -33,10 +34,16 @@ def test_the_form_makes_each_kind_of_fork_and_keeps_what_was_typed(lab):
         ({"context": "[1]"}, "must be a JSON object"),
         ({"timeout": "soon"}, "must be a number"),
         ({"route": "input"}, "Write the new input"),
+        ({"edits.total": "20", "unset.total": "on"}, "both changed and removed"),
+        ({"fault_node": "nowhere"}, "nowhere"),
     ]:
         reply = client.post(url, typed | {"do": "start", "name": "<b>mine</b>"})
         assert (reply.status_code, message in reply.text) == (400, True)
         assert 'value="&lt;b&gt;mine&lt;/b&gt;"' in reply.text
+    client.post(url, {"do": "start", "fault_node": "close", "fault": "KeyError: gone"})
+    broken = lab.finish(Experiment.objects.latest("pk"))
+    assert (broken.name, broken.status) == ("Breaks close", "failed")
+    assert "KeyError" in broken.run.error
 
 
 def test_a_double_click_runs_nothing_twice(lab):

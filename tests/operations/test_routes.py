@@ -16,6 +16,7 @@ from timetravel.audit.actors import SHELL
 from timetravel.executor.position import Position
 from timetravel.formats.values import MASK
 from timetravel.models import Run, Source
+from timetravel.models.leases import Lease
 from timetravel.operations.chores import clear_previews
 from timetravel.operations.errors import errors_at_head
 
@@ -50,9 +51,23 @@ def test_a_failed_thread_is_retried_from_its_page_and_a_second_click_runs_nothin
     first, second = (client.post(address, hidden(form) | {"reason": "back up"}) for _ in "12")
     live.desk.drain()
     assert (first.url, len(live.app.payments())) == (second.url, 1)
-    assert "The run went on and finished" in client.get(first.url).text
+    outcome = client.get(first.url).text
+    assert "The run went on and finished" in outcome
+    assert "Ran: <strong>charge → close</strong>" in outcome
     timeline = client.get(thread.get_absolute_url()).text
     assert "<strong>operator</strong> retried: back up" in timeline
+
+
+def test_a_queued_run_says_when_no_worker_can_take_it(live):
+    thread, client = live.start("siblings", fail=True), signed_in("operator")
+    address = link(client.get(thread.get_absolute_url()), "Retry the failed step")
+    page = client.post(address, hidden(client.get(address)) | {"reason": "back up"}).url
+    assert "No worker" not in client.get(page).text
+    now, later = timezone.now(), timezone.now() + dt.timedelta(minutes=5)
+    for queue, problem in (("ingest", "serves the queue runs"), ("runs", "has loaded the graph")):
+        details = {"name": queue, "queues": [queue]}
+        Lease.objects.create(name=f"process:{queue}", since=now, until=later, details=details)
+        assert f"No worker {problem}" in client.get(page).text
 
 
 def test_a_form_for_a_thread_that_has_moved_is_refused_and_keeps_what_was_typed(live):

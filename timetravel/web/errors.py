@@ -4,6 +4,7 @@ from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.http import require_safe
 
+from timetravel.access.permissions import actor_for
 from timetravel.models import AuditHead
 
 from .pages import show_problem
@@ -24,6 +25,8 @@ def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
 
 
 def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
+    if (user := getattr(request, "user", None)) and user.is_authenticated:
+        request.__dict__.setdefault("actor", actor_for(user))  # so that the navigation is there
     return _problem(request, "Not found", "There is nothing at this address.", 404)
 
 

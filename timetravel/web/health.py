@@ -3,7 +3,7 @@
 from urllib.parse import urlencode
 
 from django.http import HttpRequest, HttpResponse
-from django.urls import path
+from django.urls import path, reverse
 from django.utils import timezone
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
@@ -29,6 +29,8 @@ from .charts import draw
 from .pages import Request, page, show
 
 _HEADLINES, _NODES = 4, 12
+# These are the upper edge of a histogram's bin, and would be taken for an exact time.
+_ROUNDED_UP = ("time_to_decision", "node_time")
 
 
 @page()
@@ -43,10 +45,23 @@ def health(request: Request) -> HttpResponse:
     def link(**changes: str) -> str:
         return "?" + urlencode({name: value for name, value in (asked | changes).items() if value})
 
+    reviews = reverse("timetravel:reviews")
+    failed = urlencode({"status": "failed", "source": asked["source"]})
+    places = {
+        "sync_lag": reverse("timetravel:sources"),
+        "queue_depth": reviews,
+        "queue_age": reviews,
+        "time_to_decision": f"{reviews}?view=decided",
+        "node_errors": f"{reverse('timetravel:threads')}?{failed}",
+        "node_time": "#nodes",
+        "thread_mb": "#largest",
+    }
     cards = [
         {
             "verdict": verdict,
             "definition": DEFINITIONS[verdict.name],
+            "url": places.get(verdict.name),
+            "rounded_up": verdict.name in _ROUNDED_UP,
             "chart": draw(series[verdict.name], figures.starts, getattr(config, verdict.name)),
         }
         for verdict in verdicts_on(figures)

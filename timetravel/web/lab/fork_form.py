@@ -47,6 +47,7 @@ class ForkForm:
         config = conf.current().experiments
         defaults = {
             "repeat": "1",
+            "fault": "TimeoutError: no answer",
             "timeout": f"{config.timeout:g}",
             "step_limit": config.step_limit,
         }
@@ -68,12 +69,20 @@ class ForkForm:
         return str(self.data.get(name, "")).replace("\r\n", "\n")
 
     @property
-    def unset(self) -> list[Entry]:
+    def absent(self) -> list[Entry]:
         return [entry for entry in self.entries if not entry.field.is_set]
 
     @property
-    def unset_touched(self) -> bool:
-        return any(entry.input.touched or entry.reduces for entry in self.unset)
+    def absent_touched(self) -> bool:
+        return any(entry.input.touched or entry.reduces for entry in self.absent)
+
+    @property
+    def present(self) -> list[str]:
+        return [entry.field.name for entry in self.entries if entry.field.is_set]
+
+    @property
+    def removed(self) -> list[str]:
+        return [name for name in self.present if f"unset.{name}" in self.data]
 
     @property
     def route(self) -> str:
@@ -87,6 +96,7 @@ class ForkForm:
         fork = Fork(
             edits={name: value for name, value in edits.items() if value is not UNTOUCHED},
             updates={e.field.name: e.as_update() for e in self.entries if e.reduces and e.update},
+            unset=self.removed,
             as_node=self._text("as_node") if self.route == "as_node" else "",
             goto=[self._text("goto")] if self.route == "goto" else [],
             input=self._json("input", "The new input") if self.route == "input" else None,
@@ -95,7 +105,11 @@ class ForkForm:
             stop_before=[self._text("stop_before")] * bool(self._text("stop_before")),
             stepwise="stepwise" in self.data,
             reuse_recorded="reuse_recorded" in self.data,
+            faults={node: self._text("fault")} if (node := self._text("fault_node")) else {},
         )
+        for name in fork.unset:
+            if name in fork.edits or name in fork.updates:
+                raise Invalid(f"{name} is both changed and removed. Choose one.")
         summary = summary_of(fork.dump(), otherwise="replay")
         name = self._text("name").strip() or summary[0].upper() + summary[1:100]
         return Variant(name, fork, self._text("graph"))

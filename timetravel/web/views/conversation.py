@@ -19,7 +19,7 @@ from .links import Links
 WINDOW = 30
 MAX_CALLS = 25
 _SPEAKERS = {
-    "human": "User",
+    "human": "Human",
     "ai": "AI",
     "system": "System instructions",
     "developer": "Developer instructions",
