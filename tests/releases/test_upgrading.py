@@ -20,10 +20,13 @@ import timetravel
 from tests.support import archives, bank
 from timetravel.access.permissions import actor_for
 from timetravel.access.users import find_user
+from timetravel.archive import fulltext
+from timetravel.archive.compressing import expand
 from timetravel.archive.schema import migrate_if_needed
 from timetravel.archive.settling import derive_outdated
 from timetravel.audit.verifying import export_lines, verify
-from timetravel.models import AuditEntry
+from timetravel.formats.words import words_of
+from timetravel.models import AuditEntry, Passage
 from timetravel.reviews.chores import reroute
 from timetravel.reviews.worklist import waiting_count
 
@@ -32,8 +35,17 @@ pytestmark = pytest.mark.long
 RELEASES = sorted(Path(__file__).parent.glob("*.sqlite3.xz"))
 
 
+def index_as_before_0008(passages):
+    for passage in passages:
+        words = enumerate(words_of(expand(passage.text).decode()), 1)
+        vector = " ".join(f"'{word}':{place}" for place, word in words)
+        connection.cursor().execute(
+            "INSERT INTO timetravel_words VALUES (%s, %s::tsvector)", [passage.pk, vector]
+        )
+
+
 def copy_to_postgres(path, number):
-    """The same rows in that release's Postgres tables, less the search index."""
+    """The same rows in that release's Postgres tables."""
     loader = MigrationLoader(None)
     last = loader.get_migration_by_prefix("timetravel", number)
     call_command("migrate", "timetravel", last.name, verbosity=0, skip_checks=True)
@@ -51,6 +63,7 @@ def copy_to_postgres(path, number):
                 model.objects.bulk_create(list(model.objects.using("old")))
                 for statement in connection.ops.sequence_reset_sql(no_style(), [model]):
                     connection.cursor().execute(statement)
+            index_as_before_0008(then.get_model("timetravel", "Passage").objects.all())
     finally:
         connections["old"].close()
         del connections["old"], connections.settings["old"]
@@ -84,7 +97,9 @@ def test_an_archive_of_an_earlier_release_opens_whole(upgraded):
         "declined": "done",
         "waiting": "interrupted",
     }
-    assert upgraded == "postgres" or len(results("threads/?q=heron")) == 2
+    assert len(results("threads/?q=heron")) == 2
+    for passage in Passage.objects.all():
+        assert fulltext.matching(words_of(fulltext.text_of(passage))).contains(passage)
     assert [
         results(f"threads/1/{part}/")[0][key]
         for part, key in (("notes", "text"), ("logs", "message"))

@@ -151,7 +151,8 @@ def test_erased_text_is_nowhere_in_the_database(case, configure, how):
     holders = tables_with(TEXT)
     assert holders >= {"django_session", "timetravel_item", "timetravel_auditpayload"}
     assert tables_with(ID) >= {"timetravel_feedentry", "timetravel_delivery"}
-    assert any(table.startswith("timetravel_words") for table in holders)
+    index = "timetravel_words" if connection.vendor == "sqlite" else "timetravel_passage"
+    assert any(table.startswith(index) for table in holders)
     disguises, bystander = disguises_of(TEXT), states(thread("bystander"))
     assert len(disguises) >= 3
     before = files()

@@ -131,9 +131,10 @@ def test_an_erased_thread_leaves_nothing_to_match(desk):
     say(desk, "t-1", "burnt lavender")
     log(desk, "t-1", "more lavender")
     erase_thread(actor=SHELL, thread=desk.thread(), reason="asked to")
-    match = "words MATCH 'lavender'" if connection.vendor == "sqlite" else "true"
+    sqlite = connection.vendor == "sqlite"
+    index = "timetravel_words WHERE words MATCH 'lavender'" if sqlite else "timetravel_passage"
     with connection.cursor() as cursor:
-        cursor.execute(f"SELECT count(*) FROM timetravel_words WHERE {match}")
+        cursor.execute(f"SELECT count(*) FROM {index}")
         assert cursor.fetchone() == (0,)
     assert not LogLine.objects.exists()
 

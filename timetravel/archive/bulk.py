@@ -1,53 +1,85 @@
-"""Writing many rows at once, each database in its own fastest way."""
+"""Writing rows without the ORM, each database in its own fastest way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import chain
 from typing import Any
 
 from django.db import connections, models
 
+from timetravel.models.fields import AnyText, is_storable
 
-def insert(model: type[models.Model], rows: Sequence[dict[str, Any]]) -> None:
+from . import direct
+
+Columns = dict[str, Any]
+# Starting a COPY costs more than this many rows of an INSERT.
+_WORTH_COPYING = 10
+
+
+def insert(
+    model: type[models.Model], rows: Sequence[Columns], *, ignore_conflicts: bool = False
+) -> None:
     """Every row names the same columns, and all that have no default in the database."""
     if not rows:
         return
-    connection = connections["default"]
-    table, columns, values = _prepare(model, rows)
-    with connection.cursor() as cursor:
-        if connection.vendor == "postgresql":
-            statement = f"COPY {table} ({', '.join(columns)}) FROM STDIN"
-            with connection.wrap_database_errors, cursor.copy(statement) as copy:
+    with direct.session() as session:
+        plan = _plan(model, tuple(rows[0]), session.postgres)
+        values, ending = plan.values(rows), " ON CONFLICT DO NOTHING" * ignore_conflicts
+        if not session.postgres:
+            session.change(f"INSERT INTO {plan.target} VALUES {plan.marks}{ending}", values)
+        elif ignore_conflicts or len(values) < _WORTH_COPYING:
+            marks = ", ".join([plan.marks] * len(values))
+            flat = [*chain.from_iterable(values)]
+            session.change(f"INSERT INTO {plan.target} VALUES {marks}{ending}", [flat])
+        else:
+            session.flush()
+            statement = f"COPY {plan.target} FROM STDIN (FORMAT BINARY)"
+            with session.connection.wrap_database_errors, session.cursor.copy(statement) as copy:
+                copy.set_types(plan.types)
                 for row in values:
                     copy.write_row(row)
-        else:
-            marks = ", ".join(["%s"] * len(columns))
-            cursor.executemany(
-                f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})", values
-            )
 
 
-def update(model: type[models.Model], rows: Sequence[dict[str, Any]]) -> None:
-    """Every row names the same columns, with `id` last."""
+def update(model: type[models.Model], rows: Sequence[Columns], *, key_columns: int = 1) -> None:
+    """Every row names the same columns, ending with those that find it, such as `id`."""
     if not rows:
         return
-    table, columns, values = _prepare(model, rows)
-    changes = ", ".join(f"{column} = %s" for column in columns[:-1])
-    with connections["default"].cursor() as cursor:
-        cursor.executemany(f"UPDATE {table} SET {changes} WHERE {columns[-1]} = %s", values)
+    with direct.session() as session:
+        plan = _plan(model, tuple(rows[0]), session.postgres)
+        changes, where = plan.pairs[:-key_columns], plan.pairs[-key_columns:]
+        statement = f"UPDATE {plan.table} SET {', '.join(changes)} WHERE {' AND '.join(where)}"
+        session.change(statement, plan.values(rows))
 
 
-def _prepare(
-    model: type[models.Model], rows: Sequence[dict[str, Any]]
-) -> tuple[str, list[str], list[Any]]:
-    connection = connections["default"]
-    by_name = {field.attname: field for field in model._meta.fields}
-    columns = []
-    for name in rows[0]:
-        field, column = by_name[name], [row[name] for row in rows]
-        if isinstance(field, models.DateTimeField):
-            column = [field.get_db_prep_save(value, connection) for value in column]
-        elif field.get_internal_type() == "TextField":
-            column = list(map(field.get_prep_value, column))
-        columns.append(column)
-    quote = connection.ops.quote_name
-    names = [quote(name) for name in rows[0]]
-    return quote(model._meta.db_table), names, list(zip(*columns, strict=True))
+class _Plan:
+    """How some columns of a model are written to one kind of database."""
+
+    def __init__(self, model: type[models.Model], names: tuple[str, ...]) -> None:
+        connection, by_name = connections["default"], {f.attname: f for f in model._meta.fields}
+        fields, quoted = [by_name[name] for name in names], [f'"{name}"' for name in names]
+        self.names, self.table = names, f'"{model._meta.db_table}"'
+        self.target, self.marks = f"{self.table} ({', '.join(quoted)})", direct.marks(names)
+        self.pairs = [f"{name} = %s" for name in quoted]
+        self.types = [str(field.db_type(connection)).partition("(")[0] for field in fields]
+        self._texts: list[tuple[int, Callable[[Any], Any]]] = []
+        self._others: list[tuple[int, Callable[[Any], Any]]] = []
+        for at, field in enumerate(fields):
+            if isinstance(field, AnyText):
+                self._texts.append((at, field.get_prep_value))
+            elif isinstance(field, models.DateTimeField):
+                self._others.append((at, connection.ops.adapt_datetimefield_value))
+            elif field.get_internal_type() == "TextField":
+                self._others.append((at, field.get_prep_value))
+
+    def values(self, rows: Sequence[Columns]) -> list[list[Any]]:
+        values = [list(map(row.__getitem__, self.names)) for row in rows]
+        plain = is_storable([row[at] for at, _ in self._texts for row in values])
+        for at, adapt in self._others if plain else self._others + self._texts:
+            for row in values:
+                row[at] = adapt(row[at])
+        return values
+
+
+@cache
+def _plan(model: type[models.Model], names: tuple[str, ...], postgres: bool) -> _Plan:
+    return _Plan(model, names)

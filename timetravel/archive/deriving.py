@@ -8,7 +8,7 @@ from django.db.models import Count, Max, Min, Q
 from timetravel.access.masking import masks_for
 from timetravel.formats import channels
 from timetravel.formats.history import History
-from timetravel.formats.outline import Contents, Outline, changed_fields
+from timetravel.formats.outline import Outline, changed_fields
 from timetravel.formats.rows import Key
 from timetravel.formats.tasks import Task
 from timetravel.formats.values import plain
@@ -29,15 +29,16 @@ def checkpoint_columns(history: History, outline: Outline) -> dict[str, Any]:
     tasks, parent = history.tasks(outline.key), history.outline(outline.parent)
     known = not outline.problem and (not outline.parent or (parent and not parent.problem))
     run = outline.metadata.get(channels.RUN_TAG)
+    wrote = [(task.name or "?", write.channel) for task in tasks for write in task.writes]
     summary = {
         "nodes": history.producers(outline),
         "next": history.next_nodes(outline.key),
         "changed": changed_fields(parent, outline) if known else [],
-        "raised": sorted({task.name or "?" for task in tasks if task.write_to(channels.ERROR)}),
-        "asked": sorted({task.name or "?" for task in tasks if task.write_to(channels.INTERRUPT)}),
+        "raised": sorted({name for name, channel in wrote if channel == channels.ERROR}),
+        "asked": sorted({name for name, channel in wrote if channel == channels.INTERRUPT}),
         "flaw": outline.flaw and outline.flaw.reason,
         "size": outline.size,
-        "dropped": _dropped_input(history, outline, tasks),
+        "dropped": channels.START in outline.triggers and _dropped_input(history, outline, tasks),
         "run": run if type(run) is int else None,
     }
     enclosing = outline.enclosing or Key("", "")
@@ -55,10 +56,9 @@ def checkpoint_columns(history: History, outline: Outline) -> dict[str, Any]:
 def _dropped_input(history: History, outline: Outline, tasks: list[Task]) -> list[str]:
     """The keys of a run's input that the graph did not take into its state."""
     start = next((task for task in tasks if task.name == channels.START and task.finished), None)
-    row = history.row(outline.key) if start else None
-    if start is None or row is None:
+    if start is None or (contents := history.contents(outline.key)) is None:
         return []
-    given, taken = Contents(row).value(channels.START), {write.channel for write in start.writes}
+    given, taken = contents.value(channels.START), {write.channel for write in start.writes}
     if not isinstance(given, dict) or channels.ROOT in taken:
         return []
     # LangGraph before format 3 treats a None as no value at all.
@@ -74,7 +74,7 @@ def learn(history: ArchivedHistory, outlines: Iterable[Outline]) -> bool:
     for outline in sorted(outlines, key=lambda outline: outline.key.checkpoint_id):
         history.shape(outline.key.ns).learn(outline)
         if not outline.key.ns:
-            given = channels.application_metadata(outline.metadata)
+            given = outline.given
             newest = outline.key.checkpoint_id >= thread.head_id
             if last == (last := (repr(given), newest)):
                 continue  # every checkpoint of one call has the same
@@ -121,11 +121,13 @@ def count_stored(thread: Thread) -> None:
 
 
 def count_new(thread: Thread, outlines: list[Outline]) -> None:
-    """As `count_stored`, for a thread whose checkpoints are all at hand."""
+    """As `count_stored`, given new checkpoints that are later than any that is `gone`."""
     roots = [outline.key.checkpoint_id for outline in outlines if not outline.key.ns]
     times = [outline.time for outline in outlines if outline.time]
-    thread.head_id = max(roots, default="")
-    thread.checkpoint_count = len(outlines)
-    thread.unreadable_count = sum(outline.flaw is not None for outline in outlines)
+    if thread.checkpoint_count:
+        times += [thread.started_at, thread.updated_at]
+    thread.head_id = max([*roots, thread.head_id])
+    thread.checkpoint_count += len(outlines)
+    thread.unreadable_count += sum(outline.flaw is not None for outline in outlines)
     thread.started_at = min(times, default=thread.started_at)
     thread.updated_at = max(times, default=thread.updated_at)

@@ -1,19 +1,25 @@
-"""The full-text index: contentless FTS5 on SQLite, and a tsvector column on Postgres."""
+"""The full-text index: contentless FTS5 on SQLite, and GIN on Postgres.
 
-from collections import defaultdict
+Postgres indexes only what a row holds. So there a passage keeps its folded words, and its text is
+compressed against them, which leaves little more than the capitals and punctuation.
+"""
+
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import xxhash
-from django.db import connection
-from django.db.models import QuerySet
+from django.db import connection, transaction
+from django.db.models import BooleanField, Func, QuerySet, Value
 from django.db.models.expressions import RawSQL
 
-from timetravel.formats.words import MAX_QUERY_WORDS, passages_of, words_of
+from timetravel.formats.words import MAX_QUERY_WORDS, joined_words, passages_of
 from timetravel.models import LogLine, Passage
 
-from .recipes import compress, expand
+from . import bulk, direct
+from .compressing import compress, expand
 
 _PAGE = 1000
+_PLACE = ("thread_id", "line_id", "ns", "checkpoint_id", "place")
 
 
 def digest_of(text: str) -> int:
@@ -21,34 +27,44 @@ def digest_of(text: str) -> int:
 
 
 def text_of(passage: Passage) -> str:
-    return expand(passage.text).decode()
+    return expand(passage.text, (passage.words or "").encode()).decode()
 
 
+@transaction.atomic(savepoint=False)
 def add(entries: Sequence[tuple[Passage, str]]) -> None:
     """Save passages, each with its text, and index them."""
+    add_rows([({name: getattr(found, name) for name in _PLACE}, text) for found, text in entries])
+
+
+def add_rows(entries: Sequence[tuple[dict[str, Any], str]]) -> None:
+    """As `add`, in the caller's transaction, from the columns that say where each passage is."""
     if not entries:
         return
-    texts = [text.encode(errors="replace") for _, text in entries]
-    for (passage, text), data in zip(entries, texts, strict=True):
-        passage.text, passage.digest = compress(data), digest_of(text)
-    saved = Passage.objects.bulk_create([passage for passage, _ in entries], batch_size=_PAGE)
-    index([(found.pk, data.decode()) for found, data in zip(saved, texts, strict=True)])
+    postgres, rows, folded = connection.vendor == "postgresql", [], []
+    for place, text in entries:
+        data = text.encode(errors="replace")
+        folded.append(words := joined_words(data.decode()))
+        stored = compress(data, words.encode() if postgres else b"")
+        columns = {"digest": digest_of(text), "text": stored, "words": words if postgres else None}
+        rows.append(place | columns)
+    bulk.insert(Passage, rows)
+    if not postgres:  # it has one writer, so their keys are consecutive
+        ((last,),) = direct.query("SELECT last_insert_rowid()")
+        _tell_fts(list(enumerate(folded, last - len(rows) + 1)))
 
 
 def index(texts: Sequence[tuple[int, str]]) -> None:
     """Index passages that are saved, each given by its key and its text."""
-    rows = [(key, words_of(text)) for key, text in texts]
-    with connection.cursor() as cursor:
-        if connection.vendor == "postgresql":
-            statement = "COPY timetravel_words (id, words) FROM STDIN"
-            with connection.wrap_database_errors, cursor.copy(statement) as copy:
-                for key, words in rows:
-                    copy.write_row((key, _vector(words)))
-        else:
-            cursor.executemany(
-                "INSERT INTO timetravel_words (rowid, words) VALUES (%s, %s)",
-                [(key, " ".join(words)) for key, words in rows],
-            )
+    rows = [(key, joined_words(text)) for key, text in texts]
+    if connection.vendor == "postgresql":
+        bulk.update(Passage, [{"words": words, "id": key} for key, words in rows])
+    else:
+        _tell_fts(rows)
+
+
+def _tell_fts(rows: Sequence[tuple[int, str]]) -> None:
+    with direct.session() as session:
+        session.change("INSERT INTO timetravel_words (rowid, words) VALUES (%s, %s)", rows)
 
 
 def add_lines(lines: Iterable[tuple[LogLine, str]]) -> None:
@@ -56,28 +72,17 @@ def add_lines(lines: Iterable[tuple[LogLine, str]]) -> None:
     add([(Passage(line=line), part) for line, text in lines for part in passages_of(text)])
 
 
-def _vector(words: list[str]) -> str:
-    """Written out, which bypasses Postgres's own parser. A word holds no quote or backslash."""
-    places = defaultdict(list)
-    for place, word in enumerate(words, 1):
-        places[word].append(str(place))
-    return " ".join(f"'{word}':{','.join(found)}" for word, found in places.items())
-
-
 def remove(passages: QuerySet[Passage]) -> None:
     """Use this rather than `delete()`: contentless FTS5 must be told which words to forget."""
     while page := list(passages[:_PAGE]):
-        keys = [passage.pk for passage in page]
-        with connection.cursor() as cursor:
-            if connection.vendor == "postgresql":
-                cursor.execute("DELETE FROM timetravel_words WHERE id = ANY(%s)", [keys])
-            else:
+        if connection.vendor == "sqlite":
+            with connection.cursor() as cursor:
                 cursor.executemany(
                     "INSERT INTO timetravel_words (timetravel_words, rowid, words)"
                     " VALUES ('delete', %s, %s)",
-                    [(passage.pk, " ".join(words_of(text_of(passage)))) for passage in page],
+                    [(passage.pk, joined_words(text_of(passage))) for passage in page],
                 )
-        Passage.objects.filter(pk__in=keys).delete()
+        Passage.objects.filter(pk__in=[passage.pk for passage in page]).delete()
 
 
 def matching(words: list[str], *, prefix: bool = False) -> QuerySet[Passage]:
@@ -85,10 +90,21 @@ def matching(words: list[str], *, prefix: bool = False) -> QuerySet[Passage]:
     words = words[:MAX_QUERY_WORDS]
     if not words:
         return Passage.objects.none()
-    if connection.vendor == "postgresql":
-        query = " <-> ".join(f"'{word}'" for word in words) + ":*" * prefix
-        found = RawSQL("SELECT id FROM timetravel_words WHERE words @@ %s::tsquery", [query])
-    else:
+    if connection.vendor == "sqlite":
         query = f'"{" ".join(words)}"' + " *" * prefix
-        found = RawSQL("SELECT rowid FROM timetravel_words WHERE words MATCH %s", [query])
-    return Passage.objects.filter(pk__in=found)
+        keys = RawSQL("SELECT rowid FROM timetravel_words WHERE words MATCH %s", [query])
+        return Passage.objects.filter(pk__in=keys)
+    # Written out, which bypasses Postgres's own parser. A word holds no quote or backslash.
+    query = " & ".join(f"'{word}'" for word in words) + ":*" * prefix
+    vector = "array_to_tsvector(string_to_array(%(expressions)s::tsquery"
+    found = Passage.objects.filter(_test(vector, ", ' ')) @@ ", query))
+    if len(words) == 1:
+        return found
+    phrase = f" {' '.join(words)}" + " " * (not prefix)
+    return found.filter(_test("strpos(' ' || %(expressions)s) > 0", " || ' ', ", phrase))
+
+
+def _test(template: str, between: str, value: str) -> Func:
+    """A condition on the column of words and then on the value."""
+    kind = BooleanField()
+    return Func("words", Value(value), template=template, arg_joiner=between, output_field=kind)

@@ -1,23 +1,33 @@
 """A thread's history, read from the archive."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 from django.db.models import Max
 
 from timetravel.formats.history import History
-from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
+from timetravel.formats.outline import Contents
+from timetravel.formats.rows import CheckpointRow, Key, WriteRow
 from timetravel.formats.shape import Shape
 from timetravel.formats.standing import Standing, read_standing
 from timetravel.formats.state import State, read_state
 from timetravel.models import Checkpoint, Thread, Write
+from timetravel.models.fields import stored_text
 
+from . import direct
 from .recipes import Rebuilder
 
+CHECKPOINTS, WRITES = direct.Table(Checkpoint), direct.Table(Write)
 _WALK = 100
 # Each rebuilt row holds a whole state, so only the last few are kept.
 _KEPT_ROWS = 4
+
+
+def rows_at(table: direct.Table[direct.M], thread: Thread, ids: Collection[str]) -> list[direct.M]:
+    """A thread's checkpoints or writes that have one of these checkpoint IDs."""
+    where = f"WHERE thread_id = %s AND checkpoint_id IN {direct.marks(ids)}"
+    return table.select(where, [thread.pk, *map(stored_text, ids)]) if ids else []
 
 
 class ArchivedHistory(History):
@@ -29,6 +39,7 @@ class ArchivedHistory(History):
         self._rebuilder = Rebuilder(thread)
         self._offered: dict[Key, CheckpointRow] = {}
         self._recent: dict[Key, CheckpointRow] = {}
+        self._contents: dict[Key, Contents] = {}
         self._stored: dict[Key, Checkpoint | None] = {}
         self._writes: dict[Key, list[WriteRow]] = {}
 
@@ -38,8 +49,11 @@ class ArchivedHistory(History):
 
     def stored(self, key: Key) -> Checkpoint | None:
         if key not in self._stored:
-            found = self.thread.checkpoint_set.filter(ns=key.ns, checkpoint_id=key.checkpoint_id)
-            self._stored[key] = found.first()
+            where = "WHERE thread_id = %s AND ns = %s AND checkpoint_id = %s"
+            found = CHECKPOINTS.select(where, [self.thread.pk, *map(stored_text, key)])
+            for checkpoint in found:
+                checkpoint.thread = self.thread
+            self._stored[key] = found[0] if found else None
         return self._stored[key]
 
     def find(self, checkpoint_id: str | None, ns: str | None) -> Checkpoint | None:
@@ -57,12 +71,19 @@ class ArchivedHistory(History):
         row = self._offered.get(key) or self._recent.get(key)
         if row is None and (stored := self.stored(key)):
             if len(self._recent) >= _KEPT_ROWS:
-                del self._recent[next(iter(self._recent))]
+                del self._recent[oldest := next(iter(self._recent))]
+                self._contents.pop(oldest, None)
             row = self._recent[key] = self._rebuilder.checkpoint(stored)
         return row
 
+    def contents(self, key: Key) -> Contents | None:
+        if key not in self._contents and (row := self.row(key)):
+            self._contents[key] = Contents(row)
+        return self._contents.get(key)
+
     def writes(self, key: Key) -> Sequence[WriteRow]:
-        self.preload_writes([key])
+        if key not in self._writes:
+            self.preload_writes([key])
         return self._writes[key]
 
     def preload(self, checkpoints: Sequence[Checkpoint]) -> None:
@@ -80,8 +101,7 @@ class ArchivedHistory(History):
     def preload_writes(self, keys: list[Key]) -> None:
         if not (keys := [key for key in keys if key not in self._writes]):
             return
-        ids = {key.checkpoint_id for key in keys}
-        stored = list(Write.objects.filter(thread=self.thread, checkpoint_id__in=ids))
+        stored = rows_at(WRITES, self.thread, {key.checkpoint_id for key in keys})
         found = defaultdict(list)
         for write in self._rebuilder.writes(stored):
             found[write.key].append(write)
@@ -103,29 +123,3 @@ class ArchivedHistory(History):
     def standing(self) -> Standing:
         head = self.thread.head
         return read_standing(self, head) if head else Standing(unapplied=True)
-
-
-class NewHistory(ArchivedHistory):
-    """A thread whose every row is at hand, which spares a first ingest all its queries."""
-
-    def __init__(self, thread: Thread, rows: Sequence[Row]) -> None:
-        super().__init__(thread)
-        self.offer(row for row in rows if isinstance(row, CheckpointRow))
-        for row in rows:
-            if isinstance(row, WriteRow):
-                self._writes.setdefault(row.key, []).append(row)
-
-    def stored(self, key: Key) -> Checkpoint | None:
-        return None
-
-    def preload_writes(self, keys: list[Key]) -> None:
-        for key in keys:
-            self._writes.setdefault(key, [])
-
-    def expect_walk(self, key: Key) -> None:
-        pass
-
-    def subgraph_heads(self, key: Key) -> list[Key]:
-        outlines = filter(None, map(self.outline, sorted(self._offered)))
-        heads = {outline.key.ns: outline.key for outline in outlines if outline.enclosing == key}
-        return list(heads.values())

@@ -1,8 +1,9 @@
 """Making new checkpoints and writes findable: their text, business keys, nodes and errors."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
+from django.db import transaction
 from django.db.models import QuerySet
 
 from timetravel.access.masking import is_secret_name, masks_for
@@ -12,16 +13,20 @@ from timetravel.formats.interrupts import read_interrupts
 from timetravel.formats.outline import Contents, Outline, changed_fields
 from timetravel.formats.rows import Key, WriteRow
 from timetravel.formats.tasks import Kind, Task
-from timetravel.formats.texts import at_path, error_signature, new_value, texts_of
+from timetravel.formats.texts import at_path, error_signature, new_value, searchable, texts_of
 from timetravel.formats.values import MASK, plain
 from timetravel.formats.words import passages_of
 from timetravel.models import Passage, Tag, Thread
 from timetravel.models.masking import MaskStamp
 
-from . import fulltext
+from . import bulk, direct, fulltext
+from .bulk import Columns
 from .deriving import MAX_KEYS
-from .history import ArchivedHistory, NewHistory
+from .history import ArchivedHistory
 from .stamps import stamp_of
+from .tails import Tail
+
+T = TypeVar("T")
 
 _PAGE = 500
 _MAX_KEY_CHARS = 200
@@ -33,26 +38,35 @@ class Indexer:
     """Gathers for many threads, and saves once. Whatever a thread repeats is indexed once."""
 
     def __init__(self) -> None:
-        self._passages: list[tuple[Passage, str]] = []
-        self._tags: list[Tag] = []
-        self._stamps: list[MaskStamp] = []
+        self._passages: list[tuple[Columns, str]] = []
+        self._tags: list[Columns] = []
+        self._stamps: list[Columns] = []
+        self._rules: dict[int, int] = {}
 
     def add(
         self, history: ArchivedHistory, outlines: Iterable[Outline], writes: Iterable[WriteRow]
     ) -> None:
-        reader = _ThreadReader(history)
+        reader, thread = _ThreadReader(history), history.thread
         for outline in sorted(outlines, key=lambda outline: outline.key.checkpoint_id):
             reader.read_checkpoint(outline)
         for write in writes:
             reader.read_write(write)
-        found, digests = reader.passages, list(reader.passages)
-        for start in () if isinstance(history, NewHistory) else range(0, len(digests), _PAGE):
-            held = history.thread.passage_set.filter(digest__in=digests[start : start + _PAGE])
-            for digest in held.values_list("digest", flat=True):
-                found.pop(digest, None)
-        self._passages += found.values()
-        self._tags += reader.tags.values()
-        self._stamps.append(MaskStamp(thread=reader.thread, rules=stamp_of(reader.thread.source)))
+        tail = history if isinstance(history, Tail) else None
+        indexed = tail.indexed if tail else set()
+        if not (tail and tail.knows_index):
+            indexed.update(("passage", digest) for digest in _held(thread, list(reader.passages)))
+
+        def unseen(kind: str, found: dict[int, T]) -> list[T]:
+            new = [row for digest, row in found.items() if (kind, digest) not in indexed]
+            indexed.update((kind, digest) for digest in found)
+            return new
+
+        if thread.source_id not in self._rules:
+            self._rules[thread.source_id] = stamp_of(thread.source)
+        rules = self._rules[thread.source_id]
+        self._passages += unseen("passage", reader.passages)
+        self._tags += unseen("tag", reader.tags)
+        self._stamps += unseen("stamp", {rules: {"thread_id": thread.pk, "rules": rules}})
 
     def add_former_keys(self, history: ArchivedHistory) -> None:
         """Those that only checkpoints which retention removed have carried."""
@@ -63,10 +77,18 @@ class Indexer:
         self._tags += reader.tags.values()
 
     def save(self) -> None:
-        fulltext.add(self._passages)
-        Tag.objects.bulk_create(self._tags, ignore_conflicts=True, batch_size=_PAGE)
-        MaskStamp.objects.bulk_create(self._stamps, ignore_conflicts=True, batch_size=_PAGE)
+        fulltext.add_rows(self._passages)
+        bulk.insert(Tag, self._tags, ignore_conflicts=True)
+        bulk.insert(MaskStamp, self._stamps, ignore_conflicts=True)
         self._passages, self._tags, self._stamps = [], [], []
+
+
+def _held(thread: Thread, digests: list[int]) -> Iterator[int]:
+    for start in range(0, len(digests), _PAGE):
+        page = digests[start : start + _PAGE]
+        where = f"WHERE thread_id = %s AND digest IN {direct.marks(page)}"
+        found = direct.query(f"SELECT digest FROM timetravel_passage {where}", [thread.pk, *page])
+        yield from (digest for (digest,) in found)
 
 
 def forget(thread: Thread) -> None:
@@ -76,6 +98,7 @@ def forget(thread: Thread) -> None:
     MaskStamp.objects.filter(thread=thread).delete()
 
 
+@transaction.atomic(savepoint=False)
 def index_again(history: ArchivedHistory) -> None:
     thread, indexer = history.thread, Indexer()
     forget(thread)
@@ -96,39 +119,32 @@ class _ThreadReader:
         # The index is not encrypted, so it gets only what the store itself keeps in clear.
         self.may_read = not self.thread.encrypted or self.thread.source.index_encrypted
         self.masks = masks_for(self.thread.source)
-        self.passages: dict[int, tuple[Passage, str]] = {}
-        self.tags: dict[int, Tag] = {}
-        self._last: tuple[Key, Contents] | None = None
+        self.passages: dict[int, tuple[Columns, str]] = {}
+        self.tags: dict[int, Columns] = {}
 
     def read_checkpoint(self, outline: Outline) -> None:
         history, key = self.history, outline.key
         parent = history.outline(outline.parent)
-        given = channels.application_metadata(outline.metadata)
-        if parent is None or given != channels.application_metadata(parent.metadata):
-            for name, value in sorted(given.items())[:MAX_KEYS]:
+        if parent is None or outline.given != parent.given:
+            for name, value in sorted(outline.given.items())[:MAX_KEYS]:
                 self.read_key(key, name, value)
-        for node in set(history.next_nodes(key)) - {channels.START, *outline.seen}:
-            self._tag(key, Tag.Kind.NODE, channels.graph_path(key.ns), node)
+        for node in history.next_nodes(key):
+            if node != channels.START and node not in outline.seen:
+                self._tag(key, Tag.Kind.NODE, channels.graph_path(key.ns), node)
         if not self.may_read or outline.problem or not (changed := changed_fields(parent, outline)):
             return
-        earlier, contents = self._contents(outline.parent), self._contents(key)
+        earlier = history.contents(parent.key) if parent else None
+        contents = history.contents(key)
         assert contents is not None
         for name in changed:
             for value in self._gained(outline, name, contents, earlier):
-                self._text(key, name, self.masks.value(value, (name,)))
+                self._text(key, name, self.masks.value(searchable(value), (name,)))
         for path in self.thread.source.key_paths:
             name, *inner = path.split(".")
             if name in changed and name in outline.fields:
                 value = plain(at_path(_field(contents, name), inner))
                 if self.read_key(key, path, value) and not key.ns:
                     self.thread.keys = self.thread.keys | {path: value}
-
-    def _contents(self, key: Key | None) -> Contents | None:
-        if key is None or (self._last and self._last[0] == key):
-            return self._last[1] if key and self._last else None
-        row = self.history.row(key)
-        self._last = (key, Contents(row)) if row else None
-        return self._last[1] if self._last else None
 
     def _gained(
         self, outline: Outline, name: str, contents: Contents, earlier: Contents | None
@@ -158,10 +174,7 @@ class _ThreadReader:
         for whole in texts_of(value):
             for text in passages_of(whole):
                 if text.strip() and (digest := fulltext.digest_of(text)) not in self.passages:
-                    passage = Passage(
-                        thread_id=self.thread.pk, ns=key.ns, checkpoint_id=key[1], place=place
-                    )
-                    self.passages[digest] = passage, text
+                    self.passages[digest] = self._at(key) | {"place": place}, text
 
     def read_key(self, key: Key, name: str, value: Any) -> bool:
         """True if it is a business key that can be shown and searched for."""
@@ -171,23 +184,24 @@ class _ThreadReader:
         if readable or not (is_secret_name(name) or value == MASK):
             tag = self._tag(key, Tag.Kind.KEY, name, value)
             if not readable:
-                tag.kind, tag.value = MASKED_KEY, ""
+                tag.update(kind=MASKED_KEY, value="")
         return readable
 
-    def _tag(self, key: Key, kind: str, name: str, value: Any) -> Tag:
+    def _tag(self, key: Key, kind: str, name: str, value: Any) -> Columns:
         digest = Tag.digest_of(kind, name, value)
         if digest not in self.tags:
-            self.tags[digest] = Tag(
-                thread_id=self.thread.pk,
-                kind=kind,
-                name=name,
-                value=str(value),
-                digest=digest,
-                value_digest=Tag.digest_of(kind, "", value),
-                ns=key.ns,
-                checkpoint_id=key.checkpoint_id,
-            )
+            self.tags[digest] = {
+                **self._at(key),
+                "kind": str(kind),
+                "name": name,
+                "value": str(value),
+                "digest": digest,
+                "value_digest": Tag.digest_of(kind, "", value),
+            }
         return self.tags[digest]
+
+    def _at(self, key: Key) -> Columns:
+        return {"thread_id": self.thread.pk, "ns": key.ns, "checkpoint_id": key.checkpoint_id}
 
 
 def _field(contents: Contents, name: str) -> Any:

@@ -161,8 +161,7 @@ def edited_from(history: ArchivedHistory) -> dict[Key, Key]:
     replaced = {}
     for head in history.standing.heads:
         for outline in history.ancestry(head):
-            ours = outline.origin == "update" and channels.RUN_TAG in outline.metadata
-            if not (ours and outline.parent and history.next_nodes(head)):
+            if not (outline.is_our_edit and outline.parent and history.next_nodes(head)):
                 break
             replaced[outline.parent] = head
     return replaced

@@ -1,63 +1,44 @@
 """The archive's stored format: how a row becomes a recipe and items, and a row again.
 
 A checkpoint's recipe is `[body, metadata, {channel: blob}]` and a write's is its value, where each
-value is `[codec, parts]` (see `formats.splitting`). Recipes are msgpack. Recipes and items begin
-with one byte that says whether the rest is compressed.
+value is `[codec, parts]` (see `formats.splitting`). Recipes are msgpack. Recipes and items are
+stored as `compressing` says.
 """
 
-import threading
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 import msgpack
-import zstandard
 
-from timetravel.formats.rows import CheckpointRow, Encoded, WriteRow
+from timetravel.formats.rows import CheckpointRow, Encoded, WriteRow, pack
+from timetravel.formats.spans import Entry
 from timetravel.formats.splitting import Joiner, Part, Splitter
 from timetravel.models import Checkpoint, Item, Revision, Thread, Write
 
-_RAW, _ZSTD = b"\x00", b"\x01"
-_WORTH_COMPRESSING = 96
+from . import direct
+from .compressing import compress as compress
+from .compressing import expand as expand
+
 _FETCH_SIZE = 5000
 
 
-class _Zstd(threading.local):
-    def __init__(self) -> None:
-        self.compressor = zstandard.ZstdCompressor(level=3)
-        self.decompressor = zstandard.ZstdDecompressor()
-
-
-_zstd = _Zstd()
-
-
-def compress(data: bytes) -> bytes:
-    if len(data) >= _WORTH_COMPRESSING and len(small := _zstd.compressor.compress(data)) < len(
-        data
-    ):
-        return _ZSTD + small
-    return _RAW + data
-
-
-def expand(stored: bytes | memoryview) -> bytes:
-    data = bytes(stored)
-    return _zstd.decompressor.decompress(data[1:]) if data[:1] == _ZSTD else data[1:]
-
-
 def _pack(recipe: list[Any]) -> bytes:
-    return compress(msgpack.packb(recipe, unicode_errors="surrogatepass"))
+    return compress(pack(recipe))
 
 
 def _unpack(stored: bytes | memoryview) -> Any:
     return msgpack.unpackb(expand(stored), unicode_errors="surrogatepass")
 
 
-def checkpoint_recipe(row: CheckpointRow, splitter: Splitter) -> bytes:
+def checkpoint_recipe(
+    row: CheckpointRow, splitter: Splitter, channels: list[Entry] | None = None
+) -> bytes:
     blobs = {
         name: [blob.codec, splitter.value(blob, name)] for name, blob in sorted(row.blobs.items())
     }
     metadata = [row.metadata.codec, [row.metadata.data]]
-    return _pack([[row.body.codec, splitter.checkpoint(row.body)], metadata, blobs])
+    return _pack([[row.body.codec, splitter.checkpoint(row.body, channels)], metadata, blobs])
 
 
 def write_recipe(row: WriteRow, splitter: Splitter) -> bytes:
@@ -78,7 +59,8 @@ def items_of(thread: Thread) -> Any:
 def splitter_for(thread: Thread) -> Splitter:
     """Hold the thread's row lock: item numbers are handed out from its counter."""
     base = Item.key_of(thread.pk, 0)
-    stored = items_of(thread).values_list("digest", "id") if thread.item_count else ()
+    statement = "SELECT digest, id FROM timetravel_item WHERE id >= %s AND id < %s"
+    stored = direct.query(statement, [base, base + thread.item_count]) if thread.item_count else ()
     return Splitter({bytes(digest): key - base for digest, key in stored}, thread.item_count)
 
 
@@ -93,7 +75,8 @@ class Rebuilder:
     def _fetch(self, numbers: set[int]) -> dict[int, bytes]:
         found, keys = {}, (self._base + number for number in numbers)
         while page := list(islice(keys, _FETCH_SIZE)):
-            for key, data in Item.objects.filter(id__in=page).values_list("id", "data"):
+            statement = f"SELECT id, data FROM timetravel_item WHERE id IN {direct.marks(page)}"
+            for key, data in direct.query(statement, page):
                 found[key - self._base] = expand(data)
         return found
 

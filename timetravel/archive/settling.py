@@ -1,6 +1,7 @@
 """Bringing threads' status and reviews up to date with their archived rows."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from django.db import transaction
 from django.db.models import Q, QuerySet
@@ -9,13 +10,15 @@ from timetravel import conf
 from timetravel.formats.channels import RUN_TAG
 from timetravel.formats.cipher import has_key
 from timetravel.formats.rows import Key
-from timetravel.models import Review, Run, Source, Thread
+from timetravel.models import Graph, Review, Run, Source, Thread
+from timetravel.models.fields import stored_text
 
-from . import bulk, deriving, queue
+from . import bulk, deriving, direct, queue
 from .catalog import Catalog
-from .history import ArchivedHistory, NewHistory
+from .history import ArchivedHistory
 from .indexing import index_again
 from .routing import route
+from .tails import Tail
 
 _COLUMNS = (
     *("deleted_at", "item_count", "generation", "derived_version", "standing", "head_id", "next"),
@@ -23,6 +26,8 @@ _COLUMNS = (
     *("started_at", "updated_at", "id"),
 )
 _PAGE = 100
+_WAITING = [status.value for status in Review.WAITING]
+_GRAPHS, _REVIEWS = direct.Table(Graph, defer=["traceback"]), direct.Table(Review)
 
 
 def lock_threads(threads: QuerySet[Thread]) -> list[Thread]:
@@ -53,42 +58,70 @@ def _set_here(history: ArchivedHistory) -> bool:
     return type(run) is int and 0 < run < 2**63 and thread.operations.filter(run=run).exists()
 
 
+class _Surroundings:
+    """What settling may need besides the threads' own rows. Most saves need none of it."""
+
+    def __init__(self, threads: list[Thread]) -> None:
+        self._threads = threads
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        return Catalog(_GRAPHS.select("ORDER BY name"))
+
+    @cached_property
+    def held_by_runs(self) -> set[int]:
+        runs = Run.objects.filter(thread__in=self._threads, live=True, status__in=Run.LOCKING)
+        return set(runs.values_list("thread_id", flat=True))
+
+
 def settle(histories: Sequence[ArchivedHistory]) -> None:
     """Set each thread's standing, and open and close its reviews. Hold the threads' locks."""
     if not histories:
         return
-    catalog, opened = Catalog(), []
-    threads = [history.thread for history in histories]
-    busy = Run.objects.filter(thread__in=threads, live=True, status__in=Run.LOCKING)
-    locked = set(busy.values_list("thread_id", flat=True))
+    threads, opened = [history.thread for history in histories], []
+    around = _Surroundings(threads)
     for history in histories:
         thread, standing = history.thread, history.standing
         tasks = history.tasks(thread.head) if thread.head else []
         thread.next = sorted({task.name or "?" for task in tasks if task.scheduled})
-        wanted = queue.pauses(history, catalog)
+        may_wait = standing.waiting or standing.stops
+        wanted = queue.pauses(history, around.catalog) if may_wait else []
         waits = standing.status == Thread.Standing.PENDING and (wanted or _set_here(history))
         thread.standing = Thread.Standing.PAUSED if waits else standing.status
         thread.derived_version = deriving.VERSION
-        # While a run holds the thread, what the store shows is a step in progress.
         # An experiment's questions are answered on its own page.
-        if thread.pk not in locked and thread.source.kind != Source.Kind.EXPERIMENTS:
-            known = _known_reviews(history)
+        if thread.source.kind == Source.Kind.EXPERIMENTS:
+            continue
+        known = _known_reviews(history)
+        # While a run holds the thread, what the store shows is a step in progress.
+        if (wanted or known) and thread.pk not in around.held_by_runs:
             new = queue.reconcile(history, wanted, known)
             # A process without the queues' configuration must not undo the server's routing.
             waiting = [review for review in known if review.status in Review.WAITING]
             for review in new + (waiting if conf.current().queues else []):
-                route(review, history, catalog)
+                route(review, history, around.catalog)
             opened += new
-    Review.objects.bulk_create(opened)
+    if opened:
+        Review.objects.bulk_create(opened)
     save_threads(threads)
 
 
 def _known_reviews(history: ArchivedHistory) -> list[Review]:
-    if isinstance(history, NewHistory):
+    thread = history.thread
+    if (
+        isinstance(history, Tail) and history.floor is None and thread.generation == 1
+    ):  # its first rows, just stored
         return []
-    places = [*history.standing.heads, *queue.edited_from(history)]
-    relevant = Q(status__in=Review.WAITING) | Q(checkpoint_id__in=[key[1] for key in places])
-    return list(history.thread.reviews.filter(relevant).order_by("-pk"))
+    ids = [stored_text(key[1]) for key in (*history.standing.heads, *queue.edited_from(history))]
+    here = f" OR checkpoint_id IN {direct.marks(ids)}" if ids else ""
+    where = f"WHERE thread_id = %s AND (status IN {direct.marks(Review.WAITING)}{here})"
+    values = [thread.pk, *_WAITING, *ids]
+    if not direct.query(f"SELECT 1 FROM {_REVIEWS.name} {where} LIMIT 1", values):
+        return []
+    known = _REVIEWS.select(f"{where} ORDER BY id DESC", values)
+    for review in known:
+        review.thread = thread
+    return known
 
 
 def settle_again(threads: QuerySet[Thread]) -> None:

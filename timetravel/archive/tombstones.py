@@ -48,7 +48,7 @@ def find(digests: Iterable[str]) -> Iterator[Tombstone]:
 
 def admitted(source: Source, rows: Sequence[Row]) -> Sequence[Row]:
     """The rows that no tombstone keeps out. A source that still holds a checkpoint keeps it."""
-    if source.kind in _OWN:
+    if source.kind in _OWN or not rows or not Tombstone.objects.exists():
         return rows
     places = {(row.thread_id, row.ns, row.checkpoint_id) for row in rows}
     by_digest = {Tombstone.digest_of(*place): place for place in places}

@@ -1,27 +1,26 @@
 """The one writer. Sync, uploads, pushes and the Checkpointer all put their rows through it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import cast
 
-from django.db import transaction
-from django.db.models import Q
-from django.utils import timezone
+from django.db import connection, transaction
 
-from timetravel.formats.cipher import is_encrypted
-from timetravel.formats.outline import Outline
-from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
-from timetravel.models import Checkpoint, Item, Revision, Source, Thread, Write
-from timetravel.models.retention import Thinning, Trim
+from timetravel.formats.rows import Row
+from timetravel.models import Checkpoint, Item, Source, Thread, Write
 
-from . import bulk, deriving, recipes, tombstones
-from .history import ArchivedHistory, NewHistory
+from . import bulk, direct, tombstones
+from .changes import Addition, Change, Offer, Revising
+from .changes import Slot as Slot
+from .changes import slot_of as slot_of
 from .indexing import Indexer
-from .settling import lock_threads, save_threads, settle
+from .settling import save_threads, settle
+from .tails import Tail, Tails, version_of
 
-# Where a row is within its thread: a checkpoint's key, or that with a write's task and index.
-Slot = tuple[Any, ...]
+_THREADS = direct.Table(Thread)
+_SOURCES = direct.Table(Source, defer=["secret", "cursor", "error", "progress", "report"])
 
 
 class Overtaken(Exception):
@@ -36,19 +35,12 @@ class Written:
     generations: dict[str, int] = field(default_factory=dict)
 
 
-def slot_of(row: Row | Checkpoint | Write) -> Slot:
-    if isinstance(row, CheckpointRow | Checkpoint):
-        return row.ns, row.checkpoint_id
-    return row.ns, row.checkpoint_id, row.task_id, row.idx
-
-
 def read_generations(source: Source, thread_ids: Iterable[str]) -> dict[str, int]:
     """Take these before reading a store, and pass them to `write_rows` as `expected`."""
     threads = source.threads.filter(digest__in=list(map(Thread.digest_of, thread_ids)))
     return dict(threads.values_list("thread_id", "generation"))
 
 
-@transaction.atomic
 def write_rows(
     source: Source,
     rows: Iterable[Row],
@@ -64,20 +56,68 @@ def write_rows(
     those get a status and reviews, or a question answered long ago could be asked again.
     `present` gives, for threads that were read in full, every slot that the source still has.
     """
-    by_thread: dict[str, dict[Slot, Row]] = defaultdict(dict)
-    for row in tombstones.admitted(source, list(rows)):
-        by_thread[row.thread_id][slot_of(row)] = row
+    offers = [(row, True) for row in rows]
+    return write_offers(source, offers, whole=whole, expected=expected, present=present)
+
+
+@transaction.atomic
+@direct.session()
+def write_offers(
+    source: Source,
+    offers: Sequence[Offer],
+    *,
+    whole: Collection[str] | None = None,
+    expected: Mapping[str, int] | None = None,
+    present: Mapping[str, Collection[Slot]] | None = None,
+    merging: bool = False,
+    tails: Tails | None = None,
+) -> Written:
+    """As `write_rows`. With `merging`, a row that is held wins unless the offer says otherwise.
+
+    A writer that keeps adding to the same threads passes the same `tails` each time.
+    """
+    by_thread: dict[str, list[Offer]] = defaultdict(list)
+    for offer in _admitted(source, offers):
+        by_thread[offer[0].thread_id].append(offer)
     whole = set(by_thread if whole is None else whole)
-    threads = _lock(source, by_thread.keys(), whole)
+    kept = {name: tail for name in by_thread if tails and (tail := tails.take(name))}
+    threads = _lock(source, by_thread.keys(), whole, likely=kept.keys() >= by_thread.keys())
     if expected is not None and any(
         expected.get(thread.thread_id, 0) != thread.generation for thread in threads
     ):
         raise Overtaken
 
-    changes = [_Change(thread, by_thread[thread.thread_id]) for thread in threads]
-    for change in changes:
-        if present and change.thread.thread_id in present and not change.fresh:
-            change.mark_missing(present[change.thread.thread_id])
+    changes: list[Change] = []
+    for thread in threads:
+        name, own = thread.thread_id, by_thread[thread.thread_id]
+        tail = _tail(thread, kept.get(name)) if tails or not thread.generation else None
+        if tail and (not thread.generation or all(tail.lacks(row) for row, _ in own)):
+            changes.append(Addition(tail, own, merging=merging))
+            if tails:
+                transaction.on_commit(partial(tails.keep, tail))
+        else:
+            changes.append(change := Revising(thread, own, merging=merging))
+            if present and name in present:
+                change.mark_missing(present[name])
+    return _store(changes, whole)
+
+
+def _admitted(source: Source, offers: Sequence[Offer]) -> Sequence[Offer]:
+    rows = tombstones.admitted(source, [row for row, _ in offers])
+    if len(rows) == len(offers):
+        return offers
+    admitted = set(map(id, rows))
+    return [offer for offer in offers if id(offer[0]) in admitted]
+
+
+def _tail(thread: Thread, kept: Tail | None) -> Tail:
+    if kept is None or version_of(kept.thread) != version_of(thread):
+        return Tail(thread)
+    kept.thread = thread
+    return kept
+
+
+def _store(changes: list[Change], whole: Collection[str]) -> Written:
     touched = [change for change in changes if change.changed]
     bulk.insert(Item, [item for change in touched for item in change.items])
     bulk.insert(Write, [write for change in touched for write in change.writes])
@@ -97,169 +137,36 @@ def write_rows(
     )
 
 
-def _lock(source: Source, needed: Collection[str], others: Collection[str]) -> list[Thread]:
+def _lock(
+    source: Source, needed: Collection[str], others: Collection[str], *, likely: bool
+) -> list[Thread]:
+    """As `lock_threads`, after making those that are needed, unless they `likely` exist."""
     digests = {thread_id: Thread.digest_of(thread_id) for thread_id in {*needed, *others}}
-    wanted = source.threads.filter(digest__in=digests.values())
-    known = set(wanted.values_list("digest", flat=True))
-    Thread.objects.bulk_create(
-        (
-            Thread(source=source, thread_id=thread_id, digest=digests[thread_id])
-            for thread_id in sorted(needed)
-            if digests[thread_id] not in known
-        ),
-        ignore_conflicts=True,
+    if not digests:
+        return []
+    where = f"WHERE source_id = %s AND digest IN {direct.marks(digests)}"
+    values = [source.pk, *digests.values()]
+    if likely and len(threads := _locked(where, values)) == len(digests):
+        return threads
+    known = {row[0] for row in direct.query(f"SELECT digest FROM {_THREADS.name} {where}", values)}
+    if missing := sorted(name for name in needed if digests[name] not in known):
+        blank = Thread(source=source)
+        usual = {name: getattr(blank, name) for name in _THREADS.names if name != "id"}
+        rows = [usual | {"thread_id": name, "digest": digests[name]} for name in missing]
+        bulk.insert(Thread, rows, ignore_conflicts=True)
+    return _locked(where, values)
+
+
+def _locked(where: str, values: list[object]) -> list[Thread]:
+    thread, source, width = _THREADS.name, _SOURCES.name, len(_THREADS.names)
+    found = direct.query(
+        f"SELECT {_THREADS.columns}, {_SOURCES.columns} FROM {thread}"
+        f" JOIN {source} ON {source}.id = source_id {where} ORDER BY {thread}.id"
+        + (f" FOR NO KEY UPDATE OF {thread}" if connection.vendor == "postgresql" else ""),
+        values,
     )
-    return lock_threads(wanted)
-
-
-class _Change:
-    """What a batch changes in one thread."""
-
-    def __init__(self, thread: Thread, rows: dict[Slot, Row]) -> None:
-        self.thread = thread
-        self.fresh = thread.generation == 0
-        self.history = (
-            NewHistory(thread, [*rows.values()]) if self.fresh else ArchivedHistory(thread)
-        )
-        self.items: list[dict[str, Any]] = []
-        self.writes: list[dict[str, Any]] = []
-        self.checkpoints: list[dict[str, Any]] = []
-        self.changed = False
-        self._dirty: set[str] = set()
-        self._outlines: list[Outline] = []
-        self._new_writes: list[WriteRow] = []
-        self._reread_all = False
-        if new := self._sift(rows):
-            self._split(new)
-
-    def _sift(self, rows: dict[Slot, Row]) -> list[tuple[Row, bytes, int]]:
-        """The rows that are new or differ, each with its digest and revision."""
-        held: dict[Slot, Checkpoint | Write] = {}
-        for model, kind in () if self.fresh else ((Checkpoint, CheckpointRow), (Write, WriteRow)):
-            ids = {row.checkpoint_id for row in rows.values() if isinstance(row, kind)}
-            stored = model.objects.filter(thread=self.thread, checkpoint_id__in=ids)
-            held |= {slot_of(found): found for found in stored}
-        new, replaced, back = [], [], []
-        for slot, row in rows.items():
-            digest, old = row.digest(), held.get(slot)
-            if old is None:
-                new.append((row, digest, 0))
-            elif bytes(old.digest) != digest and not self._only_trimmed(row, old):
-                new.append((row, digest, old.revision + 1))
-                replaced.append(old)
-            elif isinstance(old, Checkpoint) and old.gone:
-                back.append(old.pk)
-        self._retire(replaced)
-        if back:
-            Checkpoint.objects.filter(pk__in=back).update(gone=False)
-        self.changed |= bool(new or back)
-        # A task that outlives its thread's deletion can still leave a write.
-        if back or any(isinstance(row, CheckpointRow) for row, _, _ in new):
-            self.thread.deleted_at = None
-        return new
-
-    def _only_trimmed(self, row: Row, old: Checkpoint | Write) -> bool:
-        """A trim unlinks the checkpoint that it keeps. The archive still has the parent."""
-        return (
-            isinstance(row, CheckpointRow)
-            and isinstance(old, Checkpoint)
-            and not row.parent_id
-            and replace(row, parent_id=old.parent_id).digest() == bytes(old.digest)
-            and Trim.objects.filter(thread=self.thread).exists()
-        )
-
-    def _retire(self, rows: list[Checkpoint | Write]) -> None:
-        for old in rows:
-            names = ("task_id", "idx", "task_path", "channel")
-            Revision.objects.create(
-                thread=self.thread,
-                ns=old.ns,
-                checkpoint_id=old.checkpoint_id,
-                revision=old.revision,
-                digest=old.digest,
-                stored=old.stored,
-                columns={
-                    name: getattr(old, name)
-                    for name in (names if isinstance(old, Write) else ("parent_id",))
-                },
-            )
-            self._dirty.add(old.checkpoint_id)
-            old.delete()
-
-    def _split(self, new: list[tuple[Row, bytes, int]]) -> None:
-        thread, splitter = self.thread, recipes.splitter_for(self.thread)
-        for row, digest, revision in new:
-            self._dirty.add(row.checkpoint_id)
-            columns = {
-                "thread_id": thread.pk,
-                "ns": row.ns,
-                "checkpoint_id": row.checkpoint_id,
-                "revision": revision,
-                "digest": digest,
-            }
-            if isinstance(row, CheckpointRow):
-                self.history.offer([row])
-                stored = recipes.checkpoint_recipe(row, splitter)
-                columns |= {"stored": stored, "parent_id": row.parent_id or "", "gone": False}
-                self.checkpoints.append(columns)
-                thread.encrypted |= any(map(is_encrypted, (row.body, *row.blobs.values())))
-            else:
-                columns |= {"stored": recipes.write_recipe(row, splitter), "channel": row.channel}
-                columns |= {"task_id": row.task_id, "idx": row.idx, "task_path": row.task_path}
-                self.writes.append(columns)
-                self._new_writes.append(row)
-                thread.encrypted |= is_encrypted(row.value)
-        self.items = [
-            {"id": Item.key_of(thread.pk, number), "digest": digest, "data": recipes.compress(data)}
-            for number, digest, data in splitter.new_items
-        ]
-        thread.item_count = splitter.next_number
-
-    def mark_missing(self, present: Collection[Slot]) -> None:
-        """Keep what the source dropped, but stop counting it towards the live head."""
-        thread = self.thread
-        stored = thread.checkpoint_set.filter(gone=False).values_list("pk", "ns", "checkpoint_id")
-        missing = [pk for pk, *slot in stored if tuple(slot) not in present]
-        for start in range(0, len(missing), 1000):
-            Checkpoint.objects.filter(pk__in=missing[start : start + 1000]).update(gone=True)
-        # A write that vanished from a checkpoint that is still there: a backup was restored.
-        slots = thread.write_set.values_list("pk", "ns", "checkpoint_id", "task_id", "idx")
-        undone = [
-            pk for pk, *slot in slots if tuple(slot[:2]) in present and tuple(slot) not in present
-        ]
-        self._retire([Write.objects.get(pk=pk) for pk in undone])
-        deleted = bool(missing) and not any(len(slot) == 2 for slot in present)
-        if deleted:
-            thread.deleted_at = timezone.now()
-        self.changed |= bool(missing or undone)
-        held = len(stored) - len(missing) + len(self.checkpoints)
-        if withheld := sum(len(slot) == 2 for slot in present) - held:
-            Thinning.objects.update_or_create(thread=thread, defaults={"withheld": withheld})
-        else:
-            Thinning.objects.filter(thread=thread, withheld__gt=0).update(withheld=0)
-
-    def checkpoint_rows(self) -> list[dict[str, Any]]:
-        """The new checkpoints with their derived columns. Their writes are stored by now."""
-        history = self.history
-        keys = [Key(row["ns"], row["checkpoint_id"]) for row in self.checkpoints]
-        self._outlines = [outline for key in keys if (outline := history.outline(key))]
-        self._reread_all = deriving.learn(history, self._outlines)
-        history.preload_writes(keys)
-        return [
-            row | deriving.checkpoint_columns(history, outline)
-            for row, outline in zip(self.checkpoints, self._outlines, strict=True)
-        ]
-
-    def finish(self, indexer: Indexer) -> None:
-        thread = self.thread
-        indexer.add(self.history, self._outlines, self._new_writes)
-        thread.generation += 1
-        thread.derived_version = 0
-        if self.fresh:
-            deriving.count_new(thread, self._outlines)
-            return
-        # A checkpoint's summary depends on its own writes, and on its parent and their writes.
-        affected = Q(checkpoint_id__in=self._dirty) | Q(parent_id__in=self._dirty)
-        done = {outline.key for outline in self._outlines}
-        deriving.derive_again(self.history, Q() if self._reread_all else affected, skip=done)
-        deriving.count_stored(thread)
+    threads = [_THREADS.instance(row[:width]) for row in found]
+    current = _SOURCES.instance(found[0][width:]) if found else None
+    for locked in threads:
+        locked.source = cast(Source, current)
+    return threads

@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from django.db import IntegrityError, connection
 from django.db.models import Q, QuerySet
 
-from timetravel.archive import copying, pruning
-from timetravel.archive.history import ArchivedHistory
+from timetravel.archive import copying, direct, pruning
+from timetravel.archive.history import CHECKPOINTS, ArchivedHistory
 from timetravel.archive.merging import Offer, merge_rows
 from timetravel.archive.recipes import metadata_in
 from timetravel.archive.schema import migrate_if_needed
+from timetravel.archive.tails import Tails, version_of
 from timetravel.audit.actors import Actor
 from timetravel.errors import Invalid
 from timetravel.formats.rows import Encoded, Key, WriteRow
 from timetravel.models import Checkpoint, Run, Source, Thread
+from timetravel.models.fields import stored_text
 from timetravel.sources.attaching import check_name
 from timetravel.sources.pushing import source_named
 
@@ -25,6 +27,10 @@ APPLICATION = Actor("system", "timetravel.Checkpointer")
 _SCAN = 500
 # Each rebuilt checkpoint holds a whole state.
 _PAGE = 20
+_THREADS = direct.Table(Thread)
+_THREAD = """
+WHERE digest = %s AND source_id = (SELECT id FROM timetravel_source WHERE name = %s AND kind = %s)
+"""
 
 
 @contextmanager
@@ -43,6 +49,7 @@ class Store:
     def __init__(self, name: str) -> None:
         self._name = check_name(name)
         self._source: Source | None = None
+        self._tails = Tails()
 
     def open(self) -> Source:
         if self._source is None:
@@ -66,22 +73,35 @@ class Store:
 
     def save(self, offers: Sequence[Offer]) -> None:
         try:
-            merge_rows(self.open(), offers)
+            merge_rows(self.open(), offers, tails=self._tails)
         except IntegrityError:  # the source was removed
             self._source = self._find_source()
-            merge_rows(self._source, offers)
+            merge_rows(self._source, offers, tails=self._tails)
+
+    def _thread(self, thread_id: str) -> Thread | None:
+        source = self.open()
+        values = [Thread.digest_of(thread_id), source.name, str(source.kind)]
+        return next(iter(_THREADS.select(_THREAD, values)), None)
 
     def _find(
         self, thread_id: str, ns: str, checkpoint_id: str
     ) -> tuple[ArchivedHistory, Checkpoint] | None:
-        found = Checkpoint.objects.filter(thread__in=self._threads([thread_id]), ns=ns)
-        if checkpoint_id:
-            found = found.filter(checkpoint_id=checkpoint_id)
-        stored = found.select_related("thread").order_by("-checkpoint_id").first()
-        return (ArchivedHistory(stored.thread), stored) if stored else None
+        if (thread := self._thread(thread_id)) is None:
+            return None
+        exact = " AND checkpoint_id = %s" if checkpoint_id else ""
+        where = f"WHERE thread_id = %s AND ns = %s{exact} ORDER BY checkpoint_id DESC LIMIT 1"
+        values = [stored_text(text) for text in (ns, checkpoint_id)[: 1 + bool(exact)]]
+        found = CHECKPOINTS.select(where, [thread.pk, *values])
+        return (ArchivedHistory(thread), found[0]) if found else None
 
     def get(self, thread_id: str, ns: str, checkpoint_id: str) -> Saved | None:
-        self.open()
+        if (thread := self._thread(thread_id)) is None:
+            return None
+        tail = self._tails.peek(thread_id)
+        if tail and version_of(tail.thread) == version_of(thread):
+            key = Key(ns, checkpoint_id) if checkpoint_id else tail.newest(ns)
+            if key and tail.covers(key) and (row := tail.row(key)):
+                return Saved(row, _writes(tail, key))
         with _snapshot():
             found = self._find(thread_id, ns, checkpoint_id)
             return _rebuild(*found) if found else None

@@ -37,7 +37,7 @@ def is_state(channel: str) -> bool:
 
 def graph_path(ns: str) -> str:
     """The nodes that lead to a namespace's graph: "a:123|b:456|1" is "a|b"."""
-    return "|".join(part.partition(":")[0] for part in ns.split("|") if not part.isdigit())
+    return ns and "|".join(part.partition(":")[0] for part in ns.split("|") if not part.isdigit())
 
 
 def application_metadata(metadata: dict[str, object]) -> dict[str, object]:
@@ -45,7 +45,7 @@ def application_metadata(metadata: dict[str, object]) -> dict[str, object]:
     return {
         key: value
         for key, value in metadata.items()
-        if isinstance(value, str | int | float)
-        and key not in _OWN_METADATA
+        if key not in _OWN_METADATA
+        and isinstance(value, str | int | float)
         and not key.startswith(("__", "langgraph_", "timetravel_", "ls_"))
     }

@@ -2,8 +2,6 @@
 
 import os
 
-from Crypto.Cipher import AES
-
 from .rows import Encoded
 from .values import Unreadable
 
@@ -20,6 +18,8 @@ def is_encrypted(value: Encoded) -> bool:
 
 def decrypt(value: Encoded) -> Encoded | Unreadable:
     """The clear bytes of a value. One that is not encrypted is returned as it is."""
+    if "+" not in value.codec:
+        return value
     codec, _, cipher = value.codec.partition("+")
     if not cipher:
         return value
@@ -29,6 +29,8 @@ def decrypt(value: Encoded) -> Encoded | Unreadable:
         return Unreadable("corrupt: too short to be an encrypted value")
     if not has_key():
         return Unreadable(f"encrypted; set {KEY_VARIABLE} to read it", sealed=True)
+    from Crypto.Cipher import AES  # slow to import, and most stores are not encrypted
+
     nonce, tag, text = value.data[:16], value.data[16:32], value.data[32:]
     try:
         opener = AES.new(os.environ[KEY_VARIABLE].encode(), AES.MODE_EAX, nonce=nonce)

@@ -26,6 +26,11 @@ _MAX_KEY_LENGTH = 10_000
 _CHUNK_BYTES = 2**18
 _SURROGATE = re.compile(r"\\ud[89a-f]", re.I)
 _ESCAPE = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.I)
+_PLAIN, _OBJECTS = json.JSONDecoder(), json.JSONDecoder(object_hook=objects.from_json)
+# The bytes that open no list, map or object. A value with few others cannot be too deep, even
+# with an array's dimensions at the bottom and a `Typed` around each level.
+_FLAT = bytes(set(range(256)) - {*range(0x80, 0xA0), 0xC7, 0xC8, 0xC9, *range(0xD4, 0xE0)})
+_SHALLOW = MAX_DEPTH // 3
 
 
 class _OverLimit(Exception):
@@ -40,7 +45,7 @@ def decode(stored: Encoded) -> Any:
     codec, data = value
     if codec == OVERSIZE or len(data) > MAX_VALUE_BYTES:
         return Unreadable(f"larger than the limit of {MAX_VALUE_BYTES >> 20} MiB")
-    if codec == "null":
+    if codec == "null" or (data == b"\xc0" and codec == "msgpack"):
         return None
     if codec in ("bytes", "bytearray"):
         return bytes(data)
@@ -49,8 +54,14 @@ def decode(stored: Encoded) -> Any:
     if codec not in ("msgpack", "json", "jsonb", ""):
         return Unreadable(f"stored in the unknown encoding {codec[:40]!r}")
     try:
-        decoded = _MsgpackReader().read(data) if codec == "msgpack" else _read_json(data)
-        _check_depth(decoded)
+        if codec == "msgpack":
+            decoded = _read_msgpack(data)
+            shallow = len(data) < _HARMLESS_BYTES and len(data.translate(None, _FLAT)) < _SHALLOW
+        else:
+            decoded = _read_json(data)
+            shallow = data.count(b"{") + data.count(b"[") < _SHALLOW
+        if not shallow:
+            _check_depth(decoded)
     except _OverLimit as error:
         return Unreadable(str(error))
     except (RecursionError, msgpack.StackError):
@@ -60,6 +71,15 @@ def decode(stored: Encoded) -> Any:
     return decoded
 
 
+def _read_msgpack(data: bytes) -> Any:
+    if len(data) < MAX_ELEMENTS // 4:  # too short to hold too many elements
+        try:
+            return _MsgpackReader(careful=False).read(data)
+        except TypeError:  # perhaps a key that cannot be hashed
+            pass
+    return _MsgpackReader().read(data)
+
+
 def _read_json(data: bytes) -> Any:
     if len(data) > MAX_ELEMENTS and _punctuation(data) > MAX_ELEMENTS:
         _check_json_elements(data)
@@ -67,7 +87,7 @@ def _read_json(data: bytes) -> Any:
     if _SURROGATE.search(text):
         # JavaScript stores half of a pair when it cuts an emoji, and UTF-8 cannot hold that.
         text = _ESCAPE.sub(lambda escape: "\ufffd" if escape[1] else escape[0], text)
-    value = json.loads(text, object_hook=objects.from_json)
+    value = (_OBJECTS if '"lc"' in text or "\\u006" in text else _PLAIN).decode(text)
     if text.count('"constructor"') > MAX_OBJECT_DEPTH:
         _check_object_depth(value, 0)
     return value
@@ -121,7 +141,8 @@ def _check_depth(value: Any) -> None:
 class _MsgpackReader:
     """Reads one value, counting its elements and nested objects against the limits."""
 
-    def __init__(self) -> None:
+    def __init__(self, careful: bool = True) -> None:
+        self.careful = careful
         self.elements = 0
         self.announced = 0
         self.depth = 0
@@ -138,8 +159,8 @@ class _MsgpackReader:
         return msgpack.unpackb(
             data,
             ext_hook=self._object,
-            list_hook=self._counted,
-            object_pairs_hook=self._map,
+            list_hook=self._counted if self.careful else None,
+            object_pairs_hook=self._map if self.careful else None,
             strict_map_key=False,
             unicode_errors="replace",
             timestamp=1,

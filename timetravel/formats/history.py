@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from . import channels
 from .decoding import decode
-from .outline import Outline, read_outline
+from .outline import Contents, Outline, read_outline
 from .rows import CheckpointRow, Key, WriteRow
 from .shape import Shape
 from .tasks import Kind, Task, read_tasks
@@ -32,14 +32,22 @@ class History(ABC):
     def expect_walk(self, key: Key) -> None:  # noqa: B027
         """A hint that the ancestors of this checkpoint are about to be read."""
 
+    def contents(self, key: Key) -> Contents | None:
+        row = self.row(key)
+        return Contents(row) if row else None
+
     def outline(self, key: Key | None) -> Outline | None:
-        if key is not None and key not in self._outlines:
+        if key is None:
+            return None
+        if key not in self._outlines:
             row = self.row(key)
-            self._outlines[key] = read_outline(row) if row else None
-        return None if key is None else self._outlines[key]
+            self._outlines[key] = read_outline(row, self.contents(key)) if row else None
+        return self._outlines[key]
 
     def shape(self, ns: str) -> Shape:
-        return self.shapes.setdefault(channels.graph_path(ns), Shape())
+        if (path := channels.graph_path(ns)) not in self.shapes:
+            self.shapes[path] = Shape()
+        return self.shapes[path]
 
     def ancestry(self, key: Key) -> Iterator[Outline]:
         """The checkpoint and its ancestors, newest first, as far as they are stored."""
@@ -63,7 +71,7 @@ class History(ABC):
         return self._tasks[key]
 
     def next_nodes(self, key: Key) -> list[str]:
-        return sorted(task.name or "?" for task in self.tasks(key) if task.scheduled)
+        return sorted([task.name or "?" for task in self.tasks(key) if task.scheduled])
 
     def producers(self, outline: Outline) -> list[str]:
         """The nodes whose results this checkpoint is the first to hold."""

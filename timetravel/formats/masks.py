@@ -15,6 +15,7 @@ from .values import MASK, Typed, Unreadable, plain_keys
 # The names that lead to a value. Positions in lists are no part of it.
 Path = tuple[str, ...]
 _NUMBERS = frozenset({int, float})
+_SHORT_NAME = 40
 _STARS = re.compile(r"\**")
 
 
@@ -27,6 +28,7 @@ class Masks:
         self._fields, self._readable = _paths(fields), _paths(readable)
         self._patterns = [re.compile(pattern) for pattern in patterns]
         self._hides = lru_cache(maxsize=8192)(self._decide)
+        self._name = lru_cache(maxsize=8192)(self.text)
 
     def hides(self, path: Path) -> bool:
         """Whether the value at this path is masked whole, or lies within one that is."""
@@ -45,8 +47,10 @@ class Masks:
             return replace(value, value=MASK) if isinstance(value, Typed) else MASK
         if isinstance(value, str):
             return self.text(value)
+        if value is None:
+            return None
         if isinstance(value, dict):
-            return self._record(value, path)
+            return self._record(value, path) if value else {}
         if isinstance(value, list | tuple):
             if not self._patterns and _NUMBERS.issuperset(map(type, value)):  # an embedding
                 return list(value)
@@ -76,14 +80,14 @@ class Masks:
 
     def keys(self, fields: dict[Any, Any]) -> list[Any]:
         """A key can be a secret too. Keys that look alike once masked are numbered."""
-        keys = [self._key(key) for key in fields]
+        keys = list(map(self._key, fields))
         if len(set(keys)) == len(keys):
             return keys
         return [f"{key} ({at})" if MASK in str(key) else key for at, key in enumerate(keys, 1)]
 
     def _key(self, key: Any) -> Any:
         if isinstance(key, str):
-            return self.text(key)
+            return self._name(key) if len(key) <= _SHORT_NAME else self.text(key)
         name = plain_keys({key: None})[0]
         return shown if (shown := self.text(name)) != name else key
 

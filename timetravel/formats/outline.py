@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from . import channels, spans
+from .channels import is_trigger
 from .cipher import decrypt
 from .decoding import decode
 from .limits import MAX_ROUTING_BYTES
@@ -20,7 +21,7 @@ _GREGORIAN_EPOCH = dt.datetime(1582, 10, 15, tzinfo=dt.UTC)
 _PLAIN_CODECS = ("msgpack", "json", "null", "bytes", "bytearray")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Outline:
     """`fields` maps each stored state field to a fingerprint that changes with its value."""
 
@@ -40,6 +41,13 @@ class Outline:
     # Set if what runs next cannot be told; `flaw` is also set if only some state is unreadable.
     problem: Unreadable | None = None
     flaw: Unreadable | None = None
+    parent: Key | None = field(init=False)
+    # The scalars that the application put into its config.
+    given: dict[str, Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.parent = Key(self.key.ns, self.parent_id) if self.parent_id else None
+        self.given = channels.application_metadata(self.metadata)
 
     @property
     def step(self) -> int | None:
@@ -53,13 +61,15 @@ class Outline:
         return origin[:20] if isinstance(origin, str) else ""
 
     @property
-    def parent(self) -> Key | None:
-        return Key(self.key.ns, self.parent_id) if self.parent_id else None
+    def is_our_edit(self) -> bool:
+        return self.origin == "update" and channels.RUN_TAG in self.metadata
 
     @property
     def enclosing(self) -> Key | None:
         """The checkpoint whose task called this subgraph."""
         ns, parents = self.key.ns, _mapping(self.metadata.get("parents"))
+        if not parents:
+            return None
         path = channels.graph_path(ns)
         # A `checkpointer=True` subgraph drops the task IDs from its namespace.
         outer = [
@@ -78,7 +88,8 @@ class Contents:
 
     def __init__(self, row: CheckpointRow) -> None:
         self.encoded: dict[str, Encoded] = {}
-        self.inline: dict[str, Any] = {}
+        # Where the channels lie in the body, if that is msgpack in the clear.
+        self.spans: list[spans.Entry] | None = None
         envelope = self._open(row.body)
         if not isinstance(envelope, dict | Unreadable):
             envelope = Unreadable("not a checkpoint: it is a single value, not a record")
@@ -100,6 +111,7 @@ class Contents:
             whole, entries = spans.channel_spans(body.data)
         except (ValueError, IndexError):
             return decode(body)
+        self.spans = entries if body is stored else None
         for name, start, end in entries:
             self.encoded[str(name)] = Encoded("msgpack", body.data[start:end])
         rest = body.data[: whole.start] + b"\x80" + body.data[whole.end :]
@@ -129,8 +141,8 @@ def _open_metadata(row: CheckpointRow) -> tuple[dict[str, Any], Unreadable | Non
     return {}, Unreadable(f"missing its metadata, which is {reason}")
 
 
-def read_outline(row: CheckpointRow) -> Outline:
-    contents, (metadata, bad_metadata) = Contents(row), _open_metadata(row)
+def read_outline(row: CheckpointRow, contents: Contents | None = None) -> Outline:
+    contents, (metadata, bad_metadata) = contents or Contents(row), _open_metadata(row)
     envelope = contents.envelope
     time = _time(envelope.get("ts")) or _time_in_id(row.checkpoint_id)
     outline = partial(Outline, row.key, row.parent_id or None, metadata, time)
@@ -147,11 +159,11 @@ def read_outline(row: CheckpointRow) -> Outline:
 
     def left_by_node(name: str) -> bool:
         """Before format 3, a node that ran left its name in a channel of that name."""
-        maybe = version < 3 and (name in seen or metadata.get("source") != "loop")
+        maybe = name in seen or metadata.get("source") != "loop"
         return bool(maybe and contents.value(name) == name)
 
-    routing = [blob for name, blob in contents.encoded.items() if channels.is_trigger(name)]
-    if sum(len(blob.data) for blob in routing) > MAX_ROUTING_BYTES:
+    routing = [len(blob.data) for name, blob in contents.encoded.items() if is_trigger(name)]
+    if sum(routing) > MAX_ROUTING_BYTES:
         too_big = Unreadable(f"routed by channels of more than {MAX_ROUTING_BYTES >> 20} MiB")
         return outline(problem=too_big, flaw=too_big)
 
@@ -160,7 +172,7 @@ def read_outline(row: CheckpointRow) -> Outline:
     for name in contents.names:
         if name == channels.START:
             triggers[name] = None
-        elif channels.is_trigger(name) or left_by_node(name):
+        elif is_trigger(name) or (version < 3 and left_by_node(name)):
             triggers[name] = contents.value(name)
         elif name == channels.ROOT and isinstance(root := contents.value(name), dict):
             fields |= {str(key): _fingerprint(value) for key, value in root.items()}
@@ -206,7 +218,10 @@ def _unreadable_blob(row: CheckpointRow, read: Callable[[str], Any]) -> Unreadab
 
 
 def _first_unreadable(values: list[Any]) -> Unreadable | None:
-    return next((value for value in values if isinstance(value, Unreadable)), None)
+    for value in values:
+        if isinstance(value, Unreadable):
+            return value
+    return None
 
 
 def _sends(stored: Any) -> list[Any]:
@@ -219,15 +234,20 @@ def _sends(stored: Any) -> list[Any]:
 
 
 def _mapping(value: Any) -> dict[str, Any]:
-    return {str(key): item for key, item in value.items()} if isinstance(value, dict) else {}
+    if not isinstance(value, dict):
+        return {}
+    for key in value:
+        if type(key) is not str:
+            return {str(key): item for key, item in value.items()}
+    return value.copy()
 
 
 def _counters(versions: Any) -> dict[str, int]:
     """A version is a number, or a string that starts with one."""
     counters = {}
-    for name, version in _mapping(versions).items():
+    for name, version in versions.items() if isinstance(versions, dict) else ():
         digits = str(version).partition(".")[0]
-        counters[name] = int(digits) if digits.isdecimal() and len(digits) < 100 else 0
+        counters[str(name)] = int(digits) if digits.isdecimal() and len(digits) < 100 else 0
     return counters
 
 

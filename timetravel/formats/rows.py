@@ -1,6 +1,7 @@
 """Rows as a store holds them: keys and bytes, not yet decoded."""
 
 import hashlib
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,6 +10,9 @@ import msgpack
 
 # The codec of a stand-in for a value that is too large to copy. Its data is the size in digits.
 OVERSIZE = "oversize"
+# Makes a named tuple in half the time that its own constructor takes.
+_tuple = tuple.__new__
+_KEPT_BUFFER = 2**18
 
 
 class Encoded(NamedTuple):
@@ -39,11 +43,14 @@ class CheckpointRow:
 
     @property
     def key(self) -> Key:
-        return Key(self.ns, self.checkpoint_id)
+        return _tuple(Key, (self.ns, self.checkpoint_id))
 
     @property
     def size(self) -> int:
-        return sum(len(value.data) for value in (self.body, self.metadata, *self.blobs.values()))
+        size = len(self.body.data) + len(self.metadata.data)
+        for blob in self.blobs.values():
+            size += len(blob.data)
+        return size
 
     def digest(self) -> bytes:
         names = sorted(self.blobs)
@@ -66,7 +73,7 @@ class WriteRow:
 
     @property
     def key(self) -> Key:
-        return Key(self.ns, self.checkpoint_id)
+        return _tuple(Key, (self.ns, self.checkpoint_id))
 
     @property
     def size(self) -> int:
@@ -85,9 +92,25 @@ class WriteRow:
 Row = CheckpointRow | WriteRow
 
 
+class _Packing(threading.local):
+    def __init__(self) -> None:
+        self.packer = msgpack.Packer(unicode_errors="surrogatepass")
+
+
+_packing = _Packing()
+
+
+def pack(value: object) -> bytes:
+    """As msgpack. Making a packer takes longer than packing a row's keys does."""
+    packed: bytes = _packing.packer.pack(value)
+    if len(packed) > _KEPT_BUFFER:
+        _packing.packer = _Packing().packer
+    return packed
+
+
 def _digest(keys: list[object], values: list[Encoded]) -> bytes:
     frame = [keys, [(value.codec, len(value.data)) for value in values]]
-    digest = hashlib.sha256(msgpack.packb(frame, unicode_errors="surrogatepass"))
+    digest = hashlib.sha256(pack(frame))
     for value in values:
         digest.update(value.data)
     return digest.digest()

@@ -3,8 +3,6 @@
 Every function raises ValueError on bytes that are not well-formed.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import msgpack
@@ -12,6 +10,8 @@ import msgpack
 DELTA_SNAPSHOT = 7
 _ARRAY_TAGS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 _MAP_TAGS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
+_CONTAINER_TAGS = _ARRAY_TAGS | _MAP_TAGS
+_MALFORMED = (msgpack.UnpackException, TypeError, OverflowError)
 _FLOAT_TAG, _FLOAT_BYTES = 0xCB, 9
 _EXT_HEADER = {0xC7: 3, 0xC8: 4, 0xC9: 6, 0xD4: 2, 0xD5: 2, 0xD6: 2, 0xD7: 2, 0xD8: 2}
 
@@ -24,17 +24,24 @@ class Entry(NamedTuple):
     end: int
 
 
-@contextmanager
-def _reading(data: bytes, start: int, end: int) -> Iterator[Any]:
-    size = max(end - start, 1)
-    reader = msgpack.Unpacker(max_buffer_size=size, read_size=size, unicode_errors="replace")
-    try:
+class _reading:
+    """A class, since a generator would cost as much as reading a checkpoint's keys does."""
+
+    __slots__ = ("_reader",)
+
+    def __init__(self, data: bytes, start: int, end: int) -> None:
+        size = max(end - start, 1)
+        reader = msgpack.Unpacker(max_buffer_size=size, read_size=size, unicode_errors="replace")
         reader.feed(memoryview(data)[start:end])
-        yield reader
-    except msgpack.StackError:
-        raise  # a ValueError already, and one that says more
-    except (msgpack.UnpackException, TypeError, OverflowError) as error:
-        raise ValueError("malformed msgpack") from error
+        self._reader = reader
+
+    def __enter__(self) -> Any:
+        return self._reader
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        # A StackError is a ValueError already, and one that says more.
+        if isinstance(error, _MALFORMED) and not isinstance(error, msgpack.StackError):
+            raise ValueError("malformed msgpack") from error
 
 
 def array_header(data: bytes, start: int) -> tuple[int, int] | None:
@@ -99,27 +106,48 @@ def _are_floats(data: bytes, start: int, count: int) -> bool:
 
 def map_entries(data: bytes, start: int, end: int, limit: int) -> list[Entry]:
     """The entries of the map that fills the span, if it has at most `limit`."""
-    entries = []
     with _reading(data, start, end) as reader:
-        count = reader.read_map_header()
-        if count > limit:
-            raise ValueError("too many entries")
-        for _ in range(count):
-            key_start = start + reader.tell()
-            if key_start < end and (array_header(data, key_start) or is_map(data, key_start)):
-                raise ValueError("a key is not a scalar")
-            key = reader.unpack()
-            value_start = start + reader.tell()
-            reader.skip()
-            entries.append(Entry(key, value_start, start + reader.tell()))
+        entries = _entries(reader, data, start, limit)
         if start + reader.tell() != end:
             raise ValueError("bytes follow the map")
     return entries
 
 
+def _count(reader: Any, limit: int) -> int:
+    count: int = reader.read_map_header()
+    if count > limit:
+        raise ValueError("too many entries")
+    return count
+
+
+def _key(reader: Any, data: bytes, at: int) -> Any:
+    if at < len(data) and data[at] in _CONTAINER_TAGS:
+        raise ValueError("a key is not a scalar")
+    return reader.unpack()
+
+
+def _entries(reader: Any, data: bytes, start: int, limit: int) -> list[Entry]:
+    entries, tell = [], reader.tell
+    for _ in range(_count(reader, limit)):
+        key = _key(reader, data, start + tell())
+        value_start = start + tell()
+        reader.skip()
+        entries.append(Entry(key, value_start, start + tell()))
+    return entries
+
+
 def channel_spans(body: bytes) -> tuple[Entry, list[Entry]]:
     """Where `channel_values` lies in a whole checkpoint, and where each channel's value does."""
-    for entry in map_entries(body, 0, len(body), limit=64):
-        if entry.key == "channel_values":
-            return entry, map_entries(body, entry.start, entry.end, limit=100_000)
-    raise ValueError("no channel_values")
+    found = None
+    with _reading(body, 0, len(body)) as reader:
+        for _ in range(_count(reader, 64)):
+            if (key := _key(reader, body, reader.tell())) == "channel_values" and found is None:
+                start, entries = reader.tell(), _entries(reader, body, 0, limit=100_000)
+                found = Entry(key, start, reader.tell()), entries
+            else:
+                reader.skip()
+        if reader.tell() != len(body):
+            raise ValueError("bytes follow the map")
+    if found is None:
+        raise ValueError("no channel_values")
+    return found

@@ -51,11 +51,20 @@ class Splitter:
         self._known = dict(known)
         self._lists: dict[object, _SeenList] = {}
 
-    def checkpoint(self, body: Encoded) -> list[Part]:
-        """Split a checkpoint's body. Only the channel values repeat between checkpoints."""
+    @property
+    def size(self) -> int:
+        """The bytes of the lists that it remembers."""
+        return sum(len(seen.body) for seen in self._lists.values())
+
+    def checkpoint(self, body: Encoded, channels: list[spans.Entry] | None = None) -> list[Part]:
+        """Split a checkpoint's body. Only the channel values repeat between checkpoints.
+
+        `channels` says where those lie, if the caller has found them already.
+        """
         if body.codec == "msgpack":
             try:
-                _, channels = spans.channel_spans(body.data)
+                if channels is None:
+                    _, channels = spans.channel_spans(body.data)
                 return self._around(body.data, 0, len(body.data), channels, (), 0)
             except (ValueError, IndexError):
                 pass  # not laid out as a checkpoint, so it is kept whole
@@ -112,7 +121,8 @@ class Splitter:
             seen = _SeenList(b"", 0, [])
         numbers, closed = list(seen.numbers), seen.elements
         run = start = body + len(seen.body)
-        ends = spans.element_ends(data, start, end, count - seen.elements)
+        added = count - seen.elements
+        ends = spans.element_ends(data, start, end, added) if added > 1 else [end] * added
         for position, stop in enumerate(ends, seen.elements + 1):
             if stop - start >= SMALL_ELEMENT and run < start:
                 numbers.append(self._item(data[run:start]))

@@ -19,9 +19,10 @@ def _as_uuid(digits: str) -> str:
     return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:32]}"
 
 
-def _checkpoint_uuid(outline: Outline) -> uuid.UUID | None:
+def _uuid_bytes(text: str) -> bytes | None:
     try:
-        return uuid.UUID(outline.key.checkpoint_id)
+        quick = bytes.fromhex(text.replace("-", "")) if len(text) == 36 else b""
+        return quick if len(quick) == 16 else uuid.UUID(text).bytes
     except ValueError:
         return None
 
@@ -38,22 +39,22 @@ def possible_ids(
     `tail` is the node's triggers for a PULL task, and the Send's position for a PUSH task.
     `inside` is the namespace of the task that started this one, if one did.
     """
-    base = _checkpoint_uuid(outline)
-    if base is None or outline.step is None:
+    base, step = _uuid_bytes(outline.key.checkpoint_id), outline.step
+    if base is None or step is None:
         return
-    head = [task_ns(inside or outline.key.ns, node), str(outline.step + 1), node, kind]
-    text = base.bytes + _bytes("".join([*head, *tail]))
+    head = [task_ns(inside or outline.key.ns, node), str(step + 1), node, kind]
+    text = base + _bytes("".join([*head, *tail]))
     yield _as_uuid(xxhash.xxh3_128_hexdigest(text))
     yield _as_uuid(hashlib.sha1(text, usedforsecurity=False).hexdigest())
     parts = [*head, list(tail) if kind == PULL else "".join(tail)]
     listed = _bytes(json.dumps(parts, separators=(",", ":"), ensure_ascii=False))
-    yield str(uuid.uuid5(base, listed.decode()))
+    yield str(uuid.uuid5(uuid.UUID(bytes=base), listed.decode()))
 
 
 def outside_id(outline: Outline, label: str) -> str:
     """The ID under which `update_state` ("__interrupt__") or input ("__input__") writes."""
-    base = _checkpoint_uuid(outline)
-    return str(uuid.uuid5(base, label)) if base else ""
+    base = _uuid_bytes(outline.key.checkpoint_id)
+    return str(uuid.uuid5(uuid.UUID(bytes=base), label)) if base else ""
 
 
 def interrupt_id(ns: str, node: str, task_id: str, answered: int) -> str:

@@ -27,6 +27,9 @@ class Kind(StrEnum):
     UNKNOWN = "unknown"
 
 
+_SCHEDULED = (Kind.NODE, Kind.SEND)
+
+
 @dataclass(slots=True)
 class Task:
     """`path` names the task alike at every checkpoint that schedules it, unlike its `id`."""
@@ -41,7 +44,7 @@ class Task:
     @property
     def scheduled(self) -> bool:
         """Whether LangGraph lists it among the checkpoint's next tasks."""
-        return self.kind in (Kind.NODE, Kind.SEND)
+        return self.kind in _SCHEDULED
 
     @property
     def finished(self) -> bool:
@@ -49,7 +52,10 @@ class Task:
         return any(write.channel not in channels.CONTROL_WRITES for write in self.writes)
 
     def write_to(self, channel: str) -> WriteRow | None:
-        return next((write for write in self.writes if write.channel == channel), None)
+        for write in self.writes:
+            if write.channel == channel:
+                return write
+        return None
 
     @property
     def error(self) -> str | None:
@@ -102,9 +108,10 @@ def read_tasks(
 
     # A join's channel names its nodes, and may be the only mention of one that never finished.
     joins = [write.channel.split(":") for write in writes if write.channel.startswith("join:")]
-    shape = replace(shape, nodes=shape.nodes.union(*(join[1].split("+") for join in joins)))
-    others = [_identify(task, outline, shape) for task in unclaimed.values()]
-    tasks = _merge(tasks, others)
+    if joins:
+        shape = replace(shape, nodes=shape.nodes.union(*(join[1].split("+") for join in joins)))
+    if unclaimed:
+        tasks = _merge(tasks, [_identify(task, outline, shape) for task in unclaimed.values()])
     _name_handlers(tasks, outline)
     return tasks
 

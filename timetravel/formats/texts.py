@@ -14,6 +14,7 @@ from .values import MASK, Typed, Unreadable
 
 # A list of numbers that is longer than this is an embedding or a series, which nobody searches.
 _MAX_NUMBERS = 64
+_SEARCHED = ("role", "type", "content", "tool_calls")
 _VARYING = re.compile(
     r"[0-9a-f]{8}-[0-9a-f-]{27}|https?://[^\s'\"]+|\b(?!\d{1,3}\b)\w*\d[\w.]*", re.I
 )
@@ -34,6 +35,18 @@ def _list_body(contents: Contents | None, name: str) -> tuple[int, bytes] | None
         return None
     header = spans.array_header(value.data, 0)
     return (header[0], value.data[header[1] :]) if header else None
+
+
+def searchable(value: Any) -> Any:
+    """A list's messages without the fields that `texts_of` leaves out, so that none is masked."""
+    return list(map(_without_bookkeeping, value)) if isinstance(value, list) else value
+
+
+def _without_bookkeeping(item: Any) -> Any:
+    if not (isinstance(item, Typed) and item.shown is item.value and (message := as_message(item))):
+        return item
+    fields = {name: message.fields[name] for name in _SEARCHED if name in message.fields}
+    return Typed(item.module, item.name, fields)
 
 
 def texts_of(value: Any, is_secret: Callable[[str], bool] = lambda name: False) -> Iterator[str]:
@@ -57,7 +70,10 @@ def _leaves(value: Any, is_secret: Callable[[str], bool]) -> Iterator[str]:
     pending = [value]
     while pending:
         item = pending.pop()
-        if isinstance(item, Typed):
+        if type(item) is str:
+            if item != MASK:
+                yield item
+        elif isinstance(item, Typed):
             pending.append(item.shown)
         elif isinstance(item, dict):
             for name, inner in reversed(item.items()):
@@ -70,7 +86,7 @@ def _leaves(value: Any, is_secret: Callable[[str], bool]) -> Iterator[str]:
         elif isinstance(item, list):
             if len(item) <= _MAX_NUMBERS or not all(type(part) is float for part in item):
                 pending += reversed(item)
-        elif item is not None and item != MASK and not isinstance(item, bool | bytes | Unreadable):
+        elif item is not None and not isinstance(item, bool | bytes | Unreadable):
             yield str(item)
 
 

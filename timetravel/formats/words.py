@@ -17,6 +17,8 @@ _UNSPACED = (
 )
 _WORD = re.compile(rf"[^\W_{_UNSPACED}]{{1,{_MAX_WORD_CHARS}}}|(?=\w)[{_UNSPACED}]")
 _ASCII_WORD = re.compile(rf"[a-z0-9]{{1,{_MAX_WORD_CHARS}}}")
+_ASCII_FOLDING = bytes(code if bytes([code]).isalnum() else 32 for code in range(256)).lower()
+_ALL_ALIKE = b"x" * 32 + b" " + b"x" * 223
 _ACCENTS = re.compile("[\u0300-\u036f\u00ad\u200b-\u200d\ufeff]")
 
 
@@ -27,7 +29,15 @@ def _fold(text: str) -> str:
 
 def words_of(text: str) -> list[str]:
     """Letter case, accents, character width and punctuation make no difference."""
-    return _ASCII_WORD.findall(text.lower()) if text.isascii() else _WORD.findall(_fold(text))
+    if not text.isascii():
+        return _WORD.findall(_fold(text))
+    plain = text.encode().translate(_ASCII_FOLDING)
+    too_long = b"x" * (_MAX_WORD_CHARS + 1) in plain.translate(_ALL_ALIKE)
+    return _ASCII_WORD.findall(plain.decode()) if too_long else plain.decode().split()
+
+
+def joined_words(text: str) -> str:
+    return " ".join(words_of(text))
 
 
 def passages_of(text: str) -> Iterator[str]:

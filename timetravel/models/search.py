@@ -3,6 +3,7 @@
 import hashlib
 import re
 import unicodedata
+from functools import lru_cache
 
 from django.db import models
 
@@ -14,6 +15,12 @@ from .threads import Thread
 def _digest(*parts: str) -> int:
     text = "\x00".join(parts).encode(errors="surrogatepass")
     return int.from_bytes(hashlib.sha256(text).digest()[:8], signed=True)
+
+
+@lru_cache(maxsize=1024)
+def _bare(name: str) -> str:
+    path = name.casefold().split(".")
+    return re.sub(r"[\W_]", "", "".join(path[-2:] if path[-1] == "id" else path[-1:]))
 
 
 class Tag(models.Model):
@@ -43,9 +50,7 @@ class Tag(models.Model):
         text = str(value)
         if kind == Tag.Kind.KEY:
             text = unicodedata.normalize("NFKC", text).strip().casefold()
-        path = name.casefold().split(".")
-        name = "".join(path[-2:] if path[-1] == "id" else path[-1:])
-        return _digest(kind, re.sub(r"[\W_]", "", name), text)
+        return _digest(kind, _bare(name), text)
 
     @staticmethod
     def key_digest(name: str, value: object) -> int:
@@ -55,7 +60,7 @@ class Tag(models.Model):
 class Passage(models.Model):
     """A stretch of text in the full-text index, from a thread or from a log line.
 
-    The index is a table of the database's own kind, keyed by this row's ID: see `archive.fulltext`.
+    The index itself is of the database's own kind: see `archive.fulltext`.
     """
 
     thread = models.ForeignKey(Thread, models.CASCADE, null=True, db_index=False)
@@ -65,6 +70,8 @@ class Passage(models.Model):
     place = AnyText(default="")  # the field, "error" or "question"
     digest = models.BigIntegerField()
     text = models.BinaryField()  # compressed
+    # On Postgres, the folded words that its index is made from.
+    words = models.TextField(null=True)  # noqa: DJ001
 
     class Meta:
         indexes = [

@@ -8,7 +8,6 @@ from timetravel.errors import SourceError
 from timetravel.models import Source
 
 from .addresses import Address, parse_address
-from .postgres import PostgresStore
 from .sqlite import SqliteStore
 from .stores import Store
 
@@ -23,6 +22,8 @@ def address_of(source: Source) -> Address:
 
 def open_address(address: Address, schema: str = "") -> Store:
     if address.postgres:
+        from .postgres import PostgresStore  # its driver is slow to import
+
         return PostgresStore(address.target, schema)
     return SqliteStore(Path(address.target))
 

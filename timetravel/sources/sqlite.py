@@ -6,6 +6,7 @@ import sqlite3
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,7 @@ class SqliteStore(Store):
         frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
         address = f"{path.as_uri()}?mode=ro{'&immutable=1' if frozen else ''}"
         db = sqlite3.connect(address, uri=True, timeout=10, isolation_level=None)
-        db.text_factory = lambda data: data.decode(errors="surrogateescape")
+        db.text_factory = methodcaller("decode", "utf-8", "surrogateescape")
         db.execute("PRAGMA trusted_schema = OFF")
         return db
 

@@ -1,0 +1,246 @@
+"""What one batch of rows changes in one thread."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from django.db.models import Q
+from django.utils import timezone
+
+from timetravel.formats.cipher import is_encrypted
+from timetravel.formats.outline import Outline
+from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
+from timetravel.formats.splitting import Splitter
+from timetravel.models import Checkpoint, Item, Revision, Thread, Write
+from timetravel.models.retention import Thinning, Trim
+
+from . import bulk, deriving, recipes
+from .history import CHECKPOINTS, WRITES, ArchivedHistory, rows_at
+from .indexing import Indexer
+from .tails import Tail
+
+# Where a row is within its thread: a checkpoint's key, or that with a write's task and index.
+Slot = tuple[Any, ...]
+# A row, and whether it replaces the one that is in its place.
+Offer = tuple[Row, bool]
+# A row to be stored, with its digest and revision.
+_New = tuple[Row, bytes, int]
+
+
+def slot_of(row: Row | Checkpoint | Write) -> Slot:
+    if isinstance(row, (CheckpointRow, Checkpoint)):
+        return row.ns, row.checkpoint_id
+    return row.ns, row.checkpoint_id, row.task_id, row.idx
+
+
+def _winners(held: dict[Slot, str], offers: Sequence[Offer]) -> dict[Slot, Row]:
+    """`held` has the places that are taken, each with its task's path, which is kept if known."""
+    paths = {slot[:3]: path for slot, path in held.items() if path}
+    winners = {}
+    for row, replaces in offers:
+        slot, path = slot_of(row), ""
+        if isinstance(row, WriteRow):
+            replaces = replaces or bool(row.task_path and held.get(slot) == "")
+            if (path := row.task_path or paths.get(slot[:3], "")) != row.task_path:
+                row = replace(row, task_path=path)
+        if replaces or slot not in held:
+            held[slot], winners[slot] = path, row
+    return winners
+
+
+class Change:
+    """The writer stores `items`, `writes` and `checkpoint_rows()`, and then calls `finish`."""
+
+    def __init__(self, history: ArchivedHistory) -> None:
+        self.history, self.thread = history, history.thread
+        self.items: list[dict[str, Any]] = []
+        self.writes: list[dict[str, Any]] = []
+        self.checkpoints: list[dict[str, Any]] = []
+        self.changed = False
+        self._dirty: set[str] = set()
+        self._outlines: list[Outline] = []
+        self._new_writes: list[WriteRow] = []
+        self._reread_all = False
+
+    def _split(self, new: list[_New], splitter: Splitter) -> None:
+        thread = self.thread
+        for row, digest, revision in new:
+            self._dirty.add(row.checkpoint_id)
+            columns = {
+                "thread_id": thread.pk,
+                "ns": row.ns,
+                "checkpoint_id": row.checkpoint_id,
+                "revision": revision,
+                "digest": digest,
+            }
+            if isinstance(row, CheckpointRow):
+                contents = self.history.contents(row.key)
+                spans = contents.spans if contents else None
+                stored = recipes.checkpoint_recipe(row, splitter, spans)
+                columns |= {"stored": stored, "parent_id": row.parent_id or "", "gone": False}
+                self.checkpoints.append(columns)
+                thread.encrypted |= any(map(is_encrypted, (row.body, *row.blobs.values())))
+                thread.deleted_at = None  # not for a write: a task can outlive its thread
+            else:
+                columns |= {"stored": recipes.write_recipe(row, splitter), "channel": row.channel}
+                columns |= {"task_id": row.task_id, "idx": row.idx, "task_path": row.task_path}
+                self.writes.append(columns)
+                self._new_writes.append(row)
+                thread.encrypted |= is_encrypted(row.value)
+        self.items = [
+            {"id": Item.key_of(thread.pk, number), "digest": digest, "data": recipes.compress(data)}
+            for number, digest, data in splitter.new_items
+        ]
+        splitter.new_items.clear()
+        thread.item_count = splitter.next_number
+        self.changed = True
+
+    def checkpoint_rows(self) -> Iterator[dict[str, Any]]:
+        """The new checkpoints with their derived columns. Their writes are stored by now."""
+        history = self.history
+        keys = [Key(row["ns"], row["checkpoint_id"]) for row in self.checkpoints]
+        self._outlines = [outline for key in keys if (outline := history.outline(key))]
+        self._reread_all = bool(keys) and deriving.learn(history, self._outlines)
+        history.preload_writes(keys)
+        for row, outline in zip(self.checkpoints, self._outlines, strict=True):
+            yield row | self._derive(outline)
+
+    def _derive(self, outline: Outline) -> dict[str, Any]:
+        return deriving.checkpoint_columns(self.history, outline)
+
+    def finish(self, indexer: Indexer) -> None:
+        indexer.add(self.history, self._outlines, self._new_writes)
+        self.thread.generation += 1
+        self.thread.derived_version = 0
+        self._refresh({outline.key for outline in self._outlines})
+
+    def _refresh(self, done: set[Key]) -> None:
+        """A checkpoint's summary depends on its own writes, and on its parent and their writes."""
+        affected = Q(checkpoint_id__in=self._dirty) | Q(parent_id__in=self._dirty)
+        deriving.derive_again(self.history, Q() if self._reread_all else affected, skip=done)
+        deriving.count_stored(self.thread)
+
+
+class Addition(Change):
+    """Rows that are all new, above the floor of a tail."""
+
+    def __init__(self, tail: Tail, offers: Sequence[Offer], *, merging: bool) -> None:
+        super().__init__(tail)
+        self.tail = tail
+        if merging:
+            keys = {row.key for row, _ in offers if isinstance(row, WriteRow)}
+            held = {slot_of(write): write.task_path for key in keys for write in tail.writes(key)}
+            rows = _winners(held, offers).values()
+        else:
+            rows = {slot_of(row): row for row, _ in offers}.values()
+        if rows:
+            tail.take(rows)
+            self._split([(row, row.digest(), 0) for row in rows], tail.splitter)
+
+    def _derive(self, outline: Outline) -> dict[str, Any]:
+        columns = self.tail.columns[outline.key] = super()._derive(outline)
+        return columns
+
+    def _refresh(self, done: set[Key]) -> None:
+        tail, changes = self.tail, []
+        if self._reread_all and tail.floor is not None:
+            deriving.derive_again(tail, Q(), skip=tail.columns)
+        for key, before in tail.columns.items():
+            outline = None if key in done else tail.outline(key)
+            due = outline and (self._reread_all or {key[1], outline.parent_id} & self._dirty)
+            if outline and due and (columns := self._derive(outline)) != before:
+                changes.append(columns | {"thread_id": self.thread.pk, **key._asdict()})
+        bulk.update(Checkpoint, changes, key_columns=3)
+        deriving.count_new(self.thread, self._outlines)
+
+
+class Revising(Change):
+    """Rows that may be held already, in the same form or another."""
+
+    def __init__(self, thread: Thread, offers: Sequence[Offer], *, merging: bool) -> None:
+        super().__init__(ArchivedHistory(thread))
+        points = {row.checkpoint_id for row, _ in offers if isinstance(row, CheckpointRow)}
+        writes = {row.checkpoint_id for row, _ in offers if isinstance(row, WriteRow)}
+        stored: list[Checkpoint | Write] = [
+            *rows_at(CHECKPOINTS, thread, points),
+            *rows_at(WRITES, thread, writes),
+        ]
+        held = {slot_of(found): found for found in stored}
+        if merging:
+            live = {slot: old for slot, old in held.items() if not getattr(old, "gone", False)}
+            paths = {slot: getattr(old, "task_path", "") for slot, old in live.items()}
+            rows = _winners(paths, offers)
+        else:
+            rows = {slot_of(row): row for row, _ in offers}
+        if new := self._sift(rows, held):
+            self.history.offer(row for row, _, _ in new if isinstance(row, CheckpointRow))
+            self._split(new, recipes.splitter_for(thread))
+
+    def _sift(self, rows: dict[Slot, Row], held: dict[Slot, Checkpoint | Write]) -> list[_New]:
+        """The rows that are new or differ."""
+        new, replaced, back = [], [], []
+        for slot, row in rows.items():
+            digest, old = row.digest(), held.get(slot)
+            if old is None:
+                new.append((row, digest, 0))
+            elif bytes(old.digest) != digest and not self._only_trimmed(row, old):
+                new.append((row, digest, old.revision + 1))
+                replaced.append(old)
+            elif isinstance(old, Checkpoint) and old.gone:
+                back.append(old.pk)
+        self._retire(replaced)
+        if back:
+            Checkpoint.objects.filter(pk__in=back).update(gone=False)
+            self.changed, self.thread.deleted_at = True, None
+        return new
+
+    def _only_trimmed(self, row: Row, old: Checkpoint | Write) -> bool:
+        """A trim unlinks the checkpoint that it keeps. The archive still has the parent."""
+        return (
+            isinstance(row, CheckpointRow)
+            and isinstance(old, Checkpoint)
+            and not row.parent_id
+            and replace(row, parent_id=old.parent_id).digest() == bytes(old.digest)
+            and Trim.objects.filter(thread=self.thread).exists()
+        )
+
+    def _retire(self, rows: list[Checkpoint | Write]) -> None:
+        for old in rows:
+            names = ("task_id", "idx", "task_path", "channel")
+            Revision.objects.create(
+                thread=self.thread,
+                ns=old.ns,
+                checkpoint_id=old.checkpoint_id,
+                revision=old.revision,
+                digest=old.digest,
+                stored=old.stored,
+                columns={
+                    name: getattr(old, name)
+                    for name in (names if isinstance(old, Write) else ("parent_id",))
+                },
+            )
+            self._dirty.add(old.checkpoint_id)
+            old.delete()
+
+    def mark_missing(self, present: Collection[Slot]) -> None:
+        """Keep what the source dropped, but stop counting it towards the live head."""
+        thread = self.thread
+        stored = thread.checkpoint_set.filter(gone=False).values_list("pk", "ns", "checkpoint_id")
+        missing = [pk for pk, *slot in stored if tuple(slot) not in present]
+        for start in range(0, len(missing), 1000):
+            Checkpoint.objects.filter(pk__in=missing[start : start + 1000]).update(gone=True)
+        # A write that vanished from a checkpoint that is still there: a backup was restored.
+        slots = thread.write_set.values_list("pk", "ns", "checkpoint_id", "task_id", "idx")
+        undone = [
+            pk for pk, *slot in slots if tuple(slot[:2]) in present and tuple(slot) not in present
+        ]
+        self._retire([Write.objects.get(pk=pk) for pk in undone])
+        deleted = bool(missing) and not any(len(slot) == 2 for slot in present)
+        if deleted:
+            thread.deleted_at = timezone.now()
+        self.changed |= bool(missing or undone)
+        held = len(stored) - len(missing) + len(self.checkpoints)
+        if withheld := sum(len(slot) == 2 for slot in present) - held:
+            Thinning.objects.update_or_create(thread=thread, defaults={"withheld": withheld})
+        else:
+            Thinning.objects.filter(thread=thread, withheld__gt=0).update(withheld=0)

@@ -1,0 +1,117 @@
+"""Plain SQL, for the few statements that every save makes.
+
+The ORM takes ten times as long to compose such a statement as the database takes to run it.
+"""
+
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+from django.db import connections, models
+from django.db.models.base import ModelState
+
+M = TypeVar("M", bound=models.Model)
+
+
+class Session:
+    """One cursor. On Postgres, changes wait here, and travel together ahead of the next read."""
+
+    def __init__(self, connection: Any, cursor: Any) -> None:
+        self.connection, self.cursor = connection, cursor
+        self.postgres: bool = connection.vendor == "postgresql"
+        self._waiting: list[str] = []
+
+    def query(self, statement: str, values: Sequence[Any] = ()) -> list[Any]:
+        self.cursor.execute(statement, values)
+        return list(self.cursor.fetchall())
+
+    def change(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+        """Run a statement once for each row of values."""
+        if self.postgres:
+            # A project that binds values on the server has cursors without `mogrify`.
+            fill = getattr(self.cursor, "mogrify", None) or self.connection.ops.compose_sql
+            self._waiting += [fill(statement, row) for row in rows]
+        else:
+            self.cursor.executemany(statement, rows)
+
+    def flush(self) -> None:
+        if self._waiting:
+            statements, self._waiting = self._waiting, []
+            self.cursor.execute(";".join(statements))
+
+    def flush_before(self, execute: Callable[..., Any], *arguments: Any) -> Any:
+        self.flush()
+        return execute(*arguments)
+
+
+class _Open(threading.local):
+    session: Session | None = None
+
+
+_open = _Open()
+
+
+@contextmanager
+def session() -> Iterator[Session]:
+    """Inner uses share the outermost one's, so a change may fail only when that ends."""
+    if _open.session:
+        yield _open.session
+        return
+    connection = connections["default"]
+    with connection.cursor() as cursor:
+        _open.session = opened = Session(connection, cursor)
+        try:
+            with connection.execute_wrapper(opened.flush_before):
+                yield opened
+                opened.flush()
+        finally:
+            _open.session = None
+
+
+def marks(values: Collection[Any]) -> str:
+    """The list for an `IN`. It must not be empty."""
+    return f"({', '.join(['%s'] * len(values))})"
+
+
+def query(statement: str, values: Sequence[Any] = ()) -> list[Any]:
+    """Values go in and come out as they are stored: see `models.fields.stored_text`."""
+    if _open.session:
+        return _open.session.query(statement, values)
+    with connections["default"].cursor() as cursor:
+        cursor.execute(statement, values)
+        return list(cursor.fetchall())
+
+
+class Table(Generic[M]):
+    """A model's columns, and how to make instances of them."""
+
+    def __init__(self, model: type[M], *, defer: Collection[str] = ()) -> None:
+        self.model, self.name = model, model._meta.db_table
+        self._fields = [field for field in model._meta.concrete_fields if field.name not in defer]
+        self.names = [field.attname for field in self._fields]
+        self.columns = ", ".join(f'{self.name}."{field.column}"' for field in self._fields)
+        self._converters = cache(self._find_converters)
+
+    def _find_converters(self, vendor: str) -> list[tuple[str, Any, Any]]:
+        connection, found = connections["default"], []
+        for field in self._fields:
+            column = field.get_col(self.name)
+            both = connection.ops.get_db_converters(column) + column.get_db_converters(connection)
+            found += [(field.attname, convert, column) for convert in both]
+        return found
+
+    def instance(self, row: Sequence[Any]) -> M:
+        connection = _open.session.connection if _open.session else connections["default"]
+        made = object.__new__(self.model)
+        (values := vars(made)).update(zip(self.names, row, strict=True))
+        for name, convert, column in self._converters(connection.vendor):
+            values[name] = convert(values[name], column, connection)
+        made._state = ModelState()
+        made._state.adding, made._state.db = False, "default"
+        return made
+
+    def select(self, clauses: str, values: Sequence[Any] = ()) -> list[M]:
+        found = query(f"SELECT {self.columns} FROM {self.name} {clauses}", values)
+        return list(map(self.instance, found))
