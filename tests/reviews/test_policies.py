@@ -3,6 +3,7 @@ from decimal import Decimal
 import pytest
 from django.test import Client
 
+from tests.support.desks import signed_in
 from timetravel.access.tokens import actor_for_token, create_token
 from timetravel.access.users import set_roles
 from timetravel.audit.actors import SHELL, Actor
@@ -268,5 +269,7 @@ def test_a_first_approval_lapses_with_its_approvers_right_to_decide(desk, queue,
     by(people[0], review)
     queue(two_approvals_when="true", reviewers=["reviewer-2", "reviewer-3"])
     assert by(people[1], review) is None
+    assert "reviewer-2 approved, 1 of 2" in signed_in("viewer").get("/reviews/").text
     set_roles(actor=SHELL, name="reviewer-2", roles=["viewer"])
+    assert "1 of 2" not in signed_in("viewer").get("/reviews/").text
     assert by(people[2], review) is None

@@ -1,4 +1,5 @@
 import datetime as dt
+import re
 
 import pytest
 from django.db import connection
@@ -149,3 +150,24 @@ def test_encrypted_text_is_indexed_only_if_the_source_opts_in(desk, monkeypatch)
     assert found("burnt lavender") == ["t-1"]
     change_source(actor=SHELL, source=source, index_encrypted=False)
     assert Passage.objects.count() == 0
+
+
+@on_both_archives
+def test_a_common_word_is_paged_through_without_finding_every_match(desk, monkeypatch):
+    for name in ("t-0", "t-1", "t-2", "t-3", "a parcel", "t-5", "t-6", "t-7"):
+        say(desk, name, "hello" if name in ("t-2", "a parcel", "t-6") else f"{name}: my parcel")
+    log(desk, "t-6", "parcel lost")
+    newest_first = ["t-7", "t-6", "t-5", "a parcel", "t-3", "t-1", "t-0"]
+    assert found("parcel") == sorted(newest_first)
+    assert found("a parc") == ["a parcel"]
+    for name in ("insights.phrases.FEW", "web.pages.PAGE_SIZE", "web.threads.PAGE_SIZE"):
+        monkeypatch.setattr(f"timetravel.{name}", 2)
+    assert found("parcel") == sorted(newest_first)
+    assert found("my parc") == ["t-0", "t-1", "t-3", "t-5", "t-7"]
+    client = signed_in("viewer")
+    pages = [client.get("/threads/", {"q": "parcel", "page": at}).text for at in (1, 2, 3, 4)]
+    assert re.findall(r'class="whole"[^>]*>([^<]+)', "".join(pages)) == newest_first
+    assert [re.search(r"\d of (\w+)", page)[1] for page in pages] == ["many"] * 3 + ["7"]
+    assert "<mark>parcel</mark> lost" in pages[0]
+    assert "t-7: my <mark>parcel</mark>" in pages[0]
+    assert [hit.place for hit in Search("parcel").within(desk.thread("t-3"))] == ["messages"]

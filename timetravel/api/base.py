@@ -23,6 +23,7 @@ from timetravel.access.viewing import record_view
 from timetravel.archive.queries import thread_for
 from timetravel.audit.actors import Actor
 from timetravel.errors import Conflict, Forbidden, Invalid, TimetravelError
+from timetravel.formats.json_keys import unique_keys
 from timetravel.formats.numbers import exact_float
 from timetravel.models import Thread
 
@@ -58,19 +59,13 @@ def read_limited(stream: IO[bytes], context: Mapping[str, Any] | None, limit: in
     return data
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) != len(pairs):
-        raise ValueError("an object has the same key twice")
-    return found
-
-
 class JsonBody(BaseParser):
     media_type = "application/json"
 
     def parse(self, stream: IO[Any], media_type: Any = None, parser_context: Any = None) -> Any:
         try:
             data = read_limited(stream, parser_context, MAX_BODY_BYTES)
-            return json.loads(data, object_pairs_hook=_unique, parse_float=exact_float)
+            return json.loads(data, object_pairs_hook=unique_keys, parse_float=exact_float)
         except RecursionError:
             raise Invalid("The body is nested too deeply.") from None
         except ValueError as error:
@@ -131,6 +126,10 @@ class View(APIView):
             problem = problems[0] if isinstance(problems, list) else problems
             raise Invalid(f"{name}: {problem}", field=name)
         return dict(serializer.validated_data)
+
+    @property
+    def page_size(self) -> int:
+        return _Pages().get_page_size(self.request) or _Pages.page_size
 
     def page(self, rows: QuerySet[Any], show: Callable[[Any], Any], *order: str) -> Response:
         pages = _Pages()

@@ -1,5 +1,6 @@
 from typing import Any
 
+from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema
 from rest_framework import exceptions, serializers
 from rest_framework.request import Request
@@ -16,11 +17,16 @@ from timetravel.formats.masks import Masks, Revealed
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
 from timetravel.insights.search import Hit, Search, search_threads
-from timetravel.models import Complaint, Thread
+from timetravel.models import Complaint, Source, Thread
 from timetravel.reviews.deciding import choose_graph
 
 from . import shapes
 from .base import Strict, View
+
+_SHOWN = (
+    *("source", "thread_id", "standing", "head_id", "next", "keys", "checkpoint_count"),
+    *("deleted_at", "updated_at", "complaint__reference", "complaint__resolved"),
+)
 
 
 def exact(**options: Any) -> serializers.CharField:
@@ -120,8 +126,15 @@ class Threads(View):
         """Threads, the most recently archived first. With `q`, `match` says where each matched."""
         wanted = self.read(ThreadFilter, request.query_params)
         search = Search(q, self.actor) if (q := wanted.pop("q", "")) else None
-        found = search_threads(search, actor=self.actor, **wanted).select_related("complaint")
+        found = search_threads(actor=self.actor, **wanted).select_related(None)
+        found = found.select_related("complaint").only(*_SHOWN)
+        found = self._matching(found.order_by("-id"), search) if search else found
         reply = self.page(found, lambda thread: thread, "-id")
+        sources = Source.objects.only("name", "origin").in_bulk()
+        # One object for each source, and not one for each thread. It may have just been removed.
+        reply.data["results"] = [t for t in reply.data["results"] if t.source_id in sources]
+        for thread in reply.data["results"]:
+            thread.source = sources[thread.source_id]
         hits = search.hits(reply.data["results"]) if search else {}
         reply.data["results"] = [
             show_thread(thread)
@@ -129,6 +142,11 @@ class Threads(View):
             for thread in reply.data["results"]
         ]
         return reply
+
+    def _matching(self, threads: QuerySet[Thread], search: Search) -> QuerySet[Thread]:
+        first = "cursor" not in self.request.query_params
+        leading = search.leading(threads, self.page_size + 1) if first else None
+        return threads.filter(search.threads) if leading is None else leading
 
 
 class OneThread(View):

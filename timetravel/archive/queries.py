@@ -62,15 +62,18 @@ def find_threads(
     return threads.order_by("-updated_at", "-pk")
 
 
-def with_id(pasted: str) -> Q:
-    """Threads that have this checkpoint ID, or this text anywhere in their own ID."""
-    holders, text = checkpoints_with_id(pasted).values("thread_id"), _unquoted(pasted)
-    return Q(pk__in=holders) | Q(thread_id__icontains=_storable(text or pasted))
+def with_part_of_id(pasted: str) -> Q:
+    """No index helps with this."""
+    return Q(thread_id__icontains=_storable(_unquoted(pasted) or pasted))
+
+
+def with_whole_id(pasted: str) -> Q:
+    return Q(digest__in={Thread.digest_of(text) for text in _spellings(pasted)})
 
 
 def threads_with_id(pasted: str, actor: Actor | None = None) -> list[Thread]:
     """An ID is tried as given first, since spaces and quotes can be part of it."""
-    for text in (pasted, pasted.strip(), _unquoted(pasted)):
+    for text in _spellings(pasted):
         if found := list(listed_threads(actor).filter(digest=Thread.digest_of(text))[:2]):
             return found
     return []
@@ -79,6 +82,10 @@ def threads_with_id(pasted: str, actor: Actor | None = None) -> list[Thread]:
 def checkpoints_with_id(pasted: str) -> QuerySet[Checkpoint]:
     text = _unquoted(pasted)
     return Checkpoint.objects.filter(checkpoint_id__in={text, text.lower()})
+
+
+def _spellings(pasted: str) -> list[str]:
+    return list(dict.fromkeys([pasted, pasted.strip(), _unquoted(pasted)]))
 
 
 def _unquoted(pasted: str) -> str:

@@ -1,6 +1,10 @@
 """Telling which derived data was made by other masking rules than today's."""
 
 import json
+from collections.abc import Collection
+from functools import reduce
+from itertools import pairwise
+from operator import or_
 
 from django.db.models import Q, QuerySet
 
@@ -10,6 +14,8 @@ from timetravel.models.masking import MaskStamp
 
 from .fulltext import digest_of
 
+_MAX_RANGES = 50
+
 
 def stamp_of(source: Source | None) -> int:
     """Without a source, that of the log lines."""
@@ -18,8 +24,14 @@ def stamp_of(source: Source | None) -> int:
 
 
 def outdated_stamps() -> QuerySet[MaskStamp]:
-    sources = Source.objects.select_related("origin")
-    return MaskStamp.objects.exclude(rules__in=[stamp_of(source) for source in (None, *sources)])
+    sources = Source.objects.only("name", "origin")
+    current = sorted({stamp_of(source) for source in (None, *sources)})
+    if len(current) > _MAX_RANGES:
+        return MaskStamp.objects.exclude(rules__in=current)
+    # As ranges, which the index answers without passing over every thread's stamp.
+    between = [Q(rules__gt=low, rules__lt=high) for low, high in pairwise(current)]
+    ranges = Q(rules__lt=current[0]), *between, Q(rules__gt=current[-1])
+    return MaskStamp.objects.filter(reduce(or_, ranges))
 
 
 class Outdated:
@@ -33,6 +45,11 @@ class Outdated:
 
     def __bool__(self) -> bool:
         return self._threads is not None
+
+    def among(self, threads: Collection[int]) -> set[int]:
+        if self._threads is None:
+            return set()
+        return {row["thread"] for row in self._threads.filter(thread__in=threads)}
 
     @property
     def rest(self) -> Q:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 MAX_QUERY_WORDS = 32
 # Postgres keeps 256 positions of a word, and Chinese has about one word a character.
@@ -48,10 +48,13 @@ def passages_of(text: str) -> Iterator[str]:
 
 def excerpt(text: str, words: list[str], width: int = 70) -> tuple[str, str, str]:
     """What comes before the phrase, the phrase as it is written there, and what follows."""
-    folded = [_fold(char) for char in text]
-    origin = [index for index, part in enumerate(folded) for _ in part]
+    origin: Sequence[int] = range(len(text))
+    joined = text.lower()
+    if not text.isascii():
+        folded = [_fold(char) for char in text]
+        origin = [index for index, part in enumerate(folded) for _ in part]
+        joined = "".join(folded)
     pattern = r"[\W_]*".join(map(re.escape, words))
-    joined = "".join(folded)
     found = re.search(rf"(?<![a-z0-9]){pattern}", joined) or re.search(pattern, joined)
     start, end = (origin[found.start()], origin[found.end() - 1] + 1) if found and words else (0, 0)
     before = "…" * (start > width) + text[max(0, start - width) : start]

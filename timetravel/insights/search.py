@@ -2,11 +2,12 @@
 
 import datetime as dt
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, TypeVar
 
-from django.db.models import Exists, Min, OuterRef, Q, QuerySet
+from django.db.models import Exists, Model, OuterRef, Q, QuerySet
 
 from timetravel.archive import fulltext, queries
 from timetravel.archive.catalog import METADATA_NAMES, Catalog, level_of
@@ -16,10 +17,16 @@ from timetravel.audit.actors import Actor
 from timetravel.errors import Invalid
 from timetravel.formats.rows import Key
 from timetravel.formats.words import excerpt, words_of
-from timetravel.logs.linking import lines_of, link_lines, threads_of
-from timetravel.models import Complaint, Graph, LogLine, Passage, Tag, Thread
+from timetravel.logs.linking import lines_of, link_lines
+from timetravel.models import Checkpoint, Complaint, Graph, Passage, Tag, Thread
+
+from .phrases import FEW, Phrase
+
+M = TypeVar("M", bound=Model)
 
 MAX_QUERY_CHARS = 2000
+_MAX_LEADING, _MAX_PLACES = 1001, 5000
+_LOOKED_AT = 8  # threads, at most, for each leading match
 _NAMED = re.compile(r"\s*([\w.-]+)\s*[=:]\s*(.+)", re.S)
 _ID = re.compile(r"\w+(?:-\w+)*", re.ASCII)
 _PUNCTUATION = " \t\r\n\"'`.,;:!?()[]<>#\u201c\u201d\u2018\u2019\u00a0\u200b\ufeff"
@@ -48,13 +55,41 @@ def _tagged(which: Q) -> Q:
     return Q(pk__in=Tag.objects.filter(which).values("thread_id"))
 
 
-@dataclass(frozen=True, slots=True)
 class _Reading:
-    """One way to understand what was typed."""
+    """One way to understand what was typed. Each of `rows` names threads in the given column."""
 
-    threads: Q
-    keys: Q
-    passages: QuerySet[Passage]
+    def __init__(self, phrase: Phrase, *rows: tuple[QuerySet[Any], str]) -> None:
+        self.phrase, self._rows = phrase, rows
+        self._empty: set[type[Model]] = set()
+
+    @cached_property
+    def threads(self) -> Q:
+        """Each part is asked by itself: joined by OR, they would be tried on every thread."""
+        found = self.phrase.threads
+        for rows, column in self._rows:
+            holders = rows.values_list(column, flat=True)
+            if few := list(holders[: FEW + 1]):
+                found |= Q(pk__in=few if len(few) <= FEW else holders)
+            else:
+                self._empty.add(rows.model)
+        return found
+
+    def among(self, threads: list[int]) -> set[int]:
+        found = {match.thread or 0 for match in self.phrase.matches_in(threads)}
+        rest = [key for key in threads if key not in found]
+        for rows, column in self._rows if rest else ():
+            found.update(rows.filter(**{f"{column}__in": rest}).values_list(column, flat=True))
+        if rest and self.phrase.in_logs is not None:
+            logged = Thread.objects.filter(self.phrase.by_logs, pk__in=rest)
+            found.update(logged.values_list("pk", flat=True))
+        return found
+
+    def rows_of(self, model: type[M], threads: Collection[int]) -> list[M]:
+        """The newest first."""
+        wanted = [rows for rows, _ in self._rows if rows.model is model]
+        if not wanted or model in self._empty:
+            return []
+        return list(wanted[0].filter(thread__in=threads).order_by("-pk"))
 
 
 class Search:
@@ -65,77 +100,101 @@ class Search:
         if len(text) > MAX_QUERY_CHARS:
             raise Invalid(f"A search is limited to {MAX_QUERY_CHARS:,} characters.", field="q")
         self.text, self.words = text, words_of(text)
-        self._actor, self._outdated = actor, Outdated()
+        self._actor, self.outdated = actor, Outdated()
+        self._chosen: _Reading | None = None
 
-    def _passages(self, *, prefix: bool) -> QuerySet[Passage]:
-        found = fulltext.matching(self.words, prefix=prefix).filter(self._outdated.rest)
-        return found.filter(line=None) if self._outdated.logs else found
+    def _tags(self, which: Q) -> tuple[QuerySet[Tag], str]:
+        return Tag.objects.filter(which & self.outdated.rest), "thread"
+
+    @cached_property
+    def _exact(self) -> _Reading:
+        # Several words are seldom part of an ID, and looking for that reads every thread.
+        named = queries.with_whole_id if len(self.text.split()) > 1 else queries.with_part_of_id
+        return _Reading(
+            Phrase(self.words, self.outdated),
+            self._tags(_key_tags(self.text)),
+            (queries.checkpoints_with_id(self.text), "thread"),
+            (Thread.objects.filter(named(self.text)), "pk"),
+            (_complaints(self.text.strip(_PUNCTUATION)), "thread"),
+        )
 
     def _readings(self) -> Iterator[_Reading]:
-        keys = _key_tags(self.text) & self._outdated.rest
-        for prefix in (False, True):
-            passages = self._passages(prefix=prefix)
-            threads = _tagged(keys) | queries.with_id(self.text) | _having(passages)
-            threads |= _complained_of(self.text.strip(_PUNCTUATION))
-            yield _Reading(threads, keys, passages)
+        yield self._exact
+        named = Thread.objects.filter(queries.with_part_of_id(self.text))
+        yield _Reading(Phrase(self.words, self.outdated, prefix=True), (named, "pk"))
         # A whole complaint was pasted, and one of its words is an order number or a thread ID.
         words = {*(word.strip(_PUNCTUATION) for word in self.text.split()), *_ID.findall(self.text)}
         ids = [word for word in words if len(word) > 3 and re.search(r"\d", word)]
-        keys = Q(value_digest__in=[Tag.key_digest("", word) for word in ids]) & self._outdated.rest
-        keys &= Q(kind=Tag.Kind.KEY)
-        threads = _tagged(keys) | Q(digest__in=list(map(Thread.digest_of, ids)))
-        yield _Reading(threads, keys, Passage.objects.none())
+        keys = Q(value_digest__in=[Tag.key_digest("", word) for word in ids], kind=Tag.Kind.KEY)
+        named = Thread.objects.filter(digest__in=list(map(Thread.digest_of, ids)))
+        yield _Reading(Phrase([], self.outdated), self._tags(keys), (named, "pk"))
 
-    @cached_property
+    @property
     def _reading(self) -> _Reading:
-        for reading in self._readings():
-            if queries.listed_threads(self._actor).filter(reading.threads).exists():
+        if self._chosen is None:
+            listed = queries.listed_threads(self._actor)
+            for reading in self._readings():
+                if listed.filter(reading.threads).exists():
+                    break
+            self._chosen = reading
+        return self._chosen
+
+    def leading(self, threads: QuerySet[Thread], count: int) -> QuerySet[Thread] | None:
+        """The first matches among these ordered threads, if there are so many near their start.
+
+        That spares finding all the threads that have a common word. If None, use `threads`.
+        """
+        if count > _MAX_LEADING or not self._exact.phrase.is_common:
+            return None
+        keys, found = list(threads.values_list("pk", flat=True)[: count * _LOOKED_AT]), []
+        for start in range(0, len(keys), stretch := count + count // 4):
+            matched = self._exact.among(some := keys[start : start + stretch])
+            found += [key for key in some if key in matched]
+            if len(found) >= count:
+                self._chosen = self._exact
+                return threads.filter(pk__in=found[:count])
+            if len(found) * _LOOKED_AT < start + stretch:
                 break
-        return reading
+        return None
 
     def hits(self, threads: Sequence[Thread]) -> dict[int, Hit]:
         """The first match within each thread. One that matched by its own ID has none."""
-        reading, found = self._reading, {}
-        firsts = (
-            reading.passages.filter(thread__in=threads).values("thread").annotate(first=Min("pk"))
-        )
-        for passage in Passage.objects.filter(pk__in=[row["first"] for row in firsts]):
+        reading, keys, found = self._reading, {thread.pk for thread in threads}, {}
+        firsts = {match.thread: match.passage for match in reading.phrase.matches_in(keys)[::-1]}
+        for passage in Passage.objects.filter(pk__in=firsts.values()):
             found[passage.thread_id or 0] = self._hit(passage)
-        for tag in Tag.objects.filter(reading.keys, thread__in=threads).order_by("-pk"):
+        for tag in reading.rows_of(Tag, keys):
             key = Key(tag.ns, tag.checkpoint_id)
             found[tag.thread_id] = Hit(key, tag.name, ("", tag.value, ""), phrase=False)
-        for checkpoint in queries.checkpoints_with_id(self.text).filter(thread__in=threads):
+        for checkpoint in reading.rows_of(Checkpoint, keys):
             shown = "", checkpoint.checkpoint_id, ""
             found[checkpoint.thread_id] = Hit(checkpoint.key, "checkpoint", shown, phrase=False)
-        rest = [thread for thread in threads if thread.pk not in found]
-        for thread in rest if rest and reading.passages.exclude(line=None).exists() else ():
-            found.update((thread.pk, hit) for hit in self._log_hits(thread, reading.passages, 1))
+        for thread in (thread for thread in threads if thread.pk not in found):
+            found.update((thread.pk, hit) for hit in self._log_hits(thread, reading.phrase, 1))
         return found
 
     def within(self, thread: Thread, limit: int = 30) -> list[Hit]:
         """Each place in one thread where the phrase first appears, oldest first."""
         for prefix in (False, True):
-            passages = self._passages(prefix=prefix)
-            own = passages.filter(thread=thread).order_by("checkpoint_id", "pk")[:limit]
-            if hits := [*map(self._hit, own), *self._log_hits(thread, passages, limit)]:
-                return sorted(hits, key=lambda hit: hit.key.checkpoint_id if hit.key else "")[
-                    :limit
-                ]
+            phrase = Phrase(self.words, self.outdated, prefix=prefix)
+            keys = [match.passage for match in phrase.matches_in({thread.pk})[:_MAX_PLACES]]
+            own = Passage.objects.filter(pk__in=keys).order_by("checkpoint_id", "pk")[:limit]
+            if hits := [*map(self._hit, own), *self._log_hits(thread, phrase, limit)]:
+                hits.sort(key=lambda hit: hit.key.checkpoint_id if hit.key else "")
+                return hits[:limit]
         return []
 
     def _hit(self, passage: Passage) -> Hit:
         key = Key(passage.ns, passage.checkpoint_id)
         return Hit(key, passage.place, excerpt(fulltext.text_of(passage), self.words))
 
-    def _log_hits(self, thread: Thread, passages: QuerySet[Passage], limit: int) -> list[Hit]:
-        lines = list(
-            lines_of(thread).filter(pk__in=passages.values("line")).order_by("time")[:limit]
-        )
-        texts = {
-            found.line_id: fulltext.text_of(found) for found in passages.filter(line__in=lines)
-        }
-        if not lines:
+    def _log_hits(self, thread: Thread, phrase: Phrase, limit: int) -> list[Hit]:
+        if (passages := phrase.in_logs) is None:
             return []
+        found = lines_of(thread).filter(pk__in=passages.values("line")).order_by("time")
+        if not (lines := list(found[:limit])):
+            return []
+        texts = {row.line_id: fulltext.text_of(row) for row in passages.filter(line__in=lines)}
         steps = steps_of(thread)
         return [
             Hit(link.step_in(steps), "log", excerpt(texts[link.line.pk], self.words))
@@ -147,17 +206,11 @@ class Search:
         return self._reading.threads
 
 
-def _complained_of(reference: str) -> Q:
+def _complaints(reference: str) -> QuerySet[Complaint]:
     """The database cannot compare NUL or half a surrogate pair, and no reference has either."""
-    usable = reference if reference.isprintable() else ""
-    found = Complaint.objects.exclude(reference="").filter(reference__iexact=usable)
-    return Q(pk__in=found.values("thread_id"))
-
-
-def _having(passages: QuerySet[Passage]) -> Q:
-    lines = LogLine.objects.filter(pk__in=passages.values("line"))
-    in_logs = threads_of(lines) if lines.exists() else Q(pk__in=[])
-    return Q(pk__in=passages.exclude(thread=None).values("thread_id")) | in_logs
+    if not (reference and reference.isprintable()):
+        return Complaint.objects.none()
+    return Complaint.objects.filter(reference__iexact=reference)
 
 
 def search_threads(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from django.db.models import Count, Q, QuerySet
+from django.db.models import Count, F, Q, QuerySet
 from django.utils import timezone
 
 from timetravel import conf
@@ -10,9 +10,10 @@ from timetravel.access.permissions import Permission, may_somewhere, visible
 from timetravel.access.reviewers import is_reviewer
 from timetravel.access.tokens import person_behind
 from timetravel.audit.actors import Actor
-from timetravel.models import Approval, Review, Source
+from timetravel.models import Approval, Review, Source, Thread
 
 GENERAL = "-"  # names the general queue in an address
+FOR_REVIEWERS = Q(dismissed=False, for_end_user=False)
 _NOT_WORK = (Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS)
 
 
@@ -32,21 +33,32 @@ def pending(reviews: QuerySet[Review]) -> QuerySet[Review]:
     return reviews.filter(status__in=Review.WAITING).exclude(thread__source__kind__in=_NOT_WORK)
 
 
+def pending_for(actor: Actor) -> QuerySet[Review]:
+    """As `pending`, but counting them does not have to look up the thread of each."""
+    found = visible(actor, all_reviews(), "thread__source").filter(status__in=Review.WAITING)
+    idle = list(Source.objects.filter(kind__in=_NOT_WORK).order_by().values_list("pk", flat=True))
+    return found.exclude(thread__in=Thread.objects.filter(source__in=idle)) if idle else found
+
+
 def work(reviews: QuerySet[Review]) -> QuerySet[Review]:
     """Those that wait for a reviewer."""
-    return pending(reviews).filter(dismissed=False, for_end_user=False)
+    return pending(reviews).filter(FOR_REVIEWERS)
+
+
+def in_own_queues(actor: Actor) -> Q:
+    """Somebody who only looks sees every queue."""
+    found = Q()
+    for name, queue in conf.current().queues.items():
+        if not may_somewhere(actor, Permission.DECIDE) or is_reviewer(actor, queue):
+            continue
+        stands_in = is_reviewer(actor, queue, escalated=True)
+        found &= ~Q(queue=name, escalated=False) if stands_in else ~Q(queue=name)
+    return found
 
 
 def own_work(actor: Actor) -> QuerySet[Review]:
-    """The work in the actor's queues. Somebody who only looks sees every queue."""
-    found = work(reviews_for(actor))
-    if may_somewhere(actor, Permission.DECIDE):
-        for name, queue in conf.current().queues.items():
-            if not is_reviewer(actor, queue, escalated=True):
-                found = found.exclude(queue=name)
-            elif not is_reviewer(actor, queue):
-                found = found.exclude(queue=name, escalated=False)
-    return found
+    """The work in the actor's queues."""
+    return pending_for(actor).filter(FOR_REVIEWERS, in_own_queues(actor))
 
 
 def waiting_count(actor: Actor) -> int:
@@ -75,7 +87,8 @@ def pending_approvals() -> QuerySet[Approval]:
 
 def free_for(actor: Actor, reviews: QuerySet[Review]) -> QuerySet[Review]:
     """Those that no colleague holds, and that do not wait for a second person besides the actor."""
-    approved = pending_approvals().filter(person=person_behind(actor)).values("review")
+    own = pending_approvals().filter(person=person_behind(actor))
+    approved = own.filter(checkpoint_id=F("review__checkpoint_id")).values("review")
     return reviews.filter(~held() | Q(holder=actor.key)).exclude(pk__in=approved)
 
 
@@ -99,7 +112,7 @@ class QueueCount:
 
 def queue_counts(actor: Actor) -> list[QueueCount]:
     """The reviewers' queues in their order, then the general one."""
-    by_queue = work(reviews_for(actor)).order_by().values("queue")
+    by_queue = pending_for(actor).filter(FOR_REVIEWERS).order_by().values("queue")
     rows = by_queue.annotate(waiting=Count("pk"), late=Count("pk", filter=overdue()))
     counts = {row["queue"]: (row["waiting"], row["late"]) for row in rows}
     queues = conf.current().queues | {"": conf.QueueConfig(title="General")}

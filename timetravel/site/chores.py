@@ -19,8 +19,11 @@ from timetravel.operations import chores as operations
 from timetravel.retention import chores as retention
 from timetravel.reviews import chores as reviews
 
+from .precedence import GivingWay
+
 log = logging.getLogger(__name__)
 _PACKAGES = (reviews, delivery, handover, operations, evidence, retention, insights, health)
+_MOST_PATIENCE = 2  # seconds
 
 Chore = tuple[float, Callable[[], object]]
 
@@ -64,5 +67,6 @@ def _repeat(interval: float, chore: Callable[[], object], stop: threading.Event)
     pause = min(interval, 1)
     while not stop.wait(pause):
         pause = interval
-        attempt(chore)
+        with connection.execute_wrapper(GivingWay(min(interval / 5, _MOST_PATIENCE))):
+            attempt(chore)
     connection.close()

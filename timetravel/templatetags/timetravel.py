@@ -20,6 +20,8 @@ from timetravel.models import Thread
 from timetravel.web.markup import Markup, visible
 from timetravel.web.times import EXACT, time_tag
 
+_AGENT_NAME = "lc_agent_name"  # LangChain's own, which is kept to tell the graph
+
 register = template.Library()
 register.filter(tally)
 register.filter(level_name)
@@ -79,7 +81,7 @@ def show_text(context: Context, text: Any, length: int = 0) -> str:
 def business_keys(thread: Thread) -> list[tuple[str, Any]]:
     """A masked one is nothing to know a thread by."""
     keys = masks_for(thread.source).value(thread.keys)
-    return [(name, value) for name, value in keys.items() if value != MASK]
+    return [(name, value) for name, value in keys.items() if value != MASK and name != _AGENT_NAME]
 
 
 @register.filter

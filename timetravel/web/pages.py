@@ -93,8 +93,8 @@ def show(request: HttpRequest, template: str, status: int = 200, **context: Any)
             "actor": actor,
             "anywhere": _allowed(lambda wanted: may_somewhere(actor, wanted)),
             "everywhere": _allowed(lambda wanted: may(actor, wanted)),
-            "waiting_count": partial(waiting_count, actor),
         }
+        context.setdefault("waiting_count", partial(waiting_count, actor))
         context["may"] = context["anywhere"]
         if isinstance(thread := context.get("thread"), Thread):
             context["may"] = _allowed(lambda wanted: may(actor, wanted, thread.source))
@@ -109,5 +109,22 @@ def show_problem(request: HttpRequest, title: str, message: str, status: int) ->
     return show(request, "problem", status, title=title, message=message)
 
 
-def paged(request: HttpRequest, rows: QuerySet[Any]) -> Page[Any]:
-    return Paginator(rows, PAGE_SIZE).get_page(request.GET.get("page"))
+def page_number(request: HttpRequest) -> int:
+    text = request.GET.get("page", "")
+    return max(int(text[:9]), 1) if text.isdecimal() else 1
+
+
+class _Pages(Paginator):  # type: ignore[type-arg]
+    """`is_partial` says that there are more rows than were counted."""
+
+    is_partial = False
+
+
+def paged(request: HttpRequest, rows: QuerySet[Any], count_to: int | None = None) -> Page[Any]:
+    """With `count_to`, counting stops there, or just past the page that is asked for."""
+    pages = _Pages(rows, PAGE_SIZE)
+    if count_to is not None:
+        enough = max(count_to, page_number(request) * PAGE_SIZE)
+        vars(pages)["count"] = rows.order_by().values("pk")[: enough + 1].count()
+        pages.is_partial = pages.count > enough
+    return pages.get_page(request.GET.get("page"))

@@ -10,13 +10,13 @@ from django.shortcuts import redirect
 from django.utils import timezone
 
 from timetravel.archive import queries
-from timetravel.archive.stamps import Outdated
 from timetravel.insights.search import Hit, Search, search_threads
 from timetravel.models import Graph, Source, Tag, Thread
 
 from .addresses import step_url
-from .pages import Request, page, paged, show
+from .pages import PAGE_SIZE, Request, page, page_number, paged, show
 
+_COUNTED = 10_000
 _PERIODS = {
     "1h": "Last hour",
     "24h": "Last 24 hours",
@@ -84,12 +84,11 @@ def thread_list(request: Request) -> HttpResponse:
     if search and from_box and len(named := queries.threads_with_id(q, actor)) == 1:
         return redirect(named[0])
     valid = filters.is_valid()
-    found = (
-        search_threads(search, actor=actor, **filters.criteria())
-        if valid
-        else Thread.objects.none()
-    )
-    threads = paged(request, found.select_related("complaint"))
+    found = search_threads(actor=actor, **filters.criteria()) if valid else Thread.objects.none()
+    leading = search.leading(found, page_number(request) * PAGE_SIZE + 1) if search else None
+    if search:
+        found = found.filter(search.threads) if leading is None else leading
+    threads = paged(request, found.select_related("complaint"), _COUNTED if leading is None else 0)
     hits = search.hits(list(threads)) if search else {}
     rows = [(t, hits.get(t.pk), _opening(t, hits.get(t.pk), q)) for t in threads]
     if search and from_box and len(rows) == 1:
@@ -104,7 +103,7 @@ def thread_list(request: Request) -> HttpResponse:
         filters=filters,
         filtered=search or filters.has_changed(),
         error=Tag.objects.filter(digest=error, thread__in=found).first() if error else None,
-        reindexing=search and Outdated(),
+        reindexing=search and search.outdated,
         threads=threads,
         rows=rows,
         sources=sources,

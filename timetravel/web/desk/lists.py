@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from urllib.parse import urlencode
 
-from django.db.models import QuerySet
+from django.db.models import Count, Q, QuerySet
 from django.http import QueryDict
 
 from timetravel.audit.actors import Actor
@@ -20,6 +20,7 @@ TITLES = {
     "dismissed": "Dismissed",
     "end-user": "For end users",
 }
+_ENDED = {"decided": Review.Status.DECIDED, "closed": Review.Status.CLOSED}
 _WORK = ("waiting", "mine", "overdue", "backlog")
 
 
@@ -44,19 +45,33 @@ class ListView:
         parts = {"view": self.name if self.name != "waiting" else "", "queue": self.queue}
         return f"?{text}" if (text := urlencode({k: v for k, v in parts.items() if v})) else ""
 
-    def reviews(self, actor: Actor) -> QuerySet[Review]:
-        seen = worklist.reviews_for(actor)
-        work = worklist.work(seen) if self.queue else worklist.own_work(actor)
-        found = {
+    def _test(self, actor: Actor) -> Q:
+        """Which of the pending reviews it holds."""
+        work = worklist.FOR_REVIEWERS & (Q() if self.queue else worklist.in_own_queues(actor))
+        return {
             "waiting": work,
-            "mine": worklist.work(seen).filter(worklist.held_by(actor)),
-            "overdue": work.filter(worklist.overdue()),
-            "backlog": work.filter(backlog=True),
-            "decided": seen.filter(status=Review.Status.DECIDED).reverse(),
-            "closed": seen.filter(status=Review.Status.CLOSED).reverse(),
-            "dismissed": worklist.pending(seen).filter(dismissed=True),
-            "end-user": worklist.pending(seen).filter(for_end_user=True),
+            "mine": worklist.FOR_REVIEWERS & worklist.held_by(actor),
+            "overdue": work & worklist.overdue(),
+            "backlog": work & Q(backlog=True),
+            "dismissed": Q(dismissed=True),
+            "end-user": Q(for_end_user=True),
         }[self.name]
+
+    @classmethod
+    def counts(cls, actor: Actor) -> dict[str, int]:
+        """Of each list of pending reviews, in one pass over them."""
+        names = [name for name in TITLES if name not in _ENDED]
+        counted = {
+            f"list{at}": Count("pk", filter=cls(name)._test(actor)) for at, name in enumerate(names)
+        }
+        found = worklist.pending_for(actor).aggregate(**counted)
+        return dict(zip(names, map(found.__getitem__, counted), strict=True))
+
+    def reviews(self, actor: Actor) -> QuerySet[Review]:
+        if self.name in _ENDED:
+            found = worklist.reviews_for(actor).filter(status=_ENDED[self.name]).reverse()
+        else:
+            found = worklist.pending_for(actor).filter(self._test(actor))
         queue = "" if self.queue == worklist.GENERAL else self.queue
         return found.filter(queue=queue) if self.queue else found
 

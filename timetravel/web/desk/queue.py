@@ -1,6 +1,7 @@
 """The queue page, and dismissing its backlog."""
 
 import datetime as dt
+from functools import cache
 
 from django.contrib import messages
 from django.db.models import Count, QuerySet
@@ -10,6 +11,8 @@ from django.utils import timezone
 
 from timetravel import conf
 from timetravel.access.permissions import Permission, visible
+from timetravel.access.reviewers import may_decide
+from timetravel.access.tokens import actor_now
 from timetravel.archive.catalog import Catalog
 from timetravel.audit.actors import Actor
 from timetravel.models import Graph, Review, Run
@@ -27,38 +30,47 @@ _RECENT = dt.timedelta(minutes=30)
 @page()
 def queue(request: Request) -> HttpResponse:
     actor, view = request.actor, ListView.named_in(request.GET)
-    reviews = paged(request, view.reviews(actor).defer("payload"))
-    keys = [review.pk for review in reviews]
-    approvals = worklist.pending_approvals().filter(review__in=keys)
-    approvers = {(a.review_id, a.checkpoint_id): a.actor_name for a in approvals}
+    counts = ListView.counts(actor)
+    reviews = paged(request, view.reviews(actor).values_list("pk", flat=True))
+    keys = list(reviews)  # sorting the keys alone is cheaper, in a long queue
+    shown = list(worklist.all_reviews().filter(pk__in=keys).defer("payload"))
+    shown.sort(key=lambda review: keys.index(review.pk))
+    approvers = _approvers(shown)
     commented = Review.objects.filter(pk__in=keys).annotate(count=Count("comments"))
     comments = dict(commented.values_list("pk", "count"))
-    counts = {
-        name: ListView(name).reviews(actor).count()
-        for name in TITLES
-        if name not in ("decided", "closed")
-    }
-    queues, usable = worklist.queue_counts(actor), Catalog().usable
+    usable = Catalog().usable
+    queues = worklist.queue_counts(actor) if conf.current().queues or view.queue else []
     current = next((found for found in queues if found.name == view.queue), None)
     policy = conf.current().queues.get(view.queue)
     runs = visible(actor, Run.objects.filter(live=True), "thread__source")
-    hands_over = all(review.thread.source.hand_over for review in reviews) and keys
+    hands_over = all(review.thread.source.hand_over for review in shown) and keys
     return show(
         request,
         "reviews/queue",
         section="reviews",
+        waiting_count=counts["waiting"],
         view=view,
         title=current.title if current else TITLES[view.name],
         instructions=policy and policy.instructions and render(policy.instructions),
         lists=[(ListView(name), title, counts.get(name)) for name, title in TITLES.items()],
         queues=queues if len(queues) > 1 else [],
         reviews=reviews,
-        rows=[(r, approvers.get((r.pk, r.checkpoint_id)), comments.get(r.pk)) for r in reviews],
+        rows=[(r, approvers.get(r.pk), comments.get(r.pk)) for r in shown],
         unknown=runs.filter(status=Run.Status.UNKNOWN).select_related("thread").order_by("pk")[:20],
         setbacks=setbacks(actor),
         no_graphs="" if usable or hands_over else NO_GRAPHS,
         broken=[graph for graph in usable if graph.state == Graph.State.BROKEN],
     )
+
+
+def _approvers(reviews: list[Review]) -> dict[int, str]:
+    """Who gave each first approval that still counts, as `first_approval` tells for one review."""
+    places, today, names = {(r.pk, r.checkpoint_id): r for r in reviews}, cache(actor_now), {}
+    for approval in worklist.pending_approvals().filter(review__in=reviews):
+        review = places.get((approval.review_id, approval.checkpoint_id))
+        if review and (approver := today(approval.actor)) and may_decide(approver, review):
+            names[review.pk] = approval.actor_name
+    return names
 
 
 def setbacks(actor: Actor) -> QuerySet[Run]:
