@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PORT ?= 8000
 
-.PHONY: demo test test-long lint faults bench
+.PHONY: demo test test-long lint faults bench bench-growth
 
 demo: .venv/installed
 	$(BIN)/timetravel demo --port $(PORT)
@@ -15,6 +15,9 @@ test-long: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python bench/speed.py $(ARGS)
+
+bench-growth: .venv/installed-dev
+	$(BIN)/python bench/growth.py $(ARGS)
 
 faults: .venv/installed
 	$(BIN)/python -m bench.faults $(ARGS)

@@ -18,8 +18,10 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import psycopg
 import stores
 import workload
+from harness import clear_environment, size_of
 from langchain_core.messages import HumanMessage
 
 OPEN_REVIEW = """
@@ -30,6 +32,27 @@ WHERE r.status = 'open' AND r.id > ? AND t.thread_id = ?
 
 def child(*arguments: str) -> list[str]:
     return [sys.executable, __file__, "--child", *arguments]
+
+
+def count_statements() -> threading.local:
+    """Each thread's `count` of what it sends to any store. Django has cursors of its own."""
+    sent, connect, execute = threading.local(), sqlite3.connect, psycopg.Connection.execute
+
+    def add(statement: str) -> None:
+        if not statement.startswith("--"):  # SQLite's own, within another
+            sent.count = getattr(sent, "count", 0) + 1
+
+    def traced(*arguments: Any, **options: Any) -> sqlite3.Connection:
+        db = connect(*arguments, **options)
+        db.set_trace_callback(add)
+        return db
+
+    def counted(*arguments: Any, **options: Any) -> Any:
+        add("")
+        return execute(*arguments, **options)
+
+    sqlite3.connect, psycopg.Connection.execute = traced, counted
+    return sent
 
 
 def run_child(command: str, *arguments: str) -> None:
@@ -46,11 +69,16 @@ def run_child(command: str, *arguments: str) -> None:
     from timetravel.site.cli import main as cli
     from timetravel.sources.sync import Sync, Synced
 
+    sent = count_statements()
+
     def recording(method: Callable[..., Synced]) -> Callable[..., Synced]:
         def recorded(self: Sync, **options: Any) -> Synced:
+            sent.count = 0
             result = method(self, **options)
             with open("scans", "a") as scans:
-                print(time.time(), result.scan_seconds + result.census_seconds, file=scans)
+                print(
+                    time.time(), result.scan_seconds + result.census_seconds, sent.count, file=scans
+                )
             return result
 
         return recorded
@@ -73,9 +101,10 @@ def timed(label: str, command: list[str], folder: Path) -> float:
 
 
 @contextmanager
-def serving(folder: Path) -> Iterator[None]:
+def serving(folder: Path, env: dict[str, str] | None = None) -> Iterator[None]:
     command = child("serve", "--port", "0")
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as server:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    with subprocess.Popen(command, cwd=folder, env=env, **pipes) as server:
         try:
             next(line for line in server.stdout or () if "Serving on" in line)
             yield
@@ -123,14 +152,32 @@ def delays(store: str, archive: Path, seconds: float) -> Iterator[float]:
             yield time.monotonic() - paused
 
 
+def scans(folder: Path, began: float, ended: float) -> tuple[float, float]:
+    """The statements that the store was sent in this time, and the seconds that they took."""
+    lines = [list(map(float, line.split())) for line in (folder / "scans").read_text().splitlines()]
+    within = [line for line in lines if began <= line[0] <= ended]
+    return sum(line[2] for line in within), sum(line[1] for line in within)
+
+
+def idle_cost(folder: Path, env: dict[str, str], seconds: float) -> tuple[float, float]:
+    """Statements and milliseconds a minute, once a new server has looked through the store."""
+    with serving(folder, env):
+        while not (folder / "scans").exists():
+            time.sleep(0.2)
+        time.sleep(3)
+        began = time.time()
+        time.sleep(seconds)
+    statements, took = scans(folder, began, began + seconds)
+    return statements * 60 / seconds, took * 60_000 / seconds
+
+
 def follow(store: str, folder: Path, seconds: float) -> None:
     with serving(folder), busy(store):
         time.sleep(3)
         began = time.time()
         found = list(delays(store, folder / ".timetravel/timetravel.sqlite3", seconds))
         ended = time.time()
-    scans = [tuple(map(float, line.split())) for line in (folder / "scans").open()]
-    share = sum(took for at, took in scans if began <= at <= ended) / (ended - began)
+    share = scans(folder, began, ended)[1] / (ended - began)
     print(
         f"pause to review: median {statistics.median(found):.2f} s, "
         f"worst {max(found):.2f} s, of {len(found)}; scanning {share:.1%} of the time"
@@ -148,7 +195,7 @@ def main() -> None:
         store = str(folder / "store.sqlite")
         if options.postgres:
             store = stack.enter_context(stores.database(options.postgres))
-        count, size = stores.fill(store, options.checkpoints)
+        count, size = stores.fill(store, options.checkpoints), size_of(store)
         print(f"store: {count:,} checkpoints, {size / 2**20:.0f} MiB")
         listing = timed("list(None)", child("list", store), folder)
         ingest = timed("ingest", child("ingest", store), folder)
@@ -159,10 +206,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    for variable in [name for name in os.environ if name.startswith("TIMETRAVEL_")]:
-        del os.environ[variable]
-    os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"
     if sys.argv[1:2] == ["--child"]:
         run_child(*sys.argv[2:])
     else:
+        clear_environment()
         main()
