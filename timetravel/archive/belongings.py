@@ -2,7 +2,6 @@
 
 from functools import cache
 
-from django.db import connection
 from django.db.models import Model
 
 from timetravel.models import Complaint, Note, Review, Run, Thread
@@ -10,6 +9,8 @@ from timetravel.models.evidence import OutsideAction
 from timetravel.models.experiments import Experiment
 from timetravel.models.operations import Operation
 from timetravel.models.retention import Hold, Thinning, Trim
+
+from . import direct
 
 Belongings = frozenset[type[Model]]
 
@@ -30,7 +31,6 @@ def _statement() -> str:
 
 
 def belongings_of(thread: Thread) -> Belongings:
-    with connection.cursor() as cursor:
-        cursor.execute(_statement(), [thread.pk] * len(_LINKS))
-        found = zip(_LINKS, cursor.fetchone(), strict=True)
+    (row,) = direct.query(_statement(), [thread.pk] * len(_LINKS))
+    found = zip(_LINKS, row, strict=True)
     return frozenset(model for (model, _), exists in found if exists)

@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 from django.db import connection
 
 from timetravel.formats.words import MAX_QUERY_WORDS
-from timetravel.models import Passage
 
+from . import direct
 from .fulltext import matching
 
 # Passing over this many passages takes FTS5 about as long as starting again after them.
 _GAP = 200
+_HOLDING = (
+    "SELECT id, thread_id, line_id FROM timetravel_passage"
+    " WHERE thread_id = ANY(%s) AND strpos(' ' || words || ' ', %s) > 0 ORDER BY id"
+)
 
 
 class Match(NamedTuple):
@@ -35,9 +39,7 @@ def some_matches(words: list[str], limit: int, *, prefix: bool = False) -> list[
         inner, values = found.query.sql_with_params()
         # If it saw the limit, the planner would scan the table in the hope of early matches.
         statement = f"WITH found AS MATERIALIZED ({inner}) SELECT * FROM found LIMIT {limit:d}"
-    with connection.cursor() as cursor:
-        cursor.execute(statement, values)
-        return list(map(Match._make, cursor.fetchall()))
+    return list(map(Match._make, direct.query(statement, values)))
 
 
 def matches_in(words: list[str], threads: Collection[int], *, prefix: bool = False) -> list[Match]:
@@ -45,18 +47,16 @@ def matches_in(words: list[str], threads: Collection[int], *, prefix: bool = Fal
     if not (words and threads):
         return []
     if connection.vendor == "postgresql":
-        found = matching(words, prefix=prefix).filter(thread__in=threads).order_by("pk")
-        return list(map(Match._make, found.values_list("pk", "thread", "line")))
-    owners = dict(Passage.objects.filter(thread__in=threads).values_list("pk", "thread"))
-    statement = (
-        "SELECT rowid FROM timetravel_words WHERE words MATCH %s AND rowid BETWEEN %s AND %s"
-    )
+        phrase = f" {' '.join(words[:MAX_QUERY_WORDS])}" + " " * (not prefix)
+        return list(map(Match._make, direct.query(_HOLDING, [list(threads), phrase])))
+    passages = "SELECT id, thread_id FROM timetravel_passage WHERE thread_id IN "
+    owners = dict(direct.query(passages + direct.marks(threads), list(threads)))
+    between = "SELECT rowid FROM timetravel_words WHERE words MATCH %s AND rowid BETWEEN %s AND %s"
     matches = []
-    with connection.cursor() as cursor:
-        # Each query for a prefix first merges all the words that have it.
-        for first, last in _stretches(sorted(owners), 2**63 if prefix else _GAP):
-            cursor.execute(statement, [_phrase(words, prefix), first, last])
-            matches += [Match(key, owners[key], None) for (key,) in cursor if key in owners]
+    # Each query for a prefix first merges all the words that have it.
+    for first, last in _stretches(sorted(owners), 2**63 if prefix else _GAP):
+        found = direct.query(between, [_phrase(words, prefix), first, last])
+        matches += [Match(key, owners[key], None) for (key,) in found if key in owners]
     return matches
 
 
