@@ -10,7 +10,7 @@ TEXT = b'{"channel_versions": {"messages": 1}, "versions_seen": {}} The parcel i
 
 
 def test_the_vocabulary_never_changes():
-    assert hashlib.sha256(VOCABULARY).hexdigest()[:32] == "1fc80c47d28cc635d96b5bf3e98b11b5"
+    assert hashlib.sha256(VOCABULARY).hexdigest()[:32] == "a4c09c4070e533d67b0b2f527f5966d8"
 
 
 def test_what_was_stored_without_the_vocabulary_still_reads():

@@ -11,7 +11,7 @@ _RAW = b"\x00"
 _ZSTD = b"\x01"
 _AGAINST = b"\x02"
 _WORTH_COMPRESSING = 96
-_LEVEL = 3
+_LEVEL = 4
 
 
 def _dictionary(content: bytes) -> zstandard.ZstdCompressionDict:

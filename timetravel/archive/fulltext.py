@@ -19,6 +19,12 @@ from . import bulk, direct
 from .compressing import compress, expand
 
 _PAGE = 1000
+# GIN merges new entries in bulk. Until then every search reads them all, and their pages are never
+# given back, so they may take a sixteenth of the index, from 64 kB to 1 MB.
+_LIMIT_PENDING = """
+SELECT set_config('gin_pending_list_limit',
+    least(greatest(pg_relation_size('passage_by_word') / 16384, 64), 1024)::text, true)
+"""
 _PLACE = ("thread_id", "line_id", "ns", "checkpoint_id", "place")
 
 
@@ -47,7 +53,10 @@ def add_rows(entries: Sequence[tuple[dict[str, Any], str]]) -> None:
         stored = compress(data, words.encode() if postgres else b"")
         columns = {"digest": digest_of(text), "text": stored, "words": words if postgres else None}
         rows.append(place | columns)
-    bulk.insert(Passage, rows)
+    with direct.session() as session:
+        if postgres:
+            session.change(_LIMIT_PENDING, [()])
+        bulk.insert(Passage, rows)
     if not postgres:  # it has one writer, so their keys are consecutive
         ((last,),) = direct.query("SELECT last_insert_rowid()")
         _tell_fts(list(enumerate(folded, last - len(rows) + 1)))

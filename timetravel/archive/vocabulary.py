@@ -4,9 +4,12 @@ A row is too short to learn these from itself. Stored data refers to these bytes
 they can never change: another vocabulary needs another marker in `recipes`.
 """
 
+import json
+
 import msgpack
 
-_ZEROS = "0" * 30
+_VERSION = "0" * 30 + "10.0."
+_CHANNELS = ("messages", "__start__", "branch:to:model", "branch:to:agent", "branch:to:tools")
 _MESSAGE: dict[str, object] = {"additional_kwargs": {}, "response_metadata": {}}
 _CALL = {"name": "", "args": {}, "id": "call_", "type": "tool_call"}
 _USAGE = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
@@ -46,19 +49,18 @@ def _message(kind: str, name: str, **more: object) -> list[object]:
 
 
 def _versions(version: object) -> dict[str, object]:
-    names = ("__start__", "messages", "branch:to:model", "branch:to:agent", "branch:to:tools")
     return {
-        "channel_versions": dict.fromkeys(names, version),
+        "channel_versions": dict.fromkeys(_CHANNELS, version),
         "versions_seen": {
             "__input__": {},
             "__start__": {"__start__": version},
             **{node: {f"branch:to:{node}": version} for node in ("model", "agent", "tools")},
         },
-        "updated_channels": list(names),
+        "updated_channels": list(_CHANNELS),
     }
 
 
-_PACKED = [
+_PACKED: list[object] = [
     _PROVIDED,
     _DETAILS,
     ["langgraph.types", "Interrupt", {"value": None, "id": ""}, "__pregel_tasks", "__interrupt__"],
@@ -67,19 +69,35 @@ _PACKED = [
     _message("human", "HumanMessage"),
     _message("ai", "AIMessage", tool_calls=[_CALL], invalid_tool_calls=[], usage_metadata=_USAGE),
     _message("ai", "AIMessage", tool_calls=[], invalid_tool_calls=[], usage_metadata=_USAGE),
-    {"v": 4, "ts": "+00:00", "id": "", "channel_values": {}, **_versions(f"{_ZEROS}10.0.")},
-    {"__start__": ["msgpack", [b""]], "messages": ["msgpack", [b""]], "null": ["null", [b""]]},
+    {"v": 4, "ts": "+00:00", "id": "", "channel_values": {}, **_versions(_VERSION)},
 ]
-_VERSION = f'"{_ZEROS}10.0."'
-_JSON = (
-    '{"v": 4, "id": "", "ts": "+00:00", "versions_seen": {'
-    f'"agent": {{"branch:to:agent": {_VERSION}}}, "model": {{"branch:to:model": {_VERSION}}}, '
-    f'"tools": {{"branch:to:tools": {_VERSION}}}, '
-    f'"__input__": {{}}, "__start__": {{"__start__": {_VERSION}}}}}, "channel_values": {{}}, '
-    f'"channel_versions": {{"messages": {_VERSION}, "__start__": {_VERSION}, '
-    f'"branch:to:": null}}, "updated_channels": ["__start__", "messages"]}}'
-    '{"step": 0, "source": "input", "parents": {}, "user_id": "", "thread_id": "", "run_id": ""}'
-    '{"source": "loop", "step": 0, "parents": {}, "ls_integration": "", "lc_agent_name": ""}'
-)
+_JSONB = {
+    "v": 4,
+    "id": "",
+    "ts": "+00:00",
+    "versions_seen": {
+        **{node: {f"branch:to:{node}": _VERSION} for node in ("model", "agent", "tools")},
+        "__input__": {},
+        "__start__": {"__start__": _VERSION},
+    },
+    "channel_values": {"branch:to:agent": None},
+    "channel_versions": dict.fromkeys(_CHANNELS, _VERSION),
+    "updated_channels": ["branch:to:agent", "messages"],
+}
+_METADATA = [
+    {"source": "input", "step": 0, "parents": {}, "thread_id": "", "run_id": ""},
+    {"source": "loop", "step": 0, "parents": {}, "ls_integration": "", "lc_agent_name": ""},
+    {"step": 0, "source": "input", "parents": {}, "user_id": "", "updated_channels": ["__start__"]},
+    {"step": 0, "source": "loop", "parents": {}, "user_id": ""},
+]
+_BLOBS = {"__start__": ["msgpack", [b"\x82\xa8messages", b"\x91"]], "messages": ["msgpack", []]}
+_RECIPES: list[object] = [
+    [
+        ["jsonb", [json.dumps(_JSONB).encode()]],
+        ["jsonb", [json.dumps(_METADATA[3]).encode()]],
+        _BLOBS,
+    ],
+    [["json", [json.dumps(_METADATA).encode()]], {"branch:to:tools": ["null", [b""]]}],
+]
 
-VOCABULARY = b"".join(map(msgpack.packb, _PACKED)) + _JSON.encode()
+VOCABULARY = b"".join(map(msgpack.packb, _PACKED + _RECIPES))

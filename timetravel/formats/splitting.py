@@ -3,11 +3,13 @@
 A value becomes a list of parts: literal bytes, and numbers of items. Concatenating the parts
 gives the value back exactly, whatever the bytes were. Long lists of numbers are themselves kept
 as items, called blocks, so a list that grows shares the blocks of its earlier self. A part
-`n >= 0` is item `n`; a part `~n` is the block in item `n`.
+`n >= 0` is item `n`; a part `~n` is the block in item `n`. A part that is a list stands for
+several numbers: the first, and then the step to each next one, which compresses better.
 """
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import msgpack
@@ -16,9 +18,10 @@ from . import spans
 from .limits import MAX_ELEMENTS
 from .rows import Encoded
 
-Part = bytes | int
+Part = bytes | int | list[int]
 
 BLOCK_SIZE = 32
+_WORTH_STEPS = 8
 # A row costs more than this many bytes, so shorter elements of a list share an item.
 SMALL_ELEMENT = 48
 RUN_BYTES = 512
@@ -132,7 +135,9 @@ class Splitter:
                 run, closed = stop, position
             start = stop
         self._lists[path] = _SeenList(data[body:run], closed, numbers)
-        return [*self._blocks(numbers), data[run:end]]
+        if len(parts := self._blocks(numbers)) < _WORTH_STEPS:
+            return [*parts, data[run:end]]
+        return [[after - before for before, after in pairwise([0, *parts])], data[run:end]]
 
     def _blocks(self, parts: list[int]) -> list[int]:
         full = len(parts) - len(parts) % BLOCK_SIZE
@@ -164,7 +169,10 @@ class Joiner:
 
     def load(self, parts: Iterable[Part]) -> None:
         """Fetch all that these parts need, in one call for each level of blocks."""
-        level = {part for part in parts if isinstance(part, int)}
+        level: set[int] = set()
+        for part in parts:
+            if not isinstance(part, bytes):
+                level.update([part] if isinstance(part, int) else accumulate(part))
         while level:
             numbers = (max(part, ~part) for part in level)
             if missing := {number for number in numbers if number not in self._items}:
@@ -183,6 +191,8 @@ class Joiner:
         for part in parts:
             if isinstance(part, bytes):
                 chunks.append(part)
+            elif isinstance(part, list):
+                chunks += self._expand(accumulate(part))
             elif part >= 0:
                 chunks.append(self._items[part])
             else:

@@ -10,10 +10,8 @@ STATEMENTS = [
     " FROM unnest(old.words), unnest(positions) AS place"
     ") FROM timetravel_words AS old WHERE old.id = passage.id",
     "DROP TABLE timetravel_words",
-    # Every search reads the list of pending entries, and the save that fills it has to merge it.
     "CREATE INDEX passage_by_word ON timetravel_passage"
-    " USING gin (array_to_tsvector(string_to_array(words, ' ')))"
-    " WITH (gin_pending_list_limit = 128)",
+    " USING gin (array_to_tsvector(string_to_array(words, ' ')))",
 ]
 
 

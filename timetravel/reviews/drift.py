@@ -6,7 +6,6 @@ The stored question is never refreshed, so after an edit it may no longer say wh
 from typing import Any
 
 from timetravel.archive.history import ArchivedHistory
-from timetravel.formats import channels
 from timetravel.formats.messages import Message, as_message, is_conversation
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain, same
@@ -17,8 +16,9 @@ def asked_at(review: Review, history: ArchivedHistory) -> Key:
     """The checkpoint at which the review opened, before edits moved it on."""
     key = review.key
     for outline in history.ancestry(key):
-        ours = outline.origin == "update" and channels.RUN_TAG in outline.metadata
-        if not (ours and outline.parent and _waited(review, history, outline.parent)):
+        if not (
+            outline.is_our_edit and outline.parent and _waited(review, history, outline.parent)
+        ):
             break
         key = outline.parent
     return key

@@ -9,9 +9,10 @@ from django.db import IntegrityError, transaction
 from django.db.models import Q, QuerySet
 
 from timetravel import conf
-from timetravel.access.permissions import Permission, require, visible
+from timetravel.access.permissions import Permission, require
 from timetravel.access.sealing import seal
 from timetravel.archive.erasing import delete_rows, require_no_hold
+from timetravel.archive.queries import listed_sources
 from timetravel.archive.settling import (
     derive_threads,
     lock_threads,
@@ -35,7 +36,7 @@ SETTINGS = (
 
 def sources_of(actor: Actor) -> QuerySet[Source]:
     """Those that hold experiments are an inner matter, and are never listed or changed."""
-    return visible(actor, Source.objects.exclude(kind=Source.Kind.EXPERIMENTS), "pk")
+    return listed_sources(actor)
 
 
 def check_name(name: str) -> str:
