@@ -6,6 +6,7 @@ stored as `compressing` says.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -64,21 +65,23 @@ def splitter_for(thread: Thread) -> Splitter:
     return Splitter({bytes(digest): key - base for digest, key in stored}, thread.item_count)
 
 
+def _fetch_items(base: int, numbers: set[int]) -> dict[int, bytes]:
+    found, keys = {}, (base + number for number in numbers)
+    while page := list(islice(keys, _FETCH_SIZE)):
+        statement = f"SELECT id, data FROM timetravel_item WHERE id IN {direct.marks(page)}"
+        for key, data in direct.query(statement, page):
+            found[key - base] = expand(data)
+    return found
+
+
 class Rebuilder:
     """Turns one thread's archived rows back into the bytes that the source held."""
 
     def __init__(self, thread: Thread) -> None:
         self._thread_id = thread.thread_id
         self._base = Item.key_of(thread.pk, 0)
+        self._fetch = partial(_fetch_items, self._base)  # a method would make a reference cycle
         self._joiner = Joiner(self._fetch)
-
-    def _fetch(self, numbers: set[int]) -> dict[int, bytes]:
-        found, keys = {}, (self._base + number for number in numbers)
-        while page := list(islice(keys, _FETCH_SIZE)):
-            statement = f"SELECT id, data FROM timetravel_item WHERE id IN {direct.marks(page)}"
-            for key, data in direct.query(statement, page):
-                found[key - self._base] = expand(data)
-        return found
 
     def _value(self, value: list[Any]) -> Encoded:
         return Encoded(value[0], self._joiner.join(value[1]))

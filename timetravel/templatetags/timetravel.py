@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from django import template
+from django.template import defaultfilters
 from django.template.context import Context
 from django.utils import timezone
 from django.utils.safestring import SafeString
@@ -95,6 +96,13 @@ def ago(time: dt.datetime | None) -> str:
 @register.filter
 def moment(time: dt.datetime | None, form: str = EXACT) -> str:
     return time_tag(time, form=form) if time else "time unknown"
+
+
+@register.filter(is_safe=True)
+@defaultfilters.stringfilter
+def truncatechars(text: str, length: int) -> str:
+    """As Django's own, which is slow to find that a text is short enough."""
+    return text if len(text) <= int(length) else defaultfilters.truncatechars(text, length)
 
 
 @register.filter

@@ -10,7 +10,8 @@ from django.core.paginator import Page, Paginator
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 from django.http.response import HttpResponseBase
-from django.template.loader import render_to_string
+from django.template.context import make_context
+from django.template.loader import get_template
 from django.utils.http import url_has_allowed_host_and_scheme
 from django.views.decorators.cache import never_cache
 from django.views.decorators.csrf import csrf_protect
@@ -100,9 +101,19 @@ def show(request: HttpRequest, template: str, status: int = 200, **context: Any)
             context["may"] = _allowed(lambda wanted: may(actor, wanted, thread.source))
             visit = OPEN_PAGE if is_fragment(request) else VISIT
             record_view(actor=actor, thread=thread, via="page", visit=visit)
-    html = render_to_string(f"timetravel/{template}.html", context, request)
+    html = _render(f"timetravel/{template}.html", context, request)
     # Stored text may hold half a surrogate pair, which must not cost the whole page.
     return HttpResponse(html.encode(errors="backslashreplace"), status=status)
+
+
+def _render(name: str, values: dict[str, Any], request: HttpRequest) -> str:
+    template: Any = get_template(name)
+    context = make_context(values, request)
+    try:
+        return str(template.template.render(context))
+    finally:
+        # A context refers to itself. Left to the collector, it would keep a whole state in memory.
+        context.dicts.clear()
 
 
 def show_problem(request: HttpRequest, title: str, message: str, status: int) -> HttpResponse:
