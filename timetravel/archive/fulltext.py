@@ -105,8 +105,10 @@ def matching(words: list[str], *, prefix: bool = False) -> QuerySet[Passage]:
         return Passage.objects.filter(pk__in=keys)
     # Written out, which bypasses Postgres's own parser. A word holds no quote or backslash.
     query = " & ".join(f"'{word}'" for word in words) + ":*" * prefix
-    vector = "array_to_tsvector(string_to_array(%(expressions)s::tsquery"
-    found = Passage.objects.filter(_test(vector, ", ' ')) @@ ", query))
+    # A subquery hides the words from the planner, which for a common one would scan the table and
+    # make every row's vector again.
+    vector = "array_to_tsvector(string_to_array(%(expressions)s::tsquery)"
+    found = Passage.objects.filter(_test(vector, ", ' ')) @@ (SELECT ", query))
     if len(words) == 1:
         return found
     phrase = f" {' '.join(words)}" + " " * (not prefix)
