@@ -8,6 +8,7 @@ from django.db.backends.signals import connection_created
 from langgraph.types import Command
 
 import timetravel
+from tests.support import bank
 from tests.support.archives import on_both_archives
 from tests.support.dashboards import wait_for
 from timetravel.checkpointer.lanes import Lanes
@@ -40,6 +41,22 @@ def test_it_survives_a_dropped_connection(archive, postgres, bind, config, trans
     )
     assert postgres.execute(drop)
     assert bind("approval").invoke(Command(resume=True), config())["outcome"] == "sent"
+
+
+@on_postgres
+def test_a_nodes_result_is_saved_if_the_connection_dropped_while_it_ran(
+    archive, postgres, bind, config
+):
+    database = archive.rpartition("/")[2]
+    sessions = f"pg_stat_activity WHERE datname='{database}'"
+
+    def pay(state):
+        assert postgres.execute(f"SELECT pg_terminate_backend(pid, 5000) FROM {sessions}")
+        return {"log": ["paid"]}
+
+    graph = bind(bank.line(pay=pay).compile())
+    graph.invoke({}, config(), durability="sync")
+    assert graph.get_state(config())[:2] == ({"log": ["paid"]}, ())
 
 
 @on_postgres

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from django.db import IntegrityError, connection
+from django.db import IntegrityError, InterfaceError, OperationalError, connection
 from django.db.models import Q, QuerySet
 
 from timetravel.archive import copying, direct, pruning
@@ -45,6 +45,18 @@ def _snapshot() -> Iterator[None]:
             cursor.execute("ROLLBACK")
 
 
+@contextmanager
+def _showing_drops() -> Iterator[None]:
+    """Django reconnects on leaving a broken transaction, which would keep a lane from retrying."""
+    before = connection.connection
+    try:
+        yield
+    except (OperationalError, InterfaceError):
+        if connection.connection is not before:
+            connection.close()
+        raise
+
+
 class Store:
     def __init__(self, name: str) -> None:
         self._name = check_name(name)
@@ -71,6 +83,7 @@ class Store:
             return threads
         return threads.filter(digest__in=list(map(Thread.digest_of, thread_ids)))
 
+    @_showing_drops()
     def save(self, offers: Sequence[Offer]) -> None:
         try:
             merge_rows(self.open(), offers, tails=self._tails)
@@ -153,12 +166,15 @@ class Store:
                 missing, parent_id = missing - seeds.keys(), row.parent_id or ""
         return seeds, [write for step in reversed(steps) for write in step]
 
+    @_showing_drops()
     def delete(self, thread_ids: Collection[str]) -> None:
         pruning.delete_threads(actor=APPLICATION, threads=self._threads(thread_ids))
 
+    @_showing_drops()
     def keep_latest(self, thread_ids: Collection[str]) -> None:
         pruning.keep_latest(actor=APPLICATION, threads=self._threads(thread_ids))
 
+    @_showing_drops()
     def delete_for_runs(self, run_ids: Collection[str]) -> None:
         self.open()
         pruning.delete_for_runs(actor=APPLICATION, source=self._find_source(), run_ids=run_ids)
