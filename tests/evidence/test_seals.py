@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from django.db import connection, transaction
-from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 from langgraph.types import Command
 
@@ -73,8 +72,9 @@ def test_each_change_to_the_archive_is_reported(archive, app):
         AuditPayload.objects.filter(pk=payload.pk).update(text=payload.text.replace(*roots))
 
     def slip_in():
+        sealed = Thread.objects.get(pk=thread.pk).generation
         write_rows(thread.source, [row("t-1", 1)])
-        Thread.objects.update(generation=F("generation") - 1)
+        Thread.objects.update(generation=sealed)
 
     for tamper, message in (
         (lambda: one.update(stored=first.stored), f"{second.checkpoint_id} was altered"),

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import xxhash
 from django.db.models import Q
 from django.utils import timezone
 
@@ -25,6 +26,7 @@ Slot = tuple[Any, ...]
 Offer = tuple[Row, bool]
 # A row to be stored, with its digest and revision.
 _New = tuple[Row, bytes, int]
+_LONGEST_STEP = 2**24
 
 
 def slot_of(row: Row | Checkpoint | Write) -> Slot:
@@ -110,9 +112,16 @@ class Change:
 
     def finish(self, indexer: Indexer) -> None:
         indexer.add(self.history, self._outlines, self._new_writes)
-        self.thread.generation += 1
+        self.thread.generation += self._step()
         self.thread.derived_version = 0
         self._refresh({outline.key for outline in self._outlines})
+
+    def _step(self) -> int:
+        """It depends on the rows, so that no generation comes again after a backup is restored."""
+        if not (generation := self.thread.generation):
+            return 1
+        digests = b"".join([row["digest"] for row in self.writes + self.checkpoints])
+        return 1 + xxhash.xxh3_64_intdigest(digests, generation) % _LONGEST_STEP
 
     def _refresh(self, done: set[Key]) -> None:
         """A checkpoint's summary depends on its own writes, and on its parent and their writes."""

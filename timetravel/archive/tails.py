@@ -126,7 +126,7 @@ def _floor(thread: Thread) -> str:
 
 
 def version_of(thread: Thread) -> tuple[Any, ...]:
-    """The generation alone would do, if a backup were never restored."""
+    """The generation alone would do, but for the first, which is always 1."""
     return thread.pk, thread.generation, thread.head_id, thread.item_count
 
 
