@@ -5,12 +5,13 @@ import shutil
 import pytest
 from django.db import OperationalError, connection
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.test import override_settings
 from langgraph.types import Command
 
 import timetravel
 from tests.support.archives import on_both_archives
 from timetravel.audit.verifying import export_lines, verify
-from timetravel.models import Checkpoint, Thread
+from timetravel.models import Checkpoint, Review, Thread
 
 
 def read_afresh(config):
@@ -60,3 +61,13 @@ def test_a_commit_whose_acknowledgement_is_lost_is_stored_once(
     assert Thread.objects.get().checkpoint_count == Checkpoint.objects.count() == 10
     assert (tmp_path / "ledger").read_text().count("\n") == 1
     verify(export_lines())
+
+
+@pytest.mark.parametrize("archive", ["postgres"], indirect=True)
+def test_a_project_that_keeps_naive_times_can_pause_and_resume(archive, bind, config, transfer):
+    with override_settings(USE_TZ=False), timetravel.Checkpointer("naive") as saver:
+        bind("approval", saver).invoke(transfer, config())
+        assert Review.objects.get().status == "open"
+        assert bind("approval", saver).invoke(Command(resume=True), config())["outcome"] == "sent"
+    times = sorted(Checkpoint.objects.values_list("time", flat=True))
+    assert Thread.objects.values_list("started_at", "updated_at").get() == (times[0], times[-1])

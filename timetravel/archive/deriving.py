@@ -1,9 +1,11 @@
 """The columns that lists and timelines read, worked out from the stored bytes."""
 
+import datetime as dt
 from collections.abc import Container, Iterable
 from typing import Any
 
 from django.db.models import Count, Max, Min, Q
+from django.utils import timezone
 
 from timetravel.access.masking import masks_for
 from timetravel.formats import channels
@@ -120,12 +122,17 @@ def count_stored(thread: Thread) -> None:
     thread.updated_at = totals["updated"] or thread.updated_at
 
 
+def aware(time: dt.datetime) -> dt.datetime:
+    """A project without `USE_TZ` reads naive times from the database. A checkpoint's never is."""
+    return time if time.tzinfo else timezone.make_aware(time, timezone.get_default_timezone())
+
+
 def count_new(thread: Thread, outlines: list[Outline]) -> None:
     """As `count_stored`, given new checkpoints that are later than any that is `gone`."""
     roots = [outline.key.checkpoint_id for outline in outlines if not outline.key.ns]
     times = [outline.time for outline in outlines if outline.time]
     if thread.checkpoint_count:
-        times += [thread.started_at, thread.updated_at]
+        times += [aware(thread.started_at), aware(thread.updated_at)]
     thread.head_id = max([*roots, thread.head_id])
     thread.checkpoint_count += len(outlines)
     thread.unreadable_count += sum(outline.flaw is not None for outline in outlines)

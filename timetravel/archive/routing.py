@@ -15,6 +15,7 @@ from timetravel.formats.values import plain
 from timetravel.models import Review, Source, Thread
 
 from .catalog import METADATA_NAMES, Catalog
+from .deriving import aware
 from .history import ArchivedHistory
 
 ROUTED = (
@@ -123,7 +124,7 @@ def route(review: Review, history: ArchivedHistory, catalog: Catalog) -> None:
         review.escalated = False
     review.routed_by = rules_digest()
     review.for_end_user = name in queues and queues[name].for_end_user
-    review.backlog = review.asked_at < _attached_at(history.thread.source)
+    review.backlog = aware(review.asked_at) < aware(_attached_at(history.thread.source))
     if review.pk and before != [getattr(review, name) for name in ROUTED]:
         review.save(update_fields=ROUTED)
 
