@@ -18,6 +18,14 @@ import stores
 
 SCRIPT = str(Path(sys.executable).with_name("timetravel"))
 REPEATS = 15
+# A child's peak memory starts from that of its parent, so its parent has to be a small one.
+_LAUNCHER = """
+import os, sys, time
+began = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print("", time.perf_counter() - began, usage.ru_maxrss)
+sys.exit(bool(status))
+"""
 
 
 @dataclass(frozen=True)
@@ -38,14 +46,14 @@ def peak(pid: int | str) -> float:
 
 
 def measure(command: list[str], env: dict[str, str] | None = None) -> Cost:
-    began, quiet = time.perf_counter(), {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=env, text=True, **quiet) as process:
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    launch = [sys.executable, "-S", "-c", _LAUNCHER, *command]
+    done = subprocess.run(
+        launch, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, check=False
+    )
+    if done.returncode:
         raise SystemExit(f"{' '.join(command[:3])} failed.")
-    seconds = float(printed) if "--peer" in command else time.perf_counter() - began
-    return Cost(seconds, usage.ru_maxrss / 1024)
+    *printed, seconds, kibibytes = done.stdout.split()
+    return Cost(float(printed[-1] if "--peer" in command else seconds), int(kibibytes) / 1024)
 
 
 def size_of(address: str) -> int:

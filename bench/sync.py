@@ -21,7 +21,7 @@ from typing import Any
 import psycopg
 import stores
 import workload
-from harness import clear_environment, size_of
+from harness import SCRIPT, clear_environment, measure, size_of
 from langchain_core.messages import HumanMessage
 
 OPEN_REVIEW = """
@@ -90,14 +90,9 @@ def run_child(command: str, *arguments: str) -> None:
 
 
 def timed(label: str, command: list[str], folder: Path) -> float:
-    began = time.monotonic()
-    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{label} failed.")
-    took, cpu = time.monotonic() - began, usage.ru_utime + usage.ru_stime
-    print(f"{label}: {took:.1f} s ({cpu:.1f} s of CPU), peak {usage.ru_maxrss / 1024:.0f} MiB")
-    return took
+    cost = measure(command, os.environ | {"TIMETRAVEL_HOME": str(folder / ".timetravel")})
+    print(f"{label}: {cost.seconds:.1f} s, peak {cost.mebibytes:.0f} MiB")
+    return cost.seconds
 
 
 @contextmanager
@@ -198,7 +193,7 @@ def main() -> None:
         count, size = stores.fill(store, options.checkpoints), size_of(store)
         print(f"store: {count:,} checkpoints, {size / 2**20:.0f} MiB")
         listing = timed("list(None)", child("list", store), folder)
-        ingest = timed("ingest", child("ingest", store), folder)
+        ingest = timed("ingest", [SCRIPT, "ingest", store], folder)
         size = sum(file.stat().st_size for file in folder.glob(".timetravel/*.sqlite3*"))
         print(f"ratio: {ingest / listing:.2f}; archive: {size / 2**20:.0f} MiB")
         follow(store, folder, options.seconds)
