@@ -5,14 +5,36 @@ python bench/checkpointer.py [--postgres SERVER_URL]
 
 import argparse
 import os
+import statistics
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import cycle
+from typing import Any
 
 import stores
 import workload
+from harness import clear_environment
 
 import timetravel
+
+ROUNDS = 5
+
+
+class InTurns:
+    """One graph on several savers, as when each turn reaches another process."""
+
+    def __init__(self, *savers: Any) -> None:
+        self._graphs = cycle(map(workload.build, savers))
+
+    def invoke(self, *arguments: Any) -> Any:
+        return next(self._graphs).invoke(*arguments)
+
+
+def milliseconds(graph: InTurns, threads: int, turns: int, seed: int) -> float:
+    began = time.perf_counter()
+    workload.run(graph, "fleet" if threads > 1 else "chat", threads, turns, seed)
+    return (time.perf_counter() - began) / (threads * turns) * 1000
 
 
 def main() -> None:
@@ -25,16 +47,19 @@ def main() -> None:
         archive = stack.enter_context(stores.database(server)) if server else ""
         os.environ["TIMETRAVEL_DATABASE_URL"] = archive
         official = stack.enter_context(workload.open_saver(store))
-        ours = stack.enter_context(timetravel.Checkpointer())
-        for shape, threads, turns in (("fleet", 30, 3), ("chat", 1, 100)):
-            costs = []
-            for saver in (official, ours):
-                began = time.perf_counter()
-                workload.run(workload.build(saver), shape, threads, turns)
-                costs.append((time.perf_counter() - began) / (threads * turns) * 1000)
-            ratio = costs[1] / costs[0]
-            print(f"{turns} turns: {costs[1]:.0f} ms against {costs[0]:.0f} ms, {ratio:.1f}x")
+        ours, other = (stack.enter_context(timetravel.Checkpointer()) for _ in range(2))
+        graphs = InTurns(official), InTurns(ours), InTurns(ours, other)
+        for threads, turns in ((30, 3), (1, 100)):
+            rounds = [
+                [milliseconds(graph, threads, turns, 3 * n + at) for at, graph in enumerate(graphs)]
+                for n in range(ROUNDS)
+            ]
+            theirs, *costs = map(statistics.median, zip(*rounds, strict=True))
+            for how, cost in zip(("", ", on two savers in turn"), costs, strict=True):
+                times = f"{cost:.1f} ms against {theirs:.1f} ms"
+                print(f"{turns} turns{how}: {times}, {cost / theirs:.2f}x")
 
 
 if __name__ == "__main__":
+    clear_environment()
     main()

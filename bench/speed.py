@@ -10,21 +10,37 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import reduce
 from pathlib import Path
+from typing import Annotated, Any, TypedDict
 from urllib.parse import quote
 
+import stores
 import workload
 from harness import SCRIPT, Cost, Installation, clear_environment, measure, peak, size_of
+from langgraph.channels.delta import DeltaChannel
+from langgraph.graph import add_messages
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.servers import run_postgres
 
 
+def add_all(messages: Any, writes: Sequence[Any]) -> Any:
+    return reduce(add_messages, writes, messages)
+
+
+class DeltaState(TypedDict):
+    messages: Annotated[list[Any], DeltaChannel(add_all)]
+    action: str
+
+
 def peer(call: str, store: str) -> None:
     """In a process of its own. It prints the call's time, without that of the imports."""
     with workload.open_saver(store) as saver:
-        graph, began = workload.build(saver), time.perf_counter()
+        graph = workload.build(saver, DeltaState if call == "deltas" else workload.State)
+        began = time.perf_counter()
         if call == "list":
             sum(1 for _ in saver.list(None))
         else:
@@ -62,12 +78,23 @@ def faster(name: str, seconds: float, other: Cost, more: str = "") -> None:
     row(name, f"{seconds * 1000:.0f} ms{more}", theirs, f"{other.seconds / seconds:.0f}x faster")
 
 
+def delta_channel(stack: ExitStack, server: str, turns: int, ours: Pair) -> None:
+    """LangGraph's own answer to the size, for those who can change their graph."""
+    store = stack.enter_context(stores.database(server)) if server else f"{ours.folder}/delta.db"
+    with workload.open_saver(store) as saver:
+        workload.run(workload.build(saver, DeltaState), "chat", 1, turns)
+    size, cost = size_of(store), measure([sys.executable, __file__, "--peer", "deltas", store])
+    theirs = f"{size / 1e6:.1f} MB; history {cost.seconds:.1f} s, {cost.mebibytes:.0f} MiB"
+    row("The chat in a DeltaChannel", "", theirs, f"{size / ours.archived:.1f}x smaller")
+
+
 def chat(stack: ExitStack, server: str, turns: int) -> None:
     half, whole = (Pair(stack, server, "chat", 1, count) for count in (turns // 2, turns))
     sizes(f"Size, chat of {turns} turns", whole)
     growth = (whole.archived / half.archived, whole.stored / half.stored)
     row("Its growth as the turns double", *(f"{factor:.1f}x" for factor in growth), "")
     history = whole.peer("history")
+    delta_channel(stack, server, turns, whole)
     with whole.served() as visitor:
         before = peak(visitor.pid)
         seconds, _ = visitor.get("threads/1/")
