@@ -72,14 +72,14 @@ def learn(history: ArchivedHistory, outlines: Iterable[Outline]) -> bool:
     """Take in new checkpoints. True if they change how the thread's earlier ones are read."""
     thread = history.thread
     before = {path: shape.bearing for path, shape in history.shapes.items()}
-    last = None
     for outline in sorted(outlines, key=lambda outline: outline.key.checkpoint_id):
         history.shape(outline.key.ns).learn(outline)
         if not outline.key.ns:
             given = outline.given
             newest = outline.key.checkpoint_id >= thread.head_id
-            if last == (last := (repr(given), newest)):
+            if history.last_keys == (offered := (repr(given), newest)):
                 continue  # every checkpoint of one call has the same
+            history.last_keys = offered
             keys = _business_keys(masks_for(thread.source).value(given))
             merged = thread.keys | keys if newest else keys | thread.keys
             thread.keys = dict(sorted(merged.items())[:MAX_KEYS])

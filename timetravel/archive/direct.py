@@ -4,10 +4,9 @@ The ORM takes ten times as long to compose such a statement as the database take
 """
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from django.db import connections, models
 from django.db.models.base import ModelState
@@ -16,15 +15,45 @@ M = TypeVar("M", bound=models.Model)
 
 
 class Session:
-    """One cursor. On Postgres, changes wait here, and travel together ahead of the next read."""
+    """One cursor. On Postgres, changes wait here, and travel together with the next read.
 
-    def __init__(self, connection: Any, cursor: Any) -> None:
-        self.connection, self.cursor = connection, cursor
-        self.postgres: bool = connection.vendor == "postgresql"
+    Inner uses share the outermost one's, so a change may fail only when that ends.
+    """
+
+    def __init__(self) -> None:
+        self.connection: Any = connections["default"]
+        self.cursor = self.connection.cursor()
+        self.postgres: bool = self.connection.vendor == "postgresql"
         self._waiting: list[str] = []
+        self._depth = 0
+
+    def __enter__(self) -> Self:
+        self._depth += 1
+        if self._depth == 1:
+            _open.session = self
+            if self.postgres:
+                self.connection.execute_wrappers.append(self._flush_before)
+        return self
+
+    def __exit__(self, failed: object, *error: object) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        _open.session = None
+        if self.postgres:
+            self.connection.execute_wrappers.remove(self._flush_before)
+        with self.cursor:
+            if not failed:
+                self.flush()
 
     def query(self, statement: str, values: Sequence[Any] = ()) -> list[Any]:
-        self.cursor.execute(statement, values)
+        if self._waiting:
+            self.change(statement, [values])
+            self.flush()
+            while self.cursor.nextset():
+                pass
+        else:
+            self.cursor.execute(statement, values)
         return list(self.cursor.fetchall())
 
     def change(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
@@ -41,7 +70,7 @@ class Session:
             statements, self._waiting = self._waiting, []
             self.cursor.execute(";".join(statements))
 
-    def flush_before(self, execute: Callable[..., Any], *arguments: Any) -> Any:
+    def _flush_before(self, execute: Callable[..., Any], *arguments: Any) -> Any:
         self.flush()
         return execute(*arguments)
 
@@ -53,21 +82,8 @@ class _Open(threading.local):
 _open = _Open()
 
 
-@contextmanager
-def session() -> Iterator[Session]:
-    """Inner uses share the outermost one's, so a change may fail only when that ends."""
-    if _open.session:
-        yield _open.session
-        return
-    connection = connections["default"]
-    with connection.cursor() as cursor:
-        _open.session = opened = Session(connection, cursor)
-        try:
-            with connection.execute_wrapper(opened.flush_before):
-                yield opened
-                opened.flush()
-        finally:
-            _open.session = None
+def session() -> Session:
+    return _open.session or Session()
 
 
 def marks(values: Collection[Any]) -> str:
@@ -77,11 +93,8 @@ def marks(values: Collection[Any]) -> str:
 
 def query(statement: str, values: Sequence[Any] = ()) -> list[Any]:
     """Values go in and come out as they are stored: see `models.fields.stored_text`."""
-    if _open.session:
-        return _open.session.query(statement, values)
-    with connections["default"].cursor() as cursor:
-        cursor.execute(statement, values)
-        return list(cursor.fetchall())
+    with session() as opened:
+        return opened.query(statement, values)
 
 
 class Table(Generic[M]):

@@ -36,6 +36,8 @@ class ArchivedHistory(History):
     def __init__(self, thread: Thread) -> None:
         super().__init__({path: Shape.load(data) for path, data in thread.shapes.items()})
         self.thread = thread
+        # What `deriving.learn` last took the thread's business keys from.
+        self.last_keys: object = None
         self._rebuilder = Rebuilder(thread)
         self._offered: dict[Key, CheckpointRow] = {}
         self._recent: dict[Key, CheckpointRow] = {}

@@ -108,10 +108,8 @@ def settle(histories: Sequence[ArchivedHistory]) -> None:
 
 def _known_reviews(history: ArchivedHistory) -> list[Review]:
     thread = history.thread
-    if (
-        isinstance(history, Tail) and history.floor is None and thread.generation == 1
-    ):  # its first rows, just stored
-        return []
+    if isinstance(history, Tail) and history.floor is None and thread.generation == 1:
+        return []  # its first rows were just stored
     ids = [stored_text(key[1]) for key in (*history.standing.heads, *queue.edited_from(history))]
     here = f" OR checkpoint_id IN {direct.marks(ids)}" if ids else ""
     where = f"WHERE thread_id = %s AND (status IN {direct.marks(Review.WAITING)}{here})"

@@ -8,6 +8,7 @@ from typing import Any
 from django.db import connection
 
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
+from timetravel.formats.splitting import Splitter
 from timetravel.models import Checkpoint, Thread
 from timetravel.models.fields import stored_text
 
@@ -37,13 +38,19 @@ class Tail(ArchivedHistory):
     def __init__(self, thread: Thread) -> None:
         super().__init__(thread)
         self.floor = _floor(thread) if thread.generation else None
-        self.splitter = splitter_for(thread)
+        self._splitter: Splitter | None = None
         # The derived columns that are stored for each of its checkpoints.
         self.columns: dict[Key, dict[str, Any]] = {}
         # The digests of passages, tags and masking rules that the thread is known to have.
         self.indexed: set[tuple[str, int]] = set()
         self.knows_index = not thread.generation
         self._row_bytes = 0
+
+    @property
+    def splitter(self) -> Splitter:
+        """Hold the thread's lock."""
+        self._splitter = self._splitter or splitter_for(self.thread)
+        return self._splitter
 
     def covers(self, key: Key) -> bool:
         return self.floor is None or stored_text(key.checkpoint_id) > self.floor
@@ -75,10 +82,15 @@ class Tail(ArchivedHistory):
     @property
     def size(self) -> int:
         """Roughly, the bytes that it holds."""
-        return self._row_bytes + self.splitter.size + self.thread.item_count * _ITEM_BYTES
+        # A row that was read is held twice: whole, and as its items.
+        read = 2 * sum(row.size for row in self._recent.values())
+        lists = self._splitter.size if self._splitter else 0
+        return self._row_bytes + read + lists + self.thread.item_count * _ITEM_BYTES
 
     def trim(self) -> None:
         """Now and then, raise the floor over all but the last few checkpoints."""
+        if not self._offered and len(self._stored) == 1:
+            return  # the head was just read, and the next checkpoint will be compared with it
         if len(self._offered) >= 2 * _KEPT_CHECKPOINTS:
             last = sorted(key.checkpoint_id for key in self._offered)[-_KEPT_CHECKPOINTS - 1]
             leaving = [row for key, row in self._offered.items() if key.checkpoint_id <= last]

@@ -60,8 +60,6 @@ def write_rows(
     return write_offers(source, offers, whole=whole, expected=expected, present=present)
 
 
-@transaction.atomic
-@direct.session()
 def write_offers(
     source: Source,
     offers: Sequence[Offer],
@@ -76,30 +74,31 @@ def write_offers(
 
     A writer that keeps adding to the same threads passes the same `tails` each time.
     """
-    by_thread: dict[str, list[Offer]] = defaultdict(list)
-    for offer in _admitted(source, offers):
-        by_thread[offer[0].thread_id].append(offer)
-    whole = set(by_thread if whole is None else whole)
-    kept = {name: tail for name in by_thread if tails and (tail := tails.take(name))}
-    threads = _lock(source, by_thread.keys(), whole, likely=kept.keys() >= by_thread.keys())
-    if expected is not None and any(
-        expected.get(thread.thread_id, 0) != thread.generation for thread in threads
-    ):
-        raise Overtaken
+    with transaction.atomic(), direct.session():
+        by_thread: dict[str, list[Offer]] = defaultdict(list)
+        for offer in _admitted(source, offers):
+            by_thread[offer[0].thread_id].append(offer)
+        whole = set(by_thread if whole is None else whole)
+        kept = {name: tail for name in by_thread if tails and (tail := tails.take(name))}
+        threads = _lock(source, by_thread.keys(), whole, likely=kept.keys() >= by_thread.keys())
+        if expected is not None and any(
+            expected.get(thread.thread_id, 0) != thread.generation for thread in threads
+        ):
+            raise Overtaken
 
-    changes: list[Change] = []
-    for thread in threads:
-        name, own = thread.thread_id, by_thread[thread.thread_id]
-        tail = _tail(thread, kept.get(name)) if tails or not thread.generation else None
-        if tail and (not thread.generation or all(tail.lacks(row) for row, _ in own)):
-            changes.append(Addition(tail, own, merging=merging))
-            if tails:
-                transaction.on_commit(partial(tails.keep, tail))
-        else:
-            changes.append(change := Revising(thread, own, merging=merging))
-            if present and name in present:
-                change.mark_missing(present[name])
-    return _store(changes, whole)
+        changes: list[Change] = []
+        for thread in threads:
+            name, own = thread.thread_id, by_thread[thread.thread_id]
+            tail = _tail(thread, kept.get(name)) if tails or not thread.generation else None
+            if tail and (not thread.generation or all(tail.lacks(row) for row, _ in own)):
+                changes.append(Addition(tail, own, merging=merging))
+                if tails:
+                    transaction.on_commit(partial(tails.keep, tail))
+            else:
+                changes.append(change := Revising(thread, own, merging=merging))
+                if present and name in present:
+                    change.mark_missing(present[name])
+        return _store(changes, whole)
 
 
 def _admitted(source: Source, offers: Sequence[Offer]) -> Sequence[Offer]:

@@ -109,14 +109,18 @@ class _Lane:
             self._connection.inc_thread_sharing()
         connection, delays = self._connection, list(_RECONNECT_DELAYS)
         while True:
+            used = None
             try:
                 connection.ensure_connection()
+                used = connection.connection
                 if connection.vendor == "sqlite":
                     # Whatever a project sets: a deferred writer fails where it should wait.
                     connection.transaction_mode = "IMMEDIATE"
                 return work(*arguments)
             except (OperationalError, InterfaceError):
-                if not delays or (connection.connection and connection.is_usable()):
+                # Django reconnects by itself on leaving a broken transaction.
+                kept = used is not None and connection.connection is used
+                if not delays or (kept and connection.is_usable()):
                     raise
                 self._disconnect()
                 time.sleep(delays.pop(0))

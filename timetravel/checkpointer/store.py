@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from django.db import IntegrityError, InterfaceError, OperationalError, connection
+from django.db import IntegrityError, connection
 from django.db.models import Q, QuerySet
 
 from timetravel.archive import copying, direct, pruning
@@ -11,7 +11,7 @@ from timetravel.archive.history import CHECKPOINTS, ArchivedHistory
 from timetravel.archive.merging import Offer, merge_rows
 from timetravel.archive.recipes import metadata_in
 from timetravel.archive.schema import migrate_if_needed
-from timetravel.archive.tails import Tails, version_of
+from timetravel.archive.tails import Tail, Tails, version_of
 from timetravel.audit.actors import Actor
 from timetravel.errors import Invalid
 from timetravel.formats.rows import Encoded, Key, WriteRow
@@ -45,18 +45,6 @@ def _snapshot() -> Iterator[None]:
             cursor.execute("ROLLBACK")
 
 
-@contextmanager
-def _showing_drops() -> Iterator[None]:
-    """Django reconnects on leaving a broken transaction, which would keep a lane from retrying."""
-    before = connection.connection
-    try:
-        yield
-    except (OperationalError, InterfaceError):
-        if connection.connection is not before:
-            connection.close()
-        raise
-
-
 class Store:
     def __init__(self, name: str) -> None:
         self._name = check_name(name)
@@ -83,7 +71,6 @@ class Store:
             return threads
         return threads.filter(digest__in=list(map(Thread.digest_of, thread_ids)))
 
-    @_showing_drops()
     def save(self, offers: Sequence[Offer]) -> None:
         try:
             merge_rows(self.open(), offers, tails=self._tails)
@@ -98,26 +85,33 @@ class Store:
 
     def _find(
         self, thread_id: str, ns: str, checkpoint_id: str
-    ) -> tuple[ArchivedHistory, Checkpoint] | None:
+    ) -> tuple[Thread, Checkpoint] | None:
         if (thread := self._thread(thread_id)) is None:
             return None
         exact = " AND checkpoint_id = %s" if checkpoint_id else ""
         where = f"WHERE thread_id = %s AND ns = %s{exact} ORDER BY checkpoint_id DESC LIMIT 1"
         values = [stored_text(text) for text in (ns, checkpoint_id)[: 1 + bool(exact)]]
         found = CHECKPOINTS.select(where, [thread.pk, *values])
-        return (ArchivedHistory(thread), found[0]) if found else None
+        return (thread, found[0]) if found else None
 
     def get(self, thread_id: str, ns: str, checkpoint_id: str) -> Saved | None:
         if (thread := self._thread(thread_id)) is None:
             return None
         tail = self._tails.peek(thread_id)
-        if tail and version_of(tail.thread) == version_of(thread):
+        current = tail and version_of(tail.thread) == version_of(thread)
+        if tail and current:
             key = Key(ns, checkpoint_id) if checkpoint_id else tail.newest(ns)
             if key and tail.covers(key) and (row := tail.row(key)):
                 return Saved(row, _writes(tail, key))
-        with _snapshot():
-            found = self._find(thread_id, ns, checkpoint_id)
-            return _rebuild(*found) if found else None
+        with _snapshot(), direct.session():
+            if (found := self._find(thread_id, ns, checkpoint_id)) is None:
+                return None
+            thread, stored = found
+            if current or checkpoint_id:
+                return _rebuild(ArchivedHistory(thread), stored)
+            saved = _rebuild(tail := Tail(thread), stored)  # a turn is about to begin
+        self._tails.keep(tail)
+        return saved
 
     def page(self, listing: Listing) -> list[Saved]:
         """The listing's next checkpoints, newest first. It moves the listing on."""
@@ -154,7 +148,7 @@ class Store:
         with _snapshot():
             if not (found := self._find(*place)):
                 return {}, []
-            history, target = found
+            history, target = ArchivedHistory(found[0]), found[1]
             missing, parent_id, visited = set(channels), target.parent_id, {target.checkpoint_id}
             while missing and parent_id and parent_id not in visited:
                 visited.add(parent_id)
@@ -166,15 +160,12 @@ class Store:
                 missing, parent_id = missing - seeds.keys(), row.parent_id or ""
         return seeds, [write for step in reversed(steps) for write in step]
 
-    @_showing_drops()
     def delete(self, thread_ids: Collection[str]) -> None:
         pruning.delete_threads(actor=APPLICATION, threads=self._threads(thread_ids))
 
-    @_showing_drops()
     def keep_latest(self, thread_ids: Collection[str]) -> None:
         pruning.keep_latest(actor=APPLICATION, threads=self._threads(thread_ids))
 
-    @_showing_drops()
     def delete_for_runs(self, run_ids: Collection[str]) -> None:
         self.open()
         pruning.delete_for_runs(actor=APPLICATION, source=self._find_source(), run_ids=run_ids)

@@ -33,7 +33,7 @@ class Thread(models.Model):
     graph = models.TextField(default="")
     deleted_at = models.DateTimeField(null=True)
     item_count = models.PositiveIntegerField(default=0)
-    # Counts changes, so that a reader can tell that another wrote while it was reading.
+    # Rises with every change, so that a reader can tell that another wrote while it was reading.
     generation = models.PositiveBigIntegerField(default=0)
 
     # Derived. The version is 0 while the thread is only partly written.
