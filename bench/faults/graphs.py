@@ -18,6 +18,8 @@ class Payment(TypedDict, total=False):
 
 
 def pay(state: Payment, config: RunnableConfig) -> dict[str, Any]:
+    with open(f"{os.environ['FAULTS_LEDGER']}.starts", "a") as starts:
+        starts.write(f"{config['configurable']['thread_id']} {time.time()}\n")
     time.sleep(state["seconds"])
     with open(os.environ["FAULTS_LEDGER"], "a") as ledger:
         ledger.write(f"{config['configurable']['thread_id']} {state['amount']}\n")

@@ -29,10 +29,9 @@ SELECT array_agg(n ORDER BY role) FROM (
 DEAF = """
 SELECT FROM timetravel_lease WHERE until > now() AND details::jsonb ->> 'hears_broker' = 'false'
 """
-LATENCY = """
-SELECT percentile_cont(ARRAY[0.5, 0.99]) WITHIN GROUP (
-    ORDER BY extract(epoch FROM started_at - created_at)
-) FROM timetravel_run WHERE started_at IS NOT NULL
+DECIDED = """
+SELECT t.thread_id, extract(epoch FROM min(r.created_at))::float FROM timetravel_run r
+JOIN timetravel_thread t ON t.id = r.thread_id WHERE decision_id IS NOT NULL GROUP BY 1
 """
 
 
@@ -122,10 +121,19 @@ def broken_promises(cluster: Cluster, cases: list[Case]) -> Iterator[str]:
         yield f"The audit chain does not verify: {verified.stdout}{verified.stderr}"
 
 
+def _delays(cluster: Cluster) -> list[float]:
+    """From each paid thread's first decision until the paying node's own first line ran."""
+    decided, noted = dict(cluster.archive.query(DECIDED)), cluster.folder / "ledger.starts"
+    lines = noted.read_text().splitlines() if noted.exists() else []
+    starts = dict(map(str.split, reversed(lines)))
+    return sorted(float(at) - decided[name] for name, at in starts.items()) or [0]
+
+
 def _figures(cluster: Cluster, cases: list[Case]) -> dict[str, object]:
     runs = dict(cluster.archive.query(RUNS))
     accepted = [run for case in cases for run in case.runs]
-    middle, slowest = cluster.archive.query(LATENCY)[0][0] or (0, 0)
+    delays = _delays(cluster)
+    middle, slowest = (delays[int(len(delays) * share)] for share in (0.5, 0.99))
     return {
         "threads decided": len(cases),
         "decisions accepted": len(accepted),
@@ -133,6 +141,6 @@ def _figures(cluster: Cluster, cases: list[Case]) -> dict[str, object]:
         "runs that were unknown, and settled": sum(case.unknown for case in cases),
         "runs, by last status": dict(Counter(runs.get(run) for run in accepted)),
         "threads, by their last run": dict(Counter(case.ending for case in cases)),
-        "decision to start, median and p99": f"{middle:.2f} s, {slowest:.2f} s",
+        "decision to its node, median and p99": f"{middle:.2f} s, {slowest:.2f} s",
         "audit entries": cluster.archive.query("SELECT count(*) FROM timetravel_auditentry")[0][0],
     }
