@@ -36,6 +36,8 @@ RELEASES = sorted(Path(__file__).parent.glob("*.sqlite3.xz"))
 
 
 def index_as_before_0008(passages):
+    repeats = b"\x00" + b"0 " * 300 + b"alpha 0 omega"  # more places than a vector keeps
+    passages.create(thread_id=1, digest=0, text=repeats)
     for passage in passages:
         words = enumerate(words_of(expand(passage.text).decode()), 1)
         vector = " ".join(f"'{word}':{place}" for place, word in words)
@@ -99,7 +101,9 @@ def test_an_archive_of_an_earlier_release_opens_whole(upgraded):
     }
     assert len(results("threads/?q=heron")) == 2
     for passage in Passage.objects.all():
-        assert fulltext.matching(words_of(fulltext.text_of(passage))).contains(passage)
+        words = words_of(fulltext.text_of(passage))
+        assert fulltext.matching(words).contains(passage)
+        assert passage.words == (" ".join(words) if upgraded == "postgres" else None)
     assert [
         results(f"threads/1/{part}/")[0][key]
         for part, key in (("notes", "text"), ("logs", "message"))

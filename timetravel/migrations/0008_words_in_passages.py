@@ -4,6 +4,9 @@ from typing import Any
 
 from django.db import migrations, models
 
+from timetravel.archive.compressing import expand
+from timetravel.formats.words import joined_words
+
 STATEMENTS = [
     "UPDATE timetravel_passage AS passage SET words = ("
     " SELECT coalesce(string_agg(lexeme, ' ' ORDER BY place), '')"
@@ -15,9 +18,24 @@ STATEMENTS = [
 ]
 
 
+# A vector kept only the first 256 places of a word, so these are folded again from their text.
+CAPPED = (
+    "SELECT id, text FROM timetravel_passage JOIN timetravel_words AS old USING (id)"
+    " WHERE EXISTS (SELECT FROM unnest(old.words) WHERE cardinality(positions) >= 255)"
+)
+
+
 def move_words(apps: Any, editor: Any) -> None:
-    for statement in STATEMENTS if editor.connection.vendor == "postgresql" else ():
-        editor.execute(statement)
+    if editor.connection.vendor != "postgresql":
+        return
+    with editor.connection.cursor() as cursor:
+        cursor.execute(STATEMENTS[0])
+        cursor.execute(CAPPED)
+        rows = [(joined_words(expand(text).decode()), key) for key, text in cursor.fetchall()]
+        cursor.executemany("UPDATE timetravel_passage SET words = %s WHERE id = %s", rows)
+        cursor.execute("SET CONSTRAINTS ALL IMMEDIATE")  # a row's second update leaves a check
+        for statement in STATEMENTS[1:]:
+            cursor.execute(statement)
 
 
 class Migration(migrations.Migration):
