@@ -20,6 +20,7 @@ from .shapes import WHOLE, many, record
 KEY = record(id=WHOLE)
 _STARTED = record(run=KEY, thread=KEY, experiment=KEY)
 STARTED = record(**_STARTED["properties"], experiments=many(_STARTED))
+REFUSALS = shapes.REFUSALS
 ONCE = OpenApiParameter(
     "Idempotency-Key", str, "header", description="A repeat gets the first reply."
 )
@@ -100,9 +101,7 @@ def keys_of(experiment: Experiment) -> dict[str, Any]:
 class Forks(View):
     needs = Permission.EXPERIMENT
 
-    @extend_schema(
-        request=StartBody, parameters=[ONCE], responses={202: STARTED, **shapes.REFUSALS}
-    )
+    @extend_schema(request=StartBody, parameters=[ONCE], responses={202: STARTED, **REFUSALS})
     def post(self, request: Request, id: int) -> Response:
         """Replay or fork a checkpoint in a new thread. The thread itself is left as it is."""
         thread, body = self.thread(id), self.read(StartBody, request.data)

@@ -8,7 +8,7 @@ from django.db.models import Max
 
 from timetravel.formats.history import History
 from timetravel.formats.outline import Contents
-from timetravel.formats.rows import CheckpointRow, Key, WriteRow
+from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
 from timetravel.formats.shape import Shape
 from timetravel.formats.standing import Standing, read_standing
 from timetravel.formats.state import State, read_state
@@ -118,6 +118,11 @@ class ArchivedHistory(History):
         heads = inside.values_list("ns").annotate(head=Max("checkpoint_id")).order_by("ns")
         return [Key(ns, head) for ns, head in heads]
 
+    def _offered_heads(self, key: Key) -> list[Key]:
+        outlines = filter(None, map(self.outline, sorted(self._offered)))
+        heads = {outline.key.ns: outline.key for outline in outlines if outline.enclosing == key}
+        return list(heads.values())
+
     def state(self, key: Key) -> State:
         return read_state(self, key)
 
@@ -125,3 +130,27 @@ class ArchivedHistory(History):
     def standing(self) -> Standing:
         head = self.thread.head
         return read_standing(self, head) if head else Standing(unapplied=True)
+
+
+class NewHistory(ArchivedHistory):
+    """A thread whose every row is at hand, so that reading it makes no query."""
+
+    def __init__(self, thread: Thread, rows: Sequence[Row]) -> None:
+        super().__init__(thread)
+        self.offer(row for row in rows if isinstance(row, CheckpointRow))
+        for row in rows:
+            if isinstance(row, WriteRow):
+                self._writes.setdefault(row.key, []).append(row)
+
+    def stored(self, key: Key) -> Checkpoint | None:
+        return None
+
+    def preload_writes(self, keys: list[Key]) -> None:
+        for key in keys:
+            self._writes.setdefault(key, [])
+
+    def expect_walk(self, key: Key) -> None:
+        pass
+
+    def subgraph_heads(self, key: Key) -> list[Key]:
+        return self._offered_heads(key)

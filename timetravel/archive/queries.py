@@ -62,6 +62,11 @@ def find_threads(
     return threads.order_by("-updated_at", "-pk")
 
 
+def with_id(pasted: str) -> Q:
+    """Threads that have this checkpoint ID, or this text anywhere in their own ID."""
+    return Q(pk__in=checkpoints_with_id(pasted).values("thread_id")) | with_part_of_id(pasted)
+
+
 def with_part_of_id(pasted: str) -> Q:
     """No index helps with this."""
     return Q(thread_id__icontains=_storable(_unquoted(pasted) or pasted))

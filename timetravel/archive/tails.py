@@ -125,9 +125,7 @@ class Tail(ArchivedHistory):
     def subgraph_heads(self, key: Key) -> list[Key]:
         if self.floor is not None or self.shapes.keys() <= {""}:
             return super().subgraph_heads(key)
-        outlines = filter(None, map(self.outline, sorted(self._offered)))
-        heads = {outline.key.ns: outline.key for outline in outlines if outline.enclosing == key}
-        return list(heads.values())
+        return self._offered_heads(key)
 
 
 def _floor(thread: Thread) -> str:

@@ -22,6 +22,7 @@ from timetravel.models.retention import Tombstone
 
 from .compacting import Compacted, compact_soon
 from .holds import check_reason
+from .redacting import REDACTED as REDACTED
 from .redacting import redacted
 from .targets import Preview, Target, amounts, has_store_copy, obstacle_to
 from .trimming import trimmer_for

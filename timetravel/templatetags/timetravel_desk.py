@@ -3,10 +3,13 @@
 import datetime as dt
 
 from django import template
+from django.template.context import Context
 from django.utils import timezone
 
+from timetravel.formats.rows import Key
 from timetravel.formats.wording import duration
-from timetravel.models import Run
+from timetravel.models import Decision, Run
+from timetravel.web.timeline import Row, Timeline
 
 register = template.Library()
 
@@ -20,3 +23,16 @@ def from_now(time: dt.datetime) -> str:
 @register.filter
 def any_active(runs: list[Run]) -> bool:
     return any(run.active for run in runs)
+
+
+# For templates that a project overrides. Ours read the row's own fields.
+
+
+@register.simple_tag(takes_context=True)
+def decisions_at(context: Context, key: Key) -> list[Decision]:
+    return next((row.decisions for row in context["timeline"].rows if row.point.key == key), [])
+
+
+@register.simple_tag
+def lanes_below(row: Row, timeline: Timeline) -> str:
+    return timeline.lanes_below(row)

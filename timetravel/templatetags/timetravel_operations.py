@@ -19,6 +19,7 @@ from timetravel.models.operations import Operation
 from timetravel.operations import bulk
 from timetravel.operations.errors import errors_at_head
 from timetravel.operations.outlook import Intent, Outlook
+from timetravel.web.timeline import Row, Timeline
 
 register = template.Library()
 Action = Operation.Action
@@ -105,3 +106,16 @@ def adoption(context: Context, experiment: Experiment) -> Offer | None:
     obstacle = Outlook(thread, Intent(Action.ADOPT, experiment=experiment)).obstacle
     url = _url(thread, Action.ADOPT, experiment=experiment.thread_id)
     return Offer("Adopt as the live head…", url, obstacle)
+
+
+# For templates that a project overrides. Ours read the row's own fields.
+
+
+@register.simple_tag
+def passing_lanes(timeline: Timeline, row: Row) -> str:
+    return timeline.lanes_below(row)
+
+
+@register.simple_tag(takes_context=True)
+def operations_at(context: Context, thread: Thread, step: Step) -> list[Operation]:
+    return next((row.operations for row in context["timeline"].rows if row.point is step), [])

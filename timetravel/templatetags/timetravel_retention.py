@@ -14,8 +14,8 @@ register = template.Library()
 
 
 @register.simple_tag
-def retention_of(thread: Thread, has: Belongings) -> dict[str, Any]:
-    if has.isdisjoint({Hold, Thinning, Trim, Experiment}):
+def retention_of(thread: Thread, has: Belongings | None = None) -> dict[str, Any]:
+    if has is not None and has.isdisjoint({Hold, Thinning, Trim, Experiment}):
         return {}
     trim = Trim.objects.filter(thread=thread, state=Trim.State.DONE).first()
     return {

@@ -160,7 +160,7 @@ class ThreadPage:
         thread, selected, base, catalog = self.thread, self.selected, self.base, Catalog()
         timeline = Timeline(thread, self.steps, selected.key, self.has)
         if self.logs["count"]:
-            timeline.add_lines(self.lines.filter(LEVELS[self.level][1]))
+            timeline.add_lines(LEVELS[self.level][1], self.lines)
         noted = self.steps.keys() & {note.key for note in self.notes}
         for row in timeline.rows:
             key = row.point.key

@@ -15,7 +15,7 @@ from timetravel.experiments.queries import forks_under
 from timetravel.formats import channels
 from timetravel.formats.rows import Key
 from timetravel.formats.wording import duration, tally
-from timetravel.logs.linking import Link, link_lines
+from timetravel.logs.linking import Link, lines_of, link_lines
 from timetravel.models import Checkpoint, Decision, LogLine, Run, Thread
 from timetravel.models.evidence import OutsideAction
 from timetravel.models.experiments import Experiment
@@ -147,6 +147,7 @@ class Timeline:
         self.has_branches = any(place.track.forks for place in places)
         if Experiment in self._has:
             self._add_experiments()
+        self._lanes = max((track.lanes for track in {row.track for row in self.rows}), default=1)
         self._add_actions()
         self._describe()
 
@@ -203,8 +204,7 @@ class Timeline:
             names.update(decided.values_list("run", "actor_name"))
             rollbacks = self._thread.operations.filter(action=Operation.Action.ROLLBACK)
             rolled_back.update(rollbacks.filter(run__in=tags).values_list("run", flat=True))
-        lanes = max((track.lanes for track in {row.track for row in self.rows}), default=1)
-        head = self._thread.head
+        lanes, head = self._lanes, self._thread.head
         for row in self.rows:
             point, seconds = row.point, self._steps.seconds(row.point)
             row.title = title_of(point.origin, point.summary)
@@ -227,12 +227,16 @@ class Timeline:
             dot = "head" if row.is_head else "outside" if point.origin in _ORIGINS else ""
             row.drawing = row.track.svg(lanes, dot)
             if row.decisions or row.outside or row.operations:
-                row.passing_drawing = Track(row.track.below, row.track.below).svg(lanes, "")
+                row.passing_drawing = self.lanes_below(row)
             for offshoot in row.offshoots:
                 offshoot.drawing = offshoot.track.svg(lanes, "outside")
 
-    def add_lines(self, lines: QuerySet[LogLine]) -> None:
+    def lanes_below(self, row: Row) -> str:
+        return Track(row.track.below, row.track.below).svg(self._lanes, "")
+
+    def add_lines(self, level: Q, among: QuerySet[LogLine] | None = None) -> None:
         """Put the window's log lines under their steps. If there are too many, the gravest win."""
+        lines = (lines_of(self._thread) if among is None else among).filter(level)
         times = [row.point.time for row in self.rows if row.point.time]
         during = Q(time__gte=min(times)) if times and self.earlier else Q()
         during &= Q(time__lte=max(times)) if times and self.later else Q()

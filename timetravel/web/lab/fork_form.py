@@ -69,12 +69,12 @@ class ForkForm:
         return str(self.data.get(name, "")).replace("\r\n", "\n")
 
     @property
-    def absent(self) -> list[Entry]:
+    def unset(self) -> list[Entry]:
         return [entry for entry in self.entries if not entry.field.is_set]
 
     @property
-    def absent_touched(self) -> bool:
-        return any(entry.input.touched or entry.reduces for entry in self.absent)
+    def unset_touched(self) -> bool:
+        return any(entry.input.touched or entry.reduces for entry in self.unset)
 
     @property
     def present(self) -> list[str]:
