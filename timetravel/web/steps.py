@@ -87,6 +87,7 @@ class ThreadPage:
         self.logs: dict[str, Any] = {"count": 0, "last": None}
         if not self.lines.query.is_empty():
             self.logs = self.lines.aggregate(count=Count("pk"), last=Max("pk"))
+            self.lines = self.lines if self.logs["count"] else self.lines.none()
         self.level = self.query.get("level", "") if self.query.get("level") in LEVELS else ""
         tab = self.query.get("tab", "")
         self.tab = tab if tab in TABS and not self.query.get("base") else "changes"
