@@ -9,9 +9,11 @@ import os
 import shutil
 import statistics
 import sys
+import threading
 import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
@@ -68,11 +70,39 @@ def compare(name: str, form: str, values: list[float], target: str = "") -> None
     row(name, *map(form.format, values), f"{values[1] / values[0]:.2f}x", target)
 
 
+def idle(name: str, sites: Sequence[Installation], seconds: float) -> None:
+    with ThreadPoolExecutor() as pool:
+        costs = pool.map(lambda site: sync.idle_cost(site.folder, site.env, seconds), sites)
+        row(name, *(f"{count:.0f} statements, {ms:.0f} ms" for count, ms in costs), "", "")
+
+
+@contextmanager
+def writing_elsewhere(server: str) -> Iterator[None]:
+    """Any transaction on its server may have changed a store, so sync has to look."""
+    stop = threading.Event()
+
+    def write() -> None:
+        with psycopg.connect(server, autocommit=True) as db:
+            while not stop.wait(0.1):
+                db.execute("SELECT pg_current_xact_id()")
+
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(write)
+        try:
+            yield
+        finally:
+            stop.set()
+        writing.result()
+
+
 def grow(stack: ExitStack, server: str, options: argparse.Namespace) -> None:
     sites = small, large = Installation(stack, server), Installation(stack, server)
+    if server:  # a server of their own, on which the archives' writes do not pass for changes
+        apart = stack.enter_context(run_postgres()).url()
+        small.store = stack.enter_context(stores.database(apart))
     stores.write_fleet(small.store, options.threads)
     if server:
-        large.store = stack.enter_context(stores.database(server, copy_of=small.store))
+        large.store = stack.enter_context(stores.database(apart, copy_of=small.store))
     else:
         shutil.copy(small.store, large.store)
     stores.multiply(large.store, options.times)
@@ -86,9 +116,10 @@ def grow(stack: ExitStack, server: str, options: argparse.Namespace) -> None:
         for name in PAGES:
             times = [seconds * 1000 for seconds in page_seconds(name, first, second)]
             compare(name, "{:.0f} ms", times, "1.5x")
-    with ThreadPoolExecutor() as pool:
-        idle = pool.map(lambda site: sync.idle_cost(site.folder, site.env, options.idle), sites)
-        row("Idle sync, a minute", *(f"{n:.0f} statements, {ms:.0f} ms" for n, ms in idle), "", "")
+    idle("Idle sync, a minute", sites, options.idle)
+    if server:
+        with writing_elsewhere(apart):
+            idle("The same, on a server with other writes", sites, options.idle)
 
 
 def leave_to_the_command(site: Installation, reading: Future[Cost]) -> None:

@@ -156,6 +156,7 @@ def scans(folder: Path, began: float, ended: float) -> tuple[float, float]:
 
 def idle_cost(folder: Path, env: dict[str, str], seconds: float) -> tuple[float, float]:
     """Statements and milliseconds a minute, once a new server has looked through the store."""
+    (folder / "scans").unlink(missing_ok=True)
     with serving(folder, env):
         while not (folder / "scans").exists():
             time.sleep(0.2)
