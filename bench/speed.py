@@ -104,7 +104,11 @@ def chat(stack: ExitStack, server: str, turns: int) -> None:
 def fleet(stack: ExitStack, server: str, threads: int) -> None:
     pair = Pair(stack, server, "fleet", threads, 3)
     sizes(f"Size, fleet of {threads:,} threads", pair)
-    listing, ingest = pair.peer("list"), pair.ingest
+    ingests, listings = [pair.ingest], [pair.peer("list")]
+    for _ in range(2):
+        ingests.append(measure([SCRIPT, "ingest", pair.store], Installation(stack, server).env))
+        listings.append(pair.peer("list"))
+    ingest, listing = (sorted(costs, key=lambda c: c.seconds)[1] for costs in (ingests, listings))
     row(
         "Its first ingest",
         *(f"{cost.seconds:.1f} s, {cost.mebibytes:.0f} MiB" for cost in (ingest, listing)),

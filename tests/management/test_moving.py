@@ -15,25 +15,27 @@ from tests.support import archives
 from tests.support.apps import REPOSITORY
 from tests.support.archives import on_both_archives
 from timetravel.archive.erasing import erase_thread
-from timetravel.archive.fulltext import matching
+from timetravel.archive.fulltext import matching, text_of
 from timetravel.archive.moving import move_archive
 from timetravel.audit.actors import SHELL
 from timetravel.errors import Conflict, Invalid
 from timetravel.evidence.sealing import seal
-from timetravel.models import AuditEntry, Source, Thread
+from timetravel.formats.words import joined_words
+from timetravel.models import AuditEntry, Passage, Source, Thread
 
 pytestmark = pytest.mark.long
 
 
 def contents():
-    """Every row of every table."""
+    """Every row of every table, less the words that only Postgres keeps for its index."""
 
     def cell(value):
         return bytes(value) if isinstance(value, memoryview) else value
 
     found = {}
     for model in apps.get_models(include_auto_created=True):
-        rows = [tuple(map(cell, row)) for row in model._base_manager.values_list()]
+        names = [field.attname for field in model._meta.fields if field is not Passage.words.field]
+        rows = [tuple(map(cell, row)) for row in model._base_manager.values_list(*names)]
         found[model._meta.label] = sorted(rows, key=repr)
     return found
 
@@ -76,6 +78,7 @@ def test_an_archive_moves_to_postgres_whole_and_goes_on_working(
             "timetravel.AuditHead"
         }
         assert AuditEntry.objects.latest("seq").event == "archive.moved"
+        assert all(found.words == joined_words(text_of(found)) for found in Passage.objects.all())
         assert matching(["heron"]).get().thread.thread_id == "paid"
         assert desk.carry_out(waiting, answer=True).status == "succeeded"
         assert desk.pause("approval", "new").thread_id > erased
