@@ -15,6 +15,12 @@ from . import graphs
 from .cluster import Cluster
 from .servers import Broken, wait_for
 
+# On a full disk, either of the two may be saved without the other.
+OUTCOMES = """
+SELECT (SELECT count(*) FROM checkpoint_writes WHERE thread_id = %s AND channel = 'outcome')
+    + count(*) FROM checkpoints WHERE thread_id = %s AND checkpoint -> 'channel_values' ? 'outcome'
+"""
+
 
 @dataclass
 class Case:
@@ -139,13 +145,10 @@ class Load:
         """A refusal leaves no line in the ledger, so the store has to tell."""
         if case.owed:
             return False
-        query = (
-            "SELECT count(*) FROM checkpoint_writes WHERE thread_id = %s AND channel = 'outcome'"
-        )
 
         def count() -> list[Any]:
             try:
-                return self.cluster.store.query(query, case.thread_id)
+                return self.cluster.store.query(OUTCOMES, case.thread_id, case.thread_id)
             except psycopg.OperationalError:
                 return []
 
