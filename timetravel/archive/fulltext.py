@@ -20,10 +20,10 @@ from .compressing import compress, expand
 
 _PAGE = 1000
 # GIN merges new entries in bulk. Until then every search reads them all, and their pages are never
-# given back, so they may take a sixteenth of the index, from 64 kB to 1 MB.
+# given back, so they may take 64 kB while the index is small, rising to 1 MB at 1.5 MB.
 _LIMIT_PENDING = """
 SELECT set_config('gin_pending_list_limit',
-    least(greatest(pg_relation_size('passage_by_word') / 16384, 64), 1024)::text, true)
+    least(greatest(pg_relation_size('passage_by_word') / 1024 - 512, 64), 1024)::text, true)
 """
 _PLACE = ("thread_id", "line_id", "ns", "checkpoint_id", "place")
 
