@@ -1,7 +1,8 @@
 """Archives that earlier releases wrote, each named after its last migration.
 
 Each has a thread that was edited and answered, one that waits, a note, a log line, a user and a
-token. Its source is a `timetravel.Checkpointer`, so the file is all that there is.
+token. Its source is a `timetravel.Checkpointer`, so the file is all that there is. From 0008 on,
+each also has a chat of four turns.
 """
 
 import lzma
@@ -25,8 +26,9 @@ from timetravel.archive.compressing import expand
 from timetravel.archive.schema import migrate_if_needed
 from timetravel.archive.settling import derive_outdated
 from timetravel.audit.verifying import export_lines, verify
+from timetravel.evidence.rows import HeldRows
 from timetravel.formats.words import words_of
-from timetravel.models import AuditEntry, Passage
+from timetravel.models import AuditEntry, Passage, Thread
 from timetravel.reviews.chores import reroute
 from timetravel.reviews.worklist import waiting_count
 
@@ -65,7 +67,11 @@ def copy_to_postgres(path, number):
                 model.objects.bulk_create(list(model.objects.using("old")))
                 for statement in connection.ops.sequence_reset_sql(no_style(), [model]):
                     connection.cursor().execute(statement)
-            index_as_before_0008(then.get_model("timetravel", "Passage").objects.all())
+            passages = then.get_model("timetravel", "Passage").objects.all()
+            if number < "0008":
+                index_as_before_0008(passages)
+            else:
+                fulltext.index([(found.pk, expand(found.text).decode()) for found in passages])
     finally:
         connections["old"].close()
         del connections["old"], connections.settings["old"]
@@ -99,6 +105,8 @@ def test_an_archive_of_an_earlier_release_opens_whole(upgraded):
         "declined": "done",
         "waiting": "interrupted",
     }
+    for rows in map(HeldRows, Thread.objects.all()):
+        assert all(map(rows.rebuild, rows))
     assert len(results("threads/?q=heron")) == 2
     for passage in Passage.objects.all():
         words = words_of(fulltext.text_of(passage))
