@@ -55,9 +55,9 @@ class Change:
 
     def __init__(self, history: ArchivedHistory) -> None:
         self.history, self.thread = history, history.thread
-        self.items: list[dict[str, Any]] = []
-        self.writes: list[dict[str, Any]] = []
-        self.checkpoints: list[dict[str, Any]] = []
+        self.items: list[bulk.Columns] = []
+        self.writes: list[bulk.Columns] = []
+        self.checkpoints: list[bulk.Columns] = []
         self.changed = False
         self._dirty: set[str] = set()
         self._outlines: list[Outline] = []
@@ -97,7 +97,7 @@ class Change:
         thread.item_count = splitter.next_number
         self.changed = True
 
-    def checkpoint_rows(self) -> Iterator[dict[str, Any]]:
+    def checkpoint_rows(self) -> Iterator[bulk.Columns]:
         """The new checkpoints with their derived columns. Their writes are stored by now."""
         history = self.history
         keys = [Key(row["ns"], row["checkpoint_id"]) for row in self.checkpoints]
@@ -107,7 +107,7 @@ class Change:
         for row, outline in zip(self.checkpoints, self._outlines, strict=True):
             yield row | self._derive(outline)
 
-    def _derive(self, outline: Outline) -> dict[str, Any]:
+    def _derive(self, outline: Outline) -> bulk.Columns:
         return deriving.checkpoint_columns(self.history, outline)
 
     def finish(self, indexer: Indexer) -> None:
@@ -146,7 +146,7 @@ class Addition(Change):
             tail.take(rows)
             self._split([(row, row.digest(), 0) for row in rows], tail.splitter)
 
-    def _derive(self, outline: Outline) -> dict[str, Any]:
+    def _derive(self, outline: Outline) -> bulk.Columns:
         columns = self.tail.columns[outline.key] = super()._derive(outline)
         return columns
 

@@ -1,6 +1,6 @@
 """Plain SQL, for the few statements that every save makes.
 
-The ORM takes ten times as long to compose such a statement as the database takes to run it.
+The ORM takes longer to compose such a statement than the database takes to run it.
 """
 
 import threading

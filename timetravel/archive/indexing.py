@@ -29,7 +29,7 @@ from .tails import Tail
 T = TypeVar("T")
 
 _PAGE = 500
-_MAX_KEY_CHARS = 200
+MAX_KEY_CHARS = 200
 # The kind of tag that has only a masked key's digests: search ignores it, and erasure finds it.
 MASKED_KEY = "masked"
 
@@ -178,7 +178,7 @@ class _ThreadReader:
 
     def read_key(self, key: Key, name: str, value: Any) -> bool:
         """True if it is a business key that can be shown and searched for."""
-        if not (isinstance(value, str | int | float) and 0 < len(str(value)) <= _MAX_KEY_CHARS):
+        if not (isinstance(value, str | int | float) and 0 < len(str(value)) <= MAX_KEY_CHARS):
             return False
         readable = MASK not in str(self.masks.value(value, tuple(name.split("."))))
         if readable or not (is_secret_name(name) or value == MASK):

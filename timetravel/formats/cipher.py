@@ -18,7 +18,7 @@ def is_encrypted(value: Encoded) -> bool:
 
 def decrypt(value: Encoded) -> Encoded | Unreadable:
     """The clear bytes of a value. One that is not encrypted is returned as it is."""
-    if "+" not in value.codec:
+    if not is_encrypted(value):
         return value
     codec, _, cipher = value.codec.partition("+")
     if not cipher:

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator
 
+from timetravel.archive.indexing import MAX_KEY_CHARS
 from timetravel.models import Tag
 from timetravel.models.retention import FormerKey
 
 from .targets import Target
 
 REDACTED = "[erased]"
-_LONGEST_KEY = 200
 _STARTS = re.compile(r"(?<![^\W_])(?=\S)")
 _ENDS = re.compile(r"(?<=\S)(?![^\W_])")
 
@@ -34,6 +34,6 @@ def _masked_in(reason: str, masked: dict[int, str]) -> Iterator[str]:
     names = set(masked.values())
     ends = [end.start() for end in _ENDS.finditer(reason)]
     for start in (found.start() for found in _STARTS.finditer(reason) if names):
-        for words in (reason[start:end] for end in ends if 0 < end - start <= _LONGEST_KEY):
+        for words in (reason[start:end] for end in ends if 0 < end - start <= MAX_KEY_CHARS):
             if any(Tag.key_digest(name, words) in masked for name in names):
                 yield words
