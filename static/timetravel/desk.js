@@ -1,4 +1,4 @@
-// The review desk: its keys, selecting rows, and claiming a review once one starts on it.
+// The review desk: its keys, and claiming a review once one starts on it.
 
 (() => {
   const all = (selector, root = document) => [...root.querySelectorAll(selector)];
@@ -81,27 +81,7 @@
     document.querySelector("#team [name=text]").value = "";
   });
 
-  // The selection is kept here, since the list is replaced as it is polled.
-  const selected = new Set();
-  function showSelection() {
-    const boxes = all(".pick [name=review]");
-    for (const box of boxes) box.checked = selected.has(box.value);
-    const count = boxes.filter((box) => box.checked).length;
-    for (const button of all("button[form=bulk]")) {
-      button.disabled = !count;
-      button.title = count ? "" : "Select reviews first";
-    }
-    if (!boxes.length) return;
-    document.getElementById("pick-all").checked = count === boxes.length;
-    document.getElementById("selected").textContent = count ? `${count} selected` : "";
-  }
-  document.addEventListener("change", ({ target }) => {
-    if (!target.closest(".pick")) return;
-    for (const box of target.id === "pick-all" ? all(".pick [name=review]") : [target]) {
-      selected[target.checked ? "add" : "delete"](box.value);
-    }
-    showSelection();
-  });
-  document.addEventListener("htmx:after:swap", showSelection);
-  showSelection();
+  // On a phone the lists are one row that scrolls, in which the current one may be out of sight.
+  const current = document.querySelector(".lists [aria-current]");
+  if (current) current.parentElement.scrollLeft = current.offsetLeft - innerWidth / 3;
 })();

@@ -87,6 +87,35 @@ document.addEventListener("click", ({ target }) => {
   blank.previousElementSibling.querySelector("textarea, select, [type=text], [type=radio]")?.focus();
 });
 
+// Which rows are selected is kept here, since a list that is polled is replaced.
+if (document.querySelector(".list, #queue")) {
+  const selected = new Set();
+  const boxes = () => [...document.querySelectorAll("td.pick input")];
+  const showSelection = () => {
+    for (const box of boxes()) box.checked = selected.has(box.value);
+    const count = boxes().filter((box) => box.checked).length;
+    for (const button of document.querySelectorAll("[aria-describedby=selected]")) {
+      button.disabled = !count;
+    }
+    if (byId("pick-all")) byId("pick-all").checked = count === boxes().length;
+    const [status, text] = [byId("selected"), `${count || "None"} selected`];
+    if (status && status.textContent !== text) status.textContent = text;
+  };
+  document.addEventListener("change", ({ target }) => {
+    if (!target.closest(".pick")) return;
+    for (const box of target.id === "pick-all" ? boxes() : [target]) {
+      selected[target.checked ? "add" : "delete"](box.value);
+    }
+    showSelection();
+  });
+  document.addEventListener("htmx:after:swap", showSelection);
+  // After Back, the browser has ticked the boxes again by now.
+  addEventListener("pageshow", () => {
+    for (const box of boxes()) if (box.checked) selected.add(box.value);
+    showSelection();
+  });
+}
+
 document.addEventListener("htmx:error", ({ detail }) => {
   if (detail.error?.name !== "AbortError") byId("offline").hidden = false;
 });

@@ -271,9 +271,13 @@ def test_like_reviews_are_approved_in_bulk_and_the_selection_outlives_a_poll(pag
     for number in range(3):
         office.app.start("transfer", f"bulk-{number}", note="bulk", amount=Decimal(30 + number))
     page.goto(f"{office.dashboard.url}/reviews/?queue=bulk")
+    page.set_viewport_size({"width": 390, "height": 800})
     expect(page.locator("tbody tr")).to_have_count(3)
-    for name in ("bulk-0", "bulk-2"):
-        page.get_by_label(f"Select the review of {name}").check()
+    approve = page.get_by_role("button", name="Approve selected")
+    expect(approve).to_be_disabled()
+    expect(approve).to_have_accessible_description("None selected")
+    page.get_by_label("Select all on this page").check()
+    page.get_by_label("Select the review of bulk-1").uncheck()
     office.app.start("transfer", "bulk-3", note="bulk")
     expect(page.locator("tbody tr")).to_have_count(4)
     expect(page.locator("#selected")).to_have_text("2 selected")

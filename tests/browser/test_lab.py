@@ -96,6 +96,10 @@ def test_variants_run_side_by_side_and_one_is_deleted(engineer, served_demo):
 
     page.get_by_role("link", name="Experiments").click()
     require_usable(page)
+    compare = page.get_by_role("button", name="Compare selected")
+    expect(compare).to_be_disabled()
+    page.get_by_label("Compare strict").check()
+    expect(compare).to_be_enabled()
     page.get_by_role("link", name="strict").click()
     page.get_by_role("button", name="Delete…").click()
     page.get_by_role("button", name="Delete the experiment").click()

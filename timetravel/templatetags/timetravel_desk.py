@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from timetravel.formats.rows import Key
 from timetravel.formats.wording import duration
-from timetravel.models import Decision, Run
+from timetravel.models import Decision, Review, Run
 from timetravel.web.timeline import Row, Timeline
 
 register = template.Library()
@@ -23,6 +23,13 @@ def from_now(time: dt.datetime) -> str:
 @register.filter
 def any_active(runs: list[Run]) -> bool:
     return any(run.active for run in runs)
+
+
+@register.filter
+def done_to(action: str, review: Review) -> str:
+    if action == Decision.Action.RESUME:
+        return "approved" if review.kind == Review.Kind.BREAKPOINT else "answered"
+    return "rejected" if action == Decision.Action.REJECT else "edited"
 
 
 # For templates that a project overrides. Ours read the row's own fields.

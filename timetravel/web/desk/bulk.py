@@ -18,6 +18,7 @@ from timetravel.reviews.situation import Situation
 from timetravel.reviews.worklist import reviews_for
 from timetravel.web.pages import Request, page, show
 
+from .instructions import instructions_for
 from .lists import ListView
 
 
@@ -56,6 +57,7 @@ def bulk(request: Request) -> HttpResponse:
         "reviews/bulk",
         400 if error else 200,
         lines=[_line(request, review, verdict) for review in reviews],
+        instructions=instructions_for(reviews),
         verdict=verdict,
         reason=form.get("reason", ""),
         error=error,

@@ -4,7 +4,7 @@ import datetime as dt
 from functools import cache
 
 from django.contrib import messages
-from django.db.models import Count, QuerySet
+from django.db.models import Count, Prefetch, QuerySet, prefetch_related_objects
 from django.http import HttpResponse
 from django.shortcuts import redirect
 from django.utils import timezone
@@ -38,6 +38,8 @@ def queue(request: Request) -> HttpResponse:
     approvers = _approvers(shown)
     commented = Review.objects.filter(pk__in=keys).annotate(count=Count("comments"))
     comments = dict(commented.values_list("pk", "count"))
+    if view.name == "decided":
+        prefetch_related_objects(shown, Prefetch("runs", _deciding_runs(), to_attr="decided_by"))
     usable = Catalog().usable
     queues = worklist.queue_counts(actor) if conf.current().queues or view.queue else []
     current = next((found for found in queues if found.name == view.queue), None)
@@ -71,6 +73,13 @@ def _approvers(reviews: list[Review]) -> dict[int, str]:
         if review and (approver := today(approval.actor)) and may_decide(approver, review):
             names[review.pk] = approval.actor_name
     return names
+
+
+def _deciding_runs() -> QuerySet[Run]:
+    """The runs that carry out decisions, the latest first."""
+    runs = Run.objects.filter(live=True, decision__isnull=False).select_related("decision")
+    shown = "review", "status", "created_at", "decision__action", "decision__actor_name"
+    return runs.only(*shown).order_by("-pk")
 
 
 def setbacks(actor: Actor) -> QuerySet[Run]:

@@ -18,6 +18,7 @@ from timetravel.web.decision_form import answer_form_for
 from timetravel.web.pages import Request, page, show, status_of
 
 from .answers import AnswerForm
+from .instructions import instructions_for
 from .lists import ListView
 from .question import Question
 
@@ -56,12 +57,15 @@ def together(request: Request, key: int) -> HttpResponse:
         else:
             runs = [result.run for result in results if result.run]
             return show(request, "reviews/bulk_results", results=results, runs=runs, **context)
+    reviews = [part.question.review for part in parts]
     return show(
         request,
         "reviews/together",
         status_of(error) if error else 200,
         review=review,
         parts=parts,
+        instructions=instructions_for(reviews),
+        needs_reason=any(queue.require_reason for r in reviews for queue in r.policies.values()),
         reason=typed.get("reason", ""),
         error=str(error or ""),
         error_field=getattr(error, "field", ""),
