@@ -72,7 +72,7 @@ def test_a_reviewer_finds_a_thread_corrects_it_and_the_application_sees_it_finis
     decision = page.locator(".decision")
     expect(decision).to_contain_text("Checked against the ledger")
     expect(decision).to_contain_text(re.compile(r"was\s*0.91\s*now\s*0.12"))
-    press(page, "Verify the chain")
+    press(page, "Verify the trail")
     expect(page.get_by_text("The chain is intact")).to_be_visible()
 
 

@@ -117,6 +117,8 @@ class Input:
     @property
     def type_label(self) -> str:
         declared = self.field.type if self.field else ""
+        if self.kind == "choice" and declared.startswith("Literal["):
+            return "one of a list"  # the list itself is beside it
         return declared or _LABELS.get(self.kind, self.kind)
 
     @property

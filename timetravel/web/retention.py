@@ -65,7 +65,8 @@ def run_round(request: Request) -> HttpResponse:
 
 @page(Permission.HOLD)
 def hold_list(request: Request) -> HttpResponse:
-    return show(request, "retention/holds", holds=paged(request, holds.holds_of(request.actor)))
+    found = paged(request, holds.holds_of(request.actor))
+    return show(request, "retention/holds", section="threads", holds=found)
 
 
 @page(Permission.HOLD, methods="GET POST")

@@ -47,7 +47,7 @@ def compare_page(request: Request) -> HttpResponse:
         thread = thread_for(request.actor, key_in(query["thread"]))
         thread = own.real_thread if (own := experiment_of(thread)) else thread
     else:
-        raise Invalid("Tick the experiments to compare first.")
+        raise Invalid("Select the experiments to compare first.")
     # Before they are read, or one that ended in between would show as running for ever.
     stamp = experiments_stamp(thread)
     if request.headers.get("Timetravel-Seen") == stamp:
