@@ -150,3 +150,9 @@ def test_a_token_is_kept_only_as_a_hash_and_stops_working_when_revoked(archive):
     assert api.get("threads/") == (200, {"results": [], "next": None})
     revoke_tokens(actor=SHELL, name="a viewer")
     assert api.get("threads/")[0] == 401
+
+
+def test_each_operation_has_a_description_of_its_own(archive):
+    told = [found.get("description") for path in Api().paths.values() for found in path.values()]
+    assert all(told)
+    assert len(set(told)) == len(told)

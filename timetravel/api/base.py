@@ -93,8 +93,7 @@ class Strict(serializers.Serializer[Any]):
 
 
 class View(APIView):
-    """Errors are `{"detail": one line}`, with `field` where one part of the input is at fault."""
-
+    # No docstring: the OpenAPI document would give it to every operation that lacks its own.
     authentication_classes = [BearerToken]
     permission_classes: list[Any] = []
     parser_classes: list[Any] = [JsonBody]

@@ -104,6 +104,7 @@ class Assignment(ReviewView):
 
     @extend_schema(request=AssignmentBody, responses=_CHANGED)
     def post(self, request: Request, id: int) -> Response:
+        """Assign a review to a person."""
         review, body = self.review(id), self.read(AssignmentBody, request.data)
         return Response(show_review(claims.assign(actor=self.actor, review=review, **body)))
 
@@ -136,11 +137,13 @@ def _show_comment(comment: Comment, review: Review) -> dict[str, Any]:
 class Comments(ReviewView):
     @extend_schema(responses={200: page_of(_COMMENT)})
     def get(self, request: Request, id: int) -> Response:
+        """The comments on a review."""
         review = self.review(id)
         return self.page(review.comments.all(), lambda found: _show_comment(found, review), "id")
 
     @extend_schema(request=CommentBody, responses={201: _COMMENT, 400: ERROR})
     def post(self, request: Request, id: int) -> Response:
+        """Add a comment to a review."""
         review, body = self.review(id), self.read(CommentBody, request.data)
         made = claims.comment(actor=self.actor, review=review, **body)
         return Response(_show_comment(made, review), 201)

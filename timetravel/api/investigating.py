@@ -89,6 +89,7 @@ class Find(View):
 class Notes(View):
     @extend_schema(parameters=shapes.PAGING, responses={200: shapes.page_of(shapes.NOTE)})
     def get(self, request: Request, id: int) -> Response:
+        """The notes on a thread and its steps, oldest first."""
         return self.page(self.thread(id).notes.all(), _show_note, "id")
 
     @extend_schema(request=NoteBody, responses={201: shapes.NOTE, 400: shapes.ERROR})

@@ -134,6 +134,7 @@ class Holds(View):
 
     @extend_schema(parameters=shapes.PAGING, responses={200: shapes.page_of(HOLD)})
     def get(self, request: Request) -> Response:
+        """The legal holds, newest first."""
         return self.page(holds.holds_of(self.actor), _show_hold, "-id")
 
 
@@ -152,6 +153,7 @@ class Lifting(View):
 
     @extend_schema(request=ReasonBody, responses={204: None, 409: shapes.ERROR})
     def post(self, request: Request, id: int) -> Response:
+        """Lift a legal hold."""
         hold = holds.holds_of(self.actor).get(pk=id)
         holds.lift_hold(actor=self.actor, hold=hold, **self.read(ReasonBody, request.data))
         return Response(status=204)

@@ -60,6 +60,7 @@ class Runs(View):
 class OneRun(View):
     @extend_schema(responses={200: shapes.RUN})
     def get(self, request: Request, id: int) -> Response:
+        """A run's status. Ask until it is no longer `queued` or `running`."""
         return _reply(self.actor, id)
 
 

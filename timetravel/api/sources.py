@@ -33,6 +33,7 @@ def _show_graph(graph: Graph) -> dict[str, Any]:
 class Sources(View):
     @extend_schema(parameters=shapes.PAGING, responses={200: shapes.page_of(_SOURCE)})
     def get(self, request: Request) -> Response:
+        """The sources that the token may see, by name."""
         return self.page(sources_of(self.actor), _show_source, "name")
 
 

@@ -152,6 +152,7 @@ class Threads(View):
 class OneThread(View):
     @extend_schema(responses={200: shapes.THREAD})
     def get(self, request: Request, id: int) -> Response:
+        """One thread, by timetravel's own key."""
         return Response(show_thread(self.thread(id)))
 
 

@@ -106,7 +106,10 @@ REST_FRAMEWORK = {"DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema"}
 SPECTACULAR_SETTINGS = {
     "TITLE": "timetravel",
     "VERSION": "1",
-    "DESCRIPTION": "Make a token with `timetravel token create NAME --role ROLE`.",
+    "DESCRIPTION": (
+        "Make a token with `timetravel token create NAME --role ROLE`. Errors are"
+        ' `{"detail": one line}`, with `field` where one part of the input is at fault.'
+    ),
     "SCHEMA_PATH_PREFIX": "/",
     "SERVE_INCLUDE_SCHEMA": False,
     "ENUM_GENERATE_CHOICE_DESCRIPTION": False,
