@@ -10,6 +10,7 @@ from typing import Any
 from django.db import IntegrityError, transaction
 
 from timetravel.archive import bulk, tombstones
+from timetravel.archive.indexing import MAX_KEY_CHARS
 from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
@@ -25,7 +26,6 @@ MAX_REPORTED = 100
 _BATCH_LINES = 500
 _BATCH_CHARS = 2**21
 _MAX_KEYS = 50
-_MAX_KEY_CHARS = 200
 _COLUMNS = [column.name for column in fields(Entry) if column.name != "uid"]
 
 
@@ -149,6 +149,6 @@ def _keys(line: LogLine) -> list[int]:
         Tag.key_digest(name, value)
         for path, value in ([] if line.thread_id else scalars(line.fields))
         for name in key_names(path)
-        if len(value) <= _MAX_KEY_CHARS
+        if len(value) <= MAX_KEY_CHARS
     )
     return list(dict.fromkeys(digests))[:_MAX_KEYS]
