@@ -138,7 +138,7 @@ def test_an_ordinary_save_takes_few_round_trips_and_reads_no_stored_row(archive)
         with CaptureQueriesContext(connection) as made:
             merge_rows(target, offers, tails=memory)
         reads = [query["sql"] for query in made if query["sql"].startswith("SELECT")]
-        assert len(made) <= 7
+        assert len(made) <= 6
         assert not any(f"timetravel_{table}" in "".join(reads) for table in ("item", "write"))
 
 

@@ -1,5 +1,6 @@
 """Writing rows without the ORM, each database in its own fastest way."""
 
+import datetime as dt
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import chain
@@ -9,7 +10,7 @@ from django.db import connections, models
 
 from timetravel.models.fields import AnyText, is_storable
 
-from . import direct
+from . import direct, sessions
 
 Columns = dict[str, Any]
 # Starting a COPY costs more than this many rows of an INSERT.
@@ -22,7 +23,7 @@ def insert(
     """Every row names the same columns, and all that have no default in the database."""
     if not rows:
         return
-    with direct.session() as session:
+    with sessions.session() as session:
         plan = _plan(model, tuple(rows[0]), session.postgres)
         values, ending = plan.values(rows), " ON CONFLICT DO NOTHING" * ignore_conflicts
         if not session.postgres:
@@ -44,7 +45,7 @@ def update(model: type[models.Model], rows: Sequence[Columns], *, key_columns: i
     """Every row names the same columns, ending with those that find it, such as `id`."""
     if not rows:
         return
-    with direct.session() as session:
+    with sessions.session() as session:
         plan = _plan(model, tuple(rows[0]), session.postgres)
         changes, where = plan.pairs[:-key_columns], plan.pairs[-key_columns:]
         statement = f"UPDATE {plan.table} SET {', '.join(changes)} WHERE {' AND '.join(where)}"
@@ -67,7 +68,7 @@ class _Plan:
             if isinstance(field, AnyText):
                 self._texts.append((at, field.get_prep_value))
             elif isinstance(field, models.DateTimeField):
-                self._others.append((at, connection.ops.adapt_datetimefield_value))
+                self._others.append((at, _time_adapter(connection)))
             elif field.get_internal_type() == "TextField":
                 self._others.append((at, field.get_prep_value))
 
@@ -78,6 +79,19 @@ class _Plan:
             for row in values:
                 row[at] = adapt(row[at])
         return values
+
+
+def _time_adapter(connection: Any) -> Callable[[Any], Any]:
+    """Django's own, but for the usual case, in which that reads three settings for nothing."""
+    adapt: Callable[[Any], Any] = connection.ops.adapt_datetimefield_value
+    if connection.vendor != "sqlite":
+        return adapt
+
+    def quickly(time: dt.datetime | None) -> Any:
+        usual = time and time.tzinfo is dt.UTC and connection.timezone is dt.UTC
+        return str(time.replace(tzinfo=None)) if time and usual else adapt(time)
+
+    return quickly
 
 
 @cache

@@ -12,6 +12,8 @@ _ZSTD = b"\x01"
 _AGAINST = b"\x02"
 _WORTH_COMPRESSING = 96
 _LEVEL = 4
+# What is left after a close match is so short that a thorough search is cheap.
+_LEVEL_AGAINST = 12
 
 
 def _dictionary(content: bytes) -> zstandard.ZstdCompressionDict:
@@ -34,7 +36,8 @@ def compress(data: bytes, against: bytes = b"") -> bytes:
     if len(data) < _WORTH_COMPRESSING:
         return _RAW + data
     if against:
-        small = _AGAINST + zstandard.ZstdCompressor(_LEVEL, _dictionary(against)).compress(data)
+        compressor = zstandard.ZstdCompressor(_LEVEL_AGAINST, _dictionary(against))
+        small = _AGAINST + compressor.compress(data)
     else:
         small = _ZSTD + _zstd.compressor.compress(data)
     return small if len(small) <= len(data) else _RAW + data

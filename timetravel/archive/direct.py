@@ -3,87 +3,16 @@
 The ORM takes longer to compose such a statement than the database takes to run it.
 """
 
-import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 from django.db import connections, models
 from django.db.models.base import ModelState
 
+from .sessions import current_connection, session
+
 M = TypeVar("M", bound=models.Model)
-
-
-class Session:
-    """One cursor. On Postgres, changes wait here, and travel together with the next read.
-
-    Inner uses share the outermost one's, so a change may fail only when that ends.
-    """
-
-    def __init__(self) -> None:
-        self.connection: Any = connections["default"]
-        self.cursor = self.connection.cursor()
-        self.postgres: bool = self.connection.vendor == "postgresql"
-        self._waiting: list[str] = []
-        self._depth = 0
-
-    def __enter__(self) -> Self:
-        self._depth += 1
-        if self._depth == 1:
-            _open.session = self
-            if self.postgres:
-                self.connection.execute_wrappers.append(self._flush_before)
-        return self
-
-    def __exit__(self, failed: object, *error: object) -> None:
-        self._depth -= 1
-        if self._depth:
-            return
-        _open.session = None
-        if self.postgres:
-            self.connection.execute_wrappers.remove(self._flush_before)
-        with self.cursor:
-            if not failed:
-                self.flush()
-
-    def query(self, statement: str, values: Sequence[Any] = ()) -> list[Any]:
-        if self._waiting:
-            self.change(statement, [values])
-            self.flush()
-            while self.cursor.nextset():
-                pass
-        else:
-            self.cursor.execute(statement, values)
-        return list(self.cursor.fetchall())
-
-    def change(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
-        """Run a statement once for each row of values."""
-        if self.postgres:
-            # A project that binds values on the server has cursors without `mogrify`.
-            fill = getattr(self.cursor, "mogrify", None) or self.connection.ops.compose_sql
-            self._waiting += [fill(statement, row) for row in rows]
-        else:
-            self.cursor.executemany(statement, rows)
-
-    def flush(self) -> None:
-        if self._waiting:
-            statements, self._waiting = self._waiting, []
-            self.cursor.execute(";".join(statements))
-
-    def _flush_before(self, execute: Callable[..., Any], *arguments: Any) -> Any:
-        self.flush()
-        return execute(*arguments)
-
-
-class _Open(threading.local):
-    session: Session | None = None
-
-
-_open = _Open()
-
-
-def session() -> Session:
-    return _open.session or Session()
 
 
 def marks(values: Collection[Any]) -> str:
@@ -100,9 +29,12 @@ def query(statement: str, values: Sequence[Any] = ()) -> list[Any]:
 class Table(Generic[M]):
     """A model's columns, and how to make instances of them."""
 
-    def __init__(self, model: type[M], *, defer: Collection[str] = ()) -> None:
+    def __init__(
+        self, model: type[M], *, defer: Collection[str] = (), only: Collection[str] = ()
+    ) -> None:
         self.model, self.name = model, model._meta.db_table
-        self._fields = [field for field in model._meta.concrete_fields if field.name not in defer]
+        chosen = [field for field in model._meta.concrete_fields if field.name not in defer]
+        self._fields = [field for field in chosen if field.name in only] if only else chosen
         self.names = [field.attname for field in self._fields]
         self.columns = ", ".join(f'{self.name}."{field.column}"' for field in self._fields)
         self._converters = cache(self._find_converters)
@@ -116,7 +48,7 @@ class Table(Generic[M]):
         return found
 
     def instance(self, row: Sequence[Any]) -> M:
-        connection = _open.session.connection if _open.session else connections["default"]
+        connection = current_connection()
         made = object.__new__(self.model)
         (values := vars(made)).update(zip(self.names, row, strict=True))
         for name, convert, column in self._converters(connection.vendor):

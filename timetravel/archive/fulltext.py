@@ -5,7 +5,6 @@ compressed against them, which leaves little more than the capitals and punctuat
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import xxhash
 from django.db import connection, transaction
@@ -15,8 +14,9 @@ from django.db.models.expressions import RawSQL
 from timetravel.formats.words import MAX_QUERY_WORDS, joined_words, passages_of
 from timetravel.models import LogLine, Passage
 
-from . import bulk, direct
+from . import bulk
 from .compressing import compress, expand
+from .sessions import current_connection, session
 
 _PAGE = 1000
 # GIN merges new entries in bulk. Until then every search reads them all, and their pages are never
@@ -39,26 +39,34 @@ def text_of(passage: Passage) -> str:
 @transaction.atomic(savepoint=False)
 def add(entries: Sequence[tuple[Passage, str]]) -> None:
     """Save passages, each with its text, and index them."""
-    add_rows([({name: getattr(found, name) for name in _PLACE}, text) for found, text in entries])
+    places = ({name: getattr(found, name) for name in _PLACE} for found, _ in entries)
+    add_rows(rows_of(zip(places, (text for _, text in entries), strict=True)))
 
 
-def add_rows(entries: Sequence[tuple[dict[str, Any], str]]) -> None:
-    """As `add`, in the caller's transaction, from the columns that say where each passage is."""
-    if not entries:
-        return
-    postgres, rows, folded = connection.vendor == "postgresql", [], []
+def rows_of(entries: Iterable[tuple[bulk.Columns, str]]) -> list[bulk.Columns]:
+    """For `add_rows`, from texts and the columns that say where each is. It makes no query."""
+    postgres, rows = current_connection().vendor == "postgresql", []
     for place, text in entries:
         data = text.encode(errors="replace")
-        folded.append(words := joined_words(data.decode()))
+        words = joined_words(data.decode())
         stored = compress(data, words.encode() if postgres else b"")
-        columns = {"digest": digest_of(text), "text": stored, "words": words if postgres else None}
-        rows.append(place | columns)
-    with direct.session() as session:
-        if postgres:
-            session.change(_LIMIT_PENDING, [()])
+        rows.append(place | {"digest": digest_of(text), "text": stored, "words": words})
+    return rows
+
+
+def add_rows(rows: Sequence[bulk.Columns]) -> None:
+    """As `add`, in the caller's transaction."""
+    if not rows:
+        return
+    with session() as opened:
+        if opened.postgres:
+            opened.change(_LIMIT_PENDING, [()])
+            bulk.insert(Passage, rows)
+            return
+        folded = [row.pop("words") for row in rows]
         bulk.insert(Passage, rows)
-    if not postgres:  # it has one writer, so their keys are consecutive
-        ((last,),) = direct.query("SELECT last_insert_rowid()")
+        ((last,),) = opened.query("SELECT last_insert_rowid()")
+        # SQLite has one writer, so their keys are consecutive.
         _tell_fts(list(enumerate(folded, last - len(rows) + 1)))
 
 
@@ -72,8 +80,8 @@ def index(texts: Sequence[tuple[int, str]]) -> None:
 
 
 def _tell_fts(rows: Sequence[tuple[int, str]]) -> None:
-    with direct.session() as session:
-        session.change("INSERT INTO timetravel_words (rowid, words) VALUES (%s, %s)", rows)
+    with session() as opened:
+        opened.change("INSERT INTO timetravel_words (rowid, words) VALUES (%s, %s)", rows)
 
 
 def add_lines(lines: Iterable[tuple[LogLine, str]]) -> None:

@@ -38,7 +38,7 @@ class Indexer:
     """Gathers for many threads, and saves once. Whatever a thread repeats is indexed once."""
 
     def __init__(self) -> None:
-        self._passages: list[tuple[Columns, str]] = []
+        self._passages: list[Columns] = []
         self._tags: list[Columns] = []
         self._stamps: list[Columns] = []
         self._rules: dict[int, int] = {}
@@ -64,7 +64,7 @@ class Indexer:
         if thread.source_id not in self._rules:
             self._rules[thread.source_id] = stamp_of(thread.source)
         rules = self._rules[thread.source_id]
-        self._passages += unseen("passage", reader.passages)
+        self._passages += fulltext.rows_of(unseen("passage", reader.passages))
         self._tags += unseen("tag", reader.tags)
         self._stamps += unseen("stamp", {rules: {"thread_id": thread.pk, "rules": rules}})
 
@@ -75,6 +75,11 @@ class Indexer:
             if reader.read_key(Key("", thread.head_id), name, value):
                 thread.keys = {name: value} | thread.keys
         self._tags += reader.tags.values()
+
+    @property
+    def rows(self) -> list[Columns]:
+        """All that `save` is going to insert."""
+        return [*self._passages, *self._tags, *self._stamps]
 
     def save(self) -> None:
         fulltext.add_rows(self._passages)

@@ -92,7 +92,7 @@ def settle(histories: Sequence[ArchivedHistory]) -> None:
         # An experiment's questions are answered on its own page.
         if thread.source.kind == Source.Kind.EXPERIMENTS:
             continue
-        known = _known_reviews(history)
+        known = _known_reviews(history, asking=bool(wanted))
         # While a run holds the thread, what the store shows is a step in progress.
         if (wanted or known) and thread.pk not in around.held_by_runs:
             new = queue.reconcile(history, wanted, known)
@@ -106,11 +106,13 @@ def settle(histories: Sequence[ArchivedHistory]) -> None:
     save_threads(threads)
 
 
-def _known_reviews(history: ArchivedHistory) -> list[Review]:
-    thread = history.thread
+def _known_reviews(history: ArchivedHistory, *, asking: bool) -> list[Review]:
+    thread, edited = history.thread, queue.edited_from(history)
+    if isinstance(history, Tail) and not (history.may_have_reviews or asking or edited):
+        return []  # there is none to close, to open again or to move
     if isinstance(history, Tail) and history.floor is None and thread.generation == 1:
         return []  # its first rows were just stored
-    ids = [stored_text(key[1]) for key in (*history.standing.heads, *queue.edited_from(history))]
+    ids = [stored_text(key[1]) for key in (*history.standing.heads, *edited)]
     here = f" OR checkpoint_id IN {direct.marks(ids)}" if ids else ""
     where = f"WHERE thread_id = %s AND (status IN {direct.marks(Review.WAITING)}{here})"
     values = [thread.pk, *_WAITING, *ids]

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Collection
-from functools import reduce
+from functools import lru_cache, reduce
 from itertools import pairwise
 from operator import or_
 
 from django.db.models import Q, QuerySet
 
-from timetravel.access.masking import rules_for
+from timetravel.access.masking import Rules, rules_for
 from timetravel.models import Source
 from timetravel.models.masking import MaskStamp
 
@@ -19,8 +19,12 @@ _MAX_RANGES = 50
 
 def stamp_of(source: Source | None) -> int:
     """Without a source, that of the log lines."""
-    rules = [sorted(set(part)) for part in rules_for(source)]
-    return digest_of(json.dumps([source and source.pk, rules]))
+    return _stamp(source.pk if source else None, rules_for(source))
+
+
+@lru_cache(maxsize=256)
+def _stamp(key: int | None, rules: Rules) -> int:
+    return digest_of(json.dumps([key, [sorted(set(part)) for part in rules]]))
 
 
 def outdated_stamps() -> QuerySet[MaskStamp]:

@@ -44,6 +44,10 @@ class Tail(ArchivedHistory):
         # The digests of passages, tags and masking rules that the thread is known to have.
         self.indexed: set[tuple[str, int]] = set()
         self.knows_index = not thread.generation
+        # As of the last time that its lock was taken: what `thread.source` was made from, and
+        # whether a review may be waiting.
+        self.source_row: object = None
+        self.may_have_reviews = bool(thread.generation)
         self._row_bytes = 0
 
     @property

@@ -4,23 +4,22 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import cast
 
-from django.db import connection, transaction
+from django.db import transaction
 
 from timetravel.formats.rows import Row
 from timetravel.models import Checkpoint, Item, Source, Thread, Write
 
-from . import bulk, direct, tombstones
+from . import bulk, tombstones
 from .changes import Addition, Change, Offer, Revising
 from .changes import Slot as Slot
 from .changes import slot_of as slot_of
+from .drafting import Drafts
 from .indexing import Indexer
+from .locking import lock_for_saving
+from .sessions import session
 from .settling import save_threads, settle
 from .tails import Tail, Tails, version_of
-
-_THREADS = direct.Table(Thread)
-_SOURCES = direct.Table(Source, defer=["secret", "cursor", "error", "progress", "report"])
 
 
 class Overtaken(Exception):
@@ -74,21 +73,26 @@ def write_offers(
 
     A writer that keeps adding to the same threads passes the same `tails` each time.
     """
-    with transaction.atomic(), direct.session():
-        by_thread: dict[str, list[Offer]] = defaultdict(list)
-        for offer in _admitted(source, offers):
-            by_thread[offer[0].thread_id].append(offer)
+    by_thread = _by_thread(offers)
+    new = {} if expected is None else {n: o for n, o in by_thread.items() if not expected.get(n)}
+    drafts = Drafts(source, new, merging=merging) if new else None
+    with transaction.atomic(), session():
+        if len(admitted := _admitted(source, offers)) < len(offers):
+            by_thread, drafts = _by_thread(admitted), None
         whole = set(by_thread if whole is None else whole)
         kept = {name: tail for name in by_thread if tails and (tail := tails.take(name))}
-        threads = _lock(source, by_thread.keys(), whole, likely=kept.keys() >= by_thread.keys())
+        threads = lock_for_saving(source, by_thread.keys(), whole, kept)
         if expected is not None and any(
             expected.get(thread.thread_id, 0) != thread.generation for thread in threads
         ):
             raise Overtaken
 
+        drafted = drafts.store(threads) if drafts else {}
         changes: list[Change] = []
         for thread in threads:
-            name, own = thread.thread_id, by_thread[thread.thread_id]
+            if (name := thread.thread_id) in drafted:
+                continue
+            own = by_thread[name]
             tail = _tail(thread, kept.get(name)) if tails or not thread.generation else None
             if tail and (not thread.generation or all(tail.lacks(row) for row, _ in own)):
                 changes.append(Addition(tail, own, merging=merging))
@@ -98,7 +102,15 @@ def write_offers(
                 changes.append(change := Revising(thread, own, merging=merging))
                 if present and name in present:
                     change.mark_missing(present[name])
-        return _store(changes, whole)
+        _store([change for change in changes if change.changed])
+        return _settle([*drafted.values(), *changes], whole)
+
+
+def _by_thread(offers: Sequence[Offer]) -> dict[str, list[Offer]]:
+    by_thread = defaultdict(list)
+    for offer in offers:
+        by_thread[offer[0].thread_id].append(offer)
+    return by_thread
 
 
 def _admitted(source: Source, offers: Sequence[Offer]) -> Sequence[Offer]:
@@ -116,8 +128,7 @@ def _tail(thread: Thread, kept: Tail | None) -> Tail:
     return kept
 
 
-def _store(changes: list[Change], whole: Collection[str]) -> Written:
-    touched = [change for change in changes if change.changed]
+def _store(touched: list[Change]) -> None:
     bulk.insert(Item, [item for change in touched for item in change.items])
     bulk.insert(Write, [write for change in touched for write in change.writes])
     bulk.insert(Checkpoint, [row for change in touched for row in change.checkpoint_rows()])
@@ -126,6 +137,9 @@ def _store(changes: list[Change], whole: Collection[str]) -> Written:
         change.finish(indexer)
     indexer.save()
 
+
+def _settle(changes: list[Change], whole: Collection[str]) -> Written:
+    touched = [change for change in changes if change.changed]
     due = [c for c in changes if c.thread.thread_id in whole and not c.thread.derived_version]
     settle([change.history for change in due])
     save_threads([change.thread for change in touched if change.thread.thread_id not in whole])
@@ -134,38 +148,3 @@ def _store(changes: list[Change], whole: Collection[str]) -> Written:
         writes=sum(len(change.writes) for change in touched),
         generations={change.thread.thread_id: change.thread.generation for change in touched},
     )
-
-
-def _lock(
-    source: Source, needed: Collection[str], others: Collection[str], *, likely: bool
-) -> list[Thread]:
-    """As `lock_threads`, after making those that are needed, unless they `likely` exist."""
-    digests = {thread_id: Thread.digest_of(thread_id) for thread_id in {*needed, *others}}
-    if not digests:
-        return []
-    where = f"WHERE source_id = %s AND digest IN {direct.marks(digests)}"
-    values = [source.pk, *digests.values()]
-    if likely and len(threads := _locked(where, values)) == len(digests):
-        return threads
-    known = {row[0] for row in direct.query(f"SELECT digest FROM {_THREADS.name} {where}", values)}
-    if missing := sorted(name for name in needed if digests[name] not in known):
-        blank = Thread(source=source)
-        usual = {name: getattr(blank, name) for name in _THREADS.names if name != "id"}
-        rows = [usual | {"thread_id": name, "digest": digests[name]} for name in missing]
-        bulk.insert(Thread, rows, ignore_conflicts=True)
-    return _locked(where, values)
-
-
-def _locked(where: str, values: list[object]) -> list[Thread]:
-    thread, source, width = _THREADS.name, _SOURCES.name, len(_THREADS.names)
-    found = direct.query(
-        f"SELECT {_THREADS.columns}, {_SOURCES.columns} FROM {thread}"
-        f" JOIN {source} ON {source}.id = source_id {where} ORDER BY {thread}.id"
-        + (f" FOR NO KEY UPDATE OF {thread}" if connection.vendor == "postgresql" else ""),
-        values,
-    )
-    threads = [_THREADS.instance(row[:width]) for row in found]
-    current = _SOURCES.instance(found[0][width:]) if found else None
-    for locked in threads:
-        locked.source = cast(Source, current)
-    return threads

@@ -11,6 +11,7 @@ from timetravel.archive.history import CHECKPOINTS, ArchivedHistory
 from timetravel.archive.merging import Offer, merge_rows
 from timetravel.archive.recipes import metadata_in
 from timetravel.archive.schema import migrate_if_needed
+from timetravel.archive.sessions import session
 from timetravel.archive.tails import Tail, Tails, version_of
 from timetravel.audit.actors import Actor
 from timetravel.errors import Invalid
@@ -103,7 +104,7 @@ class Store:
             key = Key(ns, checkpoint_id) if checkpoint_id else tail.newest(ns)
             if key and tail.covers(key) and (row := tail.row(key)):
                 return Saved(row, _writes(tail, key))
-        with _snapshot(), direct.session():
+        with _snapshot(), session():
             if (found := self._find(thread_id, ns, checkpoint_id)) is None:
                 return None
             thread, stored = found

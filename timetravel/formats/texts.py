@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import spans
 from .cipher import decrypt
@@ -22,19 +22,27 @@ _VARYING = re.compile(
 
 def new_value(contents: Contents, parent: Contents | None, name: str) -> Any:
     """A channel's value; or, for a list that only grew, just the items that it gained."""
-    new, old = (_list_body(found, name) for found in (contents, parent))
-    if new and old and new[0] > old[0] and new[1].startswith(old[1]):
-        header = b"\xdd" + (new[0] - old[0]).to_bytes(4)
-        return decode(Encoded("msgpack", header + new[1][len(old[1]) :]))
+    new, old = (_list_in(found, name) for found in (contents, parent))
+    if new and old and new.length > old.length:
+        kept = memoryview(old.data)[old.start :]
+        if new.data.startswith(kept, new.start):
+            header = b"\xdd" + (new.length - old.length).to_bytes(4)
+            return decode(Encoded("msgpack", header + new.data[new.start + len(kept) :]))
     return contents.value(name)
 
 
-def _list_body(contents: Contents | None, name: str) -> tuple[int, bytes] | None:
+class _List(NamedTuple):
+    length: int
+    start: int  # of its items, in `data`
+    data: bytes
+
+
+def _list_in(contents: Contents | None, name: str) -> _List | None:
     value = decrypt(contents.encoded[name]) if contents and name in contents.encoded else None
     if not isinstance(value, Encoded) or value.codec != "msgpack" or not value.data:
         return None
     header = spans.array_header(value.data, 0)
-    return (header[0], value.data[header[1] :]) if header else None
+    return _List(*header, value.data) if header else None
 
 
 def searchable(value: Any) -> Any:
