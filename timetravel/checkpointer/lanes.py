@@ -8,50 +8,29 @@ import os
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from django.db import Error, InterfaceError, OperationalError, connections
 
+from .backlog import Backlog, Job, Sharing
+
 _POSTGRES_LANES = 4
 _RECONNECT_DELAYS = (0, 0.2, 1, 3)
-_GROUP = 50
-
-
-@dataclass(frozen=True, slots=True)
-class _Job:
-    """Neighbours with equal `work` and some `items` are done as one call, with all their items."""
-
-    work: Callable[..., Any]
-    items: Sequence[Any] | None
-    future: Future[Any] = field(default_factory=Future)
+_ALONE = Sharing()
 
 
 class _Lane:
     """One thread and its connection. Jobs run in the order in which they came."""
 
     def __init__(self) -> None:
-        self._jobs: deque[_Job] = deque()
-        self._changed = threading.Condition()
-        self._closing = False
+        self.backlog = Backlog()
         self._busy = threading.Lock()
         self._connection: Any = None
         self.thread = threading.Thread(target=self._serve, name="timetravel-archive", daemon=True)
         self.thread.start()
-
-    def submit(self, job: _Job) -> None:
-        with self._changed:
-            self._jobs.append(job)
-            self._changed.notify()
-
-    def close(self) -> None:
-        with self._changed:
-            self._closing = True
-            self._changed.notify()
 
     def suspend(self) -> None:
         """A connection must not cross a fork: SQLite's locks would be wrong in the child."""
@@ -73,34 +52,33 @@ class _Lane:
             self._disconnect()
 
     def _serve_next(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._closing)
-            if not self._jobs:
-                return False
-            group = [first := self._jobs.popleft()]
-            while first.items is not None and self._jobs and len(group) < _GROUP:
-                if self._jobs[0].work != first.work:
-                    break
-                group.append(self._jobs.popleft())
-        if group := [job for job in group if job.future.set_running_or_notify_cancel()]:
+        """A method of its own, so that no job is held while the lane waits."""
+        if group := self.backlog.take():
             with self._busy:
                 self._finish(group)
-        return True
+        return group is not None
 
-    def _finish(self, group: list[_Job]) -> None:
-        first = group[0]
-        items = [item for job in group for item in job.items or ()]
-        try:
-            result = self._call(first.work, *([] if first.items is None else [items]))
-        except BaseException as error:
-            if len(group) == 1:
-                first.future.set_exception(error)
-                return
-            for job in group:  # one caller's bad row must not fail the others
-                self._finish([job])
-        else:
-            for job in group:
+    def _finish(self, group: list[Job]) -> None:
+        work, parts = group[0].work, [part for job in group for part in job.parts]
+        result, error = self._try(work, parts)
+        for job in group:
+            own = error
+            if error and len(parts) > 1:  # one caller's bad row must not fail the others
+                errors = [self._try(work, [part])[1] for part in job.parts]
+                own = next(filter(None, errors), None)
+            if own:
+                job.future.set_exception(own)
+            else:
                 job.future.set_result(result)
+
+    def _try(
+        self, work: Callable[..., Any], parts: list[Sequence[Any]]
+    ) -> tuple[Any, BaseException | None]:
+        arguments = [[item for part in parts for item in part]] if parts else []
+        try:
+            return self._call(work, *arguments), None
+        except BaseException as error:
+            return None, error
 
     def _call(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Every job can be repeated, so one whose connection dropped is tried on a new one."""
@@ -138,13 +116,18 @@ class Lanes:
             _everyone.add(self)
 
     def submit(
-        self, thread_id: str, work: Callable[..., Any], items: Sequence[Any] | None = None
+        self,
+        thread_id: str,
+        work: Callable[..., Any],
+        items: Sequence[Any] | None = None,
+        sharing: Sharing = _ALONE,
     ) -> Future[Any]:
-        job, number = _Job(work, items), hash(thread_id) % self._count
+        job = Job(work, [] if items is None else [items], sharing)
+        number = hash(thread_id) % self._count
         with _lock:
             if number not in self.open:
                 self.open[number] = _Lane()
-            self.open[number].submit(job)
+            self.open[number].backlog.add(job)
         return job.future
 
     def close(self) -> None:
@@ -158,7 +141,7 @@ class Lanes:
 def _close(lanes: dict[int, _Lane]) -> list[_Lane]:
     closing = [lanes.pop(number) for number in list(lanes)]
     for lane in closing:
-        lane.close()
+        lane.backlog.close()
     return closing
 
 

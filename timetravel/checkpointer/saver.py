@@ -21,9 +21,11 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from timetravel.client.rows import checkpoint_row, only_control, place_of, write_rows
 from timetravel.conf import make_home
+from timetravel.formats.channels import is_trigger
 from timetravel.formats.rows import Encoded, WriteRow
 from timetravel.graphs.changes import address
 
+from .backlog import Sharing
 from .booting import boot, standalone
 from .lanes import Lanes
 from .measuring import reporter_for
@@ -40,7 +42,8 @@ Histories = Mapping[str, DeltaChannelHistory]
 class Checkpointer(BaseCheckpointSaver[str]):
     """Saves threads in the archive, under the source that `source` names.
 
-    A call returns once its rows are committed, on a connection that is not the caller's.
+    A call returns once its rows are committed, on a connection that is not the caller's. Only a
+    checkpoint that its graph has already run past may be left to a later call: see `backlog`.
     """
 
     def __init__(
@@ -151,8 +154,8 @@ class Checkpointer(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        with self._meter.saving():
-            self._put(config, checkpoint, metadata).result()
+        with self._meter.saving() as lasts_until:
+            lasts_until(self._put(config, checkpoint, metadata).result())
         return address(*place_of(config)[:2], checkpoint["id"])
 
     async def aput(
@@ -162,16 +165,18 @@ class Checkpointer(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        with self._meter.saving():
-            await wrap_future(self._put(config, checkpoint, metadata))
+        with self._meter.saving() as lasts_until:
+            lasts_until(await wrap_future(self._put(config, checkpoint, metadata)))
         return address(*place_of(config)[:2], checkpoint["id"])
 
     def _put(
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
-    ) -> Future[None]:
+    ) -> Future[Future[None] | None]:
         metadata = get_checkpoint_metadata(config, metadata)
         row = checkpoint_row(self.serde, place_of(config), checkpoint, metadata)
-        return self._lanes.submit(row.thread_id, self._store.save, [(row, True)])
+        lingers = _runs_on(config, checkpoint, metadata)
+        sharing = Sharing((row.thread_id, *row.key), rides=True, lingers=lingers)
+        return self._lanes.submit(row.thread_id, self._store.save, [(row, True)], sharing)
 
     def put_writes(
         self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
@@ -188,7 +193,10 @@ class Checkpointer(BaseCheckpointSaver[str]):
     ) -> Future[None]:
         place, replaces = place_of(config), only_control(writes)
         rows = write_rows(self.serde, place, writes, task_id, task_path, ranked=False)
-        return self._lanes.submit(place[0], self._store.save, [(row, replaces) for row in rows])
+        # A question or an error may be the last thing saved. Results lead to another checkpoint.
+        sharing = Sharing() if replaces else Sharing(place, lingers=True)
+        offers = [(row, replaces) for row in rows]
+        return self._lanes.submit(place[0], self._store.save, offers, sharing)
 
     def delete_thread(self, thread_id: str) -> None:
         self._prune([thread_id], "delete").result()
@@ -226,6 +234,15 @@ class Checkpointer(BaseCheckpointSaver[str]):
     async def shares_archive_with(self, lease: str) -> bool:
         """Whether this is the very database in which a worker holds that lease."""
         return await wrap_future(self._submit("", self._store.has_lease, lease))
+
+
+def _runs_on(config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata) -> bool:
+    """Whether a task is likely to be running from this checkpoint already. It is only a hint."""
+    durability = config["configurable"].get("__pregel_durability", "async")
+    if metadata.get("source") == "input":
+        return bool(durability != "exit")
+    triggered = any(map(is_trigger, checkpoint["channel_values"]))
+    return triggered and durability == "async" and metadata.get("source") == "loop"
 
 
 def _names(ids: Sequence[str]) -> set[str]:
