@@ -24,7 +24,7 @@ def sync_with_progress(source: Source, *, full: bool = False) -> str:
             bar.update(max(0, done - bar.n))
 
     try:
-        result = sync_source(source, progress=advance, full=full)
+        result = sync_source(source, progress=advance, full=full, helped=True)
     finally:
         if bar is not None:
             bar.close()

@@ -3,8 +3,8 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from timetravel.errors import SourceError, first_line
 from timetravel.formats.rows import CheckpointRow, Row
 from timetravel.models import Checkpoint, Source, Thread
 
+from .helping import Copy, Helper, can_help
 from .opening import open_source
 from .stores import Cursor, Damaged, Store
 
@@ -58,8 +59,16 @@ class Sync:
     Those are reported as the source's error, and read in full at each census until that works.
     """
 
-    def __init__(self, source: Source, store: Store, progress: Progress | None = None) -> None:
-        self.source, self.store = source, store
+    def __init__(
+        self,
+        source: Source,
+        store: Store,
+        progress: Progress | None = None,
+        *,
+        helped: bool = False,
+    ) -> None:
+        self.source, self.store, self._helped = source, store, helped
+        self._helper: Helper | None = None
         self.cursor: Cursor = dict(source.cursor)
         self.skipped: dict[str, str] = self.cursor.pop("skipped", {})
         self._since: Any = None
@@ -152,11 +161,38 @@ class Sync:
         self._read, self._total = 0, sum(count for _, count in threads)
         for thread_id in [thread_id for thread_id, _ in threads if thread_id in self.skipped]:
             self._copy_or_skip([thread_id], None)
-        for group in _groups([thread for thread in threads if thread[0] not in self.skipped]):
+        groups = list(_groups([thread for thread in threads if thread[0] not in self.skipped]))
+        if not (self._helped and since is None and can_help(groups)):
+            self._copy_groups(groups, since)
+            return
+        self._helper = helper = Helper(groups, self._second_reader)
+        with closing(helper.rest()) as rest:
+            self._copy_groups(rest, None)
+        self._helper = None
+        self._result.checkpoints += helper.checkpoints
+        self._result.writes += helper.writes
+        self._progress(self._total, self._total)
+
+    def _copy_groups(self, groups: Iterable[Sequence[str]], since: Any) -> None:
+        for group in groups:
             self._copy_or_skip(group, since)
             if self._total > GROUP_CHECKPOINTS:
-                progress = [self._read, self._total] if self._read < self._total else []
+                progress = [self._done, self._total] if self._done < self._total else []
                 Source.objects.filter(pk=self.source.pk).update(progress=progress)
+
+    @property
+    def _done(self) -> int:
+        return min(self._read + (self._helper.checkpoints if self._helper else 0), self._total)
+
+    @contextmanager
+    def _second_reader(self, check: Progress) -> Iterator[Copy]:
+        with open_source(self.source) as store:
+
+            def copy(thread_ids: Sequence[str]) -> tuple[int, int]:
+                (sync := Sync(self.source, store, check))._copy(thread_ids, None)
+                return sync._result.checkpoints, sync._result.writes
+
+            yield copy
 
     def _copy_or_skip(self, thread_ids: Sequence[str], since: Any) -> None:
         """A thread that cannot be read or stored must not hold back the others."""
@@ -202,7 +238,7 @@ class Sync:
             self._result.checkpoints += written.checkpoints
             self._result.writes += written.writes
             self._read += sum(isinstance(row, CheckpointRow) for row in batch)
-            self._progress(min(self._read, self._total), self._total)
+            self._progress(self._done, self._total)
 
         with closing(self.store.rows(thread_ids, since)) as rows:
             for row in rows:
@@ -236,13 +272,18 @@ def _groups(threads: list[tuple[str, int]]) -> Iterator[list[str]]:
         yield group
 
 
-def sync_source(source: Source, *, progress: Progress | None = None, full: bool = False) -> Synced:
-    """Sync once. A failure is raised, and kept as the source's last error."""
+def sync_source(
+    source: Source, *, progress: Progress | None = None, full: bool = False, helped: bool = False
+) -> Synced:
+    """Sync once. A failure is raised, and kept as the source's last error.
+
+    With `helped`, a large read may fork a second process. That is for commands to allow.
+    """
     began = timezone.now()
     source.refresh_from_db()
     try:
         with open_source(source) as store:
-            sync = Sync(source, store, progress)
+            sync = Sync(source, store, progress, helped=helped)
             result = sync.run(full=full)
     except SourceError as error:
         Source.objects.filter(pk=source.pk).update(error=str(error))

@@ -36,7 +36,7 @@ class Command(base.Command):
             threads = threads.filter(digest__in=list(map(Thread.digest_of, wanted)))
             if missing := set(wanted) - set(threads.values_list("thread_id", flat=True)):
                 raise Invalid(f"No thread has the ID {min(missing)!r}.")
-        for thread in threads.order_by("pk").iterator(chunk_size=200):
+        for thread in threads.order_by("source_id", "thread_id").iterator(chunk_size=200):
             if reason is not None:
                 allow_reveal(actor=SHELL, thread=thread, reason=reason, via="command")
             report = thread_report(thread, None if reason is None else Revealed())
