@@ -9,7 +9,7 @@ import statistics
 import tempfile
 import time
 from contextlib import ExitStack
-from itertools import cycle
+from itertools import count, cycle
 from typing import Any
 
 import stores
@@ -24,11 +24,11 @@ ROUNDS = 5
 class InTurns:
     """One graph on several savers, as when each turn reaches another process."""
 
-    def __init__(self, *savers: Any) -> None:
-        self._graphs = cycle(map(workload.build, savers))
+    def __init__(self, *savers: Any, durability: str | None = None) -> None:
+        self._graphs, self._durability = cycle(map(workload.build, savers)), durability
 
     def invoke(self, *arguments: Any) -> Any:
-        return next(self._graphs).invoke(*arguments)
+        return next(self._graphs).invoke(*arguments, durability=self._durability)
 
 
 def milliseconds(graph: InTurns, threads: int, turns: int, seed: int) -> float:
@@ -48,14 +48,20 @@ def main() -> None:
         os.environ["TIMETRAVEL_DATABASE_URL"] = archive
         official = stack.enter_context(workload.open_saver(store))
         ours, other = (stack.enter_context(timetravel.Checkpointer()) for _ in range(2))
-        graphs = InTurns(official), InTurns(ours), InTurns(ours, other)
+        graphs = [InTurns(official), InTurns(ours), InTurns(ours, other)]
+        graphs += [InTurns(saver, durability="sync") for saver in (official, ours)]
         for threads, turns in ((30, 3), (1, 100)):
+            seeds = count()
             rounds = [
-                [milliseconds(graph, threads, turns, 3 * n + at) for at, graph in enumerate(graphs)]
-                for n in range(ROUNDS)
+                [milliseconds(graph, threads, turns, next(seeds)) for graph in graphs]
+                for _ in range(ROUNDS)
             ]
-            theirs, *costs = map(statistics.median, zip(*rounds, strict=True))
-            for how, cost in zip(("", ", on two savers in turn"), costs, strict=True):
+            costs = list(map(statistics.median, zip(*rounds, strict=True)))
+            for how, cost, theirs in (
+                ("", costs[1], costs[0]),
+                (", on two savers in turn", costs[2], costs[0]),
+                (", with sync durability", costs[4], costs[3]),
+            ):
                 times = f"{cost:.1f} ms against {theirs:.1f} ms"
                 print(f"{turns} turns{how}: {times}, {cost / theirs:.2f}x")
 

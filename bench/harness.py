@@ -19,11 +19,25 @@ import stores
 SCRIPT = str(Path(sys.executable).with_name("timetravel"))
 REPEATS = 15
 # A child's peak memory starts from that of its parent, so its parent has to be a small one.
+# The peaks of the child's own children are added, although a fork shares much with its parent.
 _LAUNCHER = """
-import os, sys, time
-began = time.perf_counter()
-_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
-print("", time.perf_counter() - began, usage.ru_maxrss)
+import os, sys, threading, time
+
+def watch():
+    while not time.sleep(0.05):
+        try:
+            for forked in open(f"/proc/{pid}/task/{pid}/children").read().split():
+                status = open(f"/proc/{forked}/status").read()
+                peaks[forked] = int(status.split("VmHWM:")[1].split()[0])
+        except (OSError, IndexError):
+            pass
+
+began, peaks = time.perf_counter(), {}
+pid = os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ)
+threading.Thread(target=watch, daemon=True).start()
+_, status, usage = os.wait4(pid, 0)
+seconds, working = time.perf_counter() - began, usage.ru_utime + usage.ru_stime
+print("", seconds, usage.ru_maxrss + sum(peaks.values()), working)
 sys.exit(bool(status))
 """
 
@@ -32,6 +46,7 @@ sys.exit(bool(status))
 class Cost:
     seconds: float
     mebibytes: float
+    cpu_seconds: float
 
 
 def clear_environment() -> None:
@@ -52,8 +67,9 @@ def measure(command: list[str], env: dict[str, str] | None = None) -> Cost:
     )
     if done.returncode:
         raise SystemExit(f"{' '.join(command[:3])} failed.")
-    *printed, seconds, kibibytes = done.stdout.split()
-    return Cost(float(printed[-1] if "--peer" in command else seconds), int(kibibytes) / 1024)
+    *printed, seconds, kibibytes, cpu_seconds = done.stdout.split()
+    timed = printed[-1] if "--peer" in command else seconds
+    return Cost(float(timed), int(kibibytes) / 1024, float(cpu_seconds))
 
 
 def size_of(address: str) -> int:

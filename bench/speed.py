@@ -114,6 +114,8 @@ def fleet(stack: ExitStack, server: str, threads: int) -> None:
         *(f"{cost.seconds:.1f} s, {cost.mebibytes:.0f} MiB" for cost in (ingest, listing)),
         f"{ingest.seconds / listing.seconds:.1f}x as long",
     )
+    cpu = ingest.cpu_seconds
+    row("Its CPU time, in all processes", f"{cpu:.1f} s", "", f"{cpu / listing.seconds:.1f}x")
     with pair.served() as visitor:
         for name, query in (
             ("paused threads", "status=interrupted"),
