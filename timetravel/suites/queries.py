@@ -83,7 +83,7 @@ def tally(statuses: Iterable[str]) -> str:
 def version_of(code: dict[str, Any]) -> str:
     parts = [f"commit {code['commit'][:10]}"] if code.get("commit") else []
     parts += ["with uncommitted changes"] * bool(code.get("dirty"))
-    parts += [f"source {code['digest'][:8]}"] if code.get("digest") else []
+    parts += [f"files {code['digest'][:8]}"] if code.get("digest") else []
     return ", ".join(parts) or "an unknown version"
 
 
