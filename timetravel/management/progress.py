@@ -4,6 +4,7 @@ import sys
 from typing import NoReturn
 
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from timetravel.archive.queries import source_counts
 from timetravel.formats.wording import counted
@@ -24,7 +25,8 @@ def sync_with_progress(source: Source, *, full: bool = False) -> str:
             bar.update(max(0, done - bar.n))
 
     try:
-        result = sync_source(source, progress=advance, full=full, helped=True)
+        with logging_redirect_tqdm():  # or a warning would continue the bar's line
+            result = sync_source(source, progress=advance, full=full, helped=True)
     finally:
         if bar is not None:
             bar.close()
