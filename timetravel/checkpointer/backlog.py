@@ -1,18 +1,11 @@
-"""The calls that wait for a database thread, and which of them share a commit.
-
-LangGraph saves a checkpoint only after the one before it, and by default does not wait for either.
-A graph with quick nodes therefore runs ahead, and its checkpoints would be committed one by one.
-But once a task that started from a checkpoint has results, nothing can be waiting for that
-checkpoint to be durable. So it rides with those results: their call lasts until both are
-committed, and fails if either does.
-"""
+"""The jobs that wait for a database thread, and how they become fewer and larger calls."""
 
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -23,23 +16,29 @@ _LINGER_SECONDS, _LONGEST_LINGER = 0.002, 0.02
 
 @dataclass(frozen=True, slots=True)
 class Sharing:
-    """A job that `rides` joins a waiting one of the same `place` that does not.
+    """A job that `rides` and a waiting one of the same `task` that does not become one job.
 
-    Its own future then ends at once, with that job's future as its result.
-    A job that `lingers` is about to be followed by another, and waits a moment for it.
+    That has the rider's turn and the other's future. The rider's own future ends at once, with the
+    other as its result. A job that `lingers` waits a moment for the next, which is about to come.
+    One that comes `after` an earlier job fails if that does.
     """
 
-    place: object = None
+    task: object = None
     rides: bool = False
     lingers: bool = False
+    after: Future[Any] | None = None
+
+    @property
+    def inherited_error(self) -> BaseException | None:
+        return self.after.exception() if self.after and self.after.done() else None
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Job:
-    """Neighbours with equal `work` and some `parts` are done as one call, with all their items."""
+    """Neighbours with equal `work` and some `items` are done as one call, with all their items."""
 
     work: Callable[..., Any]
-    parts: list[Sequence[Any]]
+    items: Sequence[Any] | None
     sharing: Sharing
     future: Future[Any] = field(default_factory=Future)
 
@@ -59,26 +58,30 @@ class Backlog:
         with self._changed:
             idle, self._last_came = not self._jobs, time.monotonic()
             self._jobs.append(job)
-            if job.sharing.place is not None:
+            if job.sharing.task is not None:
                 self._pair(job)
             if idle or not self._lingers():
                 self._changed.notify()
 
     def _pair(self, job: Job) -> None:
-        place, rides = job.sharing.place, job.sharing.rides
+        task, rides = job.sharing.task, job.sharing.rides
         for other in islice(reversed(self._jobs), _GROUP):
-            if other.sharing.place == place and other.sharing.rides != rides:
+            if other.sharing.task == task and other.sharing.rides != rides:
                 rider, carrier = (job, other) if rides else (other, job)
                 break
         else:
             return
-        if not carrier.claim():
-            self._jobs.remove(carrier)
+        if rider.sharing.inherited_error:
             return
-        self._jobs.remove(rider)
-        if rider.claim():
-            carrier.parts[:0] = rider.parts
-            rider.future.set_result(carrier.future)
+        for each in (rider, carrier):
+            if not each.claim():
+                self._jobs.remove(each)
+                return
+        self._jobs.remove(carrier)
+        rider.items = [*(rider.items or ()), *(carrier.items or ())]
+        rider.sharing = replace(carrier.sharing, task=None, after=rider.sharing.after)
+        released, rider.future = rider.future, carrier.future
+        released.set_result(carrier.future)
 
     def close(self) -> None:
         with self._changed:
@@ -98,7 +101,7 @@ class Backlog:
                     break
                 self._changed.wait(left)
             group = [first := self._jobs.popleft()]
-            while first.parts and self._jobs and len(group) < _GROUP:
+            while first.items is not None and self._jobs and len(group) < _GROUP:
                 if self._jobs[0].work != first.work:
                     break
                 group.append(self._jobs.popleft())

@@ -58,27 +58,28 @@ class _Lane:
                 self._finish(group)
         return group is not None
 
-    def _finish(self, group: list[Job]) -> None:
-        work, parts = group[0].work, [part for job in group for part in job.parts]
-        result, error = self._try(work, parts)
-        for job in group:
-            own = error
-            if error and len(parts) > 1:  # one caller's bad row must not fail the others
-                errors = [self._try(work, [part])[1] for part in job.parts]
-                own = next(filter(None, errors), None)
-            if own:
-                job.future.set_exception(own)
+    def _finish(self, jobs: list[Job]) -> None:
+        group = []
+        for job in jobs:
+            if inherited := job.sharing.inherited_error:
+                job.future.set_exception(inherited)
             else:
-                job.future.set_result(result)
-
-    def _try(
-        self, work: Callable[..., Any], parts: list[Sequence[Any]]
-    ) -> tuple[Any, BaseException | None]:
-        arguments = [[item for part in parts for item in part]] if parts else []
+                group.append(job)
+        if not group:
+            return
+        first = group[0]
+        items = [item for job in group for item in job.items or ()]
         try:
-            return self._call(work, *arguments), None
+            result = self._call(first.work, *([] if first.items is None else [items]))
         except BaseException as error:
-            return None, error
+            if len(group) == 1:
+                first.future.set_exception(error)
+                return
+            for job in group:  # one caller's bad row must not fail the others
+                self._finish([job])
+        else:
+            for job in group:
+                job.future.set_result(result)
 
     def _call(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Every job can be repeated, so one whose connection dropped is tried on a new one."""
@@ -122,13 +123,13 @@ class Lanes:
         items: Sequence[Any] | None = None,
         sharing: Sharing = _ALONE,
     ) -> Future[Any]:
-        job = Job(work, [] if items is None else [items], sharing)
-        number = hash(thread_id) % self._count
+        job, number = Job(work, items, sharing), hash(thread_id) % self._count
+        future = job.future  # the backlog may give the job another
         with _lock:
             if number not in self.open:
                 self.open[number] = _Lane()
             self.open[number].backlog.add(job)
-        return job.future
+        return future
 
     def close(self) -> None:
         """Finish what is queued and disconnect. A later job connects again."""

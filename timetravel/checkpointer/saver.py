@@ -1,6 +1,7 @@
 """LangGraph's saver interface, sync and async, over the archive."""
 
-import secrets
+import os
+import random
 from asyncio import wrap_future
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -21,15 +22,14 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from timetravel.client.rows import checkpoint_row, only_control, place_of, write_rows
 from timetravel.conf import make_home
-from timetravel.formats.channels import is_trigger
 from timetravel.formats.rows import Encoded, WriteRow
 from timetravel.graphs.changes import address
 
-from .backlog import Sharing
 from .booting import boot, standalone
 from .lanes import Lanes
 from .measuring import reporter_for
 from .records import Listing, pending
+from .sharing import Advice
 
 if TYPE_CHECKING:
     from .store import Store
@@ -38,12 +38,17 @@ T = TypeVar("T")
 Writes = Sequence[tuple[str, Any]]
 Histories = Mapping[str, DeltaChannelHistory]
 
+# Its own, which no `random.seed` reaches. Asking the system each time would wake other threads.
+_chance = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_chance.seed)
+
 
 class Checkpointer(BaseCheckpointSaver[str]):
     """Saves threads in the archive, under the source that `source` names.
 
     A call returns once its rows are committed, on a connection that is not the caller's. Only a
-    checkpoint that its graph has already run past may be left to a later call: see `backlog`.
+    checkpoint that its graph has already run past may be left to a later call: see `sharing`.
     """
 
     def __init__(
@@ -52,7 +57,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
         super().__init__(serde=serde)
         boot()
         self.source = source
-        self._lanes = Lanes()
+        self._lanes, self._advice = Lanes(), Advice()
         self._meter = reporter_for(source, self._lanes)
         # A project may make its saver on import, before its apps are loaded or it is migrated.
         if standalone():
@@ -82,7 +87,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
     def get_next_version(self, current: str | int | None, channel: None) -> str:
         """The random part keeps the versions of two branches apart."""
         number = int(str(current or 0).partition(".")[0])
-        return f"{number + 1:032}.0.{secrets.randbelow(10**16):016}"
+        return f"{number + 1:032}.0.{_chance.randrange(10**16):016}"
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         place = place_of(config)
@@ -155,8 +160,8 @@ class Checkpointer(BaseCheckpointSaver[str]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         with self._meter.saving() as lasts_until:
-            lasts_until(self._put(config, checkpoint, metadata).result())
-        return address(*place_of(config)[:2], checkpoint["id"])
+            lasts_until(commit := self._put(config, checkpoint, metadata).result())
+        return self._accepted(config, checkpoint, commit)
 
     async def aput(
         self,
@@ -166,17 +171,24 @@ class Checkpointer(BaseCheckpointSaver[str]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         with self._meter.saving() as lasts_until:
-            lasts_until(await wrap_future(self._put(config, checkpoint, metadata)))
-        return address(*place_of(config)[:2], checkpoint["id"])
+            lasts_until(commit := await wrap_future(self._put(config, checkpoint, metadata)))
+        return self._accepted(config, checkpoint, commit)
 
     def _put(
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
     ) -> Future[Future[None] | None]:
         metadata = get_checkpoint_metadata(config, metadata)
         row = checkpoint_row(self.serde, place_of(config), checkpoint, metadata)
-        lingers = _runs_on(config, checkpoint, metadata)
-        sharing = Sharing((row.thread_id, *row.key), rides=True, lingers=lingers)
+        sharing = self._advice.for_checkpoint(config, checkpoint, metadata)
         return self._lanes.submit(row.thread_id, self._store.save, [(row, True)], sharing)
+
+    def _accepted(
+        self, config: RunnableConfig, checkpoint: Checkpoint, commit: Future[None] | None
+    ) -> RunnableConfig:
+        saved = address(*place_of(config)[:2], checkpoint["id"])
+        if commit:
+            self._advice.rode(saved, commit)
+        return saved
 
     def put_writes(
         self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
@@ -193,8 +205,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
     ) -> Future[None]:
         place, replaces = place_of(config), only_control(writes)
         rows = write_rows(self.serde, place, writes, task_id, task_path, ranked=False)
-        # A question or an error may be the last thing saved. Results lead to another checkpoint.
-        sharing = Sharing() if replaces else Sharing(place, lingers=True)
+        sharing = self._advice.for_writes(config, writes, task_path)
         offers = [(row, replaces) for row in rows]
         return self._lanes.submit(place[0], self._store.save, offers, sharing)
 
@@ -234,15 +245,6 @@ class Checkpointer(BaseCheckpointSaver[str]):
     async def shares_archive_with(self, lease: str) -> bool:
         """Whether this is the very database in which a worker holds that lease."""
         return await wrap_future(self._submit("", self._store.has_lease, lease))
-
-
-def _runs_on(config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata) -> bool:
-    """Whether a task is likely to be running from this checkpoint already. It is only a hint."""
-    durability = config["configurable"].get("__pregel_durability", "async")
-    if metadata.get("source") == "input":
-        return bool(durability != "exit")
-    triggered = any(map(is_trigger, checkpoint["channel_values"]))
-    return triggered and durability == "async" and metadata.get("source") == "loop"
 
 
 def _names(ids: Sequence[str]) -> set[str]:
