@@ -4,7 +4,7 @@ import asyncio
 import json
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Annotated, TypedDict
 
@@ -157,6 +157,46 @@ def test_a_run_stops_before_its_next_step_once_a_checkpoint_has_failed(
     with pytest.raises(OSError, match="no space left"):
         bind(builder.compile()).invoke({}, config())
     assert (paid, stored_steps()) == ([], [-1])
+
+
+def test_a_paused_stream_starts_no_step_after_a_checkpoint_has_failed(
+    monkeypatch, bind, config, saver
+):
+    monkeypatch.setattr(backlog, "_LINGER_SECONDS", 0.1)
+    monkeypatch.setattr(backlog, "_LONGEST_LINGER", 1)
+    refused, paid = refuse_step(monkeypatch, 0), []
+    graph = bind(bank.line(quick=lambda state: {"log": ["quick"]}, pay=paid.append).compile())
+    stream = graph.stream({}, config(), stream_mode=["updates", "custom"])
+    next(stream)
+    assert refused.wait(60)
+    saver._submit("t-1", bool).result()
+    with pytest.raises(OSError, match="no space left"):
+        list(stream)
+    assert (paid, stored_steps()) == ([], [-1])
+
+
+def test_a_failure_is_forgotten_once_its_checkpoint_is_found_stored(saver, config):
+    checkpoint = empty_checkpoint() | {"channel_versions": {"log": "1.0.5"}}
+    saved = saver.put(config(), checkpoint, {}, {})
+    (commit := Future()).set_exception(OSError("the reply was lost"))
+    saver._accepted(config(), checkpoint, commit)
+    assert saver.get_tuple(config()).config == saved
+    assert saver.get_next_version("1.0.5", None).startswith(f"{2:032}.")
+    saver.put(saved, empty_checkpoint(), {}, {})
+    assert Checkpoint.objects.count() == 2
+
+
+def test_a_child_waits_for_a_parent_in_a_lane_that_is_being_closed(lanes):
+    calls = []
+    with ThreadPoolExecutor() as pool, held(lanes):
+        parent = lanes.submit("t-1", calls.extend, ["parent"])
+        pool.submit(lanes.close)
+        wait_for(lambda: not lanes.open)
+        child = lanes.submit("t-1", calls.extend, ["child"], Sharing(after=parent))
+        with pytest.raises(TimeoutError):
+            child.result(0.2)
+    child.result()
+    assert calls == ["parent", "child"]
 
 
 def test_a_checkpoint_waits_for_its_commit_unless_its_only_nodes_results_do(saver, config):

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
 
@@ -59,8 +59,10 @@ class _Lane:
         return group is not None
 
     def _finish(self, jobs: list[Job]) -> None:
-        group = []
+        group: list[Job] = []
         for job in jobs:
+            if (after := job.sharing.after) and all(after is not other.future for other in group):
+                wait([after])  # it is done, unless it is in a lane that is being closed
             if inherited := job.sharing.inherited_error:
                 job.future.set_exception(inherited)
             else:

@@ -28,7 +28,8 @@ from timetravel.graphs.changes import address
 from .booting import boot, standalone
 from .lanes import Lanes
 from .measuring import reporter_for
-from .records import Listing, pending
+from .records import Listing, Saved, pending
+from .rides import Rides
 from .sharing import Advice
 
 if TYPE_CHECKING:
@@ -57,7 +58,8 @@ class Checkpointer(BaseCheckpointSaver[str]):
         super().__init__(serde=serde)
         boot()
         self.source = source
-        self._lanes, self._advice = Lanes(), Advice()
+        self._lanes, self._rides = Lanes(), Rides()
+        self._advice = Advice(self._rides)
         self._meter = reporter_for(source, self._lanes)
         # A project may make its saver on import, before its apps are loaded or it is migrated.
         if standalone():
@@ -86,6 +88,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
 
     def get_next_version(self, current: str | int | None, channel: None) -> str:
         """The random part keeps the versions of two branches apart."""
+        self._rides.check(current)
         number = int(str(current or 0).partition(".")[0])
         return f"{number + 1:032}.0.{_chance.randrange(10**16):016}"
 
@@ -93,13 +96,19 @@ class Checkpointer(BaseCheckpointSaver[str]):
         place = place_of(config)
         with self._meter.restoring() as found:
             saved = self._submit(place[0], self._store.get, *place).result()
-            return found(saved.load(self.serde) if saved else None)
+            return found(self._load(saved))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         place = place_of(config)
         with self._meter.restoring() as found:
             saved = await wrap_future(self._submit(place[0], self._store.get, *place))
-            return found(saved.load(self.serde) if saved else None)
+            return found(self._load(saved))
+
+    def _load(self, saved: Saved | None) -> CheckpointTuple | None:
+        if saved is None:
+            return None
+        self._rides.forget((saved.row.thread_id, *saved.row.key))
+        return saved.load(self.serde)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -187,7 +196,8 @@ class Checkpointer(BaseCheckpointSaver[str]):
     ) -> RunnableConfig:
         saved = address(*place_of(config)[:2], checkpoint["id"])
         if commit:
-            self._advice.rode(saved, commit)
+            newest = max(checkpoint["channel_versions"].values(), default="")
+            self._rides.add(place_of(saved), newest, commit)
         return saved
 
     def put_writes(

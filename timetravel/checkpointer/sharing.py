@@ -3,15 +3,10 @@
 LangGraph saves a checkpoint only after the one before it, and by default runs on meanwhile. With
 quick nodes it gets ahead, and its checkpoints would be committed one by one. So a checkpoint whose
 only task has finished may ride with that task's results: its `put` returns, and their
-`put_writes` lasts until both are committed.
-
-LangGraph counts on two more things when `put` returns: that no descendant is stored without this
-checkpoint, and that the run stops if it cannot be stored. So its child, which is on its way by
-then, is committed no sooner, and fails if it does.
+`put_writes` lasts until both are committed. `rides` sees to those that then fail.
 """
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -21,6 +16,7 @@ from timetravel.client.rows import only_control, place_of
 from timetravel.formats import channels
 
 from .backlog import Sharing
+from .rides import Rides
 
 _NODE_TASK = f"~{channels.PULL}, "
 # With fewer threads than this, LangGraph cannot make its next call while these wait.
@@ -30,9 +26,8 @@ _ENOUGH_THREADS = 4
 class Advice:
     """What one saver has learnt from the calls so far."""
 
-    def __init__(self) -> None:
-        # The commits of checkpoints whose `put` has returned, by place, until a child takes them.
-        self._riding: dict[tuple[str, str, str], Future[None]] = {}
+    def __init__(self, rides: Rides) -> None:
+        self._rides = rides
         # LangGraph holds a checkpoint back until the writes to these are committed.
         self._deltas: frozenset[str] = frozenset()
 
@@ -40,7 +35,7 @@ class Advice:
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: Mapping[str, Any]
     ) -> Sharing:
         parent = place_of(config)
-        after = self._riding.pop(parent, None)
+        after = self._rides.commit_of(parent)
         if isinstance(deltas := metadata.get("counters_since_delta_snapshot"), dict):
             self._deltas = self._deltas.union(deltas)
         runs_on = config["configurable"].get("__pregel_durability", "async") == "async"
@@ -60,11 +55,6 @@ class Advice:
             return Sharing()
         lingers = _has_threads(config) and self._deltas.isdisjoint(names)
         return Sharing((*place_of(config), task_path), lingers=lingers)
-
-    def rode(self, saved: RunnableConfig, commit: Future[None]) -> None:
-        place = place_of(saved)
-        self._riding[place] = commit
-        commit.add_done_callback(lambda done: done.exception() or self._riding.pop(place, None))
 
 
 def _only_node(checkpoint: Checkpoint) -> str | None:
