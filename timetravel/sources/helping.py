@@ -15,6 +15,7 @@ Copy = Callable[[Sequence[str]], tuple[int, int]]
 # It opens the store in the helper, and is given a function to call between batches.
 Opener = Callable[[Callable[..., None]], AbstractContextManager[Copy]]
 _WORTH_GROUPS = 4
+_NICENESS = 10
 _FREE, _TAKEN, _DONE = range(3)
 
 
@@ -80,6 +81,10 @@ class Helper:
             sys.exit()
 
     def _help(self) -> None:
+        # Pages come first. But on SQLite a slow helper would keep every other writer waiting.
+        if connection.vendor == "postgresql":
+            with suppress(OSError):
+                os.nice(_NICENESS)
         with suppress(BaseException), self._opened(self._end_if_orphaned) as copy:
             for at in reversed(range(len(self._groups))):
                 if not self._take(at):
