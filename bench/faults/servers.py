@@ -88,7 +88,7 @@ class Postgres:
     def query(self, statement: str, *values: Any) -> list[Any]:
         with psycopg.connect(self.url, autocommit=True, connect_timeout=5) as connection:
             cursor = connection.execute(statement, values or None)
-            return cursor.fetchall() if cursor.description else []
+            return [] if cursor.description is None else cursor.fetchall()
 
     def started_at(self) -> Any:
         with suppress(psycopg.OperationalError):

@@ -27,7 +27,8 @@ SELECT array_agg(n ORDER BY role) FROM (
 ) AS processes
 """
 DEAF = """
-SELECT FROM timetravel_lease WHERE until > now() AND details::jsonb ->> 'hears_broker' = 'false'
+SELECT name FROM timetravel_lease
+WHERE until > now() AND details::jsonb ->> 'hears_broker' = 'false'
 """
 DECIDED = """
 SELECT t.thread_id, extract(epoch FROM min(r.created_at))::float FROM timetravel_run r

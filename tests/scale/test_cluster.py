@@ -1,13 +1,14 @@
 """Real Postgres, Redis, `serve` and two `worker` processes, shared by all of these tests."""
 
 import signal
+import time
 
 import pytest
 
 from bench.faults.cluster import WORKERS, Cluster
 from bench.faults.load import Load
 from bench.faults.servers import has_small_disks
-from bench.faults.trial import broken_promises, run_trial
+from bench.faults.trial import DEAF, broken_promises, run_trial
 from tests.support.dashboards import wait_for
 from tests.support.servers import program
 
@@ -41,6 +42,20 @@ def test_processes_that_start_together_share_the_duties(cluster):
         commands = (seen["command"] for seen in monitor.listen())
         assert any("LPUSH" in line and "tend_queues" in line for line in commands)
         assert any("HDEL" in line and "unacked" in line for line in commands)
+
+
+def test_workers_hear_the_broker_except_while_it_is_away(cluster):
+    def deaf():
+        return len(cluster.archive.query(DEAF))
+
+    time.sleep(2 * cluster.lease)  # a new worker counts as hearing for one lease
+    wait_for(lambda: deaf() == 0)
+    cluster.redis.close()
+    try:
+        wait_for(lambda: deaf() == len(WORKERS))
+    finally:
+        cluster.redis.start()
+    wait_for(lambda: deaf() == 0)
 
 
 def test_no_fault_loses_a_decision_or_pays_twice(cluster):

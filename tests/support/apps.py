@@ -63,7 +63,7 @@ class Application(ExitStack):
     def execute(self, statement, *values):
         marked = statement.replace("?", "%s") if self.is_postgres else statement
         cursor = self.saver.conn.execute(marked, values or ())
-        rows = cursor.fetchall() if cursor.description else None
+        rows = None if cursor.description is None else cursor.fetchall()
         self.saver.conn.commit()
         return rows
 

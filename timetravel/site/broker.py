@@ -3,10 +3,12 @@
 import logging
 import ssl
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from celery import Celery
+from celery.concurrency.thread import TaskPool
 from kombu import Connection
 
 from .home import broker_url
@@ -31,6 +33,17 @@ class _App(Celery):
 
     def connection_for_write(self, url: str | None = None, **options: Any) -> Connection:
         return super().connection_for_write(broker_url(), **options)
+
+
+class Pool(TaskPool):
+    """Celery looks a task up in the thread's current app. The default app stays the host's."""
+
+    def on_apply(self, target: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        def within_app(*given: Any, **named: Any) -> Any:
+            self.app.set_current()
+            return target(*given, **named)
+
+        return super().on_apply(within_app, *arguments, **options)
 
 
 def make_app() -> Celery:

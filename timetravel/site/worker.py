@@ -19,7 +19,7 @@ from timetravel.sources.watching import help_reading, share_sources
 from timetravel.suites.running import serve_suites
 
 from .beat import beat
-from .broker import WAKE, make_app, queue_name
+from .broker import WAKE, Pool, make_app, queue_name
 from .chores import all_chores, attempt
 from .cluster import member
 
@@ -124,7 +124,7 @@ class Worker:
         self._register(WAKE, leases.work_arrived.set)
         controller = self.app.WorkController(
             hostname=self.presence.name,
-            pool_cls="threads",
+            pool_cls=Pool,
             concurrency=2,
             queues=[queue_name(queue) for queue in self.queues],
             without_heartbeat=True,
