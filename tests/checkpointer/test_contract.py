@@ -143,6 +143,26 @@ def test_an_encrypting_serde_keeps_state_encrypted(archive, bind, config):
     assert not any(b"lavender" in expand(item.data) for item in Item.objects.all())
 
 
+def test_encryption_that_is_turned_on_covers_every_later_checkpoint(saver, bind, config):
+    bind("plain").invoke({"note": "lavender"}, config())
+    earlier = len(list(saver.list(config())))
+
+    class Noting(EncryptedSerializer):
+        def loads_typed(self, data):
+            kinds.append(data[0])
+            return super().loads_typed(data)
+
+    kinds, cipher = [], EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16).cipher
+    with timetravel.Checkpointer(serde=Noting(cipher)) as encrypting:
+        bind("plain", encrypting).invoke({"note": "thyme"}, config())
+        later = list(encrypting.list(config()))[:-earlier]
+    with timetravel.Checkpointer(serde=Noting(cipher)) as reading:
+        kinds.clear()
+        values = [reading.get_tuple(each.config).checkpoint["channel_values"] for each in later]
+    assert [value["note"] for value in values] == ["thyme"] * 4 + ["lavender"]
+    assert {kind.rpartition("+")[2] for kind in kinds} == {"aes"}
+
+
 def test_a_name_that_belongs_to_another_kind_of_source_is_refused(archive):
     Source.objects.create(name="orders", kind=Source.Kind.PUSH)
     with pytest.raises(Conflict, match="belongs to another source"):
