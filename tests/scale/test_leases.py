@@ -112,6 +112,27 @@ def test_a_server_without_the_broker_does_not_start_beside_workers(archive):
 
 
 @on_postgres
+def test_doctor_counts_the_workers_and_says_when_nothing_runs(archive, monkeypatch):
+    def about_workers():
+        with suppress(CommandError):
+            call_command("doctor", stdout=(printed := io.StringIO()))
+        lines = printed.getvalue().splitlines()
+        return [line for line in lines if "worker" in line and not line.startswith("FIX")]
+
+    nothing = ["note  No web process or worker is running. Start one with: timetravel worker"]
+    assert about_workers() == []
+    monkeypatch.setenv("TIMETRAVEL_BROKER_URL", "redis://127.0.0.1:1/0")
+    assert about_workers() == nothing
+    workers = [presence.Presence("worker", queues=some) for some in (["runs"], ["runs", "chores"])]
+    for worker in workers:
+        worker.join()
+    assert about_workers() == ["ok    queue runs has 2 workers", "ok    queue chores has 1 worker"]
+    for worker in workers:
+        worker.leave()
+    assert about_workers() == nothing
+
+
+@on_postgres
 def test_doctor_says_why_work_waits_for_workers(archive):
     def to_fix():
         with suppress(CommandError):

@@ -8,7 +8,7 @@ from timetravel.executor.presence import Process
 QUEUES = {
     "runs": "decisions are not carried out",
     "ingest": "attached stores are not synced",
-    "chores": "deadlines, notifications and this page's counts stand still",
+    "chores": "deadlines, notifications and health figures stand still",
 }
 
 

@@ -16,11 +16,12 @@ from timetravel.executor.presence import processes
 from timetravel.executor.registry import gather_specs, unsaved_graph
 from timetravel.formats.cipher import KEY_VARIABLE
 from timetravel.graphs.jobs import GraphSpec
-from timetravel.health.workers import worker_problems
+from timetravel.health.workers import worker_problems, workers_by_queue
 from timetravel.management import base
 from timetravel.models import Graph, Source
 from timetravel.reviews.diagnosing import policy_problems
 from timetravel.reviews.worklist import all_reviews, pending
+from timetravel.site.home import broker_url
 from timetravel.sources.addresses import parse_address
 from timetravel.sources.attaching import configured_address
 from timetravel.sources.opening import open_address, open_source
@@ -95,6 +96,11 @@ class Command(base.Command):
 
     def _workers(self) -> Iterator[Finding]:
         known = processes()
+        if broker_url() and not any(process.alive for process in known):
+            yield "note", "No web process or worker is running. Start one with: timetravel worker"
+        for queue, count in workers_by_queue(known).items():
+            if count:
+                yield "ok", f"queue {queue} has {count} worker{'s' * (count > 1)}"
         for problem in worker_problems(known, (graph.name for graph in Catalog().usable)):
             yield "FIX", problem
         for process in known:
