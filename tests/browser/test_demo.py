@@ -7,6 +7,7 @@ from timetravel.formats.calls import Producer, read_calls
 from timetravel.formats.interrupts import Interrupt
 
 
+@pytest.mark.long
 def test_the_demo_tells_its_stories_on_pages_that_everyone_can_use(page, dashboard):
     page.goto(dashboard.serve(command="demo").link)
     (transfer,) = dashboard.api("reviews/?thread_id=transfer-7310")[1]["results"]

@@ -11,6 +11,8 @@ from tests.support.apps import REPOSITORY
 from tests.support.browsers import serious_violations
 from tests.support.servers import program
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def engineer(page, served_demo):
