@@ -56,6 +56,7 @@ def test_workers_hear_the_broker_except_while_it_is_away(cluster):
     finally:
         cluster.redis.start()
     wait_for(lambda: deaf() == 0)
+    assert all(cluster.log(name).count("Connected to redis://") >= 2 for name in WORKERS)
 
 
 def test_no_fault_loses_a_decision_or_pays_twice(cluster):
@@ -73,6 +74,15 @@ def test_a_process_with_another_secret_key_is_refused(cluster):
     assert refused.stderr.endswith("Give all the same TIMETRAVEL_SECRET_KEY.\n")
 
 
+@pytest.mark.parametrize("command", [["worker"], ["serve", "--port=0"]])
+def test_a_broker_option_that_celery_does_not_take_is_refused(cluster, command):
+    url = f"redis://127.0.0.1:{cluster.to_redis.port}/0?password=hunter2"
+    refused = cluster.run(*command, TIMETRAVEL_BROKER_URL=url)
+    assert refused.returncode == 1
+    assert "an option after its ?" in refused.stderr
+    assert "hunter2" not in refused.stderr and "Traceback" not in refused.stderr
+
+
 def test_workers_finish_a_payment_before_they_stop_and_decisions_wait_for_them(cluster):
     load = Load(cluster, seed=1, reviewers=0, prefix="stop")
     slow, later = load.open_case(seconds=0.5), load.open_case()
@@ -83,6 +93,7 @@ def test_workers_finish_a_payment_before_they_stop_and_decisions_wait_for_them(c
     for name in WORKERS:
         cluster.processes[name].send_signal(signal.SIGTERM)
     assert [cluster.processes[name].wait(60) for name in WORKERS] == [0, 0]
+    assert all("Stopping," in log and "Stopped." in log for log in map(cluster.log, WORKERS))
     assert cluster.api(f"runs/{run}/")[1]["status"] == "succeeded"
     assert cluster.archive.query("SELECT FROM timetravel_lease WHERE name !~ '^process'") == []
     assert cluster.archive.query("SELECT DISTINCT state FROM timetravel_graph") == [("ready",)]

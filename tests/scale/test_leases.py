@@ -119,7 +119,7 @@ def test_doctor_counts_the_workers_and_says_when_nothing_runs(archive, monkeypat
         lines = printed.getvalue().splitlines()
         return [line for line in lines if "worker" in line and not line.startswith("FIX")]
 
-    nothing = ["note  No web process or worker is running. Start one with: timetravel worker"]
+    nothing = ["note  No web process or worker is running. Start `serve` and `worker`."]
     assert about_workers() == []
     monkeypatch.setenv("TIMETRAVEL_BROKER_URL", "redis://127.0.0.1:1/0")
     assert about_workers() == nothing
@@ -148,6 +148,9 @@ def test_doctor_says_why_work_waits_for_workers(archive):
     worker.join()
     assert to_fix() == ["No worker has loaded the graph pay, so its runs wait."]
     worker.tell(loaded=["pay"], hears_broker=False)
-    assert to_fix() == [f"The worker {worker.name} hears nothing from the broker."]
+    assert to_fix() == [
+        f"The worker {worker.name} hears nothing from the broker. "
+        "Work goes on. Check Redis and TIMETRAVEL_BROKER_URL."
+    ]
     worker.tell(hears_broker=True)
     assert to_fix() == []

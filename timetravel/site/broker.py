@@ -11,6 +11,8 @@ from celery import Celery
 from celery.concurrency.thread import TaskPool
 from kombu import Connection
 
+from timetravel.errors import Invalid
+
 from .home import broker_url
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,13 @@ class Pool(TaskPool):
 
 
 def make_app() -> Celery:
+    try:
+        Connection(broker_url())  # only parses it
+    except (TypeError, ValueError):
+        raise Invalid(
+            "TIMETRAVEL_BROKER_URL has an option after its ? that Celery does not take. Give the "
+            "password and the database as in redis://:PASSWORD@HOST:6379/0."
+        ) from None
     app = _App("timetravel", loader="app", backend="disabled", fixups=[], set_as_current=False)
     checked = {"ssl_cert_reqs": ssl.CERT_REQUIRED, "ssl_check_hostname": True}
     app.conf.update(

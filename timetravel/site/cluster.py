@@ -44,9 +44,8 @@ def member(
         attempt(presence.leave)
 
 
-def _wake_workers() -> None:
+def _wake_workers(sender: Sender) -> None:
     """In a thread of its own, so that no request ever waits for the broker."""
-    sender = Sender(make_app())
     while leases.work_arrived.wait():
         leases.work_arrived.clear()
         sender.send(WAKE, "runs", expires=5)
@@ -54,6 +53,7 @@ def _wake_workers() -> None:
 
 @contextmanager
 def web(prepare: Callable[[], object]) -> Iterator[None]:
+    sender = Sender(make_app())
     with member(Presence("web", url=os.environ["TIMETRAVEL_BASE_URL"]), prepare):
-        threading.Thread(target=_wake_workers, daemon=True).start()
+        threading.Thread(target=_wake_workers, args=[sender], daemon=True).start()
         yield

@@ -125,7 +125,9 @@ LOGGING = {
     "loggers": {
         "django": {"handlers": [], "level": "ERROR"},
         "celery": {"level": "ERROR"},
+        "celery.worker.consumer.connection": {"level": "INFO"},  # says when the broker is back
         "kombu": {"level": "ERROR"},
+        "timetravel.site.worker": {"level": "INFO"},
         "waitress.queue": {"level": "ERROR"},
     },
 }

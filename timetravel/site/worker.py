@@ -1,5 +1,6 @@
 """A Celery worker, with the executor, the sources' watchers and beat in threads beside it."""
 
+import logging
 import os
 import signal
 import threading
@@ -22,6 +23,8 @@ from .beat import beat
 from .broker import WAKE, Pool, make_app, queue_name
 from .chores import all_chores, attempt
 from .cluster import member
+
+log = logging.getLogger(__name__)
 
 
 class _Task:
@@ -89,6 +92,8 @@ class Worker:
             connection.close()
             while not self.stop.is_set():
                 time.sleep(0.1)  # a signal's handler may not set an event that its thread awaits
+            log.info("Stopping, once work in progress has ended. A second signal ends it at once.")
+        log.info("Stopped.")
 
     def _on_signal(self, number: int, frame: Any) -> None:
         signal.signal(number, signal.SIG_DFL)  # a second one ends it at once

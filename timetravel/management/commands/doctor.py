@@ -97,7 +97,7 @@ class Command(base.Command):
     def _workers(self) -> Iterator[Finding]:
         known = processes()
         if broker_url() and not any(process.alive for process in known):
-            yield "note", "No web process or worker is running. Start one with: timetravel worker"
+            yield "note", "No web process or worker is running. Start `serve` and `worker`."
         for queue, count in workers_by_queue(known).items():
             if count:
                 yield "ok", f"queue {queue} has {count} worker{'s' * (count > 1)}"
@@ -105,7 +105,8 @@ class Command(base.Command):
             yield "FIX", problem
         for process in known:
             if process.alive and not process.hears_broker:
-                yield "FIX", f"The worker {process.name} hears nothing from the broker."
+                deaf = f"The worker {process.name} hears nothing from the broker."
+                yield "FIX", f"{deaf} Work goes on. Check Redis and TIMETRAVEL_BROKER_URL."
 
     def _rehearse(
         self, host: Host, specs: dict[str, GraphSpec], graphs: list[Graph]
