@@ -4,7 +4,7 @@ from . import delivery, evidence, health, leases, masking, operations, retention
 from .access import Grant, Role, SignInLink, Token
 from .audit import AuditEntry, AuditHead, AuditPayload
 from .experiments import Experiment
-from .graphs import Graph
+from .graphs import Graph, SetupAnswer
 from .logs import LogKey, LogLine
 from .notes import Complaint, Note
 from .reviews import Attempt, Decision, Review
@@ -36,6 +36,7 @@ __all__ = [
     "Revision",
     "Role",
     "Run",
+    "SetupAnswer",
     "SignInLink",
     "Source",
     "Tag",

@@ -1,4 +1,5 @@
 from django.db import models
+from django.utils import timezone
 
 from .fields import AnyJson, AnyText
 
@@ -25,3 +26,32 @@ class Graph(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class SetupAnswer(models.Model):
+    """What an engineer has said about one node or one context field of a graph.
+
+    It goes by the graph's name, and so outlasts the `Graph` row and any change to the code.
+    """
+
+    class Kind(models.TextChoices):
+        NODE = "node"
+        CONTEXT = "context"
+
+    graph = models.TextField()
+    kind = models.CharField(max_length=10, choices=Kind)
+    name = AnyText()  # a node's path, or a field
+    # "safe" or "guarded" for a node, and "default" for a field. Empty while nobody has said.
+    answer = models.CharField(max_length=10, default="")
+    actor_name = AnyText(default="")
+    answered_at = models.DateTimeField(default=timezone.now)
+    # The code of a node that only showed itself in a run, such as one that another node builds.
+    code = AnyText(default="")
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["graph", "kind", "name"], name="one_setup_answer")
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.graph}: {self.name}"
