@@ -42,6 +42,8 @@ class Event(models.TextChoices):
     EXPERIMENT_DELETED = "experiment.deleted", "deleted an experiment"
     THREAD_RETRIED = "thread.retried", "retried a failed step"
     THREAD_CONTINUED = "thread.continued", "continued a stalled run"
+    RESULT_GIVEN = "thread.result_given", "gave a step's result by hand"
+    THREAD_ENDED = "thread.ended", "ended an unfinished run"
     THREAD_EDITED = "thread.edited", "edited a thread's state"
     THREAD_ROLLED_BACK = "thread.rolled_back", "rolled a thread back"
     EXPERIMENT_ADOPTED = "thread.experiment_adopted", "adopted an experiment's result"

@@ -18,14 +18,19 @@ class Operation(models.Model):
         EDIT = "edit", "Edit the state"
         ROLLBACK = "rollback", "Roll back"
         ADOPT = "adopt", "Adopt the result"
+        RESULT = "result", "Go on with a result given by hand"
+        END = "end", "End the run"
 
-    RUNS_NODES = (Action.RETRY, Action.CONTINUE)
+    RUNS_NODES = (Action.RETRY, Action.CONTINUE, Action.RESULT)
+    ONLY_TO_RECOVER = (Action.RESULT, Action.END)
     _DONE = {
         "retry": "retried",
         "continue": "continued",
         "edit": "edited",
         "rollback": "rolled back",
         "adopt": "adopted",
+        "result": "gave a result by hand",
+        "end": "ended the run",
     }
 
     run = models.OneToOneField(Run, models.CASCADE, related_name="operation")
@@ -38,6 +43,8 @@ class Operation(models.Model):
     adopted = models.ForeignKey(Thread, models.SET_NULL, null=True, related_name="+")
     adopted_name = AnyText(default="")
     edits = AnyJson(default=dict)
+    # What a person gave in place of unfinished tool calls and nodes, by `unfinished.Work.id`.
+    results = AnyJson(default=dict)
     # Those that are to run or, for a rollback, that had been started since its target.
     nodes = AnyJson(default=list)
     # A fingerprint of the live heads and their writes, as the person saw them.

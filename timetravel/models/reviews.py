@@ -27,6 +27,7 @@ class Review(models.Model):
         OPEN = "open"
         DECIDED = "decided"
         FAILED = "failed"  # its run failed at this step; answering again may repeat effects
+        STUCK = "stuck"  # it was decided, and its run left the thread unfinished
         CLOSED = "closed"  # it stopped waiting without a decision here
 
     class Closure(models.TextChoices):
@@ -44,7 +45,9 @@ class Review(models.Model):
         NEW = 1
         OVERDUE = 2
 
-    WAITING = (Status.OPEN, Status.FAILED)
+    WAITING = (Status.OPEN, Status.FAILED)  # it can be answered
+    TROUBLED = (Status.FAILED, Status.STUCK)  # its thread needs attention
+    IN_QUEUE = (*WAITING, Status.STUCK)
 
     thread = models.ForeignKey(Thread, models.CASCADE, related_name="reviews", db_index=False)
     ns = AnyText()
@@ -65,6 +68,9 @@ class Review(models.Model):
     closure = models.CharField(max_length=20, choices=Closure, default="")
     asked_at = models.DateTimeField()
     opened_at = models.DateTimeField(default=timezone.now)
+    # The thread's newest checkpoint when it got stuck. A later one may be the application's.
+    stuck_at = AnyText(default="")
+    trouble_told = models.BooleanField(default=True)  # whether its queue has been notified
 
     # Derived from the configured queues, whose digest is `routed_by`.
     queue = models.TextField(default="")
@@ -102,6 +108,10 @@ class Review(models.Model):
         return Key(self.ns, self.checkpoint_id)
 
     @property
+    def needs_attention(self) -> bool:
+        return self.status in self.TROUBLED
+
+    @property
     def held(self) -> bool:
         return bool(self.holder) and (self.held_until is None or self.held_until > timezone.now())
 
@@ -125,7 +135,7 @@ class Review(models.Model):
 
     @property
     def overdue(self) -> bool:
-        return self.status in self.WAITING and (self.due_at or _NEVER) <= timezone.now()
+        return self.status in self.IN_QUEUE and (self.due_at or _NEVER) <= timezone.now()
 
     def after(self, seconds: float) -> dt.datetime | None:
         """When one of its queue's periods ends. None applies to the backlog."""

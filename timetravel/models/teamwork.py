@@ -4,17 +4,22 @@ from django.db import models
 from django.utils import timezone
 
 from .fields import AnyJson, AnyText
+from .operations import Operation
 from .reviews import Decision, Review
 
 
 class Approval(models.Model):
-    """The first of two approvals. It holds for exactly this answer, these edits and this state."""
+    """The first of two approvals. It holds for exactly this answer, these edits and this state.
+
+    One that has a `recovery` is for going on after a failure, and leads to an `operation`.
+    """
 
     review = models.ForeignKey(Review, models.CASCADE, related_name="approvals")
     checkpoint_id = AnyText()
     answer = AnyJson(default=None)
     edits = AnyJson(default=dict)
     argument_edits = AnyJson(default=dict)
+    recovery = AnyJson(default=dict)  # the `results` given by hand, and the position `seen`
     reason = AnyText(default="")
     actor = models.CharField(max_length=40)
     actor_name = AnyText()
@@ -25,12 +30,13 @@ class Approval(models.Model):
 
     voided = models.BooleanField(default=False)
     decision = models.OneToOneField(Decision, models.CASCADE, null=True, related_name="approval")
+    operation = models.OneToOneField(Operation, models.CASCADE, null=True, related_name="approval")
 
     class Meta:
         constraints = [
             models.UniqueConstraint(
                 fields=["review"],
-                condition=models.Q(voided=False, decision=None),
+                condition=models.Q(voided=False, decision=None, operation=None),
                 name="one_pending_approval",
             )
         ]
