@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from urllib.parse import quote
 
 import workload
-from harness import Installation
+from harness import Installation, sign_in
 
 THINKING = 2.0, 8.0  # seconds between two pages
 _THREAD = re.compile(r'href="/(threads/\d+/[^"]*)"')
@@ -59,6 +59,9 @@ def _browse(link: str, url: str, seed: int, stop: threading.Event, tally: Tally)
     while not stop.wait(pause):
         began = time.perf_counter()
         try:
+            if address == link:
+                sign_in(browser, link)
+                address = f"{url}threads/"
             with browser.open(address, timeout=30) as reply:
                 page = reply.read().decode()
             if 'class="me"' not in page:

@@ -110,12 +110,19 @@ class Installation:
                 server.terminate()
 
 
+def sign_in(browser: urllib.request.OpenerDirector, link: str) -> None:
+    """Open a one-time link, and send its form."""
+    with browser.open(link, timeout=30) as reply:
+        (proof,) = re.findall(rb'name="csrfmiddlewaretoken" value="(\w+)"', reply.read())
+    browser.open(link, b"csrfmiddlewaretoken=" + proof, timeout=30).close()
+
+
 class Visitor:
     def __init__(self, link: str, url: str, token: str, pid: int) -> None:
         self.url, self.pid = url, pid
         self.browser = urllib.request.build_opener(urllib.request.HTTPCookieProcessor())
         self.browser.addheaders = [("Authorization", f"Bearer {token}")]
-        self.browser.open(link).close()
+        sign_in(self.browser, link)
 
     def get(self, path: str) -> tuple[float, bytes]:
         """The median time of the whole reply, and the reply."""

@@ -166,3 +166,12 @@ byId("upload")?.addEventListener("submit", (event) => {
   say("Uploading…", "");
   request.send(new FormData(form));
 });
+// A second click would abandon the reply to the first, which is the only one that can succeed.
+for (const form of document.querySelectorAll("form[data-once]")) {
+  let sent = false;
+  form.addEventListener("submit", (event) => {
+    if (sent) event.preventDefault();
+    sent = true;
+  });
+  addEventListener("pageshow", () => (sent = false));
+}

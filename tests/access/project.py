@@ -68,7 +68,7 @@ def check():
 
     visitor = Client()
     link = secret_in(client_of(root).post(page, {"action": "link"}))
-    assert "<h1>customer</h1>" in visitor.get(link, follow=True).text
+    assert "<h1>customer</h1>" in visitor.post(link, follow=True).text
     guesses = [Client().post("/ops/sign-in/", {"username": "ada", "password": p}) for p in "abcdef"]
     assert [guess.status_code for guess in guesses] == [200] * 5 + [429]
     print("checked")

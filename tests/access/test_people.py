@@ -43,7 +43,7 @@ def test_an_admin_adds_a_person_whose_link_leads_to_choosing_a_password(archive)
     assert find_user("bo") is None
 
     link = secret_in(admin.post("/people/", {"name": "bo", "role": "reviewer", "source": "bank"}))
-    assert "Choose a password" in newcomer.get(link, follow=True).text
+    assert "Choose a password" in newcomer.post(link, follow=True).text
     assert link.split("/")[-2] not in trail_text()
     again = admin.post("/people/", {"name": "bo", "role": "viewer"}, follow=True)
     assert "already had an account" in again.text and 'id="secret"' not in again.text
@@ -128,7 +128,7 @@ def test_a_link_from_one_sources_admin_ends_when_another_gives_more_roles(archiv
     kept, raised = (secret_in(client.post("/people/", form | {"name": name})) for name in "ab")
     save(client, find_user("a"), [f"{bank.pk}:reviewer"])
     set_roles(actor=SHELL, name="b", roles=["admin"])
-    assert [Client().get(link).status_code for link in (kept, raised)] == [302, 403]
+    assert [Client().post(link).status_code for link in (kept, raised)] == [302, 403]
 
 
 @pytest.mark.parametrize("revoke", [{}, {"revoke": "on"}])
@@ -140,10 +140,10 @@ def test_disabling_ends_sessions_links_and_the_password_for_good(archive, revoke
     assert (is_signed_in(one), do(admin, bo, "link").status_code) == (False, 403)
     assert (actor_for_token(token) is None) == bool(revoke)
     do(admin, bo, "enable")
-    other.get(link)
+    other.post(link)
     other.post("/sign-in/", {"username": "bo", "password": PASSWORD})
     assert not is_signed_in(other)
-    other.get(secret_in(do(admin, bo, "link")))
+    other.post(secret_in(do(admin, bo, "link")))
     assert (is_signed_in(other), roles_of("bo")) == (True, {("admin", None)})
 
 

@@ -36,7 +36,10 @@ def test_behind_a_proxy_it_insists_on_https_and_knows_the_caller(dashboard):
     assert get(f"{dashboard.url}/threads/").headers["Location"] == f"https://{HOST}/threads/"
     assert get(f"{dashboard.url}/healthz").status_code == 200
     proxied = {"X-Forwarded-Proto": "https", "X-Forwarded-For": "10.0.0.1, 192.0.2.7"}
-    entered = get(dashboard.link, **proxied)
+    csrf = get(dashboard.link, **proxied).cookies["timetravel_csrf"]
+    proxied |= {"Host": HOST, "Origin": f"https://{HOST}", "Cookie": f"timetravel_csrf={csrf}"}
+    form = {"csrfmiddlewaretoken": csrf}
+    entered = requests.post(dashboard.link, form, headers=proxied, allow_redirects=False)
     assert entered.headers["Location"] == "/threads/"
     assert "max-age=31536000" in entered.headers["Strict-Transport-Security"]
     assert {cookie.secure for cookie in entered.cookies} == {True}

@@ -4,6 +4,7 @@ import pytest
 from django.test import Client
 from django.utils import timezone
 
+from tests.access.people import client_of, entries, person
 from timetravel.access.masking import mask_metadata
 from timetravel.access.users import first_admin_link
 from timetravel.models import SignInLink
@@ -17,8 +18,8 @@ def is_signed_in(client):
 
 def test_the_first_link_works_once_and_none_is_issued_after_a_password_is_set(archive):
     link, first, second = f"/sign-in/{first_admin_link()}/", Client(), Client()
-    first.get(link)
-    assert second.get(link).status_code == 403
+    first.post(link)
+    assert (second.get(link).status_code, second.post(link).status_code) == (403, 403)
     assert (is_signed_in(first), is_signed_in(second)) == (True, False)
 
     first.post("/account/", {"new_password1": PASSWORD, "new_password2": PASSWORD})
@@ -33,11 +34,27 @@ def test_the_first_link_works_once_and_none_is_issued_after_a_password_is_set(ar
     assert b"old_password" in second.get("/account/").content
 
 
+def test_previews_of_a_link_spend_nothing_get_no_session_and_lock_nobody_out(archive):
+    link, bot = f"/sign-in/{first_admin_link()}/", Client(enforce_csrf_checks=True)
+    assert {fetch(link).status_code for fetch in (bot.get, bot.head) * 12} == {200}
+    assert (bot.post(link).status_code, is_signed_in(bot)) == (403, False)
+    assert entries("user.signed_in") == entries("user.sign_in_failed") == []
+    owner = Client()
+    assert "Sign in as admin" in owner.get(link).text
+    assert owner.post(f"{link}?next=/account/")["Location"] == "/account/"
+    assert is_signed_in(owner)
+
+
+def test_a_link_says_whose_session_it_would_replace(archive):
+    link = f"/sign-in/{first_admin_link()}/"
+    assert "You are signed in as bo" in client_of(person("bo", "viewer")).get(link).text
+
+
 def test_a_link_expires_and_a_new_one_replaces_it(archive):
     old, new, client = first_admin_link(), first_admin_link(), Client()
-    assert client.get(f"/sign-in/{old}/").status_code == 403
+    assert client.post(f"/sign-in/{old}/").status_code == 403
     SignInLink.objects.update(expires_at=timezone.now() - dt.timedelta(seconds=1))
-    assert client.get(f"/sign-in/{new}/").status_code == 403
+    assert client.post(f"/sign-in/{new}/").status_code == 403
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_an_address_and_a_name_each_have_a_wider_limit(archive, configure):
     assert attempt("bo", PASSWORD) == 429
     assert [attempt(address=f"198.51.100.{n}") for n in range(4)] == [200, 200, 200, 429]
     link = f"/sign-in/{issue_link(actor=SHELL, user=ada)}/"
-    assert Client(REMOTE_ADDR=HERE).get(link).status_code == 302
+    assert Client(REMOTE_ADDR=HERE).post(link).status_code == 302
 
 
 def test_signing_in_forgives_ones_own_slips(archive):
@@ -79,7 +79,7 @@ def test_guessing_links_is_throttled_and_a_refused_link_is_not_spent(archive, co
     link = f"/sign-in/{issue_link(actor=SHELL, user=person('ada', 'viewer'))}/"
     paths = ("/sign-in/guess-1/", "/sign-in/guess-2/", link)
     assert [Client().get(path).status_code for path in paths] == [403, 403, 429]
-    assert Client(REMOTE_ADDR=THERE).get(link).status_code == 302
+    assert Client(REMOTE_ADDR=THERE).post(link).status_code == 302
     assert "guess" not in trail_text()
 
 

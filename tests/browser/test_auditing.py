@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browsers import serious_violations
+from tests.support.browsers import serious_violations, sign_in
 from timetravel.evidence.noticing import notice_outside
 
 pytestmark = pytest.mark.long
@@ -25,7 +25,7 @@ def test_an_auditor_follows_an_outside_edit_and_takes_the_evidence_away(
     page, served_demo, tmp_path
 ):
     notice_outside()
-    page.goto(served_demo.link_for("auditor"))
+    sign_in(page, served_demo.link_for("auditor"))
     page.get_by_role("link", name="Audit", exact=True).click()
     page.get_by_label("What happened").select_option("thread.edited_outside")
     expect(page.locator("#results")).not_to_contain_text("signed in")
@@ -52,7 +52,7 @@ def test_an_auditor_follows_an_outside_edit_and_takes_the_evidence_away(
     assert_usable(page, "light", 1280)
 
     page.context.clear_cookies()
-    page.goto(served_demo.link_for("admin"))
+    sign_in(page, served_demo.link_for("admin"))
     page.goto(f"{served_demo.url}/audit/import/")
     page.get_by_label("ZIP file").set_input_files(bundle)
     page.get_by_role("button", name="Verify and import").click()

@@ -1,7 +1,7 @@
 from playwright.sync_api import expect
 
 from tests.delivery.receivers import SECRET, receiver
-from tests.support.browsers import serious_violations
+from tests.support.browsers import serious_violations, sign_in
 
 
 def test_an_admin_tests_a_channel_sees_why_it_failed_and_sends_again(dashboard, page):
@@ -11,7 +11,7 @@ def test_an_admin_tests_a_channel_sees_why_it_failed_and_sends_again(dashboard, 
         (dashboard.folder / "timetravel.toml").write_text(config)
         dashboard.env["HOOK_SECRET"] = SECRET
         hook.statuses = [503]
-        page.goto(dashboard.serve().link_for("admin"))
+        sign_in(page, dashboard.serve().link_for("admin"))
         page.goto(f"{dashboard.url}/deliveries/")
         page.get_by_role("button", name="Send a test").click()
         messages = page.get_by_role("list", name="Messages")

@@ -2,14 +2,14 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.apps import REPOSITORY
-from tests.support.browsers import serious_violations
+from tests.support.browsers import serious_violations, sign_in
 from timetravel.formats.calls import Producer, read_calls
 from timetravel.formats.interrupts import Interrupt
 
 
 @pytest.mark.long
 def test_the_demo_tells_its_stories_on_pages_that_everyone_can_use(page, dashboard):
-    page.goto(dashboard.serve(command="demo").link)
+    sign_in(page, dashboard.serve(command="demo").link)
     (transfer,) = dashboard.api("reviews/?thread_id=transfer-7310")[1]["results"]
     (question,) = dashboard.api("reviews/?thread_id=ticket-4833")[1]["results"]
     waiting = dashboard.open_reviews()
@@ -60,7 +60,7 @@ def test_an_admin_tests_attaches_pauses_uploads_and_removes_sources(page, dashbo
     role = f"reader_{app.address.rpartition('_')[2]}"
     postgres.execute(f"CREATE ROLE {role} LOGIN PASSWORD 'hunter2' IN ROLE pg_read_all_data")
     url = app.address.replace("postgres@", f"{role}:hunter2@")
-    page.goto(dashboard.serve().link)
+    sign_in(page, dashboard.serve().link)
     page.get_by_role("link", name="Add a source").click()
     address, form = (
         page.get_by_label("Postgres URL"),

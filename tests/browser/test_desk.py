@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.reviews import shapes
 from tests.support.apps import Application
-from tests.support.browsers import serious_violations
+from tests.support.browsers import serious_violations, sign_in
 from tests.support.dashboards import wait_for
 
 POLICIES = """
@@ -69,7 +69,7 @@ def office(module_dashboard):
 
 @pytest.fixture
 def page(page, office):
-    page.goto(office.dashboard.link_for("reviewer"))
+    sign_in(page, office.dashboard.link_for("reviewer"))
     return page
 
 
@@ -211,7 +211,7 @@ def test_two_reviewers_see_each_other_and_both_approve_a_large_transfer(page, of
     office.app.start("transfer", "large", amount=Decimal("7000.00"))
     with browser.new_context() as context:
         other = context.new_page()
-        other.goto(office.dashboard.link_for("reviewer", name="reviewer-2"))
+        sign_in(other, office.dashboard.link_for("reviewer", name="reviewer-2"))
         for tab in (page, other):
             office.open(tab, "large")
         expect(page.get_by_text("Ring the customer first.")).to_be_visible()

@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.apps import REPOSITORY
+from tests.support.browsers import sign_in
 from tests.support.dashboards import Dashboard
 
 pytestmark = pytest.mark.long
@@ -31,7 +32,7 @@ def test_it_works_under_a_prefix_in_a_project_with_its_own_users(page, app, tmp_
         added = project.run(
             "user", "add", "admin@shop.example", "--role", "admin", "--url", project.url
         )
-        page.goto(added.stdout.strip())
+        sign_in(page, added.stdout.strip())
         page.get_by_role("link", name="Reviews").click()
         page.get_by_role("link", name="Paused before transfer_funds").click()
         page.get_by_label("amount").fill("12.50")

@@ -5,13 +5,13 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browsers import serious_violations
+from tests.support.browsers import serious_violations, sign_in
 
 pytestmark = pytest.mark.long
 
 
 def test_an_order_number_leads_to_the_stale_look_up_in_three_actions(page, dashboard):
-    page.goto(dashboard.serve(command="demo").link)
+    sign_in(page, dashboard.serve(command="demo").link)
     page.keyboard.press("/")
     page.keyboard.type("ORD-1042\n")
     page.get_by_role("link", name="look_up_rate logged WARNING").click()

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.apps import REPOSITORY
-from tests.support.browsers import serious_violations
+from tests.support.browsers import serious_violations, sign_in
 from tests.support.servers import program
 
 pytestmark = pytest.mark.long
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.long
 
 @pytest.fixture
 def engineer(page, served_demo):
-    page.goto(served_demo.link_for("engineer"))
+    sign_in(page, served_demo.link_for("engineer"))
     page.set_default_timeout(60_000)
     return page
 

@@ -5,12 +5,13 @@ import re
 from playwright.sync_api import expect
 
 from tests.support.apps import on_both_stores
+from tests.support.browsers import sign_in
 from tests.support.dashboards import wait_for
 
 
 def enter(page, dashboard, app):
     dashboard.serve(app.address, "--graphs", app.langgraph_json())
-    page.goto(dashboard.link)
+    sign_in(page, dashboard.link)
 
 
 def press(page, name):

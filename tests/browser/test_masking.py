@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.masking import planted
-from tests.support.browsers import serious_violations
+from tests.support.browsers import serious_violations, sign_in
 
 pytestmark = pytest.mark.long
 
@@ -14,7 +14,7 @@ def test_an_admin_reveals_with_a_reason_and_masks_again(page, dashboard, app):
     (dashboard.folder / "timetravel.toml").write_text(rules)
     planted.start(app, "t-1")
     dashboard.run("ingest", app.address)
-    page.goto(dashboard.serve().link_for("admin"))
+    sign_in(page, dashboard.serve().link_for("admin"))
     page.get_by_role("link", name="t-1").click()
     expect(page.locator("#step")).to_contain_text("The masked value changed.")
     assert "HUSH" not in page.content()

@@ -6,7 +6,7 @@ from oidc_provider_mock import User, run_server_in_thread
 from playwright.sync_api import expect
 
 from tests.access.people import PASSWORD, roles_of, sources
-from tests.support.browsers import serious_violations
+from tests.support.browsers import serious_violations, sign_in
 from timetravel.models import Token
 
 pytestmark = pytest.mark.long
@@ -35,7 +35,7 @@ def check_looks(page):
 
 
 def test_an_admin_invites_a_person_and_gives_a_role_on_one_source(page, server):
-    page.goto(server.link_for("admin"))
+    sign_in(page, server.link_for("admin"))
     page.get_by_role("link", name="Admin", exact=True).click()
     page.get_by_label("Name").fill("bo")
     check_looks(page)
@@ -47,7 +47,7 @@ def test_an_admin_invites_a_person_and_gives_a_role_on_one_source(page, server):
     expect(page.get_by_text("The roles of bo are saved")).to_be_visible()
     assert roles_of("bo") == {("viewer", None), ("operator", "shop")}
 
-    page.goto(link)
+    sign_in(page, link)
     for field in page.get_by_label("New password").all():
         field.fill(PASSWORD)
     page.get_by_role("button", name="Set password").click()
@@ -59,8 +59,18 @@ def test_an_admin_invites_a_person_and_gives_a_role_on_one_source(page, server):
     expect(page.locator(".me")).to_have_text("bo")
 
 
+def test_a_link_survives_a_reload_and_a_double_click_and_back_shows_no_error(page, server):
+    page.goto(server.link_for("viewer"))
+    page.reload()
+    check_looks(page)
+    page.get_by_role("button", name="Sign in as viewer").dblclick()
+    expect(page.locator(".me")).to_have_text("viewer")
+    page.go_back()
+    expect(page.locator(".me")).to_have_text("viewer")
+
+
 def test_a_token_is_copied_survives_a_reload_alone_and_is_revoked(page, server):
-    page.goto(server.link_for("admin") + "?next=/tokens/")
+    sign_in(page, server.link_for("admin") + "?next=/tokens/")
     page.get_by_label("Name").fill("support-bot")
     page.get_by_label("All sources").check()
     page.get_by_label("Or a new source").fill("support")

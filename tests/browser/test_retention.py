@@ -2,7 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.apps import Application
-from tests.support.browsers import serious_violations
+from tests.support.browsers import serious_violations, sign_in
 from timetravel.models import Thread
 
 pytestmark = pytest.mark.long
@@ -18,7 +18,7 @@ def test_an_admin_thins_holds_and_erases(module_dashboard, page, tmp_path):
     assert module_dashboard.run("ingest", app.address).returncode == 0
     assert "Removed 4 checkpoints" in module_dashboard.run("retention", "apply").stdout
     served = module_dashboard.serve()
-    page.goto(served.link_for("admin"))
+    sign_in(page, served.link_for("admin"))
 
     page.goto(served.url + Thread.objects.get(thread_id="t-1").get_absolute_url())
     expect(page.locator("#steps")).to_contain_text("2 checkpoints removed by retention")

@@ -3,7 +3,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browsers import serious_violations
+from tests.support.browsers import serious_violations, sign_in
 from timetravel.models import Thread
 
 pytestmark = pytest.mark.long
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.long
 def test_an_engineer_turns_the_complaint_into_a_suite_and_accepts_its_drift(served_demo, page):
     thread = Thread.objects.get(thread_id="ticket-4821")
     step = next(c for c in thread.checkpoint_set.all() if "calculate_refund" in c.summary["next"])
-    page.goto(served_demo.link_for("engineer"))
+    sign_in(page, served_demo.link_for("engineer"))
     page.goto(f"{served_demo.url}{thread.get_absolute_url()}?checkpoint={step.checkpoint_id}")
     page.get_by_role("link", name="Save as a case…").click()
     page.get_by_label("Name", exact=True).fill("With the right rate")

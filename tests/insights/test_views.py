@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from tests.insights.graphs import OPENING, agent, chatter
 from tests.support.apps import REPOSITORY
 from tests.support.archives import on_both_archives
-from tests.support.browsers import serious_violations
+from tests.support.browsers import serious_violations, sign_in
 from timetravel.archive.history import ArchivedHistory
 from timetravel.audit.actors import SHELL
 from timetravel.insights.blame import Blame
@@ -80,7 +80,7 @@ def test_a_bad_request_is_told_what_is_wrong(reader):
 def test_clicks_lead_from_a_message_to_its_node_on_accessible_pages(reader, dashboard, page):
     thread = reader.run(agent, OPENING)
     dashboard.serve()
-    page.goto(dashboard.link)
+    sign_in(page, dashboard.link)
     page.goto(f"{dashboard.url}{thread.get_absolute_url()}?tab=conversation")
     page.evaluate("window.notReloaded = true")
     expect(page.locator(".chat")).to_contain_text("on its way")

@@ -12,7 +12,7 @@ from django.core.management import CommandError, call_command
 from playwright.sync_api import expect
 
 from tests.support.apps import REPOSITORY
-from tests.support.browsers import serious_violations
+from tests.support.browsers import serious_violations, sign_in
 from timetravel.access.tokens import create_token
 from timetravel.audit.actors import SHELL
 from timetravel.client import ApiError, Client
@@ -127,7 +127,7 @@ def confirm(page, button, reason):
 
 
 def test_an_operator_redoes_the_last_answer_with_a_correction(page, served_demo, client):
-    page.goto(served_demo.link_for("operator"))
+    sign_in(page, served_demo.link_for("operator"))
     page.goto(f"{served_demo.url}/threads/{client.thread('ticket-4809').id}/")
     page.get_by_role("link", name="Redo the last answer").click()
     page.get_by_text("Also correct fields").click()

@@ -58,6 +58,13 @@ def page(browser):
     assert problems == []
 
 
+def sign_in(page, link):
+    """Open a one-time link, and press its button."""
+    page.goto(link)
+    with page.expect_navigation():
+        page.get_by_role("button", name="Sign in as").click()
+
+
 def serious_violations(page):
     if not page.evaluate("'axe' in window"):
         page.evaluate(AXE_SCRIPT)

@@ -77,7 +77,7 @@ def module_dashboard(sqlite_template, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def served_demo(module_dashboard):
-    """One `timetravel demo` for a module. Sign in with `page.goto(served_demo.link_for(ROLE))`."""
+    """One `timetravel demo` for a module. Enter by `sign_in(page, served_demo.link_for(ROLE))`."""
     return module_dashboard.serve(command="demo")
 
 

@@ -166,11 +166,19 @@ def issue_link(*, actor: Actor, user: Any) -> str:
     return secret
 
 
-def redeem_link(secret: str) -> Any:
-    """The link's user, for the first caller only."""
+def owner_of_link(secret: str) -> Any:
+    """The user whom a link would sign in, or None if it no longer works. It is not spent."""
     valid = SignInLink.objects.filter(digest=digest_of(secret), expires_at__gt=timezone.now())
     link = valid.select_related("user").first()
-    return link.user if link and valid.delete()[0] and link.user.is_active else None
+    return link.user if link and link.user.is_active else None
+
+
+def redeem_link(secret: str) -> Any:
+    """Spend a link. Returns its user, to the first caller only."""
+    user = owner_of_link(secret)
+    return (
+        user if user and SignInLink.objects.filter(digest=digest_of(secret)).delete()[0] else None
+    )
 
 
 def first_admin_link(*, always: bool = False) -> str | None:

@@ -11,12 +11,12 @@ from django.shortcuts import redirect
 from django.views.decorators.cache import never_cache
 from django.views.decorators.csrf import csrf_protect
 from django.views.decorators.debug import sensitive_post_parameters
-from django.views.decorators.http import require_GET
+from django.views.decorators.http import require_http_methods
 
 from timetravel import conf
 from timetravel.access.people import Person
 from timetravel.access.throttling import Attempt, Throttled
-from timetravel.access.users import grants_of, redeem_link, uses_provider
+from timetravel.access.users import grants_of, owner_of_link, redeem_link, uses_provider
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 
@@ -56,13 +56,20 @@ def sign_in(request: HttpRequest) -> HttpResponse:
 
 @login_not_required
 @never_cache
-@require_GET
+@csrf_protect
+@require_http_methods(["GET", "HEAD", "POST"])
 def sign_in_link(request: HttpRequest, secret: str) -> HttpResponse:
+    """Show a button that spends the link. Chat apps and mail scanners fetch whatever is sent."""
     try:
         attempt = Attempt("link", address_of(request))
     except Throttled as error:
         return sign_in_page(request, problem=error)
-    if user := redeem_link(secret):
+    if request.method != "POST":
+        if user := owner_of_link(secret):
+            attempt.withdraw()
+            replaces = "" if request.user == user else request.user.get_username()
+            return show(request, "account/link", name=user.get_username(), replaces=replaces)
+    elif user := redeem_link(secret):
         attempt.succeeded()
         return enter(request, user, "link", request.GET.get("next", ""))
     attempt.failed()
