@@ -5,6 +5,7 @@ import copy
 import sqlite3
 import uuid
 from collections import Counter
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ from timetravel.formats.standing import read_standing
 from timetravel.graphs.deciding import decide, preview
 from timetravel.graphs.jobs import DecideJob, GraphSpec, Pause
 from timetravel.graphs.loading import LoadedGraph
+from timetravel.graphs.loops import drive
 from timetravel.graphs.savers import open_store
 
 RUN_ID = 7
@@ -150,7 +152,7 @@ class Gate:
 
     def __init__(self):
         self.starts = self.writes = 0
-        self.stop = asyncio.Event()
+        self.stop = Future()
 
     async def start(self):
         self.starts += 1
@@ -159,8 +161,8 @@ class Gate:
         assert self.starts == 1
         self.writes += 1
 
-    async def stop_requested(self):
-        await self.stop.wait()
+    def on_stop(self, stop):
+        self.stop.add_done_callback(lambda _: stop())
 
 
 class Thread:
@@ -222,10 +224,10 @@ class Thread:
         return DecideJob(RUN_ID, self.id, pause, heads, checkpoints, writes, metadata, **decision)
 
     def run(self, job, gate=None):
-        return asyncio.run(decide(self.loaded, job, open_store(self.store.address), gate or Gate()))
+        return drive(decide(self.loaded, job, open_store(self.store.address), gate or Gate()))
 
     def preview(self, node=None, **decision):
-        return asyncio.run(preview(self.loaded, self.job(node, **decision)))
+        return drive(preview(self.loaded, self.job(node, **decision)))
 
     def decide(self, node=None, **decision):
         outcome = self.run(self.job(node, **decision))

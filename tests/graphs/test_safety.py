@@ -267,7 +267,7 @@ def test_a_stop_ends_the_run_between_two_steps(store):
     gate = Gate()
 
     async def raw(state):
-        gate.stop.set()
+        gate.stop.set_result(None)
         await asyncio.sleep(0.01)
         return {"log": ["slow"]}
 

@@ -15,7 +15,9 @@ from tests.lab.graphs import effect, refund
 
 
 class Obedient(BaseChatModel):
-    _llm_type = "obedient"
+    @property
+    def _llm_type(self):
+        return "obedient"
 
     def bind_tools(self, tools, **options):
         return self

@@ -1,15 +1,16 @@
 """The dashboard as the application that owns a source sees it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Generator, Iterator
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
+from timetravel.graphs.loops import side_loop
+
 from .applying import Applying
-from .bridging import side_loop
 from .events import Event, FeedPage, Pending
 from .mirroring import Mirror, mirror
 from .reading import Saver
@@ -110,7 +111,12 @@ class Application:
 
 @contextmanager
 def _applied(run: Applying) -> Iterator[Applying]:
-    with side_loop() as wait:
+    """A loop in another thread serves the run's saves, while the caller runs its nodes."""
+    with side_loop() as loop:
+
+        def wait(work: Coroutine[Any, Any, None]) -> None:
+            asyncio.run_coroutine_threadsafe(work, loop).result()
+
         try:
             wait(run.begin())
             yield run

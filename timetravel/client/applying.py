@@ -2,6 +2,7 @@
 
 import asyncio
 import traceback
+from collections.abc import Callable
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
@@ -42,7 +43,7 @@ class _OpenGate:
 
     async def permit_write(self) -> None: ...
 
-    async def stop_requested(self) -> None: ...
+    def on_stop(self, stop: Callable[[], None]) -> None: ...
 
 
 class Applying:
@@ -98,7 +99,7 @@ class Applying:
             await confirming.require_unchanged(self._live, plan)
         except TimetravelError as error:
             await asyncio.to_thread(self._hold.refuse, error)
-        self._saver = saver = GatedSaver(self._store, _OpenGate())
+        self._saver = saver = GatedSaver(self._store, _OpenGate(), asyncio.get_running_loop())
         await asyncio.to_thread(self._hold.take)
         self._taken = True
         try:

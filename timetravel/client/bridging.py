@@ -1,30 +1,12 @@
 """Letting sync code use the async checks of `graphs`, on a saver that is only sync."""
 
 import asyncio
-import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
 from typing import Any
 
 from langgraph.checkpoint.base import CheckpointTuple
 
 from timetravel.graphs.wrapping import WrappingSaver
-
-Wait = Callable[[Coroutine[Any, Any, Any]], Any]
-
-
-@contextmanager
-def side_loop() -> Iterator[Wait]:
-    """A loop in another thread, which serves a run's saves while the caller runs its nodes."""
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, name="timetravel-decision", daemon=True)
-    thread.start()
-    try:
-        yield lambda call: asyncio.run_coroutine_threadsafe(call, loop).result()
-    finally:
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
 
 
 class Awaitable(WrappingSaver):

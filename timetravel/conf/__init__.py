@@ -6,6 +6,7 @@ import tomllib
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from timetravel.errors import Invalid
 
@@ -40,6 +41,11 @@ class SourceConfig:
 class GraphConfig:
     path: str = ""
     context: str = ""
+    invoke: Literal["", "sync", "async"] = ""
+
+    def __post_init__(self) -> None:
+        if self.invoke not in ("", "sync", "async"):
+            raise Invalid('invoke must be "sync" or "async".')
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,14 @@ import signal
 import sys
 import threading
 import traceback
+from collections import deque
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
+from queue import SimpleQueue
 from typing import Any
 
 from timetravel.errors import TimetravelError, first_line
@@ -17,6 +22,7 @@ from timetravel.graphs.describing import describe
 from timetravel.graphs.experimenting import preview_fork, run_fork
 from timetravel.graphs.jobs import GraphSpec
 from timetravel.graphs.loading import LoadedGraph, load
+from timetravel.graphs.loops import drive
 from timetravel.graphs.metering import metered
 from timetravel.graphs.operating import operate, rehearse_operation
 from timetravel.graphs.savers import OpenSaver, open_store
@@ -26,57 +32,61 @@ from .relaying import Relay
 
 
 class WorkerLink:
-    """The line to the worker. It is also the `Gate` of the job in hand."""
+    """The line to the worker. It is also the `Gate` of the job in hand, for any thread or loop."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._loop = asyncio.get_running_loop()
         self._sending = threading.Lock()
-        self._permits: asyncio.Queue[None] = asyncio.Queue()
-        self._stop = asyncio.Event()
+        self._permits: deque[Future[None]] = deque()  # those asked for, oldest first
+        self._stop: Future[None] = Future()
         self.code: dict[str, Any] = {}  # the version of the graph in hand
-        self.jobs: asyncio.Queue[tuple[Any, ...]] = asyncio.Queue()
+        self.jobs: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
         try:
             fence = Fence()
             while True:
-                if (message := self._connection.recv())[0] == "fence":
-                    fence.move(message[1])  # not in the loop, which a node may be blocking
+                message = self._connection.recv()
+                if message[0] == "fence":
+                    fence.move(message[1])
+                elif message[0] == "go":
+                    _grant(self._permits.popleft())
+                elif message[0] == "stop":
+                    _grant(self._stop)
                 else:
-                    self._loop.call_soon_threadsafe(self._receive, message)
+                    self._stop = Future()
+                    self._permits.clear()
+                    self.jobs.put(message)
         finally:
             # The worker is gone, so nobody holds the lease. Whatever a node started goes too.
             os.killpg(0, signal.SIGKILL)
-
-    def _receive(self, message: tuple[Any, ...]) -> None:
-        if message[0] == "go":
-            self._permits.put_nowait(None)
-        elif message[0] == "stop":
-            self._stop.set()
-        else:
-            self._stop, self._permits = asyncio.Event(), asyncio.Queue()
-            self.jobs.put_nowait(message)
 
     def send(self, *message: Any) -> None:
         with self._sending:
             self._connection.send(message)
 
+    async def _ask(self, *message: Any) -> None:
+        self._permits.append(permit := Future[None]())
+        self.send(*message)
+        await asyncio.wrap_future(permit)
+
     async def start(self) -> None:
-        self.send("start", self.code)
-        await self._permits.get()
+        await self._ask("start", self.code)
 
     async def permit_write(self) -> None:
-        self.send("write")
-        await self._permits.get()
+        await self._ask("write")
 
-    async def stop_requested(self) -> None:
-        await self._stop.wait()
+    def on_stop(self, stop: Callable[[], None]) -> None:
+        self._stop.add_done_callback(lambda _: stop())
+
+
+def _grant(request: Future[None]) -> None:
+    with suppress(InvalidStateError):  # whoever asked has been cancelled
+        request.set_result(None)
 
 
 async def _perform(link: WorkerLink, graph: LoadedGraph, verb: str, *arguments: Any) -> Any:
-    link.code = graph.code
     if verb == "describe":
         return await describe(graph)
     if verb == "preview":
@@ -103,23 +113,26 @@ def _open_archive(source: str, lease: str) -> OpenSaver:
     return partial(open_for_run, source, lease)
 
 
-async def _serve(connection: Connection) -> None:
-    link = WorkerLink(connection)
+def serve(perform: Callable[..., Coroutine[Any, Any, Any]]) -> None:
+    """Do jobs for ever. Graphs are imported on the main thread, while no loop is running."""
+    descriptor = int(sys.argv.pop())
+    os.set_inheritable(descriptor, False)
+    link = WorkerLink(Connection(descriptor))
     graphs: dict[str, LoadedGraph] = {}
     while True:
         spec: GraphSpec
-        verb, spec, *arguments = await link.jobs.get()
+        # The loop runs meanwhile, for whatever a graph's context manager keeps alive in it.
+        verb, spec, *arguments = drive(asyncio.to_thread(link.jobs.get))
         try:
             if spec.name not in graphs:
-                # A module may call asyncio.run() as it is imported, which a running loop forbids.
-                graphs[spec.name] = await asyncio.to_thread(load, spec)
-            link.send("done", await _perform(link, graphs[spec.name], verb, *arguments))
+                graphs[spec.name] = load(spec)
+            link.code = graphs[spec.name].code
+            link.send("done", drive(perform(link, graphs[spec.name], verb, *arguments)))
+        except TimetravelError as error:
+            link.send("raised", str(error), "")
         except (Exception, SystemExit) as error:
-            line = str(error) if isinstance(error, TimetravelError) else first_line(error)
-            link.send("raised", line, traceback.format_exc())
+            link.send("raised", first_line(error), traceback.format_exc())
 
 
 def main() -> None:
-    descriptor = int(sys.argv.pop())
-    os.set_inheritable(descriptor, False)
-    asyncio.run(_serve(Connection(descriptor)))
+    serve(_perform)

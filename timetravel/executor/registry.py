@@ -18,7 +18,7 @@ from .presence import REMEMBERED, processes
 
 
 def gather_specs(langgraph_json: str = "", targets: Sequence[str] = ()) -> list[GraphSpec]:
-    """The graphs named on the command line and in `timetravel.toml`, with their context hooks."""
+    """The graphs named on the command line and in `timetravel.toml`, with their settings."""
     config, folder = conf.current(), conf.config_path().parent
     listed = Path(langgraph_json) if langgraph_json else folder / config.langgraph_json
     specs = read_langgraph_json(listed) if langgraph_json or config.langgraph_json else []
@@ -37,8 +37,11 @@ def gather_specs(langgraph_json: str = "", targets: Sequence[str] = ()) -> list[
             f"{conf.config_path()} has a table for the graph {min(unknown)!r}, but the graphs "
             f"are {', '.join(names)}."
         )
-    hooks = {name: graph.context for name, graph in config.graphs.items()}
-    return [replace(spec, context_hook=hooks.get(spec.name, "")) for spec in specs]
+    tables = [config.graphs.get(spec.name, conf.GraphConfig()) for spec in specs]
+    return [
+        replace(spec, context_hook=table.context, invoke=table.invoke)
+        for spec, table in zip(specs, tables, strict=True)
+    ]
 
 
 @transaction.atomic

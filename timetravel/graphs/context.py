@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -20,7 +21,7 @@ from .fields import Field, context_fields, context_schema, levels, type_hints
 from .forks import Fork
 from .forms import members
 from .jobs import Invocation
-from .loading import Graph, LoadedGraph, enter
+from .loading import Graph, LoadedGraph, call, enter
 from .merging import explain
 
 _HOOK_TYPES: dict[str, type] = {
@@ -60,8 +61,8 @@ async def gather_supplies(
     """Whatever the hook opens stays open with the stack. A fork's values win over the hook's."""
     given: Mapping[str, Any] = {}
     if loaded.hook:
-        result = loaded.hook(thread_id=job.thread_id, metadata=dict(job.metadata), state=state)
-        given = _checked(await enter(result, stack), job)
+        facts = {"thread_id": job.thread_id, "metadata": dict(job.metadata), "state": state}
+        given = _checked(await enter(await call(partial(loaded.hook, **facts)), stack), job)
     supplies = Supplies(restored_config(job), store=given.get("store"))
     supplies.config["configurable"].update(given.get("configurable", {}))
     if "recursion_limit" in given:

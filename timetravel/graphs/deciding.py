@@ -1,9 +1,8 @@
 """Previewing a decision, and carrying it out on a live thread."""
 
-import asyncio
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,7 +13,7 @@ from langgraph.types import Command
 
 from timetravel.errors import Invalid, TimetravelError, first_line
 
-from .changes import write_all
+from .changes import Saver, write_all
 from .confirming import (
     confirm_resumed,
     foreign_branches,
@@ -25,8 +24,10 @@ from .confirming import (
 from .context import Supplies, gather_supplies, require_store, restored_config
 from .durability import allow_stateless_subgraphs
 from .gating import GatedSaver
+from .invoking import Mode, invoke, mode_of
 from .jobs import DecideJob, Gate, Outcome, Rehearsal
 from .loading import Graph, LoadedGraph
+from .loops import in_loop, side_loop
 from .notes import notes_on
 from .reading import Reader, bind
 from .rehearsing import Plan, rehearse
@@ -51,6 +52,7 @@ class _Attempt:
     """How far a job got, which is what tells a refusal from a failure."""
 
     stack: AsyncExitStack = field(default_factory=AsyncExitStack)
+    mode: Mode = "sync"
     started: bool = False
     stopped: bool = False
     rehearsal: Rehearsal | None = None
@@ -71,8 +73,8 @@ async def decide(
 ) -> Outcome:
     async def work(attempt: _Attempt) -> None:
         graph, plan, supplies = await _prepare(loaded, job, how, attempt)
-        store = await attempt.stack.enter_async_context(open_saver(plan.serde))
-        live, saver = Reader(graph, store, job.thread_id), GatedSaver(store, gate)
+        saver = await attempt.stack.enter_async_context(_opened(open_saver(plan.serde), gate))
+        live = Reader(graph, saver, job.thread_id)
         await require_unchanged(live, plan)
         await gate.start()
         attempt.started = True
@@ -93,6 +95,19 @@ async def decide(
     return await _conclude(work)
 
 
+@asynccontextmanager
+async def _opened(
+    opening: AbstractAsyncContextManager[Saver], gate: Gate
+) -> AsyncIterator[GatedSaver]:
+    """The store, in a loop that goes on while sync nodes have the main thread."""
+    with side_loop() as loop:
+        stack = AsyncExitStack()
+        try:
+            yield GatedSaver(await in_loop(loop, stack.enter_async_context(opening)), gate, loop)
+        finally:
+            await in_loop(loop, stack.aclose())
+
+
 async def _prepare(
     loaded: LoadedGraph, job: DecideJob, how: Procedure, attempt: _Attempt
 ) -> tuple[Graph, Plan, Supplies]:
@@ -110,6 +125,7 @@ async def _prepare(
             )
             plan = await how.rehearse(graph, job)
         require_store(graph, supplies)
+        attempt.mode = mode_of(loaded, graph, supplies.store)
     attempt.rehearsal = Rehearsal(plan.edited, plan.next, [*how.notes(plan), *supplies.notes])
     return graph, plan, supplies
 
@@ -132,24 +148,16 @@ async def _resume(
     amended = len(saver.parents)
     saver.written.clear()
     saver.expected.update(plan.heads)
-
-    async def drain_on_request() -> None:
-        await gate.stop_requested()
-        control.request_drain()
-
-    watcher = asyncio.create_task(drain_on_request())
+    gate.on_stop(control.request_drain)
+    options = {"context": supplies.context, "durability": "sync", "control": control}
     try:
-        await bound.ainvoke(
-            command, config, context=supplies.context, durability="sync", control=control
-        )
+        await invoke(bound, attempt.mode, command, config, **options)
     except GraphDrained:
         attempt.stopped = True
         if not saver.written:
             attempt.warnings.append("The run stopped before any node ran: the pause still stands.")
     else:
         attempt.warnings += confirm_resumed(saver, plan, amended)
-    finally:
-        watcher.cancel()
 
 
 def _with(declared: Sequence[str], more: list[str]) -> Literal["*"] | list[str]:

@@ -9,10 +9,12 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from langgraph.graph.state import CompiledStateGraph
 from pydantic import PydanticUserError
 
+from timetravel.errors import Invalid
 from timetravel.formats import channels
 
 from .fields import Field, adapter_for, context_fields, context_schema, editable_fields, levels
 from .forks import GUARDED, SAFE
+from .invoking import mode_of
 from .jobs import FieldInfo, GraphInfo, LevelInfo
 from .loading import Graph, LoadedGraph
 
@@ -31,6 +33,7 @@ async def describe(loaded: LoadedGraph) -> GraphInfo:
             agent_name=str(metadata.get("lc_agent_name") or ""),
             required_context=[name for name, required in context.items() if required],
             has_hook=loaded.hook is not None,
+            invoke=_mode(loaded, graph),
             context_fields=list(context),
             guarded_nodes=[path for path, node in nodes if (node.metadata or {}).get(GUARDED)],
             tools={
@@ -40,6 +43,14 @@ async def describe(loaded: LoadedGraph) -> GraphInfo:
             },
             code=loaded.code,
         )
+
+
+def _mode(loaded: LoadedGraph, graph: Graph) -> str:
+    """Empty for a graph that cannot be called. Each of its runs is refused with the reason."""
+    try:
+        return mode_of(loaded, graph)
+    except Invalid:
+        return ""
 
 
 def _level(graph: Graph) -> LevelInfo:

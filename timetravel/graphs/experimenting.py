@@ -29,6 +29,7 @@ from .fields import levels
 from .forks import Ending, ForkJob, ForkOutcome
 from .forms import shown
 from .guarding import Warden
+from .invoking import Mode, invoke, mode_of
 from .jobs import Gate
 from .loading import Graph, LoadedGraph
 from .memory import Memory
@@ -71,6 +72,7 @@ class _Trial:
         self.outcome = ForkOutcome(code=loaded.code)
         self.stack = AsyncExitStack()
         self.started = False
+        self.mode: Mode = "sync"
 
     async def conclude(self, *, run: bool) -> ForkOutcome:
         job = self.job
@@ -145,7 +147,7 @@ class _Trial:
         state = await branch.root_values()
         supplies = await gather_supplies(loaded, graph, job.as_origin(), state, stack, job.fork)
         supplies.config["configurable"]["thread_id"] = job.thread_id
-        supplies.store = shields.store(supplies.store)
+        real_store, supplies.store = supplies.store, shields.store(supplies.store)
         if loaded.configurable:
             opening = loaded.open(
                 supplies.config, to_run=True, context=supplies.context, store=supplies.store
@@ -153,6 +155,7 @@ class _Trial:
             graph = await stack.enter_async_context(opening)
             branch = load_branch(graph, job)
         require_store(graph, supplies)
+        self.mode = mode_of(loaded, graph, real_store)
         supplies.store = supplies.store or shields.store(graph.store)
         _require_sense(graph, job)
         return graph, branch, memory, supplies
@@ -172,16 +175,11 @@ class _Trial:
         # A cached result would stand in for the replay, and a new one would reach real runs.
         config = _adding(supplies.config, {CONFIG_KEY_CACHE: None})
         others = asyncio.all_tasks()
-
-        async def drain_on_request(gate: Gate) -> None:
-            await gate.stop_requested()
-            control.request_drain()
-
-        watchers = {asyncio.create_task(drain_on_request(self.gate))} if self.gate else set()
+        if self.gate:
+            self.gate.on_stop(control.request_drain)
+        options = {"context": supplies.context, "durability": "sync", "control": control}
         try:
-            await bound.ainvoke(
-                given, config, context=supplies.context, durability="sync", control=control
-            )
+            await invoke(bound, self.mode, given, config, **options)
         except GraphDrained:
             outcome.status = "stopped"
         else:
@@ -190,8 +188,6 @@ class _Trial:
                 outcome.status = "failed"
                 outcome.error = f"It reached its limit of {job.step_limit} steps."
         finally:
-            for watcher in watchers:
-                watcher.cancel()
             if warden.holds and (left := asyncio.all_tasks() - others):
                 await asyncio.wait(left, timeout=_STRAGGLERS)
             warden.closed = True

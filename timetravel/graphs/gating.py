@@ -1,7 +1,15 @@
 """The live saver as a run sees it: it asks before each write, and remembers what was written."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
@@ -19,16 +27,18 @@ from timetravel.formats.rows import Key
 
 from .changes import Saver
 from .jobs import Gate
+from .loops import in_loop
 from .wrapping import WrappingSaver
 
 T = TypeVar("T")
 
 
 class GatedSaver(WrappingSaver):
-    def __init__(self, inner: Saver, gate: Gate) -> None:
+    """It can be called from any thread or loop. `loop` is the one that `inner` belongs to."""
+
+    def __init__(self, inner: Saver, gate: Gate, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(inner)
-        self._gate = gate
-        self._loop = asyncio.get_running_loop()
+        self._gate, self._loop = gate, loop
         # One write at a time, so that each follows its own permit and none overtakes another.
         self._turn = asyncio.Lock()
         # The head that the next read of each namespace must find. It closes the gap between the
@@ -39,22 +49,34 @@ class GatedSaver(WrappingSaver):
         self.answers: dict[tuple[Key, str], int] = {}  # how many each task has consumed
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        saved = await self._inner.aget_tuple(config)
+        saved = await in_loop(self._loop, self._inner.aget_tuple(config))
         ns, pinned = _key(config)
         expected = None if pinned else self.expected.pop(ns, None)
         if expected and (saved is None or saved.checkpoint["id"] != expected):
             raise Conflict("The application moved the thread just as the run began.")
         return saved
 
-    def alist(
+    async def alist(
         self, config: RunnableConfig | None, **options: Any
     ) -> AsyncIterator[CheckpointTuple]:
-        return self._inner.alist(config, **options)
+        for saved in await in_loop(self._loop, self._listed(config, options)):
+            yield saved
+
+    async def _listed(
+        self, config: RunnableConfig | None, options: dict[str, Any]
+    ) -> Sequence[CheckpointTuple]:
+        return [saved async for saved in self._inner.alist(config, **options)]
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await self._inner.aget_delta_channel_history(config=config, channels=channels)
+        reading = self._inner.aget_delta_channel_history(config=config, channels=channels)
+        return await in_loop(self._loop, reading)
+
+    async def _permitted(self, write: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        async with self._turn:
+            await self._gate.permit_write()
+            return await write(*arguments)
 
     async def aput(
         self,
@@ -63,9 +85,8 @@ class GatedSaver(WrappingSaver):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        async with self._turn:
-            await self._gate.permit_write()
-            saved = await self._inner.aput(config, checkpoint, metadata, new_versions)
+        saving = self._permitted(self._inner.aput, config, checkpoint, metadata, new_versions)
+        saved = await in_loop(self._loop, saving)
         parent = _key(config)
         self.parents[Key(parent.ns, checkpoint["id"])] = parent.checkpoint_id
         return saved
@@ -77,18 +98,18 @@ class GatedSaver(WrappingSaver):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        async with self._turn:
-            await self._gate.permit_write()
-            await self._inner.aput_writes(config, writes, task_id, task_path)
+        saving = self._permitted(self._inner.aput_writes, config, writes, task_id, task_path)
+        await in_loop(self._loop, saving)
         for channel, value in writes:
             self.written.setdefault((_key(config), task_id), set()).add(channel)
             if channel == RESUME and isinstance(value, list):
                 self.answers[_key(config), task_id] = len(value)
 
-    # A sync node that calls a subgraph uses these, from its own thread.
-
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return self._wait(self.aget_tuple(config))
+
+    def list(self, config: RunnableConfig | None, **options: Any) -> Iterator[CheckpointTuple]:
+        return iter(self._wait(self._listed(config, options)))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]

@@ -1,6 +1,7 @@
 """What the executor asks of graph code, and what it gets back. Importing this loads no graph."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -17,6 +18,7 @@ class GraphSpec:
     dependencies: tuple[str, ...] = ()  # more folders to import from
     env: dict[str, str] = field(default_factory=dict, repr=False)
     context_hook: str = ""
+    invoke: Literal["", "sync", "async"] = ""  # overrules what follows from the graph's parts
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class GraphInfo:
     agent_name: str = ""  # what the graph puts into metadata as `lc_agent_name`
     required_context: list[str] = field(default_factory=list)
     has_hook: bool = False
+    invoke: str = ""  # "sync" or "async"
     context_fields: list[str] = field(default_factory=list)
     guarded_nodes: list[str] = field(default_factory=list)  # by path, where the code marks them
     tools: dict[str, bool] = field(default_factory=dict)  # those found, and if marked as safe
@@ -155,5 +158,5 @@ class Gate(Protocol):
     async def permit_write(self) -> None:
         """Call before each write to the source."""
 
-    async def stop_requested(self) -> None:
-        """Returns when the run should end at the next step boundary."""
+    def on_stop(self, stop: Callable[[], None]) -> None:
+        """Have `stop` called, on any thread, when the run should end at the next step boundary."""

@@ -2,13 +2,14 @@
 
 import inspect
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncExitStack,
     asynccontextmanager,
 )
+from functools import partial
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
@@ -21,6 +22,7 @@ from timetravel.errors import Invalid
 
 from .importing import import_module_of, import_target
 from .jobs import GraphSpec
+from .loops import outside_loop
 from .versions import code_version
 
 Graph = Pregel[Any, Any, Any, Any]
@@ -35,6 +37,7 @@ class LoadedGraph:
         self.spec = spec
         self.hook = hook
         self.code: dict[str, Any] = {}
+        self.made_in_loop = False  # by async code, so its application is likely to be async too
         self._source: Any = source.compile() if isinstance(source, StateGraph) else source
         # What `@contextmanager` returns is callable too, as a decorator.
         ready = (Pregel, AbstractContextManager, AbstractAsyncContextManager)
@@ -61,7 +64,7 @@ class LoadedGraph:
         os.environ.update(self.spec.env)  # another graph may have been loaded since
         if not self._factory:
             # A context manager that is not made by a factory can be entered only once.
-            self._source = self._compiled(await enter(self._source, self._held))
+            self._source = await self._compiled(self._source, self._held)
             yield self._source
             return
         given = cast(BaseStore, store)
@@ -75,9 +78,11 @@ class LoadedGraph:
         offered = {"runtime": runtime, "config": config or {"configurable": {}, "metadata": {}}}
         named = {name: offered[kind] for name, kind in self._parameters.items()}
         async with AsyncExitStack() as stack:
-            yield self._compiled(await enter(self._source(**named), stack))
+            yield await self._compiled(await call(partial(self._source, **named)), stack)
 
-    def _compiled(self, made: Any) -> Graph:
+    async def _compiled(self, made: Any, stack: AsyncExitStack) -> Graph:
+        self.made_in_loop |= isinstance(made, Awaitable | AbstractAsyncContextManager)
+        made = await enter(made, stack)
         graph = made.compile() if isinstance(made, StateGraph) else made
         if not isinstance(graph, Pregel):
             raise _not_a_graph(self.spec, graph)
@@ -96,6 +101,16 @@ def load(spec: GraphSpec) -> LoadedGraph:
     return loaded
 
 
+async def call(function: Callable[[], Any]) -> Any:
+    """Call a factory or a hook. A sync one may start a loop of its own, or need a running one."""
+    try:
+        return await outside_loop(function)
+    except RuntimeError as error:
+        if "no running event loop" not in str(error):
+            raise
+    return function()
+
+
 async def enter(value: Any, stack: AsyncExitStack) -> Any:
     """The value behind an awaitable or a context manager, which stays open with the stack."""
     if inspect.isawaitable(value):
@@ -103,7 +118,7 @@ async def enter(value: Any, stack: AsyncExitStack) -> Any:
     if isinstance(value, AbstractAsyncContextManager):
         return await stack.enter_async_context(value)
     if isinstance(value, AbstractContextManager):
-        return stack.enter_context(value)
+        return await call(partial(stack.enter_context, value))
     return value
 
 

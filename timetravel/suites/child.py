@@ -1,20 +1,16 @@
 """The process that runs cases. It has no archive and no store, and is killed at a timeout."""
 
-import asyncio
 import json
 import os
-import sys
-import traceback
 from functools import partial
-from multiprocessing.connection import Connection
 from typing import Any
 
 from langgraph._internal._serde import build_serde_allowlist
 from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
 from langgraph.graph.state import CompiledStateGraph
 
-from timetravel.errors import Invalid, TimetravelError, first_line
-from timetravel.executor.child import WorkerLink
+from timetravel.errors import Invalid
+from timetravel.executor.child import WorkerLink, serve
 from timetravel.executor.relaying import Relay
 from timetravel.formats import channels
 from timetravel.formats.branches import RowHistory
@@ -24,7 +20,7 @@ from timetravel.graphs.describing import describe
 from timetravel.graphs.experimenting import run_fork
 from timetravel.graphs.fields import editable_fields, levels
 from timetravel.graphs.forks import GUARDED, SAFE, ForkJob, Hold, names_node
-from timetravel.graphs.loading import Graph, LoadedGraph, load
+from timetravel.graphs.loading import Graph, LoadedGraph
 
 from .jobs import job_of
 from .judging import Observation
@@ -135,25 +131,10 @@ def _require_allowed(graph: Graph, case: dict[str, Any], allowed: list[str]) -> 
         )
 
 
-async def _serve(connection: Connection) -> None:
-    link, graphs = WorkerLink(connection), dict[str, LoadedGraph]()
-    while True:
-        verb, spec, *arguments = await link.jobs.get()
-        try:
-            if spec.name not in graphs:
-                graphs[spec.name] = await asyncio.to_thread(load, spec)
-            loaded = graphs[spec.name]
-            link.code = loaded.code
-            work = describe(loaded) if verb == "describe" else run_case(loaded, link, *arguments)
-            link.send("done", await work)
-        except (Exception, SystemExit) as error:
-            known = isinstance(error, TimetravelError)
-            details = "" if known else traceback.format_exc()
-            link.send("raised", str(error) if known else first_line(error), details)
+async def _perform(link: WorkerLink, loaded: LoadedGraph, verb: str, *arguments: Any) -> Any:
+    return await (describe(loaded) if verb == "describe" else run_case(loaded, link, *arguments))
 
 
 def main() -> None:
-    descriptor = int(sys.argv.pop())
-    os.set_inheritable(descriptor, False)
     os.nice(5)  # a decision on a live thread comes first
-    asyncio.run(_serve(Connection(descriptor)))
+    serve(_perform)
