@@ -8,25 +8,66 @@ import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from django.db import Error, InterfaceError, OperationalError, connections
 
-from .backlog import Backlog, Job, Sharing
-
 _POSTGRES_LANES = 4
 _RECONNECT_DELAYS = (0, 0.2, 1, 3)
-_ALONE = Sharing()
+_GROUP = 50
+
+
+@dataclass(slots=True)
+class _Job:
+    """One call to make on a lane. Its future ends only after the call has."""
+
+    work: Callable[..., Any]
+    items: Sequence[Any] | None
+    future: Future[Any] = field(default_factory=Future)
+
+
+class _Backlog:
+    """The jobs that wait. Neighbours with equal `work` and some `items` become one call."""
+
+    def __init__(self) -> None:
+        self._jobs: deque[_Job] = deque()
+        self._changed = threading.Condition()
+        self._closing = False
+
+    def add(self, job: _Job) -> None:
+        with self._changed:
+            self._jobs.append(job)
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+
+    def take(self) -> list[_Job] | None:
+        """Wait for the next jobs that can be one call. None once it is closed and empty."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs or self._closing)
+            if not self._jobs:
+                return None
+            group = [first := self._jobs.popleft()]
+            while first.items is not None and self._jobs and len(group) < _GROUP:
+                if self._jobs[0].work != first.work:
+                    break
+                group.append(self._jobs.popleft())
+        return [job for job in group if job.future.set_running_or_notify_cancel()]
 
 
 class _Lane:
     """One thread and its connection. Jobs run in the order in which they came."""
 
     def __init__(self) -> None:
-        self.backlog = Backlog()
+        self.backlog = _Backlog()
         self._busy = threading.Lock()
         self._connection: Any = None
         self.thread = threading.Thread(target=self._serve, name="timetravel-archive", daemon=True)
@@ -58,17 +99,7 @@ class _Lane:
                 self._finish(group)
         return group is not None
 
-    def _finish(self, jobs: list[Job]) -> None:
-        group: list[Job] = []
-        for job in jobs:
-            if (after := job.sharing.after) and all(after is not other.future for other in group):
-                wait([after])  # it is done, unless it is in a lane that is being closed
-            if inherited := job.sharing.inherited_error:
-                job.future.set_exception(inherited)
-            else:
-                group.append(job)
-        if not group:
-            return
+    def _finish(self, group: list[_Job]) -> None:
         first = group[0]
         items = [item for job in group for item in job.items or ()]
         try:
@@ -119,19 +150,14 @@ class Lanes:
             _everyone.add(self)
 
     def submit(
-        self,
-        thread_id: str,
-        work: Callable[..., Any],
-        items: Sequence[Any] | None = None,
-        sharing: Sharing = _ALONE,
+        self, thread_id: str, work: Callable[..., Any], items: Sequence[Any] | None = None
     ) -> Future[Any]:
-        job, number = Job(work, items, sharing), hash(thread_id) % self._count
-        future = job.future  # the backlog may give the job another
+        job, number = _Job(work, items), hash(thread_id) % self._count
         with _lock:
             if number not in self.open:
                 self.open[number] = _Lane()
             self.open[number].backlog.add(job)
-        return future
+        return job.future
 
     def close(self) -> None:
         """Finish what is queued and disconnect. A later job connects again."""

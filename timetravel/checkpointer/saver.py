@@ -29,8 +29,6 @@ from .booting import boot, standalone
 from .lanes import Lanes
 from .measuring import reporter_for
 from .records import Listing, Saved, pending
-from .rides import Rides
-from .sharing import Advice
 
 if TYPE_CHECKING:
     from .store import Store
@@ -48,8 +46,7 @@ if hasattr(os, "register_at_fork"):
 class Checkpointer(BaseCheckpointSaver[str]):
     """Saves threads in the archive, under the source that `source` names.
 
-    A call returns once its rows are committed, on a connection that is not the caller's. Only a
-    checkpoint that its graph has already run past may be left to a later call: see `sharing`.
+    A call returns once its rows are committed, on a connection that is not the caller's.
     """
 
     def __init__(
@@ -58,8 +55,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
         super().__init__(serde=serde)
         boot()
         self.source = source
-        self._lanes, self._rides = Lanes(), Rides()
-        self._advice = Advice(self._rides)
+        self._lanes = Lanes()
         self._meter = reporter_for(source, self._lanes)
         # A project may make its saver on import, before its apps are loaded or it is migrated.
         if standalone():
@@ -88,7 +84,6 @@ class Checkpointer(BaseCheckpointSaver[str]):
 
     def get_next_version(self, current: str | int | None, channel: None) -> str:
         """The random part keeps the versions of two branches apart."""
-        self._rides.check(current)
         number = int(str(current or 0).partition(".")[0])
         return f"{number + 1:032}.0.{_chance.randrange(10**16):016}"
 
@@ -105,10 +100,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
             return found(self._load(saved))
 
     def _load(self, saved: Saved | None) -> CheckpointTuple | None:
-        if saved is None:
-            return None
-        self._rides.forget((saved.row.thread_id, *saved.row.key))
-        return saved.load(self.serde)
+        return None if saved is None else saved.load(self.serde)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -168,9 +160,9 @@ class Checkpointer(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        with self._meter.saving() as lasts_until:
-            lasts_until(commit := self._put(config, checkpoint, metadata).result())
-        return self._accepted(config, checkpoint, commit)
+        with self._meter.saving():
+            self._put(config, checkpoint, metadata).result()
+        return address(*place_of(config)[:2], checkpoint["id"])
 
     async def aput(
         self,
@@ -179,26 +171,16 @@ class Checkpointer(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        with self._meter.saving() as lasts_until:
-            lasts_until(commit := await wrap_future(self._put(config, checkpoint, metadata)))
-        return self._accepted(config, checkpoint, commit)
+        with self._meter.saving():
+            await wrap_future(self._put(config, checkpoint, metadata))
+        return address(*place_of(config)[:2], checkpoint["id"])
 
     def _put(
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
-    ) -> Future[Future[None] | None]:
+    ) -> Future[None]:
         metadata = get_checkpoint_metadata(config, metadata)
         row = checkpoint_row(self.serde, place_of(config), checkpoint, metadata)
-        sharing = self._advice.for_checkpoint(config, checkpoint, metadata)
-        return self._lanes.submit(row.thread_id, self._store.save, [(row, True)], sharing)
-
-    def _accepted(
-        self, config: RunnableConfig, checkpoint: Checkpoint, commit: Future[None] | None
-    ) -> RunnableConfig:
-        saved = address(*place_of(config)[:2], checkpoint["id"])
-        if commit:
-            newest = max(checkpoint["channel_versions"].values(), default="")
-            self._rides.add(place_of(saved), newest, commit)
-        return saved
+        return self._lanes.submit(row.thread_id, self._store.save, [(row, True)])
 
     def put_writes(
         self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
@@ -215,9 +197,8 @@ class Checkpointer(BaseCheckpointSaver[str]):
     ) -> Future[None]:
         place, replaces = place_of(config), only_control(writes)
         rows = write_rows(self.serde, place, writes, task_id, task_path, ranked=False)
-        sharing = self._advice.for_writes(config, writes, task_path)
         offers = [(row, replaces) for row in rows]
-        return self._lanes.submit(place[0], self._store.save, offers, sharing)
+        return self._lanes.submit(place[0], self._store.save, offers)
 
     def delete_thread(self, thread_id: str) -> None:
         self._prune([thread_id], "delete").result()

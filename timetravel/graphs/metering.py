@@ -3,10 +3,8 @@
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from langgraph.checkpoint.base import CheckpointTuple
@@ -50,18 +48,10 @@ class Meter:
             raise
 
     @contextmanager
-    def saving(self) -> Iterator[Callable[[Future[Any] | None], None]]:
-        """If the save goes on after the call, pass its future to the function that this gives."""
-        later: list[Future[Any] | None] = [None]
+    def saving(self) -> Iterator[None]:
         with self._failing_as(measures.SAVE_FAILED) as began:
-            yield later.append
-        if (going_on := later[-1]) is None:
-            self.note(measures.SAVE, began)
-        else:
-            going_on.add_done_callback(partial(self._saved, began))
-
-    def _saved(self, began: float, save: Future[Any]) -> None:
-        self.note(measures.SAVE_FAILED if save.exception() else measures.SAVE, began)
+            yield
+        self.note(measures.SAVE, began)
 
     @contextmanager
     def restoring(self) -> Iterator[Callable[[Restored], Restored]]:
