@@ -23,8 +23,19 @@ class Account(TypedDict, total=False):
     customer: dict[str, Any]
     payees: list[dict[str, Any]]
     memo: str
+    request: dict[str, Any]
+    argv: list[str]
     broken: bool
     outcome: str
+
+
+def labelled(when):
+    env = [{"name": "API_KEY", "value": f"HUSHenv{when}"}]
+    headers = [("Accept", "*/*"), ("Cookie", f"sid=HUSHcookie{when}")]
+    return {
+        "request": {"env": env, "headers": headers},
+        "argv": ["psql", "--password", f"HUSHoption{when}"],
+    }
 
 
 def look_up(state):
@@ -39,6 +50,7 @@ def look_up(state):
         "api_key": "HUSHrotated",
         "vault": SecretStr("HUSHvault2"),
         "pin": "HUSHpin2",
+        **labelled("later"),
         "customer": state["customer"] | {"ssn": "HUSHssn2"},
         "memo": "Please charge the card HUSHCARD-4 for the lamp tomorrow",
     }
@@ -67,6 +79,7 @@ def start(app, thread_id, owner="Ann", *, broken=False):
         "api_key": "HUSHkey",
         "vault": SecretStr("HUSHvault"),
         "pin": "HUSHpin",
+        **labelled("first"),
         "customer": {"name": owner, "ssn": "HUSHssn"},
         "payees": [{"name": name, "secret": f"HUSH{name}"} for name in ("gas", "rent")],
         "memo": "Please charge the card HUSHCARD-3 for the lamp today",

@@ -41,7 +41,7 @@ def test_a_diff_says_which_masked_fields_changed(thread):
         assert changes[name] == hidden | {"name": name}
     assert changes["customer"]["parts"] == [hidden | {"name": "ssn"}]
     page = signed_in("viewer").get(thread.get_absolute_url()).text
-    assert page.count("The masked value changed.") == 4
+    assert page.count("The masked value changed.") == 7
     assert page.count("A masked part changed too.") == 1
 
 

@@ -11,12 +11,13 @@ from timetravel.conf.masking import MaskRules
 from timetravel.formats.masks import Masks
 from timetravel.formats.restoring import has_mask, restore
 from timetravel.formats.secrets import is_secret_name
-from timetravel.formats.values import plain
+from timetravel.formats.values import MASK, plain
 from timetravel.models import Source
 
 __all__ = [
     "has_mask",
     "is_secret_name",
+    "mask_labelled",
     "mask_metadata",
     "mask_urls",
     "masked",
@@ -86,3 +87,12 @@ def mask_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
 def mask_urls(text: str) -> str:
     """Only the usual secrets, whatever is configured."""
     return _compiled(()).text(text)
+
+
+def mask_labelled(value: Any) -> Any:
+    """A dict or list without the items that a usual secret's label hides. It looks no deeper."""
+    if not (hidden := _compiled(()).labelled(value)):
+        return value
+    if isinstance(value, dict):
+        return value | dict.fromkeys(hidden, MASK)
+    return [MASK if at in hidden else item for at, item in enumerate(value)]

@@ -21,7 +21,7 @@ from .history import ArchivedHistory
 
 # Raise this when a change here or in `formats` reads old rows differently. Threads with another
 # version are derived again at the next start.
-VERSION = 4
+VERSION = 5
 MAX_KEYS = 20
 _PAGE = 200
 

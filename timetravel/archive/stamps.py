@@ -9,6 +9,7 @@ from operator import or_
 from django.db.models import Q, QuerySet
 
 from timetravel.access.masking import Rules, rules_for
+from timetravel.formats import secrets
 from timetravel.models import Source
 from timetravel.models.masking import MaskStamp
 
@@ -24,7 +25,7 @@ def stamp_of(source: Source | None) -> int:
 
 @lru_cache(maxsize=256)
 def _stamp(key: int | None, rules: Rules) -> int:
-    return digest_of(json.dumps([key, [sorted(set(part)) for part in rules]]))
+    return digest_of(json.dumps([key, secrets.VERSION, [sorted(set(part)) for part in rules]]))
 
 
 def outdated_stamps() -> QuerySet[MaskStamp]:

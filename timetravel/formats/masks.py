@@ -9,6 +9,7 @@ from itertools import product
 from typing import Any
 
 from .diffing import Change, diff_words
+from .labels import labelled_secrets, labels_in, option_secrets
 from .secrets import Span, is_secret_name, matches, may_name_a_secret, named_secrets, shaped_secrets
 from .values import MASK, Typed, Unreadable, plain_keys
 
@@ -17,6 +18,7 @@ Path = tuple[str, ...]
 _NUMBERS = frozenset({int, float})
 _SHORT_NAME = 40
 _STARS = re.compile(r"\**")
+_OPTION = re.compile(r"-(?<![\w-]-)-?[A-Za-z]")
 
 
 class Masks:
@@ -39,6 +41,17 @@ class Masks:
             return True
         return is_secret_name(path[-1]) and not _ends_in(path, self._readable)
 
+    def labelled(self, value: Any, path: Path = ()) -> dict[Any, Path]:
+        """The keys or positions whose items a label hides, each with the path through its label."""
+        found = {}
+        for place, label in labels_in(value):
+            inner = (*path, label)
+            if self._hides(inner) and (
+                _ends_in(inner, self._fields) or not _is_amount(value[place])
+            ):
+                found[place] = inner
+        return found
+
     def value(self, value: Any, path: Path = ()) -> Any:
         return self._value(value, path, self.hides(path))
 
@@ -54,7 +67,10 @@ class Masks:
         if isinstance(value, list | tuple):
             if not self._patterns and _NUMBERS.issuperset(map(type, value)):  # an embedding
                 return list(value)
-            return [self._value(item, path) for item in value]
+            items = [self._value(item, path) for item in value]
+            for at, inner in self.labelled(value, path).items():
+                items[at] = self._value(value[at], inner, hidden=True)
+            return items
         if isinstance(value, Typed):
             return Typed(value.module, value.name, self._value(value.shown, path))
         if isinstance(value, Change):
@@ -72,9 +88,9 @@ class Masks:
         return value is None or isinstance(value, Unreadable) or value in ("", [], {})
 
     def _record(self, fields: dict[Any, Any], path: Path) -> dict[Any, Any]:
-        record = {}
+        record, labelled = {}, self.labelled(fields, path)
         for key, (name, item) in zip(self.keys(fields), fields.items(), strict=True):
-            inner = (*path, str(name))
+            inner = labelled.get(name) or (*path, str(name))
             record[key] = self._value(item, inner, self._hides(inner))
         return record
 
@@ -119,7 +135,8 @@ class Masks:
         yield from shaped_secrets(text)
         for pattern in self._patterns:
             yield from matches(pattern, text)
-        if ":" not in text and "=" not in text:
+        assigns, has_options = ":" in text or "=" in text, bool(_OPTION.search(text))
+        if not (assigns or has_options or "'," in text or '",' in text):
             return
         # Text has no structure to follow, so a path counts if the text has all of its names.
         lowered = text.lower()
@@ -128,13 +145,16 @@ class Masks:
             for path in self._fields
             if path[-1] != "*" and all(part in lowered for name in path for part in name.split("*"))
         ]
+
+        def is_secret(name: str) -> bool:
+            path = tuple(name.split("."))
+            return self.hides(path) or _ends_in(path, named)
+
+        if has_options:
+            yield from option_secrets(text, is_secret)
         if named or may_name_a_secret(lowered):
-
-            def is_secret(name: str) -> bool:
-                path = tuple(name.split("."))
-                return self.hides(path) or _ends_in(path, named)
-
             yield from named_secrets(text, is_secret)
+            yield from labelled_secrets(text, is_secret)
 
     def change(self, change: Change, path: Path = (), in_list: bool = False) -> Change:
         """A masked value that changed stays a change, from one mask to another."""
@@ -143,14 +163,32 @@ class Masks:
         before, after = (self.value(side, path) for side in (change.before, change.after))
         if self.hides(path):
             return Change(name, change.kind, before, after)
-        listed = isinstance(after.value if isinstance(after, Typed) else after, list)
-        parts = [self.change(part, path, listed) for part in change.parts]
-        words = change.words
+        parts, words = self._parts(change, path), change.words
         if words and (before, after) != (change.before, change.after):
             words = diff_words(before, after) if before != after else []
         old, new = self.hidden_in(change.before), self.hidden_in(change.after)
         behind = change.behind_masks or bool(old and new and old != new and before != after)
         return Change(name, change.kind, before, after, parts, words, behind)
+
+    def _parts(self, change: Change, path: Path) -> list[Change]:
+        """A part has lost sight of its label, so it is known by the value that the label hides."""
+        if not change.parts:
+            return []
+        sides = [s.shown if isinstance(s, Typed) else s for s in (change.before, change.after)]
+        hidden = [
+            (side[place], inner)
+            for side in sides
+            for place, inner in self.labelled(side, path).items()
+        ]
+        parts = []
+        for part in change.parts:
+            paths = (inner for item, inner in hidden if item in (part.before, part.after))
+            if inner := next(paths, None):
+                before, after = (self.value(side, inner) for side in (part.before, part.after))
+                parts.append(Change(self.text(part.name), part.kind, before, after))
+            else:
+                parts.append(self.change(part, path, in_list=isinstance(sides[1], list)))
+        return parts
 
     def hidden_in(self, text: Any) -> list[str]:
         return [text[start:end] for start, end in self.spans(text)] if isinstance(text, str) else []
@@ -162,11 +200,19 @@ class Revealed(Masks):
     def hides(self, path: Path) -> bool:
         return False
 
+    def labelled(self, value: Any, path: Path = ()) -> dict[Any, Path]:
+        return {}
+
     def value(self, value: Any, path: Path = ()) -> Any:
         return unsealed(value)
 
     def spans(self, text: str) -> list[Span]:
         return []
+
+
+def _is_amount(value: Any) -> bool:
+    """As in `["cookie", 2]`, which is a line of an order."""
+    return type(value) is float or (type(value) is int and abs(value) < 1000)
 
 
 def _paths(written: Iterable[str]) -> list[Path]:

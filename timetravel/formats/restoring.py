@@ -13,6 +13,7 @@ from typing import Any
 
 from timetravel.errors import Invalid
 
+from .labels import labels_in
 from .masks import Masks
 from .values import MASK, same
 
@@ -40,12 +41,15 @@ def restore(new: Any, old: Any, masks: Masks, place: tuple[str | int, ...] = ())
     if isinstance(new, dict):
         known = old if isinstance(old, dict) else {}
         names = _names(new, known, masks, place)
+        _require_same_labels(new, known, dict(zip(new, names, strict=True)), masks, place)
         return {
             name: restore(item, known.get(name, _NOTHING), masks, (*place, key))
             for name, (key, item) in zip(names, new.items(), strict=True)
         }
     if isinstance(new, list):
-        origins = _origins(new, old if isinstance(old, list) else [], masks)
+        earlier = old if isinstance(old, list) else []
+        origins = _origins(new, earlier, masks) | _origins_by_label(new, earlier, masks)
+        _require_same_labels(new, earlier, origins, masks, place)
         return [
             restore(item, old[origins[at]] if at in origins else _NOTHING, masks, (*place, at))
             for at, item in enumerate(new)
@@ -62,6 +66,27 @@ def _untold(place: tuple[str | int, ...]) -> Invalid:
         "cannot be told. Type that value in full, or leave what is around the mask as it was.",
         field=str(place[0]) if place else "",
     )
+
+
+def _require_same_labels(
+    new: Any, old: Any, origins: dict[Any, Any], masks: Masks, place: tuple[str | int, ...]
+) -> None:
+    """Under another label a secret would go to the wrong place, or come into view."""
+    path = tuple(step for step in place if isinstance(step, str))
+    was, now = masks.labelled(old, path), masks.labelled(new, path)
+    for at, origin in origins.items():
+        if origin in was and has_mask(new[at]) and now.get(at) != was[origin]:
+            raise _untold((*place, at))
+
+
+def _origins_by_label(new: list[Any], old: list[Any], masks: Masks) -> dict[int, int]:
+    """The argument of `--password` is found again wherever that option has moved."""
+    origins, labelled = {}, masks.labelled(old)
+    for at, label in masks.labelled(new).items():
+        found = [was for was in labelled if labelled[was] == label]
+        if new[at] == MASK and len(found) == 1:
+            origins[at] = found[0]
+    return origins
 
 
 def _names(
@@ -83,13 +108,23 @@ def _fits(new: Any, old: Any, masks: Masks) -> bool:
             item == MASK or _fits(item, shown[key], masks) for key, item in new.items()
         )
     if isinstance(new, list) and isinstance(old, list):
-        return len(new) == len(old) and all(map(_fits, new, old, [masks] * len(new)))
+        return len(new) == len(old) and len(_unmoved(new, old, masks)) == len(old)
     return same(new, old) or (isinstance(new, str) and has_mask(new) and new == masks.value(old))
+
+
+def _unmoved(new: list[Any], old: list[Any], masks: Masks) -> set[int]:
+    """The positions whose items are as they were shown."""
+    was, now = dict(labels_in(old)), dict(labels_in(new))
+    return {
+        at
+        for at, (item, stored) in enumerate(zip(new, old, strict=False))
+        if _fits(item, stored, masks) or (item == MASK and at in was and was[at] == now.get(at))
+    }
 
 
 def _origins(new: list[Any], old: list[Any], masks: Masks) -> dict[int, int]:
     """The old position of each new item, where that is beyond doubt."""
-    unmoved = {at for at in range(min(len(new), len(old))) if _fits(new[at], old[at], masks)}
+    unmoved = _unmoved(new, old, masks)
     if len(unmoved) == len(old) and not has_mask(new[len(old) :]):
         return {at: at for at in unmoved}
     origins = _identical(new, old)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 Span = tuple[int, int]
+# Raise this when more is masked by default, so that the search index is built again.
+VERSION = 2
 
 # Insurers, shops and banks have authorizations too, and reviewers need to read those.
 _BUSINESS = "prior|pre|payment|card|purchase|return|refund|work|travel"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from timetravel.access.masking import is_secret_name
+from timetravel.access.masking import is_secret_name, mask_labelled
 from timetravel.errors import Invalid
 from timetravel.formats.values import MASK
 
@@ -93,7 +93,7 @@ class _Record:
         return Entry(time, level, logger, message, traceback, fields, **ids)
 
     def _flatten(self, record: Mapping[str, Any], at: str, depth: int) -> Iterator[tuple[str, Any]]:
-        for name, value in record.items():
+        for name, value in mask_labelled(record).items():
             self._spend(len(at) + len(name), depth)
             if isinstance(value, dict) and not is_secret_name(name):
                 yield from self._flatten(value, f"{at}{name}.", depth + 1)
@@ -104,6 +104,7 @@ class _Record:
         self._spend(len(value) if isinstance(value, str) else 1, depth)
         if is_secret_name(name) and not isinstance(value, bool | None):
             return MASK
+        value = mask_labelled(value)
         if isinstance(value, dict):
             self._spend(sum(map(len, value)), depth)
             return {key: self._clean(key, item, depth + 1) for key, item in value.items()}

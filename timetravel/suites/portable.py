@@ -136,7 +136,8 @@ def masked_tree(tree: Any, masks: Masks, path: Path = ()) -> Any:
             return _masked_secret(tree)
         return MASK if plain(masks.value(value, path)) == MASK else tree
     if isinstance(tree, list):
-        return [masked_tree(item, masks, path) for item in tree]
+        labelled = masks.labelled(list(map(_unwrapped_bytes, tree)), path)
+        return [masked_tree(item, masks, labelled.get(at, path)) for at, item in enumerate(tree)]
     if not isinstance(tree, dict):
         return masks.value(tree, path)
     if kind == "$class":
@@ -147,12 +148,19 @@ def masked_tree(tree: Any, masks: Masks, path: Path = ()) -> Any:
         return tree
     pairs = tree["$pairs"] if kind else list(tree.items())
     keys = [masked_tree(key, masks) for key, _ in pairs]
-    items = [masked_tree(item, masks, (*path, str(key))) for key, item in pairs]
+    labelled = masks.labelled({str(key): _unwrapped_bytes(item) for key, item in pairs}, path)
+    items = [
+        masked_tree(item, masks, labelled.get(str(key), (*path, str(key)))) for key, item in pairs
+    ]
     # Keys that look alike once masked must stay apart.
     keys = [
         f"{k} ({at})" if MASK in str(k) and keys.count(k) > 1 else k for at, k in enumerate(keys)
     ]
     return _mapping(list(zip(keys, items, strict=True)))
+
+
+def _unwrapped_bytes(tree: Any) -> Any:
+    return base64.b64decode(tree["$bytes"]) if marker(tree) == "$bytes" else tree
 
 
 def _masked_secret(tree: dict[str, Any]) -> Any:

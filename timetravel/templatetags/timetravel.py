@@ -13,6 +13,7 @@ from django.utils.text import Truncator
 
 from timetravel.access.masking import masks_for
 from timetravel.formats.diffing import Change
+from timetravel.formats.labels import labels_in
 from timetravel.formats.masks import Masks
 from timetravel.formats.values import MASK
 from timetravel.formats.wording import duration, tally
@@ -63,11 +64,11 @@ def show_changes(
 
 
 def _abridged(change: Change) -> Change:
-    """Only the parts of a changed list are shown, so the whole need not be masked."""
+    """Only the parts of a changed list are shown, so only its labels need the rest."""
     if not change.parts:
         return change
     sides = change.before, change.after
-    before, after = (side[:1] if isinstance(side, list) else side for side in sides)
+    before, after = (s[:1] if isinstance(s, list) and not labels_in(s) else s for s in sides)
     return replace(change, before=before, after=after, parts=list(map(_abridged, change.parts)))
 
 

@@ -59,8 +59,13 @@ class Redactor:
     def _channel(self, name: str, value: Any) -> Any:
         if channels.is_trigger(name) or value == name:
             return value
-        if not isinstance(value, list) or self._masks.hides((name,)):
-            return self._masks.value(value, (name,))
+        path = (name,)
+        if (
+            not isinstance(value, list)
+            or self._masks.hides(path)
+            or self._masks.labelled(value, path)
+        ):
+            return self._masks.value(value, path)
         return [self._item(name, item) for item in value]
 
     def _item(self, name: str, item: Any) -> Any:
