@@ -25,6 +25,7 @@ class Event(models.TextChoices):
     TOKEN_CREATED = "token.created", "created a token"
     TOKEN_REVOKED = "token.revoked", "revoked a token"
     LOGS_IMPORTED = "logs.imported", "imported logs"
+    LOGS_IMPORT_UNDONE = "logs.import_undone", "undid an import of logs"
     APPROVAL_GIVEN = "review.approved_first", "gave the first of two approvals"
     APPROVAL_VOIDED = "review.approval_voided", "voided a first approval"
     REVIEW_CLAIMED = "review.claimed", "claimed a review"

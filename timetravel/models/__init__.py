@@ -5,7 +5,7 @@ from .access import Grant, Role, SignInLink, Token
 from .audit import AuditEntry, AuditHead, AuditPayload
 from .experiments import Experiment
 from .graphs import Graph, SetupAnswer
-from .logs import LogKey, LogLine
+from .logs import LogImport, LogKey, LogLine
 from .notes import Complaint, Note
 from .reviews import Attempt, Decision, Review
 from .runs import Run
@@ -28,6 +28,7 @@ __all__ = [
     "Grant",
     "Graph",
     "Item",
+    "LogImport",
     "LogKey",
     "LogLine",
     "Note",

@@ -1,8 +1,22 @@
 """Business logs. A line names its thread by ID, so it can arrive before the thread does."""
 
 from django.db import models
+from django.utils.timezone import now
 
 from .fields import AnyJson, AnyText
+
+
+class LogImport(models.Model):
+    """One import of a file, by which its lines can be taken out again."""
+
+    filename = AnyText()
+    source_name = AnyText(default="")
+    timezone = AnyText(default="")  # as it was given
+    actor_key = models.CharField(max_length=40)
+    actor_name = AnyText()
+    imported_at = models.DateTimeField(default=now)
+    undone_at = models.DateTimeField(null=True)
+    undone_by = AnyText(default="")
 
 
 class LogLine(models.Model):
@@ -24,6 +38,8 @@ class LogLine(models.Model):
     ns = AnyText(default="")
     node = AnyText(default="")
     task_id = AnyText(default="")
+    # The import that added it, or that last corrected its time. Null for a line that was sent.
+    imported = models.ForeignKey(LogImport, models.SET_NULL, null=True, related_name="lines")
 
     class Meta:
         indexes = [
