@@ -11,6 +11,7 @@ class Event(models.TextChoices):
     RUN_SETTLED = "run.settled", "settled a run"
     GRAPH_CHOSEN = "thread.graph_chosen", "chose a thread's graph"
     GRAPH_SET_UP = "graph.set_up", "set up a graph"
+    GRAPHS_RELOADED = "graph.reloaded", "reloaded the graphs"
     NOTE_ADDED = "thread.note_added", "added a note"
     COMPLAINT_MARKED = "thread.complaint_marked", "marked a complaint"
     THREAD_ERASED = "thread.erased", "erased a thread"

@@ -11,6 +11,8 @@ class Graph(models.Model):
         LOADING = "loading"
         READY = "ready"
         BROKEN = "broken"
+        # Its factory needs the config of a thread, and there is no such thread yet.
+        WAITING = "waiting"
         # Known from an earlier start. Its breakpoints and fields still apply, but it cannot run.
         ABSENT = "absent"
 
@@ -20,12 +22,23 @@ class Graph(models.Model):
     info = AnyJson(default=dict)  # a `graphs.jobs.GraphInfo`
     error = AnyText(default="")
     traceback = AnyText(default="")
+    # While its files differ from what live runs have loaded: their "info", or their "error".
+    edited = AnyJson(default=dict)
+    loads = AnyJson(default=list)  # an `executor.reloading.Load` for each process that runs it
+    reloads = models.PositiveIntegerField(default=0)  # counts people's requests
 
     class Meta:
         ordering = ["name"]
 
     def __str__(self) -> str:
         return self.name
+
+    def as_edited(self) -> "Graph":
+        """The graph as experiments find it, which import its files as they are now."""
+        if "info" not in self.edited or self.state == self.State.ABSENT:
+            return self
+        described = {"state": self.State.READY, "info": self.edited["info"]}
+        return Graph(pk=self.pk, name=self.name, target=self.target, **described)
 
 
 class SetupAnswer(models.Model):
