@@ -230,7 +230,8 @@ def _slow_steps(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> Ite
     thread = history.thread
     stops = {*thread.source.interrupt_before}
     for graph in catalog.match(thread).candidates:
-        stops.update(node for level in graph.info["levels"].values() for node in level["before"])
+        levels = graph.info.get("levels", {})  # none, if it has never loaded
+        stops.update(node for level in levels.values() for node in level["before"])
     timed = []
     for step in steps.values():
         parent, seconds = steps.get(step.parent), steps.seconds(step)
