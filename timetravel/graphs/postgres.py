@@ -22,6 +22,8 @@ from psycopg.rows import DictRow, dict_row
 
 from timetravel.errors import SourceError
 
+from .row_security import restricted, restriction_query
+
 T = TypeVar("T")
 
 CONNECT_SECONDS = 10
@@ -159,6 +161,16 @@ async def _require_writable(cursor: AsyncCursor[DictRow], schema: str) -> None:
                 f"The database role lacks {' and '.join(missing)} on {table}: grant that, or use "
                 "the application's role."
             )
+    await require_all_rows(cursor, schema, ["SELECT", "INSERT", "UPDATE"])
+
+
+async def require_all_rows(
+    cursor: AsyncCursor[DictRow], schema: str, commands: Sequence[str]
+) -> None:
+    """Raise unless row-level security lets the role use these commands on every row."""
+    await cursor.execute(restriction_query(schema, commands))
+    if found := await cursor.fetchone():
+        raise restricted(**found)
 
 
 def _reason(error: psycopg.Error, url: str) -> str:

@@ -14,6 +14,8 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
 from timetravel.errors import SourceError
 
+from .sqlite_files import side_files_suit_owner
+
 BUSY_SECONDS = 30
 ADD_TASK_PATH = "ALTER TABLE writes ADD COLUMN task_path TEXT NOT NULL DEFAULT ''"
 
@@ -46,6 +48,12 @@ async def open_sqlite(path: Path, serde: SerializerProtocol) -> AsyncIterator[As
         raise SourceError(f"There is no SQLite file at {path}: check the source's address.")
     if not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
         raise SourceError(f"{path} is read-only: give write access to the file and its folder.")
+    if not side_files_suit_owner(path):
+        raise SourceError(
+            f"Writing to {path} as this user would make -wal and -shm files that its owner cannot "
+            "write to. Run timetravel as the owner, or give the file and its folder a group that "
+            "both are in, with chmod g+w on the file and g+ws on the folder."
+        )
     async with AsyncExitStack() as stack:
         try:
             connection = await stack.enter_async_context(

@@ -12,6 +12,7 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
 from timetravel.errors import Conflict, SourceError
 
+from .postgres import require_all_rows
 from .savers import open_store
 
 # The caller holds a lock in the archive meanwhile, so a busy store is left for later.
@@ -72,6 +73,7 @@ class Trimmer:
             await connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
             await connection.execute(f"SET LOCAL lock_timeout = {_WAIT_MS}")
             await connection.execute(f"SET LOCAL statement_timeout = {_WORK_MS}")
+            await require_all_rows(connection.cursor(), self._saver.schema, ["DELETE"])
             await self._saver.aprune([thread_id], strategy="delete" if whole else "keep_latest")
             confirm()
 

@@ -16,6 +16,8 @@ class Source(models.Model):
         EXPERIMENTS = "experiments", "Experiments"
 
     ATTACHED = (Kind.SQLITE, Kind.POSTGRES)
+    # How `error` begins when the file, the database or its tables are not there.
+    GONE = "The store is gone."
 
     name = models.CharField(max_length=100, unique=True)
     kind = models.CharField(max_length=20, choices=Kind)
@@ -63,3 +65,14 @@ class Source(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def trouble(self) -> str:
+        """What `error` amounts to, in words that follow its name and are fit for any viewer."""
+        if not self.error:
+            return ""
+        if self.error.startswith(self.GONE):
+            return "has lost its store, which is gone from its address"
+        if self.cursor.get("skipped") and self.error.startswith("Thread "):
+            return "has threads that cannot be read"
+        return "cannot be read"

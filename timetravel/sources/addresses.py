@@ -60,6 +60,13 @@ def _postgres(url: str) -> Address:
     return Address(True, url, shown, database or parts.get("user", "postgres"))
 
 
+def place_of(shown: str) -> str:
+    """Where an address that is fit to show leads, whichever role connects."""
+    if not shown.startswith("postgresql://"):
+        return shown
+    return re.sub(r"(?<=//)[^@/]*@|:5432(?=/)", "", shown)
+
+
 def without_password(text: str) -> str:
     """What was typed, as far as it is safe to send back."""
     try:

@@ -1,22 +1,36 @@
 """Connecting to the store behind an address or a source."""
 
 import os
+import shlex
 from pathlib import Path
 
 from timetravel.access.sealing import unseal
 from timetravel.errors import SourceError
 from timetravel.models import Source
 
-from .addresses import Address, parse_address
+from .addresses import Address, parse_address, place_of
 from .sqlite import SqliteStore
 from .stores import Store
+
+
+def how_to_move(source: Source) -> str:
+    return (
+        f"If the store of {source} has moved, say so in its settings on the Sources page, or run: "
+        f"timetravel ingest STORE --name {shlex.quote(source.name)} --move"
+    )
 
 
 def address_of(source: Source) -> Address:
     if source.url_env:
         if not os.environ.get(source.url_env):
             raise SourceError(f"{source.url_env}, which holds the URL of {source}, is not set.")
-        return parse_address(os.environ[source.url_env])
+        address = parse_address(os.environ[source.url_env])
+        if place_of(address.shown) != place_of(source.address):
+            raise SourceError(
+                f"{source.url_env} now leads to {address.shown}, but {source} is attached at "
+                f"{source.address}. Set it back. {how_to_move(source)}"
+            )
+        return address
     return parse_address(unseal(source.secret) if source.secret else source.address)
 
 

@@ -1,6 +1,7 @@
 """Reading a PostgresSaver database. Every statement runs in a read-only transaction."""
 
 import heapq
+import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -12,17 +13,19 @@ from psycopg import sql
 from timetravel.errors import SourceError
 from timetravel.formats.limits import MAX_VALUE_BYTES
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, Row, WriteRow
+from timetravel.graphs.row_security import TABLES, restricted, restriction_query
 
 from .addresses import hide_password
-from .stores import Cursor, Damaged, Position, Store, row_order
+from .stores import Cursor, Damaged, Gone, Position, Store, row_order
 
-_TABLES = ("checkpoints", "checkpoint_blobs", "checkpoint_writes")
 # Transaction IDs wrap around, so a cursor this far behind can no longer be compared.
 _MAX_GAP = 2**30
 _PAGE_BYTES = 4 * 2**20
 _TAIL_PAGES = 32
 # SQLSTATE classes: a bad value, a value past a limit, and corrupt data.
 _DAMAGE = ("22", "54", "XX")
+# A failed connection has no SQLSTATE, so only its words tell.
+_MISSING = re.compile(r'(database|schema|relation) ".*" does not exist')
 
 LAYOUTS = """
 SELECT n.nspname, c.relname, n.nspname = ANY(current_schemas(false)), array_agg(a.attname::text)
@@ -53,6 +56,8 @@ UNION SELECT thread_id FROM {writes} WHERE ctid >= {writes_tail} AND {changed}
 UNION SELECT thread_id FROM {checkpoints} WHERE thread_id = ANY({threads}) AND {changed}
 UNION SELECT thread_id FROM {writes} WHERE thread_id = ANY({threads}) AND {changed}
 """
+# The lock comes first, so that no policy changes between the check and the read.
+LOCK = "LOCK {checkpoints}, {blobs}, {writes} IN ACCESS SHARE MODE;"
 CENSUS = "SELECT thread_id, count(*) FROM {checkpoints} GROUP BY thread_id"
 CHECKPOINTS = """
 SELECT c.thread_id, c.checkpoint_ns, {checkpoint_id}, {parent_id},
@@ -110,6 +115,7 @@ class PostgresStore(Store):
         try:
             with self._transaction():
                 self._read_layout(schema)
+                self._require_all_rows()
                 self._db.execute(self._sql("SELECT FROM {checkpoints}, {blobs}, {writes} LIMIT 0"))
         except BaseException:
             self._db.close()
@@ -123,7 +129,7 @@ class PostgresStore(Store):
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
             cause = cause.rpartition("FATAL:")[2].strip()
             damaged = (getattr(error, "sqlstate", None) or "").startswith(_DAMAGE)
-            kind = Damaged if damaged else SourceError
+            kind = Damaged if damaged else Gone if _MISSING.match(cause) else SourceError
             raise kind(hide_password(f"{what} {self._url}: {cause}", self._url)) from None
 
     @contextmanager
@@ -135,16 +141,29 @@ class PostgresStore(Store):
                 if not self._db.closed:
                     self._db.rollback()
 
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """A transaction in which the role sees every row."""
+        with self._transaction():
+            self._require_all_rows()
+            yield
+
+    def _require_all_rows(self) -> None:
+        results = self._db.execute(self._sql(LOCK) + restriction_query(self.schema, ["SELECT"]))
+        results.nextset()
+        if found := results.fetchone():
+            raise restricted(*found)
+
     def _read_layout(self, wanted: str) -> None:
         columns: dict[str, dict[str, set[str]]] = {}
         on_path = []
-        for schema, table, visible, names in self._db.execute(LAYOUTS, [list(_TABLES)]):
+        for schema, table, visible, names in self._db.execute(LAYOUTS, [list(TABLES)]):
             columns.setdefault(schema, {})[table] = set(names)
             on_path += [schema] * visible
         stores = [
             schema
             for schema, tables in columns.items()
-            if len(tables) == len(_TABLES) and {"thread_id", "checkpoint"} <= tables["checkpoints"]
+            if len(tables) == len(TABLES) and {"thread_id", "checkpoint"} <= tables["checkpoints"]
         ]
         usual = [schema for schema in on_path if schema in stores][:1] or stores
         found = [schema for schema in stores if schema == wanted] if wanted else usual
@@ -154,7 +173,8 @@ class PostgresStore(Store):
                 f" Name one of the schemas that have them: {', '.join(stores)}." if stores else ""
             )
             lack = "several sets of" if found else "no"
-            raise SourceError(f"{place} has {lack} LangGraph checkpoint tables.{hint}")
+            kind = SourceError if found else Gone
+            raise kind(f"{place} has {lack} LangGraph checkpoint tables.{hint}")
         self.schema = found[0]
         self.shallow = "checkpoint_id" not in columns[self.schema]["checkpoints"]
         self._has_task_path = "task_path" in columns[self.schema]["checkpoint_writes"]
@@ -197,12 +217,20 @@ class PostgresStore(Store):
             cluster, database = f"{info.host}:{info.port}", info.dbname
         return f"postgres:{cluster}/{database}/{self.schema}"
 
+    def server(self) -> str:
+        try:
+            with self._transaction():
+                query = "SELECT extract(epoch FROM pg_postmaster_start_time())::text"
+                return str(self._db.execute(query).fetchall()[0][0])
+        except SourceError:
+            return f"{self._db.info.host}:{self._db.info.port}"
+
     def close(self) -> None:
         self._db.close()
 
     def position(self, cursor: Cursor) -> Position:
         with self._transaction():
-            found = self._db.execute(POSITION, [self.schema, list(_TABLES)]).fetchall()
+            found = self._db.execute(POSITION, [self.schema, list(TABLES)]).fetchall()
             snapshot, files, tails = found[0]
             self.tails, self._glanced = tails or {}, snapshot
             new = {"snapshot": snapshot, "files": files}
@@ -221,19 +249,20 @@ class PostgresStore(Store):
             self._glanced = self._db.execute("SELECT pg_current_snapshot()::text").fetchall()[0][0]
             if before == self._glanced:
                 return []
+            # Rows that a policy hides here are only put off until the next scan, which checks.
             found = self._db.execute(self._sql(GLANCE, int(before.split(":")[0]), running))
             return [thread_id for (thread_id,) in found]
 
     def changed_threads(self, since: Any) -> Iterator[tuple[str, int]]:
-        with self._transaction():
+        with self._reading():
             yield from self._db.execute(self._sql(CHANGED_THREADS, since))
 
     def census(self) -> Iterator[tuple[str, int]]:
-        with self._transaction():
+        with self._reading():
             yield from self._db.execute(self._sql(CENSUS))
 
     def rows(self, thread_ids: Sequence[str], since: Any) -> Generator[Row, None, None]:
-        with self._transaction():
+        with self._reading():
             checkpoints = self._paged(self._sql(CHECKPOINTS, since, thread_ids), _checkpoint)
             writes = self._paged(self._sql(WRITES, since, thread_ids), _write)
             yield from heapq.merge(checkpoints, writes, key=row_order)

@@ -4,19 +4,23 @@ import heapq
 import os
 import sqlite3
 import time
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
 from timetravel.errors import SourceError
 from timetravel.formats.limits import MAX_VALUE_BYTES
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, Row, WriteRow
+from timetravel.graphs.sqlite_files import is_ours_alone, side_files_kept, side_files_suit_owner
 
-from .stores import Cursor, Damaged, Position, Store, row_order
+from .stores import Cursor, Damaged, Disturbed, Gone, Position, Store, row_order
+
+T = TypeVar("T")
 
 # How far below the newest row each anchor lies.
 _ANCHOR_DEPTHS = (0, 1, 2, 4, 8, 32, 128, 1024, 8192, 65536)
@@ -24,6 +28,9 @@ _CHECKPOINT_ID = ("checkpoint_id", "thread_ts")
 # A commit can become visible after its last change to the files, so they are not trusted at once.
 _SETTLING_SECONDS = 2
 _RECHECK_SECONDS = 5
+_BUSY_SECONDS = 10
+_ATTEMPTS = 20
+_INDEX_NOT_READY = ("SQLITE_READONLY_RECOVERY", "SQLITE_READONLY_CANTINIT")
 
 
 class SqliteStore(Store):
@@ -34,6 +41,9 @@ class SqliteStore(Store):
 
     No connection is kept between reads. One that was would stop an application that exits from
     folding its log into the file, and the stale log would corrupt a backup copied over it.
+
+    Where another user may write to the file, no side file is made. While it has none, no
+    application has it open, and it is read as it lies.
     """
 
     def __init__(self, path: Path) -> None:
@@ -41,15 +51,13 @@ class SqliteStore(Store):
         self._stamps: tuple[object, ...] = ()
         self._changed_at = self._looked_at = 0.0
         self._last: Cursor | None = None
-        self._file_stamp()
-        with self._snapshot() as self._db:
-            self._read_layout()
+        self._read(self._read_layout)
 
     def _file_stamp(self) -> tuple[int, int, int]:
         try:
             status = self.path.stat()
         except FileNotFoundError:
-            raise SourceError(f"{self.path} does not exist.") from None
+            raise Gone(f"{self.path} does not exist.") from None
         except OSError as error:
             raise SourceError(f"{self.path} cannot be read: {error.strerror}.") from None
         if not self.path.is_file():
@@ -62,13 +70,22 @@ class SqliteStore(Store):
             return (status.st_mtime_ns, status.st_size) if status.st_size else None
         return None
 
-    def _connect(self) -> sqlite3.Connection:
-        # A WAL database needs side files even to be read. Where they cannot be made and there is
-        # no log to miss, the file is read as it lies.
-        path = self.path.resolve()
-        frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
-        address = f"{path.as_uri()}?mode=ro{'&immutable=1' if frozen else ''}"
-        db = sqlite3.connect(address, uri=True, timeout=10, isolation_level=None)
+    def _must_read_as_it_lies(self, path: Path) -> bool:
+        """Whether a database in WAL mode lacks side files that SQLite would make to read it."""
+        log, index = Path(f"{path}-wal"), Path(f"{path}-shm")
+        empty = self._log_stamp() is None
+        if log.exists() and index.exists():
+            return False
+        if not empty and not side_files_suit_owner(path):
+            raise SourceError(
+                f"{log} cannot be read without {index.name}, which the file's owner must make. "
+                "Start the application, or run timetravel as that user."
+            )
+        return empty
+
+    def _connect(self, path: Path, *, as_it_lies: bool) -> sqlite3.Connection:
+        address = f"{path.as_uri()}?mode=ro{'&immutable=1' if as_it_lies else ''}"
+        db = sqlite3.connect(address, uri=True, timeout=_BUSY_SECONDS, isolation_level=None)
         db.text_factory = methodcaller("decode", "utf-8", "surrogateescape")
         db.execute("PRAGMA trusted_schema = OFF")
         return db
@@ -80,8 +97,13 @@ class SqliteStore(Store):
         except sqlite3.Error as error:
             if "not a database" in str(error):
                 raise SourceError(f"{self.path} is not a SQLite database.") from None
-            kind = Damaged if "malformed" in str(error) else SourceError
+            kind: type[SourceError] = Damaged if "malformed" in str(error) else SourceError
+            # A reader that may not write to the log's index must wait for a writer to set it up.
+            if getattr(error, "sqlite_errorname", "") in _INDEX_NOT_READY:
+                kind = Disturbed
             raise kind(f"{self.path} cannot be read: {error}.") from None
+        except OSError as error:
+            raise SourceError(f"{self.path} cannot be read: {error.strerror or error}.") from None
 
     def _columns(self, table: str) -> set[str]:
         found = self._db.execute(
@@ -151,10 +173,41 @@ class SqliteStore(Store):
         pass
 
     @contextmanager
-    def _snapshot(self) -> Iterator[sqlite3.Connection]:
-        with self._errors(), closing(self._connect()) as db:
-            db.execute("BEGIN")
-            yield db
+    def _snapshot(self) -> Iterator[tuple[sqlite3.Connection, Callable[[], None]]]:
+        """A connection, and a check to call before anything that was read from it is used."""
+        self._file_stamp()
+        with self._errors(), ExitStack() as stack:
+            path, stamp = self.path.resolve(), None
+            shared = not is_ours_alone(path)
+            if shared and stack.enter_context(side_files_kept(path, _BUSY_SECONDS)):
+                before = self._file_stamp()
+                stamp = before if self._must_read_as_it_lies(path) else None
+
+            def check() -> None:
+                if stamp and stamp != self._file_stamp():
+                    raise Disturbed(f"{self.path} changed while it was read.")
+
+            db = stack.enter_context(closing(self._connect(path, as_it_lies=bool(stamp))))
+            try:
+                db.execute("BEGIN")
+                yield db, check
+            except (sqlite3.Error, SourceError):
+                check()  # a page from after the change looks like damage
+                raise
+            check()
+
+    def _read(self, look: Callable[[], T]) -> T:
+        """Call `look` with `_db` on a snapshot, and again if that was disturbed."""
+
+        def once() -> T:
+            with self._snapshot() as (self._db, _):
+                return look()
+
+        for _ in range(_ATTEMPTS):
+            with suppress(Disturbed):
+                return once()
+            time.sleep(0.01)
+        return once()
 
     def position(self, cursor: Cursor) -> Position:
         stamp, now = self._file_stamp(), time.monotonic()
@@ -165,13 +218,7 @@ class SqliteStore(Store):
         settled = self._looked_at > self._changed_at + _SETTLING_SECONDS
         if quiet and settled and now < self._looked_at + _RECHECK_SECONDS:
             return Position(None, cursor, unchanged=True)
-        with self._snapshot() as self._db:
-            self._read_layout()
-            new: Cursor = {table: self._anchors(table) for table in self._select}
-            since = {table: self._intact(table, cursor.get(table, [])) for table in self._select}
-            lost = any(self._lost_top(table, cursor.get(table, [])) for table in self._select)
-            # A copy changes the file's time, and SQLite's own restore its schema version.
-            schema = self._db.execute("PRAGMA schema_version").fetchone()[0]
+        new, since, lost, schema = self._read(partial(self._compare, cursor))
         new |= {"file": stamp[0], "written": [stamp[1], schema]}
         self._looked_at, self._last = now, new
         if quiet and new == cursor:
@@ -180,6 +227,15 @@ class SqliteStore(Store):
             return Position(None, new)
         older = lost and cursor.get("written") != new["written"]
         return Position(since, new, may_have_lost=lost, may_be_older=older)
+
+    def _compare(self, cursor: Cursor) -> tuple[Cursor, dict[str, int], bool, int]:
+        """New anchors, the old ones' highest intact rowids, any loss, and the schema's version."""
+        self._read_layout()
+        new: Cursor = {table: self._anchors(table) for table in self._select}
+        since = {table: self._intact(table, cursor.get(table, [])) for table in self._select}
+        lost = any(self._lost_top(table, cursor.get(table, [])) for table in self._select)
+        # A copy changes the file's time, and SQLite's own restore its schema version.
+        return new, since, lost, self._db.execute("PRAGMA schema_version").fetchone()[0]
 
     def _lost_top(self, table: str, anchors: list[list[Any]]) -> bool:
         """Whether the row that was newest is gone, and not just replaced by a newer one."""
@@ -223,11 +279,11 @@ class SqliteStore(Store):
         return self._counts("checkpoints", "count(*)")
 
     def _counts(self, table: str, count: str) -> Iterator[tuple[str, int]]:
-        with self._snapshot() as db:
-            yield from db.execute(
-                f"SELECT CAST(thread_id AS TEXT), {count} FROM {table}"
-                " WHERE thread_id IS NOT NULL GROUP BY thread_id"
-            )
+        query = (
+            f"SELECT CAST(thread_id AS TEXT), {count} FROM {table}"
+            " WHERE thread_id IS NOT NULL GROUP BY thread_id"
+        )
+        yield from self._read(lambda: self._db.execute(query).fetchall())
 
     def rows(self, thread_ids: Sequence[str], since: Any) -> Generator[Row, None, None]:
         names = [thread_id.encode(errors="surrogateescape") for thread_id in thread_ids]
@@ -242,8 +298,10 @@ class SqliteStore(Store):
             )
             return map(build[table], found)
 
-        with self._snapshot() as db:
-            yield from heapq.merge(*map(read, self._select), key=row_order)
+        with self._snapshot() as (db, check):
+            for row in heapq.merge(*map(read, self._select), key=row_order):
+                check()
+                yield row
 
 
 def _encoded(codec: str, data: bytes | int) -> Encoded:

@@ -15,6 +15,14 @@ class Damaged(SourceError):
     """Some rows cannot be read, though others may be."""
 
 
+class Gone(SourceError):
+    """The file, the database or the tables are not there."""
+
+
+class Disturbed(SourceError):
+    """The store changed under a read that had no snapshot. Reading again will do."""
+
+
 @dataclass(frozen=True, slots=True)
 class Position:
     """`since` selects the rows changed after the old cursor; None means that all must be read.
@@ -39,7 +47,11 @@ class Store(ABC):
 
     @abstractmethod
     def identity(self) -> str:
-        """Text that is the same for every address that leads to this store."""
+        """Text that is the same for every address that leads to this store, or to a clone of it."""
+
+    def server(self) -> str:
+        """Text that tells a running server from its clones. It may change at a restart."""
+        return ""
 
     @abstractmethod
     def position(self, cursor: Cursor) -> Position: ...

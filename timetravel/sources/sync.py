@@ -15,13 +15,13 @@ from django.utils import timezone
 from timetravel.archive.erasing import follow_deletions
 from timetravel.archive.settling import unfinished_threads
 from timetravel.archive.writer import Overtaken, Slot, read_generations, slot_of, write_rows
-from timetravel.errors import SourceError, first_line
+from timetravel.errors import SourceError, TimetravelError, first_line
 from timetravel.formats.rows import CheckpointRow, Row
 from timetravel.models import Checkpoint, Source, Thread
 
 from .helping import Copy, Helper, can_help
 from .opening import open_source
-from .stores import Cursor, Damaged, Store
+from .stores import Cursor, Damaged, Disturbed, Gone, Store
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +125,9 @@ class Sync:
 
     def save(self, as_of: Any) -> None:
         cursor = self.cursor | ({"skipped": self.skipped} if self.skipped else {})
-        source = Source.objects.filter(pk=self.source.pk)
+        # If the source was moved meanwhile, this cursor means nothing in its new store.
+        place = {"address": self.source.address, "schema": self.source.schema}
+        source = Source.objects.filter(pk=self.source.pk, **place)
         source.update(cursor=cursor, synced_at=as_of, error=self.error, progress=[])
 
     def thread(self, thread_id: str, *, full: bool = False) -> None:
@@ -216,9 +218,9 @@ class Sync:
 
     def _copy(self, thread_ids: Sequence[str], since: Any) -> None:
         for _ in range(_ATTEMPTS):
-            with suppress(Overtaken):
+            with suppress(Overtaken, Disturbed):
                 return self._copy_once(thread_ids, None if self.store.shallow else since)
-        raise SourceError(f"Other processes keep syncing {self.source} at the same moment.")
+        raise SourceError(f"Other processes keep syncing or changing {self.source} as it is read.")
 
     def _copy_once(self, thread_ids: Sequence[str], since: Any) -> None:
         expected = read_generations(self.source, thread_ids)
@@ -272,6 +274,14 @@ def _groups(threads: list[tuple[str, int]]) -> Iterator[list[str]]:
         yield group
 
 
+def note_failure(key: int, error: Exception) -> None:
+    """Keep why a source cannot be synced, until a sync succeeds."""
+    message = str(error) if isinstance(error, TimetravelError) else first_line(error)
+    if isinstance(error, Gone):
+        message = f"{Source.GONE} {message}"
+    Source.objects.filter(pk=key).update(error=message)
+
+
 def sync_source(
     source: Source, *, progress: Progress | None = None, full: bool = False, helped: bool = False
 ) -> Synced:
@@ -286,7 +296,7 @@ def sync_source(
             sync = Sync(source, store, progress, helped=helped)
             result = sync.run(full=full)
     except SourceError as error:
-        Source.objects.filter(pk=source.pk).update(error=str(error))
+        note_failure(source.pk, error)
         raise
     sync.save(began)
     return result

@@ -15,7 +15,7 @@ from timetravel.models import Source
 
 from . import backfill
 from .opening import open_source
-from .sync import Progress, Stopping, Sync
+from .sync import Progress, Stopping, Sync, note_failure
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ def watch(key: int, stop: threading.Event, party: str = "") -> None:
                     log.warning("Sync failed: %s", message, exc_info=not known)
                 reported = message
                 connection.close()
-                Source.objects.filter(pk=key).update(error=message)
+                note_failure(key, error)
                 stop.wait(RETRY_INTERVAL)
     except DatabaseError as error:
         log.warning("The archive cannot be reached: %s", first_line(error))
@@ -137,8 +137,8 @@ def _follow(key: int, stop: threading.Event, party: str) -> None:
         next_census = next_save = 0.0
         uncounted = True
         while not stop.is_set() and (current := _active().filter(pk=key).first()):
-            if (current.secret, current.address) != (source.secret, source.address):
-                return  # attached again with new credentials; the next watcher uses them
+            if _location(current) != _location(source):
+                return  # moved, or given new credentials; the next watcher uses them
             sync.source, began, as_of = current, time.monotonic(), timezone.now()
             census = uncounted and began >= next_census
             result = sync.run(census=census)
@@ -151,6 +151,10 @@ def _follow(key: int, stop: threading.Event, party: str) -> None:
                 sync.save(as_of)
                 next_save = now + SAVE_INTERVAL
             _rest(sync, stop, until=began + result.scan_seconds * (REST_FACTOR + 1))
+
+
+def _location(source: Source) -> tuple[str, ...]:
+    return source.address, source.schema, source.secret, source.url_env
 
 
 def _rest(sync: Sync, stop: threading.Event, until: float) -> None:
