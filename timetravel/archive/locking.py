@@ -23,7 +23,7 @@ _TELLING = (
     *("id", "source_id", "digest", "generation", "head_id", "item_count"),
     *("derived_version", "standing", "graph"),
 )
-_WAITING = [status.value for status in Review.WAITING]
+_WAITING = [status.value for status in Review.IN_QUEUE]
 _REVIEWED = f"SELECT thread_id FROM timetravel_review WHERE status IN {direct.marks(_WAITING)}"
 
 

@@ -7,6 +7,7 @@ from django.utils import timezone
 from timetravel.access.masking import masked
 from timetravel.formats import channels
 from timetravel.formats.answers import headline
+from timetravel.formats.channels import RUN_TAG
 from timetravel.formats.cipher import is_encrypted
 from timetravel.formats.decoding import decode
 from timetravel.formats.rows import Encoded, Key
@@ -44,6 +45,36 @@ def is_pending(review: Review, history: ArchivedHistory) -> bool:
         return question is not None and (retry or not question.crashed)
     failed_here = any(key == review.key for key, _ in standing.failures)
     return any(stop.key == review.key for stop in standing.stops) or (retry and failed_here)
+
+
+def is_stuck(review: Review, history: ArchivedHistory, waiting: list[Review]) -> bool:
+    """Whether the thread is unfinished where a run of ours left it, after this decided review.
+
+    `waiting` is the thread's `pauses`. Work that waits at one of those is not stuck.
+    """
+    if history.thread.deleted_at or _moved_on(review, history):
+        return False
+    standing = history.standing
+    gates = {pause.key for pause in waiting if pause.kind == Review.Kind.BREAKPOINT}
+    stopped = any(key not in gates for key, _ in standing.busy)
+    return bool(standing.failures or standing.unapplied or stopped) or is_pending(review, history)
+
+
+def _moved_on(review: Review, history: ArchivedHistory) -> bool:
+    """Whether the application has written a checkpoint since the review, or it was rolled back."""
+    for head in history.standing.heads:
+        outline = history.outline(head)
+        later = head.ns in ("", review.ns) and head.checkpoint_id > review.checkpoint_id
+        if later and outline and (outline.origin == "fork" or RUN_TAG not in outline.metadata):
+            return True
+    return False
+
+
+def _passed_by_own_run(review: Review, history: ArchivedHistory) -> bool:
+    """A run that lost its store ends before the archive shows how far it got."""
+    heads = filter(None, map(history.outline, history.standing.heads))
+    tags = [head.metadata.get(RUN_TAG) for head in heads if head.origin == "loop"]
+    return any(tags) and any(run in tags for run in review.runs.values_list("pk", flat=True))
 
 
 def in_progress(review: Review, history: ArchivedHistory) -> list[str]:
@@ -149,8 +180,13 @@ def reconcile(history: ArchivedHistory, wanted: list[Review], known: list[Review
         asked = new.pop(_identity(review), None) is not None
         if review.status == Review.Status.CLOSED and asked:
             _set(review, Review.Status.OPEN, "")
+        elif review.status == Review.Status.STUCK and not is_stuck(review, history, wanted):
+            _set(review, Review.Status.DECIDED, "")
         elif review.status in Review.WAITING and not is_pending(review, history):
-            _set(review, Review.Status.CLOSED, why_closed(review, history))
+            if _passed_by_own_run(review, history) and is_stuck(review, history, wanted):
+                _set(review, Review.Status.STUCK, "")
+            else:
+                _set(review, Review.Status.CLOSED, why_closed(review, history))
         elif review.status == Review.Status.OPEN and not asked:
             _set(review, Review.Status.CLOSED, Review.Closure.UNDECLARED)
     return list(new.values())

@@ -26,7 +26,7 @@ _COLUMNS = (
     *("started_at", "updated_at", "id"),
 )
 _PAGE = 100
-_WAITING = [status.value for status in Review.WAITING]
+_WAITING = [status.value for status in Review.IN_QUEUE]
 _GRAPHS, _REVIEWS = direct.Table(Graph, defer=["traceback"]), direct.Table(Review)
 
 
@@ -101,6 +101,9 @@ def settle(histories: Sequence[ArchivedHistory]) -> None:
             for review in new + (waiting if conf.current().queues else []):
                 route(review, history, around.catalog)
             opened += new
+            stuck = any(review.status == Review.Status.STUCK for review in known)
+            if stuck and thread.standing == Thread.Standing.PENDING:
+                thread.standing = Thread.Standing.PAUSED
     if opened:
         Review.objects.bulk_create(opened)
     save_threads(threads)
@@ -114,7 +117,7 @@ def _known_reviews(history: ArchivedHistory, *, asking: bool) -> list[Review]:
         return []  # its first rows were just stored
     ids = [stored_text(key[1]) for key in (*history.standing.heads, *edited)]
     here = f" OR checkpoint_id IN {direct.marks(ids)}" if ids else ""
-    where = f"WHERE thread_id = %s AND (status IN {direct.marks(Review.WAITING)}{here})"
+    where = f"WHERE thread_id = %s AND (status IN {direct.marks(_WAITING)}{here})"
     values = [thread.pk, *_WAITING, *ids]
     if not direct.query(f"SELECT 1 FROM {_REVIEWS.name} {where} LIMIT 1", values):
         return []

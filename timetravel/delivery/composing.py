@@ -68,6 +68,8 @@ def as_text(delivery: Delivery) -> tuple[str, str]:
     title = _line(data["title"]) or "(no text)"
     facts = [(label, data[name]) for name, label in _FACTS.items() if data.get(name)]
     facts += [("Thread", data["thread_id"]), *data["keys"].items()]
+    if data.get("needs_attention"):
+        facts.insert(0, ("Needs attention", "its run did not finish, so the thread is stuck"))
     lines = [f"{heading}: {title}", "", f"Open it: {_link(delivery)}", ""]
     lines += [f"{_line(name)}: {_line(value)}" for name, value in facts]
     subject = f"[{_line(data['queue'], 40) or 'timetravel'}] {heading}: {_line(title, 100)}"

@@ -58,6 +58,7 @@ def _describe(review: Review, queue: str) -> dict[str, Any]:
         "thread_id": masked(thread.thread_id, source),
         "keys": {} if secret else plain(masked(thread.keys, source)),
         "node": review.node,
+        "needs_attention": review.needs_attention,
         "holder": review.holder_name if review.held else "",
         "asked_at": review.asked_at.isoformat(),
     }

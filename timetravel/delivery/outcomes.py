@@ -14,7 +14,7 @@ from timetravel.errors import Invalid
 from timetravel.formats.messages import Message, as_message
 from timetravel.formats.rows import Key
 from timetravel.formats.values import Unreadable, plain
-from timetravel.models import Decision, Run, Thread
+from timetravel.models import Decision, Review, Run, Thread
 from timetravel.models.delivery import FeedEntry
 
 from . import feed
@@ -33,6 +33,8 @@ def publish_outcome(run: Run, thread: Thread) -> None:
                 "status": run.status,
                 "error": run.error or None,
                 "decision": feed.decision_of(run),
+                "took_effect": run.result.get("took_effect"),
+                "needs_attention": thread.reviews.filter(status__in=Review.TROUBLED).exists(),
                 "thread_status": thread.status,
                 "checkpoint_id": thread.head_id or None,
             }

@@ -13,6 +13,7 @@ from timetravel.access.masking import mask_urls
 from timetravel.access.permissions import Permission, require
 from timetravel.access.reviewers import require_reviewer
 from timetravel.archive import queue
+from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.settling import lock_thread, settle
 from timetravel.audit.actors import SYSTEM, Actor
@@ -25,6 +26,7 @@ from timetravel.models import Attempt, Decision, Review, Run, Thread
 from timetravel.sources.sync import sync_thread
 
 from . import leases, operating
+from .position import Position, runs_nodes
 
 log = logging.getLogger(__name__)
 Status = Run.Status
@@ -61,7 +63,11 @@ def end(
         return False
     run.refresh_from_db()
     if run.live:
-        (operating.release if run.kind == Run.Kind.OPERATION else _release)(run, thread)
+        if run.review_id:
+            _release(run, thread)
+        if run.kind == Run.Kind.OPERATION:
+            operating.release(run, thread)
+        _note_unfinished(run, thread)
         publish_outcome(run, thread)
         details = {"status": status, "error": error} | result
         details.pop("measures", None)  # timings for the health page
@@ -71,23 +77,58 @@ def end(
 
 
 def _release(run: Run, thread: Thread) -> None:
-    if run.status == Status.UNKNOWN or run.decision is None:
+    """Give the run's review the status that says what it needs now."""
+    if run.status == Status.UNKNOWN:
+        Review.objects.filter(pk=run.review_id or 0).update(
+            status=Review.Status.STUCK, trouble_told=False
+        )
         return
     history = ArchivedHistory(thread)
     settle([history])  # moves the review to the checkpoint that the run's edit made
-    review = Review.objects.get(pk=run.decision.review_id)
-    only_saved = run.decision.action == Decision.Action.SAVE
+    review = Review.objects.get(pk=run.review_id or 0)
+    only_saved = run.decision is not None and run.decision.action == Decision.Action.SAVE
     pending = queue.is_pending(review, history)
     if only_saved or run.status == Status.REFUSED or run.started_at is None:
         review.status = run.request["review_status"]
     elif pending and run.status in (Status.CANCELLED, Status.TIMED_OUT):
         review.status = run.request["review_status"]  # it stopped before the node ran
-    elif pending and run.status == Status.FAILED:
-        review.status = Review.Status.FAILED
-    review.save(update_fields=["status"])
+    else:
+        review.status = _status_after(run, review, history, pending=pending)
+        if review.needs_attention and not run.was_settled:
+            review.trouble_told = False
+    review.save(update_fields=["status", "trouble_told"])
     if pending and run.started_at and not only_saved and review.status != Review.Status.OPEN:
         Attempt.objects.get_or_create(digest=Attempt.digest_of(review))
     settle([history])  # closes it again if its question has gone
+
+
+def _status_after(run: Run, review: Review, history: ArchivedHistory, *, pending: bool) -> str:
+    """A review whose step took effect is never offered to be answered again."""
+    if run.status == Status.SUCCEEDED:
+        return Review.Status.DECIDED
+    if pending:
+        paid = Position(history.thread).took_effect
+        return Review.Status.STUCK if paid else Review.Status.FAILED
+    others = history.thread.reviews.filter(status__in=Review.TROUBLED).exclude(pk=review.pk)
+    if queue.is_stuck(review, history, queue.pauses(history, Catalog())) and not others.exists():
+        return Review.Status.STUCK
+    return Review.Status.DECIDED
+
+
+def _note_unfinished(run: Run, thread: Thread) -> None:
+    """For its receipt: the next attempt replaces the store's own record of this one."""
+    broke_off = run.started_at and run.status != Status.SUCCEEDED
+    if broke_off and runs_nodes(run) and thread.derived_version and not run.was_settled:
+        left = [
+            {"id": work.id, "call": work.call_id, "name": work.name, "progress": work.progress}
+            for work in Position(thread, recovering=_review_of(run)).work
+        ]
+        run.request |= {"unfinished": left}
+        Run.objects.filter(pk=run.pk).update(request=run.request)
+
+
+def _review_of(run: Run) -> Review | None:
+    return Review.objects.filter(pk=run.review_id or 0).first()
 
 
 def end_lost(run: Run, cause: str, *, only: QuerySet[Run] | None = None) -> bool:
@@ -141,7 +182,7 @@ def permission_for(run: Run) -> Permission:
     """What it takes to cancel or settle a run."""
     if run.kind in Run.LAB_KINDS:
         return Permission.EXPERIMENT
-    if run.kind == Run.Kind.OPERATION:
+    if run.kind == Run.Kind.OPERATION and not run.review_id:
         return Permission.OPERATE
     return Permission.PREVIEW if run.kind == Run.Kind.PREVIEW else Permission.DECIDE
 
@@ -169,20 +210,35 @@ def cancel_run(*, actor: Actor, run: Run) -> None:
 def settle_run(*, actor: Actor, run: Run, took_effect: bool, reason: str) -> None:
     """Record what a person found out about an unknown run, which unlocks its thread.
 
-    If it took effect, its review stays decided. If not, the review can be answered again.
+    Either way it has failed, unless the thread has got further since: the store lacks the step.
     """
     require_say(actor, run)
     if not reason.strip():
         raise Invalid("Say how you checked, for the audit trail.", field="reason")
     catch_up(run)
+    status, error = Status.FAILED, "It was cut off, and was found to have had no effect."
+    if took_effect and _left_unfinished(run):
+        error = "It was cut off after it had taken effect, so the thread lacks the step's result."
+    elif took_effect:
+        status, error = Status.SUCCEEDED, ""
     settled = end(
         run,
-        Status.SUCCEEDED if took_effect else Status.FAILED,
+        status,
         only=Run.objects.filter(pk=run.pk, status=Status.UNKNOWN),
         actor=actor,
         event=Event.RUN_SETTLED,
-        error="" if took_effect else "It was cut off, and was found to have had no effect.",
+        error=error,
         result={"settled_by": actor.name, "took_effect": took_effect, "reason": reason},
     )
     if not settled:
         raise Conflict("Only a run whose outcome is unknown can be settled.")
+
+
+def _left_unfinished(run: Run) -> bool:
+    position = Position(Thread.objects.get(pk=run.thread_id))
+    review, history = _review_of(run), position.history
+    if review is None:
+        return bool(position.standing.failures or position.standing.busy)
+    if queue.edited_from(history).get(review.key):  # the run's own edit is still the head
+        return True
+    return queue.is_stuck(review, history, position.pauses)

@@ -4,6 +4,7 @@ These checks are made when a person asks, and again under the thread's lock just
 """
 
 import hashlib
+from collections.abc import Collection
 from functools import cached_property
 
 from django.db.models import Max
@@ -20,6 +21,8 @@ from timetravel.formats.standing import Stop
 from timetravel.formats.tasks import Task
 from timetravel.models import Decision, Review, Run, Source, Thread
 from timetravel.models.operations import Operation
+
+from .unfinished import Progress, Work, decision_stands, unfinished_work
 
 Action = Operation.Action
 MOVED = "The thread has changed since it was previewed. Look at it again."
@@ -56,9 +59,20 @@ def line_to(steps: Steps, checkpoint_id: str) -> list[Step]:
     return list(line.values())
 
 
+def runs_nodes(run: Run) -> bool:
+    if run.decision:
+        return run.decision.action == Decision.Action.RESUME
+    return run.operation.action in Operation.RUNS_NODES
+
+
 class Position:
-    def __init__(self, thread: Thread, catalog: Catalog | None = None) -> None:
-        self.thread, self.catalog = thread, catalog or Catalog()
+    """`recovering` is the review whose decision left the thread unfinished, for one who may act
+    on the strength of that decision."""
+
+    def __init__(
+        self, thread: Thread, catalog: Catalog | None = None, recovering: Review | None = None
+    ) -> None:
+        self.thread, self.catalog, self.recovering = thread, catalog or Catalog(), recovering
         self.history = ArchivedHistory(thread)
         self.standing = self.history.standing
 
@@ -111,22 +125,51 @@ class Position:
     @property
     def stalled(self) -> bool:
         """A store cannot tell a slow node from a dead process, so a person has to."""
-        return self._unexplained and self.thread.updated_at < Thread.quiet_since()
+        return self._unexplained and self._quiet and not self.recovering
+
+    @property
+    def _quiet(self) -> bool:
+        return self.thread.updated_at < Thread.quiet_since()
 
     @property
     def running(self) -> bool:
-        return self._unexplained and not self.stalled and self._last_run is None
+        return self._unexplained and not self._quiet and self._last_run is None
+
+    @cached_property
+    def attempts(self) -> list[Run]:
+        """The runs that were started and have ended since the thread last got a step further."""
+        runs = self.thread.runs.filter(live=True, started_at__isnull=False)
+        ended = list(runs.exclude(finished_at=None).select_related("decision").order_by("pk"))
+        if not ended:
+            return []
+        steps = self.thread.checkpoint_set.filter(origin__in=["loop", "input"])
+        advanced = steps.aggregate(last=Max("time"))["last"]
+        return [run for run in ended if advanced is None or advanced <= run.finished_at]
 
     @cached_property
     def took_effect(self) -> list[Run]:
         """The runs that a person found to have had an effect which the thread does not show."""
-        runs = self.thread.runs.filter(live=True, status=Run.Status.SUCCEEDED).order_by("pk")
-        settled = [run for run in runs if run.result.get("took_effect") and run.finished_at]
-        if not settled:
-            return []
-        steps = self.thread.checkpoint_set.filter(origin__in=["loop", "input"])
-        advanced = steps.aggregate(last=Max("time"))["last"]
-        return [run for run in settled if advanced is None or advanced <= run.finished_at]
+        return [run for run in self.attempts if run.result.get("took_effect")]
+
+    @property
+    def had_no_effect(self) -> bool:
+        """Whether a person found that of every attempt at this step."""
+        findings = [run.result.get("took_effect") for run in self.attempts if runs_nodes(run)]
+        return bool(findings) and all(finding is False for finding in findings)
+
+    @cached_property
+    def work(self) -> list[Work]:
+        """The tool calls and nodes that going on would run."""
+        tried = filter(runs_nodes, self.attempts)
+        runs = [run for run in tried if run.was_settled or run.status != Run.Status.SUCCEEDED]
+        lost = [run for run in runs if run.status == Run.Status.UNKNOWN or run.was_settled]
+        broke = bool(lost) or any(run.status == Run.Status.FAILED for run in runs)
+        return unfinished_work(
+            self.history,
+            self.recovering,
+            may_have_started=broke or (not runs and self._unexplained),
+            cut_off=bool(lost) and lost[-1] == runs[-1],
+        )
 
     def require_possible(self, action: str, key: Key) -> None:
         """`key` is a rollback's target, or the head to edit."""
@@ -136,6 +179,8 @@ class Position:
             raise Invalid(f"The live head cannot be read: it is {self.standing.problem.reason}.")
         if action in Operation.RUNS_NODES:
             self._require_runnable(action)
+        elif action == Action.END:
+            self._require_endable()
         elif action == Action.EDIT:
             self._require_editable(key)
         else:
@@ -146,22 +191,44 @@ class Position:
                 "its application is probably still running it. Wait, and look again."
             )
 
-    def repeats(self, action: str) -> bool:
-        return action not in (Action.EDIT, Action.ADOPT) and bool(self.took_effect)
+    def repeats(self, action: str, given: Collection[str] = ()) -> bool:
+        """`given` has the IDs of the work that gets a result by hand, and so does not run."""
+        if action in (Action.EDIT, Action.ADOPT, Action.END) or not self.took_effect:
+            return False
+        started = [work for work in self.work if work.progress != Progress.NOT_STARTED]
+        return action != Action.RESULT or any(work.id not in given for work in started)
 
-    def require_confirmed(self, action: str, *, stalled: bool, repeat: bool) -> None:
+    def require_confirmed(
+        self, action: str, *, stalled: bool, repeat: bool, given: Collection[str] = ()
+    ) -> None:
         if self.stalled and not stalled:
             raise Conflict(
                 "The application may still be running this thread: a store cannot tell a slow "
                 "node from a dead process. Check, and confirm that it is not (confirm_stalled)."
             )
-        if self.repeats(action) and not repeat:
+        if self.repeats(action, given) and not repeat:
             raise Conflict(
                 "A run was cut off at this step, and was found to have taken effect. Running the "
                 "step again repeats that effect: confirm that (confirm_repeat)."
             )
 
-    def _require_runnable(self, action: str) -> None:
+    def _require_endable(self) -> None:
+        if self.review and not self.recovering:
+            raise Conflict("A review is waiting on this thread. Only deciding it moves the run on.")
+        if self.standing.status == "done":
+            raise Conflict("The run has already ended.")
+
+    def _require_decided(self, review: Review) -> None:
+        """Other questions are only asked again, but going on would pass another breakpoint."""
+        for pause in self.pauses:
+            if pause.kind == Review.Kind.BREAKPOINT and pause.key != review.key:
+                raise Conflict(f"The run is also paused at {pause.node}. Decide that review first.")
+        for decided in {review, *self.thread.reviews.filter(status__in=Review.TROUBLED)}:
+            if not decision_stands(decided, self.history):
+                way = "End the run" if decided.status == Review.Status.STUCK else "Answer it again"
+                raise Conflict(f"The state is no longer the one that was approved. {way} instead.")
+
+    def _require_unpaused(self) -> None:
         if self.review:
             raise Conflict("A review is waiting on this thread. Only deciding it moves the run on.")
         if unanswered := [pause for pause in self.pauses if not self._was_approved(pause)]:
@@ -169,6 +236,12 @@ class Position:
                 f"The run is paused at {unanswered[0].node or 'a node'} for a person's decision, "
                 "which continuing may not pass. Roll back to this step to have it asked again."
             )
+
+    def _require_runnable(self, action: str) -> None:
+        if self.recovering:
+            self._require_decided(self.recovering)
+        else:
+            self._require_unpaused()
         for head in self.standing.heads:
             if self._edited_here(head) and self._released(head):
                 raise Conflict(self._needs_new_review(head))

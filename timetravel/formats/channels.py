@@ -21,6 +21,8 @@ _BOOKKEEPING = CONTROL_WRITES | {START, SENDS, PUSH, "__previous__", "__no_write
 
 # The metadata key with which the executor tags the checkpoints that it writes.
 RUN_TAG = "timetravel_run"
+# With it, in a tool message's `response_metadata`: the tool did not write this message.
+BY_HAND = "timetravel_by_hand"
 _OWN_METADATA = frozenset(
     {"source", "step", "parents", "writes", "counters_since_delta_snapshot", "run_id"}
     | {"thread_id", "thread_ts", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}

@@ -70,7 +70,7 @@ async def rehearse_at(graph: Graph, serde: SerializerProtocol, paused: Paused) -
     if job.action == "resume":
         await _clear_bare_answer(scratch, plan)
     if job.action == "reject":
-        await _end_run(scratch, plan)
+        await end_run(scratch, plan)
     else:
         plan.next = sorted(t.name or "?" for t in paused.tasks if t.scheduled and not t.finished)
     values = await scratch.values(Key("", plan.heads[""]))
@@ -169,7 +169,7 @@ async def _clear_bare_answer(scratch: Reader, plan: Plan) -> None:
             await _add(NewWrites(root, NULL_TASK, "", [(RESUME, None)]), scratch, plan)
 
 
-async def _end_run(scratch: Reader, plan: Plan) -> None:
+async def end_run(scratch: Reader, plan: Plan) -> None:
     graph, config = bind(scratch.root, scratch.saver), address(scratch.thread_id, "")
     for _ in range(MAX_CLEARED_STEPS):
         before = await scratch.saver.aget_tuple(config)

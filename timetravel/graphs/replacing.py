@@ -38,14 +38,16 @@ async def rehearse_replacement(
     require_later_clock(job)
     scratch = Reader(graph, fill_scratch(becomes, serde), job.thread_id)
     await require_stored_tasks(scratch, other)
-    require_delta_history(graph, await _load(scratch, other.key), other)
+    require_delta_history(graph, await load_checkpoint(scratch, other.key), other)
     if adopts and await scratch.tasks(other.key):
         raise Invalid("The thread's own graph would run more nodes from the experiment's result.")
     plan, key = Plan(live, serde, {}, abandons=True), other.key
     if becomes.edits:
         amendment = await amend(scratch, other)
         key, plan.edited, plan.added = amendment.checkpoint.key, amendment.edited, amendment.added
-    head = await _copy(scratch, key, live if adopts else other, "update" if adopts else "fork")
+    head = await standalone_copy(
+        scratch, key, live if adopts else other, "update" if adopts else "fork"
+    )
     plan.changes, plan.heads = [head], {"": head.key.checkpoint_id}
     plan.next = sorted(task.name for task in await scratch.tasks(key))
     return plan
@@ -60,16 +62,20 @@ def _require_one_namespace(graph: Graph) -> None:
             )
 
 
-async def _load(scratch: Reader, key: Key) -> CheckpointTuple:
+async def load_checkpoint(scratch: Reader, key: Key) -> CheckpointTuple:
     saved = await scratch.saver.aget_tuple(address(scratch.thread_id, *key))
     if saved is None:
         raise Invalid(MOVED)
     return saved
 
 
-async def _copy(scratch: Reader, key: Key, parent: Paused, origin: str) -> NewCheckpoint:
+async def standalone_copy(scratch: Reader, key: Key, parent: Paused, origin: str) -> NewCheckpoint:
     """It stands alone: it needs no blob of the store's, and replays none of its parent's writes."""
-    graph, saved, values = scratch.root, await _load(scratch, key), await scratch.values(key)
+    graph, saved, values = (
+        scratch.root,
+        await load_checkpoint(scratch, key),
+        await scratch.values(key),
+    )
     root = parent.history.heads[0]
     step = (root.step or 0) + 1
     checkpoint = copy_checkpoint(saved.checkpoint)

@@ -21,9 +21,10 @@ def _running(task: PregelExecutableTask, body: Callable[[Any], Any]) -> PregelEx
     return dataclasses.replace(task, proc=proc, timeout=None)
 
 
-def returning(task: PregelExecutableTask, writes: Writes) -> PregelExecutableTask:
+def returning(task: PregelExecutableTask, writes: Writes, goto: str = "") -> PregelExecutableTask:
     update = [(name, value) for name, value in writes if channels.is_state(name)]
-    return _running(task, lambda _: Command(update=update) if update else None)
+    command: Command[Any] = Command(update=update or None, goto=goto or ())
+    return _running(task, lambda _: command if update or goto else None)
 
 
 def keep_routing(task: PregelExecutableTask, recorded: Writes, ends: Collection[str]) -> None:

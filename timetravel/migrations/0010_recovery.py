@@ -36,11 +36,6 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="review",
-            name="stuck_at",
-            field=timetravel.models.fields.AnyText(default=""),
-        ),
-        migrations.AddField(
-            model_name="review",
             name="trouble_told",
             field=models.BooleanField(default=True),
         ),

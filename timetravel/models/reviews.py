@@ -68,8 +68,6 @@ class Review(models.Model):
     closure = models.CharField(max_length=20, choices=Closure, default="")
     asked_at = models.DateTimeField()
     opened_at = models.DateTimeField(default=timezone.now)
-    # The thread's newest checkpoint when it got stuck. A later one may be the application's.
-    stuck_at = AnyText(default="")
     trouble_told = models.BooleanField(default=True)  # whether its queue has been notified
 
     # Derived from the configured queues, whose digest is `routed_by`.

@@ -72,3 +72,8 @@ class Run(models.Model):
     @property
     def active(self) -> bool:
         return self.status in self.ACTIVE
+
+    @property
+    def was_settled(self) -> bool:
+        """Whether its outcome was unknown, until a person said what they had found."""
+        return "settled_by" in self.result

@@ -13,7 +13,7 @@ from timetravel.audit.events import Event
 from timetravel.errors import Conflict, Invalid
 from timetravel.executor.leases import wake_workers
 from timetravel.executor.position import MOVED
-from timetravel.models import Run, Thread
+from timetravel.models import Review, Run, Thread
 from timetravel.models.operations import Operation
 from timetravel.reviews.checking import check_reason
 from timetravel.reviews.deciding import changes_of
@@ -21,12 +21,14 @@ from timetravel.reviews.deciding import changes_of
 from .outlook import Intent, Outlook
 
 Action = Operation.Action
-_EVENTS = {
+EVENTS = {
     Action.RETRY: Event.THREAD_RETRIED,
     Action.CONTINUE: Event.THREAD_CONTINUED,
     Action.EDIT: Event.THREAD_EDITED,
     Action.ROLLBACK: Event.THREAD_ROLLED_BACK,
     Action.ADOPT: Event.EXPERIMENT_ADOPTED,
+    Action.RESULT: Event.RESULT_GIVEN,
+    Action.END: Event.THREAD_ENDED,
 }
 
 
@@ -61,11 +63,11 @@ def operate(
         intent.action, stalled=confirm_stalled, repeat=confirm_repeat
     )
     confirmed = dict.fromkeys(outlook.confirmations, True)
-    run = _enqueue(
+    run = enqueue(
         actor, outlook, live=True, edits=edits, reason=reason, idempotency_key=key, **confirmed
     )
     details = _details(outlook, edits) | {"reason": reason} | confirmed
-    record(_EVENTS[Action(intent.action)], actor=actor, thread=thread, run=run, details=details)
+    record(EVENTS[Action(intent.action)], actor=actor, thread=thread, run=run, details=details)
     return run
 
 
@@ -76,7 +78,7 @@ def preview_operation(
     """Queue a rehearsal on a scratch copy. It runs no node and does not touch the source."""
     require(actor, Permission.OPERATE, thread.source)
     outlook = _possible(thread, intent, seen)
-    return _enqueue(actor, outlook, live=False, edits=outlook.checked(intent.edits)), outlook
+    return enqueue(actor, outlook, live=False, edits=outlook.checked(intent.edits)), outlook
 
 
 def require_reason(reason: str) -> None:
@@ -93,15 +95,21 @@ def _possible(thread: Thread, intent: Intent, seen: str | None) -> Outlook:
     return outlook
 
 
-def _enqueue(actor: Actor, outlook: Outlook, *, live: bool, **fields: Any) -> Run:
+def enqueue(actor: Actor, outlook: Outlook, *, live: bool, **fields: Any) -> Run:
     thread, experiment = outlook.thread, outlook.intent.experiment
     failed_at = [key for key, _ in outlook.position.standing.failures]
+    request: dict[str, Any] = {"head": thread.head_id, "failed_at": failed_at}
+    if review := outlook.intent.review:
+        request["review_status"] = review.status
+    elif stuck := thread.reviews.filter(status=Review.Status.STUCK).values_list("pk", flat=True):
+        request["stuck"] = list(stuck)  # their receipts show this run too
     run = Run.objects.create(
         kind=Run.Kind.OPERATION,
         live=live,
         thread=thread,
         graph=str(outlook.situation.match.graph),
-        request={"head": thread.head_id, "failed_at": failed_at},
+        review=review,
+        request=request,
     )
     Operation.objects.create(
         run=run,
@@ -112,6 +120,7 @@ def _enqueue(actor: Actor, outlook: Outlook, *, live: bool, **fields: Any) -> Ru
         adopted=experiment.thread if experiment else None,
         adopted_name=experiment.name if experiment else "",
         nodes=outlook.nodes,
+        results=outlook.intent.results,
         seen=outlook.position.seen,
         actor=actor.key,
         actor_name=actor.name,

@@ -22,6 +22,7 @@ from timetravel.reviews.situation import Situation
 from .adopting import pretended, really_ran, require_adoptable
 
 Action = Operation.Action
+ACTIONS = [action for action in Action.values if action not in Operation.ONLY_TO_RECOVER]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,7 @@ class Intent:
     """What a person asks for. `edits` maps top-level fields to whole values, as JSON data.
 
     `checkpoint_id` is a rollback's target. `ns` chooses among subgraphs that are paused at once.
+    `recovers` is for `recovering.recover`, which alone may give `results` or act for a `review`.
     """
 
     action: str
@@ -36,12 +38,15 @@ class Intent:
     ns: str | None = None
     edits: dict[str, Any] = field(default_factory=dict)
     experiment: Experiment | None = None
+    recovers: bool = False
+    results: dict[str, Any] = field(default_factory=dict)
+    review: Review | None = None
 
 
 class Outlook:
     def __init__(self, thread: Thread, intent: Intent, catalog: Catalog | None = None) -> None:
         self.thread, self.intent, self.action = thread, intent, intent.action
-        self.position = Position(thread, catalog)
+        self.position = Position(thread, catalog, intent.review)
         self.history = self.position.history
         _require_sense(intent)
         self.key = self._find_key()
@@ -56,7 +61,7 @@ class Outlook:
             if found := self.history.find(intent.checkpoint_id, intent.ns):
                 return found.key
             raise Invalid("This thread has no such checkpoint.", field="checkpoint_id")
-        return heads[-1]
+        return heads[0] if intent.action == Action.END else heads[-1]
 
     @cached_property
     def situation(self) -> Situation:
@@ -148,7 +153,7 @@ class Outlook:
     def confirmations(self) -> list[str]:
         needed = {
             "confirm_stalled": self.position.stalled,
-            "confirm_repeat": self.position.repeats(self.action),
+            "confirm_repeat": self.position.repeats(self.action, self.intent.results),
         }
         return [name for name, is_needed in needed.items() if is_needed]
 
@@ -183,8 +188,8 @@ class Outlook:
 
 def _require_sense(intent: Intent) -> None:
     action = intent.action
-    if action not in Action.values:
-        raise Invalid(f"The action must be one of {', '.join(Action.values)}.", field="action")
+    if action not in ACTIONS and not intent.recovers:
+        raise Invalid(f"The action must be one of {', '.join(ACTIONS)}.", field="action")
     if intent.edits and action not in (Action.EDIT, Action.ROLLBACK):
         raise Invalid("Only an edit or a rollback takes edits.", field="edits")
     if (intent.experiment is None) == (action == Action.ADOPT):

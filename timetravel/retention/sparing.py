@@ -19,7 +19,7 @@ _ITS_OR_AN_EXPERIMENTS = Q(thread=_THREAD) | Q(thread__experiment__origin=_THREA
 FROM_TRIMMING: Reasons = {
     "It is under a legal hold.": Q(Exists(Hold.objects.filter(thread=_THREAD))),
     "It has an open review.": Q(
-        Exists(Review.objects.filter(thread=_THREAD, status__in=Review.WAITING))
+        Exists(Review.objects.filter(thread=_THREAD, status__in=Review.IN_QUEUE))
     ),
     "It has a run that is not finished or settled.": Q(
         Exists(Run.objects.filter(_ITS_OR_AN_EXPERIMENTS, status__in=Run.UNSETTLED))

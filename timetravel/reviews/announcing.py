@@ -32,8 +32,9 @@ def announce_news() -> None:
     if not queues:
         return
     waiting = work(all_reviews()).filter(queue__in=queues, backlog=False)
-    _tell(waiting, Review.Told.NEW, "new")
+    _tell(waiting.filter(status__in=Review.WAITING), Review.Told.NEW, "new")
     _tell(waiting.filter(overdue()), Review.Told.OVERDUE, "overdue")
+    _tell_of_trouble(waiting)
     troubled = Decision.objects.filter(
         failure_told=False,
         review__queue__in=queues,
@@ -45,12 +46,24 @@ def announce_news() -> None:
             if Decision.objects.filter(pk=decision.pk, failure_told=False).update(
                 failure_told=True
             ):
+                Review.objects.filter(pk=decision.review_id).update(trouble_told=True)
                 announce(decision.review, "failed")
+
+
+def _tell_of_trouble(reviews: QuerySet[Review]) -> None:
+    """Once for each attempt that leaves a thread needing attention, and no run seeing to it."""
+    untold = Review.objects.filter(status__in=Review.TROUBLED, trouble_told=False)
+    active = Run.objects.filter(live=True, status__in=Run.ACTIVE).values("thread")
+    for review in reviews.filter(pk__in=untold).exclude(thread__in=active)[:BATCH]:
+        with transaction.atomic():
+            if untold.filter(pk=review.pk).update(trouble_told=True):
+                review.decisions.filter(run__status__in=_TROUBLE).update(failure_told=True)
+                announce(review, "failed")
 
 
 def _tell(reviews: QuerySet[Review], told: Review.Told, occasion: Occasion) -> None:
     for review in reviews.filter(told__lt=told)[:BATCH]:
         untold = Review.objects.filter(pk=review.pk, queue=review.queue, told__lt=told)
         with transaction.atomic():
-            if untold.filter(status__in=Review.WAITING).update(told=told):
+            if untold.filter(status__in=Review.IN_QUEUE).update(told=told):
                 announce(review, occasion)

@@ -14,7 +14,7 @@ from .worklist import pending_approvals
 def first_approval(review: Review) -> Approval | None:
     """Any edit moves the review to a new checkpoint, which leaves an approval behind."""
     found = pending_approvals().filter(review=review, checkpoint_id=review.checkpoint_id).first()
-    approver = found and actor_now(found.actor)
+    approver = found and not found.recovery and actor_now(found.actor)
     return found if approver and may_decide(approver, review) else None
 
 

@@ -7,10 +7,17 @@ from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict, Forbidden, Invalid
+from timetravel.executor.position import why_not_live
 from timetravel.models import Review
 
 from .checking import check_reason
 from .claims import open_to, require_free
+
+
+def may_be_dismissed(review: Review) -> bool:
+    """The backlog, and a stuck review that nobody here can do anything about."""
+    stuck = review.status == Review.Status.STUCK
+    return review.backlog or (stuck and bool(why_not_live(review.thread)))
 
 
 @transaction.atomic
@@ -18,7 +25,7 @@ def dismiss(*, actor: Actor, review: Review, reason: str = "") -> Review:
     check_reason(reason)
     review = open_to(actor, review)
     require_free(actor, review)
-    if not review.backlog:
+    if not may_be_dismissed(review):
         raise Invalid("Only the backlog can be dismissed. This pause is newer than its source.")
     return _set(actor, review, True, Event.REVIEW_DISMISSED, reason)
 

@@ -33,6 +33,11 @@ def locked(review: Review) -> Review:
 def require_waiting(review: Review, checkpoint_id: str | None = None) -> None:
     if review.status == Review.Status.CLOSED:
         raise Conflict(f"This review no longer waits. {review.get_closure_display()}.")
+    if review.status == Review.Status.STUCK:
+        raise Conflict(
+            "This review has already been decided, and its run did not finish. Try the step again, "
+            "give its result, or end the run."
+        )
     if review.status == Review.Status.DECIDED:
         last = review.decisions.order_by("pk").last()
         raise Conflict(
@@ -55,9 +60,11 @@ def hold(review: Review, holder: Actor | None, until: Any = None) -> None:
 
 
 def open_to(actor: Actor, review: Review) -> Review:
-    """Lock a waiting review on which the actor may work."""
+    """Lock a review in the queue on which the actor may work."""
     require(actor, Permission.DECIDE, review.thread.source)
-    require_waiting(review := locked(review))
+    review = locked(review)
+    if review.status != Review.Status.STUCK:
+        require_waiting(review)
     require_reviewer(actor, review)
     return review
 

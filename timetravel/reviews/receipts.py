@@ -1,37 +1,40 @@
 """What was proposed, shown, changed and executed in a decision, and what the run then did."""
 
 import datetime as dt
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields
+from itertools import takewhile
 from typing import Any
 
 from django.db.models import QuerySet
 
 from timetravel.access.masking import masked, masked_field
 from timetravel.archive.history import ArchivedHistory
+from timetravel.executor.position import Position, runs_nodes
 from timetravel.executor.siblings import without_finished
+from timetravel.executor.unfinished import resumed_at
 from timetravel.formats.calls import Producer, read_calls
+from timetravel.formats.channels import BY_HAND, RUN_TAG, is_state
+from timetravel.formats.decoding import decode
 from timetravel.formats.diffing import Change, diff_fields
 from timetravel.formats.messages import Message, as_message, is_conversation
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
-from timetravel.models import Approval, Decision, Review, Run, Source, Thread
+from timetravel.models import Approval, Attempt, Decision, Review, Run, Source, Thread
 
+from .attempts import Entry, Outcome, Signature, Unfinished, history_of, runs_of, unfinished_by
 from .drift import asked_at, open_calls
 
 _MAX_STEPS = 1000
+_STEPS_TO_TOOLS = 12  # other middleware may come between the question and the tools
 _DONE = {"approve": "approved", "edit": "edited", "reject": "rejected", "respond": "answered"}
 
 
 @dataclass(frozen=True, slots=True)
-class Signature:
-    name: str
-    at: dt.datetime
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
 class CallReceipt:
-    """`executed` is None unless the answer reached its node, and let the tool run."""
+    """`allowed` is the call that the decision let run, and `executed` its arguments if it returned.
+
+    `outcome` is that of the last attempt at it, and `earlier` has those before, oldest first.
+    """
 
     tool: str
     proposed: dict[str, Any]
@@ -41,6 +44,10 @@ class CallReceipt:
     executed: dict[str, Any] | None = None
     result: Any = None
     failed: bool = False  # the tool raised, or refused its arguments
+    outcome: Outcome = Outcome.NOT_RUN
+    earlier: list[Outcome] = field(default_factory=list)
+    allowed: dict[str, Any] | None = None
+    result_by_hand: bool = False  # the tool did not write `result`
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,8 +80,18 @@ class Receipt:
     error: str
     ran: list[str]
     changed_fields: list[str]
+    unfinished: list[Unfinished]
+    tried_before: bool  # an earlier run had started this step
+    history: list[Entry]  # of the whole review
     source: Source = field(repr=False)
     changes: list[Change] = field(repr=False)
+
+    @property
+    def executed(self) -> bool:
+        """Whether all that the decision allowed ran to its end."""
+        if self.calls:
+            return all(call.executed is not None for call in self.calls if call.allowed)
+        return self.status == Run.Status.SUCCEEDED
 
     def as_json(self, *, mask: bool = True) -> dict[str, Any]:
         data: dict[str, Any] = _json(self)
@@ -84,12 +101,22 @@ class Receipt:
                     key: {side: masked_field(key, v, self.source) for side, v in pair.items()}
                     for key, pair in data[name].items()
                 }
+            for entry in data["history"]:  # masks go by the paths of state fields
+                entry["edits"] = masked(entry["edits"], self.source)
+                entry["results"] = [masked_result(said, self.source) for said in entry["results"]]
             data = {name: masked(value, self.source) for name, value in data.items()}
         return data
 
 
+def masked_result(said: dict[str, Any], source: Source) -> dict[str, Any]:
+    """One thing that was given by hand. A node's result is masked as the state that it sets."""
+    return {part: masked(value, source) for part, value in said.items()}
+
+
 def _json(value: Any) -> Any:
-    if isinstance(value, Receipt | CallReceipt | Signature) and is_dataclass(value):
+    if isinstance(value, Outcome):
+        return value.value
+    if isinstance(value, Receipt | CallReceipt | Signature | Entry | Unfinished):
         return {part.name: _json(getattr(value, part.name)) for part in fields(value) if part.repr}
     if isinstance(value, list):
         return list(map(_json, value))
@@ -117,6 +144,9 @@ def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
     confirmed = answered and run.status == Run.Status.SUCCEEDED and not doubts
     ran, changes, after = _effect(decision, history)
     before = history.state(Key(review.ns, decision.checkpoint_id)).values if decision.edits else {}
+    attempts = _Attempts(decision)
+    rejected = decision.action == Decision.Action.REJECT
+    remembered = rejected and Attempt.objects.filter(digest=Attempt.digest_of(review)).exists()
     return Receipt(
         run=run.pk,
         review=review.pk,
@@ -140,22 +170,17 @@ def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
         stored=bool(stored),
         stored_answer=stored[0] if stored else None,
         confirmed=confirmed,
-        calls=_calls(decision, history, stored or [decision.answer] * confirmed, after),
+        calls=_calls(decision, history, attempts, stored or [decision.answer] * confirmed, after),
         status=run.status,
         error=run.error,
         ran=ran,
         changed_fields=[change.name for change in changes],
+        unfinished=unfinished_by(run),
+        tried_before=bool(attempts.earlier) or remembered,
+        history=history_of(review),
         source=history.thread.source,
         changes=changes,
     )
-
-
-def _resumed_at(decision: Decision, history: ArchivedHistory) -> Key:
-    """The checkpoint that was reviewed or, if the decision had edits, the one that holds them."""
-    ns, seen = decision.review.ns, decision.checkpoint_id
-    later = history.thread.checkpoint_set.filter(checkpoint_id__gt=seen, ns=ns, parent_id=seen)
-    edits = later.filter(origin="update").values_list("checkpoint_id", "summary")
-    return Key(ns, next((key for key, made in edits if made.get("run") == decision.run.pk), seen))
 
 
 def _stored_answer(decision: Decision, history: ArchivedHistory) -> list[Any]:
@@ -168,44 +193,133 @@ def _stored_answer(decision: Decision, history: ArchivedHistory) -> list[Any]:
     last = started.exclude(status=Run.Status.REFUSED).order_by("pk").last()
     if review.kind != Review.Kind.INTERRUPT or last != decision.run:
         return []
-    key = _resumed_at(decision, history)
+    key = resumed_at(decision, history)
     tasks = history.tasks(key) if history.stored(key) else []
     answers = next((task.answers for task in tasks if task.path == review.task_path), [])
     return answers[review.number : review.number + 1]
 
 
+class _Attempts:
+    """The started runs that bear on one decision: those before it, and those that carry it out."""
+
+    def __init__(self, decision: Decision) -> None:
+        self.review, own = decision.review, decision.run
+        started = [run for run in runs_of(self.review) if run.started_at and runs_nodes(run)]
+        self.earlier = [run for run in started if run.pk < own.pk]
+        later = [run for run in started if run.pk > own.pk]
+        recoveries = list(takewhile(lambda run: run.decision is None, later))
+        self.superseded = len(recoveries) < len(later)
+        self.own = [own, *recoveries] if own.started_at else []
+
+    def _left(self, run: Run, call_id: str | None) -> Outcome | None:
+        """What became of the call, if the run left it, or the node that asks of it, unfinished."""
+        for left in unfinished_by(run):
+            if left.call_id and left.call_id == call_id:
+                return left.outcome
+            if not left.call_id and left.id == self.review.node:
+                return left.outcome if left.name == left.id else Outcome.NOT_RUN
+        return None
+
+    def before(self, call_id: str | None) -> list[Outcome]:
+        found = (self._left(run, call_id) for run in self.earlier)
+        return [outcome for outcome in found if outcome and outcome != Outcome.NOT_RUN]
+
+    def of(self, call_id: str | None, reply: Message | None, *, answered: bool) -> list[Outcome]:
+        """What each attempt did with an approved call, up to the one that finished it.
+
+        A run that was cut off may have got past the call, so only its reply shows that it ran.
+        """
+        found: list[Outcome] = []
+        for run in self.own:
+            if left := self._left(run, call_id):
+                found.append(left)
+            elif run.active:
+                break
+            elif reply and _given_by_hand(reply) == run.pk:
+                return [*found, Outcome.BY_HAND]
+            elif reply and not _given_by_hand(reply):
+                failed = reply.fields.get("status") == "error"
+                return [*found, Outcome.REPORTED_ERROR if failed else Outcome.EXECUTED]
+            elif not run.decision and self.review.node in run.operation.results:
+                return [*found, Outcome.BY_HAND]
+            elif answered and not reply and run.status == Run.Status.SUCCEEDED:
+                return [*found, Outcome.TOOK_EFFECT if run.was_settled else Outcome.EXECUTED]
+            else:
+                found.append(Outcome.UNKNOWN)
+        return found or [Outcome.NOT_RUN]
+
+
+def _given_by_hand(reply: Message) -> Any:
+    """The run that wrote a tool message in the tool's place, or None."""
+    marks = plain(reply.fields.get("response_metadata"))
+    return marks.get(RUN_TAG) if isinstance(marks, dict) and marks.get(BY_HAND) else None
+
+
 def _calls(
-    decision: Decision, history: ArchivedHistory, given: list[Any], after: dict[str, Any]
+    decision: Decision,
+    history: ArchivedHistory,
+    attempts: _Attempts,
+    given: list[Any],
+    after: dict[str, Any],
 ) -> list[CallReceipt]:
     """The AI message keeps the arguments that it proposed, so they are read from the answer."""
     review, asked = decision.review, read_calls(decision.review.interrupt)
     if asked is None or decision.action != Decision.Action.RESUME:
         return []
-    then = history.state(_resumed_at(decision, history)).values
+    start = resumed_at(decision, history)
+    then = history.state(start).values
     unmatched = open_calls(history.state(asked_at(review, history)).values)
-    in_messages, results = {call["id"]: call for call in open_calls(then)}, _results(then, after)
+    in_messages, replies = {call["id"]: call for call in open_calls(then)}, {}
+    if attempts.own and not attempts.superseded:
+        replies = _results(then, after) | _written_replies(history, start)
+    still_open = {work.call_id for work in Position(history.thread).work} - {""}
     found = []
     verdicts = asked.verdicts(plain(given[0]) if given else decision.answer)
     for call, verdict in zip(asked.calls, verdicts, strict=False):
         made = next((m for m in unmatched if call.is_same(m["name"], m["args"])), None)
         unmatched = [other for other in unmatched if other is not made]
         key = call.id or (made["id"] if made else None)
-        runs, result = bool(given) and verdict.runs, results.get(key) if given else None
+        allowed, reply = verdict.runs, replies.get(key)
         ran: dict[str, Any] = {"name": verdict.name, "args": verdict.args}
         if made and verdict.kind == "approve" and asked.producer == Producer.BATCHED:
-            ran, runs = in_messages.get(key, ran), runs and key in in_messages  # it may be edited
+            ran, allowed = in_messages.get(key, ran), key in in_messages  # it may be edited
+        tries = [Outcome.NOT_RUN]
+        if allowed:
+            tries = attempts.of(key, reply, answered=bool(given) and key not in still_open)
+        executed = tries[-1] in (Outcome.EXECUTED, Outcome.REPORTED_ERROR)
         found.append(
             CallReceipt(
                 tool=call.name,
                 proposed=call.args,
                 verdict=_DONE.get(verdict.kind, "unknown"),
                 message=verdict.message,
-                executed_tool=str(ran["name"]) if runs else "",
-                executed=ran["args"] if runs else None,
-                result=result.content if result else None,
-                failed=bool(runs and result and result.fields.get("status") == "error"),
+                executed_tool=str(ran["name"]) if executed else "",
+                executed=ran["args"] if executed else None,
+                result=reply.content if reply else None,
+                failed=tries[-1] in (Outcome.REPORTED_ERROR, Outcome.RAISED),
+                outcome=tries[-1],
+                earlier=[*attempts.before(key), *(t for t in tries[:-1] if t != Outcome.NOT_RUN)],
+                allowed={"name": ran["name"], "args": ran["args"]} if allowed else None,
+                result_by_hand=bool(reply and _given_by_hand(reply)),
             )
         )
+    return found
+
+
+def _written_replies(history: ArchivedHistory, start: Key) -> dict[Any, Message]:
+    """The tool messages of the next few steps, also of one that has not finished or was ended."""
+    later = history.thread.checkpoint_set.filter(ns=start.ns, checkpoint_id__gte=start[1])
+    then, found = history.state(start).values, {}
+    for step in later.order_by("checkpoint_id")[:_STEPS_TO_TOOLS]:
+        if step.key != start and step.origin in ("input", "fork"):
+            break
+        if step.key != start and step.origin == "update":
+            found = _results(then, history.state(step.key).values) | found
+        for write in history.writes(step.key):
+            value = decode(write.value) if is_state(write.channel) else None
+            for message in map(as_message, value if isinstance(value, list) else [value]):
+                if message and message.role == "tool":
+                    found.setdefault(str(message.fields.get("tool_call_id")), message)
     return found
 
 

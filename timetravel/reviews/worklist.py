@@ -29,13 +29,13 @@ def reviews_for(actor: Actor, permission: Permission = Permission.VIEW) -> Query
 
 
 def pending(reviews: QuerySet[Review]) -> QuerySet[Review]:
-    """Those that a live thread waits at. An uploaded copy's questions are history."""
-    return reviews.filter(status__in=Review.WAITING).exclude(thread__source__kind__in=_NOT_WORK)
+    """Those that a live thread waits at or is stuck after. An uploaded copy's are history."""
+    return reviews.filter(status__in=Review.IN_QUEUE).exclude(thread__source__kind__in=_NOT_WORK)
 
 
 def pending_for(actor: Actor) -> QuerySet[Review]:
     """As `pending`, but counting them does not have to look up the thread of each."""
-    found = visible(actor, all_reviews(), "thread__source").filter(status__in=Review.WAITING)
+    found = visible(actor, all_reviews(), "thread__source").filter(status__in=Review.IN_QUEUE)
     idle = list(Source.objects.filter(kind__in=_NOT_WORK).order_by().values_list("pk", flat=True))
     return found.exclude(thread__in=Thread.objects.filter(source__in=idle)) if idle else found
 
@@ -82,7 +82,7 @@ def overdue() -> Q:
 
 
 def pending_approvals() -> QuerySet[Approval]:
-    return Approval.objects.filter(voided=False, decision=None)
+    return Approval.objects.filter(voided=False, decision=None, operation=None)
 
 
 def free_for(actor: Actor, reviews: QuerySet[Review]) -> QuerySet[Review]:

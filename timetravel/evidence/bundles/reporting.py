@@ -11,6 +11,7 @@ from django.utils.safestring import mark_safe
 from timetravel.audit.events import Event
 from timetravel.evidence.telling import entry_of
 from timetravel.formats.wording import tally
+from timetravel.reviews.attempts import WORDS, Outcome
 
 from .gathering import Evidence
 from .story import Story
@@ -56,6 +57,17 @@ def _entry(entry: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _words(outcome: str) -> str:
+    return WORDS.get(outcome, outcome)  # it may be masked
+
+
+def _history_line(entry: dict[str, Any]) -> str:
+    parts = [f"{entry['by']['name']} {entry['did']}, {utc(entry['by']['at'])}"]
+    parts += [f"{name}: {as_text(entry[name])}" for name in ("edits", "results") if entry[name]]
+    parts += [f"{left['name']} {_words(left['outcome'])}" for left in entry["unfinished"]]
+    return "; ".join(filter(None, [*parts, "voided" if entry["voided"] else entry["status"]]))
+
+
 def _receipt(receipt: dict[str, Any]) -> dict[str, Any]:
     people = [("Decided by", receipt["decided_by"]), ("First approval", receipt["first_approval"])]
     facts = [
@@ -74,9 +86,15 @@ def _receipt(receipt: dict[str, Any]) -> dict[str, Any]:
         told[f"Edited {name}"] = as_edit(*sides) if len(sides) == 2 else as_text(sides[0])
     for number, call in enumerate(receipt["calls"], 1):
         ran = f"{call['executed_tool']}({as_text(call['executed'])})"
-        ran = "nothing" if call["executed"] is None else ran
+        fate = "executed: " + ("nothing" if call["executed"] is None else ran)
+        if call["executed"] is None and call["outcome"] != Outcome.NOT_RUN:
+            allowed = call["allowed"]
+            fate = f"{allowed['name']}({as_text(allowed['args'])}) {_words(call['outcome'])}"
+        fate += "".join(f"; earlier it {_words(tried)}" for tried in call["earlier"])
         proposed = f"{call['tool']}({as_text(call['proposed'])})"
-        told[f"Tool call {number}"] = f"{proposed} was {call['verdict']}; executed: {ran}"
+        told[f"Tool call {number}"] = f"{proposed} was {call['verdict']}; {fate}"
+    for number, entry in enumerate(receipt["history"] if len(receipt["history"]) > 1 else (), 1):
+        told[f"History {number}"] = _history_line(entry)
     told |= {"Then ran": tally(receipt["ran"]), "Changed": ", ".join(receipt["changed_fields"])}
     told |= {f"Run {receipt['run']}": receipt["status"], "Error": receipt["error"]}
     facts += as_facts({name: v for name, v in told.items() if v is not None and v not in ("", {})})

@@ -1,0 +1,140 @@
+"""An application whose approved step goes wrong, and the reviewer who has to deal with that."""
+
+import asyncio
+import copy
+import json
+import os
+import signal
+
+import pytest
+from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+
+from tests.recovery import agents
+from tests.support.apps import REPOSITORY
+from tests.support.dashboards import wait_for
+from tests.support.desks import REVIEWER
+from timetravel.executor.ending import cancel_run, settle_run
+from timetravel.graphs.specs import spec_from_target
+from timetravel.models import Review, Run
+from timetravel.reviews.meanings import proposal_for
+from timetravel.reviews.situation import Situation
+
+WIRE = ("wire", {"to": "ACME", "amount": 150})
+MAIL = ("mail", {"text": "On its way"})
+DELEGATE = ("task", {"subagent_type": "payer", "description": json.dumps([WIRE])})
+AGENTS = ("batched", "per_call", "batched_async", "per_call_async")
+GRAPHS = ("question", "later", "gated")
+
+
+def opening(name):
+    """The input with which the application starts each graph."""
+    if name == "deep":
+        return {"messages": [("user", json.dumps([DELEGATE, MAIL]))]}
+    if name in (*AGENTS, "tool_node"):
+        return {"messages": [("user", json.dumps([WIRE, MAIL]))]}
+    return {"amount": 150}
+
+
+class Owner:
+    """The application, which calls each graph as it was written to be called."""
+
+    def __init__(self, app, name):
+        self.app, self.name = app, name
+        self.graph = app.graph(agents.deep() if name == "deep" else getattr(agents, name))
+        self.config = app.config("t-1")
+
+    def invoke(self, value):
+        if not self.name.endswith("_async"):
+            return self.graph.invoke(value, self.config, durability="sync")
+        return asyncio.run(self._ainvoke(value))
+
+    async def _ainvoke(self, value):
+        async with AsyncSqliteSaver.from_conn_string(self.app.address) as saver:
+            graph = copy.copy(self.graph)
+            graph.checkpointer = saver
+            return await graph.ainvoke(value, self.config, durability="sync")
+
+    @property
+    def state(self):
+        return self.graph.get_state(self.config)
+
+    @property
+    def wired(self):
+        return [line for line in self.app.payments() if line.startswith("wired")]
+
+
+class Mishap:
+    def __init__(self, desk):
+        self.desk, self.folder = desk, desk.app.folder
+
+    def start(self, name, value=None):
+        self.owner = Owner(self.desk.app, name)
+        self.desk.load(spec_from_target(f"tests.recovery.agents:{name}", REPOSITORY))
+        self.owner.invoke(value or opening(name))
+        self.desk.sync()
+        self.key = self.desk.waiting()[0].pk
+        return self
+
+    @property
+    def review(self):
+        return Review.objects.get(pk=self.key)
+
+    @property
+    def ledger(self):
+        return sorted(self.desk.app.payments())
+
+    def approve(self, **options):
+        proposal = proposal_for(Situation(self.review), "approve")
+        return self.desk.decide(self.review, **{"answer": proposal.answer} | options)
+
+    def finish(self, run):
+        self.desk.drain()
+        return Run.objects.get(pk=run.pk)
+
+    def raises(self, begin=None):
+        (self.folder / "fail").touch()
+        run = self.finish((begin or self.approve)())
+        (self.folder / "fail").unlink()
+        assert run.status == "failed", run.error
+        return run
+
+    def _hanging(self, begin):
+        pid = self.folder / "pid"
+        pid.unlink(missing_ok=True)
+        (self.folder / "hang").touch()
+        run = (begin or self.approve)()
+        finished = self.desk.drain_in_background()
+        return run, finished, int(wait_for(lambda: pid.exists() and pid.read_text()))
+
+    def is_killed(self, begin=None, *, took_effect=None):
+        """The process dies after the payment went out."""
+        run, finished, pid = self._hanging(begin)
+        os.kill(pid, signal.SIGKILL)
+        (self.folder / "hang").unlink()
+        finished()
+        run.refresh_from_db()
+        assert run.status == "unknown", run.error
+        if took_effect is not None:
+            settle_run(actor=REVIEWER, run=run, took_effect=took_effect, reason="the statement")
+            run.refresh_from_db()
+        return run
+
+    def is_cancelled(self):
+        """The payment finishes, and the run stops before its next step."""
+        sent, child = [], self.desk.host.child
+        send = child.send
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(child, "send", lambda *message: (send(*message), sent.append(message)))
+            run, finished, _ = self._hanging(None)
+            cancel_run(actor=REVIEWER, run=run)
+            wait_for(lambda: ("stop",) in sent)
+            (self.folder / "hang").unlink()
+            finished()
+        run.refresh_from_db()
+        assert run.status == "cancelled", run.error
+        return run
+
+
+@pytest.fixture
+def mishap(desk):
+    return Mishap(desk)

@@ -1,0 +1,72 @@
+"""What a person gave for unfinished work, as the stand-ins or the ending of a job."""
+
+import json
+from itertools import groupby
+from typing import Any
+
+from timetravel.graphs.operation_jobs import Ending, Reply, StandIn
+
+from .position import Position
+from .unfinished import Progress, Work
+
+_ENDED = "A person ended the run."
+
+
+def stand_ins(position: Position, results: dict[str, Any]) -> list[StandIn]:
+    given = [work for work in position.work if work.id in results]
+    found = []
+    for (key, path), group in groupby(given, lambda work: (work.key, work.task.path)):
+        first, *others = group
+        if first.call_id:
+            replies = [_given_reply(work, results[work.id]) for work in (first, *others)]
+            found.append(StandIn(key, path, first.node, first.conversation, replies))
+        else:
+            said = results[first.id]
+            parts = {"goto": said.get("goto", ""), "error": said.get("error", "")}
+            found.append(StandIn(key, path, first.node, update=said.get("result") or {}, **parts))
+    return found
+
+
+def _given_reply(work: Work, said: dict[str, Any]) -> Reply:
+    text = said["error"] if "error" in said else said["result"]
+    if work.edited:  # or the model would take it for the result of the call that it made
+        arguments = json.dumps(work.args, ensure_ascii=False)
+        text = f"A reviewer changed this call to {work.tool} with {arguments}.\n\n{text}"
+    return Reply(work.call_id, work.tool, text, failed="error" in said)
+
+
+def ending(position: Position, results: dict[str, Any]) -> Ending:
+    """Each open call is told what is known of it, so that the model does not make it again.
+
+    A subgraph's messages end with the run, so the call that started it is told of its calls.
+    """
+    replies, inner = [], []
+    for work in position.work:
+        if work.id in results:
+            reply = _given_reply(work, results[work.id])
+        else:
+            took_effect = position.took_effect and work.progress != Progress.NOT_STARTED
+            certain = bool(took_effect) and len(position.work) == 1
+            text = f"{_ENDED} {_fate(work, position)}"
+            reply = Reply(work.call_id, work.tool, text, failed=not certain)
+        if work.key.ns and work.call_id:
+            inner.append(f"{work.tool}: {reply.text.removeprefix(_ENDED).strip()}")
+        elif work.call_id:
+            replies.append(reply)
+    note = f"{_ENDED} This call has no result."
+    if len(position.standing.heads) > 1:
+        note = f"{_ENDED} This call did not finish, but part of its work may have been done."
+    return Ending(replies, "\n".join([note, *inner]))
+
+
+def _fate(work: Work, position: Position) -> str:
+    if work.progress == Progress.NOT_STARTED:
+        return "This call was not made."
+    if position.took_effect:
+        effect = "took effect" if len(position.work) == 1 else "may have taken effect"
+        return f"This call {effect}, but its result was lost. Do not repeat it."
+    if work.progress == Progress.RAISED:
+        return "This call raised an error, and may have done part of its work."
+    if position.had_no_effect:
+        return "This call was cut off, and had no effect."
+    return "This call was cut off, and may have taken effect."
