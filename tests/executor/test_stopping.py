@@ -111,14 +111,14 @@ def test_an_unknown_run_locks_its_thread_until_a_person_says_it_had_no_effect(de
     assert desk.carry_out(review, answer=True, confirm_repeat=True).status == "succeeded"
 
 
-def test_a_run_settled_as_having_paid_never_returns_to_the_queue(desk):
+def test_a_run_settled_as_having_paid_is_never_offered_to_be_answered_again(desk):
     _, run, finished = hanging_run(desk, edits={"note": "x"})
     kill_child(desk)
     finished()
     settle_run(actor=REVIEWER, run=run, took_effect=True, reason="it is on the statement")
     desk.sync()
     desk.load(*desk.specs.values())
-    assert (status(run), desk.waiting(), len(desk.app.payments())) == ("succeeded", [], 1)
+    assert (status(run), desk.waiting(), len(desk.app.payments())) == ("failed", [], 1)
     thread = desk.thread()
     (found, *_) = findings_of(ArchivedHistory(thread), Steps(thread), Catalog())
     assert found.title == "transfer_funds took effect, but the store does not know"

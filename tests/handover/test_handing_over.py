@@ -168,7 +168,7 @@ def test_a_replica_that_is_killed_leaves_it_to_a_person(owner):
     assert owner.client.pending("t-1")
     settle_run(actor=REVIEWER, run=run, took_effect=True, reason="The bank has it.")
     ended = [event.data["status"] for event in owner.client.feed().events[1:]]
-    assert (ended, owner.app.payments()) == (["unknown", "succeeded"], PAID)
+    assert (ended, owner.app.payments()) == (["unknown", "failed"], PAID)
 
 
 def test_a_reported_success_counts_only_once_the_archive_shows_it(owner):

@@ -197,7 +197,7 @@ def _require_say(actor: Actor, recovery: Recovery, action: str, seen: str | None
     for review in recovery.reviews:
         route(review, position.history, position.catalog)  # policies never rest on a stale column
     if why := recovery.why_not_theirs(actor):
-        raise Forbidden(why)
+        raise Forbidden(why) if recovery.review else Conflict(f"No review needs attention. {why}")
     if recovery.left_to_others:
         raise Invalid(recovery.left_to_others)
     if recovery.review:

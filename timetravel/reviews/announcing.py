@@ -31,7 +31,7 @@ def announce_news() -> None:
     queues = [name for name, queue in conf.current().queues.items() if queue.notify]
     if not queues:
         return
-    waiting = work(all_reviews()).filter(queue__in=queues, backlog=False)
+    waiting = work(all_reviews(), stuck=True).filter(queue__in=queues, backlog=False)
     _tell(waiting.filter(status__in=Review.WAITING), Review.Told.NEW, "new")
     _tell(waiting.filter(overdue()), Review.Told.OVERDUE, "overdue")
     _tell_of_trouble(waiting)

@@ -23,7 +23,7 @@ from .worklist import all_reviews, work
 
 def _older_than(name: str, seconds: float) -> QuerySet[Review]:
     since = timezone.now() - Review.span(seconds)
-    return work(all_reviews()).filter(queue=name, backlog=False, queued_at__lte=since)
+    return work(all_reviews(), stuck=True).filter(queue=name, backlog=False, queued_at__lte=since)
 
 
 def escalate_overdue() -> None:

@@ -28,21 +28,25 @@ def reviews_for(actor: Actor, permission: Permission = Permission.VIEW) -> Query
     return visible(actor, found, "thread__source", permission)
 
 
-def pending(reviews: QuerySet[Review]) -> QuerySet[Review]:
-    """Those that a live thread waits at or is stuck after. An uploaded copy's are history."""
-    return reviews.filter(status__in=Review.IN_QUEUE).exclude(thread__source__kind__in=_NOT_WORK)
+def pending(reviews: QuerySet[Review], *, stuck: bool = False) -> QuerySet[Review]:
+    """Those that a live thread waits at and, with `stuck`, those that it is stuck after.
+
+    An uploaded copy's questions are history.
+    """
+    statuses = Review.IN_QUEUE if stuck else Review.WAITING
+    return reviews.filter(status__in=statuses).exclude(thread__source__kind__in=_NOT_WORK)
 
 
 def pending_for(actor: Actor) -> QuerySet[Review]:
-    """As `pending`, but counting them does not have to look up the thread of each."""
+    """As `pending` with the stuck ones, but counting them does not look up each one's thread."""
     found = visible(actor, all_reviews(), "thread__source").filter(status__in=Review.IN_QUEUE)
     idle = list(Source.objects.filter(kind__in=_NOT_WORK).order_by().values_list("pk", flat=True))
     return found.exclude(thread__in=Thread.objects.filter(source__in=idle)) if idle else found
 
 
-def work(reviews: QuerySet[Review]) -> QuerySet[Review]:
+def work(reviews: QuerySet[Review], *, stuck: bool = False) -> QuerySet[Review]:
     """Those that wait for a reviewer."""
-    return pending(reviews).filter(FOR_REVIEWERS)
+    return pending(reviews, stuck=stuck).filter(FOR_REVIEWERS)
 
 
 def in_own_queues(actor: Actor) -> Q:
