@@ -13,7 +13,7 @@ from timetravel.formats.outline import Outline
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
 from timetravel.formats.splitting import Splitter
 from timetravel.models import Checkpoint, Item, Revision, Thread, Write
-from timetravel.models.retention import Thinning, Trim
+from timetravel.models.retention import Thinning
 
 from . import bulk, deriving, recipes
 from .history import CHECKPOINTS, WRITES, ArchivedHistory, rows_at
@@ -48,6 +48,21 @@ def _winners(held: dict[Slot, str], offers: Sequence[Offer]) -> dict[Slot, Row]:
         if replaces or slot not in held:
             held[slot], winners[slot] = path, row
     return winners
+
+
+def _only_pruned(row: Row, old: Checkpoint | Write, batch: Collection[Slot]) -> bool:
+    """Whether a row differs only as `prune` leaves it: without the link to its deleted parent.
+
+    The archive still has that parent, and so keeps the link. No prune left a parent that came in
+    the same batch.
+    """
+    return (
+        isinstance(row, CheckpointRow)
+        and isinstance(old, Checkpoint)
+        and not row.parent_id
+        and (old.ns, old.parent_id) not in batch
+        and replace(row, parent_id=old.parent_id).digest() == bytes(old.digest)
+    )
 
 
 class Change:
@@ -192,7 +207,7 @@ class Revising(Change):
             digest, old = row.digest(), held.get(slot)
             if old is None:
                 new.append((row, digest, 0))
-            elif bytes(old.digest) != digest and not self._only_trimmed(row, old):
+            elif bytes(old.digest) != digest and not _only_pruned(row, old, rows):
                 new.append((row, digest, old.revision + 1))
                 replaced.append(old)
             elif isinstance(old, Checkpoint) and old.gone:
@@ -202,16 +217,6 @@ class Revising(Change):
             Checkpoint.objects.filter(pk__in=back).update(gone=False)
             self.changed, self.thread.deleted_at = True, None
         return new
-
-    def _only_trimmed(self, row: Row, old: Checkpoint | Write) -> bool:
-        """A trim unlinks the checkpoint that it keeps. The archive still has the parent."""
-        return (
-            isinstance(row, CheckpointRow)
-            and isinstance(old, Checkpoint)
-            and not row.parent_id
-            and replace(row, parent_id=old.parent_id).digest() == bytes(old.digest)
-            and Trim.objects.filter(thread=self.thread).exists()
-        )
 
     def _retire(self, rows: list[Checkpoint | Write]) -> None:
         for old in rows:

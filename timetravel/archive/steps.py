@@ -33,7 +33,7 @@ class Step:
     summary: dict[str, Any]
     key: Key = field(init=False)
     parent: Key = field(init=False)
-    # Set if its parent was removed by retention or by an erasure.
+    # Set if its parent was removed by retention or by an erasure, or if the store names none.
     gap: Gap | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
@@ -54,8 +54,10 @@ class Steps(dict[Key, Step]):
         self._results: dict[Key, Key] = {}
         parents = {step.parent for step in self.values() if step.parent_id}
         gaps = gaps_at(thread, parents - self.keys())
+        newest: dict[str, Step] = {}
         for step in self.values():
-            step.gap = gaps.get(step.parent)
+            step.gap = gaps.get(step.parent) or _unseen_between(newest.get(step.ns), step)
+            newest[step.ns] = step
             if step.origin == "loop":
                 self._results.setdefault(step.parent, step.key)
 
@@ -71,6 +73,17 @@ class Steps(dict[Key, Step]):
             if parent and parent.time and step.time
             else None
         )
+
+
+def _unseen_between(previous: Step | None, step: Step) -> Gap | None:
+    """The gap before a later step that has no parent, as `prune` and a shallow saver leave one.
+
+    It is taken to follow the newest checkpoint before it, which was the head at the time.
+    """
+    if step.parent_id or previous is None or previous.step is None or step.step is None:
+        return None
+    length = step.step - previous.step - 1
+    return Gap(False, length, previous.checkpoint_id, unseen=True) if length >= 0 else None
 
 
 def steps_of(thread: Thread) -> Steps:

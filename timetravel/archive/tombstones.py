@@ -19,6 +19,8 @@ class Gap(NamedTuple):
     erased: bool
     length: int
     after_id: str
+    # The store dropped them before they were synced. There may be none, if only a link was cut.
+    unseen: bool = False
 
 
 def digests_of(thread: Thread, keys: Iterable[Key]) -> dict[str, Key]:

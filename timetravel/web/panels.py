@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.tombstones import gaps_at
+from timetravel.archive.steps import steps_of
 from timetravel.formats import channels
 from timetravel.formats.decoding import decode
 from timetravel.formats.diffing import diff_fields
@@ -71,13 +71,16 @@ def changes_panel(
 ) -> dict[str, Any]:
     panel = state_panel(history, selected)
     parent = Key(selected.ns, selected.parent_id) if selected.parent_id else None
-    removed = [parent] if parent and not base and not history.stored(parent) else []
-    gap = next((gap for gap in gaps_at(history.thread, removed).values() if gap.after_id), None)
-    parent = Key(selected.ns, gap.after_id) if gap else parent
+    gap = None
+    if not base and not (parent and history.stored(parent)):
+        step = steps_of(history.thread).get(selected.key)
+        if step and step.gap and step.gap.after_id:
+            gap, parent = step.gap, Key(selected.ns, step.gap.after_id)
     before = history.state(earlier) if (earlier := base.key if base else parent) else None
     return panel | {
         "tasks": _tasks(history, selected.key),
         "spanned": gap and gap.length,
+        "unseen": gap and gap.unseen,
         "base_problem": before and before.problem,
         "changes": diff_fields(before.values if before else {}, panel["state"].values),
     }
