@@ -109,7 +109,8 @@ def traces(text, pattern):
 
 
 def test_every_route_is_listed():
-    found = {re.sub(r"<int:\w+>", "1", route) for route in patterns(get_resolver())}
+    keyed = (re.sub(r"<int:\w+>", "1", route) for route in patterns(get_resolver()))
+    found = {route.replace("<path:name>", "vault") for route in keyed}
     assert found == ROUTES.keys() | PUBLIC
 
 

@@ -36,7 +36,7 @@ def test_business_metadata_is_restored_but_never_the_run_id(store):
 
 def test_context_is_built_from_metadata_and_its_defaults_are_pointed_out(sqlite_store):
     thread = Thread(sqlite_store, paying()).invoke(TEN, metadata={"bank": "DNB"})
-    assert "defaults of 'fee'" in thread.decide().rehearsal.notes[0]
+    assert "defaults of 'fee'" in thread.decide(context_defaults=["fee"]).rehearsal.notes[0]
     assert thread.values["note"] == "Context(bank='DNB', fee=1)"
 
 
@@ -140,7 +140,11 @@ def test_a_factory_builds_the_running_graph_from_what_the_hook_gave(sqlite_store
         return paying(lambda state: {"note": f"{note} {get_store() is memory}"})
 
     thread = Thread(sqlite_store, paying()).invoke(TEN)
-    given = {"context": {"bank": "DNB"}, "configurable": {"region": "eu"}, "store": memory}
+    given = {
+        "context": {"bank": "DNB", "fee": 2},
+        "configurable": {"region": "eu"},
+        "store": memory,
+    }
     thread.load(factory, lambda **_: given)
     thread.decide()
     assert thread.values["note"] == "eu DNB True"

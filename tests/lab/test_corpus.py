@@ -12,6 +12,7 @@ from timetravel.audit.actors import SHELL
 from timetravel.executor.forking import fork_job
 from timetravel.formats.values import plain
 from timetravel.graphs.experimenting import run_fork
+from timetravel.graphs.forks import Guards
 from timetravel.graphs.jobs import GraphSpec
 from timetravel.graphs.loading import LoadedGraph
 from timetravel.sources.attaching import attach
@@ -37,6 +38,7 @@ def test_a_replay_from_every_checkpoint_ends_alike(archive, tmp_path, version):
         loaded = LoadedGraph(GraphSpec(thread_id, "", ""), graph)
         expected = plain(ArchivedHistory(thread).state(thread.head).values)
         for point in thread.checkpoint_set.all():
-            outcome = asyncio.run(run_fork(loaded, fork_job(thread, point.key, thread_id="replay")))
+            job = fork_job(thread, point.key, thread_id="replay", guards=Guards(safe_nodes=["*"]))
+            outcome = asyncio.run(run_fork(loaded, job))
             place = thread_id, point.ns, point.step
             assert (place, outcome.error, outcome.values) == (place, "", expected)

@@ -63,7 +63,8 @@ def test_what_an_experiment_on_an_encrypted_thread_saves_is_encrypted(lab, monke
     lab.app.invoke(graphs.paying, "t-1", {"amount": 1, "seen": "in confidence"})
     lab.sync()
     thread, sent = lab.thread(), []
-    job = fork_job(thread, before(thread, "price").key, thread_id="e", guards=Guards(["pay"]))
+    guards = Guards(["pay"], safe_nodes=["price"])
+    job = fork_job(thread, before(thread, "price").key, thread_id="e", guards=guards)
     outcome = run(graphs.paying, job, partial(Relay, lambda verb, offers: sent.extend(offers), "e"))
     assert (outcome.ending, outcome.values["seen"]) == ("held", "in confidence")
     stored = [outcome.memory, outcome.stored_holds]

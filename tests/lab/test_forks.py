@@ -8,6 +8,7 @@ from langgraph.types import Command
 from tests.lab.bench import values
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
+from timetravel.conf import GraphConfig
 from timetravel.errors import Conflict, Invalid
 from timetravel.graphs.durability import allow_stateless_subgraphs
 from timetravel.models import Checkpoint, Write
@@ -162,7 +163,8 @@ def test_a_workflow_is_replayed_or_given_new_input_but_not_edited(lab):
     assert "no state fields" in lab.fork(None, edits={"a": 1}).run.error
 
 
-def test_context_and_config_can_be_changed_and_a_node_knows_where_it_is(lab):
+def test_context_and_config_can_be_changed_and_a_node_knows_where_it_is(lab, configure):
+    configure(graphs={"lab_configured": GraphConfig(context_defaults=["prompt", "limit"])})
     lab.record("configured")
     changed = lab.fork("read", context={"limit": 3}, configurable={"model": "large"})
     assert values(changed)["seen"] == "Settings(prompt='plain', limit=3) large what if of t-1"

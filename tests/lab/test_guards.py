@@ -123,7 +123,8 @@ def test_a_fork_of_an_experiment_sees_what_that_had_stored_by_then(lab):
     assert values(lab.fork("remember", thread=child.thread))["log"] == ["old", "new"]
 
 
-def test_a_graph_called_as_its_own_thread_reads_its_stores_and_writes_to_none(lab):
+def test_a_graph_called_as_its_own_thread_reads_its_stores_and_writes_to_none(lab, configure):
+    configure(experiments=ExperimentsConfig(safe_nodes=["delegate|remember"]))
     lab.record("delegating")
     stored = (file := lab.app.folder / "helper.sqlite").read_bytes()
     for _ in range(2):  # the child's long-term store is a new one, with the old note still in it

@@ -101,7 +101,7 @@ def test_a_file_that_windows_saved_reads_the_same(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "is of version 2, and this timetravel reads 1"),
+        ('"version": 1', '"version": 3', "is of version 3, and this timetravel reads 1 to 2"),
         ('"timetravel-suite"', '"other"', "is not a suite"),
         ('"expectations"', '"expect"', r"malformed at \$.cases\[\d\]"),
         ('"kind": "raises"', '"kind": "raise"', "case 2: Each of the faults needs a kind"),
@@ -128,6 +128,8 @@ def test_ci_runs_a_file_with_no_archive_and_catches_a_changed_node(tmp_path):
     ci = Dashboard(None, tmp_path)
     ci.env.pop("TIMETRAVEL_DATABASE_URL", None)
     ci.env["PYTHONPATH"] = str(REPOSITORY)
+    assert ci.run("suite", "run", FIRST, "--graph", "tests.suites.shop:graph").returncode == 2
+    (tmp_path / "timetravel.toml").write_text('[experiments]\nsafe_nodes = ["*"]')
     same = ci.run("suite", "run", FIRST, "--graph", "tests.suites.shop:graph")
     assert same.returncode == 0, same.stdout + same.stderr
     changed = ci.run(
@@ -141,4 +143,4 @@ def test_ci_runs_a_file_with_no_archive_and_catches_a_changed_node(tmp_path):
     assert suite.find("testcase/failure").get("message").startswith("Drift in total")
     mistake = ci.run("suite", "run", "absent.json", "--graph", "tests.suites.shop:graph")
     assert (mistake.returncode, mistake.stderr.count("\n")) == (2, 1)
-    assert [path.name for path in tmp_path.iterdir()] == ["r.xml"]
+    assert {path.name for path in tmp_path.iterdir()} == {"r.xml", "timetravel.toml"}

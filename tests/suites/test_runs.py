@@ -34,6 +34,7 @@ def shared_child(monkeypatch, runner):
     class Lent:
         version = "shop"
         describe, close = runner.describe, lambda self: None
+        unclassified, lines_to_add = runner.unclassified, runner.lines_to_add
 
         def run(self, case):
             return runner.run(case | {"graph": self.version})

@@ -20,7 +20,7 @@ from timetravel.executor import leases, registry
 from timetravel.executor.hosting import Host
 from timetravel.executor.performing import perform
 from timetravel.graphs.specs import spec_from_target
-from timetravel.models import Review, Run, Thread
+from timetravel.models import Graph, Review, Run, SetupAnswer, Thread
 from timetravel.reviews.checking import Proposal
 from timetravel.reviews.deciding import decide
 from timetravel.sources.attaching import attach
@@ -56,7 +56,20 @@ def signed_in(*roles):
     return client
 
 
+def classify_as_safe(*names):
+    """As an engineer who says of each node that it may run. A guard in the settings still wins."""
+    answers = [
+        SetupAnswer(graph=graph.name, kind="node", name=path, answer="safe", actor_name="engineer")
+        for graph in Graph.objects.filter(name__in=names)
+        for path, node in graph.info.get("nodes", {}).items()
+        if node["marked"] == "unclassified"
+    ]
+    SetupAnswer.objects.bulk_create(answers, ignore_conflicts=True)
+
+
 class Desk(ExitStack):
+    classifies = True  # whether the graphs that it loads come with their nodes classified
+
     def __init__(self, app, host):
         super().__init__()
         self.app, self.host, self.stopping = app, host, threading.Event()
@@ -68,6 +81,8 @@ class Desk(ExitStack):
         registry.announce(specs)
         for spec in specs:
             registry.publish(spec, self._describe(spec))
+        if self.classifies:
+            classify_as_safe(*self.specs)
         settle_again(unfinished_threads())
 
     def _describe(self, spec):

@@ -47,7 +47,16 @@ EXPERIMENT = record(
     resumable=FLAG,
 )
 QUESTION = record(id=TEXT, node=maybe(TEXT), value=ANY, response_schema=ANY)
-HELD = record(id=TEXT, kind=TEXT, name=TEXT, arguments=ANY, has_recording=FLAG, recorded=ANY)
+HELD = record(
+    id=TEXT,
+    kind=TEXT,
+    name=TEXT,
+    reason=one_of(["guarded", "unclassified"]),
+    arguments=ANY,
+    has_recording=FLAG,
+    recorded=ANY,
+)
+_CLASSES = ("safe", "guarded")
 DETAILED = record(**EXPERIMENT["properties"], questions=many(QUESTION), held=many(HELD))
 
 
@@ -56,7 +65,10 @@ class ContinueBody(Strict):
         required=False, allow_null=True, help_text="For the only question. Null counts as one."
     )
     answers = values_field("Answers, by the `id` of each of `questions`.")
-    calls = values_field('By the `id` of each of `held`: "run", "recorded", or {"result": VALUE}.')
+    calls = values_field(
+        'By the `id` of each of `held`: "run", "recorded", or {"result": VALUE}. For a node also '
+        '"safe" or "guarded", which classifies it for its graph from now on.'
+    )
     step = serializers.BooleanField(default=False, help_text="Stop again after one step.")
 
 
@@ -71,7 +83,11 @@ def _verdict(given: Any) -> Verdict:
     if isinstance(given, dict) and given.keys() == {"result"}:
         return Verdict("result", given["result"])
     if given not in ("run", "recorded"):
-        raise Invalid('A call takes "run", "recorded" or {"result": VALUE}.', field="calls")
+        raise Invalid(
+            'A call takes "run", "recorded" or {"result": VALUE}, and a node also "safe" or '
+            '"guarded".',
+            field="calls",
+        )
     return Verdict(given)
 
 
@@ -107,7 +123,7 @@ class Experiments(View):
 class OneExperiment(View):
     @extend_schema(responses={200: DETAILED})
     def get(self, request: Request, id: int) -> Response:
-        """An experiment, with the questions and the guarded calls that it waits on."""
+        """An experiment, with the questions and the held calls that it waits on."""
         experiment = experiments_for(self.actor).get(pk=id)
         source = experiment.thread.source
         questions = [
@@ -118,6 +134,7 @@ class OneExperiment(View):
         held = [
             {"id": h.key, "kind": h.kind, "name": h.name, "has_recording": h.has_recording}
             | {"arguments": masked(h.arguments, source), "recorded": masked(h.recorded, source)}
+            | {"reason": h.reason}
             for h in holds_of(experiment)
         ]
         return Response(show_experiment(experiment) | {"questions": questions, "held": held})
@@ -144,11 +161,14 @@ class Continue(View):
                     "answer is for exactly one open question: use answers.", field="answer"
                 )
             answers = dict.fromkeys(asked, body["answer"])
+        calls = body.get("calls") or {}
+        classes = {key: given for key, given in calls.items() if given in _CLASSES}
         run = continue_experiment(
             actor=self.actor,
             experiment=experiment,
             answers=answers,
-            verdicts={key: _verdict(given) for key, given in (body.get("calls") or {}).items()},
+            verdicts={key: _verdict(given) for key, given in calls.items() if key not in classes},
+            classes=classes,
             step=body["step"],
             after_run=experiment.run_id,
         )

@@ -18,9 +18,10 @@ from timetravel.graphs.changes import write_all
 from timetravel.graphs.context import restored_config
 from timetravel.graphs.deciding import STRICT_RESUME
 from timetravel.graphs.durability import allow_stateless_subgraphs
-from timetravel.graphs.fields import context_fields, context_schema
+from timetravel.graphs.fields import all_context_fields
 from timetravel.graphs.gating import GatedSaver
 from timetravel.graphs.job_wire import load_job
+from timetravel.graphs.jobs import DecideJob
 from timetravel.graphs.loading import Graph
 from timetravel.graphs.reading import Reader, bind
 from timetravel.graphs.rehearsing import rehearse
@@ -79,10 +80,21 @@ class Applying:
             raise Invalid("The config names another thread than the decision's.")
         for name in (*filter(values.get, _AIMING), *(self._options.keys() & _OURS)):
             raise Invalid(f"Leave out {name}: it is set so that the decision applies exactly once.")
-        needed = [name for name, must in context_fields(context_schema(self.graph)).items() if must]
+        needed = [name for name, must in all_context_fields(self.graph).items() if must]
         resumes = (decision.data.get("decision") or {}).get("action") == "resume"
         if resumes and needed and self._options.get("context") is None:
             raise Invalid(f"The graph needs {', '.join(needed)} in its context. Pass context=.")
+
+    def _check_context(self, job: DecideJob) -> None:
+        """Whatever the application passes is its own context, so only passing none is in doubt."""
+        unsure = [
+            name for name in all_context_fields(self.graph) if name not in job.context_defaults
+        ]
+        if job.action == "resume" and unsure and self._options.get("context") is None:
+            raise Invalid(
+                f"The graph's context has {', '.join(unsure)}, whose default may be wrong. Pass "
+                "context= as the application does, or context={} if the defaults are right."
+            )
 
     async def _flush(self) -> None:
         if isinstance(self._own, Mirror):
@@ -99,6 +111,7 @@ class Applying:
             await confirming.require_unchanged(self._live, plan)
         except TimetravelError as error:
             await asyncio.to_thread(self._hold.refuse, error)
+        self._check_context(plan.paused.job)
         self._saver = saver = GatedSaver(self._store, _OpenGate(), asyncio.get_running_loop())
         await asyncio.to_thread(self._hold.take)
         self._taken = True

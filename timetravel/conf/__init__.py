@@ -41,6 +41,7 @@ class SourceConfig:
 class GraphConfig:
     path: str = ""
     context: str = ""
+    context_defaults: list[str] = field(default_factory=list)
     invoke: Literal["", "sync", "async"] = ""
 
     def __post_init__(self) -> None:

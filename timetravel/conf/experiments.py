@@ -14,6 +14,7 @@ class ExperimentsConfig:
     max_timeout: float = 3600
     step_limit: int = 100
     guarded_nodes: list[str] = field(default_factory=list)
+    safe_nodes: list[str] = field(default_factory=list)
     safe_tools: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -8,6 +8,8 @@ from langgraph.graph import START, StateGraph
 from langgraph.runtime import Runtime
 from langgraph.types import Send
 
+from .marks import SAFE
+
 PAGES = {
     "returns": "Items can be returned within 30 days of delivery, in their original packaging.",
     "shipping": "Orders placed before noon leave the warehouse on the same day.",
@@ -60,7 +62,9 @@ def _fan_out(state: Crawl) -> list[Send]:
 
 
 builder = StateGraph(Crawl, context_schema=Network)
-builder.add_node(read_sitemap).add_node(fetch_page, input_schema=Link).add_node(build_index)
+builder.add_node(read_sitemap, metadata=SAFE)
+builder.add_node(fetch_page, input_schema=Link, metadata=SAFE)
+builder.add_node(build_index, metadata=SAFE)
 builder.add_edge(START, "read_sitemap")
 builder.add_conditional_edges("read_sitemap", _fan_out, ["fetch_page"])
 builder.add_edge("fetch_page", "build_index")

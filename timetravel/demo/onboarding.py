@@ -8,6 +8,8 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 from pydantic import BaseModel, Field
 
+from .marks import add_safe_sequence
+
 
 class Deposit(BaseModel):
     kind: Literal["deposit"]
@@ -50,5 +52,6 @@ def underwrite(state: Merchant) -> Merchant:
     return {"terms": interrupt(question, response_schema=Terms).model_dump()}
 
 
-builder = StateGraph(Merchant).add_sequence([confirm_address, underwrite])
+builder = StateGraph(Merchant)
+add_safe_sequence(builder, confirm_address, underwrite)
 graph = builder.add_edge(START, "confirm_address").compile(name="onboarding")

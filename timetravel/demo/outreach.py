@@ -5,6 +5,8 @@ from typing import TypedDict
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 
+from .marks import add_safe_sequence
+
 
 class Outreach(TypedDict, total=False):
     account_id: str
@@ -29,5 +31,6 @@ def book_call(state: Outreach) -> Outreach:
     return {"booked": f"Not booked. {answer['args'] or ''}".strip()}
 
 
-builder = StateGraph(Outreach).add_sequence([draft_invitation, book_call])
+builder = StateGraph(Outreach)
+add_safe_sequence(builder, draft_invitation, book_call)
 graph = builder.add_edge(START, "draft_invitation").compile(name="outreach")

@@ -4,6 +4,8 @@ from typing import Literal, TypedDict
 
 from langgraph.graph import START, StateGraph
 
+from .marks import add_safe_sequence
+
 
 class Lead(TypedDict, total=False):
     account_id: str
@@ -44,6 +46,6 @@ def assign_tier(state: Lead) -> Lead:
 
 
 builder = StateGraph(Lead)
-builder.add_sequence([load_policy, extract_features, weigh_features, assign_tier])
+add_safe_sequence(builder, load_policy, extract_features, weigh_features, assign_tier)
 builder.add_edge(START, "load_policy")
 graph = builder.compile(name="scoring")

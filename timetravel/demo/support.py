@@ -11,6 +11,7 @@ from langgraph.graph import END, START, StateGraph, add_messages
 from langgraph.types import interrupt
 
 from . import model
+from .marks import SAFE, add_safe_sequence
 from .shop import ORDERS, RATE_CACHE, Order
 
 logger = logging.getLogger(__name__)
@@ -156,17 +157,19 @@ def _after_order(state: Ticket) -> Literal["look_up_rate", "trace_delivery"]:
     return "look_up_rate" if state["intent"] == "refund" else "trace_delivery"
 
 
-delivery = StateGraph(Parcel).add_sequence([track_parcel, choose_remedy])
+delivery = StateGraph(Parcel)
+add_safe_sequence(delivery, track_parcel, choose_remedy)
 delivery.add_edge(START, "track_parcel")
 
 builder = StateGraph(Ticket)
-builder.add_node(read_ticket).add_node(look_up_order).add_node(escalate)
+for node in (read_ticket, look_up_order, escalate):
+    builder.add_node(node, metadata=SAFE)
 builder.add_node("trace_delivery", delivery.compile())
-builder.add_sequence([look_up_rate, calculate_refund, approve_refund])
+add_safe_sequence(builder, look_up_rate, calculate_refund, approve_refund)
 # An experiment does not pay again: it takes the recorded result, or asks first.
 builder.add_node(issue_refund, metadata={"timetravel_guarded": True})
 builder.add_edge("approve_refund", "issue_refund")
-builder.add_sequence([draft_reply, revise_reply, send_reply])
+add_safe_sequence(builder, draft_reply, revise_reply, send_reply)
 builder.add_edge(START, "read_ticket")
 builder.add_conditional_edges("read_ticket", _after_reading)
 builder.add_conditional_edges("look_up_order", _after_order)

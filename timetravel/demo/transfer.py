@@ -7,6 +7,8 @@ from typing import Annotated, Literal, TypedDict
 
 from langgraph.graph import START, StateGraph
 
+from .marks import add_safe_sequence
+
 HOLD_ABOVE = 0.8
 LARGE_AMOUNT = Decimal("5000")
 
@@ -65,6 +67,7 @@ def transfer_funds(state: Transfer) -> Transfer:
 
 
 builder = StateGraph(Transfer)
-builder.add_sequence([verify_payee, check_amount, assess_risk, transfer_funds])
+add_safe_sequence(builder, verify_payee, check_amount, assess_risk)
+builder.add_node(transfer_funds).add_edge("assess_risk", "transfer_funds")
 builder.add_edge(START, "verify_payee")
 graph = builder.compile(name="transfer", interrupt_before=["transfer_funds"])

@@ -24,6 +24,7 @@ from timetravel.models.experiments import Experiment
 from . import leases
 from .ending import end
 from .forking import experiment_job, preview_job
+from .graph_setup import note_nodes
 from .hosting import Host
 from .processes import Child, ChildDied
 
@@ -158,6 +159,7 @@ class _Supervisor:
         }
         result = {name: getattr(outcome, name) for name in ("field", "code", "notes", "next")}
         result |= {"ending": outcome.ending, "path": outcome.path, "effects": outcome.effects}
+        result |= {"unclassified": [*outcome.unclassified], "unsure": outcome.unsure_context}
         result["changes"] = None if self.experiment else changes
         with transaction.atomic():
             self._hold()
@@ -170,5 +172,7 @@ class _Supervisor:
                     holds_codec=holds.codec,
                     holds=holds.data,
                 )
+            if outcome.unclassified:
+                note_nodes(run.graph, outcome.unclassified)
             kept = {name: value for name, value in result.items() if value}
             end(run, status, error=error, traceback=outcome.traceback, result=kept)

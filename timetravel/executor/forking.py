@@ -1,9 +1,9 @@
 """Turning an experiment into a job for the child, from what the archive holds."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from timetravel import conf
 from timetravel.archive.branches import rows_for, turn_metadata
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
@@ -11,20 +11,10 @@ from timetravel.archive.recordings import recordings_from
 from timetravel.errors import Conflict
 from timetravel.formats.rows import Encoded, Key
 from timetravel.graphs.forks import Fork, ForkJob, Guards, Verdict
-from timetravel.models import Graph, Run, Thread
+from timetravel.models import Run, Thread
 from timetravel.models.experiments import Experiment
 
-
-def guards_of(graph: str) -> Guards:
-    """What the configuration says, and what the graph's code marks."""
-    config = conf.current().experiments
-    info: dict[str, Any] = (
-        Graph.objects.filter(name=graph).values_list("info", flat=True).first() or {}
-    )
-    safe = [name for name, marked in info.get("tools", {}).items() if marked]
-    return Guards(
-        [*config.guarded_nodes, *info.get("guarded_nodes", [])], [*config.safe_tools, *safe]
-    )
+from .graph_setup import GraphSetup
 
 
 def ancestors_of(thread: Thread, key: Key) -> Iterator[tuple[Thread, Key]]:
@@ -38,13 +28,17 @@ def ancestors_of(thread: Thread, key: Key) -> Iterator[tuple[Thread, Key]]:
 
 
 def guards_with_recordings(graph: str, thread: Thread, key: Key) -> Guards:
-    """A node that is marked in the graph that wrote the thread stays guarded in other versions."""
-    guards = guards_of(graph)
+    """A node that is guarded in the graph that wrote the thread stays so in other versions."""
+    setup = GraphSetup.named(graph)
+    guards = setup.guards()
     for earlier, start in ancestors_of(thread, key):
         if wrote := Catalog().match(earlier).graph:
             guards.nodes.extend(sorted({*wrote.info.get("guarded_nodes", ())} - {*guards.nodes}))
+            for path, answer in GraphSetup(wrote).node_answers.items():
+                if answer == "guarded":
+                    guards.answers.setdefault(path, answer)
         guards.recordings.extend(
-            recordings_from(ArchivedHistory(earlier), start, guards.guards_node)
+            recordings_from(ArchivedHistory(earlier), start, partial(setup.may_hold, guards))
         )
     return guards
 
@@ -76,6 +70,7 @@ def preview_job(run: Run) -> ForkJob:
         thread_id="experiment-preview",
         origin_thread_id=real.thread_id,
         fork=Fork(**run.request["fork"]),
+        context_defaults=GraphSetup.named(run.graph).context_defaults,
         run_id=run.pk,
         memory=_memory_of(run.thread),
     )
@@ -99,6 +94,7 @@ def experiment_job(run: Run, experiment: Experiment) -> ForkJob:
         run_id=run.pk,
         fork=Fork(**experiment.fork | pacing),
         guards=guards_with_recordings(run.graph, experiment.origin, experiment.key),
+        context_defaults=GraphSetup.named(run.graph).context_defaults,
         step_limit=experiment.step_limit,
         memory=experiment.stored_memory if continues else _memory_of(experiment.origin),
         answers=run.request.get("answers", {}),

@@ -16,6 +16,7 @@ from timetravel.models.operations import Operation
 from timetravel.sources.opening import address_of
 from timetravel.sources.sync import sync_thread
 
+from .graph_setup import GraphSetup
 from .position import MOVED, Position, why_not_live
 from .siblings import Step, note_finished, without_finished
 
@@ -75,6 +76,7 @@ def _rows(run: Run, history: ArchivedHistory, heads: list[Key], at: Key) -> Deci
         action="save",
         interrupt_before=source.interrupt_before,
         interrupt_after=source.interrupt_after,
+        context_defaults=GraphSetup.named(run.graph).context_defaults,
     )
 
 

@@ -4,11 +4,13 @@ from typing import Any
 
 from timetravel.archive import queue
 from timetravel.archive.branches import delta_ancestors, turn_metadata
+from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.errors import Conflict
 from timetravel.graphs.jobs import DecideJob, Pause
 from timetravel.models import Decision, Review, Run
 
+from .graph_setup import GraphSetup
 from .siblings import note_finished
 
 
@@ -16,9 +18,10 @@ def job_for_run(run: Run) -> DecideJob:
     """Raises Conflict if the thread is no longer as the person saw it."""
     review = Review.objects.select_related("thread__source").get(pk=run.review_id or 0)
     history, decision = ArchivedHistory(review.thread), run.decision
+    request = run.request if decision is None else _request_of(decision)
+    job = build_job(run.pk, review, history, run.graph, **request)
     if decision is None:
-        return build_job(run.pk, review, history, **run.request)
-    job = build_job(run.pk, review, history, **_request_of(decision))
+        return job
     if decision.checkpoint_id != review.checkpoint_id:
         raise Conflict("The state was edited after this decision was made. Review it again.")
     # Resuming also retries every failed task, with any answer that it was given.
@@ -36,13 +39,17 @@ def _request_of(decision: Decision) -> dict[str, Any]:
     return {name: getattr(decision, name) for name in names}
 
 
-def build_job(run_id: int, review: Review, history: ArchivedHistory, **request: Any) -> DecideJob:
+def build_job(
+    run_id: int, review: Review, history: ArchivedHistory, graph: str = "", **request: Any
+) -> DecideJob:
+    """The set-up that applies is that of `graph`: by default, the one that wrote the thread."""
     if not queue.is_pending(review, history):
         why = Review.Closure(queue.why_closed(review, history)).label
         raise Conflict(f"The thread has moved on since this was reviewed. {why}.")
     heads = history.standing.heads
     keys = [*heads, *(key for head in heads for key in delta_ancestors(history, head))]
     source = review.thread.source
+    graph = graph or str(Catalog().match(review.thread).graph or "")
     return DecideJob(
         run_id=run_id,
         thread_id=review.thread.thread_id,
@@ -53,6 +60,7 @@ def build_job(run_id: int, review: Review, history: ArchivedHistory, **request: 
         metadata=turn_metadata(history, heads[0]),
         interrupt_before=source.interrupt_before,
         interrupt_after=source.interrupt_after,
+        context_defaults=GraphSetup.named(graph).context_defaults,
         **request,
     )
 

@@ -1,6 +1,6 @@
 """Continuing an experiment: answering its questions, settling its held calls, or stepping on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -13,6 +13,7 @@ from timetravel.archive.settling import lock_thread
 from timetravel.audit.actors import Actor
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict, Invalid
+from timetravel.executor.graph_setup import Answer, GraphSetup, Kind, set_up_graph
 from timetravel.executor.leases import wake_workers
 from timetravel.formats.standing import Question
 from timetravel.graphs.forks import Hold, Verdict
@@ -40,11 +41,13 @@ def continue_experiment(
     experiment: Experiment,
     answers: Mapping[str, Any] | None = None,
     verdicts: Mapping[str, Verdict] | None = None,
+    classes: Mapping[str, str] | None = None,
     step: bool = False,
     after_run: int | None = None,
 ) -> Run:
     """Run on to the next stop, or for one `step`. Of two callers, one gets Conflict.
 
+    `classes` says "safe" or "guarded" of held nodes, which holds for the graph from now on.
     `after_run` is the run whose outcome the person was looking at, if the caller knows it.
     """
     require(actor, Permission.EXPERIMENT, experiment.thread.source)
@@ -59,6 +62,11 @@ def continue_experiment(
     if problem := StartingPoint(thread, experiment.key, experiment.graph).cannot_run:
         raise Invalid(problem)
     holds = {hold.key: hold for hold in holds_of(experiment)}
+    if classes:
+        set_up_graph(actor=actor, graph=experiment.graph, answers=_as_answers(holds, classes))
+    if holds and not (verdicts or classes or answered_since(experiment, holds.values())):
+        names = ", ".join(dict.fromkeys(hold.name for hold in holds.values()))
+        raise Invalid(f"Say what to do about the call of {names}.", field="calls")
     request = {
         "answers": _checked_answers(experiment, answers or {}),
         "verdicts": _checked_verdicts(holds, verdicts or {}, thread.source),
@@ -87,6 +95,32 @@ def continue_experiment(
     return experiment.run
 
 
+def answered_since(experiment: Experiment, holds: Iterable[Hold]) -> dict[str, str]:
+    """The held nodes that have been classified in the meantime, by path, with their class."""
+    guards = GraphSetup.named(experiment.graph).guards()
+    now = {h.name: guards.class_of(h.name) for h in holds if h.reason == "unclassified"}
+    return {path: standing for path, standing in now.items() if standing != "unclassified"}
+
+
+def _as_answers(holds: dict[str, Hold], classes: Mapping[str, str]) -> list[Answer]:
+    """Each replaces only what the experiment met, and never an answer that was given since."""
+    answers: dict[str, Answer] = {}
+    for key, value in classes.items():
+        if (hold := holds.get(key)) is None:
+            raise Invalid(f"The experiment has no held call {key!r}.", field="calls")
+        if hold.kind == "tool":
+            raise Invalid(
+                f"{hold.name} is a tool, which is guarded unless safe_tools under [experiments] "
+                "names it.",
+                field="calls",
+            )
+        seen = "" if hold.reason == "unclassified" else None
+        answer = answers.setdefault(hold.name, Answer(Kind.NODE, hold.name, value, seen))
+        if answer.value != value:
+            raise Invalid(f"{hold.name} cannot be both safe and guarded.", field="calls")
+    return list(answers.values())
+
+
 def _checked_answers(experiment: Experiment, answers: Mapping[str, Any]) -> dict[str, Any]:
     questions, checked = questions_of(experiment), {}
     if questions and experiment.ending == "question" and not answers:
@@ -101,9 +135,6 @@ def _checked_answers(experiment: Experiment, answers: Mapping[str, Any]) -> dict
 def _checked_verdicts(
     holds: dict[str, Hold], verdicts: Mapping[str, Verdict], source: Source
 ) -> dict[str, Any]:
-    if holds and not verdicts:
-        names = ", ".join(hold.name for hold in holds.values())
-        raise Invalid(f"Say what to do about the call of {names}.", field="calls")
     checked = {}
     for key, verdict in verdicts.items():
         if (hold := holds.get(key)) is None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from timetravel import conf
-from timetravel.executor.forking import guards_of
+from timetravel.executor.graph_setup import GraphSetup
 from timetravel.formats import channels
 from timetravel.graphs.forks import Fork, names_node
 from timetravel.models import Graph
@@ -29,16 +29,19 @@ def summary_of(data: dict[str, Any], otherwise: str = "unchanged") -> str:
 
 @dataclass(frozen=True, slots=True)
 class Outlook:
-    """Nodes by path, each with whether it is guarded. `later` follows the declared edges."""
+    """Nodes by path, each with its `NodeClass`. `later` follows the declared edges."""
 
-    next: list[tuple[str, bool]]
-    later: list[tuple[str, bool]]
+    next: list[tuple[str, str]]
+    later: list[tuple[str, str]]
     guarded_tools: list[str]
     safe_tools: list[str]
+    graph: str
+    unclassified: list[str]  # those of `next` and `later`, and what their code starts
 
 
 def outlook_for(graph: Graph, upcoming: list[str]) -> Outlook:
-    guards, levels = guards_of(graph.name), graph.info.get("levels", {})
+    setup = GraphSetup(graph)
+    guards, levels = setup.guards(), graph.info.get("levels", {})
     reached, waiting = dict.fromkeys(upcoming), list(upcoming)
     while waiting:
         path = waiting.pop(0)
@@ -52,9 +55,13 @@ def outlook_for(graph: Graph, upcoming: list[str]) -> Outlook:
                 waiting.append(following)
     real = [path for path in reached if not path.rpartition("|")[2].startswith("__")]
     tools = sorted(graph.info.get("tools", {}))
+    classes = {path: node.standing for path, node in setup.nodes.items()}
+    within = tuple(f"{path}|" for path in reached)
     return Outlook(
-        next=[(path, guards.guards_node(path)) for path in dict.fromkeys(upcoming)],
-        later=[(path, guards.guards_node(path)) for path in real if path not in upcoming],
+        graph=graph.name,
+        unclassified=[p for p in setup.unclassified if p in reached or p.startswith(within)],
+        next=[(path, classes.get(path, "")) for path in dict.fromkeys(upcoming)],
+        later=[(path, classes.get(path, "")) for path in real if path not in upcoming],
         guarded_tools=[name for name in tools if not guards.trusts_tool(name)],
         safe_tools=[name for name in tools if guards.trusts_tool(name)],
     )
@@ -68,6 +75,6 @@ def paths_in(graph: Graph) -> list[str]:
 
 def idle_guards(graphs: list[Graph]) -> list[str]:
     """The configured guards that match no node. A misspelt one would let a refund go out again."""
-    paths = [path for graph in graphs for path in paths_in(graph)]
+    paths = [path for graph in graphs for path in [*paths_in(graph), *GraphSetup(graph).nodes]]
     configured = conf.current().experiments.guarded_nodes
     return [name for name in configured if not any(names_node([name], path) for path in paths)]

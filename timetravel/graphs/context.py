@@ -10,19 +10,28 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
-from typing_extensions import is_typeddict
+from pydantic import BaseModel
 
 from timetravel.errors import Invalid
 from timetravel.formats.channels import RUN_TAG, application_metadata
 
 from .coercing import coerce
 from .editing import blame
-from .fields import Field, context_fields, context_schema, levels, type_hints
+from .fields import (
+    Field,
+    all_context_fields,
+    context_fields,
+    context_schema,
+    is_mapping,
+    levels,
+    type_hints,
+)
 from .forks import Fork
 from .forms import members
 from .jobs import Invocation
 from .loading import Graph, LoadedGraph, call, enter
 from .merging import explain
+from .questions import require_context
 
 _HOOK_TYPES: dict[str, type] = {
     "context": object,
@@ -71,7 +80,7 @@ async def gather_supplies(
     if fork:
         _configure(supplies.config, fork.configurable)
         context = _changed_context(graph, context, fork.context) if fork.context else context
-    supplies.context = _context(graph, context, supplies)
+    supplies.context = _context(graph, context, supplies, job.context_defaults)
     return supplies
 
 
@@ -85,10 +94,11 @@ def _configure(config: RunnableConfig, values: dict[str, Any]) -> None:
 
 def _changed_context(graph: Graph, given: Any, values: dict[str, Any]) -> Any:
     schema = context_schema(graph) or (None if isinstance(given, dict | None) else type(given))
-    fields, declared = context_fields(schema), type_hints(schema) if schema else {}
+    fields = all_context_fields(graph) or context_fields(schema)
+    declared = type_hints(schema) if schema else {}
     current = members(given) or dict(getattr(given, "__dict__", {}))
     if fields:
-        current = {name: value for name, value in current.items() if name in fields}
+        current = {k: v for k, v in _by_field_name(schema, current).items() if k in fields}
     for name, data in values.items():
         if fields and name not in fields:
             known = ", ".join(fields)
@@ -117,30 +127,44 @@ def _checked(result: Any, job: Invocation) -> Mapping[str, Any]:
     return given
 
 
-def _context(graph: Graph, given: Any, supplies: Supplies) -> Any:
-    schema = context_schema(graph)
-    fields = context_fields(schema)
+def preset_values(graph: Graph) -> dict[str, Any]:
+    """What the graph's own config holds, as after `with_config`."""
+    return dict((graph.config or {}).get("configurable", {}))
+
+
+def _context(graph: Graph, given: Any, supplies: Supplies, defaults: list[str]) -> Any:
+    """An object from a hook is whole. Anything else is built, from no unaccepted default."""
+    schema, fields = context_schema(graph), all_context_fields(graph)
     if not fields or not isinstance(given, dict | None):
         return given
-    known = {**(graph.config or {}).get("configurable", {}), **supplies.config["configurable"]}
-    values = {name: known[name] for name in fields if name in known} | (given or {})
-    absent = [name for name in fields if name not in values]
-    if missing := [name for name in absent if fields[name]]:
-        raise Invalid(
-            f"The graph needs {', '.join(missing)} in its context, which checkpoints do not keep: "
-            "supply it from a context hook."
-        )
-    if absent:
+    known = preset_values(graph) | supplies.config["configurable"]
+    settable = fields if is_mapping(schema) else context_fields(schema)
+    values = {name: known[name] for name in settable if name in known}
+    values |= _by_field_name(schema, given or {})
+    require_context(fields, values, defaults)
+    if absent := [name for name in fields if name not in values]:
         supplies.notes.append(
-            f"The context is built with the defaults of {', '.join(map(repr, absent))}, since "
-            "checkpoints do not keep what the application passed."
+            f"The context takes the defaults of {', '.join(map(repr, absent))}, as the graph's "
+            "set-up allows."
         )
     try:
-        return values if is_typeddict(schema) else schema(**values)
+        if _is_model(schema):  # called with a field's name, it would ignore one that has an alias
+            return schema.model_validate(values, by_name=True)
+        return values if is_mapping(schema) else schema(**values)
     except (ValueError, TypeError) as error:
         raise Invalid(
             f"The graph's context is not valid ({explain(error)}): supply it from a context hook."
         ) from None
+
+
+def _is_model(schema: Any) -> bool:
+    return isinstance(schema, type) and issubclass(schema, BaseModel)
+
+
+def _by_field_name(schema: Any, given: dict[str, Any]) -> dict[str, Any]:
+    declared = schema.model_fields if _is_model(schema) else {}
+    names = {info.alias: name for name, info in declared.items()}
+    return {names.get(key, key): value for key, value in given.items()}
 
 
 def require_store(graph: Graph, supplies: Supplies) -> None:

@@ -12,17 +12,26 @@ from pydantic import PydanticUserError
 from timetravel.errors import Invalid
 from timetravel.formats import channels
 
-from .fields import Field, adapter_for, context_fields, context_schema, editable_fields, levels
+from .context import preset_values
+from .fields import (
+    Field,
+    adapter_for,
+    all_context_fields,
+    context_defaults,
+    editable_fields,
+    levels,
+)
 from .forks import GUARDED, SAFE
 from .invoking import mode_of
 from .jobs import FieldInfo, GraphInfo, LevelInfo
 from .loading import Graph, LoadedGraph
+from .nodes import find_nodes
 
 
 async def describe(loaded: LoadedGraph) -> GraphInfo:
     async with loaded.open() as graph:
         metadata = (graph.config or {}).get("metadata") or {}
-        context = context_fields(context_schema(graph))
+        context = all_context_fields(graph)
         nodes = [
             (f"{path}|{name}".removeprefix("|"), node)
             for path, level in levels(graph).items()
@@ -35,6 +44,9 @@ async def describe(loaded: LoadedGraph) -> GraphInfo:
             has_hook=loaded.hook is not None,
             invoke=_mode(loaded, graph),
             context_fields=list(context),
+            context_defaults=context_defaults(graph),
+            preset_context=[name for name in context if name in preset_values(graph)],
+            nodes=find_nodes(graph),
             guarded_nodes=[path for path, node in nodes if (node.metadata or {}).get(GUARDED)],
             tools={
                 name: bool((tool.metadata or {}).get(SAFE))

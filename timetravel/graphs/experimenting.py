@@ -33,6 +33,7 @@ from .invoking import Mode, invoke, mode_of
 from .jobs import Gate
 from .loading import Graph, LoadedGraph
 from .memory import Memory
+from .questions import ContextRefused
 from .reading import bind
 from .rewriting import node_result
 from .shielding import Shields
@@ -102,6 +103,8 @@ class _Trial:
             outcome.error = f"Nothing ran, because a check raised {outcome.error}."
         outcome.field = error.field if isinstance(error, Invalid) else ""
         outcome.field = "answer" if is_invalid_resume(error) else outcome.field
+        if isinstance(error, ContextRefused):
+            outcome.unsure_context = error.unsure
 
     async def _work(self, run: bool) -> None:
         job, outcome = self.job, self.outcome
@@ -199,7 +202,7 @@ class _Trial:
         branch.bench.copy_to = None
         outcome.path, outcome.effects = warden.path, warden.effects
         outcome.left_running = warden.abandoned
-        outcome.holds = list(warden.holds.values())
+        outcome.holds, outcome.unclassified = list(warden.holds.values()), warden.unanswered()
         if outcome.holds:
             outcome.stored_holds = Encoded(*serde.dumps_typed(list(map(asdict, outcome.holds))))
         else:

@@ -26,6 +26,9 @@ from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter
 from typing_extensions import is_typeddict
 
 from timetravel.formats import channels
+from timetravel.formats.masks import Masks
+from timetravel.formats.secrets import is_secret_name
+from timetravel.formats.values import MASK
 
 from .loading import Graph
 
@@ -85,24 +88,84 @@ def type_hints(schema: Any) -> dict[str, Any]:
 
 
 def context_schema(graph: Graph) -> Any:
-    """Subgraphs get the root's context, so theirs counts where the root declares none."""
-    return next((g.context_schema for g in levels(graph).values() if g.context_schema), None)
+    """Subgraphs get the root's context, so the widest of theirs counts where it declares none."""
+    if graph.context_schema:
+        return graph.context_schema
+    return max(_context_schemas(graph), key=lambda s: len(context_fields(s)), default=None)
+
+
+def all_context_fields(graph: Graph) -> dict[str, bool]:
+    """Each field that the graph or a subgraph may read from the context, and if it is required.
+
+    One that only another schema has is never required, since a node may pass it to its subgraph.
+    """
+    schema = context_schema(graph)
+    fields = context_fields(schema)
+    if graph.context_schema and not is_mapping(schema):
+        return fields  # every subgraph gets this object, which has no other fields
+    others = [name for other in _context_schemas(graph) for name in context_fields(other)]
+    return fields | {name: False for name in others if name not in fields}
+
+
+def _context_schemas(graph: Graph) -> list[Any]:
+    graphs = list(levels(graph).values())
+    for level in graphs:  # `levels` leaves out those that keep no checkpoints
+        inner = [node.bound for node in level.nodes.values() if isinstance(node.bound, Pregel)]
+        graphs += [found for found in inner if found not in graphs]
+    return [found.context_schema for found in graphs if found.context_schema]
+
+
+def is_mapping(schema: Any) -> bool:
+    """Whether a context of this schema is a plain dict when the graph runs."""
+    schema = get_origin(schema) or schema
+    return schema is dict or is_typeddict(schema)
 
 
 def context_fields(schema: Any) -> dict[str, bool]:
     """Each field of a context, and whether it is required."""
+    schema = get_origin(schema) or schema
     if not isinstance(schema, type) or schema is dict:
         return {}
     if issubclass(schema, BaseModel):
         return {name: field.is_required() for name, field in schema.model_fields.items()}
     if is_typeddict(schema):
+        # Under `from __future__ import annotations`, Python itself does not see `NotRequired`.
         required = getattr(schema, "__required_keys__", ())
-        return {name: name in required for name in schema.__annotations__}
-    return {
-        name: parameter.default is parameter.empty
-        for name, parameter in inspect.signature(schema).parameters.items()
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    }
+        return {
+            name: name in required and "NotRequired[" not in str(declared)
+            for name, declared in schema.__annotations__.items()
+        }
+    return {name: p.default is p.empty for name, p in _parameters(schema).items()}
+
+
+def context_defaults(graph: Graph) -> dict[str, str]:
+    """What each optional field of the context would be if nothing supplied it, in words."""
+    schema = context_schema(graph)
+    schema = get_origin(schema) or schema
+    declared: dict[str, Any] = {}
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        declared = dict(schema.model_fields)
+    elif isinstance(schema, type) and dataclasses.is_dataclass(schema):
+        declared = {field.name: field for field in dataclasses.fields(schema)}
+    elif context_fields(schema) and not is_mapping(schema):
+        declared = dict(_parameters(schema))
+    optional = [name for name, required in all_context_fields(graph).items() if not required]
+    return {name: _default_text(name, declared.get(name)) for name in optional}
+
+
+def _default_text(name: str, field: Any) -> str:
+    if field is None:
+        return "left out"
+    if callable(factory := getattr(field, "default_factory", None)):
+        return f"{getattr(factory, '__name__', 'factory')}()"
+    if is_secret_name(name) and field.default:
+        return MASK
+    return Masks().text(repr(field.default))[:200]
+
+
+def _parameters(schema: type) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(schema).parameters.values()
+    return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
 def _bare(declared: Any) -> Any:

@@ -12,6 +12,8 @@ from timetravel.formats.messages import is_conversation
 from timetravel.formats.rows import CheckpointRow, Encoded, Key, WriteRow
 from timetravel.formats.values import plain
 
+from .questions import NodeClass
+
 # Keys in the metadata of a node or a tool, for teams that keep the marks beside the code.
 GUARDED = "timetravel_guarded"
 SAFE = "timetravel_safe"
@@ -82,14 +84,25 @@ class Recording:
 
 @dataclass(frozen=True, slots=True)
 class Guards:
-    """Both lists take patterns, such as "get_*". Every tool that is not safe is guarded."""
+    """What an experiment may run. Every tool that is not safe is guarded.
+
+    The lists take patterns, such as "get_*". `answers` are engineers', each for one exact path.
+    """
 
     nodes: list[str] = field(default_factory=list)
     safe_tools: list[str] = field(default_factory=list)
     recordings: list[Recording] = field(default_factory=list)
+    safe_nodes: list[str] = field(default_factory=list)
+    answers: dict[str, str] = field(default_factory=dict)
 
-    def guards_node(self, path: str) -> bool:
-        return names_node(self.nodes, path)
+    def class_of(self, path: str, marked: NodeClass = "unclassified") -> NodeClass:
+        """`marked` is what the node's code says. A guard wins, wherever it comes from."""
+        answer = self.answers.get(path)
+        if "guarded" in (marked, answer) or names_node(self.nodes, path):
+            return "guarded"
+        if marked == "unclassified" and (answer == "safe" or names_node(self.safe_nodes, path)):
+            return "safe"
+        return marked
 
     def trusts_tool(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self.safe_tools)
@@ -107,7 +120,7 @@ def names_node(patterns: list[str], path: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Hold:
-    """A guarded call that did not run. `recorded` and `result` are of the nearest recording."""
+    """A call that did not run. `recorded` and `result` are of the nearest recording."""
 
     key: str
     kind: Literal["node", "tool"]
@@ -116,6 +129,7 @@ class Hold:
     has_recording: bool = False
     recorded: Any = None
     result: Any = None
+    reason: Literal["guarded", "unclassified"] = "guarded"
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +155,7 @@ class ForkJob:
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     fork: Fork = field(default_factory=Fork, repr=False)
     guards: Guards = field(default_factory=Guards)
+    context_defaults: list[str] = field(default_factory=list)  # fields that may be left out
     step_limit: int = 100
     run_id: int = 0
     name: str = ""
@@ -178,6 +193,9 @@ class ForkOutcome:
     # How each guarded call went: its "kind", "name" and "action", as in a `Verdict`.
     effects: list[dict[str, str]] = dataclasses.field(default_factory=list)
     holds: list[Hold] = dataclasses.field(default_factory=list)
+    # What the graph's set-up lacks: the code of each such node by path, and fields of the context.
+    unclassified: dict[str, str] = dataclasses.field(default_factory=dict)
+    unsure_context: list[str] = dataclasses.field(default_factory=list)
     left_running: bool = False  # a node that was abandoned may still be running in its thread
     # These two hold the thread's values, so they are encoded, and encrypted, as it is.
     stored_holds: Encoded | None = None

@@ -1,4 +1,4 @@
-"""Keeping an experiment from repeating a real effect: guarded nodes and tools wait for a person."""
+"""Keeping an experiment from repeating a real effect: only what is safe runs unasked."""
 
 import asyncio
 import hashlib
@@ -23,12 +23,14 @@ from langgraph.types import PregelExecutableTask
 from timetravel.formats import channels
 
 from .fields import levels
-from .forks import GUARDED, SAFE, ForkJob, Hold, Recording, Verdict, names_node
+from .forks import SAFE, ForkJob, Hold, Recording, Verdict, names_node
 from .intercepting import Call
 from .loading import Graph
 from .matching import Arguments
 from .memory import Memory
+from .nodes import code_of, find_nodes, marked_class
 from .pacing import Pace, is_kept, path_of
+from .questions import NodeClass
 from .rewriting import node_result
 from .standins import keep_routing, raising, returning
 
@@ -44,8 +46,12 @@ class _Scope:
     calls: Counter[str] = field(default_factory=Counter)
     # In a graph whose steps are not kept: the task that starts it again, after a stop.
     owner: "_Scope | None" = None
+    path: str = ""
+    caller: "_Scope | None" = None
+    is_subgraph: bool = False
 
 
+_HANDLERS = ("__error_handler__", "__default_error_handler__")
 _scope: ContextVar[_Scope | None] = ContextVar("timetravel_scope", default=None)
 
 
@@ -72,6 +78,7 @@ class Warden:
         self.pace = Pace(job, memory.passed)
         self.path: list[str] = []
         self.holds: dict[str, Hold] = {}
+        self._unclassified: dict[str, str] = {}  # the code of each that was held, by path
         self.effects: list[dict[str, str]] = []
         self.in_flight: set[str] = set()  # confirmed tool calls whose result is not yet kept
         self.closed = self.abandoned = False
@@ -86,17 +93,16 @@ class Warden:
     @contextmanager
     def node(self, task: PregelExecutableTask) -> Iterator[Call]:
         loop, recorded = self._loops.pop(task.id, None), None
-        path, call, scope = path_of(task), Call(task), _Scope(task.id, loop)
+        call, scope = Call(task), self._place(task, loop)
+        path, place = scope.path, task.config["configurable"]["checkpoint_ns"]
         if loop is not None and not is_kept(loop):
-            caller = _scope.get() or self._loose
-            scope.owner = caller.owner or caller
+            around = _scope.get() or self._loose
+            scope.owner = around.owner or around
         faults = [text for name, text in self._job.fork.faults.items() if names_node([name], path)]
         if faults:
             call.subject = raising(task, faults[0])
-        elif self._guards(task, path, loop):
-            with self._holding(scope):
-                arguments = Arguments.of_node(task, loop)
-                verdict, recording = self._judge(task.id, "node", path, arguments)
+        elif (standing := self._class_of(task, path, loop)) in ("guarded", "unclassified"):
+            verdict, recording = self._judge_node(task, scope, standing)
             scope.confirmed = verdict.action == "run"
             if not scope.confirmed and not task.writers:  # an @task of the functional API
                 task.writes.append((channels.RETURN, verdict.value))
@@ -110,7 +116,6 @@ class Warden:
         if task.name != channels.START:
             self.path.append(path)
         token = _scope.set(scope)
-        place = task.config["configurable"]["checkpoint_ns"]
         self._running[place] = scope
         try:
             yield call
@@ -118,7 +123,7 @@ class Warden:
             self.abandoned = True
             raise
         except Exception as error:
-            if scope.confirmed and not (_asks(error) or _is_subgraph(task, loop)):
+            if scope.confirmed and not (_asks(error) or scope.is_subgraph):
                 self._memory.verdicts.pop(task.id, None)  # starting again would repeat its effect
             if not scope.held:
                 raise
@@ -132,10 +137,63 @@ class Warden:
         if recorded:
             keep_routing(task, recorded, self._declared_ends(path))
 
-    def _guards(self, task: PregelExecutableTask, path: str, loop: PregelLoop | None) -> bool:
-        node = loop.nodes.get(task.name) if loop else None
-        marked = bool(node and (node.metadata or {}).get(GUARDED))
-        return task.name != channels.START and (marked or self._job.guards.guards_node(path))
+    def _place(self, task: PregelExecutableTask, loop: PregelLoop | None) -> _Scope:
+        """A task's scope, with its whole path and the node in whose code it started.
+
+        A graph that runs as a thread of its own does not say where that was, and its nodes would
+        otherwise pass for those of the same names at the root.
+        """
+        parts = task.config["configurable"]["checkpoint_ns"].split("|")[:-1]
+        if parts and task.name.startswith(_HANDLERS):
+            parts.pop()  # it runs within the node that failed, but is a node beside it
+        while parts and parts[-1].isdigit():
+            parts.pop()
+        caller = self._running.get(outer := "|".join(parts))
+        if not outer and not (loop and is_kept(loop)):
+            possible = self._innermost() if loop else []
+            caller = _scope.get() or min(possible, key=lambda scope: scope.path, default=None)
+        around = caller.path if caller else channels.graph_path(outer)
+        path = f"{around}|{task.name}".removeprefix("|")
+        return _Scope(task.id, loop, path=path, caller=caller, is_subgraph=_is_subgraph(task, loop))
+
+    def _class_of(
+        self, task: PregelExecutableTask, path: str, loop: PregelLoop | None
+    ) -> NodeClass:
+        guards, node = self._job.guards, loop.nodes.get(task.name) if loop else None
+        if task.name == channels.START:
+            return "builtin"
+        if guards.class_of(path_of(task)) == "guarded":  # as the graph that it is in calls it
+            return "guarded"
+        return guards.class_of(path, marked_class(node) if node else "unclassified")
+
+    def _judge_node(
+        self, task: PregelExecutableTask, scope: _Scope, standing: NodeClass
+    ) -> tuple[Verdict, Recording | None]:
+        """Raises if the node has to wait. Only a person can settle an unclassified one."""
+        arguments, known = Arguments.of_node(task, scope.loop), standing == "guarded"
+        try:
+            with self._holding(scope):
+                return self._judge(task.id, "node", scope.path, arguments, classified=known)
+        except GraphInterrupt:
+            if not known:
+                self.holds[task.id] = replace(self.holds[task.id], reason="unclassified")
+                node = scope.loop.nodes.get(task.name) if scope.loop else None
+                self._unclassified[scope.path] = code_of(node.bound if node else task.proc)
+            caller = scope.caller
+            while caller:  # its code may catch the signal, and carry on without this node
+                caller.held = caller.held or not caller.is_subgraph
+                caller = caller.caller
+            raise
+
+    def unanswered(self) -> dict[str, str]:
+        """If an unclassified node was held: its code and that of the graph's others, by path."""
+        if not self._unclassified:
+            return {}
+        return self._unclassified | {
+            path: node.code
+            for path, node in find_nodes(self._levels[""]).items()
+            if self._job.guards.class_of(path, node.marked) == "unclassified"
+        }
 
     def _declared_ends(self, path: str) -> list[str]:
         outer, _, name = path.rpartition("|")
@@ -173,7 +231,7 @@ class Warden:
                 caller.held = not caller.confirmed
             raise
         if verdict.action == "run":
-            with self._really_calling(key, Call(tool)) as call:
+            with self._really_calling(key, Call(tool), scope) as call:
                 yield call
             return
         reply = recording.message if recording and verdict.action == "recorded" else {}
@@ -199,11 +257,11 @@ class Warden:
         return [s for at, s in running.items() if not any(o.startswith(f"{at}|") for o in running)]
 
     @contextmanager
-    def _really_calling(self, key: str, call: Call) -> Iterator[Call]:
+    def _really_calling(self, key: str, call: Call, scope: _Scope) -> Iterator[Call]:
         """A confirmation is good for one call."""
         verdict = self._memory.verdicts.pop(key)
         self.in_flight.add(key)
-        token = _scope.set(_Scope(key, confirmed=True))
+        token = _scope.set(_Scope(key, confirmed=True, path=scope.path, caller=scope))
         try:
             yield call
             with suppress(TypeError, ValueError):  # it asks again if the result cannot be kept
@@ -223,22 +281,26 @@ class Warden:
         name: str,
         arguments: Arguments,
         sure: bool = True,
+        classified: bool = True,
     ) -> tuple[Verdict, Recording | None]:
         """Raises if the call has to wait. Calls that were recorded twice are used in turn."""
         recordings, used = self._job.guards.recordings, self._memory.used
         taken = {at for other, at in used.items() if other != key}
         named = [at for at, r in enumerate(recordings) if (r.kind, r.name) == (kind, name)]
-        named.sort(key=taken.__contains__)
+        # Not by place in the list, which changes as nodes are classified. Older memory has places.
+        labels = {at: f"{kind} {name} {number}" for number, at in enumerate(named)}
+        named.sort(key=lambda at: labels[at] in taken or at in taken)
         same = [at for at in named if arguments.match(recordings[at])]
         nearest = next(iter(same or named), None)
         recording = None if nearest is None else recordings[nearest]
         verdict = self._memory.verdicts.get(key)
-        if verdict is None and ((same and sure) or (named and self._job.fork.reuse_recorded)):
+        fits = (same and sure) or (named and self._job.fork.reuse_recorded)
+        if verdict is None and classified and fits:
             verdict = Verdict("recorded")
         if self.closed or verdict is None or (verdict.action == "recorded" and not recording):
             self._hold(key, kind, name, arguments, recording)
         if verdict.action == "recorded" and nearest is not None:
-            used[key] = nearest
+            used[key] = labels[nearest]
         self.effects.append({"kind": kind, "name": name, "action": verdict.action})
         return verdict, recording
 

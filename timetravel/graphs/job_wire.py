@@ -10,7 +10,10 @@ from .jobs import DecideJob, Pause
 
 
 def dump_job(job: DecideJob) -> dict[str, Any]:
-    return {item.name: getattr(job, item.name) for item in fields(job)} | {
+    parts = {item.name: getattr(job, item.name) for item in fields(job)}
+    if not job.context_defaults:  # an application refuses a part that it does not know
+        del parts["context_defaults"]
+    return parts | {
         "pause": asdict(job.pause),
         "checkpoints": [wire.dump(row, wire.KEEP) for row in job.checkpoints],
         "writes": [wire.dump(row, wire.KEEP) for row in job.writes],

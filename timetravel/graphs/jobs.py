@@ -7,6 +7,8 @@ from typing import Any, Literal, Protocol
 
 from timetravel.formats.rows import CheckpointRow, WriteRow
 
+from .questions import NodeInfo
+
 
 @dataclass(frozen=True, slots=True)
 class GraphSpec:
@@ -52,6 +54,9 @@ class GraphInfo:
     has_hook: bool = False
     invoke: str = ""  # "sync" or "async"
     context_fields: list[str] = field(default_factory=list)
+    context_defaults: dict[str, str] = field(default_factory=dict)  # of optional fields, in words
+    preset_context: list[str] = field(default_factory=list)  # what the graph's own config supplies
+    nodes: dict[str, NodeInfo] = field(default_factory=dict)  # by path, with the tasks found
     guarded_nodes: list[str] = field(default_factory=list)  # by path, where the code marks them
     tools: dict[str, bool] = field(default_factory=dict)  # those found, and if marked as safe
     code: dict[str, Any] = field(default_factory=dict)  # see `versions.code_version`
@@ -100,6 +105,7 @@ class DecideJob:
     # Breakpoints that the application passes with each call, so the graph does not know them.
     interrupt_before: list[str] = field(default_factory=list)
     interrupt_after: list[str] = field(default_factory=list)
+    context_defaults: list[str] = field(default_factory=list)  # fields that may be left out
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +153,8 @@ class Invocation(Protocol):
     def thread_id(self) -> str: ...
     @property
     def metadata(self) -> dict[str, Any]: ...
+    @property
+    def context_defaults(self) -> list[str]: ...
 
 
 class Gate(Protocol):

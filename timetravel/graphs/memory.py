@@ -16,7 +16,7 @@ from .shielding import Put
 class Memory:
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     results: dict[str, tuple[str, bytes]] = field(default_factory=dict)  # of tools that really ran
-    used: dict[str, int] = field(default_factory=dict)  # the recording that each call took
+    used: dict[str, int | str] = field(default_factory=dict)  # the recording that each call took
     passed: list[str] = field(default_factory=list)
     # A task that is held after its question was answered loses the answer, so it is given again.
     answers: dict[str, Any] = field(default_factory=dict)

@@ -21,6 +21,7 @@ from timetravel.graphs.experimenting import run_fork
 from timetravel.graphs.fields import editable_fields, levels
 from timetravel.graphs.forks import GUARDED, SAFE, ForkJob, Hold, names_node
 from timetravel.graphs.loading import Graph, LoadedGraph
+from timetravel.graphs.questions import SETUP
 
 from .jobs import job_of
 from .judging import Observation
@@ -44,6 +45,8 @@ async def run_case(
     outcome = await run_fork(loaded, job, link, partial(Relay, keep, job.thread_id))
     shared = ("traceback", "first_values", "values", "effects", "notes", "code", "left_running")
     seen = Observation(**{name: getattr(outcome, name) for name in shared})
+    seen.unclassified, seen.unsure_context = outcome.unclassified, outcome.unsure_context
+    seen.needs_setup = bool(outcome.unclassified) or outcome.field == SETUP
     assert job.start is not None
     seen.visited = outcome.path
     start = RowHistory(job.checkpoints, ()).outline(job.start)
@@ -75,10 +78,15 @@ def _trace(seen: Observation, job: ForkJob, start: Key, saved: list[Row], ending
 
 
 def _held(hold: Hold) -> str:
+    if hold.reason == "unclassified":
+        return f"The node {hold.name} is neither safe nor guarded, so it did not run."
     if hold.kind == "tool":
         cure = f"add it to safe_tools under [experiments], or set {SAFE} in its metadata"
     else:
-        cure = f"drop its {GUARDED} mark, or take it out of guarded_nodes and save the case again"
+        cure = (
+            f"say so on the graph's set-up page, drop its {GUARDED} mark, or take it out of "
+            "guarded_nodes and save the case again"
+        )
     why, reuse = "the original run has no result of it", ""
     if hold.has_recording:
         why = "its arguments differ from the recorded ones"

@@ -15,7 +15,7 @@ from timetravel.formats.json_keys import unique_keys
 from .definitions import Definition
 from .tracing import ENDINGS
 
-FORMAT, VERSION = "timetravel-suite", 1
+FORMAT, VERSION = "timetravel-suite", 2
 MAX_BYTES = 64 * 2**20
 MAX_CASES = 500
 MAX_DEPTH = 200
@@ -70,6 +70,12 @@ _STORED = _record(
         | {"required": ["kind", "name", "arguments", "writes", "message"]}
     ),
 )
+# What version 2 added. A case of version 1 has none of it, and so no classified node.
+_SETUP = {
+    "safe_nodes": _TEXTS,
+    "node_answers": _MAP | {"additionalProperties": {"enum": ["safe", "guarded"]}},
+    "context_defaults": _TEXTS,
+}
 _CASE = _record(
     name=_TEXT,
     graph=_TEXT,
@@ -89,6 +95,7 @@ _CASE = _record(
     ),
     stored=_STORED,
 )
+_CASE["properties"] |= _SETUP
 _FILE = _record(
     format=True,
     version=True,
@@ -130,9 +137,10 @@ def read_suite(path: Path) -> dict[str, Any]:
         raise Invalid(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise Invalid(f"{path} is not a suite. Make one with: timetravel suite export NAME FILE")
-    if (version := document.get("version")) != VERSION:
+    if (version := document.get("version")) not in (1, VERSION):
         raise Invalid(
-            f"{path} is of version {json.dumps(version)[:20]}, and this timetravel reads {VERSION}."
+            f"{path} is of version {json.dumps(version)[:20]}, and this timetravel reads 1 to "
+            f"{VERSION}."
         )
     if flaw := best_match(Draft202012Validator(_FILE).iter_errors(document)):
         # Other messages quote the value, which may be long or secret.
@@ -140,6 +148,8 @@ def read_suite(path: Path) -> dict[str, Any]:
         why = flaw.message[:200] if plain else f"{flaw.validator} must be {flaw.validator_value}"
         raise Invalid(f"{path} is malformed at {flaw.json_path}: {why}.")
     for number, case in enumerate(document["cases"], 1):
+        for part, nothing in (("safe_nodes", []), ("node_answers", {}), ("context_defaults", [])):
+            case.setdefault(part, nothing)
         try:
             Definition.read(case)
         except Invalid as error:

@@ -43,8 +43,13 @@ def job_of(case: dict[str, Any]) -> ForkJob:
         interrupt_after=stored["interrupt_after"],
         fork=fork_of(definition),
         guards=Guards(
-            case["guarded_nodes"], case["safe_tools"], list(map(_recording, stored["recordings"]))
+            nodes=case["guarded_nodes"],
+            safe_tools=case["safe_tools"],
+            recordings=list(map(_recording, stored["recordings"])),
+            safe_nodes=case["safe_nodes"],
+            answers=case["node_answers"],
         ),
+        context_defaults=case["context_defaults"],
         step_limit=definition.step_limit,
     )
 

@@ -32,6 +32,10 @@ class Observation:
     notes: list[str] = field(default_factory=list)
     code: dict[str, Any] = field(default_factory=dict)
     left_running: bool = False
+    # What the graph's set-up lacks, as in a `ForkOutcome`.
+    unclassified: dict[str, str] = field(default_factory=dict)
+    unsure_context: list[str] = field(default_factory=list)
+    needs_setup: bool = False
 
 
 @dataclass
@@ -51,6 +55,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     code: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0
+    needs_setup: bool = False  # it could not run until its graph is set up
 
     def dump(self) -> dict[str, Any]:
         """Two states that do not differ are not worth their space."""

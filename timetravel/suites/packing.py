@@ -11,12 +11,13 @@ from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.recordings import recordings_from
 from timetravel.errors import Invalid
-from timetravel.executor.forking import ancestors_of, fork_job, guards_of
+from timetravel.executor.forking import ancestors_of, fork_job
+from timetravel.executor.graph_setup import GraphSetup
 from timetravel.formats import channels
 from timetravel.formats.branches import open_levels
 from timetravel.formats.masks import Masks
 from timetravel.formats.rows import CheckpointRow, Key
-from timetravel.graphs.forks import Recording, names_node
+from timetravel.graphs.forks import Recording
 from timetravel.models.suites import Case
 
 from .definitions import Definition
@@ -41,13 +42,16 @@ def recorded_trace(history: ArchivedHistory, start: Key, catalog: Catalog) -> Tr
 
 def pack(case: Case, marked: Collection[str] = ()) -> dict[str, Any]:
     """Nothing is masked. `marked` are the nodes that today's code marks as guarded."""
-    job, guards = fork_job(case.thread, case.key, thread_id=""), guards_of(case.graph)
+    job, setup = fork_job(case.thread, case.key, thread_id=""), GraphSetup.named(case.graph)
     config, lineage = conf.current().experiments, list(ancestors_of(case.thread, case.key))
-    guarded = [*guards.nodes, *case.guarded_nodes, *marked]
+    guards = setup.guards()
+    guards.nodes.extend([*case.guarded_nodes, *marked])
+    # With those of unclassified nodes, so that guarding one later needs no new export.
+    wanted = partial(setup.may_hold, guards)
     recordings = [
         recording
         for thread, key in lineage
-        for recording in recordings_from(ArchivedHistory(thread), key, partial(names_node, guarded))
+        for recording in recordings_from(ArchivedHistory(thread), key, wanted)
     ]
     return {
         "name": case.name,
@@ -58,6 +62,9 @@ def pack(case: Case, marked: Collection[str] = ()) -> dict[str, Any]:
         # What the code marks is read from the code that runs, so only the settings are kept.
         "guarded_nodes": sorted({*config.guarded_nodes, *case.guarded_nodes}),
         "safe_tools": list(config.safe_tools),
+        "safe_nodes": list(config.safe_nodes),
+        "node_answers": dict(sorted(setup.node_answers.items())),
+        "context_defaults": setup.context_defaults,
         "baseline": recall(case.baseline),
         "stored": {
             "metadata": job.metadata,

@@ -8,6 +8,7 @@ from timetravel import conf
 from timetravel.errors import Invalid
 from timetravel.executor.processes import Child, ChildDied
 from timetravel.graphs.jobs import GraphInfo, GraphSpec
+from timetravel.graphs.questions import configured_defaults, lines_for_context, lines_for_nodes
 
 from .definitions import Definition
 from .judging import Observation, Report, judge
@@ -40,6 +41,9 @@ class Runner:
         self._child: Child | None = None
         self._infos: dict[str, GraphInfo | str] = {}
         self._code: dict[str, Any] = {}
+        # What kept cases from running, by graph: nodes' code by path, and fields of the context.
+        self.unclassified: dict[str, dict[str, str]] = {}
+        self._unsure: dict[str, list[str]] = {}
 
     def close(self) -> None:
         if self._child:
@@ -69,19 +73,35 @@ class Runner:
             self._code = self.describe(case["graph"]).code
         except Invalid as error:
             return Report(problem=str(error))
+        spec = self._specs[case["graph"]]
         case = case | {
+            "safe_nodes": [*case["safe_nodes"], *config.safe_nodes],
+            "context_defaults": [*case["context_defaults"], *configured_defaults(spec.name)],
             "guarded_nodes": [*case["guarded_nodes"], *config.guarded_nodes],
             "safe_tools": [*case["safe_tools"], *config.safe_tools],
         }
         began = time.monotonic()
         try:
-            seen = self._ask(definition.timeout, "case", self._specs[case["graph"]], case, allowed)
+            seen = self._ask(definition.timeout, "case", spec, case, allowed)
         except _Broke as error:
             details = "".join(error.args[1:])
             seen = Observation(problem=error.args[0], traceback=details, code=self._code)
         if seen.left_running:
             self.close()
-        return judge(definition, Trace(**case["baseline"]), seen, time.monotonic() - began)
+        self.unclassified.setdefault(case["graph"], {}).update(seen.unclassified)
+        if seen.unsure_context:
+            self._unsure.setdefault(spec.name, []).extend(seen.unsure_context)
+        report = judge(definition, Trace(**case["baseline"]), seen, time.monotonic() - began)
+        report.needs_setup = seen.needs_setup
+        return report
+
+    def lines_to_add(self) -> list[str]:
+        """The settings for want of which cases could not run."""
+        paths = [path for nodes in self.unclassified.values() for path in nodes]
+        lines = lines_for_nodes(paths) if paths else []
+        for graph, fields in self._unsure.items():
+            lines += lines_for_context(graph, fields)
+        return lines
 
     def _ask(self, timeout: float, *job: Any) -> Any:
         """The timeout counts from the moment that the first node is about to run."""

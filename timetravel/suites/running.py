@@ -17,6 +17,7 @@ from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.executor.graph_setup import note_nodes
 from timetravel.graphs.jobs import GraphSpec
 from timetravel.models import Thread
 from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
@@ -103,22 +104,27 @@ def perform(
     specs: Sequence[GraphSpec],
     stop: threading.Event | None = None,
     progress: Progress = lambda name, report: None,
-) -> None:
+) -> list[str]:
+    """Run the cases, and give the settings for want of which some could not run."""
     graphs = set(run.results.values_list("case__graph", flat=True))
     lease = _Lease(run, stop or threading.Event())
     try:
         with closing(Runner(specs, graphs, lease)) as runner:
             for key in list(run.results.order_by("case").values_list("case", flat=True)):
                 _run_case(run, key, runner, progress)
+        for graph, nodes in runner.unclassified.items():
+            note_nodes(graph, nodes)
         statuses = set(run.results.values_list("status", flat=True))
         _end(run, Status.PASSED if statuses == {CaseResult.Status.PASSED} else Status.FAILED)
     except (Stopped, KeyboardInterrupt) as error:
         _end(run, Status.CANCELLED, "The process that ran it was stopped.")
         if not isinstance(error, Stopped):
             raise
+        return []
     except Exception:
         _end(run, Status.FAILED, "timetravel hit a fault, which is in its log.")
         raise
+    return runner.lines_to_add()
 
 
 def _run_case(run: SuiteRun, key: int, runner: Runner, progress: Progress) -> None:

@@ -3,16 +3,20 @@ from functools import partial
 from typing import Any
 
 from django.core.management.base import CommandParser
+from django.urls import reverse
 
+from timetravel import conf
 from timetravel.access.masking import masked_text
 from timetravel.errors import TimetravelError
 from timetravel.executor.registry import gather_specs
+from timetravel.experiments.queries import holds_of
 from timetravel.graphs.forks import Fork
+from timetravel.graphs.questions import lines_for_context, lines_for_nodes
 from timetravel.management import base, places
 from timetravel.management.base import shown
 from timetravel.management.commands.serve import add_graph_arguments
 from timetravel.management.experimenting import run_here, run_on_server
-from timetravel.models import Run
+from timetravel.models import Graph, Run
 from timetravel.models.experiments import Experiment
 
 
@@ -53,7 +57,7 @@ class Command(base.Command):
         self._report(run(asked, self._started), options["json"])
 
     def _started(self) -> None:
-        self.stderr.write("Running. Effects that no guard holds back are real.", style_func=str)
+        self.stderr.write("Running. Effects of safe nodes and tools are real.", style_func=str)
 
     def _report(self, experiment: Experiment, as_json: bool) -> None:
         run, thread, origin = experiment.run, experiment.thread, experiment.origin
@@ -66,12 +70,17 @@ class Command(base.Command):
             found = {"experiment": experiment.pk, "name": experiment.name, "run": run.pk}
             found |= {"thread_id": thread.thread_id, "status": experiment.status}
             found |= {"error": error or None, "path": path, "next": thread.next}
+            found["held"] = [
+                {"id": hold.key, "kind": hold.kind, "name": hold.name, "reason": hold.reason}
+                for hold in holds_of(experiment)
+            ]
             self.stdout.write(json.dumps(found | places.changes_as_json(changes)))
         else:
             lines = [f"{experiment.name}  {experiment.status}  ({thread.thread_id})"]
             lines += [f"ran: {', '.join(path) or 'nothing'}"]
             lines += [f"next: {', '.join(thread.next)}"] * bool(thread.next)
             self.stdout.write("\n".join([*map(shown, lines), *places.change_lines(changes)]))
+        self._advise(experiment, run)
         if run.status != Run.Status.SUCCEEDED:
             raise TimetravelError(
                 shown(f"The experiment {experiment.status_label.lower()}: {error}")
@@ -79,3 +88,20 @@ class Command(base.Command):
         if experiment.resumable:
             where = f"{experiment.status_label}. Go on at /experiments/{experiment.pk}/."
             self.stderr.write(where, style_func=str)
+
+    def _advise(self, experiment: Experiment, run: Run) -> None:
+        """Say how to set the graph up, if that is what stopped the experiment."""
+        graph, holds = experiment.graph, holds_of(experiment)
+        held = list(dict.fromkeys(hold.name for hold in holds if hold.reason == "unclassified"))
+        if held:
+            said = f"{', '.join(held)} did not run: nobody has said whether it is safe or guarded."
+            lines = lines_for_nodes(run.result["unclassified"])
+        elif unsure := run.result.get("unsure"):
+            said, lines = "The context needs an answer.", lines_for_context(graph, unsure)
+        else:
+            return
+        how = "Add these lines to timetravel.toml, or merge them into it:"
+        if Graph.objects.filter(name=graph).exists():
+            page = conf.base_url().rstrip("/") + reverse("timetravel:graph-setup", args=[graph])
+            how = f"Answer once at {page}, or in timetravel.toml:"
+        self.stderr.write("\n".join(map(shown, [f"{said} {how}", "", *lines, ""])), style_func=str)

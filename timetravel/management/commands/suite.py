@@ -34,7 +34,8 @@ _USAGE = {
 class Command(base.Command):
     help = (
         "Run a regression suite, from the archive or from a file; export one; or list them. "
-        "A run exits with 0 if every case passed, 1 if any did not, and 2 if it could not start."
+        "A run exits with 0 if every case passed, 1 if any did not, and 2 if it could not start "
+        "or its graph is not set up."
     )
 
     def add_arguments(self, parser: CommandParser) -> None:
@@ -111,7 +112,7 @@ class Command(base.Command):
         suite = suite_named(name)
         self.masks = masks_for(suite.source)
         run = start_run(actor=SHELL, suite=suite, here=True)
-        perform(run, self.specs, progress=self._tell)
+        self.lines_to_add = perform(run, self.specs, progress=self._tell)
         run.refresh_from_db()
         if run.error or not self.reports:
             raise Conflict(run.error or "Its cases were deleted meanwhile.")
@@ -122,6 +123,7 @@ class Command(base.Command):
         with closing(Runner(self.specs, {case["graph"] for case in document["cases"]})) as runner:
             for case in document["cases"]:
                 self._tell(case["name"], runner.run(case, allowed))
+        self.lines_to_add = runner.lines_to_add()
         return str(document["name"])
 
     def _tell(self, name: str, report: Report) -> None:
@@ -143,6 +145,14 @@ class Command(base.Command):
         self.stdout.write(base.shown(f"{name}: {tally(statuses)}.{ran}"))
         if path:
             _write(path, junit(name, self.reports, self.masks))
+        if self.lines_to_add:
+            self.stdout.write("\nAdd these lines to timetravel.toml, or merge them into it:\n\n")
+            self.stdout.write("\n".join(map(base.shown, self.lines_to_add)) + "\n\n")
+        if any(report.needs_setup for _, report in self.reports):
+            raise Invalid(
+                "Not every case could run, because a graph is not set up. You can also answer on "
+                "its set-up page, under Sources. A file that is exported then has the answers."
+            )
 
 
 def _write(path: Path, data: bytes, mode: int = 0o666) -> None:

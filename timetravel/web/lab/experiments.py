@@ -58,7 +58,7 @@ def experiment_page(request: Request, key: int) -> HttpResponse:
     experiment = experiments_for(request.actor).get(pk=key)
     if request.headers.get("Timetravel-Seen") == _stamp(experiment):
         return HttpResponse(status=204)
-    return _show(request, experiment, WaitingForm(experiment, {}))
+    return _show(request, experiment, WaitingForm(experiment, {}, request.actor))
 
 
 def _show(
@@ -106,7 +106,7 @@ def _show(
 @page(Permission.EXPERIMENT, "POST")
 def go_on(request: Request, key: int) -> HttpResponse:
     experiment = experiments_for(request.actor).get(pk=key)
-    form = WaitingForm(experiment, request.POST)
+    form = WaitingForm(experiment, request.POST, request.actor)
     seen = key_in(request.POST.get("run", "0"))
     try:
         current = seen == experiment.run_id  # or the form is for another question
@@ -115,6 +115,7 @@ def go_on(request: Request, key: int) -> HttpResponse:
             experiment=experiment,
             answers=form.answers() if current else {},
             verdicts=form.verdicts() if current else {},
+            classes=form.classes() if current else {},
             step=request.POST.get("do") == "step",
             after_run=seen,
         )

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from timetravel.access.masking import masked
+from timetravel.access.masking import masked, masked_text
+from timetravel.audit.actors import Actor
 from timetravel.errors import Invalid
-from timetravel.experiments.continuing import questions_of
+from timetravel.executor.graph_setup import GraphSetup, may_set_up
+from timetravel.experiments.continuing import answered_since, questions_of
 from timetravel.experiments.queries import holds_of
 from timetravel.formats.diffing import Change, diff_fields
 from timetravel.graphs.forks import Hold, Verdict
@@ -51,6 +53,19 @@ class HoldForm:
         return Verdict("result", parse_json(self.result.strip() or "{}", label, self.name))
 
 
+@dataclass(frozen=True, slots=True)
+class NodeForm:
+    """The question about an unclassified node. It is asked once, however many calls are held."""
+
+    hold: Hold
+    code: str
+    chosen: str
+
+    @property
+    def name(self) -> str:
+        return f"class.{self.hold.key}"
+
+
 def _suggestion(hold: Hold, source: Source) -> str:
     """The recorded result, to be corrected."""
     result = masked(hold.result, source)
@@ -58,15 +73,32 @@ def _suggestion(hold: Hold, source: Source) -> str:
 
 
 class WaitingForm:
-    def __init__(self, experiment: Experiment, data: Mapping[str, Any]) -> None:
-        source = experiment.thread.source
+    """Somebody who may not classify a node settles each of its calls, as if it were guarded."""
+
+    def __init__(self, experiment: Experiment, data: Mapping[str, Any], actor: Actor) -> None:
+        source, holds = experiment.thread.source, holds_of(experiment)
+        self.answered = answered_since(experiment, holds)
+        unclassified = [hold for hold in holds if hold.reason == "unclassified"]
+        to_ask = {hold.name: hold for hold in unclassified if may_set_up(actor)}
+        known = GraphSetup.named(experiment.graph).nodes if to_ask else {}
+        self.nodes = [
+            NodeForm(
+                hold,
+                masked_text(known[path].code) if path in known else "",
+                data.get(f"class.{hold.key}", ""),
+            )
+            for path, hold in to_ask.items()
+            # An answer from a page that is out of date is passed on, to be refused if it differs.
+            if path not in self.answered or f"class.{hold.key}" in data
+        ]
         self.holds = [
             HoldForm(
                 hold,
                 data.get(f"call.{hold.key}", ""),
                 data.get(f"result.{hold.key}", _suggestion(hold, source)).replace("\r\n", "\n"),
             )
-            for hold in holds_of(experiment)
+            for hold in holds
+            if hold not in unclassified or hold.name not in (*to_ask, *self.answered)
         ]
         self.questions = [
             (key, asked, answer_form(asked.interrupt, data, source=source, prefix=f"{key}."))
@@ -75,6 +107,12 @@ class WaitingForm:
 
     def verdicts(self) -> dict[str, Verdict]:
         return {form.hold.key: form.verdict() for form in self.holds}
+
+    def classes(self) -> dict[str, str]:
+        for form in self.nodes:
+            if form.chosen not in ("safe", "guarded"):
+                raise Invalid(f"Say whether {form.hold.name} is safe or guarded.", field=form.name)
+        return {form.hold.key: form.chosen for form in self.nodes}
 
     def answers(self) -> dict[str, Any]:
         """Of several questions, those left alone are asked again."""

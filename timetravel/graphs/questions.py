@@ -1,0 +1,120 @@
+"""What an engineer is asked about a graph, once: its nodes and its context.
+
+Both the dashboard and graph code use these, so importing this loads no graph.
+"""
+
+import glob
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from timetravel import conf
+from timetravel.errors import Invalid
+from timetravel.formats.masks import Masks
+from timetravel.formats.secrets import is_secret_name
+from timetravel.formats.values import MASK
+
+# The `field` of a refusal that setting the graph up would cure. Pages link to the set-up for it.
+SETUP = "setup"
+
+# What an experiment does with a node. A `builtin` one is LangChain's own, and runs unasked.
+NodeClass = Literal["safe", "guarded", "builtin", "unclassified"]
+
+_WORD = re.compile(r"[A-Za-z_][\w-]*")
+_STRING = re.compile(r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'""")
+# A string that is the name of something: a key, a subscript, or a variable of the environment.
+_NAMING = re.compile(r"(?:[\w\])]\[|\b(?:get|getenv|pop)\()\Z")
+
+
+@dataclass(frozen=True, slots=True)
+class NodeInfo:
+    """A node or an `@task`: what its code says about it, and that code, with secrets masked."""
+
+    marked: NodeClass = "unclassified"
+    code: str = ""
+
+
+class ContextRefused(Invalid):
+    """A run's context lacks something. `unsure` are the fields whose defaults might do."""
+
+    def __init__(self, message: str, unsure: list[str]) -> None:
+        super().__init__(message, field=SETUP)
+        self.unsure = unsure
+
+
+def masked_code(code: str) -> str:
+    """Source text without the usual secrets, or any string on a line that names a secret."""
+
+    def hide(found: re.Match[str]) -> str:
+        before, after = found.string[: found.start()], found.string[found.end() :]
+        is_key = after.startswith(":") and before.rstrip()[-1:] in ("", "{", ",")
+        if is_key or _NAMING.search(before) or len(found[0]) == 2:
+            return found[0]
+        return f'"{MASK}"'
+
+    lines, open_ended = [], False
+    for line in code.split("\n"):
+        names_secret = any(map(is_secret_name, _WORD.findall(line)))
+        lines.append(_STRING.sub(hide, line) if names_secret or open_ended else line)
+        open_ended = names_secret and line.rstrip().endswith(("(", "=", ",", "\\"))
+    return Masks().text("\n".join(lines))
+
+
+def require_context(
+    fields: Mapping[str, bool], supplied: Collection[str], defaults: Collection[str]
+) -> None:
+    """Raise `ContextRefused` unless a run may start with only the `supplied` fields.
+
+    `fields` says of each field whether it is required. `defaults` are those that may be left out.
+    """
+    absent = [name for name in fields if name not in supplied]
+    unsure = [name for name in absent if not fields[name] and name not in defaults]
+    if missing := [name for name in absent if fields[name]]:
+        raise ContextRefused(
+            f"The graph needs {', '.join(missing)} in its context, which checkpoints do not keep. "
+            "An engineer has to supply it from a context hook.",
+            unsure,
+        )
+    if unsure:
+        raise ContextRefused(
+            f"Checkpoints do not keep what the application passed for {', '.join(unsure)} in the "
+            "graph's context, and the default may be wrong. An engineer can supply it from a "
+            "context hook, or say once in the graph's set-up that the default is right.",
+            unsure,
+        )
+
+
+def lines_for_nodes(paths: Iterable[str]) -> list[str]:
+    """The settings that classify these nodes. Pasted as they are, they let none of them run."""
+    config = conf.current().experiments
+    guarded = [*config.guarded_nodes, *map(glob.escape, paths)]
+    return [
+        "[experiments]",
+        "# These pay, send or write. They never run unasked, and take their recorded results.",
+        f"guarded_nodes = {_toml_list(guarded)}",
+        "# Move here each one that only reads, computes or asks a model. These really run.",
+        f"safe_nodes = {_toml_list(config.safe_nodes)}",
+    ]
+
+
+def lines_for_context(graph: str, fields: Iterable[str]) -> list[str]:
+    """The settings that accept the defaults of these fields."""
+    key = graph if re.fullmatch(r"[A-Za-z0-9_-]+", graph) else json.dumps(graph, ensure_ascii=False)
+    accepted = [*configured_defaults(graph), *fields]
+    return [
+        f"[graphs.{key}]",
+        "# Only if the application never passes other values. Otherwise name a hook as `context`.",
+        f"context_defaults = {_toml_list(accepted)}",
+    ]
+
+
+def configured_defaults(graph: str) -> list[str]:
+    """The context fields whose defaults `timetravel.toml` accepts."""
+    table = conf.current().graphs.get(graph)
+    return list(table.context_defaults) if table else []
+
+
+def _toml_list(names: Iterable[str]) -> str:
+    return json.dumps(list(dict.fromkeys(names)), ensure_ascii=False)

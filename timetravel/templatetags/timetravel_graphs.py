@@ -1,0 +1,59 @@
+"""Links to a graph's set-up, for every page on which somebody is stopped by it."""
+
+from typing import Any
+from urllib.parse import urlencode, urlsplit
+
+from django import template
+from django.template.context import Context
+from django.urls import reverse
+
+from timetravel.archive.branches import turn_metadata
+from timetravel.executor.graph_setup import GraphSetup, context_problem
+from timetravel.graphs.questions import SETUP
+from timetravel.models import Graph, Run
+from timetravel.reviews.situation import Situation
+from timetravel.web.pages import is_fragment
+
+register = template.Library()
+
+
+@register.filter
+def open_questions(graph: Graph) -> int:
+    """How many nodes and context defaults nobody has answered for. A hook may cover the latter."""
+    setup = GraphSetup(graph)
+    fields = [] if setup.has_hook else setup.fields.values()
+    unsure = [f for f in fields if not (f.required or f.preset or f.accepted)]
+    return len(setup.unclassified) + len(unsure)
+
+
+@register.filter
+def context_warning(situation: Situation) -> str:
+    """Why resuming would be refused for its context. A hand-over gets the application's own."""
+    graph = situation.match.graph
+    if not (graph and graph.info.get("context_fields")) or situation.hands_over:
+        return ""
+    if situation.cannot_run:  # the page says why already
+        return ""
+    return context_problem(graph, turn_metadata(situation.history, situation.review.key))
+
+
+@register.inclusion_tag("timetravel/graphs/_link.html", takes_context=True)
+def setup_link(context: Context, graph: Any, label: str = "Set up the graph") -> dict[str, str]:
+    """A button to the set-up page, which leads back here. `graph` is a `Graph` or its name."""
+    request = context["request"]
+    if not Graph.objects.filter(name=str(graph)).exists():
+        return {}
+    back = request.get_full_path() if request.method == "GET" else ""
+    if is_fragment(request):
+        shown = urlsplit(request.headers.get("HX-Current-URL", ""))
+        back = f"{shown.path}?{shown.query}".rstrip("?")
+    url = reverse("timetravel:graph-setup", args=[str(graph)])
+    return {"url": f"{url}?{urlencode({'back': back})}" if back else url, "label": label}
+
+
+@register.inclusion_tag("timetravel/graphs/_link.html", takes_context=True)
+def setup_link_for(context: Context, run: Run | None) -> dict[str, str]:
+    """The same button, if the run was refused for want of a set-up."""
+    if run and run.result.get("field") == SETUP:
+        return setup_link(context, run.graph)
+    return {}
