@@ -139,7 +139,7 @@ def test_calls_that_ask_one_by_one_are_answered_together_or_alone(page, office):
     assert office.received("per-call") == ["'refund' 'A' 10.0 True", "'refund' 'C' 10.0 False"]
 
 
-def test_an_agent_inbox_request_gets_what_agent_inbox_would_send(page, office):
+def test_an_agent_inbox_request_keeps_the_types_of_its_arguments(page, office):
     for kind, as_text in (("Accept", True), ("Edit", False), ("Respond", False)):
         office.app.start(shapes.inbox, kind, urgent=as_text)
         office.open(page, kind)
@@ -151,7 +151,7 @@ def test_an_agent_inbox_request_gets_what_agent_inbox_would_send(page, office):
                 "amount" if kind == "Edit" else "Your response"
             ).fill("5")
         finish(page)
-    action = "{'action': 'refund', 'args': {'order': 'A1', 'amount': '%s'}}"
+    action = "{'action': 'refund', 'args': {'order': 'A1', 'amount': %s}}"
     assert [office.received(kind) for kind in ("Accept", "Edit", "Respond")] == [
         [f"[{{'type': 'accept', 'args': {action % 10}}}]"],
         [f"[{{'type': 'edit', 'args': {action % 5}}}]"],

@@ -5,9 +5,10 @@ from typing import Any
 
 from .calls import Call, Calls, Producer, Verdict, read_calls
 from .interrupts import Interrupt
+from .prompts import prompt_of, yes_and_no
+from .schemas import branches
 from .values import one_line, plain
 
-_PROMPT_KEYS = ("question", "prompt", "message", "title", "description", "text", "task")
 _OPTION_KEYS = ("options", "choices")
 MAX_OPTIONS = 100
 _OBJECT = {"type": "object"}
@@ -23,13 +24,6 @@ class Expected:
     schema: Any = None
 
 
-def prompt_of(value: Any) -> str:
-    """The sentence that a payload puts to the reviewer, if it has one."""
-    if isinstance(value, dict):
-        value = next((value[key] for key in _PROMPT_KEYS if isinstance(value.get(key), str)), None)
-    return value if isinstance(value, str) else ""
-
-
 def headline(value: Any) -> str:
     if asked := read_calls(Interrupt(value)):
         return one_line(f"Allow {', '.join(map(_in_brief, asked.calls))}?")
@@ -37,17 +31,23 @@ def headline(value: Any) -> str:
     return one_line(prompt_of(data) or data)
 
 
-def expected_answer(interrupt: Interrupt, *, keep_types: bool = False) -> Expected:
+def expected_answer(interrupt: Interrupt, node: str = "") -> Expected:
+    """`node` is the name of the node that asks, which may show that it asks for approval."""
     data, schema = plain(interrupt.value), plain(interrupt.schema)
     if asked := read_calls(interrupt):
-        return _for_calls(asked, schema, keep_types)
+        return _for_calls(asked, schema)
     fields = data if isinstance(data, dict) else {}
     options = next((fields[key] for key in _OPTION_KEYS if isinstance(fields.get(key), list)), None)
     if isinstance(schema, dict) and isinstance(schema.get("enum"), list):
         options = schema["enum"]
     if options and len(options) <= MAX_OPTIONS:
         return Expected([(one_line(option, 60), option) for option in options], schema)
-    return Expected([("Yes", True), ("No", False)], schema)
+    if schema:
+        takes_either = any(part.get("type") == "boolean" for part in branches(schema, schema))
+        answers = (True, False) if takes_either else None
+    else:
+        answers = yes_and_no(data, node)
+    return Expected(list(zip(("Yes", "No"), answers or (), strict=False)), schema)
 
 
 def blank_answer(schema: Any) -> Any:
@@ -68,25 +68,25 @@ def _in_brief(call: Call) -> str:
     return f"{call.name} ({', '.join(short)})" if short else call.name
 
 
-def _for_calls(asked: Calls, schema: Any, keep_types: bool) -> Expected:
+def _for_calls(asked: Calls, schema: Any) -> Expected:
     count, inbox = len(asked.calls), asked.producer == Producer.INBOX
     choices = [
         (
             (_INBOX_LABELS[kind] if inbox else kind.title()) + " all" * (count > 1),
-            asked.answer([Verdict(kind)] * count, keep_types=keep_types),
+            asked.answer([Verdict(kind)] * count),
         )
         for kind in ("approve", "reject")
     ]
     if asked.producer == Producer.PER_CALL:
-        return Expected(choices, schema or _decision(asked.calls[0]))
-    items = [_response(asked, call) if inbox else _decision(call) for call in asked.calls]
+        return Expected(choices, schema or _decision(asked, asked.calls[0]))
+    items = [_response(asked, call) if inbox else _decision(asked, call) for call in asked.calls]
     listed = {"type": "array", "prefixItems": items, "minItems": count, "maxItems": count}
     return Expected(choices, listed | {"minItems": 1} if inbox else _requires(decisions=listed))
 
 
-def _decision(call: Call) -> dict[str, Any]:
+def _decision(asked: Calls, call: Call) -> dict[str, Any]:
     needs = {
-        "edit": _requires(edited_action=_requires(name=_TEXT, args=_OBJECT)),
+        "edit": _requires(**{asked.edit_key: _requires(name=_TEXT, args=_OBJECT)}),
         "respond": _requires(message=_TEXT),
         "reject": {"properties": {"message": {"type": ["string", "null"]}}},
     }

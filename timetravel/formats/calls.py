@@ -18,6 +18,20 @@ _INBOX = {
     "respond": ("response", "respond"),
 }
 _MAX_JSON_TEXT = 2**20
+_PYTHON_KEYS = (
+    "action_requests",
+    "review_configs",
+    "action_name",
+    "allowed_decisions",
+    "args_schema",
+)
+_JAVASCRIPT_KEYS = (
+    "actionRequests",
+    "reviewConfigs",
+    "actionName",
+    "allowedDecisions",
+    "argsSchema",
+)
 
 
 class Producer(StrEnum):
@@ -59,13 +73,14 @@ class Verdict:
 class Calls:
     producer: Producer
     calls: list[Call]
+    edit_key: str = "edited_action"  # langchain.js reads "editedAction"
 
-    def answer(self, verdicts: list[Verdict], *, keep_types: bool = False) -> Any:
-        """Exactly what the producer expects. Agent Inbox sends every argument as text."""
+    def answer(self, verdicts: list[Verdict]) -> Any:
+        """Exactly what the producer expects."""
         if self.producer == Producer.INBOX:
             pairs = zip(self.calls, verdicts, strict=True)
-            return [_inbox_answer(call, verdict, keep_types) for call, verdict in pairs]
-        decisions = list(map(_decision, verdicts))
+            return [_inbox_answer(call, verdict) for call, verdict in pairs]
+        decisions = [_decision(verdict, self.edit_key) for verdict in verdicts]
         return {"decisions": decisions} if self.producer == Producer.BATCHED else decisions[0]
 
     def items(self, answer: Any) -> list[dict[str, Any]]:
@@ -73,6 +88,13 @@ class Calls:
         if self.producer == Producer.BATCHED:
             answer = answer.get("decisions") if isinstance(answer, dict) else None
         return _records(answer)
+
+    def actions(self, answer: Any) -> list[tuple[Call, dict[str, Any]]]:
+        """Each call whose arguments an answer repeats or edits, with the part that holds `args`."""
+        key = "args" if self.producer == Producer.INBOX else self.edit_key
+        parts = [_record(item.get(key)) for item in self.items(answer)]
+        pairs = zip(self.calls, parts, strict=False)
+        return [(call, part) for call, part in pairs if isinstance(part.get("args"), dict)]
 
     def verdicts(self, answer: Any) -> list[Verdict]:
         """One for each call that the answer covers. The kind is empty if it is not known."""
@@ -84,7 +106,7 @@ class Calls:
                 kind, said = words.get(kind, ""), item.get("args")
                 action = said if isinstance(said, dict) else {}
             else:
-                said, action = item.get("message"), _record(item.get("edited_action"))
+                said, action = item.get("message"), _record(item.get(self.edit_key))
                 action = action if kind == "edit" else {}
             name = str(action.get("name") or action.get("action") or call.name)
             args = _record(action["args"]) if "args" in action else call.args
@@ -93,10 +115,8 @@ class Calls:
         return found
 
     def changed(self, call: Call, verdict: Verdict) -> list[str]:
-        """The arguments that differ. For Agent Inbox, 10 and "10" are the same."""
+        """The arguments that differ."""
         before, after = call.args, verdict.args
-        if self.producer == Producer.INBOX:
-            before, after = _as_texts(before), _as_texts(after)
         return [
             name
             for name in before | after
@@ -113,7 +133,9 @@ def read_calls(interrupt: Interrupt) -> Calls | None:
             return None
     fields = _record(data)
     if {"action_requests", "review_configs"} <= fields.keys():
-        found = Calls(Producer.BATCHED, _batched(fields))
+        found = Calls(Producer.BATCHED, _batched(fields, *_PYTHON_KEYS))
+    elif {"actionRequests", "reviewConfigs"} <= fields.keys():
+        found = Calls(Producer.BATCHED, _batched(fields, *_JAVASCRIPT_KEYS), "editedAction")
     elif fields.get("type") == "tool_approval":
         found = Calls(Producer.PER_CALL, [_per_call(fields, schema)])
     else:
@@ -142,12 +164,14 @@ def _call(action: dict[str, Any], allowed: Any, schema: Any = None) -> Call:
     )
 
 
-def _batched(fields: dict[str, Any]) -> list[Call]:
-    configs = {str(item.get("action_name")): item for item in _records(fields["review_configs"])}
+def _batched(
+    fields: dict[str, Any], requests: str, configs: str, name: str, allowed: str, schema: str
+) -> list[Call]:
+    by_name = {str(item.get(name)): item for item in _records(fields[configs])}
     return [
-        _call(action, config.get("allowed_decisions"), config.get("args_schema"))
-        for action in _records(fields["action_requests"])
-        for config in [configs.get(str(action.get("name")), {})]
+        _call(action, config.get(allowed), config.get(schema))
+        for action in _records(fields[requests])
+        for config in [by_name.get(str(action.get("name")), {})]
     ]
 
 
@@ -170,23 +194,16 @@ def _inbox(request: dict[str, Any]) -> Call:
     return _call(action, allowed)
 
 
-def _decision(verdict: Verdict) -> dict[str, Any]:
+def _decision(verdict: Verdict, edit_key: str) -> dict[str, Any]:
     if verdict.kind == "edit":
-        return {"type": "edit", "edited_action": {"name": verdict.name, "args": verdict.args}}
+        return {"type": "edit", edit_key: {"name": verdict.name, "args": verdict.args}}
     says = verdict.kind == "respond" or (verdict.kind == "reject" and verdict.message)
     return {"type": verdict.kind} | ({"message": verdict.message} if says else {})
 
 
-def _inbox_answer(call: Call, verdict: Verdict, keep_types: bool) -> dict[str, Any]:
+def _inbox_answer(call: Call, verdict: Verdict) -> dict[str, Any]:
     said: Any = verdict.message if verdict.kind == "respond" else None
     if verdict.runs:
         args = verdict.args if verdict.kind == "edit" else call.args
-        said = {"action": call.name, "args": args if keep_types else _as_texts(args)}
+        said = {"action": call.name, "args": args}
     return {"type": _INBOX[verdict.kind][0], "args": said}
-
-
-def _as_texts(args: dict[str, Any]) -> dict[str, str]:
-    return {
-        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for name, value in args.items()
-    }

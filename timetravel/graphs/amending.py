@@ -15,11 +15,13 @@ from langgraph.types import Interrupt, PregelTask
 
 from timetravel.errors import Invalid
 from timetravel.formats import channels
+from timetravel.formats.arguments import edits_in_value
 from timetravel.formats.channels import CONTROL_WRITES, ERROR, INTERRUPT, RESUME, SENDS
 from timetravel.formats.rows import Key
 from timetravel.formats.task_ids import interrupt_id
 
 from .changes import Change, NewCheckpoint, NewWrites, address, write_all
+from .classes import lost_objects, verbatim, verbatim_question
 from .editing import (
     cannot_edit,
     edited_channels,
@@ -33,6 +35,7 @@ from .forms import equal, shown
 from .loading import Graph
 from .pauses import MOVED, Paused
 from .reading import Reader
+from .tools import require_fitting
 
 COUNTERS = "counters_since_delta_snapshot"
 
@@ -59,6 +62,10 @@ async def amend(scratch: Reader, paused: Paused) -> Amendment:
     changed = edited_channels(graph, paused, values)
     if job.argument_edits:
         changed |= edited_sends(graph, paused, head.checkpoint["channel_values"].get(SENDS, []))
+    for name, value in changed.items():
+        old = head.checkpoint["channel_values"][SENDS] if name == SENDS else values.get(name)
+        calls = list(edits_in_value(shown(old), shown(value)))
+        require_fitting(scratch.root, paused, calls, f"edits.{name}" if name in job.edits else "")
     settled = _settled_channels(graph, head, values)
     child = _child(scratch, graph, paused, head, settled | changed)
     await child.write(scratch.saver, job.thread_id)
@@ -72,7 +79,7 @@ async def amend(scratch: Reader, paused: Paused) -> Amendment:
     for task in before:
         successor = successors[task.path, task.name]
         renamed[task.id] = successor.id
-        if writes := _carry(paused, head, task, successor, renamed):
+        if writes := _carry(scratch, paused, head, task, successor, renamed):
             carried.append(NewWrites(child.key, successor.id, task_path_str(task.path), writes))
     await write_all(carried, scratch.saver, job.thread_id)
 
@@ -96,6 +103,7 @@ def _child(
     checkpoint["id"] = str(uuid6(clock_seq=step))
     checkpoint["ts"] = dt.datetime.now(dt.UTC).isoformat()
     checkpoint["updated_channels"] = None
+    checkpoint["channel_values"] |= _as_stored(scratch, paused)
     versions = checkpoint["channel_versions"]
     for name, value in values.items():
         delta = isinstance(graph.channels[name], DeltaChannel)
@@ -111,6 +119,23 @@ def _child(
         metadata[COUNTERS] = counters
     new_versions = {name: versions[name] for name in values}
     return NewCheckpoint(paused.key, checkpoint, cast(CheckpointMetadata, metadata), new_versions)
+
+
+def _as_stored(scratch: Reader, paused: Paused) -> dict[str, Any]:
+    """The head's values, packed, if loading would lose a class. Postgres does not rewrite them."""
+    row = paused.history.row(paused.key)
+    if row is None or row.body.codec == "jsonb" or not lost_objects(row.body, scratch.saver.serde):
+        return {}
+    return dict((verbatim(row.body) or {}).get("channel_values") or {})
+
+
+def _as_asked(scratch: Reader, paused: Paused, task: PregelTask) -> dict[str | None, Any]:
+    """Likewise the task's questions, by ID. One that lost a class would count as a new question."""
+    return {
+        question.interrupt.id: verbatim_question(question.stored, question.position)
+        for question in paused.standing.questions
+        if question.task.id == task.id and lost_objects(question.stored, scratch.saver.serde)
+    }
 
 
 def replayed_channels(graph: Graph, head: CheckpointTuple) -> list[str]:
@@ -144,6 +169,7 @@ def require_delta_history(graph: Graph, head: CheckpointTuple, paused: Paused) -
 
 
 def _carry(
+    scratch: Reader,
     paused: Paused,
     head: CheckpointTuple,
     task: PregelTask,
@@ -158,6 +184,8 @@ def _carry(
     if INTERRUPT in control:
         asked = control[INTERRUPT]
         asked = asked if isinstance(asked, Sequence) else [asked]
+        packed = _as_asked(scratch, paused, task)
+        asked = [dataclasses.replace(i, value=packed.get(i.id, i.value)) for i in asked]
         answered = len(control.get(RESUME, ()))
         control[INTERRUPT] = [_reissue(paused, i, task, successor, answered) for i in asked]
         renamed |= {old.id: new.id for old, new in zip(asked, control[INTERRUPT], strict=True)}

@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Any
 
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, RootModel, TypeAdapter
 
 from timetravel.formats.decoding import decode
 from timetravel.formats.rows import Encoded
@@ -42,8 +42,11 @@ def has_mask(data: Any) -> bool:
 
 def members(value: Any) -> dict[str, Any] | None:
     """The parts of a mapping or a record by their plain names, or None for any other value."""
+    if isinstance(value, RootModel):
+        return members(value.root)
     if isinstance(value, BaseModel):
-        return dict(value)
+        names = stored_names(type(value))
+        return {names.get(name, name): part for name, part in value}
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
@@ -51,6 +54,15 @@ def members(value: Any) -> dict[str, Any] | None:
     if isinstance(value, Mapping):
         return dict(zip(shown(dict.fromkeys(value)), value.values(), strict=True))
     return None
+
+
+def stored_names(model: type[BaseModel]) -> dict[str, str]:
+    """The alias under which each field is stored, and so shown, if the model is saved by alias."""
+    if not model.model_config.get("serialize_by_alias"):
+        return {}
+    aliases = {name: field.serialization_alias for name, field in model.model_fields.items()}
+    aliases |= {name: field.alias for name, field in model.model_computed_fields.items()}
+    return {name: alias for name, alias in aliases.items() if alias}
 
 
 def convert(data: Any, like: Any) -> Any:
@@ -84,6 +96,8 @@ def difference(data: Any, value: Any, path: str) -> str:
     form = shown(value)
     if data == MASK or equal(data, form):
         return ""
+    if isinstance(value, RootModel):
+        return difference(data, value.root, path)
     if isinstance(data, dict) and (parts := members(value)) is not None:
         for key, item in data.items():
             if key not in form:

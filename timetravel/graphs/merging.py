@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, RootModel, ValidationError
 
 from timetravel.formats.values import MASK
 
-from .forms import COLLECTIONS, MISFITS, convert, equal, has_mask, members, shown
+from .forms import COLLECTIONS, MISFITS, convert, equal, has_mask, members, shown, stored_names
 
 
 class Misfit(ValueError):
@@ -33,6 +33,8 @@ def merge(data: Any, old: Any, path: str, *, certain: bool = True) -> Any:
         return old
     if certain and equal(data, shown(old)):
         return old
+    if isinstance(old, RootModel):
+        return _rewrap(merge(data, old.root, path, certain=certain), old, path, certain)
     parts = members(old)
     if isinstance(data, dict):
         known = parts or {}
@@ -52,6 +54,15 @@ def merge(data: Any, old: Any, path: str, *, certain: bool = True) -> Any:
     if data is None or parts is not None or isinstance(old, COLLECTIONS):
         return data
     return _scalar(data, old, path, certain)
+
+
+def _rewrap(root: Any, old: RootModel[Any], path: str, certain: bool) -> Any:
+    try:
+        return type(old).model_validate(root, by_name=True)
+    except ValidationError as error:
+        if certain and root is not None:
+            raise Misfit(f"{path} is not a valid {type(old).__name__}: {explain(error)}") from None
+        return root
 
 
 def _scalar(data: Any, old: Any, path: str, certain: bool) -> Any:
@@ -89,7 +100,9 @@ def _rebuild(
 def _record(fields: dict[str, Any], old: Any) -> Any:
     cls = type(old)
     if isinstance(old, BaseModel):
-        given = {name: v for name, v in fields.items() if name not in cls.model_computed_fields}
+        names = {alias: name for name, alias in stored_names(cls).items()}
+        given = {names.get(key, key): value for key, value in fields.items()}
+        given = {name: v for name, v in given.items() if name not in cls.model_computed_fields}
         unknown = given.keys() - cls.model_fields.keys()
         if unknown and cls.model_config.get("extra") != "allow":
             raise ValueError(f"it has no field {min(unknown)!r}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER
 from langgraph.types import PregelTask, StateSnapshot
+from pydantic import ValidationError
 
 from timetravel.errors import Invalid
 from timetravel.formats import channels
@@ -14,6 +15,7 @@ from timetravel.formats.rows import Key
 from .changes import Saver, address
 from .fields import levels
 from .loading import Graph
+from .merging import explain
 from .pauses import Paused
 
 
@@ -21,6 +23,13 @@ def bind(graph: Graph, saver: Saver) -> Graph:
     """`graph.copy` would lose the serializer's allowlist, and recompiling the breakpoints."""
     bound = copy.copy(graph)
     bound.checkpointer = saver
+    return bound
+
+
+def unvalidated(graph: Graph, saver: Saver) -> Graph:
+    """For reading only. LangGraph builds each next node's input, and raises if pydantic does."""
+    bound = bind(graph, saver)
+    bound.nodes = {name: node.copy({"mapper": None}) for name, node in graph.nodes.items()}
     return bound
 
 
@@ -43,7 +52,7 @@ class Reader:
             return None
         config = address(self.thread_id, *key)
         config["configurable"][CONFIG_KEY_CHECKPOINTER] = self.saver
-        return await bind(graph, self.saver).aget_state(config)
+        return await unvalidated(graph, self.saver).aget_state(config)
 
     async def tasks(self, key: Key) -> tuple[PregelTask, ...]:
         snapshot = await self.snapshot(key)
@@ -82,6 +91,21 @@ async def require_stored_tasks(reader: Reader, paused: Paused) -> None:
                     f"The loaded graph would not run the pending node {task.name!r}: it was "
                     "renamed or rewired, or this is another graph. Load the code that paused it."
                 )
+
+
+async def require_valid_input(reader: Reader, key: Key) -> None:
+    """The nodes that are next cannot start while pydantic rejects the state."""
+    if (graph := reader.graph_at(key.ns)) is None:
+        return
+    config = address(reader.thread_id, *key)
+    config["configurable"][CONFIG_KEY_CHECKPOINTER] = reader.saver
+    try:
+        await bind(graph, reader.saver).aget_state(config)
+    except ValidationError as error:
+        raise Invalid(
+            f"The next node cannot start, as the state is not valid ({explain(error)}): "
+            "correct that field with an edit."
+        ) from None
 
 
 def require_answerable(reader: Reader, paused: Paused) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
@@ -12,11 +12,10 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from timetravel.errors import Invalid
 from timetravel.formats.cipher import KEY_VARIABLE, has_key, is_encrypted
-from timetravel.formats.decoding import decode
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, WriteRow
-from timetravel.formats.values import types_in
 
 from .changes import address
+from .classes import require_classes
 from .jobs import Stored
 from .loading import Graph
 
@@ -44,7 +43,7 @@ def fill_scratch(job: Stored, serde: SerializerProtocol) -> InMemorySaver:
 def fill(scratch: Scratch, job: Stored) -> Scratch:
     serde = scratch.serde
     for stored in _stored_values(job.checkpoints, job.writes):
-        _require_types(stored, serde)
+        _require_loadable(stored, serde)
     for row in sorted(job.checkpoints, key=lambda row: row.checkpoint_id):
         checkpoint = _checkpoint(row, serde)
         # A version with no value here may be that of an ancestor's snapshot, which must stay.
@@ -74,19 +73,7 @@ def _stored_values(rows: Sequence[CheckpointRow], writes: Sequence[WriteRow]) ->
     return [value for value in values if value.codec not in ("jsonb", "empty")]
 
 
-def _require_types(stored: Encoded, serde: SerializerProtocol) -> None:
-    """A class that cannot be imported loads as bare data, and would be saved so for good."""
+def _require_loadable(stored: Encoded, serde: SerializerProtocol) -> None:
     if stored.codec == OVERSIZE:
         raise Invalid("A value is too large to rehearse with: continue from the application.")
-    before = [entry for entry in types_in(decode(stored)) if entry[1] != "unreadable"]
-    if not before:
-        return
-    loaded: Any = serde.loads_typed(stored)
-    after = dict(types_in(decode(Encoded(*serde.dumps_typed(loaded)))))
-    for pointer, label in before:
-        # A class may have moved and left an alias behind.
-        if after.get(pointer, "").rpartition(".")[2] != label.rpartition(".")[2]:
-            raise Invalid(
-                f"The thread holds a {label}, which does not load with its type here: make the "
-                "class importable under that name, and allowed by the serializer."
-            )
+    require_classes(stored, serde)

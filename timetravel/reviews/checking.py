@@ -1,29 +1,31 @@
 """Checks that need no graph code. The executor's rehearsal then makes the rest."""
 
 import copy
-import datetime as dt
+import json
 import math
 import re
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from fractions import Fraction
-from functools import cache
 from typing import Any
-
-from jsonschema import Draft202012Validator, FormatChecker
-from jsonschema.exceptions import SchemaError, UnknownType, ValidationError, best_match
-from jsonschema.validators import extend, validator_for
-from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from timetravel.access.masking import has_mask, masked_text, restore_masked
 from timetravel.errors import Invalid
 from timetravel.formats.answers import expected_answer
+from timetravel.formats.arguments import (
+    NUL_ANSWER,
+    EditedCall,
+    argument_problem,
+    edits_in_answer,
+    edits_in_value,
+    misfit,
+    tools_named,
+    unknown_tool,
+)
 from timetravel.formats.calls import Calls, read_calls
 from timetravel.formats.interrupts import Interrupt
-from timetravel.formats.values import Unreadable, one_line, plain, same
+from timetravel.formats.validation import brings_nul, main_error, schema_errors
+from timetravel.formats.values import Unreadable, plain, same
 from timetravel.models import Decision, Review, Source
 
 from .situation import Field, Situation
@@ -67,10 +69,7 @@ def check_proposal(situation: Situation, proposal: Proposal, *, draft: bool = Fa
         )
     if asks and action == Decision.Action.RESUME:
         if proposal.answer is not NO_ANSWER:
-            answer = check_answer(
-                situation.review.interrupt, proposal.answer, situation.thread.source
-            )
-            proposal = replace(proposal, answer=answer)
+            proposal = replace(proposal, answer=_check_for_thread(situation, proposal.answer))
         elif not draft:
             raise Invalid("This question needs an answer.", field="answer")
     elif proposal.answer is not NO_ANSWER:
@@ -95,8 +94,12 @@ def check_answer(interrupt: Interrupt, answer: Any, source: Source | None = None
     """The answer to send. A masked argument that was left alone gets its stored value back."""
     check_storable(answer, "The answer", "answer")
     asked = read_calls(interrupt)
+    if asked:
+        answer = _with_stored_arguments(asked, answer, source)
     if has_mask(answer):
-        answer = _unmasked_answer(interrupt, asked, answer, source)
+        raise Invalid(
+            "The answer holds a mask in place of a value. Type the value.", field="answer"
+        )
     problem = schema_problem(expected_answer(interrupt).schema, answer)
     if asked and not problem:
         for call, verdict in zip(asked.calls, asked.verdicts(answer), strict=False):
@@ -109,19 +112,44 @@ def check_answer(interrupt: Interrupt, answer: Any, source: Source | None = None
     return answer
 
 
-def _unmasked_answer(
-    interrupt: Interrupt, asked: Calls | None, answer: Any, source: Source | None
-) -> Any:
+def _with_stored_arguments(asked: Calls, answer: Any, source: Source | None) -> Any:
     answer = copy.deepcopy(answer)
-    for call, item in zip(asked.calls, asked.items(answer), strict=False) if asked else ():
-        action = item.get("edited_action") or item.get("args")
-        if isinstance(action, dict) and isinstance(action.get("args"), dict):
+    for call, action in asked.actions(answer):
+        if has_mask(action["args"]):
             action["args"] = _restored(action["args"], call.args, source, "answer")
-    if has_mask(answer):
-        raise Invalid(
-            "The answer holds a mask in place of a value. Type the value.", field="answer"
-        )
+    for call, item in zip(asked.calls, asked.items(answer), strict=False):
+        # Agent Inbox's own documentation has callers repeat the arguments as text.
+        action = item.get("args") if item.get("type") == "accept" else None
+        if isinstance(action, dict) and _as_texts(action.get("args")) == _as_texts(call.args):
+            action["args"] = call.args
     return answer
+
+
+def _as_texts(args: Any) -> dict[str, str] | None:
+    if not isinstance(args, dict):
+        return None
+    return {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for name, value in args.items()
+    }
+
+
+def _check_for_thread(situation: Situation, answer: Any) -> Any:
+    """`check_answer`, and what only the thread's store and graph can tell."""
+    interrupt, source = situation.review.interrupt, situation.thread.source
+    answer = check_answer(interrupt, answer, source)
+    if source.kind == Source.Kind.POSTGRES and brings_nul(answer, plain(interrupt.value)):
+        raise Invalid(NUL_ANSWER, field="answer")
+    _check_calls(situation, edits_in_answer(situation.calls, answer), "answer")
+    return answer
+
+
+def _check_calls(situation: Situation, edits: Iterable[EditedCall], where: str) -> None:
+    for edit in edits:
+        schemas = tools_named(edit.name, *situation.tools)
+        problems = [argument_problem(edit, schema, masked_text) for schema in schemas]
+        if refusal := unknown_tool(edit, *situation.tools) or misfit(edit, problems):
+            raise Invalid(refusal, field=where)
 
 
 def _restored(new: Any, old: Any, source: Source | None, where: str) -> Any:
@@ -163,52 +191,14 @@ def check_edits(
             )
         if known and (problem := schema_problem(known.schema, value)):
             raise Invalid(f"{name} must be {known.type or 'as declared'}: {problem}", field=where)
+        _check_calls(situation, edits_in_value(known and plain(known.value), value), where)
         changed[name] = value
     return changed
 
 
-def _multiple_of(validator: Any, step: Any, value: Any, schema: Any) -> Iterator[ValidationError]:
-    """In binary floats, 19.99 is no multiple of 0.01."""
-    finite = type(value) in (int, float) and math.isfinite(value)
-    if finite and Fraction(str(value)) % Fraction(str(step)):
-        yield ValidationError(f"{value} is not a multiple of {step}")
-
-
-@cache
-def _exact(kind: Any) -> Any:
-    return extend(kind, {"multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
-
-
-def _parses(parse: Callable[[str], Any]) -> Callable[[Any], bool]:
-    return lambda value: not isinstance(value, str) or bool(parse(value))
-
-
-_FORMATS = FormatChecker(formats=())
-_FORMATS.checks("date", ValueError)(_parses(dt.date.fromisoformat))
-_FORMATS.checks("date-time", ValueError)(_parses(dt.datetime.fromisoformat))
-_FORMATS.checks("uuid", ValueError)(_parses(uuid.UUID))
-
-
 def schema_problem(schema: Any, value: Any) -> str:
-    """The main way in which a value breaks a JSON Schema. A faulty schema rejects nothing."""
-    if not schema or not isinstance(schema, dict):
-        return ""
-    try:
-        # The empty registry stops a stored schema from making the server fetch a `$ref`.
-        kind = validator_for(schema, default=Draft202012Validator)
-        kind.check_schema(schema)
-        checker = _exact(kind)(schema, registry=Registry(), format_checker=_FORMATS)
-        error = best_match(checker.iter_errors(value))
-    except (SchemaError, UnknownType, Unresolvable, RecursionError, TypeError, re.error):
-        return ""
-    if error is None:
-        return ""
-    if error.validator in ("anyOf", "oneOf"):
-        error.message = f"{one_line([error.instance], 80)[1:].removesuffix(']')} is not allowed"
-    place = ".".join(map(str, error.absolute_path))
-    error.message = masked_text(error.message)
-    message = error.message if len(error.message) < 200 else "…" + error.message[-200:]
-    return f"{f'at {place}, ' if place else ''}{message}."
+    """The main way in which a value breaks a JSON Schema, or an empty string."""
+    return main_error(schema_errors(schema, value), masked_text)
 
 
 def check_storable(value: Any, label: str, where: str) -> None:

@@ -10,7 +10,9 @@ from timetravel.archive.catalog import Catalog, Match, level_of
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.routing import graph_names
 from timetravel.formats.answers import Expected, expected_answer
+from timetravel.formats.arguments import Toolbox
 from timetravel.formats.calls import Calls, read_calls
+from timetravel.formats.channels import graph_path
 from timetravel.formats.messages import is_conversation
 from timetravel.formats.state import State
 from timetravel.formats.tasks import Kind
@@ -58,8 +60,7 @@ class Situation:
 
     @cached_property
     def expected(self) -> Expected:
-        keep_types = conf.current().inbox_keeps_types
-        expected = expected_answer(self.review.interrupt, keep_types=keep_types)
+        expected = expected_answer(self.review.interrupt, self.review.node)
         named = [(button.label, button.answer) for button in self.buttons]
         return replace(expected, choices=named) if named else expected
 
@@ -85,6 +86,14 @@ class Situation:
         graph = self.match.graph
         fields = level_of(graph, self.review.ns).get("fields") if graph else None
         return fields if fields and "__root__" not in fields else None
+
+    @cached_property
+    def tools(self) -> tuple[list[Toolbox[Any]], str, str]:
+        """The schemas of the graph's tools, then the path and the agent that paused."""
+        graph, outline = self.match.graph, self.history.outline(self.review.key)
+        boxes = [Toolbox(**box) for box in graph.info.get("toolboxes", ())] if graph else []
+        agent = outline.metadata.get("lc_agent_name") if outline else ""
+        return boxes, graph_path(self.review.ns), str(agent or "")
 
     @cached_property
     def fields(self) -> dict[str, Field]:

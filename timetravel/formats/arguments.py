@@ -1,0 +1,129 @@
+"""Edited tool calls, and whether their arguments fit the tool.
+
+A tool that gets bad arguments fails only after the review is used up and its siblings have run.
+Only what the edit breaks counts: middleware may add arguments, and a question may show other
+arguments than the tool takes.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from jsonschema.exceptions import ValidationError
+
+from .calls import Calls, Producer
+from .validation import Mask, main_error, schema_errors
+from .values import same
+
+Tool = TypeVar("Tool")
+NUL_ANSWER = "The answer holds a NUL character, which Postgres cannot store. Remove it."
+
+
+@dataclass(frozen=True, slots=True)
+class Toolbox(Generic[Tool]):
+    """The tools of one graph, by name. `path` is None for an agent that a tool calls."""
+
+    path: str | None
+    agent: str
+    tools: dict[str, Tool]
+
+
+@dataclass(frozen=True, slots=True)
+class EditedCall:
+    """`proposed` is None unless the same tool was called before the edit.
+
+    `replaces` names the tool that was proposed, where the edit must name one of its fellows.
+    """
+
+    name: str
+    args: dict[str, Any]
+    proposed: dict[str, Any] | None = None
+    replaces: str = ""
+
+
+def edits_in_answer(asked: Calls | None, answer: Any) -> Iterator[EditedCall]:
+    if asked is None:
+        return
+    for call, verdict in zip(asked.calls, asked.verdicts(answer), strict=False):
+        if verdict.kind != "edit":
+            continue
+        if verdict.name == call.name:
+            yield EditedCall(call.name, verdict.args, call.args)
+        else:
+            replaces = "" if asked.producer == Producer.INBOX else call.name
+            yield EditedCall(verdict.name, verdict.args, replaces=replaces)
+
+
+def edits_in_value(old: Any, new: Any) -> Iterator[EditedCall]:
+    """The tool calls that an edit changes or adds, in messages or in a Send's argument."""
+    before = {call["id"]: call for call in _calls_in(old)}
+    untouched = list(_calls_in(old))
+    for call in _calls_in(new):
+        if any(same(call, other) for other in untouched):
+            continue
+        was = before.get(call["id"])
+        if was and was["name"] == call["name"]:
+            yield EditedCall(call["name"], call["args"], was["args"])
+        else:
+            yield EditedCall(call["name"], call["args"], replaces=was["name"] if was else "")
+
+
+def _calls_in(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        if isinstance(value.get("name"), str) and isinstance(value.get("args"), dict):
+            yield {"id": str(value.get("id")), "name": value["name"], "args": value["args"]}
+            return
+        value = list(value.values())
+    for part in value if isinstance(value, list) else ():
+        yield from _calls_in(part)
+
+
+def tools_named(name: str, boxes: Sequence[Toolbox[Tool]], path: str, agent: str) -> list[Tool]:
+    """The tools that a name may mean at a pause. Agents can each have their own of one name."""
+    hidden = [box for box in boxes if box.path is None]
+    for nearest in (
+        [box for box in boxes if box.path == path],
+        [box for box in hidden if box.agent == agent],
+        hidden,
+        boxes,
+    ):
+        if found := [box.tools[name] for box in nearest if name in box.tools]:
+            return found
+    return []
+
+
+def unknown_tool(edit: EditedCall, boxes: Sequence[Toolbox[Any]], path: str, agent: str) -> str:
+    """Why the edit cannot name this tool in place of the proposed one, or an empty string."""
+    fellows = [Toolbox(box.path, box.agent, dict.fromkeys(box.tools, box)) for box in boxes]
+    owners = tools_named(edit.replaces, fellows, path, agent)
+    names = sorted({name for box in owners for name in box.tools})
+    if not names or edit.name in names:
+        return ""
+    return f"There is no tool named {edit.name!r} here. There are: {', '.join(names)}."
+
+
+def argument_problem(edit: EditedCall, schema: Any, mask: Mask = str) -> str:
+    """How the edit breaks the JSON Schema of the tool's arguments, or an empty string."""
+    declared = schema.get("properties") if isinstance(schema, dict) else None
+    if isinstance(declared, dict) and not schema.get("additionalProperties"):
+        # Pydantic would ignore it, and the tool would run without the correction.
+        unknown = edit.args.keys() - declared.keys() - (edit.proposed or {}).keys()
+        if unknown:
+            known = ", ".join(declared) or "none"
+            return f"there is no argument named {min(unknown)!r}. There are: {known}."
+    errors = schema_errors(schema, edit.args)
+    if edit.proposed is not None:
+        before = set(map(_identity, schema_errors(schema, edit.proposed)))
+        errors = [error for error in errors if _identity(error) not in before]
+    return main_error(errors, mask)
+
+
+def misfit(edit: EditedCall, problems: Sequence[str]) -> str:
+    """The refusal, given the problem with each tool that the edit may mean."""
+    if not problems or not all(problems):
+        return ""
+    return f"The arguments do not fit the tool {edit.name}: {problems[0]}"
+
+
+def _identity(error: ValidationError) -> tuple[Any, ...]:
+    return *error.absolute_path, error.message
