@@ -10,8 +10,8 @@
   setTimeout(() => form?.toggleAttribute("data-ready", true), 300);
 
   function submitAndMoveOn() {
-    // Beside a first approval, somebody who has chosen another answer means to send that.
-    const own = form.elements.approval && form.querySelector(".choices :checked, .touched") && "[value=resume]";
+    // The form starts from a first approval: unchanged it is the second, and otherwise a new first.
+    const own = form.elements.approval && "[value=resume]";
     const button = document.querySelector(`.submit ${own || ".primary"}:enabled`);
     if (!button || !form.hasAttribute("data-ready")) return;
     if (form.elements.then) form.elements.then.value = "next";
@@ -69,7 +69,7 @@
   let claimedAt = -Infinity;
   document.addEventListener("input", ({ target }) => {
     if (!form || target.form !== form) return;
-    if (!target.closest(".call-form, .answer-form, .submit")) {
+    if (!target.closest(".answer-form, .submit")) {
       document.body.dispatchEvent(new Event("edited"));
     }
     if (performance.now() - claimedAt > 30_000) {
@@ -77,6 +77,17 @@
       document.body.dispatchEvent(new Event("working"));
     }
   });
+
+  // A key such as j opens another page, which would drop what was typed.
+  let submitted = false;
+  form?.addEventListener("submit", () => (submitted = true));
+  addEventListener("pageshow", () => (submitted = false));
+  addEventListener("beforeunload", (event) => {
+    if (submitted || !form) return;
+    const typed = all("textarea:not([name=reason])", form).some((box) => box.value !== box.defaultValue);
+    if (typed || form.querySelector(".touched")) event.preventDefault();
+  });
+
   document.addEventListener("commented", () => {
     document.querySelector("#team [name=text]").value = "";
   });

@@ -9,11 +9,12 @@ from timetravel.access.permissions import Permission, require
 from timetravel.audit.actors import Actor
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.calls import read_calls
+from timetravel.formats.values import same
 from timetravel.models import Review, Run
 
-from .approvals import first_approval, seconded
 from .checking import Proposal, check_reason
 from .claims import locked
+from .corrections import Earlier, earlier_of
 from .deciding import decide
 from .meanings import proposal_for
 from .situation import Situation
@@ -27,6 +28,7 @@ class Item:
 
     review: Review
     checkpoint_id: str | None = None
+    shown: Earlier | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,12 +74,24 @@ def decide_alike(*, actor: Actor, items: Sequence[Item], verdict: str, reason: s
     return results
 
 
+def why_not_in_bulk(situation: Situation) -> str:
+    """Why approving it as it was asked would drop somebody's corrections, or an empty string."""
+    earlier = earlier_of(situation)
+    if earlier is None:
+        return ""
+    as_asked = proposal_for(situation, "approve").as_request()
+    if same(earlier.proposal.as_request(), as_asked):
+        return ""
+    return f"{earlier.name} approved this with changes. Open it to see them."
+
+
 @transaction.atomic
 def _decide_one(actor: Actor, item: Item, verdict: str, reason: str) -> Run | None:
     review = locked(item.review)
-    proposal, first = proposal_for(Situation(review), verdict), first_approval(review)
-    if verdict == "approve" and first and not seconded(actor, review, proposal):
-        raise Conflict(f"{first.actor_name} approved this with changes. Open it to see them.")
+    situation = Situation(review)
+    proposal = proposal_for(situation, verdict)
+    if verdict == "approve" and (why := why_not_in_bulk(situation)):
+        raise Conflict(why)
     return decide(
         actor=actor,
         review=review,
@@ -108,6 +122,7 @@ def answer_together(
                 reason=reason,
                 checkpoint_id=item.checkpoint_id,
                 via="together",
+                shown=item.shown,
             )
         except Invalid as error:
             field = f"q{item.review.pk}.answer" if error.field == "answer" else error.field

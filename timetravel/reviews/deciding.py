@@ -25,6 +25,7 @@ from .announcing import announce
 from .cautions import cautions_of
 from .checking import Proposal, check_proposal, check_reason
 from .claims import hold, locked, require_free, require_waiting
+from .corrections import Earlier, require_seen
 from .policies import apply_policies
 from .situation import Field, Situation
 from .worklist import all_reviews
@@ -43,10 +44,12 @@ def decide(
     confirm_repeat: bool = False,
     idempotency_key: str = "",
     via: str = "api",
+    shown: Earlier | None = None,
 ) -> Run | None:
     """Record a decision and queue its run. Of many callers, one wins and the rest get Conflict.
 
     `checkpoint_id` is the checkpoint that the person was looking at, if the caller knows it.
+    `shown` is the earlier decision that their form started from.
     There is no run while a second approval is awaited.
     """
     require(actor, Permission.DECIDE, review.thread.source)
@@ -58,7 +61,7 @@ def decide(
         return None
     require_waiting(review, checkpoint_id)
     require_free(actor, review)
-    return _decide(_Request(actor, reason, confirm_repeat, key, via), review, proposal)
+    return _decide(_Request(actor, reason, confirm_repeat, key, via, shown), review, proposal)
 
 
 @transaction.atomic
@@ -75,6 +78,7 @@ class _Request:
     confirm_repeat: bool
     key: str
     via: str
+    shown: Earlier | None = None
 
 
 def _decide(request: _Request, review: Review, proposal: Proposal) -> Run | None:
@@ -86,6 +90,8 @@ def _decide(request: _Request, review: Review, proposal: Proposal) -> Run | None
         raise Conflict("The review belongs to another queue now.")
     check_reason(request.reason)
     proposal = check_proposal(situation, proposal)
+    if request.via in ("page", "together"):
+        require_seen(actor, situation, proposal, request.shown)
     two_approvals = apply_policies(actor, situation, proposal, request.reason)
     if (
         situation.repeats

@@ -4,61 +4,91 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from timetravel.access.masking import restore_masked
 from timetravel.models import Decision, Review
 from timetravel.reviews.checking import NO_ANSWER, Proposal
+from timetravel.reviews.corrections import Earlier
 from timetravel.reviews.policies import may_edit
 from timetravel.reviews.situation import Situation
 
 from .desk.answers import AnswerForm, answer_form
-from .desk.fields import inputs_for
+from .desk.fields import inputs_for, with_edits
 from .inputs import UNTOUCHED, Input
 
 
-def answer_form_for(situation: Situation, data: Mapping[str, Any], prefix: str = "") -> AnswerForm:
+def answer_form_for(
+    situation: Situation, data: Mapping[str, Any], earlier: Earlier | None, prefix: str = ""
+) -> AnswerForm:
     return answer_form(
         situation.review.interrupt,
         data,
         source=situation.thread.source,
         prefix=prefix,
+        node=situation.review.node,
         named=situation.expected if situation.buttons else None,
         may_edit=partial(may_edit, situation.review),
+        earlier=earlier.proposal.answer if earlier else NO_ANSWER,
+        sends=data.get("action") != Decision.Action.SAVE,
     )
 
 
 class DecisionForm:
-    def __init__(self, situation: Situation, data: Mapping[str, Any] | None = None) -> None:
+    """It starts from the `earlier` decision, whose edits it sends too unless they are changed."""
+
+    def __init__(
+        self,
+        situation: Situation,
+        data: Mapping[str, Any] | None = None,
+        earlier: Earlier | None = None,
+    ) -> None:
         data, source = data or {}, situation.thread.source
         allowed = partial(may_edit, situation.review)
+        self._source, self._start = source, earlier.proposal if earlier else Proposal()
         self.asks = situation.review.kind == Review.Kind.INTERRUPT
-        self.answer = answer_form_for(situation, data) if self.asks else None
+        self.answer = answer_form_for(situation, data, earlier) if self.asks else None
         self.reason = data.get("reason", "").replace("\r\n", "\n")
-        self.inputs = inputs_for("edits", situation.fields.values(), data, source, allowed)
-        self.argument = inputs_for(
-            "argument_edits", situation.argument.values(), data, source, allowed
-        )
+        fields = with_edits(situation.fields, self._start.edits)
+        argument = with_edits(situation.argument, self._start.argument_edits)
+        self.inputs = inputs_for("edits", fields, data, source, allowed)
+        self.argument = inputs_for("argument_edits", argument, data, source, allowed)
 
     @property
     def editable(self) -> bool:
         return any(found.kind != "locked" for found in (*self.inputs, *self.argument))
 
     @property
-    def edited(self) -> bool:
+    def _retyped(self) -> bool:
         return any(found.touched for found in (*self.inputs, *self.argument))
 
     @property
+    def edited(self) -> bool:
+        return self._retyped or self._start.edited
+
+    @property
     def touched(self) -> bool:
-        return self.edited or bool(self.answer and self.answer.touched)
+        return self._retyped or bool(self.answer and self.answer.touched)
 
     def draft(self) -> Proposal:
-        """The edits alone, since the answer may be half written."""
-        return Proposal(
-            Decision.Action.RESUME, NO_ANSWER, _edits(self.inputs), _edits(self.argument)
-        )
+        """For a preview, while the answer may be half written."""
+        answer = self.answer.draft() if self.answer else NO_ANSWER
+        return self._proposal(Decision.Action.RESUME, answer, self._start)
 
     def proposal(self, action: str) -> Proposal:
-        answers = self.answer if action == Decision.Action.RESUME else None
-        answer = answers.answer() if answers else NO_ANSWER
-        return Proposal(action, answer, _edits(self.inputs), _edits(self.argument))
+        if action == Decision.Action.REJECT:
+            return self._proposal(action, NO_ANSWER, Proposal())
+        return self._proposal(
+            action, self.answer.answer() if self.answer else NO_ANSWER, self._start
+        )
+
+    def _proposal(self, action: str, answer: Any, start: Proposal) -> Proposal:
+        edits = self._edits(self.inputs, start.edits)
+        return Proposal(action, answer, edits, self._edits(self.argument, start.argument_edits))
+
+    def _edits(self, inputs: list[Input], earlier: dict[str, Any]) -> dict[str, Any]:
+        values = {found.label: found.value() for found in inputs}
+        typed = {name: value for name, value in values.items() if value is not UNTOUCHED}
+        again = {name: typed[name] for name in typed.keys() & earlier.keys()}
+        return earlier | typed | dict(restore_masked(again, earlier, self._source))
 
     def as_typed(self) -> dict[str, Any]:
         """What the person entered, for showing back to them when the form itself is of no use."""
@@ -68,8 +98,3 @@ class DecisionForm:
         said = {"answer": self.answer and self.answer.as_typed(), "reason": self.reason}
         edited = {found.label: found.as_typed() for found in inputs if found.touched}
         return edited | {name: text for name, text in said.items() if text not in (None, "")}
-
-
-def _edits(inputs: list[Input]) -> dict[str, Any]:
-    values = {found.label: found.value() for found in inputs}
-    return {name: value for name, value in values.items() if value is not UNTOUCHED}

@@ -14,9 +14,9 @@ from timetravel.access.tokens import person_behind
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.messages import is_conversation
 from timetravel.models import Approval, Decision, Review, Run
-from timetravel.reviews.approvals import first_approval, proposal_of
 from timetravel.reviews.checking import Proposal
 from timetravel.reviews.claims import colleagues
+from timetravel.reviews.corrections import CHANGED, Earlier, earlier_of
 from timetravel.reviews.deciding import decide
 from timetravel.reviews.policies import takes_two_as_asked
 from timetravel.reviews.situation import Situation
@@ -24,13 +24,13 @@ from timetravel.reviews.worklist import reviews_for
 
 from .addresses import step_url
 from .decision_form import DecisionForm
+from .desk.earlier import described, named_in
 from .desk.lists import ListView
-from .desk.previews import effect_of, preview, preview_result
+from .desk.previews import preview, preview_result
 from .desk.question import Question
 from .desk.queue import queue
 from .desk.team import team_of
 from .desk.together import parallel_to
-from .desk.verdicts import verdicts_of
 from .pages import Request, page, show, status_of
 from .views.markdown import render
 
@@ -46,18 +46,20 @@ def review_page(request: Request, key: int) -> HttpResponse:
     if typed.get("action", "preview") == "preview":
         return _show_review(request, review, typed)
     require(request.actor, Permission.DECIDE, review.thread.source)
-    form = DecisionForm(Situation(review), typed)
     try:
+        shown = named_in(typed, review)
+        form = DecisionForm(Situation(review), typed, shown)
         run = decide(
             actor=request.actor,
             review=review,
-            proposal=_proposal(review, form, typed),
+            proposal=_proposal(form, str(typed["action"]), shown),
             reason=form.reason,
             checkpoint_id=str(typed.get("checkpoint_id", "")),
             confirm_repeat=bool(typed.get("confirm_repeat")),
             # A double click sends the same form twice. A form that was changed is a new decision.
             idempotency_key=request.POST.urlencode() if typed.get("submission") else "",
             via="page",
+            shown=shown,
         )
     except TimetravelError as error:
         return _show_review(request, reviews_for(request.actor).get(pk=key), typed, error)
@@ -71,24 +73,17 @@ def _keep_draft(run: Run, typed: dict[str, Any]) -> None:
     Decision.objects.filter(run=run).update(draft=draft)
 
 
-def _proposal(review: Review, form: DecisionForm, typed: dict[str, Any]) -> Proposal:
-    if typed["action"] != "second":
-        return form.proposal(str(typed["action"]))
+def _proposal(form: DecisionForm, action: str, shown: Earlier | None) -> Proposal:
+    if action != "second":
+        return form.proposal(action)
+    if shown is None or shown.kind != "approval":
+        raise Conflict(CHANGED)
     if form.touched:
         raise Invalid(
             "You changed the form, and a second approval sends only what was approved first. "
             "Reload to drop your changes, or send them as a new first approval."
         )
-    shown = [found for found in review.approvals.all() if str(found.pk) == typed.get("approval")]
-    if (
-        not shown
-        or shown[0].voided
-        or (not shown[0].decision_id and shown[0] != first_approval(review))
-    ):
-        raise Conflict(
-            "The first approval was changed while you were reviewing it. Check it again."
-        )
-    return proposal_of(shown[0])
+    return shown.proposal
 
 
 def _move_on(request: Request, review: Review, run: Run | None, *, to_next: bool) -> HttpResponse:
@@ -114,14 +109,17 @@ def _show_review(
     decided = review.runs.filter(live=True, decision__isnull=False)
     runs = list(decided.select_related("decision").order_by("-pk")[:10])
     message, field = (str(error), getattr(error, "field", "")) if error else ("", "")
+    situation, view = Situation(review), ListView.named_in(request.GET)
+    earlier = earlier_of(situation, actor)
     last = runs[0] if runs and typed is None and waiting else None
     if last and last.decision and last.status != Run.Status.SUCCEEDED:
         typed = last.decision.draft if last.decision.actor == actor.key else None
+        if typed and earlier:  # the form starts from that, and the draft may be of another
+            typed = {"reason": typed.get("reason", "")}
         if last.status == Run.Status.REFUSED:
             message, field = last.error, last.result.get("field", "")
-    situation, view = Situation(review), ListView.named_in(request.GET)
-    form, team = DecisionForm(situation, typed), team_of(request, review)
-    first = first_approval(review) if waiting else None
+    form, team = DecisionForm(situation, typed, earlier), team_of(request, review)
+    first = earlier.record if earlier and isinstance(earlier.record, Approval) else None
     return show(
         request,
         "reviews/review",
@@ -141,7 +139,8 @@ def _show_review(
         default_at=None if review.default_tried else review.after(review.policy.default_after),
         needs_reason=any(queue.require_reason for queue in review.policies.values()),
         takes_two=waiting and takes_two_as_asked(situation),
-        first=first and _first(request, situation, first),
+        earlier=described(situation, earlier),
+        first=first and {"own": first.person == person_behind(actor)},
         parallel=parallel_to(actor, review).count() if waiting and form.asks else 0,
         colleagues=colleagues(review) if team["works"] else [],
         following=view.after(actor, review),
@@ -167,11 +166,3 @@ def _latest_messages(situation: Situation) -> Any:
         states.append(situation.history.state(review.thread.head))
     talks = [found for state in states for found in state.values.values() if is_conversation(found)]
     return talks[0][-4:] if talks else None
-
-
-def _first(request: Request, situation: Situation, approval: Approval) -> dict[str, Any]:
-    return effect_of(situation, approval.edits, approval.argument_edits) | {
-        "approval": approval,
-        "own": approval.person == person_behind(request.actor),
-        "verdicts": verdicts_of(situation.calls, approval.answer),
-    }

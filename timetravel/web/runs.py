@@ -17,8 +17,8 @@ from timetravel.reviews.receipts import receipt_of
 from timetravel.reviews.worklist import reviews_for, work
 
 from .addresses import step_url
+from .desk.fields import typed_like
 from .desk.lists import ListView
-from .desk.previews import typed_like
 from .desk.verdicts import verdicts_of
 from .pages import Request, page, show
 

@@ -1,11 +1,11 @@
 """The form for one question. It gives exactly the answer that the question's producer expects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from timetravel import conf
-from timetravel.access.masking import masked, masked_text
+from timetravel.access.masking import masked, masked_text, restore_masked
 from timetravel.errors import Invalid
 from timetravel.formats.answers import Expected, blank_answer, expected_answer
 from timetravel.formats.calls import Call, Producer, Verdict, read_calls
@@ -17,7 +17,8 @@ from timetravel.web.inputs import parse_json, to_json
 from timetravel.web.views.markdown import render
 
 from .building import widget_for
-from .widgets import Data, Group, Widget
+from .discarding import Discard
+from .widgets import UNSET, Data, Group, Widget
 
 _MIDDLEWARE = {
     "approve": ("Approve", "runs as proposed"),
@@ -33,15 +34,22 @@ _INBOX = {
 }
 
 
-def _text(data: Data, name: str) -> str:
-    return str(data.get(name, "")).replace("\r\n", "\n")
+def _text(data: Data, name: str, default: str = "") -> str:
+    return str(data.get(name, default)).replace("\r\n", "\n")
+
+
+def _quoted(text: str) -> str:
+    return f"“{one_line(text, 60)}”"
 
 
 @dataclass
 class CallForm:
+    """The verdict on one tool call. It starts from `earlier`, which is somebody else's."""
+
     name: str
     call: Call
-    args: dict[str, Any]  # masked
+    earlier: Verdict
+    source: Source | None
     description: str
     options: list[tuple[str, str, str]]
     takes_message: bool
@@ -52,15 +60,90 @@ class CallForm:
     response: str = ""
     as_json: str = ""
 
+    @cached_property
+    def args(self) -> dict[str, Any]:
+        """As proposed, and masked."""
+        return dict(masked(self.call.args, self.source))
+
+    @cached_property
+    def corrected_args(self) -> dict[str, Any] | None:
+        """As the earlier verdict has them, and masked."""
+        edited = self.earlier.kind == "edit"
+        return dict(masked(self.earlier.args, self.source)) if edited else None
+
+    @cached_property
+    def _initial_json(self) -> str:
+        return to_json(self.args if self.corrected_args is None else self.corrected_args)
+
+    def _said(self, kind: str) -> str:
+        return self.earlier.message if self.earlier.kind == kind else ""
+
     def bind(self, data: Data) -> None:
-        self.kind = data.get(self.name, "")
-        self.message, self.response = (_text(data, f"{self.name}.{n}") for n in ("why", "response"))
-        self.as_json = data.get(f"{self.name}.json", to_json(self.args))
+        self.kind = data.get(self.name, self.earlier.kind)
+        self.message = _text(data, f"{self.name}.why", self._shown(self._said("reject")))
+        self.response = _text(data, f"{self.name}.response", self._shown(self._said("respond")))
+        self.as_json = _text(data, f"{self.name}.json", self._initial_json)
         if self.arguments:
             self.arguments.bind(data)
 
+    def _shown(self, text: str) -> str:
+        return masked_text(text, self.source).replace("\r\n", "\n")
+
+    @property
+    def _retyped(self) -> bool:
+        return self.arguments.touched if self.arguments else self.as_json != self._initial_json
+
+    @property
+    def touched(self) -> bool:
+        return (
+            self.kind != self.earlier.kind
+            or self._retyped
+            or self.message != self._shown(self._said("reject"))
+            or self.response != self._shown(self._said("respond"))
+        )
+
+    def _entered(self) -> Any:
+        if self.arguments:
+            return self.arguments.value()
+        return parse_json(self.as_json, "The arguments", self.name)
+
+    def unsent(self, sent: str) -> Iterator[str]:
+        """What the form holds for verdicts other than the one that is sent."""
+        tool = self.call.name
+        if sent != "edit" and (changes := self._changes()):
+            yield f"the correction of {tool} ({changes})"
+        if sent != "reject" and self.message.strip():
+            yield f"the message {_quoted(self.message)}"
+        if sent != "respond" and self.response.strip():
+            yield f"the response {_quoted(self.response)}"
+        if self.earlier.kind == "reject" and sent != "reject":
+            yield f"the earlier rejection of {tool}"
+
+    @property
+    def corrects(self) -> bool:
+        return bool(self._changes())
+
+    def _changes(self) -> str:
+        if not self._retyped and self.corrected_args is None:
+            return ""
+        try:
+            args = self._entered()
+        except Invalid:
+            args = None
+        if not isinstance(args, dict):
+            return "to its arguments"
+        changes = [
+            f"{name} {one_line(args.get(name), 40)} in place of {one_line(self.args.get(name), 40)}"
+            for name in self.args | args
+            if not same(self.args.get(name), args.get(name))
+        ]
+        # Somebody else may have corrected a masked value, or named another tool.
+        return ", ".join(changes) or ("" if self._retyped else "made earlier")
+
     def verdict(self) -> Verdict:
         tool = self.call.name
+        if self.earlier.kind and not self.touched:
+            return self.earlier
         if self.kind not in [kind for kind, _, _ in self.options]:
             raise Invalid(f"Choose what to do with {tool}.", field=self.name)
         if self.kind == "respond":
@@ -68,20 +151,23 @@ class CallForm:
                 raise Invalid(f"Write your response to {tool}.", field=self.name)
             return Verdict("respond", message=self.response)
         if self.kind != "edit":
-            return Verdict(self.kind, message=self.message.strip() * self.takes_message)
-        if self.arguments:
-            args = self.arguments.value()
-        else:
-            args = parse_json(self.as_json, "The arguments", self.name)
+            return Verdict(self.kind, message=self.message.strip() if self.takes_message else "")
+        args = self._entered()
         if same(args, self.args) and "approve" in self.call.allowed:
             raise Invalid(
                 f"No argument of {tool} was changed. Change one, or approve.", field=self.name
             )
+        if self.earlier.kind == "edit":
+            args = restore_masked(args, self.earlier.args, self.source)
+            return Verdict("edit", self.earlier.name, args)
         return Verdict("edit", tool, args)
 
 
 class AnswerForm:
-    """`prefix` keeps apart the inputs of several questions on one page."""
+    """`prefix` keeps apart the inputs of several questions on one page.
+
+    It starts from the `earlier` answer, if any. Unless `sends`, only edits are being saved.
+    """
 
     def __init__(
         self,
@@ -89,12 +175,14 @@ class AnswerForm:
         data: Data,
         source: Source | None,
         prefix: str,
-        named: Expected | None,
+        expected: Expected,
+        named: bool,
         may_edit: Callable[[str], bool],
+        earlier: Any,
+        sends: bool,
     ) -> None:
         self.name, self.source, self.asked = f"{prefix}answer", source, read_calls(interrupt)
-        self.keep_types = conf.current().inbox_keeps_types
-        expected = named or expected_answer(interrupt, keep_types=self.keep_types)
+        self.earlier, self.sends = earlier, sends
         schema = expected.schema if isinstance(expected.schema, dict) else {}
         self.answers = {
             f"choice-{at}": answer
@@ -106,33 +194,72 @@ class AnswerForm:
             for at, (label, answer) in enumerate(expected.choices)
             if f"choice-{at}" in self.answers
         ]
-        calls = enumerate(self.asked.calls if self.asked else ())
-        self.calls = [self._call(f"{prefix}call.{at}", call, may_edit) for at, call in calls]
-        closed = bool(named) or "enum" in schema or schema.get("type") == "boolean"
+        verdicts = dict(enumerate(self.asked.verdicts(earlier) if self.asked else ()))
+        self.calls = [
+            self._call(f"{prefix}call.{at}", call, verdicts.get(at, Verdict("")), may_edit)
+            for at, call in enumerate(self.asked.calls if self.asked else ())
+        ]
+        closed = named or "enum" in schema or schema.get("type") == "boolean"
         closed = closed and bool(self.choices)
-        self.fields = (
-            widget_for(f"{prefix}form", schema) if schema and not (closed or self.calls) else None
-        )
+        held = UNSET if earlier is NO_ANSWER or self.calls else masked(earlier, source)
+        self.fields = None
+        if schema and not (closed or self.calls):
+            self.fields = widget_for(f"{prefix}form", schema, held)
         if self.fields and self.fields.shape == "either":
             self.choices = []
         self.takes_text, self.takes_json = not (schema or closed), not (closed or self.calls)
-        self.kind = data.get(self.name, "form" if self.fields and not self.choices else "")
-        self.text = _text(data, f"{self.name}_text")
+        self._initial_kind = self._kind_for(held)
+        self._initial_text = held.replace("\r\n", "\n") if self._initial_kind == "text" else ""
         example = blank_answer(schema)
-        self.json = data.get(f"{self.name}_json", to_json(example) if example else "")
+        self._initial_json = to_json(example) if example else ""
+        if held is not UNSET and self._initial_kind in ("form", "json"):
+            self._initial_json = to_json(held)
+        self.kind = data.get(self.name, self._initial_kind)
+        self.text = _text(data, f"{self.name}_text", self._initial_text)
+        self.json = _text(data, f"{self.name}_json", self._initial_json)
         for call in self.calls:
             call.bind(data)
         if self.fields:
             self.fields.bind(data)
+        self.discard = Discard(f"{prefix}discard", list(self._unsent()), data)
+
+    def _kind_for(self, held: Any) -> str:
+        """The way of answering that is chosen when the page opens."""
+        if held is UNSET:
+            return "form" if self.fields and not self.choices else ""
+        for key, _, _ in self.choices:
+            if same(self.answers[key], self.earlier):
+                return key
+        if self.fields:
+            return "form"
+        if not self.takes_json:
+            return ""
+        return "text" if self.takes_text and isinstance(held, str) else "json"
+
+    def _unsent(self) -> Iterator[str]:
+        for call in self.calls:
+            yield from call.unsent(call.kind if self.sends else "")
+        sent = self.kind if self.sends else ""
+        if sent != "text" and self.text.strip():
+            yield f"the text {_quoted(self.text)}"
+        if sent != "json" and self.json.strip() and self.json != self._initial_json:
+            yield f"the JSON {_quoted(self.json)}"
+        if sent != "form" and self.fields and self.fields.touched:
+            yield "what you entered in the form"
+        written = self.earlier is not NO_ANSWER and self._initial_kind in ("form", "json")
+        if written and sent not in ("form", "json"):
+            yield "the earlier answer"
 
     def _choice(self, key: str, label: str, answer: Any) -> tuple[str, str, str]:
         shown = masked(answer, self.source)
         label = one_line(shown, 60) if label == one_line(answer, 60) else label
         return key, label, "" if label == shown else to_json(shown)
 
-    def _call(self, name: str, call: Call, may_edit: Callable[[str], bool]) -> CallForm:
+    def _call(
+        self, name: str, call: Call, earlier: Verdict, may_edit: Callable[[str], bool]
+    ) -> CallForm:
         inbox = bool(self.asked and self.asked.producer == Producer.INBOX)
-        args = masked(call.args, self.source)
+        args = masked(earlier.args if earlier.kind == "edit" else call.args, self.source)
         arguments = (
             widget_for(f"{name}.args", call.schema, args) if "edit" in call.allowed else None
         )
@@ -148,41 +275,66 @@ class AnswerForm:
         words = _INBOX if inbox else _MIDDLEWARE
         options = [(kind, *words[kind]) for kind in allowed]
         description = render(masked_text(said, self.source)) if said else ""
-        return CallForm(name, call, args, description, options, not inbox, arguments, locked)
-
-    @property
-    def sends_text(self) -> bool:
-        return bool(self.asked and self.asked.producer == Producer.INBOX and not self.keep_types)
+        return CallForm(
+            name, call, earlier, self.source, description, options, not inbox, arguments, locked
+        )
 
     @property
     def touched(self) -> bool:
-        if self.kind == "form":
-            return bool(self.fields and self.fields.touched)
-        return bool(self.kind) or any(call.kind for call in self.calls)
+        """Whether it is no longer as the page first showed it."""
+        return (
+            (self.kind, self.text, self.json)
+            != (self._initial_kind, self._initial_text, self._initial_json)
+            or bool(self.fields and self.fields.touched)
+            or any(call.touched for call in self.calls)
+        )
 
     def answer(self) -> Any:
-        """NO_ANSWER if nothing was chosen. It still has to pass `check_answer`."""
+        """NO_ANSWER if nothing was chosen or is sent. It still has to pass `check_answer`."""
+        if not self.sends:
+            self.discard.require("Saving edits keeps no answer: send the answer too")
+            return NO_ANSWER
+        answer = self._entered()
+        self.discard.require("Choose the answer that sends it")
+        return answer
+
+    def draft(self) -> Any:
+        """The answer for a preview, once it is whole and corrects a tool call."""
+        kinds = {call.kind for call in self.calls}
+        edits = [call for call in self.calls if call.kind == "edit"]
+        if "" in kinds or not edits or not all(call.corrects for call in edits):
+            return NO_ANSWER
+        return self._entered()
+
+    def _entered(self) -> Any:
+        if self.earlier is not NO_ANSWER and not self.touched:
+            return self.earlier
         if self.kind == "text":
             return self.text
         if self.kind == "json":
-            return parse_json(self.json, "The answer", self.name)
+            return self._restored(parse_json(self.json, "The answer", self.name))
         if self.kind == "form" and self.fields:
-            return self.fields.value()
+            return self._restored(self.fields.value())
         if self.kind in self.answers:
             return self.answers[self.kind]
         if self.kind:
             raise Invalid("That is not one of the answers on offer.", field=self.name)
         if self.asked:
-            verdicts = [call.verdict() for call in self.calls]
-            return self.asked.answer(verdicts, keep_types=self.keep_types)
+            return self.asked.answer([call.verdict() for call in self.calls])
         return NO_ANSWER
+
+    def _restored(self, answer: Any) -> Any:
+        if self.earlier is NO_ANSWER:
+            return answer
+        return restore_masked(answer, self.earlier, self.source)
 
     def as_typed(self) -> Any:
         """What was entered, to show back when the form is of no more use."""
         try:
-            return self.answer() if self.touched else None
+            answer = self._entered() if self.touched else NO_ANSWER
         except Invalid:
             return {"text": self.text, "json": self.json}.get(self.kind)
+        return None if answer is NO_ANSWER else masked(answer, self.source)
 
 
 def answer_form(
@@ -191,8 +343,14 @@ def answer_form(
     *,
     source: Source | None = None,
     prefix: str = "",
+    node: str = "",
     named: Expected | None = None,
     may_edit: Callable[[str], bool] = lambda name: True,
+    earlier: Any = NO_ANSWER,
+    sends: bool = True,
 ) -> AnswerForm:
     """Render it inside a form, as `answer`, with `timetravel/reviews/_answer.html`."""
-    return AnswerForm(interrupt, data or {}, source, prefix, named, may_edit)
+    expected = named or expected_answer(interrupt, node)
+    return AnswerForm(
+        interrupt, data or {}, source, prefix, expected, bool(named), may_edit, earlier, sends
+    )

@@ -9,15 +9,17 @@ from timetravel.access.permissions import Permission
 from timetravel.access.reviewers import why_not_theirs
 from timetravel.errors import Invalid
 from timetravel.models import Review, Run
-from timetravel.reviews.bulk import MAX_ITEMS, Item, decide_alike, require_alike
+from timetravel.reviews.bulk import MAX_ITEMS, Item, decide_alike, require_alike, why_not_in_bulk
 from timetravel.reviews.cautions import cautions_of
 from timetravel.reviews.checking import NO_ANSWER
+from timetravel.reviews.corrections import earlier_of
 from timetravel.reviews.meanings import proposal_for
 from timetravel.reviews.policies import takes_two_as_asked
 from timetravel.reviews.situation import Situation
 from timetravel.reviews.worklist import reviews_for
 from timetravel.web.pages import Request, page, show
 
+from .earlier import described
 from .instructions import instructions_for
 from .lists import ListView
 
@@ -27,6 +29,7 @@ class _Line:
     situation: Situation
     answer: list[Any]  # empty at a breakpoint
     notes: list[str]
+    earlier: dict[str, Any] | None
 
 
 def _keys(texts: list[str]) -> list[int]:
@@ -73,7 +76,11 @@ def _line(request: Request, review: Review, verdict: str) -> _Line:
         notes.append(f"{review.holder_name} holds this, so it will be left out.")
     if verdict == "approve" and takes_two_as_asked(situation):
         notes.append("This takes two approvals.")
-    return _Line(situation, [] if answer is NO_ANSWER else [answer], list(filter(None, notes)))
+    if verdict == "approve" and (why := why_not_in_bulk(situation)):
+        notes.append(f"{why} It will be left out.")
+    answers = [] if answer is NO_ANSWER else [answer]
+    earlier = described(situation, earlier_of(situation))
+    return _Line(situation, answers, list(filter(None, notes)), earlier)
 
 
 @page()

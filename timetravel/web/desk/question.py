@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from timetravel.access.masking import masked
-from timetravel.formats.answers import prompt_of
+from timetravel.formats.prompts import prompt_of
 from timetravel.formats.values import unwrap
 from timetravel.models import Review
 from timetravel.reviews.cautions import cautions_of

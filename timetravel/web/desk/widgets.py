@@ -10,6 +10,8 @@ import xxhash
 from timetravel.errors import Invalid
 from timetravel.web.inputs import UNTOUCHED, Input
 
+from .discarding import Discard
+
 UNSET: Any = object()
 MAX_ROWS = 200
 Data = Mapping[str, Any]
@@ -147,6 +149,7 @@ class Either(Widget):
     options: list[tuple[str, Widget]]
     first: int | None = None
     chosen: int | None = field(default=None, init=False)
+    discard: Discard = field(default_factory=lambda: Discard("", [], {}), init=False)
 
     def __post_init__(self) -> None:
         self.chosen = self.first
@@ -155,13 +158,20 @@ class Either(Widget):
     def touched(self) -> bool:
         if self.chosen is None:
             return False
-        return self.chosen != self.first or self.options[self.chosen][1].touched
+        return self.chosen != self.first or any(option.touched for _, option in self.options)
 
     def bind(self, data: Data) -> None:
         numbers = {str(number): number for number in range(len(self.options))}
         self.chosen = numbers.get(data.get(f"as.{self.name}", ""), self.first)
         for _, option in self.options:
             option.bind(data)
+        left = [
+            f"what you entered under “{title}”"
+            for at, (title, option) in enumerate(self.options)
+            if at != self.chosen and option.touched
+        ]
+        self.discard = Discard(f"discard.{self.name}", left, data)
 
     def entered(self) -> Any:
+        self.discard.require("Choose that option")
         return super().entered() if self.chosen is None else self.options[self.chosen][1].value()
