@@ -1,7 +1,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
@@ -131,15 +130,14 @@ def test_a_link_from_one_sources_admin_ends_when_another_gives_more_roles(archiv
     assert [Client().post(link).status_code for link in (kept, raised)] == [302, 403]
 
 
-@pytest.mark.parametrize("revoke", [{}, {"revoke": "on"}])
-def test_disabling_ends_sessions_links_and_the_password_for_good(archive, revoke):
+def test_disabling_ends_sessions_links_and_the_password_for_good(archive):
     admin, bo = client_of(person("ada", "admin")), person("bo", "admin")
     token = create_token(actor=actor_for(bo), name="his", role="admin")
     one, other, link = client_of(bo), client_of(bo), secret_in(do(admin, bo, "link"))
-    do(admin, bo, "disable", **revoke)
+    do(admin, bo, "disable")
     assert (is_signed_in(one), do(admin, bo, "link").status_code) == (False, 403)
-    assert (actor_for_token(token) is None) == bool(revoke)
     do(admin, bo, "enable")
+    assert actor_for_token(token) is None
     other.post(link)
     other.post("/sign-in/", {"username": "bo", "password": PASSWORD})
     assert not is_signed_in(other)

@@ -1,5 +1,7 @@
 """The whole code flow, against a real OpenID Connect provider on loopback."""
 
+import json
+import threading
 import uuid
 from dataclasses import replace
 from urllib.parse import parse_qs, urlsplit
@@ -9,6 +11,8 @@ import requests
 from django.test import Client
 from joserfc.jwk import RSAKey
 from oidc_provider_mock import run_server_in_thread
+from werkzeug import Request, Response
+from werkzeug.serving import make_server
 
 from tests.access.people import (
     PASSWORD,
@@ -24,6 +28,8 @@ from tests.support.servers import free_port
 from timetravel import conf
 from timetravel.access import oidc
 from timetravel.access.people import set_active
+from timetravel.access.permissions import actor_for
+from timetravel.access.tokens import actor_for_token, create_token
 from timetravel.access.users import all_users, find_user, first_admin_link, set_roles
 from timetravel.audit.actors import SHELL
 from timetravel.conf.parsing import read_section
@@ -101,17 +107,96 @@ def test_groups_give_roles_anew_at_each_sign_in_and_an_admins_roles_stay(provide
 def test_without_a_matching_rule_there_is_no_account_and_no_way_in(provider):
     for claims in (
         {"groups": ["Platform", "platform-2", {"platform": 1}]},
-        {"email": "eve@example.com"},
         {"email": "eve@example.com", "email_verified": False},
         {"email": "eve@notexample.com", "email_verified": True},
         {"email": "eve@x@example.com", "email_verified": True},
     ):
         refused = provider.sign_in("eve", **claims)
         assert (refused.status_code, "You have no role here" in refused.text) == (403, True)
-    assert not all_users().exists() and len(entries("user.sign_in_failed")) == 5
+    assert not all_users().exists() and len(entries("user.sign_in_failed")) == 4
     provider.sign_in("eve", email="Eve@Example.com", email_verified=True)
     assert roles_of("eve") == {("viewer", None)}
     assert (provider.sign_in("eve").status_code, roles_of("eve")) == (403, set())
+
+
+@pytest.mark.parametrize(
+    "overage", [{"_claim_names": {"groups": "src1"}}, {"hasgroups": True}], ids=["sources", "flag"]
+)
+def test_a_groups_overage_is_named_and_neither_strips_nor_lends_a_role(provider, overage):
+    provider.sign_in("ada", groups=["platform"])
+    token, client = (
+        create_token(actor=actor_for(find_user("ada")), name="t", role="admin"),
+        Client(),
+    )
+    refused = provider.sign_in("ada", client, **overage)
+    assert (refused.status_code, "a groups overage" in refused.text) == (403, True)
+    assert (roles_of("ada"), is_signed_in(client)) == ({("admin", None)}, False)
+    assert actor_for_token(token)
+
+    provider.sign_in("bo", client, email="bo@example.com", email_verified=True, **overage)
+    assert "a groups overage" in client.get("/threads/").text
+    assert roles_of("bo") == {("viewer", None)}
+
+    provider.sign_in("ada", groups=[])
+    assert (roles_of("ada"), actor_for_token(token)) == (set(), None)
+
+
+def test_a_missing_email_verified_is_named_and_another_claim_can_stand_in(provider, change):
+    provider.sign_in("ada", email="ada@example.com", email_verified=True)
+    for name in ("ada", "bo"):
+        refused = provider.sign_in(name, email=f"{name}@example.com", xms_edov=True)
+        assert (refused.status_code, "no email_verified claim" in refused.text) == (403, True)
+    assert (roles_of("ada"), find_user("bo")) == ({("viewer", None)}, None)
+    change(verified_claim="xms_edov")
+    assert provider.sign_in("bo", email="bo@example.com", xms_edov=True).url == "/threads/"
+
+
+@pytest.fixture
+def user_info(provider):
+    """Sets the status and the body with which UserInfo answers from then on."""
+    answers = []
+
+    @Request.application
+    def answer(request):
+        status, body = answers[-1]
+        return Response(body if isinstance(body, str) else json.dumps(body), status)
+
+    server = make_server("127.0.0.1", 0, answer)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with oidc._client(conf.current().sign_in.oidc) as client:
+        client.server_metadata["userinfo_endpoint"] = f"http://127.0.0.1:{server.server_port}/"
+    yield lambda status, body: answers.append((status, body))
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize("reply", [(401, {}), (200, "<html>"), (200, [1])])
+def test_user_info_that_fails_stops_only_those_whose_roles_rest_on_it(provider, user_info, reply):
+    user_info(200, {"sub": provider.prefix + "bo", "groups": ["platform"]})
+    assert provider.sign_in("bo").url == "/threads/"
+    user_info(*reply)
+    assert provider.sign_in("ada", groups=["platform"]).url == "/threads/"
+    refused = provider.sign_in("bo")
+    assert (refused.status_code, "UserInfo endpoint" in refused.text) == (503, True)
+    assert roles_of("ada") == roles_of("bo") == {("admin", None)}
+
+
+@pytest.mark.parametrize("subject", [{"sub": "somebody-else"}, {}])
+def test_user_info_about_somebody_else_gives_no_role(provider, user_info, subject):
+    user_info(200, subject | {"groups": ["platform"]})
+    refused = provider.sign_in("eve")
+    assert (refused.status_code, "about somebody else" in refused.text) == (403, True)
+    assert not all_users().exists()
+
+
+def test_an_address_is_verified_only_by_the_reply_that_gave_it(provider, user_info):
+    about = {"sub": provider.prefix + "eve"}
+    user_info(200, about | {"email": "eve@example.com"})
+    assert provider.sign_in("eve", email_verified=True).status_code == 403
+    user_info(200, about | {"email": "eve@other.example", "email_verified": True})
+    assert provider.sign_in("eve", email="eve@example.com").status_code == 403
+    user_info(200, about | {"email": "eve@example.com", "email_verified": True})
+    assert provider.sign_in("eve", email="eve@example.com", groups=[]).url == "/threads/"
 
 
 def test_groups_can_be_in_a_nested_or_dotted_claim(provider, change):

@@ -4,9 +4,11 @@ import pytest
 from django.test import Client
 
 from tests.support.desks import signed_in
+from timetravel.access.permissions import actor_for
+from timetravel.access.policies import remember_policies
 from timetravel.access.tokens import actor_for_token, create_token
 from timetravel.access.users import set_roles
-from timetravel.audit.actors import SHELL, Actor
+from timetravel.audit.actors import SHELL
 from timetravel.conf import QueueConfig
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.executor.ending import cancel_run, settle_run
@@ -15,7 +17,7 @@ from timetravel.models import AuditEntry, Graph, Run
 from timetravel.reviews import worklist
 from timetravel.reviews.cautions import cautions_of
 from timetravel.reviews.checking import Proposal
-from timetravel.reviews.chores import record_policies, reroute, tend_queues
+from timetravel.reviews.chores import reroute, tend_queues
 from timetravel.reviews.deciding import decide
 from timetravel.reviews.diagnosing import policy_problems
 from timetravel.reviews.receipts import receipts_of
@@ -133,7 +135,8 @@ def test_two_different_people_approve_the_same_thing_before_anything_runs(desk, 
 
 def test_a_token_is_not_a_second_person(desk, queue, people):
     queue(two_approvals_when="true")
-    review, admin = desk.pause("transfer"), Actor(people[0].key, "admin", frozenset({"admin"}))
+    review = desk.pause("transfer")
+    admin = actor_for(set_roles(actor=SHELL, name="admin", roles=["admin"]))
     assert by(admin, review) is None
     with pytest.raises(Conflict, match="somebody else"):
         by(actor_for_token(create_token(actor=admin, name="mine", role="reviewer")), review)
@@ -192,10 +195,10 @@ def test_the_api_has_no_run_until_the_second_approval_and_repeats_its_first_repl
 
 
 def test_a_change_of_policy_is_recorded_once_and_a_misspelt_name_is_reported(desk, queue):
-    record_policies()
+    remember_policies(serving=True)
     queue(nodes=["transfer_fund"], graphs=["transfer"], reviewers=["nobody"])
-    record_policies()
-    record_policies()
+    remember_policies(serving=True)
+    remember_policies(serving=True)
     assert AuditEntry.objects.filter(event="policies.changed").count() == 1
     assert list(policy_problems(list(Graph.objects.all()))) == [
         "queues.q names the node 'transfer_fund', and there is none of that name.",

@@ -6,13 +6,14 @@ Without a source, the rules of every source apply, so that forgetting it hides m
 from functools import lru_cache
 from typing import Any
 
-from timetravel import conf
 from timetravel.conf.masking import MaskRules
 from timetravel.formats.masks import Masks
 from timetravel.formats.restoring import has_mask, restore
 from timetravel.formats.secrets import is_secret_name
 from timetravel.formats.values import MASK, plain
 from timetravel.models import Source
+
+from .policies import in_force
 
 __all__ = [
     "has_mask",
@@ -62,7 +63,7 @@ def masks_for(source: Source | None) -> Masks:
 
 
 def rules_for(source: Source | None) -> Rules:
-    config = conf.current().masking
+    config = in_force().masking
     tables: list[MaskRules] = [config]
     if source is None:
         tables += config.sources.values()

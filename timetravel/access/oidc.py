@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -19,6 +20,26 @@ _TIMEOUT = 10
 
 class Unavailable(TimetravelError):
     """The provider or its set-up is at fault, not the person."""
+
+
+@dataclass(frozen=True, slots=True)
+class Claims:
+    """What the provider says of a person."""
+
+    values: Mapping[str, Any]
+    # Why UserInfo could not be used. A claim that is absent is then not known, rather than empty.
+    gap: TimetravelError | None = None
+
+    @property
+    def subject(self) -> str:
+        return str(self.values["sub"])
+
+    def get(self, name: str) -> Any:
+        """A claim's name may itself hold dots, as a URL does, or be a path into nested claims."""
+        found: Any = self.values
+        for part in [name] if name in self.values else name.split("."):
+            found = found.get(part) if isinstance(found, Mapping) else None
+        return found
 
 
 def what_is_missing(config: OidcConfig) -> str:
@@ -79,7 +100,7 @@ def send_to_provider(config: OidcConfig, request: HttpRequest, callback: str) ->
     return response
 
 
-def claims_from(config: OidcConfig, request: HttpRequest) -> dict[str, Any]:
+def claims_from(config: OidcConfig, request: HttpRequest) -> Claims:
     """The checked ID token's claims, and those that the provider only gives when asked."""
     with _client(config) as client:
         required = {
@@ -91,10 +112,27 @@ def claims_from(config: OidcConfig, request: HttpRequest) -> dict[str, Any]:
         subject = claims.get("sub")
         if not (isinstance(subject, str) and 0 < len(subject) <= 255 and subject.isprintable()):
             raise Forbidden("The provider sent no ID token that names you.")
-        lacking = {config.name_claim, config.groups_claim, "email"} - claims.keys()
-        if lacking and client.server_metadata.get("userinfo_endpoint"):
+        lacking = any(Claims(claims).get(name) is None for name in _needed(config))
+        if not (lacking and client.server_metadata.get("userinfo_endpoint")):
+            return Claims(claims)
+        try:
             more = dict(client.userinfo(token=token))
-            if "email" in claims and claims["email"] != more.get("email"):
-                more.pop("email_verified", None)  # it speaks of another address
-            return more | claims
-        return claims
+        except Exception as error:  # the ID token may be enough, whatever went wrong here
+            log.warning("UserInfo of %s could not be read: %s", config.issuer, type(error).__name__)
+            return Claims(claims, Unavailable("The provider's UserInfo endpoint gave no answer."))
+    if more.get("sub") != subject:
+        log.warning("UserInfo of %s has another sub than the ID token.", config.issuer)
+        problem = "The provider's UserInfo is about somebody else: its sub is not the ID token's."
+        return Claims(claims, Forbidden(problem))
+    # That an address is verified counts only from where that same address was given.
+    if claims.get("email") != more.get("email"):
+        (more if "email" in claims else claims).pop(config.verified_claim, None)
+    return Claims(more | claims)
+
+
+def _needed(config: OidcConfig) -> Iterator[str]:
+    yield config.name_claim
+    if any(rule.group for rule in config.roles):
+        yield config.groups_claim
+    if any(rule.email for rule in config.roles):
+        yield from ("email", config.verified_claim)

@@ -12,7 +12,7 @@ from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.errors import Forbidden
-from timetravel.models import Grant, Role, SignInLink, Source, Token
+from timetravel.models import Grant, Role, Source, Token
 
 from . import users
 from .permissions import Permission, may, require, visible
@@ -103,21 +103,33 @@ def tokens_made_by(user: Any) -> QuerySet[Token]:
     return in_use(Token.objects.filter(created_by=f"user:{user.pk}"[:40]))
 
 
-def set_active(
-    *, actor: Actor, user: Any, active: bool, revoke: bool = False, force: bool = False
-) -> None:
+def ended_among(tokens: Iterable[Token]) -> str:
+    """A sentence that names those of the tokens that are now revoked, if there are any."""
+    ended = Token.objects.filter(pk__in=[token.pk for token in tokens]).exclude(revoked_at=None)
+    names = ", ".join(token.name for token in ended.order_by("pk"))
+    return names and f"These tokens that they made are revoked: {names}."
+
+
+def revoke_tokens_of(*, actor: Actor, user: Any) -> None:
+    """All that they made, although they keep their access."""
+    for token in tokens_made_by(user):
+        revoke_tokens(actor=actor, key=token.pk)
+
+
+def set_active(*, actor: Actor, user: Any, active: bool, force: bool = False) -> None:
     """Disabling also drops the password, so that no old session or leaked password comes back."""
     require(actor, Permission.ADMINISTER)
     if reason := users.why_not_the_account(actor, user):
         raise Forbidden(reason)
     with users.keeping_an_admin(force=force):
         user = users.all_users().get(pk=user.pk)
+        if not user.is_active:  # perhaps by the Django project, which ends nothing here
+            users.end_lost_access(actor, user)
         user.is_active = active
         if not active:
             user.set_unusable_password()
-            SignInLink.objects.filter(user=user).delete()
         user.save(update_fields=["is_active", "password"])
-        for token in tokens_made_by(user) if revoke else ():
-            revoke_tokens(actor=actor, key=token.pk)
         details = {"user": user.get_username(), "account": "enabled" if active else "disabled"}
         record(Event.USER_CHANGED, actor=actor, details=details)
+        if not active:
+            users.end_lost_access(actor, user)

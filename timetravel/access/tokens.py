@@ -1,4 +1,7 @@
-"""API tokens: one role each, on all sources or on some, until they expire or are revoked."""
+"""API tokens: one role each, on all sources or on some, until they expire or are revoked.
+
+One that a person made lasts only while they could make it again.
+"""
 
 import datetime as dt
 import hashlib
@@ -11,7 +14,7 @@ from django.db import transaction
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
-from timetravel.audit.actors import SHELL, Actor
+from timetravel.audit.actors import SHELL, SYSTEM, Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.errors import Forbidden, Invalid
@@ -161,9 +164,41 @@ def revoke_tokens(*, actor: Actor, name: str = "", key: int | None = None) -> in
     return count
 
 
+def _maker_has_access(token: Token) -> bool:
+    if token.created_by == SHELL.key:
+        return True
+    if (maker := actor_now(token.created_by)) is None:
+        return False
+    if may(maker, Permission.ADMINISTER):
+        return True
+    scopes = token.scopes.select_related("source")
+    return not token.everywhere and all(
+        may(maker, Permission.ADMINISTER, scope.source) for scope in scopes
+    )
+
+
+@transaction.atomic
+def _revoke_orphan(token: Token, actor: Actor) -> None:
+    if Token.objects.filter(pk=token.pk, revoked_at=None).update(revoked_at=timezone.now()):
+        details = {"name": token.name, "count": 1, "ids": [token.pk]}
+        details["reason"] = f"Its maker, {token.created_by_name}, no longer has that access."
+        record(Event.TOKEN_REVOKED, actor=actor, source=_only_source(token), details=details)
+
+
+def revoke_orphans(actor: Actor = SYSTEM) -> None:
+    """Revoke the tokens whose makers could not make them today. Call it when access is reduced."""
+    for token in in_use(Token.objects.exclude(created_by=SHELL.key)).order_by("pk"):
+        if not _maker_has_access(token):
+            _revoke_orphan(token, actor)
+
+
 def actor_for_token(secret: str) -> Actor | None:
     token = in_use(Token.objects.filter(digest=digest_of(secret))).first()
     if token is None:
+        return None
+    # A Django project can disable, demote or delete its users without telling this app.
+    if not _maker_has_access(token):
+        _revoke_orphan(token, SYSTEM)
         return None
     now = timezone.now()
     if token.last_used_at is None or now - token.last_used_at > _USE_NOTED_EVERY:
@@ -174,10 +209,13 @@ def actor_for_token(secret: str) -> Actor | None:
 def actor_now(key: str) -> Actor | None:
     """Whoever has this actor key, with today's roles. None if they are revoked or disabled."""
     if key.startswith("user:"):
-        user = get_user_model()._default_manager.filter(pk=key.removeprefix("user:")).first()
-        return actor_for(user) if user and user.is_active else None
+        lookup = "pk__startswith" if len(key) == 40 else "pk"  # a UUID does not fit a key whole
+        users = get_user_model()._default_manager.filter(**{lookup: key.removeprefix("user:")})
+        return actor_for(user) if (user := users.first()) and user.is_active else None
+    if key == SHELL.key:
+        return SHELL
     token = in_use(Token.objects.filter(pk=_token_key(key) or 0)).first()
-    return _actor_of(token) if token else SHELL if key == SHELL.key else None
+    return _actor_of(token) if token and _maker_has_access(token) else None
 
 
 def _actor_of(token: Token) -> Actor:

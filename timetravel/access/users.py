@@ -22,8 +22,8 @@ from timetravel.models import Grant, Role, SignInLink, Source
 from timetravel.models.access import Identity
 
 from .locking import in_turn
-from .permissions import Permission, may, require, require_somewhere
-from .tokens import administered_sources, check_role, digest_of
+from .permissions import Permission, actor_for, may, require, require_somewhere
+from .tokens import actor_now, administered_sources, check_role, digest_of, revoke_orphans
 
 log = logging.getLogger(__name__)
 LINK_LIFETIME = dt.timedelta(hours=24)
@@ -117,7 +117,29 @@ def set_roles(
         SignInLink.objects.filter(user=user).exclude(limited_to__in=["", actor.key]).delete()
         details = {"user": user.get_username(), "roles": sorted(set(roles)), "roles_before": was}
         record(Event.USER_CHANGED, actor=actor, source=source, details=details)
+        if set(was) - set(roles):
+            end_lost_access(actor, user)
     return user
+
+
+def end_lost_access(actor: Actor, user: Any) -> None:
+    """End the tokens and links that rested on what a user has just lost.
+
+    They are ended for good, so that giving the access back revives none of them.
+    """
+    revoke_orphans(actor)
+    now = actor_for(user)
+    if not (user.is_active and (now.roles or now.scoped)):
+        SignInLink.objects.filter(user=user).delete()
+    for link in SignInLink.objects.filter(issued_by=now.key).select_related("user"):
+        if not _issuer_has_access(link):
+            link.delete()
+
+
+def _issuer_has_access(link: SignInLink) -> bool:
+    """Whoever issued a link may have kept it, so it lasts only while they could issue it again."""
+    issuer = actor_now(link.issued_by)
+    return issuer is not None and not why_no_link(issuer, link.user)
 
 
 def grants_of(user: Any) -> Sequence[Grant]:
@@ -161,6 +183,7 @@ def issue_link(*, actor: Actor, user: Any) -> str:
         digest=digest_of(secret),
         expires_at=timezone.now() + LINK_LIFETIME,
         limited_to="" if may(actor, Permission.ADMINISTER) else actor.key,
+        issued_by=actor.key,
     )
     record(Event.LINK_ISSUED, actor=actor, details={"user": user.get_username()})
     return secret
@@ -170,7 +193,7 @@ def owner_of_link(secret: str) -> Any:
     """The user whom a link would sign in, or None if it no longer works. It is not spent."""
     valid = SignInLink.objects.filter(digest=digest_of(secret), expires_at__gt=timezone.now())
     link = valid.select_related("user").first()
-    return link.user if link and link.user.is_active else None
+    return link.user if link and _issuer_has_access(link) else None
 
 
 def redeem_link(secret: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from django.utils import timezone
 
 from timetravel import conf
+from timetravel.access.policies import in_force
 from timetravel.conf.conditions import holds
 from timetravel.formats.calls import Producer, read_calls
 from timetravel.formats.values import plain
@@ -63,7 +64,7 @@ def queues_for(review: Review, facts: list[Facts], catalog: Catalog) -> list[str
 
     The review is listed in the first of these, so one with its own reviewers comes first.
     """
-    queues = conf.current().queues
+    queues = in_force().queues
     asked = read_calls(review.interrupt)
     # The batched middleware asks from a node of its own, about what the tools node will run.
     nodes = {
@@ -109,14 +110,14 @@ def rules_digest() -> str:
             queue.for_end_user,
             not queue.reviewers,
         )
-        for name, queue in conf.current().queues.items()
+        for name, queue in in_force().queues.items()
     ]
     return hashlib.sha256(ascii(rules).encode()).hexdigest()[:16]
 
 
 def route(review: Review, history: ArchivedHistory, catalog: Catalog) -> None:
     """Put a review in its queue, and save it if it was saved before. Hold the thread's lock."""
-    before, queues = [getattr(review, name) for name in ROUTED], conf.current().queues
+    before, queues = [getattr(review, name) for name in ROUTED], in_force().queues
     review.queues = queues_for(review, facts_of(review, history), catalog) if queues else [""]
     name = review.queues[0]
     if name != review.queue:  # each queue's reviewers hear of it, and get their whole period

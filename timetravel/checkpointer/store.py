@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from django.db import IntegrityError, connection
 from django.db.models import Q, QuerySet
 
+from timetravel.access.policies import BorrowedPolicies
 from timetravel.archive import copying, direct, pruning
 from timetravel.archive.history import CHECKPOINTS, ArchivedHistory
 from timetravel.archive.merging import Offer, merge_rows
@@ -51,6 +52,7 @@ class Store:
         self._name = check_name(name)
         self._source: Source | None = None
         self._tails = Tails()
+        self._policies = BorrowedPolicies()
 
     def open(self) -> Source:
         if self._source is None:
@@ -72,12 +74,20 @@ class Store:
             return threads
         return threads.filter(digest__in=list(map(Thread.digest_of, thread_ids)))
 
+    @contextmanager
+    def _writing(self) -> Iterator[Source]:
+        """What is derived from the rows follows the archive's masks and queues."""
+        source = self.open()
+        with self._policies.applied():
+            yield source
+
     def save(self, offers: Sequence[Offer]) -> None:
-        try:
-            merge_rows(self.open(), offers, tails=self._tails)
-        except IntegrityError:  # the source was removed
-            self._source = self._find_source()
-            merge_rows(self._source, offers, tails=self._tails)
+        with self._writing() as source:
+            try:
+                merge_rows(source, offers, tails=self._tails)
+            except IntegrityError:  # the source was removed
+                self._source = self._find_source()
+                merge_rows(self._source, offers, tails=self._tails)
 
     def _thread(self, thread_id: str) -> Thread | None:
         source = self.open()
@@ -165,17 +175,19 @@ class Store:
         pruning.delete_threads(actor=APPLICATION, threads=self._threads(thread_ids))
 
     def keep_latest(self, thread_ids: Collection[str]) -> None:
-        pruning.keep_latest(actor=APPLICATION, threads=self._threads(thread_ids))
+        with self._writing():
+            pruning.keep_latest(actor=APPLICATION, threads=self._threads(thread_ids))
 
     def delete_for_runs(self, run_ids: Collection[str]) -> None:
-        self.open()
-        pruning.delete_for_runs(actor=APPLICATION, source=self._find_source(), run_ids=run_ids)
+        with self._writing():
+            pruning.delete_for_runs(actor=APPLICATION, source=self._find_source(), run_ids=run_ids)
 
     def copy(self, thread_id: str, target_id: str) -> None:
-        self.open()
-        copying.copy_thread(
-            actor=APPLICATION, source=self._find_source(), thread_id=thread_id, target_id=target_id
-        )
+        with self._writing():
+            source = self._find_source()
+            copying.copy_thread(
+                actor=APPLICATION, source=source, thread_id=thread_id, target_id=target_id
+            )
 
     def has_lease(self, lease: str) -> bool:
         return Run.objects.filter(thread__in=self._threads(None), lease=lease).exists()

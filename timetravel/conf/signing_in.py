@@ -34,6 +34,7 @@ class OidcConfig:
     scopes: list[str] = field(default_factory=lambda: ["profile", "email"])
     name_claim: str = "preferred_username"
     groups_claim: str = "groups"
+    verified_claim: str = "email_verified"
     session: float = 12 * 3600
     roles: list[RoleRule] = field(default_factory=list)
 

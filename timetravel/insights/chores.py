@@ -1,6 +1,6 @@
 """Deriving again what was made by other masking rules.
 
-Only the server does this. A command that is run without the configuration would take masks off.
+Only the server does this, since a command may have rules that the server has not yet taken up.
 """
 
 from collections.abc import Callable

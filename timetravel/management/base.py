@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
@@ -10,10 +11,12 @@ from django.db import DatabaseError, InterfaceError, OperationalError, connectio
 from django.db.migrations.exceptions import MigrationSchemaMissing
 
 from timetravel import conf
+from timetravel.access import policies
 from timetravel.archive.schema import migrate_if_needed
 from timetravel.archive.settling import derive_outdated
 from timetravel.errors import Invalid, TimetravelError, first_line
 
+DEMO_CONFIG = Path(__file__).parents[1] / "demo" / "timetravel.toml"
 _UNUSABLE = "The archive database cannot be used."
 
 
@@ -25,6 +28,8 @@ class _Parser(CommandParser):
 
 
 class Command(BaseCommand):
+    needs_policies = True  # it refuses to run without those that the archive remembers
+    remembers_policies = True  # False where it promises to change nothing
     requires_system_checks: list[str] = []
     suppressed_base_arguments = {
         *("--version", "--verbosity", "--settings", "--pythonpath"),
@@ -51,7 +56,7 @@ class Command(BaseCommand):
             self.check_input(options)
             if self.needs_archive(options):
                 _open_archive()
-                derive_outdated()
+                self._take_up_policies()
             self.run(**options)
         except TimetravelError as error:
             self._fail(str(error))
@@ -59,6 +64,16 @@ class Command(BaseCommand):
             self._fail(f"{_UNUSABLE} {first_line(error)}")
         except BrokenPipeError:  # as in `timetravel history | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    def _take_up_policies(self) -> None:
+        """Find the archive's policies, and only then derive anything by them."""
+        is_demo = (conf.home() / "demo-store").is_dir()
+        policies.follow_file(fallback=str(DEMO_CONFIG) if is_demo else "")
+        if self.needs_policies:
+            policies.require_policies()
+            if self.remembers_policies:
+                policies.remember_policies(serving=False)
+            derive_outdated()
 
     def _fail(self, message: str) -> NoReturn:
         if not getattr(self, "_called_from_command_line", False):

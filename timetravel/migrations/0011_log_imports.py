@@ -2,8 +2,9 @@
 
 import django.db.models.deletion
 import django.utils.timezone
-import timetravel.models.fields
 from django.db import migrations, models
+
+import timetravel.models.fields
 
 
 class Migration(migrations.Migration):

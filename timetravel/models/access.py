@@ -2,6 +2,7 @@ from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
+from .fields import AnyJson, AnyText
 from .sources import Source
 
 
@@ -79,6 +80,7 @@ class SignInLink(models.Model):
     expires_at = models.DateTimeField()
     # The key of the admin of some sources who issued it, which must never carry more roles.
     limited_to = models.CharField(max_length=40, default="")
+    issued_by = models.CharField(max_length=40, default="shell")  # an actor's key
 
 
 class Identity(models.Model):
@@ -116,3 +118,12 @@ class TrailQuota(models.Model):
     ends_at = models.DateTimeField(default=timezone.now)
     listed = models.PositiveIntegerField(default=0)
     left_out = models.PositiveIntegerField(default=0)
+
+
+class Policies(models.Model):
+    """One row: the policies of `timetravel.toml`, as the archive last accepted them."""
+
+    tables = AnyJson()
+    path = AnyText(default="")  # of the file, if there was one
+    since = models.DateTimeField(default=timezone.now)
+    served = models.BooleanField(default=False)  # False while only commands have used the archive

@@ -6,9 +6,12 @@ A function must be safe to call from several processes at once.
 import logging
 import threading
 from collections.abc import Callable, Iterable
+from functools import wraps
 
 from django.db import InterfaceError, OperationalError, connection
 
+from timetravel.access.policies import PoliciesMissing, remember_policies, require_latest_policies
+from timetravel.access.tokens import revoke_orphans
 from timetravel.delivery import chores as delivery
 from timetravel.errors import first_line
 from timetravel.evidence import chores as evidence
@@ -30,13 +33,34 @@ Chore = tuple[float, Callable[[], object]]
 
 def catch_up_with_settings() -> None:
     """At a start, before any page is served."""
-    reviews.record_policies()
+    remember_policies(serving=True)
+    revoke_orphans()
     reviews.reroute()
     insights.mask_threads_again(500)
 
 
 def all_chores() -> list[Chore]:
-    return [chore for package in _PACKAGES for chore in package.CHORES]
+    chores = [chore for package in _PACKAGES for chore in package.CHORES]
+    return [(seconds, _under_policies(chore)) for seconds, chore in chores]
+
+
+def _under_policies(chore: Callable[[], object]) -> Callable[[], None]:
+    """A process with older policies would take masks off, or give a default answer by them."""
+    warned = False
+
+    @wraps(chore)
+    def checked() -> None:
+        nonlocal warned
+        try:
+            require_latest_policies()
+        except PoliciesMissing as error:
+            if not warned:
+                log.warning("%s is left to other processes. %s", chore.__name__, error)
+            warned = True
+        else:
+            chore()
+
+    return checked
 
 
 def start_chores(

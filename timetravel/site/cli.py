@@ -24,6 +24,7 @@ Usage: timetravel COMMAND [options]
   logs      import business logs
   user      manage people, their roles and their sign-in links
   token     create, list or revoke API tokens
+  policies  compare timetravel.toml with the archive's policies, or drop some
   retention preview or apply retention, and place legal holds
   erase     erase a thread, or all threads of a business key
   audit     verify, seal or export the audit trail, and make evidence bundles

@@ -24,6 +24,7 @@ from timetravel.access.permissions import (
     may_somewhere,
     require_somewhere,
 )
+from timetravel.access.policies import PoliciesMissing, require_latest_policies
 from timetravel.access.viewing import OPEN_PAGE, VISIT, record_view
 from timetravel.audit.actors import Actor
 from timetravel.errors import Conflict, Forbidden, TimetravelError
@@ -65,6 +66,7 @@ def page(
                 return redirect_to_login(request.get_full_path())
             request.actor = actor_for(request.user)
             try:
+                require_latest_policies()
                 if needs:
                     require_somewhere(request.actor, needs)
                 return view(request, **arguments)
@@ -80,6 +82,8 @@ def page(
 
 
 def status_of(error: TimetravelError) -> int:
+    if isinstance(error, PoliciesMissing):
+        return 503
     return 403 if isinstance(error, Forbidden) else 409 if isinstance(error, Conflict) else 400
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from django.contrib import messages
+from django.db.models import QuerySet
 from django.http import HttpResponse
 from django.shortcuts import redirect
 from django.urls import path, reverse
@@ -10,10 +11,10 @@ from django.urls import path, reverse
 from timetravel import conf
 from timetravel.access import people, throttling, users
 from timetravel.access.permissions import Permission, actor_for, may, may_somewhere
-from timetravel.access.tokens import administered_source, administered_sources
+from timetravel.access.tokens import administered_source, administered_sources, managed_tokens
 from timetravel.conf.signing_in import PERSON_ROLES
 from timetravel.errors import Forbidden, Invalid, TimetravelError
-from timetravel.models import Role, Source
+from timetravel.models import Role, Source, Token
 
 from . import single_sign_on, tokens
 from .pages import Request, page, paged, show, status_of
@@ -81,6 +82,7 @@ def person_page(request: Request, key: int) -> HttpResponse:
     if request.method != "POST":
         return _show_person(request, user)
     action, name = form.get("action"), user.get_username()
+    made = list(_tokens_of(request, user))
     try:
         if action == "link":
             return _show_person(request, user, link=_link(request, user))
@@ -90,20 +92,25 @@ def person_page(request: Request, key: int) -> HttpResponse:
             people.change_roles(actor=actor, name=name, add=add, drop=drop)
             done = f"The roles of {name} are saved." if add or drop else "No role was changed."
         elif action in ("disable", "enable"):
-            active, revoke = action == "enable", "revoke" in form
-            people.set_active(actor=actor, user=user, active=active, revoke=revoke)
+            people.set_active(actor=actor, user=user, active=action == "enable")
             done = f"{name} is {action}d."
         else:
             raise Invalid("That is not something that this page can do.")
     except TimetravelError as error:
         return _show_person(request, user, status_of(error), problem=error)
     messages.success(request, done)
+    if ended := people.ended_among(made):
+        messages.warning(request, ended)
     now = actor_for(request.user)
     if not may_somewhere(now, Permission.ADMINISTER):
         return redirect("timetravel:account")
     if not people.managed_users(now).filter(pk=key).exists():
         return redirect("timetravel:people")
     return redirect("timetravel:person", key)
+
+
+def _tokens_of(request: Request, user: Any) -> QuerySet[Token]:
+    return people.tokens_made_by(user).filter(pk__in=managed_tokens(request.actor)).order_by("pk")
 
 
 def _held(request: Request, values: set[str]) -> list[people.Held]:
@@ -147,7 +154,7 @@ def _show_person(request: Request, user: Any, status: int = 200, **more: Any) ->
         has_provider_roles=any(grant.from_provider for grant in person.grants),
         why_no_link=users.why_no_link(actor, user),
         why_not_disable=users.why_not_the_account(actor, user),
-        token_count=people.tokens_made_by(user).count(),
+        tokens=list(_tokens_of(request, user)),
         **_FRAME,
         **more,
     )

@@ -78,7 +78,7 @@ def finish(request: HttpRequest) -> HttpResponse:
             auth.update_session_auth_hash(request, connected)
             messages.success(request, f"From now on, sign in with {config.label}.")
             target = reverse("timetravel:account")
-        user = identities.admit(config, claims)
+        user, doubt = identities.admit(config, claims)
     except Forbidden as error:
         attempt.failed(str(error))
         return _refuse(request, error, target)
@@ -87,6 +87,8 @@ def finish(request: HttpRequest) -> HttpResponse:
         return _refuse(request, error, target)
     attempt.succeeded()
     response = enter(request, user, METHOD, target)
+    if doubt:
+        messages.warning(request, f"You may be missing a role. {doubt}")
     # Roles are read at each sign-in, so this bounds how long a lost one lingers.
     request.session.set_expiry(dt.timedelta(seconds=config.session))
     return response

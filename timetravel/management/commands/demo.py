@@ -13,6 +13,7 @@ from timetravel.access.users import find_user, issue_link, set_roles
 from timetravel.audit.actors import SHELL
 from timetravel.graphs.specs import spec_from_target
 from timetravel.logs.importing import import_file
+from timetravel.management.base import DEMO_CONFIG
 from timetravel.management.progress import sync_with_progress
 from timetravel.models import LogLine, Review, Role
 from timetravel.site import server
@@ -32,9 +33,7 @@ class Command(serve.Command):
         serve.add_address_arguments(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        os.environ.setdefault(
-            "TIMETRAVEL_CONFIG", str(Path(demo.__file__).with_name("timetravel.toml"))
-        )
+        os.environ.setdefault("TIMETRAVEL_CONFIG", str(DEMO_CONFIG))
         conf.current.cache_clear()
         super().handle(*args, **options)
 

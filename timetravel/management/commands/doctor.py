@@ -34,6 +34,7 @@ Finding = tuple[str, str]
 
 class Command(base.Command):
     help = "Say what to fix in sources, graphs, hooks, policies and workers. Nothing is changed."
+    remembers_policies = False
 
     def add_arguments(self, parser: CommandParser) -> None:
         add_graph_arguments(parser)

@@ -7,6 +7,7 @@ from django.core.management.base import CommandParser
 from django.urls import reverse
 
 from timetravel import conf
+from timetravel.access.policies import own_file
 from timetravel.access.users import first_admin_link
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.holding import in_turn
@@ -104,6 +105,8 @@ class Command(base.Command):
             self.stderr.write(
                 f"Decisions are recorded in {kept}. Always use the same one.", style_func=str
             )
+            if path := own_file():
+                self.stderr.write(f"Settings and policies are from {path}.", style_func=str)
             self.serve(listener, specs)
 
     def _serve_pages(self, listener: socket.socket, options: dict[str, Any]) -> None:

@@ -32,7 +32,7 @@ class Command(base.Command):
         parser.add_argument("--source", action="append", help="repeatable; default: all sources")
         parser.add_argument("--url", help="default: base_url, or http://127.0.0.1:8000")
         parser.add_argument(
-            "--revoke-tokens", action="store_true", help="disable: also the tokens that they made"
+            "--revoke-tokens", action="store_true", help="also revoke every token that they made"
         )
 
     def check_input(self, options: dict[str, Any]) -> None:
@@ -43,8 +43,8 @@ class Command(base.Command):
             raise Invalid(f"A user needs a --role: {', '.join(PERSON_ROLES)}.")
         if options["source"] and verb not in ("add", "remove"):
             raise Invalid("Only user add and user remove take --source.")
-        if options["revoke_tokens"] and verb != "disable":
-            raise Invalid("Only user disable takes --revoke-tokens.")
+        if options["revoke_tokens"] and verb in ("list", "unlock"):
+            raise Invalid(f"user {verb} does not take --revoke-tokens.")
 
     def run(self, **options: Any) -> None:
         verb, name = options["verb"], options["name"]
@@ -56,8 +56,14 @@ class Command(base.Command):
             self.stdout.write(f"Lifted {lift_locks(actor=SHELL, name=name)}.")
         else:
             had_admin = bool(users.admins())
+            user = users.find_user(name)
+            made = list(people.tokens_made_by(user)) if user else []
             with users.keeping_an_admin(force=True):
+                if user and options["revoke_tokens"]:
+                    people.revoke_tokens_of(actor=SHELL, user=user)
                 self.stdout.write(self._change(verb, name, options))
+            if ended := people.ended_among(made):
+                self.stderr.write(base.shown(ended), style_func=str)
             if had_admin and not users.admins():
                 hint = (
                     "That was the last admin. Add one with: timetravel user add NAME --role admin"
@@ -69,8 +75,7 @@ class Command(base.Command):
         sources: list[Source | None]
         sources = [administered_source(SHELL, source) for source in options["source"] or ()]
         if verb in ("disable", "enable"):
-            active, revoke = verb == "enable", options["revoke_tokens"]
-            people.set_active(actor=SHELL, user=user, active=active, revoke=revoke, force=True)
+            people.set_active(actor=SHELL, user=user, active=verb == "enable", force=True)
             return f"{name} is {verb}d."
         if verb == "remove":
             people.remove_roles(actor=SHELL, user=user, sources=sources, force=True)

@@ -1,0 +1,57 @@
+from typing import Any
+
+from django.core.management.base import CommandParser
+from django.utils import timezone
+
+from timetravel.access import policies
+from timetravel.audit.actors import SHELL
+from timetravel.errors import Invalid
+from timetravel.management import base
+from timetravel.models.access import Policies
+
+
+class Command(base.Command):
+    help = (
+        "show: compare timetravel.toml with the policies that the archive remembers. accept: make "
+        "the file's the archive's, although some were taken out."
+    )
+    needs_policies = False
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("verb", choices=["show", "accept"], nargs="?", default="show")
+        parser.add_argument("--reason", default="", help="accept: why, for the audit trail")
+
+    def check_input(self, options: dict[str, Any]) -> None:
+        if options["verb"] == "accept" and not options["reason"].strip():
+            raise Invalid("policies accept needs a --reason, which goes on the audit trail.")
+        if options["verb"] == "show" and options["reason"]:
+            raise Invalid("Only policies accept takes --reason.")
+
+    def run(self, **options: Any) -> None:
+        if options["verb"] == "show":
+            self._show()
+        elif not policies.changed_tables():
+            self._say("The archive has these policies already.")
+        else:
+            for loss in policies.accept_policies(actor=SHELL, reason=options["reason"]):
+                self._say(f"Dropped: {loss}")
+            self._say("The archive has the new policies. Restart the server and any workers.")
+
+    def _show(self) -> None:
+        if known := Policies.objects.first():
+            since = f"{timezone.localtime(known.since):%Y-%m-%d %H:%M}"
+            self._say(f"On record: {known.path or 'no file is known'}, read at {since}")
+        else:
+            self._say("On record: no policies")
+        self._say(f"Here: {policies.own_file() or 'no file'}")
+        changed, lost = policies.changed_tables(), policies.lost_policies()
+        self._say(f"Changed: {', '.join(changed) or 'nothing'}")
+        for loss in lost:
+            self._say(f"Missing: {loss}")
+        if lost:
+            raise Invalid('Put them back, or run: timetravel policies accept --reason "WHY"')
+        if changed:
+            self._say("Nothing is lost. The changes take effect when the server starts.")
+
+    def _say(self, line: str) -> None:
+        self.stdout.write(base.shown(line))
