@@ -121,7 +121,7 @@ class _ThreadView(View):
     def intent(self, body: dict[str, Any]) -> Intent:
         experiment = None
         if "experiment" in body:
-            known = visible(self.actor, Experiment.objects.all(), "thread__source")
+            known = visible(self.actor, Experiment.objects.filter(deleted=False), "thread__source")
             if (experiment := known.filter(thread=body["experiment"]).first()) is None:
                 raise Invalid("No experiment has a thread with that ID.", field="experiment")
         place = body.get("checkpoint_id"), body.get("ns")

@@ -16,6 +16,7 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.models import Source, Thread
 from timetravel.models.retention import Hold, Round
 from timetravel.retention import applying, compacting, holds
+from timetravel.retention.deletions import waiting_deletions
 from timetravel.retention.erasing import erase, foreseen
 from timetravel.retention.keys import BusinessKey
 from timetravel.retention.targets import Target, target_of
@@ -37,6 +38,7 @@ STANDING = record(
     archive_bytes=WHOLE,
     compaction_due=FLAG,
     last_round=maybe(record(time=TIME, results=many(TALLY))),
+    waiting_deletions=many(record(source=TEXT, threads=many(WHOLE), reason=TEXT)),
 )
 ROUND = record(dry_run=FLAG, more=FLAG, results=many(TALLY))
 COMPACTION = one_of(name.lower() for name in compacting.Compacted.__members__)
@@ -47,6 +49,7 @@ ERASURE = record(
     **dict.fromkeys(["experiments", "log_lines", "audit_entries", "left_in_store"], WHOLE),
     refused=many(record(thread=WHOLE, reason=TEXT)),
     compaction=maybe(TEXT),
+    preview=TEXT,
 )
 
 
@@ -67,6 +70,9 @@ class ErasureBody(ReasonBody):
     dry_run = serializers.BooleanField()
     in_store = serializers.BooleanField(
         default=False, help_text="Also delete in the application's store, ending the conversation."
+    )
+    preview = serializers.CharField(
+        default="", help_text="From a dry run's reply. Only what that listed is erased."
     )
 
 
@@ -99,6 +105,10 @@ class Standing(_Administering):
                 "archive_bytes": compacting.archive_size(),
                 "compaction_due": compacting.is_due(),
                 "last_round": last and _show_round(last),
+                "waiting_deletions": [
+                    {"source": each.source.name, "threads": each.threads, "reason": each.reason}
+                    for each in waiting_deletions(self.actor)
+                ],
             }
         )
 
@@ -161,6 +171,7 @@ class Lifting(View):
 
 class _Erasing(_Administering):
     def erase(self, target: Target, body: dict[str, Any]) -> dict[str, Any]:
+        target = target.as_previewed(body["preview"])
         if body["dry_run"]:
             result = foreseen(target, in_store=body["in_store"])
         else:
@@ -170,6 +181,7 @@ class _Erasing(_Administering):
         counts = ("experiments", "log_lines", "audit_entries", "left_in_store")
         return {name: getattr(result, name) for name in counts} | {
             "dry_run": body["dry_run"],
+            "preview": result.preview,
             "threads": result.threads,
             "refused": [{"thread": thread.pk, "reason": why} for thread, why in result.refused],
             "compaction": result.compacted and result.compacted.name.lower(),

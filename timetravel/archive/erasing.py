@@ -5,18 +5,20 @@ from contextlib import suppress
 from typing import Any
 
 from django.db import transaction
-from django.db.models import F, Q, QuerySet
+from django.db.models import Q, QuerySet
 
 from timetravel.audit.actors import SYSTEM, Actor
-from timetravel.audit.chain import record
+from timetravel.audit.chain import EXPERIMENT_THREADS, record, with_experiments
 from timetravel.audit.erasing import erase_details
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict
 from timetravel.formats.rows import Key
 from timetravel.models import AuditEntry, Experiment, Run, Source, Thread
-from timetravel.models.retention import Hold, Tombstone, Trim
+from timetravel.models.retention import Deletion, Hold, Tombstone
+from timetravel.models.suites import Case, SuiteRun
 
 from . import tombstones, traces
+from .deletions import deletions, sort_deletions
 from .indexing import forget
 from .recipes import items_of
 from .settling import lock_thread, lock_threads
@@ -73,28 +75,37 @@ def _delete(family: list[Thread]) -> None:
     # The usual lock lets others add rows that refer to the thread, which the cascade would miss.
     list(Thread.objects.select_for_update().filter(pk__in=[t.pk for t in family]).values("pk"))
     traces.forget_drafts(family)
+    had_cases = Case.objects.filter(thread__in=family).exists()
     for member in reversed(family):
         forget(member)
         items_of(member).delete()
         Thread.objects.filter(pk=member.pk).delete()
+    if had_cases:
+        SuiteRun.cancel_emptied()
 
 
 def erase_rows(
-    thread: Thread, tombstone: Tombstone.Kind | None, entries: Sequence[int] = ()
+    thread: Thread,
+    tombstone: Tombstone.Kind | None,
+    entries: Sequence[int] = (),
+    last_line: int | None = None,
 ) -> dict[str, Any]:
     """Hold the thread's lock, and pass the result to `record_erasure` in the same transaction.
 
-    `entries` are further audit entries whose values are to go.
+    `entries` are further audit entries whose values are to go. `last_line` is as for
+    `traces.lines_to_erase`.
     """
     family = family_of(thread, lock=True)
     require_erasable(family)
-    lines = sum(traces.erase_lines(traces.lines_to_erase(member)) for member in family)
+    keys = with_experiments(member.pk for member in family)
+    lines = sum(traces.erase_lines(traces.lines_to_erase(m, keys, last_line)) for m in family)
     if tombstone:
         tombstones.bury(tombstones.digests_of(thread, _places(thread)), tombstone)
     _delete(family)
-    about = Q(thread_key__in=[member.pk for member in family]) | Q(pk__in=entries)
+    about = Q(thread_key__in=keys) | Q(pk__in=entries)
     return {
         "experiments": len(family) - 1,
+        EXPERIMENT_THREADS: sorted(keys - {thread.pk}),
         "log_lines": lines,
         "erased_entries": erase_details(AuditEntry.objects.filter(about)),
     }
@@ -118,16 +129,23 @@ def erase_thread(
     record_erasure(actor, thread, reason, erase_rows(lock_thread(thread.pk), tombstone))
 
 
-def follow_deletions(source: Source, actor: Actor = SYSTEM) -> None:
-    """Erase what the application deleted. What a hold or a run keeps is erased once that ends."""
-    if not source.follow_deletions:
-        return
-    ours = Q(trim__action=Trim.Action.DELETE, trim__head_id=F("head_id"))
-    ours &= ~Q(trim__state=Trim.State.FAILED)
-    deleted = source.threads.filter(holds=None).exclude(deleted_at=None)
-    followed = deleted.exclude(pk__in=deleted.filter(ours).values("pk"))
-    for key in list(followed.order_by("pk").values_list("pk", flat=True)):
+def follow_deletions(source: Source, actor: Actor = SYSTEM, *, replaced: bool = False) -> None:
+    """Erase what the application deleted, unless it must wait for an admin.
+
+    Call it once all that left the store is marked. `replaced` is as for `sort_deletions`, and is
+    remembered also where deletions are not followed, since they may be later.
+    """
+    if source.follow_deletions or replaced:
+        sort_deletions(source, replaced=replaced)
+        erase_due_deletions(source, actor)
+
+
+def erase_due_deletions(source: Source, actor: Actor = SYSTEM) -> None:
+    """What a hold or a run keeps stays due."""
+    due = deletions().filter(thread__source=source, thread__holds=None, state=Deletion.State.DUE)
+    for key in list(due.order_by("pk").values_list("pk", flat=True)):
         with suppress(Conflict, Thread.DoesNotExist), transaction.atomic():
-            if (thread := lock_thread(key)).deleted_at:
+            thread = lock_thread(key)
+            if due.filter(pk=key).exists():
                 reason, kind = "deleted at the source", Tombstone.Kind.DELETED
                 erase_thread(actor=actor, thread=thread, reason=reason, tombstone=kind)

@@ -4,10 +4,11 @@ import datetime as dt
 import hashlib
 import json
 import secrets
+from collections.abc import Iterable
 from typing import Any
 
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from timetravel.models import AuditEntry, AuditHead, AuditPayload, Review, Run, Source, Thread
@@ -17,6 +18,8 @@ from .events import Event
 
 VERSION = 1
 GENESIS = "0" * 64
+# The detail in which an entry lists the keys of the experiments' threads that it removed.
+EXPERIMENT_THREADS = "experiment_threads"
 HEADER_FIELDS = (
     *("version", "seq", "at", "event", "actor"),
     *("source_key", "thread_key", "review_key", "run_key", "payload_digest", "previous"),
@@ -92,8 +95,28 @@ def find_entries(*, event: str = "", thread_id: str = "") -> QuerySet[AuditEntry
     if thread_id:
         digests = map(Thread.digest_of, {thread_id, thread_id.strip()})
         threads = Thread.objects.filter(digest__in=[*digests])
-        entries = entries.filter(thread_key__in=threads.values("pk"))
+        entries = entries.filter(
+            thread_key__in=with_experiments(threads.values_list("pk", flat=True))
+        )
     return entries
+
+
+def with_experiments(thread_keys: Iterable[int]) -> set[int]:
+    """These threads' keys and those of their experiments, which hold copies of the same data.
+
+    An experiment that is gone is known from the entry that recorded its deletion or erasure.
+    """
+    keys = set(thread_keys)
+    forked = Thread.objects.filter(Q(experiment__root__in=keys) | Q(experiment__origin__in=keys))
+    removals = AuditEntry.objects.select_related("payload").filter(
+        thread_key__in=keys, event__in=[Event.EXPERIMENT_DELETED, Event.THREAD_ERASED]
+    )
+    found = set(forked.values_list("pk", flat=True))
+    for entry in removals:
+        listed = (details_of(entry) or {}).get(EXPERIMENT_THREADS)
+        if isinstance(listed, list):
+            found.update(key for key in listed if type(key) is int)
+    return keys | found
 
 
 def details_of(entry: AuditEntry) -> dict[str, Any] | None:

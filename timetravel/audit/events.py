@@ -70,3 +70,4 @@ class Event(models.TextChoices):
     EDITED_OUTSIDE = "thread.edited_outside", "noticed an edit made outside the dashboard"
     SOURCE_REMOVING = "source.removal_began", "began to remove a source"
     ARCHIVE_MOVED = "archive.moved", "moved the archive to Postgres"
+    DELETIONS_DECLINED = "source.deletions_declined", "kept threads that had left their store"

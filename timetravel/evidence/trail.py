@@ -18,7 +18,7 @@ from django.utils import timezone
 from timetravel.access.masking import masked, masked_field
 from timetravel.access.permissions import Permission, visible
 from timetravel.audit.actors import SHELL, SYSTEM, Actor
-from timetravel.audit.chain import details_of, find_entries
+from timetravel.audit.chain import details_of, find_entries, with_experiments
 from timetravel.audit.events import Event
 from timetravel.errors import Invalid
 from timetravel.formats.values import MASK
@@ -40,6 +40,7 @@ class Filters:
     event: str = ""
     since: dt.datetime | None = None
     before: dt.datetime | None = None
+    seals: bool = True
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:
@@ -59,7 +60,8 @@ class Filters:
         return self != Filters()
 
     def as_json(self) -> dict[str, str]:
-        return {name: str(value) for name, value in asdict(self).items() if value}
+        given = asdict(self) | {"seals": "" if self.seals else "left out"}
+        return {name: str(value) for name, value in given.items() if value}
 
 
 def _time(text: str, name: str) -> dt.datetime | None:
@@ -84,7 +86,11 @@ def _time(text: str, name: str) -> dt.datetime | None:
 def entries_for(actor: Actor, filters: Filters) -> QuerySet[AuditEntry]:
     """Newest first. Entries about no source, such as sign-ins, take a role on all of them."""
     entries = find_entries(event=filters.event, thread_id=filters.thread_id)
-    wanted = {"thread_key": filters.thread, "at__gte": filters.since, "at__lt": filters.before}
+    if filters.thread is not None:
+        entries = entries.filter(thread_key__in=with_experiments([filters.thread]))
+    if not filters.seals:
+        entries = entries.exclude(event=Event.SEALED)
+    wanted = {"at__gte": filters.since, "at__lt": filters.before}
     entries = entries.filter(**{name: value for name, value in wanted.items() if value is not None})
     if filters.person:
         entries = entries.filter(_by(filters.person))

@@ -19,8 +19,8 @@ from timetravel.models.experiments import Experiment
 def experiments_for(actor: Actor) -> QuerySet[Experiment]:
     """Newest first."""
     related = "thread__source__origin", "origin__source", "root__source", "run"
-    found = Experiment.objects.select_related(*related).defer("memory").order_by("-pk")
-    return visible(actor, found, "thread__source")
+    found = Experiment.objects.filter(deleted=False).select_related(*related).defer("memory")
+    return visible(actor, found.order_by("-pk"), "thread__source")
 
 
 def experiment_of(thread: Thread) -> Experiment | None:
@@ -45,14 +45,14 @@ def holds_of(experiment: Experiment) -> list[Hold]:
 def experiments_stamp(thread: Thread) -> str:
     """Changes whenever the experiments that a thread's page shows would."""
     shown = Experiment.objects.filter(Q(root=thread) | Q(origin=thread) | Q(thread=thread))
-    runs = shown.order_by("pk").values_list("run", "run__status", "run__started_at")
+    runs = shown.order_by("pk").values_list("deleted", "run", "run__status", "run__started_at")
     return hashlib.sha256(str(list(runs)).encode()).hexdigest()[:8]
 
 
 def forks_under(thread: Thread) -> dict[int, list[Experiment]]:
     """Every experiment of the thread's real one, oldest first, by the key of its origin."""
     own = experiment_of(thread)
-    family = Experiment.objects.filter(root=own.real_thread if own else thread)
+    family = Experiment.objects.filter(root=own.real_thread if own else thread, deleted=False)
     found = defaultdict(list)
     for experiment in family.select_related("run").defer("memory", "holds").order_by("pk"):
         found[experiment.origin_id].append(experiment)

@@ -156,7 +156,7 @@ def _checked_name(name: str) -> str:
 
 def _require_room(root: Thread, count: int) -> None:
     cap = conf.current().experiments.per_thread
-    held = Experiment.objects.filter(root=root).count()
+    held = Experiment.objects.filter(root=root, deleted=False).count()
     if held + count > cap:
         raise Conflict(
             f"This thread has {held} of at most {cap} experiments, so there is no room for {count} "

@@ -40,6 +40,8 @@ class Experiment(models.Model):
     actor = models.CharField(max_length=40)
     actor_name = AnyText()
     created_at = models.DateTimeField(default=timezone.now)
+    # Deleted and listed nowhere, but its thread stays while a saved case or a fork starts there.
+    deleted = models.BooleanField(default=False)
     # Shared by variants and repeats that were started together.
     batch = models.CharField(max_length=32, default="")
     idempotency_key = models.CharField(max_length=64, default="")
@@ -63,6 +65,8 @@ class Experiment(models.Model):
         return self.name
 
     def get_absolute_url(self) -> str:
+        if self.deleted:
+            return self.thread.get_absolute_url()
         return reverse("timetravel:experiment", args=[self.pk])
 
     @property

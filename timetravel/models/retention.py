@@ -1,9 +1,11 @@
 """What must be kept, and what is remembered of the rows that were removed."""
 
+import datetime as dt
 import hashlib
 
 from django.db import models
 from django.utils import timezone
+from django.utils.crypto import salted_hmac
 
 from .fields import AnyJson, AnyText
 from .threads import Thread
@@ -40,6 +42,51 @@ class Tombstone(models.Model):
     @staticmethod
     def digest_of(thread_id: str, ns: str, checkpoint_id: str) -> str:
         return hashlib.sha256(ascii((thread_id, ns, checkpoint_id)).encode()).hexdigest()[:32]
+
+
+class RecentErasure(models.Model):
+    """A keyed digest of an ID that was erased on request, by which a repeat is told from a typo.
+
+    With the secret key a guess could be tested against it, so it is soon forgotten.
+    """
+
+    KEPT = dt.timedelta(days=7)
+
+    digest = models.CharField(max_length=64, primary_key=True)
+    at = models.DateTimeField(default=timezone.now)
+
+    @staticmethod
+    def digest_of(thread_id: str) -> str:
+        return salted_hmac("timetravel.erasure", ascii(thread_id), algorithm="sha256").hexdigest()
+
+    @classmethod
+    def note(cls, thread_id: str) -> None:
+        cls(digest=cls.digest_of(thread_id)).save()
+
+    @classmethod
+    def has(cls, thread_id: str) -> bool:
+        return cls.objects.filter(digest=cls.digest_of(thread_id)).exists()
+
+    @classmethod
+    def forget_old(cls) -> None:
+        cls.objects.filter(at__lt=timezone.now() - cls.KEPT).delete()
+
+
+class Deletion(models.Model):
+    """What is to become of a thread that left its store, where the source follows deletions."""
+
+    class State(models.TextChoices):
+        DUE = "due"  # it is erased as soon as no hold or run keeps it
+        RESTORED = "restored", "The store seems to have been restored from a backup, or replaced."
+        MASS = "mass", "That is unusually many at once."
+        KEPT = "kept"
+
+    WAITING = (State.RESTORED, State.MASS)
+
+    thread = models.OneToOneField(Thread, models.CASCADE, primary_key=True)
+    # The thread's own, at the time. If it has come back since, this row no longer counts.
+    deleted_at = models.DateTimeField()
+    state = models.CharField(max_length=8, choices=State)
 
 
 class Thinning(models.Model):

@@ -89,6 +89,12 @@ class SuiteRun(models.Model):
     def active(self) -> bool:
         return self.status in self.ACTIVE
 
+    @classmethod
+    def cancel_emptied(cls) -> None:
+        """Call it after deleting cases: a run that has no result left proves nothing."""
+        emptied = cls.objects.filter(status=cls.Status.PASSED, results=None)
+        emptied.update(status=cls.Status.CANCELLED, error="Its cases have been deleted.")
+
 
 class CaseResult(models.Model):
     class Status(models.TextChoices):

@@ -7,10 +7,11 @@ from django.db.models import Q
 from django.utils import timezone
 
 from timetravel import conf
-from timetravel.archive.erasing import follow_deletions
+from timetravel.archive.deletions import sort_deletions
+from timetravel.archive.erasing import erase_due_deletions
 from timetravel.audit.actors import SYSTEM
 from timetravel.models import Source
-from timetravel.models.retention import Round
+from timetravel.models.retention import RecentErasure, Round
 
 from . import applying, compacting
 from .reports import Report
@@ -33,7 +34,9 @@ def apply_when_due() -> None:
 def follow_overdue_deletions() -> None:
     """Those that a hold or a run had kept. Sync only looks when its store changes."""
     for source in Source.objects.filter(follow_deletions=True, paused=False):
-        follow_deletions(source)
+        if source.synced_at:  # what a sync under way has found is for that sync to judge
+            sort_deletions(source, replaced=False, until=source.synced_at)
+        erase_due_deletions(source)
 
 
 def compact_when_due() -> None:
@@ -57,4 +60,5 @@ CHORES: list[tuple[float, Callable[[], object]]] = [
     (60, apply_when_due),
     (60, follow_overdue_deletions),
     (60, compact_when_due),
+    (3600, RecentErasure.forget_old),
 ]

@@ -18,13 +18,13 @@ from timetravel.audit.events import Event
 from timetravel.errors import Conflict, SourceError
 from timetravel.formats.wording import counted
 from timetravel.models import AuditEntry, LogLine, Thread
-from timetravel.models.retention import Tombstone
+from timetravel.models.retention import RecentErasure, Tombstone
 
 from .compacting import Compacted, compact_soon
 from .holds import check_reason
 from .redacting import REDACTED as REDACTED
 from .redacting import redacted
-from .targets import Preview, Target, amounts, has_store_copy, obstacle_to
+from .targets import Preview, Target, amounts, has_store_copy, token_of
 from .trimming import trimmer_for
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class Erased:
     audit_entries: int = 0
     # Of the erased threads, those that the application's own store still has.
     left_in_store: int = 0
+    preview: str = ""  # the `Preview.token` that stands for this much
     refused: list[tuple[Thread, str]] = field(default_factory=list)
     compacted: Compacted | None = None
 
@@ -66,6 +67,7 @@ def foreseen(target: Target, *, in_store: bool = False) -> Erased:
         log_lines=len({key for extent in going for key in extent.lines}) + preview.other_lines,
         audit_entries=sum(extent.audit_entries for extent in going),
         left_in_store=sum(thread.still_at_source for thread in left),
+        preview=preview.token,
         refused=[(extent.thread, extent.obstacle) for extent in preview.extents if extent.obstacle],
     )
 
@@ -80,10 +82,11 @@ def erase(*, actor: Actor, target: Target, reason: str = "", in_store: bool = Fa
         require(actor, Permission.ADMINISTER, thread.source)
     reason, erased = redacted(check_reason(reason), target), Erased()
     savers: dict[int, Trimmer] = {}
+    last_line = target.newest_line()
     with ExitStack() as stack:
         for thread in target.threads:
             try:
-                if obstacle := obstacle_to(family_of(thread), in_store=in_store):
+                if obstacle := target.obstacle_to(family_of(thread), in_store=in_store):
                     raise Conflict(obstacle)
                 saver = None
                 if in_store and has_store_copy(thread):
@@ -91,23 +94,30 @@ def erase(*, actor: Actor, target: Target, reason: str = "", in_store: bool = Fa
                         savers[thread.source_id] = stack.enter_context(trimmer_for(thread.source))
                     saver, details = savers[thread.source_id], {"action": "delete"}
                     record(Event.STORE_TRIM_PLANNED, actor=actor, thread=thread, details=details)
-                _erase_one(actor, thread, reason, saver, erased)
+                _erase_one(actor, thread, reason, saver, erased, last_line)
             except (Conflict, SourceError) as error:
                 erased.refused.append((thread, str(error)))
     _erase_other_lines(actor, target, reason, erased)
+    erased.preview = token_of(erased.threads, last_line)
     if erased.threads or erased.log_lines:
         erased.compacted = compact_soon()
     return erased
 
 
 def _erase_one(
-    actor: Actor, thread: Thread, reason: str, saver: "Trimmer | None", erased: Erased
+    actor: Actor,
+    thread: Thread,
+    reason: str,
+    saver: "Trimmer | None",
+    erased: Erased,
+    last_line: int,
 ) -> None:
     strays = _stray_entries(thread)
     with transaction.atomic():
         if not lock_threads(Thread.objects.filter(pk=thread.pk)):
             return
-        details = erase_rows(thread, Tombstone.Kind.ERASED, strays)
+        details = erase_rows(thread, Tombstone.Kind.ERASED, strays, last_line)
+        RecentErasure.note(thread.thread_id)
         if saver:  # last, so that whatever refuses the erasure leaves the store alone too
             saver.remove(thread.thread_id, whole=True, confirm=lambda: None)
         record_erasure(actor, thread, reason, details | {"deleted_in_store": bool(saver)})

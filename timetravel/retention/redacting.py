@@ -22,6 +22,7 @@ def redacted(reason: str, target: Target) -> str:
     keys = {key for rows in (tags, former) for key in rows.values_list("name", "value", "digest")}
     names = {thread.thread_id for thread in target.threads} | {value for _, value, _ in keys}
     names |= {target.key.value} if target.key else set()
+    names.update(target.erased_ids)
     names.update(_masked_in(reason, {digest: name for name, value, digest in keys if not value}))
     present = [name for name in names if name and name.casefold() in reason.casefold()]
     choices = "|".join(map(re.escape, sorted(present, key=len, reverse=True)))

@@ -14,7 +14,9 @@ from .reports import Tally
 
 Reasons = Mapping[str, Q]
 _THREAD = OuterRef("pk")
-_ITS_OR_AN_EXPERIMENTS = Q(thread=_THREAD) | Q(thread__experiment__origin=_THREAD)
+_ITS_OR_AN_EXPERIMENTS = (
+    Q(thread=_THREAD) | Q(thread__experiment__origin=_THREAD) | Q(thread__experiment__root=_THREAD)
+)
 
 FROM_TRIMMING: Reasons = {
     "It is under a legal hold.": Q(Exists(Hold.objects.filter(thread=_THREAD))),
@@ -28,7 +30,7 @@ FROM_TRIMMING: Reasons = {
 }
 FROM_THINNING: Reasons = {
     **FROM_TRIMMING,
-    "It has a saved case.": Q(Exists(Case.objects.filter(thread=_THREAD))),
+    "It has a saved case.": Q(Exists(Case.objects.filter(_ITS_OR_AN_EXPERIMENTS))),
     "It has an open complaint.": Q(
         Exists(Complaint.objects.filter(thread=_THREAD, resolved=False))
     ),

@@ -1,20 +1,26 @@
 """Finding what an erasure or a hold is about, and what erasing it would take."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.core import signing
+from django.db.models import Exists, Max, OuterRef, Q, QuerySet
 
 from timetravel import conf
 from timetravel.access.permissions import Permission, may, visible
 from timetravel.archive import traces
 from timetravel.archive.erasing import family_of, require_erasable
 from timetravel.audit.actors import Actor
-from timetravel.errors import Conflict
+from timetravel.audit.chain import with_experiments
+from timetravel.errors import Conflict, Invalid
 from timetravel.formats.wording import counted
-from timetravel.models import AuditPayload, Checkpoint, Note, Source, Thread
+from timetravel.models import AuditPayload, Checkpoint, LogLine, Note, Source, Thread
 
 from .keys import BusinessKey
 from .trimming import why_untouchable
+
+NOT_PREVIEWED = "It was not among those that the preview would erase. Preview again to erase it."
+_SALT = "timetravel.erasure"
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +30,32 @@ class Target:
     threads: list[Thread]
     key: BusinessKey | None
     lines: set[int]
+    # The IDs that were asked for and are erased already, which the reason must not repeat either.
+    erased_ids: tuple[str, ...] = ()
+    # What a preview showed: the keys of the threads that could go, and the newest log line then.
+    previewed: frozenset[int] | None = None
+    last_line: int | None = None
+
+    def as_previewed(self, token: str) -> "Target":
+        """Only what the preview with this `Preview.token` listed. Without one, all of it."""
+        if not token:
+            return self
+        try:
+            threads, last_line = signing.Signer(salt=_SALT).unsign_object(token)
+        except signing.BadSignature:
+            raise Invalid("That is no preview of this installation. Preview again.") from None
+        lines = {key for key in self.lines if key <= last_line}
+        return replace(self, lines=lines, previewed=frozenset(threads), last_line=last_line)
+
+    def newest_line(self) -> int:
+        if self.last_line is not None:
+            return self.last_line
+        return LogLine.objects.aggregate(last=Max("pk"))["last"] or 0
+
+    def obstacle_to(self, family: list[Thread], *, in_store: bool) -> str:
+        """Why the first of these threads, whose experiments the others are, cannot be erased."""
+        unseen = self.previewed is not None and family[0].pk not in self.previewed
+        return _obstacle_to(family, in_store=in_store) or (NOT_PREVIEWED if unseen else "")
 
 
 def target_of(
@@ -48,7 +80,10 @@ def target_of(
             of_key = of_key.filter(source_name__in=[each.name for each in sources])
         lines = set(of_key.values_list("pk", flat=True))
         lines -= traces.held_lines(Q()) if lines else set()
-    return Target(list(allowed.select_related("source").order_by("pk")), key, lines)
+    # Copies go first, since after an interruption they are found only through their originals.
+    originals = set(found.values_list("pk", flat=True))
+    threads = sorted(allowed.select_related("source"), key=lambda t: (t.pk in originals, t.pk))
+    return Target(threads, key, lines)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,28 +113,48 @@ def amounts(counts: dict[str, int], entries: int) -> str:
 
 
 class Preview:
-    """`other_lines` have the key, and belong to none of the threads."""
+    """`other_lines` have the key, and belong to none of the threads.
+
+    Given to `Target.as_previewed`, `token` keeps an erasure to what is listed here.
+    """
 
     def __init__(self, target: Target, *, in_store: bool = False) -> None:
-        self.extents = [_extent_of(thread, in_store) for thread in target.threads]
+        last_line = target.newest_line()
+        going: set[int] = set()
+        spared: set[int] = set()
+        self.extents = []
+        for family in map(family_of, target.threads):
+            if obstacle := target.obstacle_to(family, in_store=in_store):
+                spared |= traces.lines_about(family[0])
+            else:
+                going.update(member.pk for member in family)
+            self.extents.append(_extent_of(family, obstacle, going, last_line))
         self.erasable = [extent.thread for extent in self.extents if not extent.obstacle]
-        self.other_lines = len(target.lines.difference(*(e.lines for e in self.extents)))
+        self.other_lines = len(target.lines.difference(spared, *(e.lines for e in self.extents)))
+        self.token = token_of([thread.pk for thread in self.erasable], last_line)
 
 
-def _extent_of(thread: Thread, in_store: bool) -> Extent:
-    family = family_of(thread)
-    entries = AuditPayload.objects.filter(entry__thread_key__in=[member.pk for member in family])
+def token_of(threads: list[int], last_line: int) -> str:
+    return signing.Signer(salt=_SALT).sign_object([threads, last_line], compress=True)
+
+
+def _extent_of(
+    family: list[Thread], obstacle: str, going: Collection[int], last_line: int
+) -> Extent:
+    """`going` are the threads that are gone once this one is, since they go in turn."""
+    keys = with_experiments(member.pk for member in family)
+    entries = AuditPayload.objects.filter(entry__thread_key__in=keys)
     return Extent(
-        thread,
+        family[0],
         experiments=len(family) - 1,
         notes=Note.objects.filter(thread__in=family).count(),
-        lines={key for member in family for key in traces.lines_to_erase(member)},
+        lines={key for member in family for key in traces.lines_to_erase(member, going, last_line)},
         audit_entries=entries.count(),
-        obstacle=obstacle_to(family, in_store=in_store),
+        obstacle=obstacle,
     )
 
 
-def obstacle_to(family: list[Thread], *, in_store: bool) -> str:
+def _obstacle_to(family: list[Thread], *, in_store: bool) -> str:
     try:
         require_erasable(family)
     except Conflict as error:

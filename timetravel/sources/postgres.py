@@ -241,6 +241,11 @@ class PostgresStore(Store):
         valid = cursor.get("files") == files and 0 <= now - since < _MAX_GAP
         return Position(since if valid else None, new)
 
+    def was_replaced(self, old: Cursor, new: Cursor) -> bool:
+        """The tables have other files, or the server has gone back to earlier transactions."""
+        then, now = (int(cursor.get("snapshot", "0").split(":")[0]) for cursor in (old, new))
+        return old.get("files") != new["files"] or now < then
+
     def glance(self, running: Sequence[str]) -> list[str]:
         if not self._glanced or self._db.info.server_version < 140000:
             return []

@@ -237,6 +237,11 @@ class SqliteStore(Store):
         # A copy changes the file's time, and SQLite's own restore its schema version.
         return new, since, lost, self._db.execute("PRAGMA schema_version").fetchone()[0]
 
+    def was_replaced(self, old: Cursor, new: Cursor) -> bool:
+        """It is another file, or its schema's version moved, as a restore and VACUUM make it."""
+        schema = new["written"][1]
+        return old.get("file") != new["file"] or old.get("written", [0, schema])[1] != schema
+
     def _lost_top(self, table: str, anchors: list[list[Any]]) -> bool:
         """Whether the row that was newest is gone, and not just replaced by a newer one."""
         if not anchors or (found := self._fingerprint(table, anchors[0][0])) == anchors[0]:

@@ -60,6 +60,10 @@ class Store(ABC):
     def changed_threads(self, since: Any) -> Iterator[tuple[str, int]]:
         """Each thread that has changed rows, with how many of them are checkpoints."""
 
+    def was_replaced(self, old: Cursor, new: Cursor) -> bool:
+        """Whether other tables took the store's place between two cursors, as in a restore."""
+        return False
+
     def glance(self, running: Sequence[str]) -> list[str]:
         """Threads that changed since the last look, of those that are cheap to find.
 

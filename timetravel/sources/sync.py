@@ -98,7 +98,8 @@ class Sync:
                 doubtful |= dict(waiting.values_list("thread_id", "checkpoint_count"))
             self._copy_all(list(doubtful.items()), None)
             self._unheld = unheld
-            follow_deletions(self.source)
+            replaced = self.store.was_replaced(self.cursor, position.cursor)
+            follow_deletions(self.source, replaced=replaced)
         self.cursor = position.cursor
         if not position.unchanged:
             self._since = position.since

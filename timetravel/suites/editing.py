@@ -10,14 +10,16 @@ from django.utils import timezone
 from timetravel import conf
 from timetravel.access.masking import masks_for
 from timetravel.access.permissions import Permission, require
-from timetravel.archive.settling import lock_thread
+from timetravel.archive.settling import lock_thread, lock_threads
 from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.checking import StartingPoint
+from timetravel.experiments.deleting import drop_unneeded
+from timetravel.experiments.queries import experiment_of
 from timetravel.models import Source, Thread
-from timetravel.models.suites import Case, CaseResult, Suite
+from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
 
 from .checking import checked_case_name, checked_definition, checked_suite_name, defaults
 from .files import MAX_CASES
@@ -159,9 +161,17 @@ def restore_baseline(*, actor: Actor, case: Case) -> None:
 @transaction.atomic
 def delete_case(*, actor: Actor, case: Case) -> None:
     require(actor, Permission.EXPERIMENT, case.thread.source)
+    real = _real_thread(case.thread)
+    lock_thread(real.pk)
     case = _locked(case)
     Case.objects.filter(pk=case.pk).delete()
+    SuiteRun.cancel_emptied()
+    drop_unneeded(real)
     _audit(actor, case, "deleted")
+
+
+def _real_thread(thread: Thread) -> Thread:
+    return own.real_thread if (own := experiment_of(thread)) else thread
 
 
 @transaction.atomic
@@ -169,7 +179,13 @@ def delete_suite(*, actor: Actor, suite: Suite) -> None:
     """A run that is under way stops when it finds its row gone."""
     require(actor, Permission.EXPERIMENT, suite.source)
     details = {"suite": suite.name, "change": "deleted", "cases": suite.cases.count()}
+    kept_for_it = Thread.objects.filter(cases__suite=suite, experiment__deleted=True)
+    real_threads = lock_threads(
+        Thread.objects.filter(pk__in=kept_for_it.values("experiment__root"))
+    )
     Suite.objects.filter(pk=suite.pk).delete()
+    for real in real_threads:
+        drop_unneeded(real)
     record(Event.SUITE_CHANGED, actor=actor, source=suite.source, details=details)
 
 

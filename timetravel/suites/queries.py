@@ -94,4 +94,6 @@ def versions_in(run: SuiteRun) -> list[str]:
 def reports_of(run: SuiteRun) -> list[tuple[str, Report]]:
     if run.active:
         raise Conflict("The run has not ended yet.")
-    return [(result.case.name, report_of(result)) for result in results_of(run)]
+    if not (results := results_of(run)):
+        raise Conflict("The run's cases have been deleted, so it has nothing to report.")
+    return [(result.case.name, report_of(result)) for result in results]

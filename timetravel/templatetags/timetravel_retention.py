@@ -9,8 +9,10 @@ from timetravel.archive.erasing import holds_on
 from timetravel.models import Thread
 from timetravel.models.experiments import Experiment
 from timetravel.models.retention import Hold, Thinning, Trim
+from timetravel.retention.deletions import waiting_deletions
 
 register = template.Library()
+register.simple_tag(waiting_deletions)
 
 
 @register.simple_tag

@@ -1,7 +1,7 @@
 """The audit trail: reading, exporting and verifying it."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlencode
 
@@ -112,7 +112,10 @@ def attachment(name: str) -> dict[str, str]:
 def export(request: Request) -> HttpResponseBase:
     """A POST, since it is recorded: no link on another site can make an auditor export."""
     form, reveal = request.POST.get("format", "jsonl"), reason_to_reveal(request)
-    made = Export(actor=request.actor, filters=Filters.read(request.GET), form=form, reveal=reveal)
+    filters = Filters.read(request.GET.dict() | request.POST.dict())
+    if filters and not filters.event:  # as on the page; only the whole trail needs its seals
+        filters = replace(filters, seals=False)
+    made = Export(actor=request.actor, filters=filters, form=form, reveal=reveal)
     return StreamingHttpResponse(
         made, content_type=FORMATS[form], headers=attachment(made.file_name)
     )

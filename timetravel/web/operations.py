@@ -32,7 +32,7 @@ def _outlook(request: Request, key: int) -> Outlook:
     require(request.actor, Permission.OPERATE, thread.source)
     experiment = None
     if (named := query.get("experiment", "")).isdecimal():
-        known = visible(request.actor, Experiment.objects.all(), "thread__source")
+        known = visible(request.actor, Experiment.objects.filter(deleted=False), "thread__source")
         experiment = known.get(thread=int(named[:18]))
     place = query.get("checkpoint"), query.get("ns")
     return Outlook(thread, Intent(query.get("action", ""), *place, experiment=experiment))

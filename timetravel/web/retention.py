@@ -8,13 +8,13 @@ from django.shortcuts import redirect
 from django.urls import path
 
 from timetravel import conf
-from timetravel.access.permissions import Permission, may, require
+from timetravel.access.permissions import Permission, may, require, visible
 from timetravel.archive.erasing import holds_on
 from timetravel.archive.queries import thread_for
 from timetravel.errors import Invalid
-from timetravel.formats.wording import size
-from timetravel.models import Thread
-from timetravel.retention import applying, compacting, holds
+from timetravel.formats.wording import counted, size
+from timetravel.models import Source, Thread
+from timetravel.retention import applying, compacting, deletions, holds
 from timetravel.retention.erasing import erase
 from timetravel.retention.keys import BusinessKey
 from timetravel.retention.reports import Tally
@@ -114,6 +114,24 @@ def erase_key(request: Request) -> HttpResponse:
     return _confirm(request, target, key=key, key_text=text, **_ADMIN)
 
 
+@page(Permission.ADMINISTER, methods="GET POST")
+def erase_deleted(request: Request, key: int) -> HttpResponse:
+    source = _source(request, key)
+    target = deletions.waiting_target(request.actor, source)
+    return _confirm(request, target, source=source, **_ADMIN)
+
+
+@page(Permission.ADMINISTER, methods="POST")
+def keep_deleted(request: Request, key: int) -> HttpResponse:
+    count = deletions.keep_deleted(actor=request.actor, source=_source(request, key))
+    messages.success(request, f"The archive keeps {counted(count, 'thread')}.")
+    return redirect("timetravel:retention")
+
+
+def _source(request: Request, key: int) -> Source:
+    return visible(request.actor, Source.objects.all(), "pk", Permission.ADMINISTER).get(pk=key)
+
+
 def _confirm(request: Request, target: Target, **context: Any) -> HttpResponse:
     error = ""
     if "confirm" in request.POST:
@@ -139,6 +157,7 @@ def _erase(request: Request, target: Target) -> HttpResponse:
     if _typed(request, "confirm").strip().lower() != "erase":
         raise Invalid("Type the word erase to confirm.")
     reason, in_store = _typed(request, "reason"), "in_store" in request.POST
+    target = target.as_previewed(_typed(request, "preview"))
     erased = erase(actor=request.actor, target=target, reason=reason, in_store=in_store)
     if erased.refused and not (erased.threads or erased.log_lines):
         raise Invalid(erased.refused[0][1])
@@ -154,6 +173,8 @@ urlpatterns = [
     path("retention/", overview, name="retention"),
     path("retention/round/", run_round, name="retention-round"),
     path("retention/erase/", erase_key, name="erase-key"),
+    path("sources/<int:key>/deletions/erase/", erase_deleted, name="deletions-erase"),
+    path("sources/<int:key>/deletions/keep/", keep_deleted, name="deletions-keep"),
     path("holds/", hold_list, name="holds"),
     path("holds/<int:key>/lift/", lift, name="hold-lift"),
     path("threads/<int:key>/holds/", thread_holds, name="thread-holds"),

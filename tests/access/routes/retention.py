@@ -5,6 +5,8 @@ ROUTES = {
     "retention/": ("get", ADMINS),
     "retention/round/": ("post", ADMINS),
     "retention/erase/": ("post", ADMINS),
+    "sources/1/deletions/erase/": ("get", ADMINS),
+    "sources/1/deletions/keep/": ("post", ADMINS),
     "holds/": ("get", AUDITORS),
     "holds/1/lift/": ("post", AUDITORS),
     "threads/1/holds/": ("get", AUDITORS),

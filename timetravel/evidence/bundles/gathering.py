@@ -12,6 +12,7 @@ from timetravel.access.masking import masks_for
 from timetravel.access.permissions import Permission, require
 from timetravel.archive.settling import lock_thread
 from timetravel.audit.actors import Actor
+from timetravel.audit.chain import with_experiments
 from timetravel.audit.lines import Line
 from timetravel.audit.signing import public_key
 from timetravel.errors import Invalid
@@ -74,7 +75,8 @@ class Evidence:
     @cached_property
     def trail(self) -> list[Line]:
         seals = seal_entries(self.thread).filter(seq__lte=self.last_seal).values("seq")
-        entries = AuditEntry.objects.filter(Q(thread_key=self.thread.pk) | Q(seq__in=seals))
+        keys = with_experiments([self.thread.pk])
+        entries = AuditEntry.objects.filter(Q(thread_key__in=keys) | Q(seq__in=seals))
         lines = extract_lines(entries, {"thread": str(self.thread.pk)})
         return list(signed_lines(lines, Reader(unmasked=self.masks is None)))
 

@@ -52,7 +52,9 @@ def _parent(thread: Thread) -> places.Place | None:
 
 def _experiment(thread: Thread, name: str) -> Thread:
     """The newest of that name."""
-    named = Thread.objects.filter(experiment__root=thread, experiment__name=name)
+    named = Thread.objects.filter(
+        experiment__root=thread, experiment__name=name, experiment__deleted=False
+    )
     if found := named.filter(checkpoint_count__gt=0).order_by("pk").last():
         return found
     raise Invalid(f"This thread has no experiment named {name!r} that has run.")

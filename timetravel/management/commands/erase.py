@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from typing import Any
 
 from django.core.management.base import CommandParser
@@ -9,8 +10,11 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.formats.wording import counted
 from timetravel.management import base
 from timetravel.management.choosing import add_thread_options, chosen_key, chosen_threads
+from timetravel.models import Source, Thread
+from timetravel.models.retention import RecentErasure
+from timetravel.retention.deletions import waiting_target
 from timetravel.retention.erasing import erase
-from timetravel.retention.targets import Preview, target_of
+from timetravel.retention.targets import Preview, Target, target_of
 
 
 class Command(base.Command):
@@ -21,6 +25,9 @@ class Command(base.Command):
 
     def add_arguments(self, parser: CommandParser) -> None:
         add_thread_options(parser)
+        parser.add_argument(
+            "--deleted", action="store_true", help="those whose deletion in the store waits"
+        )
         parser.add_argument("--reason", default="", help="kept in the audit trail")
         parser.add_argument(
             "--in-store",
@@ -28,22 +35,46 @@ class Command(base.Command):
             help="also delete them in the application's store, which ends their conversations",
         )
         parser.add_argument("--dry-run", action="store_true", help="only list what would go")
+        parser.add_argument(
+            "--preview", default="", metavar="TOKEN", help="erase only what that dry run listed"
+        )
         parser.add_argument("--yes", action="store_true", help="do not ask first")
 
     def check_input(self, options: dict[str, Any]) -> None:
-        chosen_key(options)
+        if not options["deleted"]:
+            chosen_key(options)
+        elif options["thread_ids"] or options["key"] or not options["source"]:
+            raise Invalid("--deleted takes --source NAME, and neither IDs nor --key.")
+
+    def _target(self, options: dict[str, Any]) -> Target | None:
+        """None if all of it is erased already."""
+        source = source_named(options["source"]) if options["source"] else None
+        if source and options["deleted"]:
+            return waiting_target(SHELL, source)
+        if key := chosen_key(options):
+            target = target_of(SHELL, key, source)
+            if not (target.threads or target.lines):
+                raise Invalid(f"No thread or log line has the business key {options['key']!r}.")
+            return target
+        gone = tuple(_erased_already(options["thread_ids"], source))
+        if gone:
+            self.stdout.write(f"Erased already: {counted(len(gone), 'thread')}.")
+        if not (left := [name for name in options["thread_ids"] if name not in gone]):
+            return None
+        target = target_of(SHELL, chosen_threads(options | {"thread_ids": left}), source)
+        return replace(target, erased_ids=gone)
 
     def run(self, **options: Any) -> None:
-        key, in_store = chosen_key(options), options["in_store"]
-        source = source_named(options["source"]) if options["source"] else None
-        target = target_of(SHELL, key or chosen_threads(options), source)
-        if not (target.threads or target.lines):
-            raise Invalid(f"No thread or log line has the business key {options['key']!r}.")
+        if (target := self._target(options)) is None:
+            return None
+        target, in_store = target.as_previewed(options["preview"]), options["in_store"]
         if options["dry_run"] or not options["yes"]:
-            self._show(Preview(target, in_store=in_store))
+            self._show(preview := Preview(target, in_store=in_store))
             if options["dry_run"]:
+                self.stdout.write(f"To erase no more than this, add: --preview {preview.token}")
                 return self.stdout.write("Nothing was changed.")
             self._ask()
+            target = target.as_previewed(preview.token)
         erased = erase(actor=SHELL, target=target, reason=options["reason"], in_store=in_store)
         if erased.threads or erased.log_lines:
             self.stdout.write("\n".join(erased.summary))
@@ -69,3 +100,14 @@ class Command(base.Command):
         self.stderr.flush()
         if sys.stdin.readline().strip() != "erase":
             raise Invalid("Nothing was erased.")
+
+
+def _erased_already(thread_ids: list[str], source: Source | None) -> list[str]:
+    """So a command that was cut off can be run again, while a mistyped ID is still refused."""
+    threads = source.threads.all() if source else Thread.objects.all()
+    return [
+        thread_id
+        for thread_id in thread_ids
+        if RecentErasure.has(thread_id)
+        and not threads.filter(digest=Thread.digest_of(thread_id)).exists()
+    ]

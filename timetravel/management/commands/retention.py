@@ -4,6 +4,7 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from timetravel import conf
+from timetravel.archive.queries import source_named
 from timetravel.audit.actors import SHELL
 from timetravel.errors import Conflict, Invalid
 from timetravel.formats.wording import counted, size
@@ -11,17 +12,20 @@ from timetravel.management import base
 from timetravel.management.choosing import add_thread_options, chosen_threads
 from timetravel.retention import compacting, holds
 from timetravel.retention.applying import OFF, apply_retention
+from timetravel.retention.deletions import keep_deleted
 from timetravel.retention.reports import Report, Tally
 
 
 class Command(base.Command):
     help = (
         "plan: show what retention would remove. apply: remove it. hold, lift, holds: manage legal "
-        "holds. compact: free the space of what was removed."
+        "holds. keep: keep the threads whose deletion in a store waits for an admin. "
+        "compact: free the space of what was removed."
     )
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("verb", choices=["plan", "apply", "hold", "lift", "holds", "compact"])
+        verbs = ["plan", "apply", "hold", "lift", "holds", "keep", "compact"]
+        parser.add_argument("verb", choices=verbs)
         add_thread_options(parser)
         parser.add_argument("--reason", default="", help="of a hold; lift takes only those with it")
         parser.add_argument("--dry-run", action="store_true", help="with apply, the same as plan")
@@ -39,6 +43,8 @@ class Command(base.Command):
         of_holds = ("THREAD_ID", "--key", "--source", "--reason")
         of_rounds = ("--dry-run", "--json")
         takes = {"hold": of_holds, "lift": of_holds, "plan": of_rounds, "apply": of_rounds}
+        if verb == "keep" and not given.pop("--source"):
+            raise Invalid("Name the source: retention keep --source NAME.")
         for name, value in given.items():
             if value and name not in takes.get(verb, ("--rewrite",) * (verb == "compact")):
                 raise Invalid(f"retention {verb} takes no {name}.")
@@ -56,6 +62,9 @@ class Command(base.Command):
             self._lift(options)
         elif verb == "holds":
             self._list()
+        elif verb == "keep":
+            count = keep_deleted(actor=SHELL, source=source_named(options["source"]))
+            self.stdout.write(f"The archive keeps {counted(count, 'thread')}.")
         else:
             self._compact(options["rewrite"])
 
