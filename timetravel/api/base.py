@@ -1,6 +1,7 @@
 """What every route shares. It is set here, not in settings, so it holds in any Django project."""
 
 import json
+import logging
 from collections.abc import Callable, Mapping
 from typing import IO, Any
 
@@ -20,14 +21,19 @@ from rest_framework.views import APIView
 from timetravel.access.permissions import Permission, require, require_somewhere
 from timetravel.access.tokens import actor_for_token
 from timetravel.access.viewing import record_view
+from timetravel.archive.outages import is_outage
 from timetravel.archive.queries import thread_for
 from timetravel.audit.actors import Actor
-from timetravel.errors import Conflict, Forbidden, Invalid, TimetravelError
+from timetravel.errors import Conflict, Forbidden, Invalid, TimetravelError, first_line
 from timetravel.formats.json_keys import unique_keys
 from timetravel.formats.numbers import exact_float
 from timetravel.models import Thread
 
+log = logging.getLogger(__name__)
+
 MAX_BODY_BYTES = 16 * 2**20
+# Short, since an OpenTelemetry exporter gives up a batch after ten seconds.
+_RETRY_SECONDS = 2
 
 
 class BearerToken(BaseAuthentication):
@@ -147,4 +153,15 @@ class View(APIView):
                 403 if isinstance(exc, Forbidden) else 409 if isinstance(exc, Conflict) else 400
             )
             return Response({"detail": str(exc), **field}, status)
+        if is_outage(exc):
+            return self._unavailable(exc)
         return super().handle_exception(exc)
+
+    def _unavailable(self, error: Exception) -> Response:
+        """Only a request that is harmless to repeat is invited to come again."""
+        log.warning("The archive cannot be reached. %s", first_line(error))
+        detail = "The archive cannot be reached."
+        if self.request.method in ("GET", "HEAD") or self.needs is Permission.PUSH:
+            headers = {"Retry-After": str(_RETRY_SECONDS)}
+            return Response({"detail": f"{detail} Try again."}, 503, headers=headers)
+        return Response({"detail": f"{detail} Check whether the request took effect."}, 503)

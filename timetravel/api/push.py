@@ -101,7 +101,7 @@ class Push(View):
 
     @extend_schema(
         request={"application/json": _BODY},
-        responses={200: _RECEIVED, 400: ERROR, 409: ERROR, 413: ERROR},
+        responses={200: _RECEIVED, 400: ERROR, 409: ERROR, 413: ERROR, 503: ERROR},
     )
     def post(self, request: Request) -> Response:
         """Archive checkpoints from any saver, in a body of at most 128 MiB. A repeat is harmless.

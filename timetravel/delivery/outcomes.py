@@ -1,15 +1,15 @@
 """Telling the owning application what a live run did."""
 
 import logging
-import sqlite3
 from collections import Counter
 from itertools import dropwhile
 from typing import Any
 
-from django.db import InterfaceError, OperationalError, transaction
+from django.db import transaction
 
 from timetravel.archive import queue
 from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.outages import is_outage
 from timetravel.errors import Invalid
 from timetravel.formats.messages import Message, as_message
 from timetravel.formats.rows import Key
@@ -46,10 +46,7 @@ def publish_outcome(run: Run, thread: Thread) -> None:
 
 def _raise_if_passing(error: Exception) -> None:
     """After a full disk or a lost connection, the sweep ends the run again, with its outcome."""
-    cause = error.__cause__
-    bad_statement = getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_ERROR
-    past_a_limit = (getattr(cause, "sqlstate", None) or "").startswith("54")
-    if isinstance(error, OperationalError | InterfaceError) and not (bad_statement or past_a_limit):
+    if is_outage(error):
         raise error
 
 
