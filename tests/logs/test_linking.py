@@ -1,11 +1,15 @@
 import datetime as dt
+import time
 
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from tests.logs.lines import jsonl, load
+from tests.api.test_api import Api
+from tests.logs.lines import jsonl, load, saying
+from tests.support import bank
 from tests.support.apps import Application
 from tests.support.archives import on_both_archives
+from timetravel.archive.steps import steps_of
 from timetravel.audit.actors import SHELL
 from timetravel.demo.seed import seed
 from timetravel.logs import linking
@@ -135,3 +139,51 @@ def test_the_demos_stale_rate_has_its_warning_at_the_look_up(archive, tmp_path):
     end = thread.checkpoint_set.get(parent_id=start.checkpoint_id)
     assert start.time < warning.line.time < end.time
     assert warning.line.message == "Using a GBP/USD rate that was cached 3 days ago"
+
+
+def steps_shown(thread):
+    """For each message, the nodes of the step under which it is shown."""
+    steps = steps_of(thread)
+    found = link_lines(thread, lines_of(thread))
+    return {link.line.message: steps[link.step_in(steps)].summary["nodes"] for link in found}
+
+
+def test_a_line_with_only_a_thread_and_a_time_is_under_the_node_that_was_running(app, synced):
+    lines = []
+
+    def say(text):
+        lines.append({"message": text, "thread_id": "t-1", "time": dt.datetime.now(dt.UTC)})
+
+    def node(name):
+        return lambda state: time.sleep(0.002) or say(name) or time.sleep(0.002)
+
+    graph = bank.line(classify=node("classify"), price=node("price"), pay=node("pay")).compile()
+    app.start(graph)
+    time.sleep(0.002)
+    say("between turns")
+    first_turn = list(lines)
+    app.start(graph)
+    load(jsonl(first_turn[0], *(line | {"level": "WARNING"} for line in first_turn[1:])))
+    thread = synced()
+    assert steps_shown(thread) == {
+        "classify": ["classify"],
+        "price": ["price"],
+        "pay": ["pay"],
+        "between turns": ["pay"],
+    }
+    titles = [f["title"] for f in Api().get(f"threads/{thread.pk}/findings/")[1]["results"]]
+    assert "price logged WARNING (linked by time)" in titles
+    assert "The application logged WARNING (linked by time)" in titles
+
+
+def test_a_time_that_was_cut_short_goes_to_the_node_that_it_names_or_that_ran_longest(app, synced):
+    app.start(bank.line(classify=saying("a"), price=saying("b")).compile())
+    thread, second = synced(), dt.datetime(2026, 3, 4, 9, 14, 2, tzinfo=dt.UTC)
+    saved = thread.checkpoint_set.order_by("checkpoint_id")
+    for checkpoint, micro in zip(saved, (100_000, 101_000, 120_200, 900_000), strict=True):
+        saved.filter(pk=checkpoint.pk).update(time=second.replace(microsecond=micro))
+    cut = {"thread_id": "t-1", "time": second.replace(microsecond=120_000)}
+    whole = cut | {"time": second}
+    named = whole | {"message": "named", "node": "classify"}
+    load(jsonl(cut | {"message": "ms"}, whole | {"message": "s"}, named))
+    assert steps_shown(thread) == {"ms": ["price"], "s": ["price"], "named": ["classify"]}

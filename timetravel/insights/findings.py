@@ -168,8 +168,9 @@ def _log_lines(
     for link in link_lines(history.thread, list(lines[:_LINES_READ])):
         alike[link.line.level, link.line.message].append(link)
     for link, *repeats in list(alike.values())[:MAX_EACH]:
-        started = steps.get(link.checkpoint) if link.checkpoint and link.exact else None
-        nodes = set(started.summary.get("next", ())) if started else set()
+        in_node = link.exact or link.running
+        started = steps.get(link.checkpoint) if link.checkpoint and in_node else None
+        nodes = set(started.summary.get("next", ())) - {"__start__"} if started else set()
         node = link.line.node or (nodes.pop() if len(nodes) == 1 else "The application")
         title = f"{node} logged {level_name(link.line.level)}"
         title += f" {len(repeats) + 1} times" if repeats else ""

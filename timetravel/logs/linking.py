@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass
+from itertools import pairwise, starmap
+from typing import Any, NamedTuple
 
 from django.db.models import Exists, F, OuterRef, Q, QuerySet
 
@@ -26,11 +28,21 @@ class Link:
     line: LogLine
     checkpoint: Key | None  # None only if the thread has no root checkpoint
     exact: bool
+    # Of an inferred link: the step that was being worked out at the line's time, if any was.
+    running: Key | None = None
 
     def step_in(self, steps: Steps) -> Key | None:
-        """A node's own line belongs to the step that it made. Any other follows the step before."""
-        exact = self.checkpoint if self.exact else None
-        return steps.result_of(exact) if exact else self.checkpoint
+        """A node's line belongs to the step that it made. Any other follows the step before."""
+        if self.exact and self.checkpoint:
+            return steps.result_of(self.checkpoint)
+        return self.running or self.checkpoint
+
+
+class _Root(NamedTuple):
+    time: dt.datetime
+    checkpoint_id: str
+    origin: str
+    summary: dict[str, Any]
 
 
 def lines_of(thread: Thread) -> QuerySet[LogLine]:
@@ -100,10 +112,37 @@ def link_lines(thread: Thread, lines: Iterable[LogLine], masks: Masks | None = N
         if spaces := held.get(line.checkpoint_id):
             ns = line.ns if line.ns in spaces else spaces[0]
             return Link(line, Key(ns, line.checkpoint_id), exact=True)
-        place = max(bisect_right(roots, line.time, key=lambda root: root[0]) - 1, 0)
-        return Link(line, Key("", roots[place][1]) if roots else None, exact=False)
+        return _by_time(line, roots) if roots else Link(line, None, exact=False)
 
     return list(map(link, lines))
+
+
+def _by_time(line: LogLine, roots: list[_Root]) -> Link:
+    """A checkpoint is saved as its nodes end, so the one after a line is that of the line's node.
+
+    A time that was cut to milliseconds or seconds stands for a span, in which several nodes may
+    have run. Then it is the one that the line names, or else the one that ran longest.
+    """
+    start, end = line.time, line.time + _precision(line.time)
+    first, last = (bisect_right(roots, time, key=lambda root: root.time) for time in (start, end))
+    before = roots[max(first - 1, 0)]
+
+    def fit(span: tuple[_Root, _Root]) -> tuple[bool, dt.timedelta]:
+        began, made = span
+        overlap = min(made.time, end) - max(began.time, start)
+        return line.node in made.summary.get("nodes", ()), overlap
+
+    spans = pairwise(roots[max(first - 1, 0) : last + 1])
+    if not (runs := [(began, made) for began, made in spans if made.origin == "loop"]):
+        return Link(line, Key("", before.checkpoint_id), exact=False)
+    began, made = max(runs, key=fit)
+    return Link(line, Key("", began.checkpoint_id), False, Key("", made.checkpoint_id))
+
+
+def _precision(time: dt.datetime) -> dt.timedelta:
+    if time.microsecond % 1000:
+        return dt.timedelta()
+    return dt.timedelta(microseconds=999 if time.microsecond else 999_999)
 
 
 def _masked(line: LogLine, masks: Masks) -> LogLine:
@@ -113,11 +152,12 @@ def _masked(line: LogLine, masks: Masks) -> LogLine:
     return shown
 
 
-def _roots(thread: Thread) -> list[tuple[dt.datetime, str]]:
+def _roots(thread: Thread) -> list[_Root]:
     """By time. An unreadable checkpoint has no time, and is used only where none has."""
-    rows = list(thread.checkpoint_set.filter(ns="").values_list("time", "checkpoint_id"))
-    timed = sorted((time, checkpoint_id) for time, checkpoint_id in rows if time)
-    return timed or sorted((thread.started_at, checkpoint_id) for _, checkpoint_id in rows)[:1]
+    rows = thread.checkpoint_set.filter(ns="").order_by("checkpoint_id")
+    roots = list(starmap(_Root, rows.values_list(*_Root._fields)))
+    timed = sorted((root for root in roots if root.time), key=lambda root: root.time)
+    return timed or [root._replace(time=thread.started_at) for root in roots[:1]]
 
 
 def _holders() -> QuerySet[Checkpoint]:

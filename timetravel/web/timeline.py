@@ -1,5 +1,6 @@
 """The rows of a thread's timeline. It reads derived columns only, never a stored value."""
 
+import datetime as dt
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -238,8 +239,7 @@ class Timeline:
         """Put the window's log lines under their steps. If there are too many, the gravest win."""
         lines = (lines_of(self._thread) if among is None else among).filter(level)
         times = [row.point.time for row in self.rows if row.point.time]
-        during = Q(time__gte=min(times)) if times and self.earlier else Q()
-        during &= Q(time__lte=max(times)) if times and self.later else Q()
+        during = self._around(min(times), max(times)) if times else Q()
         ids = {key for row in self.rows for key in (row.point.checkpoint_id, row.point.parent_id)}
         lines = lines.filter(during | Q(checkpoint_id__in=ids - {""})) if during else lines
         found = sorted(lines.order_by("-level", "time")[:MAX_LINES], key=lambda x: (x.time, x.pk))
@@ -247,6 +247,16 @@ class Timeline:
         for link in link_lines(self._thread, found):
             if (key := link.step_in(self._steps)) in rows:
                 rows[key].lines.append(link)
+
+    def _around(self, first: dt.datetime, last: dt.datetime) -> Q:
+        """When the window's lines can be: from the root step before it to the one after."""
+        roots = [step.time for step in self._steps.values() if step.time and not step.ns]
+        during = Q()
+        if self.earlier and (before := [time for time in roots if time < first]):
+            during &= Q(time__gte=max(before).replace(microsecond=0))
+        if self.later and (after := [time for time in roots if time > last]):
+            during &= Q(time__lte=min(after))
+        return during
 
 
 def _is_at(operation: Operation, step: Step) -> bool:
