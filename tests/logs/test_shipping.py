@@ -124,6 +124,16 @@ def test_what_is_waiting_is_sent_at_exit(to):
     assert messages(to) == ["goodbye"]
 
 
+def test_lines_that_never_arrive_are_counted_on_standard_error(gateway, attach, capsys):
+    handler, gateway.mode = attach(**gateway.to), "down"
+    log.warning("lost")
+    handler.flush(60)
+    handler.close()
+    assert "1 of this process's log lines did not reach" in capsys.readouterr().err
+    gateway.mode = "up"
+    handler.flush(60)
+
+
 @pytest.mark.parametrize("compression", [Compression.NoCompression, Compression.Gzip])
 def test_the_opentelemetry_exporter_delivers_lines_that_link(server, app, to, compression):
     exporter = OTLPLogExporter(

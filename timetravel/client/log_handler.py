@@ -33,6 +33,7 @@ class LogHandler(logging.Handler):
     ) -> None:
         self._shipper = LogShipper(Endpoint.of(url, token, source), max_bytes)
         self._stamper, self._local = LogFilter(), threading.local()
+        self._reported = 0
         super().__init__(level)
 
     @property
@@ -63,3 +64,14 @@ class LogHandler(logging.Handler):
     def flush(self, timeout: float = EXIT_SECONDS) -> None:
         """Waits until all is sent, the dashboard fails to answer, or the time is up."""
         self._shipper.flush(timeout)
+
+    def close(self) -> None:
+        """Says on standard error what is missing, since this may be the only handler there is."""
+        missing = self._shipper.dropped + self._shipper.unsent()
+        if missing > self._reported and logging.lastResort:
+            self._reported = missing
+            text = (
+                f"timetravel: {missing:,} of this process's log lines did not reach the dashboard."
+            )
+            logging.lastResort.handle(logging.makeLogRecord({"msg": text}))
+        super().close()

@@ -66,6 +66,10 @@ class LogShipper:
             self._changed.wait_for(lambda: not self._running or self._failures > failures, timeout)
             return not (self._queue or self._sending)
 
+    def unsent(self) -> int:
+        with self._changed:
+            return len(self._queue) + len(self._sending)
+
     def _pop(self) -> str:
         line = self._queue.popleft()
         self._bytes -= len(line) + _LINE_OVERHEAD
