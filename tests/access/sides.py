@@ -12,7 +12,7 @@ from timetravel.delivery.notifying import notify
 from timetravel.executor import leases, registry
 from timetravel.executor.performing import perform
 from timetravel.graphs.specs import spec_from_target
-from timetravel.models import Review, Source, Tag, Token
+from timetravel.models import LogImport, Review, Source, Tag, Token
 from timetravel.models.delivery import Delivery
 from timetravel.models.suites import Case, CaseResult
 from timetravel.sources.attaching import attach
@@ -40,6 +40,7 @@ class Side:
         sync_source(self.source)
         self.threads = {t.thread_id.partition("-")[2]: t for t in self.source.threads.all()}
         load(jsonl(*(planted.log_line(t.thread_id, owner) for t in self.threads.values())))
+        load(jsonl({"message": f"For {owner} to undo"}), source=name)
         self.error = self.threads["failed"].tags.get(kind=Tag.Kind.ERROR).digest
         user = set_roles(actor=SHELL, name=owner, roles=["reviewer"], source=self.source)
         token = create_token(actor=SHELL, name=owner, role="admin", sources=[self.source])
@@ -48,6 +49,7 @@ class Side:
         self.keys = {
             "threads": [self.threads[each].pk for each in ("paused", "failed", "decided")],
             "sources": [self.source.pk],
+            "log-imports": [LogImport.objects.get(source_name=name).pk],
             "people": [user.pk],
             "tokens": [Token.objects.get(name=owner).pk],
         }

@@ -1,7 +1,11 @@
 import gzip
 import json
+import sqlite3
+from contextlib import closing
 
+import psycopg
 import pytest
+from django.db import connection
 
 from tests.api.test_api import Api
 from tests.logs.lines import AT
@@ -77,3 +81,42 @@ def test_otlp_as_json_keeps_hex_ids_and_reports_what_it_rejects(archive):
 def test_otlp_refuses_what_is_not_an_export(archive, data, kind, encoding, status):
     reply = Api().client.post(OTLP, data, kind, headers={"Content-Encoding": encoding})
     assert reply.status_code == status
+
+
+def test_otlp_records_that_differ_by_nanoseconds_are_both_kept(archive):
+    for time in ("1772615642000000100", "1772615642000000200", "1772615642000000200"):
+        record = {"timeUnixNano": time, "body": {"stringValue": "again"}}
+        export = {"resourceLogs": [{"scopeLogs": [{"logRecords": [record]}]}]}
+        Api().client.post(OTLP, export, "application/json")
+    assert LogLine.objects.count() == 2
+
+
+def test_a_posted_line_is_read_inside_its_wrapper(archive):
+    Api().post("logs/", [{"date": 1772615642.5, "log": f"{AT} ERROR failed thread_id=t-1\n"}])
+    assert LogLine.objects.values_list("level", "thread_id").get() == (40, "t-1")
+
+
+@pytest.mark.parametrize("archive", ["postgres"], indirect=True)
+@pytest.mark.parametrize(
+    ("route", "body"), [("otlp/v1/logs", {}), ("logs/", []), ("push/", {"source": "bank"})]
+)
+def test_a_sender_is_asked_to_try_again_when_the_archive_is_lost(archive, route, body):
+    client = Api().client
+    with psycopg.connect(archive) as other:
+        other.execute(
+            "SELECT pg_terminate_backend(%s, 9000)", [connection.connection.info.backend_pid]
+        )
+    reply = client.post(f"/api/v1/{route}", body, "application/json")
+    assert (reply.status_code, reply.headers["Retry-After"]) == (503, "2")
+    connection.close()
+    assert client.post(f"/api/v1/{route}", body, "application/json").status_code == 200
+
+
+def test_a_sender_is_asked_to_try_again_while_the_archive_is_locked(archive):
+    client, lines = Api().client, [{"time": AT, "message": "kept"}]
+    connection.cursor().execute("PRAGMA busy_timeout = 0")
+    with closing(sqlite3.connect(connection.settings_dict["NAME"])) as other:
+        other.execute("BEGIN IMMEDIATE")
+        reply = client.post("/api/v1/logs/", lines, "application/json")
+    assert (reply.status_code, reply.headers["Retry-After"]) == (503, "2")
+    assert client.post("/api/v1/logs/", lines, "application/json").json()["added"] == 1

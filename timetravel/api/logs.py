@@ -19,12 +19,15 @@ from timetravel.access.permissions import Permission
 from timetravel.audit.actors import Actor
 from timetravel.errors import Invalid
 from timetravel.logs import otlp
-from timetravel.logs.entries import read_entry
+from timetravel.logs.entries import Entry
 from timetravel.logs.levels import LEVELS, level_name, parse_level
 from timetravel.logs.limits import MAX_REQUEST_LINES
 from timetravel.logs.linking import Link, lines_of, link_lines
+from timetravel.logs.reading import read_record
+from timetravel.logs.removing import imports_for, undo_import
 from timetravel.logs.storing import Stored, store_lines
 from timetravel.logs.times import Clock
+from timetravel.logs.zones import ZoneCheck
 
 from .base import MAX_BODY_BYTES, JsonBody, View, read_limited
 from .shapes import ERROR, MAP, PAGING, TEXT, TIME, WHOLE, many, maybe, one_of, page_of, record
@@ -52,6 +55,18 @@ _BATCH = record(lines=_LINES, **dict.fromkeys(_OPTIONS, TEXT)) | {
 _STORED = record(
     added=WHOLE, known=WHOLE, bad=WHOLE, bad_lines=many(record(line=WHOLE, reason=TEXT))
 )
+_IMPORT = record(
+    id=WHOLE,
+    file=TEXT,
+    source=maybe(TEXT),
+    timezone=maybe(TEXT),
+    lines=WHOLE | {"description": "The lines that undoing it would delete."},
+    imported_at=TIME,
+    imported_by=TEXT,
+    undone_at=maybe(TIME),
+    undone_by=maybe(TEXT),
+)
+_REFUSALS = {400: ERROR, 413: ERROR, 503: ERROR}
 _BINARY = TEXT | {"format": "binary"}
 
 
@@ -99,8 +114,14 @@ def _few(records: Iterable[Any]) -> list[Any]:
 
 def _store(actor: Actor, records: Iterable[Any], source: str = "", timezone: str = "") -> Stored:
     clock = Clock(timezone)
-    entries = (read_entry(found, clock, number) for number, found in enumerate(records, 1))
-    return store_lines(actor=actor, entries=entries, source_name=source)
+    entries = [read_record(found, clock, number) for number, found in enumerate(records, 1)]
+    if not clock.has_zone:
+        zones = ZoneCheck(actor, source)
+        for entry in entries:
+            if isinstance(entry, Entry):
+                zones.note(entry)
+        zones.refuse_if_missed()
+    return store_lines(actor=actor, entries=entries, source_name=source, corrects=clock.has_zone)
 
 
 def show_link(link: Link) -> dict[str, Any]:
@@ -143,13 +164,14 @@ class Logs(View):
 
     @extend_schema(
         request={"application/json": {"oneOf": [_BATCH, _LINES]}},
-        responses={200: _STORED, 400: ERROR, 413: ERROR},
+        responses={200: _STORED, **_REFUSALS},
     )
     def post(self, request: Request) -> Response:
         """Store log lines, spelt as in a JSON Lines file. A repeat adds nothing.
 
         Bad lines are reported by their place, from 1, and the rest are kept. If every line is bad,
-        the reply is 400.
+        the reply is 400. So it is if `timezone` is not given, and times without a zone miss their
+        threads by a zone's offset.
         """
         body: Any = request.data
         options = {"lines": body} if isinstance(body, list) else body
@@ -174,7 +196,7 @@ class OtlpLogs(View):
 
     @extend_schema(
         request={otlp.PROTOBUF: _BINARY, otlp.JSON: MAP},
-        responses={(200, otlp.PROTOBUF): _BINARY, (200, otlp.JSON): MAP, 400: ERROR, 413: ERROR},
+        responses={(200, otlp.PROTOBUF): _BINARY, (200, otlp.JSON): MAP, **_REFUSALS},
     )
     def post(self, request: Request) -> HttpResponse:
         """Receive an OTLP/HTTP log export, as protobuf or JSON, gzipped or not."""
@@ -183,8 +205,42 @@ class OtlpLogs(View):
         return HttpResponse(otlp.write_reply(stored, kind), content_type=kind)
 
 
+def _show_import(imported: Any) -> dict[str, Any]:
+    return {
+        "id": imported.pk,
+        "file": imported.filename,
+        "source": imported.source_name or None,
+        "timezone": imported.timezone or None,
+        "lines": imported.line_count,
+        "imported_at": imported.imported_at,
+        "imported_by": imported.actor_name,
+        "undone_at": imported.undone_at,
+        "undone_by": imported.undone_by or None,
+    }
+
+
+class Imports(View):
+    needs = Permission.PUSH
+
+    @extend_schema(parameters=PAGING, responses={200: page_of(_IMPORT)})
+    def get(self, request: Request) -> Response:
+        """The log files that were imported, newest first."""
+        return self.page(imports_for(self.actor), _show_import, "-id")
+
+
+class ImportUndoing(View):
+    needs = Permission.PUSH
+
+    @extend_schema(request=None, responses={200: record(deleted=WHOLE), 409: ERROR})
+    def post(self, request: Request, id: int) -> Response:
+        """Delete the lines that an import added or corrected. The file can be imported again."""
+        return Response({"deleted": undo_import(actor=self.actor, key=id)})
+
+
 urlpatterns = [
     path("threads/<int:id>/logs/", ThreadLogs.as_view()),
     path("logs/", Logs.as_view()),
+    path("log-imports/", Imports.as_view()),
+    path("log-imports/<int:id>/undo/", ImportUndoing.as_view()),
     path("otlp/v1/logs", OtlpLogs.as_view()),
 ]

@@ -3,25 +3,29 @@
 import datetime as dt
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from functools import reduce
+from itertools import groupby, islice
 from typing import Any
 
 from timetravel.access.masking import is_secret_name, mask_labelled
 from timetravel.errors import Invalid
 from timetravel.formats.values import MASK
 
-from .levels import SPELLINGS
+from .levels import SPELLINGS, TRACE
 from .limits import MAX_DEPTH, MAX_FIELDS, MAX_ID_CHARS, MAX_LINE_CHARS
-from .names import part_of, unwrapped
+from .names import WRAPPER, is_line_number, layer_of, part_of, unwrapped
 from .pairs import mask_text, pairs_in
-from .times import STAMP, Clock
+from .times import STAMP, Clock, Moment
 
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 TOO_LONG = f"it is longer than {MAX_LINE_CHARS:,} characters"
 _IDS = ("thread_id", "checkpoint_id", "ns", "node", "task_id", "source_name", "uid")
+_TRACEBACK = re.compile(r"^[ +]*(?:Exception Group )?Traceback \(most", re.MULTILINE)
 # What formatters print for a value that was not set.
 _UNSET = ("", "-", "None", "null", "NULL", "N/A", "undefined", "<nil>", "\\N")
 
@@ -41,6 +45,8 @@ class Entry:
     task_id: str
     source_name: str
     uid: str  # the sender's own ID for the line, which tells identical lines apart
+    # What its clock showed, as if in UTC. Set only where its zone had to be given or assumed.
+    shown_time: dt.datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,10 +75,12 @@ class _Record:
         self._paths: dict[str, list[str]] = defaultdict(list)
         parts = [(found, path) for path in self._fields if (found := part_of(path))]
         for (part, _), path in sorted(parts):
-            self._paths[part].append(path)
+            if not is_line_number(path, self._fields[path]):
+                self._paths[part].append(path)
 
     def entry(self, clock: Clock) -> Entry:
-        time, level = self._time(clock), self._level()
+        from_pino = self._is_from_pino()
+        moment, level = self._time(clock), self._level(from_pino)
         message, traceback = self._message(), self._traceback()
         logger = self._take("logger") or self._python_logger()
         ids = {part: self._take(part) for part in _IDS}
@@ -90,7 +98,9 @@ class _Record:
         if len(ids["checkpoint_id"]) > MAX_ID_CHARS:
             raise Invalid(f"its checkpoint ID is longer than {MAX_ID_CHARS} characters")
         ids["checkpoint_id"] = ids["checkpoint_id"].strip()
-        return Entry(time, level, logger, message, traceback, fields, **ids)
+        return Entry(
+            moment.time, level, logger, message, traceback, fields, **ids, shown_time=moment.shown
+        )
 
     def _flatten(self, record: Mapping[str, Any], at: str, depth: int) -> Iterator[tuple[str, Any]]:
         for name, value in mask_labelled(record).items():
@@ -129,29 +139,49 @@ class _Record:
                     return text
         return ""
 
-    def _time(self, clock: Clock) -> dt.datetime:
-        if not (paths := self._paths["time"]):
-            raise Invalid("it has no time")
-        value = self._fields.pop(paths[0])
-        for path in paths[1:]:  # a date in one column and the time of day in another
+    def _time(self, clock: Clock) -> Moment:
+        """The line's own time if it can be read, and otherwise that of its wrapper."""
+        moments, problems = [], []
+        for _, paths in groupby(self._paths["time"], key=layer_of):
+            try:
+                moments.append(clock.moment(self._take_time(*paths)))
+            except Invalid as error:
+                problems.append(error)
+        if not moments:
+            raise problems[0] if problems else Invalid("it has no time")
+        return reduce(Moment.settled_by, moments)
+
+    def _take_time(self, best: str, *others: str) -> Any:
+        value = self._fields.pop(best)
+        for path in others:  # a date in one column and the time of day in another
             if STAMP.fullmatch(joined := f"{self._fields[path]} {value}"):
                 del self._fields[path]
-                return clock.read(joined)
-        return clock.read(value)
+                return joined
+        return value
 
-    def _level(self) -> int:
+    def _is_from_pino(self) -> bool:
+        """pino and bunyan count 30 as INFO, where `logging` counts it as WARNING."""
+        own = {unwrapped(path): value for path, value in reversed(self._fields.items())}
+        if own.keys() & {"levelno", "levelname", "asctime"}:
+            return False
+        time = str(own.get("time"))
+        in_milliseconds = len(time) == 13 and time.isdecimal()
+        as_number = "msg" in own and isinstance(own.get("level"), int)
+        return in_milliseconds or as_number or {"pid", "hostname", "msg"} <= own.keys()
+
+    def _level(self, from_pino: bool) -> int:
         """A level that is not understood stays among the fields."""
         for path in self._paths["level"]:
             text = str(self._fields[path]).strip().upper()
             level = SPELLINGS.get(text.rstrip("234"), 0)  # OpenTelemetry has WARN2 to WARN4
             if len(text) == 2 and text.isdecimal() and int(text) >= 10:
-                # pino and bunyan count 30 as INFO.
-                from_node = {"pid", "hostname", "msg"} <= self._fields.keys()
-                level = max(int(text) - 10, 5) if from_node else int(text)
+                level = max(int(text) - 10, TRACE) if from_pino else int(text)
             if level:
                 del self._fields[path]
                 return level
-        return 0
+        # Of a collector, though not of an application, `status` is the level.
+        statuses = (path for path in self._fields if path.lower() == f"{WRAPPER}.status")
+        return next((SPELLINGS.get(str(self._fields[path]).upper(), 0) for path in statuses), 0)
 
     def _message(self) -> str:
         if paths := self._paths["message"]:
@@ -162,7 +192,11 @@ class _Record:
 
     def _traceback(self) -> str:
         paths = [p for p in self._paths["traceback"] if not isinstance(self._fields[p], bool)]
-        texts = (_text(self._fields.pop(path)) for path in paths)
+        texts = [_traceback_text(self._fields.pop(path)) for path in paths]
+        # loguru has it only at the end of the formatted line, which it keeps beside the message.
+        for path in self._paths["message"][1:]:
+            if not texts and (found := _TRACEBACK.search(str(self._fields[path]))):
+                texts.append(str(self._fields.pop(path))[found.start() :].rstrip())
         return "\n".join(dict.fromkeys(text for text in texts if text not in _UNSET))
 
     def _python_logger(self) -> str:
@@ -174,3 +208,19 @@ class _Record:
 
 def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _traceback_text(value: Any) -> str:
+    """structlog's list of exceptions reads as Python prints it, without the frames' variables."""
+    if isinstance(value, list) and value:
+        with suppress(KeyError, TypeError):
+            return "\n\n".join(map(_stack_text, reversed(value)))
+    return _text(value)
+
+
+def _stack_text(stack: dict[str, Any]) -> str:
+    frames = (
+        f'  File "{f["filename"]}", line {f["lineno"]}, in {f["name"]}' for f in stack["frames"]
+    )
+    raised = f"{stack['exc_type']}: {stack['exc_value']}"
+    return "\n".join(["Traceback (most recent call last):", *frames, raised])

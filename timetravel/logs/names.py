@@ -1,14 +1,22 @@
 """The usual spellings of a line's parts. Letter case and separators make no difference."""
 
 import re
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
+from typing import Any
+
+Path = tuple[str, ...]
+
+# The key under which a record has the fields of what wrapped it.
+WRAPPER = "wrapper"
 
 # For each part, the best name comes first.
 _SPELLINGS = {
     "time": "timestamp time ts datetime asctime timerepr created createdat eventtime logtime "
-    "timeunixnano timemillis timestampms timeutc timestamputc timetimestamp date t",
+    "timeunixnano timemillis timestampms timeutc timestamputc timetimestamp timegenerated "
+    "realtimetimestamp date t",
     "level": "level levelname severitytext severity loglevel lvl levelno",
-    "message": "message msg event body log text logmessage mt m",
+    "message": "message msg event body log text logmessage mt m textpayload line content raw",
     "logger": "logger loggername loglogger",
     "traceback": "traceback exceptionstacktrace exception excinfo exctext stacktrace stack "
     "stackinfo errorstacktrace errorstack errstack",
@@ -25,8 +33,15 @@ _PARTS = {
     for part, names in _SPELLINGS.items()
     for rank, name in enumerate(names.split())
 }
-_WRAPPERS = re.compile(
-    r"^(?:(?:extra|context|ctx|fields|attributes|meta|metadata|labels|record|data|config"
+# An application calls its message something else: these hold a whole line of its output.
+_CARRIERS = ("log", "textpayload", "line", "content", "raw")
+_ORIGINS = re.compile(
+    r"(log)?stream(name)?|(container|pod|host|instance|service|job)(name|id)?|logname"
+)
+_LAYERS = re.compile(rf"(?:{WRAPPER}\.)*")
+_MAX_NAME_DEPTH = 6
+_CONTAINERS = re.compile(
+    rf"^(?:(?:{WRAPPER}|_source|extra|context|ctx|fields|attributes|meta|metadata|labels|record|data|config"
     r"|configurable|jsonPayload|mdc|properties|langgraph)\.)+(?=.)",
     re.IGNORECASE,
 )
@@ -39,23 +54,73 @@ _NOT_KEYS = re.compile(
 )
 
 
+@lru_cache(maxsize=4096)
 def _bare(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
 def unwrapped(path: str) -> str:
     """`extra.order_id` is `order_id`."""
-    return _WRAPPERS.sub("", path)
+    return _CONTAINERS.sub("", path)
+
+
+def layer_of(path: str) -> int:
+    """How many wrappers out from the line this field is."""
+    layers = _LAYERS.match(path)
+    return layers[0].count(".") if layers else 0
 
 
 @lru_cache(maxsize=4096)
-def part_of(path: str) -> tuple[str, tuple[bool, int]] | None:
+def part_of(path: str) -> tuple[str, tuple[int, bool, int]] | None:
     """Which part of a line this field is, and its rank among the fields that could be it."""
-    name = unwrapped(path)
+    name, layer = unwrapped(path), layer_of(path)
     # For OpenTelemetry, ECS and loguru, this is the operating system's thread.
     if name == "thread.id" or (found := _PARTS.get(_bare(name))) is None:
         return None
-    return found[0], (name != path and path != f"record.{name}", found[1])
+    part, rank = found
+    if layer and part in ("node", "task_id", "message"):  # a cluster has nodes and tasks too
+        return None
+    own = path.split(".", layer)[-1]
+    return part, (layer, own not in (name, f"record.{name}"), rank)
+
+
+def is_carrier(name: str) -> bool:
+    return _bare(name) in _CARRIERS
+
+
+@lru_cache(maxsize=4096)
+def is_origin(name: str) -> bool:
+    """Whether a wrapper's field tells which output the line came from."""
+    return bool(_ORIGINS.fullmatch(_bare(name)))
+
+
+def walk(record: Mapping[str, Any], at: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each value that is set, as deep as a part's name can be."""
+    for name, value in record.items():
+        if not isinstance(value, dict):
+            if value is not None and value != "":
+                yield (*at, name), value
+        elif len(at) < _MAX_NAME_DEPTH:
+            yield from walk(value, (*at, name))
+
+
+def parts_in(record: Mapping[str, Any]) -> dict[str, list[tuple[Path, Any]]]:
+    """The fields that could be each part, the best first."""
+    ranked = [
+        (found, path, value) for path, value in walk(record) if (found := part_of(".".join(path)))
+    ]
+    parts: dict[str, list[tuple[Path, Any]]] = {}
+    for (part, _), path, value in sorted(ranked, key=lambda field: field[0]):
+        if not is_line_number(path[-1], value):
+            parts.setdefault(part, []).append((path, value))
+    return parts
+
+
+def is_line_number(name: str, value: Any) -> bool:
+    """`line` is a whole line of output, or where in the code a record was made."""
+    return name.endswith(("line", "Line", "LINE")) and (
+        isinstance(value, int) or str(value).isdecimal()
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -82,6 +82,8 @@ def _line(record: LogRecord, scope: str, shared: dict[str, Any]) -> dict[str, An
         "trace_id": any(record.trace_id) and record.trace_id.hex(),
         "span_id": any(record.span_id) and record.span_id.hex(),
     }
+    if time % 1000:  # the archive keeps microseconds, in which two records could look like one
+        line.setdefault("log.record.uid", str(time))
     return line | {name: value for name, value in own.items() if value}
 
 

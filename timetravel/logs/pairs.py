@@ -9,8 +9,19 @@ from .limits import MAX_FIELDS
 
 _NAME = r"(?<![\w.@-])[A-Za-z_@][\w.@-]{0,99}"
 _DOUBLE, _SINGLE = r'"(?:[^"\\\n]|\\.)*+"', r"'(?:[^'\\\n]|\\.)*+'"
-_LOGFMT = re.compile(rf'([^\s="]++)(?:=({_DOUBLE}|[^\s"]*+))?(?:\s++|$)')
-_IN_TEXT = re.compile(rf"({_NAME})=({_DOUBLE}|{_SINGLE}|[^\s,;&|)\]}}>]*+)")
+
+
+def _bracketed(depth: int) -> str:
+    inner = f"|{_bracketed(depth - 1)}" if depth else ""
+    return rf"""[(\[{{](?:[^()\[\]{{}}'"]++|{_DOUBLE}|{_SINGLE}{inner})*+[)\]}}]"""
+
+
+# structlog writes a value as Python's `repr` does: 'stale rate', {'a': 1} or Decimal('1.5').
+_REPR = rf"(?:{_SINGLE}|[\w.]*+{_bracketed(4)})(?=\s|$)"
+_LOGFMT = re.compile(rf'([^\s="]++)(?:=({_DOUBLE}|{_REPR}|[^\s"]*+))?(?:\s++|$)')
+_ESCAPE = re.compile(r"\\(?:[\\'nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
+_UUID = re.compile(r"UUID\('([0-9a-f-]{36})'\)")
+_IN_TEXT = re.compile(rf"({_NAME})=({_DOUBLE}|{_SINGLE}|UUID\({_SINGLE}\)|[^\s,;&|)\]}}>]*+)")
 _ID_IN_TEXT = re.compile(
     r"\b((?:thread|checkpoint)[_-]?id)[\"']?: ?([^\s,;|)\]}>]++)", re.IGNORECASE | re.ASCII
 )
@@ -38,7 +49,9 @@ def pairs_in(message: str) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for name, value in (*_IN_TEXT.findall(message), *_ID_IN_TEXT.findall(message)):
         quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-        pairs.setdefault(name, _unquote(value) if quoted else value.rstrip(".:\"'"))
+        pairs.setdefault(
+            name, _unquote(value) if quoted or _UUID.fullmatch(value) else value.rstrip(".:\"'")
+        )
     return pairs
 
 
@@ -53,4 +66,6 @@ def _unquote(value: str) -> str:
             return str(json.loads(value, strict=False))
         except ValueError:  # such as a Windows path with single backslashes
             return value[1:-1]
-    return value[1:-1] if re.fullmatch(_SINGLE, value) else value
+    if re.fullmatch(_SINGLE, value):
+        return _ESCAPE.sub(lambda found: found[0].encode().decode("unicode_escape"), value[1:-1])
+    return found[1] if (found := _UUID.fullmatch(value)) else value

@@ -29,6 +29,15 @@ _DOTTED = re.compile(
     r"(?<!\.json|\.yaml|\.toml)(?<!\.csv|\.txt|\.com)"  # a file or a host is no logger
 )
 _SKIP = re.compile(_GAP)
+# A logger's name before the time, with the level on either side of it.
+_NAME_FIRST = re.compile(
+    rf"(?:{_LEVEL}[\s:|-]*+)?\[?(?P<name>[A-Za-z_][\w.-]{{0,99}}+)\]?[\s:|-]++(?=.)"
+)
+# As uvicorn and `logging.basicConfig` write it, perhaps after a time of day or a logger.
+_UNTIMED = re.compile(
+    rf"(?:\[?\d\d:\d\d:\d\d[\d.,]*\]?[ |-]+|(?P<name>{_LOGGER}) [-|] )?"
+    rf"(?:\[(?P<a>(?i:{_LEVELS})) *\]|(?P<b>{_LEVELS})(?::(?P<after>[\w.]+):|(?=[:\s])))"
+)
 
 
 def without_colour(text: str) -> str:
@@ -38,6 +47,27 @@ def without_colour(text: str) -> str:
 def read_plain(line: str) -> dict[str, str] | None:
     """None if no time stands at the start of the line."""
     line = line.replace("\xa0", " ")  # as pasted from a web page
+    if record := _read_timed(line):
+        return record
+    if (first := _NAME_FIRST.match(line)) and (record := _read_timed(line[first.end() :])):
+        record["level"] = record["level"] or _chosen(first)
+        # Without a level, "expires 2026-05-01 10:00" is a sentence.
+        if record["level"]:
+            return record | {"service" if record.get("logger") else "logger": first["name"]}
+    return None
+
+
+def read_untimed(line: str) -> dict[str, str] | None:
+    """A line that starts with a level, and so is a record of its own, though it has no date."""
+    if not (found := _UNTIMED.match(line)):
+        return None
+    logger, message = found["name"] or found["after"] or "", _after(line, found.end())
+    if not logger and (named := _NAMED.match(message)):
+        logger, message = _chosen(named), _after(message, named.end())
+    return {"level": _chosen(found), "logger": logger, "message": message.strip()}
+
+
+def _read_timed(line: str) -> dict[str, str] | None:
     before = _BEFORE.match(line)
     assert before is not None
     stamp = STAMP.match(line, before.end()) or EPOCH.match(line, before.end())

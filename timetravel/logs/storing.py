@@ -1,5 +1,6 @@
 """The one way in for log lines."""
 
+import datetime as dt
 import hashlib
 import json
 from collections import Counter
@@ -9,12 +10,11 @@ from typing import Any
 
 from django.db import IntegrityError, transaction
 
+from timetravel.access.permissions import Permission, may
 from timetravel.archive import bulk, tombstones
 from timetravel.archive.indexing import MAX_KEY_CHARS
 from timetravel.audit.actors import Actor
-from timetravel.audit.chain import record
-from timetravel.audit.events import Event
-from timetravel.models import LogKey, LogLine, Tag, Thread
+from timetravel.models import LogImport, LogKey, LogLine, Tag, Thread
 from timetravel.models.retention import Tombstone
 
 from .entries import BadLine, Entry
@@ -26,17 +26,28 @@ MAX_REPORTED = 100
 _BATCH_LINES = 500
 _BATCH_CHARS = 2**21
 _MAX_KEYS = 50
-_COLUMNS = [column.name for column in fields(Entry) if column.name != "uid"]
+_COLUMNS = [column.name for column in fields(Entry) if column.name not in ("uid", "shown_time")]
 
 
 @dataclass(slots=True)
 class Stored:
     added: int = 0
     known: int = 0
+    corrected: int = 0  # of those known, the lines that another time zone moved
     bad: int = 0
     # Lines that were read, and that have neither a thread ID nor a checkpoint ID.
     unnamed: int = 0
     bad_lines: list[BadLine] = field(default_factory=list)  # the first MAX_REPORTED
+
+
+@dataclass(frozen=True, slots=True)
+class _Line:
+    entry: Entry
+    # Its digest, and then those that it has if it was stored with another source.
+    digests: list[str]
+    # Where a zone was given, older archives know it by the time that this made of it.
+    former_digests: list[str]
+    size: int
 
 
 def store_lines(
@@ -44,29 +55,45 @@ def store_lines(
     actor: Actor,
     entries: Iterable[Entry | BadLine],
     source_name: str = "",
-    filename: str | None = None,
+    corrects: bool = False,
+    imported: LogImport | None = None,
+    stored: Stored | None = None,
     progress: Callable[[int], object] = lambda count: None,
 ) -> Stored:
-    """Commits in short batches. A file's import gets one audit entry, even if it is cut short."""
+    """Commits in short batches, and counts them in `stored` as it goes.
+
+    `corrects` says that the sender gave a time zone, to which lines that are held are moved.
+    """
     entries = permitted(actor, entries, source_name)
-    stored = Stored()
-    try:
-        for batch in _batches(_identified(entries, source_name, stored)):
-            added = _save(batch)
-            stored.added += added
-            stored.known += len(batch) - added
-            progress(len(batch))
-    finally:
-        if filename is not None and (stored.added or stored.known):
-            counts = {"added": stored.added, "known": stored.known, "bad": stored.bad}
-            record(Event.LOGS_IMPORTED, actor=actor, details={"file": filename} | counts)
+    stored = stored or Stored()
+    sources = _other_sources(actor, imported)
+    for batch in _batches(_identified(entries, source_name, sources, stored)):
+        added, corrected = _save(batch, corrects, imported)
+        stored.added += added
+        stored.known += len(batch) - added
+        stored.corrected += corrected
+        progress(len(batch))
+    stored.bad_lines.sort(key=lambda bad: bad.number)
     return stored
 
 
+def _other_sources(actor: Actor, imported: LogImport | None) -> list[str]:
+    """Where a file's lines may be held already. A line with no source shows in every source."""
+    if imported is None or not may(actor, Permission.PUSH):
+        return []
+    if imported.source_name:
+        return [""]
+    named = LogImport.objects.filter(undone_at=None).exclude(source_name="")
+    return list(named.values_list("source_name", flat=True).distinct())
+
+
 def _identified(
-    entries: Iterable[Entry | BadLine], source_name: str, stored: Stored
-) -> Iterator[tuple[str, Entry, int]]:
-    """A line is known by its content, and by how many just like it came before in this file."""
+    entries: Iterable[Entry | BadLine], source_name: str, other_sources: list[str], stored: Stored
+) -> Iterator[_Line]:
+    """A line is known by its content, and by how many just like it came before in this file.
+
+    A time without a zone counts as it was written, so that another zone makes no new line.
+    """
     seen: Counter[bytes] = Counter()
     for entry in entries:
         if isinstance(entry, BadLine):
@@ -74,64 +101,95 @@ def _identified(
             if stored.bad <= MAX_REPORTED:
                 stored.bad_lines.append(entry)
             continue
-        if source_name and not entry.source_name:
-            entry = replace(entry, source_name=source_name)
+        sources = [entry.source_name] if entry.source_name else [source_name, *other_sources]
+        entry = replace(entry, source_name=sources[0])
         stored.unnamed += not (entry.thread_id or entry.checkpoint_id)
-        text = json.dumps([entry.uid, _columns(entry)], sort_keys=True, default=str)
-        content = hashlib.sha256(text.encode()).digest()[:16]
-        seen[content] += 1
-        digest = hashlib.sha256(b"%d:%b" % (seen[content], content)).hexdigest()[:32]
-        yield digest, entry, len(text)
+        times = dict.fromkeys([entry.shown_time or entry.time, entry.time])
+        texts = [_content(entry, time, source) for time in times for source in sources]
+        contents = [hashlib.sha256(text.encode()).digest()[:16] for text in texts]
+        seen[contents[0]] += 1
+        digests = [hashlib.sha256(b"%d:%b" % (seen[contents[0]], c)).hexdigest() for c in contents]
+        digests = [digest[:32] for digest in digests]
+        yield _Line(entry, digests[: len(sources)], digests[len(sources) :], len(texts[0]))
 
 
-def _batches(lines: Iterable[tuple[str, Entry, int]]) -> Iterator[dict[str, Entry]]:
-    batch: dict[str, Entry] = {}
+def _content(entry: Entry, time: dt.datetime, source_name: str) -> str:
+    columns = _columns(entry) | {"time": time, "source_name": source_name}
+    return json.dumps([entry.uid, columns], sort_keys=True, default=str)
+
+
+def _batches(lines: Iterable[_Line]) -> Iterator[list[_Line]]:
+    batch: list[_Line] = []
     chars = 0
-    for digest, entry, size in lines:
-        batch[digest] = entry
-        chars += size
+    for line in lines:
+        batch.append(line)
+        chars += line.size
         if len(batch) == _BATCH_LINES or chars > _BATCH_CHARS:
             yield batch
-            batch, chars = {}, 0
+            batch, chars = [], 0
     if batch:
         yield batch
 
 
-def _save(batch: dict[str, Entry]) -> int:
+def _save(batch: list[_Line], corrects: bool, imported: LogImport | None) -> tuple[int, int]:
     """On Postgres, another request may store the same lines between the look and the write."""
     for _ in range(5):
         try:
-            return _save_new(batch)
+            return _save_new(batch, corrects, imported)
         except IntegrityError:
             continue
-    return _save_new(batch)
+    return _save_new(batch, corrects, imported)
 
 
 @transaction.atomic
-def _save_new(batch: dict[str, Entry]) -> int:
-    held = set(LogLine.objects.filter(digest__in=batch).values_list("digest", flat=True))
-    held |= _erased(batch)
-    lines = LogLine.objects.bulk_create(
-        LogLine(
-            digest=digest,
-            thread_digest=entry.thread_id and Thread.digest_of(entry.thread_id),
-            **_columns(entry),
-        )
-        for digest, entry in batch.items()
-        if digest not in held
-    )
-    bulk.insert(LogKey, [{"line_id": line.pk, "digest": d} for line in lines for d in _keys(line)])
+def _save_new(batch: list[_Line], corrects: bool, imported: LogImport | None) -> tuple[int, int]:
+    """Returns how many lines it added, and how many it corrected."""
+    digests = [digest for line in batch for digest in (*line.digests, *line.former_digests)]
+    found = LogLine.objects.only("digest", "time", "source_name", "imported")
+    held = found.in_bulk(digests, field_name="digest")
+    erased = _erased(batch)
+    new, moved = [], []
+    for line in batch:
+        entry = line.entry
+        if row := _held_as(line, held):
+            if corrects and entry.shown_time and row.time != entry.time:
+                row.time, row.imported_id = entry.time, imported.pk if imported else row.imported_id
+                moved.append(row)
+        elif line.digests[0] not in erased:
+            thread = entry.thread_id and Thread.digest_of(entry.thread_id)
+            columns = {"digest": line.digests[0], "thread_digest": thread, "imported": imported}
+            new.append(LogLine(**columns, **_columns(entry)))
+    LogLine.objects.bulk_update(moved, ["time", "imported"])
+    lines = LogLine.objects.bulk_create(new)
+    # A line with a thread ID needs no key to find its thread.
+    keyed = [
+        (line, key) for line in lines if not line.thread_id for key in key_digests(line.fields)
+    ]
+    bulk.insert(LogKey, [{"line_id": line.pk, "digest": key} for line, key in keyed])
     index_lines(lines)
-    return len(lines)
+    return len(lines), len(moved)
 
 
-def _erased(batch: dict[str, Entry]) -> set[str]:
+def _held_as(line: _Line, held: dict[str, LogLine]) -> LogLine | None:
+    """The row that is this line, and not its like that was written whole hours later."""
+    rows = [held[digest] for digest in line.digests if digest in held]
+    former = (held[digest] for digest in line.former_digests if digest in held)
+    return next((row for row in (*rows, *former) if row.time == line.entry.time), None) or next(
+        iter(rows), None
+    )
+
+
+def _erased(batch: list[_Line]) -> set[str]:
     """The lines that were erased, and late ones from a checkpoint that was."""
-    marks = [(digest, digest) for digest in batch]
+    marks = [
+        (digest, line.digests[0])
+        for line in batch
+        for digest in (*line.digests, *line.former_digests)
+    ]
     marks += [
-        (Tombstone.digest_of(entry.thread_id, ns, entry.checkpoint_id), digest)
-        for digest, entry in batch.items()
-        if entry.thread_id and entry.checkpoint_id
+        (Tombstone.digest_of(entry.thread_id, ns, entry.checkpoint_id), line.digests[0])
+        for line in batch
+        if (entry := line.entry).thread_id and entry.checkpoint_id
         for ns in {entry.ns, ""}
     ]
     stones = tombstones.find({mark for mark, _ in marks})
@@ -143,11 +201,11 @@ def _columns(entry: Entry) -> dict[str, Any]:
     return {name: getattr(entry, name) for name in _COLUMNS}
 
 
-def _keys(line: LogLine) -> list[int]:
-    """A line with a thread ID needs no key to find its thread."""
+def key_digests(fields: dict[str, Any]) -> list[int]:
+    """The business keys that a line's fields may be."""
     digests = (
         Tag.key_digest(name, value)
-        for path, value in ([] if line.thread_id else scalars(line.fields))
+        for path, value in scalars(fields)
         for name in key_names(path)
         if len(value) <= MAX_KEY_CHARS
     )

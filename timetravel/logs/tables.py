@@ -5,10 +5,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from .entries import BadLine, Entry, read_entry
+from timetravel.errors import Invalid
+
 from .files import Line
 from .names import part_of
-from .times import Clock
+from .times import STAMP
+from .wrappers import Piece, piece_of
 
 _MAX_ROW_LINES = 5000
 
@@ -21,33 +23,49 @@ class Header:
 
 
 def find_header(line: Line) -> Header | None:
+    return next((header for header, parts in _headers(line) if {"time", "message"} <= parts), None)
+
+
+def refuse_without_message(line: Line, below: Line) -> None:
+    """Raises `Invalid` if this is a header that names a time but no message, above a row."""
+    rows = {row.delimiter: row.names for row, _ in _headers(below)}
+    for header, parts in _headers(line):
+        is_table = 1 < len(header.names) == len(rows.get(header.delimiter, ()))
+        if is_table and "time" in parts and not STAMP.search(line.text):
+            raise Invalid(
+                f"The header in line {header.number} has no column for the message. "
+                'Name that column "message".'
+            )
+
+
+def _headers(line: Line) -> Iterator[tuple[Header, set[str]]]:
+    """The line as a header with each delimiter, and the parts that it then names."""
     if line.text.lstrip().startswith(("{", "[")):
-        return None
+        return
     for delimiter in ",;\t|":
         try:
             cells = next(csv.reader([line.text], delimiter=delimiter, skipinitialspace=True))
         except csv.Error:
             continue
         names = [cell.strip() for cell in cells]
-        if {"time", "message"} <= {found[0] for name in names if (found := part_of(name))}:
-            return Header(line.number, delimiter, names)
-    return None
+        parts = {found[0] for name in names if (found := part_of(name))}
+        yield Header(line.number, delimiter, names), parts
 
 
-def read_table(lines: Iterable[Line], header: Header, clock: Clock) -> Iterator[Entry | BadLine]:
+def read_table(lines: Iterable[Line], header: Header) -> Iterator[Piece]:
     names: list[str] = []
     for place, name in enumerate(header.names, 1):
         names.append(name if name and name not in names else f"{name or 'column'} {place}")
     needed = 1 + next(at for at, name in enumerate(names) if _is_message(name))
     for number, cells in _rows((line for line in lines if line.number > header.number), header):
         if isinstance(cells, str):
-            yield BadLine(number, cells)
+            yield Piece(number, cells)
         elif not any(cells) or cells == header.names:
             continue
         elif any(cells[len(names) :]) or len(cells) < needed:
-            yield BadLine(number, f"it has {len(cells)} cells, and the header has {len(names)}")
+            yield Piece(number, f"it has {len(cells)} cells, and the header has {len(names)}")
         else:
-            yield read_entry(dict(zip(names, cells, strict=False)), clock, number)
+            yield piece_of(number, dict(zip(names, cells, strict=False)))
 
 
 def _is_message(name: str) -> bool:

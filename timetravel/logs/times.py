@@ -3,6 +3,7 @@
 import datetime as dt
 import re
 from decimal import Decimal
+from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 from timetravel.errors import Invalid
@@ -52,6 +53,43 @@ STAMP = re.compile(
 )
 EPOCH = re.compile(r"(?:\d{10}|\d{13}|\d{16}|\d{19})(?:[.,]\d{1,12})?", re.ASCII)
 _START = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
+# How far ahead of UTC the world's clocks are.
+OFFSETS = tuple(
+    dt.timedelta(hours=hours)
+    for hours in (
+        *range(-12, 15),
+        -9.5,
+        -3.5,
+        -2.5,
+        3.5,
+        4.5,
+        5.5,
+        5.75,
+        6.5,
+        8.75,
+        9.5,
+        10.5,
+        12.75,
+        13.75,
+    )
+)
+_QUARTER = dt.timedelta(minutes=15)
+_COLLECTED_WITHIN = dt.timedelta(minutes=2)
+
+
+class Moment(NamedTuple):
+    time: dt.datetime
+    # What the line's clock showed, as if in UTC. Set only where the line named no zone.
+    shown: dt.datetime | None = None
+
+    def settled_by(self, collected: "Moment") -> "Moment":
+        """A wrapper that names its zone tells the zone of the line in it."""
+        if self.shown is None or collected.shown is not None:
+            return self
+        offset = round((self.shown - collected.time) / _QUARTER) * _QUARTER
+        if offset in OFFSETS and abs(self.shown - offset - collected.time) <= _COLLECTED_WITHIN:
+            return Moment(self.shown - offset)
+        return self
 
 
 class Clock:
@@ -59,7 +97,7 @@ class Clock:
 
     def __init__(self, zone: str = "", date_order: str = "") -> None:
         self.zone_name, self._order = zone.strip() or "UTC", date_order
-        self.assumed = 0  # how many times had no zone of their own
+        self.has_zone = bool(zone.strip())
         if date_order not in ("", *DATE_ORDERS):
             raise Invalid("The date order must be dmy or mdy.", field="date_order")
         try:
@@ -69,15 +107,20 @@ class Clock:
             raise Invalid(message, field="timezone") from None
 
     def read(self, value: object) -> dt.datetime:
+        return self.moment(value).time
+
+    def moment(self, value: object) -> Moment:
         text = " ".join(str(value).split()).removeprefix("'")
         try:
             if EPOCH.fullmatch(text):
-                return _from_epoch(text)
+                return Moment(_from_epoch(text))
             if found := STAMP.fullmatch(text):
-                moment = self._place(self._local(found), found).astimezone(dt.UTC)
-                if moment.year < 1970:
+                local = self._local(found)
+                time = self._place(local, found).astimezone(dt.UTC)
+                if time.year < 1970:
                     raise Invalid("is before 1970")
-                return moment
+                has_zone = found["offset"] or found["zone"]
+                return Moment(time, None if has_zone else local.replace(tzinfo=dt.UTC))
             raise Invalid("is not a date with a time of day, nor an epoch time")
         except Invalid as error:
             raise Invalid(f"the time {text[:40]!r} {error}") from None
@@ -125,7 +168,6 @@ class Clock:
             raise Invalid(f"has {name}, which names several zones: set the time zone")
         if early.utcoffset() != late.utcoffset():
             raise Invalid(f"falls in a clock change of {self.zone_name}: set an offset as the zone")
-        self.assumed += 1
         return early
 
 

@@ -23,6 +23,7 @@ from timetravel.audit.actors import SHELL, Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict, Invalid
+from timetravel.logs.removing import remove_lines_of
 from timetravel.models import Run, Source, Thread
 
 from .addresses import parse_address
@@ -128,8 +129,11 @@ def change_source(*, actor: Actor, source: Source, **settings: Any) -> Source:
     return source
 
 
-def remove_source(*, actor: Actor, source: Source) -> None:
-    """Forget a source, its archived threads and its experiments. The store is not touched."""
+def remove_source(*, actor: Actor, source: Source, keep_logs: bool = False) -> None:
+    """Forget a source, with its threads, experiments and log lines. The store is not touched.
+
+    `keep_logs` is for taking back a source that failed to arrive, whose lines came before it.
+    """
     require(actor, Permission.ADMINISTER, source)
     if Run.objects.filter(thread__source=source, live=True, status__in=Run.UNSETTLED).exists():
         raise Conflict(f"{source} has a run that is not finished or settled.")
@@ -141,7 +145,7 @@ def remove_source(*, actor: Actor, source: Source) -> None:
     Source.objects.filter(pk=source.pk).update(paused=True, cursor={})
     if source.threads.exists():
         record(Event.SOURCE_REMOVING, actor=actor, source=source)
-    count = 0
+    count, lines = 0, 0 if keep_logs else remove_lines_of(source)
     while True:
         with transaction.atomic():
             page = list(source.threads.values_list("pk", flat=True)[:100])
@@ -151,8 +155,10 @@ def remove_source(*, actor: Actor, source: Source) -> None:
             for thread in lock_threads(Thread.objects.filter(pk__in=page)):
                 delete_rows(thread)
             if not page:
+                lines += 0 if keep_logs else remove_lines_of(source)  # any that came meanwhile
                 Source.objects.filter(pk=source.pk).delete()
-                record(Event.SOURCE_REMOVED, actor=actor, source=source, details={"threads": count})
+                details = {"threads": count, "log_lines": lines}
+                record(Event.SOURCE_REMOVED, actor=actor, source=source, details=details)
                 return
 
 

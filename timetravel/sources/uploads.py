@@ -70,7 +70,7 @@ def _archive(actor: Actor, path: Path, name: str, shown: str, progress: Progress
             if sync.skipped:
                 raise SourceError(sync.error)
         except SourceError:
-            remove_source(actor=actor, source=source)
+            remove_source(actor=actor, source=source, keep_logs=True)
             raise
     sync.save(timezone.now())
     return source

@@ -1,17 +1,21 @@
-"""Uploading a log file."""
+"""Uploading a log file, and undoing an import."""
 
 from typing import IO, Any, cast
 
+from django.contrib import messages
 from django.http import HttpResponse
+from django.shortcuts import redirect
 from django.urls import path
 
-from timetravel.access.permissions import Permission
-from timetravel.errors import Invalid
+from timetravel.access.permissions import Permission, may_somewhere
+from timetravel.errors import Conflict, Invalid
+from timetravel.formats.wording import counted
 from timetravel.logs.importing import import_file
 from timetravel.logs.limits import MAX_FILE_BYTES
+from timetravel.logs.removing import imports_for, undo_import
 from timetravel.logs.scoping import pushable
 
-from .pages import Request, page, show
+from .pages import Request, page, paged, show
 
 _OPTIONS = ("source", "timezone", "date_order", "encoding")
 
@@ -35,6 +39,8 @@ def upload(request: Request) -> HttpResponse:
             )
         except Invalid as error:
             outcome["error"] = str(error)
+    if may_somewhere(request.actor, Permission.VIEW):
+        outcome["page"] = paged(request, imports_for(request.actor))
     return show(
         request,
         "logs/upload",
@@ -47,4 +53,18 @@ def upload(request: Request) -> HttpResponse:
     )
 
 
-urlpatterns = [path("logs/upload/", upload, name="log-upload")]
+@page(Permission.PUSH, methods="POST")
+def undo(request: Request, key: int) -> HttpResponse:
+    try:
+        deleted = undo_import(actor=request.actor, key=key)
+    except Conflict as error:
+        messages.warning(request, str(error))
+    else:
+        messages.success(request, f"The import is undone: {counted(deleted, 'line')} deleted.")
+    return redirect("timetravel:log-upload")
+
+
+urlpatterns = [
+    path("logs/upload/", upload, name="log-upload"),
+    path("log-imports/<int:key>/undo/", undo, name="log-import-undo"),
+]

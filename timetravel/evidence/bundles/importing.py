@@ -54,7 +54,7 @@ def import_bundle(
             thread, refused = _archive(bundle, source)
             _keep(actor, bundle, thread, key_checked=bool(keys))
         except BaseException:
-            remove_source(actor=actor, source=source)
+            remove_source(actor=actor, source=source, keep_logs=True)
             raise
         store_lines(actor=actor, entries=bundle.log_entries(), source_name=source.name)
     seal(source.threads.all())

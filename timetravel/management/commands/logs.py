@@ -4,27 +4,69 @@ from pathlib import Path
 from typing import Any
 
 from django.core.management.base import CommandParser
+from django.utils import timezone
 from tqdm import tqdm
 
 from timetravel.audit.actors import SHELL
 from timetravel.errors import Invalid
+from timetravel.formats.wording import counted
 from timetravel.logs.importing import Imported, import_file
+from timetravel.logs.removing import imports_for, undo_import
 from timetravel.logs.times import DATE_ORDERS
 from timetravel.management import base
+from timetravel.models import LogImport
 
 
 class Command(base.Command):
-    help = "Import business logs: JSON Lines, logfmt, CSV or plain text, gzipped or not."
+    help = "Import business logs, list the imports, or undo one."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("verb", choices=["import"])
-        parser.add_argument("files", metavar="FILE", nargs="+", help="or - for standard input")
-        parser.add_argument("--source", default="", help="link only to this source's threads")
-        parser.add_argument("--timezone", default="", help="of times with no zone; by default UTC")
-        parser.add_argument("--date-order", default="", choices=DATE_ORDERS, help="of 01/02/2026")
-        parser.add_argument("--encoding", default="", help="if not UTF-8 or UTF-16")
+        verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
+
+        def verb(name: str, summary: str) -> Any:
+            added = verbs.add_parser(name, help=summary, description=summary)
+            added.__class__ = type(parser)  # for errors of one line
+            return added.add_argument
+
+        add = verb("import", "read JSON, logfmt, CSV or plain text, gzipped or not")
+        add("files", metavar="FILE", nargs="+", help="or - for standard input")
+        add("--source", default="", help="link only to this source's threads")
+        add("--timezone", default="", help="of times with no zone; by default UTC")
+        add("--date-order", default="", choices=DATE_ORDERS, help="of 01/02/2026")
+        add("--encoding", default="", help="if not UTF-8 or UTF-16")
+        verb("list", "show the imports, newest first")
+        add = verb("undo", "delete the lines that an import added or corrected")
+        add("id", metavar="ID", type=int, help="as `list` numbers it")
 
     def run(self, **options: Any) -> None:
+        if options["verb"] == "list":
+            self._list()
+        elif options["verb"] == "undo":
+            self._undo(options["id"])
+        else:
+            self._import_all(options)
+
+    def _list(self) -> None:
+        rows = [
+            (
+                *(each.pk, each.filename, each.source_name or "any", each.timezone or "-"),
+                f"{each.line_count:,}",
+                f"{timezone.localtime(each.imported_at):%Y-%m-%d %H:%M}",
+                *(each.actor_name, each.undone_by or "-"),
+            )
+            for each in imports_for(SHELL)
+        ]
+        head = ("ID", "FILE", "SOURCE", "ZONE", "LINES", "IMPORTED", "BY", "UNDONE BY")
+        self.stdout.write(base.table(head, rows))
+
+    def _undo(self, key: int) -> None:
+        try:
+            deleted = undo_import(actor=SHELL, key=key)
+        except LogImport.DoesNotExist:
+            raise Invalid(f"No import has the ID {key}. See `timetravel logs list`.") from None
+        self.stdout.write(f"Deleted {counted(deleted, 'line')}.")
+
+    def _import_all(self, options: dict[str, Any]) -> None:
         for name in options["files"]:
             imported = self._import(name, options)
             stored = imported.stored
