@@ -218,10 +218,12 @@ def test_a_command_with_a_new_file_does_not_stop_the_server_that_is_running(star
 
 def test_a_running_process_without_them_shows_nothing_and_does_no_chores(desk, served, start_in):
     review, client = desk.pause("transfer", note="SSN123456"), client_of(person("ann", "admin"))
+    token = {"Authorization": f"Bearer {run('token', 'create', 't', '--role', 'admin').strip()}"}
     start_in("django-project")
     for reply in (
         client.get(f"/threads/{review.thread_id}/"),
         client.post(f"/reviews/{review.pk}/"),
+        client.get(f"/api/v1/threads/{review.thread_id}/state/", headers=token),
     ):
         assert (reply.status_code, "SSN123456" in reply.text) == (503, False)
         assert "Restart it with the current timetravel.toml" in reply.text

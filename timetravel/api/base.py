@@ -19,6 +19,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from timetravel.access.permissions import Permission, require, require_somewhere
+from timetravel.access.policies import PoliciesMissing, require_latest_policies
 from timetravel.access.tokens import actor_for_token
 from timetravel.access.viewing import record_view
 from timetravel.archive.outages import is_outage
@@ -112,6 +113,7 @@ class View(APIView):
         super().initial(request, *args, **kwargs)
         assert isinstance(request.auth, Actor)
         self.actor = request.auth
+        require_latest_policies()
         require_somewhere(self.actor, self.needs)
 
     def thread(self, key: int) -> Thread:
@@ -147,6 +149,8 @@ class View(APIView):
             return Response({"detail": "Nothing has that ID."}, 404)
         if isinstance(exc, RequestDataTooBig):
             return Response({"detail": str(exc)}, 413)
+        if isinstance(exc, PoliciesMissing):
+            return Response({"detail": str(exc)}, 503, headers={"Retry-After": str(_RETRY_SECONDS)})
         if isinstance(exc, TimetravelError):
             field = {"field": exc.field} if isinstance(exc, Invalid) and exc.field else {}
             status = (

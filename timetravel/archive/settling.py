@@ -6,7 +6,7 @@ from functools import cached_property
 from django.db import transaction
 from django.db.models import Q, QuerySet
 
-from timetravel import conf
+from timetravel.access.policies import in_force
 from timetravel.formats.channels import RUN_TAG
 from timetravel.formats.cipher import has_key
 from timetravel.formats.rows import Key
@@ -96,9 +96,8 @@ def settle(histories: Sequence[ArchivedHistory]) -> None:
         # While a run holds the thread, what the store shows is a step in progress.
         if (wanted or known) and thread.pk not in around.held_by_runs:
             new = queue.reconcile(history, wanted, known)
-            # A process without the queues' configuration must not undo the server's routing.
             waiting = [review for review in known if review.status in Review.WAITING]
-            for review in new + (waiting if conf.current().queues else []):
+            for review in new + (waiting if in_force().queues else []):
                 route(review, history, around.catalog)
             opened += new
             stuck = any(review.status == Review.Status.STUCK for review in known)
