@@ -1,5 +1,3 @@
-import json
-
 import pytest
 from django.test import Client
 from langgraph.types import Command
@@ -144,22 +142,9 @@ def test_a_breakpoint_that_was_rejected_before_is_pointed_out(desk):
     ]
 
 
-def test_one_task_that_holds_several_tool_calls_is_pointed_out(ask, api):
-    ask("trips")
-    assert "This one task holds 2 tool calls" in json.dumps(
-        api.get("/api/v1/reviews/1/").json()["cautions"]
-    )
-    assert [cautions_of(Situation(r)) for r in ask("per_call", REFUND, MAIL, thread_id="t-2")] == [
-        [],
-        [],
-    ]
-
-
 def test_a_receipt_says_when_the_tool_refused_its_arguments(ask, desk):
-    (review,) = ask("batched", REFUND)
-    desk.carry_out(
-        review, answer={"decisions": [edit("refund", {"order": "A1", "amount": "lots"})]}
-    )
+    (review,) = ask("batched", ("refund", {"order": "A1", "amount": "lots"}))
+    desk.carry_out(review, answer={"decisions": [{"type": "approve"}]})
     assert (receipts_of(desk.thread())[0].calls[0].failed, desk.app.payments()) == (True, [])
 
 

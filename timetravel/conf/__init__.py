@@ -64,7 +64,6 @@ class Config:
     graphs: dict[str, GraphConfig] = field(default_factory=dict)
     base_url: str = ""  # where people reach the dashboard, for links in notifications
     claim_period: float = 600
-    inbox_keeps_types: bool = False
     queues: dict[str, QueueConfig] = field(default_factory=dict)
     buttons: list[ButtonConfig] = field(default_factory=list)
     delivery: DeliveryConfig = field(default_factory=DeliveryConfig)

@@ -16,6 +16,7 @@ from langgraph.types import Interrupt, PregelTask
 from timetravel.errors import Invalid
 from timetravel.formats import channels
 from timetravel.formats.arguments import edits_in_value
+from timetravel.formats.call_notes import CALL_NOTES
 from timetravel.formats.channels import CONTROL_WRITES, ERROR, INTERRUPT, RESUME, SENDS
 from timetravel.formats.rows import Key
 from timetravel.formats.task_ids import interrupt_id
@@ -81,6 +82,11 @@ async def amend(scratch: Reader, paused: Paused) -> Amendment:
         renamed[task.id] = successor.id
         if writes := _carry(scratch, paused, head, task, successor, renamed):
             carried.append(NewWrites(child.key, successor.id, task_path_str(task.path), writes))
+    carried += [
+        NewWrites(child.key, task_id, "", [(channel, note)])
+        for task_id, channel, note in head.pending_writes or ()
+        if channel == CALL_NOTES
+    ]
     await write_all(carried, scratch.saver, job.thread_id)
 
     edited = await _read_back(scratch, graph, paused, child.key, values | changed)

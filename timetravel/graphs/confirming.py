@@ -74,7 +74,7 @@ def confirm_resumed(saver: GatedSaver, plan: Plan, amended: int) -> list[str]:
     task = (plan.key, plan.task_id)
     written = saver.written.get(task, set())
     if RESUME in written and saver.answers.get(task, 0) > question.number:
-        return []
+        return [warning for ledger in plan.ledgers.values() for warning in ledger.warnings]
     if written - CONTROL_WRITES:
         return [_unasked(plan)]
     raise Conflict("The answer was not consumed: reload the thread to see what it is waiting for.")

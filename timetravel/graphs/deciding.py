@@ -29,6 +29,7 @@ from .jobs import DecideJob, Gate, Outcome, Rehearsal
 from .loading import Graph, LoadedGraph
 from .loops import in_loop, side_loop
 from .notes import notes_on
+from .parallel_calls import LEDGERS
 from .reading import Reader, bind
 from .rehearsing import Plan, rehearse
 from .savers import OpenSaver
@@ -140,7 +141,7 @@ async def _resume(
     job = plan.paused.job
     bound.interrupt_before_nodes = _with(graph.interrupt_before_nodes, job.interrupt_before)
     bound.interrupt_after_nodes = _with(graph.interrupt_after_nodes, job.interrupt_after)
-    configurable = {**supplies.config["configurable"], STRICT_RESUME: True}
+    configurable = {**supplies.config["configurable"], STRICT_RESUME: True, LEDGERS: plan.ledgers}
     config: RunnableConfig = {**supplies.config, "configurable": configurable}
     command: Command[Any] | None = None
     if plan.paused.question:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from langgraph.graph.state import CompiledStateGraph
 from pydantic import PydanticUserError
+from pydantic.json_schema import GenerateJsonSchema
 
 from timetravel.errors import Invalid
 from timetravel.formats import channels
@@ -104,14 +105,21 @@ def _field(field: Field) -> FieldInfo:
     return FieldInfo(_schema(field.type), type_text(field.type), field.reducer)
 
 
+class _AsStored(GenerateJsonSchema):
+    """Names a model's fields as they are stored, and so edited: by alias only if it saves so."""
+
+    def _get_alias_name(self, field: Any, name: str) -> str:
+        alias = field.get("serialization_alias") if self._config.serialize_by_alias else None
+        return str(alias or name)
+
+
 def _schema(declared: Any) -> dict[str, Any]:
     if (adapter := adapter_for(declared)) is None:
         return {}
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            # Stored models, and so edits, are keyed by field name.
-            return adapter.json_schema(by_alias=False)
+            return adapter.json_schema(schema_generator=_AsStored)
     except PydanticUserError:
         return {}
 

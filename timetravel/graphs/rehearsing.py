@@ -1,7 +1,7 @@
 """Working out a decision on a scratch copy. No node runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from langgraph.checkpoint.base import CheckpointMetadata
@@ -16,11 +16,19 @@ from timetravel.formats.rows import Key
 from timetravel.formats.tasks import Task
 
 from .amending import amend, edit_metadata
+from .answers import checked_answer
 from .changes import Change, NewCheckpoint, NewWrites, address
 from .jobs import DecideJob
 from .loading import Graph
+from .parallel_calls import Ledger, read_ledgers
 from .pauses import MOVED, Paused, find_pause
-from .reading import Reader, bind, require_answerable, require_stored_tasks
+from .reading import (
+    Reader,
+    require_answerable,
+    require_stored_tasks,
+    require_valid_input,
+    unvalidated,
+)
 from .scratch import fill_scratch, serializer_for
 
 # Ending a step can release deferred nodes and the successors of finished ones.
@@ -40,6 +48,8 @@ class Plan:
     edited: dict[str, Any] = field(default_factory=dict)
     added: list[str] = field(default_factory=list)
     next: list[str] = field(default_factory=list)
+    renamed: dict[str, str] = field(default_factory=dict)  # the IDs that an edit changed
+    ledgers: dict[str, Ledger] = field(default_factory=dict)
     state: Any = None  # the root graph's
     abandons: bool = False  # the head's pending work is dropped, so it need not even load
 
@@ -68,6 +78,10 @@ async def rehearse_at(graph: Graph, serde: SerializerProtocol, paused: Paused) -
         await _recover(scratch, plan)
         await _repeat_questions(scratch, plan, only_if_lost=True)
     if job.action == "resume":
+        for ns, head in plan.heads.items():
+            await require_valid_input(scratch, Key(ns, head))
+        plan.paused = replace(paused, job=replace(job, answer=checked_answer(scratch, paused)))
+        plan.ledgers = await read_ledgers(scratch, paused, plan.heads, plan.renamed)
         await _clear_bare_answer(scratch, plan)
     if job.action == "reject":
         await end_run(scratch, plan)
@@ -108,7 +122,7 @@ async def _add(change: Change, scratch: Reader, plan: Plan) -> None:
 async def _amend(scratch: Reader, plan: Plan) -> None:
     amendment = await amend(scratch, plan.paused)
     plan.heads[plan.key.ns] = amendment.checkpoint.key.checkpoint_id
-    plan.edited, plan.added = amendment.edited, amendment.added
+    plan.edited, plan.added, plan.renamed = amendment.edited, amendment.added, amendment.renamed
     if plan.paused.question:
         plan.task_id = amendment.renamed[plan.task_id]
         plan.interrupt_id = amendment.renamed[plan.interrupt_id]
@@ -170,7 +184,7 @@ async def _clear_bare_answer(scratch: Reader, plan: Plan) -> None:
 
 
 async def end_run(scratch: Reader, plan: Plan) -> None:
-    graph, config = bind(scratch.root, scratch.saver), address(scratch.thread_id, "")
+    graph, config = unvalidated(scratch.root, scratch.saver), address(scratch.thread_id, "")
     for _ in range(MAX_CLEARED_STEPS):
         before = await scratch.saver.aget_tuple(config)
         await graph.aupdate_state(config, None, as_node=END)

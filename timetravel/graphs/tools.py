@@ -35,32 +35,37 @@ _MAX_ITEMS = 500
 
 
 def toolboxes(graph: Graph) -> list[Toolbox[BaseTool]]:
-    """The tools of the graph, of its subgraphs, and of the agents that its tools call."""
+    """The tools of the graph, of its subgraphs, and of the agents that its tools call.
+
+    A graph with no ToolNode has the tools that its nodes name.
+    """
     pending: list[tuple[str | None, Graph]] = list(levels(graph).items())
     seen, boxes = {id(level) for _, level in pending}, []
     for path, level in pending:
-        tools: dict[str, BaseTool] = {}
-        visited: set[int] = set()
-        # A tool node's own tools come last, so that they win over others of the same name.
-        for node in sorted(level.nodes.values(), key=lambda n: isinstance(n.bound, ToolNode)):
+        run: dict[str, BaseTool] = {}
+        named: dict[str, BaseTool] = {}
+        visited: dict[int, int] = {}
+        for node in level.nodes.values():
             for found in _reachable(node.bound, _MAX_HOPS, visited):
                 if isinstance(found, BaseTool):
-                    tools.setdefault(found.name, found)
+                    named.setdefault(found.name, found)
                 elif id(found) not in seen:
                     seen.add(id(found))
                     pending.append((None, found))
             if isinstance(node.bound, ToolNode):
-                tools |= node.bound.tools_by_name
+                run |= node.bound.tools_by_name
         metadata = (level.config or {}).get("metadata") or {}
-        boxes.append(Toolbox(path, str(metadata.get("lc_agent_name") or ""), tools))
+        boxes.append(Toolbox(path, str(metadata.get("lc_agent_name") or ""), run or named))
     return boxes
 
 
-def _reachable(value: Any, hops: int, visited: set[int]) -> Iterator[Any]:
+def _reachable(value: Any, hops: int, visited: dict[int, int]) -> Iterator[Any]:
     """The tools and graphs that a node refers to, through closures and globals. Nothing runs."""
-    if hops < 0 or id(value) in visited:
+    if isinstance(value, BaseTool):
+        hops = _MAX_HOPS
+    if hops <= visited.get(id(value), -1):
         return
-    visited.add(id(value))
+    visited[id(value)] = hops
     if isinstance(value, BaseTool | Pregel):
         yield value
     for part in _parts(value)[:_MAX_ITEMS]:
@@ -103,10 +108,23 @@ def schema_of(tool: BaseTool) -> dict[str, Any]:
 
 def tool_schemas(graph: Graph) -> list[Toolbox[dict[str, Any]]]:
     return [
-        Toolbox(box.path, box.agent, {name: schema_of(tool) for name, tool in box.tools.items()})
+        Toolbox(
+            box.path, box.agent, {name: _rules(schema_of(tool)) for name, tool in box.tools.items()}
+        )
         for box in toolboxes(graph)
         if box.tools
     ]
+
+
+def _rules(schema: Any) -> Any:
+    """A schema less what only a model reads. That is most of it, and a default may be a secret."""
+    if not isinstance(schema, dict):
+        return schema
+    rules = {key: v for key, v in schema.items() if key not in ("description", "title", "default")}
+    for key in ("properties", "$defs"):
+        if isinstance(rules.get(key), dict):
+            rules[key] = {name: _rules(part) for name, part in rules[key].items()}
+    return rules
 
 
 def require_fitting(graph: Graph, paused: Paused, edits: list[EditedCall], field: str) -> None:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from timetravel.archive import queue
+from timetravel.archive.catalog import level_of
 from timetravel.formats.calls import Producer, read_calls
 from timetravel.formats.messages import Message, as_message, is_conversation
 from timetravel.formats.tasks import Kind
-from timetravel.formats.values import plain, same, unwrap
+from timetravel.formats.values import plain, same
 from timetravel.models import Decision, Review, Run
 
 from .drift import calls_in, calls_were_edited, edited_fields
@@ -43,22 +44,22 @@ def _edited_since(situation: Situation) -> Iterator[str]:
 
 
 def _shared_task(situation: Situation) -> Iterator[str]:
-    """A plain ToolNode runs all of a message's calls in one task, each with its own interrupt()."""
-    question, asked = queue.question_of(situation.review, situation.history), situation.calls
-    if question is None:
+    """A ToolNode's calls are kept apart as they run. Those that a node makes itself cannot be."""
+    review, graph, asked = situation.review, situation.match.graph, situation.calls
+    question = queue.question_of(review, situation.history)
+    level = level_of(graph, review.ns) if graph else {}
+    if not (question and level) or review.node in level.get("tool_nodes", ()):
         return
-    count, argument = len(question.task.interrupts), unwrap(question.task.argument)
     if question.task.kind == Kind.SEND:
-        items = plain(argument) if isinstance(argument, list) else []
-        count = max(count, sum(isinstance(i, dict) and i.get("type") == "tool_call" for i in items))
-    elif not (asked and (asked.producer == Producer.BATCHED or len(asked.calls) > 1)):
-        messages = _messages(situation)
-        count = max(count, len(messages[-1].tool_calls) if messages else 0)
-    if count > 1:
+        return
+    if asked and (asked.producer == Producer.BATCHED or len(asked.calls) > 1):
+        return
+    messages = _messages(situation)
+    if messages and (count := len(messages[-1].tool_calls)) > 1:
         yield (
-            f"This one task holds {count} tool calls. If several of them ask, LangGraph matches "
-            "answers to calls by order alone, and runs all of them again after each answer. An "
-            "answer can reach the wrong call, and an approved call can run twice."
+            f"The agent made {count} tool calls, and {review.node} is not a ToolNode. If its own "
+            "code runs them and each asks, they all run again after each answer, and take the "
+            "answers in the order in which they ask."
         )
 
 

@@ -16,6 +16,7 @@ from timetravel.models import Source
 from timetravel.models.experiments import Experiment
 from timetravel.reviews.checking import NO_ANSWER
 from timetravel.web.desk.answers import answer_form
+from timetravel.web.desk.discarding import Discard
 from timetravel.web.inputs import parse_json, to_json
 
 
@@ -24,6 +25,15 @@ class HoldForm:
     hold: Hold
     action: str
     result: str
+    suggested: str
+    data: Mapping[str, Any]
+
+    @property
+    def discard(self) -> Discard:
+        written = self.result.strip() not in ("", self.suggested.strip())
+        left = [f"the result that you wrote for {self.hold.name}"]
+        unsent = written and self.action in ("run", "recorded")
+        return Discard(f"discard.{self.hold.key}", left if unsent else [], self.data)
 
     @property
     def name(self) -> str:
@@ -41,6 +51,7 @@ class HoldForm:
         return diff_fields(*sides) if self.hold.has_recording else []
 
     def verdict(self) -> Verdict:
+        self.discard.require("Choose to give it a result")
         if self.action == "run":
             return Verdict("run")
         if self.action == "recorded":
@@ -96,12 +107,24 @@ class WaitingForm:
                 hold,
                 data.get(f"call.{hold.key}", ""),
                 data.get(f"result.{hold.key}", _suggestion(hold, source)).replace("\r\n", "\n"),
+                _suggestion(hold, source).replace("\r\n", "\n"),
+                data,
             )
             for hold in holds
             if hold not in unclassified or hold.name not in (*to_ask, *self.answered)
         ]
         self.questions = [
-            (key, asked, answer_form(asked.interrupt, data, source=source, prefix=f"{key}."))
+            (
+                key,
+                asked,
+                answer_form(
+                    asked.interrupt,
+                    data,
+                    source=source,
+                    prefix=f"{key}.",
+                    node=asked.task.name or "",
+                ),
+            )
             for key, asked in questions_of(experiment).items()
         ]
 

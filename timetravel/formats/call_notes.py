@@ -1,0 +1,19 @@
+"""What a run noted in the store about the tool calls of a task that makes several.
+
+`graphs/parallel_calls.py` writes the notes. Each names its task by path, and one of its calls.
+"""
+
+from collections.abc import Iterable
+
+from .decoding import decode
+from .messages import as_message
+from .rows import WriteRow
+
+CALL_NOTES = "__timetravel_calls__"
+
+
+def replied_calls(writes: Iterable[WriteRow], path: str) -> set[str]:
+    """The IDs of the task's calls that have their reply, though the task has not finished."""
+    notes = [decode(write.value) for write in writes if write.channel == CALL_NOTES]
+    results = [n.get("result") for n in notes if isinstance(n, dict) and n.get("task") == path]
+    return {str(reply.fields.get("tool_call_id")) for reply in map(as_message, results) if reply}
