@@ -14,6 +14,7 @@ from langgraph.runtime import RunControl
 from langgraph.types import Command
 
 from tests.delivery.receivers import at_once
+from tests.setup.graphs import Mode
 from tests.support.apps import REPOSITORY, on_both_stores
 from tests.support.archives import on_both_archives
 from tests.support.dashboards import wait_for
@@ -289,3 +290,19 @@ def test_pending_raises_with_the_cause_while_the_mirror_cannot_send(owner):
         owner.graph("form").invoke({}, owner.app.config("t-1"))
         with pytest.raises(PushError, match=r"lacks some of this thread.*403"):
             client.pending("t-1")
+
+
+@attached
+def test_a_context_with_defaults_is_the_applications_to_pass(owner):
+    def resume(**options):
+        graph = owner.graph("approval")
+        graph.context_schema = Mode
+        return owner.client.resume(decision, graph, owner.app.config("t-1"), **options)
+
+    (review,) = owner.pause("approval")
+    run, decision = owner.decide(review, answer=True)
+    with pytest.raises(Invalid, match="dry_run, whose default may be wrong"):
+        resume()
+    assert (status(run), owner.app.payments()) == ("queued", [])
+    resume(context={})
+    assert owner.app.payments() == PAID

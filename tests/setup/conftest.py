@@ -43,11 +43,15 @@ class Unset(Lab):
         self.load(spec_from_target(f"{self.name}=tests.setup.graphs:{attribute}", REPOSITORY))
 
     def record(self, name, value=None, **options):
-        self.name = f"new_{name}"  # the child is shared, and other tests have graphs too
-        self.load(spec_from_target(f"{self.name}=tests.setup.graphs:{name}", REPOSITORY))
         graph = getattr(graphs, name)
         graph = graph() if callable(graph) else graph
         self.app.invoke(graph, "t-1", value or {"amount": Decimal(50)}, **options)
+        return self.take(name)
+
+    def take(self, name):
+        """Loads the graph, syncs its thread, and forgets the effects that the application had."""
+        self.name = f"new_{name}"  # the child is shared, and other tests have graphs too
+        self.load(spec_from_target(f"{self.name}=tests.setup.graphs:{name}", REPOSITORY))
         self.sync()
         Thread.objects.filter(thread_id="t-1").update(graph=self.name)
         (self.app.folder / "ledger").unlink(missing_ok=True)

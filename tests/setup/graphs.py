@@ -1,6 +1,7 @@
 """Graphs that nobody has set up. A real effect is a line in the application's ledger file."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 from langchain.agents import create_agent
@@ -83,6 +84,17 @@ def charge(amount):
 @entrypoint()
 def workflow(order):
     return charge(order["amount"]).result()
+
+
+@task
+async def charge_later(amount):
+    effect(f"charged {amount}")
+
+
+@entrypoint()
+async def awaiting(order):
+    with suppress(Exception):
+        await charge_later(order["amount"])
 
 
 @before_model

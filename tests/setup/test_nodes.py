@@ -1,5 +1,6 @@
 """An experiment runs no node that nobody has called safe."""
 
+import asyncio
 import json
 import tomllib
 import warnings
@@ -14,11 +15,14 @@ from tests.lab.bench import ENGINEER, before, values
 from tests.lab.graphs import line, pay, refund
 from tests.setup import graphs
 from tests.setup.conftest import api, ci_in, held
+from timetravel.archive.history import ArchivedHistory
 from timetravel.audit.events import Event
+from timetravel.client.bridging import Awaitable
 from timetravel.conf.experiments import ExperimentsConfig
 from timetravel.errors import Conflict, Invalid
 from timetravel.executor.graph_setup import GraphSetup
 from timetravel.experiments.queries import holds_of
+from timetravel.formats.values import plain
 from timetravel.graphs.nodes import find_nodes
 from timetravel.graphs.questions import lines_for_nodes, masked_code
 from timetravel.management.commands.demo import GRAPHS
@@ -129,6 +133,51 @@ def test_no_name_or_place_lets_a_node_through(lab, graph, start, safe, stops_at)
     assert "pay(" in GraphSetup.named(lab.name).nodes[stops_at].code.replace("charge(", "pay(")
     lab.classify(experiment, "safe")
     assert len(lab.app.payments()) == 1
+
+
+def test_an_async_task_is_held_though_its_caller_catches_everything(lab):
+    graph = graphs.awaiting.copy({"checkpointer": Awaitable(lab.app.saver)})
+    asyncio.run(graph.ainvoke({"amount": 5}, lab.app.config("t-1")))
+    lab.take("awaiting")
+    lab.say({"awaiting": "safe"})
+    experiment = lab.fork("awaiting", nth=0)
+    assert (held(experiment), lab.app.payments()) == (
+        [("awaiting|charge_later", "unclassified")],
+        [],
+    )
+    assert (lab.classify(experiment, "safe").status, lab.app.payments()) == ("done", ["charged 5"])
+
+
+def test_a_guarded_entrypoint_gives_its_recorded_or_given_result(lab):
+    thread = lab.record("workflow")
+    lab.say({"workflow": "guarded"})
+    recorded = plain(ArchivedHistory(thread).state(thread.head).values)
+    replay = lab.settle(lab.fork("workflow", nth=0), "recorded")
+    assert (replay.status, values(replay), lab.app.payments()) == ("done", recorded, [])
+    other = lab.settle(lab.fork("workflow", nth=0, input={"amount": 1}), "result", "declined")
+    assert (other.status, values(other)["__end__"]) == ("done", "declined")
+
+
+def test_a_choice_for_one_call_stands_though_its_node_is_called_safe_meanwhile(lab):
+    lab.record("shop")
+    experiment = lab.fork("pay")
+    lab.say({"pay": "safe"})
+    done = lab.settle(experiment, "result", {"seen": "given"})
+    assert (done.status, values(done)["seen"], lab.app.payments()) == ("done", "given", [])
+
+
+def test_replay_on_the_command_line_prints_lines_that_let_it_through(lab, tmp_path):
+    lab.record("shop")
+    (folder := tmp_path / "shell").mkdir()
+    shell = ci_in(folder)
+    assert shell.run("ingest", lab.app.address).returncode == 0
+    arguments = "replay", "t-1", "before:price", "--graph", "tests.setup.graphs:shop"
+    told = shell.run(*arguments).stderr
+    assert "price did not run" in told
+    (folder / "timetravel.toml").write_text(
+        told[told.index("[experiments]") :].partition("Waits")[0]
+    )
+    assert ("replay  done" in shell.run(*arguments).stdout, lab.app.payments()) == (True, [])
 
 
 def test_an_agent_of_langchains_own_parts_replays_with_no_answer(lab):

@@ -98,6 +98,13 @@ def test_the_api_reads_gives_and_takes_back_answers(lab):
     assert client.get("/api/v1/graphs/nowhere/setup/").status_code == 404
 
 
+def test_the_api_accepts_a_default(lab):
+    lab.record("careful")
+    body = {"context": {"dry_run": "default"}}
+    reply = api().post("/api/v1/graphs/new_careful/setup/", body, "application/json").json()
+    assert [(f["name"], f["default_accepted"]) for f in reply["context"]] == [("dry_run", True)]
+
+
 def test_a_held_experiment_asks_on_its_own_page(lab):
     thread, engineer = lab.record("shop"), signed_in("engineer")
     start = before(thread, "price").checkpoint_id

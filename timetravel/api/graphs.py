@@ -41,7 +41,11 @@ def _answers(choices: list[str], help_text: str) -> serializers.DictField:
 
 class SetupBody(Strict):
     nodes = _answers(["safe", "guarded"], "By path. Null takes an answer back.")
-    context = _answers([DEFAULT], 'By field: "default" says that it is right. Null takes it back.')
+
+    def get_fields(self) -> dict[str, Any]:
+        """`context` cannot be declared like `nodes`, since a serializer has one of its own."""
+        meaning = 'By field: "default" says that its default is right. Null takes that back.'
+        return super().get_fields() | {"context": _answers([DEFAULT], meaning)}
 
 
 def _show_said(said: SetupAnswer | None) -> dict[str, Any]:

@@ -213,8 +213,8 @@ def set_up_graph(*, actor: Actor, graph: str, answers: list[Answer]) -> int:
     changes = []
     for answer in sorted(answers, key=lambda answer: (answer.kind, answer.name)):
         _check(setup, answer)
-        place = {"graph": graph, "kind": answer.kind, "name": answer.name}
-        row, _ = SetupAnswer.objects.select_for_update().get_or_create(**place)
+        rows = SetupAnswer.objects.select_for_update()
+        row, _ = rows.get_or_create(graph=graph, kind=answer.kind, name=answer.name)
         if row.answer == answer.value:
             continue
         if answer.seen not in (None, row.answer):

@@ -79,7 +79,7 @@ class Recording:
         if self.kind == "tool":
             return self.message.get("content")
         fields = {name: plain(decode(v)) for name, v in self.writes if channels.is_state(name)}
-        return fields.get(channels.ROOT, fields)
+        return fields.get(channels.ROOT, fields.get("__end__", fields))
 
 
 @dataclass(frozen=True, slots=True)

@@ -164,7 +164,9 @@ class Warden:
             return "builtin"
         if guards.class_of(path_of(task)) == "guarded":  # as the graph that it is in calls it
             return "guarded"
-        return guards.class_of(path, marked_class(node) if node else "unclassified")
+        standing = guards.class_of(path, marked_class(node) if node else "unclassified")
+        # What a person chose for this call stands, though the node has been called safe since.
+        return "guarded" if standing == "safe" and task.id in self._memory.verdicts else standing
 
     def _judge_node(
         self, task: PregelExecutableTask, scope: _Scope, standing: NodeClass

@@ -6,8 +6,8 @@ search is only for asking early: whatever it misses is still held when an experi
 
 import inspect
 import sys
-import sysconfig
 import textwrap
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -33,8 +33,9 @@ from .forks import GUARDED, SAFE
 from .questions import NodeClass, NodeInfo, masked_code
 
 MAX_CODE = 8000
-# How many calls deep the search follows a node's code, and how many nodes it lists.
-_MAX_DEPTH = 6
+# How far the search follows one node's code, and how many nodes it lists.
+_MAX_DEPTH = 7
+_MAX_VALUES = 5000
 _MAX_NODES = 2000
 _BUILTIN_MODULES = (
     "langchain.agents.factory",
@@ -49,7 +50,8 @@ _BUILTIN_MODULES = (
 _SHELL = "langchain.agents.middleware.shell_tool"
 # Where `@before_model` and its like make their classes, around the application's function.
 _DECORATORS = "langchain.agents.middleware.types"
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARIES = {*sys.stdlib_module_names, "langgraph", "langchain", "langchain_core", "deepagents"}
+_WRAPPERS = (RunnableCallable, RunnableLambda, RunnableSequence, RunnableBindingBase, partial)
 
 
 def marked_class(node: PregelNode) -> NodeClass:
@@ -87,7 +89,7 @@ def find_nodes(graph: Pregel[Any, Any, Any, Any]) -> dict[str, NodeInfo]:
         for name, marked, body in _members(subject):
             path = f"{outer}|{name}".removeprefix("|")
             found[path] = _merged(found.get(path), NodeInfo(marked, code_of(body)))
-            for inner in _reached(body, set(), _MAX_DEPTH):
+            for inner in _reached(body):
                 visit(inner, path, (*around, id(subject)))
 
     visit(graph, "", ())
@@ -168,16 +170,20 @@ def _source(part: Any) -> str:
     return f"# {name}, line {number}\n{textwrap.dedent(''.join(lines)).rstrip()}"
 
 
-def _reached(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
-    """The graphs and tasks that a value is, holds or names. None of its code is run."""
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    if issubclass(type(value), Pregel | _TaskFunction):
-        yield value
-    elif depth:
-        for inner in _named_by(value):
-            yield from _reached(inner, seen, depth - 1)
+def _reached(body: Any) -> Iterator[Any]:
+    """The graphs and tasks that a node is, holds or names, nearest first. No code of it is run."""
+    # A model node knows the agent's tools, but they run in the tool node.
+    parts = [p for p in _parts(body) if not (inspect.isroutine(p) and _is_builtin_part(p))]
+    seen, waiting = {id(part): part for part in parts}, deque((p, _MAX_DEPTH) for p in parts)
+    while waiting:
+        value, depth = waiting.popleft()
+        if issubclass(type(value), Pregel | _TaskFunction):
+            yield value
+        elif depth and len(seen) < _MAX_VALUES:
+            with suppress(Exception):  # an odd object must not keep its graph from loading
+                new = {id(inner): inner for inner in _named_by(value) if id(inner) not in seen}
+                seen |= new
+                waiting.extend((inner, depth - 1) for inner in new.values())
 
 
 def _named_by(value: Any) -> list[Any]:
@@ -196,8 +202,7 @@ def _named_by(value: Any) -> list[Any]:
         return [value.__func__, value.__self__, *map(attributes.get, names)]
     if kind is FunctionType:
         return [*_closure(value).values(), *_globals_of(value)]
-    wrappers = RunnableCallable | RunnableLambda | RunnableSequence | RunnableBindingBase | partial
-    return list(_parts(value)) if issubclass(kind, wrappers) else []
+    return list(_parts(value)) if issubclass(kind, _WRAPPERS) else []
 
 
 def _closure(function: Any) -> dict[str, Any]:
@@ -210,8 +215,7 @@ def _closure(function: Any) -> dict[str, Any]:
 
 def _globals_of(function: FunctionType) -> list[Any]:
     """What it names in its own module and in those that it imports. Libraries are not searched."""
-    module = sys.modules.get(_module_of(function))
-    if str(getattr(module, "__file__", "")).startswith(_LIBRARY_FOLDERS):
+    if _module_of(function).partition(".")[0] in _LIBRARIES:
         return []
     names = _names_in(function.__code__)
     scopes: list[Mapping[str, Any]] = [function.__globals__]

@@ -6,6 +6,7 @@ from typing import Any
 
 from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel
+from langgraph.constants import END
 from langgraph.graph.state import CompiledStateGraph
 
 from timetravel.errors import Invalid, first_line
@@ -96,6 +97,8 @@ def typed_update(graph: Graph | None, data: Any, part: str) -> Any:
 
 
 def node_result(graph: Graph | None, data: Any) -> list[tuple[str, Any]]:
+    if graph and graph.output_channels == END:  # an @entrypoint
+        return [(END, data)]
     if ROOT in editable_fields(graph) if graph else not isinstance(data, dict):
         return [(ROOT, data)]
     return list(typed_update(graph, data or {}, "result").items())

@@ -6,7 +6,10 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from langchain_core.runnables import RunnableLambda
+from langgraph._internal._constants import PREVIOUS
 from langgraph._internal._runnable import RunnableSeq
+from langgraph.constants import END
+from langgraph.func import entrypoint
 from langgraph.types import Command, PregelExecutableTask
 
 from timetravel.formats import channels
@@ -22,6 +25,9 @@ def _running(task: PregelExecutableTask, body: Callable[[Any], Any]) -> PregelEx
 
 
 def returning(task: PregelExecutableTask, writes: Writes, goto: str = "") -> PregelExecutableTask:
+    if END in (result := dict(writes)):  # an @entrypoint, which returns a value and not fields
+        final = entrypoint.final(value=result[END], save=result.get(PREVIOUS, result[END]))
+        return _running(task, lambda _: final)
     update = [(name, value) for name, value in writes if channels.is_state(name)]
     command: Command[Any] = Command(update=update or None, goto=goto or ())
     return _running(task, lambda _: command if update or goto else None)
