@@ -32,7 +32,7 @@ def test_the_head_keeps_its_parent_and_what_its_step_did(following, app, full):
     assert list(Checkpoint.objects.order_by("step").values_list("parent_id", "summary")) == before
     assert live_line() == [(-1, True), (0, True), (1, False)]
     assert (len(open_reviews()), Revision.objects.count()) == (1, 0)
-    assert Steps(thread())[find_checkpoint(thread(), "before:__start__")].step == -1
+    assert Steps(thread())[find_checkpoint(thread(), "before:prepare")].step == 0
 
 
 def test_a_pruned_threads_review_is_carried_out_once(desk, app):
@@ -55,7 +55,7 @@ def test_a_head_that_was_pruned_before_any_sync_saw_it_follows_a_gap(following, 
     assert "1 checkpoint left the store unseen" in page.text
     assert "the 1 checkpoint before it that the store dropped" in page.text
     changes = changes_panel(ArchivedHistory(thread()), Checkpoint.objects.get(step=3), None)
-    assert [change.name for change in changes["changes"]] == ["log"]
+    assert [change.name for change in changes["changes"]] == ["outcome", "log"]
 
 
 def test_a_thread_id_that_is_used_again_starts_a_history_of_its_own(archive, app):
