@@ -115,3 +115,16 @@ def test_continuing_warns_of_what_an_experiment_really_ran(live, configure):
     roll_back(live)
     (warning,) = Outlook(live.thread, Intent("continue")).warnings
     assert warning.startswith("two ran for real in an experiment")
+
+
+def test_adopted_values_and_a_rollback_are_named_for_what_they_are(live):
+    def names():
+        return [branch.name for branch in choose_branches(live.thread, [], [], True)]
+
+    live.start("journal", {"log": ["in"], "note": "wrong"})
+    live.do("adopt", experiment=fork(live, "two", edits={"note": "right"}))
+    assert names()[0] == "Adopted from what if"
+    roll_back(live)
+    assert names()[:2] == ["Rolled back to step 1", "Adopted from what if"]
+    live.invoke({"log": ["more"]})
+    assert names()[:2] == ["Rolled back to step 1", "Adopted from what if"]

@@ -1,5 +1,6 @@
 """The branches that can be compared: a real thread's own, and its experiments."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,9 +8,10 @@ from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.steps import Step, Steps, steps_of
 from timetravel.errors import Invalid
 from timetravel.executor.forking import ancestors_of
+from timetravel.executor.position import line_to
 from timetravel.formats.rows import Key
 from timetravel.formats.state import State
-from timetravel.models import Thread
+from timetravel.models import Decision, Thread
 from timetravel.models.experiments import Experiment
 from timetravel.models.operations import Operation
 
@@ -49,6 +51,11 @@ class Branch:
         return [step for key, step in self.all_steps.items() if key in kept]
 
     @property
+    def is_live(self) -> bool:
+        """Whether the application will carry on from its end."""
+        return not self.experiment and self.tip == self.thread.head
+
+    @property
     def status(self) -> str:
         if self.experiment:
             return self.experiment.status
@@ -67,11 +74,7 @@ class Branch:
 
 
 def _line(steps: Steps, tip: Key | None) -> set[Key]:
-    line: set[Key] = set()
-    while tip and tip in steps and tip not in line:
-        line.add(tip)
-        tip = Key("", steps[tip].ancestor_id)
-    return line
+    return {step.key for step in line_to(steps, tip.checkpoint_id)} if tip else set()
 
 
 class Family:
@@ -91,15 +94,70 @@ class Family:
         ends = [key for key in self.steps if not key.ns and key.checkpoint_id not in self._children]
         return sorted(ends, key=lambda key: (key in self._live, key), reverse=True)
 
-    def branch(self, checkpoint_id: str, original: bool = False) -> Branch:
+    def branch(self, checkpoint_id: str) -> Branch:
         if (tip := Key("", checkpoint_id)) not in self.steps:
             raise Invalid("This thread has no such top-level checkpoint.", field="checkpoint_id")
-        step, name = self.steps[tip].step, "The original"
-        if tip not in self._live and not original:
-            name = f"Earlier branch {checkpoint_id[-4:]}"
+        name = self._name(tip)
         if checkpoint_id in self._children:
-            name += f", up to step {step}"
+            name += f", up to step {self.steps[tip].step}"
+        elif self._tip_names[name] > 1:
+            name += f" ({checkpoint_id[-4:]})"
         return Branch(self.thread, tip, name, self.steps)
+
+    @cached_property
+    def _tip_names(self) -> Counter[str]:
+        return Counter(map(self._name, self.tips))
+
+    def _name(self, tip: Key) -> str:
+        """How a branch came about: the newest thing on it that was not the graph running on.
+
+        An edit that left no other branch behind counts only until the next turn begins.
+        """
+        same_turn = True
+        for step in line_to(self.steps, tip.checkpoint_id):
+            forked = self._children[step.ancestor_id][0] is not step
+            if (forked or same_turn) and step.ancestor_id and step.origin in ("update", "fork"):
+                return self._act_at(step)
+            if forked:
+                return self._departure_at(step)
+            same_turn = same_turn and step.origin != "input"
+        return "The original"
+
+    def _act_at(self, step: Step) -> str:
+        """The name for a checkpoint that a person or the application made."""
+        run = step.summary.get("run", 0)
+        operation, start = self._operations.get(run), self._start_of(step)
+        if operation and operation.action == Action.ADOPT:
+            return f"Adopted from {operation.adopted_name}"
+        if operation and operation.action == Action.ROLLBACK:
+            return f"Rolled back to {start}"
+        if operation and operation.action in Operation.ONLY_TO_RECOVER:
+            return f"{operation.actor_name} {operation.done} after {start}"
+        if step.origin == "fork":
+            return f"Replayed from {start}"
+        person = operation.actor_name if operation else self._deciders.get(run)
+        return f"Edited by {person} after {start}" if person else f"Edited after {start}"
+
+    def _departure_at(self, step: Step) -> str:
+        """The name for a run from a checkpoint that another run had already continued from."""
+        if not step.ancestor_id:
+            return "Started again"
+        if step.origin == "input":
+            return f"New input after {self._start_of(step)}"
+        return f"Replayed from {self._start_of(step)}"
+
+    def _start_of(self, step: Step) -> str:
+        before = self.steps.get(Key("", step.ancestor_id))
+        return f"step {before.step}" if before and before.step is not None else "an earlier step"
+
+    @cached_property
+    def _operations(self) -> dict[int, Operation]:
+        return {found.run_id: found for found in self.thread.operations.defer("edits", "results")}
+
+    @cached_property
+    def _deciders(self) -> dict[int | None, str]:
+        decisions = Decision.objects.filter(review__thread=self.thread)
+        return dict(decisions.values_list("run", "actor_name"))
 
     def original_of(self, experiment: Experiment) -> Branch | None:
         """What really followed the experiment's start, to the end of the same turn.
@@ -125,4 +183,4 @@ class Family:
             if turns < 0 or child.checkpoint_id <= key.checkpoint_id:
                 break
             key = child.key
-        return self.branch(key.checkpoint_id, original=key in then)
+        return self.branch(key.checkpoint_id)
