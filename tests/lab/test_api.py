@@ -149,3 +149,13 @@ def test_a_bad_body_names_its_fault_and_leaves_nothing(lab):
     ]:
         status, reply = fork(lab, api, "small", **body)
         assert (status, reply["field"], Thread.objects.count()) == (400, field, 1)
+
+
+def test_a_diff_with_an_experiment_sees_a_change_behind_a_mask(lab, configure):
+    configure(masking=MaskingConfig(fields=["amount"]))
+    thread, api = lab.record("routed"), Api("engineer")
+    experiment = lab.fork("price", edits={"amount": "51"})
+    status, diff = api.get(f"threads/{thread.pk}/diff/", experiment=experiment.pk)
+    assert (status, diff["changed_fields"]) == (200, ["amount"])
+    assert (diff["changes"][0]["before"], diff["changes"][0]["after"]) == (MASK, MASK)
+    assert api.get(f"threads/{thread.pk}/diff/", experiment=experiment.pk + 1)[0] == 404

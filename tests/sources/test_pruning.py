@@ -1,9 +1,14 @@
 """An application's own `prune` leaves the archived history joined to the head."""
 
+import io
+import json
+
 import pytest
+from django.core.management import call_command
 from langgraph.types import Command
 
 from tests.archive.reading import ingest, open_reviews, thread
+from tests.health.helping import program
 from tests.support.desks import signed_in
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.steps import Steps
@@ -56,6 +61,10 @@ def test_a_head_that_was_pruned_before_any_sync_saw_it_follows_a_gap(following, 
     assert "the 1 checkpoint before it that the store dropped" in page.text
     changes = changes_panel(ArchivedHistory(thread()), Checkpoint.objects.get(step=3), None)
     assert [change.name for change in changes["changes"]] == ["outcome", "log"]
+    diff = program().get(f"/api/v1/threads/{thread().pk}/diff/").json()
+    assert diff["changed_fields"] == ["outcome", "log"]
+    call_command("diff", "t-1", "--json", stdout=(printed := io.StringIO()))
+    assert json.loads(printed.getvalue()) == diff
 
 
 def test_a_thread_id_that_is_used_again_starts_a_history_of_its_own(archive, app):

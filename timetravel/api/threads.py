@@ -11,8 +11,11 @@ from timetravel.access.permissions import Permission
 from timetravel.access.viewing import allow_reveal
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.reports import checkpoint_report, state_report, task_report
+from timetravel.archive.steps import before_unseen
 from timetravel.errors import Invalid
+from timetravel.experiments.queries import experiments_for
 from timetravel.formats.diffing import diff_fields
+from timetravel.formats.gist import differences
 from timetravel.formats.masks import Masks, Revealed
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
@@ -56,6 +59,12 @@ class Place(serializers.Serializer[Any]):
 class Comparison(Place):
     base_id = exact(help_text="What to compare with. By default, the parent.")
     base_ns = exact(allow_blank=True)
+    experiment = serializers.IntegerField(
+        required=False,
+        min_value=0,
+        max_value=2**62,
+        help_text="Take the checkpoint from this experiment. The base is then the thread's head.",
+    )
 
 
 class Revealing(Strict, Place):
@@ -193,19 +202,27 @@ class Reveal(View):
 class Diff(View):
     @extend_schema(parameters=[Comparison], responses={200: shapes.DIFF})
     def get(self, request: Request, id: int) -> Response:
-        """What differs between any two checkpoints of the thread."""
-        history = ArchivedHistory(self.thread(id))
+        """What differs between any two checkpoints of the thread, or one and an experiment's."""
+        history = later = ArchivedHistory(self.thread(id))
         asked = self.read(Comparison, request.query_params)
-        key = _key(history, asked.get("checkpoint_id"), asked.get("ns"))
-        outline = history.outline(key)
-        base = outline.parent if outline else None
-        if "base_id" in asked:
-            base = _key(history, asked["base_id"], asked.get("base_ns"))
-        states = [history.state(place) for place in filter(None, (base, key))]
+        if "experiment" in asked:
+            # Of one source, so that the same masks hold for both sides.
+            source = history.thread.source.origin or history.thread.source
+            allowed = experiments_for(self.actor).filter(thread__source__origin=source)
+            later = ArchivedHistory(self.thread(allowed.get(pk=asked["experiment"]).thread_id))
+        key = _key(later, asked.get("checkpoint_id"), asked.get("ns"))
+        base: Key | None
+        if "base_id" in asked or later is not history:
+            base = _key(history, asked.get("base_id"), asked.get("base_ns"))
+        else:
+            outline = history.outline(key)
+            base = (outline and outline.parent) or before_unseen(history.thread, key)
+        states = [history.state(base), later.state(key)] if base else [later.state(key)]
         for state in states:
             if state.problem:
                 raise Invalid(f"A checkpoint cannot be compared: it is {state.problem.reason}.")
-        changes = diff_fields(states[0].values if base else {}, states[-1].values)
+        compare = diff_fields if later is history else differences
+        changes = compare(states[0].values if base else {}, states[-1].values)
         changes = masked(changes, history.thread.source)
         return Response(
             {

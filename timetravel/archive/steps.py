@@ -86,6 +86,12 @@ def _unseen_between(previous: Step | None, step: Step) -> Gap | None:
     return Gap(False, length, previous.checkpoint_id, unseen=True) if length >= 0 else None
 
 
+def before_unseen(thread: Thread, key: Key) -> Key | None:
+    """For a checkpoint that names no parent: the one that it follows all the same, if any."""
+    step = steps_of(thread).get(key)
+    return Key(key.ns, step.gap.after_id) if step and step.gap and step.gap.unseen else None
+
+
 def steps_of(thread: Thread) -> Steps:
     """Those of a long thread are kept until it changes, since playback asks at every step."""
     if thread.checkpoint_count < _WORTH_KEEPING:

@@ -5,8 +5,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from timetravel.formats.gist import differences
-
 from .calling import ApiError, Caller, Json
 from .replies import (
     Change,
@@ -83,17 +81,11 @@ class Client:
 
         If `after` is an experiment, its result is compared with `before` or else the head.
         """
-        if isinstance(after, Experiment):
-            states = self.state(thread, before), self.state(after)
-            if problem := states[0].unreadable or states[1].unreadable:
-                raise ApiError(f"A checkpoint cannot be compared: it is {problem}.")
-            changes = [c.as_json() for c in differences(states[0].values, states[1].values)]
-        else:
-            base = _place(before)
-            query = {"base_id": base.get("checkpoint_id"), "base_ns": base.get("ns")}
-            reply = self._api.get(f"{self._route(thread)}/diff", **query, **_place(after))
-            changes = reply["changes"]
-        return Diff([Change.of(change) for change in changes])
+        base = _place(before)
+        query = {"base_id": base.get("checkpoint_id"), "base_ns": base.get("ns")}
+        query |= {"experiment": after.id} if isinstance(after, Experiment) else _place(after)
+        reply = self._api.get(f"{self._route(thread)}/diff", **query)
+        return Diff([Change.of(change) for change in reply["changes"]])
 
     def replay(
         self, thread: ThreadLike, checkpoint: CheckpointLike, *, name: str = "replay", **more: Any

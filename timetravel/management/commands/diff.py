@@ -4,6 +4,7 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.steps import before_unseen
 from timetravel.errors import Invalid
 from timetravel.management import base, places
 from timetravel.models import Thread
@@ -43,8 +44,11 @@ class Command(base.Command):
 def _parent(thread: Thread) -> places.Place | None:
     history = ArchivedHistory(thread)
     head = history.outline(thread.head)
-    if head is None or head.parent is None:
+    if head is None:
         return None
+    if head.parent is None:
+        earlier = before_unseen(thread, head.key)
+        return (thread, earlier) if earlier else None
     if history.stored(head.parent) is None:
         raise Invalid("The checkpoint before the head is not stored. Name one to compare with.")
     return thread, head.parent
