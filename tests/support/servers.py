@@ -64,7 +64,8 @@ class Postgres:
 
 
 @contextmanager
-def run_postgres():
+def run_postgres(copy_of=None):
+    """A new cluster, or a physical copy of a running one."""
     tools = Path(program("initdb", "usr/lib/postgresql/*/bin/initdb")).resolve().parent
 
     def run(name, *arguments):
@@ -72,9 +73,13 @@ def run_postgres():
 
     with server_folder() as folder:
         data, port = folder / "data", free_port()
-        run("initdb", "-D", data, "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync")
+        if copy_of:
+            run("pg_basebackup", "-d", copy_of.url(), "-D", data, "-c", "fast", "--no-sync")
+        else:
+            run("initdb", "-D", data, "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync")
         (data / "pg_hba.conf").write_text(
-            "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n"
+            "host all,replication postgres 127.0.0.1/32 trust\n"
+            "host all all 127.0.0.1/32 scram-sha-256\n"
         )
         options = f"-p {port} -h 127.0.0.1 -k {folder} -c max_connections=200"
         options += " -c fsync=off -c full_page_writes=off -c jit=off -c shared_buffers=32MB"

@@ -1,6 +1,5 @@
-"""Attaching, changing and removing sources."""
+"""Attaching, moving, changing and removing sources."""
 
-import hashlib
 import os
 import re
 from typing import Any
@@ -10,7 +9,6 @@ from django.db.models import Q, QuerySet
 
 from timetravel import conf
 from timetravel.access.permissions import Permission, require
-from timetravel.access.sealing import seal
 from timetravel.archive.erasing import delete_rows, require_no_hold
 from timetravel.archive.queries import listed_sources
 from timetravel.archive.settling import (
@@ -26,8 +24,9 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.logs.removing import remove_lines_of
 from timetravel.models import Run, Source, Thread
 
-from .addresses import parse_address
-from .opening import open_address
+from .addresses import parse_address, without_password
+from .locating import Location, locate, relatives_of
+from .opening import how_to_move, open_address
 
 SETTINGS = (
     *("graph", "interrupt_before", "interrupt_after", "key_paths"),
@@ -76,37 +75,94 @@ def attach(
 ) -> Source:
     """Attach a store once it proves readable. Attaching it again returns the same source."""
     require(actor, Permission.ADMINISTER)
-    parsed = parse_address(address)
-    with open_address(parsed, schema) as store:
-        identity = hashlib.sha256(store.identity().encode(errors="replace")).hexdigest()
-        schema = store.schema
-    location = {
-        "identity": identity,
-        "address": parsed.shown,
-        "schema": schema,
-        "url_env": url_env,
-        "secret": seal(parsed.target) if parsed.postgres and not url_env else "",
-    }
-    # A database restored on a new server keeps its address but not its identity.
-    same = Source.objects.filter(identity=identity).first()
-    same = (
-        same
-        or Source.objects.filter(address=parsed.shown, schema=schema).exclude(identity="").first()
-    )
-    if same and name and same.name != name.strip():
-        raise Conflict(f"{parsed.shown} is already attached, as {same.name!r}.")
-    if same:
-        with transaction.atomic():
-            Source.objects.filter(pk=same.pk).update(**location)
-            if same.address != parsed.shown:
-                details = {"address": parsed.shown}
-                record(Event.SOURCE_CHANGED, actor=actor, source=same, details=details)
-        return Source.objects.get(pk=same.pk)
-    name = check_name(name or re.sub(r"\s+", " ", parsed.default_name)[:100])
+    location, name = locate(parse_address(address), schema), name.strip()
+    shown = location.address.shown
+    if same := location.source():
+        if name and same.name != name:
+            raise Conflict(f"{shown} is already attached, as {same.name!r}.")
+        return _readdress(actor, same, location.columns(same, url_env=url_env))
+    if relatives := location.relatives():
+        _require_fit_for_copy(name, shown, relatives)
+    name = check_name(name or re.sub(r"\s+", " ", location.address.default_name)[:100])
     if other := Source.objects.filter(name=name).first():
-        raise name_taken(other)
-    kind = Source.Kind.POSTGRES if parsed.postgres else Source.Kind.SQLITE
-    return create_source(actor=actor, name=name, kind=kind, **location)
+        moved = f" {how_to_move(other)}" if other.kind == _kind_of(location) else ""
+        raise Conflict(f"{name_taken(other)}{moved}")
+    fields: dict[str, Any] = location.columns(url_env=url_env)
+    if relatives:
+        fields["read_only"] = True
+    return create_source(actor=actor, name=name, kind=_kind_of(location), **fields)
+
+
+def _kind_of(location: Location) -> Source.Kind:
+    return Source.Kind.POSTGRES if location.address.postgres else Source.Kind.SQLITE
+
+
+def _require_fit_for_copy(name: str, shown: str, relatives: list[Source]) -> None:
+    """A copy holds its original's waiting runs, so it starts under its own name and read-only."""
+    original = next((source for source in relatives if source.name == name), relatives[0])
+    copy = f"{shown} is a copy of the store of {original} ({original.address})"
+    if not name or name == original.name:
+        raise Conflict(
+            f"{copy}, or that store on another server. Nothing was changed. To attach a copy, "
+            f"give it a name of its own. {how_to_move(original)}"
+        )
+    if (table := conf.current().sources.get(name)) and not table.read_only:
+        raise Conflict(
+            f"{copy}, so a run that waits in both could be resumed twice. To attach it, set "
+            f"read_only = true in [sources.{name}]."
+        )
+
+
+def note_on_copy(source: Source) -> str:
+    """Why a source that was just attached is read-only, if it is the copy of another."""
+    others = [other for other in relatives_of(source.identity) if other.pk < source.pk]
+    if not (others and source.read_only):
+        return ""
+    return (
+        f"{source} is a copy of the store of {others[0]}. It is read-only, so that a run that "
+        "waits in both is not resumed twice."
+    )
+
+
+def _readdress(actor: Actor, source: Source, columns: dict[str, Any], **details: Any) -> Source:
+    with transaction.atomic():
+        Source.objects.filter(pk=source.pk).update(**columns)
+        if details or source.address != columns["address"]:
+            details["address"] = columns["address"]
+            record(Event.SOURCE_CHANGED, actor=actor, source=source, details=details)
+    return Source.objects.get(pk=source.pk)
+
+
+def move_source(*, actor: Actor, source: Source, address: str, schema: str = "") -> Source:
+    """Have a source follow its store to another server or file, which is then read in full."""
+    # As for attaching: an admin of one source may not have the server open what they name.
+    require(actor, Permission.ADMINISTER)
+    location = locate(parse_address(address), schema)
+    shown = location.address.shown
+    if source.kind != _kind_of(location):
+        kind = source.get_kind_display()
+        raise Invalid(f"{source} is of the kind {kind}, so it cannot move to {shown}.")
+    if (same := location.source()) and same != source:
+        raise Conflict(f"{shown} is already attached, as {same.name!r}.")
+    if Run.objects.filter(thread__source=source, live=True, status__in=Run.UNSETTLED).exists():
+        raise Conflict(f"{source} has a run that is not finished or settled.")
+    _require_known_threads(source, location)
+    # The variable stays in use if it already names the new place.
+    kept = source.url_env and without_password(os.environ.get(source.url_env, "")) == shown
+    columns: dict[str, Any] = location.columns(source, url_env=source.url_env if kept else "")
+    return _readdress(actor, source, columns | {"cursor": {}}, moved_from=source.address)
+
+
+def _require_known_threads(source: Source, location: Location) -> None:
+    """A mistyped address would have all of a source's threads marked as deleted."""
+    ours = source.threads.filter(deleted_at=None).values_list("thread_id", flat=True)
+    with open_address(location.address, location.schema) as store:
+        theirs = {thread_id for thread_id, _ in store.census()}
+    if ours.exists() and theirs.isdisjoint(ours.iterator()):
+        raise Conflict(
+            f"{location.address.shown} has none of the threads of {source}, so nothing was "
+            "moved. Attach it as a source of its own."
+        )
 
 
 def change_source(*, actor: Actor, source: Source, **settings: Any) -> Source:

@@ -82,6 +82,8 @@ def add(request: Request) -> HttpResponse:
         return _show_sources(request, status_of(error), typed=kept, add_error=str(error))
     again = "was already attached. It now uses the address and credentials that you gave."
     messages.success(request, f"{source} {again if source.pk in known else 'is attached.'}")
+    if note := attaching.note_on_copy(source):
+        messages.warning(request, note)
     return _back(request)
 
 
@@ -117,6 +119,7 @@ def upload(request: Request) -> HttpResponse:
     return _back(request)
 
 
+@sensitive_post_parameters()
 @page(Permission.ADMINISTER, methods="POST")
 def change(request: Request, key: int) -> HttpResponse:
     source, action = attaching.sources_of(request.actor).get(pk=key), request.POST.get("action")
@@ -127,11 +130,16 @@ def change(request: Request, key: int) -> HttpResponse:
                 messages.success(request, f"{source}: {_describe(store)}")
         elif action in ("pause", "resume"):
             attaching.change_source(actor=request.actor, source=source, paused=action == "pause")
+        elif action == "move":
+            place = {name: request.POST.get(name, "").strip() for name in ("address", "schema")}
+            moved = attaching.move_source(actor=request.actor, source=source, **place)
+            messages.success(request, f"{source} now reads from {moved.address}.")
         elif action == "remove":
             if request.POST.get("confirm", "").strip() != source.name:
                 raise Conflict("Nothing was removed. Type the source's name to confirm.")
             attaching.remove_source(actor=request.actor, source=source)
-            messages.success(request, f"{source} is removed. The store itself was not touched.")
+            store = " The store itself was not touched." if source.kind in Source.ATTACHED else ""
+            messages.success(request, f"{source} is removed.{store}")
         elif action == "settings":
             flags = {name: name in request.POST for name in _FLAGS}
             graph = request.POST.get("graph", "")

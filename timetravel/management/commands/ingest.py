@@ -2,12 +2,13 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
+from timetravel.archive.queries import source_named
 from timetravel.audit.actors import SHELL
-from timetravel.errors import SourceError
+from timetravel.errors import Invalid, SourceError
 from timetravel.management import base
 from timetravel.management.progress import sync_with_progress
 from timetravel.sources.addresses import parse_address
-from timetravel.sources.attaching import attach
+from timetravel.sources.attaching import attach, move_source, note_on_copy
 from timetravel.sources.opening import open_address
 
 
@@ -19,14 +20,23 @@ class Command(base.Command):
         parser.add_argument("--name", default="", help="default: the file's or database's name")
         parser.add_argument("--schema", default="", help="the Postgres schema, if several have one")
         parser.add_argument("--full", action="store_true", help="compare every row, not just new")
+        parser.add_argument(
+            "--move", action="store_true", help="the store of the source --name has moved here"
+        )
 
     def check_input(self, options: dict[str, Any]) -> None:
+        if options["move"] and not options["name"]:
+            raise Invalid("Say with --name which source has moved.")
         open_address(parse_address(options["store"]), options["schema"]).close()
 
     def run(self, **options: Any) -> None:
-        source = attach(
-            actor=SHELL, address=options["store"], name=options["name"], schema=options["schema"]
-        )
+        place = {"address": options["store"], "schema": options["schema"]}
+        if options["move"]:
+            source = move_source(actor=SHELL, source=source_named(options["name"]), **place)
+        else:
+            source = attach(actor=SHELL, name=options["name"], **place)
+            if note := note_on_copy(source):
+                self.stderr.write(note, style_func=str)
         self.stdout.write(sync_with_progress(source, full=options["full"]))
         source.refresh_from_db()
         if source.error:  # the rest was archived, but a script must not take it for all
