@@ -119,8 +119,11 @@ if (document.querySelector(".list, #queue")) {
 document.addEventListener("htmx:error", ({ detail }) => {
   if (detail.error?.name !== "AbortError") byId("offline").hidden = false;
 });
-document.addEventListener("htmx:before:response", () => {
+document.addEventListener("htmx:before:response", ({ detail: { ctx } }) => {
   byId("offline").hidden = byId("signed-out").hidden = true;
+  if (byId("gone") && ctx.sourceElement.id === "poll") {
+    byId("gone").hidden = ![403, 404].includes(ctx.response.status);
+  }
 });
 document.addEventListener("signed-out", () => {
   byId("signed-out").hidden = false;

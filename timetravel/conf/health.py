@@ -7,8 +7,8 @@ from timetravel.errors import Invalid
 WINDOWS = ("3h", "24h", "7d", "90d")
 THRESHOLDS = (
     *("save_ms", "restore_percent", "growth_percent", "conflict_percent"),
-    *("sync_lag", "queue_depth", "queue_age", "time_to_decision", "run_wait", "failed_runs"),
-    *("node_errors", "node_time", "thread_mb"),
+    *("failing_sources", "sync_lag", "queue_depth", "queue_age", "time_to_decision", "run_wait"),
+    *("failed_runs", "node_errors", "node_time", "thread_mb"),
 )
 
 
@@ -18,6 +18,7 @@ class HealthConfig:
     restore_percent: float = 99.99
     growth_percent: float = 5
     conflict_percent: float = 0.1
+    failing_sources: int = 1
     sync_lag: float = 300
     queue_depth: int = 0
     queue_age: float = 0

@@ -45,6 +45,7 @@ _COUNTERS = {
 _GAUGES = {
     names.SIZE: ("archive_bytes", "Stored size of the source's threads."),
     names.LARGEST: ("largest_thread_bytes", "Stored size of its largest thread."),
+    names.FAILING: ("source_failing", "1 if the last sync of the store failed, and else 0."),
     names.SYNC_LAG: ("sync_lag_seconds", "Since the archive was known to hold all of the store."),
     names.REVIEWS: ("reviews_waiting", "Reviews that wait for a reviewer."),
     names.REVIEW_AGE: ("oldest_review_seconds", "Age of the oldest waiting review."),

@@ -26,7 +26,11 @@ def levels_of(sources: Sequence[Source]) -> dict[int, dict[str, float]]:
     idle = dict.fromkeys((names.REVIEWS, names.REVIEW_AGE, names.RUNS, names.RUN_WAIT), 0.0)
     levels = {source.pk: dict(idle) for source in sources}
     for source in sources:
-        if source.kind in Source.ATTACHED and not source.paused:
+        if source.kind not in Source.ATTACHED:
+            continue
+        levels[source.pk][names.FAILING] = 1.0 if source.error else 0.0
+        # Pausing a source that cannot be read does not mend it.
+        if source.error or not source.paused:
             levels[source.pk][names.SYNC_LAG] = age(source.synced_at or source.attached_at)
     runs = Run.objects.filter(status=Run.Status.QUEUED, live=True)
     for rows, since, depth, wait in (

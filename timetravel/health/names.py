@@ -7,6 +7,6 @@ DECISION, RUN = "decision", "run"
 
 # Levels
 SIZE, LARGEST = "size", "largest"
-SYNC_LAG = "sync_lag"
+FAILING, SYNC_LAG = "failing", "sync_lag"
 REVIEWS, REVIEW_AGE = "reviews", "review_age"
 RUNS, RUN_WAIT = "runs", "run_wait"

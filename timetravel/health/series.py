@@ -22,6 +22,7 @@ DEFINITIONS = {
     "the size then. Indexes, logs and the application's own store are not included.",
     "conflict_percent": "Checkpoints written onto a parent that another writer had already "
     "continued from, of all that timetravel saved or mirrored. Edits and replays do not count.",
+    "failing_sources": "Attached stores whose last sync failed, paused or not.",
     "sync_lag": "Since the archive was last known to hold all of an attached store.",
     "queue_depth": "Reviews that wait for a reviewer now.",
     "queue_age": "Since the oldest of them was asked.",
@@ -60,6 +61,7 @@ def series_of(figures: Figures) -> dict[str, Series]:
         "restore_percent": split("restores", restores, "failed", failed),
         "growth_percent": Series("size", volume, over(last, names.SIZE)),
         "conflict_percent": split("checkpoints", written, "in conflict", conflicts),
+        "failing_sources": Series("failing", number, over(last, names.FAILING), 1),
         "sync_lag": Series("highest lag", seconds, over(peak, names.SYNC_LAG), 1),
         "queue_depth": Series("waiting", number, over(last, names.REVIEWS), 1),
         "queue_age": Series("highest age", seconds, over(peak, names.REVIEW_AGE), 1),

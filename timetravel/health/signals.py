@@ -44,6 +44,9 @@ def _signals(figures: Figures, config: HealthConfig) -> list[Verdict]:
 
     lag, decisions = worst(names.SYNC_LAG), figures.tally(names.DECISION)
     unsynced = "No attached store is being synced." * (lag is None)
+    attached = figures.level(names.FAILING)
+    unread = sum(attached) if attached else None
+    troubles = [f"The source {each} {each.trouble}." for each in figures.sources if each.error]
     depth, queued = (int(sum(figures.level(name))) for name in (names.REVIEWS, names.RUNS))
     decided = f"{counted(decisions.count, 'decision')} in this period."
     if decisions.count >= 10 and (tail := decisions.quantile(90)):
@@ -59,6 +62,7 @@ def _signals(figures: Figures, config: HealthConfig) -> list[Verdict]:
     slow = f"It is {masked_text(slow)}." if slow else "No step was timed."
     largest = max((size / 10**6 for size in figures.sampled(names.LARGEST)), default=None)
     return [
+        judge("failing_sources", "Failing sources", unread, number, " ".join(troubles)),
         judge("sync_lag", "Sync lag", lag, _wait, unsynced),
         judge("queue_depth", "Reviews waiting", within(depth), number),
         judge("queue_age", "Oldest waiting review", worst(names.REVIEW_AGE), _wait),

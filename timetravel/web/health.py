@@ -48,6 +48,7 @@ def health(request: Request) -> HttpResponse:
     reviews = reverse("timetravel:reviews")
     failed = urlencode({"status": "failed", "source": asked["source"]})
     places = {
+        "failing_sources": reverse("timetravel:sources"),
         "sync_lag": reverse("timetravel:sources"),
         "queue_depth": reviews,
         "queue_age": reviews,
@@ -77,6 +78,7 @@ def health(request: Request) -> HttpResponse:
         numbers=asked["view"] == "numbers",
         links={"charts": link(view=""), "numbers": link(view="numbers"), "all": link(nodes="all")},
         crossings=[(*found, link(source=found[0].name)) for found in crossings(figures)],
+        paused=[source for source in figures.sources if source.paused],
         headlines=cards[:_HEADLINES],
         signals=cards[_HEADLINES:],
         nodes=list(map(_node_row, nodes if asked["nodes"] else nodes[:_NODES])),
