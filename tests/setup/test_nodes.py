@@ -225,11 +225,19 @@ def test_only_the_applications_own_code_is_listed_for_an_answer():
         "def pay(state, token: str = 'HUSH'): ...",
         'headers = {"Authorization": f"Basic HUSH{x}"}',
         'password = (\n    "HUSH"\n)',
+        'key = """\n-----BEGIN PRIVATE KEY-----\nHUSH\n-----END PRIVATE KEY-----"""',
+        "log_in()  # password=HUSH",
+        'password = """\nHUSH\n"""',
         'connect("postgresql://app:HUSH@db/shop")',
     ],
 )
 def test_secrets_in_source_are_masked(code):
     assert "HUSH" not in masked_code(code)
+
+
+def test_masking_leaves_the_calls_that_a_reader_has_to_see():
+    code = 'token = bank.pay(order["amount"], api_key=settings.KEY)'
+    assert masked_code(code) == code
 
 
 def test_the_lines_to_add_name_odd_nodes_exactly():

@@ -24,6 +24,8 @@ NodeClass = Literal["safe", "guarded", "builtin", "unclassified"]
 
 _WORD = re.compile(r"[A-Za-z_][\w-]*")
 _STRING = re.compile(r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'""")
+_PROSE = re.compile(rf"\"{{3}}[\s\S]*?\"{{3}}|'{{3}}[\s\S]*?'{{3}}|{_STRING.pattern}|#.*")
+_LONG_VALUE = re.compile(r"""\b(\w+)(?:: ?\w+)? ?= ?[bfr]?("{3}|'{3})[\s\S]*?\2""")
 # A string that is the name of something: a key, a subscript, or a variable of the environment.
 _NAMING = re.compile(r"(?:[\w\])]\[|\b(?:get|getenv|pop)\()\Z")
 
@@ -44,8 +46,11 @@ class ContextRefused(Invalid):
         self.unsure = unsure
 
 
-def masked_code(code: str) -> str:
-    """Source text without the usual secrets, or any string on a line that names a secret."""
+def masked_code(code: str, masks: Masks | None = None) -> str:
+    """Source text without secrets, or any string on a line that names one.
+
+    Names and calls stay, since `token = pay(order)` is just what a reader has to see.
+    """
 
     def hide(found: re.Match[str]) -> str:
         before, after = found.string[: found.start()], found.string[found.end() :]
@@ -54,12 +59,20 @@ def masked_code(code: str) -> str:
             return found[0]
         return f'"{MASK}"'
 
+    def hide_long(found: re.Match[str]) -> str:
+        return f'{found[1]} = "{MASK}"' if is_secret_name(found[1]) else found[0]
+
     lines, open_ended = [], False
-    for line in code.split("\n"):
+    for line in _LONG_VALUE.sub(hide_long, code).split("\n"):
         names_secret = any(map(is_secret_name, _WORD.findall(line)))
         lines.append(_STRING.sub(hide, line) if names_secret or open_ended else line)
         open_ended = names_secret and line.rstrip().endswith(("(", "=", ",", "\\"))
-    return Masks().text("\n".join(lines))
+    code = "\n".join(lines)
+    prose = [found.span() for found in _PROSE.finditer(code)]
+    for start, end in reversed((masks or Masks()).spans(code)):
+        if code[start].isdigit() or any(first <= start < last for first, last in prose):
+            code = f"{code[:start]}{MASK}{code[end:]}"
+    return code
 
 
 def require_context(

@@ -9,7 +9,7 @@ from django.http import HttpResponse
 from django.shortcuts import redirect
 from django.urls import path
 
-from timetravel.access.masking import masked_text
+from timetravel.access.masking import masks_for
 from timetravel.access.permissions import Permission, may_somewhere
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.executor.graph_setup import (
@@ -24,6 +24,7 @@ from timetravel.executor.graph_setup import (
     set_up_graph,
 )
 from timetravel.formats.wording import counted
+from timetravel.graphs.questions import masked_code
 from timetravel.models import Graph
 
 from .pages import Request, is_local, page, show, status_of
@@ -94,7 +95,8 @@ class SetupForm(forms.Form):
                 safe = "safe" if node.answer == "safe" else ""
                 choices = [(safe, *choices[0][1:]), choices[1]]
             chosen = self._chosen(key, node.answer)
-            questions.append(Question(node, key, tuple(choices), chosen, masked_text(node.code)))
+            code = masked_code(node.code, masks_for(None))
+            questions.append(Question(node, key, tuple(choices), chosen, code))
         return questions
 
     def field_questions(self) -> list[Question]:

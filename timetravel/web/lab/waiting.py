@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from timetravel.access.masking import masked, masked_text
+from timetravel.access.masking import masked, masks_for
 from timetravel.audit.actors import Actor
 from timetravel.errors import Invalid
 from timetravel.executor.graph_setup import GraphSetup, may_set_up
@@ -12,6 +12,7 @@ from timetravel.experiments.continuing import answered_since, questions_of
 from timetravel.experiments.queries import holds_of
 from timetravel.formats.diffing import Change, diff_fields
 from timetravel.graphs.forks import Hold, Verdict
+from timetravel.graphs.questions import masked_code
 from timetravel.models import Source
 from timetravel.models.experiments import Experiment
 from timetravel.reviews.checking import NO_ANSWER
@@ -95,7 +96,7 @@ class WaitingForm:
         self.nodes = [
             NodeForm(
                 hold,
-                masked_text(known[path].code) if path in known else "",
+                masked_code(known[path].code, masks_for(None)) if path in known else "",
                 data.get(f"class.{hold.key}", ""),
             )
             for path, hold in to_ask.items()
