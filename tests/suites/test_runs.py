@@ -63,6 +63,8 @@ def test_drift_fails_until_the_team_accepts_it(bench, shared_child):
     with pytest.raises(Conflict, match="changed since this run"):
         accept_result(actor=ENGINEER, result=second.results.get())
     assert run().status == "passed"
+    with pytest.raises(Conflict, match="changed this case meanwhile"):
+        restore_baseline(actor=ENGINEER, case=case, revision=case.revision)
     restore_baseline(actor=ENGINEER, case=case)
     assert run().status == "failed"
     assert not Experiment.objects.exists() and not Run.objects.exists()

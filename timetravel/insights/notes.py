@@ -8,7 +8,7 @@ from timetravel.archive.settling import lock_thread
 from timetravel.audit.actors import Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
-from timetravel.errors import Invalid
+from timetravel.errors import Conflict, Invalid
 from timetravel.formats.rows import Key
 from timetravel.models import Complaint, Note, Thread
 
@@ -35,14 +35,28 @@ def add_note(*, actor: Actor, thread: Thread, text: str, step: Key | None = None
 
 @transaction.atomic
 def mark_complaint(
-    *, actor: Actor, thread: Thread, reference: str | None = None, resolved: bool | None = None
+    *,
+    actor: Actor,
+    thread: Thread,
+    reference: str | None = None,
+    was: str | None = None,
+    resolved: bool | None = None,
 ) -> Complaint:
-    """Whatever is not given stays as it is. A new complaint is open."""
+    """Whatever is not given stays as it is. A new complaint is open.
+
+    `was` is the reference that the person was looking at, if the caller knows it.
+    """
     require(actor, Permission.ANNOTATE, thread.source)
     if reference is not None and len(reference) > MAX_REFERENCE:
         raise Invalid(f"A reference is limited to {MAX_REFERENCE} characters.", field="reference")
     lock_thread(thread.pk)
     complaint = Complaint.objects.filter(thread=thread).first() or Complaint(thread=thread)
+    stale = was not in (None, complaint.reference)
+    if stale and reference is not None and reference.strip() != complaint.reference:
+        raise Conflict(
+            f"{complaint.changed_by} set the reference to “{complaint.reference}” meanwhile. "
+            "Send yours again to replace it."
+        )
     complaint.reference = complaint.reference if reference is None else reference.strip()
     complaint.resolved = complaint.resolved if resolved is None else resolved
     complaint.changed_by, complaint.changed_at = actor.name, timezone.now()

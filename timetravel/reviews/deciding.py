@@ -167,12 +167,15 @@ def request_preview(*, actor: Actor, review: Review, proposal: Proposal) -> Run:
 
 
 @transaction.atomic
-def choose_graph(*, actor: Actor, thread: Thread, name: str) -> None:
+def choose_graph(*, actor: Actor, thread: Thread, name: str, was: str | None = None) -> None:
+    """`was` is the choice that the person was looking at, if the caller knows it."""
     require(actor, Permission.DECIDE, thread.source)
     names = [graph.name for graph in Catalog().usable]
     if name not in names:
         raise Invalid(f"No graph is named {name!r}. Loaded: {', '.join(names) or 'none'}.")
     thread = lock_thread(thread.pk)
+    if was is not None and thread.graph not in (was, name):
+        raise Conflict(f"Somebody has chosen {thread.graph} meanwhile. Look at the thread again.")
     thread.graph = name
     thread.save(update_fields=["graph"])
     if thread.derived_version:

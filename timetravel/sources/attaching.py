@@ -18,7 +18,7 @@ from timetravel.archive.settling import (
     unfinished_threads,
 )
 from timetravel.audit.actors import SHELL, Actor
-from timetravel.audit.chain import record
+from timetravel.audit.chain import details_of, find_entries, record
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict, Invalid
 from timetravel.logs.removing import remove_lines_of
@@ -165,19 +165,24 @@ def _require_known_threads(source: Source, location: Location) -> None:
         )
 
 
-def change_source(*, actor: Actor, source: Source, **settings: Any) -> Source:
-    """Set any of `SETTINGS`."""
+def change_source(
+    *, actor: Actor, source: Source, was_graph: str | None = None, **settings: Any
+) -> Source:
+    """Set any of `SETTINGS`. `was_graph` is the graph that the person means to replace."""
     require(actor, Permission.ADMINISTER, source)
     if unknown := settings.keys() - set(SETTINGS):
         raise Invalid(f"A source has no setting named {min(unknown)!r}.")
     if settings.get("hand_over") and source.kind in (Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS):
         raise Invalid(f"No application runs the threads of {source}, so none could take decisions.")
-    changed = {name: value for name, value in settings.items() if getattr(source, name) != value}
-    if changed:
-        with transaction.atomic():
+    with transaction.atomic():
+        now = Source.objects.select_for_update(no_key=True).get(pk=source.pk)
+        changed = {name: value for name, value in settings.items() if getattr(now, name) != value}
+        if "graph" in changed and was_graph not in (None, now.graph):
+            raise Conflict("Its graph was changed meanwhile. Nothing was saved, so look again.")
+        if changed:
             Source.objects.filter(pk=source.pk).update(**changed)
             record(Event.SOURCE_CHANGED, actor=actor, source=source, details=changed)
-        source.refresh_from_db()
+    source.refresh_from_db()
     if changed.keys() & {"graph", "interrupt_before", "interrupt_after"}:
         settle_again(unfinished_threads().filter(source=source))
     if changed.keys() & {"key_paths", "index_encrypted"}:
@@ -229,10 +234,19 @@ def configured_address(name: str, config: conf.SourceConfig) -> str:
     return str(conf.config_path().parent / os.path.expanduser(config.path)) if config.path else ""
 
 
+def _was_set_on_the_page(source: Source, setting: str) -> bool:
+    changes = find_entries(event=Event.SOURCE_CHANGED).filter(source_key=source.pk)
+    last = next((entry for entry in changes if setting in (details_of(entry) or {})), None)
+    return last is not None and last.actor != SHELL.key
+
+
 def attach_configured(name: str, config: conf.SourceConfig) -> None:
     """Apply a `[sources.NAME]` table. Options come first: they hold even if the store is down."""
     settings = _options(config)
     if source := Source.objects.filter(name=name).first():
+        for guard in ("read_only", "hand_over"):  # a restart must not start writing to the store
+            if getattr(source, guard) and _was_set_on_the_page(source, guard):
+                del settings[guard]
         change_source(actor=SHELL, source=source, **settings)
     if address := configured_address(name, config):
         source = attach(

@@ -146,10 +146,12 @@ def accept_result(*, actor: Actor, result: CaseResult) -> None:
 
 
 @transaction.atomic
-def restore_baseline(*, actor: Actor, case: Case) -> None:
-    """Compare with what the thread recorded again."""
+def restore_baseline(*, actor: Actor, case: Case, revision: int | None = None) -> None:
+    """Compare with what the thread recorded again. `revision` is as for `change_case`."""
     require(actor, Permission.EXPERIMENT, case.thread.source)
     case = _locked(case)
+    if revision not in (None, case.revision) and case.accepted_at:
+        raise Conflict("Somebody has changed this case meanwhile. Open it again.")
     point = StartingPoint(case.thread, case.key, case.graph)
     trace = recorded_trace(point.history, case.key, point.catalog)
     case.baseline, case.revision = keep(asdict(trace), case.thread), case.revision + 1

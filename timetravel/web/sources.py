@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from django import forms
 from django.contrib import messages
-from django.http import HttpResponse
+from django.http import HttpResponse, QueryDict
 from django.shortcuts import redirect
 from django.utils import timezone
 from django.views.decorators.debug import sensitive_post_parameters
@@ -22,7 +23,22 @@ from timetravel.sources.watching import SAVE_INTERVAL
 
 from .pages import Request, page, show, status_of
 
-_FLAGS = ("read_only", "follow_deletions", "index_encrypted", "hand_over")
+
+class SettingsForm(forms.Form):
+    """A source's settings, each sent with the value that the page showed for it.
+
+    Only what the admin changed is saved, so a form that was left open undoes nothing newer.
+    """
+
+    graph = forms.CharField(required=False, strip=False)
+    read_only = forms.BooleanField(required=False)
+    hand_over = forms.BooleanField(required=False)
+    follow_deletions = forms.BooleanField(required=False)
+    index_encrypted = forms.BooleanField(required=False)
+
+    def __init__(self, data: QueryDict) -> None:
+        shown = {name: data.get(f"was_{name}") for name in self.base_fields}
+        super().__init__(data, initial=shown)
 
 
 def _lag(source: Source) -> str:
@@ -48,6 +64,7 @@ def _show_sources(request: Request, status: int = 200, **context: Any) -> HttpRe
         may_add=may(actor, Permission.ADMINISTER),
         attached=Source.ATTACHED,
         graphs=graphs,
+        graph_names={graph.name for graph in graphs},
         no_graphs=NO_GRAPHS,
         max_upload=uploads.MAX_UPLOAD_BYTES,
         **context,
@@ -141,15 +158,27 @@ def change(request: Request, key: int) -> HttpResponse:
             store = " The store itself was not touched." if source.kind in Source.ATTACHED else ""
             messages.success(request, f"{source} is removed.{store}")
         elif action == "settings":
-            flags = {name: name in request.POST for name in _FLAGS}
-            graph = request.POST.get("graph", "")
-            attaching.change_source(actor=request.actor, source=source, graph=graph, **flags)
-            messages.success(request, f"The settings of {source} are saved.")
+            _save_settings(request, source)
         else:
             raise Invalid("That is not something that can be done to this source.")
     except TimetravelError as error:
         messages.error(request, f"{source}: {error}")
     return _back(request)
+
+
+def _save_settings(request: Request, source: Source) -> None:
+    form = SettingsForm(request.POST)
+    if not form.is_valid():
+        raise Invalid("That is not the name of a graph.")
+    changed = {name: form.cleaned_data[name] for name in form.changed_data}
+    was_graph = form.initial["graph"] if "graph" in changed else None
+    source = attaching.change_source(
+        actor=request.actor, source=source, was_graph=was_graph, **changed
+    )
+    messages.success(request, f"The settings of {source} are saved.")
+    if any(getattr(source, name) != value for name, value in form.cleaned_data.items()):
+        newer = "A setting that you left alone was changed elsewhere meanwhile, and stays so."
+        messages.warning(request, newer)
 
 
 def _back(request: Request) -> HttpResponse:

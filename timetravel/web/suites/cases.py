@@ -126,7 +126,8 @@ def delete(request: Request, key: int) -> HttpResponse:
 @page(NEEDS, methods="POST")
 def restore(request: Request, key: int) -> HttpResponse:
     case = queries.case_for(request.actor, key)
-    editing.restore_baseline(actor=request.actor, case=case)
+    revision = number_in(request.POST, "revision", "The revision", case.revision, whole=True)
+    editing.restore_baseline(actor=request.actor, case=case, revision=int(revision))
     messages.success(request, "The case is compared with what the thread recorded again.")
     return redirect(case)
 
