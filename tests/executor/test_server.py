@@ -72,7 +72,7 @@ def test_a_server_killed_just_after_the_payment_repeats_nothing(dashboard, app, 
     assert dashboard.serve(*arguments).outcome(run)["status"] == "unknown"
     assert (dashboard.open_reviews(), dashboard.api(path, {"confirm_repeat": True})[0]) == ([], 409)
     settled = dashboard.api(f"runs/{run}/settle/", {"took_effect": True, "reason": "bank says so"})
-    assert (settled[0], settled[1]["status"], dashboard.open_reviews()) == (200, "succeeded", [])
+    assert (settled[0], settled[1]["status"], dashboard.open_reviews()) == (200, "failed", [])
     assert len(app.payments()) == 1
 
 

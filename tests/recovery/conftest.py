@@ -16,6 +16,7 @@ from tests.support.desks import REVIEWER
 from timetravel.executor.ending import cancel_run, settle_run
 from timetravel.graphs.specs import spec_from_target
 from timetravel.models import Review, Run
+from timetravel.operations.recovering import Recovery, recover
 from timetravel.reviews.meanings import proposal_for
 from timetravel.reviews.situation import Situation
 
@@ -90,6 +91,24 @@ class Mishap:
     def finish(self, run):
         self.desk.drain()
         return Run.objects.get(pk=run.pk)
+
+    @property
+    def work(self):
+        return Recovery(self.desk.thread()).position.work
+
+    def ask(self, action, results=None, **options):
+        options = {"actor": REVIEWER, "reason": "the bank says so"} | options
+        return recover(thread=self.desk.thread(), action=action, results=results, **options)
+
+    def recover(self, *arguments, expect="succeeded", **options):
+        run = self.finish(self.ask(*arguments, **options))
+        assert run.status == expect, run.error + run.traceback
+        return run
+
+    def receipt(self):
+        """The result of the payment, in the form that its tool or node would have given."""
+        (work,) = self.work
+        return {work.id: {"result": "Ref 77" if work.tool else {"reference": "Ref 77"}}}
 
     def raises(self, begin=None):
         (self.folder / "fail").touch()

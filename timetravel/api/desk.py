@@ -14,18 +14,46 @@ from timetravel.access.permissions import Permission
 from timetravel.errors import Invalid
 from timetravel.models import Comment, Review
 from timetravel.reviews import backlog, claims
+from timetravel.reviews.attempts import Outcome
 from timetravel.reviews.bulk import MAX_ITEMS, Item, decide_alike
 from timetravel.reviews.receipts import receipts_of
 from timetravel.reviews.worklist import queue_counts, reviews_for
 
+from . import recovery
 from .base import Strict, View
 from .reviews import REVIEW, ReviewView, show_review
-from .shapes import ANY, ERROR, FLAG, MAP, TEXT, TIME, WHOLE, many, maybe, page_of, record
+from .shapes import ANY, ERROR, FLAG, MAP, TEXT, TIME, WHOLE, many, maybe, one_of, page_of, record
 
 _CHANGED = {200: REVIEW, 400: ERROR, 409: ERROR}
 _COMMENT = record(id=WHOLE, text=TEXT, author=TEXT, time=TIME)
 _SIGNATURE = record(name=TEXT, at=TEXT, reason=TEXT)
-_CALL = record(tool=TEXT, proposed=MAP, verdict=TEXT, executed=maybe(MAP), result=ANY)
+_OUTCOME = one_of([outcome.value for outcome in Outcome])
+_CALL = record(
+    tool=TEXT,
+    proposed=MAP,
+    verdict=TEXT,
+    allowed=maybe(record(name=TEXT, args=MAP)),
+    outcome=_OUTCOME,
+    earlier=many(_OUTCOME),
+    executed=maybe(MAP),
+    result=ANY,
+    result_by_hand=FLAG,
+)
+_UNFINISHED = many(record(name=TEXT, outcome=_OUTCOME))
+_ENTRY = record(
+    did=TEXT,
+    by=_SIGNATURE,
+    answer=ANY,
+    edits=MAP,
+    results=many(MAP),
+    voided=FLAG,
+    run=maybe(WHOLE),
+    status=TEXT,
+    error=TEXT,
+    unfinished=_UNFINISHED,
+    settled_by=maybe(_SIGNATURE),
+    took_effect=maybe(FLAG),
+)
 _RECEIPT = record(
     run=WHOLE,
     proposed=ANY,
@@ -42,6 +70,9 @@ _RECEIPT = record(
     status=TEXT,
     ran=many(TEXT),
     changed_fields=many(TEXT),
+    unfinished=_UNFINISHED,
+    tried_before=FLAG,
+    history=many(_ENTRY),
 )
 
 
@@ -193,4 +224,5 @@ urlpatterns = [
     path("reviews/<int:id>/dismissal/", Dismissal.as_view()),
     path("reviews/<int:id>/comments/", Comments.as_view()),
     path("reviews/<int:id>/receipts/", Receipts.as_view()),
+    *recovery.urlpatterns,
 ]

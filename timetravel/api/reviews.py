@@ -25,6 +25,7 @@ _APPROVAL = shapes.maybe(shapes.record(by=shapes.TEXT, answer=shapes.ANY, edits=
 REVIEW = shapes.record(
     **shapes.REVIEW["properties"],
     queue=shapes.TEXT,
+    needs_attention=shapes.FLAG,
     backlog=shapes.FLAG,
     dismissed=shapes.FLAG,
     due_at=shapes.maybe(shapes.TIME),
@@ -41,7 +42,11 @@ _REPLIES = {202: shapes.ACCEPTED, 400: shapes.ERROR, 409: shapes.ERROR}
 
 
 class ReviewFilter(serializers.Serializer[Any]):
-    status = serializers.ChoiceField([*Review.Status.values, "dismissed"], required=False)
+    status = serializers.ChoiceField(
+        [*Review.Status.values, "dismissed", "needs_attention"],
+        required=False,
+        help_text="`needs_attention` is both `failed` and `stuck`.",
+    )
     queue = serializers.CharField(
         required=False, help_text="Questions for the end user are listed only under their queue."
     )
@@ -88,6 +93,7 @@ def show_review(review: Review) -> dict[str, Any]:
         "closure": review.closure or None,
         "asked_at": review.asked_at,
         "queue": review.queue or GENERAL,
+        "needs_attention": review.needs_attention,
         "backlog": review.backlog,
         "dismissed": review.dismissed,
         "due_at": review.due_at,
@@ -115,10 +121,12 @@ class Reviews(View):
         """Reviews, oldest first."""
         found, wanted = reviews_for(self.actor), self.read(ReviewFilter, request.query_params)
         if wanted.get("status") == "dismissed":
-            found = found.filter(status__in=Review.WAITING, dismissed=True)
+            found = found.filter(status__in=Review.IN_QUEUE, dismissed=True)
+        elif wanted.get("status") == "needs_attention":
+            found = found.filter(status__in=Review.TROUBLED, dismissed=False)
         elif wanted.get("status"):
             found = found.filter(status=wanted["status"])
-            found = found.exclude(status__in=Review.WAITING, dismissed=True)
+            found = found.exclude(status__in=Review.IN_QUEUE, dismissed=True)
         if queue := wanted.get("queue"):
             found = found.filter(queue="" if queue == GENERAL else queue)
         else:

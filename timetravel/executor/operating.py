@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from timetravel.archive import queue
 from timetravel.archive.branches import delta_ancestors, turn_metadata
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.settling import settle
@@ -18,7 +19,10 @@ from timetravel.sources.sync import sync_thread
 
 from .graph_setup import GraphSetup
 from .position import MOVED, Position, why_not_live
+from .preparing import build_job
+from .recovering import ending, stand_ins
 from .siblings import Step, note_finished, without_finished
+from .unfinished import last_decision
 
 Action = Operation.Action
 
@@ -38,17 +42,24 @@ def request(run: Run, spec: GraphSpec) -> tuple[Any, ...]:
 
 def _job(run: Run) -> OperateJob:
     operation = Operation.objects.select_related("thread__source", "adopted").get(run=run)
-    position, action, key = Position(operation.thread), operation.action, operation.key
+    review = Review.objects.filter(pk=run.review_id or 0).first()
+    position = Position(operation.thread, recovering=review)
+    action, key, results = operation.action, operation.key, operation.results
     if position.seen != operation.seen:
         raise Conflict(MOVED)
     position.require_possible(action, key)
     if run.live:
         # A thread that fell quiet while this waited in the queue is no more likely to be running.
-        position.require_confirmed(action, stalled=True, repeat=operation.confirm_repeat)
+        position.require_confirmed(
+            action, stalled=True, repeat=operation.confirm_repeat, given=results
+        )
     history, heads = position.history, position.standing.heads
     if action in Operation.RUNS_NODES:
         note_finished(run, history)
-        return OperateJob(replace(_rows(run, history, heads, key), action="resume"))
+        live = _answer_again(run, position, results) or _rows(run, history, heads, key)
+        return OperateJob(replace(live, action="resume"), stand_ins=stand_ins(position, results))
+    if action == Action.END:
+        return OperateJob(_rows(run, history, heads, key), ending=ending(position, results))
     if action == Action.EDIT:
         return OperateJob(replace(_rows(run, history, heads, key), edits=operation.edits))
     live = _rows(run, history, heads, heads[0])
@@ -60,6 +71,17 @@ def _job(run: Run) -> OperateJob:
     unwritten = [write for write in other.writes if write.key != key]
     becomes = replace(other, writes=unwritten, edits=operation.edits)
     return OperateJob(live, becomes, adopts=action == Action.ADOPT)
+
+
+def _answer_again(run: Run, position: Position, results: dict[str, Any]) -> DecideJob | None:
+    """The review's last answer, if its node is to run again. A run that died did not store it."""
+    review = position.recovering
+    question = review and queue.question_of(review, position.history)
+    if not (review and question and (decision := last_decision(review))):
+        return None
+    if any(work.task is question.task and work.id in results for work in position.work):
+        return None
+    return build_job(run.pk, review, position.history, run.graph, answer=decision.answer)
 
 
 def _rows(run: Run, history: ArchivedHistory, heads: list[Key], at: Key) -> DecideJob:

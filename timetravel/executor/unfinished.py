@@ -119,6 +119,25 @@ def unfinished_work(
     return _with_unique_ids(found)
 
 
+def finished_work(history: ArchivedHistory) -> list[str]:
+    """The names of the step's tools and nodes whose results are stored."""
+    names = []
+    for head in history.standing.heads:
+        for task in history.tasks(head):
+            if task.scheduled and task.finished:
+                tools = [str(call["name"]) for call in _sent_calls(task) if "name" in call]
+                names += tools or [task.name or "?"]
+    return names
+
+
+def _sent_calls(task: Task) -> list[dict[str, Any]]:
+    """An agent sends its tools node a list of calls or, in older versions, a call and the state."""
+    sent = plain(task.argument)
+    sent = sent.get("tool_call", sent) if isinstance(sent, dict) else sent
+    items = sent if isinstance(sent, list) else [sent]
+    return [item for item in items if isinstance(item, dict) and {"id", "args"} <= item.keys()]
+
+
 def _with_unique_ids(found: list[Work]) -> list[Work]:
     """Sends share their node's name, and subgraphs may give their calls the same IDs."""
     counts = Counter(work.id for work in found)
@@ -132,10 +151,7 @@ def _calls(whole: Work, history: ArchivedHistory, review: Review | None) -> Iter
     values = history.state(whole.key).values
     conversation, calls = _open_calls(values)
     if whole.task.kind == Kind.SEND:
-        sent = whole.args
-        sent = sent.get("tool_call", sent) if isinstance(sent, dict) else sent
-        items = sent if isinstance(sent, list) else [sent]
-        ids = [item.get("id") for item in items if isinstance(item, dict)]
+        ids = [call["id"] for call in _sent_calls(whole.task)]
         calls = [call for call in calls if call["id"] in ids]
     elif "tool" not in whole.node.lower() or "." in whole.node:
         return  # A ToolNode that is not sent its calls runs them all. Only its name tells.

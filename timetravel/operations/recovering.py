@@ -11,7 +11,7 @@ from typing import Any
 from django.db import transaction
 
 from timetravel import conf
-from timetravel.access.permissions import Permission, may, why_not
+from timetravel.access.permissions import Permission, may, require, why_not
 from timetravel.access.reviewers import is_reviewer, may_decide, why_not_theirs
 from timetravel.access.tokens import actor_now, digest_of, person_behind
 from timetravel.archive.routing import route
@@ -135,8 +135,7 @@ def recover(
     `results` maps the ID of each piece of `Position.work` that is not to run to its `result` or
     `error`. `seen` is the `Recovery.seen` that the person was looking at.
     """
-    if not any(may(actor, p, thread.source) for p in (Permission.DECIDE, Permission.OPERATE)):
-        raise Forbidden(why_not(Permission.DECIDE))
+    require_role(actor, thread)
     thread = lock_thread(thread.pk)
     key = digest_of(idempotency_key) if idempotency_key else ""
     once = {"actor": actor.key, "idempotency_key": key}
@@ -184,6 +183,12 @@ def recover(
         details["first_approved_by"] = first.actor_name
     record(EVENTS[Action(outlook.action)], **subject, run=run, details=details)
     return run
+
+
+def require_role(actor: Actor, thread: Thread) -> None:
+    """Which of the two it takes is known only under the thread's lock."""
+    if not may(actor, Permission.OPERATE, thread.source):
+        require(actor, Permission.DECIDE, thread.source)
 
 
 def _require_say(actor: Actor, recovery: Recovery, action: str, seen: str | None) -> None:

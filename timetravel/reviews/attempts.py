@@ -77,6 +77,10 @@ class Entry:
     settled_by: Signature | None = None
     took_effect: bool | None = None
 
+    @property
+    def status_words(self) -> str:
+        return self.status.replace("_", " ")
+
 
 def runs_of(review: Review) -> list[Run]:
     """Its decisions and recoveries, and what operators did while it was stuck, oldest first."""

@@ -172,4 +172,10 @@ class Situation:
             return self._unreadable
         if self.thread.source.read_only:
             return f"The source {self.thread.source} is read-only, so its runs cannot be resumed."
+        stuck = self.thread.reviews.filter(status=Review.Status.STUCK).exclude(pk=self.review.pk)
+        if self.review.kind == Review.Kind.INTERRUPT and stuck.exists():
+            return (
+                "Another step of this thread did not finish, and answering could run it again. "
+                "Deal with that first: it is in the queue, as needing attention."
+            )
         return self.cannot_preview

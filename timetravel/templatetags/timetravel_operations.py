@@ -10,10 +10,10 @@ from django.urls import reverse
 
 from timetravel.access.permissions import Permission, may
 from timetravel.archive.steps import Step, Steps
-from timetravel.executor.position import why_not_live
+from timetravel.executor.position import Position, why_not_live
 from timetravel.formats.messages import is_conversation
 from timetravel.formats.rows import Key
-from timetravel.models import Checkpoint, Source, Thread
+from timetravel.models import Checkpoint, Review, Run, Source, Thread
 from timetravel.models.experiments import Experiment
 from timetravel.models.operations import Operation
 from timetravel.operations import bulk
@@ -62,6 +62,20 @@ def stuck(context: Context, thread: Thread) -> dict[str, Any]:
         "error": errors[0] if errors else None,
         "alike": bulk.failed_with(context["actor"], errors[0]).count() if errors else 0,
     }
+
+
+@register.simple_tag
+def troubled_review(thread: Thread) -> Review | None:
+    """The review after whose decision the thread needs attention."""
+    if thread.standing == Thread.Standing.DONE:
+        return None
+    return thread.reviews.filter(status__in=Review.TROUBLED).order_by("pk").first()
+
+
+@register.inclusion_tag("timetravel/runs/_unfinished.html", takes_context=True)
+def unfinished_work(context: Context, run: Run) -> dict[str, Any]:
+    """The tool calls and nodes that may have been running when the run was cut off."""
+    return context.flatten() | {"unfinished": Position(run.thread, recovering=run.review).work}
 
 
 @register.simple_tag(takes_context=True)

@@ -8,8 +8,9 @@ from django.shortcuts import redirect
 from timetravel.access.permissions import Permission, may, visible
 from timetravel.archive.history import ArchivedHistory
 from timetravel.errors import Invalid
-from timetravel.executor.ending import cancel_run, settle_run
+from timetravel.executor.ending import cancel_run, permission_for, settle_run
 from timetravel.executor.operating import written_by
+from timetravel.executor.unfinished import last_decision
 from timetravel.formats.channels import START
 from timetravel.formats.diffing import diff_fields
 from timetravel.formats.rows import Key
@@ -42,13 +43,21 @@ def _show(request: Request, operation: Operation, status: int = 200, **more: Any
         operation=operation,
         run=run,
         thread=thread,
-        may_operate=may(request.actor, Permission.OPERATE, thread.source),
+        may_operate=may(request.actor, permission_for(run), thread.source),
+        results=list(operation.results.values()),
+        receipt_url=_receipt_url(run),
         holder=holders.first() if run.status == Run.Status.QUEUED else None,
         review=thread.reviews.filter(status__in=Review.WAITING).order_by("pk").first(),
         step_url=thread.get_absolute_url() + step_url(operation.key),
         **_effect(operation),
         **more,
     )
+
+
+def _receipt_url(run: Run) -> str:
+    """That of the decision which a recovery sees through."""
+    decision = last_decision(run.review) if run.review else None
+    return decision.run.get_absolute_url() if decision else ""
 
 
 def _effect(operation: Operation) -> dict[str, Any]:

@@ -40,6 +40,9 @@ __all__ = ["preview", "preview_result", "queue", "review_page"]
 @page(methods="GET POST")
 def review_page(request: Request, key: int) -> HttpResponse:
     review = reviews_for(request.actor).get(pk=key)
+    if request.method != "POST" and review.status == Review.Status.STUCK:
+        page_url = reverse("timetravel:recover", args=[review.thread_id])
+        return redirect(page_url + ListView.named_in(request.GET).query)
     if request.method != "POST":
         return _show_review(request, review, None)
     typed: dict[str, Any] = request.POST.dict()

@@ -1,4 +1,4 @@
-from tests.access.routes import EVERYONE, OPERATORS
+from tests.access.routes import DECIDERS, EVERYONE, OPERATORS
 
 ROUTES = {
     "threads/1/operate/": ("get", OPERATORS),
@@ -7,6 +7,9 @@ ROUTES = {
     "operations/1/": ("get", EVERYONE),
     "operations/1/cancel/": ("post", OPERATORS),
     "operations/1/settle/": ("post", OPERATORS),
+    "threads/1/recover/": ("get", EVERYONE),
+    "api/v1/threads/1/unfinished/": ("get", EVERYONE),
+    "api/v1/threads/1/recover/": ("post", DECIDERS | OPERATORS),
     "retries/": ("get", OPERATORS),
     "retries/1/": ("get", EVERYONE),
     "api/v1/threads/1/operations/": ("get", EVERYONE),

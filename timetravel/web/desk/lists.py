@@ -13,6 +13,7 @@ from timetravel.reviews import worklist
 TITLES = {
     "waiting": "Waiting",
     "mine": "Assigned to me",
+    "attention": "Needs attention",
     "overdue": "Overdue",
     "backlog": "Backlog",
     "decided": "Decided",
@@ -21,7 +22,7 @@ TITLES = {
     "end-user": "For end users",
 }
 _ENDED = {"decided": Review.Status.DECIDED, "closed": Review.Status.CLOSED}
-_WORK = ("waiting", "mine", "overdue", "backlog")
+_WORK = ("waiting", "mine", "attention", "overdue", "backlog")
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,7 @@ class ListView:
         return {
             "waiting": work,
             "mine": worklist.FOR_REVIEWERS & worklist.held_by(actor),
+            "attention": work & Q(status__in=Review.TROUBLED),
             "overdue": work & worklist.overdue(),
             "backlog": work & Q(backlog=True),
             "dismissed": Q(dismissed=True),

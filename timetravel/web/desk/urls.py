@@ -1,5 +1,7 @@
 from django.urls import path
 
+from timetravel.web import recovery
+
 from . import bulk, previews, queue, team, together
 
 urlpatterns = [
@@ -12,4 +14,5 @@ urlpatterns = [
     path("reviews/<int:key>/together/", together.together, name="review-together"),
     path("reviews/<int:key>/preview/", previews.preview, name="review-preview"),
     path("previews/<int:key>/", previews.preview_result, name="preview"),
+    path("threads/<int:key>/recover/", recovery.recovery_page, name="recover"),
 ]
