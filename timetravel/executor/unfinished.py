@@ -8,6 +8,7 @@ from typing import Any
 
 from timetravel.archive import queue
 from timetravel.archive.history import ArchivedHistory
+from timetravel.formats.call_notes import replied_calls
 from timetravel.formats.calls import Producer, Verdict, read_calls
 from timetravel.formats.messages import as_message, is_conversation
 from timetravel.formats.rows import Key
@@ -157,7 +158,8 @@ def _calls(whole: Work, history: ArchivedHistory, review: Review | None) -> Iter
         return  # A ToolNode that is not sent its calls runs them all. Only its name tells.
     edits = plain(values.get(_EDITED_CALLS))
     edits = edits if isinstance(edits, dict) else {}
-    for call in calls:
+    replied = replied_calls(history.writes(whole.key), whole.task.path)
+    for call in (call for call in calls if call["id"] not in replied):
         ran = edits.get(call["id"]) or call
         if verdict := _verdict_for(call["id"], review):
             ran = {"name": verdict.name, "args": verdict.args}

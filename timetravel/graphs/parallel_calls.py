@@ -35,7 +35,7 @@ from langgraph.errors import GraphInterrupt, is_invalid_resume
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Interrupt, _interrupt_id
 
-from timetravel.formats.call_notes import CALL_NOTES
+from timetravel.formats.call_notes import CALL_NOTES, result_in
 from timetravel.formats.channels import RESUME
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
@@ -108,7 +108,7 @@ async def read_ledgers(
 async def noted_replies(scratch: Reader, key: Key, path: str | None = None) -> list[ToolMessage]:
     """The replies of calls that finished in a task that did not, or in any task at this step."""
     notes = [note for _, channel, note in await scratch.writes(key) if channel == CALL_NOTES]
-    results = [note.get("result") for note in notes if path in (None, note["task"])]
+    results = [result_in(note) for note in notes if path in (None, note["task"])]
     return [result for result in results if isinstance(result, ToolMessage)]
 
 
@@ -121,12 +121,12 @@ class _Batch:
 
     def __init__(self, ledger: Ledger, calls: list[Any], config: Any) -> None:
         self.ledger, self._values = ledger, config[CONF]
-        self.config = {**config, CONF: {**config[CONF], _BATCH: self}}
+        self.config: Any = {**config, CONF: {**config[CONF], _BATCH: self}}
         self.saver = config[CONF][CONFIG_KEY_CHECKPOINTER]
         self._pad = config[CONF][CONFIG_KEY_SCRATCHPAD]
         self._calls, self._keys = calls, _keys_of(calls)
         self._owners = ledger.owners()
-        self._results = {n["call"]: n["result"] for n in ledger.notes if "result" in n}
+        self._results = {n["call"]: result_in(n) for n in ledger.notes if "result" in n}
         self._asking: dict[str, Interrupt[Any]] = {}
         self._passing: dict[str, list[Interrupt[Any]]] = {}  # the questions of a call's subgraph
         self._notes: list[Note] = []
@@ -180,7 +180,7 @@ class _Batch:
         )
         values = {name: v for name, v in runtime.config[CONF].items() if name != _BATCH}
         values |= {CONFIG_KEY_SCRATCHPAD: pad, CONFIG_KEY_SEND: self._send}
-        config = {**runtime.config, CONF: values}
+        config: Any = {**runtime.config, CONF: values}
         for counter in _COUNTERS:
             self._draws[f"{counter} {key}"] = 0
         config_token, call_token = var_child_runnable_config.set(config), _current_call.set(key)
@@ -203,10 +203,10 @@ class _Batch:
     def _question_id(self, answered: int) -> str:
         return _interrupt_id(self._values[CONFIG_KEY_CHECKPOINT_NS], answered)
 
-    def finished(self, call: Any, result: Any) -> None:
+    def finished(self, node: ToolNode, call: Any, result: Any) -> None:
         key = self._key(call)
         self._results[key] = result
-        self._note(call=key, result=result)
+        self._note(call=key, result={node._messages_key: [result]})
 
     def _note(self, **parts: Any) -> None:
         with self._lock:
@@ -340,7 +340,7 @@ def _install() -> None:
             return run_one(node, call, kind, runtime)
         if batch.outcome(call) is None:
             with batch.making(call, runtime) as own:
-                batch.finished(call, run_one(node, call, kind, own))
+                batch.finished(node, call, run_one(node, call, kind, own))
             for write in batch.unsaved():
                 batch.saver.put_writes(*write)
         return batch.outcome(call)
@@ -350,7 +350,7 @@ def _install() -> None:
             return await arun_one(node, call, kind, runtime)
         if batch.outcome(call) is None:
             with batch.making(call, runtime) as own:
-                batch.finished(call, await arun_one(node, call, kind, own))
+                batch.finished(node, call, await arun_one(node, call, kind, own))
             for write in batch.unsaved():
                 await batch.saver.aput_writes(*write)
         return batch.outcome(call)

@@ -27,6 +27,7 @@ from .jobs import DecideJob
 from .loading import Graph
 from .merging import Misfit
 from .operation_jobs import Ending, Reply, StandIn
+from .parallel_calls import noted_replies
 from .pauses import find_head
 from .presence import Ambient
 from .reading import Reader, require_stored_tasks
@@ -55,7 +56,8 @@ class StandIns:
         scratch = Reader(graph, fill_scratch(job, plan.serde), job.thread_id)
         for given in self.unused:
             if given.replies:
-                replies = [_tool_message(reply, self._run_id) for reply in given.replies]
+                replies = await noted_replies(scratch, given.key, given.path)
+                replies += [_tool_message(reply, self._run_id) for reply in given.replies]
                 self._updates[given.key, given.path] = {given.field: replies}
                 continue
             try:
@@ -179,9 +181,9 @@ async def rehearse_ending(graph: Graph, job: DecideJob, *, ending: Ending) -> Pl
     trial = Plan(live, serde, dict(job.heads))
     await end_run(scratch, trial)
     head = await standalone_copy(scratch, trial.key, live, "update")
-    checkpoint = head.checkpoint
+    checkpoint, noted = head.checkpoint, await noted_replies(scratch, live.key)
     for name, value in (await scratch.values(trial.key)).items():
-        if isinstance(value, list) and (closed := _with_replies(value, ending, job.run_id)):
+        if isinstance(value, list) and (closed := _with_replies(value, ending, noted, job.run_id)):
             delta = isinstance(graph.channels[name], DeltaChannel)
             checkpoint["channel_values"][name] = _DeltaSnapshot(closed) if delta else closed
             latest = max(checkpoint["channel_versions"].values())
@@ -190,7 +192,9 @@ async def rehearse_ending(graph: Graph, job: DecideJob, *, ending: Ending) -> Pl
     return Plan(live, serde, {"": head.key.checkpoint_id}, changes=[head], abandons=True)
 
 
-def _with_replies(messages: list[Any], ending: Ending, run_id: int) -> list[Any]:
+def _with_replies(
+    messages: list[Any], ending: Ending, noted: list[ToolMessage], run_id: int
+) -> list[Any]:
     """The conversation with its last calls all answered, or an empty list if they already are."""
     asking = [at for at, message in enumerate(messages) if _calls_of(message)]
     if not asking:
@@ -205,7 +209,9 @@ def _with_replies(messages: list[Any], ending: Ending, run_id: int) -> list[Any]
         if call["id"] in answered:
             continue
         reply = known.get(call["id"]) or Reply(call["id"], call.get("name", ""), ending.note, True)
-        if isinstance(request, dict):
+        if own := next((said for said in noted if said.tool_call_id == call["id"]), None):
+            added.append(own.model_copy(update={"id": own.id or str(uuid.uuid4())}))
+        elif isinstance(request, dict):
             added.append({"role": "tool", "tool_call_id": reply.call_id, "content": reply.text})
         else:
             added.append(_tool_message(reply, run_id))

@@ -119,9 +119,9 @@ def _with_stored_arguments(asked: Calls, answer: Any, source: Source | None) -> 
             action["args"] = _restored(action["args"], call.args, source, "answer")
     for call, item in zip(asked.calls, asked.items(answer), strict=False):
         # Agent Inbox's own documentation has callers repeat the arguments as text.
-        action = item.get("args") if item.get("type") == "accept" else None
-        if isinstance(action, dict) and _as_texts(action.get("args")) == _as_texts(call.args):
-            action["args"] = call.args
+        said = item.get("args") if item.get("type") == "accept" else None
+        if isinstance(said, dict) and _as_texts(said.get("args")) == _as_texts(call.args):
+            said["args"] = call.args
     return answer
 
 
