@@ -1,7 +1,7 @@
 """What a thread leaves in tables that have no foreign key to it: log lines and sessions."""
 
 import datetime as dt
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from importlib import import_module
 
 from django.apps import apps
@@ -139,7 +139,7 @@ def erase_lines(keys: Collection[int]) -> int:
     return len(ordered)
 
 
-def forget_drafts(threads: Sequence[Thread]) -> None:
+def forget_drafts(threads: Iterable[Thread]) -> None:
     """Sessions from before an upgrade keep what a reviewer last typed for a run."""
     runs = set(Run.objects.filter(thread__in=threads).values_list("pk", flat=True))
     store = import_module(settings.SESSION_ENGINE).SessionStore

@@ -15,6 +15,8 @@ from timetravel.models import AuditEntry, AuditHead, AuditPayload, Review, Run, 
 
 from .actors import Actor
 from .events import Event
+from .payloads import ALWAYS_CLEAR, Payload, encrypt_payload, open_payload
+from .payloads import payload_digest as payload_digest
 
 VERSION = 1
 GENESIS = "0" * 64
@@ -34,11 +36,6 @@ def header_of(entry: AuditEntry) -> dict[str, Any]:
 def header_hash(header: dict[str, Any]) -> str:
     text = json.dumps([header[name] for name in HEADER_FIELDS], separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def payload_digest(salt: str, text: str) -> str:
-    """Salted, so that an erased payload cannot be found again by guessing it."""
-    return hashlib.sha256(f"{salt}:{text}".encode(errors="surrogatepass")).hexdigest()
 
 
 @transaction.atomic
@@ -82,6 +79,8 @@ def record(
     )
     entry.hash = header_hash(header_of(entry))
     entry.save(force_insert=True)
+    if thread and thread.encrypted and event not in ALWAYS_CLEAR:
+        text = encrypt_payload(text, entry.payload_digest)
     AuditPayload.objects.create(entry=entry, salt=salt, text=text)
     AuditHead.objects.update(seq=entry.seq, hash=entry.hash)
     return entry
@@ -119,16 +118,22 @@ def with_experiments(thread_keys: Iterable[int]) -> set[int]:
     return keys | found
 
 
+def payload_of(entry: AuditEntry) -> Payload | None:
+    """None if it was erased."""
+    stored = getattr(entry, "payload", None)
+    return open_payload(stored.text, entry.payload_digest) if stored else None
+
+
 def details_of(entry: AuditEntry) -> dict[str, Any] | None:
     """None if the payload was erased."""
-    payload = getattr(entry, "payload", None)
-    return read_payload(payload.text) if payload else None
+    payload = payload_of(entry)
+    return (payload.stand_in or read_payload(payload.text)) if payload else None
 
 
 def is_whole(entry: AuditEntry) -> bool:
     """Whether it agrees with itself. Only verifying the chain shows that it belongs there."""
-    payload = getattr(entry, "payload", None)
-    digest = payload and payload_digest(payload.salt, payload.text)
+    payload = payload_of(entry)
+    digest = payload and payload_digest(entry.payload.salt, payload.text)
     return digest == entry.payload_digest and entry.hash == header_hash(header_of(entry))
 
 

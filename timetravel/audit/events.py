@@ -71,3 +71,4 @@ class Event(models.TextChoices):
     SOURCE_REMOVING = "source.removal_began", "began to remove a source"
     ARCHIVE_MOVED = "archive.moved", "moved the archive to Postgres"
     DELETIONS_DECLINED = "source.deletions_declined", "kept threads that had left their store"
+    ARCHIVE_ENCRYPTED = "archive.encrypted", "encrypted values that were stored in clear"

@@ -7,7 +7,7 @@ from django.db.models import Max, QuerySet
 from timetravel.errors import Invalid
 from timetravel.models import AuditEntry, AuditHead
 
-from .chain import header_of
+from .chain import header_of, payload_of
 from .lines import Line
 
 _PAGE = 500
@@ -23,9 +23,13 @@ def in_order(entries: QuerySet[AuditEntry]) -> Iterator[AuditEntry]:
 
 
 def line_of(entry: AuditEntry) -> Line:
-    payload = getattr(entry, "payload", None)
-    stored = {"salt": payload and payload.salt, "payload": payload and payload.text}
-    return header_of(entry) | {"hash": entry.hash} | stored
+    """Details that cannot be decrypted here are `locked`, which no line of a file can be."""
+    line = header_of(entry) | {"hash": entry.hash, "salt": None, "payload": None}
+    if (payload := payload_of(entry)) is None:
+        return line
+    if payload.stand_in:
+        return line | {"locked": payload.stand_in}
+    return line | {"salt": entry.payload.salt, "payload": payload.text}
 
 
 def closing_line() -> Line:
@@ -44,7 +48,7 @@ def export_lines() -> Iterator[Line]:
         closing, gaps = closing_line(), False
         last = max(last, closing["head"])
         for line in map(line_of, in_order(unread.filter(seq__lte=last))):
-            gaps |= line["payload"] is None
+            gaps |= line["payload"] is None and "locked" not in line
             yield line
         unread = AuditEntry.objects.filter(seq__gt=last)
     yield closing

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from timetravel.errors import Invalid
+from timetravel.formats.cipher import KEY_VARIABLE
 
 from .chain import GENESIS, HEADER_FIELDS, header_hash, payload_digest
 from .erasing import erased_by
 from .events import Event
 from .heads import SavedHead
 from .lines import Line, canonical, lines_at
+from .payloads import mark_of
 from .reading import export_lines
 from .signing import SIGNATURE_FIELDS, check_signature
 
@@ -34,6 +36,8 @@ class Verdict:
     erased: int = 0
     # Entries whose details were masked, so that only the file's signature vouches for them.
     withheld: int = 0
+    # Entries whose details are encrypted with a key that this process lacks.
+    locked: int = 0
     extract: bool = False
     signer: str = ""
     signed_at: str = ""
@@ -129,8 +133,15 @@ class _Walk:
     def _open(self, line: Line) -> None:
         if line["payload"] is not None:
             whole = line["payload_digest"] == payload_digest(line["salt"], line["payload"])
+            if not whole and mark_of() in str(line["payload"]):
+                raise Invalid(
+                    f"The details of entry {self.seq} were altered, or neither the secret key nor "
+                    f"{KEY_VARIABLE} is the one that they were encrypted with."
+                )
             if not whole or line.keys() != _ENTRY:
                 raise Invalid(f"The details of entry {self.seq} were altered.")
+        elif "locked" in line:
+            self.verdict.locked += 1
         elif "masked" in line:
             self.verdict.withheld += 1
         else:

@@ -11,6 +11,7 @@ from timetravel.archive import bulk
 from timetravel.errors import Invalid, SourceError
 from timetravel.models import Run, Source, Thread
 from timetravel.models.delivery import FeedEntry, FeedHead
+from timetravel.models.encryption import ENCRYPTED, decrypt, encrypt, why_locked
 
 from .endpoints import endpoints
 from .keys import real_keys
@@ -41,7 +42,7 @@ def append(kind: FeedEntry.Kind, run: Run, thread: Thread, data: dict[str, Any])
         kind=kind,
         thread=thread,
         run=run,
-        data=seal(text) if thread.encrypted else text,
+        data=seal(encrypt(text)) if thread.encrypted else text,
         sealed=thread.encrypted,
     )
     if webhook := endpoints().get(f"applications.{thread.source.name}"):
@@ -50,9 +51,9 @@ def append(kind: FeedEntry.Kind, run: Run, thread: Thread, data: dict[str, Any])
 
 def event_of(entry: FeedEntry) -> dict[str, Any]:
     try:
-        data = json.loads(unseal(entry.data) if entry.sealed else entry.data)
-    except SourceError:
-        problem = "Its details were encrypted with another secret key than this server's."
+        data = json.loads(_decrypted(entry.data) if entry.sealed else entry.data)
+    except SourceError as error:
+        problem = str(error)
         data = _subject(entry.run, entry.thread) | {"problem": problem}
     return {
         "id": f"msg_{entry.uid.hex}",
@@ -60,6 +61,18 @@ def event_of(entry: FeedEntry) -> dict[str, Any]:
         "timestamp": entry.created_at.isoformat(),
         "data": data,
     }
+
+
+def _decrypted(sealed: str) -> str:
+    """An entry of an earlier release is under the secret key alone."""
+    try:
+        inner = unseal(sealed)
+    except SourceError:
+        problem = "Its details were encrypted with another secret key than this server's."
+        raise SourceError(problem) from None
+    if (text := decrypt(inner) if inner.startswith(ENCRYPTED) else inner) is None:
+        raise SourceError(f"Its details are {why_locked(inner)}.")
+    return text
 
 
 def number_entries() -> FeedHead:

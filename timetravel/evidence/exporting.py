@@ -110,7 +110,7 @@ def extract_lines(entries: QuerySet[AuditEntry], about: dict[str, Any]) -> Itera
     closing, erasures = closing_line(), dict[int, int]()
     yield {"extract": about}
     for line in map(line_of, in_order(entries.filter(seq__lte=closing["head"]))):
-        if line["payload"] is None and line["seq"] not in erasures:
+        if line["payload"] is None and "locked" not in line and line["seq"] not in erasures:
             erasures = _erasures()
         if line["payload"] is None and line["seq"] in erasures:
             line["erased_by"] = erasures[line["seq"]]
@@ -131,7 +131,9 @@ def signed_lines(lines: Iterable[Line], reader: Reader) -> Iterator[Line]:
         if "head" in line:
             yield signed(line | {"lines": content.hexdigest()})
             continue
-        if line.get("payload") is not None:
+        if "locked" in line:
+            line["masked"] = reader.masked(line["event"], line.pop("locked"), line["source_key"])
+        elif line.get("payload") is not None:
             details = read_payload(line["payload"])
             shown = reader.masked(line["event"], details, line["source_key"])
             if json.dumps(shown) != json.dumps(details):

@@ -32,6 +32,9 @@ def trail_sentences(verdict: Verdict, *, key_given: bool = False) -> list[str]:
     if verdict.withheld:
         withheld = count(verdict.withheld, "entry", "entries")
         found.append(f"The details of {withheld} are masked: only the signature vouches for them.")
+    if verdict.locked:
+        locked = count(verdict.locked, "entry", "entries")
+        found.append(f"The details of {locked} are encrypted, and their ciphertext is unchanged.")
     if verdict.signer:
         found.append(signer_sentence(verdict.signer, verdict.signed_at, key_given))
     if verdict.heads:

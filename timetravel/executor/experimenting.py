@@ -42,6 +42,8 @@ def perform_experiment(run: Run, spec: GraphSpec, host: Host, stopping: threadin
     found = Experiment.objects.filter(run=run).select_related("origin__source", "root")
     experiment = found.first()
     try:
+        for row in filter(None, (run, experiment)):
+            row.require_readable()
         if run.kind == Run.Kind.FORK_PREVIEW:
             request = "preview_fork", spec, preview_job(run)
         elif experiment:

@@ -18,6 +18,8 @@ def job_for_run(run: Run) -> DecideJob:
     """Raises Conflict if the thread is no longer as the person saw it."""
     review = Review.objects.select_related("thread__source").get(pk=run.review_id or 0)
     history, decision = ArchivedHistory(review.thread), run.decision
+    for row in filter(None, (run, decision)):
+        row.require_readable()
     request = run.request if decision is None else _request_of(decision)
     job = build_job(run.pk, review, history, run.graph, **request)
     if decision is None:

@@ -175,7 +175,11 @@ def _lab_of(source: Source) -> Source:
 def _create(lab: Source, point: StartingPoint, **fields: Any) -> Experiment:
     graph, thread_id = str(point.graph), f"experiment-{uuid.uuid4().hex[:12]}"
     thread = Thread.objects.create(
-        source=lab, thread_id=thread_id, digest=Thread.digest_of(thread_id), graph=graph
+        source=lab,
+        thread_id=thread_id,
+        digest=Thread.digest_of(thread_id),
+        graph=graph,
+        encrypted=point.thread.encrypted,
     )
     run = Run.objects.create(kind=Run.Kind.EXPERIMENT, live=False, thread=thread, graph=graph)
     place = point.key._asdict()

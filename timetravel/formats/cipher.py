@@ -6,10 +6,20 @@ from .rows import Encoded
 from .values import Unreadable
 
 KEY_VARIABLE = "LANGGRAPH_AES_KEY"
+_proven: set[str] = set()
+
+
+def given_key() -> str:
+    return os.environ.get(KEY_VARIABLE, "")
 
 
 def has_key() -> bool:
-    return bool(os.environ.get(KEY_VARIABLE))
+    return bool(given_key())
+
+
+def proven_key() -> bool:
+    """Whether the key has opened a stored value. Only then is it safe to encrypt with."""
+    return given_key() in _proven
 
 
 def is_encrypted(value: Encoded) -> bool:
@@ -34,6 +44,8 @@ def decrypt(value: Encoded) -> Encoded | Unreadable:
     nonce, tag, text = value.data[:16], value.data[16:32], value.data[32:]
     try:
         opener = AES.new(os.environ[KEY_VARIABLE].encode(), AES.MODE_EAX, nonce=nonce)
-        return Encoded(codec, opener.decrypt_and_verify(text, tag))
+        clear = opener.decrypt_and_verify(text, tag)
     except ValueError:
         return Unreadable(f"encrypted, and {KEY_VARIABLE} is not its key", sealed=True)
+    _proven.add(given_key())
+    return Encoded(codec, clear)

@@ -15,6 +15,7 @@ from timetravel.access import policies
 from timetravel.archive.schema import migrate_if_needed
 from timetravel.archive.settling import derive_outdated
 from timetravel.errors import Invalid, TimetravelError, first_line
+from timetravel.retention.encrypting import encrypt_clear_rows
 
 DEMO_CONFIG = Path(__file__).parents[1] / "demo" / "timetravel.toml"
 _UNUSABLE = "The archive database cannot be used."
@@ -73,7 +74,8 @@ class Command(BaseCommand):
             policies.require_policies()
             if self.remembers_policies:
                 policies.remember_policies(serving=False)
-            derive_outdated()
+            if derive_outdated():  # after an upgrade, or once the store's key is given
+                encrypt_clear_rows()
 
     def _fail(self, message: str) -> NoReturn:
         if not getattr(self, "_called_from_command_line", False):

@@ -3,7 +3,7 @@ import uuid
 from django.db import models
 from django.utils import timezone
 
-from .fields import AnyJson, AnyText
+from .fields import AnyJson, AnyText, EncryptedJson, OfThread
 from .reviews import Review
 from .runs import Run
 from .threads import Thread
@@ -64,9 +64,11 @@ class Delivery(models.Model):
         indexes = [models.Index(fields=["status", "due_at"], name="delivery_due")]
 
 
-class Handover(models.Model):
+class Handover(OfThread):
     """What the application has said of a decision that it took."""
+
+    THREAD = "run__thread"
 
     run = models.OneToOneField(Run, models.CASCADE, related_name="handover")
     heard_at = models.DateTimeField(default=timezone.now)
-    report = AnyJson(default=dict)
+    report = EncryptedJson(default=dict)

@@ -3,7 +3,7 @@
 from django.db import models
 from django.utils import timezone
 
-from .fields import AnyJson, AnyText
+from .fields import AnyJson, AnyText, EncryptedJson, OfThread
 from .threads import Thread
 
 
@@ -43,12 +43,12 @@ class OutsideAction(models.Model):
     review_key = models.BigIntegerField(null=True)
 
 
-class ImportedBundle(models.Model):
+class ImportedBundle(OfThread):
     """What a bundle holds besides rows and logs. Its entries never join this trail."""
 
     thread = models.OneToOneField(Thread, models.CASCADE, primary_key=True)
     manifest = AnyJson()
-    receipts = AnyJson()
-    entries = AnyJson()
+    receipts = EncryptedJson(default=list)
+    entries = EncryptedJson(default=list)
     key_checked = models.BooleanField()
     imported_at = models.DateTimeField(default=timezone.now)

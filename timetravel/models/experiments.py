@@ -4,12 +4,12 @@ from django.utils import timezone
 
 from timetravel.formats.rows import Encoded, Key
 
-from .fields import AnyJson, AnyText
+from .fields import AnyJson, AnyText, EncryptedJson, OfThread
 from .runs import Run
 from .threads import Thread
 
 
-class Experiment(models.Model):
+class Experiment(OfThread):
     """A named thread that exists only in the archive, linked to where it started from."""
 
     class Status(models.TextChoices):
@@ -47,7 +47,7 @@ class Experiment(models.Model):
     idempotency_key = models.CharField(max_length=64, default="")
 
     graph = models.TextField(default="")
-    fork = AnyJson(default=dict)  # a `graphs.forks.Fork`; it may hold secrets
+    fork = EncryptedJson(default=dict)  # a `graphs.forks.Fork`; it may hold secrets
     timeout = models.FloatField(default=120)
     step_limit = models.PositiveIntegerField(default=100)
 

@@ -1,10 +1,15 @@
-"""Columns that hold any text and any JSON alike on SQLite and Postgres."""
+"""Columns that hold any text and any JSON alike on SQLite and Postgres, in clear or encrypted."""
 
 import json
 import re
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
 
 from django.db import models
+
+from timetravel.errors import Conflict
+
+from .encryption import ENCRYPTED, decrypt, encrypt, why_locked
 
 if TYPE_CHECKING:
     _Text = models.TextField[str, str]
@@ -12,6 +17,8 @@ if TYPE_CHECKING:
 else:
     _Text = models.TextField
     _Json = models.Field
+
+M = TypeVar("M", bound=models.Model)
 
 # U+FFFF is no character, so real text is stored as it is.
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff\uffff]")
@@ -57,3 +64,126 @@ class AnyJson(_Json):
 
     def from_db_value(self, value: str | None, expression: Any, connection: Any) -> Any:
         return None if value is None else [] if value == "[]" else json.loads(value)
+
+
+class Locked:
+    """Stands in for a value that cannot be decrypted. Saving it keeps the ciphertext."""
+
+    stored = ""
+
+
+class LockedError(Conflict, KeyError):
+    """A locked value was needed. As a KeyError, it leaves only a blank in a template."""
+
+    def __init__(self, value: Locked) -> None:
+        super().__init__(f"What was given for this thread is {why_locked(value.stored)}.")
+
+    __str__ = Exception.__str__
+
+
+class _LockedText(Locked, str):
+    pass
+
+
+class _LockedDict(Locked, dict[str, Any]):
+    def __missing__(self, key: str) -> NoReturn:
+        raise LockedError(self)
+
+
+class _LockedList(Locked, list[Any]):
+    pass
+
+
+class _Ciphertext(str):
+    """A column's content, ready to be stored."""
+
+
+class _Encrypting(_Json):
+    """A field of an `OfThread` model. Empty values stay in clear, so queries can test for them."""
+
+    def encrypted(self, value: Any) -> Any:
+        if is_empty(value) or isinstance(value, Locked | _Ciphertext):
+            return value
+        return _Ciphertext(encrypt(json.dumps(value, separators=(",", ":"))))
+
+    def pre_save(self, model_instance: models.Model, add: bool) -> Any:
+        value = super().pre_save(model_instance, add)
+        if is_empty(value) or not isinstance(model_instance, OfThread):
+            return value
+        return self.encrypted(value) if model_instance.must_encrypt(self) else value
+
+    def get_prep_value(self, value: Any) -> Any:
+        if isinstance(value, Locked):
+            return value.stored
+        return (
+            str.__str__(value) if isinstance(value, _Ciphertext) else super().get_prep_value(value)
+        )
+
+    def from_db_value(self, value: str | None, expression: Any, connection: Any) -> Any:
+        if value is None or not value.startswith(ENCRYPTED):
+            return super().from_db_value(value, expression, connection)  # type: ignore[misc]
+        if (text := decrypt(value)) is not None:
+            return json.loads(text)
+        kinds: dict[Any, type[Locked]] = {dict: _LockedDict, list: _LockedList}
+        locked = (
+            kinds[self.default]()
+            if self.default in kinds
+            else _LockedText(f"({why_locked(value)})")
+        )
+        locked.stored = value
+        return locked
+
+
+class EncryptedJson(_Encrypting, AnyJson):
+    pass
+
+
+class EncryptedText(_Encrypting, AnyText):
+    pass
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or (type(value) in (str, dict, list) and not value)
+
+
+class _EncryptingRows(models.QuerySet[M]):
+    def update(self, **values: Any) -> int:
+        """Django calls no `pre_save` here."""
+        model: Any = self.model
+        for field in model.encrypting_fields():
+            value = values.get(field.name)
+            if not is_empty(value) and self.filter(**model.encrypted_where(field)).exists():
+                values[field.name] = field.encrypted(value)
+        return super().update(**values)
+
+
+class OfThread(models.Model):
+    """A row with encrypting fields. `THREAD` is the path from it to its thread."""
+
+    THREAD: ClassVar[str] = "thread"
+    # By a field's name: what else must be true of a row for that field to be encrypted.
+    ENCRYPTED_ONLY_IF: ClassVar[dict[str, dict[str, Any]]] = {}
+
+    objects = _EncryptingRows.as_manager()
+
+    class Meta:
+        abstract = True
+
+    @classmethod
+    def encrypting_fields(cls) -> list[_Encrypting]:
+        return [field for field in cls._meta.fields if isinstance(field, _Encrypting)]
+
+    @classmethod
+    def encrypted_where(cls, field: _Encrypting) -> dict[str, Any]:
+        """The filter for the rows in which this field is to be encrypted."""
+        return cls.ENCRYPTED_ONLY_IF.get(field.name, {}) | {f"{cls.THREAD}__encrypted": True}
+
+    def must_encrypt(self, field: _Encrypting) -> bool:
+        wanted = self.encrypted_where(field).items()
+        return all(attrgetter(path.replace("__", "."))(self) == value for path, value in wanted)
+
+    def require_readable(self) -> None:
+        """Call it before acting on the row: a stand-in must never be taken for what was given."""
+        for field in self.encrypting_fields():
+            if isinstance(value := getattr(self, field.name), Locked):
+                raise LockedError(value)

@@ -4,12 +4,12 @@ from django.utils import timezone
 
 from timetravel.formats.rows import Key
 
-from .fields import AnyJson, AnyText
+from .fields import AnyJson, AnyText, EncryptedJson, EncryptedText, OfThread
 from .runs import Run
 from .threads import Thread
 
 
-class Operation(models.Model):
+class Operation(OfThread):
     """What a person asked to be done to a live thread, or to be previewed."""
 
     class Action(models.TextChoices):
@@ -42,9 +42,9 @@ class Operation(models.Model):
     # The experiment's thread. Its name is kept, since it can be deleted once it is adopted.
     adopted = models.ForeignKey(Thread, models.SET_NULL, null=True, related_name="+")
     adopted_name = AnyText(default="")
-    edits = AnyJson(default=dict)
+    edits = EncryptedJson(default=dict)
     # What a person gave in place of unfinished tool calls and nodes, by `unfinished.Work.id`.
-    results = AnyJson(default=dict)
+    results = EncryptedJson(default=dict)
     # Those that are to run or, for a rollback, that had been started since its target.
     nodes = AnyJson(default=list)
     # A fingerprint of the live heads and their writes, as the person saw them.
@@ -52,7 +52,7 @@ class Operation(models.Model):
     confirm_stalled = models.BooleanField(default=False)
     confirm_repeat = models.BooleanField(default=False)
 
-    reason = AnyText(default="")
+    reason = EncryptedText(default="")
     actor = models.CharField(max_length=40)
     actor_name = AnyText()
     idempotency_key = models.CharField(max_length=64, default="")

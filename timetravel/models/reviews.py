@@ -10,7 +10,7 @@ from timetravel import conf
 from timetravel.formats.interrupts import Interrupt, read_interrupts
 from timetravel.formats.rows import Encoded, Key
 
-from .fields import AnyJson, AnyText
+from .fields import AnyJson, AnyText, EncryptedJson, EncryptedText, OfThread
 from .threads import Thread
 
 _NEVER = dt.datetime.max.replace(tzinfo=dt.UTC)
@@ -151,7 +151,7 @@ class Review(models.Model):
         return found[min(self.position, len(found) - 1)]
 
 
-class Decision(models.Model):
+class Decision(OfThread):
     """A person's answer and edits for one review."""
 
     class Action(models.TextChoices):
@@ -159,21 +159,23 @@ class Decision(models.Model):
         SAVE = "save"
         REJECT = "reject"
 
+    THREAD = "review__thread"
+
     review = models.ForeignKey(Review, models.CASCADE, related_name="decisions")
     # The checkpoint that the person saw. The review itself moves on with each edit.
     checkpoint_id = AnyText()
     action = models.CharField(max_length=10, choices=Action)
-    answer = AnyJson(default=None)
-    edits = AnyJson(default=dict)
-    argument_edits = AnyJson(default=dict)
-    reason = AnyText(default="")
+    answer = EncryptedJson(default=None)
+    edits = EncryptedJson(default=dict)
+    argument_edits = EncryptedJson(default=dict)
+    reason = EncryptedText(default="")
     actor = models.CharField(max_length=40)
     actor_name = AnyText()
     idempotency_key = models.CharField(max_length=64, default="")
     created_at = models.DateTimeField(default=timezone.now)
     # How it was made, and the queue, instructions and warnings that applied then.
-    shown = AnyJson(default=dict)
-    draft = AnyJson(default=dict)  # the form as it was typed, for another try
+    shown = EncryptedJson(default=dict)
+    draft = EncryptedJson(default=dict)  # the form as it was typed, for another try
     failure_told = models.BooleanField(default=False)
 
     class Meta:

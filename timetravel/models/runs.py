@@ -2,12 +2,12 @@ from django.db import models
 from django.urls import reverse
 from django.utils import timezone
 
-from .fields import AnyJson, AnyText
+from .fields import EncryptedJson, EncryptedText, OfThread
 from .reviews import Decision, Review
 from .threads import Thread
 
 
-class Run(models.Model):
+class Run(OfThread):
     """One job of the executor. This table is the queue."""
 
     class Kind(models.TextChoices):
@@ -33,6 +33,9 @@ class Run(models.Model):
     ACTIVE = (Status.QUEUED, Status.RUNNING)
     UNSETTLED = (*ACTIVE, Status.UNKNOWN)
 
+    # A live run's request holds only names and IDs, which are needed to end it even with no key.
+    ENCRYPTED_ONLY_IF = {"request": {"live": False}}
+
     kind = models.CharField(max_length=12, choices=Kind)
     # A live run may write to the source, and holds the thread's lock.
     live = models.BooleanField()
@@ -40,7 +43,7 @@ class Run(models.Model):
     review = models.ForeignKey(Review, models.CASCADE, related_name="runs", null=True)
     decision = models.OneToOneField(Decision, models.CASCADE, null=True)
     graph = models.TextField()
-    request = AnyJson(default=dict)  # what a preview is to try
+    request = EncryptedJson(default=dict)  # what a preview is to try
 
     status = models.CharField(max_length=12, choices=Status, default=Status.QUEUED)
     # New at each claim, so a worker that lost its lease can never act on the run again.
@@ -52,9 +55,9 @@ class Run(models.Model):
     started_at = models.DateTimeField(null=True)
     finished_at = models.DateTimeField(null=True)
 
-    error = AnyText(default="")
-    traceback = AnyText(default="")
-    result = AnyJson(default=dict)
+    error = EncryptedText(default="")
+    traceback = EncryptedText(default="")
+    result = EncryptedJson(default=dict)
 
     class Meta:
         constraints = [

@@ -4,7 +4,7 @@ from django.utils import timezone
 
 from timetravel.formats.rows import Key
 
-from .fields import AnyJson, AnyText
+from .fields import AnyJson, AnyText, EncryptedJson, OfThread
 from .sources import Source
 from .threads import Thread
 
@@ -23,7 +23,7 @@ class Suite(models.Model):
         return reverse("timetravel:suite", args=[self.pk])
 
 
-class Case(models.Model):
+class Case(OfThread):
     """A checkpoint that is kept, to be run again against later code."""
 
     suite = models.ForeignKey(Suite, models.CASCADE, related_name="cases", null=True)
@@ -34,7 +34,9 @@ class Case(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     author = AnyText(default="")
     graph = models.TextField(default="")
-    definition = AnyJson(default=dict)  # a `suites.definitions.Definition`; it may hold secrets
+    definition = EncryptedJson(
+        default=dict
+    )  # a `suites.definitions.Definition`; it may hold secrets
     # As configured when it was last saved, since a command may run without the server's settings.
     guarded_nodes = AnyJson(default=list)
     # Counts changes, so that a result is never taken for that of a later definition.

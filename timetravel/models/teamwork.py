@@ -3,24 +3,26 @@
 from django.db import models
 from django.utils import timezone
 
-from .fields import AnyJson, AnyText
+from .fields import AnyText, EncryptedJson, EncryptedText, OfThread
 from .operations import Operation
 from .reviews import Decision, Review
 
 
-class Approval(models.Model):
+class Approval(OfThread):
     """The first of two approvals. It holds for exactly this answer, these edits and this state.
 
     One that has a `recovery` is for going on after a failure, and leads to an `operation`.
     """
 
+    THREAD = "review__thread"
+
     review = models.ForeignKey(Review, models.CASCADE, related_name="approvals")
     checkpoint_id = AnyText()
-    answer = AnyJson(default=None)
-    edits = AnyJson(default=dict)
-    argument_edits = AnyJson(default=dict)
-    recovery = AnyJson(default=dict)  # the `results` given by hand, and the position `seen`
-    reason = AnyText(default="")
+    answer = EncryptedJson(default=None)
+    edits = EncryptedJson(default=dict)
+    argument_edits = EncryptedJson(default=dict)
+    recovery = EncryptedJson(default=dict)  # the `results` given by hand, and the position `seen`
+    reason = EncryptedText(default="")
     actor = models.CharField(max_length=40)
     actor_name = AnyText()
     # A token counts as the person who made it.

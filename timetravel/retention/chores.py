@@ -14,6 +14,7 @@ from timetravel.models import Source
 from timetravel.models.retention import RecentErasure, Round
 
 from . import applying, compacting
+from .encrypting import encrypt_clear_rows
 from .reports import Report
 from .sparing import days_ago
 
@@ -60,5 +61,6 @@ CHORES: list[tuple[float, Callable[[], object]]] = [
     (60, apply_when_due),
     (60, follow_overdue_deletions),
     (60, compact_when_due),
+    (3600, encrypt_clear_rows),
     (3600, RecentErasure.forget_old),
 ]

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 JOB = "compact"
 _REMOVALS = (
     *(Event.THREAD_ERASED, Event.THREAD_PRUNED),
-    *(Event.EXPERIMENT_DELETED, Event.SOURCE_REMOVED),
+    *(Event.EXPERIMENT_DELETED, Event.SOURCE_REMOVED, Event.ARCHIVE_ENCRYPTED),
 )
 _POSTGRES_SIZE = "SELECT sum(pg_total_relation_size(name::regclass)) FROM unnest(%s::text[]) name"
 

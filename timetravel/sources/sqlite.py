@@ -240,7 +240,7 @@ class SqliteStore(Store):
     def was_replaced(self, old: Cursor, new: Cursor) -> bool:
         """It is another file, or its schema's version moved, as a restore and VACUUM make it."""
         schema = new["written"][1]
-        return old.get("file") != new["file"] or old.get("written", [0, schema])[1] != schema
+        return bool(old.get("file") != new["file"] or old.get("written", [0, schema])[1] != schema)
 
     def _lost_top(self, table: str, anchors: list[list[Any]]) -> bool:
         """Whether the row that was newest is gone, and not just replaced by a newer one."""

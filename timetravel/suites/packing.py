@@ -42,6 +42,7 @@ def recorded_trace(history: ArchivedHistory, start: Key, catalog: Catalog) -> Tr
 
 def pack(case: Case, marked: Collection[str] = ()) -> dict[str, Any]:
     """Nothing is masked. `marked` are the nodes that today's code marks as guarded."""
+    case.require_readable()
     job, setup = fork_job(case.thread, case.key, thread_id=""), GraphSetup.named(case.graph)
     config, lineage = conf.current().experiments, list(ancestors_of(case.thread, case.key))
     guards = setup.guards()
