@@ -195,3 +195,17 @@ def test_compacting_waits_for_a_run_and_then_catches_up(source):
     Run.objects.update(status="succeeded")
     chores.compact_when_due()
     assert not compacting.is_due()
+
+
+def test_a_large_archive_that_an_application_saves_to_is_compacted_only_on_request(
+    source, monkeypatch
+):
+    monkeypatch.setattr(compacting, "MAX_UNASKED_BYTES", 1000)
+    assert "were rewritten" in command("erase", "t-1", "--yes")
+    Source.objects.create(name="agent", kind=Source.Kind.CHECKPOINTER)
+    assert "quiet hour" in command("erase", "t-2", "--yes")
+    Round.objects.update(started_at=None)
+    chores.compact_when_due()
+    assert compacting.is_due() and "quiet hour" in signed_in("admin").get("/retention/").text
+    command("retention", "compact")
+    assert not compacting.is_due()

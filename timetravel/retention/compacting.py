@@ -13,12 +13,13 @@ from timetravel.access.permissions import Permission, require
 from timetravel.audit.actors import Actor
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict, first_line
-from timetravel.models import AuditEntry, Run
+from timetravel.models import AuditEntry, Run, Source
 from timetravel.models.retention import Round
 
 log = logging.getLogger(__name__)
 
 JOB = "compact"
+MAX_UNASKED_BYTES = 2**30
 _REMOVALS = (
     *(Event.THREAD_ERASED, Event.THREAD_PRUNED),
     *(Event.EXPERIMENT_DELETED, Event.SOURCE_REMOVED, Event.ARCHIVE_ENCRYPTED),
@@ -38,6 +39,20 @@ class Compacted(Enum):
         "The removed bytes are still in the database's files, until the server next compacts them "
         "or you run `timetravel retention compact`."
     )
+    TOO_LARGE = (
+        "The removed bytes are still in the archive's file. It is an application's store, and too "
+        "large to rewrite without holding up its saves. Run `timetravel retention compact` in a "
+        "quiet hour."
+    )
+
+
+def would_stall_an_application() -> bool:
+    """A `Checkpointer` that waits too long for SQLite's one writer fails, and its run with it."""
+    return (
+        connection.vendor == "sqlite"
+        and Source.objects.filter(kind=Source.Kind.CHECKPOINTER).exists()
+        and archive_size() > MAX_UNASKED_BYTES
+    )
 
 
 def is_due() -> bool:
@@ -55,6 +70,8 @@ def would_stall_a_run() -> bool:
 
 def compact_soon() -> Compacted:
     """Now, or else as soon as the server can."""
+    if would_stall_an_application():
+        return Compacted.TOO_LARGE
     allowed = conf.current().retention.compact_every_hours and not connection.in_atomic_block
     later: dict[str, object] = {"report": {"put_off": True}, "started_at": None}
     try:

@@ -43,6 +43,7 @@ def _overview(request: Request, status: int = 200, **more: Any) -> HttpResponse:
             "thinned": applying.thinned_sources(),
             "archive_size": size(compacting.archive_size()),
             "compaction_due": compacting.is_due(),
+            "too_large": compacting.would_stall_an_application(),
             "last": last,
             "tallies": last and list(map(Tally.load, last.report["tallies"])),
             "batch": applying.BATCH,
