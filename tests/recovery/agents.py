@@ -189,7 +189,7 @@ question = _line(pay=confirm_and_pay, tell=tell).compile()
 later = _line(confirm=confirm, pay=pay, tell=tell).compile()
 gated = _line(pay=pay, tell=tell).compile(interrupt_before=["pay"])
 beside = _beside().compile(interrupt_before=["pay"])
-nested = _line(inner=later, book=book).compile()
+subgraph = _line(inner=later, book=book).compile()
 routed = _line(pay=pay_and_route).add_node(tell).compile(interrupt_before=["pay"])
 checked = _line(Checked, pay=pay_checked).compile(interrupt_before=["pay"])
 handled = (

@@ -134,17 +134,20 @@ class Mishap:
         run.refresh_from_db()
         assert run.status == "unknown", run.error
         if took_effect is not None:
-            settle_run(actor=REVIEWER, run=run, took_effect=took_effect, reason="the statement")
-            run.refresh_from_db()
+            self.settle(took_effect=took_effect)
         return run
 
-    def is_cancelled(self):
+    def settle(self, *, took_effect):
+        run = Run.objects.get(status="unknown")
+        settle_run(actor=REVIEWER, run=run, took_effect=took_effect, reason="the statement")
+
+    def is_cancelled(self, begin=None):
         """The payment finishes, and the run stops before its next step."""
         sent, child = [], self.desk.host.child
         send = child.send
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(child, "send", lambda *message: (send(*message), sent.append(message)))
-            run, finished, _ = self._hanging(None)
+            run, finished, _ = self._hanging(begin)
             cancel_run(actor=REVIEWER, run=run)
             wait_for(lambda: ("stop",) in sent)
             (self.folder / "hang").unlink()

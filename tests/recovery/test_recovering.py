@@ -21,7 +21,7 @@ from timetravel.operations.outlook import Intent
 from timetravel.reviews.backlog import dismiss
 from timetravel.reviews.worklist import waiting_count
 
-EVERY = (*AGENTS, *GRAPHS, "deep", "nested", "beside")
+EVERY = (*AGENTS, *GRAPHS, "deep", "subgraph", "beside")
 
 
 def outcomes(desk):
@@ -121,7 +121,7 @@ def test_ending_leaves_a_conversation_that_the_application_continues(mishap, nam
     assert (answer, mishap.ledger) == ("Heard: " + " / ".join(replies), before)
 
 
-@pytest.mark.parametrize("name", [*GRAPHS, "nested", "beside"])
+@pytest.mark.parametrize("name", [*GRAPHS, "subgraph", "beside"])
 def test_ending_a_plain_graph_runs_nothing_and_keeps_finished_work(mishap, name):
     mishap.start(name).raises()
     before = mishap.ledger
