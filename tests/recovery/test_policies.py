@@ -7,6 +7,8 @@ from timetravel.access.permissions import actor_for
 from timetravel.access.users import set_roles
 from timetravel.audit.actors import SHELL
 from timetravel.conf import QueueConfig
+from timetravel.conf.delivery import DeliveryConfig
+from timetravel.conf.parsing import read_section
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.executor.ending import cancel_run
 from timetravel.models.delivery import Delivery
@@ -126,7 +128,9 @@ def test_the_queue_is_told_once_of_each_attempt_that_leaves_it_stuck(mishap, con
         announce_news()
         return [found.data["needs_attention"] for found in Delivery.objects.order_by("pk")]
 
-    configure(queues={"wires": QueueConfig(notify=["finance"])})
+    channels = {"channels": {"finance": {"apprise_env": "CHAT_URL"}}}
+    delivery = read_section(DeliveryConfig, channels, "delivery")
+    configure(queues={"wires": QueueConfig(notify=["finance"])}, delivery=delivery)
     mishap.start("batched")
     assert told() == [False]
     mishap.raises()

@@ -22,7 +22,7 @@ def announce(review: Review, occasion: Occasion) -> None:
     """In the caller's transaction. It only queues the messages."""
     queue = review.policy
     channels = [*queue.notify, *(queue.escalate_notify if occasion == "escalated" else ())]
-    if channels and not review.backlog:
+    if channels and (review.needs_attention or not review.backlog):
         names = list(dict.fromkeys(channels))
         notify(review=review, occasion=occasion, queue=review.queue_title, channels=names)
 
@@ -31,10 +31,11 @@ def announce_news() -> None:
     queues = [name for name, queue in conf.current().queues.items() if queue.notify]
     if not queues:
         return
-    waiting = work(all_reviews(), stuck=True).filter(queue__in=queues, backlog=False)
+    waiting = work(all_reviews(), stuck=True).filter(queue__in=queues)
+    _tell_of_trouble(waiting)  # this is news even in the backlog
+    waiting = waiting.filter(backlog=False)
     _tell(waiting.filter(status__in=Review.WAITING), Review.Told.NEW, "new")
     _tell(waiting.filter(overdue()), Review.Told.OVERDUE, "overdue")
-    _tell_of_trouble(waiting)
     troubled = Decision.objects.filter(
         failure_told=False,
         review__queue__in=queues,

@@ -16,8 +16,9 @@ from .claims import open_to, require_free
 
 def may_be_dismissed(review: Review) -> bool:
     """The backlog, and a stuck review that nobody here can do anything about."""
-    stuck = review.status == Review.Status.STUCK
-    return review.backlog or (stuck and bool(why_not_live(review.thread)))
+    if review.status == Review.Status.STUCK:
+        return bool(why_not_live(review.thread))
+    return review.backlog
 
 
 @transaction.atomic
@@ -34,7 +35,8 @@ def dismiss_all(*, actor: Actor, reviews: QuerySet[Review], reason: str = "") ->
     """How many were dismissed. What a colleague holds, or the actor may not decide, stays."""
     check_reason(reason)
     count = 0
-    for review in list(reviews.filter(backlog=True, dismissed=False).defer("payload")):
+    backlog = reviews.filter(backlog=True, dismissed=False, status__in=Review.WAITING)
+    for review in list(backlog.defer("payload")):
         try:
             dismiss(actor=actor, review=review, reason=reason)
         except (Conflict, Forbidden, Review.DoesNotExist):

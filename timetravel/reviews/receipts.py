@@ -93,6 +93,11 @@ class Receipt:
             return all(call.executed is not None for call in self.calls if call.allowed)
         return self.status == Run.Status.SUCCEEDED
 
+    @property
+    def only_took_the_answer(self) -> bool:
+        """Whether the run broke off with nothing finished but the middleware's own question."""
+        return bool(self.calls and self.unfinished) and self.ran == [self.node]
+
     def as_json(self, *, mask: bool = True) -> dict[str, Any]:
         data: dict[str, Any] = _json(self)
         if mask:

@@ -54,7 +54,7 @@ class ListView:
             "mine": worklist.FOR_REVIEWERS & worklist.held_by(actor),
             "attention": work & Q(status__in=Review.TROUBLED),
             "overdue": work & worklist.overdue(),
-            "backlog": work & Q(backlog=True),
+            "backlog": work & Q(backlog=True, status__in=Review.WAITING),
             "dismissed": Q(dismissed=True),
             "end-user": Q(for_end_user=True),
         }[self.name]
