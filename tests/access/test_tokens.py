@@ -95,7 +95,7 @@ def test_a_token_stands_for_the_person_who_made_it(archive):
     its = actor_for_token(create_token(actor=hers, name="its", role="reviewer"))
     script = actor_for_token(create_token(actor=SHELL, name="script", role="reviewer"))
     assert [person_behind(actor) for actor in (ada, hers, its)] == [ada.key] * 3
-    assert [person_behind(actor) for actor in (script, SHELL)] == [script.key, "shell"]
+    assert [person_behind(actor) for actor in (script, SHELL)] == ["shell", "shell"]
 
 
 def test_a_token_is_made_shown_once_and_revoked_in_the_browser(archive):

@@ -232,7 +232,7 @@ def test_an_edit_voids_a_first_approval(live, configure):
     configure(queues={"large": QueueConfig(two_approvals_when="state.amount > 100")})
     live.start("transfer")
     assert live.desk.decide(live.desk.waiting()[0]) is None
-    live.do("edit", edits={"amount": "9000"})
+    live.do("edit", edits={"note": "urgent"})
     second = Actor("user:3", "reviewer-2", frozenset({"reviewer"}))
     assert decide(actor=second, review=live.desk.waiting()[0], proposal=Proposal()) is None
     live.desk.drain()

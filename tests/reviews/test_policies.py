@@ -35,8 +35,8 @@ def edit(**args):
     return {"decisions": [{"type": "edit", "edited_action": action}]}
 
 
-def api(name):
-    token = create_token(actor=SHELL, name=name, role="reviewer")
+def api(name, maker=SHELL):
+    token = create_token(actor=maker, name=name, role="reviewer")
     return Client(headers={"Authorization": f"Bearer {token}"})
 
 
@@ -178,7 +178,8 @@ def test_the_threshold_holds_before_and_after_edits_and_when_in_doubt(
 def test_the_api_has_no_run_until_the_second_approval_and_repeats_its_first_reply(desk, queue):
     queue(two_approvals_when="true")
     desk.pause("approval")
-    first, second = api("one"), api("two")
+    admin = actor_for(set_roles(actor=SHELL, name="admin", roles=["admin"]))
+    first, second = api("one"), api("two", admin)
 
     def post(client, key):
         body, headers = {"answer": True}, {"Idempotency-Key": key}

@@ -78,3 +78,13 @@ def test_a_complaints_reference_is_not_renamed_over_a_colleagues(desk):
     stale = reviewer.post(url, {"action": "thread", "text": "mine", "reference": "C-2", "was": ""})
     assert (stale.status_code, Complaint.objects.get().reference) == (409, "C-1")
     assert all(kept in stale.text for kept in ("mine", 'value="C-2"', 'name="was" value="C-1"'))
+
+
+def test_release_on_an_old_page_leaves_a_colleagues_claim_alone(desk):
+    review, first, second = desk.pause("transfer"), signed_in("reviewer"), signed_in("admin")
+    url = f"/reviews/{review.pk}/team/"
+    first.post(url, {"do": "claim"})
+    second.post(url, {"do": "take-over"})
+    assert first.post(url, {"do": "release"}).status_code == 409
+    review.refresh_from_db()
+    assert review.holder_name == "admin"

@@ -255,9 +255,11 @@ def require_push(actor: Actor, source_name: str) -> None:
 
 
 def person_behind(actor: Actor) -> str:
-    """The key of whoever made this token in the browser. Any other actor stands for itself."""
+    """The key of the person who made this token, or else of the actor itself.
+
+    Tokens from the command line all stand for the command line, since one person can make any
+    number of them.
+    """
     key = _token_key(actor.key)
     maker = key and Token.objects.filter(pk=key).values_list("created_by", flat=True).first()
-    if not maker or not maker.startswith(("user:", "token:")):
-        return actor.key
-    return person_behind(Actor(maker, ""))
+    return person_behind(Actor(maker, "")) if maker else actor.key

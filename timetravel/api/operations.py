@@ -17,6 +17,7 @@ from timetravel.models.experiments import Experiment
 from timetravel.models.operations import BulkRetry, Operation
 from timetravel.operations import bulk
 from timetravel.operations.acting import operate, preview_operation
+from timetravel.operations.approvals import guarding_queues
 from timetravel.operations.outlook import Intent
 
 from . import shapes
@@ -35,6 +36,7 @@ OPERATION = record(
     experiment=maybe(TEXT),
     reason=TEXT,
     actor=TEXT,
+    first_approved_by=maybe(TEXT),
     time=TIME,
 )
 PREVIEW = record(
@@ -45,6 +47,7 @@ PREVIEW = record(
     changes=many(MAP),
     warnings=many(TEXT),
     confirmations=many(TEXT),
+    two_approvals=shapes.FLAG,
 )
 CANDIDATES = record(
     error=TEXT,
@@ -130,6 +133,7 @@ class _ThreadView(View):
 
 def _show(operation: Operation) -> dict[str, Any]:
     source = operation.thread.source
+    first = operation.approved_first
     return {
         "run": {"id": operation.run_id, "status": operation.run.status},
         "action": operation.action,
@@ -139,6 +143,7 @@ def _show(operation: Operation) -> dict[str, Any]:
         "experiment": operation.adopted_name or None,
         "reason": masked(operation.reason, source),
         "actor": operation.actor_name,
+        "first_approved_by": first.actor_name if first else None,
         "time": operation.run.created_at,
     }
 
@@ -148,7 +153,9 @@ class Operations(_ThreadView):
     def get(self, request: Request, id: int) -> Response:
         """What was done to the live thread outside reviews, oldest first."""
         done = self.thread(id).operations.filter(run__live=True)
-        return self.page(done.select_related("run", "thread__source"), _show, "id")
+        return self.page(
+            done.select_related("run", "thread__source", "own_approval", "approval"), _show, "id"
+        )
 
 
 class Operate(_ThreadView):
@@ -157,10 +164,13 @@ class Operate(_ThreadView):
     @extend_schema(
         request=OperationBody,
         parameters=[ONCE],
-        responses={202: record(run=_RUN), **shapes.REFUSALS},
+        responses={202: record(run=maybe(_RUN)), **shapes.REFUSALS},
     )
     def post(self, request: Request, id: int) -> Response:
-        """Retry, continue, edit or roll back the live thread, or adopt an experiment's result."""
+        """Retry, continue, edit or roll back the live thread, or adopt an experiment's result.
+
+        `run` is null while a second approval is awaited. Somebody else then sends the same.
+        """
         thread, body = self.thread(id), self.read(OperationBody, request.data)
         run = operate(
             actor=self.actor,
@@ -172,7 +182,7 @@ class Operate(_ThreadView):
             confirm_repeat=body["confirm_repeat"],
             idempotency_key=request.headers.get("Idempotency-Key", ""),
         )
-        return Response({"run": {"id": run.pk}}, 202)
+        return Response({"run": {"id": run.pk} if run else None}, 202)
 
 
 class Preview(_ThreadView):
@@ -194,6 +204,7 @@ class Preview(_ThreadView):
             "changes": [change.as_json() for change in changes],
             "warnings": outlook.warnings,
             "confirmations": outlook.confirmations,
+            "two_approvals": bool(guarding_queues(outlook, run.operation.edits)),
         }
         return Response(reply, 202)
 

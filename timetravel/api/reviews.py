@@ -21,7 +21,9 @@ from .base import Strict, View
 from .forking import values_field
 from .threads import exact
 
-_APPROVAL = shapes.maybe(shapes.record(by=shapes.TEXT, answer=shapes.ANY, edits=shapes.MAP))
+_APPROVAL = shapes.maybe(
+    shapes.record(by=shapes.TEXT, action=shapes.TEXT, answer=shapes.ANY, edits=shapes.MAP)
+)
 REVIEW = shapes.record(
     **shapes.REVIEW["properties"],
     queue=shapes.TEXT,
@@ -147,6 +149,7 @@ class OneReview(ReviewView):
         cautions = cautions_of(Situation(review)) if review.status in Review.WAITING else []
         approval = first and {
             "by": first.actor_name,
+            "action": first.action,
             "answer": masked(first.answer, source),
             "edits": masked(first.edits, source),
             "argument_edits": masked(first.argument_edits, source),

@@ -65,19 +65,8 @@ def queues_for(review: Review, facts: list[Facts], catalog: Catalog) -> list[str
     The review is listed in the first of these, so one with its own reviewers comes first.
     """
     queues = in_force().queues
-    asked = read_calls(review.interrupt)
-    # The batched middleware asks from a node of its own, about what the tools node will run.
-    nodes = {
-        *review.node.split(", "),
-        *["tools"] * bool(asked and asked.producer == Producer.BATCHED),
-    }
-    possible = {
-        name: queue.when
-        for name, queue in queues.items()
-        if (not queue.sources or review.thread.source.name in queue.sources)
-        and (not queue.nodes or nodes & set(queue.nodes))
-        and (not queue.graphs or graph_names(review.thread, catalog) & set(queue.graphs))
-    }
+    by_graph = any(queue.graphs for queue in queues.values())
+    possible = possible_queues(review, graph_names(review.thread, catalog) if by_graph else set())
     matched = {
         next((name for name, when in possible.items() if not when or holds(when, found)), "")
         for found in facts
@@ -87,6 +76,23 @@ def queues_for(review: Review, facts: list[Facts], catalog: Catalog) -> list[str
     ]
     listed.sort(key=lambda entry: (entry[1].for_end_user, not entry[1].reviewers))
     return [name for name, _ in listed]
+
+
+def possible_queues(review: Review, graphs: set[str]) -> dict[str, str]:
+    """The `when` of each queue whose other selectors match the review, in the queues' order."""
+    asked = read_calls(review.interrupt)
+    # The batched middleware asks from a node of its own, about what the tools node will run.
+    nodes = {
+        *review.node.split(", "),
+        *["tools"] * bool(asked and asked.producer == Producer.BATCHED),
+    }
+    return {
+        name: queue.when
+        for name, queue in in_force().queues.items()
+        if (not queue.sources or review.thread.source.name in queue.sources)
+        and (not queue.nodes or nodes & set(queue.nodes))
+        and (not queue.graphs or graphs & set(queue.graphs))
+    }
 
 
 def graph_names(thread: Thread, catalog: Catalog) -> set[str]:

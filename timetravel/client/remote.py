@@ -135,28 +135,30 @@ class Client:
         *,
         reason: str,
         **more: Any,
-    ) -> Run:
+    ) -> Run | None:
         """Make a copy of the checkpoint the live head. No node runs.
 
         Here and below, `more` takes `seen`, `confirm_stalled`, `confirm_repeat` and
-        `idempotency_key`.
+        `idempotency_key`, and the result is None while a second approval is awaited.
         """
         body = _place(checkpoint) | {"edits": dict(edits or {})}
         return self._operate(thread, "rollback", reason, body | more)
 
-    def retry(self, thread: ThreadLike, *, reason: str, **more: Any) -> Run:
+    def retry(self, thread: ThreadLike, *, reason: str, **more: Any) -> Run | None:
         """Run the failed nodes of the live thread again, but not their finished siblings."""
         return self._operate(thread, "retry", reason, more)
 
-    def continue_run(self, thread: ThreadLike, *, reason: str, **more: Any) -> Run:
+    def continue_run(self, thread: ThreadLike, *, reason: str, **more: Any) -> Run | None:
         """Go on with a run that stalled, was stopped or was rolled back. It passes no review."""
         return self._operate(thread, "continue", reason, more)
 
-    def edit(self, thread: ThreadLike, edits: Edits, *, reason: str, **more: Any) -> Run:
+    def edit(self, thread: ThreadLike, edits: Edits, *, reason: str, **more: Any) -> Run | None:
         """Set fields of the live state. No node runs."""
         return self._operate(thread, "edit", reason, {"edits": dict(edits)} | more)
 
-    def adopt(self, thread: ThreadLike, experiment: Experiment, *, reason: str, **more: Any) -> Run:
+    def adopt(
+        self, thread: ThreadLike, experiment: Experiment, *, reason: str, **more: Any
+    ) -> Run | None:
         """Make a finished experiment's state the live head. No node runs."""
         return self._operate(thread, "adopt", reason, {"experiment": experiment.run.thread} | more)
 
@@ -197,7 +199,7 @@ class Client:
     def wait(self, run: Run | Experiment | int | None, timeout: float = 600) -> Run:
         """The run once it has ended, however it ended. Raises `TimeoutError` if it has not."""
         if run is None:
-            raise ApiError("There is no run to wait for: the decision awaits a second approval.")
+            raise ApiError("There is no run to wait for: it awaits a second approval.")
         if isinstance(run, Experiment):  # it may have been continued since
             key = (self._api.get(f"experiments/{run.id:d}")["run"] or {"id": run.run.id})["id"]
         else:
@@ -210,10 +212,11 @@ class Client:
             pause = min(pause * 1.5, _LONGEST_PAUSE)
         return found
 
-    def _operate(self, thread: ThreadLike, action: str, reason: str, more: Json) -> Run:
+    def _operate(self, thread: ThreadLike, action: str, reason: str, more: Json) -> Run | None:
         key, once = self._key(thread), more.pop("idempotency_key", "")
         body = more | {"action": action, "reason": reason}
-        return Run(self._api.post(f"threads/{key:d}/operate", body, once)["run"]["id"], key)
+        run = self._api.post(f"threads/{key:d}/operate", body, once)["run"]
+        return Run(run["id"], key) if run else None
 
     def _key(self, thread: ThreadLike) -> int:
         if isinstance(thread, Experiment):

@@ -6,7 +6,7 @@ A condition is true, false, or None where a value is missing or cannot be compar
 import ast
 import operator
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 from functools import cache
 from typing import Any
@@ -42,6 +42,29 @@ def check_condition(setting: str, text: str) -> None:
 def holds(text: str, facts: Mapping[str, Any]) -> bool | None:
     """`facts` maps each root that is known to plain JSON data."""
     return _truth(_parse(text), facts)
+
+
+def is_incomparable(text: str, facts: Mapping[str, Any]) -> bool:
+    """Whether the condition cannot be told although its values are there, as for "9,000" > 500."""
+    paths = (ast.Name, ast.Attribute, ast.Subscript)
+    values = (_value(node, facts) for node in ast.walk(_parse(text)) if isinstance(node, paths))
+    return holds(text, facts) is None and all(value is not _MISSING for value in values)
+
+
+def reads_any(text: str, fields: Collection[str]) -> bool:
+    """Whether the condition may depend on one of these top-level fields of the state."""
+    for outer in ast.walk(ast.Expression(_parse(text))):
+        match outer:
+            case ast.Attribute(value=ast.Name(id="state"), attr=name):
+                found = name in fields
+            case ast.Subscript(value=ast.Name(id="state"), slice=ast.Constant(value=str() as name)):
+                found = name in fields
+            case _:  # the state as a whole, as in `"urgent" in state`
+                parts = ast.iter_child_nodes(outer)
+                found = any(isinstance(part, ast.Name) and part.id == "state" for part in parts)
+        if found:
+            return bool(fields)
+    return False
 
 
 def any_of(results: Iterable[bool | None]) -> bool | None:

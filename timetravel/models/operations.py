@@ -1,3 +1,5 @@
+from typing import Any
+
 from django.db import models
 from django.urls import reverse
 from django.utils import timezone
@@ -72,6 +74,11 @@ class Operation(OfThread):
     @property
     def key(self) -> Key:
         return Key(self.ns, self.checkpoint_id)
+
+    @property
+    def approved_first(self) -> Any:
+        """The first of two approvals, if it took two: one on its review, or else its own."""
+        return getattr(self, "approval", None) or getattr(self, "own_approval", None)
 
     @property
     def done(self) -> str:

@@ -1,11 +1,12 @@
-"""What reviewers leave for each other on a review."""
+"""What colleagues leave for each other: first approvals and comments."""
 
 from django.db import models
 from django.utils import timezone
 
-from .fields import AnyText, EncryptedJson, EncryptedText, OfThread
+from .fields import AnyJson, AnyText, EncryptedJson, EncryptedText, OfThread
 from .operations import Operation
 from .reviews import Decision, Review
+from .threads import Thread
 
 
 class Approval(OfThread):
@@ -18,6 +19,7 @@ class Approval(OfThread):
 
     review = models.ForeignKey(Review, models.CASCADE, related_name="approvals")
     checkpoint_id = AnyText()
+    action = models.CharField(max_length=10, choices=Decision.Action, default="resume")
     answer = EncryptedJson(default=None)
     edits = EncryptedJson(default=dict)
     argument_edits = EncryptedJson(default=dict)
@@ -40,6 +42,40 @@ class Approval(OfThread):
                 fields=["review"],
                 condition=models.Q(voided=False, decision=None, operation=None),
                 name="one_pending_approval",
+            )
+        ]
+
+
+class OperationApproval(OfThread):
+    """The first of two approvals of a live action. Its fields mean what an `Operation`'s do."""
+
+    thread = models.ForeignKey(Thread, models.CASCADE, related_name="operation_approvals")
+    action = models.CharField(max_length=10, choices=Operation.Action)
+    ns = AnyText(default="")
+    checkpoint_id = AnyText()
+    adopted = models.ForeignKey(Thread, models.SET_NULL, null=True, related_name="+")
+    edits = EncryptedJson(default=dict)
+    results = EncryptedJson(default=dict)
+    seen = models.CharField(max_length=32)
+    confirmed = AnyJson(default=list)  # such as "confirm_stalled"
+    reason = EncryptedText(default="")
+    actor = models.CharField(max_length=40)
+    actor_name = AnyText()
+    person = models.CharField(max_length=40)
+    idempotency_key = models.CharField(max_length=64, default="")
+    created_at = models.DateTimeField(default=timezone.now)
+
+    voided = models.BooleanField(default=False)
+    operation = models.OneToOneField(
+        Operation, models.CASCADE, null=True, related_name="own_approval"
+    )
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["thread"],
+                condition=models.Q(voided=False, operation=None),
+                name="one_pending_operation_approval",
             )
         ]
 

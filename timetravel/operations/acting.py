@@ -15,9 +15,11 @@ from timetravel.executor.leases import wake_workers
 from timetravel.executor.position import MOVED
 from timetravel.models import Review, Run, Thread
 from timetravel.models.operations import Operation
+from timetravel.models.teamwork import OperationApproval
 from timetravel.reviews.checking import check_reason
 from timetravel.reviews.deciding import changes_of
 
+from . import approvals
 from .outlook import Intent, Outlook
 
 Action = Operation.Action
@@ -43,17 +45,19 @@ def operate(
     confirm_stalled: bool = False,
     confirm_repeat: bool = False,
     idempotency_key: str = "",
-) -> Run:
+) -> Run | None:
     """Record the action and queue its run. Of many callers, one wins and the rest get Conflict.
 
     `seen` is the `Position.seen` that the person previewed. Without it, the thread must stay as
-    the archive has it now.
+    the archive has it now. There is no run while a second approval is awaited.
     """
     require(actor, Permission.OPERATE, thread.source)
     thread = lock_thread(thread.pk)
     key = digest_of(idempotency_key) if idempotency_key else ""
     if key and (first := thread.operations.filter(actor=actor.key, idempotency_key=key).first()):
         return first.run
+    if key and thread.operation_approvals.filter(actor=actor.key, idempotency_key=key).exists():
+        return None
     outlook = _possible(thread, intent, seen)
     edits = outlook.checked(intent.edits)
     if intent.action == Action.EDIT and not edits:
@@ -63,12 +67,31 @@ def operate(
         intent.action, stalled=confirm_stalled, repeat=confirm_repeat
     )
     confirmed = dict.fromkeys(outlook.confirmations, True)
+    details = _details(outlook, edits) | {"reason": reason} | confirmed
+    queues = approvals.guarding_queues(outlook, edits)
+    first = approvals.seconded(actor, outlook, edits, queues) if queues else None
+    if queues and not first:
+        approvals.approve_first(actor, outlook, edits, details, key)
+        return None
     run = enqueue(
         actor, outlook, live=True, edits=edits, reason=reason, idempotency_key=key, **confirmed
     )
-    details = _details(outlook, edits) | {"reason": reason} | confirmed
+    if first:
+        details |= approvals.use(first, run)
     record(EVENTS[Action(intent.action)], actor=actor, thread=thread, run=run, details=details)
     return run
+
+
+@transaction.atomic
+def turn_down(*, actor: Actor, approval: OperationApproval) -> None:
+    """Void the first of two approvals of a live action. One person is enough for that."""
+    require(actor, Permission.OPERATE, approval.thread.source)
+    thread = lock_thread(approval.thread_id)
+    approval.refresh_from_db()
+    if approval.operation_id:
+        raise Conflict("Somebody gave the second approval first.")
+    if not approval.voided:
+        approvals.void_unused(actor, thread)
 
 
 @transaction.atomic

@@ -66,9 +66,11 @@ class Outlook:
     @cached_property
     def situation(self) -> Situation:
         """The fields and the graph at the checkpoint, which a review would be shown too."""
-        ns, checkpoint_id = self.position.standing.heads[0] if self.intent.experiment else self.key
-        kind = Review.Kind.BREAKPOINT
-        return Situation(Review(thread=self.thread, ns=ns, checkpoint_id=checkpoint_id, kind=kind))
+        at = self.position.standing.heads[0] if self.intent.experiment else self.key
+        return self.situation_at(at)
+
+    def situation_at(self, key: Key) -> Situation:
+        return Situation(Review(thread=self.thread, kind=Review.Kind.BREAKPOINT, **key._asdict()))
 
     @cached_property
     def unsettled(self) -> Run | None:

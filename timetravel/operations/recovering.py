@@ -25,6 +25,7 @@ from timetravel.executor.unfinished import Work, last_decision
 from timetravel.formats.values import same
 from timetravel.models import Approval, Review, Run, Source, Thread
 from timetravel.models.operations import Operation
+from timetravel.models.teamwork import OperationApproval
 from timetravel.reviews.announcing import announce
 from timetravel.reviews.approvals import void_pending
 from timetravel.reviews.checking import NO_ANSWER, Proposal, check_storable
@@ -34,8 +35,10 @@ from timetravel.reviews.drift import calls_were_edited
 from timetravel.reviews.meanings import is_rejection
 from timetravel.reviews.policies import apply_policies, takes_two_as_asked
 from timetravel.reviews.situation import Situation
+from timetravel.reviews.thresholds import require_reviewer_of
 from timetravel.reviews.worklist import pending_approvals
 
+from . import approvals
 from .acting import EVENTS, enqueue, require_reason
 from .outlook import Intent, Outlook
 
@@ -141,7 +144,8 @@ def recover(
     once = {"actor": actor.key, "idempotency_key": key}
     if key and (done := thread.operations.filter(**once).first()):
         return done.run
-    if key and Approval.objects.filter(review__thread=thread, **once).exists():
+    first_approvals = Approval.objects.filter(review__thread=thread), thread.operation_approvals
+    if key and any(found.filter(**once).exists() for found in first_approvals):
         return None
     recovery = Recovery(thread)
     _require_say(actor, recovery, action, seen)
@@ -154,10 +158,18 @@ def recover(
     )
     confirmed = dict.fromkeys(outlook.confirmations, True)
     details = _details(recovery, outlook) | {"reason": reason} | confirmed
-    review, first = recovery.review, None
+    review = recovery.review
+    first: Approval | OperationApproval | None = None
     subject: dict[str, Any] = {"actor": actor, "thread": thread, "review": review}
-    if review:
+    queues = approvals.guarding_queues(outlook, {})
+    if queues and not review:
+        if (first := approvals.seconded(actor, outlook, {}, queues)) is None:
+            approvals.approve_first(actor, outlook, {}, details, key)
+            return None
+    elif review:
+        require_reviewer_of(actor, {n: queues[n] for n in queues.keys() - review.policies.keys()})
         takes_two = action != Action.END and _apply_policies(actor, recovery, given, reason)
+        takes_two = takes_two or bool(queues)
         first = _seconded(actor, recovery, given) if takes_two else None
         if not first and (voided := void_pending(review)):
             record(Event.APPROVAL_VOIDED, **subject, details={"approved_by": voided.actor_name})
@@ -178,9 +190,7 @@ def recover(
     if review:
         Review.objects.filter(pk=review.pk).update(status=Review.Status.DECIDED, dismissed=False)
     if first:
-        first.operation = run.operation
-        first.save(update_fields=["operation"])
-        details["first_approved_by"] = first.actor_name
+        details |= approvals.use(first, run)
     record(EVENTS[Action(outlook.action)], **subject, run=run, details=details)
     return run
 

@@ -5,7 +5,7 @@ from timetravel.access.tokens import actor_now, person_behind
 from timetravel.audit.actors import Actor
 from timetravel.errors import Conflict
 from timetravel.formats.values import same
-from timetravel.models import Approval, Review
+from timetravel.models import Approval, Decision, Review
 
 from .checking import NO_ANSWER, Proposal
 from .worklist import pending_approvals
@@ -19,8 +19,9 @@ def first_approval(review: Review) -> Approval | None:
 
 
 def proposal_of(approval: Approval) -> Proposal:
-    answer = approval.answer if approval.review.kind == Review.Kind.INTERRUPT else NO_ANSWER
-    return Proposal("resume", answer, approval.edits, approval.argument_edits)
+    asks = approval.review.kind == Review.Kind.INTERRUPT
+    answer = approval.answer if asks and approval.action == Decision.Action.RESUME else NO_ANSWER
+    return Proposal(approval.action, answer, approval.edits, approval.argument_edits)
 
 
 def seconded(actor: Actor, review: Review, proposal: Proposal) -> Approval | None:
@@ -43,8 +44,6 @@ def void_pending(review: Review) -> Approval | None:
 def approve_first(
     actor: Actor, review: Review, proposal: Proposal, reason: str, idempotency_key: str
 ) -> Approval:
-    request = proposal.as_request()
-    del request["action"]
     return review.approvals.create(
         checkpoint_id=review.checkpoint_id,
         reason=reason,
@@ -52,5 +51,5 @@ def approve_first(
         actor_name=actor.name,
         person=person_behind(actor),
         idempotency_key=idempotency_key,
-        **request,
+        **proposal.as_request(),
     )

@@ -12,16 +12,21 @@ from timetravel.formats.values import plain, same
 from timetravel.models import Review
 
 
-def asked_at(review: Review, history: ArchivedHistory) -> Key:
-    """The checkpoint at which the review opened, before edits moved it on."""
-    key = review.key
-    for outline in history.ancestry(key):
+def checkpoints_of(review: Review, history: ArchivedHistory) -> list[Key]:
+    """Each checkpoint at which the review has waited, as edits moved it on. Newest first."""
+    keys = [review.key]
+    for outline in history.ancestry(review.key):
         if not (
             outline.is_our_edit and outline.parent and _waited(review, history, outline.parent)
         ):
             break
-        key = outline.parent
-    return key
+        keys.append(outline.parent)
+    return keys
+
+
+def asked_at(review: Review, history: ArchivedHistory) -> Key:
+    """The checkpoint at which the review opened."""
+    return checkpoints_of(review, history)[-1]
 
 
 def _waited(review: Review, history: ArchivedHistory, key: Key) -> bool:

@@ -1,22 +1,27 @@
 """What a queue demands of a decision."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from django.db.models import Q
 
 from timetravel import conf
 from timetravel.access.reviewers import is_reviewer, require_reviewer
-from timetravel.archive.routing import Facts, facts_of, queues_for
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.routing import Facts, facts_of, possible_queues, queues_for
 from timetravel.audit.actors import SYSTEM, Actor
-from timetravel.conf.conditions import holds
+from timetravel.conf.conditions import holds, is_incomparable
 from timetravel.errors import Forbidden, Invalid
+from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
 from timetravel.models import Decision, Review
 
 from .checking import NO_ANSWER, Proposal
-from .drift import asked_at, calls_were_edited
+from .drift import asked_at, calls_were_edited, checkpoints_of
 from .meanings import is_rejection
 from .situation import Situation
+from .thresholds import StateEdit, Thresholds, graph_readings, require_reviewer_of
 
 
 def _allows(queue: conf.QueueConfig, name: str) -> bool:
@@ -52,21 +57,69 @@ def apply_policies(actor: Actor, situation: Situation, proposal: Proposal, reaso
             raise Invalid("This queue needs a reason for each decision.", field="reason")
     edited = proposal.edited or asked_at(review, history) != review.key
     beside = _beside(actor, review, proposal) if edited else []
-    if proposal.action == Decision.Action.SAVE or declines:
+    crossed = _crossed(situation, proposal)
+    require_reviewer_of(actor, {name: crossed[name] for name in crossed.keys() - own.keys()})
+    if proposal.action == Decision.Action.SAVE:
+        # While a review of that queue waits, the run takes two people to go on with the edit.
+        waiting = review.thread.reviews.filter(status__in=Review.WAITING).defer("payload")
+        return bool(crossed.keys() - {*own, *(name for r in waiting for name in r.policies)})
+    if declines:
         return False
+    answer = {} if proposal.answer is NO_ANSWER else {"answer": proposal.answer}
+    if crossed or any(found is not False for found in _as_it_has_stood(situation, answer)):
+        return True
     certain = list(map(_without_question, decided)) if edited else decided
     return any(_takes_two(queue, asked, certain) for queue in (*own.values(), *beside))
 
 
 def takes_two_as_asked(situation: Situation) -> bool:
     """Whether approving it unchanged is known to take two people."""
-    review = situation.review
-    return any(
-        holds(queue.two_approvals_when, found)
-        for queue in review.policies.values()
-        if queue.two_approvals_when
-        for found in facts_of(review, situation.history)
-    )
+    return any(_as_it_has_stood(situation, {}))
+
+
+def _as_it_has_stood(situation: Situation, more: dict[str, Any]) -> Iterator[bool | None]:
+    """What `two_approvals_when` says of the review as it was asked, and after each saved edit.
+
+    An edit can move a review to another queue, so each state is tested by its own.
+    """
+    review, history, queues = situation.review, situation.history, conf.current().queues
+    if not any(queue.two_approvals_when for queue in queues.values()):
+        return
+    asked = [found.known | more for found in facts_of(review, history)]
+    readings = graph_readings(situation.thread, situation.catalog)
+    for key in checkpoints_of(review, history):
+        facts = [Facts(known, partial(_state_at, history, key)) for known in asked]
+        names = {
+            name
+            for graphs in readings
+            for found in facts
+            for name in _with_a_say(possible_queues(review, graphs), found)
+        }
+        for condition in filter(None, (queues[name].two_approvals_when for name in names)):
+            yield from (holds(condition, found) for found in facts)
+
+
+def _with_a_say(possible: dict[str, str], facts: Facts) -> Iterator[str]:
+    """The queue that matches, and those before it that a value such as "9,000" slipped past."""
+    for name, when in possible.items():
+        if not when or holds(when, facts):
+            yield name
+            return
+        if is_incomparable(when, facts):
+            yield name
+
+
+def _state_at(history: ArchivedHistory, key: Key) -> Any:
+    return plain(history.state(key).values)
+
+
+def _crossed(situation: Situation, proposal: Proposal) -> dict[str, conf.QueueConfig]:
+    """The queues for which the edits take two people, whichever question this is."""
+    if not proposal.edited:
+        return {}
+    edits = proposal.edits | proposal.argument_edits
+    edit = StateEdit(situation.review.key, edits, plain(situation.state.values) | edits)
+    return Thresholds(situation.history, situation.catalog).crossed(edit)
 
 
 def _entered(
@@ -77,11 +130,9 @@ def _entered(
         return {}
     review, queues = situation.review, conf.current().queues
     names = set(queues_for(review, decided, situation.catalog)) - {"", *review.queues}
-    for name in names:
-        if not is_reviewer(actor, queues[name]):
-            title = queues[name].title or name
-            raise Forbidden(f"With these values, only the reviewers of {title} may decide this.")
-    return {name: queues[name] for name in names}
+    entered = {name: queues[name] for name in names}
+    require_reviewer_of(actor, entered)
+    return entered
 
 
 def _beside(actor: Actor, review: Review, proposal: Proposal) -> list[conf.QueueConfig]:

@@ -17,12 +17,14 @@ from timetravel.models import Checkpoint, Review, Run, Source, Thread
 from timetravel.models.experiments import Experiment
 from timetravel.models.operations import Operation
 from timetravel.operations import bulk
+from timetravel.operations.approvals import first_approval
 from timetravel.operations.errors import errors_at_head
 from timetravel.operations.outlook import Intent, Outlook
 from timetravel.web.timeline import Row, Timeline
 
 register = template.Library()
 Action = Operation.Action
+register.simple_tag(first_approval, name="awaited_action")
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,9 +15,10 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.models.experiments import Experiment
 from timetravel.models.operations import Operation
 from timetravel.operations.acting import operate, preview_operation
+from timetravel.operations.approvals import guarding_queues
 from timetravel.operations.outlook import Intent, Outlook
 
-from . import operation_runs, retries
+from . import operation_approvals, operation_runs, retries
 from .addresses import step_url
 from .desk.fields import inputs_for
 from .inputs import UNTOUCHED, Input
@@ -70,6 +71,8 @@ def operate_page(request: Request, key: int) -> HttpResponse:
     except (Invalid, Conflict) as error:
         problem = {"error": str(error), "error_field": getattr(error, "field", "")}
         return _show_form(request, outlook, inputs, status_of(error), **problem)
+    if run is None:
+        return redirect("timetravel:operation-approval", outlook.thread.pk)
     return redirect("timetravel:operation", run.pk)
 
 
@@ -135,6 +138,7 @@ def preview_result(request: Request, key: int) -> HttpResponse:
         run=run,
         outlook=outlook,
         changes=outlook.changes(operation.edits),
+        takes_two=bool(guarding_queues(outlook, operation.edits)),
         notes=run.result.get("rehearsal", {}).get("notes"),
     )
 
@@ -142,6 +146,11 @@ def preview_result(request: Request, key: int) -> HttpResponse:
 urlpatterns = [
     path("threads/<int:key>/operate/", operate_page, name="operate"),
     path("threads/<int:key>/operate/preview/", preview, name="operate-preview"),
+    path(
+        "threads/<int:key>/operate/approval/",
+        operation_approvals.approval_page,
+        name="operation-approval",
+    ),
     path("operations/previews/<int:key>/", preview_result, name="operation-preview"),
     path("operations/<int:key>/", operation_runs.operation_page, name="operation"),
     path("operations/<int:key>/cancel/", operation_runs.cancel, name="operation-cancel"),

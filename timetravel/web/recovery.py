@@ -140,6 +140,8 @@ def recovery_page(request: Request, key: int) -> HttpResponse:
         run = _settle(request, recovery) if settles else _recover(request, recovery, form)
     except TimetravelError as error:
         return _show(request, Recovery(recovery.thread), form, error)
+    if run is None and not settles and recovery.review is None:
+        return redirect("timetravel:operation-approval", recovery.thread.pk)
     return redirect("timetravel:operation", run.pk) if run else redirect(_own_url(request))
 
 

@@ -3,6 +3,7 @@ from tests.access.routes import DECIDERS, EVERYONE, OPERATORS
 ROUTES = {
     "threads/1/operate/": ("get", OPERATORS),
     "threads/1/operate/preview/": ("post", OPERATORS),
+    "threads/1/operate/approval/": ("get", OPERATORS),
     "operations/previews/1/": ("get", OPERATORS),
     "operations/1/": ("get", EVERYONE),
     "operations/1/cancel/": ("post", OPERATORS),

@@ -66,7 +66,8 @@ def _change(request: Request, review: Review) -> None:
             pass  # a claim that typing set off may arrive after the approval that ended it
         case "claim" | "take-over" as how:
             claims.claim(actor=actor, review=review, take_over=how == "take-over")
-        case "release":
+        case "release":  # the page offers it only to the holder, who may since have been replaced
+            claims.require_free(actor, review)
             claims.release(actor=actor, review=review)
         case "assign":
             claims.assign(actor=actor, review=review, to=form.get("to", ""))
