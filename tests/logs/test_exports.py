@@ -97,6 +97,7 @@ EXPORTS = {
     "docker's json-file": each(docker),
     "docker logs -t": each(lambda n, line: f"{stamp(n)} {line}"),
     "compose": each(lambda n, line: f"\x1b[36magent-1  | \x1b[0m{line}"),
+    "compose, pasted": each(lambda n, line: f"agent-1\xa0\xa0|\xa0{line}"),
     "compose -t": each(lambda n, line: f"agent-1  | {stamp(n)} {line}"),
     "kubectl --prefix": each(lambda n, line: f"[pod/agent-7d9/app] {line}"),
     "containerd": each(lambda n, line: f"{stamp(n)} stderr F {line}"),
@@ -194,6 +195,13 @@ def test_another_requests_crash_does_not_join_a_threads_line(foreign, export):
     assert (first.message, first.traceback) == ("sent thread_id=t-1", "")
     assert others
     assert not any(getattr(other, "thread_id", "") for other in others)
+
+
+def test_a_damaged_wrapper_is_reported_and_not_taken_for_part_of_a_traceback():
+    first, *rest = (docker(*line) for line in enumerate(WRITTEN["plain"][:4]))
+    failed, damaged = read("\n".join([first, "  ", *rest, docker(5, NEXT)[:-1]]))
+    assert failed.traceback == "\n".join(TRACEBACK[:3])
+    assert (damaged.number, "not valid JSON" in damaged.reason) == (6, True)
 
 
 def test_a_second_traceback_that_nothing_announced_is_reported_apart():

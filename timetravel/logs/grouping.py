@@ -56,6 +56,9 @@ class _Group:
         is_open = self._first.is_plain or self._is_foreign or self._stage is not _Stage.MESSAGE
         if is_timed and (piece.begins or not self._is_right_before(piece)):
             return False
+        is_bare_text = self._first.is_plain and not (self._first.wrapper and self._first.begins)
+        if text.startswith("{") and not (piece.wrapper or is_bare_text):
+            return False  # among JSON lines, it is one that is damaged
         if piece.begins:
             return is_open and text[:1].isspace() and (self._first.is_plain or piece.is_plain)
         if _PYTHON_TRACEBACK.match(text):
@@ -70,7 +73,8 @@ class _Group:
         return not is_timed or not text[:1].strip() or text.startswith(_CHAINED)
 
     def add(self, piece: Piece) -> None:
-        self._last, self._problem = piece, self._problem or piece.problem
+        self._last = piece if piece.wrapper else self._last
+        self._problem = self._problem or piece.problem
         for text in (piece.text, *piece.more):
             self._append(text)
 

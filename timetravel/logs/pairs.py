@@ -50,7 +50,7 @@ def pairs_in(message: str) -> dict[str, str]:
     for name, value in (*_IN_TEXT.findall(message), *_ID_IN_TEXT.findall(message)):
         quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
         pairs.setdefault(
-            name, _unquote(value) if quoted or _UUID.fullmatch(value) else value.rstrip(".:\"'")
+            name, _unquote(value) if quoted or _UUID.fullmatch(value) else value.rstrip(".:\"'\0")
         )
     return pairs
 

@@ -80,7 +80,7 @@ def pieces_of_lines(lines: Iterable[Line]) -> Iterator[Piece]:
     prefixed = in_plain = False
     for line in _joined(lines):
         text = without_colour(line.text)
-        prefix = _PREFIX.match(text)
+        prefix = _PREFIX.match(text.replace("\xa0", " "))  # as pasted from a web page
         if prefix and not _has_level(prefix[0]):
             piece = _read(line.number, text[prefix.end() :], {"service": prefix[1] or prefix[2]})
             # In a file without prefixes, "name | value" is a row of a table in somebody's message.
