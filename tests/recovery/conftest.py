@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
@@ -47,7 +48,8 @@ class Owner:
     def invoke(self, value):
         if not self.name.endswith("_async"):
             return self.graph.invoke(value, self.config, durability="sync")
-        return asyncio.run(self._ainvoke(value))
+        with ThreadPoolExecutor() as pool:  # Playwright keeps a loop running in this thread
+            return pool.submit(asyncio.run, self._ainvoke(value)).result()
 
     async def _ainvoke(self, value):
         async with AsyncSqliteSaver.from_conn_string(self.app.address) as saver:

@@ -18,7 +18,8 @@ from timetravel.models.operations import BulkRetry, Operation
 from timetravel.operations import bulk
 from timetravel.operations.acting import operate, preview_operation
 from timetravel.operations.approvals import guarding_queues
-from timetravel.operations.outlook import Intent
+from timetravel.operations.outlook import ACTIONS, Intent
+from timetravel.reviews.receipts import masked_result
 
 from . import shapes
 from .base import Strict, View
@@ -33,6 +34,7 @@ OPERATION = record(
     checkpoint_id=TEXT,
     ns=TEXT,
     edits=MAP,
+    results=MAP,
     experiment=maybe(TEXT),
     reason=TEXT,
     actor=TEXT,
@@ -81,7 +83,7 @@ def _error_field() -> serializers.IntegerField:
 
 
 class IntentBody(Strict):
-    action = serializers.CharField(help_text=", ".join(Operation.Action.values))
+    action = serializers.CharField(help_text=", ".join(ACTIONS))
     checkpoint_id = exact(help_text="The checkpoint to roll back to.")
     ns = exact(allow_blank=True, help_text="For an edit: which of several paused subgraphs.")
     edits = serializers.DictField(
@@ -140,6 +142,7 @@ def _show(operation: Operation) -> dict[str, Any]:
         "checkpoint_id": operation.checkpoint_id,
         "ns": operation.ns,
         "edits": plain(masked(operation.edits, source)),
+        "results": {name: masked_result(said, source) for name, said in operation.results.items()},
         "experiment": operation.adopted_name or None,
         "reason": masked(operation.reason, source),
         "actor": operation.actor_name,

@@ -1,6 +1,7 @@
 """The page on which a thread that a run left unfinished is dealt with."""
 
 import json
+import re
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,7 @@ from .desk.team import team_of
 from .pages import Request, page, show, status_of
 
 Action = Operation.Action
+_API_NAME = re.compile(r" \(confirm_\w+\)")  # the page has a box to tick in its place
 
 
 @dataclass(frozen=True, slots=True)
@@ -241,7 +243,7 @@ def _show(
         first_is_own=first and first.person == person_behind(actor),
         form=form,
         submission=uuid.uuid4().hex,
-        error=str(error or ""),
+        error=_API_NAME.sub("", str(error or "")),
         error_field=getattr(error, "field", ""),
         finding=request.POST.get("finding"),
         reason=request.POST.get("reason", ""),
