@@ -23,6 +23,8 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.executor.graph_setup import GraphSetup
 from timetravel.experiments.queries import holds_of
 from timetravel.formats.values import plain
+from timetravel.graphs.context import preset_values
+from timetravel.graphs.fields import all_context_fields
 from timetravel.graphs.nodes import find_nodes
 from timetravel.graphs.questions import lines_for_nodes, masked_code
 from timetravel.management.commands.demo import GRAPHS
@@ -252,6 +254,7 @@ def test_the_demo_comes_set_up():
     for name in GRAPHS:
         graph = import_module(f"timetravel.demo.{name}").graph
         assert asks(graph) == ["transfer_funds"] * (name == "transfer")  # its settings guard that
+        assert all_context_fields(graph).keys() <= preset_values(graph).keys()
 
 
 def test_a_suite_in_ci_exits_2_with_the_lines_to_add_and_an_export_carries_answers(lab, tmp_path):

@@ -124,6 +124,8 @@ def test_the_review_page_says_beforehand_that_the_context_would_be_refused(lab):
     reviewer, engineer = signed_in("reviewer"), signed_in("engineer")
     text = reviewer.get(review.get_absolute_url()).text
     assert text.index("passed for dry_run") < text.index(link) < text.index('name="submission"')
+    together = reviewer.post("/reviews/bulk/", {"review": review.pk, "verdict": "approve"})
+    assert "passed for dry_run" in together.text
     assert link in reviewer.get(lab.carry_out(review, answer=True).get_absolute_url()).text
     assert link in engineer.get(lab.fork("transfer").get_absolute_url()).text
     engineer.post(link, form_on(engineer.get(link)) | {"context:dry_run": "default"})

@@ -68,4 +68,5 @@ builder.add_node(build_index, metadata=SAFE)
 builder.add_edge(START, "read_sitemap")
 builder.add_conditional_edges("read_sitemap", _fan_out, ["fetch_page"])
 builder.add_edge("fetch_page", "build_index")
-graph = builder.compile(name="crawl")
+# A run that is given no context meets no outage. Said here, that needs no answer in the set-up.
+graph = builder.compile(name="crawl").with_config(configurable={"unavailable": frozenset()})

@@ -10,7 +10,9 @@ from difflib import get_close_matches
 from typing import Any
 
 from timetravel.access.masking import has_mask, masked_text, restore_masked
+from timetravel.archive.branches import turn_metadata
 from timetravel.errors import Invalid
+from timetravel.executor.graph_setup import context_problem
 from timetravel.formats.answers import expected_answer
 from timetravel.formats.arguments import (
     NUL_ANSWER,
@@ -56,6 +58,16 @@ class Proposal:
             "edits": self.edits,
             "argument_edits": self.argument_edits,
         }
+
+
+def context_warning(situation: Situation) -> str:
+    """Why resuming would be refused for its context. A hand-over gets the application's own."""
+    graph = situation.match.graph
+    if not (graph and graph.info.get("context_fields")) or situation.hands_over:
+        return ""
+    if situation.cannot_run:  # the page says why already
+        return ""
+    return context_problem(graph, turn_metadata(situation.history, situation.review.key))
 
 
 def check_proposal(situation: Situation, proposal: Proposal, *, draft: bool = False) -> Proposal:

@@ -7,14 +7,14 @@ from django import template
 from django.template.context import Context
 from django.urls import reverse
 
-from timetravel.archive.branches import turn_metadata
-from timetravel.executor.graph_setup import GraphSetup, context_problem
+from timetravel.executor.graph_setup import GraphSetup
 from timetravel.graphs.questions import SETUP
 from timetravel.models import Graph, Run
-from timetravel.reviews.situation import Situation
+from timetravel.reviews.checking import context_warning
 from timetravel.web.pages import is_fragment
 
 register = template.Library()
+register.filter(context_warning)
 
 
 @register.filter
@@ -24,17 +24,6 @@ def open_questions(graph: Graph) -> int:
     fields = [] if setup.has_hook else setup.fields.values()
     unsure = [f for f in fields if not (f.required or f.preset or f.accepted)]
     return len(setup.unclassified) + len(unsure)
-
-
-@register.filter
-def context_warning(situation: Situation) -> str:
-    """Why resuming would be refused for its context. A hand-over gets the application's own."""
-    graph = situation.match.graph
-    if not (graph and graph.info.get("context_fields")) or situation.hands_over:
-        return ""
-    if situation.cannot_run:  # the page says why already
-        return ""
-    return context_problem(graph, turn_metadata(situation.history, situation.review.key))
 
 
 @register.inclusion_tag("timetravel/graphs/_link.html", takes_context=True)

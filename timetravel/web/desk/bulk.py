@@ -8,10 +8,10 @@ from django.http import HttpResponse
 from timetravel.access.permissions import Permission
 from timetravel.access.reviewers import why_not_theirs
 from timetravel.errors import Invalid
-from timetravel.models import Review, Run
+from timetravel.models import Decision, Review, Run
 from timetravel.reviews.bulk import MAX_ITEMS, Item, decide_alike, require_alike, why_not_in_bulk
 from timetravel.reviews.cautions import cautions_of
-from timetravel.reviews.checking import NO_ANSWER
+from timetravel.reviews.checking import NO_ANSWER, context_warning
 from timetravel.reviews.corrections import earlier_of
 from timetravel.reviews.meanings import proposal_for
 from timetravel.reviews.policies import takes_two_as_asked
@@ -70,8 +70,11 @@ def bulk(request: Request) -> HttpResponse:
 
 def _line(request: Request, review: Review, verdict: str) -> _Line:
     situation = Situation(review)
-    answer = proposal_for(situation, verdict).answer
+    proposal = proposal_for(situation, verdict)
+    answer = proposal.answer
     notes = [why_not_theirs(request.actor, review), situation.cannot_run, *cautions_of(situation)]
+    if proposal.action == Decision.Action.RESUME:
+        notes.append(context_warning(situation))
     if review.held and review.holder != request.actor.key:
         notes.append(f"{review.holder_name} holds this, so it will be left out.")
     if verdict == "approve" and takes_two_as_asked(situation):
