@@ -4,12 +4,16 @@ import pytest
 from django.core.management import CommandError
 
 from tests.operations.test_served import command
+from timetravel.conf.experiments import ExperimentsConfig
 from timetravel.management import experimenting
 from timetravel.models import Graph
 from timetravel.models.experiments import Experiment
 
 
-def test_with_graphs_a_fork_runs_in_the_command_and_leaves_the_servers_graphs_alone(live):
+def test_with_graphs_a_fork_runs_in_the_command_and_leaves_the_servers_graphs_alone(
+    live, configure
+):
+    configure(experiments=ExperimentsConfig(safe_nodes=["pack"]))
     live.start("typed", {"quantity": 3})
     rows, graphs = live.app.rows(), list(Graph.objects.values())
     code = "--graph", "newer=tests.operations.graphs:typed"

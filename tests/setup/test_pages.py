@@ -3,17 +3,21 @@
 import html
 import json
 import re
+from functools import partial
 
 import pytest
 from django.test import Client
 
-from tests.lab.bench import before
+from tests.delivery.receivers import at_once
+from tests.lab.bench import ENGINEER, before
 from tests.setup.conftest import api
+from tests.support.archives import on_both_archives
 from tests.support.desks import signed_in
 from timetravel.access.users import set_roles
 from timetravel.audit.actors import SHELL
 from timetravel.audit.events import Event
-from timetravel.executor.graph_setup import GraphSetup
+from timetravel.errors import Conflict
+from timetravel.executor.graph_setup import Answer, GraphSetup, Kind, set_up_graph
 from timetravel.experiments.queries import holds_of
 from timetravel.models import AuditEntry, AuditPayload
 
@@ -43,6 +47,19 @@ def test_the_page_shows_masked_source_and_saves_audited_answers(lab):
     told = json.loads(AuditPayload.objects.get(entry=entry).text)
     assert told["answers"][0] == {"node": "pay", "was": "", "is": "guarded"}
     assert engineer.post(f"{PAGE}?back=//example.invalid/", {}).url == PAGE
+
+
+@on_both_archives
+def test_of_two_engineers_who_answer_at_once_one_is_told(lab):
+    lab.record("shop")
+
+    def answer(value):
+        given = [Answer(Kind.NODE, "pay", value, seen="")]
+        return set_up_graph(actor=ENGINEER, graph=lab.name, answers=given)
+
+    safe, guarded = at_once(partial(answer, "safe"), partial(answer, "guarded"))
+    assert {type(safe), type(guarded)} == {int, Conflict}
+    assert answers() == {"pay": "safe" if safe == 1 else "guarded"}
 
 
 def test_a_stale_form_overwrites_no_newer_answer(lab):
