@@ -21,6 +21,7 @@ from .servers import Broken, Postgres, Redis, wait_for
 
 SCRIPT = str(Path(sys.executable).with_name("timetravel"))
 WORKERS = ("worker-1", "worker-2")
+SECOND = "second"  # a `serve` with a SQLite archive of its own
 _FILE = Path(__file__).with_name("graphs.py")
 GRAPHS = [f"--graph={name}={_FILE}:{name}" for name in ("asking", "pausing")]
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -35,7 +36,8 @@ class Cluster(ExitStack):
         self.lease, self.slots = lease, slots
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._logged: dict[str, int] = {}
-        self._url = ""
+        self._urls: dict[str, str] = {}
+        self._tokens: dict[str, str] = {}
 
     def __enter__(self) -> Self:
         try:
@@ -72,11 +74,20 @@ class Cluster(ExitStack):
         self.callback(self._end_all)
         for name in ("web", *WORKERS):  # all at once, on an empty database
             self.start(name)
-        made = self.run("token", "create", "faults", "--role", "admin")
+        self.make_token("web")
+        self.wait_ready("web", *WORKERS)
+
+    def make_token(self, server: str) -> None:
+        made = self.run("token", "create", "faults", "--role", "admin", **self._apart(server))
         if made.returncode:
             raise Broken(made.stderr)
-        self.token = made.stdout.strip()
-        self.wait_ready("web", *WORKERS)
+        self._tokens[server] = made.stdout.strip()
+
+    def _apart(self, name: str) -> dict[str, str]:
+        if name != SECOND:
+            return {}
+        home = str(self.folder / SECOND)
+        return {"TIMETRAVEL_HOME": home, "TIMETRAVEL_DATABASE_URL": "", "TIMETRAVEL_BROKER_URL": ""}
 
     def environment(self, name: str = "") -> dict[str, str]:
         theirs = ("TIMETRAVEL_", "CELERY_", "LANGSMITH_", "LANGCHAIN_", "DJANGO_", "PG")
@@ -104,12 +115,12 @@ class Cluster(ExitStack):
         )
 
     def start(self, name: str, *options: str) -> None:
-        command = ["serve", "--port=0"] if name == "web" else ["worker"]
+        command = ["serve", "--port=0"] if name in ("web", SECOND) else ["worker"]
         with (self.folder / f"{name}.log").open("ab") as log:
             self._logged[name] = log.tell()
             self.processes[name] = subprocess.Popen(
                 [SCRIPT, *command, *(options or GRAPHS)],
-                env=self.environment(name),
+                env=self.environment(name) | self._apart(name),
                 cwd=self.folder,
                 stdout=log,
                 stderr=log,
@@ -127,12 +138,11 @@ class Cluster(ExitStack):
             return "(Ctrl+C stops it)" in self.log(name)
 
         wait_for(lambda: all(map(ready, names)), f"{' and '.join(names)} to start")
-        if "web" in names:
-            self._url = re.findall(r"Serving on (\S+)/", self.log("web"))[0]
+        for name in {"web", SECOND}.intersection(names):
+            self._urls[name] = re.findall(r"Serving on (\S+)/", self.log(name))[0]
 
     def stop(self, name: str, number: int = signal.SIGKILL) -> int:
-        if name == "web":
-            self._url = ""  # its port may go to some other program
+        self._urls.pop(name, None)  # its port may go to some other program
         self.processes[name].send_signal(number)
         return self.processes[name].wait(120)
 
@@ -140,11 +150,14 @@ class Cluster(ExitStack):
         for name in self.processes:
             self.stop(name)
 
-    def api(self, path: str, body: Any = None, key: str = "") -> tuple[int, Any]:
+    def api(
+        self, path: str, body: Any = None, key: str = "", server: str = "web"
+    ) -> tuple[int, Any]:
         """The status and the reply. The status is 0 if none came."""
-        if not (url := self._url):
+        if not (url := self._urls.get(server)):
             return 0, None
-        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
+        token = self._tokens[server]
+        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         headers |= {"Idempotency-Key": key} if key else {}
         data = None if body is None else json.dumps(body).encode()
         try:

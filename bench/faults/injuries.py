@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from .archives import SecondArchive
 from .backlog import make_backlog
 from .cluster import WORKERS, Cluster
 from .load import Load
@@ -32,6 +33,7 @@ class Injuries:
     def __init__(self, cluster: Cluster, load: Load, chance: random.Random) -> None:
         self.cluster, self.load, self.chance = cluster, load, chance
         self._backlogs = 0
+        self._second = SecondArchive(cluster, load)
 
     def all(self) -> dict[str, Callable[[], None]]:
         faults: dict[str, Callable[[], None]] = {
@@ -45,6 +47,8 @@ class Injuries:
             "wipe the broker": self.wipe_broker,
             "hang the broker": self.hang_broker,
             "lose the store's reply to a write": self.lose_write,
+            "decide in a second archive too": self._second.race,
+            "restore an archive that died in a payment": self._second.restore,
         }
         for step in STEPS:
             faults[f"lose the reply to the commit of a run's {step}"] = partial(self.lose, step)

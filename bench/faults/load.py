@@ -65,19 +65,18 @@ class Load:
         except Exception as error:
             self.problems.append(str(error) if isinstance(error, Broken) else repr(error))
 
-    def open_case(self, seconds: float | None = None) -> Case | None:
+    def open_case(self, seconds: float | None = None, *, paying: bool = False) -> Case | None:
         number = next(self._numbers)
         chance, name = random.Random(f"{self.seed}/{number}"), f"{self.prefix}-{number}"
         amount = chance.randrange(10, 1000)
-        graph, case = chance.choice(
-            [
-                (graphs.asking, Case(name, {"answer": True}, amount)),
-                (graphs.asking, Case(name, {"answer": True}, amount)),
-                (graphs.asking, Case(name, {"answer": False}, None)),
-                (graphs.pausing, Case(name, {}, amount)),
-                (graphs.pausing, Case(name, {"edits": {"amount": amount + 1}}, amount + 1)),
-            ]
-        )
+        kinds = [
+            (graphs.asking, Case(name, {"answer": True}, amount)),
+            (graphs.asking, Case(name, {"answer": True}, amount)),
+            (graphs.asking, Case(name, {"answer": False}, None)),
+            (graphs.pausing, Case(name, {}, amount)),
+            (graphs.pausing, Case(name, {"edits": {"amount": amount + 1}}, amount + 1)),
+        ]
+        graph, case = chance.choice([kind for kind in kinds if kind[1].owed or not paying])
         state = {"amount": amount, "seconds": seconds or chance.uniform(0, 0.1)}
         try:
             with PostgresSaver.from_conn_string(self.cluster.store.url) as saver:

@@ -76,16 +76,24 @@ def test_a_server_killed_just_after_the_payment_repeats_nothing(dashboard, app, 
     assert len(app.payments()) == 1
 
 
-def test_shutting_down_lets_a_started_run_finish(dashboard, app, tmp_path):
+def test_a_deploy_finishes_the_node_and_the_run_goes_on_after_it(dashboard, app, tmp_path):
+    (tmp_path / "timetravel.toml").write_text("stop_grace = 0.01")
     app.start("transfer")
     (tmp_path / "hang").touch()
-    (review,) = dashboard.serve(app.address, "--graphs", app.langgraph_json()).open_reviews()
-    dashboard.api(f"reviews/{review['id']}/decision/", {})
-    wait_for(app.payments)
+    arguments = app.address, "--graphs", app.langgraph_json()
+    (review,) = dashboard.serve(*arguments).open_reviews()
+    run = dashboard.api(f"reviews/{review['id']}/decision/", {})[1]["run"]["id"]
+    pid = int(wait_for(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
     dashboard.process.terminate()
+    os.kill(pid, signal.SIGTERM)  # as systemd signals every process of a service
+    wait_for(lambda: "finish its node" in dashboard.log.read_text())
     (tmp_path / "hang").unlink()
     assert dashboard.process.wait(60) == 0
+    assert app.state("transfer").values["log"] == ["assessed", "paid"]
+
+    assert dashboard.serve(*arguments).outcome(run)["status"] == "succeeded"
     assert app.state("transfer").values["log"] == ["assessed", "paid", "notified"]
+    assert len(app.payments()) == 1
 
 
 @pytest.mark.parametrize(

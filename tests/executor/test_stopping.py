@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from tests.support.archives import on_both_archives
 from tests.support.dashboards import wait_for
-from tests.support.desks import REVIEWER
+from tests.support.desks import REVIEWER, signed_in
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.steps import Steps
@@ -18,8 +18,11 @@ from timetravel.audit.actors import SHELL
 from timetravel.errors import Conflict, Invalid
 from timetravel.executor import leases
 from timetravel.executor.ending import cancel_run, settle_run, sweep
+from timetravel.executor.performing import perform
 from timetravel.insights.findings import findings_of
-from timetravel.models import Run
+from timetravel.models import AuditEntry, Run
+from timetravel.models.delivery import FeedEntry
+from timetravel.reviews.receipts import receipts_of
 from timetravel.sources.attaching import attach, remove_source
 
 
@@ -81,6 +84,70 @@ def test_a_node_that_outlasts_the_timeout_is_killed_and_its_run_is_unknown(desk,
         os.kill(int((desk.app.folder / "pid").read_text()), 0)
 
 
+def test_a_long_node_is_shown_as_overdue_and_left_to_finish(desk, configure):
+    configure(stop_grace=0.01)
+    _, run, finished = hanging_run(desk)
+    configure(overdue_after=1e-9)
+    reviewer = signed_in("reviewer")
+    assert "This run is overdue" in reviewer.get(run.get_absolute_url()).text
+    assert "is overdue" in reviewer.get("/reviews/").text
+    (desk.app.folder / "hang").unlink()
+    finished()
+    assert status(run) == "succeeded"
+
+
+def suspended_run(desk, monkeypatch):
+    """A run that has paid, and whose worker was then stopped."""
+    sent, child = [], desk.host.child
+    send = child.send
+    monkeypatch.setattr(child, "send", lambda *message: (send(*message), sent.append(message)))
+    review = desk.pause("transfer")
+    (desk.app.folder / "hang").touch()
+    run = desk.decide(review)
+    arguments = desk.specs["transfer"], desk.host, desk.stopping
+    monkeypatch.setattr(desk, "drain", lambda: perform(leases.claim(desk.specs), *arguments))
+    finished = desk.drain_in_background()
+    wait_for(desk.app.payments)
+    desk.stopping.set()
+    wait_for(lambda: ("suspend",) in sent)
+    (desk.app.folder / "hang").unlink()
+    finished()
+    monkeypatch.undo()
+    desk.stopping.clear()
+    assert (status(run), desk.app.state("transfer").next) == ("queued", ("notify",))
+    return run
+
+
+@on_both_archives
+def test_a_suspended_run_is_one_run_with_one_outcome(desk, monkeypatch):
+    run = suspended_run(desk, monkeypatch)
+    leases.claim(desk.specs)  # by a worker that dies before it goes on
+    expire(run)
+    sweep()
+    desk.drain()
+    assert (status(run), len(desk.app.payments())) == ("succeeded", 1)
+    assert receipts_of(desk.thread())[0].ran == ["transfer_funds", "notify"]
+    events = AuditEntry.objects.filter(run_key=run.pk).order_by("seq")
+    assert [entry.event.removeprefix("run.") for entry in events] == [
+        *("review.decided", "started", "suspended", "continued", "ended")
+    ]
+    assert FeedEntry.objects.count() == 1
+
+
+def test_a_suspended_run_leaves_a_thread_that_its_application_has_moved(desk, monkeypatch):
+    run = suspended_run(desk, monkeypatch)
+    desk.app.invoke("transfer", "t-1", None)
+    desk.drain()
+    assert (status(run), "did not go on" in run.error) == ("cancelled", True)
+    assert desk.app.state("transfer").values["log"] == ["assessed", "paid", "notified"]
+
+
+def test_cancelling_a_suspended_run_returns_its_thread_to_the_queue(desk, monkeypatch):
+    run = suspended_run(desk, monkeypatch)
+    cancel_run(actor=REVIEWER, run=run)
+    assert (status(run), run.review.needs_attention) == ("cancelled", True)
+
+
 def test_a_run_that_times_out_before_it_starts_reopens_its_review(desk, configure):
     review = desk.pause("transfer")
     configure(run_timeout=1e-9)
@@ -111,7 +178,7 @@ def test_an_unknown_run_locks_its_thread_until_a_person_says_it_had_no_effect(de
     assert desk.carry_out(review, answer=True, confirm_repeat=True).status == "succeeded"
 
 
-def test_a_run_settled_as_having_paid_is_never_offered_to_be_answered_again(desk):
+def test_a_run_settled_as_having_paid_is_never_offered_to_be_answered_again(desk, configure):
     _, run, finished = hanging_run(desk, edits={"note": "x"})
     kill_child(desk)
     finished()
@@ -126,7 +193,8 @@ def test_a_run_settled_as_having_paid_is_never_offered_to_be_answered_again(desk
     remove_source(actor=SHELL, source=desk.source)
     desk.source = attach(actor=SHELL, address=desk.app.address)
     desk.sync()
-    with pytest.raises(Conflict, match="may repeat its effects"):
+    configure(quiet_period=1e-9)
+    with pytest.raises(Conflict, match="confirm that it may be repeated"):
         desk.decide(desk.waiting()[0])
 
 

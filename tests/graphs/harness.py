@@ -15,6 +15,7 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import START, StateGraph
 
 from timetravel.formats.channels import application_metadata
+from timetravel.formats.claims import Claimant
 from timetravel.formats.history import History
 from timetravel.formats.rows import CheckpointRow, Encoded, Key, WriteRow
 from timetravel.formats.standing import read_standing
@@ -152,7 +153,8 @@ class Gate:
 
     def __init__(self):
         self.starts = self.writes = 0
-        self.stop = Future()
+        self.stop, self.suspending = Future(), False
+        self.claimant = Claimant(uuid.uuid4().hex, "run 7 of the test")
 
     async def start(self):
         self.starts += 1

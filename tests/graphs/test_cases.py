@@ -26,6 +26,7 @@ from tests.graphs.payments import (
     pay,
     side_by_side,
 )
+from timetravel.formats.channels import CLAIM, CLAIM_TAG
 from timetravel.graphs.forms import shown
 
 FIVE = {"amount": 5}
@@ -64,9 +65,11 @@ def test_a_saved_edit_runs_nothing_and_its_application_can_still_answer(store):
     state, after = thread.state, thread.job().pause
     assert runs == {"draft": 1, "ask": 1}
     tagged = {"order": "A1", "timetravel_run": RUN_ID}
+    assert state.metadata.pop(CLAIM_TAG)
     assert state.metadata == {"source": "update", "step": 2, "parents": {}, **tagged}
     assert (after.task_path, after.digest) == (before.task_path, before.digest)
-    paths = {w.task_path for w in thread.rows()[1] if w.checkpoint_id == after.checkpoint_id}
+    carried = [w for w in thread.rows()[1] if w.checkpoint_id == after.checkpoint_id]
+    paths = {w.task_path for w in carried if w.channel != CLAIM}
     assert paths == {"~__pregel_pull, ask"}
     thread.invoke(Command(resume={state.interrupts[0].id: "yes"}))
     assert thread.values["log"] == ["draft", "yes 5", "paid 5"]

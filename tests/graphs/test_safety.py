@@ -88,7 +88,7 @@ class Dying(Gate):
         await super().permit_write()
 
 
-@pytest.mark.parametrize("written", [1, 2, 3])
+@pytest.mark.parametrize("written", [2, 3, 4])
 def test_a_crash_before_an_edits_checkpoint_leaves_the_old_head_answerable(store, written):
     thread = Thread(store, around(side_by_side(ask=ask, reserve=mark("reserve")))).invoke(TEN)
     job, checkpoints = thread.job(answer="yes", edits=FIVE), thread.rows()[0]
@@ -102,12 +102,15 @@ def test_a_crash_before_an_edits_checkpoint_leaves_the_old_head_answerable(store
 def test_no_row_is_written_without_a_permit(store):
     thread = Thread(store, approval()).invoke(TEN)
     before = thread.rows()
-    assert thread.run(thread.job(answer="yes"), Dying(0)).status == "failed"
+    assert thread.run(thread.job(answer="yes"), Dying(0)).status == "refused"
     assert (thread.rows(), runs["pay"]) == (before, 0)
 
 
 class Racing(Gate):
-    """Lets the application act just before one of the run's writes, or at its start."""
+    """Lets the application act just before one of the run's writes, or at its start.
+
+    The first write is the claim.
+    """
 
     def __init__(self, act, at=None):
         super().__init__()
@@ -132,19 +135,19 @@ def two_gates():
 def test_a_thread_that_moves_at_the_start_is_not_taken_past_its_next_breakpoint(store):
     thread = Thread(store, two_gates()).invoke(TEN)
     outcome = thread.run(thread.job(), Racing(lambda: thread.ainvoke(None)))
-    assert (outcome.status, runs) == ("failed", {"draft": 1, "pay": 1})
+    assert (outcome.status, runs) == ("refused", {"draft": 1, "pay": 1})
 
 
 def test_a_thread_that_moves_during_an_edit_is_not_taken_past_its_next_breakpoint(store):
     thread = Thread(store, two_gates()).invoke(TEN)
-    outcome = thread.run(thread.job(edits=FIVE), Racing(lambda: thread.ainvoke(None), at=1))
+    outcome = thread.run(thread.job(edits=FIVE), Racing(lambda: thread.ainvoke(None), at=2))
     assert (outcome.status, runs) == ("failed", {"draft": 1, "pay": 1})
     assert "Something else wrote" in outcome.warnings[0]
 
 
 def test_a_rejection_that_the_application_overtakes_is_not_a_success(store):
     thread = Thread(store, gated()).invoke(TEN)
-    outcome = thread.run(thread.job(action="reject"), Racing(lambda: thread.ainvoke(None), at=1))
+    outcome = thread.run(thread.job(action="reject"), Racing(lambda: thread.ainvoke(None), at=2))
     assert (outcome.status, "had no effect" in outcome.error) == ("failed", True)
 
 
@@ -153,15 +156,17 @@ def test_langgraph_itself_refuses_an_id_that_was_consumed_at_the_last_moment(sto
     thread = Thread(store, graph).invoke(TEN).invoke(Command(resume="a"))
     job = thread.job(answer="mine")
     theirs = Command(resume={job.pause.interrupt_id: "theirs"})
-    outcome = thread.run(job, Racing(lambda: thread.ainvoke(theirs), at=1))
+    outcome = thread.run(job, Racing(lambda: thread.ainvoke(theirs), at=2))
     assert (outcome.status, outcome.error.partition(":")[0]) == ("failed", "UnknownInterruptError")
     assert (thread.state.interrupts[0].value, runs["ask"]) == (3, 3)
 
 
-def test_a_resume_by_the_application_during_the_run_is_reported(store):
-    thread = Thread(store, gated()).invoke(TEN)
-    outcome = thread.run(thread.job(), Racing(lambda: thread.ainvoke(None), at=1))
-    assert (outcome.status, runs["pay"]) == ("succeeded", 2)
+def test_a_run_that_the_application_overtakes_stops_after_that_step_and_says_so(store):
+    nodes = {"draft": mark("draft"), "pay": pay, "ship": mark("ship")}
+    thread = Thread(store, wire(Payment, nodes).compile(interrupt_before=["pay"])).invoke(TEN)
+    outcome = thread.run(thread.job(), Racing(lambda: thread.ainvoke(None), at=2))
+    assert (outcome.status, outcome.details) == ("failed", {"ran_twice": True})
+    assert (runs["pay"], runs["ship"], thread.state.next) == (2, 1, ())
     assert "nodes ran twice" in outcome.warnings[0]
 
 

@@ -15,7 +15,6 @@ from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
 from tests.support.dashboards import wait_for
 from tests.support.desks import REVIEWER
-from timetravel import conf
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.executor import performing
 from timetravel.executor.ending import cancel_run, settle_run
@@ -175,7 +174,9 @@ def test_what_the_application_approved_is_retried_but_not_with_another_amount(li
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "timed_out"])
-def test_a_run_that_was_stopped_between_steps_is_continued_at_once(live, monkeypatch, ending):
+def test_a_run_that_was_stopped_between_steps_is_continued_at_once(
+    live, configure, monkeypatch, ending
+):
     live.start("payout", fail=True)
     run, finished = hang_inside_the_payment(live, lambda: live.ask("retry"))
     sent, send = [], live.desk.host.child.send
@@ -183,7 +184,8 @@ def test_a_run_that_was_stopped_between_steps_is_continued_at_once(live, monkeyp
     if ending == "cancelled":
         cancel_run(actor=OPERATOR, run=run)
     else:
-        later = time.monotonic() + conf.current().run_timeout + 1
+        configure(run_timeout=300)
+        later = time.monotonic() + 301
         monkeypatch.setattr(performing, "time", SimpleNamespace(monotonic=lambda: later))
     wait_for(lambda: ("stop",) in sent)
     del live.desk.host.child.send

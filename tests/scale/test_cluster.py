@@ -64,7 +64,7 @@ def test_no_fault_loses_a_decision_or_pays_twice(cluster):
         cluster, seed=1, decisions=20, rounds=1, gap=0, reviewers=3, leave_out=SLOW, say=print
     )
     assert result.problems == []
-    assert len(result.faults) == (11 if has_small_disks() else 10)
+    assert len(result.faults) == (13 if has_small_disks() else 12)
     assert result.figures["runs that were unknown, and settled"] > 0
 
 

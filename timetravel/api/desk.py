@@ -72,6 +72,7 @@ _RECEIPT = record(
     changed_fields=many(TEXT),
     unfinished=_UNFINISHED,
     tried_before=FLAG,
+    ran_twice=maybe(TEXT),
     history=many(_ENTRY),
 )
 

@@ -87,6 +87,7 @@ class Progress(Claim):
     field = _Text(required=False)
     warnings = serializers.ListField(child=_Text(), required=False)
     written = serializers.ListField(child=Written(), required=False)
+    ran_twice = serializers.BooleanField(required=False, help_text="Another party ran the step.")
 
 
 class _ForApplications(View):

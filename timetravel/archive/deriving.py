@@ -17,6 +17,7 @@ from timetravel.formats.values import plain
 from timetravel.models import Checkpoint, Thread
 
 from . import bulk
+from .claims import author_of
 from .history import ArchivedHistory
 
 # Raise this when a change here or in `formats` reads old rows differently. Threads with another
@@ -30,7 +31,6 @@ def checkpoint_columns(history: History, outline: Outline) -> dict[str, Any]:
     """`summary` holds names only, so nothing that a store encrypts ends up in it."""
     tasks, parent = history.tasks(outline.key), history.outline(outline.parent)
     known = not outline.problem and (not outline.parent or (parent and not parent.problem))
-    run = outline.metadata.get(channels.RUN_TAG)
     wrote = [(task.name or "?", write.channel) for task in tasks for write in task.writes]
     summary = {
         "nodes": history.producers(outline),
@@ -41,7 +41,7 @@ def checkpoint_columns(history: History, outline: Outline) -> dict[str, Any]:
         "flaw": outline.flaw and outline.flaw.reason,
         "size": outline.size,
         "dropped": channels.START in outline.triggers and _dropped_input(history, outline, tasks),
-        "run": run if type(run) is int else None,
+        "run": author_of(outline),
     }
     enclosing = outline.enclosing or Key("", "")
     return {

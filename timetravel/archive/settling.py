@@ -7,7 +7,6 @@ from django.db import transaction
 from django.db.models import Q, QuerySet
 
 from timetravel.access.policies import in_force
-from timetravel.formats.channels import RUN_TAG
 from timetravel.formats.cipher import has_key
 from timetravel.formats.rows import Key
 from timetravel.models import Graph, Review, Run, Source, Thread
@@ -15,6 +14,7 @@ from timetravel.models.fields import stored_text
 
 from . import bulk, deriving, direct, queue
 from .catalog import Catalog
+from .claims import author_of
 from .history import ArchivedHistory
 from .indexing import index_again
 from .routing import route
@@ -52,10 +52,12 @@ def _set_here(history: ArchivedHistory) -> bool:
         return False
     thread, (head, *inner) = history.thread, history.standing.heads
     outline = history.outline(head)
-    if inner or outline is None or outline.origin not in ("fork", "update") or history.writes(head):
+    if inner or outline is None or outline.origin not in ("fork", "update"):
         return False
-    run = outline.metadata.get(RUN_TAG)
-    return type(run) is int and 0 < run < 2**63 and thread.operations.filter(run=run).exists()
+    if any(task.writes for task in history.tasks(head)):
+        return False
+    run = author_of(outline)
+    return run is not None and thread.operations.filter(run=run).exists()
 
 
 class _Surroundings:

@@ -4,6 +4,7 @@ from timetravel.formats.signatures import BadSignature, verify_webhook
 
 from .application import Application
 from .calling import ApiError
+from .claims import AlreadyClaimed, claim
 from .events import Event, FeedPage, Pending
 from .experiments import CurrentExperiment, current_experiment, in_experiment
 from .handing import NotApplied
@@ -15,6 +16,7 @@ from .remote import Client
 from .transport import PushError
 
 __all__ = [
+    "AlreadyClaimed",
     "ApiError",
     "Application",
     "BadSignature",
@@ -31,6 +33,7 @@ __all__ = [
     "Pushed",
     "apush",
     "bind",
+    "claim",
     "current_experiment",
     "in_experiment",
     "log_context",

@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
@@ -12,9 +13,11 @@ from langgraph.types import Command
 
 from timetravel.errors import Invalid, TimetravelError, first_line
 from timetravel.formats.channels import CONTROL_WRITES, RUN_TAG
+from timetravel.formats.claims import Claimant
 from timetravel.formats.rows import Key
 from timetravel.graphs import confirming
 from timetravel.graphs.changes import write_all
+from timetravel.graphs.claims import StoreClaim
 from timetravel.graphs.context import restored_config
 from timetravel.graphs.deciding import STRICT_RESUME
 from timetravel.graphs.durability import allow_stateless_subgraphs
@@ -37,8 +40,12 @@ _AIMING = ("checkpoint_id", "checkpoint_ns", "checkpoint_map", "run_id")
 _OURS = ("durability", "control")
 
 
+@dataclass(frozen=True, slots=True)
 class _OpenGate:
-    """The claim is for good, so no write has to ask again."""
+    """The dashboard's grant is for good, so no write has to ask again."""
+
+    claimant: Claimant
+    suspending: bool = False
 
     async def start(self) -> None: ...
 
@@ -106,16 +113,20 @@ class Applying:
         self._live = Reader(self.graph, self._store, self._thread_id)
         if await self._live.head("") is None:
             raise NotApplied("This graph's saver does not hold the decision's thread.", "later")
+        gate = _OpenGate(self._hold.claimant)
+        self._saver = saver = GatedSaver(self._store, gate, asyncio.get_running_loop())
         try:
             self._plan = plan = await rehearse(self.graph, load_job(record))
+            self._claim = StoreClaim(saver, plan)
+            await self._claim.require_free()
             await confirming.require_unchanged(self._live, plan)
         except TimetravelError as error:
             await asyncio.to_thread(self._hold.refuse, error)
         self._check_context(plan.paused.job)
-        self._saver = saver = GatedSaver(self._store, _OpenGate(), asyncio.get_running_loop())
         await asyncio.to_thread(self._hold.take)
         self._taken = True
         try:
+            await self._claim.take()
             await confirming.require_unchanged(self._live, plan)  # taking it took a while
         except TimetravelError as error:
             raise NotApplied(str(error), "refused") from None
@@ -124,8 +135,7 @@ class Applying:
         self._amended, self.resumes = len(saver.parents), plan.paused.job.action == "resume"
         if self.resumes:
             allow_stateless_subgraphs()
-            saver.written.clear()
-            saver.expected.update(plan.heads)
+            saver.begin_run(plan.heads, plan.task_id)
             self.graph = bind(self.graph, saver)
 
     @property
@@ -179,8 +189,11 @@ class Applying:
                 warnings += await confirming.foreign_branches(self._live, self._saver, self._plan)
             except Exception as problem:
                 warnings.append(f"The thread could not be read back: {first_line(problem)}")
+        await self._claim.release(None, error, None)
         await self._flush()
         outcome = _outcome(error, self._started) | {"warnings": warnings, "written": self._tips()}
+        if self._saver.watch.twice:
+            outcome["ran_twice"] = True
         await asyncio.to_thread(self._hold.report, **outcome)
         if found:
             raise found

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from langgraph.runtime import RunControl
 
 from timetravel.errors import TimetravelError
+from timetravel.formats.claims import Claimant, token_of
 from timetravel.formats.wire import Record
 
 from .transport import Endpoint, PushError
@@ -39,6 +40,7 @@ class Hold:
         self._endpoint, self._run, self._claim = endpoint, int(run), uuid.uuid4().hex
         self._over = threading.Event()
         self.control = RunControl()
+        self.claimant = Claimant(token_of(self._claim), f"the application, for run {self._run}")
 
     def _post(self, verb: str, body: Record, expect: str) -> Record:
         """Each of these requests is harmless to repeat."""

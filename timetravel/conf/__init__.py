@@ -55,7 +55,8 @@ class Config:
 
     langgraph_json: str = ""
     workers: int = 2
-    run_timeout: float = 300
+    overdue_after: float = 300
+    run_timeout: float = 0
     load_timeout: float = 60
     stop_grace: float = 10
     lease: float = 15

@@ -20,6 +20,7 @@ HEADINGS = {
     "review.assigned": "Review assigned",
     "review.second_approval": "Second approval needed",
     "review.untaken": "Decision not taken by the application",
+    "review.ran_twice": "Step also run by the application",
     "run.ended": "Outcome",
     "decision.handed_over": "Decision handed over",
     "health.crossed": "Threshold crossed",

@@ -18,7 +18,7 @@ from .endpoints import endpoints
 
 log = logging.getLogger(__name__)
 Occasion = Literal[
-    "new", "overdue", "escalated", "failed", "assigned", "second_approval", "untaken"
+    "new", "overdue", "escalated", "failed", "assigned", "second_approval", "untaken", "ran_twice"
 ]
 
 

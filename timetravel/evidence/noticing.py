@@ -15,12 +15,14 @@ from timetravel.archive.steps import Step, Steps
 from timetravel.audit.actors import SYSTEM
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
+from timetravel.executor.repeats import notice_repeats
 from timetravel.formats import channels
 from timetravel.formats.outline import Contents
 from timetravel.formats.rows import Key
 from timetravel.formats.standing import Stop
 from timetravel.models import Review, Run, Source, Thread
 from timetravel.models.evidence import OutsideAction
+from timetravel.reviews.announcing import announce
 
 from .sealing import behind, move_marks
 
@@ -39,7 +41,9 @@ class Sighting:
 def notice_outside(threads: QuerySet[Thread] | None = None) -> int:
     """What happened before a source was attached is history, and nobody went around anything."""
     threads = (Thread.objects.all() if threads is None else threads).exclude(derived_version=0)
-    threads = threads.exclude(source__name__in=conf.current().audit.expect_outside)
+    expected = conf.current().audit.expect_outside
+    has_runs = Exists(Run.objects.filter(thread=OuterRef("pk"), live=True))
+    threads = threads.filter(~Q(source__name__in=expected) | has_runs)
     answered = Review.objects.filter(thread=OuterRef("pk"), closure=Review.Closure.ANSWERED)
     recent = threads.filter(Q(updated_at__gte=F("source__attached_at")) | Exists(answered))
     due = behind(recent.exclude(source__kind=Source.Kind.UPLOAD), "noticed")
@@ -47,8 +51,21 @@ def notice_outside(threads: QuerySet[Thread] | None = None) -> int:
     catalog, count = Catalog() if keys else Catalog([]), 0
     for start in range(0, len(keys), _PAGE):
         page = due.filter(pk__in=keys[start : start + _PAGE]).select_related("source")
-        count += _record({thread: _Search(thread, catalog).sightings() for thread in page})
+        found: dict[Thread, list[Sighting]] = {}
+        for thread in page.annotate(has_runs=has_runs):
+            steps = Steps(thread)
+            if thread.has_runs:
+                _notice_repeats(thread, steps)
+            outside = thread.source.name not in expected
+            found[thread] = _Search(thread, steps, catalog).sightings() if outside else []
+        count += _record(found)
     return count
+
+
+def _notice_repeats(thread: Thread, steps: Steps) -> None:
+    for run in notice_repeats(thread, steps):
+        if run.review:
+            announce(run.review, "ran_twice")
 
 
 @transaction.atomic
@@ -76,9 +93,9 @@ def _record(found: dict[Thread, list[Sighting]]) -> int:
 
 
 class _Search:
-    def __init__(self, thread: Thread, catalog: Catalog) -> None:
+    def __init__(self, thread: Thread, steps: Steps, catalog: Catalog) -> None:
         self._thread, self._catalog = thread, catalog
-        self._steps, self._history = Steps(thread), ArchivedHistory(thread)
+        self._steps, self._history = steps, ArchivedHistory(thread)
         flagged = thread.outside_actions.values_list("kind", "ns", "checkpoint_id")
         self._flagged = {(kind, Key(*place)) for kind, *place in flagged}
         self._reviews = list(thread.reviews.defer("payload").order_by("pk"))

@@ -17,6 +17,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from timetravel.errors import TimetravelError, first_line
+from timetravel.formats.claims import Claimant
 from timetravel.graphs.deciding import decide, preview
 from timetravel.graphs.describing import describe
 from timetravel.graphs.experimenting import preview_fork, run_fork
@@ -40,6 +41,8 @@ class WorkerLink:
         self._permits: deque[Future[None]] = deque()  # those asked for, oldest first
         self._stop: Future[None] = Future()
         self.code: dict[str, Any] = {}  # the version of the graph in hand
+        self.claimant = Claimant("", "")  # of the live run in hand
+        self.suspending = False
         self.jobs: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -54,8 +57,10 @@ class WorkerLink:
                     _grant(self._permits.popleft())
                 elif message[0] == "stop":
                     _grant(self._stop)
+                elif message[0] == "suspend":
+                    self.suspending = True
                 else:
-                    self._stop = Future()
+                    self._stop, self.suspending = Future(), False
                     self._permits.clear()
                     self.jobs.put(message)
         finally:
@@ -100,7 +105,7 @@ async def _perform(link: WorkerLink, graph: LoadedGraph, verb: str, *arguments: 
             graph, arguments[0], link, partial(Relay, link.send, arguments[0].thread_id)
         )
         return replace(outcome, values={}, first_values={}, holds=[])  # the archive has them
-    job, kind, *place = arguments
+    job, kind, *place, link.claimant = arguments
     opener = open_store(*place) if kind == "store" else _open_archive(*place)
     work = partial(operate if verb == "operate" else decide, graph, job, gate=link)
     # The Checkpointer measures itself.
@@ -117,6 +122,8 @@ def serve(perform: Callable[..., Coroutine[Any, Any, Any]]) -> None:
     """Do jobs for ever. Graphs are imported on the main thread, while no loop is running."""
     descriptor = int(sys.argv.pop())
     os.set_inheritable(descriptor, False)
+    # A service manager may signal every process. The worker says when this one is to stop.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     link = WorkerLink(Connection(descriptor))
     graphs: dict[str, LoadedGraph] = {}
     while True:

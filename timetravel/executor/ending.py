@@ -14,6 +14,7 @@ from timetravel.access.permissions import Permission, require
 from timetravel.access.reviewers import require_reviewer
 from timetravel.archive import queue
 from timetravel.archive.catalog import Catalog
+from timetravel.archive.claims import author_of
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.settling import lock_thread, settle
 from timetravel.audit.actors import SYSTEM, Actor
@@ -21,7 +22,6 @@ from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.delivery.outcomes import publish_outcome
 from timetravel.errors import Conflict, Invalid, SourceError
-from timetravel.formats import channels
 from timetravel.models import Attempt, Decision, Review, Run, Thread
 from timetravel.sources.sync import sync_thread
 
@@ -146,7 +146,7 @@ def _proven(run: Run, history: ArchivedHistory) -> str:
     """An unchanged store proves nothing: the payment may have gone out just before the save."""
     standing = history.standing
     heads = filter(None, map(history.outline, standing.heads))
-    ours = [head for head in heads if head.metadata.get(channels.RUN_TAG) == run.pk]
+    ours = [head for head in heads if author_of(head) == run.pk]
     if run.decision and run.decision.action == Decision.Action.SAVE:
         return Status.SUCCEEDED if ours else Status.FAILED  # it runs no node
     advanced = any(head.origin == "loop" for head in ours) or (ours and standing.status == "done")
@@ -159,13 +159,16 @@ def _proven(run: Run, history: ArchivedHistory) -> str:
 
 
 def sweep() -> None:
-    """Deal with runs whose worker went silent. Only one that never started is queued again."""
+    """Deal with runs whose worker went silent. Only one that ran nothing is queued again."""
     now = timezone.now()
     expired = Run.objects.filter(status=Status.RUNNING, lease_until__lt=Now())
     for run in expired.select_related("thread__source", "decision", "review"):
         same = expired.filter(pk=run.pk, lease=run.lease)
         if run.started_at and run.kind in Run.LAB_KINDS:
             end(run, Status.FAILED, only=same, error="The worker stopped answering.")
+        elif run.suspended:
+            unchanged = same.filter(lease_until=run.lease_until)  # going on renews the lease
+            unchanged.update(status=Status.QUEUED, lease="", lease_until=None)
         elif run.started_at:
             end_lost(run, "The worker stopped answering.", only=same)
         elif run.cancel_requested:

@@ -5,20 +5,18 @@ from typing import Any
 
 from timetravel.archive import queue
 from timetravel.archive.branches import delta_ancestors, turn_metadata
+from timetravel.archive.claims import author_of, require_unclaimed
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.settling import settle
 from timetravel.errors import Conflict
-from timetravel.formats.channels import RUN_TAG
 from timetravel.formats.rows import Key
-from timetravel.graphs.jobs import DecideJob, GraphSpec, Pause
+from timetravel.graphs.jobs import DecideJob, Pause
 from timetravel.graphs.operation_jobs import OperateJob
-from timetravel.models import Attempt, Review, Run, Source, Thread
+from timetravel.models import Attempt, Review, Run, Thread
 from timetravel.models.operations import Operation
-from timetravel.sources.opening import address_of
-from timetravel.sources.sync import sync_thread
 
 from .graph_setup import GraphSetup
-from .position import MOVED, Position, why_not_live
+from .position import MOVED, Position
 from .preparing import build_job
 from .recovering import ending, stand_ins
 from .siblings import Step, note_finished, without_finished
@@ -27,20 +25,8 @@ from .unfinished import last_decision
 Action = Operation.Action
 
 
-def request(run: Run, spec: GraphSpec) -> tuple[Any, ...]:
-    """("rehearse", spec, job), or ("operate", spec, job, *where the store is)."""
-    if not run.live:
-        return "rehearse", spec, _job(run)
-    source = run.thread.source
-    if reason := why_not_live(run.thread):
-        raise Conflict(reason)
-    sync_thread(run.thread)
-    if source.kind == Source.Kind.CHECKPOINTER:
-        return "operate", spec, _job(run), "archive", source.name, run.lease
-    return "operate", spec, _job(run), "store", address_of(source).target, source.schema
-
-
-def _job(run: Run) -> OperateJob:
+def operation_job(run: Run) -> OperateJob:
+    """Raises Conflict if the thread is no longer as it was previewed."""
     operation = Operation.objects.select_related("thread__source", "adopted").get(run=run)
     review = Review.objects.filter(pk=run.review_id or 0).first()
     position = Position(operation.thread, recovering=review)
@@ -49,6 +35,8 @@ def _job(run: Run) -> OperateJob:
         raise Conflict(MOVED)
     position.require_possible(action, key)
     if run.live:
+        confirmed_at = run.created_at if operation.confirm_repeat else None
+        require_unclaimed(position.history, confirmed_at=confirmed_at)
         # A thread that fell quiet while this waited in the queue is no more likely to be running.
         position.require_confirmed(
             action, stalled=True, repeat=operation.confirm_repeat, given=results
@@ -56,18 +44,18 @@ def _job(run: Run) -> OperateJob:
     history, heads = position.history, position.standing.heads
     if action in Operation.RUNS_NODES:
         note_finished(run, history)
-        live = _answer_again(run, position, results) or _rows(run, history, heads, key)
+        live = _answer_again(run, position, results) or job_at(run, history, heads, key)
         return OperateJob(replace(live, action="resume"), stand_ins=stand_ins(position, results))
     if action == Action.END:
-        return OperateJob(_rows(run, history, heads, key), ending=ending(position, results))
+        return OperateJob(job_at(run, history, heads, key), ending=ending(position, results))
     if action == Action.EDIT:
-        return OperateJob(replace(_rows(run, history, heads, key), edits=operation.edits))
-    live = _rows(run, history, heads, heads[0])
+        return OperateJob(replace(job_at(run, history, heads, key), edits=operation.edits))
+    live = job_at(run, history, heads, heads[0])
     if action == Action.ADOPT:
         if operation.adopted is None or operation.adopted.head != key:
             raise Conflict("The experiment was deleted or continued since it was previewed.")
         history = ArchivedHistory(operation.adopted)
-    other = _rows(run, history, [key], key)
+    other = job_at(run, history, [key], key)
     unwritten = [write for write in other.writes if write.key != key]
     becomes = replace(other, writes=unwritten, edits=operation.edits)
     return OperateJob(live, becomes, adopts=action == Action.ADOPT)
@@ -84,7 +72,7 @@ def _answer_again(run: Run, position: Position, results: dict[str, Any]) -> Deci
     return build_job(run.pk, review, position.history, run.graph, answer=decision.answer)
 
 
-def _rows(run: Run, history: ArchivedHistory, heads: list[Key], at: Key) -> DecideJob:
+def job_at(run: Run, history: ArchivedHistory, heads: list[Key], at: Key) -> DecideJob:
     keys = [*heads, *(key for head in heads for key in delta_ancestors(history, head))]
     source = run.thread.source
     return DecideJob(
@@ -133,7 +121,7 @@ def proven(run: Run, history: ArchivedHistory) -> str:
         written = written_by(run, history.thread)
         return Run.Status.SUCCEEDED if written else Run.Status.FAILED
     heads = filter(None, map(history.outline, standing.heads))
-    advanced = any(head.metadata.get(RUN_TAG) == run.pk for head in heads)
+    advanced = any(author_of(head) == run.pk for head in heads)
     if not advanced or standing.busy or standing.unapplied or standing.problem:
         return Run.Status.UNKNOWN
     retried = {Key(*place) for place in run.request["failed_at"]}

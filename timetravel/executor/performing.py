@@ -1,6 +1,7 @@
 """Seeing one claimed run through, from the worker's side."""
 
 import logging
+import math
 import threading
 import time
 from dataclasses import asdict
@@ -8,19 +9,25 @@ from functools import partial
 from typing import Any
 
 from timetravel import conf
-from timetravel.errors import TimetravelError
-from timetravel.graphs.jobs import GraphSpec, Outcome
+from timetravel.archive.claims import claim_token
+from timetravel.errors import Conflict, TimetravelError
+from timetravel.formats.claims import Claimant
+from timetravel.graphs.jobs import DecideJob, GraphSpec, Outcome
+from timetravel.graphs.operation_jobs import OperateJob
 from timetravel.models import Run, Source
 from timetravel.sources.opening import address_of
 from timetravel.sources.sync import sync_thread
 
-from . import leases, operating
+from . import continuations, leases
 from .ending import catch_up, end, end_lost
 from .experimenting import perform_experiment
 from .heartbeat import Heartbeat
 from .hosting import Host
+from .operating import operation_job
+from .position import why_not_live
 from .preparing import job_for_run
 from .processes import Child, ChildDied
+from .repeats import with_any_repeat
 
 log = logging.getLogger(__name__)
 Status = Run.Status
@@ -35,74 +42,101 @@ def perform(
         if run.kind in Run.LAB_KINDS:
             perform_experiment(run, spec, host, stopping)
             return
+        supervisor = _Supervisor(run, stopping, heartbeat)
         try:
             request = _request(run, spec)
         except TimetravelError as error:
-            end(run, Status.REFUSED, error=str(error))
+            supervisor.end_unstarted(Status.REFUSED, str(error))
             return
         child = host.child
         try:
             child.send(*request)
-            _Supervisor(run, child, stopping, heartbeat).follow()
+            supervisor.follow(child)
         except ChildDied as error:
-            if run.started_at:
+            if supervisor.started:
                 end_lost(run, str(error))
             else:
-                end(run, Status.REFUSED, error=f"{error} Nothing was written.")
+                supervisor.end_unstarted(Status.REFUSED, f"{error} Nothing was written.")
         except BaseException:
             child.kill()  # nobody is left to grant its writes; the sweep will end the run
             raise
 
 
 def _request(run: Run, spec: GraphSpec) -> tuple[Any, ...]:
-    if run.kind == Run.Kind.OPERATION:
-        return operating.request(run, spec)
+    """The verb, the graph and the job. A live run adds where its store is, and its claimant."""
+    operates, source = run.kind == Run.Kind.OPERATION, run.thread.source
     if not run.live:
-        return "preview", spec, job_for_run(run)
-    source = run.thread.source
-    if source.read_only:
-        raise TimetravelError(f"The source {source} is read-only.")
+        verb, make_job = ("rehearse", operation_job) if operates else ("preview", job_for_run)
+        return verb, spec, make_job(run)
+    if reason := why_not_live(run.thread):
+        raise Conflict(reason)
     sync_thread(run.thread)
+    job: OperateJob | DecideJob
+    if run.suspended:
+        job = continuations.continuation_of(run)
+    else:
+        job = operation_job(run) if operates else job_for_run(run)
     if source.kind == Source.Kind.CHECKPOINTER:
-        return "decide", spec, job_for_run(run), "archive", source.name, run.lease
-    return "decide", spec, job_for_run(run), "store", address_of(source).target, source.schema
+        place = "archive", source.name, run.lease
+    else:
+        place = "store", address_of(source).target, source.schema
+    dashboard = f"the dashboard at {conf.base_url()}" if conf.base_url() else "a dashboard"
+    claimant = Claimant(claim_token(run), f"run {run.pk} of {dashboard}")
+    return "operate" if isinstance(job, OperateJob) else "decide", spec, job, *place, claimant
 
 
 class _Supervisor:
-    """Answers the child's requests to start and to write, and stops it when it must."""
+    """Answers the child's requests to start and to write, and stops it when it must.
 
-    def __init__(
-        self, run: Run, child: Child, stopping: threading.Event, heartbeat: Heartbeat
-    ) -> None:
-        self.run, self.child, self.stopping, self.heartbeat = run, child, stopping, heartbeat
-        self.deadline = time.monotonic() + conf.current().run_timeout
+    Once nodes run, only a person's cancellation or a configured timeout kills it.
+    """
+
+    child: Child
+
+    def __init__(self, run: Run, stopping: threading.Event, heartbeat: Heartbeat) -> None:
+        self.run, self.stopping, self.heartbeat = run, stopping, heartbeat
+        self.began, self.kill_at = time.monotonic(), math.inf
+        self.continues = run.suspended
         self.stop_status = self.stop_cause = ""
-        self.kill_at = self.shutdown_at = float("inf")
+        self.suspending = False
 
-    def follow(self) -> None:
+    @property
+    def started(self) -> bool:
+        """Whether this worker has let it write, or run a node."""
+        return bool(self.run.started_at) and not self.run.suspended
+
+    def follow(self, child: Child) -> None:
+        self.child = child
         while True:
-            verb, *content = self.child.receive(_TICK) or ("",)
+            verb, *content = child.receive(_TICK) or ("",)
             if verb == "done":
                 return self._conclude(content[0])
-            if verb == "raised" and not self.run.started_at:
+            if verb == "raised" and not self.started:
                 return self._conclude(Outcome("refused", *content))
             if verb == "raised":
-                self.child.kill()
+                child.kill()
                 raise ChildDied(f"The run broke off with {content[0]}.")
             if not self._may_go_on():
                 return None
             if verb == "start" and not self.heartbeat.insist(partial(self._start, *content)):
                 continue
             # Also just after the start, whose commit may have been long ago if this process froze.
-            if verb and self.heartbeat.permit(self.child):
-                self.child.send("go")
+            if verb and self.heartbeat.permit(child):
+                child.send("go")
+
+    def end_unstarted(self, status: str, error: str, **details: Any) -> None:
+        """A suspended run has had its effects, so it cannot count as refused."""
+        if self.continues:
+            status = Status.CANCELLED if status == Status.REFUSED else status
+            error = f"It stopped between two steps for a restart, and did not go on. {error}"
+        end(self.run, status, error=error, **details)
 
     def _start(self, code: dict[str, Any]) -> bool:
-        if self.run.started_at:  # an earlier try broke off, and may yet have been committed
-            self.run.refresh_from_db(fields=["started_at", "result"])
-            if self.run.started_at:
+        if self.started:  # an earlier try broke off, and may yet have been committed
+            self.run.refresh_from_db(fields=["started_at", "request", "result"])
+            if self.started:
                 return True
-        return leases.start(self.run, code)
+        return (continuations.go_on if self.continues else leases.start)(self.run, code)
 
     def _may_go_on(self) -> bool:
         run, now, config = self.run, time.monotonic(), conf.current()
@@ -112,21 +146,22 @@ class _Supervisor:
             log.warning("Run %s lost its lease, so its process was killed.", run.pk)
             self.child.kill()
             return False
-        if self.stopping.is_set():
-            if not run.started_at:
-                self.child.kill()
-                leases.held(run).update(status=Status.QUEUED, lease="", lease_until=None)
-                return False
-            self.shutdown_at = min(self.shutdown_at, now + config.stop_grace)
+        if self.stopping.is_set() and not self.started:
+            self.child.kill()
+            leases.held(run).update(status=Status.QUEUED, lease="", lease_until=None)
+            return False
+        if self.stopping.is_set() and not self.suspending:
+            self.suspending = True
+            self.child.send("suspend")
+            log.warning("Waiting for run %s to finish its node. A second signal kills it.", run.pk)
+        limit = config.run_timeout or (math.inf if self.started else config.overdue_after)
         if cancelled:
             self._stop(Status.CANCELLED, "It was cancelled.")
-        elif now > self.deadline:
-            self._stop(Status.TIMED_OUT, f"It took more than {config.run_timeout:g} seconds.")
-        elif now > self.shutdown_at:
-            self._stop(Status.CANCELLED, "The server was shut down.")
-        if self.stop_status and not run.started_at:
+        elif now > self.began + limit:
+            self._stop(Status.TIMED_OUT, f"It took more than {limit:g} seconds.")
+        if self.stop_status and not self.started:
             self.child.kill()
-            end(run, self.stop_status, error=f"{self.stop_cause} Nothing was written.")
+            self.end_unstarted(self.stop_status, f"{self.stop_cause} Nothing was written.")
             return False
         if now > self.kill_at:
             self.child.kill()
@@ -140,17 +175,24 @@ class _Supervisor:
             self.child.send("stop")
 
     def _conclude(self, outcome: Outcome) -> None:
-        status, error = str(outcome.status), outcome.error
-        if outcome.status == "stopped":
-            status = self.stop_status or Status.CANCELLED
-            error = f"{self.stop_cause} It stopped between two steps.".strip()
-        if self.run.live:
+        run, status, error = self.run, str(outcome.status), outcome.error
+        if run.live:
             # A refusal may mean that the store lost rows, which only a full read shows.
-            catch_up(self.run, full=outcome.status == "refused" and not outcome.field)
+            catch_up(run, full=outcome.status == "refused" and not outcome.field)
+        if outcome.status == "stopped" and not self.stop_status:
+            self.heartbeat.insist(partial(continuations.suspend, run, outcome))
+            return
+        if outcome.status == "stopped":
+            status, error = self.stop_status, f"{self.stop_cause} It stopped between two steps."
         found = {
             "field": outcome.field,
-            "warnings": list(outcome.warnings),
-            "rehearsal": outcome.rehearsal and not self.run.live and asdict(outcome.rehearsal),
+            "warnings": [*run.result.get("warnings", ()), *outcome.warnings],
+            "rehearsal": outcome.rehearsal and not run.live and asdict(outcome.rehearsal),
         }
         result = {name: value for name, value in found.items() if value} | outcome.details
-        end(self.run, status, error=error, traceback=outcome.traceback, result=result)
+        if outcome.status == "refused":
+            self.end_unstarted(status, error, traceback=outcome.traceback, result=result)
+            return
+        if run.live:
+            result = with_any_repeat(run, result)
+        end(run, status, error=error, traceback=outcome.traceback, result=result)

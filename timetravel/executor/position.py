@@ -8,14 +8,16 @@ from collections.abc import Collection
 from functools import cached_property
 
 from django.db.models import Max
+from django.utils import timezone
 
 from timetravel import conf
 from timetravel.archive import queue
 from timetravel.archive.catalog import Catalog
+from timetravel.archive.claims import ForeignClaim, author_of, foreign_claim, require_unclaimed
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.steps import Step, Steps, steps_of
 from timetravel.errors import Conflict, Invalid
-from timetravel.formats.channels import RUN_TAG, START
+from timetravel.formats.channels import START
 from timetravel.formats.rows import Key
 from timetravel.formats.standing import Stop
 from timetravel.formats.tasks import Task
@@ -111,7 +113,7 @@ class Position:
         if run is None or run.started_at is None:
             return None
         newest = self.history.outline(max(self.standing.heads, key=lambda key: key.checkpoint_id))
-        ours = newest is not None and newest.metadata.get(RUN_TAG) == run.pk
+        ours = newest is not None and author_of(newest) == run.pk
         return run if ours or run.started_at > self.thread.updated_at else None
 
     @cached_property
@@ -185,14 +187,22 @@ class Position:
             self._require_editable(key)
         else:
             self._require_replaceable(action, key)
+        if self.claim and not self.claim.quiet:
+            raise Conflict(self.claim.notice)
         if self.running:
             raise Conflict(
                 f"The thread was written in the last {conf.current().quiet_period:g} seconds, so "
                 "its application is probably still running it. Wait, and look again."
             )
 
+    @cached_property
+    def claim(self) -> ForeignClaim | None:
+        return foreign_claim(self.history)
+
     def repeats(self, action: str, given: Collection[str] = ()) -> bool:
         """`given` has the IDs of the work that gets a result by hand, and so does not run."""
+        if self.claim:
+            return True
         if action in (Action.EDIT, Action.ADOPT, Action.END) or not self.took_effect:
             return False
         started = [work for work in self.work if work.progress != Progress.NOT_STARTED]
@@ -206,6 +216,7 @@ class Position:
                 "The application may still be running this thread: a store cannot tell a slow "
                 "node from a dead process. Check, and confirm that it is not (confirm_stalled)."
             )
+        require_unclaimed(self.history, confirmed_at=timezone.now() if repeat else None)
         if self.repeats(action, given) and not repeat:
             raise Conflict(
                 "A run was cut off at this step, and was found to have taken effect. Running the "
@@ -284,9 +295,9 @@ class Position:
 
     def _edited_here(self, key: Key) -> bool:
         outline = self.history.outline(key)
-        run = outline.metadata.get(RUN_TAG) if outline else None
+        run = author_of(outline) if outline else None
         edits = self.thread.operations.filter(action=Action.EDIT)
-        return type(run) is int and edits.filter(run=run).exists()
+        return run is not None and edits.filter(run=run).exists()
 
     def _needs_new_review(self, key: Key) -> str:
         nodes = ", ".join(self.history.next_nodes(key))

@@ -5,6 +5,7 @@ from typing import Any
 from timetravel.archive import queue
 from timetravel.archive.branches import delta_ancestors, turn_metadata
 from timetravel.archive.catalog import Catalog
+from timetravel.archive.claims import require_unclaimed
 from timetravel.archive.history import ArchivedHistory
 from timetravel.errors import Conflict
 from timetravel.graphs.jobs import DecideJob, Pause
@@ -26,6 +27,7 @@ def job_for_run(run: Run) -> DecideJob:
         return job
     if decision.checkpoint_id != review.checkpoint_id:
         raise Conflict("The state was edited after this decision was made. Review it again.")
+    require_unclaimed(history, confirmed_at=run.created_at if run.request["repeat"] else None)
     # Resuming also retries every failed task, with any answer that it was given.
     if decision.action == Decision.Action.RESUME and not run.request["repeat"]:
         if history.standing.failures:

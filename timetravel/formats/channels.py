@@ -9,6 +9,8 @@ HANDLED = "__error_source_node__"
 INTERRUPT = "__interrupt__"
 RESUME = "__resume__"
 RETURN = "__return__"
+# timetravel's own channel, which belongs to no task. See `claims`.
+CLAIM = "__timetravel_claim__"
 PULL = "__pregel_pull"
 PUSH = "__pregel_push"
 NULL_TASK = "00000000-0000-0000-0000-000000000000"
@@ -17,10 +19,12 @@ NULL_TASK = "00000000-0000-0000-0000-000000000000"
 CONTROL_WRITES = frozenset({ERROR, HANDLED, INTERRUPT, RESUME, "__scheduled__"})
 # Keys of `versions_seen` that are not nodes.
 NOT_NODES = frozenset({"__input__", INTERRUPT, "__snapshot_bumps__"})
-_BOOKKEEPING = CONTROL_WRITES | {START, SENDS, PUSH, "__previous__", "__no_writes__"}
+_BOOKKEEPING = CONTROL_WRITES | {START, SENDS, PUSH, CLAIM, "__previous__", "__no_writes__"}
 
 # The metadata key with which the executor tags the checkpoints that it writes.
 RUN_TAG = "timetravel_run"
+# Beside it: the token of that run's claim, which tells it from another archive's run.
+CLAIM_TAG = "timetravel_claim"
 # With it, in a tool message's `response_metadata`: the tool did not write this message.
 BY_HAND = "timetravel_by_hand"
 _OWN_METADATA = frozenset(

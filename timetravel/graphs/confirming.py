@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from timetravel.errors import Conflict
-from timetravel.formats.channels import CONTROL_WRITES, INTERRUPT, RESUME
+from timetravel.formats.channels import CLAIM, CONTROL_WRITES, INTERRUPT, RESUME
 from timetravel.formats.interrupts import read_interrupts
 from timetravel.formats.rows import Encoded, Key
 from timetravel.formats.task_ids import task_ns
@@ -30,8 +30,10 @@ async def require_unchanged(live: Reader, plan: Plan) -> None:
         reviewed = Counter(
             _mark(plan, row.task_id, row.channel, load(row.value))
             for row in paused.history.writes(key)
+            if row.channel != CLAIM
         )
-        if reviewed != Counter(_mark(plan, *write) for write in saved.pending_writes or ()):
+        stored = [write for write in saved.pending_writes or () if write[1] != CLAIM]
+        if reviewed != Counter(_mark(plan, *write) for write in stored):
             raise Conflict(MOVED)
     # A subgraph that has started leaves no write at its caller.
     for task in () if paused.question or plan.abandons else await live.tasks(paused.key):

@@ -14,6 +14,7 @@ from langgraph.types import Command
 from timetravel.errors import Invalid, TimetravelError, first_line
 
 from .changes import Saver, write_all
+from .claims import StoreClaim
 from .confirming import (
     confirm_resumed,
     foreign_branches,
@@ -56,6 +57,8 @@ class _Attempt:
     mode: Mode = "sync"
     started: bool = False
     stopped: bool = False
+    stopped_at: str = ""
+    details: dict[str, Any] = field(default_factory=dict)
     rehearsal: Rehearsal | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -76,11 +79,15 @@ async def decide(
         graph, plan, supplies = await _prepare(loaded, job, how, attempt)
         saver = await attempt.stack.enter_async_context(_opened(open_saver(plan.serde), gate))
         live = Reader(graph, saver, job.thread_id)
+        claim = StoreClaim(saver, plan)
         await require_unchanged(live, plan)
+        await claim.require_free()
         await gate.start()
+        attempt.stack.push_async_exit(claim.release)
+        await claim.take()
+        await require_unchanged(live, plan)  # the gate may have taken a while
         attempt.started = True
         try:
-            await require_unchanged(live, plan)  # the gate may have taken a while
             await write_all(plan.changes, saver, job.thread_id)
             if job.action == "resume":
                 await _resume(graph, saver, plan, supplies, gate, attempt)
@@ -88,6 +95,8 @@ async def decide(
                 await require_heads(live, plan)
             require_order(saver)
         finally:
+            if saver.watch.twice:
+                attempt.details["ran_twice"] = True
             try:
                 attempt.warnings += await foreign_branches(live, saver, plan)
             except Exception as error:
@@ -147,14 +156,20 @@ async def _resume(
     if plan.paused.question:
         command = Command(resume={plan.interrupt_id: job.answer})
     amended = len(saver.parents)
-    saver.written.clear()
-    saver.expected.update(plan.heads)
+    saver.begin_run(plan.heads, plan.task_id)
     gate.on_stop(control.request_drain)
+
+    def suspend_on_request() -> None:
+        """Not inside a subgraph: going on from there would repeat the code of its node."""
+        if gate.suspending:
+            control.request_drain()
+
+    saver.watch.between_steps = suspend_on_request
     options = {"context": supplies.context, "durability": "sync", "control": control}
     try:
         await invoke(bound, attempt.mode, command, config, **options)
     except GraphDrained:
-        attempt.stopped = True
+        attempt.stopped, attempt.stopped_at = True, saver.last_step
         if not saver.written:
             attempt.warnings.append("The run stopped before any node ran: the pause still stands.")
     else:
@@ -182,7 +197,9 @@ async def _conclude(work: Callable[[_Attempt], Awaitable[object]]) -> Outcome:
     status: Literal["succeeded", "failed", "refused", "stopped"]
     if failure is None:
         status = "stopped" if attempt.stopped else "succeeded"
-        return Outcome(status, rehearsal=attempt.rehearsal, warnings=warnings)
+        return Outcome(
+            status, rehearsal=attempt.rehearsal, warnings=warnings, stopped_at=attempt.stopped_at
+        )
     status = "failed" if attempt.started else "refused"
     explained = isinstance(failure, TimetravelError)
     error_text = str(failure) if explained else first_line(failure)
@@ -191,4 +208,6 @@ async def _conclude(work: Callable[[_Attempt], Awaitable[object]]) -> Outcome:
         error_text = f"Nothing ran, because a check raised {error_text} (see the traceback)."
     at_fault = failure.field if isinstance(failure, Invalid) else ""
     at_fault = "answer" if is_invalid_resume(failure) else at_fault
-    return Outcome(status, error_text, trace, at_fault, attempt.rehearsal, warnings)
+    return Outcome(
+        status, error_text, trace, at_fault, attempt.rehearsal, warnings, attempt.details
+    )

@@ -10,7 +10,9 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -22,15 +24,30 @@ from langgraph.checkpoint.base import (
 )
 
 from timetravel.errors import Conflict
-from timetravel.formats.channels import RESUME
+from timetravel.formats.channels import CLAIM, CLAIM_TAG, CONTROL_WRITES, RESUME
 from timetravel.formats.rows import Key
 
-from .changes import Saver
+from .changes import Saver, address
 from .jobs import Gate
 from .loops import in_loop
 from .wrapping import WrappingSaver
 
 T = TypeVar("T")
+
+
+class ResumedTwice(Conflict):
+    """Somebody else has carried out the step that this run resumed."""
+
+
+@dataclass(slots=True)
+class Watch:
+    """What a run looks out for as it saves. LangGraph copies a saver, and the copies share this."""
+
+    resumed: set[Key] = field(default_factory=set)  # the heads that the run started from
+    answered: str = ""  # the ID of the task that was given the answer
+    between_steps: Callable[[], None] = lambda: None  # called after each step of the root graph
+    twice: bool = False
+    lost_a_save: bool = False
 
 
 class GatedSaver(WrappingSaver):
@@ -47,6 +64,20 @@ class GatedSaver(WrappingSaver):
         self.parents: dict[Key, str] = {}  # of each checkpoint written
         self.written: dict[tuple[Key, str], set[str]] = {}  # channels, by checkpoint and task
         self.answers: dict[tuple[Key, str], int] = {}  # how many each task has consumed
+        self.claimant = gate.claimant
+        self.watch = Watch()
+
+    @property
+    def last_step(self) -> str:
+        """The ID of the newest checkpoint saved for the root graph, if there is one."""
+        return next((key.checkpoint_id for key in reversed(self.parents) if not key.ns), "")
+
+    def begin_run(self, heads: dict[str, str], answered: str) -> None:
+        """Call between the edits and LangGraph's run."""
+        self.written.clear()
+        self.expected.update(heads)
+        self.watch.resumed.update(Key(*head) for head in heads.items())
+        self.watch.answered = answered
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         saved = await in_loop(self._loop, self._inner.aget_tuple(config))
@@ -73,10 +104,35 @@ class GatedSaver(WrappingSaver):
         reading = self._inner.aget_delta_channel_history(config=config, channels=channels)
         return await in_loop(self._loop, reading)
 
-    async def _permitted(self, write: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+    async def _permitted(self, write: Callable[[], Awaitable[T]]) -> T:
         async with self._turn:
-            await self._gate.permit_write()
-            return await write(*arguments)
+            try:
+                await self._gate.permit_write()
+                return await write()
+            except BaseException as error:
+                self.watch.lost_a_save |= not isinstance(error, ResumedTwice)
+                raise
+
+    async def _require_alone(self, config: RunnableConfig, task_id: str = "") -> None:
+        """Stop a run whose first step was also run elsewhere, before it repeats the later ones.
+
+        A party that takes no claim shows only once it has saved the step's result.
+        """
+        watch, key = self.watch, _key(config)
+        if key in watch.resumed and task_id in ("", watch.answered) and not watch.twice:
+            head = await self._inner.aget_tuple(
+                address(config["configurable"]["thread_id"], key.ns)
+            )
+            stored = head.pending_writes or () if head else ()
+            results = {name for by, name, _ in stored if by == task_id} - CONTROL_WRITES
+            moved = head is not None and head.checkpoint["id"] != key.checkpoint_id
+            watch.twice = moved or not results <= self.written.get((key, task_id), set())
+        if watch.twice:
+            raise ResumedTwice("It stopped after that step, and the thread has the other's result.")
+
+    async def put_claim(self, config: RunnableConfig, task_id: str) -> None:
+        write = partial(self._inner.aput_writes, config, [(CLAIM, self.claimant.row())], task_id)
+        await in_loop(self._loop, self._permitted(write))
 
     async def aput(
         self,
@@ -85,10 +141,19 @@ class GatedSaver(WrappingSaver):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        saving = self._permitted(self._inner.aput, config, checkpoint, metadata, new_versions)
-        saved = await in_loop(self._loop, saving)
         parent = _key(config)
-        self.parents[Key(parent.ns, checkpoint["id"])] = parent.checkpoint_id
+        claimed = cast(CheckpointMetadata, {**metadata, CLAIM_TAG: self.claimant.token})
+
+        async def write() -> RunnableConfig:
+            await self._require_alone(config)
+            saved = await self._inner.aput(config, checkpoint, claimed, new_versions)
+            self.parents[Key(parent.ns, checkpoint["id"])] = parent.checkpoint_id
+            self.watch.resumed.discard(parent)
+            return saved
+
+        saved = await in_loop(self._loop, self._permitted(write))
+        if not parent.ns and metadata.get("source") == "loop":
+            self.watch.between_steps()
         return saved
 
     async def aput_writes(
@@ -98,12 +163,15 @@ class GatedSaver(WrappingSaver):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        saving = self._permitted(self._inner.aput_writes, config, writes, task_id, task_path)
-        await in_loop(self._loop, saving)
-        for channel, value in writes:
-            self.written.setdefault((_key(config), task_id), set()).add(channel)
-            if channel == RESUME and isinstance(value, list):
-                self.answers[_key(config), task_id] = len(value)
+        async def write() -> None:
+            await self._require_alone(config, task_id)
+            await self._inner.aput_writes(config, writes, task_id, task_path)
+            for channel, value in writes:
+                self.written.setdefault((_key(config), task_id), set()).add(channel)
+                if channel == RESUME and isinstance(value, list):
+                    self.answers[_key(config), task_id] = len(value)
+
+        await in_loop(self._loop, self._permitted(write))
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return self._wait(self.aget_tuple(config))

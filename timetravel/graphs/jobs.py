@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from timetravel.formats.claims import Claimant
 from timetravel.formats.rows import CheckpointRow, WriteRow
 
 from .questions import NodeInfo
@@ -119,7 +120,7 @@ class Rehearsal:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """`refused` promises that nothing was written and no node ran.
+    """`refused` promises that no node ran, and that nothing but a claim was written.
 
     `stopped` means that the run ended between two steps because it was asked to.
     """
@@ -131,6 +132,7 @@ class Outcome:
     rehearsal: Rehearsal | None = None
     warnings: tuple[str, ...] = ()
     details: dict[str, Any] = dataclasses.field(default_factory=dict)  # for the run's result
+    stopped_at: str = ""  # the last checkpoint that a stopped run saved for the root graph
 
 
 class Stored(Protocol):
@@ -159,6 +161,14 @@ class Invocation(Protocol):
 
 class Gate(Protocol):
     """The worker's hold on a live run. A call that is not allowed never returns."""
+
+    @property
+    def claimant(self) -> Claimant:
+        """Who the run is, to other parties that share its store."""
+
+    @property
+    def suspending(self) -> bool:
+        """Whether to stop after the root graph's current step, and be continued later."""
 
     async def start(self) -> None:
         """Call once, after the last check and before the first write or node."""

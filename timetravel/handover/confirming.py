@@ -10,6 +10,7 @@ from timetravel import conf
 from timetravel.archive import queue
 from timetravel.archive.history import ArchivedHistory
 from timetravel.executor.ending import catch_up, end, end_lost
+from timetravel.executor.repeats import with_any_repeat
 from timetravel.formats.rows import Key
 from timetravel.models import Decision, Run, Thread
 from timetravel.models.delivery import Handover
@@ -42,7 +43,8 @@ def confirm(run: Run, *, sync: bool = True) -> None:
         if run.status == Status.RUNNING:
             end_lost(run, "The application broke off in the middle of the run.", only=running)
     elif _shown(run, report, sync=sync or silent):
-        result = {name: report[name] for name in ("warnings", "field") if report.get(name)}
+        names = "warnings", "field", "ran_twice"
+        result = with_any_repeat(run, {name: report[name] for name in names if report.get(name)})
         texts = {name: report.get(name, "") for name in ("error", "traceback")}
         end(run, report["status"], only=this.filter(status__in=Run.LOCKING), result=result, **texts)
     elif silent:

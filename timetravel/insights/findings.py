@@ -59,6 +59,7 @@ def findings_of(
     `lines` are the thread's log lines, if the caller has their query already.
     """
     found = [
+        *_repeated_steps(history),
         *_unrecorded_effects(history),
         *_errors(history, steps, actor),
         *_clashes(history, steps, catalog),
@@ -76,6 +77,13 @@ def findings_of(
 
 def _name(step: Step) -> str:
     return tally(set(step.summary.get("nodes", ())) - {channels.START}) or "The input"
+
+
+def _repeated_steps(history: ArchivedHistory) -> Iterator[Finding]:
+    for run in history.thread.runs.filter(live=True).select_related("review"):
+        if warning := run.result.get("ran_twice"):
+            key = run.review.key if run.review else history.thread.head
+            yield Finding("ran_twice", "A step was run by two parties", warning, key, True)
 
 
 def _unrecorded_effects(history: ArchivedHistory) -> Iterator[Finding]:

@@ -63,7 +63,8 @@ def _repeats(history: ArchivedHistory, window: list[Step], length: int) -> bool:
     """A counter that moves is progress, unless the same messages are being repeated beside it."""
     outputs, counted, talked = [], False, False
     for step in window:
-        writes = sorted(history.writes(step.parent), key=lambda write: write.order)
+        writes = [write for write in history.writes(step.parent) if write.channel != channels.CLAIM]
+        writes.sort(key=lambda write: write.order)
         values = [(w.channel, decode(w.value)) for w in writes if channels.is_state(w.channel)]
         changed = step.summary.get("changed", ())
         counted |= any(type(value) in (int, float) and name in changed for name, value in values)

@@ -2,6 +2,8 @@ from django.db import models
 from django.urls import reverse
 from django.utils import timezone
 
+from timetravel import conf
+
 from .fields import EncryptedJson, EncryptedText, OfThread
 from .reviews import Decision, Review
 from .threads import Thread
@@ -51,7 +53,7 @@ class Run(OfThread):
     lease_until = models.DateTimeField(null=True)
     cancel_requested = models.BooleanField(default=False)
     created_at = models.DateTimeField(default=timezone.now)
-    # Committed before the first write or node. A run that has this is never run again.
+    # Committed before the first write or node. No step of such a run is started again.
     started_at = models.DateTimeField(null=True)
     finished_at = models.DateTimeField(null=True)
 
@@ -75,6 +77,18 @@ class Run(OfThread):
     @property
     def active(self) -> bool:
         return self.status in self.ACTIVE
+
+    @property
+    def suspended(self) -> bool:
+        """Whether it stopped between two steps for a restart, and has not gone on yet."""
+        return self.live and "suspended_at" in self.request
+
+    @property
+    def overdue(self) -> bool:
+        """Whether its nodes have been running for so long that a person should look."""
+        if not (self.live and self.started_at and self.status == self.Status.RUNNING):
+            return False
+        return (timezone.now() - self.started_at).total_seconds() > conf.current().overdue_after
 
     @property
     def was_settled(self) -> bool:

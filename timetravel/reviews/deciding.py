@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from django.db import transaction
+from django.utils import timezone
 
 from timetravel.access.permissions import Permission, require
 from timetravel.access.tokens import digest_of
 from timetravel.archive.catalog import Catalog
+from timetravel.archive.claims import require_unclaimed
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.routing import route
 from timetravel.archive.settling import lock_thread, settle
@@ -93,6 +95,8 @@ def _decide(request: _Request, review: Review, proposal: Proposal) -> Run | None
     if request.via in ("page", "together"):
         require_seen(actor, situation, proposal, request.shown)
     two_approvals = apply_policies(actor, situation, proposal, request.reason)
+    confirmed_at = timezone.now() if request.confirm_repeat else None
+    require_unclaimed(situation.history, confirmed_at=confirmed_at)
     if (
         situation.repeats
         and proposal.action == Decision.Action.RESUME

@@ -82,6 +82,7 @@ class Receipt:
     changed_fields: list[str]
     unfinished: list[Unfinished]
     tried_before: bool  # an earlier run had started this step
+    ran_twice: str | None  # says so, if the application ran the same step
     history: list[Entry]  # of the whole review
     source: Source = field(repr=False)
     changes: list[Change] = field(repr=False)
@@ -178,6 +179,7 @@ def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
         calls=_calls(decision, history, attempts, stored or [decision.answer] * confirmed, after),
         status=run.status,
         error=run.error,
+        ran_twice=run.result.get("ran_twice"),
         ran=ran,
         changed_fields=[change.name for change in changes],
         unfinished=unfinished_by(run),
