@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PORT ?= 8000
+OLD_READERS := .venv/old/0.6.11/installed .venv/old/1.0.5/installed
 
 .PHONY: demo test test-long lint faults bench bench-growth
 
@@ -10,7 +11,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n 3 --dist worksteal -m "not long" $(ARGS)
 
-test-long: .venv/installed-dev
+test-long: .venv/installed-dev $(OLD_READERS)
 	$(BIN)/pytest -n 3 --dist worksteal -m long $(ARGS)
 
 bench: .venv/installed-dev
@@ -41,3 +42,9 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@ .venv/installed
+
+# Older LangGraph versions, which must go on reading a store that timetravel has written to.
+.venv/old/%/installed: tests/corpus/requirements/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	@touch $@

@@ -8,7 +8,7 @@ x-timetravel: &timetravel
       APP_PACKAGES: ${APP_PACKAGES:-}
   init: true # reaps what graphs' nodes leave behind
   restart: unless-stopped
-  stop_grace_period: 40s # more than twice stop_grace
+  stop_grace_period: 1h # a worker stops as soon as its running nodes have finished
   env_file: .env # also the stores' URLs and the graphs' own secrets
   environment:
     TIMETRAVEL_DATABASE_URL: postgresql://timetravel:${POSTGRES_PASSWORD:?set it in .env}@postgres/timetravel
