@@ -19,6 +19,7 @@ def offered(value, schema=None, node="ask"):
         "Please approve the refund",
         "Approve or reject?",
         "Confirm the transfer.",
+        "Approve this payment?\nType: wire",
         {"question": "Send this transfer?", "amount": 5},
         {"type": "approval", "amount": 5},
     ],

@@ -36,6 +36,7 @@ _WANTS_A_VALUE = re.compile(
     r"|(?:^|[.?!:,]\s+)(?:what|which|how)\b"
     r"|(?:^|[.?!:,]\s+|\b(?:please|you|and|or)\s+)"
     + _any_of("tell provide enter type give describe specify explain choose select pick share list")
+    + r"(?!:| of\b)"
     + r"|\b(?:confirm|verify|send me|have|know|get|ask for)\s+your\b"
     + rf"|^\w+ {_DETAILS}\?"
     + r"|\bor\b(?! (?:not|no|reject|deny|decline)\b)[^.?!]*\?"
