@@ -69,7 +69,7 @@ def test_local_times_that_miss_their_thread_are_refused_with_the_offset(thread, 
     with pytest.raises(Invalid, match=re.escape(f"seem to be in UTC{zone}")):
         load(text)
     assert not LogLine.objects.exists()
-    assert "In " not in notes(text, timezone=zone)
+    assert "In " not in notes(text, timezone=f"UTC{zone}")
     assert lines_of(thread).get().time == thread.updated_at
 
 

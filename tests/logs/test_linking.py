@@ -187,3 +187,17 @@ def test_a_time_that_was_cut_short_goes_to_the_node_that_it_names_or_that_ran_lo
     named = whole | {"message": "named", "node": "classify"}
     load(jsonl(cut | {"message": "ms"}, whole | {"message": "s"}, named))
     assert steps_shown(thread) == {"ms": ["price"], "s": ["price"], "named": ["classify"]}
+
+
+@on_both_archives
+def test_of_two_threads_with_one_id_a_line_goes_to_the_one_at_work(app, synced, tmp_path):
+    app.start("plain")
+    with Application(str(tmp_path / "other.sqlite"), tmp_path) as other:
+        other.start("plain")
+        ours, theirs = synced(), synced(application=other, name="other")
+    earlier = ours.started_at - 10 * MARGIN
+    Thread.objects.filter(pk=theirs.pk).update(started_at=earlier, updated_at=earlier)
+    line = {"thread_id": "t-1", "time": ours.updated_at}
+    load(jsonl(line | {"message": "ours"}, line | {"message": "theirs", "time": earlier}))
+    load(jsonl(line | {"message": "late"}), source="other")
+    assert owners() == {"ours": {ours}, "theirs": {theirs}, "late": {theirs}}

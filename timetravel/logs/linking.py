@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
-from django.db.models import Exists, F, OuterRef, Q, QuerySet
+from django.db.models import DateTimeField, Exists, ExpressionWrapper, F, OuterRef, Q, QuerySet
 
 from timetravel.access.masking import masks_for
 from timetravel.archive.steps import Steps
@@ -165,8 +165,20 @@ def _holders() -> QuerySet[Checkpoint]:
 
 
 def _not_of_another(thread: int | OuterRef) -> Q:
-    """Where two sources use one thread ID, a line's checkpoint tells them apart."""
-    return Q(checkpoint_id="") | Exists(_holders().filter(thread=thread)) | ~Exists(_holders())
+    """Where two sources use one thread ID, a line's checkpoint tells them apart, or its time."""
+    time = ExpressionWrapper(OuterRef("time"), DateTimeField())
+    active = Thread.objects.filter(
+        digest=OuterRef("thread_digest"),
+        started_at__lte=time + MARGIN,
+        updated_at__gte=time - MARGIN,
+    )
+    in_time = (
+        ~Q(source_name="")
+        | Exists(active.filter(pk=thread))
+        | ~Exists(active.exclude(source__kind=Source.Kind.EXPERIMENTS))
+    )
+    unplaced = Q(checkpoint_id="") | ~Exists(_holders())
+    return Q(unplaced, in_time) | Q(Exists(_holders().filter(thread=thread)))
 
 
 def _unplaced(lines: QuerySet[LogLine]) -> QuerySet[LogLine]:

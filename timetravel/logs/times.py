@@ -174,7 +174,7 @@ class Clock:
 def _fixed(text: str) -> dt.tzinfo | None:
     if text.upper() in ("UTC", "Z"):
         return dt.UTC
-    if not (found := re.fullmatch(r"([-+])(\d\d?):?(\d\d)?", text)):
+    if not (found := re.fullmatch(r"(?:UTC)?([-+])(\d\d?):?(\d\d)?", text)):
         return None
     offset = dt.timedelta(hours=int(found[2]), minutes=int(found[3] or 0))
     return dt.timezone(-offset if found[1] == "-" else offset)

@@ -74,10 +74,10 @@ class ZoneCheck:
     def refuse_if_missed(self) -> None:
         """For lines that were read as UTC because nobody gave a zone."""
         if offset := self.missed_by():
-            zone = offset_name(offset)
+            zone = dt.timezone(offset)  # as in UTC-08:00, which a command takes for no option
             raise Invalid(
                 f"The times name no zone. Read as UTC, the lines are {describe_miss(offset)}, so "
-                f"they seem to be in UTC{zone}. Nothing was stored. Set the time zone to its "
+                f"they seem to be in {zone}. Nothing was stored. Set the time zone to its "
                 f"name, to {zone}, or to UTC if they really are.",
                 field="timezone",
             )
@@ -99,11 +99,6 @@ class ZoneCheck:
                 for name, keys in owners.items():
                     if len(keys) <= MAX_THREADS_PER_KEY:
                         yield sample[name], _times(Checkpoint.objects.filter(thread__in=keys))
-
-
-def offset_name(offset: dt.timedelta) -> str:
-    """As in +05:30."""
-    return str(dt.timezone(offset)).removeprefix("UTC")
 
 
 def describe_miss(offset: dt.timedelta) -> str:
