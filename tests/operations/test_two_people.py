@@ -32,8 +32,11 @@ LARGE = {"amount": "9000"}
 BY_STATE = {"nodes": ["approve"], "two_approvals_when": "state.amount > 500"}
 BY_PAYLOAD = {"nodes": ["approve"], "two_approvals_when": "payload.amount > 500"}
 BY_QUEUE = {"nodes": ["approve"], "when": "state.amount > 500", "two_approvals_when": "true"}
+BY_QUESTION = {"when": "payload.amount > 500", "two_approvals_when": "true"}
 any_policy = pytest.mark.parametrize(
-    "policy", [BY_STATE, BY_PAYLOAD, BY_QUEUE], ids=["state", "payload", "queue"]
+    "policy",
+    [BY_STATE, BY_PAYLOAD, BY_QUEUE, BY_QUESTION],
+    ids=["state", "payload", "queue", "question"],
 )
 
 

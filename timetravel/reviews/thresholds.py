@@ -13,7 +13,7 @@ from timetravel import conf
 from timetravel.access.reviewers import is_reviewer
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.routing import graph_names
+from timetravel.archive.routing import facts_of, graph_names
 from timetravel.audit.actors import SYSTEM, Actor
 from timetravel.conf.conditions import holds, reads_any
 from timetravel.errors import Forbidden
@@ -91,10 +91,17 @@ class Thresholds:
             checkpoint_id__gte=began.checkpoint_id if began else "",
             checkpoint_id__lt=key.checkpoint_id,
         )
-        return any(
-            name in review.policies or review.node in self.queues[name].nodes
-            for review in earlier.defer("payload")
-        )
+        return any(self._concerns(name, review) for review in earlier)
+
+    def _concerns(self, name: str, review: Review) -> bool:
+        """Whether the review was the queue's, or would have been with other values."""
+        queue = self.queues[name]
+        if name in review.policies:
+            return True
+        if queue.nodes:
+            return bool(set(review.node.split(", ")) & set(queue.nodes))
+        asked = (found.known for found in facts_of(review, self.history))
+        return bool(queue.when) and any(holds(queue.when, known) is False for known in asked)
 
 
 def graph_readings(thread: Thread, catalog: Catalog) -> list[set[str]]:
