@@ -24,10 +24,10 @@ def test_an_open_thread_page_follows_its_source_as_it_is_lost_moved_and_removed(
 
     for file in Path(tmp_path).glob("bank.sqlite*"):
         os.renames(file, tmp_path / "new" / file.name)
-    expect(alert).to_contain_text("has lost its store")
+    expect(alert).to_contain_text("its store is gone")
     assert serious_violations(page) == []
     admin.goto(f"{served.url}/health/")
-    admin.get_by_role("link", name="The source bank has lost its store").click()
+    admin.get_by_role("link", name="The source bank cannot be read").click()
     admin.get_by_role("button", name="Pause syncing").click()
     expect(alert).to_contain_text("Syncing of bank is paused")
 

@@ -103,7 +103,7 @@ def test_a_threads_page_says_when_its_store_is_gone(app, source):
     else:
         os.remove(app.address)
     fail(source)
-    assert alert() == ["The source bank has lost its store, which is gone from its address."]
+    assert alert() == ["The source bank cannot be read: its store is gone."]
 
 
 def test_a_threads_page_says_when_a_mirror_lost_rows(source):

@@ -71,15 +71,17 @@ def test_a_copy_is_attached_read_only_under_its_own_name_and_only_once(archive, 
         move_source(actor=SHELL, source=original, address=cloned.staging)
 
 
-def test_a_configured_copy_must_be_read_only_at_first(archive, cloned, configure, monkeypatch):
+def test_only_the_page_lets_a_configured_copy_be_written_to(archive, cloned, monkeypatch):
+    def restart():
+        attach_configured("staging", SourceConfig(url_env="STAGING_URL"))
+        return Source.objects.get(name="staging")
+
     ingest(cloned.production, name="app")
     monkeypatch.setenv("STAGING_URL", cloned.staging)
-    configure(sources={"staging": (table := SourceConfig(url_env="STAGING_URL"))})
-    with pytest.raises(Conflict, match=r"read_only = true in \[sources.staging\]"):
-        attach_configured("staging", table)
-    configure(sources={"staging": (table := dataclasses.replace(table, read_only=True))})
-    attach_configured("staging", table)
-    assert Source.objects.get(name="staging").read_only
+    assert (restart().read_only, restart().read_only) == (True, True)
+    form = {"action": "settings", "was_read_only": "True"}
+    signed_in("admin").post(f"/sources/{restart().pk}/", form)
+    assert not restart().read_only
 
 
 def test_a_variable_that_comes_to_name_a_copy_is_not_followed_until_the_move(

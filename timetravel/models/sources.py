@@ -72,7 +72,7 @@ class Source(models.Model):
         if not self.error:
             return ""
         if self.error.startswith(self.GONE):
-            return "has lost its store, which is gone from its address"
+            return "cannot be read: its store is gone"
         if self.cursor.get("skipped") and self.error.startswith("Thread "):
             return "has threads that cannot be read"
         return "cannot be read"

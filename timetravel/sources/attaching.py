@@ -25,7 +25,7 @@ from timetravel.logs.removing import remove_lines_of
 from timetravel.models import Run, Source, Thread
 
 from .addresses import parse_address, without_password
-from .locating import Location, locate, relatives_of
+from .locating import Location, locate, original_of
 from .opening import how_to_move, open_address
 
 SETTINGS = (
@@ -82,7 +82,7 @@ def attach(
             raise Conflict(f"{shown} is already attached, as {same.name!r}.")
         return _readdress(actor, same, location.columns(same, url_env=url_env))
     if relatives := location.relatives():
-        _require_fit_for_copy(name, shown, relatives)
+        _require_own_name(name, shown, relatives)
     name = check_name(name or re.sub(r"\s+", " ", location.address.default_name)[:100])
     if other := Source.objects.filter(name=name).first():
         moved = f" {how_to_move(other)}" if other.kind == _kind_of(location) else ""
@@ -97,29 +97,22 @@ def _kind_of(location: Location) -> Source.Kind:
     return Source.Kind.POSTGRES if location.address.postgres else Source.Kind.SQLITE
 
 
-def _require_fit_for_copy(name: str, shown: str, relatives: list[Source]) -> None:
-    """A copy holds its original's waiting runs, so it starts under its own name and read-only."""
+def _require_own_name(name: str, shown: str, relatives: list[Source]) -> None:
     original = next((source for source in relatives if source.name == name), relatives[0])
-    copy = f"{shown} is a copy of the store of {original} ({original.address})"
     if not name or name == original.name:
         raise Conflict(
-            f"{copy}, or that store on another server. Nothing was changed. To attach a copy, "
-            f"give it a name of its own. {how_to_move(original)}"
-        )
-    if (table := conf.current().sources.get(name)) and not table.read_only:
-        raise Conflict(
-            f"{copy}, so a run that waits in both could be resumed twice. To attach it, set "
-            f"read_only = true in [sources.{name}]."
+            f"{shown} is a copy of the store of {original} ({original.address}), or that store on "
+            "another server. Nothing was changed. To attach a copy, give it a name of its own. "
+            + how_to_move(original)
         )
 
 
 def note_on_copy(source: Source) -> str:
     """Why a source that was just attached is read-only, if it is the copy of another."""
-    others = [other for other in relatives_of(source.identity) if other.pk < source.pk]
-    if not (others and source.read_only):
+    if not (source.read_only and (original := original_of(source))):
         return ""
     return (
-        f"{source} is a copy of the store of {others[0]}. It is read-only, so that a run that "
+        f"{source} is a copy of the store of {original}. It is read-only, so that a run that "
         "waits in both is not resumed twice."
     )
 
@@ -242,14 +235,21 @@ def _was_set_on_the_page(source: Source, setting: str) -> bool:
 
 def attach_configured(name: str, config: conf.SourceConfig) -> None:
     """Apply a `[sources.NAME]` table. Options come first: they hold even if the store is down."""
-    settings = _options(config)
     if source := Source.objects.filter(name=name).first():
-        for guard in ("read_only", "hand_over"):  # a restart must not start writing to the store
-            if getattr(source, guard) and _was_set_on_the_page(source, guard):
-                del settings[guard]
-        change_source(actor=SHELL, source=source, **settings)
+        _apply_options(source, config)
     if address := configured_address(name, config):
         source = attach(
             actor=SHELL, address=address, name=name, schema=config.schema, url_env=config.url_env
         )
-        change_source(actor=SHELL, source=source, **settings)
+        _apply_options(source, config)
+
+
+def _apply_options(source: Source, config: conf.SourceConfig) -> None:
+    """A restart must not start writing to a store, so only the page lifts some guards."""
+    settings = _options(config)
+    for guard in ("read_only", "hand_over"):
+        if getattr(source, guard) and _was_set_on_the_page(source, guard):
+            del settings[guard]
+    if source.read_only and original_of(source):
+        settings.pop("read_only", None)
+    change_source(actor=SHELL, source=source, **settings)

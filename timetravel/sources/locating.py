@@ -8,6 +8,8 @@ import hashlib
 import secrets
 from dataclasses import dataclass
 
+from django.db.models import QuerySet
+
 from timetravel.access.sealing import seal
 from timetravel.errors import TimetravelError
 from timetravel.models import Source
@@ -36,7 +38,7 @@ class Location:
 
     def relatives(self) -> list[Source]:
         """The sources of this store, of its original and of its copies."""
-        return relatives_of(self.identity)
+        return list(_relatives_of(self.identity))
 
     def source(self) -> Source | None:
         """The source that this very store is attached as."""
@@ -82,9 +84,15 @@ class Location:
         }
 
 
-def relatives_of(identity: str) -> list[Source]:
-    """The sources whose stores have one origin, oldest first."""
-    return list(Source.objects.filter(identity__startswith=identity[:_SHARED]).order_by("pk"))
+def _relatives_of(identity: str) -> QuerySet[Source]:
+    return Source.objects.filter(identity__startswith=identity[:_SHARED]).order_by("pk")
+
+
+def original_of(source: Source) -> Source | None:
+    """The source that was attached first, if this one's store is a copy of another's."""
+    if not source.identity:
+        return None
+    return _relatives_of(source.identity).filter(pk__lt=source.pk).first()
 
 
 def locate(address: Address, schema: str = "") -> Location:
