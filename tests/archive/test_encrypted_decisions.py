@@ -73,7 +73,7 @@ def work_on(desk):
     save_case(actor=SHELL, suite="s", definition=expects, **place)
     desk.drain()
     ended = Run.objects.order_by("pk").values_list("status", "error")
-    assert list(ended[2:]) == [("succeeded", "")] * 3
+    assert list(ended[1:]) == [("succeeded", "")] * 4
 
 
 def in_clear():

@@ -28,6 +28,7 @@ Action = Operation.Action
 def operation_job(run: Run) -> OperateJob:
     """Raises Conflict if the thread is no longer as it was previewed."""
     operation = Operation.objects.select_related("thread__source", "adopted").get(run=run)
+    operation.require_readable()
     review = Review.objects.filter(pk=run.review_id or 0).first()
     position = Position(operation.thread, recovering=review)
     action, key, results = operation.action, operation.key, operation.results
