@@ -2,6 +2,7 @@ import datetime as dt
 import time
 
 from django.db import connection
+from django.db.models import Q
 from django.test.utils import CaptureQueriesContext
 
 from tests.api.test_api import Api
@@ -17,6 +18,7 @@ from timetravel.logs.linking import MARGIN, lines_of, link_lines, threads_of
 from timetravel.models import LogLine, Thread
 from timetravel.sources.attaching import attach
 from timetravel.sources.sync import sync_source
+from timetravel.web import timeline
 
 SECOND = dt.timedelta(seconds=1)
 
@@ -201,3 +203,15 @@ def test_of_two_threads_with_one_id_a_line_goes_to_the_one_at_work(app, synced, 
     load(jsonl(line | {"message": "ours"}, line | {"message": "theirs", "time": earlier}))
     load(jsonl(line | {"message": "late"}), source="other")
     assert owners() == {"ours": {ours}, "theirs": {theirs}, "late": {theirs}}
+
+
+def test_the_first_row_of_a_timelines_window_has_the_lines_of_its_node(app, synced, monkeypatch):
+    monkeypatch.setattr(timeline, "WINDOW", 2)
+    app.start(bank.line(classify=saying("a"), price=saying("b"), pay=saying("c")).compile())
+    thread = synced()
+    *_, classify, price, _ = thread.checkpoint_set.order_by("checkpoint_id")
+    during = classify.time + (price.time - classify.time) / 2
+    load(jsonl({"message": "stale", "thread_id": "t-1", "time": during}))
+    window = timeline.Timeline(thread, steps_of(thread), thread.head)
+    window.add_lines(Q())
+    assert [(row.title, len(row.lines)) for row in window.rows] == [("price", 1), ("pay", 0)]
