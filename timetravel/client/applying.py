@@ -26,6 +26,7 @@ from timetravel.graphs.gating import GatedSaver
 from timetravel.graphs.job_wire import load_job
 from timetravel.graphs.jobs import DecideJob
 from timetravel.graphs.loading import Graph
+from timetravel.graphs.parallel_calls import LEDGERS
 from timetravel.graphs.reading import Reader, bind
 from timetravel.graphs.rehearsing import rehearse
 
@@ -150,7 +151,7 @@ class Applying:
         }
         config = {
             **given,
-            "configurable": {**configurable, STRICT_RESUME: True},
+            "configurable": {**configurable, STRICT_RESUME: True, LEDGERS: plan.ledgers},
             "metadata": {**kept, **given.get("metadata", {}), RUN_TAG: job.run_id},
         }
         gates = {

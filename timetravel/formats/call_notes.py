@@ -6,11 +6,10 @@
 from collections.abc import Iterable
 from typing import Any
 
+from .channels import CALL_NOTES
 from .decoding import decode
 from .messages import as_message
 from .rows import WriteRow
-
-CALL_NOTES = "__timetravel_calls__"
 
 
 def result_in(note: dict[str, Any]) -> Any:

@@ -11,6 +11,9 @@ RESUME = "__resume__"
 RETURN = "__return__"
 # timetravel's own channel, which belongs to no task. See `claims`.
 CLAIM = "__timetravel_claim__"
+# Likewise. See `call_notes`.
+CALL_NOTES = "__timetravel_calls__"
+OWN_WRITES = frozenset({CLAIM, CALL_NOTES})
 PULL = "__pregel_pull"
 PUSH = "__pregel_push"
 NULL_TASK = "00000000-0000-0000-0000-000000000000"
@@ -19,7 +22,7 @@ NULL_TASK = "00000000-0000-0000-0000-000000000000"
 CONTROL_WRITES = frozenset({ERROR, HANDLED, INTERRUPT, RESUME, "__scheduled__"})
 # Keys of `versions_seen` that are not nodes.
 NOT_NODES = frozenset({"__input__", INTERRUPT, "__snapshot_bumps__"})
-_BOOKKEEPING = CONTROL_WRITES | {START, SENDS, PUSH, CLAIM, "__previous__", "__no_writes__"}
+_BOOKKEEPING = CONTROL_WRITES | OWN_WRITES | {START, SENDS, PUSH, "__previous__", "__no_writes__"}
 
 # The metadata key with which the executor tags the checkpoints that it writes.
 RUN_TAG = "timetravel_run"

@@ -85,7 +85,7 @@ def read_tasks(
     """The scheduled tasks first, then whatever else wrote to the checkpoint."""
     by_id: dict[str, list[WriteRow]] = defaultdict(list)
     for write in sorted(writes, key=lambda write: write.order):
-        if write.channel != channels.CLAIM:
+        if write.channel not in channels.OWN_WRITES:
             by_id[write.task_id].append(write)
     unclaimed = {
         task_id: Task(None, Kind.UNKNOWN, task_id, task_id, writes=rows)

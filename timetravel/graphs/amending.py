@@ -16,7 +16,6 @@ from langgraph.types import Interrupt, PregelTask
 from timetravel.errors import Invalid
 from timetravel.formats import channels
 from timetravel.formats.arguments import edits_in_value
-from timetravel.formats.call_notes import CALL_NOTES
 from timetravel.formats.channels import CONTROL_WRITES, ERROR, INTERRUPT, RESUME, SENDS
 from timetravel.formats.rows import Key
 from timetravel.formats.task_ids import interrupt_id
@@ -85,7 +84,7 @@ async def amend(scratch: Reader, paused: Paused) -> Amendment:
     carried += [
         NewWrites(child.key, task_id, "", [(channel, note)])
         for task_id, channel, note in head.pending_writes or ()
-        if channel == CALL_NOTES
+        if channel == channels.CALL_NOTES
     ]
     await write_all(carried, scratch.saver, job.thread_id)
 

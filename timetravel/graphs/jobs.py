@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from timetravel.formats.arguments import Toolbox
 from timetravel.formats.claims import Claimant
 from timetravel.formats.rows import CheckpointRow, WriteRow
 
@@ -43,6 +44,7 @@ class LevelInfo:
     before: list[str]
     after: list[str]
     fields: dict[str, FieldInfo]
+    tool_nodes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,7 @@ class GraphInfo:
     nodes: dict[str, NodeInfo] = field(default_factory=dict)  # by path, with the tasks found
     guarded_nodes: list[str] = field(default_factory=list)  # by path, where the code marks them
     tools: dict[str, bool] = field(default_factory=dict)  # those found, and if marked as safe
+    toolboxes: list[Toolbox[dict[str, Any]]] = field(default_factory=list)  # argument schemas
     code: dict[str, Any] = field(default_factory=dict)  # see `versions.code_version`
 
 

@@ -35,8 +35,8 @@ from langgraph.errors import GraphInterrupt, is_invalid_resume
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Interrupt, _interrupt_id
 
-from timetravel.formats.call_notes import CALL_NOTES, result_in
-from timetravel.formats.channels import RESUME
+from timetravel.formats.call_notes import result_in
+from timetravel.formats.channels import CALL_NOTES, RESUME
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
 

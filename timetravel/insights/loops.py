@@ -63,7 +63,7 @@ def _repeats(history: ArchivedHistory, window: list[Step], length: int) -> bool:
     """A counter that moves is progress, unless the same messages are being repeated beside it."""
     outputs, counted, talked = [], False, False
     for step in window:
-        writes = [write for write in history.writes(step.parent) if write.channel != channels.CLAIM]
+        writes = [w for w in history.writes(step.parent) if w.channel not in channels.OWN_WRITES]
         writes.sort(key=lambda write: write.order)
         values = [(w.channel, decode(w.value)) for w in writes if channels.is_state(w.channel)]
         changed = step.summary.get("changed", ())
