@@ -1,4 +1,4 @@
-"""An application for any LangGraph version. As a program, it acts on its store for each input line."""
+"""An application for any LangGraph version. As a program, it acts on each line of its input."""
 
 import json
 import operator

@@ -1,4 +1,4 @@
-"""An application on an older LangGraph, in a process of its own, shares its store with our claims."""
+"""An application on an older LangGraph, in a process of its own, shares a store with claims."""
 
 import asyncio
 import json
