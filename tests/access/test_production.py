@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tomllib
 
+import pytest
 import requests
 
 from tests.access.people import entries
@@ -44,6 +45,13 @@ def test_behind_a_proxy_it_insists_on_https_and_knows_the_caller(dashboard):
     assert "max-age=31536000" in entered.headers["Strict-Transport-Security"]
     assert {cookie.secure for cookie in entered.cookies} == {True}
     assert entries("user.signed_in")[0]["address"] == "192.0.2.7"
+
+
+@pytest.mark.parametrize("variable", ["TIMETRAVEL_READ_ONLY", "TIMETRAVEL_HTTPS"])
+def test_a_misspelt_switch_is_refused_and_not_taken_for_off(dashboard, variable):
+    dashboard.env[variable] = "enabled"
+    done = dashboard.run("history")
+    assert (done.returncode, done.stderr) == (1, f"timetravel: {variable} must be 1 or 0.\n")
 
 
 def test_the_manuals_settings_are_valid_and_its_defaults_are_the_defaults():

@@ -100,8 +100,18 @@ def make_home() -> Path:
     return folder
 
 
+def switch(variable: str) -> bool:
+    """An environment variable that is on or off. These guard things, so none is guessed at."""
+    text = os.environ.get(variable, "").strip().lower()
+    if text in ("1", "true", "yes", "on"):
+        return True
+    if text in ("", "0", "false", "no", "off"):
+        return False
+    raise Invalid(f"{variable} must be 1 or 0.")
+
+
 def read_only() -> bool:
-    return os.environ.get("TIMETRAVEL_READ_ONLY", "").lower() in ("1", "true", "yes")
+    return switch("TIMETRAVEL_READ_ONLY")
 
 
 def config_path() -> Path:

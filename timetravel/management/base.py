@@ -54,6 +54,7 @@ class Command(BaseCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         try:
             conf.current()
+            conf.read_only()
             self.check_input(options)
             if self.needs_archive(options):
                 _open_archive()

@@ -54,8 +54,8 @@ def operate(
     require(actor, Permission.OPERATE, thread.source)
     thread = lock_thread(thread.pk)
     key = digest_of(idempotency_key) if idempotency_key else ""
-    if key and (first := thread.operations.filter(actor=actor.key, idempotency_key=key).first()):
-        return first.run
+    if key and (done := thread.operations.filter(actor=actor.key, idempotency_key=key).first()):
+        return done.run
     if key and thread.operation_approvals.filter(actor=actor.key, idempotency_key=key).exists():
         return None
     outlook = _possible(thread, intent, seen)

@@ -79,7 +79,7 @@ AUTH_PASSWORD_VALIDATORS = [
     for name in ("MinimumLength", "CommonPassword", "NumericPassword")
 ]
 _PROXIES = proxies()
-if os.environ.get("TIMETRAVEL_HTTPS", "").lower() in ("1", "true", "yes"):
+if conf.switch("TIMETRAVEL_HTTPS"):
     SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
     CSRF_TRUSTED_ORIGINS = [f"https://{host}" for host in _listed("TIMETRAVEL_ALLOWED_HOSTS")]
     # Without a proxy's word that a request came by HTTPS, the redirect would never end.
