@@ -155,8 +155,8 @@ def change(request: Request, key: int) -> HttpResponse:
             if request.POST.get("confirm", "").strip() != source.name:
                 raise Conflict("Nothing was removed. Type the source's name to confirm.")
             attaching.remove_source(actor=request.actor, source=source)
-            store = " The store itself was not touched." if source.kind in Source.ATTACHED else ""
-            messages.success(request, f"{source} is removed.{store}")
+            spared = " The store itself was not touched." if source.kind in Source.ATTACHED else ""
+            messages.success(request, f"{source} is removed.{spared}")
         elif action == "settings":
             _save_settings(request, source)
         else:
