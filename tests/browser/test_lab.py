@@ -55,7 +55,9 @@ def test_the_complaint_forked_with_the_right_rate_gives_the_right_refund(enginee
     require_usable(page)
     page.get_by_label("Give it a result").check()
     result = page.get_by_label("The fields that the node returns")
-    result.fill(result.input_value().replace("228.78", "241.56"))
+    expect(result).to_have_value("")
+    expect(page.locator(".original")).to_contain_text("for other arguments")
+    result.fill(page.locator(".original pre").inner_text().replace("228.78", "241.56"))
     page.get_by_role("button", name="Continue").click()
     expect(page.locator("h1")).to_contain_text("done")
 

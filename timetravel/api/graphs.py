@@ -1,4 +1,4 @@
-"""Reading and changing a graph's set-up."""
+"""Reading and changing a graph's set-up, and reloading the graphs."""
 
 from typing import Any
 
@@ -18,6 +18,7 @@ from timetravel.executor.graph_setup import (
     may_set_up,
     set_up_graph,
 )
+from timetravel.executor.reloading import reload_graphs
 from timetravel.models import Graph, SetupAnswer
 
 from . import shapes
@@ -92,4 +93,15 @@ class Setup(View):
         return Response(_show_setup(name))
 
 
-urlpatterns = [path("graphs/<path:name>/setup/", Setup.as_view())]
+class Reload(View):
+    @extend_schema(request=None, responses={202: record(reloading=FLAG), **shapes.REFUSALS})
+    def post(self, request: Request) -> Response:
+        """Have live runs use the graphs' files as they are now. `graphs/` tells when it is done."""
+        reload_graphs(actor=self.actor)
+        return Response({"reloading": True}, status=202)
+
+
+urlpatterns = [
+    path("graphs/reload/", Reload.as_view()),
+    path("graphs/<path:name>/setup/", Setup.as_view()),
+]

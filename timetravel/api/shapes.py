@@ -151,4 +151,14 @@ SOURCE = record(
     checkpoints=WHOLE,
     unreadable=WHOLE,
 )
-GRAPH = record(name=TEXT, state=TEXT, error=maybe(TEXT), levels=MAP)
+GRAPH = record(
+    name=TEXT,
+    state=TEXT,
+    error=maybe(TEXT),
+    levels=MAP,
+    code=maybe(MAP),
+    stale=FLAG,
+    changed_files=many(TEXT),
+    reloading=FLAG,
+    reload_error=maybe(TEXT),
+)

@@ -5,6 +5,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from timetravel.archive.queries import source_counts
+from timetravel.executor.reloading import CodeStatus
 from timetravel.models import Graph, Source
 from timetravel.sources.attaching import sources_of
 
@@ -21,12 +22,17 @@ def _show_source(source: Source) -> dict[str, Any]:
 
 
 def _show_graph(graph: Graph) -> dict[str, Any]:
-    levels = graph.info.get("levels", {})
+    levels, status = graph.info.get("levels", {}), CodeStatus([graph])
     return {
         "name": graph.name,
         "state": graph.state,
         "error": graph.error or None,
         "levels": levels,
+        "code": graph.info.get("code"),
+        "stale": status.stale,
+        "changed_files": status.changed,
+        "reloading": status.reloading,
+        "reload_error": status.reload_error or None,
     }
 
 

@@ -6,6 +6,7 @@ from timetravel.access.masking import masks_for
 from timetravel.formats.masks import Masks
 from timetravel.models.suites import Case, CaseResult, SuiteRun
 from timetravel.suites.building import Built
+from timetravel.suites.definitions import PARTS, Definition
 from timetravel.suites.judging import check_text, masked_entry
 from timetravel.suites.queries import headline_of, report_of
 
@@ -23,6 +24,7 @@ CASE = record(
     graph=TEXT,
     revision=WHOLE,
     faults=many(MAP),
+    results=many(MAP),
     expectations=many(MAP),
     ignore=many(TEXT),
     reuse_recorded=FLAG,
@@ -73,7 +75,7 @@ def show_suite(suite: Any) -> dict[str, Any]:
 
 
 def show_case(case: Case) -> dict[str, Any]:
-    masks, parts = masks_for(case.thread.source), ("faults", "expectations")
+    masks, definition = masks_for(case.thread.source), Definition.read(case.definition).dump()
     return {
         "id": case.pk,
         "name": masks.text(case.name),
@@ -82,8 +84,8 @@ def show_case(case: Case) -> dict[str, Any]:
         **case.key._asdict(),
         "graph": case.graph,
         "revision": case.revision,
-        **case.definition,
-        **{part: [masked_entry(e, masks) for e in case.definition[part]] for part in parts},
+        **definition,
+        **{part: [masked_entry(e, masks) for e in definition[part]] for part in PARTS},
         "accepted_by": case.accepted_by or None,
     }
 

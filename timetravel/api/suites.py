@@ -16,7 +16,7 @@ from timetravel.errors import Invalid
 from timetravel.insights.search import Search, search_threads
 from timetravel.suites import editing, queries
 from timetravel.suites.building import STARTS, build_suite
-from timetravel.suites.definitions import EXPECTATIONS, FAULTS, Definition
+from timetravel.suites.definitions import EXPECTATIONS, FAULTS, RESULTS, Definition
 from timetravel.suites.exporting import export_suite
 from timetravel.suites.running import cancel_run, start_run
 from timetravel.suites.wording import junit
@@ -38,6 +38,7 @@ def _entries(kinds: dict[str, Any]) -> serializers.ListField:
 
 class DefinitionBody(Strict):
     faults = _entries(FAULTS)
+    results = _entries(RESULTS)
     expectations = _entries(EXPECTATIONS)
     ignore = serializers.ListField(
         child=serializers.CharField(), required=False, help_text="Fields whose drift is no matter."

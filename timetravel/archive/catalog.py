@@ -31,6 +31,11 @@ class Catalog:
     def __init__(self, graphs: list[Graph] | None = None) -> None:
         self.graphs = list(Graph.objects.defer("traceback")) if graphs is None else graphs
 
+    @classmethod
+    def for_experiments(cls) -> "Catalog":
+        """The graphs as their files are now, which may differ from what live runs have loaded."""
+        return cls([graph.as_edited() for graph in cls().graphs])
+
     @property
     def usable(self) -> list[Graph]:
         """The graphs that the server was started with, whether or not they loaded."""
@@ -40,7 +45,20 @@ class Catalog:
         found = self._match(thread, self.usable)
         return found if found.candidates else self._match(thread, self.graphs)
 
+    def named_by(self, thread: Thread) -> Match:
+        """The graph that a person, the thread or its source names, whatever its nodes."""
+        return self._named(thread, self.graphs)
+
     def _match(self, thread: Thread, graphs: list[Graph]) -> Match:
+        if (named := self._named(thread, graphs)).candidates:
+            return named
+        if [graph.state for graph in graphs] == [Graph.State.WAITING] and not graphs[0].info:
+            return Match(graphs, "the only graph")  # it is about to be built for this thread
+        fitting = [graph for graph in graphs if _holds(graph, thread, "nodes")]
+        closer = [graph for graph in fitting if _holds(graph, thread, "fields")]
+        return Match(closer or fitting, "matched by its node names")
+
+    def _named(self, thread: Thread, graphs: list[Graph]) -> Match:
         named = {thread.keys.get(name) for name in METADATA_NAMES} - {None, ""}
         for basis, found in (
             ("chosen by a person", [graph for graph in graphs if graph.name == thread.graph]),
@@ -52,9 +70,7 @@ class Catalog:
         ):
             if found:
                 return Match(found, basis)
-        fitting = [graph for graph in graphs if _holds(graph, thread, "nodes")]
-        closer = [graph for graph in fitting if _holds(graph, thread, "fields")]
-        return Match(closer or fitting, "matched by its node names")
+        return Match([])
 
     def breakpoint_at(self, thread: Thread, stop: Stop) -> tuple[str, str] | None:
         """("before" or "after", the node), if a breakpoint is declared where the thread stopped."""

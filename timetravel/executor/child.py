@@ -27,6 +27,7 @@ from timetravel.graphs.loops import drive
 from timetravel.graphs.metering import metered
 from timetravel.graphs.operating import operate, rehearse_operation
 from timetravel.graphs.savers import OpenSaver, open_store
+from timetravel.graphs.snapshots import Importer
 
 from .fencing import Fence
 from .relaying import Relay
@@ -93,7 +94,7 @@ def _grant(request: Future[None]) -> None:
 
 async def _perform(link: WorkerLink, graph: LoadedGraph, verb: str, *arguments: Any) -> Any:
     if verb == "describe":
-        return await describe(graph)
+        return await describe(graph, *arguments)
     if verb == "preview":
         return await preview(graph, *arguments)
     if verb == "rehearse":
@@ -126,13 +127,23 @@ def serve(perform: Callable[..., Coroutine[Any, Any, Any]]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)
     link = WorkerLink(Connection(descriptor))
     graphs: dict[str, LoadedGraph] = {}
+    importer = Importer()
+    importer.install()
     while True:
         spec: GraphSpec
         # The loop runs meanwhile, for whatever a graph's context manager keeps alive in it.
         verb, spec, *arguments = drive(asyncio.to_thread(link.jobs.get))
+        if verb == "pin":
+            importer.snapshot = arguments[0]
+            continue
+        if verb == "snapshot":
+            link.send("done", importer.snapshot)
+            continue
         try:
             if spec.name not in graphs:
-                graphs[spec.name] = load(spec)
+                with importer.loading(spec):
+                    loaded = graphs[spec.name] = load(spec)
+                loaded.code = importer.snapshot.codes.setdefault(spec.name, loaded.code)
             link.code = graphs[spec.name].code
             link.send("done", drive(perform(link, graphs[spec.name], verb, *arguments)))
         except TimetravelError as error:

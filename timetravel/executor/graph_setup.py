@@ -87,8 +87,9 @@ class Answer:
 class GraphSetup:
     """All that has been said about a graph. It reads only the archive and the configuration."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self._info = graph, graph.info
+    def __init__(self, graph: Graph, *, live: bool = False) -> None:
+        """It is about the graph's files as they are now, or with `live` about the loaded code."""
+        self.graph, self._info = graph, (graph if live else graph.as_edited()).info
 
     @classmethod
     def named(cls, name: str) -> "GraphSetup":
@@ -166,7 +167,7 @@ class GraphSetup:
 
     @cached_property
     def fields(self) -> dict[str, FieldSetup]:
-        info, said = self._info, self._said(Kind.CONTEXT)
+        said = self._said(Kind.CONTEXT)
         return {
             name: FieldSetup(
                 name=name,
@@ -176,6 +177,7 @@ class GraphSetup:
                 configured=name in configured_defaults(self.graph.name),
                 said=said.get(name),
             )
+            for info in (self.graph.info, self._info)  # decisions still need the loaded code's
             for name in info.get("context_fields", ())
         }
 
@@ -186,7 +188,7 @@ def context_problem(graph: Graph, metadata: Mapping[str, Any] | None = None) -> 
     `metadata` is that of a thread's turn (`archive.branches.turn_metadata`), which may hold some
     of the fields. What a hook supplies only shows when it is called, so that takes a rehearsal.
     """
-    setup = GraphSetup(graph)
+    setup = GraphSetup(graph, live=True)
     if setup.has_hook or not graph.info.get("context_fields"):
         return ""
     fields = setup.fields.values()
@@ -249,7 +251,7 @@ def _check(setup: GraphSetup, answer: Answer) -> None:
 def note_nodes(graph: str, codes: Mapping[str, str]) -> None:
     """Keep the code of unclassified nodes that a run met, for the set-up page to ask about."""
     setup = GraphSetup.named(graph)
-    listed = setup.graph.info.get("nodes", {})
+    listed = setup.graph.as_edited().info.get("nodes", {})
     for path, code in sorted(codes.items()):
         if listed.get(path, {}).get("marked", "builtin") == "builtin":
             SetupAnswer.objects.update_or_create(

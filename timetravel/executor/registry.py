@@ -13,7 +13,7 @@ from timetravel.graphs.jobs import GraphInfo, GraphSpec
 from timetravel.graphs.specs import read_langgraph_json, spec_from_target
 from timetravel.models import Graph
 
-from .hosting import GraphFailed
+from .hosting import GraphFailed, NeedsThread
 from .presence import REMEMBERED, processes
 
 
@@ -47,7 +47,7 @@ def gather_specs(langgraph_json: str = "", targets: Sequence[str] = ()) -> list[
 @transaction.atomic
 def announce(specs: Sequence[GraphSpec]) -> None:
     """Mark these graphs as on their way, and all others as no longer runnable."""
-    Graph.objects.update(state=Graph.State.ABSENT, error="", traceback="")
+    Graph.objects.update(state=Graph.State.ABSENT, error="", traceback="", edited={}, loads=[])
     for spec in specs:
         values = {"target": spec.target, "state": Graph.State.LOADING}
         Graph.objects.update_or_create(name=spec.name, defaults=values)
@@ -65,7 +65,8 @@ def follow_workers() -> None:
     """A graph is ready if any worker has it, and absent if none has named it for a while."""
     workers = [process for process in processes() if "runs" in process.queues]
     loaded = {name for worker in workers if worker.alive for name in worker.loaded}
-    back = Graph.objects.filter(name__in=loaded).exclude(state=Graph.State.READY)
+    back = Graph.objects.filter(name__in=loaded)
+    back = back.exclude(state__in=[Graph.State.READY, Graph.State.WAITING])
     back.update(state=Graph.State.READY, error="", traceback="")
     if any(worker.alive and worker.until - worker.since > REMEMBERED for worker in workers):
         named = {name for worker in workers for name in worker.graphs}
@@ -81,7 +82,8 @@ def publish(spec: GraphSpec, result: GraphInfo | GraphFailed) -> None:
     graph = Graph.objects.filter(name=spec.name)
     if isinstance(result, GraphFailed):
         error, traceback = mask_urls(str(result)), mask_urls(result.traceback)
-        graph.update(state=Graph.State.BROKEN, error=error, traceback=traceback)
+        state = Graph.State.WAITING if isinstance(result, NeedsThread) else Graph.State.BROKEN
+        graph.update(state=state, error=error, traceback=traceback)
     else:
         ready = {"state": Graph.State.READY, "error": "", "traceback": ""}
         graph.update(**ready, target=spec.target, info=asdict(result))

@@ -9,18 +9,21 @@ from contextlib import closing, suppress
 from django.db import DatabaseError, InterfaceError, OperationalError, connection
 
 from timetravel import conf
-from timetravel.archive.settling import settle_again, unfinished_threads
 from timetravel.errors import first_line
 from timetravel.graphs.jobs import GraphSpec
+from timetravel.models import Run
 
-from . import leases, presence, registry
+from . import leases, registry
 from .ending import sweep
-from .hosting import GraphFailed, Host
+from .heartbeat import Heartbeat
+from .hosting import Host
+from .loaded_code import LoadedCode
 from .performing import perform
 
 log = logging.getLogger(__name__)
 POLL_INTERVAL = 0.25
 SWEEP_INTERVAL = 1.0
+WATCH_INTERVAL = 1.0
 SPARE_DELAY = 60
 
 
@@ -32,8 +35,10 @@ class Executor:
         self.specs = {spec.name: spec for spec in specs}
         self.published = threading.Event()
         self._stopping = threading.Event()
-        self._loaded: list[GraphSpec] = []
+        self._code = LoadedCode(specs, self._stopping.is_set, shared=shared)
         self._threads = [threading.Thread(target=self._sweep, daemon=True)]
+        if specs:
+            self._threads.append(threading.Thread(target=self._watch_code, daemon=True))
         for number in range(conf.current().workers if specs else 1):
             self._threads.append(threading.Thread(target=self._work, args=[number], daemon=True))
         for _ in range(conf.current().experiments.workers if specs else 0):
@@ -41,7 +46,7 @@ class Executor:
 
     @property
     def loaded(self) -> list[str]:
-        return [spec.name for spec in self._loaded]
+        return [spec.name for spec in self._code.runnable()]
 
     def start(self) -> None:
         announce = registry.announce_beside_others if self.shared else registry.announce
@@ -61,17 +66,22 @@ class Executor:
             self._attempt(sweep)
         connection.close()
 
+    def _watch_code(self) -> None:
+        self.published.wait()
+        while not self._stopping.wait(WATCH_INTERVAL):
+            self._attempt(self._code.watch)
+        connection.close()
+
     def _work(self, number: int) -> None:
         host = Host(self._stopping.is_set)
         try:
             if number == 0:
-                while not (self._stopping.is_set() or self._attempt(lambda: self._publish(host))):
+                while not (self._stopping.is_set() or self._attempt(lambda: self._code.load(host))):
                     pass
                 self.published.set()
             self.published.wait()
             if number and not self.shared:
                 self._wait_until_needed()
-            self._attempt(lambda: self._warm(host))
             while not self._stopping.is_set():
                 self._attempt(lambda: self._take_one(host))
         finally:
@@ -83,25 +93,12 @@ class Executor:
         waiting nor leave anything in its memory. The process starts with the first of them."""
         with closing(Host(self._stopping.is_set)) as host, closing(connection):
             self.published.wait()
+            looked = time.monotonic()
             while not self._stopping.is_set():
-                self._attempt(lambda: self._take_one(host, lab=True))
-
-    def _publish(self, host: Host) -> None:
-        self._loaded = []
-        for spec in self.specs.values():
-            try:
-                registry.publish(spec, host.describe(spec))
-                self._loaded.append(spec)
-            except GraphFailed as error:
-                if self._stopping.is_set():
-                    return
-                log.warning("The graph %r did not load: %s", spec.name, error)
-                others = presence.processes() if self.shared else []
-                if not any(other.alive and spec.name in other.loaded for other in others):
-                    registry.publish(spec, error)
-        if self.shared:
-            presence.wait_for_writers()  # they may not have seen these graphs' breakpoints
-        settle_again(unfinished_threads())
+                if time.monotonic() > looked + WATCH_INTERVAL:
+                    self._attempt(lambda: self._code.describe_edits(host))
+                    looked = time.monotonic()
+                self._attempt(lambda: self._take_experiment(host))
 
     def _wait_until_needed(self) -> None:
         """So that a start, when the stores are being read too, loads the graphs only once."""
@@ -113,15 +110,32 @@ class Executor:
 
     def _warm(self, host: Host) -> None:
         """So that the first decision does not wait for imports."""
-        for spec in self._loaded:
+        for spec in self._code.runnable():
             if not self._stopping.is_set():
-                host.describe(spec)
+                host.ask("describe", spec)
 
-    def _take_one(self, host: Host, *, lab: bool = False) -> None:
-        if run := leases.claim(self.loaded if self.shared else self.specs, lab=lab):
+    def _take_one(self, host: Host) -> None:
+        if host.use(self._code.snapshot):
+            self._warm(host)
+        self._code.offer_new_threads(host)
+        if run := self._claim(lab=False):
+            host.use(self._code.snapshot)  # a reload may have ended this moment
             perform(run, self.specs[run.graph], host, self._stopping, fenced=self.shared)
-        elif leases.work_arrived.wait(POLL_INTERVAL):
+
+    def _take_experiment(self, host: Host) -> None:
+        if run := self._claim(lab=True):
+            with Heartbeat(run, fenced=self.shared):
+                self._code.describe_edits(host)
+                host.close_if_outdated()
+            perform(run, self.specs[run.graph], host, self._stopping, fenced=self.shared)
+
+    def _claim(self, *, lab: bool) -> Run | None:
+        """A run, or after a short wait none."""
+        runnable = [spec.name for spec in self._code.runnable(lab=lab)]
+        run = leases.claim(runnable if self.shared else self.specs, lab=lab)
+        if run is None and leases.work_arrived.wait(POLL_INTERVAL):
             leases.work_arrived.clear()
+        return run
 
     def _attempt(self, step: Callable[[], None]) -> bool:
         """A worker outlives any fault. A run that it held is ended by the sweep."""

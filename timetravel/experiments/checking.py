@@ -33,7 +33,7 @@ class StartingPoint:
 
     def __init__(self, thread: Thread, key: Key, graph: str = "") -> None:
         self.thread, self.key, self._chosen = thread, key, graph
-        self.history, self.catalog = ArchivedHistory(thread), Catalog()
+        self.history, self.catalog = ArchivedHistory(thread), Catalog.for_experiments()
 
     @classmethod
     def find(

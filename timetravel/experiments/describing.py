@@ -22,6 +22,7 @@ def summary_of(data: dict[str, Any], otherwise: str = "unchanged") -> str:
         "restarts with": ["new input"] * (fork.input is not None),
         "changes": [*fork.context, *fork.configurable],
         "breaks": fork.faults,
+        "gives a result to": [*fork.node_results, *fork.tool_results],
     }
     said = [f"{verb} {', '.join(names)}" for verb, names in parts.items() if names]
     return "; ".join(said) or otherwise

@@ -32,7 +32,10 @@ def experiment_of(thread: Thread) -> Experiment | None:
 
 def masked_fork(fork: dict[str, Any], source: Source) -> dict[str, Any]:
     """Each part on its own, since masking rules name fields from the top of the state."""
-    return {part: masked(value, source) for part, value in fork.items()}
+    shown = {part: masked(value, source) for part, value in fork.items()}
+    for part in shown.keys() & {"node_results", "tool_results"}:
+        shown[part] = {name: masked(result, source) for name, result in fork[part].items()}
+    return shown
 
 
 def holds_of(experiment: Experiment) -> list[Hold]:

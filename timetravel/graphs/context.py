@@ -13,7 +13,10 @@ from langgraph.store.memory import InMemoryStore
 from pydantic import BaseModel
 
 from timetravel.errors import Invalid
-from timetravel.formats.channels import RUN_TAG, application_metadata
+from timetravel.formats.branches import RowHistory
+from timetravel.formats.channels import ROOT, RUN_TAG, application_metadata
+from timetravel.formats.state import read_state
+from timetravel.formats.values import plain
 
 from .coercing import coerce
 from .editing import blame
@@ -32,6 +35,7 @@ from .jobs import Invocation
 from .loading import Graph, LoadedGraph, call, enter
 from .merging import explain
 from .questions import require_context
+from .samples import ThreadJob
 
 _HOOK_TYPES: dict[str, type] = {
     "context": object,
@@ -59,6 +63,39 @@ def restored_config(job: Invocation) -> RunnableConfig:
     }
 
 
+async def open_to_read(
+    loaded: LoadedGraph, job: ThreadJob, stack: AsyncExitStack, fork: Fork | None = None
+) -> Graph:
+    """The graph that reads a thread's state, before the hook can be asked about that state.
+
+    If the factory needs a key that only the hook gives, the hook is first asked with the state as
+    plain data.
+    """
+    config = restored_config(job)
+    _configure(config, fork.configurable if fork else {})
+    try:
+        return await stack.enter_async_context(loaded.open(config))
+    except Exception:
+        if not (loaded.configurable and loaded.hook):
+            raise
+    history = RowHistory(job.checkpoints, job.writes)
+    head = max(key for key in history.rows if not key.ns)
+    values = plain(read_state(history, head).values)
+    given = await _ask_hook(loaded, job, values.get(ROOT, values), stack)
+    config["configurable"].update(given.get("configurable", {}))
+    _configure(config, fork.configurable if fork else {})
+    return await stack.enter_async_context(loaded.open(config))
+
+
+async def _ask_hook(
+    loaded: LoadedGraph, job: Invocation, state: Any, stack: AsyncExitStack
+) -> Mapping[str, Any]:
+    if loaded.hook is None:
+        return {}
+    facts = {"thread_id": job.thread_id, "metadata": dict(job.metadata), "state": state}
+    return _checked(await enter(await call(partial(loaded.hook, **facts)), stack), job)
+
+
 async def gather_supplies(
     loaded: LoadedGraph,
     graph: Graph,
@@ -68,10 +105,7 @@ async def gather_supplies(
     fork: Fork | None = None,
 ) -> Supplies:
     """Whatever the hook opens stays open with the stack. A fork's values win over the hook's."""
-    given: Mapping[str, Any] = {}
-    if loaded.hook:
-        facts = {"thread_id": job.thread_id, "metadata": dict(job.metadata), "state": state}
-        given = _checked(await enter(await call(partial(loaded.hook, **facts)), stack), job)
+    given = await _ask_hook(loaded, job, state, stack)
     supplies = Supplies(restored_config(job), store=given.get("store"))
     supplies.config["configurable"].update(given.get("configurable", {}))
     if "recursion_limit" in given:

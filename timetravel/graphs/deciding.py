@@ -22,7 +22,7 @@ from .confirming import (
     require_order,
     require_unchanged,
 )
-from .context import Supplies, gather_supplies, require_store, restored_config
+from .context import Supplies, gather_supplies, open_to_read, require_store, restored_config
 from .durability import allow_stateless_subgraphs
 from .gating import GatedSaver
 from .invoking import Mode, invoke, mode_of
@@ -122,7 +122,7 @@ async def _prepare(
     loaded: LoadedGraph, job: DecideJob, how: Procedure, attempt: _Attempt
 ) -> tuple[Graph, Plan, Supplies]:
     supplies = Supplies(restored_config(job))
-    graph = await attempt.stack.enter_async_context(loaded.open(supplies.config))
+    graph = await open_to_read(loaded, job, attempt.stack)
     plan = await how.rehearse(graph, job)
     if job.action == "resume":
         supplies = await gather_supplies(loaded, graph, job, plan.state, attempt.stack)

@@ -1,8 +1,10 @@
 """What pages need to know about a graph: its nodes, edges, breakpoints and fields."""
 
 import re
+import traceback
 import warnings
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -10,10 +12,10 @@ from langgraph.graph.state import CompiledStateGraph
 from pydantic import PydanticUserError
 from pydantic.json_schema import GenerateJsonSchema
 
-from timetravel.errors import Invalid
+from timetravel.errors import Invalid, TimetravelError, first_line
 from timetravel.formats import channels
 
-from .context import preset_values
+from .context import open_to_read, preset_values
 from .fields import (
     Field,
     adapter_for,
@@ -27,10 +29,21 @@ from .invoking import mode_of
 from .jobs import FieldInfo, GraphInfo, LevelInfo
 from .loading import Graph, LoadedGraph
 from .nodes import find_nodes
+from .samples import ThreadJob, Unbuilt
 
 
-async def describe(loaded: LoadedGraph) -> GraphInfo:
-    async with loaded.open() as graph:
+async def describe(loaded: LoadedGraph, sample: ThreadJob | None = None) -> GraphInfo | Unbuilt:
+    """A factory is given the config of the `sample`, or with none an empty one."""
+    async with AsyncExitStack() as stack:
+        try:
+            if sample is None:
+                graph = await stack.enter_async_context(loaded.open())
+            else:
+                graph = await open_to_read(loaded, sample, stack)
+        except Exception as error:
+            if isinstance(error, TimetravelError) or not loaded.configurable:
+                raise
+            return Unbuilt(first_line(error), traceback.format_exc())
         metadata = (graph.config or {}).get("metadata") or {}
         context = all_context_fields(graph)
         nodes = [

@@ -23,7 +23,7 @@ from timetravel.formats.rows import Encoded
 from . import intercepting, presence
 from .bench import Copier
 from .branching import Branch, load_branch, start_branch
-from .context import Supplies, gather_supplies, require_store, restored_config
+from .context import Supplies, gather_supplies, open_to_read, require_store
 from .durability import allow_stateless_subgraphs
 from .fields import levels
 from .forks import Ending, ForkJob, ForkOutcome
@@ -139,7 +139,7 @@ class _Trial:
 
     async def _prepare(self) -> tuple[Graph, Branch, Memory, Supplies]:
         loaded, job, stack = self.loaded, self.job, self.stack
-        graph = await stack.enter_async_context(loaded.open(restored_config(job)))
+        graph = await open_to_read(loaded, job.as_origin(), stack, job.fork)
         branch = load_branch(graph, job)
         memory = Memory.load(job.memory, branch.bench.serde)
         memory = memory.for_fork(job.start.checkpoint_id) if job.start else memory

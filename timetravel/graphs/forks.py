@@ -41,6 +41,9 @@ class Fork:
     stepwise: bool = False  # stop after each step
     reuse_recorded: bool = False  # guarded calls take their recorded result, whatever the arguments
     faults: dict[str, str] = field(default_factory=dict)  # node: "TimeoutError: no answer"
+    # By name, what these return in place of running. A suite's case gives them.
+    node_results: dict[str, Any] = field(default_factory=dict)
+    tool_results: dict[str, Any] = field(default_factory=dict)
 
     @property
     def fields(self) -> list[str]:
@@ -50,6 +53,12 @@ class Fork:
     @property
     def reroutes(self) -> bool:
         return bool(self.as_node or self.goto or self.input is not None)
+
+    def given(self, kind: str, name: str) -> "Verdict | None":
+        """The result that it has ready for a node or a tool."""
+        results = self.node_results if kind == "node" else self.tool_results
+        values = (value for key, value in results.items() if names_node([key], name))
+        return next((Verdict("result", value) for value in values), None)
 
     def dump(self) -> dict[str, Any]:
         """Only what is set. `Fork(**data)` reads it back."""
@@ -64,6 +73,9 @@ class Recording:
     A node's `name` is its path, its `arguments` the state or its Send's argument, and its result
     is `writes`. A tool's result is `message`: the content, artifact and status of its reply. Its
     `state` holds the fields of the time, but for conversations, since a tool may read them too.
+    Its `writes` are what its task wrote beside replies, and `step` tells more of that task:
+    its `calls`, the `field` of their replies, the IDs of the `messages` that it saw, whether it
+    `hands_off` to the parent graph, and as `ran_graph_in` its path, if it ran a subagent.
     """
 
     kind: Literal["node", "tool"]
@@ -72,6 +84,7 @@ class Recording:
     writes: list[tuple[str, Encoded]] = field(default_factory=list, repr=False)
     message: dict[str, Any] = field(default_factory=dict, repr=False)
     state: dict[str, Any] = field(default_factory=dict, repr=False)
+    step: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def result(self) -> Any:

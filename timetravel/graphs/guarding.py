@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -33,6 +33,7 @@ from .pacing import Pace, is_kept, path_of
 from .questions import NodeClass
 from .rewriting import node_result
 from .standins import keep_routing, raising, returning
+from .tool_updates import ToolUpdates
 
 
 @dataclass(slots=True)
@@ -44,6 +45,7 @@ class _Scope:
     confirmed: bool = False  # a person let this call run, with whatever tools it calls itself
     held: bool = False
     calls: Counter[str] = field(default_factory=Counter)
+    updates: ToolUpdates | None = None  # what its tools' recordings have yet to write
     # In a graph whose steps are not kept: the task that starts it again, after a stop.
     owner: "_Scope | None" = None
     path: str = ""
@@ -113,6 +115,9 @@ class Warden:
             elif recording and not scope.confirmed:
                 recorded = [(name, self._serde.loads_typed(v)) for name, v in recording.writes]
                 call.subject = returning(task, recorded)
+        if loop is not None and call.subject is task:
+            scope.updates = ToolUpdates(task, loop, self._serde)
+            call.subject = scope.updates.around(task)
         if task.name != channels.START:
             self.path.append(path)
         token = _scope.set(scope)
@@ -134,6 +139,8 @@ class Warden:
             self._memory.verdicts.pop(task.id, None)
             task.writes.clear()
             raise GraphInterrupt
+        if scope.updates:
+            scope.updates.route()
         if recorded:
             keep_routing(task, recorded, self._declared_ends(path))
 
@@ -162,6 +169,8 @@ class Warden:
         guards, node = self._job.guards, loop.nodes.get(task.name) if loop else None
         if task.name == channels.START:
             return "builtin"
+        if self._job.fork.given("node", path):
+            return "guarded"
         if guards.class_of(path_of(task)) == "guarded":  # as the graph that it is in calls it
             return "guarded"
         standing = guards.class_of(path, marked_class(node) if node else "unclassified")
@@ -208,7 +217,8 @@ class Warden:
         scope = _scope.get() or self._loose
         callers = self._innermost() if scope is self._loose else [scope]
         safe = (tool.metadata or {}).get(SAFE) or self._job.guards.trusts_tool(tool.name)
-        if safe or (callers and all(caller.confirmed for caller in callers)):
+        unasked = safe or (callers and all(caller.confirmed for caller in callers))
+        if unasked and not self._job.fork.given("tool", tool.name):
             yield Call(tool)
             return
         arguments = Arguments.of_tool(tool, given, scope.loop)
@@ -224,10 +234,16 @@ class Warden:
                 result.tool_call_id = call_id
             yield Call(tool, True, result)
             return
-        try:
+
+        def is_whole(recording: Recording) -> bool:
             # Called without an ID, it returns a bare value, which a reply only may have kept as is.
+            return bool(call_id) and (
+                scope.updates is None or scope.updates.covers(tool, recording)
+            )
+
+        try:
             with self._holding(scope):
-                verdict, recording = self._judge(key, "tool", tool.name, arguments, bool(call_id))
+                verdict, recording = self._judge(key, "tool", tool.name, arguments, is_whole)
         except GraphInterrupt:
             for caller in callers:
                 caller.held = not caller.confirmed
@@ -236,11 +252,17 @@ class Warden:
             with self._really_calling(key, Call(tool), scope) as call:
                 yield call
             return
-        reply = recording.message if recording and verdict.action == "recorded" else {}
+        recording, updates = recording if verdict.action == "recorded" else None, scope.updates
+        outer = scope.caller.updates if scope.caller else None
+        if recording and recording.step.get("hands_off") and updates and outer:
+            yield Call(tool, True, updates.hand_off(recording, call_id, outer))
+            return
+        reply = recording.message if recording else {}
         content, status = reply.get("content", verdict.value), reply.get("status") or "success"
-        yield Call(
-            tool, True, _format_output(content, reply.get("artifact"), call_id, tool.name, status)
-        )
+        result = _format_output(content, reply.get("artifact"), call_id, tool.name, status)
+        if recording and updates:
+            result = updates.take(tool, recording, result)
+        yield Call(tool, True, result)
 
     @contextmanager
     def _holding(self, scope: _Scope) -> Iterator[None]:
@@ -282,7 +304,7 @@ class Warden:
         kind: Literal["node", "tool"],
         name: str,
         arguments: Arguments,
-        sure: bool = True,
+        is_whole: Callable[[Recording], bool] = lambda recording: True,
         classified: bool = True,
     ) -> tuple[Verdict, Recording | None]:
         """Raises if the call has to wait. Calls that were recorded twice are used in turn."""
@@ -295,8 +317,8 @@ class Warden:
         same = [at for at in named if arguments.match(recordings[at])]
         nearest = next(iter(same or named), None)
         recording = None if nearest is None else recordings[nearest]
-        verdict = self._memory.verdicts.get(key)
-        fits = (same and sure) or (named and self._job.fork.reuse_recorded)
+        verdict = self._memory.verdicts.get(key) or self._job.fork.given(kind, name)
+        fits = (same and is_whole(recordings[same[0]])) or (named and self._job.fork.reuse_recorded)
         if verdict is None and classified and fits:
             verdict = Verdict("recorded")
         if self.closed or verdict is None or (verdict.action == "recorded" and not recording):

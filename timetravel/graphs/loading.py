@@ -20,6 +20,7 @@ from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
 
 from timetravel.errors import Invalid
 
+from .factories import factory_config, factory_parameters
 from .importing import import_module_of, import_target
 from .jobs import GraphSpec
 from .loops import outside_loop
@@ -44,7 +45,7 @@ class LoadedGraph:
         self._factory = callable(source) and not isinstance(source, ready)
         if not self._factory and not isinstance(self._source, ready):
             raise _not_a_graph(spec, source)
-        self._parameters = _factory_parameters(spec, source) if self._factory else {}
+        self._parameters = factory_parameters(spec, source) if self._factory else {}
         self._held = AsyncExitStack()
 
     @property
@@ -75,10 +76,12 @@ class LoadedGraph:
                 access_context="threads.read" if config else "assistants.read", store=given
             )
         )
-        offered = {"runtime": runtime, "config": config or {"configurable": {}, "metadata": {}}}
-        named = {name: offered[kind] for name, kind in self._parameters.items()}
         async with AsyncExitStack() as stack:
-            yield await self._compiled(await call(partial(self._source, **named)), stack)
+            with factory_config(self.spec, config, to_run=to_run) as complete:
+                offered = {"runtime": runtime, "config": complete}
+                named = {name: offered[kind] for name, kind in self._parameters.items()}
+                graph = await self._compiled(await call(partial(self._source, **named)), stack)
+            yield graph
 
     async def _compiled(self, made: Any, stack: AsyncExitStack) -> Graph:
         self.made_in_loop |= isinstance(made, Awaitable | AbstractAsyncContextManager)
@@ -97,7 +100,8 @@ def load(spec: GraphSpec) -> LoadedGraph:
     if spec.context_hook and not callable(hook):
         raise Invalid(f"The context hook {spec.context_hook} is not a function.")
     loaded = LoadedGraph(spec, source, hook)
-    loaded.code = code_version(import_module_of(spec.target, spec), spec)
+    targets = filter(None, (spec.target, spec.context_hook))
+    loaded.code = code_version([import_module_of(target, spec) for target in targets], spec)
     return loaded
 
 
@@ -120,29 +124,6 @@ async def enter(value: Any, stack: AsyncExitStack) -> Any:
     if isinstance(value, AbstractContextManager):
         return await call(partial(stack.enter_context, value))
     return value
-
-
-def _factory_parameters(spec: GraphSpec, factory: Callable[..., Any]) -> dict[str, str]:
-    """Which parameters take the config and the runtime. Other optional ones keep their default."""
-    wanted: dict[str, str] = {}
-    for parameter in inspect.signature(factory).parameters.values():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            continue
-        annotation = str(parameter.annotation)
-        required = parameter.default is parameter.empty
-        kind = "config" if required and parameter.name not in ("checkpointer", "store") else ""
-        if "Runtime" in annotation or parameter.name == "runtime":
-            kind = "runtime"
-        elif "RunnableConfig" in annotation or parameter.name == "config":
-            kind = "config"
-        if required and (not kind or kind in wanted.values()):
-            raise Invalid(
-                f"{spec.target} needs the argument {parameter.name!r}, but a graph factory gets "
-                "only a config and a runtime: give it a default, or wrap the factory."
-            )
-        if kind:
-            wanted[parameter.name] = kind
-    return wanted
 
 
 def _not_a_graph(spec: GraphSpec, value: Any) -> Invalid:

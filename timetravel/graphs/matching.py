@@ -63,7 +63,10 @@ class Arguments:
             if whole or name in injected.state.values()
         }
         values = {name: plain_arguments(c.get()) for name, c in held.items() if c.is_available()}
-        found._sees, found.value = list(held), {CALL: found.value} | beside_talk(values)
+        compared = beside_talk(values)
+        # Stored, a conversation may not look like one: a DeltaChannel keeps its input as given.
+        found._sees = [name for name in held if name in compared or name not in values]
+        found.value = {CALL: found.value} | compared
         return found
 
     @classmethod

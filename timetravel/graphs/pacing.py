@@ -1,5 +1,6 @@
 """Stopping an experiment between steps: before a node, after each step, or at its limit."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from langgraph.errors import GraphInterrupt
@@ -7,6 +8,7 @@ from langgraph.pregel._loop import PregelLoop
 from langgraph.types import PregelExecutableTask
 
 from timetravel.formats import channels
+from timetravel.formats.branches import RowHistory
 
 from .bench import Bench
 from .forks import Ending, ForkJob, names_node
@@ -22,6 +24,10 @@ def is_kept(loop: PregelLoop) -> bool:
     return isinstance(loop.checkpointer, Bench)
 
 
+def _breaks(breakpoints: Sequence[str], nodes: list[str]) -> bool:
+    return any(breakpoints == "*" or node in breakpoints for node in nodes)
+
+
 @dataclass(slots=True)
 class Pace:
     """Steps are counted in subgraphs too, or an agent inside a node could loop for ever."""
@@ -31,6 +37,7 @@ class Pace:
     steps: int = 0
     stopped: Ending | None = None
     _counts: dict[int, int] = field(default_factory=dict)
+    _left_start: bool = False
 
     def before_step(self, loop: PregelLoop) -> None:
         self._counts[id(loop)] = self.steps
@@ -45,11 +52,27 @@ class Pace:
             return "step_limit"
         if not is_kept(loop):
             return None  # it would have to start again
+        if self._is_routed_to_breakpoint(loop):
+            return "breakpoint"
         chosen = [task.id for task in tasks if names_node(fork.stop_before, path_of(task))]
         if new := [task_id for task_id in chosen if task_id not in self.passed]:
             self.passed += new
             return "stop"
         return "step" if fork.stepwise and self.steps else None
+
+    def _is_routed_to_breakpoint(self, loop: PregelLoop) -> bool:
+        """LangGraph passes any breakpoint at a run's first step. A fork that chose another route
+        may pass only the one at which the original stood."""
+        job, ns = self.job, loop.checkpoint_config["configurable"]["checkpoint_ns"]
+        if job.start is None or job.start.ns != ns or self._left_start:
+            return False
+        self._left_start = True
+        if not (job.fork.as_node or job.fork.goto):
+            return False
+        pending = RowHistory(job.checkpoints, job.writes).next_nodes(job.start)
+        new = [task.name for task in loop.tasks.values() if task.name not in pending]
+        stood_in_for = [job.fork.as_node] if job.fork.as_node in pending else []
+        return _breaks(loop.interrupt_before, new) or _breaks(loop.interrupt_after, stood_in_for)
 
     def after_step(self, loop: PregelLoop) -> None:
         """A step that only took input, or only ran a subgraph's steps, is not one more."""

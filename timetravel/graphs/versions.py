@@ -5,7 +5,9 @@ import hashlib
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+import sysconfig
+from collections.abc import Iterable, Iterator
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
@@ -15,59 +17,97 @@ from .jobs import GraphSpec
 
 # For images that are built without their .git folder.
 COMMIT_VARIABLE = "TIMETRAVEL_CODE_COMMIT"
+_NOT_THE_APPLICATIONS = (
+    Path(sysconfig.get_path("stdlib")).resolve(),
+    Path(__file__).resolve().parents[1],
+)
 
 
-def code_version(module: ModuleType, spec: GraphSpec) -> dict[str, Any]:
-    """`commit` and `dirty` are None where git does not know the file."""
-    file = _file_of(module)
+def code_version(modules: list[ModuleType], spec: GraphSpec) -> dict[str, Any]:
+    """Of the graph's module, which comes first, and its hook's.
+
+    `commit` and `dirty` are None where git does not know the file.
+    """
+    file = source_file(modules[0].__spec__)
     if file is None:
         return {"commit": os.environ.get(COMMIT_VARIABLE) or None, "dirty": None, "digest": None}
     commit, dirty = _git_state(file)
-    folders = [Path(folder).resolve() for folder in (spec.root, *spec.dependencies)]
     digest = hashlib.sha256()
-    for name, source in sorted(_own_sources(module, file, folders).items()):
+    for name, (_, source) in sorted(own_sources((m.__name__ for m in modules), spec).items()):
+        source = source.replace(b"\r\n", b"\n")
         digest.update(f"{name}\0{len(source)}\0".encode() + source)
     commit = commit or os.environ.get(COMMIT_VARIABLE) or None
     return {"commit": commit, "dirty": dirty, "digest": digest.hexdigest()[:16]}
 
 
-def _file_of(module: ModuleType | None) -> Path | None:
-    name = getattr(module, "__file__", None)
-    return Path(name).resolve() if isinstance(name, str) and name.endswith(".py") else None
+def source_file(module: ModuleSpec | None) -> Path | None:
+    origin = module.origin if module else None
+    return Path(origin).resolve() if origin and origin.endswith(".py") else None
 
 
-def _own_sources(first: ModuleType, home: Path, folders: list[Path]) -> dict[str, bytes]:
-    """The graph's module, and those of its project that it imports, however indirectly."""
+def is_installed(file: Path) -> bool:
+    """Whether the file belongs to Python, to timetravel or to an installed package."""
+    packaged = "site-packages" in file.parts or "dist-packages" in file.parts
+    return packaged or any(map(file.is_relative_to, _NOT_THE_APPLICATIONS))
 
-    def own(file: Path) -> bool:
-        if "site-packages" in file.parts or "dist-packages" in file.parts:
-            return file == home or (bool(first.__package__) and file.is_relative_to(home.parent))
-        return any(map(file.is_relative_to, [home.parent, *folders]))
 
-    sources: dict[str, bytes] = {}
-    waiting: list[ModuleType | None] = [first]
+def is_own(name: str, file: Path, spec: GraphSpec) -> bool:
+    """Whether a module is the application's. An installed one is, if it is beside the graph's."""
+    if not is_installed(file):
+        return True
+    for target in filter(None, (spec.target, spec.context_hook)):
+        place = target.rpartition(":")[0]
+        if place.endswith(".py"):
+            if file.parent == (Path(spec.root) / place).resolve().parent:
+                return True
+        elif f"{name}.".startswith(f"{place.rpartition('.')[0] or place}."):
+            return True
+    return False
+
+
+def own_sources(names: Iterable[str], spec: GraphSpec) -> dict[str, tuple[Path, bytes]]:
+    """The files of these modules, and of the application's that they import, however indirectly.
+
+    Imports inside functions count too, whether or not they have been made yet.
+    """
+    sources: dict[str, tuple[Path, bytes]] = {}
+    waiting, seen = list(names), set[str]()
     while waiting:
-        module = waiting.pop()
-        file = _file_of(module)
-        if module is None or file is None or module.__name__ in sources or not own(file):
+        if (name := waiting.pop()) in seen:
+            continue
+        seen.add(name)
+        module = _find(name)
+        file = source_file(module)
+        if module is None or file is None or not is_own(name, file, spec):
             continue
         try:
-            source = sources[module.__name__] = file.read_bytes().replace(b"\r\n", b"\n")
-            waiting += map(sys.modules.get, _imports(ast.parse(source), module.__package__))
+            sources[name] = file, file.read_bytes()
+            waiting += [module.parent or "", *_imports(ast.parse(sources[name][1]), module.parent)]
         except (OSError, SyntaxError, ValueError, ImportError):
             continue
     return sources
 
 
+def _find(name: str) -> ModuleSpec | None:
+    """Where a module is. Unlike `importlib.util.find_spec`, it imports no package to tell."""
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__spec__", None)
+    package = name.rpartition(".")[0]
+    folders = getattr(_find(package), "submodule_search_locations", None) if package else sys.path
+    try:
+        return PathFinder.find_spec(name, list(folders)) if name and folders else None
+    except KeyError:  # a namespace package inside one that is not imported
+        return None
+
+
 def _imports(tree: ast.AST, package: str | None) -> Iterator[str]:
-    """Not those inside functions: whether they are loaded yet depends on what has run."""
     for node in ast.iter_child_nodes(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = resolve_name("." * node.level + (node.module or ""), package)
             yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
-        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.expr):
+        elif not isinstance(node, ast.expr):
             yield from _imports(node, package)
 
 

@@ -12,7 +12,7 @@ from django.utils import timezone
 
 from timetravel.audit.actors import SHELL
 from timetravel.errors import Invalid
-from timetravel.executor import leases, registry
+from timetravel.executor import leases, registry, samples
 from timetravel.executor.hosting import GraphFailed, Host
 from timetravel.executor.performing import perform
 from timetravel.experiments.deleting import delete_experiment
@@ -45,7 +45,7 @@ def run_here(
 
 def _describe(host: Host, spec: GraphSpec) -> GraphInfo:
     try:
-        return host.describe(spec)
+        return samples.describe(host, spec)
     except GraphFailed as error:
         raise Invalid(f"The graph {spec.name!r} did not load: {error}") from None
 

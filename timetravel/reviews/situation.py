@@ -147,6 +147,11 @@ class Situation:
         for found in usable:
             if found.state == Graph.State.LOADING:
                 return "The graphs are still loading. Try again in a moment."
+            if found.state == Graph.State.WAITING:
+                return (
+                    f"No loaded graph has this thread's nodes, and {found} is not built yet: "
+                    f"{found.error}"
+                )
             if found.state == Graph.State.BROKEN:
                 return f"No loaded graph has this thread's nodes, and {found} failed: {found.error}"
         return "No loaded graph has this thread's nodes. Choose the one that wrote it, or add it."

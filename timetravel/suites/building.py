@@ -58,7 +58,8 @@ def build_suite(
         try:
             point = starting_point(thread, start, node)
             same = thread.cases.filter(suite__name=name, **point.key._asdict())
-            if any(c.definition == defaults() | (definition or {}) for c in same):
+            wanted = Definition.read(defaults() | (definition or {}))
+            if any(Definition.read(case.definition) == wanted for case in same):
                 raise Conflict("The suite has this case already.")
             case = save_case(
                 actor=actor,

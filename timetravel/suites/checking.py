@@ -1,5 +1,6 @@
 """Checks of a case against its checkpoint and its graph, made when it is saved."""
 
+import json
 import re
 from dataclasses import replace
 from typing import Any
@@ -45,6 +46,7 @@ def checked_definition(
     point: StartingPoint, given: dict[str, Any], old: dict[str, Any]
 ) -> Definition:
     """An entry that comes back as it was shown, masks and all, stands for the one in `old`."""
+    old = Definition.read(old).dump()  # an older case lacks some parts
     definition, masks = Definition.read(old | given), masks_for(point.thread.source)
 
     def restored(part: str) -> list[Entry]:
@@ -54,6 +56,9 @@ def checked_definition(
 
     definition = replace(definition, faults=restored("faults"))
     definition = replace(definition, expectations=restored("expectations"))
+    definition = replace(definition, results=restored("results"))
+    for entry in definition.results:
+        _check_result(point, entry)
     if definition.timeout > (longest := conf.current().experiments.max_timeout):
         raise Invalid(f"The timeout must be at most {longest:g} seconds.", field="timeout")
     edits = check_fork(point, fork_of(definition)).edits
@@ -70,6 +75,35 @@ def root_fields(point: StartingPoint) -> list[str]:
     """Those that the graph declares. It is empty where the state takes any key."""
     fields = level_of(point.graph, "").get("fields", {}) if point.graph else {}
     return [] if channels.ROOT in fields else list(fields)
+
+
+def _check_result(point: StartingPoint, entry: Entry) -> None:
+    """A tool may be built as the graph runs, so any name is taken for one."""
+    name, value = entry[entry["kind"]], entry["value"]
+    check_storable(value, f"The result of {name}", "results")
+    if has_mask(value):
+        raise Invalid(f"Type the result of {name} in full, in place of its mask.", field="results")
+    if entry["kind"] == "tool" or not (point.graph and point.node_paths):
+        return
+    known = [*point.node_paths, *point.graph.info.get("nodes", ())]
+    path = next((path for path in known if names_node([name], path)), None)
+    if path is None:
+        raise Invalid(f"There is no node named {name!r}. {hint_for(name, known)}", field="results")
+    level = point.graph.info["levels"].get(path.rpartition("|")[0], {})
+    fields = list(level.get("fields", ()))
+    if path not in point.node_paths or not fields or channels.ROOT in fields:
+        return
+    if not isinstance(value, dict):
+        example = json.dumps({fields[-1]: "…"}, ensure_ascii=False)
+        problem = (
+            f"The result of {name} must be JSON of the fields that it returns, as in {example}."
+        )
+        raise Invalid(problem, field="results")
+    if unknown := next((field for field in value if field not in fields), None):
+        problem = (
+            f"{name} cannot return {unknown!r}, which is no field. {hint_for(unknown, fields)}"
+        )
+        raise Invalid(problem, field="results")
 
 
 def _check_expectation(point: StartingPoint, entry: Entry) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,9 @@ from timetravel.errors import Invalid
 from timetravel.executor.child import WorkerLink, serve
 from timetravel.executor.relaying import Relay
 from timetravel.formats import channels
-from timetravel.formats.branches import RowHistory
+from timetravel.formats.branches import RowHistory, inherited_writes, open_levels
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
-from timetravel.graphs.context import restored_config
+from timetravel.graphs.context import open_to_read
 from timetravel.graphs.describing import describe
 from timetravel.graphs.experimenting import run_fork
 from timetravel.graphs.fields import editable_fields, levels
@@ -34,7 +35,8 @@ async def run_case(
 ) -> Observation:
     """With `allowed`, the case is from a file, and names no other class that is not safe."""
     job, saved = job_of(case), list[Row]()
-    async with loaded.open(restored_config(job)) as graph:
+    async with AsyncExitStack() as stack:
+        graph = await open_to_read(loaded, job.as_origin(), stack)
         if allowed is not None:
             _require_allowed(graph, case, allowed)
         unknown = _unknown_names(graph, case)
@@ -48,7 +50,7 @@ async def run_case(
     seen.unclassified, seen.unsure_context = outcome.unclassified, outcome.unsure_context
     seen.needs_setup = bool(outcome.unclassified) or outcome.field == SETUP
     assert job.start is not None
-    seen.visited = outcome.path
+    seen.visited, seen.not_entered = outcome.path, _not_entered(job, outcome.effects)
     start = RowHistory(job.checkpoints, ()).outline(job.start)
     if start and start.sends and any(f["kind"] in ("empty", "missing") for f in case["faults"]):
         seen.notes.append("The next nodes were sent their own arguments, which have no fault.")
@@ -65,7 +67,12 @@ async def run_case(
 
 def _trace(seen: Observation, job: ForkJob, start: Key, saved: list[Row], ending: str) -> None:
     new = [row for row in saved if isinstance(row, CheckpointRow)]
-    history = RowHistory([*job.checkpoints, *new], (w for w in saved if isinstance(w, WriteRow)))
+    # A DeltaChannel's value is rebuilt from the writes before the start too.
+    past = RowHistory(job.checkpoints, job.writes)
+    around = open_levels(past, start)
+    writes = [write for key in past.rows for write in inherited_writes(past, around, key)]
+    writes += [row for row in saved if isinstance(row, WriteRow)]
+    history = RowHistory([*job.checkpoints, *new], writes)
     outlines = [outline for row in new if (outline := history.outline(row.key))]
     links = [Link(outline.key, outline.parent, outline.enclosing) for outline in outlines]
     first = next(link.key for link in links if link.parent == start)
@@ -75,6 +82,13 @@ def _trace(seen: Observation, job: ForkJob, start: Key, saved: list[Row], ending
         # A turn's own input is part of what it started with.
         applied = next((link.key for link in links if link.parent == first), first)
         seen.first_values |= written_values(history, applied)
+
+
+def _not_entered(job: ForkJob, effects: list[dict[str, str]]) -> list[str]:
+    """The nodes in which a tool ran a graph of its own, such as a subagent, and now did not."""
+    spared = {effect["name"] for effect in effects if effect["kind"] == "tool"}
+    places = (r.step.get("ran_graph_in") for r in job.guards.recordings if r.name in spared)
+    return sorted(set(filter(None, places)))
 
 
 def _held(hold: Hold) -> str:
@@ -93,7 +107,7 @@ def _held(hold: Hold) -> str:
         reuse = " Or let the case reuse recorded results whatever the arguments (reuse_recorded)."
     return (
         f"The {hold.kind} {hold.name} is guarded and {why}, so it was not called. "
-        f"If it is safe to call, {cure}.{reuse}"
+        f"Give it a result in the case or, if it is safe to call, {cure}.{reuse}"
     )
 
 
@@ -140,7 +154,9 @@ def _require_allowed(graph: Graph, case: dict[str, Any], allowed: list[str]) -> 
 
 
 async def _perform(link: WorkerLink, loaded: LoadedGraph, verb: str, *arguments: Any) -> Any:
-    return await (describe(loaded) if verb == "describe" else run_case(loaded, link, *arguments))
+    return await (
+        describe(loaded, *arguments) if verb == "describe" else run_case(loaded, link, *arguments)
+    )
 
 
 def main() -> None:

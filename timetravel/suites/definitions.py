@@ -18,6 +18,11 @@ FAULTS = {
     "wrong": (("field", "value"), "{field} is {value}"),
     "raises": (("node", "error"), "{node} raises {error}"),
 }
+# Results that stand in for calls, such as guarded ones which the original never made.
+RESULTS = {
+    "node": (("node", "value"), "{node} returns {value}"),
+    "tool": (("tool", "value"), "{tool} replies {value}"),
+}
 EXPECTATIONS = {
     "visits": (("node",), "The path visits {node}"),
     "avoids": (("node",), "The path avoids {node}"),
@@ -26,6 +31,12 @@ EXPECTATIONS = {
     "unchanged": (("field",), "{field} is unchanged"),
     "no_error": ((), "No error"),
     "no_drift": ((), "No drift"),
+}
+# The parts of a definition that are lists of such entries.
+PARTS: dict[str, dict[str, Any]] = {
+    "faults": FAULTS,
+    "results": RESULTS,
+    "expectations": EXPECTATIONS,
 }
 Entry = dict[str, Any]
 
@@ -38,12 +49,13 @@ class Definition:
     reuse_recorded: bool = False
     timeout: float = 120
     step_limit: int = 100
+    results: list[Entry] = field(default_factory=list)
 
     @classmethod
     def read(cls, data: dict[str, Any]) -> Self:
         """Checked as far as it can be without a graph. Other keys are left alone."""
         found = cls(**{name: data[name] for name in cls.__dataclass_fields__ if name in data})
-        for part, kinds in (("faults", FAULTS), ("expectations", EXPECTATIONS)):
+        for part, kinds in PARTS.items():
             for entry in _listed(getattr(found, part), part):
                 _check_entry(entry, kinds, part)
         for name in _listed(found.ignore, "ignore"):
@@ -51,6 +63,7 @@ class Definition:
         targets = [(f.get("field"), f.get("node")) for f in found.faults]
         if twice := next((target for target in targets if targets.count(target) > 1), None):
             raise Invalid(f"{twice[0] or twice[1]} has two faults: keep one.", field="faults")
+        _check_results(found)
         if not isinstance(found.reuse_recorded, bool):
             raise Invalid("reuse_recorded must be true or false.", field="reuse_recorded")
         if type(found.timeout) not in (int, float) or not 0 < found.timeout <= MAX_TIMEOUT:
@@ -65,6 +78,20 @@ class Definition:
 
     def faults_of(self, *kinds: str) -> list[Entry]:
         return [fault for fault in self.faults if fault["kind"] in kinds]
+
+    def results_of(self, kind: str) -> dict[str, Any]:
+        """The results that the case gives to nodes, or to tools, by name."""
+        return {entry[kind]: entry["value"] for entry in self.results if entry["kind"] == kind}
+
+
+def _check_results(definition: Definition) -> None:
+    given = [(entry["kind"], entry[entry["kind"]]) for entry in definition.results]
+    raising = [("node", fault["node"]) for fault in definition.faults_of("raises")]
+    for call in given:
+        if given.count(call) > 1:
+            raise Invalid(f"{call[1]} has two results: keep one.", field="results")
+        if call in raising:
+            raise Invalid(f"{call[1]} cannot both raise and have a result.", field="results")
 
 
 def _listed(entries: Any, part: str) -> list[Any]:
@@ -98,7 +125,7 @@ def quoted(value: Any) -> str:
 
 def describe(entry: Entry) -> str:
     """Mask the entry first."""
-    wording = (FAULTS | EXPECTATIONS)[entry["kind"]][1]
+    wording = (FAULTS | RESULTS | EXPECTATIONS)[entry["kind"]][1]
     return wording.format(**entry | {"value": quoted(entry.get("value"))})
 
 

@@ -22,6 +22,7 @@ from timetravel.models import Source, Thread
 from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
 
 from .checking import checked_case_name, checked_definition, checked_suite_name, defaults
+from .definitions import PARTS
 from .files import MAX_CASES
 from .jobs import job_of
 from .judging import masked_entry
@@ -196,7 +197,7 @@ def _audit(actor: Actor, case: Case, change: str, **more: Any) -> None:
     masks = masks_for(case.thread.source)
     details = {"suite": str(case.suite), "case": masks.text(case.name), "change": change, **more}
     if change in ("saved", "changed"):
-        for part in ("faults", "expectations"):
+        for part in PARTS:
             details[part] = [masked_entry(entry, masks) for entry in case.definition[part]]
         details["ignore"] = case.definition["ignore"]
     record(Event.SUITE_CHANGED, actor=actor, thread=case.thread, details=details)

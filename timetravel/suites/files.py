@@ -66,6 +66,7 @@ _STORED = _record(
             writes=_many(_LIST | {"prefixItems": [_TEXT], "minItems": 2, "maxItems": 2}),
             message=_MAP,
             state=_MAP,
+            step=_MAP,
         )
         | {"required": ["kind", "name", "arguments", "writes", "message"]}
     ),
@@ -96,6 +97,7 @@ _CASE = _record(
     stored=_STORED,
 )
 _CASE["properties"] |= _SETUP
+_CASE["required"].remove("results")  # nor does it give any call a result
 _FILE = _record(
     format=True,
     version=True,
@@ -150,6 +152,7 @@ def read_suite(path: Path) -> dict[str, Any]:
     for number, case in enumerate(document["cases"], 1):
         for part, nothing in (("safe_nodes", []), ("node_answers", {}), ("context_defaults", [])):
             case.setdefault(part, nothing)
+        case.setdefault("results", [])
         try:
             Definition.read(case)
         except Invalid as error:

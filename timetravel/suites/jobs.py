@@ -22,6 +22,8 @@ def fork_of(definition: Definition) -> Fork:
         edits={fault["field"]: fault["value"] for fault in definition.faults_of("wrong")},
         faults={fault["node"]: fault["error"] for fault in definition.faults_of("raises")},
         reuse_recorded=definition.reuse_recorded,
+        node_results=definition.results_of("node"),
+        tool_results=definition.results_of("tool"),
     )
 
 
@@ -57,7 +59,9 @@ def job_of(case: dict[str, Any]) -> ForkJob:
 def _recording(entry: dict[str, Any]) -> Recording:
     writes = [(channel, from_tree(value)) for channel, value in entry["writes"]]
     parts = {name: entry[name] for name in ("kind", "name", "arguments", "message")}
-    return Recording(**parts, writes=writes, state=entry.get("state", {}))
+    return Recording(
+        **parts, writes=writes, state=entry.get("state", {}), step=entry.get("step", {})
+    )
 
 
 def _row(entry: dict[str, Any], start: Key, definition: Definition) -> CheckpointRow:

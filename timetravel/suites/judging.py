@@ -1,7 +1,7 @@
 """Whether a case passed: by its expectations if it has any, and otherwise by drift."""
 
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, Self
@@ -26,6 +26,8 @@ class Observation:
     traceback: str = ""
     trace: Trace | None = None
     visited: list[str] = field(default_factory=list)
+    # Nodes whose tools did not run, and so neither did the graphs that those tools call.
+    not_entered: list[str] = field(default_factory=list)
     first_values: dict[str, Any] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     effects: list[dict[str, str]] = field(default_factory=list)
@@ -106,7 +108,8 @@ class Report:
 def masked_entry(entry: Entry, masks: Masks) -> Entry:
     shown = {key: masks.value(item) for key, item in entry.items() if key == "error"}
     if "value" in entry:
-        shown["value"] = masks.value(entry["value"], field_path(entry["field"]))
+        path = field_path(entry["field"]) if "field" in entry else ()
+        shown["value"] = masks.value(entry["value"], path)
     return entry | shown
 
 
@@ -121,6 +124,8 @@ def check_text(check: dict[str, Any], masks: Masks) -> str:
 
 
 def judge(definition: Definition, baseline: Trace, seen: Observation, seconds: float) -> Report:
+    if seen.trace and seen.not_entered:
+        baseline = _without_steps(baseline, seen.trace, seen.not_entered)
     report = Report(
         **{k: getattr(seen, k) for k in ("problem", "error", "traceback", "effects", "notes")},
         baseline=baseline,
@@ -140,6 +145,15 @@ def judge(definition: Definition, baseline: Trace, seen: Observation, seconds: f
     if baseline.path is None:
         report.notes.append("Not every step of the original was stored, so paths are not compared.")
     return report
+
+
+def _without_steps(baseline: Trace, run: Trace, nodes: list[str]) -> Trace:
+    """The baseline, less the steps inside these nodes that the run did not take."""
+    if baseline.path is None:
+        return baseline
+    inside, taken = tuple(f"{node}|" for node in nodes), set(run.path or ())
+    path = [step for step in baseline.path if step in taken or not step.startswith(inside)]
+    return replace(baseline, path=path)
 
 
 def _visits(node: str, seen: Observation) -> bool:

@@ -26,6 +26,7 @@ from .keeping import recall
 from .portable import marker, masked_tree, to_tree
 from .tracing import Link, Trace, trace_from
 
+_PLAIN_PARTS = ("arguments", "message", "state", "step")  # of a recording
 _METADATA = ("source", "step", "parents", "counters_since_delta_snapshot")
 
 
@@ -117,11 +118,12 @@ def masked_case(case: dict[str, Any], masks: Masks) -> dict[str, Any]:
         sends = {k: masked_tree(v, masks) for k, v in body.items() if k == "pending_sends"}
         return body | sends | {"channel_values": values}
 
-    for entry in (*case["faults"], *case["expectations"]):
+    for entry in (*case["faults"], *case["results"], *case["expectations"]):
         if masked_entry(entry, masks) != entry:
             raise Invalid(
-                f"The case {masks.text(case['name'])!r} injects or expects a value that is masked, "
-                "so a masked copy would test something else. Change it, or export raw values."
+                f"The case {masks.text(case['name'])!r} injects, gives or expects a value that is "
+                "masked, so a masked copy would test something else. Change it, or export raw "
+                "values."
             )
     stored, baseline = case["stored"], case["baseline"]
     return case | {
@@ -139,7 +141,7 @@ def masked_case(case: dict[str, Any], masks: Masks) -> dict[str, Any]:
             "writes": [w | {"value": channel(w["channel"], w["value"])} for w in stored["writes"]],
             "recordings": [
                 entry
-                | {part: masks.value(entry[part]) for part in ("arguments", "message", "state")}
+                | {part: masks.value(entry[part]) for part in _PLAIN_PARTS}
                 | {"writes": [[name, channel(name, tree)] for name, tree in entry["writes"]]}
                 for entry in stored["recordings"]
             ],

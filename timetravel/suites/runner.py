@@ -9,8 +9,10 @@ from timetravel.errors import Invalid
 from timetravel.executor.processes import Child, ChildDied
 from timetravel.graphs.jobs import GraphInfo, GraphSpec
 from timetravel.graphs.questions import configured_defaults, lines_for_context, lines_for_nodes
+from timetravel.graphs.samples import ThreadJob, Unbuilt
 
 from .definitions import Definition
+from .jobs import job_of
 from .judging import Observation, Report, judge
 from .tracing import Trace
 
@@ -50,8 +52,11 @@ class Runner:
             self._child.kill()
             self._child = None
 
-    def describe(self, graph: str) -> GraphInfo:
-        """Raises `Invalid` if the graph does not load, which is tried only once."""
+    def describe(self, graph: str, sample: Callable[[], ThreadJob] | None = None) -> GraphInfo:
+        """Raises `Invalid` if the graph does not import, which is tried only once.
+
+        `sample` gives a thread, for a factory that needs the config of one.
+        """
         if graph not in self._specs:
             raise Invalid(
                 f"The graph {graph!r} is not among those given ({', '.join(self._specs)}). "
@@ -59,9 +64,14 @@ class Runner:
             )
         if graph not in self._infos:
             try:
-                self._infos[graph] = self._ask(0, "describe", self._specs[graph])
+                found = self._ask(0, "describe", self._specs[graph])
+                if isinstance(found, Unbuilt) and sample:
+                    found = self._ask(0, "describe", self._specs[graph], sample())
             except _Broke as error:
-                self._infos[graph] = f"The graph {graph} did not load: {error.args[0]}"
+                found = f"The graph {graph} did not load: {error.args[0]}"
+            if isinstance(found, Unbuilt):  # another case's config may suit it
+                raise Invalid(f"The factory of the graph {graph} raised {found.error}")
+            self._infos[graph] = found
         if isinstance(info := self._infos[graph], str):
             raise Invalid(info)
         return info
@@ -70,7 +80,7 @@ class Runner:
         """Give `allowed`, the further classes that it may name, for a case from a file."""
         definition, config = Definition.read(case), conf.current().experiments
         try:
-            self._code = self.describe(case["graph"]).code
+            self._code = self.describe(case["graph"], lambda: job_of(case).as_origin()).code
         except Invalid as error:
             return Report(problem=str(error))
         spec = self._specs[case["graph"]]

@@ -22,6 +22,7 @@ from timetravel.graphs.jobs import GraphSpec
 from timetravel.models import Thread
 from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
 
+from .jobs import job_of
 from .judging import Report
 from .keeping import keep
 from .packing import pack
@@ -131,7 +132,8 @@ def _run_case(run: SuiteRun, key: int, runner: Runner, progress: Progress) -> No
     try:
         case = Case.objects.select_related("thread__source__origin").get(pk=key)
         try:
-            report = runner.run(pack(case, runner.describe(case.graph).guarded_nodes))
+            info = runner.describe(case.graph, lambda: job_of(pack(case)).as_origin())
+            report = runner.run(pack(case, info.guarded_nodes))
         except TimetravelError as error:
             report = Report(problem=str(error))
     except (Case.DoesNotExist, Thread.DoesNotExist):

@@ -1,4 +1,4 @@
-"""A graph's set-up page, which asks about all its nodes and its context at once."""
+"""A graph's set-up page, which asks about all its nodes and its context at once, and reloading."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +23,7 @@ from timetravel.executor.graph_setup import (
     may_set_up,
     set_up_graph,
 )
+from timetravel.executor.reloading import reload_graphs
 from timetravel.formats.wording import counted
 from timetravel.graphs.questions import masked_code
 from timetravel.models import Graph
@@ -157,4 +158,13 @@ def _show(request: Request, form: SetupForm, status: int = 200, **more: Any) -> 
     )
 
 
-urlpatterns = [path("graphs/<path:name>/setup/", setup_page, name="graph-setup")]
+@page(methods="POST")
+def reload(request: Request) -> HttpResponse:
+    reload_graphs(actor=request.actor)
+    return redirect(_way_back(request) or "timetravel:sources")
+
+
+urlpatterns = [
+    path("graphs/reload/", reload, name="graphs-reload"),
+    path("graphs/<path:name>/setup/", setup_page, name="graph-setup"),
+]

@@ -9,6 +9,8 @@ ROUTES = {
     "experiments/1/delete/": ("post", EXPERIMENTERS),
     "experiments/compare/": ("get", EVERYONE),
     "experiments/previews/1/": ("get", EXPERIMENTERS),
+    "graphs/reload/": ("post", EXPERIMENTERS),
+    "api/v1/graphs/reload/": ("post", EXPERIMENTERS),
     "graphs/vault/setup/": ("get", EVERYONE),
     "api/v1/graphs/vault/setup/": ("get", EVERYONE),
     "threads/1/fork/": ("get", EXPERIMENTERS),

@@ -10,7 +10,8 @@ from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.queries import source_counts
 from timetravel.delivery import endpoints
 from timetravel.errors import Conflict, Invalid, TimetravelError
-from timetravel.executor.hosting import GraphFailed, Host
+from timetravel.executor import samples
+from timetravel.executor.hosting import GraphFailed, Host, NeedsThread
 from timetravel.executor.preparing import build_job
 from timetravel.executor.presence import processes
 from timetravel.executor.registry import gather_specs, unsaved_graph
@@ -80,7 +81,11 @@ class Command(base.Command):
             graphs = self._loaded
             for spec in specs:
                 try:
-                    info = host.describe(spec)
+                    info = samples.describe(host, spec)
+                except NeedsThread as error:
+                    why = f"Its factory raised {error}, and no thread has a config that it accepts."
+                    yield "note", f"graph {spec.name} cannot be checked yet. {why}"
+                    continue
                 except GraphFailed as error:
                     yield "FIX", f"graph {spec.name} ({spec.target}) does not load: {error}"
                     continue

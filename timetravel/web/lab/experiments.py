@@ -67,7 +67,8 @@ def _show(
     thread, origin = experiment.thread, experiment.origin
     start = origin.checkpoint_set.filter(**experiment.key._asdict()).defer("stored").first()
     branches = choose_branches(experiment.real_thread, [], [experiment], original=True)
-    graph = next((graph for graph in Catalog().graphs if graph.name == experiment.graph), None)
+    graphs = Catalog.for_experiments().graphs
+    graph = next((graph for graph in graphs if graph.name == experiment.graph), None)
     results = list(thread.runs.order_by("pk").values_list("result", flat=True))
     effects = (tuple(e.values()) for result in results for e in result.get("effects", ()))
     upcoming = [

@@ -119,7 +119,9 @@ def preview(request: Request, key: int) -> HttpResponse:
 def preview_result(request: Request, key: int) -> HttpResponse:
     previews = Run.objects.filter(kind=Run.Kind.FORK_PREVIEW).select_related("thread__source")
     run = visible(request.actor, previews, "thread__source", Permission.EXPERIMENT).get(pk=key)
-    graph = next((graph for graph in Catalog().graphs if graph.name == run.graph), None)
+    graph = next(
+        (graph for graph in Catalog.for_experiments().graphs if graph.name == run.graph), None
+    )
     changed = run.result.get("changes", {})
     before, after = (
         {name: change[side] for name, change in changed.items() if side in change}

@@ -26,12 +26,12 @@ class HoldForm:
     hold: Hold
     action: str
     result: str
-    suggested: str
+    original: str  # the recorded result, which is shown apart since it is for other arguments
     data: Mapping[str, Any]
 
     @property
     def discard(self) -> Discard:
-        written = self.result.strip() not in ("", self.suggested.strip())
+        written = bool(self.result.strip())
         left = [f"the result that you wrote for {self.hold.name}"]
         unsent = written and self.action in ("run", "recorded")
         return Discard(f"discard.{self.hold.key}", left if unsent else [], self.data)
@@ -42,7 +42,7 @@ class HoldForm:
 
     @property
     def rows(self) -> int:
-        return min(max(self.result.count("\n") + 1, 3), 14)
+        return min(max((self.result or self.original).count("\n") + 1, 3), 14)
 
     @property
     def differences(self) -> list[Change]:
@@ -59,10 +59,15 @@ class HoldForm:
             return Verdict("recorded")
         if self.action != "result":
             raise Invalid(f"Choose what to do about {self.hold.name}.", field=self.name)
+        if not self.result.strip():
+            nothing = '""' if self.hold.kind == "tool" else "{}"
+            raise Invalid(
+                f"Type the result of {self.hold.name}, or {nothing} for none.", field=self.name
+            )
         if self.hold.kind == "tool":
-            return Verdict("result", self.result)
+            return Verdict("result", "" if self.result.strip() == '""' else self.result)
         label = f"The result of {self.hold.name}"
-        return Verdict("result", parse_json(self.result.strip() or "{}", label, self.name))
+        return Verdict("result", parse_json(self.result, label, self.name))
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,8 +83,7 @@ class NodeForm:
         return f"class.{self.hold.key}"
 
 
-def _suggestion(hold: Hold, source: Source) -> str:
-    """The recorded result, to be corrected."""
+def _recorded_text(hold: Hold, source: Source) -> str:
     result = masked(hold.result, source)
     return "" if result is None else result if isinstance(result, str) else to_json(result)
 
@@ -107,8 +111,8 @@ class WaitingForm:
             HoldForm(
                 hold,
                 data.get(f"call.{hold.key}", ""),
-                data.get(f"result.{hold.key}", _suggestion(hold, source)).replace("\r\n", "\n"),
-                _suggestion(hold, source).replace("\r\n", "\n"),
+                data.get(f"result.{hold.key}", "").replace("\r\n", "\n"),
+                _recorded_text(hold, source),
                 data,
             )
             for hold in holds

@@ -1,4 +1,4 @@
-"""The form of a case: what it has already, and rows for new faults and expectations."""
+"""The form of a case: what it has already, and rows for new faults, results and expectations."""
 
 import json
 import math
@@ -12,10 +12,10 @@ from timetravel.errors import Invalid
 from timetravel.experiments.checking import StartingPoint
 from timetravel.formats.numbers import exact_float
 from timetravel.suites.checking import root_fields
-from timetravel.suites.definitions import EXPECTATIONS, FAULTS, MAX_ENTRIES, Entry, describe
+from timetravel.suites.definitions import MAX_ENTRIES, PARTS, Definition, Entry, describe
 from timetravel.suites.judging import masked_entry
 from timetravel.web.desk.fields import inputs_for
-from timetravel.web.inputs import UNTOUCHED
+from timetravel.web.inputs import UNTOUCHED, parse_json
 
 Data = Mapping[str, Any]
 _CHOICES = {
@@ -24,6 +24,7 @@ _CHOICES = {
         "missing": "A field is missing",
         "raises": "A node raises",
     },
+    "results": {"node": "A node returns", "tool": "A tool replies"},
     "expectations": {
         "visits": "The path visits",
         "avoids": "The path avoids",
@@ -55,14 +56,15 @@ def _typed(text: str) -> Any:
 
 class CaseForm:
     def __init__(self, point: StartingPoint, old: dict[str, Any], data: Data) -> None:
-        self.point, self.old, self.data = point, old, data
+        self.point, self.old, self.data = point, Definition.read(old).dump(), data
         source = point.thread.source
         self.inputs = inputs_for("wrong", point.fields.values(), data, source)
         self.nodes, self.fields = (
             point.node_paths,
             [*dict.fromkeys([*root_fields(point), *point.fields])],
         )
-        self.faults, self.expectations = (self._part(name) for name in _CHOICES)
+        self.tools = list(point.graph.info.get("tools", ())) if point.graph else []
+        self.faults, self.results, self.expectations = (self._part(name) for name in _CHOICES)
 
     @property
     def touched(self) -> bool:
@@ -105,11 +107,15 @@ class CaseForm:
                 if target or value:
                     raise Invalid(f"Choose what the row with {target or value} means.", field=name)
                 continue
-            keys = (FAULTS | EXPECTATIONS)[kind][0]
+            keys = PARTS[name][kind][0]
             if keys and not target:
                 raise Invalid(f"Name the {keys[0]} for “{part['choices'][kind]}”.", field=name)
             error = value or "RuntimeError: an injected fault"
             given = {"node": target, "field": target, "value": _typed(value), "error": error}
+            if kind == "tool":  # a reply is text
+                given |= {"tool": target, "value": value}
+            if kind == "node":
+                given["value"] = parse_json(value or "{}", f"The result of {target}", name)
             if kind == "contains" and isinstance(given["value"], float):
                 given["value"] = value if str(given["value"]) != value else given["value"]  # 2.50
             entries.append({"kind": kind} | {key: given[key] for key in keys})
@@ -127,6 +133,7 @@ class CaseForm:
         return {
             "faults": faults
             + [{"kind": "wrong", "field": k, "value": v} for k, v in wrong.items()],
+            "results": self._entries(self.results),
             "expectations": self._entries(self.expectations),
             "ignore": [
                 name for name in re.split(r"\s*,\s*", data.get("ignore", "").strip()) if name

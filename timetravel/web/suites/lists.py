@@ -17,7 +17,7 @@ from timetravel.formats.wording import counted
 from timetravel.insights.search import Search, search_threads
 from timetravel.suites import queries
 from timetravel.suites.building import MAX_THREADS, STARTS, build_suite
-from timetravel.suites.definitions import describe
+from timetravel.suites.definitions import PARTS, describe
 from timetravel.suites.editing import delete_suite
 from timetravel.suites.exporting import export_suite
 from timetravel.suites.judging import masked_entry
@@ -53,8 +53,8 @@ def suite_page(request: Request, key: int) -> HttpResponse:
     rows = [
         {"case": case, "result": latest.get(case.pk)}
         | {
-            part: [describe(masked_entry(entry, masks)) for entry in case.definition[part]]
-            for part in ("faults", "expectations")
+            part: [describe(masked_entry(entry, masks)) for entry in case.definition.get(part, ())]
+            for part in PARTS
         }
         for case in cases
     ]

@@ -1,0 +1,219 @@
+"""The code that one executor's live runs use: loading it, noticing changed files, and reloading.
+
+Live runs keep to one snapshot of the source, until a person asks for a reload. Experiments import
+the files as they are, so the graphs are described a second time while the two differ.
+"""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+from django.db import transaction
+
+from timetravel.access.masking import mask_urls
+from timetravel.archive.settling import settle_again, unfinished_threads
+from timetravel.graphs.jobs import GraphInfo, GraphSpec
+from timetravel.graphs.snapshots import Snapshot
+from timetravel.models import Graph
+
+from . import presence, registry
+from .hosting import GraphFailed, Host, NeedsThread
+from .reloading import Load
+from .samples import Sampler
+
+log = logging.getLogger(__name__)
+Description = GraphInfo | GraphFailed
+_LISTED_FILES = 20
+
+
+class _Loading:
+    """One import of all the graphs by a host, which is left with their snapshot."""
+
+    def __init__(self, specs: Sequence[GraphSpec], host: Host) -> None:
+        self.results: dict[str, Description] = {}
+        self.samplers: dict[str, Sampler] = {}  # of the factories that no thread has suited yet
+        for spec in specs:
+            self.results[spec.name] = self._describe(spec, host)
+            host.snapshot = host.imported() or host.snapshot  # the next graph may kill the child
+        self.snapshot = host.snapshot = host.snapshot or Snapshot()
+
+    def _describe(self, spec: GraphSpec, host: Host) -> Description:
+        try:
+            return host.describe(spec)
+        except NeedsThread as error:
+            sampler = Sampler(spec)
+            if isinstance(found := sampler.describe(host, error), GraphFailed):
+                self.samplers[spec.name] = sampler
+            return found
+        except GraphFailed as error:
+            return error
+
+    def can_run(self, name: str) -> bool:
+        return isinstance(self.results[name], GraphInfo | NeedsThread)
+
+    def worse_than(self, old: "_Loading") -> list[str]:
+        """The graphs that loaded then, and fail now."""
+        return [
+            name
+            for name, result in self.results.items()
+            if isinstance(result, GraphFailed)
+            if isinstance(old.results[name], GraphInfo)
+            or (old.can_run(name) and not self.can_run(name))
+        ]
+
+
+class LoadedCode:
+    """Each method may be called from a thread of its own. `shared` is as for the executor."""
+
+    def __init__(
+        self, specs: Sequence[GraphSpec], stopping: Callable[[], bool], *, shared: bool
+    ) -> None:
+        self._specs, self._stopping, self._shared = specs, stopping, shared
+        self._graphs = Graph.objects.filter(name__in=[spec.name for spec in specs])
+        self._process = f"{socket.gethostname()}:{os.getpid()}"
+        self._live: _Loading | None = None
+        self._edited: _Loading | None = None
+        self._reloads: dict[str, int] = {}  # by graph, the number of the last request dealt with
+        self._reload_error = ""
+        self._changes_at_reload: dict[str, str] = {}
+        self._publishing, self._describing = threading.Lock(), threading.Lock()
+
+    @property
+    def snapshot(self) -> Snapshot | None:
+        return self._live.snapshot if self._live else None
+
+    def runnable(self, *, lab: bool = False) -> list[GraphSpec]:
+        loadings = [one for one in (self._live, self._edited if lab else None) if one]
+        return [spec for spec in self._specs if any(one.can_run(spec.name) for one in loadings)]
+
+    def load(self, host: Host) -> None:
+        """Load the graphs for the first time, in a child that goes on to serve live runs."""
+        self._reloads = dict(self._graphs.values_list("name", "reloads"))
+        loading = _Loading(self._specs, host)
+        if not self._stopping():
+            self._adopt(loading)
+            self._report()
+
+    def _adopt(self, loading: _Loading) -> None:
+        with self._describing, self._publishing:
+            self._live, self._edited = loading, None
+            self._graphs.update(edited={})
+            for spec in self._specs:
+                self._publish(spec, loading.results[spec.name])
+        self._settle()
+
+    def _publish(self, spec: GraphSpec, result: Description) -> None:
+        if isinstance(result, NeedsThread):
+            log.info("The graph %r waits for a thread's config: %s", spec.name, result)
+        elif isinstance(result, GraphFailed):
+            log.warning("The graph %r did not load: %s", spec.name, result)
+        others = presence.processes() if self._shared else []
+        elsewhere = [one for one in others if one.alive and one.name != self._process]
+        if isinstance(result, GraphInfo) or not any(spec.name in one.loaded for one in elsewhere):
+            registry.publish(spec, result)
+
+    def _settle(self) -> None:
+        if self._shared:
+            presence.wait_for_writers()  # they may not have seen these graphs' breakpoints
+        settle_again(unfinished_threads())
+
+    def offer_new_threads(self, host: Host) -> None:
+        """Try again, in a live worker's idle child, the factories that wait for a thread."""
+        live = self._live
+        if live is None or not live.samplers or not self._publishing.acquire(blocking=False):
+            return
+        try:
+            if live is self._live and live.snapshot is host.snapshot:
+                for spec in self._specs:
+                    self._try_again(spec, live, host)
+        finally:
+            self._publishing.release()
+
+    def _try_again(self, spec: GraphSpec, live: _Loading, host: Host) -> None:
+        old, sampler = live.results[spec.name], live.samplers.get(spec.name)
+        if sampler is None or isinstance(old, GraphInfo):
+            return
+        if (new := sampler.describe(host, old)) is not old:
+            self._publish(spec, new)
+            self._settle()
+            live.results[spec.name] = new
+
+    def describe_edits(self, host: Host) -> None:
+        """Publish what the graphs' changed files hold, using an experiment worker's idle child."""
+        with self._describing:
+            stale = self._live is not None and self._live.snapshot.changes()
+            if self._edited and not stale:
+                self._graphs.update(edited={})
+                self._edited = None
+            if not stale or (self._edited and not self._edited.snapshot.changes()):
+                return
+            host.close()
+            try:
+                edited = _Loading(self._specs, host)
+            finally:
+                host.snapshot = None  # its next child reads the disk again
+            if self._stopping():
+                return
+            for name, result in edited.results.items():
+                failed = {"error": mask_urls(str(result))} if not edited.can_run(name) else {}
+                found = {"info": asdict(result)} if isinstance(result, GraphInfo) else failed
+                self._graphs.filter(name=name).update(edited=found)
+            self._edited = edited
+
+    def watch(self) -> None:
+        """Reload if somebody has asked, and say which files have changed. Call it often."""
+        if (asked := dict(self._graphs.values_list("name", "reloads"))) != self._reloads:
+            self._reload()
+            self._reloads = asked
+        if not self._stopping():
+            self._report()
+
+    def _reload(self) -> None:
+        """Graphs share modules, so all are reloaded or none. Runs go on meanwhile."""
+        self._changes_at_reload = self.snapshot.changes() if self.snapshot else {}
+        with closing(Host(self._stopping)) as host:
+            loading = _Loading(self._specs, host)
+        if lost := loading.worse_than(self._live) if self._live else []:
+            self._reload_error = mask_urls(f"{lost[0]} did not load: {loading.results[lost[0]]}")
+            log.warning("The graphs were not reloaded, because %s", self._reload_error)
+        elif not self._stopping():
+            self._adopt(loading)
+            self._reload_error = ""
+            log.info("The graphs were reloaded.")
+
+    def _report(self) -> None:
+        snapshot = self.snapshot or Snapshot()
+        changes = snapshot.changes()
+        if changes != self._changes_at_reload:
+            self._reload_error = ""  # it was about files that have been edited again
+        published = dict(self._graphs.values_list("name", "loads"))
+        for spec in self._specs:
+            files = sorted(snapshot.files.get(spec.name, set()) & changes.keys())[:_LISTED_FILES]
+            load = Load(
+                process=self._process,
+                shared=self._shared,
+                code=snapshot.codes.get(spec.name, {}),
+                changed=[_short(Path(file), Path(spec.root)) for file in files],
+                reloads=self._reloads.get(spec.name, 0),
+                error=self._reload_error,
+            )
+            if asdict(load) not in published.get(spec.name, []):
+                self._write(spec.name, load)
+
+    @transaction.atomic
+    def _write(self, name: str, load: Load) -> None:
+        """Replace this process's entry, and drop those of processes that have gone."""
+        others = presence.processes() if self._shared else []
+        kept = {one.name for one in others if one.alive} - {self._process}
+        for graph in Graph.objects.select_for_update().filter(name=name).only("loads"):
+            graph.loads = [*(old for old in graph.loads if old["process"] in kept), asdict(load)]
+            graph.save(update_fields=["loads"])
+
+
+def _short(file: Path, root: Path) -> str:
+    return str(file.relative_to(root) if file.is_relative_to(root) else file)
