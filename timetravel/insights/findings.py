@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from django.db.models import Count, Exists, OuterRef, QuerySet
+from django.db.models import Count, Exists, OuterRef, Q, QuerySet
 
 from timetravel.access.masking import masked, masked_field, masked_text
 from timetravel.archive.catalog import Catalog, level_of
@@ -88,10 +88,12 @@ def _repeated_steps(history: ArchivedHistory) -> Iterator[Finding]:
 
 def _unrecorded_effects(history: ArchivedHistory) -> Iterator[Finding]:
     heads = history.standing.heads
-    at_head = history.thread.runs.filter(live=True, review__checkpoint_id__in=[k[1] for k in heads])
+    here = Q(review__checkpoint_id__in=[key.checkpoint_id for key in heads])
+    at_head = history.thread.runs.filter(here | Q(review__status="stuck"), live=True)
     for run in at_head.select_related("review"):
         if run.review and run.result.get("took_effect"):
-            title = f"{run.review.node} took effect, but the store does not know"
+            names = ", ".join(left["name"] for left in run.request.get("unfinished", ()))
+            title = f"{names or run.review.node} took effect, but the store does not know"
             detail = f"{run.result['settled_by']} checked. Resuming this thread would repeat it."
             yield Finding("effect", title, detail, run.review.key, True)
 

@@ -92,7 +92,8 @@ class Receipt:
         """Whether all that the decision allowed ran to its end."""
         if self.calls:
             return all(call.executed is not None for call in self.calls if call.allowed)
-        return self.status == Run.Status.SUCCEEDED
+        settled = any(entry.run == self.run and entry.settled_by for entry in self.history)
+        return self.status == Run.Status.SUCCEEDED and not settled
 
     @property
     def only_took_the_answer(self) -> bool:
@@ -316,7 +317,8 @@ def _calls(
 def _written_replies(history: ArchivedHistory, start: Key) -> dict[Any, Message]:
     """The tool messages of the next few steps, also of one that has not finished or was ended."""
     later = history.thread.checkpoint_set.filter(ns=start.ns, checkpoint_id__gte=start[1])
-    then, found = history.state(start).values, {}
+    then = history.state(start).values
+    found: dict[Any, Message] = {}
     for step in later.order_by("checkpoint_id")[:_STEPS_TO_TOOLS]:
         if step.key != start and step.origin in ("input", "fork"):
             break

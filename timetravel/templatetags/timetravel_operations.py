@@ -75,7 +75,7 @@ def troubled_review(thread: Thread) -> Review | None:
 
 
 @register.inclusion_tag("timetravel/runs/_unfinished.html", takes_context=True)
-def unfinished_work(context: Context, run: Run) -> dict[str, Any]:
+def unfinished_work(context: Context, run: Run) -> dict[Any, Any]:
     """The tool calls and nodes that may have been running when the run was cut off."""
     return context.flatten() | {"unfinished": Position(run.thread, recovering=run.review).work}
 

@@ -139,16 +139,15 @@ def recovery_page(request: Request, key: int) -> HttpResponse:
     settles = "settle" in request.GET
     form = RecoveryForm(recovery, None if settles else request.POST)
     try:
-        run = _settle(request, recovery) if settles else _recover(request, recovery, form)
+        if settles:
+            _settle(request, recovery)
+        elif run := _recover(request, recovery, form):
+            return redirect("timetravel:operation", run.pk)
     except TimetravelError as error:
         return _show(request, Recovery(recovery.thread), form, error)
     if run is None and not settles and recovery.review is None:
         return redirect("timetravel:operation-approval", recovery.thread.pk)
-    return redirect("timetravel:operation", run.pk) if run else redirect(_own_url(request))
-
-
-def _own_url(request: Request) -> str:
-    return request.path + ListView.named_in(request.GET).query
+    return redirect(request.path + ListView.named_in(request.GET).query)
 
 
 def _refused(request: Request, recovery: Recovery) -> Results:
