@@ -9,6 +9,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from langgraph.graph.state import CompiledStateGraph
+from langgraph.prebuilt import ToolNode
 from pydantic import PydanticUserError
 from pydantic.json_schema import GenerateJsonSchema
 
@@ -30,6 +31,7 @@ from .jobs import FieldInfo, GraphInfo, LevelInfo
 from .loading import Graph, LoadedGraph
 from .nodes import find_nodes
 from .samples import ThreadJob, Unbuilt
+from .tools import tool_schemas
 
 
 async def describe(loaded: LoadedGraph, sample: ThreadJob | None = None) -> GraphInfo | Unbuilt:
@@ -61,6 +63,8 @@ async def describe(loaded: LoadedGraph, sample: ThreadJob | None = None) -> Grap
             context_defaults=context_defaults(graph),
             preset_context=[name for name in context if name in preset_values(graph)],
             nodes=find_nodes(graph),
+            # A factory may give each thread other tools, so only a rehearsal can check those.
+            toolboxes=[] if loaded.configurable else tool_schemas(graph),
             guarded_nodes=[path for path, node in nodes if (node.metadata or {}).get(GUARDED)],
             tools={
                 name: bool((tool.metadata or {}).get(SAFE))
@@ -86,6 +90,7 @@ def _level(graph: Graph) -> LevelInfo:
         before=_breakpoints(graph.interrupt_before_nodes),
         after=_breakpoints(graph.interrupt_after_nodes),
         fields={name: _field(field) for name, field in editable_fields(graph).items()},
+        tool_nodes=[name for name, node in graph.nodes.items() if isinstance(node.bound, ToolNode)],
     )
 
 

@@ -1,0 +1,132 @@
+"""A bad answer never uses up a review, and a good one keeps its types."""
+
+import json
+
+import pytest
+
+from tests.reviews import agents, shapes
+from tests.support.apps import on_both_stores
+from tests.support.desks import signed_in
+from timetravel.errors import Invalid
+from timetravel.formats.calls import Verdict
+from timetravel.formats.values import plain
+from timetravel.models import Decision
+from timetravel.reviews.cautions import cautions_of
+from timetravel.reviews.situation import Situation
+
+ARGS = {"account": "A-1", "cents": 900}
+CALLS = [("credit", ARGS), ("mail", {"to": ["a"], "text": "Paid"})]
+DELEGATED = {"description": json.dumps(CALLS), "subagent_type": "clerk"}
+
+
+def pause(desk, name):
+    tool = {"manager": "delegate", "deep": "task"}.get(name)
+    calls = [(tool, DELEGATED)] if tool else CALLS[: 1 if name == "stopped" else 2]
+    desk.load(agents.spec(name))
+    desk.app.invoke(getattr(agents, name), "t-1", shapes.asking(*calls))
+    desk.sync()
+    return desk.waiting()[0]
+
+
+def edit(review, name="credit", **changes):
+    args = {key: value for key, value in (ARGS | changes).items() if value is not ...}
+    return Situation(review).calls.answer([Verdict("edit", name, args)])
+
+
+@pytest.mark.parametrize("name", ["batched", "per_call", "inbox", "manager", "deep"])
+def test_arguments_that_the_tool_would_refuse_leave_the_review_open(desk, name):
+    review = pause(desk, name)
+    before = desk.app.rows(), desk.app.payments()
+    for changes, cause in [
+        ({"cents": 2.5}, "2.5 is not of type 'integer'"),
+        ({"cents": "many"}, "is not of type 'integer'"),
+        ({"cents": ...}, "'cents' is a required property"),
+        ({"cent": 2}, "'cent'"),
+    ]:
+        with pytest.raises(Invalid, match=cause):
+            desk.decide(review, answer=edit(review, **changes))
+    run = desk.carry_out(review, answer=edit(review, account="B-2"))
+    assert (run.status, run.result["field"], review.status) == ("refused", "answer", "open")
+    assert "no such account" in run.error
+    assert (desk.app.rows(), desk.app.payments()) == before
+    assert desk.carry_out(review, answer=edit(review, cents=250)).status == "succeeded"
+    assert "t-1 'credit' 'A-1' 250" in desk.app.payments()
+
+
+def test_an_edit_cannot_name_a_tool_that_the_agent_lacks(desk):
+    review = pause(desk, "batched")
+    with pytest.raises(Invalid, match=r"no tool named 'debit' here\. There are: credit, mail"):
+        desk.decide(review, answer=edit(review, "debit"))
+    with pytest.raises(Invalid, match="do not fit the tool mail"):
+        desk.decide(review, answer=edit(review, "mail"))
+
+
+def test_a_call_that_is_edited_in_the_messages_is_checked_too(desk):
+    review = pause(desk, "batched")
+    messages = plain(Situation(review).state.values["messages"])
+    args = messages[-1]["tool_calls"][0]["args"]
+    args["cents"] = 2.5
+    with pytest.raises(Invalid, match="do not fit the tool credit: at cents"):
+        desk.decide(review, action="save", edits={"messages": messages})
+    args |= {"cents": 2, "account": "B-2"}
+    run = desk.carry_out(review, action="save", edits={"messages": messages})
+    assert (run.status, run.result["field"]) == ("refused", "edits.messages")
+
+
+def test_the_page_and_its_preview_name_the_argument(desk):
+    review, client = pause(desk, "batched"), signed_in("reviewer")
+    form = {"checkpoint_id": review.checkpoint_id, "call.0": "edit", "call.0.args.cents": "2.5"}
+    preview = client.post(f"{review.get_absolute_url()}preview/", form)
+    page = client.post(review.get_absolute_url(), form | {"action": "resume"})
+    assert all(b"at cents, 2.5 is not of type" in reply.content for reply in (preview, page))
+    assert (page.status_code, Decision.objects.count()) == (400, 0)
+
+
+@on_both_stores
+def test_a_nul_is_refused_only_where_the_store_cannot_hold_it(desk):
+    review = desk.pause("form")
+    if desk.app.is_postgres:
+        with pytest.raises(Invalid, match="NUL character"):
+            desk.decide(review, answer={"note": ["con\0rmed"]})
+    answer = "confirmed" if desk.app.is_postgres else "con\0rmed"
+    assert desk.carry_out(review, answer=answer).status == "succeeded"
+
+
+@pytest.mark.parametrize("kind", ["approve", "edit", "as text"])
+def test_agent_inbox_arguments_keep_their_types(desk, kind):
+    desk.load(agents.spec("typed_inbox"))
+    review = desk.pause(agents.typed_inbox)
+    asked, amount = Situation(review).calls, "5.50" if kind == "edit" else "40.10"
+    args = asked.calls[0].args | {"amount": amount}
+    answer = asked.answer([Verdict("edit" if kind == "edit" else "approve", "pay", args)])
+    if kind == "as text":
+        answer[0]["args"]["args"] = args | {"express": "false", "to": '["a"]', "cap": "null"}
+    assert desk.carry_out(review, answer=answer).status == "succeeded"
+    assert desk.app.payments() == [
+        f"t-1 {{'amount': Decimal('{amount}'), 'express': False, 'to': ['a'], 'cap': None}}"
+    ]
+
+
+def test_a_camel_case_request_is_edited_on_the_page_in_its_own_spelling(desk):
+    desk.load(agents.spec("camel"))
+    review = desk.pause(agents.camel)
+    with pytest.raises(Invalid, match="'editedAction' is a required property"):
+        action = {"name": "pay", "args": {"n": 2}}
+        desk.decide(review, answer={"decisions": [{"type": "edit", "edited_action": action}]})
+    form = {"checkpoint_id": review.checkpoint_id, "call.0": "edit", "call.0.args.n": "2"}
+    signed_in("reviewer").post(review.get_absolute_url(), form | {"action": "resume"})
+    desk.drain()
+    decision = {"type": "edit", "editedAction": action}
+    assert desk.app.payments() == [f"t-1 {{'decisions': [{decision}]}}"]
+
+
+def test_a_tool_nodes_questions_are_reviewed_one_after_another_with_no_caution(ask, desk):
+    titles, waiting = [], ask("trips")
+    while waiting:
+        (review,) = waiting
+        assert cautions_of(Situation(review)) == []
+        assert desk.carry_out(review, answer=review.title).status == "succeeded"
+        titles, waiting = [*titles, review.title], desk.waiting()
+    replies = desk.app.state(shapes.trips).values["messages"][-2:]
+    assert titles == [reply.text for reply in replies] == ["Book Oslo?", "Book Rome?"]
+    assert desk.thread().status == "done"
