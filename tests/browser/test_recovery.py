@@ -99,6 +99,7 @@ def test_the_server_is_killed_in_a_step_and_the_reviewer_gives_its_result(
     tour = Tour(page, dashboard, app, name)
     tour.approve("hang")
     page.goto("about:blank")
+    tour.owner.wait_for_siblings()
     dashboard.stop(signal.SIGKILL)
     tour.serve()
     (app.folder / "hang").unlink()

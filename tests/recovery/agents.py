@@ -67,7 +67,6 @@ def _note(config, line):
 
 def _pay(config, amount):
     folder = _folder(config)
-    time.sleep(0.2)  # so that a quick sibling has finished
     if (folder / "fail").exists():
         raise ConnectionError("the bank is down")
     _note(config, f"wired {amount}")
@@ -86,6 +85,8 @@ def wire(to: str, amount: int, config: RunnableConfig) -> str:
 @tool("wire")
 async def wire_async(to: str, amount: int, config: RunnableConfig) -> str:
     """Send money."""
+    while sum(task.get_name() == "tools" for task in asyncio.all_tasks()) > 1:
+        await asyncio.sleep(0.01)  # raising would cancel a sibling that has not finished
     return await asyncio.to_thread(_pay, config, amount)
 
 

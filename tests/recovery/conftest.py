@@ -61,6 +61,11 @@ class Owner:
     def state(self):
         return self.graph.get_state(self.config)
 
+    def wait_for_siblings(self):
+        """Until the store has the result of the quick task that runs beside the payment."""
+        if self.name == "beside" or MAIL[1]["text"] in str(self.state.values):
+            wait_for(lambda: any(task.result for task in self.state.tasks))
+
     @property
     def wired(self):
         return [line for line in self.app.payments() if line.startswith("wired")]
@@ -130,6 +135,7 @@ class Mishap:
     def is_killed(self, begin=None, *, took_effect=None):
         """The process dies after the payment went out."""
         run, finished, pid = self._hanging(begin)
+        self.owner.wait_for_siblings()
         os.kill(pid, signal.SIGKILL)
         (self.folder / "hang").unlink()
         finished()
