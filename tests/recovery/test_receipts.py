@@ -108,4 +108,4 @@ def test_the_api_lists_it_recovers_it_and_masks_what_was_given(mishap):
     shown = [api.get(f"/api/v1/{url}").text for url in urls]
     shown += [admin.get(url).text for url in ("/runs/1/", "/operations/2/", "/audit/")]
     assert all("Paid with" in text and "planted-secret" not in text for text in shown)
-    assert "given its result by hand" in admin.get("/threads/1/evidence/report/").text
+    assert "given its result by hand" in admin.post("/threads/1/evidence/report/").text
