@@ -154,7 +154,7 @@ def test_a_guarded_entrypoint_gives_its_recorded_or_given_result(lab):
     thread = lab.record("workflow")
     lab.say({"workflow": "guarded"})
     recorded = plain(ArchivedHistory(thread).state(thread.head).values)
-    replay = lab.settle(lab.fork("workflow", nth=0), "recorded")
+    replay = lab.fork("workflow", nth=0)
     assert (replay.status, values(replay), lab.app.payments()) == ("done", recorded, [])
     other = lab.settle(lab.fork("workflow", nth=0, input={"amount": 1}), "result", "declined")
     assert (other.status, values(other)["__end__"]) == ("done", "declined")

@@ -63,6 +63,8 @@ def _outputs(task: Task) -> list[tuple[str, Encoded]]:
 
 def _of_node(history: ArchivedHistory, key: Key, task: Task, path: str) -> Recording:
     arguments = task.argument if task.kind == Kind.SEND else history.state(key).values
+    if any(write.channel == "__end__" for write in task.writes):  # an @entrypoint reads its input
+        arguments = history.state(key).input
     return Recording("node", path, plain(arguments), writes=_outputs(task))
 
 
