@@ -34,8 +34,10 @@ def test_it_is_reached_from_the_queue_and_the_thread_and_names_who_may_act(misha
 
 
 def test_a_refused_result_is_offered_again_and_nothing_repeats_unconfirmed(mishap):
-    mishap.start("routed").is_killed(took_effect=True)
-    reviewer = signed_in("reviewer")
+    run, reviewer = mishap.start("routed").is_killed(), signed_in("reviewer")
+    finding = {"finding": "effect", "reason": "it is on the statement"}
+    settled = reviewer.post(f"{PAGE}?settle={run.pk}", finding, follow=True)
+    assert "found to have taken effect" in text_of(settled)
     refused = send(reviewer, "go", work0="run")
     assert refused.status_code == 409 and "(confirm_repeat)" not in refused.text
     assert "must be JSON" in send(reviewer, "go", work0="result", work0_text="Ref 77").text

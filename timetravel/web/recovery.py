@@ -21,7 +21,7 @@ from timetravel.executor.ending import permission_for, settle_run
 from timetravel.executor.unfinished import Progress, Work, finished_work
 from timetravel.models import Approval, Run
 from timetravel.models.operations import Operation
-from timetravel.operations.recovering import Recovery, Results, recover
+from timetravel.operations.recovering import Recovery, Results, recover, require_role
 from timetravel.reviews.attempts import history_of
 from timetravel.reviews.claims import colleagues
 from timetravel.web.views.markdown import render
@@ -136,6 +136,7 @@ def recovery_page(request: Request, key: int) -> HttpResponse:
     recovery = Recovery(thread_for(request.actor, key))
     if request.method != "POST":
         return _show(request, recovery, RecoveryForm(recovery, typed=_refused(request, recovery)))
+    require_role(request.actor, recovery.thread)
     settles = "settle" in request.GET
     form = RecoveryForm(recovery, None if settles else request.POST)
     try:
@@ -145,7 +146,7 @@ def recovery_page(request: Request, key: int) -> HttpResponse:
             return redirect("timetravel:operation", run.pk)
     except TimetravelError as error:
         return _show(request, Recovery(recovery.thread), form, error)
-    if run is None and not settles and recovery.review is None:
+    if not settles and recovery.review is None:
         return redirect("timetravel:operation-approval", recovery.thread.pk)
     return redirect(request.path + ListView.named_in(request.GET).query)
 
