@@ -126,7 +126,7 @@ def test_an_admin_keeps_or_erases_what_waits(archive, app, choice):
         assert client.post(f"{address}/keep/").status_code == 302
     else:
         assert "keeps 2 threads" in command("retention", "keep", "--source", "bank")
-    assert client.post(f"{address}/keep/").status_code == 409
+    assert "No deletion in bank waits" in client.post(f"{address}/keep/", follow=True).text
     assert catch_up(source) == (3, 0)
     assert AuditEntry.objects.filter(event="source.deletions_declined").count() == 1
     app.saver.delete_thread("old")

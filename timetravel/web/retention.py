@@ -11,7 +11,7 @@ from timetravel import conf
 from timetravel.access.permissions import Permission, may, require, visible
 from timetravel.archive.erasing import holds_on
 from timetravel.archive.queries import thread_for
-from timetravel.errors import Invalid
+from timetravel.errors import Conflict, Invalid
 from timetravel.formats.wording import counted, size
 from timetravel.models import Source, Thread
 from timetravel.retention import applying, compacting, deletions, holds
@@ -118,14 +118,21 @@ def erase_key(request: Request) -> HttpResponse:
 @page(Permission.ADMINISTER, methods="GET POST")
 def erase_deleted(request: Request, key: int) -> HttpResponse:
     source = _source(request, key)
-    target = deletions.waiting_target(request.actor, source)
+    try:
+        target = deletions.waiting_target(request.actor, source)
+    except Conflict as settled:
+        messages.info(request, str(settled))
+        return redirect("timetravel:retention")
     return _confirm(request, target, source=source, **_ADMIN)
 
 
 @page(Permission.ADMINISTER, methods="POST")
 def keep_deleted(request: Request, key: int) -> HttpResponse:
-    count = deletions.keep_deleted(actor=request.actor, source=_source(request, key))
-    messages.success(request, f"The archive keeps {counted(count, 'thread')}.")
+    try:
+        count = deletions.keep_deleted(actor=request.actor, source=_source(request, key))
+        messages.success(request, f"The archive keeps {counted(count, 'thread')}.")
+    except Conflict as settled:
+        messages.info(request, str(settled))
     return redirect("timetravel:retention")
 
 

@@ -98,7 +98,7 @@ def _show(
         compare_url=compare_url([experiment]),
         batch_url=batch_mates[1:] and compare_url(batch_mates),
         batch_size=len(batch_mates),
-        descendants=len(family_of(thread)) - 1,
+        descendants=Experiment.objects.filter(origin__in=family_of(thread), deleted=False).count(),
         **side_by_side(branches),
         **more,
     )
