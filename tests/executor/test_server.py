@@ -155,7 +155,10 @@ def test_missing_context_refuses_before_the_approval_is_spent_and_a_hook_supplie
     assert "needs account in its context" in run["error"]
     dashboard.stop()
     doctor = dashboard.run("doctor", *arguments)
-    assert (doctor.returncode, "FIX   graph billing cannot resume" in doctor.stdout) == (1, True)
+    assert (doctor.returncode, "could not be carried out: The graph needs" in doctor.stdout) == (
+        1,
+        True,
+    )
 
     (app.folder / "timetravel.toml").write_text('[graphs.billing]\ncontext = "billing:supply"')
     assert dashboard.run("doctor", *arguments).returncode == 0

@@ -34,7 +34,7 @@ def _show(run: Run) -> dict[str, Any]:
         body["result"]["rehearsal"] = body["result"]["rehearsal"] | {
             "edited": masked(edited, run.thread.source)
         }
-    return body | {"thread": run.thread_id, "review": run.review_id}
+    return body | {"thread": run.thread_id, "review": run.review_id, "overdue": run.overdue}
 
 
 def _runs(actor: Actor) -> QuerySet[Run]:

@@ -127,6 +127,7 @@ RUN = record(
     created_at=TIME,
     started_at=maybe(TIME),
     finished_at=maybe(TIME),
+    overdue=FLAG,
 )
 ACCEPTED = record(run=maybe(record(id=WHOLE)))
 ENTRY = record(

@@ -128,7 +128,10 @@ class GatedSaver(WrappingSaver):
             moved = head is not None and head.checkpoint["id"] != key.checkpoint_id
             watch.twice = moved or not results <= self.written.get((key, task_id), set())
         if watch.twice:
-            raise ResumedTwice("It stopped after that step, and the thread has the other's result.")
+            raise ResumedTwice(
+                "The application ran this step too, and ended it first. This run stopped after "
+                "the step, and the thread has the application's result."
+            )
 
     async def put_claim(self, config: RunnableConfig, task_id: str) -> None:
         write = partial(self._inner.aput_writes, config, [(CLAIM, self.claimant.row())], task_id)

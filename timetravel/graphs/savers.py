@@ -1,11 +1,13 @@
 """Opening a source's own saver. Opening and reading change nothing in the store."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from .changes import Saver
 from .postgres import open_postgres
@@ -19,3 +21,13 @@ def open_store(address: str, schema: str = "") -> OpenSaver:
     if address.startswith(("postgresql://", "postgres://")):
         return partial(open_postgres, address, schema)
     return partial(open_sqlite, Path(address))
+
+
+def require_writable(address: str, schema: str = "") -> None:
+    """Raises SourceError if a run could not write to the store. Nothing is written."""
+
+    async def open_and_close() -> None:
+        async with open_store(address, schema)(JsonPlusSerializer()):
+            pass
+
+    asyncio.run(open_and_close())

@@ -1,12 +1,12 @@
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from django.core.management.base import CommandParser
 
 from timetravel import conf
 from timetravel.archive.catalog import Catalog
-from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.queries import source_counts
 from timetravel.delivery import endpoints
 from timetravel.errors import Conflict, Invalid, TimetravelError
@@ -16,16 +16,19 @@ from timetravel.executor.preparing import build_job
 from timetravel.executor.presence import processes
 from timetravel.executor.registry import gather_specs, unsaved_graph
 from timetravel.formats.cipher import KEY_VARIABLE
+from timetravel.formats.wording import counted
 from timetravel.graphs.jobs import GraphSpec
+from timetravel.graphs.savers import require_writable
 from timetravel.health.workers import worker_problems, workers_by_queue
 from timetravel.management import base
 from timetravel.models import Graph, Source
-from timetravel.reviews.diagnosing import policy_problems
-from timetravel.reviews.worklist import all_reviews, pending
+from timetravel.reviews.diagnosing import Rehearse, diagnose_reviews, policy_problems
+from timetravel.reviews.situation import Situation
+from timetravel.reviews.worklist import all_reviews, work
 from timetravel.site.home import broker_url
 from timetravel.sources.addresses import parse_address
 from timetravel.sources.attaching import configured_address
-from timetravel.sources.opening import open_address, open_source
+from timetravel.sources.opening import address_of, open_address, open_source
 
 from .serve import add_graph_arguments
 
@@ -34,7 +37,7 @@ Finding = tuple[str, str]
 
 
 class Command(base.Command):
-    help = "Say what to fix in sources, graphs, hooks, policies and workers. Nothing is changed."
+    help = "Say what to fix in sources, graphs, reviews, policies and workers. Nothing is changed."
     remembers_policies = False
 
     def add_arguments(self, parser: CommandParser) -> None:
@@ -76,25 +79,34 @@ class Command(base.Command):
     def _graphs(self, specs: list[GraphSpec]) -> Iterator[Finding]:
         if not specs:
             yield "note", "No graph was named. Check them with: doctor --graphs langgraph.json"
+            yield from self._reviews(Catalog(), None)  # as the last server described its graphs
             return
         with closing(Host()) as host:
-            graphs = self._loaded
+            graphs, broken = self._loaded, []
             for spec in specs:
                 try:
                     info = samples.describe(host, spec)
                 except NeedsThread as error:
                     why = f"Its factory raised {error}, and no thread has a config that it accepts."
                     yield "note", f"graph {spec.name} cannot be checked yet. {why}"
+                    broken.append(Graph(name=spec.name, state=Graph.State.BROKEN, error=why))
                     continue
                 except GraphFailed as error:
                     yield "FIX", f"graph {spec.name} ({spec.target}) does not load: {error}"
+                    broken.append(Graph(name=spec.name, state=Graph.State.BROKEN, error=str(error)))
                     continue
                 graphs.append(unsaved_graph(spec, info))
-                yield "ok", f"graph {spec.name} loads"
+                if info.invoke:
+                    call = "ainvoke" if info.invoke == "async" else "invoke"
+                    yield "ok", f"graph {spec.name} loads, and is called with {call}"
+                else:
+                    mixed = "has parts that are only sync, and others that are only async"
+                    yield "FIX", f"graph {spec.name} {mixed}. Set invoke in [graphs.{spec.name}]."
                 if info.required_context and not info.has_hook:
                     needs = ", ".join(info.required_context)
                     yield "note", f"graph {spec.name} needs {needs} from metadata or a context hook"
-            yield from self._rehearse(host, {spec.name: spec for spec in specs}, graphs)
+            rehearse = partial(_rehearse, host, {spec.name: spec for spec in specs})
+            yield from self._reviews(Catalog([*graphs, *broken]), rehearse)
 
     def _policies(self) -> Iterator[Finding]:
         for problem in (*policy_problems(self._loaded), *endpoints.problems()):
@@ -114,29 +126,31 @@ class Command(base.Command):
                 deaf = f"The worker {process.name} hears nothing from the broker."
                 yield "FIX", f"{deaf} Work goes on. Check Redis and TIMETRAVEL_BROKER_URL."
 
-    def _rehearse(
-        self, host: Host, specs: dict[str, GraphSpec], graphs: list[Graph]
-    ) -> Iterator[Finding]:
-        """A hook can only be judged on a real thread, so each graph gets one of its reviews."""
-        catalog, tried = Catalog(graphs), set()
-        waiting = pending(all_reviews())
-        runnable = waiting.exclude(thread__source__kind=Source.Kind.PUSH).exclude(
-            thread__source__hand_over=True
-        )
-        for review in runnable.reverse()[:200]:
-            graph, name = catalog.match(review.thread).graph, review.thread.thread_id
-            if (key := graph and graph.name) in tried:
-                continue
-            tried.add(key)
-            if graph is None:
-                yield "note", f"thread {name} fits no single graph; its review will ask for one"
-                continue
+    def _reviews(self, catalog: Catalog, rehearse: Rehearse | None) -> Iterator[Finding]:
+        if conf.read_only():
+            return
+        found = diagnose_reviews(catalog, rehearse)
+        for obstacle, reviews in found.obstacles.items():
+            which = f"the review of thread {reviews[0].thread.thread_id}"
+            if len(reviews) > 1:
+                which += f" and {len(reviews) - 1} more"
+            yield "FIX", f"{which} could not be carried out: {obstacle}"
+        if rehearse and found.tried and not found.obstacles:
+            yield "ok", f"{counted(found.tried, 'waiting review')} can be carried out"
+        if found.tried < found.waiting:
+            yield "note", f"only {found.tried} of {found.waiting:,} waiting reviews were tried"
+        waiting = work(all_reviews()).values("thread__source")
+        resumed = Source.objects.filter(kind__in=Source.ATTACHED, read_only=False, hand_over=False)
+        for source in resumed.filter(pk__in=waiting):
             try:
-                job = build_job(0, review, ArchivedHistory(review.thread))
-                problem = host.ask("preview", specs[graph.name], job).error
-            except (GraphFailed, Conflict) as error:
-                problem = str(error)
-            if problem:
-                yield "FIX", f"graph {graph} cannot resume thread {name}: {problem}"
-            else:
-                yield "ok", f"graph {graph} has the context to resume thread {name}"
+                require_writable(address_of(source).target, source.schema)
+            except TimetravelError as error:
+                yield "FIX", f"the reviews of source {source} could not be carried out: {error}"
+
+
+def _rehearse(host: Host, specs: dict[str, GraphSpec], situation: Situation, graph: Graph) -> str:
+    try:
+        job = build_job(0, situation.review, situation.history, graph.name)
+        return str(host.ask("preview", specs[graph.name], job).error)
+    except (GraphFailed, Conflict) as error:
+        return str(error)
