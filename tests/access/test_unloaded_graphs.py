@@ -14,6 +14,8 @@ from tests.support.apps import Application
 from tests.support.archives import sqlite_archive
 from timetravel.models import Graph, Thread
 
+OTHERS = ("loading", "waiting", "absent", "unknown")
+
 
 @pytest.fixture(scope="module")
 def side(sqlite_template, tmp_path_factory, host):
@@ -31,7 +33,10 @@ def side(sqlite_template, tmp_path_factory, host):
         yield made
 
 
-@pytest.fixture(scope="module", params=["broken", "loading", "waiting", "absent", "unknown"])
+@pytest.fixture(
+    scope="module",
+    params=["broken", *(pytest.param(state, marks=pytest.mark.long) for state in OTHERS)],
+)
 def unloaded(request, side):
     if request.param == "unknown":
         Graph.objects.all().delete()
