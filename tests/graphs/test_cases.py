@@ -4,6 +4,7 @@ import operator
 from typing import Annotated
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.channels.delta import DeltaChannel
 from langgraph.func import entrypoint, task
@@ -26,6 +27,8 @@ from tests.graphs.payments import (
     pay,
     side_by_side,
 )
+from tests.lab.agents import Obedient
+from tests.lab.graphs import refund
 from timetravel.formats.channels import CLAIM, CLAIM_TAG
 from timetravel.graphs.forms import shown
 
@@ -349,3 +352,12 @@ def test_the_keys_of_a_plain_dict_state_are_edited_like_fields(store):
     outcome = thread.decide(edits={"approved": True, **FIVE})
     assert "has no approved yet" in outcome.rehearsal.notes[-1]
     assert thread.values == {"amount": 5, "rates": {1: 0.5}, "approved": True, "paid": 5}
+
+
+def test_rejecting_before_an_agents_tools_leaves_no_call_without_a_reply(store):
+    agent = create_agent(Obedient(), [refund], interrupt_before=["tools"])
+    thread = Thread(store, agent).invoke({"messages": [("user", "refund")]})
+    thread.decide(action="reject")
+    *_, request, reply = thread.values["messages"]
+    assert (reply.tool_call_id, reply.status) == (request.tool_calls[0]["id"], "error")
+    assert (reply.text.startswith("A person rejected"), thread.state.next) == (True, ())

@@ -28,7 +28,7 @@ from timetravel.graphs.jobs import DecideJob
 from timetravel.graphs.loading import Graph
 from timetravel.graphs.parallel_calls import LEDGERS
 from timetravel.graphs.reading import Reader, bind
-from timetravel.graphs.rehearsing import rehearse
+from timetravel.graphs.recovering import rehearse_decision
 
 from .bridging import Awaitable
 from .events import Event
@@ -117,7 +117,7 @@ class Applying:
         gate = _OpenGate(self._hold.claimant)
         self._saver = saver = GatedSaver(self._store, gate, asyncio.get_running_loop())
         try:
-            self._plan = plan = await rehearse(self.graph, load_job(record))
+            self._plan = plan = await rehearse_decision(self.graph, load_job(record))
             self._claim = StoreClaim(saver, plan)
             await self._claim.require_free()
             await confirming.require_unchanged(self._live, plan)

@@ -32,7 +32,8 @@ from .loops import in_loop, side_loop
 from .notes import notes_on
 from .parallel_calls import LEDGERS
 from .reading import Reader, bind
-from .rehearsing import Plan, rehearse
+from .recovering import rehearse_decision
+from .rehearsing import Plan
 from .savers import OpenSaver
 
 STRICT_RESUME = "__pregel_strict_resume"
@@ -46,7 +47,7 @@ class Procedure:
     notes: Callable[[Plan], list[str]]
 
 
-DECIDING = Procedure(rehearse, notes_on)
+DECIDING = Procedure(rehearse_decision, notes_on)
 
 
 @dataclass(slots=True)

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, wraps
 from typing import Any
 
@@ -31,7 +32,7 @@ from .parallel_calls import noted_replies
 from .pauses import find_head
 from .presence import Ambient
 from .reading import Reader, require_stored_tasks
-from .rehearsing import Plan, end_run, require_later_clock
+from .rehearsing import Plan, end_run, rehearse, require_later_clock
 from .replacing import load_checkpoint, standalone_copy
 from .scratch import fill_scratch, serializer_for
 from .standins import raising, returning
@@ -190,6 +191,19 @@ async def rehearse_ending(graph: Graph, job: DecideJob, *, ending: Ending) -> Pl
             version = scratch.saver.get_next_version(latest, None)
             checkpoint["channel_versions"][name] = head.new_versions[name] = version
     return Plan(live, serde, {"": head.key.checkpoint_id}, changes=[head], abandons=True)
+
+
+async def rehearse_decision(graph: Graph, job: DecideJob) -> Plan:
+    """A rejection also answers the open tool calls, or no model would take the next turn."""
+    plan = await rehearse(graph, job)
+    if job.action != "reject" or job.edits:
+        return plan
+    ending = Ending([], "A person rejected this step and ended the run. This call has no result.")
+    values = plan.state.values() if isinstance(plan.state, dict) else [plan.state]
+    if not any(isinstance(v, list) and _with_replies(v, ending, [], job.run_id) for v in values):
+        return plan
+    ended = await rehearse_ending(graph, job, ending=ending)
+    return replace(plan, heads=plan.heads | ended.heads, changes=ended.changes)
 
 
 def _with_replies(
