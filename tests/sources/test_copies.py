@@ -85,7 +85,7 @@ def test_only_the_page_lets_a_configured_copy_be_written_to(archive, cloned, mon
 
 
 def test_a_variable_that_comes_to_name_a_copy_is_not_followed_until_the_move(
-    archive, cloned, monkeypatch
+    archive, cloned, configure, monkeypatch
 ):
     monkeypatch.setenv("APP_URL", cloned.production)
     attach_configured("app", table := SourceConfig(url_env="APP_URL"))
@@ -95,6 +95,10 @@ def test_a_variable_that_comes_to_name_a_copy_is_not_followed_until_the_move(
         attach_configured("app", table)
     with pytest.raises(SourceError, match="APP_URL now leads to"):
         sync_source(source)
+    configure(sources={"app": table})
+    with pytest.raises(CommandError):
+        call_command("doctor", stdout=(printed := io.StringIO()))
+    assert "FIX   source app: APP_URL now leads to" in printed.getvalue()
     assert threads_of(source) == ["both", "production only"]
     moved = move_source(actor=SHELL, source=source, address=cloned.staging)
     assert (moved.url_env, moved.secret) == ("APP_URL", "")

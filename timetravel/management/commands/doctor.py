@@ -63,6 +63,8 @@ class Command(base.Command):
             try:
                 if address := name in tables and configured_address(name, tables[name]):
                     open_address(parse_address(address), tables[name].schema).close()
+                    if source and source.url_env and source.url_env == tables[name].url_env:
+                        address_of(source)  # the variable must still lead to its store
                 elif source is None:
                     raise Invalid("it is not attached, and its table has no path or url_env.")
                 elif source.kind in Source.ATTACHED:
