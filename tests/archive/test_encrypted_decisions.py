@@ -17,16 +17,19 @@ from timetravel.audit.payloads import mark_of
 from timetravel.experiments.starting import start_experiment
 from timetravel.formats.cipher import KEY_VARIABLE
 from timetravel.graphs.forks import Fork
-from timetravel.models import Approval, AuditPayload, Decision, Run
+from timetravel.insights.notes import add_note
+from timetravel.models import Approval, AuditPayload, Comment, Decision, Note, Run
 from timetravel.models.encryption import BY_STORE_KEY, decrypt
 from timetravel.operations.acting import operate
 from timetravel.operations.outlook import Intent
 from timetravel.operations.recovering import recover
 from timetravel.retention.encrypting import encrypt_clear_rows
+from timetravel.reviews.claims import comment
 from timetravel.suites.editing import save_case
 
 KEY = "k" * 32
 WORDS = ("zqold", "zqnew", "zqanswer", "zqreason", "zqlive", "zqfork", "zqcase", "zqbyhand")
+WORDS += ("zqnote", "zqcomment")
 
 
 @pytest.fixture
@@ -54,6 +57,8 @@ def pause(desk):
 def work_on(desk):
     """Every way of giving a thread a value."""
     review = desk.waiting()[0]
+    add_note(actor=SHELL, thread=desk.thread(), text="zqnote")
+    comment(actor=SHELL, review=review, text="zqcomment")
     form = {"action": "resume", "answer": "json", "answer_json": '"crash"', "reason": "zqreason"}
     form["checkpoint_id"] = (other := desk.waiting("t-2")[0]).checkpoint_id
     assert signed_in("admin").post(other.get_absolute_url(), form).status_code == 302
@@ -84,6 +89,7 @@ def assert_readable_and_verifiable(folder):
     (decided,) = Api().get("audit/", event="review.decided", thread_id="t-1")[1]["results"]
     assert decided["details"]["changes"] == {"note": {"before": "zqold", "after": "zqnew"}}
     assert Decision.objects.get(review__thread__thread_id="t-1").answer == "zqanswer"
+    assert (Note.objects.get().text, Comment.objects.get().text) == ("zqnote", "zqcomment")
     assert Api().get("audit/", event="review.decided", person="reviewer-1")[1]["results"]
     assert "intact" in command("audit", "verify")
     command("audit", "export", folder / "trail.jsonl")

@@ -5,7 +5,7 @@ from django.utils import timezone
 
 from timetravel.formats.rows import Key
 
-from .fields import AnyText
+from .fields import AnyText, EncryptedText, OfThread
 from .threads import Thread
 
 
@@ -17,13 +17,13 @@ class Complaint(models.Model):
     changed_at = models.DateTimeField(default=timezone.now)
 
 
-class Note(models.Model):
+class Note(OfThread):
     """About one step, or about the whole thread if it has no checkpoint ID."""
 
     thread = models.ForeignKey(Thread, models.CASCADE, related_name="notes")
     ns = AnyText(default="")
     checkpoint_id = AnyText(default="")
-    text = AnyText()
+    text = EncryptedText()
     actor = models.CharField(max_length=40)
     actor_name = AnyText()
     created_at = models.DateTimeField(default=timezone.now)

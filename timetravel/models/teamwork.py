@@ -80,9 +80,11 @@ class OperationApproval(OfThread):
         ]
 
 
-class Comment(models.Model):
+class Comment(OfThread):
+    THREAD = "review__thread"
+
     review = models.ForeignKey(Review, models.CASCADE, related_name="comments")
-    text = AnyText()
+    text = EncryptedText()
     actor = models.CharField(max_length=40)
     actor_name = AnyText()
     created_at = models.DateTimeField(default=timezone.now)
