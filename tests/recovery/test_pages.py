@@ -79,3 +79,14 @@ def test_a_reviewer_settles_and_cancels_an_attempt_from_its_own_page(mishap):
     run = mishap.is_killed(lambda: mishap.ask("retry"))
     assert press(run, "settle", finding="no-effect", reason="not on the statement") == "failed"
     assert PAGE in reviewer.get(run.get_absolute_url(), follow=True).text
+
+
+def test_a_call_that_may_have_paid_is_tried_again_only_when_that_is_chosen(mishap):
+    reviewer = signed_in("reviewer")
+    mishap.start("batched").raises()
+    assert not re.search(r'name="work0"[^>]* checked', reviewer.get(PAGE).text)
+    assert "Choose what to do about wire." in send(reviewer, "go").text
+    assert Run.objects.count() == 1
+    send(reviewer, "go", work0="run")
+    mishap.desk.drain()
+    assert mishap.owner.wired == ["wired 150"]

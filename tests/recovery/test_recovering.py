@@ -12,9 +12,11 @@ from tests.recovery.conftest import AGENTS, GRAPHS, MAIL, WIRE
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
 from tests.support.desks import REVIEWER
+from timetravel.audit.actors import Actor
 from timetravel.delivery import feed
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.executor.ending import cancel_run, settle_run
+from timetravel.handover.pending import pending_on
 from timetravel.models import Review, Source, Thread
 from timetravel.operations.acting import operate
 from timetravel.operations.outlook import Intent
@@ -301,3 +303,19 @@ def test_where_nothing_may_be_written_it_says_who_can_act(mishap, change):
         mishap.ask("retry")
     dismiss(actor=REVIEWER, review=mishap.review)
     assert (waiting_count(REVIEWER), mishap.review.status) == (0, Review.Status.STUCK)
+
+
+def test_new_input_waits_while_reviewers_can_still_deal_with_a_stuck_thread(mishap, desk):
+    application = Actor("token:1", "chat", frozenset({"application"}))
+
+    def waiting():
+        found = pending_on(actor=application, source=Source.objects.get(), thread_id="t-1")
+        return [review.status for review in found.reviews]
+
+    mishap.start("batched").raises()
+    assert waiting() == ["stuck"]
+    Source.objects.update(hand_over=True)
+    assert waiting() == []
+    Source.objects.update(hand_over=False)
+    mishap.recover("end")
+    assert waiting() == []

@@ -86,7 +86,7 @@ class Unfinished(View):
                 "tool": work.tool or None,
                 "args": masked(work.args, source),
                 "progress": work.progress.value,
-                "error": masked(work.task.error, source),
+                "error": masked(work.error, source),
                 "takes_result": not work.why_no_result,
             }
             for work in recovery.position.work

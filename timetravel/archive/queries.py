@@ -111,14 +111,6 @@ def _with_status(status: str) -> Q:
     return Q(standing=status) | (pending & quiet) if status == "paused" else Q(standing=status)
 
 
-def queued_reviews() -> QuerySet[Review]:
-    """The queue, oldest first. An uploaded copy's questions are history, not work."""
-    waiting = Review.objects.filter(status__in=Review.WAITING).select_related("thread__source")
-    waiting = waiting.filter(dismissed=False, for_end_user=False)
-    idle = Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS
-    return waiting.exclude(thread__source__kind__in=idle).order_by("asked_at", "pk")
-
-
 class Counts(NamedTuple):
     threads: int
     checkpoints: int

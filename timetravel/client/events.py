@@ -33,7 +33,7 @@ class FeedPage:
 
 @dataclass(frozen=True, slots=True)
 class Pending:
-    """True while a review waits, or its decision has yet to be carried out or settled."""
+    """True while a review waits or needs attention, or its decision has yet to be carried out."""
 
     reviews: list[dict[str, Any]]
     runs: list[dict[str, Any]]

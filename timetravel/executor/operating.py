@@ -18,7 +18,7 @@ from timetravel.models.operations import Operation
 from .graph_setup import GraphSetup
 from .position import MOVED, Position
 from .preparing import build_job
-from .recovering import ending, stand_ins
+from .recovering import ending, has_waiting_calls, stand_ins
 from .siblings import Step, note_finished, without_finished
 from .unfinished import last_decision
 
@@ -68,7 +68,8 @@ def _answer_again(run: Run, position: Position, results: dict[str, Any]) -> Deci
     question = review and queue.question_of(review, position.history)
     if not (review and question and (decision := last_decision(review))):
         return None
-    if any(work.task is question.task and work.id in results for work in position.work):
+    given = any(work.task is question.task and work.id in results for work in position.work)
+    if given and not has_waiting_calls(position, question.task):
         return None
     return build_job(run.pk, review, position.history, run.graph, answer=decision.answer)
 

@@ -4,6 +4,7 @@ import json
 from itertools import groupby
 from typing import Any
 
+from timetravel.formats.tasks import Task
 from timetravel.graphs.operation_jobs import Ending, Reply, StandIn
 
 from .position import Position
@@ -19,12 +20,20 @@ def stand_ins(position: Position, results: dict[str, Any]) -> list[StandIn]:
         first, *others = group
         if first.call_id:
             replies = [_given_reply(work, results[work.id]) for work in (first, *others)]
-            found.append(StandIn(key, path, first.node, first.conversation, replies))
+            partial = has_waiting_calls(position, first.task)
+            found.append(
+                StandIn(key, path, first.node, first.conversation, replies, partial=partial)
+            )
         else:
             said = results[first.id]
             parts = {"goto": said.get("goto", ""), "error": said.get("error", "")}
             found.append(StandIn(key, path, first.node, update=said.get("result") or {}, **parts))
     return found
+
+
+def has_waiting_calls(position: Position, task: Task) -> bool:
+    """Such a task runs even when it is given results, so that its other calls can ask."""
+    return any(work.waits and work.task is task for work in position.work)
 
 
 def _given_reply(work: Work, said: dict[str, Any]) -> Reply:
@@ -46,7 +55,7 @@ def ending(position: Position, results: dict[str, Any]) -> Ending:
             reply = _given_reply(work, results[work.id])
         else:
             took_effect = position.took_effect and work.progress != Progress.NOT_STARTED
-            certain = bool(took_effect) and len(position.work) == 1
+            certain = bool(took_effect) and _only_one_started(position)
             text = f"{_ENDED} {_fate(work, position)}"
             reply = Reply(work.call_id, work.tool, text, failed=not certain)
         if work.key.ns and work.call_id:
@@ -59,11 +68,15 @@ def ending(position: Position, results: dict[str, Any]) -> Ending:
     return Ending(replies, "\n".join([note, *inner]))
 
 
+def _only_one_started(position: Position) -> bool:
+    return len([work for work in position.work if work.progress != Progress.NOT_STARTED]) == 1
+
+
 def _fate(work: Work, position: Position) -> str:
     if work.progress == Progress.NOT_STARTED:
         return "This call was not made."
     if position.took_effect:
-        effect = "took effect" if len(position.work) == 1 else "may have taken effect"
+        effect = "took effect" if _only_one_started(position) else "may have taken effect"
         return f"This call {effect}, but its result was lost. Do not repeat it."
     if work.progress == Progress.RAISED:
         return "This call raised an error, and may have done part of its work."

@@ -8,7 +8,7 @@ from typing import Any
 
 from timetravel.archive import queue
 from timetravel.archive.history import ArchivedHistory
-from timetravel.formats.call_notes import replied_calls
+from timetravel.formats.call_notes import replied_calls, waiting_calls
 from timetravel.formats.calls import Producer, Verdict, read_calls
 from timetravel.formats.messages import as_message, is_conversation
 from timetravel.formats.rows import Key
@@ -41,6 +41,7 @@ class Work:
     edited: bool = False  # a reviewer changed the call, and the AI message does not show that
     conversation: str = ""  # the state field that takes the call's result
     asks: bool = False  # it is the middleware's question, which comes before any tool starts
+    waits: bool = False  # the call stopped at its own question, which nobody has been asked yet
 
     @property
     def node(self) -> str:
@@ -51,6 +52,11 @@ class Work:
         return "the request for approval" if self.asks else self.tool or self.node
 
     @property
+    def error(self) -> str | None:
+        """The task's error, unless this call had no part in it."""
+        return None if self.waits else self.task.error
+
+    @property
     def why_no_result(self) -> str:
         """Why a person may not give its result, or an empty string.
 
@@ -58,6 +64,8 @@ class Work:
         """
         if self.asks:
             return "Nothing can stand in for a request for approval."
+        if self.waits:
+            return f"This call of {self.name} still waits for its own review, so it has no result."
         if self.progress == Progress.NOT_STARTED:
             return f"{self.name} has not started, so it has no result to give."
         if not self.task.scheduled:
@@ -159,7 +167,9 @@ def _calls(whole: Work, history: ArchivedHistory, review: Review | None) -> Iter
     edits = plain(values.get(_EDITED_CALLS))
     edits = edits if isinstance(edits, dict) else {}
     replied = replied_calls(history.writes(whole.key), whole.task.path)
-    for call in (call for call in calls if call["id"] not in replied):
+    calls = [call for call in calls if call["id"] not in replied]
+    waiting = _waiting(whole, {call["id"] for call in calls}, history, review)
+    for call in calls:
         ran = edits.get(call["id"]) or call
         if verdict := _verdict_for(call["id"], review):
             ran = {"name": verdict.name, "args": verdict.args}
@@ -171,7 +181,22 @@ def _calls(whole: Work, history: ArchivedHistory, review: Review | None) -> Iter
             args=ran.get("args"),
             edited=not same([call.get("name"), call.get("args")], [ran["name"], ran.get("args")]),
             conversation=conversation,
+            waits=call["id"] in waiting,
+            progress=Progress.NOT_STARTED if call["id"] in waiting else whole.progress,
         )
+
+
+def _waiting(
+    whole: Work, unfinished: set[str], history: ArchivedHistory, review: Review | None
+) -> set[str]:
+    """The calls that were only waiting their turn when another call of their task broke off.
+
+    The application's own runs leave no notes, so this is known only after a decision on the task.
+    """
+    if review is None or (review.ns, review.task_path) != (whole.key.ns, whole.task.path):
+        return set()
+    waiting = waiting_calls(history.writes(whole.key), whole.task.path)
+    return waiting if unfinished - waiting else set()
 
 
 def _open_calls(values: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:

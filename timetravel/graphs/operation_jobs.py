@@ -32,6 +32,7 @@ class StandIn:
     update: dict[str, Any] = dataclasses.field(default_factory=dict)
     goto: str = ""
     error: str = ""
+    partial: bool = False  # the task still runs, for its calls that have no reply here
 
 
 @dataclass(frozen=True, slots=True)

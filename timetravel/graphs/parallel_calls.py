@@ -71,6 +71,7 @@ class Ledger:
     decided: bool = False  # whether this run brings the answer to that question
     in_use: bool = False
     warnings: list[str] = field(default_factory=list)
+    by_hand: dict[str, ToolMessage] = field(default_factory=dict)  # replies, by their call's ID
 
     def owners(self) -> dict[int, str]:
         """The call that asked each question, by its number."""
@@ -190,6 +191,7 @@ class _Batch:
             asked = list(pause.args[0])
             if [question.id for question in asked] == [self._question_id(len(answers))]:
                 self._asking[key] = asked[0]
+                self._note(call=key, waits_after=len(answers))
             else:
                 self._passing[key] = asked
         finally:
@@ -221,7 +223,8 @@ class _Batch:
             notes, self._notes = self._notes, []
         writes = []
         for note in notes:
-            name = repr([note.get(part) for part in ("task", "call", "number", "digest")])
+            parts = ("task", "call", "number", "digest", "waits_after")
+            name = repr([note.get(part) for part in parts])
             task_id = str(uuid.uuid5(uuid.NAMESPACE_OID, name))
             writes.append((self.ledger.place, [(CALL_NOTES, note)], task_id))
         return writes
@@ -340,7 +343,8 @@ def _install() -> None:
             return run_one(node, call, kind, runtime)
         if batch.outcome(call) is None:
             with batch.making(call, runtime) as own:
-                batch.finished(node, call, run_one(node, call, kind, own))
+                given = batch.ledger.by_hand.get(call["id"])
+                batch.finished(node, call, given or run_one(node, call, kind, own))
             for write in batch.unsaved():
                 batch.saver.put_writes(*write)
         return batch.outcome(call)
@@ -350,7 +354,8 @@ def _install() -> None:
             return await arun_one(node, call, kind, runtime)
         if batch.outcome(call) is None:
             with batch.making(call, runtime) as own:
-                batch.finished(node, call, await arun_one(node, call, kind, own))
+                given = batch.ledger.by_hand.get(call["id"])
+                batch.finished(node, call, given or await arun_one(node, call, kind, own))
             for write in batch.unsaved():
                 await batch.saver.aput_writes(*write)
         return batch.outcome(call)

@@ -56,6 +56,9 @@ class StandIns:
         job = plan.paused.job
         scratch = Reader(graph, fill_scratch(job, plan.serde), job.thread_id)
         for given in self.unused:
+            if given.partial:
+                self._note_replies(plan, given)
+                continue
             if given.replies:
                 replies = await noted_replies(scratch, given.key, given.path)
                 replies += [_tool_message(reply, self._run_id) for reply in given.replies]
@@ -67,6 +70,15 @@ class StandIns:
                 cause = str(error).removeprefix("The edit is refused: ").rstrip(".")
                 message = f"The result for {given.node} is refused: {cause}."
                 raise Invalid(message, field="results") from None
+
+    def _note_replies(self, plan: Plan, given: StandIn) -> None:
+        """The task's ledger then gives these in place of making their calls."""
+        for ledger in plan.ledgers.values():
+            ns = ledger.place["configurable"]["checkpoint_ns"]
+            if (ns, ledger.path) == (given.key.ns, given.path):
+                ledger.by_hand = {r.call_id: _tool_message(r, self._run_id) for r in given.replies}
+                return
+        raise Conflict(f"The calls of {given.node} cannot be told apart. End the run instead.")
 
     async def _node_update(self, scratch: Reader, given: StandIn) -> dict[str, Any]:
         graph = scratch.graph_at(given.key.ns)
@@ -103,6 +115,8 @@ class StandIns:
                 raise Conflict(f"{task.name} began anew, so it was stopped before it could act.")
             if task_path_str(task.path[:2]) == f"~{given.path}":
                 self.unused.remove(given)
+                if given.partial:
+                    return task
                 if given.error:
                     return raising(task, given.error)
                 update = self._updates[given.key, given.path]

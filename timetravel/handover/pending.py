@@ -1,14 +1,15 @@
-"""Whether new input to a thread would discard a question that waits for a person."""
+"""Whether new input to a thread would discard something that waits for a person."""
 
 from dataclasses import dataclass
 
 from django.db import transaction
 
 from timetravel.access.permissions import Permission, require
-from timetravel.archive.queries import queued_reviews
 from timetravel.archive.settling import lock_threads
 from timetravel.audit.actors import Actor
+from timetravel.executor.position import why_not_live
 from timetravel.models import Review, Run, Source, Thread
+from timetravel.reviews import worklist
 from timetravel.sources.opening import open_source
 from timetravel.sources.sync import Sync
 
@@ -29,5 +30,8 @@ def pending_on(*, actor: Actor, source: Source, thread_id: str) -> Pending:
     with transaction.atomic():
         threads = lock_threads(source.threads.filter(digest=Thread.digest_of(thread_id)))
         runs = Run.objects.filter(thread__in=threads, live=True, status__in=Run.UNSETTLED)
-        reviews = queued_reviews().filter(thread__in=threads, dismissed=False, for_end_user=False)
+        # New input would leave a stuck thread's tool calls without replies, and drop its review.
+        # Where nothing may be written from here, though, only the application can move it on.
+        stuck = not any(map(why_not_live, threads))
+        reviews = worklist.work(worklist.all_reviews().filter(thread__in=threads), stuck=stuck)
         return Pending(list(reviews), list(runs.order_by("pk")))

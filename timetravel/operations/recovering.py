@@ -243,7 +243,8 @@ def _checked(recovery: Recovery, action: str, results: Results) -> Results:
         checked[name] = {"name": work.name} | _checked_result(work, said, recovery.thread.source)
     for work in known.values() if action == Action.RESULT else ():
         together = [other for other in known.values() if other.task is work.task]
-        if work.id not in results and any(other.id in results for other in together):
+        left_out = work.id not in results and not work.waits
+        if left_out and any(other.id in results for other in together):
             raise Invalid(
                 f"{work.node} makes these calls in one step, so they run again together. Give a "
                 f"result or an error for {work.name} too.",

@@ -18,6 +18,7 @@ from timetravel.archive.catalog import level_of
 from timetravel.archive.queries import thread_for
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.executor.ending import permission_for, settle_run
+from timetravel.executor.position import Position
 from timetravel.executor.unfinished import Progress, Work, finished_work
 from timetravel.models import Approval, Run
 from timetravel.models.operations import Operation
@@ -62,19 +63,17 @@ class RecoveryForm(forms.Form):
         for number, work in enumerate(recovery.position.work):
             level = level_of(graph, work.key.ns) if graph else {}
             said = (typed or {}).get(work.id, {})
-            paid = bool(recovery.position.took_effect)
-            self.rows.append(self._add_row(f"work{number}", work, level, said, paid=paid))
+            chosen = _first_choice(work, said, recovery.position)
+            self.rows.append(self._add_row(f"work{number}", work, level, said, chosen))
 
     def _add_row(
-        self, name: str, work: Work, level: dict[str, Any], said: dict[str, Any], *, paid: bool
+        self, name: str, work: Work, level: dict[str, Any], said: dict[str, Any], chosen: str
     ) -> Row:
         choices = [("run", "Run it" if work.progress == Progress.NOT_STARTED else "Try it again")]
         if not work.why_no_result:
             choices.append(("result", "Give its result"))
             if work.call_id or f"__error_handler__{work.node}" in level.get("nodes", ()):
                 choices.append(("error", "Give an error"))
-        gives = said or (paid and not work.why_no_result)
-        chosen = "error" if "error" in said else "result" if gives else "run"
         self.fields[name] = forms.ChoiceField(
             choices=choices, initial=chosen, required=False, widget=forms.RadioSelect
         )
@@ -112,12 +111,23 @@ class RecoveryForm(forms.Form):
                         "Choose that, or clear the text.",
                         field=where,
                     )
+                if not (choice or ending or work.why_no_result):
+                    raise Invalid(f"Choose what to do about {work.name}.", field=where)
             elif text or not ending:
                 as_text = work.call_id or choice == "error"
                 found[work.id] = {choice: text if as_text else _parsed(text, work)}
                 if row.goto and choice == "result":
                     found[work.id]["goto"] = self.cleaned_data[row.goto.name]
         return found
+
+
+def _first_choice(work: Work, said: dict[str, Any], position: Position) -> str:
+    """What the form starts with. Repeating what may have had its effect is never preselected."""
+    if said:
+        return "error" if "error" in said else "result"
+    if work.why_no_result or position.had_no_effect:
+        return "run"
+    return "result" if position.took_effect else ""
 
 
 def _parsed(text: str, work: Work) -> Any:
