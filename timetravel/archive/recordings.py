@@ -1,7 +1,7 @@
 """What a thread's nodes and tools returned, for experiments to use in place of calling them."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from timetravel.formats import channels
@@ -10,7 +10,7 @@ from timetravel.formats.decoding import decode
 from timetravel.formats.gist import EDITED_CALLS
 from timetravel.formats.messages import Message, as_message
 from timetravel.formats.rows import Encoded, Key
-from timetravel.formats.tasks import Kind, Task, read_send
+from timetravel.formats.tasks import Kind, Task, named_calls, read_send
 from timetravel.formats.values import plain
 from timetravel.graphs.forks import Recording, beside_talk
 
@@ -23,9 +23,12 @@ _NOTICE = re.compile(r".*? Executed instead: .*?(?:\n\nTool response:\n?|$(?!\n)
 
 
 def recordings_from(
-    history: ArchivedHistory, start: Key, guarded: Callable[[str], bool]
+    history: ArchivedHistory, start: Key, guarded: Callable[[str], bool], paths: Collection[str]
 ) -> list[Recording]:
-    """Every tool's results from a checkpoint on, and those of the nodes whose path is guarded."""
+    """Every tool's results from a checkpoint on, and those of the nodes whose path is guarded.
+
+    `paths` are those of the graph's nodes and tasks, since a checkpoint does not name an `@task`.
+    """
     later = history.thread.checkpoint_set.filter(checkpoint_id__gte=start.checkpoint_id)
     stored = list(later.order_by("checkpoint_id")[:MAX_CHECKPOINTS])
     history.preload(stored)
@@ -36,6 +39,7 @@ def recordings_from(
             for end in _subgraph_ends(history, outer, task):
                 found += _of_hand_off(history, end, task)
     for key in (checkpoint.key for checkpoint in stored):
+        found += (one for one in _of_calls(history, key, paths) if guarded(one.name))
         for task in history.tasks(key):
             if not (task.scheduled and task.finished):
                 continue
@@ -66,6 +70,16 @@ def _of_node(history: ArchivedHistory, key: Key, task: Task, path: str) -> Recor
     if any(write.channel == "__end__" for write in task.writes):  # an @entrypoint reads its input
         arguments = history.state(key).input
     return Recording("node", path, plain(arguments), writes=_outputs(task))
+
+
+def _of_calls(history: ArchivedHistory, key: Key, paths: Collection[str]) -> Iterator[Recording]:
+    def names_in(caller: str) -> list[str]:
+        parts = (path.rpartition("|") for path in paths)
+        return [name for outer, _, name in parts if outer == caller]
+
+    if outline := history.outline(key):
+        for path, place, call in named_calls(outline, history.tasks(key), names_in):
+            yield Recording("node", path, None, _outputs(call), step={"place": place})
 
 
 def _messages(values: Iterable[Any]) -> list[Message]:

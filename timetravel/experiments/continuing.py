@@ -47,6 +47,7 @@ def continue_experiment(
 ) -> Run:
     """Run on to the next stop, or for one `step`. Of two callers, one gets Conflict.
 
+    One that was refused at its start is started again.
     `classes` says "safe" or "guarded" of held nodes, which holds for the graph from now on.
     `after_run` is the run whose outcome the person was looking at, if the caller knows it.
     """
@@ -56,6 +57,8 @@ def continue_experiment(
     experiment.thread = thread
     if experiment.active or after_run not in (None, experiment.run_id):
         raise Conflict("This experiment has been continued already, so nothing more was started.")
+    if experiment.never_started:
+        return _start_again(actor, experiment)
     if not experiment.resumable:
         why = "has finished" if experiment.ending else "was cut off, or never started"
         raise Conflict(f"This experiment {why}. Fork it from one of its steps.")
@@ -91,6 +94,19 @@ def continue_experiment(
             experiment,
             {hold.kind: hold.name, "arguments": arguments},
         )
+    wake_workers()
+    return experiment.run
+
+
+def _start_again(actor: Actor, experiment: Experiment) -> Run:
+    if problem := StartingPoint(experiment.origin, experiment.key, experiment.graph).cannot_run:
+        raise Invalid(problem)
+    experiment.run = Run.objects.create(
+        kind=Run.Kind.EXPERIMENT, live=False, thread=experiment.thread, graph=experiment.graph
+    )
+    experiment.save(update_fields=["run"])
+    details = {"answers": [], "calls": [], "step": False}
+    audit(Event.EXPERIMENT_CONTINUED, actor, experiment, details)
     wake_workers()
     return experiment.run
 

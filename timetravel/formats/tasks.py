@@ -1,9 +1,10 @@
 """The tasks that start from a checkpoint, matched with the writes that they left."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from itertools import product
 from typing import Any
 
 from . import channels, task_ids
@@ -127,6 +128,34 @@ def _name_handlers(tasks: list[Task], outline: Outline) -> None:
             for task in tasks:
                 if task.id in ids:
                     task.name, task.kind = name, Kind.HANDLER
+
+
+def named_calls(
+    outline: Outline, tasks: list[Task], names_in: Callable[[str], Iterable[str]]
+) -> Iterator[tuple[str, str, Task]]:
+    """The finished `@task` calls whose names can be told: each one's path, its place, and itself.
+
+    A call's ID is derived from its name and its place, which counts the calls of its caller.
+    `names_in` gives the names that the node or task with a path is known to call.
+    """
+    left = {task.id: task for task in tasks if task.kind == Kind.CALL}
+    # A call that was still running left no row, but has a number.
+    numbers = [str(number) for number in range(2 * len(tasks) + 10)]
+    callers = []
+    for task in tasks:
+        if task.scheduled and task.id:
+            place = f"~{task.path}, {False:010}" if task.kind == Kind.SEND else f"~{task.path}"
+            callers.append((task_ids.task_ns(outline.key.ns, f"{task.name}:{task.id}"), place))
+    while callers and left:
+        inside, outer = callers.pop(0)
+        path = channels.graph_path(inside)
+        for name, number in product(names_in(path), numbers):
+            ids = task_ids.possible_ids(outline, name, PUSH, [outer, number], inside)
+            if call := left.pop(next(ids, ""), None):
+                place = f"~{PUSH}, {outer}, {number:0>10}, {True:010}"
+                callers.append((f"{inside}|{name}:{call.id}", place))
+                if call.write_to(channels.RETURN):
+                    yield f"{path}|{name}", place, call
 
 
 def read_send(send: Any) -> tuple[str, Any]:

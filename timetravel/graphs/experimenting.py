@@ -225,7 +225,12 @@ def _require_sense(graph: Graph, job: ForkJob) -> None:
         raise Invalid("New input restarts from START, so it takes no other route.", field="input")
     for verdict in job.verdicts.values():
         if verdict.action == "result" and verdict.node:
-            node_result(levels(graph).get(verdict.node.rpartition("|")[0]), verdict.value)
+            outer, _, node = verdict.node.rpartition("|")
+            node_result(levels(graph).get(outer), node, verdict.value)
+    for outer, level in levels(graph).items():
+        for node in level.nodes.keys() - {channels.START}:
+            if given := job.fork.given("node", f"{outer}|{node}".removeprefix("|")):
+                node_result(level, node, given.value)
 
 
 async def _questions(branch: Branch) -> set[str]:

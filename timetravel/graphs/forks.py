@@ -17,6 +17,8 @@ from .questions import NodeClass
 # Keys in the metadata of a node or a tool, for teams that keep the marks beside the code.
 GUARDED = "timetravel_guarded"
 SAFE = "timetravel_safe"
+# In a result that a person gives, what stands for the node's `Command(goto=...)`.
+GOTO = "__goto__"
 
 Ending = Literal["done", "question", "breakpoint", "held", "stop", "step", "step_limit"]
 
@@ -76,6 +78,7 @@ class Recording:
     Its `writes` are what its task wrote beside replies, and `step` tells more of that task:
     its `calls`, the `field` of their replies, the IDs of the `messages` that it saw, whether it
     `hands_off` to the parent graph, and as `ran_graph_in` its path, if it ran a subagent.
+    An `@task` is a node whose `arguments` are not known. Its `step` has the `place` of the call.
     """
 
     kind: Literal["node", "tool"]
@@ -92,7 +95,8 @@ class Recording:
         if self.kind == "tool":
             return self.message.get("content")
         fields = {name: plain(decode(v)) for name, v in self.writes if channels.is_state(name)}
-        return fields.get(channels.ROOT, fields.get("__end__", fields))
+        whole = (channels.ROOT, "__end__", channels.RETURN)
+        return next((fields[name] for name in whole if name in fields), fields)
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +147,11 @@ class Hold:
     recorded: Any = None
     result: Any = None
     reason: Literal["guarded", "unclassified"] = "guarded"
+
+    @property
+    def cannot_compare(self) -> bool:
+        """Whether its result was recorded without its arguments, as an `@task`'s is."""
+        return self.has_recording and self.recorded is None
 
 
 @dataclass(frozen=True, slots=True)

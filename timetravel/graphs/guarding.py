@@ -26,7 +26,7 @@ from .fields import levels
 from .forks import SAFE, ForkJob, Hold, Recording, Verdict, names_node
 from .intercepting import Call
 from .loading import Graph
-from .matching import Arguments
+from .matching import Arguments, with_ids
 from .memory import Memory
 from .nodes import code_of, find_nodes, marked_class
 from .pacing import Pace, is_kept, path_of
@@ -104,16 +104,21 @@ class Warden:
         if faults:
             call.subject = raising(task, faults[0])
         elif (standing := self._class_of(task, path, loop)) in ("guarded", "unclassified"):
-            verdict, recording = self._judge_node(task, scope, standing)
+            arguments = Arguments.of_node(task, loop)
+            verdict, recording = self._judge_node(task, scope, standing, arguments)
             scope.confirmed = verdict.action == "run"
             if not scope.confirmed and not task.writers:  # an @task of the functional API
-                task.writes.append((channels.RETURN, verdict.value))
                 call.made, call.result = True, verdict.value
+                if recording and verdict.action == "recorded":
+                    call.result = self._serde.loads_typed(dict(recording.writes)[channels.RETURN])
+                task.writes.append((channels.RETURN, call.result))
             elif verdict.action == "result":
                 level = self._levels.get(path.rpartition("|")[0])
-                call.subject = returning(task, node_result(level, verdict.value))
+                call.subject = returning(task, *node_result(level, task.name, verdict.value))
             elif recording and not scope.confirmed:
-                recorded = [(name, self._serde.loads_typed(v)) for name, v in recording.writes]
+                ids = arguments.new_ids(recording)
+                loaded = ((name, self._serde.loads_typed(v)) for name, v in recording.writes)
+                recorded = [(name, with_ids(value, ids)) for name, value in loaded]
                 call.subject = returning(task, recorded)
         if loop is not None and call.subject is task:
             scope.updates = ToolUpdates(task, loop, self._serde)
@@ -178,10 +183,10 @@ class Warden:
         return "guarded" if standing == "safe" and task.id in self._memory.verdicts else standing
 
     def _judge_node(
-        self, task: PregelExecutableTask, scope: _Scope, standing: NodeClass
+        self, task: PregelExecutableTask, scope: _Scope, standing: NodeClass, arguments: Arguments
     ) -> tuple[Verdict, Recording | None]:
         """Raises if the node has to wait. Only a person can settle an unclassified one."""
-        arguments, known = Arguments.of_node(task, scope.loop), standing == "guarded"
+        known = standing == "guarded"
         try:
             with self._holding(scope):
                 return self._judge(task.id, "node", scope.path, arguments, classified=known)
@@ -313,6 +318,7 @@ class Warden:
         named = [at for at, r in enumerate(recordings) if (r.kind, r.name) == (kind, name)]
         # Not by place in the list, which changes as nodes are classified. Older memory has places.
         labels = {at: f"{kind} {name} {number}" for number, at in enumerate(named)}
+        named = [at for at in named if recordings[at].step.get("place") == arguments.place]
         named.sort(key=lambda at: labels[at] in taken or at in taken)
         same = [at for at in named if arguments.match(recordings[at])]
         nearest = next(iter(same or named), None)

@@ -1,13 +1,16 @@
 """Telling whether a guarded call is one that the original run made."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool
 from langgraph.channels import BinaryOperatorAggregate, UntrackedValue
 from langgraph.channels.delta import DeltaChannel
 from langgraph.prebuilt.tool_node import _get_all_injected_args
+from langgraph.pregel._algo import task_path_str
 from langgraph.pregel._loop import PregelLoop
-from langgraph.types import PregelExecutableTask
+from langgraph.types import PregelExecutableTask, Send
 
 from timetravel.formats import channels
 
@@ -18,6 +21,10 @@ from .forms import equal, shown
 _NOISE = ("id", "response_metadata", "usage_metadata")
 # A tool's own arguments are under this, since masking rules name fields from the top.
 CALL = "(call)"
+# An ID is told by its key in a message or a tool call, or anywhere else by its length.
+_ID_KEYS = ("id", "tool_call_id", "call_id", "tool_use_id")
+_TALK_KEYS = frozenset({"content", "args", "function", "input", "call_id"})
+_UNMISTAKABLE = 16
 
 
 def comparable(data: Any) -> Any:
@@ -25,13 +32,51 @@ def comparable(data: Any) -> Any:
         return list(map(comparable, data))
     if not isinstance(data, dict):
         return data
-    noise = _NOISE if {"content", "type", "additional_kwargs"} <= data.keys() else ()
+    noise = _NOISE if _is_message(data) else ()
     return {name: comparable(item) for name, item in data.items() if name not in noise}
 
 
+def _is_message(data: dict[str, Any]) -> bool:
+    return {"content", "type", "additional_kwargs"} <= data.keys()
+
+
+def _id_pairs(then: Any, now: Any) -> Iterator[tuple[Any, Any]]:
+    """The IDs of the messages and tool calls that stand at the same place in two plain values."""
+    if isinstance(then, list) and isinstance(now, list):
+        for old, new in zip(then, now, strict=False):
+            yield from _id_pairs(old, new)
+    elif isinstance(then, dict) and isinstance(now, dict) and then.get("type") == now.get("type"):
+        if _is_message(then) or then.get("type") == "tool_call":
+            yield then.get("id"), now.get("id")
+        for name in then.keys() & now.keys():
+            yield from _id_pairs(then[name], now[name])
+
+
+def with_ids(value: Any, ids: Mapping[str, str], name: str = "") -> Any:
+    """A recorded value, with this run's IDs in place of the original's. `name` is its key."""
+    if not ids:
+        return value
+    if isinstance(value, str):
+        # Some models number their calls, and "1" may well be an argument or an order's ID too.
+        is_id = name in _ID_KEYS or len(value) >= _UNMISTAKABLE
+        return ids.get(value, value) if is_id else value
+    if type(value) is list:
+        return [with_ids(item, ids) for item in value]
+    if type(value) is dict:
+        is_talk = name != "args" and not _TALK_KEYS.isdisjoint(value)
+        return {key: with_ids(item, ids, key if is_talk else "") for key, item in value.items()}
+    if isinstance(value, BaseMessage):
+        return value.model_copy(update=with_ids(dict(value), ids))
+    return Send(value.node, with_ids(value.arg, ids)) if isinstance(value, Send) else value
+
+
 def plain_arguments(value: Any) -> Any:
+    return comparable(_plain(value))
+
+
+def _plain(value: Any) -> Any:
     try:
-        return comparable(shown(value))
+        return shown(value)
     except Exception:  # it cannot have been stored, so it matches no recording
         return repr(value)
 
@@ -40,7 +85,9 @@ class Arguments:
     """What a call is given, in plain form."""
 
     def __init__(self, value: Any) -> None:
-        self.value = plain_arguments(value)
+        self._whole = _plain(value)
+        self.value = comparable(self._whole)
+        self.place: str | None = None  # of an `@task`, among the calls that its caller makes
         self._reads: list[str] | None = None
         self._defaults: dict[str, Any] = {}
         self._sees: list[str] | None = None
@@ -72,6 +119,10 @@ class Arguments:
     @classmethod
     def of_node(cls, task: PregelExecutableTask, loop: PregelLoop | None) -> "Arguments":
         """From the channels, since the node's own input has defaults that no checkpoint holds."""
+        if not task.writers:
+            found = cls(task.input)
+            found.place = task_path_str(task.path)
+            return found
         reads = loop.nodes[task.name].channels if loop and task.path[0] == channels.PULL else None
         if loop is None or not isinstance(reads, list) or channels.ROOT in reads:
             return cls(task.input)
@@ -96,7 +147,13 @@ class Arguments:
             then = {k: v for k, v in recording.state.items() if k in self._sees and (v or k in now)}
             # As above, a field that is empty on one side may be missing on the other.
             recorded = {k: v for k, v in now.items() if not v} | then | {CALL: recorded}
-        return comparable(recorded)
+        return comparable(with_ids(recorded, self.new_ids(recording)))
+
+    def new_ids(self, recording: Recording) -> dict[str, str]:
+        """A model gives its messages and calls new IDs in each run. These are by the old ones."""
+        pairs = _id_pairs(recording.arguments, self._whole)
+        named = [(old, new) for old, new in pairs if isinstance(old, str) and isinstance(new, str)]
+        return {old: new for old, new in named if old != new}
 
     def match(self, recording: Recording) -> bool:
         return equal(self.value, self.counterpart(recording))

@@ -1,12 +1,14 @@
 """The values that a fork's edits, reducer updates and new input come to."""
 
+import json
+import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
 from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel
-from langgraph.constants import END
+from langgraph.constants import END, START
 from langgraph.graph.state import CompiledStateGraph
 
 from timetravel.errors import Invalid, first_line
@@ -15,10 +17,11 @@ from timetravel.formats.channels import ROOT
 from .coercing import coerce
 from .editing import blame, is_keyed_root, require_valid_model
 from .fields import Field, editable_fields
-from .forks import Fork
+from .forks import GOTO, Fork
 from .forms import has_mask
 from .loading import Graph
 from .merging import Misfit
+from .nodes import code_of
 
 Channels = Mapping[str, BaseChannel[Any, Any, Any]]
 REMOVED: Any = object()
@@ -96,7 +99,43 @@ def typed_update(graph: Graph | None, data: Any, part: str) -> Any:
         return {name: as_written(name, item, _field(name, fields)) for name, item in data.items()}
 
 
-def node_result(graph: Graph | None, data: Any) -> list[tuple[str, Any]]:
+def node_result(
+    graph: Graph | None, node: str, data: Any
+) -> tuple[list[tuple[str, Any]], list[str]]:
+    """What a node writes that is given a result, and where it sends the run beside its edges."""
+    if isinstance(data, dict) and GOTO in data:
+        fields = {name: value for name, value in data.items() if name != GOTO}
+        return _result_writes(graph, fields), _checked_route(graph, node, data[GOTO])
+    writes = _result_writes(graph, data)
+    if (isinstance(data, dict) or data is None) and (ends := _own_routes(graph, node)):
+        raise Invalid(
+            f"{node} chooses what runs next, so its result has to say that too. "
+            f'Add "{GOTO}" to it, with one of {", ".join(map(json.dumps, ends))}.',
+            field="result",
+        )
+    return writes, []
+
+
+def _own_routes(graph: Graph | None, node: str) -> list[str]:
+    """Where a node may send the run with `Command(goto=...)`. Empty if it leaves that to edges."""
+    if not isinstance(graph, CompiledStateGraph) or node not in graph.builder.nodes:
+        return []
+    if ends := graph.builder.nodes[node].ends:
+        return list(dict.fromkeys([*ends, END]))
+    chooses = re.search(r"\bgoto\s*=", code_of(graph.nodes[node].bound))
+    return [*graph.builder.nodes, END] if chooses else []
+
+
+def _checked_route(graph: Graph | None, node: str, route: Any) -> list[str]:
+    targets = route if isinstance(route, list) else [route]
+    known = [*graph.nodes, END] if graph else targets
+    for target in targets:
+        if not isinstance(target, str) or target not in known or target == START:
+            raise Invalid(f"{node} cannot go to {target!r}, which is no node.", field="result")
+    return targets
+
+
+def _result_writes(graph: Graph | None, data: Any) -> list[tuple[str, Any]]:
     if graph and graph.output_channels == END:  # an @entrypoint
         return [(END, data)]
     if ROOT in editable_fields(graph) if graph else not isinstance(data, dict):

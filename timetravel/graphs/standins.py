@@ -24,7 +24,9 @@ def _running(task: PregelExecutableTask, body: Callable[[Any], Any]) -> PregelEx
     return dataclasses.replace(task, proc=proc, timeout=None)
 
 
-def returning(task: PregelExecutableTask, writes: Writes, goto: str = "") -> PregelExecutableTask:
+def returning(
+    task: PregelExecutableTask, writes: Writes, goto: str | list[str] = ""
+) -> PregelExecutableTask:
     if END in (result := dict(writes)):  # an @entrypoint, which returns a value and not fields
         final = entrypoint.final(value=result[END], save=result.get(PREVIOUS, result[END]))
         return _running(task, lambda _: final)

@@ -99,6 +99,11 @@ class Experiment(OfThread):
         return not self.active and self.ending not in ("", "done")
 
     @property
+    def never_started(self) -> bool:
+        """Whether it was refused before anything ran, so that it can be tried again."""
+        return self.status == self.Status.REFUSED and not self.thread.checkpoint_count
+
+    @property
     def stored_memory(self) -> Encoded | None:
         return Encoded(self.memory_codec, bytes(self.memory)) if self.memory_codec else None
 

@@ -11,7 +11,7 @@ from timetravel.archive.catalog import level_of
 from timetravel.errors import Invalid
 from timetravel.experiments.checking import StartingPoint, check_fork, hint_for
 from timetravel.formats import channels
-from timetravel.graphs.forks import names_node
+from timetravel.graphs.forks import GOTO, names_node
 from timetravel.reviews.checking import check_storable
 
 from .definitions import Definition, Entry
@@ -99,7 +99,7 @@ def _check_result(point: StartingPoint, entry: Entry) -> None:
             f"The result of {name} must be JSON of the fields that it returns, as in {example}."
         )
         raise Invalid(problem, field="results")
-    if unknown := next((field for field in value if field not in fields), None):
+    if unknown := next((field for field in value if field not in (*fields, GOTO)), None):
         problem = (
             f"{name} cannot return {unknown!r}, which is no field. {hint_for(unknown, fields)}"
         )

@@ -104,6 +104,8 @@ def _held(hold: Hold) -> str:
     why, reuse = "the original run has no result of it", ""
     if hold.has_recording:
         why = "its arguments differ from the recorded ones"
+        if hold.cannot_compare:
+            why = "a checkpoint does not keep the arguments of an @task to compare"
         reuse = " Or let the case reuse recorded results whatever the arguments (reuse_recorded)."
     return (
         f"The {hold.kind} {hold.name} is guarded and {why}, so it was not called. "

@@ -53,7 +53,7 @@ def pack(case: Case, marked: Collection[str] = ()) -> dict[str, Any]:
     recordings = [
         recording
         for thread, key in lineage
-        for recording in recordings_from(ArchivedHistory(thread), key, wanted)
+        for recording in recordings_from(ArchivedHistory(thread), key, wanted, setup.nodes)
     ]
     return {
         "name": case.name,

@@ -13,7 +13,7 @@ from timetravel.experiments.queries import holds_of
 from timetravel.formats.diffing import Change, diff_fields
 from timetravel.graphs.forks import Hold, Verdict
 from timetravel.graphs.questions import masked_code
-from timetravel.models import Source
+from timetravel.models import Run, Source
 from timetravel.models.experiments import Experiment
 from timetravel.reviews.checking import NO_ANSWER
 from timetravel.web.desk.answers import answer_form
@@ -49,7 +49,7 @@ class HoldForm:
         sides = [self.hold.recorded, self.hold.arguments]
         if not all(isinstance(side, dict) for side in sides):
             sides = [{"argument": side} for side in sides]
-        return diff_fields(*sides) if self.hold.has_recording else []
+        return diff_fields(*sides) if self.hold.recorded is not None else []
 
     def verdict(self) -> Verdict:
         self.discard.require("Choose to give it a result")
@@ -83,9 +83,22 @@ class NodeForm:
         return f"class.{self.hold.key}"
 
 
-def _recorded_text(hold: Hold, source: Source) -> str:
-    result = masked(hold.result, source)
-    return "" if result is None else result if isinstance(result, str) else to_json(result)
+def _as_text(hold: Hold, result: Any, source: Source) -> str:
+    """A result as a person would type it: a tool's reply as it is, and a node's as JSON."""
+    if (result := masked(result, source)) is None:
+        return ""
+    return result if hold.kind == "tool" and isinstance(result, str) else to_json(result)
+
+
+def _refused_results(experiment: Experiment, holds: list[Hold]) -> dict[str, str]:
+    """The form's data for the results that the last run was given, if it refused to start."""
+    run, data = experiment.run, {}
+    given = run.request.get("verdicts", {}) if run and run.status == Run.Status.REFUSED else {}
+    for hold in holds:
+        if given.get(hold.key, {}).get("action") == "result":
+            text = _as_text(hold, given[hold.key]["value"], experiment.thread.source)
+            data |= {f"call.{hold.key}": "result", f"result.{hold.key}": text}
+    return data
 
 
 class WaitingForm:
@@ -94,6 +107,7 @@ class WaitingForm:
     def __init__(self, experiment: Experiment, data: Mapping[str, Any], actor: Actor) -> None:
         source, holds = experiment.thread.source, holds_of(experiment)
         self.answered = answered_since(experiment, holds)
+        calls = data or _refused_results(experiment, holds)
         unclassified = [hold for hold in holds if hold.reason == "unclassified"]
         to_ask = {hold.name: hold for hold in unclassified if may_set_up(actor)}
         known = GraphSetup.named(experiment.graph).nodes if to_ask else {}
@@ -110,9 +124,9 @@ class WaitingForm:
         self.holds = [
             HoldForm(
                 hold,
-                data.get(f"call.{hold.key}", ""),
-                data.get(f"result.{hold.key}", "").replace("\r\n", "\n"),
-                _recorded_text(hold, source),
+                calls.get(f"call.{hold.key}", ""),
+                calls.get(f"result.{hold.key}", "").replace("\r\n", "\n"),
+                _as_text(hold, hold.result, source),
                 data,
             )
             for hold in holds
