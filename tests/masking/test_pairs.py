@@ -32,6 +32,8 @@ LABELLED = [
     ["psql", "-v", "--api-key", "say hunter2", "--quiet"],
     ["psql", "--password=hunter2"],
     ["curl", "-u", "ann:hunter2", "https://example.com"],
+    ["curl", "-b", "sid=hunter2", "https://example.com"],
+    ["<login><user>ann</user><password>hunter2</password></login>"],
 ]
 
 
@@ -61,6 +63,9 @@ def test_a_labelled_secret_is_masked_as_a_value_and_in_text(value):
         "login --no-password --token hunter2",
         "mysql -v --password 'say hunter2' shop",
         "curl --user ann:hunter2 https://example.com",
+        "curl -b 'theme=dark; sid=hunter2' https://example.com",
+        '<wsse:Password Type="#PasswordText">hunter2</wsse:Password>',
+        "<ApiKey><![CDATA[<hunter2>]]></ApiKey>",
     ],
     ids=str,
 )
@@ -81,6 +86,8 @@ def test_other_spellings_of_a_label(value):
         ["login", "--password-stdin", "registry"],
         ["psql", "--password", "--quiet"],
         "docker run -u 1000:1000 --token-file /run/token image",
+        "gunicorn -b 0.0.0.0:8000 shop:app",
+        "<p>Send <token> and <password> to <b>us</b></p><max_tokens>9</max_tokens><secret></secret>",
         "a well-kept secret -- and a one-time-password reset",
     ],
     ids=str,

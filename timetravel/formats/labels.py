@@ -23,8 +23,12 @@ _FORM_LABEL = re.compile(
 _OPTION = re.compile(r"--?([A-Za-z][\w.-]{0,99})")
 # These options say where a secret is, or that there is none.
 _TAKES_NO_SECRET = re.compile(r"(?i)^(?:no|ask|with|use)-|-(?:file|path|stdin|env|prompt|jar)$")
-_USER_OPTIONS = ("-u", "--user", "--proxy-user")
 _LOGIN = re.compile(r"(?!\d+:)[^\s:/]+:[^\s/]\S*")
+# These options of curl mean other things elsewhere, so each gives its label only to such a shape.
+_CURL_OPTIONS = {
+    **dict.fromkeys(("-u", "--user", "--proxy-user"), ("password", _LOGIN)),
+    "-b": ("cookie", re.compile(r"[\w.-]+=.+")),
+}
 # A browser's cookie is a credential, whatever it is called.
 _COOKIE_KEYS = frozenset({"httponly", "http_only", "samesite", "same_site"})
 
@@ -79,8 +83,9 @@ def _label(name: Any) -> str:
 
 def _option(option: str, argument: Any) -> str:
     """The label that a command's option gives to the argument after it."""
-    if option in _USER_OPTIONS:
-        return "password" if isinstance(argument, str) and _LOGIN.fullmatch(argument) else ""
+    if option in _CURL_OPTIONS:
+        label, shape = _CURL_OPTIONS[option]
+        return label if isinstance(argument, str) and shape.fullmatch(argument) else ""
     found = _OPTION.fullmatch(option)
     is_option = isinstance(argument, str) and argument.startswith("--")
     return "" if not found or is_option or _TAKES_NO_SECRET.search(found[1]) else found[1]
@@ -113,6 +118,10 @@ _OPTION_IN_TEXT = re.compile(
     rf"(?<![\w-])(--?[A-Za-z][\w.-]{{0,99}}+)(?:=|[ \t]++|{_QUOTE},{_GAP})"
 )
 _ARGUMENT = re.compile(rf"(?P<value>{_QUOTED}|[^\s\"'\\]++)")
+_ELEMENT = re.compile(
+    r"<(?:[\w.-]{1,99}+:)?(?P<label>[A-Za-z_][\w.-]{0,99}+)(?:\s[^<>]{0,500}+(?<!/))?>"
+    r"(?P<value><!\[CDATA\[[^\n]{1,2000}?\]\]>|\s*+[^<]++)</(?:[\w.-]{1,99}+:)?(?P=label)>"
+)
 _INSIDE = re.compile(r"""b?(\\?["'])(.*)\1""", re.S)
 
 
@@ -126,12 +135,17 @@ def labelled_secrets(text: str, is_secret: Callable[[str], bool]) -> Iterator[Sp
                 yield from _unquoted(found)
 
 
+def element_secrets(text: str, is_secret: Callable[[str], bool]) -> Iterator[Span]:
+    """The text of XML elements such as `<Password>`."""
+    return (found.span("value") for found in _ELEMENT.finditer(text) if is_secret(found["label"]))
+
+
 def option_secrets(text: str, is_secret: Callable[[str], bool]) -> Iterator[Span]:
     """The arguments of options such as `--password`, in a command line or a list's `repr`."""
     place = 0
     for found in _OPTION_IN_TEXT.finditer(text):
         option = found[1]
-        if found.start() < place or not (option in _USER_OPTIONS or is_secret(option.lstrip("-"))):
+        if found.start() < place or not (option in _CURL_OPTIONS or is_secret(option.lstrip("-"))):
             continue
         if argument := _ARGUMENT.match(text, found.end()):
             for start, end in _unquoted(argument):
