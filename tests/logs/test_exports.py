@@ -105,6 +105,8 @@ EXPORTS = {
     "heroku": each(lambda n, line: f"{stamp(n)} app[web.1]: {line}"),
     "google, newest first": listed(google, lambda records: records[::-1]),
     "loki": listed(loki),
+    "logcli": each(lambda n, line: f'{stamp(n)} {{app="agent", pod="a-1"}} {line}'),
+    "logcli, all labels shared": each(lambda n, line: f"{stamp(n)} {{}} {line}"),
     "loki's API": listed(
         lambda n, line: [str(millis(n) * 10**6), line],
         lambda values: {"data": {"result": [{"stream": {"app": "agent"}, "values": values}]}},
@@ -142,6 +144,13 @@ def test_a_line_with_no_time_has_that_of_its_wrapper(export):
     assert (failed.time.replace(microsecond=120000), failed.level) == (MOMENT, 40)
     assert (failed.thread_id, failed.traceback[-7:]) == ("t-1", "for GBP")
     assert (printed.message, printed.thread_id) == ("sent thread_id=t-2", "t-2")
+
+
+def test_an_attribute_in_datadogs_csv_is_read_without_its_quotes():
+    row = f'{stamp(0)},"""t-1""","""ORD-7""","""stale"""'
+    (entry,) = read(f"Date,@thread_id,@order_id,Message\n{row}\n")
+    assert (entry.thread_id, entry.message) == ("t-1", '"stale"')
+    assert entry.fields == {"@order_id": "ORD-7"}
 
 
 def test_a_wrapper_tells_the_zone_and_the_date_of_the_line_in_it():

@@ -1,6 +1,7 @@
 """CSV, with commas, semicolons, tabs or bars, under a header that names a time and a message."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from .times import STAMP
 from .wrappers import Piece, piece_of
 
 _MAX_ROW_LINES = 5000
+_QUOTED = re.compile(r'"([^"]*)"')
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +67,14 @@ def read_table(lines: Iterable[Line], header: Header) -> Iterator[Piece]:
         elif any(cells[len(names) :]) or len(cells) < needed:
             yield Piece(number, f"it has {len(cells)} cells, and the header has {len(names)}")
         else:
-            yield piece_of(number, dict(zip(names, cells, strict=False)))
+            row = zip(names, cells, strict=False)
+            yield piece_of(number, {name: _value_of(name, cell) for name, cell in row})
+
+
+def _value_of(name: str, cell: str) -> str:
+    """Datadog puts an attribute's text in quotes of its own, inside those of the CSV."""
+    quoted = name.startswith("@") and not _is_message(name) and _QUOTED.fullmatch(cell)
+    return quoted[1] if quoted else cell
 
 
 def _is_message(name: str) -> bool:

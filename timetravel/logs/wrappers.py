@@ -32,6 +32,8 @@ _LINE_BREAK = re.compile(r"\r\n|\r|\n")
 _PREFIX = re.compile(r"([A-Za-z][\w.-]{0,199}) +\|(?: |$)|\[(pod/\S{1,400})\](?: |$)")
 # After a collector's time: a container's stream, "host unit[12]:", or the name of a log stream.
 _TAG = re.compile(r"(std(?:out|err)) [FP](?: |$)|((?:[\w.-]+ )?[\w./-]+\[[\w.]+\]):(?: |$)")
+# Loki's `logcli` prints a stream's labels there.
+_LABELS = re.compile(r'(\{(?:[\w.]++="(?:[^"\\]|\\.)*+"(?:, )?)*+\}) ')
 _STREAM = re.compile(
     r"((?=[^\s/]{1,200}/|[a-z][^\s\d]{0,200}\d|[0-9a-f]{12})[\w./$\[\]-]{10,512}+)(?: |$)"
 )
@@ -203,6 +205,8 @@ def _behind_time(number: int, text: str, wrapper: Record | None, layer: int) -> 
     def around(stream: str) -> Record:
         return _within({"time": stamp[0], "stream": stream}, wrapper)
 
+    if labels := _LABELS.match(rest):
+        return _read(number, rest[labels.end() :], around(labels[1]), layer + 1)
     if (tag := _TAG.match(rest)) and not _has_level(tag[0]):
         return _read(number, rest[tag.end() :], around(tag[1] or tag[2]), layer + 1)
     named = _STREAM.match(rest)
