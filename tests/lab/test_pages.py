@@ -1,6 +1,7 @@
 import re
 from decimal import Decimal
 
+import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
@@ -20,8 +21,8 @@ def test_the_form_makes_each_kind_of_fork_and_keeps_what_was_typed(lab):
     url, client = fork_url(lab.record("routed"), "small"), signed_in("engineer")
     assert "restarts from START, and keeps the state" in client.get(url).text
     for typed, field, expected in [
-        ({"edits.total": "20", "updates.total": "1"}, "total", 20),
-        ({"edits.total": "1", "updates.total": "20", "mode.total": "reduce"}, "total", 62),
+        ({"edits.total": "20"}, "total", 20),
+        ({"updates.total": "20", "mode.total": "reduce"}, "total", 62),
         ({"updates.word": "longer", "mode.word": "reduce"}, "word", "longer"),
         ({"route": "as_node", "as_node": "small", "goto": "large"}, "log", ["price", "close"]),
         ({"route": "input", "input": '{"amount": 500}'}, "total", 84),
@@ -44,6 +45,19 @@ def test_the_form_makes_each_kind_of_fork_and_keeps_what_was_typed(lab):
     broken = lab.finish(Experiment.objects.latest("pk"))
     assert (broken.name, broken.status) == ("Breaks close", "failed")
     assert "KeyError" in broken.run.error
+
+
+@pytest.mark.parametrize(("mode", "total"), [("set", 20), ("reduce", 43)])
+def test_a_value_in_the_box_that_is_not_chosen_is_never_dropped_unseen(lab, mode, total):
+    url, client = fork_url(lab.record("routed"), "small"), signed_in("engineer")
+    typed = {"edits.total": "20", "updates.total": "1", "mode.total": mode}
+    for action in ("add", "start"):
+        reply = client.post(url, typed | {"do": action})
+        assert (reply.status_code, "This would leave out" in reply.text) == (400, True)
+    assert not Experiment.objects.exists()
+    tick = re.search(r'name="discard.total" value="(\w+)"', reply.text)[1]
+    assert client.post(url, typed | {"do": "start", "discard.total": tick}).status_code == 302
+    assert values(lab.finish(Experiment.objects.get()))["total"] == total
 
 
 def test_a_double_click_runs_nothing_twice(lab):

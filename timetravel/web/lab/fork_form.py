@@ -15,6 +15,7 @@ from timetravel.experiments.describing import summary_of
 from timetravel.experiments.starting import Variant
 from timetravel.graphs.forks import Fork
 from timetravel.reviews.situation import Field
+from timetravel.web.desk.discarding import Discard
 from timetravel.web.desk.fields import inputs_for
 from timetravel.web.inputs import UNTOUCHED, Input, parse_json
 
@@ -31,6 +32,17 @@ class Entry:
     field: Field
     reduces: bool
     update: str
+    data: Mapping[str, Any]
+
+    @property
+    def discard(self) -> Discard:
+        """What was typed into the box that is not chosen, and so is hidden."""
+        name, left = self.field.name, []
+        if self.reduces and self.input.touched:
+            left = [f"the value that you set for {name}"]
+        elif self.field.reducer and not self.reduces and self.update.strip():
+            left = [f"what you wrote to pass through the reducer of {name}"]
+        return Discard(f"discard.{name}", left, self.data)
 
     def as_update(self) -> Any:
         name, text = self.field.name, self.update
@@ -60,6 +72,7 @@ class ForkForm:
                 field,
                 bool(field.reducer) and data.get(f"mode.{field.name}") == "reduce",
                 self._text(f"updates.{field.name}"),
+                data,
             )
             for found, field in zip(inputs, fields, strict=True)
         ]
@@ -74,7 +87,7 @@ class ForkForm:
 
     @property
     def unset_touched(self) -> bool:
-        return any(entry.input.touched or entry.reduces for entry in self.unset)
+        return any(entry.input.touched or entry.reduces or entry.update for entry in self.unset)
 
     @property
     def present(self) -> list[str]:
@@ -113,6 +126,10 @@ class ForkForm:
         summary = summary_of(fork.dump(), otherwise="replay")
         name = self._text("name").strip() or summary[0].upper() + summary[1:100]
         return Variant(name, fork, self._text("graph"))
+
+    def require_all_sent(self) -> None:
+        for entry in self.entries:
+            entry.discard.require("Choose that way to change it")
 
     def variants(self) -> list[Variant]:
         """Once some are put aside, the form counts as one more only if something is in it."""

@@ -43,6 +43,8 @@ def fork_page(request: Request, key: int) -> HttpResponse:
     form = ForkForm(point, request.POST)
     action = request.POST.get("do", "")
     try:
+        if action in ("start", "add"):
+            form.require_all_sent()
         if action == "start":
             started = start_variants(
                 actor=request.actor,
