@@ -6,7 +6,8 @@ from django.utils import timezone
 
 from tests.access.people import client_of, entries, person
 from timetravel.access.masking import mask_metadata
-from timetravel.access.users import first_admin_link
+from timetravel.access.users import first_admin_link, issue_link, set_roles
+from timetravel.audit.actors import SHELL
 from timetravel.models import SignInLink
 
 PASSWORD = "a long enough phrase"
@@ -48,6 +49,13 @@ def test_previews_of_a_link_spend_nothing_get_no_session_and_lock_nobody_out(arc
 def test_a_link_says_whose_session_it_would_replace(archive):
     link = f"/sign-in/{first_admin_link()}/"
     assert "You are signed in as bo" in client_of(person("bo", "viewer")).get(link).text
+
+
+def test_starting_the_server_leaves_the_link_that_an_admin_was_sent(archive):
+    sent = issue_link(actor=SHELL, user=set_roles(actor=SHELL, name="ada", roles=["admin"]))
+    printed = first_admin_link()
+    assert Client().post(f"/sign-in/{sent}/").status_code == 302
+    assert Client().post(f"/sign-in/{printed}/").status_code == 403
 
 
 def test_a_link_expires_and_a_new_one_replaces_it(archive):

@@ -14,7 +14,7 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from timetravel import conf
-from timetravel.audit.actors import SHELL, Actor
+from timetravel.audit.actors import SHELL, SYSTEM, Actor
 from timetravel.audit.chain import record
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict, Forbidden, Invalid
@@ -138,7 +138,7 @@ def end_lost_access(actor: Actor, user: Any) -> None:
 
 def _issuer_has_access(link: SignInLink) -> bool:
     """Whoever issued a link may have kept it, so it lasts only while they could issue it again."""
-    issuer = actor_now(link.issued_by)
+    issuer = SHELL if link.issued_by == SYSTEM.key else actor_now(link.issued_by)
     return issuer is not None and not why_no_link(issuer, link.user)
 
 
@@ -171,19 +171,23 @@ def why_no_link(actor: Actor, user: Any) -> str:
 
 
 @in_turn()
-def issue_link(*, actor: Actor, user: Any) -> str:
-    """The secret part of a new sign-in link, which replaces the user's earlier one."""
+def issue_link(*, actor: Actor, user: Any, at_start: bool = False) -> str:
+    """The secret part of a new sign-in link, which replaces the user's earlier ones.
+
+    One that a server prints `at_start` replaces only its like, since another may be in the post.
+    """
     require_somewhere(actor, Permission.ADMINISTER)
     if reason := why_no_link(actor, user):
         raise Forbidden(reason)
     secret = secrets.token_urlsafe(32)
-    SignInLink.objects.filter(user=user).delete()
+    earlier = SignInLink.objects.filter(user=user)
+    (earlier.filter(issued_by=SYSTEM.key) if at_start else earlier).delete()
     SignInLink.objects.create(
         user=user,
         digest=digest_of(secret),
         expires_at=timezone.now() + LINK_LIFETIME,
         limited_to="" if may(actor, Permission.ADMINISTER) else actor.key,
-        issued_by=actor.key,
+        issued_by=SYSTEM.key if at_start else actor.key,
     )
     record(Event.LINK_ISSUED, actor=actor, details={"user": user.get_username()})
     return secret
@@ -197,11 +201,12 @@ def owner_of_link(secret: str) -> Any:
 
 
 def redeem_link(secret: str) -> Any:
-    """Spend a link. Returns its user, to the first caller only."""
+    """Spend a link, and any other of its user's. Returns the user, to the first caller only."""
     user = owner_of_link(secret)
-    return (
-        user if user and SignInLink.objects.filter(digest=digest_of(secret)).delete()[0] else None
-    )
+    if not (user and SignInLink.objects.filter(digest=digest_of(secret)).delete()[0]):
+        return None
+    SignInLink.objects.filter(user=user).delete()
+    return user
 
 
 def first_admin_link(*, always: bool = False) -> str | None:
@@ -214,4 +219,4 @@ def first_admin_link(*, always: bool = False) -> str | None:
     except Invalid:  # a project's own user model need not allow that name
         log.warning("There is no admin yet. Add one with the command: user add NAME --role admin")
         return None
-    return issue_link(actor=SHELL, user=admin) if admin.is_active else None
+    return issue_link(actor=SHELL, user=admin, at_start=True) if admin.is_active else None
