@@ -87,7 +87,7 @@ def test_other_spellings_of_a_label(value):
         ["psql", "--password", "--quiet"],
         "docker run -u 1000:1000 --token-file /run/token image",
         "gunicorn -b 0.0.0.0:8000 shop:app",
-        "<p>Send <token> and <password> to <b>us</b></p><max_tokens>9</max_tokens><secret></secret>",
+        "<p>Send <token> and <password> <b>now</b></p><max_tokens>9</max_tokens><secret></secret>",
         "a well-kept secret -- and a one-time-password reset",
     ],
     ids=str,
