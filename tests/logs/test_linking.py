@@ -123,6 +123,25 @@ def test_a_key_that_many_threads_share_links_nothing(app, synced, monkeypatch):
     }
 
 
+@on_both_archives
+def test_a_line_about_another_customer_of_one_account_is_not_shown(app, synced):
+    for thread_id, user in {"t-1": "u-1", "t-2": "u-2"}.items():
+        app.graph("plain").invoke({}, app.config(thread_id, account_id="a-1", user_id=user))
+    shared = {"account_id": "a-1", "time": synced().updated_at}
+    load(
+        jsonl(
+            shared | {"message": "second", "userId": "u-2"},
+            shared | {"message": "both", "user_id": "u-1", "payee": {"user_id": "u-2"}},
+            shared | {"message": "account"},
+        )
+    )
+    assert {name: {t.thread_id for t in found} for name, found in owners().items()} == {
+        "second": {"t-2"},
+        "both": {"t-1", "t-2"},
+        "account": {"t-1", "t-2"},
+    }
+
+
 def test_the_demos_stale_rate_has_its_warning_at_the_look_up(archive, tmp_path):
     seed(tmp_path / "demo.sqlite")
     sync_source(attach(actor=SHELL, address=str(tmp_path / "demo.sqlite")))

@@ -9,7 +9,16 @@ from dataclasses import dataclass
 from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
-from django.db.models import DateTimeField, Exists, ExpressionWrapper, F, OuterRef, Q, QuerySet
+from django.db.models import (
+    DateTimeField,
+    Exists,
+    ExpressionWrapper,
+    F,
+    OuterRef,
+    Q,
+    QuerySet,
+    Subquery,
+)
 
 from timetravel.access.masking import masks_for
 from timetravel.archive.steps import Steps
@@ -56,6 +65,7 @@ def lines_of(thread: Thread) -> QuerySet[LogLine]:
         thread_id="", checkpoint_id__in=thread.checkpoint_set.values("checkpoint_id")
     )
     keyed = _unplaced(lines).filter(
+        ~_has_another_value(thread.pk),
         keys__digest__in=_telling(thread.tags.all()).values("digest"),
         time__range=(thread.started_at - MARGIN, thread.updated_at + MARGIN),
     )
@@ -80,6 +90,7 @@ def threads_of(lines: QuerySet[LogLine]) -> Q:
         Exists(placing), checkpoint_id__in=unnamed.values("checkpoint_id")
     )
     sharing = unplaced.filter(
+        ~_has_another_value(OuterRef(OuterRef(OuterRef("thread")))),
         _from_source("thread__source"),
         keys__digest=OuterRef("digest"),
         time__gte=OuterRef("start"),
@@ -179,6 +190,18 @@ def _not_of_another(thread: int | OuterRef) -> Q:
     )
     unplaced = Q(checkpoint_id="") | ~Exists(_holders())
     return Q(unplaced, in_time) | Q(Exists(_holders().filter(thread=thread)))
+
+
+def _has_another_value(thread: int | OuterRef) -> Exists:
+    """Whether a line has one of the thread's keys only with other threads' values.
+
+    Two customers may share an `account_id`, and the line of one names the other `user_id`.
+    """
+    name = Tag.objects.filter(digest=OuterRef("digest")).values("name")[:1]
+    keys = LogKey.objects.filter(line=OuterRef("pk")).annotate(name=Subquery(name))
+    own = Tag.objects.filter(thread=thread, kind=Tag.Kind.KEY, name=OuterRef("name"))
+    in_line = LogKey.objects.filter(line=OuterRef(OuterRef("line")), digest=OuterRef("digest"))
+    return Exists(keys.filter(Exists(own), ~Exists(own.filter(Exists(in_line)))))
 
 
 def _unplaced(lines: QuerySet[LogLine]) -> QuerySet[LogLine]:
