@@ -75,6 +75,7 @@ def test_a_step_raises_and_the_reviewer_tries_it_again(page, dashboard, app, nam
     tour.open_what_is_left()
     expect(page.locator(".work h2")).to_have_text(re.compile(rf"{tour.step}\s+raised an error"))
     expect(page.locator(".work")).to_contain_text("the bank is down")
+    expect(page.locator(".work textarea")).to_be_hidden()
     assert serious_violations(page) == []
 
     page.get_by_text("Give its result").click()

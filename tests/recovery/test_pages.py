@@ -2,6 +2,7 @@
 
 import re
 
+from tests.recovery import test_shared_task as trips
 from tests.support.desks import signed_in
 from timetravel.conf import QueueConfig
 from timetravel.models import Run, Source
@@ -90,3 +91,10 @@ def test_a_call_that_may_have_paid_is_tried_again_only_when_that_is_chosen(misha
     send(reviewer, "go", work0="run")
     mishap.desk.drain()
     assert mishap.owner.wired == ["wired 150"]
+
+
+def test_settling_asks_only_about_calls_that_may_have_been_running(desk):
+    trips.start(desk, "Lima", "Bern")
+    assert trips.approve(desk) == "unknown"
+    page = signed_in("reviewer").get(Run.objects.get().get_absolute_url()).text
+    assert "Lima" in page and "Bern" not in page

@@ -138,7 +138,7 @@ def test_ending_a_plain_graph_runs_nothing_and_keeps_finished_work(mishap, name)
 def test_results_and_endings_read_back_from_every_store(mishap):
     mishap.start("deep").raises()
     mishap.recover("end", {"wire-0": {"result": "Ref 77"}})
-    assert "wire: Ref 77" in last_word(mishap)
+    assert f"wire with {json.dumps(WIRE[1])}: Ref 77" in last_word(mishap)
     mishap.start("deep").raises()
     mishap.recover("result", {"wire-0": {"error": "No such account"}})
     assert last_word(mishap).count("No such account") == 1
@@ -319,3 +319,12 @@ def test_new_input_waits_while_reviewers_can_still_deal_with_a_stuck_thread(mish
     Source.objects.update(hand_over=False)
     mishap.recover("end")
     assert waiting() == []
+
+
+def test_ending_tells_a_subagents_caller_which_of_its_calls_had_finished(mishap):
+    paying = {"subagent_type": "payer", "description": json.dumps([WIRE, ("ls", {"path": "/"})])}
+    mishap.start("deep", {"messages": [("user", json.dumps([("task", paying)]))]}).raises()
+    mishap.recover("end")
+    finished, raised = last_word(mishap).splitlines()[1:]
+    assert finished == 'ls with {"path": "/"}: This call had already been dealt with.'
+    assert raised.startswith(f"wire with {json.dumps(WIRE[1])}: This call raised an error")

@@ -16,6 +16,7 @@ from tests.operations.conftest import OPERATOR
 from tests.setup import graphs
 from tests.setup.conftest import ci_in
 from tests.setup.graphs import Mode
+from tests.support.desks import signed_in
 from timetravel.conf import GraphConfig
 from timetravel.executor.graph_setup import context_problem
 from timetravel.models import Graph, Run
@@ -97,6 +98,8 @@ def test_a_decision_is_refused_with_its_review_open_until_an_engineer_answers(la
     assert (run.status, review.status, lab.app.payments()) == ("refused", "open", [])
     assert "An engineer can supply it" in run.error
     assert (context_problem(graph), context_problem(graph, {"dry_run": True})) == (run.error, "")
+    page = signed_in("reviewer").get(review.get_absolute_url()).text
+    assert page.count("An engineer can supply it") == 1
     lab.say(defaults=["dry_run"])
     assert context_problem(graph) == ""
     assert (lab.carry_out(review, answer=True).status, lab.app.payments()) == (

@@ -8,7 +8,7 @@ from timetravel.formats.tasks import Task
 from timetravel.graphs.operation_jobs import Ending, Reply, StandIn
 
 from .position import Position
-from .unfinished import Progress, Work
+from .unfinished import Progress, Work, finished_inner_calls
 
 _ENDED = "A person ended the run."
 
@@ -49,7 +49,11 @@ def ending(position: Position, results: dict[str, Any]) -> Ending:
 
     A subgraph's messages end with the run, so the call that started it is told of its calls.
     """
-    replies, inner = [], []
+    replies = []
+    inner = [
+        f"{_named(call['name'], call['args'])}: This call had already been dealt with."
+        for call in finished_inner_calls(position.history)
+    ]
     for work in position.work:
         if work.id in results:
             reply = _given_reply(work, results[work.id])
@@ -59,13 +63,19 @@ def ending(position: Position, results: dict[str, Any]) -> Ending:
             text = f"{_ENDED} {_fate(work, position)}"
             reply = Reply(work.call_id, work.tool, text, failed=not certain)
         if work.key.ns and work.call_id:
-            inner.append(f"{work.tool}: {reply.text.removeprefix(_ENDED).strip()}")
+            fate = reply.text.removeprefix(_ENDED).strip()
+            inner.append(f"{_named(work.tool, work.args)}: {fate}")
         elif work.call_id:
             replies.append(reply)
     note = f"{_ENDED} This call has no result."
     if len(position.standing.heads) > 1:
         note = f"{_ENDED} This call did not finish, but part of its work may have been done."
     return Ending(replies, "\n".join([note, *inner]))
+
+
+def _named(tool: str, args: Any) -> str:
+    """A subagent's caller never saw its calls, and may have several of one tool to tell apart."""
+    return f"{tool} with {json.dumps(args, ensure_ascii=False)}"
 
 
 def _only_one_started(position: Position) -> bool:

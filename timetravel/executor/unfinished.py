@@ -139,6 +139,13 @@ def finished_work(history: ArchivedHistory) -> list[str]:
     return names
 
 
+def finished_inner_calls(history: ArchivedHistory) -> list[dict[str, Any]]:
+    """The tool calls that finished in the unfinished step of a subgraph or subagent."""
+    tasks = [task for head in history.standing.heads if head.ns for task in history.tasks(head)]
+    calls = [call for task in tasks if task.finished for call in _sent_calls(task)]
+    return [call for call in calls if "name" in call]
+
+
 def _sent_calls(task: Task) -> list[dict[str, Any]]:
     """An agent sends its tools node a list of calls or, in older versions, a call and the state."""
     sent = plain(task.argument)

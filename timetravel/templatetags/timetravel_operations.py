@@ -77,7 +77,8 @@ def troubled_review(thread: Thread) -> Review | None:
 @register.inclusion_tag("timetravel/runs/_unfinished.html", takes_context=True)
 def unfinished_work(context: Context, run: Run) -> dict[Any, Any]:
     """The tool calls and nodes that may have been running when the run was cut off."""
-    return context.flatten() | {"unfinished": Position(run.thread, recovering=run.review).work}
+    left = Position(run.thread, recovering=run.review).work
+    return context.flatten() | {"unfinished": [work for work in left if not work.waits]}
 
 
 @register.simple_tag(takes_context=True)

@@ -14,7 +14,7 @@ from timetravel.access.tokens import person_behind
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.messages import is_conversation
 from timetravel.models import Approval, Decision, Review, Run
-from timetravel.reviews.checking import Proposal
+from timetravel.reviews.checking import Proposal, context_warning
 from timetravel.reviews.claims import colleagues
 from timetravel.reviews.corrections import CHANGED, Earlier, earlier_of
 from timetravel.reviews.deciding import decide
@@ -119,7 +119,7 @@ def _show_review(
         typed = last.decision.draft if last.decision.actor == actor.key else None
         if typed and earlier:  # the form starts from that, and the draft may be of another
             typed = {"reason": typed.get("reason", "")}
-        if last.status == Run.Status.REFUSED:
+        if last.status == Run.Status.REFUSED and last.error != context_warning(situation):
             message, field = last.error, last.result.get("field", "")
     form, team = DecisionForm(situation, typed, earlier), team_of(request, review)
     first = earlier.record if earlier and isinstance(earlier.record, Approval) else None
