@@ -10,7 +10,7 @@ from tests.support.desks import signed_in
 from timetravel.conf.experiments import ExperimentsConfig
 from timetravel.executor.graph_setup import Answer, Kind, set_up_graph
 from timetravel.experiments.queries import holds_of
-from timetravel.models import Run
+from timetravel.models import Run, SetupAnswer
 from timetravel.models.suites import Case
 from timetravel.suites.editing import save_case
 from timetravel.suites.files import read_suite, write_suite
@@ -114,3 +114,12 @@ def test_a_fork_that_was_refused_starts_once_after_the_graph_is_set_up(lab):
     done = lab.finish(refused)
     assert (done.status, values(done)["paid"]) == ("done", 7)
     assert Run.objects.filter(thread=done.thread).count() == 2
+
+
+def test_a_case_that_lacks_context_names_the_nodes_to_answer_for_as_well(lab, configure):
+    configure(experiments=ExperimentsConfig())
+    point = before(lab.record("localised", {"amount": 5}), "check")
+    SetupAnswer.objects.all().delete()
+    with closing(Runner([spec("localised")], ())) as runner:
+        assert "locale" in from_a_file(lab, runner, point).problem
+        assert list(runner.unclassified["lab_localised"]) == ["check"]

@@ -28,7 +28,7 @@ from .durability import allow_stateless_subgraphs
 from .fields import levels
 from .forks import Ending, ForkJob, ForkOutcome
 from .forms import shown
-from .guarding import Warden
+from .guarding import Warden, unclassified_in
 from .invoking import Mode, invoke, mode_of
 from .jobs import Gate
 from .loading import Graph, LoadedGraph
@@ -148,7 +148,12 @@ class _Trial:
         shields = Shields(memory.store)
         stack.enter_context(intercepting.shielding.holding(shields))
         state = await branch.root_values()
-        supplies = await gather_supplies(loaded, graph, job.as_origin(), state, stack, job.fork)
+        try:
+            supplies = await gather_supplies(loaded, graph, job.as_origin(), state, stack, job.fork)
+        except ContextRefused as refusal:
+            if refusal.unsure:  # so that one round of set-up answers for the nodes as well
+                self.outcome.unclassified = unclassified_in(graph, job.guards)
+            raise
         supplies.config["configurable"]["thread_id"] = job.thread_id
         real_store, supplies.store = supplies.store, shields.store(supplies.store)
         if loaded.configurable:

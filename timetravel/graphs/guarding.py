@@ -23,7 +23,7 @@ from langgraph.types import PregelExecutableTask
 from timetravel.formats import channels
 
 from .fields import levels
-from .forks import SAFE, ForkJob, Hold, Recording, Verdict, names_node
+from .forks import SAFE, ForkJob, Guards, Hold, Recording, Verdict, names_node
 from .intercepting import Call
 from .loading import Graph
 from .matching import Arguments, with_ids
@@ -65,6 +65,15 @@ def _asks(error: Exception) -> bool:
 def _is_subgraph(task: PregelExecutableTask, loop: PregelLoop | None) -> bool:
     """Such a node goes on from its own checkpoints, with no code around them to repeat."""
     return loop is not None and isinstance(loop.nodes[task.name].bound, Pregel)
+
+
+def unclassified_in(graph: Graph, guards: Guards) -> dict[str, str]:
+    """The code of each node that nobody has answered for, by path."""
+    return {
+        path: node.code
+        for path, node in find_nodes(graph).items()
+        if guards.class_of(path, node.marked) == "unclassified"
+    }
 
 
 class Warden:
@@ -205,11 +214,7 @@ class Warden:
         """If an unclassified node was held: its code and that of the graph's others, by path."""
         if not self._unclassified:
             return {}
-        return self._unclassified | {
-            path: node.code
-            for path, node in find_nodes(self._levels[""]).items()
-            if self._job.guards.class_of(path, node.marked) == "unclassified"
-        }
+        return self._unclassified | unclassified_in(self._levels[""], self._job.guards)
 
     def _declared_ends(self, path: str) -> list[str]:
         outer, _, name = path.rpartition("|")

@@ -92,7 +92,7 @@ def _as_text(hold: Hold, result: Any, source: Source) -> str:
 
 def _refused_results(experiment: Experiment, holds: list[Hold]) -> dict[str, str]:
     """The form's data for the results that the last run was given, if it refused to start."""
-    run, data = experiment.run, {}
+    run, data = experiment.run, dict[str, str]()
     given = run.request.get("verdicts", {}) if run and run.status == Run.Status.REFUSED else {}
     for hold in holds:
         if given.get(hold.key, {}).get("action") == "result":
