@@ -23,6 +23,7 @@ from timetravel.access.users import issue_link
 from timetravel.archive.stamps import outdated_stamps
 from timetravel.conf.parsing import read_section
 from timetravel.conf.safeguards import losses, tables_of
+from timetravel.management.base import DEMO_CONFIG
 from timetravel.models import Review, SignInLink
 from timetravel.models.access import Policies
 from timetravel.site.chores import all_chores, catch_up_with_settings
@@ -150,6 +151,19 @@ def test_a_command_in_another_folder_takes_the_archives_own_file(served, start_i
     run("history")
     assert conf.current().masking.fields == ["ssn", "note"]
     assert len(entries("policies.changed")) == 1
+
+
+def test_a_command_on_the_demo_works_in_a_folder_with_a_file_of_its_own(
+    start_in, tmp_path, monkeypatch
+):
+    (tmp_path / "demo-store").mkdir()
+    monkeypatch.setattr(conf, "home", lambda: tmp_path)
+    start_in("demo", DEMO_CONFIG.read_text())
+    catch_up_with_settings()
+    start_in("app", FILE)
+    run("history")
+    assert "transfers" in conf.current().queues
+    assert "big" not in conf.current().queues
 
 
 @pytest.mark.parametrize(

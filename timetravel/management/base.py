@@ -72,6 +72,10 @@ class Command(BaseCommand):
         is_demo = (conf.home() / "demo-store").is_dir()
         policies.follow_file(fallback=str(DEMO_CONFIG) if is_demo else "")
         if self.needs_policies:
+            if is_demo and not os.environ.get("TIMETRAVEL_CONFIG") and policies.lost_policies():
+                # The file in this folder is for the folder's own archive, and not for the demo's.
+                os.environ["TIMETRAVEL_CONFIG"] = str(DEMO_CONFIG)
+                conf.current.cache_clear()
             policies.require_policies()
             if self.remembers_policies:
                 policies.remember_policies(serving=False)
