@@ -55,6 +55,8 @@ def test_a_head_that_was_pruned_before_any_sync_saw_it_follows_a_gap(following, 
     app.saver.prune(["t-1"], strategy="keep_latest")
     sync.run()
     assert live_line() == [(-1, True), (0, True), (1, True), (3, False)]
+    summary = Checkpoint.objects.get(step=3).summary
+    assert (summary["nodes"], summary["changed"]) == (["confirm", "receipt"], ["log", "outcome"])
     assert Family(thread()).tips == [thread().head]
     page = signed_in("viewer").get(thread().get_absolute_url())
     assert "1 checkpoint left the store unseen" in page.text

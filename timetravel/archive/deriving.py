@@ -29,7 +29,7 @@ _PAGE = 200
 
 def checkpoint_columns(history: History, outline: Outline) -> dict[str, Any]:
     """`summary` holds names only, so nothing that a store encrypts ends up in it."""
-    tasks, parent = history.tasks(outline.key), history.outline(outline.parent)
+    tasks, parent = history.tasks(outline.key), history.predecessor(outline)
     known = not outline.problem and (not outline.parent or (parent and not parent.problem))
     wrote = [(task.name or "?", write.channel) for task in tasks for write in task.writes]
     summary = {

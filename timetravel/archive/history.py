@@ -93,6 +93,15 @@ class ArchivedHistory(History):
         self._stored.update((checkpoint.key, checkpoint) for checkpoint in checkpoints)
         self.preload_writes([checkpoint.key for checkpoint in checkpoints])
 
+    def previous(self, key: Key) -> Key | None:
+        ids = [each.checkpoint_id for each in self._offered if each.ns == key.ns and each < key]
+        if self.thread.checkpoint_count:
+            older = self.thread.checkpoint_set.filter(
+                ns=key.ns, checkpoint_id__lt=key.checkpoint_id
+            )
+            ids += older.order_by("-checkpoint_id").values_list("checkpoint_id", flat=True)[:1]
+        return Key(key.ns, max(ids)) if ids else None
+
     def expect_walk(self, key: Key) -> None:
         if key not in self._stored and key not in self._offered:
             older = self.thread.checkpoint_set.filter(

@@ -32,6 +32,19 @@ class History(ABC):
     def expect_walk(self, key: Key) -> None:  # noqa: B027
         """A hint that the ancestors of this checkpoint are about to be read."""
 
+    def previous(self, key: Key) -> Key | None:
+        """The newest earlier checkpoint of the same namespace, if any is known."""
+        return None
+
+    def predecessor(self, outline: Outline) -> Outline | None:
+        """Its parent or, where `prune` or a shallow saver left it none, the head before it."""
+        if outline.parent or outline.key.ns or outline.step is None or outline.step < 0:
+            return self.outline(outline.parent)
+        found = self.outline(self.previous(outline.key))
+        if found is None or found.problem or found.step is None:
+            return None
+        return found if found.step < outline.step else None
+
     def contents(self, key: Key) -> Contents | None:
         row = self.row(key)
         return Contents(row) if row else None
@@ -82,7 +95,7 @@ class History(ABC):
             tasks = self.tasks(parent.key)
             if names := [task.name for task in tasks if task.scheduled and task.name]:
                 return sorted(names)
-        earlier = parent.seen if parent else {}
+        earlier = before.seen if (before := self.predecessor(outline)) else {}
         ran = [node for node, seen in outline.seen.items() if earlier.get(node) != seen]
         return sorted(set(ran) - {channels.START}) or ran
 
