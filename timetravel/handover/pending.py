@@ -9,7 +9,6 @@ from timetravel.archive.settling import lock_threads
 from timetravel.audit.actors import Actor
 from timetravel.executor.position import why_not_live
 from timetravel.models import Review, Run, Source, Thread
-from timetravel.reviews import worklist
 from timetravel.sources.opening import open_source
 from timetravel.sources.sync import Sync
 
@@ -32,6 +31,8 @@ def pending_on(*, actor: Actor, source: Source, thread_id: str) -> Pending:
         runs = Run.objects.filter(thread__in=threads, live=True, status__in=Run.UNSETTLED)
         # New input would leave a stuck thread's tool calls without replies, and drop its review.
         # Where nothing may be written from here, though, only the application can move it on.
-        stuck = not any(map(why_not_live, threads))
-        reviews = worklist.work(worklist.all_reviews().filter(thread__in=threads), stuck=stuck)
-        return Pending(list(reviews), list(runs.order_by("pk")))
+        statuses = Review.WAITING if any(map(why_not_live, threads)) else Review.IN_QUEUE
+        reviews = Review.objects.filter(
+            thread__in=threads, status__in=statuses, dismissed=False, for_end_user=False
+        ).exclude(thread__source__kind__in=(Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS))
+        return Pending(list(reviews.order_by("asked_at", "pk")), list(runs.order_by("pk")))
