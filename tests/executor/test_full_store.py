@@ -2,17 +2,31 @@
 
 from tests.support import bank
 from tests.support.apps import on_both_stores
+from timetravel.formats.channels import CLAIM
 
-REFUSE = {
-    "sqlite": "CREATE TRIGGER full BEFORE INSERT ON writes BEGIN SELECT RAISE(FAIL, 'full'); END",
-    "postgres": "ALTER TABLE checkpoint_writes ADD CHECK (false) NOT VALID",
-}
+
+def refuse_writes(app, unless):
+    if app.is_postgres:
+        app.execute(f"ALTER TABLE checkpoint_writes ADD CHECK (channel = '{unless}') NOT VALID")
+    else:
+        app.execute(
+            f"CREATE TRIGGER full BEFORE INSERT ON writes WHEN NEW.channel != '{unless}' "
+            "BEGIN SELECT RAISE(FAIL, 'full'); END"
+        )
+
+
+@on_both_stores
+def test_a_run_whose_claim_finds_no_room_runs_nothing(desk):
+    review = desk.pause("approval")
+    refuse_writes(desk.app, unless="")
+    run = desk.carry_out(review, answer=True)
+    assert (run.status, review.status, desk.app.payments()) == ("refused", "open", [])
 
 
 @on_both_stores
 def test_a_run_that_saves_only_its_checkpoints_says_so_and_is_not_offered_again(desk):
     review = desk.pause("approval")
-    desk.app.execute(REFUSE["postgres" if desk.app.address.startswith("postgres") else "sqlite"])
+    refuse_writes(desk.app, unless=CLAIM)
     run = desk.carry_out(review, answer=False)
     review.refresh_from_db()
     thread = desk.thread()

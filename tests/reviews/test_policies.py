@@ -100,7 +100,7 @@ def test_a_queue_limits_edits_to_a_tools_arguments_and_name(ask, queue, people):
     queue(editable=["args.amount"])
     (review,) = ask("batched", REFUND)
     other_tool = edit()
-    other_tool["decisions"][0]["edited_action"]["name"] = "mail"
+    other_tool["decisions"][0]["edited_action"] = {"name": "mail", "args": {"to": [], "text": ""}}
     for answer in (edit(order="B2"), edit(express=True), other_tool):
         with pytest.raises(Invalid, match="may not be edited"):
             by(people[0], review, answer=answer)
@@ -163,7 +163,7 @@ def test_a_changed_answer_or_edit_voids_the_first_approval(desk, queue, people):
         (900, {"answer": {"decisions": [{"type": "reject"}]}}, False),
         (100, {"answer": edit(amount=501)}, True),
         (900, {"answer": edit(amount=1)}, True),
-        (100, {"answer": edit(amount="a lot")}, True),
+        ("a lot", {"answer": {"decisions": [{"type": "approve"}]}}, True),
         (100, {"answer": edit(amount=5), "edits": {"structured_response": "x"}}, True),
     ],
 )

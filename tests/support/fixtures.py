@@ -1,4 +1,5 @@
 import dataclasses
+import os
 
 import pytest
 from filelock import FileLock
@@ -79,6 +80,17 @@ def module_dashboard(sqlite_template, tmp_path_factory):
 def served_demo(module_dashboard):
     """One `timetravel demo` for a module. Enter by `sign_in(page, served_demo.link_for(ROLE))`."""
     return module_dashboard.serve(command="demo")
+
+
+@pytest.fixture(autouse=True)
+def own_configuration():
+    """A command that runs in this process takes up its archive's file, which must not stay."""
+    current, before = conf.current, os.environ.get("TIMETRAVEL_CONFIG")
+    yield
+    if os.environ.get("TIMETRAVEL_CONFIG") != before:
+        os.environ.pop("TIMETRAVEL_CONFIG", None)
+        os.environ.update({"TIMETRAVEL_CONFIG": before} if before else {})
+        current.cache_clear()
 
 
 @pytest.fixture

@@ -126,7 +126,7 @@ def serve(perform: Callable[..., Coroutine[Any, Any, Any]]) -> None:
     # A service manager may signal every process. The worker says when this one is to stop.
     signal.signal(signal.SIGTERM, lambda *_: None)
     link = WorkerLink(Connection(descriptor))
-    graphs: dict[str, LoadedGraph] = {}
+    graphs: dict[tuple[str, str], LoadedGraph] = {}
     importer = Importer()
     importer.install()
     while True:
@@ -140,12 +140,12 @@ def serve(perform: Callable[..., Coroutine[Any, Any, Any]]) -> None:
             link.send("done", importer.snapshot)
             continue
         try:
-            if spec.name not in graphs:
+            if (loaded := graphs.get((spec.name, spec.target))) is None:
                 with importer.loading(spec):
-                    loaded = graphs[spec.name] = load(spec)
+                    loaded = graphs[spec.name, spec.target] = load(spec)
                 loaded.code = importer.snapshot.codes.setdefault(spec.name, loaded.code)
-            link.code = graphs[spec.name].code
-            link.send("done", drive(perform(link, graphs[spec.name], verb, *arguments)))
+            link.code = loaded.code
+            link.send("done", drive(perform(link, loaded, verb, *arguments)))
         except TimetravelError as error:
             link.send("raised", str(error), "")
         except (Exception, SystemExit) as error:

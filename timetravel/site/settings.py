@@ -113,6 +113,10 @@ SPECTACULAR_SETTINGS = {
     "SCHEMA_PATH_PREFIX": "/",
     "SERVE_INCLUDE_SCHEMA": False,
     "ENUM_GENERATE_CHOICE_DESCRIPTION": False,
+    "ENUM_NAME_OVERRIDES": {
+        "ActionEnum": ["resume", "save", "reject"],
+        "RecoveryActionEnum": ["retry", "result", "end"],
+    },
 }
 
 # Requests are not logged: a sign-in link's secret is in its path.
