@@ -127,7 +127,8 @@ def _delays(cluster: Cluster) -> list[float]:
     decided, noted = dict(cluster.archive.query(DECIDED)), cluster.folder / "ledger.starts"
     lines = noted.read_text().splitlines() if noted.exists() else []
     starts = dict(map(str.split, reversed(lines)))
-    return sorted(float(at) - decided[name] for name, at in starts.items()) or [0]
+    ours = starts.keys() & decided.keys()  # the second archive decides some alone
+    return sorted(float(starts[name]) - decided[name] for name in ours) or [0]
 
 
 def _figures(cluster: Cluster, cases: list[Case]) -> dict[str, object]:

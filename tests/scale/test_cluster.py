@@ -94,7 +94,8 @@ def test_workers_finish_a_payment_before_they_stop_and_decisions_wait_for_them(c
         cluster.processes[name].send_signal(signal.SIGTERM)
     assert [cluster.processes[name].wait(60) for name in WORKERS] == [0, 0]
     assert all("Stopping," in log and "Stopped." in log for log in map(cluster.log, WORKERS))
-    assert cluster.api(f"runs/{run}/")[1]["status"] == "succeeded"
+    assert dict(cluster.payments())[slow.thread_id] == slow.owed
+    assert cluster.api(f"runs/{run}/")[1]["status"] == "queued"  # its receipt is still to be filed
     assert cluster.archive.query("SELECT FROM timetravel_lease WHERE name !~ '^process'") == []
     assert cluster.archive.query("SELECT DISTINCT state FROM timetravel_graph") == [("ready",)]
 
@@ -102,7 +103,7 @@ def test_workers_finish_a_payment_before_they_stop_and_decisions_wait_for_them(c
     assert cluster.api(f"runs/{waiting}/")[1]["status"] == "queued"
     cluster.start("worker-1")
     cluster.start("worker-2", "--queues=ingest")
-    assert load.outcome(waiting) == "succeeded"
+    assert (load.outcome(run), load.outcome(waiting)) == ("succeeded", "succeeded")
     cluster.wait_ready(*WORKERS)
     assert list(broken_promises(cluster, load.cases)) == []
 
