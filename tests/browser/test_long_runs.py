@@ -1,6 +1,5 @@
 """Runs that take long, and steps that somebody else has, as a reviewer meets them."""
 
-
 import pytest
 from langgraph.types import Command
 from playwright.sync_api import expect

@@ -21,6 +21,7 @@ def test_a_run_whose_claim_finds_no_room_runs_nothing(desk):
     refuse_writes(desk.app, unless="")
     run = desk.carry_out(review, answer=True)
     assert (run.status, review.status, desk.app.payments()) == ("refused", "open", [])
+    assert run.started_at is None
 
 
 @on_both_stores

@@ -167,7 +167,7 @@ def test_a_run_that_the_application_overtakes_stops_after_that_step_and_says_so(
     outcome = thread.run(thread.job(), Racing(lambda: thread.ainvoke(None), at=2))
     assert (outcome.status, outcome.details) == ("failed", {"ran_twice": True})
     assert (runs["pay"], runs["ship"], thread.state.next) == (2, 1, ())
-    assert "nodes ran twice" in outcome.warnings[0]
+    assert "The application ran this step too" in outcome.error
 
 
 @pytest.mark.parametrize("nested", [False, True])

@@ -8,8 +8,11 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from django.db import transaction
+
 from timetravel import conf
 from timetravel.archive.claims import claim_token
+from timetravel.archive.settling import lock_thread
 from timetravel.errors import Conflict, TimetravelError
 from timetravel.formats.claims import Claimant
 from timetravel.graphs.jobs import DecideJob, GraphSpec, Outcome
@@ -124,11 +127,15 @@ class _Supervisor:
             if verb and self.heartbeat.permit(child):
                 child.send("go")
 
+    @transaction.atomic
     def end_unstarted(self, status: str, error: str, **details: Any) -> None:
         """A suspended run has had its effects, so it cannot count as refused."""
         if self.continues:
             status = Status.CANCELLED if status == Status.REFUSED else status
             error = f"It stopped between two steps for a restart, and did not go on. {error}"
+        elif self.started:  # it got no further than its claim, so it is no attempt at the step
+            lock_thread(self.run.thread_id)
+            leases.held(self.run).update(started_at=None)
         end(self.run, status, error=error, **details)
 
     def _start(self, code: dict[str, Any]) -> bool:

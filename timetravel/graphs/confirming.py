@@ -91,6 +91,8 @@ def _unasked(plan: Plan) -> str:
 
 async def foreign_branches(live: Reader, saver: GatedSaver, plan: Plan) -> list[str]:
     """The thread's lock does not bind the application, which may have resumed it too."""
+    if saver.watch.twice:
+        return []  # the run says more than this
     warnings = []
     for ns, head in plan.paused.job.heads.items():
         ours = {key.checkpoint_id for key in saver.parents if key.ns == ns}
