@@ -34,6 +34,20 @@ LABELLED = [
     ["curl", "-u", "ann:hunter2", "https://example.com"],
     ["curl", "-b", "sid=hunter2", "https://example.com"],
     ["<login><user>ann</user><password>hunter2</password></login>"],
+    ["password", "hunter2"],
+    ["Content-Type", "x", "Authorization", "Basic hunter2"],
+    ["Host", "localhost", "X-Api-Key", "hunter2", "Accept", "*/*"],
+    ["Authorization", "Basic hunter2", "Cookie", "sid=hunter2"],
+    [":method", "GET", "cookie", "hunter2"],
+    {"selector": "#password", "value": "hunter2"},
+    {"text": "hunter2", "selector": "form input[name='api_token']"},
+    {"locator": "//input[@type='password']", "text": "hunter2"},
+    {"element": "API key field", "ref": "e5", "text": "hunter2"},
+    {"selector": "#token-input", "value": "hunter2"},
+    {"field": "password", "text": "hunter2"},
+    ["aws configure set aws_secret_access_key hunter2"],
+    ["aws", "configure", "set", "aws_secret_access_key", "hunter2", "--profile", "prod"],
+    ["aws", "configure", "set", "--profile", "prod", "aws_session_token", "hunter2"],
 ]
 
 
@@ -66,6 +80,12 @@ def test_a_labelled_secret_is_masked_as_a_value_and_in_text(value):
         "curl -b 'theme=dark; sid=hunter2' https://example.com",
         '<wsse:Password Type="#PasswordText">hunter2</wsse:Password>',
         "<ApiKey><![CDATA[<hunter2>]]></ApiKey>",
+        "rawHeaders: [\n  'Host',\n  'shop',\n  'X-Api-Key',\n  'hunter2',\n  ... 8 more items",
+        repr([b"host", b"shop", b"x-api-key", b"hunter2"]),
+        json.dumps(["sent", "['password', 'hunter2']", "twice"]),
+        "fill(selector='#password', value='hunter2')",
+        "aws configure --profile prod set default.aws_secret_access_key 'say hunter2'",
+        "npm config set //registry.example.com/:_authToken hunter2",
     ],
     ids=str,
 )
@@ -83,6 +103,19 @@ def test_other_spellings_of_a_label(value):
         [["cookie", 2], ["token", 0.93]],
         ["user", "I forgot my password"],
         ["password", "email", "phone"],
+        ["password", "email"],
+        ["password", "confirmPassword"],
+        ["access_token", "refresh_token"],
+        ["password", "shoe_size", "token", "colour"],
+        ["host", "port", "password", "sslmode"],
+        ["Accept", "Content-Type", "Authorization", "X-Request-Id"],
+        ["authorization", "capture", "refund", "void"],
+        ["cookie", "ice cream", "milk", "jam"],
+        {"selector": "#email", "value": "ann@example.com"},
+        {"selector": "#cookie-banner", "text": "Accept"},
+        {"key": "forgot_password", "text": "Forgot it?"},
+        "aws configure set region eu-west-1; aws configure get aws_secret_access_key --profile a",
+        "please set password rules first",
         ["login", "--password-stdin", "registry"],
         ["psql", "--password", "--quiet"],
         "docker run -u 1000:1000 --token-file /run/token image",
@@ -93,7 +126,8 @@ def test_other_spellings_of_a_label(value):
     ids=str,
 )
 def test_what_only_resembles_one_stays_readable(value):
-    assert masks.value(value) == value
+    for form in (value, json.dumps(value), repr(value)):
+        assert masks.value(form) == form
 
 
 def test_configured_paths_follow_labels_too():
@@ -142,6 +176,10 @@ def test_an_edit_gets_each_labelled_secret_back_wherever_it_moved():
         ([["Cookie", "hunter2"]], [["Accept", MASK]]),
         (["psql", "--password", "hunter2"], ["psql", "--title", MASK]),
         ("psql --password hunter2", f"psql --title {MASK}"),
+        (["Host", "shop", "Cookie", "hunter2"], ["Host", "shop", "Accept", MASK]),
+        (["Host", "shop", "token", "hunter2"], ["Guest", "shop", "token", MASK]),
+        ({"selector": "#password", "text": "hunter2"}, {"selector": "#search", "text": MASK}),
+        ("aws configure set api_key hunter2", f"aws configure set region {MASK}"),
     ],
 )
 def test_an_edit_cannot_bring_a_secret_into_view_by_changing_its_label(old, new):
@@ -169,3 +207,27 @@ def test_what_an_earlier_release_indexed_is_masked_again(rules, plant, monkeypat
     do_chores()
     assert "HUSH" not in derived()
     assert found("my card is") == found("was declined on") == ["failed", "paused"]
+
+
+def test_an_edit_gets_back_what_a_flat_list_a_selector_or_a_setting_hid():
+    old = {
+        "raw": ["Host", "shop", "Authorization", "Basic one", "Cookie", "sid=two"],
+        "steps": [{"selector": "#password", "value": "three"}, {"field": "token", "text": "four"}],
+        "line": "aws configure set aws_secret_access_key five",
+        "argv": ["aws", "configure", "set", "aws_session_token", "six"],
+    }
+    shown = masks.value(old)
+    assert repr(shown).count(MASK) == 6
+    assert restore(shown, old, masks) == old
+    edited = {
+        "raw": ["Cookie", MASK, "Authorization", MASK],
+        "steps": shown["steps"][::-1],
+        "line": f"{shown['line']} --profile prod",
+        "argv": ["sudo", *shown["argv"]],
+    }
+    assert restore(edited, old, masks) == {
+        "raw": ["Cookie", "sid=two", "Authorization", "Basic one"],
+        "steps": old["steps"][::-1],
+        "line": f"{old['line']} --profile prod",
+        "argv": ["sudo", *old["argv"]],
+    }

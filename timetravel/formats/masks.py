@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any
 
 from .diffing import Change, diff_words
-from .labels import element_secrets, labelled_secrets, labels_in, option_secrets
+from .labels import element_secrets, labelled_secrets, labels_in, option_secrets, setting_secrets
 from .secrets import Span, is_secret_name, matches, may_name_a_secret, named_secrets, shaped_secrets
 from .values import MASK, Typed, Unreadable, plain_keys
 
@@ -136,8 +136,9 @@ class Masks:
         for pattern in self._patterns:
             yield from matches(pattern, text)
         assigns, has_options = ":" in text or "=" in text, bool(_OPTION.search(text))
-        has_elements = "</" in text
-        if not (assigns or has_options or has_elements or "'," in text or '",' in text):
+        has_elements, has_settings = "</" in text, " set " in text
+        has_lists = "'," in text or '",' in text
+        if not (assigns or has_options or has_elements or has_settings or has_lists):
             return
         # Text has no structure to follow, so a path counts if the text has all of its names.
         lowered = text.lower()
@@ -158,6 +159,8 @@ class Masks:
             yield from labelled_secrets(text, is_secret)
             if has_elements:
                 yield from element_secrets(text, is_secret)
+            if has_settings:
+                yield from setting_secrets(text, is_secret)
 
     def change(self, change: Change, path: Path = (), in_list: bool = False) -> Change:
         """A masked value that changed stays a change, from one mask to another."""

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 Span = tuple[int, int]
 # Raise this when more is masked by default, so that the search index is built again.
-VERSION = 3
+VERSION = 4
 
 # Insurers, shops and banks have authorizations too, and reviewers need to read those.
 _BUSINESS = "prior|pre|payment|card|purchase|return|refund|work|travel"
