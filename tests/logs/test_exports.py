@@ -92,6 +92,11 @@ def datadog(lines):
     return text.getvalue()
 
 
+def datadog_api(n, line, status="info", /, **own):
+    found = {"timestamp": stamp(n), "status": status, "service": "agent", "message": line}
+    return {"id": f"AQ{n}", "type": "log", "attributes": found | {"attributes": own, "tags": []}}
+
+
 EXPORTS = {
     "bare": each(lambda n, line: line),
     "docker's json-file": each(docker),
@@ -117,6 +122,7 @@ EXPORTS = {
     "aws insights": listed(insights, lambda rows: {"results": rows, "status": "Complete"}),
     "docker in cloudwatch": listed(lambda n, line: cloudwatch(n, docker(n, line))),
     "datadog": datadog,
+    "datadog's API": listed(datadog_api, lambda logs: {"data": logs, "meta": {"status": "done"}}),
 }
 
 
@@ -151,6 +157,21 @@ def test_an_attribute_in_datadogs_csv_is_read_without_its_quotes():
     (entry,) = read(f"Date,@thread_id,@order_id,Message\n{row}\n")
     assert (entry.thread_id, entry.message) == ("t-1", '"stale"')
     assert entry.fields == {"@order_id": "ORD-7"}
+
+
+@pytest.mark.parametrize("own", [{}, {"thread_id": "t-1"}, {"thread_id": "t-1", "status": "debug"}])
+def test_the_status_in_datadogs_api_is_the_level(own):
+    statuses = ["error", "warn", "info"]
+    logs = [datadog_api(n, "refund thread_id=t-1", name, **own) for n, name in enumerate(statuses)]
+    for text in (json.dumps({"data": logs}), "\n".join(map(json.dumps, logs))):
+        found = [(entry.level, entry.thread_id) for entry in read(text)]
+        assert found == [(40, "t-1"), (30, "t-1"), (20, "t-1")]
+
+
+def test_an_applications_own_status_is_no_level():
+    own = {"time": stamp(0), "message": "paid", "thread_id": "t-1"}
+    lines = [own | {"status": "error"}, own | {"attributes": {"status": "error"}}]
+    assert [entry.level for entry in read("\n".join(map(json.dumps, lines)))] == [0, 0]
 
 
 def test_a_wrapper_tells_the_zone_and_the_date_of_the_line_in_it():

@@ -179,9 +179,17 @@ class _Record:
             if level:
                 del self._fields[path]
                 return level
-        # Of a collector, though not of an application, `status` is the level.
-        statuses = (path for path in self._fields if path.lower() == f"{WRAPPER}.status")
+        statuses = filter(self._is_collectors_status, self._fields)
         return next((SPELLINGS.get(str(self._fields[path]).upper(), 0) for path in statuses), 0)
+
+    def _is_collectors_status(self, path: str) -> bool:
+        """Of a collector, though not of an application, `status` is the level.
+
+        Datadog's API has it under `attributes`, along with the time and the rest of the record.
+        """
+        if path.removeprefix(f"{WRAPPER}.") == "attributes.status":
+            return path.replace("status", "timestamp") in self._paths["time"]
+        return path.lower() == f"{WRAPPER}.status"
 
     def _message(self) -> str:
         if paths := self._paths["message"]:

@@ -137,9 +137,12 @@ def _is_line(inner: Piece, in_record_with_level: bool = False) -> bool:
 
 
 def _empty_message(record: Record) -> tuple[Path, str | None]:
-    for name, value in record.items():
-        if value == "" and (found := part_of(name)) and found[0] == "message":
-            return (name,), ""
+    fields: list[tuple[Path, Any]] = [((name,), value) for name, value in record.items()]
+    if isinstance(attributes := record.get("attributes"), dict):  # as from Datadog's API
+        fields += [(("attributes", name), value) for name, value in attributes.items()]
+    for path, value in fields:
+        if value == "" and (found := part_of(path[-1])) and found[0] == "message":
+            return path, ""
     return (), None
 
 
