@@ -11,6 +11,7 @@ from threading import Thread
 from typing import Annotated, Literal
 
 from langchain_core.messages import AIMessage, AnyMessage
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import tool
 from langgraph.cache.memory import InMemoryCache
 from langgraph.channels.delta import DeltaChannel
@@ -131,6 +132,33 @@ def _configured(state, runtime):
     found, configurable = current_experiment(), get_config()["configurable"]
     where = f"{found.name} of {found.origin_thread_id}" if found else "live"
     return {"seen": f"{runtime.context} {configurable.get('model')} {where}"}
+
+
+def _pay_within_limit(state, runtime):
+    return {"seen": f"paid {runtime.context.limit}"}
+
+
+@tool
+def ask_model(config: RunnableConfig) -> str:
+    """Say which model is configured."""
+    return config["configurable"].get("model", "small")
+
+
+@tool
+def ring() -> str:
+    """Ring a bell."""
+    return "rang"
+
+
+def _call_tools(state):
+    calls = [{"name": name, "args": {}, "id": name} for name in ("ring", "ask_model")]
+    return {"messages": [AIMessage("", tool_calls=calls)]}
+
+
+def _fanned():
+    builder = StateGraph(State).add_node("plan", note("plan")).add_edge(START, "plan")
+    builder.add_node("work", lambda given: {"log": [str(given["amount"])]})
+    return builder.add_conditional_edges("plan", lambda s: [Send("work", {"amount": s["amount"]})])
 
 
 class Chat(TypedDict):
@@ -255,6 +283,9 @@ deep = line(middle=line(Inner, inner=_inner()).compile(), close=note("close")).c
 journal = line(Journal, **{name: note(name) for name in "abcde"}).compile()
 typed = line(Order, double=lambda order: {"doubled": order.quantity * 2}).compile()
 configured = line(context=Settings, read=_configured).compile()
+limited = line(context=Settings, work=note("work"), pay=_pay_within_limit).compile()
+ringing = line(Chat, call=_call_tools, tools=ToolNode([ring, ask_model])).compile()
+fanned = _fanned().compile()
 paying = line(price=note("price"), pay=pay, close=note("close")).compile()
 asking = line(
     ask=lambda state: {"seen": f"{interrupt('Name?')} {interrupt('Age?')}"}, close=note("close")

@@ -3,7 +3,9 @@
 import pytest
 from langchain_core.messages import HumanMessage
 
-from tests.lab.bench import values
+from tests.lab.bench import spec, values
+from tests.lab.graphs import Settings, limited
+from timetravel.conf import GraphConfig
 from timetravel.conf.experiments import ExperimentsConfig
 from timetravel.errors import Invalid
 from timetravel.experiments.queries import holds_of
@@ -50,6 +52,31 @@ def test_with_other_arguments_it_waits_for_a_person(lab, action, value, seen, pa
     assert (done.status, values(done)["seen"], lab.app.payments()) == ("done", seen, payments)
     confirmations = AuditEntry.objects.filter(event="experiment.effect_confirmed")
     assert confirmations.count() == len(payments)
+
+
+def test_another_context_holds_only_the_nodes_that_are_handed_it(lab, configure):
+    guards = ExperimentsConfig(guarded_nodes=["work", "pay"])
+    defaults = GraphConfig(context_defaults=["prompt", "limit"])
+    configure(experiments=guards, graphs={"lab_limited": defaults})
+    lab.load(spec("limited"))
+    graph = limited.copy({"checkpointer": lab.app.saver})
+    graph.invoke({}, {"configurable": {"thread_id": "t-1"}}, context=Settings())
+    lab.sync()
+    assert values(lab.fork("work"))["seen"] == "paid 1"
+    held = lab.fork("work", context={"limit": 3})
+    (hold,) = holds_of(held)
+    assert (hold.name, hold.arguments["(context)"]) == ("pay", {"limit": 3})
+    assert values(lab.settle(held, "run"))["seen"] == "paid 3"
+    assert lab.fork("work", context={"limit": 3}, reuse_recorded=True).status == "done"
+
+
+def test_another_config_holds_only_the_tools_that_are_handed_it(lab, configure):
+    configure(experiments=ExperimentsConfig(safe_nodes=["call"]))
+    lab.record("ringing", chat())
+    assert lab.fork("call").status == "done"
+    held = lab.fork("call", configurable={"model": "large"})
+    assert [hold.name for hold in holds_of(held)] == ["ask_model"]
+    assert values(lab.settle(held, "run"))["messages"][-1]["content"] == "large"
 
 
 def test_a_result_that_does_not_fit_leaves_the_call_held(lab):

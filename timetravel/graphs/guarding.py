@@ -28,7 +28,7 @@ from .intercepting import Call
 from .loading import Graph
 from .matching import Arguments, with_ids
 from .memory import Memory
-from .nodes import code_of, find_nodes, marked_class
+from .nodes import code_of, find_nodes, marked_class, takes_context
 from .pacing import Pace, is_kept, path_of
 from .questions import NodeClass
 from .rewriting import node_result
@@ -114,6 +114,8 @@ class Warden:
             call.subject = raising(task, faults[0])
         elif (standing := self._class_of(task, path, loop)) in ("guarded", "unclassified"):
             arguments = Arguments.of_node(task, loop)
+            if loop and task.name in loop.nodes:
+                self._add_context(arguments, loop.nodes[task.name].bound)
             verdict, recording = self._judge_node(task, scope, standing, arguments)
             scope.confirmed = verdict.action == "run"
             if not scope.confirmed and not task.writers:  # an @task of the functional API
@@ -191,6 +193,14 @@ class Warden:
         # What a person chose for this call stands, though the node has been called safe since.
         return "guarded" if standing == "safe" and task.id in self._memory.verdicts else standing
 
+    def _add_context(self, arguments: Arguments, code: Any) -> None:
+        """What the fork overrides is an argument of the code that takes it, and in no recording."""
+        overrides = self._job.fork.configurable | self._job.fork.context
+        if overrides and takes_context(code):
+            own = arguments.value
+            fields = own if isinstance(own, dict) else {"argument": own}
+            arguments.value = fields | {"(context)": overrides}
+
     def _judge_node(
         self, task: PregelExecutableTask, scope: _Scope, standing: NodeClass, arguments: Arguments
     ) -> tuple[Verdict, Recording | None]:
@@ -244,6 +254,8 @@ class Warden:
                 result.tool_call_id = call_id
             yield Call(tool, True, result)
             return
+
+        self._add_context(arguments, tool)
 
         def is_whole(recording: Recording) -> bool:
             # Called without an ID, it returns a bare value, which a reply only may have kept as is.

@@ -20,9 +20,11 @@ from langchain_core.prompts import BasePromptTemplate
 from langchain_core.runnables import RunnableLambda, RunnableSequence
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.tools import BaseTool
+from langchain_core.tools.base import _get_runnable_config_param
 from langgraph._internal._runnable import RunnableCallable, RunnableSeq
 from langgraph.func import _TaskFunction
 from langgraph.prebuilt import ToolNode
+from langgraph.prebuilt.tool_node import _get_all_injected_args
 from langgraph.pregel import Pregel
 from langgraph.pregel._read import PregelNode
 from langgraph.pregel._write import ChannelWrite
@@ -70,6 +72,17 @@ def is_builtin(runnable: Any) -> bool:
     A subgraph's nodes and a tool are each judged as they start.
     """
     return all(map(_is_builtin_part, _parts(runnable)))
+
+
+def takes_context(runnable: Any) -> bool:
+    """Whether a node or a tool may be handed the run's context or config."""
+    if isinstance(runnable, RunnableCallable):
+        return not {"runtime", "config"}.isdisjoint(runnable.func_accepts)
+    if isinstance(runnable, BaseTool):
+        code = getattr(runnable, "func", None) or getattr(runnable, "coroutine", None)
+        takes_config = _get_runnable_config_param(code or runnable._run)
+        return bool(takes_config or _get_all_injected_args(runnable).runtime)
+    return True
 
 
 def code_of(runnable: Any) -> str:
