@@ -13,6 +13,7 @@ from timetravel.errors import Invalid
 from timetravel.formats.masks import Masks
 from timetravel.models.suites import Case, Suite
 from timetravel.suites.keeping import recall
+from timetravel.suites.packing import pack
 from timetravel.suites.wording import details_of
 
 AMOUNT = {"amount": Decimal("50")}
@@ -235,3 +236,15 @@ def test_a_case_that_could_never_work_is_refused_and_nothing_is_saved(bench):
     with pytest.raises(Invalid, match="Nothing runs after this step"):
         bench.save(thread.checkpoint_set.get(checkpoint_id=thread.head_id))
     assert not Case.objects.exists() and not Suite.objects.exists()
+
+
+@pytest.mark.parametrize("fault", [{"kind": "empty"}, {"kind": "wrong", "value": "7"}])
+def test_a_fault_that_the_next_node_would_not_see_cannot_pass(bench, fault):
+    bench.record("fanned", AMOUNT | {"seen": "once"})
+    faults, sound = [fault | {"field": "amount"}], [{"kind": "no_error"}]
+    with pytest.raises(Invalid, match="amount was already sent to work"):
+        bench.save("work", faults=faults, expectations=sound)
+    case = bench.save("work", faults=[fault | {"field": "seen"}], expectations=sound)
+    assert bench.run(case).status == "passed"
+    report = bench.runner.run(pack(case) | {"faults": faults})
+    assert (report.status, "already sent" in report.problem) == ("error", True)

@@ -66,12 +66,30 @@ def _recording(entry: dict[str, Any]) -> Recording:
 
 def _row(entry: dict[str, Any], start: Key, definition: Definition) -> CheckpointRow:
     key, checkpoint = Key(entry["ns"], entry["checkpoint_id"]), entry["checkpoint"]
+    if key == start:
+        for fault in definition.faults_of("empty", "missing", "wrong"):
+            _require_unsent(fault["field"], checkpoint)
     if key == start and (faults := definition.faults_of("empty", "missing")):
         checkpoint = copy.deepcopy(checkpoint)
         for fault in faults:
             _inject(fault, checkpoint, entry["metadata"])
     metadata = Encoded("json", json.dumps(entry["metadata"]).encode())
     return CheckpointRow(THREAD_ID, *key, entry["parent_id"], from_tree(checkpoint), metadata)
+
+
+def _require_unsent(name: str, checkpoint: dict[str, Any]) -> None:
+    """A node that a Send gave its own copy of the field would pass without meeting the fault."""
+    values = checkpoint["channel_values"]
+    sends = values.get(channels.SENDS) or checkpoint.get("pending_sends")
+    for send in sends if isinstance(sends, list) else []:
+        if marker(send) != "$class" or send["as"] != "args":
+            continue
+        node, argument, *_ = send["value"]
+        if name in values and (name, values[name]) in _fields(argument).items():
+            raise Invalid(
+                f"{name} was already sent to {node}, which would not see the fault. "
+                "Save an earlier step, or make the node raise."
+            )
 
 
 def _inject(fault: Entry, checkpoint: dict[str, Any], metadata: dict[str, Any]) -> None:
