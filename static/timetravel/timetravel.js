@@ -121,7 +121,7 @@ document.addEventListener("htmx:error", ({ detail }) => {
 });
 document.addEventListener("htmx:before:response", ({ detail: { ctx } }) => {
   byId("offline").hidden = byId("signed-out").hidden = true;
-  if (byId("gone") && ctx.sourceElement.id === "poll") {
+  if (byId("gone") && ["poll", "team-state"].includes(ctx.sourceElement.id)) {
     byId("gone").hidden = ![403, 404].includes(ctx.response.status);
   }
 });

@@ -6,20 +6,21 @@ from playwright.sync_api import expect
 
 from tests.support.apps import Application
 from tests.support.browsers import serious_violations, sign_in
-from timetravel.models import Thread
+from timetravel.models import Review, Thread
 
 pytestmark = pytest.mark.long
 
 
-def test_an_open_thread_page_follows_its_source_as_it_is_lost_moved_and_removed(
-    module_dashboard, page, tmp_path
+@pytest.mark.parametrize("model", [Thread, Review])
+def test_an_open_page_follows_its_source_as_it_is_lost_moved_and_removed(
+    module_dashboard, page, tmp_path, model
 ):
     with Application(str(tmp_path / "bank.sqlite"), tmp_path) as app:
         app.start("form")
     served = module_dashboard.serve(app.address)
     sign_in(page, served.link_for("admin"))
-    page.goto(served.url + Thread.objects.get().get_absolute_url())
-    alert, admin = page.locator("#source-alert"), page.context.new_page()
+    page.goto(served.url + model.objects.get().get_absolute_url())
+    alert, admin = page.locator(".source-alert"), page.context.new_page()
     expect(alert).to_have_count(0)
 
     for file in Path(tmp_path).glob("bank.sqlite*"):
@@ -41,4 +42,4 @@ def test_an_open_thread_page_follows_its_source_as_it_is_lost_moved_and_removed(
     admin.get_by_text("Settings and removal").click()
     admin.get_by_label("Type its name to confirm").fill("bank")
     admin.get_by_role("button", name="Remove this source").click()
-    expect(page.get_by_text("This thread is gone.")).to_be_visible()
+    expect(page.get_by_text(f"This {model.__name__.lower()} is gone.")).to_be_visible()

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+from django.urls import reverse
 from django.utils import timezone
 
 from tests.archive.reading import ingest, thread
@@ -46,8 +47,8 @@ def pause(source, paused=True):
     change_source(actor=SHELL, source=source, paused=paused)
 
 
-def text_of(path):
-    return " ".join(signed_in("viewer").get(path).text.split())
+def text_of(path, role="viewer"):
+    return " ".join(signed_in(role).get(path).text.split())
 
 
 def test_health_says_at_once_that_a_source_cannot_be_read_and_pausing_changes_nothing(app, source):
@@ -81,8 +82,9 @@ def test_a_sound_source_that_is_paused_raises_no_alarm_but_is_not_green(source):
     assert program().get("/api/v1/health/").json()["crossed"] == []
 
 
-def alert():
-    found = re.search(r'id="source-alert".*?</p>', text_of(thread().get_absolute_url()))
+def alert(path=None):
+    page = text_of(path, "reviewer") if path else text_of(thread().get_absolute_url())
+    found = re.search(r'class="source-alert.*?</p>', page)
     return re.findall("<strong>(.*?)</strong>", found[0]) if found else []
 
 
@@ -94,6 +96,18 @@ def test_a_threads_page_says_when_its_source_is_behind_paused_or_failing(app, so
     assert alert() == ["Syncing of bank is paused."]
     spoil(app, source)
     assert alert() == ["The source bank cannot be read.", "Syncing of bank is paused."]
+
+
+def test_a_reviews_page_and_its_updates_say_so_too(desk):
+    review = desk.pause("approval")
+    source, page = review.thread.source, review.get_absolute_url()
+    paths = [page, reverse("timetravel:review-team", args=[review.pk])]
+    paths += [reverse("timetravel:review-together", args=[review.pk])]
+    assert list(map(alert, paths)) == [[]] * 3
+    spoil(desk.app, source)
+    pause(source)
+    said = [f"The source {source} cannot be read.", f"Syncing of {source} is paused."]
+    assert list(map(alert, paths)) == [said] * 3
 
 
 @on_both_stores

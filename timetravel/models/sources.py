@@ -1,6 +1,8 @@
 from django.db import models
 from django.utils import timezone
 
+from timetravel import conf
+
 from .fields import AnyJson, AnyText
 
 
@@ -65,6 +67,14 @@ class Source(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def lags(self) -> bool:
+        """Whether its store was last read longer ago than health allows."""
+        limit = conf.current().health.sync_lag
+        if self.kind not in self.ATTACHED or not (self.synced_at and limit):
+            return False
+        return (timezone.now() - self.synced_at).total_seconds() >= limit
 
     @property
     def trouble(self) -> str:

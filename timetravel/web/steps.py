@@ -25,7 +25,7 @@ from timetravel.insights.findings import findings_of
 from timetravel.insights.search import Hit, Search
 from timetravel.insights.states import ViewedHistory
 from timetravel.logs.linking import lines_of, link_lines
-from timetravel.models import Checkpoint, Complaint, Note, Review, Run, Source, Thread
+from timetravel.models import Checkpoint, Complaint, Note, Review, Run, Thread
 from timetravel.models.evidence import OutsideAction
 from timetravel.models.experiments import Experiment
 
@@ -106,14 +106,6 @@ class ThreadPage:
         now = timezone.now()
         return f"{((self.revealed_until or now) - now).total_seconds():.0f}"
 
-    @property
-    def source_lags(self) -> bool:
-        """Whether its store was last read longer ago than health allows."""
-        source, limit = self.thread.source, conf.current().health.sync_lag
-        if source.kind not in Source.ATTACHED or not (source.synced_at and limit):
-            return False
-        return (timezone.now() - source.synced_at).total_seconds() >= limit
-
     @cached_property
     def stamp(self) -> str:
         """Changes whenever the page would."""
@@ -122,7 +114,7 @@ class ThreadPage:
         outside = self.thread.outside_actions.count() if OutsideAction in self.has else 0
         source = self.thread.source
         parts += [bool(self.revealed_until), outside]
-        parts += [slugify(source.trouble), source.paused, self.source_lags]
+        parts += [slugify(source.trouble), source.paused, source.lags]
         parts += [source.report.get("unsent")]
         parts += [Experiment in self.has and experiments_stamp(self.thread)]
         return "-".join(map(str, [*parts, *(row.pk for row in (*self.reviews, *self.notes[-1:]))]))
