@@ -3,10 +3,14 @@
 from contextlib import closing
 
 import pytest
+from django.test import Client
 
 from tests.lab import stateful
 from tests.lab.bench import before, values
 from tests.support.apps import REPOSITORY
+from tests.support.desks import signed_in
+from timetravel.access.tokens import create_token
+from timetravel.audit.actors import SHELL
 from timetravel.experiments.comparing import Comparison, choose_branches
 from timetravel.experiments.queries import holds_of
 from timetravel.graphs.specs import spec_from_target
@@ -43,7 +47,8 @@ def test_a_replay_and_an_exported_case_end_as_the_original_did(bench, name, tmp_
     thread, node = record(bench, name), "front" if name in TEAMS else "model"
     replay = bench.fork(node, nth=0)
     assert (replay.status, replay.run.error, holds_of(replay)) == ("done", "", [])
-    assert Comparison(choose_branches(thread, [], [replay], True)).differing == []
+    comparison = Comparison(choose_branches(thread, [], [replay], True))
+    assert (comparison.differing, comparison.same_path, comparison.outcomes) == ([], True, 1)
 
     file = tmp_path / "suite.json"
     file.write_bytes(write_suite("all", [pack(bench.save(before(thread, node, 0)))], masked=False))
@@ -65,6 +70,25 @@ def test_a_deep_agents_files_come_back_also_those_of_its_subagent(bench):
         "/plan.md": "two",
         "/notes.md": "delivered",
     }
+
+
+def test_a_replay_that_took_a_subagents_recorded_result_reads_as_alike(bench):
+    thread = record(bench, "deep")
+    replay = bench.fork("model", nth=0)
+    again = bench.fork("model", thread=replay.thread)  # it inherits the steps with no subagent
+    for experiment in (replay, again):
+        page = signed_in("engineer").get(experiment.get_absolute_url()).text
+        assert "ended alike" in page and "did not run tools" not in page
+    assert "those steps are not compared" in signed_in("viewer").get(replay.get_absolute_url()).text
+
+    token = create_token(actor=SHELL, name="script", role="engineer")
+    api = Client(headers={"Authorization": f"Bearer {token}"})
+    chosen = {"experiment": [replay.pk, again.pk]}
+    found = api.get(f"/api/v1/threads/{thread.pk}/comparison/", chosen)
+    assert [branch["outcome"] for branch in found.json()["branches"]] == [1, 1, 1]
+
+    stopped = bench.fork("model", nth=0, stop_before=["tools"])
+    assert not Comparison(choose_branches(thread, [], [stopped], True)).same_path
 
 
 def test_a_hand_off_passes_on_the_forks_conversation_not_the_originals(bench):

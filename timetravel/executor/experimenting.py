@@ -162,6 +162,7 @@ class _Supervisor:
         result = {name: getattr(outcome, name) for name in ("field", "code", "notes", "next")}
         result |= {"ending": outcome.ending, "path": outcome.path, "effects": outcome.effects}
         result |= {"unclassified": [*outcome.unclassified], "unsure": outcome.unsure_context}
+        result["not_entered"] = outcome.not_entered
         result["changes"] = None if self.experiment else changes
         with transaction.atomic():
             self._hold()

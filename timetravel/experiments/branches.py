@@ -11,7 +11,7 @@ from timetravel.executor.forking import ancestors_of
 from timetravel.executor.position import line_to
 from timetravel.formats.rows import Key
 from timetravel.formats.state import State
-from timetravel.models import Decision, Thread
+from timetravel.models import Decision, Run, Thread
 from timetravel.models.experiments import Experiment
 from timetravel.models.operations import Operation
 
@@ -49,6 +49,19 @@ class Branch:
             if key.ns and Key(step.enclosing_ns, step.enclosing_id) in kept:
                 kept.add(key)
         return [step for key, step in self.all_steps.items() if key in kept]
+
+    @cached_property
+    def not_entered(self) -> set[str]:
+        """The nodes whose tools got a result in place of running their subagents.
+
+        An experiment has the steps of those that it was forked from, so theirs count too.
+        """
+        if self.experiment is None or self.tip is None:
+            return set()
+        threads = [thread for thread, _ in ancestors_of(self.thread, self.tip)]
+        runs = Run.objects.filter(thread__in=threads, kind=Run.Kind.EXPERIMENT)
+        results = runs.values_list("result", flat=True)
+        return {node for result in results for node in result.get("not_entered", ())}
 
     @property
     def is_live(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from functools import cached_property
+from itertools import permutations
 from typing import Any
 
 from timetravel.archive.catalog import Catalog
@@ -52,6 +53,32 @@ class Column:
     @property
     def path(self) -> list[str]:
         return [visit.nodes for visit in self.visits]
+
+    def visits_beside(self, other: "Column") -> list[Visit]:
+        """Its visits, less those of the subagents whose results the other took without them."""
+        own, theirs = (side._runs_inside(other.branch.not_entered) for side in (self, other))
+        unmatched, waiting = [], list(theirs.values())
+        for ns, path in own.items():
+            if path in waiting:
+                waiting.remove(path)
+            else:
+                unmatched.append(ns)
+        spared = set(unmatched[len(waiting) :])  # the rest ran in both, and went another way
+        return [visit for visit in self.visits if visit.step.ns not in spared]
+
+    def path_beside(self, other: "Column") -> list[str]:
+        return [visit.nodes for visit in self.visits_beside(other)]
+
+    def went_like(self, other: "Column") -> bool:
+        return self.path_beside(other) == other.path_beside(self)
+
+    def _runs_inside(self, nodes: set[str]) -> dict[str, list[str]]:
+        """The path of each graph that was called inside these nodes, by its namespace."""
+        inside, runs = tuple(f"{node}|" for node in nodes), dict[str, list[str]]()
+        for visit in self.visits if inside else ():
+            if f"{channels.graph_path(visit.step.ns)}|".startswith(inside):
+                runs.setdefault(visit.step.ns, []).append(visit.nodes)
+        return runs
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,17 +138,18 @@ class Comparison:
         self._align()
 
     def _align(self) -> None:
-        outcomes: list[Any] = []
+        earlier: list[tuple[Column, Any]] = []
         for column, state in zip(self.columns, self._gists, strict=True):
-            result = [column.path, dict(sorted(state.items())), column.branch.status]
-            if not any(same(result, other) for other in outcomes):
-                outcomes.append(result)
-            column.outcome = next(at for at, other in enumerate(outcomes, 1) if same(result, other))
-            base, path = self.columns[0].path[:_MAX_ALIGNED], column.path[:_MAX_ALIGNED]
+            end = [dict(sorted(state.items())), column.branch.status]
+            column.outcome = _outcome(column, end, earlier)
+            earlier.append((column, end))
+            base = self.columns[0].path_beside(column)[:_MAX_ALIGNED]
+            visits = column.visits_beside(self.columns[0])[:_MAX_ALIGNED]
+            path = [visit.nodes for visit in visits]
             for tag, a, b, c, d in SequenceMatcher(None, base, path, False).get_opcodes():
                 if tag != "equal":
                     column.skipped += base[a:b]
-                    for visit in column.visits[c:d]:
+                    for visit in visits[c:d]:
                         visit.extra = True
 
     @property
@@ -136,7 +164,13 @@ class Comparison:
 
     @property
     def same_path(self) -> bool:
-        return all(column.path == self.columns[0].path for column in self.columns)
+        return all(column.went_like(self.columns[0]) for column in self.columns)
+
+    @property
+    def skips_subagents(self) -> bool:
+        """Whether steps were left out of the comparison, because only some branches ran them."""
+        pairs = permutations(self.columns, 2)
+        return any(len(one.visits_beside(other)) < len(one.visits) for one, other in pairs)
 
     @cached_property
     def differing(self) -> list[str]:
@@ -184,6 +218,17 @@ class Comparison:
             for branch, own in zip(self.branches, said, strict=True)
         ]
         return Talk(name, shared, tails)
+
+
+def _outcome(column: Column, end: Any, earlier: list[tuple[Column, Any]]) -> int:
+    """The number of the first group that it is like in full, or else a new number."""
+    groups = {other.outcome for other, _ in earlier}
+    unlike = {
+        other.outcome
+        for other, other_end in earlier
+        if not (same(end, other_end) and column.went_like(other))
+    }
+    return min(groups - unlike, default=len(groups) + 1)
 
 
 def _visits(steps: list[Step]) -> list[Visit]:

@@ -206,6 +206,7 @@ class _Trial:
         outcome, serde = self.outcome, branch.bench.serde
         branch.bench.copy_to = None
         outcome.path, outcome.effects = warden.path, warden.effects
+        outcome.not_entered = self.job.guards.not_entered(warden.effects)
         outcome.left_running = warden.abandoned
         outcome.holds, outcome.unclassified = list(warden.holds.values()), warden.unanswered()
         if outcome.holds:

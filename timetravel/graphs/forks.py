@@ -124,6 +124,12 @@ class Guards:
     def trusts_tool(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self.safe_tools)
 
+    def not_entered(self, effects: list[dict[str, str]]) -> list[str]:
+        """The nodes in which a tool ran a graph of its own, such as a subagent, and now did not."""
+        spared = {e["name"] for e in effects if e["kind"] == "tool" and e["action"] != "run"}
+        places = (r.step.get("ran_graph_in") for r in self.recordings if r.name in spared)
+        return sorted(set(filter(None, places)))
+
 
 def beside_talk(values: dict[str, Any]) -> dict[str, Any]:
     """A model words its messages anew in each run, so they cannot decide whether calls match."""
@@ -214,6 +220,7 @@ class ForkOutcome:
     path: list[str] = dataclasses.field(default_factory=list)  # each node that started, by path
     # How each guarded call went: its "kind", "name" and "action", as in a `Verdict`.
     effects: list[dict[str, str]] = dataclasses.field(default_factory=list)
+    not_entered: list[str] = dataclasses.field(default_factory=list)  # see `Guards.not_entered`
     holds: list[Hold] = dataclasses.field(default_factory=list)
     # What the graph's set-up lacks: the code of each such node by path, and fields of the context.
     unclassified: dict[str, str] = dataclasses.field(default_factory=dict)

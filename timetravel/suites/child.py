@@ -50,7 +50,7 @@ async def run_case(
     seen.unclassified, seen.unsure_context = outcome.unclassified, outcome.unsure_context
     seen.needs_setup = bool(outcome.unclassified) or outcome.field == SETUP
     assert job.start is not None
-    seen.visited, seen.not_entered = outcome.path, _not_entered(job, outcome.effects)
+    seen.visited, seen.not_entered = outcome.path, outcome.not_entered
     start = RowHistory(job.checkpoints, ()).outline(job.start)
     if start and start.sends and any(f["kind"] in ("empty", "missing") for f in case["faults"]):
         seen.notes.append("The next nodes were sent their own arguments, which have no fault.")
@@ -82,13 +82,6 @@ def _trace(seen: Observation, job: ForkJob, start: Key, saved: list[Row], ending
         # A turn's own input is part of what it started with.
         applied = next((link.key for link in links if link.parent == first), first)
         seen.first_values |= written_values(history, applied)
-
-
-def _not_entered(job: ForkJob, effects: list[dict[str, str]]) -> list[str]:
-    """The nodes in which a tool ran a graph of its own, such as a subagent, and now did not."""
-    spared = {effect["name"] for effect in effects if effect["kind"] == "tool"}
-    places = (r.step.get("ran_graph_in") for r in job.guards.recordings if r.name in spared)
-    return sorted(set(filter(None, places)))
 
 
 def _held(hold: Hold) -> str:
