@@ -2,6 +2,7 @@
 
 import pytest
 from django.test import Client
+from django.utils.html import strip_tags
 
 from tests.support.desks import signed_in
 from timetravel.access.tokens import create_token
@@ -109,3 +110,15 @@ def test_the_api_lists_it_recovers_it_and_masks_what_was_given(mishap):
     shown += [admin.get(url).text for url in ("/runs/1/", "/operations/2/", "/audit/")]
     assert all("Paid with" in text and "planted-secret" not in text for text in shown)
     assert "given its result by hand" in admin.post("/threads/1/evidence/report/").text
+
+
+@pytest.mark.parametrize(
+    ("action", "told"),
+    [("result", "gave a result by hand"), ("end", "ended the run"), ("retry", "tried again")],
+)
+def test_a_plain_nodes_outcome_says_how_it_was_brought_to_an_end(mishap, action, told):
+    run = mishap.start("question").raises()
+    mishap.recover(action, mishap.receipt() if action == "result" else None)
+    outcome = strip_tags(page_of(run).partition("<dt>Outcome</dt>")[2].partition("<dt>By</dt>")[0])
+    assert "pay raised an error" in outcome and f"Then reviewer-1 {told} succeeded" in outcome
+    assert ("Ref 77" in outcome) == (action == "result")

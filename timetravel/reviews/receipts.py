@@ -96,6 +96,12 @@ class Receipt:
         return self.status == Run.Status.SUCCEEDED and not settled
 
     @property
+    def afterwards(self) -> list[Entry]:
+        """What people did next, if this decision's run left work unfinished."""
+        later = [entry for entry in self.history if entry.run and entry.run > self.run]
+        return later if self.unfinished else []
+
+    @property
     def only_took_the_answer(self) -> bool:
         """Whether the run broke off with nothing finished but the middleware's own question."""
         return bool(self.calls and self.unfinished) and self.ran == [self.node]
