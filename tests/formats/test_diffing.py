@@ -138,3 +138,18 @@ def test_a_number_and_a_run_of_changed_words_each_stay_in_one_piece():
         ("added", "send a note"),
         ("same", "."),
     ]
+
+
+@pytest.mark.parametrize(
+    ("brief", "changed"),
+    [
+        (("user", "Hi"), False),
+        ({"role": "user", "content": "Hi"}, False),
+        (("user", "Bye"), True),
+        (("assistant", "Hi"), True),
+        ({"role": "user", "content": "Hi", "name": "ann"}, True),
+    ],
+)
+def test_a_message_that_was_given_in_short_has_changed_only_if_it_says_otherwise(brief, changed):
+    short, full = reread({"talk": [brief]}), reread({"talk": [HumanMessage("Hi")]})
+    assert bool(diff_fields(short, full)) == bool(diff_fields(full, short)) == changed

@@ -8,14 +8,16 @@ from django.utils import timezone
 from langgraph.types import Command
 
 from tests.operations.conftest import OPERATOR
-from tests.recovery.conftest import AGENTS, GRAPHS, MAIL, WIRE
+from tests.recovery.conftest import AGENTS, DELEGATE, GRAPHS, MAIL, WIRE
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
 from tests.support.desks import REVIEWER
+from timetravel.archive.history import ArchivedHistory
 from timetravel.audit.actors import Actor
 from timetravel.delivery import feed
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.executor.ending import cancel_run, settle_run
+from timetravel.formats.diffing import diff_fields
 from timetravel.handover.pending import pending_on
 from timetravel.models import Review, Source, Thread
 from timetravel.operations.acting import operate
@@ -328,3 +330,31 @@ def test_ending_tells_a_subagents_caller_which_of_its_calls_had_finished(mishap)
     finished, raised = last_word(mishap).splitlines()[1:]
     assert finished == 'ls with {"path": "/"}: This call had already been dealt with.'
     assert raised.startswith(f"wire with {json.dumps(WIRE[1])}: This call raised an error")
+
+
+@pytest.mark.parametrize("approved", ["ACME", "Globex"])
+def test_ending_tells_each_of_two_callers_of_its_own_subagent_alone(mishap, approved):
+    wires = [("wire", {"to": name, "amount": 5}) for name in ("ACME", "Globex")]
+    tasks = [("task", {"subagent_type": "payer", "description": json.dumps([w])}) for w in wires]
+    mishap.start("deep", {"messages": [("user", json.dumps(tasks))]})
+    (mishap.key,) = [r.pk for r in mishap.desk.waiting() if approved in str(r.interrupt.value)]
+    mishap.raises()
+    mishap.recover("end")
+    replies = [said.text for said in mishap.owner.state.values["messages"] if said.type == "tool"]
+    for reply, (_, args) in zip(replies, wires, strict=True):
+        raised = f"wire with {json.dumps(args)}: This call raised an error"
+        told = [line.partition(", and may")[0] for line in reply.splitlines()[1:]]
+        assert told == ([raised] if args["to"] == approved else [])
+
+
+@pytest.mark.parametrize(
+    "given", [lambda text: ("user", text), lambda text: {"role": "user", "content": text}, str]
+)
+def test_ending_a_deep_agent_changes_only_the_replies_however_its_input_was_given(mishap, given):
+    mishap.start("deep", {"messages": [given(json.dumps([DELEGATE]))]}).raises()
+    before = mishap.desk.thread().head
+    mishap.recover("end")
+    history = ArchivedHistory(mishap.desk.thread())
+    states = [history.state(key).values for key in (before, history.thread.head)]
+    (talk,) = [change for change in diff_fields(*states) if change.name == "messages"]
+    assert [(part.name, part.kind) for part in talk.parts] == [("2", "added")]

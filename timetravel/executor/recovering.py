@@ -4,11 +4,12 @@ import json
 from itertools import groupby
 from typing import Any
 
+from timetravel.formats.rows import Key
 from timetravel.formats.tasks import Task
 from timetravel.graphs.operation_jobs import Ending, Reply, StandIn
 
 from .position import Position
-from .unfinished import Progress, Work, finished_inner_calls
+from .unfinished import Progress, Work, callers_of, finished_inner_calls
 
 _ENDED = "A person ended the run."
 
@@ -51,8 +52,8 @@ def ending(position: Position, results: dict[str, Any]) -> Ending:
     """
     replies = []
     inner = [
-        f"{_named(call['name'], call['args'])}: This call had already been dealt with."
-        for call in finished_inner_calls(position.history)
+        (key, f"{_named(call['name'], call['args'])}: This call had already been dealt with.")
+        for key, call in finished_inner_calls(position.history)
     ]
     for work in position.work:
         if work.id in results:
@@ -64,13 +65,32 @@ def ending(position: Position, results: dict[str, Any]) -> Ending:
             reply = Reply(work.call_id, work.tool, text, failed=not certain)
         if work.key.ns and work.call_id:
             fate = reply.text.removeprefix(_ENDED).strip()
-            inner.append(f"{_named(work.tool, work.args)}: {fate}")
+            inner.append((work.key, f"{_named(work.tool, work.args)}: {fate}"))
         elif work.call_id:
             replies.append(reply)
-    note = f"{_ENDED} This call has no result."
-    if len(position.standing.heads) > 1:
-        note = f"{_ENDED} This call did not finish, but part of its work may have been done."
-    return Ending(replies, "\n".join([note, *inner]))
+    if len(position.standing.heads) == 1:
+        return Ending(replies, f"{_ENDED} This call has no result.")
+    return _with_inner_calls(position, replies, inner)
+
+
+def _with_inner_calls(
+    position: Position, replies: list[Reply], inner: list[tuple[Key, str]]
+) -> Ending:
+    """Each caller of a subgraph gets the lines about its own. The rest go in the shared note."""
+    note = f"{_ENDED} This call did not finish, but part of its work may have been done."
+    told: dict[str, Reply] = {}
+    shared = [note]
+    for key, line in inner:
+        match callers_of(position.history, key):
+            case [caller]:
+                so_far = told[caller["id"]].text if caller["id"] in told else note
+                text = f"{so_far}\n{line}"
+                told[caller["id"]] = Reply(caller["id"], caller.get("name", ""), text, failed=True)
+            case []:
+                shared.append(line)
+            case _:
+                shared.append(f"By this call or one beside it, {line}")
+    return Ending([*told.values(), *replies], "\n".join(shared))
 
 
 def _named(tool: str, args: Any) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from timetravel.archive import queue
 from timetravel.archive.history import ArchivedHistory
+from timetravel.formats.branches import calling_task
 from timetravel.formats.call_notes import replied_calls, waiting_calls
 from timetravel.formats.calls import Producer, Verdict, read_calls
 from timetravel.formats.messages import as_message, is_conversation
@@ -139,11 +140,19 @@ def finished_work(history: ArchivedHistory) -> list[str]:
     return names
 
 
-def finished_inner_calls(history: ArchivedHistory) -> list[dict[str, Any]]:
-    """The tool calls that finished in the unfinished step of a subgraph or subagent."""
-    tasks = [task for head in history.standing.heads if head.ns for task in history.tasks(head)]
-    calls = [call for task in tasks if task.finished for call in _sent_calls(task)]
-    return [call for call in calls if "name" in call]
+def finished_inner_calls(history: ArchivedHistory) -> Iterator[tuple[Key, dict[str, Any]]]:
+    """The tool calls that finished in the unfinished step of a subgraph or subagent, and where."""
+    for head in filter(lambda head: head.ns, history.standing.heads):
+        for task in filter(lambda task: task.finished, history.tasks(head)):
+            yield from ((head, call) for call in _sent_calls(task) if "name" in call)
+
+
+def callers_of(history: ArchivedHistory, inner: Key) -> list[dict[str, Any]]:
+    """The root graph's open calls that may have started a subgraph. Those of one task all may."""
+    root = history.standing.heads[0]
+    _, task_id = calling_task(Key(inner.ns.partition("|")[0], inner.checkpoint_id))
+    sent = (_sent_calls(task) for task in history.tasks(root) if task.id == task_id)
+    return next(sent, []) or _open_calls(history.state(root).values)[1]
 
 
 def _sent_calls(task: Task) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from operator import is_
 from typing import Any, Literal
 from unicodedata import category
 
-from .messages import as_message
+from .messages import as_message, is_short_for
 from .values import Typed, plain, plain_keys, same
 
 Kind = Literal["added", "removed", "changed"]
@@ -62,9 +62,23 @@ def diff_fields(before: dict[Any, Any], after: dict[Any, Any], depth: int = 0) -
             changes.append(Change(name, "added", after=new[name]))
         elif name not in new:
             changes.append(Change(name, "removed", before=old[name]))
-        elif not same(old[name], new[name]):
-            changes.append(_changed(name, old[name], new[name], depth + 1))
+        elif not same(was := _spelled_like(old[name], new[name]), new[name]):
+            changes.append(_changed(name, was, new[name], depth + 1))
     return changes
+
+
+def _spelled_like(old: Any, new: Any) -> Any:
+    """The old value, with the new one's form of each message that differs in form alone.
+
+    A DeltaChannel's writes keep input as it was given, and its snapshot has it as messages.
+    """
+    if not (isinstance(old, list) and isinstance(new, list)):
+        return old
+    pairs = zip(old, new, strict=False)
+    shared = [
+        now if is_short_for(was, now) or is_short_for(now, was) else was for was, now in pairs
+    ]
+    return [*shared, *old[len(shared) :]]
 
 
 def _changed(name: str, before: Any, after: Any, depth: int) -> Change:

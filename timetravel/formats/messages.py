@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .values import Typed, unwrap
+from .values import Typed, same, unwrap
 
 REMOVE_ALL = "__remove_all__"
 _ROLES = {"user": "human", "assistant": "ai", "AIMessageChunk": "ai"}
@@ -43,3 +43,22 @@ def as_message(value: Any) -> Message | None:
 
 def is_conversation(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(as_message, value))
+
+
+def is_short_for(given: Any, made: Any) -> bool:
+    """Whether `made` is just the LangChain message for a text, a (role, text) pair or a dict."""
+    if isinstance(given, Typed) or not isinstance(made, Typed):
+        return False
+    match given:
+        case str():
+            given = {"role": "user", "content": given}
+        case [str(role), content]:
+            given = {"role": role, "content": content}
+    short, full = as_message(given), as_message(made)
+    if not (short and full and short.role == full.role and short.id in (None, full.id)):
+        return False
+    return same(_told(short), _told(full))
+
+
+def _told(message: Message) -> dict[str, Any]:
+    return {k: v for k, v in message.fields.items() if v and k not in ("role", "type", "id")}
