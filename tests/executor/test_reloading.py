@@ -56,6 +56,14 @@ SAFE = {"timetravel_safe": True}
 builder = StateGraph(State).add_node(ask, metadata=SAFE).add_node(price, metadata=SAFE)
 graph = builder.add_edge(START, "ask").add_edge("ask", "price").compile()
 """
+HEAVY = """
+import pathlib, time
+from langgraph.graph import START, StateGraph
+
+while pathlib.Path(__file__).with_name("stall").exists():
+    time.sleep(0.05)
+graph = StateGraph(dict).add_node("other", lambda state: {}).add_edge(START, "other").compile()
+"""
 HOOK = "def supply(**facts):\n    return {'configurable': {'fee': 'fee1'}}\n"
 
 
@@ -79,8 +87,8 @@ class Shop:
         os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
 
     @contextmanager
-    def served(self):
-        executor = Executor([self.spec])
+    def served(self, *others):
+        executor = Executor([self.spec, *others])
         executor.start()
         try:
             assert executor.published.wait(120)
@@ -201,6 +209,44 @@ def test_a_graph_that_failed_to_import_is_cured_by_a_reload(shop):
         wait_for(lambda: status().changed == ["shop.py"])
         reload()
         assert shop.price_after(shop.approve("first")) == "rate1 fee1 prompt1 v1"
+
+
+def test_an_experiment_tries_a_graph_that_failed_to_import_with_no_wait_or_reload(shop):
+    shop.edit("shop.py", "import os,", "import shop_missing, os,")
+    with shop.served():
+        shop.pause("first")
+        thread = Thread.objects.get(thread_id="first")
+        form = f"{thread.get_absolute_url()}fork/?checkpoint={thread.head_id}"
+        assert "will be tried again" in signed_in("engineer").get(form).text
+        assert "shop_missing" in shop.fork("first", "ask").run.error
+        (shop.folder / "shop_missing.py").touch()
+        assert shop.fork("first", "ask").status == "interrupted"
+        assert Graph.objects.get().state == "broken"  # for live runs, until a reload
+
+
+def test_one_of_several_workers_takes_the_experiments_of_a_graph_that_none_could_load(
+    shop, monkeypatch
+):
+    monkeypatch.setattr("timetravel.executor.presence.processes", list)
+    monkeypatch.setattr("timetravel.executor.presence.wait_for_writers", lambda: None)
+    shop.edit("shop.py", "import os,", "import shop_missing, os,")
+    registry.announce_beside_others([shop.spec])
+    worker = LoadedCode([shop.spec], threading.Event().is_set, shared=True)
+    with closing(Host()) as host:
+        worker.load(host)
+    assert (worker.runnable(), worker.runnable(lab=True)) == ([], [shop.spec])
+    Graph.objects.update(state="ready")  # another worker has it
+    assert worker.runnable(lab=True) == []
+
+
+def test_a_free_worker_takes_a_waiting_run_before_it_imports_the_other_graphs(shop, configure):
+    configure(workers=2)
+    (shop.folder / "heavy.py").write_text(HEAVY)
+    with shop.served(GraphSpec("heavy", "heavy.py:graph", str(shop.folder))):
+        (shop.folder / "stall").touch()
+        slow = shop.approve("slow")
+        wait_for(lambda: Run.objects.get(pk=slow.pk).started_at)
+        assert shop.price_after(shop.approve("next")) == "rate1 fee1 prompt1 v1"
 
 
 def test_workers_that_loaded_at_different_times_are_told_apart_and_all_reload(shop, monkeypatch):

@@ -88,8 +88,13 @@ class LoadedCode:
         return self._live.snapshot if self._live else None
 
     def runnable(self, *, lab: bool = False) -> list[GraphSpec]:
+        """An experiment also tries a graph that no worker could load, as it may be mended."""
         loadings = [one for one in (self._live, self._edited if lab else None) if one]
-        return [spec for spec in self._specs if any(one.can_run(spec.name) for one in loadings)]
+        names = {s.name for s in self._specs if any(one.can_run(s.name) for one in loadings)}
+        if lab and self._shared and len(names) < len(self._specs):
+            broken = self._graphs.filter(state=Graph.State.BROKEN)
+            names.update(broken.values_list("name", flat=True))
+        return [spec for spec in self._specs if spec.name in names]
 
     def load(self, host: Host) -> None:
         """Load the graphs for the first time, in a child that goes on to serve live runs."""

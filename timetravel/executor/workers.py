@@ -82,8 +82,9 @@ class Executor:
             self.published.wait()
             if number and not self.shared:
                 self._wait_until_needed()
+            cold: list[GraphSpec] = []
             while not self._stopping.is_set():
-                self._attempt(lambda: self._take_one(host))
+                self._attempt(lambda: self._take_one(host, cold))
         finally:
             host.close()
             connection.close()
@@ -108,19 +109,19 @@ class Executor:
                 if leases.backed_up():
                     return
 
-    def _warm(self, host: Host) -> None:
-        """So that the first decision does not wait for imports."""
-        for spec in self._code.runnable():
-            if not self._stopping.is_set():
-                host.ask("describe", spec)
-
-    def _take_one(self, host: Host) -> None:
-        if host.use(self._code.snapshot):
-            self._warm(host)
+    def _take_one(self, host: Host, cold: list[GraphSpec]) -> None:
+        """A waiting run goes before `cold`, the graphs that the child has yet to import."""
+        self._use_loaded_code(host, cold)
         self._code.offer_new_threads(host)
         if run := self._claim(lab=False):
-            host.use(self._code.snapshot)  # a reload may have ended this moment
+            self._use_loaded_code(host, cold)  # a reload may have ended this moment
             perform(run, self.specs[run.graph], host, self._stopping, fenced=self.shared)
+        elif cold:
+            host.ask("describe", cold.pop(0))  # so that a decision does not wait for its import
+
+    def _use_loaded_code(self, host: Host, cold: list[GraphSpec]) -> None:
+        if host.use(self._code.snapshot):
+            cold[:] = self._code.runnable()
 
     def _take_experiment(self, host: Host) -> None:
         if run := self._claim(lab=True):

@@ -48,6 +48,9 @@ class StartingPoint:
     def graph(self) -> Graph | None:
         if self._chosen:
             return next((g for g in self.catalog.usable if g.name == self._chosen), None)
+        usable = self.catalog.usable
+        if [graph.state for graph in usable] == [Graph.State.BROKEN] and not usable[0].info:
+            return self.catalog.named_by(self.thread).graph or usable[0]  # no nodes to match by
         return self.catalog.match(self.thread).graph
 
     @cached_property
@@ -90,11 +93,18 @@ class StartingPoint:
             return f"It cannot be told which graph wrote this thread. Choose one of {usable}."
         if graph.state == Graph.State.ABSENT:
             return f"The graph {graph} is not loaded. Add it to --graphs or --graph."
-        if graph.state == Graph.State.BROKEN:
-            return f"The graph {graph} failed to load: {graph.error}"
         if self.state.problem:
             return f"This checkpoint cannot be read: it is {self.state.problem.reason}."
         return ""
+
+    @property
+    def load_warning(self) -> str:
+        """A failed import refuses no experiment, since the code may have been mended since."""
+        graph = self.graph
+        if graph is None or graph.state != Graph.State.BROKEN:
+            return ""
+        error = graph.edited.get("error", graph.error)
+        return f"The graph {graph} failed to load, and will be tried again as it is now: {error}"
 
 
 def check_fork(point: StartingPoint, fork: Fork) -> Fork:
