@@ -83,6 +83,7 @@ def test_each_call_of_a_task_is_offered_its_own_recorded_result(lab):
     lab.record("checkout", 5)
     held = lab.fork("checkout")
     assert [hold.result for hold in holds_of(held)] == [{"receipt": 5}]
+    assert [hold.arguments for hold in holds_of(held)] == [{"amount": 5}]
     assert "cannot be compared" in signed_in("engineer").get(held.get_absolute_url()).text
     while held.status == "held":
         held = lab.settle(held, "recorded")
@@ -92,7 +93,7 @@ def test_each_call_of_a_task_is_offered_its_own_recorded_result(lab):
 def test_tasks_of_sent_nodes_keep_their_results_apart(lab):
     lab.record("fanning", {"amount": 5})
     holds = holds_of(lab.fork("check"))
-    assert {hold.arguments[0][0]: hold.result for hold in holds} == {n: f"sent {n}" for n in "abc"}
+    assert {hold.arguments["to"]: hold.result for hold in holds} == {n: f"sent {n}" for n in "abc"}
 
 
 def test_a_case_reuses_the_results_of_tasks_only_if_told_to(lab):

@@ -1,5 +1,6 @@
 """Telling whether a guarded call is one that the original run made."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -81,6 +82,17 @@ def _plain(value: Any) -> Any:
         return repr(value)
 
 
+def _by_name(task: PregelExecutableTask) -> dict[str, Any]:
+    """An `@task`'s arguments under the names of its parameters, which masks go by too."""
+    args, options = task.input
+    try:
+        call = getattr(task.proc, "steps", [task.proc])[0]
+        signature = inspect.signature(call.func or call.afunc)
+        return dict(signature.bind(*args, **options).arguments)
+    except (AttributeError, TypeError, ValueError):  # it has no signature, or they do not fit it
+        return {f"argument {number}": value for number, value in enumerate(args, 1)} | dict(options)
+
+
 class Arguments:
     """What a call is given, in plain form."""
 
@@ -120,7 +132,7 @@ class Arguments:
     def of_node(cls, task: PregelExecutableTask, loop: PregelLoop | None) -> "Arguments":
         """From the channels, since the node's own input has defaults that no checkpoint holds."""
         if not task.writers:
-            found = cls(task.input)
+            found = cls(_by_name(task))
             found.place = task_path_str(task.path)
             return found
         reads = loop.nodes[task.name].channels if loop and task.path[0] == channels.PULL else None
