@@ -207,6 +207,21 @@ def test_a_rejected_breakpoint_ends_the_run_without_its_node(page, office):
     assert (state.next, "Decimal('1.11')" in office.app.payments()) == ((), False)
 
 
+def test_the_button_and_the_preview_follow_an_edit_past_the_threshold(page, office):
+    office.app.start("transfer", "raised", amount=Decimal("70.00"))
+    office.open(page, "raised")
+    page.get_by_label("amount").fill("7000.00")
+    expect(page.locator("#preview")).to_contain_text("it takes two approvals")
+    expect(page.get_by_role("button", name="Approve and resume")).to_have_count(0)
+    page.get_by_label("amount").fill("80.00")
+    expect(page.get_by_role("button", name="Approve and resume", exact=True)).to_be_visible()
+    page.get_by_label("amount").fill("7000.00")
+    send(page, "Give the first approval")
+    expect(page.get_by_text("nothing runs until then")).to_be_visible()
+    expect(page.locator("#preview")).to_contain_text("Runs next")
+    expect(page.locator("#takes-two")).to_have_count(0)  # one more is all that it now takes
+
+
 def test_two_reviewers_see_each_other_and_both_approve_a_large_transfer(page, office, browser):
     office.app.start("transfer", "large", amount=Decimal("7000.00"))
     with browser.new_context() as context:

@@ -1,10 +1,15 @@
 import re
 
+import pytest
+from django.urls import reverse
 from django.utils.html import strip_tags
 
 from tests.reviews import shapes
-from tests.support.desks import signed_in
+from tests.support.desks import REVIEWER, signed_in
 from timetravel.conf import QueueConfig
+from timetravel.models import Run
+from timetravel.reviews.checking import Proposal
+from timetravel.reviews.deciding import request_preview
 
 
 def words(reply):
@@ -45,3 +50,32 @@ def test_every_form_for_a_decision_shows_the_instructions_that_its_receipt_recor
     ):
         assert reply.text.count("Ring the <strong>customer</strong> first.") == 1
         assert "Reason required" in words(reply)
+
+
+def test_runs_that_were_cut_off_share_one_notice_in_the_queue(desk):
+    runs = [desk.decide(desk.pause("transfer", f"t-{number}")) for number in range(3)]
+    Run.objects.filter(pk=runs[0].pk).update(status="unknown")
+    assert "A run of t-0 was cut off" in words(signed_in("reviewer").get("/reviews/"))
+    Run.objects.update(status="unknown")
+    page = signed_in("reviewer").get("/reviews/")
+    assert words(page).count("cut off") == 1 and "3 runs were cut off" in words(page)
+    assert f'href="{runs[0].get_absolute_url()}">Settle the oldest' in page.text
+
+
+@pytest.mark.parametrize(
+    ("graph", "condition", "edits", "warned"),
+    [
+        ("transfer", "state.amount > 500", {"amount": "9000"}, True),
+        ("transfer", "state.amount > 500", {"amount": "300"}, False),
+        ("approval", "state.amount > 500", {"amount": "9000"}, True),
+        ("approval", "answer == true", {"amount": "300"}, False),
+    ],
+)
+def test_the_preview_says_when_an_edit_takes_two_approvals(
+    desk, configure, graph, condition, edits, warned
+):
+    configure(queues={"big": QueueConfig(two_approvals_when=condition, require_reason=True)})
+    run = request_preview(actor=REVIEWER, review=desk.pause(graph), proposal=Proposal(edits=edits))
+    desk.drain()
+    shown = words(signed_in("reviewer").get(reverse("timetravel:preview", args=[run.pk])))
+    assert "Runs next" in shown and ("it takes two approvals" in shown) == warned

@@ -72,6 +72,20 @@ def apply_policies(actor: Actor, situation: Situation, proposal: Proposal, reaso
     return any(_takes_two(queue, asked, certain) for queue in (*own.values(), *beside))
 
 
+def edits_take_two(actor: Actor, situation: Situation, draft: Proposal) -> bool:
+    """Whether a decision that is being typed takes two people because of what it changes."""
+    if not (draft.edited or _edited_args(situation, draft)):
+        return False
+    try:
+        if not apply_policies(actor, situation, draft, reason="not given yet"):
+            return False
+        # With no answer yet, a condition on the answer counts as met, whatever the edits are.
+        unanswered = situation.review.kind == Review.Kind.INTERRUPT and draft.answer is NO_ANSWER
+        return not (unanswered and apply_policies(actor, situation, Proposal(), "not given yet"))
+    except (Forbidden, Invalid):  # deciding is refused, and says why
+        return False
+
+
 def takes_two_as_asked(situation: Situation) -> bool:
     """Whether approving it unchanged is known to take two people."""
     return any(_as_it_has_stood(situation, {}))

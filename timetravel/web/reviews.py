@@ -94,7 +94,8 @@ def _move_on(request: Request, review: Review, run: Run | None, *, to_next: bool
     if run and not to_next:
         return redirect(run.get_absolute_url() + view.query)
     said = f"Your decision on {name} is on its way."
-    messages.success(request, said if run else f"You approved {name}. It needs a second approval.")
+    waits = f"You approved {name}. It needs a second approval, and nothing runs until then."
+    messages.success(request, said if run else waits)
     if not to_next:
         return redirect(review.get_absolute_url() + view.query)
     following = view.after(request.actor, review)

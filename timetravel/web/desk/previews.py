@@ -1,13 +1,17 @@
 """What a review's edits would do, rehearsed as they are typed."""
 
 import time
+from dataclasses import replace
 
 from django.http import HttpResponse
 
 from timetravel.access.permissions import Permission
 from timetravel.errors import TimetravelError
 from timetravel.models import Run
+from timetravel.reviews.approvals import first_approval
+from timetravel.reviews.checking import NO_ANSWER, Proposal
 from timetravel.reviews.deciding import request_preview
+from timetravel.reviews.policies import edits_take_two
 from timetravel.reviews.situation import Situation
 from timetravel.reviews.worklist import reviews_for
 from timetravel.web.decision_form import DecisionForm
@@ -46,7 +50,18 @@ def _show_preview(request: Request, run: Run) -> HttpResponse:
     if run.active or not rehearsal:
         return show(request, "reviews/_preview", thread=review.thread, run=run, problem=run.error)
     edited = {name: rehearsal["edited"][name] for name in run.request["edits"]}
-    effect = effect_of(Situation(review), edited, run.request["argument_edits"])
+    situation = Situation(review)
+    effect = effect_of(situation, edited, run.request["argument_edits"])
+    draft = Proposal(**run.request)
+    if draft.answer is None:
+        draft = replace(draft, answer=NO_ANSWER)
     return show(
-        request, "reviews/_preview", thread=review.thread, run=run, rehearsal=rehearsal, **effect
+        request,
+        "reviews/_preview",
+        thread=review.thread,
+        run=run,
+        rehearsal=rehearsal,
+        # Once there is a first approval, the next one may well run it.
+        takes_two=not first_approval(review) and edits_take_two(request.actor, situation, draft),
+        **effect,
     )

@@ -45,7 +45,8 @@ def queue(request: Request) -> HttpResponse:
     current = next((found for found in queues if found.name == view.queue), None)
     policy = conf.current().queues.get(view.queue)
     runs = Run.objects.filter(live=True, status__in=Run.LOCKING).select_related("thread")
-    holding = list(visible(actor, runs, "thread__source").order_by("pk")[:200])
+    holding = visible(actor, runs, "thread__source").order_by("pk")
+    unknown = holding.filter(status=Run.Status.UNKNOWN)
     hands_over = all(review.thread.source.hand_over for review in shown) and keys
     return show(
         request,
@@ -59,8 +60,9 @@ def queue(request: Request) -> HttpResponse:
         queues=queues if len(queues) > 1 else [],
         reviews=reviews,
         rows=[(r, approvers.get(r.pk), comments.get(r.pk)) for r in shown],
-        unknown=[run for run in holding if run.status == Run.Status.UNKNOWN][:20],
-        overdue_runs=[run for run in holding if run.overdue][:20],
+        unknown_count=unknown.count(),
+        oldest_unknown=unknown.first(),
+        overdue_runs=[run for run in holding[:200] if run.overdue][:20],
         setbacks=setbacks(actor),
         no_graphs="" if usable or hands_over else NO_GRAPHS,
         broken=[graph for graph in usable if graph.state == Graph.State.BROKEN],
