@@ -119,6 +119,12 @@ def deep():
     return create_deep_agent(Scripted(), [mail], subagents=[payer])
 
 
+def deep_alone():
+    from deepagents import create_deep_agent
+
+    return create_deep_agent(Scripted(), [wire, mail], interrupt_on={"wire": True})
+
+
 def _with_tool_node():
     builder = StateGraph(MessagesState)
     builder.add_node("model", lambda state: {"messages": [Scripted().invoke(state["messages"])]})

@@ -32,7 +32,7 @@ def opening(name):
     """The input with which the application starts each graph."""
     if name == "deep":
         return {"messages": [("user", json.dumps([DELEGATE, MAIL]))]}
-    if name in (*AGENTS, "tool_node"):
+    if name in (*AGENTS, "tool_node", "deep_alone"):
         return {"messages": [("user", json.dumps([WIRE, MAIL]))]}
     return {"amount": 150}
 
@@ -42,7 +42,8 @@ class Owner:
 
     def __init__(self, app, name):
         self.app, self.name = app, name
-        self.graph = app.graph(agents.deep() if name == "deep" else getattr(agents, name))
+        found = getattr(agents, name)
+        self.graph = app.graph(found() if name.startswith("deep") else found)
         self.config = app.config("t-1")
 
     def invoke(self, value):

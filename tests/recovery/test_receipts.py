@@ -19,7 +19,7 @@ def page_of(run):
     return " ".join(signed_in("viewer").get(run.get_absolute_url(), follow=True).text.split())
 
 
-@pytest.mark.parametrize("name", ["batched", "per_call", "deep"])
+@pytest.mark.parametrize("name", ["batched", "per_call", "deep", "deep_alone"])
 def test_a_call_is_said_to_be_executed_only_once_it_has_returned(mishap, name):
     run = mishap.start(name).raises()
     assert fate(mishap) == (["raised"], None)
@@ -32,7 +32,7 @@ def test_a_call_is_said_to_be_executed_only_once_it_has_returned(mishap, name):
     assert "Executed" in page_of(run) and "In an earlier attempt it raised" in page_of(run)
 
 
-@pytest.mark.parametrize("name", ["batched", "per_call", "deep"])
+@pytest.mark.parametrize("name", ["batched", "per_call", "deep", "deep_alone"])
 def test_a_result_given_by_hand_is_shown_as_such(mishap, name):
     run = mishap.start(name).is_killed()
     assert "wire" in page_of(run) and "Middleware" not in page_of(run)

@@ -11,7 +11,7 @@ from timetravel.archive.history import ArchivedHistory
 from timetravel.formats.branches import calling_task
 from timetravel.formats.call_notes import replied_calls, waiting_calls
 from timetravel.formats.calls import Producer, Verdict, read_calls
-from timetravel.formats.messages import as_message, is_conversation
+from timetravel.formats.messages import as_message, has_messages
 from timetravel.formats.rows import Key
 from timetravel.formats.tasks import Kind, Task
 from timetravel.formats.values import Typed, plain, same
@@ -219,7 +219,7 @@ def _open_calls(values: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:
     """The field that holds a conversation, and the calls at its end that have no result."""
     for name, talk in values.items():
         answered = set()
-        for item in reversed(talk) if is_conversation(talk) else ():
+        for item in reversed(talk) if has_messages(talk) else ():
             message = as_message(item)
             if message and message.role == "tool":
                 answered.add(str(message.fields.get("tool_call_id")))

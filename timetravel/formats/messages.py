@@ -45,6 +45,11 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(as_message, value))
 
 
+def has_messages(value: Any) -> bool:
+    """Unlike `is_conversation`, it allows for the raw input that a DeltaChannel's writes keep."""
+    return isinstance(value, list) and any(map(as_message, value))
+
+
 def is_short_for(given: Any, made: Any) -> bool:
     """Whether `made` is just the LangChain message for a text, a (role, text) pair or a dict."""
     if isinstance(given, Typed) or not isinstance(made, Typed):

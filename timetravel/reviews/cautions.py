@@ -6,7 +6,7 @@ from typing import Any
 from timetravel.archive import queue
 from timetravel.archive.catalog import level_of
 from timetravel.formats.calls import Producer, read_calls
-from timetravel.formats.messages import Message, as_message, is_conversation
+from timetravel.formats.messages import Message, as_message, has_messages
 from timetravel.formats.tasks import Kind
 from timetravel.formats.values import plain, same
 from timetravel.models import Decision, Review, Run
@@ -26,7 +26,7 @@ def cautions_of(situation: Situation) -> list[str]:
 
 
 def _messages(situation: Situation) -> list[Message]:
-    talks = [value for value in situation.state.values.values() if is_conversation(value)]
+    talks = [value for value in situation.state.values.values() if has_messages(value)]
     return [found for item in (talks[0] if talks else ()) if (found := as_message(item))]
 
 

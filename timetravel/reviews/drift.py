@@ -6,7 +6,7 @@ The stored question is never refreshed, so after an edit it may no longer say wh
 from typing import Any
 
 from timetravel.archive.history import ArchivedHistory
-from timetravel.formats.messages import Message, as_message, is_conversation
+from timetravel.formats.messages import Message, as_message, has_messages
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain, same
 from timetravel.models import Review
@@ -50,7 +50,7 @@ def calls_in(message: Message) -> list[dict[str, Any]]:
 
 def open_calls(values: dict[str, Any]) -> list[dict[str, Any]]:
     """The calls of the last AI message, which are the ones that the middleware lets run."""
-    for talk in filter(is_conversation, values.values()):
+    for talk in filter(has_messages, values.values()):
         said = (found for found in map(as_message, reversed(talk)) if found and found.role == "ai")
         if last := next(said, None):
             parts = ("id", "name", "args")

@@ -16,7 +16,7 @@ from timetravel.formats.calls import Producer, read_calls
 from timetravel.formats.channels import BY_HAND, RUN_TAG, is_state
 from timetravel.formats.decoding import decode
 from timetravel.formats.diffing import Change, diff_fields
-from timetravel.formats.messages import Message, as_message, is_conversation
+from timetravel.formats.messages import Message, as_message, has_messages
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
 from timetravel.models import Approval, Attempt, Decision, Review, Run, Source, Thread
@@ -342,7 +342,7 @@ def _results(then: dict[str, Any], after: dict[str, Any]) -> dict[Any, Message]:
     """The tool messages that followed the decision, by the ID of their call."""
     found: dict[Any, Message] = {}
     for name, talk in then.items():
-        if is_conversation(talk) and is_conversation(after.get(name)):
+        if has_messages(talk) and has_messages(after.get(name)):
             for message in filter(None, map(as_message, after[name][len(talk) :])):
                 found.setdefault(str(message.fields.get("tool_call_id")), message)
     return found
