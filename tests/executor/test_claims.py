@@ -93,7 +93,9 @@ def says_it_ran_twice(desk, run):
     thread, warning = desk.thread(), run.result["warnings"][0]
     found = findings_of(ArchivedHistory(thread), Steps(thread), Catalog())[0]
     assert warning.startswith("confirm ran twice")
-    assert receipts_of(thread)[0].ran_twice == found.detail == warning
+    (receipt,) = receipts_of(thread)
+    assert receipt.ran_twice == found.detail == warning
+    assert (receipt.stored, receipt.confirmed, receipt.answer) == (False, True, True)
     assert signed_in("reviewer").get(run.get_absolute_url()).text.count("confirm ran twice") == 2
 
 

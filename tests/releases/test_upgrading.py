@@ -2,7 +2,7 @@
 
 Each has a thread that was edited and answered, one that waits, a note, a log line, a user and a
 token. Its source is a `timetravel.Checkpointer`, so the file is all that there is. From 0008 on,
-each also has a chat of four turns.
+each also has a chat of four turns, and from 0017 on a thread with a run's claims.
 """
 
 import lzma

@@ -151,10 +151,12 @@ def receipts_of(thread: Thread, review: Review | None = None) -> list[Receipt]:
 def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
     review, run = decision.review, decision.run
     first: Approval | None = getattr(decision, "approval", None)
-    stored = _stored_answer(decision, history)
+    # Where the application ran the step too, the store may hold its answer.
+    stored = [] if run.result.get("ran_twice") else _stored_answer(decision, history)
     doubts = run.result.get("warnings") or run.result.get("settled_by")
     answered = review.kind == Review.Kind.INTERRUPT and decision.action == Decision.Action.RESUME
-    confirmed = answered and run.status == Run.Status.SUCCEEDED and not doubts
+    taken = (run.status == Run.Status.SUCCEEDED and not doubts) or "ran_twice" in run.result
+    confirmed = answered and taken
     ran, changes, after = _effect(decision, history)
     before = history.state(Key(review.ns, decision.checkpoint_id)).values if decision.edits else {}
     attempts = _Attempts(decision)
