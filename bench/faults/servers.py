@@ -106,7 +106,9 @@ class Postgres:
         wait_for(lambda: self.started_at() not in (None, before), "Postgres to restart")
 
     def complaints_of_space(self) -> int:
-        return self.folder.with_suffix(".log").read_text().count("No space left on device")
+        """After a crash on a full disk, it refuses connections in other words."""
+        log = self.folder.with_suffix(".log").read_text()
+        return log.count("No space left on device") + log.count("could not write init file")
 
     @contextmanager
     def full_disk(self) -> Iterator[Callable[[], None]]:
