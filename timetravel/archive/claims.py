@@ -3,6 +3,7 @@
 import datetime as dt
 from dataclasses import dataclass
 
+from django.db.models import Q
 from django.utils import timezone
 
 from timetravel import conf
@@ -59,8 +60,11 @@ def foreign_claim(history: ArchivedHistory) -> ForeignClaim | None:
     thread = history.thread
     if thread.head is None or (claim := stored_claim(history, thread.head)).released:
         return None
-    started = thread.runs.filter(live=True, started_at__isnull=False)
-    if any(claim_token(run) == claim.token for run in started):
+    # Not one that is yet to start: after a restore, it may have gone further than is known here.
+    known = thread.runs.filter(
+        Q(started_at__isnull=False) | Q(status=Run.Status.REFUSED), live=True
+    )
+    if any(claim_token(run) == claim.token for run in known):
         return None
     updated = thread.updated_at
     updated = updated if timezone.is_aware(updated) else timezone.make_aware(updated)
