@@ -13,11 +13,12 @@ pytestmark = pytest.mark.long
 
 @pytest.mark.parametrize("model", [Thread, Review])
 def test_an_open_page_follows_its_source_as_it_is_lost_moved_and_removed(
-    module_dashboard, page, tmp_path, model
+    module_dashboard, page, tmp_path, model, request
 ):
     with Application(str(tmp_path / "bank.sqlite"), tmp_path) as app:
         app.start("form")
     served = module_dashboard.serve(app.address)
+    request.addfinalizer(served.stop)
     sign_in(page, served.link_for("admin"))
     page.goto(served.url + model.objects.get().get_absolute_url())
     alert, admin = page.locator(".source-alert"), page.context.new_page()
