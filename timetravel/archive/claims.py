@@ -13,7 +13,7 @@ from timetravel.formats.claims import stored_claim, token_of
 from timetravel.formats.outline import Outline
 from timetravel.models import Run
 
-from .history import ArchivedHistory
+from .history import ArchivedHistory, aware
 
 
 def claim_token(run: Run) -> str:
@@ -66,8 +66,7 @@ def foreign_claim(history: ArchivedHistory) -> ForeignClaim | None:
     )
     if any(claim_token(run) == claim.token for run in known):
         return None
-    updated = thread.updated_at
-    updated = updated if timezone.is_aware(updated) else timezone.make_aware(updated)
+    updated = aware(thread.updated_at)
     return ForeignClaim(claim.by, max(claim.at or updated, updated))
 
 

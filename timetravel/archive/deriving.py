@@ -1,11 +1,9 @@
 """The columns that lists and timelines read, worked out from the stored bytes."""
 
-import datetime as dt
 from collections.abc import Container, Iterable
 from typing import Any
 
 from django.db.models import Count, Max, Min, Q
-from django.utils import timezone
 
 from timetravel.access.masking import masks_for
 from timetravel.formats import channels
@@ -18,7 +16,7 @@ from timetravel.models import Checkpoint, Thread
 
 from . import bulk
 from .claims import author_of
-from .history import ArchivedHistory
+from .history import ArchivedHistory, aware
 
 # Raise this when a change here or in `formats` reads old rows differently. Threads with another
 # version are derived again at the next start.
@@ -120,11 +118,6 @@ def count_stored(thread: Thread) -> None:
     thread.checkpoint_count, thread.unreadable_count = totals["count"], totals["flawed"]
     thread.started_at = totals["started"] or thread.started_at
     thread.updated_at = totals["updated"] or thread.updated_at
-
-
-def aware(time: dt.datetime) -> dt.datetime:
-    """A project without `USE_TZ` reads naive times from the database. A checkpoint's never is."""
-    return time if time.tzinfo else timezone.make_aware(time, timezone.get_default_timezone())
 
 
 def count_new(thread: Thread, outlines: list[Outline]) -> None:

@@ -1,10 +1,12 @@
 """A thread's history, read from the archive."""
 
+import datetime as dt
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 from django.db.models import Max
+from django.utils import timezone
 
 from timetravel.formats.history import History
 from timetravel.formats.outline import Contents
@@ -163,3 +165,8 @@ class NewHistory(ArchivedHistory):
 
     def subgraph_heads(self, key: Key) -> list[Key]:
         return self._offered_heads(key)
+
+
+def aware(time: dt.datetime) -> dt.datetime:
+    """A project without `USE_TZ` reads naive times from the database. A checkpoint's never is."""
+    return time if time.tzinfo else timezone.make_aware(time, timezone.get_default_timezone())

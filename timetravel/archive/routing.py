@@ -16,8 +16,7 @@ from timetravel.formats.values import plain
 from timetravel.models import Review, Source, Thread
 
 from .catalog import METADATA_NAMES, Catalog
-from .deriving import aware
-from .history import ArchivedHistory
+from .history import ArchivedHistory, aware
 
 ROUTED = (
     "queue",

@@ -190,7 +190,7 @@ class Applying:
                 warnings += await confirming.foreign_branches(self._live, self._saver, self._plan)
             except Exception as problem:
                 warnings.append(f"The thread could not be read back: {first_line(problem)}")
-        await self._claim.release(None, error, None)
+        await self._claim.release(error)
         await self._flush()
         outcome = _outcome(error, self._started) | {"warnings": warnings, "written": self._tips()}
         if self._saver.watch.twice:

@@ -29,8 +29,7 @@ def suspend(run: Run, outcome: Outcome) -> None:
     request = run.request | {"claim": claim_token(run), "suspended_at": outcome.stopped_at}
     warnings = [*run.result.get("warnings", ()), *outcome.warnings]
     result = run.result | ({"warnings": warnings} if warnings else {})
-    queued = {"status": Run.Status.QUEUED, "lease": "", "lease_until": None}
-    if leases.held(run).update(**queued, request=request, result=result):
+    if leases.requeue(leases.held(run), request=request, result=result):
         _record(Event.RUN_SUSPENDED, run, {"checkpoint_id": outcome.stopped_at})
 
 

@@ -167,14 +167,13 @@ def sweep() -> None:
         if run.started_at and run.kind in Run.LAB_KINDS:
             end(run, Status.FAILED, only=same, error="The worker stopped answering.")
         elif run.suspended:
-            unchanged = same.filter(lease_until=run.lease_until)  # going on renews the lease
-            unchanged.update(status=Status.QUEUED, lease="", lease_until=None)
+            leases.requeue(same.filter(lease_until=run.lease_until))  # going on renews the lease
         elif run.started_at:
             end_lost(run, "The worker stopped answering.", only=same)
         elif run.cancel_requested:
             end(run, Status.CANCELLED, only=same.filter(started_at=None))
         else:
-            same.filter(started_at=None).update(status=Status.QUEUED, lease="", lease_until=None)
+            leases.requeue(same.filter(started_at=None))
     previews = Run.Kind.PREVIEW, Run.Kind.FORK_PREVIEW
     old = Run.objects.filter(kind__in=previews, created_at__lt=now - PREVIEW_LIFETIME)
     if old.exists():

@@ -127,7 +127,7 @@ class _Supervisor:
         if cancelled is None:
             raise _Over
         if self.stopping.is_set() and not run.started_at:
-            leases.held(run).update(status=Status.QUEUED, lease="", lease_until=None)
+            leases.requeue(leases.held(run))
             raise _Over
         if cancelled:
             self._stop(Status.CANCELLED, "It was cancelled.")

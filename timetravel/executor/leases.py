@@ -76,6 +76,11 @@ def held(run: Run) -> QuerySet[Run]:
     return Run.objects.filter(pk=run.pk, status=Run.Status.RUNNING, lease=run.lease)
 
 
+def requeue(runs: QuerySet[Run], **values: Any) -> bool:
+    """Put a run back in the queue, with no lease. False if `runs` no longer selects it."""
+    return bool(runs.update(status=Run.Status.QUEUED, lease="", lease_until=None, **values))
+
+
 def renew(run: Run) -> bool:
     return bool(held(run).update(lease_until=_until()))
 

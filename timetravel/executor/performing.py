@@ -155,7 +155,7 @@ class _Supervisor:
             return False
         if self.stopping.is_set() and not self.started:
             self.child.kill()
-            leases.held(run).update(status=Status.QUEUED, lease="", lease_until=None)
+            leases.requeue(leases.held(run))
             return False
         if self.stopping.is_set() and not self.suspending:
             self.suspending = True

@@ -37,7 +37,7 @@ class StoreClaim:
         if not self._taken:
             raise Conflict("The store did not keep this run's claim on the step, so nothing ran.")
 
-    async def release(self, kind: object, error: BaseException | None, trace: object) -> None:
+    async def release(self, error: BaseException | None) -> None:
         """At the head that the run leaves. It stays open if the store may lack some of what ran."""
         if not self._taken or self._saver.watch.lost_a_save or not has_ended(error):
             return

@@ -84,7 +84,7 @@ async def decide(
         await require_unchanged(live, plan)
         await claim.require_free()
         await gate.start()
-        attempt.stack.push_async_exit(claim.release)
+        attempt.stack.push_async_exit(lambda kind, error, trace: claim.release(error))
         await claim.take()
         await require_unchanged(live, plan)  # the gate may have taken a while
         attempt.started = True
