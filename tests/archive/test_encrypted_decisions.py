@@ -22,8 +22,8 @@ from timetravel.models import Approval, AuditPayload, Comment, Decision, Note, R
 from timetravel.models.encryption import BY_STORE_KEY, decrypt
 from timetravel.operations.acting import operate
 from timetravel.operations.outlook import Intent
-from timetravel.operations.recovering import recover
-from timetravel.retention.encrypting import encrypt_clear_rows
+from timetravel.operations.recovery import recover
+from timetravel.retention.encryption import encrypt_clear_rows
 from timetravel.reviews.claims import comment
 from timetravel.suites.editing import save_case
 

@@ -16,7 +16,7 @@ from timetravel.errors import Forbidden
 from timetravel.executor import registry
 from timetravel.executor.hosting import Host
 from timetravel.executor.loaded_code import LoadedCode
-from timetravel.executor.reloading import CodeStatus, reload_graphs
+from timetravel.executor.reloads import CodeStatus, reload_graphs
 from timetravel.executor.workers import Executor
 from timetravel.experiments.starting import start_experiment
 from timetravel.graphs.forks import Fork
@@ -250,12 +250,12 @@ def test_a_free_worker_takes_a_waiting_run_before_it_imports_the_other_graphs(sh
 
 
 def test_workers_that_loaded_at_different_times_are_told_apart_and_all_reload(shop, monkeypatch):
-    from timetravel.executor import presence, reloading
+    from timetravel.executor import presence, reloads
 
     names = ["early:1", "late:1"]
     alive = [presence.Process(name, True, None, None, name=name) for name in names]
     monkeypatch.setattr(presence, "processes", lambda: alive)
-    monkeypatch.setattr(reloading, "processes", lambda: alive)
+    monkeypatch.setattr(reloads, "processes", lambda: alive)
     monkeypatch.setattr(presence, "wait_for_writers", lambda: None)  # which asks Postgres
     registry.announce_beside_others([shop.spec])
     workers = [LoadedCode([shop.spec], threading.Event().is_set, shared=True) for _ in names]

@@ -17,7 +17,7 @@ from timetravel.audit.chain import details_of, find_entries
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.logs.importing import import_file
 from timetravel.logs.linking import lines_of
-from timetravel.logs.removing import imports_for, undo_import
+from timetravel.logs.removal import imports_for, undo_import
 from timetravel.models import LogImport, LogLine, Passage
 from timetravel.models.retention import Hold
 from timetravel.sources.attaching import remove_source

@@ -21,7 +21,7 @@ from timetravel.conf.conditions import reads_any
 from timetravel.conf.experiments import ExperimentsConfig
 from timetravel.errors import Conflict, Forbidden
 from timetravel.graphs.specs import spec_from_target
-from timetravel.operations.recovering import recover
+from timetravel.operations.recovery import recover
 from timetravel.reviews.checking import Proposal
 from timetravel.reviews.deciding import choose_graph, decide
 from timetravel.reviews.policies import takes_two_as_asked

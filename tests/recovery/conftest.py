@@ -17,7 +17,7 @@ from tests.support.desks import REVIEWER
 from timetravel.executor.ending import cancel_run, settle_run
 from timetravel.graphs.specs import spec_from_target
 from timetravel.models import Review, Run
-from timetravel.operations.recovering import Recovery, recover
+from timetravel.operations.recovery import Recovery, recover
 from timetravel.reviews.meanings import proposal_for
 from timetravel.reviews.situation import Situation
 

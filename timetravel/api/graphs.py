@@ -18,7 +18,7 @@ from timetravel.executor.graph_setup import (
     may_set_up,
     set_up_graph,
 )
-from timetravel.executor.reloading import reload_graphs
+from timetravel.executor.reloads import reload_graphs
 from timetravel.models import Graph, SetupAnswer
 
 from . import shapes

@@ -24,7 +24,7 @@ from timetravel.logs.levels import LEVELS, level_name, parse_level
 from timetravel.logs.limits import MAX_REQUEST_LINES
 from timetravel.logs.linking import Link, lines_of, link_lines
 from timetravel.logs.reading import read_record
-from timetravel.logs.removing import imports_for, undo_import
+from timetravel.logs.removal import imports_for, undo_import
 from timetravel.logs.storing import Stored, store_lines
 from timetravel.logs.times import Clock
 from timetravel.logs.zones import ZoneCheck

@@ -9,7 +9,7 @@ from rest_framework.response import Response
 from timetravel.access.masking import masked
 from timetravel.access.permissions import Permission
 from timetravel.executor.unfinished import Progress
-from timetravel.operations.recovering import ACTIONS, Recovery, recover, require_role
+from timetravel.operations.recovery import ACTIONS, Recovery, recover, require_role
 from timetravel.reviews.receipts import masked_result
 
 from . import shapes

@@ -5,7 +5,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from timetravel.archive.queries import source_counts
-from timetravel.executor.reloading import CodeStatus
+from timetravel.executor.reloads import CodeStatus
 from timetravel.models import Graph, Source
 from timetravel.sources.attaching import sources_of
 

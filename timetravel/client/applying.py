@@ -28,7 +28,7 @@ from timetravel.graphs.jobs import DecideJob
 from timetravel.graphs.loading import Graph
 from timetravel.graphs.parallel_calls import LEDGERS
 from timetravel.graphs.reading import Reader, bind
-from timetravel.graphs.recovering import rehearse_decision
+from timetravel.graphs.recovery import rehearse_decision
 
 from .bridging import Awaitable
 from .events import Event

@@ -6,8 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from timetravel import conf
-from timetravel.graphs.jobs import GraphInfo, GraphSpec
-from timetravel.graphs.samples import Sample, Unbuilt
+from timetravel.graphs.jobs import GraphInfo, GraphSpec, Sample, Unbuilt
 from timetravel.graphs.snapshots import Snapshot
 
 from .processes import Child, ChildDied

@@ -23,7 +23,7 @@ from timetravel.models import Graph
 
 from . import presence, registry
 from .hosting import GraphFailed, Host, NeedsThread
-from .reloading import Load
+from .reloads import Load
 from .samples import Sampler
 
 log = logging.getLogger(__name__)

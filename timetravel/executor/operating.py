@@ -15,10 +15,10 @@ from timetravel.graphs.operation_jobs import OperateJob
 from timetravel.models import Attempt, Review, Run, Thread
 from timetravel.models.operations import Operation
 
+from .given_results import ending, has_waiting_calls, stand_ins
 from .graph_setup import GraphSetup
 from .position import MOVED, Position
 from .preparing import build_job
-from .recovering import ending, has_waiting_calls, stand_ins
 from .siblings import Step, note_finished, without_finished
 from .unfinished import last_decision
 

@@ -9,8 +9,7 @@ from timetravel.access.masking import masks_for
 from timetravel.archive.branches import rows_for, turn_metadata
 from timetravel.archive.catalog import Catalog
 from timetravel.archive.history import ArchivedHistory
-from timetravel.graphs.jobs import GraphInfo, GraphSpec
-from timetravel.graphs.samples import Sample
+from timetravel.graphs.jobs import GraphInfo, GraphSpec, Sample
 from timetravel.models import Graph, Source, Thread
 
 from .hosting import GraphFailed, Host, NeedsThread

@@ -31,11 +31,10 @@ from .fields import (
 )
 from .forks import Fork
 from .forms import members
-from .jobs import Invocation
+from .jobs import Invocation, ThreadJob
 from .loading import Graph, LoadedGraph, call, enter
 from .merging import explain
 from .questions import require_context
-from .samples import ThreadJob
 
 _HOOK_TYPES: dict[str, type] = {
     "context": object,

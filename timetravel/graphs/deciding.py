@@ -13,6 +13,7 @@ from langgraph.types import Command
 
 from timetravel.errors import Invalid, TimetravelError, first_line
 
+from .call_mode import Mode, invoke, mode_of
 from .changes import Saver, write_all
 from .claims import StoreClaim
 from .confirming import (
@@ -25,14 +26,13 @@ from .confirming import (
 from .context import Supplies, gather_supplies, open_to_read, require_store, restored_config
 from .durability import allow_stateless_subgraphs
 from .gating import GatedSaver
-from .invoking import Mode, invoke, mode_of
 from .jobs import DecideJob, Gate, Outcome, Rehearsal
 from .loading import Graph, LoadedGraph
 from .loops import in_loop, side_loop
 from .notes import notes_on
 from .parallel_calls import LEDGERS
 from .reading import Reader, bind
-from .recovering import rehearse_decision
+from .recovery import rehearse_decision
 from .rehearsing import Plan
 from .savers import OpenSaver
 

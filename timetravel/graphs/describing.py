@@ -16,6 +16,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from timetravel.errors import Invalid, TimetravelError, first_line
 from timetravel.formats import channels
 
+from .call_mode import mode_of
 from .context import open_to_read, preset_values
 from .fields import (
     Field,
@@ -26,11 +27,9 @@ from .fields import (
     levels,
 )
 from .forks import GUARDED, SAFE
-from .invoking import mode_of
-from .jobs import FieldInfo, GraphInfo, LevelInfo
+from .jobs import FieldInfo, GraphInfo, LevelInfo, ThreadJob, Unbuilt
 from .loading import Graph, LoadedGraph
 from .nodes import find_nodes
-from .samples import ThreadJob, Unbuilt
 from .tools import tool_schemas
 
 

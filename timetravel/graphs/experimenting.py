@@ -23,13 +23,13 @@ from timetravel.formats.rows import Encoded
 from . import intercepting, presence
 from .bench import Copier
 from .branching import Branch, load_branch, start_branch
+from .call_mode import Mode, invoke, mode_of
 from .context import Supplies, gather_supplies, open_to_read, require_store
 from .durability import allow_stateless_subgraphs
 from .fields import levels
 from .forks import Ending, ForkJob, ForkOutcome
 from .forms import shown
 from .guarding import Warden, unclassified_in
-from .invoking import Mode, invoke, mode_of
 from .jobs import Gate
 from .loading import Graph, LoadedGraph
 from .memory import Memory

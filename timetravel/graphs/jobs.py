@@ -181,3 +181,26 @@ class Gate(Protocol):
 
     def on_stop(self, stop: Callable[[], None]) -> None:
         """Have `stop` called, on any thread, when the run should end at the next step boundary."""
+
+
+class ThreadJob(Invocation, Stored, Protocol):
+    """A job with a thread's config values and its rows. Any such job can serve as a sample."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """A thread at its head, for a factory that builds no graph without a thread's config."""
+
+    thread_id: str
+    metadata: dict[str, Any] = field(repr=False)
+    checkpoints: list[CheckpointRow] = field(repr=False)
+    writes: list[WriteRow] = field(repr=False)
+    run_id: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Unbuilt:
+    """In place of a `GraphInfo`: the graph was imported, but its factory raised."""
+
+    error: str
+    traceback: str

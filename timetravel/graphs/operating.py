@@ -10,7 +10,7 @@ from .loading import Graph, LoadedGraph
 from .notes import notes_on
 from .operation_jobs import OperateJob
 from .pauses import MOVED, find_head, find_pause
-from .recovering import StandIns, rehearse_ending
+from .recovery import StandIns, rehearse_ending
 from .rehearsing import Plan, rehearse_at
 from .replacing import rehearse_replacement
 from .savers import OpenSaver

@@ -9,8 +9,8 @@ from timetravel.errors import Invalid
 
 from .entries import BadLine, Entry
 from .files import lines_in
-from .grouping import read_alone, read_pieces
 from .limits import MAX_DOCUMENT_BYTES, MAX_LINE_CHARS
+from .multiline import read_alone, read_pieces
 from .tables import find_header, read_table, refuse_without_message
 from .times import Clock
 from .wrappers import JSON, Piece, json_problem, piece_of, pieces_of_lines, records_in

@@ -15,7 +15,7 @@ from timetravel.access import policies
 from timetravel.archive.schema import migrate_if_needed
 from timetravel.archive.settling import derive_outdated
 from timetravel.errors import Invalid, TimetravelError, first_line
-from timetravel.retention.encrypting import encrypt_clear_rows
+from timetravel.retention.encryption import encrypt_clear_rows
 
 DEMO_CONFIG = Path(__file__).parents[1] / "demo" / "timetravel.toml"
 _UNUSABLE = "The archive database cannot be used."

@@ -14,7 +14,7 @@ from timetravel.models import Source
 from timetravel.models.retention import RecentErasure, Round
 
 from . import applying, compacting
-from .encrypting import encrypt_clear_rows
+from .encryption import encrypt_clear_rows
 from .reports import Report
 from .sparing import days_ago
 

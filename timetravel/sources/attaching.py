@@ -21,11 +21,11 @@ from timetravel.audit.actors import SHELL, Actor
 from timetravel.audit.chain import details_of, find_entries, record
 from timetravel.audit.events import Event
 from timetravel.errors import Conflict, Invalid
-from timetravel.logs.removing import remove_lines_of
+from timetravel.logs.removal import remove_lines_of
 from timetravel.models import Run, Source, Thread
 
 from .addresses import parse_address, without_password
-from .locating import Location, locate, original_of
+from .locations import Location, locate, original_of
 from .opening import how_to_move, open_address
 
 SETTINGS = (

@@ -7,9 +7,8 @@ from typing import Any
 from timetravel import conf
 from timetravel.errors import Invalid
 from timetravel.executor.processes import Child, ChildDied
-from timetravel.graphs.jobs import GraphInfo, GraphSpec
+from timetravel.graphs.jobs import GraphInfo, GraphSpec, ThreadJob, Unbuilt
 from timetravel.graphs.questions import configured_defaults, lines_for_context, lines_for_nodes
-from timetravel.graphs.samples import ThreadJob, Unbuilt
 
 from .definitions import Definition
 from .jobs import job_of

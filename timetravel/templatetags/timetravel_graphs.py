@@ -1,4 +1,4 @@
-"""Links to a graph's set-up, for every page on which somebody is stopped by it."""
+"""What pages show about a graph: links to its set-up, and a notice when its code is stale."""
 
 from typing import Any
 from urllib.parse import urlencode, urlsplit
@@ -7,7 +7,8 @@ from django import template
 from django.template.context import Context
 from django.urls import reverse
 
-from timetravel.executor.graph_setup import GraphSetup
+from timetravel.executor.graph_setup import GraphSetup, may_set_up
+from timetravel.executor.reloads import CodeStatus
 from timetravel.graphs.questions import SETUP
 from timetravel.models import Graph, Run
 from timetravel.reviews.checking import context_warning
@@ -46,3 +47,20 @@ def setup_link_for(context: Context, run: Run | None) -> dict[str, str]:
     if run and run.result.get("field") == SETUP:
         return setup_link(context, run.graph)
     return {}
+
+
+@register.inclusion_tag("timetravel/graphs/_code_notice.html", takes_context=True)
+def code_notice(
+    context: template.Context, graph: Graph | str | None = None, *, polls: bool = False
+) -> dict[str, Any]:
+    """About one graph, or all. With `polls`, the page loads again until a reload has ended."""
+    graphs = Graph.objects.only("name", "state", "loads", "reloads", "edited")
+    status = CodeStatus(list(graphs.filter(name=str(graph)) if graph else graphs))
+    request = context["request"]
+    return {
+        "status": status,
+        "may_reload": may_set_up(request.actor),
+        "polls": polls,
+        "request": request,
+        "csrf_token": context.get("csrf_token"),
+    }

@@ -23,7 +23,7 @@ from timetravel.executor.graph_setup import (
     may_set_up,
     set_up_graph,
 )
-from timetravel.executor.reloading import reload_graphs
+from timetravel.executor.reloads import reload_graphs
 from timetravel.formats.wording import counted
 from timetravel.graphs.questions import masked_code
 from timetravel.models import Graph

@@ -12,7 +12,7 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.formats.wording import counted
 from timetravel.logs.importing import import_file
 from timetravel.logs.limits import MAX_FILE_BYTES
-from timetravel.logs.removing import imports_for, undo_import
+from timetravel.logs.removal import imports_for, undo_import
 from timetravel.logs.scoping import pushable
 
 from .pages import Request, page, paged, show

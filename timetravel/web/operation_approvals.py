@@ -19,7 +19,7 @@ from timetravel.models.teamwork import OperationApproval
 from timetravel.operations.acting import operate, turn_down
 from timetravel.operations.approvals import first_approval
 from timetravel.operations.outlook import Intent, Outlook
-from timetravel.operations.recovering import recover
+from timetravel.operations.recovery import recover
 
 from .addresses import step_url
 from .pages import Request, page, show, status_of

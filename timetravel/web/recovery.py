@@ -22,7 +22,7 @@ from timetravel.executor.position import Position
 from timetravel.executor.unfinished import Progress, Work, finished_work
 from timetravel.models import Approval, Run
 from timetravel.models.operations import Operation
-from timetravel.operations.recovering import Recovery, Results, recover, require_role
+from timetravel.operations.recovery import Recovery, Results, recover, require_role
 from timetravel.reviews.attempts import history_of
 from timetravel.reviews.claims import colleagues
 from timetravel.web.views.markdown import render

@@ -11,7 +11,7 @@ from timetravel.audit.actors import SHELL
 from timetravel.errors import Invalid
 from timetravel.formats.wording import counted
 from timetravel.logs.importing import Imported, import_file
-from timetravel.logs.removing import imports_for, undo_import
+from timetravel.logs.removal import imports_for, undo_import
 from timetravel.logs.times import DATE_ORDERS
 from timetravel.management import base
 from timetravel.models import LogImport

@@ -17,7 +17,7 @@ from timetravel.web.inputs import parse_json, to_json
 from timetravel.web.views.markdown import render
 
 from .building import widget_for
-from .discarding import Discard
+from .discards import Discard
 from .widgets import UNSET, Data, Group, Widget
 
 _MIDDLEWARE = {

@@ -10,7 +10,7 @@ import xxhash
 from timetravel.errors import Invalid
 from timetravel.web.inputs import UNTOUCHED, Input
 
-from .discarding import Discard
+from .discards import Discard
 
 UNSET: Any = object()
 MAX_ROWS = 200

@@ -15,7 +15,7 @@ from timetravel.experiments.describing import summary_of
 from timetravel.experiments.starting import Variant
 from timetravel.graphs.forks import Fork
 from timetravel.reviews.situation import Field
-from timetravel.web.desk.discarding import Discard
+from timetravel.web.desk.discards import Discard
 from timetravel.web.desk.fields import inputs_for
 from timetravel.web.inputs import UNTOUCHED, Input, parse_json
 

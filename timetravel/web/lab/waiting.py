@@ -17,7 +17,7 @@ from timetravel.models import Run, Source
 from timetravel.models.experiments import Experiment
 from timetravel.reviews.checking import NO_ANSWER
 from timetravel.web.desk.answers import answer_form
-from timetravel.web.desk.discarding import Discard
+from timetravel.web.desk.discards import Discard
 from timetravel.web.inputs import parse_json, to_json
 
 

@@ -25,7 +25,7 @@ from langgraph.types import interrupt
 from tests.graphs.harness import Thread, runs, wire
 from tests.lab.agents import Obedient
 from timetravel.errors import Invalid
-from timetravel.graphs.invoking import mode_of
+from timetravel.graphs.call_mode import mode_of
 from timetravel.graphs.jobs import GraphSpec
 from timetravel.graphs.loading import LoadedGraph
 
