@@ -291,6 +291,7 @@ asking = line(
     ask=lambda state: {"seen": f"{interrupt('Name?')} {interrupt('Age?')}"}, close=note("close")
 ).compile(interrupt_before=["close"])
 agent = _agent().compile()
+serial_agent = agent.with_config(max_concurrency=1)
 careless = line(refund=_careless).compile()
 remembering = line(remember=_remember, recall=_recall).compile(store=fresh_store())
 delegating = line(delegate=_delegate).compile()

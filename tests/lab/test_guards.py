@@ -126,6 +126,13 @@ def test_a_confirmed_tool_runs_once_though_its_node_starts_again(lab):
     assert sorted(refunds) == ["refunded 20", "refunded 30"]
 
 
+def test_calls_that_wait_for_a_thread_are_held_together_with_the_first(lab):
+    lab.record("serial_agent", chat(10))
+    held = lab.fork("model", nth=0, edits={"amounts": list(range(20, 220))})
+    assert sorted(hold.arguments["amount"] for hold in holds_of(held)) == list(range(20, 220))
+    assert lab.app.payments() == ["looked up A"]
+
+
 def test_a_tool_is_held_in_a_nodes_own_thread_and_the_answer_before_it_is_kept(lab):
     lab.record("careless", {"seen": ""})
     held = lab.answer(lab.fork("refund"), "yes")

@@ -12,6 +12,8 @@ from typing import Any, Protocol
 
 from langchain_core.tools import BaseTool
 from langgraph._internal._constants import CONFIG_KEY_RESUMING
+from langgraph.errors import GraphInterrupt
+from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel, _runner
 from langgraph.pregel._loop import PregelLoop
 from langgraph.types import PregelExecutableTask
@@ -122,7 +124,27 @@ def install() -> None:
             store, cache = shields.store(store), None
         return *before, store, cache, durability
 
+    # A ToolNode drops the calls that have no thread yet once one of them raises. A person is to see
+    # all held calls at once, so the signal waits until each call has reached its guard.
+    run_one, combine = ToolNode._run_one, ToolNode._combine_tool_outputs
+
+    def run_or_keep_signal(node: ToolNode, *args: Any, **options: Any) -> Any:
+        try:
+            return run_one(node, *args, **options)
+        except GraphInterrupt as signal:
+            if signal.args[0] or not interceptor.get():
+                raise
+            return signal
+
+    def combine_or_signal(node: ToolNode, outputs: list[Any], *args: Any, **options: Any) -> Any:
+        for output in outputs:
+            if isinstance(output, GraphInterrupt):
+                raise output
+        return combine(node, outputs, *args, **options)
+
     hooks = [
+        (ToolNode, "_run_one", run_or_keep_signal),
+        (ToolNode, "_combine_tool_outputs", combine_or_signal),
         (Pregel, "_resolve_checkpointer", saver_of),
         (Pregel, "_defaults", parts_of),
         (PregelLoop, "_first", begin),
