@@ -33,7 +33,7 @@ def _print_links(url: str, count: int) -> None:
     import django
     from django.core.management import call_command
 
-    os.environ["DJANGO_SETTINGS_MODULE"] = "timetravel.site.settings"
+    os.environ["DJANGO_SETTINGS_MODULE"] = "timetravel.settings"
     django.setup()
     for number in range(count):
         printed = io.StringIO()

@@ -64,9 +64,9 @@ def run_child(command: str, *arguments: str) -> None:
         return
     import django
 
-    os.environ["DJANGO_SETTINGS_MODULE"] = "timetravel.site.settings"
+    os.environ["DJANGO_SETTINGS_MODULE"] = "timetravel.settings"
     django.setup()
-    from timetravel.site.cli import main as cli
+    from timetravel.cli import main as cli
     from timetravel.sources.sync import Sync, Synced
 
     sent = count_statements()

@@ -22,7 +22,7 @@ for prefix in ("LANGSMITH", "LANGCHAIN"):
 # A test that forgets the `archive` fixture finds no tables here, and never a developer's own data.
 _home = tempfile.TemporaryDirectory(prefix="timetravel-home-")
 os.environ["TIMETRAVEL_HOME"] = _home.name
-os.environ["DJANGO_SETTINGS_MODULE"] = "timetravel.site.settings"
+os.environ["DJANGO_SETTINGS_MODULE"] = "timetravel.settings"
 django.setup()
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)

@@ -6,10 +6,10 @@ from dataclasses import fields, is_dataclass
 from typing import get_args, get_type_hints
 
 from django.core.management import get_commands, load_command_class
-from django.urls import get_resolver
 
 from tests.support.apps import REPOSITORY
 from timetravel import conf
+from timetravel.urls import api_urlpatterns
 
 README = REPOSITORY / "README.md"
 PAGES = {path: path.read_text() for path in (README, *sorted(REPOSITORY.glob("docs/*.md")))}
@@ -48,7 +48,7 @@ def routes(patterns, prefix=""):
 def test_the_api_page_lists_exactly_the_routes():
     listed = re.findall(r"`([A-Z, ]+) ([a-z]\S*)`", PAGES[REPOSITORY / "docs/api.md"])
     stated = {(method, route) for methods, route in listed for method in methods.split(", ")}
-    assert stated == set(routes(get_resolver("timetravel.api.urls").url_patterns))
+    assert stated == set(routes(api_urlpatterns))
 
 
 def flags(parser):

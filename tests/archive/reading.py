@@ -4,12 +4,12 @@ from django.apps import apps
 from django.db import connection
 
 from timetravel.archive.recipes import expand
-from timetravel.archive.reports import thread_report
-from timetravel.audit.actors import SHELL
+from timetravel.audit.events import SHELL
 from timetravel.models import Review, Source, Thread
-from timetravel.sources.attaching import attach
-from timetravel.sources.opening import open_address, parse_address
+from timetravel.sources.actions import attach
+from timetravel.sources.backends import open_address, parse_address
 from timetravel.sources.sync import Sync, sync_source
+from timetravel.threads.serializers import thread_report
 
 THREAD = ("standing", "head_id", "next", "keys", "shapes", "encrypted", "started_at", "updated_at")
 CHECKPOINT = ("parent_id", "time", "step", "origin", "enclosing_ns", "enclosing_id", "unreadable")

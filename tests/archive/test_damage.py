@@ -9,8 +9,8 @@ from tests.archive.reading import head, ingest, open_reviews, report, thread
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
 from timetravel.archive.history import ArchivedHistory
-from timetravel.formats.limits import MAX_VALUE_BYTES
 from timetravel.formats.rows import Key
+from timetravel.formats.spans import MAX_VALUE_BYTES
 from timetravel.models import Thread
 from timetravel.sources.sync import sync_source
 

@@ -8,24 +8,24 @@ from django.core.management import CommandError
 from django.db import connection
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
-from tests.api.test_api import Api
-from tests.retention.helping import command, erase_thread, files, tables_with
+from tests.audit.retention.helping import command, erase_thread, files, tables_with
 from tests.support.archives import on_both_archives
 from tests.support.desks import signed_in
-from timetravel.audit.actors import SHELL
-from timetravel.audit.payloads import mark_of
-from timetravel.experiments.starting import start_experiment
+from tests.test_api import Api
+from timetravel.audit.events import SHELL
+from timetravel.audit.log import mark_of
+from timetravel.audit.retention.encryption import encrypt_clear_rows
+from timetravel.experiments.actions import start_experiment
+from timetravel.experiments.suites.actions import save_case
 from timetravel.formats.cipher import KEY_VARIABLE
-from timetravel.graphs.forks import Fork
-from timetravel.insights.notes import add_note
 from timetravel.models import Approval, AuditPayload, Comment, Decision, Note, Run
 from timetravel.models.encryption import BY_STORE_KEY, decrypt
-from timetravel.operations.acting import operate
-from timetravel.operations.outlook import Intent
-from timetravel.operations.recovery import recover
-from timetravel.retention.encryption import encrypt_clear_rows
 from timetravel.reviews.claims import comment
-from timetravel.suites.editing import save_case
+from timetravel.runner.protocol.forks import Fork
+from timetravel.runs.live_actions.actions import operate
+from timetravel.runs.live_actions.preview import ActionRequest
+from timetravel.runs.live_actions.recovery import recover
+from timetravel.threads.actions import add_note
 
 KEY = "k" * 32
 WORDS = ("zqold", "zqnew", "zqanswer", "zqreason", "zqlive", "zqfork", "zqcase", "zqbyhand")
@@ -45,8 +45,8 @@ def desk(desk, monkeypatch):
 def as_an_earlier_release():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("timetravel.models.fields._Encrypting.encrypted", lambda field, value: value)
-        patch.setattr("timetravel.audit.chain.encrypt_payload", lambda text, digest: text)
-        patch.setattr("timetravel.delivery.feed.encrypt", lambda text: text)
+        patch.setattr("timetravel.audit.log.encrypt_payload", lambda text, digest: text)
+        patch.setattr("timetravel.monitoring.notifications.feed.encrypt", lambda text: text)
         yield
 
 
@@ -68,7 +68,7 @@ def work_on(desk):
     recover(actor=SHELL, thread=desk.thread("t-2"), action="result", reason="r", results=given)
     Approval.objects.create(review=other, checkpoint_id="", answer="zqanswer", actor="user:9")
     desk.carry_out(review, answer="zqanswer", edits={"note": "zqnew"})
-    edit = Intent("edit", edits={"note": "zqlive"})
+    edit = ActionRequest("edit", edits={"note": "zqlive"})
     operate(actor=SHELL, thread=desk.thread(), intent=edit, reason="zqreason")
     desk.drain()
     place = {"thread": desk.thread(), "name": "try"}

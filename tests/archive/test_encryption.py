@@ -5,7 +5,7 @@ from langgraph.types import Command
 from tests.archive.reading import archive_bytes, head, ingest, open_reviews, report, thread
 from tests.support import bank
 from tests.support.apps import on_both_stores
-from timetravel.archive.settling import derive_outdated
+from timetravel.archive.status import derive_outdated
 from timetravel.models import Review
 
 KEY = "0123456789abcdef"

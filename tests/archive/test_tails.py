@@ -16,13 +16,13 @@ from tests.archive.reading import picture
 from tests.archive.test_storage import rebuilt
 from tests.support import bank
 from tests.support.archives import on_both_archives
-from timetravel.archive import fulltext, tails
-from timetravel.archive.erasing import delete_rows
-from timetravel.archive.merging import merge_rows
-from timetravel.archive.tails import Tails
-from timetravel.client.rows import checkpoint_row, only_control, place_of, write_rows
+from timetravel.archive import fulltext, write_cache
+from timetravel.archive.erasure import delete_rows
+from timetravel.archive.write_cache import Tails
+from timetravel.archive.writer import merge_rows
 from timetravel.formats.rows import WriteRow
 from timetravel.models import Passage, Source, Tag
+from timetravel.runner.rows import checkpoint_row, only_control, place_of, write_rows
 
 
 class Recorder(InMemorySaver):
@@ -90,7 +90,7 @@ def jumbled(calls, chance):
 @on_both_archives
 @pytest.mark.parametrize("name", ["nested", "signoff", "transfer", "form"])
 def test_two_remembering_writers_store_what_a_forgetful_one_does(archive, name, monkeypatch):
-    monkeypatch.setattr(tails, "_KEPT_CHECKPOINTS", 2)
+    monkeypatch.setattr(write_cache, "_KEPT_CHECKPOINTS", 2)
     chance = random.Random(name)
     plain, remembered, writers = source("plain"), source("remembered"), [Tails(), Tails()]
     for offers in jumbled(calls_of(name), chance):
@@ -143,7 +143,7 @@ def test_an_ordinary_save_takes_few_round_trips_and_reads_no_stored_row(archive)
 
 
 def test_memory_is_bounded_by_forgetting_the_threads_saved_longest_ago(archive, monkeypatch):
-    monkeypatch.setattr(tails, "_KEPT_BYTES", 30_000)
+    monkeypatch.setattr(write_cache, "_KEPT_BYTES", 30_000)
     target, memory = source("remembered"), Tails()
     for number in range(4):
         for offers in calls_of("plain")[:18]:

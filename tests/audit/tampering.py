@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from django.db import connection, transaction
 
-from timetravel.audit.chain import header_hash, header_of, payload_digest
+from timetravel.audit.log import header_hash, header_of, payload_digest
 from timetravel.models import AuditEntry, AuditHead, AuditPayload
 
 

@@ -5,10 +5,9 @@ import pytest
 from django.db import DatabaseError, connection
 
 from tests.support.archives import on_both_archives
-from timetravel.audit.actors import SHELL
-from timetravel.audit.chain import details_of, record
-from timetravel.audit.events import Event
-from timetravel.audit.verifying import export_lines, read_lines, verify
+from timetravel.audit.events import SHELL, Event
+from timetravel.audit.log import details_of, record
+from timetravel.audit.verification import export_lines, read_lines, verify
 from timetravel.errors import Invalid
 from timetravel.models import AuditEntry
 

@@ -1,15 +1,12 @@
 import pytest
 
+from tests.audit.test_chain import append
 from tests.support.archives import on_both_archives
-from timetravel.audit.actors import SHELL
-from timetravel.audit.chain import record
-from timetravel.audit.erasing import erase_details
-from timetravel.audit.events import Event
-from timetravel.audit.verifying import export_lines, verify
+from timetravel.audit.events import SHELL, Event
+from timetravel.audit.log import erase_details, record
+from timetravel.audit.verification import export_lines, verify
 from timetravel.errors import Invalid
 from timetravel.models import AuditEntry, AuditPayload
-
-from .test_chain import append
 
 
 def erase(*numbers):

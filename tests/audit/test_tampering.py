@@ -5,18 +5,16 @@ import pytest
 from Crypto.PublicKey import ECC
 from django.utils import timezone
 
+from tests.audit.tampering import delete, drop_guards, move_head, rehash, renumber, undone
+from tests.audit.test_chain import append
 from tests.support.archives import on_both_archives
-from timetravel.audit.heads import read_heads, save_head
-from timetravel.audit.signing import public_key
-from timetravel.audit.verifying import examine, export_lines, read_lines, verify
-from timetravel.conf.evidence import AuditConfig
+from timetravel.audit import tasks
+from timetravel.audit.signatures import public_key, read_heads, save_head
+from timetravel.audit.summary import own_heads
+from timetravel.audit.verification import examine, export_lines, read_lines, verify
+from timetravel.conf import AuditConfig
 from timetravel.errors import Invalid
-from timetravel.evidence import chores
-from timetravel.evidence.verdicts import own_heads
 from timetravel.models import AuditEntry, AuditHead, AuditPayload
-
-from .tampering import delete, drop_guards, move_head, rehash, renumber, undone
-from .test_chain import append
 
 
 def edit(seq, **columns):
@@ -112,15 +110,15 @@ def test_heads_are_saved_periodically_and_compared_unasked(
     archive, tmp_path, configure, monkeypatch
 ):
     configure(audit=AuditConfig(heads_folder=str(tmp_path / "heads")))
-    monkeypatch.setattr(chores, "_last", {})
+    monkeypatch.setattr(tasks, "_last", {})
     assert own_heads() == []
     for _ in range(2):
         append(1)
-        chores.save_head_when_due()
+        tasks.save_head_when_due()
     assert [head.seq for head in own_heads()] == [1]
     configure(audit=AuditConfig(heads_folder=str(tmp_path / "heads"), head_interval=1e-9))
     for _ in range(2):
-        chores.save_head_when_due()
+        tasks.save_head_when_due()
     assert [head.seq for head in own_heads()] == [1, 2]
 
 

@@ -2,7 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browsers import serious_violations, sign_in
-from timetravel.evidence.noticing import notice_outside
+from timetravel.audit.external_changes import notice_outside
 
 pytestmark = pytest.mark.long
 

@@ -1,6 +1,6 @@
 from playwright.sync_api import expect
 
-from tests.delivery.receivers import SECRET, receiver
+from tests.monitoring.notifications.receivers import SECRET, receiver
 from tests.support.browsers import serious_violations, sign_in
 
 

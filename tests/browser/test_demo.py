@@ -3,8 +3,8 @@ from playwright.sync_api import expect
 
 from tests.support.apps import REPOSITORY
 from tests.support.browsers import serious_violations, sign_in
-from timetravel.formats.calls import Producer, read_calls
-from timetravel.formats.interrupts import Interrupt
+from timetravel.formats.tasks import Interrupt
+from timetravel.formats.tool_calls import Producer, read_calls
 
 
 @pytest.mark.long

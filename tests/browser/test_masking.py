@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.masking import planted
+from tests.accounts.masking import planted
 from tests.support.browsers import serious_violations, sign_in
 
 pytestmark = pytest.mark.long

@@ -5,7 +5,7 @@ import requests
 from oidc_provider_mock import User, run_server_in_thread
 from playwright.sync_api import expect
 
-from tests.access.people import PASSWORD, roles_of, sources
+from tests.accounts.people import PASSWORD, roles_of, sources
 from tests.support.browsers import serious_violations, sign_in
 from timetravel.models import Token
 

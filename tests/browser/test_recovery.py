@@ -6,7 +6,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from tests.recovery.conftest import AGENTS, Owner, opening
+from tests.runs.recovery.conftest import AGENTS, Owner, opening
 from tests.support.apps import REPOSITORY
 from tests.support.browsers import serious_violations, sign_in
 from tests.support.dashboards import wait_for
@@ -30,7 +30,7 @@ class Tour:
         self.serve()
 
     def serve(self):
-        self.dashboard.serve(self.app.address, "--graph", f"tests.recovery.agents:{self.name}")
+        self.dashboard.serve(self.app.address, "--graph", f"tests.runs.recovery.agents:{self.name}")
         sign_in(self.page, self.dashboard.link_for("reviewer"))
 
     def press(self, name):

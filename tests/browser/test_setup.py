@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.test_lab import require_usable
-from tests.setup import graphs
+from tests.runs.graphs import graphs
 from tests.support.apps import REPOSITORY
 from tests.support.browsers import sign_in
 from tests.support.dashboards import wait_for
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.long
 def serve(dashboard, app, name):
     dashboard.env["PYTHONPATH"] = str(REPOSITORY)
     app.invoke(getattr(graphs, name), "t-1", {"amount": Decimal(50)})
-    return dashboard.serve(app.address, "--graph", f"tests.setup.graphs:{name}")
+    return dashboard.serve(app.address, "--graph", f"tests.runs.graphs.graphs:{name}")
 
 
 def test_a_held_replay_leads_to_the_set_up_and_back(page, dashboard, app):

@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 from playwright.sync_api import expect
 
-from tests.operations import payments
+from tests.runs.live_actions import payments
 from tests.support.browsers import serious_violations, sign_in
 from tests.support.dashboards import wait_for
 from timetravel.models import Run, Source, Thread

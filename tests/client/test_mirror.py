@@ -16,7 +16,7 @@ from tests.support import bank
 from tests.support.apps import REPOSITORY
 from tests.support.dashboards import wait_for
 from tests.support.servers import free_port
-from timetravel.client import Pushed, mirror, push, shipping
+from timetravel.client import Pushed, mirror, push, sender
 from timetravel.formats import wire
 from timetravel.models import Source
 
@@ -153,7 +153,7 @@ def test_the_agent_finishes_while_the_dashboard_hangs(gateway, threads, run):
 
 @pytest.mark.parametrize("mode", ["down", "forgetful"])
 def test_an_outage_is_logged_once_and_retried(gateway, threads, run, caplog, monkeypatch, mode):
-    monkeypatch.setattr(shipping, "_FIRST_DELAY", 0.01)
+    monkeypatch.setattr(sender, "_FIRST_DELAY", 0.01)
     gateway.mode = mode
     with mirror(InMemorySaver(), **gateway.to) as saver:
         run(saver, "form", "t-1", "Ada")

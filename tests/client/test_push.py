@@ -12,11 +12,11 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from tests.corpus import graphs
 from tests.support import bank
 from tests.support.servers import free_port
-from timetravel.access.tokens import create_token
+from timetravel.accounts.tokens import create_token
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.recipes import expand, items_of
-from timetravel.audit.actors import SHELL
-from timetravel.client import Pushed, PushError, apush, push, pushing
+from timetravel.audit.events import SHELL
+from timetravel.client import Pushed, PushError, apush, push, pushes
 from timetravel.formats import wire
 from timetravel.formats.values import Unreadable
 from timetravel.models import Source
@@ -62,7 +62,7 @@ def test_a_push_in_many_requests_asks_no_question_that_was_answered(to, threads,
         def list(self, *arguments, **options):
             return reversed([*super().list(*arguments, **options)])
 
-    monkeypatch.setattr(pushing, "BATCH_ROWS", 1)
+    monkeypatch.setattr(pushes, "BATCH_ROWS", 1)
     saver = OldestFirst()
     run(saver, "nested", "t-1", True)
     push(saver, **to)

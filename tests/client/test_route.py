@@ -8,11 +8,11 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from tests.support.archives import on_both_archives
-from timetravel.access.tokens import create_token
-from timetravel.audit.actors import SHELL
-from timetravel.client.rows import checkpoint_row, write_rows
+from timetravel.accounts.tokens import create_token
+from timetravel.audit.events import SHELL
 from timetravel.formats import wire
 from timetravel.models import AuditEntry, Source, Thread
+from timetravel.runner.rows import checkpoint_row, write_rows
 
 
 @pytest.fixture

@@ -14,9 +14,9 @@ from tests.corpus import check
 from tests.support.archives import on_both_archives
 from tests.support.dashboards import SCRIPT
 from tests.support.servers import program
-from timetravel.archive.reports import thread_report
 from timetravel.archive.writer import write_rows
 from timetravel.models import Source
+from timetravel.threads.serializers import thread_report
 
 STORES = Path(__file__).with_name("stores")
 EXPECTED = sorted(str(path.relative_to(STORES)) for path in STORES.glob("*/*.expected.json"))

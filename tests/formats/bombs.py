@@ -4,9 +4,9 @@ import resource
 
 import msgpack
 
-from timetravel.formats.decoding import decode
-from timetravel.formats.limits import MAX_DEPTH, MAX_ELEMENTS, MAX_OBJECT_DEPTH, MAX_VALUE_BYTES
+from timetravel.formats.decoder import decode
 from timetravel.formats.rows import Encoded
+from timetravel.formats.spans import MAX_DEPTH, MAX_ELEMENTS, MAX_OBJECT_DEPTH, MAX_VALUE_BYTES
 from timetravel.formats.values import Unreadable
 
 MEMORY_CAP = 512 * 2**20

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from timetravel.formats.decoding import decode
+from timetravel.formats.decoder import decode
 from timetravel.formats.rows import Encoded
 
 SERDE = JsonPlusSerializer()

@@ -17,8 +17,8 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from pydantic import BaseModel, SecretBytes, SecretStr
 
 from tests.formats.stored import as_json, dump, envelope, ext, packed, reread
-from timetravel.formats.decoding import decode
-from timetravel.formats.diffing import diff_fields
+from timetravel.formats.decoder import decode
+from timetravel.formats.diffs import diff_fields
 from timetravel.formats.rows import Encoded
 from timetravel.formats.values import MASK, Unreadable, one_line, plain, same, types_in
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, HumanMessage
 
 from tests.formats.stored import reread, values
-from timetravel.formats.diffing import MAX_MATCHED, diff_fields, diff_words
+from timetravel.formats.diffs import MAX_MATCHED, diff_fields, diff_words
 from timetravel.formats.values import same
 
 

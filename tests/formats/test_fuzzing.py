@@ -13,11 +13,11 @@ import pytest
 
 from tests.formats.stored import as_json, envelope, ext, mutate, packed
 from timetravel.demo.seed import seed
-from timetravel.formats.decoding import decode
-from timetravel.formats.diffing import diff_fields
-from timetravel.formats.interrupts import read_interrupts
+from timetravel.formats.decoder import decode
+from timetravel.formats.diffs import diff_fields
 from timetravel.formats.outline import changed_fields, read_outline
 from timetravel.formats.rows import CheckpointRow, Encoded
+from timetravel.formats.tasks import read_interrupts
 from timetravel.formats.values import Unreadable, one_line, plain, same, types_in
 
 CLASSES = [

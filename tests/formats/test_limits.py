@@ -8,11 +8,16 @@ import pytest
 
 from tests.formats import bombs
 from tests.formats.stored import as_json, packed, reread
-from timetravel.formats.decoding import decode
-from timetravel.formats.diffing import diff_fields
-from timetravel.formats.limits import MAX_DEPTH, MAX_ELEMENTS, MAX_OBJECT_DEPTH, MAX_VALUE_BYTES
+from timetravel.formats.decoder import decode
+from timetravel.formats.diffs import diff_fields
 from timetravel.formats.rows import OVERSIZE, Encoded
-from timetravel.formats.spans import count_elements
+from timetravel.formats.spans import (
+    MAX_DEPTH,
+    MAX_ELEMENTS,
+    MAX_OBJECT_DEPTH,
+    MAX_VALUE_BYTES,
+    count_elements,
+)
 from timetravel.formats.values import plain, types_in
 
 

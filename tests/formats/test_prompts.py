@@ -1,8 +1,8 @@
 import pytest
 
-from timetravel.formats.answers import expected_answer, headline
-from timetravel.formats.calls import Verdict, read_calls
-from timetravel.formats.interrupts import Interrupt
+from timetravel.formats.questions import expected_answer, headline
+from timetravel.formats.tasks import Interrupt
+from timetravel.formats.tool_calls import ToolDecision, read_calls
 
 
 def offered(value, schema=None, node="ask"):
@@ -66,7 +66,7 @@ def test_a_question_that_spells_out_its_answers_gets_those_words():
 def test_a_langchain_js_request_is_answered_in_its_own_spelling():
     config = {"actionName": "refund", "allowedDecisions": ["approve", "edit"], "argsSchema": {}}
     value = {"actionRequests": [{"name": "refund", "args": {"n": 40}}], "reviewConfigs": [config]}
-    asked, edit = read_calls(Interrupt(value)), Verdict("edit", "refund", {"n": 4})
+    asked, edit = read_calls(Interrupt(value)), ToolDecision("edit", "refund", {"n": 4})
     assert (headline(value), asked.calls[0].allowed) == ("Allow refund (40)?", ("approve", "edit"))
     action = {"name": "refund", "args": {"n": 4}}
     assert asked.answer([edit]) == {"decisions": [{"type": "edit", "editedAction": action}]}

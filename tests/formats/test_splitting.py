@@ -10,7 +10,7 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot
 
 from tests.formats.stored import dump, messages, mutate, scalars, values
 from timetravel.formats.rows import Encoded
-from timetravel.formats.splitting import BLOCK_SIZE, Joiner, Splitter
+from timetravel.formats.spans import BLOCK_SIZE, Joiner, Splitter
 
 
 def checkpoint(**channels):

@@ -14,12 +14,12 @@ from django.apps import apps
 from tests.support import archives
 from tests.support.apps import REPOSITORY
 from tests.support.archives import on_both_archives
-from timetravel.archive.erasing import erase_thread
+from timetravel.archive.erasure import erase_thread
 from timetravel.archive.fulltext import matching, text_of
-from timetravel.archive.moving import move_archive
-from timetravel.audit.actors import SHELL
+from timetravel.archive.schema import move_archive
+from timetravel.audit.events import SHELL
+from timetravel.audit.seals.actions import seal
 from timetravel.errors import Conflict, Invalid
-from timetravel.evidence.sealing import seal
 from timetravel.formats.words import joined_words
 from timetravel.models import AuditEntry, Passage, Source, Thread
 

@@ -19,18 +19,18 @@ from django.test import Client
 
 import timetravel
 from tests.support import archives, bank
-from timetravel.access.permissions import actor_for
-from timetravel.access.users import find_user
+from timetravel.accounts.permissions import actor_for
+from timetravel.accounts.users import find_user
 from timetravel.archive import fulltext
 from timetravel.archive.compressing import expand
 from timetravel.archive.schema import migrate_if_needed
-from timetravel.archive.settling import derive_outdated
-from timetravel.audit.verifying import export_lines, verify
-from timetravel.evidence.rows import HeldRows
+from timetravel.archive.status import derive_outdated
+from timetravel.audit.seals.digests import RowVersions
+from timetravel.audit.verification import export_lines, verify
 from timetravel.formats.words import words_of
 from timetravel.models import AuditEntry, Passage, Thread
-from timetravel.reviews.chores import reroute
-from timetravel.reviews.worklist import waiting_count
+from timetravel.reviews.queries import waiting_count
+from timetravel.reviews.tasks import reroute
 
 pytestmark = pytest.mark.long
 
@@ -105,7 +105,7 @@ def test_an_archive_of_an_earlier_release_opens_whole(upgraded):
         "declined": "done",
         "waiting": "interrupted",
     }
-    for rows in map(HeldRows, Thread.objects.all()):
+    for rows in map(RowVersions, Thread.objects.all()):
         assert all(map(rows.rebuild, rows))
     assert len(results("threads/?q=heron")) == 2
     for passage in Passage.objects.all():

@@ -16,7 +16,7 @@ from tests.reviews.shapes import mail, received
 from tests.support import bank
 from tests.support.apps import REPOSITORY
 from timetravel.demo.model import Scripted
-from timetravel.graphs.specs import spec_from_target
+from timetravel.runner.protocol.specs import spec_from_target
 
 MODEL = Scripted(plan=json.loads)
 

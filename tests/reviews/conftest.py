@@ -4,9 +4,9 @@ import pytest
 from django.db.models import F
 
 from tests.reviews import shapes
-from timetravel.access.permissions import actor_for
-from timetravel.access.users import set_roles
-from timetravel.audit.actors import SHELL
+from timetravel.accounts.permissions import actor_for
+from timetravel.accounts.users import set_roles
+from timetravel.audit.events import SHELL
 from timetravel.conf import QueueConfig
 from timetravel.models import Review
 

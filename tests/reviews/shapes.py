@@ -19,7 +19,7 @@ from pydantic import BaseModel, Field
 from tests.support import bank
 from tests.support.apps import REPOSITORY
 from timetravel.demo.model import Scripted
-from timetravel.graphs.specs import spec_from_target
+from timetravel.runner.protocol.specs import spec_from_target
 
 
 def received(config, *values):

@@ -8,11 +8,11 @@ from tests.reviews import agents, shapes
 from tests.support.apps import on_both_stores
 from tests.support.desks import signed_in
 from timetravel.errors import Invalid
-from timetravel.formats.calls import Verdict
+from timetravel.formats.tool_calls import ToolDecision
 from timetravel.formats.values import plain
 from timetravel.models import Decision
-from timetravel.reviews.cautions import cautions_of
-from timetravel.reviews.situation import Situation
+from timetravel.reviews.context import ReviewContext
+from timetravel.reviews.warnings import cautions_of
 
 ARGS = {"account": "A-1", "cents": 900}
 CALLS = [("credit", ARGS), ("mail", {"to": ["a"], "text": "Paid"})]
@@ -30,7 +30,7 @@ def pause(desk, name):
 
 def edit(review, name="credit", **changes):
     args = {key: value for key, value in (ARGS | changes).items() if value is not ...}
-    return Situation(review).calls.answer([Verdict("edit", name, args)])
+    return ReviewContext(review).calls.answer([ToolDecision("edit", name, args)])
 
 
 @pytest.mark.parametrize("name", ["batched", "per_call", "inbox", "manager", "deep"])
@@ -63,7 +63,7 @@ def test_an_edit_cannot_name_a_tool_that_the_agent_lacks(desk):
 
 def test_a_call_that_is_edited_in_the_messages_is_checked_too(desk):
     review = pause(desk, "batched")
-    messages = plain(Situation(review).state.values["messages"])
+    messages = plain(ReviewContext(review).state.values["messages"])
     args = messages[-1]["tool_calls"][0]["args"]
     args["cents"] = 2.5
     with pytest.raises(Invalid, match="do not fit the tool credit: at cents"):
@@ -96,9 +96,9 @@ def test_a_nul_is_refused_only_where_the_store_cannot_hold_it(desk):
 def test_agent_inbox_arguments_keep_their_types(desk, kind):
     desk.load(agents.spec("typed_inbox"))
     review = desk.pause(agents.typed_inbox)
-    asked, amount = Situation(review).calls, "5.50" if kind == "edit" else "40.10"
+    asked, amount = ReviewContext(review).calls, "5.50" if kind == "edit" else "40.10"
     args = asked.calls[0].args | {"amount": amount}
-    answer = asked.answer([Verdict("edit" if kind == "edit" else "approve", "pay", args)])
+    answer = asked.answer([ToolDecision("edit" if kind == "edit" else "approve", "pay", args)])
     if kind == "as text":
         answer[0]["args"]["args"] = args | {"express": "false", "to": '["a"]', "cap": "null"}
     assert desk.carry_out(review, answer=answer).status == "succeeded"
@@ -124,7 +124,7 @@ def test_a_tool_nodes_questions_are_reviewed_one_after_another_with_no_caution(a
     titles, waiting = [], ask("trips")
     while waiting:
         (review,) = waiting
-        assert cautions_of(Situation(review)) == []
+        assert cautions_of(ReviewContext(review)) == []
         assert desk.carry_out(review, answer=review.title).status == "succeeded"
         titles, waiting = [*titles, review.title], desk.waiting()
     replies = desk.app.state(shapes.trips).values["messages"][-2:]

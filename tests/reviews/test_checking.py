@@ -4,14 +4,14 @@ from tests.corpus import graphs as zoo
 from tests.support import bank
 from tests.support.apps import REPOSITORY
 from tests.support.desks import REVIEWER, SPECS
-from timetravel.audit.actors import SHELL
+from timetravel.audit.events import SHELL
 from timetravel.errors import Invalid
-from timetravel.graphs.specs import spec_from_target
 from timetravel.models import AuditEntry, Decision, Run
-from timetravel.reviews.checking import schema_problem
-from timetravel.reviews.deciding import choose_graph
-from timetravel.reviews.situation import Situation
-from timetravel.sources.attaching import change_source
+from timetravel.reviews.actions import choose_graph
+from timetravel.reviews.context import ReviewContext
+from timetravel.reviews.validation import schema_problem
+from timetravel.runner.protocol.specs import spec_from_target
+from timetravel.sources.actions import change_source
 
 
 def nested(depth):
@@ -71,7 +71,7 @@ def test_known_producers_get_their_own_choices_and_no_malformed_answer(
     desk.app.invoke(getattr(zoo, graph), "t-1", {"messages": [("user", "Refund")], "topic": "x"})
     desk.sync()
     for review in desk.waiting():
-        choices = Situation(review).expected.choices
+        choices = ReviewContext(review).expected.choices
         assert [label for label, _ in choices] == labels
         with pytest.raises(Invalid, match="does not fit"):
             desk.decide(review, answer=malformed)
@@ -96,11 +96,11 @@ def test_a_thread_that_fits_two_graphs_waits_for_a_person_to_choose(desk):
 def test_metadata_outranks_the_sources_setting_which_outranks_node_names(desk):
     twins(desk)
     change_source(actor=SHELL, source=desk.source, graph="twin")
-    assert Situation(desk.pause("approval")).match.graph.name == "twin"
+    assert ReviewContext(desk.pause("approval")).match.graph.name == "twin"
     config = desk.app.config("t-2", graph_id="approval")
     desk.app.graph("approval").invoke({"amount": 1}, config)
     desk.sync()
-    assert Situation(desk.waiting("t-2")[0]).match.graph.name == "approval"
+    assert ReviewContext(desk.waiting("t-2")[0]).match.graph.name == "approval"
 
 
 def test_a_wrongly_chosen_graph_is_refused_by_the_executor(desk):

@@ -1,7 +1,7 @@
 import pytest
 
+from timetravel.conditions import evaluate
 from timetravel.conf import read_config
-from timetravel.conf.conditions import holds
 from timetravel.errors import Invalid
 
 FACTS = {
@@ -35,7 +35,7 @@ FACTS = {
     ],
 )
 def test_a_condition_is_true_false_or_not_known(condition, result):
-    assert holds(condition, FACTS) is result
+    assert evaluate(condition, FACTS) is result
 
 
 @pytest.mark.parametrize(

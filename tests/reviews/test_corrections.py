@@ -3,13 +3,13 @@
 import pytest
 
 from tests.support.desks import REVIEWER, signed_in
-from timetravel.executor.ending import cancel_run
-from timetravel.formats.calls import Verdict
+from timetravel.formats.tool_calls import ToolDecision
 from timetravel.models import Approval, Decision
-from timetravel.reviews.bulk import Item, decide_alike
-from timetravel.reviews.checking import Proposal
-from timetravel.reviews.deciding import decide
-from timetravel.reviews.situation import Situation
+from timetravel.reviews.actions import decide
+from timetravel.reviews.bulk import BulkItem, decide_alike
+from timetravel.reviews.context import ReviewContext
+from timetravel.reviews.validation import Proposal
+from timetravel.runs.finish import cancel_run
 
 MAIL = {"to": ["a"], "text": "Hi", "api_key": "sk-planted"}
 
@@ -20,7 +20,7 @@ def post(review, **fields):
 
 
 def answer(review, *verdicts):
-    return Situation(review).calls.answer(list(verdicts))
+    return ReviewContext(review).calls.answer(list(verdicts))
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_form_that_started_from_a_voided_approval_is_not_sent(ask, queue, peop
     queue(two_approvals_when="true")
     (review,) = ask("batched", ("refund", {"order": "A1", "amount": 9000}))
     for person, amount in zip(people, (6000, 5000), strict=False):
-        edit = Verdict("edit", "refund", {"order": "A1", "amount": amount})
+        edit = ToolDecision("edit", "refund", {"order": "A1", "amount": amount})
         decide(actor=person, review=review, proposal=Proposal(answer=answer(review, edit)))
     voided, standing = Approval.objects.order_by("pk")
     for action in ("resume", "second"):
@@ -56,7 +56,7 @@ def test_a_form_that_started_from_a_voided_approval_is_not_sent(ask, queue, peop
 def test_a_masked_correction_outlives_the_second_approvers_own_edit(ask, queue, people):
     queue(two_approvals_when="true")
     (review,) = ask("batched", ("mail", MAIL))
-    edit = Verdict("edit", "mail", MAIL | {"api_key": "sk-corrected"})
+    edit = ToolDecision("edit", "mail", MAIL | {"api_key": "sk-corrected"})
     decide(actor=people[0], review=review, proposal=Proposal(answer=answer(review, edit)))
     assert b"sk-corrected" not in signed_in("reviewer").get(review.get_absolute_url()).content
     post(review, approval=Approval.objects.get().pk, **{"call.0.args.text": "Hello"})
@@ -67,7 +67,7 @@ def test_a_masked_correction_outlives_the_second_approvers_own_edit(ask, queue, 
 def test_a_first_approvers_rejection_of_one_call_is_not_undone_unseen(ask, queue, people):
     queue(two_approvals_when="true")
     (review,) = ask("batched", *[("refund", {"order": "A1", "amount": 9})] * 2)
-    mixed = answer(review, Verdict("reject"), Verdict("approve"))
+    mixed = answer(review, ToolDecision("reject"), ToolDecision("approve"))
     decide(actor=people[0], review=review, proposal=Proposal(answer=mixed))
     reply = post(review, approval=Approval.objects.get().pk, **{"call.0": "approve"})
     assert b"the earlier rejection of refund" in reply.content
@@ -76,10 +76,12 @@ def test_a_first_approvers_rejection_of_one_call_is_not_undone_unseen(ask, queue
 
 def test_a_correction_whose_run_did_not_go_through_is_the_next_reviewers_start(ask, desk, people):
     (review,) = ask("batched", ("refund", {"order": "A1", "amount": 150}))
-    edit = Verdict("edit", "refund", {"order": "A1", "amount": 15})
+    edit = ToolDecision("edit", "refund", {"order": "A1", "amount": 15})
     cancel_run(actor=REVIEWER, run=desk.decide(review, answer=answer(review, edit)))
     review.refresh_from_db()
-    (result,) = decide_alike(actor=people[1], items=[Item(review)], verdict="approve", reason="Ok")
+    (result,) = decide_alike(
+        actor=people[1], items=[BulkItem(review)], verdict="approve", reason="Ok"
+    )
     assert "with changes" in result.error
     assert post(review, **{"call.0": "approve"}).status_code == 409
     assert b'value="15"' in signed_in("reviewer").get(review.get_absolute_url()).content

@@ -4,24 +4,24 @@ import pytest
 from django.test import Client
 
 from tests.support.desks import signed_in
-from timetravel.access.permissions import actor_for
-from timetravel.access.policies import remember_policies
-from timetravel.access.tokens import actor_for_token, create_token
-from timetravel.access.users import set_roles
-from timetravel.audit.actors import SHELL
+from timetravel.accounts.permissions import actor_for
+from timetravel.accounts.safeguards import remember_policies
+from timetravel.accounts.tokens import actor_for_token, create_token
+from timetravel.accounts.users import set_roles
+from timetravel.audit.events import SHELL
 from timetravel.conf import QueueConfig
 from timetravel.errors import Conflict, Forbidden, Invalid
-from timetravel.executor.ending import cancel_run, settle_run
 from timetravel.formats.values import plain
 from timetravel.models import AuditEntry, Graph, Run
-from timetravel.reviews import worklist
-from timetravel.reviews.cautions import cautions_of
-from timetravel.reviews.checking import Proposal
-from timetravel.reviews.chores import reroute, tend_queues
-from timetravel.reviews.deciding import decide
-from timetravel.reviews.diagnosing import policy_problems
+from timetravel.reviews import queries
+from timetravel.reviews.actions import decide
+from timetravel.reviews.checks import policy_problems
+from timetravel.reviews.context import ReviewContext
 from timetravel.reviews.receipts import receipts_of
-from timetravel.reviews.situation import Situation
+from timetravel.reviews.tasks import reroute, tend_queues
+from timetravel.reviews.validation import Proposal
+from timetravel.reviews.warnings import cautions_of
+from timetravel.runs.finish import cancel_run, settle_run
 
 REFUND = ("refund", {"order": "A1", "amount": 900})
 
@@ -60,13 +60,13 @@ def test_a_review_joins_the_first_queue_that_it_matches(desk, configure):
     assert found[3].queue == "risky"
     configure(queues={"all": QueueConfig()})
     reroute()
-    assert {review.queue for review in worklist.all_reviews()} == {"all"}
+    assert {review.queue for review in queries.all_reviews()} == {"all"}
 
 
 def test_only_a_queues_reviewers_decide_in_it_or_have_it_counted(desk, queue, people):
     queue(reviewers=["reviewer-1", "token:script"])
     review = desk.pause("transfer")
-    assert [worklist.waiting_count(person) for person in people[:2]] == [1, 0]
+    assert [queries.waiting_count(person) for person in people[:2]] == [1, 0]
     namesake = actor_for_token(create_token(actor=SHELL, name="reviewer-1", role="reviewer"))
     for stranger in (people[1], namesake):
         with pytest.raises(Forbidden, match="Only the reviewers of q"):
@@ -79,7 +79,7 @@ def test_only_a_queues_reviewers_decide_in_it_or_have_it_counted(desk, queue, pe
 def test_a_question_for_the_end_user_stays_out_of_the_queue(desk, queue, people):
     queue(nodes=["fill"], for_end_user=True)
     review, client = desk.pause("form"), api("script")
-    assert worklist.waiting_count(people[0]) == 0
+    assert queries.waiting_count(people[0]) == 0
     assert client.get("/api/v1/reviews/?status=open").json()["results"] == []
     assert len(client.get("/api/v1/reviews/?status=open&queue=q").json()["results"]) == 1
     with pytest.raises(Forbidden, match="meant for the end user"):
@@ -231,10 +231,10 @@ def test_a_call_that_is_edited_in_the_messages_shows_as_such_and_passes_no_polic
     ask, desk, configure, queue, people
 ):
     (review,) = ask("batched", REFUND)
-    messages, approve = plain(Situation(review).state.values["messages"]), [{"type": "approve"}]
+    messages, approve = plain(ReviewContext(review).state.values["messages"]), [{"type": "approve"}]
     messages[-1]["tool_calls"][0]["args"]["amount"] = 7777
     desk.carry_out(review, action="save", edits={"messages": messages})
-    assert "Approving runs those" in cautions_of(Situation(review))[1]
+    assert "Approving runs those" in cautions_of(ReviewContext(review))[1]
     queue()
     with pytest.raises(Invalid, match="would differ from those in the question"):
         by(people[0], review, answer={"decisions": approve})
@@ -253,7 +253,7 @@ def test_a_parallel_question_is_no_way_round_a_queue(desk, queue, people):
         by(people[0], legal, action="save", edits={"amount": "77000"})
     desk.carry_out(legal, action="save", edits={"note": "large"})
     finance.refresh_from_db()
-    assert "edited after this was asked (note)" in cautions_of(Situation(finance))[0]
+    assert "edited after this was asked (note)" in cautions_of(ReviewContext(finance))[0]
     assert by(people[0], legal, answer="ok") is None
 
 

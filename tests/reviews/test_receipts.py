@@ -4,12 +4,12 @@ from langgraph.types import Command
 
 from tests.reviews import shapes
 from tests.support.desks import signed_in
-from timetravel.access.tokens import create_token
-from timetravel.audit.actors import SHELL
+from timetravel.accounts.tokens import create_token
+from timetravel.audit.events import SHELL
 from timetravel.formats.values import MASK, plain
-from timetravel.reviews.cautions import cautions_of
+from timetravel.reviews.context import ReviewContext
 from timetravel.reviews.receipts import receipts_of
-from timetravel.reviews.situation import Situation
+from timetravel.reviews.warnings import cautions_of
 
 REFUND = ("refund", {"order": "A1", "amount": 10})
 MAIL = ("mail", {"to": ["a@x.example"], "text": "hi", "api_key": "sk-planted-secret"})
@@ -117,10 +117,10 @@ def test_the_api_refuses_an_answer_that_its_producer_could_not_take(ask, api, gr
 
 def test_an_action_that_was_rejected_before_is_pointed_out(ask, desk):
     (review,) = ask("batched", REFUND)
-    assert cautions_of(Situation(review)) == []
+    assert cautions_of(ReviewContext(review)) == []
     desk.carry_out(review, answer={"decisions": [{"type": "reject"}]}, reason="a duplicate")
     (again,) = ask("batched", ("refund", {"order": "A1", "amount": 11}), REFUND)
-    assert cautions_of(Situation(again)) == [
+    assert cautions_of(ReviewContext(again)) == [
         "reviewer-1 already rejected refund with these arguments in this thread. "
         "Their reason: a duplicate"
     ]
@@ -130,14 +130,14 @@ def test_a_rejection_made_in_the_application_is_pointed_out_too(ask, desk):
     ask("batched", REFUND)
     desk.app.invoke(shapes.batched, "t-1", Command(resume={"decisions": [{"type": "reject"}]}))
     (again,) = ask("batched", REFUND)
-    assert cautions_of(Situation(again)) == [
+    assert cautions_of(ReviewContext(again)) == [
         "refund was already rejected with these arguments in this thread."
     ]
 
 
 def test_a_breakpoint_that_was_rejected_before_is_pointed_out(desk):
     desk.carry_out(desk.pause("transfer"), action="reject")
-    assert cautions_of(Situation(desk.pause("transfer"))) == [
+    assert cautions_of(ReviewContext(desk.pause("transfer"))) == [
         "reviewer-1 already rejected this in this thread."
     ]
 
@@ -150,7 +150,7 @@ def test_a_receipt_says_when_the_tool_refused_its_arguments(ask, desk):
 
 def test_a_receipt_follows_a_call_that_the_same_decision_edited_in_the_messages(ask, desk):
     (review,) = ask("batched", REFUND)
-    messages = plain(Situation(review).state.values["messages"])
+    messages = plain(ReviewContext(review).state.values["messages"])
     messages[-1]["tool_calls"][0]["args"]["amount"] = 77
     desk.carry_out(
         review, answer={"decisions": [{"type": "approve"}]}, edits={"messages": messages}

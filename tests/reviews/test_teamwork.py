@@ -9,16 +9,15 @@ from django.utils import timezone
 
 from tests.support.archives import on_both_archives
 from tests.support.desks import signed_in
-from timetravel.conf import QueueConfig
-from timetravel.conf.delivery import ChannelConfig, DeliveryConfig
+from timetravel.conf import ChannelConfig, DeliveryConfig, QueueConfig
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Decision, Review, Run, Source
-from timetravel.models.delivery import Delivery
-from timetravel.reviews import backlog, claims, worklist
-from timetravel.reviews.bulk import Item, answer_together, decide_alike
-from timetravel.reviews.checking import Proposal
-from timetravel.reviews.chores import tend_queues
-from timetravel.reviews.deciding import decide
+from timetravel.models.notifications import Delivery
+from timetravel.reviews import bulk, claims, queries
+from timetravel.reviews.actions import decide
+from timetravel.reviews.bulk import BulkItem, answer_together, decide_alike
+from timetravel.reviews.tasks import tend_queues
+from timetravel.reviews.validation import Proposal
 
 
 def by(actor, review, **proposal):
@@ -57,14 +56,17 @@ def told(configure):
 
 def test_a_claim_keeps_others_out_until_it_expires_or_is_taken_over(desk, people, let_pass):
     review, (one, two, _) = desk.pause("transfer"), people
-    claims.claim(actor=one, review=review)
-    for blocked in (partial(claims.claim, actor=two, review=review), partial(by, two, review)):
+    claims.claim_review(actor=one, review=review)
+    for blocked in (
+        partial(claims.claim_review, actor=two, review=review),
+        partial(by, two, review),
+    ):
         with pytest.raises(Conflict, match="reviewer-1 is working on this review"):
             blocked()
-    assert not worklist.free_for(two, worklist.own_work(two)).exists()
+    assert not queries.free_for(two, queries.own_work(two)).exists()
     let_pass(601)
-    assert claims.claim(actor=two, review=review).holder_name == "reviewer-2"
-    assert claims.claim(actor=one, review=review, take_over=True).holder_name == "reviewer-1"
+    assert claims.claim_review(actor=two, review=review).holder_name == "reviewer-2"
+    assert claims.claim_review(actor=one, review=review, take_over=True).holder_name == "reviewer-1"
     assert by(one, review)
 
 
@@ -79,9 +81,9 @@ def test_an_assignment_does_not_expire_and_goes_only_to_those_who_may_decide(
         with pytest.raises(Invalid, match="may decide this review"):
             claims.assign(actor=one, review=review, to=name)
     claims.assign(actor=one, review=review, to="reviewer-2")
-    claims.claim(actor=two, review=review)
+    claims.claim_review(actor=two, review=review)
     let_pass(10**6)
-    assert list(worklist.own_work(two).filter(worklist.held_by(two))) == [review]
+    assert list(queries.own_work(two).filter(queries.claimed_by(two))) == [review]
     with pytest.raises(Conflict, match="reviewer-2 is assigned"):
         by(one, review)
 
@@ -92,7 +94,7 @@ def test_each_race_between_reviewers_has_one_winner(desk, queue, people):
     for number in range(3):
         review = desk.pause("transfer", f"t-{number}")
         claimed = at_once(
-            *(partial(claims.claim, actor=person, review=review) for person in people)
+            *(partial(claims.claim_review, actor=person, review=review) for person in people)
         )
         assert sum(isinstance(result, Review) for result in claimed) == 1
         claims.release(actor=people[0], review=review)
@@ -137,7 +139,7 @@ def test_a_review_goes_overdue_is_escalated_and_gets_its_default(
         tend_queues()
         tend_queues()
         review.refresh_from_db()
-        seen.append((review.overdue, worklist.waiting_count(people[1])))
+        seen.append((review.overdue, queries.waiting_count(people[1])))
         let_pass(61)
     assert seen == [(False, 0), (True, 0), (True, 1)]
     assert told() == [
@@ -147,7 +149,7 @@ def test_a_review_goes_overdue_is_escalated_and_gets_its_default(
         ("leads", "escalated"),
     ]
 
-    claims.claim(actor=people[1], review=review)
+    claims.claim_review(actor=people[1], review=review)
     tend_queues()
     assert not Decision.objects.exists()
     let_pass(601)
@@ -201,12 +203,12 @@ def test_the_backlog_triggers_nothing_and_can_be_dismissed_and_restored(
 
     new, before = desk.pause("transfer", "new"), desk.app.rows()
     with pytest.raises(Invalid, match="Only the backlog"):
-        backlog.dismiss(actor=one, review=new)
-    assert backlog.dismiss_all(actor=one, reviews=worklist.own_work(one)) == 1
+        bulk.dismiss(actor=one, review=new)
+    assert bulk.dismiss_all(actor=one, reviews=queries.own_work(one)) == 1
     desk.load(*desk.specs.values())
-    assert (list(worklist.own_work(one)), desk.app.rows()) == ([new], before)
-    backlog.restore(actor=one, review=old)
-    assert worklist.waiting_count(one) == 2
+    assert (list(queries.own_work(one)), desk.app.rows()) == ([new], before)
+    bulk.restore(actor=one, review=old)
+    assert queries.waiting_count(one) == 2
 
 
 def test_a_new_default_gives_waiting_reviews_their_whole_period(desk, configure, let_pass):
@@ -219,15 +221,15 @@ def test_a_new_default_gives_waiting_reviews_their_whole_period(desk, configure,
 
 def test_a_bulk_decision_has_a_result_for_each_item(desk, people):
     reviews = [desk.pause("transfer", f"t-{number}") for number in range(4)]
-    items, (one, two, _) = [Item(review, review.checkpoint_id) for review in reviews], people
-    claims.claim(actor=two, review=reviews[1])
+    items, (one, two, _) = [BulkItem(review, review.checkpoint_id) for review in reviews], people
+    claims.claim_review(actor=two, review=reviews[1])
     desk.carry_out(reviews[2], action="save", edits={"amount": "9000"})
     with pytest.raises(Invalid, match="needs a reason"):
         decide_alike(actor=one, items=items, verdict="approve", reason="")
     with pytest.raises(Invalid, match="Only like reviews"):
         decide_alike(
             actor=one,
-            items=[*items, Item(desk.pause("approval", "unlike"))],
+            items=[*items, BulkItem(desk.pause("approval", "unlike"))],
             verdict="approve",
             reason="x",
         )
@@ -248,7 +250,7 @@ def test_bulk_approval_never_voids_a_colleagues_corrections(desk, queue, people)
     by(people[0], plain)
     by(people[0], edited, edits={"amount": "1"})
     one, other = decide_alike(
-        actor=people[1], items=[Item(plain), Item(edited)], verdict="approve", reason="ok"
+        actor=people[1], items=[BulkItem(plain), BulkItem(edited)], verdict="approve", reason="ok"
     )
     assert one.run and "approved this with changes" in other.error
 
@@ -259,8 +261,8 @@ def test_parallel_questions_are_answered_all_or_none(ask, desk, people):
 
     def send(answer):
         answers = [
-            (Item(first), Proposal(answer={"type": "approve"})),
-            (Item(second), Proposal(answer=answer)),
+            (BulkItem(first), Proposal(answer={"type": "approve"})),
+            (BulkItem(second), Proposal(answer=answer)),
         ]
         return answer_together(actor=people[0], answers=answers, reason="")
 

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 import pytest
 
 from tests.archive.reading import ingest
-from timetravel.sources import watching
-from timetravel.sources.opening import open_source
+from timetravel.sources import watcher as watching
+from timetravel.sources.backends import open_source
 from timetravel.sources.sync import Sync
 
 

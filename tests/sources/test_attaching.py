@@ -5,7 +5,7 @@ import pytest
 
 from tests.archive.reading import ingest, open_reviews
 from tests.support.apps import Application, on_both_stores
-from timetravel.audit.actors import SHELL
+from timetravel.audit.events import SHELL
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Source, Thread
 from timetravel.sources import uploads

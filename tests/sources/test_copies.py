@@ -13,13 +13,13 @@ from tests.archive.reading import ingest, open_reviews, thread
 from tests.support.apps import Application
 from tests.support.desks import signed_in
 from tests.support.servers import run_postgres
-from timetravel.audit.actors import SHELL, Actor
-from timetravel.audit.chain import details_of
+from timetravel.audit.events import SHELL, Actor
+from timetravel.audit.log import details_of
 from timetravel.conf import SourceConfig
 from timetravel.errors import Conflict, Forbidden, Invalid, SourceError
 from timetravel.models import AuditEntry, Source
-from timetravel.sources.attaching import attach_configured, change_source, move_source
-from timetravel.sources.opening import open_source
+from timetravel.sources.actions import attach_configured, change_source, move_source
+from timetravel.sources.backends import open_source
 from timetravel.sources.sync import Sync, sync_source
 
 

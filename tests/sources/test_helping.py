@@ -16,9 +16,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux fork
 # The real command, with a group for each thread. The parent lets its helper begin.
 INGEST = """
 import os, pathlib, signal, sys, time, django
-os.environ["DJANGO_SETTINGS_MODULE"] = "timetravel.site.settings"
+os.environ["DJANGO_SETTINGS_MODULE"] = "timetravel.settings"
 django.setup()
-from timetravel.site.cli import main
+from timetravel.cli import main
 from timetravel.sources import sync
 
 sync.GROUP_THREADS, os.sched_getaffinity = 1, lambda pid: {0, 1}

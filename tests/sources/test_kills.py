@@ -14,10 +14,10 @@ from tests.archive.reading import fresh_picture, picture
 from tests.support import bank
 from tests.support.apps import Application
 from tests.support.dashboards import wait_for
-from timetravel.audit.actors import SHELL
+from timetravel.audit.events import SHELL
 from timetravel.models import Checkpoint, Review
 from timetravel.sources import sync
-from timetravel.sources.attaching import attach, change_source
+from timetravel.sources.actions import attach, change_source
 
 pytestmark = pytest.mark.long
 

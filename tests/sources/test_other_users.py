@@ -15,10 +15,10 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from tests.archive.reading import fresh_picture, ingest, open_reviews, picture, rows_of
 from tests.support.apps import Application
 from timetravel.errors import SourceError
-from timetravel.graphs.sqlite import open_sqlite
+from timetravel.runner.savers.sqlite import open_sqlite
 from timetravel.sources import sync
-from timetravel.sources.sqlite import SqliteStore
-from timetravel.sources.stores import Disturbed
+from timetravel.sources.backends.base import Disturbed
+from timetravel.sources.backends.sqlite import SqliteStore
 
 APPLICATION, TIMETRAVEL, GROUP = 20001, 20002, 20000
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can be two users")

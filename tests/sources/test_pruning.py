@@ -8,15 +8,14 @@ from django.core.management import call_command
 from langgraph.types import Command
 
 from tests.archive.reading import ingest, open_reviews, thread
-from tests.health.helping import program
+from tests.monitoring.health.helping import program
 from tests.support.desks import signed_in
-from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.steps import Steps
-from timetravel.executor.position import line_to
-from timetravel.experiments.branches import Family
-from timetravel.management.places import find_checkpoint
+from timetravel.archive.history import ArchivedHistory, Steps
+from timetravel.experiments.comparison import Family
+from timetravel.management.arguments import find_checkpoint
 from timetravel.models import Checkpoint, Revision
-from timetravel.web.panels import changes_panel
+from timetravel.runs.live_actions.preconditions import line_to
+from timetravel.threads.views.tabs import changes_panel
 
 pytestmark = pytest.mark.parametrize("app", ["postgres"], indirect=True)
 

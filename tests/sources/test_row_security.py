@@ -7,12 +7,12 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from tests.archive.reading import ingest, open_reviews, thread
-from timetravel.audit.actors import SHELL
+from timetravel.audit.events import SHELL
 from timetravel.errors import SourceError
-from timetravel.graphs.row_security import TABLES
-from timetravel.graphs.trimming import open_trimmer
+from timetravel.formats.row_security import TABLES
 from timetravel.models import Source
-from timetravel.sources.attaching import attach, change_source
+from timetravel.runner.savers.stores import open_trimmer
+from timetravel.sources.actions import attach, change_source
 from timetravel.sources.sync import sync_source
 
 pytestmark = pytest.mark.parametrize("app", ["postgres"], indirect=True)

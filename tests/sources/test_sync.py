@@ -5,9 +5,9 @@ from tests.archive.reading import fresh_picture, ingest, open_reviews, picture, 
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
 from tests.support.dashboards import wait_for
-from timetravel.audit.actors import SHELL
+from timetravel.audit.events import SHELL
 from timetravel.models import Checkpoint, Item, Review, Thread
-from timetravel.sources.attaching import change_source
+from timetravel.sources.actions import change_source
 
 pytestmark = on_both_stores
 

@@ -7,7 +7,7 @@ import pytest
 from django.core.management import call_command
 from django.db import connections
 
-from timetravel.site.home import database_settings
+from timetravel.home import database_settings
 
 on_both_archives = pytest.mark.parametrize(
     "archive", ["sqlite", "postgres"], indirect=True, ids=["sqlite-archive", "postgres-archive"]

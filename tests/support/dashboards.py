@@ -11,9 +11,9 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-from timetravel.access.tokens import create_token
-from timetravel.access.users import issue_link, set_roles
-from timetravel.audit.actors import SHELL
+from timetravel.accounts.tokens import create_token
+from timetravel.accounts.users import issue_link, set_roles
+from timetravel.audit.events import SHELL
 
 SCRIPT = str(Path(sys.executable).with_name("timetravel"))
 

@@ -13,17 +13,18 @@ from django.test import Client
 from tests.support import bank
 from tests.support.apps import REPOSITORY
 from tests.support.dashboards import wait_for
-from timetravel.access.users import set_roles
-from timetravel.archive.settling import settle_again, unfinished_threads
-from timetravel.audit.actors import SHELL, Actor
-from timetravel.executor import leases, registry
-from timetravel.executor.hosting import Host
-from timetravel.executor.performing import perform
-from timetravel.graphs.specs import spec_from_target
+from timetravel.accounts.users import set_roles
+from timetravel.archive.status import refresh_all_statuses, unfinished_threads
+from timetravel.audit.events import SHELL, Actor
 from timetravel.models import Graph, Review, Run, SetupAnswer, Thread
-from timetravel.reviews.checking import Proposal
-from timetravel.reviews.deciding import decide
-from timetravel.sources.attaching import attach
+from timetravel.reviews.actions import decide
+from timetravel.reviews.validation import Proposal
+from timetravel.runner.protocol.specs import spec_from_target
+from timetravel.runs import queue
+from timetravel.runs.graphs import registry
+from timetravel.runs.process import RunnerProcess
+from timetravel.runs.supervisor import perform
+from timetravel.sources.actions import attach
 from timetravel.sources.sync import sync_source
 
 REVIEWER = Actor("user:1", "reviewer-1", frozenset({"reviewer"}))
@@ -37,7 +38,7 @@ _described = WeakKeyDictionary()
 @pytest.fixture(scope="session")
 def host():
     """One child for many tests, since importing LangGraph takes most of a test's time."""
-    shared = Host()
+    shared = RunnerProcess()
     yield shared
     shared.close()
 
@@ -83,7 +84,7 @@ class Desk(ExitStack):
             registry.publish(spec, self._describe(spec))
         if self.classifies:
             classify_as_safe(*self.specs)
-        settle_again(unfinished_threads())
+        refresh_all_statuses(unfinished_threads())
 
     def _describe(self, spec):
         if spec is not SPECS.get(spec.name):
@@ -120,7 +121,7 @@ class Desk(ExitStack):
         )
 
     def drain(self):
-        while run := leases.claim(self.specs):
+        while run := queue.take_next_run(self.specs):
             perform(run, self.specs[run.graph], self.host, self.stopping)
 
     def carry_out(self, review, **proposal):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from timetravel.formats import channels
-from timetravel.formats.branches import inherited_writes, open_levels
+from timetravel.formats.history import inherited_writes, open_levels
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
 
 from .history import ArchivedHistory

@@ -1,6 +1,6 @@
 """What one batch of rows changes in one thread."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +11,15 @@ from django.utils import timezone
 from timetravel.formats.cipher import is_encrypted
 from timetravel.formats.outline import Outline
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
-from timetravel.formats.splitting import Splitter
-from timetravel.models import Checkpoint, Item, Revision, Thread, Write
+from timetravel.formats.spans import Splitter
+from timetravel.models import Checkpoint, Item, Review, Revision, Source, Thread, Write
 from timetravel.models.retention import Thinning
 
-from . import bulk, deriving, recipes
+from . import derived, recipes, sql
 from .history import CHECKPOINTS, WRITES, ArchivedHistory, rows_at
-from .indexing import Indexer
-from .tails import Tail
+from .search_index import Indexer
+from .sql import session
+from .write_cache import Tail
 
 # Where a row is within its thread: a checkpoint's key, or that with a write's task and index.
 Slot = tuple[Any, ...]
@@ -65,14 +66,14 @@ def _only_pruned(row: Row, old: Checkpoint | Write, batch: Collection[Slot]) -> 
     )
 
 
-class Change:
+class ThreadChange:
     """The writer stores `items`, `writes` and `checkpoint_rows()`, and then calls `finish`."""
 
     def __init__(self, history: ArchivedHistory) -> None:
         self.history, self.thread = history, history.thread
-        self.items: list[bulk.Columns] = []
-        self.writes: list[bulk.Columns] = []
-        self.checkpoints: list[bulk.Columns] = []
+        self.items: list[sql.Columns] = []
+        self.writes: list[sql.Columns] = []
+        self.checkpoints: list[sql.Columns] = []
         self.changed = False
         self._dirty: set[str] = set()
         self._outlines: list[Outline] = []
@@ -112,18 +113,18 @@ class Change:
         thread.item_count = splitter.next_number
         self.changed = True
 
-    def checkpoint_rows(self) -> Iterator[bulk.Columns]:
+    def checkpoint_rows(self) -> Iterator[sql.Columns]:
         """The new checkpoints with their derived columns. Their writes are stored by now."""
         history = self.history
         keys = [Key(row["ns"], row["checkpoint_id"]) for row in self.checkpoints]
         self._outlines = [outline for key in keys if (outline := history.outline(key))]
-        self._reread_all = bool(keys) and deriving.learn(history, self._outlines)
+        self._reread_all = bool(keys) and derived.learn(history, self._outlines)
         history.preload_writes(keys)
         for row, outline in zip(self.checkpoints, self._outlines, strict=True):
             yield row | self._derive(outline)
 
-    def _derive(self, outline: Outline) -> bulk.Columns:
-        return deriving.checkpoint_columns(self.history, outline)
+    def _derive(self, outline: Outline) -> sql.Columns:
+        return derived.checkpoint_columns(self.history, outline)
 
     def finish(self, indexer: Indexer) -> None:
         indexer.add(self.history, self._outlines, self._new_writes)
@@ -141,11 +142,11 @@ class Change:
     def _refresh(self, done: set[Key]) -> None:
         """A checkpoint's summary depends on its own writes, and on its parent and their writes."""
         affected = Q(checkpoint_id__in=self._dirty) | Q(parent_id__in=self._dirty)
-        deriving.derive_again(self.history, Q() if self._reread_all else affected, skip=done)
-        deriving.count_stored(self.thread)
+        derived.derive_again(self.history, Q() if self._reread_all else affected, skip=done)
+        derived.count_stored(self.thread)
 
 
-class Addition(Change):
+class Addition(ThreadChange):
     """Rows that are all new, above the floor of a tail."""
 
     def __init__(self, tail: Tail, offers: Sequence[Offer], *, merging: bool) -> None:
@@ -161,24 +162,24 @@ class Addition(Change):
             tail.take(rows)
             self._split([(row, row.digest(), 0) for row in rows], tail.splitter)
 
-    def _derive(self, outline: Outline) -> bulk.Columns:
+    def _derive(self, outline: Outline) -> sql.Columns:
         columns = self.tail.columns[outline.key] = super()._derive(outline)
         return columns
 
     def _refresh(self, done: set[Key]) -> None:
         tail, changes = self.tail, []
         if self._reread_all and tail.floor is not None:
-            deriving.derive_again(tail, Q(), skip=tail.columns)
+            derived.derive_again(tail, Q(), skip=tail.columns)
         for key, before in tail.columns.items():
             outline = None if key in done else tail.outline(key)
             due = outline and (self._reread_all or {key[1], outline.parent_id} & self._dirty)
             if outline and due and (columns := self._derive(outline)) != before:
                 changes.append(columns | {"thread_id": self.thread.pk, **key._asdict()})
-        bulk.update(Checkpoint, changes, key_columns=3)
-        deriving.count_new(self.thread, self._outlines)
+        sql.update(Checkpoint, changes, key_columns=3)
+        derived.count_new(self.thread, self._outlines)
 
 
-class Revising(Change):
+class Revising(ThreadChange):
     """Rows that may be held already, in the same form or another."""
 
     def __init__(self, thread: Thread, offers: Sequence[Offer], *, merging: bool) -> None:
@@ -258,3 +259,92 @@ class Revising(Change):
             Thinning.objects.update_or_create(thread=thread, defaults={"withheld": withheld})
         else:
             Thinning.objects.filter(thread=thread, withheld__gt=0).update(withheld=0)
+
+
+# MERGED: Taking the locks of the threads that a save is about to change.
+
+_THREADS = sql.Table(Thread)
+_SOURCES = sql.Table(
+    Source,
+    only=[
+        *("id", "name", "kind", "origin", "graph", "interrupt_before", "interrupt_after"),
+        *("index_encrypted", "key_paths", "attached_at"),
+    ],
+)
+_SOURCE = f"SELECT {_SOURCES.columns} FROM {_SOURCES.name} WHERE id = %s"
+# The thread's other columns change only together with one of these.
+_TELLING = (
+    *("id", "source_id", "digest", "generation", "head_id", "item_count"),
+    *("derived_version", "standing", "graph"),
+)
+_WAITING = [status.value for status in Review.IN_QUEUE]
+_REVIEWED = f"SELECT thread_id FROM timetravel_review WHERE status IN {sql.marks(_WAITING)}"
+
+
+def _locking(columns: str, where: str) -> str:
+    ending = " FOR NO KEY UPDATE" if session().postgres else ""
+    return f"SELECT {columns} FROM {_THREADS.name} WHERE {where} ORDER BY id{ending}"
+
+
+def lock_for_saving(
+    source: Source, needed: Collection[str], others: Collection[str], kept: Mapping[str, Tail]
+) -> list[Thread]:
+    """As `lock_threads`, after making those that are needed. Call it within a session."""
+    known = bool(kept) and kept.keys() >= {*needed, *others}
+    if known and (threads := _lock_remembered(source, kept.values())):
+        return threads
+    for tail in kept.values():
+        tail.source_row, tail.may_have_reviews = None, True
+    return _lock_named(source, needed, others, likely=known)
+
+
+def _lock_remembered(source: Source, tails: Collection[Tail]) -> list[Thread]:
+    """The tails' own threads, if the archive still has each as it is remembered."""
+    threads = sorted((tail.thread for tail in tails), key=lambda thread: thread.pk)
+    marks = sql.marks(keys := [thread.pk for thread in threads])
+    # Statements of their own, since one that waited for a lock sees other tables as they were.
+    found, reviewed, sources = session().queries(
+        (_locking(", ".join(_TELLING), f"id IN {marks} AND deleted_at IS NULL"), keys),
+        (f"{_REVIEWED} AND thread_id IN {marks}", [*_WAITING, *keys]),
+        (_SOURCE, [source.pk]),
+    )
+    remembered = [tuple([getattr(thread, name) for name in _TELLING]) for thread in threads]
+    if found != remembered or any(thread.source_id != source.pk for thread in threads):
+        return []
+    for tail in tails:
+        tail.may_have_reviews = (tail.thread.pk,) in reviewed
+        if tail.source_row != sources[0]:
+            tail.source_row, tail.thread.source = sources[0], _SOURCES.instance(sources[0])
+    return threads
+
+
+def _lock_named(
+    source: Source, needed: Collection[str], others: Collection[str], *, likely: bool
+) -> list[Thread]:
+    digests = {thread_id: Thread.digest_of(thread_id) for thread_id in {*needed, *others}}
+    if not digests:
+        return []
+    where = f"source_id = %s AND digest IN {sql.marks(digests)}"
+    values = [source.pk, *digests.values()]
+    if likely and len(threads := _locked(where, values)) == len(digests):
+        return threads
+    statement = f"SELECT digest FROM {_THREADS.name} WHERE {where}"
+    known = {digest for (digest,) in sql.query(statement, values)}
+    if missing := sorted(name for name in needed if digests[name] not in known):
+        blank = Thread(source=source)
+        usual = {name: getattr(blank, name) for name in _THREADS.names if name != "id"}
+        rows = [usual | {"thread_id": name, "digest": digests[name]} for name in missing]
+        sql.insert(Thread, rows, ignore_conflicts=True)
+    return _locked(where, values)
+
+
+def _locked(where: str, values: list[Any]) -> list[Thread]:
+    found, sources = session().queries(
+        (_locking(_THREADS.columns, where), values), (_SOURCE, values[:1])
+    )
+    if not sources:  # it was removed, so a thread that was just made fails the commit
+        return []
+    threads, current = list(map(_THREADS.instance, found)), _SOURCES.instance(sources[0])
+    for thread in threads:
+        thread.source = current
+    return threads

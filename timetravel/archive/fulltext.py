@@ -4,7 +4,8 @@ Postgres indexes only what a row holds. So there a passage keeps its folded word
 compressed against them, which leaves little more than the capitals and punctuation.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import xxhash
 from django.db import connection, transaction
@@ -14,9 +15,9 @@ from django.db.models.expressions import RawSQL
 from timetravel.formats.words import MAX_QUERY_WORDS, joined_words, passages_of
 from timetravel.models import LogLine, Passage
 
-from . import bulk
+from . import sql
 from .compressing import compress, expand
-from .sessions import current_connection, session
+from .sql import current_connection, session
 
 _PAGE = 1000
 # GIN merges new entries in bulk. Until then every search reads them all, and their pages are never
@@ -43,7 +44,7 @@ def add(entries: Sequence[tuple[Passage, str]]) -> None:
     add_rows(rows_of(zip(places, (text for _, text in entries), strict=True)))
 
 
-def rows_of(entries: Iterable[tuple[bulk.Columns, str]]) -> list[bulk.Columns]:
+def rows_of(entries: Iterable[tuple[sql.Columns, str]]) -> list[sql.Columns]:
     """For `add_rows`, from texts and the columns that say where each is. It makes no query."""
     postgres, rows = current_connection().vendor == "postgresql", []
     for place, text in entries:
@@ -54,17 +55,17 @@ def rows_of(entries: Iterable[tuple[bulk.Columns, str]]) -> list[bulk.Columns]:
     return rows
 
 
-def add_rows(rows: Sequence[bulk.Columns]) -> None:
+def add_rows(rows: Sequence[sql.Columns]) -> None:
     """As `add`, in the caller's transaction."""
     if not rows:
         return
     with session() as opened:
         if opened.postgres:
             opened.change(_LIMIT_PENDING, [()])
-            bulk.insert(Passage, rows)
+            sql.insert(Passage, rows)
             return
         folded = [row.pop("words") for row in rows]
-        bulk.insert(Passage, rows)
+        sql.insert(Passage, rows)
         ((last,),) = opened.query("SELECT last_insert_rowid()")
         # SQLite has one writer, so their keys are consecutive.
         _tell_fts(list(enumerate(folded, last - len(rows) + 1)))
@@ -74,7 +75,7 @@ def index(texts: Sequence[tuple[int, str]]) -> None:
     """Index passages that are saved, each given by its key and its text."""
     rows = [(key, joined_words(text)) for key, text in texts]
     if connection.vendor == "postgresql":
-        bulk.update(Passage, [{"words": words, "id": key} for key, words in rows])
+        sql.update(Passage, [{"words": words, "id": key} for key, words in rows])
     else:
         _tell_fts(rows)
 
@@ -127,3 +128,69 @@ def _test(template: str, between: str, value: str) -> Func:
     """A condition on the column of words and then on the value."""
     kind = BooleanField()
     return Func("words", Value(value), template=template, arg_joiner=between, output_field=kind)
+
+
+# MERGED: Asking the full-text index about a few passages, at a cost that does not grow with it.
+
+# Passing over this many passages takes FTS5 about as long as starting again after them.
+_GAP = 200
+_HOLDING = (
+    "SELECT id, thread_id, line_id FROM timetravel_passage"
+    " WHERE thread_id = ANY(%s) AND strpos(' ' || words || ' ', %s) > 0 ORDER BY id"
+)
+
+
+class PassageMatch(NamedTuple):
+    passage: int
+    thread: int | None
+    line: int | None
+
+
+def some_matches(words: list[str], limit: int, *, prefix: bool = False) -> list[PassageMatch]:
+    """Any `limit` of the passages that `matching` gives, without finding the rest."""
+    if not words:
+        return []
+    if connection.vendor == "sqlite":
+        values: tuple[Any, ...] = (_phrase(words, prefix), limit)
+        statement = (
+            "SELECT id, thread_id, line_id FROM timetravel_passage WHERE id IN"
+            " (SELECT rowid FROM timetravel_words WHERE words MATCH %s LIMIT %s)"
+        )
+    else:
+        found = matching(words, prefix=prefix).values_list("pk", "thread", "line")
+        inner, values = found.query.sql_with_params()
+        # If it saw the limit, the planner would scan the table in the hope of early matches.
+        statement = f"WITH found AS MATERIALIZED ({inner}) SELECT * FROM found LIMIT {limit:d}"
+    return list(map(PassageMatch._make, sql.query(statement, values)))
+
+
+def matches_in(
+    words: list[str], threads: Collection[int], *, prefix: bool = False
+) -> list[PassageMatch]:
+    """Those of these threads, in the order in which they were stored."""
+    if not (words and threads):
+        return []
+    if connection.vendor == "postgresql":
+        phrase = f" {' '.join(words[:MAX_QUERY_WORDS])}" + " " * (not prefix)
+        return list(map(PassageMatch._make, sql.query(_HOLDING, [list(threads), phrase])))
+    passages = "SELECT id, thread_id FROM timetravel_passage WHERE thread_id IN "
+    owners = dict(sql.query(passages + sql.marks(threads), list(threads)))
+    between = "SELECT rowid FROM timetravel_words WHERE words MATCH %s AND rowid BETWEEN %s AND %s"
+    matches = []
+    # Each query for a prefix first merges all the words that have it.
+    for first, last in _stretches(sorted(owners), 2**63 if prefix else _GAP):
+        found = sql.query(between, [_phrase(words, prefix), first, last])
+        matches += [PassageMatch(key, owners[key], None) for (key,) in found if key in owners]
+    return matches
+
+
+def _phrase(words: list[str], prefix: bool) -> str:
+    return f'"{" ".join(words[:MAX_QUERY_WORDS])}"' + " *" * prefix
+
+
+def _stretches(keys: list[int], gap: int) -> Iterator[tuple[int, int]]:
+    start = 0
+    for at, key in enumerate(keys, 1):
+        if at == len(keys) or keys[at] - key > gap:
+            yield keys[start], key
+            start = at

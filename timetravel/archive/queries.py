@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from django.db.models import Count, Q, QuerySet, Sum
 
-from timetravel.access.permissions import visible
-from timetravel.audit.actors import Actor
+from timetravel.accounts.permissions import visible
+from timetravel.audit.events import Actor
 from timetravel.errors import Invalid
 from timetravel.models import Checkpoint, Review, Source, Thread
 

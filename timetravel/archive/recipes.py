@@ -13,11 +13,10 @@ from typing import Any
 import msgpack
 
 from timetravel.formats.rows import CheckpointRow, Encoded, WriteRow, pack
-from timetravel.formats.spans import Entry
-from timetravel.formats.splitting import Joiner, Part, Splitter
+from timetravel.formats.spans import Joiner, MapEntry, Part, Splitter
 from timetravel.models import Checkpoint, Item, Revision, Thread, Write
 
-from . import direct
+from . import sql
 from .compressing import compress as compress
 from .compressing import expand as expand
 
@@ -33,7 +32,7 @@ def _unpack(stored: bytes | memoryview) -> Any:
 
 
 def checkpoint_recipe(
-    row: CheckpointRow, splitter: Splitter, channels: list[Entry] | None = None
+    row: CheckpointRow, splitter: Splitter, channels: list[MapEntry] | None = None
 ) -> bytes:
     blobs = {
         name: [blob.codec, splitter.value(blob, name)] for name, blob in sorted(row.blobs.items())
@@ -61,15 +60,15 @@ def splitter_for(thread: Thread) -> Splitter:
     """Hold the thread's row lock: item numbers are handed out from its counter."""
     base = Item.key_of(thread.pk, 0)
     statement = "SELECT digest, id FROM timetravel_item WHERE id >= %s AND id < %s"
-    stored = direct.query(statement, [base, base + thread.item_count]) if thread.item_count else ()
+    stored = sql.query(statement, [base, base + thread.item_count]) if thread.item_count else ()
     return Splitter({bytes(digest): key - base for digest, key in stored}, thread.item_count)
 
 
 def _fetch_items(base: int, numbers: set[int]) -> dict[int, bytes]:
     found, keys = {}, (base + number for number in numbers)
     while page := list(islice(keys, _FETCH_SIZE)):
-        statement = f"SELECT id, data FROM timetravel_item WHERE id IN {direct.marks(page)}"
-        for key, data in direct.query(statement, page):
+        statement = f"SELECT id, data FROM timetravel_item WHERE id IN {sql.marks(page)}"
+        for key, data in sql.query(statement, page):
             found[key - base] = expand(data)
     return found
 

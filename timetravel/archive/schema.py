@@ -1,16 +1,27 @@
 """Creating and upgrading the archive's tables when a command first needs them."""
 
-from collections.abc import Iterator
+import sqlite3
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
+from django.apps import apps
 from django.core.management import call_command
-from django.db import connection
+from django.db import DatabaseError, connection, connections, transaction
 from django.db.migrations.executor import MigrationExecutor
+from django.db.models import AutoField, Model
 from filelock import FileLock
 
+from timetravel.audit.events import SHELL, Event
+from timetravel.audit.log import record
+from timetravel.audit.verification import export_lines, verify
 from timetravel.conf import make_home
-from timetravel.errors import Invalid
+from timetravel.errors import Conflict, Invalid, first_line
+from timetravel.models import AuditEntry, Passage, Run, Source
+
+from . import fulltext
 
 _ADVISORY_LOCK = 0x74696D6574726176
 # It takes the old file's place, so that nothing serves that or starts an empty archive there.
@@ -51,3 +62,112 @@ def migrate_if_needed() -> None:
     with FileLock(make_home() / "migrate.lock"), _alone():
         if _outdated():
             call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+
+
+# MERGED: Copying a SQLite archive, whole, into the empty Postgres archive that is now configured.
+
+_OLD = "timetravel_old"
+_PAGE = 500
+
+
+def require_postgres() -> None:
+    if connection.vendor != "postgresql":
+        raise Invalid("Set TIMETRAVEL_DATABASE_URL to the Postgres database to move into.")
+
+
+def move_archive(path: Path, progress: Callable[[int], object] = lambda rows: None) -> Path:
+    """Returns where the old file is now. If anything fails, both archives stay as they were."""
+    require_postgres()
+    if AuditEntry.objects.exists() or Source.objects.exists():
+        raise Conflict("The Postgres database already holds an archive. Move into an empty one.")
+    kept = path.with_name(f"{path.name}.moved")
+    if kept.exists():
+        raise Conflict(f"{kept} is in the way. If it is from an earlier move, this is done.")
+    with _opened_alone(path):
+        with transaction.atomic():
+            _copy_tables(progress)
+            _index_passages()
+            verify(export_lines())
+            record(Event.ARCHIVE_MOVED, actor=SHELL, details={"from": "SQLite"})
+        _execute(_OLD, "PRAGMA wal_checkpoint(TRUNCATE)")
+        path.rename(kept)
+        path.write_bytes(MOVED_NOTE)
+    _execute("default", "ANALYZE")
+    return kept
+
+
+def _execute(alias: str, statement: str, *values: Any) -> list[Any]:
+    with connections[alias].cursor() as cursor:
+        cursor.execute(statement, values or None)
+        return list(cursor.fetchall()) if cursor.description else []
+
+
+@contextmanager
+def _opened_alone(path: Path) -> Iterator[None]:
+    """An exclusive lock proves that no server has the file open, and keeps any from opening it."""
+    if not path.is_file():
+        raise Invalid(f"{path} does not exist.")
+    old = {"ENGINE": "django.db.backends.sqlite3", "NAME": path, "OPTIONS": {"timeout": 1}}
+    connections.settings[_OLD] = connections.configure_settings({"default": old})["default"]
+    try:
+        _check(path)
+        yield
+    finally:
+        connections[_OLD].close()
+        del connections[_OLD], connections.settings[_OLD]
+
+
+def _check(path: Path) -> None:
+    try:
+        for statement in ("PRAGMA locking_mode=EXCLUSIVE", "BEGIN EXCLUSIVE", "COMMIT"):
+            _execute(_OLD, statement)
+        tables = connections[_OLD].introspection.table_names()
+    except DatabaseError as error:
+        if getattr(error.__cause__, "sqlite_errorcode", 0) == sqlite3.SQLITE_BUSY:
+            raise Conflict(
+                f"{path} is in use. Stop the server, and whatever else uses it."
+            ) from None
+        raise Invalid(f"{path} cannot be read. {first_line(error)}") from None
+    if AuditEntry._meta.db_table not in tables:
+        raise Invalid(f"{path} is not a timetravel archive.")
+    executor = MigrationExecutor(connections[_OLD])
+    if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+        raise Invalid(f"{path} is of an earlier release. First run `timetravel doctor` on it.")
+    if set(executor.loader.applied_migrations or ()) - set(executor.loader.disk_migrations or ()):
+        raise Invalid(f"{path} is of a later release. Upgrade timetravel.")
+    if Run.objects.using(_OLD).filter(live=True, status=Run.Status.RUNNING).exists():
+        raise Conflict(
+            "A run is still marked as running. Serve the old archive until it has ended."
+        )
+
+
+def _copy_tables(progress: Callable[[int], object]) -> None:
+    """Keys stay as they are, since the audit trail and stored items refer to them."""
+    models = apps.get_models(include_auto_created=True)
+    used = dict(_execute(_OLD, "SELECT name, seq FROM sqlite_sequence"))
+    for model in models:
+        table, rows = model._meta.db_table, model._base_manager
+        if rows.exists():  # what the migrations put there
+            _execute("default", f"DELETE FROM {connection.ops.quote_name(table)}")
+        stored = rows.using(_OLD).order_by("pk").iterator(chunk_size=_PAGE)
+        while page := list(islice(stored, _PAGE)):
+            rows.using("default").bulk_create(page)
+            progress(len(page))
+        if rows.count() != rows.using(_OLD).count():
+            raise Invalid(f"The rows of {table} were not all copied.")
+        _continue_keys(model, used.get(table, 0))
+
+
+def _continue_keys(model: type[Model], last: int) -> None:
+    """After the last key ever used: an erased thread's key must never name another."""
+    key = model._meta.pk
+    if last and isinstance(key, AutoField):
+        statement = "SELECT setval(pg_get_serial_sequence(%s, %s), %s)"
+        _execute("default", statement, model._meta.db_table, key.column, last)
+
+
+def _index_passages() -> None:
+    last = 0
+    while page := list(Passage.objects.filter(pk__gt=last).order_by("pk")[:_PAGE]):
+        fulltext.index([(passage.pk, fulltext.text_of(passage)) for passage in page])
+        last = page[-1].pk

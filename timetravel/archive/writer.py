@@ -1,25 +1,28 @@
 """The one writer. Sync, uploads, pushes and the Checkpointer all put their rows through it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from django.db import transaction
 
+from timetravel.audit.events import Actor, Event
+from timetravel.audit.log import record
+from timetravel.errors import Conflict
 from timetravel.formats.rows import Row
 from timetravel.models import Checkpoint, Item, Source, Thread, Write
 
-from . import bulk, tombstones
-from .changes import Addition, Change, Offer, Revising
+from . import sql, tombstones
+from .changes import Addition, Offer, Revising, ThreadChange, lock_for_saving
 from .changes import Slot as Slot
 from .changes import slot_of as slot_of
-from .drafting import Drafts
-from .indexing import Indexer
-from .locking import lock_for_saving
-from .sessions import session
-from .settling import save_threads, settle
-from .tails import Tail, Tails, version_of
+from .precompute import Drafts
+from .recipes import Rebuilder
+from .search_index import Indexer
+from .sql import session
+from .status import lock_threads, refresh_status, save_threads
+from .write_cache import Tail, Tails, version_of
 
 
 class Overtaken(Exception):
@@ -88,7 +91,7 @@ def write_offers(
             raise Overtaken
 
         drafted = drafts.store(threads) if drafts else {}
-        changes: list[Change] = []
+        changes: list[ThreadChange] = []
         for thread in threads:
             if (name := thread.thread_id) in drafted:
                 continue
@@ -128,23 +131,70 @@ def _tail(thread: Thread, kept: Tail | None) -> Tail:
     return kept
 
 
-def _store(touched: list[Change]) -> None:
-    bulk.insert(Item, [item for change in touched for item in change.items])
-    bulk.insert(Write, [write for change in touched for write in change.writes])
-    bulk.insert(Checkpoint, [row for change in touched for row in change.checkpoint_rows()])
+def _store(touched: list[ThreadChange]) -> None:
+    sql.insert(Item, [item for change in touched for item in change.items])
+    sql.insert(Write, [write for change in touched for write in change.writes])
+    sql.insert(Checkpoint, [row for change in touched for row in change.checkpoint_rows()])
     indexer = Indexer()
     for change in touched:
         change.finish(indexer)
     indexer.save()
 
 
-def _settle(changes: list[Change], whole: Collection[str]) -> Written:
+def _settle(changes: list[ThreadChange], whole: Collection[str]) -> Written:
     touched = [change for change in changes if change.changed]
     due = [c for c in changes if c.thread.thread_id in whole and not c.thread.derived_version]
-    settle([change.history for change in due])
+    refresh_status([change.history for change in due])
     save_threads([change.thread for change in touched if change.thread.thread_id not in whole])
     return Written(
         checkpoints=sum(len(change.checkpoints) for change in touched),
         writes=sum(len(change.writes) for change in touched),
         generations={change.thread.thread_id: change.thread.generation for change in touched},
     )
+
+
+# MERGED: Taking rows from a saver's calls, where a row that is already held often wins.
+
+
+def merge_rows(
+    source: Source,
+    offers: Sequence[Offer],
+    *,
+    whole: Collection[str] | None = None,
+    tails: Tails | None = None,
+) -> Written:
+    """Apply offers in order, in one transaction. A task's path, once known, is kept."""
+    whole = {row.thread_id for row, _ in offers} if whole is None else whole
+    return write_offers(source, offers, whole=whole, merging=True, tails=tails)
+
+
+# MERGED: Copying a thread, row for row, to a new ID in the same source.
+
+# Each rebuilt checkpoint holds a whole state.
+_PAGE = 20
+
+
+@transaction.atomic
+def copy_thread(*, actor: Actor, source: Source, thread_id: str, target_id: str) -> None:
+    """A target that exists is refused: mixing two histories would move its live head."""
+    found = lock_threads(source.threads.filter(digest=Thread.digest_of(thread_id)))
+    if not found:
+        return
+    expected = {target_id: 0}
+    try:
+        for page in _pages(found[0]):
+            copies = [replace(row, thread_id=target_id) for row in page]
+            expected |= write_rows(source, copies, whole=(), expected=expected).generations
+    except Overtaken:
+        raise Conflict(f"Thread {target_id!r} exists already. Copy to a new ID.") from None
+    write_rows(source, [], whole=[target_id])
+    copy = source.threads.get(digest=Thread.digest_of(target_id))
+    record(Event.THREAD_COPIED, actor=actor, thread=copy, details={"from_thread": found[0].pk})
+
+
+def _pages(thread: Thread) -> Iterator[Sequence[Row]]:
+    rebuilder = Rebuilder(thread)
+    yield rebuilder.writes(list(thread.write_set.all()))
+    stored = list(thread.checkpoint_set.order_by("checkpoint_id"))
+    for start in range(0, len(stored), _PAGE):
+        yield list(map(rebuilder.checkpoint, stored[start : start + _PAGE]))

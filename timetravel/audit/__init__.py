@@ -1,1 +1,1 @@
-"""The append-only, hash-chained record of who did what."""
+"""The audit trail of who did what, with its seals, exports, bundles and retention."""

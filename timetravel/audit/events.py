@@ -1,3 +1,5 @@
+from dataclasses import dataclass
+
 from django.db import models
 
 
@@ -75,3 +77,18 @@ class Event(models.TextChoices):
     ARCHIVE_MOVED = "archive.moved", "moved the archive to Postgres"
     DELETIONS_DECLINED = "source.deletions_declined", "kept threads that had left their store"
     ARCHIVE_ENCRYPTED = "archive.encrypted", "encrypted values that were stored in clear"
+
+
+@dataclass(frozen=True, slots=True)
+class Actor:
+    """Who is acting. `key` is "user:7", "token:3", "shell" or "system", and never names anyone."""
+
+    key: str
+    name: str
+    roles: frozenset[str] = frozenset()  # those that hold for every source
+    scoped: frozenset[tuple[str, int]] = frozenset()  # a role, and the key of its one source
+
+
+SYSTEM = Actor("system", "timetravel")
+# Whoever can run commands can also read and write the archive directly.
+SHELL = Actor("shell", "command line", frozenset({"admin"}))

@@ -1,19 +1,17 @@
 """What agents import. It loads no Django."""
 
 from timetravel.formats.signatures import BadSignature, verify_webhook
+from timetravel.runner.current import CurrentExperiment, current_experiment, in_experiment
 
 from .application import Application
-from .calling import ApiError
 from .claims import AlreadyClaimed, claim
+from .client import Client
 from .events import Event, FeedPage, Pending
-from .experiments import CurrentExperiment, current_experiment, in_experiment
-from .handing import NotApplied
-from .log_handler import LogHandler
-from .log_stamps import LogFilter, bind, log_context
-from .mirroring import Mirror, mirror
-from .pushing import Pushed, apush, push
-from .remote import Client
-from .transport import PushError
+from .handover import NotApplied
+from .http import ApiError, PushError
+from .logs import LogFilter, LogHandler, bind, log_context
+from .mirrors import Mirror, mirror
+from .pushes import Pushed, apush, push
 
 __all__ = [
     "AlreadyClaimed",

@@ -8,13 +8,13 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
-from timetravel.graphs.loops import side_loop
+from timetravel.runner.event_loops import side_loop
 
-from .applying import Applying
 from .events import Event, FeedPage, Pending
-from .mirroring import Mirror, mirror
-from .reading import Saver
-from .transport import Endpoint, PushError
+from .handover import Applying
+from .http import Dashboard, PushError
+from .mirrors import Mirror, mirror
+from .sync_adapter import Saver
 
 Config = RunnableConfig | None
 
@@ -23,7 +23,7 @@ class Application:
     """It makes no request until it is used. The token needs the role `application`."""
 
     def __init__(self, *, url: str, token: str, source: str, timeout: float = 10) -> None:
-        self._endpoint = replace(Endpoint.of(url, token, source), timeout=timeout)
+        self._endpoint = replace(Dashboard.of(url, token, source), timeout=timeout)
         self._mirrors: list[Mirror] = []
 
     def mirror(self, saver: Saver, **options: Any) -> Mirror:

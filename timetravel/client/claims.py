@@ -11,7 +11,14 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
 from timetravel.errors import Conflict, Invalid
 from timetravel.formats.channels import CLAIM
-from timetravel.formats.claims import Claim, Claimant, claim_id, has_ended, latest_claim, release_id
+from timetravel.formats.store_claims import (
+    Claimant,
+    StoredClaim,
+    claim_id,
+    has_ended,
+    latest_claim,
+    release_id,
+)
 
 _Write = tuple[RunnableConfig, list[tuple[str, Any]], str]
 
@@ -96,5 +103,5 @@ def claim(
     return ThreadClaim(graph, config, interrupt_id, take_over)
 
 
-def _claim_at(head: CheckpointTuple) -> Claim:
+def _claim_at(head: CheckpointTuple) -> StoredClaim:
     return latest_claim(head.checkpoint["id"], head.metadata, head.pending_writes or ())

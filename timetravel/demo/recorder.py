@@ -2,15 +2,22 @@
 
 import copy
 import datetime as dt
+import logging
 import random
 import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointMetadata
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.pregel import Pregel
+
+from timetravel.client import LogFilter
+from timetravel.client.logs import json_line
 
 Graph = Pregel[Any, Any, Any, Any]
 
@@ -67,3 +74,36 @@ class Thread:
 
     def _at(self, place: RunnableConfig) -> RunnableConfig:
         return {**self.config, "configurable": place["configurable"]}
+
+
+# MERGED: Keeping what the demo's applications log, as JSON Lines dated by the scripted clock.
+
+
+class _ScriptedLine(logging.Formatter):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def format(self, record: logging.LogRecord) -> str:
+        self._recorder.wait(milliseconds=4)
+        record.created = self._recorder.now.timestamp()
+        return json_line(record)
+
+
+@contextmanager
+def journal(path: Path, recorder: Recorder) -> Iterator[None]:
+    """Meanwhile, the demo's records go to this file and nowhere else."""
+    logger = logging.getLogger(__package__)
+    level, propagate = logger.level, logger.propagate
+    with closing(logging.FileHandler(path, "w", encoding="utf-8")) as handler:
+        handler.addFilter(LogFilter())
+        handler.setFormatter(_ScriptedLine(recorder))
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+            logger.propagate = propagate

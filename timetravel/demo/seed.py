@@ -12,8 +12,7 @@ from langgraph.types import Command
 from langsmith import tracing_context
 
 from . import crawl, has_agents, onboarding, outreach, scoring, support, transfer
-from .journal import journal
-from .recorder import Recorder, Thread
+from .recorder import Recorder, Thread, journal
 
 # The shop's request handler, which knows the order and nothing of LangGraph.
 web = logging.getLogger("timetravel.demo.web")

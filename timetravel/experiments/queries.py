@@ -2,18 +2,22 @@
 
 import hashlib
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 from django.db.models import Q, QuerySet
 
-from timetravel.access.masking import masked
-from timetravel.access.permissions import visible
-from timetravel.audit.actors import Actor
-from timetravel.formats.decoding import decode
+from timetravel import conf
+from timetravel.accounts.masking import masked
+from timetravel.accounts.permissions import visible
+from timetravel.audit.events import Actor
+from timetravel.formats import channels
+from timetravel.formats.decoder import decode
 from timetravel.formats.values import plain
-from timetravel.graphs.forks import Hold
-from timetravel.models import Source, Thread
+from timetravel.models import Graph, Source, Thread
 from timetravel.models.experiments import Experiment
+from timetravel.runner.protocol.forks import BlockedCall, Fork, names_node
+from timetravel.runs.graphs.setup import GraphSetup
 
 
 def experiments_for(actor: Actor) -> QuerySet[Experiment]:
@@ -38,11 +42,11 @@ def masked_fork(fork: dict[str, Any], source: Source) -> dict[str, Any]:
     return shown
 
 
-def holds_of(experiment: Experiment) -> list[Hold]:
+def blocked_calls_of(experiment: Experiment) -> list[BlockedCall]:
     """The guarded calls that wait for a person. Their arguments are not masked."""
     stored = experiment.stored_holds
     found = plain(decode(stored)) if stored and not experiment.active else []
-    return [Hold(**hold) for hold in found] if isinstance(found, list) else []
+    return [BlockedCall(**hold) for hold in found] if isinstance(found, list) else []
 
 
 def experiments_stamp(thread: Thread) -> str:
@@ -60,3 +64,77 @@ def forks_under(thread: Thread) -> dict[int, list[Experiment]]:
     for experiment in family.select_related("run").defer("memory", "holds").order_by("pk"):
         found[experiment.origin_id].append(experiment)
     return found
+
+
+# MERGED: An experiment in words: what it changes, and what it may reach.
+
+
+def summary_of(data: dict[str, Any], otherwise: str = "unchanged") -> str:
+    """Names only, so it needs no masking."""
+    fork = Fork(**data)
+    parts = {
+        "sets": fork.edits,
+        "adds to": fork.updates,
+        "removes": fork.unset,
+        "as if from": [fork.as_node] * bool(fork.as_node),
+        "goes to": fork.goto,
+        "restarts with": ["new input"] * (fork.input is not None),
+        "changes": [*fork.context, *fork.configurable],
+        "breaks": fork.faults,
+        "gives a result to": [*fork.node_results, *fork.tool_results],
+    }
+    said = [f"{verb} {', '.join(names)}" for verb, names in parts.items() if names]
+    return "; ".join(said) or otherwise
+
+
+@dataclass(frozen=True, slots=True)
+class Reach:
+    """Nodes by path, each with its `NodeClass`. `later` follows the declared edges."""
+
+    next: list[tuple[str, str]]
+    later: list[tuple[str, str]]
+    guarded_tools: list[str]
+    safe_tools: list[str]
+    graph: str
+    unclassified: list[str]  # those of `next` and `later`, and what their code starts
+
+
+def reach_of(graph: Graph, upcoming: list[str]) -> Reach:
+    setup = GraphSetup(graph)
+    guards, levels = setup.guards(), graph.info.get("levels", {})
+    reached, waiting = dict.fromkeys(upcoming), list(upcoming)
+    while waiting:
+        path = waiting.pop(0)
+        outer, _, node = path.rpartition("|")
+        edges = levels.get(outer, {}).get("edges", ())
+        found = [f"{outer}|{to}".removeprefix("|") for source, to, _ in edges if source == node]
+        found += [f"{path}|{channels.START}"] * (path in levels) + [outer] * bool(outer)
+        for following in found:
+            if following not in reached:
+                reached[following] = None
+                waiting.append(following)
+    real = [path for path in reached if not path.rpartition("|")[2].startswith("__")]
+    tools = sorted(graph.info.get("tools", {}))
+    classes = {path: node.standing for path, node in setup.nodes.items()}
+    within = tuple(f"{path}|" for path in reached)
+    return Reach(
+        graph=graph.name,
+        unclassified=[p for p in setup.unclassified if p in reached or p.startswith(within)],
+        next=[(path, classes.get(path, "")) for path in dict.fromkeys(upcoming)],
+        later=[(path, classes.get(path, "")) for path in real if path not in upcoming],
+        guarded_tools=[name for name in tools if not guards.trusts_tool(name)],
+        safe_tools=[name for name in tools if guards.trusts_tool(name)],
+    )
+
+
+def paths_in(graph: Graph) -> list[str]:
+    """Every node of the graph and its subgraphs."""
+    levels = graph.info.get("levels", {})
+    return [f"{at}|{node}".removeprefix("|") for at in levels for node in levels[at]["nodes"]]
+
+
+def idle_guards(graphs: list[Graph]) -> list[str]:
+    """The configured guards that match no node. A misspelt one would let a refund go out again."""
+    paths = [path for graph in graphs for path in [*paths_in(graph), *GraphSetup(graph).nodes]]
+    configured = conf.current().experiments.guarded_nodes
+    return [name for name in configured if not any(names_node([name], path) for path in paths)]

@@ -12,9 +12,9 @@ import xxhash
 from . import channels, spans
 from .channels import is_trigger
 from .cipher import decrypt
-from .decoding import decode
-from .limits import MAX_ROUTING_BYTES
+from .decoder import decode
 from .rows import CheckpointRow, Encoded, Key
+from .spans import MAX_ROUTING_BYTES
 from .values import Unreadable, unwrap
 
 _GREGORIAN_EPOCH = dt.datetime(1582, 10, 15, tzinfo=dt.UTC)
@@ -89,7 +89,7 @@ class Contents:
     def __init__(self, row: CheckpointRow) -> None:
         self.encoded: dict[str, Encoded] = {}
         # Where the channels lie in the body, if that is msgpack in the clear.
-        self.spans: list[spans.Entry] | None = None
+        self.spans: list[spans.MapEntry] | None = None
         envelope = self._open(row.body)
         if not isinstance(envelope, dict | Unreadable):
             envelope = Unreadable("not a checkpoint: it is a single value, not a record")

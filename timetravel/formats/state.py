@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import channels
-from .decoding import SNAPSHOT, decode
+from .decoder import SNAPSHOT, decode
 from .history import History
 from .messages import REMOVE_ALL, as_message
 from .outline import Contents, Outline

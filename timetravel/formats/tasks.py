@@ -1,5 +1,8 @@
 """The tasks that start from a checkpoint, matched with the writes that they left."""
 
+import hashlib
+import json
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,14 +10,170 @@ from enum import StrEnum
 from itertools import product
 from typing import Any
 
-from . import channels, task_ids
+import xxhash
+
+from . import channels
 from .channels import PULL, PUSH
-from .decoding import decode
-from .interrupts import Interrupt, read_interrupts
+from .decoder import decode
 from .outline import Outline
-from .rows import WriteRow
-from .shape import Shape
-from .values import one_line, unwrap
+from .rows import Encoded, WriteRow
+from .values import Unreadable, one_line, plain, types_in, unwrap
+
+# MERGED: How each LangGraph derives the IDs of tasks and interrupts.
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="replace")
+
+
+def _as_uuid(digits: str) -> str:
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:32]}"
+
+
+def _uuid_bytes(text: str) -> bytes | None:
+    try:
+        quick = bytes.fromhex(text.replace("-", "")) if len(text) == 36 else b""
+        return quick if len(quick) == 16 else uuid.UUID(text).bytes
+    except ValueError:
+        return None
+
+
+def task_ns(ns: str, node: str) -> str:
+    return f"{ns}|{node}" if ns else node
+
+
+def possible_ids(
+    outline: Outline, node: str, kind: str, tail: Sequence[str], inside: str = ""
+) -> Iterator[str]:
+    """The task's ID by the current scheme, then by those of LangGraph 0.2 and LangGraph.js.
+
+    `tail` is the node's triggers for a PULL task, and the Send's position for a PUSH task.
+    `inside` is the namespace of the task that started this one, if one did.
+    """
+    base, step = _uuid_bytes(outline.key.checkpoint_id), outline.step
+    if base is None or step is None:
+        return
+    head = [task_ns(inside or outline.key.ns, node), str(step + 1), node, kind]
+    text = base + _bytes("".join([*head, *tail]))
+    yield _as_uuid(xxhash.xxh3_128_hexdigest(text))
+    yield _as_uuid(hashlib.sha1(text, usedforsecurity=False).hexdigest())
+    parts = [*head, list(tail) if kind == PULL else "".join(tail)]
+    listed = _bytes(json.dumps(parts, separators=(",", ":"), ensure_ascii=False))
+    yield str(uuid.uuid5(uuid.UUID(bytes=base), listed.decode()))
+
+
+def outside_id(outline: Outline, label: str) -> str:
+    """The ID under which `update_state` ("__interrupt__") or input ("__input__") writes."""
+    base = _uuid_bytes(outline.key.checkpoint_id)
+    return str(uuid.uuid5(uuid.UUID(bytes=base), label)) if base else ""
+
+
+def interrupt_id(ns: str, node: str, task_id: str, answered: int) -> str:
+    place = f"{task_ns(ns, node)}:{task_id}"
+    return id_of_place(f"{place}|{answered}" if answered else place)
+
+
+def id_of_place(place: str) -> str:
+    return xxhash.xxh3_128_hexdigest(_bytes(place))
+
+
+# MERGED: What a thread's checkpoints reveal about the graph that wrote them.
+
+
+@dataclass(slots=True)
+class Shape:
+    """One graph or subgraph. It is learnt per thread, since a store may hold several graphs."""
+
+    nodes: set[str] = field(default_factory=set)
+    fields: set[str] = field(default_factory=set)
+    joins: set[str] = field(default_factory=set)
+    # Plain edges, which before format 3 show only once their target has run.
+    edges: set[tuple[str, str]] = field(default_factory=set)
+    entrypoints: set[str] = field(default_factory=set)
+    legacy: bool = False
+
+    def learn(self, outline: Outline) -> None:
+        self.legacy |= 0 < outline.version < 3
+        # @task calls and error handlers are listed there too, but nothing triggers them.
+        self.nodes.update(node for node, triggers in outline.seen.items() if triggers)
+        self.fields.update(outline.deltas, outline.fields.keys() & outline.versions.keys())
+        for name in outline.versions:
+            if channels.is_trigger(name):
+                self.nodes.add(name.rpartition(":")[2])
+            if name.startswith("join:"):
+                self.joins.add(name)
+                self.nodes.update(name.split(":")[1].split("+"))
+        for node, triggers in outline.seen.items():
+            if channels.START in triggers and node != channels.START:
+                self.entrypoints.add(node)
+            if outline.version < 3:
+                self.edges.update((name, node) for name in triggers if channels.is_state(name))
+        self.nodes -= {channels.START, "__end__"}
+
+    @property
+    def bearing(self) -> tuple[int, ...]:
+        """Changes when what was learnt could alter the reading of earlier checkpoints."""
+        guessed = len(self.nodes) if self.legacy else 0
+        return len(self.joins), len(self.edges), len(self.entrypoints), guessed
+
+    def dump(self) -> dict[str, Any]:
+        names = ("nodes", "fields", "joins", "edges", "entrypoints")
+        found = {name: sorted(getattr(self, name)) for name in names} | {"legacy": self.legacy}
+        return {name: value for name, value in found.items() if value}
+
+    @classmethod
+    def load(cls, data: dict[str, Any]) -> "Shape":
+        return cls(
+            nodes=set(data.get("nodes", ())),
+            fields=set(data.get("fields", ())),
+            joins=set(data.get("joins", ())),
+            edges={(source, target) for source, target in data.get("edges", ())},
+            entrypoints=set(data.get("entrypoints", ())),
+            legacy=bool(data.get("legacy")),
+        )
+
+
+# MERGED: Reading the value of an `__interrupt__` write.
+
+
+@dataclass(frozen=True, slots=True)
+class Interrupt:
+    """`place` is the path of "node:task ID" steps that LangGraph stored before it had IDs."""
+
+    value: Any
+    id: str | None = None
+    schema: Any = None
+    place: tuple[str, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        """Changes when the question does."""
+        parts = [plain(self.value), dict(types_in(self.value)), plain(self.schema)]
+        text = json.dumps(parts, sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+
+def read_interrupts(stored: Encoded) -> list[Interrupt]:
+    """A write holds a list of interrupts or, in older versions and LangGraph.js, a single one."""
+    value = decode(stored)
+    return [_interrupt(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _interrupt(item: Any) -> Interrupt:
+    fields = unwrap(item)
+    if isinstance(fields, Unreadable) or not isinstance(fields, dict):
+        return Interrupt(fields)
+    ns = fields.get("ns")
+    place = tuple(map(str, ns)) if isinstance(ns, list) else ()
+    stored_id = fields.get("id") or fields.get("interrupt_id")
+    derived_id = id_of_place("|".join(place)) if place else None
+    return Interrupt(
+        value=fields.get("value"),
+        id=stored_id if isinstance(stored_id, str) else derived_id,
+        schema=fields.get("response_schema"),
+        place=place,
+    )
+
 
 _HANDLER = "node_error_handler"
 
@@ -106,7 +265,7 @@ def read_tasks(
     for position, send in enumerate(sends):
         node, argument = read_send(send)
         task = Task(node, Kind.SEND, f"{PUSH}, {position:010}", argument=argument)
-        tasks.append(claim(task, task_ids.possible_ids(outline, node, PUSH, [str(position)])))
+        tasks.append(claim(task, possible_ids(outline, node, PUSH, [str(position)])))
 
     # A join's channel names its nodes, and may be the only mention of one that never finished.
     joins = [write.channel.split(":") for write in writes if write.channel.startswith("join:")]
@@ -123,8 +282,8 @@ def _name_handlers(tasks: list[Task], outline: Outline) -> None:
     for failed in tasks:
         if failed.id and failed.write_to(channels.HANDLED):
             name = f"__error_handler__{failed.name}"
-            inside = task_ids.task_ns(outline.key.ns, f"{failed.name}:{failed.id}")
-            ids = set(task_ids.possible_ids(outline, name, PUSH, [_HANDLER, failed.id], inside))
+            inside = task_ns(outline.key.ns, f"{failed.name}:{failed.id}")
+            ids = set(possible_ids(outline, name, PUSH, [_HANDLER, failed.id], inside))
             for task in tasks:
                 if task.id in ids:
                     task.name, task.kind = name, Kind.HANDLER
@@ -145,12 +304,12 @@ def named_calls(
     for task in tasks:
         if task.scheduled and task.id:
             place = f"~{task.path}, {False:010}" if task.kind == Kind.SEND else f"~{task.path}"
-            callers.append((task_ids.task_ns(outline.key.ns, f"{task.name}:{task.id}"), place))
+            callers.append((task_ns(outline.key.ns, f"{task.name}:{task.id}"), place))
     while callers and left:
         inside, outer = callers.pop(0)
         path = channels.graph_path(inside)
         for name, number in product(names_in(path), numbers):
-            ids = task_ids.possible_ids(outline, name, PUSH, [outer, number], inside)
+            ids = possible_ids(outline, name, PUSH, [outer, number], inside)
             if call := left.pop(next(ids, ""), None):
                 place = f"~{PUSH}, {outer}, {number:0>10}, {True:010}"
                 callers.append((f"{inside}|{name}:{call.id}", place))
@@ -206,13 +365,13 @@ def _pull_ids(outline: Outline, node: str, fired: list[str], shape: Shape) -> It
     """Current versions hash all of a node's triggers; older ones, only those that fired."""
     joins = [name for name in shape.joins if name.endswith(f":{node}")]
     for triggers in ([f"branch:to:{node}", *joins], fired, *([name] for name in fired)):
-        yield from task_ids.possible_ids(outline, node, PULL, sorted(triggers))
+        yield from possible_ids(outline, node, PULL, sorted(triggers))
 
 
 def _identify(task: Task, outline: Outline, shape: Shape) -> Task:
     """Name a task whose ID was not the expected one, from its path or its writes."""
     path = next((write.task_path for write in task.writes if write.task_path), "")
-    outside = [task_ids.outside_id(outline, label) for label in (channels.INTERRUPT, "__input__")]
+    outside = [outside_id(outline, label) for label in (channels.INTERRUPT, "__input__")]
     name: str | None = None
     if path.startswith(("~~", f"~{channels.INTERRUPT}")) or task.id in (
         channels.NULL_TASK,

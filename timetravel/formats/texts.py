@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from . import spans
 from .cipher import decrypt
-from .decoding import decode
+from .decoder import decode
 from .messages import as_message
 from .outline import Contents
 from .rows import Encoded

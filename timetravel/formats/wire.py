@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from timetravel.errors import Invalid
-from timetravel.formats.limits import MAX_VALUE_BYTES
-from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, Row, WriteRow
+
+from .rows import OVERSIZE, CheckpointRow, Encoded, Row, WriteRow
+from .spans import MAX_VALUE_BYTES
 
 MAX_REQUEST_BYTES = 128 * 2**20
 # All the values of one checkpoint. In base64 they still fit in a request.

@@ -9,13 +9,19 @@ from typing import Any, NoReturn
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import DatabaseError, InterfaceError, OperationalError, connection
 from django.db.migrations.exceptions import MigrationSchemaMissing
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from timetravel import conf
-from timetravel.access import policies
+from timetravel.accounts import safeguards
+from timetravel.archive.queries import source_counts
 from timetravel.archive.schema import migrate_if_needed
-from timetravel.archive.settling import derive_outdated
+from timetravel.archive.status import derive_outdated
+from timetravel.audit.retention.encryption import encrypt_clear_rows
 from timetravel.errors import Invalid, TimetravelError, first_line
-from timetravel.retention.encryption import encrypt_clear_rows
+from timetravel.formats.english import counted
+from timetravel.models import Source
+from timetravel.sources.sync import sync_source
 
 DEMO_CONFIG = Path(__file__).parents[1] / "demo" / "timetravel.toml"
 _UNUSABLE = "The archive database cannot be used."
@@ -70,15 +76,15 @@ class Command(BaseCommand):
     def _take_up_policies(self) -> None:
         """Find the archive's policies, and only then derive anything by them."""
         is_demo = (conf.home() / "demo-store").is_dir()
-        policies.follow_file(fallback=str(DEMO_CONFIG) if is_demo else "")
+        safeguards.follow_file(fallback=str(DEMO_CONFIG) if is_demo else "")
         if self.needs_policies:
-            if is_demo and not os.environ.get("TIMETRAVEL_CONFIG") and policies.lost_policies():
+            if is_demo and not os.environ.get("TIMETRAVEL_CONFIG") and safeguards.lost_policies():
                 # The file in this folder is for the folder's own archive, and not for the demo's.
                 os.environ["TIMETRAVEL_CONFIG"] = str(DEMO_CONFIG)
                 conf.current.cache_clear()
-            policies.require_policies()
+            safeguards.require_policies()
             if self.remembers_policies:
-                policies.remember_policies(serving=False)
+                safeguards.remember_policies(serving=False)
             if derive_outdated():  # after an upgrade, or once the store's key is given
                 encrypt_clear_rows()
 
@@ -109,3 +115,32 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [[shown(str(cell)) for cell in row] for row in (head, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+# MERGED: Syncing a source with a progress bar.
+
+
+def sync_with_progress(source: Source, *, full: bool = False) -> str:
+    """Returns a line that says what the archive now holds."""
+    bar: tqdm[NoReturn] | None = None
+
+    def advance(done: int, total: int) -> None:
+        nonlocal bar
+        if bar is None and total:
+            pace = 0.1 if sys.stderr.isatty() else 5
+            bar = tqdm(desc=source.name, total=total, unit=" checkpoints", mininterval=pace)
+        if bar is not None:
+            bar.update(max(0, done - bar.n))
+
+    try:
+        with logging_redirect_tqdm():  # or a warning would continue the bar's line
+            result = sync_source(source, progress=advance, full=full, helped=True)
+    finally:
+        if bar is not None:
+            bar.close()
+    counts = source_counts(source)
+    line = (
+        f"{source}: {counted(counts.threads, 'thread')}, "
+        f"{counted(counts.checkpoints, 'checkpoint')} ({result.checkpoints:,} new)"
+    )
+    return line + (f", {counts.unreadable:,} unreadable" if counts.unreadable else "")

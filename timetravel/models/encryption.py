@@ -7,8 +7,10 @@ that only the application has, it is the installation's secret key.
 import base64
 from typing import Any
 
+from Crypto.Cipher import AES
 from django.utils.crypto import salted_hmac
 
+from timetravel.errors import SourceError
 from timetravel.formats.cipher import KEY_VARIABLE, given_key, proven_key
 
 # Neither JSON nor an `AnyText` is ever stored with such a start.
@@ -51,3 +53,27 @@ def why_locked(stored: str) -> str:
     if stored.startswith(BY_STORE_KEY):
         return f"encrypted; set {KEY_VARIABLE} to the store's key to read it"
     return "encrypted with another secret key than this installation's"
+
+
+# MERGED: Encrypting a source's URL, so that a copy of the archive does not give away its password.
+
+
+def _key() -> bytes:
+    return salted_hmac("timetravel.source", "url", algorithm="sha256").digest()
+
+
+def encrypt_url(text: str) -> str:
+    cipher = AES.new(_key(), AES.MODE_GCM)
+    data, tag = cipher.encrypt_and_digest(text.encode())
+    return base64.b64encode(cipher.nonce + tag + data).decode()
+
+
+def decrypt_url(sealed: str) -> str:
+    raw = base64.b64decode(sealed)
+    cipher = AES.new(_key(), AES.MODE_GCM, nonce=raw[:16])
+    try:
+        return cipher.decrypt_and_verify(raw[32:], raw[16:32]).decode()
+    except ValueError:
+        raise SourceError(
+            "The saved URL was encrypted with another secret key. Attach the store again."
+        ) from None

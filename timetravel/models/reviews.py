@@ -7,8 +7,8 @@ from django.urls import reverse
 from django.utils import timezone
 
 from timetravel import conf
-from timetravel.formats.interrupts import Interrupt, read_interrupts
 from timetravel.formats.rows import Encoded, Key
+from timetravel.formats.tasks import Interrupt, read_interrupts
 
 from .fields import AnyJson, AnyText, EncryptedJson, EncryptedText, OfThread
 from .threads import Thread

@@ -4,7 +4,7 @@ from django.db import models
 from django.utils import timezone
 
 from .fields import AnyJson, AnyText, EncryptedJson, EncryptedText, OfThread
-from .operations import Operation
+from .live_actions import Operation
 from .reviews import Decision, Review
 from .threads import Thread
 

@@ -1,1 +1,1 @@
-"""Deciding reviews: what a reviewer is shown, what is checked, and what is recorded."""
+"""Reviews: the queue of paused runs, its policies, and deciding."""

@@ -1,16 +1,25 @@
 """Everything that was tried at one review, in order, and what each attempt left unfinished."""
 
 import datetime as dt
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
-from timetravel.executor.unfinished import Progress
+from timetravel.accounts.permissions import may_decide
+from timetravel.accounts.tokens import actor_now, person_behind
+from timetravel.audit.events import Actor
+from timetravel.errors import Conflict
+from timetravel.formats.values import same
 from timetravel.models import Approval, Decision, Review, Run
-from timetravel.models.operations import Operation
+from timetravel.models.live_actions import Operation
+from timetravel.runs.unfinished import WorkProgress
+
+from .context import ReviewContext
+from .queries import pending_approvals
+from .validation import NO_ANSWER, Proposal
 
 
-class Outcome(StrEnum):
+class WorkOutcome(StrEnum):
     """What one attempt did with a tool call or a node."""
 
     EXECUTED = "executed"
@@ -29,15 +38,15 @@ class Outcome(StrEnum):
 
 
 WORDS: dict[str, str] = {
-    Outcome.EXECUTED: "ran",
-    Outcome.REPORTED_ERROR: "reported an error",
-    Outcome.RAISED: "raised an error",
-    Outcome.CUT_OFF: "was cut off, and may have taken effect",
-    Outcome.TOOK_EFFECT: "was cut off, and the run was found to have taken effect",
-    Outcome.NO_EFFECT: "was cut off, and was found to have had no effect",
-    Outcome.BY_HAND: "was given its result by hand",
-    Outcome.NOT_RUN: "did not run",
-    Outcome.UNKNOWN: "left no result",
+    WorkOutcome.EXECUTED: "ran",
+    WorkOutcome.REPORTED_ERROR: "reported an error",
+    WorkOutcome.RAISED: "raised an error",
+    WorkOutcome.CUT_OFF: "was cut off, and may have taken effect",
+    WorkOutcome.TOOK_EFFECT: "was cut off, and the run was found to have taken effect",
+    WorkOutcome.NO_EFFECT: "was cut off, and was found to have had no effect",
+    WorkOutcome.BY_HAND: "was given its result by hand",
+    WorkOutcome.NOT_RUN: "did not run",
+    WorkOutcome.UNKNOWN: "left no result",
 }
 _RECOVERIES = {"retry": "tried again", "continue": "ran what was unfinished"}
 
@@ -52,13 +61,13 @@ class Signature:
 @dataclass(frozen=True, slots=True)
 class Unfinished:
     name: str
-    outcome: Outcome
+    outcome: WorkOutcome
     id: str = field(repr=False)
     call_id: str = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class HistoryEntry:
     """A first approval, or a decision or live action with its run. `did` reads on from the name.
 
     `results` has the `name`, and the `result` or `error`, of each thing that was given by hand.
@@ -94,28 +103,30 @@ def runs_of(review: Review) -> list[Run]:
 def unfinished_by(run: Run) -> list[Unfinished]:
     found = []
     for left in run.request.get("unfinished", ()):
-        if left["progress"] == Progress.NOT_STARTED:
-            outcome = Outcome.NOT_RUN
+        if left["progress"] == WorkProgress.NOT_STARTED:
+            outcome = WorkOutcome.NOT_RUN
         elif run.was_settled:
-            outcome = Outcome.TOOK_EFFECT if run.result["took_effect"] else Outcome.NO_EFFECT
+            outcome = (
+                WorkOutcome.TOOK_EFFECT if run.result["took_effect"] else WorkOutcome.NO_EFFECT
+            )
         else:
-            outcome = Outcome(left["progress"])
+            outcome = WorkOutcome(left["progress"])
         found.append(Unfinished(left["name"], outcome, left["id"], left["call"]))
     return found
 
 
-def history_of(review: Review) -> list[Entry]:
+def history_of(review: Review) -> list[HistoryEntry]:
     entries = [_approval(approval, review) for approval in review.approvals.all()]
     entries += [_attempt(run, review) for run in runs_of(review)]
     return sorted(entries, key=lambda entry: entry.by.at)
 
 
-def _approval(approval: Approval, review: Review) -> Entry:
+def _approval(approval: Approval, review: Review) -> HistoryEntry:
     """One that was never seconded is void once its review is edited or leaves the queue."""
     used = bool(approval.decision_id or approval.operation_id)
     waits = review.status in Review.IN_QUEUE and approval.checkpoint_id == review.checkpoint_id
     did = "gave a first approval to go on" if approval.recovery else "gave a first approval"
-    return Entry(
+    return HistoryEntry(
         did,
         Signature(approval.actor_name, approval.created_at, approval.reason),
         answer=approval.answer,
@@ -125,7 +136,7 @@ def _approval(approval: Approval, review: Review) -> Entry:
     )
 
 
-def _attempt(run: Run, review: Review) -> Entry:
+def _attempt(run: Run, review: Review) -> HistoryEntry:
     asked: Decision | Operation = run.decision or run.operation
     parts: dict[str, Any]
     if isinstance(asked, Decision):
@@ -139,7 +150,7 @@ def _attempt(run: Run, review: Review) -> Entry:
         found = run.result
         parts["settled_by"] = Signature(found["settled_by"], run.finished_at, found["reason"])
         parts["took_effect"] = found["took_effect"]
-    return Entry(
+    return HistoryEntry(
         did,
         Signature(asked.actor_name, run.created_at, asked.reason),
         run=run.pk,
@@ -148,3 +159,131 @@ def _attempt(run: Run, review: Review) -> Entry:
         unfinished=unfinished_by(run),
         **parts,
     )
+
+
+# MERGED: The first of two approvals. The caller holds the thread's lock.
+
+
+def first_approval(review: Review) -> Approval | None:
+    """Any edit moves the review to a new checkpoint, which leaves an approval behind."""
+    found = pending_approvals().filter(review=review, checkpoint_id=review.checkpoint_id).first()
+    approver = found and not found.recovery and actor_now(found.actor)
+    return found if approver and may_decide(approver, review) else None
+
+
+def proposal_of(approval: Approval) -> Proposal:
+    asks = approval.review.kind == Review.Kind.INTERRUPT
+    answer = approval.answer if asks and approval.action == Decision.Action.RESUME else NO_ANSWER
+    return Proposal(approval.action, answer, approval.edits, approval.argument_edits)
+
+
+def seconded(actor: Actor, review: Review, proposal: Proposal) -> Approval | None:
+    """The first approval, if this is exactly the same decision by somebody else."""
+    first = first_approval(review)
+    if first is None or not same(proposal_of(first).as_request(), proposal.as_request()):
+        return None
+    if first.person == person_behind(actor):
+        raise Conflict("You gave the first approval. The second must come from somebody else.")
+    return first
+
+
+def void_pending(review: Review) -> Approval | None:
+    if found := pending_approvals().filter(review=review).first():
+        found.voided = True
+        found.save(update_fields=["voided"])
+    return found
+
+
+def approve_first(
+    actor: Actor, review: Review, proposal: Proposal, reason: str, idempotency_key: str
+) -> Approval:
+    return review.approvals.create(
+        checkpoint_id=review.checkpoint_id,
+        reason=reason,
+        actor=actor.key,
+        actor_name=actor.name,
+        person=person_behind(actor),
+        idempotency_key=idempotency_key,
+        **proposal.as_request(),
+    )
+
+
+# MERGED: What somebody already decided on a waiting review, so that nobody undoes it unseen.
+
+CHANGED = "The first approval was changed while you were reviewing it. Check it again."
+
+
+@dataclass(frozen=True, slots=True)
+class Earlier:
+    """A first approval, or a corrected decision that did not go through. Forms start from it."""
+
+    record: Approval | Decision
+    proposal: Proposal
+
+    @property
+    def kind(self) -> str:
+        return "approval" if isinstance(self.record, Approval) else "attempt"
+
+    @property
+    def name(self) -> str:
+        return str(self.record.actor_name)
+
+
+def as_earlier(record: Approval | Decision, review: Review) -> Earlier:
+    if isinstance(record, Approval):
+        return Earlier(record, proposal_of(record))
+    answered = review.kind == Review.Kind.INTERRUPT and record.action == Decision.Action.RESUME
+    proposal = Proposal(answer=record.answer if answered else NO_ANSWER)
+    if record.checkpoint_id == review.checkpoint_id:  # otherwise its edits are in the state
+        proposal = replace(proposal, edits=record.edits, argument_edits=record.argument_edits)
+    return Earlier(record, proposal)
+
+
+def earlier_of(situation: ReviewContext, actor: Actor | None = None) -> Earlier | None:
+    """A person's own attempt does not count if the page can show it as they typed it."""
+    review = situation.review
+    if review.status not in Review.WAITING:
+        return None
+    if first := first_approval(review):
+        return as_earlier(first, review)
+    last = review.decisions.order_by("-pk").first()
+    if last is None:
+        return None
+    typed_afresh = bool(last.draft) and not {"approval", "attempt"} & last.draft.keys()
+    if actor and last.actor == actor.key and typed_afresh:
+        return None
+    earlier = as_earlier(last, review)
+    return earlier if _changes_values(situation, earlier.proposal) else None
+
+
+def _changes_values(situation: ReviewContext, proposal: Proposal) -> bool:
+    verdicts = situation.calls.verdicts(proposal.answer) if situation.calls else []
+    kinds = {verdict.kind for verdict in verdicts}
+    return proposal.edited or "edit" in kinds or len(kinds) > 1
+
+
+def corrects(situation: ReviewContext, proposal: Proposal) -> bool:
+    """Whether it holds more than one of the answers on offer."""
+    offered = [NO_ANSWER, *(answer for _, answer in situation.expected.choices)]
+    if proposal.edited:
+        return True
+    if asked := situation.calls:
+        return any(verdict.kind != "approve" for verdict in asked.verdicts(proposal.answer))
+    return not any(same(proposal.answer, answer) for answer in offered)
+
+
+def require_seen(
+    actor: Actor, situation: ReviewContext, proposal: Proposal, shown: Earlier | None
+) -> None:
+    """Raises if a form did not start from what stands now. The caller holds the thread's lock."""
+    earlier = earlier_of(situation, None if shown else actor)
+    if shown and not (earlier and earlier.record == shown.record):
+        other = "Somebody else decided this while you were reviewing it. Check it again."
+        raise Conflict(CHANGED if shown.kind == "approval" else other)
+    if shown or earlier is None or same(earlier.proposal.as_request(), proposal.as_request()):
+        return
+    if corrects(situation, earlier.proposal):
+        raise Conflict(
+            f"{earlier.name} corrected this after you opened it. Check the corrections, "
+            "and send it again."
+        )

@@ -4,26 +4,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from django.db import transaction
+from django.db.models import QuerySet
 
-from timetravel.access.permissions import Permission, require
-from timetravel.audit.actors import Actor
-from timetravel.errors import Conflict, Invalid, TimetravelError
-from timetravel.formats.calls import read_calls
+from timetravel.accounts.permissions import Permission, require
+from timetravel.audit.events import Actor, Event
+from timetravel.audit.log import record
+from timetravel.errors import Conflict, Forbidden, Invalid, TimetravelError
+from timetravel.formats.tool_calls import read_calls
 from timetravel.formats.values import same
 from timetravel.models import Review, Run
+from timetravel.runs.live_actions.preconditions import why_not_live
 
-from .checking import Proposal, check_reason
-from .claims import locked
-from .corrections import Earlier, earlier_of
-from .deciding import decide
-from .meanings import proposal_for
-from .situation import Situation
+from .actions import decide
+from .attempts import Earlier, earlier_of
+from .claims import locked, open_to, require_free
+from .context import ReviewContext
+from .policies import proposal_for
+from .validation import Proposal, check_reason
 
 MAX_ITEMS = 200
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class BulkItem:
     """`checkpoint_id` is where the review was when the person saw it, if that is known."""
 
     review: Review
@@ -32,7 +35,7 @@ class Item:
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class BulkResult:
     """With neither a run nor an error, it now waits for its second approval."""
 
     review: Review
@@ -58,7 +61,9 @@ def _kind(review: Review) -> str:
     return f"{what} at {review.node} ({review.thread.source}, {review.queue_title})"
 
 
-def decide_alike(*, actor: Actor, items: Sequence[Item], verdict: str, reason: str) -> list[Result]:
+def decide_alike(
+    *, actor: Actor, items: Sequence[BulkItem], verdict: str, reason: str
+) -> list[BulkResult]:
     """Approve or reject each as it stands. One that cannot be decided does not stop the others."""
     require_alike([item.review for item in items])
     require(actor, Permission.DECIDE, items[0].review.thread.source)
@@ -68,13 +73,13 @@ def decide_alike(*, actor: Actor, items: Sequence[Item], verdict: str, reason: s
     results = []
     for item in items:
         try:
-            results.append(Result(item.review, _decide_one(actor, item, verdict, reason)))
+            results.append(BulkResult(item.review, _decide_one(actor, item, verdict, reason)))
         except TimetravelError as error:
-            results.append(Result(item.review, error=str(error)))
+            results.append(BulkResult(item.review, error=str(error)))
     return results
 
 
-def why_not_in_bulk(situation: Situation) -> str:
+def why_not_in_bulk(situation: ReviewContext) -> str:
     """Why approving it as it was asked would drop somebody's corrections, or an empty string."""
     earlier = earlier_of(situation)
     if earlier is None:
@@ -86,9 +91,9 @@ def why_not_in_bulk(situation: Situation) -> str:
 
 
 @transaction.atomic
-def _decide_one(actor: Actor, item: Item, verdict: str, reason: str) -> Run | None:
+def _decide_one(actor: Actor, item: BulkItem, verdict: str, reason: str) -> Run | None:
     review = locked(item.review)
-    situation = Situation(review)
+    situation = ReviewContext(review)
     proposal = proposal_for(situation, verdict)
     if verdict == "approve" and (why := why_not_in_bulk(situation)):
         raise Conflict(why)
@@ -104,8 +109,8 @@ def _decide_one(actor: Actor, item: Item, verdict: str, reason: str) -> Run | No
 
 @transaction.atomic
 def answer_together(
-    *, actor: Actor, answers: Sequence[tuple[Item, Proposal]], reason: str
-) -> list[Result]:
+    *, actor: Actor, answers: Sequence[tuple[BulkItem, Proposal]], reason: str
+) -> list[BulkResult]:
     """Answer a thread's parallel questions, all or none.
 
     Each gets a run of its own: one bad answer in a joint resume can run its siblings twice.
@@ -127,5 +132,54 @@ def answer_together(
         except Invalid as error:
             field = f"q{item.review.pk}.answer" if error.field == "answer" else error.field
             raise Invalid(str(error), field=field) from None
-        results.append(Result(item.review, run))
+        results.append(BulkResult(item.review, run))
     return results
+
+
+# MERGED: Setting aside pauses from before their source was attached. Their threads stay as they
+# are.
+
+
+def may_be_dismissed(review: Review) -> bool:
+    """The backlog, and a stuck review that nobody here can do anything about."""
+    if review.status == Review.Status.STUCK:
+        return bool(why_not_live(review.thread))
+    return review.backlog
+
+
+@transaction.atomic
+def dismiss(*, actor: Actor, review: Review, reason: str = "") -> Review:
+    check_reason(reason)
+    review = open_to(actor, review)
+    require_free(actor, review)
+    if not may_be_dismissed(review):
+        raise Invalid("Only the backlog can be dismissed. This pause is newer than its source.")
+    return _set(actor, review, True, Event.REVIEW_DISMISSED, reason)
+
+
+def dismiss_all(*, actor: Actor, reviews: QuerySet[Review], reason: str = "") -> int:
+    """How many were dismissed. What a colleague holds, or the actor may not decide, stays."""
+    check_reason(reason)
+    count = 0
+    backlog = reviews.filter(backlog=True, dismissed=False, status__in=Review.WAITING)
+    for review in list(backlog.defer("payload")):
+        try:
+            dismiss(actor=actor, review=review, reason=reason)
+        except (Conflict, Forbidden, Review.DoesNotExist):
+            continue
+        count += 1
+    return count
+
+
+@transaction.atomic
+def restore(*, actor: Actor, review: Review) -> Review:
+    return _set(actor, open_to(actor, review), False, Event.REVIEW_RESTORED, "")
+
+
+def _set(actor: Actor, review: Review, dismissed: bool, event: Event, reason: str) -> Review:
+    if review.dismissed != dismissed:
+        review.dismissed = dismissed
+        review.save(update_fields=["dismissed"])
+        details = {"question": review.title, "reason": reason}
+        record(event, actor=actor, thread=review.thread, review=review, details=details)
+    return review

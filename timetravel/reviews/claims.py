@@ -8,18 +8,23 @@ from django.db.models import Q
 from django.utils import timezone
 
 from timetravel import conf
-from timetravel.access.permissions import Permission, actor_for, require
-from timetravel.access.reviewers import may_decide, require_reviewer, why_not_theirs
-from timetravel.access.users import find_user
-from timetravel.archive.settling import lock_thread
-from timetravel.audit.actors import Actor
-from timetravel.audit.chain import record
-from timetravel.audit.events import Event
+from timetravel.accounts.permissions import (
+    Permission,
+    actor_for,
+    may_decide,
+    require,
+    require_reviewer,
+    why_not_theirs,
+)
+from timetravel.accounts.users import find_user
+from timetravel.archive.status import lock_thread
+from timetravel.audit.events import Actor, Event
+from timetravel.audit.log import record
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Comment, Grant, Review, Role
 
-from .announcing import announce
-from .worklist import all_reviews
+from .notifications import announce
+from .queries import all_reviews
 
 MAX_COMMENT = 5000
 
@@ -53,7 +58,7 @@ def require_free(actor: Actor, review: Review) -> None:
         raise Conflict(f"{review.holder_name} {how} this review. Take it over first.")
 
 
-def hold(review: Review, holder: Actor | None, until: Any = None) -> None:
+def set_claim(review: Review, holder: Actor | None, until: Any = None) -> None:
     review.holder, review.holder_name = (holder.key, holder.name) if holder else ("", "")
     review.held_until = until
     review.save(update_fields=["holder", "holder_name", "held_until"])
@@ -70,14 +75,14 @@ def open_to(actor: Actor, review: Review) -> Review:
 
 
 @transaction.atomic
-def claim(*, actor: Actor, review: Review, take_over: bool = False) -> Review:
+def claim_review(*, actor: Actor, review: Review, take_over: bool = False) -> Review:
     """Claiming again extends one's own claim, and leaves one's own assignment as it is."""
     review = open_to(actor, review)
     if not take_over:
         require_free(actor, review)
     own, was = review.held and review.holder == actor.key, review.held and review.holder_name
     if not own or review.held_until:
-        hold(review, actor, timezone.now() + Review.span(conf.current().claim_period))
+        set_claim(review, actor, timezone.now() + Review.span(conf.current().claim_period))
     if not own:
         _record(Event.REVIEW_CLAIMED, actor, review, {"taken_from": was} if was else {})
     return review
@@ -88,7 +93,7 @@ def release(*, actor: Actor, review: Review) -> Review:
     review = open_to(actor, review)
     if review.held:
         details = {"holder": review.holder_name}
-        hold(review, None)
+        set_claim(review, None)
         _record(Event.REVIEW_RELEASED, actor, review, details)
     return review
 
@@ -99,7 +104,7 @@ def assign(*, actor: Actor, review: Review, to: str) -> Review:
     colleague = actor_for(user) if user and user.is_active else None
     if colleague is None or not may_decide(colleague, review):
         raise Invalid(f"Nobody named {to[:150]!r} may decide this review.", field="to")
-    hold(review, colleague)
+    set_claim(review, colleague)
     announce(review, "assigned")
     _record(Event.REVIEW_ASSIGNED, actor, review, {"to": colleague.name})
     return review

@@ -1,27 +1,171 @@
 """What a queue demands of a decision."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from django.db.models import Q
 
 from timetravel import conf
-from timetravel.access.reviewers import is_reviewer, require_reviewer
+from timetravel.accounts.permissions import is_reviewer, require_reviewer
+from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.routing import Facts, facts_of, possible_queues, queues_for
-from timetravel.audit.actors import SYSTEM, Actor
-from timetravel.conf.conditions import holds, is_incomparable
+from timetravel.archive.open_reviews import (
+    Facts,
+    facts_of,
+    graph_names,
+    possible_queues,
+    queues_for,
+)
+from timetravel.audit.events import SYSTEM, Actor
+from timetravel.conditions import evaluate, is_incomparable, reads_any
 from timetravel.errors import Forbidden, Invalid
 from timetravel.formats.rows import Key
-from timetravel.formats.values import plain
-from timetravel.models import Decision, Review
+from timetravel.formats.values import plain, same
+from timetravel.models import Decision, Review, Thread
 
-from .checking import NO_ANSWER, Proposal
-from .drift import asked_at, calls_were_edited, checkpoints_of
-from .meanings import is_rejection
-from .situation import Situation
-from .thresholds import StateEdit, Thresholds, graph_readings, require_reviewer_of
+from .context import ReviewContext
+from .validation import NO_ANSWER, Proposal, schema_problem
+from .warnings import asked_at, calls_were_edited, checkpoints_of
+
+# MERGED: Which edits take two people although they are not made at the question that a queue
+# guards.
+#
+# A queue's condition is about values. Without this, one person could have a small amount approved
+# and raise it at the next question, or by a live action.
+
+Queues = dict[str, conf.QueueConfig]
+
+
+@dataclass(frozen=True, slots=True)
+class StateEdit:
+    """A change to the state at a checkpoint. A field that is not in `after` is not known."""
+
+    key: Key
+    changed: Collection[str]
+    after: dict[str, Any]
+
+    @classmethod
+    def between(cls, key: Key, before: dict[str, Any], after: dict[str, Any]) -> "StateEdit":
+        before, after = plain(before), plain(after)
+        kept = {name for name in before.keys() & after.keys() if same(before[name], after[name])}
+        return cls(key, (before.keys() | after.keys()) - kept, after)
+
+
+class Thresholds:
+    """The queues that ask for two approvals on one thread, at whichever node."""
+
+    def __init__(self, history: ArchivedHistory, catalog: Catalog) -> None:
+        self.history, self.thread = history, history.thread
+        self.queues: Queues = {
+            name: queue
+            for name, queue in conf.current().queues.items()
+            if queue.two_approvals_when
+            and (not queue.sources or self.thread.source.name in queue.sources)
+            and (
+                not queue.graphs
+                or any(set(queue.graphs) & g for g in graph_readings(self.thread, catalog))
+            )
+        }
+
+    def above(self, state: dict[str, Any]) -> Queues:
+        """Those whose threshold this state is not known to be under."""
+        facts = {"keys": self.thread.keys, "state": state}
+        return {
+            name: queue
+            for name, queue in self.queues.items()
+            if all(evaluate(text, facts) is not False for text in _conditions(queue))
+        }
+
+    def raised(self, edit: StateEdit) -> Queues:
+        """Those that read a field which the edit sets, and whose threshold it is not under."""
+        return {
+            name: queue
+            for name, queue in self.above(edit.after).items()
+            if any(reads_any(text, edit.changed) for text in _conditions(queue))
+        }
+
+    def crossed(self, edit: StateEdit) -> Queues:
+        """Those for which the edit takes two people.
+
+        Past a queue's review, any field counts: who is paid matters as much as the amount.
+        """
+        above = self.above(edit.after) if edit.changed else {}
+        past = {name: queue for name, queue in above.items() if self.is_past(name, edit.key)}
+        return self.raised(edit) | past
+
+    def is_past(self, name: str, key: Key) -> bool:
+        """Whether the run is unfinished here, and has a review of the queue behind it."""
+        if not self.history.next_nodes(key):
+            return False
+        inputs = self.thread.checkpoint_set.filter(ns="", origin="input")
+        began = inputs.filter(checkpoint_id__lte=key.checkpoint_id).order_by("checkpoint_id").last()
+        earlier = self.thread.reviews.exclude(status=Review.Status.OPEN).filter(
+            checkpoint_id__gte=began.checkpoint_id if began else "",
+            checkpoint_id__lt=key.checkpoint_id,
+        )
+        return any(self._concerns(name, review) for review in earlier)
+
+    def _concerns(self, name: str, review: Review) -> bool:
+        """Whether the review was the queue's, or would have been with other values."""
+        queue = self.queues[name]
+        if name in review.policies:
+            return True
+        if queue.nodes:
+            return bool(set(review.node.split(", ")) & set(queue.nodes))
+        asked = (found.known for found in facts_of(review, self.history))
+        return bool(queue.when) and any(evaluate(queue.when, known) is False for known in asked)
+
+
+def graph_readings(thread: Thread, catalog: Catalog) -> list[set[str]]:
+    """The thread's graphs, with and without a person's choice, which must not lift a threshold."""
+    unchosen = copy.copy(thread)
+    unchosen.graph = ""
+    return [graph_names(version, catalog) for version in (thread, unchosen)]
+
+
+def _conditions(queue: conf.QueueConfig) -> list[str]:
+    return [text for text in (queue.when, queue.two_approvals_when) if text]
+
+
+def require_reviewer_of(actor: Actor, queues: Queues) -> None:
+    """Both approvals must come from people whom the queues would have let decide."""
+    for name, queue in queues.items():
+        if actor != SYSTEM and not is_reviewer(actor, queue):
+            title = queue.title or name
+            raise Forbidden(f"With these values, only the reviewers of {title} may decide this.")
+
+
+# MERGED: Which answer approves or rejects a question, where that can be told.
+
+
+def proposal_for(situation: ReviewContext, verdict: str) -> Proposal:
+    """The plain "approve" or "reject" of a review, with no edits."""
+    if verdict not in ("approve", "reject"):
+        raise Invalid("The verdict must be approve or reject.", field="verdict")
+    approve, expected = verdict == "approve", situation.expected
+    if situation.review.kind == Review.Kind.BREAKPOINT:
+        return Proposal(Decision.Action.RESUME if approve else Decision.Action.REJECT)
+    if situation.calls:
+        answers = [expected.choices[not approve][1]]
+    elif situation.buttons:
+        answers = [button.answer for button in situation.buttons if button.means == verdict]
+    else:
+        answers = [answer for _, answer in expected.choices if answer is approve]
+    if not answers or schema_problem(expected.schema, answers[0]):
+        raise Invalid(f"This question has no plain answer that means {verdict}.")
+    return Proposal(answer=answers[0])
+
+
+def is_rejection(situation: ReviewContext, proposal: Proposal) -> bool:
+    """Only where that is certain. A bare "no" may well be what lets a payment through."""
+    if proposal.action != Decision.Action.RESUME:
+        return proposal.action == Decision.Action.REJECT
+    if asked := situation.calls:
+        return all(verdict.kind == "reject" for verdict in asked.verdicts(proposal.answer))
+    return any(b.means == "reject" and same(b.answer, proposal.answer) for b in situation.buttons)
 
 
 def _allows(queue: conf.QueueConfig, name: str) -> bool:
@@ -34,7 +178,7 @@ def may_edit(review: Review, name: str) -> bool:
     return all(_allows(queue, name) for queue in review.policies.values())
 
 
-def apply_policies(actor: Actor, situation: Situation, proposal: Proposal, reason: str) -> bool:
+def apply_policies(actor: Actor, situation: ReviewContext, proposal: Proposal, reason: str) -> bool:
     """Raises unless the decision is allowed, and says whether it takes two approvals."""
     review, history = situation.review, situation.history
     require_reviewer(actor, review)
@@ -72,7 +216,7 @@ def apply_policies(actor: Actor, situation: Situation, proposal: Proposal, reaso
     return any(_takes_two(queue, asked, certain) for queue in (*own.values(), *beside))
 
 
-def edits_take_two(actor: Actor, situation: Situation, draft: Proposal) -> bool:
+def edits_take_two(actor: Actor, situation: ReviewContext, draft: Proposal) -> bool:
     """Whether a decision that is being typed takes two people because of what it changes."""
     if not (draft.edited or _edited_args(situation, draft)):
         return False
@@ -86,12 +230,12 @@ def edits_take_two(actor: Actor, situation: Situation, draft: Proposal) -> bool:
         return False
 
 
-def takes_two_as_asked(situation: Situation) -> bool:
+def takes_two_as_asked(situation: ReviewContext) -> bool:
     """Whether approving it unchanged is known to take two people."""
     return any(_as_it_has_stood(situation, {}))
 
 
-def _as_it_has_stood(situation: Situation, more: dict[str, Any]) -> Iterator[bool | None]:
+def _as_it_has_stood(situation: ReviewContext, more: dict[str, Any]) -> Iterator[bool | None]:
     """What `two_approvals_when` says of the review as it was asked, and after each saved edit.
 
     An edit can move a review to another queue, so each state is tested by its own.
@@ -110,13 +254,13 @@ def _as_it_has_stood(situation: Situation, more: dict[str, Any]) -> Iterator[boo
             for name in _with_a_say(possible_queues(review, graphs), found)
         }
         for condition in filter(None, (queues[name].two_approvals_when for name in names)):
-            yield from (holds(condition, found) for found in facts)
+            yield from (evaluate(condition, found) for found in facts)
 
 
 def _with_a_say(possible: dict[str, str], facts: Facts) -> Iterator[str]:
     """The queue that matches, and those before it that a value such as "9,000" slipped past."""
     for name, when in possible.items():
-        if not when or holds(when, facts):
+        if not when or evaluate(when, facts):
             yield name
             return
         if is_incomparable(when, facts):
@@ -127,7 +271,7 @@ def _state_at(history: ArchivedHistory, key: Key) -> Any:
     return plain(history.state(key).values)
 
 
-def _crossed(situation: Situation, proposal: Proposal) -> dict[str, conf.QueueConfig]:
+def _crossed(situation: ReviewContext, proposal: Proposal) -> dict[str, conf.QueueConfig]:
     """The queues for which the edits take two people, whichever question this is."""
     if not proposal.edited:
         return {}
@@ -137,7 +281,7 @@ def _crossed(situation: Situation, proposal: Proposal) -> dict[str, conf.QueueCo
 
 
 def _entered(
-    actor: Actor, situation: Situation, proposal: Proposal, decided: list[Facts]
+    actor: Actor, situation: ReviewContext, proposal: Proposal, decided: list[Facts]
 ) -> dict[str, conf.QueueConfig]:
     """The other queues to which the edited values belong."""
     if not (proposal.edited or _edited_args(situation, proposal)):
@@ -173,12 +317,12 @@ def _takes_two(queue: conf.QueueConfig, asked: list[Facts], decided: list[Facts]
     """What cannot be told counts as above the threshold."""
     condition = queue.two_approvals_when
     return bool(condition) and (
-        any(holds(condition, found) for found in asked)
-        or any(holds(condition, found) is not False for found in decided)
+        any(evaluate(condition, found) for found in asked)
+        or any(evaluate(condition, found) is not False for found in decided)
     )
 
 
-def _as_decided(situation: Situation, proposal: Proposal) -> list[Facts]:
+def _as_decided(situation: ReviewContext, proposal: Proposal) -> list[Facts]:
     known: dict[str, Any] = {
         "keys": situation.thread.keys,
         "payload": plain(situation.review.interrupt.value),
@@ -203,7 +347,7 @@ def _without_question(facts: Facts) -> Facts:
     return Facts(known, lambda: facts["state"])
 
 
-def _edited_args(situation: Situation, proposal: Proposal) -> list[str]:
+def _edited_args(situation: ReviewContext, proposal: Proposal) -> list[str]:
     """Naming another tool counts as an edit that only `*` allows."""
     if not (asked := situation.calls):
         return []

@@ -7,22 +7,30 @@ from typing import Any
 
 from django.db.models import QuerySet
 
-from timetravel.access.masking import masked, masked_field
+from timetravel.accounts.masking import masked, masked_field
 from timetravel.archive.history import ArchivedHistory
-from timetravel.executor.position import Position, runs_nodes
-from timetravel.executor.siblings import without_finished
-from timetravel.executor.unfinished import resumed_at
-from timetravel.formats.calls import Producer, read_calls
 from timetravel.formats.channels import BY_HAND, RUN_TAG, is_state
-from timetravel.formats.decoding import decode
-from timetravel.formats.diffing import Change, diff_fields
+from timetravel.formats.decoder import decode
+from timetravel.formats.diffs import Change, diff_fields
 from timetravel.formats.messages import Message, as_message, has_messages
 from timetravel.formats.rows import Key
+from timetravel.formats.tool_calls import Producer, read_calls
 from timetravel.formats.values import plain
 from timetravel.models import Approval, Attempt, Decision, Review, Run, Source, Thread
+from timetravel.runs.live_actions.preconditions import Position, runs_nodes
+from timetravel.runs.repeats import without_finished
+from timetravel.runs.unfinished import resumed_at
 
-from .attempts import Entry, Outcome, Signature, Unfinished, history_of, runs_of, unfinished_by
-from .drift import asked_at, open_calls
+from .attempts import (
+    HistoryEntry,
+    Signature,
+    Unfinished,
+    WorkOutcome,
+    history_of,
+    runs_of,
+    unfinished_by,
+)
+from .warnings import asked_at, open_calls
 
 _MAX_STEPS = 1000
 _STEPS_TO_TOOLS = 12  # other middleware may come between the question and the tools
@@ -44,8 +52,8 @@ class CallReceipt:
     executed: dict[str, Any] | None = None
     result: Any = None
     failed: bool = False  # the tool raised, or refused its arguments
-    outcome: Outcome = Outcome.NOT_RUN
-    earlier: list[Outcome] = field(default_factory=list)
+    outcome: WorkOutcome = WorkOutcome.NOT_RUN
+    earlier: list[WorkOutcome] = field(default_factory=list)
     allowed: dict[str, Any] | None = None
     result_by_hand: bool = False  # the tool did not write `result`
 
@@ -83,7 +91,7 @@ class Receipt:
     unfinished: list[Unfinished]
     tried_before: bool  # an earlier run had started this step
     ran_twice: str | None  # says so, if the application ran the same step
-    history: list[Entry]  # of the whole review
+    history: list[HistoryEntry]  # of the whole review
     source: Source = field(repr=False)
     changes: list[Change] = field(repr=False)
 
@@ -96,7 +104,7 @@ class Receipt:
         return self.status == Run.Status.SUCCEEDED and not settled
 
     @property
-    def afterwards(self) -> list[Entry]:
+    def afterwards(self) -> list[HistoryEntry]:
         """What people did next, if this decision's run left work unfinished."""
         later = [entry for entry in self.history if entry.run and entry.run > self.run]
         return later if self.unfinished else []
@@ -127,9 +135,9 @@ def masked_result(said: dict[str, Any], source: Source) -> dict[str, Any]:
 
 
 def _json(value: Any) -> Any:
-    if isinstance(value, Outcome):
+    if isinstance(value, WorkOutcome):
         return value.value
-    if isinstance(value, Receipt | CallReceipt | Signature | Entry | Unfinished):
+    if isinstance(value, Receipt | CallReceipt | Signature | HistoryEntry | Unfinished):
         return {part.name: _json(getattr(value, part.name)) for part in fields(value) if part.repr}
     if isinstance(value, list):
         return list(map(_json, value))
@@ -227,42 +235,47 @@ class _Attempts:
         self.superseded = len(recoveries) < len(later)
         self.own = [own, *recoveries] if own.started_at else []
 
-    def _left(self, run: Run, call_id: str | None) -> Outcome | None:
+    def _left(self, run: Run, call_id: str | None) -> WorkOutcome | None:
         """What became of the call, if the run left it, or the node that asks of it, unfinished."""
         for left in unfinished_by(run):
             if left.call_id and left.call_id == call_id:
                 return left.outcome
             if not left.call_id and left.id == self.review.node:
-                return left.outcome if left.name == left.id else Outcome.NOT_RUN
+                return left.outcome if left.name == left.id else WorkOutcome.NOT_RUN
         return None
 
-    def before(self, call_id: str | None) -> list[Outcome]:
+    def before(self, call_id: str | None) -> list[WorkOutcome]:
         found = (self._left(run, call_id) for run in self.earlier)
-        return [outcome for outcome in found if outcome and outcome != Outcome.NOT_RUN]
+        return [outcome for outcome in found if outcome and outcome != WorkOutcome.NOT_RUN]
 
-    def of(self, call_id: str | None, reply: Message | None, *, answered: bool) -> list[Outcome]:
+    def of(
+        self, call_id: str | None, reply: Message | None, *, answered: bool
+    ) -> list[WorkOutcome]:
         """What each attempt did with an approved call, up to the one that finished it.
 
         A run that was cut off may have got past the call, so only its reply shows that it ran.
         """
-        found: list[Outcome] = []
+        found: list[WorkOutcome] = []
         for run in self.own:
             if left := self._left(run, call_id):
                 found.append(left)
             elif run.active:
                 break
             elif reply and _given_by_hand(reply) == run.pk:
-                return [*found, Outcome.BY_HAND]
+                return [*found, WorkOutcome.BY_HAND]
             elif reply and not _given_by_hand(reply):
                 failed = reply.fields.get("status") == "error"
-                return [*found, Outcome.REPORTED_ERROR if failed else Outcome.EXECUTED]
+                return [*found, WorkOutcome.REPORTED_ERROR if failed else WorkOutcome.EXECUTED]
             elif not run.decision and self.review.node in run.operation.results:
-                return [*found, Outcome.BY_HAND]
+                return [*found, WorkOutcome.BY_HAND]
             elif answered and not reply and run.status == Run.Status.SUCCEEDED:
-                return [*found, Outcome.TOOK_EFFECT if run.was_settled else Outcome.EXECUTED]
+                return [
+                    *found,
+                    WorkOutcome.TOOK_EFFECT if run.was_settled else WorkOutcome.EXECUTED,
+                ]
             else:
-                found.append(Outcome.UNKNOWN)
-        return found or [Outcome.NOT_RUN]
+                found.append(WorkOutcome.UNKNOWN)
+        return found or [WorkOutcome.NOT_RUN]
 
 
 def _given_by_hand(reply: Message) -> Any:
@@ -299,10 +312,10 @@ def _calls(
         ran: dict[str, Any] = {"name": verdict.name, "args": verdict.args}
         if made and verdict.kind == "approve" and asked.producer == Producer.BATCHED:
             ran, allowed = in_messages.get(key, ran), key in in_messages  # it may be edited
-        tries = [Outcome.NOT_RUN]
+        tries = [WorkOutcome.NOT_RUN]
         if allowed:
             tries = attempts.of(key, reply, answered=bool(given) and key not in still_open)
-        executed = tries[-1] in (Outcome.EXECUTED, Outcome.REPORTED_ERROR)
+        executed = tries[-1] in (WorkOutcome.EXECUTED, WorkOutcome.REPORTED_ERROR)
         found.append(
             CallReceipt(
                 tool=call.name,
@@ -312,9 +325,12 @@ def _calls(
                 executed_tool=str(ran["name"]) if executed else "",
                 executed=ran["args"] if executed else None,
                 result=reply.content if reply else None,
-                failed=tries[-1] in (Outcome.REPORTED_ERROR, Outcome.RAISED),
+                failed=tries[-1] in (WorkOutcome.REPORTED_ERROR, WorkOutcome.RAISED),
                 outcome=tries[-1],
-                earlier=[*attempts.before(key), *(t for t in tries[:-1] if t != Outcome.NOT_RUN)],
+                earlier=[
+                    *attempts.before(key),
+                    *(t for t in tries[:-1] if t != WorkOutcome.NOT_RUN),
+                ],
                 allowed={"name": ran["name"], "args": ran["args"]} if allowed else None,
                 result_by_hand=bool(reply and _given_by_hand(reply)),
             )

@@ -1,1 +1,1 @@
-"""Reading attached stores with plain, read-only SQL, and keeping the archive in step."""
+"""Where threads come from: attached stores, uploads, pushes and the Checkpointer."""

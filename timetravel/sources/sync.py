@@ -12,16 +12,16 @@ from django.db import InterfaceError, OperationalError
 from django.db.models import Count
 from django.utils import timezone
 
-from timetravel.archive.erasing import follow_deletions
-from timetravel.archive.settling import unfinished_threads
+from timetravel.archive.erasure import follow_deletions
+from timetravel.archive.status import unfinished_threads
 from timetravel.archive.writer import Overtaken, Slot, read_generations, slot_of, write_rows
 from timetravel.errors import SourceError, TimetravelError, first_line
 from timetravel.formats.rows import CheckpointRow, Row
 from timetravel.models import Checkpoint, Source, Thread
+from timetravel.sources.backends.base import Cursor, Damaged, Disturbed, Gone, Store
 
-from .helping import Copy, Helper, can_help
-from .opening import open_source
-from .stores import Cursor, Damaged, Disturbed, Gone, Store
+from .backends import open_source
+from .parallel_import import Copy, Helper, can_help
 
 log = logging.getLogger(__name__)
 

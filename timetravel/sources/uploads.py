@@ -7,13 +7,13 @@ from typing import IO
 
 from django.utils import timezone
 
-from timetravel.access.permissions import Permission, require
-from timetravel.audit.actors import Actor
+from timetravel.accounts.permissions import Permission, require
+from timetravel.audit.events import Actor
 from timetravel.errors import Invalid, SourceError
 from timetravel.models import Source
+from timetravel.sources.backends.sqlite import SqliteStore
 
-from .attaching import check_name, create_source, name_taken, remove_source
-from .sqlite import SqliteStore
+from .actions import check_name, create_source, name_taken, remove_source
 from .sync import Progress, Sync
 
 MAX_UPLOAD_BYTES = 2 * 2**30

@@ -8,23 +8,27 @@ from django.core.management.base import CommandParser
 from tqdm import tqdm
 
 from timetravel.archive.queries import source_named
-from timetravel.audit.actors import SHELL
-from timetravel.audit.heads import read_heads, save_head, signed_head
-from timetravel.audit.lines import dump_line
-from timetravel.audit.signing import public_key, read_key
-from timetravel.audit.verifying import examine, export_lines, read_lines
+from timetravel.audit.actions import acknowledge, check_reason, find
+from timetravel.audit.bundles.actions import import_bundle
+from timetravel.audit.bundles.export import make_bundle
+from timetravel.audit.bundles.reader import is_bundle, open_bundle, verify_bundle
+from timetravel.audit.events import SHELL
+from timetravel.audit.export import FORMATS, Export
+from timetravel.audit.external_changes import notice_outside
+from timetravel.audit.seals.actions import seal
+from timetravel.audit.seals.verification import SealReport, check_everything, describe
+from timetravel.audit.signatures import (
+    dump_line,
+    public_key,
+    read_heads,
+    read_key,
+    save_head,
+    signed_head,
+)
+from timetravel.audit.summary import count, own_heads, trail_sentences
+from timetravel.audit.trail import Filters
+from timetravel.audit.verification import examine, export_lines, read_lines
 from timetravel.errors import Invalid
-from timetravel.evidence.acknowledging import acknowledge, check_reason, find
-from timetravel.evidence.bundles.importing import import_bundle
-from timetravel.evidence.bundles.making import make_bundle
-from timetravel.evidence.bundles.reading import is_bundle, open_bundle
-from timetravel.evidence.bundles.verifying import verify_bundle
-from timetravel.evidence.checking import SealReport, check_everything, describe
-from timetravel.evidence.exporting import FORMATS, Export
-from timetravel.evidence.noticing import notice_outside
-from timetravel.evidence.sealing import seal
-from timetravel.evidence.trail import Filters
-from timetravel.evidence.verdicts import count, own_heads, trail_sentences
 from timetravel.management import base
 from timetravel.models import Thread
 

@@ -8,17 +8,15 @@ from django.core.management.base import CommandParser
 from django.db.models import F
 from django.urls import reverse
 
-from timetravel import conf, demo
-from timetravel.access.users import find_user, issue_link, set_roles
-from timetravel.audit.actors import SHELL
-from timetravel.graphs.specs import spec_from_target
-from timetravel.logs.importing import import_file
-from timetravel.management.base import DEMO_CONFIG
-from timetravel.management.progress import sync_with_progress
+from timetravel import conf, demo, server
+from timetravel.accounts.users import find_user, issue_link, set_roles
+from timetravel.audit.events import SHELL
+from timetravel.demo.suite import add_sample_suite
+from timetravel.management.base import DEMO_CONFIG, sync_with_progress
 from timetravel.models import LogLine, Review, Role
-from timetravel.site import server
-from timetravel.sources.attaching import attach
-from timetravel.suites.sample import add_sample_suite
+from timetravel.runner.protocol.specs import spec_from_target
+from timetravel.sources.actions import attach
+from timetravel.threads.logs.actions import import_file
 
 from . import serve
 

@@ -3,10 +3,9 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.steps import before_unseen
+from timetravel.archive.history import ArchivedHistory, before_unseen
 from timetravel.errors import Invalid
-from timetravel.management import base, places
+from timetravel.management import arguments, base
 from timetravel.models import Thread
 
 
@@ -14,8 +13,8 @@ class Command(base.Command):
     help = "Print what differs between two checkpoints. With none: what the last step changed."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        places.add_thread_arguments(parser)
-        parser.add_argument("before", metavar="FROM", nargs="?", help=places.CHECKPOINT_HELP)
+        arguments.add_thread_arguments(parser)
+        parser.add_argument("before", metavar="FROM", nargs="?", help=arguments.CHECKPOINT_HELP)
         parser.add_argument("after", metavar="TO", nargs="?", default="head", help="default: head")
         parser.add_argument(
             "--experiment",
@@ -24,24 +23,24 @@ class Command(base.Command):
         )
 
     def run(self, **options: Any) -> None:
-        thread = other = places.find_thread(options["thread_id"], options["source"])
+        thread = other = arguments.find_thread(options["thread_id"], options["source"])
         named = options["before"]
         if options["experiment"] is not None:
             other, named = _experiment(thread, options["experiment"]), named or "head"
-        after = places.find_checkpoint(other, options["after"])
+        after = arguments.find_checkpoint(other, options["after"])
         before = (
-            _parent(thread) if named is None else (thread, places.find_checkpoint(thread, named))
+            _parent(thread) if named is None else (thread, arguments.find_checkpoint(thread, named))
         )
-        changes = places.changes_between(before, (other, after))
+        changes = arguments.changes_between(before, (other, after))
         if options["json"]:
-            self.stdout.write(json.dumps(places.changes_as_json(changes)))
+            self.stdout.write(json.dumps(arguments.changes_as_json(changes)))
         elif changes:
-            self.stdout.write("\n".join(places.change_lines(changes)))
+            self.stdout.write("\n".join(arguments.change_lines(changes)))
         else:
             self.stderr.write("The two states are the same.", style_func=str)
 
 
-def _parent(thread: Thread) -> places.Place | None:
+def _parent(thread: Thread) -> arguments.Place | None:
     history = ArchivedHistory(thread)
     head = history.outline(thread.head)
     if head is None:

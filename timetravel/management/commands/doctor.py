@@ -6,29 +6,29 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from timetravel import conf
-from timetravel.archive.catalog import Catalog
+from timetravel.archive.graph_match import Catalog
 from timetravel.archive.queries import source_counts
-from timetravel.delivery import endpoints
 from timetravel.errors import Conflict, Invalid, TimetravelError
-from timetravel.executor import samples
-from timetravel.executor.hosting import GraphFailed, Host, NeedsThread
-from timetravel.executor.preparing import build_job
-from timetravel.executor.presence import processes
-from timetravel.executor.registry import gather_specs, unsaved_graph
 from timetravel.formats.cipher import KEY_VARIABLE
-from timetravel.formats.wording import counted
-from timetravel.graphs.jobs import GraphSpec
-from timetravel.graphs.savers import require_writable
-from timetravel.health.workers import worker_problems, workers_by_queue
+from timetravel.formats.english import counted
+from timetravel.home import broker_url
 from timetravel.management import base
 from timetravel.models import Graph, Source
-from timetravel.reviews.diagnosing import Rehearse, diagnose_reviews, policy_problems
-from timetravel.reviews.situation import Situation
-from timetravel.reviews.worklist import all_reviews, work
-from timetravel.site.home import broker_url
+from timetravel.monitoring.health.alarms import worker_problems, workers_by_queue
+from timetravel.monitoring.notifications import endpoints
+from timetravel.reviews.checks import Rehearse, diagnose_reviews, policy_problems
+from timetravel.reviews.context import ReviewContext
+from timetravel.reviews.queries import all_reviews, work
+from timetravel.runner.protocol.jobs import GraphSpec
+from timetravel.runner.savers.stores import require_writable
+from timetravel.runs.cluster import processes
+from timetravel.runs.graphs import registry
+from timetravel.runs.graphs.registry import gather_specs, unsaved_graph
+from timetravel.runs.jobs import build_job
+from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess
+from timetravel.sources.actions import configured_address
 from timetravel.sources.addresses import parse_address
-from timetravel.sources.attaching import configured_address
-from timetravel.sources.opening import address_of, open_address, open_source
+from timetravel.sources.backends import address_of, open_address, open_source
 
 from .serve import add_graph_arguments
 
@@ -83,11 +83,11 @@ class Command(base.Command):
             yield "note", "No graph was named. Check them with: doctor --graphs langgraph.json"
             yield from self._reviews(Catalog(), None)  # as the last server described its graphs
             return
-        with closing(Host()) as host:
+        with closing(RunnerProcess()) as host:
             graphs, broken = self._loaded, []
             for spec in specs:
                 try:
-                    info = samples.describe(host, spec)
+                    info = registry.describe(host, spec)
                 except NeedsThread as error:
                     why = f"Its factory raised {error}, and no thread has a config that it accepts."
                     yield "note", f"graph {spec.name} cannot be checked yet. {why}"
@@ -150,7 +150,9 @@ class Command(base.Command):
                 yield "FIX", f"the reviews of source {source} could not be carried out: {error}"
 
 
-def _rehearse(host: Host, specs: dict[str, GraphSpec], situation: Situation, graph: Graph) -> str:
+def _rehearse(
+    host: RunnerProcess, specs: dict[str, GraphSpec], situation: ReviewContext, graph: Graph
+) -> str:
     try:
         job = build_job(0, situation.review, situation.history, graph.name)
         return str(host.ask("preview", specs[graph.name], job).error)

@@ -5,16 +5,15 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from timetravel.archive.queries import source_named
-from timetravel.audit.actors import SHELL
+from timetravel.audit.events import SHELL
+from timetravel.audit.retention.erasure import erase, waiting_target
+from timetravel.audit.retention.targets import Preview, Target, target_of
 from timetravel.errors import Conflict, Invalid
-from timetravel.formats.wording import counted
+from timetravel.formats.english import counted
 from timetravel.management import base
-from timetravel.management.choosing import add_thread_options, chosen_key, chosen_threads
+from timetravel.management.arguments import add_thread_options, chosen_key, chosen_threads
 from timetravel.models import Source, Thread
 from timetravel.models.retention import RecentErasure
-from timetravel.retention.deletions import waiting_target
-from timetravel.retention.erasing import erase
-from timetravel.retention.targets import Preview, Target, target_of
 
 
 class Command(base.Command):

@@ -4,9 +4,10 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from timetravel.errors import Invalid
-from timetravel.formats.numbers import exact_float
-from timetravel.graphs.forks import Fork
-from timetravel.management.commands import replay
+from timetravel.formats.json_input import exact_float
+from timetravel.runner.protocol.forks import Fork
+
+from . import replay
 
 _VALUES = {
     "edits": ("--set", "set a field; VALUE is JSON, or else text"),

@@ -3,16 +3,16 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from timetravel.access.viewing import allow_reveal
 from timetravel.archive.queries import all_threads, listed_threads, source_named
-from timetravel.archive.reports import thread_report
-from timetravel.audit.actors import SHELL
+from timetravel.audit.events import SHELL
+from timetravel.audit.visits import allow_reveal
 from timetravel.errors import Invalid
 from timetravel.formats.masks import Revealed
 from timetravel.formats.values import one_line
 from timetravel.management import base
 from timetravel.management.base import shown
 from timetravel.models import Thread
+from timetravel.threads.serializers import thread_report
 
 
 class Command(base.Command):

@@ -3,13 +3,13 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from timetravel.archive.queries import source_named
-from timetravel.audit.actors import SHELL
+from timetravel.audit.events import SHELL
 from timetravel.errors import Invalid, SourceError
 from timetravel.management import base
-from timetravel.management.progress import sync_with_progress
+from timetravel.management.base import sync_with_progress
+from timetravel.sources.actions import attach, move_source, note_on_copy
 from timetravel.sources.addresses import parse_address
-from timetravel.sources.attaching import attach, move_source, note_on_copy
-from timetravel.sources.opening import open_address
+from timetravel.sources.backends import open_address
 
 
 class Command(base.Command):

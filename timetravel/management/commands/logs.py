@@ -7,14 +7,13 @@ from django.core.management.base import CommandParser
 from django.utils import timezone
 from tqdm import tqdm
 
-from timetravel.audit.actors import SHELL
+from timetravel.audit.events import SHELL
 from timetravel.errors import Invalid
-from timetravel.formats.wording import counted
-from timetravel.logs.importing import Imported, import_file
-from timetravel.logs.removal import imports_for, undo_import
-from timetravel.logs.times import DATE_ORDERS
+from timetravel.formats.english import counted
 from timetravel.management import base
 from timetravel.models import LogImport
+from timetravel.threads.logs.actions import Imported, import_file, imports_for, undo_import
+from timetravel.threads.logs.times import DATE_ORDERS
 
 
 class Command(base.Command):

@@ -6,7 +6,7 @@ from django.core.management.base import CommandParser
 from tqdm import tqdm
 
 from timetravel import conf
-from timetravel.archive.moving import move_archive, require_postgres
+from timetravel.archive.schema import move_archive, require_postgres
 from timetravel.management import base
 
 

@@ -3,11 +3,11 @@ from typing import Any
 from django.core.management.base import CommandParser
 from django.utils import timezone
 
-from timetravel.access import policies
-from timetravel.audit.actors import SHELL
+from timetravel.accounts import safeguards
+from timetravel.audit.events import SHELL
 from timetravel.errors import Invalid
 from timetravel.management import base
-from timetravel.models.access import Policies
+from timetravel.models.accounts import Policies
 
 
 class Command(base.Command):
@@ -30,10 +30,10 @@ class Command(base.Command):
     def run(self, **options: Any) -> None:
         if options["verb"] == "show":
             self._show()
-        elif not policies.changed_tables():
+        elif not safeguards.changed_tables():
             self._say("The archive has these policies already.")
         else:
-            for loss in policies.accept_policies(actor=SHELL, reason=options["reason"]):
+            for loss in safeguards.accept_policies(actor=SHELL, reason=options["reason"]):
                 self._say(f"Dropped: {loss}")
             self._say("The archive has the new policies. Restart the server and any workers.")
 
@@ -43,8 +43,8 @@ class Command(base.Command):
             self._say(f"On record: {known.path or 'no file is known'}, read at {since}")
         else:
             self._say("On record: no policies")
-        self._say(f"Here: {policies.own_file() or 'no file'}")
-        changed, lost = policies.changed_tables(), policies.lost_policies()
+        self._say(f"Here: {safeguards.own_file() or 'no file'}")
+        changed, lost = safeguards.changed_tables(), safeguards.lost_policies()
         self._say(f"Changed: {', '.join(changed) or 'nothing'}")
         for loss in lost:
             self._say(f"Missing: {loss}")

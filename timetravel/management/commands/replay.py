@@ -6,18 +6,19 @@ from django.core.management.base import CommandParser
 from django.urls import reverse
 
 from timetravel import conf
-from timetravel.access.masking import masked_text
+from timetravel.accounts.masking import masked_text
 from timetravel.errors import TimetravelError
-from timetravel.executor.registry import gather_specs
-from timetravel.experiments.queries import holds_of
-from timetravel.graphs.forks import Fork
-from timetravel.graphs.questions import lines_for_context, lines_for_nodes
-from timetravel.management import base, places
+from timetravel.experiments.queries import blocked_calls_of
+from timetravel.management import arguments, base
 from timetravel.management.base import shown
-from timetravel.management.commands.serve import add_graph_arguments
-from timetravel.management.experimenting import run_here, run_on_server
+from timetravel.management.experiments import run_here, run_on_server
 from timetravel.models import Graph, Run
 from timetravel.models.experiments import Experiment
+from timetravel.runner.protocol.forks import Fork
+from timetravel.runner.protocol.setup import lines_for_context, lines_for_nodes
+from timetravel.runs.graphs.registry import gather_specs
+
+from .serve import add_graph_arguments
 
 
 class Command(base.Command):
@@ -27,8 +28,8 @@ class Command(base.Command):
     )
 
     def add_arguments(self, parser: CommandParser) -> None:
-        places.add_thread_arguments(parser)
-        parser.add_argument("checkpoint", metavar="CHECKPOINT", help=places.CHECKPOINT_HELP)
+        arguments.add_thread_arguments(parser)
+        parser.add_argument("checkpoint", metavar="CHECKPOINT", help=arguments.CHECKPOINT_HELP)
         parser.add_argument("--name", help="the experiment's name")
         parser.add_argument("--reason", default="", help="for the audit trail")
         parser.add_argument("--stop-before", action="append", default=[], metavar="NODE")
@@ -45,10 +46,10 @@ class Command(base.Command):
 
     def run(self, **options: Any) -> None:
         thread, fork = (
-            places.find_thread(options["thread_id"], options["source"]),
+            arguments.find_thread(options["thread_id"], options["source"]),
             self.fork(options),
         )
-        key = places.find_checkpoint(thread, options["checkpoint"])
+        key = arguments.find_checkpoint(thread, options["checkpoint"])
         kind = "fork" if fork.dump().keys() - {"stop_before"} else "replay"
         asked = {name: options[name] for name in ("reason", "timeout", "step_limit")}
         asked |= {"thread": thread, "fork": fork, "name": options["name"] or kind, **key._asdict()}
@@ -64,7 +65,7 @@ class Command(base.Command):
         assert run is not None
         changes, path = [], run.result.get("path", [])
         if thread.head and origin.head:
-            changes = places.changes_between((origin, origin.head), (thread, thread.head))
+            changes = arguments.changes_between((origin, origin.head), (thread, thread.head))
         error = masked_text(run.error, origin.source)
         if as_json:
             found = {"experiment": experiment.pk, "name": experiment.name, "run": run.pk}
@@ -72,14 +73,14 @@ class Command(base.Command):
             found |= {"error": error or None, "path": path, "next": thread.next}
             found["held"] = [
                 {"id": hold.key, "kind": hold.kind, "name": hold.name, "reason": hold.reason}
-                for hold in holds_of(experiment)
+                for hold in blocked_calls_of(experiment)
             ]
-            self.stdout.write(json.dumps(found | places.changes_as_json(changes)))
+            self.stdout.write(json.dumps(found | arguments.changes_as_json(changes)))
         else:
             lines = [f"{experiment.name}  {experiment.status}  ({thread.thread_id})"]
             lines += [f"ran: {', '.join(path) or 'nothing'}"]
             lines += [f"next: {', '.join(thread.next)}"] * bool(thread.next)
-            self.stdout.write("\n".join([*map(shown, lines), *places.change_lines(changes)]))
+            self.stdout.write("\n".join([*map(shown, lines), *arguments.change_lines(changes)]))
         self._advise(experiment, run)
         if run.status != Run.Status.SUCCEEDED:
             raise TimetravelError(
@@ -91,7 +92,7 @@ class Command(base.Command):
 
     def _advise(self, experiment: Experiment, run: Run) -> None:
         """Say how to set the graph up, if that is what stopped the experiment."""
-        graph, holds = experiment.graph, holds_of(experiment)
+        graph, holds = experiment.graph, blocked_calls_of(experiment)
         held = list(dict.fromkeys(hold.name for hold in holds if hold.reason == "unclassified"))
         if held:
             said = f"{', '.join(held)} did not run: nobody has said whether it is safe or guarded."

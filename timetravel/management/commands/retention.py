@@ -5,15 +5,15 @@ from django.core.management.base import CommandParser
 
 from timetravel import conf
 from timetravel.archive.queries import source_named
-from timetravel.audit.actors import SHELL
+from timetravel.audit.events import SHELL
+from timetravel.audit.retention import compaction, holds
+from timetravel.audit.retention.erasure import keep_deleted
+from timetravel.audit.retention.reports import RetentionCounts, RetentionReport
+from timetravel.audit.retention.rounds import OFF, apply_retention
 from timetravel.errors import Conflict, Invalid
-from timetravel.formats.wording import counted, size
+from timetravel.formats.english import counted, size
 from timetravel.management import base
-from timetravel.management.choosing import add_thread_options, chosen_threads
-from timetravel.retention import compacting, holds
-from timetravel.retention.applying import OFF, apply_retention
-from timetravel.retention.deletions import keep_deleted
-from timetravel.retention.reports import Report, Tally
+from timetravel.management.arguments import add_thread_options, chosen_threads
 
 
 class Command(base.Command):
@@ -77,9 +77,9 @@ class Command(base.Command):
             self.stdout.write(json.dumps(tally.dump()) if as_json else _describe(tally, report))
         if not as_json and (dry_run or not report.tallies):
             self.stdout.write("Nothing was changed." if report.tallies else "There is no source.")
-        if not dry_run and settings.compact_every_hours and compacting.is_due():
-            before, _ = compacting.archive_size(), compacting.compact_soon()
-            now = f"The archive takes {size(compacting.archive_size())}; it took {size(before)}."
+        if not dry_run and settings.compact_every_hours and compaction.is_due():
+            before, _ = compaction.archive_size(), compaction.compact_soon()
+            now = f"The archive takes {size(compaction.archive_size())}; it took {size(before)}."
             (self.stderr if as_json else self.stdout).write(now, style_func=str)
         if failed := [tally for tally in report.tallies if tally.error]:
             raise Invalid(base.shown(f"{failed[0].source}: {failed[0].error}"))
@@ -106,15 +106,15 @@ class Command(base.Command):
             self.stderr.write("No thread is under a legal hold.", style_func=str)
 
     def _compact(self, rewrite: bool) -> None:
-        before = compacting.archive_size()
-        result = compacting.compact_now(actor=SHELL, rewrite=rewrite)
-        if result == compacting.Compacted.PENDING:
+        before = compaction.archive_size()
+        result = compaction.compact_now(actor=SHELL, rewrite=rewrite)
+        if result == compaction.Compacted.PENDING:
             raise Conflict("Another connection is still reading SQLite's log. Try again later.")
-        after = size(compacting.archive_size())
+        after = size(compaction.archive_size())
         self.stdout.write(f"{result.value} The archive takes {after}; it took {size(before)}.")
 
 
-def _describe(tally: Tally, report: Report) -> str:
+def _describe(tally: RetentionCounts, report: RetentionReport) -> str:
     amounts = f"{counted(tally.checkpoints, 'checkpoint')} and {counted(tally.writes, 'write')}"
     verb = "Would remove" if report.dry_run else "Removed"
     lines = [f"{tally.source}: {tally.title.lower()}"]

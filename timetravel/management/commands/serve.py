@@ -6,26 +6,25 @@ from typing import Any
 from django.core.management.base import CommandParser
 from django.urls import reverse
 
-from timetravel import conf
-from timetravel.access.policies import own_file
-from timetravel.access.users import first_admin_link
-from timetravel.archive.catalog import Catalog
-from timetravel.archive.holding import in_turn
-from timetravel.audit.actors import SHELL
-from timetravel.delivery import endpoints
+from timetravel import conf, server
+from timetravel.accounts.safeguards import own_file
+from timetravel.accounts.users import first_admin_link
+from timetravel.archive.graph_match import Catalog
+from timetravel.archive.leases import with_lease
+from timetravel.audit.events import SHELL
 from timetravel.errors import SourceError
-from timetravel.executor.presence import require_alone
-from timetravel.executor.registry import gather_specs
-from timetravel.graphs.jobs import GraphSpec
+from timetravel.home import broker_url
 from timetravel.management import base
-from timetravel.management.progress import sync_with_progress
+from timetravel.management.base import sync_with_progress
 from timetravel.models import Source
-from timetravel.reviews.diagnosing import policy_problems
-from timetravel.site import server
-from timetravel.site.home import broker_url
+from timetravel.monitoring.notifications import endpoints
+from timetravel.reviews.checks import policy_problems
+from timetravel.runner.protocol.jobs import GraphSpec
+from timetravel.runs.cluster import require_alone
+from timetravel.runs.graphs.registry import gather_specs
+from timetravel.sources.actions import attach, attach_configured
 from timetravel.sources.addresses import parse_address
-from timetravel.sources.attaching import attach, attach_configured
-from timetravel.sources.opening import open_address
+from timetravel.sources.backends import open_address
 
 NO_GRAPHS = "No graphs are loaded. To resume runs, add --graphs langgraph.json."
 
@@ -110,7 +109,7 @@ class Command(base.Command):
             self.serve(listener, specs)
 
     def _serve_pages(self, listener: socket.socket, options: dict[str, Any]) -> None:
-        from timetravel.site import cluster  # imports Celery, which one process does not need
+        from timetravel import cluster  # imports Celery, which one process does not need
 
         url = server.base_url(listener)
 
@@ -121,7 +120,7 @@ class Command(base.Command):
             )
             named = options["graphs"] or options["graph"]
             self.stderr.write(note + (": name the graphs there." if named else "."), style_func=str)
-            with in_turn("starting"):
+            with with_lease("starting"):
                 self._greet(url)
 
         server.serve_pages(listener, cluster.web(lambda: attach_all(options["stores"])), ready)

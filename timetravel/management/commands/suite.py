@@ -6,21 +6,19 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from timetravel.access.masking import masks_for
-from timetravel.audit.actors import SHELL
+from timetravel.accounts.masking import masks_for
+from timetravel.audit.events import SHELL
 from timetravel.errors import Conflict, Invalid
-from timetravel.executor.registry import gather_specs
+from timetravel.experiments.suites.files import export_suite, read_suite
+from timetravel.experiments.suites.queries import suite_named, suites_for, tally, version_of
+from timetravel.experiments.suites.reports import details_of, junit
+from timetravel.experiments.suites.runs import Runner, perform, start_run
+from timetravel.formats.english import counted
 from timetravel.formats.values import MASK
-from timetravel.formats.wording import counted
-from timetravel.graphs.jobs import GraphSpec
 from timetravel.management import base
-from timetravel.suites.exporting import export_suite
-from timetravel.suites.files import read_suite
-from timetravel.suites.judging import Report
-from timetravel.suites.queries import suite_named, suites_for, tally, version_of
-from timetravel.suites.runner import Runner
-from timetravel.suites.running import perform, start_run
-from timetravel.suites.wording import details_of, junit
+from timetravel.runner.cases.results import Report
+from timetravel.runner.protocol.jobs import GraphSpec
+from timetravel.runs.graphs.registry import gather_specs
 
 from .serve import add_graph_arguments
 

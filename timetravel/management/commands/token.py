@@ -4,8 +4,8 @@ from typing import Any
 from django.core.management.base import CommandParser
 from django.utils import timezone
 
-from timetravel.access.tokens import create_token, read_expiry, revoke_tokens
-from timetravel.audit.actors import SHELL
+from timetravel.accounts.tokens import create_token, read_expiry, revoke_tokens
+from timetravel.audit.events import SHELL
 from timetravel.errors import Invalid
 from timetravel.management import base
 from timetravel.models import Role, Token

@@ -4,11 +4,11 @@ from django.core.management.base import CommandParser
 from django.urls import reverse
 
 from timetravel import conf
-from timetravel.access import people, users
-from timetravel.access.throttling import lift_locks
-from timetravel.access.tokens import administered_source
-from timetravel.audit.actors import SHELL
-from timetravel.conf.signing_in import PERSON_ROLES
+from timetravel.accounts import actions, users
+from timetravel.accounts.throttle import lift_locks
+from timetravel.accounts.tokens import administered_source
+from timetravel.audit.events import SHELL
+from timetravel.conf import PERSON_ROLES
 from timetravel.errors import Invalid
 from timetravel.management import base
 from timetravel.models import Source
@@ -57,12 +57,12 @@ class Command(base.Command):
         else:
             had_admin = bool(users.admins())
             user = users.find_user(name)
-            made = list(people.tokens_made_by(user)) if user else []
+            made = list(actions.tokens_made_by(user)) if user else []
             with users.keeping_an_admin(force=True):
                 if user and options["revoke_tokens"]:
-                    people.revoke_tokens_of(actor=SHELL, user=user)
+                    actions.revoke_tokens_of(actor=SHELL, user=user)
                 self.stdout.write(self._change(verb, name, options))
-            if ended := people.ended_among(made):
+            if ended := actions.ended_among(made):
                 self.stderr.write(base.shown(ended), style_func=str)
             if had_admin and not users.admins():
                 hint = (
@@ -75,11 +75,11 @@ class Command(base.Command):
         sources: list[Source | None]
         sources = [administered_source(SHELL, source) for source in options["source"] or ()]
         if verb in ("disable", "enable"):
-            people.set_active(actor=SHELL, user=user, active=verb == "enable", force=True)
+            actions.set_active(actor=SHELL, user=user, active=verb == "enable", force=True)
             return f"{name} is {verb}d."
         if verb == "remove":
-            people.remove_roles(actor=SHELL, user=user, sources=sources, force=True)
-            left = _roles(people.Person(user, list(users.grants_of(user))))
+            actions.remove_roles(actor=SHELL, user=user, sources=sources, force=True)
+            left = _roles(actions.Person(user, list(users.grants_of(user))))
             return f"{name} still has: {left}." if left else f"{name} has no roles now."
         if verb == "add":
             for source in sources or [None]:
@@ -92,12 +92,12 @@ class Command(base.Command):
         return str(options["url"] or "http://127.0.0.1:8000").rstrip("/") + path
 
     def _list(self, named: str) -> None:
-        found = people.as_people(SHELL, people.managed_users(SHELL, named))
+        found = actions.as_people(SHELL, actions.managed_users(SHELL, named))
         rows = [(person.name, person.state, _roles(person) or "none") for person in found]
         self.stdout.write(base.table(("NAME", "SIGN-IN", "ROLES"), rows))
 
 
-def _roles(person: people.Person) -> str:
+def _roles(person: actions.Person) -> str:
     return "; ".join(
         f"{', '.join(roles)} on {source or 'all sources'}" for source, roles in person.roles
     )

@@ -3,13 +3,13 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from timetravel.archive.catalog import Catalog
-from timetravel.delivery import endpoints
+from timetravel.archive.graph_match import Catalog
 from timetravel.errors import Invalid
-from timetravel.executor.registry import gather_specs
+from timetravel.home import broker_url
 from timetravel.management import base
-from timetravel.reviews.diagnosing import policy_problems
-from timetravel.site.home import broker_url
+from timetravel.monitoring.notifications import endpoints
+from timetravel.reviews.checks import policy_problems
+from timetravel.runs.graphs.registry import gather_specs
 
 from .serve import NO_GRAPHS, add_graph_arguments, attach_all
 
@@ -41,7 +41,7 @@ class Command(base.Command):
         gather_specs(options["graphs"], options["graph"])
 
     def run(self, **options: Any) -> None:
-        from timetravel.site.worker import Worker  # imports Celery, which listing commands must not
+        from timetravel.worker import Worker  # imports Celery, which listing commands must not
 
         if options["read_only"]:
             os.environ["TIMETRAVEL_READ_ONLY"] = "1"

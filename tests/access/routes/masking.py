@@ -1,6 +1,0 @@
-from tests.access.routes import ADMINS
-
-ROUTES = {
-    "threads/1/reveal/": ("post", ADMINS),
-    "api/v1/threads/1/reveal/": ("post", ADMINS),
-}

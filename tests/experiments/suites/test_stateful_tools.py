@@ -1,0 +1,122 @@
+"""An unchanged run goes through tools that update the state, with their recorded results."""
+
+from contextlib import closing
+
+import pytest
+from django.test import Client
+
+from tests.experiments import stateful
+from tests.experiments.bench import before, values
+from tests.support.apps import REPOSITORY
+from tests.support.desks import signed_in
+from timetravel.accounts.tokens import create_token
+from timetravel.audit.events import SHELL
+from timetravel.experiments.comparison import Comparison, choose_branches
+from timetravel.experiments.queries import blocked_calls_of
+from timetravel.experiments.suites.files import read_suite, write_suite
+from timetravel.experiments.suites.runs import Runner
+from timetravel.experiments.suites.storage import pack
+from timetravel.models import Thread
+from timetravel.runner.protocol.specs import spec_from_target
+
+AGENTS = ["planner", "counted", "pictured", "batch", "routed", "by_hand", "jumping", "deep"]
+TEAMS = ["swarm", "pair", "silent", "supervisor"]
+
+
+def spec(name):
+    return spec_from_target(f"stateful_{name}=tests.experiments.stateful:{name}", REPOSITORY)
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with closing(Runner(list(map(spec, AGENTS + TEAMS)), ())) as shared:
+        yield shared
+
+
+def record(bench, name, *also):
+    bench.load(*map(spec, (name, *also)))
+    bench.app.invoke(getattr(stateful, name), "t-1", {"messages": [("user", "Help")]})
+    bench.sync()
+    Thread.objects.update(graph=spec(name).name)
+    (bench.app.folder / "ledger").unlink(missing_ok=True)
+    return bench.thread()
+
+
+@pytest.mark.parametrize("name", AGENTS + TEAMS)
+def test_a_replay_and_an_exported_case_end_as_the_original_did(bench, name, tmp_path):
+    thread, node = record(bench, name), "front" if name in TEAMS else "model"
+    replay = bench.fork(node, nth=0)
+    assert (replay.status, replay.run.error, blocked_calls_of(replay)) == ("done", "", [])
+    comparison = Comparison(choose_branches(thread, [], [replay], True))
+    assert (comparison.differing, comparison.same_path, comparison.outcomes) == ([], True, 1)
+
+    file = tmp_path / "suite.json"
+    file.write_bytes(write_suite("all", [pack(bench.save(before(thread, node, 0)))], masked=False))
+    report = bench.runner.run(read_suite(file)["cases"][0], allowed=[])
+    assert (report.status, report.problem, report.drift.parts) == ("passed", "", [])
+    assert bench.app.payments() == []
+
+
+def test_what_middleware_writes_beside_a_tool_is_not_written_twice(bench):
+    record(bench, "counted")
+    state = values(bench.fork("model", nth=0))
+    assert (state["paid"], state["calls"]) == ([1, 2], 2)
+
+
+def test_a_deep_agents_files_come_back_also_those_of_its_subagent(bench):
+    record(bench, "deep")
+    files = values(bench.fork("model", nth=0))["files"]
+    assert {path: file["content"] for path, file in files.items()} == {
+        "/plan.md": "two",
+        "/notes.md": "delivered",
+    }
+
+
+def test_a_replay_that_took_a_subagents_recorded_result_reads_as_alike(bench):
+    thread = record(bench, "deep")
+    replay = bench.fork("model", nth=0)
+    again = bench.fork("model", thread=replay.thread)  # it inherits the steps with no subagent
+    for experiment in (replay, again):
+        page = signed_in("engineer").get(experiment.get_absolute_url()).text
+        assert "ended alike" in page and "did not run tools" not in page
+    assert "those steps are not compared" in signed_in("viewer").get(replay.get_absolute_url()).text
+
+    token = create_token(actor=SHELL, name="script", role="engineer")
+    api = Client(headers={"Authorization": f"Bearer {token}"})
+    chosen = {"experiment": [replay.pk, again.pk]}
+    found = api.get(f"/api/v1/threads/{thread.pk}/comparison/", chosen)
+    assert [branch["outcome"] for branch in found.json()["branches"]] == [1, 1, 1]
+
+    stopped = bench.fork("model", nth=0, stop_before=["tools"])
+    assert not Comparison(choose_branches(thread, [], [stopped], True)).same_path
+
+
+def test_a_hand_off_passes_on_the_forks_conversation_not_the_originals(bench):
+    record(bench, "swarm")
+    (asked,) = values(bench.fork("front", nth=0, stop_before=["front"]))["messages"]
+    fork = bench.fork("front", nth=0, edits={"messages": [asked | {"content": "Refund me"}]})
+    assert blocked_calls_of(fork) == []
+    said = [message["content"] for message in values(fork)["messages"]]
+    assert said == ["Refund me", "", "transferred", "Billing here."]
+
+
+def test_a_hand_off_is_replayed_from_inside_its_agent(bench):
+    record(bench, "swarm")
+    replay = bench.fork("tools", nth=0)
+    assert (replay.status, values(replay)["active"], bench.app.payments()) == ("done", "b", [])
+
+
+def test_the_updates_of_calls_that_shared_a_step_are_not_given_to_other_calls(bench):
+    record(bench, "batch", "other_batch")
+    fork = bench.fork("model", nth=0, graph="stateful_other_batch")
+    assert {"amount": 1} in [hold.arguments for hold in blocked_calls_of(fork)]
+    fork = bench.settle(fork, "recorded")
+    fork = bench.settle(fork, "result", "skipped") if blocked_calls_of(fork) else fork
+    assert 2 not in values(fork).get("paid", [])
+
+
+def test_a_router_after_a_recorded_tool_chooses_afresh(bench):
+    record(bench, "routed", "rerouted")
+    assert values(bench.fork("model", nth=0))["calls"] == 100
+    fork = bench.fork("model", nth=0, graph="stateful_rerouted")
+    assert (values(fork)["paid"], values(fork).get("calls", 0)) == ([1], 0)

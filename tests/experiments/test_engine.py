@@ -1,0 +1,74 @@
+"""The engine alone, on an archive's rows: real agents, and encrypted threads."""
+
+import asyncio
+import copy
+from dataclasses import replace
+from functools import partial
+
+from langchain.agents import create_agent
+from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+
+from tests.experiments import graphs
+from tests.experiments.bench import before
+from timetravel.archive.history import ArchivedHistory
+from timetravel.experiments.jobs import fork_job, guards_with_recordings
+from timetravel.formats.rows import CheckpointRow
+from timetravel.formats.values import plain
+from timetravel.runner.child import Relay
+from timetravel.runner.fork import run_fork
+from timetravel.runner.loader import LoadedGraph
+from timetravel.runner.protocol.forks import Fork, Guards
+from timetravel.runner.protocol.jobs import GraphSpec
+
+
+class Scripted(GenericFakeChatModel):
+    def bind_tools(self, tools, **options):
+        return self
+
+
+def agent():
+    call = AIMessage("", tool_calls=[{"name": "refund", "args": {"amount": 10}, "id": "call-1"}])
+    return create_agent(Scripted(messages=iter([call, "Done.", "Done."])), [graphs.refund])
+
+
+def run(graph, job, copier=None):
+    return asyncio.run(run_fork(LoadedGraph(GraphSpec("graph", "", ""), graph), job, None, copier))
+
+
+def test_an_agents_scheduled_call_is_edited_only_as_if_by_its_model(lab):
+    graph = agent()
+    lab.app.invoke(graph, "t-1", {"messages": [("user", "Refund me")]})
+    lab.sync()
+    thread = lab.thread()
+    key = before(thread, "tools").key
+    job = fork_job(thread, key, thread_id="e", guards=guards_with_recordings("", thread, key))
+    replay = run(graph, job)
+    assert (replay.ending, replay.values["messages"][2]["content"]) == ("done", "sent 10")
+
+    messages = copy.deepcopy(plain(ArchivedHistory(thread).state(key).values["messages"]))
+    messages[1]["tool_calls"][0]["args"]["amount"] = 99
+    edit = Fork(edits={"messages": messages})
+    refused = run(graph, replace(job, fork=edit))
+    assert (refused.status, refused.field) == ("refused", "edits.messages")
+    held = run(graph, replace(job, fork=replace(edit, as_node="model")))
+    assert [(hold.name, hold.arguments) for hold in held.holds] == [("refund", {"amount": 99})]
+    assert lab.app.payments() == ["refunded 10"]
+
+
+def test_what_an_experiment_on_an_encrypted_thread_saves_is_encrypted(lab, monkeypatch):
+    monkeypatch.setenv("LANGGRAPH_AES_KEY", "k" * 32)
+    lab.app.saver.serde = EncryptedSerializer.from_pycryptodome_aes()
+    lab.app.invoke(graphs.paying, "t-1", {"amount": 1, "seen": "in confidence"})
+    lab.sync()
+    thread, sent = lab.thread(), []
+    guards = Guards(["pay"], safe_nodes=["price"])
+    job = fork_job(thread, before(thread, "price").key, thread_id="e", guards=guards)
+    outcome = run(graphs.paying, job, partial(Relay, lambda verb, offers: sent.extend(offers), "e"))
+    assert (outcome.ending, outcome.values["seen"]) == ("held", "in confidence")
+    stored = [outcome.memory, outcome.stored_holds]
+    for row, _ in sent:
+        stored += row.blobs.values() if isinstance(row, CheckpointRow) else [row.value]
+    assert len(stored) > 5
+    assert all(value.codec.endswith("+aes") for value in stored)

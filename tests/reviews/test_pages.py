@@ -1,0 +1,81 @@
+import re
+
+import pytest
+from django.urls import reverse
+from django.utils.html import strip_tags
+
+from tests.reviews import shapes
+from tests.support.desks import REVIEWER, signed_in
+from timetravel.conf import QueueConfig
+from timetravel.models import Run
+from timetravel.reviews.actions import request_preview
+from timetravel.reviews.validation import Proposal
+
+
+def words(reply):
+    return " ".join(strip_tags(reply.text).split())
+
+
+def test_the_decided_list_and_each_review_say_what_was_decided_and_by_whom(desk):
+    decided = {
+        "Approved": desk.carry_out(desk.pause("transfer", "t-1")),
+        "Rejected": desk.carry_out(desk.pause("transfer", "t-2"), action="reject"),
+        "Answered": desk.decide(desk.pause("approval", "t-3"), answer=False),
+    }
+    client = signed_in("viewer")
+    listed = words(client.get("/reviews/?view=decided"))
+    assert re.findall(r"(t-\d) bank \S+ (.*?) by reviewer-1", listed) == [
+        ("t-3", "Answered queued"),
+        ("t-2", "Rejected"),
+        ("t-1", "Approved"),
+    ]
+    for verb, run in decided.items():
+        shown = words(client.get(run.review.get_absolute_url()))
+        assert re.search(rf"{verb} by reviewer-1, [^.]+\. This review no longer waits", shown)
+        assert ("Its run: queued" in shown) == (verb == "Answered")
+
+
+def test_every_form_for_a_decision_shows_the_instructions_that_its_receipt_records(desk, configure):
+    policy = QueueConfig(instructions="Ring the **customer** first.", require_reason=True)
+    configure(queues={"refunds": policy})
+    desk.load(shapes.SPECS["per_call"])
+    calls = [("refund", {"order": order, "amount": 10}) for order in "AB"]
+    desk.app.invoke(shapes.per_call, "t-1", shapes.asking(*calls))
+    desk.sync()
+    keys, client = [review.pk for review in desk.waiting()], signed_in("reviewer")
+    for reply in (
+        client.get(f"/reviews/{keys[0]}/"),
+        client.get(f"/reviews/{keys[0]}/together/"),
+        client.post("/reviews/bulk/", {"review": keys, "verdict": "approve"}),
+    ):
+        assert reply.text.count("Ring the <strong>customer</strong> first.") == 1
+        assert "Reason required" in words(reply)
+
+
+def test_runs_that_were_cut_off_share_one_notice_in_the_queue(desk):
+    runs = [desk.decide(desk.pause("transfer", f"t-{number}")) for number in range(3)]
+    Run.objects.filter(pk=runs[0].pk).update(status="unknown")
+    assert "A run of t-0 was cut off" in words(signed_in("reviewer").get("/reviews/"))
+    Run.objects.update(status="unknown")
+    page = signed_in("reviewer").get("/reviews/")
+    assert words(page).count("cut off") == 1 and "3 runs were cut off" in words(page)
+    assert f'href="{runs[0].get_absolute_url()}">Settle the oldest' in page.text
+
+
+@pytest.mark.parametrize(
+    ("graph", "condition", "edits", "warned"),
+    [
+        ("transfer", "state.amount > 500", {"amount": "9000"}, True),
+        ("transfer", "state.amount > 500", {"amount": "300"}, False),
+        ("approval", "state.amount > 500", {"amount": "9000"}, True),
+        ("approval", "answer == true", {"amount": "300"}, False),
+    ],
+)
+def test_the_preview_says_when_an_edit_takes_two_approvals(
+    desk, configure, graph, condition, edits, warned
+):
+    configure(queues={"big": QueueConfig(two_approvals_when=condition, require_reason=True)})
+    run = request_preview(actor=REVIEWER, review=desk.pause(graph), proposal=Proposal(edits=edits))
+    desk.drain()
+    shown = words(signed_in("reviewer").get(reverse("timetravel:preview", args=[run.pk])))
+    assert "Runs next" in shown and ("it takes two approvals" in shown) == warned

@@ -1,0 +1,42 @@
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
+from langgraph.graph import START, MessagesState, StateGraph
+
+from tests.support.desks import signed_in
+from timetravel.archive.history import ArchivedHistory, Steps
+from timetravel.formats.masks import Masks
+from timetravel.formats.values import same
+from timetravel.threads.states import ViewedHistory
+
+chat = (
+    StateGraph(MessagesState)
+    .add_node("reply", lambda state: {"messages": [AIMessage(f"Reply {len(state['messages'])}")]})
+    .add_edge(START, "reply")
+    .compile()
+)
+
+
+def talk(desk, *messages):
+    for message in messages:
+        desk.app.graph(chat).invoke({"messages": [message]}, desk.app.config("t-1"))
+    desk.sync()
+    return desk.thread()
+
+
+def test_states_that_share_their_values_are_as_if_each_were_decoded_alone(desk):
+    said = [HumanMessage(f"Question {number}", id=f"m{number}") for number in range(9)]
+    thread = talk(desk, *said, HumanMessage("Question X", id="m1"), RemoveMessage("m0"))
+    keys, alone = list(Steps(thread)), ArchivedHistory(thread)
+    for order in (keys, keys[::-1]):
+        viewed = ViewedHistory(thread)
+        assert all(same(viewed.state(key).values, alone.state(key).values) for key in order)
+    later, earlier = (viewed.state(key).values["messages"] for key in (keys[5], keys[4]))
+    assert earlier[0] is later[0]
+
+
+def test_showing_a_new_message_does_not_mask_the_whole_conversation(desk, monkeypatch):
+    thread = talk(desk, *(HumanMessage(f"Question {number}") for number in range(3)))
+    masked, text = [], Masks.text
+    monkeypatch.setattr(Masks, "text", lambda self, raw: masked.append(raw) or text(self, raw))
+    assert "Reply 5" in signed_in("viewer").get(thread.get_absolute_url()).text
+    assert "Reply 5" in masked
+    assert "Question 1" not in masked

@@ -1,0 +1,1 @@
+"""People, roles, tokens, signing in, and masking what they are shown."""

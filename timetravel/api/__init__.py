@@ -1,1 +1,0 @@
-"""The REST API. A view parses, authorises, calls one action or query, and replies."""

@@ -1,0 +1,215 @@
+"""Making new checkpoints and writes findable: their text, business keys, nodes and errors."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from django.db import transaction
+from django.db.models import QuerySet
+
+from timetravel.accounts.masking import is_secret_name, masks_for
+from timetravel.formats import channels
+from timetravel.formats.decoder import decode
+from timetravel.formats.outline import Contents, Outline, changed_fields
+from timetravel.formats.rows import Key, WriteRow
+from timetravel.formats.tasks import Kind, Task, read_interrupts
+from timetravel.formats.texts import at_path, error_signature, new_value, searchable, texts_of
+from timetravel.formats.values import MASK, plain
+from timetravel.formats.words import passages_of
+from timetravel.models import Passage, Tag, Thread
+from timetravel.models.accounts import MaskStamp
+
+from . import fulltext, sql
+from .derived import MAX_KEYS
+from .history import ArchivedHistory
+from .mask_versions import stamp_of
+from .sql import Columns
+from .write_cache import Tail
+
+T = TypeVar("T")
+
+_PAGE = 500
+MAX_KEY_CHARS = 200
+# The kind of tag that has only a masked key's digests: search ignores it, and erasure finds it.
+MASKED_KEY = "masked"
+
+
+class Indexer:
+    """Gathers for many threads, and saves once. Whatever a thread repeats is indexed once."""
+
+    def __init__(self) -> None:
+        self._passages: list[Columns] = []
+        self._tags: list[Columns] = []
+        self._stamps: list[Columns] = []
+        self._rules: dict[int, int] = {}
+
+    def add(
+        self, history: ArchivedHistory, outlines: Iterable[Outline], writes: Iterable[WriteRow]
+    ) -> None:
+        reader, thread = _ThreadReader(history), history.thread
+        for outline in sorted(outlines, key=lambda outline: outline.key.checkpoint_id):
+            reader.read_checkpoint(outline)
+        for write in writes:
+            reader.read_write(write)
+        tail = history if isinstance(history, Tail) else None
+        indexed = tail.indexed if tail else set()
+        if not (tail and tail.knows_index):
+            indexed.update(("passage", digest) for digest in _held(thread, list(reader.passages)))
+
+        def unseen(kind: str, found: dict[int, T]) -> list[T]:
+            new = [row for digest, row in found.items() if (kind, digest) not in indexed]
+            indexed.update((kind, digest) for digest in found)
+            return new
+
+        if thread.source_id not in self._rules:
+            self._rules[thread.source_id] = stamp_of(thread.source)
+        rules = self._rules[thread.source_id]
+        self._passages += fulltext.rows_of(unseen("passage", reader.passages))
+        self._tags += unseen("tag", reader.tags)
+        self._stamps += unseen("stamp", {rules: {"thread_id": thread.pk, "rules": rules}})
+
+    def add_former_keys(self, history: ArchivedHistory) -> None:
+        """Those that only checkpoints which retention removed have carried."""
+        reader, thread = _ThreadReader(history), history.thread
+        for name, value in thread.former_keys.values_list("name", "value"):
+            if reader.read_key(Key("", thread.head_id), name, value):
+                thread.keys = {name: value} | thread.keys
+        self._tags += reader.tags.values()
+
+    @property
+    def rows(self) -> list[Columns]:
+        """All that `save` is going to insert."""
+        return [*self._passages, *self._tags, *self._stamps]
+
+    def save(self) -> None:
+        fulltext.add_rows(self._passages)
+        sql.insert(Tag, self._tags, ignore_conflicts=True)
+        sql.insert(MaskStamp, self._stamps, ignore_conflicts=True)
+        self._passages, self._tags, self._stamps = [], [], []
+
+
+def _held(thread: Thread, digests: list[int]) -> Iterator[int]:
+    for start in range(0, len(digests), _PAGE):
+        page = digests[start : start + _PAGE]
+        where = f"WHERE thread_id = %s AND digest IN {sql.marks(page)}"
+        found = sql.query(f"SELECT digest FROM timetravel_passage {where}", [thread.pk, *page])
+        yield from (digest for (digest,) in found)
+
+
+def forget(thread: Thread) -> None:
+    passages: QuerySet[Passage] = thread.passage_set.all()
+    fulltext.remove(passages)
+    thread.tags.all().delete()
+    MaskStamp.objects.filter(thread=thread).delete()
+
+
+@transaction.atomic(savepoint=False)
+def index_again(history: ArchivedHistory) -> None:
+    thread, indexer = history.thread, Indexer()
+    forget(thread)
+    keys = list(thread.checkpoint_set.order_by("checkpoint_id").values_list("pk", flat=True))
+    for start in range(0, len(keys), _PAGE):
+        page = list(thread.checkpoint_set.filter(pk__in=keys[start : start + _PAGE]))
+        history.preload(page)
+        outlines = filter(None, (history.outline(checkpoint.key) for checkpoint in page))
+        indexer.add(history, outlines, [w for found in page for w in history.writes(found.key)])
+        indexer.save()
+    indexer.add_former_keys(history)
+    indexer.save()
+
+
+class _ThreadReader:
+    def __init__(self, history: ArchivedHistory) -> None:
+        self.history, self.thread = history, history.thread
+        # The index is not encrypted, so it gets only what the store itself keeps in clear.
+        self.may_read = not self.thread.encrypted or self.thread.source.index_encrypted
+        self.masks = masks_for(self.thread.source)
+        self.passages: dict[int, tuple[Columns, str]] = {}
+        self.tags: dict[int, Columns] = {}
+
+    def read_checkpoint(self, outline: Outline) -> None:
+        history, key = self.history, outline.key
+        parent = history.outline(outline.parent)
+        if parent is None or outline.given != parent.given:
+            for name, value in sorted(outline.given.items())[:MAX_KEYS]:
+                self.read_key(key, name, value)
+        for node in history.next_nodes(key):
+            if node != channels.START and node not in outline.seen:
+                self._tag(key, Tag.Kind.NODE, channels.graph_path(key.ns), node)
+        if not self.may_read or outline.problem or not (changed := changed_fields(parent, outline)):
+            return
+        earlier = history.contents(parent.key) if parent else None
+        contents = history.contents(key)
+        assert contents is not None
+        for name in changed:
+            for value in self._gained(outline, name, contents, earlier):
+                self._text(key, name, self.masks.value(searchable(value), (name,)))
+        for path in self.thread.source.key_paths:
+            name, *inner = path.split(".")
+            if name in changed and name in outline.fields:
+                value = plain(at_path(_field(contents, name), inner))
+                if self.read_key(key, path, value) and not key.ns:
+                    self.thread.keys = self.thread.keys | {path: value}
+
+    def _gained(
+        self, outline: Outline, name: str, contents: Contents, earlier: Contents | None
+    ) -> Iterator[Any]:
+        if name in outline.deltas and outline.parent:
+            writes = self.history.writes(outline.parent)
+            yield from (decode(write.value) for write in writes if write.channel == name)
+        elif name in contents.names:
+            yield new_value(contents, earlier, name)
+        elif name in outline.fields:
+            yield _field(contents, name)
+
+    def read_write(self, write: WriteRow) -> None:
+        if not self.may_read:
+            return
+        if write.channel == channels.ERROR:
+            error = self.masks.text(Task(None, Kind.UNKNOWN, "", writes=[write]).error or "")
+            self._text(write.key, "error", error)
+            self._tag(write.key, Tag.Kind.ERROR, "", error_signature(error))
+        elif write.channel == channels.INTERRUPT:
+            for interrupt in read_interrupts(write.value):
+                self._text(write.key, "question", self.masks.value(interrupt.value))
+        elif write.channel == channels.RESUME:
+            self._text(write.key, "answer", self.masks.value(decode(write.value)))
+
+    def _text(self, key: Key, place: str, value: Any) -> None:
+        for whole in texts_of(value):
+            for text in passages_of(whole):
+                if text.strip() and (digest := fulltext.digest_of(text)) not in self.passages:
+                    self.passages[digest] = self._at(key) | {"place": place}, text
+
+    def read_key(self, key: Key, name: str, value: Any) -> bool:
+        """True if it is a business key that can be shown and searched for."""
+        if not (isinstance(value, str | int | float) and 0 < len(str(value)) <= MAX_KEY_CHARS):
+            return False
+        readable = MASK not in str(self.masks.value(value, tuple(name.split("."))))
+        if readable or not (is_secret_name(name) or value == MASK):
+            tag = self._tag(key, Tag.Kind.KEY, name, value)
+            if not readable:
+                tag.update(kind=MASKED_KEY, value="")
+        return readable
+
+    def _tag(self, key: Key, kind: str, name: str, value: Any) -> Columns:
+        digest = Tag.digest_of(kind, name, value)
+        if digest not in self.tags:
+            self.tags[digest] = {
+                **self._at(key),
+                "kind": str(kind),
+                "name": name,
+                "value": str(value),
+                "digest": digest,
+                "value_digest": Tag.digest_of(kind, "", value),
+            }
+        return self.tags[digest]
+
+    def _at(self, key: Key) -> Columns:
+        return {"thread_id": self.thread.pk, "ns": key.ns, "checkpoint_id": key.checkpoint_id}
+
+
+def _field(contents: Contents, name: str) -> Any:
+    """`StateGraph(dict)` keeps all its fields in one channel."""
+    if name in contents.names:
+        return contents.value(name)
+    return at_path(contents.value(channels.ROOT), [name])

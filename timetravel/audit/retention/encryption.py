@@ -1,0 +1,112 @@
+"""Encrypting what was stored in clear for an encrypted thread.
+
+An earlier release stored it so, or the thread was not encrypted yet. What is under the secret key
+moves to the store's key as soon as a process has that.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.apps import apps
+from django.db import transaction
+from django.db.models import Q, QuerySet, TextField, Value
+from django.db.models.functions import Cast
+
+from timetravel.archive import erasure
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.status import lock_threads
+from timetravel.audit.events import SYSTEM, Event
+from timetravel.audit.log import (
+    ALWAYS_CLEAR,
+    encrypt_payload,
+    mark_of,
+    open_payload,
+    payload_digest,
+    record,
+)
+from timetravel.formats.cipher import has_key, proven_key
+from timetravel.models import AuditPayload, Thread
+from timetravel.models.encryption import BY_STORE_KEY, ENCRYPTED
+from timetravel.models.fields import Locked, OfThread, is_empty
+
+from .compaction import compact_soon
+
+_EMPTY = ("", "null", "{}", "[]", '""')
+_KEY_TRIALS = 20
+
+
+def encrypt_clear_rows() -> int:
+    """Returns the number of rows that it changed, whose old bytes are then compacted away."""
+    encrypted = Thread.objects.filter(encrypted=True)
+    if not encrypted.exists():
+        return 0
+    Thread.objects.filter(experiment__root__encrypted=True, encrypted=False).update(encrypted=True)
+    _try_key(encrypted)
+    done = BY_STORE_KEY if proven_key() else ENCRYPTED
+    keys: set[Any] = set(_payloads(done).values_list("entry__thread_key", flat=True))
+    for model in _models():
+        keys.update(_rows(model, done).values_list(model.THREAD, flat=True))
+    count = sum(_encrypt_thread(key, done) for key in sorted(keys))
+    if count:
+        erasure.forget_drafts(encrypted)
+        record(Event.ARCHIVE_ENCRYPTED, actor=SYSTEM, details={"rows": count})
+        compact_soon()
+    return count
+
+
+def _try_key(threads: QuerySet[Thread]) -> None:
+    """Reading a state shows whether the key that was given is a store's."""
+    for thread in threads.filter(unreadable_count=0).order_by("-pk")[:_KEY_TRIALS]:
+        if has_key() and not proven_key() and thread.head:
+            ArchivedHistory(thread).state(thread.head)
+
+
+def _models() -> Iterator[Any]:
+    return (m for m in apps.get_app_config("timetravel").get_models() if issubclass(m, OfThread))
+
+
+def _rows(model: Any, done: str) -> QuerySet[Any]:
+    """Of encrypted threads, those with a value whose stored text does not start with `done`."""
+    rows: QuerySet[Any] = model.objects.all()
+    due = Q()
+    for field in model.encrypting_fields():
+        stored = f"stored_{field.name}"
+        rows = rows.alias(**{stored: Cast(field.name, TextField())})
+        settled = Q(**{f"{stored}__startswith": Value(done)}) | Q(**{f"{stored}__in": _EMPTY})
+        due |= Q(**model.encrypted_where(field)) & ~settled
+    return rows.filter(due)
+
+
+def _payloads(done: str) -> QuerySet[AuditPayload]:
+    threads = Thread.objects.filter(encrypted=True).values("pk")
+    payloads = AuditPayload.objects.filter(entry__thread_key__in=threads)
+    return payloads.exclude(entry__event__in=ALWAYS_CLEAR).exclude(text__contains=mark_of(done))
+
+
+@transaction.atomic
+def _encrypt_thread(key: int, done: str) -> int:
+    """With the thread's lock, so that an erasure comes wholly before it or after it."""
+    if not lock_threads(Thread.objects.filter(pk=key)):
+        return 0
+    count = 0
+    for model in _models():
+        rows = _rows(model, done).filter(**{model.THREAD: key}).select_for_update(of=["self"])
+        for row in list(rows):
+            if due := _readable_values(row):
+                count += model.objects.filter(pk=row.pk).update(**due)
+    for payload in list(_payloads(done).filter(entry__thread_key=key).select_related("entry")):
+        digest = payload.entry.payload_digest
+        text = open_payload(payload.text, digest).text
+        if payload_digest(payload.salt, text) == digest:  # one that was altered stays as evidence
+            # The database lets a payload be removed, but never changed.
+            AuditPayload.objects.filter(pk=payload.pk).delete()
+            payload.text = encrypt_payload(text, digest)
+            payload.save(force_insert=True)
+            count += 1
+    return count
+
+
+def _readable_values(row: OfThread) -> dict[str, Any]:
+    names = [field.name for field in row.encrypting_fields() if row.must_encrypt(field)]
+    values = {name: getattr(row, name) for name in names}
+    return {n: v for n, v in values.items() if not (is_empty(v) or isinstance(v, Locked))}

@@ -1,0 +1,264 @@
+"""Trimming or deleting finished threads in the application's own store."""
+
+from collections import Counter
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import xxhash
+from django.db import transaction
+from django.db.models import Exists, F, OuterRef, Q, QuerySet
+from django.utils import timezone
+
+from timetravel import conf
+from timetravel.archive import tombstones
+from timetravel.archive.recipes import Rebuilder
+from timetravel.archive.removal import delta_names, metadata_of
+from timetravel.archive.status import lock_threads
+from timetravel.archive.writer import Slot, slot_of
+from timetravel.audit.events import Actor, Event
+from timetravel.audit.log import record
+from timetravel.conf import StoreRetention
+from timetravel.errors import Conflict, Invalid, SourceError, TimetravelError
+from timetravel.formats.rows import OVERSIZE, CheckpointRow, Key, Row
+from timetravel.models import Source, Thread
+from timetravel.models.retention import Trim
+from timetravel.sources.backends import address_of, open_source
+from timetravel.sources.backends.base import Damaged, Store
+from timetravel.sources.sync import Sync
+
+from .holds import FROM_TRIMMING, days_ago, finished, why_spared, without_spared
+from .reports import RetentionCounts, RetentionReport
+
+# MERGED: Proving that the archive holds what a store is about to lose.
+
+NOT_ARCHIVED = "The archive does not hold all its rows yet."
+TOO_LARGE = "It has a value that is too large for the archive."
+
+
+class Proof:
+    """Every row of the store is rebuilt from the archive, byte for byte, or has a tombstone."""
+
+    def __init__(self, thread: Thread, store: Store) -> None:
+        self._thread, self._store = thread, store
+        self._cursor = store.position({}).cursor
+        self._digests: dict[Slot, bytes] = {}
+        self.checkpoints: set[Key] = set()
+        self.writes: Counter[Key] = Counter()
+        self._sizes: Counter[Key] = Counter()
+        # Postgres keeps a value once for all the checkpoints that have it.
+        self._blobs: dict[Key, set[tuple[str, str, int, int]]] = {}
+        self._compare()
+
+    def _compare(self) -> None:
+        thread, rebuilder = self._thread, Rebuilder(self._thread)
+        points = {slot_of(stored): stored for stored in thread.checkpoint_set.all()}
+        writes = {slot_of(stored): stored for stored in thread.write_set.all()}
+        absent: set[Key] = set()
+        with closing(self._store.rows([thread.thread_id], None)) as rows:
+            for row in rows:
+                self._count(row)
+                try:
+                    if (slot := slot_of(row)) in writes:
+                        same = rebuilder.writes([writes[slot]]) == [row]
+                    elif isinstance(row, CheckpointRow) and slot in points:
+                        # An earlier trim has unlinked the checkpoint that it kept.
+                        held = rebuilder.checkpoint(points[slot])
+                        same = held == replace(row, parent_id=row.parent_id or held.parent_id)
+                    else:
+                        absent.add(row.key)
+                        same = row.key not in points
+                except KeyError:  # one of its items is gone
+                    same = False
+                if not same:
+                    raise Conflict(NOT_ARCHIVED)
+        if absent - tombstones.gaps_at(thread, absent).keys():
+            raise Conflict(NOT_ARCHIVED)
+
+    def _count(self, row: Row) -> None:
+        self._digests[slot_of(row)] = row.digest()
+        if isinstance(row, CheckpointRow):
+            values = [row.body, row.metadata, *row.blobs.values()]
+            self.checkpoints.add(row.key)
+            self._sizes[row.key] += len(row.body.data) + len(row.metadata.data)
+            self._blobs[row.key] = {
+                (row.ns, name, xxhash.xxh3_64_intdigest(blob.data), len(blob.data))
+                for name, blob in row.blobs.items()
+            }
+        else:
+            values = [row.value]
+            self.writes[row.key] += 1
+            self._sizes[row.key] += row.size
+        if any(value.codec == OVERSIZE for value in values):
+            raise Conflict(TOO_LARGE)
+
+    def size_of(self, leaving: set[Key]) -> int:
+        freed = {blob for key in leaving for blob in self._blobs[key]}
+        freed -= {blob for key in self.checkpoints - leaving for blob in self._blobs[key]}
+        return sum(self._sizes[key] for key in leaving) + sum(blob[-1] for blob in freed)
+
+    def confirm(self) -> None:
+        """Raise if the store has gained a row since. It asks nothing of the archive."""
+        position = self._store.position(self._cursor)
+        if position.unchanged:
+            return
+        since = None if position.may_have_lost else position.since
+        with closing(self._store.rows([self._thread.thread_id], since)) as rows:
+            if any(self._digests.get(slot_of(row)) != row.digest() for row in rows):
+                raise Conflict(NOT_ARCHIVED)
+
+
+if TYPE_CHECKING:
+    from timetravel.runner.savers.stores import Trimmer
+
+RETRY_DAYS = 1
+CHANGED = "It changed meanwhile."
+USES_DELTAS = "It uses a DeltaChannel, which its saver cannot trim."
+MAY_BE_PAUSED = "It was written by LangGraph 0.1 or 0.2, where a pause can read as done."
+ONLY_DELETES = (
+    "SqliteSaver cannot trim. It can only delete, which ends the conversation: "
+    'set action = "delete" if that is what you want.'
+)
+
+
+def why_untouchable(source: Source) -> str:
+    """Why nothing may be removed from this source's store, if so."""
+    if source.kind not in Source.ATTACHED:
+        return f"{source} has no attached store."
+    if conf.read_only() or source.read_only:
+        return f"{'timetravel' if conf.read_only() else source} is read-only."
+    return f"{source} is paused." if source.paused else ""
+
+
+def trimmer_for(source: Source) -> AbstractContextManager["Trimmer"]:
+    from timetravel.runner.savers.stores import open_trimmer  # LangGraph takes a second to import
+
+    return open_trimmer(address_of(source).target, source.schema)
+
+
+def trim_source(actor: Actor, source: Source, report: RetentionReport, *, retry: bool) -> None:
+    """With `retry`, a thread that failed is tried again before its day is up."""
+    policy = conf.current().retention.stores[source.name]
+    tally = report.begin(source.name, policy.action)
+    try:
+        if reason := why_untouchable(source):
+            raise Invalid(reason)
+        if source.kind == Source.Kind.SQLITE and policy.action == Trim.Action.TRIM:
+            raise Invalid(ONLY_DELETES)
+        due = without_spared(_due(source, policy, retry), FROM_TRIMMING, tally)
+        order = F("trim__at").asc(nulls_first=True), "updated_at"
+        if keys := list(due.order_by(*order).values_list("pk", flat=True)):
+            with ExitStack() as stack:
+                store = stack.enter_context(open_source(source))
+                saver = None if report.dry_run else stack.enter_context(trimmer_for(source))
+                job = _Job(actor, source, policy, store, saver, tally)
+                for key in keys:
+                    if report.may_go_on():
+                        job.attempt(key)
+    except TimetravelError as error:
+        tally.error = str(error)
+
+
+def _due(source: Source, policy: StoreRetention, retry: bool) -> QuerySet[Thread]:
+    settled = Q(state=Trim.State.DONE)
+    if not retry:
+        settled |= Q(state=Trim.State.FAILED, at__gt=days_ago(RETRY_DAYS))
+    tried = Trim.objects.filter(settled, thread=OuterRef("pk"), head_id=OuterRef("head_id"))
+    threads = finished(source, policy.after_days).filter(deleted_at=None)
+    return threads.exclude(Exists(tried.filter(action=policy.action)))
+
+
+class _Job:
+    """With no saver, it is a dry run."""
+
+    def __init__(
+        self,
+        actor: Actor,
+        source: Source,
+        policy: StoreRetention,
+        store: Store,
+        saver: "Trimmer | None",
+        tally: RetentionCounts,
+    ) -> None:
+        self.actor, self.source, self.policy, self.tally = actor, source, policy, tally
+        self.store, self.saver = store, saver
+        self._planned = 0  # the thread for which this job last recorded a plan
+        self.whole = policy.action == Trim.Action.DELETE
+
+    def attempt(self, key: int) -> None:
+        if not (thread := _due(self.source, self.policy, True).filter(pk=key).first()):
+            return
+        try:
+            self._check(thread)
+            proof = Proof(thread, self.store)
+            if thread.head not in proof.checkpoints:
+                raise Conflict(CHANGED)
+            leaving = proof.checkpoints - (set() if self.whole else _latest(proof.checkpoints))
+            if leaving and self.saver:
+                self._carry_out(thread, self.saver, proof, leaving)
+            else:
+                self._note(thread, Trim.State.DONE)
+        except (Conflict, Damaged) as error:
+            reason = NOT_ARCHIVED if isinstance(error, Damaged) else str(error)
+            self.tally.spared[reason] += 1
+            self._note(thread, Trim.State.FAILED, reason)
+            return
+        if leaving:
+            writes = sum(proof.writes[key] for key in leaving)
+            self.tally.add(len(leaving), writes, proof.size_of(leaving))
+
+    def _check(self, thread: Thread) -> None:
+        if self.whole and any(shape.get("legacy") for shape in thread.shapes.values()):
+            raise Conflict(MAY_BE_PAUSED)
+        if not self.whole and delta_names(metadata_of(thread)):
+            raise Conflict(USES_DELTAS)
+
+    def _carry_out(self, thread: Thread, saver: "Trimmer", proof: Proof, leaving: set[Key]) -> None:
+        details: dict[str, object] = {"action": self.policy.action}
+        listed = {} if self.whole else {"checkpoints": [list(key) for key in sorted(leaving)]}
+        with transaction.atomic():
+            self._lock(thread)
+            self._note(thread, Trim.State.PLANNED)
+            planned = details | listed
+            record(Event.STORE_TRIM_PLANNED, actor=self.actor, thread=thread, details=planned)
+        self._planned = thread.pk
+        # After any failure but a Conflict the store may have committed, so the plan stands.
+        with transaction.atomic():
+            self._lock(thread)
+            saver.remove(thread.thread_id, whole=self.whole, confirm=proof.confirm)
+            self._note(thread, Trim.State.DONE)
+            details |= {"removed": len(leaving), "bytes": proof.size_of(leaving)}
+            record(Event.STORE_TRIMMED, actor=self.actor, thread=thread, details=details)
+        with suppress(SourceError):  # the next census finds it then
+            Sync(self.source, self.store).thread(thread.thread_id, full=True)
+
+    def _lock(self, thread: Thread) -> None:
+        """No run can start, and no hold be placed, while this is held."""
+        if not lock_threads(Thread.objects.filter(pk=thread.pk, generation=thread.generation)):
+            raise Conflict(CHANGED)
+        if reason := why_untouchable(Source.objects.get(pk=self.source.pk)):
+            raise Invalid(reason)
+        if reason := why_spared(thread, FROM_TRIMMING):
+            raise Conflict(reason)
+
+    @transaction.atomic
+    def _note(self, thread: Thread, state: Trim.State, error: str = "") -> None:
+        unchanged = Thread.objects.filter(pk=thread.pk, generation=thread.generation)
+        if self.saver is None or not lock_threads(unchanged):
+            return
+        earlier = Trim.objects.filter(thread=thread, head_id=thread.head_id).first()
+        if earlier and earlier.state == Trim.State.DONE and earlier.action == self.policy.action:
+            return  # another server was first
+        # An earlier deletion may have gone through, and sync must not come to follow it.
+        deleting = earlier and earlier.action == Trim.Action.DELETE and not earlier.error
+        undone = earlier and earlier.state == Trim.State.PLANNED and self._planned == thread.pk
+        if error and deleting and not undone:
+            return
+        values = {"action": self.policy.action, "head_id": thread.head_id, "at": timezone.now()}
+        values |= {"state": state, "error": error}
+        Trim.objects.update_or_create(thread=thread, defaults=values)
+
+
+def _latest(keys: set[Key]) -> set[Key]:
+    """What the saver keeps of a finished thread: a subgraph's call goes with its caller."""
+    return set({key.ns: key for key in sorted(keys) if ":" not in key.ns}.values())

@@ -1,0 +1,1 @@
+"""Seals: digests of archived rows on the audit trail, which show any later change."""

@@ -1,0 +1,109 @@
+"""Committing the digests of archived rows to the trail, in batches and apart from ingest.
+
+A thread's generation commits together with its rows. So unlike a cursor on row keys, it misses no
+transaction that commits late.
+"""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from django.db import transaction
+from django.db.models import F, QuerySet
+from django.db.models.functions import Coalesce
+
+from timetravel.archive.status import lock_threads
+from timetravel.audit.events import SYSTEM, Event
+from timetravel.audit.log import record
+from timetravel.models import Source, Thread
+from timetravel.models.audit import Seal, Watermark
+
+from .digests import CHECKPOINT, RowDigest, leaves_of, pack, root_of, unpack
+
+BATCH_THREADS = 200
+BATCH_CHECKPOINTS = 5000
+
+
+@dataclass(slots=True)
+class Sealed:
+    checkpoints: int = 0
+    writes: int = 0
+    entries: int = 0
+
+
+def behind(threads: QuerySet[Thread], mark: str) -> QuerySet[Thread]:
+    """The threads that changed since one of their watermarks. Experiments are nobody's record."""
+    marked = threads.alias(mark=Coalesce(f"watermark__{mark}", 0))
+    return marked.exclude(mark=F("generation")).exclude(source__kind=Source.Kind.EXPERIMENTS)
+
+
+def move_marks(threads: list[Thread], mark: str) -> None:
+    """Hold the threads' locks. Each has the generation that was read before its rows were."""
+    Watermark.objects.bulk_create(
+        (Watermark(thread=thread, **{mark: thread.generation}) for thread in threads),
+        update_conflicts=True,
+        unique_fields=["thread"],
+        update_fields=[mark],
+    )
+
+
+def seal(threads: QuerySet[Thread] | None = None) -> Sealed:
+    """Seal every row that no seal covers yet. Several processes may do so at once."""
+    total = Sealed()
+    for keys in _batches(behind(Thread.objects.all() if threads is None else threads, "sealed")):
+        while keys:
+            keys = _seal_batch(keys, total)
+    return total
+
+
+def _batches(threads: QuerySet[Thread]) -> Iterator[list[int]]:
+    """A batch has one source, so that its entry is shown to that source's auditors."""
+    due = threads.order_by("source_id", "pk").values_list("source_id", "pk", "checkpoint_count")
+    for _, group in groupby(list(due), key=lambda row: row[0]):
+        batch: list[int] = []
+        size = 0
+        for _, key, count in group:
+            if batch and (len(batch) == BATCH_THREADS or size + count > BATCH_CHECKPOINTS):
+                yield batch
+                batch, size = [], 0
+            batch.append(key)
+            size += count
+        yield batch
+
+
+def _seal_batch(keys: list[int], total: Sealed) -> list[int]:
+    """Rows are read with no lock held. Returns the threads that another sealer got to first."""
+    wanted = Thread.objects.filter(pk__in=keys)
+    threads = list(behind(wanted, "sealed").only("thread_id", "generation", "source"))
+    new, seen = leaves_of(threads), set()
+    seals = Seal.objects.filter(thread__in=threads)
+    for pk, key, packed in seals.values_list("pk", "thread_id", "leaves"):
+        new[key].difference_update(unpack(packed))
+        seen.add(pk)
+    with transaction.atomic():
+        sources = {thread.pk: thread.source for thread in lock_threads(wanted)}
+        raced = {key for pk, key in seals.values_list("pk", "thread_id") if pk not in seen}
+        threads = [thread for thread in threads if thread.pk in sources.keys() - raced]
+        move_marks(threads, "sealed")
+        if changed := {thread: new[thread.pk] for thread in threads if new[thread.pk]}:
+            _record(sources[threads[0].pk], changed, total)
+    return sorted(raced)
+
+
+def _record(source: Source, changed: dict[Thread, set[RowDigest]], total: Sealed) -> None:
+    seals = [
+        Seal(thread=thread, salt=secrets.token_hex(16), leaves=pack(leaves))
+        for thread, leaves in changed.items()
+    ]
+    kinds = [leaf.kind for leaves in changed.values() for leaf in leaves]
+    checkpoints = kinds.count(CHECKPOINT)
+    roots = {str(s.thread.pk): root_of(s.thread.thread_id, s.salt, s.leaves) for s in seals}
+    details = {"checkpoints": checkpoints, "writes": len(kinds) - checkpoints, "threads": roots}
+    entry = record(Event.SEALED, actor=SYSTEM, source=source, details=details)
+    for made in seals:
+        made.seq = entry.seq
+    Seal.objects.bulk_create(seals)
+    total.checkpoints += checkpoints
+    total.writes += len(kinds) - checkpoints
+    total.entries += 1

@@ -1,0 +1,238 @@
+"""What a seal says about each row, and how that becomes the hash that the trail holds."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from django.db import DatabaseError, InterfaceError
+
+from timetravel.archive.recipes import Rebuilder
+from timetravel.archive.writer import Slot, slot_of
+from timetravel.audit.signatures import canonical
+from timetravel.formats import channels
+from timetravel.formats.cipher import decrypt
+from timetravel.formats.decoder import decode
+from timetravel.formats.outline import Contents
+from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
+from timetravel.formats.values import Unreadable, same
+from timetravel.models import Checkpoint, Revision, Thread, Write
+
+CHECKPOINT, WRITE = b"c", b"w"
+_SIZE = 1 + 8 + 32
+
+
+class RowDigest(NamedTuple):
+    """`digest` covers the row's key too. `place` only ties a missing row to a recorded deletion."""
+
+    kind: bytes
+    place: bytes
+    digest: bytes
+
+
+def place_of(ns: str, checkpoint_id: str) -> bytes:
+    return hashlib.sha256(canonical([ns, checkpoint_id])).digest()[:8]
+
+
+def pack(leaves: set[RowDigest]) -> bytes:
+    return b"".join(map(b"".join, sorted(leaves)))
+
+
+def unpack(packed: bytes | memoryview) -> list[RowDigest]:
+    data = bytes(packed)
+    pieces = (data[start : start + _SIZE] for start in range(0, len(data), _SIZE))
+    return [RowDigest(piece[:1], piece[1:9], piece[9:]) for piece in pieces]
+
+
+def root_of(thread_id: str, salt: str, packed: bytes | memoryview) -> str:
+    """Salted, so that it tells nothing once the thread and its salt are erased."""
+    return hashlib.sha256(canonical([salt, thread_id]) + bytes(packed)).hexdigest()
+
+
+def leaves_of(threads: list[Thread]) -> dict[int, set[RowDigest]]:
+    """By thread. Revisions are read last, so that a row replaced meanwhile is not missed."""
+    found: dict[int, set[RowDigest]] = {thread.pk: set() for thread in threads}
+    columns = ("thread_id", "ns", "checkpoint_id", "digest")
+
+    def add(kind: bytes, key: int, ns: str, checkpoint_id: str, digest: bytes) -> None:
+        # Cut or padded, so that one forged digest cannot shift the leaves after it.
+        found[key].add(RowDigest(kind, place_of(ns, checkpoint_id), bytes(digest)[:32].ljust(32)))
+
+    for kind, model in ((CHECKPOINT, Checkpoint), (WRITE, Write)):
+        for row in model.objects.filter(thread__in=threads).values_list(*columns):
+            add(kind, *row)
+    revisions = Revision.objects.filter(thread__in=threads)
+    for *row, more in revisions.values_list(*columns, "columns"):
+        add(WRITE if "task_id" in more else CHECKPOINT, *row)
+    return found
+
+
+# MERGED: A thread's archived rows, old revisions included, rebuilt from the stored bytes.
+
+
+@dataclass(frozen=True, slots=True)
+class RowVersion:
+    """One version of a row. `stored` is unsaved if a later version has replaced it."""
+
+    stored: Checkpoint | Write
+    replaced: bool = False
+
+    @property
+    def key(self) -> Key:
+        return self.stored.key
+
+    @property
+    def slot(self) -> Slot:
+        return slot_of(self.stored)
+
+    @property
+    def digest(self) -> bytes:
+        return bytes(self.stored.digest)
+
+    @property
+    def gone(self) -> bool:
+        return isinstance(self.stored, Checkpoint) and self.stored.gone
+
+    @property
+    def leaf(self) -> RowDigest:
+        kind = CHECKPOINT if isinstance(self.stored, Checkpoint) else WRITE
+        return RowDigest(kind, place_of(*self.key), self.digest)
+
+    def __str__(self) -> str:
+        name = name_of(self.key)
+        if isinstance(self.stored, Write):
+            return f"the write to {self.stored.channel[:60]!r} at {name}"
+        return name
+
+
+def name_of(key: Key) -> str:
+    return f"checkpoint {key.checkpoint_id[:60]}" + (f" of {key.ns[:80]!r}" if key.ns else "")
+
+
+def leaf_of(row: Row) -> RowDigest:
+    kind = CHECKPOINT if isinstance(row, CheckpointRow) else WRITE
+    return RowDigest(kind, place_of(*row.key), row.digest())
+
+
+class RowVersions:
+    """Iterates over the versions of each row from its oldest to its newest."""
+
+    def __init__(self, thread: Thread) -> None:
+        self._rebuilder = Rebuilder(thread)
+        order = ("checkpoint_id", "ns", "pk")
+        checkpoints = thread.checkpoint_set.defer("summary").order_by(*order)
+        current = [
+            *map(RowVersion, checkpoints),
+            *map(RowVersion, thread.write_set.order_by(*order)),
+        ]
+        self._held = [*map(_revived, thread.revision_set.order_by("pk")), *current]
+
+    def __iter__(self) -> Iterator[RowVersion]:
+        return iter(self._held)
+
+    def rebuild(self, held: RowVersion) -> Row | None:
+        """None unless the stored bytes give back a row with the stored digest."""
+        row, digest = self._unpack(held)
+        if row is None or digest == held.digest:
+            return row
+        # The archive keeps an empty parent ID and a missing one alike.
+        if isinstance(row, CheckpointRow) and row.parent_id is None:
+            row = replace(row, parent_id="")
+        return row if row.digest() == held.digest else None
+
+    def as_it_is(self, held: RowVersion) -> bytes:
+        """What tells one alteration of a row from the next."""
+        return self._unpack(held)[1] or bytes(held.stored.stored)
+
+    def _unpack(self, held: RowVersion) -> tuple[Row | None, bytes]:
+        row: Row
+        try:
+            if isinstance(held.stored, Write):
+                (row,) = self._rebuilder.writes([held.stored])
+            else:
+                row = self._rebuilder.checkpoint(held.stored)
+            return row, row.digest()
+        except (DatabaseError, InterfaceError):
+            raise
+        except Exception:  # altered bytes can fail at any stage of unpacking
+            return None, b""
+
+
+def _revived(revision: Revision) -> RowVersion:
+    stored = Write() if "task_id" in revision.columns else Checkpoint()
+    for name in ("ns", "checkpoint_id", "digest", "stored"):
+        setattr(stored, name, getattr(revision, name))
+    for name in ("parent_id", "task_id", "idx", "task_path", "channel"):
+        if name in revision.columns:
+            setattr(stored, name, revision.columns[name])
+    return RowVersion(stored, replaced=True)
+
+
+# MERGED: Telling the changes that LangGraph itself makes to a stored row from all others.
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """What the seals say of the moment at which the new version came."""
+
+    # The write's task had stored its result, or the checkpoint had a child.
+    finished: bool = False
+    task_failed: bool = False
+    parent_deleted: bool = False
+
+
+def is_langgraphs(old: Row, new: Row, setting: Setting) -> bool:
+    if isinstance(old, WriteRow) and isinstance(new, WriteRow):
+        return _write_may_change(old, new, setting)
+    assert isinstance(old, CheckpointRow) and isinstance(new, CheckpointRow)
+    return _checkpoint_may_change(old, new, setting)
+
+
+def _write_may_change(old: WriteRow, new: WriteRow, setting: Setting) -> bool:
+    """A task's result is written once. Its question, answers and error change until it has one."""
+    if old.channel != new.channel:
+        return False
+    clear = decrypt(old.value)
+    if old.value == new.value or (
+        not isinstance(clear, Unreadable) and clear == decrypt(new.value)
+    ):
+        return old.task_path in ("", new.task_path) or old.idx < 0
+    if old.idx >= 0 or old.channel not in channels.CONTROL_WRITES:
+        return False
+    if old.task_id == channels.NULL_TASK:
+        return True  # every `Command(resume=value)` overwrites this, even on a finished thread
+    if setting.finished:
+        return False
+    if old.channel != channels.RESUME or setting.task_failed:
+        return True
+    before, after = decode(old.value), decode(new.value)
+    if isinstance(before, list) and isinstance(after, list):
+        return same(before, after[: len(before)])
+    return isinstance(before, Unreadable) and before.sealed
+
+
+def _checkpoint_may_change(old: CheckpointRow, new: CheckpointRow, setting: Setting) -> bool:
+    """A head may be saved again with the same state, and `prune` cuts a survivor's parent link."""
+    if old.parent_id != new.parent_id and (new.parent_id or not setting.parent_deleted):
+        return False
+    if replace(old, parent_id=new.parent_id) == new:
+        return True
+    before, after = Contents(old), Contents(new)
+    if before.problem or after.problem or _channels(before) != _channels(after):
+        return False
+    if not setting.finished:
+        return True
+    metadata = same(decode(old.metadata), decode(new.metadata))
+    return metadata and same(_routing(before), _routing(after))
+
+
+def _channels(contents: Contents) -> dict[str, Any]:
+    """A value that cannot be read counts by its bytes, so that two of them are not alike."""
+    return {
+        name: clear if not isinstance(clear := decrypt(value), Unreadable) else value
+        for name, value in contents.encoded.items()
+    } | {name: ascii(value) for name, value in contents.inline.items()}
+
+
+def _routing(contents: Contents) -> dict[str, Any]:
+    return {name: value for name, value in contents.envelope.items() if name != "channel_values"}

@@ -1,0 +1,224 @@
+"""The `logging` handler that sends records to the dashboard."""
+
+import copy
+import datetime as dt
+import json
+import logging
+import math
+import threading
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import islice
+from types import MappingProxyType
+from typing import Any
+
+from langgraph.config import get_config
+from langgraph.runtime import get_runtime
+
+from .http import Dashboard
+from .sender import EXIT_SECONDS, ROUTE, THREAD_NAME, LogShipper
+
+# MERGED: A `logging` record as a JSON line of bounded size.
+
+_MAX_TEXT_CHARS = 100_000
+_MAX_VALUE_CHARS = 2000
+_MAX_VALUES = 200
+_MAX_DEPTH = 6
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName", "color_message"}
+_FORMATTER = logging.Formatter()
+
+
+def json_line(record: logging.LogRecord, **more: str) -> str:
+    extra = {name: value for name, value in vars(record).items() if name not in _STANDARD}
+    if isinstance(record.msg, dict) and "event" in record.msg:  # from structlog
+        extra |= record.msg
+        message = _printed(extra.pop("event"))
+    else:
+        message = _message(record)
+    raised = record.exc_info and record.exc_info[0] and _FORMATTER.formatException(record.exc_info)
+    traces = (raised or record.exc_text or extra.pop("exception", None), record.stack_info)
+    ids = {name: extra.pop(name, None) for name in ("thread_id", "checkpoint_id")}
+    line = {
+        "time": dt.datetime.fromtimestamp(record.created, dt.UTC).isoformat(),
+        "level": logging.getLevelName(min(max(record.levelno // 10, 1), 5) * 10),
+        "logger": record.name,
+        "message": _cut(message, _MAX_TEXT_CHARS),
+        "traceback": _cut("\n".join(map(_printed, filter(None, traces))), _MAX_TEXT_CHARS),
+        **{name: _printed(value) for name, value in ids.items() if value},
+        "extra": _Plain().of({n: v for n, v in extra.items() if not str(n).startswith("_")}),
+    }
+    return json.dumps(line | more)
+
+
+def _message(record: logging.LogRecord) -> str:
+    try:
+        return record.getMessage()
+    except Exception:
+        return f"{_printed(record.msg)} (its arguments do not fit)"
+
+
+def _printed(value: object) -> str:
+    try:
+        return str(value)
+    except Exception:
+        return f"<unprintable {type(value).__name__}>"
+
+
+def _cut(text: str, limit: int) -> str:
+    """From the middle, since a traceback ends with what matters most."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [{len(text) - limit:,} characters cut] {text[-limit // 2 :]}"
+
+
+class _Plain:
+    """Containers are never printed as text, which would take their secrets past the masking."""
+
+    def __init__(self) -> None:
+        self._left = _MAX_VALUES
+
+    def of(self, value: Any, depth: int = 0) -> Any:
+        self._left -= 1
+        if isinstance(value, Mapping | list | tuple | set | frozenset):
+            if depth > _MAX_DEPTH or self._left < 0:
+                return "[cut]"
+            return self._items(value, depth)
+        if isinstance(value, float) and math.isfinite(value):
+            return value
+        if value is None or (isinstance(value, int) and abs(value) < 2**64):
+            return value
+        return _cut(_printed(value), _MAX_VALUE_CHARS if self._left >= 0 else 200)
+
+    def _items(self, value: Any, depth: int) -> Any:
+        room = min(self._left, _MAX_VALUES // 2)
+        if not isinstance(value, Mapping):
+            return [self.of(item, depth + 1) for item in islice(value, room)] + ["[cut]"] * (
+                len(value) > room
+            )
+        kept = {_printed(k)[:100]: self.of(v, depth + 1) for k, v in islice(value.items(), room)}
+        return kept | ({"[cut]": len(value) - room} if len(value) > room else {})
+
+
+# MERGED: Telling, from inside an agent, which thread and step a log record belongs to.
+
+STAMPS = ("thread_id", "checkpoint_id", "checkpoint_ns", "node", "task_id")
+_bound: ContextVar[Mapping[str, Any]] = ContextVar("timetravel_logs", default=MappingProxyType({}))
+
+
+@contextmanager
+def bind(thread_id: object = None, **keys: object) -> Iterator[None]:
+    """Stamp what is logged in this block, and in the tasks that it starts. Blocks can nest."""
+    named = {} if thread_id is None else {"thread_id": str(thread_id)}
+    token = _bound.set({**_bound.get(), **keys, **named})
+    try:
+        yield
+    finally:
+        _bound.reset(token)
+
+
+def log_context() -> dict[str, Any]:
+    """What `bind` set and, inside a node, where the graph is."""
+    return {**_bound.get(), **{name: value for name, value in _place().items() if value}}
+
+
+def _place() -> dict[str, str | None]:
+    try:
+        config, runtime = get_config(), get_runtime()
+    except (RuntimeError, KeyError):  # outside a run
+        return {}
+    if (task := getattr(runtime, "execution_info", None)) is None:
+        return {}
+    return {
+        "thread_id": task.thread_id and str(task.thread_id),
+        "checkpoint_id": task.checkpoint_id,
+        # The last segment is the task's own.
+        "checkpoint_ns": task.checkpoint_ns.rpartition("|")[0],
+        "node": config.get("metadata", {}).get("langgraph_node"),
+        "task_id": task.task_id,
+    }
+
+
+class LogFilter(logging.Filter):
+    """Stamps records, and drops none. Add it to a handler: a logger's filters skip its children.
+
+    A stamp that is not known is empty, so a format such as `%(thread_id)s` works everywhere.
+    """
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        context, held = log_context(), vars(record)
+        # A record that names another thread is about that thread, and not about this step.
+        if str(held.get("thread_id") or "") not in ("", context.get("thread_id", "")):
+            context = {name: value for name, value in context.items() if name not in STAMPS}
+        for name, value in context.items():
+            held.setdefault(name, value)
+        for name in STAMPS:
+            held[name] = held.get(name) or context.get(name, "")
+        return True
+
+
+# Where the dashboard shares the agent's process, these log each batch as it arrives.
+_ACCESS_LOGGERS = ("django.server", "django.request", "uvicorn.access", "gunicorn.access")
+
+
+class LogHandler(logging.Handler):
+    """Logging never waits for the network and never raises. `logging` flushes it at exit.
+
+    Give `source` where several sources use the same thread IDs. Once `max_bytes` of lines are
+    waiting, the oldest are dropped.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        token: str,
+        *,
+        source: str = "",
+        level: int | str = logging.NOTSET,
+        max_bytes: int = 16 * 2**20,
+    ) -> None:
+        self._shipper = LogShipper(Dashboard.of(url, token, source), max_bytes)
+        self._stamper, self._local = LogFilter(), threading.local()
+        self._reported = 0
+        super().__init__(level)
+
+    @property
+    def dropped(self) -> int:
+        """How many records will never reach the dashboard."""
+        return self._shipper.dropped
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        """Without the handler's lock, which `logging` holds while it waits for the last flush."""
+        if passed := self.filter(record):
+            self.emit(passed if isinstance(passed, logging.LogRecord) else record)
+        return bool(passed)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Sending may log, and so may a value's `__str__`.
+        if record.threadName == THREAD_NAME or getattr(self._local, "busy", False):
+            return
+        self._local.busy = True
+        try:
+            if not (record.name in _ACCESS_LOGGERS and ROUTE in record.getMessage()):
+                self._stamper.filter(stamped := copy.copy(record))
+                self._shipper.ship(json_line(stamped, log_record_uid=uuid.uuid4().hex))
+        except Exception:
+            self._shipper.ship(None)
+        finally:
+            self._local.busy = False
+
+    def flush(self, timeout: float = EXIT_SECONDS) -> None:
+        """Waits until all is sent, the dashboard fails to answer, or the time is up."""
+        self._shipper.flush(timeout)
+
+    def close(self) -> None:
+        """Says on standard error what is missing, since this may be the only handler there is."""
+        missing = self._shipper.dropped + self._shipper.unsent()
+        if missing > self._reported and logging.lastResort:
+            self._reported = missing
+            text = (
+                f"timetravel: {missing:,} of this process's log lines did not reach the dashboard."
+            )
+            logging.lastResort.handle(logging.makeLogRecord({"msg": text}))
+        super().close()

@@ -1,1 +1,0 @@
-"""What leaves for others: notifications for people, and the feed and webhooks for applications."""

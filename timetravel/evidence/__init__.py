@@ -1,1 +1,0 @@
-"""What an auditor is shown and given: seals, outside actions, exports and bundles."""

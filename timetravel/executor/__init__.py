@@ -1,1 +1,0 @@
-"""The runs table, the workers that serve it, and the child processes that run graph code."""

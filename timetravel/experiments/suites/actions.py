@@ -1,0 +1,326 @@
+"""Saving, changing and deleting cases and suites, and accepting a new result."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from django.db import transaction
+from django.db.models import F, QuerySet
+from django.utils import timezone
+
+from timetravel import conf
+from timetravel.accounts.masking import masks_for
+from timetravel.accounts.permissions import Permission, require
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.status import lock_thread, lock_threads
+from timetravel.audit.events import Actor, Event
+from timetravel.audit.log import record
+from timetravel.errors import Conflict, Invalid
+from timetravel.experiments.actions import drop_unneeded, start_experiment
+from timetravel.experiments.queries import experiment_of
+from timetravel.experiments.validation import StartingPoint
+from timetravel.formats import channels
+from timetravel.models import Checkpoint, Source, Thread
+from timetravel.models.experiments import Experiment
+from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
+from timetravel.runner.cases.results import masked_entry
+from timetravel.runner.protocol.cases import PARTS, Definition, fork_of, job_of
+from timetravel.runner.protocol.forks import names_node
+
+from .files import MAX_CASES
+from .queries import report_of
+from .storage import encode, pack, recorded_trace
+from .validation import (
+    MAX_CASE_NAME,
+    checked_case_name,
+    checked_definition,
+    checked_suite_name,
+    defaults,
+)
+
+
+def open_suite(name: str, source: Source) -> Suite:
+    """The suite of this name, made if there is none, and locked."""
+    source = source.origin or source
+    suite, _ = Suite.objects.get_or_create(
+        name=checked_suite_name(name), defaults={"source": source}
+    )
+    if suite.source_id != source.pk:
+        raise Conflict(f"{suite.name} is the name of another source's suite. Choose another name.")
+    return Suite.objects.select_for_update().get(pk=suite.pk)
+
+
+@transaction.atomic
+def save_case(
+    *,
+    actor: Actor,
+    suite: str,
+    thread: Thread,
+    checkpoint_id: str,
+    name: str,
+    ns: str | None = None,
+    graph: str = "",
+    definition: dict[str, Any] | None = None,
+) -> Case:
+    """`definition` has any of the keys of a `Definition`. The suite is made if it is new."""
+    require(actor, Permission.EXPERIMENT, thread.source)
+    thread = lock_thread(thread.pk)  # so that retention cannot thin it meanwhile
+    point = StartingPoint.find(thread, checkpoint_id, ns, graph)
+    checked = checked_definition(point, definition or {}, defaults())
+    if not point.history.next_nodes(point.key):
+        raise Invalid("Nothing runs after this step. Save an earlier one.", field="checkpoint_id")
+    home = open_suite(suite, thread.source)
+    if home.cases.count() >= MAX_CASES:
+        raise Conflict(f"A suite holds at most {MAX_CASES} cases. Start another.")
+    case = Case(
+        suite=home,
+        thread=thread,
+        **point.key._asdict(),
+        author=actor.name,
+        graph=str(point.graph),
+        definition=checked.dump(),
+        baseline=encode(asdict(recorded_trace(point.history, point.key, point.catalog)), thread),
+    )
+    _store(case, name)
+    _audit(actor, case, "saved")
+    return case
+
+
+def _store(case: Case, name: str) -> None:
+    case.name = checked_case_name(name)
+    if Case.objects.filter(suite=case.suite, name=case.name).exclude(pk=case.pk).exists():
+        raise Conflict(f"The suite {case.suite} already has a case of this name.")
+    case.guarded_nodes = list(conf.current().experiments.guarded_nodes)
+    job_of(pack(case))  # what could never run is refused now
+    case.save()
+
+
+def _locked(case: Case) -> Case:
+    lock_thread(case.thread_id)
+    return Case.objects.select_related("suite", "thread__source").get(pk=case.pk)
+
+
+@transaction.atomic
+def change_case(
+    *,
+    actor: Actor,
+    case: Case,
+    name: str | None = None,
+    definition: dict[str, Any] | None = None,
+    revision: int | None = None,
+) -> Case:
+    """What is not given stays. `revision` is the one that the person was looking at."""
+    require(actor, Permission.EXPERIMENT, case.thread.source)
+    case = _locked(case)
+    if revision not in (None, case.revision):
+        raise Conflict("Somebody has changed this case meanwhile. Open it again.")
+    point = StartingPoint(case.thread, case.key, case.graph)
+    case.definition = checked_definition(point, definition or {}, case.definition).dump()
+    case.revision += 1
+    _store(case, case.name if name is None else name)
+    _audit(actor, case, "changed")
+    return case
+
+
+def why_not_accept(result: CaseResult) -> str:
+    if result.accepted:
+        return "This result has been accepted."
+    if result.revision != result.case.revision:
+        return "The case has changed since this run. Run the suite again."
+    if result.status in (CaseResult.Status.WAITING, CaseResult.Status.ERROR):
+        return "The case did not finish, so it has no result to accept."
+    return ""
+
+
+@transaction.atomic
+def accept_result(*, actor: Actor, result: CaseResult) -> None:
+    """Later runs are compared with this one. Expectations stay as they are."""
+    require(actor, Permission.EXPERIMENT, result.case.thread.source)
+    case = _locked(result.case)
+    result.refresh_from_db()
+    result.case = case
+    if problem := why_not_accept(result):
+        raise Conflict(problem)
+    report = report_of(result)
+    if not (report.trace and report.drifted):
+        raise Conflict("This result does not differ from its baseline.")
+    Case.objects.filter(pk=case.pk).update(
+        baseline=encode(asdict(report.trace), case.thread),
+        accepted_by=actor.name,
+        accepted_at=timezone.now(),
+        revision=F("revision") + 1,
+    )
+    CaseResult.objects.filter(pk=result.pk).update(accepted=True)
+    _audit(actor, case, "accepted a new result", suite_run=result.run_id, code=result.code)
+
+
+@transaction.atomic
+def restore_baseline(*, actor: Actor, case: Case, revision: int | None = None) -> None:
+    """Compare with what the thread recorded again. `revision` is as for `change_case`."""
+    require(actor, Permission.EXPERIMENT, case.thread.source)
+    case = _locked(case)
+    if revision not in (None, case.revision) and case.accepted_at:
+        raise Conflict("Somebody has changed this case meanwhile. Open it again.")
+    point = StartingPoint(case.thread, case.key, case.graph)
+    trace = recorded_trace(point.history, case.key, point.catalog)
+    case.baseline, case.revision = encode(asdict(trace), case.thread), case.revision + 1
+    case.accepted_by, case.accepted_at = "", None
+    case.save()
+    _audit(actor, case, "went back to the recorded result")
+
+
+@transaction.atomic
+def delete_case(*, actor: Actor, case: Case) -> None:
+    require(actor, Permission.EXPERIMENT, case.thread.source)
+    real = _real_thread(case.thread)
+    lock_thread(real.pk)
+    case = _locked(case)
+    Case.objects.filter(pk=case.pk).delete()
+    SuiteRun.cancel_emptied()
+    drop_unneeded(real)
+    _audit(actor, case, "deleted")
+
+
+def _real_thread(thread: Thread) -> Thread:
+    return own.real_thread if (own := experiment_of(thread)) else thread
+
+
+@transaction.atomic
+def delete_suite(*, actor: Actor, suite: Suite) -> None:
+    """A run that is under way stops when it finds its row gone."""
+    require(actor, Permission.EXPERIMENT, suite.source)
+    details = {"suite": suite.name, "change": "deleted", "cases": suite.cases.count()}
+    kept_for_it = Thread.objects.filter(cases__suite=suite, experiment__deleted=True)
+    real_threads = lock_threads(
+        Thread.objects.filter(pk__in=kept_for_it.values("experiment__root"))
+    )
+    Suite.objects.filter(pk=suite.pk).delete()
+    for real in real_threads:
+        drop_unneeded(real)
+    record(Event.SUITE_CHANGED, actor=actor, source=suite.source, details=details)
+
+
+def _audit(actor: Actor, case: Case, change: str, **more: Any) -> None:
+    """The entry belongs to the thread, so that it is erased with it."""
+    masks = masks_for(case.thread.source)
+    details = {"suite": str(case.suite), "case": masks.text(case.name), "change": change, **more}
+    if change in ("saved", "changed"):
+        for part in PARTS:
+            details[part] = [masked_entry(entry, masks) for entry in case.definition[part]]
+        details["ignore"] = case.definition["ignore"]
+    record(Event.SUITE_CHANGED, actor=actor, thread=case.thread, details=details)
+
+
+# MERGED: Making a case of each thread that a search found.
+
+MAX_THREADS = 100
+STARTS = {
+    "last_turn": "The start of its latest turn",
+    "first_turn": "The start of its first turn",
+    "node": "Just before a node last ran",
+}
+
+
+@dataclass(slots=True)
+class Built:
+    suite: Suite | None = None
+    cases: list[Case] = field(default_factory=list)
+    skipped: list[tuple[Thread, str]] = field(default_factory=list)  # each with the reason
+
+
+def build_suite(
+    *,
+    actor: Actor,
+    suite: str,
+    source: Source,
+    threads: QuerySet[Thread],
+    start: str = "last_turn",
+    node: str = "",
+    limit: int = 20,
+    graph: str = "",
+    definition: dict[str, Any] | None = None,
+) -> Built:
+    """From the first `limit` threads of the source. Each case is saved on its own."""
+    require(actor, Permission.EXPERIMENT, source)
+    name, built = checked_suite_name(suite), Built()
+    Definition.read(defaults() | (definition or {}))
+    if start not in STARTS:
+        raise Invalid(f"start must be one of {', '.join(STARTS)}.", field="start")
+    if (start == "node") != bool(node):
+        raise Invalid("To start before a node, both choose that and name the node.", field="node")
+    if not 1 <= limit <= MAX_THREADS:
+        raise Invalid(f"Take from 1 to {MAX_THREADS} threads at a time.", field="limit")
+    for thread in threads.filter(source=source)[:limit]:
+        try:
+            point = starting_point(thread, start, node)
+            same = thread.cases.filter(suite__name=name, **point.key._asdict())
+            wanted = Definition.read(defaults() | (definition or {}))
+            if any(Definition.read(case.definition) == wanted for case in same):
+                raise Conflict("The suite has this case already.")
+            case = save_case(
+                actor=actor,
+                suite=name,
+                thread=thread,
+                **point.key._asdict(),
+                name=_free_name(name, thread, point, node),
+                graph=graph,
+                definition=definition,
+            )
+        except (Invalid, Conflict) as error:
+            built.skipped.append((thread, str(error)))
+        except Thread.DoesNotExist:
+            continue  # it was erased meanwhile
+        else:
+            built.cases.append(case)
+            built.suite = case.suite
+    if not built.cases:
+        why = built.skipped[0][1] if built.skipped else f"No thread of {source} matches."
+        raise Invalid(f"No case was saved. {why}")
+    return built
+
+
+def starting_point(thread: Thread, start: str, node: str) -> Checkpoint:
+    newest = thread.checkpoint_set.defer("stored").order_by("-checkpoint_id")
+    if start != "node":
+        turns = newest.filter(ns="", origin="input")
+        if found := turns.first() if start == "last_turn" else turns.last():
+            return found
+        raise Invalid("The start of its turn is not in the archive.")
+    for point in newest.iterator():
+        prefix = f"{channels.graph_path(point.ns)}|" * bool(point.ns)
+        if any(names_node([node], prefix + name) for name in point.summary.get("next", [])):
+            return point
+    raise Invalid(f"It never reached {node}.")
+
+
+def _free_name(suite: str, thread: Thread, point: Checkpoint, node: str) -> str:
+    where = f"before {node[:60]}" if node else f"from step {point.step}"
+    stem = " ".join(f"{thread.thread_id[: MAX_CASE_NAME - 90]} {where}".split())
+    taken = set(Case.objects.filter(suite__name=suite).values_list("name", flat=True))
+    names = (stem if number == 1 else f"{stem} ({number})" for number in range(1, len(taken) + 2))
+    return next(name for name in names if name not in taken)
+
+
+# MERGED: A case as an experiment, whose every step can be looked into.
+
+
+def open_as_experiment(*, actor: Actor, case: Case) -> Experiment:
+    """Unlike a case, an experiment refuses an empty value that does not fit its field's type."""
+    definition, values = (
+        Definition.read(case.definition),
+        ArchivedHistory(case.thread).state(case.key).values,
+    )
+    fork = fork_of(definition)
+    for fault in definition.faults_of("empty"):
+        value = values.get(fault["field"])
+        fork.edits[fault["field"]] = type(value)() if isinstance(value, str | list | dict) else None
+    return start_experiment(
+        actor=actor,
+        thread=case.thread,
+        **case.key._asdict(),
+        name=case.name,
+        reason=f"A case of the suite {case.suite}.",
+        fork=replace(fork, unset=[fault["field"] for fault in definition.faults_of("missing")]),
+        graph=case.graph,
+        timeout=definition.timeout,
+        step_limit=definition.step_limit,
+    )

@@ -1,0 +1,99 @@
+"""Finding suites, cases and results. They exist only for those who may experiment on the source."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from django.db.models import Count, OuterRef, QuerySet, Subquery
+
+from timetravel.accounts.permissions import Permission, visible
+from timetravel.audit.events import Actor
+from timetravel.errors import Conflict, Invalid
+from timetravel.formats.masks import Masks
+from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
+from timetravel.runner.cases.results import Report
+
+from .storage import decode
+
+_NEEDS = Permission.EXPERIMENT
+
+
+def suites_for(actor: Actor) -> QuerySet[Suite]:
+    latest = SuiteRun.objects.filter(suite=OuterRef("pk")).order_by("-pk")[:1]
+    suites = Suite.objects.select_related("source").annotate(
+        case_count=Count("cases"),
+        last_run=Subquery(latest.values("pk")),
+        last_status=Subquery(latest.values("status")),
+        last_at=Subquery(latest.values("created_at")),
+    )
+    return visible(actor, suites.order_by("name"), "source", _NEEDS)
+
+
+def suite_named(name: str) -> Suite:
+    suites = {suite.name: suite for suite in Suite.objects.order_by("name")}
+    if name not in suites:
+        raise Invalid(f"No suite is named {name!r}. Known: {', '.join(suites) or 'none yet'}.")
+    return suites[name]
+
+
+def cases_of(suite: Suite) -> QuerySet[Case]:
+    return suite.cases.select_related("thread__source__origin").order_by("pk")
+
+
+def case_for(actor: Actor, key: int) -> Case:
+    cases = Case.objects.exclude(suite=None).select_related("suite__source", "thread__source")
+    return visible(actor, cases, "suite__source", _NEEDS).get(pk=key)
+
+
+def run_for(actor: Actor, key: int) -> SuiteRun:
+    runs = SuiteRun.objects.select_related("suite__source")
+    return visible(actor, runs, "suite__source", _NEEDS).get(pk=key)
+
+
+def result_for(actor: Actor, key: int) -> CaseResult:
+    results = CaseResult.objects.select_related("run__suite__source", "case__thread__source")
+    return visible(actor, results, "run__suite__source", _NEEDS).get(pk=key)
+
+
+def results_of(run: SuiteRun) -> QuerySet[CaseResult]:
+    return run.results.select_related("case__thread").defer("case__baseline").order_by("case")
+
+
+def report_of(result: CaseResult) -> Report:
+    if not result.report:
+        return Report(problem="The run stopped before this case.")
+    return Report.load(decode(result.report))
+
+
+def headline_of(result: CaseResult, masks: Masks) -> str:
+    if result.case.thread.encrypted and result.report:
+        with suppress(Invalid):
+            return report_of(result).headline(masks)
+    return masks.text(result.headline)
+
+
+def tally(statuses: Iterable[str]) -> str:
+    """As in "3 passed, 1 drifted"."""
+    counts, (waiting, *ran) = Counter(statuses), CaseResult.Status
+    found = [f"{counts[s]} {s.label.lower()}" for s in (*ran, waiting) if counts[s]]
+    return ", ".join(found) or "no cases"
+
+
+def version_of(code: dict[str, Any]) -> str:
+    parts = [f"commit {code['commit'][:10]}"] if code.get("commit") else []
+    parts += ["with uncommitted changes"] * bool(code.get("dirty"))
+    parts += [f"files {code['digest'][:8]}"] if code.get("digest") else []
+    return ", ".join(parts) or "an unknown version"
+
+
+def versions_in(run: SuiteRun) -> list[str]:
+    return sorted({version_of(code) for code in run.results.values_list("code", flat=True) if code})
+
+
+def reports_of(run: SuiteRun) -> list[tuple[str, Report]]:
+    if run.active:
+        raise Conflict("The run has not ended yet.")
+    if not (results := results_of(run)):
+        raise Conflict("The run's cases have been deleted, so it has nothing to report.")
+    return [(result.case.name, report_of(result)) for result in results]

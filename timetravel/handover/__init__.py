@@ -1,1 +1,0 @@
-"""Decisions that the owning application carries out itself."""

@@ -1,1 +1,0 @@
-"""Making sense of a thread: search, findings, blame, the conversation and the diagram."""

@@ -1,0 +1,259 @@
+"""Decoded values and their differences, as HTML. All stored text passes through `_text`."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from django.utils.html import escape, format_html
+from django.utils.safestring import SafeString, mark_safe
+from markdown_it import MarkdownIt
+from markdown_it.renderer import RendererHTML
+from markdown_it.token import Token
+
+from timetravel.formats.diffs import Change
+from timetravel.formats.messages import Message, as_message, is_conversation
+from timetravel.formats.values import MASK, Typed, Unreadable, one_line, plain_keys, same
+
+# Control and direction characters, with which an amount could be made to read as another.
+_HIDDEN = re.compile(
+    "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
+)
+_ROLES = {"ai": "AI", "human": "Human", "system": "System", "tool": "Tool", "remove": "Removal"}
+_MAX_DEPTH = 24
+_CONTEXT_CHARS = 160
+
+
+def visible(text: str) -> str:
+    return _HIDDEN.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def _text(text: str) -> str:
+    return escape(visible(text))
+
+
+def _tag(name: str, css: str, inner: str) -> str:
+    return f'<{name} class="{css}">{inner}</{name}>'
+
+
+def _rows(pairs: Iterable[tuple[str, str]], css: str = "record") -> str:
+    return _tag("dl", css, "".join(f"<dt>{name}</dt><dd>{html}</dd>" for name, html in pairs))
+
+
+class Markup:
+    """Renders within a budget, and says wherever that left something out."""
+
+    def __init__(
+        self, *, everything: bool = False, more_url: str = "", field_url: str = ""
+    ) -> None:
+        """With `field_url`, the name of each top-level field links there."""
+        self._field_url = field_url
+        scale = 1000 if everything else 1
+        self._items, self._chars, self._budget = 50 * scale, 4000 * scale, 2000 * scale
+        self._more_url = "" if everything else more_url
+
+    def value(self, value: Any) -> SafeString:
+        return mark_safe(self._value(value, 0))
+
+    def changes(self, changes: list[Change]) -> SafeString:
+        return mark_safe(self._changes(changes, 0))
+
+    def _name(self, name: str, depth: int) -> str:
+        if depth or not self._field_url:
+            return _text(name[:200])
+        url = escape(f"{self._field_url}&field={quote(name, errors='replace')}")
+        link = f'class="quiet" href="{url}" hx-get="{url}" title="Who set this?"'
+        return f"<a {link}>{_text(name[:200])}</a>"
+
+    def _cut(self, what: str) -> str:
+        link = f' <a href="{escape(self._more_url)}">Show all</a>' if self._more_url else ""
+        return _tag("span", "cut", f"{what} not shown.{link}")
+
+    def _value(self, value: Any, depth: int) -> str:
+        self._budget -= 1
+        if isinstance(value, Unreadable):
+            return _tag("span", "unreadable", f"Unreadable: {_text(value.reason)}")
+        if isinstance(value, str):
+            return self._string(value)
+        if isinstance(value, bytes):
+            more = "…" * (len(value) > 48)
+            return self._typed(
+                f"{len(value):,} bytes", _tag("code", "v", value[:48].hex(" ") + more)
+            )
+        if not isinstance(value, Typed | dict | list):
+            kind = "literal" if value is None or isinstance(value, bool) else "number"
+            return _tag("span", f"v {kind}", _text(json.dumps(value, default=str)))
+        if depth > _MAX_DEPTH or self._budget < 0:
+            return _tag("code", "v", _text(one_line(value))) + self._cut("The rest is")
+        if message := as_message(value):
+            return self._message(message, depth)
+        if isinstance(value, Typed):
+            inner = value.shown
+            simple = isinstance(inner, str) and len(inner) < 200
+            html = (
+                _tag("span", "v typed", _text(inner)) if simple else self._value(inner, depth + 1)
+            )
+            return self._typed(value.name, html, value.label)
+        if isinstance(value, dict):
+            return self._record(value, depth) if value else _tag("span", "v literal", "{}")
+        return self._list(value, depth) if value else _tag("span", "v literal", "[]")
+
+    def _typed(self, name: str, html: str, title: str = "") -> str:
+        label = f'<span class="type" title="{_text(title or name)}">{_text(name[:80])}</span>'
+        return f"{label} {html}" if html.startswith(("<dl", "<ol")) else f"{html} {label}"
+
+    def _string(self, text: str, css: str = "") -> str:
+        css = css or ("v string" if len(text) <= 80 and "\n" not in text else "prose")
+        html = _tag("span", css, _text(text[: self._chars]))
+        extra = len(text) - self._chars
+        return html + self._cut(f"{extra:,} more characters") if extra > 0 else html
+
+    def _record(self, fields: dict[Any, Any], depth: int) -> str:
+        pairs = list(zip(plain_keys(fields), fields.values(), strict=True))
+        shown = pairs[: self._items * 2]
+        html = _rows(
+            (self._name(name, depth), self._value(item, depth + 1)) for name, item in shown
+        )
+        extra = len(pairs) - len(shown)
+        return html + self._cut(f"{extra:,} more fields") if extra else html
+
+    def _list(self, items: list[Any], depth: int) -> str:
+        extra = max(0, len(items) - self._items)
+        if is_conversation(items):
+            newest = "".join(self._value(item, depth + 1) for item in items[extra:])
+            earlier = self._cut(f"{extra:,} earlier messages") if extra else ""
+            return _tag("div", "conversation", earlier + newest)
+        shown = items[: self._items]
+        cells = [self._value(item, depth + 1) for item in shown]
+        cut = self._cut(f"{extra:,} more items") if extra else ""
+        scalars = all(not isinstance(item, Typed | dict | list) for item in shown)
+        if scalars and all(len(str(item)) <= 24 for item in shown):
+            return _tag("span", "inline-list", ", ".join(cells)) + cut
+        return f'<ol class="items" start="0"><li>{"</li><li>".join(cells)}</li></ol>{cut}'
+
+    def _message(self, message: Message, depth: int) -> str:
+        content, fields = message.content, message.fields
+        name = fields.get("name") if isinstance(fields.get("name"), str) else None
+        head = _text(_ROLES.get(message.role, message.role)) + (f" · {_text(name)}" if name else "")
+        body = self._string(content, "prose") if isinstance(content, str) else ""
+        if content and not isinstance(content, str):
+            body = self._value(content, depth + 1)
+        for call in message.tool_calls[: self._items]:
+            named = isinstance(call, dict) and "name" in call and "args" in call
+            title = f"Calls <code>{_text(str(call['name']))}</code>" if named else "Calls"
+            body += _tag(
+                "div", "call", title + self._value(call["args"] if named else call, depth + 1)
+            )
+        shown = ("content", "type", "role", "name")
+        rest = {key: item for key, item in fields.items() if key not in shown and item}
+        if rest:
+            opened = " open" * (message.role == "remove")
+            body += (
+                f"<details{opened}><summary>Details</summary>{self._record(rest, depth)}</details>"
+            )
+        css = message.role if message.role in _ROLES else "other"
+        return _tag("div", f"message {css}", _tag("div", "role", head) + body)
+
+    def _changes(self, changes: list[Change], depth: int, in_list: bool = False) -> str:
+        shown = changes[: self._items * 2]
+        rows = []
+        for change in shown:
+            message = as_message(change.after) if in_list and change.kind == "changed" else None
+            role = f" {_ROLES.get(message.role, message.role)}" if message else ""
+            name = f"[{change.name}]{role}" if in_list else change.name
+            note = _tag("span", "cut", "A masked part changed too.") * change.behind_masks
+            rows.append((self._name(name, depth), self._change(change, depth) + note))
+        extra = len(changes) - len(shown)
+        return _rows(rows, "record changes") + (
+            self._cut(f"{extra:,} more changes") if extra else ""
+        )
+
+    def _change(self, change: Change, depth: int) -> str:
+        if change.parts:
+            return self._changes(change.parts, depth + 1, isinstance(change.after, list))
+        if change.words:
+            return self._words(change)
+        if change.kind != "changed":
+            value = change.after if change.kind == "added" else change.before
+            return _tag("div", "sides", self._side(change.kind, change.kind, value, depth))
+        if same(change.before, change.after):
+            note = _tag("span", "cut", "The masked value changed.")
+            return f"{self._value(change.after, depth + 1)} {note}"
+        was = self._side("removed", "was", change.before, depth)
+        return _tag("div", "sides", was + self._side("added", "now", change.after, depth))
+
+    def _side(self, css: str, word: str, value: Any, depth: int) -> str:
+        """Words, not signs: a minus before an amount would read as part of it."""
+        inner = f"{_tag('span', 'sign', word)} <div>{self._value(value, depth + 1)}</div>"
+        return _tag("div", f"side {css}", inner)
+
+    def _words(self, change: Change) -> str:
+        html, keep = [], _CONTEXT_CHARS * self._chars // 4000
+        for mark, text in change.words[: self._items * 20]:
+            if mark == "same":
+                html.append(
+                    _text(text if len(text) < 3 * keep else f"{text[:keep]} […] {text[-keep:]}")
+                )
+            else:
+                html.append(
+                    _tag("ins" if mark == "added" else "del", mark, self._string(text, "word"))
+                )
+        cut = self._cut("Later changes are") if len(html) < len(change.words) else ""
+        return _tag("span", "prose", "".join(html)) + cut
+
+
+# MERGED: A model's Markdown as HTML that can run nothing and fetch nothing.
+
+_SAFE_LINK = re.compile(r"https?://[^\s/]|mailto:", re.IGNORECASE)
+_LINK = '<a href="{0}" title="{0}" target="_blank" rel="noopener noreferrer nofollow">'
+
+
+def is_safe_link(url: str) -> bool:
+    """Relative links are refused too: they would lead into this dashboard."""
+    return bool(_SAFE_LINK.match(url))
+
+
+def outside_link(url: str) -> SafeString:
+    shown = url if len(url) <= 80 else url[:79] + "…"
+    return format_html(_LINK + "{1}</a>", visible(url), visible(shown))
+
+
+class _Renderer(RendererHTML):
+    def link_open(self, tokens: Sequence[Token], idx: int, *_: Any) -> str:
+        return format_html(_LINK, tokens[idx].attrs["href"])
+
+    def image(self, tokens: Sequence[Token], idx: int, *_: Any, **__: Any) -> str:
+        name, link = escape(tokens[idx].content), outside_link(str(tokens[idx].attrs["src"]))
+        return f'<span class="attachment"><b>Image, not loaded</b> {name} {link}</span>'
+
+    # A message's headings are not the page's.
+    def heading_open(self, *_: Any) -> str:
+        return '<p class="title">'
+
+    def heading_close(self, *_: Any) -> str:
+        return "</p>"
+
+    # The policy forbids the style attribute with which cells are aligned.
+    def th_open(self, tokens: Sequence[Token], idx: int, *_: Any) -> str:
+        right = "right" in str(tokens[idx].attrs.get("style"))
+        return f'<{tokens[idx].tag} class="right">' if right else f"<{tokens[idx].tag}>"
+
+    td_open = th_open
+
+
+class _Parser(MarkdownIt):
+    def validateLink(self, url: str) -> bool:
+        return is_safe_link(url)
+
+
+_parser = _Parser("js-default", {"html": False, "breaks": True}, renderer_cls=_Renderer)
+# A link's definition is not displayed, so a message could hide words in one.
+_parser.disable("reference")
+
+
+def render(text: str) -> SafeString:
+    """An entity can spell a hidden character, so those are exposed afterwards as well."""
+    # A mask's stars are not emphasis. Their stand-in is a character that `visible` removes.
+    html = _parser.render(visible(text).replace(MASK, "\ufeff")).replace("\ufeff", MASK)
+    return mark_safe(visible(html))

@@ -1,0 +1,1 @@
+"""Health figures, and notifications for people and applications."""

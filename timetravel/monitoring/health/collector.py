@@ -1,0 +1,338 @@
+"""Counting the threads that changed, so that no page or scrape has to read them."""
+
+import datetime as dt
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from django.db import IntegrityError, transaction
+from django.db.models import BigIntegerField, F, Func, Max, OuterRef, Q, QuerySet, Subquery, Sum
+from django.db.models.functions import Cast, Coalesce, Length
+from django.utils import timezone
+
+from timetravel.archive.graph_match import Catalog
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.rollups import Entries
+from timetravel.formats import channels, measures
+from timetravel.models import (
+    Checkpoint,
+    Decision,
+    Graph,
+    Item,
+    Revision,
+    Run,
+    Source,
+    Thread,
+    Write,
+)
+from timetravel.models.health import Survey, ThreadCount
+
+# MERGED: The measures that the server takes. A saver's own are in `formats.measures`.
+
+# Events
+WRITTEN, CONFLICT = "written", "conflict"
+NODE_TIME, NODE_ERROR = "node_time", "node_error"
+DECISION, RUN = "decision", "run"
+
+# Levels
+SIZE, LARGEST = "size", "largest"
+FAILING, SYNC_LAG = "failing", "sync_lag"
+REVIEWS, REVIEW_AGE = "reviews", "review_age"
+RUNS, RUN_WAIT = "runs", "run_wait"
+
+
+# MERGED: What a thread's new checkpoints say of its nodes' time and of conflicts between writers.
+
+COLUMNS = (
+    *("thread", "ns", "checkpoint_id", "parent_id"),
+    *("revision", "gone", "time", "step", "origin", "summary"),
+)
+AT_ONCE = 1.0  # seconds
+_DELIBERATE = ("fork", "update")
+
+
+def node_label(ns: str, node: str) -> str:
+    return "/".join(filter(None, (*channels.graph_path(ns).split("|"), node)))
+
+
+def count_steps(
+    entries: Entries, thread: Thread, steps: Sequence[Checkpoint], after: int, catalog: Catalog
+) -> None:
+    """`steps` are all of the thread's, in the order of their keys. Those past `after` are new."""
+    source, stops = thread.source, _breakpoints(thread, catalog)
+    watched = source.kind == Source.Kind.CHECKPOINTER or bool(source.report)
+    by_key = {(step.ns, step.checkpoint_id): step for step in steps}
+    latest: dict[tuple[str, str], Checkpoint] = {}  # child of each parent
+    for step in steps:
+        place = step.ns, step.parent_id
+        parent, sibling = by_key.get(place), latest.get(place)
+        if not step.gone:
+            latest[place] = step
+        if step.pk <= after or step.revision or step.time is None:
+            continue
+        when = step.time.timestamp()
+        if parent and parent.time and _only_worked(parent, step, stops):
+            for node in set(step.summary.get("nodes", ())) - {channels.START}:
+                seconds = max(0, when - parent.time.timestamp())
+                entries.at(when, NODE_TIME, node_label(step.ns, node)).time(seconds)
+        ours = step.summary.get("run") or (sibling and sibling.summary.get("run"))
+        clash = sibling is not None and _conflict(parent, sibling, step)
+        if watched or step.summary.get("run") or (ours and clash):
+            entries.at(when, WRITTEN).count += 1
+            if clash:
+                entries.at(when, CONFLICT).count += 1
+
+
+def _conflict(parent: Checkpoint | None, *children: Checkpoint) -> bool:
+    """A replay or an edit begins with a checkpoint that says so. New input at an old one does not,
+    and neither does a second run from an edit, so those count only if both came at once.
+    """
+    first, second = sorted(children, key=lambda child: child.checkpoint_id)
+    if second.origin in _DELIBERATE:
+        return False
+    if second.origin == "loop" and parent and parent.origin not in _DELIBERATE:
+        return True
+    if first.time is None or second.time is None:
+        return False
+    return abs((second.time - first.time).total_seconds()) < AT_ONCE
+
+
+def _breakpoints(thread: Thread, catalog: Catalog) -> dict[str, set[str]]:
+    """Keyed by the part of a checkpoint's summary in which the node shows at the pause."""
+    stops: dict[str, set[str]] = defaultdict(set)
+    levels = [{"before": thread.source.interrupt_before, "after": thread.source.interrupt_after}]
+    for graph in catalog.match(thread).candidates:
+        levels += graph.info.get("levels", {}).values()
+    for level in levels:
+        stops["next"].update(level.get("before", ()))
+        stops["nodes"].update(level.get("after", ()))
+    return stops
+
+
+def _only_worked(parent: Checkpoint, step: Checkpoint, stops: dict[str, set[str]]) -> bool:
+    """Time spent waiting for a person or for a retry is not the node's."""
+    before = parent.summary
+    if (parent.origin, step.origin) != ("loop", "loop") or parent.step is None:
+        return False
+    if step.step != parent.step + 1 or before.get("run") != step.summary.get("run"):
+        return False
+    stopped = any(names & {"*", *before.get(part, ())} for part, names in stops.items())
+    return not (stopped or before.keys() & {"asked", "raised"})
+
+
+# MERGED: One process counts at a time, and a count commits with the cursor that covers it.
+
+WORK_SECONDS = 2
+# After so long without a turn, nobody can say what a figure did meanwhile.
+SILENCE = dt.timedelta(minutes=10)
+_LEASE = dt.timedelta(minutes=2)
+_LEAST_REST, _LONGEST_REST, _REST_FACTOR = 8, 120, 9
+
+
+class Superseded(Exception):
+    """The turn took so long that another process has begun the next."""
+
+
+class CollectorLock:
+    def __init__(self, survey: Survey) -> None:
+        self.cursors, self.behind = survey.cursors, False
+        self.unbroken = bool(survey.ended_at and timezone.now() - survey.ended_at < SILENCE)
+        self._ours = Survey.objects.filter(pk=survey.pk, turn=survey.turn + 1)
+        self._began = time.monotonic()
+
+    @classmethod
+    def take(cls) -> "CollectorLock | None":
+        survey, now = Survey.objects.get_or_create(pk=1)[0], timezone.now()
+        due = Survey.objects.filter(pk=1, turn=survey.turn, due_at__lte=now)
+        if survey.due_at > now or not due.update(turn=survey.turn + 1, due_at=now + _LEASE):
+            return None
+        survey.refresh_from_db(fields=["cursors"])
+        return cls(survey)
+
+    @property
+    def spent(self) -> bool:
+        return time.monotonic() - self._began > WORK_SECONDS
+
+    @contextmanager
+    def committing(self, **cursors: object) -> Iterator[None]:
+        moved = self.cursors | cursors
+        with transaction.atomic():
+            if not self._ours.update(cursors=moved):
+                raise Superseded
+            yield
+        self.cursors = moved
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """The rest that follows keeps counting to a tenth of the time."""
+        try:
+            with suppress(Superseded):
+                yield
+        finally:
+            rest = (time.monotonic() - self._began) * _REST_FACTOR
+            rest, now = min(max(rest, _LEAST_REST), _LONGEST_REST), timezone.now()
+            due_at = now + dt.timedelta(seconds=rest)
+            self._ours.update(due_at=due_at, ended_at=now, behind=self.behind)
+
+
+RECENT = dt.timedelta(minutes=10)
+SWEEP = 20_000
+_BATCH_THREADS, _BATCH_CHECKPOINTS = 200, 5000
+_GRAPHS_DUE = time.monotonic() + 120
+
+
+def count_threads(turn: CollectorLock, sources: Sequence[Source]) -> None:
+    """Those written lately, then the next stretch of all: late arrivals and thinning show there."""
+    catalog = Catalog()
+    unknown = any(g.state == Graph.State.LOADING and not g.info for g in catalog.graphs)
+    if unknown and time.monotonic() < _GRAPHS_DUE:  # a wait at a breakpoint would pass for work
+        turn.behind = True
+        return
+    quiet = {source.pk: source for source in sources if not source.progress}
+    threads = Thread.objects.filter(source__in=quiet).exclude(derived_version=0)
+    stale = threads.alias(seen=Coalesce("counted__generation", 0)).exclude(seen=F("generation"))
+    start = turn.cursors.get("thread", 0)
+    stretch = Q(pk__gt=start, pk__lte=start + SWEEP)
+    for which in (Q(updated_at__gte=timezone.now() - RECENT), stretch):
+        keys = list(stale.filter(which).values_list("source", "pk", "checkpoint_count"))
+        for number, (source, batch) in enumerate(_batches(keys)):
+            if number and turn.spent:
+                turn.behind = True
+                break
+            with suppress(IntegrityError):  # one was erased meanwhile; the rest are still stale
+                _count(turn, quiet[source], threads.filter(pk__in=batch), catalog)
+        else:
+            if which is stretch:
+                last = Thread.objects.aggregate(last=Max("pk"))["last"] or 0
+                with turn.committing(thread=start + SWEEP if start + SWEEP < last else 0):
+                    pass
+
+
+def _batches(keys: list[tuple[int, int, int]]) -> list[tuple[int, list[int]]]:
+    batches: list[tuple[int, list[int]]] = []
+    load = 0
+    for source, key, checkpoints in sorted(keys):
+        load += checkpoints
+        same = batches and batches[-1][0] == source and len(batches[-1][1]) < _BATCH_THREADS
+        if not same or load > _BATCH_CHECKPOINTS:
+            batches.append((source, []))
+            load = checkpoints
+        batches[-1][1].append(key)
+    return batches
+
+
+def _count(turn: CollectorLock, source: Source, wanted: QuerySet[Thread], catalog: Catalog) -> None:
+    """A thread's rows get their keys under its lock, so a cursor for each thread misses none."""
+    base = Cast(OuterRef("pk"), BigIntegerField()) * Item.key_of(1, 0)
+    items = Item.objects.filter(pk__gte=base, pk__lt=base + Item.key_of(1, 0))
+    total = items.values(size=Func(Length("data"), function="SUM"))
+    threads = list(wanted.annotate(item_bytes=Coalesce(Subquery(total), 0)))
+    keys = [thread.pk for thread in threads]
+    before = ThreadCount.objects.in_bulk(keys)
+    sizes = {thread.pk: thread.item_bytes for thread in threads}
+    for model in (Checkpoint, Write, Revision):
+        rows = model.objects.filter(thread__in=keys).values_list("thread")
+        for key, size in rows.annotate(size=Sum(Length("stored"))):
+            sizes[key] += size
+    steps, errors = defaultdict(list), defaultdict(list)
+    for step in Checkpoint.objects.filter(thread__in=keys).only(*COLUMNS).order_by("pk"):
+        steps[step.thread_id].append(step)
+    for write in Write.objects.filter(thread__in=keys, channel=channels.ERROR).defer("stored"):
+        errors[write.thread_id].append(write)
+
+    entries, counts = Entries(source.pk), []
+    for thread in threads:
+        thread.source, key = source, thread.pk
+        count = before.get(key) or ThreadCount(
+            pk=key, source=source, last_checkpoint=0, last_write=0
+        )
+        count_steps(entries, thread, steps[key], count.last_checkpoint, catalog)
+        if new := [write for write in errors[key] if write.pk > count.last_write]:
+            _count_errors(entries, thread, new, steps[key])
+        count.last_checkpoint = max([count.last_checkpoint, *(step.pk for step in steps[key])])
+        count.last_write = max([count.last_write, *(write.pk for write in new)])
+        count.size, count.generation = sizes[key], thread.generation
+        counts.append(count)
+    with turn.committing():
+        entries.save()
+        ThreadCount.objects.bulk_create(
+            counts,
+            update_conflicts=True,
+            unique_fields=["thread"],
+            update_fields=["size", "generation", "last_checkpoint", "last_write"],
+        )
+
+
+def _count_errors(
+    entries: Entries, thread: Thread, writes: list[Write], steps: list[Checkpoint]
+) -> None:
+    """A write has no time, so it takes its step's. One that replaced another is a later try."""
+    history, times = ArchivedHistory(thread), {step.key: step.time for step in steps}
+    for write in writes:
+        began = None if write.revision else times.get(write.key)
+        task = next((t for t in history.tasks(write.key) if t.id == write.task_id), None)
+        if task and (task.error or "").startswith("CancelledError("):  # its sibling failed
+            continue
+        label = node_label(write.ns, (task and task.name) or "(unknown)")
+        entries.at((began or timezone.now()).timestamp(), NODE_ERROR, label).count += 1
+
+
+# MERGED: Counting decisions and live runs, each once.
+
+_PAGE = 2000
+# Keys are not in commit order, so one that is missing may yet appear.
+_LATE_SECONDS, _LATE_KEYS = 600, 100
+# Returns False if the row must be looked at again.
+Count = Callable[[Entries, dict[str, Any]], bool]
+
+
+def count_runs(turn: CollectorLock) -> None:
+    runs = Run.objects.values("pk", "live", "status", "finished_at", "result", "thread__source")
+    _follow(turn, "run", runs, "thread__source", _count_run)
+    source = "review__thread__source"
+    decisions = Decision.objects.values("pk", "action", "created_at", "review__asked_at", source)
+    _follow(turn, "decision", decisions, source, _count_decision)
+
+
+def _count_run(entries: Entries, run: Mapping[str, Any]) -> bool:
+    if not run["live"]:
+        return True
+    if run["status"] in Run.ACTIVE:
+        return False
+    when = run["finished_at"].timestamp() if run["finished_at"] else time.time()
+    outcome = Run.Status.UNKNOWN if "settled_by" in run["result"] else run["status"]
+    entries.at(when, RUN, str(outcome)).count += 1
+    entries.add(when, measures.load(run["result"].get("measures", {})))
+    return True
+
+
+def _count_decision(entries: Entries, decision: Mapping[str, Any]) -> bool:
+    if decision["action"] != Decision.Action.SAVE:
+        waited = (decision["created_at"] - decision["review__asked_at"]).total_seconds()
+        entries.at(decision["created_at"].timestamp(), DECISION).time(max(0, waited))
+    return True
+
+
+def _follow(
+    turn: CollectorLock, name: str, rows: QuerySet[Any, Any], path: str, count: Count
+) -> None:
+    """The cursor is the last key read, with the earlier ones that are still awaited."""
+    last, awaited = turn.cursors.get(name, (0, []))
+    now, again = time.time(), dict(awaited)
+    found = list(rows.filter(Q(pk__gt=last) | Q(pk__in=again)).order_by("pk")[: _PAGE + len(again)])
+    sources = Source.objects.exclude(kind=Source.Kind.EXPERIMENTS).values_list("pk", flat=True)
+    entries = {key: Entries(key) for key in sources}
+    for row in found:
+        key = row["pk"]
+        again |= dict.fromkeys(range(max(last + 1, key - _LATE_KEYS), key), now)
+        again[key], last = now, max(last, key)
+        if row[path] not in entries or count(entries[row[path]], row):
+            del again[key]
+    turn.behind |= len(found) >= _PAGE + len(awaited)
+    if found or awaited:
+        waiting = [pair for pair in again.items() if pair[1] > now - _LATE_SECONDS]
+        with turn.committing(**{name: (last, waiting)}):
+            for key in sorted({row[path] for row in found} & entries.keys()):
+                entries[key].save()

@@ -1,0 +1,248 @@
+"""The figures of daily operation. Most have no threshold until one is set."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from fractions import Fraction
+
+from timetravel import conf
+from timetravel.accounts.masking import masked_text
+from timetravel.conf import HealthConfig
+from timetravel.formats.english import counted, duration, size
+from timetravel.formats.measures import RESTORE, RESTORE_FAILED, SAVE, SAVE_FAILED
+from timetravel.models import Run
+
+from . import collector
+from .collector import CONFLICT, SIZE, WRITTEN
+from .figures import Figures
+
+# MERGED: A figure beside its threshold.
+
+Show = Callable[[float], str]
+
+
+class ThresholdState(StrEnum):
+    MET = "met"
+    CROSSED = "crossed"
+    FEW = "too_few_samples"
+    UNMEASURED = "not_measured"
+    UNJUDGED = "no_threshold"
+
+    @property
+    def words(self) -> str:
+        return self.replace("_", " ")
+
+
+@dataclass(frozen=True, slots=True)
+class ThresholdResult:
+    """`name` is the threshold's setting, and `value` is in that setting's unit."""
+
+    name: str
+    title: str
+    state: ThresholdState
+    value: float | None
+    shown: str
+    target: str
+    detail: str
+
+
+def seconds(value: float) -> str:
+    """Exact to a histogram's edges, which `duration` would round."""
+    if value < 1:
+        return f"{value * 1000:.3g} ms"
+    return f"{value:.3g} s" if value < 60 else duration(value)
+
+
+def volume(value: float) -> str:
+    return f"{value / 10**9:,.1f} GB" if value >= 10**9 else size(round(value))
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}"
+
+
+def percent(part: int, whole: int) -> str:
+    """With as many places as tell it from none and from all."""
+    places = max(1, math.ceil(math.log10(whole)) - 1)
+    return f"{part / whole * 100:.{places}f}".rstrip("0").rstrip(".") + "%"
+
+
+# MERGED: The four headline figures. A target counts as met only with samples enough to show it.
+
+_SAVES_NEEDED = 100
+
+
+def objectives(figures: Figures, config: HealthConfig) -> list[ThresholdResult]:
+    return [judge(figures, config) for judge in (_latency, _restores, _growth, _conflicts)]
+
+
+def _nothing(verb: str) -> str:
+    return f"No checkpoint was {verb} through timetravel in this period."
+
+
+def _state(crossed: bool, samples: int, needed: int) -> ThresholdState:
+    if not samples:
+        return ThresholdState.UNMEASURED
+    return (
+        ThresholdState.CROSSED
+        if crossed
+        else ThresholdState.FEW
+        if samples < needed
+        else ThresholdState.MET
+    )
+
+
+def _needs(state: ThresholdState, needed: int) -> str:
+    return f" A verdict needs {needed:,}." * (state == ThresholdState.FEW)
+
+
+def _rate(bad: int, samples: int, allowed: Fraction) -> tuple[ThresholdState, str]:
+    """A small sample crosses only if the missing ones could not make up for it."""
+    needed = math.ceil(1 / allowed)
+    state = _state(bad >= allowed * max(samples, needed), samples, needed)
+    return state, _needs(state, needed)
+
+
+def _latency(figures: Figures, config: HealthConfig) -> ThresholdResult:
+    saves, failed = figures.tally(SAVE), figures.tally(SAVE_FAILED).count
+    # A save that failed was not persisted in time either.
+    samples = saves.count + failed
+    late = samples - saves.under(config.save_ms / 1000)
+    state = _state(late * 100 > max(samples, _SAVES_NEEDED), samples, _SAVES_NEEDED)
+    p99, detail = saves.quantile(99), _nothing("saved")
+    if samples:
+        detail = f"{counted(samples, 'save')}: {late - failed:,} slow, {failed:,} failed."
+        detail += _needs(state, _SAVES_NEEDED)
+    elif reports := [s.report["p99_ms"] for s in figures.sources if s.report.get("calls")]:
+        detail += f" A mirror last reported a p99 of {max(reports):.1f} ms over all kinds of call."
+    return ThresholdResult(
+        "save_ms",
+        "Checkpoint persistence latency",
+        state,
+        p99 and round(p99 * 1000, 3),
+        seconds(p99) if p99 else "",
+        f"p99 under {config.save_ms:g} ms",
+        detail,
+    )
+
+
+def _restores(figures: Figures, config: HealthConfig) -> ThresholdResult:
+    good, bad = figures.tally(RESTORE).count, figures.tally(RESTORE_FAILED).count
+    total = good + bad
+    state, needs = _rate(bad, total, 1 - Fraction(str(config.restore_percent)) / 100)
+    detail = f"{counted(total, 'restore')}, {bad:,} failed.{needs}"
+    return ThresholdResult(
+        "restore_percent",
+        "Restore success rate",
+        state,
+        good / total * 100 if total else None,
+        percent(good, total) if total else "",
+        f"above {config.restore_percent}%",
+        detail if total else _nothing("restored"),
+    )
+
+
+def _growth(figures: Figures, config: HealthConfig) -> ThresholdResult:
+    sizes, growth, value = figures.sampled(SIZE), figures.growth, None
+    state, detail = ThresholdState.FEW, f"The archive holds {volume(sum(sizes))}."
+    if growth and growth.before:
+        value = growth.per_day / growth.before * 100
+    if not sizes:
+        state, detail = ThresholdState.UNMEASURED, "No source's size has been counted yet."
+    elif growth is None:
+        detail += " A verdict needs a day of samples."
+    elif value is None or growth.before < config.growth_from_mb * 10**6:
+        detail += f" Growth is judged from {config.growth_from_mb:g} MB."
+    else:
+        state = ThresholdState.CROSSED if value >= config.growth_percent else ThresholdState.MET
+        change = "gains" if growth.per_day >= 0 else "loses"
+        detail += f" It {change} {volume(abs(growth.per_day))} a day."
+    shown = "" if value is None else f"{value:+,.1f}% a day"
+    target = f"under {config.growth_percent:g}% a day"
+    return ThresholdResult("growth_percent", "Storage growth", state, value, shown, target, detail)
+
+
+def _conflicts(figures: Figures, config: HealthConfig) -> ThresholdResult:
+    total, bad = figures.tally(WRITTEN).count, figures.tally(CONFLICT).count
+    state, needs = _rate(bad, total, Fraction(str(config.conflict_percent)) / 100)
+    detail = f"{counted(total, 'checkpoint')}, {bad:,} in conflict.{needs}"
+    return ThresholdResult(
+        "conflict_percent",
+        "Concurrent write conflicts",
+        state,
+        bad / total * 100 if total else None,
+        percent(bad, total) if total else "",
+        f"under {config.conflict_percent:g}%",
+        detail if total else _nothing("saved"),
+    )
+
+
+FAILURES = (Run.Status.FAILED, Run.Status.TIMED_OUT, Run.Status.UNKNOWN)
+# A histogram gives an edge that the figure is under, so reaching the threshold is not crossing it.
+_EDGES = ("time_to_decision", "node_time")
+
+
+def check_thresholds(figures: Figures) -> list[ThresholdResult]:
+    config = conf.current().health
+    return objectives(figures, config) + _signals(figures, config)
+
+
+def _wait(value: float) -> str:
+    return duration(value) if value else "none"
+
+
+def _signals(figures: Figures, config: HealthConfig) -> list[ThresholdResult]:
+    def judge(
+        name: str, title: str, value: float | None, show: Show, detail: str = ""
+    ) -> ThresholdResult:
+        limit, state = getattr(config, name), ThresholdState.UNJUDGED
+        if value is None:
+            state = ThresholdState.UNMEASURED
+        elif limit:
+            crossed = value > limit if name in _EDGES else value >= limit
+            state = ThresholdState.CROSSED if crossed else ThresholdState.MET
+        shown, target = "" if value is None else show(value), f"under {show(limit)}" * bool(limit)
+        return ThresholdResult(name, title, state, value, shown, target, detail)
+
+    def worst(measure: str) -> float | None:
+        return max(figures.level(measure), default=None)
+
+    def within(value: float) -> float | None:
+        return value if figures.sources else None
+
+    lag, decisions = worst(collector.SYNC_LAG), figures.tally(collector.DECISION)
+    unsynced = "No attached store is being synced." * (lag is None)
+    attached = figures.level(collector.FAILING)
+    unread = sum(attached) if attached else None
+    troubles = [f"The source {each} {each.trouble}." for each in figures.sources if each.error]
+    depth, queued = (int(sum(figures.level(name))) for name in (collector.REVIEWS, collector.RUNS))
+    decided = f"{counted(decisions.count, 'decision')} in this period."
+    if decisions.count >= 10 and (tail := decisions.quantile(90)):
+        decided += f" Nine in ten took under {seconds(tail)}."
+    outcomes = {
+        name: tally.count for name, tally in sorted(figures.by_label(collector.RUN).items())
+    }
+    ended = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in outcomes.items())
+    failed = sum(outcomes.get(name, 0) for name in FAILURES)
+    nodes = figures.nodes
+    errors = sum(node.errors for node in nodes)
+    failing = f"Most in {masked_text(nodes[0].name)}." if errors else ""
+    timed = [(p95, node.name) for node in nodes if (p95 := node.time.quantile(95))]
+    slowest, slow = max(timed, default=(None, ""))
+    slow = f"It is {masked_text(slow)}." if slow else "No step was timed."
+    largest = max((size / 10**6 for size in figures.sampled(collector.LARGEST)), default=None)
+    return [
+        judge("failing_sources", "Failing sources", unread, number, " ".join(troubles)),
+        judge("sync_lag", "Sync lag", lag, _wait, unsynced),
+        judge("queue_depth", "Reviews waiting", within(depth), number),
+        judge("queue_age", "Oldest waiting review", worst(collector.REVIEW_AGE), _wait),
+        judge("time_to_decision", "Time to decision", decisions.quantile(50), seconds, decided),
+        judge(
+            "run_wait", "Oldest queued run", worst(collector.RUN_WAIT), _wait, f"{queued:,} queued."
+        ),
+        judge("failed_runs", "Failed runs", within(failed), number, f"{ended or 'No run ended'}."),
+        judge("node_errors", "Node errors", within(errors), number, failing),
+        judge("node_time", "Slowest node", slowest, seconds, slow),
+        judge("thread_mb", "Largest thread", largest, lambda mb: volume(mb * 10**6)),
+    ]

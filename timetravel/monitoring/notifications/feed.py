@@ -1,0 +1,270 @@
+"""The feed that applications read by cursor. It is not masked: they act on what it says."""
+
+import json
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from itertools import dropwhile, islice
+from typing import Any
+
+from django.db import transaction
+
+from timetravel.accounts.masking import has_mask, is_secret_name
+from timetravel.archive import open_reviews, sql
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.sql import is_outage
+from timetravel.errors import Invalid, SourceError
+from timetravel.formats.messages import Message, as_message
+from timetravel.formats.rows import Key
+from timetravel.formats.texts import at_path
+from timetravel.formats.values import Unreadable, plain
+from timetravel.models import Decision, Review, Run, Source, Thread
+from timetravel.models.encryption import (
+    ENCRYPTED,
+    decrypt,
+    decrypt_url,
+    encrypt,
+    encrypt_url,
+    why_locked,
+)
+from timetravel.models.notifications import FeedEntry, FeedHead
+
+from .endpoints import endpoints
+
+log = logging.getLogger(__name__)
+
+# MERGED: A thread's business keys as its application wrote them. `Thread.keys` is masked for
+# people.
+
+_LOOK_BACK = 500
+
+
+def real_keys(thread: Thread) -> dict[str, Any]:
+    """A secret that LangGraph copied from the config, such as `api_key`, is no business key."""
+    keys = {name: value for name, value in thread.keys.items() if not is_secret_name(name)}
+    if thread.head is None:
+        return keys
+    history = ArchivedHistory(thread)
+    paths = [path for path in thread.source.key_paths if not is_secret_name(path)]
+    hidden = {name for name, value in keys.items() if has_mask(value)} - set(paths)
+    for outline in islice(history.ancestry(thread.head), _LOOK_BACK):
+        if not hidden:
+            break
+        keys |= {name: plain(outline.metadata[name]) for name in hidden & outline.metadata.keys()}
+        hidden -= outline.metadata.keys()
+    values = history.state(thread.head).values if paths else {}
+    for path in paths:
+        name, *inner = path.split(".")
+        if isinstance(value := plain(at_path(values.get(name), inner)), str | int | float):
+            keys[path] = value
+    return keys
+
+
+def _subject(run: Run, thread: Thread) -> dict[str, Any]:
+    return {
+        "source": thread.source.name,
+        "thread_id": thread.thread_id,
+        "keys": real_keys(thread),
+        "run": run.pk,
+        "review": run.review_id,
+    }
+
+
+def decision_of(run: Run) -> dict[str, Any] | None:
+    if (decision := run.decision) is None:
+        return None
+    names = ("action", "answer", "edits", "argument_edits", "reason", "checkpoint_id")
+    found = {name: getattr(decision, name) for name in names}
+    return found | {"node": decision.review.node, "decided_by": decision.actor_name}
+
+
+def append(kind: FeedEntry.Kind, run: Run, thread: Thread, data: dict[str, Any]) -> None:
+    """Add an entry, and queue it for the source's webhook. Hold the thread's lock."""
+    text = json.dumps(_subject(run, thread) | data, separators=(",", ":"))
+    entry = FeedEntry.objects.create(
+        kind=kind,
+        thread=thread,
+        run=run,
+        data=encrypt_url(encrypt(text)) if thread.encrypted else text,
+        sealed=thread.encrypted,
+    )
+    if webhook := endpoints().get(f"applications.{thread.source.name}"):
+        webhook.queue(kind=kind, thread=thread, entry=entry)
+
+
+def event_of(entry: FeedEntry) -> dict[str, Any]:
+    try:
+        data = json.loads(_decrypted(entry.data) if entry.sealed else entry.data)
+    except SourceError as error:
+        problem = str(error)
+        data = _subject(entry.run, entry.thread) | {"problem": problem}
+    return {
+        "id": f"msg_{entry.uid.hex}",
+        "type": entry.kind,
+        "timestamp": entry.created_at.isoformat(),
+        "data": data,
+    }
+
+
+def _decrypted(sealed: str) -> str:
+    """An entry of an earlier release is under the secret key alone."""
+    try:
+        inner = decrypt_url(sealed)
+    except SourceError:
+        problem = "Its details were encrypted with another secret key than this server's."
+        raise SourceError(problem) from None
+    if (text := decrypt(inner) if inner.startswith(ENCRYPTED) else inner) is None:
+        raise SourceError(f"Its details are {why_locked(inner)}.")
+    return text
+
+
+def number_entries() -> FeedHead:
+    """Give positions to committed entries. One that commits later gets a later position."""
+    new = FeedEntry.objects.filter(position=None).order_by("pk")
+    if not new.exists():
+        return FeedHead.objects.filter(pk=1).first() or FeedHead()
+    with transaction.atomic():
+        FeedHead.objects.get_or_create(pk=1)
+        head = FeedHead.objects.select_for_update().get(pk=1)
+        keys = list(new.values_list("pk", flat=True))
+        numbered = enumerate(keys, head.position + 1)
+        sql.update(FeedEntry, [{"position": position, "id": key} for position, key in numbered])
+        head.position += len(keys)
+        head.save(update_fields=["position"])
+    return head
+
+
+@dataclass(frozen=True, slots=True)
+class FeedPage:
+    """`expired` says that entries after the reader's cursor may have been deleted for their age."""
+
+    entries: list[FeedEntry]
+    cursor: int
+    more: bool
+    expired: bool
+
+
+def read(sources: list[Source], *, after: int, limit: int, waiting: bool = False) -> FeedPage:
+    """With `waiting`, only the decisions that nobody has taken yet."""
+    head = number_entries()
+    if after > head.position:
+        raise Invalid(
+            f"The feed ends at {head.position}, so the cursor {after} is from another archive.",
+            field="after",
+        )
+    found = FeedEntry.objects.filter(
+        thread__source__in=sources, position__gt=after, position__lte=head.position
+    )
+    if waiting:
+        found = found.filter(kind=FeedEntry.Kind.DECISION, run__status=Run.Status.QUEUED)
+    entries = list(found.order_by("position")[: limit + 1])
+    more = len(entries) > limit
+    cursor = entries[limit - 1].position or 0 if more else head.position
+    return FeedPage(entries[:limit], cursor, more, not waiting and 0 < after < head.expired_through)
+
+
+# MERGED: Telling the owning application what a live run did.
+
+_MESSAGE_FIELDS = ("content", "name", "tool_calls", "tool_call_id")
+_NOT_KNOWN = dict.fromkeys(("messages", "edited_messages", "removed_messages", "questions"))
+
+
+def publish_outcome(run: Run, thread: Thread) -> None:
+    """Called in the transaction that ends a live run, with the thread's lock held."""
+    try:
+        with transaction.atomic():
+            outcome = {
+                "kind": run.kind,
+                "status": run.status,
+                "error": run.error or None,
+                "decision": decision_of(run),
+                "took_effect": run.result.get("took_effect"),
+                "needs_attention": thread.reviews.filter(status__in=Review.TROUBLED).exists(),
+                "thread_status": thread.status,
+                "checkpoint_id": thread.head_id or None,
+            }
+            append(FeedEntry.Kind.OUTCOME, run, thread, outcome | _effect(run, thread))
+    except Exception as error:  # a run that cannot end would lock its thread for good
+        _raise_if_passing(error)
+        log.exception("The outcome of run %s could not be published.", run.pk)
+
+
+def _raise_if_passing(error: Exception) -> None:
+    """After a full disk or a lost connection, the sweep ends the run again, with its outcome."""
+    if is_outage(error):
+        raise error
+
+
+def _effect(run: Run, thread: Thread) -> dict[str, Any]:
+    """What is not known is null, never an empty list."""
+    try:
+        with transaction.atomic():
+            history = ArchivedHistory(thread)
+            changes = _message_changes(run, history)
+            questions = [
+                {"id": q.interrupt.id, "node": q.task.name, "value": plain(q.interrupt.value)}
+                for q in history.standing.waiting
+            ]
+            return changes | {"questions": questions, "problem": None}
+    except Invalid as error:
+        return _NOT_KNOWN | {"problem": str(error)}
+    except Exception as error:
+        _raise_if_passing(error)
+        log.exception("The messages of run %s could not be read.", run.pk)
+        return _NOT_KNOWN | {"problem": "The thread could not be read."}
+
+
+def _span(run: Run, thread: Thread) -> tuple[Key | None, Key] | None:
+    """The root's head before the run, and the last root checkpoint that the run wrote."""
+    if not run.started_at:
+        return None
+    roots = thread.checkpoint_set.filter(ns="").order_by("-checkpoint_id")
+    rows = roots.values_list("checkpoint_id", "summary")
+    last = None
+    for checkpoint_id, summary in dropwhile(lambda row: row[1].get("run") != run.pk, rows):
+        if last and summary.get("run") != run.pk:
+            return Key("", checkpoint_id), last
+        if run.decision and checkpoint_id <= run.decision.checkpoint_id:
+            break  # an earlier dashboard's run had the same number
+        last = last or Key("", checkpoint_id)
+    return (None, last) if last else None
+
+
+def _message_changes(run: Run, history: ArchivedHistory) -> dict[str, Any]:
+    span, decision = _span(run, history.thread), run.decision
+    moved_on = decision and decision.action != Decision.Action.SAVE and run.status == "succeeded"
+    if not span and moved_on and run.review and open_reviews.is_pending(run.review, history):
+        raise Invalid("The archive does not show what the run wrote. Read the thread's own store.")
+    before, after = (_messages(history, key) for key in span or (None, None))
+    edited = [now for key, now in after.items() if key in before and before[key] != now]
+    return {
+        "messages": [now for key, now in after.items() if key not in before],
+        "edited_messages": edited,
+        "removed_messages": [was for key, was in before.items() if key not in after],
+    }
+
+
+def _messages(history: ArchivedHistory, key: Key | None) -> dict[object, dict[str, Any]]:
+    """By ID. One without an ID goes by its content, and by how often that has come before."""
+    if key is None:
+        return {}
+    state, found = history.state(key), {}
+    for problem in (state.problem, *state.values.values()):
+        if isinstance(problem, Unreadable):
+            raise Invalid(f"The state cannot be read in full: it is {problem.reason}.")
+    seen: Counter[tuple[str, str]] = Counter()
+    for name, value in state.values.items():
+        for message in filter(None, map(_as_message, value if isinstance(value, list) else ())):
+            shown = {"field": name, "id": message.id, "role": message.role}
+            shown |= {part: plain(message.fields.get(part)) for part in _MESSAGE_FIELDS}
+            identity = name, message.id or repr(shown)
+            seen[identity] += 1
+            found[identity, seen[identity]] = shown
+    return dict(found.items())
+
+
+def _as_message(value: Any) -> Message | None:
+    match value:
+        case [str(role), content]:  # a tuple, which a plain list reducer keeps as it is
+            return as_message({"role": role, "content": content})
+    return as_message(value)

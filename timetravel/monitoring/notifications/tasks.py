@@ -1,0 +1,90 @@
+"""Emptying the outbox. A message may arrive twice, with the same ID, but is never dropped."""
+
+import datetime as dt
+import logging
+import random
+import threading
+from collections.abc import Callable
+
+from django.db import connection
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from timetravel import conf
+from timetravel.errors import Invalid, TimetravelError
+from timetravel.models.notifications import Delivery
+
+from . import channels
+from .actions import forget_old
+from .endpoints import endpoints
+
+log = logging.getLogger(__name__)
+
+Status = Delivery.Status
+FIRST_DELAY, LONGEST_DELAY = 5, 4 * 3600
+# An SMTP exchange has about this many steps, and each may take the whole timeout.
+_STEPS = 12
+
+_senders: dict[str, threading.Thread] = {}
+_starting = threading.Lock()
+
+
+def _due() -> QuerySet[Delivery]:
+    return Delivery.objects.filter(status=Status.WAITING, due_at__lte=timezone.now())
+
+
+def _after(seconds: float) -> dt.datetime:
+    return timezone.now() + dt.timedelta(seconds=seconds)
+
+
+def send_due() -> list[threading.Thread]:
+    """Start a sender for each endpoint that has none, so that a dead one delays only itself."""
+    names = list(_due().values_list("endpoint", flat=True).distinct())
+    with _starting:
+        for name in names:
+            if name not in _senders or not _senders[name].is_alive():
+                _senders[name] = threading.Thread(target=_serve, args=[name], daemon=True)
+                _senders[name].start()
+        return [_senders[name] for name in names]
+
+
+def _serve(endpoint: str) -> None:
+    try:
+        drain(endpoint)
+    except Exception:
+        log.exception("Sending to %s hit a fault, and will be tried again.", endpoint)
+    finally:
+        connection.close()
+
+
+def drain(endpoint: str) -> None:
+    due = _due().filter(endpoint=endpoint).select_related("entry").order_by("pk")
+    while delivery := due.first():
+        mine = {"attempts": delivery.attempts + 1}
+        until = _after(_STEPS * conf.current().delivery.timeout)
+        if due.filter(pk=delivery.pk, attempts=delivery.attempts).update(**mine, due_at=until):
+            delivery.attempts += 1
+            _attempt(delivery, until)
+
+
+def _attempt(delivery: Delivery, until: dt.datetime) -> None:
+    row = Delivery.objects.filter(pk=delivery.pk)
+    try:
+        if (endpoint := endpoints().get(delivery.endpoint)) is None:
+            raise Invalid(f"timetravel.toml has no [delivery.{delivery.endpoint}].")
+        channels.send(delivery, endpoint)
+    except Exception as error:
+        # The text of an unforeseen error may hold the address, and so a credential.
+        cause = str(error) if isinstance(error, TimetravelError) else type(error).__name__
+        log.warning("Delivery %s to %s failed: %s", delivery.pk, delivery.endpoint, cause)
+        spent = delivery.attempts >= conf.current().delivery.attempts
+        delay = FIRST_DELAY * 2 ** min(delivery.attempts - 1, 20) * random.uniform(1, 1.2)
+        delay = min(max(delay, getattr(error, "retry_after", 0)), LONGEST_DELAY)
+        row.filter(status=Status.WAITING, due_at=until).update(
+            status=Status.FAILED if spent else Status.WAITING, error=cause, due_at=_after(delay)
+        )
+    else:
+        row.update(status=Status.SENT, error="", sent_at=timezone.now())
+
+
+TASKS: list[tuple[float, Callable[[], object]]] = [(0.5, send_due), (3600, forget_old)]

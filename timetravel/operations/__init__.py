@@ -1,1 +1,0 @@
-"""Acting on a live thread outside a review: retry, continue, edit, roll back and adopt."""

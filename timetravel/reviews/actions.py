@@ -1,0 +1,231 @@
+"""The changes that a reviewer can make. Pages and the API both call these."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from django.db import transaction
+from django.utils import timezone
+
+from timetravel.accounts.permissions import Permission, require
+from timetravel.accounts.tokens import digest_of
+from timetravel.archive.graph_match import Catalog
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.open_reviews import route
+from timetravel.archive.status import lock_thread, refresh_status
+from timetravel.archive.store_claims import require_unclaimed
+from timetravel.audit.events import SYSTEM, Actor, Event
+from timetravel.audit.log import record
+from timetravel.errors import Conflict, Forbidden, Invalid
+from timetravel.formats.values import plain
+from timetravel.models import Approval, Decision, Review, Run, Thread
+from timetravel.runs.handover import hand_over
+from timetravel.runs.queue import wake_workers
+
+from . import attempts
+from .attempts import Earlier, require_seen
+from .claims import locked, require_free, require_waiting, set_claim
+from .context import ReviewContext, StateField
+from .notifications import announce
+from .policies import apply_policies
+from .queries import all_reviews
+from .validation import Proposal, check_proposal, check_reason
+from .warnings import cautions_of
+
+__all__ = ["all_reviews", "choose_graph", "decide", "decide_by_default", "request_preview"]
+
+
+@transaction.atomic
+def decide(
+    *,
+    actor: Actor,
+    review: Review,
+    proposal: Proposal,
+    reason: str = "",
+    checkpoint_id: str | None = None,
+    confirm_repeat: bool = False,
+    idempotency_key: str = "",
+    via: str = "api",
+    shown: Earlier | None = None,
+) -> Run | None:
+    """Record a decision and queue its run. Of many callers, one wins and the rest get Conflict.
+
+    `checkpoint_id` is the checkpoint that the person was looking at, if the caller knows it.
+    `shown` is the earlier decision that their form started from.
+    There is no run while a second approval is awaited.
+    """
+    require(actor, Permission.DECIDE, review.thread.source)
+    review = locked(review)
+    key = digest_of(idempotency_key) if idempotency_key else ""
+    if key and (first := review.decisions.filter(actor=actor.key, idempotency_key=key).first()):
+        return first.run
+    if key and review.approvals.filter(actor=actor.key, idempotency_key=key).exists():
+        return None
+    require_waiting(review, checkpoint_id)
+    require_free(actor, review)
+    return _decide(_Request(actor, reason, confirm_repeat, key, via, shown), review, proposal)
+
+
+@transaction.atomic
+def decide_by_default(*, review: Review, proposal: Proposal, reason: str) -> Run | None:
+    """The system's own decision at a deadline. It never counts as one of two approvals."""
+    require_waiting(review := locked(review))
+    return _decide(_Request(SYSTEM, reason, False, "", "deadline"), review, proposal)
+
+
+@dataclass(frozen=True, slots=True)
+class _Request:
+    actor: Actor
+    reason: str
+    confirm_repeat: bool
+    key: str
+    via: str
+    shown: Earlier | None = None
+
+
+def _decide(request: _Request, review: Review, proposal: Proposal) -> Run | None:
+    actor, situation, queue = request.actor, ReviewContext(review), review.queue
+    if situation.cannot_run:
+        raise Invalid(situation.cannot_run)
+    route(review, situation.history, situation.catalog)  # policies never rest on a stale column
+    if actor == SYSTEM and review.queue != queue:
+        raise Conflict("The review belongs to another queue now.")
+    check_reason(request.reason)
+    proposal = check_proposal(situation, proposal)
+    if request.via in ("page", "together"):
+        require_seen(actor, situation, proposal, request.shown)
+    two_approvals = apply_policies(actor, situation, proposal, request.reason)
+    confirmed_at = timezone.now() if request.confirm_repeat else None
+    require_unclaimed(situation.history, confirmed_at=confirmed_at)
+    if (
+        situation.repeats
+        and proposal.action == Decision.Action.RESUME
+        and not request.confirm_repeat
+    ):
+        raise Conflict(
+            f"{', '.join(situation.repeats)} was already started at this step, and has not "
+            "finished. Running it again may repeat its effects: confirm that (confirm_repeat)."
+        )
+    if two_approvals and actor == SYSTEM:
+        raise Forbidden("It takes two people to approve this.")
+    first = attempts.seconded(actor, review, proposal) if actor != SYSTEM else None
+    voided = None if first else attempts.void_pending(review)
+    details, run = _details(situation, proposal, request.reason), None
+    if proposal.action != Decision.Action.SAVE:
+        set_claim(review, None)
+    if two_approvals and not first:
+        attempts.approve_first(actor, review, proposal, request.reason, request.key)
+        announce(review, "second_approval")
+    else:
+        run = _commit(request, situation, proposal, first)
+    subject: dict[str, Any] = {"actor": actor, "thread": review.thread, "review": review}
+    if voided:
+        record(Event.APPROVAL_VOIDED, **subject, details={"approved_by": voided.actor_name})
+    details |= {"first_approved_by": first.actor_name} if first else {}
+    event = Event.REVIEW_DECIDED if run else Event.APPROVAL_GIVEN
+    record(event, **subject, run=run, details=details)
+    return run
+
+
+def _commit(
+    request: _Request, situation: ReviewContext, proposal: Proposal, first: Approval | None
+) -> Run:
+    review, was = situation.review, situation.review.status
+    shown = {
+        "via": request.via,
+        "queue": review.queue_title,
+        "instructions": review.policy.instructions,
+        "cautions": cautions_of(situation) if request.via not in ("api", "deadline") else [],
+    }
+    waiting = Review.objects.filter(pk=review.pk, status=was)
+    if not waiting.update(status=Review.Status.DECIDED, dismissed=False):
+        raise Conflict("This review has already been decided.")
+    decision = Decision.objects.create(
+        review=review,
+        checkpoint_id=review.checkpoint_id,
+        reason=request.reason,
+        actor=request.actor.key,
+        actor_name=request.actor.name,
+        idempotency_key=request.key,
+        shown=shown,
+        **proposal.as_request(),
+    )
+    if first:
+        first.decision = decision
+        first.save(update_fields=["decision"])
+    asked: dict[str, Any] = {"review_status": was, "repeat": request.confirm_repeat}
+    if situation.hands_over:
+        return hand_over(decision, asked)
+    return _enqueue(situation, Run.Kind.DECISION, asked, decision)
+
+
+def request_preview(*, actor: Actor, review: Review, proposal: Proposal) -> Run:
+    """Queue a rehearsal on a scratch copy. It runs no node and does not touch the source."""
+    require(actor, Permission.PREVIEW, review.thread.source)
+    require_waiting(review)
+    situation = ReviewContext(review)
+    if situation.cannot_preview:
+        raise Invalid(situation.cannot_preview)
+    proposal = check_proposal(situation, proposal, draft=True)
+    return _enqueue(situation, Run.Kind.PREVIEW, proposal.as_request())
+
+
+@transaction.atomic
+def choose_graph(*, actor: Actor, thread: Thread, name: str, was: str | None = None) -> None:
+    """`was` is the choice that the person was looking at, if the caller knows it."""
+    require(actor, Permission.DECIDE, thread.source)
+    names = [graph.name for graph in Catalog().usable]
+    if name not in names:
+        raise Invalid(f"No graph is named {name!r}. Loaded: {', '.join(names) or 'none'}.")
+    thread = lock_thread(thread.pk)
+    if was is not None and thread.graph not in (was, name):
+        raise Conflict(f"Somebody has chosen {thread.graph} meanwhile. Look at the thread again.")
+    thread.graph = name
+    thread.save(update_fields=["graph"])
+    if thread.derived_version:
+        refresh_status([ArchivedHistory(thread)])
+    record(Event.GRAPH_CHOSEN, actor=actor, thread=thread, details={"graph": name})
+
+
+def _enqueue(
+    situation: ReviewContext, kind: str, request: dict[str, Any], decision: Decision | None = None
+) -> Run:
+    run = Run.objects.create(
+        kind=kind,
+        live=decision is not None,
+        thread=situation.thread,
+        review=situation.review,
+        decision=decision,
+        graph=str(situation.match.graph),
+        request=request,
+    )
+    wake_workers()
+    return run
+
+
+def _details(situation: ReviewContext, proposal: Proposal, reason: str) -> dict[str, Any]:
+    review = situation.review
+    details: dict[str, Any] = {
+        "action": proposal.action,
+        "question": review.title,
+        "queue": review.queue_title,
+        "node": review.node,
+        "ns": review.ns,
+        "checkpoint_id": review.checkpoint_id,
+        "reason": reason,
+        "changes": changes_of(proposal.edits, situation.fields),
+    }
+    if proposal.argument_edits:
+        details["argument_changes"] = changes_of(proposal.argument_edits, situation.argument)
+    if review.kind == Review.Kind.INTERRUPT and proposal.action == Decision.Action.RESUME:
+        details["answer"] = proposal.answer
+    return details
+
+
+def changes_of(edits: dict[str, Any], fields: dict[str, StateField]) -> dict[str, Any]:
+    """A field that was unset has no `before`."""
+    changes: dict[str, Any] = {}
+    for name, value in edits.items():
+        was = fields.get(name)
+        changes[name] = {"before": plain(was.value)} if was and was.is_set else {}
+        changes[name]["after"] = value
+    return changes

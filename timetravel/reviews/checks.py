@@ -1,0 +1,92 @@
+"""What `doctor` finds wrong with the queues' settings, and with the reviews that wait in them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice, zip_longest
+
+from timetravel import conf
+from timetravel.accounts.users import find_user
+from timetravel.archive.branches import turn_metadata
+from timetravel.archive.graph_match import Catalog
+from timetravel.models import Graph, Review, Source
+from timetravel.runs.graphs.setup import context_problem
+
+from .context import ReviewContext
+from .queries import all_reviews, work
+
+MAX_TRIED = 200
+# Tries a decision on a scratch copy, and says why it would be refused.
+Rehearse = Callable[[ReviewContext, Graph], str]
+
+
+@dataclass(slots=True)
+class Diagnosis:
+    waiting: int
+    tried: int = 0
+    # By cause: the reviews that could not be carried out.
+    obstacles: dict[str, list[Review]] = field(default_factory=lambda: defaultdict(list))
+
+
+def diagnose_reviews(catalog: Catalog, rehearse: Rehearse | None) -> Diagnosis:
+    """Try the waiting reviews, newest first and of each node in turn, up to `MAX_TRIED`.
+
+    Those that are read-only on purpose, or that their application carries out, are left aside.
+    """
+    waiting = work(all_reviews()).filter(thread__source__read_only=False)
+    waiting = waiting.filter(thread__source__hand_over=False)
+    by_node: dict[object, list[int]] = defaultdict(list)
+    for key, *place in waiting.reverse().values_list("pk", "thread__source", "node"):
+        by_node[tuple(place)].append(key)
+    in_turn = filter(None, chain.from_iterable(zip_longest(*by_node.values())))
+    found = Diagnosis(sum(map(len, by_node.values())))
+    for review in waiting.filter(pk__in=list(islice(in_turn, MAX_TRIED))):
+        found.tried += 1
+        if obstacle := _obstacle(review, catalog, rehearse):
+            found.obstacles[obstacle].append(review)
+    return found
+
+
+def _obstacle(review: Review, catalog: Catalog, rehearse: Rehearse | None) -> str:
+    situation = ReviewContext(review)
+    situation.catalog = catalog
+    graph, head = situation.match.graph, situation.thread.head
+    if situation.cannot_preview or graph is None or head is None:
+        return situation.cannot_preview
+    if rehearse:
+        return rehearse(situation, graph)
+    return context_problem(graph, turn_metadata(situation.history, head))
+
+
+def policy_problems(graphs: list[Graph]) -> Iterator[str]:
+    """Names in the queues' settings that match nothing. A misspelt one would switch a policy off.
+
+    Graphs and nodes are checked only if some graph is loaded.
+    """
+    config = conf.current()
+    levels = [level for graph in graphs for level in graph.info.get("levels", {}).values()]
+    known = {
+        "source": set(Source.objects.values_list("name", flat=True)) | config.sources.keys(),
+        "graph": {graph.name for graph in graphs},
+        "node": {node for level in levels for node in level["nodes"]},
+    }
+    named = [
+        (f"queues.{name}", kind, value)
+        for name, queue in config.queues.items()
+        for kind, values in (
+            ("source", queue.sources),
+            ("graph", queue.graphs),
+            ("node", queue.nodes),
+        )
+        for value in values
+    ]
+    for button in config.buttons:
+        place = f"The button {button.label!r}"
+        named += [(place, "graph", button.graph), (place, "node", button.node)]
+    for place, kind, value in named:
+        if value and known[kind] and value not in known[kind]:
+            yield f"{place} names the {kind} {value!r}, and there is none of that name."
+    for name, queue in config.queues.items():
+        for person in (*queue.reviewers, *queue.escalate_to):
+            if not person.startswith("token:") and not find_user(person):
+                yield f"queues.{name} names the user {person!r}, and there is none of that name."

@@ -1,0 +1,187 @@
+"""All that is known about a review before anybody decides it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from timetravel import conf
+from timetravel.archive import open_reviews
+from timetravel.archive.graph_match import Catalog, GraphMatch, level_of
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.open_reviews import graph_names
+from timetravel.formats.channels import graph_path
+from timetravel.formats.messages import is_conversation
+from timetravel.formats.questions import Expected, expected_answer
+from timetravel.formats.state import State
+from timetravel.formats.tasks import Kind
+from timetravel.formats.tool_calls import Calls, Toolbox, read_calls
+from timetravel.formats.values import Unreadable
+from timetravel.models import Attempt, Graph, Review, Source
+
+NO_GRAPHS = (
+    "No graph is loaded, so runs cannot be resumed. Start timetravel serve, or its workers, with "
+    "--graphs langgraph.json or --graph module:attr."
+)
+_NOT_OURS = {
+    Source.Kind.UPLOAD: "This thread is from an uploaded copy, which is never run live.",
+    Source.Kind.PUSH: "This thread was pushed here, so only its own application can resume it. "
+    "To review it, turn on “Hand decisions over” for its source.",
+    Source.Kind.EXPERIMENTS: "An experiment's questions are answered on its own page.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class StateField:
+    """A state field that is set, declared by the graph, or both."""
+
+    name: str
+    is_set: bool
+    value: Any = None
+    schema: Any = None
+    type: str = ""
+    reducer: str = ""
+    messages: bool = False
+
+
+class ReviewContext:
+    def __init__(self, review: Review) -> None:
+        self.review, self.thread = review, review.thread
+        self.history = ArchivedHistory(review.thread)
+        self.catalog = Catalog()
+
+    @cached_property
+    def match(self) -> GraphMatch:
+        return self.catalog.match(self.thread)
+
+    @cached_property
+    def state(self) -> State:
+        return self.history.state(self.review.key)
+
+    @cached_property
+    def expected(self) -> Expected:
+        expected = expected_answer(self.review.interrupt, self.review.node)
+        named = [(button.label, button.answer) for button in self.buttons]
+        return replace(expected, choices=named) if named else expected
+
+    @cached_property
+    def calls(self) -> Calls | None:
+        return read_calls(self.review.interrupt)
+
+    @cached_property
+    def buttons(self) -> list[conf.ButtonConfig]:
+        """The answers that the configuration names for this question."""
+        if self.calls or self.review.kind != Review.Kind.INTERRUPT:
+            return []
+        graphs = {"", *graph_names(self.thread, self.catalog)}
+        return [
+            button
+            for button in conf.current().buttons
+            if button.node in ("", self.review.node) and button.graph in graphs
+        ]
+
+    @cached_property
+    def declared(self) -> dict[str, Any] | None:
+        """The graph's own fields, or None where it takes any key or is not known."""
+        graph = self.match.graph
+        fields = level_of(graph, self.review.ns).get("fields") if graph else None
+        return fields if fields and "__root__" not in fields else None
+
+    @cached_property
+    def tools(self) -> tuple[list[Toolbox[Any]], str, str]:
+        """The schemas of the graph's tools, then the path and the agent that paused."""
+        graph, outline = self.match.graph, self.history.outline(self.review.key)
+        boxes = [Toolbox(**box) for box in graph.info.get("toolboxes", ())] if graph else []
+        agent = outline.metadata.get("lc_agent_name") if outline else ""
+        return boxes, graph_path(self.review.ns), str(agent or "")
+
+    @cached_property
+    def fields(self) -> dict[str, StateField]:
+        values, declared = self.state.values, self.declared or {}
+        fields = {}
+        for name in [*declared, *sorted(values.keys() - declared.keys())]:
+            info = declared.get(name) or {"messages": is_conversation(values.get(name))}
+            fields[name] = StateField(name, name in values, values.get(name), **info)
+        return fields
+
+    @cached_property
+    def argument(self) -> dict[str, StateField]:
+        """The fields of the Send that is paused, which its node reads in place of the state."""
+        question = open_reviews.question_of(self.review, self.history)
+        argument = question.task.argument if question and question.task.kind == Kind.SEND else None
+        items = argument.items() if isinstance(argument, dict) else ()
+        return {
+            name: StateField(name, True, value) for name, value in items if isinstance(name, str)
+        }
+
+    @cached_property
+    def in_progress(self) -> list[str]:
+        return open_reviews.in_progress(self.review, self.history)
+
+    @cached_property
+    def repeats(self) -> list[str]:
+        """The nodes that have already been tried at this step, and would run again."""
+        failed = {task.name or "?" for _, task in self.history.standing.failures}
+        tried = Attempt.objects.filter(digest=Attempt.digest_of(self.review))
+        if self.review.status == Review.Status.FAILED or tried.exists():
+            failed = failed or {self.review.node}
+        return sorted(failed.union(self.in_progress))
+
+    @cached_property
+    def cannot_preview(self) -> str:
+        """Why no graph code can be run for this review, or an empty string."""
+        graph, usable = self.match.graph, self.catalog.usable
+        if reason := _NOT_OURS.get(Source.Kind(self.thread.source.kind)):
+            return reason
+        if self._unreadable:
+            return self._unreadable
+        if not usable:
+            return NO_GRAPHS
+        if graph and graph.state == Graph.State.ABSENT:
+            return f"The graph {graph} is not loaded. Add it to --graphs or --graph."
+        if graph and graph.state == Graph.State.BROKEN:
+            return f"The graph {graph} failed to load: {graph.error}"
+        if graph:
+            return ""
+        if self.match.candidates:
+            names = ", ".join(found.name for found in self.match.candidates)
+            return f"This thread fits several graphs ({names}). Choose the one that wrote it."
+        for found in usable:
+            if found.state == Graph.State.LOADING:
+                return "The graphs are still loading. Try again in a moment."
+            if found.state == Graph.State.WAITING:
+                return (
+                    f"No loaded graph has this thread's nodes, and {found} is not built yet: "
+                    f"{found.error}"
+                )
+            if found.state == Graph.State.BROKEN:
+                return f"No loaded graph has this thread's nodes, and {found} failed: {found.error}"
+        return "No loaded graph has this thread's nodes. Choose the one that wrote it, or add it."
+
+    @property
+    def _unreadable(self) -> str:
+        for problem in (self.state.problem, self.review.interrupt.value):
+            if isinstance(problem, Unreadable):
+                return f"This checkpoint cannot be read: it is {problem.reason}."
+        return ""
+
+    @property
+    def hands_over(self) -> bool:
+        source = self.thread.source
+        return source.hand_over and source.kind not in (Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS)
+
+    @property
+    def cannot_run(self) -> str:
+        """Why a decision could not be carried out, or an empty string."""
+        if conf.read_only():
+            return "This server was started with --read-only, so it resumes nothing."
+        if self.hands_over:
+            return self._unreadable
+        if self.thread.source.read_only:
+            return f"The source {self.thread.source} is read-only, so its runs cannot be resumed."
+        stuck = self.thread.reviews.filter(status=Review.Status.STUCK).exclude(pk=self.review.pk)
+        if self.review.kind == Review.Kind.INTERRUPT and stuck.exists():
+            return (
+                "Another step of this thread did not finish, and answering could run it again. "
+                "Deal with that first: it is in the queue, as needing attention."
+            )
+        return self.cannot_preview

@@ -1,0 +1,407 @@
+"""The form for one question. It gives exactly the answer that the question's producer expects."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from timetravel.accounts.masking import masked, masked_text, restore_masked
+from timetravel.errors import Invalid
+from timetravel.formats.diffs import Change, diff_fields
+from timetravel.formats.questions import Expected, blank_answer, expected_answer, prompt_of
+from timetravel.formats.tasks import Interrupt
+from timetravel.formats.tool_calls import Call, Calls, Producer, ToolDecision, read_calls
+from timetravel.formats.values import one_line, same, unwrap
+from timetravel.markup import render
+from timetravel.models import Review, Source
+from timetravel.reviews.context import ReviewContext
+from timetravel.reviews.validation import NO_ANSWER, schema_problem
+from timetravel.reviews.warnings import cautions_of
+
+from .inputs import parse_json, to_json
+from .widgets import UNSET, Data, Discard, Group, Widget, widget_for
+
+_MIDDLEWARE = {
+    "approve": ("Approve", "runs as proposed"),
+    "edit": ("Edit", "runs with your corrections"),
+    "reject": ("Reject", "does not run, and the agent is told so"),
+    "respond": ("Respond", "does not run; your text is its result"),
+}
+_INBOX = {
+    "approve": ("Accept", "as proposed"),
+    "edit": ("Edit", "with your corrections"),
+    "reject": ("Ignore", "skips this action"),
+    "respond": ("Respond", "sends your text instead"),
+}
+
+
+def _text(data: Data, name: str, default: str = "") -> str:
+    return str(data.get(name, default)).replace("\r\n", "\n")
+
+
+def _quoted(text: str) -> str:
+    return f"“{one_line(text, 60)}”"
+
+
+@dataclass
+class CallForm:
+    """The verdict on one tool call. It starts from `earlier`, which is somebody else's."""
+
+    name: str
+    call: Call
+    earlier: ToolDecision
+    source: Source | None
+    description: str
+    options: list[tuple[str, str, str]]
+    takes_message: bool
+    arguments: Widget | None
+    locked: list[str]
+    kind: str = ""
+    message: str = ""
+    response: str = ""
+    as_json: str = ""
+
+    @cached_property
+    def args(self) -> dict[str, Any]:
+        """As proposed, and masked."""
+        return dict(masked(self.call.args, self.source))
+
+    @cached_property
+    def corrected_args(self) -> dict[str, Any] | None:
+        """As the earlier verdict has them, and masked."""
+        edited = self.earlier.kind == "edit"
+        return dict(masked(self.earlier.args, self.source)) if edited else None
+
+    @cached_property
+    def _initial_json(self) -> str:
+        return to_json(self.args if self.corrected_args is None else self.corrected_args)
+
+    def _said(self, kind: str) -> str:
+        return self.earlier.message if self.earlier.kind == kind else ""
+
+    def bind(self, data: Data) -> None:
+        self.kind = data.get(self.name, self.earlier.kind)
+        self.message = _text(data, f"{self.name}.why", self._shown(self._said("reject")))
+        self.response = _text(data, f"{self.name}.response", self._shown(self._said("respond")))
+        self.as_json = _text(data, f"{self.name}.json", self._initial_json)
+        if self.arguments:
+            self.arguments.bind(data)
+
+    def _shown(self, text: str) -> str:
+        return masked_text(text, self.source).replace("\r\n", "\n")
+
+    @property
+    def _retyped(self) -> bool:
+        return self.arguments.touched if self.arguments else self.as_json != self._initial_json
+
+    @property
+    def touched(self) -> bool:
+        return (
+            self.kind != self.earlier.kind
+            or self._retyped
+            or self.message != self._shown(self._said("reject"))
+            or self.response != self._shown(self._said("respond"))
+        )
+
+    def _entered(self) -> Any:
+        if self.arguments:
+            return self.arguments.value()
+        return parse_json(self.as_json, "The arguments", self.name)
+
+    def unsent(self, sent: str) -> Iterator[str]:
+        """What the form holds for verdicts other than the one that is sent."""
+        tool = self.call.name
+        if sent != "edit" and (changes := self._changes()):
+            yield f"the correction of {tool} ({changes})"
+        if sent != "reject" and self.message.strip():
+            yield f"the message {_quoted(self.message)}"
+        if sent != "respond" and self.response.strip():
+            yield f"the response {_quoted(self.response)}"
+        if self.earlier.kind == "reject" and sent != "reject":
+            yield f"the earlier rejection of {tool}"
+
+    @property
+    def corrects(self) -> bool:
+        return bool(self._changes())
+
+    def _changes(self) -> str:
+        if not self._retyped and self.corrected_args is None:
+            return ""
+        try:
+            args = self._entered()
+        except Invalid:
+            args = None
+        if not isinstance(args, dict):
+            return "to its arguments"
+        changes = [
+            f"{name} {one_line(args.get(name), 40)} in place of {one_line(self.args.get(name), 40)}"
+            for name in self.args | args
+            if not same(self.args.get(name), args.get(name))
+        ]
+        # Somebody else may have corrected a masked value, or named another tool.
+        return ", ".join(changes) or ("" if self._retyped else "made earlier")
+
+    def verdict(self) -> ToolDecision:
+        tool = self.call.name
+        if self.earlier.kind and not self.touched:
+            return self.earlier
+        if self.kind not in [kind for kind, _, _ in self.options]:
+            raise Invalid(f"Choose what to do with {tool}.", field=self.name)
+        if self.kind == "respond":
+            if not self.response.strip():
+                raise Invalid(f"Write your response to {tool}.", field=self.name)
+            return ToolDecision("respond", message=self.response)
+        if self.kind != "edit":
+            return ToolDecision(
+                self.kind, message=self.message.strip() if self.takes_message else ""
+            )
+        args = self._entered()
+        if same(args, self.args) and "approve" in self.call.allowed:
+            raise Invalid(
+                f"No argument of {tool} was changed. Change one, or approve.", field=self.name
+            )
+        if self.earlier.kind == "edit":
+            args = restore_masked(args, self.earlier.args, self.source)
+            return ToolDecision("edit", self.earlier.name, args)
+        return ToolDecision("edit", tool, args)
+
+
+class AnswerForm:
+    """`prefix` keeps apart the inputs of several questions on one page.
+
+    It starts from the `earlier` answer, if any. Unless `sends`, only edits are being saved.
+    """
+
+    def __init__(
+        self,
+        interrupt: Interrupt,
+        data: Data,
+        source: Source | None,
+        prefix: str,
+        expected: Expected,
+        named: bool,
+        may_edit: Callable[[str], bool],
+        earlier: Any,
+        sends: bool,
+    ) -> None:
+        self.name, self.source, self.asked = f"{prefix}answer", source, read_calls(interrupt)
+        self.earlier, self.sends = earlier, sends
+        schema = expected.schema if isinstance(expected.schema, dict) else {}
+        self.answers = {
+            f"choice-{at}": answer
+            for at, (_, answer) in enumerate(expected.choices)
+            if not schema_problem(schema, answer)
+        }
+        self.choices = [
+            self._choice(f"choice-{at}", label, answer)
+            for at, (label, answer) in enumerate(expected.choices)
+            if f"choice-{at}" in self.answers
+        ]
+        verdicts = dict(enumerate(self.asked.verdicts(earlier) if self.asked else ()))
+        self.calls = [
+            self._call(f"{prefix}call.{at}", call, verdicts.get(at, ToolDecision("")), may_edit)
+            for at, call in enumerate(self.asked.calls if self.asked else ())
+        ]
+        closed = named or "enum" in schema or schema.get("type") == "boolean"
+        closed = closed and bool(self.choices)
+        held = UNSET if earlier is NO_ANSWER or self.calls else masked(earlier, source)
+        self.fields = None
+        if schema and not (closed or self.calls):
+            self.fields = widget_for(f"{prefix}form", schema, held)
+        if self.fields and self.fields.shape == "either":
+            self.choices = []
+        self.takes_text, self.takes_json = not (schema or closed), not (closed or self.calls)
+        self._initial_kind = self._kind_for(held)
+        self._initial_text = held.replace("\r\n", "\n") if self._initial_kind == "text" else ""
+        example = blank_answer(schema)
+        self._initial_json = to_json(example) if example else ""
+        if held is not UNSET and self._initial_kind in ("form", "json"):
+            self._initial_json = to_json(held)
+        self.kind = data.get(self.name, self._initial_kind)
+        self.text = _text(data, f"{self.name}_text", self._initial_text)
+        self.json = _text(data, f"{self.name}_json", self._initial_json)
+        for call in self.calls:
+            call.bind(data)
+        if self.fields:
+            self.fields.bind(data)
+        self.discard = Discard(f"{prefix}discard", list(self._unsent()), data)
+
+    def _kind_for(self, held: Any) -> str:
+        """The way of answering that is chosen when the page opens."""
+        if held is UNSET:
+            return "form" if self.fields and not self.choices else ""
+        for key, _, _ in self.choices:
+            if same(self.answers[key], self.earlier):
+                return key
+        if self.fields:
+            return "form"
+        if not self.takes_json:
+            return ""
+        return "text" if self.takes_text and isinstance(held, str) else "json"
+
+    def _unsent(self) -> Iterator[str]:
+        for call in self.calls:
+            yield from call.unsent(call.kind if self.sends else "")
+        sent = self.kind if self.sends else ""
+        if sent != "text" and self.text.strip():
+            yield f"the text {_quoted(self.text)}"
+        if sent != "json" and self.json.strip() and self.json != self._initial_json:
+            yield f"the JSON {_quoted(self.json)}"
+        if sent != "form" and self.fields and self.fields.touched:
+            yield "what you entered in the form"
+        written = self.earlier is not NO_ANSWER and self._initial_kind in ("form", "json")
+        if written and sent not in ("form", "json"):
+            yield "the earlier answer"
+
+    def _choice(self, key: str, label: str, answer: Any) -> tuple[str, str, str]:
+        shown = masked(answer, self.source)
+        label = one_line(shown, 60) if label == one_line(answer, 60) else label
+        return key, label, "" if label == shown else to_json(shown)
+
+    def _call(
+        self, name: str, call: Call, earlier: ToolDecision, may_edit: Callable[[str], bool]
+    ) -> CallForm:
+        inbox = bool(self.asked and self.asked.producer == Producer.INBOX)
+        args = masked(earlier.args if earlier.kind == "edit" else call.args, self.source)
+        arguments = (
+            widget_for(f"{name}.args", call.schema, args) if "edit" in call.allowed else None
+        )
+        locked, allowed = [], list(call.allowed)
+        if isinstance(arguments, Group):
+            locked = [key for key in arguments.parts if not may_edit(f"args.{key}")]
+            arguments.parts = {k: part for k, part in arguments.parts.items() if k not in locked}
+            if not arguments.parts and "approve" in allowed:
+                allowed.remove("edit")
+        # By default the middleware only repeats the tool and its arguments.
+        said = call.description.partition(f"\n\nTool: {call.name}\nArgs: ")[0]
+        said = "" if said == "Tool execution requires approval" else said
+        words = _INBOX if inbox else _MIDDLEWARE
+        options = [(kind, *words[kind]) for kind in allowed]
+        description = render(masked_text(said, self.source)) if said else ""
+        return CallForm(
+            name, call, earlier, self.source, description, options, not inbox, arguments, locked
+        )
+
+    @property
+    def touched(self) -> bool:
+        """Whether it is no longer as the page first showed it."""
+        return (
+            (self.kind, self.text, self.json)
+            != (self._initial_kind, self._initial_text, self._initial_json)
+            or bool(self.fields and self.fields.touched)
+            or any(call.touched for call in self.calls)
+        )
+
+    def answer(self) -> Any:
+        """NO_ANSWER if nothing was chosen or is sent. It still has to pass `check_answer`."""
+        if not self.sends:
+            self.discard.require("Saving edits keeps no answer: send the answer too")
+            return NO_ANSWER
+        answer = self._entered()
+        self.discard.require("Choose the answer that sends it")
+        return answer
+
+    def draft(self) -> Any:
+        """The answer for a preview, once it is whole and corrects a tool call."""
+        kinds = {call.kind for call in self.calls}
+        edits = [call for call in self.calls if call.kind == "edit"]
+        if "" in kinds or not edits or not all(call.corrects for call in edits):
+            return NO_ANSWER
+        return self._entered()
+
+    def _entered(self) -> Any:
+        if self.earlier is not NO_ANSWER and not self.touched:
+            return self.earlier
+        if self.kind == "text":
+            return self.text
+        if self.kind == "json":
+            return self._restored(parse_json(self.json, "The answer", self.name))
+        if self.kind == "form" and self.fields:
+            return self._restored(self.fields.value())
+        if self.kind in self.answers:
+            return self.answers[self.kind]
+        if self.kind:
+            raise Invalid("That is not one of the answers on offer.", field=self.name)
+        if self.asked:
+            return self.asked.answer([call.verdict() for call in self.calls])
+        return NO_ANSWER
+
+    def _restored(self, answer: Any) -> Any:
+        if self.earlier is NO_ANSWER:
+            return answer
+        return restore_masked(answer, self.earlier, self.source)
+
+    def as_typed(self) -> Any:
+        """What was entered, to show back when the form is of no more use."""
+        try:
+            answer = self._entered() if self.touched else NO_ANSWER
+        except Invalid:
+            return {"text": self.text, "json": self.json}.get(self.kind)
+        return None if answer is NO_ANSWER else masked(answer, self.source)
+
+
+def answer_form(
+    interrupt: Interrupt,
+    data: Data | None = None,
+    *,
+    source: Source | None = None,
+    prefix: str = "",
+    node: str = "",
+    named: Expected | None = None,
+    may_edit: Callable[[str], bool] = lambda name: True,
+    earlier: Any = NO_ANSWER,
+    sends: bool = True,
+) -> AnswerForm:
+    """Render it inside a form, as `answer`, with `timetravel/reviews/_answer.html`."""
+    expected = named or expected_answer(interrupt, node)
+    return AnswerForm(
+        interrupt, data or {}, source, prefix, expected, bool(named), may_edit, earlier, sends
+    )
+
+
+# MERGED: A review's question, as a person reads it.
+
+
+class QuestionDisplay:
+    def __init__(self, situation: ReviewContext) -> None:
+        self.situation, self.review = situation, situation.review
+        self._value = masked(self.review.interrupt.value, situation.thread.source)
+
+    @property
+    def prompt(self) -> str:
+        return "" if self.situation.calls else prompt_of(unwrap(self._value))
+
+    @property
+    def payload(self) -> Any:
+        """What it holds besides the sentence that is its heading."""
+        value = unwrap(self._value)
+        if isinstance(value, dict):
+            return {
+                key: item for key, item in value.items() if item is not prompt_of(value)
+            } or None
+        return None if isinstance(value, str) else self._value
+
+    @cached_property
+    def cautions(self) -> list[str]:
+        return cautions_of(self.situation) if self.review.status in Review.WAITING else []
+
+
+# MERGED: An answer to tool calls, in words.
+
+
+@dataclass(frozen=True, slots=True)
+class Said:
+    tool: str
+    kind: str
+    message: str
+    changes: list[Change]
+
+
+def describe_tool_decisions(asked: Calls | None, answer: Any) -> list[Said]:
+    found = []
+    for call, verdict in zip(asked.calls, asked.verdicts(answer), strict=False) if asked else ():
+        names = asked.changed(call, verdict) if asked else []
+        before, after = ({n: a[n] for n in names if n in a} for a in (call.args, verdict.args))
+        tool = call.name if verdict.name == call.name else f"{verdict.name} in place of {call.name}"
+        found.append(Said(tool, verdict.kind, verdict.message, diff_fields(before, after)))
+    return found

@@ -1,0 +1,142 @@
+"""The review page's form: an answer, edits and a reason, kept as typed until they are accepted."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from timetravel.accounts.masking import restore_masked
+from timetravel.errors import Conflict
+from timetravel.formats.diffs import diff_fields
+from timetravel.models import Decision, Review
+from timetravel.reviews.attempts import CHANGED, Earlier, as_earlier
+from timetravel.reviews.context import ReviewContext
+from timetravel.reviews.policies import may_edit
+from timetravel.reviews.validation import NO_ANSWER, Proposal
+
+from .answers import AnswerForm, answer_form, describe_tool_decisions
+from .inputs import UNTOUCHED, Input
+from .widgets import inputs_for, typed_like, with_edits
+
+
+def answer_form_for(
+    situation: ReviewContext, data: Mapping[str, Any], earlier: Earlier | None, prefix: str = ""
+) -> AnswerForm:
+    return answer_form(
+        situation.review.interrupt,
+        data,
+        source=situation.thread.source,
+        prefix=prefix,
+        node=situation.review.node,
+        named=situation.expected if situation.buttons else None,
+        may_edit=partial(may_edit, situation.review),
+        earlier=earlier.proposal.answer if earlier else NO_ANSWER,
+        sends=data.get("action") != Decision.Action.SAVE,
+    )
+
+
+class DecisionForm:
+    """It starts from the `earlier` decision, whose edits it sends too unless they are changed."""
+
+    def __init__(
+        self,
+        situation: ReviewContext,
+        data: Mapping[str, Any] | None = None,
+        earlier: Earlier | None = None,
+    ) -> None:
+        data, source = data or {}, situation.thread.source
+        allowed = partial(may_edit, situation.review)
+        self._source, self._start = source, earlier.proposal if earlier else Proposal()
+        self.asks = situation.review.kind == Review.Kind.INTERRUPT
+        self.answer = answer_form_for(situation, data, earlier) if self.asks else None
+        self.reason = data.get("reason", "").replace("\r\n", "\n")
+        fields = with_edits(situation.fields, self._start.edits)
+        argument = with_edits(situation.argument, self._start.argument_edits)
+        self.inputs = inputs_for("edits", fields, data, source, allowed)
+        self.argument = inputs_for("argument_edits", argument, data, source, allowed)
+
+    @property
+    def editable(self) -> bool:
+        return any(found.kind != "locked" for found in (*self.inputs, *self.argument))
+
+    @property
+    def _retyped(self) -> bool:
+        return any(found.touched for found in (*self.inputs, *self.argument))
+
+    @property
+    def edited(self) -> bool:
+        return self._retyped or self._start.edited
+
+    @property
+    def touched(self) -> bool:
+        return self._retyped or bool(self.answer and self.answer.touched)
+
+    def draft(self) -> Proposal:
+        """For a preview, while the answer may be half written."""
+        answer = self.answer.draft() if self.answer else NO_ANSWER
+        return self._proposal(Decision.Action.RESUME, answer, self._start)
+
+    def proposal(self, action: str) -> Proposal:
+        if action == Decision.Action.REJECT:
+            return self._proposal(action, NO_ANSWER, Proposal())
+        return self._proposal(
+            action, self.answer.answer() if self.answer else NO_ANSWER, self._start
+        )
+
+    def _proposal(self, action: str, answer: Any, start: Proposal) -> Proposal:
+        edits = self._edits(self.inputs, start.edits)
+        return Proposal(action, answer, edits, self._edits(self.argument, start.argument_edits))
+
+    def _edits(self, inputs: list[Input], earlier: dict[str, Any]) -> dict[str, Any]:
+        values = {found.label: found.value() for found in inputs}
+        typed = {name: value for name, value in values.items() if value is not UNTOUCHED}
+        again = {name: typed[name] for name in typed.keys() & earlier.keys()}
+        return earlier | typed | dict(restore_masked(again, earlier, self._source))
+
+    def as_typed(self) -> dict[str, Any]:
+        """What the person entered, for showing back to them when the form itself is of no use."""
+        inputs = [
+            part for found in (*self.inputs, *self.argument) for part in found.parts or [found]
+        ]
+        said = {"answer": self.answer and self.answer.as_typed(), "reason": self.reason}
+        edited = {found.label: found.as_typed() for found in inputs if found.touched}
+        return edited | {name: text for name, text in said.items() if text not in (None, "")}
+
+
+# MERGED: A first approval or an earlier attempt, as the pages show it and their forms name it.
+
+
+def named_in(data: Mapping[str, Any], review: Review, prefix: str = "") -> Earlier | None:
+    """What a submitted form started from, whether or not that still stands."""
+    for kind, records in (("approval", review.approvals), ("attempt", review.decisions)):
+        if key := data.get(prefix + kind):
+            for record in records.all():
+                if str(record.pk) == key:
+                    return as_earlier(record, review)
+            raise Conflict(CHANGED)
+    return None
+
+
+def described(situation: ReviewContext, earlier: Earlier | None) -> dict[str, Any] | None:
+    """For `reviews/_correction.html`."""
+    if earlier is None:
+        return None
+    proposal = earlier.proposal
+    return effect_of(situation, proposal.edits, proposal.argument_edits) | {
+        "kind": earlier.kind,
+        "name": earlier.name,
+        "record": earlier.record,
+        "answers": proposal.answer is not NO_ANSWER,
+        "verdicts": describe_tool_decisions(situation.calls, proposal.answer),
+    }
+
+
+def effect_of(
+    situation: ReviewContext, edits: dict[str, Any], sent: dict[str, Any]
+) -> dict[str, Any]:
+    before, argument = situation.state.values, {n: f.value for n, f in situation.argument.items()}
+    after = before | typed_like(before, edits)
+    return {
+        "changes": diff_fields(before, after),
+        "argument_changes": diff_fields(argument, argument | typed_like(argument, sent)),
+        "after": after,
+    }

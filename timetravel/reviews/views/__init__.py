@@ -1,0 +1,1 @@
+"""The queue page, and the page of one review."""

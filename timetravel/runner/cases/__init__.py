@@ -1,0 +1,1 @@
+"""Running and judging the cases of a regression suite."""

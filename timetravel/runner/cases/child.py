@@ -1,0 +1,158 @@
+"""The process that runs cases. It has no archive and no store, and is killed at a timeout."""
+
+import json
+import os
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any
+
+from langgraph._internal._serde import build_serde_allowlist
+from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
+from langgraph.graph.state import CompiledStateGraph
+
+from timetravel.errors import Invalid
+from timetravel.formats import channels
+from timetravel.formats.history import RowHistory, inherited_writes, open_levels
+from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
+from timetravel.runner.child import Relay, WorkerLink, serve
+from timetravel.runner.context import open_to_read
+from timetravel.runner.description import describe
+from timetravel.runner.fields import editable_fields, levels
+from timetravel.runner.fork import run_fork
+from timetravel.runner.loader import Graph, LoadedGraph
+from timetravel.runner.protocol.cases import job_of
+from timetravel.runner.protocol.forks import GUARDED, SAFE, BlockedCall, ForkJob, names_node
+from timetravel.runner.protocol.setup import SETUP
+
+from .portable import classes_in
+from .results import Observation
+from .trace import Lineage, Trace, trace_from, written_values
+
+
+async def run_case(
+    loaded: LoadedGraph, link: WorkerLink, case: dict[str, Any], allowed: list[str] | None
+) -> Observation:
+    """With `allowed`, the case is from a file, and names no other class that is not safe."""
+    job, saved = job_of(case), list[Row]()
+    async with AsyncExitStack() as stack:
+        graph = await open_to_read(loaded, job.as_origin(), stack)
+        if allowed is not None:
+            _require_allowed(graph, case, allowed)
+        unknown = _unknown_names(graph, case)
+
+    def keep(_: str, offers: list[tuple[Row, bool]]) -> None:
+        saved.extend(row for row, _ in offers)
+
+    outcome = await run_fork(loaded, job, link, partial(Relay, keep, job.thread_id))
+    shared = ("traceback", "first_values", "values", "effects", "notes", "code", "left_running")
+    seen = Observation(**{name: getattr(outcome, name) for name in shared})
+    seen.unclassified, seen.unsure_context = outcome.unclassified, outcome.unsure_context
+    seen.needs_setup = bool(outcome.unclassified) or outcome.field == SETUP
+    assert job.start is not None
+    seen.visited, seen.not_entered = outcome.path, outcome.not_entered
+    start = RowHistory(job.checkpoints, ()).outline(job.start)
+    if start and start.sends and any(f["kind"] in ("empty", "missing") for f in case["faults"]):
+        seen.notes.append("The next nodes were sent their own arguments, which have no fault.")
+    if outcome.holds:
+        seen.problem = " ".join(dict.fromkeys(map(_held, outcome.holds)))
+    elif outcome.status == "refused" or outcome.ending == "step_limit":
+        seen.problem = outcome.error
+    else:
+        seen.error = outcome.error
+        _trace(seen, job, job.start, saved, outcome.ending or "error")
+        seen.problem = _vacuous(unknown, seen)
+    return seen
+
+
+def _trace(seen: Observation, job: ForkJob, start: Key, saved: list[Row], ending: str) -> None:
+    new = [row for row in saved if isinstance(row, CheckpointRow)]
+    # A DeltaChannel's value is rebuilt from the writes before the start too.
+    past = RowHistory(job.checkpoints, job.writes)
+    around = open_levels(past, start)
+    writes = [write for key in past.rows for write in inherited_writes(past, around, key)]
+    writes += [row for row in saved if isinstance(row, WriteRow)]
+    history = RowHistory([*job.checkpoints, *new], writes)
+    outlines = [outline for row in new if (outline := history.outline(row.key))]
+    links = [Lineage(outline.key, outline.parent, outline.enclosing) for outline in outlines]
+    first = next(link.key for link in links if link.parent == start)
+    trace: Trace = trace_from(history, links, first)
+    trace.ending, seen.trace = ending, trace
+    if not start.ns and history.next_nodes(first) == [channels.START]:
+        # A turn's own input is part of what it started with.
+        applied = next((link.key for link in links if link.parent == first), first)
+        seen.first_values |= written_values(history, applied)
+
+
+def _held(hold: BlockedCall) -> str:
+    if hold.reason == "unclassified":
+        return f"The node {hold.name} is neither safe nor guarded, so it did not run."
+    if hold.kind == "tool":
+        cure = f"add it to safe_tools under [experiments], or set {SAFE} in its metadata"
+    else:
+        cure = (
+            f"say so on the graph's set-up page, drop its {GUARDED} mark, or take it out of "
+            "guarded_nodes and save the case again"
+        )
+    why, reuse = "the original run has no result of it", ""
+    if hold.has_recording:
+        why = "its arguments differ from the recorded ones"
+        if hold.cannot_compare:
+            why = "a checkpoint does not keep the arguments of an @task to compare"
+        reuse = " Or let the case reuse recorded results whatever the arguments (reuse_recorded)."
+    return (
+        f"The {hold.kind} {hold.name} is guarded and {why}, so it was not called. "
+        f"Give it a result in the case or, if it is safe to call, {cure}.{reuse}"
+    )
+
+
+def _unknown_names(graph: Graph, case: dict[str, Any]) -> list[dict[str, Any]]:
+    """The expectations that name a node or a field which the code no longer has."""
+    nodes = [f"{at}|{n}".removeprefix("|") for at, g in levels(graph).items() for n in g.nodes]
+    fields = editable_fields(graph) if isinstance(graph, CompiledStateGraph) else {}
+
+    def is_lost(entry: dict[str, Any]) -> bool:
+        if entry["kind"] == "avoids":
+            return not any(names_node([entry["node"]], path) for path in nodes)
+        if entry["kind"] == "unchanged" and fields and channels.ROOT not in fields:
+            return not {entry["field"], entry["field"].partition(".")[0]} & fields.keys()
+        return False
+
+    return list(filter(is_lost, case["expectations"]))
+
+
+def _vacuous(unknown: list[dict[str, Any]], seen: Observation) -> str:
+    """After a renaming, "avoids" and "unchanged" would hold for ever."""
+    for entry in unknown:
+        if not any(names_node([entry.get("node", "")], path) for path in seen.visited):
+            what = "node" if "node" in entry else "field"
+            return f"The graph has no {what} {json.dumps(entry[what])}, which the case names."
+    return ""
+
+
+def _require_allowed(graph: Graph, case: dict[str, Any], allowed: list[str]) -> None:
+    """LangGraph's strict rule, applied before anything is loaded, whatever its serializer is."""
+    safe = set(SAFE_MSGPACK_TYPES)
+    for level in levels(graph).values():
+        schemas = [getattr(level, "context_schema", None)]
+        if isinstance(level, CompiledStateGraph):
+            schemas += level.builder.schemas
+        safe |= build_serde_allowlist(schemas=list(filter(None, schemas)), channels=level.channels)
+    own = getattr(getattr(graph.checkpointer, "serde", None), "_allowed_msgpack_modules", None)
+    safe |= own if isinstance(own, set) else set()
+    names = {":".join(parts) for parts in safe} | set(allowed)
+    if name := next((name for name in classes_in(case["stored"]) if name not in names), ""):
+        raise Invalid(
+            f"The file names the class {name[:200]}, which is neither among LangGraph's safe types "
+            "nor in the graph's schema. If you trust it, pass it to --allow-class."
+        )
+
+
+async def _perform(link: WorkerLink, loaded: LoadedGraph, verb: str, *arguments: Any) -> Any:
+    return await (
+        describe(loaded, *arguments) if verb == "describe" else run_case(loaded, link, *arguments)
+    )
+
+
+def main() -> None:
+    os.nice(5)  # a decision on a live thread comes first
+    serve(_perform)

@@ -1,0 +1,57 @@
+"""Which experiment the running code is in. Importing this loads no graph."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Ambient(Generic[T]):
+    """A context variable that a thread started by a node, which inherits no context, also sees.
+
+    That is safe because a process that runs experiments runs nothing else meanwhile.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._variable: ContextVar[T | None] = ContextVar(name, default=None)
+        self._active: list[T] = []
+
+    def get(self) -> T | None:
+        return self._variable.get() or next(reversed(self._active), None)
+
+    @contextmanager
+    def holding(self, value: T) -> Iterator[None]:
+        token = self._variable.set(value)
+        self._active.append(value)
+        try:
+            yield
+        finally:
+            self._active.remove(value)
+            self._variable.reset(token)
+
+
+@dataclass(frozen=True, slots=True)
+class CurrentExperiment:
+    name: str
+    thread_id: str
+    origin_thread_id: str  # of the real thread that it was forked from
+
+
+experiment: Ambient[CurrentExperiment] = Ambient("timetravel_experiment")
+
+
+# MERGED: How a node or a tool can tell that it is running in an experiment.
+
+__all__ = ["CurrentExperiment", "current_experiment", "in_experiment"]
+
+
+def current_experiment() -> CurrentExperiment | None:
+    """The replay, fork or suite case that this code is running in. None in a real run."""
+    return experiment.get()
+
+
+def in_experiment() -> bool:
+    return current_experiment() is not None

@@ -1,0 +1,371 @@
+"""Giving each answer to the tool call that asked for it, where one task makes several calls.
+
+A ToolNode runs a message's calls side by side in one task. LangGraph hands that task's answers to
+whichever call reaches `interrupt()` first, and runs every call again after each answer. Here each
+call sees only its own answers, and a call that has finished is not made again.
+
+Which call asked what, and each result, is noted in the store beside the task's own writes, under
+task IDs that LangGraph does not know and so ignores.
+"""
+
+import hashlib
+import json
+import threading
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import count
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.runnables.config import ensure_config, var_child_runnable_config
+from langgraph._internal._constants import (
+    CONF,
+    CONFIG_KEY_CHECKPOINT_NS,
+    CONFIG_KEY_CHECKPOINTER,
+    CONFIG_KEY_SCRATCHPAD,
+    CONFIG_KEY_SEND,
+    CONFIG_KEY_TASK_ID,
+)
+from langgraph.errors import GraphInterrupt, is_invalid_resume
+from langgraph.prebuilt import ToolNode
+from langgraph.types import Interrupt, _interrupt_id
+
+from timetravel.formats.channels import CALL_NOTES, RESUME
+from timetravel.formats.messages import result_in
+from timetravel.formats.rows import Key
+from timetravel.formats.values import plain
+
+from .checkpoints import ThreadReader, address
+from .pauses import Paused
+from .values import shown
+
+LEDGERS = "__timetravel_ledgers"  # in `configurable`: a `Ledger` for each task ID
+_BATCH = "__timetravel_batch"
+_NOBODY = ""  # the owner of an answer that no call was given
+_COUNTERS = ("call_counter", "subgraph_counter")
+_NOT_PLACED = (
+    "No tool call asked this question when the step ran again, so none was given the answer. "
+    "The thread now waits at the question as it is asked today."
+)
+_TOO_LATE = "The tool call had already finished on an earlier answer, so it was not made again."
+
+Note = dict[str, Any]
+_current_call: ContextVar[str] = ContextVar("timetravel_current_call", default="")
+
+
+@dataclass(slots=True)
+class Ledger:
+    """What is known about one paused task. `number` and `digest` are of its latest question."""
+
+    place: Any  # the config of its checkpoint
+    path: str
+    notes: list[Note]
+    number: int = -1
+    digest: str = ""
+    decided: bool = False  # whether this run brings the answer to that question
+    in_use: bool = False
+    warnings: list[str] = field(default_factory=list)
+    by_hand: dict[str, ToolMessage] = field(default_factory=dict)  # replies, by their call's ID
+
+    def owners(self) -> dict[int, str]:
+        """The call that asked each question, by its number."""
+        found = defaultdict(set)
+        for note in self.notes:
+            replaced = note.get("number") == self.number and note["digest"] != self.digest
+            if "number" in note and not replaced:
+                found[note["number"]].add(note["call"])
+        return {n: calls.pop() if len(calls) == 1 else _NOBODY for n, calls in found.items()}
+
+
+async def read_ledgers(
+    scratch: ThreadReader, paused: Paused, heads: dict[str, str], renamed: dict[str, str]
+) -> dict[str, Ledger]:
+    """For each task that has asked something itself. `heads` and `renamed` follow any edit."""
+    ledgers = {}
+    for key in paused.standing.heads:
+        head = Key(key.ns, heads[key.ns])
+        notes = [note for _, channel, note in await scratch.writes(head) if channel == CALL_NOTES]
+        for task in paused.history.tasks(key):
+            own = [note for note in notes if note["task"] == task.path]
+            ledger = Ledger(address(scratch.thread_id, *head), task.path, own)
+            for question in paused.standing.questions:
+                if question.task is task:
+                    ledger.number = question.number
+                    ledger.digest = _digest(plain(question.interrupt.value))
+                    ledger.decided = question is paused.question
+            if task.id and not task.finished and (own or ledger.digest):
+                ledgers[renamed.get(task.id, task.id)] = ledger
+    if ledgers:
+        _install()
+    return ledgers
+
+
+async def noted_replies(
+    scratch: ThreadReader, key: Key, path: str | None = None
+) -> list[ToolMessage]:
+    """The replies of calls that finished in a task that did not, or in any task at this step."""
+    notes = [note for _, channel, note in await scratch.writes(key) if channel == CALL_NOTES]
+    results = [result_in(note) for note in notes if path in (None, note["task"])]
+    return [result for result in results if isinstance(result, ToolMessage)]
+
+
+def _digest(question: Any) -> str:
+    return hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()
+
+
+class _Batch:
+    """One run of a ToolNode's calls. It goes round again whenever an answer finds its call."""
+
+    def __init__(self, ledger: Ledger, calls: list[Any], config: Any) -> None:
+        self.ledger, self._values = ledger, config[CONF]
+        self.config: Any = {**config, CONF: {**config[CONF], _BATCH: self}}
+        self.saver = config[CONF][CONFIG_KEY_CHECKPOINTER]
+        self._pad = config[CONF][CONFIG_KEY_SCRATCHPAD]
+        self._calls, self._keys = calls, _keys_of(calls)
+        self._owners = ledger.owners()
+        self._results = {n["call"]: result_in(n) for n in ledger.notes if "result" in n}
+        self._asking: dict[str, Interrupt[Any]] = {}
+        self._passing: dict[str, list[Interrupt[Any]]] = {}  # the questions of a call's subgraph
+        self._notes: list[Note] = []
+        self._lock = threading.Lock()
+        self._drawn: dict[str, list[int]] = {}
+        for note in ledger.notes:
+            for name, numbers in note["drawn"].items():
+                self._drawn[name] = max(numbers, self._drawn.get(name, []), key=len)
+        self._draws: Counter[str] = Counter()
+        # The node may have asked questions of its own, or called subgraphs, before this.
+        self._first = self._pad.interrupt_counter()
+        self._pad.interrupt_counter._counter = count(self._first).__next__
+        for name in _COUNTERS:
+            counter = getattr(self._pad, name)
+            counter._counter = partial(self._draw, name, counter())
+        if ledger.decided and self._owners.get(ledger.number) in self._results:
+            ledger.warnings.append(_TOO_LATE)
+
+    def _draw(self, counter: str, lowest: int) -> int:
+        """LangGraph finds an @task's or a subgraph's state by number. Each call keeps its own."""
+        with self._lock:
+            name = f"{counter} {_current_call.get()}"
+            own = self._drawn.setdefault(name, [])
+            if self._draws[name] == len(own):
+                taken = {n for k, ns in self._drawn.items() if k.startswith(counter) for n in ns}
+                own.append(next(n for n in count(lowest) if n not in taken))
+            self._draws[name] += 1
+            return own[self._draws[name] - 1]
+
+    def _key(self, call: Any) -> str:
+        return self._keys.get(id(call)) or f"{call['id']} 1"  # a subclass may copy its calls
+
+    def outcome(self, call: Any) -> Any:
+        """The call's result, a stand-in while it waits, or None if it is to be made."""
+        key = self._key(call)
+        if key in self._asking or key in self._passing:
+            return ToolMessage("", tool_call_id=call["id"] or "")
+        return self._results.get(key)
+
+    @contextmanager
+    def making(self, call: Any, runtime: Any) -> Iterator[Any]:
+        """The tool's runtime, with the call's own answers. A question ends the block quietly."""
+        key = self._key(call)
+        numbers = sorted(n for n, owner in self._owners.items() if owner == key)
+        answers = [self._pad.resume[n] for n in numbers if n < len(self._pad.resume)]
+        pad = replace(
+            self._pad,
+            resume=answers,
+            interrupt_counter=count().__next__,
+            get_null_resume=lambda consume=False: None,
+        )
+        values = {name: v for name, v in runtime.config[CONF].items() if name != _BATCH}
+        values |= {CONFIG_KEY_SCRATCHPAD: pad, CONFIG_KEY_SEND: self._send}
+        config: Any = {**runtime.config, CONF: values}
+        for counter in _COUNTERS:
+            self._draws[f"{counter} {key}"] = 0
+        config_token, call_token = var_child_runnable_config.set(config), _current_call.set(key)
+        try:
+            yield replace(runtime, config=config)
+        except GraphInterrupt as pause:
+            asked = list(pause.args[0])
+            if [question.id for question in asked] == [self._question_id(len(answers))]:
+                self._asking[key] = asked[0]
+                self._note(call=key, waits_after=len(answers))
+            else:
+                self._passing[key] = asked
+        finally:
+            var_child_runnable_config.reset(config_token)
+            _current_call.reset(call_token)
+
+    def _send(self, writes: Any) -> None:
+        """A call knows only its own answers, and must not store them as the task's."""
+        self._values[CONFIG_KEY_SEND]([write for write in writes if write[0] != RESUME])
+
+    def _question_id(self, answered: int) -> str:
+        return _interrupt_id(self._values[CONFIG_KEY_CHECKPOINT_NS], answered)
+
+    def finished(self, node: ToolNode, call: Any, result: Any) -> None:
+        key = self._key(call)
+        self._results[key] = result
+        self._note(call=key, result={node._messages_key: [result]})
+
+    def _note(self, **parts: Any) -> None:
+        with self._lock:
+            drawn = {name: list(numbers) for name, numbers in self._drawn.items()}
+            note = {"task": self.ledger.path, "drawn": drawn, **parts}
+            self._notes.append(note)
+            self.ledger.notes.append(note)  # for a retry policy's next attempt
+
+    def unsaved(self) -> list[tuple[Any, ...]]:
+        """The arguments of `put_writes` for each new note."""
+        with self._lock:
+            notes, self._notes = self._notes, []
+        writes = []
+        for note in notes:
+            parts = ("task", "call", "number", "digest", "waits_after")
+            name = repr([note.get(part) for part in parts])
+            task_id = str(uuid.uuid5(uuid.NAMESPACE_OID, name))
+            writes.append((self.ledger.place, [(CALL_NOTES, note)], task_id))
+        return writes
+
+    @property
+    def _askers(self) -> list[str]:
+        return [key for key in self._keys.values() if key in self._asking]
+
+    def advance(self) -> bool:
+        """After a round: whether an answer found its call, which must then be made again."""
+        ledger, askers = self.ledger, self._askers
+        unplaced = [n for n in range(self._first, len(self._pad.resume)) if n not in self._owners]
+        earlier = [number for number in unplaced if number != ledger.number]
+        alike = [key for key in askers if _digest(shown(self._asking[key].value)) == ledger.digest]
+        if ledger.number in unplaced and alike:
+            # Calls that ask the very same are answered in their order.
+            return self._give(ledger.number, alike[min(len(earlier), len(alike) - 1)])
+        if earlier and len(askers) == 1:
+            # The application gave this answer, and only one call can have had it.
+            return self._give(earlier[0], askers[0])
+        if askers:
+            for number in unplaced:
+                self._give(number, _NOBODY)
+            if ledger.decided and ledger.number in unplaced:
+                ledger.warnings.append(_NOT_PLACED)
+            digest = _digest(shown(self._asking[askers[0]].value))
+            self._note(call=askers[0], number=len(self._pad.resume), digest=digest)
+        return False
+
+    def _give(self, number: int, key: str) -> bool:
+        self._owners[number] = key
+        self._asking.pop(key, None)
+        digest = self.ledger.digest if number == self.ledger.number else ""
+        self._note(call=key, number=number, digest=digest)
+        return True
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Stores the task's answers as `interrupt()` would, and then asks the next question."""
+        self.ledger.in_use, answers = True, self._pad.resume
+        try:
+            yield
+        except Exception as error:
+            if answers and not is_invalid_resume(error):
+                self._values[CONFIG_KEY_SEND]([(RESUME, answers)])
+            raise
+        finally:
+            self.ledger.in_use = False
+        used = [number + 1 for number in self._owners if number < len(answers)]
+        self._pad.interrupt_counter._counter = count(max([self._first, *used])).__next__
+        if answers:
+            self._values[CONFIG_KEY_SEND]([(RESUME, answers)])
+        if askers := self._askers:
+            asked = replace(self._asking[askers[0]], id=self._question_id(len(answers)))
+            raise GraphInterrupt([asked])
+        if self._passing:
+            raise GraphInterrupt(next(iter(self._passing.values())))
+
+
+def _keys_of(calls: list[Any]) -> dict[int, str]:
+    """A name for each call object, in order. Some models repeat an ID, or give none."""
+    seen: Counter[str] = Counter()
+    keys = {}
+    for call in calls:
+        seen[call["id"]] += 1
+        keys[id(call)] = f"{call['id']} {seen[call['id']]}"
+    return keys
+
+
+def _batch_for(node: ToolNode, given: Any, config: Any) -> _Batch | None:
+    values = ensure_config(config).get(CONF, {})
+    ledger = values.get(LEDGERS, {}).get(values.get(CONFIG_KEY_TASK_ID))
+    if ledger is None or ledger.in_use:
+        return None
+    calls, _ = node._parse_input(given)
+    if len(calls) < 2 and not ledger.notes:
+        return None
+    return _Batch(ledger, calls, ensure_config(config))
+
+
+@cache
+def _install() -> None:
+    """The hooks are on the class, as a node may build its ToolNode as it runs.
+
+    They do nothing in a run whose config holds no ledger.
+    """
+    invoke, ainvoke = ToolNode.invoke, ToolNode.ainvoke
+    run_one, arun_one = ToolNode._run_one, ToolNode._arun_one
+
+    def run_all(node: ToolNode, input: Any, config: Any = None, **options: Any) -> Any:
+        if (batch := _batch_for(node, input, config)) is None:
+            return invoke(node, input, config, **options)
+        with batch.running():
+            again = True
+            while again:
+                output = invoke(node, input, batch.config, **options)
+                again = batch.advance()
+                for write in batch.unsaved():
+                    batch.saver.put_writes(*write)
+        return output
+
+    async def arun_all(node: ToolNode, input: Any, config: Any = None, **options: Any) -> Any:
+        if (batch := _batch_for(node, input, config)) is None:
+            return await ainvoke(node, input, config, **options)
+        with batch.running():
+            again = True
+            while again:
+                output = await ainvoke(node, input, batch.config, **options)
+                again = batch.advance()
+                for write in batch.unsaved():
+                    await batch.saver.aput_writes(*write)
+        return output
+
+    def run_call(node: ToolNode, call: Any, kind: Any, runtime: Any) -> Any:
+        if (batch := runtime.config.get(CONF, {}).get(_BATCH)) is None:
+            return run_one(node, call, kind, runtime)
+        if batch.outcome(call) is None:
+            with batch.making(call, runtime) as own:
+                given = batch.ledger.by_hand.get(call["id"])
+                batch.finished(node, call, given or run_one(node, call, kind, own))
+            for write in batch.unsaved():
+                batch.saver.put_writes(*write)
+        return batch.outcome(call)
+
+    async def arun_call(node: ToolNode, call: Any, kind: Any, runtime: Any) -> Any:
+        if (batch := runtime.config.get(CONF, {}).get(_BATCH)) is None:
+            return await arun_one(node, call, kind, runtime)
+        if batch.outcome(call) is None:
+            with batch.making(call, runtime) as own:
+                given = batch.ledger.by_hand.get(call["id"])
+                batch.finished(node, call, given or await arun_one(node, call, kind, own))
+            for write in batch.unsaved():
+                await batch.saver.aput_writes(*write)
+        return batch.outcome(call)
+
+    hooks: dict[str, Callable[..., Any]] = {
+        "invoke": run_all,
+        "ainvoke": arun_all,
+        "_run_one": run_call,
+        "_arun_one": arun_call,
+    }
+    for name, hook in hooks.items():
+        setattr(ToolNode, name, hook)

@@ -1,0 +1,114 @@
+"""Finding the reviewed question or breakpoint in a job's rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from timetravel.errors import Invalid
+from timetravel.formats.history import History
+from timetravel.formats.outline import Outline
+from timetravel.formats.rows import CheckpointRow, Key, WriteRow
+from timetravel.formats.status import Question, Standing, read_standing
+from timetravel.formats.tasks import Task
+from timetravel.runner.protocol.jobs import DecideJob
+
+MOVED = "The thread has moved on since it was reviewed: reload it and decide again."
+
+
+class JobHistory(History):
+    def __init__(self, job: DecideJob) -> None:
+        super().__init__({})
+        self._job = job
+        self._rows = {row.key: row for row in job.checkpoints}
+        self.heads = [self._head(Key(*head)) for head in job.heads.items()]
+        for outline in self.heads:
+            self.shape(outline.key.ns).learn(outline)
+
+    def _head(self, key: Key) -> Outline:
+        if (outline := self.outline(key)) is None:
+            raise Invalid(MOVED)
+        if outline.problem:
+            raise Invalid(f"The thread cannot be continued, as it is {outline.problem.reason}.")
+        if outline.version < 4:
+            raise Invalid(
+                f"The thread is in checkpoint format {outline.version}, and its application could "
+                "not read it after a write from here: continue it there, or upgrade its LangGraph."
+            )
+        if self._rows[key].body.codec == "json":
+            raise Invalid("LangGraph.js wrote this thread: continue it from its application.")
+        return outline
+
+    def row(self, key: Key) -> CheckpointRow | None:
+        return self._rows.get(key)
+
+    def writes(self, key: Key) -> Sequence[WriteRow]:
+        return [write for write in self._job.writes if write.key == key]
+
+    def subgraph_heads(self, key: Key) -> list[Key]:
+        return [head.key for head in self.heads if head.enclosing == key]
+
+
+@dataclass(frozen=True, slots=True)
+class Paused:
+    """A job whose pause is still in its rows. `question` is None at a breakpoint."""
+
+    job: DecideJob
+    history: JobHistory
+    standing: Standing
+    key: Key
+    question: Question | None
+
+    @property
+    def tasks(self) -> list[Task]:
+        return self.history.tasks(self.key)
+
+    @property
+    def released(self) -> list[Task]:
+        """The tasks that the decision is about."""
+        return [self.question.task] if self.question else [t for t in self.tasks if t.scheduled]
+
+
+class _Unreviewed(Paused):
+    """A head at which nothing is decided, so every task keeps its answers and its error."""
+
+    __slots__ = ()
+
+    @property
+    def released(self) -> list[Task]:
+        return []
+
+
+def find_head(job: DecideJob) -> Paused:
+    """The head that the job names, whether or not anything waits there."""
+    key = Key(job.pause.ns, job.pause.checkpoint_id)
+    if "" not in job.heads or job.heads.get(key.ns) != key.checkpoint_id:
+        raise Invalid(MOVED)
+    history = JobHistory(job)
+    standing = read_standing(history, Key("", job.heads[""]))
+    if key not in standing.heads:
+        raise Invalid(MOVED)
+    return _Unreviewed(job, history, standing, key, None)
+
+
+def find_pause(job: DecideJob) -> Paused:
+    pause, head = job.pause, find_head(job)
+    history, standing, key = head.history, head.standing, head.key
+    if pause.kind == "breakpoint":
+        _require_breakpoint(history, key)
+        return Paused(job, history, standing, key, None)
+    reviewed = (key, pause.interrupt_id, pause.number, pause.digest, pause.crashed)
+    for asked in standing.questions:
+        found = (asked.key, asked.interrupt.id, asked.number, asked.interrupt.digest, asked.crashed)
+        if found == reviewed:
+            return Paused(job, history, standing, key, asked)
+    raise Invalid("The question is no longer the one reviewed: reload the thread and decide again.")
+
+
+def _require_breakpoint(history: JobHistory, key: Key) -> None:
+    """Nothing has started here, or what did start has raised and so may be tried again."""
+    tasks = [task for task in history.tasks(key) if task.scheduled]
+    unfinished = [task for task in tasks if not task.finished]
+    retry = any(task.error is not None for task in unfinished)
+    started = any(task.writes for task in tasks) or history.subgraph_heads(key)
+    asking = any(task.interrupts for task in unfinished)
+    if not unfinished or asking or (started and not retry):
+        raise Invalid("The run has already passed this breakpoint: reload the thread.")

@@ -1,0 +1,1 @@
+"""The jobs and results that pass between the server and the runner. They load no graph."""

@@ -1,0 +1,290 @@
+"""What the executor asks of graph code, and what it gets back. Importing this loads no graph."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, Protocol
+
+from timetravel.errors import Invalid
+from timetravel.formats import wire
+from timetravel.formats.rows import CheckpointRow, Key, WriteRow
+from timetravel.formats.store_claims import Claimant
+from timetravel.formats.tool_calls import Toolbox
+
+from .setup import NodeInfo
+
+
+@dataclass(frozen=True, slots=True)
+class GraphSpec:
+    """Where a graph's code is. `target` and `context_hook` are "file.py:attr" or "module:attr"."""
+
+    name: str
+    target: str
+    root: str  # the folder that relative paths start from
+    dependencies: tuple[str, ...] = ()  # more folders to import from
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    context_hook: str = ""
+    invoke: Literal["", "sync", "async"] = ""  # overrules what follows from the graph's parts
+
+
+@dataclass(frozen=True, slots=True)
+class FieldInfo:
+    """`schema` is self-contained JSON Schema, and empty where the type has none."""
+
+    schema: dict[str, Any]
+    type: str  # as a person would write it: "float", "list[str]", "Decimal | None"
+    reducer: str = ""
+    messages: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class LevelInfo:
+    """A graph or one of its subgraphs. A breakpoint list may be ["*"]."""
+
+    nodes: list[str]
+    edges: list[tuple[str, str, bool]]  # source, target, and whether it is conditional
+    before: list[str]
+    after: list[str]
+    fields: dict[str, FieldInfo]
+    tool_nodes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class GraphInfo:
+    """`levels` is keyed by graph path: "" is the root, "middle|inner" a nested subgraph."""
+
+    levels: dict[str, LevelInfo]
+    agent_name: str = ""  # what the graph puts into metadata as `lc_agent_name`
+    required_context: list[str] = field(default_factory=list)
+    has_hook: bool = False
+    invoke: str = ""  # "sync" or "async"
+    context_fields: list[str] = field(default_factory=list)
+    context_defaults: dict[str, str] = field(default_factory=dict)  # of optional fields, in words
+    preset_context: list[str] = field(default_factory=list)  # what the graph's own config supplies
+    nodes: dict[str, NodeInfo] = field(default_factory=dict)  # by path, with the tasks found
+    guarded_nodes: list[str] = field(default_factory=list)  # by path, where the code marks them
+    tools: dict[str, bool] = field(default_factory=dict)  # those found, and if marked as safe
+    toolboxes: list[Toolbox[dict[str, Any]]] = field(default_factory=list)  # argument schemas
+    code: dict[str, Any] = field(default_factory=dict)  # see `versions.code_version`
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """The question or breakpoint that was reviewed.
+
+    `task_path` is `formats.tasks.Task.path`, and `digest` is `formats.interrupts.Interrupt.digest`.
+    """
+
+    kind: Literal["interrupt", "breakpoint"]
+    ns: str
+    checkpoint_id: str
+    node: str
+    task_id: str = ""
+    task_path: str = ""
+    interrupt_id: str = ""
+    number: int = 0
+    digest: str = ""
+    crashed: bool = False  # an answer is stored, and the node raised after it
+
+
+@dataclass(frozen=True, slots=True)
+class DecideJob:
+    """A decision on a live thread, or its preview.
+
+    `checkpoints` holds the live heads, the root's first, and the ancestors that their DeltaChannel
+    values need; `writes` holds the writes of them all. `heads` maps each namespace that the run
+    is waiting in to its head. `edits` maps fields to whole values in `formats.values.plain` form,
+    and `argument_edits` does the same for the argument of the paused Send.
+    """
+
+    run_id: int
+    thread_id: str
+    pause: Pause
+    heads: dict[str, str]
+    checkpoints: list[CheckpointRow] = field(repr=False)
+    writes: list[WriteRow] = field(repr=False)
+    metadata: dict[str, Any] = field(repr=False)  # the application's config values in this turn
+    action: Literal["resume", "save", "reject"] = "resume"
+    answer: Any = None
+    edits: dict[str, Any] = field(default_factory=dict)
+    argument_edits: dict[str, Any] = field(default_factory=dict)
+    # Breakpoints that the application passes with each call, so the graph does not know them.
+    interrupt_before: list[str] = field(default_factory=list)
+    interrupt_after: list[str] = field(default_factory=list)
+    context_defaults: list[str] = field(default_factory=list)  # fields that may be left out
+
+
+@dataclass(frozen=True, slots=True)
+class Rehearsal:
+    """What a decision would leave, before any node runs. Values are in plain form."""
+
+    edited: dict[str, Any]  # each edited field, as it reads back
+    next: list[str]
+    notes: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """`refused` promises that no node ran, and that nothing but a claim was written.
+
+    `stopped` means that the run ended between two steps because it was asked to.
+    """
+
+    status: Literal["succeeded", "failed", "refused", "stopped"]
+    error: str = ""
+    traceback: str = ""
+    field: str = ""  # for a refusal: "answer", or "edits.NAME", if one of those is at fault
+    rehearsal: Rehearsal | None = None
+    warnings: tuple[str, ...] = ()
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)  # for the run's result
+    stopped_at: str = ""  # the last checkpoint that a stopped run saved for the root graph
+
+
+class ThreadJob(Protocol):
+    """A job with rows of a thread."""
+
+    @property
+    def thread_id(self) -> str: ...
+    @property
+    def checkpoints(self) -> list[CheckpointRow]: ...
+    @property
+    def writes(self) -> list[WriteRow]: ...
+
+
+class Invocation(Protocol):
+    """A job that calls a graph."""
+
+    @property
+    def run_id(self) -> int: ...
+    @property
+    def thread_id(self) -> str: ...
+    @property
+    def metadata(self) -> dict[str, Any]: ...
+    @property
+    def context_defaults(self) -> list[str]: ...
+
+
+class Gate(Protocol):
+    """The worker's hold on a live run. A call that is not allowed never returns."""
+
+    @property
+    def claimant(self) -> Claimant:
+        """Who the run is, to other parties that share its store."""
+
+    @property
+    def suspending(self) -> bool:
+        """Whether to stop after the root graph's current step, and be continued later."""
+
+    async def start(self) -> None:
+        """Call once, after the last check and before the first write or node."""
+
+    async def permit_write(self) -> None:
+        """Call before each write to the source."""
+
+    def on_stop(self, stop: Callable[[], None]) -> None:
+        """Have `stop` called, on any thread, when the run should end at the next step boundary."""
+
+
+class JobsThreadJob(Invocation, ThreadJob, Protocol):
+    """A job with a thread's config values and its rows. Any such job can serve as a sample."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """A thread at its head, for a factory that builds no graph without a thread's config."""
+
+    thread_id: str
+    metadata: dict[str, Any] = field(repr=False)
+    checkpoints: list[CheckpointRow] = field(repr=False)
+    writes: list[WriteRow] = field(repr=False)
+    run_id: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Unbuilt:
+    """In place of a `GraphInfo`: the graph was imported, but its factory raised."""
+
+    error: str
+    traceback: str
+
+
+# MERGED: What the executor asks of graph code for a live action. Importing this loads no graph.
+
+
+@dataclass(frozen=True, slots=True)
+class GivenReply:
+    """A tool message that the tool did not write."""
+
+    call_id: str
+    tool: str
+    text: str
+    failed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class StandIn:
+    """What one task gives in place of running: `replies` to its tool calls, or else a node's
+    `update` in plain form, or its `error`. `path` is `formats.tasks.Task.path`."""
+
+    key: Key
+    path: str
+    node: str
+    field: str = ""  # the conversation that takes the replies
+    replies: list[GivenReply] = dataclasses.field(default_factory=list)
+    update: dict[str, Any] = dataclasses.field(default_factory=dict)
+    goto: str = ""
+    error: str = ""
+    partial: bool = False  # the task still runs, for its calls that have no reply here
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """What the open tool calls are told when a run is ended: their reply, or else the `note`."""
+
+    replies: list[GivenReply]
+    note: str
+
+
+@dataclass(frozen=True, slots=True)
+class OperateJob:
+    """`live` holds the rows at the live heads, and resumes them or saves edits to them.
+
+    `becomes` holds the checkpoint whose copy is to be the live head, as if it were a thread's head:
+    an earlier one with its edits and without its writes, or the last one of an experiment.
+    """
+
+    live: DecideJob
+    becomes: DecideJob | None = None
+    adopts: bool = False
+    stand_ins: list[StandIn] = dataclasses.field(default_factory=list)
+    ending: Ending | None = None
+
+
+# MERGED: A decision's job as JSON, for an application that carries it out itself.
+
+
+def dump_job(job: DecideJob) -> dict[str, Any]:
+    parts = {item.name: getattr(job, item.name) for item in fields(job)}
+    if not job.context_defaults:  # an application refuses a part that it does not know
+        del parts["context_defaults"]
+    return parts | {
+        "pause": asdict(job.pause),
+        "checkpoints": [wire.dump(row, wire.KEEP) for row in job.checkpoints],
+        "writes": [wire.dump(row, wire.KEEP) for row in job.writes],
+    }
+
+
+def load_job(record: dict[str, Any]) -> DecideJob:
+    """A part that this version does not know is refused, since it may change what was decided."""
+    try:
+        rows: dict[str, Any] = {
+            "pause": Pause(**record["pause"]),
+            "checkpoints": [wire.load_checkpoint(row) for row in record["checkpoints"]],
+            "writes": [wire.load_write(row)[0] for row in record["writes"]],
+        }
+        return DecideJob(**(record | rows))
+    except (TypeError, KeyError):
+        raise Invalid(
+            "The application cannot read this decision: give it the dashboard's version of "
+            "timetravel."
+        ) from None

@@ -1,0 +1,141 @@
+"""A copy of a thread in memory, made from its stored rows."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Protocol, TypeVar
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    get_checkpoint_metadata,
+)
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+from timetravel.errors import Invalid
+from timetravel.formats.cipher import KEY_VARIABLE, has_key, is_encrypted
+from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, WriteRow
+from timetravel.runner.checkpoints import NewCheckpoint, address
+from timetravel.runner.classes import require_classes
+from timetravel.runner.loader import Graph
+from timetravel.runner.protocol.jobs import ThreadJob
+
+Scratch = TypeVar("Scratch", bound=InMemorySaver)
+
+
+def serializer_for(graph: Graph, job: ThreadJob) -> SerializerProtocol:
+    """The serializer that the owning application uses, as nearly as can be told."""
+    own = graph.checkpointer
+    serde = own.serde if isinstance(own, BaseCheckpointSaver) else JsonPlusSerializer()
+    sealed = any(map(is_encrypted, _stored_values(job.checkpoints, job.writes)))
+    if sealed and not isinstance(serde, EncryptedSerializer):
+        if not has_key():
+            raise Invalid(f"The thread is encrypted: set {KEY_VARIABLE} to its key.")
+        serde = EncryptedSerializer.from_pycryptodome_aes(serde)
+    # In strict mode, a graph allows the classes of its own state schema.
+    allowing = graph._apply_checkpointer_allowlist(InMemorySaver(serde=serde))
+    return allowing.serde if allowing else serde
+
+
+def fill_scratch(job: ThreadJob, serde: SerializerProtocol) -> InMemorySaver:
+    return fill(InMemorySaver(serde=serde), job)
+
+
+def fill(scratch: Scratch, job: ThreadJob) -> Scratch:
+    serde = scratch.serde
+    for stored in _stored_values(job.checkpoints, job.writes):
+        _require_loadable(stored, serde)
+    for row in sorted(job.checkpoints, key=lambda row: row.checkpoint_id):
+        checkpoint = _checkpoint(row, serde)
+        # A version with no value here may be that of an ancestor's snapshot, which must stay.
+        versions = checkpoint["channel_versions"]
+        held = {name: versions[name] for name in checkpoint["channel_values"] if name in versions}
+        parent = address(job.thread_id, row.ns, row.parent_id)
+        scratch.put(parent, checkpoint, json.loads(row.metadata.data), held)
+    for write in job.writes:
+        rows = scratch.writes[job.thread_id, write.ns, write.checkpoint_id]
+        value = (write.value.codec, write.value.data)
+        rows[write.task_id, write.idx] = (write.task_id, write.channel, value, write.task_path)
+    return scratch
+
+
+def _checkpoint(row: CheckpointRow, serde: SerializerProtocol) -> Checkpoint:
+    checkpoint: Checkpoint = (
+        json.loads(row.body.data) if row.body.codec == "jsonb" else serde.loads_typed(row.body)
+    )
+    blobs = {name: serde.loads_typed(b) for name, b in row.blobs.items() if b.codec != "empty"}
+    checkpoint["channel_values"] = {**(checkpoint.get("channel_values") or {}), **blobs}
+    return checkpoint
+
+
+def _stored_values(rows: Sequence[CheckpointRow], writes: Sequence[WriteRow]) -> list[Encoded]:
+    values = [value for row in rows for value in (row.body, *row.blobs.values())]
+    values += [write.value for write in writes]
+    return [value for value in values if value.codec not in ("jsonb", "empty")]
+
+
+def _require_loadable(stored: Encoded, serde: SerializerProtocol) -> None:
+    if stored.codec == OVERSIZE:
+        raise Invalid("A value is too large to rehearse with: continue from the application.")
+    require_classes(stored, serde)
+
+
+# MERGED: The saver that an experiment runs on. It is in memory, so nothing can reach a real store.
+
+
+class Copier(Protocol):
+    """Told of each save, on whichever thread makes it."""
+
+    def put(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
+    ) -> None: ...
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, path: str
+    ) -> None: ...
+
+
+class ExperimentSaver(InMemorySaver):
+    """Once `copy_to` is set, it is given everything that is saved here."""
+
+    copy_to: Copier | None = None
+    # Versions are compared with each other, so new ones must be of the stored ones' type.
+    counts = False
+
+    def get_next_version(self, current: Any, channel: None) -> Any:
+        return (current or 0) + 1 if self.counts else super().get_next_version(current, channel)
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        saved = super().put(config, checkpoint, metadata, new_versions)
+        if self.copy_to:
+            self.copy_to.put(config, checkpoint, get_checkpoint_metadata(config, metadata))
+        return saved
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        super().put_writes(config, writes, task_id, task_path)
+        if self.copy_to:
+            self.copy_to.put_writes(config, writes, task_id, task_path)
+
+
+def with_stored_versions(new: NewCheckpoint) -> NewCheckpoint:
+    """A version with no value here may be that of an ancestor's snapshot, which must stay."""
+    versions, values = new.checkpoint["channel_versions"], new.checkpoint["channel_values"]
+    return replace(new, new_versions={name: versions[name] for name in versions if name in values})

@@ -1,0 +1,77 @@
+"""LangGraph's SQLite saver, on a file that belongs to somebody else."""
+
+import os
+import sqlite3
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import aiosqlite
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+
+from timetravel.errors import SourceError
+from timetravel.formats.sqlite_files import side_files_suit_owner
+
+BUSY_SECONDS = 30
+ADD_TASK_PATH = "ALTER TABLE writes ADD COLUMN task_path TEXT NOT NULL DEFAULT ''"
+
+
+class _Saver(AsyncSqliteSaver):
+    """The stock saver alters the file on its first read, even if the run is then refused."""
+
+    async def setup(self) -> None:
+        pass
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        async with self.lock:
+            if not self._has_task_path and "task_path" not in await _columns(self.conn, "writes"):
+                await self.conn.execute(ADD_TASK_PATH)
+                await self.conn.commit()
+            self._has_task_path = True
+        await super().aput_writes(config, writes, task_id, task_path)
+
+
+@asynccontextmanager
+async def open_sqlite(path: Path, serde: SerializerProtocol) -> AsyncIterator[AsyncSqliteSaver]:
+    path = path.resolve()
+    if not path.is_file():
+        raise SourceError(f"There is no SQLite file at {path}: check the source's address.")
+    if not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
+        raise SourceError(f"{path} is read-only: give write access to the file and its folder.")
+    if not side_files_suit_owner(path):
+        raise SourceError(
+            f"Writing to {path} as this user would make -wal and -shm files that its owner cannot "
+            "write to. Run timetravel as the owner, or give the file and its folder a group that "
+            "both are in, with chmod g+w on the file and g+ws on the folder."
+        )
+    async with AsyncExitStack() as stack:
+        try:
+            connection = await stack.enter_async_context(
+                aiosqlite.connect(f"{path.as_uri()}?mode=rw", uri=True, timeout=BUSY_SECONDS)
+            )
+            # A lock that never clears is better met before a node has run than after.
+            await connection.execute("BEGIN IMMEDIATE")
+            await connection.rollback()
+            checkpoints = await _columns(connection, "checkpoints")
+            writes = await _columns(connection, "writes")
+        except sqlite3.Error as error:
+            raise SourceError(f"Cannot write to {path}: {error}.") from None
+        if "checkpoint_ns" not in checkpoints or "checkpoint_ns" not in writes:
+            raise SourceError(f"{path} lacks the tables of a current LangGraph SQLite saver.")
+        saver = _Saver(connection, serde=serde)
+        saver._has_task_path = "task_path" in writes
+        yield saver
+
+
+async def _columns(connection: aiosqlite.Connection, table: str) -> set[str]:
+    rows = await connection.execute_fetchall("SELECT name FROM pragma_table_info(?)", [table])
+    return {name for (name,) in rows}

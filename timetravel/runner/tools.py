@@ -1,0 +1,166 @@
+"""Finding a graph's tools, and checking a decision's edits against them."""
+
+import inspect
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from langchain_core.runnables import RunnableBinding, RunnableLambda
+from langchain_core.tools import BaseTool
+from langgraph._internal._runnable import RunnableCallable
+from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
+from pydantic import BaseModel, ValidationError
+
+from timetravel.errors import Invalid, first_line
+from timetravel.formats import channels
+from timetravel.formats.tool_calls import (
+    EditedCall,
+    Toolbox,
+    argument_problem,
+    misfit,
+    tools_named,
+    unknown_tool,
+)
+
+from .fields import levels
+from .loader import Graph
+from .pauses import Paused
+
+# Enough for a tool whose function calls a helper that looks its agent up in a dict.
+_MAX_HOPS = 6
+_MAX_ITEMS = 500
+
+
+def toolboxes(graph: Graph) -> list[Toolbox[BaseTool]]:
+    """The tools of the graph, of its subgraphs, and of the agents that its tools call.
+
+    A graph with no ToolNode has the tools that its nodes name.
+    """
+    pending: list[tuple[str | None, Graph]] = list(levels(graph).items())
+    seen, boxes = {id(level) for _, level in pending}, []
+    for path, level in pending:
+        run: dict[str, BaseTool] = {}
+        named: dict[str, BaseTool] = {}
+        visited: dict[int, int] = {}
+        for node in level.nodes.values():
+            for found in _reachable(node.bound, _MAX_HOPS, visited):
+                if isinstance(found, BaseTool):
+                    named.setdefault(found.name, found)
+                elif id(found) not in seen:
+                    seen.add(id(found))
+                    pending.append((None, found))
+            if isinstance(node.bound, ToolNode):
+                run |= node.bound.tools_by_name
+        metadata = (level.config or {}).get("metadata") or {}
+        boxes.append(Toolbox(path, str(metadata.get("lc_agent_name") or ""), run or named))
+    return boxes
+
+
+def _reachable(value: Any, hops: int, visited: dict[int, int]) -> Iterator[Any]:
+    """The tools and graphs that a node refers to, through closures and globals. Nothing runs."""
+    if isinstance(value, BaseTool):
+        hops = _MAX_HOPS
+    if hops <= visited.get(id(value), -1):
+        return
+    visited[id(value)] = hops
+    if isinstance(value, BaseTool | Pregel):
+        yield value
+    for part in _parts(value)[:_MAX_ITEMS]:
+        yield from _reachable(part, hops - 1, visited)
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, ToolNode):
+        return list(value.tools_by_name.values())
+    if isinstance(value, BaseTool | RunnableCallable | RunnableLambda):
+        return [getattr(value, name, None) for name in ("func", "afunc", "coroutine")]
+    if isinstance(value, RunnableBinding):
+        return [value.bound]
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if inspect.isfunction(value):
+        with suppress(ValueError):  # a closure's variable may not be set yet
+            used = inspect.getclosurevars(value)
+            return [*used.nonlocals.values(), *used.globals.values()]
+    if type(value) in (dict, list, tuple):
+        return list(value.values() if isinstance(value, dict) else value)
+    return []
+
+
+def schema_of(tool: BaseTool) -> dict[str, Any]:
+    """The JSON Schema of the arguments that a model gives. It is empty if there is none."""
+    with suppress(Exception), warnings.catch_warnings():  # the application's types, of any kind
+        warnings.simplefilter("ignore")
+        declared: Any = tool.tool_call_schema
+        if isinstance(declared, dict):
+            return declared
+        modern = issubclass(declared, BaseModel)
+        schema = dict(declared.model_json_schema() if modern else declared.schema())
+        takes_more = getattr(tool.args_schema, "model_config", {}).get("extra") == "allow"
+        if takes_more or "kwargs" in schema.get("properties", {}):
+            schema["additionalProperties"] = True
+        return schema
+    return {}
+
+
+def tool_schemas(graph: Graph) -> list[Toolbox[dict[str, Any]]]:
+    return [
+        Toolbox(
+            box.path, box.agent, {name: _rules(schema_of(tool)) for name, tool in box.tools.items()}
+        )
+        for box in toolboxes(graph)
+        if box.tools
+    ]
+
+
+def _rules(schema: Any) -> Any:
+    """A schema less what only a model reads. That is most of it, and a default may be a secret."""
+    if not isinstance(schema, dict):
+        return schema
+    rules = {key: v for key, v in schema.items() if key not in ("description", "title", "default")}
+    for key in ("properties", "$defs"):
+        if isinstance(rules.get(key), dict):
+            rules[key] = {name: _rules(part) for name, part in rules[key].items()}
+    return rules
+
+
+def require_fitting(graph: Graph, paused: Paused, edits: list[EditedCall], field: str) -> None:
+    """Raises unless each tool takes its edited arguments. Its validators run, but it does not."""
+    outline = paused.history.outline(paused.key)
+    if not edits or outline is None:
+        return
+    agent = str(outline.metadata.get("lc_agent_name") or "")
+    place = toolboxes(graph), channels.graph_path(paused.key.ns), agent
+    for edit in edits:
+        problems = [_problem(edit, tool) for tool in tools_named(edit.name, *place)]
+        if refusal := unknown_tool(edit, *place) or misfit(edit, problems):
+            raise Invalid(refusal, field=field)
+
+
+def _problem(edit: EditedCall, tool: BaseTool) -> str:
+    if problem := argument_problem(edit, schema_of(tool)):
+        return problem
+    before = [] if edit.proposed is None else _faults(tool, edit.proposed)
+    return next((fault for fault in _faults(tool, edit.args) if fault not in before), "")
+
+
+def _faults(tool: BaseTool, args: dict[str, Any]) -> list[str]:
+    """What the tool's own model says. Missing arguments are left out, as some are injected."""
+    model = tool.args_schema
+    if not (isinstance(model, type) and issubclass(model, BaseModel)):
+        return []
+    try:
+        model.model_validate(args)
+    except ValidationError as error:
+        faults = [fault for fault in error.errors() if fault["type"] != "missing"]
+        places = [".".join(map(str, fault["loc"])) for fault in faults]
+        return [
+            f"at {place}, {fault['msg']}." if place else f"{fault['msg']}."
+            for place, fault in zip(places, faults, strict=True)
+        ]
+    except Exception as error:
+        return [f"its check raised {first_line(error)}."]
+    return []

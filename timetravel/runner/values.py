@@ -1,0 +1,358 @@
+"""Comparing live objects with the plain JSON in which edits arrive."""
+
+import base64
+import dataclasses
+import datetime as dt
+import uuid
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+
+from langchain_core.messages import BaseMessage, messages_from_dict
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from pydantic import BaseModel, RootModel, TypeAdapter, ValidationError
+
+from timetravel.formats.decoder import decode
+from timetravel.formats.rows import Encoded
+from timetravel.formats.values import MASK, plain
+
+from .fields import StateChannel, adapter_for
+
+_SERDE = JsonPlusSerializer(pickle_fallback=True)  # only ever dumps
+COLLECTIONS = (list, tuple, deque, set, frozenset)
+
+
+def shown(value: Any) -> Any:
+    """The plain form that a reviewer sees once the value is stored."""
+    return plain(decode(Encoded(*_SERDE.dumps_typed(value))))
+
+
+def equal(one: Any, other: Any) -> bool:
+    """Of plain forms. A browser sends 1.0 back as 1, so those are equal; True is not 1."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(equal(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(equal, one, other))
+    return isinstance(one, bool) == isinstance(other, bool) and bool(one == other)
+
+
+def has_mask(data: Any) -> bool:
+    if isinstance(data, dict | list):
+        return any(map(has_mask, data.values() if isinstance(data, dict) else data))
+    return bool(data == MASK)
+
+
+def members(value: Any) -> dict[str, Any] | None:
+    """The parts of a mapping or a record by their plain names, or None for any other value."""
+    if isinstance(value, RootModel):
+        return members(value.root)
+    if isinstance(value, BaseModel):
+        names = stored_names(type(value))
+        return {names.get(name, name): part for name, part in value}
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    if isinstance(value, Mapping):
+        return dict(zip(shown(dict.fromkeys(value)), value.values(), strict=True))
+    return None
+
+
+def stored_names(model: type[BaseModel]) -> dict[str, str]:
+    """The alias under which each field is stored, and so shown, if the model is saved by alias."""
+    if not model.model_config.get("serialize_by_alias"):
+        return {}
+    aliases = {name: field.serialization_alias for name, field in model.model_fields.items()}
+    aliases |= {name: field.alias for name, field in model.model_computed_fields.items()}
+    return {name: alias for name, alias in aliases.items() if alias}
+
+
+def convert(data: Any, like: Any) -> Any:
+    """A JSON scalar as an object of the class of `like`. Raises if it does not fit."""
+    if isinstance(data, bool) and not isinstance(like, Enum):
+        raise ValueError(data)
+    if isinstance(like, Decimal):
+        if not (number := Decimal(str(data))).is_finite():
+            raise ValueError(data)
+        return number
+    if isinstance(like, Enum):
+        return next(member for member in type(like) if equal(shown(member), data))
+    if not isinstance(data, str):
+        raise ValueError(data)
+    if isinstance(like, bytes | bytearray):
+        return type(like)(base64.b64decode(data, validate=True))
+    if isinstance(like, dt.date | dt.time):
+        return type(like).fromisoformat(data)
+    if isinstance(like, dt.timedelta):
+        return TypeAdapter(dt.timedelta).validate_python(data)
+    if hasattr(like, "get_secret_value") and isinstance(like.get_secret_value(), bytes):
+        return type(like)(data.encode())
+    return type(like)(data)
+
+
+MISFITS = (ValueError, TypeError, ArithmeticError, StopIteration)
+
+
+def difference(data: Any, value: Any, path: str) -> str:
+    """How a value fails to be what was typed, or an empty string. It may add defaults."""
+    form = shown(value)
+    if data == MASK or equal(data, form):
+        return ""
+    if isinstance(value, RootModel):
+        return difference(data, value.root, path)
+    if isinstance(data, dict) and (parts := members(value)) is not None:
+        for key, item in data.items():
+            if key not in form:
+                return f"{path}.{key} would be dropped"
+            if found := difference(item, parts.get(key, form[key]), f"{path}.{key}"):
+                return found
+        return ""
+    if isinstance(data, list) and isinstance(value, COLLECTIONS):
+        if len(data) != len(value):
+            return f"{path} would have {len(value)} items, not {len(data)}"
+        if isinstance(value, set | frozenset):
+            lost = [item for item in data if all(difference(item, v, path) for v in value)]
+            return f"{path} would not hold {lost[0]!r}" if lost else ""
+        pairs = enumerate(zip(data, value, strict=True))
+        return next(filter(None, (difference(a, b, f"{path}[{i}]") for i, (a, b) in pairs)), "")
+    if type(value) not in (str, int, float, bool, type(None)):
+        try:
+            if convert(data, value) == value:
+                return ""
+        except MISFITS:
+            pass
+    return f"{path} would be stored as {form!r}"[:200]
+
+
+# MERGED: Turning an edit back into objects, by walking it beside the value that it replaces.
+#
+# What was not changed keeps its object. What was changed takes the class of what it replaces.
+
+
+class Misfit(ValueError):
+    """The edit cannot be stored as it was typed."""
+
+
+class Unfitted(dict[str, Any]):
+    """Fields that do not make the class they replace. The declared type may know another."""
+
+    reason = ""
+
+
+def merge(data: Any, old: Any, path: str, *, certain: bool = True) -> Any:
+    """Unless `certain`, `old` is only a neighbour: it lends its types, but never a secret."""
+    if data == MASK:
+        if not certain:
+            raise Misfit(f"{path} is masked, and its real value cannot be told: type it in full")
+        return old
+    if certain and equal(data, shown(old)):
+        return old
+    if isinstance(old, RootModel):
+        return _rewrap(merge(data, old.root, path, certain=certain), old, path, certain)
+    parts = members(old)
+    if isinstance(data, dict):
+        known = parts or {}
+        merged = {
+            key: merge(item, known.get(key), f"{path}.{key}", certain=certain and key in known)
+            for key, item in data.items()
+        }
+        return merged if parts is None else _rebuild(merged, old, parts, path, certain)
+    if isinstance(data, list):
+        if parts is not None or not isinstance(old, COLLECTIONS):
+            return _merge_items(data, [], path, certain=False)
+        items = _merge_items(data, list(old), path, certain)
+        try:
+            return type(old)(items)
+        except TypeError:
+            raise Misfit(f"{path} is a {type(old).__name__}, which cannot hold these") from None
+    if data is None or parts is not None or isinstance(old, COLLECTIONS):
+        return data
+    return _scalar(data, old, path, certain)
+
+
+def _rewrap(root: Any, old: RootModel[Any], path: str, certain: bool) -> Any:
+    try:
+        return type(old).model_validate(root, by_name=True)
+    except ValidationError as error:
+        if certain and root is not None:
+            raise Misfit(f"{path} is not a valid {type(old).__name__}: {explain(error)}") from None
+        return root
+
+
+def _scalar(data: Any, old: Any, path: str, certain: bool) -> Any:
+    if type(old) is float and type(data) is int and float(data) == data:
+        return float(data)
+    if type(old) in (str, int, float, bool, type(None)):
+        return data
+    with suppress(*MISFITS):
+        return convert(data, old)
+    if certain:
+        raise Misfit(f"{path} is a {type(old).__name__}, and the new value is not a valid one")
+    return data
+
+
+def _rebuild(
+    merged: dict[str, Any], old: Any, parts: dict[str, Any], path: str, certain: bool
+) -> Any:
+    if isinstance(old, Mapping):
+        keys = dict(zip(parts, old, strict=True))
+        numbered = bool(old) and all(type(key) is int for key in old)
+        return {
+            keys.get(name, _number(name) if numbered else name): item
+            for name, item in merged.items()
+        }
+    try:
+        return _record(merged, old)
+    except (ValueError, TypeError) as error:
+        if not certain:
+            return merged
+        unfitted = Unfitted(merged)
+        unfitted.reason = f"{path} is not a valid {type(old).__name__}: {explain(error)}"
+        return unfitted
+
+
+def _record(fields: dict[str, Any], old: Any) -> Any:
+    cls = type(old)
+    if isinstance(old, BaseModel):
+        names = {alias: name for name, alias in stored_names(cls).items()}
+        given = {names.get(key, key): value for key, value in fields.items()}
+        given = {name: v for name, v in given.items() if name not in cls.model_computed_fields}
+        unknown = given.keys() - cls.model_fields.keys()
+        if unknown and cls.model_config.get("extra") != "allow":
+            raise ValueError(f"it has no field {min(unknown)!r}")
+        return cls.model_validate(given, by_name=True)
+    if dataclasses.is_dataclass(old):
+        derived = {field.name for field in dataclasses.fields(old) if not field.init}
+        return cls(**{name: value for name, value in fields.items() if name not in derived})
+    return cls(**fields)
+
+
+def _number(name: str) -> int | str:
+    return int(name) if name.removeprefix("-").isdecimal() and str(int(name)) == name else name
+
+
+def _merge_items(data: list[Any], old: list[Any], path: str, certain: bool) -> list[Any]:
+    forms = [shown(item) for item in old]
+    origins = _origins(data, forms) if certain else {}
+    items = []
+    for index, item in enumerate(data):
+        if index in origins:
+            items.append(merge(item, old[origins[index]], f"{path}[{index}]"))
+        else:
+            neighbour = old[min(index, len(old) - 1)] if old else None
+            items.append(merge(item, neighbour, f"{path}[{index}]", certain=False))
+    return items
+
+
+def _origins(data: list[Any], forms: list[Any]) -> dict[int, int]:
+    """The old position of each new item, where that is beyond doubt."""
+    origins: dict[int, int] = {}
+    free = dict(enumerate(forms))
+    for matches in (equal, _same_id):
+        for index, item in enumerate(data):
+            if index in origins:
+                continue
+            nearest = [index] if index in free else []
+            found = next((at for at in (*nearest, *free) if matches(item, free[at])), None)
+            if found is not None:
+                origins[index] = found
+                del free[found]
+    if len(data) == len(forms) and all(new == old for new, old in origins.items()):
+        return {index: index for index in range(len(data))}
+    # Masked items look alike, so which of them was removed cannot be told.
+    removed = [form for form in free.values() if has_mask(form)]
+    return {new: old for new, old in origins.items() if forms[old] not in removed}
+
+
+def _same_id(one: Any, other: Any) -> bool:
+    both = isinstance(one, dict) and isinstance(other, dict)
+    return both and one.get("id") not in (None, MASK) and one["id"] == other.get("id")
+
+
+def require_fitted(value: Any) -> None:
+    if isinstance(value, Unfitted):
+        raise Misfit(value.reason)
+    if isinstance(value, dict | BaseModel):
+        value = list(dict(value).values())
+    elif dataclasses.is_dataclass(value):
+        value = list((members(value) or {}).values())
+    for part in value if isinstance(value, COLLECTIONS) else ():
+        require_fitted(part)
+
+
+def explain(error: Exception) -> str:
+    """One line, without the input that pydantic would quote."""
+    if not isinstance(error, ValidationError):
+        return str(error).partition("\n")[0]
+    first = error.errors()[0]
+    place = ".".join(map(str, first["loc"]))
+    return f"{place}: {first['msg']}" if place else first["msg"]
+
+
+# MERGED: From an edit in plain form to the object to store, which is what was typed or is refused.
+
+_ROLES = {"user": "human", "assistant": "ai"}
+
+
+def coerce(name: str, data: Any, old: Any, field: StateChannel) -> Any:
+    """Raises `Misfit`."""
+    if old is not None and equal(data, shown(old)):
+        return old
+    if _holds_messages(old, field):
+        return _messages(name, data, old or [])
+    value = merge(data, old, name, certain=old is not None)
+    if adapter := adapter_for(field.type):
+        try:
+            value = adapter.validate_python(value, by_name=True)
+        except ValidationError as error:
+            raise Misfit(f"{name} is not valid: {explain(error)}") from None
+    return _exact(name, data, value)
+
+
+def _exact(path: str, data: Any, value: Any) -> Any:
+    require_fitted(value)
+    if found := difference(data, value, path):
+        raise Misfit(found)
+    return value
+
+
+def _holds_messages(old: Any, field: StateChannel) -> bool:
+    if isinstance(old, list) and old:
+        return all(isinstance(item, BaseMessage) for item in old)
+    return field.messages
+
+
+def _messages(name: str, data: Any, old: list[BaseMessage]) -> list[BaseMessage]:
+    if not isinstance(data, list) or not all(isinstance(item, dict) for item in data):
+        raise Misfit(f"{name} must be a list of messages, each with a type and content")
+    messages = [_message(f"{name}[{index}]", item, old) for index, item in enumerate(data)]
+    ids = [message.id for message in messages if message.id]
+    if len(set(ids)) != len(ids):
+        raise Misfit(f"{name} has two messages with the same id")
+    return messages
+
+
+def _message(path: str, data: dict[str, Any], old: list[BaseMessage]) -> BaseMessage:
+    earlier = next((message for message in old if message.id == data.get("id")), None)
+    if not data.get("id"):
+        if unchanged := [message for message in old if equal(data, shown(message))]:
+            return unchanged[0]
+        earlier, data = None, {**data, "id": str(uuid.uuid4())}
+    if "type" not in data and isinstance(role := data.get("role"), str):
+        data = {key: item for key, item in data.items() if key != "role"}
+        data["type"] = _ROLES.get(role, role)
+    if earlier and data.get("type", earlier.type) == earlier.type:
+        message: BaseMessage = _exact(path, data, merge(data, earlier, path))
+        return message
+    if data.get("type") in (None, "remove"):
+        raise Misfit(f"{path} needs a type: human, ai, system or tool. To delete it, leave it out")
+    fields = merge(data, None, path, certain=False)
+    try:
+        (message,) = messages_from_dict([{"type": data["type"], "data": fields}])
+    except (ValueError, KeyError, TypeError) as error:
+        raise Misfit(f"{path} is not a valid message: {explain(error)}") from None
+    _exact(path, data, message)
+    return message

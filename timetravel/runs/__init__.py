@@ -1,0 +1,1 @@
+"""Runs: the queue of jobs for graph code, and the workers that see them through."""

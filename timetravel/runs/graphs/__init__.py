@@ -1,0 +1,1 @@
+"""The graphs that the server knows: their registry, set-up and reloading."""

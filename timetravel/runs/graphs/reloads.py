@@ -1,0 +1,311 @@
+"""Whether live runs use older code than the graphs' files hold, and asking for a reload."""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from django.db import transaction
+from django.db.models import F
+
+from timetravel.accounts.masking import mask_urls
+from timetravel.archive.status import refresh_all_statuses, unfinished_threads
+from timetravel.audit.events import Actor, Event
+from timetravel.audit.log import record
+from timetravel.errors import Conflict, Forbidden
+from timetravel.models import Graph
+from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec
+from timetravel.runner.source_files import Snapshot
+from timetravel.runs import cluster
+from timetravel.runs.cluster import processes
+from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess
+
+from . import registry
+from .registry import Sampler
+from .setup import may_set_up
+
+log = logging.getLogger(__name__)
+
+WHO_MAY = "To reload the graphs you need the role engineer or admin for every source."
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """What one process that carries out runs has loaded of one graph."""
+
+    process: str  # host:pid
+    shared: bool  # it is one of several workers, and counts only while it gives signs of life
+    code: dict[str, Any]  # see `graphs.versions.code_version`
+    changed: list[str]  # the files that differ by now
+    reloads: int  # the last request that it has dealt with
+    error: str  # why that request left the old code in place
+
+
+class CodeStatus:
+    """How the loaded code of some graphs stands, across all workers."""
+
+    def __init__(self, graphs: Sequence[Graph]) -> None:
+        self.graphs = [graph for graph in graphs if graph.state != Graph.State.ABSENT]
+        loads = [(graph, Load(**load)) for graph in self.graphs for load in graph.loads]
+        shared = any(load.shared for _, load in loads)
+        alive = {process.name for process in processes() if process.alive} if shared else set()
+        self._loads = [pair for pair in loads if not pair[1].shared or pair[1].process in alive]
+
+    @property
+    def loads(self) -> list[Load]:
+        return [load for _, load in self._loads]
+
+    @property
+    def changed(self) -> list[str]:
+        return sorted({file for load in self.loads for file in load.changed})
+
+    @property
+    def mixed(self) -> bool:
+        """Whether workers hold different versions of a graph."""
+        versions = {(g.name, load.code["digest"]) for g, load in self._loads if load.code}
+        return len(versions) > len({name for name, _ in versions})
+
+    @property
+    def stale(self) -> bool:
+        return bool(self.changed) or self.mixed
+
+    @property
+    def reloading(self) -> bool:
+        return any(load.reloads < graph.reloads for graph, load in self._loads)
+
+    @property
+    def reload_error(self) -> str:
+        return next((load.error for load in self.loads if load.error), "")
+
+    @property
+    def edit_error(self) -> str:
+        """Why the changed files do not load."""
+        return next((graph.edited["error"] for graph in self.graphs if "error" in graph.edited), "")
+
+
+@transaction.atomic
+def reload_graphs(*, actor: Actor) -> None:
+    """Have every worker load all its graphs again. A run that has begun ends on its old code."""
+    if not may_set_up(actor):
+        raise Forbidden(WHO_MAY)
+    graphs = Graph.objects.exclude(state=Graph.State.ABSENT)
+    status = CodeStatus(list(graphs.select_for_update()))
+    if not status.loads:
+        raise Conflict("No running server or worker has loaded a graph, so none can reload one.")
+    if status.reloading:
+        return  # such as a double click
+    graphs.update(reloads=F("reloads") + 1)
+    details = {
+        "graphs": [graph.name for graph in status.graphs],
+        "changed": status.changed,
+        "from": {graph.name: graph.info.get("code") for graph in status.graphs},
+    }
+    record(Event.GRAPHS_RELOADED, actor=actor, details=details)
+
+
+# MERGED: The code that one executor's live runs use: loading it, noticing changed files, and
+# reloading.
+#
+# Live runs keep to one snapshot of the source, until a person asks for a reload. Experiments import
+# the files as they are, so the graphs are described a second time while the two differ.
+
+Description = GraphInfo | GraphFailed
+_LISTED_FILES = 20
+
+
+class _Loading:
+    """One import of all the graphs by a host, which is left with their snapshot."""
+
+    def __init__(self, specs: Sequence[GraphSpec], host: RunnerProcess) -> None:
+        self.results: dict[str, Description] = {}
+        self.samplers: dict[str, Sampler] = {}  # of the factories that no thread has suited yet
+        for spec in specs:
+            self.results[spec.name] = self._describe(spec, host)
+            host.snapshot = host.imported() or host.snapshot  # the next graph may kill the child
+        self.snapshot = host.snapshot = host.snapshot or Snapshot()
+
+    def _describe(self, spec: GraphSpec, host: RunnerProcess) -> Description:
+        try:
+            return host.describe(spec)
+        except NeedsThread as error:
+            sampler = Sampler(spec)
+            if isinstance(found := sampler.describe(host, error), GraphFailed):
+                self.samplers[spec.name] = sampler
+            return found
+        except GraphFailed as error:
+            return error
+
+    def can_run(self, name: str) -> bool:
+        return isinstance(self.results[name], GraphInfo | NeedsThread)
+
+    def worse_than(self, old: "_Loading") -> list[str]:
+        """The graphs that loaded then, and fail now."""
+        return [
+            name
+            for name, result in self.results.items()
+            if isinstance(result, GraphFailed)
+            if isinstance(old.results[name], GraphInfo)
+            or (old.can_run(name) and not self.can_run(name))
+        ]
+
+
+class LoadedCode:
+    """Each method may be called from a thread of its own. `shared` is as for the executor."""
+
+    def __init__(
+        self, specs: Sequence[GraphSpec], stopping: Callable[[], bool], *, shared: bool
+    ) -> None:
+        self._specs, self._stopping, self._shared = specs, stopping, shared
+        self._graphs = Graph.objects.filter(name__in=[spec.name for spec in specs])
+        self._process = f"{socket.gethostname()}:{os.getpid()}"
+        self._live: _Loading | None = None
+        self._edited: _Loading | None = None
+        self._reloads: dict[str, int] = {}  # by graph, the number of the last request dealt with
+        self._reload_error = ""
+        self._changes_at_reload: dict[str, str] = {}
+        self._publishing, self._describing = threading.Lock(), threading.Lock()
+
+    @property
+    def snapshot(self) -> Snapshot | None:
+        return self._live.snapshot if self._live else None
+
+    def runnable(self, *, lab: bool = False) -> list[GraphSpec]:
+        """An experiment also tries a graph that no worker could load, as it may be mended."""
+        loadings = [one for one in (self._live, self._edited if lab else None) if one]
+        names = {s.name for s in self._specs if any(one.can_run(s.name) for one in loadings)}
+        if lab and self._shared and len(names) < len(self._specs):
+            broken = self._graphs.filter(state=Graph.State.BROKEN)
+            names.update(broken.values_list("name", flat=True))
+        return [spec for spec in self._specs if spec.name in names]
+
+    def load(self, host: RunnerProcess) -> None:
+        """Load the graphs for the first time, in a child that goes on to serve live runs."""
+        self._reloads = dict(self._graphs.values_list("name", "reloads"))
+        loading = _Loading(self._specs, host)
+        if not self._stopping():
+            self._adopt(loading)
+            self._report()
+
+    def _adopt(self, loading: _Loading) -> None:
+        with self._describing, self._publishing:
+            self._live, self._edited = loading, None
+            self._graphs.update(edited={})
+            for spec in self._specs:
+                self._publish(spec, loading.results[spec.name])
+        self._settle()
+
+    def _publish(self, spec: GraphSpec, result: Description) -> None:
+        if isinstance(result, NeedsThread):
+            log.info("The graph %r waits for a thread's config: %s", spec.name, result)
+        elif isinstance(result, GraphFailed):
+            log.warning("The graph %r did not load: %s", spec.name, result)
+        others = cluster.processes() if self._shared else []
+        elsewhere = [one for one in others if one.alive and one.name != self._process]
+        if isinstance(result, GraphInfo) or not any(spec.name in one.loaded for one in elsewhere):
+            registry.publish(spec, result)
+
+    def _settle(self) -> None:
+        if self._shared:
+            cluster.wait_for_writers()  # they may not have seen these graphs' breakpoints
+        refresh_all_statuses(unfinished_threads())
+
+    def offer_new_threads(self, host: RunnerProcess) -> None:
+        """Try again, in a live worker's idle child, the factories that wait for a thread."""
+        live = self._live
+        if live is None or not live.samplers or not self._publishing.acquire(blocking=False):
+            return
+        try:
+            if live is self._live and live.snapshot is host.snapshot:
+                for spec in self._specs:
+                    self._try_again(spec, live, host)
+        finally:
+            self._publishing.release()
+
+    def _try_again(self, spec: GraphSpec, live: _Loading, host: RunnerProcess) -> None:
+        old, sampler = live.results[spec.name], live.samplers.get(spec.name)
+        if sampler is None or isinstance(old, GraphInfo):
+            return
+        if (new := sampler.describe(host, old)) is not old:
+            self._publish(spec, new)
+            self._settle()
+            live.results[spec.name] = new
+
+    def describe_edits(self, host: RunnerProcess) -> None:
+        """Publish what the graphs' changed files hold, using an experiment worker's idle child."""
+        with self._describing:
+            stale = self._live is not None and self._live.snapshot.changes()
+            if self._edited and not stale:
+                self._graphs.update(edited={})
+                self._edited = None
+            if not stale or (self._edited and not self._edited.snapshot.changes()):
+                return
+            host.close()
+            try:
+                edited = _Loading(self._specs, host)
+            finally:
+                host.snapshot = None  # its next child reads the disk again
+            if self._stopping():
+                return
+            for name, result in edited.results.items():
+                failed = {"error": mask_urls(str(result))} if not edited.can_run(name) else {}
+                found = {"info": asdict(result)} if isinstance(result, GraphInfo) else failed
+                self._graphs.filter(name=name).update(edited=found)
+            self._edited = edited
+
+    def watch(self) -> None:
+        """Reload if somebody has asked, and say which files have changed. Call it often."""
+        if (asked := dict(self._graphs.values_list("name", "reloads"))) != self._reloads:
+            self._reload()
+            self._reloads = asked
+        if not self._stopping():
+            self._report()
+
+    def _reload(self) -> None:
+        """Graphs share modules, so all are reloaded or none. Runs go on meanwhile."""
+        self._changes_at_reload = self.snapshot.changes() if self.snapshot else {}
+        with closing(RunnerProcess(self._stopping)) as host:
+            loading = _Loading(self._specs, host)
+        if lost := loading.worse_than(self._live) if self._live else []:
+            self._reload_error = mask_urls(f"{lost[0]} did not load: {loading.results[lost[0]]}")
+            log.warning("The graphs were not reloaded, because %s", self._reload_error)
+        elif not self._stopping():
+            self._adopt(loading)
+            self._reload_error = ""
+            log.info("The graphs were reloaded.")
+
+    def _report(self) -> None:
+        snapshot = self.snapshot or Snapshot()
+        changes = snapshot.changes()
+        if changes != self._changes_at_reload:
+            self._reload_error = ""  # it was about files that have been edited again
+        published = dict(self._graphs.values_list("name", "loads"))
+        for spec in self._specs:
+            files = sorted(snapshot.files.get(spec.name, set()) & changes.keys())[:_LISTED_FILES]
+            load = Load(
+                process=self._process,
+                shared=self._shared,
+                code=snapshot.codes.get(spec.name, {}),
+                changed=[_short(Path(file), Path(spec.root)) for file in files],
+                reloads=self._reloads.get(spec.name, 0),
+                error=self._reload_error,
+            )
+            if asdict(load) not in published.get(spec.name, []):
+                self._write(spec.name, load)
+
+    @transaction.atomic
+    def _write(self, name: str, load: Load) -> None:
+        """Replace this process's entry, and drop those of processes that have gone."""
+        others = cluster.processes() if self._shared else []
+        kept = {one.name for one in others if one.alive} - {self._process}
+        for graph in Graph.objects.select_for_update().filter(name=name).only("loads"):
+            graph.loads = [*(old for old in graph.loads if old["process"] in kept), asdict(load)]
+            graph.save(update_fields=["loads"])
+
+
+def _short(file: Path, root: Path) -> str:
+    return str(file.relative_to(root) if file.is_relative_to(root) else file)

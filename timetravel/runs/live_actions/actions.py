@@ -1,0 +1,282 @@
+"""Asking for a live action, or for its preview. Pages and the API both call these."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from django.db import IntegrityError, transaction
+from django.db.models import QuerySet
+
+from timetravel.accounts.masking import masked_text
+from timetravel.accounts.permissions import Permission, require, require_somewhere, visible
+from timetravel.accounts.tokens import digest_of
+from timetravel.archive.graph_match import Catalog
+from timetravel.archive.status import lock_thread
+from timetravel.audit.events import Actor, Event
+from timetravel.audit.log import record
+from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.formats.texts import error_signature
+from timetravel.models import Review, Run, Source, Tag, Thread
+from timetravel.models.live_actions import BulkResult, BulkRetry, Operation
+from timetravel.models.teamwork import OperationApproval
+from timetravel.reviews.actions import changes_of
+from timetravel.reviews.validation import check_reason
+from timetravel.runs.queue import wake_workers
+
+from . import approvals
+from .preconditions import MOVED, Position
+from .preview import ActionPreview, ActionRequest, really_ran
+
+Action = Operation.Action
+EVENTS = {
+    Action.RETRY: Event.THREAD_RETRIED,
+    Action.CONTINUE: Event.THREAD_CONTINUED,
+    Action.EDIT: Event.THREAD_EDITED,
+    Action.ROLLBACK: Event.THREAD_ROLLED_BACK,
+    Action.ADOPT: Event.EXPERIMENT_ADOPTED,
+    Action.RESULT: Event.RESULT_GIVEN,
+    Action.END: Event.THREAD_ENDED,
+}
+
+
+@transaction.atomic
+def operate(
+    *,
+    actor: Actor,
+    thread: Thread,
+    intent: ActionRequest,
+    reason: str,
+    seen: str | None = None,
+    confirm_stalled: bool = False,
+    confirm_repeat: bool = False,
+    idempotency_key: str = "",
+) -> Run | None:
+    """Record the action and queue its run. Of many callers, one wins and the rest get Conflict.
+
+    `seen` is the `Position.seen` that the person previewed. Without it, the thread must stay as
+    the archive has it now. There is no run while a second approval is awaited.
+    """
+    require(actor, Permission.OPERATE, thread.source)
+    thread = lock_thread(thread.pk)
+    key = digest_of(idempotency_key) if idempotency_key else ""
+    if key and (done := thread.operations.filter(actor=actor.key, idempotency_key=key).first()):
+        return done.run
+    if key and thread.operation_approvals.filter(actor=actor.key, idempotency_key=key).exists():
+        return None
+    outlook = _possible(thread, intent, seen)
+    edits = outlook.checked(intent.edits)
+    if intent.action == Action.EDIT and not edits:
+        raise Invalid("There is nothing to save: no field was changed.", field="edits")
+    require_reason(reason)
+    outlook.position.require_confirmed(
+        intent.action, stalled=confirm_stalled, repeat=confirm_repeat
+    )
+    confirmed = dict.fromkeys(outlook.confirmations, True)
+    details = _details(outlook, edits) | {"reason": reason} | confirmed
+    queues = approvals.guarding_queues(outlook, edits)
+    first = approvals.seconded(actor, outlook, edits, queues) if queues else None
+    if queues and not first:
+        approvals.approve_first(actor, outlook, edits, details, key)
+        return None
+    run = enqueue(
+        actor, outlook, live=True, edits=edits, reason=reason, idempotency_key=key, **confirmed
+    )
+    if first:
+        details |= approvals.use(first, run)
+    record(EVENTS[Action(intent.action)], actor=actor, thread=thread, run=run, details=details)
+    return run
+
+
+@transaction.atomic
+def turn_down(*, actor: Actor, approval: OperationApproval) -> None:
+    """Void the first of two approvals of a live action. One person is enough for that."""
+    require(actor, Permission.OPERATE, approval.thread.source)
+    thread = lock_thread(approval.thread_id)
+    approval.refresh_from_db()
+    if approval.operation_id:
+        raise Conflict("Somebody gave the second approval first.")
+    if not approval.voided:
+        approvals.void_unused(actor, thread)
+
+
+@transaction.atomic
+def preview_operation(
+    *, actor: Actor, thread: Thread, intent: ActionRequest, seen: str | None = None
+) -> tuple[Run, ActionPreview]:
+    """Queue a rehearsal on a scratch copy. It runs no node and does not touch the source."""
+    require(actor, Permission.OPERATE, thread.source)
+    outlook = _possible(thread, intent, seen)
+    return enqueue(actor, outlook, live=False, edits=outlook.checked(intent.edits)), outlook
+
+
+def require_reason(reason: str) -> None:
+    if not reason.strip():
+        raise Invalid("Give a reason, for the audit trail.", field="reason")
+    check_reason(reason)
+
+
+def _possible(thread: Thread, intent: ActionRequest, seen: str | None) -> ActionPreview:
+    outlook = ActionPreview(thread, intent)
+    if seen not in (None, outlook.position.seen):
+        raise Conflict(MOVED)
+    outlook.require_possible()
+    return outlook
+
+
+def enqueue(actor: Actor, outlook: ActionPreview, *, live: bool, **fields: Any) -> Run:
+    thread, experiment = outlook.thread, outlook.intent.experiment
+    failed_at = [key for key, _ in outlook.position.standing.failures]
+    request: dict[str, Any] = {"head": thread.head_id, "failed_at": failed_at}
+    if review := outlook.intent.review:
+        request["review_status"] = review.status
+    elif stuck := thread.reviews.filter(status=Review.Status.STUCK).values_list("pk", flat=True):
+        request["stuck"] = list(stuck)  # their receipts show this run too
+    run = Run.objects.create(
+        kind=Run.Kind.OPERATION,
+        live=live,
+        thread=thread,
+        graph=str(outlook.situation.match.graph),
+        review=review,
+        request=request,
+    )
+    Operation.objects.create(
+        run=run,
+        thread=thread,
+        action=outlook.action,
+        ns=outlook.key.ns,
+        checkpoint_id=outlook.key.checkpoint_id,
+        adopted=experiment.thread if experiment else None,
+        adopted_name=experiment.name if experiment else "",
+        nodes=outlook.nodes,
+        results=outlook.intent.results,
+        seen=outlook.position.seen,
+        actor=actor.key,
+        actor_name=actor.name,
+        **fields,
+    )
+    wake_workers()
+    return run
+
+
+def _details(outlook: ActionPreview, edits: dict[str, Any]) -> dict[str, Any]:
+    details: dict[str, Any] = {"head": outlook.thread.head_id, **outlook.key._asdict()}
+    if outlook.nodes:
+        details["undone" if outlook.action == Action.ROLLBACK else "nodes"] = outlook.nodes
+    if edits:
+        details["changes"] = changes_of(edits, outlook.situation.fields)
+    if experiment := outlook.intent.experiment:
+        details["experiment"] = experiment.name
+        details["changed_fields"] = [change.name for change in outlook.changes({})]
+    return details
+
+
+# MERGED: The errors that stop a thread now, as the tags by which other threads with them are found.
+
+
+def errors_at_head(position: Position) -> list[int]:
+    source = position.thread.source
+    errors = [masked_text(task.error or "", source) for _, task in position.standing.failures]
+    return [Tag.digest_of(Tag.Kind.ERROR, "", error_signature(error)) for error in errors]
+
+
+# MERGED: Retrying every thread that has failed with one error. Each gets a run, and checks, of its
+# own.
+
+MAX_THREADS = 200
+RETRY = ActionRequest(Operation.Action.RETRY)
+_NEEDS_CARE = "It has a warning or a confirmation of its own. Retry it from its page."
+_OTHER_ERROR = "It is not stopped by this error now."
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    thread: Thread
+    seen: str
+    nodes: list[str]
+    obstacle: str
+
+
+def failed_with(actor: Actor, error: int) -> QuerySet[Thread]:
+    """The failed threads that have had this error, oldest first."""
+    tagged = Tag.objects.filter(kind=Tag.Kind.ERROR, digest=error).values("thread_id")
+    threads = Thread.objects.filter(pk__in=tagged, standing=Thread.Standing.FAILED, deleted_at=None)
+    threads = threads.exclude(source__kind=Source.Kind.EXPERIMENTS).select_related("source")
+    return visible(actor, threads, "source", Permission.OPERATE).order_by("pk")
+
+
+def error_text(actor: Actor, error: int) -> str:
+    tags = visible(actor, Tag.objects.filter(kind=Tag.Kind.ERROR, digest=error), "thread__source")
+    return tags.values_list("value", flat=True).first() or ""
+
+
+def candidates(actor: Actor, error: int, after: int = 0) -> list[Candidate]:
+    """Up to `MAX_THREADS` of them, from the first whose key is above `after`."""
+    threads, catalog = failed_with(actor, error).filter(pk__gt=after), Catalog()
+    return [_candidate(thread, error, catalog) for thread in threads[:MAX_THREADS]]
+
+
+def _candidate(thread: Thread, error: int, catalog: Catalog) -> Candidate:
+    outlook = ActionPreview(thread, RETRY, catalog)
+    obstacle = _other_error(outlook.position, error) or outlook.obstacle
+    if not obstacle and (outlook.confirmations or really_ran(thread)):
+        obstacle = _NEEDS_CARE
+    return Candidate(thread, outlook.position.seen, outlook.next, obstacle)
+
+
+def _other_error(position: Position, error: int) -> str:
+    return "" if error in errors_at_head(position) else _OTHER_ERROR
+
+
+def retry_all(
+    *,
+    actor: Actor,
+    error: int,
+    seen: Mapping[int, str],
+    reason: str,
+    idempotency_key: str = "",
+) -> BulkRetry:
+    """`seen` maps the key of each thread that was previewed to its `Candidate.seen`.
+
+    No other thread is touched, and one that is refused does not hold the rest back.
+    """
+    require_somewhere(actor, Permission.OPERATE)
+    if not 0 < len(seen) <= MAX_THREADS:
+        raise Invalid(f"Choose from 1 to {MAX_THREADS} threads.", field="threads")
+    require_reason(reason)
+    threads = Thread.objects.filter(pk__in=seen).select_related("source").order_by("pk")
+    chosen = list(visible(actor, threads, "source"))
+    if missing := seen.keys() - {thread.pk for thread in chosen}:
+        raise Invalid(f"No thread has the key {min(missing)}.", field="threads")
+    key = digest_of(idempotency_key) if idempotency_key else ""
+    try:
+        with transaction.atomic():
+            bulk = BulkRetry.objects.create(
+                error=error, actor=actor.key, actor_name=actor.name, idempotency_key=key
+            )
+    except IntegrityError:
+        return BulkRetry.objects.get(actor=actor.key, idempotency_key=key)
+    # A transaction each, since the audit head is locked after a thread, never before the next.
+    for thread in chosen:
+        with transaction.atomic():
+            run, refusal = _retry(actor, thread, error, seen[thread.pk], reason)
+            BulkResult.objects.create(bulk=bulk, thread=thread, run=run, refusal=refusal)
+    return bulk
+
+
+def _retry(
+    actor: Actor, thread: Thread, error: int, seen: str, reason: str
+) -> tuple[Run | None, str]:
+    try:
+        if refusal := _other_error(Position(thread), error):
+            raise Conflict(refusal)
+        return operate(actor=actor, thread=thread, intent=RETRY, reason=reason, seen=seen), ""
+    except TimetravelError as refused:
+        return None, str(refused)
+
+
+def results_of(actor: Actor, bulk: BulkRetry) -> list[BulkResult]:
+    results = bulk.results.select_related("thread__source", "run").order_by("pk")
+    found = list(visible(actor, results, "thread__source"))
+    if not found and bulk.actor != actor.key:
+        raise BulkRetry.DoesNotExist
+    return found

@@ -1,0 +1,139 @@
+"""Live actions that take two people: which they are, and the first person's approval.
+
+An action that deals with a review's failure keeps its approval on that review instead.
+"""
+
+from typing import Any
+
+from timetravel.accounts.permissions import Permission, is_reviewer, may
+from timetravel.accounts.tokens import actor_now, person_behind
+from timetravel.audit.events import Actor, Event
+from timetravel.audit.log import record
+from timetravel.errors import Conflict
+from timetravel.formats.values import plain, same
+from timetravel.models import Approval, Run, Thread
+from timetravel.models.live_actions import Operation
+from timetravel.models.teamwork import OperationApproval
+from timetravel.reviews.policies import Queues, StateEdit, Thresholds, require_reviewer_of
+
+from .preconditions import Position
+from .preview import ActionPreview
+
+Action = Operation.Action
+
+
+def guarding_queues(outlook: ActionPreview, edits: dict[str, Any]) -> Queues:
+    """The queues for which this action takes two people."""
+    thresholds, key = Thresholds(outlook.history, outlook.position.catalog), outlook.key
+    if not thresholds.queues or outlook.action in (Action.RETRY, Action.CONTINUE, Action.END):
+        return {}
+    if outlook.action == Action.RESULT:
+        return _guarding_results(outlook, thresholds)
+    before = plain(outlook.result.values)
+    found = thresholds.crossed(StateEdit(key, edits, before | edits))
+    if outlook.action == Action.EDIT:
+        return found
+    live = outlook.history.state(outlook.position.standing.heads[0]).values
+    replaced = thresholds.raised(StateEdit.between(key, live, before | edits))
+    if outlook.action == Action.ADOPT:
+        return replaced
+    # A rollback opens a new review, which would not know that the old one needed two.
+    lowered = thresholds.raised(StateEdit(key, edits, before))
+    unasked = {name: queue for name, queue in replaced.items() if thresholds.is_past(name, key)}
+    return found | lowered | unasked
+
+
+def _guarding_results(outlook: ActionPreview, thresholds: Thresholds) -> Queues:
+    """A node's result sets the state. It can also stand in for a question, or lead past one."""
+    found: Queues = {}
+    for work in outlook.position.work:
+        if work.call_id or (said := outlook.intent.results.get(work.id)) is None:
+            continue
+        update = said.get("result", {})
+        # A reducer decides what its field becomes, and that takes the graph's code to tell.
+        fields = outlook.situation_at(work.key).fields
+        reduced = {name for name in update if name in fields and fields[name].reducer}
+        merged = plain(outlook.history.state(work.key).values) | update
+        after = {name: value for name, value in merged.items() if name not in reduced}
+        found |= thresholds.crossed(StateEdit(work.key, update, after))
+        for name, queue in thresholds.above(after).items():
+            if said.get("goto") or (work.node in queue.nodes and not outlook.intent.review):
+                found[name] = queue
+    return found
+
+
+def _unused(thread: Thread) -> OperationApproval | None:
+    return thread.operation_approvals.filter(voided=False, operation=None).first()
+
+
+def first_approval(thread: Thread) -> OperationApproval | None:
+    """The approval that waits for a second, if nothing has happened to the thread since."""
+    found = _unused(thread)
+    if found is None or (found.action == Action.ADOPT and found.adopted_id is None):
+        return None
+    approver = actor_now(found.actor)
+    if approver is None or not may(approver, Permission.OPERATE, thread.source):
+        return None
+    if thread.runs.filter(live=True, created_at__gt=found.created_at).exists():
+        return None
+    return found if found.seen == Position(thread).seen else None
+
+
+def _asked(outlook: ActionPreview, edits: dict[str, Any]) -> dict[str, Any]:
+    experiment = outlook.intent.experiment
+    return {
+        "action": str(outlook.action),
+        **outlook.key._asdict(),
+        "adopted_id": experiment.thread_id if experiment else None,
+        "edits": edits,
+        "results": outlook.intent.results,
+    }
+
+
+def seconded(
+    actor: Actor, outlook: ActionPreview, edits: dict[str, Any], queues: Queues
+) -> OperationApproval | None:
+    """The first approval, if somebody else asked for exactly this. Hold the thread's lock."""
+    require_reviewer_of(actor, queues)
+    first, asked = first_approval(outlook.thread), _asked(outlook, edits)
+    if first is None or not same({name: getattr(first, name) for name in asked}, asked):
+        return None
+    if first.person == person_behind(actor):
+        raise Conflict("You gave the first approval. The second must come from somebody else.")
+    approver = actor_now(first.actor)
+    return first if approver and all(is_reviewer(approver, q) for q in queues.values()) else None
+
+
+def approve_first(
+    actor: Actor, outlook: ActionPreview, edits: dict[str, Any], details: dict[str, Any], key: str
+) -> None:
+    """Keep the action for a second person, in place of any that waited. Hold the thread's lock."""
+    thread = outlook.thread
+    void_unused(actor, thread)
+    thread.operation_approvals.create(
+        **_asked(outlook, edits),
+        seen=outlook.position.seen,
+        confirmed=outlook.confirmations,
+        reason=details["reason"],
+        actor=actor.key,
+        actor_name=actor.name,
+        person=person_behind(actor),
+        idempotency_key=key,
+    )
+    details = details | {"action": str(outlook.action)}
+    record(Event.APPROVAL_GIVEN, actor=actor, thread=thread, details=details)
+
+
+def use(first: Approval | OperationApproval, run: Run) -> dict[str, str]:
+    """Tie the approval to its run. Returns what the run's audit entry says of it."""
+    first.operation = run.operation
+    first.save(update_fields=["operation"])
+    return {"first_approved_by": first.actor_name}
+
+
+def void_unused(actor: Actor, thread: Thread) -> None:
+    if found := _unused(thread):
+        found.voided = True
+        found.save(update_fields=["voided"])
+        details = {"approved_by": found.actor_name, "action": found.action}
+        record(Event.APPROVAL_VOIDED, actor=actor, thread=thread, details=details)

@@ -1,0 +1,240 @@
+"""The tool calls and nodes that a thread's last step left unfinished, as a person knows them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any
+
+from timetravel.archive import open_reviews
+from timetravel.archive.history import ArchivedHistory
+from timetravel.formats.history import calling_task
+from timetravel.formats.messages import as_message, has_messages, replied_calls, waiting_calls
+from timetravel.formats.rows import Key
+from timetravel.formats.tasks import Kind, Task
+from timetravel.formats.tool_calls import Producer, ToolDecision, read_calls
+from timetravel.formats.values import Typed, plain, same
+from timetravel.models import Decision, Review
+
+# Where HumanInTheLoopMiddleware keeps a reviewer's edits until the tool runs.
+_EDITED_CALLS = "hitl_edited_tool_calls"
+_GATE = "HumanInTheLoopMiddleware.after_model"
+
+
+class WorkProgress(StrEnum):
+    NOT_STARTED = "not_started"
+    RAISED = "raised"
+    CUT_OFF = "cut_off"  # it may have been running, and left neither a result nor an error
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """One tool call, or one node that makes none. `id` is the call's ID or the node's name."""
+
+    id: str
+    key: Key
+    task: Task = field(repr=False)
+    progress: WorkProgress
+    tool: str = ""
+    call_id: str = ""
+    args: Any = None
+    edited: bool = False  # a reviewer changed the call, and the AI message does not show that
+    conversation: str = ""  # the state field that takes the call's result
+    asks: bool = False  # it is the middleware's question, which comes before any tool starts
+    waits: bool = False  # the call stopped at its own question, which nobody has been asked yet
+
+    @property
+    def node(self) -> str:
+        return self.task.name or "a task"
+
+    @property
+    def name(self) -> str:
+        return "the request for approval" if self.asks else self.tool or self.node
+
+    @property
+    def error(self) -> str | None:
+        """The task's error, unless this call had no part in it."""
+        return None if self.waits else self.task.error
+
+    @property
+    def why_no_result(self) -> str:
+        """Why a person may not give its result, or an empty string.
+
+        A node that never ran may be one that asks for an approval, which a result would skip.
+        """
+        if self.asks:
+            return "Nothing can stand in for a request for approval."
+        if self.waits:
+            return f"This call of {self.name} still waits for its own review, so it has no result."
+        if self.progress == WorkProgress.NOT_STARTED:
+            return f"{self.name} has not started, so it has no result to give."
+        if not self.task.scheduled:
+            return "A task of the functional API cannot be given a result."
+        return ""
+
+
+def last_decision(review: Review) -> Decision | None:
+    """The last answer, approval or rejection whose run was started."""
+    started = review.decisions.filter(run__started_at__isnull=False)
+    return started.exclude(action=Decision.Action.SAVE).order_by("pk").last()
+
+
+def resumed_at(decision: Decision, history: ArchivedHistory) -> Key:
+    """The checkpoint that was reviewed or, if the decision had edits, the one that holds them."""
+    ns, seen = decision.review.ns, decision.checkpoint_id
+    later = history.thread.checkpoint_set.filter(checkpoint_id__gt=seen, ns=ns, parent_id=seen)
+    edits = later.filter(origin="update").values_list("checkpoint_id", "summary")
+    return Key(ns, next((key for key, made in edits if made.get("run") == decision.run.pk), seen))
+
+
+def decision_stands(review: Review, history: ArchivedHistory) -> bool:
+    """Whether going on from here does only what the review's last decision allowed."""
+    if not open_reviews.is_pending(review, history):
+        return True
+    decision = last_decision(review)
+    if decision is None or decision.action != Decision.Action.RESUME:
+        return False
+    key = resumed_at(decision, history)
+    was_edited = key.checkpoint_id != decision.checkpoint_id
+    return key == review.key and was_edited == bool(decision.edits or decision.argument_edits)
+
+
+def unfinished_work(
+    history: ArchivedHistory, review: Review | None, *, may_have_started: bool, cut_off: bool
+) -> list[Work]:
+    """`cut_off` says that the last run died, so a stored error may be an earlier attempt's.
+
+    A run that dies does not store its answer, so the task of `review` may seem still to wait.
+    """
+    standing = history.standing
+    tasks = [*standing.failures, *standing.busy]
+    question = review and open_reviews.question_of(review, history)
+    if question and not any(task is question.task for _, task in tasks):
+        tasks.append((question.key, question.task))
+    found: list[Work] = []
+    for key, task in sorted(tasks, key=lambda entry: (entry[0], entry[1].path)):
+        stopped = (task.error or "").startswith("CancelledError(")  # because a sibling raised
+        if task.error is not None and not (cut_off or stopped):
+            progress = WorkProgress.RAISED
+        elif may_have_started or stopped:
+            progress = WorkProgress.CUT_OFF
+        else:
+            progress = WorkProgress.NOT_STARTED
+        whole = Work(task.name or "task", key, task, progress, args=plain(task.argument))
+        if (task.name or "").endswith(_GATE):
+            found.append(replace(whole, asks=True))
+        else:
+            found += list(_calls(whole, history, review)) or [whole]
+    return _with_unique_ids(found)
+
+
+def finished_work(history: ArchivedHistory) -> list[str]:
+    """The names of the step's tools and nodes whose results are stored."""
+    names = []
+    for head in history.standing.heads:
+        for task in history.tasks(head):
+            if task.scheduled and task.finished:
+                tools = [str(call["name"]) for call in _sent_calls(task) if "name" in call]
+                names += tools or [task.name or "?"]
+    return names
+
+
+def finished_inner_calls(history: ArchivedHistory) -> Iterator[tuple[Key, dict[str, Any]]]:
+    """The tool calls that finished in the unfinished step of a subgraph or subagent, and where."""
+    for head in filter(lambda head: head.ns, history.standing.heads):
+        for task in filter(lambda task: task.finished, history.tasks(head)):
+            yield from ((head, call) for call in _sent_calls(task) if "name" in call)
+
+
+def callers_of(history: ArchivedHistory, inner: Key) -> list[dict[str, Any]]:
+    """The root graph's open calls that may have started a subgraph. Those of one task all may."""
+    root = history.standing.heads[0]
+    _, task_id = calling_task(Key(inner.ns.partition("|")[0], inner.checkpoint_id))
+    sent = (_sent_calls(task) for task in history.tasks(root) if task.id == task_id)
+    return next(sent, []) or _open_calls(history.state(root).values)[1]
+
+
+def _sent_calls(task: Task) -> list[dict[str, Any]]:
+    """An agent sends its tools node a list of calls or, in older versions, a call and the state."""
+    sent = plain(task.argument)
+    sent = sent.get("tool_call", sent) if isinstance(sent, dict) else sent
+    items = sent if isinstance(sent, list) else [sent]
+    return [item for item in items if isinstance(item, dict) and {"id", "args"} <= item.keys()]
+
+
+def _with_unique_ids(found: list[Work]) -> list[Work]:
+    """Sends share their node's name, and subgraphs may give their calls the same IDs."""
+    counts = Counter(work.id for work in found)
+    return [
+        replace(work, id=f"{work.id}#{number}") if counts[work.id] > 1 else work
+        for number, work in enumerate(found, 1)
+    ]
+
+
+def _calls(whole: Work, history: ArchivedHistory, review: Review | None) -> Iterator[Work]:
+    values = history.state(whole.key).values
+    conversation, calls = _open_calls(values)
+    if whole.task.kind == Kind.SEND:
+        ids = [call["id"] for call in _sent_calls(whole.task)]
+        calls = [call for call in calls if call["id"] in ids]
+    elif "tool" not in whole.node.lower() or "." in whole.node:
+        return  # A ToolNode that is not sent its calls runs them all. Only its name tells.
+    edits = plain(values.get(_EDITED_CALLS))
+    edits = edits if isinstance(edits, dict) else {}
+    replied = replied_calls(history.writes(whole.key), whole.task.path)
+    calls = [call for call in calls if call["id"] not in replied]
+    waiting = _waiting(whole, {call["id"] for call in calls}, history, review)
+    for call in calls:
+        ran = edits.get(call["id"]) or call
+        if verdict := _verdict_for(call["id"], review):
+            ran = {"name": verdict.name, "args": verdict.args}
+        yield replace(
+            whole,
+            id=call["id"],
+            call_id=call["id"],
+            tool=str(ran.get("name")),
+            args=ran.get("args"),
+            edited=not same([call.get("name"), call.get("args")], [ran["name"], ran.get("args")]),
+            conversation=conversation,
+            waits=call["id"] in waiting,
+            progress=WorkProgress.NOT_STARTED if call["id"] in waiting else whole.progress,
+        )
+
+
+def _waiting(
+    whole: Work, unfinished: set[str], history: ArchivedHistory, review: Review | None
+) -> set[str]:
+    """The calls that were only waiting their turn when another call of their task broke off.
+
+    The application's own runs leave no notes, so this is known only after a decision on the task.
+    """
+    if review is None or (review.ns, review.task_path) != (whole.key.ns, whole.task.path):
+        return set()
+    waiting = waiting_calls(history.writes(whole.key), whole.task.path)
+    return waiting if unfinished - waiting else set()
+
+
+def _open_calls(values: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:
+    """The field that holds a conversation, and the calls at its end that have no result."""
+    for name, talk in values.items():
+        answered = set()
+        for item in reversed(talk) if has_messages(talk) else ():
+            message = as_message(item)
+            if message and message.role == "tool":
+                answered.add(str(message.fields.get("tool_call_id")))
+            elif message and message.role == "ai" and isinstance(item, Typed):
+                calls = [call for call in plain(message.tool_calls) if isinstance(call, dict)]
+                calls = [call for call in calls if call.get("id") and call.get("name")]
+                if unanswered := [call for call in calls if call["id"] not in answered]:
+                    return name, unanswered
+                break
+    return "", []
+
+
+def _verdict_for(call_id: str, review: Review | None) -> ToolDecision | None:
+    """A call that is reviewed by itself takes its edit from the answer."""
+    asked = read_calls(review.interrupt) if review else None
+    if not (review and asked and asked.producer == Producer.PER_CALL):
+        return None
+    decision = last_decision(review) if asked.calls[0].id == call_id else None
+    return next(iter(asked.verdicts(decision.answer)), None) if decision else None

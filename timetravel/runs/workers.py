@@ -1,0 +1,154 @@
+"""The embedded executor: a few threads, each with one child process, serving the runs table."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+
+from django.db import DatabaseError, InterfaceError, OperationalError, connection
+
+from timetravel import conf
+from timetravel.errors import first_line
+from timetravel.models import Run
+from timetravel.runner.protocol.jobs import GraphSpec
+from timetravel.runs.graphs.reloads import LoadedCode
+
+from . import queue
+from .finish import sweep
+from .graphs import registry
+from .process import RunnerProcess
+from .queue import Heartbeat
+from .supervisor import perform
+
+log = logging.getLogger(__name__)
+POLL_INTERVAL = 0.25
+SWEEP_INTERVAL = 1.0
+WATCH_INTERVAL = 1.0
+SPARE_DELAY = 60
+
+
+class Executor:
+    """`shared` is for one of several workers. It leaves a graph that it cannot load to others."""
+
+    def __init__(self, specs: Sequence[GraphSpec], *, shared: bool = False) -> None:
+        self.shared = shared
+        self.specs = {spec.name: spec for spec in specs}
+        self.published = threading.Event()
+        self._stopping = threading.Event()
+        self._code = LoadedCode(specs, self._stopping.is_set, shared=shared)
+        self._threads = [threading.Thread(target=self._sweep, daemon=True)]
+        if specs:
+            self._threads.append(threading.Thread(target=self._watch_code, daemon=True))
+        for number in range(conf.current().workers if specs else 1):
+            self._threads.append(threading.Thread(target=self._work, args=[number], daemon=True))
+        for _ in range(conf.current().experiments.workers if specs else 0):
+            self._threads.append(threading.Thread(target=self._experiment, daemon=True))
+
+    @property
+    def loaded(self) -> list[str]:
+        return [spec.name for spec in self._code.runnable()]
+
+    def start(self) -> None:
+        announce = registry.announce_beside_others if self.shared else registry.announce
+        announce(list(self.specs.values()))
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        """A started run is given time to finish, and then to stop between two steps."""
+        self._stopping.set()
+        queue.work_arrived.set()
+        for thread in self._threads:
+            thread.join()
+
+    def _sweep(self) -> None:
+        while not self._stopping.wait(SWEEP_INTERVAL):
+            self._attempt(sweep)
+        connection.close()
+
+    def _watch_code(self) -> None:
+        self.published.wait()
+        while not self._stopping.wait(WATCH_INTERVAL):
+            self._attempt(self._code.watch)
+        connection.close()
+
+    def _work(self, number: int) -> None:
+        host = RunnerProcess(self._stopping.is_set)
+        try:
+            if number == 0:
+                while not (self._stopping.is_set() or self._attempt(lambda: self._code.load(host))):
+                    pass
+                self.published.set()
+            self.published.wait()
+            if number and not self.shared:
+                self._wait_until_needed()
+            cold: list[GraphSpec] = []
+            while not self._stopping.is_set():
+                self._attempt(lambda: self._take_one(host, cold))
+        finally:
+            host.close()
+            connection.close()
+
+    def _experiment(self) -> None:
+        """Experiments have workers and processes of their own, so they neither keep a decision
+        waiting nor leave anything in its memory. The process starts with the first of them."""
+        with closing(RunnerProcess(self._stopping.is_set)) as host, closing(connection):
+            self.published.wait()
+            looked = time.monotonic()
+            while not self._stopping.is_set():
+                if time.monotonic() > looked + WATCH_INTERVAL:
+                    self._attempt(lambda: self._code.describe_edits(host))
+                    looked = time.monotonic()
+                self._attempt(lambda: self._take_experiment(host))
+
+    def _wait_until_needed(self) -> None:
+        """So that a start, when the stores are being read too, loads the graphs only once."""
+        until = time.monotonic() + SPARE_DELAY
+        while not self._stopping.wait(POLL_INTERVAL * 2) and time.monotonic() < until:
+            with suppress(DatabaseError):
+                if queue.backed_up():
+                    return
+
+    def _take_one(self, host: RunnerProcess, cold: list[GraphSpec]) -> None:
+        """A waiting run goes before `cold`, the graphs that the child has yet to import."""
+        self._use_loaded_code(host, cold)
+        self._code.offer_new_threads(host)
+        if run := self._claim(lab=False):
+            self._use_loaded_code(host, cold)  # a reload may have ended this moment
+            perform(run, self.specs[run.graph], host, self._stopping, fenced=self.shared)
+        elif cold:
+            host.ask("describe", cold.pop(0))  # so that a decision does not wait for its import
+
+    def _use_loaded_code(self, host: RunnerProcess, cold: list[GraphSpec]) -> None:
+        if host.use(self._code.snapshot):
+            cold[:] = self._code.runnable()
+
+    def _take_experiment(self, host: RunnerProcess) -> None:
+        if run := self._claim(lab=True):
+            with Heartbeat(run, fenced=self.shared):
+                self._code.describe_edits(host)
+                host.close_if_outdated()
+            perform(run, self.specs[run.graph], host, self._stopping, fenced=self.shared)
+
+    def _claim(self, *, lab: bool) -> Run | None:
+        """A run, or after a short wait none."""
+        runnable = [spec.name for spec in self._code.runnable(lab=lab)]
+        run = queue.take_next_run(runnable if self.shared else self.specs, lab=lab)
+        if run is None and queue.work_arrived.wait(POLL_INTERVAL):
+            queue.work_arrived.clear()
+        return run
+
+    def _attempt(self, step: Callable[[], None]) -> bool:
+        """A worker outlives any fault. A run that it held is ended by the sweep."""
+        try:
+            step()
+        except Exception as error:
+            if isinstance(error, OperationalError | InterfaceError):
+                log.warning("The executor could not use the archive: %s", first_line(error))
+            elif not self._stopping.is_set():
+                log.exception("The executor hit a fault, and will carry on.")
+            connection.close()
+            self._stopping.wait(1)
+            return False
+        return True

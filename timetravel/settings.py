@@ -1,0 +1,136 @@
+"""Settings for running on its own. `docs/configuration.md` lists the variables."""
+
+import os
+from pathlib import Path
+
+from csp.constants import NONE, SELF
+from django.utils.functional import lazy
+
+from timetravel import conf
+from timetravel.conf import proxies
+from timetravel.home import database_settings, secret_key
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel has these folders inside the package, and a checkout has them beside it.
+_ASSETS = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
+
+
+def _listed(name: str) -> list[str]:
+    return os.environ.get(name, "").replace(",", " ").split()
+
+
+SECRET_KEY = lazy(secret_key, str)()  # so that `--help` creates no files
+DEBUG = False
+ALLOWED_HOSTS = ["127.0.0.1", "localhost", "[::1]", *_listed("TIMETRAVEL_ALLOWED_HOSTS")]
+DATABASES = {"default": database_settings(os.environ.get("TIMETRAVEL_DATABASE_URL"), conf.home())}
+TIME_ZONE = os.environ.get("TIMETRAVEL_TIME_ZONE") or "UTC"
+USE_TZ = True
+USE_I18N = False
+
+INSTALLED_APPS = [
+    "timetravel",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.sessions",
+    "django.contrib.messages",
+    "django.contrib.staticfiles",
+    "drf_spectacular",
+    "drf_spectacular_sidecar",
+]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "csp.middleware.CSPMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+]
+ROOT_URLCONF = "timetravel.root_urls"
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [_ASSETS / "templates"],
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
+
+STATIC_URL = "/static/"
+STATICFILES_DIRS = [] if _ASSETS == _PACKAGE else [_ASSETS / "static"]
+WHITENOISE_USE_FINDERS = True
+
+TIMETRAVEL_OWNS_ACCOUNTS = True  # they open nothing but these pages
+LOGIN_URL = "timetravel:sign-in"
+# Cookies ignore ports, so the usual names would collide with another Django site on this host.
+SESSION_COOKIE_NAME = "timetravel_session"
+CSRF_COOKIE_NAME = "timetravel_csrf"
+CSRF_FAILURE_VIEW = "timetravel.views.csrf_failure"
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
+    for name in ("MinimumLength", "CommonPassword", "NumericPassword")
+]
+_PROXIES = proxies()
+if conf.switch("TIMETRAVEL_HTTPS"):
+    SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
+    CSRF_TRUSTED_ORIGINS = [f"https://{host}" for host in _listed("TIMETRAVEL_ALLOWED_HOSTS")]
+    # Without a proxy's word that a request came by HTTPS, the redirect would never end.
+    if _PROXIES:
+        SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+        SECURE_SSL_REDIRECT = True
+        SECURE_REDIRECT_EXEMPT = ["^healthz$"]
+        SECURE_HSTS_SECONDS = 365 * 24 * 3600
+        SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True
+CONTENT_SECURITY_POLICY = {
+    "DIRECTIVES": {
+        "default-src": [SELF],
+        "img-src": [SELF, "data:"],
+        "object-src": [NONE],
+        "base-uri": [NONE],
+        "form-action": [SELF],
+        "frame-ancestors": [NONE],
+    }
+}
+DATA_UPLOAD_MAX_MEMORY_SIZE = 16 * 2**20
+DATA_UPLOAD_MAX_NUMBER_FIELDS = 5000
+
+REST_FRAMEWORK = {"DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema"}
+SPECTACULAR_SETTINGS = {
+    "TITLE": "timetravel",
+    "VERSION": "1",
+    "DESCRIPTION": (
+        "Make a token with `timetravel token create NAME --role ROLE`. Errors are"
+        ' `{"detail": one line}`, with `field` where one part of the input is at fault.'
+    ),
+    "SCHEMA_PATH_PREFIX": "/",
+    "SERVE_INCLUDE_SCHEMA": False,
+    "ENUM_GENERATE_CHOICE_DESCRIPTION": False,
+    "ENUM_NAME_OVERRIDES": {
+        "ActionEnum": ["resume", "save", "reject"],
+        "RecoveryActionEnum": ["retry", "result", "end"],
+    },
+}
+
+# Requests are not logged: a sign-in link's secret is in its path.
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
+    "loggers": {
+        "django": {"handlers": [], "level": "ERROR"},
+        "celery": {"level": "ERROR"},
+        "celery.worker.consumer.connection": {"level": "INFO"},  # says when the broker is back
+        "kombu": {"level": "ERROR"},
+        "timetravel.worker": {"level": "INFO"},
+        "waitress.queue": {"level": "ERROR"},
+    },
+}

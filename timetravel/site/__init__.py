@@ -1,1 +1,0 @@
-"""timetravel as a Django project of its own: settings, WSGI, the server and the script."""

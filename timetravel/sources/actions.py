@@ -1,0 +1,346 @@
+"""Attaching, moving, changing and removing sources."""
+
+import hashlib
+import os
+import re
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from django.db import IntegrityError, transaction
+from django.db.models import Q, QuerySet
+
+from timetravel import conf
+from timetravel.accounts.permissions import Permission, require
+from timetravel.archive.erasure import delete_rows, require_no_hold
+from timetravel.archive.queries import listed_sources
+from timetravel.archive.status import (
+    derive_threads,
+    lock_threads,
+    refresh_all_statuses,
+    unfinished_threads,
+)
+from timetravel.audit.events import SHELL, Actor, Event
+from timetravel.audit.log import details_of, find_entries, record
+from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.models import Run, Source, Thread
+from timetravel.models.encryption import encrypt_url
+from timetravel.sources.backends.base import Store
+from timetravel.threads.logs.actions import remove_lines_of
+
+from .addresses import Address, parse_address, place_of, without_password
+from .backends import address_of, how_to_move, open_address, open_source
+
+# MERGED: Telling which source a store belongs to, where a copy must never pass for its original.
+#
+# A snapshot, branch or replica of a Postgres cluster has the identifier of that cluster. Only the
+# running server tells them apart, so two addresses are one store if they reach the same server.
+
+# A store and its copies share this much of `Source.identity`.
+_SHARED = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """A store that was just reached, and where."""
+
+    address: Address
+    schema: str
+    identity: str
+    server: str
+
+    @classmethod
+    def of(cls, address: Address, store: Store) -> "Location":
+        identity = hashlib.sha256(store.identity().encode(errors="replace")).hexdigest()
+        return cls(address, store.schema, identity, store.server())
+
+    def relatives(self) -> list[Source]:
+        """The sources of this store, of its original and of its copies."""
+        return list(_relatives_of(self.identity))
+
+    def source(self) -> Source | None:
+        """The source that this very store is attached as."""
+        relatives = self.relatives()
+        # A database that is restored on a new server keeps its address, but not its identity.
+        restored = Source.objects.filter(address=self.address.shown, schema=self.schema)
+        candidates = [*restored.exclude(identity=""), *relatives]
+        for source in candidates:
+            if self._is_given_by(source):
+                return source
+        return next((s for s in candidates if self._is_store_of(s, s in relatives)), None)
+
+    def _is_given_by(self, source: Source) -> bool:
+        try:
+            return address_of(source).target == self.address.target
+        except TimetravelError:
+            return False
+
+    def _is_store_of(self, source: Source, related: bool) -> bool:
+        try:
+            with open_source(source) as store:
+                theirs = Location.of(self.address, store)
+        except TimetravelError:
+            # Its credentials may have lapsed. Without them, only the same place counts.
+            same_place = place_of(source.address) == place_of(self.address.shown)
+            return same_place or (related and not self.address.postgres)
+        return theirs == self
+
+    def columns(self, source: Source | None = None, *, url_env: str = "") -> dict[str, str]:
+        """What a source keeps of it: a new one, or the one that is given."""
+        relatives, identity = self.relatives(), self.identity
+        if source and source in relatives:
+            identity = source.identity
+        elif relatives:
+            identity = identity[:_SHARED] + secrets.token_hex(16)
+        sealed = self.address.postgres and not url_env
+        return {
+            "identity": identity,
+            "address": self.address.shown,
+            "schema": self.schema,
+            "url_env": url_env,
+            "secret": encrypt_url(self.address.target) if sealed else "",
+        }
+
+
+def _relatives_of(identity: str) -> QuerySet[Source]:
+    return Source.objects.filter(identity__startswith=identity[:_SHARED]).order_by("pk")
+
+
+def original_of(source: Source) -> Source | None:
+    """The source that was attached first, if this one's store is a copy of another's."""
+    if not source.identity:
+        return None
+    return _relatives_of(source.identity).filter(pk__lt=source.pk).first()
+
+
+def locate(address: Address, schema: str = "") -> Location:
+    """Raises SourceError unless the store can be read."""
+    with open_address(address, schema) as store:
+        return Location.of(address, store)
+
+
+SETTINGS = (
+    *("graph", "interrupt_before", "interrupt_after", "key_paths"),
+    *("read_only", "follow_deletions", "index_encrypted", "hand_over", "paused"),
+)
+
+
+def sources_of(actor: Actor) -> QuerySet[Source]:
+    """Those that hold experiments are an inner matter, and are never listed or changed."""
+    return listed_sources(actor)
+
+
+def check_name(name: str) -> str:
+    name = name.strip()
+    if not name or len(name) > 100 or not name.isprintable():
+        raise Invalid("A source's name must be 1 to 100 printable characters.", field="name")
+    return name
+
+
+def name_taken(source: Source) -> Conflict:
+    what = source.address or source.get_kind_display().lower()
+    return Conflict(f"The name {source.name!r} belongs to another source ({what}). Choose another.")
+
+
+def _options(config: conf.SourceConfig) -> dict[str, Any]:
+    return {key: getattr(config, key) for key in SETTINGS if hasattr(config, key)}
+
+
+def create_source(*, actor: Actor, **fields: Any) -> Source:
+    """The caller has checked the actor's permission."""
+    # A pushed source is made long after start-up, and its first rows need its options too.
+    if config := conf.current().sources.get(fields["name"]):
+        fields = _options(config) | fields
+    try:
+        with transaction.atomic():
+            source = Source.objects.create(**fields)
+            details = {"kind": source.kind, "address": source.address}
+            record(Event.SOURCE_ATTACHED, actor=actor, source=source, details=details)
+    except IntegrityError:
+        raise Conflict(f"A source named {fields['name']!r} exists already.") from None
+    return source
+
+
+def attach(
+    *, actor: Actor, address: str, name: str = "", schema: str = "", url_env: str = ""
+) -> Source:
+    """Attach a store once it proves readable. Attaching it again returns the same source."""
+    require(actor, Permission.ADMINISTER)
+    location, name = locate(parse_address(address), schema), name.strip()
+    shown = location.address.shown
+    if same := location.source():
+        if name and same.name != name:
+            raise Conflict(f"{shown} is already attached, as {same.name!r}.")
+        return _readdress(actor, same, location.columns(same, url_env=url_env))
+    if relatives := location.relatives():
+        _require_own_name(name, shown, relatives)
+    name = check_name(name or re.sub(r"\s+", " ", location.address.default_name)[:100])
+    if other := Source.objects.filter(name=name).first():
+        moved = f" {how_to_move(other)}" if other.kind == _kind_of(location) else ""
+        raise Conflict(f"{name_taken(other)}{moved}")
+    fields: dict[str, Any] = location.columns(url_env=url_env)
+    if relatives:
+        fields["read_only"] = True
+    return create_source(actor=actor, name=name, kind=_kind_of(location), **fields)
+
+
+def _kind_of(location: Location) -> Source.Kind:
+    return Source.Kind.POSTGRES if location.address.postgres else Source.Kind.SQLITE
+
+
+def _require_own_name(name: str, shown: str, relatives: list[Source]) -> None:
+    original = next((source for source in relatives if source.name == name), relatives[0])
+    if not name or name == original.name:
+        raise Conflict(
+            f"{shown} is a copy of the store of {original} ({original.address}), or that store on "
+            "another server. Nothing was changed. To attach a copy, give it a name of its own. "
+            + how_to_move(original)
+        )
+
+
+def note_on_copy(source: Source) -> str:
+    """Why a source that was just attached is read-only, if it is the copy of another."""
+    if not (source.read_only and (original := original_of(source))):
+        return ""
+    return (
+        f"{source} is a copy of the store of {original}. It is read-only, so that a run that "
+        "waits in both is not resumed twice."
+    )
+
+
+def _readdress(actor: Actor, source: Source, columns: dict[str, Any], **details: Any) -> Source:
+    with transaction.atomic():
+        Source.objects.filter(pk=source.pk).update(**columns)
+        if details or source.address != columns["address"]:
+            details["address"] = columns["address"]
+            record(Event.SOURCE_CHANGED, actor=actor, source=source, details=details)
+    return Source.objects.get(pk=source.pk)
+
+
+def move_source(*, actor: Actor, source: Source, address: str, schema: str = "") -> Source:
+    """Have a source follow its store to another server or file, which is then read in full."""
+    # As for attaching: an admin of one source may not have the server open what they name.
+    require(actor, Permission.ADMINISTER)
+    location = locate(parse_address(address), schema)
+    shown = location.address.shown
+    if source.kind != _kind_of(location):
+        kind = source.get_kind_display()
+        raise Invalid(f"{source} is of the kind {kind}, so it cannot move to {shown}.")
+    if (same := location.source()) and same != source:
+        raise Conflict(f"{shown} is already attached, as {same.name!r}.")
+    if Run.objects.filter(thread__source=source, live=True, status__in=Run.UNSETTLED).exists():
+        raise Conflict(f"{source} has a run that is not finished or settled.")
+    _require_known_threads(source, location)
+    # The variable stays in use if it already names the new place.
+    kept = source.url_env and without_password(os.environ.get(source.url_env, "")) == shown
+    columns: dict[str, Any] = location.columns(source, url_env=source.url_env if kept else "")
+    return _readdress(actor, source, columns | {"cursor": {}}, moved_from=source.address)
+
+
+def _require_known_threads(source: Source, location: Location) -> None:
+    """A mistyped address would have all of a source's threads marked as deleted."""
+    ours = source.threads.filter(deleted_at=None).values_list("thread_id", flat=True)
+    with open_address(location.address, location.schema) as store:
+        theirs = {thread_id for thread_id, _ in store.census()}
+    if ours.exists() and theirs.isdisjoint(ours.iterator()):
+        raise Conflict(
+            f"{location.address.shown} has none of the threads of {source}, so nothing was "
+            "moved. Attach it as a source of its own."
+        )
+
+
+def change_source(
+    *, actor: Actor, source: Source, was_graph: str | None = None, **settings: Any
+) -> Source:
+    """Set any of `SETTINGS`. `was_graph` is the graph that the person means to replace."""
+    require(actor, Permission.ADMINISTER, source)
+    if unknown := settings.keys() - set(SETTINGS):
+        raise Invalid(f"A source has no setting named {min(unknown)!r}.")
+    if settings.get("hand_over") and source.kind in (Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS):
+        raise Invalid(f"No application runs the threads of {source}, so none could take decisions.")
+    with transaction.atomic():
+        now = Source.objects.select_for_update(no_key=True).get(pk=source.pk)
+        changed = {name: value for name, value in settings.items() if getattr(now, name) != value}
+        if "graph" in changed and was_graph not in (None, now.graph):
+            raise Conflict("Its graph was changed meanwhile. Nothing was saved, so look again.")
+        if changed:
+            Source.objects.filter(pk=source.pk).update(**changed)
+            record(Event.SOURCE_CHANGED, actor=actor, source=source, details=changed)
+    source.refresh_from_db()
+    if changed.keys() & {"graph", "interrupt_before", "interrupt_after"}:
+        refresh_all_statuses(unfinished_threads().filter(source=source))
+    if changed.keys() & {"key_paths", "index_encrypted"}:
+        derive_threads(source.threads.filter(Q() if "key_paths" in changed else Q(encrypted=True)))
+    return source
+
+
+def remove_source(*, actor: Actor, source: Source, keep_logs: bool = False) -> None:
+    """Forget a source, with its threads, experiments and log lines. The store is not touched.
+
+    `keep_logs` is for taking back a source that failed to arrive, whose lines came before it.
+    """
+    require(actor, Permission.ADMINISTER, source)
+    if Run.objects.filter(thread__source=source, live=True, status__in=Run.UNSETTLED).exists():
+        raise Conflict(f"{source} has a run that is not finished or settled.")
+    experiments = Thread.objects.filter(source__origin=source)
+    if Run.objects.filter(thread__in=experiments, status=Run.Status.RUNNING).exists():
+        raise Conflict(f"{source} has an experiment that is running. Cancel it, or let it end.")
+    require_no_hold(source)
+    # A large source goes in short transactions. If that is cut off, a full sync mends it.
+    Source.objects.filter(pk=source.pk).update(paused=True, cursor={})
+    if source.threads.exists():
+        record(Event.SOURCE_REMOVING, actor=actor, source=source)
+    count, lines = 0, 0 if keep_logs else remove_lines_of(source)
+    while True:
+        with transaction.atomic():
+            page = list(source.threads.values_list("pk", flat=True)[:100])
+            count += len(page)
+            # A cascade would leave the items and search rows of any remaining experiment behind.
+            page = page or list(experiments.values_list("pk", flat=True)[:1])
+            for thread in lock_threads(Thread.objects.filter(pk__in=page)):
+                delete_rows(thread)
+            if not page:
+                lines += 0 if keep_logs else remove_lines_of(source)  # any that came meanwhile
+                Source.objects.filter(pk=source.pk).delete()
+                details = {"threads": count, "log_lines": lines}
+                record(Event.SOURCE_REMOVED, actor=actor, source=source, details=details)
+                return
+
+
+def configured_address(name: str, config: conf.SourceConfig) -> str:
+    """The address in a `[sources.NAME]` table, which is empty if the table only sets options."""
+    if "://" in config.path:
+        raise Invalid(f"sources.{name}.path is for SQLite. Name a URL's variable with url_env.")
+    if config.url_env and not os.environ.get(config.url_env):
+        raise Invalid(f"{config.url_env}, which sources.{name}.url_env names, is not set.")
+    if config.url_env:
+        return os.environ[config.url_env]
+    return str(conf.config_path().parent / os.path.expanduser(config.path)) if config.path else ""
+
+
+def _was_set_on_the_page(source: Source, setting: str) -> bool:
+    changes = find_entries(event=Event.SOURCE_CHANGED).filter(source_key=source.pk)
+    last = next((entry for entry in changes if setting in (details_of(entry) or {})), None)
+    return last is not None and last.actor != SHELL.key
+
+
+def attach_configured(name: str, config: conf.SourceConfig) -> None:
+    """Apply a `[sources.NAME]` table. Options come first: they hold even if the store is down."""
+    if source := Source.objects.filter(name=name).first():
+        _apply_options(source, config)
+    if address := configured_address(name, config):
+        source = attach(
+            actor=SHELL, address=address, name=name, schema=config.schema, url_env=config.url_env
+        )
+        _apply_options(source, config)
+
+
+def _apply_options(source: Source, config: conf.SourceConfig) -> None:
+    """A restart must not start writing to a store, so only the page lifts some guards."""
+    settings = _options(config)
+    for guard in ("read_only", "hand_over"):
+        if getattr(source, guard) and _was_set_on_the_page(source, guard):
+            del settings[guard]
+    if source.read_only and original_of(source):
+        settings.pop("read_only", None)
+    change_source(actor=SHELL, source=source, **settings)

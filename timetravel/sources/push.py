@@ -1,0 +1,102 @@
+"""Sources that send their rows here, because there is no store to attach."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from django.db import transaction
+from django.utils import timezone
+
+from timetravel.accounts.tokens import require_push
+from timetravel.archive.changes import Offer
+from timetravel.archive.erasure import follow_deletions
+from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.rollups import save_readings
+from timetravel.archive.writer import merge_rows, slot_of, write_rows
+from timetravel.audit.events import Actor
+from timetravel.errors import Conflict
+from timetravel.formats.cipher import is_encrypted
+from timetravel.formats.measures import Readings
+from timetravel.formats.rows import CheckpointRow, Encoded, WriteRow
+from timetravel.formats.wire import COMPARE, KEEP
+from timetravel.models import Source, Thread
+
+from .actions import check_name, create_source, name_taken
+
+
+@dataclass(frozen=True, slots=True)
+class Received:
+    """`held` has, by position, the ciphertext that the sender must compare with its writes."""
+
+    checkpoints: int = 0
+    writes: int = 0
+    held: dict[int, Encoded] = field(default_factory=dict)
+
+
+def source_named(*, actor: Actor, name: str, kind: Source.Kind) -> Source:
+    """It is made on first use. The caller has checked the actor's permission."""
+    named = Source.objects.filter(name=check_name(name))
+    if (source := named.first()) is None:
+        with suppress(Conflict):  # another process was first
+            create_source(actor=actor, name=check_name(name), kind=kind)
+        source = named.get()
+    if source.kind != kind:
+        raise name_taken(source)
+    return source
+
+
+def receive(
+    *,
+    actor: Actor,
+    source: str,
+    checkpoints: Sequence[CheckpointRow],
+    writes: Sequence[tuple[WriteRow, str]],
+    whole: Collection[str],
+    deleted: Collection[str],
+    report: Mapping[str, float] | None,
+) -> Received:
+    """Archive all of one request or, where there is ciphertext to compare first, none of it."""
+    require_push(actor, source)
+    target = source_named(actor=actor, name=source, kind=Source.Kind.PUSH)
+    if target.paused:
+        raise Conflict(f"The source {target} is paused, so it takes no checkpoints.")
+    if held := _to_compare(target, writes):
+        return Received(held=held)
+    offers: list[Offer] = [(row, False) for row in checkpoints]
+    offers += [(row, if_held != KEEP) for row, if_held in writes]
+    with transaction.atomic():
+        written = merge_rows(target, offers, whole=whole)
+        news = {} if report is None else {"report": dict(report)}
+        Source.objects.filter(pk=target.pk).update(synced_at=timezone.now(), **news)
+        if deleted:
+            _mark_deleted(actor, target, deleted)
+    return Received(written.checkpoints, written.writes)
+
+
+def receive_readings(*, actor: Actor, source: str, readings: Readings) -> None:
+    """What a mirror measured of its saver. It makes no source: the mirror's first rows do."""
+    require_push(actor, source)
+    if target := Source.objects.filter(name=check_name(source), kind=Source.Kind.PUSH).first():
+        save_readings(target.pk, readings)
+
+
+def _to_compare(source: Source, writes: Sequence[tuple[WriteRow, str]]) -> dict[int, Encoded]:
+    sealed = {
+        position: row
+        for position, (row, if_held) in enumerate(writes)
+        if if_held == COMPARE and is_encrypted(row.value)
+    }
+    digests = {Thread.digest_of(row.thread_id) for row in sealed.values()}
+    histories = {t.thread_id: ArchivedHistory(t) for t in source.threads.filter(digest__in=digests)}
+    return {
+        position: held.value
+        for position, row in sealed.items()
+        if row.thread_id in histories
+        for held in histories[row.thread_id].writes(row.key)
+        if slot_of(held) == slot_of(row) and held.value != row.value
+    }
+
+
+def _mark_deleted(actor: Actor, source: Source, thread_ids: Collection[str]) -> None:
+    write_rows(source, [], whole=thread_ids, present=dict.fromkeys(thread_ids, ()))
+    follow_deletions(source, actor)

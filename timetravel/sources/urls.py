@@ -1,0 +1,16 @@
+from django.urls import path
+
+from . import api, views
+
+urlpatterns = [
+    path("sources/", views.source_list, name="sources"),
+    path("sources/add/", views.add, name="source-add"),
+    path("sources/upload/", views.upload, name="source-upload"),
+    path("sources/<int:key>/", views.change, name="source-change"),
+]
+
+api_urlpatterns = [
+    path("sources/", api.Sources.as_view()),
+    path("graphs/", api.Graphs.as_view()),
+    path("push/", api.Push.as_view()),
+]

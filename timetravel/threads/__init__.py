@@ -1,0 +1,1 @@
+"""Finding and reading threads: search, timeline, findings, blame, conversation and logs."""

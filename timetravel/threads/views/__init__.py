@@ -1,0 +1,1 @@
+"""The list of threads, and the page of one."""

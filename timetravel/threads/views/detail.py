@@ -1,0 +1,311 @@
+"""The thread page: findings, the timeline, and the panel for one step or a comparison of two."""
+
+import datetime as dt
+import logging
+from functools import cached_property
+from typing import Any
+
+from django.db import transaction
+from django.db.models import Count, Max, Q
+from django.http import Http404, HttpResponse, QueryDict
+from django.shortcuts import redirect
+from django.utils import timezone
+from django.utils.text import slugify
+
+from timetravel import conf
+from timetravel.accounts.masking import masks_for
+from timetravel.accounts.permissions import Permission, may, require
+from timetravel.archive.graph_match import Catalog
+from timetravel.archive.history import Steps, steps_of
+from timetravel.archive.queries import thread_for
+from timetravel.archive.related_tables import belongings_of
+from timetravel.audit.visits import allow_reveal
+from timetravel.errors import Conflict, Invalid
+from timetravel.experiments.queries import experiments_stamp
+from timetravel.formats.english import duration
+from timetravel.formats.masks import Revealed
+from timetravel.formats.rows import Key
+from timetravel.models import Checkpoint, Complaint, Note, Review, Run, Thread
+from timetravel.models.audit import OutsideAction
+from timetravel.models.experiments import Experiment
+from timetravel.pages import Request, is_local, page, paged, show, status_of, step_url
+from timetravel.reviews.actions import choose_graph
+from timetravel.threads import search
+from timetravel.threads.actions import add_note, mark_complaint
+from timetravel.threads.findings import findings_of
+from timetravel.threads.logs.links import lines_of, link_lines
+from timetravel.threads.search import Hit, Search
+from timetravel.threads.states import ViewedHistory
+from timetravel.threads.timeline import Timeline, title_in
+
+from . import tabs
+
+# MERGED: Taking the masks off one thread's page, in one session, for a few minutes.
+
+_SESSION_KEY = "timetravel_revealed"
+
+
+def _running(request: Request) -> dict[str, float]:
+    now = timezone.now().timestamp()
+    return {key: end for key, end in request.session.get(_SESSION_KEY, {}).items() if end > now}
+
+
+def revealed_until(request: Request, thread: Thread) -> dt.datetime | None:
+    """It also ends as soon as the role is taken away."""
+    end = _running(request).get(str(thread.pk))
+    if end and may(request.actor, Permission.UNMASK, thread.source):
+        return dt.datetime.fromtimestamp(end, dt.UTC)
+    return None
+
+
+@page(Permission.UNMASK, methods="POST")
+def reveal(request: Request, key: int) -> HttpResponse:
+    """The query string says which step is selected, as it does on the page itself."""
+    thread, running = thread_for(request.actor, key), _running(request)
+    if "end" in request.POST:
+        running.pop(str(key), None)
+    else:
+        seconds, reason = conf.current().masking.reveal_period, request.POST.get("reason", "")
+        allow_reveal(actor=request.actor, thread=thread, reason=reason, via="page", seconds=seconds)
+        running[str(key)] = timezone.now().timestamp() + seconds
+    request.session[_SESSION_KEY] = running
+    return redirect(f"{thread.get_absolute_url()}?{request.GET.urlencode()}")
+
+
+TABS = {
+    "changes": "Changes",
+    "state": "State",
+    "conversation": "Conversation",
+    "logs": "Logs",
+    "blame": "Blame",
+    "diagram": "Graph",
+    "tasks": "Tasks",
+    "metadata": "Metadata",
+}
+_VIEWS = {"conversation": tabs.panel, "blame": tabs.blame_panel}
+# A line that states no level counts as INFO.
+LEVELS = {
+    "debug": ("All logs", Q()),
+    "": ("Info logs", Q(level__gte=logging.INFO) | Q(level=0)),
+    "warning": ("Warnings", Q(level__gte=logging.WARNING)),
+    "error": ("Errors", Q(level__gte=logging.ERROR)),
+    "none": ("No logs", Q(pk__in=[])),
+}
+# What stays in the address as one moves from step to step.
+_KEPT = ("level", "find", "field", "message")
+
+
+@page()
+def thread_page(request: Request, key: int) -> HttpResponse:
+    view = ThreadPage(request, thread_for(request.actor, key))
+    if request.headers.get("Timetravel-Seen") == view.stamp:
+        return HttpResponse(status=204)
+    if "go" in request.GET:
+        return redirect(view.thread.get_absolute_url() + view.jump(request.GET))
+    return view.render()
+
+
+class ThreadPage:
+    def __init__(self, request: Request, thread: Thread) -> None:
+        self.request, self.thread, self.query = request, thread, request.GET
+        self.history, self.has = ViewedHistory(thread), belongings_of(thread)
+        self.reviews: list[Review] = []
+        # An experiment's questions are answered on its own page.
+        if Review in self.has and not thread.source.origin_id:
+            waiting = thread.reviews.filter(status__in=Review.WAITING)
+            self.reviews = list(waiting.order_by("pk")[:20])
+        self.run = self.complaint = None
+        if Run in self.has:
+            self.run = thread.runs.filter(live=True, status__in=Run.UNSETTLED).first()
+        if Complaint in self.has:
+            self.complaint = Complaint.objects.filter(thread=thread).first()
+        self.notes = list(thread.notes.order_by("-pk")[:100])[::-1] if Note in self.has else []
+        self.lines = lines_of(thread)
+        self.logs: dict[str, Any] = {"count": 0, "last": None}
+        if not self.lines.query.is_empty():
+            self.logs = self.lines.aggregate(count=Count("pk"), last=Max("pk"))
+            self.lines = self.lines if self.logs["count"] else self.lines.none()
+        self.level = self.query.get("level", "") if self.query.get("level") in LEVELS else ""
+        tab = self.query.get("tab", "")
+        self.tab = tab if tab in TABS and not self.query.get("base") else "changes"
+        self._kept = {name: value for name in _KEPT if (value := self.query.get(name))}
+        self.revealed_until = revealed_until(request, thread)
+        self.masks = Revealed() if self.revealed_until else masks_for(thread.source)
+
+    @property
+    def reveal_period(self) -> str:
+        return duration(conf.current().masking.reveal_period)
+
+    @property
+    def reveal_left(self) -> str:
+        """In seconds."""
+        now = timezone.now()
+        return f"{((self.revealed_until or now) - now).total_seconds():.0f}"
+
+    @cached_property
+    def stamp(self) -> str:
+        """Changes whenever the page would."""
+        parts = [self.thread.generation, self.thread.status, self.run and self.run.status]
+        parts += [self.logs["last"], self.complaint and self.complaint.changed_at.timestamp()]
+        outside = self.thread.outside_actions.count() if OutsideAction in self.has else 0
+        source = self.thread.source
+        parts += [bool(self.revealed_until), outside]
+        parts += [slugify(source.trouble), source.paused, source.lags]
+        parts += [source.report.get("unsent")]
+        parts += [Experiment in self.has and experiments_stamp(self.thread)]
+        return "-".join(map(str, [*parts, *(row.pk for row in (*self.reviews, *self.notes[-1:]))]))
+
+    def _find(self, name: str, ns: str) -> Checkpoint:
+        if found := self.history.find(self.query.get(name), self.query.get(ns)):
+            return found
+        raise Http404
+
+    @cached_property
+    def selected(self) -> Checkpoint:
+        return self._find("checkpoint", "ns")
+
+    @cached_property
+    def base(self) -> Checkpoint | None:
+        return self._find("base", "base_ns") if self.query.get("base") else None
+
+    @cached_property
+    def steps(self) -> Steps:
+        return steps_of(self.thread)
+
+    def url(self, key: Key, tab: str | None = None, **changes: str) -> str:
+        """Naming a tab also ends a comparison."""
+        base = self.base.key if self.base and tab is None else None
+        shown = self.tab if tab is None else tab
+        return step_url(key, "" if shown == "changes" else shown, base, **self._kept | changes)
+
+    def hits(self) -> list[tuple[Hit, Key]]:
+        text = self.query.get("find", "").strip()
+        found = Search(text).within(self.thread) if text else []
+        return [(hit, hit.key) for hit in found if hit.key and hit.key in self.steps]
+
+    def jump(self, query: QueryDict) -> str:
+        """The address of the step that a control asked for. It stays put if there is none."""
+        here, how = self.selected.key, query.get("go")
+        target: Key | None = None
+        if how == "position" and (at := query.get("at", "")).isdecimal():
+            target = Timeline(self.thread, self.steps, here, self.has).key_at(int(at[:9]))
+        elif how == "find":
+            target = next((key for _, key in self.hits()), None)
+        elif query.get("to") == "error":
+            target = search.first_error(self.steps)
+        elif query.get("to", "").startswith("before:"):
+            target = search.before_node(self.steps, query.get("to", "").partition(":")[2], here)
+        return self.url(target or here)
+
+    def render(self, status: int = 200, **more: Any) -> HttpResponse:
+        thread, selected, base, catalog = self.thread, self.selected, self.base, Catalog()
+        timeline = Timeline(thread, self.steps, selected.key, self.has)
+        if self.logs["count"]:
+            timeline.add_lines(LEVELS[self.level][1], self.lines)
+        noted = self.steps.keys() & {note.key for note in self.notes}
+        for row in timeline.rows:
+            key = row.point.key
+            row.url, row.is_noted = self.url(key), key in noted
+            row.is_selected, row.is_base = key == selected.key, bool(base and key == base.key)
+        at, first, last = timeline.at, timeline.earlier - 1, timeline.earlier + len(timeline.rows)
+        moves = {"previous": at - 1, "next": at + 1, "earlier": first, "later": last}
+        # Findings read the head. Read first, it holds most of what the panel's states are made of.
+        findings = findings_of(self.history, self.steps, catalog, self.request.actor, self.lines)
+        here = self.url(selected.key)
+        return show(
+            self.request,
+            "threads/thread",
+            status,
+            section="threads",
+            thread=thread,
+            view=self,
+            masks=self.masks,
+            here=here,
+            # A page that was opened at the head follows the head.
+            poll_url=here if self.query.get("checkpoint") else f"?{self.query.urlencode()}",
+            state_fields=list(QueryDict(here[1:]).items()),
+            match=catalog.match(thread),
+            graphs=catalog.usable,
+            findings=[(found, found.key and self.url(found.key, "changes")) for found in findings],
+            hits=[
+                (hit, self.url(key), self.steps[key], key == selected.key)
+                for hit, key in self.hits()
+            ],
+            timeline=timeline,
+            moves={name: self.url(timeline.key_at(index)) for name, index in moves.items()},
+            nodes=search.nodes_in(self.steps),
+            has_error=search.first_error(self.steps),
+            levels=[(name, label) for name, (label, _) in LEVELS.items()],
+            lines=next((row.lines for row in timeline.rows if row.point.pk == selected.pk), []),
+            notes=[self._note(note) for note in self.notes],
+            selected=selected,
+            title=title_in(thread, selected),
+            base=base,
+            base_title=base and title_in(thread, base),
+            tab=self.tab,
+            tabs=[(name, label, self.url(selected.key, name)) for name, label in TABS.items()],
+            compare_url=step_url(selected.key, base=selected.key),
+            blame_url=step_url(selected.key, "blame"),
+            **(self._panel() | more),
+        )
+
+    def _note(self, note: Any) -> tuple[Any, str, str]:
+        step = self.steps.get(note.key)
+        title = f"step {step.step}, {title_in(self.history.thread, step)}" if step else ""
+        return note, self.url(note.key) if step else "", title
+
+    def _panel(self) -> dict[str, Any]:
+        history, selected = self.history, self.selected
+        template = {"view_template": f"timetravel/threads/views/{self.tab}.html"}
+        if self.tab in _VIEWS:
+            return template | _VIEWS[self.tab](history, selected, self.query, self.masks)
+        if self.tab == "diagram":
+            return template | tabs.diagram_panel(history, selected, self.query)
+        if self.tab == "logs":
+            lines = self.lines.filter(LEVELS[self.level][1]).order_by("time", "pk")
+            shown = paged(self.request, lines)
+            found = link_lines(self.thread, [*shown], self.masks)
+            links = [(link, link.step_in(self.steps)) for link in found]
+            rows = [(link, key and self.url(key), key == selected.key) for link, key in links]
+            return {"log_page": shown, "log_rows": rows}
+        if self.tab == "changes":
+            return tabs.changes_panel(history, selected, self.base)
+        simple = {"state": tabs.state_panel, "tasks": tabs.tasks_panel}
+        return simple.get(self.tab, tabs.metadata_panel)(history, selected)
+
+
+# MERGED: The thread page's forms: notes, the complaint mark, and the choice of a graph.
+
+
+@page(Permission.ANNOTATE, methods="POST")
+def annotate(request: Request, key: int) -> HttpResponse:
+    """The query string says which step is selected, as it does on the page itself."""
+    view, form = ThreadPage(request, thread_for(request.actor, key)), request.POST
+    require(request.actor, Permission.ANNOTATE, view.thread.source)
+    action, text, reference = (form.get(name, "") for name in ("action", "text", "reference"))
+    # Whichever button was pressed, both the note and a changed reference are kept.
+    noting, renamed = action in ("step", "thread"), reference != form.get("was", "")
+    try:
+        with transaction.atomic():
+            if renamed or not noting:
+                mark_complaint(
+                    actor=request.actor,
+                    thread=view.thread,
+                    reference=reference if renamed else None,
+                    was=form.get("was"),
+                    resolved={"resolve": True, "reopen": False}.get(action),
+                )
+            if noting or text.strip():
+                step = view.selected.key if action == "step" else None
+                add_note(actor=request.actor, thread=view.thread, text=text, step=step)
+    except (Conflict, Invalid) as error:
+        return view.render(status_of(error), note_error=str(error), typed=form)
+    return redirect(f"{view.thread.get_absolute_url()}{view.url(view.selected.key)}#notes")
+
+
+@page(Permission.DECIDE, methods="POST")
+def set_graph(request: Request, key: int) -> HttpResponse:
+    thread, back = thread_for(request.actor, key), request.POST.get("back", "")
+    name, was = request.POST.get("graph", ""), request.POST.get("was")
+    choose_graph(actor=request.actor, thread=thread, name=name, was=was)
+    return redirect(back if is_local(back) else thread)

@@ -1,1 +1,0 @@
-"""The review desk: its forms, its queue, and working as a team."""

@@ -1,1 +1,0 @@
-"""The pages for forking, following and comparing experiments."""

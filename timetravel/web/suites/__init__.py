@@ -1,1 +1,0 @@
-"""The pages for regression suites and their reports."""

@@ -1,1 +1,0 @@
-"""The tabs of the step panel that explain a thread. Each module has a `panel`."""
