@@ -42,7 +42,8 @@ def routes(patterns, prefix=""):
             yield from routes(pattern.url_patterns, route)
         elif view := getattr(pattern.callback, "cls", None):
             methods = ("get", "post", "put", "patch", "delete")
-            yield from ((method.upper(), route) for method in methods if hasattr(view, method))
+            offered = getattr(pattern.callback, "actions", None) or dir(view)
+            yield from ((method.upper(), route) for method in methods if method in offered)
 
 
 def test_the_api_page_lists_exactly_the_routes():

@@ -2,21 +2,24 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
 from django.core.exceptions import ObjectDoesNotExist, RequestDataTooBig
 from django.db.models import QuerySet
+from django.http import Http404
+from django_filters.rest_framework import DjangoFilterBackend
 from drf_spectacular.extensions import OpenApiAuthenticationExtension
 from drf_spectacular.openapi import AutoSchema
 from rest_framework import exceptions, serializers
 from rest_framework.authentication import BaseAuthentication
+from rest_framework.generics import GenericAPIView
 from rest_framework.pagination import CursorPagination
 from rest_framework.parsers import BaseParser
 from rest_framework.renderers import JSONRenderer
 from rest_framework.request import Request
 from rest_framework.response import Response
-from rest_framework.views import APIView
+from rest_framework.viewsets import ViewSetMixin
 
 from timetravel.accounts.permissions import Permission, require, require_somewhere
 from timetravel.accounts.safeguards import PoliciesMissing, require_latest_policies
@@ -82,29 +85,53 @@ class _AsciiJson(JSONRenderer):
     ensure_ascii = True  # stored text may hold half a surrogate pair, which UTF-8 cannot
 
 
-class _Pages(CursorPagination):
+class Pagination(CursorPagination):
+    """Pages of `results`, in the order of the view's `ordering`."""
+
     page_size = 100
     page_size_query_param = "limit"
+    page_size_query_description = "Up to 1,000; 100 by default."
+    cursor_query_description = "Follow `next` rather than set this."
     max_page_size = 1000
 
+    def get_ordering(self, request: Request, queryset: Any, view: Any) -> tuple[str, ...]:
+        return tuple(view.ordering)
 
-class Strict(serializers.Serializer[Any]):
-    """A misspelt key is refused: ignoring "edit" would approve a payment without its correction."""
+    def get_paginated_response(self, data: Any) -> Response:
+        return Response({"results": data, "next": self.get_next_link()})
 
-    def to_internal_value(self, data: Any) -> Any:
-        if isinstance(data, dict) and (unknown := data.keys() - self.fields.keys()):
-            known = ", ".join(self.fields)
-            raise Invalid(f"{min(unknown)!r} is not a key of this body. Known: {known}.")
-        return super().to_internal_value(data)
+    def get_paginated_response_schema(self, schema: Any) -> dict[str, Any]:
+        parts = {"results": schema, "next": {"type": "string", "nullable": True}}
+        return {"type": "object", "properties": parts, "required": list(parts)}
 
 
-class View(APIView):
+def _invalid(errors: Any) -> Invalid:
+    """The first of a serializer's or a filter's errors, as the API's one line."""
+    name, problems = next(iter(errors.items()))
+    if name == "non_field_errors":
+        return Invalid("The body must be a JSON object.")
+    problem = problems[0] if isinstance(problems, list) else problems
+    return Invalid(f"{name}: {problem}", field=name)
+
+
+class _Schema(AutoSchema):
+    def get_operation_id(self) -> str:
+        """From the path and the method alone: generated clients name their functions by it."""
+        words = [*self._tokenize_path(), self.method_mapping[self.method.lower()]]
+        return "_".join(words).replace("-", "_")
+
+
+class View(GenericAPIView[Any]):
     # No docstring: the OpenAPI document would give it to every operation that lacks its own.
     authentication_classes = [BearerToken]
     permission_classes: list[Any] = []
     parser_classes: list[Any] = [JsonBody]
     renderer_classes = [_AsciiJson]
-    schema = AutoSchema()
+    pagination_class: Any = Pagination
+    filter_backends: Any = [DjangoFilterBackend]
+    lookup_url_kwarg = "id"
+    schema = _Schema()
+    ordering: Sequence[str] = ["pk"]
     needs = Permission.VIEW
     actor: Actor
 
@@ -125,26 +152,22 @@ class View(APIView):
 
     def read(self, kind: type[serializers.Serializer[Any]], data: Any) -> dict[str, Any]:
         serializer = kind(data=data)
-        if not serializer.is_valid():
-            name, problems = next(iter(serializer.errors.items()))
-            if name == "non_field_errors":
-                raise Invalid("The body must be a JSON object.")
-            problem = problems[0] if isinstance(problems, list) else problems
-            raise Invalid(f"{name}: {problem}", field=name)
+        serializer.is_valid(raise_exception=True)
         return dict(serializer.validated_data)
 
     @property
     def page_size(self) -> int:
-        return _Pages().get_page_size(self.request) or _Pages.page_size
+        return Pagination().get_page_size(self.request) or Pagination.page_size
 
     def page(self, rows: QuerySet[Any], show: Callable[[Any], Any], *order: str) -> Response:
-        pages = _Pages()
-        pages.ordering = order
+        pages, self.ordering = Pagination(), order
         found = pages.paginate_queryset(rows, self.request, self) or []
         return Response({"results": list(map(show, found)), "next": pages.get_next_link()})
 
     def handle_exception(self, exc: Exception) -> Response:
-        if isinstance(exc, ObjectDoesNotExist):
+        if isinstance(exc, exceptions.ValidationError):
+            exc = _invalid(exc.detail)
+        if isinstance(exc, ObjectDoesNotExist | Http404):
             return Response({"detail": "Nothing has that ID."}, 404)
         if isinstance(exc, RequestDataTooBig):
             return Response({"detail": str(exc)}, 413)
@@ -168,3 +191,8 @@ class View(APIView):
             headers = {"Retry-After": str(_RETRY_SECONDS)}
             return Response({"detail": f"{detail} Try again."}, 503, headers=headers)
         return Response({"detail": f"{detail} Check whether the request took effect."}, 503)
+
+
+class ViewSet(ViewSetMixin, View):
+    # Add DRF's `ListModelMixin` or `RetrieveModelMixin`, and route with `as_view({"get": "list"})`.
+    pass

@@ -9,9 +9,9 @@ from django.db import connection
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from tests.audit.retention.helping import command, erase_thread, files, tables_with
+from tests.support.api import Api
 from tests.support.archives import on_both_archives
 from tests.support.desks import signed_in
-from tests.test_api import Api
 from timetravel.audit.events import SHELL
 from timetravel.audit.log import mark_of
 from timetravel.audit.retention.encryption import encrypt_clear_rows

@@ -5,7 +5,7 @@ import pytest
 from langchain_core.messages import HumanMessage
 
 from tests.experiments.bench import before
-from tests.test_api import Api
+from tests.support.api import Api
 from timetravel.audit.log import details_of
 from timetravel.conf import ExperimentsConfig, MaskingConfig
 from timetravel.formats.values import MASK

@@ -10,8 +10,8 @@ from langgraph.graph import END, START, StateGraph, add_messages
 from langgraph.types import Send
 from typing_extensions import TypedDict
 
+from tests.support.api import Api
 from tests.support.desks import signed_in
-from tests.test_api import Api
 from timetravel.audit.events import SHELL
 from timetravel.models import Source, Thread
 from timetravel.sources.actions import attach

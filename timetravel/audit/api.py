@@ -9,10 +9,11 @@ from rest_framework.response import Response
 
 from timetravel import shapes
 from timetravel.accounts.permissions import Permission, require
-from timetravel.api import Strict, View
+from timetravel.api import View
 from timetravel.audit.bundles.export import bundle_file, file_name
 from timetravel.audit.seals.verification import check_thread
 from timetravel.models import AuditEntry
+from timetravel.serializers import BodySerializer
 from timetravel.threads.api import exact
 
 from .actions import acknowledge, chosen
@@ -36,7 +37,7 @@ class AuditFilter(serializers.Serializer[Any]):
     until = serializers.CharField(required=False, help_text=f"{_TIME} It is included.")
 
 
-class AuditExportBody(Strict, AuditFilter):
+class AuditExportBody(BodySerializer, AuditFilter):
     format = serializers.ChoiceField(list(FORMATS), default="jsonl")
     reveal = serializers.CharField(required=False, help_text="The reason to mask nothing.")
 
@@ -100,11 +101,11 @@ _SEALS = shapes.record(
 )
 
 
-class BundleBody(Strict):
+class BundleBody(BodySerializer):
     reveal = serializers.CharField(required=False, help_text="The reason to hold the stored bytes.")
 
 
-class AcknowledgementBody(Strict):
+class AcknowledgementBody(BodySerializer):
     findings = serializers.ListField(child=serializers.CharField(), help_text="Their IDs.")
     reason = serializers.CharField()
 

@@ -11,11 +11,12 @@ from rest_framework.response import Response
 from timetravel import shapes
 from timetravel.accounts.masking import masked, masked_text
 from timetravel.accounts.permissions import Permission
-from timetravel.api import Strict, View
+from timetravel.api import View
 from timetravel.errors import Invalid
 from timetravel.formats.values import plain
 from timetravel.models.experiments import Experiment
 from timetravel.runner.protocol.forks import BlockedCallChoice, Fork
+from timetravel.serializers import BodySerializer
 from timetravel.shapes import ANY, FLAG, MAP, TEXT, TIME, WHOLE, many, maybe, one_of, record
 from timetravel.threads.api import show_place
 
@@ -56,7 +57,7 @@ def _text(help_text: str) -> serializers.CharField:
     return serializers.CharField(required=False, help_text=help_text, **options)
 
 
-class ForkBody(Strict):
+class ForkBody(BodySerializer):
     name = _text("Required, except in a preview.")
     graph = _text("Another registered graph to run, such as a newer version.")
     edits = values_field(
@@ -250,7 +251,7 @@ _CLASSES = ("safe", "guarded")
 DETAILED = record(**EXPERIMENT["properties"], questions=many(QUESTION), held=many(HELD))
 
 
-class ContinueBody(Strict):
+class ContinueBody(BodySerializer):
     answer = serializers.JSONField(
         required=False, allow_null=True, help_text="For the only question. Null counts as one."
     )

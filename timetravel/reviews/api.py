@@ -9,11 +9,12 @@ from rest_framework.response import Response
 from timetravel import shapes
 from timetravel.accounts.masking import masked, masked_text
 from timetravel.accounts.permissions import Permission
-from timetravel.api import Strict, View
+from timetravel.api import View
 from timetravel.errors import Invalid
 from timetravel.experiments.api import values_field
 from timetravel.formats.values import plain
 from timetravel.models import Comment, Decision, Review, Thread
+from timetravel.serializers import BodySerializer
 from timetravel.shapes import (
     ANY,
     ERROR,
@@ -75,7 +76,7 @@ class ReviewFilter(serializers.Serializer[Any]):
     source = serializers.CharField(required=False)  # type: ignore[assignment]
 
 
-class ProposalBody(Strict):
+class ProposalBody(BodySerializer):
     action = serializers.ChoiceField(Decision.Action.values, default="resume")
     answer = serializers.JSONField(
         required=False, allow_null=True, help_text="The exact resume value. Null counts as one."
@@ -274,23 +275,23 @@ _RECEIPT = record(
 )
 
 
-class ClaimBody(Strict):
+class ClaimBody(BodySerializer):
     take_over = serializers.BooleanField(default=False, help_text="Even if a colleague holds it.")
 
 
-class AssignmentBody(Strict):
+class AssignmentBody(BodySerializer):
     to = serializers.CharField(help_text="A user's name.")
 
 
-class CommentBody(Strict):
+class CommentBody(BodySerializer):
     text = serializers.CharField()
 
 
-class DismissalBody(Strict):
+class DismissalBody(BodySerializer):
     reason = serializers.CharField(default="", allow_blank=True)
 
 
-class BulkDecisionBody(Strict):
+class BulkDecisionBody(BodySerializer):
     reviews = serializers.ListField(
         child=serializers.IntegerField(min_value=1, max_value=2**63 - 1), max_length=MAX_ITEMS
     )

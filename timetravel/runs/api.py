@@ -11,13 +11,14 @@ from rest_framework.utils.urls import replace_query_param
 from timetravel import conf, shapes
 from timetravel.accounts.masking import masked
 from timetravel.accounts.permissions import Permission, visible
-from timetravel.api import Strict, View
+from timetravel.api import View
 from timetravel.audit.events import Actor
 from timetravel.errors import SourceError
 from timetravel.models import Role, Run, Source
 from timetravel.models.notifications import FeedEntry
 from timetravel.monitoring.notifications import feed
 from timetravel.runner.protocol.jobs import dump_job
+from timetravel.serializers import BodySerializer
 from timetravel.shapes import ERROR, FLAG, MAP, TEXT, TIME, WHOLE, many, maybe, one_of, record
 
 from . import handover
@@ -25,7 +26,7 @@ from .finish import cancel_run, require_say, settle_run
 from .handover import REPORTED, pending_on
 
 
-class Settlement(Strict):
+class Settlement(BodySerializer):
     took_effect = serializers.BooleanField(help_text="False lets the review be answered again.")
     reason = serializers.CharField(max_length=5000)
 
@@ -121,28 +122,28 @@ class _Text(serializers.CharField):
         self.validators = []
 
 
-class FeedFilter(Strict):
+class FeedFilter(BodySerializer):
     source = serializers.CharField(required=False)  # type: ignore[assignment]
     after = serializers.IntegerField(default=0, min_value=0, help_text="The last reply's cursor.")
     limit = serializers.IntegerField(default=100, min_value=1, max_value=1000)
     waiting = serializers.BooleanField(default=False, help_text="Only decisions not yet taken.")
 
 
-class ThreadName(Strict):
+class ThreadName(BodySerializer):
     source = serializers.CharField()  # type: ignore[assignment]
     thread_id = _Text()
 
 
-class Claim(Strict):
+class Claim(BodySerializer):
     claim = serializers.RegexField(r"\A[0-9a-f]{32}\Z", help_text="Random, and new for each try.")
 
 
-class Refusal(Strict):
+class Refusal(BodySerializer):
     error = _Text()
     field = _Text(default="")
 
 
-class Written(Strict):
+class Written(BodySerializer):
     ns = _Text()
     checkpoint_id = _Text()
     writes = serializers.ListField(

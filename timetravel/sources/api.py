@@ -3,14 +3,15 @@ from collections.abc import Callable
 from typing import IO, Any, TypeVar
 
 from django.core.exceptions import RequestDataTooBig
+from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema
+from rest_framework.mixins import ListModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from timetravel import shapes
 from timetravel.accounts.permissions import Permission
-from timetravel.api import JsonBody, View, read_limited
-from timetravel.archive.queries import source_counts
+from timetravel.api import JsonBody, View, ViewSet, read_limited
 from timetravel.errors import Invalid
 from timetravel.formats import wire
 from timetravel.formats.json_input import unique_keys
@@ -21,14 +22,7 @@ from timetravel.shapes import ERROR, TEXT, WHOLE, Schema, many, maybe, one_of, r
 
 from .actions import sources_of
 from .push import receive
-
-_SOURCE = shapes.record(**shapes.SOURCE["properties"], hand_over=shapes.FLAG)
-
-
-def _show_source(source: Source) -> dict[str, Any]:
-    names = ("id", "name", "kind", "paused", "hand_over", "synced_at")
-    shown = {name: getattr(source, name) for name in names}
-    return shown | source_counts(source)._asdict() | {"failing": bool(source.error)}
+from .serializers import SourceSerializer
 
 
 def _show_graph(graph: Graph) -> dict[str, Any]:
@@ -46,11 +40,15 @@ def _show_graph(graph: Graph) -> dict[str, Any]:
     }
 
 
-class Sources(View):
-    @extend_schema(parameters=shapes.PAGING, responses={200: shapes.page_of(_SOURCE)})
-    def get(self, request: Request) -> Response:
-        """The sources that the token may see, by name."""
-        return self.page(sources_of(self.actor), _show_source, "name")
+class SourceViewSet(ListModelMixin, ViewSet):
+    """The sources that the token may see, by name."""
+
+    queryset = Source.objects.none()
+    serializer_class = SourceSerializer
+    ordering = ["name"]
+
+    def get_queryset(self) -> QuerySet[Source]:
+        return sources_of(self.actor)
 
 
 class Graphs(View):

@@ -10,7 +10,7 @@ urlpatterns = [
 ]
 
 api_urlpatterns = [
-    path("sources/", api.Sources.as_view()),
+    path("sources/", api.SourceViewSet.as_view({"get": "list"})),
     path("graphs/", api.Graphs.as_view()),
     path("push/", api.Push.as_view()),
 ]

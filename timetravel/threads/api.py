@@ -11,7 +11,7 @@ from rest_framework.utils.urls import replace_query_param
 from timetravel import shapes
 from timetravel.accounts.masking import masked, masked_text, masks_for
 from timetravel.accounts.permissions import Permission, require
-from timetravel.api import Strict, View
+from timetravel.api import View
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory, Step, before_unseen, steps_of
 from timetravel.audit.visits import allow_reveal
@@ -23,6 +23,7 @@ from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
 from timetravel.models import Checkpoint, Complaint, Note, Source, Thread
 from timetravel.reviews.actions import choose_graph
+from timetravel.serializers import BodySerializer
 from timetravel.shapes import (
     ANY,
     FLAG,
@@ -97,11 +98,11 @@ class Comparison(Place):
     )
 
 
-class Revealing(Strict, Place):
+class Revealing(BodySerializer, Place):
     reason = serializers.CharField(help_text="For the audit trail.")
 
 
-class GraphChoice(Strict):
+class GraphChoice(BodySerializer):
     graph = serializers.CharField()
 
 
@@ -284,11 +285,11 @@ class Wanted(serializers.Serializer[Any]):
     error = serializers.BooleanField(default=False, help_text="The first error.")
 
 
-class NoteBody(Strict, Place):
+class NoteBody(BodySerializer, Place):
     text = serializers.CharField()
 
 
-class ComplaintBody(Strict):
+class ComplaintBody(BodySerializer):
     reference = serializers.CharField(required=False, allow_blank=True)
     resolved = serializers.BooleanField(required=False)
 

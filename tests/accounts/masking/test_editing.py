@@ -4,7 +4,7 @@ import pytest
 
 from tests.accounts.masking import planted
 from tests.accounts.sides import SPEC
-from tests.test_api import Api
+from tests.support.api import Api
 from timetravel.formats.values import MASK
 
 

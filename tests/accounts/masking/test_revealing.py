@@ -6,9 +6,9 @@ import pytest
 from django.db import connection
 from django.utils import timezone
 
+from tests.support.api import Api
 from tests.support.archives import on_both_archives
 from tests.support.desks import REVIEWER, signed_in
-from tests.test_api import Api
 from timetravel.accounts.users import set_roles
 from timetravel.audit.events import SHELL
 from timetravel.audit.log import details_of, find_entries

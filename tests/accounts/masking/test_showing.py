@@ -6,8 +6,8 @@ import pytest
 from django.core.management import call_command
 
 from tests.accounts.masking import planted
+from tests.support.api import Api
 from tests.support.desks import signed_in
-from tests.test_api import Api
 from timetravel.accounts.masking import masked
 from timetravel.audit.log import details_of, find_entries
 from timetravel.conf import MaskRules, read_config

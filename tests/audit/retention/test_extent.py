@@ -8,8 +8,8 @@ from django.core.management import CommandError
 from tests.archive.reading import ingest, thread
 from tests.audit.retention.helping import TRANSFER, command, erase_thread, tables_with
 from tests.audit.retention.test_erasing import upload_copy
+from tests.support.api import Api
 from tests.support.desks import signed_in
-from tests.test_api import Api
 from tests.threads.logs.lines import jsonl, load
 from timetravel.audit.events import SHELL
 from timetravel.audit.retention import erasure

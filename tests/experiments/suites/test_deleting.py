@@ -4,8 +4,8 @@ import pytest
 
 from tests.audit.retention.helping import command, erase_thread
 from tests.experiments.bench import ENGINEER, before
+from tests.support.api import Api
 from tests.support.desks import signed_in
-from tests.test_api import Api
 from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.actions import delete_experiment, start_experiment
 from timetravel.experiments.suites.actions import (

@@ -9,8 +9,8 @@ from django.utils import timezone
 from langchain_core.messages import HumanMessage
 
 from tests.runs.live_actions.conftest import TRANSFER
+from tests.support.api import Api
 from tests.support.desks import signed_in
-from tests.test_api import Api
 from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL
 from timetravel.formats.values import MASK

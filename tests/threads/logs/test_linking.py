@@ -6,9 +6,9 @@ from django.db.models import Q
 from django.test.utils import CaptureQueriesContext
 
 from tests.support import bank
+from tests.support.api import Api
 from tests.support.apps import Application
 from tests.support.archives import on_both_archives
-from tests.test_api import Api
 from tests.threads.logs.lines import jsonl, load, saying
 from timetravel.archive.history import steps_of
 from timetravel.audit.events import SHELL

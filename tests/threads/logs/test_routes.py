@@ -7,8 +7,8 @@ import psycopg
 import pytest
 from django.db import connection
 
+from tests.support.api import Api
 from tests.support.archives import on_both_archives
-from tests.test_api import Api
 from tests.threads.logs.lines import AT
 from timetravel.models import LogLine
 

@@ -12,6 +12,7 @@ from django.utils import timezone
 
 from timetravel import conf
 from timetravel.accounts import actions, throttle, tokens, users
+from timetravel.accounts.forms import TokenForm
 from timetravel.accounts.permissions import ABOUT, Permission, actor_for, may, may_somewhere
 from timetravel.accounts.tokens import administered_source, administered_sources, managed_tokens
 from timetravel.conf import PERSON_ROLES
@@ -23,34 +24,22 @@ from .sign_in import public_url
 
 # MERGED: The admin's page for API tokens.
 
-_LIFETIMES = {"7d": "7 days", "30d": "30 days", "90d": "90 days", "365d": "A year"}
 _SOON = dt.timedelta(days=7)
-
-
-def _create(request: Request) -> str:
-    form = request.POST
-    sources = [*form.getlist("sources"), *filter(None, [form.get("new_source", "").strip()])]
-    # No ticks must not quietly mean the widest token.
-    if bool(sources) == ("everywhere" in form):
-        raise Invalid("Choose either all sources, or the ones that it needs.", field="sources")
-    return tokens.create_token(
-        actor=request.actor,
-        name=form.get("name", "").strip(),
-        role=form.get("role", ""),
-        sources=sources,
-        expires_at=tokens.read_expiry(form.get("expires", "")),
-    )
 
 
 @page(Permission.ADMINISTER, methods="GET POST")
 def token_list(request: Request) -> HttpResponse:
     """A new token is shown in the reply itself, so that it never rests in a cookie or a session."""
-    secret, problem = "", None
-    if request.method == "POST":
-        try:
-            secret = _create(request)
-        except TimetravelError as error:
-            problem = error
+    form, secret = TokenForm(request.actor, request.POST or None), ""
+    if form.is_valid():
+        with form.showing_refusals():
+            secret = tokens.create_token(
+                actor=request.actor,
+                name=form.cleaned_data["name"],
+                role=form.cleaned_data["role"],
+                sources=form.cleaned_data["sources"],
+                expires_at=tokens.read_expiry(form.cleaned_data["expires"]),
+            )
     everything = tokens.managed_tokens(request.actor).prefetch_related("scopes").order_by("-pk")
     active, shows_ended = tokens.in_use(everything), "ended" in request.GET
     ended = everything.exclude(pk__in=active.values("pk"))
@@ -58,27 +47,18 @@ def token_list(request: Request) -> HttpResponse:
     return show(
         request,
         "accounts/tokens",
-        status_of(problem) if problem else 200,
+        form.status,
         section="admin",
         tab="tokens",
         page=found,
         shows_ended=shows_ended,
         ended_count=ended.count(),
         soon=timezone.now() + _SOON,
-        roles=[(role, ABOUT[role]) for role in sorted(Role.values, key=_programs_first)],
-        sources=tokens.administered_sources(request.actor),
-        lifetimes=(_LIFETIMES | {"never": "Never"}).items(),
+        form=TokenForm(request.actor) if secret else form,
         secret=secret,
-        new_name=request.POST.get("name"),
+        new_name=form["name"].value(),
         api_url=public_url(request, f"{reverse('timetravel:home')}api/v1/"),
-        problem=problem,
-        typed=request.POST if problem else {"expires": "90d"},
-        ticked=request.POST.getlist("sources") if problem else [],
     )
-
-
-def _programs_first(role: str) -> bool:
-    return role not in tokens.PROGRAM_ROLES
 
 
 @page(Permission.ADMINISTER, methods="POST")

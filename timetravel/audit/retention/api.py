@@ -11,10 +11,11 @@ from rest_framework.response import Response
 from timetravel import conf, shapes
 from timetravel.accounts.masking import masked_text
 from timetravel.accounts.permissions import Permission, require, visible
-from timetravel.api import Strict, View
+from timetravel.api import View
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Source, Thread
 from timetravel.models.retention import Hold, Round
+from timetravel.serializers import BodySerializer
 from timetravel.shapes import FLAG, MAP, TEXT, TIME, WHOLE, many, maybe, one_of, record
 
 from . import compaction, holds, rounds
@@ -49,16 +50,16 @@ ERASURE = record(
 )
 
 
-class RoundBody(Strict):
+class RoundBody(BodySerializer):
     dry_run = serializers.BooleanField()
     limit = serializers.IntegerField(default=rounds.BATCH, min_value=1, max_value=10_000)
 
 
-class CompactionBody(Strict):
+class CompactionBody(BodySerializer):
     rewrite = serializers.BooleanField(help_text="On Postgres, use VACUUM FULL, which locks.")
 
 
-class ReasonBody(Strict):
+class ReasonBody(BodySerializer):
     reason = serializers.CharField(default="", allow_blank=True)
 
 

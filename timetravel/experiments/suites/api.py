@@ -11,10 +11,11 @@ from rest_framework.response import Response
 from timetravel import shapes
 from timetravel.accounts.masking import masks_for
 from timetravel.accounts.permissions import Permission
-from timetravel.api import Strict, View
+from timetravel.api import View
 from timetravel.archive.queries import listed_sources
 from timetravel.errors import Invalid
 from timetravel.runner.protocol.cases import EXPECTATIONS, FAULTS, RESULTS, Definition
+from timetravel.serializers import BodySerializer
 from timetravel.threads.api import ThreadFilter
 from timetravel.threads.search import Search, search_threads
 
@@ -35,7 +36,7 @@ def _entries(kinds: dict[str, Any]) -> serializers.ListField:
     )
 
 
-class DefinitionBody(Strict):
+class DefinitionBody(BodySerializer):
     faults = _entries(FAULTS)
     results = _entries(RESULTS)
     expectations = _entries(EXPECTATIONS)
@@ -63,7 +64,7 @@ class CaseChangeBody(DefinitionBody):
     revision = serializers.IntegerField(required=False, help_text="Refuse if it has moved on.")
 
 
-class StrictThreadFilter(Strict, ThreadFilter):
+class StrictThreadFilter(BodySerializer, ThreadFilter):
     pass
 
 
@@ -76,7 +77,7 @@ class BuildBody(DefinitionBody):
     graph = serializers.CharField(required=False)
 
 
-class ExportBody(Strict):
+class ExportBody(BodySerializer):
     unmasked = serializers.BooleanField(default=False, help_text="For those who may reveal values.")
     reason = serializers.CharField(default="", help_text="Required with `unmasked`.")
 

@@ -180,7 +180,7 @@ class Input:
 
 
 def _parse(kind: str, text: str) -> Any:
-    """Strict, because "1,250" is a thousand times more in one country than in another."""
+    """BodySerializer, because "1,250" is a thousand times more in one country than in another."""
     if kind == "date":
         return dt.date.fromisoformat(text).isoformat()
     if kind == "datetime":

@@ -8,9 +8,10 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from timetravel import shapes
-from timetravel.api import Strict, View
+from timetravel.api import View
 from timetravel.errors import Forbidden
 from timetravel.models import Graph, SetupAnswer
+from timetravel.serializers import BodySerializer
 from timetravel.shapes import FLAG, TEXT, TIME, many, maybe, one_of, record
 
 from .reloads import reload_graphs
@@ -31,7 +32,7 @@ def _answers(choices: list[str], help_text: str) -> serializers.DictField:
     return serializers.DictField(child=child, default=dict, help_text=help_text)
 
 
-class SetupBody(Strict):
+class SetupBody(BodySerializer):
     nodes = _answers(["safe", "guarded"], "By path. Null takes an answer back.")
 
     def get_fields(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from rest_framework.response import Response
 from timetravel import shapes
 from timetravel.accounts.masking import masked
 from timetravel.accounts.permissions import Permission, visible
-from timetravel.api import Strict, View
+from timetravel.api import View
 from timetravel.errors import Invalid
 from timetravel.experiments.api import ONCE
 from timetravel.formats.values import plain
@@ -19,6 +19,7 @@ from timetravel.models.experiments import Experiment
 from timetravel.models.live_actions import BulkRetry, Operation
 from timetravel.reviews.receipts import masked_result
 from timetravel.runs.unfinished import WorkProgress
+from timetravel.serializers import BodySerializer
 from timetravel.shapes import ANY, FLAG, MAP, TEXT, TIME, WHOLE, many, maybe, one_of, record
 from timetravel.threads.api import exact
 
@@ -84,7 +85,7 @@ def _error_field() -> serializers.IntegerField:
     )
 
 
-class IntentBody(Strict):
+class IntentBody(BodySerializer):
     action = serializers.CharField(help_text=", ".join(ACTIONS))
     checkpoint_id = exact(help_text="The checkpoint to roll back to.")
     ns = exact(allow_blank=True, help_text="For an edit: which of several paused subgraphs.")
@@ -113,12 +114,12 @@ class ErrorFilter(serializers.Serializer[Any]):
     after = _key_field(default=0, help_text="Only threads with a greater `id`.")
 
 
-class SeenThread(Strict):
+class SeenThread(BodySerializer):
     id = _key_field()
     seen = serializers.CharField()
 
 
-class BulkBody(Strict):
+class BulkBody(BodySerializer):
     error = _error_field()
     threads = SeenThread(many=True, help_text="Those to retry, as the GET listed them.")
     reason = serializers.CharField()
@@ -298,7 +299,7 @@ _UNFINISHED = record(
 )
 
 
-class GivenBody(Strict):
+class GivenBody(BodySerializer):
     result = serializers.JSONField(
         required=False, help_text="A tool's output, or the state fields that a node sets."
     )
@@ -308,7 +309,7 @@ class GivenBody(Strict):
     )
 
 
-class RecoveryBody(Strict):
+class RecoveryBody(BodySerializer):
     action = serializers.ChoiceField([action.value for action in recovery_ACTIONS])
     results = serializers.DictField(
         child=GivenBody(),

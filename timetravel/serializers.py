@@ -1,0 +1,76 @@
+"""The serializers and fields that all of the API shares."""
+
+from typing import Any, TypeVar
+
+from django.db import models
+from rest_framework import serializers
+
+from .errors import Invalid
+
+M = TypeVar("M", bound=models.Model)
+
+
+class TimeField(serializers.DateTimeField):
+    """A time as it is stored, in UTC, whatever the project's time zone and format."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(format=None, **options)
+
+
+class TextOrNullField(serializers.CharField):
+    """Text that is null in a reply where it is empty in the archive."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_null=True, **options)
+
+    def to_representation(self, value: Any) -> Any:
+        return str(value) or None
+
+
+class Serializer(serializers.Serializer[Any]):
+    """A reply that is made from any object or mapping, or a query string."""
+
+
+class ModelSerializer(serializers.ModelSerializer[M]):
+    """A reply that is made from a row. Rows are changed by actions, never by a serializer."""
+
+    serializer_field_mapping = {
+        **serializers.ModelSerializer.serializer_field_mapping,
+        models.DateTimeField: TimeField,
+    }
+
+    def get_extra_kwargs(self) -> dict[str, Any]:
+        """Read-only, so that the OpenAPI document promises every key."""
+        given = super().get_extra_kwargs()
+        return {name: {"read_only": True, **given.get(name, {})} for name in self.Meta.fields}
+
+
+class BodySerializer(Serializer):
+    """A request's body. It refuses unknown keys.
+
+    Ignoring a misspelt "edits" would approve a payment without its correction.
+    """
+
+    def to_internal_value(self, data: Any) -> Any:
+        if isinstance(data, dict) and (unknown := data.keys() - self.fields.keys()):
+            known = ", ".join(self.fields)
+            raise Invalid(f"{min(unknown)!r} is not a key of this body. Known: {known}.")
+        return super().to_internal_value(data)
+
+
+class ErrorSerializer(Serializer):
+    detail = serializers.CharField()
+    field = serializers.CharField(required=False, help_text="The part of the input at fault.")
+
+
+class IdSerializer(Serializer):
+    id = serializers.IntegerField()
+
+
+class AcceptedSerializer(Serializer):
+    """The run that will do what was asked, if one is needed."""
+
+    run = IdSerializer(allow_null=True)
+
+
+REFUSALS = {400: ErrorSerializer, 409: ErrorSerializer}
