@@ -28,7 +28,7 @@ django.setup()
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.support.fixtures", "tests.support.desks", "tests.support.browsers"]
+pytest_plugins = ["tests.support.fixtures", "tests.support.reviews", "tests.support.browsers"]
 
 
 def pytest_configure():

@@ -10,8 +10,8 @@ from timetravel.models import Token
 
 
 @on_both_archives
-def test_the_whole_job_can_be_done_over_the_api(desk):
-    desk.pause("approval", "orders/7 ?#", risk_score=0.91)
+def test_the_whole_job_can_be_done_over_the_api(reviews):
+    reviews.pause("approval", "orders/7 ?#", risk_score=0.91)
     api = Api()
     (thread,) = api.get("threads/", thread_id="orders/7 ?#", status="interrupted")[1]["results"]
     base = f"threads/{thread['id']}"
@@ -36,10 +36,10 @@ def test_the_whole_job_can_be_done_over_the_api(desk):
     }
     body = {"answer": True, "edits": {"risk_score": 0.2}}
     preview = api.post(f"reviews/{review['id']}/preview/", body)[1]["run"]["id"]
-    desk.drain()
+    reviews.drain()
     assert api.get(f"runs/{preview}/")[1]["result"]["rehearsal"]["edited"] == {"risk_score": 0.2}
     status, accepted = api.post(f"reviews/{review['id']}/decision/", body | {"reason": "checked"})
-    desk.drain()
+    reviews.drain()
     run = api.get(f"runs/{accepted['run']['id']}/")[1]
     assert (status, run["status"], run["error"]) == (202, "succeeded", None)
 
@@ -53,10 +53,10 @@ def test_the_whole_job_can_be_done_over_the_api(desk):
     assert api.post(f"runs/{run['id']}/cancel/", {})[0] == 409
 
 
-def test_lists_are_paged_without_gaps(desk):
+def test_lists_are_paged_without_gaps(reviews):
     for number in range(5):
-        desk.app.start("approval", f"t-{number}")
-    desk.sync()
+        reviews.app.start("approval", f"t-{number}")
+    reviews.sync()
     api = Api("viewer")
     for path, order in (("threads/", reversed), ("reviews/", list)):
         page, found = api.get(path, limit=2)[1], []
@@ -87,16 +87,16 @@ def test_lists_are_paged_without_gaps(desk):
         pytest.param(" " * (17 * 2**20), 413, "limit of 16 MiB", id="large"),
     ],
 )
-def test_a_bad_body_is_refused_with_its_cause(desk, body, status, detail):
-    review = desk.pause("approval")
+def test_a_bad_body_is_refused_with_its_cause(reviews, body, status, detail):
+    review = reviews.pause("approval")
     found, reply = Api().post(f"reviews/{review.pk}/decision/", body)
-    assert (found, desk.waiting()) == (status, [review])
+    assert (found, reviews.waiting()) == (status, [review])
     assert detail in reply["detail"]
 
 
 @on_both_archives
-def test_bad_filters_and_unknown_ids_are_not_server_errors(desk):
-    thread, api = desk.pause("approval").thread, Api()
+def test_bad_filters_and_unknown_ids_are_not_server_errors(reviews):
+    thread, api = reviews.pause("approval").thread, Api()
     assert api.get("threads/", status="stuck")[0] == 400
     assert api.get("threads/", since="yesterday")[0] == 400
     assert api.get("threads/", q="100%_'")[1]["results"] == []

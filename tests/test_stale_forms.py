@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel import conf
 from timetravel.audit.events import SHELL
 from timetravel.models import Complaint, Source
@@ -25,7 +25,7 @@ def flags():
     return Source.objects.values_list("read_only", "follow_deletions", "graph").get()
 
 
-def test_a_sources_form_saves_only_what_was_changed_on_it(desk):
+def test_a_sources_form_saves_only_what_was_changed_on_it(reviews):
     admin = signed_in("admin")
     stale = settings_form(admin)
     save(admin, stale | {"read_only": "on", "graph": "transfer"})
@@ -38,7 +38,7 @@ def test_a_sources_form_saves_only_what_was_changed_on_it(desk):
     assert flags() == (True, False, "transfer")
 
 
-def test_two_choices_of_a_sources_graph_conflict_and_nothing_is_saved(desk):
+def test_two_choices_of_a_sources_graph_conflict_and_nothing_is_saved(reviews):
     admin = signed_in("admin")
     stale = settings_form(admin)
     save(admin, stale | {"graph": "transfer"})
@@ -46,14 +46,14 @@ def test_two_choices_of_a_sources_graph_conflict_and_nothing_is_saved(desk):
     assert flags() == (False, False, "transfer")
 
 
-def test_a_sources_graph_that_is_not_loaded_survives_a_save(desk):
-    change_source(actor=SHELL, source=desk.source, graph="absent")
+def test_a_sources_graph_that_is_not_loaded_survives_a_save(reviews):
+    change_source(actor=SHELL, source=reviews.source, graph="absent")
     admin = signed_in("admin")
     save(admin, settings_form(admin) | {"read_only": "on"})
     assert flags() == (True, False, "absent")
 
 
-def test_a_restart_does_not_turn_off_read_only_that_an_admin_turned_on(desk):
+def test_a_restart_does_not_turn_off_read_only_that_an_admin_turned_on(reviews):
     attach_configured("bank", conf.SourceConfig(read_only=True))
     attach_configured("bank", conf.SourceConfig())
     assert flags()[0] is False
@@ -63,25 +63,25 @@ def test_a_restart_does_not_turn_off_read_only_that_an_admin_turned_on(desk):
     assert flags() == (True, False, "transfer")
 
 
-def test_a_threads_graph_is_not_chosen_over_a_colleagues_choice(desk):
-    url, reviewer = f"/threads/{desk.pause('transfer').thread_id}/graph/", signed_in("reviewer")
+def test_a_threads_graph_is_not_chosen_over_a_colleagues_choice(reviews):
+    url, reviewer = f"/threads/{reviews.pause('transfer').thread_id}/graph/", signed_in("reviewer")
     replies = [reviewer.post(url, {"graph": name, "was": ""}) for name in ("transfer", "form")]
-    assert ([reply.status_code for reply in replies], desk.thread().graph) == (
+    assert ([reply.status_code for reply in replies], reviews.thread().graph) == (
         [302, 409],
         "transfer",
     )
 
 
-def test_a_complaints_reference_is_not_renamed_over_a_colleagues(desk):
-    url, reviewer = f"/threads/{desk.pause('transfer').thread_id}/notes/", signed_in("reviewer")
+def test_a_complaints_reference_is_not_renamed_over_a_colleagues(reviews):
+    url, reviewer = f"/threads/{reviews.pause('transfer').thread_id}/notes/", signed_in("reviewer")
     reviewer.post(url, {"action": "thread", "text": "first", "reference": "C-1", "was": ""})
     stale = reviewer.post(url, {"action": "thread", "text": "mine", "reference": "C-2", "was": ""})
     assert (stale.status_code, Complaint.objects.get().reference) == (409, "C-1")
     assert all(kept in stale.text for kept in ("mine", 'value="C-2"', 'name="was" value="C-1"'))
 
 
-def test_release_on_an_old_page_leaves_a_colleagues_claim_alone(desk):
-    review, first, second = desk.pause("transfer"), signed_in("reviewer"), signed_in("admin")
+def test_release_on_an_old_page_leaves_a_colleagues_claim_alone(reviews):
+    review, first, second = reviews.pause("transfer"), signed_in("reviewer"), signed_in("admin")
     url = f"/reviews/{review.pk}/team/"
     first.post(url, {"do": "claim"})
     second.post(url, {"do": "take-over"})

@@ -229,8 +229,8 @@ def test_a_command_with_a_new_file_does_not_stop_the_server_that_is_running(star
     assert client_of(person("bo", "viewer")).get("/threads/").status_code == 200
 
 
-def test_a_running_process_without_them_shows_nothing_and_does_no_chores(desk, served, start_in):
-    review, client = desk.pause("transfer", note="SSN123456"), client_of(person("ann", "admin"))
+def test_a_running_process_without_them_shows_nothing_and_does_no_chores(reviews, served, start_in):
+    review, client = reviews.pause("transfer", note="SSN123456"), client_of(person("ann", "admin"))
     token = {"Authorization": f"Bearer {run('token', 'create', 't', '--role', 'admin').strip()}"}
     start_in("django-project")
     for reply in (

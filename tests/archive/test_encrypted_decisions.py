@@ -8,10 +8,10 @@ from django.core.management import CommandError
 from django.db import connection
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
-from tests.audit.retention.helping import command, erase_thread, files, tables_with
+from tests.audit.retention.support import command, erase_thread, files, tables_with
 from tests.support.api import Api
 from tests.support.archives import on_both_archives
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.audit.events import SHELL
 from timetravel.audit.log import mark_of
 from timetravel.audit.retention.encryption import encrypt_clear_rows
@@ -33,12 +33,12 @@ WORDS += ("zqnote", "zqcomment")
 
 
 @pytest.fixture
-def desk(desk, monkeypatch):
+def reviews(reviews, monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, KEY)
-    desk.app.saver.serde = EncryptedSerializer.from_pycryptodome_aes()
-    desk.host.close()  # so that the next child has the key
-    yield desk
-    desk.host.close()
+    reviews.app.saver.serde = EncryptedSerializer.from_pycryptodome_aes()
+    reviews.host.close()  # so that the next child has the key
+    yield reviews
+    reviews.host.close()
 
 
 @contextmanager
@@ -50,33 +50,33 @@ def as_an_earlier_release():
         yield
 
 
-def pause(desk):
-    return [desk.pause("approval", name, note="zqold") for name in ("t-1", "t-2")]
+def pause(reviews):
+    return [reviews.pause("approval", name, note="zqold") for name in ("t-1", "t-2")]
 
 
-def work_on(desk):
+def work_on(reviews):
     """Every way of giving a thread a value."""
-    review = desk.waiting()[0]
-    add_note(actor=SHELL, thread=desk.thread(), text="zqnote")
+    review = reviews.waiting()[0]
+    add_note(actor=SHELL, thread=reviews.thread(), text="zqnote")
     comment(actor=SHELL, review=review, text="zqcomment")
     form = {"action": "resume", "answer": "json", "answer_json": '"crash"', "reason": "zqreason"}
-    form["checkpoint_id"] = (other := desk.waiting("t-2")[0]).checkpoint_id
+    form["checkpoint_id"] = (other := reviews.waiting("t-2")[0]).checkpoint_id
     assert signed_in("admin").post(other.get_absolute_url(), form).status_code == 302
-    desk.drain()
+    reviews.drain()
     (task,) = Run.objects.get().request["unfinished"]
     given = {task["id"]: {"result": {"outcome": "zqbyhand"}}}
-    recover(actor=SHELL, thread=desk.thread("t-2"), action="result", reason="r", results=given)
+    recover(actor=SHELL, thread=reviews.thread("t-2"), action="result", reason="r", results=given)
     Approval.objects.create(review=other, checkpoint_id="", answer="zqanswer", actor="user:9")
-    desk.carry_out(review, answer="zqanswer", edits={"note": "zqnew"})
+    reviews.carry_out(review, answer="zqanswer", edits={"note": "zqnew"})
     edit = ActionRequest("edit", edits={"note": "zqlive"})
-    operate(actor=SHELL, thread=desk.thread(), intent=edit, reason="zqreason")
-    desk.drain()
-    place = {"thread": desk.thread(), "name": "try"}
-    place["checkpoint_id"] = desk.thread().checkpoint_set.get(step=0).checkpoint_id
+    operate(actor=SHELL, thread=reviews.thread(), intent=edit, reason="zqreason")
+    reviews.drain()
+    place = {"thread": reviews.thread(), "name": "try"}
+    place["checkpoint_id"] = reviews.thread().checkpoint_set.get(step=0).checkpoint_id
     start_experiment(actor=SHELL, fork=Fork(edits={"note": "zqfork"}), **place)
     expects = {"expectations": [{"kind": "equals", "field": "note", "value": "zqcase"}]}
     save_case(actor=SHELL, suite="s", definition=expects, **place)
-    desk.drain()
+    reviews.drain()
     ended = Run.objects.order_by("pk").values_list("status", "error")
     assert list(ended[1:]) == [("succeeded", "")] * 4
 
@@ -98,9 +98,9 @@ def assert_readable_and_verifiable(folder):
 
 
 @on_both_archives
-def test_nothing_that_is_given_or_replaced_is_stored_in_clear(desk, tmp_path):
-    pause(desk)
-    work_on(desk)
+def test_nothing_that_is_given_or_replaced_is_stored_in_clear(reviews, tmp_path):
+    pause(reviews)
+    work_on(reviews)
     assert (in_clear(), encrypt_clear_rows()) == ({}, 0)
     assert_readable_and_verifiable(tmp_path)
     command("audit", "bundle", "t-1", tmp_path / "case.zip", "--reveal", "for the court")
@@ -113,10 +113,10 @@ def test_nothing_that_is_given_or_replaced_is_stored_in_clear(desk, tmp_path):
 
 @pytest.mark.long
 @on_both_archives
-def test_rows_of_an_earlier_release_are_encrypted_and_keep_their_hashes(desk, tmp_path):
-    pause(desk)
+def test_rows_of_an_earlier_release_are_encrypted_and_keep_their_hashes(reviews, tmp_path):
+    pause(reviews)
     with as_an_earlier_release():
-        work_on(desk)
+        work_on(reviews)
     assert tuple(in_clear()) == WORDS
     command("audit", "head", tmp_path)
     assert encrypt_clear_rows() > 0
@@ -129,12 +129,12 @@ def test_rows_of_an_earlier_release_are_encrypted_and_keep_their_hashes(desk, tm
 
 @pytest.mark.long
 @pytest.mark.parametrize("key", ["", "x" * 32])
-def test_without_the_key_nothing_is_shown_lost_or_run(desk, monkeypatch, tmp_path, key):
-    pause(desk)
-    work_on(desk)
-    queued = desk.decide(desk.pause("approval", "t-3"), answer=True)
+def test_without_the_key_nothing_is_shown_lost_or_run(reviews, monkeypatch, tmp_path, key):
+    pause(reviews)
+    work_on(reviews)
+    queued = reviews.decide(reviews.pause("approval", "t-3"), answer=True)
     monkeypatch.setenv(KEY_VARIABLE, key)
-    client, api, thread = signed_in("admin"), Api(), desk.thread()
+    client, api, thread = signed_in("admin"), Api(), reviews.thread()
     pages = ["/audit/", "/reviews/", "/experiments/", "/experiments/1/", "/cases/1/"]
     pages += [thread.get_absolute_url(), f"{thread.get_absolute_url()}evidence/"]
     pages += [each.review.get_absolute_url() for each in Decision.objects.all()]
@@ -151,9 +151,9 @@ def test_without_the_key_nothing_is_shown_lost_or_run(desk, monkeypatch, tmp_pat
     for decision in Decision.objects.all():
         decision.save()
     encrypt_clear_rows()
-    desk.drain()
+    reviews.drain()
     queued.refresh_from_db()
-    assert (queued.status, desk.app.payments()) == ("refused", [])
+    assert (queued.status, reviews.app.payments()) == ("refused", [])
 
     monkeypatch.setenv(KEY_VARIABLE, KEY)
     assert encrypt_clear_rows() > 0  # the refusal, which is under the secret key until now
@@ -163,9 +163,9 @@ def test_without_the_key_nothing_is_shown_lost_or_run(desk, monkeypatch, tmp_pat
 
 @pytest.mark.parametrize("key", [KEY, ""])
 @pytest.mark.parametrize("part", ["actor", "$encrypted"])
-def test_an_altered_payload_is_caught_with_or_without_the_key(desk, monkeypatch, key, part):
-    desk.decide(pause(desk)[0], answer="zqanswer")
-    desk.decide(desk.waiting("t-2")[0], answer="another")
+def test_an_altered_payload_is_caught_with_or_without_the_key(reviews, monkeypatch, key, part):
+    reviews.decide(pause(reviews)[0], answer="zqanswer")
+    reviews.decide(reviews.waiting("t-2")[0], answer="another")
     first, second = AuditPayload.objects.filter(text__contains=mark_of(BY_STORE_KEY)).order_by("pk")
     stored = json.loads(first.text)
     assert "zqanswer" in decrypt(stored["$encrypted"])

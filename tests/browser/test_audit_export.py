@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.test_auditing import assert_usable, downloaded
+from tests.browser.test_audit import assert_usable, downloaded
 from tests.support.browsers import sign_in
 
 pytestmark = pytest.mark.long

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.test_desk import Office, finish, pick, send
+from tests.browser.test_reviews import Office, finish, pick, send
 from tests.reviews import shapes
 from tests.support import bank
 from tests.support.apps import Application

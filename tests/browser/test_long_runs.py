@@ -4,7 +4,7 @@ import pytest
 from langgraph.types import Command
 from playwright.sync_api import expect
 
-from tests.browser.test_main_job import enter, press
+from tests.browser.test_smoke import enter, press
 from tests.support.browsers import serious_violations
 from tests.support.dashboards import wait_for
 from timetravel.client import claim

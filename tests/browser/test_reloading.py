@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.test_lab import require_usable
+from tests.browser.test_experiments import require_usable
 from tests.support.browsers import sign_in
 from tests.support.dashboards import wait_for
 

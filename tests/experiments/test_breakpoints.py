@@ -3,18 +3,18 @@
 import pytest
 
 from tests.experiments import stops
-from tests.experiments.bench import values
+from tests.experiments.support import values
 from tests.support.apps import REPOSITORY
 from timetravel.models import Thread
 from timetravel.runner.protocol.specs import spec_from_target
 
 
-def record(lab, name):
-    lab.load(spec_from_target(f"stops_{name}=tests.experiments.stops:{name}", REPOSITORY))
-    lab.app.invoke(getattr(stops, name), "t-1", {"ran": []})
+def record(experiments, name):
+    experiments.load(spec_from_target(f"stops_{name}=tests.experiments.stops:{name}", REPOSITORY))
+    experiments.app.invoke(getattr(stops, name), "t-1", {"ran": []})
     if name == "everywhere":
-        lab.app.invoke(stops.everywhere, "t-1", None)
-    lab.sync()
+        experiments.app.invoke(stops.everywhere, "t-1", None)
+    experiments.sync()
     Thread.objects.update(graph=f"stops_{name}")
 
 
@@ -25,22 +25,22 @@ def record(lab, name):
         ("ahead", {"goto": ["pay"]}),
     ],
 )
-def test_another_route_stops_at_the_breakpoint_that_it_leads_to(lab, graph, route):
-    record(lab, graph)
-    fork = lab.fork("check", **route)
+def test_another_route_stops_at_the_breakpoint_that_it_leads_to(experiments, graph, route):
+    record(experiments, graph)
+    fork = experiments.fork("check", **route)
     assert (fork.ending, "pay" in fork.run.result.get("path", [])) == ("breakpoint", False)
-    assert values(lab.go_on(fork))["ran"] == ["draft", "pay"]
+    assert values(experiments.go_on(fork))["ran"] == ["draft", "pay"]
 
 
 @pytest.mark.parametrize("graph", ["ahead", "behind"])
 @pytest.mark.parametrize("route", [{}, {"as_node": "draft"}, {"goto": ["check"]}])
-def test_the_breakpoint_at_the_chosen_step_is_passed(lab, graph, route):
-    record(lab, graph)
-    fork = lab.fork("check", **route)
+def test_the_breakpoint_at_the_chosen_step_is_passed(experiments, graph, route):
+    record(experiments, graph)
+    fork = experiments.fork("check", **route)
     assert (fork.ending, values(fork)["ran"]) == ("breakpoint", ["draft", "check"])
 
 
-def test_new_input_stops_at_the_first_breakpoint(lab):
-    record(lab, "everywhere")
-    fork = lab.fork("check", input={"ran": ["again"]})
+def test_new_input_stops_at_the_first_breakpoint(experiments):
+    record(experiments, "everywhere")
+    fork = experiments.fork("check", input={"ran": ["again"]})
     assert (fork.ending, values(fork)["ran"]) == ("breakpoint", ["draft", "again"])

@@ -1,22 +1,22 @@
 import re
 
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.conf import ExperimentsConfig
 from timetravel.experiments.queries import blocked_calls_of
 
 
-def test_a_result_that_was_written_is_not_dropped_for_a_real_call(lab, configure):
+def test_a_result_that_was_written_is_not_dropped_for_a_real_call(experiments, configure):
     configure(experiments=ExperimentsConfig(guarded_nodes=["pay"], safe_nodes=["*"]))
-    lab.record("paying")
-    held, client = lab.fork("price", edits={"amount": "60"}), signed_in("engineer")
-    (hold,), paid = blocked_calls_of(held), lab.app.payments()
+    experiments.record("paying")
+    held, client = experiments.fork("price", edits={"amount": "60"}), signed_in("engineer")
+    (hold,), paid = blocked_calls_of(held), experiments.app.payments()
     form = {"run": held.run_id, f"call.{hold.key}": "run", f"result.{hold.key}": '{"log": ["x"]}'}
     url = f"{held.get_absolute_url()}continue/"
     page = client.post(url, form).text
-    lab.drain()
+    experiments.drain()
     assert "would leave out the result that you wrote for pay" in page
-    assert lab.app.payments() == paid
+    assert experiments.app.payments() == paid
     name, token = re.search(r'name="(discard\.[^"]+)" value="(\w+)"', page).groups()
     assert client.post(url, form | {name: token}).status_code == 302
-    lab.drain()
-    assert len(lab.app.payments()) == len(paid) + 1
+    experiments.drain()
+    assert len(experiments.app.payments()) == len(paid) + 1

@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from tests.experiments import graphs
-from tests.experiments.bench import before
+from tests.experiments.support import before
 from timetravel.archive.history import ArchivedHistory
 from timetravel.experiments.jobs import fork_job, guards_with_recordings
 from timetravel.formats.rows import CheckpointRow
@@ -37,11 +37,11 @@ def run(graph, job, copier=None):
     return asyncio.run(run_fork(LoadedGraph(GraphSpec("graph", "", ""), graph), job, None, copier))
 
 
-def test_an_agents_scheduled_call_is_edited_only_as_if_by_its_model(lab):
+def test_an_agents_scheduled_call_is_edited_only_as_if_by_its_model(experiments):
     graph = agent()
-    lab.app.invoke(graph, "t-1", {"messages": [("user", "Refund me")]})
-    lab.sync()
-    thread = lab.thread()
+    experiments.app.invoke(graph, "t-1", {"messages": [("user", "Refund me")]})
+    experiments.sync()
+    thread = experiments.thread()
     key = before(thread, "tools").key
     job = fork_job(thread, key, thread_id="e", guards=guards_with_recordings("", thread, key))
     replay = run(graph, job)
@@ -54,15 +54,15 @@ def test_an_agents_scheduled_call_is_edited_only_as_if_by_its_model(lab):
     assert (refused.status, refused.field) == ("refused", "edits.messages")
     held = run(graph, replace(job, fork=replace(edit, as_node="model")))
     assert [(hold.name, hold.arguments) for hold in held.holds] == [("refund", {"amount": 99})]
-    assert lab.app.payments() == ["refunded 10"]
+    assert experiments.app.payments() == ["refunded 10"]
 
 
-def test_what_an_experiment_on_an_encrypted_thread_saves_is_encrypted(lab, monkeypatch):
+def test_what_an_experiment_on_an_encrypted_thread_saves_is_encrypted(experiments, monkeypatch):
     monkeypatch.setenv("LANGGRAPH_AES_KEY", "k" * 32)
-    lab.app.saver.serde = EncryptedSerializer.from_pycryptodome_aes()
-    lab.app.invoke(graphs.paying, "t-1", {"amount": 1, "seen": "in confidence"})
-    lab.sync()
-    thread, sent = lab.thread(), []
+    experiments.app.saver.serde = EncryptedSerializer.from_pycryptodome_aes()
+    experiments.app.invoke(graphs.paying, "t-1", {"amount": 1, "seen": "in confidence"})
+    experiments.sync()
+    thread, sent = experiments.thread(), []
     guards = Guards(["pay"], safe_nodes=["price"])
     job = fork_job(thread, before(thread, "price").key, thread_id="e", guards=guards)
     outcome = run(graphs.paying, job, partial(Relay, lambda verb, offers: sent.extend(offers), "e"))

@@ -5,8 +5,8 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from tests.experiments.bench import before, values
-from tests.support.desks import signed_in
+from tests.experiments.support import before, values
+from tests.support.reviews import signed_in
 from timetravel.conf import ExperimentsConfig, MaskingConfig
 from timetravel.models import Grant, Source
 from timetravel.models.experiments import Experiment
@@ -16,8 +16,8 @@ def fork_url(thread, node):
     return f"/threads/{thread.pk}/fork/?checkpoint={before(thread, node).checkpoint_id}"
 
 
-def test_the_form_makes_each_kind_of_fork_and_keeps_what_was_typed(lab):
-    url, client = fork_url(lab.record("routed"), "small"), signed_in("engineer")
+def test_the_form_makes_each_kind_of_fork_and_keeps_what_was_typed(experiments):
+    url, client = fork_url(experiments.record("routed"), "small"), signed_in("engineer")
     assert "restarts from START, and keeps the state" in client.get(url).text
     for typed, field, expected in [
         ({"edits.total": "20"}, "total", 20),
@@ -29,7 +29,7 @@ def test_the_form_makes_each_kind_of_fork_and_keeps_what_was_typed(lab):
         ({"stop_before": "close"}, "log", ["price", "small"]),
     ]:
         assert client.post(url, typed | {"do": "start"}).status_code == 302
-        assert values(lab.finish(Experiment.objects.latest("pk")))[field] == expected
+        assert values(experiments.finish(Experiment.objects.latest("pk")))[field] == expected
     for typed, message in [
         ({"context": "[1]"}, "must be a JSON object"),
         ({"timeout": "soon"}, "must be a number"),
@@ -41,14 +41,14 @@ def test_the_form_makes_each_kind_of_fork_and_keeps_what_was_typed(lab):
         assert (reply.status_code, message in reply.text) == (400, True)
         assert 'value="&lt;b&gt;mine&lt;/b&gt;"' in reply.text
     client.post(url, {"do": "start", "fault_node": "close", "fault": "KeyError: gone"})
-    broken = lab.finish(Experiment.objects.latest("pk"))
+    broken = experiments.finish(Experiment.objects.latest("pk"))
     assert (broken.name, broken.status) == ("Breaks close", "failed")
     assert "KeyError" in broken.run.error
 
 
 @pytest.mark.parametrize(("mode", "total"), [("set", 20), ("reduce", 43)])
-def test_a_value_in_the_box_that_is_not_chosen_is_never_dropped_unseen(lab, mode, total):
-    url, client = fork_url(lab.record("routed"), "small"), signed_in("engineer")
+def test_a_value_in_the_box_that_is_not_chosen_is_never_dropped_unseen(experiments, mode, total):
+    url, client = fork_url(experiments.record("routed"), "small"), signed_in("engineer")
     typed = {"edits.total": "20", "updates.total": "1", "mode.total": mode}
     for action in ("add", "start"):
         reply = client.post(url, typed | {"do": action})
@@ -56,34 +56,34 @@ def test_a_value_in_the_box_that_is_not_chosen_is_never_dropped_unseen(lab, mode
     assert not Experiment.objects.exists()
     tick = re.search(r'name="discard.total" value="(\w+)"', reply.text)[1]
     assert client.post(url, typed | {"do": "start", "discard.total": tick}).status_code == 302
-    assert values(lab.finish(Experiment.objects.get()))["total"] == total
+    assert values(experiments.finish(Experiment.objects.get()))["total"] == total
 
 
-def test_a_double_click_runs_nothing_twice(lab):
-    url, client = fork_url(lab.record("paying"), "price"), signed_in("engineer")
+def test_a_double_click_runs_nothing_twice(experiments):
+    url, client = fork_url(experiments.record("paying"), "price"), signed_in("engineer")
     token = re.search(r'name="submission" value="(\w+)"', client.get(url).text)[1]
     form = {"do": "start", "submission": token, "stepwise": "on"}
     assert client.post(url, form).url == client.post(url, form).url
-    paused = lab.finish(Experiment.objects.get())
+    paused = experiments.finish(Experiment.objects.get())
     for _ in range(2):
         reply = client.post(f"/experiments/{paused.pk}/continue/", {"run": paused.run_id})
         assert reply.url == paused.get_absolute_url()
-    assert (lab.finish(paused).status, lab.app.payments()) == ("done", ["paid 50"])
+    assert (experiments.finish(paused).status, experiments.app.payments()) == ("done", ["paid 50"])
     client.post(url, form | {"edits.amount": "60"})  # after Back, with another value
     assert Experiment.objects.count() == 2
 
 
-def test_a_misspelt_guard_is_pointed_out_before_anything_runs(lab, configure):
+def test_a_misspelt_guard_is_pointed_out_before_anything_runs(experiments, configure):
     configure(experiments=ExperimentsConfig(guarded_nodes=["pya", "clo*"]))
-    page = signed_in("engineer").get(fork_url(lab.record("paying"), "price")).text
+    page = signed_in("engineer").get(fork_url(experiments.record("paying"), "price")).text
     assert "names pya, which is no node" in page
 
 
-def test_pages_follow_the_origins_masking_and_access(lab, configure):
+def test_pages_follow_the_origins_masking_and_access(experiments, configure):
     guards = ExperimentsConfig(guarded_nodes=["pay"])
     configure(masking=MaskingConfig(fields=["seen"]), experiments=guards)
-    thread = lab.record("paying", amount=Decimal(1), seen="hush-1")
-    held = lab.fork("price", edits={"seen": "hush-2"})
+    thread = experiments.record("paying", amount=Decimal(1), seen="hush-1")
+    held = experiments.fork("price", edits={"seen": "hush-2"})
     client = signed_in("engineer")
     compare = f"/experiments/compare/?e={held.pk}"
     urls = [
@@ -104,20 +104,20 @@ def test_pages_follow_the_origins_masking_and_access(lab, configure):
     assert [client.get(url).status_code for url in urls] == [200] * 4
 
 
-def test_a_form_for_an_earlier_stop_does_not_continue_a_later_one(lab):
-    lab.record("routed")
-    stepped, client = lab.fork("price", stepwise=True), signed_in("engineer")
+def test_a_form_for_an_earlier_stop_does_not_continue_a_later_one(experiments):
+    experiments.record("routed")
+    stepped, client = experiments.fork("price", stepwise=True), signed_in("engineer")
     url, form = f"{stepped.get_absolute_url()}continue/", {"run": stepped.run_id, "do": "step"}
     assert client.post(url, form).status_code == 302
-    lab.drain()
+    experiments.drain()
     runs = stepped.thread.runs.count()
     assert "has been continued already" in client.post(url, form, follow=True).text
     assert stepped.thread.runs.count() == runs
-    assert values(lab.finish(stepped))["log"] == ["price", "small"]
+    assert values(experiments.finish(stepped))["log"] == ["price", "small"]
 
 
-def test_the_list_and_the_tree_take_no_more_queries_for_more_experiments(lab):
-    thread, client = lab.record("routed"), signed_in("viewer")
+def test_the_list_and_the_tree_take_no_more_queries_for_more_experiments(experiments):
+    thread, client = experiments.record("routed"), signed_in("viewer")
 
     def queries():
         with CaptureQueriesContext(connection) as made:
@@ -125,8 +125,8 @@ def test_the_list_and_the_tree_take_no_more_queries_for_more_experiments(lab):
         assert [page.count("what if</a>") for page in pages] == [Experiment.objects.count()] * 2
         return len(made)
 
-    first = lab.fork("price")
+    first = experiments.fork("price")
     queries()  # the first view of a thread is recorded
     few = queries()
-    lab.start("small"), lab.start("small", thread=first.thread)
+    experiments.start("small"), experiments.start("small", thread=first.thread)
     assert queries() == few

@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
-from tests.experiments import bench, standins
-from tests.experiments.bench import ENGINEER, before, spec, values
-from tests.support.desks import signed_in
+from tests.experiments import standins, suites
+from tests.experiments.support import ENGINEER, before, spec, values
+from tests.support.reviews import signed_in
 from timetravel.conf import ExperimentsConfig
 from timetravel.experiments.queries import blocked_calls_of
 from timetravel.experiments.suites.actions import save_case
@@ -21,36 +21,38 @@ GUARDED = ["escalate", "redact", "tools", "charge", "mail"]
 
 
 @pytest.fixture(autouse=True)
-def nothing_has_an_effect(lab, configure, monkeypatch):
-    monkeypatch.setattr(bench, "module_of", lambda name: standins)
+def nothing_has_an_effect(experiments, configure, monkeypatch):
+    monkeypatch.setattr(suites, "module_of", lambda name: standins)
     configure(experiments=ExperimentsConfig(guarded_nodes=GUARDED, safe_nodes=["*"]))
     yield
-    assert lab.app.payments() == []
+    assert experiments.app.payments() == []
 
 
-def from_a_file(lab, runner, point, **definition):
+def from_a_file(experiments, runner, point, **definition):
     name = f"case {Case.objects.count()}"
-    place = {"thread": lab.thread(), **point.key._asdict()}
+    place = {"thread": experiments.thread(), **point.key._asdict()}
     case = save_case(actor=ENGINEER, suite="all", name=name, definition=definition, **place)
-    file = lab.app.folder / "suite.json"
+    file = experiments.app.folder / "suite.json"
     file.write_bytes(write_suite("all", [pack(case)], masked=False))
     return runner.run(read_suite(file)["cases"][0], allowed=[])
 
 
 @pytest.mark.parametrize("graph", ["declaring", "silent"])
-def test_the_result_of_a_node_that_chooses_its_route_has_to_name_one(lab, graph):
-    lab.record(graph, {"amount": 5})
-    held = lab.settle(lab.fork("check", edits={"amount": 500}), "result", {"amount": 450})
+def test_the_result_of_a_node_that_chooses_its_route_has_to_name_one(experiments, graph):
+    experiments.record(graph, {"amount": 5})
+    held = experiments.settle(
+        experiments.fork("check", edits={"amount": 500}), "result", {"amount": 450}
+    )
     assert held.status == "held" and "escalate chooses what runs next" in held.run.error
     assert "&quot;amount&quot;: 450" in signed_in("engineer").get(held.get_absolute_url()).text
-    held = lab.settle(held, "result", {"__goto__": "pai"})
+    held = experiments.settle(held, "result", {"__goto__": "pai"})
     assert held.status == "held" and "cannot go to 'pai'" in held.run.error
-    done = lab.settle(held, "result", {"amount": 450, "__goto__": "pay"})
+    done = experiments.settle(held, "result", {"amount": 450, "__goto__": "pay"})
     assert (done.status, values(done)["paid"]) == ("done", 450)
 
 
-def test_a_case_does_not_pass_because_a_given_result_cut_its_path_short(lab):
-    point = before(lab.record("declaring", {"amount": 5}), "check")
+def test_a_case_does_not_pass_because_a_given_result_cut_its_path_short(experiments):
+    point = before(experiments.record("declaring", {"amount": 5}), "check")
     case = {
         "faults": [{"kind": "wrong", "field": "amount", "value": 500}],
         "expectations": [{"kind": "avoids", "node": "pay"}],
@@ -58,7 +60,7 @@ def test_a_case_does_not_pass_because_a_given_result_cut_its_path_short(lab):
     with closing(Runner([spec("declaring")], ())) as runner:
         statuses = [
             from_a_file(
-                lab,
+                experiments,
                 runner,
                 point,
                 results=[{"kind": "node", "node": "escalate", "value": value}],
@@ -69,58 +71,58 @@ def test_a_case_does_not_pass_because_a_given_result_cut_its_path_short(lab):
     assert statuses == ["error", "failed", "passed"]
 
 
-def test_new_ids_hold_no_replay_and_replace_those_in_the_recorded_results(lab):
-    lab.record("talking", {"amount": 5})
-    replay = lab.fork("model")
+def test_new_ids_hold_no_replay_and_replace_those_in_the_recorded_results(experiments):
+    experiments.record("talking", {"amount": 5})
+    replay = experiments.fork("model")
     asking, reply = values(replay)["messages"]
     assert (replay.status, asking["content"]) == ("done", "clean")
     assert reply["tool_call_id"] == asking["tool_calls"][0]["id"]
-    changed = lab.fork("model", edits={"amount": 6})
+    changed = experiments.fork("model", edits={"amount": 6})
     assert [hold.name for hold in blocked_calls_of(changed)] == ["redact"]
 
 
-def test_each_call_of_a_task_is_offered_its_own_recorded_result(lab):
-    lab.record("checkout", 5)
-    held = lab.fork("checkout")
+def test_each_call_of_a_task_is_offered_its_own_recorded_result(experiments):
+    experiments.record("checkout", 5)
+    held = experiments.fork("checkout")
     assert [hold.result for hold in blocked_calls_of(held)] == [{"receipt": 5}]
     assert [hold.arguments for hold in blocked_calls_of(held)] == [{"amount": 5}]
     assert "cannot be compared" in signed_in("engineer").get(held.get_absolute_url()).text
     while held.status == "held":
-        held = lab.settle(held, "recorded")
+        held = experiments.settle(held, "recorded")
     assert values(held)["__end__"] == [{"receipt": 5}, ["sent a", "sent b", "sent c"]]
 
 
-def test_tasks_of_sent_nodes_keep_their_results_apart(lab):
-    lab.record("fanning", {"amount": 5})
-    holds = blocked_calls_of(lab.fork("check"))
+def test_tasks_of_sent_nodes_keep_their_results_apart(experiments):
+    experiments.record("fanning", {"amount": 5})
+    holds = blocked_calls_of(experiments.fork("check"))
     assert {hold.arguments["to"]: hold.result for hold in holds} == {n: f"sent {n}" for n in "abc"}
 
 
-def test_a_case_reuses_the_results_of_tasks_only_if_told_to(lab):
-    point = before(lab.record("checkout", 5), "checkout")
+def test_a_case_reuses_the_results_of_tasks_only_if_told_to(experiments):
+    point = before(experiments.record("checkout", 5), "checkout")
     with closing(Runner([spec("checkout")], ())) as runner:
-        assert "arguments of an @task" in from_a_file(lab, runner, point).problem
-        assert from_a_file(lab, runner, point, reuse_recorded=True).status == "passed"
+        assert "arguments of an @task" in from_a_file(experiments, runner, point).problem
+        assert from_a_file(experiments, runner, point, reuse_recorded=True).status == "passed"
 
 
-def test_a_fork_that_was_refused_starts_once_after_the_graph_is_set_up(lab):
-    lab.record("localised", {"amount": 5})
-    refused, client = lab.fork("check", edits={"amount": 7}), signed_in("engineer")
+def test_a_fork_that_was_refused_starts_once_after_the_graph_is_set_up(experiments):
+    experiments.record("localised", {"amount": 5})
+    refused, client = experiments.fork("check", edits={"amount": 7}), signed_in("engineer")
     assert refused.status == "refused"
     assert "Try again" in client.get(refused.get_absolute_url()).text
     answer = Answer(Kind.CONTEXT, "locale", "default")
-    set_up_graph(actor=ENGINEER, graph="lab_localised", answers=[answer])
+    set_up_graph(actor=ENGINEER, graph="forked_localised", answers=[answer])
     for _ in range(2):
         client.post(f"{refused.get_absolute_url()}continue/", {"run": refused.run_id})
-    done = lab.finish(refused)
+    done = experiments.finish(refused)
     assert (done.status, values(done)["paid"]) == ("done", 7)
     assert Run.objects.filter(thread=done.thread).count() == 2
 
 
-def test_a_case_that_lacks_context_names_the_nodes_to_answer_for_as_well(lab, configure):
+def test_a_case_that_lacks_context_names_the_nodes_to_answer_for_as_well(experiments, configure):
     configure(experiments=ExperimentsConfig())
-    point = before(lab.record("localised", {"amount": 5}), "check")
+    point = before(experiments.record("localised", {"amount": 5}), "check")
     SetupAnswer.objects.all().delete()
     with closing(Runner([spec("localised")], ())) as runner:
-        assert "locale" in from_a_file(lab, runner, point).problem
-        assert list(runner.unclassified["lab_localised"]) == ["check"]
+        assert "locale" in from_a_file(experiments, runner, point).problem
+        assert list(runner.unclassified["forked_localised"]) == ["check"]

@@ -9,10 +9,10 @@ import pytest
 from django.db import connection
 from django.utils import timezone
 
-from tests.experiments.bench import ENGINEER, spec
+from tests.experiments.support import ENGINEER, spec
 from tests.support.archives import on_both_archives
 from tests.support.dashboards import wait_for
-from tests.support.desks import SPECS
+from tests.support.reviews import SPECS
 from timetravel.audit.log import details_of
 from timetravel.conf import ExperimentsConfig
 from timetravel.errors import Conflict
@@ -31,8 +31,8 @@ def ended(run):
     )
 
 
-def hung_process(lab):
-    file = lab.app.folder / "pid"
+def hung_process(experiments):
+    file = experiments.app.folder / "pid"
     pid = int(wait_for(lambda: file.exists() and file.read_text(), 120))
     file.unlink()
     return pid
@@ -46,30 +46,34 @@ def is_gone(pid):
     return False
 
 
-def test_a_hanging_node_is_killed_at_the_timeout_while_other_runs_go_on(lab, configure):
+def test_a_hanging_node_is_killed_at_the_timeout_while_other_runs_go_on(experiments, configure):
     configure(workers=1, stop_grace=0.1, experiments=ExperimentsConfig(workers=1))
-    lab.record("hanging")
-    lab.app.start("transfer", "t-2")
-    lab.stored = None  # the decision is meant to write
+    experiments.record("hanging")
+    experiments.app.start("transfer", "t-2")
+    experiments.stored = None  # the decision is meant to write
     executor = Executor([spec("hanging"), SPECS["transfer"]])
     executor.start()
-    lab.callback(executor.stop)
+    experiments.callback(executor.stop)
     executor.published.wait()
-    lab.sync()
+    experiments.sync()
 
-    endless = lab.start("first", edits={"seen": "hang"}, timeout=3000)
-    first = hung_process(lab)
-    timed = lab.start("first", edits={"seen": "hang"}, timeout=1)
-    after = lab.start("first")
-    decided = ended(lab.decide(lab.waiting("t-2")[0]))
-    assert (decided.status, len(lab.app.payments()), is_gone(first)) == ("succeeded", 1, False)
+    endless = experiments.start("first", edits={"seen": "hang"}, timeout=3000)
+    first = hung_process(experiments)
+    timed = experiments.start("first", edits={"seen": "hang"}, timeout=1)
+    after = experiments.start("first")
+    decided = ended(experiments.decide(experiments.waiting("t-2")[0]))
+    assert (decided.status, len(experiments.app.payments()), is_gone(first)) == (
+        "succeeded",
+        1,
+        False,
+    )
     started = AuditEntry.objects.get(event="run.started")
     assert details_of(started)["code"] == decided.result["code"]
     assert decided.result["code"]["digest"]
 
-    (lab.app.folder / "pid").unlink()
+    (experiments.app.folder / "pid").unlink()
     delete_experiment(actor=ENGINEER, experiment=endless)
-    second, killed = hung_process(lab), ended(timed.run)
+    second, killed = hung_process(experiments), ended(timed.run)
     assert (killed.status, is_gone(first), is_gone(second)) == ("timed_out", True, True)
     assert (
         killed.error == "It reached its timeout of 1 s. A node was still running, and was killed."
@@ -78,17 +82,21 @@ def test_a_hanging_node_is_killed_at_the_timeout_while_other_runs_go_on(lab, con
     assert not Thread.objects.filter(pk=endless.thread_id).exists()
     assert ended(after.run).status == "succeeded"
     with pytest.raises(Conflict, match="was cut off"):
-        lab.go_on(timed)
+        experiments.go_on(timed)
 
 
-def test_an_experiment_whose_worker_died_fails_and_is_not_run_again(lab):
-    lab.record("paying")
-    experiment, now = lab.start("price"), timezone.now()
-    queue.take_next_run(lab.specs)
+def test_an_experiment_whose_worker_died_fails_and_is_not_run_again(experiments):
+    experiments.record("paying")
+    experiment, now = experiments.start("price"), timezone.now()
+    queue.take_next_run(experiments.specs)
     Run.objects.update(started_at=now, lease_until=now - dt.timedelta(seconds=1))
     sweep()
-    experiment = lab.finish(experiment)
-    assert (experiment.status, experiment.resumable, lab.app.payments()) == ("failed", False, [])
+    experiment = experiments.finish(experiment)
+    assert (experiment.status, experiment.resumable, experiments.app.payments()) == (
+        "failed",
+        False,
+        [],
+    )
 
 
 def race(action, count=4):
@@ -109,14 +117,14 @@ def race(action, count=4):
 
 
 @on_both_archives
-def test_of_racing_callers_one_confirms_an_effect_and_none_passes_the_cap(lab, configure):
+def test_of_racing_callers_one_confirms_an_effect_and_none_passes_the_cap(experiments, configure):
     configure(experiments=ExperimentsConfig(per_thread=2, guarded_nodes=["pay"]))
-    lab.record("paying")
-    held = lab.fork("price", edits={"amount": "60"})
+    experiments.record("paying")
+    held = experiments.fork("price", edits={"amount": "60"})
     verdicts = {blocked_calls_of(held)[0].key: BlockedCallChoice("run")}
     assert (
         race(lambda: continue_experiment(actor=ENGINEER, experiment=held, verdicts=verdicts)) == 1
     )
-    assert race(lambda: lab.start("price")) == 1
-    lab.drain()
-    assert lab.app.payments() == ["paid 60"]
+    assert race(lambda: experiments.start("price")) == 1
+    experiments.drain()
+    assert experiments.app.payments() == ["paid 60"]

@@ -16,7 +16,7 @@ graph = bank.line(prepare=bank.assess, send=bank.confirm_and_pay).compile()
 
 
 @pytest.fixture
-def examine(desk, host, monkeypatch):
+def examine(reviews, host, monkeypatch):
     """Whether `doctor` passed, and what it printed. It borrows the session's child process."""
     monkeypatch.setattr(doctor, "Host", lambda: host)
     monkeypatch.setattr(doctor, "closing", nullcontext)
@@ -30,7 +30,7 @@ def examine(desk, host, monkeypatch):
         return True, printed.getvalue()
 
     for thread_id in ("t-1", "t-2"):
-        desk.pause("approval", thread_id)
+        reviews.pause("approval", thread_id)
     return run
 
 
@@ -44,17 +44,17 @@ def test_it_passes_when_every_review_can_be_carried_out(examine):
     assert "2 waiting reviews can be carried out" in printed
 
 
-def test_one_review_of_another_graph_is_enough_to_fail(examine, desk):
-    desk.pause("form", "t-3")
+def test_one_review_of_another_graph_is_enough_to_fail(examine, reviews):
+    reviews.pause("form", "t-3")
     passed, printed = examine(APPROVAL)
     assert not passed
     assert "thread t-3 could not be carried out: No loaded graph has this thread's nodes" in printed
 
 
-def test_a_renamed_node_is_named(examine, desk):
-    desk.source.graph = "renamed"
-    desk.source.save()
-    (file := desk.app.folder / "renamed_bank.py").write_text(RENAMED)
+def test_a_renamed_node_is_named(examine, reviews):
+    reviews.source.graph = "renamed"
+    reviews.source.save()
+    (file := reviews.app.folder / "renamed_bank.py").write_text(RENAMED)
     passed, printed = examine(f"renamed={file}:graph")
     assert not passed
     assert "t-1 and 1 more could not be carried out" in printed
@@ -68,10 +68,10 @@ def test_with_no_graph_named_it_goes_by_what_the_server_loaded(examine):
     assert (passed, "No graph is loaded" in printed) == (False, True)
 
 
-def test_a_source_that_is_read_only_on_purpose_is_no_fault(examine, desk):
+def test_a_source_that_is_read_only_on_purpose_is_no_fault(examine, reviews):
     Graph.objects.update(state=Graph.State.ABSENT)
-    desk.source.read_only = True
-    desk.source.save()
+    reviews.source.read_only = True
+    reviews.source.save()
     assert examine()[0]
 
 

@@ -40,19 +40,21 @@ def contents():
     return found
 
 
-def work(desk):
-    desk.carry_out(desk.pause("transfer", "paid", note="the heron\x00"), edits={"amount": "9.10"})
-    waiting = desk.pause("approval", "waiting")
-    erased = desk.pause("approval", "erased").thread
+def work(reviews):
+    reviews.carry_out(
+        reviews.pause("transfer", "paid", note="the heron\x00"), edits={"amount": "9.10"}
+    )
+    waiting = reviews.pause("approval", "waiting")
+    erased = reviews.pause("approval", "erased").thread
     seal()
     erase_thread(actor=SHELL, thread=erased, reason="asked")
     return waiting, erased.pk
 
 
 def test_an_archive_moves_to_postgres_whole_and_goes_on_working(
-    archive, desk, postgres, postgres_template, dashboard
+    archive, reviews, postgres, postgres_template, dashboard
 ):
-    (waiting, erased), path = work(desk), Path(archive.removeprefix("sqlite:///"))
+    (waiting, erased), path = work(reviews), Path(archive.removeprefix("sqlite:///"))
     before = contents()
     with archives.postgres_archive(postgres_template, postgres) as url:
         with closing(sqlite3.connect(path)) as server:
@@ -80,8 +82,8 @@ def test_an_archive_moves_to_postgres_whole_and_goes_on_working(
         assert AuditEntry.objects.latest("seq").event == "archive.moved"
         assert all(found.words == joined_words(text_of(found)) for found in Passage.objects.all())
         assert matching(["heron"]).get().thread.thread_id == "paid"
-        assert desk.carry_out(waiting, answer=True).status == "succeeded"
-        assert desk.pause("approval", "new").thread_id > erased
+        assert reviews.carry_out(waiting, answer=True).status == "succeeded"
+        assert reviews.pause("approval", "new").thread_id > erased
         assert dashboard.run("audit", "verify").returncode == 0
         with pytest.raises(Conflict, match="already holds an archive"):
             move_archive(path)
@@ -90,11 +92,11 @@ def test_an_archive_moves_to_postgres_whole_and_goes_on_working(
 
 
 @on_both_archives
-def test_a_backup_is_restored_by_the_documented_steps(archive, desk, tmp_path, request):
+def test_a_backup_is_restored_by_the_documented_steps(archive, reviews, tmp_path, request):
     kind = "SQLite" if archive.startswith("sqlite") else "Postgres"
     page = (REPOSITORY / "docs/backups.md").read_text()
     back_up, restore = re.findall(rf"```sh\n# A {kind} archive\n(.*?)```", page, re.S)
-    (waiting, _), home, backup = work(desk), tmp_path / "home", tmp_path / "backup"
+    (waiting, _), home, backup = work(reviews), tmp_path / "home", tmp_path / "backup"
     before = contents()
 
     def follow(steps, folder, url):
@@ -114,16 +116,16 @@ def test_a_backup_is_restored_by_the_documented_steps(archive, desk, tmp_path, r
             follow(back_up, home, archive)
     (home / "timetravel.sqlite3").symlink_to(archive.removeprefix("sqlite:///"))
     follow(back_up, home, archive)
-    assert desk.carry_out(waiting, answer=True).status == "succeeded"
+    assert reviews.carry_out(waiting, answer=True).status == "succeeded"
 
     restored = tmp_path / "restored"
     url = f"sqlite:///{restored}/timetravel.sqlite3"
     if kind == "Postgres":
-        url = desk.enter_context(request.getfixturevalue("postgres").database())
+        url = reviews.enter_context(request.getfixturevalue("postgres").database())
     follow(restore, restored, url)
     with archives.using(url):
         assert contents() == before
-        desk.source = Source.objects.get()
-        desk.sync()
-        assert (desk.waiting("waiting"), len(desk.app.payments())) == ([], 2)
+        reviews.source = Source.objects.get()
+        reviews.sync()
+        assert (reviews.waiting("waiting"), len(reviews.app.payments())) == ([], 2)
         assert Thread.objects.count() == 2

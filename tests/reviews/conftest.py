@@ -33,13 +33,13 @@ def let_pass():
 
 
 @pytest.fixture
-def ask(desk):
+def ask(reviews):
     """Has an agent propose tool calls, and gives the reviews that this opens."""
 
     def run(graph, *calls, thread_id="t-1"):
-        desk.load(shapes.SPECS[graph])
-        desk.app.invoke(getattr(shapes, graph), thread_id, shapes.asking(*calls))
-        desk.sync()
-        return sorted(desk.waiting(thread_id), key=lambda review: review.task_path)
+        reviews.load(shapes.SPECS[graph])
+        reviews.app.invoke(getattr(shapes, graph), thread_id, shapes.asking(*calls))
+        reviews.sync()
+        return sorted(reviews.waiting(thread_id), key=lambda review: review.task_path)
 
     return run

@@ -3,7 +3,7 @@ import pytest
 from tests.corpus import graphs as zoo
 from tests.support import bank
 from tests.support.apps import REPOSITORY
-from tests.support.desks import REVIEWER, SPECS
+from tests.support.reviews import REVIEWER, SPECS
 from timetravel.audit.events import SHELL
 from timetravel.errors import Invalid
 from timetravel.models import AuditEntry, Decision, Run
@@ -40,12 +40,12 @@ def nested(depth):
         ("approval", {"answer": nested(101)}, "more than 100 levels"),
     ],
 )
-def test_an_invalid_decision_names_its_cause_and_records_nothing(desk, graph, proposal, message):
-    review, entries = desk.pause(graph), AuditEntry.objects.count()
+def test_an_invalid_decision_names_its_cause_and_records_nothing(reviews, graph, proposal, message):
+    review, entries = reviews.pause(graph), AuditEntry.objects.count()
     with pytest.raises(Invalid, match=message):
-        desk.decide(review, **proposal)
+        reviews.decide(review, **proposal)
     assert (Decision.objects.count(), Run.objects.count()) == (0, 0)
-    assert (AuditEntry.objects.count(), desk.waiting()) == (entries, [review])
+    assert (AuditEntry.objects.count(), reviews.waiting()) == (entries, [review])
 
 
 def test_a_stored_schema_cannot_make_the_server_fetch_anything(tmp_path):
@@ -65,52 +65,52 @@ def test_a_stored_schema_cannot_make_the_server_fetch_anything(tmp_path):
     ],
 )
 def test_known_producers_get_their_own_choices_and_no_malformed_answer(
-    desk, graph, labels, malformed
+    reviews, graph, labels, malformed
 ):
-    desk.load(spec_from_target(f"tests.corpus.graphs:{graph}", REPOSITORY))
-    desk.app.invoke(getattr(zoo, graph), "t-1", {"messages": [("user", "Refund")], "topic": "x"})
-    desk.sync()
-    for review in desk.waiting():
+    reviews.load(spec_from_target(f"tests.corpus.graphs:{graph}", REPOSITORY))
+    reviews.app.invoke(getattr(zoo, graph), "t-1", {"messages": [("user", "Refund")], "topic": "x"})
+    reviews.sync()
+    for review in reviews.waiting():
         choices = ReviewContext(review).expected.choices
         assert [label for label, _ in choices] == labels
         with pytest.raises(Invalid, match="does not fit"):
-            desk.decide(review, answer=malformed)
-        assert desk.carry_out(review, answer=choices[0][1]).status == "succeeded"
-    assert desk.thread().status == "done"
+            reviews.decide(review, answer=malformed)
+        assert reviews.carry_out(review, answer=choices[0][1]).status == "succeeded"
+    assert reviews.thread().status == "done"
 
 
-def twins(desk):
+def twins(reviews):
     twin = spec_from_target("twin=tests.support.bank:approval", REPOSITORY)
-    desk.load(SPECS["approval"], twin, SPECS["form"])
+    reviews.load(SPECS["approval"], twin, SPECS["form"])
 
 
-def test_a_thread_that_fits_two_graphs_waits_for_a_person_to_choose(desk):
-    twins(desk)
-    review = desk.pause("approval")
+def test_a_thread_that_fits_two_graphs_waits_for_a_person_to_choose(reviews):
+    twins(reviews)
+    review = reviews.pause("approval")
     with pytest.raises(Invalid, match=r"several graphs \(approval, twin\)"):
-        desk.decide(review, answer=True)
+        reviews.decide(review, answer=True)
     choose_graph(actor=REVIEWER, thread=review.thread, name="twin")
-    assert desk.carry_out(review, answer=True).graph == "twin"
+    assert reviews.carry_out(review, answer=True).graph == "twin"
 
 
-def test_metadata_outranks_the_sources_setting_which_outranks_node_names(desk):
-    twins(desk)
-    change_source(actor=SHELL, source=desk.source, graph="twin")
-    assert ReviewContext(desk.pause("approval")).match.graph.name == "twin"
-    config = desk.app.config("t-2", graph_id="approval")
-    desk.app.graph("approval").invoke({"amount": 1}, config)
-    desk.sync()
-    assert ReviewContext(desk.waiting("t-2")[0]).match.graph.name == "approval"
+def test_metadata_outranks_the_sources_setting_which_outranks_node_names(reviews):
+    twins(reviews)
+    change_source(actor=SHELL, source=reviews.source, graph="twin")
+    assert ReviewContext(reviews.pause("approval")).match.graph.name == "twin"
+    config = reviews.app.config("t-2", graph_id="approval")
+    reviews.app.graph("approval").invoke({"amount": 1}, config)
+    reviews.sync()
+    assert ReviewContext(reviews.waiting("t-2")[0]).match.graph.name == "approval"
 
 
-def test_a_wrongly_chosen_graph_is_refused_by_the_executor(desk):
-    review = desk.pause(bank.line(renamed=bank.ask("Sure?")).compile())
+def test_a_wrongly_chosen_graph_is_refused_by_the_executor(reviews):
+    review = reviews.pause(bank.line(renamed=bank.ask("Sure?")).compile())
     with pytest.raises(Invalid, match="No loaded graph has this thread's nodes"):
-        desk.decide(review, answer=True)
+        reviews.decide(review, answer=True)
     choose_graph(actor=REVIEWER, thread=review.thread, name="form")
-    before = desk.app.rows()
-    assert desk.carry_out(review, answer=True).status == "refused"
-    assert (review.status, desk.app.rows()) == ("open", before)
+    before = reviews.app.rows()
+    assert reviews.carry_out(review, answer=True).status == "refused"
+    assert (review.status, reviews.app.rows()) == ("open", before)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.desks import REVIEWER, signed_in
+from tests.support.reviews import REVIEWER, signed_in
 from timetravel.formats.tool_calls import ToolDecision
 from timetravel.models import Approval, Decision
 from timetravel.reviews.actions import decide
@@ -74,10 +74,12 @@ def test_a_first_approvers_rejection_of_one_call_is_not_undone_unseen(ask, queue
     assert not Approval.objects.get().voided
 
 
-def test_a_correction_whose_run_did_not_go_through_is_the_next_reviewers_start(ask, desk, people):
+def test_a_correction_whose_run_did_not_go_through_is_the_next_reviewers_start(
+    ask, reviews, people
+):
     (review,) = ask("batched", ("refund", {"order": "A1", "amount": 150}))
     edit = ToolDecision("edit", "refund", {"order": "A1", "amount": 15})
-    cancel_run(actor=REVIEWER, run=desk.decide(review, answer=answer(review, edit)))
+    cancel_run(actor=REVIEWER, run=reviews.decide(review, answer=answer(review, edit)))
     review.refresh_from_db()
     (result,) = decide_alike(
         actor=people[1], items=[BulkItem(review)], verdict="approve", reason="Ok"
@@ -86,5 +88,5 @@ def test_a_correction_whose_run_did_not_go_through_is_the_next_reviewers_start(a
     assert post(review, **{"call.0": "approve"}).status_code == 409
     assert b'value="15"' in signed_in("reviewer").get(review.get_absolute_url()).content
     assert post(review, attempt=Decision.objects.get().pk).status_code == 302
-    desk.drain()
-    assert desk.app.payments() == ["t-1 'refund' 'A1' 15.0 False"]
+    reviews.drain()
+    assert reviews.app.payments() == ["t-1 'refund' 'A1' 15.0 False"]

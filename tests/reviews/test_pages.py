@@ -5,7 +5,7 @@ from django.urls import reverse
 from django.utils.html import strip_tags
 
 from tests.reviews import shapes
-from tests.support.desks import REVIEWER, signed_in
+from tests.support.reviews import REVIEWER, signed_in
 from timetravel.conf import QueueConfig
 from timetravel.models import Run
 from timetravel.reviews.actions import request_preview
@@ -16,11 +16,11 @@ def words(reply):
     return " ".join(strip_tags(reply.text).split())
 
 
-def test_the_decided_list_and_each_review_say_what_was_decided_and_by_whom(desk):
+def test_the_decided_list_and_each_review_say_what_was_decided_and_by_whom(reviews):
     decided = {
-        "Approved": desk.carry_out(desk.pause("transfer", "t-1")),
-        "Rejected": desk.carry_out(desk.pause("transfer", "t-2"), action="reject"),
-        "Answered": desk.decide(desk.pause("approval", "t-3"), answer=False),
+        "Approved": reviews.carry_out(reviews.pause("transfer", "t-1")),
+        "Rejected": reviews.carry_out(reviews.pause("transfer", "t-2"), action="reject"),
+        "Answered": reviews.decide(reviews.pause("approval", "t-3"), answer=False),
     }
     client = signed_in("viewer")
     listed = words(client.get("/reviews/?view=decided"))
@@ -35,14 +35,16 @@ def test_the_decided_list_and_each_review_say_what_was_decided_and_by_whom(desk)
         assert ("Its run: queued" in shown) == (verb == "Answered")
 
 
-def test_every_form_for_a_decision_shows_the_instructions_that_its_receipt_records(desk, configure):
+def test_every_form_for_a_decision_shows_the_instructions_that_its_receipt_records(
+    reviews, configure
+):
     policy = QueueConfig(instructions="Ring the **customer** first.", require_reason=True)
     configure(queues={"refunds": policy})
-    desk.load(shapes.SPECS["per_call"])
+    reviews.load(shapes.SPECS["per_call"])
     calls = [("refund", {"order": order, "amount": 10}) for order in "AB"]
-    desk.app.invoke(shapes.per_call, "t-1", shapes.asking(*calls))
-    desk.sync()
-    keys, client = [review.pk for review in desk.waiting()], signed_in("reviewer")
+    reviews.app.invoke(shapes.per_call, "t-1", shapes.asking(*calls))
+    reviews.sync()
+    keys, client = [review.pk for review in reviews.waiting()], signed_in("reviewer")
     for reply in (
         client.get(f"/reviews/{keys[0]}/"),
         client.get(f"/reviews/{keys[0]}/together/"),
@@ -52,8 +54,8 @@ def test_every_form_for_a_decision_shows_the_instructions_that_its_receipt_recor
         assert "Reason required" in words(reply)
 
 
-def test_runs_that_were_cut_off_share_one_notice_in_the_queue(desk):
-    runs = [desk.decide(desk.pause("transfer", f"t-{number}")) for number in range(3)]
+def test_runs_that_were_cut_off_share_one_notice_in_the_queue(reviews):
+    runs = [reviews.decide(reviews.pause("transfer", f"t-{number}")) for number in range(3)]
     Run.objects.filter(pk=runs[0].pk).update(status="unknown")
     assert "A run of t-0 was cut off" in words(signed_in("reviewer").get("/reviews/"))
     Run.objects.update(status="unknown")
@@ -72,10 +74,12 @@ def test_runs_that_were_cut_off_share_one_notice_in_the_queue(desk):
     ],
 )
 def test_the_preview_says_when_an_edit_takes_two_approvals(
-    desk, configure, graph, condition, edits, warned
+    reviews, configure, graph, condition, edits, warned
 ):
     configure(queues={"big": QueueConfig(two_approvals_when=condition, require_reason=True)})
-    run = request_preview(actor=REVIEWER, review=desk.pause(graph), proposal=Proposal(edits=edits))
-    desk.drain()
+    run = request_preview(
+        actor=REVIEWER, review=reviews.pause(graph), proposal=Proposal(edits=edits)
+    )
+    reviews.drain()
     shown = words(signed_in("reviewer").get(reverse("timetravel:preview", args=[run.pk])))
     assert "Runs next" in shown and ("it takes two approvals" in shown) == warned

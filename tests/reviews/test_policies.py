@@ -3,7 +3,7 @@ from decimal import Decimal
 import pytest
 from django.test import Client
 
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.accounts.permissions import actor_for
 from timetravel.accounts.safeguards import remember_policies
 from timetravel.accounts.tokens import actor_for_token, create_token
@@ -40,7 +40,7 @@ def api(name, maker=SHELL):
     return Client(headers={"Authorization": f"Bearer {token}"})
 
 
-def test_a_review_joins_the_first_queue_that_it_matches(desk, configure):
+def test_a_review_joins_the_first_queue_that_it_matches(reviews, configure):
     queues = {
         "elsewhere": QueueConfig(sources=["shop"]),
         "large": QueueConfig(graphs=["approval"], when="payload.amount > 1000"),
@@ -49,23 +49,23 @@ def test_a_review_joins_the_first_queue_that_it_matches(desk, configure):
     }
     configure(queues=queues)
     found = [
-        desk.pause("approval", "a", amount=Decimal("1000.01"), risk_score=0.9),
-        desk.pause("approval", "b", amount=Decimal("1000.00")),
-        desk.pause("transfer", "c", risk_score=0.9),
-        desk.pause("transfer", "d"),
+        reviews.pause("approval", "a", amount=Decimal("1000.01"), risk_score=0.9),
+        reviews.pause("approval", "b", amount=Decimal("1000.00")),
+        reviews.pause("transfer", "c", risk_score=0.9),
+        reviews.pause("transfer", "d"),
     ]
     assert [review.queue for review in found] == ["large", "", "risky", "gated"]
 
-    desk.carry_out(found[3], action="save", edits={"risk_score": 0.7})
+    reviews.carry_out(found[3], action="save", edits={"risk_score": 0.7})
     assert found[3].queue == "risky"
     configure(queues={"all": QueueConfig()})
     reroute()
     assert {review.queue for review in queries.all_reviews()} == {"all"}
 
 
-def test_only_a_queues_reviewers_decide_in_it_or_have_it_counted(desk, queue, people):
+def test_only_a_queues_reviewers_decide_in_it_or_have_it_counted(reviews, queue, people):
     queue(reviewers=["reviewer-1", "token:script"])
-    review = desk.pause("transfer")
+    review = reviews.pause("transfer")
     assert [queries.waiting_count(person) for person in people[:2]] == [1, 0]
     namesake = actor_for_token(create_token(actor=SHELL, name="reviewer-1", role="reviewer"))
     for stranger in (people[1], namesake):
@@ -76,9 +76,9 @@ def test_only_a_queues_reviewers_decide_in_it_or_have_it_counted(desk, queue, pe
     )
 
 
-def test_a_question_for_the_end_user_stays_out_of_the_queue(desk, queue, people):
+def test_a_question_for_the_end_user_stays_out_of_the_queue(reviews, queue, people):
     queue(nodes=["fill"], for_end_user=True)
-    review, client = desk.pause("form"), api("script")
+    review, client = reviews.pause("form"), api("script")
     assert queries.waiting_count(people[0]) == 0
     assert client.get("/api/v1/reviews/?status=open").json()["results"] == []
     assert len(client.get("/api/v1/reviews/?status=open&queue=q").json()["results"]) == 1
@@ -86,9 +86,9 @@ def test_a_question_for_the_end_user_stays_out_of_the_queue(desk, queue, people)
         by(SHELL, review, answer="Ada")
 
 
-def test_a_queue_limits_edits_and_needs_a_reason(desk, queue, people):
+def test_a_queue_limits_edits_and_needs_a_reason(reviews, queue, people):
     queue(editable=["note"], require_reason=True)
-    review = desk.pause("transfer")
+    review = reviews.pause("transfer")
     with pytest.raises(Invalid, match=r"amount may not be edited in this queue\. Allowed: note"):
         by(people[0], review, "why", edits={"amount": "9", "note": "x"})
     with pytest.raises(Invalid, match="needs a reason"):
@@ -107,49 +107,49 @@ def test_a_queue_limits_edits_to_a_tools_arguments_and_name(ask, queue, people):
     assert by(people[0], review, answer=edit(amount=5))
 
 
-def test_an_edit_cannot_slip_past_the_queue_that_its_values_belong_to(desk, configure, people):
+def test_an_edit_cannot_slip_past_the_queue_that_its_values_belong_to(reviews, configure, people):
     large = QueueConfig(
         when="state.amount > 1000", reviewers=["reviewer-2"], two_approvals_when="true"
     )
     configure(queues={"large": large})
-    review = desk.pause("transfer")
+    review = reviews.pause("transfer")
     with pytest.raises(Forbidden, match="only the reviewers of large"):
         by(people[0], review, edits={"amount": "5000"})
     assert by(people[1], review, edits={"amount": "5000"}) is None
 
 
-def test_two_different_people_approve_the_same_thing_before_anything_runs(desk, queue, people):
+def test_two_different_people_approve_the_same_thing_before_anything_runs(reviews, queue, people):
     queue(two_approvals_when="state.amount > 100")
-    review, edits = desk.pause("transfer"), {"amount": "240.00"}
+    review, edits = reviews.pause("transfer"), {"amount": "240.00"}
     assert by(people[0], review, edits=edits) is None
     with pytest.raises(Conflict, match="must come from somebody else"):
         by(people[0], review, edits=edits)
     assert not Run.objects.exists()
     run = by(people[1], review, edits=edits)
-    desk.drain()
-    assert (run.decision.approval.actor_name, desk.app.payments()) == (
+    reviews.drain()
+    assert (run.decision.approval.actor_name, reviews.app.payments()) == (
         "reviewer-1",
         ["Decimal('240.00')"],
     )
 
 
-def test_a_token_is_not_a_second_person(desk, queue, people):
+def test_a_token_is_not_a_second_person(reviews, queue, people):
     queue(two_approvals_when="true")
-    review = desk.pause("transfer")
+    review = reviews.pause("transfer")
     admin = actor_for(set_roles(actor=SHELL, name="admin", roles=["admin"]))
     assert by(admin, review) is None
     with pytest.raises(Conflict, match="somebody else"):
         by(actor_for_token(create_token(actor=admin, name="mine", role="reviewer")), review)
 
 
-def test_a_changed_answer_or_edit_voids_the_first_approval(desk, queue, people):
+def test_a_changed_answer_or_edit_voids_the_first_approval(reviews, queue, people):
     queue(two_approvals_when="true")
-    review, (one, two, three) = desk.pause("approval"), people
+    review, (one, two, three) = reviews.pause("approval"), people
     assert by(one, review, answer=True) is None
     assert by(two, review, answer=1) is None
     assert by(one, review, answer=1, edits={"note": "x"}) is None
     assert by(three, review, action="save", edits={"note": "y"})
-    desk.drain()
+    reviews.drain()
     assert by(two, review, answer=1, edits={"note": "x"}) is None
     assert AuditEntry.objects.filter(event="review.approval_voided").count() == 3
     assert by(one, review, answer=1, edits={"note": "x"})
@@ -175,9 +175,9 @@ def test_the_threshold_holds_before_and_after_edits_and_when_in_doubt(
     assert (by(people[0], review, **proposal) is None) == takes_two
 
 
-def test_the_api_has_no_run_until_the_second_approval_and_repeats_its_first_reply(desk, queue):
+def test_the_api_has_no_run_until_the_second_approval_and_repeats_its_first_reply(reviews, queue):
     queue(two_approvals_when="true")
-    desk.pause("approval")
+    reviews.pause("approval")
     admin = actor_for(set_roles(actor=SHELL, name="admin", roles=["admin"]))
     first, second = api("one"), api("two", admin)
 
@@ -195,7 +195,7 @@ def test_the_api_has_no_run_until_the_second_approval_and_repeats_its_first_repl
     assert [post(second, "a"), post(first, "a")] == [(202, {"id": 1}), (202, None)]
 
 
-def test_a_change_of_policy_is_recorded_once_and_a_misspelt_name_is_reported(desk, queue):
+def test_a_change_of_policy_is_recorded_once_and_a_misspelt_name_is_reported(reviews, queue):
     remember_policies(serving=True)
     queue(nodes=["transfer_fund"], graphs=["transfer"], reviewers=["nobody"])
     remember_policies(serving=True)
@@ -228,38 +228,38 @@ def test_a_default_never_approves_a_call_that_belongs_elsewhere(ask, queue, let_
 
 
 def test_a_call_that_is_edited_in_the_messages_shows_as_such_and_passes_no_policy(
-    ask, desk, configure, queue, people
+    ask, reviews, configure, queue, people
 ):
     (review,) = ask("batched", REFUND)
     messages, approve = plain(ReviewContext(review).state.values["messages"]), [{"type": "approve"}]
     messages[-1]["tool_calls"][0]["args"]["amount"] = 7777
-    desk.carry_out(review, action="save", edits={"messages": messages})
+    reviews.carry_out(review, action="save", edits={"messages": messages})
     assert "Approving runs those" in cautions_of(ReviewContext(review))[1]
     queue()
     with pytest.raises(Invalid, match="would differ from those in the question"):
         by(people[0], review, answer={"decisions": approve})
     configure(queues={})
-    desk.carry_out(review, answer={"decisions": approve})
-    (call,) = receipts_of(desk.thread())[-1].calls
+    reviews.carry_out(review, answer={"decisions": approve})
+    (call,) = receipts_of(reviews.thread())[-1].calls
     assert (call.proposed["amount"], call.executed["amount"]) == (900, 7777)
-    assert desk.app.payments() == ["t-1 'refund' 'A1' 7777.0 False"]
+    assert reviews.app.payments() == ["t-1 'refund' 'A1' 7777.0 False"]
 
 
-def test_a_parallel_question_is_no_way_round_a_queue(desk, queue, people):
+def test_a_parallel_question_is_no_way_round_a_queue(reviews, queue, people):
     queue(nodes=["finance"], editable=["note"], two_approvals_when="state.note == 'large'")
-    desk.pause("signoff", note="small")
-    finance, legal = desk.waiting()
+    reviews.pause("signoff", note="small")
+    finance, legal = reviews.waiting()
     with pytest.raises(Invalid, match="A question in q rests on the same state"):
         by(people[0], legal, action="save", edits={"amount": "77000"})
-    desk.carry_out(legal, action="save", edits={"note": "large"})
+    reviews.carry_out(legal, action="save", edits={"note": "large"})
     finance.refresh_from_db()
     assert "edited after this was asked (note)" in cautions_of(ReviewContext(finance))[0]
     assert by(people[0], legal, answer="ok") is None
 
 
-def test_only_a_queues_reviewers_cancel_or_settle_its_runs(desk, queue, people):
+def test_only_a_queues_reviewers_cancel_or_settle_its_runs(reviews, queue, people):
     queue(reviewers=["reviewer-1"])
-    run = by(people[0], desk.pause("transfer"))
+    run = by(people[0], reviews.pause("transfer"))
     with pytest.raises(Forbidden, match="Only the reviewers"):
         cancel_run(actor=people[1], run=run)
     with pytest.raises(Forbidden, match="Only the reviewers"):
@@ -267,9 +267,9 @@ def test_only_a_queues_reviewers_cancel_or_settle_its_runs(desk, queue, people):
     cancel_run(actor=people[0], run=run)
 
 
-def test_a_first_approval_lapses_with_its_approvers_right_to_decide(desk, queue, people):
+def test_a_first_approval_lapses_with_its_approvers_right_to_decide(reviews, queue, people):
     queue(two_approvals_when="true")
-    review = desk.pause("transfer")
+    review = reviews.pause("transfer")
     by(people[0], review)
     queue(two_approvals_when="true", reviewers=["reviewer-2", "reviewer-3"])
     assert by(people[1], review) is None

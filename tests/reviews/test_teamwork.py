@@ -8,7 +8,7 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from tests.support.archives import on_both_archives
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.conf import ChannelConfig, DeliveryConfig, QueueConfig
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Decision, Review, Run, Source
@@ -54,8 +54,8 @@ def told(configure):
     ]
 
 
-def test_a_claim_keeps_others_out_until_it_expires_or_is_taken_over(desk, people, let_pass):
-    review, (one, two, _) = desk.pause("transfer"), people
+def test_a_claim_keeps_others_out_until_it_expires_or_is_taken_over(reviews, people, let_pass):
+    review, (one, two, _) = reviews.pause("transfer"), people
     claims.claim_review(actor=one, review=review)
     for blocked in (
         partial(claims.claim_review, actor=two, review=review),
@@ -71,10 +71,10 @@ def test_a_claim_keeps_others_out_until_it_expires_or_is_taken_over(desk, people
 
 
 def test_an_assignment_does_not_expire_and_goes_only_to_those_who_may_decide(
-    desk, queue, people, let_pass
+    reviews, queue, people, let_pass
 ):
     queue(reviewers=["reviewer-1", "reviewer-2"])
-    review, (one, two, _) = desk.pause("transfer"), people
+    review, (one, two, _) = reviews.pause("transfer"), people
     signed_in("viewer")
     assert claims.colleagues(review) == ["reviewer-1", "reviewer-2"]
     for name in ("reviewer-3", "viewer", "nobody"):
@@ -89,10 +89,10 @@ def test_an_assignment_does_not_expire_and_goes_only_to_those_who_may_decide(
 
 
 @on_both_archives
-def test_each_race_between_reviewers_has_one_winner(desk, queue, people):
+def test_each_race_between_reviewers_has_one_winner(reviews, queue, people):
     queue(nodes=["confirm"], two_approvals_when="true")
     for number in range(3):
-        review = desk.pause("transfer", f"t-{number}")
+        review = reviews.pause("transfer", f"t-{number}")
         claimed = at_once(
             *(partial(claims.claim_review, actor=person, review=review) for person in people)
         )
@@ -101,28 +101,28 @@ def test_each_race_between_reviewers_has_one_winner(desk, queue, people):
         decided = at_once(*(partial(by, person, review) for person in people))
         assert sum(isinstance(result, Run) for result in decided) == 1
 
-        review = desk.pause("approval", f"a-{number}")
+        review = reviews.pause("approval", f"a-{number}")
         approved = at_once(*(partial(by, person, review, answer=True) for person in people))
         assert {type(result) for result in approved} == {type(None), Run, Conflict}
-    desk.drain()
-    assert len(desk.app.payments()) == 6
+    reviews.drain()
+    assert len(reviews.app.payments()) == 6
 
 
 @on_both_archives
-def test_a_race_between_a_reviewer_and_a_deadline_has_one_winner(desk, queue, people, let_pass):
+def test_a_race_between_a_reviewer_and_a_deadline_has_one_winner(reviews, queue, people, let_pass):
     queue(default_after=60, default="approve")
     for number in range(5):
-        review = desk.pause("transfer", f"t-{number}")
+        review = reviews.pause("transfer", f"t-{number}")
         let_pass(61)
         mine, *_ = at_once(partial(by, people[0], review), tend_queues, tend_queues)
         winner = "system" if isinstance(mine, Conflict) else people[0].key
         assert [decision.actor for decision in review.decisions.all()] == [winner]
-    desk.drain()
-    assert len(desk.app.payments()) == 5
+    reviews.drain()
+    assert len(reviews.app.payments()) == 5
 
 
 def test_a_review_goes_overdue_is_escalated_and_gets_its_default(
-    desk, queue, people, told, let_pass
+    reviews, queue, people, told, let_pass
 ):
     queue(
         reviewers=["reviewer-1"],
@@ -134,7 +134,7 @@ def test_a_review_goes_overdue_is_escalated_and_gets_its_default(
         default_after=180,
         default_answer="no",
     )
-    review, seen = desk.pause("approval"), []
+    review, seen = reviews.pause("approval"), []
     for _ in range(3):
         tend_queues()
         tend_queues()
@@ -154,10 +154,10 @@ def test_a_review_goes_overdue_is_escalated_and_gets_its_default(
     assert not Decision.objects.exists()
     let_pass(601)
     tend_queues()
-    desk.drain()
+    reviews.drain()
     decision = Decision.objects.get()
     assert (decision.actor, decision.shown["via"]) == ("system", "deadline")
-    assert desk.app.state("approval").values["outcome"] == "declined: 'no'"
+    assert reviews.app.state("approval").values["outcome"] == "declined: 'no'"
 
 
 @pytest.mark.parametrize(
@@ -168,21 +168,21 @@ def test_a_review_goes_overdue_is_escalated_and_gets_its_default(
     ],
 )
 def test_a_default_that_cannot_be_given_leaves_a_comment_and_the_review_open(
-    desk, queue, told, let_pass, settings, why
+    reviews, queue, told, let_pass, settings, why
 ):
     queue(default_after=1, notify=["team"], **settings)
-    review = desk.pause("transfer")
+    review = reviews.pause("transfer")
     let_pass(2)
     tend_queues()
     tend_queues()
     assert why in review.comments.get().text
-    assert (desk.waiting(), told()) == ([review], [("team", "new"), ("team", "failed")])
+    assert (reviews.waiting(), told()) == ([review], [("team", "new"), ("team", "failed")])
 
 
-def test_a_failed_run_is_told_once_and_never_retried_by_default(desk, queue, told, let_pass):
+def test_a_failed_run_is_told_once_and_never_retried_by_default(reviews, queue, told, let_pass):
     queue(notify=["team"], default_after=60, default="approve")
-    (desk.app.folder / "fail").touch()
-    assert desk.carry_out(desk.pause("transfer")).status == "failed"
+    (reviews.app.folder / "fail").touch()
+    assert reviews.carry_out(reviews.pause("transfer")).status == "failed"
     let_pass(61)
     tend_queues()
     tend_queues()
@@ -190,46 +190,46 @@ def test_a_failed_run_is_told_once_and_never_retried_by_default(desk, queue, tol
 
 
 def test_the_backlog_triggers_nothing_and_can_be_dismissed_and_restored(
-    desk, queue, people, told, let_pass
+    reviews, queue, people, told, let_pass
 ):
     queue(notify=["team"], deadline=1, escalate_after=1, default_after=1, default="approve")
-    desk.app.start("transfer", "old")
+    reviews.app.start("transfer", "old")
     Source.objects.update(attached_at=timezone.now())
-    desk.sync()
-    (old,), one = desk.waiting("old"), people[0]
+    reviews.sync()
+    (old,), one = reviews.waiting("old"), people[0]
     let_pass(5)
     tend_queues()
     assert (old.backlog, old.overdue, told(), Decision.objects.count()) == (True, False, [], 0)
 
-    new, before = desk.pause("transfer", "new"), desk.app.rows()
+    new, before = reviews.pause("transfer", "new"), reviews.app.rows()
     with pytest.raises(Invalid, match="Only the backlog"):
         bulk.dismiss(actor=one, review=new)
     assert bulk.dismiss_all(actor=one, reviews=queries.own_work(one)) == 1
-    desk.load(*desk.specs.values())
-    assert (list(queries.own_work(one)), desk.app.rows()) == ([new], before)
+    reviews.load(*reviews.specs.values())
+    assert (list(queries.own_work(one)), reviews.app.rows()) == ([new], before)
     bulk.restore(actor=one, review=old)
     assert queries.waiting_count(one) == 2
 
 
-def test_a_new_default_gives_waiting_reviews_their_whole_period(desk, configure, let_pass):
-    desk.pause("transfer")
+def test_a_new_default_gives_waiting_reviews_their_whole_period(reviews, configure, let_pass):
+    reviews.pause("transfer")
     let_pass(dt.timedelta(days=9).total_seconds())
     configure(queues={"q": QueueConfig(default_after=60, default="approve")})
     tend_queues()
     assert not Decision.objects.exists()
 
 
-def test_a_bulk_decision_has_a_result_for_each_item(desk, people):
-    reviews = [desk.pause("transfer", f"t-{number}") for number in range(4)]
+def test_a_bulk_decision_has_a_result_for_each_item(reviews, people):
+    paused = [reviews.pause("transfer", f"t-{number}") for number in range(4)]
     items, (one, two, _) = [BulkItem(review, review.checkpoint_id) for review in reviews], people
-    claims.claim_review(actor=two, review=reviews[1])
-    desk.carry_out(reviews[2], action="save", edits={"amount": "9000"})
+    claims.claim_review(actor=two, review=paused[1])
+    reviews.carry_out(paused[2], action="save", edits={"amount": "9000"})
     with pytest.raises(Invalid, match="needs a reason"):
         decide_alike(actor=one, items=items, verdict="approve", reason="")
     with pytest.raises(Invalid, match="Only like reviews"):
         decide_alike(
             actor=one,
-            items=[*items, BulkItem(desk.pause("approval", "unlike"))],
+            items=[*items, BulkItem(reviews.pause("approval", "unlike"))],
             verdict="approve",
             reason="x",
         )
@@ -240,13 +240,13 @@ def test_a_bulk_decision_has_a_result_for_each_item(desk, people):
         "The state was edited",
         "",
     ]
-    desk.drain()
-    assert desk.app.payments() == ["Decimal('250.00')"] * 2
+    reviews.drain()
+    assert reviews.app.payments() == ["Decimal('250.00')"] * 2
 
 
-def test_bulk_approval_never_voids_a_colleagues_corrections(desk, queue, people):
+def test_bulk_approval_never_voids_a_colleagues_corrections(reviews, queue, people):
     queue(two_approvals_when="true")
-    plain, edited = desk.pause("transfer", "a"), desk.pause("transfer", "b")
+    plain, edited = reviews.pause("transfer", "a"), reviews.pause("transfer", "b")
     by(people[0], plain)
     by(people[0], edited, edits={"amount": "1"})
     one, other = decide_alike(
@@ -255,7 +255,7 @@ def test_bulk_approval_never_voids_a_colleagues_corrections(desk, queue, people)
     assert one.run and "approved this with changes" in other.error
 
 
-def test_parallel_questions_are_answered_all_or_none(ask, desk, people):
+def test_parallel_questions_are_answered_all_or_none(ask, reviews, people):
     calls = [("refund", {"order": order, "amount": 10}) for order in ("A1", "B2")]
     first, second = ask("per_call", *calls)
 
@@ -270,21 +270,24 @@ def test_parallel_questions_are_answered_all_or_none(ask, desk, people):
         send({"type": "respond"})
     assert not Decision.objects.exists()
     send({"type": "approve"})
-    desk.drain()
-    assert desk.app.payments() == ["t-1 'refund' 'A1' 10.0 False", "t-1 'refund' 'B2' 10.0 False"]
-    assert desk.thread().status == "done"
+    reviews.drain()
+    assert reviews.app.payments() == [
+        "t-1 'refund' 'A1' 10.0 False",
+        "t-1 'refund' 'B2' 10.0 False",
+    ]
+    assert reviews.thread().status == "done"
 
 
-def test_the_queue_page_takes_as_many_queries_for_many_reviews_as_for_one(desk, queue, people):
+def test_the_queue_page_takes_as_many_queries_for_many_reviews_as_for_one(reviews, queue, people):
     queue(deadline=60, two_approvals_when="true")
     client, counts = signed_in("reviewer"), []
     for batch in (["a"], "bcdef"):
         for name in batch:
-            by(people[0], review := desk.pause("transfer", name))
+            by(people[0], review := reviews.pause("transfer", name))
             claims.comment(actor=people[0], review=review, text="<b>look</b>")
         with CaptureQueriesContext(connection) as queries:
             assert client.get("/reviews/").text.count("approved, 1 of 2") == len(
-                desk.source.threads.all()
+                reviews.source.threads.all()
             )
         counts.append(len(queries))
     assert counts[0] == counts[1]

@@ -10,11 +10,11 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.config import get_config
 from langgraph_sdk.runtime import ServerRuntime
 
-from tests.experiments.bench import ENGINEER, Lab, before, values
+from tests.experiments.support import ENGINEER, Experiments, before, values
 from tests.runner.factories import regional
 from tests.support.apps import REPOSITORY
 from tests.support.dashboards import wait_for
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.experiments.suites import runs
 from timetravel.experiments.suites.actions import save_case
 from timetravel.experiments.suites.runs import Runner
@@ -87,7 +87,7 @@ def test_the_config_is_complete_and_is_what_get_config_gives():
     assert {"tags", "metadata", "recursion_limit"} <= seen.keys()
 
 
-class Shop(Lab):
+class Shop(Experiments):
     def serve(self, factory, hook=""):
         hook = hook and f"tests.runner.factories:{hook}"
         self.spec = GraphSpec(

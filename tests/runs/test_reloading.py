@@ -7,9 +7,9 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from tests.experiments.bench import ENGINEER, before, values
+from tests.experiments.support import ENGINEER, before, values
 from tests.support.dashboards import wait_for
-from tests.support.desks import REVIEWER, signed_in
+from tests.support.reviews import REVIEWER, signed_in
 from timetravel import conf
 from timetravel.audit.events import SHELL
 from timetravel.errors import Forbidden
@@ -233,9 +233,9 @@ def test_one_of_several_workers_takes_the_experiments_of_a_graph_that_none_could
     worker = LoadedCode([shop.spec], threading.Event().is_set, shared=True)
     with closing(RunnerProcess()) as host:
         worker.load(host)
-    assert (worker.runnable(), worker.runnable(lab=True)) == ([], [shop.spec])
+    assert (worker.runnable(), worker.runnable(experiments=True)) == ([], [shop.spec])
     Graph.objects.update(state="ready")  # another worker has it
-    assert worker.runnable(lab=True) == []
+    assert worker.runnable(experiments=True) == []
 
 
 def test_a_free_worker_takes_a_waiting_run_before_it_imports_the_other_graphs(shop, configure):

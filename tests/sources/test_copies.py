@@ -11,7 +11,7 @@ from langgraph.types import Command
 
 from tests.archive.reading import ingest, open_reviews, thread
 from tests.support.apps import Application
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from tests.support.servers import run_postgres
 from timetravel.audit.events import SHELL, Actor
 from timetravel.audit.log import details_of
@@ -148,11 +148,11 @@ def test_a_file_is_moved_on_the_sources_page(archive, app, tmp_path):
     assert (source.address, thread().deleted_at, open_reviews()) == (moved, None, ["Name?"])
 
 
-def test_a_move_is_refused_where_it_would_do_harm(desk, app, tmp_path):
-    def move(address, actor=SHELL, source=desk.source):
+def test_a_move_is_refused_where_it_would_do_harm(reviews, app, tmp_path):
+    def move(address, actor=SHELL, source=reviews.source):
         move_source(actor=actor, source=source, address=address)
 
-    review = desk.pause("approval")
+    review = reviews.pause("approval")
     with Application(str(tmp_path / "other.sqlite"), tmp_path) as other:
         other.start("plain", "unrelated")
     with pytest.raises(Conflict, match="has none of the threads of bank"):
@@ -163,7 +163,7 @@ def test_a_move_is_refused_where_it_would_do_harm(desk, app, tmp_path):
         move(other.address, source=Source.objects.create(name="sent", kind=Source.Kind.PUSH))
     with pytest.raises(CommandError, match="Say with --name"):
         call_command("ingest", other.address, "--move")
-    desk.decide(review, answer=True)
+    reviews.decide(review, answer=True)
     with pytest.raises(Conflict, match="has a run that is not finished"):
         move(other.address)
     assert Source.objects.get(name="bank").address == app.address

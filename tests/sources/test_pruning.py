@@ -8,8 +8,8 @@ from django.core.management import call_command
 from langgraph.types import Command
 
 from tests.archive.reading import ingest, open_reviews, thread
-from tests.monitoring.health.helping import program
-from tests.support.desks import signed_in
+from tests.monitoring.health.support import program
+from tests.support.reviews import signed_in
 from timetravel.archive.history import ArchivedHistory, Steps
 from timetravel.experiments.comparison import Family
 from timetravel.management.arguments import find_checkpoint
@@ -39,11 +39,11 @@ def test_the_head_keeps_its_parent_and_what_its_step_did(following, app, full):
     assert Steps(thread())[find_checkpoint(thread(), "before:prepare")].step == 0
 
 
-def test_a_pruned_threads_review_is_carried_out_once(desk, app):
-    review = desk.pause("approval")
+def test_a_pruned_threads_review_is_carried_out_once(reviews, app):
+    review = reviews.pause("approval")
     app.saver.prune(["t-1"], strategy="keep_latest")
-    desk.sync()
-    assert (desk.carry_out(review, answer=True).status, len(app.payments())) == ("succeeded", 1)
+    reviews.sync()
+    assert (reviews.carry_out(review, answer=True).status, len(app.payments())) == ("succeeded", 1)
     assert [step for step, _ in live_line()] == [-1, 0, 1, 2, 3]
 
 

@@ -94,11 +94,11 @@ def test_a_policy_that_admits_every_row_is_enough(archive, app, role, policies):
     assert open_reviews() == ["Name?"]
 
 
-def test_a_run_that_could_not_be_saved_is_not_started(desk, app, role):
-    review = desk.pause("approval")
+def test_a_run_that_could_not_be_saved_is_not_started(reviews, app, role):
+    review = reviews.pause("approval")
     role.restrict("FOR SELECT USING (true)")
     attach(actor=SHELL, address=role.url)
-    run = desk.carry_out(review, answer=True)
+    run = reviews.carry_out(review, answer=True)
     assert (run.status, app.payments()) == ("refused", [])
     assert "does not let the database role INSERT every row" in run.error
 

@@ -11,7 +11,7 @@ from langgraph.types import Send
 from typing_extensions import TypedDict
 
 from tests.support.api import Api
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.audit.events import SHELL
 from timetravel.models import Source, Thread
 from timetravel.sources.actions import attach

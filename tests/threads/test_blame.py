@@ -41,10 +41,10 @@ def test_of_parallel_nodes_only_those_that_wrote_are_named(reader):
     assert [[row[:-1] for row in rows] for rows in writers] == [[("node", "a")], [("node", "b")]]
 
 
-def test_a_reviewers_edit_carries_their_name_and_reason(desk):
-    review = desk.pause("transfer", risk_score=0.91)
-    desk.carry_out(review, edits={"risk_score": 0.2}, reason="Checked <b>by phone</b>")
-    reader = Reader(desk.app)
+def test_a_reviewers_edit_carries_their_name_and_reason(reviews):
+    review = reviews.pause("transfer", risk_score=0.91)
+    reviews.carry_out(review, edits={"risk_score": 0.2}, reason="Checked <b>by phone</b>")
+    reader = Reader(reviews.app)
     reader.sync()
     reply = reader.get("blame", field="risk_score")
     assert story(reply) == [("person", "reviewer-1", 0.2), ("input", 0.91)]

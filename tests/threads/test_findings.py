@@ -25,9 +25,9 @@ def findings(thread):
     return findings_of(ArchivedHistory(thread), Steps(thread), Catalog())
 
 
-def titles(desk, thread_id="t-1"):
-    desk.sync()
-    return [found.title for found in findings(desk.thread(thread_id))]
+def titles(reviews, thread_id="t-1"):
+    reviews.sync()
+    return [found.title for found in findings(reviews.thread(thread_id))]
 
 
 def fails_with(message):
@@ -37,15 +37,15 @@ def fails_with(message):
     return bank.line(outer=bank.line(charge=charge).compile()).compile()
 
 
-def test_an_error_points_at_its_own_node_and_at_the_other_threads_that_have_it(desk):
+def test_an_error_points_at_its_own_node_and_at_the_other_threads_that_have_it(reviews):
     errors = {"a": "order ORD-1042: 503", "b": "order ORD-99871: 503", "c": "order ORD-1042: 404"}
     for thread_id, message in errors.items():
         with pytest.raises(TimeoutError):
-            desk.app.start(fails_with(message), thread_id)
-    desk.sync()
-    (found,) = findings(desk.thread("a"))
+            reviews.app.start(fails_with(message), thread_id)
+    reviews.sync()
+    (found,) = findings(reviews.thread("a"))
     assert (found.title, found.serious, found.others) == ("charge failed", True, 1)
-    assert found.key == search.first_error(Steps(desk.thread("a")))
+    assert found.key == search.first_error(Steps(reviews.thread("a")))
     assert sorted(thread.thread_id for thread in search_threads(error=found.error)) == ["a", "b"]
 
 
@@ -66,49 +66,51 @@ def agent(arguments):
     ("arguments", "expected"),
     [(lambda n: {"id": 1}, ["think → tools went round 5 times"]), (lambda n: {"page": n}, [])],
 )
-def test_a_loop_is_reported_only_if_it_repeats_itself(desk, arguments, expected):
-    config = desk.app.config("t-1") | {"recursion_limit": 10}
+def test_a_loop_is_reported_only_if_it_repeats_itself(reviews, arguments, expected):
+    config = reviews.app.config("t-1") | {"recursion_limit": 10}
     with pytest.raises(GraphRecursionError):
-        desk.app.graph(agent(arguments)).invoke({"messages": [HumanMessage("Hi")]}, config)
-    assert titles(desk) == expected
+        reviews.app.graph(agent(arguments)).invoke({"messages": [HumanMessage("Hi")]}, config)
+    assert titles(reviews) == expected
 
 
-def test_a_tool_call_is_overdue_once_the_conversation_has_moved_on(desk):
+def test_a_tool_call_is_overdue_once_the_conversation_has_moved_on(reviews):
     graph = agent(lambda n: {})
-    desk.app.invoke(graph, "t-1", {"messages": [HumanMessage("Hi")]}, interrupt_before=["tools"])
-    assert titles(desk) == []
-    desk.app.invoke(graph, "t-1", {"messages": [HumanMessage("Well?")]}, interrupt_before=["tools"])
-    assert titles(desk) == ["1 tool call got no result"]
+    reviews.app.invoke(graph, "t-1", {"messages": [HumanMessage("Hi")]}, interrupt_before=["tools"])
+    assert titles(reviews) == []
+    reviews.app.invoke(
+        graph, "t-1", {"messages": [HumanMessage("Well?")]}, interrupt_before=["tools"]
+    )
+    assert titles(reviews) == ["1 tool call got no result"]
     (first, *_) = (
-        message for message in desk.app.state(graph).values["messages"] if message.type == "ai"
+        message for message in reviews.app.state(graph).values["messages"] if message.type == "ai"
     )
     reused = [
         first.model_copy(update={"id": "again"}),
         ToolMessage("ok", tool_call_id=first.tool_calls[0]["id"]),
     ]
-    desk.app.graph(graph).update_state(desk.app.config("t-1"), {"messages": reused})
-    assert titles(desk) == ["2 tool calls got no result"]
+    reviews.app.graph(graph).update_state(reviews.app.config("t-1"), {"messages": reused})
+    assert titles(reviews) == ["2 tool calls got no result"]
 
 
 @pytest.mark.parametrize(
     ("field", "value", "clashes"), [("note", "x", True), ("log", ["x"], False)]
 )
-def test_parallel_writes_to_a_plain_field_are_reported(desk, field, value, clashes):
+def test_parallel_writes_to_a_plain_field_are_reported(reviews, field, value, clashes):
     builder = StateGraph(bank.Transfer)
     for name in ("left", "right"):
         builder.add_node(name, lambda state: {field: value}).add_edge(START, name)
     with suppress(InvalidUpdateError):
-        desk.app.start(builder.compile())
-    assert titles(desk) == ["left, right wrote note at once"] * clashes
+        reviews.app.start(builder.compile())
+    assert titles(reviews) == ["left, right wrote note at once"] * clashes
 
 
-def test_dropped_input_shared_ids_and_growth_are_reported(desk):
+def test_dropped_input_shared_ids_and_growth_are_reported(reviews):
     graph = bank.line(load=lambda state: {"note": "x" * 80_000}).compile()
     for user in ("u-1", "u-2"):
-        desk.app.graph(graph).invoke(
-            {"urgent": True, "ammount": 5}, desk.app.config("t-1", user_id=user)
+        reviews.app.graph(graph).invoke(
+            {"urgent": True, "ammount": 5}, reviews.app.config("t-1", user_id=user)
         )
-    shared, dropped, grown = titles(desk)
+    shared, dropped, grown = titles(reviews)
     assert (shared, dropped) == (
         "2 users share this thread ID",
         "The graph dropped ammount from its input",
@@ -116,12 +118,12 @@ def test_dropped_input_shared_ids_and_growth_are_reported(desk):
     assert grown.startswith("load grew the state from") and grown.endswith("to 81 kB")
 
 
-def test_a_slow_step_is_reported_but_a_wait_for_a_person_is_not(desk):
-    desk.app.start("plain", "slow")
-    desk.carry_out(desk.pause("approval", "waited"), answer=True)
+def test_a_slow_step_is_reported_but_a_wait_for_a_person_is_not(reviews):
+    reviews.app.start("plain", "slow")
+    reviews.carry_out(reviews.pause("approval", "waited"), answer=True)
     for thread in Thread.objects.all():
         thread.checkpoint_set.filter(step__gte=2).update(time=F("time") + dt.timedelta(seconds=40))
-    assert (titles(desk, "slow"), titles(desk, "waited")) == (["second took 40 s"], [])
+    assert (titles(reviews, "slow"), titles(reviews, "waited")) == (["second took 40 s"], [])
 
 
 def test_the_corpus_has_no_false_alarms(archive, tmp_path):

@@ -13,7 +13,7 @@ from langgraph.graph import START, StateGraph
 from tests.support import bank
 from tests.support.apps import REPOSITORY
 from tests.support.archives import on_both_archives
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.archive.history import Steps
 from timetravel.audit.events import SHELL
 from timetravel.formats.channels import graph_path
@@ -101,11 +101,11 @@ def test_a_pasted_id_opens_its_thread_or_checkpoint(corpus):
     assert "No thread matches" in words(client.get("/threads/", {"q": "zz\x00%"}))
 
 
-def test_threads_are_filtered_by_status_source_and_time(desk):
-    desk.pause("transfer", "a")
-    desk.pause("approval", "b")
-    desk.app.start("plain", "c")
-    desk.sync()
+def test_threads_are_filtered_by_status_source_and_time(reviews):
+    reviews.pause("transfer", "a")
+    reviews.pause("approval", "b")
+    reviews.app.start("plain", "c")
+    reviews.sync()
     long_ago = timezone.now() - dt.timedelta(days=10)
     Thread.objects.filter(thread_id="c").update(updated_at=long_ago)
     client, day = signed_in("viewer"), long_ago.date().isoformat()
@@ -129,10 +129,10 @@ def test_subgraphs_nest_under_the_step_that_they_made(corpus):
     ]
 
 
-def test_a_long_wait_is_collapsed_and_the_head_is_marked(desk):
-    desk.app.start("plain")
-    desk.sync()
-    thread = desk.thread()
+def test_a_long_wait_is_collapsed_and_the_head_is_marked(reviews):
+    reviews.app.start("plain")
+    reviews.sync()
+    thread = reviews.thread()
     thread.checkpoint_set.filter(step=3).update(time=timezone.now() + dt.timedelta(hours=2))
     rows = Timeline(thread, Steps(thread), thread.head).rows
     assert [(row.waited, row.is_head) for row in rows] == [("", False)] * 4 + [("2 h", True)]
@@ -162,7 +162,7 @@ def test_every_branch_is_drawn_as_an_unbroken_line_to_its_parent(picks):
             )
 
 
-def test_a_long_thread_loads_in_windows_with_no_more_queries_than_a_short_one(desk):
+def test_a_long_thread_loads_in_windows_with_no_more_queries_than_a_short_one(reviews):
     builder = StateGraph(bank.Transfer).add_node(
         "count", lambda state: {"attempts": state["attempts"] - 1}
     )
@@ -171,21 +171,21 @@ def test_a_long_thread_loads_in_windows_with_no_more_queries_than_a_short_one(de
     )
     client, counts = signed_in("viewer"), []
     for thread_id, steps in (("short", 3), ("long", 400)):
-        desk.app.start(builder.compile(), thread_id, attempts=steps)
-        desk.sync()
-        url = desk.thread(thread_id).get_absolute_url()
+        reviews.app.start(builder.compile(), thread_id, attempts=steps)
+        reviews.sync()
+        url = reviews.thread(thread_id).get_absolute_url()
         with CaptureQueriesContext(connection) as queries:
             response = client.get(url)
         counts.append(len(queries))
     assert counts[1] <= counts[0]
     assert response.content.count(b'<li id="step-') == WINDOW
     assert f"{402 - WINDOW} earlier" in words(response)
-    first = Key("", desk.thread("long").checkpoint_set.get(step=-1).checkpoint_id)
+    first = Key("", reviews.thread("long").checkpoint_set.get(step=-1).checkpoint_id)
     assert f"{402 - WINDOW} later" in words(client.get(url + step_url(first)))
 
 
-def test_a_cut_value_says_so_and_secrets_in_metadata_stay_out(desk):
-    thread = desk.pause("transfer", note="word " * 2000 + "THE END").thread
+def test_a_cut_value_says_so_and_secrets_in_metadata_stay_out(reviews):
+    thread = reviews.pause("transfer", note="word " * 2000 + "THE END").thread
     client, url = signed_in("admin"), thread.get_absolute_url()
     assert "6,007 more characters not shown" in words(client.get(url, {"tab": "state"}))
     assert "THE END" in words(client.get(url, {"tab": "state", "all": "1"}))

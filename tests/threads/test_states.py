@@ -1,7 +1,7 @@
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langgraph.graph import START, MessagesState, StateGraph
 
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.archive.history import ArchivedHistory, Steps
 from timetravel.formats.masks import Masks
 from timetravel.formats.values import same
@@ -15,16 +15,16 @@ chat = (
 )
 
 
-def talk(desk, *messages):
+def talk(reviews, *messages):
     for message in messages:
-        desk.app.graph(chat).invoke({"messages": [message]}, desk.app.config("t-1"))
-    desk.sync()
-    return desk.thread()
+        reviews.app.graph(chat).invoke({"messages": [message]}, reviews.app.config("t-1"))
+    reviews.sync()
+    return reviews.thread()
 
 
-def test_states_that_share_their_values_are_as_if_each_were_decoded_alone(desk):
+def test_states_that_share_their_values_are_as_if_each_were_decoded_alone(reviews):
     said = [HumanMessage(f"Question {number}", id=f"m{number}") for number in range(9)]
-    thread = talk(desk, *said, HumanMessage("Question X", id="m1"), RemoveMessage("m0"))
+    thread = talk(reviews, *said, HumanMessage("Question X", id="m1"), RemoveMessage("m0"))
     keys, alone = list(Steps(thread)), ArchivedHistory(thread)
     for order in (keys, keys[::-1]):
         viewed = ViewedHistory(thread)
@@ -33,8 +33,8 @@ def test_states_that_share_their_values_are_as_if_each_were_decoded_alone(desk):
     assert earlier[0] is later[0]
 
 
-def test_showing_a_new_message_does_not_mask_the_whole_conversation(desk, monkeypatch):
-    thread = talk(desk, *(HumanMessage(f"Question {number}") for number in range(3)))
+def test_showing_a_new_message_does_not_mask_the_whole_conversation(reviews, monkeypatch):
+    thread = talk(reviews, *(HumanMessage(f"Question {number}") for number in range(3)))
     masked, text = [], Masks.text
     monkeypatch.setattr(Masks, "text", lambda self, raw: masked.append(raw) or text(self, raw))
     assert "Reply 5" in signed_in("viewer").get(thread.get_absolute_url()).text

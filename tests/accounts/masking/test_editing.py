@@ -9,15 +9,15 @@ from timetravel.formats.values import MASK
 
 
 @pytest.fixture
-def paused(rules, desk):
-    desk.load(SPEC)
-    planted.start(desk.app, "t-1")
-    desk.sync()
-    return desk
+def paused(rules, reviews):
+    reviews.load(SPEC)
+    planted.start(reviews.app, "t-1")
+    reviews.sync()
+    return reviews
 
 
-def stored(desk):
-    return desk.app.state(planted.vault).values
+def stored(reviews):
+    return reviews.app.state(planted.vault).values
 
 
 def test_editing_beside_masks_keeps_every_secret(paused):

@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from tests.support.api import Api
 from tests.support.archives import on_both_archives
-from tests.support.desks import REVIEWER, signed_in
+from tests.support.reviews import REVIEWER, signed_in
 from timetravel.accounts.users import set_roles
 from timetravel.audit.events import SHELL
 from timetravel.audit.log import details_of, find_entries

@@ -7,7 +7,7 @@ from django.core.management import call_command
 
 from tests.accounts.masking import planted
 from tests.support.api import Api
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.accounts.masking import masked
 from timetravel.audit.log import details_of, find_entries
 from timetravel.conf import MaskRules, read_config
@@ -59,9 +59,11 @@ def test_the_history_command_masks_unless_it_is_given_a_reason(thread):
 def test_rules_of_one_source_cover_its_experiments_and_no_other_source(archive, rules):
     rules(sources={"bank": MaskRules(fields=["iban"], readable=["token"])})
     bank, shop = (Source.objects.create(name=name, kind="push") for name in ("bank", "shop"))
-    lab = Source.objects.create(name="lab", kind=Source.Kind.EXPERIMENTS, origin=bank)
+    experiments = Source.objects.create(
+        name="experiments", kind=Source.Kind.EXPERIMENTS, origin=bank
+    )
     value = {"iban": "DE1", "token": "ETH"}
-    assert masked(value, bank) == masked(value, lab) == {"iban": MASK, "token": "ETH"}
+    assert masked(value, bank) == masked(value, experiments) == {"iban": MASK, "token": "ETH"}
     assert masked(value, shop) == {"iban": "DE1", "token": MASK}
     assert masked(value) == {"iban": MASK, "token": MASK}
 

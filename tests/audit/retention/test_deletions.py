@@ -7,11 +7,11 @@ from contextlib import closing
 import pytest
 
 from tests.archive.reading import ingest, rows_of
-from tests.audit.retention.helping import command
+from tests.audit.retention.support import command
 from tests.audit.retention.test_erasing import push
 from tests.support.api import Api
 from tests.support.apps import on_both_stores
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.audit.events import SHELL
 from timetravel.audit.retention import tasks
 from timetravel.audit.retention.erasure import waiting_deletions

@@ -11,7 +11,7 @@ from langgraph.types import Command
 
 import timetravel
 from tests.archive.reading import head, ingest, rows_of, thread
-from tests.audit.retention.helping import (
+from tests.audit.retention.support import (
     FINAL_STAGE,
     TRANSFER,
     apply,
@@ -28,7 +28,7 @@ from tests.monitoring.notifications.receivers import SECRET, receiver
 from tests.support import bank
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from tests.threads.logs.lines import jsonl, load
 from timetravel.archive.erasure import lines_about
 from timetravel.archive.writer import write_rows
@@ -96,7 +96,7 @@ def hook():
 
 
 @pytest.fixture
-def case(desk, configure, hook, monkeypatch, tmp_path):
+def case(reviews, configure, hook, monkeypatch, tmp_path):
     """A thread that has been through everything that people do with one, and a bystander."""
     monkeypatch.setenv("HOOK_SECRET", SECRET)
     address = {"url": hook.url, "secret_env": "HOOK_SECRET"}
@@ -108,15 +108,15 @@ def case(desk, configure, hook, monkeypatch, tmp_path):
     )
     if connection.vendor == "sqlite":  # as most builds of SQLite have it
         connection.cursor().execute("PRAGMA secure_delete = OFF")
-    start(desk.app, "plain", "bystander", "someone", note="harmless words")
-    start(desk.app, "approval", note=f"my {TEXT} matter, told at some length. " * 20)
-    desk.sync()
-    review, client = desk.waiting(ID)[0], signed_in("admin")
+    start(reviews.app, "plain", "bystander", "someone", note="harmless words")
+    start(reviews.app, "approval", note=f"my {TEXT} matter, told at some length. " * 20)
+    reviews.sync()
+    review, client = reviews.waiting(ID)[0], signed_in("admin")
     notify(review=review, occasion="new", queue="", channels=["ops"])
     form = {"action": "resume", "answer": "json", "answer_json": f'"{TEXT}"', "reason": TEXT}
     form["checkpoint_id"] = review.checkpoint_id
     assert client.post(review.get_absolute_url(), form).status_code == 302
-    desk.drain()
+    reviews.drain()
     assert Run.objects.get().status == "succeeded"
     session = client.session  # as the last release left it
     session["timetravel_draft"] = {"run": Run.objects.get().pk, "typed": form}
@@ -124,7 +124,7 @@ def case(desk, configure, hook, monkeypatch, tmp_path):
     first = thread(ID).checkpoint_set.get(step=0).checkpoint_id
     for deleted in (True, False):
         tried = start_experiment(actor=SHELL, thread=thread(ID), checkpoint_id=first, name=TEXT)
-        desk.drain()
+        reviews.drain()
         assert Thread.objects.get(pk=tried.thread_id).checkpoint_count > 1
         if deleted:
             delete_experiment(actor=SHELL, experiment=tried)
@@ -136,7 +136,7 @@ def case(desk, configure, hook, monkeypatch, tmp_path):
     command("audit", "seal")
     command("audit", "export", tmp_path / "trail.csv", "--thread-id", f" {ID}")
     command("audit", "bundle", ID, tmp_path / "bundle.zip")
-    return desk
+    return reviews
 
 
 @pytest.mark.parametrize(
@@ -225,16 +225,16 @@ def test_no_way_in_brings_an_erased_thread_back(archive, app, monkeypatch):
 
 
 @on_both_stores
-def test_a_thread_that_goes_on_after_its_erasure_is_read_from_there(desk):
-    desk.app.start("approval")
-    desk.app.invoke("approval", "t-1", Command(resume=False))
-    desk.sync()
+def test_a_thread_that_goes_on_after_its_erasure_is_read_from_there(reviews):
+    reviews.app.start("approval")
+    reviews.app.invoke("approval", "t-1", Command(resume=False))
+    reviews.sync()
     erase_thread()
-    review = desk.pause("approval")
+    review = reviews.pause("approval")
     assert thread().checkpoint_count == 3
-    assert desk.carry_out(review, answer=True).status == "succeeded"
-    sync_source(desk.source, full=True)
-    assert head()["values"]["log"] == desk.app.state("approval").values["log"]
+    assert reviews.carry_out(review, answer=True).status == "succeeded"
+    sync_source(reviews.source, full=True)
+    assert head()["values"]["log"] == reviews.app.state("approval").values["log"]
     assert (thread().checkpoint_count, thread().thinning.withheld) == (5, 5)
     assert_trail_verifies()
 

@@ -6,10 +6,10 @@ import pytest
 from django.core.management import CommandError
 
 from tests.archive.reading import ingest, thread
-from tests.audit.retention.helping import TRANSFER, command, erase_thread, tables_with
+from tests.audit.retention.support import TRANSFER, command, erase_thread, tables_with
 from tests.audit.retention.test_erasing import upload_copy
 from tests.support.api import Api
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from tests.threads.logs.lines import jsonl, load
 from timetravel.audit.events import SHELL
 from timetravel.audit.retention import erasure
@@ -105,12 +105,12 @@ def test_a_shared_key_takes_no_line_of_another_person(archive, app):
     assert messages() == ["of another thread", "u-42's, who has no thread"]
 
 
-def test_erasing_an_experiment_leaves_the_real_threads_lines(desk):
-    start(desk.app, "t-1")
-    desk.sync()
+def test_erasing_an_experiment_leaves_the_real_threads_lines(reviews):
+    start(reviews.app, "t-1")
+    reviews.sync()
     step = thread().checkpoint_set.get(step=0).checkpoint_id
     tried = start_experiment(actor=SHELL, thread=thread(), checkpoint_id=step, name="replay")
-    desk.drain()
+    reviews.drain()
     copy = Thread.objects.get(pk=tried.thread_id)
     assert copy.checkpoint_set.filter(checkpoint_id=step).exists()
     load(

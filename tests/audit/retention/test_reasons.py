@@ -1,7 +1,7 @@
 import pytest
 
 from tests.archive.reading import ingest, thread
-from tests.audit.retention.helping import FINAL_STAGE, TRANSFER, apply, erase_thread
+from tests.audit.retention.support import FINAL_STAGE, TRANSFER, apply, erase_thread
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.search_index import index_again
 from timetravel.audit.log import details_of

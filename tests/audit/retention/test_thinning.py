@@ -10,7 +10,7 @@ from langgraph.types import Command
 
 import timetravel
 from tests.archive.reading import head, ingest, rows_of, thread
-from tests.audit.retention.helping import (
+from tests.audit.retention.support import (
     FINAL_STAGE,
     KEY_STAGE,
     TRANSFER,
@@ -24,7 +24,7 @@ from tests.corpus.test_corpus import store_for
 from tests.support import bank
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.archive.history import Steps
 from timetravel.archive.status import derive_threads
 from timetravel.audit.events import SHELL
@@ -133,16 +133,16 @@ def test_a_protected_thread_keeps_everything_even_if_it_was_planned(
     assert (reason in why, count, len(steps())) == (True, 1, 5)
 
 
-def test_checkpoints_of_decisions_and_experiments_stay(desk, configure):
+def test_checkpoints_of_decisions_and_experiments_stay(reviews, configure):
     configure(retention=FINAL_STAGE)
-    review = desk.pause("nested")
-    assert desk.carry_out(review, answer=True).status == "succeeded"
+    review = reviews.pause("nested")
+    assert reviews.carry_out(review, answer=True).status == "succeeded"
     start = thread().checkpoint_set.get(ns="", step=0)
     tried = start_experiment(
         actor=SHELL, thread=thread(), checkpoint_id=start.checkpoint_id, name="replay"
     )
     assert apply().spared == {"It has a run that is not finished or settled.": 1}
-    desk.drain()
+    reviews.drain()
     replayed = states(Thread.objects.get(pk=tried.thread_id))
     caller = thread().checkpoint_set.get(ns="", step=1)
     assert apply().threads == 1
@@ -218,14 +218,14 @@ def test_no_way_in_brings_thinned_rows_back(archive, app, configure, monkeypatch
         assert copied.threads.get().checkpoint_count == 1
 
 
-def test_a_thread_that_continues_is_reviewed_and_then_thinned_again(desk, configure):
+def test_a_thread_that_continues_is_reviewed_and_then_thinned_again(reviews, configure):
     configure(retention=FINAL_STAGE)
-    desk.app.start("approval")
-    desk.app.invoke("approval", "t-1", Command(resume=False))
-    desk.sync()
+    reviews.app.start("approval")
+    reviews.app.invoke("approval", "t-1", Command(resume=False))
+    reviews.sync()
     apply()
-    assert desk.carry_out(desk.pause("approval"), answer=True).status == "succeeded"
-    assert head()["values"]["log"] == desk.app.state("approval").values["log"]
+    assert reviews.carry_out(reviews.pause("approval"), answer=True).status == "succeeded"
+    assert head()["values"]["log"] == reviews.app.state("approval").values["log"]
     apply()
     gaps = [(step.step, step.gap.length) for step in Steps(thread()).values()]
     assert gaps == [(6, 7), (8, 1)]

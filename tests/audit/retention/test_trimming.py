@@ -2,11 +2,11 @@ import pytest
 from langgraph.types import Command
 
 from tests.archive.reading import head, ingest, picture, thread
-from tests.audit.retention.helping import apply, assert_trail_verifies, in_store, states
+from tests.audit.retention.support import apply, assert_trail_verifies, in_store, states
 from tests.corpus import graphs
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.audit.events import SHELL
 from timetravel.audit.retention import tasks, trimming
 from timetravel.audit.retention.holds import place_hold
@@ -39,14 +39,14 @@ def events():
 
 @on_both_archives
 @on_postgres
-def test_the_application_continues_a_trimmed_thread_and_the_history_stays(desk, configure):
+def test_the_application_continues_a_trimmed_thread_and_the_history_stays(reviews, configure):
     configure(retention=in_store("trim"))
-    app = desk.app
-    change_source(actor=SHELL, source=desk.source, follow_deletions=True)
+    app = reviews.app
+    change_source(actor=SHELL, source=reviews.source, follow_deletions=True)
     for thread_id in ("t-1", "untrimmed"):
         app.start("nested", thread_id)
         app.invoke("nested", thread_id, Command(resume=True))
-    desk.sync()
+    reviews.sync()
     place_hold(actor=SHELL, thread=thread("untrimmed"), reason="to compare with")
     before, parents = states(), list(thread().checkpoint_set.values_list("pk", "parent_id"))
     rows, foreseen = app.rows(), apply(dry_run=True)
@@ -55,14 +55,14 @@ def test_the_application_continues_a_trimmed_thread_and_the_history_stays(desk, 
     assert apply() == foreseen
     assert (foreseen.threads, foreseen.checkpoints) == (1, len(before) - 1)
     assert in_the_store(app) == len(before) + 1
-    sync_source(desk.source, full=True)
+    sync_source(reviews.source, full=True)
     assert states() == before
     assert sorted(thread().checkpoint_set.values_list("pk", "parent_id")) == sorted(parents)
     assert not Revision.objects.exists()
     assert events() == ["store.trim_planned", "store.trimmed"]
     assert apply().threads == 0
 
-    assert desk.carry_out(desk.pause("nested"), answer=True).status == "succeeded"
+    assert reviews.carry_out(reviews.pause("nested"), answer=True).status == "succeeded"
     app.start("nested", "untrimmed")
     expected = app.invoke("nested", "untrimmed", Command(resume=True))
     assert app.state("nested").values == expected
@@ -75,10 +75,10 @@ def test_the_application_continues_a_trimmed_thread_and_the_history_stays(desk, 
 
 
 @on_postgres
-def test_a_trimmed_thread_is_edited_and_never_rolled_back_onto_what_is_gone(desk, configure):
+def test_a_trimmed_thread_is_edited_and_never_rolled_back_onto_what_is_gone(reviews, configure):
     configure(retention=in_store("trim"))
-    desk.app.start("plain", tags=["a"])
-    desk.sync()
+    reviews.app.start("plain", tags=["a"])
+    reviews.sync()
     apply()
     early = thread().checkpoint_set.get(step=1).checkpoint_id
     with pytest.raises(TimetravelError, match="no longer"):
@@ -87,10 +87,10 @@ def test_a_trimmed_thread_is_edited_and_never_rolled_back_onto_what_is_gone(desk
         )
     edit = ActionRequest("edit", edits={"note": "edited"})
     run = operate(actor=SHELL, thread=thread(), intent=edit, reason="fix")
-    desk.drain()
+    reviews.drain()
     run.refresh_from_db()
     assert run.status == "succeeded", run.error
-    values = desk.app.state("plain").values
+    values = reviews.app.state("plain").values
     assert (values["note"], values["tags"], len(values["log"])) == ("edited", ["a"], 3)
 
 

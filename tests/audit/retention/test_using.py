@@ -9,8 +9,8 @@ from drf_spectacular.generators import SchemaGenerator
 from jsonschema import validate
 
 from tests.archive.reading import ingest, thread
-from tests.audit.retention.helping import FINAL_STAGE, command, tables_with
-from tests.support.desks import signed_in
+from tests.audit.retention.support import FINAL_STAGE, command, tables_with
+from tests.support.reviews import signed_in
 from timetravel import conf
 from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL

@@ -3,8 +3,8 @@ from contextlib import closing
 import pytest
 
 from tests.experiments import graphs
-from tests.experiments.bench import ENGINEER, Lab, before, spec
 from tests.experiments.suites import shop
+from tests.experiments.support import ENGINEER, Experiments, before, spec
 from tests.support.apps import REPOSITORY
 from timetravel.experiments.suites.actions import save_case
 from timetravel.experiments.suites.runs import Runner
@@ -30,7 +30,7 @@ def runner():
         yield shared
 
 
-class Bench(Lab):
+class Suites(Experiments):
     def shop(self, *thread_ids, **values):
         self.load(shop_spec())
         for thread_id in thread_ids or ["t-1"]:
@@ -57,9 +57,9 @@ class Bench(Lab):
 
 
 @pytest.fixture
-def bench(archive, app, host, runner):
+def suites(archive, app, host, runner):
     """Whatever a test does, the application's store must end as its last own call left it."""
-    with Bench(app, host) as found:
+    with Suites(app, host) as found:
         found.runner = runner
         yield found
         assert found.stored is None or found.stored == found.store_bytes()

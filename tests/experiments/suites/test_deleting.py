@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.audit.retention.helping import command, erase_thread
-from tests.experiments.bench import ENGINEER, before
+from tests.audit.retention.support import command, erase_thread
+from tests.experiments.support import ENGINEER, before
 from tests.support.api import Api
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.actions import delete_experiment, start_experiment
 from timetravel.experiments.suites.actions import (
@@ -20,18 +20,18 @@ from timetravel.models import Experiment, Thread
 from timetravel.models.suites import Case, CaseResult, Suite
 
 
-def replay(bench, thread):
+def replay(suites, thread):
     point = before(thread, "price")
     tried = start_experiment(actor=ENGINEER, thread=thread, name="try", **point.key._asdict())
-    bench.drain()
+    suites.drain()
     return Experiment.objects.get(pk=tried.pk)
 
 
 @pytest.fixture
-def saved(bench):
+def saved(suites):
     """A case from a fork of an experiment, which has another fork too."""
-    first = replay(bench, bench.shop())
-    second, _ = replay(bench, first.thread), replay(bench, first.thread)
+    first = replay(suites, suites.shop())
+    second, _ = replay(suites, first.thread), replay(suites, first.thread)
     place = before(second.thread, "price").key._asdict()
     definition = {"reuse_recorded": True}
     return first, save_case(
@@ -39,11 +39,11 @@ def saved(bench):
     )
 
 
-def test_a_case_runs_as_before_once_its_experiment_is_deleted(bench, saved):
+def test_a_case_runs_as_before_once_its_experiment_is_deleted(suites, saved):
     first, case = saved
-    earlier = bench.run(case).status
+    earlier = suites.run(case).status
     assert delete_experiment(actor=ENGINEER, experiment=first) == 3
-    assert bench.run(case).status == earlier != "error"
+    assert suites.run(case).status == earlier != "error"
     assert Thread.objects.count() == 3
     assert Api("engineer").get("experiments/")[1]["results"] == []
     client = signed_in("engineer")
@@ -71,9 +71,9 @@ def test_a_deleted_experiments_steps_go_with_its_last_case(saved, what):
 
 
 @pytest.mark.parametrize("erased", [False, True])
-def test_a_suite_that_lost_its_cases_no_longer_passes(bench, erased):
-    bench.shop()
-    case = bench.save("price")
+def test_a_suite_that_lost_its_cases_no_longer_passes(suites, erased):
+    suites.shop()
+    case = suites.save("price")
     run = case.suite.runs.create(status="passed")
     CaseResult.objects.create(run=run, case=case, status="passed")
     erase_thread() if erased else delete_case(actor=ENGINEER, case=case)

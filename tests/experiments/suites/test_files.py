@@ -11,8 +11,8 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Send
 from pydantic import SecretStr
 
-from tests.experiments.bench import ENGINEER
 from tests.experiments.suites import shop
+from tests.experiments.support import ENGINEER
 from tests.support.apps import REPOSITORY
 from tests.support.dashboards import Dashboard
 from timetravel.audit.events import SHELL, Event
@@ -60,15 +60,15 @@ def test_a_pickled_value_is_refused():
         to_tree(Encoded("pickle", b"\x80\x04N."))
 
 
-def test_an_export_holds_no_secret_and_still_runs(bench, configure):
+def test_an_export_holds_no_secret_and_still_runs(suites, configure):
     configure(masking=MaskingConfig(fields=["customer.iban"]))
-    bench.shop()
-    suite = bench.save("__start__", reuse_recorded=True).suite
-    bench.save("pay")
+    suites.shop()
+    suite = suites.save("__start__", reuse_recorded=True).suite
+    suites.save("pay")
     data = export_suite(actor=ENGINEER, suite=suite)
     assert b"planted" not in data and b"XX-0042" not in data and b"A. Customer" in data
     assert data == export_suite(actor=ENGINEER, suite=suite)
-    assert [bench.runner.run(case, []).status for case in json.loads(data)["cases"]] == [
+    assert [suites.runner.run(case, []).status for case in json.loads(data)["cases"]] == [
         "passed"
     ] * 2
     with pytest.raises(Forbidden):
@@ -77,7 +77,9 @@ def test_an_export_holds_no_secret_and_still_runs(bench, configure):
         export_suite(actor=SHELL, suite=suite, unmasked=True)
     assert b"planted-key" in export_suite(actor=SHELL, suite=suite, unmasked=True, reason="CI")
     assert AuditEntry.objects.filter(event=Event.EXPORTED).count() == 3
-    bench.save("pay", expectations=[{"kind": "equals", "field": "api_key", "value": "planted-key"}])
+    suites.save(
+        "pay", expectations=[{"kind": "equals", "field": "api_key", "value": "planted-key"}]
+    )
     with pytest.raises(Invalid, match="expects a value that is masked"):
         export_suite(actor=ENGINEER, suite=suite)
 

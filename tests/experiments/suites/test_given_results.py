@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 
 from tests.accounts.callers import Caller
-from tests.experiments.bench import ENGINEER, before, values
 from tests.experiments.suites.unreached import graph
+from tests.experiments.support import ENGINEER, before, values
 from tests.support.apps import REPOSITORY
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.errors import Invalid
 from timetravel.experiments.suites.actions import open_as_experiment
 from timetravel.experiments.suites.files import read_suite, write_suite
@@ -38,23 +38,23 @@ def runner():
 
 
 @pytest.fixture(autouse=True)
-def nothing_to_pay(bench):
-    bench.load(SPEC)
-    bench.app.invoke(graph, "t-1", {"amount": 0})
-    bench.sync()
+def nothing_to_pay(suites):
+    suites.load(SPEC)
+    suites.app.invoke(graph, "t-1", {"amount": 0})
+    suites.sync()
     Thread.objects.update(graph=SPEC.name)
     yield
-    assert bench.app.payments() == []
+    assert suites.app.payments() == []
 
 
-def test_the_results_stand_in_for_the_calls_also_in_a_file_and_an_experiment(bench, tmp_path):
-    assert "Give it a result in the case" in bench.run(bench.save("check", faults=FAULTS)).problem
-    case = bench.save("check", faults=FAULTS, results=RESULTS, expectations=EXPECTED)
+def test_the_results_stand_in_for_the_calls_also_in_a_file_and_an_experiment(suites, tmp_path):
+    assert "Give it a result in the case" in suites.run(suites.save("check", faults=FAULTS)).problem
+    case = suites.save("check", faults=FAULTS, results=RESULTS, expectations=EXPECTED)
     file = tmp_path / "suite.json"
     file.write_bytes(write_suite("all", [pack(case)], masked=False))
-    report = bench.runner.run(read_suite(file)["cases"][0], allowed=[])
+    report = suites.runner.run(read_suite(file)["cases"][0], allowed=[])
     assert (report.status, [e["action"] for e in report.effects]) == ("passed", ["result"] * 2)
-    experiment = bench.finish(open_as_experiment(actor=ENGINEER, case=case))
+    experiment = suites.finish(open_as_experiment(actor=ENGINEER, case=case))
     assert (experiment.status, values(experiment)["paid"]) == ("done", 4)
     assert "Result of pay" in signed_in("engineer").get(experiment.get_absolute_url()).text
 
@@ -69,13 +69,13 @@ def test_the_results_stand_in_for_the_calls_also_in_a_file_and_an_experiment(ben
         ([{"kind": "tool", "node": "refund", "value": ""}], "takes tool and value"),
     ],
 )
-def test_a_result_that_could_not_be_used_is_refused(bench, results, message):
+def test_a_result_that_could_not_be_used_is_refused(suites, results, message):
     with pytest.raises(Invalid, match=message):
-        bench.save("check", results=results)
+        suites.save("check", results=results)
 
 
-def test_a_case_from_an_earlier_release_is_given_results_on_its_page_and_by_the_api(bench):
-    case = bench.save("check", faults=FAULTS, expectations=EXPECTED)
+def test_a_case_from_an_earlier_release_is_given_results_on_its_page_and_by_the_api(suites):
+    case = suites.save("check", faults=FAULTS, expectations=EXPECTED)
     del case.definition["results"]
     case.save()
     api, client = Caller.holding("engineer"), signed_in("engineer")
@@ -89,9 +89,9 @@ def test_a_case_from_an_earlier_release_is_given_results_on_its_page_and_by_the_
     assert refused.status_code == 400 and "{paid: 4}" in refused.text
     client.post(case.get_absolute_url(), form | {"results.0.value": '{"paid": 4}'})
     assert Case.objects.get().definition["results"] == RESULTS
-    assert bench.run(case).status == "passed"
+    assert suites.run(case).status == "passed"
 
-    place = before(bench.thread(), "check").checkpoint_id
+    place = before(suites.thread(), "check").checkpoint_id
     body = {"suite": "checkout", "name": "new", "checkpoint_id": place, "results": RESULTS}
-    made = api.call("post", f"api/v1/threads/{bench.thread().pk}/cases/", body)
+    made = api.call("post", f"api/v1/threads/{suites.thread().pk}/cases/", body)
     assert json.JSONDecoder().raw_decode(made.text)[0]["results"] == RESULTS

@@ -10,10 +10,10 @@ from django.test import Client
 from django.utils import timezone
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
-from tests.experiments.bench import ENGINEER, before
 from tests.experiments.suites.conftest import shop_spec
+from tests.experiments.support import ENGINEER, before
 from tests.support.dashboards import wait_for
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.accounts.tokens import create_token
 from timetravel.archive.erasure import delete_rows
 from timetravel.audit.events import SHELL, Actor
@@ -49,9 +49,9 @@ def finish():
     return SuiteRun.objects.get(pk=run.pk)
 
 
-def test_drift_fails_until_the_team_accepts_it(bench, shared_child):
-    bench.shop()
-    case, shared_child.version = bench.save("price", reuse_recorded=True), "dearer"
+def test_drift_fails_until_the_team_accepts_it(suites, shared_child):
+    suites.shop()
+    case, shared_child.version = suites.save("price", reuse_recorded=True), "dearer"
 
     def run():
         runs.start_run(actor=ENGINEER, suite=case.suite)
@@ -73,9 +73,9 @@ def test_drift_fails_until_the_team_accepts_it(bench, shared_child):
     assert not Case.objects.exists() and not CaseResult.objects.exists()
 
 
-def test_the_command_runs_a_saved_suite(bench, tmp_path):
-    bench.shop()
-    bench.save("price", reuse_recorded=True)
+def test_the_command_runs_a_saved_suite(suites, tmp_path):
+    suites.shop()
+    suites.save("price", reuse_recorded=True)
     out, target = StringIO(), ["--graph", "tests.experiments.suites.shop:dearer"]
     with pytest.raises(SystemExit, match="1"):
         call_command("suite", "run", "checkout", *target, "--junit", tmp_path / "r.xml", stdout=out)
@@ -86,10 +86,10 @@ def test_the_command_runs_a_saved_suite(bench, tmp_path):
     assert "planted" not in (tmp_path / "s.json").read_text() + out.getvalue()
 
 
-def test_cancelling_kills_the_case_in_hand(bench):
-    bench.shop()
-    suite = bench.save("pay").suite
-    bench.save("price", faults=[{"kind": "wrong", "field": "amount", "value": 13}], timeout=600)
+def test_cancelling_kills_the_case_in_hand(suites):
+    suites.shop()
+    suite = suites.save("pay").suite
+    suites.save("price", faults=[{"kind": "wrong", "field": "amount", "value": 13}], timeout=600)
     run, stop = runs.start_run(actor=ENGINEER, suite=suite), threading.Event()
     with ThreadPoolExecutor() as pool:
         pool.submit(runs.serve_suites, [shop_spec("hanging")], stop)
@@ -104,9 +104,9 @@ def test_cancelling_kills_the_case_in_hand(bench):
 
 
 @pytest.mark.parametrize("archive", ["sqlite", "postgres"], indirect=True)
-def test_a_suite_has_one_run_at_a_time_and_one_server_takes_it(bench):
-    bench.shop()
-    suite, together = bench.save("price").suite, threading.Barrier(4)
+def test_a_suite_has_one_run_at_a_time_and_one_server_takes_it(suites):
+    suites.shop()
+    suite, together = suites.save("price").suite, threading.Barrier(4)
 
     def race(action):
         try:
@@ -125,10 +125,10 @@ def test_a_suite_has_one_run_at_a_time_and_one_server_takes_it(bench):
     assert [run.status for run in suite.runs.order_by("pk")] == ["cancelled", "queued"]
 
 
-def test_a_suite_exists_only_for_engineers_of_its_source(bench):
-    bench.shop()
-    case, other = bench.save("price"), Source.objects.create(name="other", kind="push")
-    grants = {("engineer", other.pk), ("viewer", bench.source.pk)}
+def test_a_suite_exists_only_for_engineers_of_its_source(suites):
+    suites.shop()
+    case, other = suites.save("price"), Source.objects.create(name="other", kind="push")
+    grants = {("engineer", other.pk), ("viewer", suites.source.pk)}
     outsider = Actor("user:9", "outsider", scoped=frozenset(grants))
     run = runs.start_run(actor=ENGINEER, suite=case.suite)
     assert not queries.suites_for(outsider)
@@ -143,12 +143,12 @@ def test_a_suite_exists_only_for_engineers_of_its_source(bench):
         change_case(actor=outsider, case=case, name="mine")
 
 
-def test_an_encrypted_threads_baseline_and_report_are_encrypted(bench, shared_child, monkeypatch):
+def test_an_encrypted_threads_baseline_and_report_are_encrypted(suites, shared_child, monkeypatch):
     monkeypatch.setenv("LANGGRAPH_AES_KEY", "k" * 32)
-    bench.app.saver.serde = EncryptedSerializer.from_pycryptodome_aes()
-    bench.shop()
+    suites.app.saver.serde = EncryptedSerializer.from_pycryptodome_aes()
+    suites.shop()
     expected = [{"kind": "equals", "field": "total", "value": 1}]
-    case = bench.save("price", expectations=expected, reuse_recorded=True)
+    case = suites.save("price", expectations=expected, reuse_recorded=True)
     runs.start_run(actor=ENGINEER, suite=case.suite)
     result = finish().results.get()
     assert result.headline == ""
@@ -159,8 +159,8 @@ def test_an_encrypted_threads_baseline_and_report_are_encrypted(bench, shared_ch
             decode(kept)
 
 
-def test_the_api_builds_runs_and_reports_without_a_secret(bench, shared_child):
-    thread = bench.shop("t-1", "t-2", "other")
+def test_the_api_builds_runs_and_reports_without_a_secret(suites, shared_child):
+    thread = suites.shop("t-1", "t-2", "other")
     token = create_token(actor=SHELL, name="ci", role="engineer")
     client = Client(headers={"Authorization": f"Bearer {token}"})
 
@@ -202,8 +202,8 @@ def test_the_api_builds_runs_and_reports_without_a_secret(bench, shared_child):
     assert call("get", "suites/")["results"] == []
 
 
-def test_pages_keep_what_was_typed_and_show_no_secret(bench, shared_child):
-    thread, client = bench.shop(), signed_in("engineer")
+def test_pages_keep_what_was_typed_and_show_no_secret(suites, shared_child):
+    thread, client = suites.shop(), signed_in("engineer")
     url = f"/threads/{thread.pk}/case/?checkpoint={before(thread, 'price').checkpoint_id}"
     form = {"suite": "s", "name": "<b>two</b>", "wrong.amount": "2", "reuse_recorded": "on"}
     form |= {"faults.0.kind": "empty", "faults.0.target": "api_key"}

@@ -6,9 +6,9 @@ import pytest
 from django.test import Client
 
 from tests.experiments import stateful
-from tests.experiments.bench import before, values
+from tests.experiments.support import before, values
 from tests.support.apps import REPOSITORY
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL
 from timetravel.experiments.comparison import Comparison, choose_branches
@@ -33,49 +33,49 @@ def runner():
         yield shared
 
 
-def record(bench, name, *also):
-    bench.load(*map(spec, (name, *also)))
-    bench.app.invoke(getattr(stateful, name), "t-1", {"messages": [("user", "Help")]})
-    bench.sync()
+def record(suites, name, *also):
+    suites.load(*map(spec, (name, *also)))
+    suites.app.invoke(getattr(stateful, name), "t-1", {"messages": [("user", "Help")]})
+    suites.sync()
     Thread.objects.update(graph=spec(name).name)
-    (bench.app.folder / "ledger").unlink(missing_ok=True)
-    return bench.thread()
+    (suites.app.folder / "ledger").unlink(missing_ok=True)
+    return suites.thread()
 
 
 @pytest.mark.parametrize("name", AGENTS + TEAMS)
-def test_a_replay_and_an_exported_case_end_as_the_original_did(bench, name, tmp_path):
-    thread, node = record(bench, name), "front" if name in TEAMS else "model"
-    replay = bench.fork(node, nth=0)
+def test_a_replay_and_an_exported_case_end_as_the_original_did(suites, name, tmp_path):
+    thread, node = record(suites, name), "front" if name in TEAMS else "model"
+    replay = suites.fork(node, nth=0)
     assert (replay.status, replay.run.error, blocked_calls_of(replay)) == ("done", "", [])
     comparison = Comparison(choose_branches(thread, [], [replay], True))
     assert (comparison.differing, comparison.same_path, comparison.outcomes) == ([], True, 1)
 
     file = tmp_path / "suite.json"
-    file.write_bytes(write_suite("all", [pack(bench.save(before(thread, node, 0)))], masked=False))
-    report = bench.runner.run(read_suite(file)["cases"][0], allowed=[])
+    file.write_bytes(write_suite("all", [pack(suites.save(before(thread, node, 0)))], masked=False))
+    report = suites.runner.run(read_suite(file)["cases"][0], allowed=[])
     assert (report.status, report.problem, report.drift.parts) == ("passed", "", [])
-    assert bench.app.payments() == []
+    assert suites.app.payments() == []
 
 
-def test_what_middleware_writes_beside_a_tool_is_not_written_twice(bench):
-    record(bench, "counted")
-    state = values(bench.fork("model", nth=0))
+def test_what_middleware_writes_beside_a_tool_is_not_written_twice(suites):
+    record(suites, "counted")
+    state = values(suites.fork("model", nth=0))
     assert (state["paid"], state["calls"]) == ([1, 2], 2)
 
 
-def test_a_deep_agents_files_come_back_also_those_of_its_subagent(bench):
-    record(bench, "deep")
-    files = values(bench.fork("model", nth=0))["files"]
+def test_a_deep_agents_files_come_back_also_those_of_its_subagent(suites):
+    record(suites, "deep")
+    files = values(suites.fork("model", nth=0))["files"]
     assert {path: file["content"] for path, file in files.items()} == {
         "/plan.md": "two",
         "/notes.md": "delivered",
     }
 
 
-def test_a_replay_that_took_a_subagents_recorded_result_reads_as_alike(bench):
-    thread = record(bench, "deep")
-    replay = bench.fork("model", nth=0)
-    again = bench.fork("model", thread=replay.thread)  # it inherits the steps with no subagent
+def test_a_replay_that_took_a_subagents_recorded_result_reads_as_alike(suites):
+    thread = record(suites, "deep")
+    replay = suites.fork("model", nth=0)
+    again = suites.fork("model", thread=replay.thread)  # it inherits the steps with no subagent
     for experiment in (replay, again):
         page = signed_in("engineer").get(experiment.get_absolute_url()).text
         assert "ended alike" in page and "did not run tools" not in page
@@ -87,36 +87,36 @@ def test_a_replay_that_took_a_subagents_recorded_result_reads_as_alike(bench):
     found = api.get(f"/api/v1/threads/{thread.pk}/comparison/", chosen)
     assert [branch["outcome"] for branch in found.json()["branches"]] == [1, 1, 1]
 
-    stopped = bench.fork("model", nth=0, stop_before=["tools"])
+    stopped = suites.fork("model", nth=0, stop_before=["tools"])
     assert not Comparison(choose_branches(thread, [], [stopped], True)).same_path
 
 
-def test_a_hand_off_passes_on_the_forks_conversation_not_the_originals(bench):
-    record(bench, "swarm")
-    (asked,) = values(bench.fork("front", nth=0, stop_before=["front"]))["messages"]
-    fork = bench.fork("front", nth=0, edits={"messages": [asked | {"content": "Refund me"}]})
+def test_a_hand_off_passes_on_the_forks_conversation_not_the_originals(suites):
+    record(suites, "swarm")
+    (asked,) = values(suites.fork("front", nth=0, stop_before=["front"]))["messages"]
+    fork = suites.fork("front", nth=0, edits={"messages": [asked | {"content": "Refund me"}]})
     assert blocked_calls_of(fork) == []
     said = [message["content"] for message in values(fork)["messages"]]
     assert said == ["Refund me", "", "transferred", "Billing here."]
 
 
-def test_a_hand_off_is_replayed_from_inside_its_agent(bench):
-    record(bench, "swarm")
-    replay = bench.fork("tools", nth=0)
-    assert (replay.status, values(replay)["active"], bench.app.payments()) == ("done", "b", [])
+def test_a_hand_off_is_replayed_from_inside_its_agent(suites):
+    record(suites, "swarm")
+    replay = suites.fork("tools", nth=0)
+    assert (replay.status, values(replay)["active"], suites.app.payments()) == ("done", "b", [])
 
 
-def test_the_updates_of_calls_that_shared_a_step_are_not_given_to_other_calls(bench):
-    record(bench, "batch", "other_batch")
-    fork = bench.fork("model", nth=0, graph="stateful_other_batch")
+def test_the_updates_of_calls_that_shared_a_step_are_not_given_to_other_calls(suites):
+    record(suites, "batch", "other_batch")
+    fork = suites.fork("model", nth=0, graph="stateful_other_batch")
     assert {"amount": 1} in [hold.arguments for hold in blocked_calls_of(fork)]
-    fork = bench.settle(fork, "recorded")
-    fork = bench.settle(fork, "result", "skipped") if blocked_calls_of(fork) else fork
+    fork = suites.settle(fork, "recorded")
+    fork = suites.settle(fork, "result", "skipped") if blocked_calls_of(fork) else fork
     assert 2 not in values(fork).get("paid", [])
 
 
-def test_a_router_after_a_recorded_tool_chooses_afresh(bench):
-    record(bench, "routed", "rerouted")
-    assert values(bench.fork("model", nth=0))["calls"] == 100
-    fork = bench.fork("model", nth=0, graph="stateful_rerouted")
+def test_a_router_after_a_recorded_tool_chooses_afresh(suites):
+    record(suites, "routed", "rerouted")
+    assert values(suites.fork("model", nth=0))["calls"] == 100
+    fork = suites.fork("model", nth=0, graph="stateful_rerouted")
     assert (values(fork)["paid"], values(fork).get("calls", 0)) == ([1], 0)

@@ -9,7 +9,7 @@ import pytest
 from django.utils import timezone
 
 import timetravel
-from tests.monitoring.health.helping import counts, enter, figures, on, source, stock, verdict
+from tests.monitoring.health.support import counts, enter, figures, on, source, stock, verdict
 from tests.support import bank
 from tests.support.archives import on_both_archives
 from timetravel.archive.erasure import erase_thread

@@ -7,7 +7,7 @@ import pytest
 from django.db.models import F
 from django.utils import timezone
 
-from tests.monitoring.health.helping import enter, source, stock, verdict
+from tests.monitoring.health.support import enter, source, stock, verdict
 from tests.monitoring.notifications.receivers import SECRET, receiver
 from timetravel.archive.rollups import Entries
 from timetravel.conf import Config, read_section

@@ -10,7 +10,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 import timetravel
-from tests.monitoring.health.helping import (
+from tests.monitoring.health.support import (
     counts,
     enter,
     figures,
@@ -129,17 +129,17 @@ def test_bad_readings_are_refused_whole(archive):
     assert (send({"save": good}).json(), counts("save")) == ({"calls": 2}, (2,))
 
 
-def test_an_attached_store_is_measured_only_in_our_own_runs(desk):
-    review = desk.pause("transfer")
+def test_an_attached_store_is_measured_only_in_our_own_runs(reviews):
+    review = reviews.pause("transfer")
     stock()
     names = ("save_ms", "restore_percent", "conflict_percent")
     assert {verdict(name).state for name in names} == {"not_measured"}
     assert verdict("queue_depth").value == 1
 
-    desk.decide(review)
+    reviews.decide(review)
     stock()
     assert (figures().level("runs"), counts("run", "decision")) == ([1], (0, 1))
-    desk.drain()
+    reviews.drain()
     stock(), stock()
     assert counts("save", "written", "conflict", "run", "decision") == (2, 2, 0, 1, 1)
     assert verdict("restore_percent").state == "too_few_samples"

@@ -10,10 +10,10 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 import timetravel
-from tests.monitoring.health.helping import enter, on, program, scrape, stock
+from tests.monitoring.health.support import enter, on, program, scrape, stock
 from tests.support import bank
 from tests.support.archives import on_both_archives
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.conf import THRESHOLDS
 from timetravel.models.health import Survey
 from timetravel.models.leases import Lease

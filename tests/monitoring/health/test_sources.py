@@ -10,9 +10,9 @@ from django.urls import reverse
 from django.utils import timezone
 
 from tests.archive.reading import ingest, thread
-from tests.monitoring.health.helping import program, scrape, verdict
+from tests.monitoring.health.support import program, scrape, verdict
 from tests.support.apps import on_both_stores
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.audit.events import SHELL
 from timetravel.errors import SourceError
 from timetravel.models import Source
@@ -98,13 +98,13 @@ def test_a_threads_page_says_when_its_source_is_behind_paused_or_failing(app, so
     assert alert() == ["The source bank cannot be read.", "Syncing of bank is paused."]
 
 
-def test_a_reviews_page_and_its_updates_say_so_too(desk):
-    review = desk.pause("approval")
+def test_a_reviews_page_and_its_updates_say_so_too(reviews):
+    review = reviews.pause("approval")
     source, page = review.thread.source, review.get_absolute_url()
     paths = [page, reverse("timetravel:review-team", args=[review.pk])]
     paths += [reverse("timetravel:review-together", args=[review.pk])]
     assert list(map(alert, paths)) == [[]] * 3
-    spoil(desk.app, source)
+    spoil(reviews.app, source)
     pause(source)
     said = [f"The source {source} cannot be read.", f"Syncing of {source} is paused."]
     assert list(map(alert, paths)) == [said] * 3

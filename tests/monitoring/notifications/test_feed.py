@@ -43,15 +43,15 @@ def runs(reply):
     return [event["data"]["run"] for event in reply.json()["results"]]
 
 
-def test_an_outcome_has_the_real_keys_and_only_the_new_messages(desk, deliver, hook, configure):
+def test_an_outcome_has_the_real_keys_and_only_the_new_messages(reviews, deliver, hook, configure):
     deliver(applications={"bank": {"url": hook.url, "secret_env": "HOOK_SECRET"}})
     configure(masking=MaskingConfig(fields=["user_id"], patterns=[r"DE\d{8}"]))
-    desk.load(spec_from_target("tests.monitoring.notifications.chat:graph", REPOSITORY))
-    config = desk.app.config("t-1", user_id="u-7", api_key="sk-planted-secret")
-    desk.app.graph(chat.graph).invoke({"messages": [HumanMessage("Hi", id="hi")]}, config)
-    desk.sync()
-    run = desk.carry_out(desk.waiting()[0], answer="DE12345678")
-    desk.carry_out(desk.waiting()[0], answer="Thanks")
+    reviews.load(spec_from_target("tests.monitoring.notifications.chat:graph", REPOSITORY))
+    config = reviews.app.config("t-1", user_id="u-7", api_key="sk-planted-secret")
+    reviews.app.graph(chat.graph).invoke({"messages": [HumanMessage("Hi", id="hi")]}, config)
+    reviews.sync()
+    run = reviews.carry_out(reviews.waiting()[0], answer="DE12345678")
+    reviews.carry_out(reviews.waiting()[0], answer="Thanks")
     send_all()
 
     first, second = (verify_webhook(body, headers, SECRET) for _, headers, body in hook.requests)
@@ -67,8 +67,8 @@ def test_an_outcome_has_the_real_keys_and_only_the_new_messages(desk, deliver, h
     assert reader()().json()["results"] == [first | {"cursor": 1}, second | {"cursor": 2}]
 
 
-def test_a_failed_run_is_published_with_its_error(desk):
-    desk.carry_out(desk.pause("approval"), answer="crash")
+def test_a_failed_run_is_published_with_its_error(reviews):
+    reviews.carry_out(reviews.pause("approval"), answer="crash")
     [event] = reader()().json()["results"]
     assert (event["data"]["status"], event["data"]["messages"]) == ("failed", [])
     assert "that answer makes no sense" in event["data"]["error"]
@@ -166,13 +166,13 @@ def test_bad_cursors_are_refused_and_expired_ones_are_told(ask):
     assert runs(read()) == keys[2:]
 
 
-def test_a_reviewers_edit_of_the_conversation_is_told_apart_from_new_messages(desk):
-    desk.load(spec_from_target("tests.monitoring.notifications.chat:graph", REPOSITORY))
+def test_a_reviewers_edit_of_the_conversation_is_told_apart_from_new_messages(reviews):
+    reviews.load(spec_from_target("tests.monitoring.notifications.chat:graph", REPOSITORY))
     said = [HumanMessage("Hi", id="hi"), HumanMessage("Oops", id="oops")]
-    desk.app.invoke(chat.graph, "t-1", {"messages": said})
-    desk.sync()
+    reviews.app.invoke(chat.graph, "t-1", {"messages": said})
+    reviews.sync()
     edits = {"messages": [{"type": "human", "content": "Hello", "id": "hi"}]}
-    desk.carry_out(desk.waiting()[0], answer="card", edits=edits)
+    reviews.carry_out(reviews.waiting()[0], answer="card", edits=edits)
     data = reader()().json()["results"][0]["data"]
     parts = ("messages", "edited_messages", "removed_messages")
     assert [[message["content"] for message in data[part]] for part in parts] == [
@@ -182,12 +182,12 @@ def test_a_reviewers_edit_of_the_conversation_is_told_apart_from_new_messages(de
     ]
 
 
-def test_a_rollback_has_no_review_and_names_the_messages_that_it_took_back(desk):
-    desk.load(spec_from_target("tests.monitoring.notifications.chat:graph", REPOSITORY))
+def test_a_rollback_has_no_review_and_names_the_messages_that_it_took_back(reviews):
+    reviews.load(spec_from_target("tests.monitoring.notifications.chat:graph", REPOSITORY))
     for value in ({"messages": ["Hi"]}, Command(resume="card"), Command(resume="Thanks")):
-        desk.app.invoke(chat.graph, "t-1", value)
-    desk.sync()
-    live = Live(desk, desk.app.saver)
+        reviews.app.invoke(chat.graph, "t-1", value)
+    reviews.sync()
+    live = Live(reviews, reviews.app.saver)
     live.do("rollback", live.before("survey"))
     data = reader()().json()["results"][0]["data"]
     assert (data["kind"], data["status"], data["review"]) == ("operation", "succeeded", None)

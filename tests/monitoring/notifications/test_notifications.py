@@ -17,7 +17,7 @@ from tests.monitoring.notifications.receivers import (
 )
 from tests.support.archives import on_both_archives
 from tests.support.dashboards import wait_for
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from tests.support.servers import program
 from timetravel.archive.erasure import erase_thread
 from timetravel.audit.events import SHELL

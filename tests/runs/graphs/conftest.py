@@ -3,7 +3,7 @@ from decimal import Decimal
 import pytest
 from django.test import Client
 
-from tests.experiments.bench import ENGINEER, Lab
+from tests.experiments.support import ENGINEER, Experiments
 from tests.runs.graphs import graphs
 from tests.support.apps import REPOSITORY
 from tests.support.dashboards import Dashboard
@@ -31,8 +31,8 @@ def ci_in(folder):
     return shell
 
 
-class Unset(Lab):
-    """A lab whose graph has not been set up."""
+class Unset(Experiments):
+    """Experiments on a graph that has not been set up."""
 
     classifies = False
 
@@ -69,6 +69,6 @@ class Unset(Lab):
 
 
 @pytest.fixture
-def lab(archive, app, host):
+def experiments(archive, app, host):
     with Unset(app, host) as found:
         yield found

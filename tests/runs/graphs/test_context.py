@@ -9,14 +9,14 @@ from langgraph.types import Command
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
-from tests.experiments.bench import ENGINEER, before
+from tests.experiments.support import ENGINEER, before
 from tests.runner.harness import Sqlite, Thread, wire
 from tests.runner.payments import TEN, Payment
 from tests.runs.graphs import graphs
 from tests.runs.graphs.conftest import ci_in
 from tests.runs.graphs.graphs import Mode
 from tests.runs.live_actions.conftest import OPERATOR
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.conf import GraphConfig
 from timetravel.experiments.suites.actions import save_case
 from timetravel.experiments.suites.files import export_suite
@@ -91,64 +91,69 @@ def test_a_hook_that_leaves_a_field_out_is_refused(store, given):
     assert "dry_run" in Thread(store, graph, hook=lambda **_: given).invoke(TEN).refusal().error
 
 
-def test_a_decision_is_refused_with_its_review_open_until_an_engineer_answers(lab):
-    lab.record("careful", context=Mode(dry_run=True))
-    (review,), graph = lab.waiting(), Graph.objects.get(name="new_careful")
-    run = lab.carry_out(review, answer=True)
-    assert (run.status, review.status, lab.app.payments()) == ("refused", "open", [])
+def test_a_decision_is_refused_with_its_review_open_until_an_engineer_answers(experiments):
+    experiments.record("careful", context=Mode(dry_run=True))
+    (review,), graph = experiments.waiting(), Graph.objects.get(name="new_careful")
+    run = experiments.carry_out(review, answer=True)
+    assert (run.status, review.status, experiments.app.payments()) == ("refused", "open", [])
     assert "An engineer can supply it" in run.error
     assert (context_problem(graph), context_problem(graph, {"dry_run": True})) == (run.error, "")
     page = signed_in("reviewer").get(review.get_absolute_url()).text
     assert page.count("An engineer can supply it") == 1
-    lab.say(defaults=["dry_run"])
+    experiments.say(defaults=["dry_run"])
     assert context_problem(graph) == ""
-    assert (lab.carry_out(review, answer=True).status, lab.app.payments()) == (
+    assert (experiments.carry_out(review, answer=True).status, experiments.app.payments()) == (
         "succeeded",
         ["paid"],
     )
 
 
-def test_a_field_that_is_added_later_is_asked_about(lab, configure):
+def test_a_field_that_is_added_later_is_asked_about(experiments, configure):
     configure(graphs={"new_careful": GraphConfig(context_defaults=["dry_run"])})
-    lab.record("careful")
-    assert lab.fork("transfer").status == "held"
-    lab.change_to("wider")
-    assert "passed for tenant in" in lab.carry_out(lab.waiting()[0], answer=True).error
+    experiments.record("careful")
+    assert experiments.fork("transfer").status == "held"
+    experiments.change_to("wider")
+    assert (
+        "passed for tenant in" in experiments.carry_out(experiments.waiting()[0], answer=True).error
+    )
 
 
-def test_a_retry_is_refused_likewise(lab):
-    lab.record("careful")
-    (lab.app.folder / "fail").touch()
+def test_a_retry_is_refused_likewise(experiments):
+    experiments.record("careful")
+    (experiments.app.folder / "fail").touch()
     with pytest.raises(ConnectionError):
-        lab.app.invoke(graphs.careful, "t-1", Command(resume=True))
-    (lab.app.folder / "fail").unlink()
-    lab.sync()
+        experiments.app.invoke(graphs.careful, "t-1", Command(resume=True))
+    (experiments.app.folder / "fail").unlink()
+    experiments.sync()
 
     def retry():
         run = operate(
-            actor=OPERATOR, thread=lab.thread(), intent=ActionRequest("retry"), reason="back"
+            actor=OPERATOR,
+            thread=experiments.thread(),
+            intent=ActionRequest("retry"),
+            reason="back",
         )
-        lab.drain()
-        return Run.objects.get(pk=run.pk).status, lab.app.payments()
+        experiments.drain()
+        return Run.objects.get(pk=run.pk).status, experiments.app.payments()
 
     assert retry() == ("refused", [])
-    lab.say(defaults=["dry_run"])
+    experiments.say(defaults=["dry_run"])
     assert retry() == ("succeeded", ["paid"])
 
 
-def test_an_experiment_is_refused_unless_its_fork_supplies_the_field(lab):
-    lab.record("careful")
-    lab.say({"transfer": "safe"})
-    assert lab.fork("transfer").status == "refused"
-    fork = lab.answer(lab.fork("transfer", context={"dry_run": True}), True)
-    assert (fork.status, lab.app.payments()) == ("done", ["simulated"])
+def test_an_experiment_is_refused_unless_its_fork_supplies_the_field(experiments):
+    experiments.record("careful")
+    experiments.say({"transfer": "safe"})
+    assert experiments.fork("transfer").status == "refused"
+    fork = experiments.answer(experiments.fork("transfer", context={"dry_run": True}), True)
+    assert (fork.status, experiments.app.payments()) == ("done", ["simulated"])
 
 
-def test_a_suite_exits_2_with_the_line_that_accepts_the_default(lab, tmp_path):
-    start = before(lab.record("careful"), "transfer").key._asdict()
-    lab.say({"transfer": "safe"})
+def test_a_suite_exits_2_with_the_line_that_accepts_the_default(experiments, tmp_path):
+    start = before(experiments.record("careful"), "transfer").key._asdict()
+    experiments.say({"transfer": "safe"})
     case = save_case(
-        actor=ENGINEER, suite="s", thread=lab.thread(), name="c", definition={}, **start
+        actor=ENGINEER, suite="s", thread=experiments.thread(), name="c", definition={}, **start
     )
     (folder := tmp_path / "ci").mkdir()
     (folder / "s.json").write_bytes(export_suite(actor=ENGINEER, suite=case.suite))

@@ -11,8 +11,8 @@ from langchain.agents.middleware import ShellToolMiddleware
 from langgraph.prebuilt import ToolNode, create_react_agent
 
 from tests.experiments.agents import Obedient
-from tests.experiments.bench import ENGINEER, before, values
 from tests.experiments.graphs import line, pay, refund
+from tests.experiments.support import ENGINEER, before, values
 from tests.runs.graphs import graphs
 from tests.runs.graphs.conftest import api, ci_in, held
 from timetravel.archive.history import ArchivedHistory
@@ -42,78 +42,84 @@ def says(text):
 
 
 @pytest.mark.parametrize("options", [{}, {"reuse_recorded": True}, {"edits": {"amount": "999"}}])
-def test_an_unclassified_node_neither_runs_nor_takes_its_recorded_result(lab, options):
-    lab.record("shop")
-    experiment = lab.fork("pay", **options)
+def test_an_unclassified_node_neither_runs_nor_takes_its_recorded_result(experiments, options):
+    experiments.record("shop")
+    experiment = experiments.fork("pay", **options)
     assert (experiment.status, held(experiment)) == ("held", [("pay", "unclassified")])
-    assert ("seen" in values(experiment), lab.app.payments()) == (False, [])
+    assert ("seen" in values(experiment), experiments.app.payments()) == (False, [])
     with pytest.raises(Invalid, match="Say what to do"):
-        lab.go_on(experiment)
+        experiments.go_on(experiment)
 
 
-def test_answers_through_the_api_go_on_and_hold_for_later_experiments(lab):
-    lab.record("shop")
-    experiment, client = lab.fork("price"), api()
+def test_answers_through_the_api_go_on_and_hold_for_later_experiments(experiments):
+    experiments.record("shop")
+    experiment, client = experiments.fork("price"), api()
     url = f"/api/v1/experiments/{experiment.pk}/"
     for name, answer in (("price", "safe"), ("pay", "guarded")):
         (hold,) = client.get(url).json()["held"]
         assert (hold["name"], hold["reason"]) == (name, "unclassified")
         body = {"calls": {hold["id"]: answer}}
         assert client.post(f"{url}continue/", body, "application/json").status_code == 202
-        experiment = lab.finish(experiment)
+        experiment = experiments.finish(experiment)
     assert (experiment.status, values(experiment)["seen"]) == ("done", "paid 50")
-    assert lab.fork("price").status == "done"
-    assert held(lab.fork("price", edits={"amount": "9"})) == [("pay", "guarded")]
-    assert lab.app.payments() == []
+    assert experiments.fork("price").status == "done"
+    assert held(experiments.fork("price", edits={"amount": "9"})) == [("pay", "guarded")]
+    assert experiments.app.payments() == []
     assert AuditEntry.objects.filter(event=Event.GRAPH_SET_UP).count() == 2
 
 
-def test_one_call_can_be_settled_without_classifying_its_node(lab):
-    lab.record("shop")
-    assert values(lab.settle(lab.fork("pay"), "recorded"))["seen"] == "paid 50"
-    assert (held(lab.fork("pay")), lab.app.payments()) == ([("pay", "unclassified")], [])
+def test_one_call_can_be_settled_without_classifying_its_node(experiments):
+    experiments.record("shop")
+    assert values(experiments.settle(experiments.fork("pay"), "recorded"))["seen"] == "paid 50"
+    assert (held(experiments.fork("pay")), experiments.app.payments()) == (
+        [("pay", "unclassified")],
+        [],
+    )
 
 
-def test_a_held_experiment_cannot_overrule_an_answer_that_was_given_since(lab):
-    lab.record("shop")
-    experiment = lab.fork("pay")
-    lab.say({"pay": "guarded"})
+def test_a_held_experiment_cannot_overrule_an_answer_that_was_given_since(experiments):
+    experiments.record("shop")
+    experiment = experiments.fork("pay")
+    experiments.say({"pay": "guarded"})
     with pytest.raises(Conflict, match="engineer-1 changed the answer about pay"):
-        lab.classify(experiment, "safe")
-    assert (lab.go_on(experiment).status, lab.app.payments()) == ("done", [])
+        experiments.classify(experiment, "safe")
+    assert (experiments.go_on(experiment).status, experiments.app.payments()) == ("done", [])
 
 
-def test_parallel_calls_of_one_node_take_one_answer(lab):
-    lab.record("fanned")
-    experiment = lab.fork("work")
+def test_parallel_calls_of_one_node_take_one_answer(experiments):
+    experiments.record("fanned")
+    experiment = experiments.fork("work")
     first, second = (hold.key for hold in blocked_calls_of(experiment))
     with pytest.raises(Invalid, match="both safe and guarded"):
-        lab.go_on(experiment, classes={first: "safe", second: "guarded"})
-    done = lab.go_on(experiment, classes={first: "guarded"})
-    assert (done.status, values(done)["total"], lab.app.payments()) == ("done", 3, [])
+        experiments.go_on(experiment, classes={first: "safe", second: "guarded"})
+    done = experiments.go_on(experiment, classes={first: "guarded"})
+    assert (done.status, values(done)["total"], experiments.app.payments()) == ("done", 3, [])
 
 
-def test_marks_in_the_code_need_no_answer_and_a_guard_there_cannot_be_lifted(lab):
-    lab.record("marked")
-    assert (lab.fork("price").status, lab.app.payments()) == ("done", [])
+def test_marks_in_the_code_need_no_answer_and_a_guard_there_cannot_be_lifted(experiments):
+    experiments.record("marked")
+    assert (experiments.fork("price").status, experiments.app.payments()) == ("done", [])
     with pytest.raises(Invalid, match="guarded in the graph's code"):
-        lab.say({"pay": "safe"})
+        experiments.say({"pay": "safe"})
 
 
-def test_a_star_makes_every_node_safe_but_those_that_are_guarded(lab, configure):
+def test_a_star_makes_every_node_safe_but_those_that_are_guarded(experiments, configure):
     configure(experiments=ExperimentsConfig(safe_nodes=["*"]))
-    lab.record("shop")
-    assert (lab.fork("price").status, lab.app.payments()) == ("done", ["paid 50"])
-    lab.say({"pay": "guarded"})
-    assert (lab.fork("price").status, lab.app.payments()) == ("done", ["paid 50"])
+    experiments.record("shop")
+    assert (experiments.fork("price").status, experiments.app.payments()) == ("done", ["paid 50"])
+    experiments.say({"pay": "guarded"})
+    assert (experiments.fork("price").status, experiments.app.payments()) == ("done", ["paid 50"])
 
 
-def test_a_node_that_is_added_after_the_set_up_is_asked_about(lab):
-    lab.record("shop")
-    lab.say({"price": "safe", "pay": "guarded"})
-    lab.change_to("grown")
+def test_a_node_that_is_added_after_the_set_up_is_asked_about(experiments):
+    experiments.record("shop")
+    experiments.say({"price": "safe", "pay": "guarded"})
+    experiments.change_to("grown")
     assert GraphSetup.named("new_shop").unclassified == ["mail"]
-    assert (held(lab.fork("price")), lab.app.payments()) == ([("mail", "unclassified")], [])
+    assert (held(experiments.fork("price")), experiments.app.payments()) == (
+        [("mail", "unclassified")],
+        [],
+    )
 
 
 @pytest.mark.parametrize(
@@ -127,80 +133,93 @@ def test_a_node_that_is_added_after_the_set_up_is_asked_about(lab):
         ("workflow", "workflow", ["workflow"], "workflow|charge"),
     ],
 )
-def test_no_name_or_place_lets_a_node_through(lab, graph, start, safe, stops_at):
-    lab.record(graph)
-    lab.say(dict.fromkeys(safe, "safe"))
-    experiment = lab.fork(start, nth=0)
-    assert (held(experiment), lab.app.payments()) == ([(stops_at, "unclassified")], [])
-    assert "pay(" in GraphSetup.named(lab.name).nodes[stops_at].code.replace("charge(", "pay(")
-    lab.classify(experiment, "safe")
-    assert len(lab.app.payments()) == 1
+def test_no_name_or_place_lets_a_node_through(experiments, graph, start, safe, stops_at):
+    experiments.record(graph)
+    experiments.say(dict.fromkeys(safe, "safe"))
+    experiment = experiments.fork(start, nth=0)
+    assert (held(experiment), experiments.app.payments()) == ([(stops_at, "unclassified")], [])
+    assert "pay(" in GraphSetup.named(experiments.name).nodes[stops_at].code.replace(
+        "charge(", "pay("
+    )
+    experiments.classify(experiment, "safe")
+    assert len(experiments.app.payments()) == 1
 
 
-def test_an_async_task_is_held_though_its_caller_catches_everything(lab):
-    graph = graphs.awaiting.copy({"checkpointer": Awaitable(lab.app.saver)})
-    asyncio.run(graph.ainvoke({"amount": 5}, lab.app.config("t-1")))
-    lab.take("awaiting")
-    lab.say({"awaiting": "safe"})
-    experiment = lab.fork("awaiting", nth=0)
-    assert (held(experiment), lab.app.payments()) == (
+def test_an_async_task_is_held_though_its_caller_catches_everything(experiments):
+    graph = graphs.awaiting.copy({"checkpointer": Awaitable(experiments.app.saver)})
+    asyncio.run(graph.ainvoke({"amount": 5}, experiments.app.config("t-1")))
+    experiments.take("awaiting")
+    experiments.say({"awaiting": "safe"})
+    experiment = experiments.fork("awaiting", nth=0)
+    assert (held(experiment), experiments.app.payments()) == (
         [("awaiting|charge_later", "unclassified")],
         [],
     )
-    assert (lab.classify(experiment, "safe").status, lab.app.payments()) == ("done", ["charged 5"])
+    assert (experiments.classify(experiment, "safe").status, experiments.app.payments()) == (
+        "done",
+        ["charged 5"],
+    )
 
 
-def test_a_guarded_entrypoint_gives_its_recorded_or_given_result(lab):
-    thread = lab.record("workflow")
-    lab.say({"workflow": "guarded"})
+def test_a_guarded_entrypoint_gives_its_recorded_or_given_result(experiments):
+    thread = experiments.record("workflow")
+    experiments.say({"workflow": "guarded"})
     recorded = plain(ArchivedHistory(thread).state(thread.head).values)
-    replay = lab.fork("workflow", nth=0)
-    assert (replay.status, values(replay), lab.app.payments()) == ("done", recorded, [])
-    other = lab.settle(lab.fork("workflow", nth=0, input={"amount": 1}), "result", "declined")
+    replay = experiments.fork("workflow", nth=0)
+    assert (replay.status, values(replay), experiments.app.payments()) == ("done", recorded, [])
+    other = experiments.settle(
+        experiments.fork("workflow", nth=0, input={"amount": 1}), "result", "declined"
+    )
     assert (other.status, values(other)["__end__"]) == ("done", "declined")
 
 
-def test_a_choice_for_one_call_stands_though_its_node_is_called_safe_meanwhile(lab):
-    lab.record("shop")
-    experiment = lab.fork("pay")
-    lab.say({"pay": "safe"})
-    done = lab.settle(experiment, "result", {"seen": "given"})
-    assert (done.status, values(done)["seen"], lab.app.payments()) == ("done", "given", [])
+def test_a_choice_for_one_call_stands_though_its_node_is_called_safe_meanwhile(experiments):
+    experiments.record("shop")
+    experiment = experiments.fork("pay")
+    experiments.say({"pay": "safe"})
+    done = experiments.settle(experiment, "result", {"seen": "given"})
+    assert (done.status, values(done)["seen"], experiments.app.payments()) == ("done", "given", [])
 
 
-def test_replay_on_the_command_line_prints_lines_that_let_it_through(lab, tmp_path):
-    lab.record("shop")
+def test_replay_on_the_command_line_prints_lines_that_let_it_through(experiments, tmp_path):
+    experiments.record("shop")
     (folder := tmp_path / "shell").mkdir()
     shell = ci_in(folder)
-    assert shell.run("ingest", lab.app.address).returncode == 0
+    assert shell.run("ingest", experiments.app.address).returncode == 0
     arguments = "replay", "t-1", "before:price", "--graph", "tests.runs.graphs.graphs:shop"
     told = shell.run(*arguments).stderr
     assert "price did not run" in told
     (folder / "timetravel.toml").write_text(
         told[told.index("[experiments]") :].partition("Waits")[0]
     )
-    assert ("replay  done" in shell.run(*arguments).stdout, lab.app.payments()) == (True, [])
+    assert ("replay  done" in shell.run(*arguments).stdout, experiments.app.payments()) == (
+        True,
+        [],
+    )
 
 
-def test_an_agent_of_langchains_own_parts_replays_with_no_answer(lab):
-    lab.record("plain_agent", says("refund"))
-    assert (lab.fork("__start__").status, lab.app.payments()) == ("done", [])
+def test_an_agent_of_langchains_own_parts_replays_with_no_answer(experiments):
+    experiments.record("plain_agent", says("refund"))
+    assert (experiments.fork("__start__").status, experiments.app.payments()) == ("done", [])
 
 
-def test_an_applications_own_hook_is_asked_about(lab):
-    lab.record("billing_agent", says("refund"))
-    assert held(lab.fork("__start__")) == [("bill.before_model", "unclassified")]
-    assert 'effect("billed")' in GraphSetup.named(lab.name).nodes["bill.before_model"].code
-    assert lab.app.payments() == []
+def test_an_applications_own_hook_is_asked_about(experiments):
+    experiments.record("billing_agent", says("refund"))
+    assert held(experiments.fork("__start__")) == [("bill.before_model", "unclassified")]
+    assert 'effect("billed")' in GraphSetup.named(experiments.name).nodes["bill.before_model"].code
+    assert experiments.app.payments() == []
 
 
-def test_a_subagents_own_hook_is_asked_about_when_it_really_runs(lab, configure):
+def test_a_subagents_own_hook_is_asked_about_when_it_really_runs(experiments, configure):
     configure(experiments=ExperimentsConfig(safe_tools=["task"]))
-    lab.record("deep", says("delegate"))
-    experiment = lab.fork("__start__", nth=0)
+    experiments.record("deep", says("delegate"))
+    experiment = experiments.fork("__start__", nth=0)
     assert held(experiment) == [("tools|bill.before_model", "unclassified")]
-    assert lab.app.payments() == []
-    assert (lab.classify(experiment, "safe").status, lab.app.payments()) == ("done", ["billed"])
+    assert experiments.app.payments() == []
+    assert (experiments.classify(experiment, "safe").status, experiments.app.payments()) == (
+        "done",
+        ["billed"],
+    )
 
 
 def test_only_the_applications_own_code_is_listed_for_an_answer():
@@ -257,10 +276,12 @@ def test_the_demo_comes_set_up():
         assert all_context_fields(graph).keys() <= preset_values(graph).keys()
 
 
-def test_a_suite_in_ci_exits_2_with_the_lines_to_add_and_an_export_carries_answers(lab, tmp_path):
-    start = before(lab.record("shop"), "price").key._asdict()
+def test_a_suite_in_ci_exits_2_with_the_lines_to_add_and_an_export_carries_answers(
+    experiments, tmp_path
+):
+    start = before(experiments.record("shop"), "price").key._asdict()
     case = save_case(
-        actor=ENGINEER, suite="s", thread=lab.thread(), name="c", definition={}, **start
+        actor=ENGINEER, suite="s", thread=experiments.thread(), name="c", definition={}, **start
     )
     (folder := tmp_path / "ci").mkdir()
     file, ci = folder / "s.json", ci_in(folder)
@@ -275,8 +296,8 @@ def test_a_suite_in_ci_exits_2_with_the_lines_to_add_and_an_export_carries_answe
     assert ci.run(*arguments).returncode == 0
 
     (folder / "timetravel.toml").unlink()
-    lab.say({"price": "safe", "pay": "guarded"})
+    experiments.say({"price": "safe", "pay": "guarded"})
     file.write_bytes(export_suite(actor=ENGINEER, suite=case.suite))
     (exported,) = json.loads(file.read_text())["cases"]
     assert exported["node_answers"] == {"pay": "guarded", "price": "safe"}
-    assert (ci.run(*arguments).returncode, lab.app.payments()) == (0, [])
+    assert (ci.run(*arguments).returncode, experiments.app.payments()) == (0, [])

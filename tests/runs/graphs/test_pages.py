@@ -8,11 +8,11 @@ from functools import partial
 import pytest
 from django.test import Client
 
-from tests.experiments.bench import ENGINEER, before
+from tests.experiments.support import ENGINEER, before
 from tests.monitoring.notifications.receivers import at_once
 from tests.runs.graphs.conftest import api
 from tests.support.archives import on_both_archives
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.accounts.users import set_roles
 from timetravel.audit.events import SHELL, Event
 from timetravel.errors import Conflict
@@ -33,8 +33,8 @@ def answers(graph="new_shop"):
     return GraphSetup.named(graph).node_answers
 
 
-def test_the_page_shows_masked_source_and_saves_audited_answers(lab):
-    lab.record("shop")
+def test_the_page_shows_masked_source_and_saves_audited_answers(experiments):
+    experiments.record("shop")
     engineer = signed_in("engineer")
     page = engineer.get(PAGE)
     assert "def pay(state):" in page.text and "HUSH" not in page.text
@@ -49,24 +49,24 @@ def test_the_page_shows_masked_source_and_saves_audited_answers(lab):
 
 
 @on_both_archives
-def test_of_two_engineers_who_answer_at_once_one_is_told(lab):
-    lab.record("shop")
+def test_of_two_engineers_who_answer_at_once_one_is_told(experiments):
+    experiments.record("shop")
 
     def answer(value):
         given = [Answer(Kind.NODE, "pay", value, seen="")]
-        return set_up_graph(actor=ENGINEER, graph=lab.name, answers=given)
+        return set_up_graph(actor=ENGINEER, graph=experiments.name, answers=given)
 
     safe, guarded = at_once(partial(answer, "safe"), partial(answer, "guarded"))
     assert {type(safe), type(guarded)} == {int, Conflict}
     assert answers() == {"pay": "safe" if safe == 1 else "guarded"}
 
 
-def test_a_stale_form_overwrites_no_newer_answer(lab):
-    lab.record("shop")
-    lab.say({"pay": "safe"})
+def test_a_stale_form_overwrites_no_newer_answer(experiments):
+    experiments.record("shop")
+    experiments.say({"pay": "safe"})
     engineer = signed_in("engineer")
     stale = form_on(engineer.get(PAGE))
-    lab.say({"pay": "guarded", "price": "guarded"})
+    experiments.say({"pay": "guarded", "price": "guarded"})
     assert engineer.post(PAGE, stale).status_code == 302
     refused = engineer.post(PAGE, stale | {"node:price": "safe"})
     assert (refused.status_code, form_on(refused)["node:price"]) == (409, "guarded")
@@ -74,28 +74,30 @@ def test_a_stale_form_overwrites_no_newer_answer(lab):
 
 
 @pytest.mark.parametrize("role", ["viewer", "reviewer", "operator"])
-def test_other_roles_see_who_may_answer_but_no_source(lab, role):
-    lab.record("shop")
+def test_other_roles_see_who_may_answer_but_no_source(experiments, role):
+    experiments.record("shop")
     page = signed_in(role).get(PAGE)
     assert "engineer or admin" in page.text and "def pay" not in page.text
     assert signed_in(role).post(PAGE, {"node:pay": "safe"}).status_code == 403
     assert api(role).post(ROUTE, {"nodes": {"pay": "safe"}}, "application/json").status_code == 403
 
 
-def test_an_engineer_of_one_source_settles_calls_but_classifies_nothing(lab):
-    lab.record("shop")
-    experiment, engineer = lab.fork("pay"), Client()
-    engineer.force_login(set_roles(actor=SHELL, name="e", roles=["engineer"], source=lab.source))
+def test_an_engineer_of_one_source_settles_calls_but_classifies_nothing(experiments):
+    experiments.record("shop")
+    experiment, engineer = experiments.fork("pay"), Client()
+    engineer.force_login(
+        set_roles(actor=SHELL, name="e", roles=["engineer"], source=experiments.source)
+    )
     url, (hold,) = experiment.get_absolute_url(), blocked_calls_of(experiment)
     assert "Use the recorded result" in engineer.get(url).text
     assert engineer.post(PAGE, {"node:pay": "safe"}).status_code == 403
-    scoped, body = api(sources=[lab.source]), {"calls": {hold.key: "safe"}}
+    scoped, body = api(sources=[experiments.source]), {"calls": {hold.key: "safe"}}
     assert scoped.post(f"/api/v1{url}continue/", body, "application/json").status_code == 403
     assert answers() == {}
 
 
-def test_the_api_reads_gives_and_takes_back_answers(lab):
-    lab.record("shop")
+def test_the_api_reads_gives_and_takes_back_answers(experiments):
+    experiments.record("shop")
     client = api()
 
     def post(**body):
@@ -114,35 +116,35 @@ def test_the_api_reads_gives_and_takes_back_answers(lab):
     assert client.get("/api/v1/graphs/nowhere/setup/").status_code == 404
 
 
-def test_the_api_accepts_a_default(lab):
-    lab.record("careful")
+def test_the_api_accepts_a_default(experiments):
+    experiments.record("careful")
     body = {"context": {"dry_run": "default"}}
     reply = api().post("/api/v1/graphs/new_careful/setup/", body, "application/json").json()
     assert [(f["name"], f["default_accepted"]) for f in reply["context"]] == [("dry_run", True)]
 
 
-def test_a_held_experiment_asks_on_its_own_page(lab):
-    thread, engineer = lab.record("shop"), signed_in("engineer")
+def test_a_held_experiment_asks_on_its_own_page(experiments):
+    thread, engineer = experiments.record("shop"), signed_in("engineer")
     start = before(thread, "price").checkpoint_id
     assert PAGE in engineer.get(f"/threads/{thread.pk}/fork/?checkpoint={start}").text
-    experiment = lab.fork("pay")
+    experiment = experiments.fork("pay")
     url, (hold,) = experiment.get_absolute_url(), blocked_calls_of(experiment)
     page = engineer.get(url)
     assert PAGE in page.text and "def pay(state):" in page.text
     assert engineer.post(f"{url}continue/", form_on(page)).status_code == 400
     engineer.post(f"{url}continue/", form_on(page) | {f"class.{hold.key}": "guarded"})
-    assert (lab.finish(experiment).status, answers()) == ("done", {"pay": "guarded"})
+    assert (experiments.finish(experiment).status, answers()) == ("done", {"pay": "guarded"})
 
 
-def test_the_review_page_says_beforehand_that_the_context_would_be_refused(lab):
-    lab.record("careful")
-    (review,), link = lab.waiting(), "/graphs/new_careful/setup/"
+def test_the_review_page_says_beforehand_that_the_context_would_be_refused(experiments):
+    experiments.record("careful")
+    (review,), link = experiments.waiting(), "/graphs/new_careful/setup/"
     reviewer, engineer = signed_in("reviewer"), signed_in("engineer")
     text = reviewer.get(review.get_absolute_url()).text
     assert text.index("passed for dry_run") < text.index(link) < text.index('name="submission"')
     together = reviewer.post("/reviews/bulk/", {"review": review.pk, "verdict": "approve"})
     assert "passed for dry_run" in together.text
-    assert link in reviewer.get(lab.carry_out(review, answer=True).get_absolute_url()).text
-    assert link in engineer.get(lab.fork("transfer").get_absolute_url()).text
+    assert link in reviewer.get(experiments.carry_out(review, answer=True).get_absolute_url()).text
+    assert link in engineer.get(experiments.fork("transfer").get_absolute_url()).text
     engineer.post(link, form_on(engineer.get(link)) | {"context:dry_run": "default"})
     assert link not in reviewer.get(review.get_absolute_url()).text

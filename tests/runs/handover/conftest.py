@@ -7,7 +7,7 @@ from django.core.servers.basehttp import ThreadedWSGIServer, WSGIRequestHandler
 from django.core.wsgi import get_wsgi_application
 
 from tests.support import bank
-from tests.support.desks import REVIEWER
+from tests.support.reviews import REVIEWER
 from timetravel import conf
 from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL

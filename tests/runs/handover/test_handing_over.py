@@ -18,7 +18,7 @@ from tests.runs.graphs.graphs import Mode
 from tests.support.apps import REPOSITORY, on_both_stores
 from tests.support.archives import on_both_archives
 from tests.support.dashboards import wait_for
-from tests.support.desks import REVIEWER
+from tests.support.reviews import REVIEWER
 from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL
 from timetravel.client import Application, NotApplied, PushError, handover, push

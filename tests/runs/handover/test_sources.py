@@ -2,7 +2,7 @@ import pytest
 from django.contrib.auth import get_user_model
 from django.test import Client
 
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.accounts.tokens import create_token
 from timetravel.accounts.users import set_roles
 from timetravel.archive.history import ArchivedHistory
@@ -23,8 +23,8 @@ def bank(archive, app):
 
 
 @pytest.fixture
-def lab(bank):
-    source = Source.objects.create(name="bank's lab", kind="experiments", origin=bank)
+def experiments(bank):
+    source = Source.objects.create(name="bank's experiments", kind="experiments", origin=bank)
     thread = bank.threads.get()
     write_rows(source, [ArchivedHistory(thread).row(thread.head)], whole=[thread.thread_id])
     return source
@@ -38,7 +38,7 @@ def test_the_page_says_what_a_pushed_source_needs_and_turns_it_on(archive):
     assert "Its reviews cannot be decided" not in admin.get("/sources/").text
 
 
-def test_a_role_on_one_source_sees_no_other_and_nobody_sees_a_lab(bank, lab):
+def test_a_role_on_one_source_sees_no_other_and_nobody_sees_its_experiments(bank, experiments):
     Source.objects.create(name="payroll", kind="push")
     set_roles(actor=SHELL, name="scoped", roles=["viewer"], source=bank)
     person = Client()
@@ -49,11 +49,14 @@ def test_a_role_on_one_source_sees_no_other_and_nobody_sees_a_lab(bank, lab):
         token = create_token(actor=SHELL, name=str(scope), role="viewer", sources=scope)
         reply = Client().get("/api/v1/sources/", headers={"Authorization": f"Bearer {token}"})
         assert [source["name"] for source in reply.json()["results"]] == names
-    assert signed_in("admin").post(f"/sources/{lab.pk}/", {"action": "pause"}).status_code == 404
+    assert (
+        signed_in("admin").post(f"/sources/{experiments.pk}/", {"action": "pause"}).status_code
+        == 404
+    )
 
 
-def test_removing_a_source_leaves_nothing_of_its_experiments(bank, lab):
-    run = Run.objects.create(live=False, thread=lab.threads.get(), status="running")
+def test_removing_a_source_leaves_nothing_of_its_experiments(bank, experiments):
+    run = Run.objects.create(live=False, thread=experiments.threads.get(), status="running")
     with pytest.raises(Conflict, match="experiment that is running"):
         remove_source(actor=SHELL, source=bank)
     assert Thread.objects.count() == 2 and not Source.objects.filter(paused=True)

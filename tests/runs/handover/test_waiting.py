@@ -6,7 +6,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 
 from tests.support.archives import on_both_archives
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel import conf
 from timetravel.conf import ChannelConfig, DeliveryConfig
 from timetravel.models import Run

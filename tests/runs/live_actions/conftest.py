@@ -9,7 +9,7 @@ import pytest
 from tests.runs.live_actions import graphs
 from tests.support import bank
 from tests.support.apps import REPOSITORY
-from tests.support.desks import SPECS
+from tests.support.reviews import SPECS
 from timetravel.archive.history import ArchivedHistory
 from timetravel.audit.events import Actor
 from timetravel.models import Run
@@ -22,15 +22,15 @@ TRANSFER = {"amount": Decimal("250.00"), "risk_score": 0.1}
 
 
 class Live:
-    def __init__(self, desk, saver):
-        self.desk, self.app, self.saver = desk, desk.app, saver
+    def __init__(self, reviews, saver):
+        self.reviews, self.app, self.saver = reviews, reviews.app, saver
 
     def use(self, name):
         ours = hasattr(graphs, name)
         self.graph = copy.copy(getattr(graphs if ours else bank, name))
         self.graph.checkpointer = self.saver
         target = f"tests.runs.live_actions.graphs:{name}"
-        self.desk.load(spec_from_target(target, REPOSITORY) if ours else SPECS[name])
+        self.reviews.load(spec_from_target(target, REPOSITORY) if ours else SPECS[name])
 
     def start(self, name, value=TRANSFER, *, fail=False, thread_id="t-1", **options):
         """The application runs the graph. With `fail`, the bank is down until it has."""
@@ -44,12 +44,12 @@ class Live:
             config = self.app.config(thread_id, order_id="ORD-7")
             self.graph.invoke(value, config, durability="sync", **options)
         (self.app.folder / "fail").unlink(missing_ok=True)
-        self.desk.sync()
-        return self.desk.thread(thread_id)
+        self.reviews.sync()
+        return self.reviews.thread(thread_id)
 
     @property
     def thread(self):
-        return self.desk.thread()
+        return self.reviews.thread()
 
     @property
     def state(self):
@@ -81,7 +81,7 @@ class Live:
         return operate(thread=self.thread, intent=intent, **options)
 
     def finish(self, run):
-        self.desk.drain()
+        self.reviews.drain()
         return Run.objects.get(pk=run.pk)
 
     def do(self, *arguments, expect="succeeded", **options):
@@ -91,5 +91,5 @@ class Live:
 
 
 @pytest.fixture
-def live(desk):
-    return Live(desk, desk.app.saver)
+def live(reviews):
+    return Live(reviews, reviews.app.saver)

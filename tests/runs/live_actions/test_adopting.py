@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.experiments.bench import ENGINEER
+from tests.experiments.support import ENGINEER
 from tests.runs.live_actions.conftest import TRANSFER
 from tests.runs.live_actions.test_routes import link
 from tests.support.apps import on_both_stores
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.conf import ExperimentsConfig
 from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.actions import (
@@ -27,7 +27,7 @@ def fork(live, node, thread=None, **changes):
     started = start_experiment(
         actor=ENGINEER, thread=thread, checkpoint_id=at, name="what if", fork=Fork(**changes)
     )
-    live.desk.drain()
+    live.reviews.drain()
     return Experiment.objects.get(pk=started.pk)
 
 
@@ -81,10 +81,10 @@ def test_an_answer_given_in_an_experiment_does_not_stand_in_for_the_review(live)
     experiment = fork(live, "confirm")
     answers = dict.fromkeys(questions_of(experiment), False)
     continue_experiment(actor=ENGINEER, experiment=experiment, answers=answers)
-    live.desk.drain()
+    live.reviews.drain()
     with pytest.raises(Conflict, match="waits for a review"):
         live.ask("adopt", experiment=Experiment.objects.get())
-    assert len(live.desk.waiting()) == 1
+    assert len(live.reviews.waiting()) == 1
 
 
 def test_the_page_warns_of_an_effect_that_the_experiment_only_pretended(live, configure):
@@ -114,7 +114,7 @@ def test_continuing_warns_of_what_an_experiment_really_ran(live, configure):
     held = fork(live, "two", edits={"note": "right"})
     verdicts = {hold.key: BlockedCallChoice("run") for hold in blocked_calls_of(held)}
     continue_experiment(actor=ENGINEER, experiment=held, verdicts=verdicts)
-    live.desk.drain()
+    live.reviews.drain()
     roll_back(live)
     (warning,) = ActionPreview(live.thread, ActionRequest("continue")).warnings
     assert warning.startswith("two ran for real in an experiment")

@@ -4,7 +4,7 @@ import pytest
 
 import timetravel
 from tests.runs.live_actions.conftest import Live
-from tests.support.desks import Desk
+from tests.support.reviews import Reviews
 from timetravel.runs.process import RunnerProcess
 
 
@@ -13,9 +13,9 @@ def live(archive, app, monkeypatch):
     """A child finds the archive by its environment, so this one cannot be shared."""
     monkeypatch.setenv("TIMETRAVEL_DATABASE_URL", archive)
     host = RunnerProcess()
-    with Desk(app, host) as desk, timetravel.Checkpointer() as saver:
-        desk.callback(host.close)
-        yield Live(desk, saver)
+    with Reviews(app, host) as reviews, timetravel.Checkpointer() as saver:
+        reviews.callback(host.close)
+        yield Live(reviews, saver)
 
 
 def test_a_checkpointers_threads_are_edited_retried_rolled_back_and_continued(live):

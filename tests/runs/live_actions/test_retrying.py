@@ -14,7 +14,7 @@ from tests.runs.live_actions.conftest import OPERATOR
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
 from tests.support.dashboards import wait_for
-from tests.support.desks import REVIEWER
+from tests.support.reviews import REVIEWER
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.models import AuditEntry, Run, Source
 from timetravel.runs import supervisor
@@ -28,7 +28,7 @@ PAID = ["Decimal('250.00')"]
 def hang_inside_the_payment(live, ask):
     (live.app.folder / "hang").touch()
     run, pid = ask(), live.app.folder / "pid"
-    finished = live.desk.drain_in_background()
+    finished = live.reviews.drain_in_background()
     wait_for(lambda: pid.exists() and pid.read_text())
     return run, finished
 
@@ -98,7 +98,7 @@ def test_of_many_operators_at_once_one_retries(live):
         racer.start()
     for racer in racers:
         racer.join()
-    live.desk.drain()
+    live.reviews.drain()
     assert (sorted(outcomes), live.app.payments()) == (["conflict"] * 3 + ["queued"], PAID)
 
 
@@ -131,7 +131,7 @@ def test_continuing_stops_at_the_next_declared_breakpoint(live, configure):
     configure(quiet_period=0)
     live.start("transfer", interrupt_before=["assess"])
     live.do("continue", confirm_stalled=True)
-    assert [review.node for review in live.desk.waiting()] == ["transfer_funds"]
+    assert [review.node for review in live.reviews.waiting()] == ["transfer_funds"]
     assert live.app.payments() == []
 
 
@@ -158,7 +158,7 @@ def test_a_breakpoint_that_is_declared_while_the_run_is_queued_holds(live, confi
 def test_a_step_that_failed_under_a_decision_goes_back_to_its_review(live):
     live.start("transfer")
     (live.app.folder / "fail").touch()
-    assert live.desk.carry_out(live.desk.waiting()[0]).status == "failed"
+    assert live.reviews.carry_out(live.reviews.waiting()[0]).status == "failed"
     with pytest.raises(Conflict, match="A review is waiting"):
         live.ask("retry")
 
@@ -179,8 +179,8 @@ def test_a_run_that_was_stopped_between_steps_is_continued_at_once(
 ):
     live.start("payout", fail=True)
     run, finished = hang_inside_the_payment(live, lambda: live.ask("retry"))
-    sent, send = [], live.desk.host.child.send
-    live.desk.host.child.send = lambda *message: (send(*message), sent.append(message))
+    sent, send = [], live.reviews.host.child.send
+    live.reviews.host.child.send = lambda *message: (send(*message), sent.append(message))
     if ending == "cancelled":
         cancel_run(actor=OPERATOR, run=run)
     else:
@@ -188,7 +188,7 @@ def test_a_run_that_was_stopped_between_steps_is_continued_at_once(
         later = time.monotonic() + 301
         monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: later))
     wait_for(lambda: ("stop",) in sent)
-    del live.desk.host.child.send
+    del live.reviews.host.child.send
     (live.app.folder / "hang").unlink()
     finished()
     run.refresh_from_db()
@@ -218,7 +218,7 @@ def test_a_retry_that_is_cut_off_is_unknown_and_its_effect_is_not_repeated_light
 
 def test_an_approved_step_that_took_effect_is_continued_only_with_a_confirmation(live):
     live.start("transfer")
-    run = cut_off(live, lambda: live.desk.decide(live.desk.waiting()[0]))
+    run = cut_off(live, lambda: live.reviews.decide(live.reviews.waiting()[0]))
     settle_run(actor=REVIEWER, run=run, took_effect=True, reason="it is in the ledger")
     with pytest.raises(Conflict, match="found to have taken effect"):
         live.ask("continue", confirm_stalled=True)

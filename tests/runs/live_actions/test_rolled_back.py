@@ -1,6 +1,6 @@
 import re
 
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 
 
 def test_a_rolled_back_thread_is_paused_at_a_step_called_rollback(live):

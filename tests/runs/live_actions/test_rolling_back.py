@@ -86,7 +86,7 @@ def test_an_answer_that_the_application_may_be_acting_on_holds_an_edit_back(live
     head = live.start("approval").head_id
     place = {"configurable": {"thread_id": "t-1", "checkpoint_ns": "", "checkpoint_id": head}}
     live.saver.put_writes(place, [(RESUME, True)], NULL_TASK)
-    live.desk.sync()
+    live.reviews.sync()
     with pytest.raises(Conflict, match="probably still running"):
         live.ask("edit", edits={"amount": "10"})
 
@@ -101,15 +101,15 @@ def test_the_last_answer_is_redone(live):
 @pytest.mark.parametrize(("graph", "node"), [("transfer", "transfer_funds"), ("checked", "remit")])
 def test_a_breakpoint_is_reviewed_again_with_a_warning_that_its_node_has_run(live, graph, node):
     live.start(graph)
-    live.desk.carry_out(first := live.desk.waiting()[0])
+    live.reviews.carry_out(first := live.reviews.waiting()[0])
     live.do("rollback", live.before(node))
-    (review,) = live.desk.waiting()
+    (review,) = live.reviews.waiting()
     assert review != first
     assert ReviewContext(review).repeats
     with pytest.raises(Conflict, match="A review is waiting"):
         live.ask("continue")
     with pytest.raises(Conflict, match="may repeat its effects"):
-        live.desk.decide(review)
+        live.reviews.decide(review)
     assert len(live.app.payments()) == 1
 
 
@@ -118,17 +118,17 @@ def test_a_question_is_asked_again_and_its_old_answer_is_not_used(live):
     live.invoke(Command(resume=True))
     live.do("rollback", live.before("confirm"))
     live.do("continue")
-    (review,) = live.desk.waiting()
+    (review,) = live.reviews.waiting()
     assert (review.node, ReviewContext(review).repeats) == ("confirm", ["confirm"])
     assert len(live.app.payments()) == 1
 
 
 def test_a_waiting_review_is_closed_by_going_back_but_cannot_be_jumped_over(live):
     live.start("transfer")
-    live.desk.carry_out(live.desk.waiting()[0])
+    live.reviews.carry_out(live.reviews.waiting()[0])
     past = live.before("notify")
     live.do("rollback", live.before("transfer_funds"))
-    (review,) = live.desk.waiting()
+    (review,) = live.reviews.waiting()
     with pytest.raises(Conflict, match="may lie past it"):
         live.ask("rollback", past)
     live.do("rollback", live.before("assess"))
@@ -170,7 +170,7 @@ def test_a_rollback_repairs_a_head_that_its_own_graph_cannot_read(live, configur
     configure(quiet_period=0)
     live.start("typed", {"quantity": 3}, interrupt_before=["pack"])
     live.graph.update_state(live.app.config("t-1"), {"quantity": -1})
-    live.desk.sync()
+    live.reviews.sync()
     live.do("rollback", live.before("pack"), confirm_stalled=True)
     assert live.state.values["quantity"] == 3
 
@@ -210,12 +210,12 @@ PAUSES = pytest.mark.parametrize(
 @PAUSES
 def test_an_edit_moves_the_waiting_review_to_the_new_checkpoint(live, graph, answer):
     live.start(graph)
-    (review,) = live.desk.waiting()
+    (review,) = live.reviews.waiting()
     live.do("edit", edits={"amount": "10"})
-    (moved,) = live.desk.waiting()
+    (moved,) = live.reviews.waiting()
     assert (moved, live.app.payments()) == (review, [])
     assert moved.checkpoint_id > review.checkpoint_id
-    assert live.desk.carry_out(moved, **answer).status == "succeeded"
+    assert live.reviews.carry_out(moved, **answer).status == "succeeded"
     assert live.app.payments() == ["Decimal('10')"]
 
 
@@ -223,7 +223,7 @@ def test_an_edit_moves_the_waiting_review_to_the_new_checkpoint(live, graph, ans
 def test_an_edit_in_the_queue_never_changes_what_a_reviewer_then_approves(live, graph, answer):
     live.start(graph)
     edit = live.ask("edit", edits={"amount": "9000"})
-    decision = live.desk.decide(live.desk.waiting()[0], **answer)
+    decision = live.reviews.decide(live.reviews.waiting()[0], **answer)
     statuses = [live.finish(run).status for run in (edit, decision)]
     assert sorted(statuses) == ["refused", "succeeded"]
     assert "Decimal('9000')" not in live.app.payments()
@@ -232,11 +232,11 @@ def test_an_edit_in_the_queue_never_changes_what_a_reviewer_then_approves(live, 
 def test_an_edit_voids_a_first_approval(live, configure):
     configure(queues={"large": QueueConfig(two_approvals_when="state.amount > 100")})
     live.start("transfer")
-    assert live.desk.decide(live.desk.waiting()[0]) is None
+    assert live.reviews.decide(live.reviews.waiting()[0]) is None
     live.do("edit", edits={"note": "urgent"})
     second = Actor("user:3", "reviewer-2", frozenset({"reviewer"}))
-    assert decide(actor=second, review=live.desk.waiting()[0], proposal=Proposal()) is None
-    live.desk.drain()
+    assert decide(actor=second, review=live.reviews.waiting()[0], proposal=Proposal()) is None
+    live.reviews.drain()
     assert live.app.payments() == []
 
 
@@ -253,5 +253,5 @@ def test_a_lost_rollback_is_known_from_the_store(live):
     done = live.do("rollback", live.before("send"))
     assert jobs.proven(done, ArchivedHistory(live.thread)) == "succeeded"
     live.ask("rollback", live.before("check"))
-    lost = queue.take_next_run(live.desk.specs)
+    lost = queue.take_next_run(live.reviews.specs)
     assert jobs.proven(lost, ArchivedHistory(live.thread)) == Run.Status.FAILED

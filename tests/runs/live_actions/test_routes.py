@@ -10,7 +10,7 @@ from langchain_core.messages import HumanMessage
 
 from tests.runs.live_actions.conftest import TRANSFER
 from tests.support.api import Api
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL
 from timetravel.formats.values import MASK
@@ -35,7 +35,7 @@ def hidden(reply):
 def previewed(live, client, form, **data):
     address = html.unescape(re.search(r'hx-post="([^"]+/preview/[^"]*)"', form.text)[1])
     waiting = client.post(address, hidden(form) | data)
-    live.desk.drain()
+    live.reviews.drain()
     return client.get(re.search(r'hx-get="([^"]+)"', waiting.text)[1]).text
 
 
@@ -49,7 +49,7 @@ def test_a_failed_thread_is_retried_from_its_page_and_a_second_click_runs_nothin
     assert live.app.rows() == rows
     assert "Give a reason" in client.post(address, hidden(form)).text
     first, second = (client.post(address, hidden(form) | {"reason": "back up"}) for _ in "12")
-    live.desk.drain()
+    live.reviews.drain()
     assert (first.url, len(live.app.payments())) == (second.url, 1)
     outcome = client.get(first.url).text
     assert "The run went on and finished" in outcome
@@ -89,10 +89,10 @@ def test_redoing_the_last_answer_leads_to_the_step_before_it_and_then_to_continu
     form = client.get(address)
     assert "answer 1" in previewed(live, client, form)
     outcome = client.post(address, hidden(form) | {"reason": "it was wrong"}).url
-    live.desk.drain()
+    live.reviews.drain()
     address = link(client.get(outcome), "Continue the run")
     client.post(address, hidden(client.get(address)) | {"reason": "redo"})
-    live.desk.drain()
+    live.reviews.drain()
     assert live.state.values["messages"][-1].content == "answer 2"
 
 
@@ -117,7 +117,7 @@ def test_no_page_or_reply_shows_a_secret_that_an_edit_carried_along(live):
     shown = [form.text, previewed(live, client, form, **typed)]
     shown.append(preview := api.post(f"threads/{thread.pk}/operate/preview/", body)[1])
     run = api.post(f"threads/{thread.pk}/operate/", body | {"reason": "renamed"})[1]["run"]["id"]
-    live.desk.drain()
+    live.reviews.drain()
     shown += [api.get(f"runs/{key}/") for key in (run, preview["run"]["id"])]
     shown += [api.get(f"threads/{thread.pk}/operations/"), client.get(f"/operations/{run}/").text]
     assert live.state.values["login"] == {"user": "grace", "password": SECRET}
@@ -135,7 +135,7 @@ def test_the_api_previews_acts_and_lists(live):
     assert api.post(route, body | {"reason": "r", "seen": "0" * 32})[0] == 409
     assert api.post(route, {"action": "retry", "edits": {"a": 1}, "reason": "r"})[0] == 400
     status, reply = api.post(route, body | {"reason": "wrong amount", "seen": preview["seen"]})
-    live.desk.drain()
+    live.reviews.drain()
     assert api.get(f"runs/{preview['run']['id']}/")[1]["status"] == "succeeded"
     (listed,) = api.get(f"threads/{thread.pk}/operations/")[1]["results"]
     assert listed["run"] == reply["run"] | {"status": "succeeded"}
@@ -170,17 +170,17 @@ def test_a_bulk_retry_shows_the_count_and_a_result_for_each_thread(live):
     data = hidden(form) | {"thread": re.findall(r'name="thread" value="([^"]+)"', form.text)}
     assert client.post(address, data).status_code == 400
     results, again = (client.post(address, data | {"reason": "back up"}).url for _ in "12")
-    live.desk.drain()
+    live.reviews.drain()
     page = client.get(results).text
     assert (results, "2 succeeded" in page, "1 skipped" in page) == (again, True, True)
-    assert (len(live.app.payments()), live.desk.thread("t-4").status) == (3, "failed")
+    assert (len(live.app.payments()), live.reviews.thread("t-4").status) == (3, "failed")
 
 
 def test_a_bulk_retry_by_api_passes_no_review_and_keeps_to_the_tokens_sources(live):
     _, error = three_failures(live)
     live.start("transfer", thread_id="gated")
     (live.app.folder / "fail").touch()
-    live.desk.carry_out(live.desk.waiting("gated")[0])
+    live.reviews.carry_out(live.reviews.waiting("gated")[0])
     (live.app.folder / "fail").unlink()
     live.use("payout")
     api = Api("operator")
@@ -189,7 +189,7 @@ def test_a_bulk_retry_by_api_passes_no_review_and_keeps_to_the_tokens_sources(li
     threads = [{"id": thread["id"], "seen": thread["seen"]} for thread in found["threads"]]
     body = {"error": error, "threads": threads, "reason": "back up"}
     retry = api.post("retries/", body)[1]
-    live.desk.drain()
+    live.reviews.drain()
     results = api.get(f"retries/{retry['id']}/")[1]["results"]
     assert [result["status"] for result in results] == ["succeeded"] * 3 + ["skipped"]
     assert len(live.app.payments()) == 3

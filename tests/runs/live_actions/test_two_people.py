@@ -51,13 +51,15 @@ class Office:
         self.configure(queues={"big": QueueConfig(**policy)})
         live.graph = copy.copy(payments.graph)
         live.graph.checkpointer = live.saver
-        live.desk.load(SPEC)
+        live.reviews.load(SPEC)
         live.invoke({"amount": Decimal(amount), "risk_score": 0.1}, **options)
 
     def decide(self, actor, **proposal):
         """Whether the decision was carried out. It answers yes unless it only saves."""
         proposal = ({} if "action" in proposal else {"answer": True}) | proposal
-        run = decide(actor=actor, review=self.live.desk.waiting()[0], proposal=Proposal(**proposal))
+        run = decide(
+            actor=actor, review=self.live.reviews.waiting()[0], proposal=Proposal(**proposal)
+        )
         return self._done(run)
 
     def act(self, actor, *arguments, **options):
@@ -87,7 +89,7 @@ def office(live, configure):
 def test_a_review_that_needed_two_still_does_after_a_saved_edit(office, policy):
     office.start(9000, policy)
     assert office.decide(office.ann, action="save", edits={"amount": "10"})
-    assert takes_two_as_asked(ReviewContext(office.live.desk.waiting()[0]))
+    assert takes_two_as_asked(ReviewContext(office.live.reviews.waiting()[0]))
     assert [office.decide(by) for by in (office.ann, office.bo)] == [False, True]
 
 
@@ -115,12 +117,12 @@ def test_so_does_only_saving_it_there_since_the_application_may_answer(office):
     office.decide(office.ann)
     assert not office.decide(office.ann, action="save", edits=LARGE)
     assert office.amount == 10
-    review, bo = office.live.desk.waiting()[0], client_of(find_user("bo"))
+    review, bo = office.live.reviews.waiting()[0], client_of(find_user("bo"))
     page = bo.get(review.get_absolute_url()).text
     assert "to save these edits" in page
     form = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', page))
     assert bo.post(review.get_absolute_url(), form | {"action": "second"}).status_code == 302
-    office.live.desk.drain()
+    office.live.reviews.drain()
     assert (office.amount, office.live.state.next) == (9000, ("address",))
 
 
@@ -144,12 +146,12 @@ def test_edits_that_stay_under_the_threshold_take_one(office):
 def test_an_amount_that_cannot_be_compared_does_not_slip_past_the_queue(office, live):
     office.start(10, BY_QUEUE)
     live.invoke({"amount": "9,000"})
-    assert (live.desk.waiting()[0].queue, office.decide(office.ann)) == ("", False)
+    assert (live.reviews.waiting()[0].queue, office.decide(office.ann)) == ("", False)
 
 
 def test_choosing_another_graph_does_not_lift_the_threshold(office, live):
     office.start(9000, BY_STATE | {"graphs": [SPEC.name]})
-    live.desk.load(
+    live.reviews.load(
         SPEC, spec_from_target("twin=tests.runs.live_actions.payments:graph", REPOSITORY)
     )
     choose_graph(actor=office.ann, thread=live.thread, name="twin")
@@ -276,7 +278,7 @@ def approve_on_the_page(live, name):
     client = client_of(find_user(name))
     url, form = approval_form(client, live.thread)
     reply = client.post(url, form | {"verdict": "approve", "reason": "agreed"})
-    live.desk.drain()
+    live.reviews.drain()
     return reply
 
 

@@ -13,7 +13,7 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from tests.runs.recovery import agents
 from tests.support.apps import REPOSITORY
 from tests.support.dashboards import wait_for
-from tests.support.desks import REVIEWER
+from tests.support.reviews import REVIEWER
 from timetravel.models import Review, Run
 from timetravel.reviews.context import ReviewContext
 from timetravel.reviews.policies import proposal_for
@@ -73,15 +73,15 @@ class Owner:
 
 
 class Mishap:
-    def __init__(self, desk):
-        self.desk, self.folder = desk, desk.app.folder
+    def __init__(self, reviews):
+        self.reviews, self.folder = reviews, reviews.app.folder
 
     def start(self, name, value=None):
-        self.owner = Owner(self.desk.app, name)
-        self.desk.load(spec_from_target(f"tests.runs.recovery.agents:{name}", REPOSITORY))
+        self.owner = Owner(self.reviews.app, name)
+        self.reviews.load(spec_from_target(f"tests.runs.recovery.agents:{name}", REPOSITORY))
         self.owner.invoke(value or opening(name))
-        self.desk.sync()
-        self.key = self.desk.waiting()[0].pk
+        self.reviews.sync()
+        self.key = self.reviews.waiting()[0].pk
         return self
 
     @property
@@ -90,23 +90,23 @@ class Mishap:
 
     @property
     def ledger(self):
-        return sorted(self.desk.app.payments())
+        return sorted(self.reviews.app.payments())
 
     def approve(self, **options):
         proposal = proposal_for(ReviewContext(self.review), "approve")
-        return self.desk.decide(self.review, **{"answer": proposal.answer} | options)
+        return self.reviews.decide(self.review, **{"answer": proposal.answer} | options)
 
     def finish(self, run):
-        self.desk.drain()
+        self.reviews.drain()
         return Run.objects.get(pk=run.pk)
 
     @property
     def work(self):
-        return Recovery(self.desk.thread()).position.work
+        return Recovery(self.reviews.thread()).position.work
 
     def ask(self, action, results=None, **options):
         options = {"actor": REVIEWER, "reason": "the bank says so"} | options
-        return recover(thread=self.desk.thread(), action=action, results=results, **options)
+        return recover(thread=self.reviews.thread(), action=action, results=results, **options)
 
     def recover(self, *arguments, expect="succeeded", **options):
         run = self.finish(self.ask(*arguments, **options))
@@ -130,7 +130,7 @@ class Mishap:
         pid.unlink(missing_ok=True)
         (self.folder / "hang").touch()
         run = (begin or self.approve)()
-        finished = self.desk.drain_in_background()
+        finished = self.reviews.drain_in_background()
         return run, finished, int(wait_for(lambda: pid.exists() and pid.read_text()))
 
     def is_killed(self, begin=None, *, took_effect=None):
@@ -152,7 +152,7 @@ class Mishap:
 
     def is_cancelled(self, begin=None):
         """The payment finishes, and the run stops before its next step."""
-        sent, child = [], self.desk.host.child
+        sent, child = [], self.reviews.host.child
         send = child.send
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(child, "send", lambda *message: (send(*message), sent.append(message)))
@@ -167,5 +167,5 @@ class Mishap:
 
 
 @pytest.fixture
-def mishap(desk):
-    return Mishap(desk)
+def mishap(reviews):
+    return Mishap(reviews)

@@ -3,7 +3,7 @@
 import re
 
 from tests.runs.recovery import test_shared_task as trips
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.conf import QueueConfig
 from timetravel.models import Run, Source
 
@@ -44,11 +44,11 @@ def test_a_refused_result_is_offered_again_and_nothing_repeats_unconfirmed(misha
     assert "must be JSON" in send(reviewer, "go", work0="result", work0_text="Ref 77").text
     given = {"work0": "result", "work0_text": '{"reference": "Ref 77"}'}
     send(reviewer, "go", **given)
-    mishap.desk.drain()
+    mishap.reviews.drain()
     page = text_of(reviewer.get(PAGE))
     assert "choose one of tell" in page and "Ref 77&quot;}</textarea>" in page
     send(reviewer, "go", **given, work0_goto="tell")
-    mishap.desk.drain()
+    mishap.reviews.drain()
     assert mishap.ledger == ["told Ref 77", "wired 150"]
 
 
@@ -62,7 +62,7 @@ def test_a_second_person_approves_exactly_what_the_first_gave(mishap, configure)
     assert send(second, "second", work0="result", work0_text="Ref 78").status_code == 400
     assert "Ref 77" in second.get(PAGE).text
     send(second, "second", work0="run")
-    mishap.desk.drain()
+    mishap.reviews.drain()
     assert mishap.owner.state.values["messages"][-1].text == "Heard: Ref 77 / Mailed"
     assert mishap.owner.wired == []
 
@@ -89,12 +89,12 @@ def test_a_call_that_may_have_paid_is_tried_again_only_when_that_is_chosen(misha
     assert "Choose what to do about wire." in send(reviewer, "go").text
     assert Run.objects.count() == 1
     send(reviewer, "go", work0="run")
-    mishap.desk.drain()
+    mishap.reviews.drain()
     assert mishap.owner.wired == ["wired 150"]
 
 
-def test_settling_asks_only_about_calls_that_may_have_been_running(desk):
-    trips.start(desk, "Lima", "Bern")
-    assert trips.approve(desk) == "unknown"
+def test_settling_asks_only_about_calls_that_may_have_been_running(reviews):
+    trips.start(reviews, "Lima", "Bern")
+    assert trips.approve(reviews) == "unknown"
     page = signed_in("reviewer").get(Run.objects.get().get_absolute_url()).text
     assert "Lima" in page and "Bern" not in page

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.desks import REVIEWER
+from tests.support.reviews import REVIEWER
 from timetravel.accounts.permissions import actor_for
 from timetravel.accounts.users import set_roles
 from timetravel.audit.events import SHELL
@@ -64,7 +64,7 @@ def test_what_took_two_people_takes_two_to_go_on_each_time(mishap, configure, pe
     assert mishap.ask("result", mishap.receipt(), actor=first) is None
     mishap.recover("result", mishap.receipt(), actor=third)
     assert mishap.owner.wired == ["wired 150"]
-    history = receipts_of(mishap.desk.thread())[0].history
+    history = receipts_of(mishap.reviews.thread())[0].history
     assert [(entry.by.name[-1], entry.did, entry.voided) for entry in history] == [
         ("1", "gave a first approval", False),
         ("2", "answered", False),

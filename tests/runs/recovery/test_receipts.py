@@ -4,14 +4,14 @@ import pytest
 from django.test import Client
 from django.utils.html import strip_tags
 
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL
 from timetravel.reviews.receipts import receipts_of
 
 
 def fate(mishap, number=-1):
-    (call,) = receipts_of(mishap.desk.thread())[number].calls
+    (call,) = receipts_of(mishap.reviews.thread())[number].calls
     return [*call.earlier, call.outcome], call.executed and call.executed["amount"]
 
 
@@ -39,7 +39,7 @@ def test_a_result_given_by_hand_is_shown_as_such(mishap, name):
     mishap.settle(took_effect=True)
     mishap.recover("result", mishap.receipt())
     assert fate(mishap) == (["took_effect", "by_hand"], None)
-    (call,) = receipts_of(mishap.desk.thread())[0].calls
+    (call,) = receipts_of(mishap.reviews.thread())[0].calls
     assert (call.result, call.result_by_hand) == ("Ref 77", True)
     assert "Executed" not in page_of(run) and "result given by hand" in page_of(run)
 
@@ -50,7 +50,7 @@ def test_a_later_turn_does_not_make_a_call_that_raised_look_executed(mishap, nam
     if name == "batched":  # deepagents answers open calls by itself
         mishap.recover("end")
     mishap.owner.invoke({"messages": [("user", "And now?")]})
-    mishap.desk.sync()
+    mishap.reviews.sync()
     assert (fate(mishap), mishap.review.status) == ((["raised"], None), "decided")
 
 
@@ -61,7 +61,7 @@ def test_a_call_that_returned_before_the_cancel_is_executed(mishap):
 
 def test_rejecting_does_not_hide_an_earlier_attempt(mishap):
     mishap.start("per_call").is_killed(took_effect=False)
-    mishap.desk.carry_out(mishap.review, answer={"type": "reject"}, confirm_repeat=True)
+    mishap.reviews.carry_out(mishap.review, answer={"type": "reject"}, confirm_repeat=True)
     assert [fate(mishap, 0), fate(mishap, 1)] == [
         (["no_effect"], None),
         (["no_effect", "not_run"], None),
@@ -70,11 +70,11 @@ def test_rejecting_does_not_hide_an_earlier_attempt(mishap):
 
 def test_ending_at_a_breakpoint_shows_the_attempt_and_the_edit_before_it(mishap):
     mishap.start("gated")
-    mishap.desk.carry_out(mishap.review, action="save", edits={"amount": 15})
+    mishap.reviews.carry_out(mishap.review, action="save", edits={"amount": 15})
     mishap.raises()
-    page = page_of(mishap.desk.carry_out(mishap.review, action="reject"))
+    page = page_of(mishap.reviews.carry_out(mishap.review, action="reject"))
     assert "without running" not in page and "an earlier attempt had started pay" in page
-    history = receipts_of(mishap.desk.thread())[-1].history
+    history = receipts_of(mishap.reviews.thread())[-1].history
     assert [(entry.did, entry.status, entry.edits) for entry in history] == [
         ("saved edits", "succeeded", {"amount": 15}),
         ("approved it", "failed", {}),
@@ -102,7 +102,7 @@ def test_the_api_lists_it_recovers_it_and_masks_what_was_given(mishap):
     given = {work["id"]: {"result": "Paid with postgresql://bank:planted-secret@db/x"}}
     assert post(results=given, seen="stale").status_code == 409
     assert post(results=given).status_code == 202
-    mishap.desk.drain()
+    mishap.reviews.drain()
     assert api.get("/api/v1/reviews/?status=needs_attention").json()["results"] == []
     admin = signed_in("admin")
     urls = ["reviews/1/receipts/", "threads/1/operations/", "audit/"]

@@ -11,7 +11,7 @@ from tests.runs.live_actions.conftest import OPERATOR
 from tests.runs.recovery.conftest import AGENTS, DELEGATE, GRAPHS, MAIL, WIRE
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
-from tests.support.desks import REVIEWER
+from tests.support.reviews import REVIEWER
 from timetravel.archive.history import ArchivedHistory
 from timetravel.audit.events import Actor
 from timetravel.errors import Conflict, Forbidden, Invalid
@@ -28,14 +28,14 @@ from timetravel.runs.live_actions.preview import ActionRequest
 EVERY = (*AGENTS, *GRAPHS, "deep", "subgraph", "beside")
 
 
-def outcomes(desk):
-    entries = feed.read([desk.source], after=0, limit=100).entries
+def outcomes(reviews):
+    entries = feed.read([reviews.source], after=0, limit=100).entries
     return [feed.event_of(entry)["data"] for entry in entries]
 
 
 def assert_finished(mishap):
     """Nothing is left, and no step, not even a finished sibling, had its effect twice."""
-    assert (mishap.owner.state.next, mishap.desk.thread().status) == ((), "done")
+    assert (mishap.owner.state.next, mishap.reviews.thread().status) == ((), "done")
     assert (waiting_count(REVIEWER), mishap.review.status) == (0, "decided")
     assert len(set(mishap.ledger)) == len(mishap.ledger)
 
@@ -66,8 +66,8 @@ def test_a_step_that_took_effect_is_given_its_result_and_not_repeated(mishap, na
     with pytest.raises(Conflict, match="until a person settles it"):
         mishap.ask("end")
     settle_run(actor=REVIEWER, run=run, took_effect=True, reason="it is on the statement")
-    mishap.desk.sync()
-    told = [(o["status"], o["took_effect"], o["needs_attention"]) for o in outcomes(mishap.desk)]
+    mishap.reviews.sync()
+    told = [(o["status"], o["took_effect"], o["needs_attention"]) for o in outcomes(mishap.reviews)]
     assert told == [("unknown", None, True), ("failed", True, True)]
     with pytest.raises(Conflict, match="already been decided"):
         mishap.approve(confirm_repeat=True)
@@ -75,7 +75,7 @@ def test_a_step_that_took_effect_is_given_its_result_and_not_repeated(mishap, na
         mishap.ask("retry")
     mishap.recover("result", mishap.receipt())
     assert mishap.owner.wired == ["wired 150"] and "Ref 77" in last_word(mishap)
-    last = outcomes(mishap.desk)[-1]
+    last = outcomes(mishap.reviews)[-1]
     assert (last["status"], last["needs_attention"], last["review"]) == ("succeeded", False, 1)
     assert_finished(mishap)
 
@@ -94,7 +94,7 @@ def test_a_step_that_had_no_effect_can_be_tried_again_with_the_same_answer(misha
 @pytest.mark.parametrize("name", EVERY)
 def test_a_run_cancelled_between_steps_goes_on_from_there_however_much_later(mishap, name):
     mishap.start(name).is_cancelled()
-    assert (mishap.review.status, mishap.desk.thread().status) == ("stuck", "paused")
+    assert (mishap.review.status, mishap.reviews.thread().status) == ("stuck", "paused")
     (work,) = mishap.work
     with pytest.raises(Invalid, match="has not started"):
         mishap.ask("result", {work.id: {"result": {}}})
@@ -120,7 +120,7 @@ def test_ending_leaves_a_conversation_that_the_application_continues(mishap, nam
     assert_finished(mishap)
     replies = [said.text for said in mishap.owner.state.values["messages"] if said.type == "tool"]
     assert len(replies) == 2 and replies[0] == "Mailed" and told in replies[1]
-    assert [said["content"] for said in outcomes(mishap.desk)[-1]["messages"]][-1] == replies[1]
+    assert [said["content"] for said in outcomes(mishap.reviews)[-1]["messages"]][-1] == replies[1]
     answer = mishap.owner.invoke({"messages": [("user", "And now?")]})["messages"][-1].text
     assert (answer, mishap.ledger) == ("Heard: " + " / ".join(replies), before)
 
@@ -177,12 +177,12 @@ def test_a_call_is_dealt_with_while_its_sibling_still_waits_for_its_own_review(m
     other = ("wire", {"to": "ACME", "amount": 20})
     mishap.start("per_call", {"messages": [("user", json.dumps([WIRE, other]))]})
     mishap.is_killed(took_effect=True)
-    (sibling,) = mishap.desk.waiting()
+    (sibling,) = mishap.reviews.waiting()
     with pytest.raises(Invalid, match="Deal with that first"):
-        mishap.desk.decide(sibling, answer={"type": "approve"})
+        mishap.reviews.decide(sibling, answer={"type": "approve"})
     mishap.recover("result", mishap.receipt())
-    assert (len(mishap.owner.wired), mishap.desk.waiting()) == (1, [sibling])
-    assert mishap.desk.carry_out(sibling, answer={"type": "approve"}).status == "succeeded"
+    assert (len(mishap.owner.wired), mishap.reviews.waiting()) == (1, [sibling])
+    assert mishap.reviews.carry_out(sibling, answer={"type": "approve"}).status == "succeeded"
     assert mishap.ledger == ["wired 150", "wired 20"]
     assert_finished(mishap)
 
@@ -215,9 +215,9 @@ def test_a_result_that_the_graph_cannot_take_is_refused_and_uses_nothing_up(
     mishap, name, given, cause
 ):
     mishap.start(name).raises()
-    rows = mishap.desk.app.rows()
+    rows = mishap.reviews.app.rows()
     assert cause in mishap.recover("result", {"pay": given}, expect="refused").error
-    assert (mishap.review.needs_attention, mishap.desk.app.rows()) == (True, rows)
+    assert (mishap.review.needs_attention, mishap.reviews.app.rows()) == (True, rows)
 
 
 @pytest.mark.parametrize(
@@ -240,11 +240,11 @@ def test_it_leaves_the_queue_once_the_application_moves_on(mishap, name):
     (mishap.folder / "fail").touch()
     with pytest.raises(ConnectionError):
         mishap.owner.invoke(None)
-    mishap.desk.sync()
+    mishap.reviews.sync()
     assert mishap.review.status == "stuck"
     (mishap.folder / "fail").unlink()
     mishap.owner.invoke(None)
-    mishap.desk.sync()
+    mishap.reviews.sync()
     assert_finished(mishap)
     with pytest.raises(Conflict, match="No review needs attention"):
         mishap.ask("retry")
@@ -256,8 +256,8 @@ def test_a_later_failure_of_the_application_is_not_the_reviewers_to_deal_with(mi
     mishap.owner.invoke({"amount": 9000})
     with pytest.raises(ConnectionError):
         mishap.owner.invoke(Command(resume=True))
-    mishap.desk.sync()
-    assert (mishap.desk.thread().status, waiting_count(REVIEWER)) == ("failed", 0)
+    mishap.reviews.sync()
+    assert (mishap.reviews.thread().status, waiting_count(REVIEWER)) == ("failed", 0)
     mishap.recover("end", actor=OPERATOR)
     assert mishap.owner.state.next == ()
 
@@ -268,7 +268,7 @@ def test_an_operator_retries_as_before_but_gives_no_result_for_a_review(mishap):
         mishap.ask("end", actor=OPERATOR)
 
     def retry():
-        thread = mishap.desk.thread()
+        thread = mishap.reviews.thread()
         return operate(
             actor=OPERATOR, thread=thread, intent=ActionRequest("retry"), reason="it is up"
         )
@@ -293,7 +293,7 @@ def test_a_run_that_lost_its_store_is_found_stuck_once_the_archive_catches_up(mi
     mishap.start("batched")
     monkeypatch.setattr("timetravel.runs.supervisor.catch_up", lambda run, full: None)
     mishap.raises()
-    mishap.desk.sync()
+    mishap.reviews.sync()
     assert (mishap.review.status, [work.name for work in mishap.work]) == ("stuck", ["wire"])
 
 
@@ -309,7 +309,7 @@ def test_where_nothing_may_be_written_it_says_who_can_act(mishap, change):
     assert (waiting_count(REVIEWER), mishap.review.status) == (0, Review.Status.STUCK)
 
 
-def test_new_input_waits_while_reviewers_can_still_deal_with_a_stuck_thread(mishap, desk):
+def test_new_input_waits_while_reviewers_can_still_deal_with_a_stuck_thread(mishap, reviews):
     application = Actor("token:1", "chat", frozenset({"application"}))
 
     def waiting():
@@ -339,7 +339,7 @@ def test_ending_tells_each_of_two_callers_of_its_own_subagent_alone(mishap, appr
     wires = [("wire", {"to": name, "amount": 5}) for name in ("ACME", "Globex")]
     tasks = [("task", {"subagent_type": "payer", "description": json.dumps([w])}) for w in wires]
     mishap.start("deep", {"messages": [("user", json.dumps(tasks))]})
-    (mishap.key,) = [r.pk for r in mishap.desk.waiting() if approved in str(r.interrupt.value)]
+    (mishap.key,) = [r.pk for r in mishap.reviews.waiting() if approved in str(r.interrupt.value)]
     mishap.raises()
     mishap.recover("end")
     replies = [said.text for said in mishap.owner.state.values["messages"] if said.type == "tool"]
@@ -354,9 +354,9 @@ def test_ending_tells_each_of_two_callers_of_its_own_subagent_alone(mishap, appr
 )
 def test_ending_a_deep_agent_changes_only_the_replies_however_its_input_was_given(mishap, given):
     mishap.start("deep", {"messages": [given(json.dumps([DELEGATE]))]}).raises()
-    before = mishap.desk.thread().head
+    before = mishap.reviews.thread().head
     mishap.recover("end")
-    history = ArchivedHistory(mishap.desk.thread())
+    history = ArchivedHistory(mishap.reviews.thread())
     states = [history.state(key).values for key in (before, history.thread.head)]
     (talk,) = [change for change in diff_fields(*states) if change.name == "messages"]
     assert [(part.name, part.kind) for part in talk.parts] == [("2", "added")]

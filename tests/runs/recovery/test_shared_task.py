@@ -32,57 +32,57 @@ def book(city: str, config: RunnableConfig) -> str:
 two_trips = StateGraph(MessagesState).add_node(ToolNode([book])).add_edge(START, "tools").compile()
 
 
-def start(desk, *cities):
-    desk.load(spec_from_target(f"{__name__}:two_trips", REPOSITORY))
+def start(reviews, *cities):
+    reviews.load(spec_from_target(f"{__name__}:two_trips", REPOSITORY))
     calls = [{"name": "book", "args": {"city": city}, "id": city} for city in cities]
-    desk.app.invoke(two_trips, "t-1", {"messages": [AIMessage("", tool_calls=calls)]})
-    desk.sync()
+    reviews.app.invoke(two_trips, "t-1", {"messages": [AIMessage("", tool_calls=calls)]})
+    reviews.sync()
 
 
-def approve(desk):
-    return desk.carry_out(desk.waiting()[-1], answer=True).status
+def approve(reviews):
+    return reviews.carry_out(reviews.waiting()[-1], answer=True).status
 
 
-def replies(desk):
-    return [message.text for message in desk.app.state(two_trips).values["messages"][1:]]
+def replies(reviews):
+    return [message.text for message in reviews.app.state(two_trips).values["messages"][1:]]
 
 
 @pytest.mark.parametrize("action", ["result", "end"])
-def test_the_finished_call_keeps_its_own_reply(mishap, desk, action):
-    start(desk, "Oslo", "Rome")
-    assert [approve(desk), approve(desk)] == ["succeeded", "failed"]
+def test_the_finished_call_keeps_its_own_reply(mishap, reviews, action):
+    start(reviews, "Oslo", "Rome")
+    assert [approve(reviews), approve(reviews)] == ["succeeded", "failed"]
     assert [work.id for work in mishap.work] == ["Rome"]
     mishap.recover(action, {"Rome": {"result": "Booked by phone"}})
-    assert replies(desk) == ["Booked Oslo", "Booked by phone"]
-    assert desk.app.payments() == ["t-1 'Oslo'"]
+    assert replies(reviews) == ["Booked Oslo", "Booked by phone"]
+    assert reviews.app.payments() == ["t-1 'Oslo'"]
 
 
 @pytest.mark.parametrize(("city", "progress"), [("Rome", "raised"), ("Lima", "cut_off")])
 def test_a_call_that_waited_its_turn_is_reviewed_after_a_result_by_hand(
-    mishap, desk, city, progress
+    mishap, reviews, city, progress
 ):
-    start(desk, "Oslo", city, "Bern")
-    assert approve(desk) == "succeeded"
-    if approve(desk) == "unknown":
+    start(reviews, "Oslo", city, "Bern")
+    assert approve(reviews) == "succeeded"
+    if approve(reviews) == "unknown":
         mishap.settle(took_effect=True)
-    booked = desk.app.payments()
+    booked = reviews.app.payments()
     left = [(work.id, work.progress) for work in mishap.work]
     assert left == [(city, progress), ("Bern", "not_started")] and mishap.work[1].error is None
     given = {city: {"result": "Booked by phone"}}
     with pytest.raises(Invalid, match="still waits for its own review"):
         mishap.ask("result", given | {"Bern": {"result": "Booked"}})
     mishap.recover("result", given)
-    assert [review.title for review in desk.waiting()] == ["Book Bern?"]
-    assert desk.app.payments() == booked
-    assert approve(desk) == "succeeded"
-    assert replies(desk) == ["Booked Oslo", "Booked by phone", "Booked Bern"]
-    assert desk.app.payments() == [*booked, "t-1 'Bern'"]
+    assert [review.title for review in reviews.waiting()] == ["Book Bern?"]
+    assert reviews.app.payments() == booked
+    assert approve(reviews) == "succeeded"
+    assert replies(reviews) == ["Booked Oslo", "Booked by phone", "Booked Bern"]
+    assert reviews.app.payments() == [*booked, "t-1 'Bern'"]
 
 
-def test_ending_tells_the_agent_that_a_call_which_waited_was_not_made(mishap, desk):
-    start(desk, "Oslo", "Lima", "Bern")
-    assert [approve(desk), approve(desk)] == ["succeeded", "unknown"]
+def test_ending_tells_the_agent_that_a_call_which_waited_was_not_made(mishap, reviews):
+    start(reviews, "Oslo", "Lima", "Bern")
+    assert [approve(reviews), approve(reviews)] == ["succeeded", "unknown"]
     mishap.settle(took_effect=True)
     mishap.recover("end")
-    _, lima, bern = replies(desk)
+    _, lima, bern = replies(reviews)
     assert "This call took effect" in lima and "This call was not made" in bern

@@ -9,7 +9,7 @@ import pytest
 from tests.support.api import Api
 from tests.support.apps import Application
 from tests.support.archives import on_both_archives
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from tests.threads.logs.lines import AT, jsonl, load
 from timetravel.archive import fulltext
 from timetravel.audit.events import SHELL, Actor

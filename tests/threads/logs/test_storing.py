@@ -6,7 +6,7 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection
 
 from tests.support.archives import on_both_archives
-from tests.support.desks import REVIEWER, signed_in
+from tests.support.reviews import REVIEWER, signed_in
 from tests.threads.logs.lines import AT, jsonl, load
 from timetravel.archive import fulltext
 from timetravel.audit.log import details_of, find_entries

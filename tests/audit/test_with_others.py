@@ -3,9 +3,9 @@
 import pytest
 from langgraph.types import Command
 
-from tests.audit.evidence.helping import attached, findings
-from tests.audit.evidence.test_bundles import imported, made, verified
-from tests.audit.retention.helping import FINAL_STAGE, KEY_STAGE, apply, erase_thread, in_store
+from tests.audit.retention.support import FINAL_STAGE, KEY_STAGE, apply, erase_thread, in_store
+from tests.audit.support import attached, findings
+from tests.audit.test_bundles import imported, made, verified
 from tests.runs.handover.conftest import (
     site,  # noqa: F401
 )

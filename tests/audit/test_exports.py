@@ -11,11 +11,11 @@ from django.test import Client
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from tests.audit.evidence.helping import AUDITOR, SECRET, body, recorded
-from tests.audit.evidence.test_seals import pushed, row
+from tests.audit.support import AUDITOR, SECRET, body, recorded
 from tests.audit.tampering import drop_guards
+from tests.audit.test_seals import pushed, row
 from tests.support.archives import on_both_archives
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.accounts.tokens import create_token
 from timetravel.archive.erasure import erase_thread
 from timetravel.archive.writer import write_rows

@@ -44,8 +44,8 @@ def host():
 
 
 @pytest.fixture
-def desk(archive, app, host):
-    with Desk(app, host) as found:
+def reviews(archive, app, host):
+    with Reviews(app, host) as found:
         yield found
 
 
@@ -68,7 +68,7 @@ def classify_as_safe(*names):
     SetupAnswer.objects.bulk_create(answers, ignore_conflicts=True)
 
 
-class Desk(ExitStack):
+class Reviews(ExitStack):
     classifies = True  # whether the graphs that it loads come with their nodes classified
 
     def __init__(self, app, host):

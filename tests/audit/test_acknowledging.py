@@ -6,11 +6,11 @@ import pytest
 from django.core.management import CommandError
 from django.test import Client
 
-from tests.audit.evidence.helping import attached, findings, recorded
-from tests.audit.evidence.test_bundles import made, verified
-from tests.audit.retention.helping import FINAL_STAGE, apply, command, erase_thread, tables_with
+from tests.audit.retention.support import FINAL_STAGE, apply, command, erase_thread, tables_with
+from tests.audit.support import attached, findings, recorded
 from tests.audit.tampering import drop_guards
-from tests.support.desks import signed_in
+from tests.audit.test_bundles import made, verified
+from tests.support.reviews import signed_in
 from timetravel.accounts.tokens import create_token
 from timetravel.archive.erasure import delete_rows
 from timetravel.audit.events import SHELL, Event

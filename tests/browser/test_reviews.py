@@ -1,4 +1,4 @@
-"""Reviewers work the desk in Chromium, against real graphs and one real server."""
+"""Reviewers decide reviews in Chromium, against real graphs and one real server."""
 
 import re
 from decimal import Decimal

@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.test_lab import require_usable
+from tests.browser.test_experiments import require_usable
 from tests.runs.graphs import graphs
 from tests.support.apps import REPOSITORY
 from tests.support.browsers import sign_in

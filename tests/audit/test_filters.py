@@ -6,9 +6,9 @@ import zipfile
 
 import pytest
 
-from tests.audit.evidence.helping import body
-from tests.audit.retention.helping import assert_trail_verifies, command, erase_thread, tables_with
-from tests.support.desks import signed_in
+from tests.audit.retention.support import assert_trail_verifies, command, erase_thread, tables_with
+from tests.audit.support import body
+from tests.support.reviews import signed_in
 from timetravel.audit.bundles.export import make_bundle
 from timetravel.audit.events import SHELL
 from timetravel.audit.trail import Filters, entries_for
@@ -24,13 +24,13 @@ def looks(**filters):
 
 
 @pytest.mark.parametrize("deleted", [False, True])
-def test_a_look_through_an_experiment_counts_for_the_real_thread(desk, tmp_path, deleted):
-    desk.pause("approval", "bystander")
-    real = desk.pause("approval").thread
+def test_a_look_through_an_experiment_counts_for_the_real_thread(reviews, tmp_path, deleted):
+    reviews.pause("approval", "bystander")
+    real = reviews.pause("approval").thread
     step, origin, tried = real.checkpoint_set.get(step=0).checkpoint_id, real, []
     for _ in range(2):
         tried.append(start_experiment(actor=SHELL, thread=origin, checkpoint_id=step, name="try"))
-        desk.drain()
+        reviews.drain()
         origin = Thread.objects.get(pk=tried[-1].thread_id)
     reveal = f"{origin.get_absolute_url()}reveal/"
     signed_in("admin").post(reveal, {"reason": "zqcuriosity"}, follow=True)
@@ -50,9 +50,9 @@ def test_a_look_through_an_experiment_counts_for_the_real_thread(desk, tmp_path,
     assert_trail_verifies()
 
 
-def test_an_export_is_of_the_fields_that_were_sent_with_it(desk):
+def test_an_export_is_of_the_fields_that_were_sent_with_it(reviews):
     for name in ("t-1", "t-2"):
-        signed_in("viewer").get(desk.pause("approval", name).thread.get_absolute_url())
+        signed_in("viewer").get(reviews.pause("approval", name).thread.get_absolute_url())
     command("audit", "seal")
     client = signed_in("auditor")
 
@@ -61,7 +61,7 @@ def test_an_export_is_of_the_fields_that_were_sent_with_it(desk):
         return [line for line in lines if "seq" in line]
 
     entries = exported("?thread_id=t-2", thread_id="t-1")
-    assert {line["thread_key"] for line in entries} == {desk.thread().pk}
+    assert {line["thread_key"] for line in entries} == {reviews.thread().pk}
     assert "archive.sealed" in {line["event"] for line in exported("?thread_id=t-2", thread_id="")}
     entries = exported("", since="2020-01-01")
     assert f"{len(entries)} entries" in client.get("/audit/?since=2020-01-01").text

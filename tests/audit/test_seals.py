@@ -10,7 +10,7 @@ from django.test.utils import CaptureQueriesContext
 from langgraph.types import Command
 
 import timetravel
-from tests.audit.evidence.helping import attached, findings, recorded
+from tests.audit.support import attached, findings, recorded
 from tests.audit.tampering import drop_guards, undone
 from tests.support import bank
 from tests.support.apps import on_both_stores
@@ -231,8 +231,10 @@ def test_recorded_deletions_are_accepted_and_leave_nothing_in_a_seal(archive, ap
 def test_batches_are_bounded_hold_one_source_and_skip_experiments(archive, monkeypatch):
     monkeypatch.setattr(actions, "BATCH_THREADS", 2)
     one, two = pushed("one"), pushed("two")
-    lab = Source.objects.create(name="lab", kind=Source.Kind.EXPERIMENTS, origin=one)
-    for source, names in ((one, "abc"), (two, "a"), (lab, "a")):
+    experiments = Source.objects.create(
+        name="experiments", kind=Source.Kind.EXPERIMENTS, origin=one
+    )
+    for source, names in ((one, "abc"), (two, "a"), (experiments, "a")):
         write_rows(source, [row(name, 1) for name in names])
     seal()
     batches = [(details["source"], details["checkpoints"]) for details in recorded(Event.SEALED)]

@@ -4,9 +4,9 @@ import pytest
 from django.db import connection
 from langgraph.types import Command
 
-from tests.audit.evidence.helping import attached, recorded
+from tests.audit.support import attached, recorded
 from tests.support.archives import on_both_archives
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.audit.events import Event
 from timetravel.audit.external_changes import notice_outside
 from timetravel.conf import AuditConfig
@@ -15,70 +15,70 @@ from timetravel.models.audit import Watermark
 from timetravel.sources.sync import sync_source
 
 
-def noticed(desk):
-    desk.sync()
+def noticed(reviews):
+    reviews.sync()
     notice_outside()
     resumes, edits = recorded(Event.RESUMED_OUTSIDE), recorded(Event.EDITED_OUTSIDE)
     return [details["nodes"] for details in resumes], [details.get("fields") for details in edits]
 
 
 @pytest.mark.parametrize("seen_paused", [True, False])
-def test_a_resume_by_the_application_is_recorded_once(desk, seen_paused):
+def test_a_resume_by_the_application_is_recorded_once(reviews, seen_paused):
     for graph, value in (
         ("transfer", None),
         ("approval", Command(resume=True)),
         ("nested", Command(resume=True)),
     ):
-        desk.app.start(graph, graph)
+        reviews.app.start(graph, graph)
         if seen_paused:
-            noticed(desk)
-        desk.app.invoke(graph, graph, value)
-    desk.app.start("plain", "never paused")
-    assert sorted(noticed(desk)[0]) == [["confirm"], ["confirm"], ["transfer_funds"]]
+            noticed(reviews)
+        reviews.app.invoke(graph, graph, value)
+    reviews.app.start("plain", "never paused")
+    assert sorted(noticed(reviews)[0]) == [["confirm"], ["confirm"], ["transfer_funds"]]
     Watermark.objects.all().delete()
     assert notice_outside() == 0
 
 
-def test_an_answer_that_leaves_no_checkpoint_and_a_retry_count_too(desk):
-    desk.pause("form")
-    desk.app.invoke("form", "t-1", Command(resume="Ada"))
-    assert noticed(desk) == ([["fill"]], [])
-    desk.carry_out(desk.waiting()[0], answer=36)
-    assert noticed(desk) == ([["fill"]], [])
+def test_an_answer_that_leaves_no_checkpoint_and_a_retry_count_too(reviews):
+    reviews.pause("form")
+    reviews.app.invoke("form", "t-1", Command(resume="Ada"))
+    assert noticed(reviews) == ([["fill"]], [])
+    reviews.carry_out(reviews.waiting()[0], answer=36)
+    assert noticed(reviews) == ([["fill"]], [])
 
-    (desk.app.folder / "fail").touch()
-    assert desk.carry_out(desk.pause("transfer", "t-2")).status == "failed"
-    (desk.app.folder / "fail").unlink()
-    assert len(noticed(desk)[0]) == 1
-    desk.app.invoke("transfer", "t-2", None)
-    assert noticed(desk)[0] == [["fill"], ["transfer_funds"]]
+    (reviews.app.folder / "fail").touch()
+    assert reviews.carry_out(reviews.pause("transfer", "t-2")).status == "failed"
+    (reviews.app.folder / "fail").unlink()
+    assert len(noticed(reviews)[0]) == 1
+    reviews.app.invoke("transfer", "t-2", None)
+    assert noticed(reviews)[0] == [["fill"], ["transfer_funds"]]
 
 
-def test_the_dashboards_own_work_is_not_outside_but_what_follows_it_is(desk):
-    desk.carry_out(desk.pause("transfer"), edits={"risk_score": 0.2})
-    desk.carry_out(desk.pause("nested", "t-2"), answer=True)
-    desk.carry_out(desk.pause("transfer", "t-3"), action="reject")
-    desk.pause("signoff", "t-4")
-    for review in desk.waiting("t-4"):
-        desk.carry_out(review, answer="yes")
-    assert noticed(desk) == ([], [])
+def test_the_dashboards_own_work_is_not_outside_but_what_follows_it_is(reviews):
+    reviews.carry_out(reviews.pause("transfer"), edits={"risk_score": 0.2})
+    reviews.carry_out(reviews.pause("nested", "t-2"), answer=True)
+    reviews.carry_out(reviews.pause("transfer", "t-3"), action="reject")
+    reviews.pause("signoff", "t-4")
+    for review in reviews.waiting("t-4"):
+        reviews.carry_out(review, answer="yes")
+    assert noticed(reviews) == ([], [])
 
-    graph = desk.app.graph("transfer")
-    graph.update_state(desk.app.config("t-1"), {"note": "changed by hand"})
-    assert noticed(desk) == ([], [["note"]])
-    earlier = list(graph.get_state_history(desk.app.config("t-1")))[-2]
+    graph = reviews.app.graph("transfer")
+    graph.update_state(reviews.app.config("t-1"), {"note": "changed by hand"})
+    assert noticed(reviews) == ([], [["note"]])
+    earlier = list(graph.get_state_history(reviews.app.config("t-1")))[-2]
     graph.invoke(None, earlier.config | {"metadata": {"timetravel_run": 999}})
-    assert len(noticed(desk)[1]) == 2
+    assert len(noticed(reviews)[1]) == 2
 
-    page = signed_in("viewer").get(desk.thread().get_absolute_url()).content.decode()
+    page = signed_in("viewer").get(reviews.thread().get_absolute_url()).content.decode()
     assert page.count("Edited outside the dashboard") == 1
     assert page.count("Forked outside the dashboard") == 1
 
 
-def test_a_breakpoint_that_the_run_did_not_stop_at_is_no_resume(desk):
+def test_a_breakpoint_that_the_run_did_not_stop_at_is_no_resume(reviews):
     Source.objects.update(interrupt_before=["second"])
-    desk.app.start("plain")
-    assert noticed(desk) == ([], [])
+    reviews.app.start("plain")
+    assert noticed(reviews) == ([], [])
 
 
 def test_history_from_before_a_source_was_attached_is_left_alone(archive, app):
@@ -95,11 +95,11 @@ def test_history_from_before_a_source_was_attached_is_left_alone(archive, app):
     assert recorded(Event.RESUMED_OUTSIDE)[0]["thread_id"] == "waiting"
 
 
-def test_a_source_may_expect_them(desk, configure):
+def test_a_source_may_expect_them(reviews, configure):
     configure(audit=AuditConfig(expect_outside=["bank"]))
-    desk.pause("transfer")
-    desk.app.invoke("transfer", "t-1", None)
-    assert noticed(desk) == ([], [])
+    reviews.pause("transfer")
+    reviews.app.invoke("transfer", "t-1", None)
+    assert noticed(reviews) == ([], [])
 
 
 @on_both_archives

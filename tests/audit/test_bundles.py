@@ -10,12 +10,12 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from pydantic import SecretStr
 
-from tests.audit.evidence.helping import AUDITOR, SECRET, attached, body, findings, recorded
+from tests.audit.support import AUDITOR, SECRET, attached, body, findings, recorded
 from tests.corpus.test_corpus import histories, store_for
 from tests.support import archives
 from tests.support.apps import on_both_stores
 from tests.support.dashboards import Dashboard
-from tests.support.desks import signed_in
+from tests.support.reviews import signed_in
 from timetravel.audit.bundles import ROWS, reader
 from timetravel.audit.bundles.actions import import_bundle
 from timetravel.audit.bundles.export import bundle_file
@@ -72,15 +72,15 @@ def imported(data, **options):
 
 
 @pytest.fixture
-def decided(desk):
+def decided(reviews):
     """A thread with two decisions, a row that LangGraph revised, and a log line."""
-    review = desk.pause("form", note="<script>alert(1)</script>")
+    review = reviews.pause("form", note="<script>alert(1)</script>")
     seal()
-    desk.carry_out(review, answer="Ada", reason="as on the passport")
-    desk.carry_out(desk.waiting()[0], answer=36)
+    reviews.carry_out(review, answer="Ada", reason="as on the passport")
+    reviews.carry_out(reviews.waiting()[0], answer=36)
     line = {"time": "2026-01-01T00:00:00Z", "message": "rate cache is old", "thread_id": "t-1"}
     store_lines(actor=SHELL, entries=[read_entry(line, Clock(), 1)])
-    return desk.thread()
+    return reviews.thread()
 
 
 @archives.on_both_archives
@@ -112,22 +112,22 @@ def test_the_report_tells_who_did_what_and_keeps_text_as_text(decided):
     assert "&lt;script&gt;" in report and "<script" not in report and "href=" not in report
 
 
-def test_the_report_keeps_a_decision_whose_edit_and_time_are_masked(desk, configure):
-    desk.carry_out(desk.pause("transfer", note="old-text"), edits={"note": "new-text"})
+def test_the_report_keeps_a_decision_whose_edit_and_time_are_masked(reviews, configure):
+    reviews.carry_out(reviews.pause("transfer", note="old-text"), edits={"note": "new-text"})
     configure(masking=MaskingConfig(fields=["note"], patterns=[r"\d{4}-\d\d-\d\d"]))
-    data = made(desk.thread(), AUDITOR)
+    data = made(reviews.thread(), AUDITOR)
     members = repr(unzipped(data))
     assert "Edited note" in members and "old-text" not in members and "new-text" not in members
     assert "1 receipt" in verified(data)
 
 
-def test_an_imported_pause_never_runs_live(desk):
-    desk.pause("transfer")
-    client, data = signed_in("admin"), made(desk.thread(), unmasked=True)
+def test_an_imported_pause_never_runs_live(reviews):
+    reviews.pause("transfer")
+    client, data = signed_in("admin"), made(reviews.thread(), unmasked=True)
     reply = client.post("/audit/import/", {"file": io.BytesIO(data), "name": "copy"}, follow=True)
     assert b"was imported" in reply.content and b"No key was given" in reply.content
     with pytest.raises((Invalid, Conflict), match="never run live"):
-        desk.decide(Review.objects.get(thread__source__name="copy"))
+        reviews.decide(Review.objects.get(thread__source__name="copy"))
     assert not Run.objects.exists()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.experiments import agents, graphs
 from tests.support.apps import REPOSITORY
-from tests.support.desks import Desk
+from tests.support.reviews import Reviews
 from timetravel.archive.history import ArchivedHistory
 from timetravel.audit.events import Actor
 from timetravel.experiments.actions import continue_experiment, questions_of, start_experiment
@@ -25,7 +25,7 @@ def module_of(name):
 
 
 def spec(name):
-    return spec_from_target(f"lab_{name}={module_of(name).__name__}:{name}", Path(REPOSITORY))
+    return spec_from_target(f"forked_{name}={module_of(name).__name__}:{name}", Path(REPOSITORY))
 
 
 def values(experiment):
@@ -39,7 +39,7 @@ def before(thread, node, nth=-1):
     return [point for point in stored if node in point.summary.get("next", [])][nth]
 
 
-class Lab(Desk):
+class Experiments(Reviews):
     stored = None
 
     def load(self, *specs):
@@ -56,7 +56,7 @@ class Lab(Desk):
         for value in inputs or [{"amount": Decimal("50")} | given]:
             self.app.invoke(getattr(module_of(name), name), "t-1", value)
         self.sync()
-        Thread.objects.filter(thread_id="t-1").update(graph=f"lab_{name}")
+        Thread.objects.filter(thread_id="t-1").update(graph=f"forked_{name}")
         (self.app.folder / "ledger").unlink(missing_ok=True)
         self.stored = self.store_bytes()
         return self.thread()
