@@ -199,7 +199,7 @@ def _overview(
 ) -> HttpResponse:
     return show(
         request,
-        "audit/evidence/overview",
+        "audit/bundles/overview",
         status_of(error) if error else 200,
         error=error,
         reason=request.POST.get("reason", ""),
@@ -256,7 +256,7 @@ def take_in(request: Request) -> HttpResponse:
             error = problem
     return show(
         request,
-        "audit/evidence/import",
+        "audit/bundles/import",
         status_of(error) if error else 200,
         section="audit",
         error=error,

@@ -278,7 +278,7 @@ def render_report(evidence: Evidence, *, standalone: bool) -> bytes:
         ],
         "style": standalone and _style(),
     }
-    html = render_to_string("timetravel/audit/evidence/report.html", context)
+    html = render_to_string("timetravel/audit/bundles/report.html", context)
     return html.encode(errors="backslashreplace")
 
 
