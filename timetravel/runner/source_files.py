@@ -13,8 +13,6 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import cache_from_source, decode_source, resolve_name, spec_from_file_location
 from pathlib import Path
@@ -22,6 +20,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from timetravel.runner.protocol.jobs import GraphSpec
+from timetravel.runner.protocol.specs import Snapshot, content_digest, digest_on_disk
 
 # MERGED: Which version of a graph's code is loaded: its git commit, and a digest of its source.
 
@@ -140,38 +139,6 @@ def _git_state(file: Path) -> tuple[str | None, bool | None]:
 _TEXTS = (".txt", ".md", ".json", ".yaml", ".yml", ".toml", ".j2", ".jinja", ".jinja2", ".prompt")
 
 
-@dataclass(slots=True)
-class Snapshot:
-    modules: dict[str, tuple[str, bytes]] = field(default_factory=dict, repr=False)  # path, source
-    digests: dict[str, str] = field(default_factory=dict)  # of every watched file, by path
-    # By graph: the paths of its files, and its `versions.code_version`.
-    files: dict[str, set[str]] = field(default_factory=dict)
-    codes: dict[str, dict[str, Any]] = field(default_factory=dict)
-
-    def changes(self) -> dict[str, str]:
-        """The files that now differ, each with its present digest, which is empty if it is gone."""
-        now = {path: _digest_on_disk(path) for path in self.digests}
-        return {path: digest for path, digest in now.items() if digest != self.digests[path]}
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def _digest_on_disk(path: str) -> str:
-    try:
-        stat = os.stat(path)
-        return _digest_of_file(path, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size)
-    except OSError:
-        return ""
-
-
-@lru_cache(maxsize=20_000)
-def _digest_of_file(path: str, *stat: int) -> str:
-    """`stat` is part of the cache's key, so that a file is read only after it was written."""
-    return _digest(Path(path).read_bytes())
-
-
 class Importer:
     """Imports the application's modules from a snapshot, to which it adds those that it lacks."""
 
@@ -200,7 +167,7 @@ class Importer:
             for name, (file, source) in own_sources([*self._imported, *holders], spec).items():
                 files.add(self._keep(name, str(file), source))
             for path in (path for path in opened if not is_installed(Path(path))):
-                if digest := _digest_on_disk(path):
+                if digest := digest_on_disk(path):
                     self.snapshot.digests.setdefault(path, digest)
                     files.add(path)
 
@@ -211,7 +178,7 @@ class Importer:
 
     def _keep(self, name: str, path: str, source: bytes) -> str:
         path, source = self.snapshot.modules.setdefault(name, (path, source))
-        self.snapshot.digests.setdefault(path, _digest(source))
+        self.snapshot.digests.setdefault(path, content_digest(source))
         return path
 
     def _note_opening(self, event: str, arguments: tuple[Any, ...]) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import timetravel
 from timetravel import conf
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, Sample, Unbuilt
-from timetravel.runner.source_files import Snapshot
+from timetravel.runner.protocol.specs import Snapshot
 
 # MERGED: A worker's handle on its child process.
 

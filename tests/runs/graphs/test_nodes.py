@@ -29,8 +29,8 @@ from timetravel.models import AuditEntry
 from timetravel.runner.context import preset_values
 from timetravel.runner.fields import all_context_fields
 from timetravel.runner.nodes import find_nodes
-from timetravel.runner.protocol.setup import lines_for_nodes, masked_code
-from timetravel.runs.graphs.setup import GraphSetup
+from timetravel.runner.protocol.setup import masked_code
+from timetravel.runs.graphs.setup import GraphSetup, lines_for_nodes
 
 
 def asks(graph):

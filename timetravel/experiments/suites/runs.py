@@ -23,8 +23,12 @@ from timetravel.runner.cases.results import Observation, Report, judge
 from timetravel.runner.cases.trace import Trace
 from timetravel.runner.protocol.cases import Definition, job_of
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, JobsThreadJob, Unbuilt
-from timetravel.runner.protocol.setup import configured_defaults, lines_for_context, lines_for_nodes
-from timetravel.runs.graphs.setup import note_nodes
+from timetravel.runs.graphs.setup import (
+    configured_defaults,
+    lines_for_context,
+    lines_for_nodes,
+    note_nodes,
+)
 from timetravel.runs.process import Child, ChildDied
 
 from .storage import encode, pack

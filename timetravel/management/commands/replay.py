@@ -15,8 +15,8 @@ from timetravel.management.experiments import run_here, run_on_server
 from timetravel.models import Graph, Run
 from timetravel.models.experiments import Experiment
 from timetravel.runner.protocol.forks import Fork
-from timetravel.runner.protocol.setup import lines_for_context, lines_for_nodes
 from timetravel.runs.graphs.registry import gather_specs
+from timetravel.runs.graphs.setup import lines_for_context, lines_for_nodes
 
 from .serve import add_graph_arguments
 

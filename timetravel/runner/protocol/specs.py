@@ -1,32 +1,15 @@
-"""Reading where graphs are, from langgraph.json or a command line. No graph code is imported."""
+"""Where a graph's code is, and a snapshot of its files. No graph code is imported."""
 
-import io
-import json
+import hashlib
+import os
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
-
-from dotenv import dotenv_values
 
 from timetravel.errors import Invalid
 
 from .jobs import GraphSpec
-
-
-def read_langgraph_json(path: Path) -> list[GraphSpec]:
-    try:
-        config = json.loads(_read_text(path))
-    except json.JSONDecodeError as error:
-        raise Invalid(f"{path} is not valid JSON: {error.msg} on line {error.lineno}.") from None
-    graphs = config.get("graphs") if isinstance(config, dict) else None
-    if not isinstance(graphs, dict) or not graphs:
-        raise Invalid(f'{path} names no graphs: it needs "graphs": {{"NAME": "./file.py:attr"}}.')
-    root = path.resolve().parent
-    folders = _local_folders(path, root, config.get("dependencies") or [])
-    env = _environment(path, root, config.get("env") or {})
-    return [
-        GraphSpec(name, _target(path, name, entry), str(root), folders, dict(env))
-        for name, entry in graphs.items()
-    ]
 
 
 def spec_from_target(text: str, root: Path) -> GraphSpec:
@@ -46,51 +29,40 @@ def split_target(target: str) -> tuple[str, str]:
     return place, attribute
 
 
-def _target(path: Path, name: str, entry: Any) -> str:
-    target = entry.get("path") if isinstance(entry, dict) else entry
-    if not isinstance(target, str):
-        raise Invalid(f'{path}: graph {name!r} must be "file.py:attr" or have that as its "path".')
-    # A JavaScript entry may leave out the attribute; it fails alone, when it is loaded.
-    if not is_javascript(target):
-        try:
-            split_target(target)
-        except Invalid as error:
-            raise Invalid(f"{path}: graph {name!r}: {error}") from None
-    return target
-
-
 def is_javascript(target: str) -> bool:
     suffixes = (".js", ".mjs", ".cjs", ".jsx", ".ts", ".mts", ".cts", ".tsx")
     return target.endswith(suffixes) or target.rpartition(":")[0].endswith(suffixes)
 
 
-def _local_folders(path: Path, root: Path, dependencies: Any) -> tuple[str, ...]:
-    if not isinstance(dependencies, list) or not all(isinstance(d, str) for d in dependencies):
-        raise Invalid(f'{path}: "dependencies" must be a list of folders and package names.')
-    local = [name for name in dependencies if name.startswith(".") or Path(name).is_absolute()]
-    folders = [(root / name.replace("\\", "/")).resolve() for name in local]
-    return tuple(str(folder) for folder in folders if folder.is_dir())
+@dataclass(slots=True)
+class Snapshot:
+    """The application's source files, as one process imported them."""
+
+    modules: dict[str, tuple[str, bytes]] = field(default_factory=dict, repr=False)  # path, source
+    digests: dict[str, str] = field(default_factory=dict)  # of every watched file, by path
+    # By graph: the paths of its files, and its `source_files.code_version`.
+    files: dict[str, set[str]] = field(default_factory=dict)
+    codes: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def changes(self) -> dict[str, str]:
+        """The files that now differ, each with its present digest, which is empty if it is gone."""
+        now = {path: digest_on_disk(path) for path in self.digests}
+        return {path: digest for path, digest in now.items() if digest != self.digests[path]}
 
 
-def _environment(path: Path, root: Path, env: Any) -> dict[str, str]:
-    if isinstance(env, str):
-        file = root / env.replace("\\", "/")
-        env = dotenv_values(stream=io.StringIO(_read_text(file))) if file.exists() else {}
-    if not isinstance(env, dict):
-        raise Invalid(f'{path}: "env" must be the path of a file, or names with their values.')
-    return {
-        name: value if isinstance(value, str) else json.dumps(value)
-        for name, value in env.items()
-        if value is not None
-    }
+def content_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
-def _read_text(path: Path) -> str:
-    """Windows editors and shells save UTF-16, or UTF-8 with a byte order mark."""
+def digest_on_disk(path: str) -> str:
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
-    except OSError as error:
-        raise Invalid(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise Invalid(f"Cannot read {path}: save it as UTF-8.") from None
+        stat = os.stat(path)
+        return _digest_of_file(path, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size)
+    except OSError:
+        return ""
+
+
+@lru_cache(maxsize=20_000)
+def _digest_of_file(path: str, *stat: int) -> str:
+    """`stat` is part of the cache's key, so that a file is read only after it was written."""
+    return content_digest(Path(path).read_bytes())

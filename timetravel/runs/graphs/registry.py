@@ -16,8 +16,9 @@ from timetravel.archive.history import ArchivedHistory
 from timetravel.errors import Invalid
 from timetravel.models import Graph, Source, Thread
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, Sample
-from timetravel.runner.protocol.specs import read_langgraph_json, spec_from_target
+from timetravel.runner.protocol.specs import spec_from_target
 from timetravel.runs.cluster import REMEMBERED, processes
+from timetravel.runs.graphs.langgraph_json import read_langgraph_json
 from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess
 
 

@@ -20,7 +20,7 @@ from timetravel.audit.log import record
 from timetravel.errors import Conflict, Forbidden
 from timetravel.models import Graph
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec
-from timetravel.runner.source_files import Snapshot
+from timetravel.runner.protocol.specs import Snapshot
 from timetravel.runs import cluster
 from timetravel.runs.cluster import processes
 from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess

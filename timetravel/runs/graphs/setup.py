@@ -4,7 +4,10 @@ The code's marks, `timetravel.toml` and engineers' answers each have a say, and 
 of them wins.
 """
 
-from collections.abc import Mapping
+import glob
+import json
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -23,7 +26,6 @@ from timetravel.runner.protocol.forks import Guards
 from timetravel.runner.protocol.setup import (
     ContextRefused,
     NodeClass,
-    configured_defaults,
     require_context,
 )
 
@@ -256,3 +258,37 @@ def note_nodes(graph: str, codes: Mapping[str, str]) -> None:
             SetupAnswer.objects.update_or_create(
                 graph=graph, kind=Kind.NODE, name=path, defaults={"code": code}
             )
+
+
+def lines_for_nodes(paths: Iterable[str]) -> list[str]:
+    """The settings that classify these nodes. Pasted as they are, they let none of them run."""
+    config = conf.current().experiments
+    guarded = [*config.guarded_nodes, *map(glob.escape, paths)]
+    return [
+        "[experiments]",
+        "# These pay, send or write. They never run unasked, and take their recorded results.",
+        f"guarded_nodes = {_toml_list(guarded)}",
+        "# Move here each one that only reads, computes or asks a model. These really run.",
+        f"safe_nodes = {_toml_list(config.safe_nodes)}",
+    ]
+
+
+def lines_for_context(graph: str, fields: Iterable[str]) -> list[str]:
+    """The settings that accept the defaults of these fields."""
+    key = graph if re.fullmatch(r"[A-Za-z0-9_-]+", graph) else json.dumps(graph, ensure_ascii=False)
+    accepted = [*configured_defaults(graph), *fields]
+    return [
+        f"[graphs.{key}]",
+        "# Only if the application never passes other values. Otherwise name a hook as `context`.",
+        f"context_defaults = {_toml_list(accepted)}",
+    ]
+
+
+def configured_defaults(graph: str) -> list[str]:
+    """The context fields whose defaults `timetravel.toml` accepts."""
+    table = conf.current().graphs.get(graph)
+    return list(table.context_defaults) if table else []
+
+
+def _toml_list(names: Iterable[str]) -> str:
+    return json.dumps(list(dict.fromkeys(names)), ensure_ascii=False)
