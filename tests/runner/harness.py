@@ -21,7 +21,7 @@ from timetravel.formats.status import read_standing
 from timetravel.formats.store_claims import Claimant
 from timetravel.runner.event_loops import drive
 from timetravel.runner.loader import LoadedGraph
-from timetravel.runner.protocol.jobs import DecideJob, GraphSpec, Pause
+from timetravel.runner.protocol.jobs import GraphSpec, LiveJob, Pause
 from timetravel.runner.resume import decide, preview
 from timetravel.runner.savers.stores import open_store
 
@@ -223,7 +223,7 @@ class Thread:
             pause = Pause("breakpoint", *key, task.name, task.id or "", task.path)
         metadata = application_metadata(history.outline(history.newest[""]).metadata)
         heads = dict(standing.heads)
-        return DecideJob(RUN_ID, self.id, pause, heads, checkpoints, writes, metadata, **decision)
+        return LiveJob(RUN_ID, self.id, pause, heads, checkpoints, writes, metadata, **decision)
 
     def run(self, job, gate=None):
         return drive(decide(self.loaded, job, open_store(self.store.address), gate or Gate()))

@@ -63,9 +63,9 @@ def test_an_edit_sets_a_reducer_field_and_rewrites_no_row(store):
 
 def test_a_saved_edit_runs_nothing_and_its_application_can_still_answer(store):
     thread = Thread(store, approval()).invoke(TEN, metadata={"order": "A1", "run_id": "r1"})
-    before = thread.job().pause
+    before = thread.job().at
     thread.decide(action="save", edits=FIVE)
-    state, after = thread.state, thread.job().pause
+    state, after = thread.state, thread.job().at
     assert runs == {"draft": 1, "ask": 1}
     tagged = {"order": "A1", "timetravel_run": RUN_ID}
     assert state.metadata.pop(CLAIM_TAG)

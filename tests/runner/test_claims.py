@@ -68,14 +68,14 @@ def test_a_run_is_refused_while_the_application_has_the_claim(store):
     job = thread.job(answer="mine")
 
     def act(graph):
-        with claim(graph, thread.config, job.pause.interrupt_id):
+        with claim(graph, thread.config, job.at.interrupt_id):
             assert "taken first by the application" in thread.refusal(job).error
             assert not is_free(thread)
-            graph.invoke(Command(resume={job.pause.interrupt_id: "yes"}), thread.config)
+            graph.invoke(Command(resume={job.at.interrupt_id: "yes"}), thread.config)
 
     application(thread, act)
     assert runs["pay"] == 1
-    assert not is_free(thread, interrupt_id=job.pause.interrupt_id)
+    assert not is_free(thread, interrupt_id=job.at.interrupt_id)
     assert is_free(thread)
 
 
@@ -113,7 +113,7 @@ def test_an_unclaimed_answer_to_one_of_two_questions_is_noticed(store):
     def slow(state):
         answer = interrupt("Pay?")
         if answer == "mine":
-            theirs = Command(resume={job.pause.interrupt_id: "theirs"})
+            theirs = Command(resume={job.at.interrupt_id: "theirs"})
             rival = threading.Thread(target=thread.invoke, args=[theirs])
             rival.start()
             rival.join()

@@ -92,9 +92,9 @@ def asking(make):
 def test_a_class_that_the_application_cannot_find_either_blocks_nothing(store, make):
     plain, reviewed = (Thread(store, asking(make)).invoke({}) for _ in range(2))
     plain.invoke(Command(resume="yes"))
-    asked = reviewed.job().pause.digest
+    asked = reviewed.job().at.digest
     reviewed.decide(action="save", edits={"note": "checked"})
-    assert reviewed.job().pause.digest == asked
+    assert reviewed.job().at.digest == asked
     reviewed.decide(answer="yes")
     assert reviewed.values == {**plain.values, "note": "checked"}
 

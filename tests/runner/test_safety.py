@@ -44,13 +44,13 @@ def test_an_answer_to_the_first_question_never_answers_the_second(store):
     stale = thread.job(answer="a")
     thread.decide(answer="a")
     assert "moved on" in thread.refusal(stale).error
-    assert "no longer the one" in thread.refusal(thread.job(), pause=stale.pause).error
+    assert "no longer the one" in thread.refusal(thread.job(), at=stale.at).error
 
 
 def test_a_question_whose_text_differs_from_the_reviewed_one_is_refused(store):
     thread = Thread(store, approval()).invoke(TEN)
     job = thread.job(answer="yes")
-    assert "no longer the one" in thread.refusal(job, pause=replace(job.pause, digest="0")).error
+    assert "no longer the one" in thread.refusal(job, at=replace(job.at, digest="0")).error
 
 
 def test_an_edit_from_rows_that_miss_a_siblings_answer_is_refused(store):
@@ -93,7 +93,7 @@ def test_a_crash_before_an_edits_checkpoint_leaves_the_old_head_answerable(store
     thread = Thread(store, around(side_by_side(ask=ask, reserve=mark("reserve")))).invoke(TEN)
     job, checkpoints = thread.job(answer="yes", edits=FIVE), thread.rows()[0]
     assert thread.run(job, Dying(written)).status == "failed"
-    assert (thread.rows()[0], thread.job().pause) == (checkpoints, job.pause)
+    assert (thread.rows()[0], thread.job().at) == (checkpoints, job.at)
     thread.decide(answer="yes")
     assert thread.values["paid"] == 10
     assert runs == {"open": 1, "ask": 2, "reserve": 1, "pay": 1, "close": 1}
@@ -155,7 +155,7 @@ def test_langgraph_itself_refuses_an_id_that_was_consumed_at_the_last_moment(sto
     graph = approval(lambda state: {"log": [interrupt(n) for n in range(4)]})
     thread = Thread(store, graph).invoke(TEN).invoke(Command(resume="a"))
     job = thread.job(answer="mine")
-    theirs = Command(resume={job.pause.interrupt_id: "theirs"})
+    theirs = Command(resume={job.at.interrupt_id: "theirs"})
     outcome = thread.run(job, Racing(lambda: thread.ainvoke(theirs), at=2))
     assert (outcome.status, outcome.error.partition(":")[0]) == ("failed", "UnknownInterruptError")
     assert (thread.state.interrupts[0].value, runs["ask"]) == (3, 3)
@@ -198,7 +198,7 @@ def test_a_siblings_crash_is_still_a_crash_after_an_edit(store):
     thread = Thread(store, side_by_side(legal=ask, money=ask)).invoke(TEN)
     assert thread.run(thread.job("money", answer="crash")).status == "failed"
     thread.decide("legal", action="save", edits=FIVE)
-    assert thread.job("money").pause.crashed
+    assert thread.job("money").at.crashed
     assert any("money failed earlier" in n for n in thread.preview("legal").rehearsal.notes)
 
 

@@ -30,7 +30,7 @@ from timetravel.runner.fields import all_context_fields
 from timetravel.runner.loader import Graph
 from timetravel.runner.parallel_calls import LEDGERS
 from timetravel.runner.patches import allow_stateless_subgraphs
-from timetravel.runner.protocol.jobs import DecideJob, load_job
+from timetravel.runner.protocol.jobs import LiveJob, load_job
 from timetravel.runner.recovery import rehearse_decision
 from timetravel.runner.resume import STRICT_RESUME, StoreClaim
 from timetravel.runner.savers.live import GatedSaver
@@ -183,7 +183,7 @@ class Applying:
         if resumes and needed and self._options.get("context") is None:
             raise Invalid(f"The graph needs {', '.join(needed)} in its context. Pass context=.")
 
-    def _check_context(self, job: DecideJob) -> None:
+    def _check_context(self, job: LiveJob) -> None:
         """Whatever the application passes is its own context, so only passing none is in doubt."""
         unsure = [
             name for name in all_context_fields(self.graph) if name not in job.context_defaults

@@ -18,7 +18,7 @@ from timetravel.formats.schemas import brings_nul
 from timetravel.formats.tasks import Kind, Task
 from timetravel.formats.tool_calls import NUL_ANSWER, Calls, Producer, edits_in_answer, read_calls
 from timetravel.formats.values import plain
-from timetravel.runner.protocol.jobs import DecideJob
+from timetravel.runner.protocol.jobs import LiveJob, Pause
 from timetravel.runner.savers.scratch import fill_scratch, serializer_for
 
 from .checkpoints import (
@@ -107,7 +107,7 @@ class Plan:
         return Key(self.paused.key.ns, self.heads[self.paused.key.ns])
 
 
-async def rehearse(graph: Graph, job: DecideJob) -> Plan:
+async def rehearse(graph: Graph, job: LiveJob) -> Plan:
     _require_sense(job)
     return await rehearse_at(graph, serializer_for(graph, job), find_pause(job))
 
@@ -120,7 +120,10 @@ async def rehearse_at(graph: Graph, serde: SerializerProtocol, paused: Paused) -
     require_answerable(scratch, paused)
     plan = Plan(paused, serde, dict(job.heads))
     if paused.question:
-        plan.task_id, plan.interrupt_id = paused.question.task.id or "", job.pause.interrupt_id
+        plan.task_id, plan.interrupt_id = (
+            paused.question.task.id or "",
+            paused.question.interrupt.id or "",
+        )
     if job.edits or job.argument_edits:
         await _amend(scratch, plan)
     elif paused.question:
@@ -141,7 +144,7 @@ async def rehearse_at(graph: Graph, serde: SerializerProtocol, paused: Paused) -
     return plan
 
 
-def require_later_clock(job: DecideJob) -> None:
+def require_later_clock(job: LiveJob) -> None:
     if str(uuid6()) <= max(job.heads.values()):
         raise Invalid(
             "The thread's head is dated later than this machine's clock, so new checkpoints would "
@@ -149,17 +152,18 @@ def require_later_clock(job: DecideJob) -> None:
         )
 
 
-def _require_sense(job: DecideJob) -> None:
+def _require_sense(job: LiveJob) -> None:
     edits = job.edits or job.argument_edits
+    at_breakpoint = isinstance(job.at, Pause) and job.at.kind == "breakpoint"
     if job.action == "save" and not edits:
         raise Invalid("There is nothing to save: change a field first.")
-    if job.action == "reject" and job.pause.kind != "breakpoint":
+    if job.action == "reject" and not at_breakpoint:
         raise Invalid(
             "Only a breakpoint can be rejected: give the question an answer that refuses."
         )
-    if job.action == "reject" and edits and job.pause.ns:
+    if job.action == "reject" and edits and job.key.ns:
         raise Invalid("Rejecting discards a subgraph's state: reject without edits.")
-    if job.pause.kind == "breakpoint" and job.answer is not None:
+    if at_breakpoint and job.answer is not None:
         raise Invalid("A breakpoint takes no answer: edit the state instead.", field="answer")
 
 

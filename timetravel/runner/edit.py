@@ -26,6 +26,7 @@ from timetravel.formats.rows import Key
 from timetravel.formats.tasks import Kind, interrupt_id
 from timetravel.formats.tool_calls import edits_in_value
 from timetravel.formats.values import plain
+from timetravel.runner.protocol.jobs import Pause
 
 from .checkpoints import Change, NewCheckpoint, NewWrites, ThreadReader, address, write_all
 from .classes import lost_objects, verbatim, verbatim_question
@@ -92,8 +93,8 @@ def is_keyed_root(fields: dict[str, StateChannel], values: dict[str, Any]) -> bo
 
 def send_position(paused: Paused) -> int:
     sends = [task for task in paused.released if task.kind == Kind.SEND and not task.finished]
-    if len(sends) > 1:
-        sends = [task for task in sends if task.path == paused.job.pause.task_path]
+    if len(sends) > 1 and isinstance(paused.job.at, Pause):
+        sends = [task for task in sends if task.path == paused.job.at.task_path]
     if len(sends) != 1:
         raise Invalid("The pause is not at one Send, so it has no argument: edit the state.")
     return int(sends[0].path.rpartition(", ")[2])

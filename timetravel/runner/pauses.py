@@ -9,13 +9,13 @@ from timetravel.formats.outline import Outline
 from timetravel.formats.rows import CheckpointRow, Key, WriteRow
 from timetravel.formats.status import Question, Standing, read_standing
 from timetravel.formats.tasks import Task
-from timetravel.runner.protocol.jobs import DecideJob
+from timetravel.runner.protocol.jobs import LiveJob, Pause
 
 MOVED = "The thread has moved on since it was reviewed: reload it and decide again."
 
 
 class JobHistory(History):
-    def __init__(self, job: DecideJob) -> None:
+    def __init__(self, job: LiveJob) -> None:
         super().__init__({})
         self._job = job
         self._rows = {row.key: row for row in job.checkpoints}
@@ -51,7 +51,7 @@ class JobHistory(History):
 class Paused:
     """A job whose pause is still in its rows. `question` is None at a breakpoint."""
 
-    job: DecideJob
+    job: LiveJob
     history: JobHistory
     standing: Standing
     key: Key
@@ -77,9 +77,9 @@ class _Unreviewed(Paused):
         return []
 
 
-def find_head(job: DecideJob) -> Paused:
+def find_head(job: LiveJob) -> Paused:
     """The head that the job names, whether or not anything waits there."""
-    key = Key(job.pause.ns, job.pause.checkpoint_id)
+    key = job.key
     if "" not in job.heads or job.heads.get(key.ns) != key.checkpoint_id:
         raise Invalid(MOVED)
     history = JobHistory(job)
@@ -89,8 +89,10 @@ def find_head(job: DecideJob) -> Paused:
     return _Unreviewed(job, history, standing, key, None)
 
 
-def find_pause(job: DecideJob) -> Paused:
-    pause, head = job.pause, find_head(job)
+def find_pause(job: LiveJob) -> Paused:
+    """The question or breakpoint that the job names. Raises Invalid if it no longer waits."""
+    pause, head = job.at, find_head(job)
+    assert isinstance(pause, Pause)
     history, standing, key = head.history, head.standing, head.key
     if pause.kind == "breakpoint":
         _require_breakpoint(history, key)

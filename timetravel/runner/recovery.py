@@ -19,7 +19,7 @@ from langgraph.types import PregelExecutableTask
 from timetravel.errors import Conflict, Invalid, first_line
 from timetravel.formats.channels import BY_HAND, NULL_TASK, ROOT, RUN_TAG
 from timetravel.formats.rows import Key
-from timetravel.runner.protocol.jobs import DecideJob, Ending, GivenReply, StandIn
+from timetravel.runner.protocol.jobs import Ending, GivenReply, LiveJob, StandIn
 from timetravel.runner.savers.scratch import fill_scratch, serializer_for
 
 from .checkpoints import ThreadReader, require_stored_tasks
@@ -183,7 +183,7 @@ def _tool_message(reply: GivenReply, run_id: int) -> ToolMessage:
     )
 
 
-async def rehearse_ending(graph: Graph, job: DecideJob, *, ending: Ending) -> Plan:
+async def rehearse_ending(graph: Graph, job: LiveJob, *, ending: Ending) -> Plan:
     """Plans one checkpoint with nothing left to run, and a reply to each open tool call.
 
     It holds the results of the step's finished tasks.
@@ -207,7 +207,7 @@ async def rehearse_ending(graph: Graph, job: DecideJob, *, ending: Ending) -> Pl
     return Plan(live, serde, {"": head.key.checkpoint_id}, changes=[head], abandons=True)
 
 
-async def rehearse_decision(graph: Graph, job: DecideJob) -> Plan:
+async def rehearse_decision(graph: Graph, job: LiveJob) -> Plan:
     """A rejection also answers the open tool calls, or no model would take the next turn."""
     plan = await rehearse(graph, job)
     if job.action != "reject" or job.edits:

@@ -30,7 +30,7 @@ from timetravel.formats.store_claims import (
     stored_claim,
 )
 from timetravel.formats.tasks import read_interrupts, task_ns
-from timetravel.runner.protocol.jobs import DecideJob, Gate, OperateJob, Outcome, Rehearsal
+from timetravel.runner.protocol.jobs import Gate, LiveJob, OperateJob, Outcome, Pause, Rehearsal
 from timetravel.runner.savers.live import GatedSaver
 from timetravel.runner.savers.scratch import serializer_for
 from timetravel.runner.savers.stores import OpenSaver
@@ -112,14 +112,13 @@ def confirm_resumed(saver: GatedSaver, plan: Plan, amended: int) -> list[str]:
     if RESUME in written and saver.answers.get(task, 0) > question.number:
         return [warning for ledger in plan.ledgers.values() for warning in ledger.warnings]
     if written - CONTROL_WRITES:
-        return [_unasked(plan)]
+        return [_unasked(question.task.name)]
     raise Conflict("The answer was not consumed: reload the thread to see what it is waiting for.")
 
 
-def _unasked(plan: Plan) -> str:
+def _unasked(node: str | None) -> str:
     return (
-        f"{plan.paused.job.pause.node} finished without asking the question again, so the answer "
-        "may not have been used."
+        f"{node} finished without asking the question again, so the answer may not have been used."
     )
 
 
@@ -189,7 +188,7 @@ STRICT_RESUME = "__pregel_strict_resume"
 class Procedure:
     """How a job is worked out on a scratch copy, and what a person is told about the result."""
 
-    rehearse: Callable[[Graph, DecideJob], Awaitable[Plan]]
+    rehearse: Callable[[Graph, LiveJob], Awaitable[Plan]]
     notes: Callable[[Plan], list[str]]
 
 
@@ -210,14 +209,14 @@ class _Attempt:
     warnings: list[str] = field(default_factory=list)
 
 
-async def preview(loaded: LoadedGraph, job: DecideJob, how: Procedure = DECIDING) -> Outcome:
+async def preview(loaded: LoadedGraph, job: LiveJob, how: Procedure = DECIDING) -> Outcome:
     """Every check that needs no store. The context hook is called; no node runs."""
     return await _conclude(lambda attempt: _prepare(loaded, job, how, attempt))
 
 
 async def decide(
     loaded: LoadedGraph,
-    job: DecideJob,
+    job: LiveJob,
     open_saver: OpenSaver,
     gate: Gate,
     how: Procedure = DECIDING,
@@ -266,7 +265,7 @@ async def _opened(
 
 
 async def _prepare(
-    loaded: LoadedGraph, job: DecideJob, how: Procedure, attempt: _Attempt
+    loaded: LoadedGraph, job: LiveJob, how: Procedure, attempt: _Attempt
 ) -> tuple[Graph, Plan, Supplies]:
     supplies = Supplies(restored_config(job))
     graph = await open_to_read(loaded, job, attempt.stack)
@@ -399,9 +398,9 @@ def _procedure(job: OperateJob, stand_ins: StandIns) -> Procedure:
     return Procedure(partial(rehearse_replacement, becomes=job.becomes, adopts=job.adopts), _notes)
 
 
-async def _rehearse_in_place(graph: Graph, job: DecideJob, *, stand_ins: StandIns) -> Plan:
+async def _rehearse_in_place(graph: Graph, job: LiveJob, *, stand_ins: StandIns) -> Plan:
     """A job names a question when it tries again with the answer that a review was given."""
-    paused = find_pause(job) if job.pause.kind == "interrupt" else find_head(job)
+    paused = find_pause(job) if isinstance(job.at, Pause) else find_head(job)
     plan = await rehearse_at(graph, serializer_for(graph, job), paused)
     if stand_ins.unused:
         await stand_ins.check(graph, plan)

@@ -12,7 +12,7 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from timetravel.errors import Invalid
 from timetravel.formats.channels import RUN_TAG, application_metadata
 from timetravel.formats.rows import Key
-from timetravel.runner.protocol.jobs import DecideJob
+from timetravel.runner.protocol.jobs import LiveJob
 from timetravel.runner.savers.scratch import fill_scratch, serializer_for
 
 from .checkpoints import NewCheckpoint, ThreadReader, address, require_stored_tasks
@@ -24,7 +24,7 @@ from .pauses import MOVED, Paused, find_head
 
 
 async def rehearse_replacement(
-    graph: Graph, job: DecideJob, *, becomes: DecideJob, adopts: bool
+    graph: Graph, job: LiveJob, *, becomes: LiveJob, adopts: bool
 ) -> Plan:
     """One checkpoint is all that is written, so a crash leaves the old head or the new one.
 

@@ -23,7 +23,7 @@ from timetravel.models import Decision, Review, Run, Source, Thread
 from timetravel.models.notifications import FeedEntry, Handover
 from timetravel.monitoring.notifications import feed
 from timetravel.monitoring.notifications.messages import notify
-from timetravel.runner.protocol.jobs import DecideJob
+from timetravel.runner.protocol.jobs import LiveJob
 from timetravel.runs.live_actions.preconditions import why_not_live
 from timetravel.sources.backends import open_source
 from timetravel.sources.sync import Sync
@@ -112,7 +112,7 @@ class Offer:
 
     state: Literal["ready", "yours", "later", "gone", "refused"]
     detail: str = ""
-    job: DecideJob | None = None
+    job: LiveJob | None = None
 
 
 def handed_over(actor: Actor) -> QuerySet[Run]:

@@ -13,7 +13,7 @@ from timetravel.errors import Conflict
 from timetravel.formats.rows import Key
 from timetravel.formats.tasks import Task
 from timetravel.models import Decision, Review, Run
-from timetravel.runner.protocol.jobs import DecideJob, Ending, GivenReply, Pause, StandIn
+from timetravel.runner.protocol.jobs import Ending, GivenReply, LiveJob, Pause, StandIn
 from timetravel.runs.graphs.setup import GraphSetup
 from timetravel.runs.live_actions.preconditions import Position
 
@@ -21,7 +21,7 @@ from .repeats import note_finished
 from .unfinished import Work, WorkProgress, callers_of, finished_inner_calls
 
 
-def job_for_run(run: Run) -> DecideJob:
+def job_for_run(run: Run) -> LiveJob:
     """Raises Conflict if the thread is no longer as the person saw it."""
     review = Review.objects.select_related("thread__source").get(pk=run.review_id or 0)
     history, decision = ArchivedHistory(review.thread), run.decision
@@ -51,7 +51,7 @@ def _request_of(decision: Decision) -> dict[str, Any]:
 
 def build_job(
     run_id: int, review: Review, history: ArchivedHistory, graph: str = "", **request: Any
-) -> DecideJob:
+) -> LiveJob:
     """The set-up that applies is that of `graph`: by default, the one that wrote the thread."""
     if not open_reviews.is_pending(review, history):
         why = Review.Closure(open_reviews.why_closed(review, history)).label
@@ -60,10 +60,10 @@ def build_job(
     keys = [*heads, *(key for head in heads for key in delta_ancestors(history, head))]
     source = review.thread.source
     graph = graph or str(Catalog().match(review.thread).graph or "")
-    return DecideJob(
+    return LiveJob(
         run_id=run_id,
         thread_id=review.thread.thread_id,
-        pause=_pause(review, history),
+        at=_pause(review, history),
         heads=dict(heads),
         checkpoints=[row for key in keys if (row := history.row(key))],
         writes=[write for key in keys for write in history.writes(key)],

@@ -26,7 +26,7 @@ from timetravel.formats.store_claims import Claimant
 from timetravel.models import Run, Source, Thread
 from timetravel.models.experiments import Experiment
 from timetravel.runner.protocol.forks import ForkOutcome
-from timetravel.runner.protocol.jobs import DecideJob, GraphSpec, OperateJob, Outcome
+from timetravel.runner.protocol.jobs import GraphSpec, LiveJob, OperateJob, Outcome
 from timetravel.runs.graphs.setup import note_nodes
 from timetravel.runs.live_actions.jobs import operation_job
 from timetravel.runs.live_actions.preconditions import why_not_live
@@ -252,7 +252,7 @@ def _request(run: Run, spec: GraphSpec) -> tuple[Any, ...]:
     if reason := why_not_live(run.thread):
         raise Conflict(reason)
     sync_thread(run.thread)
-    job: OperateJob | DecideJob
+    job: OperateJob | LiveJob
     if run.suspended:
         job = finish.continuation_of(run)
     else:

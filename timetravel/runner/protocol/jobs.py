@@ -88,9 +88,10 @@ class Pause:
 
 
 @dataclass(frozen=True, slots=True)
-class DecideJob:
-    """A decision on a live thread, or its preview.
+class LiveJob:
+    """A change to a live thread: a decision, part of a live action, or the preview of either.
 
+    `at` is the pause that was reviewed or, where nothing is decided, just the head to act on.
     `checkpoints` holds the live heads, the root's first, and the ancestors that their DeltaChannel
     values need; `writes` holds the writes of them all. `heads` maps each namespace that the run
     is waiting in to its head. `edits` maps fields to whole values in `formats.values.plain` form,
@@ -99,7 +100,7 @@ class DecideJob:
 
     run_id: int
     thread_id: str
-    pause: Pause
+    at: Pause | Key
     heads: dict[str, str]
     checkpoints: list[CheckpointRow] = field(repr=False)
     writes: list[WriteRow] = field(repr=False)
@@ -112,6 +113,10 @@ class DecideJob:
     interrupt_before: list[str] = field(default_factory=list)
     interrupt_after: list[str] = field(default_factory=list)
     context_defaults: list[str] = field(default_factory=list)  # fields that may be left out
+
+    @property
+    def key(self) -> Key:
+        return Key(self.at.ns, self.at.checkpoint_id)
 
 
 @dataclass(frozen=True, slots=True)
@@ -253,8 +258,8 @@ class OperateJob:
     an earlier one with its edits and without its writes, or the last one of an experiment.
     """
 
-    live: DecideJob
-    becomes: DecideJob | None = None
+    live: LiveJob
+    becomes: LiveJob | None = None
     adopts: bool = False
     stand_ins: list[StandIn] = dataclasses.field(default_factory=list)
     ending: Ending | None = None
@@ -263,26 +268,29 @@ class OperateJob:
 # MERGED: A decision's job as JSON, for an application that carries it out itself.
 
 
-def dump_job(job: DecideJob) -> dict[str, Any]:
-    parts = {item.name: getattr(job, item.name) for item in fields(job)}
+def dump_job(job: LiveJob) -> dict[str, Any]:
+    """A decision's job as JSON. Its `at` goes under the key "pause"."""
+    assert isinstance(job.at, Pause)
+    parts = {item.name: getattr(job, item.name) for item in fields(job) if item.name != "at"}
     if not job.context_defaults:  # an application refuses a part that it does not know
         del parts["context_defaults"]
     return parts | {
-        "pause": asdict(job.pause),
+        "pause": asdict(job.at),
         "checkpoints": [wire.dump(row, wire.KEEP) for row in job.checkpoints],
         "writes": [wire.dump(row, wire.KEEP) for row in job.writes],
     }
 
 
-def load_job(record: dict[str, Any]) -> DecideJob:
+def load_job(record: dict[str, Any]) -> LiveJob:
     """A part that this version does not know is refused, since it may change what was decided."""
     try:
+        parts = dict(record)
+        at = Pause(**parts.pop("pause"))
         rows: dict[str, Any] = {
-            "pause": Pause(**record["pause"]),
             "checkpoints": [wire.load_checkpoint(row) for row in record["checkpoints"]],
             "writes": [wire.load_write(row)[0] for row in record["writes"]],
         }
-        return DecideJob(**(record | rows))
+        return LiveJob(at=at, **(parts | rows))
     except (TypeError, KeyError):
         raise Invalid(
             "The application cannot read this decision: give it the dashboard's version of "

@@ -12,7 +12,7 @@ from timetravel.errors import Conflict
 from timetravel.formats.rows import Key
 from timetravel.models import Attempt, Review, Run, Thread
 from timetravel.models.live_actions import Operation
-from timetravel.runner.protocol.jobs import DecideJob, OperateJob, Pause
+from timetravel.runner.protocol.jobs import LiveJob, OperateJob
 from timetravel.runs.graphs.setup import GraphSetup
 from timetravel.runs.jobs import build_job, ending, has_waiting_calls, stand_ins
 from timetravel.runs.repeats import Step, note_finished, without_finished
@@ -60,7 +60,7 @@ def operation_job(run: Run) -> OperateJob:
     return OperateJob(live, becomes, adopts=action == Action.ADOPT)
 
 
-def _answer_again(run: Run, position: Position, results: dict[str, Any]) -> DecideJob | None:
+def _answer_again(run: Run, position: Position, results: dict[str, Any]) -> LiveJob | None:
     """The review's last answer, if its node is to run again. A run that died did not store it."""
     review = position.recovering
     question = review and open_reviews.question_of(review, position.history)
@@ -72,13 +72,13 @@ def _answer_again(run: Run, position: Position, results: dict[str, Any]) -> Deci
     return build_job(run.pk, review, position.history, run.graph, answer=decision.answer)
 
 
-def job_at(run: Run, history: ArchivedHistory, heads: list[Key], at: Key) -> DecideJob:
+def job_at(run: Run, history: ArchivedHistory, heads: list[Key], at: Key) -> LiveJob:
     keys = [*heads, *(key for head in heads for key in delta_ancestors(history, head))]
     source = run.thread.source
-    return DecideJob(
+    return LiveJob(
         run_id=run.pk,
         thread_id=run.thread.thread_id,
-        pause=Pause("breakpoint", at.ns, at.checkpoint_id, ""),
+        at=at,
         heads=dict(heads),
         checkpoints=[row for key in keys if (row := history.row(key))],
         writes=[write for key in keys for write in history.writes(key)],
