@@ -7,7 +7,7 @@ from timetravel.archive.recipes import expand
 from timetravel.audit.events import SHELL
 from timetravel.models import Review, Source, Thread
 from timetravel.sources.actions import attach
-from timetravel.sources.backends import open_address, parse_address
+from timetravel.sources.backends import parse_address
 from timetravel.sources.sync import Sync, sync_source
 from timetravel.threads.serializers import thread_report
 
@@ -41,7 +41,7 @@ def open_reviews():
 
 
 def rows_of(address):
-    with open_address(parse_address(str(address))) as store:
+    with parse_address(str(address)).open() as store:
         return list(store.rows([name for name, _ in store.changed_threads(None)], None))
 
 
@@ -67,7 +67,7 @@ def picture(source):
 def fresh_picture(address, **settings):
     """What one ingest makes of the store as it is now."""
     source = Source.objects.create(name="fresh", kind=Source.Kind.UPLOAD, **settings)
-    with open_address(parse_address(str(address))) as store:
+    with parse_address(str(address)).open() as store:
         Sync(source, store).run()
     found = picture(source)
     source.delete()

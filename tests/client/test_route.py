@@ -7,6 +7,7 @@ from jsonschema import validate
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
+from tests.support.api import as_json_schema
 from tests.support.archives import on_both_archives
 from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL
@@ -80,8 +81,9 @@ def test_a_paused_source_takes_nothing(post):
 
 
 def test_the_openapi_document_describes_the_request_and_the_reply(post):
-    paths = SchemaGenerator().get_schema(public=True)["paths"]
-    route, sent = paths["/api/v1/push/"]["post"], body()
+    document = as_json_schema(SchemaGenerator().get_schema(public=True))
+    route, sent = document["paths"]["/api/v1/push/"]["post"], body()
     sent["checkpoints"][0]["parent_id"] = "parent"
-    validate(sent, route["requestBody"]["content"]["application/json"]["schema"])
-    validate(post(sent)[1], route["responses"]["200"]["content"]["application/json"]["schema"])
+    for value, part in ((sent, route["requestBody"]), (post(sent)[1], route["responses"]["200"])):
+        schema = part["content"]["application/json"]["schema"]
+        validate(value, schema | {"components": document["components"]})

@@ -25,7 +25,7 @@ def source(archive, app, monkeypatch):
 def lead(source, check=lambda done, total: None):
     source.refresh_from_db()
     with open_source(source) as store:
-        watcher.lead(sync.Sync(source, store), "leader", check, threading.Event())
+        watcher.lead_first_read(sync.Sync(source, store), "leader", check, threading.Event())
     source.refresh_from_db()
 
 

@@ -134,7 +134,7 @@ def sync_with_progress(source: Source, *, full: bool = False) -> str:
 
     try:
         with logging_redirect_tqdm():  # or a warning would continue the bar's line
-            result = sync_source(source, progress=advance, full=full, helped=True)
+            result = sync_source(source, progress=advance, full=full, may_fork=True)
     finally:
         if bar is not None:
             bar.close()

@@ -30,6 +30,7 @@ from timetravel.formats.tool_calls import (
 from timetravel.formats.values import Unreadable, plain, same
 from timetravel.models import Decision, Review, Source
 from timetravel.runs.graphs.setup import context_problem
+from timetravel.sources.backends import stores_nul
 
 from .context import ReviewContext, StateField
 
@@ -153,7 +154,7 @@ def _check_for_thread(situation: ReviewContext, answer: Any) -> Any:
     """`check_answer`, and what only the thread's store and graph can tell."""
     interrupt, source = situation.review.interrupt, situation.thread.source
     answer = check_answer(interrupt, answer, source)
-    if source.kind == Source.Kind.POSTGRES and brings_nul(answer, plain(interrupt.value)):
+    if not stores_nul(source) and brings_nul(answer, plain(interrupt.value)):
         raise Invalid(NUL_ANSWER, field="answer")
     _check_calls(situation, edits_in_answer(situation.calls, answer), "answer")
     return answer
@@ -199,7 +200,7 @@ def check_edits(
             raise Invalid(f"There is no field named {name!r} to edit. {hint}", field=where)
         if known and isinstance(known.value, Unreadable):
             raise Invalid(f"{name} cannot be read, so it cannot be edited.", field=where)
-        postgres = situation.thread.source.kind == Source.Kind.POSTGRES
+        postgres = not stores_nul(situation.thread.source)
         if postgres and isinstance(value, str) and "\x00" in value:
             raise Invalid(
                 f"{name} holds a NUL character, which Postgres cannot store.", field=where

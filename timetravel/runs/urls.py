@@ -33,6 +33,7 @@ urlpatterns = [
 ]
 
 api_urlpatterns = [
+    path("graphs/", graphs_api.GraphViewSet.as_view({"get": "list"})),
     path("feed/", api.Feed.as_view()),
     path("feed/pending/", api.PendingReviews.as_view()),
     path("feed/runs/<int:id>/offer/", api.Rehearse.as_view()),

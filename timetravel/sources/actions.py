@@ -1,10 +1,7 @@
 """Attaching, moving, changing and removing sources."""
 
-import hashlib
 import os
 import re
-import secrets
-from dataclasses import dataclass
 from typing import Any
 
 from django.db import IntegrityError, transaction
@@ -22,102 +19,12 @@ from timetravel.archive.status import (
 )
 from timetravel.audit.events import SHELL, Actor, Event
 from timetravel.audit.log import details_of, find_entries, record
-from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.errors import Conflict, Invalid
 from timetravel.models import Run, Source, Thread
-from timetravel.models.encryption import encrypt_url
-from timetravel.sources.backends.base import Store
 from timetravel.threads.logs.actions import remove_lines_of
 
-from .addresses import Address, parse_address, place_of, without_password
-from .backends import address_of, how_to_move, open_address, open_source
-
-# MERGED: Telling which source a store belongs to, where a copy must never pass for its original.
-#
-# A snapshot, branch or replica of a Postgres cluster has the identifier of that cluster. Only the
-# running server tells them apart, so two addresses are one store if they reach the same server.
-
-# A store and its copies share this much of `Source.identity`.
-_SHARED = 32
-
-
-@dataclass(frozen=True, slots=True)
-class Location:
-    """A store that was just reached, and where."""
-
-    address: Address
-    schema: str
-    identity: str
-    server: str
-
-    @classmethod
-    def of(cls, address: Address, store: Store) -> "Location":
-        identity = hashlib.sha256(store.identity().encode(errors="replace")).hexdigest()
-        return cls(address, store.schema, identity, store.server())
-
-    def relatives(self) -> list[Source]:
-        """The sources of this store, of its original and of its copies."""
-        return list(_relatives_of(self.identity))
-
-    def source(self) -> Source | None:
-        """The source that this very store is attached as."""
-        relatives = self.relatives()
-        # A database that is restored on a new server keeps its address, but not its identity.
-        restored = Source.objects.filter(address=self.address.shown, schema=self.schema)
-        candidates = [*restored.exclude(identity=""), *relatives]
-        for source in candidates:
-            if self._is_given_by(source):
-                return source
-        return next((s for s in candidates if self._is_store_of(s, s in relatives)), None)
-
-    def _is_given_by(self, source: Source) -> bool:
-        try:
-            return address_of(source).target == self.address.target
-        except TimetravelError:
-            return False
-
-    def _is_store_of(self, source: Source, related: bool) -> bool:
-        try:
-            with open_source(source) as store:
-                theirs = Location.of(self.address, store)
-        except TimetravelError:
-            # Its credentials may have lapsed. Without them, only the same place counts.
-            same_place = place_of(source.address) == place_of(self.address.shown)
-            return same_place or (related and not self.address.postgres)
-        return theirs == self
-
-    def columns(self, source: Source | None = None, *, url_env: str = "") -> dict[str, str]:
-        """What a source keeps of it: a new one, or the one that is given."""
-        relatives, identity = self.relatives(), self.identity
-        if source and source in relatives:
-            identity = source.identity
-        elif relatives:
-            identity = identity[:_SHARED] + secrets.token_hex(16)
-        sealed = self.address.postgres and not url_env
-        return {
-            "identity": identity,
-            "address": self.address.shown,
-            "schema": self.schema,
-            "url_env": url_env,
-            "secret": encrypt_url(self.address.target) if sealed else "",
-        }
-
-
-def _relatives_of(identity: str) -> QuerySet[Source]:
-    return Source.objects.filter(identity__startswith=identity[:_SHARED]).order_by("pk")
-
-
-def original_of(source: Source) -> Source | None:
-    """The source that was attached first, if this one's store is a copy of another's."""
-    if not source.identity:
-        return None
-    return _relatives_of(source.identity).filter(pk__lt=source.pk).first()
-
-
-def locate(address: Address, schema: str = "") -> Location:
-    """Raises SourceError unless the store can be read."""
-    with open_address(address, schema) as store:
-        return Location.of(address, store)
-
+from .backends import how_to_move, parse_address, without_password
+from .locations import Location, locate, original_of
 
 SETTINGS = (
     *("graph", "interrupt_before", "interrupt_after", "key_paths"),
@@ -126,7 +33,7 @@ SETTINGS = (
 
 
 def sources_of(actor: Actor) -> QuerySet[Source]:
-    """Those that hold experiments are an inner matter, and are never listed or changed."""
+    """The sources that the actor may see. Those of experiments are never listed or changed."""
     return listed_sources(actor)
 
 
@@ -147,7 +54,7 @@ def _options(config: conf.SourceConfig) -> dict[str, Any]:
 
 
 def create_source(*, actor: Actor, **fields: Any) -> Source:
-    """The caller has checked the actor's permission."""
+    """Make a source, and record that. The caller has checked the actor's permission."""
     # A pushed source is made long after start-up, and its first rows need its options too.
     if config := conf.current().sources.get(fields["name"]):
         fields = _options(config) | fields
@@ -176,16 +83,12 @@ def attach(
         _require_own_name(name, shown, relatives)
     name = check_name(name or re.sub(r"\s+", " ", location.address.default_name)[:100])
     if other := Source.objects.filter(name=name).first():
-        moved = f" {how_to_move(other)}" if other.kind == _kind_of(location) else ""
+        moved = f" {how_to_move(other)}" if other.kind == location.address.backend.kind else ""
         raise Conflict(f"{name_taken(other)}{moved}")
     fields: dict[str, Any] = location.columns(url_env=url_env)
     if relatives:
         fields["read_only"] = True
-    return create_source(actor=actor, name=name, kind=_kind_of(location), **fields)
-
-
-def _kind_of(location: Location) -> Source.Kind:
-    return Source.Kind.POSTGRES if location.address.postgres else Source.Kind.SQLITE
+    return create_source(actor=actor, name=name, kind=location.address.backend.kind, **fields)
 
 
 def _require_own_name(name: str, shown: str, relatives: list[Source]) -> None:
@@ -223,7 +126,7 @@ def move_source(*, actor: Actor, source: Source, address: str, schema: str = "")
     require(actor, Permission.ADMINISTER)
     location = locate(parse_address(address), schema)
     shown = location.address.shown
-    if source.kind != _kind_of(location):
+    if source.kind != location.address.backend.kind:
         kind = source.get_kind_display()
         raise Invalid(f"{source} is of the kind {kind}, so it cannot move to {shown}.")
     if (same := location.source()) and same != source:
@@ -238,9 +141,9 @@ def move_source(*, actor: Actor, source: Source, address: str, schema: str = "")
 
 
 def _require_known_threads(source: Source, location: Location) -> None:
-    """A mistyped address would have all of a source's threads marked as deleted."""
+    """Refuse a store with none of the source's threads, which would all be marked as deleted."""
     ours = source.threads.filter(deleted_at=None).values_list("thread_id", flat=True)
-    with open_address(location.address, location.schema) as store:
+    with location.address.open(location.schema) as store:
         theirs = {thread_id for thread_id, _ in store.census()}
     if ours.exists() and theirs.isdisjoint(ours.iterator()):
         raise Conflict(
@@ -336,7 +239,7 @@ def attach_configured(name: str, config: conf.SourceConfig) -> None:
 
 
 def _apply_options(source: Source, config: conf.SourceConfig) -> None:
-    """A restart must not start writing to a store, so only the page lifts some guards."""
+    """Apply a table's options, but lift no guard that the page set: a restart must not write."""
     settings = _options(config)
     for guard in ("read_only", "hand_over"):
         if getattr(source, guard) and _was_set_on_the_page(source, guard):

@@ -12,23 +12,23 @@ from django.db import connection, connections
 
 # It copies one group of threads, and gives the numbers of new checkpoints and writes.
 Copy = Callable[[Sequence[str]], tuple[int, int]]
-# It opens the store in the helper, and is given a function to call between batches.
+# It opens the store in the second process, and is given a function to call between batches.
 Opener = Callable[[Callable[..., None]], AbstractContextManager[Copy]]
 _WORTH_GROUPS = 4
 _NICENESS = 10
 _FREE, _TAKEN, _DONE = range(3)
 
 
-def can_help(groups: Sequence[Sequence[str]]) -> bool:
-    """Forking is safe only on Linux, with no other thread and no open transaction."""
+def can_fork(groups: Sequence[Sequence[str]]) -> bool:
+    """Whether forking pays and is safe: on Linux, with no other thread or open transaction."""
     if len(groups) < _WORTH_GROUPS or sys.platform != "linux" or threading.active_count() > 1:
         return False
     private = connection.vendor == "sqlite" and connection.is_in_memory_db()  # type: ignore[attr-defined]
     return len(os.sched_getaffinity(0)) > 1 and not (private or connection.in_atomic_block)
 
 
-class Helper:
-    """It copies groups from the last one backwards, until it meets its parent.
+class SecondReader:
+    """A process that copies groups from the last one backwards, until it meets its parent.
 
     Nothing depends on it. What it did not finish, for whatever reason, is left to the parent, which
     also reports the faults. If both take one group, the second finds its rows archived.
@@ -52,7 +52,9 @@ class Helper:
     def rest(self) -> Generator[Sequence[str], None, None]:
         """Start it, and give the groups that are the parent's to copy. Close this when done."""
         connections.close_all()  # a connection must not cross a fork
-        process = multiprocessing.get_context("fork").Process(target=self._help, daemon=True)
+        process = multiprocessing.get_context("fork").Process(
+            target=self._copy_backwards, daemon=True
+        )
         try:
             process.start()
         except OSError:  # no memory or process is to be had
@@ -80,8 +82,8 @@ class Helper:
         if os.getppid() != self._parent:
             sys.exit()
 
-    def _help(self) -> None:
-        # Pages come first. But on SQLite a slow helper would keep every other writer waiting.
+    def _copy_backwards(self) -> None:
+        # Pages come first. But on SQLite a slow reader would keep every other writer waiting.
         if connection.vendor == "postgresql":
             with suppress(OSError):
                 os.nice(_NICENESS)

@@ -26,7 +26,7 @@ from .actions import check_name, create_source, name_taken
 
 @dataclass(frozen=True, slots=True)
 class Received:
-    """`held` has, by position, the ciphertext that the sender must compare with its writes."""
+    """What a push added. `held` has, by position, ciphertext that the sender must compare."""
 
     checkpoints: int = 0
     writes: int = 0
@@ -34,7 +34,7 @@ class Received:
 
 
 def source_named(*, actor: Actor, name: str, kind: Source.Kind) -> Source:
-    """It is made on first use. The caller has checked the actor's permission."""
+    """The source of that name, made on first use. The caller has checked permission."""
     named = Source.objects.filter(name=check_name(name))
     if (source := named.first()) is None:
         with suppress(Conflict):  # another process was first
@@ -74,23 +74,23 @@ def receive(
 
 
 def receive_readings(*, actor: Actor, source: str, readings: Readings) -> None:
-    """What a mirror measured of its saver. It makes no source: the mirror's first rows do."""
+    """Keep what a mirror measured of its saver. Only its first rows make a source."""
     require_push(actor, source)
     if target := Source.objects.filter(name=check_name(source), kind=Source.Kind.PUSH).first():
         save_readings(target.pk, readings)
 
 
 def _to_compare(source: Source, writes: Sequence[tuple[WriteRow, str]]) -> dict[int, Encoded]:
-    sealed = {
+    encrypted = {
         position: row
         for position, (row, if_held) in enumerate(writes)
         if if_held == COMPARE and is_encrypted(row.value)
     }
-    digests = {Thread.digest_of(row.thread_id) for row in sealed.values()}
+    digests = {Thread.digest_of(row.thread_id) for row in encrypted.values()}
     histories = {t.thread_id: ArchivedHistory(t) for t in source.threads.filter(digest__in=digests)}
     return {
         position: held.value
-        for position, row in sealed.items()
+        for position, row in encrypted.items()
         if row.thread_id in histories
         for held in histories[row.thread_id].writes(row.key)
         if slot_of(held) == slot_of(row) and held.value != row.value

@@ -18,10 +18,10 @@ from timetravel.archive.writer import Overtaken, Slot, read_generations, slot_of
 from timetravel.errors import SourceError, TimetravelError, first_line
 from timetravel.formats.rows import CheckpointRow, Row
 from timetravel.models import Checkpoint, Source, Thread
-from timetravel.sources.backends.base import Cursor, Damaged, Disturbed, Gone, Store
 
 from .backends import open_source
-from .parallel_import import Copy, Helper, can_help
+from .backends.base import Cursor, Damaged, Disturbed, Gone, Store
+from .parallel_import import Copy, SecondReader, can_fork
 
 log = logging.getLogger(__name__)
 
@@ -31,19 +31,19 @@ BATCH_ROWS = 2500
 BATCH_BYTES = 16 * 2**20
 # How many of the running threads a glance follows, newest first.
 GLANCED = 50
-_ATTEMPTS = 20
+_TRIES = 20
 
 # Told how many checkpoints were read so far, and how many there are to read.
 Progress = Callable[[int, int], None]
 
 
 class Stopping(BaseException):
-    """For `Progress` to raise. Not an Exception, which would count as the fault of a thread."""
+    """Raised by `Progress` to end a sync. An Exception would count as the fault of a thread."""
 
 
 @dataclass(slots=True)
 class Synced:
-    """The seconds are what finding changes, and finding deletions, cost the store."""
+    """What one sync copied, and what finding changes and deletions cost the store."""
 
     checkpoints: int = 0
     writes: int = 0
@@ -65,44 +65,46 @@ class Sync:
         store: Store,
         progress: Progress | None = None,
         *,
-        helped: bool = False,
+        may_fork: bool = False,
     ) -> None:
-        self.source, self.store, self._helped = source, store, helped
-        self._helper: Helper | None = None
+        self.source, self.store, self._may_fork = source, store, may_fork
+        self._second: SecondReader | None = None
         self.cursor: Cursor = dict(source.cursor)
         self.skipped: dict[str, str] = self.cursor.pop("skipped", {})
         self._since: Any = None
         # The store's count for each thread that the archive lacked at the last census. Those that
         # it still lacks were erased, and need no second read. This is never saved: it names them.
-        self._unheld: dict[str, int] = {}
+        self._unarchived: dict[str, int] = {}
         self._progress = progress or (lambda done, total: None)
         self._result = Synced()
         self._read = self._total = 0
 
     def run(self, *, census: bool = True, full: bool = False) -> Synced:
-        """`census` also looks for deletions, which no cursor shows. `full` rereads every row."""
+        """Copy what changed. `census` also looks for deletions, and `full` rereads every row."""
         self._result = result = Synced()
         began = time.monotonic()
-        position = self.store.position({} if full else self.cursor)
-        result.unchanged = position.unchanged
-        changed = [] if position.unchanged else list(self.store.changed_threads(position.since))
+        scan = self.store.scan_range({} if full else self.cursor)
+        result.unchanged = scan.unchanged
+        changed = [] if scan.unchanged else list(self.store.changed_threads(scan.since))
         result.scan_seconds = time.monotonic() - began
-        self._copy_all(changed, position.since)
-        reread = position.since is None and not position.unchanged
-        if census or reread or position.may_have_lost:
-            differing, unheld = self._differing()
+        self._copy_all(changed, scan.since)
+        reread = scan.since is None and not scan.unchanged
+        if census or reread or scan.may_have_lost:
+            differing, unarchived = self._differing()
             doubtful = dict.fromkeys(self.skipped, 0) | differing
-            doubtful |= {name: n for name, n in unheld.items() if self._unheld.get(name) != n}
-            if position.may_be_older:
+            doubtful |= {
+                name: n for name, n in unarchived.items() if self._unarchived.get(name) != n
+            }
+            if scan.may_be_older:
                 waiting = unfinished_threads().filter(source=self.source)
                 doubtful |= dict(waiting.values_list("thread_id", "checkpoint_count"))
             self._copy_all(list(doubtful.items()), None)
-            self._unheld = unheld
-            replaced = self.store.was_replaced(self.cursor, position.cursor)
+            self._unarchived = unarchived
+            replaced = self.store.was_replaced(self.cursor, scan.cursor)
             follow_deletions(self.source, replaced=replaced)
-        self.cursor = position.cursor
-        if not position.unchanged:
-            self._since = position.since
+        self.cursor = scan.cursor
+        if not scan.unchanged:
+            self._since = scan.since
         return result
 
     def glance(self) -> Synced:
@@ -133,10 +135,10 @@ class Sync:
 
     def thread(self, thread_id: str, *, full: bool = False) -> None:
         """Bring one thread up to date now, without moving the cursor."""
-        position = self.store.position({} if full or thread_id in self.skipped else self.cursor)
-        if not position.unchanged:
+        scan = self.store.scan_range({} if full or thread_id in self.skipped else self.cursor)
+        if not scan.unchanged:
             self.skipped = {}
-            self._copy_or_skip([thread_id], None if position.may_have_lost else position.since)
+            self._copy_or_skip([thread_id], None if scan.may_have_lost else scan.since)
             if self.skipped:
                 raise SourceError(self.error)
 
@@ -152,11 +154,11 @@ class Sync:
         counts = dict(self.store.census())
         self._result.census_seconds = time.monotonic() - began
         live = Checkpoint.objects.filter(thread__source=self.source, gone=False)
-        held = dict(live.values_list("thread_id").annotate(count=Count("pk")).order_by())
+        archived = dict(live.values_list("thread_id").annotate(count=Count("pk")).order_by())
         threads = self.source.threads.values_list("pk", "thread_id", "thinning__withheld")
         differing = {}
         for key, thread_id, withheld in threads.iterator():
-            if (count := counts.pop(thread_id, 0)) != held.get(key, 0) + (withheld or 0):
+            if (count := counts.pop(thread_id, 0)) != archived.get(key, 0) + (withheld or 0):
                 differing[thread_id] = count
         return differing, counts
 
@@ -165,15 +167,15 @@ class Sync:
         for thread_id in [thread_id for thread_id, _ in threads if thread_id in self.skipped]:
             self._copy_or_skip([thread_id], None)
         groups = list(_groups([thread for thread in threads if thread[0] not in self.skipped]))
-        if not (self._helped and since is None and can_help(groups)):
+        if not (self._may_fork and since is None and can_fork(groups)):
             self._copy_groups(groups, since)
             return
-        self._helper = helper = Helper(groups, self._second_reader)
-        with closing(helper.rest()) as rest:
+        self._second = second = SecondReader(groups, self._open_copier)
+        with closing(second.rest()) as rest:
             self._copy_groups(rest, None)
-        self._helper = None
-        self._result.checkpoints += helper.checkpoints
-        self._result.writes += helper.writes
+        self._second = None
+        self._result.checkpoints += second.checkpoints
+        self._result.writes += second.writes
         self._progress(self._total, self._total)
 
     def _copy_groups(self, groups: Iterable[Sequence[str]], since: Any) -> None:
@@ -185,10 +187,10 @@ class Sync:
 
     @property
     def _done(self) -> int:
-        return min(self._read + (self._helper.checkpoints if self._helper else 0), self._total)
+        return min(self._read + (self._second.checkpoints if self._second else 0), self._total)
 
     @contextmanager
-    def _second_reader(self, check: Progress) -> Iterator[Copy]:
+    def _open_copier(self, check: Progress) -> Iterator[Copy]:
         with open_source(self.source) as store:
 
             def copy(thread_ids: Sequence[str]) -> tuple[int, int]:
@@ -198,7 +200,7 @@ class Sync:
             yield copy
 
     def _copy_or_skip(self, thread_ids: Sequence[str], since: Any) -> None:
-        """A thread that cannot be read or stored must not hold back the others."""
+        """Copy these threads, and skip any that cannot be read or stored."""
         try:
             self._copy(thread_ids, since)
         except Exception as error:
@@ -218,7 +220,7 @@ class Sync:
         self.skipped[thread_ids[0]] = cause
 
     def _copy(self, thread_ids: Sequence[str], since: Any) -> None:
-        for _ in range(_ATTEMPTS):
+        for _ in range(_TRIES):
             with suppress(Overtaken, Disturbed):
                 return self._copy_once(thread_ids, None if self.store.shallow else since)
         raise SourceError(f"Other processes keep syncing or changing {self.source} as it is read.")
@@ -240,7 +242,7 @@ class Sync:
             expected.update(written.generations)
             self._result.checkpoints += written.checkpoints
             self._result.writes += written.writes
-            self._read += sum(isinstance(row, CheckpointRow) for row in batch)
+            self._read += sum(1 for row in batch if isinstance(row, CheckpointRow))
             self._progress(self._done, self._total)
 
         with closing(self.store.rows(thread_ids, since)) as rows:
@@ -284,17 +286,17 @@ def note_failure(key: int, error: Exception) -> None:
 
 
 def sync_source(
-    source: Source, *, progress: Progress | None = None, full: bool = False, helped: bool = False
+    source: Source, *, progress: Progress | None = None, full: bool = False, may_fork: bool = False
 ) -> Synced:
     """Sync once. A failure is raised, and kept as the source's last error.
 
-    With `helped`, a large read may fork a second process. That is for commands to allow.
+    With `may_fork`, a large read may fork a second process. That is for commands to allow.
     """
     began = timezone.now()
     source.refresh_from_db()
     try:
         with open_source(source) as store:
-            sync = Sync(source, store, progress, helped=helped)
+            sync = Sync(source, store, progress, may_fork=may_fork)
             result = sync.run(full=full)
     except SourceError as error:
         note_failure(source.pk, error)

@@ -11,6 +11,5 @@ urlpatterns = [
 
 api_urlpatterns = [
     path("sources/", api.SourceViewSet.as_view({"get": "list"})),
-    path("graphs/", api.Graphs.as_view()),
-    path("push/", api.Push.as_view()),
+    path("push/", api.PushView.as_view()),
 ]

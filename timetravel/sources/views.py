@@ -1,73 +1,92 @@
-"""Sources and graphs: how they are doing, and, for admins, adding and removing sources."""
+"""The Sources page: how sources and graphs are doing, and attaching and removing sources."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from django import forms
 from django.contrib import messages
-from django.http import HttpResponse, QueryDict
+from django.http import HttpResponse
 from django.shortcuts import redirect
 from django.utils import timezone
 from django.views.decorators.debug import sensitive_post_parameters
 
 from timetravel.accounts.permissions import Permission, may, require
-from timetravel.archive.queries import source_counts
+from timetravel.archive.queries import Counts, source_counts
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.english import counted, duration
 from timetravel.models import Graph, Source
-from timetravel.pages import Request, page, show, status_of
+from timetravel.pages import Request, page, show
 from timetravel.reviews.context import NO_GRAPHS
-from timetravel.sources.backends.base import Store
 
 from . import actions, uploads
-from .addresses import parse_address, without_password
-from .backends import open_address, open_source
+from .backends import open_source, parse_address
+from .backends.base import Store
+from .forms import AttachForm, MoveForm, RemoveForm, SettingsForm, UploadForm
 from .watcher import SAVE_INTERVAL
 
 
-class SettingsForm(forms.Form):
-    """A source's settings, each sent with the value that the page showed for it.
+@dataclass
+class SourceCard:
+    """One source as the page shows it."""
 
-    Only what the admin changed is saved, so a form that was left open undoes nothing newer.
-    """
+    source: Source
+    may_change: bool
+    graphs: list[str]
 
-    graph = forms.CharField(required=False, strip=False)
-    read_only = forms.BooleanField(required=False)
-    hand_over = forms.BooleanField(required=False)
-    follow_deletions = forms.BooleanField(required=False)
-    index_encrypted = forms.BooleanField(required=False)
+    @cached_property
+    def counts(self) -> Counts:
+        return source_counts(self.source)
 
-    def __init__(self, data: QueryDict) -> None:
-        shown = {name: data.get(f"was_{name}") for name in self.base_fields}
-        super().__init__(data, initial=shown)
+    @property
+    def attached(self) -> bool:
+        return self.source.kind in Source.ATTACHED
+
+    @property
+    def status(self) -> tuple[str, str] | None:
+        """A style and the words for how its sync is doing."""
+        source = self.source
+        if source.paused:
+            return "paused", "paused"
+        if source.error:
+            return "failed", "failing"
+        if source.progress:
+            return "running", "reading"
+        if not self.attached:
+            return None
+        if source.synced_at is None:
+            return "paused", "not synced yet"
+        seconds = (timezone.now() - source.synced_at).total_seconds()
+        if seconds > SAVE_INTERVAL + 2:
+            return "paused", f"{duration(seconds, rough=True)} behind"
+        return "done", "in sync"
+
+    @cached_property
+    def forms(self) -> dict[str, Any]:
+        return {
+            "settings": SettingsForm.showing(self.source, self.graphs),
+            "move": MoveForm(initial={"schema": self.source.schema}, auto_id=False),
+            "remove": RemoveForm(auto_id=False),
+        }
 
 
-def _lag(source: Source) -> str:
-    """How far behind the archive may be, or nothing if it is as current as can be told."""
-    if source.synced_at is None:
-        return "not synced yet"
-    seconds = (timezone.now() - source.synced_at).total_seconds()
-    return f"{duration(seconds, rough=True)} behind" if seconds > SAVE_INTERVAL + 2 else ""
-
-
-def _show_sources(request: Request, status: int = 200, **context: Any) -> HttpResponse:
+def _show_sources(request: Request, status: int = 200, **more: Any) -> HttpResponse:
     actor = request.actor
     graphs = list(Graph.objects.exclude(state=Graph.State.ABSENT))
+    names = [graph.name for graph in graphs]
     return show(
         request,
         "sources/list",
         status,
         section="sources",
-        sources=[
-            (source, source_counts(source), _lag(source), may(actor, Permission.ADMINISTER, source))
+        cards=[
+            SourceCard(source, may(actor, Permission.ADMINISTER, source), names)
             for source in actions.sources_of(actor)
         ],
         may_add=may(actor, Permission.ADMINISTER),
-        attached=Source.ATTACHED,
         graphs=graphs,
-        graph_names={graph.name for graph in graphs},
         no_graphs=NO_GRAPHS,
         max_upload=uploads.MAX_UPLOAD_BYTES,
-        **context,
+        **{"attach": AttachForm(auto_id=False), "upload": UploadForm(auto_id=False), **more},
     )
 
 
@@ -86,17 +105,20 @@ def source_list(request: Request) -> HttpResponse:
 @page(Permission.ADMINISTER, methods="POST")
 def add(request: Request) -> HttpResponse:
     require(request.actor, Permission.ADMINISTER)
-    typed = {name: request.POST.get(name, "").strip() for name in ("address", "name", "schema")}
-    # The browser keeps what was typed, so the reply need not carry the password back to it.
-    kept = typed | {"address": without_password(typed["address"])}
-    try:
-        if request.POST.get("action") == "test":
-            with open_address(parse_address(typed["address"]), typed["schema"]) as store:
-                return _show_sources(request, typed=kept, tested=_describe(store))
-        known = set(Source.objects.values_list("pk", flat=True))
-        source = actions.attach(actor=request.actor, **typed)
-    except TimetravelError as error:
-        return _show_sources(request, status_of(error), typed=kept, add_error=str(error))
+    form = AttachForm(request.POST, auto_id=False)
+    if form.is_valid():
+        with form.showing_refusals():
+            typed = form.cleaned_data
+            if typed.pop("action") != "test":
+                return _attach(request, typed)
+            with parse_address(typed["address"]).open(typed["schema"]) as store:
+                return _show_sources(request, attach=form, tested=_describe(store))
+    return _show_sources(request, form.status, attach=form)
+
+
+def _attach(request: Request, typed: dict[str, str]) -> HttpResponse:
+    known = set(Source.objects.values_list("pk", flat=True))
+    source = actions.attach(actor=request.actor, **typed)
     again = "was already attached. It now uses the address and credentials that you gave."
     messages.success(request, f"{source} {again if source.pk in known else 'is attached.'}")
     if note := actions.note_on_copy(source):
@@ -107,31 +129,24 @@ def add(request: Request) -> HttpResponse:
 @page(Permission.ADMINISTER, methods="POST")
 def upload(request: Request) -> HttpResponse:
     require(request.actor, Permission.ADMINISTER)
-    files, name = request.FILES.getlist("files"), request.POST.get("name", "").strip()
-    logs = [file for file in files if str(file.name).endswith("-wal")]
-    databases = [file for file in files if not str(file.name).endswith(("-wal", "-shm"))]
-    try:
-        if len(databases) != 1 or len(logs) > 1:
-            raise Invalid("Choose one SQLite file, together with its -wal file if it has one.")
-        filename = str(databases[0].name)
-        if logs and logs[0].name != f"{filename}-wal":
-            raise Invalid(f"{logs[0].name} is not the log of {filename}. That is {filename}-wal.")
-        source = uploads.upload(
-            actor=request.actor,
-            filename=filename,
-            database=databases[0],
-            wal=logs[0] if logs else None,
-            name=name,
-        )
-    except TimetravelError as error:
-        return _show_sources(request, status_of(error), upload_name=name, upload_error=str(error))
+    form = UploadForm(request.POST, request.FILES, auto_id=False)
+    if form.is_valid():
+        with form.showing_refusals():
+            return _archive(request, *form.cleaned_data["files"], name=form.cleaned_data["name"])
+    return _show_sources(request, form.status, upload=form)
+
+
+def _archive(request: Request, database: Any, wal: Any, name: str) -> HttpResponse:
+    source = uploads.upload(
+        actor=request.actor, filename=database.name, database=database, wal=wal, name=name
+    )
     threads = counted(source_counts(source).threads, "thread")
     messages.success(request, f"{source} is archived: {threads}.")
-    if not logs and uploads.expects_log(databases[0]):
+    if not wal and uploads.expects_log(database):
         messages.warning(
             request,
-            f"If there is a {filename}-wal beside the original, it holds the newest checkpoints. "
-            "Remove this source and upload both files together.",
+            f"If there is a {database.name}-wal beside the original, it holds the newest "
+            "checkpoints. Remove this source and upload both files together.",
         )
     return _back(request)
 
@@ -148,11 +163,11 @@ def change(request: Request, key: int) -> HttpResponse:
         elif action in ("pause", "resume"):
             actions.change_source(actor=request.actor, source=source, paused=action == "pause")
         elif action == "move":
-            place = {name: request.POST.get(name, "").strip() for name in ("address", "schema")}
+            place = MoveForm(request.POST).require_valid()
             moved = actions.move_source(actor=request.actor, source=source, **place)
             messages.success(request, f"{source} now reads from {moved.address}.")
         elif action == "remove":
-            if request.POST.get("confirm", "").strip() != source.name:
+            if RemoveForm(request.POST).require_valid()["confirm"] != source.name:
                 raise Conflict("Nothing was removed. Type the source's name to confirm.")
             actions.remove_source(actor=request.actor, source=source)
             spared = " The store itself was not touched." if source.kind in Source.ATTACHED else ""
@@ -167,7 +182,7 @@ def change(request: Request, key: int) -> HttpResponse:
 
 
 def _save_settings(request: Request, source: Source) -> None:
-    form = SettingsForm(request.POST)
+    form = SettingsForm.sent(request.POST)
     if not form.is_valid():
         raise Invalid("That is not the name of a graph.")
     changed = {name: form.cleaned_data[name] for name in form.changed_data}
@@ -182,7 +197,7 @@ def _save_settings(request: Request, source: Source) -> None:
 
 
 def _back(request: Request) -> HttpResponse:
-    """A form that a script sent is told where to go, and the messages wait for that page."""
+    """Redirect to the list. A script is only told where to go, so that the messages wait."""
     response = redirect("timetravel:sources")
     if "HX-Request" in request.headers:
         return HttpResponse(status=204, headers={"HX-Redirect": response["Location"]})

@@ -1,4 +1,9 @@
-"""Syncing every attached source for as long as the server runs, each in a thread of its own."""
+"""Syncing every attached source for as long as the server runs, each in a thread of its own.
+
+With several workers, a large first read is split into shares that any of them can take. The store's
+cursor is noted before any share is read, and becomes the source's only when all are done. So a
+kill costs the share in hand, and later changes are left to ordinary sync.
+"""
 
 import logging
 import threading
@@ -16,104 +21,12 @@ from timetravel.archive.leases import LeaseLock
 from timetravel.errors import SourceError, TimetravelError, first_line
 from timetravel.models import Source
 from timetravel.models.leases import Share
-from timetravel.sources.backends.base import Store
 
 from .backends import open_source
+from .backends.base import Store
 from .sync import Progress, Stopping, Sync, note_failure
 
 log = logging.getLogger(__name__)
-
-# MERGED: A large first read, split into shares that any worker can take.
-#
-# The store's position is noted before any share is read, and becomes the source's cursor only when
-# all are done. So a kill costs the share in hand, and later changes are left to ordinary sync.
-
-SHARE_CHECKPOINTS = 1000
-_WAIT = 0.25
-
-
-def _number(thread_id: str, shares: int) -> int:
-    return zlib.crc32(thread_id.encode(errors="surrogatepass")) % shares
-
-
-class ShareReader:
-    """One party's work on the shares that exist now. `party` names it in the leases."""
-
-    def __init__(self, source: Source, store: Store, party: str, check: Progress) -> None:
-        self.source, self.store, self.party, self.check = source, store, party, check
-        self.plan = list(source.shares.values_list("pk", flat=True))
-        self.shares = source.shares.filter(pk__in=self.plan)
-
-    @cached_property
-    def threads(self) -> dict[int, list[tuple[str, int]]]:
-        """Listed after the plan was made, so every thread from before its cursor is here."""
-        found = defaultdict(list)
-        for thread in self.store.changed_threads(None):
-            found[_number(thread[0], len(self.plan))].append(thread)
-        return found
-
-    def read_free(self) -> None:
-        """Read shares until the rest are done or in other hands."""
-        for key in self.shares.filter(done=False).order_by("number").values_list("pk", flat=True):
-            hold = LeaseLock(f"share:{key}", self.party)
-            try:
-                if hold.keep() and (share := self.shares.filter(pk=key, done=False).first()):
-                    self._read(share, hold)
-            finally:
-                hold.release()
-
-    def _read(self, share: Share, hold: LeaseLock) -> None:
-        def check(done: int, total: int) -> None:
-            self.check(done, total)
-            if not hold.keep():
-                raise Stopping
-
-        sync = Sync(self.source, self.store, check)
-        sync.read_whole(self.threads[share.number])
-        self.shares.filter(pk=share.pk).update(done=True, faulty=bool(sync.skipped))
-        read = Sum("checkpoints", filter=Q(done=True), default=0)
-        sums = self.shares.aggregate(read=read, total=Sum("checkpoints", default=0))
-        progress = [sums["read"], sums["total"]] if sums["read"] < sums["total"] else []
-        Source.objects.filter(pk=self.source.pk).update(progress=progress, error="")
-
-
-def _plan(source: Source, store: Store) -> None:
-    cursor = store.position({}).cursor
-    threads = list(store.changed_threads(None))
-    total = sum(count for _, count in threads)
-    if (wanted := min(total // SHARE_CHECKPOINTS, len(threads))) < 2:
-        return
-    sizes: Counter[int] = Counter()
-    for thread_id, count in threads:
-        sizes[_number(thread_id, wanted)] += count
-    with transaction.atomic():
-        if Source.objects.filter(pk=source.pk).update(progress=[0, total]):  # also its lock
-            shares = [
-                Share(source=source, number=number, checkpoints=sizes[number], cursor=cursor)
-                for number in range(wanted)
-            ]
-            Share.objects.bulk_create([] if source.shares.exists() else shares)
-
-
-def lead(sync: Sync, party: str, check: Progress, stop: threading.Event) -> None:
-    """The watcher's part: plan a first read if it is large, join in, and see it to its end."""
-    source = sync.source
-    if not sync.cursor and not source.shares.exists():
-        _plan(source, sync.store)
-    reader = ShareReader(source, sync.store, party, check)
-    if not sync.cursor and reader.plan:
-        reader.read_free()
-        while reader.shares.filter(done=False).exists():
-            stop.wait(_WAIT)
-            check(0, 1)
-            reader.read_free()
-        for share in list(reader.shares):
-            if share.faulty:
-                sync.read_whole(reader.threads[share.number])
-            sync.cursor = share.cursor
-        sync.save(source.synced_at)
-    reader.shares.delete()
-
 
 INTERVAL = 0.25
 RETRY_INTERVAL = 2.0
@@ -124,6 +37,7 @@ GLANCE_REST_FACTOR = 33
 CENSUS_REST_FACTOR = 110
 CENSUS_INTERVAL = 5.0
 SAVE_INTERVAL = 5.0
+SHARE_CHECKPOINTS = 1000
 
 
 def watch_sources(stop: threading.Event) -> None:
@@ -146,16 +60,16 @@ def watch_sources(stop: threading.Event) -> None:
 
 def share_sources(stop: threading.Event, party: str) -> None:
     """Like `watch_sources`, for one of several workers: it watches those that no other does."""
-    holds: dict[int, LeaseLock] = {}
+    leases: dict[int, LeaseLock] = {}
     watchers: dict[int, tuple[threading.Thread, threading.Event]] = {}
     while not stop.is_set():
         try:
             active = set(_active().values_list("pk", flat=True))
-            for key in holds.keys() - active:
-                holds.pop(key).release()
+            for key in leases.keys() - active:
+                leases.pop(key).release()
             for key in active:
                 watcher, lost = watchers.get(key, (None, threading.Event()))
-                if not holds.setdefault(key, LeaseLock(f"source:{key}", party)).keep():
+                if not leases.setdefault(key, LeaseLock(f"source:{key}", party)).keep():
                     lost.set()
                 elif not (watcher and watcher.is_alive()):
                     lost = threading.Event()
@@ -171,8 +85,8 @@ def share_sources(stop: threading.Event, party: str) -> None:
         lost.set()
     for watcher, _ in watchers.values():
         watcher.join(5)
-    for hold in holds.values():
-        hold.release()
+    for lease in leases.values():
+        lease.release()
     connection.close()
 
 
@@ -229,7 +143,7 @@ def _follow(key: int, stop: threading.Event, party: str) -> None:
     with open_source(source) as store:
         sync = Sync(source, store, check := _checker(key, stop))
         if party:
-            lead(sync, party, check, stop)
+            lead_first_read(sync, party, check, stop)
         next_census = next_save = 0.0
         uncounted = True
         while not stop.is_set() and (current := _active().filter(pk=key).first()):
@@ -254,8 +168,91 @@ def _location(source: Source) -> tuple[str, ...]:
 
 
 def _rest(sync: Sync, stop: threading.Event, until: float) -> None:
-    """While a large store rests from a scan, glances keep new pauses prompt."""
+    """Wait for the next scan. Glances meanwhile keep a large store's new pauses prompt."""
     pause = INTERVAL
     while not stop.wait(pause) and (began := time.monotonic()) < until:
         rested = began + sync.glance().scan_seconds * (GLANCE_REST_FACTOR + 1)
         pause = max(INTERVAL, rested - time.monotonic())
+
+
+def _number(thread_id: str, shares: int) -> int:
+    return zlib.crc32(thread_id.encode(errors="surrogatepass")) % shares
+
+
+class ShareReader:
+    """One party's work on the shares that exist now. `party` names it in the leases."""
+
+    def __init__(self, source: Source, store: Store, party: str, check: Progress) -> None:
+        self.source, self.store, self.party, self.check = source, store, party, check
+        self.plan = list(source.shares.values_list("pk", flat=True))
+        self.shares = source.shares.filter(pk__in=self.plan)
+
+    @cached_property
+    def threads(self) -> dict[int, list[tuple[str, int]]]:
+        """Each share's threads. Listed after the plan, so none from before its cursor is missed."""
+        found = defaultdict(list)
+        for thread in self.store.changed_threads(None):
+            found[_number(thread[0], len(self.plan))].append(thread)
+        return found
+
+    def read_free(self) -> None:
+        """Read shares until the rest are done or in other hands."""
+        for key in self.shares.filter(done=False).order_by("number").values_list("pk", flat=True):
+            lease = LeaseLock(f"share:{key}", self.party)
+            try:
+                if lease.keep() and (share := self.shares.filter(pk=key, done=False).first()):
+                    self._read(share, lease)
+            finally:
+                lease.release()
+
+    def _read(self, share: Share, lease: LeaseLock) -> None:
+        def check(done: int, total: int) -> None:
+            self.check(done, total)
+            if not lease.keep():
+                raise Stopping
+
+        sync = Sync(self.source, self.store, check)
+        sync.read_whole(self.threads[share.number])
+        self.shares.filter(pk=share.pk).update(done=True, faulty=bool(sync.skipped))
+        read = Sum("checkpoints", filter=Q(done=True), default=0)
+        sums = self.shares.aggregate(read=read, total=Sum("checkpoints", default=0))
+        progress = [sums["read"], sums["total"]] if sums["read"] < sums["total"] else []
+        Source.objects.filter(pk=self.source.pk).update(progress=progress, error="")
+
+
+def _plan(source: Source, store: Store) -> None:
+    cursor = store.scan_range({}).cursor
+    threads = list(store.changed_threads(None))
+    total = sum(count for _, count in threads)
+    if (wanted := min(total // SHARE_CHECKPOINTS, len(threads))) < 2:
+        return
+    sizes: Counter[int] = Counter()
+    for thread_id, count in threads:
+        sizes[_number(thread_id, wanted)] += count
+    with transaction.atomic():
+        if Source.objects.filter(pk=source.pk).update(progress=[0, total]):  # also its lock
+            shares = [
+                Share(source=source, number=number, checkpoints=sizes[number], cursor=cursor)
+                for number in range(wanted)
+            ]
+            Share.objects.bulk_create([] if source.shares.exists() else shares)
+
+
+def lead_first_read(sync: Sync, party: str, check: Progress, stop: threading.Event) -> None:
+    """The watcher's part: plan a first read if it is large, join in, and see it to its end."""
+    source = sync.source
+    if not sync.cursor and not source.shares.exists():
+        _plan(source, sync.store)
+    reader = ShareReader(source, sync.store, party, check)
+    if not sync.cursor and reader.plan:
+        reader.read_free()
+        while reader.shares.filter(done=False).exists():
+            stop.wait(INTERVAL)
+            check(0, 1)
+            reader.read_free()
+        for share in list(reader.shares):
+            if share.faulty:
+                sync.read_whole(reader.threads[share.number])
+            sync.cursor = share.cursor
+        sync.save(source.synced_at)
+    reader.shares.delete()

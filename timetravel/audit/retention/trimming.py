@@ -23,7 +23,7 @@ from timetravel.errors import Conflict, Invalid, SourceError, TimetravelError
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Key, Row
 from timetravel.models import Source, Thread
 from timetravel.models.retention import Trim
-from timetravel.sources.backends import address_of, open_source
+from timetravel.sources.backends import BACKENDS, address_of, open_source
 from timetravel.sources.backends.base import Damaged, Store
 from timetravel.sources.sync import Sync
 
@@ -41,7 +41,7 @@ class Proof:
 
     def __init__(self, thread: Thread, store: Store) -> None:
         self._thread, self._store = thread, store
-        self._cursor = store.position({}).cursor
+        self._cursor = store.scan_range({}).cursor
         self._digests: dict[Slot, bytes] = {}
         self.checkpoints: set[Key] = set()
         self.writes: Counter[Key] = Counter()
@@ -99,7 +99,7 @@ class Proof:
 
     def confirm(self) -> None:
         """Raise if the store has gained a row since. It asks nothing of the archive."""
-        position = self._store.position(self._cursor)
+        position = self._store.scan_range(self._cursor)
         if position.unchanged:
             return
         since = None if position.may_have_lost else position.since
@@ -143,7 +143,7 @@ def trim_source(actor: Actor, source: Source, report: RetentionReport, *, retry:
     try:
         if reason := why_untouchable(source):
             raise Invalid(reason)
-        if source.kind == Source.Kind.SQLITE and policy.action == Trim.Action.TRIM:
+        if not BACKENDS[source.kind].can_trim and policy.action == Trim.Action.TRIM:
             raise Invalid(ONLY_DELETES)
         due = without_spared(_due(source, policy, retry), FROM_TRIMMING, tally)
         order = F("trim__at").asc(nulls_first=True), "updated_at"

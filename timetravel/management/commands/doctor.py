@@ -27,8 +27,7 @@ from timetravel.runs.graphs.registry import gather_specs, unsaved_graph
 from timetravel.runs.jobs import build_job
 from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess
 from timetravel.sources.actions import configured_address
-from timetravel.sources.addresses import parse_address
-from timetravel.sources.backends import address_of, open_address, open_source
+from timetravel.sources.backends import address_of, open_source, parse_address
 
 from .serve import add_graph_arguments
 
@@ -62,7 +61,7 @@ class Command(base.Command):
             source = sources.get(name)
             try:
                 if address := name in tables and configured_address(name, tables[name]):
-                    open_address(parse_address(address), tables[name].schema).close()
+                    parse_address(address).open(tables[name].schema).close()
                     if source and source.url_env and source.url_env == tables[name].url_env:
                         address_of(source)  # the variable must still lead to its store
                 elif source is None:

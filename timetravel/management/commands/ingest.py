@@ -8,8 +8,7 @@ from timetravel.errors import Invalid, SourceError
 from timetravel.management import base
 from timetravel.management.base import sync_with_progress
 from timetravel.sources.actions import attach, move_source, note_on_copy
-from timetravel.sources.addresses import parse_address
-from timetravel.sources.backends import open_address
+from timetravel.sources.backends import parse_address
 
 
 class Command(base.Command):
@@ -27,7 +26,7 @@ class Command(base.Command):
     def check_input(self, options: dict[str, Any]) -> None:
         if options["move"] and not options["name"]:
             raise Invalid("Say with --name which source has moved.")
-        open_address(parse_address(options["store"]), options["schema"]).close()
+        parse_address(options["store"]).open(options["schema"]).close()
 
     def run(self, **options: Any) -> None:
         place = {"address": options["store"], "schema": options["schema"]}

@@ -23,8 +23,7 @@ from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runs.cluster import require_alone
 from timetravel.runs.graphs.registry import gather_specs
 from timetravel.sources.actions import attach, attach_configured
-from timetravel.sources.addresses import parse_address
-from timetravel.sources.backends import open_address
+from timetravel.sources.backends import parse_address
 
 NO_GRAPHS = "No graphs are loaded. To resume runs, add --graphs langgraph.json."
 
@@ -82,7 +81,7 @@ class Command(base.Command):
             broker_url()
         gather_specs(options.get("graphs", ""), options.get("graph", ()))
         for store in options.get("stores", ()):
-            open_address(parse_address(store)).close()
+            parse_address(store).open().close()
 
     def run(self, **options: Any) -> None:
         if options["read_only"]:

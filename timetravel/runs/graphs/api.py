@@ -4,17 +4,19 @@ from typing import Any
 
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
+from rest_framework.mixins import ListModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from timetravel import shapes
-from timetravel.api import View
+from timetravel.api import View, ViewSet
 from timetravel.errors import Forbidden
 from timetravel.models import Graph, SetupAnswer
 from timetravel.serializers import BodySerializer
 from timetravel.shapes import FLAG, TEXT, TIME, many, maybe, one_of, record
 
 from .reloads import reload_graphs
+from .serializers import GraphSerializer
 from .setup import DEFAULT, WHO_MAY, Answer, GraphSetup, Kind, may_set_up, set_up_graph
 
 _SAID = {"answer": maybe(TEXT), "answered_by": maybe(TEXT), "answered_at": maybe(TIME)}
@@ -91,3 +93,11 @@ class Reload(View):
         """Have live runs use the graphs' files as they are now. `graphs/` tells when it is done."""
         reload_graphs(actor=self.actor)
         return Response({"reloading": True}, status=202)
+
+
+class GraphViewSet(ListModelMixin, ViewSet):
+    """The registered graphs, with the nodes, breakpoints and fields of each level."""
+
+    queryset = Graph.objects.all()
+    serializer_class = GraphSerializer
+    ordering = ["name"]

@@ -45,6 +45,7 @@ from timetravel.reviews.queries import pending_approvals
 from timetravel.reviews.validation import NO_ANSWER, Proposal, check_storable
 from timetravel.reviews.warnings import calls_were_edited
 from timetravel.runs.unfinished import Work, last_decision
+from timetravel.sources.backends import stores_nul
 
 from . import approvals
 from .actions import EVENTS, enqueue, require_reason
@@ -280,7 +281,7 @@ def _checked_result(work: Work, said: dict[str, Any], source: Source) -> dict[st
         message = f"The result for {work.name} must be a JSON object of the fields that it sets."
         raise Invalid(message, field=where)
     has_nul = any(isinstance(item, str) and "\0" in item for item in value.values())
-    if has_nul and source.kind == Source.Kind.POSTGRES:
+    if has_nul and not stores_nul(source):
         raise Invalid("Postgres cannot store a NUL character in a field.", field=where)
     return {"result": value} | ({"goto": said["goto"]} if said.get("goto") else {})
 

@@ -1,16 +1,44 @@
-"""Connecting to the store behind an address or a source."""
+"""The kinds of store that can be attached. Each is one module, listed in `BACKENDS`."""
 
 import os
 import shlex
-from pathlib import Path
 
-from timetravel.errors import SourceError
+from timetravel.errors import Invalid, SourceError
 from timetravel.models import Source
 from timetravel.models.encryption import decrypt_url
-from timetravel.sources.addresses import Address, parse_address, place_of
 
-from .base import Store
-from .sqlite import SqliteStore
+from .base import Address, Backend, Store
+from .postgres import PostgresBackend
+from .sqlite import SqliteBackend
+
+BACKENDS: dict[str, Backend] = {b.kind: b for b in (SqliteBackend(), PostgresBackend())}
+
+
+def parse_address(text: str) -> Address:
+    """Read what a person typed to name a store."""
+    text, forms = text.strip(), " or ".join(b.address_help for b in BACKENDS.values())
+    if not text or "\x00" in text:
+        raise Invalid(f"Give {forms}.", field="address")
+    for backend in BACKENDS.values():
+        if address := backend.parse(text):
+            return address
+    raise Invalid(
+        f"Only {forms} can be attached. For other savers, use timetravel.client.push or mirror.",
+        field="address",
+    )
+
+
+def without_password(text: str) -> str:
+    """What was typed, as far as it is safe to send back."""
+    try:
+        return parse_address(text).shown
+    except Invalid:
+        return ""
+
+
+def stores_nul(source: Source) -> bool:
+    """Whether a NUL character may be written to the source's threads, as far as is known here."""
+    return source.kind not in BACKENDS or BACKENDS[source.kind].stores_nul
 
 
 def how_to_move(source: Source) -> str:
@@ -21,11 +49,12 @@ def how_to_move(source: Source) -> str:
 
 
 def address_of(source: Source) -> Address:
+    """An attached source's address, with its password."""
     if source.url_env:
         if not os.environ.get(source.url_env):
             raise SourceError(f"{source.url_env}, which holds the URL of {source}, is not set.")
         address = parse_address(os.environ[source.url_env])
-        if place_of(address.shown) != place_of(source.address):
+        if address.backend.place(address.shown) != address.backend.place(source.address):
             raise SourceError(
                 f"{source.url_env} now leads to {address.shown}, but {source} is attached at "
                 f"{source.address}. Set it back. {how_to_move(source)}"
@@ -34,13 +63,5 @@ def address_of(source: Source) -> Address:
     return parse_address(decrypt_url(source.secret) if source.secret else source.address)
 
 
-def open_address(address: Address, schema: str = "") -> Store:
-    if address.postgres:
-        from .postgres import PostgresStore  # its driver is slow to import
-
-        return PostgresStore(address.target, schema)
-    return SqliteStore(Path(address.target))
-
-
 def open_source(source: Source) -> Store:
-    return open_address(address_of(source), source.schema)
+    return address_of(source).open(source.schema)

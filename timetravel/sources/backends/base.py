@@ -1,12 +1,13 @@
-"""What sync needs from a store, whichever database it is in."""
+"""What every kind of store provides: a `Backend` that describes it, and a `Store` to read it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from timetravel.errors import SourceError
 from timetravel.formats.rows import Row
+from timetravel.models import Source
 
 Cursor = dict[str, Any]
 
@@ -25,10 +26,11 @@ class Disturbed(SourceError):
 
 @dataclass(frozen=True, slots=True)
 class ScanRange:
-    """`since` selects the rows changed after the old cursor; None means that all must be read.
+    """The rows that changed after a cursor.
 
-    `cursor` is to be saved once they are archived. `may_have_lost` is a sign of deleted rows, and
-    `may_be_older` of a backup put in the store's place, whose overwritten rows have come back.
+    `since` selects them; None means that all must be read. `cursor` is to be saved once they are
+    archived. `may_have_lost` is a sign of deleted rows, and `may_be_older` of a backup put in the
+    store's place, whose overwritten rows have come back.
     """
 
     since: Any
@@ -54,7 +56,8 @@ class Store(ABC):
         return ""
 
     @abstractmethod
-    def position(self, cursor: Cursor) -> ScanRange: ...
+    def scan_range(self, cursor: Cursor) -> ScanRange:
+        """What has to be read to catch up from `cursor`, which is empty at first."""
 
     @abstractmethod
     def changed_threads(self, since: Any) -> Iterator[tuple[str, int]]:
@@ -67,7 +70,7 @@ class Store(ABC):
     def glance(self, running: Sequence[str]) -> list[str]:
         """Threads that changed since the last look, of those that are cheap to find.
 
-        They are to be read with the `since` of the last position. A store whose
+        They are to be read with the `since` of the last scan range. A store whose
         `changed_threads` is cheap itself has no need of this.
         """
         return []
@@ -90,6 +93,48 @@ class Store(ABC):
         self.close()
 
 
+@dataclass(frozen=True, slots=True)
+class Address:
+    """Where a store is.
+
+    `target` is an absolute path, or a URL that may hold a password; `shown` never holds one.
+    """
+
+    backend: "Backend"
+    target: str = field(repr=False)
+    shown: str
+    default_name: str
+
+    def open(self, schema: str = "") -> Store:
+        return self.backend.open(self.target, schema)
+
+
+class Backend(ABC):
+    """One kind of store. Other code asks for its flags, and never for its kind."""
+
+    kind: Source.Kind
+    # What an address looks like, in words that follow "Give".
+    address_help: str
+    # It is reached over the network, so its address may hold a password, and a clone on another
+    # server has its identity.
+    is_server: bool
+    # Its saver can store a NUL character in a state's text.
+    stores_nul: bool
+    # Its saver can remove a thread's older checkpoints, and not only whole threads.
+    can_trim: bool
+
+    @abstractmethod
+    def parse(self, text: str) -> Address | None:
+        """The address that a person typed, or None if it is not of this kind."""
+
+    def place(self, shown: str) -> str:
+        """Where an address leads, whichever role connects."""
+        return shown
+
+    @abstractmethod
+    def open(self, target: str, schema: str) -> Store: ...
+
+
 def row_order(row: Row) -> tuple[str, str, str]:
-    """Keeps a checkpoint beside its writes, so that they usually share a batch."""
+    """The sort key that keeps a checkpoint beside its writes, so that they share a batch."""
     return row.thread_id, row.ns, row.checkpoint_id

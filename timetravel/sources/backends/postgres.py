@@ -6,17 +6,19 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
+from urllib.parse import quote, unquote
 
 import psycopg
 from psycopg import sql
+from psycopg.conninfo import conninfo_to_dict
 
-from timetravel.errors import SourceError
+from timetravel.errors import Invalid, SourceError
 from timetravel.formats.row_security import TABLES, restricted, restriction_query
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, Row, WriteRow
 from timetravel.formats.spans import MAX_VALUE_BYTES
-from timetravel.sources.addresses import hide_password
+from timetravel.models import Source
 
-from .base import Cursor, Damaged, Gone, ScanRange, Store, row_order
+from .base import Address, Backend, Cursor, Damaged, Gone, ScanRange, Store, row_order
 
 # Transaction IDs wrap around, so a cursor this far behind can no longer be compared.
 _MAX_GAP = 2**30
@@ -88,9 +90,56 @@ BLOB = f"""CASE WHEN {_TOO_BIG} THEN convert_to(octet_length(blob)::text, 'UTF8'
 ELSE coalesce(blob, '') END"""
 
 
-class PostgresStore(Store):
-    """The cursor is the oldest transaction that was still open, which a slow one holds back.
+class PostgresBackend(Backend):
+    kind = Source.Kind.POSTGRES
+    address_help = "a postgresql:// URL"
+    is_server = True
+    stores_nul = False
+    can_trim = True
 
+    def parse(self, text: str) -> Address | None:
+        if not (scheme := re.match(r"(?i)postgres(ql)?(\+\w+)?://", text)):
+            return None
+        url = "postgresql://" + text[scheme.end() :]
+        return Address(self, url, *_describe(url))
+
+    def place(self, shown: str) -> str:
+        return re.sub(r"(?<=//)[^@/]*@|:5432(?=/)", "", shown)
+
+    def open(self, target: str, schema: str) -> Store:
+        return PostgresStore(target, schema)
+
+
+def _describe(url: str) -> tuple[str, str]:
+    """The URL without its password and options, and the name of its database."""
+    malformed = Invalid(
+        "The Postgres URL is malformed. Write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+        "with any @, /, # or % in the password percent-encoded.",
+        field="address",
+    )
+    try:
+        parts = {name: str(value) for name, value in conninfo_to_dict(url).items()}
+    except (psycopg.Error, UnicodeError):
+        raise malformed from None  # libpq's own message quotes the URL
+    host, port, database = (parts.get(name, "") for name in ("host", "port", "dbname"))
+    # An unescaped password spills into these, and would be shown with them.
+    if "@" in host + database or not re.fullmatch(r"[\d,]*", port):
+        raise malformed
+    user = f"{quote(parts['user'])}@" if "user" in parts else ""
+    shown = f"postgresql://{user}{host}{f':{port}' if port else ''}/{database}"
+    return shown, database or parts.get("user", "postgres")
+
+
+def _hide_password(message: str, url: str) -> str:
+    """A message without the URL's password, which libpq gives away only by quoting the URL."""
+    shown, _ = _describe(url)
+    return message.replace(url, shown).replace(unquote(url), shown)
+
+
+class PostgresStore(Store):
+    """A reader of one schema's checkpoint tables.
+
+    The cursor is the oldest transaction that was still open, which a slow one holds back.
     Nothing relies on session state or prepared statements, so PgBouncer may stand in between.
     """
 
@@ -130,7 +179,7 @@ class PostgresStore(Store):
             cause = cause.rpartition("FATAL:")[2].strip()
             damaged = (getattr(error, "sqlstate", None) or "").startswith(_DAMAGE)
             kind = Damaged if damaged else Gone if _MISSING.match(cause) else SourceError
-            raise kind(hide_password(f"{what} {self._url}: {cause}", self._url)) from None
+            raise kind(_hide_password(f"{what} {self._url}: {cause}", self._url)) from None
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -159,7 +208,8 @@ class PostgresStore(Store):
         on_path = []
         for schema, table, visible, names in self._db.execute(LAYOUTS, [list(TABLES)]):
             columns.setdefault(schema, {})[table] = set(names)
-            on_path += [schema] * visible
+            if visible:
+                on_path.append(schema)
         stores = [
             schema
             for schema, tables in columns.items()
@@ -228,7 +278,7 @@ class PostgresStore(Store):
     def close(self) -> None:
         self._db.close()
 
-    def position(self, cursor: Cursor) -> ScanRange:
+    def scan_range(self, cursor: Cursor) -> ScanRange:
         with self._transaction():
             found = self._db.execute(POSITION, [self.schema, list(TABLES)]).fetchall()
             snapshot, files, tails = found[0]
@@ -242,7 +292,7 @@ class PostgresStore(Store):
         return ScanRange(since if valid else None, new)
 
     def was_replaced(self, old: Cursor, new: Cursor) -> bool:
-        """The tables have other files, or the server has gone back to earlier transactions."""
+        """Whether the tables have other files, or the server has gone back in its transactions."""
         then, now = (int(cursor.get("snapshot", "0").split(":")[0]) for cursor in (old, new))
         return old.get("files") != new["files"] or now < then
 
@@ -273,7 +323,7 @@ class PostgresStore(Store):
             yield from heapq.merge(checkpoints, writes, key=row_order)
 
     def _paged(self, query: Any, build: Any) -> Iterator[Row]:
-        """The next page is sized by the last, since one row can be bytes or megabytes."""
+        """A query's rows. Each page is sized by the last, since a row can be megabytes."""
         name, size = f"timetravel_{next(self._names)}", 8
         self._db.execute(sql.SQL(f"DECLARE {name} NO SCROLL CURSOR FOR ") + query)
         while True:

@@ -2,6 +2,7 @@
 
 import heapq
 import os
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -17,8 +18,9 @@ from timetravel.errors import SourceError
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, Row, WriteRow
 from timetravel.formats.spans import MAX_VALUE_BYTES
 from timetravel.formats.sqlite_files import is_ours_alone, side_files_kept, side_files_suit_owner
+from timetravel.models import Source
 
-from .base import Cursor, Damaged, Disturbed, Gone, ScanRange, Store, row_order
+from .base import Address, Backend, Cursor, Damaged, Disturbed, Gone, ScanRange, Store, row_order
 
 T = TypeVar("T")
 
@@ -26,18 +28,37 @@ T = TypeVar("T")
 _ANCHOR_DEPTHS = (0, 1, 2, 4, 8, 32, 128, 1024, 8192, 65536)
 _CHECKPOINT_ID = ("checkpoint_id", "thread_ts")
 # A commit can become visible after its last change to the files, so they are not trusted at once.
-_SETTLING_SECONDS = 2
+_COMMIT_DELAY_SECONDS = 2
 _RECHECK_SECONDS = 5
 _BUSY_SECONDS = 10
-_ATTEMPTS = 20
+_TRIES = 20
 _INDEX_NOT_READY = ("SQLITE_READONLY_RECOVERY", "SQLITE_READONLY_CANTINIT")
 
 
-class SqliteStore(Store):
-    """The cursor is, for each table, a few rowids with a fingerprint of each one's row.
+class SqliteBackend(Backend):
+    kind = Source.Kind.SQLITE
+    address_help = "the path of a SQLite file"
+    is_server = False
+    stores_nul = True
+    can_trim = False
 
-    A new or replaced row always gets a rowid above every row that survives, but rowids are used
-    again after a delete. So reading continues from the highest anchor that is still intact.
+    def parse(self, text: str) -> Address | None:
+        text = re.sub(r"(?i)^sqlite(\+\w+)?:///", "", text)
+        if "://" in text or re.search(r"\bpassword\s*=", text):
+            return None
+        path = Path(text).expanduser().absolute()
+        return Address(self, str(path), str(path), path.stem)
+
+    def open(self, target: str, schema: str) -> Store:
+        return SqliteStore(Path(target))
+
+
+class SqliteStore(Store):
+    """A reader of one SQLite file.
+
+    The cursor is, for each table, a few rowids with a fingerprint of each one's row. A new or
+    replaced row always gets a rowid above every row that survives, but rowids are used again after
+    a delete. So reading continues from the highest anchor that is still intact.
 
     No connection is kept between reads. One that was would stop an application that exits from
     folding its log into the file, and the stale log would corrupt a backup copied over it.
@@ -114,7 +135,7 @@ class SqliteStore(Store):
         return {name for (name,) in found}
 
     def _read_layout(self) -> None:
-        """Three layouts exist, and the saver adds `task_path` to old files while we read them."""
+        """Find which of the three layouts the file has. The saver may add `task_path` any time."""
         points, writes = self._columns("checkpoints"), self._columns("writes")
         if not ({"thread_id", "checkpoint"} <= points and points & {*_CHECKPOINT_ID}):
             raise SourceError(self._why_no_store(points))
@@ -203,20 +224,20 @@ class SqliteStore(Store):
             with self._snapshot() as (self._db, _):
                 return look()
 
-        for _ in range(_ATTEMPTS):
+        for _ in range(_TRIES):
             with suppress(Disturbed):
                 return once()
             time.sleep(0.01)
         return once()
 
-    def position(self, cursor: Cursor) -> ScanRange:
+    def scan_range(self, cursor: Cursor) -> ScanRange:
         stamp, now = self._file_stamp(), time.monotonic()
         stamps = stamp, self._log_stamp()
         quiet = stamps == self._stamps and cursor == self._last
         if stamps != self._stamps:
             self._stamps, self._changed_at, self._last = stamps, now, None
-        settled = self._looked_at > self._changed_at + _SETTLING_SECONDS
-        if quiet and settled and now < self._looked_at + _RECHECK_SECONDS:
+        trusted = self._looked_at > self._changed_at + _COMMIT_DELAY_SECONDS
+        if quiet and trusted and now < self._looked_at + _RECHECK_SECONDS:
             return ScanRange(None, cursor, unchanged=True)
         new, since, lost, schema = self._read(partial(self._compare, cursor))
         new |= {"file": stamp[0], "written": [stamp[1], schema]}
@@ -238,7 +259,7 @@ class SqliteStore(Store):
         return new, since, lost, self._db.execute("PRAGMA schema_version").fetchone()[0]
 
     def was_replaced(self, old: Cursor, new: Cursor) -> bool:
-        """It is another file, or its schema's version moved, as a restore and VACUUM make it."""
+        """Whether it is another file, or its schema's version moved, as in a restore or VACUUM."""
         schema = new["written"][1]
         return bool(old.get("file") != new["file"] or old.get("written", [0, schema])[1] != schema)
 
@@ -274,7 +295,7 @@ class SqliteStore(Store):
 
     def changed_threads(self, since: Any) -> Iterator[tuple[str, int]]:
         parts = [
-            f"SELECT thread_id, {int(table == 'checkpoints')} AS n FROM {table}"
+            f"SELECT thread_id, {1 if table == 'checkpoints' else 0} AS n FROM {table}"
             + (f" NOT INDEXED WHERE rowid > {int(since.get(table, 0))}" if since else "")
             for table in self._select
         ]
