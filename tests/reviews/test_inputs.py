@@ -8,7 +8,8 @@ from tests.formats.stored import reread
 from timetravel.errors import Invalid
 from timetravel.formats.values import same
 from timetravel.reviews.context import StateField
-from timetravel.reviews.forms.inputs import UNTOUCHED, input_for
+from timetravel.reviews.forms.builder import input_for
+from timetravel.reviews.forms.widgets import UNSET
 
 
 def typed(value, text, **declared):
@@ -55,13 +56,13 @@ def test_ambiguous_or_wrong_text_is_refused(value, text):
     ["\nleading", "cr\r\nlf", "nul\x00", "  ", 1e22, float("nan"), 2**63, {"k": {1, 2}}, b"\xff"],
 )
 def test_a_field_that_the_browser_sends_back_as_it_was_is_not_an_edit(value):
-    shown = input_for("edits", StateField("x", True, reread(value))).initial
-    assert typed(value, shown.replace("\n", "\r\n")) is UNTOUCHED
+    shown = input_for("edits", StateField("x", True, reread(value))).initial_text
+    assert typed(value, shown.replace("\n", "\r\n")) is UNSET
 
 
 def test_an_unset_field_takes_its_declared_type_and_stays_unset_if_blank():
     declared = {"schema": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}
-    assert (typed(None, "3", **declared), typed(None, " ", **declared)) == (3, UNTOUCHED)
+    assert (typed(None, "3", **declared), typed(None, " ", **declared)) == (3, UNSET)
 
 
 def test_messages_are_edited_and_removed_one_by_one():

@@ -12,7 +12,8 @@ from timetravel.errors import Invalid
 from timetravel.formats.tasks import Interrupt
 from timetravel.formats.values import plain, same
 from timetravel.reviews.forms.answers import answer_form
-from timetravel.reviews.forms.widgets import UNSET, widget_for
+from timetravel.reviews.forms.builder import widget_for
+from timetravel.reviews.forms.widgets import UNSET
 
 KEYWORDS = ["type", "properties", "items", "oneOf", "anyOf", "allOf", "$ref", "enum", "const"]
 KEYWORDS += ["required", "default", "format", "$defs", "title", "additionalProperties"]

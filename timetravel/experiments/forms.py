@@ -17,8 +17,8 @@ from timetravel.models import Run, Source
 from timetravel.models.experiments import Experiment
 from timetravel.reviews.context import StateField
 from timetravel.reviews.forms.answers import answer_form
-from timetravel.reviews.forms.inputs import UNTOUCHED, Input, parse_json, to_json
-from timetravel.reviews.forms.widgets import Discard, inputs_for
+from timetravel.reviews.forms.builder import inputs_for
+from timetravel.reviews.forms.widgets import Discard, Input, edits_of, parse_json, to_json
 from timetravel.reviews.validation import NO_ANSWER
 from timetravel.runner.protocol.forks import BlockedCall, BlockedCallChoice, Fork
 from timetravel.runner.protocol.setup import masked_code
@@ -112,11 +112,11 @@ class ForkForm:
 
     def variant(self) -> Variant:
         """What the form now shows. It is named after its changes, unless it was given a name."""
-        edits = {e.field.name: e.input.value() for e in self.entries if not e.reduces}
+        edits = edits_of(entry.input for entry in self.entries if not entry.reduces)
         if self.route == "input" and not self._text("input").strip():
             raise Invalid("Write the new input, or choose another way to go on.", field="input")
         fork = Fork(
-            edits={name: value for name, value in edits.items() if value is not UNTOUCHED},
+            edits=edits,
             updates={e.field.name: e.as_update() for e in self.entries if e.reduces and e.update},
             unset=self.removed,
             as_node=self._text("as_node") if self.route == "as_node" else "",

@@ -23,7 +23,7 @@ from timetravel.formats.rows import Key
 from timetravel.models import Run
 from timetravel.models.experiments import Experiment
 from timetravel.pages import Request, page, paged, show, status_of, step_url
-from timetravel.reviews.forms.inputs import to_json
+from timetravel.reviews.forms.widgets import to_json
 from timetravel.runner.protocol.forks import Fork
 from timetravel.runs.finish import cancel_run
 from timetravel.threads.timeline import title_in

@@ -17,7 +17,7 @@ from timetravel.models import Review, Run
 from timetravel.models.live_actions import Operation
 from timetravel.pages import Request, page, show, step_url
 from timetravel.reviews.forms.answers import describe_tool_decisions
-from timetravel.reviews.forms.widgets import typed_like
+from timetravel.reviews.forms.decision import typed_like
 from timetravel.reviews.queries import reviews_for, work
 from timetravel.reviews.receipts import receipt_of
 from timetravel.reviews.views.queue import ListView

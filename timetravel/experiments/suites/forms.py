@@ -11,8 +11,8 @@ from timetravel.accounts.masking import masks_for
 from timetravel.errors import Invalid
 from timetravel.experiments.validation import StartingPoint
 from timetravel.formats.json_input import exact_float
-from timetravel.reviews.forms.inputs import UNTOUCHED, parse_json
-from timetravel.reviews.forms.widgets import inputs_for
+from timetravel.reviews.forms.builder import inputs_for
+from timetravel.reviews.forms.widgets import edits_of, parse_json
 from timetravel.runner.cases.results import masked_entry
 from timetravel.runner.protocol.cases import MAX_ENTRIES, PARTS, Definition, Entry, describe
 
@@ -124,8 +124,7 @@ class CaseForm:
 
     def definition(self) -> dict[str, Any]:
         data, old = self.data, self.old
-        typed = {found.label: found.value() for found in self.inputs}
-        wrong = {name: value for name, value in typed.items() if value is not UNTOUCHED}
+        wrong = edits_of(self.inputs)
         faults = [
             fault
             for fault in self._entries(self.faults)

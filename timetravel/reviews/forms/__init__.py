@@ -1,1 +1,1 @@
-"""The forms with which a person answers a question and edits a state."""
+"""The forms of the review pages. Experiments and live actions share `widgets` and `builder`."""

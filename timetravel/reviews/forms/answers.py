@@ -18,8 +18,8 @@ from timetravel.reviews.context import ReviewContext
 from timetravel.reviews.validation import NO_ANSWER, schema_problem
 from timetravel.reviews.warnings import cautions_of
 
-from .inputs import parse_json, to_json
-from .widgets import UNSET, Data, Discard, Group, Widget, widget_for
+from .builder import widget_for
+from .widgets import UNSET, Data, Discard, Either, Group, Widget, parse_json, to_json
 
 _MIDDLEWARE = {
     "approve": ("Approve", "runs as proposed"),
@@ -208,7 +208,7 @@ class AnswerForm:
         self.fields = None
         if schema and not (closed or self.calls):
             self.fields = widget_for(f"{prefix}form", schema, held)
-        if self.fields and self.fields.shape == "either":
+        if isinstance(self.fields, Either):
             self.choices = []
         self.takes_text, self.takes_json = not (schema or closed), not (closed or self.calls)
         self._initial_kind = self._kind_for(held)

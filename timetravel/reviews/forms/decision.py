@@ -1,21 +1,24 @@
 """The review page's form: an answer, edits and a reason, kept as typed until they are accepted."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from timetravel.accounts.masking import restore_masked
 from timetravel.errors import Conflict
 from timetravel.formats.diffs import diff_fields
+from timetravel.formats.messages import as_message
+from timetravel.formats.values import Typed, plain, same
 from timetravel.models import Decision, Review
 from timetravel.reviews.attempts import CHANGED, Earlier, as_earlier
-from timetravel.reviews.context import ReviewContext
+from timetravel.reviews.context import ReviewContext, StateField
 from timetravel.reviews.policies import may_edit
 from timetravel.reviews.validation import NO_ANSWER, Proposal
 
 from .answers import AnswerForm, answer_form, describe_tool_decisions
-from .inputs import UNTOUCHED, Input
-from .widgets import inputs_for, typed_like, with_edits
+from .builder import inputs_for
+from .widgets import Input, MessagesInput, edits_of
 
 
 def answer_form_for(
@@ -49,14 +52,14 @@ class DecisionForm:
         self.asks = situation.review.kind == Review.Kind.INTERRUPT
         self.answer = answer_form_for(situation, data, earlier) if self.asks else None
         self.reason = data.get("reason", "").replace("\r\n", "\n")
-        fields = with_edits(situation.fields, self._start.edits)
-        argument = with_edits(situation.argument, self._start.argument_edits)
+        fields = _with_edits(situation.fields, self._start.edits)
+        argument = _with_edits(situation.argument, self._start.argument_edits)
         self.inputs = inputs_for("edits", fields, data, source, allowed)
         self.argument = inputs_for("argument_edits", argument, data, source, allowed)
 
     @property
     def editable(self) -> bool:
-        return any(found.kind != "locked" for found in (*self.inputs, *self.argument))
+        return any(not found.locked for found in (*self.inputs, *self.argument))
 
     @property
     def _retyped(self) -> bool:
@@ -87,16 +90,15 @@ class DecisionForm:
         return Proposal(action, answer, edits, self._edits(self.argument, start.argument_edits))
 
     def _edits(self, inputs: list[Input], earlier: dict[str, Any]) -> dict[str, Any]:
-        values = {found.label: found.value() for found in inputs}
-        typed = {name: value for name, value in values.items() if value is not UNTOUCHED}
+        typed = edits_of(inputs)
         again = {name: typed[name] for name in typed.keys() & earlier.keys()}
         return earlier | typed | dict(restore_masked(again, earlier, self._source))
 
     def as_typed(self) -> dict[str, Any]:
         """What the person entered, for showing back to them when the form itself is of no use."""
-        inputs = [
-            part for found in (*self.inputs, *self.argument) for part in found.parts or [found]
-        ]
+        inputs: list[Input] = []
+        for found in (*self.inputs, *self.argument):
+            inputs += found.parts if isinstance(found, MessagesInput) else [found]
         said = {"answer": self.answer and self.answer.as_typed(), "reason": self.reason}
         edited = {found.label: found.as_typed() for found in inputs if found.touched}
         return edited | {name: text for name, text in said.items() if text not in (None, "")}
@@ -140,3 +142,32 @@ def effect_of(
         "argument_changes": diff_fields(argument, argument | typed_like(argument, sent)),
         "after": after,
     }
+
+
+def _with_edits(fields: dict[str, StateField], edits: dict[str, Any]) -> list[StateField]:
+    """The fields as somebody else's edits would leave them."""
+    return [
+        replace(field, is_set=True, value=typed_like(field.value, edits[name]))
+        if name in edits
+        else field
+        for name, field in fields.items()
+    ]
+
+
+def typed_like(old: Any, new: Any) -> Any:
+    """Plain data with the type labels of the value that it replaces, as the executor keeps them."""
+    if same(plain(old), new):
+        return old
+    if isinstance(old, Typed) and type(plain(old)) is type(new):
+        return replace(old, value=typed_like(old.value, new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {name: typed_like(old.get(name), item) for name, item in new.items()}
+    if isinstance(old, list) and isinstance(new, list):
+        # Items move when one is removed, so each looks first for its own ID.
+        by_id = {found.id: item for item in old if (found := as_message(item)) and found.id}
+        ids = [found and found.id for found in map(as_message, new)]
+        twins = [
+            by_id.get(key or "", old[at] if at < len(old) else None) for at, key in enumerate(ids)
+        ]
+        return list(map(typed_like, twins, new))
+    return new

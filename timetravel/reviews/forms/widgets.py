@@ -1,34 +1,328 @@
-"""The parts of a form for a nested value. Whatever is left alone is given back exactly."""
+"""The widget tree: the inputs for one JSON value, be it a state field, an answer or arguments.
 
+A widget keeps the type of its value, and gives back exactly whatever was left alone. `builder`
+chooses the widgets, and `reviews/_widget.html` renders any of them. They are not Django's widgets,
+since a value's shape is known only from the value or its schema.
+"""
+
+import datetime as dt
+import json
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
-from urllib.parse import quote
 
 import xxhash
 
-from timetravel.accounts.masking import masked_field
 from timetravel.errors import Invalid
-from timetravel.formats.messages import as_message
-from timetravel.formats.schemas import branches, resolve
-from timetravel.formats.values import Typed, one_line, plain, same, unwrap
-from timetravel.models import Source
+from timetravel.formats.english import counted
+from timetravel.formats.json_input import exact_float
+from timetravel.formats.values import one_line, plain
+from timetravel.markup import visible
 from timetravel.reviews.context import StateField
-from timetravel.reviews.validation import schema_problem
 
-from .inputs import UNTOUCHED, Input, input_for
+UNSET: Any = object()  # no value at all, as opposed to null
+MAX_ROWS = 200
+Data = Mapping[str, Any]
 
-# MERGED: Entries that a form holds but would not send. Nothing is sent until a person lets them go.
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
+_LABELS = {
+    "exact": "decimal",
+    "numeric": "number",
+    "integer": "whole number",
+    "choice": "",
+    "locked": "",
+    "json": "",
+}
+_HINTS = {
+    "integer": "a whole number, such as 12",
+    "number": "a number with a point and no separators, such as 1250.5",
+    "numeric": "a number with a point and no separators, such as 1250.5",
+    "exact": "a number with a point and no separators, such as 1250.50",
+    "decimal": "a number with a point and no separators, such as 1250.50",
+    "date": "a date, such as 2026-03-31",
+    "datetime": "a date and time, such as 2026-03-31T14:30:00+00:00",
+}
+_PLACEHOLDERS = {"json": "JSON", "date": "YYYY-MM-DD", "datetime": "YYYY-MM-DDThh:mm+00:00"}
+
+
+@dataclass(kw_only=True)
+class Widget:
+    """The base of the tree. On its own it stands for one fixed value, and shows nothing."""
+
+    layout: ClassVar[str] = "fixed"  # which part of the template renders it
+    name: str
+    label: str = ""
+    hint: str = ""
+    required: bool = False
+    initial: Any = UNSET  # plain JSON data, given back if the widget is left alone
+    fallback: Any = UNSET  # what a required value is if it is left blank
+
+    @property
+    def children(self) -> Sequence["Widget"]:
+        return ()
+
+    @property
+    def touched(self) -> bool:
+        return any(child.touched for child in self.children)
+
+    def bind(self, data: Data) -> None:
+        """Take what was posted."""
+        for child in self.children:
+            child.bind(data)
+
+    def value(self) -> Any:
+        """The value to send, or UNSET if it is optional and was left blank."""
+        if self.touched:
+            return self._entered()
+        if self.initial is not UNSET or not self.required:
+            return self.initial
+        return self._entered() if self.fallback is UNSET else self.fallback
+
+    def _entered(self) -> Any:
+        raise Invalid(f"{self.label or 'The answer'} is needed.", field=self.name)
+
+
+@dataclass(kw_only=True)
+class Input(Widget):
+    """One labelled box or list to choose from. `kind` says how its text is read."""
+
+    layout = "input"
+    kind: str
+    state: StateField
+    initial_text: str = ""
+    options: list[tuple[str, str]] = field(default_factory=list)
+    tick_label: str = ""  # the checkbox beside it: set to null, or remove
+    empty: bool = False  # unset or null, so leaving it blank changes nothing
+    nested: bool = False  # a part of a larger value
+    tree: Widget | None = None  # the same value part by part, to spare typing JSON
+    text: str = field(init=False)
+    ticked: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        self.text = self.initial_text
+
+    @property
+    def children(self) -> Sequence[Widget]:
+        return [self.tree] if self.tree else []
+
+    @property
+    def locked(self) -> bool:
+        return self.kind == "locked"
+
+    @property
+    def retyped(self) -> bool:
+        return self.text != self.initial_text
+
+    @property
+    def touched(self) -> bool:
+        if self.locked and self.nested:
+            return False
+        return self.ticked or self.retyped or super().touched
+
+    @property
+    def was(self) -> str:
+        """Goes into the form, so that "left alone" stays true if a colleague edits meanwhile."""
+        return _fingerprint(self.initial_text)
+
+    def bind(self, data: Data) -> None:
+        text = data.get(self.name, self.initial_text).replace("\r\n", "\n")
+        left_alone = _fingerprint(text) == data.get(f"was.{self.name}")
+        self.text = self.initial_text if left_alone else text
+        self.ticked = bool(self.tick_label and data.get(f"tick.{self.name}"))
+        super().bind(data)
+
+    def _entered(self) -> Any:
+        if self.locked:
+            return UNSET
+        if self.ticked:
+            return None
+        if self.tree and self.tree.touched:
+            if self.retyped:
+                both = f"{self.label} was changed both as JSON and above it."
+                raise Invalid(both, field=self.name)
+            return self.tree.value()
+        if self.kind == "text" and self.retyped:
+            return self.text
+        text = self.text.strip()
+        if not text and (self.nested or self.empty):
+            return super()._entered() if self.required else UNSET
+        if self.kind in ("json", "choice"):
+            return parse_json(text, self.label, self.name)
+        try:
+            return _parse(self.kind, text)
+        except Invalid as error:
+            raise Invalid(f"{self.label}: {error}", field=self.name) from None
+        except ValueError:
+            raise Invalid(f"{self.label} must be {_HINTS[self.kind]}.", field=self.name) from None
+
+    def as_typed(self) -> Any:
+        """What was entered, to show back when the form is of no more use."""
+        try:
+            return self.value() if self.tree else self.text
+        except Invalid:
+            return self.text
+
+    @property
+    def type_label(self) -> str:
+        if self.kind == "choice" and self.state.type.startswith("Literal["):
+            return "one of a list"  # the list itself is beside it
+        return self.state.type or _LABELS.get(self.kind, self.kind)
+
+    @property
+    def optional(self) -> bool:
+        return self.nested and (not self.required or self.fallback is not UNSET)
+
+    @property
+    def absence(self) -> str:
+        """How a whole state field lacks a value, if it does."""
+        if self.nested:
+            return ""
+        return "not set" if not self.state.is_set else "null" if self.empty else ""
+
+    @property
+    def has_box(self) -> bool:
+        """Whether its label belongs to one control."""
+        return not (self.locked or self.tree)
+
+    @property
+    def placeholder(self) -> str:
+        return _PLACEHOLDERS.get(self.kind, "")
+
+    @property
+    def blank_option(self) -> str:
+        return "Choose…" if self.nested else "(leave as it is)"
+
+    @property
+    def rows(self) -> int:
+        return min(14, sum(len(line) // 60 + 1 for line in self.text.split("\n")))
+
+    @property
+    def starts_open(self) -> bool:
+        return self.touched or (self.state.is_set and len(self.initial_text) < 200)
+
+    @property
+    def summary(self) -> str:
+        """What stands for `tree` while that is folded."""
+        value = plain(self.state.value)
+        if isinstance(value, list):
+            return counted(len(value), "item")
+        return one_line(", ".join(value) or "Empty", 70) if isinstance(value, dict) else "Set it"
+
+
+@dataclass(kw_only=True)
+class MessagesInput(Input):
+    """A conversation, whose last messages can be edited or removed one by one."""
+
+    kind: str = "messages"
+    parts: list[Input]
+
+    @property
+    def children(self) -> Sequence[Widget]:
+        return self.parts
+
+    @property
+    def has_box(self) -> bool:
+        return False
+
+    @property
+    def type_label(self) -> str:
+        return ""
+
+    @property
+    def summary(self) -> str:
+        count = len(self.state.value)
+        last = f"the last {len(self.parts)} of " if count > len(self.parts) else ""
+        return f"Edit or remove {last}{count} message{'' if count == 1 else 's'}"
+
+    def _entered(self) -> Any:
+        messages = plain(self.state.value)
+        kept = messages[: len(messages) - len(self.parts)]
+        for message, part in zip(messages[len(kept) :], self.parts, strict=True):
+            if not part.ticked:
+                content = part.value()
+                kept.append(message if content is UNSET else message | {"content": content})
+        return kept
+
+
+@dataclass(kw_only=True)
+class Group(Widget):
+    """An object, with a widget for each key."""
+
+    layout = "group"
+    parts: dict[str, Widget]
+
+    @property
+    def children(self) -> Sequence[Widget]:
+        return list(self.parts.values())
+
+    def _entered(self) -> Any:
+        old = self.initial if isinstance(self.initial, dict) else {}
+        values = old | {
+            key: part.value() for key, part in self.parts.items() if part.touched or not old
+        }
+        return {key: value for key, value in values.items() if value is not UNSET}
+
+
+@dataclass
+class ListRow:
+    """One item of `Rows`, with its Remove box."""
+
+    layout: ClassVar[str] = "row"
+    item: Widget
+    new: bool = False
+    removed: bool = False
+
+
+@dataclass(kw_only=True)
+class Rows(Widget):
+    """A list. The page adds a row by copying `blank`, with a number in place of `token`."""
+
+    layout = "rows"
+    rows: list[ListRow]
+    make: Callable[[str], Widget]
+    token: str
+    blank: ListRow
+    next_number: int = 0
+    outdated: bool = False
+
+    @property
+    def was(self) -> str:
+        """Rows are known by position, so changes made to another list must not be applied."""
+        return _fingerprint(ascii(None if self.initial is UNSET else self.initial))
+
+    @property
+    def touched(self) -> bool:
+        return any(not row.new if row.removed else row.new or row.item.touched for row in self.rows)
+
+    def bind(self, data: Data) -> None:
+        if data.get(f"was.{self.name}", self.was) != self.was:
+            self.outdated, data = True, {}
+        added = re.compile(rf"row\.{re.escape(self.name)}\.n(\d{{1,6}})", re.ASCII)
+        numbers = sorted(int(found[1]) for key in data if (found := added.fullmatch(key)))
+        if len(numbers) > MAX_ROWS:
+            raise Invalid(f"At most {MAX_ROWS} items can be added at once.", field=self.name)
+        self.next_number = max(numbers, default=-1) + 1
+        self.rows = [row for row in self.rows if not row.new]
+        self.rows += [ListRow(self.make(f"n{number}"), new=True) for number in numbers]
+        for row in self.rows:
+            row.item.bind(data)
+            row.removed = bool(data.get(f"remove.{row.item.name}"))
+
+    def _entered(self) -> Any:
+        return [row.item.value() for row in self.rows if not row.removed]
 
 
 @dataclass(frozen=True, slots=True)
 class Discard:
-    """A checkbox for `reviews/_discard.html`. Its tick holds only for the items that it listed."""
+    """A checkbox by which a person gives up entries that the form has but would not send.
+
+    Its tick counts only for the items that it listed. `reviews/_discard.html` renders it.
+    """
 
     name: str
     items: list[str]
-    data: Mapping[str, Any]
+    data: Data
 
     @property
     def summary(self) -> str:
@@ -36,7 +330,7 @@ class Discard:
 
     @property
     def token(self) -> str:
-        return xxhash.xxh3_64_hexdigest(ascii(self.items).encode())
+        return _fingerprint(ascii(self.items))
 
     @property
     def confirmed(self) -> bool:
@@ -50,140 +344,11 @@ class Discard:
             )
 
 
-UNSET: Any = object()
-MAX_ROWS = 200
-Data = Mapping[str, Any]
-
-
-@dataclass(kw_only=True)
-class Widget:
-    """`initial` is plain JSON data. On its own, a widget stands for one fixed value."""
-
-    shape: ClassVar[str] = "fixed"
-    name: str
-    label: str = ""
-    hint: str = ""
-    required: bool = False
-    initial: Any = UNSET
-    fallback: Any = UNSET  # what a required value is if it is left blank
-
-    @property
-    def touched(self) -> bool:
-        return False
-
-    def bind(self, data: Data) -> None:
-        pass
-
-    def value(self) -> Any:
-        """UNSET if it is optional, and was left blank."""
-        if self.touched:
-            return self.entered()
-        if self.initial is not UNSET or not self.required:
-            return self.initial
-        return self.entered() if self.fallback is UNSET else self.fallback
-
-    def entered(self) -> Any:
-        raise Invalid(f"{self.label or 'The answer'} is needed.", field=self.name)
-
-
-@dataclass(kw_only=True)
-class Leaf(Widget):
-    shape = "leaf"
-    input: Input
-
-    @property
-    def touched(self) -> bool:
-        return self.input.touched and self.input.kind != "locked"
-
-    def bind(self, data: Data) -> None:
-        self.input.bind(data)
-
-    def entered(self) -> Any:
-        cleared = not (self.input.text.strip() or self.input.ticked or self.input.kind == "text")
-        value = UNTOUCHED if cleared else self.input.value()
-        if value is not UNTOUCHED:
-            return value
-        return super().entered() if self.required else UNSET
-
-
-@dataclass(kw_only=True)
-class Group(Widget):
-    shape = "group"
-    parts: dict[str, Widget]
-
-    @property
-    def shown(self) -> list[Widget]:
-        return [part for part in self.parts.values() if part.shape != "fixed"]
-
-    @property
-    def touched(self) -> bool:
-        return any(part.touched for part in self.parts.values())
-
-    def bind(self, data: Data) -> None:
-        for part in self.parts.values():
-            part.bind(data)
-
-    def entered(self) -> Any:
-        old = self.initial if isinstance(self.initial, dict) else {}
-        values = old | {
-            key: part.value() for key, part in self.parts.items() if part.touched or not old
-        }
-        return {key: value for key, value in values.items() if value is not UNSET}
-
-
-@dataclass
-class ListRow:
-    widget: Widget
-    new: bool = False
-    removed: bool = False
-
-
-@dataclass(kw_only=True)
-class Rows(Widget):
-    """The page adds a row by copying `blank`, with a number in place of `token`."""
-
-    shape = "rows"
-    rows: list[ListRow]
-    make: Callable[[str], Widget]
-    token: str
-    blank: ListRow
-    next_number: int = 0
-    outdated: bool = False
-
-    @property
-    def was(self) -> str:
-        """Rows are known by position, so changes made to another list must not be applied."""
-        return xxhash.xxh3_64_hexdigest(
-            ascii(None if self.initial is UNSET else self.initial).encode()
-        )
-
-    @property
-    def touched(self) -> bool:
-        return any(
-            not row.new if row.removed else row.new or row.widget.touched for row in self.rows
-        )
-
-    def bind(self, data: Data) -> None:
-        if data.get(f"was.{self.name}", self.was) != self.was:
-            self.outdated, data = True, {}
-        added = re.compile(rf"row\.{re.escape(self.name)}\.n(\d{{1,6}})", re.ASCII)
-        numbers = sorted(int(found[1]) for key in data if (found := added.fullmatch(key)))
-        if len(numbers) > MAX_ROWS:
-            raise Invalid(f"At most {MAX_ROWS} items can be added at once.", field=self.name)
-        self.next_number = max(numbers, default=-1) + 1
-        self.rows = [row for row in self.rows if not row.new]
-        self.rows += [ListRow(self.make(f"n{number}"), new=True) for number in numbers]
-        for row in self.rows:
-            row.widget.bind(data)
-            row.removed = bool(data.get(f"remove.{row.widget.name}"))
-
-    def entered(self) -> Any:
-        return [row.widget.value() for row in self.rows if not row.removed]
-
-
 @dataclass(kw_only=True)
 class Either(Widget):
-    shape = "either"
+    """A value that may take one of several forms, with a widget for each."""
+
+    layout = "either"
     options: list[tuple[str, Widget]]
     first: int | None = None
     chosen: int | None = field(default=None, init=False)
@@ -210,260 +375,49 @@ class Either(Widget):
         ]
         self.discard = Discard(f"discard.{self.name}", left, data)
 
-    def entered(self) -> Any:
+    def _entered(self) -> Any:
         self.discard.require("Choose that option")
-        return super().entered() if self.chosen is None else self.options[self.chosen][1].value()
+        return super()._entered() if self.chosen is None else self.options[self.chosen][1].value()
 
 
-# MERGED: Choosing widgets from a JSON Schema or, where that is silent, from the value itself.
-
-MAX_WIDGETS = 200
-MAX_DEPTH = 6
-Schema = dict[str, Any]
-_FORMATS = {"date": "date", "date-time": "datetime", "decimal": "decimal"}
-_TYPES = {bool: "boolean", int: "number", float: "number", str: "string"}
-_CLASSES = {"Decimal": "decimal", "date": "date", "datetime": "date-time"}
-_NAMES = {
-    "string": "Text",
-    "number": "A number",
-    "integer": "A whole number",
-    "boolean": "Yes or no",
-    "array": "A list",
-    "object": "Details",
-    "null": "Nothing (null)",
-}
-_ANYTHING = [{"type": "string"}, {"type": "number"}, {"type": "boolean"}, {"title": "JSON"}]
+def edits_of(inputs: Iterable[Input]) -> dict[str, Any]:
+    """The new value of each state field that was changed. Masks are not restored yet."""
+    values = {found.label: found.value() for found in inputs}
+    return {name: value for name, value in values.items() if value is not UNSET}
 
 
-class _TooLarge(Exception):
-    pass
+def parse_json(text: str, label: str, where: str) -> Any:
+    try:
+        return json.loads(text, parse_float=exact_float)
+    except Invalid as error:
+        raise Invalid(f"{label}: {error}", field=where) from None
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise Invalid(f"{label} is not valid JSON: {error.msg} at {place}.", field=where) from None
+    except (ValueError, RecursionError):
+        raise Invalid(f"{label} is too long a number or too deeply nested.", field=where) from None
 
 
-def widget_for(name: str, schema: Any, value: Any = UNSET, *, label: str = "") -> Widget | None:
-    """None if the form would be too large to use. A recursive schema is cut off sooner."""
-    for depth in (MAX_DEPTH, 3):
-        try:
-            return _Builder(schema, depth).build(name, label, schema, value, True, 0)
-        except _TooLarge:
-            continue
-    return None
+def to_json(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return visible(text if len(text) < 60 else json.dumps(value, ensure_ascii=False, indent=2))
 
 
-class _Builder:
-    def __init__(self, root: Any, max_depth: int) -> None:
-        self.root, self.max_depth, self.left = root, max_depth, MAX_WIDGETS
-
-    def build(
-        self, name: str, label: str, schema: Any, value: Any, required: bool, depth: int
-    ) -> Widget:
-        self.left -= 1
-        if self.left < 0:
-            raise _TooLarge
-        own, options = resolve(schema, self.root), branches(schema, self.root)
-        common: dict[str, Any] = {"name": name, "label": label, "required": required}
-        common |= {"initial": value if value is UNSET else plain(value), "hint": _hint(own)}
-        real = _merged([option for option in options if option.get("type") != "null"])
-        nullable, has_value = any(o.get("type") == "null" for o in options), _is_set(value)
-        common["fallback"] = own.get("default", None if nullable else UNSET)
-        if not real:
-            return replace(Widget(**common), fallback=None)
-        if len(real) == 1 and not _says_anything(real[0]):
-            real = [_like(value)] if has_value else _ANYTHING
-        nested = real[0].get("type") in ("object", "array")
-        if len(real) > 1 or (nullable and has_value and nested):
-            return self._either(common, real + [{"type": "null"}] * nullable, value, depth)
-        return self._one(common, real[0], value, nullable, depth)
-
-    def _one(
-        self, common: dict[str, Any], schema: Schema, value: Any, nullable: bool, depth: int
-    ) -> Widget:
-        inner, deeper = unwrap(value), depth < self.max_depth
-        if schema.get("type") == "null" or ("const" in schema and not _is_set(value)):
-            return replace(Widget(**common), fallback=schema.get("const"))
-        is_object = schema.get("type") == "object" or "properties" in schema
-        is_list = schema.get("type") == "array" and "prefixItems" not in schema
-        if deeper and is_list and (isinstance(inner, list) or not _is_set(value)):
-            return self._rows(common, schema, inner if isinstance(inner, list) else [], depth)
-        fits = deeper and is_object and (isinstance(inner, dict) or not _is_set(value))
-        if fits and (parts := self._parts(common["name"], schema, inner, depth)):
-            return Group(**common, parts=parts)
-        return _leaf(common, schema, value, nullable)
-
-    def _parts(self, name: str, schema: Schema, value: Any, depth: int) -> dict[str, Widget]:
-        declared, needed = schema.get("properties"), schema.get("required")
-        declared = declared if isinstance(declared, dict) else {}
-        held = value if isinstance(value, dict) else {}
-        if not all(isinstance(key, str) for key in held):
-            return {}
-        return {
-            key: self.build(
-                f"{name}.{quote(key.encode(errors='replace'), safe='').replace('.', '%2E')}",
-                key,
-                declared.get(key, schema.get("additionalProperties")),
-                held.get(key, UNSET),
-                (isinstance(needed, list) and key in needed) or (key in held and not declared),
-                depth + 1,
-            )
-            for key in declared | held
-        }
-
-    def _rows(self, common: dict[str, Any], schema: Schema, held: list[Any], depth: int) -> Rows:
-        name, item = common["name"], schema.get("items")
-        like = item if item or not held else _like(held[0], deep=True)
-        label = f"An item of {common['label'] or 'the list'}"
-
-        def make(number: str) -> Widget:
-            builder = _Builder(self.root, self.max_depth)
-            return builder.build(f"{name}.{number}", label, like, UNSET, True, depth + 1)
-
-        token = f"__new{depth}__"
-        rows = [
-            ListRow(self.build(f"{name}.{at}", f"Item {at + 1}", item, value, True, depth + 1))
-            for at, value in enumerate(held)
-        ]
-        blank = self.build(f"{name}.n{token}", label, like, UNSET, True, depth + 1)
-        return Rows(**common, rows=rows, make=make, token=token, blank=ListRow(blank, new=True))
-
-    def _either(
-        self, common: dict[str, Any], options: list[Schema], value: Any, depth: int
-    ) -> Either:
-        fitting = (at for at, option in enumerate(options) if self._fits(option, value))
-        first = next(fitting, None) if _is_set(value) else None
-        built = []
-        for at, option in enumerate(options):
-            held = value if at == first else UNSET
-            own = {"name": f"{common['name']}.as{at}", "label": common["label"], "required": True}
-            own["initial"] = held if held is UNSET else plain(held)
-            built.append((self._title(option), self._one(own, option, held, False, depth + 1)))
-        return Either(**common, options=built, first=first)
-
-    def _fits(self, option: Schema, value: Any) -> bool:
-        shared = {key: self.root[key] for key in ("$defs", "definitions") if key in self.root}
-        return not schema_problem(option | shared, plain(value))
-
-    def _title(self, option: Schema) -> str:
-        """A tag such as {"type": {"const": "refund"}} names a branch best."""
-        declared = option.get("properties")
-        parts = (
-            [resolve(p, self.root) for p in declared.values()] if isinstance(declared, dict) else []
-        )
-        tags = [part["const"] for part in (option, *parts) if "const" in part]
-        if tags:
-            return one_line(tags[0], 60).replace("_", " ")
-        return str(option.get("title") or _NAMES.get(str(option.get("type")), "Another value"))
+def _fingerprint(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode(errors="replace"))
 
 
-def _is_set(value: Any) -> bool:
-    return value is not UNSET and value is not None
-
-
-def _says_anything(schema: Schema) -> bool:
-    return bool(schema.keys() & {"type", "enum", "const", "properties"})
-
-
-def _merged(options: list[Schema]) -> list[Schema]:
-    """Alternatives that a person sees as one: a set of constants, or pydantic's Decimal."""
-    if len(options) > 1 and all("const" in o or isinstance(o.get("enum"), list) for o in options):
-        return [{"enum": [item for o in options for item in o.get("enum", [o.get("const")])]}]
-    if [option.get("type") for option in options] == ["number", "string"]:
-        return [{"type": "string", "format": "decimal", "or_number": True}]
-    return options
-
-
-def _like(value: Any, *, deep: bool = False) -> Schema:
-    """The schema that a value suggests."""
-    if isinstance(value, Typed) and value.name in _CLASSES:
-        return {"type": "string", "format": _CLASSES[value.name]}
-    inner = unwrap(value)
-    if isinstance(inner, dict):
-        parts = {str(key): _like(item, deep=True) for key, item in inner.items() if deep}
-        return {"type": "object", "properties": parts}
-    if isinstance(inner, list):
-        return {"type": "array"} | ({"items": _like(inner[0], deep=True)} if deep and inner else {})
-    return {"type": _TYPES[type(inner)], "guessed": True} if type(inner) in _TYPES else {}
-
-
-def _hint(schema: Schema) -> str:
-    parts = [str(schema.get("description") or "")[:500]]
-    if schema.get("default") is not None:
-        parts.append(f"If left blank: {one_line(schema['default'], 60)}.")
-    return " ".join(filter(None, parts))
-
-
-def _leaf(common: dict[str, Any], schema: Schema, value: Any, nullable: bool) -> Leaf:
-    held = None if value is UNSET else value
-    own: Schema = {name: schema[name] for name in ("type", "const") if name in schema}
-    own |= {"enum": schema["enum"]} if isinstance(schema.get("enum"), list) else {}
-    declared = {"anyOf": [own, *[{"type": "null"}] * nullable]}
-    found = input_for(
-        "", StateField(common["label"] or "The answer", value is not UNSET, held, declared)
-    )
-    found.name, found.hint, found.nested = common["name"], common.get("hint", ""), True
-    found.optional = not common["required"] or common.get("fallback", UNSET) is not UNSET
-    if found.kind in ("text", "number", "integer") and str(schema.get("format")) in _FORMATS:
-        either = schema.get("or_number") and not isinstance(held, str)
-        found.kind = "exact" if either else _FORMATS[schema["format"]]
-    elif found.kind in ("integer", "number") and schema.get("guessed") and type(held) is not float:
-        found.kind = "numeric"  # a model writes 10 for a price, which may well become 7.5
-    if nullable and value is UNSET and not (common["required"] and common.get("fallback") is None):
-        found.tick_label = "Set to null"
-    return Leaf(**common, input=found)
-
-
-# MERGED: Inputs for a state's fields: masked, and with a nested value laid out part by part.
-
-# Django takes 5,000 form fields, and a nested field has up to 600.
-MAX_NESTED = 8
-
-
-def inputs_for(
-    prefix: str,
-    fields: Iterable[StateField],
-    data: Data,
-    source: Source | None,
-    may_edit: Callable[[str], bool] = lambda name: True,
-) -> list[Input]:
-    """Render each with `reviews/_input.html`, and pass its value through `restore_masked`."""
-    inputs, nested = [], 0
-    for stored in fields:
-        shown = replace(stored, value=masked_field(stored.name, stored.value, source))
-        found = input_for(prefix, shown if stored.is_set else stored)
-        if not may_edit(stored.name):
-            found = Input(found.name, found.label, "locked", field=found.field, hint=" ")
-        elif found.kind == "json" and not stored.messages and nested < MAX_NESTED:
-            value = shown.value if stored.is_set else UNSET
-            tree = widget_for(f"{found.name}.in", stored.schema, value, label=stored.name)
-            if tree and not isinstance(tree, Leaf) and tree.shape != "fixed":
-                found.tree, nested = tree, nested + 1
-        found.bind(data)
-        inputs.append(found)
-    return inputs
-
-
-def with_edits(fields: dict[str, StateField], edits: dict[str, Any]) -> list[StateField]:
-    """The fields as somebody else's edits would leave them."""
-    return [
-        replace(field, is_set=True, value=typed_like(field.value, edits[name]))
-        if name in edits
-        else field
-        for name, field in fields.items()
-    ]
-
-
-def typed_like(old: Any, new: Any) -> Any:
-    """Plain data with the type labels of the value that it replaces, as the executor keeps them."""
-    if same(plain(old), new):
-        return old
-    if isinstance(old, Typed) and type(plain(old)) is type(new):
-        return replace(old, value=typed_like(old.value, new))
-    if isinstance(old, dict) and isinstance(new, dict):
-        return {name: typed_like(old.get(name), item) for name, item in new.items()}
-    if isinstance(old, list) and isinstance(new, list):
-        # Items move when one is removed, so each looks first for its own ID.
-        by_id = {found.id: item for item in old if (found := as_message(item)) and found.id}
-        ids = [found and found.id for found in map(as_message, new)]
-        twins = [
-            by_id.get(key or "", old[at] if at < len(old) else None) for at, key in enumerate(ids)
-        ]
-        return list(map(typed_like, twins, new))
-    return new
+def _parse(kind: str, text: str) -> Any:
+    """Read a date or a number strictly: "1,250" differs a thousandfold between countries."""
+    if kind == "date":
+        return dt.date.fromisoformat(text).isoformat()
+    if kind == "datetime":
+        return dt.datetime.fromisoformat(text).isoformat()
+    if not _NUMBER.fullmatch(text):
+        raise ValueError(text)
+    if kind == "exact":  # a Decimal, or a number or text: as a number only if that loses nothing
+        number = int(text) if text.lstrip("+-").isdigit() else float(text)
+        return number if repr(number) == text else text
+    if kind == "numeric":
+        kind = "integer" if text.lstrip("+-").isdigit() else "number"
+    return int(text) if kind == "integer" else exact_float(text) if kind == "number" else text

@@ -27,8 +27,8 @@ from timetravel.models.teamwork import OperationApproval
 from timetravel.pages import Request, page, show, status_of, step_url
 from timetravel.reviews.attempts import history_of
 from timetravel.reviews.claims import colleagues
-from timetravel.reviews.forms.inputs import UNTOUCHED, Input
-from timetravel.reviews.forms.widgets import inputs_for
+from timetravel.reviews.forms.builder import inputs_for
+from timetravel.reviews.forms.widgets import Input, edits_of
 from timetravel.reviews.views.detail import team_of
 from timetravel.reviews.views.queue import ListView
 from timetravel.runs.finish import permission_for, settle_run
@@ -223,9 +223,7 @@ def _inputs(outlook: ActionPreview, data: Mapping[str, Any]) -> list[Input]:
 
 
 def _intent(outlook: ActionPreview, inputs: list[Input]) -> ActionRequest:
-    values = {found.label: found.value() for found in inputs}
-    edits = {name: value for name, value in values.items() if value is not UNTOUCHED}
-    return replace(outlook.intent, edits=edits)
+    return replace(outlook.intent, edits=edits_of(inputs))
 
 
 @page(Permission.OPERATE, methods="GET POST")
