@@ -10,8 +10,7 @@ from tests.audit.test_chain import append
 from tests.support.archives import on_both_archives
 from timetravel.audit import tasks
 from timetravel.audit.signatures import public_key, read_heads, save_head
-from timetravel.audit.summary import own_heads
-from timetravel.audit.verification import examine, export_lines, read_lines, verify
+from timetravel.audit.verification import examine, export_lines, own_heads, read_lines, verify
 from timetravel.conf import AuditConfig
 from timetravel.errors import Invalid
 from timetravel.models import AuditEntry, AuditHead, AuditPayload

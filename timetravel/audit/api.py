@@ -11,12 +11,12 @@ from timetravel import shapes
 from timetravel.accounts.permissions import Permission, require
 from timetravel.api import View
 from timetravel.audit.bundles.export import bundle_file, file_name
+from timetravel.audit.seals.actions import acknowledge, chosen_problems
 from timetravel.audit.seals.verification import check_thread
 from timetravel.models import AuditEntry
 from timetravel.serializers import BodySerializer
 from timetravel.threads.api import exact
 
-from .actions import acknowledge, chosen
 from .events import Event
 from .export import FORMATS, Export
 from .signatures import signed_head
@@ -133,7 +133,7 @@ class Acknowledgements(View):
         thread = self.thread(id)
         require(self.actor, Permission.AUDIT, thread.source)
         body = self.read(AcknowledgementBody, request.data)
-        found = chosen(check_thread(thread), body["findings"])
+        found = chosen_problems(check_thread(thread), body["findings"])
         (entry,) = acknowledge(actor=self.actor, findings=found, reason=body["reason"])
         return Response({"entry": entry}, status=201)
 

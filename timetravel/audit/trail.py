@@ -25,7 +25,7 @@ from timetravel.models import AuditEntry, Source, Token
 from .events import SHELL, SYSTEM, Actor, Event
 from .log import details_of, find_entries, read_payload, with_experiments
 from .signatures import Line
-from .summary import count
+from .verification import count
 
 EDITS = ("changes", "argument_changes")
 _LABELS = dict(Event.choices)

@@ -18,6 +18,7 @@ from timetravel.audit.bundles.actions import import_bundle
 from timetravel.audit.bundles.export import bundle_file
 from timetravel.audit.bundles.export import file_name as export_file_name
 from timetravel.audit.bundles.report import Evidence, render_report
+from timetravel.audit.seals.actions import acknowledge, chosen_problems
 from timetravel.audit.seals.verification import check_recent, check_thread, describe
 from timetravel.errors import Conflict, Invalid
 from timetravel.formats.rows import Key
@@ -25,7 +26,6 @@ from timetravel.models import AuditEntry, Run, Thread
 from timetravel.models.audit import ImportedBundle
 from timetravel.pages import Request, page, paged, show, status_of, step_url
 
-from .actions import acknowledge, chosen
 from .bundles import MAX_BYTES
 from .events import Event
 from .export import FORMATS, Export
@@ -39,9 +39,8 @@ from .signatures import (
     read_key,
     signed_head,
 )
-from .summary import own_heads, trail_sentences
 from .trail import EntryDisplay, Filters, TrailReader, entries_for, entry_of, format_entry
-from .verification import examine, export_lines
+from .verification import examine, export_lines, own_heads, trail_sentences
 
 FILTERS = ("person", "thread_id", "thread", "event", "since", "until")
 CHECKED_THREADS = 200
@@ -216,7 +215,7 @@ def acknowledgement(request: Request, key: int) -> HttpResponse:
     thread = thread_for(request.actor, key)
     require(request.actor, Permission.AUDIT, thread.source)
     try:
-        found = chosen(check_thread(thread), request.POST.get("findings", "").split())
+        found = chosen_problems(check_thread(thread), request.POST.get("findings", "").split())
         acknowledge(actor=request.actor, findings=found, reason=request.POST.get("reason", ""))
     except (Invalid, Conflict) as error:
         return _overview(request, thread, error)

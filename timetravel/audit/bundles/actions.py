@@ -12,7 +12,7 @@ from timetravel.archive.writer import Slot, slot_of, write_rows
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.audit.seals.actions import seal
-from timetravel.audit.summary import count
+from timetravel.audit.verification import count
 from timetravel.errors import Invalid
 from timetravel.formats.rows import CheckpointRow, Row
 from timetravel.models import Source, Thread

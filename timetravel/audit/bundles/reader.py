@@ -16,8 +16,7 @@ from timetravel.audit.log import read_payload
 from timetravel.audit.seals.digests import CHECKPOINT, RowDigest, leaf_of, root_of, unpack
 from timetravel.audit.seals.history import Deletions, roots_in
 from timetravel.audit.signatures import Line, SavedHead, check_signature, lines_in, parse
-from timetravel.audit.summary import count, signer_sentence
-from timetravel.audit.verification import examine, trail_lines
+from timetravel.audit.verification import count, examine, signer_sentence, trail_lines
 from timetravel.errors import Invalid
 from timetravel.formats import wire
 from timetravel.formats.rows import Row

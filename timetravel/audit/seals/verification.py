@@ -15,7 +15,7 @@ from django.db.models import QuerySet
 from timetravel import conf
 from timetravel.archive.writer import Slot, slot_of
 from timetravel.audit.events import Event
-from timetravel.audit.summary import count
+from timetravel.audit.verification import count
 from timetravel.errors import SourceError
 from timetravel.formats import channels
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow

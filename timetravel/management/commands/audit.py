@@ -8,14 +8,13 @@ from django.core.management.base import CommandParser
 from tqdm import tqdm
 
 from timetravel.archive.queries import source_named
-from timetravel.audit.actions import acknowledge, check_reason, find
 from timetravel.audit.bundles.actions import import_bundle
 from timetravel.audit.bundles.export import make_bundle
 from timetravel.audit.bundles.reader import is_bundle, open_bundle, verify_bundle
 from timetravel.audit.events import SHELL
 from timetravel.audit.export import FORMATS, Export
 from timetravel.audit.external_changes import notice_outside
-from timetravel.audit.seals.actions import seal
+from timetravel.audit.seals.actions import acknowledge, check_reason, find_problems, seal
 from timetravel.audit.seals.verification import SealReport, check_everything, describe
 from timetravel.audit.signatures import (
     dump_line,
@@ -25,9 +24,15 @@ from timetravel.audit.signatures import (
     save_head,
     signed_head,
 )
-from timetravel.audit.summary import count, own_heads, trail_sentences
 from timetravel.audit.trail import Filters
-from timetravel.audit.verification import examine, export_lines, read_lines
+from timetravel.audit.verification import (
+    count,
+    examine,
+    export_lines,
+    own_heads,
+    read_lines,
+    trail_sentences,
+)
 from timetravel.errors import Invalid
 from timetravel.management import base
 from timetravel.models import Thread
@@ -137,7 +142,11 @@ class Command(base.Command):
 
     def _acknowledge(self, findings: list[str], reason: str, strict: bool, **options: Any) -> None:
         examine(export_lines(), own_heads())  # a broken chain cannot be acknowledged
-        found = find(findings) if findings else _check_seals(stores=True).failing(strict=strict)
+        found = (
+            find_problems(findings)
+            if findings
+            else _check_seals(stores=True).failing(strict=strict)
+        )
         acknowledge(actor=SHELL, findings=found, reason=reason)
         self._say([*describe(found), f"Acknowledged {count(len(found), 'change')}."])
 
