@@ -3,16 +3,18 @@ BIN := .venv/bin
 PORT ?= 8000
 OLD_READERS := .venv/old/0.6.11/installed .venv/old/1.0.5/installed
 
-.PHONY: demo test test-long lint faults bench bench-growth
+.PHONY: demo test test-all lint format faults bench bench-growth
 
 demo: .venv/installed
 	$(BIN)/timetravel demo --port $(PORT)
 
+# The everyday tests, which need no Postgres or Redis. tests/conftest.py describes the tiers.
 test: .venv/installed-dev
-	$(BIN)/pytest -n 3 --dist worksteal -m "not long" $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal -m "not slow" $(ARGS)
 
-test-long: .venv/installed-dev $(OLD_READERS)
-	$(BIN)/pytest -n 3 --dist worksteal -m long $(ARGS)
+# Many of the slow tests wait for servers, so a third worker pays even on two cores.
+test-all: .venv/installed-dev $(OLD_READERS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 bench: .venv/installed-dev
 	$(BIN)/python bench/speed.py $(ARGS)
@@ -26,10 +28,19 @@ faults: .venv/installed
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/djlint templates --check
+	$(BIN)/djlint templates --lint
+	@! grep -rnE '^.{121}' templates || { echo "These lines are over 120 characters."; exit 1; }
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	TIMETRAVEL_HOME=.venv/lint-home TIMETRAVEL_DATABASE_URL=sqlite://:memory: \
 		$(BIN)/python manage.py makemigrations --check --dry-run
+
+# djLint exits with 1 when it has changed a file.
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/djlint templates --reformat --quiet || $(BIN)/djlint templates --check
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed. Try: make PYTHON=python3.11")'

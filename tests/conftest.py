@@ -1,42 +1,46 @@
+"""Loads the shared fixtures, and sorts the tests into two tiers.
+
+`make test` leaves out the tests that are marked `slow`, and `make test-all` runs them too. A test
+gets that mark by itself if it needs Postgres, a browser or a served dashboard, or lies in one of
+`SLOW_FOLDERS`. Mark a long sweep by hand. The mark `smoke` keeps a test in `make test` regardless.
+"""
+
 import compileall
 import gc
-import os
 import sys
-import tempfile
 from pathlib import Path
 
-import django
+import pytest
 from hypothesis import settings
+
+TESTS = Path(__file__).parent
+SLOW_FIXTURES = {"postgres", "browser", "dashboard", "module_dashboard"}
+SLOW_FOLDERS = [TESTS / "browser", TESTS / "releases"]
+
+pytest_plugins = ["tests.support.fixtures", "tests.support.reviews", "tests.support.browsers"]
 
 # Python's default of 700 spends a third of an import in looking for garbage.
 gc.set_threshold(50_000)
 # Where bytecode is turned off, each of the processes that tests start would compile the package.
-compileall.compile_dir(Path(__file__).parents[1] / "timetravel", quiet=2)
+compileall.compile_dir(TESTS.parent / "timetravel", quiet=2)
 _keeps_no_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, False
-
-for name in [name for name in os.environ if name.startswith(("TIMETRAVEL_", "LANGGRAPH_"))]:
-    del os.environ[name]
-for prefix in ("LANGSMITH", "LANGCHAIN"):
-    os.environ[f"{prefix}_TRACING"] = os.environ[f"{prefix}_TRACING_V2"] = "false"
-
-# A test that forgets the `archive` fixture finds no tables here, and never a developer's own data.
-_home = tempfile.TemporaryDirectory(prefix="timetravel-home-")
-os.environ["TIMETRAVEL_HOME"] = _home.name
-os.environ["DJANGO_SETTINGS_MODULE"] = "timetravel.settings"
-django.setup()
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.support.fixtures", "tests.support.reviews", "tests.support.browsers"]
+
+def is_slow(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return (
+        not SLOW_FIXTURES.isdisjoint(item.fixturenames)
+        or any(isinstance(value, str) and value == "postgres" for value in parameters)
+        or any(item.path.is_relative_to(folder) for folder in SLOW_FOLDERS)
+    )
 
 
-def pytest_configure():
-    from django.conf import settings
-
-    settings.ALLOWED_HOSTS = [*settings.ALLOWED_HOSTS, "testserver"]
-    settings.PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
-    settings.WHITENOISE_AUTOREFRESH = True  # or each test client would list every static file
+def pytest_itemcollected(item):
+    if is_slow(item) and not item.get_closest_marker("smoke"):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

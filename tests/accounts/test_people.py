@@ -3,7 +3,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from django.db import connection
 from django.test import Client
-from django.test.utils import CaptureQueriesContext
 
 from tests.accounts.people import (
     PASSWORD,
@@ -145,13 +144,13 @@ def test_disabling_ends_sessions_links_and_the_password_for_good(archive):
     assert (is_signed_in(other), roles_of("bo")) == (True, {("admin", None)})
 
 
-def test_more_people_and_tokens_take_no_more_queries(archive):
+def test_more_people_and_tokens_take_no_more_queries(archive, django_assert_max_num_queries):
     client, counts = client_of(person("ada", "admin")), []
     for names in ("a", "bcdef"):
         for source in sources(*names):
             person(source.name, "viewer", source=source)
             create_token(actor=SHELL, name="t", role="agent", sources=[source])
-        with CaptureQueriesContext(connection) as queries:
+        with django_assert_max_num_queries(100) as queries:
             for path in ("/people/", "/people/1/", "/tokens/"):
                 assert client.get(path).status_code == 200
         counts.append(len(queries))

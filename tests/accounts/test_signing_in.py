@@ -35,15 +35,14 @@ def test_the_first_link_works_once_and_none_is_issued_after_a_password_is_set(ar
     assert b"old_password" in second.get("/account/").content
 
 
-def test_previews_of_a_link_spend_nothing_get_no_session_and_lock_nobody_out(archive):
+def test_previews_of_a_link_spend_nothing_get_no_session_and_lock_nobody_out(archive, client):
     link, bot = f"/sign-in/{first_admin_link()}/", Client(enforce_csrf_checks=True)
     assert {fetch(link).status_code for fetch in (bot.get, bot.head) * 12} == {200}
     assert (bot.post(link).status_code, is_signed_in(bot)) == (403, False)
     assert entries("user.signed_in") == entries("user.sign_in_failed") == []
-    owner = Client()
-    assert "Sign in as admin" in owner.get(link).text
-    assert owner.post(f"{link}?next=/account/")["Location"] == "/account/"
-    assert is_signed_in(owner)
+    assert "Sign in as admin" in client.get(link).text
+    assert client.post(f"{link}?next=/account/")["Location"] == "/account/"
+    assert is_signed_in(client)
 
 
 def test_a_link_says_whose_session_it_would_replace(archive):

@@ -82,8 +82,7 @@ def provider(archive, issuer, change, monkeypatch):
     return Provider(issuer)
 
 
-def test_groups_give_roles_anew_at_each_sign_in_and_an_admins_roles_stay(provider):
-    client = Client()
+def test_groups_give_roles_anew_at_each_sign_in_and_an_admins_roles_stay(provider, client):
     assert 'href="/sso/?next=/reviews/"' in client.get("/sign-in/?next=/reviews/").text
     entered = provider.sign_in("ada", client, "/sso/?next=/reviews/", groups=["payments", "x"])
     assert (entered["Location"], roles_of("ada")) == ("/reviews/", {("reviewer", "bank")})
@@ -224,8 +223,7 @@ def test_a_name_opens_no_account_but_its_owner_can_connect_it(provider):
     assert Client().post("/sign-in/", {"username": "ada", "password": PASSWORD}).status_code == 403
 
 
-def test_nobody_outlasts_the_provider_by_a_password_or_a_disabled_account(provider):
-    client = Client()
+def test_nobody_outlasts_the_provider_by_a_password_or_a_disabled_account(provider, client):
     provider.sign_in("ada", client, groups=["payments"])
     client.post("/account/", {"new_password1": PASSWORD, "new_password2": PASSWORD})
     assert not find_user("ada").has_usable_password()
@@ -249,8 +247,7 @@ def test_a_reply_works_once_and_only_in_the_browser_that_asked(provider):
 
 
 @pytest.mark.parametrize("fault", ["nonce", "key"])
-def test_an_id_token_that_does_not_check_out_is_refused(provider, fault):
-    client = Client()
+def test_an_id_token_that_does_not_check_out_is_refused(provider, fault, client):
     asked = client.get("/sso/")["Location"]
     if fault == "nonce":
         asked = asked.replace("nonce=", "nonce=x")

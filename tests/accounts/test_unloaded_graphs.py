@@ -35,7 +35,7 @@ def side(sqlite_template, tmp_path_factory, host):
 
 @pytest.fixture(
     scope="module",
-    params=["broken", *(pytest.param(state, marks=pytest.mark.long) for state in OTHERS)],
+    params=["broken", *(pytest.param(state, marks=pytest.mark.slow) for state in OTHERS)],
 )
 def unloaded(request, side):
     if request.param == "unknown":

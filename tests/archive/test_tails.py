@@ -7,8 +7,7 @@ from decimal import Decimal
 from functools import cache
 
 import pytest
-from django.db import connection, transaction
-from django.test.utils import CaptureQueriesContext
+from django.db import transaction
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
@@ -131,14 +130,15 @@ def test_a_change_of_the_source_holds_from_the_next_save(archive):
 
 
 @pytest.mark.parametrize("archive", ["postgres"], indirect=True)
-def test_an_ordinary_save_takes_few_round_trips_and_reads_no_stored_row(archive):
+def test_an_ordinary_save_takes_few_round_trips_and_reads_no_stored_row(
+    archive, django_assert_max_num_queries
+):
     target, memory, calls = source("remembered"), Tails(), calls_of("plain")[:18]
     merge_rows(target, calls[0], tails=memory)
     for offers in calls[1:]:
-        with CaptureQueriesContext(connection) as made:
+        with django_assert_max_num_queries(6) as made:
             merge_rows(target, offers, tails=memory)
         reads = [query["sql"] for query in made if query["sql"].startswith("SELECT")]
-        assert len(made) <= 6
         assert not any(f"timetravel_{table}" in "".join(reads) for table in ("item", "write"))
 
 

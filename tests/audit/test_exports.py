@@ -6,9 +6,7 @@ import json
 import pytest
 from Crypto.PublicKey import ECC
 from django.contrib.auth import get_user_model
-from django.db import connection
 from django.test import Client
-from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from tests.audit.support import AUDITOR, SECRET, body, recorded
@@ -216,10 +214,12 @@ def test_the_page_verifies_against_an_uploaded_head_and_names_bad_input(threads)
     assert b"details of entry 2 were altered" in client.post("/audit/verify/").content
 
 
-def test_the_page_takes_as_many_queries_for_many_entries_as_for_few(threads):
+def test_the_page_takes_as_many_queries_for_many_entries_as_for_few(
+    threads, django_assert_max_num_queries
+):
     client, counts = signed_in("auditor"), []
     for _ in range(2):
-        with CaptureQueriesContext(connection) as queries:
+        with django_assert_max_num_queries(100) as queries:
             client.get("/audit/")
         counts.append(len(queries))
         for thread in threads * 10:

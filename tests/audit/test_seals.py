@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from django.db import connection, transaction
-from django.test.utils import CaptureQueriesContext
 from langgraph.types import Command
 
 import timetravel
@@ -228,7 +227,9 @@ def test_recorded_deletions_are_accepted_and_leave_nothing_in_a_seal(archive, ap
     assert findings() == ["A checkpoint was removed or replaced in the archive."]
 
 
-def test_batches_are_bounded_hold_one_source_and_skip_experiments(archive, monkeypatch):
+def test_batches_are_bounded_hold_one_source_and_skip_experiments(
+    archive, monkeypatch, django_assert_num_queries
+):
     monkeypatch.setattr(actions, "BATCH_THREADS", 2)
     one, two = pushed("one"), pushed("two")
     experiments = Source.objects.create(
@@ -239,9 +240,8 @@ def test_batches_are_bounded_hold_one_source_and_skip_experiments(archive, monke
     seal()
     batches = [(details["source"], details["checkpoints"]) for details in recorded(Event.SEALED)]
     assert batches == [("one", 2), ("one", 1), ("two", 1)]
-    with CaptureQueriesContext(connection) as idle:
+    with django_assert_num_queries(1):
         seal()
-    assert len(idle) == 1
 
 
 @pytest.mark.parametrize("archive", ["postgres"], indirect=True)

@@ -9,8 +9,6 @@ from tests.accounts.people import PASSWORD, roles_of, sources
 from tests.support.browsers import serious_violations, sign_in
 from timetravel.models import Token
 
-pytestmark = pytest.mark.long
-
 
 @pytest.fixture(scope="module")
 def server(module_dashboard):

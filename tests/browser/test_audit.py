@@ -1,10 +1,7 @@
-import pytest
 from playwright.sync_api import expect
 
 from tests.support.browsers import serious_violations, sign_in
 from timetravel.audit.external_changes import notice_outside
-
-pytestmark = pytest.mark.long
 
 
 def assert_usable(page, scheme="dark", width=390):

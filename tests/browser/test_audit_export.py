@@ -1,10 +1,7 @@
-import pytest
 from playwright.sync_api import expect
 
 from tests.browser.test_audit import assert_usable, downloaded
 from tests.support.browsers import sign_in
-
-pytestmark = pytest.mark.long
 
 
 def test_an_export_right_after_typing_is_of_that_thread(page, served_demo, tmp_path):

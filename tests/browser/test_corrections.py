@@ -12,8 +12,6 @@ from tests.support import bank
 from tests.support.apps import Application
 from tests.support.browsers import serious_violations, sign_in
 
-pytestmark = pytest.mark.long
-
 POLICIES = """
 [queues.wires]
 when = "args.amount > 1000"

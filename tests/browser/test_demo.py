@@ -7,7 +7,6 @@ from timetravel.formats.tasks import Interrupt
 from timetravel.formats.tool_calls import Producer, read_calls
 
 
-@pytest.mark.long
 def test_the_demo_tells_its_stories_on_pages_that_everyone_can_use(page, dashboard):
     sign_in(page, dashboard.serve(command="demo").link)
     (transfer,) = dashboard.api("reviews/?thread_id=transfer-7310")[1]["results"]

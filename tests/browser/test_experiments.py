@@ -11,8 +11,6 @@ from tests.support.apps import REPOSITORY
 from tests.support.browsers import serious_violations, sign_in
 from tests.support.servers import program
 
-pytestmark = pytest.mark.long
-
 
 @pytest.fixture
 def engineer(page, served_demo):

@@ -2,7 +2,6 @@
 
 from decimal import Decimal
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.browser.test_experiments import require_usable
@@ -10,8 +9,6 @@ from tests.runs.graphs import graphs
 from tests.support.apps import REPOSITORY
 from tests.support.browsers import sign_in
 from tests.support.dashboards import wait_for
-
-pytestmark = pytest.mark.long
 
 
 def serve(dashboard, app, name):

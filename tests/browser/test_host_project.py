@@ -2,14 +2,11 @@ import re
 import sys
 from urllib.parse import urljoin, urlsplit
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.support.apps import REPOSITORY
 from tests.support.browsers import sign_in
 from tests.support.dashboards import Dashboard
-
-pytestmark = pytest.mark.long
 
 MANAGE = f"""#!{sys.executable}
 import os, sys

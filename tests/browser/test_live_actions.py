@@ -10,8 +10,6 @@ from tests.support.browsers import serious_violations, sign_in
 from tests.support.dashboards import wait_for
 from timetravel.models import Run, Source, Thread
 
-pytestmark = pytest.mark.long
-
 POLICIES = '[queues.big]\nnodes = ["approve"]\ntwo_approvals_when = "state.amount > 500"\n'
 
 

@@ -1,6 +1,5 @@
 """Runs that take long, and steps that somebody else has, as a reviewer meets them."""
 
-import pytest
 from langgraph.types import Command
 from playwright.sync_api import expect
 
@@ -8,8 +7,6 @@ from tests.browser.test_smoke import enter, press
 from tests.support.browsers import serious_violations
 from tests.support.dashboards import wait_for
 from timetravel.client import claim
-
-pytestmark = pytest.mark.long
 
 
 def approve(page, dashboard):

@@ -1,12 +1,9 @@
 """Looking behind a thread's masks, and the masks coming back."""
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.accounts.masking import planted
 from tests.support.browsers import serious_violations, sign_in
-
-pytestmark = pytest.mark.long
 
 
 def test_an_admin_reveals_with_a_reason_and_masks_again(page, dashboard, app):

@@ -11,11 +11,7 @@ from tests.support.apps import REPOSITORY
 from tests.support.browsers import serious_violations, sign_in
 from tests.support.dashboards import wait_for
 
-_QUICK = "batched"
-EVERY = [
-    name if name == _QUICK else pytest.param(name, marks=pytest.mark.long)
-    for name in (*AGENTS, "deep", "question", "gated")
-]
+EVERY = [*AGENTS, "deep", "question", "gated"]
 
 
 class Tour:
@@ -92,7 +88,6 @@ def test_a_step_raises_and_the_reviewer_tries_it_again(page, dashboard, app, nam
     assert tour.owner.wired == ["wired 150"] and len(set(app.payments())) == len(app.payments())
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("name", EVERY)
 def test_the_server_is_killed_in_a_step_and_the_reviewer_gives_its_result(
     page, dashboard, app, name
@@ -118,7 +113,6 @@ def test_the_server_is_killed_in_a_step_and_the_reviewer_gives_its_result(
     assert tour.owner.wired == ["wired 150"] and "Ref 77" in str(tour.owner.state.values)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("name", EVERY)
 def test_a_run_is_cancelled_between_steps_and_the_reviewer_ends_it(page, dashboard, app, name):
     tour = Tour(page, dashboard, app, name)

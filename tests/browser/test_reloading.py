@@ -1,13 +1,11 @@
 """An engineer sees that the loaded code is stale, and reloads it."""
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.browser.test_experiments import require_usable
 from tests.support.browsers import sign_in
 from tests.support.dashboards import wait_for
 
-pytestmark = pytest.mark.long
 AGENT = """
 from langgraph.graph import START, StateGraph
 graph = StateGraph(dict).add_node("greet", lambda state: state).add_edge(START, "greet").compile()

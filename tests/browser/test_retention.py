@@ -1,11 +1,8 @@
-import pytest
 from playwright.sync_api import expect
 
 from tests.support.apps import Application
 from tests.support.browsers import serious_violations, sign_in
 from timetravel.models import Thread
-
-pytestmark = pytest.mark.long
 
 SETTINGS = '[retention]\npreset = "standard"\nthin_after_days = 0\n'
 

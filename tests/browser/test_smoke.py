@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.apps import on_both_stores
@@ -19,6 +20,7 @@ def press(page, name):
 
 
 @on_both_stores
+@pytest.mark.smoke
 def test_a_reviewer_finds_a_thread_corrects_it_and_the_application_sees_it_finish(
     page, dashboard, app
 ):

@@ -8,8 +8,6 @@ from tests.support.apps import Application
 from tests.support.browsers import serious_violations, sign_in
 from timetravel.models import Review, Thread
 
-pytestmark = pytest.mark.long
-
 
 @pytest.mark.parametrize("model", [Thread, Review])
 def test_an_open_page_follows_its_source_as_it_is_lost_moved_and_removed(

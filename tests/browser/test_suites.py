@@ -1,12 +1,9 @@
 import json
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.support.browsers import serious_violations, sign_in
 from timetravel.models import Thread
-
-pytestmark = pytest.mark.long
 
 
 def test_an_engineer_turns_the_complaint_into_a_suite_and_accepts_its_drift(served_demo, page):

@@ -2,12 +2,9 @@
 
 import re
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.support.browsers import serious_violations, sign_in
-
-pytestmark = pytest.mark.long
 
 
 def test_an_order_number_leads_to_the_stale_look_up_in_three_actions(page, dashboard):

@@ -71,7 +71,7 @@ def test_the_script_passes_the_checker():
 @pytest.mark.parametrize(
     "name", ["1.3.6/store.expected.json", "0.2.76/store.sql.expected.json", *EXPECTED[:1]]
 )
-@pytest.mark.long
+@pytest.mark.slow
 def test_rows_that_arrive_singly_in_any_order_end_as_one_batch_does(archive, name, request):
     with store_for(name, request) as address:
         rows = rows_of(address)

@@ -2,8 +2,6 @@ import re
 from decimal import Decimal
 
 import pytest
-from django.db import connection
-from django.test.utils import CaptureQueriesContext
 
 from tests.experiments.support import before, values
 from tests.support.reviews import signed_in
@@ -116,11 +114,13 @@ def test_a_form_for_an_earlier_stop_does_not_continue_a_later_one(experiments):
     assert values(experiments.finish(stepped))["log"] == ["price", "small"]
 
 
-def test_the_list_and_the_tree_take_no_more_queries_for_more_experiments(experiments):
+def test_the_list_and_the_tree_take_no_more_queries_for_more_experiments(
+    experiments, django_assert_max_num_queries
+):
     thread, client = experiments.record("routed"), signed_in("viewer")
 
     def queries():
-        with CaptureQueriesContext(connection) as made:
+        with django_assert_max_num_queries(100) as made:
             pages = [client.get(url).text for url in ("/experiments/", thread.get_absolute_url())]
         assert [page.count("what if</a>") for page in pages] == [Experiment.objects.count()] * 2
         return len(made)

@@ -23,7 +23,7 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.formats.words import joined_words
 from timetravel.models import AuditEntry, Passage, Source, Thread
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 
 def contents():

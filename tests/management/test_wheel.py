@@ -8,7 +8,7 @@ import pytest
 from tests.support.apps import REPOSITORY
 from tests.support.dashboards import Dashboard
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 
 def test_the_wheel_serves_its_own_templates_and_static_files(tmp_path):

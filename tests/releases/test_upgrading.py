@@ -32,8 +32,6 @@ from timetravel.models import AuditEntry, Passage, Thread
 from timetravel.reviews.queries import waiting_count
 from timetravel.reviews.tasks import reroute
 
-pytestmark = pytest.mark.long
-
 RELEASES = sorted(Path(__file__).parent.glob("*.sqlite3.xz"))
 
 

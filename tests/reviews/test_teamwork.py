@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 from django.db import connection
-from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from tests.support.archives import on_both_archives
@@ -278,14 +277,16 @@ def test_parallel_questions_are_answered_all_or_none(ask, reviews, people):
     assert reviews.thread().status == "done"
 
 
-def test_the_queue_page_takes_as_many_queries_for_many_reviews_as_for_one(reviews, queue, people):
+def test_the_queue_page_takes_as_many_queries_for_many_reviews_as_for_one(
+    reviews, queue, people, django_assert_max_num_queries
+):
     queue(deadline=60, two_approvals_when="true")
     client, counts = signed_in("reviewer"), []
     for batch in (["a"], "bcdef"):
         for name in batch:
             by(people[0], review := reviews.pause("transfer", name))
             claims.comment(actor=people[0], review=review, text="<b>look</b>")
-        with CaptureQueriesContext(connection) as queries:
+        with django_assert_max_num_queries(100) as queries:
             assert client.get("/reviews/").text.count("approved, 1 of 2") == len(
                 reviews.source.threads.all()
             )

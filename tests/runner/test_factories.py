@@ -163,7 +163,7 @@ def test_a_factory_that_fails_for_its_own_thread_is_broken_and_says_why(shop):
         registry.describe(shop.host, shop.spec)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_server_that_started_before_the_first_thread_decides_it(dashboard, app):
     dashboard.env["PYTHONPATH"] = REPOSITORY
     dashboard.serve(app.address, "--graph", "shop=tests.runner.factories:regional")

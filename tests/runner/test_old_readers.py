@@ -15,7 +15,7 @@ from timetravel.client import AlreadyClaimed, claim
 from timetravel.formats.channels import CLAIM
 from timetravel.formats.store_claims import claim_id
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

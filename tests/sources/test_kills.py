@@ -19,7 +19,7 @@ from timetravel.models import Checkpoint, Review
 from timetravel.sources import sync
 from timetravel.sources.actions import attach, change_source
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 BREAKPOINTS = {"interrupt_before": ["transfer_funds"]}
 

@@ -1,7 +1,12 @@
-"""Pointing Django at a fresh archive, so that one test run covers both databases."""
+"""Archives that a test has to itself, on SQLite or Postgres.
+
+pytest-django's `db` rolls back one transaction, which no thread or child process can see into.
+Its `transactional_db` flushes the tables, which the audit trail's triggers refuse. So a test that
+commits gets a copy of a migrated archive instead, through the `archive` fixture.
+"""
 
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 from django.core.management import call_command
@@ -12,6 +17,8 @@ from timetravel.home import database_settings
 on_both_archives = pytest.mark.parametrize(
     "archive", ["sqlite", "postgres"], indirect=True, ids=["sqlite-archive", "postgres-archive"]
 )
+# Lifts pytest-django's ban on database access. The `allow_archives` fixture sets it.
+unblock = nullcontext
 
 
 def forget_connection():
@@ -22,7 +29,7 @@ def forget_connection():
 
 @contextmanager
 def using(url):
-    """Threads that start inside this connect to the same archive."""
+    """Points Django at this archive, also in the threads that start meanwhile."""
     before = connections.settings["default"]
 
     def switch(settings):
@@ -34,7 +41,8 @@ def using(url):
         wanted["OPTIONS"]["init_command"] += "; PRAGMA synchronous=OFF"
     switch(connections.configure_settings({"default": wanted})["default"])
     try:
-        yield url
+        with unblock():
+            yield url
     finally:
         switch(before)
 

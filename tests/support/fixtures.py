@@ -1,14 +1,29 @@
+"""Fixtures for every test: archives, an application, the served dashboard and settings."""
+
 import dataclasses
 import os
+import shutil
 
 import pytest
 from filelock import FileLock
 
+from tests.settings import DB_FILE
 from tests.support import archives
 from tests.support.apps import Application
 from tests.support.dashboards import Dashboard
 from tests.support.servers import run_postgres
 from timetravel import conf
+
+
+@pytest.fixture(scope="session", autouse=True)
+def allow_archives(django_db_blocker):
+    archives.unblock = django_db_blocker.unblock
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(sqlite_template):
+    """The database behind pytest-django's `db`: a copy of the template, which saves migrating."""
+    shutil.copy(sqlite_template, DB_FILE)
 
 
 @pytest.fixture(scope="session")
@@ -39,7 +54,10 @@ def postgres_template(postgres):
 
 @pytest.fixture
 def archive(request, tmp_path_factory):
-    """The URL of an empty archive that Django now uses: SQLite, unless `on_both_archives`."""
+    """The URL of an empty archive that Django now uses: SQLite, unless `on_both_archives`.
+
+    Use `db` instead if the test needs no commit, thread or child process.
+    """
     get = request.getfixturevalue
     if getattr(request, "param", "sqlite") == "sqlite":
         fresh = archives.sqlite_archive(get("sqlite_template"), tmp_path_factory.mktemp("archive"))

@@ -3,8 +3,6 @@ import html
 import re
 
 import pytest
-from django.db import connection
-from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,7 +48,7 @@ def kind_of(summary):
     return repr({name: value for name, value in summary.items() if name != "size"})
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_every_kind_of_step_and_review_of_the_corpus_renders_with_its_text_escaped(corpus):
     client = signed_in("admin")
     pages = [review.get_absolute_url() for review in Review.objects.all()]
@@ -162,7 +160,9 @@ def test_every_branch_is_drawn_as_an_unbroken_line_to_its_parent(picks):
             )
 
 
-def test_a_long_thread_loads_in_windows_with_no_more_queries_than_a_short_one(reviews):
+def test_a_long_thread_loads_in_windows_with_no_more_queries_than_a_short_one(
+    reviews, django_assert_max_num_queries
+):
     builder = StateGraph(bank.Transfer).add_node(
         "count", lambda state: {"attempts": state["attempts"] - 1}
     )
@@ -174,7 +174,7 @@ def test_a_long_thread_loads_in_windows_with_no_more_queries_than_a_short_one(re
         reviews.app.start(builder.compile(), thread_id, attempts=steps)
         reviews.sync()
         url = reviews.thread(thread_id).get_absolute_url()
-        with CaptureQueriesContext(connection) as queries:
+        with django_assert_max_num_queries(100) as queries:
             response = client.get(url)
         counts.append(len(queries))
     assert counts[1] <= counts[0]

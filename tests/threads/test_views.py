@@ -3,8 +3,6 @@
 import shutil
 
 import pytest
-from django.db import connection
-from django.test.utils import CaptureQueriesContext
 from playwright.sync_api import expect
 
 from tests.support.apps import REPOSITORY
@@ -46,7 +44,7 @@ def test_every_thread_of_the_corpus_is_explained(archive, tmp_path, version):
 
 
 @on_both_archives
-def test_a_longer_thread_takes_no_more_queries(reader):
+def test_a_longer_thread_takes_no_more_queries(reader, django_assert_max_num_queries):
     counts = []
     for length in (40, 130):
         reader.run(chatter, {"left": length}, f"t-{length}")
@@ -58,7 +56,7 @@ def test_a_longer_thread_takes_no_more_queries(reader):
             ("blame", {"field": "messages"}),
             ("blame", {"field": "messages", "message": f"ai-{length - 7}"}),
         ):
-            with CaptureQueriesContext(connection) as queries:
+            with django_assert_max_num_queries(100) as queries:
                 reader.get(view, **query)
             counts[-1].append(len(queries))
     assert all(long <= short for short, long in zip(*counts, strict=True)), counts

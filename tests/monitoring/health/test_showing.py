@@ -4,9 +4,7 @@ import datetime as dt
 import re
 from pathlib import Path
 
-from django.db import connection
 from django.test import Client
-from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 import timetravel
@@ -91,17 +89,19 @@ def test_missing_workers_and_stale_counts_are_pointed_out(archive):
 
 
 @on_both_archives
-def test_reading_takes_the_same_few_queries_and_none_of_the_large_tables(archive):
+def test_reading_takes_the_same_few_queries_and_none_of_the_large_tables(
+    archive, django_assert_max_num_queries
+):
     def queries():
         readers = (signed_in("viewer"), "/health/"), (program(), "/metrics")
-        with CaptureQueriesContext(connection) as captured:
+        with django_assert_max_num_queries(28) as captured:
             assert [client.get(path).status_code for client, path in readers] == [200, 200]
         return [query["sql"] for query in captured]
 
     use("first")
     few = queries()
     use("second"), use("third"), use("third", "t-2")
-    assert len(queries()) == len(few) <= 28
+    assert len(queries()) == len(few)
     large = r'FROM "timetravel_(thread|checkpoint|write|item|decision)"'
     assert not re.search(large, " ".join(few))
 

@@ -12,7 +12,7 @@ from bench.faults.trial import DEAF, broken_promises, run_trial
 from tests.support.dashboards import wait_for
 from tests.support.servers import program
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 # Only `make faults` has the time for these. Each has a near relative that is tried here.
 SLOW = (

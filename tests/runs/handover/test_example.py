@@ -20,7 +20,7 @@ from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL
 from timetravel.models.notifications import Delivery
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 EXAMPLE = REPOSITORY / "examples" / "chat_service"
 EDIT = {"type": "edit", "edited_action": {"name": "refund", "args": {"amount": 25}}}

@@ -18,7 +18,7 @@ from timetravel.errors import Conflict
 from timetravel.models import Item, Review, Source, Thread, Write
 from timetravel.sources.actions import remove_source
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 
 @on_both_archives

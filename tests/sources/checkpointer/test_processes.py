@@ -11,7 +11,7 @@ from tests.support.apps import REPOSITORY
 from tests.support.archives import on_both_archives
 from timetravel.models import Thread
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 RUN = """
 import timetravel

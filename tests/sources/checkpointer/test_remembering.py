@@ -5,7 +5,6 @@ import shutil
 import pytest
 from django.db import OperationalError, connection
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.test import override_settings
 from langgraph.types import Command
 
 import timetravel
@@ -64,10 +63,14 @@ def test_a_commit_whose_acknowledgement_is_lost_is_stored_once(
 
 
 @pytest.mark.parametrize("archive", ["postgres"], indirect=True)
-def test_a_project_that_keeps_naive_times_can_pause_and_resume(archive, bind, config, transfer):
-    with override_settings(USE_TZ=False), timetravel.Checkpointer("naive") as saver:
+def test_a_project_that_keeps_naive_times_can_pause_and_resume(
+    archive, bind, config, transfer, settings
+):
+    settings.USE_TZ = False
+    with timetravel.Checkpointer("naive") as saver:
         bind("approval", saver).invoke(transfer, config())
         assert Review.objects.get().status == "open"
         assert bind("approval", saver).invoke(Command(resume=True), config())["outcome"] == "sent"
+    settings.USE_TZ = True
     times = sorted(Checkpoint.objects.values_list("time", flat=True))
     assert Thread.objects.values_list("started_at", "updated_at").get() == (times[0], times[-1])

@@ -1,9 +1,7 @@
 import datetime as dt
 import time
 
-from django.db import connection
 from django.db.models import Q
-from django.test.utils import CaptureQueriesContext
 
 from tests.support import bank
 from tests.support.api import Api
@@ -39,7 +37,9 @@ def links(thread):
 
 
 @on_both_archives
-def test_a_line_links_exactly_by_its_checkpoint_and_otherwise_by_time(app, synced):
+def test_a_line_links_exactly_by_its_checkpoint_and_otherwise_by_time(
+    app, synced, django_assert_max_num_queries
+):
     app.start("plain")
     thread = synced()
     first, second, third, *_, last = thread.checkpoint_set.order_by("checkpoint_id")
@@ -57,7 +57,7 @@ def test_a_line_links_exactly_by_its_checkpoint_and_otherwise_by_time(app, synce
             named | {"message": "another thread", "thread_id": "t-2", "order_id": "ORD-7"},
         )
     )
-    with CaptureQueriesContext(connection) as queries:
+    with django_assert_max_num_queries(100) as queries:
         found = links(Thread.objects.select_related("source").get())
     assert found == {
         "exact": (second.checkpoint_id, True),
