@@ -184,7 +184,7 @@ class View(GenericAPIView[Any]):
         return super().handle_exception(exc)
 
     def _unavailable(self, error: Exception) -> Response:
-        """Only a request that is harmless to repeat is invited to come again."""
+        """The reply when the archive is down. Only a harmless repeat is invited."""
         log.warning("The archive cannot be reached. %s", first_line(error))
         detail = "The archive cannot be reached."
         if self.request.method in ("GET", "HEAD") or self.needs is Permission.PUSH:

@@ -1,4 +1,4 @@
-"""What every page shares: signing in, permissions, and the frame around it."""
+"""What every page shares: signing in, permissions, paging, and the frame around it."""
 
 import datetime as dt
 from collections.abc import Callable
@@ -39,6 +39,7 @@ from timetravel.reviews.queries import waiting_count
 
 View = Callable[..., HttpResponseBase]
 PAGE_SIZE = 50
+EXACT = "%Y-%m-%d %H:%M:%S %Z"
 
 
 class Request(HttpRequest):
@@ -98,7 +99,7 @@ def _allowed(check: Callable[[Permission], bool]) -> dict[str, bool]:
 
 
 def show(request: HttpRequest, template: str, status: int = 200, **context: Any) -> HttpResponse:
-    """With a `thread`, the page is a view of it, and its source decides masks and `may`."""
+    """Render a page. With a `thread`, it is a view of it, whose source decides masks and `may`."""
     if actor := getattr(request, "actor", None):
         context |= {
             "actor": actor,
@@ -136,13 +137,13 @@ def page_number(request: HttpRequest) -> int:
 
 
 class _Pages(Paginator):  # type: ignore[type-arg]
-    """`is_partial` says that there are more rows than were counted."""
+    """A paginator whose `is_partial` says that there are more rows than were counted."""
 
     is_partial = False
 
 
 def paged(request: HttpRequest, rows: QuerySet[Any], count_to: int | None = None) -> Page[Any]:
-    """With `count_to`, counting stops there, or just past the page that is asked for."""
+    """One page of rows. Counting stops at `count_to`, or just past the page that is asked for."""
     pages = _Pages(rows, PAGE_SIZE)
     if count_to is not None:
         enough = max(count_to, page_number(request) * PAGE_SIZE)
@@ -151,19 +152,11 @@ def paged(request: HttpRequest, rows: QuerySet[Any], count_to: int | None = None
     return pages.get_page(request.GET.get("page"))
 
 
-# MERGED: Addresses within the thread page. Each selection has one, so it can be shared.
-
-
 def step_url(key: Key, tab: str = "", base: Key | None = None, **params: object) -> str:
     query = {"checkpoint": key.checkpoint_id, "ns": key.ns, "tab": tab, **params}
     query |= {"base": base.checkpoint_id, "base_ns": base.ns} if base else {}
     given = {name: value for name, value in query.items() if value not in ("", None)}
     return "?" + urlencode(given, errors="replace")
-
-
-# MERGED: A time as HTML, which tells the exact moment to whoever points at it.
-
-EXACT = "%Y-%m-%d %H:%M:%S %Z"
 
 
 def time_tag(time: dt.datetime, text: str = "", form: str = EXACT) -> SafeString:

@@ -8,9 +8,12 @@ each also has a chat of four turns, and from 0017 on a thread with a run's claim
 import lzma
 from contextlib import ExitStack
 from decimal import Decimal
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from django.contrib.sessions.backends.db import SessionStore
 from django.core.management import call_command
 from django.core.management.color import no_style
 from django.db import connection, connections, transaction
@@ -132,3 +135,13 @@ def test_an_archive_of_an_earlier_release_opens_whole(upgraded):
             {"configurable": {"thread_id": "declined"}}
         )
     assert state.values["amount"] == Decimal("9.10")
+
+
+@pytest.mark.django_db
+def test_an_upgrade_clears_what_reviewers_typed_from_sessions_and_keeps_the_rest():
+    session = SessionStore()
+    session.update({"timetravel_draft": {"run": 1, "typed": {"reason": "private"}}, "cart": [1]})
+    session.save()
+    migration = import_module("timetravel.migrations.0018_forget_drafts")
+    migration.forget_drafts(None, SimpleNamespace(connection=connection))
+    assert dict(SessionStore(session.session_key).items()) == {"cart": [1]}

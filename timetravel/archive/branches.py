@@ -83,7 +83,7 @@ def delta_ancestors(history: ArchivedHistory, head: Key) -> list[Key]:
 
 
 def turn_metadata(history: ArchivedHistory, head: Key) -> dict[str, Any]:
-    """Metadata is per call, so it is gathered back to the latest input, and no further."""
+    """The metadata of the call that made a checkpoint, gathered back to its latest input."""
     found: dict[str, Any] = {}
     for outline in history.ancestry(open_levels(history, head)[-1]):
         found = channels.application_metadata(outline.metadata) | found

@@ -1,4 +1,4 @@
-"""What one batch of rows changes in one thread."""
+"""What one batch of rows changes in one thread, and locking the threads for that."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -28,6 +28,22 @@ Offer = tuple[Row, bool]
 # A row to be stored, with its digest and revision.
 _New = tuple[Row, bytes, int]
 _LONGEST_STEP = 2**24
+_THREADS = sql.Table(Thread)
+_SOURCES = sql.Table(
+    Source,
+    only=[
+        *("id", "name", "kind", "origin", "graph", "interrupt_before", "interrupt_after"),
+        *("index_encrypted", "key_paths", "attached_at"),
+    ],
+)
+_SOURCE = f"SELECT {_SOURCES.columns} FROM {_SOURCES.name} WHERE id = %s"
+# The thread's other columns change only together with one of these.
+_TELLING = (
+    *("id", "source_id", "digest", "generation", "head_id", "item_count"),
+    *("derived_version", "standing", "graph"),
+)
+_WAITING = [status.value for status in Review.IN_QUEUE]
+_REVIEWED = f"SELECT thread_id FROM timetravel_review WHERE status IN {sql.marks(_WAITING)}"
 
 
 def slot_of(row: Row | Checkpoint | Write) -> Slot:
@@ -37,7 +53,10 @@ def slot_of(row: Row | Checkpoint | Write) -> Slot:
 
 
 def _winners(held: dict[Slot, str], offers: Sequence[Offer]) -> dict[Slot, Row]:
-    """`held` has the places that are taken, each with its task's path, which is kept if known."""
+    """The rows to store.
+
+    `held` has the places that are taken, each with its task's path, which is kept if known.
+    """
     paths = {slot[:3]: path for slot, path in held.items() if path}
     winners = {}
     for row, replaces in offers:
@@ -133,7 +152,10 @@ class ThreadChange:
         self._refresh({outline.key for outline in self._outlines})
 
     def _step(self) -> int:
-        """It depends on the rows, so that no generation comes again after a backup is restored."""
+        """How far a thread's generation rises.
+
+        It depends on the rows, so that no generation comes again after a backup is restored.
+        """
         if not (generation := self.thread.generation):
             return 1
         digests = b"".join([row["digest"] for row in self.writes + self.checkpoints])
@@ -261,26 +283,6 @@ class Revising(ThreadChange):
             Thinning.objects.filter(thread=thread, withheld__gt=0).update(withheld=0)
 
 
-# MERGED: Taking the locks of the threads that a save is about to change.
-
-_THREADS = sql.Table(Thread)
-_SOURCES = sql.Table(
-    Source,
-    only=[
-        *("id", "name", "kind", "origin", "graph", "interrupt_before", "interrupt_after"),
-        *("index_encrypted", "key_paths", "attached_at"),
-    ],
-)
-_SOURCE = f"SELECT {_SOURCES.columns} FROM {_SOURCES.name} WHERE id = %s"
-# The thread's other columns change only together with one of these.
-_TELLING = (
-    *("id", "source_id", "digest", "generation", "head_id", "item_count"),
-    *("derived_version", "standing", "graph"),
-)
-_WAITING = [status.value for status in Review.IN_QUEUE]
-_REVIEWED = f"SELECT thread_id FROM timetravel_review WHERE status IN {sql.marks(_WAITING)}"
-
-
 def _locking(columns: str, where: str) -> str:
     ending = " FOR NO KEY UPDATE" if session().postgres else ""
     return f"SELECT {columns} FROM {_THREADS.name} WHERE {where} ORDER BY id{ending}"
@@ -289,7 +291,7 @@ def _locking(columns: str, where: str) -> str:
 def lock_for_saving(
     source: Source, needed: Collection[str], others: Collection[str], kept: Mapping[str, Tail]
 ) -> list[Thread]:
-    """As `lock_threads`, after making those that are needed. Call it within a session."""
+    """Make the threads that are missing, and lock them all. Call it within a session."""
     known = bool(kept) and kept.keys() >= {*needed, *others}
     if known and (threads := _lock_remembered(source, kept.values())):
         return threads

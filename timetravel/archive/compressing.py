@@ -1,4 +1,4 @@
-"""Stored bytes begin with a marker that says how the rest is compressed."""
+"""Compression of stored bytes. They begin with a marker that says how the rest is compressed."""
 
 import threading
 
@@ -32,7 +32,7 @@ _zstd = _Zstd()
 
 
 def compress(data: bytes, against: bytes = b"") -> bytes:
-    """`against` is something much like the data, which `expand` will be given too."""
+    """Compress, against something much like the data if `expand` will be given that too."""
     if len(data) < _WORTH_COMPRESSING:
         return _RAW + data
     if against:

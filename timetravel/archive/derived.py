@@ -26,7 +26,7 @@ _PAGE = 200
 
 
 def checkpoint_columns(history: History, outline: Outline) -> dict[str, Any]:
-    """`summary` holds names only, so nothing that a store encrypts ends up in it."""
+    """A checkpoint's derived columns. `summary` holds only names, which no store encrypts."""
     tasks, parent = history.tasks(outline.key), history.predecessor(outline)
     known = not outline.problem and (not outline.parent or (parent and not parent.problem))
     wrote = [(task.name or "?", write.channel) for task in tasks for write in task.writes]
@@ -121,13 +121,13 @@ def count_stored(thread: Thread) -> None:
 
 
 def count_new(thread: Thread, outlines: list[Outline]) -> None:
-    """As `count_stored`, given new checkpoints that are later than any that is `gone`."""
+    """Add new checkpoints to a thread's counts. They must be later than any that is `gone`."""
     roots = [outline.key.checkpoint_id for outline in outlines if not outline.key.ns]
     times = [outline.time for outline in outlines if outline.time]
     if thread.checkpoint_count:
         times += [aware(thread.started_at), aware(thread.updated_at)]
     thread.head_id = max([*roots, thread.head_id])
     thread.checkpoint_count += len(outlines)
-    thread.unreadable_count += sum(outline.flaw is not None for outline in outlines)
+    thread.unreadable_count += sum(1 for outline in outlines if outline.flaw is not None)
     thread.started_at = min(times, default=thread.started_at)
     thread.updated_at = max(times, default=thread.updated_at)

@@ -1,14 +1,15 @@
-"""Removing threads from the archive for good."""
+"""Removing threads from the archive for good, with their log lines.
+
+Threads that left their store are erased here too, if the source follows deletions. Where a restored
+backup may be the cause, they wait for an admin: the archive then has their only copy.
+"""
 
 import datetime as dt
 import logging
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
-from django.apps import apps
-from django.conf import settings
 from django.db import transaction
 from django.db.models import Exists, F, Max, Min, OuterRef, Q, QuerySet
 from django.utils import timezone
@@ -40,7 +41,6 @@ from .status import lock_thread, lock_threads
 
 log = logging.getLogger(__name__)
 
-# MERGED: What a thread leaves in tables that have no foreign key to it: log lines and sessions.
 
 KEY_KINDS = (Tag.Kind.KEY, MASKED_KEY)
 # How long before a thread's first checkpoint, or after its last, a business key still links.
@@ -48,6 +48,13 @@ MARGIN = dt.timedelta(minutes=5)
 # A key that more threads than this have describes the deployment, not one piece of business.
 MAX_THREADS_PER_KEY = 20
 _PAGE = 500
+# This many deletions within a minute are a mass, if they are also this share of the source.
+MASS, MASS_SHARE = 10, 0.05
+# This many are a mass in a source of any size.
+LARGE_MASS = 100
+# A mass is sudden if it is this many times the last hour's rate.
+SUDDEN = 5
+_MINUTE, _HOUR = dt.timedelta(minutes=1), dt.timedelta(hours=1)
 
 
 def lines_about(thread: Thread) -> set[int]:
@@ -59,7 +66,7 @@ def lines_about(thread: Thread) -> set[int]:
 def lines_to_erase(
     thread: Thread, going: Collection[int], last_line: int | None = None
 ) -> set[int]:
-    """Its own lines. One that also belongs to a thread that stays, or is under a hold, stays.
+    """The thread's log lines, but for those shared with a thread that stays or is under a hold.
 
     `going` are the keys of the threads that are erased with it. A line after `last_line` goes only
     if it names the thread or one of its checkpoints.
@@ -157,7 +164,7 @@ def held_lines(which: Q) -> set[int]:
 
 
 def erase_lines(keys: Collection[int]) -> int:
-    """Importing their file again does not bring them back."""
+    """Erase log lines, so that importing their file again does not bring them back."""
     ordered = sorted(keys)
     for start in range(0, len(ordered), _PAGE):
         lines: QuerySet[LogLine] = LogLine.objects.filter(pk__in=ordered[start : start + _PAGE])
@@ -167,43 +174,8 @@ def erase_lines(keys: Collection[int]) -> int:
     return len(ordered)
 
 
-def forget_drafts(threads: Iterable[Thread]) -> None:
-    """Sessions from before an upgrade keep what a reviewer last typed for a run."""
-    runs = set(Run.objects.filter(thread__in=threads).values_list("pk", flat=True))
-    store = import_module(settings.SESSION_ENGINE).SessionStore
-    if not (runs and apps.is_installed("django.contrib.sessions")):
-        return
-    if not hasattr(store, "get_model_class"):  # they are not in the database
-        return
-    sessions = store.get_model_class().objects
-    for key, stored in list(sessions.values_list("session_key", "session_data")):
-        data = store().decode(stored)
-        kept = {name: value for name, value in data.items() if not _is_draft(name, value, runs)}
-        if kept != data:
-            sessions.filter(session_key=key).update(session_data=store().encode(kept))
-
-
-def _is_draft(name: str, value: object, runs: set[int]) -> bool:
-    return name.startswith("timetravel") and isinstance(value, dict) and value.get("run") in runs
-
-
-# MERGED: Sorting the threads that left a store into those to erase here, and those that wait for an
-# admin.
-#
-# A store that is restored from a backup loses threads too, and then the archive has their only
-# copy.
-
-# This many deletions within a minute are a mass, if they are also this share of the source.
-MASS, MASS_SHARE = 10, 0.05
-# This many are a mass in a source of any size.
-LARGE_MASS = 100
-# A mass is sudden if it is this many times the last hour's rate.
-SUDDEN = 5
-_MINUTE, _HOUR = dt.timedelta(minutes=1), dt.timedelta(hours=1)
-
-
 def deletions() -> QuerySet[Deletion]:
-    """Of threads that have not come back since, in the sources that follow deletions."""
+    """The deletions of threads that have not come back, in the sources that follow deletions."""
     following = Deletion.objects.filter(thread__source__follow_deletions=True)
     return following.filter(deleted_at=F("thread__deleted_at"))
 
@@ -271,7 +243,7 @@ def require_settled(thread: Thread) -> None:
 
 
 def holds_on(thread: Thread) -> QuerySet[Hold]:
-    """Its own, and those of the threads from which it is an experiment."""
+    """The thread's legal holds, and those of the threads from which it is an experiment."""
     keys = [thread.pk]
     while origin := Experiment.objects.filter(thread=keys[-1]).values_list("origin").first():
         keys += origin
@@ -315,7 +287,6 @@ def delete_rows(thread: Thread) -> None:
 def _delete(family: list[Thread]) -> None:
     # The usual lock lets others add rows that refer to the thread, which the cascade would miss.
     list(Thread.objects.select_for_update().filter(pk__in=[t.pk for t in family]).values("pk"))
-    forget_drafts(family)
     had_cases = Case.objects.filter(thread__in=family).exists()
     for member in reversed(family):
         forget(member)
@@ -366,7 +337,7 @@ def record_erasure(actor: Actor, thread: Thread, reason: str, erased: dict[str, 
 def erase_thread(
     *, actor: Actor, thread: Thread, reason: str, tombstone: Tombstone.Kind = Tombstone.Kind.ERASED
 ) -> None:
-    """With its experiments, its log lines and the values in its audit entries."""
+    """Erase a thread, with its experiments, its log lines and the values in its audit entries."""
     record_erasure(actor, thread, reason, erase_rows(lock_thread(thread.pk), tombstone))
 
 

@@ -27,6 +27,12 @@ SELECT set_config('gin_pending_list_limit',
     least(greatest(pg_relation_size('passage_by_word') / 1024 - 512, 64), 1024)::text, true)
 """
 _PLACE = ("thread_id", "line_id", "ns", "checkpoint_id", "place")
+# Passing over this many passages takes FTS5 about as long as starting again after them.
+_GAP = 200
+_HOLDING = (
+    "SELECT id, thread_id, line_id FROM timetravel_passage"
+    " WHERE thread_id = ANY(%s) AND strpos(' ' || words || ' ', %s) > 0 ORDER BY id"
+)
 
 
 def digest_of(text: str) -> int:
@@ -45,7 +51,7 @@ def add(entries: Sequence[tuple[Passage, str]]) -> None:
 
 
 def rows_of(entries: Iterable[tuple[sql.Columns, str]]) -> list[sql.Columns]:
-    """For `add_rows`, from texts and the columns that say where each is. It makes no query."""
+    """The rows for `add_rows`, from texts and the columns that say where each is. No query."""
     postgres, rows = current_connection().vendor == "postgresql", []
     for place, text in entries:
         data = text.encode(errors="replace")
@@ -56,7 +62,7 @@ def rows_of(entries: Iterable[tuple[sql.Columns, str]]) -> list[sql.Columns]:
 
 
 def add_rows(rows: Sequence[sql.Columns]) -> None:
-    """As `add`, in the caller's transaction."""
+    """Store and index passages, in the caller's transaction."""
     if not rows:
         return
     with session() as opened:
@@ -109,18 +115,18 @@ def matching(words: list[str], *, prefix: bool = False) -> QuerySet[Passage]:
     if not words:
         return Passage.objects.none()
     if connection.vendor == "sqlite":
-        query = f'"{" ".join(words)}"' + " *" * prefix
+        query = _fts5_phrase(words, prefix)
         keys = RawSQL("SELECT rowid FROM timetravel_words WHERE words MATCH %s", [query])
         return Passage.objects.filter(pk__in=keys)
     # Written out, which bypasses Postgres's own parser. A word holds no quote or backslash.
-    query = " & ".join(f"'{word}'" for word in words) + ":*" * prefix
+    query = " & ".join(f"'{word}'" for word in words) + (":*" if prefix else "")
     # A subquery hides the words from the planner, which for a common one would scan the table and
     # make every row's vector again.
     vector = "array_to_tsvector(string_to_array(%(expressions)s::tsquery)"
     found = Passage.objects.filter(_test(vector, ", ' ')) @@ (SELECT ", query))
     if len(words) == 1:
         return found
-    phrase = f" {' '.join(words)}" + " " * (not prefix)
+    phrase = _spaced_phrase(words, prefix)
     return found.filter(_test("strpos(' ' || %(expressions)s) > 0", " || ' ', ", phrase))
 
 
@@ -128,16 +134,6 @@ def _test(template: str, between: str, value: str) -> Func:
     """A condition on the column of words and then on the value."""
     kind = BooleanField()
     return Func("words", Value(value), template=template, arg_joiner=between, output_field=kind)
-
-
-# MERGED: Asking the full-text index about a few passages, at a cost that does not grow with it.
-
-# Passing over this many passages takes FTS5 about as long as starting again after them.
-_GAP = 200
-_HOLDING = (
-    "SELECT id, thread_id, line_id FROM timetravel_passage"
-    " WHERE thread_id = ANY(%s) AND strpos(' ' || words || ' ', %s) > 0 ORDER BY id"
-)
 
 
 class PassageMatch(NamedTuple):
@@ -151,7 +147,7 @@ def some_matches(words: list[str], limit: int, *, prefix: bool = False) -> list[
     if not words:
         return []
     if connection.vendor == "sqlite":
-        values: tuple[Any, ...] = (_phrase(words, prefix), limit)
+        values: tuple[Any, ...] = (_fts5_phrase(words, prefix), limit)
         statement = (
             "SELECT id, thread_id, line_id FROM timetravel_passage WHERE id IN"
             " (SELECT rowid FROM timetravel_words WHERE words MATCH %s LIMIT %s)"
@@ -167,11 +163,11 @@ def some_matches(words: list[str], limit: int, *, prefix: bool = False) -> list[
 def matches_in(
     words: list[str], threads: Collection[int], *, prefix: bool = False
 ) -> list[PassageMatch]:
-    """Those of these threads, in the order in which they were stored."""
+    """The matching passages of a few threads, in stored order, whatever the index's size."""
     if not (words and threads):
         return []
     if connection.vendor == "postgresql":
-        phrase = f" {' '.join(words[:MAX_QUERY_WORDS])}" + " " * (not prefix)
+        phrase = _spaced_phrase(words, prefix)
         return list(map(PassageMatch._make, sql.query(_HOLDING, [list(threads), phrase])))
     passages = "SELECT id, thread_id FROM timetravel_passage WHERE thread_id IN "
     owners = dict(sql.query(passages + sql.marks(threads), list(threads)))
@@ -179,13 +175,20 @@ def matches_in(
     matches = []
     # Each query for a prefix first merges all the words that have it.
     for first, last in _stretches(sorted(owners), 2**63 if prefix else _GAP):
-        found = sql.query(between, [_phrase(words, prefix), first, last])
+        found = sql.query(between, [_fts5_phrase(words, prefix), first, last])
         matches += [PassageMatch(key, owners[key], None) for (key,) in found if key in owners]
     return matches
 
 
-def _phrase(words: list[str], prefix: bool) -> str:
-    return f'"{" ".join(words[:MAX_QUERY_WORDS])}"' + " *" * prefix
+def _fts5_phrase(words: list[str], prefix: bool) -> str:
+    phrase = f'"{" ".join(words[:MAX_QUERY_WORDS])}"'
+    return f"{phrase} *" if prefix else phrase
+
+
+def _spaced_phrase(words: list[str], prefix: bool) -> str:
+    """The words as they stand in a passage's `words` column on Postgres."""
+    phrase = " ".join(words[:MAX_QUERY_WORDS])
+    return f" {phrase}" if prefix else f" {phrase} "
 
 
 def _stretches(keys: list[int], gap: int) -> Iterator[tuple[int, int]]:

@@ -12,7 +12,7 @@ METADATA_NAMES = ("graph_id", "graph", "graph_name", "lc_agent_name", "assistant
 
 @dataclass(frozen=True, slots=True)
 class GraphMatch:
-    """More than one candidate means that a person has to choose."""
+    """The graphs that may have written a thread. With more than one, a person has to choose."""
 
     candidates: list[Graph]
     basis: str = ""

@@ -1,4 +1,4 @@
-"""A thread's history, read from the archive."""
+"""A thread's history, read from the archive: in full, or as light steps from derived columns."""
 
 import datetime as dt
 from collections import defaultdict
@@ -13,7 +13,7 @@ from django.utils import timezone
 
 from timetravel.formats.history import History
 from timetravel.formats.outline import Contents
-from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
+from timetravel.formats.rows import CheckpointRow, Key, WriteRow
 from timetravel.formats.state import State, read_state
 from timetravel.formats.status import Standing, read_standing
 from timetravel.formats.tasks import Shape
@@ -28,6 +28,11 @@ CHECKPOINTS, WRITES = sql.Table(Checkpoint), sql.Table(Write)
 _WALK = 100
 # Each rebuilt row holds a whole state, so only the last few are kept.
 _KEPT_ROWS = 4
+_COLUMNS = (
+    *("pk", "ns", "checkpoint_id", "parent_id", "enclosing_ns", "enclosing_id"),
+    *("origin", "time", "step", "gone", "summary"),
+)
+_WORTH_KEEPING = 500
 
 
 def rows_at(table: sql.Table[sql.M], thread: Thread, ids: Collection[str]) -> list[sql.M]:
@@ -37,7 +42,7 @@ def rows_at(table: sql.Table[sql.M], thread: Thread, ids: Collection[str]) -> li
 
 
 class ArchivedHistory(History):
-    """It caches what it reads, so make a new one after the thread changes."""
+    """An archived thread's history. It caches, so make a new one after the thread changes."""
 
     def __init__(self, thread: Thread) -> None:
         super().__init__({path: Shape.load(data) for path, data in thread.shapes.items()})
@@ -65,7 +70,7 @@ class ArchivedHistory(History):
         return self._stored[key]
 
     def find(self, checkpoint_id: str | None, ns: str | None) -> Checkpoint | None:
-        """With no ID, the namespace's head. With no namespace, the outermost that has the ID."""
+        """Find a checkpoint: by default the head, in the outermost namespace that has the ID."""
         found = self.thread.checkpoint_set.all()
         if not checkpoint_id and not ns and self.thread.head:
             return self.stored(self.thread.head)
@@ -147,42 +152,9 @@ class ArchivedHistory(History):
         return read_standing(self, head) if head else Standing(unapplied=True)
 
 
-class NewHistory(ArchivedHistory):
-    """A thread whose every row is at hand, so that reading it makes no query."""
-
-    def __init__(self, thread: Thread, rows: Sequence[Row]) -> None:
-        super().__init__(thread)
-        self.offer(row for row in rows if isinstance(row, CheckpointRow))
-        for row in rows:
-            if isinstance(row, WriteRow):
-                self._writes.setdefault(row.key, []).append(row)
-
-    def stored(self, key: Key) -> Checkpoint | None:
-        return None
-
-    def preload_writes(self, keys: list[Key]) -> None:
-        for key in keys:
-            self._writes.setdefault(key, [])
-
-    def expect_walk(self, key: Key) -> None:
-        pass
-
-    def subgraph_heads(self, key: Key) -> list[Key]:
-        return self._offered_heads(key)
-
-
 def aware(time: dt.datetime) -> dt.datetime:
     """A project without `USE_TZ` reads naive times from the database. A checkpoint's never is."""
     return time if time.tzinfo else timezone.make_aware(time, timezone.get_default_timezone())
-
-
-# MERGED: A thread's checkpoints as light records, from derived columns alone.
-
-_COLUMNS = (
-    *("pk", "ns", "checkpoint_id", "parent_id", "enclosing_ns", "enclosing_id"),
-    *("origin", "time", "step", "gone", "summary"),
-)
-_WORTH_KEEPING = 500
 
 
 @dataclass(slots=True)
@@ -208,7 +180,7 @@ class Step:
 
     @property
     def ancestor_id(self) -> str:
-        """Its parent or, across a gap, the nearest ancestor that was kept."""
+        """A step's parent or, across a gap, the nearest ancestor that was kept."""
         return self.gap.after_id if self.gap else self.parent_id
 
 
@@ -254,13 +226,13 @@ def _unseen_between(previous: Step | None, step: Step) -> Gap | None:
 
 
 def before_unseen(thread: Thread, key: Key) -> Key | None:
-    """For a checkpoint that names no parent: the one that it follows all the same, if any."""
+    """The checkpoint that one with no parent follows all the same, if any."""
     step = steps_of(thread).get(key)
     return Key(key.ns, step.gap.after_id) if step and step.gap and step.gap.unseen else None
 
 
 def steps_of(thread: Thread) -> Steps:
-    """Those of a long thread are kept until it changes, since playback asks at every step."""
+    """A thread's steps. A long thread's are cached until it changes, for playback."""
     if thread.checkpoint_count < _WORTH_KEEPING:
         return Steps(thread)
     return _kept(thread, thread.head_id, thread.generation)

@@ -45,7 +45,7 @@ class LeaseLock:
         return True
 
     def release(self) -> None:
-        """If the archive is out of reach, the lease runs out by itself."""
+        """Give the lease up. If the archive is out of reach, it runs out by itself."""
         self._renew_at = 0.0
         with suppress(Error):
             Lease.objects.filter(name=self.name, holder=self.holder).delete()

@@ -15,7 +15,7 @@ from .write_cache import Tail
 
 
 class Drafts:
-    """Until they are stored, their threads have keys below zero."""
+    """The rows of new threads, ready to insert. Until then their threads have keys below zero."""
 
     def __init__(
         self, source: Source, offers: Mapping[str, Sequence[Offer]], *, merging: bool

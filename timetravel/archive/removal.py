@@ -1,4 +1,7 @@
-"""Taking some checkpoints out of a thread, with all that only they use."""
+"""Removing checkpoints from a thread, for retention and for the Checkpointer's own deletions.
+
+Whatever only they use goes too, and whatever a remaining checkpoint needs stays.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -23,11 +26,12 @@ from .recipes import Rebuilder, items_of, metadata_in
 from .status import derive_whole, lock_threads
 
 _PAGE = 500
+Metadata = dict[Key, dict[str, Any]]
 
 
 @dataclass(frozen=True, slots=True)
 class Removal:
-    """`size` is the stored bytes of the rows and items, without the search index."""
+    """The rows and items to remove. `size` is their stored bytes, without the search index."""
 
     thread: Thread
     checkpoints: frozenset[Key]
@@ -37,7 +41,7 @@ class Removal:
 
     @property
     def listed(self) -> list[list[str]]:
-        """For the audit entry, against which the seals are checked."""
+        """What is removed, for the audit entry against which the seals are checked."""
         return [list(key) for key in sorted(self.checkpoints)]
 
     def carry_out(self) -> None:
@@ -78,11 +82,6 @@ def plan_removal(thread: Thread, doomed: Collection[Key]) -> Removal:
     return Removal(thread, doomed, len(rows[0][1]), size + sum(unused.values()), rows)
 
 
-# MERGED: Which other checkpoints a checkpoint cannot be read or continued without.
-
-Metadata = dict[Key, dict[str, Any]]
-
-
 def read_metadata(recipe: bytes | memoryview) -> dict[str, Any]:
     metadata = decode(metadata_in(recipe))
     return metadata if isinstance(metadata, dict) else {}
@@ -94,7 +93,7 @@ def metadata_of(thread: Thread) -> Metadata:
 
 
 def delta_names(stored: Metadata) -> set[str]:
-    """Not every checkpoint names its DeltaChannels, so the names come from the whole thread."""
+    """The thread's DeltaChannels. Not every checkpoint names them, so all are asked."""
     counters = (found.get("counters_since_delta_snapshot") for found in stored.values())
     return {name for counted in counters if isinstance(counted, dict) for name in counted}
 
@@ -129,12 +128,9 @@ def _needs_parent(history: ArchivedHistory, outline: Outline, deltas: set[str]) 
     )
 
 
-# MERGED: Deleting some of a thread's checkpoints, for a source whose only copy is the archive.
-
-
 @transaction.atomic
 def delete_threads(*, actor: Actor, threads: QuerySet[Thread]) -> None:
-    """No tombstone is left: the rows have nowhere to come back from."""
+    """Delete whole threads. No tombstone is left: the rows have nowhere to come back from."""
     erasures = [(thread, erase_rows(thread, None)) for thread in lock_threads(threads)]
     for thread, erased in erasures:
         record_erasure(actor, thread, "deleted by its application", erased)
@@ -153,7 +149,7 @@ def keep_latest(*, actor: Actor, threads: QuerySet[Thread]) -> None:
 
 
 def delete_for_runs(*, actor: Actor, source: Source, run_ids: Collection[str]) -> None:
-    """Run IDs have no index, so this reads the metadata of the whole source, holding no lock."""
+    """Delete these runs' checkpoints. Run IDs have no index, so it reads all metadata."""
     recipes = Checkpoint.objects.filter(thread__source=source).values_list("thread_id", "stored")
     keys = {key for key, recipe in recipes.iterator() if _is_of(read_metadata(recipe), run_ids)}
     with transaction.atomic():

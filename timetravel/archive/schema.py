@@ -1,4 +1,4 @@
-"""Creating and upgrading the archive's tables when a command first needs them."""
+"""Creating and upgrading the archive's tables, and moving a SQLite archive into Postgres."""
 
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -26,6 +26,8 @@ from . import fulltext
 _ADVISORY_LOCK = 0x74696D6574726176
 # It takes the old file's place, so that nothing serves that or starts an empty archive there.
 MOVED_NOTE = b"This archive was moved to Postgres. Set TIMETRAVEL_DATABASE_URL to its new place."
+_OLD = "timetravel_old"
+_PAGE = 500
 
 
 def _outdated() -> bool:
@@ -35,7 +37,7 @@ def _outdated() -> bool:
 
 @contextmanager
 def _alone() -> Iterator[None]:
-    """Several processes may start at once, and on Postgres they need not share a folder."""
+    """Lock out other processes that start at once. On Postgres they need not share a folder."""
     if connection.vendor != "postgresql":
         yield
         return
@@ -64,19 +66,16 @@ def migrate_if_needed() -> None:
             call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
 
 
-# MERGED: Copying a SQLite archive, whole, into the empty Postgres archive that is now configured.
-
-_OLD = "timetravel_old"
-_PAGE = 500
-
-
 def require_postgres() -> None:
     if connection.vendor != "postgresql":
         raise Invalid("Set TIMETRAVEL_DATABASE_URL to the Postgres database to move into.")
 
 
 def move_archive(path: Path, progress: Callable[[int], object] = lambda rows: None) -> Path:
-    """Returns where the old file is now. If anything fails, both archives stay as they were."""
+    """Copy a SQLite archive into the empty Postgres one, and return the old file's new path.
+
+    If anything fails, both archives stay as they were.
+    """
     require_postgres()
     if AuditEntry.objects.exists() or Source.objects.exists():
         raise Conflict("The Postgres database already holds an archive. Move into an empty one.")
@@ -104,7 +103,7 @@ def _execute(alias: str, statement: str, *values: Any) -> list[Any]:
 
 @contextmanager
 def _opened_alone(path: Path) -> Iterator[None]:
-    """An exclusive lock proves that no server has the file open, and keeps any from opening it."""
+    """Open the old file under an exclusive lock, so that no server has it or can open it."""
     if not path.is_file():
         raise Invalid(f"{path} does not exist.")
     old = {"ENGINE": "django.db.backends.sqlite3", "NAME": path, "OPTIONS": {"timeout": 1}}

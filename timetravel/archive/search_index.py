@@ -68,7 +68,7 @@ class Indexer:
         self._stamps += unseen("stamp", {rules: {"thread_id": thread.pk, "rules": rules}})
 
     def add_former_keys(self, history: ArchivedHistory) -> None:
-        """Those that only checkpoints which retention removed have carried."""
+        """Add the business keys that only checkpoints which retention removed have carried."""
         reader, thread = _ThreadReader(history), history.thread
         for name, value in thread.former_keys.values_list("name", "value"):
             if reader.read_key(Key("", thread.head_id), name, value):
@@ -209,7 +209,7 @@ class _ThreadReader:
 
 
 def _field(contents: Contents, name: str) -> Any:
-    """`StateGraph(dict)` keeps all its fields in one channel."""
+    """A field's value. `StateGraph(dict)` keeps all its fields in one channel."""
     if name in contents.names:
         return contents.value(name)
     return at_path(contents.value(channels.ROOT), [name])

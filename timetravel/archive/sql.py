@@ -1,4 +1,4 @@
-"""Plain SQL, for the few statements that every save makes.
+"""Plain SQL on both databases, for bulk inserts and the few statements that every save makes.
 
 The ORM takes longer to compose such a statement than the database takes to run it.
 """
@@ -17,9 +17,11 @@ from django.db.models.base import ModelState
 
 from timetravel.models.fields import AnyText, is_storable
 
-# MERGED: How plain SQL reaches each kind of database.
-
 Values = Sequence[Any]
+M = TypeVar("M", bound=models.Model)
+Columns = dict[str, Any]
+# Starting a COPY costs more than this many rows of an INSERT.
+_WORTH_COPYING = 10
 
 
 class Session(ABC):
@@ -150,11 +152,8 @@ def session() -> Session:
 
 
 def current_connection() -> Any:
-    """As `django.db.connection`, which takes as long to find as a short query does to run."""
+    """This thread's connection. `django.db.connection` is as slow to find as a short query."""
     return _open.session.connection if _open.session else connections["default"]
-
-
-M = TypeVar("M", bound=models.Model)
 
 
 def marks(values: Collection[Any]) -> str:
@@ -163,7 +162,7 @@ def marks(values: Collection[Any]) -> str:
 
 
 def query(statement: str, values: Sequence[Any] = ()) -> list[Any]:
-    """Values go in and come out as they are stored: see `models.fields.stored_text`."""
+    """Run a query. Values go in and come out as stored: see `models.fields.stored_text`."""
     with session() as opened:
         return opened.query(statement, values)
 
@@ -204,13 +203,6 @@ class Table(Generic[M]):
         return list(map(self.instance, found))
 
 
-# MERGED: Writing rows without the ORM, each database in its own fastest way.
-
-Columns = dict[str, Any]
-# Starting a COPY costs more than this many rows of an INSERT.
-_WORTH_COPYING = 10
-
-
 def insert(
     model: type[models.Model], rows: Sequence[Columns], *, ignore_conflicts: bool = False
 ) -> None:
@@ -219,7 +211,7 @@ def insert(
         return
     with session() as opened:
         plan = _plan(model, tuple(rows[0]), opened.postgres)
-        values, ending = plan.values(rows), " ON CONFLICT DO NOTHING" * ignore_conflicts
+        values, ending = plan.values(rows), " ON CONFLICT DO NOTHING" if ignore_conflicts else ""
         if not opened.postgres:
             opened.change(f"INSERT INTO {plan.target} VALUES {plan.marks}{ending}", values)
         elif ignore_conflicts or len(values) < _WORTH_COPYING:
@@ -291,9 +283,6 @@ def _time_adapter(connection: Any) -> Callable[[Any], Any]:
 @cache
 def _plan(model: type[models.Model], names: tuple[str, ...], postgres: bool) -> _Plan:
     return _Plan(model, names)
-
-
-# MERGED: Telling an archive that is out of reach from a statement that it will never take.
 
 
 def is_outage(error: BaseException) -> bool:

@@ -129,7 +129,7 @@ def _known_reviews(history: ArchivedHistory, *, asking: bool) -> list[Review]:
 
 
 def refresh_all_statuses(threads: QuerySet[Thread]) -> None:
-    """For when graphs or settings change what counts as a breakpoint."""
+    """Work statuses out again, after graphs or settings change what counts as a breakpoint."""
     keys = list(threads.filter(derived_version=derived.VERSION).values_list("pk", flat=True))
     for start in range(0, len(keys), _PAGE):
         page = Thread.objects.filter(pk__in=keys[start : start + _PAGE])

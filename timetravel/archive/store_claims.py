@@ -17,7 +17,7 @@ from .history import ArchivedHistory, aware
 
 
 def claim_token(run: Run) -> str:
-    """It is that of the run's first lease. A run that is suspended for a restart gets another."""
+    """A run's token in the store, from its first lease: a suspended run gets another lease."""
     return str(run.request.get("claim") or token_of(run.lease))
 
 
@@ -71,7 +71,10 @@ def foreign_claim(history: ArchivedHistory) -> ForeignClaim | None:
 
 
 def require_unclaimed(history: ArchivedHistory, *, confirmed_at: dt.datetime | None) -> None:
-    """A person may overrule a claim, but only one that had fallen quiet when they confirmed."""
+    """Refuse if another party has a store claim on the thread.
+
+    A person may overrule one, but only if it had fallen quiet when they confirmed.
+    """
     claim = foreign_claim(history)
     if claim and not (confirmed_at and claim.is_quiet_at(confirmed_at.astimezone(dt.UTC))):
         advice = " Find out which, and then confirm that it may be repeated." if claim.quiet else ""

@@ -28,7 +28,7 @@ def digests_of(thread: Thread, keys: Iterable[Key]) -> dict[str, Key]:
 
 
 def bury(digests: Iterable[str], kind: Tombstone.Kind) -> None:
-    """A deletion that may be undone never takes the place of a lasting tombstone."""
+    """Leave tombstones. One that may be undone never takes the place of a lasting one."""
     stones = [Tombstone(digest=digest, kind=kind) for digest in sorted(digests)]
     if kind == Tombstone.Kind.DELETED:
         Tombstone.objects.bulk_create(stones, ignore_conflicts=True, batch_size=1000)

@@ -29,7 +29,7 @@ UNION ALL SELECT max(parent_id {order}) FROM timetravel_checkpoint WHERE thread_
 
 
 class Tail(ArchivedHistory):
-    """It holds every row whose checkpoint ID, or whose parent's, is above its floor.
+    """A thread's newest rows: each one whose checkpoint ID, or its parent's, is above a floor.
 
     Checkpoint IDs rise with time, so new rows land there, and nothing has to be read to learn
     that they are new. A tail that began with its thread has no floor, and makes no query at all.
@@ -114,7 +114,7 @@ class Tail(ArchivedHistory):
         self._row_bytes = sum(row.size for row in rows)
 
     def stored(self, key: Key) -> Checkpoint | None:
-        """Its own rows have no model instance."""
+        """A checkpoint's model instance. The tail's own rows have none."""
         return None if self.covers(key) else super().stored(key)
 
     def preload_writes(self, keys: list[Key]) -> None:
@@ -133,7 +133,7 @@ class Tail(ArchivedHistory):
 
 
 def _floor(thread: Thread) -> str:
-    """In the order of code points, as Python compares."""
+    """The highest ID that the archive has, in the order of code points, as Python compares."""
     order = 'COLLATE "C"' if connection.vendor == "postgresql" else ""
     found = sql.query(_FLOOR.format(order=order), [thread.pk] * 3)
     return max(highest or "" for (highest,) in found)

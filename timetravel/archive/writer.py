@@ -24,6 +24,9 @@ from .sql import session
 from .status import lock_threads, refresh_status, save_threads
 from .write_cache import Tail, Tails, version_of
 
+# Each rebuilt checkpoint holds a whole state.
+_PAGE = 20
+
 
 class Overtaken(Exception):
     """Another writer changed a thread after these rows were read, so they may be the older."""
@@ -72,7 +75,7 @@ def write_offers(
     merging: bool = False,
     tails: Tails | None = None,
 ) -> Written:
-    """As `write_rows`. With `merging`, a row that is held wins unless the offer says otherwise.
+    """Archive rows as `write_rows` does. With `merging`, an archived row wins by default.
 
     A writer that keeps adding to the same threads passes the same `tails` each time.
     """
@@ -106,7 +109,7 @@ def write_offers(
                 if present and name in present:
                     change.mark_missing(present[name])
         _store([change for change in changes if change.changed])
-        return _settle([*drafted.values(), *changes], whole)
+        return _refresh_statuses([*drafted.values(), *changes], whole)
 
 
 def _by_thread(offers: Sequence[Offer]) -> dict[str, list[Offer]]:
@@ -141,7 +144,7 @@ def _store(touched: list[ThreadChange]) -> None:
     indexer.save()
 
 
-def _settle(changes: list[ThreadChange], whole: Collection[str]) -> Written:
+def _refresh_statuses(changes: list[ThreadChange], whole: Collection[str]) -> Written:
     touched = [change for change in changes if change.changed]
     due = [c for c in changes if c.thread.thread_id in whole and not c.thread.derived_version]
     refresh_status([change.history for change in due])
@@ -151,9 +154,6 @@ def _settle(changes: list[ThreadChange], whole: Collection[str]) -> Written:
         writes=sum(len(change.writes) for change in touched),
         generations={change.thread.thread_id: change.thread.generation for change in touched},
     )
-
-
-# MERGED: Taking rows from a saver's calls, where a row that is already held often wins.
 
 
 def merge_rows(
@@ -168,15 +168,12 @@ def merge_rows(
     return write_offers(source, offers, whole=whole, merging=True, tails=tails)
 
 
-# MERGED: Copying a thread, row for row, to a new ID in the same source.
-
-# Each rebuilt checkpoint holds a whole state.
-_PAGE = 20
-
-
 @transaction.atomic
 def copy_thread(*, actor: Actor, source: Source, thread_id: str, target_id: str) -> None:
-    """A target that exists is refused: mixing two histories would move its live head."""
+    """Copy a thread, row for row, to a new ID in the same source.
+
+    A target that exists is refused: mixing two histories would move its live head.
+    """
     found = lock_threads(source.threads.filter(digest=Thread.digest_of(thread_id)))
     if not found:
         return

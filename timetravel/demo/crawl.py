@@ -21,7 +21,7 @@ PAGES = {
 
 @dataclass
 class Network:
-    """Context is not checkpointed, so an outage is over by the time that a run is retried."""
+    """The run's context. It is not checkpointed, so an outage is over when a run is retried."""
 
     unavailable: frozenset[str] = frozenset()
 

@@ -39,7 +39,7 @@ def _message(history: Sequence[AnyMessage], text: str, calls: list[dict[str, Any
 
 
 class Scripted(BaseChatModel):
-    """It answers a person with the calls that `plan` gives, and then reports their results."""
+    """A chat model that answers with the calls that `plan` gives, then reports their results."""
 
     plan: Callable[[str], list[tuple[str, dict[str, Any]]]]
 

@@ -1,4 +1,4 @@
-"""Running graphs now, and recording them as if they had run over the last two days."""
+"""Running graphs now, and recording them and their logs as if over the last two days."""
 
 import copy
 import datetime as dt
@@ -74,9 +74,6 @@ class Thread:
 
     def _at(self, place: RunnableConfig) -> RunnableConfig:
         return {**self.config, "configurable": place["configurable"]}
-
-
-# MERGED: Keeping what the demo's applications log, as JSON Lines dated by the scripted clock.
 
 
 class _ScriptedLine(logging.Formatter):

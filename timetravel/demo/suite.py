@@ -49,7 +49,7 @@ _CASES: list[tuple[str, str, str, dict[str, Any]]] = [
 
 
 def add_sample_suite() -> None:
-    """Call it once the demo's graphs are announced. The complaint's case fails, as it should."""
+    """Add the suite, once the graphs are announced. The complaint's case fails, as it should."""
     if Suite.objects.exists():
         return
     for thread_id, node, name, definition in _CASES:

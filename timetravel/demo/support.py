@@ -13,7 +13,11 @@ from langgraph.types import interrupt
 from . import model
 from .marks import SAFE, add_safe_sequence
 
-# MERGED: What the support agent looks up: orders, parcels and cached exchange rates.
+logger = logging.getLogger(__name__)
+APPROVAL_LIMIT = Decimal("250.00")
+RATE_LIFETIME = dt.timedelta(hours=1)
+REMEDIES = ["send a replacement", "give store credit", "wait for the carrier"]
+Intent = Literal["refund", "delivery", "complaint"]
 
 
 class Order(TypedDict):
@@ -50,15 +54,6 @@ RATE_CACHE = {
     "CAD": CachedRate(Decimal("0.7215"), dt.timedelta(minutes=27)),
     "GBP": CachedRate(Decimal("1.2710"), dt.timedelta(days=3)),
 }
-
-
-logger = logging.getLogger(__name__)
-
-APPROVAL_LIMIT = Decimal("250.00")
-RATE_LIFETIME = dt.timedelta(hours=1)
-REMEDIES = ["send a replacement", "give store credit", "wait for the carrier"]
-
-Intent = Literal["refund", "delivery", "complaint"]
 
 
 class Parcel(TypedDict, total=False):

@@ -1,4 +1,4 @@
-"""Opening what LangGraph's EncryptedSerializer sealed."""
+"""Decrypting what LangGraph's EncryptedSerializer wrote."""
 
 import os
 

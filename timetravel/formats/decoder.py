@@ -20,8 +20,6 @@ from .rows import OVERSIZE, Encoded
 from .spans import DELTA_SNAPSHOT, MAX_DEPTH, MAX_ELEMENTS, MAX_OBJECT_DEPTH, MAX_VALUE_BYTES
 from .values import Typed, Unreadable, one_line, plain
 
-# MERGED: Turning a stored constructor call into a readable `Typed`, without making the call.
-
 _MESSAGE_TYPES = {
     "HumanMessage": "human",
     "AIMessage": "ai",
@@ -38,6 +36,23 @@ _TIME_FIELDS = ("hour", "minute", "second", "microsecond", "tzinfo")
 _MAX_DIMENSIONS = 32
 # Sets can hold sets, so comparing whole members would read the innermost once for each level.
 _COMPARED_PARTS = 64
+SNAPSHOT = "DeltaSnapshot"
+_NUMPY, _TRANSCRIPT = 6, 8
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+_TOO_MANY = f"made of more than {MAX_ELEMENTS:,} elements"
+_TOO_NESTED = f"objects nested more than {MAX_OBJECT_DEPTH} deep"
+# Opening an object copies its bytes, and the copy is held while the objects inside are read.
+_MAX_OPEN_BYTES = 3 * MAX_VALUE_BYTES
+# False lengths in a document shorter than this cannot reserve enough memory to matter.
+_HARMLESS_BYTES = 4096
+_MAX_KEY_LENGTH = 10_000
+_CHUNK_BYTES = 2**18
+_SURROGATE = re.compile(r"\\ud[89a-f]", re.I)
+_ESCAPE = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.I)
+# The bytes that open no list, map or object. A value with few others cannot be too deep, even
+# with an array's dimensions at the bottom and a `Typed` around each level.
+_FLAT = bytes(set(range(256)) - {*range(0x80, 0xA0), 0xC7, 0xC8, 0xC9, *range(0xD4, 0xE0)})
+_SHALLOW = MAX_DEPTH // 3
 
 
 def _time(value: dict[str, Any] | list[Any]) -> str:
@@ -101,7 +116,10 @@ _READABLE: dict[str, Callable[[Any], Any]] = {
 
 
 def construct(module: Any, name: Any, value: Any) -> Typed:
-    """`value` is the constructor's single argument, its list of arguments or its fields."""
+    """A stored constructor call as a readable value, without making the call.
+
+    `value` is the constructor's single argument, its list of arguments or its fields.
+    """
     if not (isinstance(module, str) and isinstance(name, str) and name):
         raise ValueError("a class is named by text")
     message_type = _MESSAGE_TYPES.get(name.removesuffix("Chunk"))
@@ -172,24 +190,7 @@ def numpy_array(
     return Typed("numpy", name, nest(0, 0))
 
 
-SNAPSHOT = "DeltaSnapshot"
-_NUMPY, _TRANSCRIPT = 6, 8
-_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
-_TOO_MANY = f"made of more than {MAX_ELEMENTS:,} elements"
-_TOO_NESTED = f"objects nested more than {MAX_OBJECT_DEPTH} deep"
-# Opening an object copies its bytes, and the copy is held while the objects inside are read.
-_MAX_OPEN_BYTES = 3 * MAX_VALUE_BYTES
-# False lengths in a document shorter than this cannot reserve enough memory to matter.
-_HARMLESS_BYTES = 4096
-_MAX_KEY_LENGTH = 10_000
-_CHUNK_BYTES = 2**18
-_SURROGATE = re.compile(r"\\ud[89a-f]", re.I)
-_ESCAPE = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.I)
 _PLAIN, _OBJECTS = json.JSONDecoder(), json.JSONDecoder(object_hook=from_json)
-# The bytes that open no list, map or object. A value with few others cannot be too deep, even
-# with an array's dimensions at the bottom and a `Typed` around each level.
-_FLAT = bytes(set(range(256)) - {*range(0x80, 0xA0), 0xC7, 0xC8, 0xC9, *range(0xD4, 0xE0)})
-_SHALLOW = MAX_DEPTH // 3
 
 
 class _OverLimit(Exception):

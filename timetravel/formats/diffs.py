@@ -25,6 +25,9 @@ _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0
 _MARKS = "".join(mark for mark in map(chr, range(0x2000)) if category(mark).startswith("M"))
 _NUMBER = r"\d++(?:[.,]\d++)++"
 _WORDS = re.compile(rf"[{_UNSPACED}]|{_NUMBER}|(?:[^\W{_UNSPACED}]|[{_MARKS}])++|\s+|.", re.S)
+# Where HumanInTheLoopMiddleware keeps a reviewer's versions of calls, by their IDs.
+EDITED_CALLS = "hitl_edited_tool_calls"
+_NOISE = {"id", "tool_call_id", "response_metadata", "usage_metadata"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +104,7 @@ def _identity(item: Any) -> str:
 
 
 def _diff_items(old: list[Any], new: list[Any], depth: int) -> Iterator[Change]:
-    """Messages are matched by ID and other items by value. A name is the item's position."""
+    """The changes in a list, named by position. Messages are matched by ID, others by value."""
     shared = sum(takewhile(bool, map(is_, old, new)))
     old_keys, new_keys = ([*[""] * shared, *map(_identity, side[shared:])] for side in (old, new))
     for tag, was, now in _align(old_keys, new_keys):
@@ -117,7 +120,7 @@ def _diff_items(old: list[Any], new: list[Any], depth: int) -> Iterator[Change]:
 
 
 def diff_words(before: str, after: str) -> list[tuple[Mark, str]]:
-    """Empty if the texts have too little in common for a word-by-word view to help."""
+    """A word-by-word difference, or nothing if the texts have too little in common."""
     if max(len(before), len(after)) > MAX_TEXT_LENGTH:
         return []
     old, new = _WORDS.findall(before), _WORDS.findall(after)
@@ -154,15 +157,8 @@ def _align(old: list[str], new: list[str]) -> Iterator[tuple[str, range, range]]
     yield "equal", range(old_end, len(old)), range(new_end, len(new))
 
 
-# MERGED: States without what differs between two runs that say the same: IDs, usage and timing.
-
-# Where HumanInTheLoopMiddleware keeps a reviewer's versions of calls, by their IDs.
-EDITED_CALLS = "hitl_edited_tool_calls"
-_NOISE = {"id", "tool_call_id", "response_metadata", "usage_metadata"}
-
-
 def gist(state: dict[str, Any]) -> dict[str, Any]:
-    """Messages are found at any depth."""
+    """A value without what differs between equal runs: its messages' IDs, usage and timing."""
     found = {name: _essence(plain(value)) for name, value in state.items()}
     if isinstance(edited := found.get(EDITED_CALLS), dict):
         found[EDITED_CALLS] = list(edited.values())

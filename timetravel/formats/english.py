@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def tally(names: Iterable[str]) -> str:
-    """As in "fetch ×5, parse"."""
+    """Names with their counts, as in "fetch ×5, parse"."""
     counts = sorted(Counter(names or ()).items())
     return ", ".join(f"{name} ×{count}" if count > 1 else name for name, count in counts)
 

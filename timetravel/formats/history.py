@@ -36,7 +36,7 @@ class History(ABC):
         return None
 
     def predecessor(self, outline: Outline) -> Outline | None:
-        """Its parent or, where `prune` or a shallow saver left it none, the head before it."""
+        """A checkpoint's parent or, where pruning left it none, the head before it."""
         if outline.parent or outline.key.ns or outline.step is None or outline.step < 0:
             return self.outline(outline.parent)
         found = self.outline(self.previous(outline.key))
@@ -116,11 +116,8 @@ class History(ABC):
 
 
 def _skips_steps(parent: Outline, child: Outline) -> bool:
-    """With durability="exit", only the last checkpoint of each call is stored."""
+    """Whether steps are missing, as with durability="exit", which stores one per call."""
     return parent.step is not None and child.step is not None and child.step > parent.step + 1
-
-
-# MERGED: Which of a thread's writes a branch from one of its checkpoints inherits.
 
 
 class RowHistory(History):

@@ -1,4 +1,4 @@
-"""Refusing JSON that two programs could read differently."""
+"""Reading JSON strictly: no repeated keys, and no number that would be quietly rounded."""
 
 import math
 from decimal import Decimal
@@ -14,11 +14,8 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-# MERGED: Reading a number that a person or a program typed, without quietly rounding it.
-
-
 def exact_float(text: str) -> float:
-    """Seventeen digits are accepted too, as some JSON writers print every float that way."""
+    """A float that is what was typed. Seventeen digits pass, as some JSON writers print so."""
     number = float(text)
     if math.isfinite(number) and Decimal(text) not in map(
         Decimal, (repr(number), f"{number:.17g}")

@@ -1,4 +1,8 @@
-"""Hiding parts of values, texts and differences, by one set of rules."""
+"""Hiding parts of values, texts and differences, and putting them back into an edit.
+
+Masks all look alike, so each is matched to its stored value by what stands around it. A doubtful
+match is refused: the wrong one could pay the wrong account.
+"""
 
 import json
 import re
@@ -35,6 +39,11 @@ _NUMBERS = frozenset({int, float})
 _SHORT_NAME = 40
 _STARS = re.compile(r"\**")
 _OPTION = re.compile(r"-(?<![\w-]-)-?[A-Za-z]")
+# Also a mask that has lost or gained a star by a slip of the hand, but not a card's number as
+# applications write it, with eight or twelve stars before its last four digits.
+_RESTORING_STARS = re.compile(r"(?<!\*)(?!(?:\*{8}|\*{12})\d{4}\b)\*{8,}")
+_WORD = re.compile(r"\w+")
+_NOTHING: Any = object()
 
 
 class Masks:
@@ -98,7 +107,7 @@ class Masks:
         return value
 
     def _gives_nothing_away(self, value: Any, path: Path) -> bool:
-        """That a key is missing is often the very thing that someone is looking for."""
+        """Whether a value may show. That a key is missing is often what someone is looking for."""
         if isinstance(value, bool):
             return not any(_ends_in(path[: at + 1], self._fields) for at in range(len(path)))
         return value is None or isinstance(value, Unreadable) or value in ("", [], {})
@@ -111,7 +120,7 @@ class Masks:
         return record
 
     def keys(self, fields: dict[Any, Any]) -> list[Any]:
-        """A key can be a secret too. Keys that look alike once masked are numbered."""
+        """Mask a mapping's keys, which can be secrets. Those that then look alike get numbers."""
         keys = list(map(self._key, fields))
         if len(set(keys)) == len(keys):
             return keys
@@ -131,7 +140,10 @@ class Masks:
         return "".join([*parts, text[place:]]) if parts else text
 
     def spans(self, text: str) -> list[Span]:
-        """In order and apart. Each takes in the stars beside it, so that a mask has one length."""
+        """The stretches to hide, in order and apart.
+
+        Each takes in the stars beside it, so that a mask has one length.
+        """
         if len(text) < 6 and not (self._patterns or self._fields):
             return []
         spans: list[Span] = []
@@ -193,7 +205,7 @@ class Masks:
         return Change(name, change.kind, before, after, parts, words, behind)
 
     def _parts(self, change: Change, path: Path) -> list[Change]:
-        """A part has lost sight of its label, so it is known by the value that the label hides."""
+        """Mask a change's parts. Each has lost its label, so it is known by the hidden value."""
         if not change.parts:
             return []
         sides = [s.shown if isinstance(s, Typed) else s for s in (change.before, change.after)]
@@ -217,7 +229,7 @@ class Masks:
 
 
 class Revealed(Masks):
-    """For someone who was allowed to look behind the masks."""
+    """Masks that hide nothing, for someone who was allowed to look behind them."""
 
     def hides(self, path: Path) -> bool:
         return False
@@ -233,7 +245,7 @@ class Revealed(Masks):
 
 
 def _is_amount(value: Any) -> bool:
-    """As in `["cookie", 2]`, which is a line of an order."""
+    """Whether it is a count, as in `["cookie", 2]`, which is a line of an order."""
     return type(value) is float or (type(value) is int and abs(value) < 1000)
 
 
@@ -271,19 +283,6 @@ def unsealed(value: Any) -> Any:
     return value
 
 
-# MERGED: Putting stored values back where an edit still holds their masks.
-#
-# Masks all look alike, so each is matched by what stands around it. A doubtful match is refused:
-# the
-# wrong one could pay the wrong account.
-
-# Also a mask that has lost or gained a star by a slip of the hand, but not a card's number as
-# applications write it, with eight or twelve stars before its last four digits.
-_RESTORING_STARS = re.compile(r"(?<!\*)(?!(?:\*{8}|\*{12})\d{4}\b)\*{8,}")
-_WORD = re.compile(r"\w+")
-_NOTHING: Any = object()
-
-
 def has_mask(value: Any) -> bool:
     if isinstance(value, dict):
         return any(map(has_mask, [*value, *value.values()]))
@@ -293,7 +292,7 @@ def has_mask(value: Any) -> bool:
 
 
 def restore(new: Any, old: Any, masks: Masks, place: tuple[str | int, ...] = ()) -> Any:
-    """Both values are plain JSON."""
+    """The edit, with stored values in place of its masks. Both are plain JSON."""
     if not has_mask(new) or same(new, old):
         return new
     if new == MASK and old is not _NOTHING:
@@ -331,7 +330,7 @@ def _untold(place: tuple[str | int, ...]) -> Invalid:
 def _require_same_labels(
     new: Any, old: Any, origins: dict[Any, Any], masks: Masks, place: tuple[str | int, ...]
 ) -> None:
-    """Under another label a secret would go to the wrong place, or come into view."""
+    """Refuse a changed label, under which a secret would be misplaced or come into view."""
     path = tuple(step for step in place if isinstance(step, str))
     was, now = masks.labelled(old, path), masks.labelled(new, path)
     for at, origin in origins.items():

@@ -1,4 +1,8 @@
-"""Recognising chat messages among decoded values."""
+"""Recognising chat messages among decoded values, and in a run's notes about tool calls.
+
+`runner/parallel_calls.py` writes such notes for a task that makes several calls. Each names its
+task by path, and one of its calls.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -74,13 +78,8 @@ def _told(message: Message) -> dict[str, Any]:
     return {k: v for k, v in message.fields.items() if v and k not in ("role", "type", "id")}
 
 
-# MERGED: What a run noted in the store about the tool calls of a task that makes several.
-#
-# `runner/parallel_calls.py` writes the notes. Each names its task by path, and one of its calls.
-
-
 def result_in(note: dict[str, Any]) -> Any:
-    """A result is noted as an update of the messages, so that masks for that field apply to it."""
+    """A note's result. It is noted as an update of the messages, so that their masks apply."""
     update = note.get("result")
     lists = update.values() if isinstance(update, dict) else ()
     return next((result for listed in lists if isinstance(listed, list) for result in listed), None)

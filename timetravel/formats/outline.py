@@ -23,7 +23,7 @@ _PLAIN_CODECS = ("msgpack", "json", "null", "bytes", "bytearray")
 
 @dataclass(slots=True)
 class Outline:
-    """`fields` maps each stored state field to a fingerprint that changes with its value."""
+    """A checkpoint's structure. `fields` has a fingerprint of each stored field's value."""
 
     key: Key
     parent_id: str | None
@@ -243,7 +243,7 @@ def _mapping(value: Any) -> dict[str, Any]:
 
 
 def _counters(versions: Any) -> dict[str, int]:
-    """A version is a number, or a string that starts with one."""
+    """Each channel's version as a number. It is stored as one, or as text that starts with one."""
     counters = {}
     for name, version in versions.items() if isinstance(versions, dict) else ():
         digits = str(version).partition(".")[0]

@@ -31,7 +31,7 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CheckpointRow:
-    """`blobs` holds the channel values that Postgres keeps outside the checkpoint's body."""
+    """A stored checkpoint. `blobs` has the values that Postgres keeps outside its body."""
 
     thread_id: str
     ns: str
@@ -60,7 +60,7 @@ class CheckpointRow:
 
 @dataclass(frozen=True, slots=True)
 class WriteRow:
-    """`task_path` is empty where the store does not record it."""
+    """A stored write. `task_path` is empty where the store does not record it."""
 
     thread_id: str
     ns: str
@@ -101,7 +101,7 @@ _packing = _Packing()
 
 
 def pack(value: object) -> bytes:
-    """As msgpack. Making a packer takes longer than packing a row's keys does."""
+    """A value as msgpack, by a packer that is kept: making one takes longer than packing keys."""
     packed: bytes = _packing.packer.pack(value)
     if len(packed) > _KEPT_BUFFER:
         _packing.packer = _Packing().packer

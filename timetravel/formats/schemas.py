@@ -1,4 +1,7 @@
-"""Finding one's way in a stored JSON Schema, which may be malformed. Nothing is fetched."""
+"""Reading a stored JSON Schema, and checking values against it.
+
+Nothing is fetched. A schema may be malformed, and then rejects nothing.
+"""
 
 import datetime as dt
 import math
@@ -20,6 +23,8 @@ from .values import one_line
 
 _MAX_HOPS = 20
 _MAX_BRANCHES = 50
+Mask = Callable[[str], str]
+_FORMATS = FormatChecker(formats=())
 
 
 def resolve(schema: Any, root: Any) -> dict[str, Any]:
@@ -74,13 +79,8 @@ def _merge(base: Any, own: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-# MERGED: Checking a value against a stored JSON Schema. A faulty schema rejects nothing.
-
-Mask = Callable[[str], str]
-
-
 def _multiple_of(validator: Any, step: Any, value: Any, schema: Any) -> Iterator[ValidationError]:
-    """In binary floats, 19.99 is no multiple of 0.01."""
+    """Check `multipleOf` in decimals. In binary floats, 19.99 is no multiple of 0.01."""
     finite = type(value) in (int, float) and math.isfinite(value)
     if finite and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value} is not a multiple of {step}")
@@ -95,7 +95,6 @@ def _parses(parse: Callable[[str], Any]) -> Callable[[Any], bool]:
     return lambda value: not isinstance(value, str) or bool(parse(value))
 
 
-_FORMATS = FormatChecker(formats=())
 _FORMATS.checks("date", ValueError)(_parses(dt.date.fromisoformat))
 _FORMATS.checks("date-time", ValueError)(_parses(dt.datetime.fromisoformat))
 _FORMATS.checks("uuid", ValueError)(_parses(uuid.UUID))

@@ -1,4 +1,8 @@
-"""Recognising the usual secrets: by the name that they go under, and by their shape."""
+"""Recognising the usual secrets: by their name, by their shape, and by a label beside them.
+
+A label is a name that stands beside a value and is not its key, as in `{"name": "API_KEY", "value":
+"…"}`, `["Authorization", "…"]` or `psql --password …`.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -66,6 +70,90 @@ _HEADERS = {
 }
 _AFTER_BUSINESS = re.compile(rf"(?i)\b({_BUSINESS}) \Z")
 _BRACKETS = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?|([\[{])|([\]}])""")
+_LABEL_KEYS = ("name", "key", "header", "field", "label", "param", "parameter", "variable", "k")
+# A browser's tools say by these where they type: with a selector, or in a few words.
+_TARGET_KEYS = ("selector", "locator", "xpath", "element", "placeholder")
+_TARGET_WORD = re.compile(r"(?i)[a-z][\w-]*+(?: (?:key|token)\b)?")
+_WIDGET = re.compile(r"(?i)[_-]?(?:input|field|box)$")
+# Beside `name` or `key`, `text` is a caption. Beside these, it is what was typed.
+_TYPED_INTO = ("field", *_TARGET_KEYS)
+_VALUE_KEY = re.compile(r"(.*?)(?:values?|val|(?<![a-z])v)")
+_IDENTIFIER = re.compile(r"[A-Za-z_/:][\w./:-]{0,199}")
+# A label of several words is more often a title, such as "The Secret Garden".
+_FORM_LABEL = re.compile(
+    r"(?i)(?:\w+ ){0,3}(?:password|passphrase|client secret"
+    r"|(?:api|access|auth|private|secret|refresh) (?:key|token))"
+)
+_OPTION = re.compile(r"--?([A-Za-z][\w.-]{0,99})")
+# These options say where a secret is, or that there is none.
+_TAKES_NO_SECRET = re.compile(r"(?i)^(?:no|ask|with|use)-|-(?:file|path|stdin|env|prompt|jar)$")
+_LOGIN = re.compile(r"(?!\d+:)[^\s:/]+:[^\s/]\S*")
+# These options of curl mean other things elsewhere, so each gives its label only to such a shape.
+_CURL_OPTIONS = {
+    **dict.fromkeys(("-u", "--user", "--proxy-user"), ("password", _LOGIN)),
+    "-b": ("cookie", re.compile(r"[\w.-]+=.+")),
+}
+# A browser's cookie is a credential, whatever it is called.
+_COOKIE_KEYS = frozenset({"httponly", "http_only", "samesite", "same_site"})
+_HEADER = re.compile(
+    r"(?i)host|accept|connection|origin|referer|date|server|user-agent|set-cookie|cache-control"
+    r"|(?:content|accept|proxy|transfer|access-control|sec|if|x)-[a-z-]+|:[a-z]+"
+)
+# A cookie is also a biscuit, so these show a list to be headers only by their values' shape.
+_CREDENTIAL_HEADERS = {
+    "authorization": re.compile(r"(?i)(?:basic|bearer|digest|token) \S"),
+    "cookie": re.compile(r"[\w.-]+="),
+}
+# The usual fields of forms and settings. It leaves out those that people also pick as passwords,
+# such as `user`, `secret` and `password` itself.
+_FIELD_NAME = re.compile(
+    r"(?i)e-?mail(?:[_-]?address)?|(?:user|first|last|full|display|host|db)[_-]?name|name"
+    r"|phone(?:[_-]?number)?|address|city|country|zip|dob|ssn|otp|role|scope|port|database|url"
+    r"|(?:(?:user|client|account|tenant|session)[_-]?)?id|(?:created|updated|expires)[_-]?(?:at|in)"
+    r"|(?:confirm|current|repeat)[_-]?password|password[_-]?(?:confirm|confirmation|hash)"
+    r"|(?:access|refresh|id)[_-]?token|token[_-]?type|client[_-]?secret|api[_-]?key"
+    r"|authorization|host|accept|origin|user-agent|set-cookie|content-(?:type|length)"
+    r"|x-(?:api-key|request-id|requested-with|csrf-?token)"
+)
+_FLAGS = r"(?: ++(?:--profile ++\S++|--?[A-Za-z]\S*+)){0,3}+"
+_SETTING = re.compile(
+    rf"\bconfig(?:ure)?{_FLAGS} ++set{_FLAGS} ++(?P<label>[\w/@][\w./:@-]{{0,199}}+) ++(?!--)"
+)
+_MAX_SETTING_WORDS = 10
+# Quoted text, also as JSON spells it inside a JSON string.
+_QUOTED = r"""b?(?:"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|\\"(?:[^"\\\n]|\\[^"])*+\\")"""
+_QUOTE = r"""\\?["']"""
+_GAP = r"(?:\s|\\n){0,200}+"
+_NAME = r"[A-Za-z_/:][\w./: -]{0,99}+"
+_LABEL = (
+    rf"(?<![\w-])(?i:(?:parameter_?)?(?:name|key)|header|field|label)(?:{_QUOTE})? ?[:=] ?"
+    rf"(?:{_QUOTE}(?P<label>{_NAME}){_QUOTE}|(?P<word>[A-Za-z_][\w.-]{{0,99}}+))"
+)
+_VALUE_IS = rf"(?<![\w-])(?i:(?:parameter_?)?value)(?:{_QUOTE})? ?[:=] ?"
+_BARE = r"(?!null\b|None\b)(?:(?i:bearer|basic) )?[^\s,\"'\\)}\]]++"
+# One other short field, such as `type`, may stand between a label and its value.
+_BETWEEN = (
+    rf",?{_GAP}(?:(?:{_QUOTE})?(?i:type|description|secure|enabled|ref)(?:{_QUOTE})? ?[:=] ?"
+    rf"(?:{_QUOTED}|\w++),?{_GAP})?(?:{_QUOTE})?"
+)
+_OBJECTS = [
+    re.compile(rf"{_LABEL}{_BETWEEN}{_VALUE_IS}(?P<value>{_QUOTED}|{_BARE})"),
+    re.compile(rf"{_VALUE_IS}(?P<value>{_QUOTED}|[\w.~+/-]++=*+){_BETWEEN}{_LABEL}"),
+]
+_TARGET = rf"(?P<key>{'|'.join(_TYPED_INTO)})(?:{_QUOTE})? ?[:=] ?(?P<target>{_QUOTED})"
+_TYPED = rf"(?<![\w-])(?:value|text)(?:{_QUOTE})? ?[:=] ?(?P<value>{_QUOTED})"
+_TYPINGS = [re.compile(f"{_TARGET}{_BETWEEN}{_TYPED}"), re.compile(f"{_TYPED}{_BETWEEN}{_TARGET}")]
+_LIST = re.compile(rf"[\[(]{_GAP}{_QUOTED}(?:,{_GAP}{_QUOTED})++(?P<end>{_GAP}[\])])?")
+_ITEM = re.compile(rf"(?P<value>{_QUOTED})")
+_OPTION_IN_TEXT = re.compile(
+    rf"(?<![\w-])(--?[A-Za-z][\w.-]{{0,99}}+)(?:=|[ \t]++|{_QUOTE},{_GAP})"
+)
+_ARGUMENT = re.compile(rf"(?P<value>{_QUOTED}|[^\s\"'\\]++)")
+_ELEMENT = re.compile(
+    r"<(?:[\w.-]{1,99}+:)?(?P<label>[A-Za-z_][\w.-]{0,99}+)(?:\s[^<>]{0,500}+(?<!/))?>"
+    r"(?P<value><!\[CDATA\[[^\n]{1,2000}?\]\]>|\s*+[^<]++)</(?:[\w.-]{1,99}+:)?(?P=label)>"
+)
+_INSIDE = re.compile(r"""b?(\\?["'])(.*)\1""", re.S)
 
 
 @lru_cache(maxsize=4096)
@@ -126,69 +214,10 @@ def _is_prose(name: re.Match[str]) -> bool:
 def _end_of_brackets(text: str, start: int) -> int:
     depth = 0
     for found in _BRACKETS.finditer(text, start):
-        depth += bool(found[1]) - bool(found[2])
+        depth += 1 if found[1] else -1 if found[2] else 0
         if not depth:
             return found.end()
     return len(text)
-
-
-# MERGED: Labels: names that stand beside a value, rather than being its key.
-#
-#     {"name": "API_KEY", "value": "…"}    ["Authorization", "…"]    ["psql", "--password", "…"]
-#     {"selector": "#password", "text": "…"}    aws configure set aws_secret_access_key …
-#
-# This finds them in values and in text. Whether a label names a secret is for the masks to say.
-
-_LABEL_KEYS = ("name", "key", "header", "field", "label", "param", "parameter", "variable", "k")
-# A browser's tools say by these where they type: with a selector, or in a few words.
-_TARGET_KEYS = ("selector", "locator", "xpath", "element", "placeholder")
-_TARGET_WORD = re.compile(r"(?i)[a-z][\w-]*+(?: (?:key|token)\b)?")
-_WIDGET = re.compile(r"(?i)[_-]?(?:input|field|box)$")
-# Beside `name` or `key`, `text` is a caption. Beside these, it is what was typed.
-_TYPED_INTO = ("field", *_TARGET_KEYS)
-_VALUE_KEY = re.compile(r"(.*?)(?:values?|val|(?<![a-z])v)")
-_IDENTIFIER = re.compile(r"[A-Za-z_/:][\w./:-]{0,199}")
-# A label of several words is more often a title, such as "The Secret Garden".
-_FORM_LABEL = re.compile(
-    r"(?i)(?:\w+ ){0,3}(?:password|passphrase|client secret"
-    r"|(?:api|access|auth|private|secret|refresh) (?:key|token))"
-)
-_OPTION = re.compile(r"--?([A-Za-z][\w.-]{0,99})")
-# These options say where a secret is, or that there is none.
-_TAKES_NO_SECRET = re.compile(r"(?i)^(?:no|ask|with|use)-|-(?:file|path|stdin|env|prompt|jar)$")
-_LOGIN = re.compile(r"(?!\d+:)[^\s:/]+:[^\s/]\S*")
-# These options of curl mean other things elsewhere, so each gives its label only to such a shape.
-_CURL_OPTIONS = {
-    **dict.fromkeys(("-u", "--user", "--proxy-user"), ("password", _LOGIN)),
-    "-b": ("cookie", re.compile(r"[\w.-]+=.+")),
-}
-# A browser's cookie is a credential, whatever it is called.
-_COOKIE_KEYS = frozenset({"httponly", "http_only", "samesite", "same_site"})
-_HEADER = re.compile(
-    r"(?i)host|accept|connection|origin|referer|date|server|user-agent|set-cookie|cache-control"
-    r"|(?:content|accept|proxy|transfer|access-control|sec|if|x)-[a-z-]+|:[a-z]+"
-)
-# A cookie is also a biscuit, so these show a list to be headers only by their values' shape.
-_CREDENTIAL_HEADERS = {
-    "authorization": re.compile(r"(?i)(?:basic|bearer|digest|token) \S"),
-    "cookie": re.compile(r"[\w.-]+="),
-}
-# The usual fields of forms and settings. It leaves out those that people also pick as passwords,
-# such as `user`, `secret` and `password` itself.
-_FIELD_NAME = re.compile(
-    r"(?i)e-?mail(?:[_-]?address)?|(?:user|first|last|full|display|host|db)[_-]?name|name"
-    r"|phone(?:[_-]?number)?|address|city|country|zip|dob|ssn|otp|role|scope|port|database|url"
-    r"|(?:(?:user|client|account|tenant|session)[_-]?)?id|(?:created|updated|expires)[_-]?(?:at|in)"
-    r"|(?:confirm|current|repeat)[_-]?password|password[_-]?(?:confirm|confirmation|hash)"
-    r"|(?:access|refresh|id)[_-]?token|token[_-]?type|client[_-]?secret|api[_-]?key"
-    r"|authorization|host|accept|origin|user-agent|set-cookie|content-(?:type|length)"
-    r"|x-(?:api-key|request-id|requested-with|csrf-?token)"
-)
-_FLAGS = r"(?: ++(?:--profile ++\S++|--?[A-Za-z]\S*+)){0,3}+"
-_SETTING = re.compile(
-    rf"\bconfig(?:ure)?{_FLAGS} ++set{_FLAGS} ++(?P<label>[\w/@][\w./:@-]{{0,199}}+) ++(?!--)"
-)
-_MAX_SETTING_WORDS = 10
 
 
 def labels_in(value: Any) -> list[tuple[Any, str]]:
@@ -223,7 +252,7 @@ def _paired_keys(keys: tuple[Any, ...]) -> tuple[tuple[str, str | None], ...]:
 
 
 def _labels_under(key: str, name: Any) -> list[str]:
-    """A name is one label. Each word of a selector is one, as any of them may name the field."""
+    """The labels that a key gives: a name is one, and so is each word of a selector."""
     if isinstance(name, str) and key.lower().endswith(_TARGET_KEYS):
         words = (_WIDGET.sub("", word) for word in _TARGET_WORD.findall(name[:500]))
         return list(filter(None, words))
@@ -296,42 +325,6 @@ def _option(option: str, argument: Any) -> str:
     return "" if not found or is_option or _TAKES_NO_SECRET.search(found[1]) else found[1]
 
 
-# Quoted text, also as JSON spells it inside a JSON string.
-_QUOTED = r"""b?(?:"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|\\"(?:[^"\\\n]|\\[^"])*+\\")"""
-_QUOTE = r"""\\?["']"""
-_GAP = r"(?:\s|\\n){0,200}+"
-_NAME = r"[A-Za-z_/:][\w./: -]{0,99}+"
-_LABEL = (
-    rf"(?<![\w-])(?i:(?:parameter_?)?(?:name|key)|header|field|label)(?:{_QUOTE})? ?[:=] ?"
-    rf"(?:{_QUOTE}(?P<label>{_NAME}){_QUOTE}|(?P<word>[A-Za-z_][\w.-]{{0,99}}+))"
-)
-_VALUE_IS = rf"(?<![\w-])(?i:(?:parameter_?)?value)(?:{_QUOTE})? ?[:=] ?"
-_BARE = r"(?!null\b|None\b)(?:(?i:bearer|basic) )?[^\s,\"'\\)}\]]++"
-# One other short field, such as `type`, may stand between a label and its value.
-_BETWEEN = (
-    rf",?{_GAP}(?:(?:{_QUOTE})?(?i:type|description|secure|enabled|ref)(?:{_QUOTE})? ?[:=] ?"
-    rf"(?:{_QUOTED}|\w++),?{_GAP})?(?:{_QUOTE})?"
-)
-_OBJECTS = [
-    re.compile(rf"{_LABEL}{_BETWEEN}{_VALUE_IS}(?P<value>{_QUOTED}|{_BARE})"),
-    re.compile(rf"{_VALUE_IS}(?P<value>{_QUOTED}|[\w.~+/-]++=*+){_BETWEEN}{_LABEL}"),
-]
-_TARGET = rf"(?P<key>{'|'.join(_TYPED_INTO)})(?:{_QUOTE})? ?[:=] ?(?P<target>{_QUOTED})"
-_TYPED = rf"(?<![\w-])(?:value|text)(?:{_QUOTE})? ?[:=] ?(?P<value>{_QUOTED})"
-_TYPINGS = [re.compile(f"{_TARGET}{_BETWEEN}{_TYPED}"), re.compile(f"{_TYPED}{_BETWEEN}{_TARGET}")]
-_LIST = re.compile(rf"[\[(]{_GAP}{_QUOTED}(?:,{_GAP}{_QUOTED})++(?P<end>{_GAP}[\])])?")
-_ITEM = re.compile(rf"(?P<value>{_QUOTED})")
-_OPTION_IN_TEXT = re.compile(
-    rf"(?<![\w-])(--?[A-Za-z][\w.-]{{0,99}}+)(?:=|[ \t]++|{_QUOTE},{_GAP})"
-)
-_ARGUMENT = re.compile(rf"(?P<value>{_QUOTED}|[^\s\"'\\]++)")
-_ELEMENT = re.compile(
-    r"<(?:[\w.-]{1,99}+:)?(?P<label>[A-Za-z_][\w.-]{0,99}+)(?:\s[^<>]{0,500}+(?<!/))?>"
-    r"(?P<value><!\[CDATA\[[^\n]{1,2000}?\]\]>|\s*+[^<]++)</(?:[\w.-]{1,99}+:)?(?P=label)>"
-)
-_INSIDE = re.compile(r"""b?(\\?["'])(.*)\1""", re.S)
-
-
 def labelled_secrets(text: str, is_secret: Callable[[str], bool]) -> Iterator[Span]:
     """Labelled values in JSON, YAML or a `repr`, whose label names a secret."""
     yield from _listed_secrets(text, (0, len(text)), is_secret)
@@ -347,7 +340,7 @@ def labelled_secrets(text: str, is_secret: Callable[[str], bool]) -> Iterator[Sp
 
 
 def _listed_secrets(text: str, within: Span, is_secret: Callable[[str], bool]) -> Iterator[Span]:
-    """A list of quoted texts has the labels that it would have as a value."""
+    """The secrets in a list of quoted texts, which has the labels that it would as a value."""
     for found in _LIST.finditer(text, *within):
         items = list(_ITEM.finditer(text, *found.span()))
         texts = [_inside(item[0]) for item in items]

@@ -1,6 +1,12 @@
-"""Finding where msgpack elements begin and end, without decoding them.
+"""Finding msgpack elements without decoding them, and cutting values into items there.
 
-Every function raises ValueError on bytes that are not well-formed.
+A value becomes a list of parts: literal bytes, and numbers of items, which a thread keeps once.
+Concatenating the parts gives the value back exactly, whatever the bytes were. Long lists of numbers
+are themselves kept as items, called blocks, so a list that grows shares the blocks of its earlier
+self. A part `n >= 0` is item `n`; a part `~n` is the block in item `n`. A part that is a list
+stands for several numbers: the first, and then the step to each next one, which compresses better.
+
+The functions that find elements raise ValueError on bytes that are not well-formed.
 """
 
 import hashlib
@@ -19,6 +25,23 @@ _CONTAINER_TAGS = _ARRAY_TAGS | _MAP_TAGS
 _MALFORMED = (msgpack.UnpackException, TypeError, OverflowError)
 _FLOAT_TAG, _FLOAT_BYTES = 0xCB, 9
 _EXT_HEADER = {0xC7: 3, 0xC8: 4, 0xC9: 6, 0xD4: 2, 0xD5: 2, 0xD6: 2, 0xD7: 2, 0xD8: 2}
+MAX_VALUE_BYTES = 64 * 2**20
+MAX_ELEMENTS = 2_000_000
+MAX_DEPTH = 200
+# Each object inside an object is a msgpack document of its own, which costs C stack to open.
+MAX_OBJECT_DEPTH = 32
+# All of a checkpoint's `branch:` and `join:` channels, which hold only node names.
+MAX_ROUTING_BYTES = 2**20
+Part = bytes | int | list[int]
+BLOCK_SIZE = 32
+_WORTH_STEPS = 8
+# A row costs more than this many bytes, so shorter elements of a list share an item.
+SMALL_ELEMENT = 48
+RUN_BYTES = 512
+SMALL_VALUE = 96
+# An input such as {"messages": [...]} is opened so that it shares its items with the state.
+SMALL_MAP = 8
+MAX_DESCENT = 2
 
 
 class MapEntry(NamedTuple):
@@ -58,10 +81,6 @@ def array_header(data: bytes, start: int) -> tuple[int, int] | None:
         body = start + (3 if tag == 0xDC else 5)
         return int.from_bytes(data[start + 1 : body]), body
     return None
-
-
-def is_map(data: bytes, start: int) -> bool:
-    return data[start] in _MAP_TAGS
 
 
 def snapshot_body(data: bytes, start: int) -> int | None:
@@ -156,38 +175,6 @@ def channel_spans(body: bytes) -> tuple[MapEntry, list[MapEntry]]:
     if found is None:
         raise ValueError("no channel_values")
     return found
-
-
-# MERGED: How much of one stored value is read. `docs/sources.md` states these to users.
-
-MAX_VALUE_BYTES = 64 * 2**20
-MAX_ELEMENTS = 2_000_000
-MAX_DEPTH = 200
-# Each object inside an object is a msgpack document of its own, which costs C stack to open.
-MAX_OBJECT_DEPTH = 32
-# All of a checkpoint's `branch:` and `join:` channels, which hold only node names.
-MAX_ROUTING_BYTES = 2**20
-
-
-# MERGED: Cutting stored bytes into items that a thread keeps once, and joining them again.
-#
-# A value becomes a list of parts: literal bytes, and numbers of items. Concatenating the parts
-# gives the value back exactly, whatever the bytes were. Long lists of numbers are themselves kept
-# as items, called blocks, so a list that grows shares the blocks of its earlier self. A part
-# `n >= 0` is item `n`; a part `~n` is the block in item `n`. A part that is a list stands for
-# several numbers: the first, and then the step to each next one, which compresses better.
-
-Part = bytes | int | list[int]
-
-BLOCK_SIZE = 32
-_WORTH_STEPS = 8
-# A row costs more than this many bytes, so shorter elements of a list share an item.
-SMALL_ELEMENT = 48
-RUN_BYTES = 512
-SMALL_VALUE = 96
-# An input such as {"messages": [...]} is opened so that it shares its items with the state.
-SMALL_MAP = 8
-MAX_DESCENT = 2
 
 
 class NewItem(NamedTuple):

@@ -98,7 +98,7 @@ def _inode(status: os.stat_result) -> tuple[int, int]:
 
 
 def _close_deleted() -> None:
-    """A store that was replaced would otherwise keep its room on the disk."""
+    """Close the files that are gone, or a replaced store would keep its room on the disk."""
     for descriptors in list(_idle.values()):
         with suppress(IndexError):
             descriptor = descriptors.pop()
@@ -109,7 +109,7 @@ def _close_deleted() -> None:
 
 
 def _set_lock(descriptor: int, *, held: bool) -> bool:
-    """False if a writer has the whole file, as it does while it closes."""
+    """Take the lock, and say whether that worked. A writer has the whole file as it closes."""
     start, length = _SHARED_RANGE
     try:
         if sys.platform == "linux":

@@ -22,7 +22,7 @@ _UNSET: Any = object()
 
 @dataclass(frozen=True, slots=True)
 class State:
-    """`notes` says which values are not simply as stored. `input` is a run's raw input."""
+    """A checkpoint's values. `notes` names those not as stored; `input` is a run's raw input."""
 
     values: dict[str, Any] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)

@@ -36,7 +36,7 @@ class Stop:
 
 @dataclass(slots=True)
 class Standing:
-    """`heads` is the root's live head, then those of the subgraphs that it is waiting for."""
+    """Where a thread stands. `heads` is the root's head, then those of the awaited subgraphs."""
 
     heads: list[Key] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
@@ -53,7 +53,7 @@ class Standing:
 
     @property
     def status(self) -> str:
-        """`pending` is running or paused: only time, or a declared breakpoint, tells which."""
+        """The thread's status. `pending` is running or paused: time or a breakpoint tells which."""
         if self.waiting:
             return "interrupted"
         if self.failures:
@@ -95,7 +95,7 @@ def _visit(history: History, key: Key, standing: Standing, depth: int) -> None:
 
 
 def _innermost_first(task: Task) -> tuple[bool, int, int]:
-    """A question asked by an @task is repeated by its callers, but only the task has its answers.
+    """Tasks, deepest first: callers repeat an @task's question, but only it has the answers.
 
     Where the store records no paths, those answers are all that tells the two apart.
     """

@@ -1,4 +1,4 @@
-"""Claims: rows in a store that say who is moving a thread on, so that nobody else does.
+"""Store claims: rows in a store that say who is moving a thread on, so that nobody else does.
 
 A claim is a pending write at the root graph's head, on a channel that no graph has. Its task ID
 follows from the checkpoint and from how many claims it had before. So two parties that saw the
@@ -26,7 +26,7 @@ _NAMESPACE = uuid.UUID("3f0c1c0e-6f5b-4d5e-9d55-7c1a1f6f0b52")
 
 @dataclass(frozen=True, slots=True)
 class Claimant:
-    """`token` is new for each run. `name` tells a person where to look."""
+    """Who takes a store claim. `token` is new for each run; `name` tells a person where to look."""
 
     token: str
     name: str
@@ -62,7 +62,9 @@ def release_id(checkpoint_id: str, number: int) -> str:
 def latest_claim(
     checkpoint_id: str, metadata: Mapping[str, Any], writes: Iterable[tuple[str, str, Any]]
 ) -> StoredClaim:
-    """`writes` are the checkpoint's, as task ID, channel and value. With no claim, 0 is released.
+    """A checkpoint's latest claim, from its writes as task ID, channel and value.
+
+    With no claim, number 0 counts as released.
 
     A row that cannot be read still counts, as the claim of somebody unknown.
     """

@@ -1,4 +1,7 @@
-"""The tasks that start from a checkpoint, matched with the writes that they left."""
+"""The tasks that start from a checkpoint, with their IDs, their writes and their interrupts.
+
+Each LangGraph version derives the IDs in its own way, so a task is matched by trying them.
+"""
 
 import hashlib
 import json
@@ -19,7 +22,7 @@ from .outline import Outline
 from .rows import Encoded, WriteRow
 from .values import Unreadable, one_line, plain, types_in, unwrap
 
-# MERGED: How each LangGraph derives the IDs of tasks and interrupts.
+_HANDLER = "node_error_handler"
 
 
 def _bytes(text: str) -> bytes:
@@ -77,9 +80,6 @@ def id_of_place(place: str) -> str:
     return xxhash.xxh3_128_hexdigest(_bytes(place))
 
 
-# MERGED: What a thread's checkpoints reveal about the graph that wrote them.
-
-
 @dataclass(slots=True)
 class Shape:
     """One graph or subgraph. It is learnt per thread, since a store may hold several graphs."""
@@ -133,12 +133,9 @@ class Shape:
         )
 
 
-# MERGED: Reading the value of an `__interrupt__` write.
-
-
 @dataclass(frozen=True, slots=True)
 class Interrupt:
-    """`place` is the path of "node:task ID" steps that LangGraph stored before it had IDs."""
+    """One stored interrupt. `place` is its path, which LangGraph stored before it had IDs."""
 
     value: Any
     id: str | None = None
@@ -175,9 +172,6 @@ def _interrupt(item: Any) -> Interrupt:
     )
 
 
-_HANDLER = "node_error_handler"
-
-
 class Kind(StrEnum):
     NODE = "node"
     SEND = "send"
@@ -192,7 +186,7 @@ _SCHEDULED = (Kind.NODE, Kind.SEND)
 
 @dataclass(slots=True)
 class Task:
-    """`path` names the task alike at every checkpoint that schedules it, unlike its `id`."""
+    """One task of a step. Unlike `id`, `path` is the same at each checkpoint that schedules it."""
 
     name: str | None
     kind: Kind
@@ -278,7 +272,7 @@ def read_tasks(
 
 
 def _name_handlers(tasks: list[Task], outline: Outline) -> None:
-    """An error handler's ID is derived from that of the task that failed."""
+    """Name the error handlers, whose IDs are derived from those of the tasks that failed."""
     for failed in tasks:
         if failed.id and failed.write_to(channels.HANDLED):
             name = f"__error_handler__{failed.name}"

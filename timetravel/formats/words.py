@@ -57,6 +57,6 @@ def excerpt(text: str, words: list[str], width: int = 70) -> tuple[str, str, str
     pattern = r"[\W_]*".join(map(re.escape, words))
     found = re.search(rf"(?<![a-z0-9]){pattern}", joined) or re.search(pattern, joined)
     start, end = (origin[found.start()], origin[found.end() - 1] + 1) if found and words else (0, 0)
-    before = "…" * (start > width) + text[max(0, start - width) : start]
+    before = ("…" if start > width else "") + text[max(0, start - width) : start]
     after = text[end : end + width] + "…" * (len(text) > end + width)
     return before, text[start:end], after

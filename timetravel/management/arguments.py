@@ -1,4 +1,4 @@
-"""Naming threads on the command line, for the commands that hold or erase them."""
+"""Naming threads and checkpoints on the command line, and printing how two states differ."""
 
 import json
 from collections.abc import Iterator
@@ -20,6 +20,9 @@ from timetravel.models import Thread
 from timetravel.runs.live_actions.preconditions import line_to
 
 from .base import shown
+
+CHECKPOINT_HELP = "a checkpoint's ID, a step's number, before:NODE or head"
+Place = tuple[Thread, Key]
 
 
 def add_thread_options(parser: CommandParser) -> None:
@@ -51,12 +54,6 @@ def chosen_threads(options: dict[str, Any]) -> QuerySet[Thread]:
             raise Invalid(f"Several sources have {thread_id!r}. Choose with --source: {names}.")
     digests = list(map(Thread.digest_of, options["thread_ids"]))
     return threads if key else threads.filter(digest__in=digests)
-
-
-# MERGED: Naming a thread and a checkpoint on the command line, and printing how two states differ.
-
-CHECKPOINT_HELP = "a checkpoint's ID, a step's number, before:NODE or head"
-Place = tuple[Thread, Key]
 
 
 def add_thread_arguments(parser: CommandParser) -> None:
@@ -122,7 +119,7 @@ def change_lines(changes: list[Change], path: str = "") -> Iterator[str]:
 
 
 def _text(value: object) -> str:
-    """A message is cut down to what it says. `--json` has all of it."""
+    """A value to print. A message is cut down to what it says; `--json` has all of it."""
     if message := as_message(value):
         calls = [[c.get("name"), c.get("args")] for c in message.tool_calls if isinstance(c, dict)]
         return " ".join([message.role, *map(_text, [message.content, *calls])])

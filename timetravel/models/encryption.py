@@ -1,7 +1,7 @@
-"""Encrypting what people give to an encrypted thread, and what runs take from it.
+"""Encrypting sources' URLs, what people give to an encrypted thread, and what runs take from it.
 
-The key is the store's own. Where this process has not seen that key open anything, as with a cipher
-that only the application has, it is the installation's secret key.
+A thread's key is its store's. Where this process has not seen that key open anything, as with a
+cipher that only the application has, it is the installation's secret key.
 """
 
 import base64
@@ -39,7 +39,7 @@ def encrypt(text: str) -> str:
 
 
 def decrypt(stored: str) -> str | None:
-    """None if this process lacks the key, or the text was altered."""
+    """The clear text, or None if this process lacks the key or the text was altered."""
     prefix = BY_STORE_KEY if stored.startswith(BY_STORE_KEY) else _BY_SECRET_KEY
     try:
         raw = base64.b64decode(stored.removeprefix(prefix))
@@ -53,9 +53,6 @@ def why_locked(stored: str) -> str:
     if stored.startswith(BY_STORE_KEY):
         return f"encrypted; set {KEY_VARIABLE} to the store's key to read it"
     return "encrypted with another secret key than this installation's"
-
-
-# MERGED: Encrypting a source's URL, so that a copy of the archive does not give away its password.
 
 
 def _key() -> bytes:

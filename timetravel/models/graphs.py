@@ -1,3 +1,5 @@
+"""The registered graphs, and what engineers answered about them."""
+
 from django.db import models
 from django.utils import timezone
 

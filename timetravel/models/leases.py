@@ -1,3 +1,5 @@
+"""How several processes share work."""
+
 from django.db import models
 
 from .fields import AnyJson

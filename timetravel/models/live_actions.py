@@ -1,3 +1,5 @@
+"""Live actions, which the tables and the API call operations."""
+
 from typing import Any
 
 from django.db import models

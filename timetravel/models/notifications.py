@@ -1,3 +1,5 @@
+"""The outbox and the feed."""
+
 import uuid
 
 from django.db import models

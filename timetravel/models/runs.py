@@ -1,3 +1,5 @@
+"""Runs, whose table is also their queue."""
+
 from django.db import models
 from django.urls import reverse
 from django.utils import timezone

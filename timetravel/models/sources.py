@@ -1,3 +1,5 @@
+"""Sources."""
+
 from django.db import models
 from django.utils import timezone
 

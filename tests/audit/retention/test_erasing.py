@@ -118,9 +118,6 @@ def case(reviews, configure, hook, monkeypatch, tmp_path):
     assert client.post(review.get_absolute_url(), form).status_code == 302
     reviews.drain()
     assert Run.objects.get().status == "succeeded"
-    session = client.session  # as the last release left it
-    session["timetravel_draft"] = {"run": Run.objects.get().pk, "typed": form}
-    session.save()
     first = thread(ID).checkpoint_set.get(step=0).checkpoint_id
     for deleted in (True, False):
         tried = start_experiment(actor=SHELL, thread=thread(ID), checkpoint_id=first, name=TEXT)

@@ -57,7 +57,7 @@ def run(graph, way, config, **options):
 def held(saver):
     """The saver commits nothing for thread t-1 until this ends."""
     started, release = threading.Event(), threading.Event()
-    saver._lanes.submit("t-1", lambda: started.set() or release.wait())
+    saver._db_threads.submit("t-1", lambda: started.set() or release.wait())
     started.wait()
     try:
         yield
@@ -66,7 +66,7 @@ def held(saver):
 
 
 def waiting_calls(saver):
-    return sum(len(lane.backlog._jobs) for lane in saver._lanes.open.values())
+    return sum(len(thread.backlog._jobs) for thread in saver._db_threads.open.values())
 
 
 @pytest.fixture
@@ -176,6 +176,6 @@ def test_a_checkpoint_that_cannot_be_stored_fails_its_run_and_has_no_descendants
 def test_a_call_that_was_cancelled_while_it_waited_is_not_made(saver):
     calls = []
     with held(saver):
-        assert saver._lanes.submit("t-1", calls.append, ["cancelled"]).cancel()
-        kept = saver._lanes.submit("t-1", calls.append, ["kept"])
+        assert saver._db_threads.submit("t-1", calls.append, ["cancelled"]).cancel()
+        kept = saver._db_threads.submit("t-1", calls.append, ["kept"])
     assert (kept.result(), calls) == (None, [["kept"]])

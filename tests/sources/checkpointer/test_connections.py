@@ -77,16 +77,16 @@ def test_a_forgotten_saver_gives_its_thread_back(archive):
 
 
 def test_saves_that_wait_are_committed_together_and_fail_alone(archive):
-    lanes, release, calls = DatabaseThreads(), threading.Event(), []
+    threads, release, calls = DatabaseThreads(), threading.Event(), []
 
     def save(items):
         calls.append(items)
         if "bad" in items:
             raise ValueError
 
-    lanes.submit("t", release.wait)
-    futures = [lanes.submit("t", save, [item]) for item in ("a", "bad", "b")]
+    threads.submit("t", release.wait)
+    futures = [threads.submit("t", save, [item]) for item in ("a", "bad", "b")]
     release.set()
-    lanes.close()
+    threads.close()
     assert calls == [["a", "bad", "b"], ["a"], ["bad"], ["b"]]
     assert [future.exception() is None for future in futures] == [True, False, True]

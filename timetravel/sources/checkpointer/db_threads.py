@@ -17,14 +17,14 @@ from typing import Any
 
 from django.db import Error, InterfaceError, OperationalError, connections
 
-_POSTGRES_LANES = 4
+_POSTGRES_THREADS = 4
 _RECONNECT_DELAYS = (0, 0.2, 1, 3)
 _GROUP = 50
 
 
 @dataclass(slots=True)
 class _Job:
-    """One call to make on a lane. Its future ends only after the call has."""
+    """One call to make on a database thread. Its future ends only after the call has."""
 
     work: Callable[..., Any]
     items: Sequence[Any] | None
@@ -63,7 +63,7 @@ class _Backlog:
         return [job for job in group if job.future.set_running_or_notify_cancel()]
 
 
-class _Lane:
+class _DatabaseThread:
     """One thread and its connection. Jobs run in the order in which they came."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class _Lane:
         self.thread.start()
 
     def suspend(self) -> None:
-        """A connection must not cross a fork: SQLite's locks would be wrong in the child."""
+        """Disconnect before a fork, since SQLite's locks would be wrong in the child."""
         self._busy.acquire()
         self._disconnect()
 
@@ -93,7 +93,7 @@ class _Lane:
             self._disconnect()
 
     def _serve_next(self) -> bool:
-        """A method of its own, so that no job is held while the lane waits."""
+        """A method of its own, so that no job is held while the db_thread waits."""
         if group := self.backlog.take():
             with self._busy:
                 self._finish(group)
@@ -115,7 +115,7 @@ class _Lane:
                 job.future.set_result(result)
 
     def _call(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        """Every job can be repeated, so one whose connection dropped is tried on a new one."""
+        """Run jobs, and again on a new connection if theirs dropped. Every job can be repeated."""
         if self._connection is None:
             self._connection = connections["default"]
             self._connection.inc_thread_sharing()
@@ -139,12 +139,12 @@ class _Lane:
 
 
 class DatabaseThreads:
-    """A LangGraph thread always takes the same lane. SQLite has one writer, so it has one lane."""
+    """A pool in which a LangGraph thread always takes the same one. SQLite gets only one."""
 
     def __init__(self) -> None:
         sqlite = "sqlite" in connections.settings["default"]["ENGINE"]
-        self._count = 1 if sqlite else _POSTGRES_LANES
-        self.open: dict[int, _Lane] = {}
+        self._count = 1 if sqlite else _POSTGRES_THREADS
+        self.open: dict[int, _DatabaseThread] = {}
         weakref.finalize(self, _close, self.open)
         with _lock:
             _everyone.add(self)
@@ -155,7 +155,7 @@ class DatabaseThreads:
         job, number = _Job(work, items), hash(thread_id) % self._count
         with _lock:
             if number not in self.open:
-                self.open[number] = _Lane()
+                self.open[number] = _DatabaseThread()
             self.open[number].backlog.add(job)
         return job.future
 
@@ -163,27 +163,29 @@ class DatabaseThreads:
         """Finish what is queued and disconnect. A later job connects again."""
         with _lock:
             closing = _close(self.open)
-        for lane in closing:
-            lane.thread.join()
+        for db_thread in closing:
+            db_thread.thread.join()
 
 
-def _close(lanes: dict[int, _Lane]) -> list[_Lane]:
-    closing = [lanes.pop(number) for number in list(lanes)]
-    for lane in closing:
-        lane.backlog.close()
+def _close(db_threads: dict[int, _DatabaseThread]) -> list[_DatabaseThread]:
+    closing = [db_threads.pop(number) for number in list(db_threads)]
+    for db_thread in closing:
+        db_thread.backlog.close()
     return closing
 
 
 _lock = threading.Lock()
 _everyone: weakref.WeakSet[DatabaseThreads] = weakref.WeakSet()
-_suspended: list[_Lane] = []
+_suspended: list[_DatabaseThread] = []
 
 
 def _before_fork() -> None:
     _lock.acquire()
-    _suspended[:] = [lane for lanes in _everyone for lane in lanes.open.values()]
-    for lane in _suspended:
-        lane.suspend()
+    _suspended[:] = [
+        db_thread for db_threads in _everyone for db_thread in db_threads.open.values()
+    ]
+    for db_thread in _suspended:
+        db_thread.suspend()
 
 
 def _in_parent() -> None:
@@ -194,8 +196,8 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     _suspended.clear()
-    for lanes in _everyone:
-        lanes.open.clear()
+    for db_threads in _everyone:
+        db_threads.open.clear()
     _lock.release()
 
 

@@ -58,8 +58,8 @@ class Checkpointer(BaseCheckpointSaver[str]):
         super().__init__(serde=serde)
         boot()
         self.source = source
-        self._lanes = DatabaseThreads()
-        self._meter = reporter_for(source, self._lanes)
+        self._db_threads = DatabaseThreads()
+        self._meter = reporter_for(source, self._db_threads)
         # A project may make its saver on import, before its apps are loaded or it is migrated.
         if standalone():
             make_home()
@@ -72,12 +72,12 @@ class Checkpointer(BaseCheckpointSaver[str]):
         return Store(self.source)
 
     def _submit(self, thread_id: str, work: Callable[..., T], *arguments: Any) -> Future[T]:
-        return self._lanes.submit(thread_id, partial(work, *arguments))
+        return self._db_threads.submit(thread_id, partial(work, *arguments))
 
     def close(self) -> None:
         """Give the connections back. A later call opens them again."""
         self._meter.flush()
-        self._lanes.close()
+        self._db_threads.close()
 
     def __enter__(self) -> Self:
         return self
@@ -183,7 +183,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
     ) -> Future[None]:
         metadata = get_checkpoint_metadata(config, metadata)
         row = checkpoint_row(self.serde, place_of(config), checkpoint, metadata)
-        return self._lanes.submit(row.thread_id, self._store.save, [(row, True)])
+        return self._db_threads.submit(row.thread_id, self._store.save, [(row, True)])
 
     def put_writes(
         self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
@@ -201,7 +201,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
         place, replaces = place_of(config), only_control(writes)
         rows = write_rows(self.serde, place, writes, task_id, task_path, ranked=False)
         offers = [(row, replaces) for row in rows]
-        return self._lanes.submit(place[0], self._store.save, offers)
+        return self._db_threads.submit(place[0], self._store.save, offers)
 
     def delete_thread(self, thread_id: str) -> None:
         self._prune([thread_id], "delete").result()
@@ -247,14 +247,15 @@ def _names(ids: Sequence[str]) -> set[str]:
     return set(map(str, ids))
 
 
-# MERGED: The saver with which the executor resumes a Checkpointer's thread.
-
-
 @asynccontextmanager
 async def open_for_run(
     source: str, lease: str, serde: SerializerProtocol
 ) -> AsyncIterator[Checkpointer]:
-    """Graph code may have pointed this process at another database, even at a copy of ours."""
+    """The saver with which a run resumes a Checkpointer's thread.
+
+    It checks the database, since graph code may have pointed this process at another, even at a
+    copy.
+    """
     with await asyncio.to_thread(Checkpointer, source, serde=serde) as saver:
         if not await saver.shares_archive_with(lease):
             raise SourceError(

@@ -39,11 +39,12 @@ _THREADS = sql.Table(Thread)
 _THREAD = """
 WHERE digest = %s AND source_id = (SELECT id FROM timetravel_source WHERE name = %s AND kind = %s)
 """
+_PATIENCE = 10
 
 
 @contextmanager
 def _snapshot() -> Iterator[None]:
-    """A checkpoint and its writes are read as of one moment, without taking SQLite's write lock."""
+    """Read a checkpoint and its writes as of one moment, without taking SQLite's write lock."""
     postgres = connection.vendor == "postgresql"
     with connection.cursor() as cursor:
         cursor.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY" if postgres else "BEGIN")
@@ -210,19 +211,18 @@ def _rebuild(history: ArchivedHistory, stored: Checkpoint) -> Saved:
     return Saved(row, _writes(history, stored.key))
 
 
-# MERGED: Storing what a Checkpointer measured of itself.
+def reporter_for(source: str, db_threads: DatabaseThreads) -> Reporter:
+    """A meter that stores its readings.
 
-_PATIENCE = 10
-
-
-def reporter_for(source: str, lanes: DatabaseThreads) -> Reporter:
-    """It does not keep the lanes alive, so a forgotten saver still gives its connections back."""
-    return Reporter(partial(_send, source, weakref.ref(lanes)))
+    It does not keep the database threads alive, so a forgotten saver still gives its connections
+    back.
+    """
+    return Reporter(partial(_send, source, weakref.ref(db_threads)))
 
 
 def _send(source: str, borrowed: "weakref.ref[DatabaseThreads]", readings: Readings) -> None:
-    lanes = borrowed() or DatabaseThreads()
-    saved = lanes.submit("", partial(_save, source, readings))
+    db_threads = borrowed() or DatabaseThreads()
+    saved = db_threads.submit("", partial(_save, source, readings))
     try:
         saved.result(_PATIENCE)
     except TimeoutError:
