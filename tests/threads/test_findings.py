@@ -17,8 +17,8 @@ from timetravel.models import Thread
 from timetravel.sources.actions import attach
 from timetravel.sources.sync import sync_source
 from timetravel.threads import search
+from timetravel.threads.filters import ThreadFilter
 from timetravel.threads.findings import findings_of
-from timetravel.threads.search import search_threads
 
 
 def findings(thread):
@@ -46,7 +46,8 @@ def test_an_error_points_at_its_own_node_and_at_the_other_threads_that_have_it(r
     (found,) = findings(reviews.thread("a"))
     assert (found.title, found.serious, found.others) == ("charge failed", True, 1)
     assert found.key == search.first_error(Steps(reviews.thread("a")))
-    assert sorted(thread.thread_id for thread in search_threads(error=found.error)) == ["a", "b"]
+    alike = ThreadFilter({"error": found.error}, SHELL).qs
+    assert sorted(thread.thread_id for thread in alike) == ["a", "b"]
 
 
 def agent(arguments):

@@ -18,7 +18,8 @@ from timetravel.formats.words import PASSAGE_CHARS
 from timetravel.models import LogLine, Passage
 from timetravel.sources.actions import change_source
 from timetravel.threads.actions import mark_complaint
-from timetravel.threads.search import Search, search_threads
+from timetravel.threads.filters import ThreadFilter
+from timetravel.threads.search import Search
 
 chat = (
     StateGraph(MessagesState)
@@ -48,7 +49,7 @@ def log(reviews, thread_id, message):
 
 
 def found(q="", **filters):
-    threads = search_threads(Search(q) if q else None, **filters)
+    threads = ThreadFilter({"q": q, **filters}, SHELL).require_valid().qs
     return sorted(thread.thread_id for thread in threads)
 
 
@@ -162,7 +163,7 @@ def test_a_common_word_is_paged_through_without_finding_every_match(reviews, mon
     newest_first = ["t-7", "t-6", "t-5", "a parcel", "t-3", "t-1", "t-0"]
     assert found("parcel") == sorted(newest_first)
     assert found("a parc") == ["a parcel"]
-    for name in ("insights.phrases.FEW", "web.pages.PAGE_SIZE", "web.threads.PAGE_SIZE"):
+    for name in ("threads.search.FEW", "pages.PAGE_SIZE", "threads.views.list.PAGE_SIZE"):
         monkeypatch.setattr(f"timetravel.{name}", 2)
     assert found("parcel") == sorted(newest_first)
     assert found("my parc") == ["t-0", "t-1", "t-3", "t-5", "t-7"]

@@ -1,6 +1,5 @@
-"""Finding threads. These read indexed columns only."""
+"""Finding the threads and sources that an actor may see, and threads by a pasted ID."""
 
-import datetime as dt
 from typing import NamedTuple
 
 from django.db.models import Count, Q, QuerySet, Sum
@@ -12,18 +11,16 @@ from timetravel.models import Checkpoint, Review, Source, Thread
 
 
 def all_threads() -> QuerySet[Thread]:
-    """A thread of which only a write has arrived so far has nothing to show yet."""
-    return Thread.objects.filter(checkpoint_count__gt=0).select_related("source")
+    return Thread.objects.with_checkpoints()
 
 
 def thread_for(actor: Actor, key: int) -> Thread:
-    """A thread of a source that the actor cannot see does not exist."""
-    return visible(actor, all_threads(), "source").get(pk=key)
+    """One thread. If the actor cannot see its source, it does not exist."""
+    return visible(actor, Thread.objects.with_checkpoints(), "source").get(pk=key)
 
 
 def listed_threads(actor: Actor | None = None) -> QuerySet[Thread]:
-    """What lists, search and counts cover. Experiments have a list of their own."""
-    threads = all_threads().exclude(source__in=Source.objects.filter(kind=Source.Kind.EXPERIMENTS))
+    threads = Thread.objects.listed()
     return visible(actor, threads, "source") if actor else threads
 
 
@@ -38,37 +35,8 @@ def source_named(name: str) -> Source:
     return names[name]
 
 
-def find_threads(
-    *,
-    actor: Actor | None = None,
-    thread_id: str | None = None,
-    source: str = "",
-    status: str = "",
-    since: dt.datetime | None = None,
-    until: dt.datetime | None = None,
-) -> QuerySet[Thread]:
-    """Newest first."""
-    threads = listed_threads(actor)
-    if thread_id is not None:
-        threads = threads.filter(digest=Thread.digest_of(thread_id))
-    if source:
-        threads = threads.filter(source__in=[s for s in Source.objects.all() if s.name == source])
-    if status:
-        threads = threads.filter(_with_status(status))
-    if since:
-        threads = threads.filter(updated_at__gte=since)
-    if until:
-        threads = threads.filter(updated_at__lt=until)
-    return threads.order_by("-updated_at", "-pk")
-
-
-def with_id(pasted: str) -> Q:
-    """Threads that have this checkpoint ID, or this text anywhere in their own ID."""
-    return Q(pk__in=checkpoints_with_id(pasted).values("thread_id")) | with_part_of_id(pasted)
-
-
 def with_part_of_id(pasted: str) -> Q:
-    """No index helps with this."""
+    """Threads with this text anywhere in their ID. No index helps with that."""
     return Q(thread_id__icontains=_storable(_unquoted(pasted) or pasted))
 
 
@@ -77,7 +45,7 @@ def with_whole_id(pasted: str) -> Q:
 
 
 def threads_with_id(pasted: str, actor: Actor | None = None) -> list[Thread]:
-    """An ID is tried as given first, since spaces and quotes can be part of it."""
+    """Up to two threads with this ID. It is tried as given first: quotes can be part of it."""
     for text in _spellings(pasted):
         if found := list(listed_threads(actor).filter(digest=Thread.digest_of(text))[:2]):
             return found
@@ -102,15 +70,6 @@ def _storable(text: str) -> str:
     return str(Thread._meta.get_field("thread_id").get_prep_value(text))
 
 
-def _with_status(status: str) -> Q:
-    if status not in Thread.STATUSES:
-        raise Invalid(f"{status!r} is not a status. Choose from {', '.join(Thread.STATUSES)}.")
-    pending, quiet = Q(standing=Thread.Standing.PENDING), Q(updated_at__lt=Thread.quiet_since())
-    if status == "running":
-        return pending & ~quiet
-    return Q(standing=status) | (pending & quiet) if status == "paused" else Q(standing=status)
-
-
 class Counts(NamedTuple):
     threads: int
     checkpoints: int
@@ -121,7 +80,7 @@ class Counts(NamedTuple):
 
 def source_counts(source: Source) -> Counts:
     totals = (
-        all_threads()
+        Thread.objects.with_checkpoints()
         .filter(source=source)
         .aggregate(
             threads=Count("pk"),
@@ -132,3 +91,7 @@ def source_counts(source: Source) -> Counts:
     )
     waiting = Review.objects.filter(thread__source=source, status__in=Review.WAITING)
     return Counts(**totals, reviews=waiting.count())
+
+
+def find_threads(*, thread_id: str) -> QuerySet[Thread]:
+    return Thread.objects.listed().with_id(thread_id)

@@ -1,7 +1,11 @@
-"""The archive. Columns marked as derived can be rebuilt from the stored bytes."""
+"""Threads with their checkpoints, writes, notes and complaints.
+
+Columns marked as derived can be rebuilt from the stored bytes.
+"""
 
 import datetime as dt
 import hashlib
+from typing import Self
 
 from django.db import models
 from django.urls import reverse
@@ -14,7 +18,34 @@ from .fields import AnyJson, AnyText, EncryptedText, OfThread
 from .sources import Source
 
 
+class ThreadQuerySet(models.QuerySet["Thread"]):
+    """Queries on indexed columns. `archive.queries` narrows them to what an actor may see."""
+
+    def with_checkpoints(self) -> Self:
+        """The threads that can be shown: at first, only a write of one may have arrived."""
+        return self.filter(checkpoint_count__gt=0).select_related("source")
+
+    def listed(self) -> Self:
+        """What lists, search and counts cover. Experiments have a list of their own."""
+        experiments = Source.objects.filter(kind=Source.Kind.EXPERIMENTS)
+        return self.with_checkpoints().exclude(source__in=experiments)
+
+    def with_id(self, thread_id: str) -> Self:
+        return self.filter(digest=Thread.digest_of(thread_id))
+
+    def with_status(self, status: str) -> Self:
+        """The threads whose `status` property has this value."""
+        pending = models.Q(standing=Thread.Standing.PENDING)
+        quiet = models.Q(updated_at__lt=Thread.quiet_since())
+        if status == "running":
+            return self.filter(pending & ~quiet)
+        stored = models.Q(standing=status)
+        return self.filter(stored | (pending & quiet) if status == "paused" else stored)
+
+
 class Thread(models.Model):
+    """One LangGraph thread of one source."""
+
     class Standing(models.TextChoices):
         DONE = "done"
         INTERRUPTED = "interrupted"
@@ -49,6 +80,8 @@ class Thread(models.Model):
     started_at = models.DateTimeField(default=timezone.now)
     updated_at = models.DateTimeField(default=timezone.now)
 
+    objects = ThreadQuerySet.as_manager()
+
     class Meta:
         constraints = [
             models.UniqueConstraint(fields=["digest", "source"], name="one_thread_per_id")
@@ -72,6 +105,11 @@ class Thread(models.Model):
     @property
     def head(self) -> Key | None:
         return Key("", self.head_id) if self.head_id else None
+
+    @property
+    def deleted(self) -> bool:
+        """Whether it was found deleted at its source."""
+        return self.deleted_at is not None
 
     @property
     def still_at_source(self) -> bool:
@@ -107,7 +145,7 @@ class Item(models.Model):
 
 
 class StoredRow(models.Model):
-    """`stored` is the recipe that rebuilds the source's bytes, and `digest` covers those bytes."""
+    """A row of a store. `stored` is the recipe that rebuilds its bytes; `digest` covers those."""
 
     thread = models.ForeignKey(Thread, models.CASCADE, db_index=False)
     ns = AnyText()
@@ -125,6 +163,8 @@ class StoredRow(models.Model):
 
 
 class Checkpoint(StoredRow):
+    """A thread's state after one step."""
+
     parent_id = AnyText(default="")
     # No longer in the source: pruned, deleted, or replaced by a shallow saver.
     gone = models.BooleanField(default=False)
@@ -148,7 +188,7 @@ class Checkpoint(StoredRow):
 
 
 class Write(StoredRow):
-    """It names its checkpoint by ID, because it can reach the store first."""
+    """One output of a task. It names its checkpoint by ID, as it can reach the store first."""
 
     task_id = AnyText()
     idx = models.BigIntegerField()
@@ -173,10 +213,9 @@ class Revision(StoredRow):
     replaced_at = models.DateTimeField(default=timezone.now)
 
 
-# MERGED: What people write down while they look into a thread.
-
-
 class Complaint(models.Model):
+    """The mark that a customer complained about a thread."""
+
     thread = models.OneToOneField(Thread, models.CASCADE, primary_key=True)
     reference = AnyText(default="")
     resolved = models.BooleanField(default=False)
@@ -185,7 +224,7 @@ class Complaint(models.Model):
 
 
 class Note(OfThread):
-    """About one step, or about the whole thread if it has no checkpoint ID."""
+    """What somebody wrote about one step, or about the thread if it has no checkpoint ID."""
 
     thread = models.ForeignKey(Thread, models.CASCADE, related_name="notes")
     ns = AnyText(default="")

@@ -121,6 +121,7 @@ _MAX_HINTS = 6
 class Version:
     """A value, and the one that it replaced. Either may be `ABSENT`."""
 
+    name: str
     step: Step
     author: Author
     value: Any
@@ -187,7 +188,7 @@ class Blame:
         authors = Authors(self._history, self._steps, shown)
         return Versions(
             [
-                Version(step, authors.of(step, name), value, before)
+                Version(name, step, authors.of(step, name), value, before)
                 for step, (value, before) in zip(shown, pairwise(values), strict=True)
                 if value is not ABSENT or before is not ABSENT
             ],
@@ -201,7 +202,7 @@ class Blame:
         found = list(islice(search.changes(), limit + 1))
         authors = Authors(self._history, self._steps, [step for step, _, _ in found])
         versions = [
-            Version(step, authors.of(step, name, _needles(reference, value)), value, before)
+            Version(name, step, authors.of(step, name, _needles(reference, value)), value, before)
             for step, value, before in found[:limit]
         ]
         older = found[limit][0].checkpoint_id if len(found) > limit else ""

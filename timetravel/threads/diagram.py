@@ -140,6 +140,7 @@ class Edge:
 class Diagram:
     """`graph` is empty if it is drawn from the observed steps alone."""
 
+    key: Key
     graph: str
     path: str
     nodes: list[Node]
@@ -184,6 +185,7 @@ def diagram_at(history: ArchivedHistory, key: Key) -> Diagram:
     _find_subgraphs(nodes, steps, line)
     enclosing = Key(selected.enclosing_ns, selected.enclosing_id)
     return Diagram(
+        key,
         graph.name if graph and level else "",
         path,
         list(nodes.values()),

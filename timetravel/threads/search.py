@@ -1,17 +1,15 @@
 """The one search box: threads by ID, checkpoint ID, business key, or a phrase."""
 
-import datetime as dt
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from django.db.models import Exists, Model, OuterRef, Q, QuerySet
+from django.db.models import Model, Q, QuerySet
 
 from timetravel.archive import fulltext, queries
 from timetravel.archive.fulltext import PassageMatch
-from timetravel.archive.graph_match import METADATA_NAMES, Catalog, level_of
 from timetravel.archive.history import Step, Steps, steps_of
 from timetravel.archive.mask_versions import Outdated
 from timetravel.audit.events import Actor
@@ -19,7 +17,7 @@ from timetravel.errors import Invalid
 from timetravel.formats import channels
 from timetravel.formats.rows import Key
 from timetravel.formats.words import excerpt, words_of
-from timetravel.models import Checkpoint, Complaint, Graph, LogLine, Passage, Tag, Thread
+from timetravel.models import Checkpoint, Complaint, LogLine, Passage, Tag, Thread
 from timetravel.threads.logs.links import lines_of, link_lines, threads_of
 
 # MERGED: Which threads have a phrase, in their own text or in their logs.
@@ -100,17 +98,13 @@ class Hit:
     phrase: bool = True
 
 
-def _key_tags(text: str) -> Q:
+def key_tags(text: str) -> Q:
     """A business key's value, alone or as `name=value`."""
     values = {text, text.strip(_PUNCTUATION)}
     found = Q(value_digest__in=[Tag.key_digest("", value) for value in values])
     if named := _NAMED.fullmatch(text):
         found |= Q(digest=Tag.key_digest(named[1], named[2].strip(_PUNCTUATION)))
     return found & Q(kind=Tag.Kind.KEY)
-
-
-def _tagged(which: Q) -> Q:
-    return Q(pk__in=Tag.objects.filter(which).values("thread_id"))
 
 
 class _Reading:
@@ -170,7 +164,7 @@ class Search:
         named = queries.with_whole_id if len(self.text.split()) > 1 else queries.with_part_of_id
         return _Reading(
             Phrase(self.words, self.outdated),
-            self._tags(_key_tags(self.text)),
+            self._tags(key_tags(self.text)),
             (queries.checkpoints_with_id(self.text), "thread"),
             (Thread.objects.filter(named(self.text)), "pk"),
             (_complaints(self.text.strip(_PUNCTUATION)), "thread"),
@@ -271,59 +265,6 @@ def _complaints(reference: str) -> QuerySet[Complaint]:
     return Complaint.objects.filter(reference__iexact=reference)
 
 
-def search_threads(
-    search: Search | None = None,
-    *,
-    actor: Actor | None = None,
-    graph: str = "",
-    node: str = "",
-    key: str = "",
-    error: int | None = None,
-    complaint: str = "",
-    thread_id: str | None = None,
-    source: str = "",
-    status: str = "",
-    since: dt.datetime | None = None,
-    until: dt.datetime | None = None,
-) -> QuerySet[Thread]:
-    """Newest first. `key` is a value or `name=value`; `error` is an error tag's digest."""
-    threads = queries.find_threads(
-        actor=actor, thread_id=thread_id, source=source, status=status, since=since, until=until
-    )
-    if search:
-        threads = threads.filter(search.threads)
-    if graph:
-        threads = threads.filter(_written_by(graph))
-    if node:
-        threads = threads.filter(_tagged(Q(value_digest=Tag.digest_of(Tag.Kind.NODE, "", node))))
-    if key:
-        threads = threads.filter(_tagged(_key_tags(key) & Outdated().rest))
-    if error is not None:
-        threads = threads.filter(_tagged(Q(digest=error, kind=Tag.Kind.ERROR) & Outdated().rest))
-    if complaint:
-        threads = threads.filter(complaint__resolved=complaint == "resolved")
-    return threads
-
-
-def _written_by(name: str) -> Q:
-    """`Catalog.match` as a query. A thread that fits several graphs is listed under each."""
-    graphs = Catalog().graphs
-    wanted = [graph for graph in graphs if graph.name == name]
-
-    def named(names: list[str]) -> Q:
-        digests = [Tag.key_digest(key, value) for key in METADATA_NAMES for value in names]
-        return _tagged(Q(digest__in=digests))
-
-    def names_of(found: list[Graph]) -> list[str]:
-        return [text for g in found for text in (g.name, g.info.get("agent_name")) if text]
-
-    nodes = Tag.objects.filter(thread=OuterRef("pk"), kind=Tag.Kind.NODE, name="")
-    known = [node for graph in wanted for node in level_of(graph, "").get("nodes", ())]
-    fits = Q(source__graph="") & Exists(nodes) & ~Exists(nodes.exclude(value__in=known))
-    unnamed = ~named(names_of(graphs)) & (Q(source__graph=name) | fits)
-    return Q(graph=name) | (Q(graph="") & (named([name, *names_of(wanted)]) | unnamed))
-
-
 # MERGED: Finding the step that somebody asks to go to.
 
 
@@ -355,3 +296,11 @@ def first_error(steps: Steps) -> Key | None:
 
 def _where(steps: Steps, test: Callable[[Step], bool]) -> list[Key]:
     return [key for key, step in steps.items() if test(step)]
+
+
+def search_threads(search: Search | None = None, *, actor: Actor, **wanted: Any) -> Any:
+    """Use `filters.ThreadPageFilter(request.GET, actor).qs` or `ThreadFilter.from_body`."""
+    from .filters import ThreadFilter
+
+    given = {name: str(value) for name, value in wanted.items() if value is not None}
+    return ThreadFilter(given | {"q": search.text if search else ""}, actor).require_valid().qs

@@ -1,98 +1,442 @@
-"""Threads and checkpoints as JSON, for the command line and the API.
+"""Threads as the API and the `history` command show them, and what the API's requests hold.
 
-Values are masked: by the rules of every source, unless the caller knows which to use.
+A new column of the list is a line in `ThreadSerializer`, and a cell in `threads/list.html`.
 """
 
+import datetime as dt
 from collections.abc import Iterator
 from typing import Any
 
-from timetravel.accounts.masking import masks_for
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+from rest_framework.fields import BooleanField, CharField, ChoiceField, IntegerField
+
+from timetravel.accounts.masking import masked, masked_text, masks_for
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats.decoder import decode
 from timetravel.formats.masks import Masks
-from timetravel.formats.rows import Key
+from timetravel.formats.rows import Key, WriteRow
 from timetravel.formats.state import State
 from timetravel.formats.tasks import Task
 from timetravel.formats.values import plain, types_in
-from timetravel.models import Checkpoint, Thread
+from timetravel.models import Checkpoint, Complaint, Note, Thread
+from timetravel.serializers import (
+    BodySerializer,
+    ModelSerializer,
+    Serializer,
+    TextOrNullField,
+    TimeField,
+)
 
-_PAGE = 200
+from . import blame
+from .conversation import CallResult, Usage, blocks_of
+from .search import Hit
+from .states import ABSENT
 
-
-def state_report(state: State, masks: Masks | None = None) -> dict[str, Any]:
-    """`types` names, by JSON Pointer, each value that has no JSON form of its own."""
-    values = (masks or masks_for(None)).value(state.values)
-    report = {"values": plain(values), "types": dict(types_in(values))}
-    if state.notes:
-        report["notes"] = state.notes
-    if state.problem:
-        report["unreadable"] = state.problem.reason
-    return report
-
-
-def checkpoint_report(checkpoint: Checkpoint) -> dict[str, Any]:
-    summary = checkpoint.summary
-    return {
-        "id": checkpoint.checkpoint_id,
-        "ns": checkpoint.ns,
-        "parent_id": checkpoint.parent_id or None,
-        "step": checkpoint.step,
-        "source": checkpoint.origin or None,
-        "time": checkpoint.time and checkpoint.time.isoformat(),
-        "nodes": summary.get("nodes", []),
-        "next": summary.get("next", []),
-        "changed": summary.get("changed", []),
-        "deleted": checkpoint.gone,
-        "flaw": summary.get("flaw"),
-    }
+_CHECKPOINTS_AT_ONCE = 200
 
 
-def task_report(task: Task, masks: Masks | None = None) -> dict[str, Any]:
-    masks = masks or masks_for(None)
-    return {
-        "id": task.id,
-        "name": task.name,
-        "kind": task.kind.value,
-        "finished": task.finished,
-        "error": masks.value(task.error),
-        "writes": [
-            {
-                "channel": write.channel,
-                "value": plain(masks.value(decode(write.value), (write.channel,))),
-            }
-            for write in task.writes
-        ],
-    }
+@extend_schema_field(OpenApiTypes.OBJECT)
+class _ObjectField(serializers.JSONField):
+    """A JSON object with any keys."""
 
 
-def errors_report(
-    history: ArchivedHistory, key: Key, masks: Masks | None = None
-) -> list[dict[str, Any]]:
-    masks = masks or masks_for(history.thread.source)
-    failed = [task for task in history.tasks(key) if task.error is not None]
-    named = [task for task in failed if task.scheduled] or failed
-    return [{"node": task.name, "error": masks.value(task.error)} for task in named]
+@extend_schema_field({"type": "array", "items": {"type": "string"}})
+class _NamesField(serializers.JSONField):
+    """A list of names, as it is stored."""
 
 
-def each_checkpoint(history: ArchivedHistory) -> Iterator[Checkpoint]:
-    """By namespace, then oldest first, with their writes fetched a page at a time."""
-    stored = history.thread.checkpoint_set.order_by("ns", "checkpoint_id")
-    keys = list(stored.values_list("pk", flat=True))
-    for start in range(0, len(keys), _PAGE):
-        page = list(stored.filter(pk__in=keys[start : start + _PAGE]))
-        history.preload(page)
-        yield from page
+@extend_schema_field({"nullable": True})
+class _ValueField(serializers.JSONField):
+    """Any decoded value, as plain JSON."""
+
+    def to_representation(self, value: Any) -> Any:
+        return plain(value)
+
+
+@extend_schema_field(OpenApiTypes.DATETIME)
+class _IsoTimeField(serializers.ReadOnlyField):
+    """A time as text that ends in +00:00, which `json.dumps` can print."""
+
+    def to_representation(self, value: dt.datetime) -> str:
+        return value.isoformat()
+
+
+class PlaceSerializer(Serializer):
+    """A checkpoint of a thread."""
+
+    checkpoint_id = CharField(allow_null=True)
+    ns = CharField()
+
+
+class _AtStepSerializer(Serializer):
+    """The checkpoint of whatever has a `key`, which may be None."""
+
+    checkpoint_id = CharField(source="key.checkpoint_id", allow_null=True)
+    ns = CharField(source="key.ns", read_only=True, default="")
+
+
+class HitSerializer(_AtStepSerializer):
+    excerpt = serializers.SerializerMethodField()
+
+    def get_fields(self) -> dict[str, Any]:
+        return {**super().get_fields(), "in": CharField(source="place")}
+
+    def get_excerpt(self, hit: Hit) -> str:
+        return "".join(hit.excerpt)
+
+
+class ComplaintSerializer(ModelSerializer[Complaint]):
+    class Meta:
+        model = Complaint
+        fields = ("reference", "resolved")
+
+
+class ThreadSerializer(Serializer):
+    id = IntegerField()
+    thread_id = CharField()
+    source = CharField(source="source.name")  # type: ignore[assignment]
+    status = ChoiceField(Thread.STATUSES)
+    head = TextOrNullField(source="head_id")
+    next = _NamesField()
+    stalled = BooleanField()
+    deleted = BooleanField()
+    metadata = serializers.SerializerMethodField()
+    complaint = ComplaintSerializer(allow_null=True)
+    checkpoints = IntegerField(source="checkpoint_count")
+    updated_at = TimeField()
+    match = HitSerializer(required=False, help_text="In a search: where the thread matched.")
+
+    @classmethod
+    def columns(cls) -> set[str]:
+        """What a list must load: the columns that are shown, and those that properties read."""
+        shown = {field.source or name for name, field in cls._declared_fields.items()}
+        stored = {column.name for column in Thread._meta.concrete_fields}
+        complaint = {f"complaint__{name}" for name in ComplaintSerializer.Meta.fields}
+        return shown & stored | complaint | {"source", "standing", "keys", "deleted_at"}
+
+    @extend_schema_field(OpenApiTypes.OBJECT)
+    def get_metadata(self, thread: Thread) -> Any:
+        return masked(thread.keys, thread.source)
+
+
+class CheckpointSerializer(Serializer):
+    id = CharField(source="checkpoint_id")
+    ns = CharField()
+    parent_id = TextOrNullField()
+    step = IntegerField(allow_null=True)
+    source = TextOrNullField(source="origin")  # type: ignore[assignment]
+    time = _IsoTimeField(allow_null=True)
+    nodes = _NamesField(source="summary.nodes", read_only=True, default=list)
+    next = _NamesField(source="summary.next", read_only=True, default=list)
+    changed = _NamesField(source="summary.changed", read_only=True, default=list)
+    deleted = BooleanField(source="gone")
+    flaw = CharField(source="summary.flaw", allow_null=True)
+
+
+class TaskWriteSerializer(Serializer):
+    channel = CharField()
+    value = serializers.SerializerMethodField()
+
+    @extend_schema_field(_ValueField)
+    def get_value(self, write: WriteRow) -> Any:
+        return plain(self.context["masks"].value(decode(write.value), (write.channel,)))
+
+
+class TaskSerializer(Serializer):
+    id = CharField(allow_null=True)
+    name = CharField(allow_null=True)
+    kind = CharField(source="kind.value")
+    finished = BooleanField()
+    error = serializers.SerializerMethodField()
+    writes = TaskWriteSerializer(many=True)
+
+    def get_error(self, task: Task) -> str | None:
+        return self.context["masks"].value(task.error)  # type: ignore[no-any-return]
+
+
+class StateSerializer(_AtStepSerializer):
+    """The state at a checkpoint, and the tasks that start from it."""
+
+    values = _ObjectField()
+    types = _ObjectField(help_text="By JSON Pointer, each value with no JSON form of its own.")
+    notes = _ObjectField(required=False, help_text="About fields that were reconstructed.")
+    unreadable = CharField(required=False, help_text="Why the checkpoint cannot be read.")
+    next = _NamesField()
+    metadata = _ObjectField()
+    tasks = TaskSerializer(many=True)
+
+    @classmethod
+    def at(cls, history: ArchivedHistory, key: Key, masks: Masks) -> "StateSerializer":
+        outline = history.outline(key)
+        state = _masked_state(history.state(key), masks) | {
+            "key": key,
+            "next": history.next_nodes(key),
+            "metadata": plain(masks.value(outline.metadata if outline else {})),
+            "tasks": history.tasks(key),
+        }
+        return cls(state, context={"masks": masks})
+
+
+class DiffSerializer(Serializer):
+    changed_fields = _NamesField()
+    changes = serializers.ListField(child=_ObjectField())
+
+
+class NoteSerializer(Serializer):
+    id = IntegerField()
+    text = serializers.SerializerMethodField()
+    author = CharField(source="actor_name")
+    checkpoint_id = TextOrNullField()
+    ns = CharField()
+    time = TimeField(source="created_at")
+
+    def get_text(self, note: Note) -> str:
+        return masked_text(note.text, note.thread.source)
+
+
+class FindingSerializer(_AtStepSerializer):
+    kind = CharField()
+    title = CharField()
+    detail = CharField()
+    serious = BooleanField()
+    others = IntegerField()
+    error = CharField(allow_null=True)
+
+
+class FindingListSerializer(Serializer):
+    results = FindingSerializer(many=True)
+    next = CharField(allow_null=True)
+
+
+class PlaceListSerializer(Serializer):
+    results = PlaceSerializer(many=True)
+    next = CharField(allow_null=True)
+
+
+# The conversation.
+
+
+class UsageSerializer(Serializer):
+    """Tokens. It is null where no message states its usage."""
+
+    input = IntegerField()
+    output = IntegerField()
+    replies = IntegerField()
+    complete = BooleanField()
+    total = IntegerField()
+
+    def get_attribute(self, instance: Any) -> Usage | None:
+        usage: Usage | None = super().get_attribute(instance)
+        return usage if usage and usage.replies else None
+
+
+class ConversationUsageSerializer(Serializer):
+    step = UsageSerializer(source="step_usage", allow_null=True)
+    thread = UsageSerializer(source="thread_usage", allow_null=True)
+
+
+class BlockSerializer(Serializer):
+    kind = ChoiceField(["text", "reasoning", "image", "file", "data"])
+    text = CharField()
+    url = CharField()
+    data = _ValueField()  # type: ignore[assignment]
+
+
+class ToolResultSerializer(Serializer):
+    reference = CharField()
+    mark = TextOrNullField()
+    failed = BooleanField(source="reply.failed")
+    blocks = serializers.SerializerMethodField()
+
+    @extend_schema_field(BlockSerializer(many=True))
+    def get_blocks(self, result: CallResult) -> Any:
+        return BlockSerializer(blocks_of(result.reply.content), many=True).data
+
+
+class TurnToolCallSerializer(Serializer):
+    id = CharField(source="request.id")
+    name = CharField(source="request.name")
+    arguments = _ValueField(source="request.arguments")
+    status = ChoiceField(["answered", "failed", "unanswered", "invalid"])
+    result = ToolResultSerializer(allow_null=True)
+
+
+class TurnSerializer(Serializer):
+    index = IntegerField()
+    reference = CharField()
+    role = CharField()
+    name = TextOrNullField()
+    mark = TextOrNullField(help_text="`new` or `edited`, if this step did that.")
+    usage = UsageSerializer(allow_null=True)
+    blocks = BlockSerializer(many=True)
+    tool_calls = TurnToolCallSerializer(source="calls", many=True)
+    unmatched_results = ToolResultSerializer(source="strays", many=True)
+
+
+class ConversationSerializer(Serializer):
+    checkpoint_id = CharField(source="chat.key.checkpoint_id")
+    ns = CharField(source="chat.key.ns")
+    field = TextOrNullField(source="chat.name")
+    fields = _NamesField(source="chat.fields")  # type: ignore[assignment]
+    messages = IntegerField(source="chat.count")
+    removed = IntegerField(source="chat.removed")
+    usage = ConversationUsageSerializer(source="chat")
+    note = TextOrNullField(source="chat.note")
+    unreadable = CharField(source="chat.problem.reason", allow_null=True)
+    results = TurnSerializer(many=True)
+    next = CharField(allow_null=True)
+
+
+# Blame.
+
+
+class AuthorSerializer(Serializer):
+    kind = ChoiceField(blame.KINDS)
+    names = _NamesField()
+    reason = serializers.SerializerMethodField()
+    review = IntegerField(allow_null=True)
+    doubt = TextOrNullField()
+    trail = PlaceSerializer(allow_null=True)
+
+    def get_reason(self, author: blame.Author) -> str | None:
+        return self.context["masks"].text(author.reason) or None
+
+
+class FieldVersionSerializer(Serializer):
+    """One value of a field or a message, and who set it."""
+
+    checkpoint_id = CharField(source="step.checkpoint_id", allow_null=True)
+    ns = CharField(source="step.ns", read_only=True, default="")
+    field = CharField(source="name")
+    step = IntegerField(source="step.step", allow_null=True)
+    time = TimeField(source="step.time", allow_null=True)
+    by = AuthorSerializer(source="author")
+    removed = serializers.SerializerMethodField()
+    value = serializers.SerializerMethodField()
+
+    def get_removed(self, version: blame.Version | blame.LastSet) -> bool:
+        return version.value is ABSENT
+
+    @extend_schema_field(_ValueField)
+    def get_value(self, version: blame.Version | blame.LastSet) -> Any:
+        if version.value is ABSENT:
+            return None
+        return plain(self.context["masks"].value(version.value, (version.name,)))
+
+
+class BlameSerializer(Serializer):
+    results = FieldVersionSerializer(many=True)
+    next = CharField(allow_null=True)
+    note = TextOrNullField()
+
+
+# The diagram.
+
+
+class DiagramNodeSerializer(Serializer):
+    name = CharField()
+    visits = IntegerField()
+    failures = IntegerField()
+    current = BooleanField()
+    next = BooleanField()
+    failed = BooleanField()
+    asked = BooleanField()
+    step = PlaceSerializer(allow_null=True)
+    inside = PlaceSerializer(allow_null=True)
+
+
+class DiagramEdgeSerializer(Serializer):
+    source = CharField()  # type: ignore[assignment]
+    target = CharField()
+    declared = BooleanField()
+    conditional = BooleanField()
+    guessed = BooleanField()
+    taken = IntegerField()
+    next = BooleanField()
+
+
+class DiagramSerializer(_AtStepSerializer):
+    graph = TextOrNullField()
+    gaps = BooleanField()
+    nodes = DiagramNodeSerializer(many=True)
+    edges = DiagramEdgeSerializer(many=True)
+
+
+# Query strings and bodies.
+
+
+def _exact(**options: Any) -> CharField:
+    """An optional ID, in which spaces count."""
+    return CharField(required=False, trim_whitespace=False, **options)
+
+
+class StepQuerySerializer(Serializer):
+    checkpoint_id = _exact(help_text="By default, the head.")
+    ns = _exact(allow_blank=True)
+
+
+class DiffQuerySerializer(StepQuerySerializer):
+    base_id = _exact(help_text="What to compare with. By default, the parent.")
+    base_ns = _exact(allow_blank=True)
+    experiment = IntegerField(
+        required=False,
+        min_value=0,
+        max_value=2**62,
+        help_text="Take the checkpoint from this experiment. The base is then the thread's head.",
+    )
+
+
+class ConversationQuerySerializer(StepQuerySerializer):
+    field = _exact(help_text="Which list of messages, if there are several.")
+    before = IntegerField(required=False, min_value=0, help_text="Follow `next`.")
+    limit = IntegerField(default=100, min_value=1, max_value=1000)
+
+
+class BlameQuerySerializer(StepQuerySerializer):
+    field = _exact(help_text="Without it, the reply says who last set each field.")
+    message = _exact(help_text="A message's `reference`, within `field`.")
+    older = _exact(help_text="Follow `next` rather than set this.")
+    limit = IntegerField(default=blame.PAGE, min_value=1, max_value=100)
+
+
+class FindQuerySerializer(Serializer):
+    q = CharField(required=False, help_text="Where this text first appears.")
+    before = CharField(required=False, help_text="Each time this node was about to run.")
+    error = BooleanField(default=False, help_text="The first error.")
+
+
+class RevealBodySerializer(BodySerializer, StepQuerySerializer):
+    reason = CharField(help_text="For the audit trail.")
+
+
+class GraphChoiceBodySerializer(BodySerializer):
+    graph = CharField()
+
+
+class NoteBodySerializer(BodySerializer, StepQuerySerializer):
+    text = CharField()
+
+
+class ComplaintBodySerializer(BodySerializer):
+    reference = CharField(required=False, allow_blank=True)
+    resolved = BooleanField(required=False)
 
 
 def thread_report(thread: Thread, masks: Masks | None = None) -> dict[str, Any]:
-    """`checkpoints` is an iterator, because a long thread's states do not fit in memory."""
+    """A whole thread with its states, as `history --json` prints it.
+
+    `checkpoints` is an iterator, because a long thread's states do not fit in memory.
+    """
     history, masks = ArchivedHistory(thread), masks or masks_for(thread.source)
+    serializer = CheckpointSerializer()
     return {
         "thread_id": thread.thread_id,
         "source": thread.source.name,
         "status": thread.status,
         "head": thread.head_id or None,
-        "deleted": thread.deleted_at is not None,
+        "deleted": thread.deleted,
         "interrupts": [
             {
                 "value": plain(masks.value(question.interrupt.value)),
@@ -103,9 +447,35 @@ def thread_report(thread: Thread, masks: Masks | None = None) -> dict[str, Any]:
             for question in history.standing.waiting
         ],
         "checkpoints": (
-            checkpoint_report(checkpoint)
-            | state_report(history.state(checkpoint.key), masks)
-            | {"errors": errors_report(history, checkpoint.key, masks)}
-            for checkpoint in each_checkpoint(history)
+            serializer.to_representation(checkpoint)
+            | _masked_state(history.state(checkpoint.key), masks)
+            | {"errors": _errors(history, checkpoint.key, masks)}
+            for checkpoint in _each_checkpoint(history)
         ),
     }
+
+
+def _masked_state(state: State, masks: Masks) -> dict[str, Any]:
+    values = masks.value(state.values)
+    shown = {"values": plain(values), "types": dict(types_in(values))}
+    if state.notes:
+        shown["notes"] = state.notes
+    if state.problem:
+        shown["unreadable"] = state.problem.reason
+    return shown
+
+
+def _errors(history: ArchivedHistory, key: Key, masks: Masks) -> list[dict[str, Any]]:
+    failed = [task for task in history.tasks(key) if task.error is not None]
+    named = [task for task in failed if task.scheduled] or failed
+    return [{"node": task.name, "error": masks.value(task.error)} for task in named]
+
+
+def _each_checkpoint(history: ArchivedHistory) -> Iterator[Checkpoint]:
+    """The checkpoints by namespace, then oldest first. Writes are fetched a page at a time."""
+    stored = history.thread.checkpoint_set.order_by("ns", "checkpoint_id")
+    keys = list(stored.values_list("pk", flat=True))
+    for start in range(0, len(keys), _CHECKPOINTS_AT_ONCE):
+        page = list(stored.filter(pk__in=keys[start : start + _CHECKPOINTS_AT_ONCE]))
+        history.preload(page)
+        yield from page

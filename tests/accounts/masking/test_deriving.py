@@ -4,10 +4,11 @@ from tests.support.archives import on_both_archives
 from tests.support.reviews import signed_in
 from timetravel.archive import fulltext
 from timetravel.archive.mask_versions import Outdated
+from timetravel.audit.events import SHELL
 from timetravel.conf import MaskingConfig
 from timetravel.models import Passage, Review, Tag, Thread
 from timetravel.sources.sync import sync_source
-from timetravel.threads.search import Search, search_threads
+from timetravel.threads.filters import ThreadFilter
 from timetravel.threads.tasks import TASKS
 
 
@@ -18,7 +19,7 @@ def derived():
 
 
 def found(text):
-    return sorted(thread.thread_id for thread in search_threads(Search(text)))
+    return sorted(thread.thread_id for thread in ThreadFilter({"q": text}, SHELL).qs)
 
 
 def do_chores():
@@ -36,8 +37,8 @@ def test_nothing_that_is_derived_holds_a_secret(thread):
 def test_a_masked_business_key_keeps_the_digest_by_which_erasure_finds_its_threads(thread):
     digest = Tag.key_digest("card", "HUSHCARD-8")
     assert list(Tag.objects.filter(digest=digest).values_list("value", flat=True)) == ["", ""]
-    assert not search_threads(key="card=HUSHCARD-8").exists()
-    assert not search_threads(error=digest).exists()
+    assert not ThreadFilter({"key": "card=HUSHCARD-8"}, SHELL).require_valid().qs.exists()
+    assert not ThreadFilter({"error": digest}, SHELL).require_valid().qs.exists()
     assert found("please find HUSHCARD-8 for me") == []
 
 

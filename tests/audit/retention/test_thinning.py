@@ -41,7 +41,7 @@ from timetravel.sources.push import receive
 from timetravel.sources.sync import Sync, sync_source
 from timetravel.sources.uploads import upload
 from timetravel.threads.actions import mark_complaint
-from timetravel.threads.search import Search, search_threads
+from timetravel.threads.filters import ThreadFilter
 
 
 def steps():
@@ -247,7 +247,7 @@ def test_thinned_text_leaves_the_files_and_its_keys_stay(archive, app, configure
     assert not tables_with("quartz")
     for _ in range(2):
         assert list(BusinessKey("order_id", "ORD-7").threads()) == [thread()]
-        assert list(search_threads(Search("ORD-7"))) == [thread()]
+        assert list(ThreadFilter({"q": "ORD-7"}, SHELL).qs) == [thread()]
         derive_threads(Thread.objects.all())
 
 

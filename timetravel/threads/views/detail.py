@@ -256,7 +256,7 @@ class ThreadPage:
 
     def _panel(self) -> dict[str, Any]:
         history, selected = self.history, self.selected
-        template = {"view_template": f"timetravel/threads/views/{self.tab}.html"}
+        template = {"view_template": f"timetravel/threads/tabs/{self.tab}.html"}
         if self.tab in _VIEWS:
             return template | _VIEWS[self.tab](history, selected, self.query, self.masks)
         if self.tab == "diagram":

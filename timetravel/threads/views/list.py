@@ -9,12 +9,56 @@ from django.http import HttpResponse
 from django.shortcuts import redirect
 from django.utils import timezone
 
-from timetravel.archive import queries
+from timetravel.archive.queries import threads_with_id
 from timetravel.models import Graph, Source, Tag, Thread
 from timetravel.pages import PAGE_SIZE, Request, page, page_number, paged, show, step_url
-from timetravel.threads.search import Hit, Search, search_threads
+from timetravel.threads.filters import ThreadPageFilter
+from timetravel.threads.search import Hit
 
 _COUNTED = 10_000
+
+
+def _opening(thread: Thread, hit: Hit | None, q: str) -> str:
+    """Where a row leads. A phrase is looked for again there, to list each place that has it."""
+    if hit is None or hit.key is None:
+        return thread.get_absolute_url()
+    return thread.get_absolute_url() + step_url(hit.key, find=q.strip() if hit.phrase else "")
+
+
+@page()
+def thread_list(request: Request) -> HttpResponse:
+    filters, q = ThreadPageFilter(request.GET, request.actor), request.GET.get("q", "")
+    search, from_box = filters.search, request.GET.keys() == {"q"}
+    if search and from_box and len(named := threads_with_id(q, request.actor)) == 1:
+        return redirect(named[0])
+    leading = filters.leading(page_number(request) * PAGE_SIZE + 1)
+    found = filters.qs if leading is None else leading
+    threads = paged(request, found.select_related("complaint"), _COUNTED if leading is None else 0)
+    hits = search.hits(list(threads)) if search else {}
+    rows = [(t, hits.get(t.pk), _opening(t, hits.get(t.pk), q)) for t in threads]
+    if search and from_box and len(rows) == 1:
+        return redirect(rows[0][2])
+    error = filters.form.cleaned_data.get("error")
+    return show(
+        request,
+        "threads/list",
+        200 if filters.is_valid() else 400,
+        section="threads",
+        q=q,
+        filters=filters,
+        error=Tag.objects.filter(digest=error, thread__in=found).first() if error else None,
+        reindexing=search and search.outdated,
+        threads=threads,
+        rows=rows,
+        sources=filters.sources,
+    )
+
+
+@page()
+def home(request: Request) -> HttpResponse:
+    return redirect("timetravel:threads")
+
+
 _PERIODS = {
     "1h": "Last hour",
     "24h": "Last 24 hours",
@@ -32,6 +76,8 @@ def _text(placeholder: str) -> forms.CharField:
 
 
 class Filters(forms.Form):
+    """Use `filters.ThreadPageFilter(request.GET, actor)`."""
+
     status = _choice("Any status", lambda: [(name, name.title()) for name in Thread.STATUSES])
     source = forms.ChoiceField(required=False)
     graph = _choice("Any graph", lambda: Graph.objects.values_list("name", "name"))
@@ -65,49 +111,3 @@ class Filters(forms.Form):
 def _on(day: dt.date, time: dt.time) -> dt.datetime:
     day = min(max(day, dt.date(1970, 1, 1)), dt.date(9000, 1, 1))
     return dt.datetime.combine(day, time, timezone.get_current_timezone())
-
-
-def _opening(thread: Thread, hit: Hit | None, q: str) -> str:
-    """A phrase is looked for again within the thread, which lists every place that has it."""
-    if hit is None or hit.key is None:
-        return thread.get_absolute_url()
-    return thread.get_absolute_url() + step_url(hit.key, find=q.strip() if hit.phrase else "")
-
-
-@page()
-def thread_list(request: Request) -> HttpResponse:
-    actor, sources = request.actor, list(queries.listed_sources(request.actor))
-    q, filters = request.GET.get("q", ""), Filters(request.GET, sources)
-    search, from_box = Search(q, actor) if q.strip() else None, request.GET.keys() == {"q"}
-    if search and from_box and len(named := queries.threads_with_id(q, actor)) == 1:
-        return redirect(named[0])
-    valid = filters.is_valid()
-    found = search_threads(actor=actor, **filters.criteria()) if valid else Thread.objects.none()
-    leading = search.leading(found, page_number(request) * PAGE_SIZE + 1) if search else None
-    if search:
-        found = found.filter(search.threads) if leading is None else leading
-    threads = paged(request, found.select_related("complaint"), _COUNTED if leading is None else 0)
-    hits = search.hits(list(threads)) if search else {}
-    rows = [(t, hits.get(t.pk), _opening(t, hits.get(t.pk), q)) for t in threads]
-    if search and from_box and len(rows) == 1:
-        return redirect(rows[0][2])
-    error = filters.cleaned_data.get("error")
-    return show(
-        request,
-        "threads/list",
-        200 if valid else 400,
-        section="threads",
-        q=q,
-        filters=filters,
-        filtered=search or filters.has_changed(),
-        error=Tag.objects.filter(digest=error, thread__in=found).first() if error else None,
-        reindexing=search and search.outdated,
-        threads=threads,
-        rows=rows,
-        sources=sources,
-    )
-
-
-@page()
-def home(request: Request) -> HttpResponse:
-    return redirect("timetravel:threads")

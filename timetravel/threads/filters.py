@@ -1,0 +1,239 @@
+"""The filters of threads and of their log lines.
+
+A new filter is a line in `ThreadFilter`, and a control in `threads/list.html`.
+"""
+
+import datetime as dt
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, Self
+
+import django_filters as filters
+from django import forms
+from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.utils import timezone
+from rest_framework import serializers
+
+from timetravel.archive.graph_match import METADATA_NAMES, Catalog, level_of
+from timetravel.archive.mask_versions import Outdated
+from timetravel.archive.queries import listed_sources, listed_threads
+from timetravel.audit.events import Actor
+from timetravel.errors import Invalid
+from timetravel.models import Graph, LogLine, Source, Tag, Thread
+from timetravel.models.threads import ThreadQuerySet as Threads
+
+from .forms import ExactTextField
+from .logs.entries import parse_level
+from .search import Search, key_tags
+
+_NEWEST_FIRST = ("-updated_at", "-pk")
+_NO_STATUS = f"'%(value)s' is not a status. Choose from {', '.join(Thread.STATUSES)}."
+_PERIODS = {
+    "1h": "Last hour",
+    "24h": "Last 24 hours",
+    "168h": "Last 7 days",
+    "720h": "Last 30 days",
+}
+# Times are kept within these, beyond which a change of zone may overflow.
+_EARLIEST, _LATEST = (dt.datetime(year, 1, 1, tzinfo=dt.UTC) for year in (1970, 9000))
+
+
+class _ExactTextFilter(filters.CharFilter):
+    field_class = ExactTextField
+
+
+class _IntegerFilter(filters.Filter):
+    field_class = forms.IntegerField
+
+
+class ThreadFilter(filters.FilterSet):
+    """The threads that an actor may list, newest first, narrowed by a query string."""
+
+    thread_id = _ExactTextFilter(method="_applied_apart")
+    q = _ExactTextFilter(method="_applied_apart", help_text="An ID, a business key or a phrase.")
+    status = filters.ChoiceFilter(
+        method="by_status",
+        label="Status",
+        choices=[(name, name.title()) for name in Thread.STATUSES],
+        empty_label="Any status",
+        error_messages={"invalid_choice": _NO_STATUS},
+    )
+    source = filters.CharFilter(method="by_source")
+    graph = filters.CharFilter(method="by_graph")
+    complaint = filters.ChoiceFilter(
+        method="by_complaint",
+        label="Complaint",
+        choices=[("open", "Open"), ("resolved", "Resolved")],
+        empty_label="Any or none",
+    )
+    node = filters.CharFilter(
+        method="by_node",
+        label="Node",
+        help_text="A node that ran or was about to.",
+        widget=forms.TextInput({"placeholder": "any node"}),
+    )
+    key = filters.CharFilter(
+        method="by_key",
+        label="Key",
+        help_text="A business key's value, or name=value.",
+        widget=forms.TextInput({"placeholder": "user_id=u-77"}),
+    )
+    since = filters.IsoDateTimeFilter(method="by_since", help_text="Last written at or after this.")
+    until = filters.IsoDateTimeFilter(method="by_until", help_text="Last written before this.")
+    error = _IntegerFilter(
+        method="by_error",
+        label="Error",
+        help_text="The `error` of a finding.",
+        widget=forms.HiddenInput,
+    )
+
+    def __init__(self, data: Any, actor: Actor, ordering: Iterable[str] = _NEWEST_FIRST) -> None:
+        super().__init__(data, listed_threads(actor).order_by(*ordering))
+        self.actor = actor
+
+    @classmethod
+    def from_body(cls, body: Mapping[str, Any], actor: Actor) -> Self:
+        """A valid filter from a JSON object, in which an unknown key is an error."""
+        if unknown := body.keys() - cls.base_filters.keys():
+            known = ", ".join(cls.base_filters)
+            raise Invalid(f"{min(unknown)!r} is not a key of this body. Known: {known}.")
+        text = serializers.CharField(allow_blank=True, trim_whitespace=False)
+        return cls(serializers.DictField(child=text).run_validation(body), actor).require_valid()
+
+    def require_valid(self) -> Self:
+        for name, problems in self.errors.items():
+            raise Invalid(f"{name}: {problems[0]}", field=name)
+        return self
+
+    @cached_property
+    def search(self) -> Search | None:
+        """What was typed into the search box, if anything."""
+        text = self.data.get("q", "")
+        return Search(text, self.actor) if text.strip() else None
+
+    @cached_property
+    def _before_search(self) -> QuerySet[Thread]:
+        threads = self.queryset
+        if "thread_id" in self.data:  # the empty ID is an ID too
+            threads = threads.with_id(self.data["thread_id"])
+        return self.filter_queryset(threads) if self.is_valid() else threads.none()
+
+    @cached_property
+    def qs(self) -> QuerySet[Thread]:
+        """Every thread that matches. With an invalid filter, none does."""
+        threads = self._before_search
+        return threads.filter(self.search.threads) if self.search else threads
+
+    def leading(self, count: int) -> QuerySet[Thread] | None:
+        """The first `count` of `qs`, if they are quicker to find than all of it. Otherwise None."""
+        return self.search.leading(self._before_search, count) if self.search else None
+
+    def _applied_apart(self, threads: Threads, name: str, value: str) -> Threads:
+        return threads
+
+    def by_status(self, threads: Threads, name: str, value: str) -> Threads:
+        return threads.with_status(value)
+
+    def by_source(self, threads: Threads, name: str, value: str) -> Threads:
+        return threads.filter(source__in=[s for s in Source.objects.all() if s.name == value])
+
+    def by_graph(self, threads: Threads, name: str, value: str) -> Threads:
+        return threads.filter(_written_by(value))
+
+    def by_complaint(self, threads: Threads, name: str, value: str) -> Threads:
+        return threads.filter(complaint__resolved=value == "resolved")
+
+    def by_node(self, threads: Threads, name: str, value: str) -> Threads:
+        return threads.filter(_tagged(Q(value_digest=Tag.digest_of(Tag.Kind.NODE, "", value))))
+
+    def by_key(self, threads: Threads, name: str, value: str) -> Threads:
+        return threads.filter(_tagged(key_tags(value) & Outdated().rest))
+
+    def by_since(self, threads: Threads, name: str, value: dt.datetime) -> Threads:
+        return threads.filter(updated_at__gte=min(max(value, _EARLIEST), _LATEST))
+
+    def by_until(self, threads: Threads, name: str, value: dt.datetime) -> Threads:
+        return threads.filter(updated_at__lt=min(max(value, _EARLIEST), _LATEST))
+
+    def by_error(self, threads: Threads, name: str, value: int) -> Threads:
+        return threads.filter(_tagged(Q(digest=value, kind=Tag.Kind.ERROR) & Outdated().rest))
+
+
+class ThreadPageFilter(ThreadFilter):
+    """`ThreadFilter` with a page's controls: menus of names, and whole days in place of times."""
+
+    source = filters.ChoiceFilter(method="by_source", label="Source", empty_label="Any source")
+    graph = filters.ChoiceFilter(
+        method="by_graph",
+        label="Graph",
+        choices=lambda: Graph.objects.values_list("name", "name"),
+        empty_label="Any graph",
+    )
+    period = filters.ChoiceFilter(
+        method="by_period", label="Period", choices=list(_PERIODS.items()), empty_label="Any time"
+    )
+    since = filters.DateFilter(  # type: ignore[assignment]
+        method="by_first_day", label="Since", widget=forms.DateInput({"type": "date"})
+    )
+    until = filters.DateFilter(  # type: ignore[assignment]
+        method="by_last_day", label="Until", widget=forms.DateInput({"type": "date"})
+    )
+
+    def __init__(self, data: Any, actor: Actor) -> None:
+        super().__init__(data, actor)
+        self.sources = list(listed_sources(actor))
+        self.filters["source"].extra["choices"] = [(s.name, s.name) for s in self.sources]
+        for each in self.filters.values():
+            each.extra.pop("help_text", None)  # it is the API's, and the page does not show it
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self.search or {*self.form.changed_data} - {"q"})
+
+    @property
+    def uses_more(self) -> bool:
+        """Whether a control under "More filters" is set."""
+        return bool({"complaint", "node", "key", "since", "until"} & {*self.form.changed_data})
+
+    def by_period(self, threads: Threads, name: str, value: str) -> Threads:
+        return self.by_since(threads, name, timezone.now() - dt.timedelta(hours=int(value[:-1])))
+
+    def by_first_day(self, threads: Threads, name: str, value: dt.date) -> Threads:
+        return self.by_since(threads, name, _on(value, dt.time.min))
+
+    def by_last_day(self, threads: Threads, name: str, value: dt.date) -> Threads:
+        return self.by_until(threads, name, _on(value, dt.time.max))
+
+
+class LogLineFilter(filters.FilterSet):
+    level = filters.CharFilter(method="by_level", help_text="This level and those above it.")
+
+    def by_level(self, lines: QuerySet[LogLine], name: str, value: str) -> QuerySet[LogLine]:
+        return lines.filter(level__gte=parse_level(value))
+
+
+def _on(day: dt.date, time: dt.time) -> dt.datetime:
+    return dt.datetime.combine(day, time, timezone.get_current_timezone())
+
+
+def _tagged(which: Q) -> Q:
+    return Q(pk__in=Tag.objects.filter(which).values("thread_id"))
+
+
+def _written_by(name: str) -> Q:
+    """`Catalog.match` as a query. A thread that fits several graphs is listed under each."""
+    graphs = Catalog().graphs
+    wanted = [graph for graph in graphs if graph.name == name]
+
+    def named(names: list[str]) -> Q:
+        digests = [Tag.key_digest(key, value) for key in METADATA_NAMES for value in names]
+        return _tagged(Q(digest__in=digests))
+
+    def names_of(found: list[Graph]) -> list[str]:
+        return [text for g in found for text in (g.name, g.info.get("agent_name")) if text]
+
+    nodes = Tag.objects.filter(thread=OuterRef("pk"), kind=Tag.Kind.NODE, name="")
+    known = [node for graph in wanted for node in level_of(graph, "").get("nodes", ())]
+    fits = Q(source__graph="") & Exists(nodes) & ~Exists(nodes.exclude(value__in=known))
+    unnamed = ~named(names_of(graphs)) & (Q(source__graph=name) | fits)
+    return Q(graph=name) | (Q(graph="") & (named([name, *names_of(wanted)]) | unnamed))

@@ -1,0 +1,133 @@
+"""The forms of the thread page, and of the page that uploads logs."""
+
+from typing import Any
+
+from django import forms
+
+from timetravel.accounts.permissions import Permission, may
+from timetravel.audit.events import Actor
+from timetravel.forms import Form
+from timetravel.models import Complaint
+
+from .actions import MAX_REFERENCE
+from .logs.storage import pushable
+
+_DATE_ORDERS = {"": "Refuse dates such as 01/02/2026", "dmy": "Day first", "mdy": "Month first"}
+
+
+class ExactTextField(forms.Field):
+    """Text as it was sent, with its spaces and any NUL. It is optional."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"required": False, **options})
+
+    def to_python(self, value: Any) -> str:
+        return "" if value is None else str(value)
+
+
+class RevealForm(Form):
+    """Why somebody needs a thread's masked values. `allow_reveal` checks the reason."""
+
+    reason = ExactTextField(
+        label="Why do you need them?",
+        widget=forms.TextInput(
+            {
+                "maxlength": 500,
+                "required": True,
+                "pattern": r".*\S.*",
+                "autofocus": True,
+                "autocomplete": "off",
+                "placeholder": "A ticket, or what you are checking",
+            }
+        ),
+    )
+
+    @property
+    def ends(self) -> bool:
+        """Whether "Mask again" was pressed."""
+        return "end" in self.data
+
+
+class _ReplacingForm(Form):
+    """A form that replaces a value, unless somebody else has changed it since the page loaded."""
+
+    was = ExactTextField(widget=forms.HiddenInput({"hx-morph-skip": True}))
+
+    def clean_was(self) -> str | None:
+        return self.data.get("was")
+
+
+class GraphChoiceForm(_ReplacingForm):
+    """Which graph wrote a thread. `_choose_graph.html` draws it, here and on a review's page."""
+
+    graph = ExactTextField()
+    back = ExactTextField()
+
+
+class NotesForm(_ReplacingForm):
+    """A new note and the complaint's reference. Whichever button is pressed, both are kept."""
+
+    action = ExactTextField()
+    reference = ExactTextField(
+        widget=forms.TextInput(
+            {
+                "id": "reference",
+                "maxlength": MAX_REFERENCE,
+                "placeholder": "Complaint reference",
+                "aria-label": "Complaint reference",
+                "hx-morph-skip": True,
+            }
+        )
+    )
+    text = ExactTextField(
+        widget=forms.Textarea(
+            {
+                "id": "note-text",
+                "rows": 2,
+                "placeholder": "What did you find? A colleague who opens this link will see it.",
+                "aria-label": "A new note",
+                "hx-morph-skip": True,
+            }
+        )
+    )
+
+    def __init__(self, complaint: Complaint | None, data: Any = None) -> None:
+        current = complaint.reference if complaint else ""
+        super().__init__(data, initial={"was": current, "reference": current})
+
+    def prepare_to_resend(self) -> None:
+        """After a refusal, base the form on the current reference, so that it can be sent again."""
+        self.data = self.data.copy()  # type: ignore[attr-defined]
+        self.data["was"] = self.initial["was"]  # type: ignore[index]
+        self.data["reference"] = self.data.get("reference") or self.initial["reference"]  # type: ignore[index]
+
+
+class LogUploadForm(Form):
+    """A log file, with what it may leave unsaid. `import_file` checks the options."""
+
+    file = forms.FileField(
+        label="JSON, logfmt, CSV or plain text, gzipped or not",
+        allow_empty_file=True,
+        error_messages={"required": "Choose one log file."},
+    )
+    timezone = forms.CharField(
+        required=False, widget=forms.TextInput({"placeholder": "UTC", "spellcheck": "false"})
+    )
+    date_order = forms.CharField(required=False, widget=forms.Select(choices=_DATE_ORDERS))
+    source = forms.CharField(required=False, widget=forms.Select)
+    encoding = forms.CharField(
+        required=False, widget=forms.TextInput({"placeholder": "cp1252", "spellcheck": "false"})
+    )
+
+    def __init__(self, actor: Actor, data: Any = None, files: Any = None) -> None:
+        super().__init__(data, files)
+        anywhere = [("", "Any source")] if may(actor, Permission.PUSH) else []
+        self.fields["source"].widget.choices = [
+            *anywhere,
+            *pushable(actor).values_list("name", "name"),
+        ]
+
+    def clean_file(self) -> Any:
+        if len(self.files.getlist("file")) > 1:
+            raise forms.ValidationError("Choose one log file.")
+        return self.cleaned_data["file"]
