@@ -3,8 +3,8 @@ from playwright.sync_api import expect
 
 from tests.support.apps import REPOSITORY
 from tests.support.browsers import serious_violations, sign_in
+from timetravel.formats.review_shapes import SHAPES, JavaScriptMiddleware, read_calls
 from timetravel.formats.tasks import Interrupt
-from timetravel.formats.tool_calls import Producer, read_calls
 
 
 def test_the_demo_tells_its_stories_on_pages_that_everyone_can_use(page, dashboard):
@@ -13,7 +13,7 @@ def test_the_demo_tells_its_stories_on_pages_that_everyone_can_use(page, dashboa
     (question,) = dashboard.api("reviews/?thread_id=ticket-4833")[1]["results"]
     waiting = dashboard.open_reviews()
     asked = [read_calls(Interrupt(review["value"])) for review in waiting]
-    assert {calls.producer for calls in asked if calls} == set(Producer)
+    assert {type(calls) for calls in asked if calls} == set(SHAPES) - {JavaScriptMiddleware}
     (terms,) = [review for review in waiting if review["node"] == "underwrite"]
     assert (terms["response_schema"]["title"], transfer["kind"]) == ("Terms", "breakpoint")
     page.goto(f"{dashboard.url}/reviews/{transfer['id']}/")

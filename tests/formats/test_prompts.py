@@ -1,8 +1,9 @@
 import pytest
 
 from timetravel.formats.questions import expected_answer, headline
+from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.tasks import Interrupt
-from timetravel.formats.tool_calls import ToolDecision, read_calls
+from timetravel.formats.tool_calls import ToolDecision
 
 
 def offered(value, schema=None, node="ask"):
@@ -70,4 +71,4 @@ def test_a_langchain_js_request_is_answered_in_its_own_spelling():
     assert (headline(value), asked.calls[0].allowed) == ("Allow refund (40)?", ("approve", "edit"))
     action = {"name": "refund", "args": {"n": 4}}
     assert asked.answer([edit]) == {"decisions": [{"type": "edit", "editedAction": action}]}
-    assert asked.verdicts(asked.answer([edit])) == [edit]
+    assert asked.decisions(asked.answer([edit])) == [edit]

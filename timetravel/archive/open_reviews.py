@@ -17,9 +17,9 @@ from timetravel.formats.channels import RUN_TAG
 from timetravel.formats.cipher import is_encrypted
 from timetravel.formats.decoder import decode
 from timetravel.formats.questions import headline
+from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.rows import Encoded, Key
 from timetravel.formats.status import Question
-from timetravel.formats.tool_calls import Producer, read_calls
 from timetravel.formats.values import plain, same
 from timetravel.models import Review, Source, Thread
 
@@ -313,11 +313,7 @@ def queues_for(review: Review, facts: list[Facts], catalog: Catalog) -> list[str
 def possible_queues(review: Review, graphs: set[str]) -> dict[str, str]:
     """The `when` of each queue whose other selectors match the review, in the queues' order."""
     asked = read_calls(review.interrupt)
-    # The batched middleware asks from a node of its own, about what the tools node will run.
-    nodes = {
-        *review.node.split(", "),
-        *["tools"] * bool(asked and asked.producer == Producer.BATCHED),
-    }
+    nodes = {*review.node.split(", "), *(asked.speaks_for_nodes if asked else ())}
     return {
         name: queue.when
         for name, queue in in_force().queues.items()

@@ -1,20 +1,22 @@
-"""What a question asks, and which answers its producer can take."""
+"""What a question asks, and which answers it can take.
+
+A graph does not say whether yes or no answers a plain question, so that goes by English wording.
+It errs towards not offering them: a reviewer can still send `true` as JSON, whereas `true` sent for
+a birthdate breaks the thread.
+"""
 
 import re
 from dataclasses import dataclass
 from typing import Any
 
+from .review_shapes import Shape, read_calls
 from .schemas import branches
 from .tasks import Interrupt
-from .tool_calls import Call, Calls, Producer, ToolDecision, read_calls
+from .tool_calls import Call, ToolDecision
 from .values import one_line, plain
 
-# MERGED: Reading the sentence that a question puts, and whether yes or no answers it.
-#
-# The graph does not say what it expects, so this goes by English wording. It errs towards saying
-# no:
-# a reviewer can still send `true` as JSON, whereas `true` sent for a birthdate breaks the thread.
-
+MAX_OPTIONS = 100
+_OPTION_KEYS = ("options", "choices")
 _PROMPT_KEYS = ("question", "prompt", "message", "title", "description", "text", "task")
 
 
@@ -54,43 +56,19 @@ _APPROVAL = re.compile(r"(?<![a-z])(?:approv|confirm|authori[sz]|consent|permiss
 _SPELLED_OUT = re.compile(r"""\b(y(?:es)?)['"]?\s*(?:/|\bor\b)\s*['"]?(no?)\b""")
 
 
-def prompt_of(value: Any) -> str:
-    """The sentence that a payload puts to the reviewer, if it has one."""
-    if isinstance(value, dict):
-        value = next((value[key] for key in _PROMPT_KEYS if isinstance(value.get(key), str)), None)
-    return value if isinstance(value, str) else ""
-
-
-def yes_and_no(value: Any, node: str = "") -> tuple[Any, Any] | None:
-    """What to send for Yes and for No, or None if the question does not call for them."""
-    text = " ".join(prompt_of(value).lower().split())
-    text = text if len(text) <= 1000 else f"{text[:500]} {text[-500:]}"
-    if words := _SPELLED_OUT.search(text):
-        return words[1], words[2]
-    if _WANTS_A_VALUE.search(text):
-        return None
-    fields = value if isinstance(value, dict) else {}
-    labels = [node, *fields, *(fields.get(key) for key in ("type", "kind", "action"))]
-    about_approval = _APPROVAL.search(f"{text} {labels}".lower())
-    return (True, False) if about_approval or _CLOSED.search(text) else None
-
-
-_OPTION_KEYS = ("options", "choices")
-MAX_OPTIONS = 100
-_OBJECT = {"type": "object"}
-_TEXT = {"type": "string"}
-_INBOX_LABELS = {"approve": "Accept", "reject": "Ignore"}
-
-
 @dataclass(frozen=True, slots=True)
 class Expected:
-    """`choices` pairs a label with a whole answer. `schema` is None if any answer may do."""
+    """The answers that a question takes.
+
+    `choices` pairs a label with a whole answer. `schema` is None if any answer may do.
+    """
 
     choices: list[tuple[str, Any]]
     schema: Any = None
 
 
 def headline(value: Any) -> str:
+    """A question in one line, for lists and notifications."""
     if asked := read_calls(Interrupt(value)):
         return one_line(f"Allow {', '.join(map(_in_brief, asked.calls))}?")
     data = plain(value)
@@ -98,7 +76,7 @@ def headline(value: Any) -> str:
 
 
 def expected_answer(interrupt: Interrupt, node: str = "") -> Expected:
-    """`node` is the name of the node that asks, which may show that it asks for approval."""
+    """The answers on offer. The name of the `node` that asks may show that it wants approval."""
     data, schema = plain(interrupt.value), plain(interrupt.schema)
     if asked := read_calls(interrupt):
         return _for_calls(asked, schema)
@@ -127,49 +105,38 @@ def blank_answer(schema: Any) -> Any:
     }
 
 
+def prompt_of(value: Any) -> str:
+    """The sentence that a payload puts to the reviewer, if it has one."""
+    if isinstance(value, dict):
+        value = next((value[key] for key in _PROMPT_KEYS if isinstance(value.get(key), str)), None)
+    return value if isinstance(value, str) else ""
+
+
+def yes_and_no(value: Any, node: str = "") -> tuple[Any, Any] | None:
+    """What to send for Yes and for No, or None if the question does not call for them."""
+    text = " ".join(prompt_of(value).lower().split())
+    text = text if len(text) <= 1000 else f"{text[:500]} {text[-500:]}"
+    if words := _SPELLED_OUT.search(text):
+        return words[1], words[2]
+    if _WANTS_A_VALUE.search(text):
+        return None
+    fields = value if isinstance(value, dict) else {}
+    labels = [node, *fields, *(fields.get(key) for key in ("type", "kind", "action"))]
+    about_approval = _APPROVAL.search(f"{text} {labels}".lower())
+    return (True, False) if about_approval or _CLOSED.search(text) else None
+
+
 def _in_brief(call: Call) -> str:
-    """With its first short arguments, which tell one call of a tool from the next."""
+    """The tool with its first short arguments, which tell one call from the next."""
     texts = (one_line(arg, 31) for arg in call.args.values() if type(arg) in (str, int, float))
     short = [text for text in texts if 0 < len(text) <= 30][:2]
     return f"{call.name} ({', '.join(short)})" if short else call.name
 
 
-def _for_calls(asked: Calls, schema: Any) -> Expected:
-    count, inbox = len(asked.calls), asked.producer == Producer.INBOX
-    choices = [
-        (
-            (_INBOX_LABELS[kind] if inbox else kind.title()) + " all" * (count > 1),
-            asked.answer([ToolDecision(kind)] * count),
-        )
-        for kind in ("approve", "reject")
-    ]
-    if asked.producer == Producer.PER_CALL:
-        return Expected(choices, schema or _decision(asked, asked.calls[0]))
-    items = [_response(asked, call) if inbox else _decision(asked, call) for call in asked.calls]
-    listed = {"type": "array", "prefixItems": items, "minItems": count, "maxItems": count}
-    return Expected(choices, listed | {"minItems": 1} if inbox else _requires(decisions=listed))
-
-
-def _decision(asked: Calls, call: Call) -> dict[str, Any]:
-    needs = {
-        "edit": _requires(**{asked.edit_key: _requires(name=_TEXT, args=_OBJECT)}),
-        "respond": _requires(message=_TEXT),
-        "reject": {"properties": {"message": {"type": ["string", "null"]}}},
-    }
-    return _one_of(list(call.allowed), needs)
-
-
-def _response(asked: Calls, call: Call) -> dict[str, Any]:
-    alone = Calls(asked.producer, [call])
-    kinds = [alone.answer([ToolDecision(kind)])[0]["type"] for kind in call.allowed]
-    action = _requires(action=_TEXT, args=_OBJECT)
-    return _one_of(kinds, {"edit": _requires(args=action), "response": _requires(args=_TEXT)})
-
-
-def _one_of(kinds: list[str], needs: dict[str, Any]) -> dict[str, Any]:
-    rules = [{"if": _requires(type={"const": kind}), "then": rule} for kind, rule in needs.items()]
-    return _requires(type={"enum": kinds}) | {"allOf": rules}
-
-
-def _requires(**properties: Any) -> dict[str, Any]:
-    return _OBJECT | {"properties": properties, "required": list(properties)}
+def _for_calls(asked: Shape, schema: Any) -> Expected:
+    count, choices = len(asked.calls), []
+    for kind in ("approve", "reject"):
+        label, _ = asked.labels[kind]
+        answer = asked.answer([ToolDecision(kind)] * count)
+        choices.append((f"{label} all" if count > 1 else label, answer))
+    return Expected(choices, asked.answer_schema(schema))

@@ -257,7 +257,7 @@ def earlier_of(situation: ReviewContext, actor: Actor | None = None) -> Earlier 
 
 
 def _changes_values(situation: ReviewContext, proposal: Proposal) -> bool:
-    verdicts = situation.calls.verdicts(proposal.answer) if situation.calls else []
+    verdicts = situation.calls.decisions(proposal.answer) if situation.calls else []
     kinds = {verdict.kind for verdict in verdicts}
     return proposal.edited or "edit" in kinds or len(kinds) > 1
 
@@ -268,7 +268,7 @@ def corrects(situation: ReviewContext, proposal: Proposal) -> bool:
     if proposal.edited:
         return True
     if asked := situation.calls:
-        return any(verdict.kind != "approve" for verdict in asked.verdicts(proposal.answer))
+        return any(verdict.kind != "approve" for verdict in asked.decisions(proposal.answer))
     return not any(same(proposal.answer, answer) for answer in offered)
 
 

@@ -10,7 +10,7 @@ from timetravel.accounts.permissions import Permission, require
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Forbidden, Invalid, TimetravelError
-from timetravel.formats.tool_calls import read_calls
+from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.values import same
 from timetravel.models import Review, Run
 from timetravel.runs.live_actions.preconditions import why_not_live

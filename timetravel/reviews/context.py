@@ -12,9 +12,10 @@ from timetravel.archive.open_reviews import graph_names
 from timetravel.formats.channels import graph_path
 from timetravel.formats.messages import is_conversation
 from timetravel.formats.questions import Expected, expected_answer
+from timetravel.formats.review_shapes import Shape, read_calls
 from timetravel.formats.state import State
 from timetravel.formats.tasks import Kind
-from timetravel.formats.tool_calls import Calls, Toolbox, read_calls
+from timetravel.formats.tool_calls import Toolbox
 from timetravel.formats.values import Unreadable
 from timetravel.models import Attempt, Graph, Review, Source
 
@@ -64,7 +65,7 @@ class ReviewContext:
         return replace(expected, choices=named) if named else expected
 
     @cached_property
-    def calls(self) -> Calls | None:
+    def calls(self) -> Shape | None:
         return read_calls(self.review.interrupt)
 
     @cached_property

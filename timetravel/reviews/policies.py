@@ -164,7 +164,7 @@ def is_rejection(situation: ReviewContext, proposal: Proposal) -> bool:
     if proposal.action != Decision.Action.RESUME:
         return proposal.action == Decision.Action.REJECT
     if asked := situation.calls:
-        return all(verdict.kind == "reject" for verdict in asked.verdicts(proposal.answer))
+        return all(verdict.kind == "reject" for verdict in asked.decisions(proposal.answer))
     return any(b.means == "reject" and same(b.answer, proposal.answer) for b in situation.buttons)
 
 
@@ -331,7 +331,7 @@ def _as_decided(situation: ReviewContext, proposal: Proposal) -> list[Facts]:
         known["answer"] = proposal.answer
     calls: list[dict[str, Any]] = []
     if asked := situation.calls:
-        verdicts = asked.verdicts(proposal.answer)
+        verdicts = asked.decisions(proposal.answer)
         calls = [{"tool": found.name, "args": found.args} for found in verdicts]
         calls += [{"tool": call.name, "args": call.args} for call in asked.calls[len(calls) :]]
 
@@ -352,8 +352,8 @@ def _edited_args(situation: ReviewContext, proposal: Proposal) -> list[str]:
     if not (asked := situation.calls):
         return []
     names = []
-    for call, verdict in zip(asked.calls, asked.verdicts(proposal.answer), strict=False):
-        names += [f"args.{name}" for name in asked.changed(call, verdict)]
+    for call, verdict in asked.decided(proposal.answer):
+        names += [f"args.{name}" for name in call.changed_by(verdict)]
         names += ["The tool's name"] * (verdict.name != call.name)
     return names
 

@@ -13,8 +13,8 @@ from timetravel.formats.channels import BY_HAND, RUN_TAG, is_state
 from timetravel.formats.decoder import decode
 from timetravel.formats.diffs import Change, diff_fields
 from timetravel.formats.messages import Message, as_message, has_messages
+from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.rows import Key
-from timetravel.formats.tool_calls import Producer, read_calls
 from timetravel.formats.values import plain
 from timetravel.models import Approval, Attempt, Decision, Review, Run, Source, Thread
 from timetravel.runs.live_actions.preconditions import Position, runs_nodes
@@ -303,14 +303,14 @@ def _calls(
         replies = _results(then, after) | _written_replies(history, start)
     still_open = {work.call_id for work in Position(history.thread).work} - {""}
     found = []
-    verdicts = asked.verdicts(plain(given[0]) if given else decision.answer)
+    verdicts = asked.decisions(plain(given[0]) if given else decision.answer)
     for call, verdict in zip(asked.calls, verdicts, strict=False):
         made = next((m for m in unmatched if call.is_same(m["name"], m["args"])), None)
         unmatched = [other for other in unmatched if other is not made]
         key = call.id or (made["id"] if made else None)
         allowed, reply = verdict.runs, replies.get(key)
         ran: dict[str, Any] = {"name": verdict.name, "args": verdict.args}
-        if made and verdict.kind == "approve" and asked.producer == Producer.BATCHED:
+        if made and verdict.kind == "approve" and asked.runs_from_messages:
             ran, allowed = in_messages.get(key, ran), key in in_messages  # it may be edited
         tries = [WorkOutcome.NOT_RUN]
         if allowed:

@@ -1,7 +1,6 @@
 """Checks that need no graph code. The executor's rehearsal then makes the rest."""
 
 import copy
-import json
 import math
 import re
 from collections.abc import Iterable
@@ -13,17 +12,15 @@ from timetravel.accounts.masking import has_mask, masked_text, restore_masked
 from timetravel.archive.branches import turn_metadata
 from timetravel.errors import Invalid
 from timetravel.formats.questions import expected_answer
+from timetravel.formats.review_shapes import Shape, edits_in_answer, read_calls
 from timetravel.formats.schemas import brings_nul, main_error, schema_errors
 from timetravel.formats.tasks import Interrupt
 from timetravel.formats.tool_calls import (
     NUL_ANSWER,
-    Calls,
     EditedCall,
     argument_problem,
-    edits_in_answer,
     edits_in_value,
     misfit,
-    read_calls,
     tools_named,
     unknown_tool,
 )
@@ -118,36 +115,22 @@ def check_answer(interrupt: Interrupt, answer: Any, source: Source | None = None
         )
     problem = schema_problem(expected_answer(interrupt).schema, answer)
     if asked and not problem:
-        for call, verdict in zip(asked.calls, asked.verdicts(answer), strict=False):
+        for call, verdict in asked.decided(answer):
             if verdict.kind == "edit" and verdict.name == call.name:
                 problem = problem or schema_problem(call.schema, verdict.args)
-            elif verdict.kind == "approve" and asked.changed(call, verdict):
+            elif verdict.kind == "approve" and call.changed_by(verdict):
                 problem = problem or "accepting cannot change the arguments. Send an edit."
     if problem:
         raise Invalid(f"The answer does not fit what the graph asks for: {problem}", field="answer")
     return answer
 
 
-def _with_stored_arguments(asked: Calls, answer: Any, source: Source | None) -> Any:
+def _with_stored_arguments(asked: Shape, answer: Any, source: Source | None) -> Any:
     answer = copy.deepcopy(answer)
     for call, action in asked.actions(answer):
         if has_mask(action["args"]):
             action["args"] = _restored(action["args"], call.args, source, "answer")
-    for call, item in zip(asked.calls, asked.items(answer), strict=False):
-        # Agent Inbox's own documentation has callers repeat the arguments as text.
-        said = item.get("args") if item.get("type") == "accept" else None
-        if isinstance(said, dict) and _as_texts(said.get("args")) == _as_texts(call.args):
-            said["args"] = call.args
-    return answer
-
-
-def _as_texts(args: Any) -> dict[str, str] | None:
-    if not isinstance(args, dict):
-        return None
-    return {
-        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for name, value in args.items()
-    }
+    return asked.normalized(answer)
 
 
 def _check_for_thread(situation: ReviewContext, answer: Any) -> Any:

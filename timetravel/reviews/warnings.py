@@ -7,9 +7,9 @@ from timetravel.archive import open_reviews
 from timetravel.archive.graph_match import level_of
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats.messages import Message, as_message, has_messages
+from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.rows import Key
 from timetravel.formats.tasks import Kind
-from timetravel.formats.tool_calls import Producer, read_calls
 from timetravel.formats.values import plain, same
 from timetravel.models import Decision, Review, Run
 
@@ -113,7 +113,7 @@ def _shared_task(situation: ReviewContext) -> Iterator[str]:
         return
     if question.task.kind == Kind.SEND:
         return
-    if asked and (asked.producer == Producer.BATCHED or len(asked.calls) > 1):
+    if asked and asked.covers_all_calls:
         return
     messages = _messages(situation)
     if messages and (count := len(messages[-1].tool_calls)) > 1:
@@ -136,7 +136,7 @@ def _rejected_before(situation: ReviewContext) -> Iterator[str]:
             yield f"{decision.actor_name} already rejected this in this thread.{because}"
             return
         asked = read_calls(decision.review.interrupt) if calls else None
-        for verdict in asked.verdicts(decision.answer) if asked else ():
+        for verdict in asked.decisions(decision.answer) if asked else ():
             for at, call in enumerate(calls):
                 if verdict.kind == "reject" and call.is_same(verdict.name, verdict.args):
                     named.add(at)

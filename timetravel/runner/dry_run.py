@@ -13,10 +13,11 @@ from langgraph.pregel._task_status import read_task_statuses
 
 from timetravel.errors import Invalid
 from timetravel.formats.channels import INTERRUPT, NULL_TASK, RESUME, ROOT
+from timetravel.formats.review_shapes import Shape, edits_in_answer, read_calls
 from timetravel.formats.rows import Key
 from timetravel.formats.schemas import brings_nul
 from timetravel.formats.tasks import Kind, Task
-from timetravel.formats.tool_calls import NUL_ANSWER, Calls, Producer, edits_in_answer, read_calls
+from timetravel.formats.tool_calls import NUL_ANSWER
 from timetravel.formats.values import plain
 from timetravel.runner.protocol.jobs import LiveJob, Pause
 from timetravel.runner.savers.scratch import fill_scratch, serializer_for
@@ -51,7 +52,7 @@ def checked_answer(scratch: ThreadReader, paused: Paused) -> Any:
         raise Invalid(NUL_ANSWER, field="answer")
     asked = read_calls(question.interrupt)
     require_fitting(scratch.root, paused, list(edits_in_answer(asked, answer)), "answer")
-    if asked and asked.producer == Producer.INBOX:
+    if asked and asked.echoed_arguments:
         loaded = scratch.saver.serde.loads_typed(question.stored)
         value = loaded[question.position].value if isinstance(loaded, list) else None
         _restore_arguments(asked, answer, value if isinstance(value, list) else [value])
@@ -67,10 +68,11 @@ def _on_postgres(graph: Graph, paused: Paused) -> bool:
     )
 
 
-def _restore_arguments(asked: Calls, answer: Any, requests: list[Any]) -> None:
-    """An Agent Inbox node acts on the arguments in the answer, so a Decimal must stay one."""
-    actions = [(members(request) or {}).get("action_request") for request in requests]
-    originals = [(members(action) or {}).get("args") for action in actions]
+def _restore_arguments(asked: Shape, answer: Any, requests: list[Any]) -> None:
+    """Give back the types of arguments that the answer repeats, so that a Decimal stays one."""
+    originals = requests
+    for key in asked.echoed_arguments:
+        originals = [(members(outer) or {}).get(key) for outer in originals]
     for call, action in asked.actions(answer):
         for original in originals:
             if equal(shown(original), call.args):

@@ -10,9 +10,10 @@ from timetravel.archive import open_reviews
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats.history import calling_task
 from timetravel.formats.messages import as_message, has_messages, replied_calls, waiting_calls
+from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.rows import Key
 from timetravel.formats.tasks import Kind, Task
-from timetravel.formats.tool_calls import Producer, ToolDecision, read_calls
+from timetravel.formats.tool_calls import ToolDecision
 from timetravel.formats.values import Typed, plain, same
 from timetravel.models import Decision, Review
 
@@ -234,7 +235,7 @@ def _open_calls(values: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:
 def _verdict_for(call_id: str, review: Review | None) -> ToolDecision | None:
     """A call that is reviewed by itself takes its edit from the answer."""
     asked = read_calls(review.interrupt) if review else None
-    if not (review and asked and asked.producer == Producer.PER_CALL):
+    if not (review and asked and asked.asks_within_call):
         return None
     decision = last_decision(review) if asked.calls[0].id == call_id else None
-    return next(iter(asked.verdicts(decision.answer)), None) if decision else None
+    return next(iter(asked.decisions(decision.answer)), None) if decision else None

@@ -11,8 +11,8 @@ from timetravel.errors import Invalid
 from timetravel.formats.channels import START
 from timetravel.formats.diffs import diff_fields
 from timetravel.formats.english import tally
+from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.rows import Key
-from timetravel.formats.tool_calls import read_calls
 from timetravel.models import Review, Run
 from timetravel.models.live_actions import Operation
 from timetravel.pages import Request, page, show, step_url

@@ -9,8 +9,9 @@ from timetravel.accounts.masking import masked, masked_text, restore_masked
 from timetravel.errors import Invalid
 from timetravel.formats.diffs import Change, diff_fields
 from timetravel.formats.questions import Expected, blank_answer, expected_answer, prompt_of
+from timetravel.formats.review_shapes import Shape, read_calls
 from timetravel.formats.tasks import Interrupt
-from timetravel.formats.tool_calls import Call, Calls, Producer, ToolDecision, read_calls
+from timetravel.formats.tool_calls import Call, ToolDecision
 from timetravel.formats.values import one_line, same, unwrap
 from timetravel.markup import render
 from timetravel.models import Review, Source
@@ -20,19 +21,6 @@ from timetravel.reviews.warnings import cautions_of
 
 from .builder import widget_for
 from .widgets import UNSET, Data, Discard, Either, Group, Widget, parse_json, to_json
-
-_MIDDLEWARE = {
-    "approve": ("Approve", "runs as proposed"),
-    "edit": ("Edit", "runs with your corrections"),
-    "reject": ("Reject", "does not run, and the agent is told so"),
-    "respond": ("Respond", "does not run; your text is its result"),
-}
-_INBOX = {
-    "approve": ("Accept", "as proposed"),
-    "edit": ("Edit", "with your corrections"),
-    "reject": ("Ignore", "skips this action"),
-    "respond": ("Respond", "sends your text instead"),
-}
 
 
 def _text(data: Data, name: str, default: str = "") -> str:
@@ -197,7 +185,7 @@ class AnswerForm:
             for at, (label, answer) in enumerate(expected.choices)
             if f"choice-{at}" in self.answers
         ]
-        verdicts = dict(enumerate(self.asked.verdicts(earlier) if self.asked else ()))
+        verdicts = dict(enumerate(self.asked.decisions(earlier) if self.asked else ()))
         self.calls = [
             self._call(f"{prefix}call.{at}", call, verdicts.get(at, ToolDecision("")), may_edit)
             for at, call in enumerate(self.asked.calls if self.asked else ())
@@ -261,7 +249,7 @@ class AnswerForm:
     def _call(
         self, name: str, call: Call, earlier: ToolDecision, may_edit: Callable[[str], bool]
     ) -> CallForm:
-        inbox = bool(self.asked and self.asked.producer == Producer.INBOX)
+        assert self.asked is not None
         args = masked(earlier.args if earlier.kind == "edit" else call.args, self.source)
         arguments = (
             widget_for(f"{name}.args", call.schema, args) if "edit" in call.allowed else None
@@ -275,11 +263,18 @@ class AnswerForm:
         # By default the middleware only repeats the tool and its arguments.
         said = call.description.partition(f"\n\nTool: {call.name}\nArgs: ")[0]
         said = "" if said == "Tool execution requires approval" else said
-        words = _INBOX if inbox else _MIDDLEWARE
-        options = [(kind, *words[kind]) for kind in allowed]
+        options = [(kind, *self.asked.labels[kind]) for kind in allowed]
         description = render(masked_text(said, self.source)) if said else ""
         return CallForm(
-            name, call, earlier, self.source, description, options, not inbox, arguments, locked
+            name,
+            call,
+            earlier,
+            self.source,
+            description,
+            options,
+            self.asked.rejects_with_message,
+            arguments,
+            locked,
         )
 
     @property
@@ -397,10 +392,10 @@ class Said:
     changes: list[Change]
 
 
-def describe_tool_decisions(asked: Calls | None, answer: Any) -> list[Said]:
+def describe_tool_decisions(asked: Shape | None, answer: Any) -> list[Said]:
     found = []
-    for call, verdict in zip(asked.calls, asked.verdicts(answer), strict=False) if asked else ():
-        names = asked.changed(call, verdict) if asked else []
+    for call, verdict in asked.decided(answer) if asked else ():
+        names = call.changed_by(verdict)
         before, after = ({n: a[n] for n in names if n in a} for a in (call.args, verdict.args))
         tool = call.name if verdict.name == call.name else f"{verdict.name} in place of {call.name}"
         found.append(Said(tool, verdict.kind, verdict.message, diff_fields(before, after)))
