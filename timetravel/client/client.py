@@ -1,35 +1,32 @@
-"""The dashboard from Python: reading threads, experimenting on them, and acting on them."""
+"""`Client`, which reads threads, experiments on them and acts on them, and what it returns.
+
+State values are JSON data, masked as the token's pages would be.
+"""
 
 import dataclasses
 import datetime as dt
+import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, Literal, TypeVar
+from urllib.parse import parse_qs, urlencode, urlsplit
+from uuid import UUID
 
-from .http import ApiError, Caller, Dashboard, Json, PushError
+from .http import ApiError, Dashboard, PushError, Unreachable
 
-# MERGED: What `Client` returns. State values are JSON data, masked as the token's pages would be.
-
+Json = dict[str, Any]
 T = TypeVar("T")
 RunStatus = Literal[
     "queued", "running", "succeeded", "failed", "refused", "cancelled", "timed_out", "unknown"
 ]
 
 
-def read(kind: type[T], reply: Mapping[str, Any]) -> T:
-    """A newer server may send more fields."""
-    names = {found.name for found in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    known = {name: value for name, value in reply.items() if name in names}
-    if isinstance(known.get("time"), str):
-        known["time"] = dt.datetime.fromisoformat(known["time"])
-    return kind(**known)
-
-
 @dataclass(frozen=True, slots=True)
 class Thread:
-    """`id` is timetravel's key, and `thread_id` LangGraph's."""
+    """A thread. `id` is timetravel's key, and `thread_id` LangGraph's."""
 
     id: int
     thread_id: str
@@ -42,7 +39,7 @@ class Thread:
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """`nodes` made it and changed the fields in `changed`; `next` start from it."""
+    """A checkpoint. `nodes` made it and changed the fields in `changed`; `next` start from it."""
 
     id: str
     ns: str
@@ -67,7 +64,7 @@ class State:
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """A changed list or record has `parts` in place of `before` and `after`."""
+    """One difference. A list or a record has `parts` in place of `before` and `after`."""
 
     name: str
     kind: Literal["added", "removed", "changed"]
@@ -77,7 +74,7 @@ class Change:
 
     @classmethod
     def of(cls, reply: Mapping[str, Any]) -> "Change":
-        return read(cls, {**reply, "parts": [cls.of(part) for part in reply.get("parts", ())]})
+        return _read(cls, {**reply, "parts": [cls.of(part) for part in reply.get("parts", ())]})
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +99,7 @@ class Review:
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """`thread` is the `id` of the thread that it runs on. `unknown` waits for a person."""
+    """A run on the thread whose `id` is `thread`. One that is `unknown` waits for a person."""
 
     id: int
     thread: int
@@ -113,7 +110,7 @@ class Run:
 
 @dataclass(frozen=True, slots=True)
 class Experiment:
-    """It stands for its own thread in `state`, `history`, `diff` and `fork`."""
+    """A replay or a fork. It stands for its own thread in `state`, `history`, `diff` and `fork`."""
 
     id: int
     name: str
@@ -143,7 +140,9 @@ _LONGEST_PAUSE = 1.0
 
 
 class Client:
-    """A thread is given by its LangGraph ID, by timetravel's key, or as an object from here.
+    """The dashboard's REST API from Python.
+
+    A thread is given by its LangGraph ID, by timetravel's key, or as an object from here.
 
     `url` and `token` default to TIMETRAVEL_URL and TIMETRAVEL_TOKEN. `source` is needed only if
     two sources use the same thread IDs. Every refusal raises `ApiError`.
@@ -162,28 +161,28 @@ class Client:
             endpoint = Dashboard.of(url, token or os.environ.get("TIMETRAVEL_TOKEN", ""), "")
         except PushError as error:
             raise ApiError(str(error)) from None
-        self.source, self._api = source, Caller(endpoint, timeout)
+        self.source, self._api = source, _Api(dataclasses.replace(endpoint, timeout=timeout))
 
     def thread(self, thread: ThreadLike) -> Thread:
         """The thread as it stands now."""
         if not isinstance(thread, str):
-            return read(Thread, self._api.get(self._route(thread)))
+            return _read(Thread, self._api.get(self._route(thread)))
         found = self._api.get("threads", thread_id=thread, source=self.source)["results"]
         if len(found) > 1:
             names = ", ".join(sorted(one["source"] for one in found))
             raise ApiError(f"{thread!r} is in several sources ({names}): give Client a source.")
         if not found:
             raise ApiError(f"No thread has the ID {thread!r}.", 404)
-        return read(Thread, found[0])
+        return _read(Thread, found[0])
 
     def history(self, thread: ThreadLike) -> list[Checkpoint]:
         """The checkpoints of every branch and subgraph, oldest first."""
         found = self._api.each(f"{self._route(thread)}/checkpoints")
-        return [read(Checkpoint, checkpoint) for checkpoint in found]
+        return [_read(Checkpoint, checkpoint) for checkpoint in found]
 
     def state(self, thread: ThreadLike, checkpoint: CheckpointLike | None = None) -> State:
-        """By default, at the live head."""
-        return read(State, self._api.get(f"{self._route(thread)}/state", **_place(checkpoint)))
+        """The state at a checkpoint, by default the live head."""
+        return _read(State, self._api.get(f"{self._route(thread)}/state", **_place(checkpoint)))
 
     def diff(
         self,
@@ -191,7 +190,7 @@ class Client:
         before: CheckpointLike | None = None,
         after: CheckpointLike | Experiment | None = None,
     ) -> Diff:
-        """From `before` to `after`, which is the head by default. With neither: the last step.
+        """What changed from `before` to `after`, by default the head. With neither: the last step.
 
         If `after` is an experiment, its result is compared with `before` or else the head.
         """
@@ -226,7 +225,7 @@ class Client:
 
     def progress(self, experiment: Experiment) -> Progress:
         """Whether it has finished, or what it waits for."""
-        return read(Progress, self._api.get(f"experiments/{experiment.id:d}"))
+        return _read(Progress, self._api.get(f"experiments/{experiment.id:d}"))
 
     def continue_experiment(
         self,
@@ -236,7 +235,10 @@ class Client:
         calls: Mapping[str, Any] | None = None,
         **more: Any,
     ) -> Run:
-        """`calls` gives "run", "recorded" or {"result": VALUE} by the `id` of each held call."""
+        """Go on with an experiment that waits for an answer, or for its blocked calls.
+
+        `calls` gives "run", "recorded" or {"result": VALUE} by the `id` of each.
+        """
         body = {"calls": dict(calls or {})} | ({} if answer is _NO_ANSWER else {"answer": answer})
         reply = self._api.post(f"experiments/{experiment.id:d}/continue", body | more)
         return Run(reply["run"]["id"], experiment.run.thread)
@@ -282,7 +284,7 @@ class Client:
         if thread is not None:
             found = self.thread(thread)
             query = {"source": found.source, "thread_id": found.thread_id}
-        return [read(Review, one) for one in self._api.each("reviews", status="open", **query)]
+        return [_read(Review, one) for one in self._api.each("reviews", status="open", **query)]
 
     def decide(
         self,
@@ -295,7 +297,7 @@ class Client:
         idempotency_key: str = "",
         **more: Any,
     ) -> Run | None:
-        """The result is None while a second approval is awaited.
+        """Decide a review. The result is None while a second approval is awaited.
 
         Given a `Review`, it is refused if the state was edited since that was read.
         """
@@ -308,7 +310,7 @@ class Client:
         return self.run(run["id"]) if run else None
 
     def run(self, key: int) -> Run:
-        return read(Run, self._api.get(f"runs/{key:d}"))
+        return _read(Run, self._api.get(f"runs/{key:d}"))
 
     def wait(self, run: Run | Experiment | int | None, timeout: float = 600) -> Run:
         """The run once it has ended, however it ended. Raises `TimeoutError` if it has not."""
@@ -347,3 +349,62 @@ def _place(checkpoint: CheckpointLike | None) -> Json:
     if isinstance(checkpoint, Checkpoint):
         return {"checkpoint_id": checkpoint.id, "ns": checkpoint.ns}
     return {} if checkpoint is None else {"checkpoint_id": checkpoint}
+
+
+def _read(kind: type[T], reply: Mapping[str, Any]) -> T:
+    """Build a result from a reply. A newer server may send more fields, which are left out."""
+    names = {found.name for found in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    known = {name: value for name, value in reply.items() if name in names}
+    if isinstance(known.get("time"), str):
+        known["time"] = dt.datetime.fromisoformat(known["time"])
+    return kind(**known)
+
+
+class _Api:
+    """Calls to the REST API, whose refusals raise `ApiError`."""
+
+    def __init__(self, dashboard: Dashboard) -> None:
+        self._dashboard = dashboard
+
+    def get(self, route: str, **query: Any) -> Json:
+        given = {name: value for name, value in query.items() if value is not None}
+        return self._call(f"{route}/?{urlencode(given)}", None)
+
+    def each(self, route: str, **query: Any) -> Iterator[Json]:
+        """The results of all pages. Only the cursor of `next` is used, so the token stays here."""
+        while True:
+            page = self.get(route, limit=1000, **query)
+            yield from page["results"]
+            if not page["next"]:
+                return
+            query["cursor"] = parse_qs(urlsplit(page["next"]).query)["cursor"][0]
+
+    def post(self, route: str, body: Mapping[str, Any], idempotency_key: str = "") -> Json:
+        try:
+            data = json.dumps(body, default=_as_text, allow_nan=False).encode()
+        except (TypeError, ValueError) as error:
+            raise ApiError(f"Nothing was sent: {error}.") from None
+        headers = {"Idempotency-Key": idempotency_key} if idempotency_key else {}
+        return self._call(f"{route}/", data, **headers)
+
+    def _call(self, path: str, data: bytes | None, **headers: str) -> Json:
+        url = self._dashboard.url
+        try:
+            status, found = self._dashboard.exchange(path, data, **headers)
+        except Unreachable as error:
+            doubt = " The request may still have been carried out." if data else ""
+            raise ApiError(f"{url} did not answer: {error}.{doubt}") from None
+        if status < 300 and found:
+            return found
+        if isinstance(found.get("detail"), str):
+            raise ApiError(found["detail"], status, found.get("field", ""))
+        raise ApiError(f"{url} answers ({status}), but not as a timetravel dashboard.", status)
+
+
+def _as_text(value: Any) -> str:
+    """The form in which the API shows these types, and reads them back."""
+    if isinstance(value, dt.date | dt.time):
+        return value.isoformat()
+    if isinstance(value, Decimal | UUID):
+        return str(value)
+    raise TypeError(f"a {type(value).__name__} has no JSON form")

@@ -23,7 +23,7 @@ class Event:
 
 @dataclass(frozen=True, slots=True)
 class FeedPage:
-    """`expired` says that entries after the given cursor may have been deleted for their age."""
+    """A page of the feed. With `expired`, entries after the given cursor may have been deleted."""
 
     events: list[Event]
     cursor: int
@@ -33,7 +33,7 @@ class FeedPage:
 
 @dataclass(frozen=True, slots=True)
 class Pending:
-    """True while a review waits or needs attention, or its decision has yet to be carried out."""
+    """A thread's unfinished reviews and runs. It is true while new input has to wait."""
 
     reviews: list[dict[str, Any]]
     runs: list[dict[str, Any]]

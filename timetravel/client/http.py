@@ -1,26 +1,24 @@
-"""Calls to the REST API, with its refusals as exceptions."""
+"""The HTTP client: one request to anywhere, and calls to a dashboard's REST API."""
 
-import datetime as dt
 import json
-import urllib.error
-import urllib.request
+import ssl
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from decimal import Decimal
-from http.client import HTTPException
-from typing import Any
-from urllib.parse import parse_qs, urlencode, urlsplit
-from uuid import UUID
+from urllib.parse import urlencode, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import httpcore  # noqa: F401  httpx imports it at first use, which may be while Python exits
+import httpx
 
 from timetravel.errors import TimetravelError
 from timetravel.formats.wire import Record
 
-# MERGED: One request to the dashboard.
+_MAX_ERROR_BYTES = 2**16
 
-# What a client puts into one request, well below what the server takes.
-BATCH_ROWS = 500
-BATCH_BYTES = 4 * 2**20
-_TIMEOUT = 90
+
+class Unreachable(TimetravelError):
+    """No reply came. The message is the cause, and names no address."""
 
 
 class PushError(TimetravelError):
@@ -31,20 +29,81 @@ class PushError(TimetravelError):
         self.status = status
 
 
-class NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *arguments: Any, **options: Any) -> None:
-        """A token or a customer's messages go only to the address that was given for them."""
+class ApiError(TimetravelError):
+    """A call of `Client` failed.
+
+    `status` is the HTTP status, or 0 with no reply. `field` names the input at fault.
+    """
+
+    def __init__(self, message: str, status: int = 0, field: str = "") -> None:
+        super().__init__(message)
+        self.status, self.field = status, field
+
+
+@contextmanager
+def request(
+    url: str, body: bytes | None, headers: Mapping[str, str], timeout: float
+) -> Iterator[httpx.Response]:
+    """POST a JSON body or, with none, GET. Gives the unread reply, or raises `Unreachable`.
+
+    No redirect is followed, so a token or a message goes only where it was meant to. This uses
+    httpx's transport and not its `Client`, which logs each URL: a webhook's may be a secret.
+    """
+    named = {"Content-Type": "application/json", "User-Agent": "timetravel", **headers}
+    try:
+        outgoing = httpx.Request(
+            "GET" if body is None else "POST",
+            url,
+            headers=httpx.Headers(named, encoding="latin-1"),
+            content=body,
+            extensions={"timeout": httpx.Timeout(timeout).as_dict()},
+        )
+        with _transport(url) as transport, closing(transport.handle_request(outgoing)) as reply:
+            yield reply
+    except httpx.TimeoutException:
+        raise Unreachable(f"no answer within {timeout:g} seconds") from None
+    except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
+        raise Unreachable(_cause(error)) from None
+
+
+def _transport(url: str) -> httpx.HTTPTransport:
+    """A connection that trusts the system's authorities and uses its proxy, as Python does."""
+    target, proxy = urlsplit(url), None
+    address = "" if proxy_bypass(target.netloc) else getproxies().get(target.scheme, "")
+    if target.scheme == "https" or address.startswith("https:"):
+        trust = ssl.create_default_context()
+    else:  # it is not used, and loading the authorities is slow
+        trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if address.startswith("https:") and target.scheme == "http":
+        proxy = httpx.Proxy(address, ssl_context=trust)
+    elif address:  # urllib too opens a tunnel in plain HTTP, whichever of the two is written
+        address = address.replace("https://", "http://", 1)
+        proxy = httpx.Proxy(address if "://" in address else f"http://{address}")
+    return httpx.HTTPTransport(verify=trust, proxy=proxy)
+
+
+def _cause(error: BaseException) -> str:
+    """The system's own words, since a library's may quote the address or a header."""
+    if isinstance(error, httpx.ProxyError):
+        return f"the proxy answered {error}"
+    inner: BaseException | None = error
+    while inner and not isinstance(inner, OSError):
+        inner = inner.__cause__ or inner.__context__
+    return (inner and inner.strerror) or type(inner or error).__name__
 
 
 @dataclass(frozen=True, slots=True)
 class Dashboard:
+    """A dashboard's address, with a token for it and the source that is spoken for."""
+
     url: str
     source: str
     token: str = field(repr=False, compare=False)
-    timeout: float = _TIMEOUT
+    timeout: float = 90
 
     @classmethod
     def of(cls, url: str, token: str, source: str) -> "Dashboard":
+        """Check and tidy what a caller gave."""
         try:
             parts = urlsplit(url)
             plain = parts.port != 0 and not (parts.query or parts.fragment or "@" in parts.netloc)
@@ -58,6 +117,29 @@ class Dashboard:
             raise PushError("token must be one printed by `timetravel token create`.")
         return cls(url.rstrip("/").removesuffix("/api/v1"), source, token)
 
+    def exchange(self, path: str, body: bytes | None, **headers: str) -> tuple[int, Record]:
+        """One call's status and JSON object, which is empty if the reply is anything else."""
+        url, data = f"{self.url}/api/v1/{path}", bytearray()
+        headers["Authorization"] = f"Bearer {self.token}"
+        with request(url, body, headers, self.timeout) as reply:
+            for chunk in reply.iter_raw():
+                data += chunk
+                if not reply.is_success and len(data) > _MAX_ERROR_BYTES:
+                    break
+        try:
+            found = json.loads(data)
+        except ValueError:
+            found = None
+        return reply.status_code, found if isinstance(found, dict) else {}
+
+    def get(self, route: str, query: Record, *, expect: set[str]) -> Record:
+        """Raises `PushError`. `expect` names the keys that tell a dashboard's reply from others."""
+        return self._call(f"{route}/?{urlencode(query)}", None, expect)
+
+    def post(self, route: str, body: str, *, expect: set[str]) -> Record:
+        """As `get`, with a body of JSON."""
+        return self._call(f"{route}/", body.encode(), expect)
+
     def send(
         self,
         records: Sequence[Record] = (),
@@ -66,6 +148,7 @@ class Dashboard:
         deleted: Iterable[str] = (),
         report: Record | None = None,
     ) -> Record:
+        """Push checkpoints and writes. `whole` names the threads that have no more to come."""
         body = {
             "source": self.source,
             "checkpoints": [record for record in records if "body" in record],
@@ -76,27 +159,14 @@ class Dashboard:
         }
         return self.post("push", json.dumps(body), expect={"checkpoints", "writes", "held"})
 
-    def post(self, route: str, body: str, *, expect: set[str]) -> Record:
-        """`expect` names the keys by which a dashboard's reply is told from any other."""
-        return self._call(f"{route}/", body.encode(), expect)
-
-    def get(self, route: str, query: Record, *, expect: set[str]) -> Record:
-        return self._call(f"{route}/?{urlencode(query)}", None, expect)
-
     def _call(self, path: str, body: bytes | None, expect: set[str]) -> Record:
-        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self.url}/api/v1/{path}", body, headers)
         try:
-            with urllib.request.build_opener(NoRedirects).open(
-                request, timeout=self.timeout
-            ) as reply:
-                found = json_object(reply.read())
-        except urllib.error.HTTPError as error:
-            raise self._error(
-                _explain(error, pushing=not path.startswith("feed/")), error.code
-            ) from None
-        except (OSError, HTTPException, ValueError) as error:
-            raise self._error(f"cannot be reached: {getattr(error, 'reason', error)}.") from None
+            status, found = self.exchange(path, body)
+        except Unreachable as error:
+            raise self._error(f"cannot be reached: {error}.") from None
+        if status >= 300:
+            pushing = not path.startswith("feed/")
+            raise self._error(_refusal(status, found.get("detail"), pushing=pushing), status)
         if not expect <= found.keys():
             raise self._error("answers, but not as a timetravel dashboard.", 200)
         return found
@@ -105,92 +175,10 @@ class Dashboard:
         return PushError(" ".join(f"{self.url} {what}".replace(self.token, "…").split()), status)
 
 
-def json_object(data: bytes) -> Record:
-    try:
-        found = json.loads(data)
-    except ValueError:
-        return {}
-    return found if isinstance(found, dict) else {}
-
-
-def _explain(error: urllib.error.HTTPError, *, pushing: bool) -> str:
-    try:
-        with error:
-            detail = json_object(error.read(2**16)).get("detail")
-    except (OSError, HTTPException):
-        detail = None
-    if 300 <= error.code < 400:
+def _refusal(status: int, detail: object, *, pushing: bool) -> str:
+    if status < 400:
         return "redirects, and the token is not sent on. Use the dashboard's final address."
     route, what = ("push", "push") if pushing else ("feed", "request")
-    if error.code in (404, 405) and (pushing or not detail):
+    if status in (404, 405) and (pushing or not detail):
         return f"has no {route} route. Use the address of the dashboard's front page."
-    return f"refused the {what} ({error.code}): {detail or error.reason}"
-
-
-Json = dict[str, Any]
-
-
-class ApiError(TimetravelError):
-    """`status` is the HTTP status, or 0 with no reply. `field` names the input at fault."""
-
-    def __init__(self, message: str, status: int = 0, field: str = "") -> None:
-        super().__init__(message)
-        self.status, self.field = status, field
-
-
-def _as_text(value: Any) -> str:
-    """The form in which the API shows these types, and reads them back."""
-    if isinstance(value, dt.date | dt.time):
-        return value.isoformat()
-    if isinstance(value, Decimal | UUID):
-        return str(value)
-    raise TypeError(f"a {type(value).__name__} has no JSON form")
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
-    endpoint: Dashboard
-    timeout: float
-
-    def get(self, route: str, **query: Any) -> Json:
-        given = {name: value for name, value in query.items() if value is not None}
-        return self._call(f"{route}/?{urlencode(given)}", None, {})
-
-    def each(self, route: str, **query: Any) -> Iterator[Json]:
-        """Only the cursor is taken from `next`, so the token goes to no other address."""
-        while True:
-            page = self.get(route, limit=1000, **query)
-            yield from page["results"]
-            if not page["next"]:
-                return
-            query["cursor"] = parse_qs(urlsplit(page["next"]).query)["cursor"][0]
-
-    def post(self, route: str, body: Mapping[str, Any], idempotency_key: str = "") -> Json:
-        try:
-            data = json.dumps(body, default=_as_text, allow_nan=False).encode()
-        except (TypeError, ValueError) as error:
-            raise ApiError(f"Nothing was sent: {error}.") from None
-        headers = {"Idempotency-Key": idempotency_key} if idempotency_key else {}
-        return self._call(f"{route}/", data, headers)
-
-    def _call(self, path: str, data: bytes | None, headers: dict[str, str]) -> Json:
-        url, token = self.endpoint.url, self.endpoint.token
-        headers = headers | {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
-        request = urllib.request.Request(f"{url}/api/v1/{path}", data, headers)
-        opener = urllib.request.build_opener(NoRedirects)
-        try:
-            try:
-                with opener.open(request, timeout=self.timeout) as reply:
-                    status, found = reply.status, json_object(reply.read())
-            except urllib.error.HTTPError as refusal:
-                with refusal:
-                    status, found = refusal.code, json_object(refusal.read(2**16))
-        except (OSError, HTTPException, ValueError) as error:
-            doubt = " The request may still have been carried out." if data else ""
-            cause = getattr(error, "reason", error)
-            raise ApiError(f"{url} did not answer: {cause}.{doubt}") from None
-        if status < 300 and found:
-            return found
-        if isinstance(found.get("detail"), str):
-            raise ApiError(found["detail"], status, found.get("field", ""))
-        raise ApiError(f"{url} answers ({status}), but not as a timetravel dashboard.", status)
+    return f"refused the {what} ({status}): {detail or httpx.codes.get_reason_phrase(status)}"

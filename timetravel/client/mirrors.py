@@ -1,10 +1,22 @@
-"""A saver that does all that another does, and copies what it saves to the dashboard."""
+"""The mirror: a saver that wraps another, and copies what it saves to the dashboard."""
 
 import copy
 import inspect
+import json
+import logging
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -22,13 +34,21 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.types import _TranscriptRef, _TranscriptWrite
 
 from timetravel.errors import first_line
-from timetravel.formats import wire
+from timetravel.formats import measures, wire
 from timetravel.formats.rows import Row
 from timetravel.runner.rows import checkpoint_row, only_control, place_of, write_rows
 
-from .http import Dashboard
-from .sender import EXIT_SECONDS, Parcel, Shipper
+from .http import Dashboard, PushError
+from .readings import Reporter
+from .sender import EXIT_SECONDS, REJECTED, Sender
 from .sync_adapter import Saver
+
+log = logging.getLogger("timetravel.client")
+
+_MAX_UNSENT = 100_000  # threads whose losses are remembered
+_ROW_OVERHEAD = 1000
+_TIMED_CALLS = 1000
+_READINGS_SECONDS = 2
 
 Writes = Sequence[tuple[str, Any]]
 Histories = Mapping[str, DeltaChannelHistory]
@@ -39,11 +59,13 @@ def mirror(
     saver: Saver, *, url: str, token: str, source: str = "pushed", buffer_bytes: int = 64 * 2**20
 ) -> "Mirror":
     """Wrap a saver. It makes no request, so the dashboard need not be up."""
-    return Mirror(saver, Shipper(Dashboard.of(url, token, source), buffer_bytes))
+    return Mirror(saver, RowSender(Dashboard.of(url, token, source), buffer_bytes))
 
 
 class Mirror(BaseCheckpointSaver[Any]):
-    def __init__(self, wrapped: Saver, shipper: Shipper) -> None:
+    """Does all that the wrapped saver does, and queues a copy of each row that it saves."""
+
+    def __init__(self, wrapped: Saver, shipper: "RowSender") -> None:
         self.wrapped, self.shipper, self.serde = wrapped, shipper, wrapped.serde
         self._takes_path = {
             name: "task_path" in inspect.signature(getattr(wrapped, name)).parameters
@@ -57,7 +79,7 @@ class Mirror(BaseCheckpointSaver[Any]):
 
     def flush(self, timeout: float = 30) -> bool:
         """Wait for the queue to empty. True if the dashboard then has all that was saved."""
-        return self.shipper.flush(timeout)
+        return self.shipper.flush(timeout, patient=True) and not self.shipper.losses()
 
     def close(self, timeout: float = EXIT_SECONDS) -> bool:
         """Try once more to send what is queued, then stop. The wrapped saver stays open."""
@@ -225,3 +247,178 @@ class Mirror(BaseCheckpointSaver[Any]):
 
     async def aget_transcript(self, **options: Any) -> Any:
         return await self.wrapped.aget_transcript(**options)
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    """A row to send or, with none, the news that the thread was deleted."""
+
+    thread_id: str
+    row: Row | None = None
+    if_held: str = wire.KEEP
+
+
+class RowSender(Sender[Parcel]):
+    """Sends a mirror's rows, and remembers which threads have lost some.
+
+    Since the oldest are lost first, what does arrive ends at each thread's true head.
+    """
+
+    thread_name = "timetravel-mirror"
+    linger = 0.2
+
+    def __init__(self, endpoint: Dashboard, max_bytes: int) -> None:
+        self.endpoint = endpoint
+        self.meter = Reporter(partial(_send_readings, endpoint))
+        super().__init__(max_bytes)
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._waiting: Counter[str] = Counter()  # parcels queued, by thread
+        self._lost: Counter[str] = Counter()
+        self._seconds: deque[float] = deque(maxlen=_TIMED_CALLS)
+        self._calls = 0
+        self._report_due = self._warned_of_loss = False
+
+    def time(self, seconds: float) -> None:
+        """Note how long a call of the wrapped saver took."""
+        with self._changed:
+            self._calls += 1
+            self._seconds.append(seconds)
+
+    def ship(self, parcels: Iterable[Parcel]) -> None:
+        with self._changed:
+            for parcel in parcels:
+                if self._closed:
+                    self.lose(parcel.thread_id, "the mirror is closed")
+                elif self._size(parcel) > self._max_bytes:
+                    self.lose(parcel.thread_id, "a row exceeds the buffer")
+                else:
+                    self._waiting[parcel.thread_id] += 1
+                    self._push(parcel)
+
+    def lose(self, thread_id: str, why: str) -> None:
+        """Remember that some of a thread will not be sent."""
+        with self._changed:
+            if thread_id in self._lost or len(self._lost) < _MAX_UNSENT:
+                self._lost[thread_id] += 1
+            self._report_due = True
+            if not self._warned_of_loss:
+                self._warned_of_loss = True
+                log.warning(
+                    "Some checkpoints were not sent to the dashboard: %s. The mirror's `unsent` "
+                    "names their threads, and timetravel.client.push sends them.",
+                    why,
+                )
+            self._start()
+
+    def losses(self) -> dict[str, int]:
+        with self._changed:
+            return dict(self._lost)
+
+    def mend(self, pushed: Mapping[str, int]) -> None:
+        """Forget losses that a push made good. Those since it began still count."""
+        with self._changed:
+            self._lost -= Counter(pushed)
+            if not self._lost:
+                self._warned_of_loss = False
+            if pushed:
+                self._report_due = True
+            self._start()
+
+    @property
+    def unsent(self) -> frozenset[str]:
+        with self._changed:
+            stuck = [*self._waiting, *(parcel.thread_id for parcel in self._sending)]
+            return frozenset([*self._lost, *(stuck if self._failures else ())])
+
+    def flush_thread(self, thread_id: str, timeout: float) -> str:
+        """Wait for one thread's rows only. The result is why they are not all there, or empty."""
+
+        def sent() -> bool:
+            sending = any(parcel.thread_id == thread_id for parcel in self._sending)
+            return not (sending or thread_id in self._waiting)
+
+        with self._changed:
+            failures = self._failures
+            if not sent():
+                self._hurry_up()
+            self._changed.wait_for(lambda: sent() or self._failures > failures, timeout)
+            if not sent():
+                return self._cause if self._failures else "Its rows are still being sent."
+            return "The mirror lost some of its rows: push it." if thread_id in self._lost else ""
+
+    def close(self, timeout: float) -> bool:
+        """Try once more, and count what is left as lost. True if nothing is lost."""
+        deadline = time.monotonic() + timeout
+        self.flush(timeout)
+        if not self._failures and (spare := deadline - time.monotonic()) > 0:
+            self.meter.flush(spare)
+        self.meter.close()
+        with self._changed:
+            self._closed = True
+            left = [*self._sending, *(self._pop() for _ in range(len(self._queue)))]
+            for thread_id in {parcel.thread_id for parcel in left}:
+                self.lose(thread_id, "it had not taken them when the mirror closed")
+            self._changed.notify_all()
+            return not self._lost
+
+    def _size(self, item: Parcel) -> int:
+        return _ROW_OVERHEAD + (item.row.size if item.row else 0)
+
+    def _pop(self) -> Parcel:
+        parcel = super()._pop()
+        self._waiting[parcel.thread_id] -= 1
+        if not self._waiting[parcel.thread_id]:
+            del self._waiting[parcel.thread_id]
+        return parcel
+
+    def _has_work(self) -> bool:
+        return super()._has_work() or self._report_due or self._failures > 0
+
+    def _ends_batch(self, item: Parcel) -> bool:
+        return item.row is None  # the server applies a deletion after the rows
+
+    def _on_overflow(self, item: Parcel) -> None:
+        self.lose(item.thread_id, "the buffer is full")
+
+    def _on_outage(self, cause: str) -> None:
+        log.warning("%s The mirror keeps trying, and the agent is not affected.", cause)
+
+    def _on_exit(self, timeout: float) -> None:
+        self.close(timeout)
+
+    def _send(self, batch: list[Parcel]) -> None:
+        named = {parcel.thread_id for parcel in batch}
+        with self._changed:
+            whole, report = named - self._waiting.keys(), self._report()
+            self._report_due = False
+        try:
+            self.endpoint.send(
+                [wire.dump(parcel.row, parcel.if_held) for parcel in batch if parcel.row],
+                whole=whole,
+                deleted=[parcel.thread_id for parcel in batch if parcel.row is None],
+                report=report,
+            )
+        except PushError as error:
+            if error.status not in REJECTED or not named:
+                raise
+            if len(named) == 1:
+                self.lose(named.pop(), str(error).rstrip("."))
+            for thread_id in named:  # one thread's bad row must not cost the others theirs
+                self._send([parcel for parcel in batch if parcel.thread_id == thread_id])
+
+    def _report(self) -> wire.Record:
+        seconds = sorted(self._seconds) or [0]
+        p50, p99 = (round(seconds[len(seconds) * rank // 100] * 1000, 3) for rank in (50, 99))
+        return {"calls": self._calls, "p50_ms": p50, "p99_ms": p99, "unsent": len(self._lost)}
+
+
+def _send_readings(endpoint: Dashboard, readings: measures.Readings) -> None:
+    """Post them to a route of their own, so that an older dashboard refuses nothing else."""
+    body = json.dumps({"source": endpoint.source, "measures": measures.dump(readings)})
+    try:
+        replace(endpoint, timeout=_READINGS_SECONDS).post("health/measures", body, expect={"calls"})
+    except PushError as error:
+        if not 400 <= error.status < 500:
+            raise

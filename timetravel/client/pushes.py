@@ -1,4 +1,4 @@
-"""Uploading a saver's threads once."""
+"""`push`: a single upload of a saver's threads to the dashboard."""
 
 import asyncio
 import json
@@ -16,8 +16,9 @@ from timetravel.formats import wire
 from timetravel.formats.rows import Encoded, Row, WriteRow
 from timetravel.runner.rows import checkpoint_row, place_of, write_rows
 
-from .http import BATCH_BYTES, BATCH_ROWS, Dashboard
+from .http import Dashboard
 from .mirrors import Mirror
+from .sender import BATCH_BYTES, BATCH_ROWS
 from .sync_adapter import Saver, aread, read
 
 log = logging.getLogger("timetravel.client")
@@ -25,7 +26,7 @@ log = logging.getLogger("timetravel.client")
 
 @dataclass(frozen=True, slots=True)
 class Pushed:
-    """`checkpoints` and `writes` count the rows that were new to the dashboard, or had changed."""
+    """What a push did. `checkpoints` and `writes` count the rows that were new or had changed."""
 
     threads: int
     checkpoints: int
@@ -69,7 +70,7 @@ async def apush(
 
 
 class _Upload:
-    """Rows are spooled first: savers hold their lock while they list, which stalls an agent."""
+    """One push. It spools the rows first: a saver that is listing is locked against its agent."""
 
     def __init__(
         self, saver: Saver, endpoint: Dashboard, thread_ids: Iterable[str] | None, spool: IO[bytes]
@@ -86,7 +87,7 @@ class _Upload:
         self._oversize: set[str] = set()
 
     def begin(self) -> None:
-        """A wrong address or token is reported before a large saver is read."""
+        """Check the address and the token, before a large saver is read."""
         self._endpoint.send()
 
     def take(self, saved: CheckpointTuple) -> None:
@@ -146,7 +147,7 @@ class _Upload:
             yield batch
 
     def _compared(self, batch: list[wire.Record], held: list[Any]) -> list[wire.Record]:
-        """One value never encrypts alike twice, so only the key's holder can tell a change."""
+        """Mark the writes that differ from the dashboard's. Only the key's holder can tell."""
         writes = [record for record in batch if "body" not in record]
         theirs = {found["write"]: wire.load_value(found["value"]) for found in held}
         for position, record in enumerate(writes):
@@ -156,12 +157,12 @@ class _Upload:
         return batch
 
     def _same(self, theirs: Encoded, record: wire.Record) -> bool:
-        """It only decrypts: loading bytes from the server would let them name code to run."""
+        """Compare two encrypted values, without loading them: that could run code they name."""
         ours, cipher = wire.load_value(record), getattr(self.saver.serde, "cipher", None)
         if cipher is None or ours.codec != theirs.codec:
             return False
         name = ours.codec.partition("+")[2]
         try:
             return bool(cipher.decrypt(name, ours.data) == cipher.decrypt(name, theirs.data))
-        except Exception:  # sealed with another key; each cipher has its own error for that
+        except Exception:  # encrypted with another key; each cipher has its own error for that
             return False

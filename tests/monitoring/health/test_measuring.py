@@ -23,8 +23,9 @@ from tests.monitoring.health.support import (
 from tests.support import bank
 from tests.support.archives import on_both_archives
 from tests.support.dashboards import wait_for
-from timetravel.client import mirror, sender
+from timetravel.client import mirror
 from timetravel.client.http import Dashboard, PushError
+from timetravel.client.readings import Reporter
 from timetravel.models import Checkpoint, Source
 from timetravel.models.health import Bucket
 
@@ -53,7 +54,7 @@ def exercise(saver, serde):
 
 @on_both_archives
 def test_the_checkpointer_measures_in_memory_and_stores_on_closing(archive, monkeypatch):
-    monkeypatch.setattr(sender, "INTERVAL", 600)
+    monkeypatch.setattr(Reporter, "linger", 600)
     with timetravel.Checkpointer(serde=(serde := Brittle())) as saver:
         exercise(saver, serde)
         assert not Bucket.objects.exists()
@@ -66,7 +67,7 @@ def test_the_checkpointer_measures_in_memory_and_stores_on_closing(archive, monk
 
 
 def test_a_saver_that_is_dropped_unclosed_still_reports(archive, monkeypatch):
-    monkeypatch.setattr(sender, "INTERVAL", 0.2)
+    monkeypatch.setattr(Reporter, "linger", 0.2)
     on(timetravel.Checkpointer(), bank.plain).invoke({}, ONE)
     gc.collect(1)
     assert wait_for(lambda: counts("save") == (5,))

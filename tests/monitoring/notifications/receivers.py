@@ -34,10 +34,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def receiver():
+def receiver(tls=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.requests, server.statuses, server.retry_after = [], [], ""
-        server.url = f"http://127.0.0.1:{server.server_port}/hook/path-secret"
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        server.url = (
+            f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}/hook/path-secret"
+        )
         server.events = lambda: [json.loads(body) for _, _, body in server.requests]
         server.responsive = threading.Event()
         server.responsive.set()

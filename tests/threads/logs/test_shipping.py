@@ -117,7 +117,8 @@ def test_what_is_waiting_is_sent_at_exit(to):
     script = (
         "import logging, sys; from timetravel.client import LogHandler\n"
         "logging.root.addHandler(LogHandler(sys.argv[1], input(), source=sys.argv[2]))\n"
-        "logging.warning('django' if 'django' in sys.modules else 'goodbye')"
+        "logging.root.setLevel('DEBUG')\n"
+        "logging.warning({'django', 'langgraph', 'langchain_core'} & set(sys.modules) or 'goodbye')"
     )
     command = [sys.executable, "-c", script, to["url"], to["source"]]
     subprocess.run(command, input=to["token"], text=True, check=True, timeout=120)

@@ -3,19 +3,17 @@
 import json
 import smtplib
 import ssl
-import urllib.error
-import urllib.request
 from contextlib import closing, suppress
 from email.message import EmailMessage
 from email.utils import format_datetime, parseaddr
-from http.client import HTTPException, responses
+from http.client import responses
 from typing import Any
 from urllib.parse import urlencode
 
 from django.urls import reverse
 
 from timetravel import conf
-from timetravel.client.http import NoRedirects
+from timetravel.client import http
 from timetravel.conf import SECURITY_PORTS
 from timetravel.errors import Invalid, TimetravelError
 from timetravel.formats.signatures import signed_headers
@@ -119,21 +117,17 @@ def _cause(error: object) -> str:
 def _post(delivery: Delivery, endpoint: Endpoint) -> None:
     event = as_event(delivery)
     body = json.dumps(event, separators=(",", ":")).encode()
-    headers = {"Content-Type": "application/json", "User-Agent": "timetravel"}
-    headers |= signed_headers(endpoint.secret(), event["id"], body)
-    request = urllib.request.Request(endpoint.url(), body, headers)
-    opener = urllib.request.build_opener(NoRedirects)
+    headers = signed_headers(endpoint.secret(), event["id"], body)
     try:
-        opener.open(request, timeout=conf.current().delivery.timeout).close()
-    except urllib.error.HTTPError as error:
-        error.close()
-        wait = error.headers.get("Retry-After", "")[:9]
-        said = f"It answered {error.code} {responses.get(error.code, '')}".strip()
-        advice = " Redirects are not followed: set the final address." * (300 <= error.code < 400)
-        raise NotSent(f"{said}.{advice}", int(wait) if wait.isdecimal() else 0) from None
-    except (OSError, HTTPException) as error:
-        cause = _cause(error.reason if isinstance(error, urllib.error.URLError) else error)
-        raise NotSent(f"It could not be reached: {cause}.") from None
+        with http.request(endpoint.url(), body, headers, conf.current().delivery.timeout) as reply:
+            status, wait = reply.status_code, reply.headers.get("Retry-After", "")[:9]
+    except http.Unreachable as error:
+        raise NotSent(f"It could not be reached: {error}.") from None
+    if not reply.is_success:
+        said = f"It answered {status} {responses.get(status, '')}".strip() + "."
+        if reply.is_redirect:
+            said += " Redirects are not followed: set the final address."
+        raise NotSent(said, int(wait) if wait.isdecimal() else 0)
 
 
 def _letter(delivery: Delivery, sender: str, recipients: list[str]) -> EmailMessage:

@@ -18,7 +18,7 @@ from timetravel.archive.sql import session
 from timetravel.archive.write_cache import Tail, Tails, version_of
 from timetravel.archive.writer import merge_rows
 from timetravel.audit.events import Actor
-from timetravel.client.sender import Reporter
+from timetravel.client.readings import Reporter
 from timetravel.errors import Invalid
 from timetravel.formats.measures import Readings
 from timetravel.formats.rows import Encoded, Key, WriteRow
