@@ -9,8 +9,8 @@ from tests.support.apps import REPOSITORY
 from tests.support.reviews import Reviews
 from timetravel.archive.history import ArchivedHistory
 from timetravel.audit.events import Actor
-from timetravel.experiments.actions import continue_experiment, questions_of, start_experiment
-from timetravel.experiments.queries import blocked_calls_of
+from timetravel.experiments.actions import continue_experiment, start_experiment
+from timetravel.experiments.queries import blocked_calls_of, questions_of
 from timetravel.formats.values import plain
 from timetravel.models import Thread
 from timetravel.models.experiments import Experiment
@@ -90,8 +90,8 @@ class Experiments(Reviews):
         return self.go_on(experiment, answers=dict.fromkeys(questions_of(experiment), answer))
 
     def settle(self, experiment, action, value=None, only=slice(None)):
-        verdicts = {
-            hold.key: BlockedCallChoice(action, value)
-            for hold in blocked_calls_of(experiment)[only]
+        choices = {
+            call.key: BlockedCallChoice(action, value)
+            for call in blocked_calls_of(experiment)[only]
         }
-        return self.go_on(experiment, verdicts=verdicts)
+        return self.go_on(experiment, choices=choices)

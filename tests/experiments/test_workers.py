@@ -121,10 +121,8 @@ def test_of_racing_callers_one_confirms_an_effect_and_none_passes_the_cap(experi
     configure(experiments=ExperimentsConfig(per_thread=2, guarded_nodes=["pay"]))
     experiments.record("paying")
     held = experiments.fork("price", edits={"amount": "60"})
-    verdicts = {blocked_calls_of(held)[0].key: BlockedCallChoice("run")}
-    assert (
-        race(lambda: continue_experiment(actor=ENGINEER, experiment=held, verdicts=verdicts)) == 1
-    )
+    choices = {blocked_calls_of(held)[0].key: BlockedCallChoice("run")}
+    assert race(lambda: continue_experiment(actor=ENGINEER, experiment=held, choices=choices)) == 1
     assert race(lambda: experiments.start("price")) == 1
     experiments.drain()
     assert experiments.app.payments() == ["paid 60"]

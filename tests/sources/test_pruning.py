@@ -11,7 +11,7 @@ from tests.archive.reading import ingest, open_reviews, thread
 from tests.monitoring.health.support import program
 from tests.support.reviews import signed_in
 from timetravel.archive.history import ArchivedHistory, Steps
-from timetravel.experiments.comparison import Family
+from timetravel.experiments.comparison import ThreadBranches
 from timetravel.management.arguments import find_checkpoint
 from timetravel.models import Checkpoint, Revision
 from timetravel.runs.live_actions.preconditions import line_to
@@ -56,7 +56,7 @@ def test_a_head_that_was_pruned_before_any_sync_saw_it_follows_a_gap(following, 
     assert live_line() == [(-1, True), (0, True), (1, True), (3, False)]
     summary = Checkpoint.objects.get(step=3).summary
     assert (summary["nodes"], summary["changed"]) == (["confirm", "receipt"], ["log", "outcome"])
-    assert Family(thread()).tips == [thread().head]
+    assert ThreadBranches(thread()).tips == [thread().head]
     page = signed_in("viewer").get(thread().get_absolute_url())
     assert "1 checkpoint left the store unseen" in page.text
     assert "the 1 checkpoint before it that the store dropped" in page.text

@@ -1,7 +1,7 @@
-"""Starting experiments. Pages and the API both call these."""
+"""Starting, continuing and deleting experiments. Pages, the API and commands all call these."""
 
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -14,20 +14,18 @@ from timetravel.accounts.masking import masked, restore_masked
 from timetravel.accounts.permissions import Permission, require
 from timetravel.accounts.tokens import digest_of
 from timetravel.archive.erasure import delete_rows, family_of, require_erasable
-from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.status import lock_thread, lock_threads
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import EXPERIMENT_THREADS, record
 from timetravel.errors import Conflict, Invalid
-from timetravel.formats.status import Question
 from timetravel.models import Run, Source, Thread
 from timetravel.models.experiments import Experiment
 from timetravel.reviews.validation import check_answer, check_reason, check_storable
 from timetravel.runner.protocol.forks import BlockedCall, BlockedCallChoice, Fork
-from timetravel.runs.graphs.setup import Answer, GraphSetup, Kind, set_up_graph
+from timetravel.runs.graphs.setup import Answer, Kind, set_up_graph
 from timetravel.runs.queue import wake_workers
 
-from .queries import blocked_calls_of, experiment_of, masked_fork
+from .queries import blocked_calls_of, classified_since, experiment_of, masked_fork, questions_of
 from .validation import StartingPoint, check_fork
 
 MAX_NAME = 200
@@ -103,18 +101,18 @@ def start_variants(
         "timeout": timeout,
         "step_limit": step_limit,
     }
-    lab, started = _lab_of(root.source), []
+    source, started = _experiments_source(root.source), []
     for variant in variants:
         name = _checked_name(variant.name)
         point = StartingPoint.find(thread, checkpoint_id, ns, variant.graph)
         fork = check_fork(point, variant.fork)
         for number in range(1, repeat + 1):
             numbered = f"{name} #{number}" if repeat > 1 else name
-            started.append(_create(lab, point, name=numbered, fork=fork.dump(), **shared))
+            started.append(_create(source, point, name=numbered, fork=fork.dump(), **shared))
     for experiment in started:
         details = {"fork": masked_fork(experiment.fork, thread.source), "graph": experiment.graph}
         details |= {"reason": reason, "ns": experiment.ns, "checkpoint_id": checkpoint_id}
-        audit(Event.EXPERIMENT_STARTED, actor, experiment, details)
+        _audit(Event.EXPERIMENT_STARTED, actor, experiment, details)
     wake_workers()
     return started
 
@@ -137,8 +135,101 @@ def request_preview(
     return run
 
 
-def audit(event: Event, actor: Actor, experiment: Experiment, details: dict[str, Any]) -> None:
-    """The entry belongs to the real thread, so that it shows there and is erased with it."""
+@transaction.atomic
+def continue_experiment(
+    *,
+    actor: Actor,
+    experiment: Experiment,
+    answers: Mapping[str, Any] | None = None,
+    choices: Mapping[str, BlockedCallChoice] | None = None,
+    classes: Mapping[str, str] | None = None,
+    step: bool = False,
+    after_run: int | None = None,
+) -> Run:
+    """Run on to the next stop, or for one `step`. Of two callers, one gets Conflict.
+
+    One that was refused at its start is started again. `choices` and `classes` are by the key of
+    a blocked call. A class, "safe" or "guarded", applies to the node's graph from now on.
+    `after_run` is the run whose outcome the person was looking at, if the caller knows it.
+    """
+    require(actor, Permission.EXPERIMENT, experiment.thread.source)
+    thread = lock_thread(experiment.thread_id)
+    experiment = Experiment.objects.select_related("run", "root").get(pk=experiment.pk)
+    experiment.thread = thread
+    if experiment.active or after_run not in (None, experiment.run_id):
+        raise Conflict("This experiment has been continued already, so nothing more was started.")
+    if experiment.never_started:
+        return _start_again(actor, experiment)
+    if not experiment.resumable:
+        why = "has finished" if experiment.ending else "was cut off, or never started"
+        raise Conflict(f"This experiment {why}. Fork it from one of its steps.")
+    if problem := StartingPoint(thread, experiment.key, experiment.graph).cannot_run:
+        raise Invalid(problem)
+    blocked, choices = {call.key: call for call in blocked_calls_of(experiment)}, choices or {}
+    if classes:
+        set_up_graph(actor=actor, graph=experiment.graph, answers=_as_answers(blocked, classes))
+    if blocked and not (choices or classes or classified_since(experiment, blocked.values())):
+        names = ", ".join(dict.fromkeys(call.name for call in blocked.values()))
+        raise Invalid(f"Say what to do about the call of {names}.", field="calls")
+    request = {
+        "answers": _checked_answers(experiment, answers or {}),
+        "verdicts": _checked_choices(blocked, choices, thread.source),
+        "pacing": {"stepwise": step},
+    }
+    experiment.run = Run.objects.create(
+        kind=Run.Kind.EXPERIMENT, live=False, thread=thread, graph=experiment.graph, request=request
+    )
+    experiment.save(update_fields=["run"])
+    chosen = [(blocked[key], choice.action) for key, choice in choices.items()]
+    details = {
+        "answers": masked(list(request["answers"].values()), thread.source),
+        "calls": [{"kind": c.kind, "name": c.name, "action": action} for c, action in chosen],
+        "step": step,
+    }
+    _audit(Event.EXPERIMENT_CONTINUED, actor, experiment, details)
+    for call in (call for call, action in chosen if action == "run"):
+        details = {call.kind: call.name, "arguments": masked(call.arguments, thread.source)}
+        _audit(Event.EXPERIMENT_CONFIRMED, actor, experiment, details)
+    wake_workers()
+    return experiment.run
+
+
+@transaction.atomic
+def delete_experiment(*, actor: Actor, experiment: Experiment) -> int:
+    """Delete an experiment and those that were forked from it, and return how many.
+
+    Cases that were saved from them stay, and with them the steps that they start from. A run that
+    is under way is killed when it finds its row gone.
+    """
+    require(actor, Permission.EXPERIMENT, experiment.thread.source)
+    real = lock_thread(experiment.real_thread.pk)
+    listed = Thread.objects.filter(pk=experiment.thread_id, experiment__deleted=False)
+    if not (threads := lock_threads(listed)):
+        raise Conflict("This experiment has already been deleted.")
+    family = family_of(threads[0], lock=True)
+    require_erasable(family)
+    going = Experiment.objects.listed().filter(thread__in=family)
+    count = going.update(deleted=True, batch="", idempotency_key="")
+    Run.objects.filter(thread__in=family, status__in=Run.ACTIVE).delete()
+    drop_unneeded(real)
+    details = {"forks": count - 1, EXPERIMENT_THREADS: [member.pk for member in family]}
+    _audit(Event.EXPERIMENT_DELETED, actor, experiment, details)
+    return count
+
+
+def drop_unneeded(real: Thread) -> None:
+    """Remove the deleted experiments from which no case and no fork starts. Lock `real` first."""
+    deleted = Experiment.objects.filter(Q(root=real) | Q(origin=real), deleted=True)
+    # A fork is younger than its origin, so it has gone by the time that its origin is looked at.
+    for key in list(deleted.order_by("-pk").values_list("thread", flat=True)):
+        thread = lock_thread(key)
+        if not (thread.cases.exists() or thread.experiments.exists()):
+            with suppress(Conflict):  # a legal hold keeps it
+                delete_rows(thread)
+
+
+def _audit(event: Event, actor: Actor, experiment: Experiment, details: dict[str, Any]) -> None:
+    """Write an audit entry on the real thread, so that it shows there and is erased with it."""
     details = {"experiment": experiment.pk, "name": experiment.name, **details}
     record(event, actor=actor, thread=experiment.real_thread, run=experiment.run, details=details)
 
@@ -162,15 +253,16 @@ def _checked_name(name: str) -> str:
 
 def _require_room(root: Thread, count: int) -> None:
     cap = conf.current().experiments.per_thread
-    held = Experiment.objects.filter(root=root, deleted=False).count()
-    if held + count > cap:
+    existing = Experiment.objects.listed().filter(root=root).count()
+    if existing + count > cap:
         raise Conflict(
-            f"This thread has {held} of at most {cap} experiments, so there is no room for {count} "
-            "more. Delete some, or raise per_thread under [experiments]."
+            f"This thread has {existing} of at most {cap} experiments, so there is no room for "
+            f"{count} more. Delete some, or raise per_thread under [experiments]."
         )
 
 
-def _lab_of(source: Source) -> Source:
+def _experiments_source(source: Source) -> Source:
+    """The source that has the threads of this source's experiments. It is made on first use."""
     name = f"{source.name[:70]} (experiments)"
     if Source.objects.filter(name=name).exclude(origin=source).exists():
         name += f" {uuid.uuid4().hex[:8]}"
@@ -178,10 +270,10 @@ def _lab_of(source: Source) -> Source:
     return Source.objects.get_or_create(origin=source, defaults=defaults)[0]
 
 
-def _create(lab: Source, point: StartingPoint, **fields: Any) -> Experiment:
+def _create(source: Source, point: StartingPoint, **fields: Any) -> Experiment:
     graph, thread_id = str(point.graph), f"experiment-{uuid.uuid4().hex[:12]}"
     thread = Thread.objects.create(
-        source=lab,
+        source=source,
         thread_id=thread_id,
         digest=Thread.digest_of(thread_id),
         graph=graph,
@@ -192,82 +284,6 @@ def _create(lab: Source, point: StartingPoint, **fields: Any) -> Experiment:
     return Experiment.objects.create(thread=thread, run=run, graph=graph, **place, **fields)
 
 
-# MERGED: Continuing an experiment: answering its questions, settling its held calls, or stepping
-# on.
-
-
-def questions_of(experiment: Experiment) -> dict[str, Question]:
-    """What it waits to be told, by interrupt ID. Held calls are settled first."""
-    if not experiment.resumable or experiment.ending == "held":
-        return {}
-    waiting = ArchivedHistory(experiment.thread).standing.waiting
-    return {question.interrupt.id: question for question in waiting if question.interrupt.id}
-
-
-@transaction.atomic
-def continue_experiment(
-    *,
-    actor: Actor,
-    experiment: Experiment,
-    answers: Mapping[str, Any] | None = None,
-    verdicts: Mapping[str, BlockedCallChoice] | None = None,
-    classes: Mapping[str, str] | None = None,
-    step: bool = False,
-    after_run: int | None = None,
-) -> Run:
-    """Run on to the next stop, or for one `step`. Of two callers, one gets Conflict.
-
-    One that was refused at its start is started again.
-    `classes` says "safe" or "guarded" of held nodes, which holds for the graph from now on.
-    `after_run` is the run whose outcome the person was looking at, if the caller knows it.
-    """
-    require(actor, Permission.EXPERIMENT, experiment.thread.source)
-    thread = lock_thread(experiment.thread_id)
-    experiment = Experiment.objects.select_related("run", "root").get(pk=experiment.pk)
-    experiment.thread = thread
-    if experiment.active or after_run not in (None, experiment.run_id):
-        raise Conflict("This experiment has been continued already, so nothing more was started.")
-    if experiment.never_started:
-        return _start_again(actor, experiment)
-    if not experiment.resumable:
-        why = "has finished" if experiment.ending else "was cut off, or never started"
-        raise Conflict(f"This experiment {why}. Fork it from one of its steps.")
-    if problem := StartingPoint(thread, experiment.key, experiment.graph).cannot_run:
-        raise Invalid(problem)
-    holds = {hold.key: hold for hold in blocked_calls_of(experiment)}
-    if classes:
-        set_up_graph(actor=actor, graph=experiment.graph, answers=_as_answers(holds, classes))
-    if holds and not (verdicts or classes or answered_since(experiment, holds.values())):
-        names = ", ".join(dict.fromkeys(hold.name for hold in holds.values()))
-        raise Invalid(f"Say what to do about the call of {names}.", field="calls")
-    request = {
-        "answers": _checked_answers(experiment, answers or {}),
-        "verdicts": _checked_verdicts(holds, verdicts or {}, thread.source),
-        "pacing": {"stepwise": step},
-    }
-    experiment.run = Run.objects.create(
-        kind=Run.Kind.EXPERIMENT, live=False, thread=thread, graph=experiment.graph, request=request
-    )
-    experiment.save(update_fields=["run"])
-    settled = [(holds[key], verdict.action) for key, verdict in (verdicts or {}).items()]
-    details = {
-        "answers": masked(list(request["answers"].values()), thread.source),
-        "calls": [{"kind": h.kind, "name": h.name, "action": action} for h, action in settled],
-        "step": step,
-    }
-    audit(Event.EXPERIMENT_CONTINUED, actor, experiment, details)
-    for hold in (hold for hold, action in settled if action == "run"):
-        arguments = masked(hold.arguments, thread.source)
-        audit(
-            Event.EXPERIMENT_CONFIRMED,
-            actor,
-            experiment,
-            {hold.kind: hold.name, "arguments": arguments},
-        )
-    wake_workers()
-    return experiment.run
-
-
 def _start_again(actor: Actor, experiment: Experiment) -> Run:
     if problem := StartingPoint(experiment.origin, experiment.key, experiment.graph).cannot_run:
         raise Invalid(problem)
@@ -276,34 +292,32 @@ def _start_again(actor: Actor, experiment: Experiment) -> Run:
     )
     experiment.save(update_fields=["run"])
     details = {"answers": [], "calls": [], "step": False}
-    audit(Event.EXPERIMENT_CONTINUED, actor, experiment, details)
+    _audit(Event.EXPERIMENT_CONTINUED, actor, experiment, details)
     wake_workers()
     return experiment.run
 
 
-def answered_since(experiment: Experiment, holds: Iterable[BlockedCall]) -> dict[str, str]:
-    """The held nodes that have been classified in the meantime, by path, with their class."""
-    guards = GraphSetup.named(experiment.graph).guards()
-    now = {h.name: guards.class_of(h.name) for h in holds if h.reason == "unclassified"}
-    return {path: standing for path, standing in now.items() if standing != "unclassified"}
+def _blocked_call(blocked: dict[str, BlockedCall], key: str) -> BlockedCall:
+    if key not in blocked:
+        raise Invalid(f"The experiment has no held call {key!r}.", field="calls")
+    return blocked[key]
 
 
-def _as_answers(holds: dict[str, BlockedCall], classes: Mapping[str, str]) -> list[Answer]:
-    """Each replaces only what the experiment met, and never an answer that was given since."""
+def _as_answers(blocked: dict[str, BlockedCall], classes: Mapping[str, str]) -> list[Answer]:
+    """The classes as answers for the graph's set-up. None replaces one that was given since."""
     answers: dict[str, Answer] = {}
     for key, value in classes.items():
-        if (hold := holds.get(key)) is None:
-            raise Invalid(f"The experiment has no held call {key!r}.", field="calls")
-        if hold.kind == "tool":
+        call = _blocked_call(blocked, key)
+        if call.kind == "tool":
             raise Invalid(
-                f"{hold.name} is a tool, which is guarded unless safe_tools under [experiments] "
+                f"{call.name} is a tool, which is guarded unless safe_tools under [experiments] "
                 "names it.",
                 field="calls",
             )
-        seen = "" if hold.reason == "unclassified" else None
-        answer = answers.setdefault(hold.name, Answer(Kind.NODE, hold.name, value, seen))
+        seen = "" if call.reason == "unclassified" else None
+        answer = answers.setdefault(call.name, Answer(Kind.NODE, call.name, value, seen))
         if answer.value != value:
-            raise Invalid(f"{hold.name} cannot be both safe and guarded.", field="calls")
+            raise Invalid(f"{call.name} cannot be both safe and guarded.", field="calls")
     return list(answers.values())
 
 
@@ -318,56 +332,18 @@ def _checked_answers(experiment: Experiment, answers: Mapping[str, Any]) -> dict
     return checked
 
 
-def _checked_verdicts(
-    holds: dict[str, BlockedCall], verdicts: Mapping[str, BlockedCallChoice], source: Source
+def _checked_choices(
+    blocked: dict[str, BlockedCall], choices: Mapping[str, BlockedCallChoice], source: Source
 ) -> dict[str, Any]:
     checked = {}
-    for key, verdict in verdicts.items():
-        if (hold := holds.get(key)) is None:
-            raise Invalid(f"The experiment has no held call {key!r}.", field="calls")
-        if verdict.action not in ("run", "recorded", "result"):
+    for key, choice in choices.items():
+        call = _blocked_call(blocked, key)
+        if choice.action not in ("run", "recorded", "result"):
             raise Invalid("A call's action must be run, recorded or result.", field="calls")
-        if verdict.action == "recorded" and not hold.has_recording:
-            raise Invalid(f"The original run has no result of {hold.name}.", field="calls")
-        check_storable(verdict.value, f"The result of {hold.name}", "calls")
-        value = restore_masked(verdict.value, hold.result, source)
-        checked[key] = asdict(
-            BlockedCallChoice(verdict.action, value, hold.name * (hold.kind == "node"))
-        )
+        if choice.action == "recorded" and not call.has_recording:
+            raise Invalid(f"The original run has no result of {call.name}.", field="calls")
+        check_storable(choice.value, f"The result of {call.name}", "calls")
+        value = restore_masked(choice.value, call.result, source)
+        node = call.name if call.kind == "node" else ""
+        checked[key] = asdict(BlockedCallChoice(choice.action, value, node))
     return checked
-
-
-# MERGED: Deleting experiments. A run that is under way is killed when it finds its row gone.
-
-
-@transaction.atomic
-def delete_experiment(*, actor: Actor, experiment: Experiment) -> int:
-    """The experiments that were forked from it go too. Returns how many were deleted in all.
-
-    Cases that were saved from them stay, and with them the steps that they start from.
-    """
-    require(actor, Permission.EXPERIMENT, experiment.thread.source)
-    real = lock_thread(experiment.real_thread.pk)
-    listed = Thread.objects.filter(pk=experiment.thread_id, experiment__deleted=False)
-    if not (threads := lock_threads(listed)):
-        raise Conflict("This experiment has already been deleted.")
-    family = family_of(threads[0], lock=True)
-    require_erasable(family)
-    going = Experiment.objects.filter(thread__in=family, deleted=False)
-    count = going.update(deleted=True, batch="", idempotency_key="")
-    Run.objects.filter(thread__in=family, status__in=Run.ACTIVE).delete()
-    drop_unneeded(real)
-    details = {"forks": count - 1, EXPERIMENT_THREADS: [member.pk for member in family]}
-    audit(Event.EXPERIMENT_DELETED, actor, experiment, details)
-    return count
-
-
-def drop_unneeded(real: Thread) -> None:
-    """Remove the deleted experiments from which no case and no fork starts. Hold its lock."""
-    deleted = Experiment.objects.filter(Q(root=real) | Q(origin=real), deleted=True)
-    # A fork is younger than its origin, so it has gone by the time that its origin is looked at.
-    for key in list(deleted.order_by("-pk").values_list("thread", flat=True)):
-        thread = lock_thread(key)
-        if not (thread.cases.exists() or thread.experiments.exists()):
-            with suppress(Conflict):  # a legal hold keeps it
-                delete_rows(thread)

@@ -11,6 +11,8 @@ from functools import cached_property
 from itertools import permutations
 from typing import Any
 
+from django.utils.text import Truncator
+
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory, Step, Steps, steps_of
 from timetravel.errors import Invalid
@@ -31,8 +33,9 @@ from timetravel.threads.conversation import Usage, add_up
 
 from .jobs import ancestors_of
 
-# MERGED: The branches that can be compared: a real thread's own, and its experiments.
-
+MAX_BRANCHES = 25
+_MAX_COUNTED_STEPS = 300
+_MAX_ALIGNED = 1000
 Action = Operation.Action
 
 
@@ -61,7 +64,7 @@ class ComparedBranch:
 
     @cached_property
     def steps(self) -> list[Step]:
-        """Oldest first, with those of the subgraphs that it called."""
+        """Its steps, oldest first, with those of the subgraphs that it called."""
         kept = _line(self.all_steps, self.tip)
         for key, step in self.all_steps.items():
             if key.ns and Key(step.enclosing_ns, step.enclosing_id) in kept:
@@ -104,12 +107,8 @@ class ComparedBranch:
         return self.experiment.status_label.lower() if self.experiment else self.status
 
 
-def _line(steps: Steps, tip: Key | None) -> set[Key]:
-    return {step.key for step in line_to(steps, tip.checkpoint_id)} if tip else set()
-
-
-class Family:
-    """A real thread, as the origin of branches."""
+class ThreadBranches:
+    """A real thread's own branches, and their names."""
 
     def __init__(self, thread: Thread) -> None:
         self.thread, self.steps = thread, steps_of(thread)
@@ -200,7 +199,7 @@ class Family:
             key = Key(self.steps[key].enclosing_ns, self.steps[key].enclosing_id)
         if key not in self.steps:
             return None
-        turns = int("input" in experiment.fork)
+        turns = 1 if "input" in experiment.fork else 0
         then = _line(self.steps, Key("", experiment.origin_head))
         replacing = self.thread.operations.filter(action__in=[Action.ROLLBACK, Action.ADOPT])
         replaced = set(replacing.values_list("run", flat=True))
@@ -210,78 +209,24 @@ class Family:
             if step.key in then or step.summary.get("run") not in replaced
         ]:
             child = max(children, key=lambda s: (s.key in then, s.key in self._live, s.key))
-            turns -= child.origin == "input"
+            if child.origin == "input":
+                turns -= 1
             if turns < 0 or child.checkpoint_id <= key.checkpoint_id:
                 break
             key = child.key
         return self.branch(key.checkpoint_id)
 
 
-# MERGED: What some steps of a branch cost, in tokens and in time.
-
-MAX_STEPS = 300
-
-
 @dataclass(frozen=True, slots=True)
-class Time:
-    """`pauses` counts the steps left out, as their work cannot be told from the wait before it."""
+class RunningTime:
+    """How long some steps took. `pauses` are left out: their work cannot be told from the wait."""
 
     seconds: float = 0
     pauses: int = 0
 
 
-def tokens_of(branch: ComparedBranch, steps: list[Step], parting: Step | None) -> Usage:
-    """Of the messages that these steps wrote, even if a later step removed them."""
-    history, written = branch.history, []
-    starts = [step.parent for step in steps[:MAX_STEPS] if step.origin == "loop"]
-    history.preload_writes(starts)
-    for write in (write for key in starts for write in history.writes(key)):
-        if channels.is_state(write.channel):
-            value = decode(write.value)
-            written += value if isinstance(value, list) else [value]
-    earlier = _messages(history.state(parting.key).values) if parting else []
-    # A subgraph returns the messages that it was given, and a store may keep no writes at all.
-    found = [*earlier, *_messages(branch.state.values), *written]
-    whole, before = add_up(found), add_up(earlier)
-    return Usage(
-        whole.input - before.input,
-        whole.output - before.output,
-        whole.replies - before.replies,
-        complete=len(steps) <= MAX_STEPS,
-    )
-
-
-def _messages(values: dict[str, Any]) -> list[Any]:
-    return [
-        message for value in values.values() if conversation.is_chat(value) for message in value
-    ]
-
-
-def time_of(branch: ComparedBranch, steps: list[Step], catalog: Catalog) -> Time:
-    """A step that called subgraphs counts by their steps, so that a pause inside is left out."""
-    every, seconds, pauses = branch.all_steps, 0.0, 0
-    callers = {Key(step.enclosing_ns, step.enclosing_id) for step in branch.steps}
-    for step in steps:
-        parent = every.get(step.parent)
-        if step.origin != "loop" or parent is None or parent.key in callers:
-            continue
-        before = parent.summary
-        stop = Stop(parent.key, before.get("next", []), before.get("nodes", []))
-        gated = branch.experiment is None and catalog.breakpoint_at(branch.thread, stop)
-        continued = before.get("run") != step.summary.get("run")
-        if gated or continued or "asked" in before or "raised" in before:
-            pauses += 1
-        else:
-            seconds += every.seconds(step) or 0
-    return Time(seconds, pauses)
-
-
-MAX_BRANCHES = 25
-_MAX_ALIGNED = 1000
-
-
 @dataclass(slots=True)
-class Visit:
+class PathStep:
     """A step in which nodes ran. It is `extra` if the first branch has none like it."""
 
     step: Step
@@ -290,13 +235,13 @@ class Visit:
 
 
 @dataclass(slots=True)
-class Column:
+class ComparisonColumn:
     """A branch since the parting. Those with the same `outcome` took one path to one state."""
 
     branch: ComparedBranch
-    visits: list[Visit]
+    visits: list[PathStep]
     tokens: Usage
-    time: Time
+    time: RunningTime
     skipped: list[str] = field(default_factory=list)
     outcome: int = 0
 
@@ -304,7 +249,7 @@ class Column:
     def path(self) -> list[str]:
         return [visit.nodes for visit in self.visits]
 
-    def visits_beside(self, other: "Column") -> list[Visit]:
+    def visits_beside(self, other: "ComparisonColumn") -> list[PathStep]:
         """Its visits, less those of the subagents whose results the other took without them."""
         own, theirs = (side._runs_inside(other.branch.not_entered) for side in (self, other))
         unmatched, waiting = [], list(theirs.values())
@@ -316,10 +261,10 @@ class Column:
         spared = set(unmatched[len(waiting) :])  # the rest ran in both, and went another way
         return [visit for visit in self.visits if visit.step.ns not in spared]
 
-    def path_beside(self, other: "Column") -> list[str]:
+    def path_beside(self, other: "ComparisonColumn") -> list[str]:
         return [visit.nodes for visit in self.visits_beside(other)]
 
-    def went_like(self, other: "Column") -> bool:
+    def went_like(self, other: "ComparisonColumn") -> bool:
         return self.path_beside(other) == other.path_beside(self)
 
     def _runs_inside(self, nodes: set[str]) -> dict[str, list[str]]:
@@ -332,7 +277,7 @@ class Column:
 
 
 @dataclass(frozen=True, slots=True)
-class Cell:
+class ComparedValue:
     """One branch's value of a field, and how it differs from the first branch's, if it does."""
 
     is_set: bool
@@ -345,7 +290,7 @@ class Cell:
 
 
 @dataclass(frozen=True, slots=True)
-class Talk:
+class ComparedConversation:
     """A list of messages: how many all branches share, then each one's own, marked if unlike."""
 
     name: str
@@ -356,21 +301,26 @@ class Talk:
 def choose_branches(
     thread: Thread, checkpoint_ids: Sequence[str], experiments: Sequence[Experiment], original: bool
 ) -> list[ComparedBranch]:
-    """`original` puts first what really followed the start of the first experiment."""
+    """The branches to compare: the thread's own that end at these checkpoints, then experiments.
+
+    With no checkpoints, `original` puts first what really followed the first experiment's start.
+    """
     if len(checkpoint_ids) + len(experiments) > MAX_BRANCHES:
         raise Invalid(f"Compare at most {MAX_BRANCHES} branches at a time.")
     if any(experiment.real_thread != thread for experiment in experiments):
         raise Invalid("Only the branches and experiments of one thread can be compared.")
-    family = Family(thread)
-    own = list(map(family.branch, dict.fromkeys(checkpoint_ids)))
+    branches = ThreadBranches(thread)
+    own = list(map(branches.branch, dict.fromkeys(checkpoint_ids)))
     if original and not own:
-        found = [family.original_of(experiments[0])] if experiments else []
-        tips = (family.branch(key.checkpoint_id) for key in family.tips[:4])
+        found = [branches.original_of(experiments[0])] if experiments else []
+        tips = (branches.branch(key.checkpoint_id) for key in branches.tips[:4])
         own = list(filter(None, found or tips))
     return [*own, *map(ComparedBranch.of_experiment, experiments)]
 
 
 class Comparison:
+    """Branches since their last shared checkpoint, with a column for each that has begun."""
+
     def __init__(self, branches: Sequence[ComparedBranch]) -> None:
         self.branches = [branch for branch in branches if branch.tip]
         self.unstarted = [branch for branch in branches if not branch.tip]
@@ -382,13 +332,13 @@ class Comparison:
         catalog, self.columns = Catalog(), []
         for branch in self.branches:
             own = [step for step in branch.steps if step.key not in shared]
-            costs = tokens_of(branch, own, self.parting), time_of(branch, own, catalog)
-            self.columns.append(Column(branch, _visits(own), *costs))
+            costs = _tokens_of(branch, own, self.parting), _time_of(branch, own, catalog)
+            self.columns.append(ComparisonColumn(branch, _visits(own), *costs))
         self._gists = [gist(branch.state.values) for branch in self.branches]
         self._align()
 
     def _align(self) -> None:
-        earlier: list[tuple[Column, Any]] = []
+        earlier: list[tuple[ComparisonColumn, Any]] = []
         for column, state in zip(self.columns, self._gists, strict=True):
             end = [dict(sorted(state.items())), column.branch.status]
             column.outcome = _outcome(column, end, earlier)
@@ -405,6 +355,21 @@ class Comparison:
     @property
     def outcomes(self) -> int:
         return max((column.outcome for column in self.columns), default=0)
+
+    @property
+    def title(self) -> str:
+        count = len(self.columns)
+        if count < 2:
+            return "The result"
+        if self.unfinished:
+            return "The results so far"
+        if self.outcomes == 1:
+            return "Both ended alike" if count == 2 else f"All {count} ended alike"
+        if count > 2:
+            return f"{count} branches, {self.outcomes} different outcomes"
+        if self.differing:
+            return f"They differ in {Truncator(', '.join(self.differing)).chars(160)}"
+        return f"They differ in their {'status' if self.same_path else 'path'} alone"
 
     @property
     def unfinished(self) -> bool:
@@ -426,35 +391,35 @@ class Comparison:
     def differing(self) -> list[str]:
         """The fields whose final value is not the same in all."""
         names = dict.fromkeys(name for state in self._gists for name in state)
-        held = {name: [[s[name]] if name in s else [] for s in self._gists] for name in names}
-        return [name for name, seen in held.items() if not all(same(v, seen[0]) for v in seen)]
+        values = {name: [[s[name]] if name in s else [] for s in self._gists] for name in names}
+        return [name for name, seen in values.items() if not all(same(v, seen[0]) for v in seen)]
 
     @property
     def alike(self) -> list[str]:
         return [name for state in self._gists[:1] for name in state if name not in self.differing]
 
-    def _is_talk(self, name: str) -> bool:
+    def _is_conversation(self, name: str) -> bool:
         values = [branch.state.values.get(name) or [] for branch in self.branches]
         return any(values) and all(value == [] or conversation.is_chat(value) for value in values)
 
     @cached_property
-    def fields(self) -> dict[str, list[Cell]]:
+    def fields(self) -> dict[str, list[ComparedValue]]:
         """The differing fields that are not conversations."""
         states = [branch.state.values for branch in self.branches]
 
-        def cell(name: str, state: dict[str, Any]) -> Cell:
+        def cell(name: str, state: dict[str, Any]) -> ComparedValue:
             first, own = ({name: s[name]} if name in s else {} for s in (states[0], state))
             changes = differences(first, own)
-            return Cell(name in state, state.get(name), next(iter(changes), None))
+            return ComparedValue(name in state, state.get(name), next(iter(changes), None))
 
-        plain_fields = (name for name in self.differing if not self._is_talk(name))
+        plain_fields = (name for name in self.differing if not self._is_conversation(name))
         return {name: [cell(name, state) for state in states] for name in plain_fields}
 
     @cached_property
-    def talks(self) -> list[Talk]:
-        return [self._talk(name) for name in self.differing if self._is_talk(name)]
+    def conversations(self) -> list[ComparedConversation]:
+        return [self._conversation(name) for name in self.differing if self._is_conversation(name)]
 
-    def _talk(self, name: str) -> Talk:
+    def _conversation(self, name: str) -> ComparedConversation:
         said = [state.get(name) or [] for state in self._gists]
         rows = enumerate(zip(*said, strict=False))
         unlike = (at for at, row in rows if not all(same(row[0], other) for other in row))
@@ -467,10 +432,62 @@ class Comparison:
             ][shared:]
             for branch, own in zip(self.branches, said, strict=True)
         ]
-        return Talk(name, shared, tails)
+        return ComparedConversation(name, shared, tails)
 
 
-def _outcome(column: Column, end: Any, earlier: list[tuple[Column, Any]]) -> int:
+def _line(steps: Steps, tip: Key | None) -> set[Key]:
+    return {step.key for step in line_to(steps, tip.checkpoint_id)} if tip else set()
+
+
+def _tokens_of(branch: ComparedBranch, steps: list[Step], parting: Step | None) -> Usage:
+    """The tokens of the messages that these steps wrote, even if a later step removed them."""
+    history, written = branch.history, []
+    starts = [step.parent for step in steps[:_MAX_COUNTED_STEPS] if step.origin == "loop"]
+    history.preload_writes(starts)
+    for write in (write for key in starts for write in history.writes(key)):
+        if channels.is_state(write.channel):
+            value = decode(write.value)
+            written += value if isinstance(value, list) else [value]
+    earlier = _messages(history.state(parting.key).values) if parting else []
+    # A subgraph returns the messages that it was given, and a store may keep no writes at all.
+    found = [*earlier, *_messages(branch.state.values), *written]
+    whole, before = add_up(found), add_up(earlier)
+    return Usage(
+        whole.input - before.input,
+        whole.output - before.output,
+        whole.replies - before.replies,
+        complete=len(steps) <= _MAX_COUNTED_STEPS,
+    )
+
+
+def _messages(values: dict[str, Any]) -> list[Any]:
+    return [
+        message for value in values.values() if conversation.is_chat(value) for message in value
+    ]
+
+
+def _time_of(branch: ComparedBranch, steps: list[Step], catalog: Catalog) -> RunningTime:
+    """The time of these steps. Subgraphs count step by step, to leave out a pause inside."""
+    every, seconds, pauses = branch.all_steps, 0.0, 0
+    callers = {Key(step.enclosing_ns, step.enclosing_id) for step in branch.steps}
+    for step in steps:
+        parent = every.get(step.parent)
+        if step.origin != "loop" or parent is None or parent.key in callers:
+            continue
+        before = parent.summary
+        stop = Stop(parent.key, before.get("next", []), before.get("nodes", []))
+        gated = branch.experiment is None and catalog.breakpoint_at(branch.thread, stop)
+        continued = before.get("run") != step.summary.get("run")
+        if gated or continued or "asked" in before or "raised" in before:
+            pauses += 1
+        else:
+            seconds += every.seconds(step) or 0
+    return RunningTime(seconds, pauses)
+
+
+def _outcome(
+    column: ComparisonColumn, end: Any, earlier: list[tuple[ComparisonColumn, Any]]
+) -> int:
     """The number of the first group that it is like in full, or else a new number."""
     groups = {other.outcome for other, _ in earlier}
     unlike = {
@@ -481,10 +498,10 @@ def _outcome(column: Column, end: Any, earlier: list[tuple[Column, Any]]) -> int
     return min(groups - unlike, default=len(groups) + 1)
 
 
-def _visits(steps: list[Step]) -> list[Visit]:
+def _visits(steps: list[Step]) -> list[PathStep]:
     visits = []
     for step in steps:
         if nodes := [node for node in step.summary.get("nodes", ()) if node != channels.START]:
-            outer = f"{channels.graph_path(step.ns)}|" * bool(step.ns)
-            visits.append(Visit(step, tally(outer + node for node in nodes)))
+            outer = f"{channels.graph_path(step.ns)}|" if step.ns else ""
+            visits.append(PathStep(step, tally(outer + node for node in nodes)))
     return visits

@@ -24,8 +24,8 @@ from timetravel.runner.protocol.forks import BlockedCall, BlockedCallChoice, For
 from timetravel.runner.protocol.setup import masked_code
 from timetravel.runs.graphs.setup import GraphSetup, may_set_up
 
-from .actions import Variant, answered_since, questions_of
-from .queries import blocked_calls_of, summary_of
+from .actions import Variant
+from .queries import blocked_calls_of, classified_since, questions_of, summary_of
 from .validation import StartingPoint
 
 _SALT = "timetravel.variants"
@@ -286,7 +286,7 @@ class WaitingForm:
 
     def __init__(self, experiment: Experiment, data: Mapping[str, Any], actor: Actor) -> None:
         source, holds = experiment.thread.source, blocked_calls_of(experiment)
-        self.answered = answered_since(experiment, holds)
+        self.answered = classified_since(experiment, holds)
         calls = data or _refused_results(experiment, holds)
         unclassified = [hold for hold in holds if hold.reason == "unclassified"]
         to_ask = {hold.name: hold for hold in unclassified if may_set_up(actor)}

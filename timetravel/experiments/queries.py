@@ -1,7 +1,8 @@
-"""Finding experiments, and what may be shown of them."""
+"""Finding experiments, and describing one: what it changes, waits for and may reach."""
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,11 @@ from django.db.models import Q, QuerySet
 from timetravel import conf
 from timetravel.accounts.masking import masked
 from timetravel.accounts.permissions import visible
+from timetravel.archive.history import ArchivedHistory
 from timetravel.audit.events import Actor
 from timetravel.formats import channels
 from timetravel.formats.decoder import decode
+from timetravel.formats.status import Question
 from timetravel.formats.values import plain
 from timetravel.models import Graph, Source, Thread
 from timetravel.models.experiments import Experiment
@@ -21,10 +24,9 @@ from timetravel.runs.graphs.setup import GraphSetup
 
 
 def experiments_for(actor: Actor) -> QuerySet[Experiment]:
-    """Newest first."""
-    related = "thread__source__origin", "origin__source", "root__source", "run"
-    found = Experiment.objects.filter(deleted=False).select_related(*related).defer("memory")
-    return visible(actor, found.order_by("-pk"), "thread__source")
+    """The experiments that the actor may see, newest first."""
+    found = Experiment.objects.listed().with_threads().order_by("-pk")
+    return visible(actor, found, "thread__source")
 
 
 def experiment_of(thread: Thread) -> Experiment | None:
@@ -34,8 +36,13 @@ def experiment_of(thread: Thread) -> Experiment | None:
     return Experiment.objects.filter(thread=thread).select_related("origin", "root", "run").first()
 
 
+def real_thread_of(thread: Thread) -> Thread:
+    """The thread itself or, if it is an experiment's, the real one that it comes from."""
+    return own.real_thread if (own := experiment_of(thread)) else thread
+
+
 def masked_fork(fork: dict[str, Any], source: Source) -> dict[str, Any]:
-    """Each part on its own, since masking rules name fields from the top of the state."""
+    """A stored fork, masked part by part, since rules name fields from the top of the state."""
     shown = {part: masked(value, source) for part, value in fork.items()}
     for part in shown.keys() & {"node_results", "tool_results"}:
         shown[part] = {name: masked(result, source) for name, result in fork[part].items()}
@@ -44,13 +51,28 @@ def masked_fork(fork: dict[str, Any], source: Source) -> dict[str, Any]:
 
 def blocked_calls_of(experiment: Experiment) -> list[BlockedCall]:
     """The guarded calls that wait for a person. Their arguments are not masked."""
-    stored = experiment.stored_holds
+    stored = experiment.stored_blocked_calls
     found = plain(decode(stored)) if stored and not experiment.active else []
-    return [BlockedCall(**hold) for hold in found] if isinstance(found, list) else []
+    return [BlockedCall(**call) for call in found] if isinstance(found, list) else []
+
+
+def classified_since(experiment: Experiment, blocked: Iterable[BlockedCall]) -> dict[str, str]:
+    """The nodes that were classified after they were blocked, by path, with their class."""
+    guards = GraphSetup.named(experiment.graph).guards()
+    now = {c.name: guards.class_of(c.name) for c in blocked if c.reason == "unclassified"}
+    return {path: standing for path, standing in now.items() if standing != "unclassified"}
+
+
+def questions_of(experiment: Experiment) -> dict[str, Question]:
+    """The questions that it waits on, by interrupt ID. None is asked while a call is blocked."""
+    if not experiment.resumable or experiment.ending == "held":
+        return {}
+    waiting = ArchivedHistory(experiment.thread).standing.waiting
+    return {question.interrupt.id: question for question in waiting if question.interrupt.id}
 
 
 def experiments_stamp(thread: Thread) -> str:
-    """Changes whenever the experiments that a thread's page shows would."""
+    """A digest of the experiments on a thread's page, by which a poll tells that they changed."""
     shown = Experiment.objects.filter(Q(root=thread) | Q(origin=thread) | Q(thread=thread))
     runs = shown.order_by("pk").values_list("deleted", "run", "run__status", "run__started_at")
     return hashlib.sha256(str(list(runs)).encode()).hexdigest()[:8]
@@ -58,27 +80,23 @@ def experiments_stamp(thread: Thread) -> str:
 
 def forks_under(thread: Thread) -> dict[int, list[Experiment]]:
     """Every experiment of the thread's real one, oldest first, by the key of its origin."""
-    own = experiment_of(thread)
-    family = Experiment.objects.filter(root=own.real_thread if own else thread, deleted=False)
+    family = Experiment.objects.listed().filter(root=real_thread_of(thread))
     found = defaultdict(list)
     for experiment in family.select_related("run").defer("memory", "holds").order_by("pk"):
         found[experiment.origin_id].append(experiment)
     return found
 
 
-# MERGED: An experiment in words: what it changes, and what it may reach.
-
-
 def summary_of(data: dict[str, Any], otherwise: str = "unchanged") -> str:
-    """Names only, so it needs no masking."""
+    """What a stored fork changes, in a few words. It has only names, so it needs no masking."""
     fork = Fork(**data)
     parts = {
         "sets": fork.edits,
         "adds to": fork.updates,
         "removes": fork.unset,
-        "as if from": [fork.as_node] * bool(fork.as_node),
+        "as if from": [fork.as_node] if fork.as_node else [],
         "goes to": fork.goto,
-        "restarts with": ["new input"] * (fork.input is not None),
+        "restarts with": [] if fork.input is None else ["new input"],
         "changes": [*fork.context, *fork.configurable],
         "breaks": fork.faults,
         "gives a result to": [*fork.node_results, *fork.tool_results],
@@ -89,7 +107,7 @@ def summary_of(data: dict[str, Any], otherwise: str = "unchanged") -> str:
 
 @dataclass(frozen=True, slots=True)
 class Reach:
-    """Nodes by path, each with its `NodeClass`. `later` follows the declared edges."""
+    """What a run may reach by the declared edges. A node is its path and its `NodeClass`."""
 
     next: list[tuple[str, str]]
     later: list[tuple[str, str]]
@@ -108,7 +126,10 @@ def reach_of(graph: Graph, upcoming: list[str]) -> Reach:
         outer, _, node = path.rpartition("|")
         edges = levels.get(outer, {}).get("edges", ())
         found = [f"{outer}|{to}".removeprefix("|") for source, to, _ in edges if source == node]
-        found += [f"{path}|{channels.START}"] * (path in levels) + [outer] * bool(outer)
+        if path in levels:
+            found.append(f"{path}|{channels.START}")
+        if outer:
+            found.append(outer)
         for following in found:
             if following not in reached:
                 reached[following] = None

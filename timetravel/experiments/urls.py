@@ -1,8 +1,14 @@
+"""The pages and API routes of experiments and suites."""
+
+from typing import Any
+
 from django.urls import path
 
 from . import api, views
-from .suites import api as suites_api
 from .suites import views as suites_views
+from .suites.api import CaseResultViewSet, CaseViewSet, SuiteRunViewSet, SuiteViewSet
+
+_DETAIL: Any = {"get": "retrieve", "delete": "destroy"}
 
 urlpatterns = [
     path("experiments/", views.experiment_list, name="experiments"),
@@ -33,22 +39,22 @@ urlpatterns = [
 ]
 
 api_urlpatterns = [
-    path("threads/<int:id>/comparison/", api.Compare.as_view()),
-    path("threads/<int:id>/forks/", api.Forks.as_view()),
-    path("threads/<int:id>/forks/preview/", api.ForkPreview.as_view()),
-    path("experiments/", api.Experiments.as_view()),
-    path("experiments/<int:id>/", api.OneExperiment.as_view()),
-    path("experiments/<int:id>/continue/", api.Continue.as_view()),
-    path("suites/", suites_api.Suites.as_view()),
-    path("suites/<int:id>/", suites_api.OneSuite.as_view()),
-    path("suites/<int:id>/export/", suites_api.Export.as_view()),
-    path("suites/<int:id>/runs/", suites_api.NewRun.as_view()),
-    path("threads/<int:id>/cases/", suites_api.NewCase.as_view()),
-    path("cases/<int:id>/", suites_api.OneCase.as_view()),
-    path("cases/<int:id>/baseline/", suites_api.Baseline.as_view()),
-    path("suite-runs/<int:id>/", suites_api.OneRun.as_view()),
-    path("suite-runs/<int:id>/junit/", suites_api.Junit.as_view()),
-    path("suite-runs/<int:id>/cancel/", suites_api.Cancel.as_view()),
-    path("case-results/<int:id>/", suites_api.OneResult.as_view()),
-    path("case-results/<int:id>/accept/", suites_api.Accept.as_view()),
+    path("threads/<int:id>/comparison/", api.ComparisonView.as_view()),
+    path("threads/<int:id>/forks/", api.ForkViewSet.as_view({"post": "create"})),
+    path("threads/<int:id>/forks/preview/", api.ForkViewSet.as_view({"post": "preview"})),
+    path("experiments/", api.ExperimentViewSet.as_view({"get": "list"})),
+    path("experiments/<int:id>/", api.ExperimentViewSet.as_view(_DETAIL)),
+    path("experiments/<int:id>/continue/", api.ContinueExperimentView.as_view()),
+    path("suites/", SuiteViewSet.as_view({"get": "list", "post": "create"})),
+    path("suites/<int:id>/", SuiteViewSet.as_view(_DETAIL)),
+    path("suites/<int:id>/export/", SuiteViewSet.as_view({"post": "export"})),
+    path("suites/<int:id>/runs/", SuiteViewSet.as_view({"post": "run"})),
+    path("threads/<int:id>/cases/", CaseViewSet.as_view({"post": "create"})),
+    path("cases/<int:id>/", CaseViewSet.as_view({**_DETAIL, "patch": "partial_update"})),
+    path("cases/<int:id>/baseline/", CaseViewSet.as_view({"delete": "restore_baseline"})),
+    path("suite-runs/<int:id>/", SuiteRunViewSet.as_view({"get": "retrieve"})),
+    path("suite-runs/<int:id>/junit/", SuiteRunViewSet.as_view({"get": "junit"})),
+    path("suite-runs/<int:id>/cancel/", SuiteRunViewSet.as_view({"post": "cancel"})),
+    path("case-results/<int:id>/", CaseResultViewSet.as_view({"get": "retrieve"})),
+    path("case-results/<int:id>/accept/", CaseResultViewSet.as_view({"post": "accept"})),
 ]

@@ -1,4 +1,4 @@
-"""Checks of a fork that need no graph code. The executor then makes the rest."""
+"""Where an experiment starts, and the checks of a fork that need no graph code."""
 
 from dataclasses import replace
 from difflib import get_close_matches
@@ -100,7 +100,7 @@ class StartingPoint:
 
     @property
     def load_warning(self) -> str:
-        """A failed import refuses no experiment, since the code may have been mended since."""
+        """A warning if the graph failed to load. It is no refusal: the code may be mended."""
         graph = self.graph
         if graph is None or graph.state != Graph.State.BROKEN:
             return ""
@@ -109,7 +109,7 @@ class StartingPoint:
 
 
 def check_fork(point: StartingPoint, fork: Fork) -> Fork:
-    """The fork, with the stored values in place of any masks in its edits."""
+    """Refuse a fork that cannot run. Returns it with stored values in place of masks in edits."""
     if point.cannot_run:
         raise Invalid(point.cannot_run)
     for part in ("edits", "updates", "input", "context", "configurable"):
@@ -125,7 +125,7 @@ def check_fork(point: StartingPoint, fork: Fork) -> Fork:
     for name in fork.unset:
         _check_field(point, "unset", name, None)
     if nodes := point.level.get("nodes"):
-        _check_nodes([fork.as_node] * bool(fork.as_node), [*nodes, channels.START], "as_node")
+        _check_nodes([fork.as_node] if fork.as_node else [], [*nodes, channels.START], "as_node")
         _check_nodes(fork.goto, [*nodes, END], "goto")
     if paths := point.node_paths:
         for part in ("stop_before", "faults"):

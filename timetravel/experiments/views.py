@@ -35,7 +35,7 @@ from .actions import (
     request_preview,
     start_variants,
 )
-from .comparison import ComparedBranch, Comparison, Family, choose_branches
+from .comparison import ComparedBranch, Comparison, ThreadBranches, choose_branches
 from .forms import ForkForm, WaitingForm
 from .queries import (
     experiment_of,
@@ -88,7 +88,7 @@ def compare_page(request: Request) -> HttpResponse:
     if not keys and "picked" not in query:
         experiments = list(allowed.filter(root=thread)[:MAX_COLUMNS])[::-1]
     branches = choose_branches(thread, query.getlist("b"), experiments, "picked" not in query)
-    family, ends = Family(thread), [b.tip for b in branches if b.tip and not b.experiment]
+    family, ends = ThreadBranches(thread), [b.tip for b in branches if b.tip and not b.experiment]
     offered = dict.fromkeys([*ends, *family.tips[:MAX_TIPS]])
     return show(
         request,
@@ -142,7 +142,7 @@ def side_by_side(branches: Sequence[ComparedBranch]) -> dict[str, Any]:
                     for at, column in zip(shown, columns, strict=True)
                 ],
             )
-            for talk in comparison.talks
+            for talk in comparison.conversations
         ],
     }
 
@@ -232,7 +232,7 @@ def go_on(request: Request, key: int) -> HttpResponse:
             actor=request.actor,
             experiment=experiment,
             answers=form.answers() if current else {},
-            verdicts=form.verdicts() if current else {},
+            choices=form.verdicts() if current else {},
             classes=form.classes() if current else {},
             step=request.POST.get("do") == "step",
             after_run=seen,

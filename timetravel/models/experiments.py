@@ -1,12 +1,27 @@
+"""Replays and forks."""
+
+from typing import Self
+
 from django.db import models
 from django.urls import reverse
 from django.utils import timezone
 
 from timetravel.formats.rows import Encoded, Key
 
-from .fields import AnyJson, AnyText, EncryptedJson, OfThread
+from .fields import AnyJson, AnyText, EncryptedJson, EncryptingQuerySet, OfThread
 from .runs import Run
 from .threads import Thread
+
+
+class ExperimentQuerySet(EncryptingQuerySet["Experiment"]):
+    def listed(self) -> Self:
+        """Those that have not been deleted."""
+        return self.filter(deleted=False)
+
+    def with_threads(self) -> Self:
+        """With the threads, sources and run that a page or a reply shows of each."""
+        related = "thread__source__origin", "origin__source", "root__source", "run"
+        return self.select_related(*related).defer("memory")
 
 
 class Experiment(OfThread):
@@ -47,19 +62,21 @@ class Experiment(OfThread):
     idempotency_key = models.CharField(max_length=64, default="")
 
     graph = models.TextField(default="")
-    fork = EncryptedJson(default=dict)  # a `graphs.forks.Fork`; it may hold secrets
+    fork = EncryptedJson(default=dict)  # a `runner.protocol.forks.Fork`; it may hold secrets
     timeout = models.FloatField(default=120)
     step_limit = models.PositiveIntegerField(default=100)
 
     run = models.ForeignKey(Run, models.SET_NULL, related_name="+", null=True)  # the latest
     code = AnyJson(default=dict)  # the version that its latest run ran
-    # Where it stands: a `graphs.forks.Ending`, "error" or "stopped". Empty if it was cut off.
+    # How its latest run ended: an `Ending`, "error" or "stopped". Empty if it was cut off.
     ending = models.CharField(max_length=12, default="")
     # Encoded by the thread's serializer, and so encrypted if the thread is.
     memory_codec = models.TextField(default="")
     memory = models.BinaryField(default=b"")
     holds_codec = models.TextField(default="")
-    holds = models.BinaryField(default=b"")
+    holds = models.BinaryField(default=b"")  # its blocked calls
+
+    objects = ExperimentQuerySet.as_manager()
 
     def __str__(self) -> str:
         return self.name
@@ -94,8 +111,30 @@ class Experiment(OfThread):
         return str(self.Status(self.status).label)
 
     @property
+    def progress(self) -> str:
+        """What its active run is doing."""
+        assert self.run is not None
+        if self.run.cancel_requested:
+            return "Stopping"
+        if self.status == self.Status.QUEUED:
+            return "Waiting for a free worker"
+        if not self.run.started_at:
+            return "Loading the graph"
+        return f"Running {', '.join(self.thread.next)}".strip()
+
+    @property
+    def why_paused(self) -> str:
+        """The heading for one that can be continued, and waits for no answer."""
+        return {
+            "breakpoint": "Paused at one of the graph's breakpoints",
+            "stop": "Stopped where you asked",
+            "step": "Paused after one step",
+            "error": "Trying again runs the failed node from its start",
+        }.get(self.ending, "It can go on from here")
+
+    @property
     def resumable(self) -> bool:
-        """One that was killed is not: which of its effects happened is unknown."""
+        """Whether it can be continued. One that was killed cannot: its effects are unknown."""
         return not self.active and self.ending not in ("", "done")
 
     @property
@@ -108,5 +147,5 @@ class Experiment(OfThread):
         return Encoded(self.memory_codec, bytes(self.memory)) if self.memory_codec else None
 
     @property
-    def stored_holds(self) -> Encoded | None:
+    def stored_blocked_calls(self) -> Encoded | None:
         return Encoded(self.holds_codec, bytes(self.holds)) if self.holds_codec else None

@@ -146,7 +146,7 @@ def is_empty(value: Any) -> bool:
     return value is None or (type(value) in (str, dict, list) and not value)
 
 
-class _EncryptingRows(models.QuerySet[M]):
+class EncryptingQuerySet(models.QuerySet[M]):
     def update(self, **values: Any) -> int:
         """Django calls no `pre_save` here."""
         model: Any = self.model
@@ -164,7 +164,7 @@ class OfThread(models.Model):
     # By a field's name: what else must be true of a row for that field to be encrypted.
     ENCRYPTED_ONLY_IF: ClassVar[dict[str, dict[str, Any]]] = {}
 
-    objects = _EncryptingRows.as_manager()
+    objects = EncryptingQuerySet.as_manager()
 
     class Meta:
         abstract = True

@@ -1,3 +1,7 @@
+"""Regression suites, their cases, and the results of running them."""
+
+from typing import Self
+
 from django.db import models
 from django.urls import reverse
 from django.utils import timezone
@@ -9,12 +13,26 @@ from .sources import Source
 from .threads import Thread
 
 
+class SuiteQuerySet(models.QuerySet["Suite"]):
+    def with_summary(self) -> Self:
+        """With `case_count`, and the `last_run`, `last_status` and `last_at` of the latest run."""
+        latest = SuiteRun.objects.filter(suite=models.OuterRef("pk")).order_by("-pk")[:1]
+        return self.select_related("source").annotate(
+            case_count=models.Count("cases"),
+            last_run=models.Subquery(latest.values("pk")),
+            last_status=models.Subquery(latest.values("status")),
+            last_at=models.Subquery(latest.values("created_at")),
+        )
+
+
 class Suite(models.Model):
-    """Its cases are of one source, whose roles and masks apply to all of it."""
+    """A named set of cases from one source, whose roles and masks apply to all of it."""
 
     name = models.CharField(max_length=80, unique=True)
     source = models.ForeignKey(Source, models.CASCADE, related_name="suites")
     created_at = models.DateTimeField(default=timezone.now)
+
+    objects = SuiteQuerySet.as_manager()
 
     def __str__(self) -> str:
         return self.name
@@ -34,14 +52,12 @@ class Case(OfThread):
     created_at = models.DateTimeField(default=timezone.now)
     author = AnyText(default="")
     graph = models.TextField(default="")
-    definition = EncryptedJson(
-        default=dict
-    )  # a `suites.definitions.Definition`; it may hold secrets
+    definition = EncryptedJson(default=dict)  # a `Definition`; it may hold secrets
     # As configured when it was last saved, since a command may run without the server's settings.
     guarded_nodes = AnyJson(default=list)
     # Counts changes, so that a result is never taken for that of a later definition.
     revision = models.PositiveIntegerField(default=0)
-    # What a run is compared with: a `suites.tracing.Trace`, kept by `suites.keeping`.
+    # What a run is compared with: a `Trace`, encoded by `experiments.suites.storage`.
     baseline = models.BinaryField(default=b"")
     accepted_by = AnyText(default="")
     accepted_at = models.DateTimeField(null=True)
@@ -58,6 +74,8 @@ class Case(OfThread):
 
 
 class SuiteRun(models.Model):
+    """One run of all of a suite's cases."""
+
     class Status(models.TextChoices):
         QUEUED = "queued"
         RUNNING = "running"
@@ -93,12 +111,20 @@ class SuiteRun(models.Model):
 
     @classmethod
     def cancel_emptied(cls) -> None:
-        """Call it after deleting cases: a run that has no result left proves nothing."""
+        """Cancel the passed runs whose cases have all been deleted, since they prove nothing."""
         emptied = cls.objects.filter(status=cls.Status.PASSED, results=None)
         emptied.update(status=cls.Status.CANCELLED, error="Its cases have been deleted.")
 
 
+class CaseResultQuerySet(models.QuerySet["CaseResult"]):
+    def with_cases(self) -> Self:
+        """In the order of their cases, each with its case and that case's thread."""
+        return self.select_related("case__thread").defer("case__baseline").order_by("case")
+
+
 class CaseResult(models.Model):
+    """How one case went in one run."""
+
     class Status(models.TextChoices):
         WAITING = "waiting", "Not run"
         PASSED = "passed"
@@ -114,7 +140,9 @@ class CaseResult(models.Model):
     code = AnyJson(default=dict)
     seconds = models.FloatField(default=0)
     accepted = models.BooleanField(default=False)
-    report = models.BinaryField(default=b"")  # a `suites.judging.Report`, kept by `suites.keeping`
+    report = models.BinaryField(default=b"")  # a `Report`, encoded as a case's baseline is
+
+    objects = CaseResultQuerySet.as_manager()
 
     def get_absolute_url(self) -> str:
         return reverse("timetravel:case-result", args=[self.pk])

@@ -100,7 +100,7 @@ def test_cancelling_kills_the_case_in_hand(suites):
             stop.set()
     run.refresh_from_db()
     assert (run.status, run.error) == ("cancelled", "It was cancelled by engineer-1.")
-    assert [r.status for r in queries.results_of(run)] == ["passed", "waiting"]
+    assert [r.status for r in run.results.with_cases()] == ["passed", "waiting"]
 
 
 @pytest.mark.parametrize("archive", ["sqlite", "postgres"], indirect=True)
@@ -133,12 +133,12 @@ def test_a_suite_exists_only_for_engineers_of_its_source(suites):
     run = runs.start_run(actor=ENGINEER, suite=case.suite)
     assert not queries.suites_for(outsider)
     for find, row in [
-        (queries.case_for, case),
-        (queries.run_for, run),
-        (queries.result_for, run.results.get()),
+        (queries.cases_for, case),
+        (queries.runs_for, run),
+        (queries.results_for, run.results.get()),
     ]:
         with pytest.raises(row.DoesNotExist):
-            find(outsider, row.pk)
+            find(outsider).get(pk=row.pk)
     with pytest.raises(Forbidden):
         change_case(actor=outsider, case=case, name="mine")
 

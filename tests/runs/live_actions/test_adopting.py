@@ -12,11 +12,10 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.actions import (
     continue_experiment,
     delete_experiment,
-    questions_of,
     start_experiment,
 )
 from timetravel.experiments.comparison import Comparison, choose_branches
-from timetravel.experiments.queries import blocked_calls_of
+from timetravel.experiments.queries import blocked_calls_of, questions_of
 from timetravel.models.experiments import Experiment
 from timetravel.runner.protocol.forks import BlockedCallChoice, Fork
 from timetravel.runs.live_actions.preview import ActionPreview, ActionRequest
@@ -112,8 +111,8 @@ def test_continuing_warns_of_what_an_experiment_really_ran(live, configure):
     configure(experiments=ExperimentsConfig(guarded_nodes=["two"]))
     live.start("journal", {"log": ["in"], "note": "wrong"})
     held = fork(live, "two", edits={"note": "right"})
-    verdicts = {hold.key: BlockedCallChoice("run") for hold in blocked_calls_of(held)}
-    continue_experiment(actor=ENGINEER, experiment=held, verdicts=verdicts)
+    choices = {call.key: BlockedCallChoice("run") for call in blocked_calls_of(held)}
+    continue_experiment(actor=ENGINEER, experiment=held, choices=choices)
     live.reviews.drain()
     roll_back(live)
     (warning,) = ActionPreview(live.thread, ActionRequest("continue")).warnings

@@ -1,7 +1,7 @@
 """Saving, changing and deleting cases and suites, and accepting a new result."""
 
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db import transaction
 from django.db.models import F, QuerySet
@@ -16,7 +16,7 @@ from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.actions import drop_unneeded, start_experiment
-from timetravel.experiments.queries import experiment_of
+from timetravel.experiments.queries import real_thread_of
 from timetravel.experiments.validation import StartingPoint
 from timetravel.formats import channels
 from timetravel.models import Checkpoint, Source, Thread
@@ -37,16 +37,13 @@ from .validation import (
     defaults,
 )
 
-
-def open_suite(name: str, source: Source) -> Suite:
-    """The suite of this name, made if there is none, and locked."""
-    source = source.origin or source
-    suite, _ = Suite.objects.get_or_create(
-        name=checked_suite_name(name), defaults={"source": source}
-    )
-    if suite.source_id != source.pk:
-        raise Conflict(f"{suite.name} is the name of another source's suite. Choose another name.")
-    return Suite.objects.select_for_update().get(pk=suite.pk)
+MAX_THREADS = 100
+# Where the cases that are built from a search may start.
+STARTS = {
+    "last_turn": "The start of its latest turn",
+    "first_turn": "The start of its first turn",
+    "node": "Just before a node last ran",
+}
 
 
 @transaction.atomic
@@ -61,14 +58,14 @@ def save_case(
     graph: str = "",
     definition: dict[str, Any] | None = None,
 ) -> Case:
-    """`definition` has any of the keys of a `Definition`. The suite is made if it is new."""
+    """Save a checkpoint in a suite, which may be new. `definition` has a `Definition`'s keys."""
     require(actor, Permission.EXPERIMENT, thread.source)
     thread = lock_thread(thread.pk)  # so that retention cannot thin it meanwhile
     point = StartingPoint.find(thread, checkpoint_id, ns, graph)
     checked = checked_definition(point, definition or {}, defaults())
     if not point.history.next_nodes(point.key):
         raise Invalid("Nothing runs after this step. Save an earlier one.", field="checkpoint_id")
-    home = open_suite(suite, thread.source)
+    home = _open_suite(suite, thread.source)
     if home.cases.count() >= MAX_CASES:
         raise Conflict(f"A suite holds at most {MAX_CASES} cases. Start another.")
     case = Case(
@@ -85,20 +82,6 @@ def save_case(
     return case
 
 
-def _store(case: Case, name: str) -> None:
-    case.name = checked_case_name(name)
-    if Case.objects.filter(suite=case.suite, name=case.name).exclude(pk=case.pk).exists():
-        raise Conflict(f"The suite {case.suite} already has a case of this name.")
-    case.guarded_nodes = list(conf.current().experiments.guarded_nodes)
-    job_of(pack(case))  # what could never run is refused now
-    case.save()
-
-
-def _locked(case: Case) -> Case:
-    lock_thread(case.thread_id)
-    return Case.objects.select_related("suite", "thread__source").get(pk=case.pk)
-
-
 @transaction.atomic
 def change_case(
     *,
@@ -108,7 +91,7 @@ def change_case(
     definition: dict[str, Any] | None = None,
     revision: int | None = None,
 ) -> Case:
-    """What is not given stays. `revision` is the one that the person was looking at."""
+    """Change what is given of a case. `revision` is the one that the person was looking at."""
     require(actor, Permission.EXPERIMENT, case.thread.source)
     case = _locked(case)
     if revision not in (None, case.revision):
@@ -133,7 +116,7 @@ def why_not_accept(result: CaseResult) -> str:
 
 @transaction.atomic
 def accept_result(*, actor: Actor, result: CaseResult) -> None:
-    """Later runs are compared with this one. Expectations stay as they are."""
+    """Make a result its case's baseline. Expectations stay as they are."""
     require(actor, Permission.EXPERIMENT, result.case.thread.source)
     case = _locked(result.case)
     result.refresh_from_db()
@@ -171,7 +154,7 @@ def restore_baseline(*, actor: Actor, case: Case, revision: int | None = None) -
 @transaction.atomic
 def delete_case(*, actor: Actor, case: Case) -> None:
     require(actor, Permission.EXPERIMENT, case.thread.source)
-    real = _real_thread(case.thread)
+    real = real_thread_of(case.thread)
     lock_thread(real.pk)
     case = _locked(case)
     Case.objects.filter(pk=case.pk).delete()
@@ -180,13 +163,9 @@ def delete_case(*, actor: Actor, case: Case) -> None:
     _audit(actor, case, "deleted")
 
 
-def _real_thread(thread: Thread) -> Thread:
-    return own.real_thread if (own := experiment_of(thread)) else thread
-
-
 @transaction.atomic
 def delete_suite(*, actor: Actor, suite: Suite) -> None:
-    """A run that is under way stops when it finds its row gone."""
+    """Delete a suite with its cases. A run that is under way stops when it finds its row gone."""
     require(actor, Permission.EXPERIMENT, suite.source)
     details = {"suite": suite.name, "change": "deleted", "cases": suite.cases.count()}
     kept_for_it = Thread.objects.filter(cases__suite=suite, experiment__deleted=True)
@@ -199,32 +178,18 @@ def delete_suite(*, actor: Actor, suite: Suite) -> None:
     record(Event.SUITE_CHANGED, actor=actor, source=suite.source, details=details)
 
 
-def _audit(actor: Actor, case: Case, change: str, **more: Any) -> None:
-    """The entry belongs to the thread, so that it is erased with it."""
-    masks = masks_for(case.thread.source)
-    details = {"suite": str(case.suite), "case": masks.text(case.name), "change": change, **more}
-    if change in ("saved", "changed"):
-        for part in PARTS:
-            details[part] = [masked_entry(entry, masks) for entry in case.definition[part]]
-        details["ignore"] = case.definition["ignore"]
-    record(Event.SUITE_CHANGED, actor=actor, thread=case.thread, details=details)
-
-
-# MERGED: Making a case of each thread that a search found.
-
-MAX_THREADS = 100
-STARTS = {
-    "last_turn": "The start of its latest turn",
-    "first_turn": "The start of its first turn",
-    "node": "Just before a node last ran",
-}
+class SkippedThread(NamedTuple):
+    thread: Thread
+    reason: str
 
 
 @dataclass(slots=True)
-class Built:
+class BuiltSuite:
+    """The cases that were made from a search, and the threads that were left out."""
+
     suite: Suite | None = None
     cases: list[Case] = field(default_factory=list)
-    skipped: list[tuple[Thread, str]] = field(default_factory=list)  # each with the reason
+    skipped: list[SkippedThread] = field(default_factory=list)
 
 
 def build_suite(
@@ -238,11 +203,11 @@ def build_suite(
     limit: int = 20,
     graph: str = "",
     definition: dict[str, Any] | None = None,
-) -> Built:
-    """From the first `limit` threads of the source. Each case is saved on its own."""
+) -> BuiltSuite:
+    """Save a case of each of the source's first `limit` threads, each in its own transaction."""
     require(actor, Permission.EXPERIMENT, source)
-    name, built = checked_suite_name(suite), Built()
-    Definition.read(defaults() | (definition or {}))
+    name, built = checked_suite_name(suite), BuiltSuite()
+    wanted = Definition.read(defaults() | (definition or {}))
     if start not in STARTS:
         raise Invalid(f"start must be one of {', '.join(STARTS)}.", field="start")
     if (start == "node") != bool(node):
@@ -253,7 +218,6 @@ def build_suite(
         try:
             point = starting_point(thread, start, node)
             same = thread.cases.filter(suite__name=name, **point.key._asdict())
-            wanted = Definition.read(defaults() | (definition or {}))
             if any(Definition.read(case.definition) == wanted for case in same):
                 raise Conflict("The suite has this case already.")
             case = save_case(
@@ -266,19 +230,20 @@ def build_suite(
                 definition=definition,
             )
         except (Invalid, Conflict) as error:
-            built.skipped.append((thread, str(error)))
+            built.skipped.append(SkippedThread(thread, str(error)))
         except Thread.DoesNotExist:
             continue  # it was erased meanwhile
         else:
             built.cases.append(case)
             built.suite = case.suite
     if not built.cases:
-        why = built.skipped[0][1] if built.skipped else f"No thread of {source} matches."
+        why = built.skipped[0].reason if built.skipped else f"No thread of {source} matches."
         raise Invalid(f"No case was saved. {why}")
     return built
 
 
 def starting_point(thread: Thread, start: str, node: str) -> Checkpoint:
+    """The checkpoint that one of `STARTS` means in this thread."""
     newest = thread.checkpoint_set.defer("stored").order_by("-checkpoint_id")
     if start != "node":
         turns = newest.filter(ns="", origin="input")
@@ -286,29 +251,19 @@ def starting_point(thread: Thread, start: str, node: str) -> Checkpoint:
             return found
         raise Invalid("The start of its turn is not in the archive.")
     for point in newest.iterator():
-        prefix = f"{channels.graph_path(point.ns)}|" * bool(point.ns)
+        prefix = f"{channels.graph_path(point.ns)}|" if point.ns else ""
         if any(names_node([node], prefix + name) for name in point.summary.get("next", [])):
             return point
     raise Invalid(f"It never reached {node}.")
 
 
-def _free_name(suite: str, thread: Thread, point: Checkpoint, node: str) -> str:
-    where = f"before {node[:60]}" if node else f"from step {point.step}"
-    stem = " ".join(f"{thread.thread_id[: MAX_CASE_NAME - 90]} {where}".split())
-    taken = set(Case.objects.filter(suite__name=suite).values_list("name", flat=True))
-    names = (stem if number == 1 else f"{stem} ({number})" for number in range(1, len(taken) + 2))
-    return next(name for name in names if name not in taken)
-
-
-# MERGED: A case as an experiment, whose every step can be looked into.
-
-
 def open_as_experiment(*, actor: Actor, case: Case) -> Experiment:
-    """Unlike a case, an experiment refuses an empty value that does not fit its field's type."""
-    definition, values = (
-        Definition.read(case.definition),
-        ArchivedHistory(case.thread).state(case.key).values,
-    )
+    """Start an experiment with a case's faults, so that its every step can be looked into.
+
+    Unlike a case, an experiment refuses an empty value that does not fit its field's type.
+    """
+    definition = Definition.read(case.definition)
+    values = ArchivedHistory(case.thread).state(case.key).values
     fork = fork_of(definition)
     for fault in definition.faults_of("empty"):
         value = values.get(fault["field"])
@@ -324,3 +279,47 @@ def open_as_experiment(*, actor: Actor, case: Case) -> Experiment:
         timeout=definition.timeout,
         step_limit=definition.step_limit,
     )
+
+
+def _open_suite(name: str, source: Source) -> Suite:
+    """The suite of this name, made if there is none, and locked."""
+    source = source.origin or source
+    suite, _ = Suite.objects.get_or_create(
+        name=checked_suite_name(name), defaults={"source": source}
+    )
+    if suite.source_id != source.pk:
+        raise Conflict(f"{suite.name} is the name of another source's suite. Choose another name.")
+    return Suite.objects.select_for_update().get(pk=suite.pk)
+
+
+def _store(case: Case, name: str) -> None:
+    case.name = checked_case_name(name)
+    if Case.objects.filter(suite=case.suite, name=case.name).exclude(pk=case.pk).exists():
+        raise Conflict(f"The suite {case.suite} already has a case of this name.")
+    case.guarded_nodes = list(conf.current().experiments.guarded_nodes)
+    job_of(pack(case))  # what could never run is refused now
+    case.save()
+
+
+def _locked(case: Case) -> Case:
+    lock_thread(case.thread_id)
+    return Case.objects.select_related("suite", "thread__source").get(pk=case.pk)
+
+
+def _audit(actor: Actor, case: Case, change: str, **more: Any) -> None:
+    """Write an audit entry on the case's thread, so that it is erased with it."""
+    masks = masks_for(case.thread.source)
+    details = {"suite": str(case.suite), "case": masks.text(case.name), "change": change, **more}
+    if change in ("saved", "changed"):
+        for part in PARTS:
+            details[part] = [masked_entry(entry, masks) for entry in case.definition[part]]
+        details["ignore"] = case.definition["ignore"]
+    record(Event.SUITE_CHANGED, actor=actor, thread=case.thread, details=details)
+
+
+def _free_name(suite: str, thread: Thread, point: Checkpoint, node: str) -> str:
+    where = f"before {node[:60]}" if node else f"from step {point.step}"
+    stem = " ".join(f"{thread.thread_id[: MAX_CASE_NAME - 90]} {where}".split())
+    taken = set(Case.objects.filter(suite__name=suite).values_list("name", flat=True))
+    names = (stem if number == 1 else f"{stem} ({number})" for number in range(1, len(taken) + 2))
+    return next(name for name in names if name not in taken)

@@ -31,7 +31,7 @@ MAX_DEPTH = 200
 _STRINGS = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.S)
 
 
-def _record(**parts: Any) -> dict[str, Any]:
+def _object(**parts: Any) -> dict[str, Any]:
     closed = {"required": list(parts), "additionalProperties": False}
     return {"type": "object", "properties": parts, **closed}
 
@@ -44,12 +44,12 @@ _TEXT, _MAP, _LIST = {"type": "string"}, {"type": "object"}, {"type": "array"}
 _TEXTS = _many(_TEXT)
 _PLACE = {"ns": _TEXT, "checkpoint_id": _TEXT}
 _CHANNELS = {"channel_values": _MAP, "channel_versions": _MAP}
-_STORED = _record(
+_STORED = _object(
     metadata=_MAP,
     interrupt_before=_TEXTS,
     interrupt_after=_TEXTS,
     checkpoints=_many(
-        _record(
+        _object(
             **_PLACE,
             parent_id={"type": ["string", "null"]},
             metadata=_MAP,
@@ -58,7 +58,7 @@ _STORED = _record(
         minItems=1,
     ),
     writes=_many(
-        _record(
+        _object(
             **_PLACE,
             task_id=_TEXT,
             idx={"type": "integer"},
@@ -68,7 +68,7 @@ _STORED = _record(
         )
     ),
     recordings=_many(
-        _record(
+        _object(
             kind={"enum": ["node", "tool"]},
             name=_TEXT,
             arguments=True,
@@ -86,15 +86,15 @@ _SETUP = {
     "node_answers": _MAP | {"additionalProperties": {"enum": ["safe", "guarded"]}},
     "context_defaults": _TEXTS,
 }
-_CASE = _record(
+_CASE = _object(
     name=_TEXT,
     graph=_TEXT,
     thread_id=_TEXT,
-    start=_record(**_PLACE),
+    start=_object(**_PLACE),
     **dict.fromkeys(Definition.__dataclass_fields__, True),
     guarded_nodes=_TEXTS,
     safe_tools=_TEXTS,
-    baseline=_record(
+    baseline=_object(
         path={"type": ["array", "null"], "items": _TEXT},
         ending={"enum": list(ENDINGS)},
         values=_MAP,
@@ -107,7 +107,7 @@ _CASE = _record(
 )
 _CASE["properties"] |= _SETUP
 _CASE["required"].remove("results")  # nor does it give any call a result
-_FILE = _record(
+_FILE = _object(
     format=True,
     version=True,
     name=_TEXT,
@@ -117,7 +117,7 @@ _FILE = _record(
 
 
 def write_suite(name: str, cases: list[dict[str, Any]], *, masked: bool) -> bytes:
-    """It holds no time of export, so an unchanged suite gives the same bytes."""
+    """The file of these packed cases. It has no date, so the same suite gives the same bytes."""
     document = {"format": FORMAT, "version": VERSION, "name": name, "masked": masked}
     text = json.dumps(document | {"cases": cases}, indent=1, ensure_ascii=False) + "\n"
     data = text.encode(errors="backslashreplace")  # which is JSON's own escape of half a pair
@@ -134,6 +134,7 @@ def _check_limits(what: str, size: int, text: str) -> None:
 
 
 def read_suite(path: Path) -> dict[str, Any]:
+    """A file's content, checked, and with what an older version lacks filled in."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -169,11 +170,8 @@ def read_suite(path: Path) -> dict[str, Any]:
     return document
 
 
-# MERGED: Writing a suite to a file that runs without the archive.
-
-
 def export_suite(*, actor: Actor, suite: Suite, unmasked: bool = False, reason: str = "") -> bytes:
-    """Like any look behind the masks, an `unmasked` export takes a reason."""
+    """A suite's file. Like any look behind the masks, an `unmasked` export takes a reason."""
     require(actor, Permission.EXPERIMENT, suite.source)
     if unmasked:
         require(actor, Permission.UNMASK, suite.source)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from django.db.models import Count, OuterRef, QuerySet, Subquery
+from django.db.models import QuerySet
 
 from timetravel.accounts.permissions import Permission, visible
 from timetravel.audit.events import Actor
@@ -20,14 +20,7 @@ _NEEDS = Permission.EXPERIMENT
 
 
 def suites_for(actor: Actor) -> QuerySet[Suite]:
-    latest = SuiteRun.objects.filter(suite=OuterRef("pk")).order_by("-pk")[:1]
-    suites = Suite.objects.select_related("source").annotate(
-        case_count=Count("cases"),
-        last_run=Subquery(latest.values("pk")),
-        last_status=Subquery(latest.values("status")),
-        last_at=Subquery(latest.values("created_at")),
-    )
-    return visible(actor, suites.order_by("name"), "source", _NEEDS)
+    return visible(actor, Suite.objects.with_summary().order_by("name"), "source", _NEEDS)
 
 
 def suite_named(name: str) -> Suite:
@@ -41,23 +34,19 @@ def cases_of(suite: Suite) -> QuerySet[Case]:
     return suite.cases.select_related("thread__source__origin").order_by("pk")
 
 
-def case_for(actor: Actor, key: int) -> Case:
+def cases_for(actor: Actor) -> QuerySet[Case]:
     cases = Case.objects.exclude(suite=None).select_related("suite__source", "thread__source")
-    return visible(actor, cases, "suite__source", _NEEDS).get(pk=key)
+    return visible(actor, cases, "suite__source", _NEEDS)
 
 
-def run_for(actor: Actor, key: int) -> SuiteRun:
+def runs_for(actor: Actor) -> QuerySet[SuiteRun]:
     runs = SuiteRun.objects.select_related("suite__source")
-    return visible(actor, runs, "suite__source", _NEEDS).get(pk=key)
+    return visible(actor, runs, "suite__source", _NEEDS)
 
 
-def result_for(actor: Actor, key: int) -> CaseResult:
+def results_for(actor: Actor) -> QuerySet[CaseResult]:
     results = CaseResult.objects.select_related("run__suite__source", "case__thread__source")
-    return visible(actor, results, "run__suite__source", _NEEDS).get(pk=key)
-
-
-def results_of(run: SuiteRun) -> QuerySet[CaseResult]:
-    return run.results.select_related("case__thread").defer("case__baseline").order_by("case")
+    return visible(actor, results, "run__suite__source", _NEEDS)
 
 
 def report_of(result: CaseResult) -> Report:
@@ -67,6 +56,7 @@ def report_of(result: CaseResult) -> Report:
 
 
 def headline_of(result: CaseResult, masks: Masks) -> str:
+    """A result in one masked line. For an encrypted thread, only its report has that."""
     if result.case.thread.encrypted and result.report:
         with suppress(Invalid):
             return report_of(result).headline(masks)
@@ -74,7 +64,7 @@ def headline_of(result: CaseResult, masks: Masks) -> str:
 
 
 def tally(statuses: Iterable[str]) -> str:
-    """As in "3 passed, 1 drifted"."""
+    """The statuses counted, as in "3 passed, 1 drifted"."""
     counts, (waiting, *ran) = Counter(statuses), CaseResult.Status
     found = [f"{counts[s]} {s.label.lower()}" for s in (*ran, waiting) if counts[s]]
     return ", ".join(found) or "no cases"
@@ -82,7 +72,7 @@ def tally(statuses: Iterable[str]) -> str:
 
 def version_of(code: dict[str, Any]) -> str:
     parts = [f"commit {code['commit'][:10]}"] if code.get("commit") else []
-    parts += ["with uncommitted changes"] * bool(code.get("dirty"))
+    parts += ["with uncommitted changes"] if code.get("dirty") else []
     parts += [f"files {code['digest'][:8]}"] if code.get("digest") else []
     return ", ".join(parts) or "an unknown version"
 
@@ -94,6 +84,6 @@ def versions_in(run: SuiteRun) -> list[str]:
 def reports_of(run: SuiteRun) -> list[tuple[str, Report]]:
     if run.active:
         raise Conflict("The run has not ended yet.")
-    if not (results := results_of(run)):
+    if not (results := run.results.with_cases()):
         raise Conflict("The run's cases have been deleted, so it has nothing to report.")
     return [(result.case.name, report_of(result)) for result in results]

@@ -17,6 +17,7 @@ _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def details_of(report: Report, masks: Masks) -> list[str]:
+    """A report's faults, expectations and drift, one to a line."""
     lines = [f"fault: {describe(masked_entry(fault, masks))}" for fault in report.faults]
     lines += [f"{'met' if c['met'] else 'NOT MET'}: {check_text(c, masks)}" for c in report.checks]
     if (drift := report.drift) and report.baseline and report.trace:
@@ -25,28 +26,14 @@ def details_of(report: Report, masks: Masks) -> list[str]:
             lines.append(f"path now: {' > '.join(report.trace.path or ['(no node)'])}")
         changes = masks.value([*drift.pause, *drift.state, *drift.conversation])
         told = [line for change in changes for line in _lines(change, "")]
-        lines += [drift.ending] * bool(drift.ending) + told[:MAX_CHANGES]
-        lines += [f"and {len(told) - MAX_CHANGES} more"] * (len(told) > MAX_CHANGES)
+        lines += filter(None, [drift.ending, *told[:MAX_CHANGES]])
+        if len(told) > MAX_CHANGES:
+            lines.append(f"and {len(told) - MAX_CHANGES} more")
     return lines
 
 
-def _lines(change: Change, within: str) -> Iterator[str]:
-    name = f"{within}{change.name}"
-    before, after = (
-        quoted(message.content if (message := as_message(side)) and message.content else side)
-        for side in (change.before, change.after)
-    )
-    if change.parts:
-        for part in change.parts:
-            yield from _lines(part, f"{name}.")
-    elif change.kind == "changed":
-        yield f"{name}: {before} -> {after}"
-    else:
-        yield f"{name}: {change.kind} {after if change.kind == 'added' else before}"
-
-
 def junit(suite: str, reports: Sequence[tuple[str, Report]], masks: Masks) -> bytes:
-    """Drift and unmet expectations are failures. A case that could not finish is an error."""
+    """JUnit XML. Drift and unmet expectations are failures, and an unfinished case is an error."""
 
     def add(parent: ElementTree.Element, tag: str, /, **values: object) -> ElementTree.Element:
         return ElementTree.SubElement(parent, tag, {k: _xml(str(v)) for k, v in values.items()})
@@ -77,6 +64,21 @@ def junit(suite: str, reports: Sequence[tuple[str, Report]], masks: Masks) -> by
         body.text = _xml("\n".join(filter(None, lines)))
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
+
+
+def _lines(change: Change, within: str) -> Iterator[str]:
+    name = f"{within}{change.name}"
+    before, after = (
+        quoted(message.content if (message := as_message(side)) and message.content else side)
+        for side in (change.before, change.after)
+    )
+    if change.parts:
+        for part in change.parts:
+            yield from _lines(part, f"{name}.")
+    elif change.kind == "changed":
+        yield f"{name}: {before} -> {after}"
+    else:
+        yield f"{name}: {change.kind} {after if change.kind == 'added' else before}"
 
 
 def _xml(text: str) -> str:

@@ -1,133 +1,239 @@
-"""What the routes for suites reply with, and the shapes of it."""
+"""Suites, cases, runs and results as the API shows them, and the bodies that it takes."""
 
 from typing import Any
 
-from timetravel.accounts.masking import masks_for
-from timetravel.formats.masks import Masks
-from timetravel.models.suites import Case, CaseResult, SuiteRun
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+
+from timetravel.accounts.masking import masked_text, masks_for
+from timetravel.experiments.options import FORK_OPTIONS
+from timetravel.experiments.serializers import ReferenceField
+from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
 from timetravel.runner.cases.results import check_text, masked_entry
-from timetravel.runner.protocol.cases import PARTS, Definition
-from timetravel.shapes import FLAG, MAP, TEXT, TIME, WHOLE, many, maybe, one_of, record
+from timetravel.runner.protocol.cases import EXPECTATIONS, FAULTS, PARTS, RESULTS, Definition
+from timetravel.serializers import BodySerializer, ModelSerializer, Serializer, TextOrNullField
 
-from .actions import Built
-from .queries import headline_of, report_of
-
-_KEY, _NUMBER = record(id=WHOLE), {"type": "number"}
-SUITE = record(id=WHOLE, name=TEXT, source=TEXT, case_count=WHOLE, last_run=maybe(_KEY))
-CASE = record(
-    id=WHOLE,
-    name=TEXT,
-    suite=_KEY,
-    thread=_KEY,
-    ns=TEXT,
-    checkpoint_id=TEXT,
-    graph=TEXT,
-    revision=WHOLE,
-    faults=many(MAP),
-    results=many(MAP),
-    expectations=many(MAP),
-    ignore=many(TEXT),
-    reuse_recorded=FLAG,
-    timeout=_NUMBER,
-    step_limit=WHOLE,
-    accepted_by=maybe(TEXT),
-)
-RUN = record(
-    id=WHOLE,
-    suite=_KEY,
-    status=one_of(SuiteRun.Status.values),
-    error=maybe(TEXT),
-    author=TEXT,
-    created_at=TIME,
-    finished_at=maybe(TIME),
-)
-RESULT = record(
-    id=WHOLE,
-    case=record(id=WHOLE, name=TEXT),
-    status=one_of(CaseResult.Status.values),
-    summary=TEXT,
-    code=MAP,
-    seconds=_NUMBER,
-    accepted=FLAG,
-)
-DRIFT = record(
-    path=FLAG, ending=maybe(TEXT), pause=many(MAP), state=many(MAP), conversation=many(MAP)
-)
-BUILT = record(suite=_KEY, cases=many(CASE), skipped=many(record(thread=_KEY, reason=TEXT)))
-WHOLE_SUITE = record(**SUITE["properties"], cases=many(CASE), runs=many(RUN))
-WHOLE_RUN = record(**RUN["properties"], results=many(RESULT))
-WHOLE_RESULT = record(
-    **RESULT["properties"],
-    error=maybe(TEXT),
-    checks=many(record(text=TEXT, met=FLAG)),
-    path=maybe(many(TEXT)),
-    baseline_path=maybe(many(TEXT)),
-    drift=maybe(DRIFT),
-    notes=many(TEXT),
-)
+from .actions import STARTS
+from .queries import cases_of, headline_of, report_of
 
 
-def show_suite(suite: Any) -> dict[str, Any]:
-    """One of `suites_for`, which counts its cases."""
-    found = {"id": suite.pk, "name": suite.name, "source": suite.source.name}
-    last = suite.last_run and {"id": suite.last_run}
-    return found | {"case_count": suite.case_count, "last_run": last}
+def _objects(**options: Any) -> serializers.ListField:
+    return serializers.ListField(child=serializers.DictField(), **options)
 
 
-def show_case(case: Case) -> dict[str, Any]:
-    masks, definition = masks_for(case.thread.source), Definition.read(case.definition).dump()
-    return {
-        "id": case.pk,
-        "name": masks.text(case.name),
-        "suite": {"id": case.suite_id},
-        "thread": {"id": case.thread_id},
-        **case.key._asdict(),
-        "graph": case.graph,
-        "revision": case.revision,
-        **definition,
-        **{part: [masked_entry(e, masks) for e in definition[part]] for part in PARTS},
-        "accepted_by": case.accepted_by or None,
-    }
+def _texts(**options: Any) -> serializers.ListField:
+    return serializers.ListField(child=serializers.CharField(), **options)
 
 
-def show_built(built: Built) -> dict[str, Any]:
-    skipped = [
-        {"thread": {"id": thread.pk}, "reason": masks_for(thread.source).text(why)}
-        for thread, why in built.skipped
-    ]
-    cases = list(map(show_case, built.cases))
-    return {"suite": cases[0]["suite"], "cases": cases, "skipped": skipped}
+def _entries(kinds: dict[str, Any]) -> serializers.ListField:
+    forms = (f"{kind} ({', '.join(keys)})" if keys else kind for kind, (keys, _) in kinds.items())
+    about = f"Each has a `kind`, and that kind's keys: {', '.join(forms)}."
+    return _objects(required=False, help_text=about)
 
 
-def show_run(run: SuiteRun) -> dict[str, Any]:
-    found = {name: getattr(run, name) for name in ("id", "status", "created_at", "finished_at")}
-    return found | {
-        "suite": {"id": run.suite_id},
-        "error": run.error or None,
-        "author": run.actor_name,
-    }
+class CaseSerializer(ModelSerializer[Case]):
+    name = serializers.SerializerMethodField()
+    suite = ReferenceField(source="suite_id")
+    thread = ReferenceField(source="thread_id")
+    faults = _objects(source="shown.faults")
+    results = _objects(source="shown.results")
+    expectations = _objects(source="shown.expectations")
+    ignore = _texts(source="shown.ignore")
+    reuse_recorded = serializers.BooleanField(source="shown.reuse_recorded")
+    timeout = serializers.FloatField(source="shown.timeout")
+    step_limit = serializers.IntegerField(source="shown.step_limit")
+    accepted_by = TextOrNullField()
+
+    class Meta:
+        model = Case
+        fields = (
+            *("id", "name", "suite", "thread", "ns", "checkpoint_id", "graph", "revision"),
+            *Definition.__dataclass_fields__,
+            "accepted_by",
+        )
+
+    def to_representation(self, case: Any) -> dict[str, Any]:
+        masks, stored = masks_for(case.thread.source), Definition.read(case.definition).dump()
+        case.shown = stored | {p: [masked_entry(e, masks) for e in stored[p]] for p in PARTS}
+        return super().to_representation(case)
+
+    def get_name(self, case: Case) -> str:
+        return masked_text(case.name, case.thread.source)
 
 
-def show_result(result: CaseResult, masks: Masks) -> dict[str, Any]:
-    found = {
-        name: getattr(result, name) for name in ("id", "status", "code", "seconds", "accepted")
-    }
-    case = {"id": result.case_id, "name": masks.text(result.case.name)}
-    return found | {"case": case, "summary": headline_of(result, masks)}
+class SuiteRunSerializer(ModelSerializer[SuiteRun]):
+    suite = ReferenceField(source="suite_id")
+    error = TextOrNullField()
+    author = serializers.CharField(source="actor_name")
+
+    class Meta:
+        model = SuiteRun
+        fields: tuple[str, ...] = (
+            *("id", "suite", "status", "error", "author"),
+            *("created_at", "finished_at"),
+        )
 
 
-def show_report(result: CaseResult, masks: Masks) -> dict[str, Any]:
-    report, shown = report_of(result), None
-    if drift := report.drift:
-        shown = {"path": drift.path, "ending": drift.ending or None} | {
-            part: [change.as_json() for change in masks.value(getattr(drift, part))]
-            for part in ("pause", "state", "conversation")
-        }
-    return show_result(result, masks) | {
-        "error": masks.text(report.error) or None,
-        "checks": [{"text": check_text(c, masks), "met": c["met"]} for c in report.checks],
-        "path": report.trace and report.trace.path,
-        "baseline_path": report.baseline and report.baseline.path,
-        "drift": shown,
-        "notes": masks.value(report.notes),
-    }
+class SuiteSerializer(ModelSerializer[Suite]):
+    source = serializers.CharField(source="source.name")  # type: ignore[assignment]
+    case_count = serializers.IntegerField()
+    last_run = ReferenceField(allow_null=True)
+
+    class Meta:
+        model = Suite
+        fields: tuple[str, ...] = ("id", "name", "source", "case_count", "last_run")
+
+
+class SuiteDetailSerializer(SuiteSerializer):
+    cases = serializers.SerializerMethodField()
+    runs = serializers.SerializerMethodField()
+
+    class Meta(SuiteSerializer.Meta):
+        fields = (*SuiteSerializer.Meta.fields, "cases", "runs")
+
+    @extend_schema_field(CaseSerializer(many=True))
+    def get_cases(self, suite: Suite) -> Any:
+        return CaseSerializer(cases_of(suite).defer("baseline"), many=True).data
+
+    @extend_schema_field(SuiteRunSerializer(many=True))
+    def get_runs(self, suite: Suite) -> Any:
+        return SuiteRunSerializer(suite.runs.order_by("-pk"), many=True).data
+
+
+class SkippedThreadSerializer(Serializer):
+    thread = ReferenceField(source="thread.pk")
+    reason = serializers.SerializerMethodField()
+
+    def get_reason(self, skipped: Any) -> str:
+        return masked_text(skipped.reason, skipped.thread.source)
+
+
+class BuiltSuiteSerializer(Serializer):
+    suite = ReferenceField(source="suite.pk")
+    cases = CaseSerializer(many=True)
+    skipped = SkippedThreadSerializer(many=True)
+
+
+class CaseOfResultSerializer(Serializer):
+    id = serializers.IntegerField(source="case_id")
+    name = serializers.SerializerMethodField()
+
+    def get_name(self, result: CaseResult) -> str:
+        return masked_text(result.case.name, result.run.suite.source)
+
+
+class CaseResultSerializer(ModelSerializer[CaseResult]):
+    case = CaseOfResultSerializer(source="*")
+    summary = serializers.SerializerMethodField()
+    code = serializers.DictField()
+
+    class Meta:
+        model = CaseResult
+        fields: tuple[str, ...] = ("id", "case", "status", "summary", "code", "seconds", "accepted")
+
+    def get_summary(self, result: CaseResult) -> str:
+        return headline_of(result, masks_for(result.run.suite.source))
+
+
+class SuiteRunDetailSerializer(SuiteRunSerializer):
+    results = serializers.SerializerMethodField()
+
+    class Meta(SuiteRunSerializer.Meta):
+        fields = (*SuiteRunSerializer.Meta.fields, "results")
+
+    @extend_schema_field(CaseResultSerializer(many=True))
+    def get_results(self, run: SuiteRun) -> Any:
+        return CaseResultSerializer(run.results.with_cases().defer("report"), many=True).data
+
+
+class ExpectationCheckSerializer(Serializer):
+    text = serializers.SerializerMethodField()
+    met = serializers.BooleanField()
+
+    def get_text(self, check: dict[str, Any]) -> str:
+        return check_text(check, self.context["masks"])
+
+
+class _ChangesField(serializers.ListField):
+    child = serializers.DictField()
+
+    def to_representation(self, changes: Any) -> list[Any]:
+        return [change.as_json() for change in self.context["masks"].value(changes)]
+
+
+class DriftSerializer(Serializer):
+    path = serializers.BooleanField()
+    ending = TextOrNullField()
+    pause = _ChangesField()
+    state = _ChangesField()
+    conversation = _ChangesField()
+
+
+class CaseReportSerializer(CaseResultSerializer):
+    # Its context needs the source's `masks`.
+    error = serializers.SerializerMethodField()
+    checks = ExpectationCheckSerializer(many=True, source="decoded.checks")
+    path = _texts(source="decoded.trace.path", allow_null=True)
+    baseline_path = _texts(source="decoded.baseline.path", allow_null=True)
+    drift = DriftSerializer(source="decoded.drift", allow_null=True)
+    notes = serializers.SerializerMethodField()
+
+    class Meta(CaseResultSerializer.Meta):
+        fields = (
+            *CaseResultSerializer.Meta.fields,
+            *("error", "checks", "path", "baseline_path", "drift", "notes"),
+        )
+
+    def to_representation(self, result: Any) -> dict[str, Any]:
+        result.decoded = report_of(result)
+        return super().to_representation(result)
+
+    def get_error(self, result: Any) -> str | None:
+        return str(self.context["masks"].text(result.decoded.error)) or None
+
+    def get_notes(self, result: Any) -> list[str]:
+        return list(self.context["masks"].value(result.decoded.notes))
+
+
+class DefinitionSerializer(BodySerializer):
+    faults = _entries(FAULTS)
+    results = _entries(RESULTS)
+    expectations = _entries(EXPECTATIONS)
+    ignore = _texts(required=False, help_text="Fields whose drift is no matter.")
+    reuse_recorded = serializers.BooleanField(
+        required=False, help_text=FORK_OPTIONS["reuse_recorded"].description
+    )
+    timeout = serializers.FloatField(required=False, help_text="In seconds.")
+    step_limit = serializers.IntegerField(required=False)
+
+    def validate(self, body: dict[str, Any]) -> dict[str, Any]:
+        """Gather these keys under `definition`, as the actions take them."""
+        definition = {key: body.pop(key) for key in Definition.__dataclass_fields__ if key in body}
+        return body | {"definition": definition}
+
+
+class NewCaseSerializer(DefinitionSerializer):
+    suite = serializers.CharField(help_text="Its name. A new name makes a new suite.")
+    name = serializers.CharField()
+    checkpoint_id = serializers.CharField(trim_whitespace=False)
+    ns = serializers.CharField(required=False, allow_blank=True, trim_whitespace=False)
+    graph = serializers.CharField(required=False)
+
+
+class CaseChangeSerializer(DefinitionSerializer):
+    name = serializers.CharField(required=False)
+    revision = serializers.IntegerField(required=False, help_text="Refuse if it has moved on.")
+
+
+class BuildSuiteSerializer(DefinitionSerializer):
+    suite = serializers.CharField(help_text="Its name. A new name makes a new suite.")
+    search = serializers.DictField(help_text="The filters of `GET threads/`, with `source`.")
+    start = serializers.ChoiceField(list(STARTS), required=False)
+    node = serializers.CharField(required=False, help_text="With `start` set to node.")
+    limit = serializers.IntegerField(required=False, help_text="The newest 20 by default.")
+    graph = serializers.CharField(required=False)
+
+
+class SuiteExportSerializer(BodySerializer):
+    unmasked = serializers.BooleanField(default=False, help_text="For those who may reveal values.")
+    reason = serializers.CharField(default="", help_text="Required with `unmasked`.")

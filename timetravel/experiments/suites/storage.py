@@ -1,4 +1,4 @@
-"""A saved case with all that it needs to run, in the form that a file holds."""
+"""How a case is kept: its baseline and reports in the archive, and all of it packed to run."""
 
 import json
 import os
@@ -30,34 +30,31 @@ from timetravel.runner.protocol.cases import Definition
 from timetravel.runner.protocol.forks import Recording
 from timetravel.runs.graphs.setup import GraphSetup
 
-# MERGED: Keeping what is derived from a thread's values: compressed, and encrypted if the thread
-# is.
-
-_CLEAR, _SEALED = b"z", b"a"
+_CLEAR, _ENCRYPTED = b"z", b"a"
+_PLAIN_PARTS = ("arguments", "message", "state", "step")  # of a recording
+_METADATA = ("source", "step", "parents", "counters_since_delta_snapshot")
 
 
 def encode(value: Any, thread: Thread) -> bytes:
+    """A value derived from a thread's, compressed, and encrypted if the thread is."""
     data = zlib.compress(json.dumps(value).encode())
     if not (thread.encrypted and has_key()):  # without the key, none of its values was read
         return _CLEAR + data
     cipher = AES.new(os.environ[KEY_VARIABLE].encode(), AES.MODE_EAX)
     text, tag = cipher.encrypt_and_digest(data)
-    return _SEALED + bytes(cipher.nonce) + tag + text
+    return _ENCRYPTED + bytes(cipher.nonce) + tag + text
 
 
 def decode(kept: bytes | memoryview) -> Any:
     form, data = bytes(kept[:1]), bytes(kept[1:])
-    clear = decrypt(Encoded("zlib+aes" if form == _SEALED else "zlib", data))
+    clear = decrypt(Encoded("zlib+aes" if form == _ENCRYPTED else "zlib", data))
     if isinstance(clear, Unreadable):
         raise Invalid(f"The case is {clear.reason}.")
     return json.loads(zlib.decompress(clear.data))
 
 
-_PLAIN_PARTS = ("arguments", "message", "state", "step")  # of a recording
-_METADATA = ("source", "step", "parents", "counters_since_delta_snapshot")
-
-
 def recorded_trace(history: ArchivedHistory, start: Key, catalog: Catalog) -> Trace:
+    """What the thread did from a checkpoint on, as a case's first baseline."""
     thread, root = history.thread, open_levels(history, start)[-1]
     later = thread.checkpoint_set.filter(checkpoint_id__gte=root.checkpoint_id)
     columns = "ns", "checkpoint_id", "parent_id", "enclosing_ns", "enclosing_id"
@@ -69,7 +66,10 @@ def recorded_trace(history: ArchivedHistory, start: Key, catalog: Catalog) -> Tr
 
 
 def pack(case: Case, marked: Collection[str] = ()) -> dict[str, Any]:
-    """Nothing is masked. `marked` are the nodes that today's code marks as guarded."""
+    """A case with all that it needs to run, unmasked, in the form that a file has.
+
+    `marked` are the nodes that today's code marks as guarded.
+    """
     case.require_readable()
     job, setup = fork_job(case.thread, case.key, thread_id=""), GraphSetup.named(case.graph)
     config, lineage = conf.current().experiments, list(ancestors_of(case.thread, case.key))
@@ -111,28 +111,8 @@ def pack(case: Case, marked: Collection[str] = ()) -> dict[str, Any]:
     }
 
 
-def _recording(recording: Recording) -> dict[str, Any]:
-    writes = [[channel, to_tree(value)] for channel, value in recording.writes]
-    return asdict(recording) | {"writes": writes}
-
-
-def _checkpoint(row: CheckpointRow) -> dict[str, Any]:
-    if row.body.codec == "json":
-        raise Invalid("LangGraph.js or an early LangGraph wrote this thread, so it cannot run.")
-    checkpoint, metadata = to_tree(row.body), json.loads(row.metadata.data)
-    blobs = {name: to_tree(blob) for name, blob in row.blobs.items() if blob.codec != "empty"}
-    if marker(values := checkpoint.get("channel_values") or {}):
-        raise Invalid("A state field whose name starts with $ cannot be kept in a case.")
-    return {
-        **row.key._asdict(),
-        "parent_id": row.parent_id,
-        "metadata": {name: metadata[name] for name in _METADATA if name in metadata},
-        "checkpoint": checkpoint | {"channel_values": values | blobs},
-    }
-
-
 def masked_case(case: dict[str, Any], masks: Masks) -> dict[str, Any]:
-    """LangGraph's own bookkeeping stays as it is, or the case could not run."""
+    """A packed case, masked. LangGraph's own bookkeeping stays, or the case could not run."""
 
     def channel(name: str, tree: Any) -> Any:
         if channels.is_trigger(name):
@@ -173,4 +153,24 @@ def masked_case(case: dict[str, Any], masks: Masks) -> dict[str, Any]:
                 for entry in stored["recordings"]
             ],
         },
+    }
+
+
+def _recording(recording: Recording) -> dict[str, Any]:
+    writes = [[channel, to_tree(value)] for channel, value in recording.writes]
+    return asdict(recording) | {"writes": writes}
+
+
+def _checkpoint(row: CheckpointRow) -> dict[str, Any]:
+    if row.body.codec == "json":
+        raise Invalid("LangGraph.js or an early LangGraph wrote this thread, so it cannot run.")
+    checkpoint, metadata = to_tree(row.body), json.loads(row.metadata.data)
+    blobs = {name: to_tree(blob) for name, blob in row.blobs.items() if blob.codec != "empty"}
+    if marker(values := checkpoint.get("channel_values") or {}):
+        raise Invalid("A state field whose name starts with $ cannot be kept in a case.")
+    return {
+        **row.key._asdict(),
+        "parent_id": row.parent_id,
+        "metadata": {name: metadata[name] for name in _METADATA if name in metadata},
+        "checkpoint": checkpoint | {"channel_values": values | blobs},
     }

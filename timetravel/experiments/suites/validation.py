@@ -20,7 +20,7 @@ MAX_CASE_NAME = 200
 
 
 def checked_suite_name(name: str) -> str:
-    """It is typed in a shell, and names a file."""
+    """The name, if it is fit to be typed in a shell and to name a file."""
     if not re.fullmatch(r"\w[\w-]*( [\w-]+)*", name := name.strip()) or len(name) > 80:
         raise Invalid(
             "Name the suite with up to 80 letters, digits, spaces, hyphens and underscores.",
@@ -36,6 +36,7 @@ def checked_case_name(name: str) -> str:
 
 
 def defaults() -> dict[str, Any]:
+    """The definition of a new case."""
     config = conf.current().experiments
     return Definition(timeout=config.timeout, step_limit=config.step_limit).dump()
 
@@ -43,7 +44,10 @@ def defaults() -> dict[str, Any]:
 def checked_definition(
     point: StartingPoint, given: dict[str, Any], old: dict[str, Any]
 ) -> Definition:
-    """An entry that comes back as it was shown, masks and all, stands for the one in `old`."""
+    """`old` with the given parts in place of its own, checked against the graph.
+
+    An entry that comes back as it was shown, masks and all, stands for the one in `old`.
+    """
     old = Definition.read(old).dump()  # an older case lacks some parts
     definition, masks = Definition.read(old | given), masks_for(point.thread.source)
 
@@ -70,13 +74,13 @@ def checked_definition(
 
 
 def root_fields(point: StartingPoint) -> list[str]:
-    """Those that the graph declares. It is empty where the state takes any key."""
+    """The fields that the root graph declares. There are none where the state takes any key."""
     fields = level_of(point.graph, "").get("fields", {}) if point.graph else {}
     return [] if channels.ROOT in fields else list(fields)
 
 
 def _check_result(point: StartingPoint, entry: Entry) -> None:
-    """A tool may be built as the graph runs, so any name is taken for one."""
+    """Refuse a result that no node could return. A tool may have any name: some are built late."""
     name, value = entry[entry["kind"]], entry["value"]
     check_storable(value, f"The result of {name}", "results")
     if has_mask(value):
@@ -105,7 +109,7 @@ def _check_result(point: StartingPoint, entry: Entry) -> None:
 
 
 def _check_expectation(point: StartingPoint, entry: Entry) -> None:
-    """A misspelt name would make "avoids" and "unchanged" hold for ever."""
+    """Refuse an unknown node or field, with which "avoids" and "unchanged" would always be met."""
     check_storable(entry.get("value"), "An expectation", "expectations")
     problem, paths, fields = "", point.node_paths, root_fields(point)
     name = entry.get("field", "").partition(".")[0]

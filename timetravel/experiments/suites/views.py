@@ -231,7 +231,7 @@ def new_case(request: Request, key: int) -> HttpResponse:
 
 @page(NEEDS, methods="GET POST")
 def case_page(request: Request, key: int) -> HttpResponse:
-    case, data = queries.case_for(request.actor, key), request.POST
+    case, data = queries.cases_for(request.actor).get(pk=key), request.POST
     form = CaseForm(StartingPoint(case.thread, case.key, case.graph), case.definition, data)
 
     def save() -> Case:
@@ -256,7 +256,7 @@ def case_page(request: Request, key: int) -> HttpResponse:
 
 @page(NEEDS, methods="POST")
 def cases_delete(request: Request, key: int) -> HttpResponse:
-    case = queries.case_for(request.actor, key)
+    case = queries.cases_for(request.actor).get(pk=key)
     actions.delete_case(actor=request.actor, case=case)
     messages.success(request, "The case was deleted.")
     return redirect(case.suite or "timetravel:suites")
@@ -264,7 +264,7 @@ def cases_delete(request: Request, key: int) -> HttpResponse:
 
 @page(NEEDS, methods="POST")
 def restore(request: Request, key: int) -> HttpResponse:
-    case = queries.case_for(request.actor, key)
+    case = queries.cases_for(request.actor).get(pk=key)
     revision = number_in(request.POST, "revision", "The revision", case.revision, whole=True)
     actions.restore_baseline(actor=request.actor, case=case, revision=int(revision))
     messages.success(request, "The case is compared with what the thread recorded again.")
@@ -273,7 +273,7 @@ def restore(request: Request, key: int) -> HttpResponse:
 
 @page(NEEDS, methods="POST")
 def experiment(request: Request, key: int) -> HttpResponse:
-    case = queries.case_for(request.actor, key)
+    case = queries.cases_for(request.actor).get(pk=key)
     return redirect(open_as_experiment(actor=request.actor, case=case))
 
 
@@ -284,8 +284,8 @@ _WORST_FIRST = ["failed", "drifted", "error", "passed", "waiting"]
 
 @page(NEEDS)
 def run_page(request: Request, key: int) -> HttpResponse:
-    run = queries.run_for(request.actor, key)
-    masks, results = masks_for(run.suite.source), list(queries.results_of(run).defer("report"))
+    run = queries.runs_for(request.actor).get(pk=key)
+    masks, results = masks_for(run.suite.source), list(run.results.with_cases().defer("report"))
     if not run.active:  # rows must not move while it runs
         results.sort(key=lambda result: _WORST_FIRST.index(result.status))
     return show_page(
@@ -303,14 +303,14 @@ def run_page(request: Request, key: int) -> HttpResponse:
 
 @page(NEEDS, methods="POST")
 def cancel(request: Request, key: int) -> HttpResponse:
-    run = queries.run_for(request.actor, key)
+    run = queries.runs_for(request.actor).get(pk=key)
     cancel_run(actor=request.actor, run=run)
     return redirect(run)
 
 
 @page(NEEDS)
 def junit_file(request: Request, key: int) -> HttpResponse:
-    run = queries.run_for(request.actor, key)
+    run = queries.runs_for(request.actor).get(pk=key)
     data = junit(run.suite.name, queries.reports_of(run), masks_for(run.suite.source))
     return download(data, "application/xml", f"{run.suite.name}.xml")
 
@@ -329,7 +329,7 @@ def _paths(report: Report) -> list[list[tuple[str, bool]]]:
 
 @page(NEEDS)
 def result_page(request: Request, key: int) -> HttpResponse:
-    result = queries.result_for(request.actor, key)
+    result = queries.results_for(request.actor).get(pk=key)
     case, report = result.case, queries.report_of(result)
     masks, (was, now) = masks_for(case.thread.source), _paths(report)
     return show_page(
@@ -352,7 +352,7 @@ def result_page(request: Request, key: int) -> HttpResponse:
 
 @page(NEEDS, methods="POST")
 def accept(request: Request, key: int) -> HttpResponse:
-    result = queries.result_for(request.actor, key)
+    result = queries.results_for(request.actor).get(pk=key)
     accept_result(actor=request.actor, result=result)
     messages.success(request, "Later runs of this case are compared with the new result.")
     return redirect(result.run)
