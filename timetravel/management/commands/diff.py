@@ -1,3 +1,5 @@
+"""`timetravel diff`: print what differs between two checkpoints."""
+
 import json
 from typing import Any
 
@@ -54,7 +56,7 @@ def _parent(thread: Thread) -> arguments.Place | None:
 
 
 def _experiment(thread: Thread, name: str) -> Thread:
-    """The newest of that name."""
+    """The thread of the newest experiment of that name that has run."""
     named = Thread.objects.filter(
         experiment__root=thread, experiment__name=name, experiment__deleted=False
     )

@@ -1,3 +1,5 @@
+"""`timetravel replay`: run a checkpoint again in an experiment, and print the difference."""
+
 import json
 from functools import partial
 from typing import Any
@@ -7,8 +9,10 @@ from django.urls import reverse
 
 from timetravel import conf
 from timetravel.accounts.masking import masked_text
-from timetravel.errors import TimetravelError
+from timetravel.errors import Invalid, TimetravelError
+from timetravel.experiments.options import FORK_OPTIONS, ForkOption, ValueType
 from timetravel.experiments.queries import blocked_calls_of
+from timetravel.formats.json_input import exact_float
 from timetravel.management import arguments, base
 from timetravel.management.base import shown
 from timetravel.management.experiments import run_here, run_on_server
@@ -32,25 +36,20 @@ class Command(base.Command):
         parser.add_argument("checkpoint", metavar="CHECKPOINT", help=arguments.CHECKPOINT_HELP)
         parser.add_argument("--name", help="the experiment's name")
         parser.add_argument("--reason", default="", help="for the audit trail")
-        parser.add_argument("--stop-before", action="append", default=[], metavar="NODE")
+        add_fork_arguments(parser, in_replay=True)
         parser.add_argument("--timeout", type=float, metavar="SECONDS")
         parser.add_argument("--step-limit", type=int, metavar="N")
         add_graph_arguments(parser)
 
     def check_input(self, options: dict[str, Any]) -> None:
-        self.fork(options)
+        _read_fork(options)
         gather_specs(options["graphs"], options["graph"])
 
-    def fork(self, options: dict[str, Any]) -> Fork:
-        return Fork(stop_before=options["stop_before"])
-
     def run(self, **options: Any) -> None:
-        thread, fork = (
-            arguments.find_thread(options["thread_id"], options["source"]),
-            self.fork(options),
-        )
+        thread = arguments.find_thread(options["thread_id"], options["source"])
+        fork = _read_fork(options)
         key = arguments.find_checkpoint(thread, options["checkpoint"])
-        kind = "fork" if fork.dump().keys() - {"stop_before"} else "replay"
+        kind = "replay" if all(FORK_OPTIONS[name].in_replay for name in fork.dump()) else "fork"
         asked = {name: options[name] for name in ("reason", "timeout", "step_limit")}
         asked |= {"thread": thread, "fork": fork, "name": options["name"] or kind, **key._asdict()}
         specs = gather_specs(options["graphs"], options["graph"])
@@ -72,14 +71,14 @@ class Command(base.Command):
             found |= {"thread_id": thread.thread_id, "status": experiment.status}
             found |= {"error": error or None, "path": path, "next": thread.next}
             found["held"] = [
-                {"id": hold.key, "kind": hold.kind, "name": hold.name, "reason": hold.reason}
-                for hold in blocked_calls_of(experiment)
+                {"id": call.key, "kind": call.kind, "name": call.name, "reason": call.reason}
+                for call in blocked_calls_of(experiment)
             ]
             self.stdout.write(json.dumps(found | arguments.changes_as_json(changes)))
         else:
             lines = [f"{experiment.name}  {experiment.status}  ({thread.thread_id})"]
             lines += [f"ran: {', '.join(path) or 'nothing'}"]
-            lines += [f"next: {', '.join(thread.next)}"] * bool(thread.next)
+            lines += [f"next: {', '.join(thread.next)}"] if thread.next else []
             self.stdout.write("\n".join([*map(shown, lines), *arguments.change_lines(changes)]))
         self._advise(experiment, run)
         if run.status != Run.Status.SUCCEEDED:
@@ -92,10 +91,10 @@ class Command(base.Command):
 
     def _advise(self, experiment: Experiment, run: Run) -> None:
         """Say how to set the graph up, if that is what stopped the experiment."""
-        graph, holds = experiment.graph, blocked_calls_of(experiment)
-        held = list(dict.fromkeys(hold.name for hold in holds if hold.reason == "unclassified"))
-        if held:
-            said = f"{', '.join(held)} did not run: nobody has said whether it is safe or guarded."
+        graph, blocked = experiment.graph, blocked_calls_of(experiment)
+        nodes = list(dict.fromkeys(call.name for call in blocked if call.reason == "unclassified"))
+        if nodes:
+            said = f"{', '.join(nodes)} did not run: nobody has said whether it is safe or guarded."
             lines = lines_for_nodes(run.result["unclassified"])
         elif unsure := run.result.get("unsure"):
             said, lines = "The context needs an answer.", lines_for_context(graph, unsure)
@@ -106,3 +105,45 @@ class Command(base.Command):
             page = conf.base_url().rstrip("/") + reverse("timetravel:graph-setup", args=[graph])
             how = f"Answer once at {page}, or in timetravel.toml:"
         self.stderr.write("\n".join(map(shown, [f"{said} {how}", "", *lines, ""])), style_func=str)
+
+
+def add_fork_arguments(parser: CommandParser, *, in_replay: bool) -> None:
+    """Add the flags of the fork options that a replay has, or those of the others."""
+    for option in FORK_OPTIONS.values():
+        if not option.flag or option.in_replay != in_replay:
+            continue
+        how: dict[str, Any] = {"metavar": option.metavar, "action": "append"}
+        if option.takes is ValueType.SWITCH:
+            how = {"action": "store_true"}
+        elif option.takes in (ValueType.NAME, ValueType.JSON):
+            how["action"] = "store"
+        parser.add_argument(option.flag, dest=option.name, help=option.flag_help, **how)
+
+
+def _read_fork(options: dict[str, Any]) -> Fork:
+    given = (o for o in FORK_OPTIONS.values() if o.flag and options.get(o.name) is not None)
+    return Fork(**{option.name: _read_option(option, options[option.name]) for option in given})
+
+
+def _read_option(option: ForkOption, given: Any) -> Any:
+    if option.takes is ValueType.JSON:
+        return _json_or_text(option.flag, given)
+    if option.takes not in (ValueType.VALUES_BY_NAME, ValueType.TEXTS_BY_NAME):
+        return given
+    values, is_text = {}, option.takes is ValueType.TEXTS_BY_NAME
+    for pair in given:
+        name, equals, text = pair.partition("=")
+        if not (name and equals) or name in values:
+            raise Invalid(f"{option.flag} takes NAME=VALUE, once for each name, not {pair[:80]!r}.")
+        values[name] = text if is_text else _json_or_text(f"{option.flag} {name}", text)
+    return values
+
+
+def _json_or_text(label: str, text: str) -> Any:
+    """A value as typed. What starts like JSON must be, or a slip in a list would become text."""
+    try:
+        return json.loads(text, parse_float=exact_float)
+    except (ValueError, RecursionError) as error:
+        if text.lstrip().startswith(("{", "[", '"')):
+            raise Invalid(f"{label} is not valid JSON: {error}.") from None
+        return text
