@@ -2,8 +2,6 @@
 
 import argparse
 import re
-from dataclasses import fields, is_dataclass
-from typing import get_args, get_type_hints
 
 from django.core.management import get_commands, load_command_class
 
@@ -72,12 +70,13 @@ def test_every_command_in_the_manual_exists_with_its_flags():
 
 
 def settings_in(section):
-    yield from (field.name for field in fields(section))
-    for hint in get_type_hints(section).values():
-        for inner in filter(is_dataclass, (hint, *get_args(hint))):
-            yield from settings_in(inner)
+    """Those of a table, and of every kind of table that is derived from it."""
+    yield from (field.alias or name for name, field in section.model_fields.items())
+    for derived in section.__subclasses__():
+        if derived.__module__.startswith("timetravel."):
+            yield from settings_in(derived)
 
 
 def test_every_setting_is_in_the_manual():
     words = set(re.findall(r"\w+", "\n".join(PAGES.values())))
-    assert set(settings_in(conf.Config)) - words == set()
+    assert {"lease", "apprise_env"} < set(settings_in(conf.Section)) <= words

@@ -31,16 +31,8 @@ def _parse(text: str) -> ast.expr:
         raise Invalid('write it like `args.amount > 500 and tool == "refund"`.') from None
 
 
-def check_condition(setting: str, text: str) -> None:
-    try:
-        if text:
-            evaluate(text, {})
-    except Invalid as error:
-        raise Invalid(f"{setting} is not a condition: {error}") from None
-
-
 def evaluate(text: str, facts: Mapping[str, Any]) -> bool | None:
-    """`facts` maps each root that is known to plain JSON data."""
+    """Work a condition out. `facts` maps each root that is known to plain JSON data."""
     return _truth(_parse(text), facts)
 
 
@@ -68,6 +60,7 @@ def reads_any(text: str, fields: Collection[str]) -> bool:
 
 
 def any_of(results: Iterable[bool | None]) -> bool | None:
+    """`any`, where None stands for a result that is not known."""
     found = list(results)
     return True if True in found else None if None in found else False
 
@@ -123,7 +116,7 @@ def _part(value: Any, key: Any) -> Any:
 
 
 def _number(value: Any) -> Decimal | None:
-    """A decimal is stored as text, and Agent Inbox sends every number that way."""
+    """A number, or text that is one: decimals are stored so, and Agent Inbox sends them so."""
     is_one = type(value) in (str, int, float) and _NUMBER.fullmatch(str(value).strip())
     return Decimal(str(value).strip()) if is_one else None
 

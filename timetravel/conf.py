@@ -1,296 +1,470 @@
-"""The environment and `timetravel.toml`. `docs/configuration.md` describes each setting."""
+"""The configuration: the tables of `timetravel.toml`, and the environment's variables.
 
-import codecs
+A setting is a field of one of these models, and the manual must mention it. Periods are in seconds
+unless their name says otherwise.
+"""
+
 import json
 import os
 import re
 import tomllib
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from collections.abc import Callable, Collection, Iterable
 from difflib import get_close_matches
 from email.utils import parseaddr
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NewType, TypeVar, get_args, get_origin
+from pkgutil import resolve_name
+from typing import Annotated, Any, Literal, Self, TypeVar
 from urllib.parse import urlsplit
 
-from timetravel.conditions import check_condition
+import webencodings
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
+
+from timetravel.conditions import evaluate
 from timetravel.errors import Invalid
 
-# MERGED: Reading TOML tables into dataclasses, with errors that name the setting at fault.
-#
-# A number must be positive, unless its default is 0, which stands for "off". A dataclass checks
-# anything more in `__post_init__`, by raising `Invalid` with a message that starts with the
-# setting.
-
-Section = TypeVar("Section")
-_WORDS = {str: "text", bool: "true or false"}
-
-
-def read_section(kind: type[Section], data: Any, place: str = "") -> Section:
-    assert is_dataclass(kind)
-    declared, prefix = {item.name: item for item in fields(kind)}, f"{place}." if place else ""
-    values = {}
-    for name, value in _table(data, place).items():
-        if name not in declared:
-            close = get_close_matches(name, declared, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"Known: {', '.join(declared)}."
-            raise Invalid(f"{prefix}{name} is not a setting. {hint}")
-        may_be_off = declared[name].default == 0
-        values[name] = _value(declared[name].type, value, prefix + name, may_be_off)
-    for name, item in declared.items():
-        if name not in values and item.default is MISSING and item.default_factory is MISSING:
-            raise Invalid(f"{prefix}{name} is missing.")
-    try:
-        return kind(**values)
-    except Invalid as error:
-        raise Invalid(f"{prefix}{error}") from None
-
-
-def _table(data: Any, place: str) -> dict[str, Any]:
-    if not isinstance(data, dict):
-        raise Invalid(f"{place} must be a table.")
-    return data
-
-
-def _value(kind: Any, value: Any, place: str, may_be_off: bool = False) -> Any:
-    origin, parts = get_origin(kind), get_args(kind)
-    if isinstance(kind, type) and is_dataclass(kind):
-        return read_section(kind, value, place)
-    if origin is dict:
-        found = _table(value, place).items()
-        return {name: _value(parts[1], item, f"{place}.{name}") for name, item in found}
-    if origin is list:
-        names = parts[0] is str
-        if not isinstance(value, list) or (names and not all(isinstance(i, str) for i in value)):
-            raise Invalid(f"{place} must be a list{' of names' * names}.")
-        return [_value(parts[0], item, f"{place}[{at}]") for at, item in enumerate(value, 1)]
-    if kind in (int, float):
-        if type(value) not in (int, kind) or not (0 < value < 10**9 or (may_be_off and not value)):
-            whole = " whole" * (kind is int and isinstance(value, float))
-            raise Invalid(f"{place} must be a positive{whole} number, without quotes.")
-    elif kind in _WORDS and not isinstance(value, kind):
-        raise Invalid(f"{place} must be {_WORDS[kind]}.")
-    return value
-
-
-# MERGED: The `[delivery]` table: where notifications and outcomes are sent.
-
-SECURITY_PORTS = {"starttls": 587, "tls": 465, "none": 25}
-
-
-def is_web_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        whole = parts.port != 0 and bool(parts.hostname) and "@" not in parts.netloc
-    except ValueError:
-        return False
-    plain = url.isascii() and url.isprintable() and " " not in url
-    return whole and plain and parts.scheme in ("http", "https")
-
-
-def _check_mailbox(setting: str, text: str) -> None:
-    local, _, domain = parseaddr(text)[1].partition("@")
-    if not (local and domain and text.isprintable()):
-        raise Invalid(f"{setting} holds {text!r}, which is not an email address.")
-
-
-@dataclass(frozen=True)
-class WebhookConfig:
-    url: str = ""
-    url_env: str = ""  # for an address that is itself a secret
-    secret_env: str = ""
-
-    def __post_init__(self) -> None:
-        if bool(self.url) == bool(self.url_env):
-            raise Invalid("url or url_env is needed, and only one of them.")
-        if self.url and not is_web_address(self.url):
-            raise Invalid("url must be an http:// or https:// address with no password in it.")
-        if not self.secret_env:
-            raise Invalid("secret_env is missing. It names the variable with the signing secret.")
-
-
-@dataclass(frozen=True)
-class ChannelConfig(WebhookConfig):
-    """One of: mailboxes, a signed webhook, or the variable that holds Apprise URLs."""
-
-    email: list[str] = field(default_factory=list)
-    apprise_env: str = ""
-
-    def __post_init__(self) -> None:
-        hook = self.url or self.url_env or self.secret_env
-        if sum(map(bool, (self.email, hook, self.apprise_env))) != 1:
-            raise Invalid("email, url or apprise_env is needed, and only one of them.")
-        if hook:
-            super().__post_init__()
-        for mailbox in self.email:
-            _check_mailbox("email", mailbox)
-
-
-@dataclass(frozen=True)
-class SmtpConfig:
-    host: str = ""
-    port: int = 0  # by default, the usual one for `security`
-    security: str = "starttls"
-    sender: str = ""
-    user: str = ""
-    password_env: str = ""
-
-    def __post_init__(self) -> None:
-        if self.security not in SECURITY_PORTS:
-            raise Invalid(f"security must be one of {', '.join(SECURITY_PORTS)}.")
-        if self.port > 65535:
-            raise Invalid("port must be at most 65535.")
-        if self.host and not self.sender:
-            raise Invalid("sender is missing. It is the address that mail comes from.")
-        if self.sender:
-            _check_mailbox("sender", self.sender)
-        if bool(self.user) != bool(self.password_env):
-            raise Invalid("user and password_env go together.")
-
-
-@dataclass(frozen=True)
-class DeliveryConfig:
-    channels: dict[str, ChannelConfig] = field(default_factory=dict)
-    applications: dict[str, WebhookConfig] = field(default_factory=dict)  # by source name
-    smtp: SmtpConfig = field(default_factory=SmtpConfig)
-    timeout: float = 10
-    attempts: int = 16
-    keep_days: float = 30
-    # How long an application may leave a decision untaken, or stay silent once it took it.
-    hand_over_timeout: float = 120
-
-    def __post_init__(self) -> None:
-        for name, channel in self.channels.items():
-            if channel.email and not self.smtp.host:
-                raise Invalid(f"smtp.host is missing, and channels.{name} sends email.")
-
-
-# MERGED: The `[audit]` table: sealing, and saving signed heads.
-
-
-@dataclass(frozen=True)
-class AuditConfig:
-    """Periods are in seconds, and paths start from the folder of `timetravel.toml`."""
-
-    seal_interval: float = 60
-    heads_folder: str = ""
-    head_interval: float = 3600
-    signing_key: str = ""  # a PEM file; by default the key is derived from the secret key
-    # Sources whose application deletes checkpoints, or resumes and edits threads, by design.
-    expect_deletions: list[str] = field(default_factory=list)
-    expect_outside: list[str] = field(default_factory=list)
-
-
-# MERGED: The `[experiments]` table: limits, and what an experiment may call unasked.
-
-
-@dataclass(frozen=True)
-class ExperimentsConfig:
-    per_thread: int = 50
-    # Of their own, so that no experiment can keep a decision waiting.
-    workers: int = 2
-    timeout: float = 120
-    max_timeout: float = 3600
-    step_limit: int = 100
-    guarded_nodes: list[str] = field(default_factory=list)
-    safe_nodes: list[str] = field(default_factory=list)
-    safe_tools: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        if self.timeout > self.max_timeout:
-            raise Invalid(f"timeout must not be more than max_timeout, {self.max_timeout:g}.")
-
-
-# MERGED: The `[health]` table: a threshold for each figure, and who is told when one is crossed.
-
+PERSON_ROLES = ("viewer", "reviewer", "engineer", "operator", "auditor", "admin")
 WINDOWS = ("3h", "24h", "7d", "90d")
 THRESHOLDS = (
     *("save_ms", "restore_percent", "growth_percent", "conflict_percent"),
     *("failing_sources", "sync_lag", "queue_depth", "queue_age", "time_to_decision", "run_wait"),
     *("failed_runs", "node_errors", "node_time", "thread_mb"),
 )
+SECURITY_PORTS = {"starttls": 587, "tls": 465, "none": 25}
+
+_CHANNELS = "timetravel.monitoring.notifications.channels"
+_PROBLEMS = {  # by the type of pydantic's error
+    "missing": "is missing.",
+    "string_type": "must be text.",
+    "bool_type": "must be true or false.",
+    "list_type": "must be a list.",
+    "dict_type": "must be a table.",
+    "model_type": "must be a table.",
+}
 
 
-@dataclass(frozen=True)
-class HealthConfig:
-    save_ms: float = 50
-    restore_percent: float = 99.99
-    growth_percent: float = 5
-    conflict_percent: float = 0.1
-    failing_sources: int = 1
-    sync_lag: float = 300
-    queue_depth: int = 0
-    queue_age: float = 0
-    time_to_decision: float = 0
-    run_wait: float = 300
-    failed_runs: int = 0
-    node_errors: int = 0
-    node_time: float = 0
-    thread_mb: float = 0
-    # A few threads double a smaller archive, so its growth says nothing.
-    growth_from_mb: float = 10
+class SectionError(ValueError):
+    """A table's settings do not fit together. The message starts with a setting's name.
 
-    window: str = "24h"
-    notify: list[str] = field(default_factory=list)
-    mute: list[str] = field(default_factory=list)
+    The check of a single value raises a plain `ValueError`, whose message follows the name.
+    """
+
+
+class Section(BaseModel):
+    """The base of every table. Nothing is coerced, and an unknown name is refused."""
+
+    model_config = ConfigDict(
+        strict=True, extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_names(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            require_known(data, [field.alias or name for name, field in cls.model_fields.items()])
+        return data
+
+
+T = TypeVar("T", bound=Section)
+
+
+def require_known(names: Iterable[str], known: Collection[str]) -> None:
+    """Refuse the first name that is not a setting, and suggest the nearest that is."""
+    for name in names:
+        if name not in known:
+            close = get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"Known: {', '.join(known)}."
+            raise SectionError(f"{name} is not a setting. {hint}")
+
+
+# Kinds of value
+
+
+def _or_else(problem: str) -> WrapValidator:
+    """Our own words for a type's error.
+
+    The value stays as it was written. The audit trail holds digests of policies, which would
+    change if 300 became 300.0.
+    """
+
+    def check(value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            validate(value)
+        except ValidationError as error:
+            fraction = isinstance(value, float) and error.errors()[0]["type"] == "int_type"
+            raise ValueError(_NOT_WHOLE if fraction else problem) from None
+        return value
+
+    return WrapValidator(check)
+
+
+def _one_of(choices: Collection[str]) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}.")
+        return value
+
+    return AfterValidator(check)
+
+
+def _json_data(value: Any) -> Any:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        raise ValueError("must be JSON data. Put a date in quotes.") from None
+    return value
+
+
+def _condition(text: str) -> str:
+    try:
+        if text:
+            evaluate(text, {})
+    except Invalid as error:
+        raise ValueError(f"is not a condition: {error}") from None
+    return text
+
+
+def _paths(paths: list[str]) -> list[str]:
+    for path in paths:
+        if re.search(r"[\[\]$]", path) or not all(map(str.strip, path.split("."))):
+            raise ValueError(
+                f"has {path!r}, which is not a path. Join names with dots, as in "
+                '"cards.number", which covers every item if `cards` is a list.'
+            )
+    return paths
+
+
+def _patterns(patterns: list[str]) -> list[str]:
+    for pattern in patterns:
+        if "\b" in pattern:
+            raise ValueError(f"has {pattern!r}, with a backspace. Put it in single quotes.")
+        try:
+            matches_nothing = re.fullmatch(pattern, "")
+        except (re.error, OverflowError) as error:
+            raise ValueError(f"has {pattern!r}, which is not valid: {error}.") from None
+        if matches_nothing:
+            raise ValueError(f"has {pattern!r}, which matches empty text.")
+    return patterns
+
+
+def check_mailbox(setting: str, text: str) -> None:
+    local, _, domain = parseaddr(text)[1].partition("@")
+    if not (local and domain and text.isprintable()):
+        raise SectionError(f"{setting} holds {text!r}, which is not an email address.")
+
+
+def _read_by(function: str) -> PlainValidator:
+    """Validate with a function of the channels' module, which imports this one."""
+    return PlainValidator(lambda table: resolve_name(f"{_CHANNELS}:{function}")(table))
+
+
+_NOT_WHOLE = "must be a positive whole number, without quotes."
+_NOT_POSITIVE = _or_else("must be a positive number, without quotes.")
+_NOT_IN_RANGE = _or_else("must be a number from 0 to 36,500, without quotes.")
+
+Number = Annotated[float, Field(gt=0, lt=10**9), _NOT_POSITIVE]
+NumberOrOff = Annotated[float, Field(ge=0, lt=10**9), _NOT_POSITIVE]
+Count = Annotated[int, Field(gt=0, lt=10**9), _NOT_POSITIVE]
+CountOrOff = Annotated[int, Field(ge=0, lt=10**9), _NOT_POSITIVE]
+Period = Annotated[float, Field(ge=0, le=36_500), _NOT_IN_RANGE]
+Names = Annotated[list[str], _or_else("must be a list of names.")]
+Paths = Annotated[Names, AfterValidator(_paths)]
+Condition = Annotated[str, AfterValidator(_condition)]
+JsonData = Annotated[Any, AfterValidator(_json_data)]
+Meaning = Annotated[Literal["", "approve", "reject"], _or_else('must be "approve" or "reject".')]
+
+
+# The tables
+
+
+class SourceConfig(Section):
+    """`[sources.NAME]`: a store to attach, or options for one that is attached."""
+
+    path: str = ""
+    url_env: str = ""
+    schema_name: str = Field("", alias="schema")  # pydantic has a `schema` of its own
+    graph: str = ""
+    read_only: bool = False
+    follow_deletions: bool = False
+    index_encrypted: bool = False
+    hand_over: bool = False
+    key_paths: Names = []
+    interrupt_before: Names = []
+    interrupt_after: Names = []
+
+
+class GraphConfig(Section):
+    """`[graphs.NAME]`: where a graph is, and how it is called."""
+
+    path: str = ""
+    context: str = ""
+    context_defaults: Names = []
+    invoke: Annotated[Literal["", "sync", "async"], _or_else('must be "sync" or "async".')] = ""
+
+
+class QueueConfig(Section):
+    """`[queues.NAME]`. A review joins the first queue that it matches. Periods count from then."""
+
+    title: str = ""
+    sources: Names = []
+    graphs: Names = []
+    nodes: Names = []
+    when: Condition = ""
+    for_end_user: bool = False
+
+    reviewers: Names = []
+    instructions: str = ""
+    notify: Names = []
+
+    editable: Names = ["*"]
+    require_reason: bool = False
+    two_approvals_when: Condition = ""
+
+    deadline: NumberOrOff = 0
+    escalate_after: NumberOrOff = 0
+    escalate_to: Names = []
+    escalate_notify: Names = []
+    default_after: NumberOrOff = 0
+    default: Meaning = ""
+    default_answer: JsonData = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        defaults = [given for given in (self.default, self.default_answer is not None) if given]
+        if len(defaults) != (1 if self.default_after else 0):
+            raise SectionError("default_after goes with exactly one of default and default_answer.")
+        if (self.escalate_to or self.escalate_notify) and not self.escalate_after:
+            raise SectionError("escalate_after is missing, so nothing would ever be escalated.")
+        if self.for_end_user and (self.default_after or self.deadline or self.escalate_after):
+            raise SectionError(
+                "for_end_user takes no deadline: nobody here answers those questions."
+            )
+        return self
+
+
+class ButtonConfig(Section):
+    """`[[buttons]]`: one named answer to the questions of a graph, a node, or both."""
+
+    label: str
+    answer: JsonData
+    graph: str = ""
+    node: str = ""
+    means: Meaning = ""
+
+
+class SmtpConfig(Section):
+    """`[delivery.smtp]`: the mail server that every email channel uses."""
+
+    host: str = ""
+    port: CountOrOff = 0  # by default, the usual one for `security`
+    security: Annotated[str, _one_of(SECURITY_PORTS)] = "starttls"
+    sender: str = ""
+    user: str = ""
+    password_env: str = ""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.port > 65535:
+            raise SectionError("port must be at most 65535.")
+        if self.host and not self.sender:
+            raise SectionError("sender is missing. It is the address that mail comes from.")
+        if self.sender:
+            check_mailbox("sender", self.sender)
+        if bool(self.user) != bool(self.password_env):
+            raise SectionError("user and password_env go together.")
+        return self
+
+
+class DeliveryConfig(Section):
+    """`[delivery]`: where notifications and outcomes are sent."""
+
+    channels: dict[str, Annotated[Any, _read_by("read_channel")]] = {}
+    applications: dict[str, Annotated[Any, _read_by("Webhook.model_validate")]] = {}  # by source
+    smtp: SmtpConfig = Field(default_factory=SmtpConfig)
+    timeout: Number = 10
+    attempts: Count = 16
+    keep_days: Number = 30
+    # How long an application may leave a decision untaken, or stay silent once it took it.
+    hand_over_timeout: Number = 120
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, channel in self.channels.items():
+            channel.check_within(self, name)
+        return self
+
+
+class ExperimentsConfig(Section):
+    """`[experiments]`: limits, and what an experiment may call unasked."""
+
+    per_thread: Count = 50
+    workers: Count = 2  # of their own, so that no experiment can keep a decision waiting
+    timeout: Number = 120
+    max_timeout: Number = 3600
+    step_limit: Count = 100
+    guarded_nodes: Names = []
+    safe_nodes: Names = []
+    safe_tools: Names = []
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.timeout > self.max_timeout:
+            raise SectionError(f"timeout must not be more than max_timeout, {self.max_timeout:g}.")
+        return self
+
+
+class AuditConfig(Section):
+    """`[audit]`: sealing, and saving signed heads. Paths start from the file's folder."""
+
+    seal_interval: Number = 60
+    heads_folder: str = ""
+    head_interval: Number = 3600
+    signing_key: str = ""  # a PEM file; by default the key is derived from the secret key
+    # Sources whose application deletes checkpoints, or resumes and edits threads, by design.
+    expect_deletions: Names = []
+    expect_outside: Names = []
+
+
+class StoreRetention(Section):
+    """`[retention.stores.NAME]`: what is removed from an application's own store."""
+
+    action: Annotated[Literal["trim", "delete"], _or_else('must be "trim" or "delete".')]
+    after_days: Period = 7
+
+
+class RetentionConfig(Section):
+    """`[retention]`: what is removed, and when. Nothing is until this is set."""
+
+    preset: Annotated[Literal["", "standard"], _or_else('must be "standard", or left out.')] = ""
+    thin_after_days: Period = 1
+    final_after_days: Period = 30
+    sources: Names = []
+    stores: dict[str, StoreRetention] = {}
+    compact_every_hours: Period = 24
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.final_after_days < self.thin_after_days:
+            raise SectionError("final_after_days must not be less than thin_after_days.")
+        return self
+
+    @property
+    def on(self) -> bool:
+        return bool(self.preset or self.stores)
+
+
+class MaskRules(Section):
+    """What is hidden besides the usual secrets, everywhere or in `[masking.sources.NAME]`."""
+
+    fields: Paths = []  # such as "customer.ssn"
+    patterns: Annotated[Names, AfterValidator(_patterns)] = []
+    readable: Paths = []  # those that only look like secrets
+
+
+class MaskingConfig(MaskRules):
+    """`[masking]`: the rules, and who may reveal what they hide."""
+
+    sources: dict[str, MaskRules] = {}
+    reveal_roles: Names = ["admin"]
+    reveal_period: Number = 300
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for role in self.reveal_roles:
+            if role not in PERSON_ROLES:
+                known = ", ".join(PERSON_ROLES)
+                raise SectionError(f"reveal_roles has {role!r}. Choose from {known}.")
+        return self
+
+
+class HealthConfig(Section):
+    """`[health]`: a threshold for each figure, and who is told when one is crossed."""
+
+    save_ms: Number = 50
+    restore_percent: Number = 99.99
+    growth_percent: Number = 5
+    conflict_percent: Number = 0.1
+    failing_sources: Count = 1
+    sync_lag: Number = 300
+    queue_depth: CountOrOff = 0
+    queue_age: NumberOrOff = 0
+    time_to_decision: NumberOrOff = 0
+    run_wait: Number = 300
+    failed_runs: CountOrOff = 0
+    node_errors: CountOrOff = 0
+    node_time: NumberOrOff = 0
+    thread_mb: NumberOrOff = 0
+    growth_from_mb: Number = 10  # a few threads double a smaller archive
+
+    window: Annotated[str, _one_of(WINDOWS)] = "24h"
+    notify: Names = []
+    mute: Names = []
     # How long a figure must stay across its threshold, or back within it, before anyone is told.
-    sustain: float = 120
-    calm: float = 900
+    sustain: Number = 120
+    calm: Number = 900
 
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")
+    def _check(self) -> Self:
         for name in ("restore_percent", "conflict_percent"):
             if getattr(self, name) >= 100:
-                raise Invalid(f"{name} must be below 100.")
-        if self.window not in WINDOWS:
-            raise Invalid(f"window must be one of {', '.join(WINDOWS)}.")
+                raise SectionError(f"{name} must be below 100.")
         if unknown := set(self.mute) - set(THRESHOLDS):
-            raise Invalid(f"mute holds {min(unknown)!r}. Known: {', '.join(THRESHOLDS)}.")
+            raise SectionError(f"mute holds {min(unknown)!r}. Known: {', '.join(THRESHOLDS)}.")
+        return self
 
 
-# MERGED: The `[sign_in]` table: throttling and single sign-on.
+class RoleRule(Section):
+    """`[[sign_in.oidc.roles]]`: a role for the members of a group, or for email addresses."""
 
-PERSON_ROLES = ("viewer", "reviewer", "engineer", "operator", "auditor", "admin")
-
-
-@dataclass(frozen=True)
-class RoleRule:
-    role: str
+    role: Annotated[str, _one_of(PERSON_ROLES)]
     group: str = ""
     email: str = ""  # one address, or "@example.com"
     source: str = ""
 
-    def __post_init__(self) -> None:
-        if self.role not in PERSON_ROLES:
-            raise Invalid(f"role must be one of {', '.join(PERSON_ROLES)}.")
+    @model_validator(mode="after")
+    def _check(self) -> Self:
         if not self.group and not self.email:
-            raise Invalid("group or email must say who gets the role.")
+            raise SectionError("group or email must say who gets the role.")
         if self.email and self.email.count("@") != 1:
-            raise Invalid('email must be an address, or a domain such as "@example.com".')
+            raise SectionError('email must be an address, or a domain such as "@example.com".')
+        return self
 
 
-@dataclass(frozen=True)
-class OidcConfig:
+class OidcConfig(Section):
+    """`[sign_in.oidc]`: single sign-on."""
+
     issuer: str = ""
     client_id: str = ""
     client_secret_env: str = "TIMETRAVEL_OIDC_SECRET"
     label: str = "single sign-on"
-    scopes: list[str] = field(default_factory=lambda: ["profile", "email"])
+    scopes: Names = ["profile", "email"]
     name_claim: str = "preferred_username"
     groups_claim: str = "groups"
     verified_claim: str = "email_verified"
-    session: float = 12 * 3600
-    roles: list[RoleRule] = field(default_factory=list)
+    session: Number = 12 * 3600
+    roles: list[RoleRule] = []
 
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")
+    def _check(self) -> Self:
         if (self.client_id or self.roles) and not self.issuer:
-            raise Invalid("issuer is missing.")
+            raise SectionError("issuer is missing.")
         if self.issuer and not self.client_id:
-            raise Invalid("client_id is missing.")
-        if self.issuer and not _is_safe(self.issuer):
-            raise Invalid("issuer must be an https:// URL of at most 255 characters.")
+            raise SectionError("client_id is missing.")
+        if self.issuer and not _is_safe_issuer(self.issuer):
+            raise SectionError("issuer must be an https:// URL of at most 255 characters.")
+        return self
 
 
-def _is_safe(url: str) -> bool:
+def _is_safe_issuer(url: str) -> bool:
     try:
         parts = urlsplit(url)
     except ValueError:
@@ -299,257 +473,102 @@ def _is_safe(url: str) -> bool:
     return len(url) <= 255 and bool(parts.hostname) and (parts.scheme == "https" or local)
 
 
-@dataclass(frozen=True)
-class SignInConfig:
-    """Each limit is of failures within `lock_period` seconds, and locks for as long."""
+class SignInConfig(Section):
+    """`[sign_in]`. Each limit is of failures within `lock_period`, and locks for as long."""
 
-    attempts: int = 5  # at one name from one address
-    attempts_per_address: int = 20
-    attempts_per_name: int = 50
-    lock_period: float = 900
-    oidc: OidcConfig = field(default_factory=OidcConfig)
-
-
-def proxies() -> int:
-    """How many proxies of the operator's own stand between a browser and this server."""
-    text = os.environ.get("TIMETRAVEL_PROXIES", "").strip() or "0"
-    if not (text.isdecimal() and len(text) == 1):
-        raise Invalid("TIMETRAVEL_PROXIES must be the number of proxies in front, from 0 to 9.")
-    return int(text)
+    attempts: Count = 5  # at one name from one address
+    attempts_per_address: Count = 20
+    attempts_per_name: Count = 50
+    lock_period: Number = 900
+    oidc: OidcConfig = Field(default_factory=OidcConfig)
 
 
-# MERGED: The `[masking]` table: what is hidden besides the usual secrets, and who may reveal it.
-
-
-@dataclass(frozen=True)
-class MaskRules:
-    fields: list[str] = field(default_factory=list)  # paths, such as "customer.ssn"
-    patterns: list[str] = field(default_factory=list)
-    readable: list[str] = field(default_factory=list)  # paths that only look like secrets
-
-    def __post_init__(self) -> None:
-        for setting, paths in (("fields", self.fields), ("readable", self.readable)):
-            for path in paths:
-                if re.search(r"[\[\]$]", path) or not all(map(str.strip, path.split("."))):
-                    raise Invalid(
-                        f"{setting} has {path!r}, which is not a path. Join names with dots, as in "
-                        '"cards.number", which covers every item if `cards` is a list.'
-                    )
-        for pattern in self.patterns:
-            _check_pattern(pattern)
-
-
-def _check_pattern(pattern: str) -> None:
-    if "\b" in pattern:
-        raise Invalid(f"patterns has {pattern!r}, with a backspace. Put it in single quotes.")
-    try:
-        matches_nothing = re.fullmatch(pattern, "")
-    except (re.error, OverflowError) as error:
-        raise Invalid(f"patterns has {pattern!r}, which is not valid: {error}.") from None
-    if matches_nothing:
-        raise Invalid(f"patterns has {pattern!r}, which matches empty text.")
-
-
-@dataclass(frozen=True)
-class MaskingConfig(MaskRules):
-    sources: dict[str, MaskRules] = field(default_factory=dict)
-    reveal_roles: list[str] = field(default_factory=lambda: ["admin"])
-    reveal_period: float = 300
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for role in self.reveal_roles:
-            if role not in PERSON_ROLES:
-                known = ", ".join(PERSON_ROLES)
-                raise Invalid(f"reveal_roles has {role!r}. Choose from {known}.")
-
-
-# MERGED: The `[queues.NAME]` and `[[buttons]]` tables. `docs/reviewing.md` describes each setting.
-
-VERDICTS = ("approve", "reject")
-
-
-@dataclass(frozen=True)
-class QueueConfig:
-    """A review joins the first queue that it matches. Periods count from then, in seconds."""
-
-    title: str = ""
-    sources: list[str] = field(default_factory=list)
-    graphs: list[str] = field(default_factory=list)
-    nodes: list[str] = field(default_factory=list)
-    when: str = ""
-    for_end_user: bool = False
-
-    reviewers: list[str] = field(default_factory=list)
-    instructions: str = ""
-    notify: list[str] = field(default_factory=list)
-
-    editable: list[str] = field(default_factory=lambda: ["*"])
-    require_reason: bool = False
-    two_approvals_when: str = ""
-
-    deadline: float = 0
-    escalate_after: float = 0
-    escalate_to: list[str] = field(default_factory=list)
-    escalate_notify: list[str] = field(default_factory=list)
-    default_after: float = 0
-    default: str = ""
-    default_answer: Any = None
-
-    def __post_init__(self) -> None:
-        check_condition("when", self.when)
-        check_condition("two_approvals_when", self.two_approvals_when)
-        _check_verdict("default", self.default)
-        _check_json("default_answer", self.default_answer)
-        defaults = bool(self.default) + (self.default_answer is not None)
-        if defaults != bool(self.default_after):
-            raise Invalid("default_after goes with exactly one of default and default_answer.")
-        if (self.escalate_to or self.escalate_notify) and not self.escalate_after:
-            raise Invalid("escalate_after is missing, so nothing would ever be escalated.")
-        if self.for_end_user and (self.default_after or self.deadline or self.escalate_after):
-            raise Invalid("for_end_user takes no deadline: nobody here answers those questions.")
-
-
-@dataclass(frozen=True)
-class ButtonConfig:
-    """One named answer to the questions of a graph, a node, or both."""
-
-    label: str
-    answer: Any
-    graph: str = ""
-    node: str = ""
-    means: str = ""
-
-    def __post_init__(self) -> None:
-        _check_verdict("means", self.means)
-        _check_json("answer", self.answer)
-
-
-def _check_verdict(setting: str, value: str) -> None:
-    if value and value not in VERDICTS:
-        raise Invalid(f'{setting} must be "approve" or "reject".')
-
-
-def _check_json(setting: str, value: Any) -> None:
-    try:
-        json.dumps(value, allow_nan=False)
-    except (TypeError, ValueError):
-        raise Invalid(f"{setting} must be JSON data. Put a date in quotes.") from None
-
-
-# MERGED: The `[retention]` table. Nothing is removed until it is set.
-
-# A number that may be 0.
-Period = NewType("Period", float)
-PRESET = "standard"
-_LONGEST = 36_500
-
-
-def _check_periods(section: object, *names: str) -> None:
-    for name in names:
-        value = getattr(section, name)
-        if type(value) not in (int, float) or not 0 <= value <= _LONGEST:
-            raise Invalid(f"{name} must be a number from 0 to {_LONGEST:,}, without quotes.")
-
-
-@dataclass(frozen=True)
-class StoreRetention:
-    action: str
-    after_days: Period = Period(7)
-
-    def __post_init__(self) -> None:
-        if self.action not in ("trim", "delete"):
-            raise Invalid('action must be "trim" or "delete".')
-        _check_periods(self, "after_days")
-
-
-@dataclass(frozen=True)
-class RetentionConfig:
-    preset: str = ""
-    thin_after_days: Period = Period(1)
-    final_after_days: Period = Period(30)
-    sources: list[str] = field(default_factory=list)
-    stores: dict[str, StoreRetention] = field(default_factory=dict)
-    compact_every_hours: Period = Period(24)
-
-    def __post_init__(self) -> None:
-        if self.preset not in ("", PRESET):
-            raise Invalid(f'preset must be "{PRESET}", or left out.')
-        _check_periods(self, "thin_after_days", "final_after_days", "compact_every_hours")
-        if self.final_after_days < self.thin_after_days:
-            raise Invalid("final_after_days must not be less than thin_after_days.")
-
-    @property
-    def on(self) -> bool:
-        return bool(self.preset or self.stores)
-
-
-@dataclass(frozen=True)
-class SourceConfig:
-    path: str = ""
-    url_env: str = ""
-    schema: str = ""
-    graph: str = ""
-    read_only: bool = False
-    follow_deletions: bool = False
-    index_encrypted: bool = False
-    hand_over: bool = False
-    key_paths: list[str] = field(default_factory=list)
-    interrupt_before: list[str] = field(default_factory=list)
-    interrupt_after: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class GraphConfig:
-    path: str = ""
-    context: str = ""
-    context_defaults: list[str] = field(default_factory=list)
-    invoke: Literal["", "sync", "async"] = ""
-
-    def __post_init__(self) -> None:
-        if self.invoke not in ("", "sync", "async"):
-            raise Invalid('invoke must be "sync" or "async".')
-
-
-@dataclass(frozen=True)
-class Config:
-    """Periods are in seconds."""
+class Config(Section):
+    """The whole of `timetravel.toml`."""
 
     langgraph_json: str = ""
-    workers: int = 2
-    overdue_after: float = 300
-    run_timeout: float = 0
-    load_timeout: float = 60
-    stop_grace: float = 10
-    lease: float = 15
-    quiet_period: float = 60
-    sources: dict[str, SourceConfig] = field(default_factory=dict)
-    graphs: dict[str, GraphConfig] = field(default_factory=dict)
+    workers: Count = 2
+    overdue_after: Number = 300
+    run_timeout: NumberOrOff = 0
+    load_timeout: Number = 60
+    stop_grace: Number = 10
+    lease: Number = 15
+    quiet_period: Number = 60
+    sources: dict[str, SourceConfig] = {}
+    graphs: dict[str, GraphConfig] = {}
     base_url: str = ""  # where people reach the dashboard, for links in notifications
-    claim_period: float = 600
-    queues: dict[str, QueueConfig] = field(default_factory=dict)
-    buttons: list[ButtonConfig] = field(default_factory=list)
-    delivery: DeliveryConfig = field(default_factory=DeliveryConfig)
-    experiments: ExperimentsConfig = field(default_factory=ExperimentsConfig)
-    audit: AuditConfig = field(default_factory=AuditConfig)
-    retention: RetentionConfig = field(default_factory=RetentionConfig)
-    masking: MaskingConfig = field(default_factory=MaskingConfig)
-    health: HealthConfig = field(default_factory=HealthConfig)
-    sign_in: SignInConfig = field(default_factory=SignInConfig)
+    claim_period: Number = 600
+    queues: dict[str, QueueConfig] = {}
+    buttons: list[ButtonConfig] = []
+    delivery: DeliveryConfig = Field(default_factory=DeliveryConfig)
+    experiments: ExperimentsConfig = Field(default_factory=ExperimentsConfig)
+    audit: AuditConfig = Field(default_factory=AuditConfig)
+    retention: RetentionConfig = Field(default_factory=RetentionConfig)
+    masking: MaskingConfig = Field(default_factory=MaskingConfig)
+    health: HealthConfig = Field(default_factory=HealthConfig)
+    sign_in: SignInConfig = Field(default_factory=SignInConfig)
 
-    def __post_init__(self) -> None:
-        for channel in self.health.notify:
-            if channel not in self.delivery.channels:
-                raise Invalid(f"health.notify: there is no table delivery.channels.{channel}.")
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        notified = {"health.notify": self.health.notify}
         for name, queue in self.queues.items():
             if name in ("", "-") or not name.isprintable():
-                raise Invalid(f"{name!r} cannot be the name of a queue.")
-            for channel in (*queue.notify, *queue.escalate_notify):
+                raise SectionError(f"{name!r} cannot be the name of a queue.")
+            notified[f"queues.{name}"] = queue.notify + queue.escalate_notify
+        for place, channels in notified.items():
+            for channel in channels:
                 if channel not in self.delivery.channels:
-                    raise Invalid(f"queues.{name}: there is no table delivery.channels.{channel}.")
+                    raise SectionError(f"{place}: there is no table delivery.channels.{channel}.")
+        return self
+
+
+# Reading the file
+
+
+@cache
+def current() -> Config:
+    """This process's configuration. Without a file, every setting has its default."""
+    path = config_path()
+    if path.exists() or os.environ.get("TIMETRAVEL_CONFIG"):
+        return read_config(path)
+    return Config()
+
+
+def read_config(path: Path) -> Config:
+    try:
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
+        return read_section(Config, tomllib.loads(re.sub(r"\r\n?", "\n", text)))
+    except OSError as error:
+        raise Invalid(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise Invalid(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, Invalid) as error:
+        raise Invalid(f"{path}: {error}") from None
+
+
+def read_section(kind: type[T], data: Any) -> T:
+    """Validate a table. The first mistake raises `Invalid`, in a line that names the setting."""
+    try:
+        return kind.model_validate(data)
+    except ValidationError as errors:
+        first = errors.errors(include_input=False)[0]
+    parts = (f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+    place, cause = "".join(parts), first.get("ctx", {}).get("error")
+    if isinstance(cause, SectionError):
+        raise Invalid(f"{place}.{cause}".removeprefix("."))
+    problem = cause or _PROBLEMS.get(first["type"], f"is wrong: {first['msg']}.")
+    raise Invalid(f"{place} {problem}".removeprefix("."))
+
+
+# The environment
+
+
+def config_path() -> Path:
+    return Path(os.environ.get("TIMETRAVEL_CONFIG") or "timetravel.toml").expanduser().absolute()
 
 
 def home() -> Path:
+    """The data folder, which may not exist yet."""
     return Path(os.environ.get("TIMETRAVEL_HOME") or ".timetravel").expanduser().absolute()
 
 
@@ -563,7 +582,7 @@ def make_home() -> Path:
 
 
 def switch(variable: str) -> bool:
-    """An environment variable that is on or off. These guard things, so none is guessed at."""
+    """A variable that is on or off. These guard things, so a misspelling is not taken for off."""
     text = os.environ.get(variable, "").strip().lower()
     if text in ("1", "true", "yes", "on"):
         return True
@@ -576,32 +595,14 @@ def read_only() -> bool:
     return switch("TIMETRAVEL_READ_ONLY")
 
 
-def config_path() -> Path:
-    return Path(os.environ.get("TIMETRAVEL_CONFIG") or "timetravel.toml").expanduser().absolute()
-
-
-@cache
-def current() -> Config:
-    path = config_path()
-    if path.exists() or os.environ.get("TIMETRAVEL_CONFIG"):
-        return read_config(path)
-    return Config()
+def proxies() -> int:
+    """How many proxies of the operator's own stand between a browser and this server."""
+    text = os.environ.get("TIMETRAVEL_PROXIES", "").strip() or "0"
+    if not (text.isdecimal() and len(text) == 1):
+        raise Invalid("TIMETRAVEL_PROXIES must be the number of proxies in front, from 0 to 9.")
+    return int(text)
 
 
 def base_url() -> str:
     """Where links lead. A server puts its own address into the variable, unless that is set."""
     return current().base_url or os.environ.get("TIMETRAVEL_BASE_URL", "")
-
-
-def read_config(path: Path) -> Config:
-    try:
-        raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-        return read_section(Config, tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
-    except OSError as error:
-        raise Invalid(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise Invalid(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, Invalid) as error:
-        raise Invalid(f"{path}: {error}") from None

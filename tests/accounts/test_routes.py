@@ -66,7 +66,7 @@ def everything_read(caller, side, now):
 
 @pytest.fixture(scope="module")
 def world(sqlite_template, tmp_path_factory, host):
-    config = conf.Config(masking=MaskingConfig(planted.FIELDS, planted.PATTERNS))
+    config = conf.Config(masking=MaskingConfig(fields=planted.FIELDS, patterns=planted.PATTERNS))
     with ExitStack() as stack:
         stack.enter_context(sqlite_archive(sqlite_template, tmp_path_factory.mktemp("archive")))
         stack.enter_context(pytest.MonkeyPatch.context()).setattr(conf, "current", lambda: config)

@@ -3,7 +3,6 @@
 import json
 import threading
 import uuid
-from dataclasses import replace
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -36,10 +35,10 @@ from timetravel.conf import OidcConfig, RoleRule, SignInConfig, read_section
 from timetravel.errors import Invalid
 
 RULES = [
-    RoleRule("admin", group="platform"),
-    RoleRule("reviewer", group="payments", source="bank"),
-    RoleRule("admin", group="payments", source="not-attached"),
-    RoleRule("viewer", email="@example.com"),
+    RoleRule(role="admin", group="platform"),
+    RoleRule(role="reviewer", group="payments", source="bank"),
+    RoleRule(role="admin", group="payments", source="not-attached"),
+    RoleRule(role="viewer", email="@example.com"),
 ]
 
 
@@ -68,7 +67,8 @@ def issuer():
 @pytest.fixture
 def change(configure):
     def apply(**settings):
-        configure(sign_in=SignInConfig(oidc=replace(conf.current().sign_in.oidc, **settings)))
+        oidc = OidcConfig(**dict(conf.current().sign_in.oidc) | settings)
+        configure(sign_in=SignInConfig(oidc=oidc))
 
     return apply
 

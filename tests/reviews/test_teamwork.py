@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from tests.support.archives import on_both_archives
 from tests.support.reviews import signed_in
-from timetravel.conf import ChannelConfig, DeliveryConfig, QueueConfig
+from timetravel.conf import DeliveryConfig, QueueConfig
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Decision, Review, Run, Source
 from timetravel.models.notifications import Delivery
@@ -45,7 +45,7 @@ def at_once(*calls):
 @pytest.fixture
 def told(configure):
     """What has been queued for each channel. Nothing sends it here."""
-    hook = ChannelConfig(url="http://127.0.0.1:9/", secret_env="UNUSED")
+    hook = {"url": "http://127.0.0.1:9/", "secret_env": "UNUSED"}
     configure(delivery=DeliveryConfig(channels={"team": hook, "leads": hook}))
     return lambda: [
         (endpoint.removeprefix("channels."), kind.removeprefix("review."))

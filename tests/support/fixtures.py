@@ -1,6 +1,5 @@
 """Fixtures for every test: archives, an application, the served dashboard and settings."""
 
-import dataclasses
 import os
 import shutil
 
@@ -116,7 +115,7 @@ def configure(monkeypatch):
     """Sets what `timetravel.toml` would, for this process."""
 
     def apply(**settings):
-        config = dataclasses.replace(conf.current(), **settings)
+        config = conf.current().model_copy(update=settings)
         monkeypatch.setattr(conf, "current", lambda: config)
 
     return apply

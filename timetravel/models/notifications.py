@@ -1,6 +1,7 @@
 """The outbox and the feed."""
 
 import uuid
+from typing import Self
 
 from django.db import models
 from django.utils import timezone
@@ -37,6 +38,14 @@ class FeedHead(models.Model):
     expired_through = models.BigIntegerField(default=0)
 
 
+class DeliveryQuerySet(models.QuerySet["Delivery"]):
+    def due(self) -> Self:
+        return self.filter(status=Delivery.Status.WAITING, due_at__lte=timezone.now())
+
+    def failing(self) -> Self:
+        return self.exclude(error="")
+
+
 class Delivery(models.Model):
     """One message for one recipient. This table is the outbox."""
 
@@ -62,8 +71,19 @@ class Delivery(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     sent_at = models.DateTimeField(null=True)
 
+    objects = DeliveryQuerySet.as_manager()
+
     class Meta:
         indexes = [models.Index(fields=["status", "due_at"], name="delivery_due")]
+
+    @property
+    def badge(self) -> tuple[str, str]:
+        """The CSS class and the words of its status."""
+        if self.status == self.Status.SENT:
+            return "done", "sent"
+        if self.status == self.Status.FAILED:
+            return "failed", "given up"
+        return ("paused", "will be retried") if self.error else ("running", "sending")
 
 
 class Handover(OfThread):

@@ -233,7 +233,11 @@ def attach_configured(name: str, config: conf.SourceConfig) -> None:
         _apply_options(source, config)
     if address := configured_address(name, config):
         source = attach(
-            actor=SHELL, address=address, name=name, schema=config.schema, url_env=config.url_env
+            actor=SHELL,
+            address=address,
+            name=name,
+            schema=config.schema_name,
+            url_env=config.url_env,
         )
         _apply_options(source, config)
 

@@ -26,7 +26,7 @@ FINAL_STAGE = RetentionConfig(preset="standard", thin_after_days=0, final_after_
 
 
 def in_store(action, **more):
-    return RetentionConfig(stores={"bank": StoreRetention(action, after_days=0)}, **more)
+    return RetentionConfig(stores={"bank": StoreRetention(action=action, after_days=0)}, **more)
 
 
 def apply(dry_run=False):

@@ -38,7 +38,7 @@ from timetravel.audit.retention import compaction, tasks
 from timetravel.audit.retention.erasure import erase, foreseen
 from timetravel.audit.retention.holds import lift_hold, place_hold
 from timetravel.audit.retention.targets import BusinessKey, target_of
-from timetravel.conf import ChannelConfig, DeliveryConfig, MaskingConfig, WebhookConfig
+from timetravel.conf import DeliveryConfig, MaskingConfig
 from timetravel.errors import Conflict
 from timetravel.experiments.actions import delete_experiment, start_experiment
 from timetravel.models import AuditEntry, LogLine, Run, Source, Thread
@@ -102,8 +102,8 @@ def case(reviews, configure, hook, monkeypatch, tmp_path):
     address = {"url": hook.url, "secret_env": "HOOK_SECRET"}
     configure(
         delivery=DeliveryConfig(
-            channels={"ops": ChannelConfig(**address)},
-            applications={"bank": WebhookConfig(**address)},
+            channels={"ops": address},
+            applications={"bank": address},
         ),
     )
     if connection.vendor == "sqlite":  # as most builds of SQLite have it

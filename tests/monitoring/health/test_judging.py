@@ -15,7 +15,7 @@ from timetravel.errors import Invalid
 from timetravel.models import Source
 from timetravel.models.health import Alarm, Bucket
 from timetravel.models.notifications import Delivery
-from timetravel.monitoring.notifications.channels import as_text
+from timetravel.monitoring.notifications.messages import Notification
 from timetravel.monitoring.notifications.tasks import drain
 
 
@@ -84,7 +84,7 @@ def test_a_crossing_and_its_end_are_told_once_however_it_flaps(archive, configur
     crossed, recovered = (event["data"] for event in hook.events())
     assert (crossed["figure"], crossed["threshold"], recovered["state"]) == ("sync_lag", 300, "met")
     assert crossed["url"] == "https://desk.example/health/?source=orders"
-    subject, body = as_text(Delivery.objects.earliest("pk"))
+    subject, body = Notification(Delivery.objects.earliest("pk")).as_text()
     assert subject == "[timetravel] Threshold crossed: Sync lag of orders"
     assert "Sync lag: 7 min (crossed). The target is under 5 min." in body
 

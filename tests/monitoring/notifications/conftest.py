@@ -4,7 +4,7 @@ from langgraph.types import interrupt
 
 from tests.monitoring.notifications.receivers import SECRET, receiver
 from timetravel.audit.events import SHELL
-from timetravel.conf import DeliveryConfig, read_section
+from timetravel.conf import Config, read_section
 from timetravel.models import Review
 from timetravel.sources.actions import attach
 from timetravel.sources.sync import sync_source
@@ -21,7 +21,8 @@ def deliver(configure, monkeypatch):
     """Sets the `[delivery]` table."""
     monkeypatch.setenv("HOOK_SECRET", SECRET)
     return lambda **table: configure(
-        base_url="https://desk.example/", delivery=read_section(DeliveryConfig, table, "delivery")
+        base_url="https://desk.example/",
+        delivery=read_section(Config, {"delivery": table}).delivery,
     )
 
 

@@ -27,7 +27,7 @@ from timetravel.errors import Invalid
 from timetravel.models import AuditEntry, Review
 from timetravel.models.notifications import Delivery
 from timetravel.monitoring.notifications import channels, messages
-from timetravel.monitoring.notifications.endpoints import problems
+from timetravel.monitoring.notifications.channels import endpoint_problems
 from timetravel.monitoring.notifications.tasks import drain, send_due
 
 
@@ -200,7 +200,7 @@ def test_a_message_outlives_the_sender_that_held_it(ask, deliver, hook, monkeypa
     deliver(channels={"ops": webhook(hook)})
     notify(ask(), "ops")
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(channels, "send", die)
+        patch.setattr(channels.Webhook, "send", die)
         drain("channels.ops")
     drain("channels.ops")
     assert hook.requests == []
@@ -233,7 +233,7 @@ def test_what_is_not_set_up_is_named_and_nothing_is_lost(ask, deliver, hook, mon
         "timetravel.toml has no [delivery.channels.typo].",
     ]
     monkeypatch.setenv("HOOK_SECRET", "hunter2")
-    assert "whsec_" in problems()[0] and "hunter2" not in problems()[0]
+    assert "whsec_" in endpoint_problems()[0] and "hunter2" not in endpoint_problems()[0]
     erase_thread(actor=SHELL, thread=review.thread, reason="asked")
     assert not Delivery.objects.exists()
 
@@ -245,6 +245,10 @@ def test_what_is_not_set_up_is_named_and_nothing_is_lost(ask, deliver, hook, mon
         ({"url": "file:///tmp/x", "secret_env": "S"}, "channels.x.url must be an http"),
         ({"url": "https://me:pw@example.com", "secret_env": "S"}, "no password"),
         ({"url": "https://example.com"}, "channels.x.secret_env is missing"),
+        ({"email": ["a@example.com"], "apprise_env": "A"}, "only one of them"),
+        ({"emails": ["a@example.com"]}, "channels.x.emails is not a setting. Did you mean email"),
+        ({"url": 3, "secret_env": "S"}, "delivery.channels.x.url must be text"),
+        ("ops", "delivery.channels.x must be a table"),
         ({"email": ["finance"]}, "not an email address"),
         ({"email": ["a@example.com"]}, "delivery.smtp.host is missing"),
     ],
@@ -252,3 +256,25 @@ def test_what_is_not_set_up_is_named_and_nothing_is_lost(ask, deliver, hook, mon
 def test_bad_configuration_names_the_setting(deliver, channel, message):
     with pytest.raises(Invalid, match=message):
         deliver(channels={"x": channel})
+
+
+def test_a_new_channel_is_one_class(ask, deliver, monkeypatch):
+    sent = []
+
+    class Pager(channels.Channel):
+        medium = "pager"
+        number: str
+
+        @property
+        def shown(self):
+            return self.number
+
+        def send(self, message):
+            sent.append((self.number, message.as_text()[0]))
+
+    monkeypatch.setattr(channels, "CHANNELS", (*channels.CHANNELS, Pager))
+    deliver(channels={"night": {"number": "555-0100"}})
+    notify(ask(), "night")
+    send_all()
+    assert sent == [("555-0100", "[refunds] New review: Refund 40?")]
+    assert "Pager to <code>555-0100</code>" in signed_in("admin").get("/deliveries/").text

@@ -8,10 +8,10 @@ from langgraph.types import interrupt
 from tests.support.archives import on_both_archives
 from tests.support.reviews import signed_in
 from timetravel import conf
-from timetravel.conf import ChannelConfig, DeliveryConfig
+from timetravel.conf import DeliveryConfig
 from timetravel.models import Run
 from timetravel.models.notifications import Delivery
-from timetravel.monitoring.notifications.channels import as_text
+from timetravel.monitoring.notifications.messages import Notification
 from timetravel.runs.handover import alert_untaken
 
 HOUR = dt.timedelta(hours=1)
@@ -19,7 +19,7 @@ HOUR = dt.timedelta(hours=1)
 
 @pytest.fixture
 def pager(owner, configure):
-    channel = ChannelConfig(url_env="PAGER_URL", secret_env="PAGER_SECRET")
+    channel = {"url_env": "PAGER_URL", "secret_env": "PAGER_SECRET"}
     configure(
         delivery=DeliveryConfig(channels={"ops": channel}),
         queues={"payments": conf.QueueConfig(notify=["ops"])},
@@ -41,7 +41,11 @@ def test_a_decision_that_nobody_takes_is_told_once_and_stays_on_offer(owner, pag
 
     [told] = an_hour_later()
     assert (told.endpoint, told.review_id) == ("channels.ops", review.pk)
-    assert as_text(told)[0].startswith("[payments] Decision not taken by the application")
+    assert (
+        Notification(told)
+        .as_text()[0]
+        .startswith("[payments] Decision not taken by the application")
+    )
     assert an_hour_later() == [told]
     assert "has not taken this decision" in signed_in("reviewer").get(run.get_absolute_url()).text
 

@@ -127,7 +127,7 @@ def test_the_queue_is_told_once_of_each_attempt_that_leaves_it_stuck(mishap, con
         return [found.data["needs_attention"] for found in Delivery.objects.order_by("pk")]
 
     channels = {"channels": {"finance": {"apprise_env": "CHAT_URL"}}}
-    delivery = read_section(DeliveryConfig, channels, "delivery")
+    delivery = read_section(DeliveryConfig, channels)
     configure(queues={"wires": QueueConfig(notify=["finance"])}, delivery=delivery)
     mishap.start("batched")
     assert told() == [False]

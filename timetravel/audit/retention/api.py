@@ -1,6 +1,5 @@
 """Retention, legal holds and erasure."""
 
-from dataclasses import asdict
 from typing import Any
 
 from drf_spectacular.utils import extend_schema
@@ -98,7 +97,7 @@ class Standing(_Administering):
         return Response(
             {
                 "on": settings.on,
-                "settings": asdict(settings),
+                "settings": settings.model_dump(),
                 "archive_bytes": compaction.archive_size(),
                 "compaction_due": compaction.is_due(),
                 "last_round": last and _show_round(last),

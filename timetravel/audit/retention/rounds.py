@@ -1,7 +1,5 @@
 """One round of retention, over every source that it is set for."""
 
-from dataclasses import asdict
-
 from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
@@ -73,5 +71,5 @@ def _finish(actor: Actor, report: RetentionReport) -> None:
     last = {"finished_at": timezone.now(), "report": {"tallies": tallies, "more": report.more}}
     Round.objects.update_or_create(job=JOB, defaults=last)
     if report.threads:
-        details = {"settings": asdict(conf.current().retention), "results": tallies}
+        details = {"settings": conf.current().retention.model_dump(), "results": tallies}
         record(Event.RETENTION_APPLIED, actor=actor, details=details)

@@ -15,7 +15,7 @@ from timetravel.home import broker_url
 from timetravel.management import base
 from timetravel.models import Graph, Source
 from timetravel.monitoring.health.alarms import worker_problems, workers_by_queue
-from timetravel.monitoring.notifications import endpoints
+from timetravel.monitoring.notifications.channels import endpoint_problems
 from timetravel.reviews.checks import Rehearse, diagnose_reviews, policy_problems
 from timetravel.reviews.context import ReviewContext
 from timetravel.reviews.queries import all_reviews, work
@@ -61,7 +61,7 @@ class Command(base.Command):
             source = sources.get(name)
             try:
                 if address := name in tables and configured_address(name, tables[name]):
-                    parse_address(address).open(tables[name].schema).close()
+                    parse_address(address).open(tables[name].schema_name).close()
                     if source and source.url_env and source.url_env == tables[name].url_env:
                         address_of(source)  # the variable must still lead to its store
                 elif source is None:
@@ -110,7 +110,7 @@ class Command(base.Command):
             yield from self._reviews(Catalog([*graphs, *broken]), rehearse)
 
     def _policies(self) -> Iterator[Finding]:
-        for problem in (*policy_problems(self._loaded), *endpoints.problems()):
+        for problem in (*policy_problems(self._loaded), *endpoint_problems()):
             yield "FIX", problem
 
     def _workers(self) -> Iterator[Finding]:

@@ -17,7 +17,7 @@ from timetravel.home import broker_url
 from timetravel.management import base
 from timetravel.management.base import sync_with_progress
 from timetravel.models import Source
-from timetravel.monitoring.notifications import endpoints
+from timetravel.monitoring.notifications.channels import endpoint_problems
 from timetravel.reviews.checks import policy_problems
 from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runs.cluster import require_alone
@@ -143,7 +143,7 @@ class Command(base.Command):
         def ready() -> None:
             if not specs and not _all_hand_over():
                 self.stderr.write(NO_GRAPHS, style_func=str)
-            for problem in (*policy_problems(Catalog().usable), *endpoints.problems()):
+            for problem in (*policy_problems(Catalog().usable), *endpoint_problems()):
                 self.stderr.write(base.shown(problem), style_func=str)
             self._greet(url, always_link=always_link)
 

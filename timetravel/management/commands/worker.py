@@ -7,7 +7,7 @@ from timetravel.archive.graph_match import Catalog
 from timetravel.errors import Invalid
 from timetravel.home import broker_url
 from timetravel.management import base
-from timetravel.monitoring.notifications import endpoints
+from timetravel.monitoring.notifications.channels import endpoint_problems
 from timetravel.reviews.checks import policy_problems
 from timetravel.runs.graphs.registry import gather_specs
 
@@ -49,7 +49,7 @@ class Command(base.Command):
         queues = _queues(options["queues"])
 
         def ready() -> None:
-            problems = list(endpoints.problems())
+            problems = endpoint_problems()
             if "runs" in queues and not specs:
                 problems.append(NO_GRAPHS)
             elif "runs" in queues:

@@ -1,24 +1,28 @@
-"""What an admin can do with deliveries, and how long they are kept."""
-
-import datetime as dt
+"""Changes to the outbox: queueing a message, sending some again, and sending a test."""
 
 from django.db import transaction
-from django.db.models import Max, QuerySet
+from django.db.models import QuerySet
 from django.utils import timezone
 
-from timetravel import conf
 from timetravel.accounts.permissions import Permission, require, require_somewhere, visible
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Invalid
-from timetravel.models import Run
-from timetravel.models.notifications import Delivery, FeedEntry, FeedHead
+from timetravel.models.notifications import Delivery
 
-from .channels import TEST
-from .endpoints import endpoints
-from .feed import number_entries
+from .channels import endpoints
 
-_PAGE = 500
+TEST = "test"
+
+
+def enqueue(endpoint: str, kind: str, **fields: object) -> None:
+    """Queue a delivery for each of the endpoint's recipients.
+
+    One for an unknown endpoint fails where an admin sees it, and goes once the table is there.
+    """
+    channel = endpoints().get(endpoint)
+    for recipient in channel.recipients if channel else [""]:
+        Delivery.objects.create(endpoint=endpoint, mailbox=recipient, kind=kind, **fields)
 
 
 def deliveries_of(actor: Actor) -> QuerySet[Delivery]:
@@ -27,7 +31,7 @@ def deliveries_of(actor: Actor) -> QuerySet[Delivery]:
 
 @transaction.atomic
 def send_again(*, actor: Actor, deliveries: QuerySet[Delivery]) -> int:
-    """Make them due now, with all their attempts. A receiver sees the same message IDs."""
+    """Make deliveries due now, with all their attempts. A receiver sees the same message IDs."""
     require_somewhere(actor, Permission.ADMINISTER)
     chosen = deliveries_of(actor).filter(pk__in=deliveries.values("pk"))
     names = sorted(chosen.values_list("endpoint", flat=True).distinct())
@@ -43,22 +47,6 @@ def send_again(*, actor: Actor, deliveries: QuerySet[Delivery]) -> int:
 
 def send_test(*, actor: Actor, endpoint: str) -> None:
     require(actor, Permission.ADMINISTER)
-    if (found := endpoints().get(endpoint)) is None:
+    if endpoint not in endpoints():
         raise Invalid("That endpoint is not in timetravel.toml.")
-    found.queue(kind=TEST)
-
-
-def forget_old() -> None:
-    """A decision that still waits for its application stays, as does anything still being sent."""
-    cutoff = timezone.now() - dt.timedelta(days=min(conf.current().delivery.keep_days, 36500))
-    waiting = Delivery.Status.WAITING
-    Delivery.objects.filter(created_at__lt=cutoff).exclude(status=waiting).delete()
-    number_entries()
-    old = FeedEntry.objects.filter(created_at__lt=cutoff, position__isnull=False)
-    old = old.exclude(run__status__in=Run.UNSETTLED).exclude(deliveries__status=waiting)
-    while keys := list(old.values_list("pk", flat=True)[:_PAGE]):
-        with transaction.atomic():
-            page = FeedEntry.objects.filter(pk__in=keys)
-            last = page.aggregate(last=Max("position"))["last"] or 0
-            FeedHead.objects.filter(expired_through__lt=last).update(expired_through=last)
-            page.defer("data").delete()
+    enqueue(endpoint, TEST)

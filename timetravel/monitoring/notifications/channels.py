@@ -1,192 +1,304 @@
-"""One attempt to send one message. No error names an address or a password."""
+"""The channels that messages go out by: email, signed webhooks and Apprise.
+
+A channel is one class, listed in `CHANNELS`. Its fields are the settings of its
+`[delivery.channels.NAME]` table. No error may name a secret address or a password.
+
+Reading the configuration imports this module, so it imports no models.
+"""
 
 import json
+import os
 import smtplib
-import ssl
-from contextlib import closing, suppress
-from email.message import EmailMessage
+from contextlib import suppress
+from email.header import Header
 from email.utils import format_datetime, parseaddr
 from http.client import responses
-from typing import Any
-from urllib.parse import urlencode
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+from urllib.parse import urlsplit
 
-from django.urls import reverse
+from django.core.mail import EmailMessage, get_connection
+from pydantic import model_validator
 
 from timetravel import conf
-from timetravel.client import http
-from timetravel.conf import SECURITY_PORTS
+from timetravel.conf import DeliveryConfig, Names, SectionError
 from timetravel.errors import Invalid, TimetravelError
-from timetravel.formats.signatures import signed_headers
+from timetravel.formats.signatures import keys_of, signed_headers
 from timetravel.formats.values import one_line
-from timetravel.models.notifications import Delivery
 
-from .endpoints import Endpoint, variable
-from .feed import event_of
-
-# MERGED: A delivery as JSON for a program, or as text for a person.
-
-TEST = "test"
-HEADINGS = {
-    "review.new": "New review",
-    "review.overdue": "Overdue review",
-    "review.escalated": "Escalated review",
-    "review.failed": "Failed review",
-    "review.assigned": "Review assigned",
-    "review.second_approval": "Second approval needed",
-    "review.untaken": "Decision not taken by the application",
-    "review.ran_twice": "Step also run by the application",
-    "run.ended": "Outcome",
-    "decision.handed_over": "Decision handed over",
-    "health.crossed": "Threshold crossed",
-    "health.recovered": "Threshold no longer crossed",
-    TEST: "Test message",
-}
-_FACTS = {"queue": "Queue", "holder": "With", "source": "Source", "node": "Node"}
-
-
-def _link(delivery: Delivery) -> str:
-    """Made when it is sent, since a command that queued it does not know the server's address."""
-    base, home = conf.base_url().rstrip("/"), reverse("timetravel:home")
-    if delivery.review_id:
-        path = reverse("timetravel:review", args=[delivery.review_id])
-    elif delivery.kind.startswith("health."):
-        path = f"{reverse('timetravel:health')}?{urlencode({'source': delivery.data['source']})}"
-    else:
-        path = reverse("timetravel:deliveries")
-    return base.removesuffix(home.rstrip("/")) + path
-
-
-def as_event(delivery: Delivery) -> dict[str, Any]:
-    if delivery.entry:
-        return event_of(delivery.entry)
-    return {
-        "id": f"msg_{delivery.uid.hex}",
-        "type": delivery.kind,
-        "timestamp": delivery.created_at.isoformat(),
-        "data": delivery.data | {"url": _link(delivery)},
-    }
-
-
-def _line(value: Any, width: int = 160) -> str:
-    return "".join(char if char.isprintable() else "\ufffd" for char in one_line(value, width))
-
-
-def as_text(delivery: Delivery) -> tuple[str, str]:
-    """A subject and a body. Each value is one line, so none can pass for a header or the link."""
-    data, heading = delivery.data, HEADINGS.get(delivery.kind, delivery.kind)
-    if delivery.kind == TEST:
-        return f"[timetravel] {heading}", f"This channel works.\n\n{_link(delivery)}\n"
-    if delivery.kind.startswith("health."):
-        title = f"{heading}: {_line(data['title'])}"
-        lines = [title, "", _line(data["summary"], 400), "", f"Open it: {_link(delivery)}"]
-        return f"[timetravel] {title}", "\n".join(lines) + "\n"
-    title = _line(data["title"]) or "(no text)"
-    facts = [(label, data[name]) for name, label in _FACTS.items() if data.get(name)]
-    facts += [("Thread", data["thread_id"]), *data["keys"].items()]
-    if data.get("needs_attention"):
-        facts.insert(0, ("Needs attention", "its run did not finish, so the thread is stuck"))
-    lines = [f"{heading}: {title}", "", f"Open it: {_link(delivery)}", ""]
-    lines += [f"{_line(name)}: {_line(value)}" for name, value in facts]
-    subject = f"[{_line(data['queue'], 40) or 'timetravel'}] {heading}: {_line(title, 100)}"
-    return subject, "\n".join(lines) + "\n"
+if TYPE_CHECKING:
+    from .messages import Notification
 
 
 class NotSent(TimetravelError):
+    """One try failed. `retry_after` is the wait in seconds that the receiver asked for."""
+
     def __init__(self, message: str, retry_after: int = 0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
 
 
-def send(delivery: Delivery, endpoint: Endpoint) -> None:
-    if endpoint.problem:
-        raise Invalid(endpoint.problem)
-    if endpoint.mailboxes:
-        _mail(delivery, endpoint)
-    elif endpoint.apprise_env:
-        _apprise(delivery, endpoint)
-    else:
-        _post(delivery, endpoint)
+class Channel(conf.Section):
+    """A way to send messages, with its settings. The first setting is the one that selects it."""
+
+    medium: ClassVar[str]  # as the Deliveries page calls it
+
+    @property
+    def shown(self) -> str:
+        """Where messages go, with no secret in it."""
+        raise NotImplementedError
+
+    def send(self, message: "Notification") -> None:
+        """Try once. Raise `NotSent` if that fails."""
+        raise NotImplementedError
+
+    def check_ready(self) -> None:
+        """Raise `Invalid` if something outside the file is missing, such as a variable."""
+
+    def check_within(self, delivery: DeliveryConfig, name: str) -> None:
+        """Raise `SectionError` if the rest of `[delivery]` lacks something that this needs."""
+
+    @property
+    def recipients(self) -> list[str]:
+        """Each gets a delivery of its own, so that one that fails makes no other get it twice."""
+        return [""]
+
+    @property
+    def problem(self) -> str:
+        """Why nothing can be sent, as far as can be told without trying."""
+        try:
+            self.check_ready()
+        except Invalid as error:
+            return str(error)
+        return ""
 
 
-def _cause(error: object) -> str:
-    if isinstance(error, TimeoutError):
-        return f"no answer within {conf.current().delivery.timeout:g} seconds"
-    return getattr(error, "strerror", None) or type(error).__name__
+class Email(Channel):
+    """Mail to a list of addresses, through the server of `[delivery.smtp]`."""
 
+    medium = "email"
 
-def _post(delivery: Delivery, endpoint: Endpoint) -> None:
-    event = as_event(delivery)
-    body = json.dumps(event, separators=(",", ":")).encode()
-    headers = signed_headers(endpoint.secret(), event["id"], body)
-    try:
-        with http.request(endpoint.url(), body, headers, conf.current().delivery.timeout) as reply:
-            status, wait = reply.status_code, reply.headers.get("Retry-After", "")[:9]
-    except http.Unreachable as error:
-        raise NotSent(f"It could not be reached: {error}.") from None
-    if not reply.is_success:
-        said = f"It answered {status} {responses.get(status, '')}".strip() + "."
-        if reply.is_redirect:
-            said += " Redirects are not followed: set the final address."
-        raise NotSent(said, int(wait) if wait.isdecimal() else 0)
+    email: Names
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for mailbox in self.email:
+            conf.check_mailbox("email", mailbox)
+        return self
 
-def _letter(delivery: Delivery, sender: str, recipients: list[str]) -> EmailMessage:
-    subject, body = as_text(delivery)
-    letter = EmailMessage()
-    # The library would decode an encoded word in it, line breaks and all.
-    letter["Subject"] = subject.replace("=?", "= ?")
-    letter["From"], letter["To"] = sender, ", ".join(recipients)
-    letter["Date"] = format_datetime(delivery.created_at)
-    letter["Message-ID"] = f"<{delivery.uid.hex}@{parseaddr(sender)[1].rpartition('@')[2]}>"
-    letter["Auto-Submitted"] = "auto-generated"
-    letter.set_content(body, cte="quoted-printable")
-    return letter
+    def check_within(self, delivery: DeliveryConfig, name: str) -> None:
+        if not delivery.smtp.host:
+            raise SectionError(f"smtp.host is missing, and channels.{name} sends email.")
 
+    def check_ready(self) -> None:
+        self._password()
 
-def _mail(delivery: Delivery, endpoint: Endpoint) -> None:
-    smtp, timeout = conf.current().delivery.smtp, conf.current().delivery.timeout
-    if delivery.mailbox and delivery.mailbox not in endpoint.mailboxes:
-        raise Invalid(f"{delivery.mailbox} is no longer one of this channel's addresses.")
-    recipients = [delivery.mailbox] if delivery.mailbox else endpoint.mailboxes
-    letter = _letter(delivery, smtp.sender, recipients)
-    address = smtp.host, smtp.port or SECURITY_PORTS[smtp.security]
-    try:
-        server = (
-            smtplib.SMTP_SSL(*address, timeout=timeout, context=ssl.create_default_context())
-            if smtp.security == "tls"
-            else smtplib.SMTP(*address, timeout=timeout)
+    @property
+    def shown(self) -> str:
+        return ", ".join(self.email)
+
+    @property
+    def recipients(self) -> list[str]:
+        return self.email
+
+    def send(self, message: "Notification") -> None:
+        if message.recipient and message.recipient not in self.email:
+            raise Invalid(f"{message.recipient} is no longer one of this channel's addresses.")
+        smtp, timeout = conf.current().delivery.smtp, conf.current().delivery.timeout
+        # Every option is given, so that none comes from a host project's EMAIL_* settings.
+        server = get_connection(
+            "django.core.mail.backends.smtp.EmailBackend",
+            host=smtp.host,
+            port=smtp.port or conf.SECURITY_PORTS[smtp.security],
+            username=smtp.user,
+            password=self._password(),
+            use_tls=smtp.security == "starttls",
+            use_ssl=smtp.security == "tls",
+            ssl_keyfile="",
+            ssl_certfile="",
+            timeout=timeout,
         )
-        with closing(server):
-            if smtp.security == "starttls":
-                server.starttls(context=ssl.create_default_context())
-            if smtp.user:
-                server.login(smtp.user, variable(smtp.password_env))
-            server.send_message(letter)
-            with suppress(OSError):  # it has the mail, so a bad farewell is no reason to repeat it
-                server.quit()
-    except smtplib.SMTPAuthenticationError:
-        raise NotSent("The mail server refused the user or the password.") from None
-    except smtplib.SMTPRecipientsRefused as error:
-        raise _refused(*next(iter(error.recipients.values()))) from None
-    except smtplib.SMTPResponseException as error:
-        raise _refused(error.smtp_code, error.smtp_error) from None
-    except smtplib.SMTPException as error:
-        raise NotSent(f"The mail server could not be used: {one_line(str(error))}") from None
-    except OSError as error:
-        raise NotSent(f"The mail server could not be reached: {_cause(error)}.") from None
+        try:
+            server.open()
+            server.send_messages([self._letter(message, smtp.sender)])
+        except OSError as error:
+            raise NotSent(f"The mail server {_mail_failure(error, timeout)}") from None
+        finally:
+            with suppress(OSError):  # a bad farewell is no reason to send the mail again
+                server.close()
+
+    def _password(self) -> str:
+        name = conf.current().delivery.smtp.password_env
+        return _variable(name) if name else ""
+
+    def _letter(self, message: "Notification", sender: str) -> EmailMessage:
+        subject, body = message.as_text()
+        subject = subject.replace("=?", "= ?")  # a reader would decode it, line breaks and all
+        if not subject.isascii():  # Django would fold it before its first word
+            subject = Header(subject, "utf-8", header_name="Subject").encode(linesep="")
+        domain = parseaddr(sender)[1].rpartition("@")[2]
+        letter = EmailMessage(
+            subject,
+            body,
+            sender,
+            [message.recipient] if message.recipient else self.email,
+            headers={
+                "Date": format_datetime(message.delivery.created_at),
+                "Message-ID": f"<{message.delivery.uid.hex}@{domain}>",
+                "Auto-Submitted": "auto-generated",
+            },
+        )
+        letter.encoding = "utf-8"
+        return letter
 
 
-def _refused(code: int, reply: bytes | str) -> NotSent:
-    text = reply if isinstance(reply, str) else reply.decode(errors="replace")
-    return NotSent(f"The mail server answered {code} {one_line(text)}")
+def _mail_failure(error: OSError, timeout: float) -> str:
+    if isinstance(error, smtplib.SMTPAuthenticationError):
+        return "refused the user or the password."
+    if isinstance(error, smtplib.SMTPRecipientsRefused):
+        error = smtplib.SMTPResponseException(*next(iter(error.recipients.values())))
+    if isinstance(error, smtplib.SMTPResponseException):
+        reply = error.smtp_error
+        text = reply if isinstance(reply, str) else reply.decode(errors="replace")
+        return f"answered {error.smtp_code} {one_line(text)}"
+    if isinstance(error, smtplib.SMTPException):
+        return f"could not be used: {one_line(str(error))}"
+    if isinstance(error, TimeoutError):
+        return f"could not be reached: no answer within {timeout:g} seconds."
+    return f"could not be reached: {error.strerror or type(error).__name__}."
 
 
-def _apprise(delivery: Delivery, endpoint: Endpoint) -> None:
-    import apprise
+class Webhook(Channel):
+    """A signed POST of JSON. An application's `[delivery.applications.SOURCE]` is one too."""
 
-    service = apprise.Apprise(asset=apprise.AppriseAsset(http_redirects=False, async_mode=False))
-    if not service.add(variable(endpoint.apprise_env)) or len(service) != 1:
-        raise Invalid(f"{endpoint.apprise_env} must hold one URL that Apprise knows.")
-    subject, body = as_text(delivery)
-    if not service.notify(title=subject, body=body, body_format=apprise.NotifyFormat.TEXT):
-        raise NotSent("Apprise could not send it. The server's log has the service's answer.")
+    medium = "webhook"
+
+    url: str = ""
+    url_env: str = ""  # for an address that is itself a secret
+    secret_env: str = ""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.url) == bool(self.url_env):
+            raise SectionError("url or url_env is needed, and only one of them.")
+        if self.url and not _is_web_address(self.url):
+            raise SectionError("url must be an http:// or https:// address with no password in it.")
+        if not self.secret_env:
+            raise SectionError(
+                "secret_env is missing. It names the variable with the signing secret."
+            )
+        return self
+
+    def check_ready(self) -> None:
+        self._address()
+        self._secret()
+
+    @property
+    def shown(self) -> str:
+        """The host alone, since some services make the path the credential."""
+        return f"${self.url_env}" if self.url_env else urlsplit(self.url).netloc
+
+    def send(self, message: "Notification") -> None:
+        from timetravel.client import http  # imports httpx, which most commands do not need
+
+        event, timeout = message.as_event(), conf.current().delivery.timeout
+        body = json.dumps(event, separators=(",", ":")).encode()
+        headers = signed_headers(self._secret(), event["id"], body)
+        try:
+            with http.request(self._address(), body, headers, timeout) as reply:
+                status, wait = reply.status_code, reply.headers.get("Retry-After", "")[:9]
+        except http.Unreachable as error:
+            raise NotSent(f"It could not be reached: {error}.") from None
+        if not reply.is_success:
+            said = f"It answered {status} {responses.get(status, '')}".strip() + "."
+            if reply.is_redirect:
+                said += " Redirects are not followed: set the final address."
+            raise NotSent(said, int(wait) if wait.isdecimal() else 0)
+
+    def _address(self) -> str:
+        url = self.url or _variable(self.url_env)
+        if not _is_web_address(url):
+            raise Invalid(
+                f"{self.url_env} must hold an http:// or https:// address with no password."
+            )
+        return url
+
+    def _secret(self) -> str:
+        secret = _variable(self.secret_env)
+        try:
+            keys_of(secret)
+        except Invalid as error:
+            raise Invalid(f"{self.secret_env} cannot be used. {error}") from None
+        return secret
+
+
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        whole = parts.port != 0 and bool(parts.hostname) and "@" not in parts.netloc
+    except ValueError:
+        return False
+    plain = url.isascii() and url.isprintable() and " " not in url
+    return whole and plain and parts.scheme in ("http", "https")
+
+
+class Apprise(Channel):
+    """Text to Slack, Teams or any other service that the Apprise library knows."""
+
+    medium = "Apprise"
+
+    apprise_env: str
+
+    def check_ready(self) -> None:
+        _variable(self.apprise_env)
+        if find_spec("apprise") is None:
+            raise Invalid("Apprise is not installed. Install timetravel-dashboard[apprise].")
+
+    @property
+    def shown(self) -> str:
+        return f"${self.apprise_env}"
+
+    def send(self, message: "Notification") -> None:
+        import apprise
+
+        options = apprise.AppriseAsset(http_redirects=False, async_mode=False)
+        service = apprise.Apprise(asset=options)
+        if not service.add(_variable(self.apprise_env)) or len(service) != 1:
+            raise Invalid(f"{self.apprise_env} must hold one URL that Apprise knows.")
+        subject, body = message.as_text()
+        if not service.notify(title=subject, body=body, body_format=apprise.NotifyFormat.TEXT):
+            raise NotSent("Apprise could not send it. The server's log has the service's answer.")
+
+
+CHANNELS: tuple[type[Channel], ...] = (Email, Webhook, Apprise)
+
+
+def read_channel(table: Any) -> Channel:
+    """The one channel that has all the settings which a table gives. An empty one is not given."""
+    if not isinstance(table, dict):
+        raise ValueError("must be a table.")
+    conf.require_known(table, [name for kind in CHANNELS for name in kind.model_fields])
+    given = {name: value for name, value in table.items() if value not in ("", [])}
+    fitting = [kind for kind in CHANNELS if given.keys() <= kind.model_fields.keys()]
+    if len(fitting) != 1:
+        *others, last = (next(iter(kind.model_fields)) for kind in CHANNELS)
+        raise SectionError(f"{', '.join(others)} or {last} is needed, and only one of them.")
+    return fitting[0].model_validate(given)
+
+
+def endpoints() -> dict[str, Channel]:
+    """Everywhere that messages go, by the table's name under `[delivery]`."""
+    config = conf.current().delivery
+    found = {f"applications.{name}": hook for name, hook in config.applications.items()}
+    return found | {f"channels.{name}": channel for name, channel in config.channels.items()}
+
+
+def endpoint_problems() -> list[str]:
+    """A line for each endpoint that cannot be used as things stand."""
+    return [f"delivery.{name}: {at.problem}" for name, at in endpoints().items() if at.problem]
+
+
+def _variable(name: str) -> str:
+    if not (value := os.environ.get(name, "").strip()):
+        raise Invalid(f"The environment variable {name} is not set.")
+    return value

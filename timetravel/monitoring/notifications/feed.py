@@ -1,4 +1,7 @@
-"""The feed that applications read by cursor. It is not masked: they act on what it says."""
+"""The feed of decisions and outcomes, which applications read by cursor or get by webhook.
+
+It is not masked, since they act on what it says.
+"""
 
 import json
 import logging
@@ -29,18 +32,21 @@ from timetravel.models.encryption import (
 )
 from timetravel.models.notifications import FeedEntry, FeedHead
 
-from .endpoints import endpoints
+from .actions import enqueue
+from .channels import endpoints
 
 log = logging.getLogger(__name__)
 
-# MERGED: A thread's business keys as its application wrote them. `Thread.keys` is masked for
-# people.
-
 _LOOK_BACK = 500
+_MESSAGE_FIELDS = ("content", "name", "tool_calls", "tool_call_id")
+_NOT_KNOWN = dict.fromkeys(("messages", "edited_messages", "removed_messages", "questions"))
 
 
 def real_keys(thread: Thread) -> dict[str, Any]:
-    """A secret that LangGraph copied from the config, such as `api_key`, is no business key."""
+    """A thread's business keys as its application wrote them, where `Thread.keys` is masked.
+
+    A secret that LangGraph copied from the config, such as `api_key`, is no business key.
+    """
     keys = {name: value for name, value in thread.keys.items() if not is_secret_name(name)}
     if thread.head is None:
         return keys
@@ -79,7 +85,7 @@ def decision_of(run: Run) -> dict[str, Any] | None:
 
 
 def append(kind: FeedEntry.Kind, run: Run, thread: Thread, data: dict[str, Any]) -> None:
-    """Add an entry, and queue it for the source's webhook. Hold the thread's lock."""
+    """Add an entry, and queue it for the source's webhook. The thread must be locked."""
     text = json.dumps(_subject(run, thread) | data, separators=(",", ":"))
     entry = FeedEntry.objects.create(
         kind=kind,
@@ -88,8 +94,8 @@ def append(kind: FeedEntry.Kind, run: Run, thread: Thread, data: dict[str, Any])
         data=encrypt_url(encrypt(text)) if thread.encrypted else text,
         sealed=thread.encrypted,
     )
-    if webhook := endpoints().get(f"applications.{thread.source.name}"):
-        webhook.queue(kind=kind, thread=thread, entry=entry)
+    if (webhook := f"applications.{thread.source.name}") in endpoints():
+        enqueue(webhook, kind, thread=thread, entry=entry)
 
 
 def event_of(entry: FeedEntry) -> dict[str, Any]:
@@ -106,10 +112,10 @@ def event_of(entry: FeedEntry) -> dict[str, Any]:
     }
 
 
-def _decrypted(sealed: str) -> str:
-    """An entry of an earlier release is under the secret key alone."""
+def _decrypted(stored: str) -> str:
+    """An encrypted entry's JSON. One of an earlier release is under the secret key alone."""
     try:
-        inner = decrypt_url(sealed)
+        inner = decrypt_url(stored)
     except SourceError:
         problem = "Its details were encrypted with another secret key than this server's."
         raise SourceError(problem) from None
@@ -135,8 +141,8 @@ def number_entries() -> FeedHead:
 
 
 @dataclass(frozen=True, slots=True)
-class FeedPage:
-    """`expired` says that entries after the reader's cursor may have been deleted for their age."""
+class FeedSlice:
+    """What one read finds. With `expired`, entries after its cursor may have been deleted."""
 
     entries: list[FeedEntry]
     cursor: int
@@ -144,8 +150,8 @@ class FeedPage:
     expired: bool
 
 
-def read(sources: list[Source], *, after: int, limit: int, waiting: bool = False) -> FeedPage:
-    """With `waiting`, only the decisions that nobody has taken yet."""
+def read(sources: list[Source], *, after: int, limit: int, waiting: bool = False) -> FeedSlice:
+    """The entries after a cursor. With `waiting`, only the decisions that nobody has taken yet."""
     head = number_entries()
     if after > head.position:
         raise Invalid(
@@ -160,17 +166,13 @@ def read(sources: list[Source], *, after: int, limit: int, waiting: bool = False
     entries = list(found.order_by("position")[: limit + 1])
     more = len(entries) > limit
     cursor = entries[limit - 1].position or 0 if more else head.position
-    return FeedPage(entries[:limit], cursor, more, not waiting and 0 < after < head.expired_through)
-
-
-# MERGED: Telling the owning application what a live run did.
-
-_MESSAGE_FIELDS = ("content", "name", "tool_calls", "tool_call_id")
-_NOT_KNOWN = dict.fromkeys(("messages", "edited_messages", "removed_messages", "questions"))
+    return FeedSlice(
+        entries[:limit], cursor, more, not waiting and 0 < after < head.expired_through
+    )
 
 
 def publish_outcome(run: Run, thread: Thread) -> None:
-    """Called in the transaction that ends a live run, with the thread's lock held."""
+    """Add what a live run did. Call it as the run ends, with the thread locked."""
     try:
         with transaction.atomic():
             outcome = {
@@ -190,13 +192,13 @@ def publish_outcome(run: Run, thread: Thread) -> None:
 
 
 def _raise_if_passing(error: Exception) -> None:
-    """After a full disk or a lost connection, the sweep ends the run again, with its outcome."""
+    """Raise after a full disk or a lost connection, so that the sweep ends the run again."""
     if is_outage(error):
         raise error
 
 
 def _effect(run: Run, thread: Thread) -> dict[str, Any]:
-    """What is not known is null, never an empty list."""
+    """The messages and questions that a run left. What is not known is null, not empty."""
     try:
         with transaction.atomic():
             history = ArchivedHistory(thread)
@@ -245,7 +247,7 @@ def _message_changes(run: Run, history: ArchivedHistory) -> dict[str, Any]:
 
 
 def _messages(history: ArchivedHistory, key: Key | None) -> dict[object, dict[str, Any]]:
-    """By ID. One without an ID goes by its content, and by how often that has come before."""
+    """A state's messages, by ID or else by content and how often that has come before."""
     if key is None:
         return {}
     state, found = history.state(key), {}
