@@ -1,8 +1,12 @@
-"""Decoded values and their differences, as HTML. All stored text passes through `_text`."""
+"""Stored data as safe HTML: decoded values, their differences, and a model's Markdown.
+
+All stored text passes through `visible`. Markdown can run nothing and fetch nothing.
+"""
 
 import json
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
@@ -14,6 +18,7 @@ from markdown_it.token import Token
 
 from timetravel.formats.diffs import Change
 from timetravel.formats.messages import Message, as_message, is_conversation
+from timetravel.formats.secrets import labels_in
 from timetravel.formats.values import MASK, Typed, Unreadable, one_line, plain_keys, same
 
 # Control and direction characters, with which an amount could be made to read as another.
@@ -24,25 +29,46 @@ _ROLES = {"ai": "AI", "human": "Human", "system": "System", "tool": "Tool", "rem
 _MAX_DEPTH = 24
 _CONTEXT_CHARS = 160
 
+_SAFE_LINK = re.compile(r"https?://[^\s/]|mailto:", re.IGNORECASE)
+_LINK = '<a href="{0}" title="{0}" target="_blank" rel="noopener noreferrer nofollow">'
+
 
 def visible(text: str) -> str:
+    """The text with its control and direction characters spelt out."""
     return _HIDDEN.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def _text(text: str) -> str:
-    return escape(visible(text))
+def render(text: str) -> SafeString:
+    """Markdown as HTML. An entity can spell a hidden character, so `visible` runs twice."""
+    # A mask's stars are not emphasis. Their stand-in is a character that `visible` removes.
+    html = _parser.render(visible(text).replace(MASK, "\ufeff")).replace("\ufeff", MASK)
+    return mark_safe(visible(html))
 
 
-def _tag(name: str, css: str, inner: str) -> str:
-    return f'<{name} class="{css}">{inner}</{name}>'
+def is_safe_link(url: str) -> bool:
+    """Whether it is a web or mail address. A relative one would lead into this dashboard."""
+    return bool(_SAFE_LINK.match(url))
 
 
-def _rows(pairs: Iterable[tuple[str, str]], css: str = "record") -> str:
-    return _tag("dl", css, "".join(f"<dt>{name}</dt><dd>{html}</dd>" for name, html in pairs))
+def outside_link(url: str) -> SafeString:
+    shown = url if len(url) <= 80 else url[:79] + "…"
+    return format_html(_LINK + "{1}</a>", visible(url), visible(shown))
+
+
+def abridged(change: Change) -> Change:
+    """A change without the bulk of its lists, which is not shown and so need not be masked.
+
+    A list with labels stays whole, since they decide what is masked.
+    """
+    if not change.parts:
+        return change
+    sides = change.before, change.after
+    before, after = (s[:1] if isinstance(s, list) and not labels_in(s) else s for s in sides)
+    return replace(change, before=before, after=after, parts=list(map(abridged, change.parts)))
 
 
 class Markup:
-    """Renders within a budget, and says wherever that left something out."""
+    """Renders values and changes within a budget, and says wherever that left something out."""
 
     def __init__(
         self, *, everything: bool = False, more_url: str = "", field_url: str = ""
@@ -77,7 +103,7 @@ class Markup:
         if isinstance(value, str):
             return self._string(value)
         if isinstance(value, bytes):
-            more = "…" * (len(value) > 48)
+            more = "…" if len(value) > 48 else ""
             return self._typed(
                 f"{len(value):,} bytes", _tag("code", "v", value[:48].hex(" ") + more)
             )
@@ -148,7 +174,7 @@ class Markup:
         shown = ("content", "type", "role", "name")
         rest = {key: item for key, item in fields.items() if key not in shown and item}
         if rest:
-            opened = " open" * (message.role == "remove")
+            opened = " open" if message.role == "remove" else ""
             body += (
                 f"<details{opened}><summary>Details</summary>{self._record(rest, depth)}</details>"
             )
@@ -162,7 +188,7 @@ class Markup:
             message = as_message(change.after) if in_list and change.kind == "changed" else None
             role = f" {_ROLES.get(message.role, message.role)}" if message else ""
             name = f"[{change.name}]{role}" if in_list else change.name
-            note = _tag("span", "cut", "A masked part changed too.") * change.behind_masks
+            note = _tag("span", "cut", "A masked part changed too.") if change.behind_masks else ""
             rows.append((self._name(name, depth), self._change(change, depth) + note))
         extra = len(changes) - len(shown)
         return _rows(rows, "record changes") + (
@@ -184,7 +210,7 @@ class Markup:
         return _tag("div", "sides", was + self._side("added", "now", change.after, depth))
 
     def _side(self, css: str, word: str, value: Any, depth: int) -> str:
-        """Words, not signs: a minus before an amount would read as part of it."""
+        """One side of a change, marked by a word: a minus would read as part of an amount."""
         inner = f"{_tag('span', 'sign', word)} <div>{self._value(value, depth + 1)}</div>"
         return _tag("div", f"side {css}", inner)
 
@@ -203,20 +229,16 @@ class Markup:
         return _tag("span", "prose", "".join(html)) + cut
 
 
-# MERGED: A model's Markdown as HTML that can run nothing and fetch nothing.
-
-_SAFE_LINK = re.compile(r"https?://[^\s/]|mailto:", re.IGNORECASE)
-_LINK = '<a href="{0}" title="{0}" target="_blank" rel="noopener noreferrer nofollow">'
+def _text(text: str) -> str:
+    return escape(visible(text))
 
 
-def is_safe_link(url: str) -> bool:
-    """Relative links are refused too: they would lead into this dashboard."""
-    return bool(_SAFE_LINK.match(url))
+def _tag(name: str, css: str, inner: str) -> str:
+    return f'<{name} class="{css}">{inner}</{name}>'
 
 
-def outside_link(url: str) -> SafeString:
-    shown = url if len(url) <= 80 else url[:79] + "…"
-    return format_html(_LINK + "{1}</a>", visible(url), visible(shown))
+def _rows(pairs: Iterable[tuple[str, str]], css: str = "record") -> str:
+    return _tag("dl", css, "".join(f"<dt>{name}</dt><dd>{html}</dd>" for name, html in pairs))
 
 
 class _Renderer(RendererHTML):
@@ -250,10 +272,3 @@ class _Parser(MarkdownIt):
 _parser = _Parser("js-default", {"html": False, "breaks": True}, renderer_cls=_Renderer)
 # A link's definition is not displayed, so a message could hide words in one.
 _parser.disable("reference")
-
-
-def render(text: str) -> SafeString:
-    """An entity can spell a hidden character, so those are exposed afterwards as well."""
-    # A mask's stars are not emphasis. Their stand-in is a character that `visible` removes.
-    html = _parser.render(visible(text).replace(MASK, "\ufeff")).replace("\ufeff", MASK)
-    return mark_safe(visible(html))

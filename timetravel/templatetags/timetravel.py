@@ -1,7 +1,9 @@
-"""Filters and tags for timetravel's templates."""
+"""Filters and tags for timetravel's templates.
+
+A feature's logic lives in its own package, and its tag here only passes on the page's context.
+"""
 
 import datetime as dt
-from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
@@ -16,24 +18,18 @@ from django.utils.text import Truncator
 
 from timetravel import conf
 from timetravel.accounts.masking import masks_for
-from timetravel.accounts.permissions import Permission, may
 from timetravel.archive.erasure import holds_on
-from timetravel.archive.history import ArchivedHistory, Step, Steps
 from timetravel.archive.related_tables import Belongings
-from timetravel.archive.store_claims import ForeignClaim, foreign_claim
+from timetravel.archive.store_claims import foreign_claim
 from timetravel.audit.retention.erasure import waiting_deletions
 from timetravel.experiments.queries import experiment_of, summary_of
 from timetravel.formats.diffs import Change
 from timetravel.formats.english import duration, tally
 from timetravel.formats.masks import Masks
-from timetravel.formats.messages import is_conversation
-from timetravel.formats.rows import Key
-from timetravel.formats.secrets import labels_in
 from timetravel.formats.values import MASK
-from timetravel.markup import Markup, visible
-from timetravel.models import Checkpoint, Decision, Graph, Review, Run, Source, Thread
+from timetravel.markup import Markup, abridged, visible
+from timetravel.models import Checkpoint, Decision, Graph, Review, Run, Thread
 from timetravel.models.experiments import Experiment
-from timetravel.models.live_actions import Operation
 from timetravel.models.retention import Hold, Thinning, Trim
 from timetravel.monitoring.health.alarms import worker_problems
 from timetravel.pages import EXACT, is_fragment, time_tag
@@ -42,18 +38,19 @@ from timetravel.runner.protocol.setup import SETUP
 from timetravel.runs.cluster import processes
 from timetravel.runs.graphs.reloads import CodeStatus
 from timetravel.runs.graphs.setup import GraphSetup, may_set_up
-from timetravel.runs.live_actions import actions
-from timetravel.runs.live_actions.actions import errors_at_head
+from timetravel.runs.live_actions import offers
 from timetravel.runs.live_actions.approvals import first_approval
-from timetravel.runs.live_actions.preconditions import Position, why_not_live
-from timetravel.runs.live_actions.preview import ActionPreview, ActionRequest
-from timetravel.threads.logs.links import LineLink, level_name
+from timetravel.runs.live_actions.preconditions import Position
+from timetravel.threads.logs.entries import level_name
+from timetravel.threads.logs.links import gravest
 
 _AGENT_NAME = "lc_agent_name"  # LangChain's own, which is kept to tell the graph
 
 register = template.Library()
 register.filter(tally)
+register.filter(duration)
 register.filter(level_name)
+register.filter(gravest)
 register.filter("visible", lambda text: visible(str(text)))
 
 
@@ -69,7 +66,7 @@ def _markup(context: Context, field_url: str) -> Markup:
 
 
 def _fit_to_show(context: Context, value: Any, name: str = "") -> Any:
-    """Masked by the rules of the page's thread, or of every source if the page has no thread."""
+    """Mask a value by the rules of the page's thread, or of every source if it has none."""
     thread, masks = context.get("thread"), context.get("masks")
     if not isinstance(masks, Masks):
         masks = masks_for(thread.source if isinstance(thread, Thread) else None)
@@ -78,7 +75,7 @@ def _fit_to_show(context: Context, value: Any, name: str = "") -> Any:
 
 @register.simple_tag(takes_context=True)
 def show_value(context: Context, value: Any, field_url: str = "", name: str = "") -> SafeString:
-    """Give `name` with the value of a single field, which its name alone may hide."""
+    """A value as masked HTML. Give `name` for a single field, whose name alone may hide it."""
     return _markup(context, field_url).value(_fit_to_show(context, value, name))
 
 
@@ -86,17 +83,8 @@ def show_value(context: Context, value: Any, field_url: str = "", name: str = ""
 def show_changes(
     context: Context, changes: list[Change], field_url: str = "", name: str = ""
 ) -> SafeString:
-    shown = _fit_to_show(context, list(map(_abridged, changes)), name)
+    shown = _fit_to_show(context, list(map(abridged, changes)), name)
     return _markup(context, field_url).changes(shown)
-
-
-def _abridged(change: Change) -> Change:
-    """Only the parts of a changed list are shown, so only its labels need the rest."""
-    if not change.parts:
-        return change
-    sides = change.before, change.after
-    before, after = (s[:1] if isinstance(s, list) and not labels_in(s) else s for s in sides)
-    return replace(change, before=before, after=after, parts=list(map(_abridged, change.parts)))
 
 
 @register.simple_tag(takes_context=True)
@@ -108,7 +96,7 @@ def show_text(context: Context, text: Any, length: int = 0) -> str:
 
 @register.filter
 def business_keys(thread: Thread) -> list[tuple[str, Any]]:
-    """A masked one is nothing to know a thread by."""
+    """The names and values that a thread is known by, but for masked ones."""
     keys = masks_for(thread.source).value(thread.keys)
     return [(name, value) for name, value in keys.items() if value != MASK and name != _AGENT_NAME]
 
@@ -140,15 +128,8 @@ def thousands(number: int) -> str:
 
 @register.filter
 def entries(mapping: dict[Any, Any]) -> list[tuple[Any, Any]]:
-    """In a template, `mapping.items` would find a key named "items" first."""
+    """A mapping's items. In a template, `mapping.items` would find a key named "items" first."""
     return list(mapping.items())
-
-
-@register.filter
-def gravest(links: list[LineLink], count: int) -> list[LineLink]:
-    """The most serious of these log lines, still in order of time."""
-    kept = {link.line.pk for link in sorted(links, key=lambda link: -link.line.level)[:count]}
-    return [link for link in links if link.line.pk in kept]
 
 
 # Tags for reviews.
@@ -228,7 +209,6 @@ def code_notice(
 # Tags for experiments, on their own pages and in the thread page's slots.
 
 register.filter("fork_summary", lambda fork: visible(summary_of(fork)))
-register.filter(duration)
 register.simple_tag(experiment_of)
 
 
@@ -240,55 +220,24 @@ def node_path(path: str) -> str:
 
 # What the thread page and an experiment's page offer to those who act on live threads.
 
-Action = Operation.Action
 register.simple_tag(first_approval, name="awaited_action")
-
-
-@dataclass(frozen=True, slots=True)
-class Offer:
-    label: str
-    url: str
-    obstacle: str = ""
-
-
-def _url(thread: Thread, action: str, **query: object) -> str:
-    given = urlencode({"action": action, **query}, errors="replace")
-    return f"{reverse('timetravel:operate', args=[thread.pk])}?{given}"
-
-
-def _operates(context: Context, thread: Thread) -> bool:
-    live = thread.source.kind != Source.Kind.EXPERIMENTS
-    return live and may(context["actor"], Permission.OPERATE, thread.source)
+register.simple_tag(offers.troubled_review)
 
 
 @register.simple_tag(takes_context=True)
 def stuck(context: Context, thread: Thread) -> dict[str, Any]:
-    """How to get a failed or stalled run going again. A waiting review has its own alert."""
-    failed = thread.standing == Thread.Standing.FAILED
-    pending = thread.standing in (Thread.Standing.PENDING, Thread.Standing.PAUSED)
-    if not (failed or pending) or not _operates(context, thread) or why_not_live(thread):
-        return {}
-    action = Action.RETRY if failed else Action.CONTINUE
-    outlook = ActionPreview(thread, ActionRequest(action))
-    position = outlook.position
-    if outlook.unsettled or position.review or position.running:
-        return {}
-    errors = errors_at_head(position)
-    return {
-        "failed": failed,
-        "nodes": outlook.next,
-        "offer": Offer(f"{action.label}…", _url(thread, action), outlook.obstacle),
-        "error": errors[0] if errors else None,
-        "alike": actions.failed_with(context["actor"], errors[0]).count() if errors else 0,
-    }
+    return offers.restart_offer(context["actor"], thread)
 
 
-@register.simple_tag
-def troubled_review(thread: Thread) -> Review | None:
-    """The review after whose decision the thread needs attention."""
-    if thread.standing == Thread.Standing.DONE:
-        return None
-    return thread.reviews.filter(status__in=Review.TROUBLED).order_by("pk").first()
+@register.simple_tag(takes_context=True)
+def step_offers(context: Context, thread: Thread, selected: Checkpoint) -> list[offers.Offer]:
+    page = context["view"]
+    return offers.step_offers(context["actor"], page.history, page.steps, selected.key)
+
+
+@register.simple_tag(takes_context=True)
+def adoption(context: Context, experiment: Experiment) -> offers.Offer | None:
+    return offers.adoption_offer(context["actor"], experiment)
 
 
 @register.inclusion_tag("timetravel/runs/_unfinished.html", takes_context=True)
@@ -296,50 +245,6 @@ def unfinished_work(context: Context, run: Run) -> dict[Any, Any]:
     """The tool calls and nodes that may have been running when the run was cut off."""
     left = Position(run.thread, recovering=run.review).work
     return context.flatten() | {"unfinished": [work for work in left if not work.waits]}
-
-
-@register.simple_tag(takes_context=True)
-def step_offers(context: Context, thread: Thread, selected: Checkpoint) -> list[Offer]:
-    """The page of each action makes the remaining checks, and explains a refusal."""
-    if not _operates(context, thread):
-        return []
-    view, key, obstacle = context["view"], selected.key, why_not_live(thread)
-    heads, offers = view.history.standing.heads, []
-    if key in heads:
-        ns = {"ns": key.ns} if key.ns else {}
-        offers.append(Offer("Edit the live state…", _url(thread, Action.EDIT, **ns), obstacle))
-    if key == thread.head and thread.standing == Thread.Standing.DONE:
-        values = view.history.state(key).values
-        chats = {name for name, value in values.items() if is_conversation(value)}
-        if before := _before_last_answer(view.steps, key, chats):
-            url = _url(thread, Action.ROLLBACK, checkpoint=before.checkpoint_id)
-            offers.append(Offer("Redo the last answer…", url, obstacle))
-    else:
-        inside = "A thread cannot be rolled back into a subgraph. Fork from here instead."
-        url = _url(thread, Action.ROLLBACK, checkpoint=key.checkpoint_id)
-        offers.append(Offer("Roll back to here…", url, obstacle or (inside if key.ns else "")))
-    return offers
-
-
-def _before_last_answer(steps: Steps, head: Key, chats: set[str]) -> Step | None:
-    step = steps.get(head)
-    for _ in range(len(steps) if chats else 0):
-        if step is None or step.origin == "input":
-            break
-        if step.origin == "loop" and chats.intersection(step.summary.get("changed", ())):
-            return steps.get(step.parent)
-        step = steps.get(step.parent)
-    return None
-
-
-@register.simple_tag(takes_context=True)
-def adoption(context: Context, experiment: Experiment) -> Offer | None:
-    thread = experiment.real_thread
-    if not _operates(context, thread):
-        return None
-    obstacle = ActionPreview(thread, ActionRequest(Action.ADOPT, experiment=experiment)).obstacle
-    url = _url(thread, Action.ADOPT, experiment=experiment.thread_id)
-    return Offer("Adopt as the live head…", url, obstacle)
 
 
 # What the thread page says about holds, thinning and trims.
@@ -376,9 +281,7 @@ def overdue_notice(run: Run) -> dict[str, Run]:
     return {"run": run}
 
 
-@register.simple_tag
-def claim_on(history: ArchivedHistory) -> ForeignClaim | None:
-    return foreign_claim(history)
+register.simple_tag(foreign_claim, name="claim_on")
 
 
 @register.simple_tag

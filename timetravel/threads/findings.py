@@ -23,7 +23,7 @@ from timetravel.formats.rows import Key
 from timetravel.formats.texts import error_signature
 from timetravel.formats.values import one_line
 from timetravel.models import LogLine, Tag
-from timetravel.threads.logs.links import level_name, lines_of, link_lines
+from timetravel.threads.logs.links import lines_of, link_lines
 
 # MERGED: Telling a loop that gets nowhere from one that is doing its job.
 
@@ -259,7 +259,7 @@ def _log_lines(
         started = steps.get(link.checkpoint) if link.checkpoint and in_node else None
         nodes = set(started.summary.get("next", ())) - {"__start__"} if started else set()
         node = link.line.node or (nodes.pop() if len(nodes) == 1 else "The application")
-        title = f"{node} logged {level_name(link.line.level)}"
+        title = f"{node} logged {link.level}"
         title += f" {len(repeats) + 1} times" if repeats else ""
         title += "" if link.exact else " (linked by time)"
         yield Finding("log", title, one_line(link.line.message, 300), link.step_in(steps))

@@ -35,7 +35,7 @@ SAVED = {
     "utf-8": str.encode,
     "windows": lambda text: codecs.BOM_UTF8 + f"\n{text}\n\n".replace("\n", "\r\n").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-unmarked": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 
@@ -91,6 +91,8 @@ def test_a_traceback_and_further_lines_stay_with_their_record():
         *("2026-03-04T10:14:02+01:00", "2026-03-04 04:14:02 -0500", "2026/03/04 10:14:02 CET"),
         *("20260304T091402Z", "2026-03-04T09:14:02.000000999Z", "04/Mar/2026:09:14:02 +0000"),
         *("Wed, 04 Mar 2026 09:14:02 GMT", "March 4, 2026 9:14:02 AM", "2026-03-04 11:14:02+02"),
+        *("2026-03-04 12:14:02 GMT+3", "2026-03-04 18:14:02 JST", "2026-03-04 17:14:02 SGT"),
+        "2026.3.4 9:14:02 a.m.",
     ],
 )
 def test_the_usual_spellings_of_a_time_mean_the_same_moment(time):
@@ -104,6 +106,11 @@ def test_the_usual_spellings_of_a_time_mean_the_same_moment(time):
         ("04/03/26 09:14:02", "no year"),
         ("Mar  4 09:14:02", "no year"),
         ("2026-03-04 09:14:02 IST", "several zones"),
+        ("2026-03-04 09:14:02 BST", "several zones"),
+        ("2026-01-04 09:14:02 PST", "several zones"),
+        ("2026/25/03 09:14:02", "does not exist"),
+        ("Mar 4, 0026 09:14:02", "does not exist|before 1970"),
+        ("2026-03-04 09:14:02 XYZ", "is not a date"),
         ("2026-10-25 02:30:00", "clock change"),
         ("2026-02-30 09:14:02", "does not exist"),
         *((time, "is not a date") for time in ("2026-03-04", 46085.38, "1.77262E+12", True)),
@@ -114,14 +121,54 @@ def test_a_doubtful_time_is_refused_with_its_cause(time, cause):
         Clock("Europe/Paris").read(time)
 
 
-def test_options_settle_the_zone_the_date_order_and_the_encoding():
+def test_options_give_the_zone_the_date_order_and_the_encoding():
     data = "04/03/2026 10:14:02 INFO café\n".encode("cp1252")
-    assert "encoding" in read(data)[0].reason
+    assert "--encoding" in read(data)[0].reason
     (entry,) = read(data, "cp1252", zone="Europe/Paris", date_order="dmy")
     assert (entry.time, entry.message) == (MOMENT, "café")
     assert Clock("Asia/Kolkata", "mdy").read("3/4/2026 2:44:02 PM IST") == MOMENT
     with pytest.raises(Invalid, match="not a time zone"):
         Clock("Paris")
+
+
+def test_a_date_that_does_not_fit_the_given_order_is_not_turned_round():
+    assert Clock(date_order="dmy").read("2026/03/04 09:14:02") == MOMENT
+    for order, time in (("dmy", "03/25/2026 09:14:02"), ("mdy", "25/03/2026 09:14:02")):
+        with pytest.raises(Invalid, match="does not exist"):
+            Clock(date_order=order).read(time)
+
+
+@pytest.mark.parametrize(
+    ("zone", "time"),
+    [("America/Los_Angeles", "01:14:02 PST"), ("Asia/Manila", "17:14:02 PST")],
+)
+def test_a_doubtful_zone_name_needs_the_zone(zone, time):
+    with pytest.raises(Invalid, match="set the time zone"):
+        Clock().read(f"2026-03-04 {time}")
+    assert Clock(zone).read(f"2026-03-04 {time}") == MOMENT
+
+
+@pytest.mark.parametrize("encoding", ["utf-16le", "utf-16be"])
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_utf_16_without_a_mark_is_refused_until_it_is_named(sample, encoding):
+    data = SAMPLES[sample].encode(encoding)
+    for wrong in ("", "cp1252", "utf-16"):
+        with pytest.raises(Invalid, match="--encoding"):
+            read(data, wrong)
+    assert read(data, encoding) == read(SAMPLES[sample])
+
+
+def test_what_was_appended_in_another_encoding_joins_no_message():
+    start, more = f"{AT} INFO first\n".encode() * 30, f"{AT} INFO second\n"
+    assert "--encoding" in read(start + more.encode("utf-16le"))[-1].reason
+    with pytest.raises(Invalid, match="Line 31 starts with a byte order mark"):
+        read(start + more.encode("utf-8-sig"))
+
+
+@pytest.mark.parametrize("name", ["klingon", "hex", "a\x00"])
+def test_an_unknown_encoding_is_refused(name):
+    with pytest.raises(Invalid, match="is not an encoding"):
+        read(SAMPLES["json"], name)
 
 
 def test_bad_lines_are_reported_by_number_and_the_rest_are_kept():
@@ -158,7 +205,7 @@ def test_a_bad_csv_row_does_not_take_the_next_rows_with_it():
     [
         (gzip.compress(b"x" * 2**21), "more than 1 MiB"),
         (gzip.compress(b"some text")[:-6], "cut short"),
-        (b"PK\x03\x04 a spreadsheet", "not text"),
+        (b"PK\x03\x04\x14\x00\x00\x00\x08\x00 a spreadsheet", "not text"),
     ],
     ids=["large", "damaged", "binary"],
 )

@@ -18,7 +18,7 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.formats.english import counted
 from timetravel.models import AuditPayload, Checkpoint, LogKey, LogLine, Note, Source, Tag, Thread
 from timetravel.models.retention import FormerKey
-from timetravel.threads.logs.entries import key_names
+from timetravel.threads.logs.fields import key_names
 
 from .trimming import why_untouchable
 

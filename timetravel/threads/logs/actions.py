@@ -1,4 +1,7 @@
-"""Importing a file, for the command and the upload page alike."""
+"""Importing a log file, undoing an import, and removing a source's lines.
+
+Unlike an erasure, taking lines out leaves no tombstone, so the file can be imported again.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -28,6 +31,8 @@ from .zones import ZoneCheck, describe_miss
 
 _FIELDS_NAMED = 8
 
+_PAGE = 500
+
 
 @dataclass(frozen=True, slots=True)
 class Imported:
@@ -47,7 +52,7 @@ def import_file(
     encoding: str = "",
     progress: Callable[[int], object] = lambda count: None,
 ) -> Imported:
-    """Raises `Invalid`, and stores nothing, if the file has no message or misses its threads."""
+    """Store a file's lines. If it has no message or misses its threads, nothing is stored."""
     require_somewhere(actor, Permission.PUSH)
     if source and not pushable(actor).filter(name=source).exists():
         raise Invalid(f"No source is named {source[:100]!r}.", field="source")
@@ -84,84 +89,6 @@ def import_file(
         f"{stored.known:,} already held, {stored.bad:,} bad."
     )
     return Imported(stored, summary, notes + _notes(stored))
-
-
-def _survey(entries: Iterable[LogEntry | BadLine], filename: str, zones: ZoneCheck) -> None:
-    """Reads the whole file before any of it is stored."""
-    first: LogEntry | None = None
-    first_bad: BadLine | None = None
-    has_message = False
-    for entry in entries:
-        if isinstance(entry, BadLine):
-            first_bad = first_bad or entry
-            continue
-        first = first or entry
-        has_message = has_message or bool(entry.message or entry.traceback)
-        zones.note(entry)
-    if first is None:
-        raise (
-            _unreadable(filename, first_bad) if first_bad else Invalid(f"{filename} has no lines.")
-        )
-    if not has_message:
-        names = ", ".join(name[:40] for name in list(first.fields)[:_FIELDS_NAMED])
-        advice = f' Of its fields ({names}), name the one that holds the text "message".'
-        raise Invalid(f"No line of {filename} has a message.{advice if names else ''}")
-
-
-def _unreadable(filename: str, first: BadLine) -> Invalid:
-    return Invalid(f"No line of {filename} can be read. Line {first.number}: {first.reason}.")
-
-
-def _check_zone(zones: ZoneCheck, clock: Clock) -> list[str]:
-    """Whoever gives a zone has the last word, and is only told if it seems wrong."""
-    if clock.has_zone:
-        if offset := zones.missed_by():
-            return [
-                f"In {clock.zone_name}, the lines are {describe_miss(offset)}. "
-                "If that zone is wrong, import the file again with the right one."
-            ]
-        return []
-    zones.refuse_if_missed()
-    if not zones.unzoned:
-        return []
-    note = f"UTC was assumed for {counted(zones.unzoned, 'line')} with no time zone."
-    if not zones.compared:
-        note += (
-            " No thread of theirs is archived to check that against."
-            " If it is wrong, import the file again with its zone."
-        )
-    return [note]
-
-
-@transaction.atomic
-def _finish(actor: Actor, listed: LogImport, stored: StoreResult) -> None:
-    """One audit entry, even for an import that was cut short. It is listed if it has lines."""
-    details = {"file": listed.filename, "added": stored.added, "known": stored.known}
-    details |= {"bad": stored.bad, "corrected": stored.corrected}
-    if stored.added or stored.corrected:
-        details["import"] = listed.pk
-    else:
-        listed.delete()
-    if stored.added or stored.known:
-        record(Event.LOGS_IMPORTED, actor=actor, details=details)
-
-
-def _notes(stored: StoreResult) -> list[str]:
-    notes = []
-    if stored.corrected:
-        notes.append(f"The time of {counted(stored.corrected, 'line')} already held was corrected.")
-    if stored.unnamed:
-        lines = counted(stored.unnamed, "line")
-        notes.append(f"{lines} named no thread or checkpoint, and can link only by business key.")
-    return notes
-
-
-# MERGED: Taking log lines out again: those of an import that is undone, or of a source that is
-# removed.
-#
-# Unlike an erasure, neither leaves a tombstone, so the same file can be imported again.
-
-_PAGE = 500
 
 
 def imports_for(actor: Actor) -> QuerySet[Any]:
@@ -217,6 +144,76 @@ def remove_lines_of(source: Source) -> int:
     return count
 
 
+def _survey(entries: Iterable[LogEntry | BadLine], filename: str, zones: ZoneCheck) -> None:
+    """Reads the whole file before any of it is stored."""
+    first: LogEntry | None = None
+    first_bad: BadLine | None = None
+    has_message = False
+    for entry in entries:
+        if isinstance(entry, BadLine):
+            first_bad = first_bad or entry
+            continue
+        first = first or entry
+        has_message = has_message or bool(entry.message or entry.traceback)
+        zones.note(entry)
+    if first is None:
+        raise (
+            _unreadable(filename, first_bad) if first_bad else Invalid(f"{filename} has no lines.")
+        )
+    if not has_message:
+        names = ", ".join(name[:40] for name in list(first.fields)[:_FIELDS_NAMED])
+        advice = f' Of its fields ({names}), name the one that holds the text "message".'
+        raise Invalid(f"No line of {filename} has a message.{advice if names else ''}")
+
+
+def _unreadable(filename: str, first: BadLine) -> Invalid:
+    return Invalid(f"No line of {filename} can be read. Line {first.number}: {first.reason}.")
+
+
+def _check_zone(zones: ZoneCheck, clock: Clock) -> list[str]:
+    """Notes about the time zone. Whoever gave one is only told if it seems wrong."""
+    if clock.has_zone:
+        if offset := zones.missed_by():
+            return [
+                f"In {clock.zone_name}, the lines are {describe_miss(offset)}. "
+                "If that zone is wrong, import the file again with the right one."
+            ]
+        return []
+    zones.refuse_if_missed()
+    if not zones.unzoned:
+        return []
+    note = f"UTC was assumed for {counted(zones.unzoned, 'line')} with no time zone."
+    if not zones.compared:
+        note += (
+            " No thread of theirs is archived to check that against."
+            " If it is wrong, import the file again with its zone."
+        )
+    return [note]
+
+
+@transaction.atomic
+def _finish(actor: Actor, listed: LogImport, stored: StoreResult) -> None:
+    """Record the import, even one that was cut short. It stays listed if it has lines."""
+    details = {"file": listed.filename, "added": stored.added, "known": stored.known}
+    details |= {"bad": stored.bad, "corrected": stored.corrected}
+    if stored.added or stored.corrected:
+        details["import"] = listed.pk
+    else:
+        listed.delete()
+    if stored.added or stored.known:
+        record(Event.LOGS_IMPORTED, actor=actor, details=details)
+
+
+def _notes(stored: StoreResult) -> list[str]:
+    notes = []
+    if stored.corrected:
+        notes.append(f"The time of {counted(stored.corrected, 'line')} already held was corrected.")
+    if stored.unnamed:
+        lines = counted(stored.unnamed, "line")
+        notes.append(f"{lines} named no thread or checkpoint, and can link only by business key.")
+    return notes
+
+
 def _manages_all(actor: Actor) -> bool:
     return may(actor, Permission.PUSH) and may(actor, Permission.VIEW)
 
@@ -246,7 +243,7 @@ def _unshared(keys: set[int], others: QuerySet[Thread]) -> set[int]:
 
 
 def _delete(keys: Collection[int]) -> int:
-    """In short transactions, so that a large import holds up no other writer."""
+    """Delete lines in short transactions, so that other writers need not wait."""
     for page in _pages(keys):
         with transaction.atomic():
             lines = LogLine.objects.filter(pk__in=page)

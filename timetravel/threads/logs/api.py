@@ -1,3 +1,5 @@
+"""The API's routes for log lines: reading a thread's, sending some, and undoing an import."""
+
 import gzip
 import io
 import zlib
@@ -6,77 +8,42 @@ from itertools import islice
 from typing import IO, Any
 
 from django.core.exceptions import RequestDataTooBig
+from django.db.models import QuerySet
 from django.http import HttpResponse
-from drf_spectacular.utils import extend_schema
-from rest_framework import serializers
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import PolymorphicProxySerializer, extend_schema
+from rest_framework.mixins import ListModelMixin
 from rest_framework.negotiation import DefaultContentNegotiation
 from rest_framework.parsers import BaseParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from timetravel.accounts.permissions import Permission
-from timetravel.api import MAX_BODY_BYTES, JsonBody, View, read_limited
+from timetravel.api import MAX_BODY_BYTES, JsonBody, View, ViewSet, read_limited
 from timetravel.audit.events import Actor
 from timetravel.errors import Invalid
-from timetravel.shapes import (
-    ERROR,
-    MAP,
-    PAGING,
-    TEXT,
-    TIME,
-    WHOLE,
-    many,
-    maybe,
-    one_of,
-    page_of,
-    record,
-)
+from timetravel.models import LogImport, LogLine
+from timetravel.serializers import ErrorSerializer
+from timetravel.threads.filters import LogLineFilter
 
-from . import otlp
+from . import otlp, serializers
 from .actions import imports_for, undo_import
-from .entries import LEVELS, MAX_REQUEST_LINES, LogEntry, level_name, parse_level
-from .links import LineLink, lines_of, link_lines
+from .entries import MAX_REQUEST_LINES, LogEntry
+from .links import lines_of, link_lines
 from .readers import read_record
 from .storage import StoreResult, store_lines
 from .times import Clock
 from .zones import ZoneCheck
 
-_LINE = record(
-    id=WHOLE,
-    time=TIME,
-    level=one_of(["UNKNOWN", "TRACE", *LEVELS]),
-    message=TEXT,
-    checkpoint_id=maybe(TEXT) | {"description": "If exact, where the logging task started."},
-    ns=maybe(TEXT),
-    link=one_of(["exact", "inferred"]),
-    logger=maybe(TEXT),
-    node=maybe(TEXT),
-    task_id=maybe(TEXT),
-    traceback=maybe(TEXT),
-    fields=MAP,
-)
-_LINES = many(MAP) | {"maxItems": MAX_REQUEST_LINES}
 _OPTIONS = ("source", "timezone")
-_BATCH = record(lines=_LINES, **dict.fromkeys(_OPTIONS, TEXT)) | {
-    "required": ["lines"],
-    "additionalProperties": False,
-}
-_STORED = record(
-    added=WHOLE, known=WHOLE, bad=WHOLE, bad_lines=many(record(line=WHOLE, reason=TEXT))
+_REFUSALS = dict.fromkeys((400, 413, 503), ErrorSerializer)
+_OTLP_BODIES = {otlp.PROTOBUF: OpenApiTypes.BINARY, otlp.JSON: OpenApiTypes.OBJECT}
+_BATCH_OR_LINES = PolymorphicProxySerializer(
+    "LogBatchOrLines",
+    [serializers.LogBatchSerializer, serializers.SentLineSerializer(many=True)],
+    resource_type_field_name=None,
+    many=False,
 )
-_IMPORT = record(
-    id=WHOLE,
-    file=TEXT,
-    source=maybe(TEXT),
-    timezone=maybe(TEXT),
-    lines=WHOLE | {"description": "The lines that undoing it would delete."},
-    imported_at=TIME,
-    imported_by=TEXT,
-    undone_at=maybe(TIME),
-    undone_by=maybe(TEXT),
-)
-_REFUSALS = {400: ERROR, 413: ERROR, 503: ERROR}
-_BINARY = TEXT | {"format": "binary"}
 
 
 def _unpacked(stream: IO[bytes], context: Any) -> bytes:
@@ -92,7 +59,7 @@ def _unpacked(stream: IO[bytes], context: Any) -> bytes:
         raise Invalid("The body is not valid gzip.") from None
 
 
-class _Lines(JsonBody):
+class _GzipJsonBody(JsonBody):
     def parse(self, stream: IO[Any], media_type: Any = None, parser_context: Any = None) -> Any:
         return super().parse(io.BytesIO(_unpacked(stream, parser_context)))
 
@@ -135,47 +102,28 @@ def _store(
     return store_lines(actor=actor, entries=entries, source_name=source, corrects=clock.has_zone)
 
 
-def show_link(link: LineLink) -> dict[str, Any]:
-    line, place = link.line, link.checkpoint
-    return {
-        "id": line.pk,
-        "time": line.time,
-        "level": level_name(line.level),
-        "message": line.message,
-        "checkpoint_id": place.checkpoint_id if place else None,
-        "ns": place.ns if place else None,
-        "link": "exact" if link.exact else "inferred",
-        **{
-            name: getattr(line, name) or None for name in ("logger", "node", "task_id", "traceback")
-        },
-        "fields": line.fields,
-    }
+class LogLineViewSet(ViewSet):
+    queryset = LogLine.objects.none()
+    serializer_class = serializers.LogLineSerializer
+    filterset_class = LogLineFilter
+    ordering = ["time", "id"]
 
-
-class LevelFilter(serializers.Serializer[Any]):
-    level = serializers.CharField(required=False, help_text="This level and those above it.")
-
-
-class ThreadLogs(View):
-    @extend_schema(parameters=[LevelFilter, *PAGING], responses={200: page_of(_LINE)})
-    def get(self, request: Request, id: int) -> Response:
+    def list(self, request: Request, id: int) -> Response:
         """The thread's log lines, oldest first, each linked to a checkpoint."""
-        level = parse_level(self.read(LevelFilter, request.query_params).get("level", ""))
         thread = self.thread(id)
-        reply = self.page(
-            lines_of(thread).filter(level__gte=level), lambda line: line, "time", "id"
+        links = link_lines(
+            thread, self.paginate_queryset(self.filter_queryset(lines_of(thread))) or []
         )
-        reply.data["results"] = list(map(show_link, link_lines(thread, reply.data["results"])))
-        return reply
+        return self.get_paginated_response(self.get_serializer(links, many=True).data)
 
 
-class Logs(View):
+class LogsView(View):
     needs = Permission.PUSH
-    parser_classes = [_Lines]
+    parser_classes = [_GzipJsonBody]
 
     @extend_schema(
-        request={"application/json": {"oneOf": [_BATCH, _LINES]}},
-        responses={200: _STORED, **_REFUSALS},
+        request=_BATCH_OR_LINES,
+        responses={200: serializers.StoredLinesSerializer, **_REFUSALS},
     )
     def post(self, request: Request) -> Response:
         """Store log lines, spelt as in a JSON Lines file. A repeat adds nothing.
@@ -195,19 +143,17 @@ class Logs(View):
         stored = _store(self.actor, _few(lines), **options)
         if lines and stored.bad == len(lines):
             raise Invalid(f"No line can be read. Line 1: {stored.bad_lines[0].reason}.")
-        bad_lines = [{"line": bad.number, "reason": bad.reason} for bad in stored.bad_lines]
-        counts = {"added": stored.added, "known": stored.known, "bad": stored.bad}
-        return Response(counts | {"bad_lines": bad_lines})
+        return Response(serializers.StoredLinesSerializer(stored).data)
 
 
-class OtlpLogs(View):
+class OtlpLogsView(View):
     needs = Permission.PUSH
     parser_classes = [_OtlpProtobuf, _OtlpJson]
     content_negotiation_class = _AnyAccept
 
     @extend_schema(
-        request={otlp.PROTOBUF: _BINARY, otlp.JSON: MAP},
-        responses={(200, otlp.PROTOBUF): _BINARY, (200, otlp.JSON): MAP, **_REFUSALS},
+        request=_OTLP_BODIES,
+        responses={(200, kind): body for kind, body in _OTLP_BODIES.items()} | _REFUSALS,
     )
     def post(self, request: Request) -> HttpResponse:
         """Receive an OTLP/HTTP log export, as protobuf or JSON, gzipped or not."""
@@ -216,33 +162,21 @@ class OtlpLogs(View):
         return HttpResponse(otlp.write_reply(stored, kind), content_type=kind)
 
 
-def _show_import(imported: Any) -> dict[str, Any]:
-    return {
-        "id": imported.pk,
-        "file": imported.filename,
-        "source": imported.source_name or None,
-        "timezone": imported.timezone or None,
-        "lines": imported.line_count,
-        "imported_at": imported.imported_at,
-        "imported_by": imported.actor_name,
-        "undone_at": imported.undone_at,
-        "undone_by": imported.undone_by or None,
-    }
+class LogImportViewSet(ListModelMixin, ViewSet):
+    """The log files that were imported, newest first."""
 
-
-class Imports(View):
     needs = Permission.PUSH
+    queryset = LogImport.objects.none()
+    serializer_class = serializers.LogImportSerializer
+    ordering = ["-id"]
 
-    @extend_schema(parameters=PAGING, responses={200: page_of(_IMPORT)})
-    def get(self, request: Request) -> Response:
-        """The log files that were imported, newest first."""
-        return self.page(imports_for(self.actor), _show_import, "-id")
+    def get_queryset(self) -> QuerySet[LogImport]:
+        return imports_for(self.actor)
 
-
-class ImportUndoing(View):
-    needs = Permission.PUSH
-
-    @extend_schema(request=None, responses={200: record(deleted=WHOLE), 409: ERROR})
-    def post(self, request: Request, id: int) -> Response:
+    @extend_schema(
+        request=None, responses={200: serializers.UndoneImportSerializer, 409: ErrorSerializer}
+    )
+    def undo(self, request: Request, id: int) -> Response:
         """Delete the lines that an import added or corrected. The file can be imported again."""
-        return Response({"deleted": undo_import(actor=self.actor, key=id)})
+        deleted = undo_import(actor=self.actor, key=id)
+        return Response(serializers.UndoneImportSerializer({"deleted": deleted}).data)

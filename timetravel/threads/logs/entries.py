@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import reduce
 from itertools import groupby, islice
 from typing import Any
 
@@ -16,10 +16,10 @@ from timetravel.accounts.masking import is_secret_name, mask_labelled, mask_urls
 from timetravel.errors import Invalid
 from timetravel.formats.values import MASK
 
+from .fields import MAX_FIELDS, WRAPPER, is_line_number, layer_of, pairs_in, part_of, unwrapped
 from .times import STAMP, Clock, Moment
 
-# MERGED: Levels are numbered as in `logging`, with 0 for a line that did not say.
-
+# Levels are numbered as in `logging`, with 0 for a line that did not say.
 LEVELS = {"DEBUG": 10, "INFO": 20, "WARNING": 30, "ERROR": 40, "CRITICAL": 50}
 TRACE = 5
 SPELLINGS = {
@@ -35,230 +35,15 @@ SPELLINGS = {
     for name in names.split()
 }
 
-
-def level_name(number: int) -> str:
-    """A level between two standard ones takes the lower one's name."""
-    reached = [name for name, least in LEVELS.items() if number >= least]
-    return reached[-1] if reached else "TRACE" if number else "UNKNOWN"
-
-
-def parse_level(text: str) -> int:
-    """A name in any usual spelling, or a number. Empty text is 0, which every line reaches."""
-    name = text.strip().upper()
-    if name in ("", "UNKNOWN", "NOTSET"):
-        return 0
-    if name.isascii() and name.isdigit() and len(name) <= 2:
-        return int(name)
-    if name not in SPELLINGS:
-        raise Invalid(f"{text[:40]!r} is not a level. Use {', '.join(LEVELS)}.", field="level")
-    return SPELLINGS[name]
-
-
-# MERGED: The usual spellings of a line's parts. Letter case and separators make no difference.
-
-Path = tuple[str, ...]
-
-# The key under which a record has the fields of what wrapped it.
-WRAPPER = "wrapper"
-
-# For each part, the best name comes first.
-_SPELLINGS = {
-    "time": "timestamp time ts datetime asctime timerepr created createdat eventtime logtime "
-    "timeunixnano timemillis timestampms timeutc timestamputc timetimestamp timegenerated "
-    "realtimetimestamp date t",
-    "level": "level levelname severitytext severity loglevel lvl levelno",
-    "message": "message msg event body log text logmessage mt m textpayload line content raw",
-    "logger": "logger loggername loglogger",
-    "traceback": "traceback exceptionstacktrace exception excinfo exctext stacktrace stack "
-    "stackinfo errorstacktrace errorstack errstack",
-    "thread_id": "threadid langgraphthreadid genaiconversationid",
-    "checkpoint_id": "checkpointid langgraphcheckpointid",
-    "ns": "checkpointns langgraphcheckpointns",
-    "node": "langgraphnode node nodename",
-    "task_id": "taskid langgraphtaskid",
-    "source_name": "timetravelsource",
-    "uid": "logrecorduid",
-}
-_PARTS = {
-    name: (part, rank)
-    for part, names in _SPELLINGS.items()
-    for rank, name in enumerate(names.split())
-}
-# An application calls its message something else: these hold a whole line of its output.
-_CARRIERS = ("log", "textpayload", "line", "content", "raw")
-_ORIGINS = re.compile(
-    r"(log)?stream(name)?|(container|pod|host|instance|service|job)(name|id)?|logname"
-)
-_LAYERS = re.compile(rf"(?:{WRAPPER}\.)*")
-_MAX_NAME_DEPTH = 6
-_CONTAINERS = re.compile(
-    rf"^(?:(?:{WRAPPER}|_source|extra|context|ctx|fields|attributes|meta|metadata|labels|record|data|config"
-    r"|configurable|jsonPayload|mdc|properties|langgraph)\.)+(?=.)",
-    re.IGNORECASE,
-)
-# These describe the deployment or the logging call, and so cannot tell whose line it is.
-_NOT_KEYS = re.compile(
-    r"(ls)?(model|provider)(name|id|type)?|env|environment|stage|region|zone|cluster|version"
-    r"|(tenant|org|organi[sz]ation|workspace|project|assistant|graph|service|app|host)(name|id)?"
-    r"|name|status|method|type|kind|source|step|locale|lang|language|currency|temperature"
-    r"|pid|process|processname|thread|threadname|lineno|module|filename|pathname|funcname"
-)
-
-
-@lru_cache(maxsize=4096)
-def _bare(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
-
-
-def unwrapped(path: str) -> str:
-    """`extra.order_id` is `order_id`."""
-    return _CONTAINERS.sub("", path)
-
-
-def layer_of(path: str) -> int:
-    """How many wrappers out from the line this field is."""
-    layers = _LAYERS.match(path)
-    return layers[0].count(".") if layers else 0
-
-
-@lru_cache(maxsize=4096)
-def part_of(path: str) -> tuple[str, tuple[int, bool, int]] | None:
-    """Which part of a line this field is, and its rank among the fields that could be it."""
-    name, layer = unwrapped(path), layer_of(path)
-    # For OpenTelemetry, ECS and loguru, this is the operating system's thread.
-    if name == "thread.id" or (found := _PARTS.get(_bare(name))) is None:
-        return None
-    part, rank = found
-    if layer and part in ("node", "task_id", "message"):  # a cluster has nodes and tasks too
-        return None
-    own = path.split(".", layer)[-1]
-    return part, (layer, own not in (name, f"record.{name}"), rank)
-
-
-def is_carrier(name: str) -> bool:
-    return _bare(name) in _CARRIERS
-
-
-@lru_cache(maxsize=4096)
-def is_origin(name: str) -> bool:
-    """Whether a wrapper's field tells which output the line came from."""
-    return bool(_ORIGINS.fullmatch(_bare(name)))
-
-
-def walk(record: Mapping[str, Any], at: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each value that is set, as deep as a part's name can be."""
-    for name, value in record.items():
-        if not isinstance(value, dict):
-            if value is not None and value != "":
-                yield (*at, name), value
-        elif len(at) < _MAX_NAME_DEPTH:
-            yield from walk(value, (*at, name))
-
-
-def parts_in(record: Mapping[str, Any]) -> dict[str, list[tuple[Path, Any]]]:
-    """The fields that could be each part, the best first."""
-    ranked = [
-        (found, path, value) for path, value in walk(record) if (found := part_of(".".join(path)))
-    ]
-    parts: dict[str, list[tuple[Path, Any]]] = {}
-    for (part, _), path, value in sorted(ranked, key=lambda field: field[0]):
-        if not is_line_number(path[-1], value):
-            parts.setdefault(part, []).append((path, value))
-    return parts
-
-
-def is_line_number(name: str, value: Any) -> bool:
-    """`line` is a whole line of output, or where in the code a record was made."""
-    return name.endswith(("line", "Line", "LINE")) and (
-        isinstance(value, int) or str(value).isdecimal()
-    )
-
-
-@lru_cache(maxsize=4096)
-def key_names(path: str) -> tuple[str, ...]:
-    """The business keys that a field may be: `order.id` may also be `order_id`."""
-    names = {path.rpartition(".")[2], "_".join(path.split(".")[-2:])}
-    return () if any(_NOT_KEYS.fullmatch(_bare(name)) for name in names) else tuple(names)
-
-
-# MERGED: What one line, one request and one file may hold.
-
+# What one line, one request and one file may hold.
 MAX_LINE_CHARS = 2**20
 MAX_DEPTH = 32
-MAX_FIELDS = 1000
 MAX_ID_CHARS = 500
 MAX_REQUEST_LINES = 10_000
 MAX_FILE_BYTES = 256 * 2**20  # after decompression
 MAX_FILE_LINES = 2_000_000
 # A file that is one JSON document is parsed in memory.
 MAX_DOCUMENT_BYTES = 16 * 2**20
-
-
-# MERGED: `name=value` pairs: all of a logfmt line, or part of a message.
-
-_NAME = r"(?<![\w.@-])[A-Za-z_@][\w.@-]{0,99}"
-_DOUBLE, _SINGLE = r'"(?:[^"\\\n]|\\.)*+"', r"'(?:[^'\\\n]|\\.)*+'"
-
-
-def _bracketed(depth: int) -> str:
-    inner = f"|{_bracketed(depth - 1)}" if depth else ""
-    return rf"""[(\[{{](?:[^()\[\]{{}}'"]++|{_DOUBLE}|{_SINGLE}{inner})*+[)\]}}]"""
-
-
-# structlog writes a value as Python's `repr` does: 'stale rate', {'a': 1} or Decimal('1.5').
-_REPR = rf"(?:{_SINGLE}|[\w.]*+{_bracketed(4)})(?=\s|$)"
-_LOGFMT = re.compile(rf'([^\s="]++)(?:=({_DOUBLE}|{_REPR}|[^\s"]*+))?(?:\s++|$)')
-_ESCAPE = re.compile(r"\\(?:[\\'nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})")
-_UUID = re.compile(r"UUID\('([0-9a-f-]{36})'\)")
-_IN_TEXT = re.compile(rf"({_NAME})=({_DOUBLE}|{_SINGLE}|UUID\({_SINGLE}\)|[^\s,;&|)\]}}>]*+)")
-_ID_IN_TEXT = re.compile(
-    r"\b((?:thread|checkpoint)[_-]?id)[\"']?: ?([^\s,;|)\]}>]++)", re.IGNORECASE | re.ASCII
-)
-
-
-def read_logfmt(line: str) -> dict[str, str] | None:
-    """None unless the line starts with a pair, and is pairs and bare words throughout."""
-    pairs: dict[str, list[str]] = {}
-    line, place, words = line.strip(), 0, list[str]()
-    while place < len(line) and len(pairs) <= MAX_FIELDS:  # with more, it is refused anyway
-        found = _LOGFMT.match(line, place)
-        if not found or (found[2] is None and not pairs):
-            return None
-        if found[2] is None:  # a value with spaces that its writer did not quote
-            words.append(found[1])
-        else:
-            name = f"{found[1]} {len(pairs) + 1}" if found[1] in pairs else found[1]
-            words = pairs[name] = [_unquote(found[2])]
-        place = found.end()
-    return {name: " ".join(words) for name, words in pairs.items()}
-
-
-def pairs_in(message: str) -> dict[str, str]:
-    """The first value that the message gives for each name."""
-    pairs: dict[str, str] = {}
-    for name, value in (*_IN_TEXT.findall(message), *_ID_IN_TEXT.findall(message)):
-        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-        pairs.setdefault(
-            name, _unquote(value) if quoted or _UUID.fullmatch(value) else value.rstrip(".:\"'\0")
-        )
-    return pairs
-
-
-def mask_text(text: str) -> str:
-    """Hides the usual secrets, which are never stored. Configured rules apply when it is read."""
-    return mask_urls(text)
-
-
-def _unquote(value: str) -> str:
-    if value.startswith('"'):
-        try:
-            return str(json.loads(value, strict=False))
-        except ValueError:  # such as a Windows path with single backslashes
-            return value[1:-1]
-    if re.fullmatch(_SINGLE, value):
-        return _ESCAPE.sub(lambda found: found[0].encode().decode("unicode_escape"), value[1:-1])
-    return found[1] if (found := _UUID.fullmatch(value)) else value
-
 
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 TOO_LONG = f"it is longer than {MAX_LINE_CHARS:,} characters"
@@ -270,6 +55,8 @@ _UNSET = ("", "-", "None", "null", "NULL", "N/A", "undefined", "<nil>", "\\N")
 
 @dataclass(frozen=True, slots=True)
 class LogEntry:
+    """A log line that has been read, and is ready to be stored."""
+
     time: dt.datetime
     level: int
     logger: str
@@ -302,8 +89,26 @@ def read_entry(record: object, clock: Clock, number: int) -> LogEntry | BadLine:
         return BadLine(number, str(error))
 
 
+def level_name(number: int) -> str:
+    """A level's name. One between two standard levels takes the lower one's."""
+    reached = [name for name, least in LEVELS.items() if number >= least]
+    return reached[-1] if reached else "TRACE" if number else "UNKNOWN"
+
+
+def parse_level(text: str) -> int:
+    """The level of a name in any usual spelling, or of a number. Empty text is 0."""
+    name = text.strip().upper()
+    if name in ("", "UNKNOWN", "NOTSET"):
+        return 0
+    if name.isascii() and name.isdigit() and len(name) <= 2:
+        return int(name)
+    if name not in SPELLINGS:
+        raise Invalid(f"{text[:40]!r} is not a level. Use {', '.join(LEVELS)}.", field="level")
+    return SPELLINGS[name]
+
+
 class _Record:
-    """Each part is taken out of the fields, and what is left stays as fields."""
+    """Makes an entry of a record. Each part is taken out, and what is left stays as fields."""
 
     def __init__(self, record: Mapping[str, Any]) -> None:
         self._room = MAX_LINE_CHARS
@@ -361,7 +166,7 @@ class _Record:
         if isinstance(value, float) and not math.isfinite(value):
             return str(value)
         if isinstance(value, str) and not ((found := part_of(name)) and found[0] in _IDS):
-            return mask_text(value)
+            return mask_urls(value)  # configured rules apply when the line is read
         return value
 
     def _spend(self, chars: int, depth: int) -> None:
@@ -387,7 +192,7 @@ class _Record:
                 problems.append(error)
         if not moments:
             raise problems[0] if problems else Invalid("it has no time")
-        return reduce(Moment.settled_by, moments)
+        return reduce(Moment.in_zone_of, moments)
 
     def _take_time(self, best: str, *others: str) -> Any:
         value = self._fields.pop(best)
@@ -398,7 +203,7 @@ class _Record:
         return value
 
     def _is_from_pino(self) -> bool:
-        """pino and bunyan count 30 as INFO, where `logging` counts it as WARNING."""
+        """Whether pino or bunyan wrote it. They count 30 as INFO, and `logging` as WARNING."""
         own = {unwrapped(path): value for path, value in reversed(self._fields.items())}
         if own.keys() & {"levelno", "levelname", "asctime"}:
             return False
@@ -408,7 +213,7 @@ class _Record:
         return in_milliseconds or as_number or {"pid", "hostname", "msg"} <= own.keys()
 
     def _level(self, from_pino: bool) -> int:
-        """A level that is not understood stays among the fields."""
+        """Take the level. One that is not understood stays among the fields."""
         for path in self._paths["level"]:
             text = str(self._fields[path]).strip().upper()
             level = SPELLINGS.get(text.rstrip("234"), 0)  # OpenTelemetry has WARN2 to WARN4
@@ -446,7 +251,7 @@ class _Record:
         return "\n".join(dict.fromkeys(text for text in texts if text not in _UNSET))
 
     def _python_logger(self) -> str:
-        """`name` is the logger only in a record that has `logging`'s own field names."""
+        """Take `name` as the logger, if the record has `logging`'s own field names."""
         if {"levelname", "asctime"} & {*self._paths["level"], *self._paths["time"]}:
             return str(self._fields.pop("name", ""))
         return str(self._fields.pop("record.name", ""))
@@ -457,7 +262,7 @@ def _text(value: Any) -> str:
 
 
 def _traceback_text(value: Any) -> str:
-    """structlog's list of exceptions reads as Python prints it, without the frames' variables."""
+    """A traceback as text. structlog's list of exceptions loses its frames' variables."""
     if isinstance(value, list) and value:
         with suppress(KeyError, TypeError):
             return "\n\n".join(map(_stack_text, reversed(value)))

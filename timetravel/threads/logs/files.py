@@ -1,28 +1,22 @@
-"""From a file's bytes to numbered lines: gzip, limits, encodings and line endings."""
+"""From a file's bytes to numbered lines of text: gzip, size limits and decoding."""
 
 import codecs
 import gzip
 import io
 import re
-import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from tempfile import TemporaryFile
 from typing import IO, NamedTuple
 
+import webencodings
+
 from timetravel.errors import Invalid
 
 from .entries import MAX_FILE_BYTES, MAX_FILE_LINES, MAX_LINE_CHARS, TOO_LONG
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_ARCHIVES = (b"PK\x03\x04", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"SQLite format 3")
+_NOT_TEXT = "not text in this encoding: set another, such as --encoding cp1252 or utf-16le"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -32,63 +26,40 @@ class Line(NamedTuple):
     problem: str = ""
 
 
-class _Bounded:
-    def __init__(self, target: IO[bytes]) -> None:
-        self._target, self._bytes, self._lines = target, 0, 0
-
-    def write(self, data: bytes) -> None:
-        self._bytes += len(data)
-        self._lines += max(data.count(b"\n"), data.count(b"\r"))
-        if self._bytes > MAX_FILE_BYTES or self._lines > MAX_FILE_LINES:
-            raise Invalid(
-                f"The file holds more than {MAX_FILE_BYTES >> 20} MiB or {MAX_FILE_LINES:,} lines. "
-                "Split it."
-            )
-        self._target.write(data)
-
-
 @contextmanager
 def open_text(file: IO[bytes], encoding: str = "") -> Iterator[IO[str]]:
-    """The whole file is checked first, so one that is too large or damaged stores nothing."""
-    with TemporaryFile() as given, TemporaryFile() as unpacked:
-        shutil.copyfileobj(file, _Bounded(given))
-        data = given
-        if _head(given).startswith(b"\x1f\x8b"):
-            try:
-                shutil.copyfileobj(gzip.GzipFile(fileobj=given, mode="rb"), _Bounded(unpacked))
-            except (EOFError, gzip.BadGzipFile, zlib.error):
-                raise Invalid("The gzip file is damaged or cut short.") from None
-            data = unpacked
-        name = _encoding(_head(data), encoding.strip())
-        errors = "replace" if name.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    """A decoded copy of the file, which can be read twice. A byte order mark overrides `encoding`.
+
+    The whole file is copied first, so one that is too large or damaged stores nothing.
+    """
+    name = encoding.strip() or "utf-8"
+    try:
+        "a".encode(name)  # unlike `lookup`, this refuses codecs that are not for text
+    except (LookupError, ValueError):
+        raise Invalid(f"{encoding[:40]!r} is not an encoding.", field="encoding") from None
+    codec = webencodings.Encoding(name, codecs.lookup(name))
+    with TemporaryFile() as given, TemporaryFile() as decoded:
+        given.writelines(_chunks(file))
+        given.seek(0)
+        data = gzip.GzipFile(fileobj=given, mode="rb") if given.read(2) == b"\x1f\x8b" else given
+        given.seek(0)
         try:
-            text = io.TextIOWrapper(data, name, errors)
-        except LookupError:
-            raise Invalid(f"{encoding[:40]!r} is not an encoding.", field="encoding") from None
+            parts, _ = webencodings.iter_decode(_chunks(data), codec, "surrogateescape")
+            decoded.writelines(part.encode(errors="surrogatepass") for part in parts)
+        except (EOFError, gzip.BadGzipFile, zlib.error):
+            raise Invalid("The gzip file is damaged or cut short.") from None
+        except UnicodeError:
+            raise Invalid(f"The file is {_NOT_TEXT}.", field="encoding") from None
+        text = io.TextIOWrapper(decoded, "utf-8", "surrogatepass")
+        text.seek(0)
+        if _is_binary(text.read(512)):
+            raise Invalid(f"The file is {_NOT_TEXT}.", field="encoding")
+        text.seek(0)
         yield text
 
 
-def _head(file: IO[bytes]) -> bytes:
-    file.seek(0)
-    head = file.read(512)
-    file.seek(0)
-    return head
-
-
-def _encoding(head: bytes, given: str) -> str:
-    for mark, name in _MARKS.items():
-        if head.startswith(mark):
-            return name
-    if not head.startswith(_ARCHIVES) and len(head) >= 8:
-        for name, zeros, letters in (("le", 1, 0), ("be", 0, 1)):
-            if not any(head[zeros:8:2]) and all(head[letters:8:2]):
-                return f"utf-16-{name}"
-    if head.startswith(_ARCHIVES) or head.count(0) > len(head) / 10:
-        raise Invalid("The file is not text. Use JSON Lines, logfmt, CSV or plain text, or gzip.")
-    return given or "utf-8"
-
-
 def lines_in(text: IO[str]) -> Iterator[Line]:
+    """Each line without its ending. One that is too long or did not decode has a `problem`."""
     number = 0
     while line := text.readline(MAX_LINE_CHARS + 1):
         number += 1
@@ -97,8 +68,35 @@ def lines_in(text: IO[str]) -> Iterator[Line]:
                 pass
             yield Line(number, line[:200], TOO_LONG)
             continue
-        # Files that were joined have a byte order mark in the middle.
-        line = line.removesuffix("\n").lstrip("\ufeff\x00").rstrip("\x1a\x00")
-        undecoded = not line.isascii() and _UNDECODED.search(line)
-        problem = "it is in another encoding: set one, such as cp1252" if undecoded else ""
-        yield Line(number, line, problem)
+        line = line.removesuffix("\n").lstrip("\x00").rstrip("\x1a\x00")
+        if line.startswith("\ufeff"):  # it would pass for the rest of the line before it
+            raise Invalid(
+                f"Line {number} starts with a byte order mark, as where files were joined. "
+                "Import them one by one."
+            )
+        undecoded = _is_binary(line) or (not line.isascii() and _UNDECODED.search(line))
+        yield Line(number, line, f"it is {_NOT_TEXT}" if undecoded else "")
+
+
+def require_decoded(text: str) -> None:
+    if _UNDECODED.search(text):
+        raise Invalid(f"The file is {_NOT_TEXT}.", field="encoding")
+
+
+def _is_binary(text: str) -> bool:
+    """Whether it is full of NUL, as UTF-16 is when it is decoded as anything else."""
+    return text.count("\x00") > len(text) / 10
+
+
+def _chunks(file: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
+    """The file's bytes. Raises `Invalid` once they pass the limits."""
+    size = lines = 0
+    while chunk := file.read(2**16):
+        size += len(chunk)
+        lines += max(chunk.count(b"\n"), chunk.count(b"\r"))
+        if size > MAX_FILE_BYTES or lines > MAX_FILE_LINES:
+            raise Invalid(
+                f"The file holds more than {MAX_FILE_BYTES >> 20} MiB or {MAX_FILE_LINES:,} lines. "
+                "Split it."
+            )
+        yield chunk

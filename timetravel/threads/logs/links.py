@@ -27,29 +27,29 @@ from timetravel.formats.masks import Masks
 from timetravel.formats.rows import Key
 from timetravel.models import Checkpoint, LogKey, LogLine, Source, Tag, Thread
 
-from .entries import LEVELS, level_name, parse_level
-
-__all__ = [
-    "LEVELS",
-    "LineLink",
-    "level_name",
-    "lines_of",
-    "link_lines",
-    "parse_level",
-    "threads_of",
-]
+from .entries import level_name
 
 
 @dataclass(frozen=True, slots=True)
 class LineLink:
+    """A log line, and the checkpoint that it belongs to."""
+
     line: LogLine
     checkpoint: Key | None  # None only if the thread has no root checkpoint
     exact: bool
     # Of an inferred link: the step that was being worked out at the line's time, if any was.
     running: Key | None = None
 
+    @property
+    def level(self) -> str:
+        return level_name(self.line.level)
+
+    @property
+    def kind(self) -> str:
+        return "exact" if self.exact else "inferred"
+
     def step_in(self, steps: Steps) -> Key | None:
-        """A node's line belongs to the step that it made. Any other follows the step before."""
+        """The step to show it at: the one that its node made, or else the one before it."""
         if self.exact and self.checkpoint:
             return steps.result_of(self.checkpoint)
         return self.running or self.checkpoint
@@ -63,7 +63,7 @@ class _Root(NamedTuple):
 
 
 def lines_of(thread: Thread) -> QuerySet[LogLine]:
-    """Oldest first."""
+    """The thread's log lines, oldest first."""
     if not LogLine.objects.exists():  # building the query takes milliseconds
         return LogLine.objects.none()
     lines = LogLine.objects.filter(source_name__in=["", thread.source.name])
@@ -74,7 +74,7 @@ def lines_of(thread: Thread) -> QuerySet[LogLine]:
     )
     keyed = _unplaced(lines).filter(
         ~_has_another_value(thread.pk),
-        keys__digest__in=_telling(thread.tags.all()).values("digest"),
+        keys__digest__in=_rare_keys(thread.tags.all()).values("digest"),
         time__range=(thread.started_at - MARGIN, thread.updated_at + MARGIN),
     )
     found = named.values("pk").union(placed.values("pk"), keyed.values("pk"), all=True)
@@ -105,7 +105,7 @@ def threads_of(lines: QuerySet[LogLine]) -> Q:
         time__lte=OuterRef("end"),
     )
     keyed = (
-        _telling(
+        _rare_keys(
             Tag.objects.filter(digest__in=LogKey.objects.filter(line__in=unplaced).values("digest"))
         )
         .annotate(start=F("thread__started_at") - MARGIN, end=F("thread__updated_at") + MARGIN)
@@ -121,16 +121,16 @@ def link_lines(
     """A link to a masked copy of each line, in order. It takes at most two queries of its own."""
     masks = masks or masks_for(thread.source)
     lines = [_masked(line, masks) for line in lines]
-    held: dict[str, list[str]] = defaultdict(list)
+    archived: dict[str, list[str]] = defaultdict(list)
     named = thread.checkpoint_set.filter(
         checkpoint_id__in={line.checkpoint_id for line in lines} - {""}
     )
     for checkpoint_id, ns in named.order_by("ns").values_list("checkpoint_id", "ns"):
-        held[checkpoint_id].append(ns)
-    roots = [] if all(line.checkpoint_id in held for line in lines) else _roots(thread)
+        archived[checkpoint_id].append(ns)
+    roots = [] if all(line.checkpoint_id in archived for line in lines) else _roots(thread)
 
     def link(line: LogLine) -> LineLink:
-        if spaces := held.get(line.checkpoint_id):
+        if spaces := archived.get(line.checkpoint_id):
             ns = line.ns if line.ns in spaces else spaces[0]
             return LineLink(line, Key(ns, line.checkpoint_id), exact=True)
         return _by_time(line, roots) if roots else LineLink(line, None, exact=False)
@@ -138,11 +138,18 @@ def link_lines(
     return list(map(link, lines))
 
 
-def _by_time(line: LogLine, roots: list[_Root]) -> LineLink:
-    """A checkpoint is saved as its nodes end, so the one after a line is that of the line's node.
+def gravest(links: list[LineLink], count: int) -> list[LineLink]:
+    """The most serious of these lines, still in order of time."""
+    kept = {link.line.pk for link in sorted(links, key=lambda link: -link.line.level)[:count]}
+    return [link for link in links if link.line.pk in kept]
 
-    A time that was cut to milliseconds or seconds stands for a span, in which several nodes may
-    have run. Then it is the one that the line names, or else the one that ran longest.
+
+def _by_time(line: LogLine, roots: list[_Root]) -> LineLink:
+    """Link a line to the node that was running at its time.
+
+    A checkpoint is saved as its nodes end, so the one after a line is that of the line's node. A
+    time that was cut to milliseconds or seconds stands for a span, in which several nodes may have
+    run. Then it is the one that the line names, or else the one that ran longest.
     """
     start, end = line.time, line.time + _precision(line.time)
     first, last = (bisect_right(roots, time, key=lambda root: root.time) for time in (start, end))
@@ -174,19 +181,19 @@ def _masked(line: LogLine, masks: Masks) -> LogLine:
 
 
 def _roots(thread: Thread) -> list[_Root]:
-    """By time. An unreadable checkpoint has no time, and is used only where none has."""
+    """The root checkpoints by time. An unreadable one has none, and is a last resort."""
     rows = thread.checkpoint_set.filter(ns="").order_by("checkpoint_id")
     roots = list(starmap(_Root, rows.values_list(*_Root._fields)))
     timed = sorted((root for root in roots if root.time), key=lambda root: root.time)
     return timed or [root._replace(time=thread.started_at) for root in roots[:1]]
 
 
-def _holders() -> QuerySet[Checkpoint]:
+def _named_checkpoints() -> QuerySet[Checkpoint]:
     return Checkpoint.objects.filter(checkpoint_id=OuterRef("checkpoint_id"))
 
 
 def _not_of_another(thread: int | OuterRef) -> Q:
-    """Where two sources use one thread ID, a line's checkpoint tells them apart, or its time."""
+    """Leaves out the lines of another source's thread with the same ID, by checkpoint or time."""
     time = ExpressionWrapper(OuterRef("time"), DateTimeField())
     active = Thread.objects.filter(
         digest=OuterRef("thread_digest"),
@@ -198,8 +205,8 @@ def _not_of_another(thread: int | OuterRef) -> Q:
         | Exists(active.filter(pk=thread))
         | ~Exists(active.exclude(source__kind=Source.Kind.EXPERIMENTS))
     )
-    unplaced = Q(checkpoint_id="") | ~Exists(_holders())
-    return Q(unplaced, in_time) | Q(Exists(_holders().filter(thread=thread)))
+    unplaced = Q(checkpoint_id="") | ~Exists(_named_checkpoints())
+    return Q(unplaced, in_time) | Q(Exists(_named_checkpoints().filter(thread=thread)))
 
 
 def _has_another_value(thread: int | OuterRef) -> Exists:
@@ -215,14 +222,15 @@ def _has_another_value(thread: int | OuterRef) -> Exists:
 
 
 def _unplaced(lines: QuerySet[LogLine]) -> QuerySet[LogLine]:
-    return lines.filter(~Exists(_holders()), thread_id="")
+    return lines.filter(~Exists(_named_checkpoints()), thread_id="")
 
 
 def _from_source(path: str) -> Q:
     return Q(source_name="") | Q(source_name=OuterRef(f"{path}__name"))
 
 
-def _telling(tags: QuerySet[Tag]) -> QuerySet[Tag]:
+def _rare_keys(tags: QuerySet[Tag]) -> QuerySet[Tag]:
+    """The business keys that few enough threads share to link a line by."""
     alike = Tag.objects.filter(digest=OuterRef("digest"))
     one_too_many = alike.exclude(thread__source__kind=Source.Kind.EXPERIMENTS)[MAX_THREADS_PER_KEY:]
     return tags.filter(~Exists(one_too_many), kind=Tag.Kind.KEY)

@@ -17,7 +17,8 @@ from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
 from timetravel.errors import Invalid
 
-from .entries import LEVELS, part_of
+from .entries import LEVELS
+from .fields import part_of
 from .storage import StoreResult
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
@@ -59,7 +60,7 @@ def write_reply(stored: StoreResult, media_type: str) -> bytes:
 
 
 def _with_base64_ids(part: dict[str, Any]) -> dict[str, Any]:
-    """OTLP writes these two in hex, where protobuf's own JSON has base64."""
+    """Convert the two IDs that OTLP writes in hex, where protobuf's own JSON has base64."""
     for name in part.keys() & {"traceId", "spanId"}:
         if len(part[name] or "") in (16, 32):
             part[name] = base64.b64encode(bytes.fromhex(part[name])).decode()

@@ -2,7 +2,8 @@
 
 import re
 
-from .entries import SPELLINGS, read_logfmt
+from .entries import SPELLINGS
+from .fields import read_logfmt
 from .times import EPOCH, STAMP
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -44,7 +45,7 @@ def without_colour(text: str) -> str:
 
 
 def read_plain(line: str) -> dict[str, str] | None:
-    """None if no time stands at the start of the line."""
+    """The parts of a line that starts with a time, or None."""
     line = line.replace("\xa0", " ")  # as pasted from a web page
     if record := _read_timed(line):
         return record
@@ -89,7 +90,7 @@ def _read_timed(line: str) -> dict[str, str] | None:
 
 
 def _are_columns(text: str) -> bool:
-    """In "payment failed with ERROR 12", the words before ERROR are the message."""
+    """Whether the text before a level is columns, unlike "payment failed with ERROR 12"."""
     return not re.search(r"(?:^|\s)[^\W\d]+ +[^\W\d]+ +$", text)
 
 

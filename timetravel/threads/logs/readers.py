@@ -1,4 +1,8 @@
-"""Telling a file's format from its content, and reading it record by record."""
+"""Reading a log file record by record.
+
+Its content tells its format: a JSON document, a CSV table, or lines. A record is then put together
+from its first line, the rest of its message, and its traceback.
+"""
 
 import csv
 import datetime as dt
@@ -20,32 +24,107 @@ from .entries import (
     TOO_LONG,
     BadLine,
     LogEntry,
-    part_of,
     read_entry,
 )
-from .files import Line, lines_in
+from .fields import part_of
+from .files import Line, lines_in, require_decoded
 from .times import STAMP, Clock
 from .wrappers import BLANK, JSON, Piece, json_problem, piece_of, pieces_of_lines, records_in
-
-# MERGED: CSV, with commas, semicolons, tabs or bars, under a header that names a time and a
-# message.
 
 _MAX_ROW_LINES = 5000
 _QUOTED = re.compile(r'"([^"]*)"')
 
+_PYTHON_TRACEBACK = re.compile(r"[ +╭─]*(?:Exception Group )?Traceback \(|Stack \(most")
+_OTHER_TRACEBACK = re.compile(r"\s+at \S")
+_RAISED = re.compile(r"(?:[\w<>]+\.)*_?[A-Z]\w*(?::|$)|[a-z]\w*(?:\.\w+)+:")
+_CHAINED = ("During handling of the above exception", "The above exception was", "Caused by: ")
+# What the interpreter and web servers print by themselves, about anybody's request.
+_FOREIGN = re.compile(
+    r"Exception (?:in thread|in callback|ignored) |(?:Task|Future) exception was never retrieved"
+    r"|\S+\.py:\d+: \w*Warning: |[\da-f.:]+ - \S+ \[\d\d/"
+)
+_UNTIMED = "it has no time"
+# The lines of one traceback are collected within moments of each other.
+_ONE_WRITE = dt.timedelta(seconds=2)
+_MAX_OPEN = 200
+_CHUNK = 10_000
+
+_TITLE_LINES = 20
+_DOCUMENT = re.compile(r"\s*(?:\[\s*[{\]]|\{[ \t]*\n)")
+_BETWEEN = re.compile(r"[\s,\[\]]*")
+
+
+def read_file(text: IO[str], clock: Clock) -> Iterator[LogEntry | BadLine]:
+    """Each record of the file, from its start, so that it can be read twice."""
+    return _read_pieces(_pieces(text), clock)
+
+
+def read_record(record: object, clock: Clock, number: int) -> LogEntry | BadLine:
+    """One record of a request, which may be a wrapper too."""
+    return _Group(piece_of(number, record), clock).read()
+
+
+def _pieces(text: IO[str]) -> Iterator[Piece]:
+    if _is_document(text):
+        return _read_document(text.read(MAX_DOCUMENT_BYTES + 1))
+    lines = lines_in(text)
+    head = list(islice(lines, _TITLE_LINES))
+    for line, below in zip_longest(head, head[1:]):
+        if header := _find_header(line):
+            return _read_table(chain(head, lines), header)
+        if any(piece.begins or piece.is_plain for piece in pieces_of_lines([line])):
+            break
+        if below:
+            _refuse_without_message(line, below)
+    return pieces_of_lines(chain(head, lines))
+
+
+def _is_document(text: IO[str]) -> bool:
+    """An array, indented objects, or one object that is too long to be a line."""
+    text.seek(0)
+    start = text.read(MAX_LINE_CHARS + 1)
+    is_one_line = start.startswith("{") and "\n" not in start
+    is_document = bool(_DOCUMENT.match(start)) or (
+        is_one_line
+        and len(start) > MAX_LINE_CHARS
+        and "\n" not in text.read(MAX_DOCUMENT_BYTES).rstrip()
+    )
+    text.seek(0)
+    return is_document
+
+
+def _read_document(text: str) -> Iterator[Piece]:
+    """A JSON array, or objects in a row. Past a syntax error, nothing can be trusted."""
+    if len(text) > MAX_DOCUMENT_BYTES:
+        raise Invalid(f"A JSON document may have {MAX_DOCUMENT_BYTES >> 20} MiB. Use JSON Lines.")
+    require_decoded(text)
+    start = end = 0
+    number = 1
+    while (gap := _BETWEEN.match(text, end)) and gap.end() < len(text):
+        number, start = number + text.count("\n", start, gap.end()), gap.end()
+        try:
+            value, end = JSON.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            yield Piece(number, f"{json_problem(error)}, so the rest of the file is not read")
+            return
+        for record in records_in(value):
+            yield piece_of(number, record)
+
 
 @dataclass(frozen=True, slots=True)
-class Header:
+class _Header:
+    """The first row of a CSV table, with commas, semicolons, tabs or bars."""
+
     number: int
     delimiter: str
     names: list[str]
 
 
-def find_header(line: Line) -> Header | None:
+def _find_header(line: Line) -> _Header | None:
     return next((header for header, parts in _headers(line) if {"time", "message"} <= parts), None)
 
 
-def refuse_without_message(line: Line, below: Line) -> None:
+def _refuse_without_message(line: Line, below: Line) -> None:
     """Raises `Invalid` if this is a header that names a time but no message, above a row."""
     rows = {row.delimiter: row.names for row, _ in _headers(below)}
     for header, parts in _headers(line):
@@ -57,7 +136,7 @@ def refuse_without_message(line: Line, below: Line) -> None:
             )
 
 
-def _headers(line: Line) -> Iterator[tuple[Header, set[str]]]:
+def _headers(line: Line) -> Iterator[tuple[_Header, set[str]]]:
     """The line as a header with each delimiter, and the parts that it then names."""
     if line.text.lstrip().startswith(("{", "[")):
         return
@@ -68,10 +147,10 @@ def _headers(line: Line) -> Iterator[tuple[Header, set[str]]]:
             continue
         names = [cell.strip() for cell in cells]
         parts = {found[0] for name in names if (found := part_of(name))}
-        yield Header(line.number, delimiter, names), parts
+        yield _Header(line.number, delimiter, names), parts
 
 
-def read_table(lines: Iterable[Line], header: Header) -> Iterator[Piece]:
+def _read_table(lines: Iterable[Line], header: _Header) -> Iterator[Piece]:
     names: list[str] = []
     for place, name in enumerate(header.names, 1):
         names.append(name if name and name not in names else f"{name or 'column'} {place}")
@@ -89,7 +168,7 @@ def read_table(lines: Iterable[Line], header: Header) -> Iterator[Piece]:
 
 
 def _value_of(name: str, cell: str) -> str:
-    """Datadog puts an attribute's text in quotes of its own, inside those of the CSV."""
+    """A cell's text, without the quotes that Datadog puts around an attribute."""
     quoted = name.startswith("@") and not _is_message(name) and _QUOTED.fullmatch(cell)
     return quoted[1] if quoted else cell
 
@@ -98,7 +177,7 @@ def _is_message(name: str) -> bool:
     return (found := part_of(name)) is not None and found[0] == "message"
 
 
-def _rows(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, list[str] | str]]:
+def _rows(lines: Iterator[Line], header: _Header) -> Iterator[tuple[int, list[str] | str]]:
     """Cells, or what is wrong. A quote that is never closed costs only its own line."""
     again: deque[Line] = deque()
     taken: list[Line] = []
@@ -123,25 +202,6 @@ def _rows(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, list[str
             yield taken[0].number, too_long if "limit" in str(error) else "its quotes do not match"
         else:
             yield taken[0].number, next((line.problem for line in taken if line.problem), cells)
-
-
-# MERGED: Putting a record together from its lines: the first, the rest of its message, and a
-# traceback.
-
-_PYTHON_TRACEBACK = re.compile(r"[ +╭─]*(?:Exception Group )?Traceback \(|Stack \(most")
-_OTHER_TRACEBACK = re.compile(r"\s+at \S")
-_RAISED = re.compile(r"(?:[\w<>]+\.)*_?[A-Z]\w*(?::|$)|[a-z]\w*(?:\.\w+)+:")
-_CHAINED = ("During handling of the above exception", "The above exception was", "Caused by: ")
-# What the interpreter and web servers print by themselves, about anybody's request.
-_FOREIGN = re.compile(
-    r"Exception (?:in thread|in callback|ignored) |(?:Task|Future) exception was never retrieved"
-    r"|\S+\.py:\d+: \w*Warning: |[\da-f.:]+ - \S+ \[\d\d/"
-)
-_UNTIMED = "it has no time"
-# The lines of one traceback are collected within moments of each other.
-_ONE_WRITE = dt.timedelta(seconds=2)
-_MAX_OPEN = 200
-_CHUNK = 10_000
 
 
 class _Stage(Enum):
@@ -241,8 +301,8 @@ class _Group:
         return self._last.collected is not None  # such as syslog's, which has no year
 
 
-def read_pieces(pieces: Iterable[Piece], clock: Clock) -> Iterator[LogEntry | BadLine]:
-    """Each origin has its own open record, since an export interleaves them."""
+def _read_pieces(pieces: Iterable[Piece], clock: Clock) -> Iterator[LogEntry | BadLine]:
+    """Join pieces into records. Each origin has its own open one, as exports interleave them."""
     groups: dict[tuple[str, ...], _Group] = {}
     origin: tuple[str, ...] = ()
     for piece in _oldest_first(pieces, clock):
@@ -260,18 +320,14 @@ def read_pieces(pieces: Iterable[Piece], clock: Clock) -> Iterator[LogEntry | Ba
         yield group.read()
 
 
-def read_alone(piece: Piece, clock: Clock) -> LogEntry | BadLine:
-    return _Group(piece, clock).read()
-
-
 def _oldest_first(pieces: Iterable[Piece], clock: Clock) -> Iterator[Piece]:
-    """Many exports put the newest line first, which turns their tracebacks upside down."""
+    """Reverse an export that has its newest line first, and so its tracebacks upside down."""
     remaining = iter(pieces)
     while chunk := list(islice(remaining, _CHUNK)):
         if any(_PYTHON_TRACEBACK.match(piece.text) and piece.collected for piece in chunk):
             times = [time for piece in chunk if (time := _collected(piece, clock))]
-            falls = sum(after < before for before, after in pairwise(times))
-            if falls > sum(after > before for before, after in pairwise(times)):
+            falls = sum(1 for before, after in pairwise(times) if after < before)
+            if falls > sum(1 for before, after in pairwise(times) if after > before):
                 chunk.reverse()
         yield from chunk
 
@@ -285,66 +341,3 @@ def _collected(piece: Piece, clock: Clock) -> dt.datetime | None:
         return None if time is None else clock.read(time)
     except Invalid:
         return None
-
-
-_TITLE_LINES = 20
-_DOCUMENT = re.compile(r"[\s\ufeff]*(?:\[\s*[{\]]|\{[ \t]*\n)")
-_BETWEEN = re.compile(r"[\s\ufeff,\[\]]*")
-
-
-def read_file(text: IO[str], clock: Clock) -> Iterator[LogEntry | BadLine]:
-    """From its start, so that it can be read twice."""
-    return read_pieces(_pieces(text), clock)
-
-
-def read_record(record: object, clock: Clock, number: int) -> LogEntry | BadLine:
-    """One record of a request, which may be a wrapper too."""
-    return read_alone(piece_of(number, record), clock)
-
-
-def _pieces(text: IO[str]) -> Iterator[Piece]:
-    if _is_document(text):
-        return _read_document(text.read(MAX_DOCUMENT_BYTES + 1))
-    lines = lines_in(text)
-    head = list(islice(lines, _TITLE_LINES))
-    for line, below in zip_longest(head, head[1:]):
-        if header := find_header(line):
-            return read_table(chain(head, lines), header)
-        if any(piece.begins or piece.is_plain for piece in pieces_of_lines([line])):
-            break
-        if below:
-            refuse_without_message(line, below)
-    return pieces_of_lines(chain(head, lines))
-
-
-def _is_document(text: IO[str]) -> bool:
-    """An array, indented objects, or one object that is too long to be a line."""
-    text.seek(0)
-    start = text.read(MAX_LINE_CHARS + 1)
-    is_one_line = start.lstrip("\ufeff").startswith("{") and "\n" not in start
-    is_document = bool(_DOCUMENT.match(start)) or (
-        is_one_line
-        and len(start) > MAX_LINE_CHARS
-        and "\n" not in text.read(MAX_DOCUMENT_BYTES).rstrip()
-    )
-    text.seek(0)
-    return is_document
-
-
-def _read_document(text: str) -> Iterator[Piece]:
-    """A JSON array, or objects in a row. Past a syntax error, nothing can be trusted."""
-    if len(text) > MAX_DOCUMENT_BYTES:
-        raise Invalid(f"A JSON document may have {MAX_DOCUMENT_BYTES >> 20} MiB. Use JSON Lines.")
-    if re.search("[\udc80-\udcff]", text):
-        raise Invalid("The file is in another encoding. Set one, such as cp1252.")
-    start = end = 0
-    number = 1
-    while (gap := _BETWEEN.match(text, end)) and gap.end() < len(text):
-        number, start = number + text.count("\n", start, gap.end()), gap.end()
-        try:
-            value, end = JSON.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            yield Piece(number, f"{json_problem(error)}, so the rest of the file is not read")
-            return
-        for record in records_in(value):
-            yield piece_of(number, record)

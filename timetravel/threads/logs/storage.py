@@ -1,4 +1,4 @@
-"""The one way in for log lines."""
+"""Storing log lines and indexing them. Every line comes in through `store_lines`."""
 
 import datetime as dt
 import hashlib
@@ -24,84 +24,10 @@ from timetravel.models import LogImport, LogKey, LogLine, Passage, Source, Tag, 
 from timetravel.models.accounts import MaskStamp, TokenScope
 from timetravel.models.retention import Tombstone
 
-from .entries import BadLine, LogEntry, key_names
-
-# MERGED: Making log lines findable. A line need not name its source, so every source's rules apply.
+from .entries import BadLine, LogEntry
+from .fields import key_names
 
 _PAGE = 500
-
-
-def scalars(fields: dict[str, Any]) -> list[tuple[str, str]]:
-    """A flag is no business key, and a masked value is nothing to search for."""
-    return [(n, str(v)) for n, v in fields.items() if type(v) in (str, int, float) and v != MASK]
-
-
-def _searchable(line: LogLine, masks: Masks) -> str:
-    message = masks.text(line.message)
-    values = [value for _, value in scalars(masks.value(line.fields)) if value not in message]
-    return "\n".join(filter(None, [line.logger, message, masks.text(line.traceback), *values]))
-
-
-def index_lines(lines: Sequence[LogLine]) -> None:
-    masks, stamp = masks_for(None), stamp_of(None)
-    fulltext.add_lines((line, _searchable(line, masks)) for line in lines)
-    if lines and not MaskStamp.objects.filter(thread=None, rules=stamp).exists():
-        MaskStamp.objects.create(rules=stamp)
-
-
-def index_lines_again() -> None:
-    """The old stamps go last, so that work that was cut short is done again."""
-    last = 0
-    while True:
-        with transaction.atomic():
-            lines = LogLine.objects.select_for_update().filter(pk__gt=last).order_by("pk")
-            if not (page := list(lines[:_PAGE])):
-                break
-            fulltext.remove(Passage.objects.filter(line__in=page))
-            index_lines(page)
-        last = page[-1].pk
-    MaskStamp.objects.filter(thread=None).exclude(rules=stamp_of(None)).delete()
-
-
-# MERGED: Keeping a sender's log lines to the sources that it may push to.
-
-
-def pushable(actor: Actor) -> QuerySet[Source]:
-    sources = Source.objects.exclude(kind=Source.Kind.EXPERIMENTS)
-    return visible(actor, sources, "pk", Permission.PUSH)
-
-
-def permitted(
-    actor: Actor, entries: Iterable[LogEntry | BadLine], source_name: str
-) -> Iterable[LogEntry | BadLine]:
-    """A line with no source can show beside any source's thread, so few may send one."""
-    require_somewhere(actor, Permission.PUSH)
-    if may(actor, Permission.PUSH):
-        return entries
-    names = sorted({source.name for source in pushable(actor)} | _promised(actor))
-    if source_name and source_name not in names:
-        raise Forbidden(f"You may not push to a source named {source_name!r}.")
-    return _within(entries, names, source_name or (names[0] if len(names) == 1 else ""))
-
-
-def _promised(actor: Actor) -> set[str]:
-    """A token can name a source that its first push will make, and logs may come before that."""
-    kind, _, key = actor.key.partition(":")
-    scopes = TokenScope.objects.filter(token=int(key)) if kind == "token" else []
-    return {scope.name for scope in scopes}
-
-
-def _within(
-    entries: Iterable[LogEntry | BadLine], names: list[str], usual: str
-) -> Iterator[LogEntry | BadLine]:
-    for number, entry in enumerate(entries, 1):
-        if isinstance(entry, BadLine):
-            yield entry
-        elif (name := entry.source_name or usual) in names:
-            yield replace(entry, source_name=name)
-        else:
-            yield BadLine(number, f"it must name one of your sources: {', '.join(names)}")
-
 
 MAX_REPORTED = 100
 _BATCH_LINES = 500
@@ -141,11 +67,12 @@ def store_lines(
     stored: StoreResult | None = None,
     progress: Callable[[int], object] = lambda count: None,
 ) -> StoreResult:
-    """Commits in short batches, and counts them in `stored` as it goes.
+    """Store the lines that are new, in short transactions, and count them in `stored`.
 
-    `corrects` says that the sender gave a time zone, to which lines that are held are moved.
+    `corrects` says that the sender gave a time zone, to which lines that are already stored are
+    moved.
     """
-    entries = permitted(actor, entries, source_name)
+    entries = _permitted(actor, entries, source_name)
     stored = stored or StoreResult()
     sources = _other_sources(actor, imported)
     for batch in _batches(_identified(entries, source_name, sources, stored)):
@@ -156,6 +83,72 @@ def store_lines(
         progress(len(batch))
     stored.bad_lines.sort(key=lambda bad: bad.number)
     return stored
+
+
+def pushable(actor: Actor) -> QuerySet[Source]:
+    """The sources to which the actor may send lines."""
+    sources = Source.objects.exclude(kind=Source.Kind.EXPERIMENTS)
+    return visible(actor, sources, "pk", Permission.PUSH)
+
+
+def key_digests(fields: dict[str, Any]) -> list[int]:
+    """The business keys that a line's fields may be."""
+    digests = (
+        Tag.key_digest(name, value)
+        for path, value in _scalars(fields)
+        for name in key_names(path)
+        if len(value) <= MAX_KEY_CHARS
+    )
+    return list(dict.fromkeys(digests))[:_MAX_KEYS]
+
+
+def index_lines_again() -> None:
+    """Index every line by the current masks. The old stamps go last, in case it is cut short."""
+    last = 0
+    while True:
+        with transaction.atomic():
+            lines = LogLine.objects.select_for_update().filter(pk__gt=last).order_by("pk")
+            if not (page := list(lines[:_PAGE])):
+                break
+            fulltext.remove(Passage.objects.filter(line__in=page))
+            _index_lines(page)
+        last = page[-1].pk
+    MaskStamp.objects.filter(thread=None).exclude(rules=stamp_of(None)).delete()
+
+
+def _permitted(
+    actor: Actor, entries: Iterable[LogEntry | BadLine], source_name: str
+) -> Iterable[LogEntry | BadLine]:
+    """Keep lines to the sources that their sender may push to.
+
+    A line with no source can show beside any source's thread, so few may send one.
+    """
+    require_somewhere(actor, Permission.PUSH)
+    if may(actor, Permission.PUSH):
+        return entries
+    names = sorted({source.name for source in pushable(actor)} | _promised(actor))
+    if source_name and source_name not in names:
+        raise Forbidden(f"You may not push to a source named {source_name!r}.")
+    return _within(entries, names, source_name or (names[0] if len(names) == 1 else ""))
+
+
+def _promised(actor: Actor) -> set[str]:
+    """The sources that a token names. Its first push may make one, after its first logs."""
+    kind, _, key = actor.key.partition(":")
+    scopes = TokenScope.objects.filter(token=int(key)) if kind == "token" else []
+    return {scope.name for scope in scopes}
+
+
+def _within(
+    entries: Iterable[LogEntry | BadLine], names: list[str], usual: str
+) -> Iterator[LogEntry | BadLine]:
+    for number, entry in enumerate(entries, 1):
+        if isinstance(entry, BadLine):
+            yield entry
+        elif (name := entry.source_name or usual) in names:
+            yield replace(entry, source_name=name)
+        else:
+            yield BadLine(number, f"it must name one of your sources: {', '.join(names)}")
 
 
 def _other_sources(actor: Actor, imported: LogImport | None) -> list[str]:
@@ -174,7 +167,7 @@ def _identified(
     other_sources: list[str],
     stored: StoreResult,
 ) -> Iterator[_Line]:
-    """A line is known by its content, and by how many just like it came before in this file.
+    """Give each line its digests: of its content, and of how many like it came before.
 
     A time without a zone counts as it was written, so that another zone makes no new line.
     """
@@ -187,7 +180,8 @@ def _identified(
             continue
         sources = [entry.source_name] if entry.source_name else [source_name, *other_sources]
         entry = replace(entry, source_name=sources[0])
-        stored.unnamed += not (entry.thread_id or entry.checkpoint_id)
+        if not (entry.thread_id or entry.checkpoint_id):
+            stored.unnamed += 1
         times = dict.fromkeys([entry.shown_time or entry.time, entry.time])
         texts = [_content(entry, time, source) for time in times for source in sources]
         contents = [hashlib.sha256(text.encode()).digest()[:16] for text in texts]
@@ -216,7 +210,7 @@ def _batches(lines: Iterable[_Line]) -> Iterator[list[_Line]]:
 
 
 def _save(batch: list[_Line], corrects: bool, imported: LogImport | None) -> tuple[int, int]:
-    """On Postgres, another request may store the same lines between the look and the write."""
+    """Save a batch. It tries again if, on Postgres, another request stores the same lines."""
     for _ in range(5):
         try:
             return _save_new(batch, corrects, imported)
@@ -235,7 +229,7 @@ def _save_new(batch: list[_Line], corrects: bool, imported: LogImport | None) ->
     new, moved = [], []
     for line in batch:
         entry = line.entry
-        if row := _held_as(line, held):
+        if row := _stored_as(line, held):
             if corrects and entry.shown_time and row.time != entry.time:
                 row.time, row.imported_id = entry.time, imported.pk if imported else row.imported_id
                 moved.append(row)
@@ -250,11 +244,11 @@ def _save_new(batch: list[_Line], corrects: bool, imported: LogImport | None) ->
         (line, key) for line in lines if not line.thread_id for key in key_digests(line.fields)
     ]
     sql.insert(LogKey, [{"line_id": line.pk, "digest": key} for line, key in keyed])
-    index_lines(lines)
+    _index_lines(lines)
     return len(lines), len(moved)
 
 
-def _held_as(line: _Line, held: dict[str, LogLine]) -> LogLine | None:
+def _stored_as(line: _Line, held: dict[str, LogLine]) -> LogLine | None:
     """The row that is this line, and not its like that was written whole hours later."""
     rows = [held[digest] for digest in line.digests if digest in held]
     former = (held[digest] for digest in line.former_digests if digest in held)
@@ -285,12 +279,20 @@ def _columns(entry: LogEntry) -> dict[str, Any]:
     return {name: getattr(entry, name) for name in _COLUMNS}
 
 
-def key_digests(fields: dict[str, Any]) -> list[int]:
-    """The business keys that a line's fields may be."""
-    digests = (
-        Tag.key_digest(name, value)
-        for path, value in scalars(fields)
-        for name in key_names(path)
-        if len(value) <= MAX_KEY_CHARS
-    )
-    return list(dict.fromkeys(digests))[:_MAX_KEYS]
+def _index_lines(lines: Sequence[LogLine]) -> None:
+    """Make lines findable. A line need not name its source, so every source's masks apply."""
+    masks, stamp = masks_for(None), stamp_of(None)
+    fulltext.add_lines((line, _searchable(line, masks)) for line in lines)
+    if lines and not MaskStamp.objects.filter(thread=None, rules=stamp).exists():
+        MaskStamp.objects.create(rules=stamp)
+
+
+def _searchable(line: LogLine, masks: Masks) -> str:
+    message = masks.text(line.message)
+    values = [value for _, value in _scalars(masks.value(line.fields)) if value not in message]
+    return "\n".join(filter(None, [line.logger, message, masks.text(line.traceback), *values]))
+
+
+def _scalars(fields: dict[str, Any]) -> list[tuple[str, str]]:
+    """The fields that can be searched for: not flags, and not masked values."""
+    return [(n, str(v)) for n, v in fields.items() if type(v) in (str, int, float) and v != MASK]

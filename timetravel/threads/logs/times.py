@@ -2,43 +2,26 @@
 
 import datetime as dt
 import re
+from collections import defaultdict
 from decimal import Decimal
+from functools import cache
+from itertools import product
 from typing import NamedTuple
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, available_timezones
+
+from dateutil import parser
 
 from timetravel.errors import Invalid
 
 DATE_ORDERS = ("dmy", "mdy")
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_HOURS_EAST = {
-    "Z": 0,
-    "UTC": 0,
-    "GMT": 0,
-    "WET": 0,
-    "WEST": 1,
-    "CET": 1,
-    "CEST": 2,
-    "EET": 2,
-    "EEST": 3,
-    "MSK": 3,
-    "SGT": 8,
-    "HKT": 8,
-    "JST": 9,
-    "KST": 9,
-    "AEST": 10,
-    "AEDT": 11,
-    "NZST": 12,
-    "NZDT": 13,
-    "EST": -5,
-    "EDT": -4,
-    "MST": -7,
-    "MDT": -6,
-    "PST": -8,
-    "PDT": -7,
-}
+# The words that count as a zone after a time. The tz database says what they mean.
 _SHARED_NAMES = ("CST", "CDT", "IST", "BST", "AST")  # each stands for several zones
-_ZONE_NAMES = "|".join([*_HOURS_EAST, *_SHARED_NAMES])
-_MONTH = rf"(?i:{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?"
+_ZONE_NAMES = (
+    "Z|UTC|GMT|WET|WEST|CET|CEST|EET|EEST|MSK|SGT|HKT|JST|KST|AEST|AEDT|NZST|NZDT"
+    f"|EST|EDT|MST|MDT|PST|PDT|{'|'.join(_SHARED_NAMES)}"
+)
+_ALIASES = {"GMT": "UTC", "SGT": "+08"}  # the tz database has only a number for Singapore
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 STAMP = re.compile(
     rf"""(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]{{0,6}},?\ )?
     (?P<date>\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}} | \d{{8}}(?=T)
@@ -54,25 +37,8 @@ STAMP = re.compile(
 EPOCH = re.compile(r"(?:\d{10}|\d{13}|\d{16}|\d{19})(?:[.,]\d{1,12})?", re.ASCII)
 _START = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 # How far ahead of UTC the world's clocks are.
-OFFSETS = tuple(
-    dt.timedelta(hours=hours)
-    for hours in (
-        *range(-12, 15),
-        -9.5,
-        -3.5,
-        -2.5,
-        3.5,
-        4.5,
-        5.5,
-        5.75,
-        6.5,
-        8.75,
-        9.5,
-        10.5,
-        12.75,
-        13.75,
-    )
-)
+_ODD_HOURS = (-9.5, -3.5, -2.5, 3.5, 4.5, 5.5, 5.75, 6.5, 8.75, 9.5, 10.5, 12.75, 13.75)
+OFFSETS = tuple(dt.timedelta(hours=hours) for hours in (*range(-12, 15), *_ODD_HOURS))
 _QUARTER = dt.timedelta(minutes=15)
 _COLLECTED_WITHIN = dt.timedelta(minutes=2)
 
@@ -82,8 +48,8 @@ class Moment(NamedTuple):
     # What the line's clock showed, as if in UTC. Set only where the line named no zone.
     shown: dt.datetime | None = None
 
-    def settled_by(self, collected: "Moment") -> "Moment":
-        """A wrapper that names its zone tells the zone of the line in it."""
+    def in_zone_of(self, collected: "Moment") -> "Moment":
+        """This moment, in the zone that its wrapper's time shows it to be in, if any."""
         if self.shown is None or collected.shown is not None:
             return self
         offset = round((self.shown - collected.time) / _QUARTER) * _QUARTER
@@ -93,7 +59,7 @@ class Moment(NamedTuple):
 
 
 class Clock:
-    """Holds what a file leaves unsaid: its time zone, and which of day and month comes first."""
+    """Reads times, given what a file leaves unsaid: its zone, and whether the day comes first."""
 
     def __init__(self, zone: str = "", date_order: str = "") -> None:
         self.zone_name, self._order = zone.strip() or "UTC", date_order
@@ -128,47 +94,67 @@ class Clock:
             raise Invalid(f"the time {text[:40]!r} does not exist") from None
 
     def _local(self, found: re.Match[str]) -> dt.datetime:
-        clock = found["clock"]
-        parts = clock.split(":") if ":" in clock else re.findall("..", clock)
-        hour, minute, second = [*map(int, parts), 0][:3]
-        if found["half"]:
-            if not 1 <= hour <= 12:
-                raise ValueError
-            hour = hour % 12 + 12 * (found["half"] in "Pp")
-        micro = int((found["fraction"] or "").ljust(6, "0")[:6])
-        return dt.datetime(*self._date(found["date"]), hour, minute, second, micro)
+        """What the clock showed. The parsers get no zone: dateutil reads GMT+3 as UTC-3."""
+        half = f" {found['half']}m" if found["half"] else ""
+        try:
+            local = dt.datetime.fromisoformat(f"{found['date']}T{found['clock']}{half}")
+        except ValueError:
+            local = self._parse(found["date"], found["clock"] + half)
+        return local.replace(microsecond=int((found["fraction"] or "").ljust(6, "0")[:6]))
 
-    def _date(self, text: str) -> tuple[int, int, int]:
-        numbers = re.findall(r"\d+", text)
-        if text.isdigit():
-            return int(text[:4]), int(text[4:6]), int(text[6:])
-        if len(numbers) == 3 and len(numbers[0]) == 4:
-            return int(numbers[0]), int(numbers[1]), int(numbers[2])
-        if len(numbers[-1]) != 4:
+    def _parse(self, date: str, clock: str) -> dt.datetime:
+        """Read a date with dateutil, which must not guess its year or the order of its parts."""
+        numbers = re.findall(r"\d+", date)
+        year_first = len(numbers[0]) >= 4
+        if not year_first and len(numbers[-1]) != 4:
             raise Invalid("has no year of four digits")
-        year = int(numbers[-1])
-        if name := re.search("[a-z]{3}", text.lower()):
-            return year, _MONTHS.index(name[0]) + 1, int(numbers[0])
-        first, second = int(numbers[0]), int(numbers[1])
-        if not self._order and first != second and max(first, second) <= 12:
-            raise Invalid("could have the day or the month first: set the date order, dmy or mdy")
-        day_first = self._order == "dmy" if self._order else first > 12
-        return (year, second, first) if day_first else (year, first, second)
+        day_first = False
+        if len(numbers) == 3 and not year_first:
+            first, second = int(numbers[0]), int(numbers[1])
+            if not self._order and first != second and max(first, second) <= 12:
+                raise Invalid(
+                    "could have the day or the month first: set the date order, dmy or mdy"
+                )
+            day_first = self._order == "dmy" if self._order else first > 12
+        # Three letters name a month in more languages than dateutil knows.
+        words = " ".join(re.findall(r"(\d+|[A-Za-z]{3})[a-z]*", date))
+        local = parser.parse(f"{words} {clock}", dayfirst=day_first)
+        # Where the parts do not fit in this order, dateutil tries another.
+        if len(numbers) == 3:
+            expected = [local.day, local.month] if day_first else [local.month, local.day]
+        else:
+            expected = [local.day]
+        expected.insert(0 if year_first else len(expected), local.year)
+        if len(numbers) > 1 and list(map(int, numbers)) != expected:
+            raise ValueError
+        return local
 
     def _place(self, local: dt.datetime, found: re.Match[str]) -> dt.datetime:
+        """The local time in the zone that its line names, or else in the file's."""
         name = (found["zone"] or "").upper()
-        if found["offset"]:
-            return local.replace(tzinfo=_fixed(found["offset"]))
-        if name in _HOURS_EAST:
-            return local.replace(tzinfo=dt.timezone(dt.timedelta(hours=_HOURS_EAST[name])))
+        if zone := _fixed(found["offset"] or _ALIASES.get(name, name)):
+            return local.replace(tzinfo=zone)
         early, late = (local.replace(tzinfo=self._zone, fold=fold) for fold in (0, 1))
+        if named := [moment for moment in (early, late) if moment.tzname() == name]:
+            return named[0]
         if name:
-            if named := [moment for moment in (early, late) if moment.tzname() == name]:
-                return named[0]
-            raise Invalid(f"has {name}, which names several zones: set the time zone")
+            offsets = _offsets_by_name().get(name, set())
+            if name in _SHARED_NAMES or len(offsets) != 1:
+                raise Invalid(f"has {name}, which names several zones: set the time zone")
+            return local.replace(tzinfo=dt.timezone(min(offsets)))
         if early.utcoffset() != late.utcoffset():
             raise Invalid(f"falls in a clock change of {self.zone_name}: set an offset as the zone")
         return early
+
+
+@cache
+def _offsets_by_name() -> dict[str | None, set[dt.timedelta]]:
+    """The offsets that each abbreviation stands for this year, anywhere in the world."""
+    offsets, year = defaultdict(set), dt.datetime.now(dt.UTC).year
+    for zone, month in product(map(ZoneInfo, available_timezones()), (1, 7)):
+        time = dt.datetime(year, month, 1, tzinfo=zone)
+        offsets[time.tzname()].add(time.utcoffset() or dt.timedelta())
+    return offsets
 
 
 def _fixed(text: str) -> dt.tzinfo | None:
@@ -181,7 +167,7 @@ def _fixed(text: str) -> dt.tzinfo | None:
 
 
 def _from_epoch(text: str) -> dt.datetime:
-    """From 2001 to 2286, the number of digits tells seconds from ms, µs and ns."""
+    """An epoch time. From 2001 to 2286, its digits tell seconds from ms, µs and ns."""
     number = Decimal(text.replace(",", "."))
     if text.startswith("0"):
         raise ValueError

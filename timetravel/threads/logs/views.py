@@ -1,53 +1,39 @@
 """Uploading a log file, and undoing an import."""
 
-from typing import IO, Any, cast
-
 from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import redirect
 
 from timetravel.accounts.permissions import Permission, may_somewhere
-from timetravel.errors import Conflict, Invalid
+from timetravel.errors import Conflict
 from timetravel.formats.english import counted
 from timetravel.pages import Request, page, paged, show
+from timetravel.threads.forms import LogUploadForm
 
 from .actions import import_file, imports_for, undo_import
 from .entries import MAX_FILE_BYTES
-from .storage import pushable
-
-_OPTIONS = ("source", "timezone", "date_order", "encoding")
 
 
 @page(Permission.PUSH, methods="GET POST")
 def upload(request: Request) -> HttpResponse:
-    typed = {name: request.POST.get(name, "").strip() for name in _OPTIONS}
-    outcome: dict[str, Any] = {}
+    actor, imported = request.actor, None
+    form = LogUploadForm(actor)
     if request.method == "POST":
-        try:
-            if len(files := request.FILES.getlist("file")) != 1:
-                raise Invalid("Choose one log file.")
-            outcome["imported"] = import_file(
-                actor=request.actor,
-                file=cast(IO[bytes], files[0]),
-                filename=str(files[0].name),
-                source=typed["source"],
-                timezone=typed["timezone"],
-                date_order=typed["date_order"],
-                encoding=typed["encoding"],
-            )
-        except Invalid as error:
-            outcome["error"] = str(error)
-    if may_somewhere(request.actor, Permission.VIEW):
-        outcome["page"] = paged(request, imports_for(request.actor))
+        form = LogUploadForm(actor, request.POST, request.FILES)
+    if form.is_valid():
+        with form.showing_refusals():
+            filename = form.cleaned_data["file"].name
+            imported = import_file(actor=actor, filename=filename, **form.cleaned_data)
+    may_list = may_somewhere(actor, Permission.VIEW)
     return show(
         request,
         "threads/logs/upload",
-        400 if "error" in outcome else 200,
+        form.status,
         section="sources",
-        sources=pushable(request.actor).values_list("name", flat=True),
+        form=form,
+        imported=imported,
         max_bytes=MAX_FILE_BYTES,
-        typed=typed,
-        **outcome,
+        page=paged(request, imports_for(actor)) if may_list else None,
     )
 
 

@@ -2,7 +2,7 @@
 
 Whatever collects an application's output wraps each line of it: in a JSON object, in a CSV row, or
 behind a prefix. A wrapper is taken off, and what it held is read like any other line. The wrapper's
-own fields are kept under `names.WRAPPER`, and count only for what the line does not say itself.
+own fields are kept under `fields.WRAPPER`, and count only for what the line does not say itself.
 """
 
 import json
@@ -11,19 +11,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .entries import (
-    MAX_LINE_CHARS,
-    SPELLINGS,
-    TOO_DEEP,
-    WRAPPER,
-    Path,
-    is_carrier,
-    is_origin,
-    part_of,
-    parts_in,
-    read_logfmt,
-    walk,
-)
+from .entries import MAX_LINE_CHARS, SPELLINGS, TOO_DEEP
+from .fields import WRAPPER, Path, is_carrier, is_origin, part_of, parts_in, read_logfmt, walk
 from .files import Line
 from .plain_text import read_plain, read_untimed, without_colour
 from .times import EPOCH, STAMP
@@ -81,12 +70,12 @@ class Piece:
 
     @property
     def origin(self) -> tuple[str, ...]:
-        """Tells apart the outputs that an export interleaves."""
+        """The container or stream that it came from, since an export interleaves them."""
         return tuple(str(value) for path, value in walk(self.wrapper or {}) if is_origin(path[-1]))
 
 
 def pieces_of_lines(lines: Iterable[Line]) -> Iterator[Piece]:
-    """JSON, logfmt and plain text, which one file may mix."""
+    """A piece for each line of JSON, logfmt or plain text, which one file may mix."""
     prefixed = in_plain = False
     for line in _joined(lines):
         text = without_colour(line.text)

@@ -72,7 +72,7 @@ class ZoneCheck:
         return None
 
     def refuse_if_missed(self) -> None:
-        """For lines that were read as UTC because nobody gave a zone."""
+        """Raise `Invalid` if lines that were assumed to be in UTC miss their threads."""
         if offset := self.missed_by():
             zone = dt.timezone(offset)  # as in UTC-08:00, which a command takes for no option
             raise Invalid(
