@@ -16,7 +16,7 @@ from timetravel.monitoring.notifications.messages import notify
 from timetravel.runner.protocol.specs import spec_from_target
 from timetravel.runs import queue
 from timetravel.runs.graphs import registry
-from timetravel.runs.supervisor import perform
+from timetravel.runs.kinds import perform
 from timetravel.sources.actions import attach
 from timetravel.sources.sync import sync_source
 

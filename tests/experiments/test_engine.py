@@ -16,8 +16,8 @@ from timetravel.archive.history import ArchivedHistory
 from timetravel.experiments.jobs import fork_job, guards_with_recordings
 from timetravel.formats.rows import CheckpointRow
 from timetravel.formats.values import plain
-from timetravel.runner.child import Relay
 from timetravel.runner.fork import run_fork
+from timetravel.runner.link import Relay
 from timetravel.runner.loader import LoadedGraph
 from timetravel.runner.protocol.forks import Fork, Guards
 from timetravel.runner.protocol.jobs import GraphSpec
@@ -65,7 +65,7 @@ def test_what_an_experiment_on_an_encrypted_thread_saves_is_encrypted(experiment
     thread, sent = experiments.thread(), []
     guards = Guards(["pay"], safe_nodes=["price"])
     job = fork_job(thread, before(thread, "price").key, thread_id="e", guards=guards)
-    outcome = run(graphs.paying, job, partial(Relay, lambda verb, offers: sent.extend(offers), "e"))
+    outcome = run(graphs.paying, job, partial(Relay, sent.extend, "e"))
     assert (outcome.ending, outcome.values["seen"]) == ("held", "in confidence")
     stored = [outcome.memory, outcome.stored_holds]
     for row, _ in sent:

@@ -18,9 +18,10 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.models import AuditEntry, Run
 from timetravel.models.notifications import FeedEntry
 from timetravel.reviews.receipts import receipts_of
+from timetravel.runner.protocol.messages import StopRequest, SuspendRequest
 from timetravel.runs import queue
 from timetravel.runs.finish import cancel_run, settle_run, sweep
-from timetravel.runs.supervisor import perform
+from timetravel.runs.kinds import perform
 from timetravel.sources.actions import attach, remove_source
 from timetravel.threads.findings import findings_of
 
@@ -63,10 +64,10 @@ def test_cancelling_a_queued_run_reopens_its_review(reviews):
 def test_a_cancelled_run_finishes_its_node_and_stops_before_the_next(reviews, monkeypatch):
     sent, child = [], reviews.host.child
     send = child.send
-    monkeypatch.setattr(child, "send", lambda *message: (send(*message), sent.append(message)))
+    monkeypatch.setattr(child, "send", lambda message: (send(message), sent.append(message)))
     _, run, finished = hanging_run(reviews)
     cancel_run(actor=REVIEWER, run=run)
-    wait_for(lambda: ("stop",) in sent)
+    wait_for(lambda: StopRequest() in sent)
     (reviews.app.folder / "hang").unlink()
     finished()
     assert status(run) == "cancelled"
@@ -99,7 +100,7 @@ def suspended_run(reviews, monkeypatch):
     """A run that has paid, and whose worker was then stopped."""
     sent, child = [], reviews.host.child
     send = child.send
-    monkeypatch.setattr(child, "send", lambda *message: (send(*message), sent.append(message)))
+    monkeypatch.setattr(child, "send", lambda message: (send(message), sent.append(message)))
     review = reviews.pause("transfer")
     (reviews.app.folder / "hang").touch()
     run = reviews.decide(review)
@@ -110,7 +111,7 @@ def suspended_run(reviews, monkeypatch):
     finished = reviews.drain_in_background()
     wait_for(reviews.app.payments)
     reviews.stopping.set()
-    wait_for(lambda: ("suspend",) in sent)
+    wait_for(lambda: SuspendRequest() in sent)
     (reviews.app.folder / "hang").unlink()
     finished()
     monkeypatch.undo()

@@ -22,8 +22,8 @@ from timetravel.reviews.validation import Proposal
 from timetravel.runner.protocol.specs import spec_from_target
 from timetravel.runs import queue
 from timetravel.runs.graphs import registry
+from timetravel.runs.kinds import perform
 from timetravel.runs.process import RunnerProcess
-from timetravel.runs.supervisor import perform
 from timetravel.sources.actions import attach
 from timetravel.sources.sync import sync_source
 

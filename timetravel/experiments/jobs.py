@@ -2,12 +2,23 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from timetravel.archive.branches import rows_for, turn_metadata
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from timetravel import conf
+from timetravel.accounts.masking import masked_field
+from timetravel.accounts.permissions import Permission
+from timetravel.archive.branches import inherited_rows, rows_for, turn_metadata
+from timetravel.archive.changes import Offer
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.status import lock_threads
+from timetravel.archive.writer import merge_rows, write_rows
 from timetravel.errors import Conflict
 from timetravel.formats import channels
 from timetravel.formats.decoder import decode
@@ -23,11 +34,19 @@ from timetravel.runner.protocol.forks import (
     BlockedCallChoice,
     Fork,
     ForkJob,
+    ForkOutcome,
     Guards,
     Recording,
     beside_talk,
 )
-from timetravel.runs.graphs.setup import GraphSetup
+from timetravel.runner.protocol.jobs import GraphSpec
+from timetravel.runner.protocol.messages import JobRequest
+from timetravel.runs.finish import end
+from timetravel.runs.graphs.setup import GraphSetup, note_nodes
+from timetravel.runs.kinds import NODE_KILLED, RunGone, RunKind
+from timetravel.runs.process import Child, RunnerProcess
+from timetravel.runs.queue import leased_run
+from timetravel.runs.supervisor import StopReason
 
 # MERGED: What a thread's nodes and tools returned, for experiments to use in place of calling them.
 
@@ -51,8 +70,8 @@ def recordings_from(
     found: list[Recording] = []
     for outer in open_levels(history, start)[1:]:
         for task in filter(lambda task: task.scheduled and task.finished, history.tasks(outer)):
-            for end in _subgraph_ends(history, outer, task):
-                found += _of_hand_off(history, end, task)
+            for last in _subgraph_ends(history, outer, task):
+                found += _of_hand_off(history, last, task)
     for key in (checkpoint.key for checkpoint in stored):
         found += (one for one in _of_calls(history, key, paths) if guarded(one.name))
         for task in history.tasks(key):
@@ -312,3 +331,136 @@ def experiment_job(run: Run, experiment: Experiment) -> ForkJob:
             key: BlockedCallChoice(**v) for key, v in run.request.get("verdicts", {}).items()
         },
     )
+
+
+# An experiment that is told to stop has this long to reach the end of its step.
+_GRACE = 2.0
+
+
+class ExperimentKind(RunKind):
+    """An experiment's run. Its process has no store, so the worker archives what it saves."""
+
+    experiment: Experiment | None = None
+
+    @staticmethod
+    def permission(run: Run) -> Permission:
+        return Permission.EXPERIMENT
+
+    def carry_out(self, spec: GraphSpec, host: RunnerProcess) -> None:
+        with suppress(Thread.DoesNotExist):  # it was deleted meanwhile
+            super().carry_out(spec, host)
+
+    def build_job(self, spec: GraphSpec) -> JobRequest:
+        found = Experiment.objects.filter(run=self.run).select_related("origin__source", "root")
+        self.run.require_readable()
+        if (experiment := found.first()) is None:
+            raise RunGone  # it was deleted, and its run with it
+        experiment.require_readable()
+        self.experiment = experiment
+        return JobRequest("fork", spec, (experiment_job(self.run, experiment),))
+
+    def follow(self, child: Child, job: JobRequest) -> Any:
+        self.restart_clock(conf.current().load_timeout)  # its own time counts from its start
+        return super().follow(child, job)
+
+    @property
+    def grace(self) -> float:
+        return min(_GRACE, conf.current().stop_grace)
+
+    def too_late(self) -> str:
+        return f"It reached its timeout of {self.limit:g} s."
+
+    def on_shutdown(self) -> None:
+        self.stop(Run.Status.CANCELLED, "The server was shut down.")
+
+    def on_start(self, code: dict[str, Any]) -> bool:
+        run, experiment = self.run, self.experiment
+        assert experiment is not None
+        if "answers" not in run.request:
+            origin = ArchivedHistory(experiment.origin)
+            for page in inherited_rows(origin, experiment.key, run.thread.thread_id):
+                with self._locked():
+                    write_rows(run.thread.source, page, whole=())
+        with self._locked():
+            run.started_at, run.result = timezone.now(), {"code": code}
+            leased_run(run).update(started_at=run.started_at, result=run.result)
+            Experiment.objects.filter(run=run).update(
+                code=code, ending="", holds_codec="", holds=b""
+            )
+        self.restart_clock(experiment.timeout)
+        return True
+
+    def on_rows(self, offers: list[Offer]) -> None:
+        with self._locked():
+            merge_rows(self.run.thread.source, offers)
+
+    def finish(self, outcome: ForkOutcome) -> None:
+        run, status, error = self.run, str(outcome.status), outcome.error
+        if outcome.left_running:
+            self.child.kill()
+        ending = outcome.ending or ("stopped" if status == "stopped" else "error")
+        if status == "stopped":
+            status, cause = self.stop_reason or (Run.Status.CANCELLED, "")
+            error = f"{cause} It stopped between two steps.".strip()
+        result = self._result(outcome)
+        with self._locked():
+            if run.started_at and outcome.memory:
+                blocked = outcome.stored_holds or Encoded("", b"")
+                Experiment.objects.filter(run=run).update(
+                    ending=ending,
+                    memory_codec=outcome.memory.codec,
+                    memory=outcome.memory.data,
+                    holds_codec=blocked.codec,
+                    holds=blocked.data,
+                )
+            if outcome.unclassified:
+                note_nodes(run.graph, outcome.unclassified)
+            end(run, status, error=error, traceback=outcome.traceback, result=result)
+
+    def _result(self, outcome: ForkOutcome) -> dict[str, Any]:
+        names = "field", "code", "notes", "next", "ending", "path", "effects", "not_entered"
+        result = {name: getattr(outcome, name) for name in names}
+        result |= {"unclassified": [*outcome.unclassified], "unsure": outcome.unsure_context}
+        return {name: value for name, value in result.items() if value}
+
+    def refusal(self, error: str, traceback: str) -> ForkOutcome:
+        return ForkOutcome("refused", error, traceback)
+
+    def end_unstarted(self, status: str, error: str) -> None:
+        end(self.run, status, error=error)
+
+    def on_died_unstarted(self, cause: str) -> None:
+        self.end_unstarted(Run.Status.REFUSED, cause)
+
+    def on_killed(self, reason: StopReason) -> None:
+        how = NODE_KILLED if self.started else "Nothing ran."
+        end(self.run, reason.status, error=f"{reason.cause} {how}")
+
+    @classmethod
+    def recover(cls, run: Run, cause: str, *, only: QuerySet[Run] | None = None) -> None:
+        end(run, Run.Status.FAILED, only=only, error=cause)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """A transaction with the thread's lock. Writing to a deleted thread would bring it back."""
+        with transaction.atomic():
+            found = lock_threads(Thread.objects.filter(pk=self.run.thread_id))
+            if not (found and leased_run(self.run).exists()):
+                raise RunGone
+            yield
+
+
+class ForkPreviewKind(ExperimentKind):
+    """What a fork would change, and where it would go next. It never asks to start."""
+
+    def build_job(self, spec: GraphSpec) -> JobRequest:
+        self.run.require_readable()
+        return JobRequest("preview_fork", spec, (preview_job(self.run),))
+
+    def _result(self, outcome: ForkOutcome) -> dict[str, Any]:
+        source = self.run.thread.source
+        changes = {
+            name: {side: masked_field(name, value, source) for side, value in sides.items()}
+            for name, sides in outcome.changes.items()
+        }
+        return super()._result(outcome) | ({"changes": changes} if changes else {})

@@ -18,8 +18,8 @@ from timetravel.models.experiments import Experiment
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec
 from timetravel.runs import queue
 from timetravel.runs.graphs import registry
+from timetravel.runs.kinds import perform
 from timetravel.runs.process import GraphFailed, RunnerProcess
-from timetravel.runs.supervisor import perform
 
 # An idle server looks at the queue four times a second.
 SERVER_WAIT = 10.0
@@ -29,7 +29,7 @@ def run_here(
     specs: Sequence[GraphSpec], asked: dict[str, Any], started: Callable[[], None]
 ) -> Experiment:
     """It is queued and taken in one transaction, so no server runs it with other code."""
-    with closing(RunnerProcess()) as host:
+    with closing(RunnerProcess(storeless=True)) as host:
         loaded = [(spec, _describe(host, spec)) for spec in specs]
         with transaction.atomic(), _published(loaded):
             experiment = start_experiment(actor=SHELL, **asked)
@@ -68,7 +68,7 @@ def run_on_server(asked: dict[str, Any], started: Callable[[], None]) -> Experim
         raise Invalid("No graph is known. Add --graphs langgraph.json, or --graph module:attr.")
     key = start_experiment(actor=SHELL, **asked).pk
     started()
-    busy = Run.objects.filter(kind__in=Run.LAB_KINDS, status=Run.Status.RUNNING)
+    busy = Run.objects.filter(kind__in=Run.EXPERIMENT_KINDS, status=Run.Status.RUNNING)
     heard = time.monotonic()
     while (experiment := Experiment.objects.filter(pk=key).first()) and experiment.active:
         if busy.filter(lease_until__gt=timezone.now()).exists():

@@ -32,7 +32,7 @@ class Run(OfThread):
         TIMED_OUT = "timed_out", "Timed out"
         UNKNOWN = "unknown"
 
-    LAB_KINDS = (Kind.EXPERIMENT, Kind.FORK_PREVIEW)
+    EXPERIMENT_KINDS = (Kind.EXPERIMENT, Kind.FORK_PREVIEW)
     LOCKING = (Status.RUNNING, Status.UNKNOWN)
     ACTIVE = (Status.QUEUED, Status.RUNNING)
     UNSETTLED = (*ACTIVE, Status.UNKNOWN)

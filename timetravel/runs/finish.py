@@ -1,8 +1,7 @@
-"""How a run ends, and what that means for its review."""
+"""Ending a run: with its outcome, by the sweep, or by a person who cancels or settles it."""
 
 import datetime as dt
 import logging
-from dataclasses import replace
 from typing import Any
 
 from django.db import transaction
@@ -16,21 +15,16 @@ from timetravel.archive import open_reviews
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.status import lock_thread, refresh_status
-from timetravel.archive.store_claims import author_of, claim_token
 from timetravel.audit.events import SYSTEM, Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Invalid, SourceError
-from timetravel.formats.rows import Key
-from timetravel.formats.store_claims import stored_claim
 from timetravel.models import Attempt, Decision, Review, Run, Thread
 from timetravel.monitoring.notifications.feed import publish_outcome
-from timetravel.runner.protocol.jobs import OperateJob, Outcome
-from timetravel.runs.live_actions.jobs import job_at
 from timetravel.runs.live_actions.preconditions import Position, runs_nodes
 from timetravel.sources.sync import sync_thread
 
 from . import queue
-from .live_actions import jobs
+from .kinds import kind_of
 
 log = logging.getLogger(__name__)
 
@@ -69,9 +63,8 @@ def end(
     run.refresh_from_db()
     if run.live:
         if run.review_id:
-            _release(run, thread)
-        if run.kind == Run.Kind.OPERATION:
-            jobs.release(run, thread)
+            _update_review(run, thread)
+        kind_of(run).release(run, thread)
         _note_unfinished(run, thread)
         publish_outcome(run, thread)
         details = {"status": status, "error": error} | result
@@ -81,7 +74,7 @@ def end(
     return True
 
 
-def _release(run: Run, thread: Thread) -> None:
+def _update_review(run: Run, thread: Thread) -> None:
     """Give the run's review the status that says what it needs now."""
     if run.status == Status.UNKNOWN:
         Review.objects.filter(pk=run.review_id or 0).update(
@@ -108,7 +101,7 @@ def _release(run: Run, thread: Thread) -> None:
 
 
 def _status_after(run: Run, review: Review, history: ArchivedHistory, *, pending: bool) -> str:
-    """A review whose step took effect is never offered to be answered again."""
+    """The review's next status. One whose step took effect is never to be answered again."""
     if run.status == Status.SUCCEEDED:
         return Review.Status.DECIDED
     if pending:
@@ -124,7 +117,7 @@ def _status_after(run: Run, review: Review, history: ArchivedHistory, *, pending
 
 
 def _note_unfinished(run: Run, thread: Thread) -> None:
-    """For its receipt: the next attempt replaces the store's own record of this one."""
+    """Keep the work that the run left, for its receipt. The next run overwrites the store's."""
     broke_off = run.started_at and run.status != Status.SUCCEEDED
     if broke_off and runs_nodes(run) and thread.derived_version and not run.was_settled:
         left = [
@@ -139,66 +132,39 @@ def _review_of(run: Run) -> Review | None:
     return Review.objects.filter(pk=run.review_id or 0).first()
 
 
-def end_lost(run: Run, cause: str, *, only: QuerySet[Run] | None = None) -> bool:
-    """End a started run whose process is gone. It is unknown unless the source proves otherwise."""
-    catch_up(run)
-    proven = jobs.proven if run.kind == Run.Kind.OPERATION else _proven
-    status = proven(run, ArchivedHistory(Thread.objects.get(pk=run.thread_id)))
-    if status == Status.UNKNOWN:
-        return end(run, status, only=only, error=f"{cause} Its node may have had its effect.")
-    result = {"warnings": [f"{cause} The outcome was read from the store."]}
-    return end(run, status, only=only, result=result, error=cause * (status == Status.FAILED))
-
-
-def _proven(run: Run, history: ArchivedHistory) -> str:
-    """An unchanged store proves nothing: the payment may have gone out just before the save."""
-    standing = history.standing
-    heads = filter(None, map(history.outline, standing.heads))
-    ours = [head for head in heads if author_of(head) == run.pk]
-    if run.decision and run.decision.action == Decision.Action.SAVE:
-        return Status.SUCCEEDED if ours else Status.FAILED  # it runs no node
-    advanced = any(head.origin == "loop" for head in ours) or (ours and standing.status == "done")
-    review = run.review
-    if not advanced or standing.busy or standing.unapplied or standing.problem:
-        return Status.UNKNOWN
-    if review and open_reviews.is_pending(review, history):
-        return Status.UNKNOWN
-    return Status.FAILED if standing.failures else Status.SUCCEEDED
-
-
 def sweep() -> None:
     """Deal with runs whose worker went silent. Only one that ran nothing is queued again."""
-    now = timezone.now()
     expired = Run.objects.filter(status=Status.RUNNING, lease_until__lt=Now())
     for run in expired.select_related("thread__source", "decision", "review"):
         same = expired.filter(pk=run.pk, lease=run.lease)
-        if run.started_at and run.kind in Run.LAB_KINDS:
-            end(run, Status.FAILED, only=same, error="The worker stopped answering.")
-        elif run.suspended:
+        if run.suspended:
             queue.requeue(same.filter(lease_until=run.lease_until))  # going on renews the lease
         elif run.started_at:
-            end_lost(run, "The worker stopped answering.", only=same)
+            kind_of(run).recover(run, "The worker stopped answering.", only=same)
         elif run.cancel_requested:
             end(run, Status.CANCELLED, only=same.filter(started_at=None))
         else:
             queue.requeue(same.filter(started_at=None))
-    previews = Run.Kind.PREVIEW, Run.Kind.FORK_PREVIEW
-    old = Run.objects.filter(kind__in=previews, created_at__lt=now - PREVIEW_LIFETIME)
+    clear_previews()
+
+
+def clear_previews() -> None:
+    previews = Run.objects.filter(live=False).exclude(kind=Run.Kind.EXPERIMENT)
+    old = previews.filter(created_at__lt=timezone.now() - PREVIEW_LIFETIME)
     if old.exists():
         old.delete()
 
 
 def permission_for(run: Run) -> Permission:
     """What it takes to cancel or settle a run."""
-    if run.kind in Run.LAB_KINDS:
-        return Permission.EXPERIMENT
-    if run.kind == Run.Kind.OPERATION and not run.review_id:
-        return Permission.OPERATE
-    return Permission.PREVIEW if run.kind == Run.Kind.PREVIEW else Permission.DECIDE
+    return kind_of(run).permission(run)
 
 
 def require_say(actor: Actor, run: Run) -> None:
-    """Settling can let a payment be made again, so a decision's run stays with its queue."""
+    """Raise unless the actor may cancel or settle the run.
+
+    Settling can let a payment be made again, so a decision's run stays with its queue.
+    """
     require(actor, permission_for(run), run.thread.source)
     if run.live and run.review:
         require_reviewer(actor, run.review)
@@ -206,7 +172,7 @@ def require_say(actor: Actor, run: Run) -> None:
 
 @transaction.atomic
 def cancel_run(*, actor: Actor, run: Run) -> None:
-    """A queued run ends at once. A running one is asked to stop at its next step."""
+    """Cancel a run: a queued one ends at once, and a running one stops at its next step."""
     require_say(actor, run)
     thread = lock_thread(run.thread_id)
     this = Run.objects.filter(pk=run.pk)
@@ -252,44 +218,3 @@ def _left_unfinished(run: Run) -> bool:
     if open_reviews.edited_from(history).get(review.key):  # the run's own edit is still the head
         return True
     return open_reviews.is_stuck(review, history, position.pauses)
-
-
-# MERGED: Suspending a live run between two steps when its worker stops, and going on after the
-# restart.
-#
-# The run goes back to the queue with the checkpoint at which it stopped. Nothing is run again: it
-# goes on only from that checkpoint, and only if nobody has touched it.
-
-
-@transaction.atomic
-def suspend(run: Run, outcome: Outcome) -> None:
-    request = run.request | {"claim": claim_token(run), "suspended_at": outcome.stopped_at}
-    warnings = [*run.result.get("warnings", ()), *outcome.warnings]
-    result = run.result | ({"warnings": warnings} if warnings else {})
-    if queue.requeue(queue.leased_run(run), request=request, result=result):
-        _record(Event.RUN_SUSPENDED, run, {"checkpoint_id": outcome.stopped_at})
-
-
-def continuation_of(run: Run) -> OperateJob:
-    history = ArchivedHistory(Thread.objects.get(pk=run.thread_id))
-    head, standing = Key("", run.request["suspended_at"]), history.standing
-    untouched = standing.heads == [head] and standing.stops
-    if not untouched or stored_claim(history, head).number:
-        raise Conflict("Something else has moved the thread since.")
-    return OperateJob(replace(job_at(run, history, [head], head), action="resume"))
-
-
-@transaction.atomic
-def go_on(run: Run, code: dict[str, object]) -> bool:
-    """As `leases.start`: once this commits, the next step is never started again."""
-    request = {name: value for name, value in run.request.items() if name != "suspended_at"}
-    if not queue.leased_run(run).filter(cancel_requested=False).update(request=request):
-        return False
-    queue.renew(run)
-    _record(Event.RUN_CONTINUED, run, {"graph": run.graph, "code": code})
-    run.request = request
-    return True
-
-
-def _record(event: Event, run: Run, details: dict[str, object]) -> None:
-    record(event, actor=SYSTEM, thread=run.thread, review=run.review, run=run, details=details)

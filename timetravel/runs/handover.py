@@ -1,4 +1,8 @@
-"""An application's hold on a decision. Of all its replicas, one ever gets to act on it."""
+"""Decisions that an application carries out itself: offering, taking and confirming them.
+
+Of all its replicas, one ever gets to act on a decision. Its word on how the run ended counts only
+once the archive shows that too.
+"""
 
 import datetime as dt
 import logging
@@ -23,96 +27,45 @@ from timetravel.models import Decision, Review, Run, Source, Thread
 from timetravel.models.notifications import FeedEntry, Handover
 from timetravel.monitoring.notifications import feed
 from timetravel.monitoring.notifications.messages import notify
+from timetravel.reviews.jobs import DecisionKind
 from timetravel.runner.protocol.jobs import LiveJob
 from timetravel.runs.live_actions.preconditions import why_not_live
 from timetravel.sources.backends import open_source
 from timetravel.sources.sync import Sync
 
-from .finish import catch_up, end, end_lost
-from .jobs import job_for_run
+from .finish import catch_up, end
 from .repeats import with_any_repeat
 
 log = logging.getLogger(__name__)
 
-# MERGED: Ending a handed-over run. The application's word counts only once the archive shows it
-# too.
-
-ConfirmingStatus = Run.Status
-BROKE_OFF = "broke_off"
-REPORTED = (
-    ConfirmingStatus.SUCCEEDED,
-    ConfirmingStatus.FAILED,
-    ConfirmingStatus.REFUSED,
-    ConfirmingStatus.CANCELLED,
-    BROKE_OFF,
-)
-
-
-def confirm_taken() -> None:
-    """An unknown run is looked at too, since a mirror's rows can come late."""
-    reported = Q(status=ConfirmingStatus.UNKNOWN) & ~Q(handover__report={})
-    runs = Run.objects.filter(Q(status=ConfirmingStatus.RUNNING) | reported, kind=Run.Kind.HANDOVER)
-    for run in runs.select_related("thread__source", "decision", "review"):
-        confirm(run, sync=False)
-
-
-def confirm(run: Run, *, sync: bool = True) -> None:
-    if (heard := Handover.objects.filter(run=run).first()) is None:
-        return
-    report, this = heard.report, Run.objects.filter(pk=run.pk)
-    running = this.filter(status=ConfirmingStatus.RUNNING)
-    patience = dt.timedelta(seconds=conf.current().delivery.hand_over_timeout)
-    silent = run.status == ConfirmingStatus.RUNNING and heard.heard_at < timezone.now() - patience
-    if not report:
-        if silent:
-            still = running.filter(handover__heard_at=heard.heard_at)
-            end_lost(run, "The application took this decision, and then went silent.", only=still)
-    elif report["status"] == BROKE_OFF:
-        if run.status == ConfirmingStatus.RUNNING:
-            end_lost(run, "The application broke off in the middle of the run.", only=running)
-    elif _shown(run, report, sync=sync or silent):
-        names = "warnings", "field", "ran_twice"
-        result = with_any_repeat(run, {name: report[name] for name in names if report.get(name)})
-        texts = {name: report.get(name, "") for name in ("error", "traceback")}
-        end(run, report["status"], only=this.filter(status__in=Run.LOCKING), result=result, **texts)
-    elif silent:
-        error = (
-            f"The application said that the run {report['status']}, but what it wrote has not "
-            "reached the archive. Check that its saver is this source's store, or is mirrored."
-        )
-        end(run, ConfirmingStatus.UNKNOWN, only=running, error=error)
-
-
-def _shown(run: Run, report: dict[str, Any], *, sync: bool) -> bool:
-    """Whether the archive holds the last checkpoints and writes that the application made."""
-    if sync:
-        catch_up(run)
-    history = ArchivedHistory(Thread.objects.get(pk=run.thread_id))
-    if not history.thread.derived_version:
-        return False
-    for tip in report.get("written", ()):
-        key = Key(tip["ns"], tip["checkpoint_id"])
-        held = {(write.task_id, write.channel) for write in history.writes(key)}
-        if history.stored(key) is None or not held.issuperset(map(tuple, tip["writes"])):
-            return False
-    if report["status"] != ConfirmingStatus.SUCCEEDED or not (run.decision and run.review):
-        return True
-    saved = run.decision.action == Decision.Action.SAVE
-    return bool(report.get("written")) and (
-        saved or not open_reviews.is_pending(run.review, history)
-    )
-
-
 Status = Run.Status
+BROKE_OFF = "broke_off"
+REPORTED = (Status.SUCCEEDED, Status.FAILED, Status.REFUSED, Status.CANCELLED, BROKE_OFF)
 
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    """`later` passes by itself; `gone` and `refused` are for good."""
+    """Whether a decision can be taken. `later` passes; `gone` and `refused` are for good."""
 
     state: Literal["ready", "yours", "later", "gone", "refused"]
     detail: str = ""
     job: LiveJob | None = None
+
+
+def hand_over(decision: Decision, request: dict[str, object]) -> Run:
+    """Put a decision on the feed, in place of queueing it. Call it with the thread's lock."""
+    thread = decision.review.thread
+    run = Run.objects.create(
+        kind=Run.Kind.HANDOVER,
+        live=True,
+        thread=thread,
+        review=decision.review,
+        decision=decision,
+        graph="",  # workers take only the runs of graphs that they have loaded
+        request=request,
+    )
+    feed.append(FeedEntry.Kind.DECISION, run, thread, {"decision": feed.decision_of(run)})
+    return run
 
 
 def handed_over(actor: Actor) -> QuerySet[Run]:
@@ -125,7 +78,7 @@ def _untaken(run: Run) -> QuerySet[Run]:
 
 
 def _offer(run: Run) -> Offer:
-    """Hold the thread's lock."""
+    """Call it with the thread's lock."""
     if run.status != Status.QUEUED:
         what = "was taken already" if run.started_at else f"was {run.get_status_display().lower()}"
         return Offer("gone", f"This decision {what}.")
@@ -141,14 +94,14 @@ def _offer(run: Run) -> Offer:
     try:
         if run.thread.source.read_only:
             raise Conflict(f"The source {run.thread.source} is read-only.")
-        return Offer("ready", job=job_for_run(run))
+        return Offer("ready", job=DecisionKind.job_for(run))
     except Conflict as error:
         end(run, Status.REFUSED, only=_untaken(run), error=str(error))
         return Offer("refused", str(error))
 
 
 def offer(*, actor: Actor, run: Run) -> Offer:
-    """The rows as they were reviewed, for the application to rehearse on. It claims nothing."""
+    """Give the rows as they were reviewed, for the application to rehearse on. It takes nothing."""
     require(actor, Permission.FEED, run.thread.source)
     if run.status == Status.QUEUED:
         catch_up(run)
@@ -159,9 +112,9 @@ def offer(*, actor: Actor, run: Run) -> Offer:
 
 @transaction.atomic
 def take(*, actor: Actor, run: Run, claim: str) -> Offer:
-    """Once this commits, nobody else is given the decision, whatever becomes of the taker.
+    """Take a decision. Once this commits nobody else is given it, whatever becomes of the taker.
 
-    The same claim may be sent again, in case the reply was lost.
+    `claim` is the taker's token, which may be sent again, in case the reply was lost.
     """
     require(actor, Permission.FEED, run.thread.source)
     thread = lock_thread(run.thread_id)
@@ -170,7 +123,7 @@ def take(*, actor: Actor, run: Run, claim: str) -> Offer:
         return Offer("yours")
     if (found := _offer(run)).state != "ready":
         return found
-    # With no `lease_until`, the executor's sweep leaves it to `confirming`.
+    # With no `lease_until`, the executor's sweep leaves it to `confirm`.
     taken = {"status": Status.RUNNING, "lease": claim, "started_at": timezone.now()}
     if not _untaken(run).update(**taken, result={}):  # drops the warning that nobody took it
         return Offer("gone", "This decision was taken already.")
@@ -183,7 +136,7 @@ def take(*, actor: Actor, run: Run, claim: str) -> Offer:
 
 
 def refuse(*, actor: Actor, run: Run, error: str, field: str) -> Offer:
-    """The application's checks failed before it took the decision, so the review opens again."""
+    """Refuse a decision that failed the application's checks, so that its review opens again."""
     require(actor, Permission.FEED, run.thread.source)
     catch_up(run)
     result = {"field": field} if field else {}
@@ -203,58 +156,68 @@ def hear(*, actor: Actor, run: Run, claim: str, report: dict[str, Any]) -> Run:
     return handed_over(actor).get(pk=run.pk)
 
 
-# MERGED: Putting a decision on the feed, in place of queueing it for a worker.
+def confirm_taken() -> None:
+    """Confirm each taken run. An unknown one too, since a mirror's rows can come late."""
+    reported = Q(status=Status.UNKNOWN) & ~Q(handover__report={})
+    runs = Run.objects.filter(Q(status=Status.RUNNING) | reported, kind=Run.Kind.HANDOVER)
+    for run in runs.select_related("thread__source", "decision", "review"):
+        confirm(run, sync=False)
 
 
-def hand_over(decision: Decision, request: dict[str, object]) -> Run:
-    """Called in the deciding transaction in place of queueing a run, with the thread's lock."""
-    thread = decision.review.thread
-    run = Run.objects.create(
-        kind=Run.Kind.HANDOVER,
-        live=True,
-        thread=thread,
-        review=decision.review,
-        decision=decision,
-        graph="",  # workers claim only the runs of graphs that they have loaded
-        request=request,
+def confirm(run: Run, *, sync: bool = True) -> None:
+    """End a taken run, if the archive shows what was reported or the taker has gone silent."""
+    if (heard := Handover.objects.filter(run=run).first()) is None:
+        return
+    report, this = heard.report, Run.objects.filter(pk=run.pk)
+    running = this.filter(status=Status.RUNNING)
+    patience = dt.timedelta(seconds=conf.current().delivery.hand_over_timeout)
+    silent = run.status == Status.RUNNING and heard.heard_at < timezone.now() - patience
+    if not report:
+        if silent:
+            still = running.filter(handover__heard_at=heard.heard_at)
+            DecisionKind.recover(
+                run, "The application took this decision, and then went silent.", only=still
+            )
+    elif report["status"] == BROKE_OFF:
+        if run.status == Status.RUNNING:
+            DecisionKind.recover(
+                run, "The application broke off in the middle of the run.", only=running
+            )
+    elif _shown(run, report, sync=sync or silent):
+        names = "warnings", "field", "ran_twice"
+        result = with_any_repeat(run, {name: report[name] for name in names if report.get(name)})
+        texts = {name: report.get(name, "") for name in ("error", "traceback")}
+        end(run, report["status"], only=this.filter(status__in=Run.LOCKING), result=result, **texts)
+    elif silent:
+        error = (
+            f"The application said that the run {report['status']}, but what it wrote has not "
+            "reached the archive. Check that its saver is this source's store, or is mirrored."
+        )
+        end(run, Status.UNKNOWN, only=running, error=error)
+
+
+def _shown(run: Run, report: dict[str, Any], *, sync: bool) -> bool:
+    """Whether the archive has the last checkpoints and writes that the application made."""
+    if sync:
+        catch_up(run)
+    history = ArchivedHistory(Thread.objects.get(pk=run.thread_id))
+    if not history.thread.derived_version:
+        return False
+    for tip in report.get("written", ()):
+        key = Key(tip["ns"], tip["checkpoint_id"])
+        stored = {(write.task_id, write.channel) for write in history.writes(key)}
+        if history.stored(key) is None or not stored.issuperset(map(tuple, tip["writes"])):
+            return False
+    if report["status"] != Status.SUCCEEDED or not (run.decision and run.review):
+        return True
+    saved = run.decision.action == Decision.Action.SAVE
+    return bool(report.get("written")) and (
+        saved or not open_reviews.is_pending(run.review, history)
     )
-    feed.append(FeedEntry.Kind.DECISION, run, thread, {"decision": feed.decision_of(run)})
-    return run
-
-
-# MERGED: Whether new input to a thread would discard something that waits for a person.
-
-
-@dataclass(frozen=True, slots=True)
-class PendingWork:
-    reviews: list[Review]
-    runs: list[Run]
-
-
-def pending_on(*, actor: Actor, source: Source, thread_id: str) -> PendingWork:
-    """The store is read first, since the application may have paused a moment ago."""
-    require(actor, Permission.FEED, source)
-    if source.kind in Source.ATTACHED:
-        with open_source(source) as store:
-            Sync(source, store).thread(thread_id)
-    # Under the lock, or a decision could commit between the two queries and be seen by neither.
-    with transaction.atomic():
-        threads = lock_threads(source.threads.filter(digest=Thread.digest_of(thread_id)))
-        runs = Run.objects.filter(thread__in=threads, live=True, status__in=Run.UNSETTLED)
-        # New input would leave a stuck thread's tool calls without replies, and drop its review.
-        # Where nothing may be written from here, though, only the application can move it on.
-        statuses = Review.WAITING if any(map(why_not_live, threads)) else Review.IN_QUEUE
-        reviews = Review.objects.filter(
-            thread__in=threads, status__in=statuses, dismissed=False, for_end_user=False
-        ).exclude(thread__source__kind__in=(Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS))
-        return PendingWork(list(reviews.order_by("asked_at", "pk")), list(runs.order_by("pk")))
-
-
-# MERGED: Telling people that no application has taken a decision. It has left their queue by then.
 
 
 def alert_untaken() -> None:
-    """Once for each decision, which stays on offer. The warning on its run marks it as told."""
+    """Tell people, once, of each decision that no application has taken. It stays on offer."""
     patience = conf.current().delivery.hand_over_timeout
     since = timezone.now() - dt.timedelta(seconds=patience)
     # Time spent behind an earlier run of the thread is not the application's delay.
@@ -277,3 +240,28 @@ def alert_untaken() -> None:
                 notify(
                     review=review, occasion="untaken", queue=review.queue_title, channels=channels
                 )
+
+
+@dataclass(frozen=True, slots=True)
+class PendingWork:
+    reviews: list[Review]
+    runs: list[Run]
+
+
+def pending_on(*, actor: Actor, source: Source, thread_id: str) -> PendingWork:
+    """What new input to a thread would discard. The store is read first, for a recent pause."""
+    require(actor, Permission.FEED, source)
+    if source.kind in Source.ATTACHED:
+        with open_source(source) as store:
+            Sync(source, store).thread(thread_id)
+    # Under the lock, or a decision could commit between the two queries and be seen by neither.
+    with transaction.atomic():
+        threads = lock_threads(source.threads.filter(digest=Thread.digest_of(thread_id)))
+        runs = Run.objects.filter(thread__in=threads, live=True, status__in=Run.UNSETTLED)
+        # New input would leave a stuck thread's tool calls without replies, and drop its review.
+        # Where nothing may be written from here, though, only the application can move it on.
+        statuses = Review.WAITING if any(map(why_not_live, threads)) else Review.IN_QUEUE
+        reviews = Review.objects.filter(
+            thread__in=threads, status__in=statuses, dismissed=False, for_end_user=False
+        ).exclude(thread__source__kind__in=(Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS))
+        return PendingWork(list(reviews.order_by("asked_at", "pk")), list(runs.order_by("pk")))

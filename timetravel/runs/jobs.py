@@ -1,75 +1,91 @@
-"""Turning a run into a job for the child, from what the archive holds."""
+"""What decisions and live actions share on the worker: their jobs, and the gate to the store."""
 
-import json
-from itertools import groupby
-from typing import Any
+import logging
+import math
+import threading
+from abc import abstractmethod
+from dataclasses import asdict
+from functools import partial
+from typing import Any, ClassVar
 
+from django.db import transaction
+from django.db.models import QuerySet
+
+from timetravel import conf
 from timetravel.archive import open_reviews
 from timetravel.archive.branches import delta_ancestors, turn_metadata
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.store_claims import require_unclaimed
+from timetravel.archive.status import lock_thread
+from timetravel.archive.store_claims import claim_token
 from timetravel.errors import Conflict
 from timetravel.formats.rows import Key
-from timetravel.formats.tasks import Task
-from timetravel.models import Decision, Review, Run
-from timetravel.runner.protocol.jobs import Ending, GivenReply, LiveJob, Pause, StandIn
-from timetravel.runs.graphs.setup import GraphSetup
-from timetravel.runs.live_actions.preconditions import Position
+from timetravel.formats.store_claims import Claimant, stored_claim
+from timetravel.models import Review, Run, Source, Thread
+from timetravel.runner.protocol.jobs import GraphSpec, LiveJob, OperateJob, Outcome, Pause
+from timetravel.runner.protocol.messages import (
+    ArchiveAccess,
+    JobRequest,
+    StoreAccess,
+    SuspendRequest,
+    Verb,
+)
+from timetravel.sources.backends import address_of
+from timetravel.sources.sync import sync_thread
 
-from .repeats import note_finished
-from .unfinished import Work, WorkProgress, callers_of, finished_inner_calls
+from . import queue
+from .finish import catch_up, end
+from .graphs.setup import GraphSetup
+from .kinds import NODE_KILLED, RunKind
+from .live_actions.preconditions import why_not_live
+from .queue import Heartbeat
+from .repeats import with_any_repeat
+from .supervisor import StopReason
 
-
-def job_for_run(run: Run) -> LiveJob:
-    """Raises Conflict if the thread is no longer as the person saw it."""
-    review = Review.objects.select_related("thread__source").get(pk=run.review_id or 0)
-    history, decision = ArchivedHistory(review.thread), run.decision
-    for row in filter(None, (run, decision)):
-        row.require_readable()
-    request = run.request if decision is None else _request_of(decision)
-    job = build_job(run.pk, review, history, run.graph, **request)
-    if decision is None:
-        return job
-    if decision.checkpoint_id != review.checkpoint_id:
-        raise Conflict("The state was edited after this decision was made. Review it again.")
-    require_unclaimed(history, confirmed_at=run.created_at if run.request["repeat"] else None)
-    # Resuming also retries every failed task, with any answer that it was given.
-    if decision.action == Decision.Action.RESUME and not run.request["repeat"]:
-        if history.standing.failures:
-            raise Conflict("A node of this step has failed since this decision. Review it again.")
-        if nodes := open_reviews.in_progress(review, history):
-            raise Conflict(f"The application may be running {', '.join(nodes)} right now.")
-    note_finished(run, history)
-    return job
-
-
-def _request_of(decision: Decision) -> dict[str, Any]:
-    names = ("action", "answer", "edits", "argument_edits")
-    return {name: getattr(decision, name) for name in names}
+log = logging.getLogger(__name__)
+Status = Run.Status
 
 
 def build_job(
     run_id: int, review: Review, history: ArchivedHistory, graph: str = "", **request: Any
 ) -> LiveJob:
-    """The set-up that applies is that of `graph`: by default, the one that wrote the thread."""
+    """A job at a review's pause. Raises Conflict if the thread no longer waits there.
+
+    The set-up that applies is that of `graph`: by default, the one that wrote the thread.
+    """
     if not open_reviews.is_pending(review, history):
         why = Review.Closure(open_reviews.why_closed(review, history)).label
         raise Conflict(f"The thread has moved on since this was reviewed. {why}.")
-    heads = history.standing.heads
-    keys = [*heads, *(key for head in heads for key in delta_ancestors(history, head))]
-    source = review.thread.source
     graph = graph or str(Catalog().match(review.thread).graph or "")
+    heads, pause = history.standing.heads, _pause(review, history)
+    return _job(run_id, review.thread, graph, history, heads, at=pause, **request)
+
+
+def job_at(
+    run: Run, history: ArchivedHistory, heads: list[Key], at: Key, **request: Any
+) -> LiveJob:
+    """A job at a checkpoint, for the run's thread. The rows may be those of an experiment."""
+    return _job(run.pk, run.thread, run.graph, history, heads, at=at, **request)
+
+
+def _job(
+    run_id: int,
+    thread: Thread,
+    graph: str,
+    history: ArchivedHistory,
+    heads: list[Key],
+    **request: Any,
+) -> LiveJob:
+    keys = [*heads, *(key for head in heads for key in delta_ancestors(history, head))]
     return LiveJob(
         run_id=run_id,
-        thread_id=review.thread.thread_id,
-        at=_pause(review, history),
+        thread_id=thread.thread_id,
         heads=dict(heads),
         checkpoints=[row for key in keys if (row := history.row(key))],
         writes=[write for key in keys for write in history.writes(key)],
         metadata=turn_metadata(history, heads[0]),
-        interrupt_before=source.interrupt_before,
-        interrupt_after=source.interrupt_after,
+        interrupt_before=thread.source.interrupt_before,
+        interrupt_after=thread.source.interrupt_after,
         context_defaults=GraphSetup.named(graph).context_defaults,
         **request,
     )
@@ -93,109 +109,147 @@ def _pause(review: Review, history: ArchivedHistory) -> Pause:
     )
 
 
-# MERGED: What a person gave for unfinished work, as the stand-ins or the ending of a job.
+class LiveKind(RunKind):
+    """A run that changes a live thread, or previews such a change.
 
-_ENDED = "A person ended the run."
-
-
-def stand_ins(position: Position, results: dict[str, Any]) -> list[StandIn]:
-    given = [work for work in position.work if work.id in results]
-    found = []
-    for (key, path), group in groupby(given, lambda work: (work.key, work.task.path)):
-        first, *others = group
-        if first.call_id:
-            replies = [_given_reply(work, results[work.id]) for work in (first, *others)]
-            partial = has_waiting_calls(position, first.task)
-            found.append(
-                StandIn(key, path, first.node, first.conversation, replies, partial=partial)
-            )
-        else:
-            said = results[first.id]
-            parts = {"goto": said.get("goto", ""), "error": said.get("error", "")}
-            found.append(StandIn(key, path, first.node, update=said.get("result") or {}, **parts))
-    return found
-
-
-def has_waiting_calls(position: Position, task: Task) -> bool:
-    """Such a task runs even when it is given results, so that its other calls can ask."""
-    return any(work.waits and work.task is task for work in position.work)
-
-
-def _given_reply(work: Work, said: dict[str, Any]) -> GivenReply:
-    text = said["error"] if "error" in said else said["result"]
-    if work.edited:  # or the model would take it for the result of the call that it made
-        arguments = json.dumps(work.args, ensure_ascii=False)
-        text = f"A reviewer changed this call to {work.tool} with {arguments}.\n\n{text}"
-    return GivenReply(work.call_id, work.tool, text, failed="error" in said)
-
-
-def ending(position: Position, results: dict[str, Any]) -> Ending:
-    """Each open call is told what is known of it, so that the model does not make it again.
-
-    A subgraph's messages end with the run, so the call that started it is told of its calls.
+    Its start is committed before its first write or node, and each write waits until the lease is
+    known to stand. Once nodes run, only a person's cancellation or a configured timeout kills it.
     """
-    replies = []
-    inner = [
-        (key, f"{_named(call['name'], call['args'])}: This call had already been dealt with.")
-        for key, call in finished_inner_calls(position.history)
-    ]
-    for work in position.work:
-        if work.id in results:
-            reply = _given_reply(work, results[work.id])
+
+    verb: ClassVar[Verb]
+    preview_verb: ClassVar[Verb]
+
+    def __init__(self, run: Run, stopping: threading.Event, heartbeat: Heartbeat) -> None:
+        super().__init__(run, stopping, heartbeat)
+        self._continues, self._suspending = run.suspended, False
+
+    @staticmethod
+    @abstractmethod
+    def job_for(run: Run) -> LiveJob | OperateJob:
+        """Raises Conflict if the thread is no longer as the person saw it."""
+
+    @staticmethod
+    @abstractmethod
+    def proven(run: Run, history: ArchivedHistory) -> str:
+        """The status that the store proves for a run that was lost, or else unknown.
+
+        An unchanged store proves nothing where a node ran: it may have paid before the save.
+        """
+
+    def build_job(self, spec: GraphSpec) -> JobRequest:
+        run = self.run
+        if not run.live:
+            return JobRequest(self.preview_verb, spec, (self.job_for(run),))
+        if reason := why_not_live(run.thread):
+            raise Conflict(reason)
+        sync_thread(run.thread)
+        verb: Verb = "operate" if run.suspended else self.verb
+        job = _continuation(run) if run.suspended else self.job_for(run)
+        dashboard = f"the dashboard at {conf.base_url()}" if conf.base_url() else "a dashboard"
+        claimant = Claimant(claim_token(run), f"run {run.pk} of {dashboard}")
+        return JobRequest(verb, spec, (job,), _store_of(run), claimant)
+
+    @property
+    def limit(self) -> float:
+        config = conf.current()
+        return config.run_timeout or (math.inf if self.started else config.overdue_after)
+
+    @property
+    def grace(self) -> float:
+        return conf.current().stop_grace
+
+    def on_start(self, code: dict[str, Any]) -> bool:
+        # The lease is checked again, as the commit may have been long ago if this process froze.
+        return self.heartbeat.insist(partial(self._commit_start, code)) and self.on_write()
+
+    def _commit_start(self, code: dict[str, Any]) -> bool:
+        if self.started:  # an earlier try broke off, and may yet have been committed
+            self.run.refresh_from_db(fields=["started_at", "request", "result"])
+            if self.started:
+                return True
+        return (queue.go_on if self._continues else queue.start)(self.run, code)
+
+    def on_write(self) -> bool:
+        return self.heartbeat.permit(self.child.fence)
+
+    def on_shutdown(self) -> None:
+        if not self._suspending:
+            self._suspending = True
+            self.child.send(SuspendRequest())
+            log.warning(
+                "Waiting for run %s to finish its node. A second signal kills it.", self.run.pk
+            )
+
+    def finish(self, outcome: Outcome) -> None:
+        run, status, error = self.run, str(outcome.status), outcome.error
+        if run.live:
+            # A refusal may mean that the store lost rows, which only a full read shows.
+            catch_up(run, full=outcome.status == "refused" and not outcome.field)
+        if outcome.status == "stopped":
+            if self.stop_reason is None:
+                self.heartbeat.insist(partial(queue.suspend, run, outcome))
+                return
+            status = self.stop_reason.status
+            error = f"{self.stop_reason.cause} It stopped between two steps."
+        found = {
+            "field": outcome.field,
+            "warnings": [*run.result.get("warnings", ()), *outcome.warnings],
+            "rehearsal": outcome.rehearsal and not run.live and asdict(outcome.rehearsal),
+        }
+        result = {name: value for name, value in found.items() if value} | outcome.details
+        if outcome.status == "refused":
+            self.end_unstarted(status, error, traceback=outcome.traceback, result=result)
+            return
+        if run.live:
+            result = with_any_repeat(run, result)
+        end(run, status, error=error, traceback=outcome.traceback, result=result)
+
+    def refusal(self, error: str, traceback: str) -> Outcome:
+        return Outcome("refused", error, traceback)
+
+    @transaction.atomic
+    def end_unstarted(self, status: str, error: str, **details: Any) -> None:
+        if self._continues:  # it has had its effects, so it cannot count as refused
+            status = Status.CANCELLED if status == Status.REFUSED else status
+            error = f"It stopped between two steps for a restart, and did not go on. {error}"
+        elif self.started:  # it got no further than its store claim, so the step was not tried
+            lock_thread(self.run.thread_id)
+            queue.leased_run(self.run).update(started_at=None)
+        end(self.run, status, error=error, **details)
+
+    def on_died_unstarted(self, cause: str) -> None:
+        self.end_unstarted(Status.REFUSED, f"{cause} Nothing was written.")
+
+    def on_killed(self, reason: StopReason) -> None:
+        if self.started:
+            self.recover(self.run, f"{reason.cause} {NODE_KILLED}")
         else:
-            took_effect = position.took_effect and work.progress != WorkProgress.NOT_STARTED
-            certain = bool(took_effect) and _only_one_started(position)
-            text = f"{_ENDED} {_fate(work, position)}"
-            reply = GivenReply(work.call_id, work.tool, text, failed=not certain)
-        if work.key.ns and work.call_id:
-            fate = reply.text.removeprefix(_ENDED).strip()
-            inner.append((work.key, f"{_named(work.tool, work.args)}: {fate}"))
-        elif work.call_id:
-            replies.append(reply)
-    if len(position.standing.heads) == 1:
-        return Ending(replies, f"{_ENDED} This call has no result.")
-    return _with_inner_calls(position, replies, inner)
+            self.end_unstarted(reason.status, f"{reason.cause} Nothing was written.")
+
+    @classmethod
+    def recover(cls, run: Run, cause: str, *, only: QuerySet[Run] | None = None) -> None:
+        """The run is unknown, unless the store proves its outcome."""
+        catch_up(run)
+        status = cls.proven(run, ArchivedHistory(Thread.objects.get(pk=run.thread_id)))
+        if status == Status.UNKNOWN:
+            end(run, status, only=only, error=f"{cause} Its node may have had its effect.")
+            return
+        result = {"warnings": [f"{cause} The outcome was read from the store."]}
+        end(run, status, only=only, result=result, error=cause if status == Status.FAILED else "")
 
 
-def _with_inner_calls(
-    position: Position, replies: list[GivenReply], inner: list[tuple[Key, str]]
-) -> Ending:
-    """Each caller of a subgraph gets the lines about its own. The rest go in the shared note."""
-    note = f"{_ENDED} This call did not finish, but part of its work may have been done."
-    told: dict[str, GivenReply] = {}
-    shared = [note]
-    for key, line in inner:
-        match callers_of(position.history, key):
-            case [caller]:
-                so_far = told[caller["id"]].text if caller["id"] in told else note
-                text = f"{so_far}\n{line}"
-                told[caller["id"]] = GivenReply(
-                    caller["id"], caller.get("name", ""), text, failed=True
-                )
-            case []:
-                shared.append(line)
-            case _:
-                shared.append(f"By this call or one beside it, {line}")
-    return Ending([*told.values(), *replies], "\n".join(shared))
+def _store_of(run: Run) -> StoreAccess | ArchiveAccess:
+    source = run.thread.source
+    if source.kind == Source.Kind.CHECKPOINTER:
+        return ArchiveAccess(source.name, run.lease)
+    return StoreAccess(address_of(source).target, source.schema)
 
 
-def _named(tool: str, args: Any) -> str:
-    """A subagent's caller never saw its calls, and may have several of one tool to tell apart."""
-    return f"{tool} with {json.dumps(args, ensure_ascii=False)}"
-
-
-def _only_one_started(position: Position) -> bool:
-    return len([work for work in position.work if work.progress != WorkProgress.NOT_STARTED]) == 1
-
-
-def _fate(work: Work, position: Position) -> str:
-    if work.progress == WorkProgress.NOT_STARTED:
-        return "This call was not made."
-    if position.took_effect:
-        effect = "took effect" if _only_one_started(position) else "may have taken effect"
-        return f"This call {effect}, but its result was lost. Do not repeat it."
-    if work.progress == WorkProgress.RAISED:
-        return "This call raised an error, and may have done part of its work."
-    if position.had_no_effect:
-        return "This call was cut off, and had no effect."
-    return "This call was cut off, and may have taken effect."
+def _continuation(run: Run) -> OperateJob:
+    """The job of a suspended run: it goes on from where it stopped, if nobody has touched that."""
+    history = ArchivedHistory(Thread.objects.get(pk=run.thread_id))
+    head, standing = Key("", run.request["suspended_at"]), history.standing
+    untouched = standing.heads == [head] and standing.stops
+    if not untouched or stored_claim(history, head).number:
+        raise Conflict("Something else has moved the thread since.")
+    return OperateJob(job_at(run, history, [head], head, action="resume"))

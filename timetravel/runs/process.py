@@ -1,11 +1,9 @@
-"""Keeping a child process ready, with its graphs loaded."""
+"""Runner processes, as the server sees them: starting one, and the jobs that are not runs."""
 
 import os
 import signal
 import subprocess
 import sys
-import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -14,91 +12,30 @@ from typing import Any
 
 import timetravel
 from timetravel import conf
+from timetravel.runner.protocol import messages
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, Sample, Unbuilt
+from timetravel.runner.protocol.messages import JobRequest, MessagePipe, Verb
 from timetravel.runner.protocol.specs import Snapshot
 
-# MERGED: A worker's handle on its child process.
+from .supervisor import JobFailed, JobKilled, Supervisor
 
 # Collecting garbage during the imports finds none, and takes a third of their time.
 _START = (
     "import gc, sys; sys.path.append({!r}); gc.disable();"
-    " from {} import main; gc.freeze(); gc.enable(); main()"
+    " from timetravel.runner.__main__ import main; gc.freeze(); gc.enable(); main()"
+)
+_OTHER_VERSION = (
+    "The process that runs the graph is of another version of timetravel: restart the server."
 )
 
 
 class ChildDied(Exception):
-    """The message says how."""
-
-
-class Child:
-    """It has a process group of its own, so Ctrl+C does not reach a node in mid-payment."""
-
-    def __init__(self, module: str = "timetravel.runner.child") -> None:
-        self._connection, theirs = Pipe()
-        self._sending = threading.Lock()
-        code = _START.format(str(Path(timetravel.__file__).parent.parent), module)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", code, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # what a node prints is not one of the command's results
-                env=_environment(),
-                start_new_session=True,
-            )
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def send(self, *message: Any) -> None:
-        try:
-            with self._sending:
-                self._connection.send(message)
-        except OSError:
-            raise self._died() from None
-
-    def fence(self, deadline: float | None) -> None:
-        """Have it end itself at this time. Any thread may call this."""
-        with self._sending, suppress(OSError):
-            self._connection.send(("fence", deadline))
-
-    def receive(self, timeout: float) -> tuple[Any, ...] | None:
-        try:
-            if self._connection.poll(timeout):
-                return tuple(self._connection.recv())
-        except (EOFError, OSError):
-            raise self._died() from None
-        if not self.alive:  # something that it forked still holds the line open
-            raise self._died()
-        return None
-
-    def kill(self) -> None:
-        if not self._connection.closed:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-            with self._sending:
-                self._connection.close()
-
-    def _died(self) -> ChildDied:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
-        self.kill()
-        code = self._process.returncode
-        how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-        return ChildDied(f"The process that runs the graph {how}.")
-
-
-def _environment() -> dict[str, str]:
-    environment = dict(os.environ)
-    if (settings := environment.pop("TIMETRAVEL_GRAPH_SETTINGS", None)) is not None:
-        environment.pop("DJANGO_SETTINGS_MODULE", None)
-        environment |= {"DJANGO_SETTINGS_MODULE": settings} if settings else {}
-    return environment
+    """A runner's process is gone. The message says how."""
 
 
 class GraphFailed(Exception):
+    """A graph could not be loaded or read."""
+
     def __init__(self, message: str, traceback: str = "") -> None:
         super().__init__(message)
         self.traceback = traceback
@@ -109,41 +46,45 @@ class NeedsThread(GraphFailed):
 
 
 class RunnerProcess:
-    """One child process, replaced whenever it dies or has to be killed.
+    """One child process, started when it is first needed and replaced whenever it has ended.
 
     Each child imports the application's code from `snapshot`, or with none from the disk.
+    One that is `storeless`, as for experiments and cases, is never told where a store is.
     """
 
-    def __init__(self, stopping: Callable[[], bool] = lambda: False) -> None:
+    def __init__(
+        self,
+        stopping: Callable[[], bool] = lambda: False,
+        *,
+        storeless: bool = False,
+        niceness: int = 0,
+    ) -> None:
         self._child: Child | None = None
-        self._stopping = stopping
+        self._stopping, self._storeless, self._niceness = stopping, storeless, niceness
         self.snapshot: Snapshot | None = None
 
     @property
-    def child(self) -> Child:
+    def child(self) -> "Child":
         if self._child is None or not self._child.alive:
             self.close()
-            self._child = Child()
+            self._child = Child(storeless=self._storeless, niceness=self._niceness)
             if self.snapshot:
                 with suppress(ChildDied):  # whoever sends it a job is told
-                    self._child.send("pin", None, self.snapshot)
+                    self._child.send(messages.PinRequest(self.snapshot))
         return self._child
 
-    def ask(self, verb: str, spec: GraphSpec | None, *arguments: Any) -> Any:
-        """Run a job that writes nothing, and wait for its result."""
+    def ask(self, verb: Verb, spec: GraphSpec | None, *arguments: Any) -> Any:
+        """Do a job that writes nothing, and return its result. Raises `GraphFailed`."""
         limit = conf.current().load_timeout
-        deadline, child = time.monotonic() + limit, self.child
+        supervisor = Supervisor(limit, lambda: not self._stopping())
         try:
-            child.send(verb, spec, *arguments)
-            while (message := child.receive(0.1)) is None:
-                if time.monotonic() > deadline or self._stopping():
-                    child.kill()
-                    raise GraphFailed(f"It did not load within {limit:g} seconds.")
+            return supervisor.follow(self.child, JobRequest(verb, spec, arguments))
+        except JobFailed as error:
+            raise GraphFailed(str(error), error.traceback) from None
+        except JobKilled:
+            raise GraphFailed(f"It did not load within {limit:g} seconds.") from None
         except ChildDied as error:
             raise GraphFailed(str(error)) from None
-        if message[0] == "raised":
-            raise GraphFailed(*message[1:])
-        return message[1]
 
     def describe(self, spec: GraphSpec, sample: Sample | None = None) -> GraphInfo:
         info: GraphInfo | Unbuilt = self.ask("describe", spec, sample)
@@ -177,3 +118,82 @@ class RunnerProcess:
     def close(self) -> None:
         if self._child:
             self._child.kill()
+
+
+class Child:
+    """A started `timetravel.runner` program, and the pipe to it.
+
+    It has a process group of its own, so Ctrl+C does not reach a node in mid-payment.
+    """
+
+    def __init__(self, *, storeless: bool, niceness: int) -> None:
+        ours, theirs = Pipe()
+        self._pipe, self._storeless = MessagePipe(ours), storeless
+        code = _START.format(str(Path(timetravel.__file__).parent.parent))
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", code, str(theirs.fileno()), str(niceness)],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # what a node prints is not one of the command's results
+                env=_environment(),
+                start_new_session=True,
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, message: object) -> None:
+        if self._storeless and isinstance(message, JobRequest) and message.store:
+            raise RuntimeError("A process for experiments or cases must not be given a store.")
+        try:
+            self._pipe.send(message)
+        except OSError:
+            raise self._died() from None
+
+    def fence(self, deadline: float | None) -> None:
+        """Have it end itself at this time. Any thread may call this."""
+        with suppress(OSError):
+            self._pipe.send(messages.FenceRequest(deadline))
+
+    def receive(self, timeout: float) -> object:
+        """The next message, or None if none comes in time."""
+        try:
+            message = self._pipe.receive(timeout)
+        except (EOFError, OSError):
+            raise self._died() from None
+        except ValueError as error:
+            self.kill()
+            raise ChildDied(
+                f"The process that runs the graph was not understood: {error}"
+            ) from None
+        if isinstance(message, messages.Hello) and message.version != messages.VERSION:
+            self.kill()
+            raise ChildDied(_OTHER_VERSION)
+        if message is None and not self.alive:  # something that it forked keeps the pipe open
+            raise self._died()
+        return message
+
+    def kill(self) -> None:
+        if not self._pipe.closed:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._pipe.close()
+
+    def _died(self) -> ChildDied:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self.kill()
+        code = self._process.returncode
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+        return ChildDied(f"The process that runs the graph {how}.")
+
+
+def _environment() -> dict[str, str]:
+    environment = dict(os.environ)
+    if (settings := environment.pop("TIMETRAVEL_GRAPH_SETTINGS", None)) is not None:
+        environment.pop("DJANGO_SETTINGS_MODULE", None)
+        environment |= {"DJANGO_SETTINGS_MODULE": settings} if settings else {}
+    return environment

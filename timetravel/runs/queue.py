@@ -1,4 +1,4 @@
-"""Taking a run from the queue, and proving at each step that it is still ours."""
+"""The runs table as a queue: taking a run, keeping its lease, and committing its start."""
 
 import datetime as dt
 import threading
@@ -21,11 +21,16 @@ from django.utils import timezone
 
 from timetravel import conf
 from timetravel.archive.status import lock_thread
+from timetravel.archive.store_claims import claim_token
 from timetravel.audit.events import SYSTEM, Event
 from timetravel.audit.log import record
 from timetravel.models import Run, Thread
+from timetravel.runner.protocol.jobs import Outcome
 
-from .process import Child
+T = TypeVar("T")
+SetFence = Callable[[float | None], None]
+# The part of a lease that is relied on. The rest is for a child to be gone before its run is.
+_SURE = 0.9
 
 # Only hurries the workers of this process. They also poll, since the row is the job.
 work_arrived = threading.Event()
@@ -35,13 +40,13 @@ def wake_workers() -> None:
     transaction.on_commit(work_arrived.set)
 
 
-def _until() -> Expression:
-    """By the archive's clock, since those of two workers may differ."""
-    return Now() + dt.timedelta(seconds=conf.current().lease)
+def lease_end(seconds: float | None = None) -> Expression:
+    """When a lease from now ends. It is by the archive's clock, since workers' own may differ."""
+    return Now() + dt.timedelta(seconds=seconds or conf.current().lease)
 
 
 def _any_queued() -> bool:
-    """Every worker asks this several times a second, and the ORM would cost ten times as much."""
+    """In SQL, as every worker asks several times a second, and the ORM costs ten times as much."""
     with connection.cursor() as cursor:
         cursor.execute(f"SELECT 1 FROM {Run._meta.db_table} WHERE status = 'queued' LIMIT 1")
         return cursor.fetchone() is not None
@@ -51,29 +56,33 @@ def backed_up() -> bool:
     """Whether a run has been waiting for a free worker."""
     since = timezone.now() - dt.timedelta(seconds=0.5)
     waiting = Run.objects.filter(status=Run.Status.QUEUED, created_at__lt=since)
-    return _any_queued() and waiting.exclude(kind__in=[*Run.LAB_KINDS, Run.Kind.HANDOVER]).exists()
+    return (
+        _any_queued()
+        and waiting.exclude(kind__in=[*Run.EXPERIMENT_KINDS, Run.Kind.HANDOVER]).exists()
+    )
 
 
-def take_next_run(graphs: Collection[str], *, lab: bool | None = None) -> Run | None:
-    """The oldest run that can start now. A thread's live runs wait for each other, in order.
+def take_next_run(graphs: Collection[str], *, experiments: bool | None = None) -> Run | None:
+    """Lease the oldest run that can start now. A thread's live runs wait for each other, in order.
 
-    `lab` takes only experiments, or only the rest. A fork's preview goes before experiments.
+    `experiments` takes only those, or only the rest. A fork's preview goes before experiments.
     """
     if not _any_queued():
         return None
     locked = Run.objects.filter(live=True, status__in=Run.LOCKING).values("thread_id")
     ready = Run.objects.filter(status=Run.Status.QUEUED, graph__in=graphs)
     ready = ready.exclude(Q(live=True) if conf.read_only() else Q(live=True, thread__in=locked))
-    if lab is not None:
-        ready = ready.filter(Q(kind__in=Run.LAB_KINDS) if lab else ~Q(kind__in=Run.LAB_KINDS))
-    order = ["-kind", "pk"] if lab else ["pk"]
+    if experiments is not None:
+        is_experiment = Q(kind__in=Run.EXPERIMENT_KINDS)
+        ready = ready.filter(is_experiment if experiments else ~is_experiment)
+    order = ["-kind", "pk"] if experiments else ["pk"]
     for key, thread_key in ready.order_by(*order).values_list("pk", "thread_id")[:10]:
         lease = uuid.uuid4().hex
         try:
             with transaction.atomic():
                 lock_thread(thread_key)
                 queued = Run.objects.filter(pk=key, status=Run.Status.QUEUED)
-                if queued.update(status=Run.Status.RUNNING, lease=lease, lease_until=_until()):
+                if queued.update(status=Run.Status.RUNNING, lease=lease, lease_until=lease_end()):
                     return Run.objects.select_related("thread__source", "decision").get(pk=key)
         except (IntegrityError, Thread.DoesNotExist):
             continue  # another run of its thread got the lock first, or the thread was erased
@@ -91,44 +100,62 @@ def requeue(runs: QuerySet[Run], **values: Any) -> bool:
 
 
 def renew(run: Run) -> bool:
-    return bool(leased_run(run).update(lease_until=_until()))
+    return bool(leased_run(run).update(lease_until=lease_end()))
 
 
 @transaction.atomic
 def start(run: Run, code: dict[str, Any] | None = None) -> bool:
-    """Once this commits, the run is never run again, whatever becomes of it."""
+    """Mark a live run as started. Once this commits, it is never run again, come what may."""
     now = timezone.now()
     unstarted = leased_run(run).filter(started_at=None, cancel_requested=False)
     result = {"code": code} if code else {}
-    if not unstarted.update(started_at=now, lease_until=_until(), result=result):
+    if not unstarted.update(started_at=now, lease_until=lease_end(), result=result):
         return False
     run.started_at, run.result = now, result
-    details = {"graph": run.graph} | result
-    record(
-        Event.RUN_STARTED,
-        actor=SYSTEM,
-        thread=run.thread,
-        review=run.review,
-        run=run,
-        details=details,
-    )
+    _record(Event.RUN_STARTED, run, {"graph": run.graph} | result)
     return True
 
 
-# MERGED: Keeping a run's lease, and knowing how long it is sure to hold.
+@transaction.atomic
+def suspend(run: Run, outcome: Outcome) -> None:
+    """Queue a started run again, with the checkpoint at which it stopped for a restart."""
+    request = run.request | {"claim": claim_token(run), "suspended_at": outcome.stopped_at}
+    warnings = [*run.result.get("warnings", ()), *outcome.warnings]
+    result = run.result | ({"warnings": warnings} if warnings else {})
+    if requeue(leased_run(run), request=request, result=result):
+        _record(Event.RUN_SUSPENDED, run, {"checkpoint_id": outcome.stopped_at})
 
-T = TypeVar("T")
-# The part of a lease that is relied on. The rest is for a child to be gone before its run is.
-_SURE = 0.9
+
+@transaction.atomic
+def go_on(run: Run, code: dict[str, Any]) -> bool:
+    """As `start`, for a suspended run: once this commits, its next step is never started again."""
+    request = {name: value for name, value in run.request.items() if name != "suspended_at"}
+    if not leased_run(run).filter(cancel_requested=False).update(request=request):
+        return False
+    renew(run)
+    _record(Event.RUN_CONTINUED, run, {"graph": run.graph, "code": code})
+    run.request = request
+    return True
+
+
+def _record(event: Event, run: Run, details: dict[str, Any]) -> None:
+    record(event, actor=SYSTEM, thread=run.thread, review=run.review, run=run, details=details)
 
 
 class Heartbeat:
-    """In a thread of its own, because reading a slow store must not cost the lease."""
+    """Renews the lease of the run that `leased` selects, and knows how long it is sure to stand.
 
-    def __init__(self, run: Run, *, fenced: bool) -> None:
-        self._run, self._fenced, self._period = run, fenced, conf.current().lease
+    It has a thread of its own, because reading a slow store must not cost the lease. If `fenced`,
+    it also tells the run's process when to kill itself.
+    """
+
+    def __init__(
+        self, leased: QuerySet[Any], *, fenced: bool = False, seconds: float | None = None
+    ) -> None:
+        self._leased, self._fenced = leased, fenced
+        self._period = seconds or conf.current().lease
         self._sure_until = time.monotonic() + self._period * _SURE
-        self._child: Child | None = None
+        self._fence: SetFence | None = None
         self._over, self._moving = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._beat, daemon=True)
 
@@ -139,8 +166,8 @@ class Heartbeat:
     def __exit__(self, *error: object) -> None:
         self._over.set()
         self._thread.join()
-        if self._child:
-            self._child.fence(None)
+        if self._fence:
+            self._fence(None)
 
     def _beat(self) -> None:
         while not self._over.wait(self._period / 4):
@@ -150,27 +177,27 @@ class Heartbeat:
                 connection.close()
         connection.close()
 
-    def _renew(self, child: Child | None = None) -> bool:
+    def _renew(self, fence: SetFence | None = None) -> bool:
         until = time.monotonic() + self._period * _SURE
-        if not renew(self._run):
+        if not self._leased.update(lease_until=lease_end(self._period)):
             return False
         with self._moving:
             self._sure_until = max(self._sure_until, until)
-            if child and time.monotonic() < self._sure_until:
-                self._child = child
-            if self._child:
-                self._child.fence(self._sure_until)
+            if fence and time.monotonic() < self._sure_until:
+                self._fence = fence
+            if self._fence:
+                self._fence(self._sure_until)
         return True
 
-    def permit(self, child: Child) -> bool:
-        """Whether the lease holds now. A renewal that was long in returning is made again."""
-        while self.insist(lambda: self._renew(child if self._fenced else None)):
-            if time.monotonic() < self._sure_until and (self._child or not self._fenced):
+    def permit(self, fence: SetFence) -> bool:
+        """Whether the lease stands now. A renewal that was long in returning is made again."""
+        while self.insist(lambda: self._renew(fence if self._fenced else None)):
+            if time.monotonic() < self._sure_until and (self._fence or not self._fenced):
                 return True
         return False
 
     def insist(self, ask: Callable[[], T]) -> T:
-        """While the lease lasts, an archive that restarts is no reason to kill a payment."""
+        """Retry a query while the lease lasts: a restarting archive must not kill a payment."""
         while True:
             try:
                 return ask()

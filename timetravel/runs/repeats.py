@@ -1,4 +1,4 @@
-"""Noticing that a step which a run resumed was also run by somebody who took no claim.
+"""Which nodes a run itself ran, and whether somebody who took no store claim ran them too.
 
 An application that answers by interrupt ID leaves no trace until its node ends. Then it saves a
 second child of the checkpoint that the run started from.
@@ -17,6 +17,8 @@ from timetravel.audit.log import record
 from timetravel.formats.rows import Key
 from timetravel.models import Run, Thread
 from timetravel.runs.live_actions.preconditions import runs_nodes
+
+Step = tuple[Key, dict[str, Any]]  # a checkpoint, with its summary
 
 
 def repeated_nodes(run: Run, steps: Steps) -> list[str]:
@@ -76,13 +78,8 @@ def _mark(run: Run, warning: str) -> bool:
     return True
 
 
-# MERGED: Telling the nodes that a run ran from the parallel ones that had finished before it.
-
-Step = tuple[Key, dict[str, Any]]  # a checkpoint, with its summary
-
-
 def note_finished(run: Run, history: ArchivedHistory) -> None:
-    """Before it starts: afterwards, the store cannot tell which of a step's tasks it did."""
+    """Keep the parallel tasks that had finished before the run. Later, the store cannot tell."""
     finished = {
         head.ns: [task.name for task in history.tasks(head) if task.scheduled and task.finished]
         for head in history.standing.heads

@@ -103,8 +103,9 @@ def decision_stands(review: Review, history: ArchivedHistory) -> bool:
 def unfinished_work(
     history: ArchivedHistory, review: Review | None, *, may_have_started: bool, cut_off: bool
 ) -> list[Work]:
-    """`cut_off` says that the last run died, so a stored error may be an earlier attempt's.
+    """The calls and nodes of the thread's last step that have no result.
 
+    `cut_off` says that the last run died, so a stored error may be an earlier run's.
     A run that dies does not store its answer, so the task of `review` may seem still to wait.
     """
     standing = history.standing
@@ -156,7 +157,7 @@ def callers_of(history: ArchivedHistory, inner: Key) -> list[dict[str, Any]]:
 
 
 def _sent_calls(task: Task) -> list[dict[str, Any]]:
-    """An agent sends its tools node a list of calls or, in older versions, a call and the state."""
+    """The calls that a tools node was sent: a list or, in older versions, one with the state."""
     sent = plain(task.argument)
     sent = sent.get("tool_call", sent) if isinstance(sent, dict) else sent
     items = sent if isinstance(sent, list) else [sent]
@@ -164,7 +165,7 @@ def _sent_calls(task: Task) -> list[dict[str, Any]]:
 
 
 def _with_unique_ids(found: list[Work]) -> list[Work]:
-    """Sends share their node's name, and subgraphs may give their calls the same IDs."""
+    """Number the IDs that clash. Sends share a name, and subgraphs may reuse a call's ID."""
     counts = Counter(work.id for work in found)
     return [
         replace(work, id=f"{work.id}#{number}") if counts[work.id] > 1 else work
@@ -187,8 +188,8 @@ def _calls(whole: Work, history: ArchivedHistory, review: Review | None) -> Iter
     waiting = _waiting(whole, {call["id"] for call in calls}, history, review)
     for call in calls:
         ran = edits.get(call["id"]) or call
-        if verdict := _verdict_for(call["id"], review):
-            ran = {"name": verdict.name, "args": verdict.args}
+        if decided := _tool_decision(call["id"], review):
+            ran = {"name": decided.name, "args": decided.args}
         yield replace(
             whole,
             id=call["id"],
@@ -232,8 +233,8 @@ def _open_calls(values: dict[str, Any]) -> tuple[str, list[dict[str, Any]]]:
     return "", []
 
 
-def _verdict_for(call_id: str, review: Review | None) -> ToolDecision | None:
-    """A call that is reviewed by itself takes its edit from the answer."""
+def _tool_decision(call_id: str, review: Review | None) -> ToolDecision | None:
+    """What the last answer decided for a call that was reviewed by itself."""
     asked = read_calls(review.interrupt) if review else None
     if not (review and asked and asked.asks_within_call):
         return None

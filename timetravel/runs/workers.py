@@ -17,9 +17,9 @@ from timetravel.runs.graphs.reloads import LoadedCode
 from . import queue
 from .finish import sweep
 from .graphs import registry
+from .kinds import perform
 from .process import RunnerProcess
 from .queue import Heartbeat
-from .supervisor import perform
 
 log = logging.getLogger(__name__)
 POLL_INTERVAL = 0.25
@@ -29,7 +29,10 @@ SPARE_DELAY = 60
 
 
 class Executor:
-    """`shared` is for one of several workers. It leaves a graph that it cannot load to others."""
+    """The threads of one process that carry out runs, sweep lost ones and watch the code.
+
+    `shared` is for one of several workers. It leaves a graph that it cannot load to others.
+    """
 
     def __init__(self, specs: Sequence[GraphSpec], *, shared: bool = False) -> None:
         self.shared = shared
@@ -56,7 +59,7 @@ class Executor:
             thread.start()
 
     def stop(self) -> None:
-        """A started run is given time to finish, and then to stop between two steps."""
+        """Take no new run, and wait until each started one has ended or been suspended."""
         self._stopping.set()
         queue.work_arrived.set()
         for thread in self._threads:
@@ -64,20 +67,20 @@ class Executor:
 
     def _sweep(self) -> None:
         while not self._stopping.wait(SWEEP_INTERVAL):
-            self._attempt(sweep)
+            self._safely(sweep)
         connection.close()
 
     def _watch_code(self) -> None:
         self.published.wait()
         while not self._stopping.wait(WATCH_INTERVAL):
-            self._attempt(self._code.watch)
+            self._safely(self._code.watch)
         connection.close()
 
     def _work(self, number: int) -> None:
         host = RunnerProcess(self._stopping.is_set)
         try:
             if number == 0:
-                while not (self._stopping.is_set() or self._attempt(lambda: self._code.load(host))):
+                while not (self._stopping.is_set() or self._safely(lambda: self._code.load(host))):
                     pass
                 self.published.set()
             self.published.wait()
@@ -85,25 +88,28 @@ class Executor:
                 self._wait_until_needed()
             cold: list[GraphSpec] = []
             while not self._stopping.is_set():
-                self._attempt(lambda: self._take_one(host, cold))
+                self._safely(lambda: self._take_one(host, cold))
         finally:
             host.close()
             connection.close()
 
     def _experiment(self) -> None:
-        """Experiments have workers and processes of their own, so they neither keep a decision
-        waiting nor leave anything in its memory. The process starts with the first of them."""
-        with closing(RunnerProcess(self._stopping.is_set)) as host, closing(connection):
+        """Serve experiments, in a process of their own that starts with the first of them.
+
+        So they neither keep a decision waiting nor leave anything in its memory.
+        """
+        host = RunnerProcess(self._stopping.is_set, storeless=True)
+        with closing(host), closing(connection):
             self.published.wait()
             looked = time.monotonic()
             while not self._stopping.is_set():
                 if time.monotonic() > looked + WATCH_INTERVAL:
-                    self._attempt(lambda: self._code.describe_edits(host))
+                    self._safely(lambda: self._code.describe_edits(host))
                     looked = time.monotonic()
-                self._attempt(lambda: self._take_experiment(host))
+                self._safely(lambda: self._take_experiment(host))
 
     def _wait_until_needed(self) -> None:
-        """So that a start, when the stores are being read too, loads the graphs only once."""
+        """Delay a spare worker, so that a start, which reads the stores too, loads graphs once."""
         until = time.monotonic() + SPARE_DELAY
         while not self._stopping.wait(POLL_INTERVAL * 2) and time.monotonic() < until:
             with suppress(DatabaseError):
@@ -111,10 +117,10 @@ class Executor:
                     return
 
     def _take_one(self, host: RunnerProcess, cold: list[GraphSpec]) -> None:
-        """A waiting run goes before `cold`, the graphs that the child has yet to import."""
+        """Carry out a waiting run, or else import one of the graphs that are still `cold`."""
         self._use_loaded_code(host, cold)
         self._code.offer_new_threads(host)
-        if run := self._claim(lab=False):
+        if run := self._next_run(experiments=False):
             self._use_loaded_code(host, cold)  # a reload may have ended this moment
             perform(run, self.specs[run.graph], host, self._stopping, fenced=self.shared)
         elif cold:
@@ -125,22 +131,22 @@ class Executor:
             cold[:] = self._code.runnable()
 
     def _take_experiment(self, host: RunnerProcess) -> None:
-        if run := self._claim(lab=True):
-            with Heartbeat(run, fenced=self.shared):
+        if run := self._next_run(experiments=True):
+            with Heartbeat(queue.leased_run(run), fenced=self.shared):
                 self._code.describe_edits(host)
                 host.close_if_outdated()
             perform(run, self.specs[run.graph], host, self._stopping, fenced=self.shared)
 
-    def _claim(self, *, lab: bool) -> Run | None:
-        """A run, or after a short wait none."""
-        runnable = [spec.name for spec in self._code.runnable(lab=lab)]
-        run = queue.take_next_run(runnable if self.shared else self.specs, lab=lab)
+    def _next_run(self, *, experiments: bool) -> Run | None:
+        """Take a run, or after a short wait none."""
+        runnable = [spec.name for spec in self._code.runnable(experiments=experiments)]
+        run = queue.take_next_run(runnable if self.shared else self.specs, experiments=experiments)
         if run is None and queue.work_arrived.wait(POLL_INTERVAL):
             queue.work_arrived.clear()
         return run
 
-    def _attempt(self, step: Callable[[], None]) -> bool:
-        """A worker outlives any fault. A run that it held is ended by the sweep."""
+    def _safely(self, step: Callable[[], None]) -> bool:
+        """Do a step, and say whether it worked. After a fault, the sweep ends its run."""
         try:
             step()
         except Exception as error:

@@ -92,7 +92,7 @@ def test_a_read_only_process_does_not_join_workers_that_write(archive, monkeypat
 def test_a_child_does_not_outlive_its_lease(steps, code):
     start = (
         "import os, signal; from time import monotonic as now, sleep;"
-        "from timetravel.runner.child import Fence; fence = Fence();"
+        "from timetravel.runner.link import Fence; fence = Fence();"
     )
     ended = subprocess.run(
         [sys.executable, "-c", start + steps], start_new_session=True, timeout=30

@@ -17,6 +17,7 @@ from tests.support.dashboards import wait_for
 from tests.support.reviews import REVIEWER
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.models import AuditEntry, Run, Source
+from timetravel.runner.protocol.messages import StopRequest
 from timetravel.runs import supervisor
 from timetravel.runs.finish import cancel_run, settle_run
 from timetravel.runs.live_actions.jobs import written_by
@@ -180,14 +181,14 @@ def test_a_run_that_was_stopped_between_steps_is_continued_at_once(
     live.start("payout", fail=True)
     run, finished = hang_inside_the_payment(live, lambda: live.ask("retry"))
     sent, send = [], live.reviews.host.child.send
-    live.reviews.host.child.send = lambda *message: (send(*message), sent.append(message))
+    live.reviews.host.child.send = lambda message: (send(message), sent.append(message))
     if ending == "cancelled":
         cancel_run(actor=OPERATOR, run=run)
     else:
         configure(run_timeout=300)
         later = time.monotonic() + 301
         monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: later))
-    wait_for(lambda: ("stop",) in sent)
+    wait_for(lambda: StopRequest() in sent)
     del live.reviews.host.child.send
     (live.app.folder / "hang").unlink()
     finished()

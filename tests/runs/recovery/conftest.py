@@ -17,6 +17,7 @@ from tests.support.reviews import REVIEWER
 from timetravel.models import Review, Run
 from timetravel.reviews.context import ReviewContext
 from timetravel.reviews.policies import proposal_for
+from timetravel.runner.protocol.messages import StopRequest
 from timetravel.runner.protocol.specs import spec_from_target
 from timetravel.runs.finish import cancel_run, settle_run
 from timetravel.runs.live_actions.recovery import Recovery, recover
@@ -155,10 +156,10 @@ class Mishap:
         sent, child = [], self.reviews.host.child
         send = child.send
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(child, "send", lambda *message: (send(*message), sent.append(message)))
+            patch.setattr(child, "send", lambda message: (send(message), sent.append(message)))
             run, finished, _ = self._hanging(begin)
             cancel_run(actor=REVIEWER, run=run)
-            wait_for(lambda: ("stop",) in sent)
+            wait_for(lambda: StopRequest() in sent)
             (self.folder / "hang").unlink()
             finished()
         run.refresh_from_db()

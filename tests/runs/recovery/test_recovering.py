@@ -291,7 +291,7 @@ def test_of_two_people_one_acts_and_cancelling_that_brings_the_review_back(misha
 
 def test_a_run_that_lost_its_store_is_found_stuck_once_the_archive_catches_up(mishap, monkeypatch):
     mishap.start("batched")
-    monkeypatch.setattr("timetravel.runs.supervisor.catch_up", lambda run, full: None)
+    monkeypatch.setattr("timetravel.runs.jobs.catch_up", lambda run, full: None)
     mishap.raises()
     mishap.reviews.sync()
     assert (mishap.review.status, [work.name for work in mishap.work]) == ("stuck", ["wire"])

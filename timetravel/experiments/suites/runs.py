@@ -1,6 +1,5 @@
 """Runs of a suite. They have a thread and a child of their own, and take none of the workers."""
 
-import datetime as dt
 import logging
 import threading
 import time
@@ -9,6 +8,7 @@ from contextlib import closing
 from typing import Any
 
 from django.db import IntegrityError, connection, transaction
+from django.db.models.functions import Now
 from django.utils import timezone
 
 from timetravel import conf
@@ -19,37 +19,42 @@ from timetravel.audit.log import record
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.models import Thread
 from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
-from timetravel.runner.cases.results import Observation, Report, judge
+from timetravel.runner.cases.results import Report, judge
 from timetravel.runner.cases.trace import Trace
-from timetravel.runner.protocol.cases import Definition, job_of
+from timetravel.runner.protocol.cases import Definition, Observation, job_of
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, JobsThreadJob, Unbuilt
+from timetravel.runner.protocol.messages import JobRequest
 from timetravel.runs.graphs.setup import (
     configured_defaults,
     lines_for_context,
     lines_for_nodes,
     note_nodes,
 )
-from timetravel.runs.process import Child, ChildDied
+from timetravel.runs.process import ChildDied, GraphFailed, RunnerProcess
+from timetravel.runs.queue import Heartbeat, lease_end
+from timetravel.runs.supervisor import JobFailed, JobKilled, Supervisor
 
 from .storage import encode, pack
 
 log = logging.getLogger(__name__)
 
-# MERGED: Running cases one after another in a child process, which loads the code as it is now.
-
-_TICK = 0.1
+Status = SuiteRun.Status
+Progress = Callable[[str, Report], None]
+KEPT_RUNS = 20
+_POLL = 0.5
+_MIN_LEASE = 120
+_NICENESS = 5  # a decision on a live thread comes first
 
 
 class Stopped(Exception):
     """The run was cancelled, or its server is shutting down."""
 
 
-class _Broke(Exception):
-    """Its arguments are one line, and perhaps a traceback."""
-
-
 class Runner:
-    """`named` are the graphs that the cases name. `wanted` is asked often whether to go on."""
+    """Runs cases one after another, in a process that loads the code as it is now.
+
+    `named` are the graphs that the cases name. `wanted` is asked often whether to go on.
+    """
 
     def __init__(
         self,
@@ -61,7 +66,7 @@ class Runner:
         if len(specs) == len(set(named)) == 1:  # `--graph app.py:graph` needs no name
             self._specs = dict.fromkeys(named, specs[0])
         self._wanted = wanted
-        self._child: Child | None = None
+        self._host = RunnerProcess(storeless=True, niceness=_NICENESS)
         self._infos: dict[str, GraphInfo | str] = {}
         self._code: dict[str, Any] = {}
         # What kept cases from running, by graph: nodes' code by path, and fields of the context.
@@ -69,12 +74,10 @@ class Runner:
         self._unsure: dict[str, list[str]] = {}
 
     def close(self) -> None:
-        if self._child:
-            self._child.kill()
-            self._child = None
+        self._host.close()
 
     def describe(self, graph: str, sample: Callable[[], JobsThreadJob] | None = None) -> GraphInfo:
-        """Raises `Invalid` if the graph does not import, which is tried only once.
+        """Describe a graph. Raises `Invalid` if it does not import, which is tried only once.
 
         `sample` gives a thread, for a factory that needs the config of one.
         """
@@ -85,11 +88,11 @@ class Runner:
             )
         if graph not in self._infos:
             try:
-                found = self._ask(0, "describe", self._specs[graph])
+                found = self._ask(JobRequest("describe", self._specs[graph]))
                 if isinstance(found, Unbuilt) and sample:
-                    found = self._ask(0, "describe", self._specs[graph], sample())
-            except _Broke as error:
-                found = f"The graph {graph} did not load: {error.args[0]}"
+                    found = self._ask(JobRequest("describe", self._specs[graph], (sample(),)))
+            except GraphFailed as error:
+                found = f"The graph {graph} did not load: {error}"
             if isinstance(found, Unbuilt):  # another case's config may suit it
                 raise Invalid(f"The factory of the graph {graph} raised {found.error}")
             self._infos[graph] = found
@@ -98,7 +101,7 @@ class Runner:
         return info
 
     def run(self, case: dict[str, Any], allowed: list[str] | None = None) -> Report:
-        """Give `allowed`, the further classes that it may name, for a case from a file."""
+        """Run a case. For one from a file, give the further classes that it is `allowed`."""
         definition, config = Definition.read(case), conf.current().experiments
         try:
             self._code = self.describe(case["graph"], lambda: job_of(case).as_origin()).code
@@ -113,10 +116,9 @@ class Runner:
         }
         began = time.monotonic()
         try:
-            seen = self._ask(definition.timeout, "case", spec, case, allowed)
-        except _Broke as error:
-            details = "".join(error.args[1:])
-            seen = Observation(problem=error.args[0], traceback=details, code=self._code)
+            seen = self._ask(JobRequest("case", spec, (case, allowed)), definition.timeout)
+        except GraphFailed as error:
+            seen = Observation(problem=str(error), traceback=error.traceback, code=self._code)
         if seen.left_running:
             self.close()
         self.unclassified.setdefault(case["graph"], {}).update(seen.unclassified)
@@ -134,42 +136,39 @@ class Runner:
             lines += lines_for_context(graph, fields)
         return lines
 
-    def _ask(self, timeout: float, *job: Any) -> Any:
-        """The timeout counts from the moment that the first node is about to run."""
-        if self._child is None or not self._child.alive:
-            self.close()
-            self._child = Child("timetravel.runner.cases.child")
-        child, loading = self._child, conf.current().load_timeout
-        deadline, late = time.monotonic() + loading, f"It was not ready within {loading:g} seconds."
+    def _ask(self, job: JobRequest, timeout: float = 0) -> Any:
+        if not self._wanted():
+            raise Stopped
         try:
-            child.send(*job)
-            while self._wanted():
-                verb, *content = child.receive(_TICK) or ("",)
-                if verb == "done":
-                    return content[0]
-                if verb == "raised":
-                    raise _Broke(*content)
-                if verb == "start":
-                    deadline = time.monotonic() + timeout
-                    late = f"It took more than {timeout:g} seconds, and was killed."
-                    child.send("go")
-                elif time.monotonic() > deadline:
-                    self.close()
-                    raise _Broke(late)
-        except ChildDied as error:
-            raise _Broke(str(error)) from None
-        self.close()
-        raise Stopped
+            return _CaseSupervisor(timeout, self._wanted).follow(self._host.child, job)
+        except JobFailed as error:
+            raise GraphFailed(str(error), error.traceback) from None
+        except (JobKilled, ChildDied) as error:
+            if not self._wanted():
+                raise Stopped from None
+            raise GraphFailed(str(error)) from None
 
 
-Status = SuiteRun.Status
-KEPT_RUNS = 20
-_POLL = 0.5
-Progress = Callable[[str, Report], None]
+class _CaseSupervisor(Supervisor):
+    """Counts a case's timeout from the moment that its first node is about to run."""
+
+    def __init__(self, timeout: float, wanted: Callable[[], bool]) -> None:
+        super().__init__(conf.current().load_timeout, wanted)
+        self._timeout, self._loading = timeout, True
+
+    def on_start(self, code: dict[str, Any]) -> bool:
+        self._loading = False
+        self.restart_clock(self._timeout)
+        return True
+
+    def too_late(self) -> str:
+        if self._loading:
+            return f"It was not ready within {self.limit:g} seconds."
+        return f"It took more than {self.limit:g} seconds, and was killed."
 
 
 def start_run(*, actor: Actor, suite: Suite, here: bool = False) -> SuiteRun:
-    """Queue a run for a server, or with `here` hold it for the caller to `perform`."""
+    """Queue a run for a server, or with `here` lease it for the caller to `perform`."""
     require(actor, Permission.EXPERIMENT, suite.source)
     sweep()
     try:
@@ -179,7 +178,7 @@ def start_run(*, actor: Actor, suite: Suite, here: bool = False) -> SuiteRun:
             run = suite.runs.create(
                 actor_name=actor.name,
                 status=Status.RUNNING if here else Status.QUEUED,
-                lease_until=_until(),
+                lease_until=lease_end(_lease_seconds()),
             )
             CaseResult.objects.bulk_create(CaseResult(run=run, case_id=key) for key in cases)
             old = list(suite.runs.order_by("-pk").values_list("pk", flat=True)[KEPT_RUNS:])
@@ -197,8 +196,8 @@ def cancel_run(*, actor: Actor, run: SuiteRun) -> None:
         raise Conflict("This run has already ended.")
 
 
-def _until() -> dt.datetime:
-    return timezone.now() + dt.timedelta(seconds=max(conf.current().lease, 120))
+def _lease_seconds() -> float:
+    return max(conf.current().lease, _MIN_LEASE)
 
 
 def _end(run: SuiteRun, status: str, error: str = "") -> bool:
@@ -207,30 +206,16 @@ def _end(run: SuiteRun, status: str, error: str = "") -> bool:
 
 
 def sweep() -> None:
-    for run in SuiteRun.objects.filter(status=Status.RUNNING, lease_until__lt=timezone.now()):
+    for run in SuiteRun.objects.filter(status=Status.RUNNING, lease_until__lt=Now()):
         _end(run, Status.CANCELLED, "The process that ran it is gone.")
 
 
 def take_next_suite_run() -> SuiteRun | None:
     for run in SuiteRun.objects.filter(status=Status.QUEUED).order_by("pk")[:10]:
         queued = SuiteRun.objects.filter(pk=run.pk, status=Status.QUEUED)
-        if queued.update(status=Status.RUNNING, lease_until=_until()):
+        if queued.update(status=Status.RUNNING, lease_until=lease_end(_lease_seconds())):
             return run
     return None
-
-
-class _Lease:
-    """Called often, it says whether the run is still wanted, and keeps it from the sweep."""
-
-    def __init__(self, run: SuiteRun, stop: threading.Event) -> None:
-        self.held = SuiteRun.objects.filter(pk=run.pk, status=Status.RUNNING)
-        self.stop, self.renewed = stop, time.monotonic()
-
-    def __call__(self) -> bool:
-        if time.monotonic() > self.renewed + 10:
-            self.renewed = time.monotonic()
-            self.held.update(lease_until=_until())
-        return not self.stop.is_set() and self.held.exists()
 
 
 def perform(
@@ -241,9 +226,16 @@ def perform(
 ) -> list[str]:
     """Run the cases, and give the settings for want of which some could not run."""
     graphs = set(run.results.values_list("case__graph", flat=True))
-    lease = _Lease(run, stop or threading.Event())
+    leased = SuiteRun.objects.filter(pk=run.pk, status=Status.RUNNING)
+
+    def wanted() -> bool:
+        return not (stop and stop.is_set()) and leased.exists()
+
     try:
-        with closing(Runner(specs, graphs, lease)) as runner:
+        with (
+            Heartbeat(leased, seconds=_lease_seconds()),
+            closing(Runner(specs, graphs, wanted)) as runner,
+        ):
             for key in list(run.results.order_by("case").values_list("case", flat=True)):
                 _run_case(run, key, runner, progress)
         for graph, nodes in runner.unclassified.items():

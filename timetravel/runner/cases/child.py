@@ -1,7 +1,6 @@
-"""The process that runs cases. It has no archive and no store, and is killed at a timeout."""
+"""Running one case of a suite, with no archive and no store, and noting what it does."""
 
 import json
-import os
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
@@ -14,18 +13,16 @@ from timetravel.errors import Invalid
 from timetravel.formats import channels
 from timetravel.formats.history import RowHistory, inherited_writes, open_levels
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
-from timetravel.runner.child import Relay, WorkerLink, serve
 from timetravel.runner.context import open_to_read
-from timetravel.runner.description import describe
 from timetravel.runner.fields import editable_fields, levels
 from timetravel.runner.fork import run_fork
+from timetravel.runner.link import Relay, WorkerLink
 from timetravel.runner.loader import Graph, LoadedGraph
-from timetravel.runner.protocol.cases import job_of
+from timetravel.runner.protocol.cases import Observation, job_of
 from timetravel.runner.protocol.forks import GUARDED, SAFE, BlockedCall, ForkJob, names_node
 from timetravel.runner.protocol.setup import SETUP
 
 from .portable import classes_in
-from .results import Observation
 from .trace import Lineage, Trace, trace_from, written_values
 
 
@@ -40,7 +37,7 @@ async def run_case(
             _require_allowed(graph, case, allowed)
         unknown = _unknown_names(graph, case)
 
-    def keep(_: str, offers: list[tuple[Row, bool]]) -> None:
+    def keep(offers: list[tuple[Row, bool]]) -> None:
         saved.extend(row for row, _ in offers)
 
     outcome = await run_fork(loaded, job, link, partial(Relay, keep, job.thread_id))
@@ -145,14 +142,3 @@ def _require_allowed(graph: Graph, case: dict[str, Any], allowed: list[str]) -> 
             f"The file names the class {name[:200]}, which is neither among LangGraph's safe types "
             "nor in the graph's schema. If you trust it, pass it to --allow-class."
         )
-
-
-async def _perform(link: WorkerLink, loaded: LoadedGraph, verb: str, *arguments: Any) -> Any:
-    return await (
-        describe(loaded, *arguments) if verb == "describe" else run_case(loaded, link, *arguments)
-    )
-
-
-def main() -> None:
-    os.nice(5)  # a decision on a live thread comes first
-    serve(_perform)

@@ -14,7 +14,14 @@ from timetravel.formats.diffs import Change, diff_fields, said
 from timetravel.formats.masks import Masks
 from timetravel.formats.messages import as_message, is_conversation
 from timetravel.formats.values import MASK
-from timetravel.runner.protocol.cases import Definition, Entry, describe, field_path, quoted
+from timetravel.runner.protocol.cases import (
+    Definition,
+    Entry,
+    Observation,
+    describe,
+    field_path,
+    quoted,
+)
 from timetravel.runner.protocol.forks import names_node
 
 from .trace import ENDINGS, Trace
@@ -161,29 +168,6 @@ def _fits_masked(masked: str, text: str) -> bool:
 
 
 _UNSET: Any = object()
-
-
-@dataclass(slots=True)
-class Observation:
-    """What the child saw. With a `problem`, the case was not run to its end."""
-
-    problem: str = ""
-    error: str = ""  # what the graph raised
-    traceback: str = ""
-    trace: Trace | None = None
-    visited: list[str] = field(default_factory=list)
-    # Nodes whose tools did not run, and so neither did the graphs that those tools call.
-    not_entered: list[str] = field(default_factory=list)
-    first_values: dict[str, Any] = field(default_factory=dict)
-    values: dict[str, Any] = field(default_factory=dict)
-    effects: list[dict[str, str]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    code: dict[str, Any] = field(default_factory=dict)
-    left_running: bool = False
-    # What the graph's set-up lacks, as in a `ForkOutcome`.
-    unclassified: dict[str, str] = field(default_factory=dict)
-    unsure_context: list[str] = field(default_factory=list)
-    needs_setup: bool = False
 
 
 @dataclass

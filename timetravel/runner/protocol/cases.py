@@ -10,6 +10,7 @@ from timetravel.formats import channels
 from timetravel.formats.rows import CheckpointRow, Encoded, Key, WriteRow
 from timetravel.formats.values import one_line
 from timetravel.runner.cases.portable import from_tree, marker
+from timetravel.runner.cases.trace import Trace
 
 from .forks import Fork, ForkJob, Guards, Recording
 
@@ -99,6 +100,29 @@ def _check_results(definition: Definition) -> None:
             raise Invalid(f"{call[1]} has two results: keep one.", field="results")
         if call in raising:
             raise Invalid(f"{call[1]} cannot both raise and have a result.", field="results")
+
+
+@dataclass(slots=True)
+class Observation:
+    """What the runner saw of a case. With a `problem`, the case was not run to its end."""
+
+    problem: str = ""
+    error: str = ""  # what the graph raised
+    traceback: str = ""
+    trace: Trace | None = None
+    visited: list[str] = field(default_factory=list)
+    # Nodes whose tools did not run, and so neither did the graphs that those tools call.
+    not_entered: list[str] = field(default_factory=list)
+    first_values: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)
+    effects: list[dict[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    code: dict[str, Any] = field(default_factory=dict)
+    left_running: bool = False
+    # What the graph's set-up lacks, as in a `ForkOutcome`.
+    unclassified: dict[str, str] = field(default_factory=dict)
+    unsure_context: list[str] = field(default_factory=list)
+    needs_setup: bool = False
 
 
 def _listed(entries: Any, part: str) -> list[Any]:

@@ -21,6 +21,11 @@ from timetravel.runs.cluster import REMEMBERED, processes
 from timetravel.runs.graphs.langgraph_json import read_langgraph_json
 from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess
 
+# How many of the newest threads a factory may be offered.
+_NEWEST = 2000
+# Of threads that are alike in their keys and fields. A factory may be slow, or connect somewhere.
+_TRIES = 3
+
 
 def gather_specs(langgraph_json: str = "", targets: Sequence[str] = ()) -> list[GraphSpec]:
     """The graphs named on the command line and in `timetravel.toml`, with their settings."""
@@ -59,7 +64,7 @@ def announce(specs: Sequence[GraphSpec]) -> None:
 
 
 def announce_beside_others(specs: Sequence[GraphSpec]) -> None:
-    """Other workers may be running these graphs or further ones, so what is known stays."""
+    """Mark new graphs as on their way. What other workers have published stays."""
     for spec in specs:
         loading = {"target": spec.target, "state": Graph.State.LOADING}
         Graph.objects.get_or_create(name=spec.name, defaults=loading)
@@ -67,7 +72,7 @@ def announce_beside_others(specs: Sequence[GraphSpec]) -> None:
 
 
 def follow_workers() -> None:
-    """A graph is ready if any worker has it, and absent if none has named it for a while."""
+    """Mark a graph ready if any worker has it, and absent if none has named it for a while."""
     workers = [process for process in processes() if "runs" in process.queues]
     loaded = {name for worker in workers if worker.alive for name in worker.loaded}
     back = Graph.objects.filter(name__in=loaded)
@@ -94,13 +99,6 @@ def publish(spec: GraphSpec, result: GraphInfo | GraphFailed) -> None:
         graph.update(**ready, target=spec.target, info=asdict(result))
 
 
-# MERGED: Describing a graph whose factory needs a thread's config, with a sample of such a thread.
-
-_NEWEST = 2000
-# Of threads that are alike in their keys and fields. A factory may be slow, or connect somewhere.
-_TRIES = 3
-
-
 def sample_of(thread: Thread) -> Sample | None:
     history = ArchivedHistory(thread)
     if thread.head is None or history.outline(thread.head) is None:
@@ -110,7 +108,7 @@ def sample_of(thread: Thread) -> Sample | None:
 
 
 class Sampler:
-    """Offers one graph's factory the archive's threads, each at most once."""
+    """Describes a graph whose factory needs a thread's config, trying each thread at most once."""
 
     def __init__(self, spec: GraphSpec) -> None:
         self._spec = spec
@@ -158,7 +156,7 @@ class Sampler:
 
 
 def describe(host: RunnerProcess, spec: GraphSpec) -> GraphInfo:
-    """Raises `NeedsThread` if its factory takes a config, and no thread has one that it accepts."""
+    """Describe a graph. Raises `NeedsThread` if its factory accepts no thread's config."""
     try:
         return host.describe(spec)
     except NeedsThread as error:

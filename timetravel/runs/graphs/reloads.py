@@ -1,4 +1,8 @@
-"""Whether live runs use older code than the graphs' files hold, and asking for a reload."""
+"""The code that live runs use: loading it, noticing changed files, and reloading it.
+
+Live runs keep to one snapshot of the source, until a person asks for a reload. Experiments import
+the files as they are, so the graphs are described a second time while the two differ.
+"""
 
 import logging
 import os
@@ -31,6 +35,8 @@ from .setup import may_set_up
 
 log = logging.getLogger(__name__)
 
+Description = GraphInfo | GraphFailed
+_LISTED_FILES = 20
 WHO_MAY = "To reload the graphs you need the role engineer or admin for every source."
 
 
@@ -40,7 +46,7 @@ class Load:
 
     process: str  # host:pid
     shared: bool  # it is one of several workers, and counts only while it gives signs of life
-    code: dict[str, Any]  # see `graphs.versions.code_version`
+    code: dict[str, Any]  # see `runner.source_files.code_version`
     changed: list[str]  # the files that differ by now
     reloads: int  # the last request that it has dealt with
     error: str  # why that request left the old code in place
@@ -108,16 +114,6 @@ def reload_graphs(*, actor: Actor) -> None:
     record(Event.GRAPHS_RELOADED, actor=actor, details=details)
 
 
-# MERGED: The code that one executor's live runs use: loading it, noticing changed files, and
-# reloading.
-#
-# Live runs keep to one snapshot of the source, until a person asks for a reload. Experiments import
-# the files as they are, so the graphs are described a second time while the two differ.
-
-Description = GraphInfo | GraphFailed
-_LISTED_FILES = 20
-
-
 class _Loading:
     """One import of all the graphs by a host, which is left with their snapshot."""
 
@@ -155,7 +151,10 @@ class _Loading:
 
 
 class LoadedCode:
-    """Each method may be called from a thread of its own. `shared` is as for the executor."""
+    """The graphs that one executor has loaded. `shared` is as for the executor.
+
+    Each method may be called from a thread of its own.
+    """
 
     def __init__(
         self, specs: Sequence[GraphSpec], stopping: Callable[[], bool], *, shared: bool
@@ -174,11 +173,11 @@ class LoadedCode:
     def snapshot(self) -> Snapshot | None:
         return self._live.snapshot if self._live else None
 
-    def runnable(self, *, lab: bool = False) -> list[GraphSpec]:
-        """An experiment also tries a graph that no worker could load, as it may be mended."""
-        loadings = [one for one in (self._live, self._edited if lab else None) if one]
+    def runnable(self, *, experiments: bool = False) -> list[GraphSpec]:
+        """The graphs that loaded. Experiments also try one that no worker could load."""
+        loadings = [one for one in (self._live, self._edited if experiments else None) if one]
         names = {s.name for s in self._specs if any(one.can_run(s.name) for one in loadings)}
-        if lab and self._shared and len(names) < len(self._specs):
+        if experiments and self._shared and len(names) < len(self._specs):
             broken = self._graphs.filter(state=Graph.State.BROKEN)
             names.update(broken.values_list("name", flat=True))
         return [spec for spec in self._specs if spec.name in names]
@@ -197,7 +196,7 @@ class LoadedCode:
             self._graphs.update(edited={})
             for spec in self._specs:
                 self._publish(spec, loading.results[spec.name])
-        self._settle()
+        self._refresh_statuses()
 
     def _publish(self, spec: GraphSpec, result: Description) -> None:
         if isinstance(result, NeedsThread):
@@ -209,7 +208,7 @@ class LoadedCode:
         if isinstance(result, GraphInfo) or not any(spec.name in one.loaded for one in elsewhere):
             registry.publish(spec, result)
 
-    def _settle(self) -> None:
+    def _refresh_statuses(self) -> None:
         if self._shared:
             cluster.wait_for_writers()  # they may not have seen these graphs' breakpoints
         refresh_all_statuses(unfinished_threads())
@@ -232,7 +231,7 @@ class LoadedCode:
             return
         if (new := sampler.describe(host, old)) is not old:
             self._publish(spec, new)
-            self._settle()
+            self._refresh_statuses()
             live.results[spec.name] = new
 
     def describe_edits(self, host: RunnerProcess) -> None:
