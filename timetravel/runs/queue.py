@@ -15,19 +15,21 @@ from django.db import (
     connection,
     transaction,
 )
-from django.db.models import Expression, Q, QuerySet
+from django.db.models import Expression, Model, Q, QuerySet
 from django.db.models.functions import Now
 from django.utils import timezone
 
 from timetravel import conf
+from timetravel.accounts.tokens import digest_of
 from timetravel.archive.status import lock_thread
 from timetravel.archive.store_claims import claim_token
-from timetravel.audit.events import SYSTEM, Event
+from timetravel.audit.events import SYSTEM, Actor, Event
 from timetravel.audit.log import record
 from timetravel.models import Run, Thread
 from timetravel.runner.protocol.jobs import Outcome
 
 T = TypeVar("T")
+M = TypeVar("M", bound=Model)
 SetFence = Callable[[float | None], None]
 # The part of a lease that is relied on. The rest is for a child to be gone before its run is.
 _SURE = 0.9
@@ -38,6 +40,23 @@ work_arrived = threading.Event()
 
 def wake_workers() -> None:
     transaction.on_commit(work_arrived.set)
+
+
+class IdempotencyKey:
+    """An actor's key for one request, so that sending it again queues nothing more.
+
+    Store `digest` in the `idempotency_key` of what the request makes. It is empty with no key.
+    """
+
+    def __init__(self, actor: Actor, text: str) -> None:
+        self._actor = actor.key
+        self.digest = digest_of(text) if text else ""
+
+    def used_in(self, rows: QuerySet[M]) -> QuerySet[M]:
+        """The rows that an earlier request with this key made."""
+        if not self.digest:
+            return rows.none()
+        return rows.filter(actor=self._actor, idempotency_key=self.digest)
 
 
 def lease_end(seconds: float | None = None) -> Expression:

@@ -60,7 +60,7 @@ def decode(data: bytes) -> Any:
 
 class _Encoder:
     def __init__(self) -> None:
-        self.binaries: list[bytes] = []
+        self.binaries: list[bytes | bytearray] = []
         self._size = 0
 
     def tree(self, value: Any) -> Any:
@@ -79,7 +79,7 @@ class _Encoder:
                 return dict(zip(value, items, strict=True))
             flat = (part for pair in value.items() for part in pair)
             return _tagged("dict", [*map(self.tree, flat)])
-        if isinstance(value, bytes):
+        if isinstance(value, bytes | bytearray):
             self.binaries.append(value)
             self._size += len(value)
             return _tagged("bytes", [self._size - len(value), self._size])
