@@ -1,4 +1,7 @@
-"""What a case injects, and what it expects. The same JSON is stored, sent and exported."""
+"""A suite's case: what it injects and expects, the job that it makes, and what the runner saw.
+
+The same JSON is stored, sent and exported.
+"""
 
 import copy
 import json
@@ -18,6 +21,8 @@ MAX_ENTRIES = 50
 MAX_NAME = 300
 MAX_TIMEOUT = 86_400
 MAX_STEP_LIMIT = 10_000
+THREAD_ID = "suite-case"
+_DELTAS = "counters_since_delta_snapshot"
 
 # Each kind, with the keys that it takes and how it reads.
 FAULTS = {
@@ -51,6 +56,8 @@ Entry = dict[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Definition:
+    """The part of a case that a person edits."""
+
     faults: list[Entry] = field(default_factory=list)
     expectations: list[Entry] = field(default_factory=list)
     ignore: list[str] = field(default_factory=list)
@@ -61,7 +68,7 @@ class Definition:
 
     @classmethod
     def read(cls, data: dict[str, Any]) -> Self:
-        """Checked as far as it can be without a graph. Other keys are left alone."""
+        """Check it as far as can be done without a graph. Other keys are left alone."""
         found = cls(**{name: data[name] for name in cls.__dataclass_fields__ if name in data})
         for part, kinds in PARTS.items():
             for entry in _listed(getattr(found, part), part):
@@ -155,21 +162,14 @@ def quoted(value: Any) -> str:
 
 
 def describe(entry: Entry) -> str:
-    """Mask the entry first."""
+    """A fault, a result or an expectation in words. Mask the entry first."""
     wording = (FAULTS | RESULTS | EXPECTATIONS)[entry["kind"]][1]
     return wording.format(**entry | {"value": quoted(entry.get("value"))})
 
 
 def field_path(name: str) -> tuple[str, ...]:
-    """As masks and `ignore` name a value: without positions in lists."""
+    """A value's path as masks and `ignore` name it: without positions in lists."""
     return tuple(part for part in name.split(".") if not part.removeprefix("-").isdecimal())
-
-
-# MERGED: From a case, in the form that a file holds, to a job for the engine, with its faults in
-# it.
-
-THREAD_ID = "suite-case"
-_DELTAS = "counters_since_delta_snapshot"
 
 
 def fork_of(definition: Definition) -> Fork:
@@ -184,6 +184,7 @@ def fork_of(definition: Definition) -> Fork:
 
 
 def job_of(case: dict[str, Any]) -> ForkJob:
+    """The job for a case in the form that a file has, with its faults in it."""
     definition, stored = Definition.read(case), case["stored"]
     start = Key(**case["start"])
     return ForkJob(
@@ -234,7 +235,7 @@ def _row(entry: dict[str, Any], start: Key, definition: Definition) -> Checkpoin
 
 
 def _require_unsent(name: str, checkpoint: dict[str, Any]) -> None:
-    """A node that a Send gave its own copy of the field would pass without meeting the fault."""
+    """Refuse a fault that a node would not meet, because a Send gave it its own copy."""
     values = checkpoint["channel_values"]
     sends = values.get(channels.SENDS) or checkpoint.get("pending_sends")
     for send in sends if isinstance(sends, list) else []:

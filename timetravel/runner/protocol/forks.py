@@ -1,4 +1,4 @@
-"""What an experiment asks of graph code, and what it gets back. Importing this loads no graph."""
+"""An experiment's job, with its guards and recordings, and its outcome."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -132,7 +132,7 @@ class Guards:
 
 
 def beside_talk(values: dict[str, Any]) -> dict[str, Any]:
-    """A model words its messages anew in each run, so they cannot decide whether calls match."""
+    """The fields that are not conversations, which a model words anew in each run."""
     return {k: v for k, v in values.items() if k != EDITED_CALLS and not is_conversation(v)}
 
 
@@ -162,11 +162,13 @@ class BlockedCall:
 
 @dataclass(frozen=True, slots=True)
 class BlockedCallChoice:
-    """What to do with a held call: run it, use its recorded result, or return `value`."""
+    """What to do with a blocked call: run it, use its recorded result, or return `value`."""
 
     action: Literal["run", "recorded", "result"]
     value: Any = None
-    node: str = ""  # the held node's path, so that a result for it is checked before anything runs
+    node: str = (
+        ""  # the blocked node's path, so that a result for it is checked before anything runs
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,7 +204,7 @@ class ForkJob:
 
 @dataclass(slots=True)
 class ForkOutcome:
-    """`refused` promises that no node ran. Values are in plain form."""
+    """How a stretch of an experiment ended. `refused` means that no node ran. Values are plain."""
 
     status: Literal["succeeded", "failed", "refused", "stopped"] = "succeeded"
     error: str = ""
@@ -218,7 +220,7 @@ class ForkOutcome:
     first_values: dict[str, Any] = dataclasses.field(default_factory=dict)
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     path: list[str] = dataclasses.field(default_factory=list)  # each node that started, by path
-    # How each guarded call went: its "kind", "name" and "action", as in a `Verdict`.
+    # How each guarded call went: its "kind", "name" and "action", as in a `BlockedCallChoice`.
     effects: list[dict[str, str]] = dataclasses.field(default_factory=list)
     not_entered: list[str] = dataclasses.field(default_factory=list)  # see `Guards.not_entered`
     holds: list[BlockedCall] = dataclasses.field(default_factory=list)

@@ -1,4 +1,4 @@
-"""What the executor asks of graph code, and what it gets back. Importing this loads no graph."""
+"""The jobs that describe a graph or change a live thread, and their results."""
 
 import dataclasses
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class GraphSpec:
 
 @dataclass(frozen=True, slots=True)
 class FieldInfo:
-    """`schema` is self-contained JSON Schema, and empty where the type has none."""
+    """A state field. `schema` is self-contained JSON Schema, and empty where the type has none."""
 
     schema: dict[str, Any]
     type: str  # as a person would write it: "float", "list[str]", "Decimal | None"
@@ -51,7 +51,7 @@ class LevelInfo:
 
 @dataclass(frozen=True, slots=True)
 class GraphInfo:
-    """`levels` is keyed by graph path: "" is the root, "middle|inner" a nested subgraph."""
+    """What pages know of a graph. In `levels`, "" is the root, and "middle|inner" a subgraph."""
 
     levels: dict[str, LevelInfo]
     agent_name: str = ""  # what the graph puts into metadata as `lc_agent_name`
@@ -65,7 +65,7 @@ class GraphInfo:
     guarded_nodes: list[str] = field(default_factory=list)  # by path, where the code marks them
     tools: dict[str, bool] = field(default_factory=dict)  # those found, and if marked as safe
     toolboxes: list[Toolbox[dict[str, Any]]] = field(default_factory=list)  # argument schemas
-    code: dict[str, Any] = field(default_factory=dict)  # see `versions.code_version`
+    code: dict[str, Any] = field(default_factory=dict)  # see `source_files.code_version`
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,8 +130,9 @@ class Rehearsal:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """`refused` promises that no node ran, and that nothing but a claim was written.
+    """How a live job, or its preview, ended.
 
+    `refused` promises that no node ran, and that nothing but a store claim was written.
     `stopped` means that the run ended between two steps because it was asked to.
     """
 
@@ -170,7 +171,7 @@ class Invocation(Protocol):
 
 
 class Gate(Protocol):
-    """The worker's hold on a live run. A call that is not allowed never returns."""
+    """What a run asks before it starts or writes. A call that is not allowed never returns."""
 
     @property
     def claimant(self) -> Claimant:
@@ -213,9 +214,6 @@ class Unbuilt:
     traceback: str
 
 
-# MERGED: What the executor asks of graph code for a live action. Importing this loads no graph.
-
-
 @dataclass(frozen=True, slots=True)
 class GivenReply:
     """A tool message that the tool did not write."""
@@ -252,8 +250,9 @@ class Ending:
 
 @dataclass(frozen=True, slots=True)
 class OperateJob:
-    """`live` holds the rows at the live heads, and resumes them or saves edits to them.
+    """A live action, or its preview.
 
+    `live` has the rows at the live heads, and resumes them or saves edits to them.
     `becomes` holds the checkpoint whose copy is to be the live head, as if it were a thread's head:
     an earlier one with its edits and without its writes, or the last one of an experiment.
     """
@@ -265,11 +264,8 @@ class OperateJob:
     ending: Ending | None = None
 
 
-# MERGED: A decision's job as JSON, for an application that carries it out itself.
-
-
 def dump_job(job: LiveJob) -> dict[str, Any]:
-    """A decision's job as JSON. Its `at` goes under the key "pause"."""
+    """A decision's job as JSON, for a hand-over. Its `at` goes under the key "pause"."""
     assert isinstance(job.at, Pause)
     parts = {item.name: getattr(job, item.name) for item in fields(job) if item.name != "at"}
     if not job.context_defaults:  # an application refuses a part that it does not know
@@ -282,7 +278,7 @@ def dump_job(job: LiveJob) -> dict[str, Any]:
 
 
 def load_job(record: dict[str, Any]) -> LiveJob:
-    """A part that this version does not know is refused, since it may change what was decided."""
+    """Read `dump_job`'s form. An unknown part is refused, since it may change what was decided."""
     try:
         parts = dict(record)
         at = Pause(**parts.pop("pause"))

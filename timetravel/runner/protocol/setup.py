@@ -1,7 +1,4 @@
-"""What an engineer is asked about a graph, once: its nodes and its context.
-
-Both the dashboard and graph code use these, so importing this loads no graph.
-"""
+"""What an engineer is asked about a graph, once: its nodes and its context."""
 
 import re
 from collections.abc import Collection, Mapping
