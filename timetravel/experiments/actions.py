@@ -12,7 +12,6 @@ from django.db.models import Q
 from timetravel import conf
 from timetravel.accounts.masking import masked, restore_masked
 from timetravel.accounts.permissions import Permission, require
-from timetravel.accounts.tokens import digest_of
 from timetravel.archive.erasure import delete_rows, family_of, require_erasable
 from timetravel.archive.status import lock_thread, lock_threads
 from timetravel.audit.events import Actor, Event
@@ -23,7 +22,7 @@ from timetravel.models.experiments import Experiment
 from timetravel.reviews.validation import check_answer, check_reason, check_storable
 from timetravel.runner.protocol.forks import BlockedCall, BlockedCallChoice, Fork
 from timetravel.runs.graphs.setup import Answer, Kind, set_up_graph
-from timetravel.runs.queue import wake_workers
+from timetravel.runs.queue import IdempotencyKey, wake_workers
 
 from .queries import blocked_calls_of, classified_since, experiment_of, masked_fork, questions_of
 from .validation import StartingPoint, check_fork
@@ -84,9 +83,8 @@ def start_variants(
     _check_limits(count, reason, timeout, step_limit)
     parent = experiment_of(thread)
     root = lock_thread(parent.real_thread.pk if parent else thread.pk)
-    key = digest_of(idempotency_key) if idempotency_key else ""
-    earlier = thread.experiments.filter(actor=actor.key, idempotency_key=key).order_by("pk")
-    if key and earlier:
+    key = IdempotencyKey(actor, idempotency_key)
+    if earlier := key.used_in(thread.experiments.order_by("pk")):
         return list(earlier)
     _require_room(root, count)
     shared = {
@@ -97,7 +95,7 @@ def start_variants(
         "actor": actor.key,
         "actor_name": actor.name,
         "batch": uuid.uuid4().hex if count > 1 else "",
-        "idempotency_key": key,
+        "idempotency_key": key.digest,
         "timeout": timeout,
         "step_limit": step_limit,
     }
