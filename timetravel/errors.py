@@ -21,6 +21,14 @@ class Conflict(TimetravelError):
     """Somebody or something else got there first."""
 
 
+class Unconfirmed(Conflict):
+    """The person has to confirm something first. The API names the key, where a page has a box."""
+
+    def __init__(self, request: str, key: str) -> None:
+        super().__init__(f"{request} ({key}).")
+        self.without_key = f"{request}."
+
+
 class SourceError(TimetravelError):
     """A store cannot be reached or read."""
 

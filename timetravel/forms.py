@@ -6,7 +6,7 @@ from typing import Any
 
 from django import forms
 
-from .errors import Invalid, TimetravelError
+from .errors import Invalid, TimetravelError, Unconfirmed
 from .pages import status_of
 
 
@@ -28,9 +28,18 @@ class Form(forms.Form):
         try:
             yield
         except TimetravelError as error:
-            self._refusal = error
-            field = error.field if isinstance(error, Invalid) else ""
-            self.add_error(field if field in self.fields else None, str(error))
+            self.refuse(error)
+
+    def refuse(self, error: TimetravelError) -> None:
+        self._refusal = error
+        field = error.field if isinstance(error, Invalid) else ""
+        message = error.without_key if isinstance(error, Unconfirmed) else str(error)
+        self.add_error(field if field in self.fields else None, message)
+
+    @property
+    def refused_field(self) -> str:
+        """The part of the input that the action found at fault, which need not be a form field."""
+        return self._refusal.field if isinstance(self._refusal, Invalid) else ""
 
     @property
     def status(self) -> int:
@@ -52,3 +61,15 @@ class Form(forms.Form):
         if not self.is_valid():
             raise Invalid(self.error_line if self.errors else "The form was empty.")
         return self.cleaned_data
+
+
+class ReasonField(forms.CharField):
+    """Why a person acts, for the audit trail. The action says whether it may be empty."""
+
+    def __init__(self, label: str = "Reason", **attributes: Any) -> None:
+        widget = forms.Textarea({"rows": 2, "maxlength": 5000, "cols": False, **attributes})
+        super().__init__(label=label, required=False, strip=False, widget=widget)
+        self.validators = []  # the archive stores NUL too
+
+    def to_python(self, value: Any) -> str:
+        return str(value or "").replace("\r\n", "\n")

@@ -5,6 +5,7 @@ from typing import Any
 from django.db import models
 from django.urls import reverse
 from django.utils import timezone
+from django.utils.text import Truncator
 
 from timetravel.formats.rows import Key
 
@@ -85,6 +86,16 @@ class Operation(OfThread):
     @property
     def done(self) -> str:
         return self._DONE[self.action]
+
+    @property
+    def summary(self) -> str:
+        """What was done, with an experiment's name, and the run's status unless it worked."""
+        words = [self.done]
+        if self.adopted_name:
+            words.append(f"“{Truncator(self.adopted_name).chars(40)}”")
+        if self.run.status != Run.Status.SUCCEEDED:
+            words.append(f"({self.run.get_status_display().lower()})")
+        return " ".join(words)
 
 
 class BulkRetry(models.Model):

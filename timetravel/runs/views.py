@@ -1,19 +1,19 @@
-"""Following a decision's run to its outcome, and its receipt."""
+"""The page that follows a live run, of a decision or a live action, to its outcome."""
 
 from typing import Any
 
 from django.http import HttpResponse
 from django.shortcuts import redirect
+from django.urls import reverse
 
 from timetravel.accounts.permissions import Permission, may, visible
 from timetravel.archive.history import ArchivedHistory
-from timetravel.errors import Invalid
 from timetravel.formats.channels import START
 from timetravel.formats.diffs import diff_fields
 from timetravel.formats.english import tally
 from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.rows import Key
-from timetravel.models import Review, Run
+from timetravel.models import Decision, Review, Run
 from timetravel.models.live_actions import Operation
 from timetravel.pages import Request, page, show, step_url
 from timetravel.reviews.forms.answers import describe_tool_decisions
@@ -23,113 +23,166 @@ from timetravel.reviews.receipts import receipt_of
 from timetravel.reviews.views.queue import ListView
 from timetravel.runs.live_actions.jobs import written_by
 
-from .finish import cancel_run, permission_for, settle_run
+from .finish import cancel_run, permission_for, require_say
+from .forms import SettleForm
 from .unfinished import last_decision
+
+_DONE = {
+    Operation.Action.END: "The run is ended, and the conversation can go on",
+    Operation.Action.EDIT: "The edit is saved",
+    Operation.Action.ROLLBACK: "The thread is rolled back",
+    Operation.Action.ADOPT: "The experiment's result is the live head",
+}
+# By how the question reached the person, in words that lead up to "this state".
+_SHOWN = {
+    "deadline": "To nobody: the deadline passed at",
+    "api": "Decided through the API, at",
+    "bulk": "In a list for a bulk decision, at",
+    "together": "With the thread's other questions, at",
+}
 
 
 def _live(request: Request, key: int) -> Run:
     runs = visible(request.actor, Run.objects.filter(live=True), "thread__source")
-    return runs.select_related("thread__source", "review", "decision").get(pk=key)
+    return runs.select_related("thread__source", "review", "decision", "operation").get(pk=key)
 
 
 @page()
 def run_page(request: Request, key: int) -> HttpResponse:
-    return _show_run(request, _live(request, key))
+    return _show(request, _live(request, key), SettleForm())
 
 
-def _show_run(request: Request, run: Run, status: int = 200, **context: Any) -> HttpResponse:
-    review, decision, view = run.review, run.decision, ListView.named_in(request.GET)
-    if review is None or decision is None:
-        return redirect("timetravel:operation", run.pk)
-    waiting = work(reviews_for(request.actor)).exclude(pk=review.pk)
-    holders = run.thread.runs.filter(live=True, status__in=Run.LOCKING).exclude(pk=run.pk)
-    receipt = receipt_of(decision, ArchivedHistory(run.thread))
-    edits = {name: pair["after"] for name, pair in receipt.edits.items()}
-    before = {name: pair["before"] for name, pair in receipt.edits.items() if "before" in pair}
+def _cancel(request: Request, key: int) -> HttpResponse:
+    run = _live(request, key)
+    cancel_run(actor=request.actor, run=run)
+    return redirect(run if run.decision else run.operation)
+
+
+def _settle(request: Request, key: int) -> HttpResponse:
+    run, form = _live(request, key), SettleForm(request.POST)
+    require_say(request.actor, run)
+    if form.settle(request.actor, run):
+        return redirect(run if run.decision else run.operation)
+    return _show(request, _live(request, key), form)
+
+
+# A run that belongs to a review is its reviewers' to end, and any other is the operators'.
+cancel_as_reviewer = page(Permission.DECIDE, methods="POST")(_cancel)
+settle_as_reviewer = page(Permission.DECIDE, methods="POST")(_settle)
+cancel_as_operator = page(Permission.OPERATE, methods="POST")(_cancel)
+settle_as_operator = page(Permission.OPERATE, methods="POST")(_settle)
+
+
+def _show(request: Request, run: Run, form: SettleForm) -> HttpResponse:
+    view = ListView.named_in(request.GET)
+    if run.decision:
+        context = _decision_context(request, run, run.decision, view)
+    else:
+        context = _action_context(run, run.operation)
+    others = run.thread.runs.filter(live=True, status__in=Run.LOCKING).exclude(pk=run.pk)
+    route = "timetravel:run" if run.review else "timetravel:operation"
     return show(
         request,
-        "runs/run",
-        status,
-        section="reviews",
+        "runs/decision" if run.decision else "runs/live_actions/run",
+        form.status,
         view=view,
         run=run,
-        decision=decision,
-        review=review,
         thread=run.thread,
-        receipt=receipt,
-        edits=diff_fields(before, typed_like(before, edits)),
-        verdicts=describe_tool_decisions(read_calls(review.interrupt), decision.answer),
-        state_url=run.thread.get_absolute_url()
-        + step_url(Key(review.ns, decision.checkpoint_id), "state"),
-        holder=holders.first() if run.status == Run.Status.QUEUED else None,
-        asks_again=waiting.filter(thread=run.thread).first(),
-        next_review=view.after(request.actor, review),
+        headline=_headline(run),
+        earlier_run=others.first() if run.status == Run.Status.QUEUED else None,
+        may_end=may(request.actor, permission_for(run), run.thread.source),
+        cancel_url=reverse(f"{route}-cancel", args=[run.pk]),
+        settle_url=reverse(f"{route}-settle", args=[run.pk]),
+        settle_form=form,
         **context,
     )
 
 
-@page(Permission.DECIDE, methods="POST")
-def cancel(request: Request, key: int) -> HttpResponse:
-    run = _live(request, key)
-    cancel_run(actor=request.actor, run=run)
-    return redirect(run)
+def _headline(run: Run) -> str:
+    """Where the run stands. For one that succeeded, the page says what it did."""
+    if run.active:
+        return f"{_under_way(run)}…"
+    if run.status == Run.Status.UNKNOWN:
+        return "Nobody knows yet whether this took effect"
+    if run.was_settled:
+        finding = "took effect" if run.result["took_effect"] else "had no effect"
+        return f"{run.result['settled_by']} found that it {finding}"
+    if run.status == Run.Status.REFUSED:
+        return f"It was refused, and nothing {'ran' if run.decision else 'was written'}"
+    if run.status == Run.Status.SUCCEEDED:
+        return ""
+    return "The run failed" if run.status == Run.Status.FAILED else "The run was stopped"
 
 
-@page(Permission.DECIDE, methods="POST")
-def settle(request: Request, key: int) -> HttpResponse:
-    run, finding, reason = (
-        _live(request, key),
-        request.POST.get("finding"),
-        request.POST.get("reason", ""),
-    )
-    try:
-        if finding not in ("effect", "no-effect"):
-            raise Invalid("Choose what you found.")
-        settle_run(actor=request.actor, run=run, took_effect=finding == "effect", reason=reason)
-    except Invalid as error:
-        return _show_run(request, run, 400, error=str(error), finding=finding, reason=reason)
-    return redirect(run)
+def _under_way(run: Run) -> str:
+    handed_over = run.kind == Run.Kind.HANDOVER
+    if run.status == Run.Status.QUEUED:
+        if run.suspended:
+            return "It stopped between two steps for a restart, and goes on once a worker is back"
+        if handed_over:
+            return "Waiting for the application to take this decision"
+        return "Waiting for a free worker"
+    if run.cancel_requested:
+        return "Stopping at the next step"
+    if handed_over:
+        return "The application is carrying it out"
+    if run.started_at:
+        return "Running in LangGraph"
+    return "Checking that the thread is as you saw it"
 
 
-# MERGED: Following a live action to its outcome.
+def _decision_context(
+    request: Request, run: Run, decision: Decision, view: ListView
+) -> dict[str, Any]:
+    review = decision.review
+    receipt = receipt_of(decision, ArchivedHistory(run.thread))
+    edits = {name: pair["after"] for name, pair in receipt.edits.items()}
+    before = {name: pair["before"] for name, pair in receipt.edits.items() if "before" in pair}
+    waiting = work(reviews_for(request.actor)).exclude(pk=review.pk)
+    asks_again = waiting.filter(thread=run.thread).first()
+    state = step_url(Key(review.ns, decision.checkpoint_id), "state")
+    context = {
+        "section": "reviews",
+        "decision": decision,
+        "review": review,
+        "receipt": receipt,
+        "edits": diff_fields(before, typed_like(before, edits)),
+        "verdicts": describe_tool_decisions(read_calls(review.interrupt), decision.answer),
+        "shown_how": _SHOWN.get(decision.shown.get("via", ""), "With"),
+        "state_url": run.thread.get_absolute_url() + state,
+        "asks_again": asks_again,
+        "next_review": view.after(request.actor, review),
+    }
+    if not receipt.only_took_the_answer:
+        context |= {"nodes": receipt.ran, "changes": receipt.changes}
+    if decision.action == Decision.Action.SAVE:
+        done = "The edits are saved, and the run is still paused"
+    elif decision.action == Decision.Action.REJECT and receipt.tried_before:
+        done = f"The run was ended, after an earlier attempt had started {review.node}"
+    elif decision.action == Decision.Action.REJECT:
+        done = f"The run was ended without running {review.node}"
+    else:
+        done = "The run resumed" + _and_then(run, ", and has paused again" if asks_again else "")
+    return context | {"done": done}
 
 
-def _operation(request: Request, key: int) -> Operation:
-    live = Operation.objects.filter(run__live=True).select_related("run", "thread__source")
-    return visible(request.actor, live, "thread__source").get(run=key)
+def _action_context(run: Run, operation: Operation) -> dict[str, Any]:
+    review = run.thread.reviews.filter(status__in=Review.WAITING).order_by("pk").first()
+    went_on = "The run went on" + _and_then(run, ", and has paused for a review" if review else "")
+    recovered = last_decision(run.review) if run.review else None
+    return _effect(operation) | {
+        "section": "threads",
+        "operation": operation,
+        "done": _DONE.get(Operation.Action(operation.action), went_on),
+        "results": list(operation.results.values()),
+        "receipt_url": recovered.run.get_absolute_url() if recovered else "",
+        "review": review,
+        "step_url": run.thread.get_absolute_url() + step_url(operation.key),
+    }
 
 
-@page()
-def operation_page(request: Request, key: int) -> HttpResponse:
-    return _show(request, _operation(request, key))
-
-
-def _show(request: Request, operation: Operation, status: int = 200, **more: Any) -> HttpResponse:
-    run, thread = operation.run, operation.thread
-    holders = thread.runs.filter(live=True, status__in=Run.LOCKING).exclude(pk=run.pk)
-    return show(
-        request,
-        "runs/live_actions/operation",
-        status,
-        section="threads",
-        operation=operation,
-        run=run,
-        thread=thread,
-        may_operate=may(request.actor, permission_for(run), thread.source),
-        results=list(operation.results.values()),
-        receipt_url=_receipt_url(run),
-        holder=holders.first() if run.status == Run.Status.QUEUED else None,
-        review=thread.reviews.filter(status__in=Review.WAITING).order_by("pk").first(),
-        step_url=thread.get_absolute_url() + step_url(operation.key),
-        **_effect(operation),
-        **more,
-    )
-
-
-def _receipt_url(run: Run) -> str:
-    """That of the decision which a recovery sees through."""
-    decision = last_decision(run.review) if run.review else None
-    return decision.run.get_absolute_url() if decision else ""
+def _and_then(run: Run, paused: str) -> str:
+    return paused or (" and finished" if run.thread.status == "done" else "")
 
 
 def _effect(operation: Operation) -> dict[str, Any]:
@@ -148,29 +201,8 @@ def _effect(operation: Operation) -> dict[str, Any]:
 
 
 def _ran(operation: Operation, summaries: list[dict[str, Any]]) -> list[str]:
-    """By step. The first one's checkpoint also names the siblings that had finished before."""
+    """The nodes of each step, without the siblings that had finished before the first."""
     steps = [[node for node in found.get("nodes", ()) if node != START] for found in summaries]
     if operation.action in Operation.RUNS_NODES:
         steps[0] = [node for node in operation.nodes if node in steps[0]] or steps[0]
     return [tally(step) for step in steps if step]
-
-
-@page(Permission.OPERATE, methods="POST")
-def operation_runs_cancel(request: Request, key: int) -> HttpResponse:
-    operation = _operation(request, key)
-    cancel_run(actor=request.actor, run=operation.run)
-    return redirect(operation)
-
-
-@page(Permission.OPERATE, methods="POST")
-def operation_runs_settle(request: Request, key: int) -> HttpResponse:
-    operation = _operation(request, key)
-    finding, reason = request.POST.get("finding"), request.POST.get("reason", "")
-    try:
-        if finding not in ("effect", "no-effect"):
-            raise Invalid("Choose what you found.")
-        took_effect = finding == "effect"
-        settle_run(actor=request.actor, run=operation.run, took_effect=took_effect, reason=reason)
-    except Invalid as error:
-        return _show(request, operation, 400, error=str(error), finding=finding, reason=reason)
-    return redirect(operation)

@@ -1,4 +1,4 @@
-"""Asking for a live action, or for its preview. Pages and the API both call these."""
+"""Asking for a live action or its preview, and retrying all threads that have one error."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -37,6 +37,10 @@ EVENTS = {
     Action.RESULT: Event.RESULT_GIVEN,
     Action.END: Event.THREAD_ENDED,
 }
+MAX_THREADS = 200
+RETRY = ActionRequest(Operation.Action.RETRY)
+_NEEDS_CARE = "It has a warning or a confirmation of its own. Retry it from its page."
+_OTHER_ERROR = "It is not stopped by this error now."
 
 
 @transaction.atomic
@@ -63,23 +67,23 @@ def operate(
         return done.run
     if key and thread.operation_approvals.filter(actor=actor.key, idempotency_key=key).exists():
         return None
-    outlook = _possible(thread, intent, seen)
-    edits = outlook.checked(intent.edits)
+    preview = _possible(thread, intent, seen)
+    edits = preview.checked(intent.edits)
     if intent.action == Action.EDIT and not edits:
         raise Invalid("There is nothing to save: no field was changed.", field="edits")
     require_reason(reason)
-    outlook.position.require_confirmed(
+    preview.position.require_confirmed(
         intent.action, stalled=confirm_stalled, repeat=confirm_repeat
     )
-    confirmed = dict.fromkeys(outlook.confirmations, True)
-    details = _details(outlook, edits) | {"reason": reason} | confirmed
-    queues = approvals.guarding_queues(outlook, edits)
-    first = approvals.seconded(actor, outlook, edits, queues) if queues else None
+    confirmed = dict.fromkeys(preview.confirmations, True)
+    details = _details(preview, edits) | {"reason": reason} | confirmed
+    queues = approvals.guarding_queues(preview, edits)
+    first = approvals.seconded(actor, preview, edits, queues) if queues else None
     if queues and not first:
-        approvals.approve_first(actor, outlook, edits, details, key)
+        approvals.approve_first(actor, preview, edits, details, key)
         return None
     run = enqueue(
-        actor, outlook, live=True, edits=edits, reason=reason, idempotency_key=key, **confirmed
+        actor, preview, live=True, edits=edits, reason=reason, idempotency_key=key, **confirmed
     )
     if first:
         details |= approvals.use(first, run)
@@ -105,8 +109,8 @@ def preview_operation(
 ) -> tuple[Run, ActionPreview]:
     """Queue a rehearsal on a scratch copy. It runs no node and does not touch the source."""
     require(actor, Permission.OPERATE, thread.source)
-    outlook = _possible(thread, intent, seen)
-    return enqueue(actor, outlook, live=False, edits=outlook.checked(intent.edits)), outlook
+    preview = _possible(thread, intent, seen)
+    return enqueue(actor, preview, live=False, edits=preview.checked(intent.edits)), preview
 
 
 def require_reason(reason: str) -> None:
@@ -116,18 +120,18 @@ def require_reason(reason: str) -> None:
 
 
 def _possible(thread: Thread, intent: ActionRequest, seen: str | None) -> ActionPreview:
-    outlook = ActionPreview(thread, intent)
-    if seen not in (None, outlook.position.seen):
+    preview = ActionPreview(thread, intent)
+    if seen not in (None, preview.position.seen):
         raise Conflict(MOVED)
-    outlook.require_possible()
-    return outlook
+    preview.require_possible()
+    return preview
 
 
-def enqueue(actor: Actor, outlook: ActionPreview, *, live: bool, **fields: Any) -> Run:
-    thread, experiment = outlook.thread, outlook.intent.experiment
-    failed_at = [key for key, _ in outlook.position.standing.failures]
+def enqueue(actor: Actor, preview: ActionPreview, *, live: bool, **fields: Any) -> Run:
+    thread, experiment = preview.thread, preview.intent.experiment
+    failed_at = [key for key, _ in preview.position.standing.failures]
     request: dict[str, Any] = {"head": thread.head_id, "failed_at": failed_at}
-    if review := outlook.intent.review:
+    if review := preview.intent.review:
         request["review_status"] = review.status
     elif stuck := thread.reviews.filter(status=Review.Status.STUCK).values_list("pk", flat=True):
         request["stuck"] = list(stuck)  # their receipts show this run too
@@ -135,21 +139,21 @@ def enqueue(actor: Actor, outlook: ActionPreview, *, live: bool, **fields: Any) 
         kind=Run.Kind.OPERATION,
         live=live,
         thread=thread,
-        graph=str(outlook.situation.match.graph),
+        graph=str(preview.review_context.match.graph),
         review=review,
         request=request,
     )
     Operation.objects.create(
         run=run,
         thread=thread,
-        action=outlook.action,
-        ns=outlook.key.ns,
-        checkpoint_id=outlook.key.checkpoint_id,
+        action=preview.action,
+        ns=preview.key.ns,
+        checkpoint_id=preview.key.checkpoint_id,
         adopted=experiment.thread if experiment else None,
         adopted_name=experiment.name if experiment else "",
-        nodes=outlook.nodes,
-        results=outlook.intent.results,
-        seen=outlook.position.seen,
+        nodes=preview.nodes,
+        results=preview.intent.results,
+        seen=preview.position.seen,
         actor=actor.key,
         actor_name=actor.name,
         **fields,
@@ -158,34 +162,22 @@ def enqueue(actor: Actor, outlook: ActionPreview, *, live: bool, **fields: Any) 
     return run
 
 
-def _details(outlook: ActionPreview, edits: dict[str, Any]) -> dict[str, Any]:
-    details: dict[str, Any] = {"head": outlook.thread.head_id, **outlook.key._asdict()}
-    if outlook.nodes:
-        details["undone" if outlook.action == Action.ROLLBACK else "nodes"] = outlook.nodes
+def _details(preview: ActionPreview, edits: dict[str, Any]) -> dict[str, Any]:
+    details: dict[str, Any] = {"head": preview.thread.head_id, **preview.key._asdict()}
+    if preview.nodes:
+        details["undone" if preview.action == Action.ROLLBACK else "nodes"] = preview.nodes
     if edits:
-        details["changes"] = changes_of(edits, outlook.situation.fields)
-    if experiment := outlook.intent.experiment:
+        details["changes"] = changes_of(edits, preview.review_context.fields)
+    if experiment := preview.intent.experiment:
         details["experiment"] = experiment.name
-        details["changed_fields"] = [change.name for change in outlook.changes({})]
+        details["changed_fields"] = [change.name for change in preview.changes({})]
     return details
-
-
-# MERGED: The errors that stop a thread now, as the tags by which other threads with them are found.
 
 
 def errors_at_head(position: Position) -> list[int]:
     source = position.thread.source
     errors = [masked_text(task.error or "", source) for _, task in position.standing.failures]
     return [Tag.digest_of(Tag.Kind.ERROR, "", error_signature(error)) for error in errors]
-
-
-# MERGED: Retrying every thread that has failed with one error. Each gets a run, and checks, of its
-# own.
-
-MAX_THREADS = 200
-RETRY = ActionRequest(Operation.Action.RETRY)
-_NEEDS_CARE = "It has a warning or a confirmation of its own. Retry it from its page."
-_OTHER_ERROR = "It is not stopped by this error now."
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,11 +208,11 @@ def candidates(actor: Actor, error: int, after: int = 0) -> list[Candidate]:
 
 
 def _candidate(thread: Thread, error: int, catalog: Catalog) -> Candidate:
-    outlook = ActionPreview(thread, RETRY, catalog)
-    obstacle = _other_error(outlook.position, error) or outlook.obstacle
-    if not obstacle and (outlook.confirmations or really_ran(thread)):
+    preview = ActionPreview(thread, RETRY, catalog)
+    obstacle = _other_error(preview.position, error) or preview.obstacle
+    if not obstacle and (preview.confirmations or really_ran(thread)):
         obstacle = _NEEDS_CARE
-    return Candidate(thread, outlook.position.seen, outlook.next, obstacle)
+    return Candidate(thread, preview.position.seen, preview.next, obstacle)
 
 
 def _other_error(position: Position, error: int) -> str:
@@ -235,7 +227,9 @@ def retry_all(
     reason: str,
     idempotency_key: str = "",
 ) -> BulkRetry:
-    """`seen` maps the key of each thread that was previewed to its `Candidate.seen`.
+    """Retry the threads in `seen`, each in a run and with checks of its own.
+
+    `seen` maps the key of each thread that was previewed to its `Candidate.seen`.
 
     No other thread is touched, and one that is refused does not hold the rest back.
     """

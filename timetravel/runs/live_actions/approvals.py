@@ -22,20 +22,20 @@ from .preview import ActionPreview
 Action = Operation.Action
 
 
-def guarding_queues(outlook: ActionPreview, edits: dict[str, Any]) -> Queues:
+def guarding_queues(preview: ActionPreview, edits: dict[str, Any]) -> Queues:
     """The queues for which this action takes two people."""
-    thresholds, key = Thresholds(outlook.history, outlook.position.catalog), outlook.key
-    if not thresholds.queues or outlook.action in (Action.RETRY, Action.CONTINUE, Action.END):
+    thresholds, key = Thresholds(preview.history, preview.position.catalog), preview.key
+    if not thresholds.queues or preview.action in (Action.RETRY, Action.CONTINUE, Action.END):
         return {}
-    if outlook.action == Action.RESULT:
-        return _guarding_results(outlook, thresholds)
-    before = plain(outlook.result.values)
+    if preview.action == Action.RESULT:
+        return _guarding_results(preview, thresholds)
+    before = plain(preview.result.values)
     found = thresholds.crossed(StateEdit(key, edits, before | edits))
-    if outlook.action == Action.EDIT:
+    if preview.action == Action.EDIT:
         return found
-    live = outlook.history.state(outlook.position.standing.heads[0]).values
+    live = preview.history.state(preview.position.standing.heads[0]).values
     replaced = thresholds.raised(StateEdit.between(key, live, before | edits))
-    if outlook.action == Action.ADOPT:
+    if preview.action == Action.ADOPT:
         return replaced
     # A rollback opens a new review, which would not know that the old one needed two.
     lowered = thresholds.raised(StateEdit(key, edits, before))
@@ -43,21 +43,21 @@ def guarding_queues(outlook: ActionPreview, edits: dict[str, Any]) -> Queues:
     return found | lowered | unasked
 
 
-def _guarding_results(outlook: ActionPreview, thresholds: Thresholds) -> Queues:
+def _guarding_results(preview: ActionPreview, thresholds: Thresholds) -> Queues:
     """A node's result sets the state. It can also stand in for a question, or lead past one."""
     found: Queues = {}
-    for work in outlook.position.work:
-        if work.call_id or (said := outlook.intent.results.get(work.id)) is None:
+    for work in preview.position.work:
+        if work.call_id or (said := preview.intent.results.get(work.id)) is None:
             continue
         update = said.get("result", {})
         # A reducer decides what its field becomes, and that takes the graph's code to tell.
-        fields = outlook.situation_at(work.key).fields
+        fields = preview.review_context_at(work.key).fields
         reduced = {name for name in update if name in fields and fields[name].reducer}
-        merged = plain(outlook.history.state(work.key).values) | update
+        merged = plain(preview.history.state(work.key).values) | update
         after = {name: value for name, value in merged.items() if name not in reduced}
         found |= thresholds.crossed(StateEdit(work.key, update, after))
         for name, queue in thresholds.above(after).items():
-            if said.get("goto") or (work.node in queue.nodes and not outlook.intent.review):
+            if said.get("goto") or (work.node in queue.nodes and not preview.intent.review):
                 found[name] = queue
     return found
 
@@ -79,23 +79,23 @@ def first_approval(thread: Thread) -> OperationApproval | None:
     return found if found.seen == Position(thread).seen else None
 
 
-def _asked(outlook: ActionPreview, edits: dict[str, Any]) -> dict[str, Any]:
-    experiment = outlook.intent.experiment
+def _asked(preview: ActionPreview, edits: dict[str, Any]) -> dict[str, Any]:
+    experiment = preview.intent.experiment
     return {
-        "action": str(outlook.action),
-        **outlook.key._asdict(),
+        "action": str(preview.action),
+        **preview.key._asdict(),
         "adopted_id": experiment.thread_id if experiment else None,
         "edits": edits,
-        "results": outlook.intent.results,
+        "results": preview.intent.results,
     }
 
 
 def seconded(
-    actor: Actor, outlook: ActionPreview, edits: dict[str, Any], queues: Queues
+    actor: Actor, preview: ActionPreview, edits: dict[str, Any], queues: Queues
 ) -> OperationApproval | None:
     """The first approval, if somebody else asked for exactly this. Hold the thread's lock."""
     require_reviewer_of(actor, queues)
-    first, asked = first_approval(outlook.thread), _asked(outlook, edits)
+    first, asked = first_approval(preview.thread), _asked(preview, edits)
     if first is None or not same({name: getattr(first, name) for name in asked}, asked):
         return None
     if first.person == person_behind(actor):
@@ -105,22 +105,22 @@ def seconded(
 
 
 def approve_first(
-    actor: Actor, outlook: ActionPreview, edits: dict[str, Any], details: dict[str, Any], key: str
+    actor: Actor, preview: ActionPreview, edits: dict[str, Any], details: dict[str, Any], key: str
 ) -> None:
     """Keep the action for a second person, in place of any that waited. Hold the thread's lock."""
-    thread = outlook.thread
+    thread = preview.thread
     void_unused(actor, thread)
     thread.operation_approvals.create(
-        **_asked(outlook, edits),
-        seen=outlook.position.seen,
-        confirmed=outlook.confirmations,
+        **_asked(preview, edits),
+        seen=preview.position.seen,
+        confirmed=preview.confirmations,
         reason=details["reason"],
         actor=actor.key,
         actor_name=actor.name,
         person=person_behind(actor),
         idempotency_key=key,
     )
-    details = details | {"action": str(outlook.action)}
+    details = details | {"action": str(preview.action)}
     record(Event.APPROVAL_GIVEN, actor=actor, thread=thread, details=details)
 
 

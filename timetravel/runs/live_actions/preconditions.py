@@ -20,7 +20,7 @@ from timetravel.archive.store_claims import (
     foreign_claim,
     require_unclaimed,
 )
-from timetravel.errors import Conflict, Invalid
+from timetravel.errors import Conflict, Invalid, Unconfirmed
 from timetravel.formats.channels import START
 from timetravel.formats.rows import Key
 from timetravel.formats.status import Stop
@@ -71,8 +71,11 @@ def runs_nodes(run: Run) -> bool:
 
 
 class Position:
-    """`recovering` is the review whose decision left the thread unfinished, for one who may act
-    on the strength of that decision."""
+    """Where a live thread stands.
+
+    `recovering` is the review whose decision left the thread unfinished, for one who may act on the
+    strength of that decision.
+    """
 
     def __init__(
         self, thread: Thread, catalog: Catalog | None = None, recovering: Review | None = None
@@ -83,7 +86,7 @@ class Position:
 
     @cached_property
     def seen(self) -> str:
-        """Changes with any checkpoint or write that an action would start from."""
+        """A stamp that changes with any checkpoint or write that an action would start from."""
         heads = self.standing.heads
         writes = sorted(write.digest() for head in heads for write in self.history.writes(head))
         return hashlib.sha256(ascii((heads, writes)).encode()).hexdigest()[:32]
@@ -121,7 +124,7 @@ class Position:
 
     @cached_property
     def _unexplained(self) -> bool:
-        """Work is pending that neither failed nor waits, or the application has sent an answer."""
+        """Whether work is pending that neither failed nor waits, or an answer was sent."""
         stopped = {pause.key for pause in self.pauses if pause.kind == Review.Kind.BREAKPOINT}
         if self.standing.unapplied or any(key not in stopped for key, _ in self.standing.busy):
             return True
@@ -129,7 +132,7 @@ class Position:
 
     @property
     def stalled(self) -> bool:
-        """A store cannot tell a slow node from a dead process, so a person has to."""
+        """Whether a person must confirm that nothing runs: a slow node looks like a dead one."""
         return self._unexplained and self._quiet and not self.recovering
 
     @property
@@ -177,7 +180,7 @@ class Position:
         )
 
     def require_possible(self, action: str, key: Key) -> None:
-        """`key` is a rollback's target, or the head to edit."""
+        """Refuse an action that cannot be done. `key` is a rollback's target or the edited head."""
         if reason := why_not_live(self.thread):
             raise Invalid(reason)
         if self.standing.problem:
@@ -203,7 +206,7 @@ class Position:
         return foreign_claim(self.history)
 
     def repeats(self, action: str, given: Collection[str] = ()) -> bool:
-        """`given` has the IDs of the work that gets a result by hand, and so does not run."""
+        """Whether a step that took effect would run again. Work in `given` does not run."""
         if self.claim:
             return True
         if action in (Action.EDIT, Action.ADOPT, Action.END) or not self.took_effect:
@@ -215,15 +218,17 @@ class Position:
         self, action: str, *, stalled: bool, repeat: bool, given: Collection[str] = ()
     ) -> None:
         if self.stalled and not stalled:
-            raise Conflict(
+            raise Unconfirmed(
                 "The application may still be running this thread: a store cannot tell a slow "
-                "node from a dead process. Check, and confirm that it is not (confirm_stalled)."
+                "node from a dead process. Check, and confirm that it is not",
+                "confirm_stalled",
             )
         require_unclaimed(self.history, confirmed_at=timezone.now() if repeat else None)
         if self.repeats(action, given) and not repeat:
-            raise Conflict(
+            raise Unconfirmed(
                 "A run was cut off at this step, and was found to have taken effect. Running the "
-                "step again repeats that effect: confirm that (confirm_repeat)."
+                "step again repeats that effect: confirm that",
+                "confirm_repeat",
             )
 
     def _require_endable(self) -> None:
@@ -233,7 +238,7 @@ class Position:
             raise Conflict("The run has already ended.")
 
     def _require_decided(self, review: Review) -> None:
-        """Other questions are only asked again, but going on would pass another breakpoint."""
+        """Refuse to pass an undecided breakpoint. Other questions are only asked again."""
         for pause in self.pauses:
             if pause.kind == Review.Kind.BREAKPOINT and pause.key != review.key:
                 raise Conflict(f"The run is also paused at {pause.node}. Decide that review first.")

@@ -22,49 +22,6 @@ from timetravel.reviews.validation import check_edits
 
 from .preconditions import Position, line_to, names_of
 
-# MERGED: Which experiments may become a thread's live head, and what their guarded calls did.
-
-
-def _line_of(experiment: Experiment) -> list[Experiment]:
-    """It and those that it was forked from, back to the one that started from the live thread."""
-    line = [experiment]
-    while earlier := Experiment.objects.filter(thread=line[-1].origin_id).first():
-        line.append(earlier)
-    return line
-
-
-def require_adoptable(experiment: Experiment, thread: Thread) -> None:
-    """An unfinished one could have been taken past a question, with the payment still to run."""
-    if experiment.real_thread.pk != thread.pk:
-        raise Invalid("That experiment started from another thread.", field="experiment")
-    if experiment.status != Experiment.Status.DONE:
-        raise Conflict("The experiment has not finished, so it has no result to adopt.")
-    # A subgraph moves on without moving the root's head.
-    began = _line_of(experiment)[-1].created_at
-    if experiment.origin_head != thread.head_id or thread.updated_at > began:
-        raise Conflict(
-            "The live thread has moved since the experiment began, and adopting would lose that. "
-            "Fork it again."
-        )
-
-
-def pretended(experiment: Experiment) -> list[str]:
-    """The guarded nodes and tools that were given a result, and did not run."""
-    runs = Run.objects.filter(thread__in=[one.thread_id for one in _line_of(experiment)])
-    return _calls(runs, "recorded", "result")
-
-
-def really_ran(thread: Thread) -> list[str]:
-    """The guarded nodes and tools that a person let run in one of the thread's experiments."""
-    return _calls(Run.objects.filter(thread__experiment__root=thread), "run")
-
-
-def _calls(runs: QuerySet[Run], *actions: str) -> list[str]:
-    results = runs.values_list("result", flat=True)
-    effects = [effect for result in results for effect in result.get("effects", ())]
-    return sorted({effect["name"] for effect in effects if effect["action"] in actions})
-
-
 Action = Operation.Action
 ACTIONS = [action for action in Action.values if action not in Operation.ONLY_TO_RECOVER]
 
@@ -74,7 +31,7 @@ class ActionRequest:
     """What a person asks for. `edits` maps top-level fields to whole values, as JSON data.
 
     `checkpoint_id` is a rollback's target. `ns` chooses among subgraphs that are paused at once.
-    `recovers` is for `recovering.recover`, which alone may give `results` or act for a `review`.
+    `recovers` is for `recovery.recover`, which alone may give `results` or act for a `review`.
     """
 
     action: str
@@ -88,6 +45,8 @@ class ActionRequest:
 
 
 class ActionPreview:
+    """One live action on one thread: whether it is possible, and what it would change."""
+
     def __init__(
         self, thread: Thread, intent: ActionRequest, catalog: Catalog | None = None
     ) -> None:
@@ -110,12 +69,12 @@ class ActionPreview:
         return heads[0] if intent.action == Action.END else heads[-1]
 
     @cached_property
-    def situation(self) -> ReviewContext:
+    def review_context(self) -> ReviewContext:
         """The fields and the graph at the checkpoint, which a review would be shown too."""
         at = self.position.standing.heads[0] if self.intent.experiment else self.key
-        return self.situation_at(at)
+        return self.review_context_at(at)
 
-    def situation_at(self, key: Key) -> ReviewContext:
+    def review_context_at(self, key: Key) -> ReviewContext:
         return ReviewContext(
             Review(thread=self.thread, kind=Review.Kind.BREAKPOINT, **key._asdict())
         )
@@ -132,7 +91,7 @@ class ActionPreview:
         if self.intent.experiment:
             require_adoptable(self.intent.experiment, self.thread)
         self.position.require_possible(self.action, self.key)
-        if reason := self.situation.cannot_preview:
+        if reason := self.review_context.cannot_preview:
             raise Invalid(reason)
 
     @cached_property
@@ -146,7 +105,7 @@ class ActionPreview:
 
     def checked(self, edits: dict[str, Any]) -> dict[str, Any]:
         """The edits that change something, with what was masked put back."""
-        return check_edits(self.situation, "edits", edits, self.situation.fields)
+        return check_edits(self.review_context, "edits", edits, self.review_context.fields)
 
     @cached_property
     def result(self) -> State:
@@ -252,3 +211,46 @@ def _require_sense(intent: ActionRequest) -> None:
         raise Invalid(
             "This acts on the live head, so it takes no checkpoint.", field="checkpoint_id"
         )
+
+
+def _line_of(experiment: Experiment) -> list[Experiment]:
+    """An experiment and those that it was forked from, back to the live thread."""
+    line = [experiment]
+    while earlier := Experiment.objects.filter(thread=line[-1].origin_id).first():
+        line.append(earlier)
+    return line
+
+
+def require_adoptable(experiment: Experiment, thread: Thread) -> None:
+    """Refuse an experiment that is another thread's, out of date or unfinished.
+
+    An unfinished one could have been taken past a question, with the payment still to run.
+    """
+    if experiment.real_thread.pk != thread.pk:
+        raise Invalid("That experiment started from another thread.", field="experiment")
+    if experiment.status != Experiment.Status.DONE:
+        raise Conflict("The experiment has not finished, so it has no result to adopt.")
+    # A subgraph moves on without moving the root's head.
+    began = _line_of(experiment)[-1].created_at
+    if experiment.origin_head != thread.head_id or thread.updated_at > began:
+        raise Conflict(
+            "The live thread has moved since the experiment began, and adopting would lose that. "
+            "Fork it again."
+        )
+
+
+def pretended(experiment: Experiment) -> list[str]:
+    """The guarded nodes and tools that were given a result, and did not run."""
+    runs = Run.objects.filter(thread__in=[one.thread_id for one in _line_of(experiment)])
+    return _calls(runs, "recorded", "result")
+
+
+def really_ran(thread: Thread) -> list[str]:
+    """The guarded nodes and tools that a person let run in one of the thread's experiments."""
+    return _calls(Run.objects.filter(thread__experiment__root=thread), "run")
+
+
+def _calls(runs: QuerySet[Run], *actions: str) -> list[str]:
+    results = runs.values_list("result", flat=True)
+    effects = [effect for result in results for effect in result.get("effects", ())]
+    return sorted({effect["name"] for effect in effects if effect["action"] in actions})

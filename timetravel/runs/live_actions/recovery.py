@@ -81,7 +81,7 @@ class Recovery:
         run = self.last_run
         return f"{self.position.seen}.{run.pk}.{run.status}" if run else self.position.seen
 
-    def outlook(self, action: str, results: Results | None = None) -> ActionPreview:
+    def preview(self, action: str, results: Results | None = None) -> ActionPreview:
         if action == Action.RETRY and not self.position.standing.failures:
             action = Action.CONTINUE
         intent = ActionRequest(action, results=results or {}, recovers=True, review=self.review)
@@ -159,22 +159,22 @@ def recover(
         return None
     recovery = Recovery(thread)
     _require_say(actor, recovery, action, seen)
-    outlook = recovery.outlook(action, _checked(recovery, action, results or {}))
-    outlook.require_possible()
+    preview = recovery.preview(action, _checked(recovery, action, results or {}))
+    preview.require_possible()
     require_reason(reason)
-    given = outlook.intent.results
-    outlook.position.require_confirmed(
-        outlook.action, stalled=confirm_stalled, repeat=confirm_repeat, given=given
+    given = preview.intent.results
+    preview.position.require_confirmed(
+        preview.action, stalled=confirm_stalled, repeat=confirm_repeat, given=given
     )
-    confirmed = dict.fromkeys(outlook.confirmations, True)
-    details = _details(recovery, outlook) | {"reason": reason} | confirmed
+    confirmed = dict.fromkeys(preview.confirmations, True)
+    details = _details(recovery, preview) | {"reason": reason} | confirmed
     review = recovery.review
     first: Approval | OperationApproval | None = None
     subject: dict[str, Any] = {"actor": actor, "thread": thread, "review": review}
-    queues = approvals.guarding_queues(outlook, {})
+    queues = approvals.guarding_queues(preview, {})
     if queues and not review:
-        if (first := approvals.seconded(actor, outlook, {}, queues)) is None:
-            approvals.approve_first(actor, outlook, {}, details, key)
+        if (first := approvals.seconded(actor, preview, {}, queues)) is None:
+            approvals.approve_first(actor, preview, {}, details, key)
             return None
     elif review:
         require_reviewer_of(actor, {n: queues[n] for n in queues.keys() - review.policies.keys()})
@@ -196,12 +196,12 @@ def recover(
             announce(review, "second_approval")
             record(Event.APPROVAL_GIVEN, **subject, details=details | {"action": action})
             return None
-    run = enqueue(actor, outlook, live=True, reason=reason, idempotency_key=key, **confirmed)
+    run = enqueue(actor, preview, live=True, reason=reason, idempotency_key=key, **confirmed)
     if review:
         Review.objects.filter(pk=review.pk).update(status=Review.Status.DECIDED, dismissed=False)
     if first:
         details |= approvals.use(first, run)
-    record(EVENTS[Action(outlook.action)], **subject, run=run, details=details)
+    record(EVENTS[Action(preview.action)], **subject, run=run, details=details)
     return run
 
 
@@ -293,7 +293,7 @@ def _updates(results: Results) -> dict[str, Any]:
 
 
 def _apply_policies(actor: Actor, recovery: Recovery, results: Results, reason: str) -> bool:
-    """Raises unless going on like this is allowed, and says whether it takes two approvals.
+    """Refuse what the queue does not allow, and say whether it takes two approvals.
 
     A node's result sets the state, so it is held to the rules for an edit. It also stands in for
     any question of that node, whose queue therefore has a say.
@@ -335,10 +335,10 @@ def _seconded(actor: Actor, recovery: Recovery, results: Results) -> Approval | 
     return first
 
 
-def _details(recovery: Recovery, outlook: ActionPreview) -> dict[str, Any]:
-    """A node's result is recorded as changes, which the trail masks by their fields."""
-    results = outlook.intent.results
-    details: dict[str, Any] = {"head": recovery.thread.head_id, **outlook.key._asdict()}
+def _details(recovery: Recovery, preview: ActionPreview) -> dict[str, Any]:
+    """The audit entry's details. A node's result is given as changes, so that it is masked."""
+    results = preview.intent.results
+    details: dict[str, Any] = {"head": recovery.thread.head_id, **preview.key._asdict()}
     details["unfinished"] = [work.name for work in recovery.position.work]
     if results:
         details["given_by_hand"] = [

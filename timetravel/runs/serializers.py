@@ -1,0 +1,161 @@
+"""Runs, the feed and hand-overs as the API shows and takes them."""
+
+from typing import Any
+
+from rest_framework import serializers
+
+from timetravel import conf
+from timetravel.accounts.masking import masked
+from timetravel.models import FeedEntry, Review, Run
+from timetravel.runner.protocol.jobs import dump_job
+from timetravel.serializers import (
+    BodySerializer,
+    ModelSerializer,
+    Serializer,
+    TextOrNullField,
+    TimeField,
+)
+
+from .handover import REPORTED, Offer, PendingWork
+
+
+class RunSerializer(ModelSerializer[Run]):
+    error = TextOrNullField()
+    traceback = TextOrNullField()
+    result = serializers.SerializerMethodField()
+    overdue = serializers.BooleanField()
+
+    class Meta:
+        model = Run
+        fields = (
+            *("id", "kind", "status", "graph", "thread", "review", "overdue"),
+            *("created_at", "started_at", "finished_at", "error", "traceback", "result"),
+        )
+
+    def get_result(self, run: Run) -> dict[str, Any]:
+        result: dict[str, Any] = masked(run.result, run.thread.source)
+        if edited := run.result.get("rehearsal", {}).get("edited"):
+            # Masked apart, so that rules for a field's own path apply.
+            rehearsal = result["rehearsal"] | {"edited": masked(edited, run.thread.source)}
+            return result | {"rehearsal": rehearsal}
+        return result
+
+    def to_representation(self, run: Run) -> dict[str, Any]:
+        shown = super().to_representation(run)
+        texts = {name: masked(shown[name], run.thread.source) for name in ("error", "traceback")}
+        return shown | texts
+
+
+class SettleSerializer(BodySerializer):
+    took_effect = serializers.BooleanField(help_text="False lets the review be answered again.")
+    reason = serializers.CharField(max_length=5000)
+
+
+class _Text(serializers.CharField):
+    """Any text, as a thread's ID or an error may be."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_blank=True, trim_whitespace=False, **options)
+        self.validators = []
+
+
+class FeedQuerySerializer(BodySerializer):
+    source = serializers.CharField(required=False)  # type: ignore[assignment]
+    after = serializers.IntegerField(default=0, min_value=0, help_text="The last reply's cursor.")
+    limit = serializers.IntegerField(default=100, min_value=1, max_value=1000)
+    waiting = serializers.BooleanField(default=False, help_text="Only decisions not yet taken.")
+
+
+class PendingQuerySerializer(BodySerializer):
+    source = serializers.CharField()  # type: ignore[assignment]
+    thread_id = _Text()
+
+
+class TakeSerializer(BodySerializer):
+    claim = serializers.RegexField(r"\A[0-9a-f]{32}\Z", help_text="Random, and new for each try.")
+
+
+class RefusalSerializer(BodySerializer):
+    error = _Text()
+    field = _Text(default="")
+
+
+class WrittenSerializer(BodySerializer):
+    ns = _Text()
+    checkpoint_id = _Text()
+    writes = serializers.ListField(
+        child=serializers.ListField(child=_Text(), min_length=2, max_length=2),
+        help_text="Pairs of a task's ID and a channel.",
+    )
+
+
+class RunReportSerializer(TakeSerializer):
+    status = serializers.ChoiceField(REPORTED, required=False, help_text="Absent while it runs.")
+    error = _Text(required=False)
+    traceback = _Text(required=False)
+    field = _Text(required=False)
+    warnings = serializers.ListField(child=_Text(), required=False)
+    written = serializers.ListField(child=WrittenSerializer(), required=False)
+    ran_twice = serializers.BooleanField(required=False, help_text="Another party ran the step.")
+
+
+class FeedEventSerializer(Serializer):
+    id = serializers.CharField()
+    type = serializers.ChoiceField(FeedEntry.Kind.values)
+    timestamp = TimeField()
+    data: Any = serializers.DictField()
+    cursor = serializers.IntegerField()
+
+
+class FeedSerializer(Serializer):
+    results = FeedEventSerializer(many=True)
+    next = serializers.CharField(allow_null=True)
+    cursor = serializers.IntegerField()
+    expired = serializers.BooleanField()
+
+
+class PendingReviewSerializer(ModelSerializer[Review]):
+    node = serializers.CharField()
+
+    class Meta:
+        model = Review
+        fields = ("id", "status", "kind", "node", "asked_at")
+
+
+class RunStatusSerializer(ModelSerializer[Run]):
+    class Meta:
+        model = Run
+        fields = ("id", "status")
+
+
+class PendingSerializer(Serializer):
+    pending = serializers.SerializerMethodField()
+    reviews = PendingReviewSerializer(many=True)
+    runs = RunStatusSerializer(many=True)
+
+    def get_pending(self, found: PendingWork) -> bool:
+        return bool(found.reviews or found.runs)
+
+
+class OfferSerializer(Serializer):
+    state = serializers.ChoiceField(["ready", "yours", "later", "gone", "refused"])
+    detail = serializers.CharField()
+    job = serializers.SerializerMethodField()
+    report_within = serializers.SerializerMethodField()
+
+    def get_job(self, offer: Offer) -> dict[str, Any] | None:
+        return dump_job(offer.job) if offer.job else None
+
+    def get_report_within(self, offer: Offer) -> float:
+        return conf.current().delivery.hand_over_timeout
+
+
+class HeardSerializer(ModelSerializer[Run]):
+    stop = serializers.SerializerMethodField()
+
+    class Meta:
+        model = Run
+        fields = ("status", "stop")
+
+    def get_stop(self, run: Run) -> bool:
+        return run.cancel_requested or run.status not in Run.LOCKING
