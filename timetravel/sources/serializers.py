@@ -123,8 +123,11 @@ class PushSerializer(BodySerializer):
         wire.load_checkpoint, child=PushedCheckpointSerializer(), max_length=wire.MAX_ROWS
     )
     writes = _RowsField(wire.load_write, child=PushedWriteSerializer(), max_length=wire.MAX_ROWS)
-    whole = _thread_ids(help_text="Threads with no more rows to come, which get a status.")
-    deleted = _thread_ids()
+    whole = _thread_ids(
+        child=serializers.CharField(),
+        help_text="Threads with no more rows to come, which get a status.",
+    )
+    deleted = _thread_ids(child=serializers.CharField())
     report = SaverReportSerializer(allow_null=True, default=None)
 
     def validate_source(self, name: str) -> str:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from timetravel.models import Graph
@@ -14,7 +15,7 @@ from timetravel.serializers import (
 )
 
 from .reloads import CodeStatus
-from .setup import DEFAULT
+from .setup import DEFAULT, GraphSetup
 
 
 class GraphSerializer(ModelSerializer[Graph]):
@@ -76,8 +77,16 @@ class FieldSetupSerializer(_AnsweredSerializer):
 class GraphSetupSerializer(Serializer):
     graph = serializers.CharField(source="graph.name")
     has_hook = serializers.BooleanField()
-    nodes = NodeSetupSerializer(source="nodes.values", many=True)
-    context: Any = FieldSetupSerializer(source="fields.values", many=True)
+    nodes = serializers.SerializerMethodField()
+    context: Any = serializers.SerializerMethodField()
+
+    @extend_schema_field(NodeSetupSerializer(many=True))
+    def get_nodes(self, setup: GraphSetup) -> Any:
+        return NodeSetupSerializer(setup.nodes.values(), many=True).data
+
+    @extend_schema_field(FieldSetupSerializer(many=True))
+    def get_context(self, setup: GraphSetup) -> Any:
+        return FieldSetupSerializer(setup.fields.values(), many=True).data
 
 
 class ReloadingSerializer(Serializer):
