@@ -10,6 +10,7 @@ from langchain_core.messages import HumanMessage
 
 from tests.runs.live_actions.conftest import TRANSFER
 from tests.support.api import Api
+from tests.support.pages import compact, hidden_inputs
 from tests.support.reviews import signed_in
 from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL
@@ -24,17 +25,12 @@ SECRET = "hunter2-planted"
 
 
 def link(reply, label):
-    return html.unescape(re.search(rf'href="([^"]+)">{label}', reply.text)[1])
-
-
-def hidden(reply):
-    found = re.findall(r'type="hidden" name="([^"]+)" value="([^"]*)"', reply.text)
-    return {name: html.unescape(value) for name, value in found}
+    return html.unescape(re.search(rf'href="([^"]+)">{label}', compact(reply))[1])
 
 
 def previewed(live, client, form, **data):
     address = html.unescape(re.search(r'hx-post="([^"]+/preview/[^"]*)"', form.text)[1])
-    waiting = client.post(address, hidden(form) | data)
+    waiting = client.post(address, hidden_inputs(form) | data)
     live.reviews.drain()
     return client.get(re.search(r'hx-get="([^"]+)"', waiting.text)[1]).text
 
@@ -47,21 +43,23 @@ def test_a_failed_thread_is_retried_from_its_page_and_a_second_click_runs_nothin
     assert "the bank is down" in form.text
     assert "not run again: <strong>email</strong>" in previewed(live, client, form)
     assert live.app.rows() == rows
-    assert "Give a reason" in client.post(address, hidden(form)).text
-    first, second = (client.post(address, hidden(form) | {"reason": "back up"}) for _ in "12")
+    assert "Give a reason" in client.post(address, hidden_inputs(form)).text
+    first, second = (
+        client.post(address, hidden_inputs(form) | {"reason": "back up"}) for _ in "12"
+    )
     live.reviews.drain()
     assert (first.url, len(live.app.payments())) == (second.url, 1)
     outcome = client.get(first.url).text
     assert "The run went on and finished" in outcome
     assert "Ran: <strong>charge → close</strong>" in outcome
-    timeline = client.get(thread.get_absolute_url()).text
+    timeline = compact(client.get(thread.get_absolute_url()))
     assert "<strong>operator</strong> retried: back up" in timeline
 
 
 def test_a_queued_run_says_when_no_worker_can_take_it(live):
     thread, client = live.start("siblings", fail=True), signed_in("operator")
     address = link(client.get(thread.get_absolute_url()), "Retry the failed step")
-    page = client.post(address, hidden(client.get(address)) | {"reason": "back up"}).url
+    page = client.post(address, hidden_inputs(client.get(address)) | {"reason": "back up"}).url
     assert "No worker" not in client.get(page).text
     now, later = timezone.now(), timezone.now() + dt.timedelta(minutes=5)
     for queue, problem in (("ingest", "serves the queue runs"), ("runs", "has loaded the graph")):
@@ -75,7 +73,9 @@ def test_a_form_for_a_thread_that_has_moved_is_refused_and_keeps_what_was_typed(
     address = link(client.get(thread.get_absolute_url()), "Edit the live state")
     form = client.get(address)
     live.invoke(TRANSFER)
-    reply = client.post(address, hidden(form) | {"edits.note": "<b>typed</b>", "reason": "why"})
+    reply = client.post(
+        address, hidden_inputs(form) | {"edits.note": "<b>typed</b>", "reason": "why"}
+    )
     assert (reply.status_code, Run.objects.count()) == (409, 0)
     assert "&lt;b&gt;typed&lt;/b&gt;" in reply.text
     assert "changed since it was previewed" in reply.text
@@ -88,10 +88,10 @@ def test_redoing_the_last_answer_leads_to_the_step_before_it_and_then_to_continu
     assert live.before("reply") in address
     form = client.get(address)
     assert "answer 1" in previewed(live, client, form)
-    outcome = client.post(address, hidden(form) | {"reason": "it was wrong"}).url
+    outcome = client.post(address, hidden_inputs(form) | {"reason": "it was wrong"}).url
     live.reviews.drain()
     address = link(client.get(outcome), "Continue the run")
-    client.post(address, hidden(client.get(address)) | {"reason": "redo"})
+    client.post(address, hidden_inputs(client.get(address)) | {"reason": "redo"})
     live.reviews.drain()
     assert live.state.values["messages"][-1].content == "answer 2"
 
@@ -167,7 +167,7 @@ def test_a_bulk_retry_shows_the_count_and_a_result_for_each_thread(live):
     assert "3 of these 3 can be retried" in form.text
     live.invoke(None, thread_id="t-2")  # the application retries one by itself
     live.invoke(TRANSFER, thread_id="t-4", fail=True)  # and one more fails, which nobody saw
-    data = hidden(form) | {"thread": re.findall(r'name="thread" value="([^"]+)"', form.text)}
+    data = hidden_inputs(form) | {"thread": re.findall(r'name="thread" value="([^"]+)"', form.text)}
     assert client.post(address, data).status_code == 400
     results, again = (client.post(address, data | {"reason": "back up"}).url for _ in "12")
     live.reviews.drain()

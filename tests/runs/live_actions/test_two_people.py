@@ -118,9 +118,9 @@ def test_so_does_only_saving_it_there_since_the_application_may_answer(office):
     assert not office.decide(office.ann, action="save", edits=LARGE)
     assert office.amount == 10
     review, bo = office.live.reviews.waiting()[0], client_of(find_user("bo"))
-    page = bo.get(review.get_absolute_url()).text
-    assert "to save these edits" in page
-    form = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', page))
+    page = bo.get(review.get_absolute_url())
+    assert "to save these edits" in compact(page)
+    form = hidden_inputs(page)
     assert bo.post(review.get_absolute_url(), form | {"action": "second"}).status_code == 302
     office.live.reviews.drain()
     assert (office.amount, office.live.state.next) == (9000, ("address",))
