@@ -1,18 +1,24 @@
-"""The Celery app. A message is a task's name and nothing else, and any may be lost."""
+"""The Celery app, its publisher and its beat. A message is only a name, and any may be lost."""
 
+import datetime as dt
 import logging
 import ssl
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from celery import Celery
+from celery.beat import ScheduleEntry, Scheduler
 from celery.concurrency.thread import TaskPool
+from django.db import connection
 from kombu import Connection
 
+from timetravel.archive.leases import LeaseLock
 from timetravel.errors import Invalid
-from timetravel.home import broker_url
+from timetravel.runs.cluster import broker_url
+from timetravel.scheduler import run_task
 
 log = logging.getLogger(__name__)
 WAKE = "timetravel.wake"
@@ -20,6 +26,10 @@ WAKE = "timetravel.wake"
 MOST_WAITING = 100
 _TIMEOUT = 2
 _RETRY_INTERVAL = 2
+_BEAT_PAUSE = 0.25
+
+# Each task's name, with its queue and the seconds between rounds.
+Schedule = Mapping[str, tuple[str, float]]
 
 
 def queue_name(queue: str) -> str:
@@ -27,7 +37,7 @@ def queue_name(queue: str) -> str:
 
 
 class _App(Celery):
-    """Celery prefers its CELERY_* variables to any setting, but those are the application's."""
+    """An app that ignores the CELERY_* variables, which are the application's."""
 
     def connection_for_read(self, url: str | None = None, **options: Any) -> Connection:
         return super().connection_for_read(broker_url(), **options)
@@ -37,7 +47,7 @@ class _App(Celery):
 
 
 class Pool(TaskPool):
-    """Celery looks a task up in the thread's current app. The default app stays the host's."""
+    """A thread pool that looks tasks up in our app, so that the default app stays the host's."""
 
     def on_apply(self, target: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         def within_app(*given: Any, **named: Any) -> Any:
@@ -80,8 +90,8 @@ def make_app() -> Celery:
     return app
 
 
-class Sender:
-    """For one thread, which has nothing more urgent to do: a send can wait for its timeout."""
+class Publisher:
+    """Sends messages to the broker, for one thread that can afford to wait for a timeout."""
 
     def __init__(self, app: Celery) -> None:
         self._app = app
@@ -116,3 +126,36 @@ class Sender:
             self._app.send_task(
                 task, queue=queue, expires=expires, connection=self._connection, ignore_result=True
             )
+
+
+def beat(app: Celery, schedule: Schedule, party: str, stop: threading.Event) -> None:
+    """Publish the schedule's messages, for as long as this worker has the lease on that."""
+    lease = LeaseLock("beat", party)
+
+    def publish_tasks() -> None:
+        scheduler = _Beat(app, schedule)
+        while lease.keep() and not stop.wait(min(scheduler.tick(), _BEAT_PAUSE)):
+            pass
+
+    while not stop.is_set():
+        run_task(publish_tasks)
+        stop.wait(1)
+    lease.release()
+    connection.close()
+
+
+class _Beat(Scheduler):
+    """Celery's scheduler without its file: it starts with a round of everything."""
+
+    producer: Any = None  # Celery's own would wait for a lost broker without end
+
+    def __init__(self, app: Celery, schedule: Schedule) -> None:
+        super().__init__(app, max_interval=1, lazy=True)
+        self._publisher, self._tasks = Publisher(app), schedule
+        for name, (_, seconds) in schedule.items():
+            last = app.now() - dt.timedelta(seconds=seconds)
+            self.add(name=name, task=name, schedule=seconds, last_run_at=last)
+
+    def apply_entry(self, entry: ScheduleEntry, producer: Any = None) -> None:
+        queue, seconds = self._tasks[task := str(entry.task)]
+        self._publisher.send(task, queue, expires=max(seconds, 5))

@@ -1,4 +1,4 @@
-"""The `timetravel` script."""
+"""The `timetravel` script, which `manage.py` runs too."""
 
 import atexit
 import gc
@@ -6,7 +6,7 @@ import os
 import sys
 from importlib.metadata import version
 
-from timetravel.errors import TimetravelError
+from timetravel.errors import TimetravelError, first_line
 
 USAGE = """\
 Usage: timetravel COMMAND [options]
@@ -49,10 +49,13 @@ def main() -> None:
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     from django.core.management import execute_from_command_line
+    from django.db import OperationalError
 
     try:
         execute_from_command_line(["timetravel", *sys.argv[1:]])
     except TimetravelError as error:
         sys.exit(f"timetravel: {error}")
+    except OperationalError as error:  # from one of Django's own commands
+        sys.exit(f"timetravel: The archive database cannot be used. {first_line(error)}")
     except KeyboardInterrupt:
         sys.exit(130)

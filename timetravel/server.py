@@ -21,37 +21,18 @@ from timetravel.errors import Invalid
 from timetravel.experiments.suites.runs import serve_suites
 from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runs.workers import Executor
-from timetravel.scheduler import catch_up_with_settings, start_tasks, watch_requests
+from timetravel.scheduler import Scheduler, all_tasks, catch_up_with_settings, watch_requests
 from timetravel.sources.uploads import MAX_UPLOAD_BYTES
 from timetravel.sources.watcher import watch_sources
 
-# MERGED: Readying a process that serves pages from several threads, beside periodic work.
-
+# Long enough for most graphs to import, so that the first page already knows their breakpoints.
+_GRAPH_WAIT = 20
 _M_ARENA_MAX = -8
 _FIRST_PAGES = ("base", "threads/list", "threads/thread", "threads/_timeline", "threads/_step")
 
 
-def tune() -> None:
-    """Call it before any thread starts."""
-    # glibc gives each thread a heap, which stays as large as the largest page that it served.
-    with suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
-    watch_requests()
-    reverse("timetravel:home")  # imports every view
-    for name in _FIRST_PAGES:
-        get_template(f"timetravel/{name}.html")
-    # All that is loaded by now stays, and a collection that walked it would stall a page.
-    gc.collect()
-    gc.freeze()
-    gc.collect()  # the next is due in proportion to what this one keeps
-
-
-# Long enough for most graphs to import, so that the first page already knows their breakpoints.
-_GRAPH_WAIT = 20
-
-
 def listen(host: str, port: int) -> socket.socket:
-    """Done first, so that a port in use is reported before anything is written."""
+    """Open the socket. Call it first, to report a port in use before anything is written."""
     if not 0 <= port <= 65535:
         raise Invalid(f"{port} is not a port. Choose one from 1 to 65535.")
     try:
@@ -68,33 +49,8 @@ def base_url(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def _interrupt(number: int, frame: Any) -> None:
-    raise KeyboardInterrupt
-
-
-@contextmanager
-def _alone(specs: Sequence[GraphSpec]) -> Iterator[None]:
-    """All the work besides pages, in this process. Leaving waits for runs in progress."""
-    executor, stop = Executor(specs), threading.Event()
-    watcher = threading.Thread(target=watch_sources, args=[stop], daemon=True)
-    suites = threading.Thread(target=serve_suites, args=[specs, stop], daemon=True)
-    catch_up_with_settings()
-    executor.start()
-    watcher.start()
-    suites.start()
-    chores = start_tasks(stop)
-    try:
-        executor.published.wait(_GRAPH_WAIT)
-        yield
-    finally:
-        stop.set()
-        executor.stop()
-        for thread in (watcher, suites, *chores):
-            thread.join()
-
-
 def serve(listener: socket.socket, specs: Sequence[GraphSpec], ready: Callable[[], None]) -> None:
-    """Returns after Ctrl+C or SIGTERM, once runs in progress have ended."""
+    """Do everything in this process, until Ctrl+C or SIGTERM and the end of runs in progress."""
     serve_pages(listener, _alone(specs), ready)
 
 
@@ -104,7 +60,7 @@ def serve_pages(
     """Serve pages, with `beside` going on. Returns after Ctrl+C or SIGTERM, once that has ended."""
     settings.ALLOWED_HOSTS = [*settings.ALLOWED_HOSTS, listener.getsockname()[0]]
     application = get_wsgi_application()
-    tune()
+    _warm_up()
     server = create_server(
         application,
         sockets=[listener],
@@ -119,3 +75,45 @@ def serve_pages(
         ready()
         connection.close()
         server.run()
+
+
+@contextmanager
+def _alone(specs: Sequence[GraphSpec]) -> Iterator[None]:
+    """All the work besides pages, in this process. Leaving waits for runs in progress."""
+    executor, stop = Executor(specs), threading.Event()
+    watcher = threading.Thread(target=watch_sources, args=[stop], daemon=True)
+    suites = threading.Thread(target=serve_suites, args=[specs, stop], daemon=True)
+    catch_up_with_settings()
+    executor.start()
+    watcher.start()
+    suites.start()
+    scheduler = Scheduler(all_tasks(), stop)
+    scheduler.start()
+    try:
+        executor.published.wait(_GRAPH_WAIT)
+        yield
+    finally:
+        stop.set()
+        executor.stop()
+        scheduler.finish()
+        watcher.join()
+        suites.join()
+
+
+def _warm_up() -> None:
+    """Ready the process for serving from several threads. Call it before any of them starts."""
+    # glibc gives each thread a heap, which stays as large as the largest page that it served.
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    watch_requests()
+    reverse("timetravel:home")  # imports every view
+    for name in _FIRST_PAGES:
+        get_template(f"timetravel/{name}.html")
+    # All that is loaded by now stays, and a collection that walked it would stall a page.
+    gc.collect()
+    gc.freeze()
+    gc.collect()  # the next is due in proportion to what this one keeps
+
+
+def _interrupt(number: int, frame: Any) -> None:
+    raise KeyboardInterrupt

@@ -1,25 +1,77 @@
-"""Settings for running on its own. `docs/configuration.md` lists the variables."""
+"""Django's settings for running on its own. `docs/configuration.md` lists the variables."""
 
 import os
+import secrets
+import sqlite3
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+import environ
 from csp.constants import NONE, SELF
 from django.utils.functional import lazy
+from filelock import FileLock
 
 from timetravel import conf
-from timetravel.conf import proxies
-from timetravel.home import database_settings, secret_key
+from timetravel.errors import Invalid
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel has these folders inside the package, and a checkout has them beside it.
 _ASSETS = _PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent
 
 
+def database_settings(url: str | None, folder: Path) -> dict[str, Any]:
+    """The archive at this URL or, with none, a SQLite file in the folder."""
+    scheme = (url or "").partition("://")[0]
+    if url and scheme not in ("postgres", "postgresql", "sqlite"):
+        raise Invalid("TIMETRAVEL_DATABASE_URL must start with postgresql:// or sqlite:///.")
+    try:
+        found = dict(environ.Env.db_url_config(url)) if url else {}
+    except ValueError:
+        raise Invalid("TIMETRAVEL_DATABASE_URL is malformed.") from None
+    if scheme.startswith("postgres"):
+        options = {"connect_timeout": 10, **found.get("OPTIONS", {})}
+        return found | {"OPTIONS": options, "CONN_MAX_AGE": 600, "CONN_HEALTH_CHECKS": True}
+    return {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": found.get("NAME") or folder / "timetravel.sqlite3",
+        "CONN_MAX_AGE": 600,
+        # Without these, two writers at once fail where they should wait. A commit is synced to
+        # disk, or a power cut could forget that a payment's run had started.
+        "OPTIONS": {
+            "factory": _connect_to_sqlite,
+            "transaction_mode": "IMMEDIATE",
+            "timeout": 60,
+            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",
+        },
+    }
+
+
+def _connect_to_sqlite(database: Any, **options: Any) -> sqlite3.Connection:
+    """Make the data folder at the first use of a file in it, whichever command that is."""
+    if Path(database).parent == conf.home():
+        conf.make_home()
+    return sqlite3.Connection(database, **options)
+
+
+@cache
+def _secret_key() -> str:
+    """The environment's key, or else one that is made at first use and kept in the data folder."""
+    if key := os.environ.get("TIMETRAVEL_SECRET_KEY"):
+        return key
+    path = conf.make_home() / "secret_key"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists() or not path.read_text().strip():
+            path.touch(mode=0o600)
+            path.write_text(secrets.token_urlsafe(50))
+        return path.read_text().strip()
+
+
 def _listed(name: str) -> list[str]:
     return os.environ.get(name, "").replace(",", " ").split()
 
 
-SECRET_KEY = lazy(secret_key, str)()  # so that `--help` creates no files
+SECRET_KEY = lazy(_secret_key, str)()  # so that `--help` creates no files
 DEBUG = False
 ALLOWED_HOSTS = ["127.0.0.1", "localhost", "[::1]", *_listed("TIMETRAVEL_ALLOWED_HOSTS")]
 DATABASES = {"default": database_settings(os.environ.get("TIMETRAVEL_DATABASE_URL"), conf.home())}
@@ -77,7 +129,7 @@ AUTH_PASSWORD_VALIDATORS = [
     {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
     for name in ("MinimumLength", "CommonPassword", "NumericPassword")
 ]
-_PROXIES = proxies()
+_PROXIES = conf.proxies()
 if conf.switch("TIMETRAVEL_HTTPS"):
     SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
     CSRF_TRUSTED_ORIGINS = [f"https://{host}" for host in _listed("TIMETRAVEL_ALLOWED_HOSTS")]

@@ -1,4 +1,4 @@
-"""Error pages, and the one route that needs no sign-in."""
+"""Views of no one feature: error pages, the liveness check, and the API's document and docs."""
 
 from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse, JsonResponse
@@ -51,12 +51,9 @@ def healthz(request: HttpRequest) -> HttpResponse:
     return JsonResponse({"status": "ok"})
 
 
-# MERGED: The API's OpenAPI document, and a page that shows it without the network.
-
-
 @require_safe
 def schema(request: HttpRequest, routes: list[URLPattern]) -> HttpResponse:
-    """Client generators send a token, and the docs page sends its session."""
+    """The OpenAPI document. Client generators send a token, and the docs page its session."""
     token = request.headers.get("Authorization", "").partition(" ")[2].strip()
     if not (request.user.is_authenticated or actor_for_token(token)):
         detail = {"detail": "Sign in, or send a token as: Authorization: Bearer TOKEN"}

@@ -1,96 +1,47 @@
-"""A Celery worker, with the executor, the sources' watchers and beat in threads beside it."""
+"""The processes that share an archive through a broker: workers and web processes."""
 
-import datetime as dt
 import logging
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-from celery import Celery
-from celery.beat import ScheduleEntry, Scheduler
 from celery.worker import state
 from django.db import connection
 
 from timetravel import conf
-from timetravel.archive.leases import LeaseLock
-from timetravel.celery import WAKE, Pool, Sender, make_app, queue_name
-from timetravel.cluster import member
+from timetravel.archive.leases import with_lease
+from timetravel.celery import WAKE, Pool, Publisher, beat, make_app, queue_name
 from timetravel.experiments.suites.runs import serve_suites
 from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runs import cluster, queue
 from timetravel.runs.graphs import registry
 from timetravel.runs.workers import Executor
-from timetravel.scheduler import all_tasks, run_task
+from timetravel.scheduler import (
+    PeriodicTask,
+    Scheduler,
+    all_tasks,
+    catch_up_with_settings,
+    run_task,
+)
 from timetravel.sources.watcher import help_reading, share_sources
 
 log = logging.getLogger(__name__)
 
-# MERGED: Celery's beat, in whichever worker holds its lease.
-
-# Each task's name, with its queue and the seconds between rounds.
-Schedule = Mapping[str, tuple[str, float]]
-_PAUSE = 0.25
-
-
-class _Scheduler(Scheduler):
-    """It keeps no file: a new holder starts with a round of everything."""
-
-    producer: Any = None  # Celery's own would wait for a lost broker without end
-
-    def __init__(self, app: Celery, schedule: Schedule) -> None:
-        super().__init__(app, max_interval=1, lazy=True)
-        self._sender, self._tasks = Sender(app), schedule
-        for name, (_, seconds) in schedule.items():
-            last = app.now() - dt.timedelta(seconds=seconds)
-            self.add(name=name, task=name, schedule=seconds, last_run_at=last)
-
-    def apply_entry(self, entry: ScheduleEntry, producer: Any = None) -> None:
-        queue, seconds = self._tasks[task := str(entry.task)]
-        self._sender.send(task, queue, expires=max(seconds, 5))
-
-
-def beat(app: Celery, schedule: Schedule, party: str, stop: threading.Event) -> None:
-    hold = LeaseLock("beat", party)
-
-    def schedule_chores() -> None:
-        scheduler = _Scheduler(app, schedule)
-        while hold.keep() and not stop.wait(min(scheduler.tick(), _PAUSE)):
-            pass
-
-    while not stop.is_set():
-        run_task(schedule_chores)
-        stop.wait(1)
-    hold.release()
-    connection.close()
-
-
-class _Task:
-    """A chore with a thread of its own, which a message wakes. So none keeps another waiting."""
-
-    def __init__(self, queue: str, seconds: float, chore: Callable[[], object]) -> None:
-        self.queue, self.seconds, self.chore = queue, seconds, chore
-        self.name = f"{chore.__module__}.{chore.__name__}"
-        self.called = threading.Event()
-
-    def serve(self, stop: threading.Event, hears_broker: Callable[[], bool]) -> None:
-        """Deadlines must pass and notifications go out while the broker is away, too."""
-        while True:
-            called = self.called.wait(self.seconds)
-            self.called.clear()
-            if stop.is_set():
-                break
-            if called or not hears_broker():
-                run_task(self.chore)
-            if self.seconds > 1:
-                connection.close()
-        connection.close()
+_HEARTBEAT_SECONDS = 0.5
 
 
 class Worker:
+    """A Celery worker, with the executor, the sources' watchers and beat in threads beside it.
+
+    A message only wakes a thread. While none arrives, each task keeps its own time, so that
+    deadlines pass and notifications go out without the broker too.
+    """
+
     def __init__(self, specs: Sequence[GraphSpec], queues: Collection[str]) -> None:
         self.queues, self.app, self.stop = queues, make_app(), threading.Event()
         self.executor = Executor(specs, shared=True) if "runs" in queues else None
@@ -98,18 +49,19 @@ class Worker:
         self.presence = cluster.Presence("worker", queues=list(queues), graphs=graphs)
         self._heard = time.monotonic()
         self._given_url = os.environ.get("TIMETRAVEL_BASE_URL")
-        self.tasks = [
-            _Task("runs", 10, registry.follow_workers),
-            _Task("ingest", 1, self.read_shares),
-            _Task("chores", 3600, cluster.forget_the_gone),
-            *(_Task("chores", *chore) for chore in all_tasks()),
-        ]
+        self.tasks: dict[str, list[PeriodicTask]] = {  # by queue
+            "runs": [(10, registry.follow_workers)],
+            "ingest": [(1, self.read_shares)],
+            "chores": [(3600, cluster.forget_the_gone), *all_tasks()],
+        }
+        self._own = [task for name in queues for task in self.tasks[name]]
+        self._scheduler = Scheduler(self._own, self.stop, driven=self.hears_broker)
 
     def read_shares(self) -> None:
         help_reading(self.stop, self.presence.name)
 
     def find_address(self) -> None:
-        """Links in notifications lead to a web process, unless an address is configured."""
+        """Have links in notifications lead to a web process, unless an address is configured."""
         if not self._given_url and (urls := [p.url for p in cluster.processes() if p.url]):
             os.environ["TIMETRAVEL_BASE_URL"] = urls[-1]
 
@@ -117,8 +69,8 @@ class Worker:
         return time.monotonic() - self._heard < conf.current().lease
 
     def run(self, prepare: Callable[[], object], ready: Callable[[], None]) -> None:
-        """Returns after Ctrl+C or SIGTERM, once runs and chores in progress have ended."""
-        with member(self.presence, prepare, self._news), ExitStack() as ending:
+        """Work until Ctrl+C or SIGTERM, and then until the runs and tasks in progress end."""
+        with _membership(self.presence, prepare, self._news), ExitStack() as ending:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, self._on_signal)
             self.find_address()
@@ -147,7 +99,11 @@ class Worker:
 
     def _start_threads(self) -> list[threading.Thread]:
         party = self.presence.name
-        schedule = {task.name: (task.queue, task.seconds) for task in self.tasks}
+        schedule = {
+            _task_name(function): (name, seconds)
+            for name, tasks in self.tasks.items()
+            for seconds, function in tasks
+        }
         schedule[WAKE] = "runs", min(1, conf.current().lease / 4)  # shows that the broker works
         threads = [threading.Thread(target=beat, args=[self.app, schedule, party, self.stop])]
         if "ingest" in self.queues:
@@ -155,18 +111,14 @@ class Worker:
         if self.executor:
             specs = list(self.executor.specs.values())
             threads.append(threading.Thread(target=serve_suites, args=[specs, self.stop]))
-        threads += [
-            threading.Thread(target=task.serve, args=[self.stop, self.hears_broker])
-            for task in self.tasks
-            if task.queue in self.queues
-        ]
+        self._scheduler.start()
         for thread in threads:
             thread.start()
         return threads
 
     def _start_celery(self) -> threading.Thread:
-        for task in self.tasks:
-            self._register(task.name, task.called.set)
+        for _, function in self._own:
+            self._register(_task_name(function), partial(self._scheduler.wake, function))
         self._register(WAKE, queue.work_arrived.set)
         controller = self.app.WorkController(
             hostname=self.presence.name,
@@ -190,11 +142,57 @@ class Worker:
 
     def _end(self, threads: list[threading.Thread], consumer: threading.Thread) -> None:
         self.stop.set()
-        for task in self.tasks:
-            task.called.set()
         state.should_stop = 0  # type: ignore[assignment]
         if self.executor:
             self.executor.stop()
+        self._scheduler.finish()
         for thread in threads:
             thread.join()
         consumer.join(3)  # a broker that hangs must not keep it from ending
+
+
+def _task_name(function: Callable[[], object]) -> str:
+    return f"{function.__module__}.{function.__name__}"
+
+
+@contextmanager
+def web_process(prepare: Callable[[], object]) -> Iterator[None]:
+    """What a web process does besides pages: it is listed, and wakes workers for new runs."""
+    publisher = Publisher(make_app())
+    with _membership(cluster.Presence("web", url=os.environ["TIMETRAVEL_BASE_URL"]), prepare):
+        threading.Thread(target=_wake_workers, args=[publisher], daemon=True).start()
+        yield
+
+
+def _wake_workers(publisher: Publisher) -> None:
+    """Publish a message for each new run, in a thread, so that no request waits for the broker."""
+    while queue.work_arrived.wait():
+        queue.work_arrived.clear()
+        publisher.send(WAKE, "runs", expires=5)
+
+
+@contextmanager
+def _membership(
+    presence: cluster.Presence,
+    prepare: Callable[[], object],
+    news: Callable[[], dict[str, Any]] = dict,
+) -> Iterator[None]:
+    """Register this process and send its heartbeats. `prepare` runs while no other is starting."""
+
+    def send_heartbeat() -> None:
+        presence.tell(**news())
+        cluster.end_stuck_transactions()  # not left to beat or a worker, which may be what is stuck
+
+    with with_lease("starting"):
+        presence.join()
+    heartbeats = Scheduler([(_HEARTBEAT_SECONDS, send_heartbeat)], threading.Event())
+    heartbeats.start()
+    try:
+        with with_lease("starting"):
+            prepare()
+            catch_up_with_settings()
+        yield
+    finally:
+        heartbeats.finish()
+        connection.close()
+        run_task(presence.leave)

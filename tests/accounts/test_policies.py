@@ -18,11 +18,11 @@ from tests.support import bank
 from tests.support.archives import on_both_archives
 from timetravel import conf
 from timetravel.accounts.permissions import actor_for
-from timetravel.accounts.safeguards import PoliciesMissing, losses, tables_of
+from timetravel.accounts.safeguards import PoliciesMissing, losses, pin_file, tables_of
 from timetravel.accounts.users import issue_link
 from timetravel.archive.mask_versions import outdated_stamps
 from timetravel.conf import read_section
-from timetravel.management.base import DEMO_CONFIG
+from timetravel.management.commands.demo import DEMO_CONFIG
 from timetravel.models import Review, SignInLink
 from timetravel.models.accounts import Policies
 from timetravel.scheduler import all_tasks, catch_up_with_settings
@@ -155,8 +155,8 @@ def test_a_command_in_another_folder_takes_the_archives_own_file(served, start_i
 def test_a_command_on_the_demo_works_in_a_folder_with_a_file_of_its_own(
     start_in, tmp_path, monkeypatch
 ):
-    (tmp_path / "demo-store").mkdir()
     monkeypatch.setattr(conf, "home", lambda: tmp_path)
+    pin_file(DEMO_CONFIG)
     start_in("demo", DEMO_CONFIG.read_text())
     catch_up_with_settings()
     start_in("app", FILE)
@@ -229,7 +229,7 @@ def test_a_command_with_a_new_file_does_not_stop_the_server_that_is_running(star
     assert client_of(person("bo", "viewer")).get("/threads/").status_code == 200
 
 
-def test_a_running_process_without_them_shows_nothing_and_does_no_chores(reviews, served, start_in):
+def test_a_running_process_without_them_shows_nothing_and_does_no_tasks(reviews, served, start_in):
     review, client = reviews.pause("transfer", note="SSN123456"), client_of(person("ann", "admin"))
     token = {"Authorization": f"Bearer {run('token', 'create', 't', '--role', 'admin').strip()}"}
     start_in("django-project")
@@ -240,8 +240,8 @@ def test_a_running_process_without_them_shows_nothing_and_does_no_chores(reviews
     ):
         assert (reply.status_code, "SSN123456" in reply.text) == (503, False)
         assert "Restart it with the current timetravel.toml" in reply.text
-    for _, chore in all_tasks():
-        chore()
+    for _, task in all_tasks():
+        task()
     start_in("app")
     assert (Review.objects.get().queue, outdated_stamps().count()) == ("big", 0)
     assert client.get(f"/threads/{review.thread_id}/").status_code == 200

@@ -45,6 +45,19 @@ def test_ingest_history_token_and_audit_work_from_an_empty_folder(app, tmp_path)
     assert subprocess.run(manage, env=shell.env, capture_output=True, text=True).stdout == text
 
 
+def test_djangos_own_commands_make_the_data_folder_but_not_for_help(tmp_path):
+    shell = Dashboard(None, tmp_path)
+    assert shell.run("migrate", "--help").returncode == 0
+    assert not (tmp_path / "home").exists()
+    done = shell.run("migrate", "contenttypes")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert stat.S_IMODE((tmp_path / "home").stat().st_mode) == 0o700
+
+    done = Dashboard(f"sqlite:///{tmp_path}/nowhere/a.sqlite3", tmp_path).run("showmigrations")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "The archive database cannot be used" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

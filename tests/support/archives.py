@@ -12,7 +12,7 @@ import pytest
 from django.core.management import call_command
 from django.db import connections
 
-from timetravel.home import database_settings
+from timetravel.settings import database_settings
 
 on_both_archives = pytest.mark.parametrize(
     "archive", ["sqlite", "postgres"], indirect=True, ids=["sqlite-archive", "postgres-archive"]

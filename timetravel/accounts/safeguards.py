@@ -49,6 +49,7 @@ _MASKING = ("fields", "patterns", "readable", "sources", "reveal_roles", "reveal
 _STARTED = timezone.now()
 _NAMED = 6  # losses in one message
 _REREAD = 5  # seconds
+_PIN = "pinned_config"  # in the data folder, with the path of a configuration file
 _borrowed: ContextVar[conf.Config | None] = ContextVar("borrowed policies", default=None)
 
 
@@ -62,11 +63,29 @@ def own_file() -> str:
     return str(path) if path.exists() else ""
 
 
-def follow_file(fallback: str = "") -> None:
+def pin_file(path: Path) -> None:
+    """Tie the data folder to a configuration file, for commands that run in any other folder."""
+    (conf.make_home() / _PIN).write_bytes(os.fsencode(path))
+
+
+def follow_file() -> None:
     """Take the archive's own file, if this process has none and that one can be found."""
-    if own_file() or (known := Policies.objects.first()) is None:
-        return
-    path = known.path or fallback
+    if not own_file() and (known := Policies.objects.first()):
+        _use_file(known.path or _pinned_file())
+
+
+def prefer_pinned_file() -> None:
+    """Take the pinned file, if the one in this folder is evidently for another archive."""
+    if (path := _pinned_file()) and not os.environ.get("TIMETRAVEL_CONFIG") and lost_policies():
+        _use_file(path)
+
+
+def _pinned_file() -> str:
+    pin = conf.home() / _PIN
+    return os.fsdecode(pin.read_bytes()) if pin.is_file() else ""
+
+
+def _use_file(path: str) -> None:
     if path and os.access(path, os.R_OK) and Path(path).is_file():
         os.environ["TIMETRAVEL_CONFIG"] = path
         conf.current.cache_clear()

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
@@ -23,7 +22,6 @@ from timetravel.formats.english import counted
 from timetravel.models import Source
 from timetravel.sources.sync import sync_source
 
-DEMO_CONFIG = Path(__file__).parents[1] / "demo" / "timetravel.toml"
 _UNUSABLE = "The archive database cannot be used."
 
 
@@ -35,6 +33,8 @@ class _Parser(CommandParser):
 
 
 class Command(BaseCommand):
+    """A command that defines `run`, which finds the archive migrated and its policies in force."""
+
     needs_policies = True  # it refuses to run without those that the archive remembers
     remembers_policies = True  # False where it promises to change nothing
     requires_system_checks: list[str] = []
@@ -75,13 +75,9 @@ class Command(BaseCommand):
 
     def _take_up_policies(self) -> None:
         """Find the archive's policies, and only then derive anything by them."""
-        is_demo = (conf.home() / "demo-store").is_dir()
-        safeguards.follow_file(fallback=str(DEMO_CONFIG) if is_demo else "")
+        safeguards.follow_file()
         if self.needs_policies:
-            if is_demo and not os.environ.get("TIMETRAVEL_CONFIG") and safeguards.lost_policies():
-                # The file in this folder is for the folder's own archive, and not for the demo's.
-                os.environ["TIMETRAVEL_CONFIG"] = str(DEMO_CONFIG)
-                conf.current.cache_clear()
+            safeguards.prefer_pinned_file()
             safeguards.require_policies()
             if self.remembers_policies:
                 safeguards.remember_policies(serving=False)
@@ -112,16 +108,14 @@ def shown(text: str) -> str:
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Rows as aligned columns of text."""
     lines = [[shown(str(cell)) for cell in row] for row in (head, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-# MERGED: Syncing a source with a progress bar.
-
-
 def sync_with_progress(source: Source, *, full: bool = False) -> str:
-    """Returns a line that says what the archive now holds."""
+    """Sync a source with a progress bar. Returns a line that says what the archive has of it."""
     bar: tqdm[NoReturn] | None = None
 
     def advance(done: int, total: int) -> None:

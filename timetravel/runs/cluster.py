@@ -3,11 +3,13 @@
 import datetime as dt
 import logging
 import os
+import re
 import socket
 import time
 import uuid
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from django.db import connection
 from django.db.models import Q
@@ -16,7 +18,7 @@ from django.utils.crypto import salted_hmac
 
 from timetravel import conf
 from timetravel.archive.leases import LeaseLock
-from timetravel.errors import Conflict
+from timetravel.errors import Conflict, Invalid
 from timetravel.models.leases import Lease
 
 log = logging.getLogger(__name__)
@@ -54,6 +56,25 @@ class Process:
     url: str = ""
     key: str = ""
     read_only: bool = False
+
+
+def broker_url() -> str:
+    """TIMETRAVEL_BROKER_URL, checked. It is empty where one process does everything."""
+    if not (url := os.environ.get("TIMETRAVEL_BROKER_URL", "").strip()):
+        return ""
+    try:
+        parts = urlsplit(url)
+        fits = parts.hostname and parts.port != 0 and re.fullmatch(r"/?\d*", parts.path)
+    except ValueError:
+        fits = False
+    if not (fits and url.startswith(("redis://", "rediss://"))):
+        raise Invalid("TIMETRAVEL_BROKER_URL must be like redis://HOST:6379/0, or rediss://.")
+    if connection.vendor != "postgresql":
+        raise Invalid(
+            "Workers share the archive through Postgres. Set TIMETRAVEL_DATABASE_URL to a "
+            "postgresql:// URL, or unset TIMETRAVEL_BROKER_URL."
+        )
+    return url
 
 
 def processes() -> list[Process]:

@@ -50,7 +50,7 @@ def test_messages_are_empty_expire_and_do_not_pile_up(monkeypatch):
         monkeypatch.setattr(celery, "broker_url", lambda: f"redis://127.0.0.1:{proxy.port}/0")
         monkeypatch.setattr(celery, "MOST_WAITING", 3)
         monkeypatch.setenv("CELERY_BROKER_WRITE_URL", "memory://")
-        sender = celery.Sender(celery.make_app())
+        sender = celery.Publisher(celery.make_app())
         for _ in range(5):
             sender.send(celery.WAKE, "runs", expires=5)
         waiting = list(map(json.loads, redis.client.lrange("timetravel:timetravel.runs", 0, -1)))

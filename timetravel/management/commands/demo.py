@@ -1,3 +1,5 @@
+"""`timetravel demo`: a sample store with its graphs, served."""
+
 import datetime as dt
 import os
 import tempfile
@@ -9,10 +11,11 @@ from django.db.models import F
 from django.urls import reverse
 
 from timetravel import conf, demo, server
+from timetravel.accounts.safeguards import pin_file
 from timetravel.accounts.users import find_user, issue_link, set_roles
 from timetravel.audit.events import SHELL
 from timetravel.demo.suite import add_sample_suite
-from timetravel.management.base import DEMO_CONFIG, sync_with_progress
+from timetravel.management.base import sync_with_progress
 from timetravel.models import LogLine, Review, Role
 from timetravel.runner.protocol.specs import spec_from_target
 from timetravel.sources.actions import attach
@@ -20,6 +23,7 @@ from timetravel.threads.logs.actions import import_file
 
 from . import serve
 
+DEMO_CONFIG = Path(demo.__file__).with_name("timetravel.toml")
 GRAPHS = ("support", "transfer", "scoring", "crawl", "outreach", "onboarding")
 AGENTS = ("goodwill", "payables")
 
@@ -37,6 +41,7 @@ class Command(serve.Command):
 
     def run(self, **options: Any) -> None:
         with server.listen(options["host"], options["port"]) as listener:
+            pin_file(DEMO_CONFIG)
             store = conf.home() / "demo-store" / "demo.sqlite"
             if not store.parent.exists():
                 self._seed(store)
@@ -76,7 +81,7 @@ class Command(serve.Command):
             self.stderr.write(imported.summary, style_func=str)
 
     def _seed(self, store: Path) -> None:
-        """In another folder first, so that Ctrl+C cannot leave half a demo."""
+        """Fill the store in another folder first, so that Ctrl+C cannot leave half a demo."""
         from timetravel.demo.seed import seed  # imports LangGraph, which other commands do not need
 
         folder = Path(tempfile.mkdtemp(dir=conf.home()))

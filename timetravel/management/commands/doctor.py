@@ -1,3 +1,5 @@
+"""`timetravel doctor`: checks of the whole set-up, a line each."""
+
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
@@ -11,7 +13,6 @@ from timetravel.archive.queries import source_counts
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.cipher import KEY_VARIABLE
 from timetravel.formats.english import counted
-from timetravel.home import broker_url
 from timetravel.management import base
 from timetravel.models import Graph, Source
 from timetravel.monitoring.health.alarms import worker_problems, workers_by_queue
@@ -21,7 +22,7 @@ from timetravel.reviews.context import ReviewContext
 from timetravel.reviews.queries import all_reviews, work
 from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runner.savers.stores import require_writable
-from timetravel.runs.cluster import processes
+from timetravel.runs.cluster import broker_url, processes
 from timetravel.runs.graphs import registry
 from timetravel.runs.graphs.registry import gather_specs, unsaved_graph
 from timetravel.runs.jobs import build_job
@@ -32,7 +33,7 @@ from timetravel.sources.backends import address_of, open_source, parse_address
 from .serve import add_graph_arguments
 
 # "ok", "note" or "FIX", and the line that explains it.
-Finding = tuple[str, str]
+Diagnosis = tuple[str, str]
 
 
 class Command(base.Command):
@@ -45,14 +46,15 @@ class Command(base.Command):
     def run(self, **options: Any) -> None:
         self._loaded: list[Graph] = []
         specs, problems = gather_specs(options["graphs"], options["graph"]), 0
-        for findings in (self._sources(), self._graphs(specs), self._policies(), self._workers()):
-            for mark, line in findings:
+        for diagnoses in (self._sources(), self._graphs(specs), self._policies(), self._workers()):
+            for mark, line in diagnoses:
                 self.stdout.write(f"{mark:<5} {base.shown(line)}")
-                problems += mark == "FIX"
+                if mark == "FIX":
+                    problems += 1
         if problems:
             raise Invalid(f"{problems} to fix." if problems > 1 else "1 thing to fix.")
 
-    def _sources(self) -> Iterator[Finding]:
+    def _sources(self) -> Iterator[Diagnosis]:
         sources = {source.name: source for source in Source.objects.filter(origin=None)}
         tables = conf.current().sources
         if not sources and not tables:
@@ -77,7 +79,7 @@ class Command(base.Command):
             elif source and (count := source_counts(source).unreadable):
                 yield "note", f"source {name} has {count:,} checkpoints that cannot be read"
 
-    def _graphs(self, specs: list[GraphSpec]) -> Iterator[Finding]:
+    def _graphs(self, specs: list[GraphSpec]) -> Iterator[Diagnosis]:
         if not specs:
             yield "note", "No graph was named. Check them with: doctor --graphs langgraph.json"
             yield from self._reviews(Catalog(), None)  # as the last server described its graphs
@@ -109,17 +111,17 @@ class Command(base.Command):
             rehearse = partial(_rehearse, host, {spec.name: spec for spec in specs})
             yield from self._reviews(Catalog([*graphs, *broken]), rehearse)
 
-    def _policies(self) -> Iterator[Finding]:
+    def _policies(self) -> Iterator[Diagnosis]:
         for problem in (*policy_problems(self._loaded), *endpoint_problems()):
             yield "FIX", problem
 
-    def _workers(self) -> Iterator[Finding]:
+    def _workers(self) -> Iterator[Diagnosis]:
         known = processes()
         if broker_url() and not any(process.alive for process in known):
             yield "note", "No web process or worker is running. Start `serve` and `worker`."
         for queue, count in workers_by_queue(known).items():
             if count:
-                yield "ok", f"queue {queue} has {count} worker{'s' * (count > 1)}"
+                yield "ok", f"queue {queue} has {counted(count, 'worker')}"
         for problem in worker_problems(known, (graph.name for graph in Catalog().usable)):
             yield "FIX", problem
         for process in known:
@@ -127,7 +129,7 @@ class Command(base.Command):
                 deaf = f"The worker {process.name} hears nothing from the broker."
                 yield "FIX", f"{deaf} Work goes on. Check Redis and TIMETRAVEL_BROKER_URL."
 
-    def _reviews(self, catalog: Catalog, rehearse: Rehearse | None) -> Iterator[Finding]:
+    def _reviews(self, catalog: Catalog, rehearse: Rehearse | None) -> Iterator[Diagnosis]:
         if conf.read_only():
             return
         found = diagnose_reviews(catalog, rehearse)
@@ -150,10 +152,10 @@ class Command(base.Command):
 
 
 def _rehearse(
-    host: RunnerProcess, specs: dict[str, GraphSpec], situation: ReviewContext, graph: Graph
+    host: RunnerProcess, specs: dict[str, GraphSpec], context: ReviewContext, graph: Graph
 ) -> str:
     try:
-        job = build_job(0, situation.review, situation.history, graph.name)
+        job = build_job(0, context.review, context.history, graph.name)
         return str(host.ask("preview", specs[graph.name], job).error)
     except (GraphFailed, Conflict) as error:
         return str(error)

@@ -1,3 +1,5 @@
+"""`timetravel serve`, and the options and start-up steps that other commands share with it."""
+
 import os
 import socket
 from collections.abc import Sequence
@@ -13,14 +15,12 @@ from timetravel.archive.graph_match import Catalog
 from timetravel.archive.leases import with_lease
 from timetravel.audit.events import SHELL
 from timetravel.errors import SourceError
-from timetravel.home import broker_url
 from timetravel.management import base
-from timetravel.management.base import sync_with_progress
 from timetravel.models import Source
 from timetravel.monitoring.notifications.channels import endpoint_problems
 from timetravel.reviews.checks import policy_problems
 from timetravel.runner.protocol.jobs import GraphSpec
-from timetravel.runs.cluster import require_alone
+from timetravel.runs.cluster import broker_url, require_alone
 from timetravel.runs.graphs.registry import gather_specs
 from timetravel.sources.actions import attach, attach_configured
 from timetravel.sources.backends import parse_address
@@ -41,7 +41,7 @@ def add_address_arguments(parser: CommandParser) -> None:
 
 
 def _configure(name: str, table: conf.SourceConfig) -> None:
-    """A store that was attached before and is down now must not keep the dashboard down."""
+    """Apply a source's table. A known store that is down does not keep the dashboard down."""
     try:
         attach_configured(name, table)
     except SourceError:
@@ -94,7 +94,7 @@ class Command(base.Command):
             require_alone()
             for source in attach_all(options["stores"]):
                 if not source.paused:
-                    self.stderr.write(sync_with_progress(source), style_func=str)
+                    self.stderr.write(base.sync_with_progress(source), style_func=str)
             kept = (
                 "the database of TIMETRAVEL_DATABASE_URL"
                 if os.environ.get("TIMETRAVEL_DATABASE_URL")
@@ -108,7 +108,7 @@ class Command(base.Command):
             self.serve(listener, specs)
 
     def _serve_pages(self, listener: socket.socket, options: dict[str, Any]) -> None:
-        from timetravel import cluster  # imports Celery, which one process does not need
+        from timetravel.worker import web_process  # imports Celery, which one process can skip
 
         url = server.base_url(listener)
 
@@ -122,7 +122,7 @@ class Command(base.Command):
             with with_lease("starting"):
                 self._greet(url)
 
-        server.serve_pages(listener, cluster.web(lambda: attach_all(options["stores"])), ready)
+        server.serve_pages(listener, web_process(lambda: attach_all(options["stores"])), ready)
 
     def _greet(self, url: str, *, always_link: bool = False) -> None:
         if secret := first_admin_link(always=always_link):

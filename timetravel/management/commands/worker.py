@@ -1,3 +1,5 @@
+"""`timetravel worker`: all the work besides pages, where there is a broker."""
+
 import os
 from typing import Any
 
@@ -5,10 +7,10 @@ from django.core.management.base import CommandParser
 
 from timetravel.archive.graph_match import Catalog
 from timetravel.errors import Invalid
-from timetravel.home import broker_url
 from timetravel.management import base
 from timetravel.monitoring.notifications.channels import endpoint_problems
 from timetravel.reviews.checks import policy_problems
+from timetravel.runs.cluster import broker_url
 from timetravel.runs.graphs.registry import gather_specs
 
 from .serve import NO_GRAPHS, add_graph_arguments, attach_all
