@@ -229,6 +229,12 @@ class Markup:
         return _tag("span", "prose", "".join(html)) + cut
 
 
+def node_path(path: str) -> str:
+    """A node's path through subgraphs, as people read it."""
+    names = {"__start__": "START", "__end__": "END"}
+    return visible(" › ".join(names.get(part, part) for part in path.split("|")))
+
+
 def _text(text: str) -> str:
     return escape(visible(text))
 

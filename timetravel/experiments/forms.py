@@ -1,4 +1,4 @@
-"""The fork page's form, kept as typed until it is accepted."""
+"""The forms that start, continue and compare experiments."""
 
 import json
 from collections.abc import Mapping
@@ -6,13 +6,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from django import forms
 from django.core import signing
+from django.utils.html import format_html
+from django.utils.safestring import mark_safe
 
 from timetravel import conf
 from timetravel.accounts.masking import masked, masks_for
 from timetravel.audit.events import Actor
-from timetravel.errors import Invalid
+from timetravel.errors import Invalid, TimetravelError
+from timetravel.formats import channels
 from timetravel.formats.diffs import Change, diff_fields
+from timetravel.forms import Form
+from timetravel.markup import node_path, visible
 from timetravel.models import Run, Source
 from timetravel.models.experiments import Experiment
 from timetravel.reviews.context import StateField
@@ -23,14 +29,97 @@ from timetravel.reviews.validation import NO_ANSWER
 from timetravel.runner.protocol.forks import BlockedCall, BlockedCallChoice, Fork
 from timetravel.runner.protocol.setup import masked_code
 from timetravel.runs.graphs.setup import GraphSetup, may_set_up
+from timetravel.threads.forms import ExactTextField
 
-from .actions import Variant
+from .actions import MAX_NAME, MAX_TOGETHER, Variant
+from .options import FORK_OPTIONS, ForkOption, ValueType
 from .queries import blocked_calls_of, classified_since, questions_of, summary_of
-from .validation import StartingPoint
+from .validation import END, StartingPoint
 
 _SALT = "timetravel.variants"
-# What holds for all variants, and so stays in the form when one is put aside.
-_SHARED = ("reason", "repeat", "timeout", "step_limit")
+_CODE = {"class": "code", "spellcheck": "false"}
+# The options of which a person chooses at most one, by the radio buttons named "route".
+_ROUTES = {
+    "": ("As it did", "the route from this step is already chosen"),
+    "as_node": (
+        "As if a node had written the values",
+        "follows its edges afresh, and can skip nodes",
+    ),
+    "goto": ("Down another route", "you choose the next node"),
+    "input": ("With new input", "restarts from START"),
+}
+# The options that `fork.html` places by name. It lists any other under "Running".
+_PLACED = (*_ROUTES, "context", "configurable", "stop_before")
+
+
+class LongForm(Form):
+    """A form of a long page, which shows one error at its top. Each message names its input."""
+
+    def require_valid(self) -> dict[str, Any]:
+        for name, errors in self.errors.items():
+            raise Invalid(str(errors[0]), field=self.add_prefix(name))
+        return self.cleaned_data
+
+    def point_at(self, error: TimetravelError | None) -> dict[str, str]:
+        """Mark the input that an error names, and return what the page needs to show it."""
+        name = error.field if isinstance(error, Invalid) else ""
+        if name in self.fields:
+            self.fields[name].widget.attrs |= {"aria-invalid": "true", "aria-describedby": "error"}
+        return {"error": str(error or ""), "error_field": name}
+
+
+class GraphChoiceForm(Form):
+    """The graph that a form was sent with. It is read first: the other inputs depend on it."""
+
+    graph = ExactTextField()
+
+
+def number_field(label: str, subject: str, *, whole: bool = True, **options: Any) -> forms.Field:
+    """A field whose error calls it `subject`. Its range is the action's to check."""
+    message = f"{subject} must be a {'whole number' if whole else 'number'}."
+    kind = forms.IntegerField if whole else forms.FloatField
+    return kind(label=label, error_messages={"invalid": message, "required": message}, **options)
+
+
+def _explained(label: str, hint: str) -> str:
+    return format_html("{} <small>{}</small>", label, hint)
+
+
+class _NamesField(ExactTextField):
+    """A list of names, of which the page takes one."""
+
+    def to_python(self, value: Any) -> Any:
+        return [str(value)] if value else []
+
+
+class _JsonField(ExactTextField):
+    def __init__(self, *, label: str, only_objects: bool) -> None:
+        rows = 2 if only_objects else 6
+        super().__init__(label=label, widget=forms.Textarea(_CODE | {"rows": rows}))
+        self.subject, self.only_objects = f"The {label.partition(',')[0].lower()}", only_objects
+
+    def to_python(self, value: Any) -> Any:
+        if not (text := super().to_python(value)).strip():
+            return {} if self.only_objects else None
+        try:
+            data = parse_json(text, self.subject, "")
+        except Invalid as error:
+            raise forms.ValidationError(str(error)) from None
+        if self.only_objects and not isinstance(data, dict):
+            problem = f'{self.subject} must be a JSON object, such as {{"model": "large"}}.'
+            raise forms.ValidationError(problem)
+        return data
+
+
+def option_field(option: ForkOption) -> forms.Field:
+    """The form field for a fork option."""
+    if option.takes is ValueType.SWITCH:
+        return forms.BooleanField(label=option.label, required=False)
+    if option.takes is ValueType.NAME:
+        return ExactTextField(label=option.label)
+    if option.takes is ValueType.NAMES:
+        return _NamesField(label=option.label)
+    return _JsonField(label=option.label, only_objects=option.takes is not ValueType.JSON)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +142,12 @@ class FieldEntry:
             left = [f"what you wrote to pass through the reducer of {name}"]
         return Discard(f"discard.{name}", left, self.data)
 
+    @property
+    def update_hint(self) -> str:
+        if self.field.messages:
+            return "A user's message, or a JSON list of messages"
+        return "JSON, as a node would return it"
+
     def as_update(self) -> Any:
         name, text = self.field.name, self.update
         if self.field.messages or isinstance(self.field.value, str):
@@ -63,16 +158,77 @@ class FieldEntry:
         return parse_json(text, f"The value for the reducer of {name}", f"updates.{name}")
 
 
-class ForkForm:
-    def __init__(self, point: StartingPoint, data: Mapping[str, Any]) -> None:
+class StartForm(LongForm):
+    """The part of the fork page that applies to all variants, and stays when one is put aside."""
+
+    do = ExactTextField()  # the button: "start", "add" or "drop-N"
+    submission = ExactTextField()
+    variants = ExactTextField(widget=forms.HiddenInput)
+    reason = ExactTextField(
+        widget=forms.TextInput({"autocomplete": "off", "placeholder": "What you want to find out"})
+    )
+    repeat = number_field(
+        "Number of runs",
+        "The number of runs",
+        help_text="Several show how much chance matters.",
+        widget=forms.NumberInput({"min": 1, "max": MAX_TOGETHER}),
+    )
+    timeout = number_field(
+        "Timeout, in seconds", "The timeout", whole=False, widget=forms.NumberInput({"min": 0})
+    )
+    step_limit = number_field("Step limit", "The step limit", widget=forms.NumberInput({"min": 1}))
+
+    def __init__(self, data: Mapping[str, Any]) -> None:
         config = conf.current().experiments
-        defaults = {
-            "repeat": "1",
-            "fault": "TimeoutError: no answer",
-            "timeout": f"{config.timeout:g}",
-            "step_limit": config.step_limit,
-        }
-        self.point, self.data = point, defaults | {name: data[name] for name in data}
+        defaults = {"repeat": 1, "timeout": f"{config.timeout:g}", "step_limit": config.step_limit}
+        super().__init__(defaults | dict(data.items()))
+        self.aside = _read_aside(self["variants"].data or "")
+
+    @property
+    def action(self) -> str:
+        return str(self["do"].data or "")
+
+    def arguments(self) -> dict[str, Any]:
+        """What `start_variants` takes, apart from the variants and where they start."""
+        data = self.require_valid()
+        # The same for a double click, but not for a form that was gone back to and changed.
+        typed = json.dumps(sorted((name, str(value)) for name, value in self.data.items()))
+        found = {name: data[name] for name in ("reason", "repeat", "timeout", "step_limit")}
+        return found | {"idempotency_key": typed if data["submission"] else ""}
+
+
+class ForkForm(LongForm):
+    """One variant of a fork. Beside these fields, it has one for each option with a label."""
+
+    name = ExactTextField(
+        widget=forms.TextInput(
+            {
+                "maxlength": MAX_NAME,
+                "autocomplete": "off",
+                "placeholder": "By default, what it changes",
+            }
+        )
+    )
+    graph = ExactTextField()
+    route = ExactTextField(widget=forms.RadioSelect)
+    fault_node = ExactTextField(
+        label="Make a node fail", help_text="Its retries and error handlers apply."
+    )
+    fault = ExactTextField(
+        label="With the error", widget=forms.TextInput(_CODE | {"autocomplete": "off"})
+    )
+
+    def __init__(self, point: StartingPoint, data: Mapping[str, Any]) -> None:
+        stored = point.history.stored(point.key)
+        assert stored is not None
+        last_node = next(iter(stored.summary.get("nodes", ())), "")
+        defaults = {"route": "", "as_node": last_node, "fault": "TimeoutError: no answer"}
+        super().__init__(defaults | dict(data.items()))
+        self.point, self.stored, self.start = point, stored, StartForm(data)
+        self.at_input = channels.START in stored.summary.get("next", ())
+        self.fields |= {name: option_field(o) for name, o in FORK_OPTIONS.items() if o.label}
+        self._offer_nodes()
+        self._give_examples()
         fields = list(point.fields.values())
         inputs = inputs_for("edits", fields, data, point.thread.source)
         self.entries = [
@@ -80,23 +236,63 @@ class ForkForm:
                 found,
                 field,
                 bool(field.reducer) and data.get(f"mode.{field.name}") == "reduce",
-                self._text(f"updates.{field.name}"),
+                data.get(f"updates.{field.name}", "").replace("\r\n", "\n"),
                 data,
             )
             for found, field in zip(inputs, fields, strict=True)
         ]
-        self.aside = _read_aside(self._text("variants"))
 
-    def _text(self, name: str) -> str:
-        return str(self.data.get(name, "")).replace("\r\n", "\n")
+    def _offer_nodes(self) -> None:
+        level = self.point.level.get("nodes", ())
+        nodes = [(node, visible(node)) for node in level if not node.startswith("__")]
+        paths = [("", "No node"), *((path, node_path(path)) for path in self.point.node_paths)]
+        menus = {"as_node": nodes, "goto": [*nodes, (END, "END")]}
+        for name, choices in (menus | {"stop_before": paths, "fault_node": paths}).items():
+            self.fields[name].widget = forms.Select(choices=choices)
+        routes = ["", *menus] if nodes and not self.at_input else [""]
+        if not self.point.key.ns:
+            routes.append("input")
+        self.fields["route"].widget.choices = [(r, _explained(*_ROUTES[r])) for r in routes]
+
+    def _give_examples(self) -> None:
+        talk = next((name for name, field in self.point.fields.items() if field.messages), "")
+        declared = self.point.graph.info.get("context_fields") if self.point.graph else None
+        about_context = "This graph declares none."
+        if declared:
+            about_context = f"Values to change, of {', '.join(declared)}."
+        examples: dict[str, tuple[Any, str]] = {
+            "context": ({declared[0] if declared else "prompt": "…"}, about_context),
+            "configurable": ({"model": "…"}, "The rest are restored from the thread."),
+            "input": (
+                {talk: [{"role": "user", "content": "…"}]} if talk else {"field": "value"},
+                "The graph restarts from START, and keeps the state of this step. The nodes that "
+                "were next do not run.",
+            ),
+        }
+        for name, (example, hint) in examples.items():
+            self.fields[name].widget.attrs["placeholder"] = to_json(example)
+            self.fields[name].help_text = hint
 
     @property
-    def unset(self) -> list[FieldEntry]:
+    def routes(self) -> list[tuple[Any, forms.BoundField | None]]:
+        """Each route's radio button, with the field that it needs."""
+        radios = ((radio, radio.data["value"]) for radio in self["route"])
+        return [(radio, self[name] if name else None) for radio, name in radios]
+
+    @property
+    def other_options(self) -> list[tuple[ForkOption, forms.BoundField]]:
+        others = (o for name, o in FORK_OPTIONS.items() if o.label and name not in _PLACED)
+        return [(option, self[option.name]) for option in others]
+
+    @property
+    def unset_entries(self) -> list[FieldEntry]:
         return [entry for entry in self.entries if not entry.field.is_set]
 
     @property
     def unset_touched(self) -> bool:
-        return any(entry.input.touched or entry.reduces or entry.update for entry in self.unset)
+        return any(
+            entry.input.touched or entry.reduces or entry.update for entry in self.unset_entries
+        )
 
     @property
     def present(self) -> list[str]:
@@ -106,89 +302,220 @@ class ForkForm:
     def removed(self) -> list[str]:
         return [name for name in self.present if f"unset.{name}" in self.data]
 
-    @property
-    def route(self) -> str:
-        return self._text("route")
+    def clean(self) -> dict[str, Any]:
+        """Only the chosen route counts: the inputs of the others are hidden."""
+        data, route = self.cleaned_data, self.cleaned_data["route"]
+        for name in _ROUTES.keys() - {route}:
+            data.pop(name, None)
+            self.errors.pop(name, None)
+        if route and route in _ROUTES and not (self[route].data or "").strip():
+            what = "Write the new input" if route == "input" else "Choose the node"
+            self.add_error(route, f"{what}, or choose another way to go on.")
+        return data
 
     def variant(self) -> Variant:
-        """What the form now shows. It is named after its changes, unless it was given a name."""
+        """What the form shows. It is named after its changes, unless it was given a name."""
         edits = edits_of(entry.input for entry in self.entries if not entry.reduces)
-        if self.route == "input" and not self._text("input").strip():
-            raise Invalid("Write the new input, or choose another way to go on.", field="input")
+        data = self.require_valid()
         fork = Fork(
             edits=edits,
             updates={e.field.name: e.as_update() for e in self.entries if e.reduces and e.update},
             unset=self.removed,
-            as_node=self._text("as_node") if self.route == "as_node" else "",
-            goto=[self._text("goto")] if self.route == "goto" else [],
-            input=self._json("input", "The new input") if self.route == "input" else None,
-            context=self._object("context", "The context"),
-            configurable=self._object("configurable", "The configurable values"),
-            stop_before=[self._text("stop_before")] * bool(self._text("stop_before")),
-            stepwise="stepwise" in self.data,
-            reuse_recorded="reuse_recorded" in self.data,
-            faults={node: self._text("fault")} if (node := self._text("fault_node")) else {},
+            faults={data["fault_node"]: data["fault"]} if data["fault_node"] else {},
+            **{name: data[name] for name in FORK_OPTIONS if name in data},
         )
         for name in fork.unset:
             if name in fork.edits or name in fork.updates:
                 raise Invalid(f"{name} is both changed and removed. Choose one.")
         summary = summary_of(fork.dump(), otherwise="replay")
-        name = self._text("name").strip() or summary[0].upper() + summary[1:100]
-        return Variant(name, fork, self._text("graph"))
+        name = data["name"].strip() or summary[0].upper() + summary[1:100]
+        return Variant(name, fork, data["graph"])
 
     def require_all_sent(self) -> None:
         for entry in self.entries:
             entry.discard.require("Choose that way to change it")
 
     def variants(self) -> list[Variant]:
-        """Once some are put aside, the form counts as one more only if something is in it."""
-        last = self.variant()
-        blank = last.fork == Fork() and not self._text("name").strip()
+        """All that are to start. Beside others, the form counts only if something is in it."""
+        last, aside = self.variant(), self.start.aside
+        blank = last.fork == Fork() and not self.cleaned_data["name"].strip()
         usual = str(self.point.catalog.match(self.point.thread).graph)
-        same_graph = last.graph in ("", usual, *(variant.graph for variant in self.aside))
-        return self.aside if self.aside and blank and same_graph else [*self.aside, last]
-
-    def options(self) -> dict[str, Any]:
-        return {
-            "reason": self._text("reason"),
-            "repeat": self._number("repeat", int, "The number of runs"),
-            "timeout": self._number("timeout", float, "The timeout"),
-            "step_limit": self._number("step_limit", int, "The step limit"),
-            "idempotency_key": self._identity(),
-        }
-
-    def _identity(self) -> str:
-        """The same for a double click, but not for a form that was gone back to and changed."""
-        typed = sorted((name, str(value)) for name, value in self.data.items())
-        return json.dumps(typed) if self._text("submission") else ""
+        same_graph = last.graph in ("", usual, *(variant.graph for variant in aside))
+        return aside if aside and blank and same_graph else [*aside, last]
 
     def with_aside(self, variants: list[Variant], *, cleared: bool) -> "ForkForm":
-        data = {k: v for k, v in self.data.items() if k in _SHARED or not cleared}
+        """The form again, with these variants put aside."""
+        data = {k: v for k, v in self.data.items() if k in self.start.fields or not cleared}
         listed = [[variant.name, variant.fork.dump(), variant.graph] for variant in variants]
         return ForkForm(self.point, data | {"variants": signing.dumps(listed, salt=_SALT)})
 
-    def _json(self, name: str, label: str) -> Any:
-        return parse_json(self._text(name), label, name)
 
-    def _object(self, name: str, label: str) -> dict[str, Any]:
-        value = self._json(name, label) if self._text(name).strip() else {}
-        if not isinstance(value, dict):
-            raise Invalid(
-                f'{label} must be a JSON object, such as {{"model": "large"}}.', field=name
+class BlockedCallForm(LongForm):
+    """What to do about one blocked call. Its inputs are named `call.KEY` and `result.KEY`."""
+
+    call = forms.ChoiceField(widget=forms.RadioSelect)
+    result = ExactTextField(widget=forms.Textarea(_CODE))
+
+    def __init__(self, blocked: BlockedCall, experiment: Experiment, data: Any) -> None:
+        super().__init__(data, prefix=blocked.key, initial=_refused(blocked, experiment))
+        self.blocked = blocked
+        # The recorded result is shown apart, since it is for other arguments.
+        self.original = _as_text(blocked, blocked.result, experiment.thread.source)
+        real = mark_safe(
+            '<small class="bad">its effects happen, and the audit trail names you</small>'
+        )
+        choices = [
+            ("result", _explained("Give it a result", "has no effect")),
+            ("run", format_html("Run it for real {}", real)),
+        ]
+        if blocked.has_recording:
+            hint = "has no effect, but was made for the original's arguments"
+            choices.insert(0, ("recorded", _explained("Use the recorded result", hint)))
+        _offer(self.fields["call"], choices, f"Choose what to do about {blocked.name}.")
+        result, lines = self.fields["result"], (self._typed or self.original).count("\n") + 1
+        result.label, result.widget.attrs["rows"] = "What the tool replies", min(max(lines, 3), 14)
+        if blocked.kind == "node":
+            result.widget.attrs["placeholder"] = '{"field": "value"}'
+            what = "What the task" if blocked.cannot_compare else "The fields that the node"
+            result.label = f"{what} returns, as JSON"
+
+    def add_prefix(self, field_name: str) -> str:
+        return f"{field_name}.{self.prefix}"
+
+    @property
+    def _typed(self) -> str:
+        return str(self["result"].value() or "").replace("\r\n", "\n")
+
+    @property
+    def discard(self) -> Discard:
+        left = [f"the result that you wrote for {self.blocked.name}"]
+        unsent = self._typed.strip() and self["call"].value() in ("run", "recorded")
+        return Discard(self.add_prefix("discard"), left if unsent else [], self.data)
+
+    @property
+    def differences(self) -> list[Change]:
+        """How its arguments differ from the recorded call's."""
+        sides = [self.blocked.recorded, self.blocked.arguments]
+        if not all(isinstance(side, dict) for side in sides):
+            sides = [{"argument": side} for side in sides]
+        return diff_fields(*sides) if self.blocked.recorded is not None else []
+
+    @property
+    def introduction(self) -> str:
+        """What the page says before its arguments, where no difference can be shown."""
+        if self.blocked.cannot_compare:
+            return (
+                "The original run called it at this point too. A checkpoint does not keep a task's "
+                "arguments, so they cannot be compared. Now they are:"
             )
-        return value
+        if not self.blocked.has_recording:
+            return "The original run has no result for it. Its arguments:"
+        lacking = ", but what it kept does not tell all that the call did"
+        but = lacking if self.blocked.kind == "tool" else ""
+        return f"The original run made this call too{but}. Its arguments:"
 
-    def _number(self, name: str, kind: type, label: str) -> Any:
-        try:
-            return kind(self._text(name))
-        except ValueError:
-            raise Invalid(
-                f"{label} must be a{' whole' * (kind is int)} number.", field=name
-            ) from None
+    def choice(self) -> BlockedCallChoice:
+        self.discard.require("Choose to give it a result")
+        if (action := self.require_valid()["call"]) != "result":
+            return BlockedCallChoice(action)
+        name, text, where = self.blocked.name, self._typed, self.add_prefix("call")
+        if not text.strip():
+            nothing = '""' if self.blocked.kind == "tool" else "{}"
+            raise Invalid(f"Type the result of {name}, or {nothing} for none.", field=where)
+        if self.blocked.kind == "tool":
+            return BlockedCallChoice("result", "" if text.strip() == '""' else text)
+        return BlockedCallChoice("result", parse_json(text, f"The result of {name}", where))
+
+
+class NodeClassForm(LongForm):
+    """Whether an unclassified node is safe. It is asked once, however many calls are blocked."""
+
+    standing = forms.ChoiceField(widget=forms.RadioSelect)
+
+    def __init__(self, blocked: BlockedCall, code: str, data: Any) -> None:
+        super().__init__(data, prefix=blocked.key)
+        self.blocked, self.code = blocked, code
+        hints = {
+            "safe": "it only reads, computes or asks a model, so it really runs",
+            "guarded": "it pays, sends or writes, so it takes its recorded result or asks",
+        }
+        choices = [(name, _explained(name.title(), hint)) for name, hint in hints.items()]
+        _offer(self.fields["standing"], choices, f"Say whether {blocked.name} is safe or guarded.")
+
+    def add_prefix(self, field_name: str) -> str:
+        return f"class.{self.prefix}"
+
+
+class WaitingForm(LongForm):
+    """All that an experiment waits on: unclassified nodes, blocked calls and questions.
+
+    Somebody who may not classify a node chooses for each of its calls, as if it were guarded.
+    """
+
+    run = forms.IntegerField(required=False)  # the one whose outcome the page showed
+    do = ExactTextField()  # the button: "continue" or "step"
+
+    def __init__(self, experiment: Experiment, actor: Actor, data: Any = None) -> None:
+        super().__init__(data)
+        source, blocked = experiment.thread.source, blocked_calls_of(experiment)
+        self.classified = classified_since(experiment, blocked)
+        unclassified = [call for call in blocked if call.reason == "unclassified"]
+        to_ask = {call.name: call for call in unclassified if may_set_up(actor)}
+        known = GraphSetup.named(experiment.graph).nodes if to_ask else {}
+        self.nodes = [
+            NodeClassForm(
+                call, masked_code(known[path].code, masks_for(None)) if path in known else "", data
+            )
+            for path, call in to_ask.items()
+            # An answer from a page that is out of date is passed on, to be refused if it differs.
+            if path not in self.classified or f"class.{call.key}" in self.data
+        ]
+        self.calls = [
+            BlockedCallForm(call, experiment, data)
+            for call in blocked
+            if call not in unclassified or call.name not in (*to_ask, *self.classified)
+        ]
+        self.questions = []
+        for key, asked in questions_of(experiment).items():
+            node = asked.task.name or ""
+            answer = answer_form(
+                asked.interrupt, self.data, source=source, prefix=f"{key}.", node=node
+            )
+            self.questions.append((key, asked, answer))
+
+    def choices(self) -> dict[str, BlockedCallChoice]:
+        return {form.blocked.key: form.choice() for form in self.calls}
+
+    def classes(self) -> dict[str, str]:
+        return {form.blocked.key: form.require_valid()["standing"] for form in self.nodes}
+
+    def answers(self) -> dict[str, Any]:
+        """The answers, by interrupt ID. Of several questions, those left alone are asked again."""
+        given = {key: form.answer() for key, _, form in self.questions if form.touched}
+        return {key: answer for key, answer in given.items() if answer is not NO_ANSWER}
+
+
+class CompareForm(Form):
+    """The branches to compare: `e` are experiments, and `b` the ends of the thread's own."""
+
+    thread = forms.IntegerField(required=False, min_value=0, max_value=2**62)
+    e = forms.Field(required=False, widget=forms.MultipleHiddenInput)
+    b = forms.Field(required=False, widget=forms.MultipleHiddenInput)
+    picked = forms.BooleanField(required=False)  # without it, the usual branches are added
+
+    def clean_e(self) -> list[int]:
+        key = forms.IntegerField(min_value=0, max_value=2**62)
+        return list(dict.fromkeys(map(key.clean, self.cleaned_data["e"])))
+
+
+def _offer(field: Any, choices: list[tuple[str, Any]], otherwise: str) -> None:
+    field.choices = choices
+    # Django formats the second message with "%", which a node's name may have.
+    field.error_messages |= {"required": otherwise, "invalid_choice": otherwise.replace("%", "%%")}
 
 
 def _read_aside(text: str) -> list[Variant]:
-    """Signed, so that it has the shape that this form gave it."""
+    """The variants that were put aside. They are signed, so they have the shape given here."""
     try:
         listed = signing.loads(text, salt=_SALT) if text else []
     except signing.BadSignature:
@@ -198,145 +525,17 @@ def _read_aside(text: str) -> list[Variant]:
     return [Variant(name, Fork(**fork), graph) for name, fork, graph in listed]
 
 
-# MERGED: The form for what an experiment waits on: its questions, or its held calls.
-
-
-@dataclass(frozen=True, slots=True)
-class BlockedCallForm:
-    hold: BlockedCall
-    action: str
-    result: str
-    original: str  # the recorded result, which is shown apart since it is for other arguments
-    data: Mapping[str, Any]
-
-    @property
-    def discard(self) -> Discard:
-        written = bool(self.result.strip())
-        left = [f"the result that you wrote for {self.hold.name}"]
-        unsent = written and self.action in ("run", "recorded")
-        return Discard(f"discard.{self.hold.key}", left if unsent else [], self.data)
-
-    @property
-    def name(self) -> str:
-        return f"call.{self.hold.key}"
-
-    @property
-    def rows(self) -> int:
-        return min(max((self.result or self.original).count("\n") + 1, 3), 14)
-
-    @property
-    def differences(self) -> list[Change]:
-        sides = [self.hold.recorded, self.hold.arguments]
-        if not all(isinstance(side, dict) for side in sides):
-            sides = [{"argument": side} for side in sides]
-        return diff_fields(*sides) if self.hold.recorded is not None else []
-
-    def verdict(self) -> BlockedCallChoice:
-        self.discard.require("Choose to give it a result")
-        if self.action == "run":
-            return BlockedCallChoice("run")
-        if self.action == "recorded":
-            return BlockedCallChoice("recorded")
-        if self.action != "result":
-            raise Invalid(f"Choose what to do about {self.hold.name}.", field=self.name)
-        if not self.result.strip():
-            nothing = '""' if self.hold.kind == "tool" else "{}"
-            raise Invalid(
-                f"Type the result of {self.hold.name}, or {nothing} for none.", field=self.name
-            )
-        if self.hold.kind == "tool":
-            return BlockedCallChoice("result", "" if self.result.strip() == '""' else self.result)
-        label = f"The result of {self.hold.name}"
-        return BlockedCallChoice("result", parse_json(self.result, label, self.name))
-
-
-@dataclass(frozen=True, slots=True)
-class NodeForm:
-    """The question about an unclassified node. It is asked once, however many calls are held."""
-
-    hold: BlockedCall
-    code: str
-    chosen: str
-
-    @property
-    def name(self) -> str:
-        return f"class.{self.hold.key}"
-
-
-def _as_text(hold: BlockedCall, result: Any, source: Source) -> str:
+def _as_text(call: BlockedCall, result: Any, source: Source) -> str:
     """A result as a person would type it: a tool's reply as it is, and a node's as JSON."""
     if (result := masked(result, source)) is None:
         return ""
-    return result if hold.kind == "tool" and isinstance(result, str) else to_json(result)
+    return result if call.kind == "tool" and isinstance(result, str) else to_json(result)
 
 
-def _refused_results(experiment: Experiment, holds: list[BlockedCall]) -> dict[str, str]:
-    """The form's data for the results that the last run was given, if it refused to start."""
-    run, data = experiment.run, dict[str, str]()
-    given = run.request.get("verdicts", {}) if run and run.status == Run.Status.REFUSED else {}
-    for hold in holds:
-        if given.get(hold.key, {}).get("action") == "result":
-            text = _as_text(hold, given[hold.key]["value"], experiment.thread.source)
-            data |= {f"call.{hold.key}": "result", f"result.{hold.key}": text}
-    return data
-
-
-class WaitingForm:
-    """Somebody who may not classify a node settles each of its calls, as if it were guarded."""
-
-    def __init__(self, experiment: Experiment, data: Mapping[str, Any], actor: Actor) -> None:
-        source, holds = experiment.thread.source, blocked_calls_of(experiment)
-        self.answered = classified_since(experiment, holds)
-        calls = data or _refused_results(experiment, holds)
-        unclassified = [hold for hold in holds if hold.reason == "unclassified"]
-        to_ask = {hold.name: hold for hold in unclassified if may_set_up(actor)}
-        known = GraphSetup.named(experiment.graph).nodes if to_ask else {}
-        self.nodes = [
-            NodeForm(
-                hold,
-                masked_code(known[path].code, masks_for(None)) if path in known else "",
-                data.get(f"class.{hold.key}", ""),
-            )
-            for path, hold in to_ask.items()
-            # An answer from a page that is out of date is passed on, to be refused if it differs.
-            if path not in self.answered or f"class.{hold.key}" in data
-        ]
-        self.holds = [
-            BlockedCallForm(
-                hold,
-                calls.get(f"call.{hold.key}", ""),
-                calls.get(f"result.{hold.key}", "").replace("\r\n", "\n"),
-                _as_text(hold, hold.result, source),
-                data,
-            )
-            for hold in holds
-            if hold not in unclassified or hold.name not in (*to_ask, *self.answered)
-        ]
-        self.questions = [
-            (
-                key,
-                asked,
-                answer_form(
-                    asked.interrupt,
-                    data,
-                    source=source,
-                    prefix=f"{key}.",
-                    node=asked.task.name or "",
-                ),
-            )
-            for key, asked in questions_of(experiment).items()
-        ]
-
-    def verdicts(self) -> dict[str, BlockedCallChoice]:
-        return {form.hold.key: form.verdict() for form in self.holds}
-
-    def classes(self) -> dict[str, str]:
-        for form in self.nodes:
-            if form.chosen not in ("safe", "guarded"):
-                raise Invalid(f"Say whether {form.hold.name} is safe or guarded.", field=form.name)
-        return {form.hold.key: form.chosen for form in self.nodes}
-
-    def answers(self) -> dict[str, Any]:
-        """Of several questions, those left alone are asked again."""
-        given = {key: form.answer() for key, _, form in self.questions if form.touched}
-        return {key: answer for key, answer in given.items() if answer is not NO_ANSWER}
+def _refused(call: BlockedCall, experiment: Experiment) -> dict[str, str]:
+    """A call's initial data: the result that the last run was given, if it refused to start."""
+    run = experiment.run
+    choices = run.request.get("verdicts", {}) if run and run.status == Run.Status.REFUSED else {}
+    if (given := choices.get(call.key, {})).get("action") != "result":
+        return {}
+    return {"call": "result", "result": _as_text(call, given["value"], experiment.thread.source)}

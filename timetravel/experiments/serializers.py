@@ -19,9 +19,10 @@ from timetravel.serializers import (
     Serializer,
     TextOrNullField,
 )
+from timetravel.threads.serializers import PlaceSerializer
 
 from .actions import Variant
-from .comparison import ComparisonColumn
+from .comparison import Comparison, ComparisonColumn
 from .options import FORK_OPTIONS, ValueType
 from .queries import blocked_calls_of, masked_fork, questions_of
 
@@ -254,17 +255,11 @@ class ComparedBranchSerializer(Serializer):
         return dict(plain(masked(values, column.branch.thread.source)))
 
 
-class PartingSerializer(Serializer):
-    """The last checkpoint that all branches have."""
-
-    checkpoint_id = serializers.CharField(source="parting.checkpoint_id", allow_null=True)
-    ns = serializers.SerializerMethodField()
-
-    def get_ns(self, comparison: Any) -> str:
-        return str(comparison.parting.ns) if comparison.parting else ""
-
-
 class ComparisonSerializer(Serializer):
-    parting = PartingSerializer(source="*")
+    parting = serializers.SerializerMethodField()
     changed_fields = serializers.ListField(child=serializers.CharField(), source="differing")
     branches = ComparedBranchSerializer(many=True, source="columns")
+
+    @extend_schema_field(PlaceSerializer)
+    def get_parting(self, comparison: Comparison) -> Any:
+        return PlaceSerializer(comparison.parting or {"checkpoint_id": None, "ns": ""}).data

@@ -27,7 +27,7 @@ from timetravel.formats.diffs import Change
 from timetravel.formats.english import duration, tally
 from timetravel.formats.masks import Masks
 from timetravel.formats.values import MASK
-from timetravel.markup import Markup, abridged, visible
+from timetravel.markup import Markup, abridged, node_path, visible
 from timetravel.models import Checkpoint, Decision, Graph, Review, Run, Thread
 from timetravel.models.experiments import Experiment
 from timetravel.models.retention import Hold, Thinning, Trim
@@ -49,6 +49,7 @@ _AGENT_NAME = "lc_agent_name"  # LangChain's own, which is kept to tell the grap
 register = template.Library()
 register.filter(tally)
 register.filter(duration)
+register.filter(node_path)
 register.filter(level_name)
 register.filter(gravest)
 register.filter("visible", lambda text: visible(str(text)))
@@ -210,12 +211,6 @@ def code_notice(
 
 register.filter("fork_summary", lambda fork: visible(summary_of(fork)))
 register.simple_tag(experiment_of)
-
-
-@register.filter
-def node_path(path: str) -> str:
-    names = {"__start__": "START", "__end__": "END"}
-    return visible(" › ".join(names.get(part, part) for part in path.split("|")))
 
 
 # What the thread page and an experiment's page offer to those who act on live threads.

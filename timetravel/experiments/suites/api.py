@@ -13,9 +13,8 @@ from timetravel.api import ViewSet
 from timetravel.archive.queries import listed_sources
 from timetravel.errors import Invalid
 from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
-from timetravel.serializers import REFUSALS, BodySerializer, ErrorSerializer
-from timetravel.threads.api import ThreadFilter
-from timetravel.threads.search import Search, search_threads
+from timetravel.serializers import REFUSALS, ErrorSerializer
+from timetravel.threads.filters import ThreadFilter
 
 from . import actions, queries
 from .files import export_suite
@@ -36,10 +35,6 @@ from .serializers import (
 )
 
 
-class StrictThreadFilter(BodySerializer, ThreadFilter):
-    pass
-
-
 @extend_schema_view(list=extend_schema(operation_id="suites_list"))
 class SuiteViewSet(ListModelMixin, ViewSet):
     """Suites, by name."""
@@ -56,13 +51,12 @@ class SuiteViewSet(ListModelMixin, ViewSet):
     def create(self, request: Request) -> Response:
         """Make a case of each thread that a search finds."""
         body = self.read(BuildSuiteSerializer, request.data)
-        wanted = self.read(StrictThreadFilter, body.pop("search"))
-        sources = [s for s in listed_sources(self.actor) if wanted.get("source", s.name) == s.name]
+        search = ThreadFilter.from_body(body.pop("search"), self.actor)
+        named = search.form.cleaned_data["source"]
+        sources = [source for source in listed_sources(self.actor) if named in ("", source.name)]
         if len(sources) != 1:
             raise Invalid("A suite is of one source: name it as search.source.", field="search")
-        search = Search(q, self.actor) if (q := wanted.pop("q", "")) else None
-        threads = search_threads(search, actor=self.actor, **wanted)
-        built = actions.build_suite(actor=self.actor, source=sources[0], threads=threads, **body)
+        built = actions.build_suite(actor=self.actor, source=sources[0], threads=search.qs, **body)
         return Response(BuiltSuiteSerializer(built).data, 201)
 
     @extend_schema(responses=SuiteDetailSerializer)
