@@ -235,6 +235,18 @@ def node_path(path: str) -> str:
     return visible(" › ".join(names.get(part, part) for part in path.split("|")))
 
 
+def code_version(code: dict[str, Any] | None) -> SafeString:
+    """A version of a graph's code: its commit, and the digest of its files."""
+    code, parts = code or {}, []
+    if commit := code.get("commit"):
+        dirty = " with uncommitted changes" if code.get("dirty") else ""
+        parts.append(format_html('commit <code title="{}">{}</code>{}', commit, commit[:10], dirty))
+    if digest := code.get("digest"):
+        title = "A digest of the graph's source files"
+        parts.append(format_html('files <code title="{}">{}</code>', title, digest[:8]))
+    return mark_safe(", ".join(parts) or "not known")
+
+
 def _text(text: str) -> str:
     return escape(visible(text))
 

@@ -49,7 +49,7 @@ def test_the_complaint_forked_with_the_right_rate_gives_the_right_refund(enginee
     require_usable(page)
     page.get_by_role("button", name="Start the fork").click()
 
-    expect(page.locator(".held")).to_contain_text("issue_refund is guarded, and has not run")
+    expect(page.locator(".blocked")).to_contain_text("issue_refund is guarded, and has not run")
     require_usable(page)
     page.get_by_label("Give it a result").check()
     result = page.get_by_label("The fields that the node returns")

@@ -28,7 +28,7 @@ def test_a_held_replay_leads_to_the_set_up_and_back(page, dashboard, app):
     page.goto(f"{dashboard.url}/threads/{thread['id']}/fork/?checkpoint={start}&replay")
     expect(page.locator("#preview")).to_contain_text("neither safe nor guarded: price, pay")
     page.get_by_role("button", name="Start the replay").click()
-    expect(page.locator(".held")).to_contain_text("May experiments run price?", timeout=60_000)
+    expect(page.locator(".blocked")).to_contain_text("May experiments run price?", timeout=60_000)
     require_usable(page)
 
     page.get_by_role("link", name="Answer for all of them").click()

@@ -16,7 +16,7 @@ def test_a_result_that_was_written_is_not_dropped_for_a_real_call(experiments, c
     experiments.drain()
     assert "would leave out the result that you wrote for pay" in page
     assert experiments.app.payments() == paid
-    name, token = re.search(r'name="(discard\.[^"]+)" value="(\w+)"', page).groups()
+    name, token = re.search(r'name="(discard\.[^"]+)"\s+value="(\w+)"', page).groups()
     assert client.post(url, form | {name: token}).status_code == 302
     experiments.drain()
     assert len(experiments.app.payments()) == len(paid) + 1

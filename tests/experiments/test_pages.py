@@ -52,7 +52,7 @@ def test_a_value_in_the_box_that_is_not_chosen_is_never_dropped_unseen(experimen
         reply = client.post(url, typed | {"do": action})
         assert (reply.status_code, "This would leave out" in reply.text) == (400, True)
     assert not Experiment.objects.exists()
-    tick = re.search(r'name="discard.total" value="(\w+)"', reply.text)[1]
+    tick = re.search(r'name="discard.total"\s+value="(\w+)"', reply.text)[1]
     assert client.post(url, typed | {"do": "start", "discard.total": tick}).status_code == 302
     assert values(experiments.finish(Experiment.objects.get()))["total"] == total
 
@@ -130,3 +130,23 @@ def test_the_list_and_the_tree_take_no_more_queries_for_more_experiments(
     few = queries()
     experiments.start("small"), experiments.start("small", thread=first.thread)
     assert queries() == few
+
+
+def test_the_list_is_narrowed_to_one_thread_or_to_ones_own(experiments):
+    thread, client = experiments.record("routed"), signed_in("engineer")
+    client.post(fork_url(thread, "price"), {"do": "start", "name": "my own"})
+    Experiment.objects.filter(pk=experiments.start("price").pk).update(actor="user:999")
+    everything, mine = (client.get(f"/experiments/?{q}").text for q in ("", "mine=1"))
+    assert "my own</a>" in everything and "what if</a>" in everything
+    assert "my own</a>" in mine and "what if</a>" not in mine
+    assert "what if</a>" in client.get(f"/experiments/?thread={thread.pk}").text
+    for query in ("?thread=x", f"?thread={2**70}", "?thread=999", "compare/?e=x", "compare/?e="):
+        assert client.get(f"/experiments/{query}").status_code == 404
+
+
+def test_only_the_chosen_route_is_read(experiments):
+    url, client = fork_url(experiments.record("routed"), "small"), signed_in("engineer")
+    typed = {"do": "start", "input": "{not json", "goto": "large", "as_node": "small"}
+    assert "The new input is not valid JSON" in client.post(url, typed | {"route": "input"}).text
+    assert client.post(url, typed | {"route": "goto"}).status_code == 302
+    assert Experiment.objects.get().fork == {"goto": ["large"]}

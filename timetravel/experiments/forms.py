@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote
 
 from django import forms
 from django.core import signing
@@ -143,10 +144,12 @@ class FieldEntry:
         return Discard(f"discard.{name}", left, self.data)
 
     @property
-    def update_hint(self) -> str:
+    def update_input(self) -> str:
+        hint = "JSON, as a node would return it"
         if self.field.messages:
-            return "A user's message, or a JSON list of messages"
-        return "JSON, as a node would return it"
+            hint = "A user's message, or a JSON list of messages"
+        own = {"id": f"updates.{quote(self.field.name, safe='')}", "rows": 2, "placeholder": hint}
+        return forms.Textarea(_CODE | own).render(f"updates.{self.field.name}", self.update)
 
     def as_update(self) -> Any:
         name, text = self.field.name, self.update

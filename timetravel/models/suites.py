@@ -146,3 +146,8 @@ class CaseResult(models.Model):
 
     def get_absolute_url(self) -> str:
         return reverse("timetravel:case-result", args=[self.pk])
+
+    @property
+    def status_label(self) -> str:
+        label = self.get_status_display().lower()
+        return f"{label}, accepted" if self.accepted else label

@@ -27,7 +27,7 @@ from timetravel.formats.diffs import Change
 from timetravel.formats.english import duration, tally
 from timetravel.formats.masks import Masks
 from timetravel.formats.values import MASK
-from timetravel.markup import Markup, abridged, node_path, visible
+from timetravel.markup import Markup, abridged, code_version, node_path, visible
 from timetravel.models import Checkpoint, Decision, Graph, Review, Run, Thread
 from timetravel.models.experiments import Experiment
 from timetravel.models.retention import Hold, Thinning, Trim
@@ -50,6 +50,7 @@ register = template.Library()
 register.filter(tally)
 register.filter(duration)
 register.filter(node_path)
+register.filter(code_version)
 register.filter(level_name)
 register.filter(gravest)
 register.filter("visible", lambda text: visible(str(text)))

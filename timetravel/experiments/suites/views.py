@@ -295,6 +295,8 @@ def _save_or_show(
         else:
             messages.success(request, "The case was saved.")
             return redirect(case.suite or case)
+    inside = ", inside a subgraph" if point.key.ns else ""
+    runs = f", and runs the graph {point.graph}" if point.graph else ""
     context |= form.point_at(error)
     context["error_field"] = context["error_field"].replace("edits.", "wrong.", 1)
     return _show(
@@ -304,6 +306,7 @@ def _save_or_show(
         thread=point.thread,
         step=point.history.stored(point.key),
         step_url=point.thread.get_absolute_url() + step_url(point.key),
+        about_start=inside + runs,
         point=point,
         form=form,
         baseline=baseline,
