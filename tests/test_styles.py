@@ -4,7 +4,7 @@ from tests.support.apps import REPOSITORY
 
 STATIC = REPOSITORY / "static/timetravel"
 # Classes that are put together from one of these and a value.
-FAMILIES = ("lane-", "depth-", "columns-", "from-", "by-")
+FAMILIES = ("branch-", "depth-", "columns-", "from-", "by-")
 
 
 def text_of(folder, pattern):

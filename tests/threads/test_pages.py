@@ -147,16 +147,16 @@ def test_checkpoints_on_different_branches_can_be_compared(corpus):
 def test_every_branch_is_drawn_as_an_unbroken_line_to_its_parent(picks):
     nodes = [(f"n{at}", f"n{pick % (at + 1)}" if at else "") for at, pick in enumerate(picks)]
     tracks, order = lay_out(nodes, nodes[-1][0]), [node for node, _ in nodes]
-    assert tracks[order[-1]].lane == 0
+    assert tracks[order[-1]].column == 0
     for node, parent in nodes:
         if parent not in ("", node):
-            lane, start = tracks[node].lane, tracks[parent]
-            assert lane == start.lane or lane in start.forks
+            column, start = tracks[node].column, tracks[parent]
+            assert column == start.column or column in start.forks
             between = [
                 tracks[other] for other in order[order.index(parent) + 1 : order.index(node)]
             ]
             assert all(
-                lane in track.above & track.below and track.lane != lane for track in between
+                column in track.above & track.below and track.column != column for track in between
             )
 
 

@@ -20,6 +20,8 @@ class LogImport(models.Model):
 
 
 class LogLine(models.Model):
+    """One record of an application's log."""
+
     # Identifies the line, so that sending or importing it again adds nothing.
     digest = models.CharField(max_length=32, unique=True)
     time = models.DateTimeField()

@@ -1,4 +1,4 @@
-"""What threads are found by. All of it is derived, and can be built again."""
+"""The search index: tags and passages. All of it is derived, and can be built again."""
 
 import hashlib
 import re
@@ -46,7 +46,7 @@ class Tag(models.Model):
 
     @staticmethod
     def digest_of(kind: str, name: str, value: object) -> int:
-        """A key matches in any letter case. `order.id` and `orderId` both mean `order_id`."""
+        """A tag's hash. A key matches in any case, and `order.id` and `orderId` mean `order_id`."""
         text = str(value)
         if kind == Tag.Kind.KEY:
             text = unicodedata.normalize("NFKC", text).strip().casefold()

@@ -1,4 +1,4 @@
-"""Notes and the complaint mark, with which a colleague can take over from a link."""
+"""Adding notes and marking complaints, with which a colleague can take over from a link."""
 
 from django.db import transaction
 from django.utils import timezone
@@ -41,7 +41,7 @@ def mark_complaint(
     was: str | None = None,
     resolved: bool | None = None,
 ) -> Complaint:
-    """Whatever is not given stays as it is. A new complaint is open.
+    """Open or change a thread's complaint. Whatever is not given stays as it is.
 
     `was` is the reference that the person was looking at, if the caller knows it.
     """

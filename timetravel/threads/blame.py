@@ -18,18 +18,31 @@ from timetravel.models import Decision
 from . import conversation
 from .states import ABSENT, WriteScan, ancestry, prefetch, read_field, skips_steps
 
-# MERGED: Who made a change: a node, a run's input, a person, or an edit from outside.
-
 KINDS = ("node", "input", "caller", "initial", "person", "edit", "unknown")
+_DESCRIPTIONS = {
+    "input": "the input",
+    "caller": "the enclosing graph",
+    "initial": "the start of a run",
+    "edit": "an edit from outside",
+}
 _UNREADABLE = "The step before this one is missing or unreadable, so it may have been set earlier."
 _SKIPPED = "The application saved several steps as one, so it is not known which node it was."
 _NO_WRITE = "No stored write names this field, so this is what ran in the step."
 _ALSO_EDITED = "The application also changed it from outside as it resumed the run."
 
+PAGE = 10
+_MAX_FIELDS = 200
+# A page of large values ends early, though never before it has this many.
+_FEWEST, _PAGE_BYTES = 2, 3 * 2**20
+_MAX_HINTS = 6
+
 
 @dataclass(frozen=True, slots=True)
 class Author:
-    """`names` are nodes or a person. `trail` is another graph's step, where the story goes on."""
+    """Who made a change: a node, a run's input, a person, or an edit from outside.
+
+    `names` are nodes or a person. `trail` is another graph's step, where the story goes on.
+    """
 
     kind: str
     names: tuple[str, ...] = ()
@@ -38,15 +51,116 @@ class Author:
     doubt: str = ""
     trail: Key | None = None
 
+    @property
+    def description(self) -> str:
+        """What to call an author that has no names."""
+        return _DESCRIPTIONS.get(self.kind, "an unknown step")
 
-def is_blind(steps: Steps, step: Step) -> bool:
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    """A value, and the one that it replaced. Either may be `ABSENT`."""
+
+    name: str
+    step: Step
+    author: Author
+    value: Any
+    before: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Versions:
+    """A page of versions, newest first. `older` is the checkpoint ID that starts the next."""
+
+    versions: list[Version] = field(default_factory=list)
+    older: str = ""
+    total: int | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class LastSet:
+    """A field's value, who set it last, and how many times it changed."""
+
+    name: str
+    value: Any
+    step: Step | None
+    author: Author
+    changes: int
+
+
+class Blame:
+    """The history of the fields and messages of one checkpoint."""
+
+    def __init__(self, history: ArchivedHistory, key: Key) -> None:
+        self._history, self._key = history, key
+        self._steps = Steps(history.thread)
+        self._line = ancestry(self._steps, key)
+        self._blind = {step.pk for step in self._line if _is_blind(self._steps, step)}
+
+    def _changes(self, name: str, start: str = "") -> list[Step]:
+        """The steps that changed a field, or may have, from the checkpoint `start` back."""
+        ids = [step.checkpoint_id for step in self._line]
+        line = self._line[ids.index(start) :] if start in ids else self._line
+        return [s for s in line if name in s.summary.get("changed", ()) or s.pk in self._blind]
+
+    def overview(self, values: dict[str, Any]) -> list[LastSet]:
+        """Who last set each of the step's fields, the most recently set first."""
+        changes = {name: self._changes(name) for name in islice(values, _MAX_FIELDS)}
+        authors = _Authors(self._history, self._steps, [c[0] for c in changes.values() if c])
+        unknown = Author("unknown", doubt="No stored step changed it.")
+        found = [
+            LastSet(name, values[name], steps[0], authors.of(steps[0], name), len(steps))
+            if steps
+            else LastSet(name, values[name], None, unknown, 0)
+            for name, steps in sorted(changes.items())
+        ]
+        return sorted(found, key=lambda last: last.step.checkpoint_id if last.step else "")[::-1]
+
+    def of_field(self, name: str, start: str = "", limit: int = PAGE) -> Versions:
+        changes = self._changes(name, start)
+        prefetch(self._history, [step.key for step in changes[: limit + 1]])
+        readings, spent = [], 0
+        for step in changes[: limit + 1]:
+            readings.append(read_field(self._history, step.key, name))
+            if (spent := spent + readings[-1].size) > _PAGE_BYTES and len(readings) > _FEWEST:
+                break
+        values = [reading.value for reading in readings]
+        if len(values) == len(changes) <= limit:
+            values.append(ABSENT)
+        shown = changes[: len(values) - 1]
+        authors = _Authors(self._history, self._steps, shown)
+        return Versions(
+            [
+                Version(name, step, authors.of(step, name), value, before)
+                for step, (value, before) in zip(shown, pairwise(values), strict=True)
+                if value is not ABSENT or before is not ABSENT
+            ],
+            older=changes[len(shown)].checkpoint_id if len(shown) < len(changes) else "",
+            total=None if self._blind else len(self._changes(name)),
+            note=next((reading.note for reading in readings if reading.note), ""),
+        )
+
+    def of_message(self, name: str, reference: str, start: str = "", limit: int = PAGE) -> Versions:
+        search = _MessageSearch(self._history, self._changes(name, start), name, reference)
+        found = list(islice(search.changes(), limit + 1))
+        authors = _Authors(self._history, self._steps, [step for step, _, _ in found])
+        versions = [
+            Version(name, step, authors.of(step, name, _needles(reference, value)), value, before)
+            for step, value, before in found[:limit]
+        ]
+        older = found[limit][0].checkpoint_id if len(found) > limit else ""
+        return Versions(versions, older, None if older or start else len(found), search.note)
+
+
+def _is_blind(steps: Steps, step: Step) -> bool:
     """Whether what this step changed is unknown. Only an unreadable checkpoint has no size."""
     pair = [step, steps.get(step.parent)] if step.parent_id else [step]
     return any(not one or ("flaw" in one.summary and "size" not in one.summary) for one in pair)
 
 
-class Authors:
-    """Fetches at once all that it takes to attribute the changes of these steps."""
+class _Authors:
+    """Finds who made the changes of some steps. It fetches all that it needs at once."""
 
     def __init__(self, history: ArchivedHistory, steps: Steps, wanted: Sequence[Step]) -> None:
         self._history, self._steps = history, steps
@@ -63,8 +177,8 @@ class Authors:
         self._called = [step for step in steps.values() if step.enclosing_id]
 
     def of(self, step: Step, field: str, needles: Sequence[bytes] = ()) -> Author:
-        """`needles` tell apart parallel writers of a list, by what their writes hold."""
-        if is_blind(self._steps, step):
+        """Who changed a field. `needles` tell parallel writers apart by what they wrote."""
+        if _is_blind(self._steps, step):
             return Author("unknown", doubt=_UNREADABLE)
         outsider = self._people.get(step.summary.get("run", 0), Author("edit"))
         if step.origin in ("update", "fork"):
@@ -110,105 +224,6 @@ class Authors:
         return Author("node", names, trail=inside[-1] if inside else None)
 
 
-PAGE = 10
-MAX_FIELDS = 200
-# A page of large values ends early, though never before it has this many.
-_FEWEST, _PAGE_BYTES = 2, 3 * 2**20
-_MAX_HINTS = 6
-
-
-@dataclass(frozen=True, slots=True)
-class Version:
-    """A value, and the one that it replaced. Either may be `ABSENT`."""
-
-    name: str
-    step: Step
-    author: Author
-    value: Any
-    before: Any
-
-
-@dataclass(frozen=True, slots=True)
-class Versions:
-    """Newest first. `older` is the checkpoint ID at which the next page starts."""
-
-    versions: list[Version] = field(default_factory=list)
-    older: str = ""
-    total: int | None = None
-    note: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class LastSet:
-    name: str
-    value: Any
-    step: Step | None
-    author: Author
-    changes: int
-
-
-class Blame:
-    def __init__(self, history: ArchivedHistory, key: Key) -> None:
-        self._history, self._key = history, key
-        self._steps = Steps(history.thread)
-        self._line = ancestry(self._steps, key)
-        self._blind = {step.pk for step in self._line if is_blind(self._steps, step)}
-
-    def _changes(self, name: str, start: str = "") -> list[Step]:
-        """The steps that changed a field, or may have, from the checkpoint `start` back."""
-        ids = [step.checkpoint_id for step in self._line]
-        line = self._line[ids.index(start) :] if start in ids else self._line
-        return [s for s in line if name in s.summary.get("changed", ()) or s.pk in self._blind]
-
-    def overview(self, values: dict[str, Any]) -> list[LastSet]:
-        """Who last set each of the step's fields, the most recently set first."""
-        changes = {name: self._changes(name) for name in islice(values, MAX_FIELDS)}
-        authors = Authors(self._history, self._steps, [c[0] for c in changes.values() if c])
-        unknown = Author("unknown", doubt="No stored step changed it.")
-        found = [
-            LastSet(name, values[name], steps[0], authors.of(steps[0], name), len(steps))
-            if steps
-            else LastSet(name, values[name], None, unknown, 0)
-            for name, steps in sorted(changes.items())
-        ]
-        return sorted(found, key=lambda last: last.step.checkpoint_id if last.step else "")[::-1]
-
-    def of_field(self, name: str, start: str = "", limit: int = PAGE) -> Versions:
-        changes = self._changes(name, start)
-        prefetch(self._history, [step.key for step in changes[: limit + 1]])
-        readings, spent = [], 0
-        for step in changes[: limit + 1]:
-            readings.append(read_field(self._history, step.key, name))
-            if (spent := spent + readings[-1].size) > _PAGE_BYTES and len(readings) > _FEWEST:
-                break
-        values = [reading.value for reading in readings]
-        if len(values) == len(changes) <= limit:
-            values.append(ABSENT)
-        shown = changes[: len(values) - 1]
-        authors = Authors(self._history, self._steps, shown)
-        return Versions(
-            [
-                Version(name, step, authors.of(step, name), value, before)
-                for step, (value, before) in zip(shown, pairwise(values), strict=True)
-                if value is not ABSENT or before is not ABSENT
-            ],
-            older=changes[len(shown)].checkpoint_id if len(shown) < len(changes) else "",
-            total=None if self._blind else len(self._changes(name)),
-            note=next((reading.note for reading in readings if reading.note), ""),
-        )
-
-    def of_message(self, name: str, reference: str, start: str = "", limit: int = PAGE) -> Versions:
-        search = _MessageSearch(self._history, self._changes(name, start), name, reference)
-        found = list(islice(search.changes(), limit + 1))
-        authors = Authors(self._history, self._steps, [step for step, _, _ in found])
-        versions = [
-            Version(name, step, authors.of(step, name, _needles(reference, value)), value, before)
-            for step, value, before in found[:limit]
-        ]
-        older = found[limit][0].checkpoint_id if len(found) > limit else ""
-        return Versions(versions, older, None if older or start else len(found), search.note)
-
-
 def _needles(reference: str, item: Any) -> list[bytes]:
     """What a write of this message holds. It may have been written before it got its ID."""
     message = conversation.read_message(item)
@@ -233,7 +248,7 @@ class _MessageSearch:
     def changes(self) -> Iterator[tuple[Step, Any, Any]]:
         needles = _needles(self._reference, self._at(0))
         scan = WriteScan(self._history.thread, [self._name])
-        mentions = {key for key, _ in scan.holding(*needles)}
+        mentions = {key for key, _ in scan.containing(*needles)}
         hints = [
             index
             for index, step in enumerate(self._steps)

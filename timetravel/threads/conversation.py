@@ -1,4 +1,7 @@
-"""The messages at a checkpoint as a chat, with each tool call joined to its result."""
+"""The messages at a checkpoint as a chat, with each tool call joined to its result.
+
+Messages are read in each provider's spelling, and so is the token usage that they state.
+"""
 
 import json
 from collections import defaultdict
@@ -18,17 +21,24 @@ from timetravel.models import Checkpoint
 
 from .states import ABSENT, WriteScan, read_field
 
-# MERGED: Messages in their many spellings, read into content blocks, tool calls and tool results.
-
 _FILES = ("file", "input_file", "document", "audio", "input_audio", "video", "text-plain")
 _CALLS = ("tool_use", "tool_call", "function_call", "server_tool_use", "server_tool_call")
 _RESULTS = ("tool_result", "server_tool_result", "web_search_tool_result")
 _MAX_PARSED = 100_000
 
+MAX_DECODED_BYTES = 8 * 2**20
+_SPELLINGS = (
+    ("input_tokens", "output_tokens"),
+    ("prompt_tokens", "completion_tokens"),
+    ("promptTokens", "completionTokens"),
+)
+
+_MAX_NESTING = 10
+
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """`kind` is text, reasoning, image, file or data. An attachment's `text` is its name."""
+    """A part of a message: text, reasoning, image, file or data. A file's `text` is its name."""
 
     kind: str
     text: str = ""
@@ -54,154 +64,9 @@ class ToolReply:
     failed: bool
 
 
-def read_message(value: Any) -> Message | None:
-    """As `as_message`, and also ("user", "Hi") and a tool call that has no content."""
-    match unwrap(value):
-        case [str(role), str() | list() as content]:
-            value = {"role": role, "content": content}
-        case {"role": str(), "tool_calls": list()} as fields:
-            value = {"content": "", **fields}
-    return as_message(value)
-
-
-def is_chat(value: Any) -> bool:
-    """A list that is mostly messages, going by its ends."""
-    if not isinstance(value, list) or not value:
-        return False
-    sample = value[:10] + value[-10:]
-    return 2 * sum(read_message(item) is not None for item in sample) >= len(sample)
-
-
-def reference_of(item: Any, index: int) -> str:
-    """What names a message in an address: its ID or, failing that, its position."""
-    message = read_message(item)
-    return message.id if message and message.id else f"#{index}"
-
-
-def record(value: Any) -> dict[Any, Any]:
-    fields = unwrap(value)
-    return fields if isinstance(fields, dict) else {}
-
-
-def first_text(fields: dict[Any, Any], *names: str) -> str:
-    return next((text for name in names if isinstance(text := fields.get(name), str) and text), "")
-
-
-def parsed(value: Any) -> Any:
-    """Tools pass JSON as text, which reads better as data. Numbers must keep their digits."""
-    if not isinstance(value, str) or len(value) > _MAX_PARSED or not value.startswith(("{", "[")):
-        return value
-    try:
-        data = json.loads(value, parse_float=_exact, parse_constant=_exact, object_pairs_hook=_once)
-    except (ValueError, RecursionError):
-        return value
-    return data if value.count("[") + value.count("{") < 200 else value
-
-
-def _exact(digits: str) -> float:
-    if repr(number := float(digits)) != digits:
-        raise ValueError("it would be shown as another number")
-    return number
-
-
-def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) != len(pairs):
-        raise ValueError("a key occurs twice")
-    return fields
-
-
-def blocks_of(content: Any) -> list[Block]:
-    """What there is to read. Calls and results are left to `requests_of` and `replies_of`."""
-    parts = content if isinstance(content, list) else [content]
-    return [
-        _block(part)
-        for part in parts
-        if part not in ("", None) and record(part).get("type") not in (*_CALLS, *_RESULTS)
-    ]
-
-
-def _block(part: Any) -> Block:
-    if isinstance(part, str):
-        return Block("text", part)
-    fields = record(part)
-    kind = first_text(fields, "type")
-    if kind in ("text", "input_text", "output_text") and isinstance(fields.get("text"), str):
-        return Block("text", fields["text"])
-    if kind in ("thinking", "reasoning", "redacted_thinking"):
-        summary = [first_text(record(line), "text") for line in _items(fields.get("summary"))]
-        text = first_text(fields, "thinking", "reasoning", "text") or "\n\n".join(summary)
-        return Block("reasoning", text)
-    if kind in ("image", "image_url", "input_image", *_FILES):
-        return _attachment(kind, fields)
-    return Block("data", kind, data=part)
-
-
-def _attachment(kind: str, fields: dict[Any, Any]) -> Block:
-    for inner in ("source", "image_url", "file", "input_audio"):
-        fields = fields | record(fields.get(inner))
-    mime = first_text(fields, "mime_type", "media_type", "mimeType")
-    url = first_text(fields, "url", "image_url", "file_url", "file_data")
-    if not url and (encoded := first_text(fields, "base64", "data")):
-        url = f"data:{mime};base64,{encoded}"
-    name = first_text(fields, "filename", "title", "name", "file_id") or mime
-    return Block("file" if kind in _FILES else "image", name, url)
-
-
-def _items(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def requests_of(message: Message) -> list[ToolRequest]:
-    """Providers repeat a call in the content and in `additional_kwargs`; it is listed once."""
-    extra = record(message.fields.get("additional_kwargs"))
-    requests = list(map(_request, message.tool_calls))
-    for call in _items(message.fields.get("invalid_tool_calls")):
-        problem = first_text(record(call), "error") or "Its arguments could not be parsed."
-        requests.append(_request(call, problem))
-    if not requests:
-        single = extra.get("function_call") or message.fields.get("function_call")
-        requests = list(map(_request, _items(extra.get("tool_calls")) or [single] * bool(single)))
-    listed = {request.id for request in requests}
-    inline = [part for part in _items(message.content) if record(part).get("type") in _CALLS]
-    return requests + [request for request in map(_request, inline) if request.id not in listed]
-
-
-def _request(call: Any, problem: str = "") -> ToolRequest:
-    fields = record(call) | record(record(call).get("function"))
-    arguments = next((fields[key] for key in ("args", "input", "arguments") if key in fields), call)
-    name = first_text(fields, "name") or "an unnamed tool"
-    return ToolRequest(first_text(fields, "call_id", "id"), name, parsed(arguments), problem)
-
-
-def replies_of(message: Message) -> list[ToolReply]:
-    if message.role in ("tool", "function"):
-        return [_reply(message.fields)]
-    parts = map(record, _items(message.content))
-    return [_reply(part) for part in parts if part.get("type") in _RESULTS]
-
-
-def _reply(fields: dict[Any, Any]) -> ToolReply:
-    return ToolReply(
-        first_text(fields, "tool_call_id", "tool_use_id"),
-        first_text(fields, "name"),
-        fields.get("content", fields.get("output")),
-        fields.get("status") == "error" or fields.get("is_error") is True,
-    )
-
-
-# MERGED: Token usage, as the model providers recorded it on their messages.
-
-MAX_DECODED_BYTES = 8 * 2**20
-_SPELLINGS = (
-    ("input_tokens", "output_tokens"),
-    ("prompt_tokens", "completion_tokens"),
-    ("promptTokens", "completionTokens"),
-)
-
-
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """`replies` counts the messages that state their usage. With none, nothing is known."""
+    """Tokens used. `replies` counts the messages that state any: with none, nothing is known."""
 
     input: int = 0
     output: int = 0
@@ -213,58 +78,9 @@ class Usage:
         return self.input + self.output
 
 
-def usage_of(message: Message) -> Usage | None:
-    fields, reported = message.fields, record(message.fields.get("response_metadata"))
-    places = [fields.get("usage_metadata"), fields.get("usage")]
-    places += [reported.get(name) for name in ("token_usage", "usage", "tokenUsage")]
-    for counts in map(record, filter(None, places)):
-        for names in _SPELLINGS:
-            read, written = (counts.get(name) for name in names)
-            if type(read) is int and type(written) is int:
-                return Usage(read, written, 1)
-    return None
-
-
-def add_up(items: Iterable[Any], *, complete: bool = True) -> Usage:
-    """Each message counts once. One that was written before it got its ID is known by its words."""
-    named: dict[str, Usage] = {}
-    unnamed: dict[object, Usage] = {}
-    twins = set()
-    for message in filter(None, map(read_message, items)):
-        if usage := usage_of(message):
-            likeness = (usage, ascii(message.content)[:500], ascii(message.tool_calls)[:500])
-            if message.id:
-                named.setdefault(message.id, usage)
-                twins.add(likeness)
-            else:
-                unnamed[likeness] = usage
-    found = [*named.values(), *(usage for key, usage in unnamed.items() if key not in twins)]
-    read, written = sum(usage.input for usage in found), sum(usage.output for usage in found)
-    return Usage(read, written, len(found), complete)
-
-
-def thread_usage(history: ArchivedHistory, fields: Collection[str], at_hand: list[Any]) -> Usage:
-    """Of every branch and subgraph. The writes still hold the messages that were removed."""
-    scan, written, decoded = WriteScan(history.thread, {*fields, "messages"}), [], 0
-    for _, stored in scan.holding(b"_tokens", b"promptTokens"):
-        if decoded > MAX_DECODED_BYTES:
-            scan.complete = False
-            break
-        decoded += len(stored.data)
-        value = decode(stored)
-        written += value if isinstance(value, list) else [value]
-    if not written and (head := history.thread.head):  # durability="exit" stores no writes
-        chats = filter(is_chat, history.state(head).values.values())
-        written = [item for chat in chats for item in chat]
-    return add_up([*at_hand, *written], complete=scan.complete)
-
-
-_MAX_NESTING = 10
-
-
 @dataclass(frozen=True, slots=True)
 class CallResult:
-    """`reference` and `mark` are those of the message that carried it."""
+    """A tool's result, with the `reference` and `mark` of the message that carried it."""
 
     reply: ToolReply
     reference: str
@@ -294,7 +110,10 @@ class AnsweredCall:
 
 @dataclass(slots=True)
 class Turn:
-    """`mark` is "new" or "edited" if this step did that. `strays` answer no call that is here."""
+    """One message. `mark` is "new" or "edited" if this step did that.
+
+    `strays` are results that answer no call that is here.
+    """
 
     index: int
     reference: str
@@ -310,7 +129,7 @@ class Turn:
 
 @dataclass(slots=True)
 class Conversation:
-    """`key` is where the messages were read: an enclosing graph's step, if a subgraph has none."""
+    """A list of messages. `key` is an enclosing graph's step, if a subgraph has none."""
 
     key: Key
     name: str = ""
@@ -325,7 +144,7 @@ class Conversation:
 
     def window(self, before: int | None, size: int) -> tuple[list[Turn], int, int]:
         """The last turns before a position, and how many turns lie earlier and later."""
-        end = sum(before is None or turn.index < before for turn in self.turns)
+        end = sum(1 for turn in self.turns if before is None or turn.index < before)
         start = max(0, end - size)
         return self.turns[start:end], start, len(self.turns) - end
 
@@ -333,13 +152,13 @@ class Conversation:
 def conversation_at(
     history: ArchivedHistory, selected: Checkpoint, name: str = "", masks: Masks | None = None
 ) -> Conversation:
-    """Masked. `name` chooses among several lists of messages. By default it is the likeliest."""
+    """The masked chat at a step. `name` chooses among several lists of messages."""
     masks = masks or masks_for(history.thread.source)
     key, state, fields = _nearest_chat(history, selected)
     if not fields:
         lost = state.values.get("messages")
         problem = state.problem or (lost if isinstance(lost, Unreadable) else None)
-        return Conversation(key, thread_usage=thread_usage(history, (), []), problem=problem)
+        return Conversation(key, thread_usage=_thread_usage(history, (), []), problem=problem)
     name = name if name in fields else fields[0]
     items = state.values[name]
     found = Conversation(key, name, fields, count=len(items), note=state.notes.get(name, ""))
@@ -359,8 +178,71 @@ def conversation_at(
     if selected.summary.get("nodes") != ["__start__"] and selected.origin != "input":
         found.step_usage = add_up(items[index] for index, mark in marks.items() if mark == "new")
     at_hand = [item for other in fields for item in state.values[other]]
-    found.thread_usage = thread_usage(history, fields, at_hand)
+    found.thread_usage = _thread_usage(history, fields, at_hand)
     return found
+
+
+def read_message(value: Any) -> Message | None:
+    """As `as_message`, and also ("user", "Hi") and a tool call that has no content."""
+    match unwrap(value):
+        case [str(role), str() | list() as content]:
+            value = {"role": role, "content": content}
+        case {"role": str(), "tool_calls": list()} as fields:
+            value = {"content": "", **fields}
+    return as_message(value)
+
+
+def is_chat(value: Any) -> bool:
+    """Whether it is a list that is mostly messages, going by its ends."""
+    if not isinstance(value, list) or not value:
+        return False
+    sample = value[:10] + value[-10:]
+    return 2 * sum(1 for item in sample if read_message(item) is not None) >= len(sample)
+
+
+def reference_of(item: Any, index: int) -> str:
+    """What names a message in an address: its ID or, failing that, its position."""
+    message = read_message(item)
+    return message.id if message and message.id else f"#{index}"
+
+
+def parsed(value: Any) -> Any:
+    """A tool's JSON text as data, which reads better, unless that would alter anything."""
+    if not isinstance(value, str) or len(value) > _MAX_PARSED or not value.startswith(("{", "[")):
+        return value
+    try:
+        data = json.loads(value, parse_float=_exact, parse_constant=_exact, object_pairs_hook=_once)
+    except (ValueError, RecursionError):
+        return value
+    return data if value.count("[") + value.count("{") < 200 else value
+
+
+def blocks_of(content: Any) -> list[Block]:
+    """A message's content as blocks, without its tool calls and results."""
+    parts = content if isinstance(content, list) else [content]
+    return [
+        _block(part)
+        for part in parts
+        if part not in ("", None) and _fields(part).get("type") not in (*_CALLS, *_RESULTS)
+    ]
+
+
+def add_up(items: Iterable[Any], *, complete: bool = True) -> Usage:
+    """The usage of messages, each counted once. One with no ID yet is known by its words."""
+    named: dict[str, Usage] = {}
+    unnamed: dict[object, Usage] = {}
+    twins = set()
+    for message in filter(None, map(read_message, items)):
+        if usage := _usage_of(message):
+            likeness = (usage, ascii(message.content)[:500], ascii(message.tool_calls)[:500])
+            if message.id:
+                named.setdefault(message.id, usage)
+                twins.add(likeness)
+            else:
+                unnamed[likeness] = usage
+    found = [*named.values(), *(usage for key, usage in unnamed.items() if key not in twins)]
+    read, written = sum(usage.input for usage in found), sum(usage.output for usage in found)
+    return Usage(read, written, len(found), complete)
 
 
 def _nearest_chat(history: ArchivedHistory, selected: Checkpoint) -> tuple[Key, State, list[str]]:
@@ -404,7 +286,7 @@ def _turns(items: list[Any], marks: dict[int, str]) -> list[Turn]:
         for call in reversed(turn.calls):
             waiting[call.request.id or call.request.name].append(call)
         message = read_message(item)
-        replies = replies_of(message) if message else []
+        replies = _replies_of(message) if message else []
         for reply in replies:
             result = CallResult(reply, turn.reference, turn.mark)
             if calls := waiting[reply.call_id or reply.name]:
@@ -421,17 +303,136 @@ def _turn(index: int, item: Any, mark: str) -> Turn:
     if (message := read_message(item)) is None:
         return Turn(index, reference, "other", mark, blocks=[Block("data", data=item)])
     fields = message.fields
-    extra = record(fields.get("additional_kwargs"))
-    thought = first_text(fields | extra, "reasoning_content")
+    extra = _fields(fields.get("additional_kwargs"))
+    thought = _first_text(fields | extra, "reasoning_content")
     said = [] if message.role in ("tool", "function") else blocks_of(message.content)
     return Turn(
         index,
         reference,
         message.role,
         mark,
-        name=first_text(fields, "name"),
-        model=first_text(record(fields.get("response_metadata")), "model_name", "model"),
-        usage=usage_of(message),
+        name=_first_text(fields, "name"),
+        model=_first_text(_fields(fields.get("response_metadata")), "model_name", "model"),
+        usage=_usage_of(message),
         blocks=[Block("reasoning", thought), *said] if thought else said,
-        calls=list(map(AnsweredCall, requests_of(message))),
+        calls=list(map(AnsweredCall, _requests_of(message))),
     )
+
+
+def _fields(value: Any) -> dict[Any, Any]:
+    fields = unwrap(value)
+    return fields if isinstance(fields, dict) else {}
+
+
+def _first_text(fields: dict[Any, Any], *names: str) -> str:
+    return next((text for name in names if isinstance(text := fields.get(name), str) and text), "")
+
+
+def _exact(digits: str) -> float:
+    if repr(number := float(digits)) != digits:
+        raise ValueError("it would be shown as another number")
+    return number
+
+
+def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) != len(pairs):
+        raise ValueError("a key occurs twice")
+    return fields
+
+
+def _block(part: Any) -> Block:
+    if isinstance(part, str):
+        return Block("text", part)
+    fields = _fields(part)
+    kind = _first_text(fields, "type")
+    if kind in ("text", "input_text", "output_text") and isinstance(fields.get("text"), str):
+        return Block("text", fields["text"])
+    if kind in ("thinking", "reasoning", "redacted_thinking"):
+        summary = [_first_text(_fields(line), "text") for line in _items(fields.get("summary"))]
+        text = _first_text(fields, "thinking", "reasoning", "text") or "\n\n".join(summary)
+        return Block("reasoning", text)
+    if kind in ("image", "image_url", "input_image", *_FILES):
+        return _attachment(kind, fields)
+    return Block("data", kind, data=part)
+
+
+def _attachment(kind: str, fields: dict[Any, Any]) -> Block:
+    for inner in ("source", "image_url", "file", "input_audio"):
+        fields = fields | _fields(fields.get(inner))
+    mime = _first_text(fields, "mime_type", "media_type", "mimeType")
+    url = _first_text(fields, "url", "image_url", "file_url", "file_data")
+    if not url and (encoded := _first_text(fields, "base64", "data")):
+        url = f"data:{mime};base64,{encoded}"
+    name = _first_text(fields, "filename", "title", "name", "file_id") or mime
+    return Block("file" if kind in _FILES else "image", name, url)
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _requests_of(message: Message) -> list[ToolRequest]:
+    """A message's tool calls, each once, though providers repeat them in several places."""
+    extra = _fields(message.fields.get("additional_kwargs"))
+    requests = list(map(_request, message.tool_calls))
+    for call in _items(message.fields.get("invalid_tool_calls")):
+        problem = _first_text(_fields(call), "error") or "Its arguments could not be parsed."
+        requests.append(_request(call, problem))
+    if not requests:
+        single = extra.get("function_call") or message.fields.get("function_call")
+        calls = _items(extra.get("tool_calls")) or ([single] if single else [])
+        requests = list(map(_request, calls))
+    listed = {request.id for request in requests}
+    inline = [part for part in _items(message.content) if _fields(part).get("type") in _CALLS]
+    return requests + [request for request in map(_request, inline) if request.id not in listed]
+
+
+def _request(call: Any, problem: str = "") -> ToolRequest:
+    fields = _fields(call) | _fields(_fields(call).get("function"))
+    arguments = next((fields[key] for key in ("args", "input", "arguments") if key in fields), call)
+    name = _first_text(fields, "name") or "an unnamed tool"
+    return ToolRequest(_first_text(fields, "call_id", "id"), name, parsed(arguments), problem)
+
+
+def _replies_of(message: Message) -> list[ToolReply]:
+    if message.role in ("tool", "function"):
+        return [_reply(message.fields)]
+    parts = map(_fields, _items(message.content))
+    return [_reply(part) for part in parts if part.get("type") in _RESULTS]
+
+
+def _reply(fields: dict[Any, Any]) -> ToolReply:
+    return ToolReply(
+        _first_text(fields, "tool_call_id", "tool_use_id"),
+        _first_text(fields, "name"),
+        fields.get("content", fields.get("output")),
+        fields.get("status") == "error" or fields.get("is_error") is True,
+    )
+
+
+def _usage_of(message: Message) -> Usage | None:
+    fields, reported = message.fields, _fields(message.fields.get("response_metadata"))
+    places = [fields.get("usage_metadata"), fields.get("usage")]
+    places += [reported.get(name) for name in ("token_usage", "usage", "tokenUsage")]
+    for counts in map(_fields, filter(None, places)):
+        for names in _SPELLINGS:
+            read, written = (counts.get(name) for name in names)
+            if type(read) is int and type(written) is int:
+                return Usage(read, written, 1)
+    return None
+
+
+def _thread_usage(history: ArchivedHistory, fields: Collection[str], at_hand: list[Any]) -> Usage:
+    """The usage of every branch and subgraph. Writes still have the removed messages."""
+    scan, written, decoded = WriteScan(history.thread, {*fields, "messages"}), [], 0
+    for _, stored in scan.containing(b"_tokens", b"promptTokens"):
+        if decoded > MAX_DECODED_BYTES:
+            scan.complete = False
+            break
+        decoded += len(stored.data)
+        value = decode(stored)
+        written += value if isinstance(value, list) else [value]
+    if not written and (head := history.thread.head):  # durability="exit" stores no writes
+        chats = filter(is_chat, history.state(head).values.values())
+        written = [item for chat in chats for item in chat]
+    return add_up([*at_hand, *written], complete=scan.complete)

@@ -14,105 +14,14 @@ from timetravel.formats.tasks import read_send
 
 from .states import ancestry, prefetch, skips_steps
 
-# MERGED: The edges along which a thread was seen to move.
-
 START, END = channels.START, "__end__"
 Link = tuple[str, str]
 _MAX_FORKS_READ = 20
 
 
-def ran_in(step: Step) -> list[str]:
-    return [node for node in step.summary.get("nodes", ()) if node != "?"]
-
-
-def next_at(step: Step) -> list[str]:
-    return [node for node in step.summary.get("next", ()) if node not in ("?", START)]
-
-
-class Routes:
-    """Summaries say what ran and what came next. Only after parallel nodes are writes needed.
-
-    `guessed` holds the links for which even the writes do not say which of those nodes led on.
-    """
-
-    def __init__(
-        self, history: ArchivedHistory, steps: Steps, own: list[Step], declared: set[Link]
-    ) -> None:
-        self._history, self._steps, self._declared = history, steps, declared
-        self.guessed: set[Link] = set()
-        shape = history.shape(own[0].ns)
-        self._plain = shape.edges
-        self._joins = {
-            (source, join.rpartition(":")[2])
-            for join in shape.joins
-            for source in join.split(":")[1].split("+")
-        }
-        # For each step, the latest one up to it in which something ran: an edit runs nothing.
-        self._latest: dict[Key, Step] = {}
-        forks: dict[object, Step] = {}
-        for step in own:
-            ran = ran_in(step) or step.origin == "input"
-            if latest := step if ran else self._latest.get(step.parent):
-                self._latest[step.key] = latest
-            if len(set(ran_in(step))) > 1 and step.parent in steps and len(forks) < _MAX_FORKS_READ:
-                forks.setdefault(_pattern(step), step)
-        prefetch(history, [step.parent for step in forks.values()])
-        self._written = {pattern: self._read(step.parent) for pattern, step in forks.items()}
-        self._known: dict[object, set[Link]] = {}
-
-    def _read(self, key: Key) -> set[Link]:
-        links = set()
-        for task in self._history.tasks(key):
-            for write in task.writes if task.name else ():
-                if write.channel == channels.SENDS:
-                    links.add((str(task.name), read_send(decode(write.value))[0]))
-                elif channels.is_trigger(write.channel):
-                    links.add((str(task.name), write.channel.rpartition(":")[2]))
-        return links
-
-    def into(self, step: Step) -> set[Link]:
-        """The links that led to this step's nodes, and on to the end if the run ended here."""
-        if skips_steps(self._steps, step):
-            return set()
-        links = self._after(step.parent, set(ran_in(step)) - {START})
-        if ran_in(step) and not step.summary.get("next") and "flaw" not in step.summary:
-            ending = {(node, END) for node in ran_in(step)}
-            links |= ending & self._declared or ending
-        return links
-
-    def onward(self, step: Step) -> set[Link]:
-        return self._after(step.key, next_at(step))
-
-    def _after(self, key: Key, targets: Iterable[str]) -> set[Link]:
-        latest = self._latest.get(key)
-        if latest is None or skips_steps(self._steps, latest):
-            return set()
-        # A node that only an edit scheduled was reached along no edge.
-        reached = frozenset(
-            node for node in targets if latest.key == key or node in next_at(latest)
-        )
-        if (case := (_pattern(latest), reached)) not in self._known:
-            self._known[case] = {link for node in reached for link in self._links(latest, node)}
-        return set(self._known[case])
-
-    def _links(self, step: Step, target: str) -> set[Link]:
-        possible = {(source, target) for source in ran_in(step) or [START]}
-        joined = {link for link in self._joins if link[1] == target}
-        joined = joined if joined & possible else set()
-        written = self._written.get(_pattern(step), set())
-        found = possible & written or possible & (self._declared | self._plain)
-        if not (found or joined) and len(possible) > 1:
-            self.guessed |= possible
-        return found | joined or possible
-
-
-def _pattern(step: Step) -> object:
-    return frozenset(ran_in(step)), frozenset(next_at(step))
-
-
 @dataclass(slots=True)
 class Node:
-    """`failed` and `asked` are about the work that starts from the step; `failures` came before."""
+    """A node. `failed` and `asked` are about the work that starts here; `failures` came before."""
 
     name: str
     visits: int = 0
@@ -138,7 +47,7 @@ class Edge:
 
 @dataclass(frozen=True, slots=True)
 class Diagram:
-    """`graph` is empty if it is drawn from the observed steps alone."""
+    """A graph as of one step. `graph` is empty if it is drawn from observed steps alone."""
 
     key: Key
     graph: str
@@ -150,7 +59,7 @@ class Diagram:
 
 
 def diagram_at(history: ArchivedHistory, key: Key) -> Diagram:
-    """The nodes and edges are the whole thread's, so the picture holds still during playback."""
+    """The diagram at a step. It has the whole thread's nodes, so it stays put in playback."""
     steps, path = Steps(history.thread), graph_path(key.ns)
     graph = Catalog().match(history.thread).graph
     level = level_of(graph, key.ns) if graph else {}
@@ -159,7 +68,7 @@ def diagram_at(history: ArchivedHistory, key: Key) -> Diagram:
     own = [step for step in steps.values() if step.ns in spaces]
     line, selected = ancestry(steps, key), steps[key]
 
-    routes = Routes(history, steps, own, set(declared))
+    routes = _Routes(history, steps, own, set(declared))
     seen: set[Link] = set().union(*map(routes.into, own), *map(routes.onward, own))
     taken = Counter(link for step in line for link in routes.into(step))
     ahead = routes.onward(selected)
@@ -176,12 +85,12 @@ def diagram_at(history: ArchivedHistory, key: Key) -> Diagram:
         for link in sorted(seen | declared.keys())
     ]
 
-    names = [START, *(node for step in own for node in ran_in(step) + next_at(step))]
+    names = [START, *(node for step in own for node in _ran_in(step) + _next_at(step))]
     names += [*level.get("nodes", ()), *(end for e in edges for end in (e.source, e.target))]
     nodes = {name: Node(name) for name in sorted(names, key=lambda name: name == END)}
     _mark(nodes, own, line)
     if END in nodes:
-        nodes[END].visits = sum(any(end == END for _, end in routes.into(step)) for step in line)
+        nodes[END].visits = sum(1 for step in line if END in {end for _, end in routes.into(step)})
     _find_subgraphs(nodes, steps, line)
     enclosing = Key(selected.enclosing_ns, selected.enclosing_id)
     return Diagram(
@@ -197,20 +106,21 @@ def diagram_at(history: ArchivedHistory, key: Key) -> Diagram:
 
 def _mark(nodes: dict[str, Node], own: list[Step], line: list[Step]) -> None:
     selected = line[0]
-    for names_in in (next_at, ran_in):
+    for names_in in (_next_at, _ran_in):
         for step in own:
             for name in names_in(step):
                 nodes[name].step = step.key
     for step in reversed(line):
-        for name in ran_in(step):
+        for name in _ran_in(step):
             nodes[name].visits += 1
             nodes[name].step = step.key
         for name in nodes.keys() & step.summary.get("raised", ()):
             nodes[name].failed = step is selected
-            nodes[name].failures += step is not selected
-    for name in ran_in(selected) or [START] * (selected.origin == "input"):
+            if step is not selected:
+                nodes[name].failures += 1
+    for name in _ran_in(selected) or ([START] if selected.origin == "input" else []):
         nodes[name].current = True
-    for name in next_at(selected):
+    for name in _next_at(selected):
         nodes[name].next = True
         nodes[name].asked = name in selected.summary.get("asked", ())
 
@@ -222,3 +132,97 @@ def _find_subgraphs(nodes: dict[str, Node], steps: Steps, line: list[Step]) -> N
             name = graph_path(step.ns).rpartition("|")[2]
             if name in nodes:
                 nodes[name].inside = step.key
+
+
+class _Routes:
+    """Works out the edges along which a thread moved.
+
+    Summaries say what ran and what came next, so writes are read only after parallel nodes.
+    `guessed` has the links for which even the writes do not say which of those nodes led on.
+    """
+
+    def __init__(
+        self, history: ArchivedHistory, steps: Steps, own: list[Step], declared: set[Link]
+    ) -> None:
+        self._history, self._steps, self._declared = history, steps, declared
+        self.guessed: set[Link] = set()
+        shape = history.shape(own[0].ns)
+        self._plain = shape.edges
+        self._joins = {
+            (source, join.rpartition(":")[2])
+            for join in shape.joins
+            for source in join.split(":")[1].split("+")
+        }
+        # For each step, the latest one up to it in which something ran: an edit runs nothing.
+        self._latest: dict[Key, Step] = {}
+        forks: dict[object, Step] = {}
+        for step in own:
+            ran = _ran_in(step) or step.origin == "input"
+            if latest := step if ran else self._latest.get(step.parent):
+                self._latest[step.key] = latest
+            if (
+                len(set(_ran_in(step))) > 1
+                and step.parent in steps
+                and len(forks) < _MAX_FORKS_READ
+            ):
+                forks.setdefault(_pattern(step), step)
+        prefetch(history, [step.parent for step in forks.values()])
+        self._written = {pattern: self._read(step.parent) for pattern, step in forks.items()}
+        self._known: dict[object, set[Link]] = {}
+
+    def _read(self, key: Key) -> set[Link]:
+        links = set()
+        for task in self._history.tasks(key):
+            for write in task.writes if task.name else ():
+                if write.channel == channels.SENDS:
+                    links.add((str(task.name), read_send(decode(write.value))[0]))
+                elif channels.is_trigger(write.channel):
+                    links.add((str(task.name), write.channel.rpartition(":")[2]))
+        return links
+
+    def into(self, step: Step) -> set[Link]:
+        """The links that led to this step's nodes, and on to the end if the run ended here."""
+        if skips_steps(self._steps, step):
+            return set()
+        links = self._after(step.parent, set(_ran_in(step)) - {START})
+        if _ran_in(step) and not step.summary.get("next") and "flaw" not in step.summary:
+            ending = {(node, END) for node in _ran_in(step)}
+            links |= ending & self._declared or ending
+        return links
+
+    def onward(self, step: Step) -> set[Link]:
+        return self._after(step.key, _next_at(step))
+
+    def _after(self, key: Key, targets: Iterable[str]) -> set[Link]:
+        latest = self._latest.get(key)
+        if latest is None or skips_steps(self._steps, latest):
+            return set()
+        # A node that only an edit scheduled was reached along no edge.
+        reached = frozenset(
+            node for node in targets if latest.key == key or node in _next_at(latest)
+        )
+        if (case := (_pattern(latest), reached)) not in self._known:
+            self._known[case] = {link for node in reached for link in self._links(latest, node)}
+        return set(self._known[case])
+
+    def _links(self, step: Step, target: str) -> set[Link]:
+        possible = {(source, target) for source in _ran_in(step) or [START]}
+        joined = {link for link in self._joins if link[1] == target}
+        joined = joined if joined & possible else set()
+        written = self._written.get(_pattern(step), set())
+        found = possible & written or possible & (self._declared | self._plain)
+        if not (found or joined) and len(possible) > 1:
+            self.guessed |= possible
+        return found | joined or possible
+
+
+def _ran_in(step: Step) -> list[str]:
+    return [node for node in step.summary.get("nodes", ()) if node != "?"]
+
+
+def _next_at(step: Step) -> list[str]:
+    return [node for node in step.summary.get("next", ()) if node not in ("?", START)]
+
+
+def _pattern(step: Step) -> object:
+    return frozenset(_ran_in(step)), frozenset(_next_at(step))

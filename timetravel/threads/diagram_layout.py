@@ -1,7 +1,7 @@
 """A layered drawing of a directed graph, from top to bottom.
 
 Cycles are broken by turning their closing edges round. Nodes go into rows, an edge that spans
-rows gets a slot in each, rows are ordered to cross less, and `placing` spaces them out.
+rows gets a slot in each, rows are ordered to cross less, and `_place` spaces them out.
 """
 
 from bisect import bisect, insort
@@ -11,11 +11,13 @@ from graphlib import TopologicalSorter
 from itertools import pairwise
 from statistics import fmean
 
-# MERGED: Where along its row each node of a layered drawing goes.
-
-HEIGHT, PITCH, MARGIN = 34, 66, 14
+_HEIGHT, _PITCH, _MARGIN = 34, 66, 14
 _GAP = 22
 _PLACING_SWEEPS, _ROUNDS = 8, 120
+
+Link = tuple[str, str]
+_LOOP, _ARROW = 26, 7
+_SWEEPS = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -31,79 +33,16 @@ class Slot:
 
     @property
     def top(self) -> int:
-        return MARGIN + self.row * PITCH
+        return _MARGIN + self.row * _PITCH
 
 
-Gaps = dict[Slot, dict[Slot, float]]
-
-
-def _columns(rows: list[list[Slot]]) -> dict[Slot, Slot]:
-    """For each slot, the top of the straight run that it is in. Runs never cross."""
-    tops = {slot: slot for row in rows for slot in row}
-    positions = {slot: index for row in rows for index, slot in enumerate(row)}
-    for row in rows:
-        reached = -1
-        for slot in row:
-            below = _peers(slot, slot.below)
-            if (
-                len(below) == 1
-                and _peers(below[0], below[0].above) == [slot]
-                and positions[below[0]] > reached
-            ):
-                tops[below[0]], reached = tops[slot], positions[below[0]]
-    return tops
-
-
-def _peers(slot: Slot, side: list[Slot]) -> list[Slot]:
-    """Nodes line up with nodes, and a passing edge with itself."""
-    return list(dict.fromkeys(other for other in side if bool(other.width) == bool(slot.width)))
-
-
-def place(rows: list[list[Slot]]) -> int:
-    """Sets each slot's `x`, and returns the width of the whole."""
-    tops = _columns(rows)
-    x = dict.fromkeys(tops.values(), 0.0)
-    lefts: Gaps = {top: {} for top in x}
-    rights: Gaps = {top: {} for top in x}
-    for one, other in (pair for row in rows for pair in pairwise(row)):
-        left, right = tops[one], tops[other]
-        gap = max(lefts[right].get(left, 0), (one.width + other.width) / 2 + one.spare + _GAP)
-        lefts[right][left] = rights[left][right] = gap
-    near: dict[Slot, list[Slot]] = {top: [] for top in x}
-    for slot, top in tops.items():
-        near[top] += [tops[other] for other in slot.above + slot.below if tops[other] is not top]
-    pulls = {top: [other for other in near[top] if top.width and other.width] for top in x}
-    order = list(TopologicalSorter(lefts).static_order())
-
-    # Linked nodes pull on each other. Pushing overlaps apart both ways keeps the result centred.
-    rate = 1 / (1 + max(map(len, pulls.values())))
-    for _ in range(_ROUNDS):
-        low = {top: x[top] + rate * sum(x[other] - x[top] for other in pulls[top]) for top in x}
-        high = dict(low)
-        for top in order:
-            high[top] = max([high[top], *(high[other] + gap for other, gap in lefts[top].items())])
-        for top in reversed(order):
-            low[top] = min([low[top], *(low[other] - gap for other, gap in rights[top].items())])
-        x = {top: (low[top] + high[top]) / 2 for top in x}
-    # Then each run takes up what slack it has, without pushing.
-    for top in [*x] * _PLACING_SWEEPS:
-        wish = fmean(x[other] for other in pulls[top] or near[top] or [top])
-        wish = max([wish, *(x[other] + gap for other, gap in lefts[top].items())])
-        x[top] = min([wish, *(x[other] - gap for other, gap in rights[top].items())])
-
-    edge = min(x[top] - slot.width / 2 for slot, top in tops.items()) - MARGIN
-    for slot, top in tops.items():
-        slot.x = round(x[top] - edge)
-    return round(max(slot.x + slot.width / 2 + slot.spare for slot in tops)) + MARGIN
-
-
-Link = tuple[str, str]
-_LOOP, _ARROW = 26, 7
-_SWEEPS = 8
+_Gaps = dict[Slot, dict[Slot, float]]
 
 
 @dataclass(frozen=True, slots=True)
 class Drawing:
+    """Where each node goes, and each edge's SVG path data."""
+
     width: int
     height: int
     slots: dict[str, Slot]
@@ -111,10 +50,10 @@ class Drawing:
 
 
 def draw(widths: dict[str, int], links: list[Link], last: str = "") -> Drawing:
-    """The first node is at the top and `last` at the bottom. `paths` are SVG path data."""
+    """Lay a graph out, with its first node at the top and `last` at the bottom."""
     ranks = _rank(list(widths), links, last)
     slots = {
-        name: Slot(ranks[name], width, _LOOP * ((name, name) in links))
+        name: Slot(ranks[name], width, _LOOP if (name, name) in links else 0)
         for name, width in widths.items()
     }
     rows: list[list[Slot]] = [[] for _ in range(max(ranks.values()) + 1)]
@@ -122,13 +61,13 @@ def draw(widths: dict[str, int], links: list[Link], last: str = "") -> Drawing:
         rows[slot.row].append(slot)
     chains = {link: _chain(slots[link[0]], slots[link[1]], rows) for link in links}
     _order(rows)
-    width = place(rows)
+    width = _place(rows)
     for (source, _), chain in chains.items():
         if slots[source] is not chain[0] and len(chain) > 2:
             _use_side(chain[0], chain[0].below, chain[1], rows)
             _use_side(chain[-1], chain[-1].above, chain[-2], rows)
     paths = {link: _path(slots[link[0]], chain) for link, chain in chains.items()}
-    return Drawing(width, (len(rows) - 1) * PITCH + HEIGHT + 2 * MARGIN, slots, paths)
+    return Drawing(width, (len(rows) - 1) * _PITCH + _HEIGHT + 2 * _MARGIN, slots, paths)
 
 
 def _rank(names: list[str], links: list[Link], last: str) -> dict[str, int]:
@@ -194,15 +133,75 @@ def _order(rows: list[list[Slot]]) -> None:
             row.sort(key=pull.__getitem__)
             number(row)
         tried.append((sum(map(crossings, rows)), [list(row) for row in rows]))
-    rows[:] = min(tried, key=lambda attempt: attempt[0])[1]
+    rows[:] = min(tried, key=lambda ordering: ordering[0])[1]
 
 
 def _mean(slot: Slot, neighbours: list[Slot]) -> float:
     return fmean(other.x for other in neighbours) if neighbours else slot.x
 
 
+def _place(rows: list[list[Slot]]) -> int:
+    """Sets each slot's `x`, and returns the width of the whole."""
+    tops = _columns(rows)
+    x = dict.fromkeys(tops.values(), 0.0)
+    lefts: _Gaps = {top: {} for top in x}
+    rights: _Gaps = {top: {} for top in x}
+    for one, other in (pair for row in rows for pair in pairwise(row)):
+        left, right = tops[one], tops[other]
+        gap = max(lefts[right].get(left, 0), (one.width + other.width) / 2 + one.spare + _GAP)
+        lefts[right][left] = rights[left][right] = gap
+    near: dict[Slot, list[Slot]] = {top: [] for top in x}
+    for slot, top in tops.items():
+        near[top] += [tops[other] for other in slot.above + slot.below if tops[other] is not top]
+    pulls = {top: [other for other in near[top] if top.width and other.width] for top in x}
+    order = list(TopologicalSorter(lefts).static_order())
+
+    # Linked nodes pull on each other. Pushing overlaps apart both ways keeps the result centred.
+    rate = 1 / (1 + max(map(len, pulls.values())))
+    for _ in range(_ROUNDS):
+        low = {top: x[top] + rate * sum(x[other] - x[top] for other in pulls[top]) for top in x}
+        high = dict(low)
+        for top in order:
+            high[top] = max([high[top], *(high[other] + gap for other, gap in lefts[top].items())])
+        for top in reversed(order):
+            low[top] = min([low[top], *(low[other] - gap for other, gap in rights[top].items())])
+        x = {top: (low[top] + high[top]) / 2 for top in x}
+    # Then each run takes up what slack it has, without pushing.
+    for top in [*x] * _PLACING_SWEEPS:
+        wish = fmean(x[other] for other in pulls[top] or near[top] or [top])
+        wish = max([wish, *(x[other] + gap for other, gap in lefts[top].items())])
+        x[top] = min([wish, *(x[other] - gap for other, gap in rights[top].items())])
+
+    edge = min(x[top] - slot.width / 2 for slot, top in tops.items()) - _MARGIN
+    for slot, top in tops.items():
+        slot.x = round(x[top] - edge)
+    return round(max(slot.x + slot.width / 2 + slot.spare for slot in tops)) + _MARGIN
+
+
+def _columns(rows: list[list[Slot]]) -> dict[Slot, Slot]:
+    """For each slot, the top of the straight run that it is in. Runs never cross."""
+    tops = {slot: slot for row in rows for slot in row}
+    positions = {slot: index for row in rows for index, slot in enumerate(row)}
+    for row in rows:
+        reached = -1
+        for slot in row:
+            below = _peers(slot, slot.below)
+            if (
+                len(below) == 1
+                and _peers(below[0], below[0].above) == [slot]
+                and positions[below[0]] > reached
+            ):
+                tops[below[0]], reached = tops[slot], positions[below[0]]
+    return tops
+
+
+def _peers(slot: Slot, side: list[Slot]) -> list[Slot]:
+    """The neighbours that a slot lines up with: nodes for a node, and itself for an edge."""
+    return list(dict.fromkeys(other for other in side if bool(other.width) == bool(slot.width)))
+
+
 def _use_side(node: Slot, ports: list[Slot], passing: Slot, rows: list[list[Slot]]) -> None:
-    """An edge that leads back up meets a node at its side, if nothing is in the way."""
+    """Make an edge that leads back up meet a node at its side, if nothing is in the way."""
     outermost = rows[node.row][-1 if passing.x > node.x else 0]
     if (
         node is outermost
@@ -218,18 +217,18 @@ def _end(slot: Slot, other: Slot, upward: bool, inset: int) -> tuple[int, int, b
     ports = slot.below if down else slot.above
     if other not in ports:
         reach = (slot.width / 2 + inset) * (1 if other.x > slot.x else -1)
-        return round(slot.x + reach), slot.top + HEIGHT // 2, True
+        return round(slot.x + reach), slot.top + _HEIGHT // 2, True
     # Edges meet a node side by side, in the order of where they come from.
-    index = sorted(ports, key=lambda near: near.x).index(other) + (
-        upward and ports.count(other) > 1
-    )
+    index = sorted(ports, key=lambda near: near.x).index(other)
+    if upward and ports.count(other) > 1:
+        index += 1
     x = slot.x + (index - (len(ports) - 1) / 2) * min(18, slot.width * 0.7 / len(ports))
-    return round(x), slot.top + HEIGHT + inset if down else slot.top - inset, False
+    return round(x), slot.top + _HEIGHT + inset if down else slot.top - inset, False
 
 
 def _path(source: Slot, chain: list[Slot]) -> str:
     if len(chain) == 1:
-        x, y = round(source.x + source.width / 2), source.top + HEIGHT // 2
+        x, y = round(source.x + source.width / 2), source.top + _HEIGHT // 2
         return f"M{x} {y - 5}C{x + 32} {y - 14} {x + 32} {y + 18} {x + _ARROW} {y + 9}"
     upward, data = source is not chain[0], ""
     for one, other in pairwise(reversed(chain) if upward else chain):

@@ -1,4 +1,7 @@
-"""What looks wrong in a thread. Each finding is a lead, and points at the step to look at."""
+"""What looks wrong in a thread. Each finding is a lead, and points at the step to look at.
+
+A new kind is a function here, and a line in `findings_of`.
+"""
 
 import logging
 import re
@@ -25,95 +28,20 @@ from timetravel.formats.values import one_line
 from timetravel.models import LogLine, Tag
 from timetravel.threads.logs.links import lines_of, link_lines
 
-# MERGED: Telling a loop that gets nowhere from one that is doing its job.
-
-REPEATS = 3
+_REPEATS = 3
 _LONGEST_CYCLE = 6
 _MAX_CANDIDATES = 20
 
-
-@dataclass(frozen=True, slots=True)
-class Loop:
-    nodes: list[str]
-    rounds: int
-    last: Key
-
-
-def stuck_loops(history: ArchivedHistory, steps: Steps) -> list[Loop]:
-    """Cycles whose last rounds wrote the same things. Only the newest cycles are examined."""
-    cycles = _cycles(steps)[-_MAX_CANDIDATES:]
-    examined = [run[-(REPEATS + 1) * length :] for run, length in cycles]
-    history.preload_writes([step.parent for run in examined for step in run])
-    loops = []
-    for (run, length), tail in zip(cycles, examined, strict=True):
-        # The last round may be the one that finally broke out.
-        windows = (tail[-REPEATS * length :], tail[: REPEATS * length])
-        if any(_repeats(history, window, length) for window in windows):
-            nodes = [node for step in run[:length] for node in step.summary["nodes"]]
-            loops.append(Loop(nodes, len(run) // length, run[-1].key))
-    return loops
-
-
-def _cycles(steps: Steps) -> list[tuple[list[Step], int]]:
-    """Each stretch of steps that goes round the same nodes, with the length of one round."""
-    chains: dict[Key, list[Step]] = {}
-    for step in steps.values():
-        if step.origin == "loop" and step.summary.get("nodes"):
-            chain = chains.pop(step.parent, [])
-            chain.append(step)
-            chains[step.key] = chain
-    found = []
-    for chain in chains.values():
-        names, taken = [step.summary["nodes"] for step in chain], set[int]()
-        for length in range(1, min(_LONGEST_CYCLE, len(chain) // REPEATS) + 1):
-            start = 0
-            for end in range(length, len(chain) + 1):
-                if end == len(chain) or names[end] != names[end - length]:
-                    if end - start >= REPEATS * length and not taken.issuperset(range(start, end)):
-                        found.append((chain[start:end], length))
-                        taken.update(range(start, end))
-                    start = end - length + 1
-    return sorted(found, key=lambda cycle: cycle[0][-1].checkpoint_id)
-
-
-def _repeats(history: ArchivedHistory, window: list[Step], length: int) -> bool:
-    """A counter that moves is progress, unless the same messages are being repeated beside it."""
-    outputs, counted, talked = [], False, False
-    for step in window:
-        writes = [w for w in history.writes(step.parent) if w.channel not in channels.OWN_WRITES]
-        writes.sort(key=lambda write: write.order)
-        values = [(w.channel, decode(w.value)) for w in writes if channels.is_state(w.channel)]
-        changed = step.summary.get("changed", ())
-        counted |= any(type(value) in (int, float) and name in changed for name, value in values)
-        talked |= any(as_message(value) or is_conversation(value) for _, value in values)
-        if not writes or any(type(value) is float and name in changed for name, value in values):
-            return False
-        outputs.append(
-            [(name, _essence(value)) for name, value in values if type(value) is not int]
-        )
-    return outputs[length:] == outputs[:-length] and (talked or not counted)
-
-
-def _essence(value: Any) -> Any:
-    """A message less its IDs and usage, which differ even when it says the same."""
-    if isinstance(value, list):
-        return list(map(_essence, value))
-    if message := as_message(value):
-        calls = [(c.get("name"), c.get("args")) for c in message.tool_calls if isinstance(c, dict)]
-        return message.role, message.content if not calls else None, calls
-    return value
-
-
-MAX_EACH = 3
+_MAX_EACH = 3
 _LINES_READ = 200
-SLOW_SECONDS, SLOW_FACTOR = 5, 10
-GROWTH_BYTES, GROWTH_FACTOR = 50_000, 3
+_SLOW_SECONDS, _SLOW_FACTOR = 5, 10
+_GROWTH_BYTES, _GROWTH_FACTOR = 50_000, 3
 _USER_KEY = re.compile(r"(langgraph_auth_)?(user|customer)[_-]?(id)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """`error` is the digest by which the `others` that have the same error are listed."""
+    """One lead. `error` is the digest by which the `others` with the same error are listed."""
 
     kind: str
     title: str
@@ -131,7 +59,7 @@ def findings_of(
     actor: Actor | None = None,
     lines: QuerySet[LogLine] | None = None,
 ) -> list[Finding]:
-    """Serious ones first, and masked. It reads the values of a bounded number of steps.
+    """A thread's findings, masked, the serious ones first. It reads a bounded number of steps.
 
     `lines` are the thread's log lines, if the caller has their query already.
     """
@@ -182,13 +110,13 @@ def _errors(history: ArchivedHistory, steps: Steps, actor: Actor | None) -> Iter
     current = {key for key, _ in history.standing.failures}
     errors = {}
     # A subgraph's error is repeated by its callers, which are older, so the innermost wins.
-    for key in dict.fromkeys([*raised[:1], *raised[-MAX_EACH:]]):
+    for key in dict.fromkeys([*raised[:1], *raised[-_MAX_EACH:]]):
         for task in history.tasks(key):
             if task.error is not None and not task.error.startswith("CancelledError("):
                 error = masked_text(task.error, history.thread.source)
                 digest = Tag.digest_of(Tag.Kind.ERROR, "", error_signature(error))
                 errors[digest] = key, task, error
-    shown = dict(list(errors.items())[-MAX_EACH - 1 :])
+    shown = dict(list(errors.items())[-_MAX_EACH - 1 :])
     known = listed_threads(actor).filter(pk=OuterRef("thread")).exclude(pk=history.thread.pk)
     elsewhere = Tag.objects.filter(Exists(known), digest__in=shown)
     others = dict(elsewhere.values_list("digest").annotate(count=Count("pk"))) if shown else {}
@@ -207,7 +135,7 @@ def _clashes(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> Iterat
         for key, step in steps.items()
         if len(step.summary.get("next", ())) > 1 and steps.result_of(key) == key
     ]
-    for key in dead_ends[-MAX_EACH:]:
+    for key in dead_ends[-_MAX_EACH:]:
         tasks = [task for task in history.tasks(key) if task.scheduled]
         writers = defaultdict(list)
         for task in tasks if all(task.finished for task in tasks) else ():
@@ -254,7 +182,7 @@ def _log_lines(
     alike = defaultdict(list)
     for link in link_lines(history.thread, list(lines[:_LINES_READ])):
         alike[link.line.level, link.line.message].append(link)
-    for link, *repeats in list(alike.values())[:MAX_EACH]:
+    for link, *repeats in list(alike.values())[:_MAX_EACH]:
         in_node = link.exact or link.running
         started = steps.get(link.checkpoint) if link.checkpoint and in_node else None
         nodes = set(started.summary.get("next", ())) - {"__start__"} if started else set()
@@ -266,7 +194,7 @@ def _log_lines(
 
 
 def _loops(history: ArchivedHistory, steps: Steps) -> Iterator[Finding]:
-    for loop in stuck_loops(history, steps)[-MAX_EACH:]:
+    for loop in _stuck_loops(history, steps)[-_MAX_EACH:]:
         title = f"{' → '.join(loop.nodes)} went round {loop.rounds} times"
         yield Finding("loop", title, "Its last rounds did the same as each other.", loop.last)
 
@@ -333,9 +261,9 @@ def _slow_steps(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> Ite
         if not waited and parent.summary.get("run") == step.summary.get("run"):
             timed.append((seconds, step))
     timed.sort(key=lambda pair: -pair[0])
-    for index, (seconds, step) in enumerate(timed[:MAX_EACH] if len(timed) > 1 else ()):
+    for index, (seconds, step) in enumerate(timed[:_MAX_EACH] if len(timed) > 1 else ()):
         usual = median(other for other, _ in timed[:index] + timed[index + 1 :])
-        if seconds >= max(SLOW_SECONDS, SLOW_FACTOR * usual):
+        if seconds >= max(_SLOW_SECONDS, _SLOW_FACTOR * usual):
             detail = (
                 f"Other steps take about {duration(usual)}. It was slow, or the run was paused."
             )
@@ -347,9 +275,81 @@ def _growth(steps: Steps) -> Iterator[Finding]:
     for step in steps.values():
         parent = steps.get(step.parent)
         before, after = (found.summary.get("size", 0) if found else 0 for found in (parent, step))
-        if before and after >= max(before + GROWTH_BYTES, before * GROWTH_FACTOR):
+        if before and after >= max(before + _GROWTH_BYTES, before * _GROWTH_FACTOR):
             jumps.append((before, after, step))
-    for before, after, step in jumps[:MAX_EACH]:
+    for before, after, step in jumps[:_MAX_EACH]:
         title = f"{_name(step)} grew the state from {size(before)} to {size(after)}"
         changed = ", ".join(step.summary.get("changed", ()))
         yield Finding("growth", title, changed and f"It changed {changed}.", step.key)
+
+
+@dataclass(frozen=True, slots=True)
+class _Loop:
+    nodes: list[str]
+    rounds: int
+    last: Key
+
+
+def _stuck_loops(history: ArchivedHistory, steps: Steps) -> list[_Loop]:
+    """Cycles whose last rounds wrote the same things. Only the newest cycles are examined."""
+    cycles = _cycles(steps)[-_MAX_CANDIDATES:]
+    examined = [run[-(_REPEATS + 1) * length :] for run, length in cycles]
+    history.preload_writes([step.parent for run in examined for step in run])
+    loops = []
+    for (run, length), tail in zip(cycles, examined, strict=True):
+        # The last round may be the one that finally broke out.
+        windows = (tail[-_REPEATS * length :], tail[: _REPEATS * length])
+        if any(_repeats(history, window, length) for window in windows):
+            nodes = [node for step in run[:length] for node in step.summary["nodes"]]
+            loops.append(_Loop(nodes, len(run) // length, run[-1].key))
+    return loops
+
+
+def _cycles(steps: Steps) -> list[tuple[list[Step], int]]:
+    """Each stretch of steps that goes round the same nodes, with the length of one round."""
+    chains: dict[Key, list[Step]] = {}
+    for step in steps.values():
+        if step.origin == "loop" and step.summary.get("nodes"):
+            chain = chains.pop(step.parent, [])
+            chain.append(step)
+            chains[step.key] = chain
+    found = []
+    for chain in chains.values():
+        names, taken = [step.summary["nodes"] for step in chain], set[int]()
+        for length in range(1, min(_LONGEST_CYCLE, len(chain) // _REPEATS) + 1):
+            start = 0
+            for end in range(length, len(chain) + 1):
+                if end == len(chain) or names[end] != names[end - length]:
+                    if end - start >= _REPEATS * length and not taken.issuperset(range(start, end)):
+                        found.append((chain[start:end], length))
+                        taken.update(range(start, end))
+                    start = end - length + 1
+    return sorted(found, key=lambda cycle: cycle[0][-1].checkpoint_id)
+
+
+def _repeats(history: ArchivedHistory, window: list[Step], length: int) -> bool:
+    """Whether rounds wrote the same. A moving counter is progress, unless messages repeat."""
+    outputs, counted, talked = [], False, False
+    for step in window:
+        writes = [w for w in history.writes(step.parent) if w.channel not in channels.OWN_WRITES]
+        writes.sort(key=lambda write: write.order)
+        values = [(w.channel, decode(w.value)) for w in writes if channels.is_state(w.channel)]
+        changed = step.summary.get("changed", ())
+        counted |= any(type(value) in (int, float) and name in changed for name, value in values)
+        talked |= any(as_message(value) or is_conversation(value) for _, value in values)
+        if not writes or any(type(value) is float and name in changed for name, value in values):
+            return False
+        outputs.append(
+            [(name, _essence(value)) for name, value in values if type(value) is not int]
+        )
+    return outputs[length:] == outputs[:-length] and (talked or not counted)
+
+
+def _essence(value: Any) -> Any:
+    """A message less its IDs and usage, which differ even when it says the same."""
+    if isinstance(value, list):
+        return list(map(_essence, value))
+    if message := as_message(value):
+        calls = [(c.get("name"), c.get("args")) for c in message.tool_calls if isinstance(c, dict)]
+        return message.role, message.content if not calls else None, calls
+    return value

@@ -1,4 +1,4 @@
-"""The one search box: threads by ID, checkpoint ID, business key, or a phrase."""
+"""Searching: for threads by ID, business key or phrase, and for steps within one thread."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -20,14 +20,71 @@ from timetravel.formats.words import excerpt, words_of
 from timetravel.models import Checkpoint, Complaint, LogLine, Passage, Tag, Thread
 from timetravel.threads.logs.links import lines_of, link_lines, threads_of
 
-# MERGED: Which threads have a phrase, in their own text or in their logs.
-
 # Up to this many matches are fetched once, so that later queries need not find them again.
 FEW = 300
 
+M = TypeVar("M", bound=Model)
 
-class Phrase:
-    """It leaves out what was indexed under other masking rules."""
+MAX_QUERY_CHARS = 2000
+_MAX_LEADING, _MAX_PLACES = 1001, 5000
+_LOOKED_AT = 8  # threads, at most, for each leading match
+_NAMED = re.compile(r"\s*([\w.-]+)\s*[=:]\s*(.+)", re.S)
+_ID = re.compile(r"\w+(?:-\w+)*", re.ASCII)
+_PUNCTUATION = " \t\r\n\"'`.,;:!?()[]<>#\u201c\u201d\u2018\u2019\u00a0\u200b\ufeff"
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    """Where a thread matched."""
+
+    key: Key | None
+    place: str
+    excerpt: tuple[str, str, str]
+    phrase: bool = True
+
+
+def key_tags(text: str) -> Q:
+    """Selects the tags of a business key's value, given alone or as `name=value`."""
+    values = {text, text.strip(_PUNCTUATION)}
+    found = Q(value_digest__in=[Tag.key_digest("", value) for value in values])
+    if named := _NAMED.fullmatch(text):
+        found |= Q(digest=Tag.key_digest(named[1], named[2].strip(_PUNCTUATION)))
+    return found & Q(kind=Tag.Kind.KEY)
+
+
+def nodes_in(steps: Steps) -> list[str]:
+    found = {node for step in steps.values() for node in step.summary.get("next", ())}
+    return sorted(found - {channels.START})
+
+
+def before_each(steps: Steps, node: str) -> list[Key]:
+    """Each step at which the node was about to run."""
+    return _where(steps, lambda step: node in step.summary.get("next", ()))
+
+
+def before_node(steps: Steps, node: str, start: Key | None = None) -> Key | None:
+    """The next time after `start` that the node was about to run, wrapping round to the first."""
+    found = before_each(steps, node)
+    later = [key for key in found if start and key.checkpoint_id > start.checkpoint_id]
+    return next(iter(later or found), None)
+
+
+def first_error(steps: Steps) -> Key | None:
+    """The step of the first error: inside the subgraph that raised it, if one did."""
+    found = _where(steps, lambda step: bool(step.summary.get("raised")))
+    first = found[0] if found else None
+    for key in found:
+        if (steps[key].enclosing_ns, steps[key].enclosing_id) == first:
+            first = key
+    return first
+
+
+def _where(steps: Steps, test: Callable[[Step], bool]) -> list[Key]:
+    return [key for key, step in steps.items() if test(step)]
+
+
+class _Phrase:
+    """Finds a phrase in threads and their logs, but not what other masking rules indexed."""
 
     def __init__(self, words: list[str], outdated: Outdated, *, prefix: bool = False) -> None:
         self._words, self._outdated, self._prefix = words, outdated, prefix
@@ -68,7 +125,7 @@ class Phrase:
         return Q(pk__in=found.exclude(thread=None).values("thread_id")) | self.by_logs
 
     def matches_in(self, threads: Collection[int]) -> list[PassageMatch]:
-        """In the order in which they were stored."""
+        """The matches within these threads, in the order in which they were stored."""
         if self._few is None:
             return self._current(fulltext.matches_in(self._words, threads, prefix=self._prefix))
         return self._current([match for match in self._few if match.thread in threads])
@@ -78,50 +135,21 @@ class Phrase:
         return [match for match in matches if match.thread and match.thread not in stale]
 
 
-M = TypeVar("M", bound=Model)
-
-MAX_QUERY_CHARS = 2000
-_MAX_LEADING, _MAX_PLACES = 1001, 5000
-_LOOKED_AT = 8  # threads, at most, for each leading match
-_NAMED = re.compile(r"\s*([\w.-]+)\s*[=:]\s*(.+)", re.S)
-_ID = re.compile(r"\w+(?:-\w+)*", re.ASCII)
-_PUNCTUATION = " \t\r\n\"'`.,;:!?()[]<>#\u201c\u201d\u2018\u2019\u00a0\u200b\ufeff"
-
-
-@dataclass(frozen=True, slots=True)
-class Hit:
-    """Where a thread matched."""
-
-    key: Key | None
-    place: str
-    excerpt: tuple[str, str, str]
-    phrase: bool = True
-
-
-def key_tags(text: str) -> Q:
-    """A business key's value, alone or as `name=value`."""
-    values = {text, text.strip(_PUNCTUATION)}
-    found = Q(value_digest__in=[Tag.key_digest("", value) for value in values])
-    if named := _NAMED.fullmatch(text):
-        found |= Q(digest=Tag.key_digest(named[1], named[2].strip(_PUNCTUATION)))
-    return found & Q(kind=Tag.Kind.KEY)
-
-
 class _Reading:
     """One way to understand what was typed. Each of `rows` names threads in the given column."""
 
-    def __init__(self, phrase: Phrase, *rows: tuple[QuerySet[Any], str]) -> None:
+    def __init__(self, phrase: _Phrase, *rows: tuple[QuerySet[Any], str]) -> None:
         self.phrase, self._rows = phrase, rows
         self._empty: set[type[Model]] = set()
 
     @cached_property
     def threads(self) -> Q:
-        """Each part is asked by itself: joined by OR, they would be tried on every thread."""
+        """The threads that match. Each part is asked apart, since OR would try every thread."""
         found = self.phrase.threads
         for rows, column in self._rows:
-            holders = rows.values_list(column, flat=True)
-            if few := list(holders[: FEW + 1]):
-                found |= Q(pk__in=few if len(few) <= FEW else holders)
+            owners = rows.values_list(column, flat=True)
+            if few := list(owners[: FEW + 1]):
+                found |= Q(pk__in=few if len(few) <= FEW else owners)
             else:
                 self._empty.add(rows.model)
         return found
@@ -137,7 +165,7 @@ class _Reading:
         return found
 
     def rows_of(self, model: type[M], threads: Collection[int]) -> list[M]:
-        """The newest first."""
+        """The rows of a model by which these threads matched, the newest first."""
         wanted = [rows for rows, _ in self._rows if rows.model is model]
         if not wanted or model in self._empty:
             return []
@@ -145,10 +173,13 @@ class _Reading:
 
 
 class Search:
-    """It tries the exact reading first, and looser ones only while nothing is found."""
+    """What was typed into the search box.
+
+    The exact reading is tried first, and looser ones only while nothing that the actor can see is
+    found.
+    """
 
     def __init__(self, text: str, actor: Actor | None = None) -> None:
-        """What the actor cannot see has no bearing on which reading is chosen."""
         if len(text) > MAX_QUERY_CHARS:
             raise Invalid(f"A search is limited to {MAX_QUERY_CHARS:,} characters.", field="q")
         self.text, self.words = text, words_of(text)
@@ -163,7 +194,7 @@ class Search:
         # Several words are seldom part of an ID, and looking for that reads every thread.
         named = queries.with_whole_id if len(self.text.split()) > 1 else queries.with_part_of_id
         return _Reading(
-            Phrase(self.words, self.outdated),
+            _Phrase(self.words, self.outdated),
             self._tags(key_tags(self.text)),
             (queries.checkpoints_with_id(self.text), "thread"),
             (Thread.objects.filter(named(self.text)), "pk"),
@@ -173,13 +204,13 @@ class Search:
     def _readings(self) -> Iterator[_Reading]:
         yield self._exact
         named = Thread.objects.filter(queries.with_part_of_id(self.text))
-        yield _Reading(Phrase(self.words, self.outdated, prefix=True), (named, "pk"))
+        yield _Reading(_Phrase(self.words, self.outdated, prefix=True), (named, "pk"))
         # A whole complaint was pasted, and one of its words is an order number or a thread ID.
         words = {*(word.strip(_PUNCTUATION) for word in self.text.split()), *_ID.findall(self.text)}
         ids = [word for word in words if len(word) > 3 and re.search(r"\d", word)]
         keys = Q(value_digest__in=[Tag.key_digest("", word) for word in ids], kind=Tag.Kind.KEY)
         named = Thread.objects.filter(digest__in=list(map(Thread.digest_of, ids)))
-        yield _Reading(Phrase([], self.outdated), self._tags(keys), (named, "pk"))
+        yield _Reading(_Phrase([], self.outdated), self._tags(keys), (named, "pk"))
 
     @property
     def _reading(self) -> _Reading:
@@ -228,7 +259,7 @@ class Search:
     def within(self, thread: Thread, limit: int = 30) -> list[Hit]:
         """Each place in one thread where the phrase first appears, oldest first."""
         for prefix in (False, True):
-            phrase = Phrase(self.words, self.outdated, prefix=prefix)
+            phrase = _Phrase(self.words, self.outdated, prefix=prefix)
             keys = [match.passage for match in phrase.matches_in({thread.pk})[:_MAX_PLACES]]
             own = Passage.objects.filter(pk__in=keys).order_by("checkpoint_id", "pk")[:limit]
             if hits := [*map(self._hit, own), *self._log_hits(thread, phrase, limit)]:
@@ -240,7 +271,7 @@ class Search:
         key = Key(passage.ns, passage.checkpoint_id)
         return Hit(key, passage.place, excerpt(fulltext.text_of(passage), self.words))
 
-    def _log_hits(self, thread: Thread, phrase: Phrase, limit: int) -> list[Hit]:
+    def _log_hits(self, thread: Thread, phrase: _Phrase, limit: int) -> list[Hit]:
         if (passages := phrase.in_logs) is None:
             return []
         found = lines_of(thread).filter(pk__in=passages.values("line")).order_by("time")
@@ -259,43 +290,10 @@ class Search:
 
 
 def _complaints(reference: str) -> QuerySet[Complaint]:
-    """The database cannot compare NUL or half a surrogate pair, and no reference has either."""
+    """The complaints with this reference. None has NUL or half a surrogate pair."""
     if not (reference and reference.isprintable()):
         return Complaint.objects.none()
     return Complaint.objects.filter(reference__iexact=reference)
-
-
-# MERGED: Finding the step that somebody asks to go to.
-
-
-def nodes_in(steps: Steps) -> list[str]:
-    found = {node for step in steps.values() for node in step.summary.get("next", ())}
-    return sorted(found - {channels.START})
-
-
-def before_each(steps: Steps, node: str) -> list[Key]:
-    return _where(steps, lambda step: node in step.summary.get("next", ()))
-
-
-def before_node(steps: Steps, node: str, start: Key | None = None) -> Key | None:
-    """The next time after `start` that the node was about to run, wrapping round to the first."""
-    found = before_each(steps, node)
-    later = [key for key in found if start and key.checkpoint_id > start.checkpoint_id]
-    return next(iter(later or found), None)
-
-
-def first_error(steps: Steps) -> Key | None:
-    """Inside the subgraph that raised it, if one did."""
-    found = _where(steps, lambda step: bool(step.summary.get("raised")))
-    first = found[0] if found else None
-    for key in found:
-        if (steps[key].enclosing_ns, steps[key].enclosing_id) == first:
-            first = key
-    return first
-
-
-def _where(steps: Steps, test: Callable[[Step], bool]) -> list[Key]:
-    return [key for key, step in steps.items() if test(step)]
 
 
 def search_threads(search: Search | None = None, *, actor: Actor, **wanted: Any) -> Any:

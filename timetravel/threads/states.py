@@ -1,4 +1,4 @@
-"""Decoding as little as possible of states that are only looked at."""
+"""Reading states for display, while decoding as little as possible."""
 
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -16,9 +16,21 @@ from timetravel.models import Thread, Write
 
 _KEPT_STATES = 2
 
+ABSENT: Any = object()
+# A node that returns the whole list every time makes a thread's writes quadratic in size.
+MAX_SCANNED_BYTES = 128 * 2**20
+
+
+class Reading(NamedTuple):
+    """A field's value, the bytes that it cost to read, and a note if it was reconstructed."""
+
+    value: Any = ABSENT
+    size: int = 0
+    note: str = ""
+
 
 class ViewedHistory(ArchivedHistory):
-    """For one page. Its states are kept and share their values, so nothing may change them."""
+    """A history for one page. Its states are cached and share values, so never change them."""
 
     def __init__(self, thread: Thread) -> None:
         super().__init__(thread)
@@ -33,7 +45,7 @@ class ViewedHistory(ArchivedHistory):
         return self._states[key]
 
     def _value(self, contents: Contents, name: str) -> Any:
-        """Most fields are the same from step to step, and a conversation only grows."""
+        """Decode a field, unless the last state had the same value, or a longer list of it."""
         if (encoded := contents.encoded.get(name)) is None:
             return contents.value(name)
         known, value = self._decoded.get(name, (None, None))
@@ -43,35 +55,6 @@ class ViewedHistory(ArchivedHistory):
             return value[:length]
         self._decoded[name] = encoded, (value := contents.value(name))
         return value
-
-
-def _leading(part: Encoded, whole: Encoded) -> int:
-    """The length of a list, if the other one begins with all of its elements."""
-    if not (part.codec == whole.codec == "msgpack" and part.data):
-        return 0
-    ours, theirs = spans.array_header(part.data, 0), spans.array_header(whole.data, 0)
-    if not (ours and theirs and 0 < ours[0] <= theirs[0]):
-        return 0
-    body = memoryview(part.data)[ours[1] :]
-    if not whole.data.startswith(body, theirs[1]):
-        return 0
-    end = spans.element_ends(whole.data, theirs[1], len(whole.data), ours[0])[-1]
-    return ours[0] if end - theirs[1] == len(body) else 0
-
-
-# MERGED: Reading one field across many steps, without rebuilding the states that do not matter.
-
-ABSENT: Any = object()
-# A node that returns the whole list every time makes a thread's writes quadratic in size.
-MAX_SCANNED_BYTES = 128 * 2**20
-
-
-class Reading(NamedTuple):
-    """`size` is what it cost to read, in bytes. `note` is set for a reconstructed value."""
-
-    value: Any = ABSENT
-    size: int = 0
-    note: str = ""
 
 
 def ancestry(steps: Steps, key: Key) -> list[Step]:
@@ -84,7 +67,7 @@ def ancestry(steps: Steps, key: Key) -> list[Step]:
 
 
 def skips_steps(steps: Steps, step: Step) -> bool:
-    """With durability="exit", one checkpoint holds the work of many steps."""
+    """Whether one checkpoint holds the work of many steps, as with durability="exit"."""
     if step.origin != "loop" or step.step is None:
         return False
     parent = steps.get(step.parent)
@@ -102,6 +85,7 @@ def prefetch(history: ArchivedHistory, keys: Collection[Key]) -> None:
 
 
 def read_field(history: ArchivedHistory, key: Key, name: str) -> Reading:
+    """One field at one step, without decoding the rest of the state."""
     row = history.row(key)
     if row is None:
         return Reading(Unreadable("not in the archive"))
@@ -126,8 +110,8 @@ class WriteScan:
         self.complete = True
         self._rows = Write.objects.filter(thread=thread, channel__in=fields)
 
-    def holding(self, *needles: bytes) -> Iterator[tuple[Key, Encoded]]:
-        """Newest first, each with the checkpoint from which its task started."""
+    def containing(self, *needles: bytes) -> Iterator[tuple[Key, Encoded]]:
+        """The writes that contain a needle, newest first, each with its task's checkpoint."""
         rows = self._rows.order_by("-checkpoint_id").values_list("ns", "checkpoint_id", "stored")
         values, scanned = self._rebuilder.values(stored for *_, stored in rows), 0
         for (ns, checkpoint_id, _), stored in zip(rows, values, strict=True):
@@ -139,3 +123,17 @@ class WriteScan:
                 scanned += len(value.data)
                 if any(needle in value.data for needle in needles):
                     yield Key(ns, checkpoint_id), value
+
+
+def _leading(part: Encoded, whole: Encoded) -> int:
+    """The length of a list, if the other one begins with all of its elements."""
+    if not (part.codec == whole.codec == "msgpack" and part.data):
+        return 0
+    ours, theirs = spans.array_header(part.data, 0), spans.array_header(whole.data, 0)
+    if not (ours and theirs and 0 < ours[0] <= theirs[0]):
+        return 0
+    body = memoryview(part.data)[ours[1] :]
+    if not whole.data.startswith(body, theirs[1]):
+        return 0
+    end = spans.element_ends(whole.data, theirs[1], len(whole.data), ours[0])[-1]
+    return ours[0] if end - theirs[1] == len(body) else 0

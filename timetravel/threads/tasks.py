@@ -1,4 +1,4 @@
-"""Deriving again what was made by other masking rules.
+"""Periodic work: index again the threads and logs that were masked by other rules.
 
 Only the server does this, since a command may have rules that the server has not yet taken up.
 """

@@ -1,4 +1,7 @@
-"""The rows of a thread's timeline. It reads derived columns only, never a stored value."""
+"""The rows of a thread's timeline, with its branches in columns as in a git graph.
+
+It reads derived columns of the archive only, never a stored value.
+"""
 
 import datetime as dt
 from collections import defaultdict
@@ -27,102 +30,39 @@ from timetravel.pages import time_tag
 from timetravel.reviews.receipts import decisions_of
 from timetravel.threads.logs.links import LineLink, lines_of, link_lines
 
-# MERGED: Laying a thread's branches out in lanes, as a git graph does.
-
-MAX_LANES = 8  # further branches share the last lane
+_MAX_COLUMNS = 8  # further branches share the last column
 _STEP, _MARGIN, _DOT_Y, _BEND_Y = 14, 10, 17, 34
 
-
-@dataclass(frozen=True, slots=True)
-class Track:
-    """What to draw beside one row. `lane` is None where lines only pass by."""
-
-    above: frozenset[int]
-    below: frozenset[int]
-    lane: int | None = None
-    forks: frozenset[int] = frozenset()
-
-    @property
-    def lanes(self) -> int:
-        return min(max([0, self.lane or 0, *self.above, *self.below]) + 1, MAX_LANES)
-
-    def svg(self, lanes: int, dot: str) -> SafeString:
-        return _drawing(self, lanes, dot)
-
-
 _NONE, _FIRST = frozenset[int](), frozenset({0})
-_STRAIGHT = Track(_FIRST, _FIRST, 0)
-
-
-@lru_cache(maxsize=256)
-def _drawing(track: Track, lanes: int, dot: str) -> SafeString:
-    parts = []
-    for lane in track.above | track.below:
-        css, x = f"lane-{min(lane, MAX_LANES - 1)}", _x(lane)
-        top = 0 if lane in track.above else _BEND_Y if lane in track.forks else _DOT_Y
-        bottom = "100%" if lane in track.below else _DOT_Y
-        parts.append(f'<line class="{css}" x1="{x}" y1="{top}" x2="{x}" y2="{bottom}"/>')
-        if lane in track.forks:
-            curve = f"M{_x(track.lane or 0)} {_DOT_Y}Q{x} {_DOT_Y} {x} {_BEND_Y}"
-            parts.append(f'<path class="{css}" d="{curve}"/>')
-    if track.lane is not None:
-        css = f"dot lane-{min(track.lane, MAX_LANES - 1)} {dot}"
-        parts.append(f'<circle class="{css}" cx="{_x(track.lane)}" cy="{_DOT_Y}" r="4.5"/>')
-    width = _x(lanes - 1) + _MARGIN
-    return mark_safe(f'<svg width="{width}" aria-hidden="true">{"".join(parts)}</svg>')
-
-
-def _x(lane: int) -> int:
-    return _MARGIN + _STEP * min(lane, MAX_LANES - 1)
-
-
-def lay_out(nodes: Sequence[tuple[str, str]], head: str) -> dict[str, Track]:
-    """`nodes` is each ID with its parent's, oldest first. Lane 0 leads to the head."""
-    if len(nodes) > 1 and nodes[-1][0] == head and all(a[0] == b[1] for a, b in pairwise(nodes)):
-        ends = {nodes[0][0]: Track(_NONE, _FIRST, 0), head: Track(_FIRST, _NONE, 0)}
-        return {node: _STRAIGHT for node, _ in nodes} | ends
-    position = {node: index for index, (node, _) in enumerate(nodes)}
-    parents = {
-        node: parent for node, parent in nodes if position.get(parent, len(nodes)) < position[node]
-    }
-    children = defaultdict(list)
-    for node, parent in parents.items():
-        children[parent].append(node)
-    live, step = set(), head if head in position else None
-    while step is not None:
-        live.add(step)
-        step = parents.get(step)
-    live_from = min(map(position.__getitem__, live), default=0)
-
-    tracks: dict[str, Track] = {}
-    awaited: dict[str, int] = {}  # the lane that runs down to each child still to come
-
-    def free(*taken: int) -> int:
-        return next(lane for lane in count(1) if lane not in {*awaited.values(), *taken})
-
-    for index, (node, _) in enumerate(nodes):
-        above = frozenset(awaited.values())
-        lane = awaited.pop(node, None)
-        if lane is None:
-            # A line whose start is not stored may use lane 0 if it is a single, earlier step.
-            lane = 0 if node in live or (index < live_from and not children[node]) else free()
-        forks = set()
-        for rank, child in enumerate(sorted(children[node], key=lambda child: child not in live)):
-            goes_on = rank == 0 and (child in live or node not in live)
-            awaited[child] = lane if goes_on else free(lane)
-            forks |= set() if goes_on else {awaited[child]}
-        tracks[node] = Track(above, frozenset(awaited.values()), lane, frozenset(forks))
-    return tracks
-
 
 WINDOW = 120
-LONG_WAIT = 60
+_LONG_WAIT = 60
 MAX_LINES = 500
-MAX_OFFSHOOTS = 8
+_MAX_OFFSHOOTS = 8
 _MAX_INDENT = 4
 _MAX_LABEL = 70
 _EVENTS = {"flaw", "raised", "asked"}
 _ORIGINS = {"input": "Input", "update": "Edit", "fork": "Fork"}
+
+
+@dataclass(frozen=True, slots=True)
+class Track:
+    """What to draw beside one row. `column` is None where lines only pass by."""
+
+    above: frozenset[int]
+    below: frozenset[int]
+    column: int | None = None
+    forks: frozenset[int] = frozenset()
+
+    @property
+    def columns(self) -> int:
+        return min(max([0, self.column or 0, *self.above, *self.below]) + 1, _MAX_COLUMNS)
+
+    def svg(self, columns: int, dot: str) -> SafeString:
+        return _drawing(self, columns, dot)
+
+
+_STRAIGHT = Track(_FIRST, _FIRST, 0)
 
 
 @dataclass(slots=True)
@@ -137,6 +77,8 @@ class Offshoot:
 
 @dataclass(slots=True)
 class Row:
+    """One checkpoint in the timeline, with all that is listed under it."""
+
     point: Step
     depth: int
     track: Track
@@ -145,6 +87,7 @@ class Row:
     waited: str = ""
     note: str = ""
     is_head: bool = False
+    head_label: str = ""
     is_selected: bool = False
     is_base: bool = False
     is_noted: bool = False
@@ -167,7 +110,8 @@ class Row:
 
     @property
     def css(self) -> str:
-        return "step" + " aside" * bool(self.track.lane) + " base" * self.is_base
+        aside, base = " aside" if self.track.column else "", " base" if self.is_base else ""
+        return f"step{aside}{base}"
 
     @property
     def indent(self) -> str:
@@ -188,6 +132,13 @@ class Row:
         return self.took or (time_tag(time, form="%H:%M:%S") if time else "time unknown")
 
     @property
+    def shows_next(self) -> bool:
+        """Whether it is a head with work to do, that no question or error explains."""
+        summary = self.point.summary
+        explained = summary.get("asked") or summary.get("raised")
+        return bool(self.is_head and summary.get("next") and not explained)
+
+    @property
     def has_marks(self) -> bool:
         return bool(self.note or self.is_head or self.is_base or self.is_noted or self.point.gone)
 
@@ -202,23 +153,8 @@ class _Place(NamedTuple):
     track: Track
 
 
-def title_of(origin: str, summary: dict[str, Any]) -> str:
-    nodes = [node for node in summary.get("nodes", ()) if node != channels.START]
-    started = "Start" if summary.get("nodes") else "Checkpoint"
-    return tally(nodes) or _ORIGINS.get(origin) or started
-
-
-def title_in(thread: Thread, step: Step | Checkpoint) -> str:
-    """To LangGraph, a rollback is a fork."""
-    run = step.summary.get("run", 0) if step.origin == "fork" else 0
-    rollbacks = thread.operations.filter(action=Operation.Action.ROLLBACK)
-    if 0 < run < 2**63 and rollbacks.filter(run=run).exists():
-        return "Rollback"
-    return title_of(step.origin, step.summary)
-
-
 class Timeline:
-    """`order` is every checkpoint as it is listed, and `rows` the window around the selection."""
+    """A thread's steps. `order` is all of them, and `rows` the window around the selection."""
 
     def __init__(
         self, thread: Thread, steps: Steps, selected: Key, has: Belongings | None = None
@@ -236,7 +172,9 @@ class Timeline:
         self.has_branches = any(place.track.forks for place in places)
         if Experiment in self._has:
             self._add_experiments()
-        self._lanes = max((track.lanes for track in {row.track for row in self.rows}), default=1)
+        self._columns = max(
+            (track.columns for track in {row.track for row in self.rows}), default=1
+        )
         self._add_actions()
         self._describe()
 
@@ -256,14 +194,16 @@ class Timeline:
             here = [found for found in forks[self._thread.pk] if found.key == row.point.key]
             if not (tree := list(with_own_forks(here, row.depth))):
                 continue
-            shown, below = tree[-MAX_OFFSHOOTS:], row.track.below
-            lane = next(n for n in count(1) if n not in {*row.track.above, *below, row.track.lane})
+            shown, below = tree[-_MAX_OFFSHOOTS:], row.track.below
+            column = next(
+                n for n in count(1) if n not in {*row.track.above, *below, row.track.column}
+            )
             row.more_offshoots = len(tree) - len(shown)
-            row.track = replace(row.track, below=below | {lane}, forks=row.track.forks | {lane})
+            row.track = replace(row.track, below=below | {column}, forks=row.track.forks | {column})
             for experiment, depth in shown:
-                after = below if experiment is shown[-1][0] else below | {lane}
+                after = below if experiment is shown[-1][0] else below | {column}
                 row.offshoots.append(
-                    Offshoot(experiment, depth, Track(below | {lane}, after, lane))
+                    Offshoot(experiment, depth, Track(below | {column}, after, column))
                 )
 
     def _add_actions(self) -> None:
@@ -293,20 +233,23 @@ class Timeline:
             names.update(decided.values_list("run", "actor_name"))
             rollbacks = self._thread.operations.filter(action=Operation.Action.ROLLBACK)
             rolled_back.update(rollbacks.filter(run__in=tags).values_list("run", flat=True))
-        lanes, head = self._lanes, self._thread.head
+        columns, head = self._columns, self._thread.head
         for row in self.rows:
             point, seconds = row.point, self._steps.seconds(row.point)
-            row.title = title_of(point.origin, point.summary)
+            row.title = _title_of(point.origin, point.summary)
             if point.origin == "fork" and point.summary.get("run") in rolled_back:
                 row.title = "Rollback"
-            row.is_head = point.key == head
-            if seconds is not None and seconds >= LONG_WAIT:
+            if point.key == head:
+                row.is_head, row.head_label = True, "last head" if point.gone else "live head"
+                if self._thread.source.origin_id:
+                    row.head_label = "latest"
+            if seconds is not None and seconds >= _LONG_WAIT:
                 row.waited = duration(seconds)
-                row.wait_drawing = Track(row.track.above, row.track.above).svg(lanes, "")
+                row.wait_drawing = Track(row.track.above, row.track.above).svg(columns, "")
             elif seconds is not None and point.origin == "loop":
                 row.took = duration(seconds)
             if point.gap:
-                row.wait_drawing = Track(row.track.above, row.track.above).svg(lanes, "")
+                row.wait_drawing = Track(row.track.above, row.track.above).svg(columns, "")
             if point.origin == "update" and point.summary.get("run") in names:
                 row.note = f"by {names[point.summary['run']]}"
             elif point.parent_id and point.parent not in self._steps and not point.gap:
@@ -314,14 +257,11 @@ class Timeline:
             elif point.ns and not point.parent_id:
                 row.note = f"of subgraph {channels.graph_path(point.ns).rpartition('|')[2]}"
             dot = "head" if row.is_head else "outside" if point.origin in _ORIGINS else ""
-            row.drawing = row.track.svg(lanes, dot)
+            row.drawing = row.track.svg(columns, dot)
             if row.decisions or row.outside or row.operations:
-                row.passing_drawing = self.lanes_below(row)
+                row.passing_drawing = Track(row.track.below, row.track.below).svg(columns, "")
             for offshoot in row.offshoots:
-                offshoot.drawing = offshoot.track.svg(lanes, "outside")
-
-    def lanes_below(self, row: Row) -> str:
-        return Track(row.track.below, row.track.below).svg(self._lanes, "")
+                offshoot.drawing = offshoot.track.svg(columns, "outside")
 
     def add_lines(self, level: Q, among: QuerySet[LogLine] | None = None) -> None:
         """Put the window's log lines under their steps. If there are too many, the gravest win."""
@@ -345,6 +285,63 @@ class Timeline:
         if self.later and (after := [time for time in roots if time > last]):
             during &= Q(time__lte=min(after))
         return during
+
+
+def _title_of(origin: str, summary: dict[str, Any]) -> str:
+    nodes = [node for node in summary.get("nodes", ()) if node != channels.START]
+    started = "Start" if summary.get("nodes") else "Checkpoint"
+    return tally(nodes) or _ORIGINS.get(origin) or started
+
+
+def title_in(thread: Thread, step: Step | Checkpoint) -> str:
+    """What a step is called. A rollback, which to LangGraph is a fork, is a "Rollback"."""
+    run = step.summary.get("run", 0) if step.origin == "fork" else 0
+    rollbacks = thread.operations.filter(action=Operation.Action.ROLLBACK)
+    if 0 < run < 2**63 and rollbacks.filter(run=run).exists():
+        return "Rollback"
+    return _title_of(step.origin, step.summary)
+
+
+def lay_out(nodes: Sequence[tuple[str, str]], head: str) -> dict[str, Track]:
+    """The track of each of `nodes`: IDs with their parents', oldest first.
+
+    Column 0 leads to the head.
+    """
+    if len(nodes) > 1 and nodes[-1][0] == head and all(a[0] == b[1] for a, b in pairwise(nodes)):
+        ends = {nodes[0][0]: Track(_NONE, _FIRST, 0), head: Track(_FIRST, _NONE, 0)}
+        return {node: _STRAIGHT for node, _ in nodes} | ends
+    position = {node: index for index, (node, _) in enumerate(nodes)}
+    parents = {
+        node: parent for node, parent in nodes if position.get(parent, len(nodes)) < position[node]
+    }
+    children = defaultdict(list)
+    for node, parent in parents.items():
+        children[parent].append(node)
+    live, step = set(), head if head in position else None
+    while step is not None:
+        live.add(step)
+        step = parents.get(step)
+    live_from = min(map(position.__getitem__, live), default=0)
+
+    tracks: dict[str, Track] = {}
+    awaited: dict[str, int] = {}  # the column that runs down to each child still to come
+
+    def free(*taken: int) -> int:
+        return next(column for column in count(1) if column not in {*awaited.values(), *taken})
+
+    for index, (node, _) in enumerate(nodes):
+        above = frozenset(awaited.values())
+        column = awaited.pop(node, None)
+        if column is None:
+            # A line whose start is not stored may use column 0 if it is a single, earlier step.
+            column = 0 if node in live or (index < live_from and not children[node]) else free()
+        forks = set()
+        for rank, child in enumerate(sorted(children[node], key=lambda child: child not in live)):
+            goes_on = rank == 0 and (child in live or node not in live)
+            awaited[child] = column if goes_on else free(column)
+            forks |= set() if goes_on else {awaited[child]}
+        tracks[node] = Track(above, frozenset(awaited.values()), column, frozenset(forks))
+    return tracks
 
 
 def _is_at(operation: Operation, step: Step) -> bool:
@@ -382,3 +379,25 @@ def _arrange(steps: Steps, head: str) -> Iterator[_Place]:
     # Subgraph checkpoints whose caller is not stored still have to show.
     for point in [*strays, *(point for group in nested.values() for point in group)]:
         yield _Place(point, 1, Track(frozenset(), frozenset()))
+
+
+@lru_cache(maxsize=256)
+def _drawing(track: Track, columns: int, dot: str) -> SafeString:
+    parts = []
+    for column in track.above | track.below:
+        css, x = f"branch-{min(column, _MAX_COLUMNS - 1)}", _x(column)
+        top = 0 if column in track.above else _BEND_Y if column in track.forks else _DOT_Y
+        bottom = "100%" if column in track.below else _DOT_Y
+        parts.append(f'<line class="{css}" x1="{x}" y1="{top}" x2="{x}" y2="{bottom}"/>')
+        if column in track.forks:
+            curve = f"M{_x(track.column or 0)} {_DOT_Y}Q{x} {_DOT_Y} {x} {_BEND_Y}"
+            parts.append(f'<path class="{css}" d="{curve}"/>')
+    if track.column is not None:
+        css = f"dot branch-{min(track.column, _MAX_COLUMNS - 1)} {dot}"
+        parts.append(f'<circle class="{css}" cx="{_x(track.column)}" cy="{_DOT_Y}" r="4.5"/>')
+    width = _x(columns - 1) + _MARGIN
+    return mark_safe(f'<svg width="{width}" aria-hidden="true">{"".join(parts)}</svg>')
+
+
+def _x(column: int) -> int:
+    return _MARGIN + _STEP * min(column, _MAX_COLUMNS - 1)

@@ -1,3 +1,5 @@
+"""The addresses of the pages and API routes for threads and logs."""
+
 from django.urls import path
 
 from . import api
@@ -7,28 +9,23 @@ from .views import detail as detail_views
 from .views import list as list_views
 
 urlpatterns = [
-    path("logs/upload/", logs_views.upload, name="log-upload"),
-    path("log-imports/<int:key>/undo/", logs_views.undo, name="log-import-undo"),
-    path("threads/<int:key>/reveal/", detail_views.reveal, name="thread-reveal"),
     path("", list_views.home, name="home"),
     path("threads/", list_views.thread_list, name="threads"),
     path("threads/<int:key>/", detail_views.thread_page, name="thread"),
+    path("threads/<int:key>/reveal/", detail_views.reveal, name="thread-reveal"),
     path("threads/<int:key>/graph/", detail_views.set_graph, name="thread-graph"),
     path("threads/<int:key>/notes/", detail_views.annotate, name="thread-notes"),
+    path("logs/upload/", logs_views.upload, name="log-upload"),
+    path("log-imports/<int:key>/undo/", logs_views.undo, name="log-import-undo"),
 ]
 
 api_urlpatterns = [
+    path("threads/", api.ThreadViewSet.as_view({"get": "list"})),
+    path("threads/<int:id>/", api.ThreadViewSet.as_view({"get": "retrieve"})),
     path("threads/<int:id>/reveal/", api.RevealView.as_view()),
     path("threads/<int:id>/conversation/", api.ConversationView.as_view()),
     path("threads/<int:id>/blame/", api.BlameView.as_view()),
     path("threads/<int:id>/diagram/", api.DiagramView.as_view()),
-    path("threads/<int:id>/logs/", logs_api.LogLineViewSet.as_view({"get": "list"})),
-    path("logs/", logs_api.LogsView.as_view()),
-    path("log-imports/", logs_api.LogImportViewSet.as_view({"get": "list"})),
-    path("log-imports/<int:id>/undo/", logs_api.LogImportViewSet.as_view({"post": "undo"})),
-    path("otlp/v1/logs", logs_api.OtlpLogsView.as_view()),
-    path("threads/", api.ThreadViewSet.as_view({"get": "list"})),
-    path("threads/<int:id>/", api.ThreadViewSet.as_view({"get": "retrieve"})),
     path("threads/<int:id>/checkpoints/", api.CheckpointViewSet.as_view({"get": "list"})),
     path("threads/<int:id>/state/", api.StateView.as_view()),
     path("threads/<int:id>/diff/", api.DiffView.as_view()),
@@ -37,4 +34,9 @@ api_urlpatterns = [
     path("threads/<int:id>/find/", api.FindStepsView.as_view()),
     path("threads/<int:id>/notes/", api.NoteViewSet.as_view({"get": "list", "post": "create"})),
     path("threads/<int:id>/complaint/", api.ComplaintView.as_view()),
+    path("threads/<int:id>/logs/", logs_api.LogLineViewSet.as_view({"get": "list"})),
+    path("logs/", logs_api.LogsView.as_view()),
+    path("log-imports/", logs_api.LogImportViewSet.as_view({"get": "list"})),
+    path("log-imports/<int:id>/undo/", logs_api.LogImportViewSet.as_view({"post": "undo"})),
+    path("otlp/v1/logs", logs_api.OtlpLogsView.as_view()),
 ]

@@ -1,7 +1,11 @@
-"""The thread page: findings, the timeline, and the panel for one step or a comparison of two."""
+"""The thread page: findings, the timeline, and the panel for one step or a comparison of two.
+
+The query string says which step is selected, also when one of the page's forms is posted.
+"""
 
 import datetime as dt
 import logging
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +24,6 @@ from timetravel.archive.history import Steps, steps_of
 from timetravel.archive.queries import thread_for
 from timetravel.archive.related_tables import belongings_of
 from timetravel.audit.visits import allow_reveal
-from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.queries import experiments_stamp
 from timetravel.formats.english import duration
 from timetravel.formats.masks import Revealed
@@ -28,11 +31,12 @@ from timetravel.formats.rows import Key
 from timetravel.models import Checkpoint, Complaint, Note, Review, Run, Thread
 from timetravel.models.audit import OutsideAction
 from timetravel.models.experiments import Experiment
-from timetravel.pages import Request, is_local, page, paged, show, status_of, step_url
+from timetravel.pages import Request, is_local, page, paged, show, step_url
 from timetravel.reviews.actions import choose_graph
 from timetravel.threads import search
 from timetravel.threads.actions import add_note, mark_complaint
 from timetravel.threads.findings import findings_of
+from timetravel.threads.forms import GraphChoiceForm, NotesForm, RevealForm
 from timetravel.threads.logs.links import lines_of, link_lines
 from timetravel.threads.search import Hit, Search
 from timetravel.threads.states import ViewedHistory
@@ -40,37 +44,7 @@ from timetravel.threads.timeline import Timeline, title_in
 
 from . import tabs
 
-# MERGED: Taking the masks off one thread's page, in one session, for a few minutes.
-
 _SESSION_KEY = "timetravel_revealed"
-
-
-def _running(request: Request) -> dict[str, float]:
-    now = timezone.now().timestamp()
-    return {key: end for key, end in request.session.get(_SESSION_KEY, {}).items() if end > now}
-
-
-def revealed_until(request: Request, thread: Thread) -> dt.datetime | None:
-    """It also ends as soon as the role is taken away."""
-    end = _running(request).get(str(thread.pk))
-    if end and may(request.actor, Permission.UNMASK, thread.source):
-        return dt.datetime.fromtimestamp(end, dt.UTC)
-    return None
-
-
-@page(Permission.UNMASK, methods="POST")
-def reveal(request: Request, key: int) -> HttpResponse:
-    """The query string says which step is selected, as it does on the page itself."""
-    thread, running = thread_for(request.actor, key), _running(request)
-    if "end" in request.POST:
-        running.pop(str(key), None)
-    else:
-        seconds, reason = conf.current().masking.reveal_period, request.POST.get("reason", "")
-        allow_reveal(actor=request.actor, thread=thread, reason=reason, via="page", seconds=seconds)
-        running[str(key)] = timezone.now().timestamp() + seconds
-    request.session[_SESSION_KEY] = running
-    return redirect(f"{thread.get_absolute_url()}?{request.GET.urlencode()}")
-
 
 TABS = {
     "changes": "Changes",
@@ -82,9 +56,8 @@ TABS = {
     "tasks": "Tasks",
     "metadata": "Metadata",
 }
-_VIEWS = {"conversation": tabs.panel, "blame": tabs.blame_panel}
 # A line that states no level counts as INFO.
-LEVELS = {
+_LEVELS = {
     "debug": ("All logs", Q()),
     "": ("Info logs", Q(level__gte=logging.INFO) | Q(level=0)),
     "warning": ("Warnings", Q(level__gte=logging.WARNING)),
@@ -105,7 +78,57 @@ def thread_page(request: Request, key: int) -> HttpResponse:
     return view.render()
 
 
+@page(Permission.ANNOTATE, methods="POST")
+def annotate(request: Request, key: int) -> HttpResponse:
+    """Add a note, or change the complaint."""
+    actor, view = request.actor, ThreadPage(request, thread_for(request.actor, key))
+    require(actor, Permission.ANNOTATE, view.thread.source)
+    form = NotesForm(view.complaint, request.POST)
+    data = form.require_valid()
+    action, text, reference, was = data["action"], data["text"], data["reference"], data["was"]
+    noting, renamed = action in ("step", "thread"), reference != (was or "")
+    with form.showing_refusals(), transaction.atomic():
+        if renamed or not noting:
+            mark_complaint(
+                actor=actor,
+                thread=view.thread,
+                reference=reference if renamed else None,
+                was=was,
+                resolved={"resolve": True, "reopen": False}.get(action),
+            )
+        if noting or text.strip():
+            step = view.selected.key if action == "step" else None
+            add_note(actor=actor, thread=view.thread, text=text, step=step)
+    if form.errors:
+        form.prepare_to_resend()
+        return view.render(form)
+    return redirect(f"{view.thread.get_absolute_url()}{view.url(view.selected.key)}#notes")
+
+
+@page(Permission.UNMASK, methods="POST")
+def reveal(request: Request, key: int) -> HttpResponse:
+    """Take the masks off one thread's page, in this session, for a few minutes."""
+    thread, running = thread_for(request.actor, key), _reveals(request)
+    if (form := RevealForm(request.POST)).ends:
+        running.pop(str(key), None)
+    else:
+        seconds, reason = conf.current().masking.reveal_period, form.require_valid()["reason"]
+        allow_reveal(actor=request.actor, thread=thread, reason=reason, via="page", seconds=seconds)
+        running[str(key)] = timezone.now().timestamp() + seconds
+    request.session[_SESSION_KEY] = running
+    return redirect(f"{thread.get_absolute_url()}?{request.GET.urlencode()}")
+
+
+@page(Permission.DECIDE, methods="POST")
+def set_graph(request: Request, key: int) -> HttpResponse:
+    thread, data = thread_for(request.actor, key), GraphChoiceForm(request.POST).require_valid()
+    choose_graph(actor=request.actor, thread=thread, name=data["graph"], was=data["was"])
+    return redirect(data["back"] if is_local(data["back"]) else thread)
+
+
 class ThreadPage:
+    """What one request shows of a thread. Templates know it as `view`."""
+
     def __init__(self, request: Request, thread: Thread) -> None:
         self.request, self.thread, self.query = request, thread, request.GET
         self.history, self.has = ViewedHistory(thread), belongings_of(thread)
@@ -125,12 +148,24 @@ class ThreadPage:
         if not self.lines.query.is_empty():
             self.logs = self.lines.aggregate(count=Count("pk"), last=Max("pk"))
             self.lines = self.lines if self.logs["count"] else self.lines.none()
-        self.level = self.query.get("level", "") if self.query.get("level") in LEVELS else ""
+        self.level = self.query.get("level", "") if self.query.get("level") in _LEVELS else ""
         tab = self.query.get("tab", "")
         self.tab = tab if tab in TABS and not self.query.get("base") else "changes"
         self._kept = {name: value for name in _KEPT if (value := self.query.get(name))}
-        self.revealed_until = revealed_until(request, thread)
+        self.revealed_until = _revealed_until(request, thread)
         self.masks = Revealed() if self.revealed_until else masks_for(thread.source)
+
+    @property
+    def run_alert(self) -> str:
+        """What to say about the live run that has not ended."""
+        if self.run and self.run.status == Run.Status.UNKNOWN:
+            return (
+                "A run was cut off, and may or may not have had its effect. "
+                "The thread is locked until a person settles it."
+            )
+        if self.run and self.run.overdue:
+            return "A run on this thread is overdue."
+        return "A run is in progress on this thread."
 
     @property
     def reveal_period(self) -> str:
@@ -138,13 +173,13 @@ class ThreadPage:
 
     @property
     def reveal_left(self) -> str:
-        """In seconds."""
+        """The seconds until the masks are back."""
         now = timezone.now()
         return f"{((self.revealed_until or now) - now).total_seconds():.0f}"
 
     @cached_property
     def stamp(self) -> str:
-        """Changes whenever the page would."""
+        """A value that changes whenever the page would, so that a poll can be answered 204."""
         parts = [self.thread.generation, self.thread.status, self.run and self.run.status]
         parts += [self.logs["last"], self.complaint and self.complaint.changed_at.timestamp()]
         outside = self.thread.outside_actions.count() if OutsideAction in self.has else 0
@@ -173,7 +208,7 @@ class ThreadPage:
         return steps_of(self.thread)
 
     def url(self, key: Key, tab: str | None = None, **changes: str) -> str:
-        """Naming a tab also ends a comparison."""
+        """The query string that selects a step. Naming a tab also ends a comparison."""
         base = self.base.key if self.base and tab is None else None
         shown = self.tab if tab is None else tab
         return step_url(key, "" if shown == "changes" else shown, base, **self._kept | changes)
@@ -197,11 +232,11 @@ class ThreadPage:
             target = search.before_node(self.steps, query.get("to", "").partition(":")[2], here)
         return self.url(target or here)
 
-    def render(self, status: int = 200, **more: Any) -> HttpResponse:
+    def render(self, notes_form: NotesForm | None = None) -> HttpResponse:
         thread, selected, base, catalog = self.thread, self.selected, self.base, Catalog()
         timeline = Timeline(thread, self.steps, selected.key, self.has)
         if self.logs["count"]:
-            timeline.add_lines(LEVELS[self.level][1], self.lines)
+            timeline.add_lines(_LEVELS[self.level][1], self.lines)
         noted = self.steps.keys() & {note.key for note in self.notes}
         for row in timeline.rows:
             key = row.point.key
@@ -215,7 +250,7 @@ class ThreadPage:
         return show(
             self.request,
             "threads/thread",
-            status,
+            notes_form.status if notes_form else 200,
             section="threads",
             thread=thread,
             view=self,
@@ -235,7 +270,7 @@ class ThreadPage:
             moves={name: self.url(timeline.key_at(index)) for name, index in moves.items()},
             nodes=search.nodes_in(self.steps),
             has_error=search.first_error(self.steps),
-            levels=[(name, label) for name, (label, _) in LEVELS.items()],
+            levels=[(name, label) for name, (label, _) in _LEVELS.items()],
             lines=next((row.lines for row in timeline.rows if row.point.pk == selected.pk), []),
             notes=[self._note(note) for note in self.notes],
             selected=selected,
@@ -246,7 +281,10 @@ class ThreadPage:
             tabs=[(name, label, self.url(selected.key, name)) for name, label in TABS.items()],
             compare_url=step_url(selected.key, base=selected.key),
             blame_url=step_url(selected.key, "blame"),
-            **(self._panel() | more),
+            notes_form=notes_form or NotesForm(self.complaint),
+            reveal_form=RevealForm,
+            tab_template=f"timetravel/threads/tabs/{self.tab}.html",
+            **self._panel(),
         )
 
     def _note(self, note: Any) -> tuple[Any, str, str]:
@@ -255,57 +293,39 @@ class ThreadPage:
         return note, self.url(note.key) if step else "", title
 
     def _panel(self) -> dict[str, Any]:
-        history, selected = self.history, self.selected
-        template = {"view_template": f"timetravel/threads/tabs/{self.tab}.html"}
-        if self.tab in _VIEWS:
-            return template | _VIEWS[self.tab](history, selected, self.query, self.masks)
-        if self.tab == "diagram":
-            return template | tabs.diagram_panel(history, selected, self.query)
-        if self.tab == "logs":
-            lines = self.lines.filter(LEVELS[self.level][1]).order_by("time", "pk")
-            shown = paged(self.request, lines)
-            found = link_lines(self.thread, [*shown], self.masks)
-            links = [(link, link.step_in(self.steps)) for link in found]
-            rows = [(link, key and self.url(key), key == selected.key) for link, key in links]
-            return {"log_page": shown, "log_rows": rows}
-        if self.tab == "changes":
-            return tabs.changes_panel(history, selected, self.base)
-        simple = {"state": tabs.state_panel, "tasks": tabs.tasks_panel}
-        return simple.get(self.tab, tabs.metadata_panel)(history, selected)
+        """The context of the selected tab."""
+        step = self.history, self.selected
+        panels: dict[str, Callable[[], dict[str, Any]]] = {
+            "changes": lambda: tabs.changes_panel(*step, self.base),
+            "state": lambda: tabs.state_panel(*step),
+            "conversation": lambda: tabs.conversation_panel(*step, self.query, self.masks),
+            "logs": self._logs_panel,
+            "blame": lambda: tabs.blame_panel(*step, self.query, self.masks),
+            "diagram": lambda: tabs.diagram_panel(*step, self.query),
+            "tasks": lambda: tabs.tasks_panel(*step),
+            "metadata": lambda: tabs.metadata_panel(*step),
+        }
+        return panels[self.tab]()
+
+    def _logs_panel(self) -> dict[str, Any]:
+        shown = paged(
+            self.request, self.lines.filter(_LEVELS[self.level][1]).order_by("time", "pk")
+        )
+        found = link_lines(self.thread, [*shown], self.masks)
+        links = [(link, link.step_in(self.steps)) for link in found]
+        rows = [(link, key and self.url(key), key == self.selected.key) for link, key in links]
+        return {"log_page": shown, "log_rows": rows}
 
 
-# MERGED: The thread page's forms: notes, the complaint mark, and the choice of a graph.
+def _reveals(request: Request) -> dict[str, float]:
+    """When each of the session's running reveals ends, by thread."""
+    now = timezone.now().timestamp()
+    return {key: end for key, end in request.session.get(_SESSION_KEY, {}).items() if end > now}
 
 
-@page(Permission.ANNOTATE, methods="POST")
-def annotate(request: Request, key: int) -> HttpResponse:
-    """The query string says which step is selected, as it does on the page itself."""
-    view, form = ThreadPage(request, thread_for(request.actor, key)), request.POST
-    require(request.actor, Permission.ANNOTATE, view.thread.source)
-    action, text, reference = (form.get(name, "") for name in ("action", "text", "reference"))
-    # Whichever button was pressed, both the note and a changed reference are kept.
-    noting, renamed = action in ("step", "thread"), reference != form.get("was", "")
-    try:
-        with transaction.atomic():
-            if renamed or not noting:
-                mark_complaint(
-                    actor=request.actor,
-                    thread=view.thread,
-                    reference=reference if renamed else None,
-                    was=form.get("was"),
-                    resolved={"resolve": True, "reopen": False}.get(action),
-                )
-            if noting or text.strip():
-                step = view.selected.key if action == "step" else None
-                add_note(actor=request.actor, thread=view.thread, text=text, step=step)
-    except (Conflict, Invalid) as error:
-        return view.render(status_of(error), note_error=str(error), typed=form)
-    return redirect(f"{view.thread.get_absolute_url()}{view.url(view.selected.key)}#notes")
-
-
-@page(Permission.DECIDE, methods="POST")
-def set_graph(request: Request, key: int) -> HttpResponse:
-    thread, back = thread_for(request.actor, key), request.POST.get("back", "")
-    name, was = request.POST.get("graph", ""), request.POST.get("was")
-    choose_graph(actor=request.actor, thread=thread, name=name, was=was)
-    return redirect(back if is_local(back) else thread)
+def _revealed_until(request: Request, thread: Thread) -> dt.datetime | None:
+    """When the thread's reveal ends, if one is running and the role is still there."""
+    end = _reveals(request).get(str(thread.pk))
+    if end and may(request.actor, Permission.UNMASK, thread.source):
+        return dt.datetime.fromtimestamp(end, dt.UTC)
+    return None

@@ -1,4 +1,4 @@
-"""What each tab of the step panel shows."""
+"""The tabs of the step panel. Each `NAME_panel` gives the context of `threads/tabs/NAME.html`."""
 
 import re
 from collections.abc import Callable
@@ -11,7 +11,6 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString, mark_safe
 
 from timetravel import markup
-from timetravel.accounts.masking import masks_for
 from timetravel.archive.history import ArchivedHistory, steps_of
 from timetravel.formats import channels
 from timetravel.formats.decoder import decode
@@ -44,51 +43,35 @@ _UNNAMED = {
     Kind.OUTSIDE: "An edit, input or answer from outside",
 }
 
+_MAX_CHARS = 8000
+_MAX_BLOCKS = 30
+_MAX_IMAGE_CHARS = 700_000
+# Not SVG, which is a document.
+_EMBEDDED = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
 
-@dataclass(frozen=True, slots=True)
-class TaskView:
-    task: Task
+_WINDOW = 30
+_MAX_CALLS = 25
+_SPEAKERS = {
+    "human": "Human",
+    "ai": "AI",
+    "system": "System instructions",
+    "developer": "Developer instructions",
+    "remove": "A request to remove a message",
+    "other": "Not a message",
+}
+_OUTCOMES = {
+    "answered": ("done", "answered"),
+    "failed": ("failed", "error"),
+    "invalid": ("failed", "invalid call"),
+    "unanswered": ("paused", "no result at this step"),
+}
+_Address = Callable[..., str]
 
-    @property
-    def name(self) -> str:
-        return self.task.name or _UNNAMED.get(self.task.kind, "A task whose name is not stored")
-
-    @property
-    def status(self) -> str:
-        task = self.task
-        if task.finished or task.kind == Kind.OUTSIDE:
-            return "done"
-        if task.error is not None:
-            return "failed"
-        return "interrupted" if task.interrupts else "no result"
-
-    @property
-    def outputs(self) -> list[tuple[str, str, Any]]:
-        """Each with its label, and the field that it was written to."""
-        found = []
-        for write in self.task.writes[:_MAX_TASKS]:
-            if write.channel == channels.SENDS:
-                node, argument = read_send(decode(write.value))
-                found.append((f"sent to {node}", "", argument))
-            elif channels.is_state(write.channel):
-                found.append((f"wrote {write.channel}", write.channel, decode(write.value)))
-        return found
-
-    @property
-    def routes(self) -> list[str]:
-        triggers = [w.channel for w in self.task.writes if channels.is_trigger(w.channel)]
-        return [channel.rpartition(":")[2] for channel in triggers]
-
-
-def _tasks(history: ArchivedHistory, key: Key) -> list[TaskView]:
-    return list(map(TaskView, history.tasks(key)[:_MAX_TASKS]))
-
-
-def state_panel(history: ArchivedHistory, selected: Checkpoint) -> dict[str, Any]:
-    return {
-        "state": history.state(selected.key),
-        "fieldless": not history.shape(selected.ns).fields,
-    }
+MAX_NODES, MAX_EDGES = 120, 300
+_MAX_LABEL = 28
+_ENDS = {START: "Start", END: "End"}
+_LOOKS = ("idle", "next", "taken")  # of edges, from back to front
+_CHARACTER, _PADDING = 7.6, 26
 
 
 def changes_panel(
@@ -111,11 +94,18 @@ def changes_panel(
     }
 
 
+def state_panel(history: ArchivedHistory, selected: Checkpoint) -> dict[str, Any]:
+    return {
+        "state": history.state(selected.key),
+        "fieldless": not history.shape(selected.ns).fields,
+    }
+
+
 def tasks_panel(history: ArchivedHistory, selected: Checkpoint) -> dict[str, Any]:
     outline = history.outline(selected.key)
     producing = history.producing_tasks(outline) if outline else []
     return {
-        "producing": list(map(TaskView, producing[:_MAX_TASKS])),
+        "producing": list(map(_TaskRow, producing[:_MAX_TASKS])),
         "tasks": _tasks(history, selected.key),
         "more_tasks": len(producing[_MAX_TASKS:]) + len(history.tasks(selected.key)[_MAX_TASKS:]),
     }
@@ -130,26 +120,10 @@ def metadata_panel(history: ArchivedHistory, selected: Checkpoint) -> dict[str, 
     }
 
 
-# MERGED: Addresses that lead out of a tab and keep the timeline's own choices.
-
-
-class Links:
-    def __init__(self, query: QueryDict, tab: str) -> None:
-        self._tab = tab
-        self._kept = {name: query.get(name, "") for name in ("level", "find")}
-
-    def to(self, key: Key, tab: str | None = None, **params: object) -> str:
-        return step_url(key, self._tab if tab is None else tab, None, **self._kept, **params)
-
-
-# MERGED: The Blame tab.
-
-
 def blame_panel(
-    history: ArchivedHistory, selected: Checkpoint, query: QueryDict, masks: Masks | None = None
+    history: ArchivedHistory, selected: Checkpoint, query: QueryDict, masks: Masks
 ) -> dict[str, Any]:
-    masks = masks or masks_for(history.thread.source)
-    blame, links, key = Blame(history, selected.key), Links(query, "blame"), selected.key
+    blame, links, key = Blame(history, selected.key), _Links(query, "blame"), selected.key
     name, message, start = (query.get(part, "") for part in ("field", "message", "older"))
     if not name:
         state = history.state(key)
@@ -177,6 +151,112 @@ def blame_panel(
     }
 
 
+def conversation_panel(
+    history: ArchivedHistory, selected: Checkpoint, query: QueryDict, masks: Masks
+) -> dict[str, Any]:
+    found = conversation_at(history, selected, query.get("field", ""), masks)
+    links, before = _Links(query, "conversation"), query.get("before", "")
+    position = int(before[:9]) if before.isdecimal() and int(before[:9]) else None
+    turns, earlier, later = found.window(position, _WINDOW)
+
+    def blame(reference: str = "", **more: object) -> str:
+        return links.to(found.key, "blame", field=found.name, message=reference, **more)
+
+    def window_to(end: int) -> str:
+        index = found.turns[end].index if end < len(found.turns) else ""
+        return links.to(selected.key, field=found.name, before=index)
+
+    return {
+        "chat": found,
+        "borrowed": found.key != selected.key,
+        "lists": [(name, links.to(selected.key, field=name)) for name in found.fields],
+        "bubbles": [_bubble(turn, blame, masks) for turn in turns],
+        "earlier": earlier and {"count": earlier, "url": window_to(earlier)},
+        "later": later and {"count": later, "url": window_to(earlier + len(turns) + _WINDOW)},
+        "first_url": earlier > _WINDOW and window_to(_WINDOW),
+        "list_blame_url": blame(),
+        "state_url": links.to(selected.key, "state"),
+    }
+
+
+def diagram_panel(
+    history: ArchivedHistory, selected: Checkpoint, query: QueryDict
+) -> dict[str, Any]:
+    diagram, links = diagram_at(history, selected.key), _Links(query, "diagram")
+    boxes = [
+        _Box(
+            node,
+            links.to(node.step) if node.step else "",
+            links.to(node.inside) if node.inside else "",
+            [_exit(edge) for edge in diagram.edges if edge.source == node.name],
+        )
+        for node in diagram.nodes
+    ]
+    drawable = len(boxes) <= MAX_NODES and len(diagram.edges) <= MAX_EDGES
+    return {
+        "diagram": diagram,
+        "boxes": boxes,
+        "subgraphs": [box for box in boxes if box.inside_url],
+        "enclosing_url": diagram.enclosing and links.to(diagram.enclosing),
+        "legend": {
+            "conditional": any(edge.conditional for edge in diagram.edges),
+            "guessed": any(edge.guessed for edge in diagram.edges),
+            "asked": any(node.asked for node in diagram.nodes),
+            "failed": any(node.failed or node.failures for node in diagram.nodes),
+        },
+    } | (_draw(diagram, boxes) if drawable else {})
+
+
+class _Links:
+    """Makes addresses that lead out of a tab, and keep the timeline's own choices."""
+
+    def __init__(self, query: QueryDict, tab: str) -> None:
+        self._tab = tab
+        self._kept = {name: query.get(name, "") for name in ("level", "find")}
+
+    def to(self, key: Key, tab: str | None = None, **params: object) -> str:
+        return step_url(key, self._tab if tab is None else tab, None, **self._kept, **params)
+
+
+@dataclass(frozen=True, slots=True)
+class _TaskRow:
+    task: Task
+
+    @property
+    def name(self) -> str:
+        return self.task.name or _UNNAMED.get(self.task.kind, "A task whose name is not stored")
+
+    @property
+    def status(self) -> str:
+        task = self.task
+        if task.finished or task.kind == Kind.OUTSIDE:
+            return "done"
+        if task.error is not None:
+            return "failed"
+        return "interrupted" if task.interrupts else "no result"
+
+    @property
+    def outputs(self) -> list[tuple[str, str, Any]]:
+        """What it wrote or sent: each value with its label, and the field that it went to."""
+        found = []
+        for write in self.task.writes[:_MAX_TASKS]:
+            if write.channel == channels.SENDS:
+                node, argument = read_send(decode(write.value))
+                found.append((f"sent to {node}", "", argument))
+            elif channels.is_state(write.channel):
+                found.append((f"wrote {write.channel}", write.channel, decode(write.value)))
+        return found
+
+    @property
+    def routes(self) -> list[str]:
+        triggers = [w.channel for w in self.task.writes if channels.is_trigger(w.channel)]
+        return [channel.rpartition(":")[2] for channel in triggers]
+
+
+def _tasks(history: ArchivedHistory, key: Key) -> list[_TaskRow]:
+    return list(map(_TaskRow, history.tasks(key)[:_MAX_TASKS]))
+
+
 def _glimpse(value: Any) -> str:
     if is_chat(value):
         return counted(len(value), "message")
@@ -185,8 +265,8 @@ def _glimpse(value: Any) -> str:
     return one_line(value[:200] if isinstance(value, str | bytes | list) else value, 90) or '""'
 
 
-def _entry(version: Version, name: str, links: Links) -> dict[str, Any]:
-    """A list, a record or prose is shown by what changed in it, and anything else whole."""
+def _entry(version: Version, name: str, links: _Links) -> dict[str, Any]:
+    """One version in the Blame tab. A list, a record or prose shows only what changed in it."""
     value, before, key = version.value, version.before, version.step.key
     both = value is not ABSENT and before is not ABSENT
     changes = diff_fields({"": before}, {"": value}) if both else []
@@ -208,19 +288,13 @@ def _verb(author: Author, value: Any, before: Any) -> str:
     return "Set" if before is ABSENT or author.kind == "unknown" else "Changed"
 
 
-# MERGED: A message's content blocks as HTML, within a budget of characters.
+def _blocks_html(blocks: list[Block], more_url: str, *, formatted: bool = False) -> SafeString:
+    """A message's blocks as HTML, within a budget of characters.
 
-MAX_CHARS = 8000
-MAX_BLOCKS = 30
-MAX_IMAGE_CHARS = 700_000
-# Not SVG, which is a document.
-_EMBEDDED = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
-
-
-def show_blocks(blocks: list[Block], more_url: str, *, formatted: bool = False) -> SafeString:
-    """Only what a model wrote is `formatted`: a person's asterisks are meant as typed."""
-    html, left, hidden = [], MAX_CHARS, 0
-    for block in blocks[:MAX_BLOCKS]:
+    Only what a model wrote is `formatted`: a person's asterisks are meant as typed.
+    """
+    html, left, hidden = [], _MAX_CHARS, 0
+    for block in blocks[:_MAX_BLOCKS]:
         if block.kind in ("image", "file"):
             html.append(_attachment(block))
         elif block.kind == "data":
@@ -230,7 +304,7 @@ def show_blocks(blocks: list[Block], more_url: str, *, formatted: bool = False) 
             left, hidden = left - len(text), hidden + len(block.text) - len(text)
             if text or not block.text:
                 html.append(_words(block.kind, text, formatted))
-    for count, noun in ((hidden, "more character"), (len(blocks[MAX_BLOCKS:]), "more part")):
+    for count, noun in ((hidden, "more character"), (len(blocks[_MAX_BLOCKS:]), "more part")):
         if count:
             cut = '<span class="cut">{} not shown. <a href="{}">Show more</a></span>'
             html.append(format_html(cut, counted(count, noun), more_url))
@@ -250,7 +324,7 @@ def _words(kind: str, text: str, formatted: bool) -> SafeString:
 
 def _attachment(block: Block) -> SafeString:
     url, name, label = block.url, visible(block.text[:120]), block.kind.capitalize()
-    if block.kind == "image" and len(url) <= MAX_IMAGE_CHARS and _EMBEDDED.fullmatch(url):
+    if block.kind == "image" and len(url) <= _MAX_IMAGE_CHARS and _EMBEDDED.fullmatch(url):
         return format_html('<img src="{}" alt="An image that was sent in this message">', url)
     where: str
     if markup.is_safe_link(url) and len(url) <= 4000:
@@ -262,72 +336,22 @@ def _attachment(block: Block) -> SafeString:
     return format_html('<span class="attachment"><b>{}</b> {} {}</span>', label, name, where)
 
 
-# MERGED: The Conversation tab.
-
-WINDOW = 30
-MAX_CALLS = 25
-_SPEAKERS = {
-    "human": "Human",
-    "ai": "AI",
-    "system": "System instructions",
-    "developer": "Developer instructions",
-    "remove": "A request to remove a message",
-    "other": "Not a message",
-}
-_OUTCOMES = {
-    "answered": ("done", "answered"),
-    "failed": ("failed", "error"),
-    "invalid": ("failed", "invalid call"),
-    "unanswered": ("paused", "no result at this step"),
-}
-Address = Callable[..., str]
-
-
-def panel(
-    history: ArchivedHistory, selected: Checkpoint, query: QueryDict, masks: Masks | None = None
-) -> dict[str, Any]:
-    masks = masks or masks_for(history.thread.source)
-    found = conversation_at(history, selected, query.get("field", ""), masks)
-    links, before = Links(query, "conversation"), query.get("before", "")
-    position = int(before[:9]) if before.isdecimal() and int(before[:9]) else None
-    turns, earlier, later = found.window(position, WINDOW)
-
-    def blame(reference: str = "", **more: object) -> str:
-        return links.to(found.key, "blame", field=found.name, message=reference, **more)
-
-    def window_to(end: int) -> str:
-        index = found.turns[end].index if end < len(found.turns) else ""
-        return links.to(selected.key, field=found.name, before=index)
-
-    return {
-        "chat": found,
-        "borrowed": found.key != selected.key,
-        "lists": [(name, links.to(selected.key, field=name)) for name in found.fields],
-        "bubbles": [_bubble(turn, blame, masks) for turn in turns],
-        "earlier": earlier and {"count": earlier, "url": window_to(earlier)},
-        "later": later and {"count": later, "url": window_to(earlier + len(turns) + WINDOW)},
-        "first_url": earlier > WINDOW and window_to(WINDOW),
-        "list_blame_url": blame(),
-        "state_url": links.to(selected.key, "state"),
-    }
-
-
-def _bubble(turn: Turn, blame: Address, masks: Masks) -> dict[str, Any]:
+def _bubble(turn: Turn, blame: _Address, masks: Masks) -> dict[str, Any]:
     more_url = blame(turn.reference, all=1)
     return {
         "turn": turn,
         "side": turn.role if turn.role in ("human", "ai") else "aside",
         "speaker": _SPEAKERS.get(turn.role, turn.role.capitalize()),
         "blame_url": blame(turn.reference),
-        "body": show_blocks(turn.blocks, more_url, formatted=turn.role == "ai"),
-        "calls": [_call(call, blame, more_url, masks) for call in turn.calls[:MAX_CALLS]],
-        "strays": [_result(result, blame, masks) for result in turn.strays[:MAX_CALLS]],
-        "left_out": len(turn.calls[MAX_CALLS:]) + len(turn.strays[MAX_CALLS:]),
+        "body": _blocks_html(turn.blocks, more_url, formatted=turn.role == "ai"),
+        "calls": [_call(call, blame, more_url, masks) for call in turn.calls[:_MAX_CALLS]],
+        "strays": [_result(result, blame, masks) for result in turn.strays[:_MAX_CALLS]],
+        "left_out": len(turn.calls[_MAX_CALLS:]) + len(turn.strays[_MAX_CALLS:]),
         "more_url": more_url,
     }
 
 
-def _call(call: AnsweredCall, blame: Address, more_url: str, masks: Masks) -> dict[str, Any]:
+def _call(call: AnsweredCall, blame: _Address, more_url: str, masks: Masks) -> dict[str, Any]:
     look, outcome = _OUTCOMES[call.status]
     arguments = call.request.arguments
     return {
@@ -339,27 +363,18 @@ def _call(call: AnsweredCall, blame: Address, more_url: str, masks: Masks) -> di
     }
 
 
-def _result(result: CallResult, blame: Address, masks: Masks) -> dict[str, Any]:
+def _result(result: CallResult, blame: _Address, masks: Masks) -> dict[str, Any]:
     blocks = [replace(block, data=masks.value(block.data)) for block in result.blocks]
     return {
         "failed": result.reply.failed,
         "mark": result.mark,
         "blame_url": blame(result.reference),
-        "body": show_blocks(blocks, blame(result.reference, all=1)),
+        "body": _blocks_html(blocks, blame(result.reference, all=1)),
     }
 
 
-# MERGED: The Graph tab.
-
-MAX_NODES, MAX_EDGES = 120, 300
-_MAX_LABEL = 28
-_ENDS = {START: "Start", END: "End"}
-_LOOKS = ("idle", "next", "taken")  # of edges, from back to front
-_CHARACTER, _PADDING = 7.6, 26
-
-
 @dataclass(slots=True)
-class Box:
+class _Box:
     """A node as it is drawn and listed."""
 
     node: Node
@@ -379,7 +394,7 @@ class Box:
 
     @property
     def width(self) -> int:
-        cells = sum(1 + (east_asian_width(letter) in "WF") for letter in self.label)
+        cells = sum(2 if east_asian_width(letter) in "WF" else 1 for letter in self.label)
         return round((cells * _CHARACTER + _PADDING) / 2) * 2
 
     @property
@@ -399,8 +414,16 @@ class Box:
 
     @property
     def sign(self) -> str:
-        """So that colour is never the only signal."""
-        return "✕" if self.node.failed or self.node.failures else "?" * self.node.asked
+        """A mark for an error or a question, so that colour is never the only signal."""
+        if self.node.failed or self.node.failures:
+            return "✕"
+        return "?" if self.node.asked else ""
+
+    @property
+    def badge(self) -> dict[str, int]:
+        """The place and width of the count of its visits."""
+        wide = self.node.visits > 99
+        return {"left": -30, "width": 42, "x": -9} if wide else {"left": -18, "width": 28, "x": -4}
 
     @property
     def story(self) -> str:
@@ -428,35 +451,7 @@ def _exit(edge: Edge) -> str:
     return _name(edge.target) + (f" ({said})" if said else "")
 
 
-def diagram_panel(
-    history: ArchivedHistory, selected: Checkpoint, query: QueryDict
-) -> dict[str, Any]:
-    diagram, links = diagram_at(history, selected.key), Links(query, "diagram")
-    boxes = [
-        Box(
-            node,
-            links.to(node.step) if node.step else "",
-            links.to(node.inside) if node.inside else "",
-            [_exit(edge) for edge in diagram.edges if edge.source == node.name],
-        )
-        for node in diagram.nodes
-    ]
-    drawable = len(boxes) <= MAX_NODES and len(diagram.edges) <= MAX_EDGES
-    return {
-        "diagram": diagram,
-        "boxes": boxes,
-        "subgraphs": [box for box in boxes if box.inside_url],
-        "enclosing_url": diagram.enclosing and links.to(diagram.enclosing),
-        "legend": {
-            "conditional": any(edge.conditional for edge in diagram.edges),
-            "guessed": any(edge.guessed for edge in diagram.edges),
-            "asked": any(node.asked for node in diagram.nodes),
-            "failed": any(node.failed or node.failures for node in diagram.nodes),
-        },
-    } | (_draw(diagram, boxes) if drawable else {})
-
-
-def _draw(diagram: Diagram, boxes: list[Box]) -> dict[str, Any]:
+def _draw(diagram: Diagram, boxes: list[_Box]) -> dict[str, Any]:
     widths = {box.node.name: box.width for box in boxes}
     drawing = diagram_layout.draw(
         widths, [(edge.source, edge.target) for edge in diagram.edges], END
