@@ -12,6 +12,7 @@ from tests.experiments.support import ENGINEER, before
 from tests.monitoring.notifications.receivers import at_once
 from tests.runs.graphs.conftest import api
 from tests.support.archives import on_both_archives
+from tests.support.pages import compact
 from tests.support.reviews import signed_in
 from timetravel.accounts.users import set_roles
 from timetravel.audit.events import SHELL, Event
@@ -26,7 +27,7 @@ PAGE, ROUTE = "/graphs/new_shop/setup/", "/api/v1/graphs/new_shop/setup/"
 def form_on(page):
     """What a browser would send if nothing were touched."""
     sent = r'<input type="(?:hidden|radio(?=[^>]* checked))" name="([^"]+)" value="([^"]*)"'
-    return {html.unescape(name): value for name, value in re.findall(sent, page.text)}
+    return {html.unescape(name): value for name, value in re.findall(sent, compact(page))}
 
 
 def answers(graph="new_shop"):

@@ -167,7 +167,9 @@ def test_a_bulk_retry_shows_the_count_and_a_result_for_each_thread(live):
     assert "3 of these 3 can be retried" in form.text
     live.invoke(None, thread_id="t-2")  # the application retries one by itself
     live.invoke(TRANSFER, thread_id="t-4", fail=True)  # and one more fails, which nobody saw
-    data = hidden_inputs(form) | {"thread": re.findall(r'name="thread" value="([^"]+)"', form.text)}
+    data = hidden_inputs(form) | {
+        "thread": re.findall(r'name="thread" value="([^"]+)"', compact(form))
+    }
     assert client.post(address, data).status_code == 400
     results, again = (client.post(address, data | {"reason": "back up"}).url for _ in "12")
     live.reviews.drain()

@@ -12,6 +12,7 @@ from tests.runs.live_actions import payments
 from tests.runs.live_actions.test_adopting import fork
 from tests.support.apps import REPOSITORY
 from tests.support.archives import on_both_archives
+from tests.support.pages import compact, hidden_inputs
 from timetravel.accounts.permissions import actor_for
 from timetravel.accounts.tokens import actor_for_token, create_token
 from timetravel.accounts.users import find_user, set_roles
@@ -270,7 +271,7 @@ def test_a_result_by_hand_after_a_later_question_takes_two_to_raise_the_amount(o
 def approval_form(client, thread):
     url = f"/threads/{thread.pk}/operate/approval/"
     return url, dict(
-        re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', client.get(url).text)
+        re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', compact(client.get(url)))
     )
 
 
