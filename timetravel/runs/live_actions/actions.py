@@ -9,7 +9,6 @@ from django.db.models import QuerySet
 
 from timetravel.accounts.masking import masked_text
 from timetravel.accounts.permissions import Permission, require, require_somewhere, visible
-from timetravel.accounts.tokens import digest_of
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.status import lock_thread
 from timetravel.audit.events import Actor, Event
@@ -21,7 +20,7 @@ from timetravel.models.live_actions import BulkResult, BulkRetry, Operation
 from timetravel.models.teamwork import OperationApproval
 from timetravel.reviews.actions import changes_of
 from timetravel.reviews.validation import check_reason
-from timetravel.runs.queue import wake_workers
+from timetravel.runs.queue import IdempotencyKey, wake_workers
 
 from . import approvals
 from .preconditions import MOVED, Position
@@ -62,10 +61,10 @@ def operate(
     """
     require(actor, Permission.OPERATE, thread.source)
     thread = lock_thread(thread.pk)
-    key = digest_of(idempotency_key) if idempotency_key else ""
-    if key and (done := thread.operations.filter(actor=actor.key, idempotency_key=key).first()):
+    key = IdempotencyKey(actor, idempotency_key)
+    if done := key.used_in(thread.operations.all()).first():
         return done.run
-    if key and thread.operation_approvals.filter(actor=actor.key, idempotency_key=key).exists():
+    if key.used_in(thread.operation_approvals.all()).exists():
         return None
     preview = _possible(thread, intent, seen)
     edits = preview.checked(intent.edits)
@@ -80,10 +79,16 @@ def operate(
     queues = approvals.guarding_queues(preview, edits)
     first = approvals.seconded(actor, preview, edits, queues) if queues else None
     if queues and not first:
-        approvals.approve_first(actor, preview, edits, details, key)
+        approvals.approve_first(actor, preview, edits, details, key.digest)
         return None
     run = enqueue(
-        actor, preview, live=True, edits=edits, reason=reason, idempotency_key=key, **confirmed
+        actor,
+        preview,
+        live=True,
+        edits=edits,
+        reason=reason,
+        idempotency_key=key.digest,
+        **confirmed,
     )
     if first:
         details |= approvals.use(first, run)
@@ -241,14 +246,14 @@ def retry_all(
     chosen = list(visible(actor, threads, "source"))
     if missing := seen.keys() - {thread.pk for thread in chosen}:
         raise Invalid(f"No thread has the key {min(missing)}.", field="threads")
-    key = digest_of(idempotency_key) if idempotency_key else ""
+    key = IdempotencyKey(actor, idempotency_key)
     try:
         with transaction.atomic():
             bulk = BulkRetry.objects.create(
-                error=error, actor=actor.key, actor_name=actor.name, idempotency_key=key
+                error=error, actor=actor.key, actor_name=actor.name, idempotency_key=key.digest
             )
     except IntegrityError:
-        return BulkRetry.objects.get(actor=actor.key, idempotency_key=key)
+        return key.used_in(BulkRetry.objects.all()).get()
     # A transaction each, since the audit head is locked after a thread, never before the next.
     for thread in chosen:
         with transaction.atomic():
