@@ -40,7 +40,7 @@ WHERE datname = current_database() AND backend_xid IS NOT NULL AND xact_start < 
 
 @dataclass(frozen=True, slots=True)
 class Process:
-    """One that is neither `alive` nor `stopped` was killed, is frozen, or is cut off."""
+    """A web process or worker. If neither `alive` nor `stopped`, it is dead, frozen or cut off."""
 
     session: str  # the name of its connections to Postgres
     alive: bool
@@ -78,7 +78,7 @@ def broker_url() -> str:
 
 
 def processes() -> list[Process]:
-    """Those that are alive or lately were, oldest first."""
+    """The processes that are alive or lately were, oldest first."""
     rows = Lease.objects.filter(name__startswith=_PREFIX, until__gt=Now() - REMEMBERED)
     known = Process.__slots__  # a newer release may tell more
     return [
@@ -101,7 +101,7 @@ class Presence:
         session = f"timetravel {role} {uuid.uuid4().hex[:12]}"
         connection.settings_dict["OPTIONS"]["application_name"] = session
         connection.close()
-        self._hold = LeaseLock(_PREFIX + session)
+        self._lease = LeaseLock(_PREFIX + session)
         self._told: dict[str, Any] = {}
         self._details = details | {
             "name": self.name,
@@ -111,7 +111,7 @@ class Presence:
         }
 
     def join(self) -> None:
-        """Refuse to work beside a process that would read or write differently."""
+        """Register this process, unless another would read or write differently."""
         for other in (process for process in processes() if process.alive):
             who = f"The {other.role} process {other.name}"
             if other.key != self._details["key"]:
@@ -126,9 +126,9 @@ class Presence:
         self.tell()
 
     def tell(self, **details: Any) -> None:
-        """Give a sign of life. It writes only when that is due, or there is news."""
+        """Send a heartbeat. It writes only when that is due, or there is news."""
         self._details |= details
-        if self._hold.keep(None if self._told == self._details else self._details):
+        if self._lease.keep(None if self._told == self._details else self._details):
             self._told = dict(self._details)
 
     def leave(self) -> None:
@@ -136,7 +136,7 @@ class Presence:
 
 
 def require_alone() -> None:
-    """A `serve` with no broker takes graphs and sources for its own, and fences no run."""
+    """Raise if another process is alive, since a `serve` with no broker fences no run."""
     for other in (process for process in processes() if process.alive):
         raise Conflict(
             f"The {other.role} process {other.name} shares this archive through a broker. "
@@ -145,7 +145,7 @@ def require_alone() -> None:
 
 
 def end_stuck_transactions() -> None:
-    """A process that froze or vanished inside a transaction would keep its row locks for ever."""
+    """End the transactions of silent processes, which would keep their row locks for ever."""
     if silent := {process.session: process.name for process in processes() if not process.alive}:
         with connection.cursor() as cursor:
             cursor.execute(END_STUCK, [list(silent), conf.current().lease])
@@ -154,12 +154,12 @@ def end_stuck_transactions() -> None:
 
 
 def forget_the_gone() -> None:
-    """A thawed process finds its entry again, so the details outlast any likely freeze."""
+    """Delete old leases. They outlast any likely freeze, as a thawed process needs its entry."""
     Lease.objects.filter(until__lt=Now() - dt.timedelta(days=7)).delete()
 
 
 def wait_for_writers() -> None:
-    """Until other processes have ended the transactions that they are in, or a lease has passed."""
+    """Wait until other processes have ended their present transactions, or a lease has passed."""
     deadline = time.monotonic() + conf.current().lease
     with connection.cursor() as cursor:
         cursor.execute("SELECT now()")
