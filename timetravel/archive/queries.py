@@ -10,8 +10,12 @@ from timetravel.errors import Invalid
 from timetravel.models import Checkpoint, Review, Source, Thread
 
 
-def all_threads() -> QuerySet[Thread]:
-    return Thread.objects.with_checkpoints()
+class Counts(NamedTuple):
+    threads: int
+    checkpoints: int
+    unreadable: int
+    deleted: int
+    reviews: int
 
 
 def thread_for(actor: Actor, key: int) -> Thread:
@@ -33,6 +37,21 @@ def source_named(name: str) -> Source:
     if name not in names:
         raise Invalid(f"No source is named {name!r}. Known: {', '.join(names) or 'none yet'}.")
     return names[name]
+
+
+def source_counts(source: Source) -> Counts:
+    totals = (
+        Thread.objects.with_checkpoints()
+        .filter(source=source)
+        .aggregate(
+            threads=Count("pk"),
+            checkpoints=Sum("checkpoint_count", default=0),
+            unreadable=Sum("unreadable_count", default=0),
+            deleted=Count("deleted_at"),
+        )
+    )
+    waiting = Review.objects.filter(thread__source=source, status__in=Review.WAITING)
+    return Counts(**totals, reviews=waiting.count())
 
 
 def with_part_of_id(pasted: str) -> Q:
@@ -68,30 +87,3 @@ def _unquoted(pasted: str) -> str:
 def _storable(text: str) -> str:
     """Pattern look-ups bypass a field's own escaping."""
     return str(Thread._meta.get_field("thread_id").get_prep_value(text))
-
-
-class Counts(NamedTuple):
-    threads: int
-    checkpoints: int
-    unreadable: int
-    deleted: int
-    reviews: int
-
-
-def source_counts(source: Source) -> Counts:
-    totals = (
-        Thread.objects.with_checkpoints()
-        .filter(source=source)
-        .aggregate(
-            threads=Count("pk"),
-            checkpoints=Sum("checkpoint_count", default=0),
-            unreadable=Sum("unreadable_count", default=0),
-            deleted=Count("deleted_at"),
-        )
-    )
-    waiting = Review.objects.filter(thread__source=source, status__in=Review.WAITING)
-    return Counts(**totals, reviews=waiting.count())
-
-
-def find_threads(*, thread_id: str) -> QuerySet[Thread]:
-    return Thread.objects.listed().with_id(thread_id)

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from typing import Any
 
-from timetravel.archive.queries import find_threads
 from timetravel.audit.events import SHELL
 from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.suites.actions import save_case, starting_point
+from timetravel.models import Thread
 from timetravel.models.suites import Suite
 
 # The thread, the node to start before, the case's name and its definition.
@@ -53,7 +53,7 @@ def add_sample_suite() -> None:
     if Suite.objects.exists():
         return
     for thread_id, node, name, definition in _CASES:
-        for thread in find_threads(thread_id=thread_id):
+        for thread in Thread.objects.listed().with_id(thread_id):
             with suppress(Invalid, Conflict):  # the demo's data is its user's to change
                 place = starting_point(thread, "node", node).key._asdict()
                 details: dict[str, Any] = {

@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 
 from timetravel.accounts.masking import masked
 from timetravel.archive.history import ArchivedHistory, Steps
-from timetravel.archive.queries import all_threads, source_named
+from timetravel.archive.queries import source_named
 from timetravel.audit.retention.targets import BusinessKey
 from timetravel.errors import Invalid
 from timetravel.formats.diffs import Change, diff_fields, differences
@@ -63,7 +63,7 @@ def add_thread_arguments(parser: CommandParser) -> None:
 
 
 def find_thread(thread_id: str, source: str | None = None) -> Thread:
-    threads = all_threads().filter(digest=Thread.digest_of(thread_id))
+    threads = Thread.objects.with_checkpoints().with_id(thread_id)
     found = list(threads if source is None else threads.filter(source=source_named(source)))
     if len(found) > 1:
         names = ", ".join(sorted(thread.source.name for thread in found))

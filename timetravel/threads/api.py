@@ -5,7 +5,6 @@ from typing import Any
 from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema
 from rest_framework import exceptions
-from rest_framework import serializers as drf
 from rest_framework.mixins import ListModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -31,29 +30,21 @@ from .actions import add_note, mark_complaint
 from .blame import Blame
 from .conversation import conversation_at
 from .diagram import diagram_at
-from .filters import ThreadFilter as _Filter
+from .filters import ThreadFilter
 from .findings import findings_of
 from .serializers import ThreadSerializer
-
-
-def exact(**options: Any) -> Any:
-    return serializers._exact(**options)
-
-
-def show_place(key: Key | None) -> dict[str, Any]:
-    return {"checkpoint_id": key and key.checkpoint_id, "ns": key.ns if key else ""}
 
 
 class ThreadViewSet(ViewSet):
     queryset = Thread.objects.none()
     serializer_class = ThreadSerializer
-    filterset_class = _Filter
+    filterset_class = ThreadFilter
     ordering = ["-id"]
 
     @extend_schema(operation_id="threads_list")
     def list(self, request: Request) -> Response:
         """Threads, the most recently archived first. With `q`, `match` says where each matched."""
-        filters = _Filter(request.query_params, self.actor, self.ordering).require_valid()
+        filters = ThreadFilter(request.query_params, self.actor, self.ordering).require_valid()
         leading = None if "cursor" in request.query_params else filters.leading(self.page_size + 1)
         found = (filters.qs if leading is None else leading).select_related(None)
         found = found.select_related("complaint").only(*ThreadSerializer.columns())
@@ -313,17 +304,5 @@ def _find(history: ArchivedHistory, checkpoint_id: str | None, ns: str | None) -
     raise exceptions.NotFound("This thread has no such checkpoint.")
 
 
-class ThreadFilter(drf.Serializer[Any]):
-    """Use `filters.ThreadFilter.from_body(body, actor).qs`."""
-
-    thread_id = exact(allow_blank=True)
-    q = drf.CharField(required=False, help_text="An ID, a business key or a phrase.")
-    graph = drf.CharField(required=False)
-    node = drf.CharField(required=False, help_text="A node that ran or was about to.")
-    key = drf.CharField(required=False, help_text="A business key's value, or name=value.")
-    error = drf.IntegerField(required=False, help_text="The `error` of a finding.")
-    complaint = drf.ChoiceField(["open", "resolved"], required=False)
-    status = drf.CharField(required=False, help_text=", ".join(Thread.STATUSES))
-    since = drf.DateTimeField(required=False, help_text="Last written at or after this.")
-    until = drf.DateTimeField(required=False)
-    source = drf.CharField(required=False)  # type: ignore[assignment]
+def exact(**options: Any) -> Any:
+    return serializers._exact(**options)

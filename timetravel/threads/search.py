@@ -294,11 +294,3 @@ def _complaints(reference: str) -> QuerySet[Complaint]:
     if not (reference and reference.isprintable()):
         return Complaint.objects.none()
     return Complaint.objects.filter(reference__iexact=reference)
-
-
-def search_threads(search: Search | None = None, *, actor: Actor, **wanted: Any) -> Any:
-    """Use `filters.ThreadPageFilter(request.GET, actor).qs` or `ThreadFilter.from_body`."""
-    from .filters import ThreadFilter
-
-    given = {name: str(value) for name, value in wanted.items() if value is not None}
-    return ThreadFilter(given | {"q": search.text if search else ""}, actor).require_valid().qs

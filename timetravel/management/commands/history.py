@@ -3,7 +3,7 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from timetravel.archive.queries import all_threads, listed_threads, source_named
+from timetravel.archive.queries import listed_threads, source_named
 from timetravel.audit.events import SHELL
 from timetravel.audit.visits import allow_reveal
 from timetravel.errors import Invalid
@@ -31,7 +31,9 @@ class Command(base.Command):
     def run(self, **options: Any) -> None:
         threads, reason = listed_threads(), options["reveal"]
         if options["source"] is not None:
-            threads = all_threads().filter(source=source_named(options["source"]))
+            threads = Thread.objects.with_checkpoints().filter(
+                source=source_named(options["source"])
+            )
         if wanted := options["thread_ids"]:
             threads = threads.filter(digest__in=list(map(Thread.digest_of, wanted)))
             if missing := set(wanted) - set(threads.values_list("thread_id", flat=True)):
