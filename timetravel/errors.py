@@ -1,15 +1,25 @@
 """Errors that a person can act on. The message is one line, fit to show as it is."""
 
+from typing import Any
+
 
 class TimetravelError(Exception):
-    """The base of every error that is reported without a traceback."""
+    """The base of every error that is reported without a traceback.
+
+    Code that has to tell one error from another, or word it otherwise, goes by its `code` and
+    `params`, as with Django's ValidationError, and never by its text.
+    """
+
+    def __init__(self, *args: object, code: str = "", params: dict[str, Any] | None = None) -> None:
+        super().__init__(*args)
+        self.code, self.params = code, params or {}
 
 
 class Invalid(TimetravelError):
     """The input is wrong. `field` names the part of a form or body that is at fault."""
 
-    def __init__(self, message: str, *, field: str = "") -> None:
-        super().__init__(message)
+    def __init__(self, message: str, *, field: str = "", **coded: Any) -> None:
+        super().__init__(message, **coded)
         self.field = field
 
 

@@ -11,7 +11,7 @@ from tests.support.archives import on_both_archives
 from timetravel.conf import GraphConfig
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Checkpoint, Write
-from timetravel.runner.patches import allow_stateless_subgraphs
+from timetravel.runner import patches
 
 
 @on_both_stores
@@ -131,7 +131,7 @@ def test_a_subgraph_that_keeps_its_state_has_only_the_turns_before_the_fork(expe
 
 
 def test_a_subgraph_without_checkpoints_runs_as_one_step(experiments):
-    allow_stateless_subgraphs()  # for the application
+    patches.install(*patches.SYNC_DURABILITY)  # for the application
     experiments.record("stateless")
     stepped = experiments.fork("inner", stepwise=True)
     assert (stepped.thread.next, values(stepped)["seen"]) == (["close"], "50 after 50")

@@ -20,9 +20,9 @@ from timetravel.formats.rows import CheckpointRow, Encoded, Key, WriteRow
 from timetravel.formats.status import read_standing
 from timetravel.formats.store_claims import Claimant
 from timetravel.runner.event_loops import drive
+from timetravel.runner.live_jobs import carry_out, preview
 from timetravel.runner.loader import LoadedGraph
 from timetravel.runner.protocol.jobs import GraphSpec, LiveJob, Pause
-from timetravel.runner.resume import decide, preview
 from timetravel.runner.savers.stores import open_store
 
 RUN_ID = 7
@@ -226,7 +226,7 @@ class Thread:
         return LiveJob(RUN_ID, self.id, pause, heads, checkpoints, writes, metadata, **decision)
 
     def run(self, job, gate=None):
-        return drive(decide(self.loaded, job, open_store(self.store.address), gate or Gate()))
+        return drive(carry_out(self.loaded, job, open_store(self.store.address), gate or Gate()))
 
     def preview(self, node=None, **decision):
         return drive(preview(self.loaded, self.job(node, **decision)))

@@ -26,6 +26,8 @@ from tests.runner.payments import (
     pay,
     side_by_side,
 )
+from timetravel.runner import patches
+from timetravel.runner.protocol.jobs import OperateJob
 
 FIVE = {"amount": 5}
 
@@ -319,3 +321,25 @@ def test_an_encrypted_thread_stays_encrypted(store, monkeypatch):
     assert thread.run(job).status == "succeeded"
     assert thread.values["log"] == ["secret", "yes 10", "paid 10"]
     assert "secret" not in repr(thread.rows())
+
+
+def test_a_resume_that_lacks_a_patch_is_refused_before_anything_is_written(
+    sqlite_store, monkeypatch
+):
+    missing = patches.Patch("langgraph.prebuilt:ToolNode", "gone", lambda original: original)
+    monkeypatch.setattr(patches, "PARALLEL_CALLS", (missing,))
+    thread = Thread(sqlite_store, approval()).invoke(TEN)
+    assert "the installed version lacks" in thread.refusal(answer="yes").error
+
+
+def test_a_live_action_is_given_advice_of_its_own(sqlite_store):
+    thread = Thread(sqlite_store, side_by_side(ask=ask, reserve=mark("reserve"))).invoke(TEN)
+    decision = thread.job(action="save", edits={"log": []})
+    action = OperateJob(replace(decision, at=decision.key))
+    assert thread.refusal(decision).error.endswith("over it. Edit it at a later pause.")
+    refused = thread.run(action)
+    assert refused.error.endswith("over it. Roll back to this step with the edit instead.")
+    assert (refused.status, refused.field) == ("refused", "edits.log")
+    thread.decide(answer="yes")
+    stale = thread.run(OperateJob(replace(action.live, edits=FIVE)))
+    assert stale.error == "The thread has moved on since it was previewed: look at it again."

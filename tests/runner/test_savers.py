@@ -9,14 +9,14 @@ import pytest
 from tests.runner.harness import Gate, Postgres, Thread, runs
 from tests.runner.payments import TEN, gated, pay
 from tests.support.servers import free_port, run_pgbouncer
-from timetravel.runner.resume import decide
+from timetravel.runner.live_jobs import carry_out
 from timetravel.runner.savers.stores import open_store
 
 
 def outcome_on(thread, address, schema="", job=None):
     gate = Gate()
     job = job or thread.job(edits={"amount": 5})
-    outcome = asyncio.run(decide(thread.loaded, job, open_store(address, schema), gate))
+    outcome = asyncio.run(carry_out(thread.loaded, job, open_store(address, schema), gate))
     assert gate.starts == (outcome.status != "refused")
     return outcome
 

@@ -4,23 +4,28 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Generator, Iterator
 from contextlib import aclosing, asynccontextmanager, closing, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 
 from timetravel.runner.event_loops import side_loop
+from timetravel.runner.resume import LiveResume
 
 from .events import Event, FeedPage, Pending
-from .handover import Applying
+from .handover import HandedDecision
 from .http import Dashboard, PushError
 from .mirrors import Mirror, mirror
 from .sync_adapter import Saver
 
 Config = RunnableConfig | None
+_T = TypeVar("_T")
 
 
 class Application:
-    """It makes no request until it is used. The token needs the role `application`."""
+    """An application's client for one source. Its token needs the role `application`.
+
+    It makes no request until it is used.
+    """
 
     def __init__(self, *, url: str, token: str, source: str, timeout: float = 10) -> None:
         self._endpoint = replace(Dashboard.of(url, token, source), timeout=timeout)
@@ -51,7 +56,7 @@ class Application:
         return Pending(found["reviews"], found["runs"])
 
     def feed(self, after: int = 0, *, limit: int = 100, waiting: bool = False) -> FeedPage:
-        """Store the page's cursor once its events are dealt with, and pass it as `after`."""
+        """A page of events. Store its cursor once they are dealt with, and pass it as `after`."""
         found = self._get("feed", "cursor", after=after, limit=limit, waiting=waiting)
         events = list(map(Event.of, found["results"]))
         return FeedPage(events, found["cursor"], bool(found["next"]), found["expired"])
@@ -79,14 +84,16 @@ class Application:
 
         `options`, such as `context`, go to LangGraph. Saving edits and rejecting give None.
         """
-        with _applied(Applying(self._endpoint, decision, graph, config, options, sync=True)) as run:
+        handed = HandedDecision(self._endpoint, decision, graph, config, options, sync=True)
+        with _begun(handed) as run:
             return run.graph.invoke(**run.arguments) if run.resumes else None
 
     def stream(
         self, decision: Event, graph: Any, config: Config = None, **options: Any
     ) -> Generator[Any, None, None]:
         """As `resume`, through `graph.stream`. Read it to its end."""
-        with _applied(Applying(self._endpoint, decision, graph, config, options, sync=True)) as run:
+        handed = HandedDecision(self._endpoint, decision, graph, config, options, sync=True)
+        with _begun(handed) as run:
             if run.resumes:
                 with closing(run.graph.stream(**run.arguments)) as chunks:
                     yield from chunks
@@ -94,15 +101,15 @@ class Application:
     async def aresume(
         self, decision: Event, graph: Any, config: Config = None, **options: Any
     ) -> Any:
-        run = Applying(self._endpoint, decision, graph, config, options, sync=False)
-        async with _aapplied(run):
+        handed = HandedDecision(self._endpoint, decision, graph, config, options, sync=False)
+        async with _abegun(handed) as run:
             return await run.graph.ainvoke(**run.arguments) if run.resumes else None
 
     async def astream(
         self, decision: Event, graph: Any, config: Config = None, **options: Any
     ) -> AsyncGenerator[Any, None]:
-        run = Applying(self._endpoint, decision, graph, config, options, sync=False)
-        async with _aapplied(run):
+        handed = HandedDecision(self._endpoint, decision, graph, config, options, sync=False)
+        async with _abegun(handed) as run:
             if run.resumes:
                 async with aclosing(run.graph.astream(**run.arguments)) as chunks:
                     async for chunk in chunks:
@@ -110,28 +117,26 @@ class Application:
 
 
 @contextmanager
-def _applied(run: Applying) -> Iterator[Applying]:
-    """A loop in another thread serves the run's saves, while the caller runs its nodes."""
+def _begun(handed: HandedDecision) -> Iterator[LiveResume]:
+    """Begin and finish on another thread's loop, which also saves while the caller runs nodes."""
     with side_loop() as loop:
 
-        def wait(work: Coroutine[Any, Any, None]) -> None:
-            asyncio.run_coroutine_threadsafe(work, loop).result()
+        def wait(work: Coroutine[Any, Any, _T]) -> _T:
+            return asyncio.run_coroutine_threadsafe(work, loop).result()
 
         try:
-            wait(run.begin())
-            yield run
+            yield wait(handed.begin())
         except BaseException as error:
-            wait(run.finish(error))
+            wait(handed.finish(error))
             raise
-        wait(run.finish(None))
+        wait(handed.finish(None))
 
 
 @asynccontextmanager
-async def _aapplied(run: Applying) -> AsyncIterator[None]:
+async def _abegun(handed: HandedDecision) -> AsyncIterator[LiveResume]:
     try:
-        await run.begin()
-        yield
+        yield await handed.begin()
     except BaseException as error:
-        await run.finish(error)
+        await handed.finish(error)
         raise
-    await run.finish(None)
+    await handed.finish(None)

@@ -1,4 +1,4 @@
-"""The claim that an application takes before it resumes a thread, as the dashboard does."""
+"""The store claim that an application takes before it resumes a thread, as the dashboard does."""
 
 import os
 import socket
@@ -33,9 +33,7 @@ class ThreadClaim:
     def __init__(
         self, graph: Any, config: RunnableConfig, interrupt_id: str | None, take_over: bool
     ) -> None:
-        if not isinstance(graph.checkpointer, BaseCheckpointSaver):
-            raise Invalid("The graph has no checkpointer. Pass the one that the application runs.")
-        self._graph, self._saver = graph, graph.checkpointer
+        self._graph, self._saver = graph, saver_of(graph)
         self._interrupt_id, self._take_over = interrupt_id, take_over
         self._thread: RunnableConfig = {
             "configurable": {"thread_id": config["configurable"]["thread_id"], "checkpoint_ns": ""}
@@ -72,11 +70,8 @@ class ThreadClaim:
         last = _claim_at(head)
         if not (last.released or self._take_over):
             raise AlreadyClaimed(f"The thread is being resumed by {last.by}, or that was cut off.")
-        self._head, self._head_id, self._number = (
-            head.config,
-            head.checkpoint["id"],
-            last.number + 1,
-        )
+        self._head, self._head_id = head.config, head.checkpoint["id"]
+        self._number = last.number + 1
         return self._row(claim_id(self._head_id, self._number))
 
     def _row(self, task_id: str) -> _Write:
@@ -101,6 +96,12 @@ def claim(
     `take_over` is for a claim whose holder is known to be dead.
     """
     return ThreadClaim(graph, config, interrupt_id, take_over)
+
+
+def saver_of(graph: Any) -> BaseCheckpointSaver[Any]:
+    if not isinstance(graph.checkpointer, BaseCheckpointSaver):
+        raise Invalid("The graph has no checkpointer. Pass the one that the application runs.")
+    return graph.checkpointer
 
 
 def _claim_at(head: CheckpointTuple) -> StoredClaim:

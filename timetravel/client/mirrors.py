@@ -31,11 +31,11 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.checkpoint.serde.types import _TranscriptRef, _TranscriptWrite
 
 from timetravel.errors import first_line
 from timetravel.formats import measures, wire
 from timetravel.formats.rows import Row
+from timetravel.runner.compat import with_transcript_references
 from timetravel.runner.rows import checkpoint_row, only_control, place_of, write_rows
 
 from .http import Dashboard, PushError
@@ -126,10 +126,7 @@ class Mirror(BaseCheckpointSaver[Any]):
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
     ) -> Offers:
         checkpoint = checkpoint.copy()
-        checkpoint["channel_values"] = {
-            name: _TranscriptRef(v.transcript_id, v.head) if isinstance(v, _TranscriptWrite) else v
-            for name, v in checkpoint["channel_values"].items()
-        }
+        checkpoint["channel_values"] = with_transcript_references(checkpoint["channel_values"])
         metadata = get_checkpoint_metadata(config, metadata)
         return [(checkpoint_row(self.serde, place_of(config), checkpoint, metadata), False)]
 

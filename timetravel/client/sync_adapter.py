@@ -1,4 +1,4 @@
-"""Letting sync code use the async checks of `graphs`, on a saver that is only sync."""
+"""Using any saver from sync or from async code, whichever of the two interfaces it has."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -11,6 +11,11 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from timetravel.runner.savers.live import WrappingSaver
 
 from .http import PushError
+
+Saver = BaseCheckpointSaver[Any]
+Take = Callable[[CheckpointTuple], None]
+_USE_APUSH = "Use `await timetravel.client.apush(...)`, which reads it on its own event loop."
+_READ_TIMEOUT = 120
 
 
 class Awaitable(WrappingSaver):
@@ -33,22 +38,8 @@ class Awaitable(WrappingSaver):
         await asyncio.to_thread(self._inner.put_writes, *arguments, **options)
 
 
-# MERGED: Listing any saver's checkpoints, whichever of the two interfaces it has.
-
-Saver = BaseCheckpointSaver[Any]
-Take = Callable[[CheckpointTuple], None]
-_USE_APUSH = "Use `await timetravel.client.apush(...)`, which reads it on its own event loop."
-_PATIENCE = 120
-
-
-def _configs(thread_ids: Sequence[str] | None) -> list[RunnableConfig | None]:
-    if thread_ids is None:
-        return [None]
-    return [{"configurable": {"thread_id": thread_id}} for thread_id in thread_ids]
-
-
 def read(saver: Saver, thread_ids: Sequence[str] | None, take: Take) -> None:
-    """It blocks, so where the caller has a running loop, an async saver is read on another."""
+    """Pass each checkpoint to `take`, and block. An async saver is read on another loop."""
     loop = getattr(saver, "loop", None)
     if not isinstance(loop, asyncio.AbstractEventLoop):
         try:
@@ -62,7 +53,7 @@ def read(saver: Saver, thread_ids: Sequence[str] | None, take: Take) -> None:
     with ThreadPoolExecutor(1) as pool:
         try:
             return pool.submit(
-                asyncio.run, _read_async(saver, thread_ids, take, _PATIENCE)
+                asyncio.run, _read_async(saver, thread_ids, take, _READ_TIMEOUT)
             ).result()
         except (RuntimeError, TimeoutError) as error:
             raise PushError(f"The saver could not be read: {error!r}. {_USE_APUSH}") from error
@@ -75,6 +66,12 @@ async def aread(saver: Saver, thread_ids: Sequence[str] | None, take: Take) -> N
         await asyncio.to_thread(_read_sync, saver, thread_ids, take)
 
 
+def _configs(thread_ids: Sequence[str] | None) -> list[RunnableConfig | None]:
+    if thread_ids is None:
+        return [None]
+    return [{"configurable": {"thread_id": thread_id}} for thread_id in thread_ids]
+
+
 def _read_sync(saver: Saver, thread_ids: Sequence[str] | None, take: Take) -> None:
     for config in _configs(thread_ids):
         for saved in saver.list(config):
@@ -82,13 +79,13 @@ def _read_sync(saver: Saver, thread_ids: Sequence[str] | None, take: Take) -> No
 
 
 async def _read_async(
-    saver: Saver, thread_ids: Sequence[str] | None, take: Take, patience: float | None = None
+    saver: Saver, thread_ids: Sequence[str] | None, take: Take, timeout: float | None = None
 ) -> None:
-    """A saver that waits for a loop which the caller has blocked would never answer."""
+    """List through the async interface. `timeout` is for a saver that waits on a blocked loop."""
     for config in _configs(thread_ids):
         found = aiter(saver.alist(config))
         while True:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 saved = await anext(found, None)
             if saved is None:
                 break

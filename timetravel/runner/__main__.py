@@ -21,6 +21,7 @@ from .description import describe
 from .event_loops import drive
 from .fork import preview_fork, run_fork
 from .link import Relay, WorkerLink
+from .live_jobs import carry_out, preview
 from .loader import LoadedGraph, load
 from .protocol.forks import ForkJob, ForkOutcome
 from .protocol.jobs import GraphSpec, Outcome
@@ -34,7 +35,6 @@ from .protocol.messages import (
     Verb,
 )
 from .protocol.specs import Snapshot
-from .resume import decide, operate, preview, rehearse_operation
 from .savers.meter import metered
 from .savers.stores import open_store
 from .source_files import Importer
@@ -84,28 +84,27 @@ class Program:
         outcome = await run_fork(self.graph, job, self.link, relay)
         return replace(outcome, values={}, first_values={}, holds=[])  # the archive has them
 
-    async def live(self, change: Callable[..., Any], request: JobRequest) -> Outcome:
+    async def live(self, request: JobRequest) -> Outcome:
         """Make a change to a live thread, in the store that the request gives."""
         store, claimant = request.store, request.claimant
         assert store is not None and claimant is not None
         self.link.claimant = claimant
-        work = partial(change, self.graph, *request.arguments, gate=self.link)
+        work = partial(carry_out, self.graph, request.arguments[0], gate=self.link)
         if isinstance(store, StoreAccess):
             return await metered(work, open_store(store.address, store.schema))
         # Only these runs need Django. The Checkpointer measures itself.
         from timetravel.sources.checkpointer.saver import open_for_run
 
-        outcome: Outcome = await work(partial(open_for_run, store.source, store.lease))
-        return outcome
+        return await work(partial(open_for_run, store.source, store.lease))
 
 
 VERBS: dict[Verb, Callable[[Program, JobRequest], Coroutine[Any, Any, Any]]] = {
     "snapshot": lambda self, job: self.snapshot(),
     "describe": lambda self, job: describe(self.graph, *job.arguments),
     "preview": lambda self, job: preview(self.graph, *job.arguments),
-    "decide": lambda self, job: self.live(decide, job),
-    "rehearse": lambda self, job: rehearse_operation(self.graph, *job.arguments),
-    "operate": lambda self, job: self.live(operate, job),
+    "decide": lambda self, job: self.live(job),
+    "rehearse": lambda self, job: preview(self.graph, *job.arguments),
+    "operate": lambda self, job: self.live(job),
     "preview_fork": lambda self, job: preview_fork(self.graph, *job.arguments),
     "fork": lambda self, job: self.fork(*job.arguments),
     "case": lambda self, job: run_case(self.graph, self.link, *job.arguments),

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import datetime as dt
 import json
 import re
 from collections.abc import Mapping
@@ -11,69 +10,158 @@ from difflib import get_close_matches
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER
-from langgraph._internal._typing import MISSING
-from langgraph.channels import BaseChannel
-from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata, copy_checkpoint
 from langgraph.checkpoint.base.id import uuid6
-from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.constants import END, START
 from langgraph.graph.state import CompiledStateGraph
-from langgraph.pregel._checkpoint import achannels_from_checkpoint
 
 from timetravel.errors import Invalid, first_line
 from timetravel.formats import channels
 from timetravel.formats.channels import ROOT, SENDS
-from timetravel.formats.channels import START as channels_START
 from timetravel.formats.history import RowHistory, inherited_writes, open_levels
 from timetravel.formats.rows import Key
-from timetravel.runner.protocol.forks import GOTO, Fork, ForkJob
-from timetravel.runner.savers.scratch import (
+
+from .checkpoints import NewCheckpoint, ThreadReader, address, bind, renew, set_values
+from .compat import Channel, Graph, blank_channel, load_channels, migrate_checkpoint, with_values
+from .edit import COUNTERS, blame, changes_handed_call, is_keyed_root, require_valid_model
+from .fields import StateChannel, editable_fields
+from .nodes import code_of
+from .protocol.forks import GOTO, Fork, ForkJob
+from .savers.scratch import (
     ExperimentSaver,
     fill,
     serializer_for,
     with_stored_versions,
 )
-
-from .checkpoints import NewCheckpoint, ThreadReader, address, bind
-from .edit import COUNTERS, blame, changes_handed_call, is_keyed_root, require_valid_model
-from .fields import StateChannel, editable_fields
-from .loader import Graph
-from .nodes import code_of
 from .values import Misfit, coerce, has_mask, members, shown
 
-# MERGED: Changing what a new checkpoint runs next.
+_REMOVED: Any = object()
 
 
-async def reroute(
+@dataclass(slots=True)
+class Branch:
+    """A thread on an experiment's saver. `first` is the checkpoint that the fork added to it."""
+
+    reader: ThreadReader
+    saver: ExperimentSaver
+    history: RowHistory
+    first: NewCheckpoint | None = None
+    input: Any = None
+    changes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    next: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    async def root_values(self) -> Any:
+        head = await self.reader.head("")
+        values = await self.reader.values(head) if head else {}
+        return values.get(ROOT, values)
+
+
+def load_branch(graph: Graph, job: ForkJob) -> Branch:
+    """Put the job's rows on a new saver. The fork's start loses the writes of the original run."""
+    history = RowHistory(job.checkpoints, job.writes)
+    if job.start:
+        levels = open_levels(history, job.start)
+        for key in levels:
+            _require_readable(history, key)
+        kept = [write for key in history.rows for write in inherited_writes(history, levels, key)]
+        job = dataclasses.replace(job, writes=kept)
+    saver = fill(ExperimentSaver(serde=serializer_for(graph, job)), job)
+    saver.counts = any(isinstance(place[3], int) for place in saver.blobs)
+    return Branch(ThreadReader(graph, saver, job.thread_id), saver, history)
+
+
+async def start_branch(branch: Branch, job: ForkJob, start: Key, config: RunnableConfig) -> None:
+    """Add the fork's first checkpoint.
+
+    No node runs, but reducers do, and routers with `config` if the fork has an `as_node`.
+    """
+    reader, saver, fork = branch.reader, branch.saver, job.fork
+    graph, saved = reader.graph_at(start.ns), await saver.aget_tuple(address(job.thread_id, *start))
+    assert saved is not None
+    if str(uuid6()) <= start.checkpoint_id:
+        raise Invalid("The checkpoint is dated later than this machine's clock: correct the clock.")
+    if fork.input is not None and start.ns:
+        raise Invalid("New input restarts the whole graph: fork a top-level step.", field="input")
+    if graph is None and (fork.fields or fork.reroutes):
+        raise Invalid(
+            "This subgraph cannot be found in the loaded graph, so it can only be replayed."
+        )
+    step = saved.metadata.get("step", -1) + 1
+    child = copy_checkpoint(saved.checkpoint)
+    metadata: dict[str, Any] = {**config["metadata"], "step": step, "source": "fork"}
+    metadata["parents"] = saved.metadata.get("parents", {})
+    if counters := cast(dict[str, Any], saved.metadata.get(COUNTERS)):
+        metadata[COUNTERS] = counters
+    if graph is not None:
+        _migrate(graph, branch, start, saved.checkpoint, child)
+        live = await load_channels(graph, child, saver, saved.config)
+        before = {name: shown(value) for name, value in _values_of(graph, live).items()}
+        old = _values_of(graph, {name: channel.copy() for name, channel in live.items()})
+        changed = _rewritten(graph, live, fork)
+        _note_sends(branch, job, child, old, changed)
+        _apply_changes(graph, saver, child, changed, job)
+        if counters:
+            metadata[COUNTERS] = {k: v for k, v in counters.items() if k not in changed}
+        branch.changes = _changes(job, before, changed)
+        if changed or fork.as_node or fork.goto:
+            metadata["source"] = "update"
+    renew(child, step)
+    first = NewCheckpoint(start, child, cast(CheckpointMetadata, metadata), {})
+    if graph is not None and (fork.as_node or fork.goto):
+        await _reroute(graph, reader, first, fork, config)
+    branch.first = first = with_stored_versions(first)
+    await first.write(saver, job.thread_id)
+    if fork.input is not None:
+        branch.input = _typed_update(graph, fork.input, "input")
+    await _find_next(branch, job, start, first.key)
+
+
+def node_result(
+    graph: Graph | None, node: str, data: Any
+) -> tuple[list[tuple[str, Any]], list[str]]:
+    """What a node writes that is given a result, and where it sends the run beside its edges."""
+    if isinstance(data, dict) and GOTO in data:
+        fields = {name: value for name, value in data.items() if name != GOTO}
+        return _result_writes(graph, fields), _checked_route(graph, node, data[GOTO])
+    writes = _result_writes(graph, data)
+    if (isinstance(data, dict) or data is None) and (ends := _own_routes(graph, node)):
+        raise Invalid(
+            f"{node} chooses what runs next, so its result has to say that too. "
+            f'Add "{GOTO}" to it, with one of {", ".join(map(json.dumps, ends))}.',
+            field="result",
+        )
+    return writes, []
+
+
+async def _reroute(
     graph: Graph, reader: ThreadReader, first: NewCheckpoint, fork: Fork, config: RunnableConfig
 ) -> None:
-    """Alters the checkpoint, which is not yet on the reader's saver."""
+    """Change what a new checkpoint runs next. It is not yet on the reader's saver."""
     part = "as_node" if fork.as_node else "goto"
     if not isinstance(graph, CompiledStateGraph):
         raise Invalid("A functional API workflow has no nodes to choose from.", field=part)
-    if channels.START in first.checkpoint["channel_values"]:
+    if START in first.checkpoint["channel_values"]:
         raise Invalid("The run's input is not applied yet here: fork the next step.", field=part)
-    nodes = [name for name in graph.nodes if name != channels.START]
-    require_node(fork.as_node or channels.START, [*nodes, channels.START], "as_node")
+    nodes = [name for name in graph.nodes if name != START]
+    _require_node(fork.as_node or START, [*nodes, START], "as_node")
     for name in fork.goto:
-        require_node(name, [*nodes, END], "goto")
+        _require_node(name, [*nodes, END], "goto")
     if fork.as_node:
-        await _route_from(graph, await _trial(reader, first), first, fork.as_node, config)
+        await _route_from(graph, await _with_checkpoint(reader, first), first, fork.as_node, config)
     if fork.goto:
-        await _route_to(graph, await _trial(reader, first), first, fork.goto)
+        await _route_to(graph, await _with_checkpoint(reader, first), first, fork.goto)
 
 
-def require_node(name: str, nodes: list[str], part: str) -> None:
+def _require_node(name: str, nodes: list[str], part: str) -> None:
     if name not in nodes:
         close = get_close_matches(name, nodes, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"There are: {', '.join(nodes)}."
         raise Invalid(f"There is no node named {name!r} at this level. {hint}", field=part)
 
 
-async def _trial(reader: ThreadReader, first: NewCheckpoint) -> ThreadReader:
-    """The thread with the checkpoint added, on a bench that is thrown away."""
+async def _with_checkpoint(reader: ThreadReader, first: NewCheckpoint) -> ThreadReader:
+    """The thread with the checkpoint added, on a saver that is thrown away."""
     assert isinstance(reader.saver, ExperimentSaver)
     trial = ExperimentSaver(serde=reader.saver.serde)
     trial.counts = reader.saver.counts
@@ -86,10 +174,8 @@ async def _trial(reader: ThreadReader, first: NewCheckpoint) -> ThreadReader:
 async def _route_from(
     graph: Graph, trial: ThreadReader, first: NewCheckpoint, node: str, config: RunnableConfig
 ) -> None:
-    """LangGraph follows the node's edges, and only the routing of its result is taken."""
-    place = address(trial.thread_id, *first.key)["configurable"]
-    place[CONFIG_KEY_CHECKPOINTER] = trial.saver
-    asked: RunnableConfig = {**config, "configurable": {**config["configurable"], **place}}
+    """Take the routing that LangGraph gives when it follows a node's edges."""
+    asked = with_values(config, trial.config(first.key)["configurable"])
     try:
         made = await bind(graph, trial.saver).aupdate_state(asked, None, as_node=node)
     except Exception as error:
@@ -99,7 +185,7 @@ async def _route_from(
     assert saved is not None
     routed, child = saved.checkpoint, first.checkpoint
     for name, version in routed["channel_versions"].items():
-        if name == channels.SENDS or channels.is_trigger(name):
+        if name == SENDS or channels.is_trigger(name):
             child["channel_versions"][name] = version
             child["channel_values"].pop(name, None)
             if name in routed["channel_values"]:
@@ -110,35 +196,29 @@ async def _route_from(
 async def _route_to(
     graph: Graph, trial: ThreadReader, first: NewCheckpoint, nodes: list[str]
 ) -> None:
-    """Joins and deferred nodes that are still waiting go on waiting."""
+    """Make these the next nodes. Joins and deferred nodes that wait go on waiting."""
     values, versions = first.checkpoint["channel_values"], first.checkpoint["channel_versions"]
     due = [task.name for task in await trial.tasks(first.key) if task.path[0] == channels.PULL]
     version = trial.saver.get_next_version(max(versions.values()), None)
-    for name in [channels.SENDS, *(t for node in due for t in graph.nodes[node].triggers)]:
+    for name in [SENDS, *(t for node in due for t in graph.nodes[node].triggers)]:
         if name in values:
             del values[name]
             versions[name] = version
     for name in (f"branch:to:{node}" for node in nodes if node != END):
         spec: Any = graph.channels[name]
-        trigger = spec.from_checkpoint(MISSING)
+        trigger = blank_channel(spec)
         trigger.update([None])
         trigger.finish()  # releases a deferred node
         values[name], versions[name] = trigger.checkpoint(), version
 
 
-# MERGED: The values that a fork's edits, reducer updates and new input come to.
-
-Channels = Mapping[str, BaseChannel[Any, Any, Any]]
-REMOVED: Any = object()
-
-
-def values_of(graph: Graph, live: Channels) -> dict[str, Any]:
+def _values_of(graph: Graph, live: Mapping[str, Channel]) -> dict[str, Any]:
     return {name: live[name].get() for name in editable_fields(graph) if live[name].is_available()}
 
 
-def rewritten(graph: Graph, live: Channels, fork: Fork) -> dict[str, Any]:
+def _rewritten(graph: Graph, live: Mapping[str, Channel], fork: Fork) -> dict[str, Any]:
     """The new value of each channel that the fork changes, or REMOVED. It alters `live`."""
-    fields, values = editable_fields(graph), values_of(graph, live)
+    fields, values = editable_fields(graph), _values_of(graph, live)
     if fork.fields and not isinstance(graph, CompiledStateGraph):
         raise Invalid(
             "A functional API workflow has no state fields: replay it, or give new input."
@@ -157,7 +237,7 @@ def rewritten(graph: Graph, live: Channels, fork: Fork) -> dict[str, Any]:
                 raise Misfit(f"{name} has no reducer, so it can only be set")
             if name in fork.edits:
                 raise Misfit(f"{name} cannot be both set and passed through its reducer")
-            update = as_written(name, data, fields[name])
+            update = _as_written(name, data, fields[name])
             try:
                 live[name].update([update])
             except Exception as error:
@@ -173,15 +253,15 @@ def rewritten(graph: Graph, live: Channels, fork: Fork) -> dict[str, Any]:
                 }
             else:
                 _field(name, fields)
-                blank = live[name].from_checkpoint(MISSING)  # a reducer's field starts out empty
-                changed[name] = blank.get() if blank.is_available() else REMOVED
+                blank = blank_channel(live[name])  # a reducer's field starts out empty
+                changed[name] = blank.get() if blank.is_available() else _REMOVED
     if isinstance(graph, CompiledStateGraph):
-        kept = {name: value for name, value in changed.items() if value is not REMOVED}
+        kept = {name: value for name, value in changed.items() if value is not _REMOVED}
         require_valid_model(graph.builder.state_schema, values, kept)
     return changed
 
 
-def as_written(name: str, data: Any, field: StateChannel) -> Any:
+def _as_written(name: str, data: Any, field: StateChannel) -> Any:
     """A value as a node would return it. A reducer may take another type than it gives."""
     if has_mask(data):
         raise Misfit(f"{name} holds a masked value, whose real one cannot be told: type it in full")
@@ -193,7 +273,7 @@ def as_written(name: str, data: Any, field: StateChannel) -> Any:
         return data
 
 
-def typed_update(graph: Graph | None, data: Any, part: str) -> Any:
+def _typed_update(graph: Graph | None, data: Any, part: str) -> Any:
     """New input, or a node's result, with each field in its declared type."""
     fields = editable_fields(graph) if graph else {}
     if not fields or ROOT in fields:
@@ -201,24 +281,7 @@ def typed_update(graph: Graph | None, data: Any, part: str) -> Any:
     with blame(part):
         if not isinstance(data, dict):
             raise Misfit(f"the {part} must be an object of state fields")
-        return {name: as_written(name, item, _field(name, fields)) for name, item in data.items()}
-
-
-def node_result(
-    graph: Graph | None, node: str, data: Any
-) -> tuple[list[tuple[str, Any]], list[str]]:
-    """What a node writes that is given a result, and where it sends the run beside its edges."""
-    if isinstance(data, dict) and GOTO in data:
-        fields = {name: value for name, value in data.items() if name != GOTO}
-        return _result_writes(graph, fields), _checked_route(graph, node, data[GOTO])
-    writes = _result_writes(graph, data)
-    if (isinstance(data, dict) or data is None) and (ends := _own_routes(graph, node)):
-        raise Invalid(
-            f"{node} chooses what runs next, so its result has to say that too. "
-            f'Add "{GOTO}" to it, with one of {", ".join(map(json.dumps, ends))}.',
-            field="result",
-        )
-    return writes, []
+        return {name: _as_written(name, item, _field(name, fields)) for name, item in data.items()}
 
 
 def _own_routes(graph: Graph | None, node: str) -> list[str]:
@@ -245,7 +308,7 @@ def _result_writes(graph: Graph | None, data: Any) -> list[tuple[str, Any]]:
         return [(END, data)]
     if ROOT in editable_fields(graph) if graph else not isinstance(data, dict):
         return [(ROOT, data)]
-    return list(typed_update(graph, data or {}, "result").items())
+    return list(_typed_update(graph, data or {}, "result").items())
 
 
 def _field(name: str, fields: dict[str, StateChannel]) -> StateChannel:
@@ -254,38 +317,6 @@ def _field(name: str, fields: dict[str, StateChannel]) -> StateChannel:
         hint = f"did you mean {close[0]}" if close else f"there are {', '.join(fields)}"
         raise Misfit(f"this graph has no field {name!r} ({hint})")
     return fields[name]
-
-
-@dataclass(slots=True)
-class Branch:
-    """A thread on the bench. `first` is the checkpoint that the fork added to it."""
-
-    reader: ThreadReader
-    bench: ExperimentSaver
-    history: RowHistory
-    first: NewCheckpoint | None = None
-    input: Any = None
-    changes: dict[str, dict[str, Any]] = field(default_factory=dict)
-    next: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    async def root_values(self) -> Any:
-        head = await self.reader.head("")
-        values = await self.reader.values(head) if head else {}
-        return values.get(ROOT, values)
-
-
-def load_branch(graph: Graph, job: ForkJob) -> Branch:
-    history = RowHistory(job.checkpoints, job.writes)
-    if job.start:
-        levels = open_levels(history, job.start)
-        for key in levels:
-            _require_readable(history, key)
-        kept = [write for key in history.rows for write in inherited_writes(history, levels, key)]
-        job = dataclasses.replace(job, writes=kept)
-    bench = fill(ExperimentSaver(serde=serializer_for(graph, job)), job)
-    bench.counts = any(isinstance(place[3], int) for place in bench.blobs)
-    return Branch(ThreadReader(graph, bench, job.thread_id), bench, history)
 
 
 def _require_readable(history: RowHistory, key: Key) -> None:
@@ -306,92 +337,41 @@ def _require_readable(history: RowHistory, key: Key) -> None:
     raise Invalid(f"The earlier checkpoints that hold {min(wanted)} are not in the archive.")
 
 
-async def start_branch(branch: Branch, job: ForkJob, start: Key, config: RunnableConfig) -> None:
-    """No node runs, but reducers do, and routers with `config` if the fork has an `as_node`."""
-    reader, bench, fork = branch.reader, branch.bench, job.fork
-    graph, saved = reader.graph_at(start.ns), await bench.aget_tuple(address(job.thread_id, *start))
-    assert saved is not None
-    if str(uuid6()) <= start.checkpoint_id:
-        raise Invalid("The checkpoint is dated later than this machine's clock: correct the clock.")
-    if fork.input is not None and start.ns:
-        raise Invalid("New input restarts the whole graph: fork a top-level step.", field="input")
-    if graph is None and (fork.fields or fork.reroutes):
-        raise Invalid(
-            "This subgraph cannot be found in the loaded graph, so it can only be replayed."
-        )
-    step = saved.metadata.get("step", -1) + 1
-    child = copy_checkpoint(saved.checkpoint)
-    metadata: dict[str, Any] = {**config["metadata"], "step": step, "source": "fork"}
-    metadata["parents"] = saved.metadata.get("parents", {})
-    if counters := cast(dict[str, Any], saved.metadata.get(COUNTERS)):
-        metadata[COUNTERS] = counters
-    if graph is not None:
-        _migrate(graph, branch, start, saved.checkpoint, child)
-        live, _ = await achannels_from_checkpoint(
-            graph.channels, child, saver=bench, config=saved.config
-        )
-        before = {name: shown(value) for name, value in values_of(graph, live).items()}
-        old = values_of(graph, {name: channel.copy() for name, channel in live.items()})
-        changed = rewritten(graph, live, fork)
-        _note_sends(branch, job, child, old, changed)
-        _set_values(graph, bench, child, changed, job)
-        if counters:
-            metadata[COUNTERS] = {k: v for k, v in counters.items() if k not in changed}
-        branch.changes = _changes(job, before, changed)
-        if changed or fork.as_node or fork.goto:
-            metadata["source"] = "update"
-    child["id"], child["ts"] = str(uuid6(clock_seq=step)), dt.datetime.now(dt.UTC).isoformat()
-    child["updated_channels"] = None
-    first = NewCheckpoint(start, child, cast(CheckpointMetadata, metadata), {})
-    if graph is not None and (fork.as_node or fork.goto):
-        await reroute(graph, reader, first, fork, config)
-    branch.first = first = with_stored_versions(first)
-    await first.write(bench, job.thread_id)
-    if fork.input is not None:
-        branch.input = typed_update(graph, fork.input, "input")
-    await _find_next(branch, job, start, first.key)
-
-
 def _migrate(graph: Graph, branch: Branch, key: Key, stored: Checkpoint, child: Checkpoint) -> None:
-    """Before format 4, Sends were kept beside the channels, or in the parent's writes."""
+    """Bring a checkpoint to format 4. Before it, Sends were not kept among the channels."""
     if stored["v"] >= 4:
         return
-    outline, serde = branch.history.outline(key), branch.bench.serde
+    outline, serde = branch.history.outline(key), branch.saver.serde
     sends = stored.get("pending_sends")
     if outline and outline.sends is None and outline.parent:
         writes = sorted(branch.history.writes(outline.parent), key=lambda write: write.order)
         sends = [serde.loads_typed(write.value) for write in writes if write.channel == SENDS]
     cast(dict[str, Any], child)["pending_sends"] = sends
-    graph._migrate_checkpoint(child)
+    migrate_checkpoint(graph, child)
     cast(dict[str, Any], child).pop("pending_sends", None)
     child["v"] = 4
 
 
-def _set_values(
-    graph: Graph, bench: ExperimentSaver, child: Checkpoint, changed: dict[str, Any], job: ForkJob
+def _apply_changes(
+    graph: Graph, saver: ExperimentSaver, child: Checkpoint, changed: dict[str, Any], job: ForkJob
 ) -> None:
     values, versions = child["channel_values"], child["channel_versions"]
-    waiting = members(values.get(channels_START)) if isinstance(graph, CompiledStateGraph) else None
+    waiting = members(values.get(START)) if isinstance(graph, CompiledStateGraph) else None
     replaced = {*job.fork.edits, *job.fork.unset}
     if waiting and waiting.keys() & replaced:
         # The run's input is applied next, and would be written over the edits.
-        changed = changed | {
-            channels_START: {k: v for k, v in waiting.items() if k not in replaced}
-        }
-    highest = max(versions.values(), default=None)
+        changed = changed | {START: {k: v for k, v in waiting.items() if k not in replaced}}
+    set_values(graph, saver, child, changed)
     for name, value in changed.items():
-        delta = isinstance(graph.channels[name], DeltaChannel)
-        values[name] = _DeltaSnapshot(value) if delta else value
-        versions[name] = bench.get_next_version(highest, None)
-        if value is REMOVED:
+        if value is _REMOVED:
             del values[name], versions[name]
 
 
 def _changes(
     job: ForkJob, before: dict[str, Any], changed: dict[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    """A field that was unset has no "before", and one that is removed has no "after"."""
-    after = {name: shown(value) for name, value in changed.items() if value is not REMOVED}
+    """Each changed field's "before" and "after". A side on which it is unset is left out."""
+    after = {name: shown(value) for name, value in changed.items() if value is not _REMOVED}
     if ROOT in after and ROOT not in job.fork.fields:
         before, after = before[ROOT], after[ROOT]
     sides = {"before": before, "after": after}
@@ -422,10 +402,10 @@ def _note_sends(
 
 
 async def _find_next(branch: Branch, job: ForkJob, start: Key, first: Key) -> None:
-    """LangGraph drops a pending task that the code no longer has, and reports success."""
+    """Note the next nodes. Raises if the graph lacks one, which LangGraph would silently drop."""
     reader, history = branch.reader, branch.history
     for key in open_levels(history, start):
-        stored = [name for name in history.next_nodes(key) if name not in ("?", channels_START)]
+        stored = [name for name in history.next_nodes(key) if name not in ("?", START)]
         found = stored
         if reader.graph_at(key.ns) is not None:
             tasks = await reader.tasks(first if key == start else key)
@@ -440,7 +420,5 @@ async def _find_next(branch: Branch, job: ForkJob, start: Key, first: Key) -> No
                 "rewired, or this is another graph. Choose the next node, or another graph."
             )
         if key == start:
-            prefix = f"{channels.graph_path(key.ns)}|" * bool(key.ns)
-            branch.next = (
-                [channels_START] if branch.input is not None else [prefix + n for n in found]
-            )
+            prefix = f"{channels.graph_path(key.ns)}|" if key.ns else ""
+            branch.next = [START] if branch.input is not None else [prefix + n for n in found]

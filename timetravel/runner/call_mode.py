@@ -3,16 +3,15 @@
 No checkpoint says which. It follows from the parts of the graph that work in only one of the two.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, Literal
 
-from langchain_core.runnables import RunnableConfig, RunnableLambda
+from langchain_core.runnables import RunnableLambda
 from langchain_core.runnables.base import RunnableBindingBase, RunnableParallel, RunnableSequence
 from langchain_core.tools import BaseTool
-from langgraph._internal._runnable import RunnableCallable, RunnableSeq
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
@@ -21,8 +20,11 @@ from langgraph.store.base.batch import AsyncBatchedBaseStore
 
 from timetravel.errors import Invalid
 
+from .compat import Graph, RunnableCallable, RunnableSeq, is_async_tool_class
 from .event_loops import outside_loop
-from .loader import Graph, LoadedGraph
+from .loader import LoadedGraph
+from .protocol.forks import ForkJob
+from .protocol.jobs import LiveJob
 
 Mode = Literal["sync", "async"]
 
@@ -47,13 +49,20 @@ def mode_of(loaded: LoadedGraph, graph: Graph, store: BaseStore | None = None) -
     return "async" if needs_async or (loaded.made_in_loop and not needs_sync) else "sync"
 
 
-async def invoke(
-    graph: Graph, mode: Mode, given: Any, config: RunnableConfig, **options: Any
-) -> None:
+async def invoke(graph: Graph, mode: Mode, **arguments: Any) -> None:
     if mode == "async":
-        await graph.ainvoke(given, config, **options)
+        await graph.ainvoke(**arguments)
     else:
-        await outside_loop(partial(graph.invoke, given, config, **options))
+        await outside_loop(partial(graph.invoke, **arguments))
+
+
+def breakpoints(graph: Graph, job: LiveJob | ForkJob, options: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's `interrupt_before` and `interrupt_after`. Given alone, they lift the graph's."""
+    found = {}
+    for side in ("interrupt_before", "interrupt_after"):
+        nodes = [*getattr(graph, f"{side}_nodes"), *getattr(job, side), *(options.get(side) or ())]
+        found[side] = "*" if "*" in nodes else nodes
+    return found
 
 
 class _Search:
@@ -132,7 +141,7 @@ class _Search:
 
 
 def _middleware_base(part: Any) -> type | None:
-    """Found by its name, since an application need not have `langchain`."""
+    """AgentMiddleware, if the part is one. It goes by name, as `langchain` may be absent."""
     return next((base for base in type(part).__mro__ if base.__name__ == "AgentMiddleware"), None)
 
 
@@ -148,6 +157,4 @@ def _is_only_async(part: Any) -> bool:
     sync, other = _forms(part)
     if sync or other or not isinstance(part, BaseTool):
         return not sync
-    # A tool's class must define `_run`, so one that is only async has it raise.
-    names = getattr(getattr(type(part)._run, "__code__", None), "co_names", ())
-    return type(part)._arun is not BaseTool._arun and "NotImplementedError" in names
+    return is_async_tool_class(part)

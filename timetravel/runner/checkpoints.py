@@ -1,32 +1,32 @@
-"""A stored checkpoint as the loaded graph sees it."""
+"""Reading checkpoints as the loaded graph sees them, and making new ones."""
 
 import copy
-from collections.abc import Iterable
+import datetime as dt
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER
 from langgraph.checkpoint.base import (
     BaseCheckpointSaver,
     ChannelVersions,
     Checkpoint,
     CheckpointMetadata,
+    CheckpointTuple,
 )
-from langgraph.types import PregelTask, StateSnapshot
+from langgraph.checkpoint.base.id import uuid6
+from langgraph.types import Interrupt, PregelTask, StateSnapshot
 from pydantic import ValidationError
 
 from timetravel.errors import Invalid
 from timetravel.formats import channels
 from timetravel.formats.rows import Key
 
+from .compat import Graph, stored_form, with_saver
+from .error_codes import invalid
 from .fields import levels
-from .loader import Graph
 from .pauses import Paused
 from .values import explain
-
-# MERGED: Rows to write. They are worked out on a scratch copy, then written alike to the live
-# store.
 
 Saver = BaseCheckpointSaver[Any]
 
@@ -39,6 +39,8 @@ def address(thread_id: str, ns: str, checkpoint_id: str | None = None) -> Runnab
 
 @dataclass(frozen=True, slots=True)
 class NewCheckpoint:
+    """A checkpoint to write. It is worked out on a scratch copy, and written alike to a store."""
+
     parent: Key
     checkpoint: Checkpoint
     metadata: CheckpointMetadata
@@ -55,7 +57,7 @@ class NewCheckpoint:
 
 @dataclass(frozen=True, slots=True)
 class NewWrites:
-    """A batch that holds only control channels replaces the task's rows for those channels."""
+    """A task's writes to add. A batch of only control channels replaces the rows of those."""
 
     key: Key
     task_id: str
@@ -75,15 +77,35 @@ async def write_all(changes: Iterable[Change], saver: Saver, thread_id: str) -> 
         await change.write(saver, thread_id)
 
 
+def renew(checkpoint: Checkpoint, step: int) -> None:
+    """Turn a copy of a checkpoint into a new one, with an ID and a time of its own."""
+    checkpoint["id"] = str(uuid6(clock_seq=step))
+    checkpoint["ts"] = dt.datetime.now(dt.UTC).isoformat()
+    checkpoint["updated_channels"] = None
+
+
+def set_values(graph: Graph, saver: Saver, checkpoint: Checkpoint, values: dict[str, Any]) -> None:
+    """Put whole values into a new checkpoint. No reducer runs."""
+    versions = checkpoint["channel_versions"]
+    # Bumped from the highest, as LangGraph does, so that versions stay in order of time.
+    highest = max(versions.values(), default=None)
+    for name, value in values.items():
+        checkpoint["channel_values"][name] = stored_form(graph.channels[name], value)
+        versions[name] = saver.get_next_version(highest, None)
+
+
 def bind(graph: Graph, saver: Saver) -> Graph:
-    """`graph.copy` would lose the serializer's allowlist, and recompiling the breakpoints."""
+    """A copy of the graph on another saver.
+
+    `graph.copy` would lose the serializer's allowlist, and recompiling the breakpoints.
+    """
     bound = copy.copy(graph)
     bound.checkpointer = saver
     return bound
 
 
 def unvalidated(graph: Graph, saver: Saver) -> Graph:
-    """For reading only. LangGraph builds each next node's input, and raises if pydantic does."""
+    """As `bind`, but only to read: it skips building each node's input, which pydantic may fail."""
     bound = bind(graph, saver)
     bound.nodes = {name: node.copy({"mapper": None}) for name, node in graph.nodes.items()}
     return bound
@@ -91,31 +113,39 @@ def unvalidated(graph: Graph, saver: Saver) -> Graph:
 
 @dataclass(frozen=True, slots=True)
 class ThreadReader:
-    """One thread on one saver."""
+    """Reads one thread from one saver, through the loaded graph."""
 
     root: Graph
     saver: Saver
     thread_id: str
 
     def graph_at(self, ns: str) -> Graph | None:
-        """None for a subgraph that cannot be found, as when it is not its node's first call."""
+        """The graph of a namespace. None if it cannot be found, as for a node's second call."""
         if any(step.isdigit() for step in ns.split("|")):
             return None
         return levels(self.root).get(channels.graph_path(ns))
 
+    def config(self, key: Key) -> RunnableConfig:
+        """The config under which the root graph, or a subgraph, finds a checkpoint here."""
+        return with_saver(address(self.thread_id, *key), self.saver)
+
+    async def load(self, key: Key) -> CheckpointTuple:
+        saved = await self.saver.aget_tuple(address(self.thread_id, *key))
+        if saved is None:
+            raise invalid("moved")
+        return saved
+
     async def snapshot(self, key: Key) -> StateSnapshot | None:
         if (graph := self.graph_at(key.ns)) is None:
             return None
-        config = address(self.thread_id, *key)
-        config["configurable"][CONFIG_KEY_CHECKPOINTER] = self.saver
-        return await unvalidated(graph, self.saver).aget_state(config)
+        return await unvalidated(graph, self.saver).aget_state(self.config(key))
 
     async def tasks(self, key: Key) -> tuple[PregelTask, ...]:
         snapshot = await self.snapshot(key)
         return snapshot.tasks if snapshot else ()
 
     async def values(self, key: Key) -> dict[str, Any]:
-        """By channel, before any pending write is applied."""
+        """The state by channel, before any pending write is applied."""
         graph, snapshot = self.graph_at(key.ns), await self.snapshot(key)
         if graph is None or snapshot is None:
             return {}
@@ -130,9 +160,21 @@ class ThreadReader:
         saved = await self.saver.aget_tuple(address(self.thread_id, *key))
         return list(saved.pending_writes or ()) if saved else []
 
+    async def open_questions(self, key: Key) -> list[Interrupt[Any]]:
+        """The interrupts of a checkpoint's unfinished tasks, each once."""
+        writes = await self.writes(key)
+        finished = {task for task, name, _ in writes if name not in channels.CONTROL_WRITES}
+        asked = {
+            question.id: question
+            for task, name, value in writes
+            if name == channels.INTERRUPT and task not in (*finished, channels.NULL_TASK)
+            for question in (value if isinstance(value, Sequence) else [value])
+        }
+        return list(asked.values())
+
 
 async def require_stored_tasks(reader: ThreadReader, paused: Paused) -> None:
-    """LangGraph drops a pending task that the code no longer has, and reports success."""
+    """Raise if the graph lacks a pending task. LangGraph would drop it, and report success."""
     for key in paused.standing.heads:
         if reader.graph_at(key.ns) is None:
             continue
@@ -150,13 +192,11 @@ async def require_stored_tasks(reader: ThreadReader, paused: Paused) -> None:
 
 
 async def require_valid_input(reader: ThreadReader, key: Key) -> None:
-    """The nodes that are next cannot start while pydantic rejects the state."""
+    """Raise if pydantic rejects the state, so that the next nodes could not start."""
     if (graph := reader.graph_at(key.ns)) is None:
         return
-    config = address(reader.thread_id, *key)
-    config["configurable"][CONFIG_KEY_CHECKPOINTER] = reader.saver
     try:
-        await bind(graph, reader.saver).aget_state(config)
+        await bind(graph, reader.saver).aget_state(reader.config(key))
     except ValidationError as error:
         raise Invalid(
             f"The next node cannot start, as the state is not valid ({explain(error)}): "
@@ -165,7 +205,7 @@ async def require_valid_input(reader: ThreadReader, key: Key) -> None:
 
 
 def require_answerable(reader: ThreadReader, paused: Paused) -> None:
-    """A subgraph without checkpoints starts afresh, and asks under a new ID each time."""
+    """Raise if the question is from a subgraph without checkpoints, whose IDs change each time."""
     graph = reader.graph_at(paused.key.ns)
     name = paused.question.task.name if paused.question else None
     node = graph.nodes.get(name) if graph and name else None

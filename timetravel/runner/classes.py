@@ -16,7 +16,6 @@ from types import ModuleType
 from typing import Any
 
 import ormsgpack
-from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from timetravel.errors import Invalid
@@ -25,12 +24,14 @@ from timetravel.formats.decoder import decode
 from timetravel.formats.rows import Encoded
 from timetravel.formats.values import Typed, plain
 
+from .compat import allows_class
 from .values import equal, shown
 
 _GENERATORS = ("create_model", "make_dataclass")
 
 
 def require_classes(stored: Encoded, serde: SerializerProtocol) -> None:
+    """Raise if a stored object would lose a class that the application does have."""
     for lost in lost_objects(stored, serde):
         if not _lost_to_the_application(lost, serde):
             raise Invalid(
@@ -49,6 +50,23 @@ def lost_objects(stored: Encoded, serde: SerializerProtocol) -> list[Typed]:
     return [old for at, old in before.items() if at not in after or after[at].name != old.name]
 
 
+def verbatim(stored: Encoded) -> Any:
+    """A msgpack value with its objects left packed, so that saving it gives the same bytes."""
+    clear = decrypt(stored)
+    if not isinstance(clear, Encoded) or clear.codec != "msgpack":
+        return None
+    return _unpack(clear.data)
+
+
+def verbatim_question(stored: Encoded, position: int) -> Any:
+    """The value that one `interrupt()` of a stored write was given, with its objects packed."""
+    clear = decrypt(stored)
+    assert isinstance(clear, Encoded)
+    asked = ormsgpack.unpackb(clear.data, ext_hook=lambda code, data: _unpack(data))
+    _, _, fields = asked[position]
+    return fields["value"]
+
+
 def _objects(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Typed]]:
     if isinstance(value, Typed):
         yield path, value
@@ -59,7 +77,7 @@ def _objects(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str
 
 
 def _lost_to_the_application(lost: Typed, serde: SerializerProtocol) -> bool:
-    """Nothing is imported here: the serializer has imported all that it allows."""
+    """Whether the application cannot load it either. Nothing is imported to find out."""
     module = sys.modules.get(lost.module)
     if module is None:
         return False
@@ -67,7 +85,11 @@ def _lost_to_the_application(lost: Typed, serde: SerializerProtocol) -> bool:
         return True
     found = getattr(module, lost.name, None)
     # Such as a RootModel of a list, which LangGraph cannot construct from what it stored.
-    return found is not None and _is_allowed(lost, serde) and _has_shape(found, lost)
+    return (
+        found is not None
+        and allows_class(serde, lost.module, lost.name)
+        and _has_shape(found, lost)
+    )
 
 
 @cache
@@ -101,36 +123,13 @@ def _generates(node: ast.AST, name: str) -> bool:
     return ast.unparse(node.func).endswith(_GENERATORS)
 
 
-def _is_allowed(lost: Typed, serde: Any) -> bool:
-    allowed = getattr(getattr(serde, "serde", serde), "_allowed_msgpack_modules", True)
-    key = (lost.module, lost.name)
-    return allowed is True or key in SAFE_MSGPACK_TYPES or key in (allowed or ())
-
-
 def _has_shape(found: Any, lost: Typed) -> bool:
-    """False if another version of the class wrote the value, as the application's may have."""
+    """Whether the class fits the value. If not, the application may have another version of it."""
     if isinstance(found, type) and issubclass(found, Enum):
         return any(equal(shown(member), plain(lost)) for member in found)
     if dataclasses.is_dataclass(found):
         return {field.name for field in dataclasses.fields(found)} == set(lost.value)
     return not hasattr(found, "_fields") or set(found._fields) == set(lost.value)
-
-
-def verbatim(stored: Encoded) -> Any:
-    """A msgpack value with its objects left packed, so that saving it gives the same bytes."""
-    clear = decrypt(stored)
-    if not isinstance(clear, Encoded) or clear.codec != "msgpack":
-        return None
-    return _unpack(clear.data)
-
-
-def verbatim_question(stored: Encoded, position: int) -> Any:
-    """Likewise, the value that one `interrupt()` of a stored write was given."""
-    clear = decrypt(stored)
-    assert isinstance(clear, Encoded)
-    asked = ormsgpack.unpackb(clear.data, ext_hook=lambda code, data: _unpack(data))
-    _, _, fields = asked[position]
-    return fields["value"]
 
 
 def _unpack(data: bytes) -> Any:

@@ -1,6 +1,5 @@
 """What a run needs that no checkpoint holds: its config, its context and its store."""
 
-import inspect
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -17,10 +16,8 @@ from timetravel.formats.channels import ROOT, RUN_TAG, application_metadata
 from timetravel.formats.history import RowHistory
 from timetravel.formats.state import read_state
 from timetravel.formats.values import plain
-from timetravel.runner.protocol.forks import Fork
-from timetravel.runner.protocol.jobs import Invocation, JobsThreadJob
-from timetravel.runner.protocol.setup import require_context
 
+from .compat import Graph, is_internal_key, needs_store
 from .edit import blame
 from .fields import (
     StateChannel,
@@ -31,7 +28,10 @@ from .fields import (
     levels,
     type_hints,
 )
-from .loader import Graph, LoadedGraph, call, enter
+from .loader import LoadedGraph, call, enter
+from .protocol.forks import Fork
+from .protocol.jobs import Invocation, JobsThreadJob
+from .protocol.setup import require_context
 from .values import coerce, explain, members
 
 _HOOK_TYPES: dict[str, type] = {
@@ -46,6 +46,8 @@ _RESERVED = {"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map", "r
 
 @dataclass(slots=True)
 class Supplies:
+    """What a run is given beside its state, and what a person should know about that."""
+
     config: RunnableConfig
     context: Any = None
     store: BaseStore | None = None
@@ -53,6 +55,7 @@ class Supplies:
 
 
 def restored_config(job: Invocation) -> RunnableConfig:
+    """The config of the thread's current turn, as far as its metadata tells, with the run's tag."""
     values = application_metadata(job.metadata)
     return {
         "configurable": {**values, "thread_id": job.thread_id},
@@ -84,13 +87,11 @@ async def open_to_read(
     return await stack.enter_async_context(loaded.open(config))
 
 
-async def _ask_hook(
-    loaded: LoadedGraph, job: Invocation, state: Any, stack: AsyncExitStack
-) -> Mapping[str, Any]:
-    if loaded.hook is None:
-        return {}
-    facts = {"thread_id": job.thread_id, "metadata": dict(job.metadata), "state": state}
-    return _checked(await enter(await call(partial(loaded.hook, **facts)), stack), job)
+async def open_to_run(loaded: LoadedGraph, supplies: Supplies, stack: AsyncExitStack) -> Graph:
+    """The graph that a factory builds for the run itself."""
+    return await stack.enter_async_context(
+        loaded.open(supplies.config, to_run=True, context=supplies.context, store=supplies.store)
+    )
 
 
 async def gather_supplies(
@@ -101,7 +102,10 @@ async def gather_supplies(
     stack: AsyncExitStack,
     fork: Fork | None = None,
 ) -> Supplies:
-    """Whatever the hook opens stays open with the stack. A fork's values win over the hook's."""
+    """Ask the context hook, and build the run's config and context.
+
+    Whatever the hook opens stays open with the stack. A fork's values win over the hook's.
+    """
     given = await _ask_hook(loaded, job, state, stack)
     supplies = Supplies(restored_config(job), store=given.get("store"))
     supplies.config["configurable"].update(given.get("configurable", {}))
@@ -113,6 +117,35 @@ async def gather_supplies(
         context = _changed_context(graph, context, fork.context) if fork.context else context
     supplies.context = _context(graph, context, supplies, job.context_defaults)
     return supplies
+
+
+def preset_values(graph: Graph) -> dict[str, Any]:
+    """What the graph's own config holds, as after `with_config`."""
+    return dict((graph.config or {}).get("configurable", {}))
+
+
+def require_store(graph: Graph, supplies: Supplies) -> None:
+    """Raise if a node takes a store and there is none. Use through its runtime does not show."""
+    if supplies.store is not None:
+        return
+    if isinstance(graph.store, InMemoryStore):
+        supplies.notes.append("The graph's store is in memory, so it lacks the application's data.")
+    for level in levels(graph).values():
+        for name, node in level.nodes.items():
+            if graph.store is None and level.store is None and needs_store(node.bound):
+                raise Invalid(
+                    f"The node {name!r} needs a store, and the graph was compiled without one: "
+                    "supply it from a context hook."
+                )
+
+
+async def _ask_hook(
+    loaded: LoadedGraph, job: Invocation, state: Any, stack: AsyncExitStack
+) -> Mapping[str, Any]:
+    if loaded.hook is None:
+        return {}
+    facts = {"thread_id": job.thread_id, "metadata": dict(job.metadata), "state": state}
+    return _checked(await enter(await call(partial(loaded.hook, **facts)), stack), job)
 
 
 def _configure(config: RunnableConfig, values: dict[str, Any]) -> None:
@@ -152,19 +185,14 @@ def _checked(result: Any, job: Invocation) -> Mapping[str, Any]:
     if given.get("recursion_limit", 1) < 1:
         raise Invalid("The context hook's recursion_limit must be at least 1.")
     for name, value in given.get("configurable", {}).items():
-        reserved = name in _RESERVED or str(name).startswith("__pregel")
+        reserved = name in _RESERVED or is_internal_key(str(name))
         if reserved and (name, value) != ("thread_id", job.thread_id):
             raise Invalid(f"The context hook may not set {name} in configurable: leave it out.")
     return given
 
 
-def preset_values(graph: Graph) -> dict[str, Any]:
-    """What the graph's own config holds, as after `with_config`."""
-    return dict((graph.config or {}).get("configurable", {}))
-
-
 def _context(graph: Graph, given: Any, supplies: Supplies, defaults: list[str]) -> Any:
-    """An object from a hook is whole. Anything else is built, from no unaccepted default."""
+    """The run's context: the hook's own object, or one built without any unaccepted default."""
     schema, fields = context_schema(graph), all_context_fields(graph)
     if not fields or not isinstance(given, dict | None):
         return given
@@ -196,24 +224,3 @@ def _by_field_name(schema: Any, given: dict[str, Any]) -> dict[str, Any]:
     declared = schema.model_fields if _is_model(schema) else {}
     names = {info.alias: name for name, info in declared.items()}
     return {names.get(key, key): value for key, value in given.items()}
-
-
-def require_store(graph: Graph, supplies: Supplies) -> None:
-    """A node that reaches the store through its runtime cannot be told from one that does not."""
-    if supplies.store is not None:
-        return
-    if isinstance(graph.store, InMemoryStore):
-        supplies.notes.append("The graph's store is in memory, so it lacks the application's data.")
-    for level in levels(graph).values():
-        for name, node in level.nodes.items():
-            if graph.store is None and level.store is None and _takes_store(node.bound):
-                raise Invalid(
-                    f"The node {name!r} needs a store, and the graph was compiled without one: "
-                    "supply it from a context hook."
-                )
-
-
-def _takes_store(runnable: Any) -> bool:
-    _, default = getattr(runnable, "func_accepts", {}).get("store", (None, None))
-    tools = getattr(runnable, "_injected_args", {})
-    return default is inspect.Parameter.empty or any(tool.store for tool in tools.values())

@@ -1,4 +1,4 @@
-"""Which experiment the running code is in. Importing this loads no graph."""
+"""How a node or a tool can tell which experiment it runs in. Importing this loads no graph."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ class Ambient(Generic[T]):
         return self._variable.get() or next(reversed(self._active), None)
 
     @contextmanager
-    def holding(self, value: T) -> Iterator[None]:
+    def using(self, value: T) -> Iterator[None]:
         token = self._variable.set(value)
         self._active.append(value)
         try:
@@ -41,11 +41,6 @@ class CurrentExperiment:
 
 
 experiment: Ambient[CurrentExperiment] = Ambient("timetravel_experiment")
-
-
-# MERGED: How a node or a tool can tell that it is running in an experiment.
-
-__all__ = ["CurrentExperiment", "current_experiment", "in_experiment"]
 
 
 def current_experiment() -> CurrentExperiment | None:

@@ -15,10 +15,9 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from timetravel.errors import Invalid, TimetravelError, first_line
 from timetravel.formats import channels
-from timetravel.runner.protocol.forks import GUARDED, SAFE
-from timetravel.runner.protocol.jobs import FieldInfo, GraphInfo, JobsThreadJob, LevelInfo, Unbuilt
 
 from .call_mode import mode_of
+from .compat import Graph
 from .context import open_to_read, preset_values
 from .fields import (
     StateChannel,
@@ -28,13 +27,15 @@ from .fields import (
     editable_fields,
     levels,
 )
-from .loader import Graph, LoadedGraph
+from .loader import LoadedGraph
 from .nodes import find_nodes
+from .protocol.forks import GUARDED, SAFE
+from .protocol.jobs import FieldInfo, GraphInfo, JobsThreadJob, LevelInfo, Unbuilt
 from .tools import tool_schemas
 
 
 async def describe(loaded: LoadedGraph, sample: JobsThreadJob | None = None) -> GraphInfo | Unbuilt:
-    """A factory is given the config of the `sample`, or with none an empty one."""
+    """Describe a graph. A factory is given the config of the `sample`, or else an empty one."""
     async with AsyncExitStack() as stack:
         try:
             if sample is None:
@@ -75,7 +76,7 @@ async def describe(loaded: LoadedGraph, sample: JobsThreadJob | None = None) -> 
 
 
 def _mode(loaded: LoadedGraph, graph: Graph) -> str:
-    """Empty for a graph that cannot be called. Each of its runs is refused with the reason."""
+    """How the graph is called. Empty if it cannot be: each run is then refused with the reason."""
     try:
         return mode_of(loaded, graph)
     except Invalid:
@@ -98,9 +99,9 @@ def _breakpoints(nodes: str | Sequence[str]) -> list[str]:
 
 
 def _edges(graph: Graph) -> list[tuple[str, str, bool]]:
-    """Read from the builder, because `get_graph` simulates a run and so calls the reducers.
+    """A graph's edges, but for those of a router that declares no destinations.
 
-    A router that declares no destinations has no edges here.
+    They are read from the builder, because `get_graph` simulates a run and so calls the reducers.
     """
     if not isinstance(graph, CompiledStateGraph):
         return []
@@ -119,7 +120,7 @@ def _edges(graph: Graph) -> list[tuple[str, str, bool]]:
 def _field(field: StateChannel) -> FieldInfo:
     if field.messages:
         return FieldInfo({}, "list[message]", field.reducer, messages=True)
-    return FieldInfo(_schema(field.type), type_text(field.type), field.reducer)
+    return FieldInfo(_schema(field.type), _type_text(field.type), field.reducer)
 
 
 class _AsStored(GenerateJsonSchema):
@@ -141,18 +142,18 @@ def _schema(declared: Any) -> dict[str, Any]:
         return {}
 
 
-def type_text(declared: Any) -> str:
+def _type_text(declared: Any) -> str:
     origin, args = get_origin(declared), get_args(declared)
     if declared is None or declared is NoneType:
         return "None"
     if declared is Ellipsis:
         return "..."
     if origin is Annotated:
-        return type_text(args[0])
+        return _type_text(args[0])
     if origin in (Union, UnionType):
-        return " | ".join(map(type_text, args))
+        return " | ".join(map(_type_text, args))
     if origin is Literal:
         return f"Literal[{', '.join(map(repr, args))}]"
     if origin and args:
-        return f"{type_text(origin)}[{', '.join(map(type_text, args))}]"
+        return f"{_type_text(origin)}[{', '.join(map(_type_text, args))}]"
     return str(getattr(declared, "__name__", None) or re.sub(r"\w+\.", "", str(declared)))

@@ -30,7 +30,7 @@ from timetravel.formats.masks import Masks
 from timetravel.formats.secrets import is_secret_name
 from timetravel.formats.values import MASK
 
-from .loader import Graph
+from .compat import Graph
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -70,7 +70,7 @@ def levels(graph: Graph) -> dict[str, Graph]:
 
 
 def adapter_for(declared: Any) -> TypeAdapter[Any] | None:
-    """None for a type that pydantic cannot check."""
+    """A validator for a declared type, or None if pydantic cannot check it."""
     for config in (None, ConfigDict(arbitrary_types_allowed=True)):
         with suppress(PydanticUserError, NameError, TypeError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -88,7 +88,7 @@ def type_hints(schema: Any) -> dict[str, Any]:
 
 
 def context_schema(graph: Graph) -> Any:
-    """Subgraphs get the root's context, so the widest of theirs counts where it declares none."""
+    """The graph's context schema, or else the widest of its subgraphs', which get its context."""
     if graph.context_schema:
         return graph.context_schema
     return max(_context_schemas(graph), key=lambda s: len(context_fields(s)), default=None)

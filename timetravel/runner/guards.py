@@ -1,4 +1,7 @@
-"""Keeping an experiment from repeating a real effect: only what is safe runs unasked."""
+"""Keeping an experiment from repeating a real effect, and stopping it between steps.
+
+Only what is safe runs unasked. Any other call takes a recorded or given result, or is blocked.
+"""
 
 import asyncio
 import hashlib
@@ -12,18 +15,29 @@ from typing import Any, Literal, NoReturn, Self
 
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
-from langchain_core.tools.base import _format_output
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.errors import GraphInterrupt
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.pregel import Pregel
-from langgraph.pregel._loop import PregelLoop
 from langgraph.types import PregelExecutableTask
 
 from timetravel.formats import channels
 from timetravel.formats.history import RowHistory
 from timetravel.formats.rows import Encoded
-from timetravel.runner.protocol.forks import (
+
+from .branch import node_result
+from .compat import (
+    DEFAULT_ERROR_HANDLER,
+    ERROR_HANDLER,
+    Graph,
+    PregelLoop,
+    takes_context,
+    tool_output,
+)
+from .fields import levels
+from .nodes import code_of, find_nodes, marked_class
+from .patches import InterceptedCall
+from .protocol.forks import (
     SAFE,
     BlockedCall,
     BlockedCallChoice,
@@ -33,27 +47,23 @@ from timetravel.runner.protocol.forks import (
     Recording,
     names_node,
 )
-from timetravel.runner.protocol.setup import NodeClass
-from timetravel.runner.savers.scratch import ExperimentSaver
-from timetravel.runner.savers.shields import Put
-
-from .branch import node_result
-from .fields import levels
-from .loader import Graph
-from .nodes import code_of, find_nodes, marked_class, takes_context
-from .patches import InterceptedCall
+from .protocol.setup import NodeClass
 from .recordings import Arguments, ToolUpdates, keep_routing, raising, returning, with_ids
+from .savers.scratch import ExperimentSaver
+from .savers.shields import Put
 
-# MERGED: What an experiment keeps from one run to the next, beside its checkpoints.
+_HANDLERS = (ERROR_HANDLER, DEFAULT_ERROR_HANDLER)
 
 
 @dataclass(slots=True)
 class Memory:
-    verdicts: dict[str, BlockedCallChoice] = field(default_factory=dict)
+    """What an experiment keeps from one run to the next, beside its checkpoints."""
+
+    choices: dict[str, BlockedCallChoice] = field(default_factory=dict)
     results: dict[str, tuple[str, bytes]] = field(default_factory=dict)  # of tools that really ran
     used: dict[str, int | str] = field(default_factory=dict)  # the recording that each call took
     passed: list[str] = field(default_factory=list)
-    # A task that is held after its question was answered loses the answer, so it is given again.
+    # A task that is blocked after its question was answered loses the answer, so it is given again.
     answers: dict[str, Any] = field(default_factory=dict)
     store: list[Put] = field(default_factory=list)
 
@@ -61,9 +71,9 @@ class Memory:
     def load(cls, stored: Encoded | None, serde: SerializerProtocol) -> Self:
         if stored is None:
             return cls()
-        verdicts, results, used, passed, answers, store = serde.loads_typed(stored)
+        choices, results, used, passed, answers, store = serde.loads_typed(stored)
         return cls(
-            {key: BlockedCallChoice(*verdict) for key, verdict in verdicts.items()},
+            {key: BlockedCallChoice(*choice) for key, choice in choices.items()},
             {key: (codec, data) for key, (codec, data) in results.items()},
             used,
             passed,
@@ -72,39 +82,34 @@ class Memory:
         )
 
     def for_fork(self, checkpoint_id: str) -> "Memory":
-        """A fork sees the store as it was at its start, and inherits no confirmation."""
+        """What a fork inherits: the store as it was at its start, and no confirmation."""
         return Memory(store=[put for put in self.store if put.stamp < checkpoint_id])
 
     def dump(self, serde: SerializerProtocol) -> Encoded:
-        verdicts = {key: [v.action, v.value] for key, v in self.verdicts.items()}
+        choices = {key: [v.action, v.value] for key, v in self.choices.items()}
         store = []
         for *place, value in list(self.store):
             with suppress(TypeError, ValueError):  # a store in memory takes any object
                 store.append([*place, serde.dumps_typed(value)])
-        parts = [verdicts, self.results, self.used, self.passed, self.answers, store]
+        parts = [choices, self.results, self.used, self.passed, self.answers, store]
         return Encoded(*serde.dumps_typed(parts))
 
 
-# MERGED: Stopping an experiment between steps: before a node, after each step, or at its limit.
-
-
-def path_of(task: PregelExecutableTask) -> str:
-    """The node's name, after those of the nodes whose subgraphs it is in."""
-    return channels.graph_path(task.config["configurable"]["checkpoint_ns"])
-
-
-def is_kept(loop: PregelLoop) -> bool:
-    """Whether its steps are saved with the experiment, so that it can go on after a stop."""
-    return isinstance(loop.checkpointer, ExperimentSaver)
-
-
-def _breaks(breakpoints: Sequence[str], nodes: list[str]) -> bool:
-    return any(breakpoints == "*" or node in breakpoints for node in nodes)
+def unclassified_in(graph: Graph, guards: Guards) -> dict[str, str]:
+    """The code of each node that nobody has answered for, by path."""
+    return {
+        path: node.code
+        for path, node in find_nodes(graph).items()
+        if guards.class_of(path, node.marked) == "unclassified"
+    }
 
 
 @dataclass(slots=True)
-class Pace:
-    """Steps are counted in subgraphs too, or an agent inside a node could loop for ever."""
+class _StepLimits:
+    """Stops an experiment between steps: before a node, after each step, or at its limit.
+
+    Steps are counted in subgraphs too, or an agent inside a node could loop for ever.
+    """
 
     job: ForkJob
     passed: list[str]  # the tasks that it has already stopped before
@@ -124,19 +129,21 @@ class Pace:
         fork, tasks = self.job.fork, [task for task in loop.tasks.values() if not task.writes]
         if self.steps >= self.job.step_limit:
             return "step_limit"
-        if not is_kept(loop):
+        if not _is_kept(loop):
             return None  # it would have to start again
         if self._is_routed_to_breakpoint(loop):
             return "breakpoint"
-        chosen = [task.id for task in tasks if names_node(fork.stop_before, path_of(task))]
+        chosen = [task.id for task in tasks if names_node(fork.stop_before, _path_of(task))]
         if new := [task_id for task_id in chosen if task_id not in self.passed]:
             self.passed += new
             return "stop"
         return "step" if fork.stepwise and self.steps else None
 
     def _is_routed_to_breakpoint(self, loop: PregelLoop) -> bool:
-        """LangGraph passes any breakpoint at a run's first step. A fork that chose another route
-        may pass only the one at which the original stood."""
+        """Whether a fork's new route starts at another breakpoint than the original stood at.
+
+        LangGraph passes any breakpoint at a run's first step.
+        """
         job, ns = self.job, loop.checkpoint_config["configurable"]["checkpoint_ns"]
         if job.start is None or job.start.ns != ns or self._left_start:
             return False
@@ -149,7 +156,7 @@ class Pace:
         return _breaks(loop.interrupt_before, new) or _breaks(loop.interrupt_after, stood_in_for)
 
     def after_step(self, loop: PregelLoop) -> None:
-        """A step that only took input, or only ran a subgraph's steps, is not one more."""
+        """Count the step, unless it only took input or only ran a subgraph's steps."""
         ran = any(task.name != channels.START for task in loop.tasks.values())
         if self._counts.pop(id(loop), None) == self.steps and ran:
             self.steps += 1
@@ -162,7 +169,7 @@ class _Scope:
     task_id: str = ""
     loop: PregelLoop | None = None
     confirmed: bool = False  # a person let this call run, with whatever tools it calls itself
-    held: bool = False
+    blocked: bool = False
     calls: Counter[str] = field(default_factory=Counter)
     updates: ToolUpdates | None = None  # what its tools' recordings have yet to write
     # In a graph whose steps are not kept: the task that starts it again, after a stop.
@@ -172,31 +179,8 @@ class _Scope:
     is_subgraph: bool = False
 
 
-_HANDLERS = ("__error_handler__", "__default_error_handler__")
-_scope: ContextVar[_Scope | None] = ContextVar("timetravel_scope", default=None)
-
-
-def _asks(error: Exception) -> bool:
-    """Code that calls `interrupt()` is written to start again. Code that we pause is not."""
-    return isinstance(error, GraphInterrupt) and bool(error.args[0])
-
-
-def _is_subgraph(task: PregelExecutableTask, loop: PregelLoop | None) -> bool:
-    """Such a node goes on from its own checkpoints, with no code around them to repeat."""
-    return loop is not None and isinstance(loop.nodes[task.name].bound, Pregel)
-
-
-def unclassified_in(graph: Graph, guards: Guards) -> dict[str, str]:
-    """The code of each node that nobody has answered for, by path."""
-    return {
-        path: node.code
-        for path, node in find_nodes(graph).items()
-        if guards.class_of(path, node.marked) == "unclassified"
-    }
-
-
 class Guard:
-    """The `Interceptor` of one run."""
+    """Decides each node and tool call of one run. It is that run's `patches.Interceptor`."""
 
     def __init__(
         self, graph: Graph, job: ForkJob, memory: Memory, serde: SerializerProtocol
@@ -205,46 +189,47 @@ class Guard:
         self._loops: dict[str, PregelLoop] = {}
         self._running: dict[str, _Scope] = {}
         self._loose = _Scope()
-        self.pace = Pace(job, memory.passed)
+        self.limits = _StepLimits(job, memory.passed)
         self.path: list[str] = []
-        self.holds: dict[str, BlockedCall] = {}
-        self._unclassified: dict[str, str] = {}  # the code of each that was held, by path
+        self.blocked: dict[str, BlockedCall] = {}
+        self._unclassified: dict[str, str] = {}  # the code of each that was blocked, by path
         self.effects: list[dict[str, str]] = []
         self.in_flight: set[str] = set()  # confirmed tool calls whose result is not yet kept
         self.closed = self.abandoned = False
 
     def before_step(self, loop: PregelLoop) -> None:
-        self.pace.before_step(loop)
+        self.limits.before_step(loop)
         self._loops.update(dict.fromkeys(loop.tasks, loop))
 
     def after_step(self, loop: PregelLoop) -> None:
-        self.pace.after_step(loop)
+        self.limits.after_step(loop)
 
     @contextmanager
     def node(self, task: PregelExecutableTask) -> Iterator[InterceptedCall]:
+        """Let a task run, put a result in its place, or block it. This is the run's task hook."""
         loop, recorded = self._loops.pop(task.id, None), None
         call, scope = InterceptedCall(task), self._place(task, loop)
         path, place = scope.path, task.config["configurable"]["checkpoint_ns"]
-        if loop is not None and not is_kept(loop):
+        if loop is not None and not _is_kept(loop):
             around = _scope.get() or self._loose
             scope.owner = around.owner or around
         faults = [text for name, text in self._job.fork.faults.items() if names_node([name], path)]
         if faults:
             call.subject = raising(task, faults[0])
-        elif (standing := self._class_of(task, path, loop)) in ("guarded", "unclassified"):
+        elif (node_class := self._class_of(task, path, loop)) in ("guarded", "unclassified"):
             arguments = Arguments.of_node(task, loop)
             if loop and task.name in loop.nodes:
                 self._add_context(arguments, loop.nodes[task.name].bound)
-            verdict, recording = self._judge_node(task, scope, standing, arguments)
-            scope.confirmed = verdict.action == "run"
+            choice, recording = self._choose_for_node(task, scope, node_class, arguments)
+            scope.confirmed = choice.action == "run"
             if not scope.confirmed and not task.writers:  # an @task of the functional API
-                call.made, call.result = True, verdict.value
-                if recording and verdict.action == "recorded":
+                call.made, call.result = True, choice.value
+                if recording and choice.action == "recorded":
                     call.result = self._serde.loads_typed(dict(recording.writes)[channels.RETURN])
                 task.writes.append((channels.RETURN, call.result))
-            elif verdict.action == "result":
+            elif choice.action == "result":
                 level = self._levels.get(path.rpartition("|")[0])
-                call.subject = returning(task, *node_result(level, task.name, verdict.value))
+                call.subject = returning(task, *node_result(level, task.name, choice.value))
             elif recording and not scope.confirmed:
                 ids = arguments.new_ids(recording)
                 loaded = ((name, self._serde.loads_typed(v)) for name, v in recording.writes)
@@ -264,14 +249,14 @@ class Guard:
             raise
         except Exception as error:
             if scope.confirmed and not (_asks(error) or scope.is_subgraph):
-                self._memory.verdicts.pop(task.id, None)  # starting again would repeat its effect
-            if not scope.held:
+                self._memory.choices.pop(task.id, None)  # starting again would repeat its effect
+            if not scope.blocked:
                 raise
         finally:
             _scope.reset(token)
             self._running.pop(place, None)
-        if scope.held:  # even if the node caught the signal, and carried on without its tool
-            self._memory.verdicts.pop(task.id, None)
+        if scope.blocked:  # even if the node caught the signal, and carried on without its tool
+            self._memory.choices.pop(task.id, None)
             task.writes.clear()
             raise GraphInterrupt
         if scope.updates:
@@ -291,7 +276,7 @@ class Guard:
         while parts and parts[-1].isdigit():
             parts.pop()
         caller = self._running.get(outer := "|".join(parts))
-        if not outer and not (loop and is_kept(loop)):
+        if not outer and not (loop and _is_kept(loop)):
             possible = self._innermost() if loop else []
             caller = _scope.get() or min(possible, key=lambda scope: scope.path, default=None)
         around = caller.path if caller else channels.graph_path(outer)
@@ -306,41 +291,41 @@ class Guard:
             return "builtin"
         if self._job.fork.given("node", path):
             return "guarded"
-        if guards.class_of(path_of(task)) == "guarded":  # as the graph that it is in calls it
+        if guards.class_of(_path_of(task)) == "guarded":  # as the graph that it is in calls it
             return "guarded"
-        standing = guards.class_of(path, marked_class(node) if node else "unclassified")
+        node_class = guards.class_of(path, marked_class(node) if node else "unclassified")
         # What a person chose for this call stands, though the node has been called safe since.
-        return "guarded" if standing == "safe" and task.id in self._memory.verdicts else standing
+        return "guarded" if node_class == "safe" and task.id in self._memory.choices else node_class
 
     def _add_context(self, arguments: Arguments, code: Any) -> None:
-        """What the fork overrides is an argument of the code that takes it, and in no recording."""
+        """Count the fork's overrides among the arguments of code that takes them."""
         overrides = self._job.fork.configurable | self._job.fork.context
         if overrides and takes_context(code):
             own = arguments.value
             fields = own if isinstance(own, dict) else {"argument": own}
             arguments.value = fields | {"(context)": overrides}
 
-    def _judge_node(
-        self, task: PregelExecutableTask, scope: _Scope, standing: NodeClass, arguments: Arguments
+    def _choose_for_node(
+        self, task: PregelExecutableTask, scope: _Scope, node_class: NodeClass, arguments: Arguments
     ) -> tuple[BlockedCallChoice, Recording | None]:
-        """Raises if the node has to wait. Only a person can settle an unclassified one."""
-        known = standing == "guarded"
+        """As `_choose`. Only a person can choose for an unclassified node."""
+        known = node_class == "guarded"
         try:
-            with self._holding(scope):
-                return self._judge(task.id, "node", scope.path, arguments, classified=known)
+            with self._blocking_owner(scope):
+                return self._choose(task.id, "node", scope.path, arguments, classified=known)
         except GraphInterrupt:
             if not known:
-                self.holds[task.id] = replace(self.holds[task.id], reason="unclassified")
+                self.blocked[task.id] = replace(self.blocked[task.id], reason="unclassified")
                 node = scope.loop.nodes.get(task.name) if scope.loop else None
                 self._unclassified[scope.path] = code_of(node.bound if node else task.proc)
             caller = scope.caller
             while caller:  # its code may catch the signal, and carry on without this node
-                caller.held = caller.held or not caller.is_subgraph
+                caller.blocked = caller.blocked or not caller.is_subgraph
                 caller = caller.caller
             raise
 
     def unanswered(self) -> dict[str, str]:
-        """If an unclassified node was held: its code and that of the graph's others, by path."""
+        """If an unclassified node was blocked: its code and that of the graph's others, by path."""
         if not self._unclassified:
             return {}
         return self._unclassified | unclassified_in(self._levels[""], self._job.guards)
@@ -353,6 +338,7 @@ class Guard:
 
     @contextmanager
     def tool(self, tool: BaseTool, given: Any, call_id: str | None) -> Iterator[InterceptedCall]:
+        """Let a tool call be made, give a result in its place, or block it."""
         scope = _scope.get() or self._loose
         callers = self._innermost() if scope is self._loose else [scope]
         safe = (tool.metadata or {}).get(SAFE) or self._job.guards.trusts_tool(tool.name)
@@ -383,41 +369,44 @@ class Guard:
             )
 
         try:
-            with self._holding(scope):
-                verdict, recording = self._judge(key, "tool", tool.name, arguments, is_whole)
+            with self._blocking_owner(scope):
+                choice, recording = self._choose(key, "tool", tool.name, arguments, is_whole)
         except GraphInterrupt:
             for caller in callers:
-                caller.held = not caller.confirmed
+                caller.blocked = not caller.confirmed
             raise
-        if verdict.action == "run":
+        if choice.action == "run":
             with self._really_calling(key, InterceptedCall(tool), scope) as call:
                 yield call
             return
-        recording, updates = recording if verdict.action == "recorded" else None, scope.updates
+        recording, updates = recording if choice.action == "recorded" else None, scope.updates
         outer = scope.caller.updates if scope.caller else None
         if recording and recording.step.get("hands_off") and updates and outer:
             yield InterceptedCall(tool, True, updates.hand_off(recording, call_id, outer))
             return
         reply = recording.message if recording else {}
-        content, status = reply.get("content", verdict.value), reply.get("status") or "success"
-        result = _format_output(content, reply.get("artifact"), call_id, tool.name, status)
+        content, status = reply.get("content", choice.value), reply.get("status") or "success"
+        result = tool_output(tool, call_id, content, reply.get("artifact"), status)
         if recording and updates:
             result = updates.take(tool, recording, result)
         yield InterceptedCall(tool, True, result)
 
     @contextmanager
-    def _holding(self, scope: _Scope) -> Iterator[None]:
-        """A graph that runs as a thread of its own returns when it is stopped, as if finished."""
+    def _blocking_owner(self, scope: _Scope) -> Iterator[None]:
+        """If a call is blocked, also block the task that runs its graph as a thread of its own.
+
+        Such a graph returns when it is stopped, as if it had finished.
+        """
         try:
             yield
         except GraphInterrupt:
             if scope.owner:
                 for owner in self._innermost() if scope.owner is self._loose else [scope.owner]:
-                    owner.held = True
+                    owner.blocked = True
             raise
 
     def _innermost(self) -> list[_Scope]:
-        """A thread that a node started has no context, so it may be that of any of these."""
+        """The running tasks with no other inside. A thread without context may be any of theirs."""
         running = dict(self._running)
         return [s for at, s in running.items() if not any(o.startswith(f"{at}|") for o in running)]
 
@@ -425,8 +414,8 @@ class Guard:
     def _really_calling(
         self, key: str, call: InterceptedCall, scope: _Scope
     ) -> Iterator[InterceptedCall]:
-        """A confirmation is good for one call."""
-        verdict = self._memory.verdicts.pop(key)
+        """Make a confirmed call, and keep its result. A confirmation is good for one call."""
+        choice = self._memory.choices.pop(key)
         self.in_flight.add(key)
         token = _scope.set(_Scope(key, confirmed=True, path=scope.path, caller=scope))
         try:
@@ -435,13 +424,13 @@ class Guard:
                 self._memory.results[key] = self._serde.dumps_typed(call.result)
         except GraphInterrupt as error:
             if _asks(error):
-                self._memory.verdicts[key] = verdict
+                self._memory.choices[key] = choice
             raise
         finally:
             _scope.reset(token)
             self.in_flight.discard(key)
 
-    def _judge(
+    def _choose(
         self,
         key: str,
         kind: Literal["node", "tool"],
@@ -450,7 +439,10 @@ class Guard:
         is_whole: Callable[[Recording], bool] = lambda recording: True,
         classified: bool = True,
     ) -> tuple[BlockedCallChoice, Recording | None]:
-        """Raises if the call has to wait. Calls that were recorded twice are used in turn."""
+        """What to do with a guarded call, and its nearest recording. Raises if it has to wait.
+
+        Calls that were recorded twice are used in turn.
+        """
         recordings, used = self._job.guards.recordings, self._memory.used
         taken = {at for other, at in used.items() if other != key}
         named = [at for at, r in enumerate(recordings) if (r.kind, r.name) == (kind, name)]
@@ -461,18 +453,18 @@ class Guard:
         same = [at for at in named if arguments.match(recordings[at])]
         nearest = next(iter(same or named), None)
         recording = None if nearest is None else recordings[nearest]
-        verdict = self._memory.verdicts.get(key) or self._job.fork.given(kind, name)
+        choice = self._memory.choices.get(key) or self._job.fork.given(kind, name)
         fits = (same and is_whole(recordings[same[0]])) or (named and self._job.fork.reuse_recorded)
-        if verdict is None and classified and fits:
-            verdict = BlockedCallChoice("recorded")
-        if self.closed or verdict is None or (verdict.action == "recorded" and not recording):
-            self._hold(key, kind, name, arguments, recording)
-        if verdict.action == "recorded" and nearest is not None:
+        if choice is None and classified and fits:
+            choice = BlockedCallChoice("recorded")
+        if self.closed or choice is None or (choice.action == "recorded" and not recording):
+            self._block(key, kind, name, arguments, recording)
+        if choice.action == "recorded" and nearest is not None:
             used[key] = labels[nearest]
-        self.effects.append({"kind": kind, "name": name, "action": verdict.action})
-        return verdict, recording
+        self.effects.append({"kind": kind, "name": name, "action": choice.action})
+        return choice, recording
 
-    def _hold(
+    def _block(
         self,
         key: str,
         kind: Literal["node", "tool"],
@@ -480,9 +472,36 @@ class Guard:
         arguments: Arguments,
         recording: Recording | None,
     ) -> NoReturn:
-        hold = BlockedCall(key, kind, name, arguments.value)
+        call = BlockedCall(key, kind, name, arguments.value)
         if recording:
             recorded = arguments.counterpart(recording)
-            hold = replace(hold, has_recording=True, recorded=recorded, result=recording.result)
-        self.holds[key] = hold
+            call = replace(call, has_recording=True, recorded=recorded, result=recording.result)
+        self.blocked[key] = call
         raise GraphInterrupt  # with no question in it, nothing is stored for the task
+
+
+def _path_of(task: PregelExecutableTask) -> str:
+    """The node's name, after those of the nodes whose subgraphs it is in."""
+    return channels.graph_path(task.config["configurable"]["checkpoint_ns"])
+
+
+def _is_kept(loop: PregelLoop) -> bool:
+    """Whether its steps are saved with the experiment, so that it can go on after a stop."""
+    return isinstance(loop.checkpointer, ExperimentSaver)
+
+
+def _breaks(breakpoints: Sequence[str], nodes: list[str]) -> bool:
+    return any(breakpoints == "*" or node in breakpoints for node in nodes)
+
+
+_scope: ContextVar[_Scope | None] = ContextVar("timetravel_scope", default=None)
+
+
+def _asks(error: Exception) -> bool:
+    """Whether this is the code's own `interrupt()`. Such code is written to start again."""
+    return isinstance(error, GraphInterrupt) and bool(error.args[0])
+
+
+def _is_subgraph(task: PregelExecutableTask, loop: PregelLoop | None) -> bool:
+    """Whether the node is a graph, which goes on from its checkpoints with no code to repeat."""
+    return loop is not None and isinstance(loop.nodes[task.name].bound, Pregel)

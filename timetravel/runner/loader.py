@@ -1,4 +1,7 @@
-"""Loading a graph in any of the forms that langgraph.json accepts."""
+"""Loading a graph in any of the forms that langgraph.json accepts.
+
+A factory is called with the arguments that LangGraph's Agent Server would give it.
+"""
 
 import importlib
 import inspect
@@ -18,30 +21,122 @@ from functools import partial, reduce
 from inspect import Parameter
 from pathlib import Path
 from types import ModuleType, NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
-from langgraph_sdk.runtime import ServerRuntime, _ExecutionRuntime, _ReadRuntime
+from langgraph_sdk.runtime import ServerRuntime
 
 from timetravel.errors import Invalid
-from timetravel.runner.protocol.jobs import GraphSpec
-from timetravel.runner.protocol.specs import is_javascript, split_target
 
+from .compat import Graph, factory_values, is_server_runtime, server_runtime
 from .event_loops import outside_loop
+from .protocol.jobs import GraphSpec
+from .protocol.specs import is_javascript, split_target
 from .source_files import code_version
 
-# MERGED: Importing the application's code under the names that the application itself uses.
-#
-# A checkpoint records each class by its module's name. A file that was imported under any other
-# name would define every class twice, and store names that its owner cannot load.
+_Argument = Literal["config", "runtime"]
+# What a function that builds a graph for the application's own use takes, and no config can be.
+_PARTS = ("checkpointer", "saver", "store", "model", "llm", "tools")
 
 
-def import_target(target: str, spec: GraphSpec) -> Any:
-    module = import_module_of(target, spec)
+class LoadedGraph:
+    """An imported graph, or the means to make one for each job."""
+
+    def __init__(
+        self, spec: GraphSpec, source: Any, hook: Callable[..., Any] | None = None
+    ) -> None:
+        self.spec = spec
+        self.hook = hook
+        self.code: dict[str, Any] = {}
+        self.made_in_loop = False  # by async code, so its application is likely to be async too
+        self._source: Any = source.compile() if isinstance(source, StateGraph) else source
+        # What `@contextmanager` returns is callable too, as a decorator.
+        ready = (Pregel, AbstractContextManager, AbstractAsyncContextManager)
+        self._factory = callable(source) and not isinstance(source, ready)
+        if not self._factory and not isinstance(self._source, ready):
+            raise _not_a_graph(spec, source)
+        self._parameters = _factory_parameters(spec, source) if self._factory else {}
+        self._held = AsyncExitStack()
+
+    @property
+    def configurable(self) -> bool:
+        """Whether the graph is built from a run's config or runtime."""
+        return bool(self._parameters)
+
+    @asynccontextmanager
+    async def open(
+        self,
+        config: RunnableConfig | None = None,
+        *,
+        to_run: bool = False,
+        context: Any = None,
+        store: BaseStore | None = None,
+    ) -> AsyncIterator[Graph]:
+        os.environ.update(self.spec.env)  # another graph may have been loaded since
+        if not self._factory:
+            # A context manager that is not made by a factory can be entered only once.
+            self._source = await self._compiled(self._source, self._held)
+            yield self._source
+            return
+        runtime = server_runtime(
+            to_run=to_run, for_thread=bool(config), context=context, store=store
+        )
+        async with AsyncExitStack() as stack:
+            with _factory_config(self.spec, config, to_run=to_run) as complete:
+                offered = {"runtime": runtime, "config": complete}
+                named = {name: offered[kind] for name, kind in self._parameters.items()}
+                graph = await self._compiled(await call(partial(self._source, **named)), stack)
+            yield graph
+
+    async def _compiled(self, made: Any, stack: AsyncExitStack) -> Graph:
+        self.made_in_loop |= isinstance(made, Awaitable | AbstractAsyncContextManager)
+        made = await enter(made, stack)
+        graph = made.compile() if isinstance(made, StateGraph) else made
+        if not isinstance(graph, Pregel):
+            raise _not_a_graph(self.spec, graph)
+        return graph
+
+
+def load(spec: GraphSpec) -> LoadedGraph:
+    """Import the graph and its hook. Whatever their modules raise is passed on."""
+    os.environ.update(spec.env)
+    source = _import_target(spec.target, spec)
+    hook = _import_target(spec.context_hook, spec) if spec.context_hook else None
+    if spec.context_hook and not callable(hook):
+        raise Invalid(f"The context hook {spec.context_hook} is not a function.")
+    loaded = LoadedGraph(spec, source, hook)
+    targets = filter(None, (spec.target, spec.context_hook))
+    loaded.code = code_version([_import_module_of(target, spec) for target in targets], spec)
+    return loaded
+
+
+async def call(function: Callable[[], Any]) -> Any:
+    """Call a factory or a hook. A sync one may start a loop of its own, or need a running one."""
+    try:
+        return await outside_loop(function)
+    except RuntimeError as error:
+        if "no running event loop" not in str(error):
+            raise
+    return function()
+
+
+async def enter(value: Any, stack: AsyncExitStack) -> Any:
+    """The value behind an awaitable or a context manager, which stays open with the stack."""
+    if inspect.isawaitable(value):
+        value = await value
+    if isinstance(value, AbstractAsyncContextManager):
+        return await stack.enter_async_context(value)
+    if isinstance(value, AbstractContextManager):
+        return await call(partial(stack.enter_context, value))
+    return value
+
+
+def _import_target(target: str, spec: GraphSpec) -> Any:
+    module = _import_module_of(target, spec)
     place, attribute = split_target(target)
     try:
         return reduce(getattr, attribute.split("."), module)
@@ -49,7 +144,12 @@ def import_target(target: str, spec: GraphSpec) -> Any:
         raise Invalid(f"{place} defines no {attribute!r}.") from None
 
 
-def import_module_of(target: str, spec: GraphSpec) -> ModuleType:
+def _import_module_of(target: str, spec: GraphSpec) -> ModuleType:
+    """Import a target's module under the name that the application itself uses.
+
+    A checkpoint holds each class by its module's name. A file that was imported under another name
+    would define every class twice, and store names that its owner cannot load.
+    """
     if is_javascript(target):
         raise Invalid(f"{target} is JavaScript: its threads can be read, but not edited or run.")
     place, _ = split_target(target)
@@ -104,15 +204,7 @@ def _is_package(folder: Path) -> bool:
     return folder.name.isidentifier() and (folder / "__init__.py").is_file()
 
 
-# MERGED: What a graph factory is called with: the arguments that LangGraph's Agent Server would
-# give.
-
-Argument = Literal["config", "runtime"]
-# What a function that builds a graph for the application's own use takes, and no config can be.
-_PARTS = ("checkpointer", "saver", "store", "model", "llm", "tools")
-
-
-def factory_parameters(spec: GraphSpec, factory: Callable[..., Any]) -> dict[str, Argument]:
+def _factory_parameters(spec: GraphSpec, factory: Callable[..., Any]) -> dict[str, _Argument]:
     """Which parameters take the config and the runtime. The others keep their defaults.
 
     The runtime goes to the parameter that is annotated as one, and the config to the only other.
@@ -124,10 +216,10 @@ def factory_parameters(spec: GraphSpec, factory: Callable[..., Any]) -> dict[str
         if parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
     ]
     others = [parameter for parameter in parameters if not _is_runtime(parameter.annotation)]
-    wanted: dict[str, Argument] = {}
+    wanted: dict[str, _Argument] = {}
     for parameter in parameters:
         required = parameter.default is Parameter.empty
-        kind: Argument | None = None
+        kind: _Argument | None = None
         if parameter not in others or (parameter.name == "runtime" and len(others) > 1):
             kind = "runtime"
         elif _takes_config(parameter, others):
@@ -165,14 +257,13 @@ def _alternatives(annotation: Any) -> list[Any]:
 
 def _is_runtime(annotation: Any) -> bool:
     return any(
-        kind is ServerRuntime
-        or (isinstance(kind, type) and issubclass(kind, _ExecutionRuntime | _ReadRuntime))
+        kind is ServerRuntime or (isinstance(kind, type) and is_server_runtime(kind))
         for kind in _alternatives(annotation)
     )
 
 
 def _takes_config(parameter: Parameter, others: list[Parameter]) -> bool:
-    """A config in place of `live=False` or `region: str = None` would be misread."""
+    """Whether a parameter is for the config. One such as `live=False` would misread it."""
     kinds = _alternatives(parameter.annotation)
     if parameter.name == "config" or RunnableConfig in kinds:
         return True
@@ -188,118 +279,18 @@ def _takes_config(parameter: Parameter, others: list[Parameter]) -> bool:
 
 
 @contextmanager
-def factory_config(
+def _factory_config(
     spec: GraphSpec, config: RunnableConfig | None, *, to_run: bool
 ) -> Iterator[RunnableConfig]:
     """A complete copy of the run's config, which `get_config()` returns meanwhile too."""
     made = ensure_config(config)
-    own = {"graph_id": spec.name, **made["configurable"], "__is_for_execution__": to_run}
+    own = {"graph_id": spec.name, **made["configurable"], **factory_values(to_run=to_run)}
     made["configurable"] = own
     token = var_child_runnable_config.set(made)
     try:
         yield made
     finally:
         var_child_runnable_config.reset(token)
-
-
-Graph = Pregel[Any, Any, Any, Any]
-
-
-class LoadedGraph:
-    """An imported graph, or the means to make one for each job."""
-
-    def __init__(
-        self, spec: GraphSpec, source: Any, hook: Callable[..., Any] | None = None
-    ) -> None:
-        self.spec = spec
-        self.hook = hook
-        self.code: dict[str, Any] = {}
-        self.made_in_loop = False  # by async code, so its application is likely to be async too
-        self._source: Any = source.compile() if isinstance(source, StateGraph) else source
-        # What `@contextmanager` returns is callable too, as a decorator.
-        ready = (Pregel, AbstractContextManager, AbstractAsyncContextManager)
-        self._factory = callable(source) and not isinstance(source, ready)
-        if not self._factory and not isinstance(self._source, ready):
-            raise _not_a_graph(spec, source)
-        self._parameters = factory_parameters(spec, source) if self._factory else {}
-        self._held = AsyncExitStack()
-
-    @property
-    def configurable(self) -> bool:
-        """Whether the graph is built from a run's config or runtime."""
-        return bool(self._parameters)
-
-    @asynccontextmanager
-    async def open(
-        self,
-        config: RunnableConfig | None = None,
-        *,
-        to_run: bool = False,
-        context: Any = None,
-        store: BaseStore | None = None,
-    ) -> AsyncIterator[Graph]:
-        os.environ.update(self.spec.env)  # another graph may have been loaded since
-        if not self._factory:
-            # A context manager that is not made by a factory can be entered only once.
-            self._source = await self._compiled(self._source, self._held)
-            yield self._source
-            return
-        given = cast(BaseStore, store)
-        runtime = (
-            _ExecutionRuntime(access_context="threads.create_run", store=given, context=context)
-            if to_run
-            else _ReadRuntime(
-                access_context="threads.read" if config else "assistants.read", store=given
-            )
-        )
-        async with AsyncExitStack() as stack:
-            with factory_config(self.spec, config, to_run=to_run) as complete:
-                offered = {"runtime": runtime, "config": complete}
-                named = {name: offered[kind] for name, kind in self._parameters.items()}
-                graph = await self._compiled(await call(partial(self._source, **named)), stack)
-            yield graph
-
-    async def _compiled(self, made: Any, stack: AsyncExitStack) -> Graph:
-        self.made_in_loop |= isinstance(made, Awaitable | AbstractAsyncContextManager)
-        made = await enter(made, stack)
-        graph = made.compile() if isinstance(made, StateGraph) else made
-        if not isinstance(graph, Pregel):
-            raise _not_a_graph(self.spec, graph)
-        return graph
-
-
-def load(spec: GraphSpec) -> LoadedGraph:
-    """Import the graph and its hook. Whatever their modules raise is passed on."""
-    os.environ.update(spec.env)
-    source = import_target(spec.target, spec)
-    hook = import_target(spec.context_hook, spec) if spec.context_hook else None
-    if spec.context_hook and not callable(hook):
-        raise Invalid(f"The context hook {spec.context_hook} is not a function.")
-    loaded = LoadedGraph(spec, source, hook)
-    targets = filter(None, (spec.target, spec.context_hook))
-    loaded.code = code_version([import_module_of(target, spec) for target in targets], spec)
-    return loaded
-
-
-async def call(function: Callable[[], Any]) -> Any:
-    """Call a factory or a hook. A sync one may start a loop of its own, or need a running one."""
-    try:
-        return await outside_loop(function)
-    except RuntimeError as error:
-        if "no running event loop" not in str(error):
-            raise
-    return function()
-
-
-async def enter(value: Any, stack: AsyncExitStack) -> Any:
-    """The value behind an awaitable or a context manager, which stays open with the stack."""
-    if inspect.isawaitable(value):
-        value = await value
-    if isinstance(value, AbstractAsyncContextManager):
-        return await stack.enter_async_context(value)
-    if isinstance(value, AbstractContextManager):
-        return await call(partial(stack.enter_context, value))
-    return value
 
 
 def _not_a_graph(spec: GraphSpec, value: Any) -> Invalid:

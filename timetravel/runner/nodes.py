@@ -1,7 +1,7 @@
 """Whose code a node runs, and finding every node and `@task` that a graph may reach.
 
 A node's name proves nothing, so LangChain's own nodes are told by the code that they run. The
-search is only for asking early: whatever it misses is still held when an experiment reaches it.
+search is only for asking early: whatever it misses is still blocked when an experiment reaches it.
 """
 
 import inspect
@@ -20,18 +20,14 @@ from langchain_core.prompts import BasePromptTemplate
 from langchain_core.runnables import RunnableLambda, RunnableSequence
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.tools import BaseTool
-from langchain_core.tools.base import _get_runnable_config_param
-from langgraph._internal._runnable import RunnableCallable, RunnableSeq
-from langgraph.func import _TaskFunction
 from langgraph.prebuilt import ToolNode
-from langgraph.prebuilt.tool_node import _get_all_injected_args
 from langgraph.pregel import Pregel
-from langgraph.pregel._read import PregelNode
-from langgraph.pregel._write import ChannelWrite
 
 from timetravel.formats import channels
-from timetravel.runner.protocol.forks import GUARDED, SAFE
-from timetravel.runner.protocol.setup import NodeClass, NodeInfo, masked_code
+
+from .compat import ChannelWrite, Graph, PregelNode, RunnableCallable, RunnableSeq, TaskFunction
+from .protocol.forks import GUARDED, SAFE
+from .protocol.setup import NodeClass, NodeInfo, masked_code
 
 MAX_CODE = 8000
 # How far the search follows one node's code, and how many nodes it lists.
@@ -62,26 +58,15 @@ def marked_class(node: PregelNode) -> NodeClass:
         return "guarded"
     if metadata.get(SAFE):
         return "safe"
-    return "builtin" if is_builtin(node.bound) else "unclassified"
+    return "builtin" if _is_builtin(node.bound) else "unclassified"
 
 
-def is_builtin(runnable: Any) -> bool:
+def _is_builtin(runnable: Any) -> bool:
     """Whether it is made only of LangChain's parts, of subgraphs and of tools.
 
     A subgraph's nodes and a tool are each judged as they start.
     """
     return all(map(_is_builtin_part, _parts(runnable)))
-
-
-def takes_context(runnable: Any) -> bool:
-    """Whether a node or a tool may be handed the run's context or config."""
-    if isinstance(runnable, RunnableCallable):
-        return not {"runtime", "config"}.isdisjoint(runnable.func_accepts)
-    if isinstance(runnable, BaseTool):
-        code = getattr(runnable, "func", None) or getattr(runnable, "coroutine", None)
-        takes_config = _get_runnable_config_param(code or runnable._run)
-        return bool(takes_config or _get_all_injected_args(runnable).runtime)
-    return True
 
 
 def code_of(runnable: Any) -> str:
@@ -91,7 +76,7 @@ def code_of(runnable: Any) -> str:
     return code if len(code) <= MAX_CODE else f"{code[:MAX_CODE]}\n# … The rest is not shown."
 
 
-def find_nodes(graph: Pregel[Any, Any, Any, Any]) -> dict[str, NodeInfo]:
+def find_nodes(graph: Graph) -> dict[str, NodeInfo]:
     """The graph's nodes by path, with those of the graphs and the tasks that their code names."""
     found: dict[str, NodeInfo] = {}
 
@@ -109,14 +94,14 @@ def find_nodes(graph: Pregel[Any, Any, Any, Any]) -> dict[str, NodeInfo]:
 
 
 def _members(subject: Any) -> list[tuple[str, NodeClass, Any]]:
-    if isinstance(subject, _TaskFunction):
+    if isinstance(subject, TaskFunction):
         return [(getattr(subject.func, "__name__", "task"), "unclassified", subject.func)]
     nodes = subject.nodes.items()
     return [(name, marked_class(n), n.bound) for name, n in nodes if name != channels.START]
 
 
 def _merged(earlier: NodeInfo | None, later: NodeInfo) -> NodeInfo:
-    """Two subagents may each have a node of one name. One answer then stands for both."""
+    """One entry for two nodes of the same path, as two subagents may have. The stricter wins."""
     if earlier is None or earlier == later:
         return later
     strictest = ("unclassified", "guarded", "safe", "builtin")
@@ -162,7 +147,7 @@ def _is_builtin_part(part: Any) -> bool:
 
 
 def _module_of(part: Any) -> str:
-    """Not a function's `__module__`, which a decorator copies from what it wraps."""
+    """The module that defines it. A decorator would have copied a function's `__module__`."""
     if isinstance(part, FunctionType):
         return str(part.__globals__.get("__name__", ""))
     return type(part).__module__
@@ -189,7 +174,7 @@ def _reached(body: Any) -> Iterator[Any]:
     seen, waiting = {id(part): part for part in parts}, deque((p, _MAX_DEPTH) for p in parts)
     while waiting:
         value, depth = waiting.popleft()
-        if issubclass(type(value), Pregel | _TaskFunction):
+        if issubclass(type(value), Pregel | TaskFunction):
             yield value
         elif depth and len(seen) < _MAX_VALUES:
             with suppress(Exception):  # an odd object must not keep its graph from loading

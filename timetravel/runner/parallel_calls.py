@@ -5,7 +5,7 @@ whichever call reaches `interrupt()` first, and runs every call again after each
 call sees only its own answers, and a call that has finished is not made again.
 
 Which call asked what, and each result, is noted in the store beside the task's own writes, under
-task IDs that LangGraph does not know and so ignores.
+task IDs that LangGraph does not know and so ignores. `patches` sends a ToolNode's calls here.
 """
 
 import hashlib
@@ -13,27 +13,18 @@ import json
 import threading
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
 from itertools import count
 from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
-from langgraph._internal._constants import (
-    CONF,
-    CONFIG_KEY_CHECKPOINT_NS,
-    CONFIG_KEY_CHECKPOINTER,
-    CONFIG_KEY_SCRATCHPAD,
-    CONFIG_KEY_SEND,
-    CONFIG_KEY_TASK_ID,
-)
 from langgraph.errors import GraphInterrupt, is_invalid_resume
 from langgraph.prebuilt import ToolNode
-from langgraph.types import Interrupt, _interrupt_id
+from langgraph.types import Interrupt
 
 from timetravel.formats.channels import CALL_NOTES, RESUME
 from timetravel.formats.messages import result_in
@@ -41,20 +32,19 @@ from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
 
 from .checkpoints import ThreadReader, address
+from .compat import RunningTask, calls_given_to, messages_field, task_id_in, with_values
 from .pauses import Paused
 from .values import shown
 
 LEDGERS = "__timetravel_ledgers"  # in `configurable`: a `Ledger` for each task ID
 _BATCH = "__timetravel_batch"
 _NOBODY = ""  # the owner of an answer that no call was given
-_COUNTERS = ("call_counter", "subgraph_counter")
 _NOT_PLACED = (
     "No tool call asked this question when the step ran again, so none was given the answer. "
     "The thread now waits at the question as it is asked today."
 )
 _TOO_LATE = "The tool call had already finished on an earlier answer, so it was not made again."
-
-Note = dict[str, Any]
+_Note = dict[str, Any]
 _current_call: ContextVar[str] = ContextVar("timetravel_current_call", default="")
 
 
@@ -64,7 +54,7 @@ class Ledger:
 
     place: Any  # the config of its checkpoint
     path: str
-    notes: list[Note]
+    notes: list[_Note]
     number: int = -1
     digest: str = ""
     decided: bool = False  # whether this run brings the answer to that question
@@ -85,7 +75,7 @@ class Ledger:
 async def read_ledgers(
     scratch: ThreadReader, paused: Paused, heads: dict[str, str], renamed: dict[str, str]
 ) -> dict[str, Ledger]:
-    """For each task that has asked something itself. `heads` and `renamed` follow any edit."""
+    """A ledger for each task that has asked something. `heads` and `renamed` follow any edit."""
     ledgers = {}
     for key in paused.standing.heads:
         head = Key(key.ns, heads[key.ns])
@@ -100,8 +90,6 @@ async def read_ledgers(
                     ledger.decided = question is paused.question
             if task.id and not task.finished and (own or ledger.digest):
                 ledgers[renamed.get(task.id, task.id)] = ledger
-    if ledgers:
-        _install()
     return ledgers
 
 
@@ -114,24 +102,18 @@ async def noted_replies(
     return [result for result in results if isinstance(result, ToolMessage)]
 
 
-def _digest(question: Any) -> str:
-    return hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()
-
-
-class _Batch:
+class Batch:
     """One run of a ToolNode's calls. It goes round again whenever an answer finds its call."""
 
     def __init__(self, ledger: Ledger, calls: list[Any], config: Any) -> None:
-        self.ledger, self._values = ledger, config[CONF]
-        self.config: Any = {**config, CONF: {**config[CONF], _BATCH: self}}
-        self.saver = config[CONF][CONFIG_KEY_CHECKPOINTER]
-        self._pad = config[CONF][CONFIG_KEY_SCRATCHPAD]
-        self._calls, self._keys = calls, _keys_of(calls)
+        self.ledger, self._task = ledger, RunningTask(config)
+        self.config = with_values(config, {_BATCH: self})
+        self._calls, self._keys = calls, _keys_of(calls)  # the keys go by the objects' IDs
         self._owners = ledger.owners()
         self._results = {n["call"]: result_in(n) for n in ledger.notes if "result" in n}
         self._asking: dict[str, Interrupt[Any]] = {}
         self._passing: dict[str, list[Interrupt[Any]]] = {}  # the questions of a call's subgraph
-        self._notes: list[Note] = []
+        self._notes: list[_Note] = []
         self._lock = threading.Lock()
         self._drawn: dict[str, list[int]] = {}
         for note in ledger.notes:
@@ -139,16 +121,13 @@ class _Batch:
                 self._drawn[name] = max(numbers, self._drawn.get(name, []), key=len)
         self._draws: Counter[str] = Counter()
         # The node may have asked questions of its own, or called subgraphs, before this.
-        self._first = self._pad.interrupt_counter()
-        self._pad.interrupt_counter._counter = count(self._first).__next__
-        for name in _COUNTERS:
-            counter = getattr(self._pad, name)
-            counter._counter = partial(self._draw, name, counter())
+        self._first = self._task.next_question()
+        self._task.redirect_counters(self._draw)
         if ledger.decided and self._owners.get(ledger.number) in self._results:
             ledger.warnings.append(_TOO_LATE)
 
     def _draw(self, counter: str, lowest: int) -> int:
-        """LangGraph finds an @task's or a subgraph's state by number. Each call keeps its own."""
+        """The number of a call's next @task or subgraph, by which LangGraph finds its state."""
         with self._lock:
             name = f"{counter} {_current_call.get()}"
             own = self._drawn.setdefault(name, [])
@@ -173,24 +152,18 @@ class _Batch:
         """The tool's runtime, with the call's own answers. A question ends the block quietly."""
         key = self._key(call)
         numbers = sorted(n for n, owner in self._owners.items() if owner == key)
-        answers = [self._pad.resume[n] for n in numbers if n < len(self._pad.resume)]
-        pad = replace(
-            self._pad,
-            resume=answers,
-            interrupt_counter=count().__next__,
-            get_null_resume=lambda consume=False: None,
-        )
-        values = {name: v for name, v in runtime.config[CONF].items() if name != _BATCH}
-        values |= {CONFIG_KEY_SCRATCHPAD: pad, CONFIG_KEY_SEND: self._send}
-        config: Any = {**runtime.config, CONF: values}
-        for counter in _COUNTERS:
+        answers = [self._task.answers[n] for n in numbers if n < len(self._task.answers)]
+        values = {name: v for name, v in runtime.config["configurable"].items() if name != _BATCH}
+        values |= self._task.values_for_call(answers, self._send)
+        config: Any = {**runtime.config, "configurable": values}
+        for counter in RunningTask.COUNTERS:
             self._draws[f"{counter} {key}"] = 0
         config_token, call_token = var_child_runnable_config.set(config), _current_call.set(key)
         try:
             yield replace(runtime, config=config)
         except GraphInterrupt as pause:
             asked = list(pause.args[0])
-            if [question.id for question in asked] == [self._question_id(len(answers))]:
+            if [question.id for question in asked] == [self._task.question_id(len(answers))]:
                 self._asking[key] = asked[0]
                 self._note(call=key, waits_after=len(answers))
             else:
@@ -200,16 +173,13 @@ class _Batch:
             _current_call.reset(call_token)
 
     def _send(self, writes: Any) -> None:
-        """A call knows only its own answers, and must not store them as the task's."""
-        self._values[CONFIG_KEY_SEND]([write for write in writes if write[0] != RESUME])
-
-    def _question_id(self, answered: int) -> str:
-        return _interrupt_id(self._values[CONFIG_KEY_CHECKPOINT_NS], answered)
+        """Pass on a call's writes, but not its answers, which are only some of the task's."""
+        self._task.write([write for write in writes if write[0] != RESUME])
 
     def finished(self, node: ToolNode, call: Any, result: Any) -> None:
         key = self._key(call)
         self._results[key] = result
-        self._note(call=key, result={node._messages_key: [result]})
+        self._note(call=key, result={messages_field(node): [result]})
 
     def _note(self, **parts: Any) -> None:
         with self._lock:
@@ -218,7 +188,15 @@ class _Batch:
             self._notes.append(note)
             self.ledger.notes.append(note)  # for a retry policy's next attempt
 
-    def unsaved(self) -> list[tuple[Any, ...]]:
+    def save_notes(self) -> None:
+        for write in self._unsaved():
+            self._task.saver.put_writes(*write)
+
+    async def asave_notes(self) -> None:
+        for write in self._unsaved():
+            await self._task.saver.aput_writes(*write)
+
+    def _unsaved(self) -> list[tuple[Any, ...]]:
         """The arguments of `put_writes` for each new note."""
         with self._lock:
             notes, self._notes = self._notes, []
@@ -237,7 +215,7 @@ class _Batch:
     def advance(self) -> bool:
         """After a round: whether an answer found its call, which must then be made again."""
         ledger, askers = self.ledger, self._askers
-        unplaced = [n for n in range(self._first, len(self._pad.resume)) if n not in self._owners]
+        unplaced = [n for n in range(self._first, len(self._task.answers)) if n not in self._owners]
         earlier = [number for number in unplaced if number != ledger.number]
         alike = [key for key in askers if _digest(shown(self._asking[key].value)) == ledger.digest]
         if ledger.number in unplaced and alike:
@@ -252,7 +230,7 @@ class _Batch:
             if ledger.decided and ledger.number in unplaced:
                 ledger.warnings.append(_NOT_PLACED)
             digest = _digest(shown(self._asking[askers[0]].value))
-            self._note(call=askers[0], number=len(self._pad.resume), digest=digest)
+            self._note(call=askers[0], number=len(self._task.answers), digest=digest)
         return False
 
     def _give(self, number: int, key: str) -> bool:
@@ -265,24 +243,43 @@ class _Batch:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Stores the task's answers as `interrupt()` would, and then asks the next question."""
-        self.ledger.in_use, answers = True, self._pad.resume
+        self.ledger.in_use, answers = True, self._task.answers
         try:
             yield
         except Exception as error:
             if answers and not is_invalid_resume(error):
-                self._values[CONFIG_KEY_SEND]([(RESUME, answers)])
+                self._task.write([(RESUME, answers)])
             raise
         finally:
             self.ledger.in_use = False
         used = [number + 1 for number in self._owners if number < len(answers)]
-        self._pad.interrupt_counter._counter = count(max([self._first, *used])).__next__
+        self._task.set_next_question(max([self._first, *used]))
         if answers:
-            self._values[CONFIG_KEY_SEND]([(RESUME, answers)])
+            self._task.write([(RESUME, answers)])
         if askers := self._askers:
-            asked = replace(self._asking[askers[0]], id=self._question_id(len(answers)))
+            asked = replace(self._asking[askers[0]], id=self._task.question_id(len(answers)))
             raise GraphInterrupt([asked])
         if self._passing:
             raise GraphInterrupt(next(iter(self._passing.values())))
+
+
+def batch_for(node: ToolNode, given: Any, config: Any) -> Batch | None:
+    """A new batch for a ToolNode's calls, or None where LangGraph's own way is right."""
+    config = ensure_config(config)
+    ledger = config["configurable"].get(LEDGERS, {}).get(task_id_in(config))
+    if ledger is None or ledger.in_use:
+        return None
+    calls = calls_given_to(node, given)
+    return Batch(ledger, calls, config) if len(calls) > 1 or ledger.notes else None
+
+
+def batch_of_call(runtime: Any) -> Batch | None:
+    batch: Batch | None = runtime.config.get("configurable", {}).get(_BATCH)
+    return batch
+
+
+def _digest(question: Any) -> str:
+    return hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()
 
 
 def _keys_of(calls: list[Any]) -> dict[int, str]:
@@ -293,79 +290,3 @@ def _keys_of(calls: list[Any]) -> dict[int, str]:
         seen[call["id"]] += 1
         keys[id(call)] = f"{call['id']} {seen[call['id']]}"
     return keys
-
-
-def _batch_for(node: ToolNode, given: Any, config: Any) -> _Batch | None:
-    values = ensure_config(config).get(CONF, {})
-    ledger = values.get(LEDGERS, {}).get(values.get(CONFIG_KEY_TASK_ID))
-    if ledger is None or ledger.in_use:
-        return None
-    calls, _ = node._parse_input(given)
-    if len(calls) < 2 and not ledger.notes:
-        return None
-    return _Batch(ledger, calls, ensure_config(config))
-
-
-@cache
-def _install() -> None:
-    """The hooks are on the class, as a node may build its ToolNode as it runs.
-
-    They do nothing in a run whose config holds no ledger.
-    """
-    invoke, ainvoke = ToolNode.invoke, ToolNode.ainvoke
-    run_one, arun_one = ToolNode._run_one, ToolNode._arun_one
-
-    def run_all(node: ToolNode, input: Any, config: Any = None, **options: Any) -> Any:
-        if (batch := _batch_for(node, input, config)) is None:
-            return invoke(node, input, config, **options)
-        with batch.running():
-            again = True
-            while again:
-                output = invoke(node, input, batch.config, **options)
-                again = batch.advance()
-                for write in batch.unsaved():
-                    batch.saver.put_writes(*write)
-        return output
-
-    async def arun_all(node: ToolNode, input: Any, config: Any = None, **options: Any) -> Any:
-        if (batch := _batch_for(node, input, config)) is None:
-            return await ainvoke(node, input, config, **options)
-        with batch.running():
-            again = True
-            while again:
-                output = await ainvoke(node, input, batch.config, **options)
-                again = batch.advance()
-                for write in batch.unsaved():
-                    await batch.saver.aput_writes(*write)
-        return output
-
-    def run_call(node: ToolNode, call: Any, kind: Any, runtime: Any) -> Any:
-        if (batch := runtime.config.get(CONF, {}).get(_BATCH)) is None:
-            return run_one(node, call, kind, runtime)
-        if batch.outcome(call) is None:
-            with batch.making(call, runtime) as own:
-                given = batch.ledger.by_hand.get(call["id"])
-                batch.finished(node, call, given or run_one(node, call, kind, own))
-            for write in batch.unsaved():
-                batch.saver.put_writes(*write)
-        return batch.outcome(call)
-
-    async def arun_call(node: ToolNode, call: Any, kind: Any, runtime: Any) -> Any:
-        if (batch := runtime.config.get(CONF, {}).get(_BATCH)) is None:
-            return await arun_one(node, call, kind, runtime)
-        if batch.outcome(call) is None:
-            with batch.making(call, runtime) as own:
-                given = batch.ledger.by_hand.get(call["id"])
-                batch.finished(node, call, given or await arun_one(node, call, kind, own))
-            for write in batch.unsaved():
-                await batch.saver.aput_writes(*write)
-        return batch.outcome(call)
-
-    hooks: dict[str, Callable[..., Any]] = {
-        "invoke": run_all,
-        "ainvoke": arun_all,
-        "_run_one": run_call,
-        "_arun_one": arun_call,
-    }
-    for name, hook in hooks.items():
-        setattr(ToolNode, name, hook)

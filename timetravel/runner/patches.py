@@ -1,26 +1,75 @@
-"""Standing between LangGraph and each step, node and tool, while an experiment runs.
+"""Everything of LangGraph's and LangChain's that is patched. Each attribute has one patch.
 
-The hooks are on the classes, since a subgraph or a tool that a node builds as it runs cannot be
-found beforehand. Outside an experiment they do nothing.
+The patches are on classes, since a subgraph or a tool that a node builds as it runs cannot be found
+beforehand. They stay for the life of the process, and do nothing in a run that did not ask for
+them. The groups at the end say which patches each kind of run needs.
 """
 
+import inspect
+import threading
 from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import wraps
+from pkgutil import resolve_name
 from typing import Any, Protocol
 
 from langchain_core.tools import BaseTool
-from langgraph._internal._constants import CONFIG_KEY_RESUMING
 from langgraph.errors import GraphInterrupt
-from langgraph.prebuilt import ToolNode
-from langgraph.pregel import Pregel, _runner
-from langgraph.pregel._loop import PregelLoop
 from langgraph.types import PregelExecutableTask
 
-from timetravel.runner.savers.shields import Shields
+from timetravel.errors import Invalid
 
+from .compat import PregelLoop, as_new_call
 from .current import Ambient
+from .parallel_calls import batch_for, batch_of_call
+from .savers.shields import Shields
+
+_GRAPH = "langgraph.pregel:Pregel"
+_LOOP = "langgraph.pregel._loop:PregelLoop"
+_RUNNER = "langgraph.pregel._runner"
+_TOOL = "langchain_core.tools:BaseTool"
+_TOOL_NODE = "langgraph.prebuilt:ToolNode"
+_PENDING_SAVE = "_put_checkpoint_fut"
+_installing = threading.Lock()
+
+
+@dataclass(slots=True)
+class Patch:
+    """A replacement for one attribute of a class or a module, which `make` builds from it."""
+
+    owner: str  # "module" or "module:Class"
+    name: str
+    make: Callable[[Any], Any]
+    adds: bool = False  # it supplies an attribute, where the owner lacks it
+    installed: bool = False
+
+    def exists(self) -> bool:
+        """Whether the installed version has what this patches."""
+        try:
+            owner = resolve_name(self.owner)
+        except (ImportError, AttributeError):
+            return False
+        return self.adds or hasattr(owner, self.name)
+
+    def install(self) -> None:
+        """Apply it, once. Raises Invalid if its target is missing, so that nothing runs without."""
+        with _installing:
+            if self.installed:
+                return
+            if not self.exists():
+                raise Invalid(
+                    f"This needs {self.name} in {self.owner}, which the installed version lacks."
+                )
+            owner = resolve_name(self.owner)
+            if not (self.adds and hasattr(owner, self.name)):
+                setattr(owner, self.name, self.make(getattr(owner, self.name, None)))
+            self.installed = True
+
+
+def install(*patches: Patch) -> None:
+    for patch in patches:
+        patch.install()
 
 
 @dataclass(slots=True)
@@ -32,144 +81,129 @@ class InterceptedCall:
     result: Any = None
 
 
+Around = AbstractContextManager[InterceptedCall]
+
+
 class Interceptor(Protocol):
+    """What an experiment is asked at each step and each tool call."""
+
     def before_step(self, loop: PregelLoop) -> None: ...
 
     def after_step(self, loop: PregelLoop) -> None: ...
 
-    def node(self, task: PregelExecutableTask) -> AbstractContextManager[InterceptedCall]: ...
-
-    def tool(
-        self, tool: BaseTool, given: Any, call_id: str | None
-    ) -> AbstractContextManager[InterceptedCall]: ...
+    def tool(self, tool: BaseTool, given: Any, call_id: str | None) -> Around: ...
 
 
+# What the run in hand has put behind the patches.
+task_hook: Ambient[Callable[[PregelExecutableTask], Around]] = Ambient("timetravel_task_hook")
 interceptor: Ambient[Interceptor] = Ambient("timetravel_interceptor")
 shielding: Ambient[Shields] = Ambient("timetravel_shields")
-Enter = Callable[..., AbstractContextManager[InterceptedCall]]
 
 
-def _around(function: Callable[..., Any], enter: Enter) -> Callable[..., Any]:
-    @wraps(function)
-    def call_through(subject: Any, *args: Any, **options: Any) -> Any:
-        if (current := interceptor.get()) is None:
-            return function(subject, *args, **options)
-        with enter(current, subject, *args, **options) as call:
-            if not call.made:
-                call.result = function(call.subject, *args, **options)
-        return call.result
+def _replaces(owner: str, name: str) -> Callable[[Callable[..., Any]], Patch]:
+    """Make a Patch of a function that takes the original, and then the original's arguments."""
 
-    return call_through
+    def decorate(hook: Callable[..., Any]) -> Patch:
+        def make(original: Any) -> Any:
+            def call(*args: Any, **options: Any) -> Any:
+                return hook(original, *args, **options)
 
+            async def acall(*args: Any, **options: Any) -> Any:
+                return await hook(original, *args, **options)
 
-def _around_async(function: Callable[..., Any], enter: Enter) -> Callable[..., Any]:
-    @wraps(function)
-    async def call_through(subject: Any, *args: Any, **options: Any) -> Any:
-        if (current := interceptor.get()) is None:
-            return await function(subject, *args, **options)
-        with enter(current, subject, *args, **options) as call:
-            if not call.made:
-                call.result = await function(call.subject, *args, **options)
-        return call.result
+            return wraps(original)(acall if inspect.iscoroutinefunction(hook) else call)
 
-    return call_through
+        return Patch(owner, name, make)
+
+    return decorate
 
 
-def _node(current: Interceptor, task: Any, *args: Any, **options: Any) -> Any:
-    return current.node(task)
+# Tasks and tools: a hook may swap the subject of a call, or give its result.
 
 
-def _tool(current: Interceptor, tool: Any, /, tool_input: Any, *args: Any, **options: Any) -> Any:
-    return current.tool(tool, tool_input, options.get("tool_call_id"))
+def _around_task(task: PregelExecutableTask) -> Around:
+    hook = task_hook.get()
+    return hook(task) if hook else nullcontext(InterceptedCall(task))
 
 
-def _take_input_if_new(loop: PregelLoop) -> None:
-    """A run that continues tells every subgraph to continue. One with `checkpointer=True` would
-    then find the end of its previous call, ignore its input, and return that call's result."""
-    configurable = loop.config["configurable"]
-    around = set(configurable.get("checkpoint_map", {}).values())
-    if loop.is_nested and not around <= set(loop.checkpoint_metadata.get("parents", {}).values()):
-        loop.config = {**loop.config, "configurable": configurable | {CONFIG_KEY_RESUMING: False}}
+def _around_tool(tool: BaseTool, given: Any, options: dict[str, Any]) -> Around:
+    if current := interceptor.get():
+        return current.tool(tool, given, options.get("tool_call_id"))
+    return nullcontext(InterceptedCall(tool))
 
 
-@cache
-def install() -> None:
-    first, tick, after_tick = PregelLoop._first, PregelLoop.tick, PregelLoop.after_tick
-
-    def begin(loop: PregelLoop, **options: Any) -> Any:
-        if interceptor.get():
-            _take_input_if_new(loop)
-        return first(loop, **options)
-
-    def before_step(loop: PregelLoop) -> bool:
-        if (goes_on := tick(loop)) and (current := interceptor.get()):
-            current.before_step(loop)
-        return goes_on
-
-    def after_step(loop: PregelLoop) -> None:
-        if current := interceptor.get():
-            current.after_step(loop)
-        after_tick(loop)
-
-    # A graph that a node calls under another thread ID, or from a thread, inherits nothing from
-    # the experiment: it would use the saver, the store and the cache that it was compiled with.
-    resolve, defaults = Pregel._resolve_checkpointer, Pregel._defaults
-
-    def saver_of(graph: Any, config: Any) -> Any:
-        found, shields = resolve(graph, config), shielding.get()
-        return shields.saver(found, graph.checkpointer) if shields else found
-
-    def parts_of(graph: Any, config: Any, **options: Any) -> Any:
-        *before, store, cache, durability = defaults(graph, config, **options)
-        if shields := shielding.get():
-            store, cache = shields.store(store), None
-        return *before, store, cache, durability
-
-    # A ToolNode drops the calls that have no thread yet once one of them raises. A person is to see
-    # all held calls at once, so the signal waits until each call has reached its guard.
-    run_one, combine = ToolNode._run_one, ToolNode._combine_tool_outputs
-
-    def run_or_keep_signal(node: ToolNode, *args: Any, **options: Any) -> Any:
-        try:
-            return run_one(node, *args, **options)
-        except GraphInterrupt as signal:
-            if signal.args[0] or not interceptor.get():
-                raise
-            return signal
-
-    def combine_or_signal(node: ToolNode, outputs: list[Any], *args: Any, **options: Any) -> Any:
-        for output in outputs:
-            if isinstance(output, GraphInterrupt):
-                raise output
-        return combine(node, outputs, *args, **options)
-
-    hooks = [
-        (ToolNode, "_run_one", run_or_keep_signal),
-        (ToolNode, "_combine_tool_outputs", combine_or_signal),
-        (Pregel, "_resolve_checkpointer", saver_of),
-        (Pregel, "_defaults", parts_of),
-        (PregelLoop, "_first", begin),
-        (PregelLoop, "tick", before_step),
-        (PregelLoop, "after_tick", after_step),
-        (_runner, "run_with_retry", _around(vars(_runner)["run_with_retry"], _node)),
-        (_runner, "arun_with_retry", _around_async(vars(_runner)["arun_with_retry"], _node)),
-        (BaseTool, "run", _around(BaseTool.run, _tool)),
-        (BaseTool, "arun", _around_async(BaseTool.arun, _tool)),
-    ]
-    for owner, name, hook in hooks:
-        setattr(owner, name, hook)
+def _call(around: Around, original: Any, /, *args: Any, **options: Any) -> Any:
+    with around as call:
+        if not call.made:
+            call.result = original(call.subject, *args, **options)
+    return call.result
 
 
-# MERGED: Making `durability="sync"` safe for subgraphs that are compiled with `checkpointer=False`.
-#
-# LangGraph 1.3 hands the mode down to them, and after their first step waits for a save that was
-# never started. The run then dies of an AttributeError, with that step's effects already made.
+async def _acall(around: Around, original: Any, /, *args: Any, **options: Any) -> Any:
+    with around as call:
+        if not call.made:
+            call.result = await original(call.subject, *args, **options)
+    return call.result
 
-_PENDING_SAVE = "_put_checkpoint_fut"
+
+@_replaces(_RUNNER, "run_with_retry")
+def _run_task(original: Any, task: Any, /, *args: Any, **options: Any) -> Any:
+    return _call(_around_task(task), original, *args, **options)
+
+
+@_replaces(_RUNNER, "arun_with_retry")
+async def _arun_task(original: Any, task: Any, /, *args: Any, **options: Any) -> Any:
+    return await _acall(_around_task(task), original, *args, **options)
+
+
+@_replaces(_TOOL, "run")
+def _run_tool(original: Any, tool: Any, /, tool_input: Any, *args: Any, **options: Any) -> Any:
+    return _call(_around_tool(tool, tool_input, options), original, tool_input, *args, **options)
+
+
+@_replaces(_TOOL, "arun")
+async def _arun_tool(original: Any, tool: Any, /, tool_input: Any, *args: Any, **more: Any) -> Any:
+    return await _acall(_around_tool(tool, tool_input, more), original, tool_input, *args, **more)
+
+
+# Steps
+
+
+@_replaces(_LOOP, "_first")
+def _start_loop(original: Any, loop: PregelLoop, /, **options: Any) -> Any:
+    """Make a subgraph with `checkpointer=True` take its input when it is called anew.
+
+    A run that continues tells every subgraph to continue. This one would then find the end of its
+    previous call, ignore its input, and return that call's result.
+    """
+    if interceptor.get() and loop.is_nested:
+        around = set(loop.config["configurable"].get("checkpoint_map", {}).values())
+        if not around <= set(loop.checkpoint_metadata.get("parents", {}).values()):
+            loop.config = as_new_call(loop.config)
+    return original(loop, **options)
+
+
+@_replaces(_LOOP, "tick")
+def _before_step(original: Any, loop: PregelLoop, /) -> Any:
+    if (goes_on := original(loop)) and (current := interceptor.get()):
+        current.before_step(loop)
+    return goes_on
+
+
+@_replaces(_LOOP, "after_tick")
+def _after_step(original: Any, loop: PregelLoop, /) -> None:
+    if current := interceptor.get():
+        current.after_step(loop)
+    original(loop)
 
 
 class _NothingToSave:
-    """Stands for the pending save of a loop without a saver. Other loops set their own."""
+    """The pending save of a loop that has no saver. Other loops set their own.
+
+    LangGraph 1.3 hands `durability="sync"` down to subgraphs with `checkpointer=False`, and after
+    their first step waits for a save that was never started. Without this, the run dies of an
+    AttributeError, with that step's effects already made.
+    """
 
     def __get__(self, loop: PregelLoop | None, owner: type) -> "_NothingToSave":
         if loop is not None and loop.checkpointer is not None:
@@ -183,6 +217,106 @@ class _NothingToSave:
         pass
 
 
-def allow_stateless_subgraphs() -> None:
-    if not hasattr(PregelLoop, _PENDING_SAVE):
-        setattr(PregelLoop, _PENDING_SAVE, _NothingToSave())
+# Savers and stores. A graph that a node calls under another thread ID, or from a thread, inherits
+# nothing from an experiment: it would use the saver, store and cache that it was compiled with.
+
+
+@_replaces(_GRAPH, "_resolve_checkpointer")
+def _shield_saver(original: Any, graph: Any, /, config: Any) -> Any:
+    found, shields = original(graph, config), shielding.get()
+    return shields.saver(found, graph.checkpointer) if shields else found
+
+
+@_replaces(_GRAPH, "_defaults")
+def _shield_store(original: Any, graph: Any, /, config: Any, **options: Any) -> Any:
+    *before, store, cache, durability = original(graph, config, **options)
+    if shields := shielding.get():
+        store, cache = shields.store(store), None
+    return *before, store, cache, durability
+
+
+# ToolNode. In a live run, its calls go through a `parallel_calls.Batch`.
+
+
+@_replaces(_TOOL_NODE, "invoke")
+def _run_calls(original: Any, node: Any, /, input: Any, config: Any = None, **more: Any) -> Any:
+    if (batch := batch_for(node, input, config)) is None:
+        return original(node, input, config, **more)
+    with batch.running():
+        again = True
+        while again:
+            output = original(node, input, batch.config, **more)
+            again = batch.advance()
+            batch.save_notes()
+    return output
+
+
+@_replaces(_TOOL_NODE, "ainvoke")
+async def _arun_calls(
+    original: Any, node: Any, /, input: Any, config: Any = None, **more: Any
+) -> Any:
+    if (batch := batch_for(node, input, config)) is None:
+        return await original(node, input, config, **more)
+    with batch.running():
+        again = True
+        while again:
+            output = await original(node, input, batch.config, **more)
+            again = batch.advance()
+            await batch.asave_notes()
+    return output
+
+
+@_replaces(_TOOL_NODE, "_run_one")
+def _run_call(original: Any, node: Any, /, call: Any, input_type: Any, tool_runtime: Any) -> Any:
+    """Make one call. In an experiment, a blocked call's signal is returned and raised later.
+
+    A ToolNode drops the calls that have no thread yet once one of them raises, and a person is to
+    see all blocked calls at once.
+    """
+    if (batch := batch_of_call(tool_runtime)) is None:
+        try:
+            return original(node, call, input_type, tool_runtime)
+        except GraphInterrupt as signal:
+            if signal.args[0] or not interceptor.get():
+                raise
+            return signal
+    if batch.outcome(call) is None:
+        with batch.making(call, tool_runtime) as own:
+            given = batch.ledger.by_hand.get(call["id"])
+            batch.finished(node, call, given or original(node, call, input_type, own))
+        batch.save_notes()
+    return batch.outcome(call)
+
+
+@_replaces(_TOOL_NODE, "_arun_one")
+async def _arun_call(
+    original: Any, node: Any, /, call: Any, input_type: Any, tool_runtime: Any
+) -> Any:
+    if (batch := batch_of_call(tool_runtime)) is None:
+        return await original(node, call, input_type, tool_runtime)
+    if batch.outcome(call) is None:
+        with batch.making(call, tool_runtime) as own:
+            given = batch.ledger.by_hand.get(call["id"])
+            batch.finished(node, call, given or await original(node, call, input_type, own))
+        await batch.asave_notes()
+    return batch.outcome(call)
+
+
+@_replaces(_TOOL_NODE, "_combine_tool_outputs")
+def _raise_signal(original: Any, node: Any, /, outputs: list[Any], *args: Any, **more: Any) -> Any:
+    for output in outputs:
+        if isinstance(output, GraphInterrupt):
+            raise output
+    return original(node, outputs, *args, **more)
+
+
+SYNC_DURABILITY = (Patch(_LOOP, _PENDING_SAVE, lambda _: _NothingToSave(), adds=True),)
+PARALLEL_CALLS = (_run_calls, _arun_calls, _run_call, _arun_call)
+TASK_HOOK = (_run_task, _arun_task)
+EXPERIMENTS = (
+    *SYNC_DURABILITY,
+    *TASK_HOOK,
+    *(_run_tool, _arun_tool, _raise_signal, _run_call),
+    *(_start_loop, _before_step, _after_step),
+    *(_shield_saver, _shield_store),
+)

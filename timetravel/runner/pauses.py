@@ -9,12 +9,14 @@ from timetravel.formats.outline import Outline
 from timetravel.formats.rows import CheckpointRow, Key, WriteRow
 from timetravel.formats.status import Question, Standing, read_standing
 from timetravel.formats.tasks import Task
-from timetravel.runner.protocol.jobs import LiveJob, Pause
 
-MOVED = "The thread has moved on since it was reviewed: reload it and decide again."
+from .error_codes import invalid
+from .protocol.jobs import LiveJob, Pause
 
 
 class JobHistory(History):
+    """A job's rows, read as a thread. Raises Invalid if a head cannot be continued from here."""
+
     def __init__(self, job: LiveJob) -> None:
         super().__init__({})
         self._job = job
@@ -25,7 +27,7 @@ class JobHistory(History):
 
     def _head(self, key: Key) -> Outline:
         if (outline := self.outline(key)) is None:
-            raise Invalid(MOVED)
+            raise invalid("moved")
         if outline.problem:
             raise Invalid(f"The thread cannot be continued, as it is {outline.problem.reason}.")
         if outline.version < 4:
@@ -49,7 +51,7 @@ class JobHistory(History):
 
 @dataclass(frozen=True, slots=True)
 class Paused:
-    """A job whose pause is still in its rows. `question` is None at a breakpoint."""
+    """Where a job stands in its rows: its head, and the question that it answers, if any."""
 
     job: LiveJob
     history: JobHistory
@@ -81,11 +83,11 @@ def find_head(job: LiveJob) -> Paused:
     """The head that the job names, whether or not anything waits there."""
     key = job.key
     if "" not in job.heads or job.heads.get(key.ns) != key.checkpoint_id:
-        raise Invalid(MOVED)
+        raise invalid("moved")
     history = JobHistory(job)
     standing = read_standing(history, Key("", job.heads[""]))
     if key not in standing.heads:
-        raise Invalid(MOVED)
+        raise invalid("moved")
     return _Unreviewed(job, history, standing, key, None)
 
 
@@ -106,7 +108,7 @@ def find_pause(job: LiveJob) -> Paused:
 
 
 def _require_breakpoint(history: JobHistory, key: Key) -> None:
-    """Nothing has started here, or what did start has raised and so may be tried again."""
+    """Raise unless nothing has started here, or what did start has raised and may be retried."""
     tasks = [task for task in history.tasks(key) if task.scheduled]
     unfinished = [task for task in tasks if not task.finished]
     retry = any(task.error is not None for task in unfinished)

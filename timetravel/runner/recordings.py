@@ -1,4 +1,4 @@
-"""Telling whether a guarded call is one that the original run made."""
+"""Replaying recorded calls: matching a call to its recording, and running a result in its place."""
 
 import builtins
 import dataclasses
@@ -10,23 +10,28 @@ from typing import Any, get_origin
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import BaseTool
-from langgraph._internal._constants import PREVIOUS
-from langgraph._internal._runnable import RunnableCallable, RunnableSeq
 from langgraph.channels import BinaryOperatorAggregate, UntrackedValue
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.constants import END
 from langgraph.func import entrypoint
 from langgraph.prebuilt import ToolNode
-from langgraph.prebuilt.tool_node import _get_all_injected_args
-from langgraph.pregel._algo import task_path_str
-from langgraph.pregel._loop import PregelLoop
-from langgraph.pregel._write import ChannelWrite
 from langgraph.types import Command, PregelExecutableTask, Send
 
 from timetravel.formats import channels
-from timetravel.runner.protocol.forks import Recording, beside_talk
 
+from .compat import (
+    PREVIOUS,
+    ChannelWrite,
+    PregelLoop,
+    RunnableCallable,
+    RunnableSeq,
+    function_of,
+    injected_state,
+    model_arguments,
+    task_path_text,
+)
+from .protocol.forks import Recording, beside_talk
 from .values import equal, members, shown
 
 # These differ between two runs that say the same thing.
@@ -37,71 +42,8 @@ CALL = "(call)"
 _ID_KEYS = ("id", "tool_call_id", "call_id", "tool_use_id")
 _TALK_KEYS = frozenset({"content", "args", "function", "input", "call_id"})
 _UNMISTAKABLE = 16
-
-
-def comparable(data: Any) -> Any:
-    if isinstance(data, list):
-        return list(map(comparable, data))
-    if not isinstance(data, dict):
-        return data
-    noise = _NOISE if _is_message(data) else ()
-    return {name: comparable(item) for name, item in data.items() if name not in noise}
-
-
-def _is_message(data: dict[str, Any]) -> bool:
-    return {"content", "type", "additional_kwargs"} <= data.keys()
-
-
-def _id_pairs(then: Any, now: Any) -> Iterator[tuple[Any, Any]]:
-    """The IDs of the messages and tool calls that stand at the same place in two plain values."""
-    if isinstance(then, list) and isinstance(now, list):
-        for old, new in zip(then, now, strict=False):
-            yield from _id_pairs(old, new)
-    elif isinstance(then, dict) and isinstance(now, dict) and then.get("type") == now.get("type"):
-        if _is_message(then) or then.get("type") == "tool_call":
-            yield then.get("id"), now.get("id")
-        for name in then.keys() & now.keys():
-            yield from _id_pairs(then[name], now[name])
-
-
-def with_ids(value: Any, ids: Mapping[str, str], name: str = "") -> Any:
-    """A recorded value, with this run's IDs in place of the original's. `name` is its key."""
-    if not ids:
-        return value
-    if isinstance(value, str):
-        # Some models number their calls, and "1" may well be an argument or an order's ID too.
-        is_id = name in _ID_KEYS or len(value) >= _UNMISTAKABLE
-        return ids.get(value, value) if is_id else value
-    if type(value) is list:
-        return [with_ids(item, ids) for item in value]
-    if type(value) is dict:
-        is_talk = name != "args" and not _TALK_KEYS.isdisjoint(value)
-        return {key: with_ids(item, ids, key if is_talk else "") for key, item in value.items()}
-    if isinstance(value, BaseMessage):
-        return value.model_copy(update=with_ids(dict(value), ids))
-    return Send(value.node, with_ids(value.arg, ids)) if isinstance(value, Send) else value
-
-
-def plain_arguments(value: Any) -> Any:
-    return comparable(_plain(value))
-
-
-def _plain(value: Any) -> Any:
-    try:
-        return shown(value)
-    except Exception:  # it cannot have been stored, so it matches no recording
-        return repr(value)
-
-
-def _by_name(task: PregelExecutableTask) -> dict[str, Any]:
-    """An `@task`'s arguments under the names of its parameters, which masks go by too."""
-    args, options = task.input
-    try:
-        call = getattr(task.proc, "steps", [task.proc])[0]
-        signature = inspect.signature(call.func or call.afunc)
-        return dict(signature.bind(*args, **options).arguments)
-    except (AttributeError, TypeError, ValueError):  # it has no signature, or they do not fit it
-        return {f"argument {number}": value for number, value in enumerate(args, 1)} | dict(options)
+_Writes = list[tuple[str, Any]]
+_GOTO = "branch:to:"
 
 
 class Arguments:
@@ -109,7 +51,7 @@ class Arguments:
 
     def __init__(self, value: Any) -> None:
         self._whole = _plain(value)
-        self.value = comparable(self._whole)
+        self.value = _comparable(self._whole)
         self.place: str | None = None  # of an `@task`, among the calls that its caller makes
         self._reads: list[str] | None = None
         self._defaults: dict[str, Any] = {}
@@ -117,22 +59,20 @@ class Arguments:
 
     @classmethod
     def of_tool(cls, tool: BaseTool, given: Any, loop: PregelLoop | None) -> "Arguments":
-        """A tool that is handed the state, or a field of it, answers for that as well."""
+        """A tool call's arguments, with whatever part of the state the tool is handed."""
         if type(given) is not dict:
             return cls(given)
-        own = tool._filter_injected_args(given)
-        injected = _get_all_injected_args(tool) if own.keys() != given.keys() else None
-        if loop is None or injected is None or not (injected.runtime or injected.state):
-            return cls(own)
-        found = cls(own)
-        whole = injected.runtime or None in injected.state.values()
+        own = model_arguments(tool, given)
+        found, handed = cls(own), injected_state(tool) if own.keys() != given.keys() else set()
+        if loop is None or not handed:
+            return found
         held = {
             name: channel
             for name, channel in loop.channels.items()
             if channels.is_state(name) and not isinstance(channel, UntrackedValue)
-            if whole or name in injected.state.values()
+            if None in handed or name in handed
         }
-        values = {name: plain_arguments(c.get()) for name, c in held.items() if c.is_available()}
+        values = {name: _plain_arguments(c.get()) for name, c in held.items() if c.is_available()}
         compared = beside_talk(values)
         # Stored, a conversation may not look like one: a DeltaChannel keeps its input as given.
         found._sees = [name for name in held if name in compared or name not in values]
@@ -141,10 +81,10 @@ class Arguments:
 
     @classmethod
     def of_node(cls, task: PregelExecutableTask, loop: PregelLoop | None) -> "Arguments":
-        """From the channels, since the node's own input has defaults that no checkpoint holds."""
+        """A node's arguments, from the channels: its own input has defaults that no store holds."""
         if not task.writers:
             found = cls(_by_name(task))
-            found.place = task_path_str(task.path)
+            found.place = task_path_text(task.path)
             return found
         reads = loop.nodes[task.name].channels if loop and task.path[0] == channels.PULL else None
         if loop is None or not isinstance(reads, list) or channels.ROOT in reads:
@@ -170,10 +110,10 @@ class Arguments:
             then = {k: v for k, v in recording.state.items() if k in self._sees and (v or k in now)}
             # As above, a field that is empty on one side may be missing on the other.
             recorded = {k: v for k, v in now.items() if not v} | then | {CALL: recorded}
-        return comparable(with_ids(recorded, self.new_ids(recording)))
+        return _comparable(with_ids(recorded, self.new_ids(recording)))
 
     def new_ids(self, recording: Recording) -> dict[str, str]:
-        """A model gives its messages and calls new IDs in each run. These are by the old ones."""
+        """This run's IDs of messages and tool calls, by the recording's. Each run has new ones."""
         pairs = _id_pairs(recording.arguments, self._whole)
         named = [(old, new) for old, new in pairs if isinstance(old, str) and isinstance(new, str)]
         return {old: new for old, new in named if old != new}
@@ -182,79 +122,24 @@ class Arguments:
         return equal(self.value, self.counterpart(recording))
 
 
-# MERGED: What runs in place of a node: a result that is already known, or an injected fault.
-
-Writes = list[tuple[str, Any]]
-
-
-def _running(task: PregelExecutableTask, body: Callable[[Any], Any]) -> PregelExecutableTask:
-    """The node's own edges, retry policy and error handler still apply."""
-    first = RunnableLambda(body, name=task.name)
-    proc = RunnableSeq(first, *task.writers) if task.writers else first
-    return dataclasses.replace(task, proc=proc, timeout=None)
-
-
-def returning(
-    task: PregelExecutableTask, writes: Writes, goto: str | list[str] = ""
-) -> PregelExecutableTask:
-    if END in (result := dict(writes)):  # an @entrypoint, which returns a value and not fields
-        final = entrypoint.final(value=result[END], save=result.get(PREVIOUS, result[END]))
-        return _running(task, lambda _: final)
-    update = [(name, value) for name, value in writes if channels.is_state(name)]
-    command: Command[Any] = Command(update=update or None, goto=goto or ())
-    return _running(task, lambda _: command if update or goto else None)
-
-
-def keep_routing(task: PregelExecutableTask, recorded: Writes, ends: Collection[str]) -> None:
-    """Edges are followed afresh, but where the node itself chose with `Command(goto)` is kept."""
-
-    def routes(channel: str) -> bool:
-        return channel == channels.SENDS or channels.is_trigger(channel)
-
-    fresh = {channel for channel, _ in task.writes if routes(channel)}
-    has_router = len(task.writers) > 1 and not ends
-    for channel, value in recorded:
-        target = value.node if channel == channels.SENDS else channel.rpartition(":")[2]
-        if (
-            routes(channel)
-            and channel not in fresh
-            and (target in ends or not (fresh or has_router))
-        ):
-            task.writes.append((channel, value))
-
-
-def raising(task: PregelExecutableTask, fault: str) -> PregelExecutableTask:
-    """`fault` is a message, which the name of a built-in exception and a colon may precede."""
-    name, _, message = fault.partition(":")
-    kind = getattr(builtins, name.strip(), None)
-    if not (isinstance(kind, type) and issubclass(kind, Exception)):
-        kind, message = RuntimeError, fault
-
-    def fail(_: Any) -> None:
-        raise kind(message.strip() or f"A fault was injected into {task.name}.")
-
-    return _running(task, fail)
-
-
-# MERGED: Replaying what a tool did beside replying: its changes to the state, and where it sent the
-# run.
-#
-# A checkpoint holds the writes of a whole task, and does not say which came from a tool, and which
-# from its node or from middleware. Those two run again, so only the writes that they leave
-# unaccounted for are taken from the recording.
-
-_GOTO = "branch:to:"
+def _routes(writes: _Writes) -> _Writes:
+    return [w for w in writes if w[0] == channels.SENDS or w[0].startswith(_GOTO)]
 
 
 @dataclass(slots=True)
 class ToolUpdates:
-    """The recorded writes that one task owes, for the tools that it did not really call."""
+    """Replays what a task's tools did beside replying: their updates, and where they sent the run.
+
+    A checkpoint holds the writes of a whole task, and does not say which came from a tool, and
+    which from its node or from middleware. Those two run again, so only the writes that they leave
+    unaccounted for are taken from the recording.
+    """
 
     task: PregelExecutableTask
     loop: PregelLoop
     serde: SerializerProtocol
-    _updates: Writes = field(default_factory=list)
-    _routes: Writes = field(default_factory=list)
+    _updates: _Writes = field(default_factory=list)
+    _routes: _Writes = field(default_factory=list)
 
     def around(self, task: PregelExecutableTask) -> PregelExecutableTask:
         """The task, with the updates made after the node's own and before its routers read them."""
@@ -299,7 +184,7 @@ class ToolUpdates:
         return Command(graph=Command.PARENT, update=update)
 
     def route(self) -> None:
-        """Call once the task has ended. A tool's `goto` is stored before what edges lead to."""
+        """Add the tools' routes once the task has ended. They are stored before its edges'."""
         fresh = _routes(list(self.task.writes))
         owed = _unaccounted(self._routes, fresh, by=_target)
         if self._has_router:
@@ -332,7 +217,7 @@ class ToolUpdates:
         return not all(isinstance(writer, ChannelWrite) for writer in writers)
 
     def _same_calls(self, recording: Recording) -> bool:
-        """The writes of calls that shared a task cannot be told apart, so they go together."""
+        """Whether the task makes the same calls as then, since their writes only go together."""
         then = recording.step.get("calls", [])
         if len(then) < 2:
             return True
@@ -348,7 +233,7 @@ class ToolUpdates:
         held = [channel.get() for channel in self.loop.channels.values() if channel.is_available()]
         return [message for value in held for message in _messages(value)]
 
-    def _writes(self, recording: Recording, call_id: str | None) -> Writes:
+    def _writes(self, recording: Recording, call_id: str | None) -> _Writes:
         then = [call.get("id") for call in recording.step.get("calls", [])]
         now = [call_id] if len(then) == 1 else [call["id"] for call in self._calls()]
         renewal = _Renewal(
@@ -357,6 +242,121 @@ class ToolUpdates:
             dict(zip(then, now, strict=False)),
         )
         return [(name, renewal.of(self.serde.loads_typed(v))) for name, v in recording.writes]
+
+
+def returning(
+    task: PregelExecutableTask, writes: _Writes, goto: str | list[str] = ""
+) -> PregelExecutableTask:
+    """The task, made to give these writes in place of running its node."""
+    if END in (result := dict(writes)):  # an @entrypoint, which returns a value and not fields
+        final = entrypoint.final(value=result[END], save=result.get(PREVIOUS, result[END]))
+        return _running(task, lambda _: final)
+    update = [(name, value) for name, value in writes if channels.is_state(name)]
+    command: Command[Any] = Command(update=update or None, goto=goto or ())
+    return _running(task, lambda _: command if update or goto else None)
+
+
+def raising(task: PregelExecutableTask, fault: str) -> PregelExecutableTask:
+    """The task, made to raise. `fault` is a message, or as in "TimeoutError: no answer"."""
+    name, _, message = fault.partition(":")
+    kind = getattr(builtins, name.strip(), None)
+    if not (isinstance(kind, type) and issubclass(kind, Exception)):
+        kind, message = RuntimeError, fault
+
+    def fail(_: Any) -> None:
+        raise kind(message.strip() or f"A fault was injected into {task.name}.")
+
+    return _running(task, fail)
+
+
+def with_ids(value: Any, ids: Mapping[str, str], name: str = "") -> Any:
+    """A recorded value, with this run's IDs in place of the original's. `name` is its key."""
+    if not ids:
+        return value
+    if isinstance(value, str):
+        # Some models number their calls, and "1" may well be an argument or an order's ID too.
+        is_id = name in _ID_KEYS or len(value) >= _UNMISTAKABLE
+        return ids.get(value, value) if is_id else value
+    if type(value) is list:
+        return [with_ids(item, ids) for item in value]
+    if type(value) is dict:
+        is_talk = name != "args" and not _TALK_KEYS.isdisjoint(value)
+        return {key: with_ids(item, ids, key if is_talk else "") for key, item in value.items()}
+    if isinstance(value, BaseMessage):
+        return value.model_copy(update=with_ids(dict(value), ids))
+    return Send(value.node, with_ids(value.arg, ids)) if isinstance(value, Send) else value
+
+
+def keep_routing(task: PregelExecutableTask, recorded: _Writes, ends: Collection[str]) -> None:
+    """Add the recorded routes that the node chose itself. Its edges were followed afresh."""
+
+    def routes(channel: str) -> bool:
+        return channel == channels.SENDS or channels.is_trigger(channel)
+
+    fresh = {channel for channel, _ in task.writes if routes(channel)}
+    has_router = len(task.writers) > 1 and not ends
+    for channel, value in recorded:
+        target = value.node if channel == channels.SENDS else channel.rpartition(":")[2]
+        if (
+            routes(channel)
+            and channel not in fresh
+            and (target in ends or not (fresh or has_router))
+        ):
+            task.writes.append((channel, value))
+
+
+def _comparable(data: Any) -> Any:
+    if isinstance(data, list):
+        return list(map(_comparable, data))
+    if not isinstance(data, dict):
+        return data
+    noise = _NOISE if _is_message(data) else ()
+    return {name: _comparable(item) for name, item in data.items() if name not in noise}
+
+
+def _is_message(data: dict[str, Any]) -> bool:
+    return {"content", "type", "additional_kwargs"} <= data.keys()
+
+
+def _id_pairs(then: Any, now: Any) -> Iterator[tuple[Any, Any]]:
+    """The IDs of the messages and tool calls that stand at the same place in two plain values."""
+    if isinstance(then, list) and isinstance(now, list):
+        for old, new in zip(then, now, strict=False):
+            yield from _id_pairs(old, new)
+    elif isinstance(then, dict) and isinstance(now, dict) and then.get("type") == now.get("type"):
+        if _is_message(then) or then.get("type") == "tool_call":
+            yield then.get("id"), now.get("id")
+        for name in then.keys() & now.keys():
+            yield from _id_pairs(then[name], now[name])
+
+
+def _plain_arguments(value: Any) -> Any:
+    return _comparable(_plain(value))
+
+
+def _plain(value: Any) -> Any:
+    try:
+        return shown(value)
+    except Exception:  # it cannot have been stored, so it matches no recording
+        return repr(value)
+
+
+def _by_name(task: PregelExecutableTask) -> dict[str, Any]:
+    """An `@task`'s arguments under the names of its parameters, which masks go by too."""
+    args, options = task.input
+    try:
+        call = getattr(task.proc, "steps", [task.proc])[0]
+        signature = inspect.signature(call.func or call.afunc)
+        return dict(signature.bind(*args, **options).arguments)
+    except (AttributeError, TypeError, ValueError):  # it has no signature, or they do not fit it
+        return {f"argument {number}": value for number, value in enumerate(args, 1)} | dict(options)
+
+
+def _running(task: PregelExecutableTask, body: Callable[[Any], Any]) -> PregelExecutableTask:
+    """The task with another body. Its edges, retry policy and error handler still apply."""
+    first = RunnableLambda(body, name=task.name)
+    proc = RunnableSeq(first, *task.writers) if task.writers else first
+    return dataclasses.replace(task, proc=proc, timeout=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -390,20 +390,14 @@ class _Renewal:
         return next(same, item)
 
 
-def _function_of(tool: BaseTool) -> Any:
-    return inspect.unwrap(
-        getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run
-    )
-
-
 def _declares_command(tool: BaseTool) -> bool:
-    returned = getattr(_function_of(tool), "__annotations__", {}).get("return")
+    returned = getattr(inspect.unwrap(function_of(tool)), "__annotations__", {}).get("return")
     return (get_origin(returned) or returned) in (Command, "Command")
 
 
 def _words_in(tool: BaseTool) -> set[Any]:
     """The names and keywords that its code uses, which tell whether it makes a `Command`."""
-    code = getattr(_function_of(tool), "__code__", None)
+    code = getattr(inspect.unwrap(function_of(tool)), "__code__", None)
     keywords = [one for one in getattr(code, "co_consts", ()) if isinstance(one, tuple)]
     words = {*getattr(code, "co_names", ()), *(word for some in keywords for word in some)}
     return words | {"Command"} if _declares_command(tool) else words
@@ -422,18 +416,17 @@ def _replied_to(value: Any) -> set[str]:
     return {item.tool_call_id for item in _messages(value) if isinstance(item, ToolMessage)}
 
 
-def _routes(writes: Writes) -> Writes:
-    return [w for w in writes if w[0] == channels.SENDS or w[0].startswith(_GOTO)]
-
-
 def _target(write: tuple[str, Any]) -> str:
     channel, value = write
     return str(value.node) if channel == channels.SENDS else channel.removeprefix(_GOTO)
 
 
-def _unaccounted(recorded: Writes, fresh: Writes, *, by: Callable[[Any], Any]) -> Writes:
-    """The recorded writes that no fresh one stands for. One that differs from all stands for the
-    last of those left, since a tool writes before the code around it."""
+def _unaccounted(recorded: _Writes, fresh: _Writes, *, by: Callable[[Any], Any]) -> _Writes:
+    """The recorded writes that no fresh one stands for.
+
+    One that differs from all stands for the last of those left, since a tool writes before the code
+    around it.
+    """
     left, unmatched = list(recorded), 0
     for write in fresh:
         same = [at for at, old in enumerate(left) if equal(by(old), by(write))]

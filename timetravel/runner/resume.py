@@ -1,18 +1,14 @@
-"""Previewing a decision, and carrying it out on a live thread."""
+"""Carrying out a rehearsed plan on a live thread, at most once.
 
+This is the only way by which a decision or a live action reaches a store, in a worker's child
+(`live_jobs`) as in the application (`client.handover`). The two differ only in their `Gate`.
+"""
+
+import asyncio
 import traceback
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-    nullcontext,
-    suppress,
-)
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphDrained, is_invalid_resume
@@ -30,120 +26,229 @@ from timetravel.formats.store_claims import (
     stored_claim,
 )
 from timetravel.formats.tasks import read_interrupts, task_ns
-from timetravel.runner.protocol.jobs import Gate, LiveJob, OperateJob, Outcome, Pause, Rehearsal
-from timetravel.runner.savers.live import GatedSaver
-from timetravel.runner.savers.scratch import serializer_for
-from timetravel.runner.savers.stores import OpenSaver
 
-from .call_mode import Mode, invoke, mode_of
+from . import patches
+from .call_mode import breakpoints
 from .checkpoints import Saver, ThreadReader, address, bind, write_all
-from .context import Supplies, gather_supplies, open_to_read, require_store, restored_config
-from .dry_run import Plan, notes_on, rehearse_at
-from .event_loops import in_loop, side_loop
-from .loader import Graph, LoadedGraph
+from .compat import Graph, with_strict_resume, with_values
+from .dry_run import Plan
+from .error_codes import FOR_DECISIONS, Wording, conflict, worded
 from .parallel_calls import LEDGERS
-from .patches import allow_stateless_subgraphs
-from .pauses import MOVED, find_head, find_pause
-from .recovery import StandIns, rehearse_decision, rehearse_ending
-from .rollback import rehearse_replacement
+from .protocol.jobs import Gate, Outcome
+from .savers.live import GatedSaver
 from .values import shown
 
-# MERGED: Checking the live store: that it is as reviewed, and afterwards that the decision took.
 
+class LiveResume:
+    """One plan's way into a live store.
 
-async def require_unchanged(live: ThreadReader, plan: Plan) -> None:
-    """Every write counts: an edit made from stale rows would lose a sibling's finished work."""
-    paused, load = plan.paused, plan.serde.loads_typed
-    for ns, checkpoint_id in paused.job.heads.items():
-        key = Key(ns, checkpoint_id)
-        saved = await live.saver.aget_tuple(address(live.thread_id, ns))
-        if saved is None and not ns:
-            raise Conflict("The thread is not in the store: check the source's address and schema.")
-        if saved is None or saved.checkpoint["id"] != checkpoint_id:
-            raise Conflict(MOVED)
-        reviewed = Counter(
-            _mark(plan, row.task_id, row.channel, load(row.value))
-            for row in paused.history.writes(key)
-            if row.channel != CLAIM
-        )
-        stored = [write for write in saved.pending_writes or () if write[1] != CLAIM]
-        if reviewed != Counter(_mark(plan, *write) for write in stored):
-            raise Conflict(MOVED)
-    # A subgraph that has started leaves no write at its caller.
-    for task in () if paused.question or plan.abandons else await live.tasks(paused.key):
-        inner = f"{task_ns(paused.key.ns, task.name)}:{task.id}"
-        known = any(other.id == task.id and other.finished for other in paused.tasks)
-        if not known and inner not in paused.job.heads and await live.head(inner):
-            raise Conflict(MOVED)
+    Call `begin`. If `resumes`, invoke or stream `graph` with `arguments`. Then call `finish`,
+    whatever was raised on the way. Until `started`, nothing but a store claim has been written.
 
+    `loop` is the event loop that `store` belongs to. `config` and `options` are for LangGraph.
+    """
 
-def _mark(plan: Plan, task_id: str, channel: str, value: Any) -> tuple[str, str, str]:
-    """Only control rows are ever replaced, so only their values need comparing."""
-    if channel == INTERRUPT:
-        asked = read_interrupts(Encoded(*plan.serde.dumps_typed(value)))
-        return task_id, channel, repr([(question.id, question.digest) for question in asked])
-    return task_id, channel, repr(shown(value)) if channel in CONTROL_WRITES else ""
+    def __init__(
+        self,
+        graph: Graph,
+        plan: Plan,
+        *,
+        store: Saver,
+        loop: asyncio.AbstractEventLoop,
+        gate: Gate,
+        config: RunnableConfig,
+        options: dict[str, Any],
+        wording: Wording = FOR_DECISIONS,
+    ) -> None:
+        self._plan, self._job, self._gate, self._wording = plan, plan.paused.job, gate, wording
+        self.saver = GatedSaver(store, gate, loop)
+        self._live = ThreadReader(graph, self.saver, self._job.thread_id)
+        self._claim = _StoreClaim(self.saver, plan)
+        self._control = RunControl()
+        self._planned_checkpoints = 0
+        self.resumes = self._job.action == "resume"
+        self.graph: Any = bind(graph, self.saver)
+        self.arguments = self._arguments(config, options) if self.resumes else {}
+        self.started = False
+        self.stopped = False  # between two steps, because it was asked to
+        self.warnings: list[str] = []
 
+    def _arguments(self, config: RunnableConfig, options: dict[str, Any]) -> dict[str, Any]:
+        plan, job = self._plan, self._job
+        answers = {plan.interrupt_id: job.answer}
+        return {
+            **options,
+            **breakpoints(self.graph, job, options),
+            "input": Command(resume=answers) if plan.paused.question else None,
+            "config": with_strict_resume(with_values(config, {LEDGERS: plan.ledgers})),
+            "durability": "sync",
+            "control": self._control,
+        }
 
-async def require_heads(live: ThreadReader, plan: Plan) -> None:
-    """An edit or a rejection that is not the head has no effect."""
-    for ns, checkpoint_id in plan.heads.items():
-        if await live.head(ns) != Key(ns, checkpoint_id):
-            raise Conflict("The application moved the thread first, so the decision had no effect.")
+    async def begin(self) -> None:
+        """Check the thread, pass the gate, take the store claim, check again, and write."""
+        plan, saver = self._plan, self.saver
+        if self.resumes:
+            patches.install(*patches.SYNC_DURABILITY)
+            if plan.ledgers:
+                patches.install(*patches.PARALLEL_CALLS)
+            self._gate.on_stop(self._control.request_drain)
+        await self._require_unchanged()
+        await self._claim.require_free()
+        await self._gate.start()
+        await self._claim.take()
+        await self._require_unchanged()  # the gate may have taken a while
+        self.started = True
+        await write_all(plan.changes, saver, self._job.thread_id)
+        if self.resumes:
+            self._planned_checkpoints = len(saver.parents)
+            saver.begin_run(plan.heads, plan.task_id)
+            saver.watch.between_steps = self._suspend_on_request
 
+    async def finish(self, error: BaseException | None) -> None:
+        """Confirm the effect, look for a second party, and release the store claim.
 
-def require_order(saver: GatedSaver) -> None:
-    if any(key.checkpoint_id <= parent for key, parent in saver.parents.items()):
-        raise Conflict(
-            "A new checkpoint sorts before its parent, so the thread still looks paused. Do not "
-            "decide again: correct this machine's clock, and check what the run did."
-        )
+        `error` is what `begin` or the graph raised. Raises if neither failed, and yet the plan had
+        no effect.
+        """
+        self.stopped = self.started and isinstance(error, GraphDrained)
+        try:
+            if self.started and (error is None or self.stopped):
+                await self._confirm()
+        except BaseException as problem:
+            error, self.stopped = problem, False
+            raise
+        finally:
+            if self.started:
+                try:
+                    self.warnings += await self._foreign_branches()
+                except Exception as problem:
+                    self.warnings.append(
+                        f"The thread could not be read back: {first_line(problem)}"
+                    )
+            await self._claim.release(error)
 
+    @property
+    def details(self) -> dict[str, Any]:
+        """What the run's result says beside its warnings."""
+        return {"ran_twice": True} if self.saver.watch.twice else {}
 
-def confirm_resumed(saver: GatedSaver, plan: Plan, amended: int) -> list[str]:
-    """LangGraph returns normally from a resume that did nothing. The result is warnings."""
-    question = plan.paused.question
-    if question is None:
-        if len(saver.parents) > amended or any(key == plan.key for key, _ in saver.written):
-            return []
-        raise Conflict("The run did not pass the breakpoint, and no node ran.")
-    task = (plan.key, plan.task_id)
-    written = saver.written.get(task, set())
-    if RESUME in written and saver.answers.get(task, 0) > question.number:
-        return [warning for ledger in plan.ledgers.values() for warning in ledger.warnings]
-    if written - CONTROL_WRITES:
-        return [_unasked(question.task.name)]
-    raise Conflict("The answer was not consumed: reload the thread to see what it is waiting for.")
+    def _suspend_on_request(self) -> None:
+        """Stop after a step of the root graph. Within a subgraph, its node would later repeat."""
+        if self._gate.suspending:
+            self._control.request_drain()
 
+    async def _require_unchanged(self) -> None:
+        """Raise Conflict unless the store holds the reviewed heads, with the reviewed writes.
 
-def _unasked(node: str | None) -> str:
-    return (
-        f"{node} finished without asking the question again, so the answer may not have been used."
-    )
-
-
-async def foreign_branches(live: ThreadReader, saver: GatedSaver, plan: Plan) -> list[str]:
-    """The thread's lock does not bind the application, which may have resumed it too."""
-    if saver.watch.twice:
-        return []  # the run says more than this
-    warnings = []
-    for ns, head in plan.paused.job.heads.items():
-        ours = {key.checkpoint_id for key in saver.parents if key.ns == ns}
-        newest = live.saver.alist(address(live.thread_id, ns), limit=len(ours) + 1)
-        ids = [saved.checkpoint["id"] async for saved in newest]
-        if foreign := [found for found in ids if found > head and found not in ours]:
-            warnings.append(
-                f"Something else wrote checkpoint {foreign[0]} to this thread during the run. If "
-                "it resumed the same pause, nodes ran twice: check their effects."
+        Every write counts: an edit made from stale rows would lose a sibling's finished work.
+        """
+        plan, live = self._plan, self._live
+        paused, load = plan.paused, plan.serde.loads_typed
+        for ns, checkpoint_id in self._job.heads.items():
+            saved = await self.saver.aget_tuple(address(live.thread_id, ns))
+            if saved is None and not ns:
+                raise Conflict(
+                    "The thread is not in the store: check the source's address and schema."
+                )
+            if saved is None or saved.checkpoint["id"] != checkpoint_id:
+                raise conflict("moved")
+            reviewed = Counter(
+                self._fingerprint(row.task_id, row.channel, load(row.value))
+                for row in paused.history.writes(Key(ns, checkpoint_id))
+                if row.channel != CLAIM
             )
-    return warnings
+            stored = [write for write in saved.pending_writes or () if write[1] != CLAIM]
+            if reviewed != Counter(self._fingerprint(*write) for write in stored):
+                raise conflict("moved")
+        # A subgraph that has started leaves no write at its caller.
+        for task in () if paused.question or plan.abandons else await live.tasks(paused.key):
+            inner = f"{task_ns(paused.key.ns, task.name)}:{task.id}"
+            known = any(other.id == task.id and other.finished for other in paused.tasks)
+            if not known and inner not in self._job.heads and await live.head(inner):
+                raise conflict("moved")
+
+    def _fingerprint(self, task_id: str, channel: str, value: Any) -> tuple[str, str, str]:
+        """A write in a form to compare. Only control rows are ever replaced, so have a value."""
+        if channel == INTERRUPT:
+            asked = read_interrupts(Encoded(*self._plan.serde.dumps_typed(value)))
+            return task_id, channel, repr([(question.id, question.digest) for question in asked])
+        return task_id, channel, repr(shown(value)) if channel in CONTROL_WRITES else ""
+
+    async def _confirm(self) -> None:
+        # First, since with a wrong clock the other checks would advise trying again.
+        if any(key.checkpoint_id <= parent for key, parent in self.saver.parents.items()):
+            raise conflict("out_of_order")
+        if self.stopped:
+            if not self.saver.written:
+                self.warnings.append(self._wording["stopped_early"])
+        elif self.resumes:
+            self._confirm_resumed()
+        else:  # an edit or a rejection that is not the head has no effect
+            for ns, checkpoint_id in self._plan.heads.items():
+                if await self._live.head(ns) != Key(ns, checkpoint_id):
+                    raise conflict("overtaken")
+
+    def _confirm_resumed(self) -> None:
+        """Raise unless the pause was passed. LangGraph returns normally though it did nothing."""
+        plan, saver, question = self._plan, self.saver, self._plan.paused.question
+        if question is None:
+            stepped = len(saver.parents) > self._planned_checkpoints
+            if not (stepped or any(key == plan.key for key, _ in saver.written)):
+                raise conflict("idle")
+            return
+        task = (plan.key, plan.task_id)
+        written = saver.written.get(task, set())
+        if RESUME in written and saver.answers.get(task, 0) > question.number:
+            self.warnings += [text for ledger in plan.ledgers.values() for text in ledger.warnings]
+        elif written - CONTROL_WRITES:
+            self.warnings.append(
+                f"{question.task.name or ''} finished without asking the question again, so the "
+                "answer may not have been used."
+            )
+        else:
+            raise Conflict(
+                "The answer was not consumed: reload the thread to see what it is waiting for."
+            )
+
+    async def _foreign_branches(self) -> list[str]:
+        """Warnings of checkpoints that others wrote meanwhile. No lock binds the application."""
+        if self.saver.watch.twice:
+            return []  # the run says more than this
+        warnings = []
+        for ns, head in self._job.heads.items():
+            ours = {key.checkpoint_id for key in self.saver.parents if key.ns == ns}
+            newest = self.saver.alist(address(self._job.thread_id, ns), limit=len(ours) + 1)
+            ids = [saved.checkpoint["id"] async for saved in newest]
+            if foreign := [found for found in ids if found > head and found not in ours]:
+                warnings.append(
+                    f"Something else wrote checkpoint {foreign[0]} to this thread during the run. "
+                    "If it resumed the same pause, nodes ran twice: check their effects."
+                )
+        return warnings
 
 
-# MERGED: Taking and releasing a live run's claim in the store. `formats.claims` describes the rows.
+def failure(error: BaseException, *, started: bool, wording: Wording = FOR_DECISIONS) -> Outcome:
+    """The outcome of a live job that raised: `refused` before it had started, else `failed`."""
+    explained = isinstance(error, TimetravelError)
+    text = worded(error, wording) if isinstance(error, TimetravelError) else first_line(error)
+    if not (started or explained):
+        text = f"Nothing ran, because a check raised {text} (see the traceback)."
+    trace = "".join(traceback.format_exception(error)) if started or not explained else ""
+    return Outcome("failed" if started else "refused", text, trace, field_at_fault(error))
 
 
-class StoreClaim:
-    """The next claim after those that were reviewed, so any that came since is in its way."""
+def field_at_fault(error: BaseException) -> str:
+    if is_invalid_resume(error):
+        return "answer"
+    return error.field if isinstance(error, Invalid) else ""
+
+
+class _StoreClaim:
+    """A run's claim on the root head. `formats.store_claims` describes the rows.
+
+    It is the next claim after those that were reviewed, so any that came since is in its way.
+    """
 
     def __init__(self, saver: GatedSaver, plan: Plan) -> None:
         job = plan.paused.job
@@ -151,25 +256,25 @@ class StoreClaim:
         self._number = stored_claim(plan.paused.history, Key("", self._head)).number + 1
         self._taken = False
 
-    async def require_free(self) -> None:
-        """Raises Conflict if somebody else has this claim."""
+    async def require_free(self) -> bool:
+        """Raise Conflict if somebody else has this claim. Returns whether this run has it."""
         saved = await self._saver.aget_tuple(address(self._thread_id, "", self._head))
         if saved is None:
-            return  # the check of the thread's heads says what is wrong
+            return False  # the check of the thread's heads says what is wrong
         found = latest_claim(self._head, saved.metadata, saved.pending_writes or ())
-        if found.number == self._number and found.token == self._saver.claimant.token:
-            self._taken = True
-        elif found.number >= self._number:
+        ours = found.number == self._number and found.token == self._saver.claimant.token
+        if found.number >= self._number and not ours:
             raise Conflict(f"This step was taken first by {found.by}, so nothing ran from here.")
+        return ours
 
     async def take(self) -> None:
         await self._write(self._head, claim_id(self._head, self._number))
-        await self.require_free()
+        self._taken = await self.require_free()
         if not self._taken:
             raise Conflict("The store did not keep this run's claim on the step, so nothing ran.")
 
     async def release(self, error: BaseException | None) -> None:
-        """At the head that the run leaves. It stays open if the store may lack some of what ran."""
+        """Release it at the head that the run leaves, unless the store may lack some of the run."""
         if not self._taken or self._saver.watch.lost_a_save or not has_ended(error):
             return
         made = self._saver.last_step
@@ -179,249 +284,3 @@ class StoreClaim:
 
     async def _write(self, checkpoint_id: str, task_id: str) -> None:
         await self._saver.put_claim(address(self._thread_id, "", checkpoint_id), task_id)
-
-
-STRICT_RESUME = "__pregel_strict_resume"
-
-
-@dataclass(frozen=True, slots=True)
-class Procedure:
-    """How a job is worked out on a scratch copy, and what a person is told about the result."""
-
-    rehearse: Callable[[Graph, LiveJob], Awaitable[Plan]]
-    notes: Callable[[Plan], list[str]]
-
-
-DECIDING = Procedure(rehearse_decision, notes_on)
-
-
-@dataclass(slots=True)
-class _Attempt:
-    """How far a job got, which is what tells a refusal from a failure."""
-
-    stack: AsyncExitStack = field(default_factory=AsyncExitStack)
-    mode: Mode = "sync"
-    started: bool = False
-    stopped: bool = False
-    stopped_at: str = ""
-    details: dict[str, Any] = field(default_factory=dict)
-    rehearsal: Rehearsal | None = None
-    warnings: list[str] = field(default_factory=list)
-
-
-async def preview(loaded: LoadedGraph, job: LiveJob, how: Procedure = DECIDING) -> Outcome:
-    """Every check that needs no store. The context hook is called; no node runs."""
-    return await _conclude(lambda attempt: _prepare(loaded, job, how, attempt))
-
-
-async def decide(
-    loaded: LoadedGraph,
-    job: LiveJob,
-    open_saver: OpenSaver,
-    gate: Gate,
-    how: Procedure = DECIDING,
-) -> Outcome:
-    async def work(attempt: _Attempt) -> None:
-        graph, plan, supplies = await _prepare(loaded, job, how, attempt)
-        saver = await attempt.stack.enter_async_context(_opened(open_saver(plan.serde), gate))
-        live = ThreadReader(graph, saver, job.thread_id)
-        claim = StoreClaim(saver, plan)
-        await require_unchanged(live, plan)
-        await claim.require_free()
-        await gate.start()
-        attempt.stack.push_async_exit(lambda kind, error, trace: claim.release(error))
-        await claim.take()
-        await require_unchanged(live, plan)  # the gate may have taken a while
-        attempt.started = True
-        try:
-            await write_all(plan.changes, saver, job.thread_id)
-            if job.action == "resume":
-                await _resume(graph, saver, plan, supplies, gate, attempt)
-            else:
-                await require_heads(live, plan)
-            require_order(saver)
-        finally:
-            if saver.watch.twice:
-                attempt.details["ran_twice"] = True
-            try:
-                attempt.warnings += await foreign_branches(live, saver, plan)
-            except Exception as error:
-                attempt.warnings.append(f"The thread could not be read back: {first_line(error)}")
-
-    return await _conclude(work)
-
-
-@asynccontextmanager
-async def _opened(
-    opening: AbstractAsyncContextManager[Saver], gate: Gate
-) -> AsyncIterator[GatedSaver]:
-    """The store, in a loop that goes on while sync nodes have the main thread."""
-    with side_loop() as loop:
-        stack = AsyncExitStack()
-        try:
-            yield GatedSaver(await in_loop(loop, stack.enter_async_context(opening)), gate, loop)
-        finally:
-            await in_loop(loop, stack.aclose())
-
-
-async def _prepare(
-    loaded: LoadedGraph, job: LiveJob, how: Procedure, attempt: _Attempt
-) -> tuple[Graph, Plan, Supplies]:
-    supplies = Supplies(restored_config(job))
-    graph = await open_to_read(loaded, job, attempt.stack)
-    plan = await how.rehearse(graph, job)
-    if job.action == "resume":
-        supplies = await gather_supplies(loaded, graph, job, plan.state, attempt.stack)
-        if loaded.configurable:
-            # The hook needs the state, which takes a graph to read; the factory needs the hook.
-            graph = await attempt.stack.enter_async_context(
-                loaded.open(
-                    supplies.config, to_run=True, context=supplies.context, store=supplies.store
-                )
-            )
-            plan = await how.rehearse(graph, job)
-        require_store(graph, supplies)
-        attempt.mode = mode_of(loaded, graph, supplies.store)
-    attempt.rehearsal = Rehearsal(plan.edited, plan.next, [*how.notes(plan), *supplies.notes])
-    return graph, plan, supplies
-
-
-async def _resume(
-    graph: Graph, saver: GatedSaver, plan: Plan, supplies: Supplies, gate: Gate, attempt: _Attempt
-) -> None:
-    allow_stateless_subgraphs()
-    bound, control = bind(graph, saver), RunControl()
-    if supplies.store is not None:
-        bound.store = supplies.store
-    job = plan.paused.job
-    bound.interrupt_before_nodes = _with(graph.interrupt_before_nodes, job.interrupt_before)
-    bound.interrupt_after_nodes = _with(graph.interrupt_after_nodes, job.interrupt_after)
-    configurable = {**supplies.config["configurable"], STRICT_RESUME: True, LEDGERS: plan.ledgers}
-    config: RunnableConfig = {**supplies.config, "configurable": configurable}
-    command: Command[Any] | None = None
-    if plan.paused.question:
-        command = Command(resume={plan.interrupt_id: job.answer})
-    amended = len(saver.parents)
-    saver.begin_run(plan.heads, plan.task_id)
-    gate.on_stop(control.request_drain)
-
-    def suspend_on_request() -> None:
-        """Not inside a subgraph: going on from there would repeat the code of its node."""
-        if gate.suspending:
-            control.request_drain()
-
-    saver.watch.between_steps = suspend_on_request
-    options = {"context": supplies.context, "durability": "sync", "control": control}
-    try:
-        await invoke(bound, attempt.mode, command, config, **options)
-    except GraphDrained:
-        attempt.stopped, attempt.stopped_at = True, saver.last_step
-        if not saver.written:
-            attempt.warnings.append("The run stopped before any node ran: the pause still stands.")
-    else:
-        attempt.warnings += confirm_resumed(saver, plan, amended)
-
-
-def _with(declared: Sequence[str], more: list[str]) -> Literal["*"] | list[str]:
-    return "*" if "*" in [*declared, *more] else [*declared, *more]
-
-
-async def _conclude(work: Callable[[_Attempt], Awaitable[object]]) -> Outcome:
-    attempt = _Attempt()
-    failure: BaseException | None = None
-    try:
-        async with attempt.stack:
-            try:
-                await work(attempt)
-            except Exception as error:
-                failure = error  # kept here, since a hook's context manager may swallow it
-                raise
-    except Exception as error:
-        if error is not failure:
-            attempt.warnings.append(f"Cleaning up after the run failed: {first_line(error)}")
-    warnings = tuple(attempt.warnings)
-    status: Literal["succeeded", "failed", "refused", "stopped"]
-    if failure is None:
-        status = "stopped" if attempt.stopped else "succeeded"
-        return Outcome(
-            status, rehearsal=attempt.rehearsal, warnings=warnings, stopped_at=attempt.stopped_at
-        )
-    status = "failed" if attempt.started else "refused"
-    explained = isinstance(failure, TimetravelError)
-    error_text = str(failure) if explained else first_line(failure)
-    trace = "".join(traceback.format_exception(failure)) if attempt.started or not explained else ""
-    if not attempt.started and not explained:
-        error_text = f"Nothing ran, because a check raised {error_text} (see the traceback)."
-    at_fault = failure.field if isinstance(failure, Invalid) else ""
-    at_fault = "answer" if is_invalid_resume(failure) else at_fault
-    return Outcome(
-        status, error_text, trace, at_fault, attempt.rehearsal, warnings, attempt.details
-    )
-
-
-# MERGED: Acting on a live thread where no review is decided. It takes the same care as a decision.
-
-# The checks are shared with decisions, whose advice is for a reviewer.
-_ADVICE = {
-    MOVED: "The thread has moved on since it was previewed: look at it again.",
-    "decide without edits": "roll back to an earlier step, and edit the state there",
-    "Edit it at a later pause": "Roll back to this step with the edit instead",
-    "the decision had no effect": "this had no effect",
-    "did not pass the breakpoint, and no node ran": "ended, though no node ran",
-    "the pause still stands": "the thread is as it was",
-    "Do not decide again": "Do not try again",
-}
-
-
-async def rehearse_operation(loaded: LoadedGraph, job: OperateJob) -> Outcome:
-    stand_ins = StandIns(job.stand_ins, job.live.run_id)
-    return _reported(await preview(loaded, job.live, _procedure(job, stand_ins)))
-
-
-async def operate(
-    loaded: LoadedGraph, job: OperateJob, open_saver: OpenSaver, gate: Gate
-) -> Outcome:
-    stand_ins = StandIns(job.stand_ins, job.live.run_id)
-    with stand_ins.in_place() if job.stand_ins else nullcontext():
-        outcome = await decide(loaded, job.live, open_saver, gate, _procedure(job, stand_ins))
-    if outcome.status != "refused":
-        unused = [f"The result for {given.node} was not used." for given in stand_ins.unused]
-        outcome = replace(outcome, warnings=(*outcome.warnings, *unused))
-    return _reported(outcome)
-
-
-def _procedure(job: OperateJob, stand_ins: StandIns) -> Procedure:
-    if job.ending:
-        return Procedure(partial(rehearse_ending, ending=job.ending), _notes)
-    if job.becomes is None:
-        return Procedure(partial(_rehearse_in_place, stand_ins=stand_ins), _notes)
-    return Procedure(partial(rehearse_replacement, becomes=job.becomes, adopts=job.adopts), _notes)
-
-
-async def _rehearse_in_place(graph: Graph, job: LiveJob, *, stand_ins: StandIns) -> Plan:
-    """A job names a question when it tries again with the answer that a review was given."""
-    paused = find_pause(job) if isinstance(job.at, Pause) else find_head(job)
-    plan = await rehearse_at(graph, serializer_for(graph, job), paused)
-    if stand_ins.unused:
-        await stand_ins.check(graph, plan)
-    return plan
-
-
-def _notes(plan: Plan) -> list[str]:
-    return notes_on(plan) if plan.edited else []
-
-
-def _reported(outcome: Outcome) -> Outcome:
-    """Edited values stay out of the run's result: they may hold what was masked in the form."""
-    return replace(
-        outcome,
-        error=_reworded(outcome.error),
-        warnings=tuple(map(_reworded, outcome.warnings)),
-        rehearsal=outcome.rehearsal and replace(outcome.rehearsal, edited={}),
-    )
-
-
-def _reworded(text: str) -> str:
-    for said, meant in _ADVICE.items():
-        text = text.replace(said, meant)
-    return text

@@ -23,7 +23,7 @@ def place_of(config: RunnableConfig) -> tuple[str, str, str]:
 
 
 def only_control(writes: Writes) -> bool:
-    """Savers let such a batch replace its rows, and ignore the repeats in any other."""
+    """Whether a batch has only control writes. Savers let such a batch replace its rows."""
     return all(channel in WRITES_IDX_MAP for channel, _ in writes)
 
 
@@ -33,7 +33,7 @@ def checkpoint_row(
     checkpoint: Checkpoint,
     metadata: Mapping[str, Any],
 ) -> CheckpointRow:
-    """Each channel is a value of its own, so one that cannot be read hides no other."""
+    """A checkpoint as a row. Each channel is encoded alone, so an unreadable one hides no other."""
     thread_id, ns, parent_id = parent
     values = dict(checkpoint["channel_values"])
     return CheckpointRow(
@@ -56,7 +56,7 @@ def write_rows(
     *,
     ranked: bool,
 ) -> list[WriteRow]:
-    """Savers number a write by its position in the batch, but never tell that number.
+    """A batch of writes as rows, numbered by their position, as savers do but never tell.
 
     `ranked` counts only the ordinary writes, which a reader of the saver can do too.
     """
@@ -73,7 +73,7 @@ def _encode(serde: SerializerProtocol, value: Any) -> Encoded:
 
 
 def _encode_metadata(metadata: Mapping[str, Any]) -> Encoded:
-    """In the clear, as LangGraph's database savers keep it."""
+    """Metadata in the clear, as LangGraph's database savers keep it."""
     try:
         return Encoded("json", json.dumps(metadata).encode())
     except TypeError:

@@ -1,7 +1,7 @@
-"""A snapshot of the application's source files, as a process imported them.
+"""The application's source files: which version is loaded, and a snapshot of them as imported.
 
-It tells when the files have changed since. A process that is given one imports from it and not
-from the disk, and so runs the same code as the process that took it, whenever it starts.
+The snapshot tells when the files have changed since. A process that is given one imports from it
+and not from the disk, and so runs the same code as the process that took it, whenever it starts.
 """
 
 import ast
@@ -19,10 +19,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from timetravel.runner.protocol.jobs import GraphSpec
-from timetravel.runner.protocol.specs import Snapshot, content_digest, digest_on_disk
-
-# MERGED: Which version of a graph's code is loaded: its git commit, and a digest of its source.
+from .protocol.jobs import GraphSpec
+from .protocol.specs import Snapshot, content_digest, digest_on_disk
 
 # For images that are built without their .git folder.
 COMMIT_VARIABLE = "TIMETRAVEL_CODE_COMMIT"
@@ -30,39 +28,106 @@ _NOT_THE_APPLICATIONS = (
     Path(sysconfig.get_path("stdlib")).resolve(),
     Path(__file__).resolve().parents[1],
 )
+# Files of these kinds that a graph reads as it loads, such as its prompts, are watched too.
+_TEXTS = (".txt", ".md", ".json", ".yaml", ".yml", ".toml", ".j2", ".jinja", ".jinja2", ".prompt")
 
 
 def code_version(modules: list[ModuleType], spec: GraphSpec) -> dict[str, Any]:
-    """Of the graph's module, which comes first, and its hook's.
+    """The git commit and a source digest of the graph's module, which comes first, and its hook's.
 
     `commit` and `dirty` are None where git does not know the file.
     """
-    file = source_file(modules[0].__spec__)
+    file = _source_file(modules[0].__spec__)
     if file is None:
         return {"commit": os.environ.get(COMMIT_VARIABLE) or None, "dirty": None, "digest": None}
     commit, dirty = _git_state(file)
     digest = hashlib.sha256()
-    for name, (_, source) in sorted(own_sources((m.__name__ for m in modules), spec).items()):
+    for name, (_, source) in sorted(_own_sources((m.__name__ for m in modules), spec).items()):
         source = source.replace(b"\r\n", b"\n")
         digest.update(f"{name}\0{len(source)}\0".encode() + source)
     commit = commit or os.environ.get(COMMIT_VARIABLE) or None
     return {"commit": commit, "dirty": dirty, "digest": digest.hexdigest()[:16]}
 
 
-def source_file(module: ModuleSpec | None) -> Path | None:
+class Importer:
+    """Imports the application's modules from a snapshot, to which it adds those that it lacks."""
+
+    def __init__(self) -> None:
+        self.snapshot = Snapshot()
+        self._specs: dict[str, GraphSpec] = {}
+        self._imported: list[str] = []
+        self._opened: list[str] | None = None
+
+    def install(self) -> None:
+        """For the life of the process, since a node may import as it runs."""
+        sys.meta_path.insert(0, self)
+        sys.addaudithook(self._note_opening)
+
+    @contextmanager
+    def loading(self, spec: GraphSpec) -> Iterator[None]:
+        """Notes a graph's files, also if it fails to load: a change to them may be its cure."""
+        self._specs[spec.name], self._imported, self._opened = spec, [], []
+        try:
+            yield
+        finally:
+            opened, self._opened = self._opened, None
+            # Another graph may have imported its module already.
+            holders = [name for name in self.snapshot.modules if self._defines(name, spec)]
+            files = self.snapshot.files.setdefault(spec.name, set())
+            for name, (file, source) in _own_sources([*self._imported, *holders], spec).items():
+                files.add(self._keep(name, str(file), source))
+            for path in (path for path in opened if not _is_installed(Path(path))):
+                if digest := digest_on_disk(path):
+                    self.snapshot.digests.setdefault(path, digest)
+                    files.add(path)
+
+    def _defines(self, name: str, spec: GraphSpec) -> bool:
+        places = [target.rpartition(":")[0] for target in (spec.target, spec.context_hook)]
+        paths = [str((Path(spec.root) / place).resolve()) for place in places]
+        return name in places or self.snapshot.modules[name][0] in paths
+
+    def _keep(self, name: str, path: str, source: bytes) -> str:
+        path, source = self.snapshot.modules.setdefault(name, (path, source))
+        self.snapshot.digests.setdefault(path, content_digest(source))
+        return path
+
+    def _note_opening(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and self._opened is not None:
+            path, _, flags = arguments
+            if str(path).endswith(_TEXTS) and not flags & (os.O_WRONLY | os.O_RDWR):
+                self._opened.append(os.path.abspath(path))
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self.snapshot.modules:
+            others = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
+            found = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+            file = _source_file(found)
+            if found is None or file is None or type(found.loader) is not SourceFileLoader:
+                return found
+            if not any(_is_own(name, file, spec) for spec in self._specs.values()):
+                return found
+            self._keep(name, str(file), file.read_bytes())
+        self._imported.append(name)
+        origin, source = self.snapshot.modules[name]
+        return spec_from_file_location(name, origin, loader=_Loader(name, origin, source))
+
+
+def _source_file(module: ModuleSpec | None) -> Path | None:
     origin = module.origin if module else None
     return Path(origin).resolve() if origin and origin.endswith(".py") else None
 
 
-def is_installed(file: Path) -> bool:
+def _is_installed(file: Path) -> bool:
     """Whether the file belongs to Python, to timetravel or to an installed package."""
     packaged = "site-packages" in file.parts or "dist-packages" in file.parts
     return packaged or any(map(file.is_relative_to, _NOT_THE_APPLICATIONS))
 
 
-def is_own(name: str, file: Path, spec: GraphSpec) -> bool:
+def _is_own(name: str, file: Path, spec: GraphSpec) -> bool:
     """Whether a module is the application's. An installed one is, if it is beside the graph's."""
-    if not is_installed(file):
+    if not _is_installed(file):
         return True
     for target in filter(None, (spec.target, spec.context_hook)):
         place = target.rpartition(":")[0]
@@ -74,7 +139,7 @@ def is_own(name: str, file: Path, spec: GraphSpec) -> bool:
     return False
 
 
-def own_sources(names: Iterable[str], spec: GraphSpec) -> dict[str, tuple[Path, bytes]]:
+def _own_sources(names: Iterable[str], spec: GraphSpec) -> dict[str, tuple[Path, bytes]]:
     """The files of these modules, and of the application's that they import, however indirectly.
 
     Imports inside functions count too, whether or not they have been made yet.
@@ -86,8 +151,8 @@ def own_sources(names: Iterable[str], spec: GraphSpec) -> dict[str, tuple[Path, 
             continue
         seen.add(name)
         module = _find(name)
-        file = source_file(module)
-        if module is None or file is None or not is_own(name, file, spec):
+        file = _source_file(module)
+        if module is None or file is None or not _is_own(name, file, spec):
             continue
         try:
             sources[name] = file, file.read_bytes()
@@ -135,75 +200,6 @@ def _git_state(file: Path) -> tuple[str | None, bool | None]:
     return commit if commit.isalnum() else None, any(line[:1] != "#" for line in status)
 
 
-# Files of these kinds that a graph reads as it loads, such as its prompts, are watched too.
-_TEXTS = (".txt", ".md", ".json", ".yaml", ".yml", ".toml", ".j2", ".jinja", ".jinja2", ".prompt")
-
-
-class Importer:
-    """Imports the application's modules from a snapshot, to which it adds those that it lacks."""
-
-    def __init__(self) -> None:
-        self.snapshot = Snapshot()
-        self._specs: dict[str, GraphSpec] = {}
-        self._imported: list[str] = []
-        self._opened: list[str] | None = None
-
-    def install(self) -> None:
-        """For the life of the process, since a node may import as it runs."""
-        sys.meta_path.insert(0, self)
-        sys.addaudithook(self._note_opening)
-
-    @contextmanager
-    def loading(self, spec: GraphSpec) -> Iterator[None]:
-        """Notes a graph's files, also if it fails to load: a change to them may be its cure."""
-        self._specs[spec.name], self._imported, self._opened = spec, [], []
-        try:
-            yield
-        finally:
-            opened, self._opened = self._opened, None
-            # Another graph may have imported its module already.
-            holders = [name for name in self.snapshot.modules if self._defines(name, spec)]
-            files = self.snapshot.files.setdefault(spec.name, set())
-            for name, (file, source) in own_sources([*self._imported, *holders], spec).items():
-                files.add(self._keep(name, str(file), source))
-            for path in (path for path in opened if not is_installed(Path(path))):
-                if digest := digest_on_disk(path):
-                    self.snapshot.digests.setdefault(path, digest)
-                    files.add(path)
-
-    def _defines(self, name: str, spec: GraphSpec) -> bool:
-        places = [target.rpartition(":")[0] for target in (spec.target, spec.context_hook)]
-        paths = [str((Path(spec.root) / place).resolve()) for place in places]
-        return name in places or self.snapshot.modules[name][0] in paths
-
-    def _keep(self, name: str, path: str, source: bytes) -> str:
-        path, source = self.snapshot.modules.setdefault(name, (path, source))
-        self.snapshot.digests.setdefault(path, content_digest(source))
-        return path
-
-    def _note_opening(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and self._opened is not None:
-            path, _, flags = arguments
-            if str(path).endswith(_TEXTS) and not flags & (os.O_WRONLY | os.O_RDWR):
-                self._opened.append(os.path.abspath(path))
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in self.snapshot.modules:
-            others = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
-            found = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
-            file = source_file(found)
-            if found is None or file is None or type(found.loader) is not SourceFileLoader:
-                return found
-            if not any(is_own(name, file, spec) for spec in self._specs.values()):
-                return found
-            self._keep(name, str(file), file.read_bytes())
-        self._imported.append(name)
-        origin, source = self.snapshot.modules[name]
-        return spec_from_file_location(name, origin, loader=_Loader(name, origin, source))
-
-
 class _Loader(SourceFileLoader):
     """Loads a module from given source, whatever its file holds by now."""
 
@@ -221,7 +217,7 @@ class _Loader(SourceFileLoader):
         return self.source_to_code(self._source, self.path)
 
     def _is_cached(self) -> bool:
-        """Python's own check of a .pyc misses an edit that keeps the size, within one second."""
+        """Whether the .pyc is of this source. Python's check misses a quick, same-size edit."""
         try:
             newer = os.stat(cache_from_source(self.path)).st_mtime > os.stat(self.path).st_ctime
             return newer and Path(self.path).read_bytes() == self._source

@@ -9,7 +9,6 @@ from typing import Any
 
 from langchain_core.runnables import RunnableBinding, RunnableLambda
 from langchain_core.tools import BaseTool
-from langgraph._internal._runnable import RunnableCallable
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from pydantic import BaseModel, ValidationError
@@ -25,8 +24,8 @@ from timetravel.formats.tool_calls import (
     unknown_tool,
 )
 
+from .compat import Graph, RunnableCallable
 from .fields import levels
-from .loader import Graph
 from .pauses import Paused
 
 # Enough for a tool whose function calls a helper that looks its agent up in a dict.
@@ -34,7 +33,32 @@ _MAX_HOPS = 6
 _MAX_ITEMS = 500
 
 
-def toolboxes(graph: Graph) -> list[Toolbox[BaseTool]]:
+def tool_schemas(graph: Graph) -> list[Toolbox[dict[str, Any]]]:
+    return [
+        Toolbox(
+            box.path,
+            box.agent,
+            {name: _rules(_schema_of(tool)) for name, tool in box.tools.items()},
+        )
+        for box in _toolboxes(graph)
+        if box.tools
+    ]
+
+
+def require_fitting(graph: Graph, paused: Paused, edits: list[EditedCall], field: str) -> None:
+    """Raises unless each tool takes its edited arguments. Its validators run, but it does not."""
+    outline = paused.history.outline(paused.key)
+    if not edits or outline is None:
+        return
+    agent = str(outline.metadata.get("lc_agent_name") or "")
+    place = _toolboxes(graph), channels.graph_path(paused.key.ns), agent
+    for edit in edits:
+        problems = [_problem(edit, tool) for tool in tools_named(edit.name, *place)]
+        if refusal := unknown_tool(edit, *place) or misfit(edit, problems):
+            raise Invalid(refusal, field=field)
+
+
+def _toolboxes(graph: Graph) -> list[Toolbox[BaseTool]]:
     """The tools of the graph, of its subgraphs, and of the agents that its tools call.
 
     A graph with no ToolNode has the tools that its nodes name.
@@ -90,7 +114,7 @@ def _parts(value: Any) -> list[Any]:
     return []
 
 
-def schema_of(tool: BaseTool) -> dict[str, Any]:
+def _schema_of(tool: BaseTool) -> dict[str, Any]:
     """The JSON Schema of the arguments that a model gives. It is empty if there is none."""
     with suppress(Exception), warnings.catch_warnings():  # the application's types, of any kind
         warnings.simplefilter("ignore")
@@ -106,16 +130,6 @@ def schema_of(tool: BaseTool) -> dict[str, Any]:
     return {}
 
 
-def tool_schemas(graph: Graph) -> list[Toolbox[dict[str, Any]]]:
-    return [
-        Toolbox(
-            box.path, box.agent, {name: _rules(schema_of(tool)) for name, tool in box.tools.items()}
-        )
-        for box in toolboxes(graph)
-        if box.tools
-    ]
-
-
 def _rules(schema: Any) -> Any:
     """A schema less what only a model reads. That is most of it, and a default may be a secret."""
     if not isinstance(schema, dict):
@@ -127,21 +141,8 @@ def _rules(schema: Any) -> Any:
     return rules
 
 
-def require_fitting(graph: Graph, paused: Paused, edits: list[EditedCall], field: str) -> None:
-    """Raises unless each tool takes its edited arguments. Its validators run, but it does not."""
-    outline = paused.history.outline(paused.key)
-    if not edits or outline is None:
-        return
-    agent = str(outline.metadata.get("lc_agent_name") or "")
-    place = toolboxes(graph), channels.graph_path(paused.key.ns), agent
-    for edit in edits:
-        problems = [_problem(edit, tool) for tool in tools_named(edit.name, *place)]
-        if refusal := unknown_tool(edit, *place) or misfit(edit, problems):
-            raise Invalid(refusal, field=field)
-
-
 def _problem(edit: EditedCall, tool: BaseTool) -> str:
-    if problem := argument_problem(edit, schema_of(tool)):
+    if problem := argument_problem(edit, _schema_of(tool)):
         return problem
     before = [] if edit.proposed is None else _faults(tool, edit.proposed)
     return next((fault for fault in _faults(tool, edit.args) if fault not in before), "")

@@ -1,4 +1,8 @@
-"""Comparing live objects with the plain JSON in which edits arrive."""
+"""Turning an edit, which arrives as plain JSON, into the objects to store.
+
+The edit is walked beside the value that it replaces. What was not changed keeps its object, and
+what was changed takes the class of what it replaces. The result is what was typed, or is refused.
+"""
 
 import base64
 import dataclasses
@@ -22,7 +26,62 @@ from timetravel.formats.values import MASK, plain
 from .fields import StateChannel, adapter_for
 
 _SERDE = JsonPlusSerializer(pickle_fallback=True)  # only ever dumps
-COLLECTIONS = (list, tuple, deque, set, frozenset)
+_COLLECTIONS = (list, tuple, deque, set, frozenset)
+_MISFITS = (ValueError, TypeError, ArithmeticError, StopIteration)
+_ROLES = {"user": "human", "assistant": "ai"}
+
+
+class Misfit(ValueError):
+    """The edit cannot be stored as it was typed."""
+
+
+def coerce(name: str, data: Any, old: Any, field: StateChannel) -> Any:
+    """The value to store for a field that held `old` and is edited to `data`. Raises Misfit."""
+    if old is not None and equal(data, shown(old)):
+        return old
+    if _holds_messages(old, field):
+        return _messages(name, data, old or [])
+    value = merge(data, old, name, certain=old is not None)
+    if adapter := adapter_for(field.type):
+        try:
+            value = adapter.validate_python(value, by_name=True)
+        except ValidationError as error:
+            raise Misfit(f"{name} is not valid: {explain(error)}") from None
+    return _exact(name, data, value)
+
+
+def merge(data: Any, old: Any, path: str, *, certain: bool = True) -> Any:
+    """The edit in the classes of `old`.
+
+    Unless `certain`, `old` is only a neighbour: it lends its types, but never a secret.
+    """
+    if data == MASK:
+        if not certain:
+            raise Misfit(f"{path} is masked, and its real value cannot be told: type it in full")
+        return old
+    if certain and equal(data, shown(old)):
+        return old
+    if isinstance(old, RootModel):
+        return _rewrap(merge(data, old.root, path, certain=certain), old, path, certain)
+    parts = members(old)
+    if isinstance(data, dict):
+        known = parts or {}
+        merged = {
+            key: merge(item, known.get(key), f"{path}.{key}", certain=certain and key in known)
+            for key, item in data.items()
+        }
+        return merged if parts is None else _rebuild(merged, old, parts, path, certain)
+    if isinstance(data, list):
+        if parts is not None or not isinstance(old, _COLLECTIONS):
+            return _merge_items(data, [], path, certain=False)
+        items = _merge_items(data, list(old), path, certain)
+        try:
+            return type(old)(items)
+        except TypeError:
+            raise Misfit(f"{path} is a {type(old).__name__}, which cannot hold these") from None
+    if data is None or parts is not None or isinstance(old, _COLLECTIONS):
+        return data
+    return _scalar(data, old, path, certain)
 
 
 def shown(value: Any) -> Any:
@@ -31,7 +90,7 @@ def shown(value: Any) -> Any:
 
 
 def equal(one: Any, other: Any) -> bool:
-    """Of plain forms. A browser sends 1.0 back as 1, so those are equal; True is not 1."""
+    """Whether two plain forms are equal. A browser sends 1.0 back as 1, but True is not 1."""
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(equal(one[key], other[key]) for key in one)
     if isinstance(one, list) and isinstance(other, list):
@@ -50,7 +109,7 @@ def members(value: Any) -> dict[str, Any] | None:
     if isinstance(value, RootModel):
         return members(value.root)
     if isinstance(value, BaseModel):
-        names = stored_names(type(value))
+        names = _stored_names(type(value))
         return {names.get(name, name): part for name, part in value}
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -61,7 +120,28 @@ def members(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def stored_names(model: type[BaseModel]) -> dict[str, str]:
+def require_fitted(value: Any) -> None:
+    """Raise Misfit if any part of a merged value did not make its class."""
+    if isinstance(value, _Unfitted):
+        raise Misfit(value.reason)
+    if isinstance(value, dict | BaseModel):
+        value = list(dict(value).values())
+    elif dataclasses.is_dataclass(value):
+        value = list((members(value) or {}).values())
+    for part in value if isinstance(value, _COLLECTIONS) else ():
+        require_fitted(part)
+
+
+def explain(error: Exception) -> str:
+    """An error in one line, without the input that pydantic would quote."""
+    if not isinstance(error, ValidationError):
+        return str(error).partition("\n")[0]
+    first = error.errors()[0]
+    place = ".".join(map(str, first["loc"]))
+    return f"{place}: {first['msg']}" if place else first["msg"]
+
+
+def _stored_names(model: type[BaseModel]) -> dict[str, str]:
     """The alias under which each field is stored, and so shown, if the model is saved by alias."""
     if not model.model_config.get("serialize_by_alias"):
         return {}
@@ -70,7 +150,7 @@ def stored_names(model: type[BaseModel]) -> dict[str, str]:
     return {name: alias for name, alias in aliases.items() if alias}
 
 
-def convert(data: Any, like: Any) -> Any:
+def _convert(data: Any, like: Any) -> Any:
     """A JSON scalar as an object of the class of `like`. Raises if it does not fit."""
     if isinstance(data, bool) and not isinstance(like, Enum):
         raise ValueError(data)
@@ -93,84 +173,41 @@ def convert(data: Any, like: Any) -> Any:
     return type(like)(data)
 
 
-MISFITS = (ValueError, TypeError, ArithmeticError, StopIteration)
-
-
-def difference(data: Any, value: Any, path: str) -> str:
+def _difference(data: Any, value: Any, path: str) -> str:
     """How a value fails to be what was typed, or an empty string. It may add defaults."""
     form = shown(value)
     if data == MASK or equal(data, form):
         return ""
     if isinstance(value, RootModel):
-        return difference(data, value.root, path)
+        return _difference(data, value.root, path)
     if isinstance(data, dict) and (parts := members(value)) is not None:
         for key, item in data.items():
             if key not in form:
                 return f"{path}.{key} would be dropped"
-            if found := difference(item, parts.get(key, form[key]), f"{path}.{key}"):
+            if found := _difference(item, parts.get(key, form[key]), f"{path}.{key}"):
                 return found
         return ""
-    if isinstance(data, list) and isinstance(value, COLLECTIONS):
+    if isinstance(data, list) and isinstance(value, _COLLECTIONS):
         if len(data) != len(value):
             return f"{path} would have {len(value)} items, not {len(data)}"
         if isinstance(value, set | frozenset):
-            lost = [item for item in data if all(difference(item, v, path) for v in value)]
+            lost = [item for item in data if all(_difference(item, v, path) for v in value)]
             return f"{path} would not hold {lost[0]!r}" if lost else ""
         pairs = enumerate(zip(data, value, strict=True))
-        return next(filter(None, (difference(a, b, f"{path}[{i}]") for i, (a, b) in pairs)), "")
+        return next(filter(None, (_difference(a, b, f"{path}[{i}]") for i, (a, b) in pairs)), "")
     if type(value) not in (str, int, float, bool, type(None)):
         try:
-            if convert(data, value) == value:
+            if _convert(data, value) == value:
                 return ""
-        except MISFITS:
+        except _MISFITS:
             pass
     return f"{path} would be stored as {form!r}"[:200]
 
 
-# MERGED: Turning an edit back into objects, by walking it beside the value that it replaces.
-#
-# What was not changed keeps its object. What was changed takes the class of what it replaces.
-
-
-class Misfit(ValueError):
-    """The edit cannot be stored as it was typed."""
-
-
-class Unfitted(dict[str, Any]):
+class _Unfitted(dict[str, Any]):
     """Fields that do not make the class they replace. The declared type may know another."""
 
     reason = ""
-
-
-def merge(data: Any, old: Any, path: str, *, certain: bool = True) -> Any:
-    """Unless `certain`, `old` is only a neighbour: it lends its types, but never a secret."""
-    if data == MASK:
-        if not certain:
-            raise Misfit(f"{path} is masked, and its real value cannot be told: type it in full")
-        return old
-    if certain and equal(data, shown(old)):
-        return old
-    if isinstance(old, RootModel):
-        return _rewrap(merge(data, old.root, path, certain=certain), old, path, certain)
-    parts = members(old)
-    if isinstance(data, dict):
-        known = parts or {}
-        merged = {
-            key: merge(item, known.get(key), f"{path}.{key}", certain=certain and key in known)
-            for key, item in data.items()
-        }
-        return merged if parts is None else _rebuild(merged, old, parts, path, certain)
-    if isinstance(data, list):
-        if parts is not None or not isinstance(old, COLLECTIONS):
-            return _merge_items(data, [], path, certain=False)
-        items = _merge_items(data, list(old), path, certain)
-        try:
-            return type(old)(items)
-        except TypeError:
-            raise Misfit(f"{path} is a {type(old).__name__}, which cannot hold these") from None
-    if data is None or parts is not None or isinstance(old, COLLECTIONS):
-        return data
-    return _scalar(data, old, path, certain)
 
 
 def _rewrap(root: Any, old: RootModel[Any], path: str, certain: bool) -> Any:
@@ -187,8 +224,8 @@ def _scalar(data: Any, old: Any, path: str, certain: bool) -> Any:
         return float(data)
     if type(old) in (str, int, float, bool, type(None)):
         return data
-    with suppress(*MISFITS):
-        return convert(data, old)
+    with suppress(*_MISFITS):
+        return _convert(data, old)
     if certain:
         raise Misfit(f"{path} is a {type(old).__name__}, and the new value is not a valid one")
     return data
@@ -209,7 +246,7 @@ def _rebuild(
     except (ValueError, TypeError) as error:
         if not certain:
             return merged
-        unfitted = Unfitted(merged)
+        unfitted = _Unfitted(merged)
         unfitted.reason = f"{path} is not a valid {type(old).__name__}: {explain(error)}"
         return unfitted
 
@@ -217,7 +254,7 @@ def _rebuild(
 def _record(fields: dict[str, Any], old: Any) -> Any:
     cls = type(old)
     if isinstance(old, BaseModel):
-        names = {alias: name for name, alias in stored_names(cls).items()}
+        names = {alias: name for name, alias in _stored_names(cls).items()}
         given = {names.get(key, key): value for key, value in fields.items()}
         given = {name: v for name, v in given.items() if name not in cls.model_computed_fields}
         unknown = given.keys() - cls.model_fields.keys()
@@ -272,49 +309,9 @@ def _same_id(one: Any, other: Any) -> bool:
     return both and one.get("id") not in (None, MASK) and one["id"] == other.get("id")
 
 
-def require_fitted(value: Any) -> None:
-    if isinstance(value, Unfitted):
-        raise Misfit(value.reason)
-    if isinstance(value, dict | BaseModel):
-        value = list(dict(value).values())
-    elif dataclasses.is_dataclass(value):
-        value = list((members(value) or {}).values())
-    for part in value if isinstance(value, COLLECTIONS) else ():
-        require_fitted(part)
-
-
-def explain(error: Exception) -> str:
-    """One line, without the input that pydantic would quote."""
-    if not isinstance(error, ValidationError):
-        return str(error).partition("\n")[0]
-    first = error.errors()[0]
-    place = ".".join(map(str, first["loc"]))
-    return f"{place}: {first['msg']}" if place else first["msg"]
-
-
-# MERGED: From an edit in plain form to the object to store, which is what was typed or is refused.
-
-_ROLES = {"user": "human", "assistant": "ai"}
-
-
-def coerce(name: str, data: Any, old: Any, field: StateChannel) -> Any:
-    """Raises `Misfit`."""
-    if old is not None and equal(data, shown(old)):
-        return old
-    if _holds_messages(old, field):
-        return _messages(name, data, old or [])
-    value = merge(data, old, name, certain=old is not None)
-    if adapter := adapter_for(field.type):
-        try:
-            value = adapter.validate_python(value, by_name=True)
-        except ValidationError as error:
-            raise Misfit(f"{name} is not valid: {explain(error)}") from None
-    return _exact(name, data, value)
-
-
 def _exact(path: str, data: Any, value: Any) -> Any:
     require_fitted(value)
-    if found := difference(data, value, path):
+    if found := _difference(data, value, path):
         raise Misfit(found)
     return value
 

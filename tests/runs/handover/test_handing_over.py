@@ -23,9 +23,11 @@ from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL
 from timetravel.client import Application, NotApplied, PushError, handover, push
 from timetravel.client.http import Dashboard
-from timetravel.errors import Invalid
+from timetravel.errors import Conflict, Invalid
+from timetravel.formats.rows import Key
 from timetravel.models import Review, Run, Source
 from timetravel.models.notifications import Handover
+from timetravel.runner.savers.live import GatedSaver
 from timetravel.runs import queue
 from timetravel.runs.finish import cancel_run, settle_run, sweep
 from timetravel.runs.handover import confirm_taken
@@ -306,3 +308,20 @@ def test_a_context_with_defaults_is_the_applications_to_pass(owner):
     assert (status(run), owner.app.payments()) == ("queued", [])
     resume(context={})
     assert owner.app.payments() == PAID
+
+
+@attached
+def test_a_run_that_stops_on_a_checkpoint_out_of_order_is_not_merely_cancelled(owner, monkeypatch):
+    run, decision = owner.decide(owner.pause("approval")[0], answer=True)
+    begin_run = GatedSaver.begin_run
+
+    def with_a_slow_clock(saver, heads, answered):
+        begin_run(saver, heads, answered)
+        saver.parents[Key("elsewhere", "0")] = heads[""]
+        raise GraphDrained
+
+    monkeypatch.setattr(GatedSaver, "begin_run", with_a_slow_clock)
+    monkeypatch.setattr(handover, "_last_written", lambda saver: [])
+    with pytest.raises(Conflict, match="sorts before its parent"):
+        owner.resume(decision, "approval")
+    assert (status(run), owner.app.payments()) == ("failed", [])

@@ -5,19 +5,18 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
-from langgraph._internal._serde import build_serde_allowlist
-from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
 from langgraph.graph.state import CompiledStateGraph
 
 from timetravel.errors import Invalid
 from timetravel.formats import channels
 from timetravel.formats.history import RowHistory, inherited_writes, open_levels
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
+from timetravel.runner.compat import Graph, strictly_allowed_classes
 from timetravel.runner.context import open_to_read
 from timetravel.runner.fields import editable_fields, levels
 from timetravel.runner.fork import run_fork
 from timetravel.runner.link import Relay, WorkerLink
-from timetravel.runner.loader import Graph, LoadedGraph
+from timetravel.runner.loader import LoadedGraph
 from timetravel.runner.protocol.cases import Observation, job_of
 from timetravel.runner.protocol.forks import GUARDED, SAFE, BlockedCall, ForkJob, names_node
 from timetravel.runner.protocol.setup import SETUP
@@ -128,14 +127,7 @@ def _vacuous(unknown: list[dict[str, Any]], seen: Observation) -> str:
 
 def _require_allowed(graph: Graph, case: dict[str, Any], allowed: list[str]) -> None:
     """LangGraph's strict rule, applied before anything is loaded, whatever its serializer is."""
-    safe = set(SAFE_MSGPACK_TYPES)
-    for level in levels(graph).values():
-        schemas = [getattr(level, "context_schema", None)]
-        if isinstance(level, CompiledStateGraph):
-            schemas += level.builder.schemas
-        safe |= build_serde_allowlist(schemas=list(filter(None, schemas)), channels=level.channels)
-    own = getattr(getattr(graph.checkpointer, "serde", None), "_allowed_msgpack_modules", None)
-    safe |= own if isinstance(own, set) else set()
+    safe = strictly_allowed_classes(graph, levels(graph).values())
     names = {":".join(parts) for parts in safe} | set(allowed)
     if name := next((name for name in classes_in(case["stored"]) if name not in names), ""):
         raise Invalid(

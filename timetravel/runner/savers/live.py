@@ -33,10 +33,12 @@ from timetravel.runner.checkpoints import Saver, address
 from timetravel.runner.event_loops import in_loop
 from timetravel.runner.protocol.jobs import Gate
 
-# MERGED: What a saver that stands in front of another must pass on.
+T = TypeVar("T")
 
 
 class WrappingSaver(BaseCheckpointSaver[Any]):
+    """A saver that stands in front of another, and passes on its serializer and versions."""
+
     def __init__(self, inner: BaseCheckpointSaver[Any]) -> None:
         super().__init__(serde=inner.serde)
         self._inner = inner
@@ -51,26 +53,8 @@ class WrappingSaver(BaseCheckpointSaver[Any]):
         return self._inner.get_next_version(current, channel)
 
 
-T = TypeVar("T")
-
-
-class ResumedTwice(Conflict):
-    """Somebody else has carried out the step that this run resumed."""
-
-
-@dataclass(slots=True)
-class Watch:
-    """What a run looks out for as it saves. LangGraph copies a saver, and the copies share this."""
-
-    resumed: set[Key] = field(default_factory=set)  # the heads that the run started from
-    answered: str = ""  # the ID of the task that was given the answer
-    between_steps: Callable[[], None] = lambda: None  # called after each step of the root graph
-    twice: bool = False
-    lost_a_save: bool = False
-
-
 class GatedSaver(WrappingSaver):
-    """It can be called from any thread or loop. `loop` is the one that `inner` belongs to."""
+    """A live store behind a Gate. Any thread or loop may call it; `inner` belongs to `loop`."""
 
     def __init__(self, inner: Saver, gate: Gate, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(inner)
@@ -84,7 +68,7 @@ class GatedSaver(WrappingSaver):
         self.written: dict[tuple[Key, str], set[str]] = {}  # channels, by checkpoint and task
         self.answers: dict[tuple[Key, str], int] = {}  # how many each task has consumed
         self.claimant = gate.claimant
-        self.watch = Watch()
+        self.watch = _Watch()
 
     @property
     def last_step(self) -> str:
@@ -92,7 +76,7 @@ class GatedSaver(WrappingSaver):
         return next((key.checkpoint_id for key in reversed(self.parents) if not key.ns), "")
 
     def begin_run(self, heads: dict[str, str], answered: str) -> None:
-        """Call between the edits and LangGraph's run."""
+        """Start to watch LangGraph's run, once the edits are written."""
         self.written.clear()
         self.expected.update(heads)
         self.watch.resumed.update(Key(*head) for head in heads.items())
@@ -129,7 +113,7 @@ class GatedSaver(WrappingSaver):
                 await self._gate.permit_write()
                 return await write()
             except BaseException as error:
-                self.watch.lost_a_save |= not isinstance(error, ResumedTwice)
+                self.watch.lost_a_save |= not isinstance(error, _ResumedTwice)
                 raise
 
     async def _require_alone(self, config: RunnableConfig, task_id: str = "") -> None:
@@ -147,7 +131,7 @@ class GatedSaver(WrappingSaver):
             moved = head is not None and head.checkpoint["id"] != key.checkpoint_id
             watch.twice = moved or not results <= self.written.get((key, task_id), set())
         if watch.twice:
-            raise ResumedTwice(
+            raise _ResumedTwice(
                 "The application ran this step too, and ended it first. This run stopped after "
                 "the step, and the thread has the application's result."
             )
@@ -229,6 +213,21 @@ class GatedSaver(WrappingSaver):
             call.close()
             raise RuntimeError("An async node must call its subgraph with ainvoke, not invoke.")
         return asyncio.run_coroutine_threadsafe(call, self._loop).result()
+
+
+class _ResumedTwice(Conflict):
+    """Somebody else has carried out the step that this run resumed."""
+
+
+@dataclass(slots=True)
+class _Watch:
+    """What a run looks out for as it saves. LangGraph copies a saver, and the copies share this."""
+
+    resumed: set[Key] = field(default_factory=set)  # the heads that the run started from
+    answered: str = ""  # the ID of the task that was given the answer
+    between_steps: Callable[[], None] = lambda: None  # called after each step of the root graph
+    twice: bool = False
+    lost_a_save: bool = False
 
 
 def _key(config: RunnableConfig) -> Key:

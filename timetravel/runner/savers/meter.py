@@ -21,7 +21,7 @@ Restored = CheckpointTuple | None
 
 
 class Meter:
-    """A cancelled call counts as nothing, and so does a read that finds no checkpoint."""
+    """Tallies saves and restores. A cancelled call, or a read that finds nothing, is left out."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -56,7 +56,7 @@ class Meter:
 
     @contextmanager
     def restoring(self) -> Iterator[Callable[[Restored], Restored]]:
-        """Pass the result through the function that this gives."""
+        """Time a read. Pass its result through the function that this gives."""
 
         def found(saved: Restored) -> Restored:
             if saved is not None:

@@ -57,7 +57,7 @@ class _Link:
 
 
 class _Saver(AsyncPostgresSaver):
-    """Each call is one transaction that leaves nothing in the session, which a pooler shares."""
+    """A saver whose every call is one transaction, so that it can go through a pooler."""
 
     link: _Link
     schema: str
@@ -95,7 +95,7 @@ class _Saver(AsyncPostgresSaver):
 
 
 async def _twice(call: Callable[..., Awaitable[T]], *args: Any) -> T:
-    """The saver's writes are idempotent, and losing one would make a finished node run again."""
+    """Retry once on a lost connection. A lost write would make a finished node run again."""
     try:
         return await call(*args)
     except psycopg.OperationalError:
@@ -173,7 +173,7 @@ async def require_all_rows(
 
 
 def _reason(error: psycopg.Error, url: str) -> str:
-    """A password with a bare "@" or "/" is parsed as other parts, which errors then quote."""
+    """An error's text without the password, whose parts it may quote if that has "@" or "/"."""
     text = " ".join(str(error).split())
     login = url.partition("://")[2].rpartition("@")[0]
     passwords = [login.partition(":")[2], *re.findall(r"[?&]password=([^&]*)", url)]

@@ -1,4 +1,4 @@
-"""A copy of a thread in memory, made from its stored rows."""
+"""Copies of a thread in memory, made from its stored rows, for rehearsals and experiments."""
 
 import json
 from collections.abc import Sequence
@@ -23,31 +23,29 @@ from timetravel.formats.cipher import KEY_VARIABLE, has_key, is_encrypted
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, WriteRow
 from timetravel.runner.checkpoints import NewCheckpoint, address
 from timetravel.runner.classes import require_classes
-from timetravel.runner.loader import Graph
+from timetravel.runner.compat import Graph, with_graph_allowlist
 from timetravel.runner.protocol.jobs import ThreadJob
 
-Scratch = TypeVar("Scratch", bound=InMemorySaver)
+_Scratch = TypeVar("_Scratch", bound=InMemorySaver)
 
 
 def serializer_for(graph: Graph, job: ThreadJob) -> SerializerProtocol:
     """The serializer that the owning application uses, as nearly as can be told."""
     own = graph.checkpointer
     serde = own.serde if isinstance(own, BaseCheckpointSaver) else JsonPlusSerializer()
-    sealed = any(map(is_encrypted, _stored_values(job.checkpoints, job.writes)))
-    if sealed and not isinstance(serde, EncryptedSerializer):
+    encrypted = any(map(is_encrypted, _stored_values(job.checkpoints, job.writes)))
+    if encrypted and not isinstance(serde, EncryptedSerializer):
         if not has_key():
             raise Invalid(f"The thread is encrypted: set {KEY_VARIABLE} to its key.")
         serde = EncryptedSerializer.from_pycryptodome_aes(serde)
-    # In strict mode, a graph allows the classes of its own state schema.
-    allowing = graph._apply_checkpointer_allowlist(InMemorySaver(serde=serde))
-    return allowing.serde if allowing else serde
+    return with_graph_allowlist(graph, serde)
 
 
 def fill_scratch(job: ThreadJob, serde: SerializerProtocol) -> InMemorySaver:
     return fill(InMemorySaver(serde=serde), job)
 
 
-def fill(scratch: Scratch, job: ThreadJob) -> Scratch:
+def fill(scratch: _Scratch, job: ThreadJob) -> _Scratch:
     serde = scratch.serde
     for stored in _stored_values(job.checkpoints, job.writes):
         _require_loadable(stored, serde)
@@ -65,30 +63,6 @@ def fill(scratch: Scratch, job: ThreadJob) -> Scratch:
     return scratch
 
 
-def _checkpoint(row: CheckpointRow, serde: SerializerProtocol) -> Checkpoint:
-    checkpoint: Checkpoint = (
-        json.loads(row.body.data) if row.body.codec == "jsonb" else serde.loads_typed(row.body)
-    )
-    blobs = {name: serde.loads_typed(b) for name, b in row.blobs.items() if b.codec != "empty"}
-    checkpoint["channel_values"] = {**(checkpoint.get("channel_values") or {}), **blobs}
-    return checkpoint
-
-
-def _stored_values(rows: Sequence[CheckpointRow], writes: Sequence[WriteRow]) -> list[Encoded]:
-    values = [value for row in rows for value in (row.body, *row.blobs.values())]
-    values += [write.value for write in writes]
-    return [value for value in values if value.codec not in ("jsonb", "empty")]
-
-
-def _require_loadable(stored: Encoded, serde: SerializerProtocol) -> None:
-    if stored.codec == OVERSIZE:
-        raise Invalid("A value is too large to rehearse with: continue from the application.")
-    require_classes(stored, serde)
-
-
-# MERGED: The saver that an experiment runs on. It is in memory, so nothing can reach a real store.
-
-
 class Copier(Protocol):
     """Told of each save, on whichever thread makes it."""
 
@@ -102,7 +76,7 @@ class Copier(Protocol):
 
 
 class ExperimentSaver(InMemorySaver):
-    """Once `copy_to` is set, it is given everything that is saved here."""
+    """The saver of an experiment. Once `copy_to` is set, that is told of each save."""
 
     copy_to: Copier | None = None
     # Versions are compared with each other, so new ones must be of the stored ones' type.
@@ -136,6 +110,27 @@ class ExperimentSaver(InMemorySaver):
 
 
 def with_stored_versions(new: NewCheckpoint) -> NewCheckpoint:
-    """A version with no value here may be that of an ancestor's snapshot, which must stay."""
+    """The checkpoint, to be saved with all its values. Other versions may be an ancestor's."""
     versions, values = new.checkpoint["channel_versions"], new.checkpoint["channel_values"]
     return replace(new, new_versions={name: versions[name] for name in versions if name in values})
+
+
+def _checkpoint(row: CheckpointRow, serde: SerializerProtocol) -> Checkpoint:
+    checkpoint: Checkpoint = (
+        json.loads(row.body.data) if row.body.codec == "jsonb" else serde.loads_typed(row.body)
+    )
+    blobs = {name: serde.loads_typed(b) for name, b in row.blobs.items() if b.codec != "empty"}
+    checkpoint["channel_values"] = {**(checkpoint.get("channel_values") or {}), **blobs}
+    return checkpoint
+
+
+def _stored_values(rows: Sequence[CheckpointRow], writes: Sequence[WriteRow]) -> list[Encoded]:
+    values = [value for row in rows for value in (row.body, *row.blobs.values())]
+    values += [write.value for write in writes]
+    return [value for value in values if value.codec not in ("jsonb", "empty")]
+
+
+def _require_loadable(stored: Encoded, serde: SerializerProtocol) -> None:
+    if stored.codec == OVERSIZE:
+        raise Invalid("A value is too large to rehearse with: continue from the application.")
+    require_classes(stored, serde)

@@ -20,13 +20,44 @@ from langgraph.store.memory import InMemoryStore
 
 from .scratch import ExperimentSaver
 
-# MERGED: The saver of a graph that a node calls as a thread of its own, as an experiment sees it.
-
-Writes = Sequence[tuple[str, Any]]
+_Writes = Sequence[tuple[str, Any]]
 
 
-class OverlaySaver(BaseCheckpointSaver[Any]):
-    """Reads go through to the real saver, and writes stay in `own`."""
+class Put(NamedTuple):
+    """A write, or with no `value` a deletion. `stamp` sorts among the IDs of checkpoints."""
+
+    stamp: str
+    namespace: tuple[str, ...]
+    key: str
+    value: Any
+
+
+class Shields:
+    """Wraps an experiment's stores and savers. `puts` is what it has stored, oldest first."""
+
+    def __init__(self, puts: list[Put]) -> None:
+        self.puts, self.items = puts, InMemoryStore()
+        self.written = {(put.namespace, put.key) for put in puts}
+        self.items.batch([PutOp(put.namespace, put.key, _copied(put.value)) for put in puts])
+        self._savers: dict[int, tuple[Any, InMemorySaver]] = {}
+
+    def store(self, real: BaseStore | None) -> BaseStore | None:
+        return (
+            real if real is None or isinstance(real, _ShieldedStore) else _ShieldedStore(real, self)
+        )
+
+    def saver(self, real: Any, declared: Any) -> Any:
+        """Wrap a saver. `real` may be a copy of the one that its graph `declared`."""
+        if not isinstance(real, BaseCheckpointSaver) or isinstance(
+            real, ExperimentSaver | _OverlaySaver
+        ):
+            return real
+        fresh = declared, InMemorySaver(serde=real.serde)  # held, so that its ID is not reused
+        return _OverlaySaver(real, self._savers.setdefault(id(declared), fresh)[1])
+
+
+class _OverlaySaver(BaseCheckpointSaver[Any]):
+    """The saver of a graph that a node calls as a thread of its own. Writes stay in `own`."""
 
     def __init__(self, real: BaseCheckpointSaver[Any], own: InMemorySaver) -> None:
         super().__init__(serde=real.serde)
@@ -84,57 +115,26 @@ class OverlaySaver(BaseCheckpointSaver[Any]):
         return self.put(config, checkpoint, metadata, new_versions)
 
     def put_writes(
-        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
+        self, config: RunnableConfig, writes: _Writes, task_id: str, task_path: str = ""
     ) -> None:
         self._own.put_writes(config, writes, task_id, task_path)
 
     async def aput_writes(
-        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
+        self, config: RunnableConfig, writes: _Writes, task_id: str, task_path: str = ""
     ) -> None:
         self.put_writes(config, writes, task_id, task_path)
 
 
-class Put(NamedTuple):
-    """A write, or with no `value` a deletion. `stamp` sorts among the IDs of checkpoints."""
-
-    stamp: str
-    namespace: tuple[str, ...]
-    key: str
-    value: Any
-
-
 def _copied(value: Any) -> Any:
-    """A store in memory hands out its own objects, which a node may change in place."""
+    """A copy, where one can be made: a node may change in place what a memory store hands out."""
     with suppress(TypeError, copy.Error):
         return copy.deepcopy(value)
     return value
 
 
-class Shields:
-    """`puts` holds what the experiment has stored so far, oldest first, and is added to."""
+class _ShieldedStore(BaseStore):
+    """A long-term store whose writes stay with the experiment, and hide the real items."""
 
-    def __init__(self, puts: list[Put]) -> None:
-        self.puts, self.items = puts, InMemoryStore()
-        self.written = {(put.namespace, put.key) for put in puts}
-        self.items.batch([PutOp(put.namespace, put.key, _copied(put.value)) for put in puts])
-        self._savers: dict[int, tuple[Any, InMemorySaver]] = {}
-
-    def store(self, real: BaseStore | None) -> BaseStore | None:
-        return (
-            real if real is None or isinstance(real, ShieldedStore) else ShieldedStore(real, self)
-        )
-
-    def saver(self, real: Any, declared: Any) -> Any:
-        """`real` may be a copy, made for this call, of the saver that its graph has `declared`."""
-        if not isinstance(real, BaseCheckpointSaver) or isinstance(
-            real, ExperimentSaver | OverlaySaver
-        ):
-            return real
-        fresh = declared, InMemorySaver(serde=real.serde)  # held, so that its ID is not reused
-        return OverlaySaver(real, self._savers.setdefault(id(declared), fresh)[1])
-
-
-class ShieldedStore(BaseStore):
     supports_ttl = True
 
     def __init__(self, real: BaseStore, shields: Shields) -> None:

@@ -20,7 +20,7 @@ ADD_TASK_PATH = "ALTER TABLE writes ADD COLUMN task_path TEXT NOT NULL DEFAULT '
 
 
 class _Saver(AsyncSqliteSaver):
-    """The stock saver alters the file on its first read, even if the run is then refused."""
+    """A saver that alters the file only to write. The stock one does so on its first read."""
 
     async def setup(self) -> None:
         pass

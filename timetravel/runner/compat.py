@@ -1,0 +1,284 @@
+"""LangGraph's and LangChain's private names, behind plainly named functions.
+
+No other module but `patches` may use one, and a test checks that. A name that only some versions
+have is imported where it is used, so that its absence fails that use and not every import.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool
+from langchain_core.tools import base as tools_base
+from langgraph._internal import _constants as keys
+from langgraph._internal._runnable import RunnableCallable as RunnableCallable
+from langgraph._internal._runnable import RunnableSeq as RunnableSeq
+from langgraph._internal._typing import MISSING
+from langgraph.channels import BaseChannel
+from langgraph.channels.delta import DeltaChannel
+from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.func import _TaskFunction
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.prebuilt import ToolNode, tool_node
+from langgraph.pregel import Pregel, _algo, _checkpoint
+from langgraph.pregel._loop import PregelLoop as PregelLoop
+from langgraph.pregel._read import PregelNode as PregelNode
+from langgraph.pregel._write import ChannelWrite as ChannelWrite
+
+Graph = Pregel[Any, Any, Any, Any]
+Channel = BaseChannel[Any, Any, Any]
+TaskFunction = _TaskFunction  # what `@task` makes of a function
+
+PREVIOUS = keys.PREVIOUS  # the channel in which an `@entrypoint` saves a value for its next run
+ERROR_HANDLER = "__error_handler__"  # with a node's name after it, the node that handles its errors
+DEFAULT_ERROR_HANDLER = "__default_error_handler__"
+
+
+# Configs
+
+
+def with_values(config: RunnableConfig, values: Mapping[str, Any]) -> RunnableConfig:
+    """A copy of the config, with more values in its `configurable`."""
+    return {**config, "configurable": {**config["configurable"], **values}}
+
+
+def with_saver(config: RunnableConfig, saver: BaseCheckpointSaver[Any]) -> RunnableConfig:
+    """Lend a saver, as a graph does to its subgraphs."""
+    return with_values(config, {keys.CONFIG_KEY_CHECKPOINTER: saver})
+
+
+def with_runtime(config: RunnableConfig, runtime: Any) -> RunnableConfig:
+    return with_values(config, {keys.CONFIG_KEY_RUNTIME: runtime})
+
+
+def without_cache(config: RunnableConfig) -> RunnableConfig:
+    return with_values(config, {keys.CONFIG_KEY_CACHE: None})
+
+
+def with_strict_resume(config: RunnableConfig) -> RunnableConfig:
+    """Make LangGraph raise on an answer whose interrupt no longer waits."""
+    return with_values(config, {keys.CONFIG_KEY_STRICT_RESUME: True})
+
+
+def as_new_call(config: RunnableConfig) -> RunnableConfig:
+    """Tell a subgraph to take its input, and not to continue from its last checkpoint."""
+    return with_values(config, {keys.CONFIG_KEY_RESUMING: False})
+
+
+def is_internal_key(name: str) -> bool:
+    return name.startswith("__pregel")
+
+
+def task_id_in(config: RunnableConfig) -> str | None:
+    return config.get("configurable", {}).get(keys.CONFIG_KEY_TASK_ID)
+
+
+# What the Agent Server gives a graph factory
+
+
+def factory_values(*, to_run: bool) -> dict[str, Any]:
+    return {"__is_for_execution__": to_run}
+
+
+def server_runtime(*, to_run: bool, for_thread: bool, context: Any, store: Any) -> Any:
+    from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
+
+    if to_run:
+        return _ExecutionRuntime(access_context="threads.create_run", store=store, context=context)
+    return _ReadRuntime(
+        access_context="threads.read" if for_thread else "assistants.read", store=store
+    )
+
+
+def is_server_runtime(kind: type) -> bool:
+    from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
+
+    return issubclass(kind, _ExecutionRuntime | _ReadRuntime)
+
+
+# Channels and checkpoints
+
+
+def blank_channel(like: Channel) -> Channel:
+    """A channel of the same kind that was never written."""
+    return like.from_checkpoint(MISSING)
+
+
+def stored_form(channel: object, value: Any) -> Any:
+    """A channel's whole value as a checkpoint holds it. A DeltaChannel's is a snapshot."""
+    if not isinstance(channel, DeltaChannel):
+        return value
+    from langgraph.checkpoint.serde.types import _DeltaSnapshot
+
+    return _DeltaSnapshot(value)
+
+
+def with_transcript_references(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's values, with each transcript as the reference that a saver keeps of it."""
+    from langgraph.checkpoint.serde.types import _TranscriptRef, _TranscriptWrite
+
+    return {
+        name: _TranscriptRef(v.transcript_id, v.head) if isinstance(v, _TranscriptWrite) else v
+        for name, v in values.items()
+    }
+
+
+async def load_channels(
+    graph: Graph, checkpoint: Checkpoint, saver: BaseCheckpointSaver[Any], config: RunnableConfig
+) -> Mapping[str, Channel]:
+    """The graph's channels with a checkpoint's values. DeltaChannels are rebuilt from the saver."""
+    loaded, _ = await _checkpoint.achannels_from_checkpoint(
+        graph.channels, checkpoint, saver=saver, config=config
+    )
+    return loaded
+
+
+def migrate_checkpoint(graph: Graph, checkpoint: Checkpoint) -> None:
+    """Bring a checkpoint of an old format up to date, in place."""
+    graph._migrate_checkpoint(checkpoint)
+
+
+def task_path_text(path: tuple[Any, ...]) -> str:
+    """A task's path as savers store it."""
+    return _algo.task_path_str(path)
+
+
+# The classes that a serializer may load
+
+
+def with_graph_allowlist(graph: Graph, serde: SerializerProtocol) -> SerializerProtocol:
+    """The serializer as the graph uses it: in strict mode, it allows the state's own classes."""
+    allowing = graph._apply_checkpointer_allowlist(InMemorySaver(serde=serde))
+    return allowing.serde if allowing else serde
+
+
+def allows_class(serde: Any, module: str, name: str) -> bool:
+    from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
+
+    allowed = getattr(getattr(serde, "serde", serde), "_allowed_msgpack_modules", True)
+    key = (module, name)
+    return allowed is True or key in SAFE_MSGPACK_TYPES or key in (allowed or ())
+
+
+def strictly_allowed_classes(graph: Graph, levels: Iterable[Graph]) -> set[tuple[str, ...]]:
+    """What strict mode would load: the safe types, the schemas' and those that the saver lists."""
+    from langgraph._internal._serde import build_serde_allowlist
+    from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
+
+    safe = set(SAFE_MSGPACK_TYPES)
+    for level in levels:
+        schemas = [getattr(level, "context_schema", None)]
+        if isinstance(level, CompiledStateGraph):
+            schemas += level.builder.schemas
+        safe |= build_serde_allowlist(schemas=list(filter(None, schemas)), channels=level.channels)
+    own = getattr(getattr(graph.checkpointer, "serde", None), "_allowed_msgpack_modules", None)
+    return safe | own if isinstance(own, set) else safe
+
+
+# Nodes and tools
+
+
+def function_of(tool: BaseTool) -> Any:
+    return getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run
+
+
+def is_async_tool_class(tool: BaseTool) -> bool:
+    """Whether its class is only async. It must still define the sync method, so that one raises."""
+    names = getattr(getattr(type(tool)._run, "__code__", None), "co_names", ())
+    return type(tool)._arun is not BaseTool._arun and "NotImplementedError" in names
+
+
+def model_arguments(tool: BaseTool, given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call, less those that LangGraph injected."""
+    return tool._filter_injected_args(given)
+
+
+def injected_state(tool: BaseTool) -> set[str | None]:
+    """The state fields that a tool is handed. None stands for all of them."""
+    injected = tool_node._get_all_injected_args(tool)
+    return {None} if injected.runtime else set(injected.state.values())
+
+
+def takes_context(runnable: Any) -> bool:
+    """Whether a node or a tool may be handed the run's context or config."""
+    if isinstance(runnable, RunnableCallable):
+        return not {"runtime", "config"}.isdisjoint(runnable.func_accepts)
+    if isinstance(runnable, BaseTool):
+        takes_config = tools_base._get_runnable_config_param(function_of(runnable))
+        return bool(takes_config or tool_node._get_all_injected_args(runnable).runtime)
+    return True
+
+
+def needs_store(runnable: Any) -> bool:
+    """Whether a node, or one of its tools, takes the long-term store as a required parameter."""
+    _, default = getattr(runnable, "func_accepts", {}).get("store", (None, None))
+    tools = getattr(runnable, "_injected_args", {})
+    return default is inspect.Parameter.empty or any(tool.store for tool in tools.values())
+
+
+def tool_output(
+    tool: BaseTool, call_id: str | None, content: Any, artifact: Any, status: str
+) -> Any:
+    """What the tool returns for this content: a ToolMessage, if the call has an ID."""
+    return tools_base._format_output(content, artifact, call_id, tool.name, status)
+
+
+def calls_given_to(node: ToolNode, given: Any) -> list[Any]:
+    return node._parse_input(given)[0]
+
+
+def messages_field(node: ToolNode) -> str:
+    return node._messages_key
+
+
+class RunningTask:
+    """What LangGraph passes to a task in its config: its saver, its answers and its counters."""
+
+    # They number the task's `@task` calls and its subgraphs. Stored call notes hold these names.
+    COUNTERS = ("call_counter", "subgraph_counter")
+
+    def __init__(self, config: RunnableConfig) -> None:
+        self._values = config["configurable"]
+        self._pad = self._values[keys.CONFIG_KEY_SCRATCHPAD]
+        self.saver = self._values[keys.CONFIG_KEY_CHECKPOINTER]
+        self.answers: list[Any] = self._pad.resume
+
+    def write(self, writes: list[tuple[str, Any]]) -> None:
+        self._values[keys.CONFIG_KEY_SEND](writes)
+
+    def question_id(self, answered: int) -> str:
+        """The ID of the interrupt that the task raises once it has this many answers."""
+        from langgraph.types import _interrupt_id
+
+        return _interrupt_id(self._values["checkpoint_ns"], answered)
+
+    def next_question(self) -> int:
+        """The number that the task's next `interrupt()` gets."""
+        number: int = self._pad.interrupt_counter()
+        self.set_next_question(number)
+        return number
+
+    def set_next_question(self, number: int) -> None:
+        self._pad.interrupt_counter._counter = count(number).__next__
+
+    def redirect_counters(self, draw: Callable[[str, int], int]) -> None:
+        """Have `draw(name, lowest free number)` give the numbers of each of `COUNTERS`."""
+        for name in self.COUNTERS:
+            counter = getattr(self._pad, name)
+            counter._counter = partial(draw, name, counter())
+
+    def values_for_call(self, answers: list[Any], write: Callable[[Any], None]) -> dict[str, Any]:
+        """Config values under which code sees only these answers, and writes through `write`."""
+        pad = replace(
+            self._pad,
+            resume=answers,
+            interrupt_counter=count().__next__,
+            get_null_resume=lambda consume=False: None,
+        )
+        return {keys.CONFIG_KEY_SCRATCHPAD: pad, keys.CONFIG_KEY_SEND: write}
