@@ -63,6 +63,16 @@ class Form(forms.Form):
         return self.cleaned_data
 
 
+class ExactTextField(forms.Field):
+    """Text as it was sent, with its spaces and any NUL. It is optional."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"required": False, **options})
+
+    def to_python(self, value: Any) -> str:
+        return "" if value is None else str(value)
+
+
 class ReasonField(forms.CharField):
     """Why a person acts, for the audit trail. The action says whether it may be empty."""
 

@@ -165,6 +165,9 @@ SPECTACULAR_SETTINGS = {
     "SERVE_INCLUDE_SCHEMA": False,
     "ENUM_GENERATE_CHOICE_DESCRIPTION": False,
     "ENUM_NAME_OVERRIDES": {
+        "ReviewKindEnum": "timetravel.models.Review.Kind",
+        "ReviewStatusEnum": "timetravel.models.Review.Status",
+        "WorkOutcomeEnum": "timetravel.reviews.serializers.OUTCOMES",
         "ActionEnum": ["resume", "save", "reject"],
         "RecoveryActionEnum": ["retry", "result", "end"],
     },

@@ -1,4 +1,4 @@
-// The review desk: its keys, and claiming a review once one starts on it.
+// The review pages: their keys, and claiming a review once one starts on it.
 
 (() => {
   const all = (selector, root = document) => [...root.querySelectorAll(selector)];
@@ -6,7 +6,7 @@
   const inTextBox = (target) =>
     target.closest("textarea, select, input:not([type=radio], [type=checkbox])");
 
-  // A key that is held or pressed twice must not also decide the review that opens next.
+  // A key that is kept down or pressed twice must not also decide the review that opens next.
   setTimeout(() => form?.toggleAttribute("data-ready", true), 300);
 
   function submitAndMoveOn() {

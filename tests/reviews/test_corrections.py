@@ -19,8 +19,8 @@ def post(review, **fields):
     return signed_in("reviewer").post(review.get_absolute_url(), form)
 
 
-def answer(review, *verdicts):
-    return ReviewContext(review).calls.answer(list(verdicts))
+def answer(review, *decisions):
+    return ReviewContext(review).calls.answer(list(decisions))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_correction_whose_run_did_not_go_through_is_the_next_reviewers_start(
     cancel_run(actor=REVIEWER, run=reviews.decide(review, answer=answer(review, edit)))
     review.refresh_from_db()
     (result,) = decide_alike(
-        actor=people[1], items=[BulkItem(review)], verdict="approve", reason="Ok"
+        actor=people[1], items=[BulkItem(review)], choice="approve", reason="Ok"
     )
     assert "with changes" in result.error
     assert post(review, **{"call.0": "approve"}).status_code == 409

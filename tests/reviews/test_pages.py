@@ -6,8 +6,10 @@ from django.utils.html import strip_tags
 
 from tests.reviews import shapes
 from tests.support.reviews import REVIEWER, signed_in
+from timetravel.accounts.tokens import create_token
+from timetravel.audit.events import SHELL
 from timetravel.conf import QueueConfig
-from timetravel.models import Run
+from timetravel.models import Review, Run
 from timetravel.reviews.actions import request_preview
 from timetravel.reviews.validation import Proposal
 
@@ -83,3 +85,39 @@ def test_the_preview_says_when_an_edit_takes_two_approvals(
     reviews.drain()
     shown = words(signed_in("reviewer").get(reverse("timetravel:preview", args=[run.pk])))
     assert "Runs next" in shown and ("it takes two approvals" in shown) == warned
+
+
+def test_the_queue_page_and_the_api_have_the_same_lists(reviews):
+    decided, waiting = reviews.pause("transfer", "t-1"), reviews.pause("transfer", "t-2")
+    reviews.decide(decided)
+    client, secret = signed_in("viewer"), create_token(actor=SHELL, name="t", role="viewer")
+
+    def from_api(query):
+        return client.get(f"/api/v1/reviews/?{query}", HTTP_AUTHORIZATION=f"Bearer {secret}").json()
+
+    for query, expected in {
+        "view=waiting": [waiting.pk],
+        "view=decided&queue=-": [decided.pk],
+        "view=waiting&queue=other": [],
+    }.items():
+        rows = re.findall(r'id="review-(\d+)"', client.get(f"/reviews/?{query}").text)
+        assert list(map(int, rows)) == [r["id"] for r in from_api(query)["results"]] == expected
+    refusal = {"detail": 'status: "late" is not a valid choice.', "field": "status"}
+    assert from_api("status=late") == refusal
+    assert f'id="review-{waiting.pk}"' in client.get("/reviews/?view=late").text
+
+
+def test_a_reason_and_a_comment_may_have_any_character(reviews):
+    review, client = reviews.pause("transfer"), signed_in("reviewer")
+    client.post(f"/reviews/{review.pk}/team/", {"do": "comment", "text": "a\x00b"})
+    sent = {"action": "resume", "checkpoint_id": review.checkpoint_id, "reason": " a\x00\r\nb"}
+    client.post(review.get_absolute_url(), sent)
+    assert (review.comments.get().text, review.decisions.get().reason) == ("a\x00b", " a\x00\nb")
+
+
+@pytest.mark.parametrize(("queue", "dismissed"), [("", 1), ("-", 1), (" ", 0), ("\x00", 0)])
+def test_only_the_named_queues_backlog_is_dismissed(reviews, queue, dismissed):
+    reviews.pause("transfer")
+    Review.objects.update(backlog=True)
+    signed_in("reviewer").post(reverse("timetravel:backlog-dismiss"), {"queue": queue})
+    assert Review.objects.filter(dismissed=True).count() == dismissed

@@ -12,7 +12,7 @@ from timetravel.audit.events import SHELL
 from timetravel.conf import QueueConfig
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.formats.values import plain
-from timetravel.models import AuditEntry, Graph, Run
+from timetravel.models import AuditEntry, Graph, Review, Run
 from timetravel.reviews import queries
 from timetravel.reviews.actions import decide
 from timetravel.reviews.checks import policy_problems
@@ -60,7 +60,7 @@ def test_a_review_joins_the_first_queue_that_it_matches(reviews, configure):
     assert found[3].queue == "risky"
     configure(queues={"all": QueueConfig()})
     reroute()
-    assert {review.queue for review in queries.all_reviews()} == {"all"}
+    assert {review.queue for review in Review.objects.all()} == {"all"}
 
 
 def test_only_a_queues_reviewers_decide_in_it_or_have_it_counted(reviews, queue, people):

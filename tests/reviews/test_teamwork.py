@@ -12,6 +12,7 @@ from timetravel.conf import DeliveryConfig, QueueConfig
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Decision, Review, Run, Source
 from timetravel.models.notifications import Delivery
+from timetravel.models.reviews import claimed_now
 from timetravel.reviews import bulk, claims, queries
 from timetravel.reviews.actions import decide
 from timetravel.reviews.bulk import BulkItem, answer_together, decide_alike
@@ -82,7 +83,7 @@ def test_an_assignment_does_not_expire_and_goes_only_to_those_who_may_decide(
     claims.assign(actor=one, review=review, to="reviewer-2")
     claims.claim_review(actor=two, review=review)
     let_pass(10**6)
-    assert list(queries.own_work(two).filter(queries.claimed_by(two))) == [review]
+    assert list(queries.own_work(two).filter(claimed_now(), holder=two.key)) == [review]
     with pytest.raises(Conflict, match="reviewer-2 is assigned"):
         by(one, review)
 
@@ -220,19 +221,19 @@ def test_a_new_default_gives_waiting_reviews_their_whole_period(reviews, configu
 
 def test_a_bulk_decision_has_a_result_for_each_item(reviews, people):
     paused = [reviews.pause("transfer", f"t-{number}") for number in range(4)]
-    items, (one, two, _) = [BulkItem(review, review.checkpoint_id) for review in reviews], people
+    items, (one, two, _) = [BulkItem(review, review.checkpoint_id) for review in paused], people
     claims.claim_review(actor=two, review=paused[1])
     reviews.carry_out(paused[2], action="save", edits={"amount": "9000"})
     with pytest.raises(Invalid, match="needs a reason"):
-        decide_alike(actor=one, items=items, verdict="approve", reason="")
+        decide_alike(actor=one, items=items, choice="approve", reason="")
     with pytest.raises(Invalid, match="Only like reviews"):
         decide_alike(
             actor=one,
             items=[*items, BulkItem(reviews.pause("approval", "unlike"))],
-            verdict="approve",
+            choice="approve",
             reason="x",
         )
-    results = decide_alike(actor=one, items=items, verdict="approve", reason="month end")
+    results = decide_alike(actor=one, items=items, choice="approve", reason="month end")
     assert [result.error[:20] for result in results] == [
         "",
         "reviewer-2 is workin",
@@ -249,7 +250,7 @@ def test_bulk_approval_never_voids_a_colleagues_corrections(reviews, queue, peop
     by(people[0], plain)
     by(people[0], edited, edits={"amount": "1"})
     one, other = decide_alike(
-        actor=people[1], items=[BulkItem(plain), BulkItem(edited)], verdict="approve", reason="ok"
+        actor=people[1], items=[BulkItem(plain), BulkItem(edited)], choice="approve", reason="ok"
     )
     assert one.run and "approved this with changes" in other.error
 

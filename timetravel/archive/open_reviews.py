@@ -1,4 +1,4 @@
-"""Keeping a thread's reviews in step with what it is waiting for."""
+"""Opens and closes a thread's reviews to match what it waits for, and puts each in its queue."""
 
 import datetime as dt
 import hashlib
@@ -28,6 +28,17 @@ from .history import ArchivedHistory, aware
 from .recipes import Rebuilder
 
 Identity = tuple[Key, str, int, str]
+# The columns that `route` sets.
+_ROUTED = (
+    "queue",
+    "queues",
+    "routed_by",
+    "queued_at",
+    "backlog",
+    "for_end_user",
+    "told",
+    "escalated",
+)
 
 
 def _identity(review: Review) -> Identity:
@@ -79,7 +90,7 @@ def _moved_on(review: Review, history: ArchivedHistory) -> bool:
 
 
 def _passed_by_own_run(review: Review, history: ArchivedHistory) -> bool:
-    """A run that lost its store ends before the archive shows how far it got."""
+    """Whether one of its own runs got past it, having ended before the archive showed that."""
     heads = filter(None, map(history.outline, history.standing.heads))
     tags = [head.metadata.get(RUN_TAG) for head in heads if head.origin == "loop"]
     return any(tags) and any(run in tags for run in review.runs.values_list("pk", flat=True))
@@ -100,7 +111,7 @@ def in_progress(review: Review, history: ArchivedHistory) -> list[str]:
 
 
 def _answered_by_application(review: Review, history: ArchivedHistory) -> bool:
-    """The store holds an answer that no task has finished with: its node may be running now.
+    """Whether the store has an answer that no task has finished with, so may be running now.
 
     Only `Command(resume=value)` leaves this trace. An answer keyed by interrupt ID leaves none.
     """
@@ -168,7 +179,7 @@ def _title(stored: Encoded, value: Any, source: Source) -> str:
 
 
 def retitle(thread: Thread) -> None:
-    """For when the masking rules have changed."""
+    """Write its reviews' titles again, after the masking rules have changed."""
     for review in thread.reviews.filter(kind=Review.Kind.INTERRUPT):
         stored = Encoded(review.codec, bytes(review.payload))
         if review.title != (title := _title(stored, review.interrupt.value, thread.source)):
@@ -176,7 +187,7 @@ def retitle(thread: Thread) -> None:
 
 
 def reconcile(history: ArchivedHistory, wanted: list[Review], known: list[Review]) -> list[Review]:
-    """Close what no longer waits, and return the reviews that are new. Hold the thread's row.
+    """Close what no longer waits, and return the reviews that are new. Lock the thread first.
 
     `known` is the thread's reviews that wait, and all others at its heads or their edits.
     """
@@ -194,7 +205,7 @@ def reconcile(history: ArchivedHistory, wanted: list[Review], known: list[Review
             if _passed_by_own_run(review, history) and is_stuck(review, history, wanted):
                 _set(review, Review.Status.STUCK, "")
             else:
-                _set(review, Review.Status.CLOSED, why_closed(review, history))
+                _set(review, Review.Status.CLOSED, _why_closed(review, history))
         elif review.status == Review.Status.OPEN and not asked:
             _set(review, Review.Status.CLOSED, Review.Closure.UNDECLARED)
     return list(new.values())
@@ -229,7 +240,7 @@ def _set(review: Review, status: str, closure: str) -> None:
     review.save(update_fields=["status", "closure"])
 
 
-def why_closed(review: Review, history: ArchivedHistory) -> str:
+def _why_closed(review: Review, history: ArchivedHistory) -> str:
     thread, stored = history.thread, history.stored(review.key)
     if thread.deleted_at:
         return Review.Closure.DELETED
@@ -247,20 +258,6 @@ def why_closed(review: Review, history: ArchivedHistory) -> str:
     if origin == "input":
         return Review.Closure.SUPERSEDED
     return Review.Closure.ANSWERED if origin in ("loop", None) else Review.Closure.MOVED
-
-
-# MERGED: Which queue a review belongs to.
-
-ROUTED = (
-    "queue",
-    "queues",
-    "routed_by",
-    "queued_at",
-    "backlog",
-    "for_end_user",
-    "told",
-    "escalated",
-)
 
 
 class Facts(Mapping[str, Any]):
@@ -324,7 +321,7 @@ def possible_queues(review: Review, graphs: set[str]) -> dict[str, str]:
 
 
 def graph_names(thread: Thread, catalog: Catalog) -> set[str]:
-    """A source that hands decisions over needs no loaded graph, so its own word is taken."""
+    """The graphs that may have written it: loaded ones, or else those that its source names."""
     if found := catalog.match(thread).candidates:
         return {graph.name for graph in found}
     return {thread.source.graph, *(str(thread.keys.get(name, "")) for name in METADATA_NAMES)} - {
@@ -333,7 +330,7 @@ def graph_names(thread: Thread, catalog: Catalog) -> set[str]:
 
 
 def rules_digest() -> str:
-    """Changes when a review might belong to another queue."""
+    """A digest that changes when a review might belong to another queue."""
     rules = [
         (
             name,
@@ -350,8 +347,8 @@ def rules_digest() -> str:
 
 
 def route(review: Review, history: ArchivedHistory, catalog: Catalog) -> None:
-    """Put a review in its queue, and save it if it was saved before. Hold the thread's lock."""
-    before, queues = [getattr(review, name) for name in ROUTED], in_force().queues
+    """Put a review in its queue, and save it if it was saved before. Lock the thread first."""
+    before, queues = [getattr(review, name) for name in _ROUTED], in_force().queues
     review.queues = queues_for(review, facts_of(review, history), catalog) if queues else [""]
     name = review.queues[0]
     if name != review.queue:  # each queue's reviewers hear of it, and get their whole period
@@ -360,11 +357,13 @@ def route(review: Review, history: ArchivedHistory, catalog: Catalog) -> None:
     review.routed_by = rules_digest()
     review.for_end_user = name in queues and queues[name].for_end_user
     review.backlog = aware(review.asked_at) < aware(_attached_at(history.thread.source))
-    if review.pk and before != [getattr(review, name) for name in ROUTED]:
-        review.save(update_fields=ROUTED)
+    if review.pk and before != [getattr(review, name) for name in _ROUTED]:
+        review.save(update_fields=_ROUTED)
 
 
 def _attached_at(source: Source) -> dt.datetime:
-    """A source that its first write creates is a moment younger than that write."""
+    """When the backlog ends. A source that its first write creates is younger than that write."""
     by_writing = source.kind in (Source.Kind.PUSH, Source.Kind.CHECKPOINTER)
-    return source.attached_at - dt.timedelta(seconds=conf.current().quiet_period * by_writing)
+    return source.attached_at - dt.timedelta(
+        seconds=conf.current().quiet_period if by_writing else 0
+    )

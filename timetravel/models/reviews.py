@@ -1,8 +1,12 @@
+"""Reviews, the decisions on them, and the steps that were started without a result."""
+
 import datetime as dt
 import hashlib
 from functools import cached_property
+from typing import Self
 
 from django.db import models
+from django.db.models import Q
 from django.urls import reverse
 from django.utils import timezone
 
@@ -11,9 +15,55 @@ from timetravel.formats.rows import Encoded, Key
 from timetravel.formats.tasks import Interrupt, read_interrupts
 
 from .fields import AnyJson, AnyText, EncryptedJson, EncryptedText, OfThread
+from .sources import Source
 from .threads import Thread
 
 _NEVER = dt.datetime.max.replace(tzinfo=dt.UTC)
+# An uploaded copy's questions are history, and an experiment's are answered in the experiment.
+_NOT_LIVE = (Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS)
+
+# Conditions on reviews, for filters and for counts alike.
+FOR_REVIEWERS = Q(dismissed=False, for_end_user=False)
+
+
+def claimed_now() -> Q:
+    return ~Q(holder="") & (Q(held_until=None) | Q(held_until__gt=timezone.now()))
+
+
+def overdue_now() -> Q:
+    found, now = Q(pk__in=[]), timezone.now()
+    for name, queue in conf.current().queues.items():
+        if queue.deadline:
+            found |= Q(queue=name, backlog=False, queued_at__lte=now - Review.span(queue.deadline))
+    return found
+
+
+class ReviewQuerySet(models.QuerySet["Review"]):
+    def oldest_first(self) -> Self:
+        """In the queue's order, with their threads and sources."""
+        return self.select_related("thread__source").order_by("asked_at", "pk")
+
+    def outside_experiments(self) -> Self:
+        return self.exclude(thread__source__kind=Source.Kind.EXPERIMENTS)
+
+    def pending(self) -> Self:
+        """Those at which a live thread waits or is stuck. Counting them reads no thread."""
+        found, sources = self.filter(status__in=Review.IN_QUEUE), Source.objects.order_by()
+        idle = list(sources.filter(kind__in=_NOT_LIVE).values_list("pk", flat=True))
+        return found.exclude(thread__in=Thread.objects.filter(source__in=idle)) if idle else found
+
+    def work(self, *, stuck: bool = False) -> Self:
+        """Those that wait for a reviewer's answer and, with `stuck`, for a recovery."""
+        found = self.filter(FOR_REVIEWERS, status__in=Review.IN_QUEUE if stuck else Review.WAITING)
+        return found.exclude(thread__source__kind__in=_NOT_LIVE)
+
+    def neighbour(self, review: "Review", *, back: bool = False) -> "Review | None":
+        """The one after or before `review` in the queue's order, going round at the end."""
+        others = self.exclude(pk=review.pk).defer("payload")
+        later = Q(asked_at__gt=review.asked_at) | Q(asked_at=review.asked_at, pk__gt=review.pk)
+        if back:
+            return others.exclude(later).last() or others.last()
+        return others.filter(later).first() or others.first()
 
 
 class Review(models.Model):
@@ -89,6 +139,8 @@ class Review(models.Model):
     holder_name = AnyText(default="")
     held_until = models.DateTimeField(null=True)
 
+    objects = ReviewQuerySet.as_manager()
+
     class Meta:
         constraints = [
             models.UniqueConstraint(
@@ -110,7 +162,8 @@ class Review(models.Model):
         return self.status in self.TROUBLED
 
     @property
-    def held(self) -> bool:
+    def claimed(self) -> bool:
+        """Whether somebody has claimed it, or is assigned to it."""
         return bool(self.holder) and (self.held_until is None or self.held_until > timezone.now())
 
     @property
@@ -138,6 +191,11 @@ class Review(models.Model):
     def after(self, seconds: float) -> dt.datetime | None:
         """When one of its queue's periods ends. None applies to the backlog."""
         return self.queued_at + self.span(seconds) if seconds and not self.backlog else None
+
+    def words_for(self, action: str) -> str:
+        """What somebody did who decided it so, to follow their name."""
+        resumed = "approved it" if self.kind == self.Kind.BREAKPOINT else "answered"
+        return {"save": "saved edits", "reject": "rejected it"}.get(action, resumed)
 
     @staticmethod
     def span(seconds: float) -> dt.timedelta:
@@ -186,6 +244,16 @@ class Decision(OfThread):
                 name="one_decision_per_idempotency_key",
             )
         ]
+
+    @property
+    def deciders(self) -> str:
+        """The name of who decided, after that of the first approver, if there was one."""
+        first = getattr(self, "approval", None)
+        return f"{first.actor_name} and {self.actor_name}" if first else str(self.actor_name)
+
+    @property
+    def did(self) -> str:
+        return self.review.words_for(self.action)
 
 
 class Attempt(models.Model):

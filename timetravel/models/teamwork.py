@@ -1,5 +1,7 @@
 """What colleagues leave for each other: first approvals and comments."""
 
+from typing import Self
+
 from django.db import models
 from django.utils import timezone
 
@@ -9,8 +11,14 @@ from .reviews import Decision, Review
 from .threads import Thread
 
 
+class ApprovalQuerySet(models.QuerySet["Approval"]):
+    def pending(self) -> Self:
+        """Those that are neither seconded nor voided."""
+        return self.filter(voided=False, decision=None, operation=None)
+
+
 class Approval(OfThread):
-    """The first of two approvals. It holds for exactly this answer, these edits and this state.
+    """The first of two approvals. It counts for exactly this answer, these edits and this state.
 
     One that has a `recovery` is for going on after a failure, and leads to an `operation`.
     """
@@ -35,6 +43,8 @@ class Approval(OfThread):
     voided = models.BooleanField(default=False)
     decision = models.OneToOneField(Decision, models.CASCADE, null=True, related_name="approval")
     operation = models.OneToOneField(Operation, models.CASCADE, null=True, related_name="approval")
+
+    objects = ApprovalQuerySet.as_manager()
 
     class Meta:
         constraints = [
@@ -81,6 +91,8 @@ class OperationApproval(OfThread):
 
 
 class Comment(OfThread):
+    """A remark on a review, for colleagues."""
+
     THREAD = "review__thread"
 
     review = models.ForeignKey(Review, models.CASCADE, related_name="comments")

@@ -21,17 +21,14 @@ from timetravel.models import Approval, Decision, Review, Run, Thread
 from timetravel.runs.handover import hand_over
 from timetravel.runs.queue import wake_workers
 
-from . import attempts
-from .attempts import Earlier, require_seen
+from . import approvals
+from .approvals import Earlier, require_seen
 from .claims import locked, require_free, require_waiting, set_claim
 from .context import ReviewContext, StateField
 from .notifications import announce
 from .policies import apply_policies
-from .queries import all_reviews
 from .validation import Proposal, check_proposal, check_reason
 from .warnings import cautions_of
-
-__all__ = ["all_reviews", "choose_graph", "decide", "decide_by_default", "request_preview"]
 
 
 @transaction.atomic
@@ -47,7 +44,7 @@ def decide(
     via: str = "api",
     shown: Earlier | None = None,
 ) -> Run | None:
-    """Record a decision and queue its run. Of many callers, one wins and the rest get Conflict.
+    """Store a decision and queue its run. Of many callers, one wins and the rest get Conflict.
 
     `checkpoint_id` is the checkpoint that the person was looking at, if the caller knows it.
     `shown` is the earlier decision that their form started from.
@@ -83,40 +80,36 @@ class _Request:
 
 
 def _decide(request: _Request, review: Review, proposal: Proposal) -> Run | None:
-    actor, situation, queue = request.actor, ReviewContext(review), review.queue
-    if situation.cannot_run:
-        raise Invalid(situation.cannot_run)
-    route(review, situation.history, situation.catalog)  # policies never rest on a stale column
+    actor, context, queue = request.actor, ReviewContext(review), review.queue
+    if context.cannot_run:
+        raise Invalid(context.cannot_run)
+    route(review, context.history, context.catalog)  # policies never rest on a stale column
     if actor == SYSTEM and review.queue != queue:
         raise Conflict("The review belongs to another queue now.")
     check_reason(request.reason)
-    proposal = check_proposal(situation, proposal)
+    proposal = check_proposal(context, proposal)
     if request.via in ("page", "together"):
-        require_seen(actor, situation, proposal, request.shown)
-    two_approvals = apply_policies(actor, situation, proposal, request.reason)
+        require_seen(actor, context, proposal, request.shown)
+    two_approvals = apply_policies(actor, context, proposal, request.reason)
     confirmed_at = timezone.now() if request.confirm_repeat else None
-    require_unclaimed(situation.history, confirmed_at=confirmed_at)
-    if (
-        situation.repeats
-        and proposal.action == Decision.Action.RESUME
-        and not request.confirm_repeat
-    ):
+    require_unclaimed(context.history, confirmed_at=confirmed_at)
+    if context.repeats and proposal.action == Decision.Action.RESUME and not request.confirm_repeat:
         raise Conflict(
-            f"{', '.join(situation.repeats)} was already started at this step, and has not "
+            f"{', '.join(context.repeats)} was already started at this step, and has not "
             "finished. Running it again may repeat its effects: confirm that (confirm_repeat)."
         )
     if two_approvals and actor == SYSTEM:
         raise Forbidden("It takes two people to approve this.")
-    first = attempts.seconded(actor, review, proposal) if actor != SYSTEM else None
-    voided = None if first else attempts.void_pending(review)
-    details, run = _details(situation, proposal, request.reason), None
+    first = approvals.seconded(actor, review, proposal) if actor != SYSTEM else None
+    voided = None if first else approvals.void_pending(review)
+    details, run = _details(context, proposal, request.reason), None
     if proposal.action != Decision.Action.SAVE:
         set_claim(review, None)
     if two_approvals and not first:
-        attempts.approve_first(actor, review, proposal, request.reason, request.key)
+        approvals.approve_first(actor, review, proposal, request.reason, request.key)
         announce(review, "second_approval")
     else:
-        run = _commit(request, situation, proposal, first)
+        run = _commit(request, context, proposal, first)
     subject: dict[str, Any] = {"actor": actor, "thread": review.thread, "review": review}
     if voided:
         record(Event.APPROVAL_VOIDED, **subject, details={"approved_by": voided.actor_name})
@@ -127,14 +120,14 @@ def _decide(request: _Request, review: Review, proposal: Proposal) -> Run | None
 
 
 def _commit(
-    request: _Request, situation: ReviewContext, proposal: Proposal, first: Approval | None
+    request: _Request, context: ReviewContext, proposal: Proposal, first: Approval | None
 ) -> Run:
-    review, was = situation.review, situation.review.status
+    review, was = context.review, context.review.status
     shown = {
         "via": request.via,
         "queue": review.queue_title,
         "instructions": review.policy.instructions,
-        "cautions": cautions_of(situation) if request.via not in ("api", "deadline") else [],
+        "cautions": cautions_of(context) if request.via not in ("api", "deadline") else [],
     }
     waiting = Review.objects.filter(pk=review.pk, status=was)
     if not waiting.update(status=Review.Status.DECIDED, dismissed=False):
@@ -153,25 +146,25 @@ def _commit(
         first.decision = decision
         first.save(update_fields=["decision"])
     asked: dict[str, Any] = {"review_status": was, "repeat": request.confirm_repeat}
-    if situation.hands_over:
+    if context.hands_over:
         return hand_over(decision, asked)
-    return _enqueue(situation, Run.Kind.DECISION, asked, decision)
+    return _enqueue(context, Run.Kind.DECISION, asked, decision)
 
 
 def request_preview(*, actor: Actor, review: Review, proposal: Proposal) -> Run:
     """Queue a rehearsal on a scratch copy. It runs no node and does not touch the source."""
     require(actor, Permission.PREVIEW, review.thread.source)
     require_waiting(review)
-    situation = ReviewContext(review)
-    if situation.cannot_preview:
-        raise Invalid(situation.cannot_preview)
-    proposal = check_proposal(situation, proposal, draft=True)
-    return _enqueue(situation, Run.Kind.PREVIEW, proposal.as_request())
+    context = ReviewContext(review)
+    if context.cannot_preview:
+        raise Invalid(context.cannot_preview)
+    proposal = check_proposal(context, proposal, draft=True)
+    return _enqueue(context, Run.Kind.PREVIEW, proposal.as_request())
 
 
 @transaction.atomic
 def choose_graph(*, actor: Actor, thread: Thread, name: str, was: str | None = None) -> None:
-    """`was` is the choice that the person was looking at, if the caller knows it."""
+    """Say which graph wrote a thread. `was` is the choice that the person saw, if it is known."""
     require(actor, Permission.DECIDE, thread.source)
     names = [graph.name for graph in Catalog().usable]
     if name not in names:
@@ -187,23 +180,23 @@ def choose_graph(*, actor: Actor, thread: Thread, name: str, was: str | None = N
 
 
 def _enqueue(
-    situation: ReviewContext, kind: str, request: dict[str, Any], decision: Decision | None = None
+    context: ReviewContext, kind: str, request: dict[str, Any], decision: Decision | None = None
 ) -> Run:
     run = Run.objects.create(
         kind=kind,
         live=decision is not None,
-        thread=situation.thread,
-        review=situation.review,
+        thread=context.thread,
+        review=context.review,
         decision=decision,
-        graph=str(situation.match.graph),
+        graph=str(context.match.graph),
         request=request,
     )
     wake_workers()
     return run
 
 
-def _details(situation: ReviewContext, proposal: Proposal, reason: str) -> dict[str, Any]:
-    review = situation.review
+def _details(context: ReviewContext, proposal: Proposal, reason: str) -> dict[str, Any]:
+    review = context.review
     details: dict[str, Any] = {
         "action": proposal.action,
         "question": review.title,
@@ -212,17 +205,17 @@ def _details(situation: ReviewContext, proposal: Proposal, reason: str) -> dict[
         "ns": review.ns,
         "checkpoint_id": review.checkpoint_id,
         "reason": reason,
-        "changes": changes_of(proposal.edits, situation.fields),
+        "changes": changes_of(proposal.edits, context.fields),
     }
     if proposal.argument_edits:
-        details["argument_changes"] = changes_of(proposal.argument_edits, situation.argument)
+        details["argument_changes"] = changes_of(proposal.argument_edits, context.argument)
     if review.kind == Review.Kind.INTERRUPT and proposal.action == Decision.Action.RESUME:
         details["answer"] = proposal.answer
     return details
 
 
 def changes_of(edits: dict[str, Any], fields: dict[str, StateField]) -> dict[str, Any]:
-    """A field that was unset has no `before`."""
+    """Each edited field `before` and `after`, for the audit trail. An unset one has no `before`."""
     changes: dict[str, Any] = {}
     for name, value in edits.items():
         was = fields.get(name)

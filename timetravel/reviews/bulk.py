@@ -1,4 +1,7 @@
-"""Deciding several reviews at once."""
+"""Actions on several reviews at once: deciding them, and dismissing a backlog.
+
+The backlog is what paused before its source was attached. Dismissing leaves its threads paused.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +19,7 @@ from timetravel.models import Review, Run
 from timetravel.runs.live_actions.preconditions import why_not_live
 
 from .actions import decide
-from .attempts import Earlier, earlier_of
+from .approvals import Earlier, earlier_of
 from .claims import locked, open_to, require_free
 from .context import ReviewContext
 from .policies import proposal_for
@@ -27,7 +30,7 @@ MAX_ITEMS = 200
 
 @dataclass(frozen=True, slots=True)
 class BulkItem:
-    """`checkpoint_id` is where the review was when the person saw it, if that is known."""
+    """A review to decide, with the checkpoint and earlier decision that were seen, if known."""
 
     review: Review
     checkpoint_id: str | None = None
@@ -36,7 +39,7 @@ class BulkItem:
 
 @dataclass(frozen=True, slots=True)
 class BulkResult:
-    """With neither a run nor an error, it now waits for its second approval."""
+    """What became of one review. With neither a run nor an error, it awaits a second approval."""
 
     review: Review
     run: Run | None = None
@@ -62,7 +65,7 @@ def _kind(review: Review) -> str:
 
 
 def decide_alike(
-    *, actor: Actor, items: Sequence[BulkItem], verdict: str, reason: str
+    *, actor: Actor, items: Sequence[BulkItem], choice: str, reason: str
 ) -> list[BulkResult]:
     """Approve or reject each as it stands. One that cannot be decided does not stop the others."""
     require_alike([item.review for item in items])
@@ -73,29 +76,29 @@ def decide_alike(
     results = []
     for item in items:
         try:
-            results.append(BulkResult(item.review, _decide_one(actor, item, verdict, reason)))
+            results.append(BulkResult(item.review, _decide_one(actor, item, choice, reason)))
         except TimetravelError as error:
             results.append(BulkResult(item.review, error=str(error)))
     return results
 
 
-def why_not_in_bulk(situation: ReviewContext) -> str:
+def why_not_in_bulk(context: ReviewContext) -> str:
     """Why approving it as it was asked would drop somebody's corrections, or an empty string."""
-    earlier = earlier_of(situation)
+    earlier = earlier_of(context)
     if earlier is None:
         return ""
-    as_asked = proposal_for(situation, "approve").as_request()
+    as_asked = proposal_for(context, "approve").as_request()
     if same(earlier.proposal.as_request(), as_asked):
         return ""
     return f"{earlier.name} approved this with changes. Open it to see them."
 
 
 @transaction.atomic
-def _decide_one(actor: Actor, item: BulkItem, verdict: str, reason: str) -> Run | None:
+def _decide_one(actor: Actor, item: BulkItem, choice: str, reason: str) -> Run | None:
     review = locked(item.review)
-    situation = ReviewContext(review)
-    proposal = proposal_for(situation, verdict)
-    if verdict == "approve" and (why := why_not_in_bulk(situation)):
+    context = ReviewContext(review)
+    proposal = proposal_for(context, choice)
+    if choice == "approve" and (why := why_not_in_bulk(context)):
         raise Conflict(why)
     return decide(
         actor=actor,
@@ -136,12 +139,8 @@ def answer_together(
     return results
 
 
-# MERGED: Setting aside pauses from before their source was attached. Their threads stay as they
-# are.
-
-
 def may_be_dismissed(review: Review) -> bool:
-    """The backlog, and a stuck review that nobody here can do anything about."""
+    """Whether it is in the backlog, or is stuck where nobody here can do anything about it."""
     if review.status == Review.Status.STUCK:
         return bool(why_not_live(review.thread))
     return review.backlog
@@ -154,11 +153,11 @@ def dismiss(*, actor: Actor, review: Review, reason: str = "") -> Review:
     require_free(actor, review)
     if not may_be_dismissed(review):
         raise Invalid("Only the backlog can be dismissed. This pause is newer than its source.")
-    return _set(actor, review, True, Event.REVIEW_DISMISSED, reason)
+    return _set_dismissed(actor, review, True, Event.REVIEW_DISMISSED, reason)
 
 
 def dismiss_all(*, actor: Actor, reviews: QuerySet[Review], reason: str = "") -> int:
-    """How many were dismissed. What a colleague holds, or the actor may not decide, stays."""
+    """Dismiss and count those that the actor may decide, and no colleague has claimed."""
     check_reason(reason)
     count = 0
     backlog = reviews.filter(backlog=True, dismissed=False, status__in=Review.WAITING)
@@ -173,10 +172,12 @@ def dismiss_all(*, actor: Actor, reviews: QuerySet[Review], reason: str = "") ->
 
 @transaction.atomic
 def restore(*, actor: Actor, review: Review) -> Review:
-    return _set(actor, open_to(actor, review), False, Event.REVIEW_RESTORED, "")
+    return _set_dismissed(actor, open_to(actor, review), False, Event.REVIEW_RESTORED, "")
 
 
-def _set(actor: Actor, review: Review, dismissed: bool, event: Event, reason: str) -> Review:
+def _set_dismissed(
+    actor: Actor, review: Review, dismissed: bool, event: Event, reason: str
+) -> Review:
     if review.dismissed != dismissed:
         review.dismissed = dismissed
         review.save(update_fields=["dismissed"])

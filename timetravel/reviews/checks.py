@@ -13,7 +13,6 @@ from timetravel.models import Graph, Review, Source
 from timetravel.runs.graphs.setup import context_problem
 
 from .context import ReviewContext
-from .queries import all_reviews, work
 
 MAX_TRIED = 200
 # Tries a decision on a scratch copy, and says why it would be refused.
@@ -33,7 +32,7 @@ def diagnose_reviews(catalog: Catalog, rehearse: Rehearse | None) -> Diagnosis:
 
     Those that are read-only on purpose, or that their application carries out, are left aside.
     """
-    waiting = work(all_reviews()).filter(thread__source__read_only=False)
+    waiting = Review.objects.oldest_first().work().filter(thread__source__read_only=False)
     waiting = waiting.filter(thread__source__hand_over=False)
     by_node: dict[object, list[int]] = defaultdict(list)
     for key, *place in waiting.reverse().values_list("pk", "thread__source", "node"):
@@ -48,14 +47,14 @@ def diagnose_reviews(catalog: Catalog, rehearse: Rehearse | None) -> Diagnosis:
 
 
 def _obstacle(review: Review, catalog: Catalog, rehearse: Rehearse | None) -> str:
-    situation = ReviewContext(review)
-    situation.catalog = catalog
-    graph, head = situation.match.graph, situation.thread.head
-    if situation.cannot_preview or graph is None or head is None:
-        return situation.cannot_preview
+    context = ReviewContext(review)
+    context.catalog = catalog
+    graph, head = context.match.graph, context.thread.head
+    if context.cannot_preview or graph is None or head is None:
+        return context.cannot_preview
     if rehearse:
-        return rehearse(situation, graph)
-    return context_problem(graph, turn_metadata(situation.history, head))
+        return rehearse(context, graph)
+    return context_problem(graph, turn_metadata(context.history, head))
 
 
 def policy_problems(graphs: list[Graph]) -> Iterator[str]:

@@ -1,5 +1,9 @@
-"""Who holds a review. A claim ends by itself, and an assignment stands until it is changed."""
+"""Working on a review as a team: claims, assignments and comments.
 
+A claim ends by itself, and an assignment stands until it is changed.
+"""
+
+import datetime as dt
 from typing import Any
 
 from django.contrib.auth import get_user_model
@@ -24,7 +28,6 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.models import Comment, Grant, Review, Role
 
 from .notifications import announce
-from .queries import all_reviews
 
 MAX_COMMENT = 5000
 
@@ -32,7 +35,7 @@ MAX_COMMENT = 5000
 def locked(review: Review) -> Review:
     """The review as it is now, under its thread's lock."""
     lock_thread(review.thread_id)
-    return all_reviews().get(pk=review.pk)
+    return Review.objects.oldest_first().get(pk=review.pk)
 
 
 def require_waiting(review: Review, checkpoint_id: str | None = None) -> None:
@@ -53,13 +56,13 @@ def require_waiting(review: Review, checkpoint_id: str | None = None) -> None:
 
 
 def require_free(actor: Actor, review: Review) -> None:
-    if review.held and review.holder != actor.key:
+    if review.claimed and review.holder != actor.key:
         how = "is working on" if review.held_until else "is assigned to"
         raise Conflict(f"{review.holder_name} {how} this review. Take it over first.")
 
 
-def set_claim(review: Review, holder: Actor | None, until: Any = None) -> None:
-    review.holder, review.holder_name = (holder.key, holder.name) if holder else ("", "")
+def set_claim(review: Review, claimant: Actor | None, until: dt.datetime | None = None) -> None:
+    review.holder, review.holder_name = (claimant.key, claimant.name) if claimant else ("", "")
     review.held_until = until
     review.save(update_fields=["holder", "holder_name", "held_until"])
 
@@ -76,11 +79,11 @@ def open_to(actor: Actor, review: Review) -> Review:
 
 @transaction.atomic
 def claim_review(*, actor: Actor, review: Review, take_over: bool = False) -> Review:
-    """Claiming again extends one's own claim, and leaves one's own assignment as it is."""
+    """Claim a review. That extends one's own claim, and leaves one's own assignment as it is."""
     review = open_to(actor, review)
     if not take_over:
         require_free(actor, review)
-    own, was = review.held and review.holder == actor.key, review.held and review.holder_name
+    own, was = review.claimed and review.holder == actor.key, review.claimed and review.holder_name
     if not own or review.held_until:
         set_claim(review, actor, timezone.now() + Review.span(conf.current().claim_period))
     if not own:
@@ -91,7 +94,7 @@ def claim_review(*, actor: Actor, review: Review, take_over: bool = False) -> Re
 @transaction.atomic
 def release(*, actor: Actor, review: Review) -> Review:
     review = open_to(actor, review)
-    if review.held:
+    if review.claimed:
         details = {"holder": review.holder_name}
         set_claim(review, None)
         _record(Event.REVIEW_RELEASED, actor, review, details)

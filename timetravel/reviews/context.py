@@ -45,6 +45,8 @@ class StateField:
 
 
 class ReviewContext:
+    """A review with its state, graph and question, each read once and only if it is needed."""
+
     def __init__(self, review: Review) -> None:
         self.review, self.thread = review, review.thread
         self.history = ArchivedHistory(review.thread)

@@ -8,9 +8,8 @@ from django.utils import timezone
 
 from timetravel import conf
 from timetravel.models import Decision, Review, Run
+from timetravel.models.reviews import overdue_now
 from timetravel.monitoring.notifications.messages import Occasion, notify
-
-from .queries import all_reviews, overdue, work
 
 BATCH = 200
 # So that giving a queue its first channel does not bring up every failure that it ever had.
@@ -19,7 +18,7 @@ _TROUBLE = (Run.Status.FAILED, Run.Status.UNKNOWN, Run.Status.REFUSED, Run.Statu
 
 
 def announce(review: Review, occasion: Occasion) -> None:
-    """In the caller's transaction. It only queues the messages."""
+    """Queue a message to each of the queue's channels, in the caller's transaction."""
     queue = review.policy
     channels = [*queue.notify, *(queue.escalate_notify if occasion == "escalated" else ())]
     if channels and (review.needs_attention or not review.backlog):
@@ -28,14 +27,15 @@ def announce(review: Review, occasion: Occasion) -> None:
 
 
 def announce_news() -> None:
+    """Tell of the reviews that are new or overdue, and the decisions that failed."""
     queues = [name for name, queue in conf.current().queues.items() if queue.notify]
     if not queues:
         return
-    waiting = work(all_reviews(), stuck=True).filter(queue__in=queues)
+    waiting = Review.objects.oldest_first().work(stuck=True).filter(queue__in=queues)
     _tell_of_trouble(waiting)  # this is news even in the backlog
     waiting = waiting.filter(backlog=False)
     _tell(waiting.filter(status__in=Review.WAITING), Review.Told.NEW, "new")
-    _tell(waiting.filter(overdue()), Review.Told.OVERDUE, "overdue")
+    _tell(waiting.filter(overdue_now()), Review.Told.OVERDUE, "overdue")
     troubled = Decision.objects.filter(
         failure_told=False,
         review__queue__in=queues,
@@ -52,7 +52,7 @@ def announce_news() -> None:
 
 
 def _tell_of_trouble(reviews: QuerySet[Review]) -> None:
-    """Once for each attempt that leaves a thread needing attention, and no run seeing to it."""
+    """Tell once of each run that left its thread needing attention, if no run is seeing to it."""
     untold = Review.objects.filter(status__in=Review.TROUBLED, trouble_told=False)
     active = Run.objects.filter(live=True, status__in=Run.ACTIVE).values("thread")
     for review in reviews.filter(pk__in=untold).exclude(thread__in=active)[:BATCH]:

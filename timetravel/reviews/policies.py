@@ -1,4 +1,9 @@
-"""What a queue demands of a decision."""
+"""What a queue demands of a decision: who may make it, what it may edit, and when it takes two.
+
+A queue's condition is about values, so `Thresholds` also guards edits that are made elsewhere than
+at the queue's own question. Otherwise one person could have a small amount approved, and raise it
+at the next question or by a live action.
+"""
 
 import copy
 from collections.abc import Collection, Iterator
@@ -29,12 +34,6 @@ from timetravel.models import Decision, Review, Thread
 from .context import ReviewContext
 from .validation import NO_ANSWER, Proposal, schema_problem
 from .warnings import asked_at, calls_were_edited, checkpoints_of
-
-# MERGED: Which edits take two people although they are not made at the question that a queue
-# guards.
-#
-# A queue's condition is about values. Without this, one person could have a small amount approved
-# and raise it at the next question, or by a live action.
 
 Queues = dict[str, conf.QueueConfig]
 
@@ -131,41 +130,38 @@ def _conditions(queue: conf.QueueConfig) -> list[str]:
 
 
 def require_reviewer_of(actor: Actor, queues: Queues) -> None:
-    """Both approvals must come from people whom the queues would have let decide."""
+    """Raise unless each of these queues would let the actor decide, as both approvers must."""
     for name, queue in queues.items():
         if actor != SYSTEM and not is_reviewer(actor, queue):
             title = queue.title or name
             raise Forbidden(f"With these values, only the reviewers of {title} may decide this.")
 
 
-# MERGED: Which answer approves or rejects a question, where that can be told.
-
-
-def proposal_for(situation: ReviewContext, verdict: str) -> Proposal:
+def proposal_for(context: ReviewContext, choice: str) -> Proposal:
     """The plain "approve" or "reject" of a review, with no edits."""
-    if verdict not in ("approve", "reject"):
+    if choice not in ("approve", "reject"):
         raise Invalid("The verdict must be approve or reject.", field="verdict")
-    approve, expected = verdict == "approve", situation.expected
-    if situation.review.kind == Review.Kind.BREAKPOINT:
+    approve, expected = choice == "approve", context.expected
+    if context.review.kind == Review.Kind.BREAKPOINT:
         return Proposal(Decision.Action.RESUME if approve else Decision.Action.REJECT)
-    if situation.calls:
-        answers = [expected.choices[not approve][1]]
-    elif situation.buttons:
-        answers = [button.answer for button in situation.buttons if button.means == verdict]
+    if context.calls:
+        answers = [expected.choices[0 if approve else 1][1]]
+    elif context.buttons:
+        answers = [button.answer for button in context.buttons if button.means == choice]
     else:
         answers = [answer for _, answer in expected.choices if answer is approve]
     if not answers or schema_problem(expected.schema, answers[0]):
-        raise Invalid(f"This question has no plain answer that means {verdict}.")
+        raise Invalid(f"This question has no plain answer that means {choice}.")
     return Proposal(answer=answers[0])
 
 
-def is_rejection(situation: ReviewContext, proposal: Proposal) -> bool:
-    """Only where that is certain. A bare "no" may well be what lets a payment through."""
+def is_rejection(context: ReviewContext, proposal: Proposal) -> bool:
+    """Whether it certainly rejects. A bare "no" may well be what lets a payment through."""
     if proposal.action != Decision.Action.RESUME:
         return proposal.action == Decision.Action.REJECT
-    if asked := situation.calls:
-        return all(verdict.kind == "reject" for verdict in asked.decisions(proposal.answer))
-    return any(b.means == "reject" and same(b.answer, proposal.answer) for b in situation.buttons)
+    if asked := context.calls:
+        return all(decision.kind == "reject" for decision in asked.decisions(proposal.answer))
+    return any(b.means == "reject" and same(b.answer, proposal.answer) for b in context.buttons)
 
 
 def _allows(queue: conf.QueueConfig, name: str) -> bool:
@@ -174,34 +170,34 @@ def _allows(queue: conf.QueueConfig, name: str) -> bool:
 
 
 def may_edit(review: Review, name: str) -> bool:
-    """`name` is a state field, or `args.` and a tool's argument."""
+    """Whether its queues allow an edit of a state field, or of `args.` and a tool's argument."""
     return all(_allows(queue, name) for queue in review.policies.values())
 
 
-def apply_policies(actor: Actor, situation: ReviewContext, proposal: Proposal, reason: str) -> bool:
+def apply_policies(actor: Actor, context: ReviewContext, proposal: Proposal, reason: str) -> bool:
     """Raises unless the decision is allowed, and says whether it takes two approvals."""
-    review, history = situation.review, situation.history
+    review, history = context.review, context.history
     require_reviewer(actor, review)
     if not conf.current().queues:
         return False
     if actor == SYSTEM and review.queues != [review.queue]:
         raise Forbidden("Some of its tool calls belong to another queue.")
-    declines = is_rejection(situation, proposal) and not proposal.edited
-    if situation.calls and not declines and calls_were_edited(review, history, proposal.edits):
+    declines = is_rejection(context, proposal) and not proposal.edited
+    if context.calls and not declines and calls_were_edited(review, history, proposal.edits):
         raise Invalid(
             "The tool calls in the messages would differ from those in the question. Reject them, "
             "or leave the messages alone and answer with an edit.",
             field="edits",
         )
-    asked, decided = facts_of(review, history), _as_decided(situation, proposal)
-    own = review.policies | _entered(actor, situation, proposal, decided)
+    asked, decided = facts_of(review, history), _as_decided(context, proposal)
+    own = review.policies | _entered(actor, context, proposal, decided)
     for queue in own.values():
-        _check_edits(queue, proposal, _edited_args(situation, proposal))
+        _check_edits(queue, proposal, _edited_args(context, proposal))
         if queue.require_reason and not reason.strip():
             raise Invalid("This queue needs a reason for each decision.", field="reason")
     edited = proposal.edited or asked_at(review, history) != review.key
     beside = _beside(actor, review, proposal) if edited else []
-    crossed = _crossed(situation, proposal)
+    crossed = _crossed(context, proposal)
     require_reviewer_of(actor, {name: crossed[name] for name in crossed.keys() - own.keys()})
     if proposal.action == Decision.Action.SAVE:
         # While a review of that queue waits, the run takes two people to go on with the edit.
@@ -210,41 +206,41 @@ def apply_policies(actor: Actor, situation: ReviewContext, proposal: Proposal, r
     if declines:
         return False
     answer = {} if proposal.answer is NO_ANSWER else {"answer": proposal.answer}
-    if crossed or any(found is not False for found in _as_it_has_stood(situation, answer)):
+    if crossed or any(found is not False for found in _as_it_has_stood(context, answer)):
         return True
     certain = list(map(_without_question, decided)) if edited else decided
     return any(_takes_two(queue, asked, certain) for queue in (*own.values(), *beside))
 
 
-def edits_take_two(actor: Actor, situation: ReviewContext, draft: Proposal) -> bool:
+def edits_take_two(actor: Actor, context: ReviewContext, draft: Proposal) -> bool:
     """Whether a decision that is being typed takes two people because of what it changes."""
-    if not (draft.edited or _edited_args(situation, draft)):
+    if not (draft.edited or _edited_args(context, draft)):
         return False
     try:
-        if not apply_policies(actor, situation, draft, reason="not given yet"):
+        if not apply_policies(actor, context, draft, reason="not given yet"):
             return False
         # With no answer yet, a condition on the answer counts as met, whatever the edits are.
-        unanswered = situation.review.kind == Review.Kind.INTERRUPT and draft.answer is NO_ANSWER
-        return not (unanswered and apply_policies(actor, situation, Proposal(), "not given yet"))
+        unanswered = context.review.kind == Review.Kind.INTERRUPT and draft.answer is NO_ANSWER
+        return not (unanswered and apply_policies(actor, context, Proposal(), "not given yet"))
     except (Forbidden, Invalid):  # deciding is refused, and says why
         return False
 
 
-def takes_two_as_asked(situation: ReviewContext) -> bool:
+def takes_two_as_asked(context: ReviewContext) -> bool:
     """Whether approving it unchanged is known to take two people."""
-    return any(_as_it_has_stood(situation, {}))
+    return any(_as_it_has_stood(context, {}))
 
 
-def _as_it_has_stood(situation: ReviewContext, more: dict[str, Any]) -> Iterator[bool | None]:
+def _as_it_has_stood(context: ReviewContext, more: dict[str, Any]) -> Iterator[bool | None]:
     """What `two_approvals_when` says of the review as it was asked, and after each saved edit.
 
     An edit can move a review to another queue, so each state is tested by its own.
     """
-    review, history, queues = situation.review, situation.history, conf.current().queues
+    review, history, queues = context.review, context.history, conf.current().queues
     if not any(queue.two_approvals_when for queue in queues.values()):
         return
     asked = [found.known | more for found in facts_of(review, history)]
-    readings = graph_readings(situation.thread, situation.catalog)
+    readings = graph_readings(context.thread, context.catalog)
     for key in checkpoints_of(review, history):
         facts = [Facts(known, partial(_state_at, history, key)) for known in asked]
         names = {
@@ -271,23 +267,23 @@ def _state_at(history: ArchivedHistory, key: Key) -> Any:
     return plain(history.state(key).values)
 
 
-def _crossed(situation: ReviewContext, proposal: Proposal) -> dict[str, conf.QueueConfig]:
+def _crossed(context: ReviewContext, proposal: Proposal) -> dict[str, conf.QueueConfig]:
     """The queues for which the edits take two people, whichever question this is."""
     if not proposal.edited:
         return {}
     edits = proposal.edits | proposal.argument_edits
-    edit = StateEdit(situation.review.key, edits, plain(situation.state.values) | edits)
-    return Thresholds(situation.history, situation.catalog).crossed(edit)
+    edit = StateEdit(context.review.key, edits, plain(context.state.values) | edits)
+    return Thresholds(context.history, context.catalog).crossed(edit)
 
 
 def _entered(
-    actor: Actor, situation: ReviewContext, proposal: Proposal, decided: list[Facts]
+    actor: Actor, context: ReviewContext, proposal: Proposal, decided: list[Facts]
 ) -> dict[str, conf.QueueConfig]:
     """The other queues to which the edited values belong."""
-    if not (proposal.edited or _edited_args(situation, proposal)):
+    if not (proposal.edited or _edited_args(context, proposal)):
         return {}
-    review, queues = situation.review, conf.current().queues
-    names = set(queues_for(review, decided, situation.catalog)) - {"", *review.queues}
+    review, queues = context.review, conf.current().queues
+    names = set(queues_for(review, decided, context.catalog)) - {"", *review.queues}
     entered = {name: queues[name] for name in names}
     require_reviewer_of(actor, entered)
     return entered
@@ -314,7 +310,7 @@ def _beside(actor: Actor, review: Review, proposal: Proposal) -> list[conf.Queue
 
 
 def _takes_two(queue: conf.QueueConfig, asked: list[Facts], decided: list[Facts]) -> bool:
-    """What cannot be told counts as above the threshold."""
+    """Whether the queue's threshold is passed. What cannot be told counts as above it."""
     condition = queue.two_approvals_when
     return bool(condition) and (
         any(evaluate(condition, found) for found in asked)
@@ -322,39 +318,40 @@ def _takes_two(queue: conf.QueueConfig, asked: list[Facts], decided: list[Facts]
     )
 
 
-def _as_decided(situation: ReviewContext, proposal: Proposal) -> list[Facts]:
+def _as_decided(context: ReviewContext, proposal: Proposal) -> list[Facts]:
     known: dict[str, Any] = {
-        "keys": situation.thread.keys,
-        "payload": plain(situation.review.interrupt.value),
+        "keys": context.thread.keys,
+        "payload": plain(context.review.interrupt.value),
     }
     if proposal.answer is not NO_ANSWER:
         known["answer"] = proposal.answer
     calls: list[dict[str, Any]] = []
-    if asked := situation.calls:
-        verdicts = asked.decisions(proposal.answer)
-        calls = [{"tool": found.name, "args": found.args} for found in verdicts]
+    if asked := context.calls:
+        decisions = asked.decisions(proposal.answer)
+        calls = [{"tool": found.name, "args": found.args} for found in decisions]
         calls += [{"tool": call.name, "args": call.args} for call in asked.calls[len(calls) :]]
 
     def state() -> Any:
-        return plain(situation.state.values) | proposal.edits | proposal.argument_edits
+        return plain(context.state.values) | proposal.edits | proposal.argument_edits
 
     return [Facts(known | call, state) for call in calls or [{}]]
 
 
 def _without_question(facts: Facts) -> Facts:
-    """An edit does not refresh the stored question, which then says nothing of what will run."""
+    """The facts less the stored question, which after an edit says nothing of what will run."""
     known = {root: value for root, value in facts.known.items() if root in ("keys", "answer")}
     return Facts(known, lambda: facts["state"])
 
 
-def _edited_args(situation: ReviewContext, proposal: Proposal) -> list[str]:
-    """Naming another tool counts as an edit that only `*` allows."""
-    if not (asked := situation.calls):
+def _edited_args(context: ReviewContext, proposal: Proposal) -> list[str]:
+    """The arguments that the answer changes. Naming another tool is an edit only `*` allows."""
+    if not (asked := context.calls):
         return []
     names = []
-    for call, verdict in asked.decided(proposal.answer):
-        names += [f"args.{name}" for name in call.changed_by(verdict)]
-        names += ["The tool's name"] * (verdict.name != call.name)
+    for call, decision in asked.decided(proposal.answer):
+        names += [f"args.{name}" for name in call.changed_by(decision)]
+        if decision.name != call.name:
+            names.append("The tool's name")
     return names
 
 

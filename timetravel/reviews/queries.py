@@ -1,5 +1,9 @@
-"""What waits for whom. These read indexed columns only."""
+"""What waits for whom: the queries on reviews that depend on who asks.
 
+The others are methods of `ReviewQuerySet`. Both read indexed columns only.
+"""
+
+import datetime as dt
 from dataclasses import dataclass
 
 from django.db.models import Count, F, Q, QuerySet
@@ -9,99 +13,11 @@ from timetravel import conf
 from timetravel.accounts.permissions import Permission, is_reviewer, may_somewhere, visible
 from timetravel.accounts.tokens import person_behind
 from timetravel.audit.events import Actor
-from timetravel.models import Approval, Review, Source, Thread
+from timetravel.models import Approval, Review, Run
+from timetravel.models.reviews import FOR_REVIEWERS, ReviewQuerySet, claimed_now, overdue_now
 
 GENERAL = "-"  # names the general queue in an address
-FOR_REVIEWERS = Q(dismissed=False, for_end_user=False)
-_NOT_WORK = (Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS)
-
-
-def all_reviews() -> QuerySet[Review]:
-    """Oldest first."""
-    return Review.objects.select_related("thread__source").order_by("asked_at", "pk")
-
-
-def reviews_for(actor: Actor, permission: Permission = Permission.VIEW) -> QuerySet[Review]:
-    """An experiment's questions are answered in the experiment."""
-    found = all_reviews().exclude(thread__source__kind=Source.Kind.EXPERIMENTS)
-    return visible(actor, found, "thread__source", permission)
-
-
-def pending(reviews: QuerySet[Review], *, stuck: bool = False) -> QuerySet[Review]:
-    """Those that a live thread waits at and, with `stuck`, those that it is stuck after.
-
-    An uploaded copy's questions are history.
-    """
-    statuses = Review.IN_QUEUE if stuck else Review.WAITING
-    return reviews.filter(status__in=statuses).exclude(thread__source__kind__in=_NOT_WORK)
-
-
-def pending_for(actor: Actor) -> QuerySet[Review]:
-    """As `pending` with the stuck ones, but counting them does not look up each one's thread."""
-    found = visible(actor, all_reviews(), "thread__source").filter(status__in=Review.IN_QUEUE)
-    idle = list(Source.objects.filter(kind__in=_NOT_WORK).order_by().values_list("pk", flat=True))
-    return found.exclude(thread__in=Thread.objects.filter(source__in=idle)) if idle else found
-
-
-def work(reviews: QuerySet[Review], *, stuck: bool = False) -> QuerySet[Review]:
-    """Those that wait for a reviewer."""
-    return pending(reviews, stuck=stuck).filter(FOR_REVIEWERS)
-
-
-def in_own_queues(actor: Actor) -> Q:
-    """Somebody who only looks sees every queue."""
-    found = Q()
-    for name, queue in conf.current().queues.items():
-        if not may_somewhere(actor, Permission.DECIDE) or is_reviewer(actor, queue):
-            continue
-        stands_in = is_reviewer(actor, queue, escalated=True)
-        found &= ~Q(queue=name, escalated=False) if stands_in else ~Q(queue=name)
-    return found
-
-
-def own_work(actor: Actor) -> QuerySet[Review]:
-    """The work in the actor's queues."""
-    return pending_for(actor).filter(FOR_REVIEWERS, in_own_queues(actor))
-
-
-def waiting_count(actor: Actor) -> int:
-    return own_work(actor).count()
-
-
-def claimed() -> Q:
-    return ~Q(holder="") & (Q(held_until=None) | Q(held_until__gt=timezone.now()))
-
-
-def claimed_by(actor: Actor) -> Q:
-    return claimed() & Q(holder=actor.key)
-
-
-def overdue() -> Q:
-    found, now = Q(pk__in=[]), timezone.now()
-    for name, queue in conf.current().queues.items():
-        if queue.deadline:
-            found |= Q(queue=name, backlog=False, queued_at__lte=now - Review.span(queue.deadline))
-    return found
-
-
-def pending_approvals() -> QuerySet[Approval]:
-    return Approval.objects.filter(voided=False, decision=None, operation=None)
-
-
-def free_for(actor: Actor, reviews: QuerySet[Review]) -> QuerySet[Review]:
-    """Those that no colleague holds, and that do not wait for a second person besides the actor."""
-    own = pending_approvals().filter(person=person_behind(actor))
-    approved = own.filter(checkpoint_id=F("review__checkpoint_id")).values("review")
-    return reviews.filter(~claimed() | Q(holder=actor.key)).exclude(pk__in=approved)
-
-
-def neighbour(reviews: QuerySet[Review], review: Review, *, back: bool = False) -> Review | None:
-    """The next one in the list, going round at its end."""
-    others = reviews.exclude(pk=review.pk).defer("payload")
-    later = Q(asked_at__gt=review.asked_at) | Q(asked_at=review.asked_at, pk__gt=review.pk)
-    if back:
-        return others.exclude(later).last() or others.last()
-    return others.filter(later).first() or others.first()
+_RECENT = dt.timedelta(minutes=30)
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,10 +29,47 @@ class QueueCount:
     own: bool
 
 
+def visible_reviews(actor: Actor, permission: Permission = Permission.VIEW) -> ReviewQuerySet:
+    """The reviews of the sources on which the actor has the permission, oldest first."""
+    return visible(actor, Review.objects.oldest_first(), "thread__source", permission)
+
+
+def reviews_for(actor: Actor, permission: Permission = Permission.VIEW) -> ReviewQuerySet:
+    """The reviews that the actor may open. An experiment's are answered on its own page."""
+    return visible_reviews(actor, permission).outside_experiments()
+
+
+def in_own_queues(actor: Actor) -> Q:
+    """The condition for the queues in which the actor works. Who only looks sees them all."""
+    found = Q()
+    for name, queue in conf.current().queues.items():
+        if not may_somewhere(actor, Permission.DECIDE) or is_reviewer(actor, queue):
+            continue
+        stands_in = is_reviewer(actor, queue, escalated=True)
+        found &= ~Q(queue=name, escalated=False) if stands_in else ~Q(queue=name)
+    return found
+
+
+def own_work(actor: Actor) -> ReviewQuerySet:
+    """The work in the actor's queues."""
+    return visible_reviews(actor).pending().filter(FOR_REVIEWERS, in_own_queues(actor))
+
+
+def waiting_count(actor: Actor) -> int:
+    return own_work(actor).count()
+
+
+def free_for(actor: Actor, reviews: ReviewQuerySet) -> ReviewQuerySet:
+    """Those that no colleague has claimed, and whose first approval is not the actor's own."""
+    own = Approval.objects.pending().filter(person=person_behind(actor))
+    approved = own.filter(checkpoint_id=F("review__checkpoint_id")).values("review")
+    return reviews.filter(~claimed_now() | Q(holder=actor.key)).exclude(pk__in=approved)
+
+
 def queue_counts(actor: Actor) -> list[QueueCount]:
     """The reviewers' queues in their order, then the general one."""
-    by_queue = pending_for(actor).filter(FOR_REVIEWERS).order_by().values("queue")
-    rows = by_queue.annotate(waiting=Count("pk"), late=Count("pk", filter=overdue()))
+    by_queue = visible_reviews(actor).pending().filter(FOR_REVIEWERS).order_by().values("queue")
+    rows = by_queue.annotate(waiting=Count("pk"), late=Count("pk", filter=overdue_now()))
     counts = {row["queue"]: (row["waiting"], row["late"]) for row in rows}
     queues = conf.current().queues | {"": conf.QueueConfig(title="General")}
     return [
@@ -129,3 +82,22 @@ def queue_counts(actor: Actor) -> list[QueueCount]:
         for name, queue in queues.items()
         if not queue.for_end_user
     ]
+
+
+def setbacks(actor: Actor) -> QuerySet[Run]:
+    """The actor's recent decisions that did not go through, as they may have moved on by now."""
+    runs = visible(actor, Run.objects.filter(decision__actor=actor.key), "thread__source")
+    failed = [Run.Status.FAILED, Run.Status.REFUSED, Run.Status.TIMED_OUT]
+    runs = runs.filter(status__in=failed, finished_at__gt=timezone.now() - _RECENT)
+    mended = Run.objects.filter(live=True, finished_at__gt=timezone.now() - _RECENT)
+    mended = mended.filter(status=Run.Status.SUCCEEDED, review__isnull=False)
+    return (
+        runs.exclude(review__in=mended.values("review"))
+        .select_related("thread")
+        .order_by("-pk")[:3]
+    )
+
+
+def parallel_to(actor: Actor, review: Review) -> ReviewQuerySet:
+    """The thread's waiting questions, this one included."""
+    return reviews_for(actor).work().filter(thread=review.thread, kind=Review.Kind.INTERRUPT)

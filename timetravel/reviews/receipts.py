@@ -1,4 +1,4 @@
-"""What was proposed, shown, changed and executed in a decision, and what the run then did."""
+"""Receipts: what was proposed, shown, changed and executed in a decision, and what followed."""
 
 import datetime as dt
 from dataclasses import dataclass, field, fields
@@ -21,7 +21,7 @@ from timetravel.runs.live_actions.preconditions import Position, runs_nodes
 from timetravel.runs.repeats import without_finished
 from timetravel.runs.unfinished import resumed_at
 
-from .attempts import (
+from .history import (
     HistoryEntry,
     Signature,
     Unfinished,
@@ -39,9 +39,10 @@ _DONE = {"approve": "approved", "edit": "edited", "reject": "rejected", "respond
 
 @dataclass(frozen=True, slots=True)
 class CallReceipt:
-    """`allowed` is the call that the decision let run, and `executed` its arguments if it returned.
+    """What became of one tool call.
 
-    `outcome` is that of the last attempt at it, and `earlier` has those before, oldest first.
+    `allowed` is the call that the decision let run, and `executed` its arguments if it returned.
+    `outcome` is that of the last try at it, and `earlier` has those before, oldest first.
     """
 
     tool: str
@@ -60,7 +61,7 @@ class CallReceipt:
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
-    """Values are not masked.
+    """The account of one decision. Its values are not masked.
 
     `stored` says whether the store holds this decision's answer. Savers keep a task's earlier list
     of answers when it finishes, so a later one may only be `confirmed`: the run saw it consumed.
@@ -165,9 +166,10 @@ def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
     answered = review.kind == Review.Kind.INTERRUPT and decision.action == Decision.Action.RESUME
     taken = (run.status == Run.Status.SUCCEEDED and not doubts) or "ran_twice" in run.result
     confirmed = answered and taken
+    given = stored or ([decision.answer] if confirmed else [])
     ran, changes, after = _effect(decision, history)
     before = history.state(Key(review.ns, decision.checkpoint_id)).values if decision.edits else {}
-    attempts = _Attempts(decision)
+    started = _StartedRuns(decision)
     rejected = decision.action == Decision.Action.REJECT
     remembered = rejected and Attempt.objects.filter(digest=Attempt.digest_of(review)).exists()
     return Receipt(
@@ -193,14 +195,14 @@ def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
         stored=bool(stored),
         stored_answer=stored[0] if stored else None,
         confirmed=confirmed,
-        calls=_calls(decision, history, attempts, stored or [decision.answer] * confirmed, after),
+        calls=_calls(decision, history, started, given, after),
         status=run.status,
         error=run.error,
         ran_twice=run.result.get("ran_twice"),
         ran=ran,
         changed_fields=[change.name for change in changes],
         unfinished=unfinished_by(run),
-        tried_before=bool(attempts.earlier) or remembered,
+        tried_before=bool(started.earlier) or remembered,
         history=history_of(review),
         source=history.thread.source,
         changes=changes,
@@ -210,7 +212,7 @@ def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
 def _stored_answer(decision: Decision, history: ArchivedHistory) -> list[Any]:
     """The answer that the node was given, in a list, or an empty list.
 
-    Answering again after a crash replaces it, so only the last run that started can claim it.
+    Answering again after a crash replaces it, so it belongs to the last run that started.
     """
     review = decision.review
     started = review.runs.filter(live=True, started_at__isnull=False, decision__action="resume")
@@ -223,7 +225,7 @@ def _stored_answer(decision: Decision, history: ArchivedHistory) -> list[Any]:
     return answers[review.number : review.number + 1]
 
 
-class _Attempts:
+class _StartedRuns:
     """The started runs that bear on one decision: those before it, and those that carry it out."""
 
     def __init__(self, decision: Decision) -> None:
@@ -251,7 +253,7 @@ class _Attempts:
     def of(
         self, call_id: str | None, reply: Message | None, *, answered: bool
     ) -> list[WorkOutcome]:
-        """What each attempt did with an approved call, up to the one that finished it.
+        """What each run did with an approved call, up to the one that finished it.
 
         A run that was cut off may have got past the call, so only its reply shows that it ran.
         """
@@ -287,11 +289,11 @@ def _given_by_hand(reply: Message) -> Any:
 def _calls(
     decision: Decision,
     history: ArchivedHistory,
-    attempts: _Attempts,
+    started: _StartedRuns,
     given: list[Any],
     after: dict[str, Any],
 ) -> list[CallReceipt]:
-    """The AI message keeps the arguments that it proposed, so they are read from the answer."""
+    """Each call's receipt. Arguments come from the answer, as the AI message keeps its own."""
     review, asked = decision.review, read_calls(decision.review.interrupt)
     if asked is None or decision.action != Decision.Action.RESUME:
         return []
@@ -299,36 +301,35 @@ def _calls(
     then = history.state(start).values
     unmatched = open_calls(history.state(asked_at(review, history)).values)
     in_messages, replies = {call["id"]: call for call in open_calls(then)}, {}
-    if attempts.own and not attempts.superseded:
+    if started.own and not started.superseded:
         replies = _results(then, after) | _written_replies(history, start)
     still_open = {work.call_id for work in Position(history.thread).work} - {""}
     found = []
-    verdicts = asked.decisions(plain(given[0]) if given else decision.answer)
-    for call, verdict in zip(asked.calls, verdicts, strict=False):
+    for call, decided in asked.decided(plain(given[0]) if given else decision.answer):
         made = next((m for m in unmatched if call.is_same(m["name"], m["args"])), None)
         unmatched = [other for other in unmatched if other is not made]
         key = call.id or (made["id"] if made else None)
-        allowed, reply = verdict.runs, replies.get(key)
-        ran: dict[str, Any] = {"name": verdict.name, "args": verdict.args}
-        if made and verdict.kind == "approve" and asked.runs_from_messages:
+        allowed, reply = decided.runs, replies.get(key)
+        ran: dict[str, Any] = {"name": decided.name, "args": decided.args}
+        if made and decided.kind == "approve" and asked.runs_from_messages:
             ran, allowed = in_messages.get(key, ran), key in in_messages  # it may be edited
         tries = [WorkOutcome.NOT_RUN]
         if allowed:
-            tries = attempts.of(key, reply, answered=bool(given) and key not in still_open)
+            tries = started.of(key, reply, answered=bool(given) and key not in still_open)
         executed = tries[-1] in (WorkOutcome.EXECUTED, WorkOutcome.REPORTED_ERROR)
         found.append(
             CallReceipt(
                 tool=call.name,
                 proposed=call.args,
-                verdict=_DONE.get(verdict.kind, "unknown"),
-                message=verdict.message,
+                verdict=_DONE.get(decided.kind, "unknown"),
+                message=decided.message,
                 executed_tool=str(ran["name"]) if executed else "",
                 executed=ran["args"] if executed else None,
                 result=reply.content if reply else None,
                 failed=tries[-1] in (WorkOutcome.REPORTED_ERROR, WorkOutcome.RAISED),
                 outcome=tries[-1],
                 earlier=[
-                    *attempts.before(key),
+                    *started.before(key),
                     *(t for t in tries[:-1] if t != WorkOutcome.NOT_RUN),
                 ],
                 allowed={"name": ran["name"], "args": ran["args"]} if allowed else None,

@@ -1,4 +1,4 @@
-"""The desk's periodic work."""
+"""The queues' periodic work: routing, notifications, escalation and default answers."""
 
 from collections.abc import Callable
 
@@ -21,15 +21,16 @@ from .claims import locked, set_claim
 from .context import ReviewContext
 from .notifications import announce, announce_news
 from .policies import proposal_for
-from .queries import all_reviews, work
 from .validation import Proposal
-
-# MERGED: What happens to a review that nobody decides: escalation, and then a default answer.
 
 
 def _older_than(name: str, seconds: float) -> QuerySet[Review]:
     since = timezone.now() - Review.span(seconds)
-    return work(all_reviews(), stuck=True).filter(queue=name, backlog=False, queued_at__lte=since)
+    return (
+        Review.objects.oldest_first()
+        .work(stuck=True)
+        .filter(queue=name, backlog=False, queued_at__lte=since)
+    )
 
 
 def escalate_overdue() -> None:
@@ -53,7 +54,7 @@ def escalate_overdue() -> None:
 
 
 def answer_by_default() -> None:
-    """It waits while somebody has a claim, and never follows a decision that was tried."""
+    """Give the queue's default to each late review that has no claim and no decision tried."""
     for name, queue in conf.current().queues.items():
         due = _older_than(name, queue.default_after).filter(default_tried=False)
         due = due.filter(Q(held_until=None) | Q(held_until__lte=timezone.now()))
@@ -91,8 +92,12 @@ def _answer(review: Review, queue: conf.QueueConfig) -> None:
 
 
 def reroute() -> None:
-    """For reviews that were edited, or routed under other rules."""
-    stale = all_reviews().filter(status__in=Review.WAITING).exclude(routed_by=rules_digest())
+    """Find the queue again for reviews that were edited, or routed under other rules."""
+    stale = (
+        Review.objects.oldest_first()
+        .filter(status__in=Review.WAITING)
+        .exclude(routed_by=rules_digest())
+    )
     for review in list(stale.defer("payload")):
         with transaction.atomic():
             review = locked(review)

@@ -1,32 +1,33 @@
 from django.urls import path
 
 from . import api
-from .views import detail as detail_views
-from .views import queue as queue_views
+from .views import bulk, detail, queue
 
 urlpatterns = [
-    path("reviews/", queue_views.queue, name="reviews"),
-    path("reviews/count/", queue_views.count, name="review-count"),
-    path("reviews/backlog/dismiss/", queue_views.dismiss_backlog, name="backlog-dismiss"),
-    path("reviews/bulk/", queue_views.bulk, name="review-bulk"),
-    path("reviews/bulk/statuses/", queue_views.statuses, name="review-statuses"),
-    path("reviews/<int:key>/team/", detail_views.team, name="review-team"),
-    path("reviews/<int:key>/together/", detail_views.together, name="review-together"),
-    path("reviews/<int:key>/preview/", detail_views.preview, name="review-preview"),
-    path("previews/<int:key>/", detail_views.preview_result, name="preview"),
-    path("reviews/<int:key>/", detail_views.review_page, name="review"),
+    path("reviews/", queue.queue, name="reviews"),
+    path("reviews/count/", queue.count, name="review-count"),
+    path("reviews/backlog/dismiss/", queue.dismiss_backlog, name="backlog-dismiss"),
+    path("reviews/bulk/", bulk.bulk, name="review-bulk"),
+    path("reviews/bulk/statuses/", bulk.statuses, name="review-statuses"),
+    path("reviews/<int:key>/team/", detail.team, name="review-team"),
+    path("reviews/<int:key>/together/", bulk.together, name="review-together"),
+    path("reviews/<int:key>/preview/", detail.preview, name="review-preview"),
+    path("previews/<int:key>/", detail.preview_result, name="preview"),
+    path("reviews/<int:key>/", detail.review_page, name="review"),
 ]
 
 api_urlpatterns = [
-    path("queues/", api.Queues.as_view()),
-    path("reviews/bulk/", api.Bulk.as_view()),
-    path("reviews/<int:id>/claim/", api.Claim.as_view()),
-    path("reviews/<int:id>/assignment/", api.Assignment.as_view()),
-    path("reviews/<int:id>/dismissal/", api.Dismissal.as_view()),
-    path("reviews/<int:id>/comments/", api.Comments.as_view()),
-    path("reviews/<int:id>/receipts/", api.Receipts.as_view()),
-    path("reviews/", api.Reviews.as_view()),
-    path("reviews/<int:id>/", api.OneReview.as_view()),
-    path("reviews/<int:id>/decision/", api.Decide.as_view()),
-    path("reviews/<int:id>/preview/", api.Preview.as_view()),
+    path("queues/", api.QueueListView.as_view()),
+    path("reviews/bulk/", api.BulkDecisionView.as_view()),
+    path("reviews/<int:id>/claim/", api.ReviewClaimView.as_view()),
+    path("reviews/<int:id>/assignment/", api.AssignmentView.as_view()),
+    path("reviews/<int:id>/dismissal/", api.DismissalView.as_view()),
+    path(
+        "reviews/<int:id>/comments/", api.CommentViewSet.as_view({"get": "list", "post": "create"})
+    ),
+    path("reviews/<int:id>/receipts/", api.ReceiptListView.as_view()),
+    path("reviews/", api.ReviewViewSet.as_view({"get": "list"})),
+    path("reviews/<int:id>/", api.ReviewViewSet.as_view({"get": "retrieve"})),
+    path("reviews/<int:id>/decision/", api.DecisionView.as_view()),
+    path("reviews/<int:id>/preview/", api.ReviewPreviewView.as_view()),
 ]

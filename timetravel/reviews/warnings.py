@@ -1,4 +1,7 @@
-"""What a reviewer should know before answering."""
+"""What a reviewer should know before answering, such as an edit since the question was asked.
+
+The stored question is never refreshed, so after an edit it may no longer say what will run.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,9 +18,13 @@ from timetravel.models import Decision, Review, Run
 
 from .context import ReviewContext
 
-# MERGED: How the state has been edited since a review's question was asked.
-#
-# The stored question is never refreshed, so after an edit it may no longer say what will run.
+_EARLIER = 200  # how many of a thread's decisions are searched for a rejection
+
+
+def cautions_of(context: ReviewContext) -> list[str]:
+    return list(
+        dict.fromkeys([*_edited_since(context), *_shared_task(context), *_rejected_before(context)])
+    )
 
 
 def checkpoints_of(review: Review, history: ArchivedHistory) -> list[Key]:
@@ -45,14 +52,14 @@ def _waited(review: Review, history: ArchivedHistory, key: Key) -> bool:
     return asks or review.kind == Review.Kind.BREAKPOINT
 
 
-def edited_fields(review: Review, history: ArchivedHistory) -> list[str]:
+def _edited_fields(review: Review, history: ArchivedHistory) -> list[str]:
     if (first := asked_at(review, history)) == review.key:
         return []
     then, now = history.state(first).values, history.state(review.key).values
     return [name for name in now if name not in then or not same(then[name], now[name])]
 
 
-def calls_in(message: Message) -> list[dict[str, Any]]:
+def _calls_in(message: Message) -> list[dict[str, Any]]:
     return [call for call in plain(message.tool_calls) if isinstance(call, dict)]
 
 
@@ -62,7 +69,7 @@ def open_calls(values: dict[str, Any]) -> list[dict[str, Any]]:
         said = (found for found in map(as_message, reversed(talk)) if found and found.role == "ai")
         if last := next(said, None):
             parts = ("id", "name", "args")
-            return [{part: call.get(part) for part in parts} for call in calls_in(last)]
+            return [{part: call.get(part) for part in parts} for call in _calls_in(last)]
     return []
 
 
@@ -75,39 +82,28 @@ def calls_were_edited(review: Review, history: ArchivedHistory, edits: dict[str,
     return not same(open_calls(history.state(first).values), open_calls(now))
 
 
-_EARLIER = 200
-
-
-def cautions_of(situation: ReviewContext) -> list[str]:
-    return list(
-        dict.fromkeys(
-            [*_edited_since(situation), *_shared_task(situation), *_rejected_before(situation)]
-        )
-    )
-
-
-def _messages(situation: ReviewContext) -> list[Message]:
-    talks = [value for value in situation.state.values.values() if has_messages(value)]
+def _messages(context: ReviewContext) -> list[Message]:
+    talks = [value for value in context.state.values.values() if has_messages(value)]
     return [found for item in (talks[0] if talks else ()) if (found := as_message(item))]
 
 
-def _edited_since(situation: ReviewContext) -> Iterator[str]:
-    review, history = situation.review, situation.history
+def _edited_since(context: ReviewContext) -> Iterator[str]:
+    review, history = context.review, context.history
     if review.kind != Review.Kind.INTERRUPT:
         return
-    if names := edited_fields(review, history):
+    if names := _edited_fields(review, history):
         yield (
             f"The state was edited after this was asked ({', '.join(names)}). The question still "
             "shows the earlier values, and the run will use those under State."
         )
-    if situation.calls and calls_were_edited(review, history, {}):
+    if context.calls and calls_were_edited(review, history, {}):
         yield "The tool calls in the messages were edited. Approving runs those, not the ones here."
 
 
-def _shared_task(situation: ReviewContext) -> Iterator[str]:
-    """A ToolNode's calls are kept apart as they run. Those that a node makes itself cannot be."""
-    review, graph, asked = situation.review, situation.match.graph, situation.calls
-    question = open_reviews.question_of(review, situation.history)
+def _shared_task(context: ReviewContext) -> Iterator[str]:
+    """Warn of calls that a node makes itself, which cannot be kept apart as a ToolNode's are."""
+    review, graph, asked = context.review, context.match.graph, context.calls
+    question = open_reviews.question_of(review, context.history)
     level = level_of(graph, review.ns) if graph else {}
     if not (question and level) or review.node in level.get("tool_nodes", ()):
         return
@@ -115,7 +111,7 @@ def _shared_task(situation: ReviewContext) -> Iterator[str]:
         return
     if asked and asked.covers_all_calls:
         return
-    messages = _messages(situation)
+    messages = _messages(context)
     if messages and (count := len(messages[-1].tool_calls)) > 1:
         yield (
             f"The agent made {count} tool calls, and {review.node} is not a ToolNode. If its own "
@@ -124,47 +120,47 @@ def _shared_task(situation: ReviewContext) -> Iterator[str]:
         )
 
 
-def _rejected_before(situation: ReviewContext) -> Iterator[str]:
-    review, calls = situation.review, situation.calls.calls if situation.calls else []
+def _rejected_before(context: ReviewContext) -> Iterator[str]:
+    review, calls = context.review, context.calls.calls if context.calls else []
     earlier = Decision.objects.filter(
         review__thread=review.thread, run__status=Run.Status.SUCCEEDED
     )
     named = set()
     for decision in earlier.select_related("review").order_by("-pk")[:_EARLIER]:
         because = f" Their reason: {decision.reason}" if decision.reason else ""
-        if not calls and _refused_the_same(situation, decision):
+        if not calls and _refused_the_same(context, decision):
             yield f"{decision.actor_name} already rejected this in this thread.{because}"
             return
         asked = read_calls(decision.review.interrupt) if calls else None
-        for verdict in asked.decisions(decision.answer) if asked else ():
+        for decided in asked.decisions(decision.answer) if asked else ():
             for at, call in enumerate(calls):
-                if verdict.kind == "reject" and call.is_same(verdict.name, verdict.args):
+                if decided.kind == "reject" and call.is_same(decided.name, decided.args):
                     named.add(at)
                     yield (
                         f"{decision.actor_name} already rejected {call.name} with these arguments "
                         f"in this thread.{because}"
                     )
-    for made in _rejected_calls(_messages(situation)) if calls else ():
+    for made in _rejected_calls(_messages(context)) if calls else ():
         for at, call in enumerate(calls):
             if at not in named and call.is_same(made.get("name"), made.get("args")):
                 yield f"{call.name} was already rejected with these arguments in this thread."
 
 
-def _refused_the_same(situation: ReviewContext, decision: Decision) -> bool:
-    review, other = situation.review, decision.review
+def _refused_the_same(context: ReviewContext, decision: Decision) -> bool:
+    review, other = context.review, decision.review
     if (review.node, review.digest) != (other.node, other.digest):
         return False
     if review.kind == Review.Kind.BREAKPOINT:
         return decision.action == Decision.Action.REJECT
-    refusals = [button.answer for button in situation.buttons if button.means == "reject"]
+    refusals = [button.answer for button in context.buttons if button.means == "reject"]
     return any(same(decision.answer, answer) for answer in refusals or [False])
 
 
 def _rejected_calls(messages: list[Message]) -> Iterator[dict[str, Any]]:
-    """The middleware marks its own rejections, wherever they were decided."""
+    """The calls that the middleware marked as rejected, wherever that was decided."""
     made: dict[Any, dict[str, Any]] = {}
     for message in messages:
-        made |= {str(call.get("id")): call for call in calls_in(message)}
+        made |= {str(call.get("id")): call for call in _calls_in(message)}
         extra = plain(message.fields.get("additional_kwargs"))
         by_person = isinstance(extra, dict) and extra.get("lc_source") == "hitl_interrupt_decision"
         call = made.get(str(message.fields.get("tool_call_id")))

@@ -16,11 +16,11 @@ from timetravel.formats.rows import Key
 from timetravel.models import Decision, Review, Run
 from timetravel.models.live_actions import Operation
 from timetravel.pages import Request, page, show, step_url
+from timetravel.reviews.filters import ReviewList
 from timetravel.reviews.forms.answers import describe_tool_decisions
 from timetravel.reviews.forms.decision import typed_like
-from timetravel.reviews.queries import reviews_for, work
+from timetravel.reviews.queries import reviews_for
 from timetravel.reviews.receipts import receipt_of
-from timetravel.reviews.views.queue import ListView
 from timetravel.runs.live_actions.jobs import written_by
 
 from .finish import cancel_run, permission_for, require_say
@@ -74,7 +74,7 @@ settle_as_operator = page(Permission.OPERATE, methods="POST")(_settle)
 
 
 def _show(request: Request, run: Run, form: SettleForm) -> HttpResponse:
-    view = ListView.named_in(request.GET)
+    view = ReviewList.named_in(request.GET)
     if run.decision:
         context = _decision_context(request, run, run.decision, view)
     else:
@@ -132,13 +132,13 @@ def _under_way(run: Run) -> str:
 
 
 def _decision_context(
-    request: Request, run: Run, decision: Decision, view: ListView
+    request: Request, run: Run, decision: Decision, view: ReviewList
 ) -> dict[str, Any]:
     review = decision.review
     receipt = receipt_of(decision, ArchivedHistory(run.thread))
     edits = {name: pair["after"] for name, pair in receipt.edits.items()}
     before = {name: pair["before"] for name, pair in receipt.edits.items() if "before" in pair}
-    waiting = work(reviews_for(request.actor)).exclude(pk=review.pk)
+    waiting = reviews_for(request.actor).work().exclude(pk=review.pk)
     asks_again = waiting.filter(thread=run.thread).first()
     state = step_url(Key(review.ns, decision.checkpoint_id), "state")
     context = {
@@ -147,7 +147,7 @@ def _decision_context(
         "review": review,
         "receipt": receipt,
         "edits": diff_fields(before, typed_like(before, edits)),
-        "verdicts": describe_tool_decisions(read_calls(review.interrupt), decision.answer),
+        "tool_decisions": describe_tool_decisions(read_calls(review.interrupt), decision.answer),
         "shown_how": _SHOWN.get(decision.shown.get("via", ""), "With"),
         "state_url": run.thread.get_absolute_url() + state,
         "asks_again": asks_again,

@@ -6,23 +6,13 @@ from django import forms
 
 from timetravel.accounts.permissions import Permission, may
 from timetravel.audit.events import Actor
-from timetravel.forms import Form
+from timetravel.forms import ExactTextField, Form
 from timetravel.models import Complaint
 
 from .actions import MAX_REFERENCE
 from .logs.storage import pushable
 
 _DATE_ORDERS = {"": "Refuse dates such as 01/02/2026", "dmy": "Day first", "mdy": "Month first"}
-
-
-class ExactTextField(forms.Field):
-    """Text as it was sent, with its spaces and any NUL. It is optional."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**{"required": False, **options})
-
-    def to_python(self, value: Any) -> str:
-        return "" if value is None else str(value)
 
 
 class RevealForm(Form):

@@ -14,12 +14,11 @@ from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.cipher import KEY_VARIABLE
 from timetravel.formats.english import counted
 from timetravel.management import base
-from timetravel.models import Graph, Source
+from timetravel.models import Graph, Review, Source
 from timetravel.monitoring.health.alarms import worker_problems, workers_by_queue
 from timetravel.monitoring.notifications.channels import endpoint_problems
 from timetravel.reviews.checks import Rehearse, diagnose_reviews, policy_problems
 from timetravel.reviews.context import ReviewContext
-from timetravel.reviews.queries import all_reviews, work
 from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runner.savers.stores import require_writable
 from timetravel.runs.cluster import broker_url, processes
@@ -142,7 +141,7 @@ class Command(base.Command):
             yield "ok", f"{counted(found.tried, 'waiting review')} can be carried out"
         if found.tried < found.waiting:
             yield "note", f"only {found.tried} of {found.waiting:,} waiting reviews were tried"
-        waiting = work(all_reviews()).values("thread__source")
+        waiting = Review.objects.oldest_first().work().values("thread__source")
         resumed = Source.objects.filter(kind__in=Source.ATTACHED, read_only=False, hand_over=False)
         for source in resumed.filter(pk__in=waiting):
             try:

@@ -13,7 +13,6 @@ from timetravel.archive.rollups import ALL_TIME, Entries, Window, tally_of
 from timetravel.formats.measures import Tally
 from timetravel.models import Review, Run, Source
 from timetravel.models.health import Bucket, ThreadCount
-from timetravel.reviews.queries import work
 
 from . import collector
 from .collector import NODE_ERROR, NODE_TIME, RECENT, SIZE, CollectorLock
@@ -41,7 +40,7 @@ def levels_of(sources: Sequence[Source]) -> dict[int, dict[str, float]]:
             levels[source.pk][collector.SYNC_LAG] = age(source.synced_at or source.attached_at)
     runs = Run.objects.filter(status=Run.Status.QUEUED, live=True)
     for rows, since, depth, wait in (
-        (work(Review.objects.all()), "asked_at", collector.REVIEWS, collector.REVIEW_AGE),
+        (Review.objects.work(), "asked_at", collector.REVIEWS, collector.REVIEW_AGE),
         (runs, "created_at", collector.RUNS, collector.RUN_WAIT),
     ):
         queues = rows.values_list("thread__source").annotate(count=Count("pk"), first=Min(since))

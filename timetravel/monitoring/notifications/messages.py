@@ -145,6 +145,6 @@ def _describe(review: Review, queue: str) -> dict[str, Any]:
         "keys": {} if secret else plain(masked(thread.keys, source)),
         "node": review.node,
         "needs_attention": review.needs_attention,
-        "holder": review.holder_name if review.held else "",
+        "holder": review.holder_name if review.claimed else "",
         "asked_at": review.asked_at.isoformat(),
     }

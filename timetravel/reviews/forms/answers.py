@@ -1,4 +1,4 @@
-"""The form for one question. It gives exactly the answer that the question's producer expects."""
+"""A question as a person reads it, and the form that gives exactly the answer it expects."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -33,9 +33,10 @@ def _quoted(text: str) -> str:
 
 @dataclass
 class CallForm:
-    """The verdict on one tool call. It starts from `earlier`, which is somebody else's."""
+    """The decision on one tool call. It starts from `earlier`, which is somebody else's."""
 
     name: str
+    answer_name: str
     call: Call
     earlier: ToolDecision
     source: Source | None
@@ -49,14 +50,19 @@ class CallForm:
     response: str = ""
     as_json: str = ""
 
+    @property
+    def error_fields(self) -> tuple[str, str]:
+        """The fields whose errors mark this call: its own, and the whole answer."""
+        return self.name, self.answer_name
+
     @cached_property
     def args(self) -> dict[str, Any]:
-        """As proposed, and masked."""
+        """The arguments as proposed, masked."""
         return dict(masked(self.call.args, self.source))
 
     @cached_property
     def corrected_args(self) -> dict[str, Any] | None:
-        """As the earlier verdict has them, and masked."""
+        """The arguments as the earlier decision has them, masked."""
         edited = self.earlier.kind == "edit"
         return dict(masked(self.earlier.args, self.source)) if edited else None
 
@@ -97,7 +103,7 @@ class CallForm:
         return parse_json(self.as_json, "The arguments", self.name)
 
     def unsent(self, sent: str) -> Iterator[str]:
-        """What the form holds for verdicts other than the one that is sent."""
+        """What was entered for decisions other than the one that is sent."""
         tool = self.call.name
         if sent != "edit" and (changes := self._changes()):
             yield f"the correction of {tool} ({changes})"
@@ -129,7 +135,7 @@ class CallForm:
         # Somebody else may have corrected a masked value, or named another tool.
         return ", ".join(changes) or ("" if self._retyped else "made earlier")
 
-    def verdict(self) -> ToolDecision:
+    def decision(self) -> ToolDecision:
         tool = self.call.name
         if self.earlier.kind and not self.touched:
             return self.earlier
@@ -155,8 +161,9 @@ class CallForm:
 
 
 class AnswerForm:
-    """`prefix` keeps apart the inputs of several questions on one page.
+    """The answer to one question. Make it with `answer_form`.
 
+    `prefix` keeps apart the inputs of several questions on one page.
     It starts from the `earlier` answer, if any. Unless `sends`, only edits are being saved.
     """
 
@@ -185,26 +192,26 @@ class AnswerForm:
             for at, (label, answer) in enumerate(expected.choices)
             if f"choice-{at}" in self.answers
         ]
-        verdicts = dict(enumerate(self.asked.decisions(earlier) if self.asked else ()))
+        decisions = dict(enumerate(self.asked.decisions(earlier) if self.asked else ()))
         self.calls = [
-            self._call(f"{prefix}call.{at}", call, verdicts.get(at, ToolDecision("")), may_edit)
+            self._call(f"{prefix}call.{at}", call, decisions.get(at, ToolDecision("")), may_edit)
             for at, call in enumerate(self.asked.calls if self.asked else ())
         ]
         closed = named or "enum" in schema or schema.get("type") == "boolean"
         closed = closed and bool(self.choices)
-        held = UNSET if earlier is NO_ANSWER or self.calls else masked(earlier, source)
+        start = UNSET if earlier is NO_ANSWER or self.calls else masked(earlier, source)
         self.fields = None
         if schema and not (closed or self.calls):
-            self.fields = widget_for(f"{prefix}form", schema, held)
+            self.fields = widget_for(f"{prefix}form", schema, start)
         if isinstance(self.fields, Either):
             self.choices = []
         self.takes_text, self.takes_json = not (schema or closed), not (closed or self.calls)
-        self._initial_kind = self._kind_for(held)
-        self._initial_text = held.replace("\r\n", "\n") if self._initial_kind == "text" else ""
+        self._initial_kind = self._kind_for(start)
+        self._initial_text = start.replace("\r\n", "\n") if self._initial_kind == "text" else ""
         example = blank_answer(schema)
         self._initial_json = to_json(example) if example else ""
-        if held is not UNSET and self._initial_kind in ("form", "json"):
-            self._initial_json = to_json(held)
+        if start is not UNSET and self._initial_kind in ("form", "json"):
+            self._initial_json = to_json(start)
         self.kind = data.get(self.name, self._initial_kind)
         self.text = _text(data, f"{self.name}_text", self._initial_text)
         self.json = _text(data, f"{self.name}_json", self._initial_json)
@@ -214,9 +221,9 @@ class AnswerForm:
             self.fields.bind(data)
         self.discard = Discard(f"{prefix}discard", list(self._unsent()), data)
 
-    def _kind_for(self, held: Any) -> str:
+    def _kind_for(self, start: Any) -> str:
         """The way of answering that is chosen when the page opens."""
-        if held is UNSET:
+        if start is UNSET:
             return "form" if self.fields and not self.choices else ""
         for key, _, _ in self.choices:
             if same(self.answers[key], self.earlier):
@@ -225,7 +232,7 @@ class AnswerForm:
             return "form"
         if not self.takes_json:
             return ""
-        return "text" if self.takes_text and isinstance(held, str) else "json"
+        return "text" if self.takes_text and isinstance(start, str) else "json"
 
     def _unsent(self) -> Iterator[str]:
         for call in self.calls:
@@ -267,6 +274,7 @@ class AnswerForm:
         description = render(masked_text(said, self.source)) if said else ""
         return CallForm(
             name,
+            self.name,
             call,
             earlier,
             self.source,
@@ -288,7 +296,7 @@ class AnswerForm:
         )
 
     def answer(self) -> Any:
-        """NO_ANSWER if nothing was chosen or is sent. It still has to pass `check_answer`."""
+        """The answer, still to be checked, or NO_ANSWER if nothing was chosen or is sent."""
         if not self.sends:
             self.discard.require("Saving edits keeps no answer: send the answer too")
             return NO_ANSWER
@@ -318,7 +326,7 @@ class AnswerForm:
         if self.kind:
             raise Invalid("That is not one of the answers on offer.", field=self.name)
         if self.asked:
-            return self.asked.answer([call.verdict() for call in self.calls])
+            return self.asked.answer([call.decision() for call in self.calls])
         return NO_ANSWER
 
     def _restored(self, answer: Any) -> Any:
@@ -347,28 +355,42 @@ def answer_form(
     earlier: Any = NO_ANSWER,
     sends: bool = True,
 ) -> AnswerForm:
-    """Render it inside a form, as `answer`, with `timetravel/reviews/_answer.html`."""
+    """The form for a question. Render it as `answer`, with `reviews/_answer.html`."""
     expected = named or expected_answer(interrupt, node)
     return AnswerForm(
         interrupt, data or {}, source, prefix, expected, bool(named), may_edit, earlier, sends
     )
 
 
-# MERGED: A review's question, as a person reads it.
-
-
 class QuestionDisplay:
-    def __init__(self, situation: ReviewContext) -> None:
-        self.situation, self.review = situation, situation.review
-        self._value = masked(self.review.interrupt.value, situation.thread.source)
+    """A review's question, masked, as `reviews/_question.html` shows it."""
+
+    def __init__(self, context: ReviewContext) -> None:
+        self.context, self.review = context, context.review
+        self._value = masked(self.review.interrupt.value, context.thread.source)
 
     @property
     def prompt(self) -> str:
-        return "" if self.situation.calls else prompt_of(unwrap(self._value))
+        return "" if self.context.calls else prompt_of(unwrap(self._value))
+
+    @property
+    def origin(self) -> str:
+        """Who asks, and where."""
+        review = self.review
+        asker = "The agent" if self.context.calls else review.node or "A node"
+        number = f" (question {review.number + 1})" if review.number else ""
+        return f"{asker} asks{number}{', inside a subgraph' if review.ns else ''}"
+
+    @property
+    def heading(self) -> str:
+        if self.prompt:
+            return self.prompt
+        titled = self.context.calls or self.payload is None
+        return self.review.title if titled else "How should this go on?"
 
     @property
     def payload(self) -> Any:
-        """What it holds besides the sentence that is its heading."""
+        """What it has besides the sentence that is its heading."""
         value = unwrap(self._value)
         if isinstance(value, dict):
             return {
@@ -378,25 +400,28 @@ class QuestionDisplay:
 
     @cached_property
     def cautions(self) -> list[str]:
-        return cautions_of(self.situation) if self.review.status in Review.WAITING else []
-
-
-# MERGED: An answer to tool calls, in words.
+        return cautions_of(self.context) if self.review.status in Review.WAITING else []
 
 
 @dataclass(frozen=True, slots=True)
-class Said:
+class ToolDecisionDisplay:
+    """The decision on one tool call, with the arguments that it changes."""
+
     tool: str
     kind: str
     message: str
     changes: list[Change]
 
 
-def describe_tool_decisions(asked: Shape | None, answer: Any) -> list[Said]:
+def describe_tool_decisions(asked: Shape | None, answer: Any) -> list[ToolDecisionDisplay]:
     found = []
-    for call, verdict in asked.decided(answer) if asked else ():
-        names = call.changed_by(verdict)
-        before, after = ({n: a[n] for n in names if n in a} for a in (call.args, verdict.args))
-        tool = call.name if verdict.name == call.name else f"{verdict.name} in place of {call.name}"
-        found.append(Said(tool, verdict.kind, verdict.message, diff_fields(before, after)))
+    for call, decision in asked.decided(answer) if asked else ():
+        names = call.changed_by(decision)
+        before, after = ({n: a[n] for n in names if n in a} for a in (call.args, decision.args))
+        tool = (
+            call.name if decision.name == call.name else f"{decision.name} in place of {call.name}"
+        )
+        found.append(
+            ToolDecisionDisplay(tool, decision.kind, decision.message, diff_fields(before, after))
+        )
     return found

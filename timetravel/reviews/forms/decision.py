@@ -1,4 +1,4 @@
-"""The review page's form: an answer, edits and a reason, kept as typed until they are accepted."""
+"""The review page's answer and edits, which are kept as typed until they are accepted."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +11,7 @@ from timetravel.formats.diffs import diff_fields
 from timetravel.formats.messages import as_message
 from timetravel.formats.values import Typed, plain, same
 from timetravel.models import Decision, Review
-from timetravel.reviews.attempts import CHANGED, Earlier, as_earlier
+from timetravel.reviews.approvals import CHANGED, Earlier, as_earlier
 from timetravel.reviews.context import ReviewContext, StateField
 from timetravel.reviews.policies import may_edit
 from timetravel.reviews.validation import NO_ANSWER, Proposal
@@ -22,38 +22,40 @@ from .widgets import Input, MessagesInput, edits_of
 
 
 def answer_form_for(
-    situation: ReviewContext, data: Mapping[str, Any], earlier: Earlier | None, prefix: str = ""
+    context: ReviewContext, data: Mapping[str, Any], earlier: Earlier | None, prefix: str = ""
 ) -> AnswerForm:
     return answer_form(
-        situation.review.interrupt,
+        context.review.interrupt,
         data,
-        source=situation.thread.source,
+        source=context.thread.source,
         prefix=prefix,
-        node=situation.review.node,
-        named=situation.expected if situation.buttons else None,
-        may_edit=partial(may_edit, situation.review),
+        node=context.review.node,
+        named=context.expected if context.buttons else None,
+        may_edit=partial(may_edit, context.review),
         earlier=earlier.proposal.answer if earlier else NO_ANSWER,
         sends=data.get("action") != Decision.Action.SAVE,
     )
 
 
 class DecisionForm:
-    """It starts from the `earlier` decision, whose edits it sends too unless they are changed."""
+    """The answer to one review, and the edits of its state and of its task's argument.
+
+    It starts from the `earlier` decision, whose edits it sends too unless they are changed.
+    """
 
     def __init__(
         self,
-        situation: ReviewContext,
+        context: ReviewContext,
         data: Mapping[str, Any] | None = None,
         earlier: Earlier | None = None,
     ) -> None:
-        data, source = data or {}, situation.thread.source
-        allowed = partial(may_edit, situation.review)
+        data, source = data or {}, context.thread.source
+        allowed = partial(may_edit, context.review)
         self._source, self._start = source, earlier.proposal if earlier else Proposal()
-        self.asks = situation.review.kind == Review.Kind.INTERRUPT
-        self.answer = answer_form_for(situation, data, earlier) if self.asks else None
-        self.reason = data.get("reason", "").replace("\r\n", "\n")
-        fields = _with_edits(situation.fields, self._start.edits)
-        argument = _with_edits(situation.argument, self._start.argument_edits)
+        self.asks = context.review.kind == Review.Kind.INTERRUPT
+        self.answer = answer_form_for(context, data, earlier) if self.asks else None
+        fields = _with_edits(context.fields, self._start.edits)
+        argument = _with_edits(context.argument, self._start.argument_edits)
         self.inputs = inputs_for("edits", fields, data, source, allowed)
         self.argument = inputs_for("argument_edits", argument, data, source, allowed)
 
@@ -74,7 +76,7 @@ class DecisionForm:
         return self._retyped or bool(self.answer and self.answer.touched)
 
     def draft(self) -> Proposal:
-        """For a preview, while the answer may be half written."""
+        """The proposal for a preview, in which the answer may be half written."""
         answer = self.answer.draft() if self.answer else NO_ANSWER
         return self._proposal(Decision.Action.RESUME, answer, self._start)
 
@@ -94,17 +96,14 @@ class DecisionForm:
         again = {name: typed[name] for name in typed.keys() & earlier.keys()}
         return earlier | typed | dict(restore_masked(again, earlier, self._source))
 
-    def as_typed(self) -> dict[str, Any]:
+    def as_typed(self, reason: str) -> dict[str, Any]:
         """What the person entered, for showing back to them when the form itself is of no use."""
         inputs: list[Input] = []
         for found in (*self.inputs, *self.argument):
             inputs += found.parts if isinstance(found, MessagesInput) else [found]
-        said = {"answer": self.answer and self.answer.as_typed(), "reason": self.reason}
+        said = {"answer": self.answer and self.answer.as_typed(), "reason": reason}
         edited = {found.label: found.as_typed() for found in inputs if found.touched}
         return edited | {name: text for name, text in said.items() if text not in (None, "")}
-
-
-# MERGED: A first approval or an earlier attempt, as the pages show it and their forms name it.
 
 
 def named_in(data: Mapping[str, Any], review: Review, prefix: str = "") -> Earlier | None:
@@ -118,24 +117,25 @@ def named_in(data: Mapping[str, Any], review: Review, prefix: str = "") -> Earli
     return None
 
 
-def described(situation: ReviewContext, earlier: Earlier | None) -> dict[str, Any] | None:
-    """For `reviews/_correction.html`."""
+def described(context: ReviewContext, earlier: Earlier | None) -> dict[str, Any] | None:
+    """An earlier decision as `reviews/_correction.html` shows it."""
     if earlier is None:
         return None
     proposal = earlier.proposal
-    return effect_of(situation, proposal.edits, proposal.argument_edits) | {
+    return effect_of(context, proposal.edits, proposal.argument_edits) | {
         "kind": earlier.kind,
         "name": earlier.name,
         "record": earlier.record,
         "answers": proposal.answer is not NO_ANSWER,
-        "verdicts": describe_tool_decisions(situation.calls, proposal.answer),
+        "tool_decisions": describe_tool_decisions(context.calls, proposal.answer),
     }
 
 
 def effect_of(
-    situation: ReviewContext, edits: dict[str, Any], sent: dict[str, Any]
+    context: ReviewContext, edits: dict[str, Any], sent: dict[str, Any]
 ) -> dict[str, Any]:
-    before, argument = situation.state.values, {n: f.value for n, f in situation.argument.items()}
+    """What edits change in the state and in the task's argument, and the state after them."""
+    before, argument = context.state.values, {n: f.value for n, f in context.argument.items()}
     after = before | typed_like(before, edits)
     return {
         "changes": diff_fields(before, after),
@@ -155,7 +155,7 @@ def _with_edits(fields: dict[str, StateField], edits: dict[str, Any]) -> list[St
 
 
 def typed_like(old: Any, new: Any) -> Any:
-    """Plain data with the type labels of the value that it replaces, as the executor keeps them."""
+    """Plain data with the type labels of the value that it replaces, as the runner keeps them."""
     if same(plain(old), new):
         return old
     if isinstance(old, Typed) and type(plain(old)) is type(new):

@@ -1,1 +1,1 @@
-"""The queue page, and the page of one review."""
+"""The pages for reviews: the queue, one review, and several at once."""

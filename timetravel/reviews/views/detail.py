@@ -1,12 +1,11 @@
-"""The page on which a review is decided."""
+"""The page on which a review is decided, with its preview and the part that colleagues change."""
 
 import secrets
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from django.contrib import messages
-from django.db.models import QuerySet
 from django.http import HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
@@ -20,108 +19,172 @@ from timetravel.accounts.permissions import (
     why_not_theirs,
 )
 from timetravel.accounts.tokens import person_behind
-from timetravel.audit.events import Actor
-from timetravel.errors import Conflict, Forbidden, Invalid, TimetravelError
+from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.messages import is_conversation
 from timetravel.markup import render
 from timetravel.models import Approval, Decision, Review, Run
 from timetravel.pages import Request, is_fragment, page, show, status_of, step_url
 from timetravel.reviews import bulk, claims
 from timetravel.reviews.actions import decide, request_preview
-from timetravel.reviews.attempts import CHANGED, Earlier, earlier_of, first_approval
-from timetravel.reviews.bulk import BulkItem, answer_together
-from timetravel.reviews.claims import colleagues
+from timetravel.reviews.approvals import CHANGED, Earlier, earlier_of, first_approval
 from timetravel.reviews.context import ReviewContext
-from timetravel.reviews.forms.answers import AnswerForm, QuestionDisplay
+from timetravel.reviews.filters import ReviewList
+from timetravel.reviews.forms import SubmissionForm, TeamForm
+from timetravel.reviews.forms.answers import QuestionDisplay
 from timetravel.reviews.forms.decision import (
     DecisionForm,
-    answer_form_for,
     described,
     effect_of,
     named_in,
 )
 from timetravel.reviews.policies import edits_take_two, takes_two_as_asked
-from timetravel.reviews.queries import reviews_for, work
+from timetravel.reviews.queries import parallel_to, reviews_for, setbacks
 from timetravel.reviews.validation import NO_ANSWER, Proposal, context_warning
-
-from .queue import ListView, instructions_for, queue, setbacks
-
-# MERGED: The part of a review's page that colleagues change: who holds it, and their comments.
-
-
-def stamp_of(review: Review) -> str:
-    """Changes when the form on an open page goes out of date."""
-    first = first_approval(review)
-    return f"{review.status}.{review.checkpoint_id}.{first.pk if first else ''}"
-
-
-def team_of(request: Request, review: Review) -> dict[str, Any]:
-    actor, waiting = request.actor, review.status in Review.WAITING
-    return {
-        "review": review,
-        "thread": review.thread,
-        "waiting": waiting,
-        "in_queue": review.status in Review.IN_QUEUE,
-        "works": review.status in Review.IN_QUEUE and may_decide(actor, review),
-        "dismissible": bulk.may_be_dismissed(review),
-        "own": review.held and review.holder == actor.key,
-        "comments": list(review.comments.order_by("-pk")[:50])[::-1],
-        "setbacks": [run for run in setbacks(actor) if run.review_id != review.pk],
-        "seen": stamp_of(review),
-    }
-
-
-@page(methods="GET POST")
-def team(request: Request, key: int) -> HttpResponse:
-    review, problem, status = reviews_for(request.actor).get(pk=key), "", 200
-    if request.method == "POST":
-        try:
-            _change(request, review)
-        except (Conflict, Invalid) as error:
-            if not is_fragment(request):
-                raise
-            problem, status = str(error), status_of(error)
-        if not is_fragment(request):
-            return redirect(review)
-    context = team_of(request, reviews_for(request.actor).get(pk=key))
-    seen = request.GET.get("seen", context["seen"])
-    context |= {"stale": seen != context["seen"], "seen": seen, "problem": problem}
-    response = show(request, "reviews/_team", status, **context)
-    if request.POST.get("do") == "comment" and not problem:
-        response["HX-Trigger"] = "commented"
-    return response
-
-
-def _change(request: Request, review: Review) -> None:
-    actor, form = request.actor, request.POST
-    match form.get("do"):
-        case "claim" if request.GET.get("seen", stamp_of(review)) != stamp_of(review):
-            pass  # a claim that typing set off may arrive after the approval that ended it
-        case "claim" | "take-over" as how:
-            claims.claim_review(actor=actor, review=review, take_over=how == "take-over")
-        case "release":  # the page offers it only to the holder, who may since have been replaced
-            claims.require_free(actor, review)
-            claims.release(actor=actor, review=review)
-        case "assign":
-            claims.assign(actor=actor, review=review, to=form.get("to", ""))
-        case "comment":
-            claims.comment(actor=actor, review=review, text=form.get("text", ""))
-        case "dismiss":
-            bulk.dismiss(actor=actor, review=review)
-        case "restore":
-            bulk.restore(actor=actor, review=review)
-        case _:
-            raise Invalid("That is not something that can be done to a review.")
-
-
-# MERGED: What a review's edits would do, rehearsed as they are typed.
 
 # A rehearsal usually takes less than this, which saves the page a round of polling.
 _PREVIEW_WAIT = 1.0
 
 
+@page(methods="GET POST")
+def review_page(request: Request, key: int) -> HttpResponse:
+    review = reviews_for(request.actor).get(pk=key)
+    if request.method != "POST" and review.status == Review.Status.STUCK:
+        page_url = reverse("timetravel:recover", args=[review.thread_id])
+        return redirect(page_url + ReviewList.named_in(request.GET).query)
+    if request.method != "POST":
+        return _show_review(request, review, None)
+    typed: dict[str, Any] = request.POST.dict()
+    sent = SubmissionForm(typed).require_valid()
+    if sent["action"] in ("", "preview"):
+        return _show_review(request, review, typed)
+    require(request.actor, Permission.DECIDE, review.thread.source)
+    try:
+        shown = named_in(typed, review)
+        form = DecisionForm(ReviewContext(review), typed, shown)
+        run = decide(
+            actor=request.actor,
+            review=review,
+            proposal=_proposal(form, sent["action"], shown),
+            reason=sent["reason"],
+            checkpoint_id=sent["checkpoint_id"],
+            confirm_repeat=sent["confirm_repeat"],
+            # A double click sends the same form twice. A form that was changed is a new decision.
+            idempotency_key=request.POST.urlencode() if sent["submission"] else "",
+            via="page",
+            shown=shown,
+        )
+    except TimetravelError as error:
+        return _show_review(request, reviews_for(request.actor).get(pk=key), typed, error)
+    if run:  # kept with the run, so that a refusal loses nothing and an erasure takes it too
+        _keep_draft(run, typed)
+    return _move_on(request, review, run, to_next=bool(sent["then"]))
+
+
+def _keep_draft(run: Run, typed: dict[str, Any]) -> None:
+    draft = {name: text for name, text in typed.items() if name != "csrfmiddlewaretoken"}
+    Decision.objects.filter(run=run).update(draft=draft)
+
+
+def _proposal(form: DecisionForm, action: str, shown: Earlier | None) -> Proposal:
+    if action != "second":
+        return form.proposal(action)
+    if shown is None or shown.kind != "approval":
+        raise Conflict(CHANGED)
+    if form.touched:
+        raise Invalid(
+            "You changed the form, and a second approval sends only what was approved first. "
+            "Reload to drop your changes, or send them as a new first approval."
+        )
+    return shown.proposal
+
+
+def _move_on(request: Request, review: Review, run: Run | None, *, to_next: bool) -> HttpResponse:
+    view, name = ReviewList.named_in(request.GET), review.thread.thread_id[:60]
+    if run and not to_next:
+        return redirect(run.get_absolute_url() + view.query)
+    said = f"Your decision on {name} is on its way."
+    waits = f"You approved {name}. It needs a second approval, and nothing runs until then."
+    messages.success(request, said if run else waits)
+    if not to_next:
+        return redirect(review.get_absolute_url() + view.query)
+    following = view.after(request.actor, review)
+    url = following.get_absolute_url() if following else reverse("timetravel:reviews")
+    return redirect(url + view.query)
+
+
+def _show_review(
+    request: Request,
+    review: Review,
+    typed: dict[str, Any] | None,
+    error: TimetravelError | None = None,
+) -> HttpResponse:
+    actor, waiting = request.actor, review.status in Review.WAITING
+    decided = review.runs.filter(live=True, decision__isnull=False)
+    runs = list(decided.select_related("decision").order_by("-pk")[:10])
+    message, field = (str(error), getattr(error, "field", "")) if error else ("", "")
+    context, view = ReviewContext(review), ReviewList.named_in(request.GET)
+    earlier = earlier_of(context, actor)
+    last = runs[0] if runs and typed is None and waiting else None
+    if last and last.decision and last.status != Run.Status.SUCCEEDED:
+        typed = last.decision.draft if last.decision.actor == actor.key else None
+        if typed and earlier:  # the form starts from that, and the draft may be of another
+            typed = {"reason": typed.get("reason", "")}
+        if last.status == Run.Status.REFUSED and last.error != context_warning(context):
+            message, field = last.error, last.result.get("field", "")
+    form, submit = DecisionForm(context, typed, earlier), SubmissionForm(typed or {}, field)
+    first = earlier.record if earlier and isinstance(earlier.record, Approval) else None
+    return show(
+        request,
+        "reviews/review",
+        status_of(error) if error else 200,
+        **team_of(request, review),
+        section="reviews",
+        view=view,
+        context=context,
+        question=QuestionDisplay(context),
+        blocked=_blocked(request, context),
+        match=context.match,
+        graphs=context.catalog.usable,
+        conversation=_latest_messages(context),
+        next_nodes=context.history.next_nodes(review.key),
+        step_url=review.thread.get_absolute_url() + step_url(review.key),
+        instructions=review.policy.instructions and render(review.policy.instructions),
+        default_at=None if review.default_tried else review.after(review.policy.default_after),
+        needs_reason=any(queue.require_reason for queue in review.policies.values()),
+        takes_two=waiting and takes_two_as_asked(context),
+        earlier=described(context, earlier),
+        first=first and {"own": first.person == person_behind(actor)},
+        parallel=parallel_to(actor, review).count() if waiting and form.asks else 0,
+        following=view.after(actor, review),
+        preceding=view.after(actor, review, back=True),
+        form=form,
+        submit=submit,
+        unsent=form.as_typed(submit.require_valid()["reason"]) if error else None,
+        submission=secrets.token_hex(16),
+        error=message,
+        error_field=field,
+        runs=runs,
+    )
+
+
+def _blocked(request: Request, context: ReviewContext) -> str:
+    """Why this person cannot decide the review, or an empty string."""
+    if not may(request.actor, Permission.DECIDE, context.thread.source):
+        return why_not(Permission.DECIDE)
+    return why_not_theirs(request.actor, context.review) or context.cannot_run
+
+
+def _latest_messages(context: ReviewContext) -> Any:
+    review, states = context.review, [context.state]
+    if review.ns and review.thread.head and review.status in Review.WAITING:
+        states.append(context.history.state(review.thread.head))
+    talks = [found for state in states for found in state.values.values() if is_conversation(found)]
+    return talks[0][-4:] if talks else None
+
+
 @page(Permission.PREVIEW, methods="POST")
 def preview(request: Request, key: int) -> HttpResponse:
+    """Rehearse the edits as they are typed."""
     review = reviews_for(request.actor, Permission.PREVIEW).get(pk=key)
     try:
         typed = request.POST.dict()
@@ -147,8 +210,8 @@ def _show_preview(request: Request, run: Run) -> HttpResponse:
     if run.active or not rehearsal:
         return show(request, "reviews/_preview", thread=review.thread, run=run, problem=run.error)
     edited = {name: rehearsal["edited"][name] for name in run.request["edits"]}
-    situation = ReviewContext(review)
-    effect = effect_of(situation, edited, run.request["argument_edits"])
+    context = ReviewContext(review)
+    effect = effect_of(context, edited, run.request["argument_edits"])
     draft = Proposal(**run.request)
     if draft.answer is None:
         draft = replace(draft, answer=NO_ANSWER)
@@ -159,231 +222,75 @@ def _show_preview(request: Request, run: Run) -> HttpResponse:
         run=run,
         rehearsal=rehearsal,
         # Once there is a first approval, the next one may well run it.
-        takes_two=not first_approval(review) and edits_take_two(request.actor, situation, draft),
+        takes_two=not first_approval(review) and edits_take_two(request.actor, context, draft),
         **effect,
     )
 
 
-# MERGED: Answering a thread's parallel questions on one page.
-
-MAX_QUESTIONS = 30
-
-
-@dataclass(frozen=True, slots=True)
-class _Part:
-    question: QuestionDisplay
-    answer: AnswerForm
-    earlier: dict[str, Any] | None
-    prefix: str
-    repeats: bool  # the earlier decision is to be sent as it stands
-
-
-def parallel_to(actor: Actor, review: Review) -> QuerySet[Review]:
-    """The thread's waiting questions, this one included."""
-    return work(reviews_for(actor)).filter(thread=review.thread, kind=Review.Kind.INTERRUPT)
-
-
-@page(Permission.DECIDE, methods="GET POST")
-def together(request: Request, key: int) -> HttpResponse:
-    review, typed = reviews_for(request.actor, Permission.DECIDE).get(pk=key), request.POST.dict()
-    situations = list(map(ReviewContext, parallel_to(request.actor, review)[:MAX_QUESTIONS]))
-    context: dict[str, Any] = {
-        "section": "reviews",
-        "view": ListView.named_in(request.GET),
-        "thread": review.thread,
-    }
-    error = None
+@page(methods="GET POST")
+def team(request: Request, key: int) -> HttpResponse:
+    """The part of a review's page that colleagues change: its claim, and their comments."""
+    review, problem, status = reviews_for(request.actor).get(pk=key), "", 200
+    sent = TeamForm(review, request.POST).require_valid()
     if request.method == "POST":
         try:
-            results = answer_together(
-                actor=request.actor,
-                answers=_answers(situations, typed),
-                reason=typed.get("reason", ""),
-            )
-        except (Invalid, Conflict, Forbidden) as problem:
-            error = problem
-        else:
-            runs = [result.run for result in results if result.run]
-            return show(request, "reviews/bulk_results", results=results, runs=runs, **context)
-    parts = [_part(situation, typed) for situation in situations]
-    reviews = [part.question.review for part in parts]
-    return show(
-        request,
-        "reviews/together",
-        status_of(error) if error else 200,
-        review=review,
-        parts=parts,
-        instructions=instructions_for(reviews),
-        needs_reason=any(queue.require_reason for r in reviews for queue in r.policies.values()),
-        reason=typed.get("reason", ""),
-        error=str(error or ""),
-        error_field=getattr(error, "field", ""),
-        **context,
-    )
+            _change(request, review, sent)
+        except (Conflict, Invalid) as error:
+            if not is_fragment(request):
+                raise
+            problem, status = str(error), status_of(error)
+        if not is_fragment(request):
+            return redirect(review)
+    shown = team_of(request, reviews_for(request.actor).get(pk=key))
+    seen = request.GET.get("seen", shown["seen"])
+    shown |= {"stale": seen != shown["seen"], "seen": seen, "problem": problem}
+    response = show(request, "reviews/_team", status, **shown)
+    if sent["do"] == "comment" and not problem:
+        response["HX-Trigger"] = "commented"
+    return response
 
 
-def _prefix(situation: ReviewContext) -> str:
-    return f"q{situation.review.pk}."
+def _change(request: Request, review: Review, sent: dict[str, Any]) -> None:
+    actor = request.actor
+    match sent["do"]:
+        case "claim" if request.GET.get("seen", _stamp(review)) != _stamp(review):
+            pass  # a claim that typing set off may arrive after the approval that ended it
+        case "claim" | "take-over" as how:
+            claims.claim_review(actor=actor, review=review, take_over=how == "take-over")
+        case "release":  # the page offers it only to the claimant, who may since have been replaced
+            claims.require_free(actor, review)
+            claims.release(actor=actor, review=review)
+        case "assign":
+            claims.assign(actor=actor, review=review, to=sent["to"])
+        case "comment":
+            claims.comment(actor=actor, review=review, text=sent["text"])
+        case "dismiss":
+            bulk.dismiss(actor=actor, review=review)
+        case "restore":
+            bulk.restore(actor=actor, review=review)
+        case _:
+            raise Invalid("That is not something that can be done to a review.")
 
 
-def _part(situation: ReviewContext, typed: dict[str, str]) -> _Part:
-    earlier, prefix = earlier_of(situation), _prefix(situation)
-    form = answer_form_for(situation, typed, earlier, prefix)
-    repeats = bool(typed.get(f"{prefix}repeat"))
-    return _Part(QuestionDisplay(situation), form, described(situation, earlier), prefix, repeats)
-
-
-def _answers(
-    situations: list[ReviewContext], typed: dict[str, str]
-) -> list[tuple[BulkItem, Proposal]]:
-    """A question that was left as it was shown stays in the queue."""
-    waiting = {f"at.{situation.review.pk}" for situation in situations}
-    if {name for name in typed if name.startswith("at.")} - waiting:
-        raise Conflict("One of these questions was answered meanwhile. Check the others again.")
-    answers = []
-    for situation in situations:
-        review, prefix = situation.review, _prefix(situation)
-        shown = named_in(typed, review, prefix)
-        form = answer_form_for(situation, typed, shown, prefix)
-        if form.touched or typed.get(f"{prefix}repeat"):
-            proposal = replace(shown.proposal if shown else Proposal(), answer=form.answer())
-            answers.append((BulkItem(review, typed.get(f"at.{review.pk}", ""), shown), proposal))
-    return answers
-
-
-__all__ = ["preview", "preview_result", "queue", "review_page"]
-
-
-@page(methods="GET POST")
-def review_page(request: Request, key: int) -> HttpResponse:
-    review = reviews_for(request.actor).get(pk=key)
-    if request.method != "POST" and review.status == Review.Status.STUCK:
-        page_url = reverse("timetravel:recover", args=[review.thread_id])
-        return redirect(page_url + ListView.named_in(request.GET).query)
-    if request.method != "POST":
-        return _show_review(request, review, None)
-    typed: dict[str, Any] = request.POST.dict()
-    if typed.get("action", "preview") == "preview":
-        return _show_review(request, review, typed)
-    require(request.actor, Permission.DECIDE, review.thread.source)
-    try:
-        shown = named_in(typed, review)
-        form = DecisionForm(ReviewContext(review), typed, shown)
-        run = decide(
-            actor=request.actor,
-            review=review,
-            proposal=_proposal(form, str(typed["action"]), shown),
-            reason=form.reason,
-            checkpoint_id=str(typed.get("checkpoint_id", "")),
-            confirm_repeat=bool(typed.get("confirm_repeat")),
-            # A double click sends the same form twice. A form that was changed is a new decision.
-            idempotency_key=request.POST.urlencode() if typed.get("submission") else "",
-            via="page",
-            shown=shown,
-        )
-    except TimetravelError as error:
-        return _show_review(request, reviews_for(request.actor).get(pk=key), typed, error)
-    if run:  # kept with the run, so that a refusal loses nothing and an erasure takes it too
-        _keep_draft(run, typed)
-    return _move_on(request, review, run, to_next=bool(typed.get("then")))
-
-
-def _keep_draft(run: Run, typed: dict[str, Any]) -> None:
-    draft = {name: text for name, text in typed.items() if name != "csrfmiddlewaretoken"}
-    Decision.objects.filter(run=run).update(draft=draft)
-
-
-def _proposal(form: DecisionForm, action: str, shown: Earlier | None) -> Proposal:
-    if action != "second":
-        return form.proposal(action)
-    if shown is None or shown.kind != "approval":
-        raise Conflict(CHANGED)
-    if form.touched:
-        raise Invalid(
-            "You changed the form, and a second approval sends only what was approved first. "
-            "Reload to drop your changes, or send them as a new first approval."
-        )
-    return shown.proposal
-
-
-def _move_on(request: Request, review: Review, run: Run | None, *, to_next: bool) -> HttpResponse:
-    view, name = ListView.named_in(request.GET), review.thread.thread_id[:60]
-    if run and not to_next:
-        return redirect(run.get_absolute_url() + view.query)
-    said = f"Your decision on {name} is on its way."
-    waits = f"You approved {name}. It needs a second approval, and nothing runs until then."
-    messages.success(request, said if run else waits)
-    if not to_next:
-        return redirect(review.get_absolute_url() + view.query)
-    following = view.after(request.actor, review)
-    url = following.get_absolute_url() if following else reverse("timetravel:reviews")
-    return redirect(url + view.query)
-
-
-def _show_review(
-    request: Request,
-    review: Review,
-    typed: dict[str, Any] | None,
-    error: TimetravelError | None = None,
-) -> HttpResponse:
+def team_of(request: Request, review: Review) -> dict[str, Any]:
+    """What `reviews/_team.html` and `_team_form.html` show."""
     actor, waiting = request.actor, review.status in Review.WAITING
-    decided = review.runs.filter(live=True, decision__isnull=False)
-    runs = list(decided.select_related("decision").order_by("-pk")[:10])
-    message, field = (str(error), getattr(error, "field", "")) if error else ("", "")
-    situation, view = ReviewContext(review), ListView.named_in(request.GET)
-    earlier = earlier_of(situation, actor)
-    last = runs[0] if runs and typed is None and waiting else None
-    if last and last.decision and last.status != Run.Status.SUCCEEDED:
-        typed = last.decision.draft if last.decision.actor == actor.key else None
-        if typed and earlier:  # the form starts from that, and the draft may be of another
-            typed = {"reason": typed.get("reason", "")}
-        if last.status == Run.Status.REFUSED and last.error != context_warning(situation):
-            message, field = last.error, last.result.get("field", "")
-    form, team = DecisionForm(situation, typed, earlier), team_of(request, review)
-    first = earlier.record if earlier and isinstance(earlier.record, Approval) else None
-    return show(
-        request,
-        "reviews/review",
-        status_of(error) if error else 200,
-        **team,
-        section="reviews",
-        view=view,
-        situation=situation,
-        question=QuestionDisplay(situation),
-        blocked=_blocked(request, situation),
-        match=situation.match,
-        graphs=situation.catalog.usable,
-        conversation=_latest_messages(situation),
-        next_nodes=situation.history.next_nodes(review.key),
-        step_url=review.thread.get_absolute_url() + step_url(review.key),
-        instructions=review.policy.instructions and render(review.policy.instructions),
-        default_at=None if review.default_tried else review.after(review.policy.default_after),
-        needs_reason=any(queue.require_reason for queue in review.policies.values()),
-        takes_two=waiting and takes_two_as_asked(situation),
-        earlier=described(situation, earlier),
-        first=first and {"own": first.person == person_behind(actor)},
-        parallel=parallel_to(actor, review).count() if waiting and form.asks else 0,
-        colleagues=colleagues(review) if team["works"] else [],
-        following=view.after(actor, review),
-        preceding=view.after(actor, review, back=True),
-        form=form,
-        unsent=form.as_typed() if error else None,
-        submission=secrets.token_hex(16),
-        error=message,
-        error_field=field,
-        runs=runs,
-    )
+    return {
+        "review": review,
+        "thread": review.thread,
+        "waiting": waiting,
+        "in_queue": review.status in Review.IN_QUEUE,
+        "works": review.status in Review.IN_QUEUE and may_decide(actor, review),
+        "dismissible": bulk.may_be_dismissed(review),
+        "own": review.claimed and review.holder == actor.key,
+        "comments": list(review.comments.order_by("-pk")[:50])[::-1],
+        "setbacks": [run for run in setbacks(actor) if run.review_id != review.pk],
+        "seen": _stamp(review),
+        "team_form": TeamForm(review),
+    }
 
 
-def _blocked(request: Request, situation: ReviewContext) -> str:
-    if not may(request.actor, Permission.DECIDE, situation.thread.source):
-        return why_not(Permission.DECIDE)
-    return why_not_theirs(request.actor, situation.review) or situation.cannot_run
-
-
-def _latest_messages(situation: ReviewContext) -> Any:
-    review, states = situation.review, [situation.state]
-    if review.ns and review.thread.head and review.status in Review.WAITING:
-        states.append(situation.history.state(review.thread.head))
-    talks = [found for state in states for found in state.values.values() if is_conversation(found)]
-    return talks[0][-4:] if talks else None
+def _stamp(review: Review) -> str:
+    """A text that changes when the form on an open page goes out of date."""
+    first = first_approval(review)
+    return f"{review.status}.{review.checkpoint_id}.{first.pk if first else ''}"

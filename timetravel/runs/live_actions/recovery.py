@@ -31,7 +31,7 @@ from timetravel.models import Approval, Review, Run, Source, Thread
 from timetravel.models.live_actions import Operation
 from timetravel.models.teamwork import OperationApproval
 from timetravel.reviews.actions import changes_of
-from timetravel.reviews.attempts import void_pending
+from timetravel.reviews.approvals import void_pending
 from timetravel.reviews.claims import require_free, set_claim
 from timetravel.reviews.context import ReviewContext
 from timetravel.reviews.notifications import announce
@@ -41,7 +41,6 @@ from timetravel.reviews.policies import (
     require_reviewer_of,
     takes_two_as_asked,
 )
-from timetravel.reviews.queries import pending_approvals
 from timetravel.reviews.validation import NO_ANSWER, Proposal, check_storable
 from timetravel.reviews.warnings import calls_were_edited
 from timetravel.runs.unfinished import Work, last_decision
@@ -113,7 +112,7 @@ class Recovery:
     @cached_property
     def first_approval(self) -> Approval | None:
         """The first of two approvals for going on, if it still counts."""
-        for approval in pending_approvals().filter(review__in=self.reviews):
+        for approval in Approval.objects.pending().filter(review__in=self.reviews):
             approver = actor_now(approval.actor)
             current = approval.recovery.get("seen") == self.seen
             if current and approver and may_decide(approver, approval.review):
@@ -122,12 +121,12 @@ class Recovery:
 
 
 def _took_two(review: Review) -> bool:
-    situation, decision = ReviewContext(review), last_decision(review)
+    context, decision = ReviewContext(review), last_decision(review)
     if decision and hasattr(decision, "approval"):
         return True
-    if decision and is_rejection(situation, Proposal(decision.action, decision.answer)):
+    if decision and is_rejection(context, Proposal(decision.action, decision.answer)):
         return False
-    return takes_two_as_asked(situation)
+    return takes_two_as_asked(context)
 
 
 @transaction.atomic
@@ -304,16 +303,16 @@ def _apply_policies(actor: Actor, recovery: Recovery, results: Results, reason: 
             continue
         update = results[work.id].get("result", {})
         for review in recovery.reviews:
-            situation = ReviewContext(review)
-            guarded = situation.calls and conf.current().queues
-            if guarded and calls_were_edited(review, situation.history, update):
+            context = ReviewContext(review)
+            guarded = context.calls and conf.current().queues
+            if guarded and calls_were_edited(review, context.history, update):
                 raise Invalid(
                     "Where reviews have queues, a result may not set the agent's messages. Try "
                     "the step again, or end the run.",
                     field=f"results.{work.id}",
                 )
             proposal = Proposal("resume", NO_ANSWER, update)
-            takes_two |= apply_policies(actor, situation, proposal, reason)
+            takes_two |= apply_policies(actor, context, proposal, reason)
         own = {name for review in recovery.reviews for name in review.policies}
         asked_here = any(work.node == review.node for review in recovery.reviews)
         for name, queue in conf.current().queues.items():

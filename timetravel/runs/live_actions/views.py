@@ -21,12 +21,11 @@ from timetravel.models.experiments import Experiment
 from timetravel.models.live_actions import BulkRetry, Operation
 from timetravel.models.teamwork import OperationApproval
 from timetravel.pages import Request, page, show, step_url
-from timetravel.reviews.attempts import history_of
-from timetravel.reviews.claims import colleagues
+from timetravel.reviews.filters import ReviewList
 from timetravel.reviews.forms.builder import inputs_for
 from timetravel.reviews.forms.widgets import Input, edits_of
+from timetravel.reviews.history import history_of
 from timetravel.reviews.views.detail import team_of
-from timetravel.reviews.views.queue import ListView
 from timetravel.runs.finish import permission_for
 from timetravel.runs.forms import SettleForm
 from timetravel.runs.unfinished import finished_work
@@ -228,7 +227,7 @@ def recovery_page(request: Request, key: int) -> HttpResponse:
     if request.method != "POST":
         return _show_recovery(request, recovery, form, settle_form)
     require_role(request.actor, recovery.thread)
-    here = request.path + ListView.named_in(request.GET).query
+    here = request.path + ReviewList.named_in(request.GET).query
     if "settle" in request.GET:
         run, settle_form = recovery.unsettled, SettleForm(request.POST)
         if run is None or str(run.pk) != request.GET["settle"]:
@@ -306,7 +305,7 @@ def _show_recovery(
         sent.status,
         **context,
         section="reviews" if review else "threads",
-        view=ListView.named_in(request.GET),
+        view=ReviewList.named_in(request.GET),
         recovery=recovery,
         position=position,
         unfinished=unfinished,
@@ -320,7 +319,6 @@ def _show_recovery(
         cannot_end=offers and recovery.preview(Action.END).obstacle,
         history=history_of(review) if review else [],
         instructions=review and review.policy.instructions and render(review.policy.instructions),
-        colleagues=colleagues(review) if review and context["works"] else [],
         first=first,
         first_results=first and list(first.recovery["results"].values()),
         first_is_own=first and first.person == person_behind(actor),

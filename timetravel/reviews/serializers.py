@@ -1,0 +1,274 @@
+"""Reviews, comments and receipts as the API shows them, and the bodies that change them."""
+
+from typing import Any
+
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+
+from timetravel.accounts.masking import masked, masked_text
+from timetravel.formats.values import plain
+from timetravel.models import Comment, Decision, Review
+from timetravel.serializers import (
+    BodySerializer,
+    IdSerializer,
+    ModelSerializer,
+    Serializer,
+    TextOrNullField,
+    TimeField,
+)
+
+from .approvals import first_approval
+from .bulk import MAX_ITEMS
+from .context import ReviewContext
+from .history import WorkOutcome
+from .queries import GENERAL
+from .receipts import Receipt
+from .validation import NO_ANSWER, Proposal
+from .warnings import cautions_of
+
+OUTCOMES = [outcome.value for outcome in WorkOutcome]
+
+
+def _any() -> serializers.JSONField:
+    return serializers.JSONField(allow_null=True)
+
+
+def _outcome() -> serializers.ChoiceField:
+    return serializers.ChoiceField(OUTCOMES)
+
+
+def _edits(help_text: str) -> serializers.DictField:
+    return serializers.DictField(child=_any(), required=False, allow_null=True, help_text=help_text)
+
+
+class ReviewSerializer(ModelSerializer[Review]):
+    thread_id = serializers.CharField(source="thread.thread_id")
+    thread = serializers.IntegerField(source="thread_id")
+    source: Any = serializers.CharField(source="thread.source.name")
+    value = serializers.SerializerMethodField()
+    response_schema = serializers.SerializerMethodField()
+    closure = TextOrNullField()
+    queue = serializers.SerializerMethodField()
+    needs_attention = serializers.BooleanField()
+    due_at = TimeField(allow_null=True)
+    overdue = serializers.BooleanField()
+    holder = serializers.CharField(source="holder_name", allow_null=True)
+
+    class Meta:
+        model = Review
+        fields: tuple[str, ...] = (
+            *("id", "thread_id", "thread", "source", "kind", "value", "response_schema", "title"),
+            *("node", "ns", "checkpoint_id", "status", "closure", "asked_at", "queue"),
+            *("needs_attention", "backlog", "dismissed", "due_at", "overdue", "escalated"),
+            *("holder", "held_until"),
+        )
+
+    def to_representation(self, review: Review) -> dict[str, Any]:
+        lapsed = {} if review.claimed else {"holder": None, "held_until": None}
+        return super().to_representation(review) | lapsed
+
+    @extend_schema_field(_any())
+    def get_value(self, review: Review) -> Any:
+        return plain(masked(review.interrupt.value, review.thread.source))
+
+    @extend_schema_field(_any())
+    def get_response_schema(self, review: Review) -> Any:
+        return plain(review.interrupt.schema)
+
+    def get_queue(self, review: Review) -> str:
+        return review.queue or GENERAL
+
+
+class FirstApprovalSerializer(Serializer):
+    by = serializers.CharField(source="actor_name")
+    action = serializers.CharField()
+    answer = _any()
+    edits = serializers.DictField()
+    argument_edits = serializers.DictField()
+
+    def to_representation(self, approval: Any) -> dict[str, Any]:
+        shown, source = super().to_representation(approval), self.context["source"]
+        values = ("answer", "edits", "argument_edits")
+        return shown | {name: masked(shown[name], source) for name in values}
+
+
+class ReviewDetailSerializer(ReviewSerializer):
+    cautions = serializers.SerializerMethodField()
+    first_approval = serializers.SerializerMethodField()
+
+    class Meta(ReviewSerializer.Meta):
+        fields = (*ReviewSerializer.Meta.fields, "cautions", "first_approval")
+
+    def get_cautions(self, review: Review) -> list[str]:
+        found = cautions_of(ReviewContext(review)) if review.status in Review.WAITING else []
+        return list(masked(found, review.thread.source))
+
+    @extend_schema_field(FirstApprovalSerializer(allow_null=True))
+    def get_first_approval(self, review: Review) -> Any:
+        first, context = first_approval(review), {"source": review.thread.source}
+        return first and FirstApprovalSerializer(first, context=context).data
+
+
+class CommentSerializer(ModelSerializer[Comment]):
+    text = serializers.SerializerMethodField()
+    author = serializers.CharField(source="actor_name")
+    time = TimeField(source="created_at")
+
+    class Meta:
+        model = Comment
+        fields = ("id", "text", "author", "time")
+
+    def get_text(self, comment: Comment) -> str:
+        return masked_text(comment.text, comment.review.thread.source)
+
+
+class QueueSerializer(Serializer):
+    name = serializers.CharField()
+    title = serializers.CharField()
+    waiting = serializers.IntegerField()
+    overdue = serializers.IntegerField()
+    own = serializers.BooleanField()
+
+
+class BulkResultSerializer(Serializer):
+    review = serializers.IntegerField(source="review.pk")
+    run = IdSerializer(allow_null=True)
+    error = TextOrNullField()
+
+
+class SignatureSerializer(Serializer):
+    name = serializers.CharField()
+    at = serializers.CharField()
+    reason = serializers.CharField()
+
+
+class AllowedCallSerializer(Serializer):
+    name = serializers.CharField()
+    args = serializers.DictField()
+
+
+class CallReceiptSerializer(Serializer):
+    tool = serializers.CharField()
+    proposed = serializers.DictField()
+    verdict = serializers.CharField()
+    allowed = AllowedCallSerializer(allow_null=True)
+    outcome = _outcome()
+    earlier = serializers.ListField(child=_outcome())
+    executed = serializers.DictField(allow_null=True)
+    result = _any()
+    result_by_hand = serializers.BooleanField()
+
+
+class UnfinishedSerializer(Serializer):
+    name = serializers.CharField()
+    outcome = _outcome()
+
+
+class HistoryEntrySerializer(Serializer):
+    did = serializers.CharField()
+    by = SignatureSerializer()
+    answer = _any()
+    edits = serializers.DictField()
+    results = serializers.ListField(child=serializers.DictField())
+    voided = serializers.BooleanField()
+    run = serializers.IntegerField(allow_null=True)
+    status = serializers.CharField()
+    error = serializers.CharField()
+    unfinished = UnfinishedSerializer(many=True)
+    settled_by = SignatureSerializer(allow_null=True)
+    took_effect = serializers.BooleanField(allow_null=True)
+
+
+class ReceiptSerializer(Serializer):
+    run = serializers.IntegerField()
+    proposed = _any()
+    shown = serializers.DictField()
+    action = serializers.CharField()
+    answer = _any()
+    edits = serializers.DictField()
+    decided_by = SignatureSerializer()
+    first_approval = SignatureSerializer(allow_null=True)
+    stored = serializers.BooleanField()
+    stored_answer = _any()
+    confirmed = serializers.BooleanField()
+    calls = CallReceiptSerializer(many=True)
+    status = serializers.CharField()
+    ran = serializers.ListField(child=serializers.CharField())
+    changed_fields = serializers.ListField(child=serializers.CharField())
+    unfinished = UnfinishedSerializer(many=True)
+    tried_before = serializers.BooleanField()
+    ran_twice = serializers.CharField(allow_null=True)
+    history = HistoryEntrySerializer(many=True)
+
+    def to_representation(self, receipt: Receipt) -> dict[str, Any]:
+        """The form that bundles have too. A mask may stand for any part, so no field converts."""
+        return receipt.as_json()
+
+
+class _OnePageSerializer(Serializer):
+    next = serializers.CharField(allow_null=True, help_text="Always null.")
+
+
+class QueueListSerializer(_OnePageSerializer):
+    results = QueueSerializer(many=True)
+
+
+class BulkResultListSerializer(_OnePageSerializer):
+    results = BulkResultSerializer(many=True)
+
+
+class ReceiptListSerializer(_OnePageSerializer):
+    results = ReceiptSerializer(many=True)
+
+
+class ProposalBodySerializer(BodySerializer):
+    action = serializers.ChoiceField(Decision.Action.values, default="resume")
+    answer = serializers.JSONField(
+        required=False, allow_null=True, help_text="The exact resume value. Null counts as one."
+    )
+    edits = _edits("Top-level state fields, each with its whole new value.")
+    argument_edits = _edits("The same, for the argument of a paused Send.")
+
+
+class DecisionBodySerializer(ProposalBodySerializer):
+    reason = serializers.CharField(default="", allow_blank=True, allow_null=True)
+    checkpoint_id = serializers.CharField(
+        required=False,
+        trim_whitespace=False,
+        help_text="If given, 409 unless the review is still at this checkpoint.",
+    )
+    confirm_repeat = serializers.BooleanField(
+        default=False, help_text="Accept that a node which failed at this step runs again."
+    )
+
+
+class ClaimBodySerializer(BodySerializer):
+    take_over = serializers.BooleanField(
+        default=False, help_text="Even if a colleague has claimed it."
+    )
+
+
+class AssignmentBodySerializer(BodySerializer):
+    to = serializers.CharField(help_text="A user's name.")
+
+
+class CommentBodySerializer(BodySerializer):
+    text = serializers.CharField()
+
+
+class DismissalBodySerializer(BodySerializer):
+    reason = serializers.CharField(default="", allow_blank=True)
+
+
+class BulkDecisionBodySerializer(BodySerializer):
+    reviews = serializers.ListField(
+        child=serializers.IntegerField(min_value=1, max_value=2**63 - 1), max_length=MAX_ITEMS
+    )
+    verdict = serializers.ChoiceField(["approve", "reject"])
+    reason = serializers.CharField()
+
+
+def proposal_in(body: dict[str, Any]) -> Proposal:
+    """The proposal of a decision's or a preview's validated body."""
+    edits = body.get("edits") or {}, body.get("argument_edits") or {}
+    return Proposal(body["action"], body.get("answer", NO_ANSWER), *edits)

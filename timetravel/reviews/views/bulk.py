@@ -1,0 +1,179 @@
+"""The pages that decide several reviews: like ones in bulk, and a thread's parallel questions."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from django.http import HttpResponse
+
+from timetravel.accounts.permissions import Permission, why_not_theirs
+from timetravel.errors import Conflict, Forbidden, Invalid
+from timetravel.markup import render
+from timetravel.models import Decision, Review, Run
+from timetravel.pages import Request, page, show, status_of
+from timetravel.reviews.approvals import earlier_of
+from timetravel.reviews.bulk import (
+    BulkItem,
+    BulkResult,
+    answer_together,
+    decide_alike,
+    require_alike,
+    why_not_in_bulk,
+)
+from timetravel.reviews.context import ReviewContext
+from timetravel.reviews.filters import ReviewList
+from timetravel.reviews.forms import BulkForm, ReasonForm, RunsForm
+from timetravel.reviews.forms.answers import AnswerForm, QuestionDisplay
+from timetravel.reviews.forms.decision import answer_form_for, described, named_in
+from timetravel.reviews.forms.widgets import Data
+from timetravel.reviews.policies import proposal_for, takes_two_as_asked
+from timetravel.reviews.queries import parallel_to, reviews_for
+from timetravel.reviews.validation import NO_ANSWER, Proposal, context_warning
+from timetravel.reviews.warnings import cautions_of
+
+MAX_QUESTIONS = 30
+
+
+@page(Permission.DECIDE, methods="POST")
+def bulk(request: Request) -> HttpResponse:
+    """Say what would be sent for each review and, once that is confirmed, send it."""
+    actor, form = request.actor, BulkForm(request.POST)
+    sent = form.require_valid()
+    reviews = list(reviews_for(actor, Permission.DECIDE).filter(pk__in=sent["review"]))
+    choice = sent["verdict"]
+    require_alike(reviews)
+    if sent["confirmed"]:
+        items = [BulkItem(review, form.checkpoint_of(review)) for review in reviews]
+        with form.showing_refusals():
+            results = decide_alike(actor=actor, items=items, choice=choice, reason=sent["reason"])
+            return _show_results(request, results)
+    return show(
+        request,
+        "reviews/bulk",
+        form.status,
+        section="reviews",
+        view=ReviewList.named_in(request.GET),
+        lines=[_line(request, review, choice) for review in reviews],
+        instructions=_instructions(reviews),
+        choice=choice,
+        form=form,
+    )
+
+
+@page(Permission.DECIDE, methods="GET POST")
+def together(request: Request, key: int) -> HttpResponse:
+    """Answer a thread's parallel questions on one page."""
+    actor, typed, error = request.actor, request.POST.dict(), None
+    review, form = reviews_for(actor, Permission.DECIDE).get(pk=key), ReasonForm(typed)
+    reviews = list(parallel_to(actor, review)[:MAX_QUESTIONS])
+    contexts = list(map(ReviewContext, reviews))
+    if request.method == "POST":
+        try:
+            answers, reason = _answers(contexts, typed), form.require_valid()["reason"]
+            results = answer_together(actor=actor, answers=answers, reason=reason)
+        except (Invalid, Conflict, Forbidden) as problem:
+            error = problem
+        else:
+            return _show_results(request, results, thread=review.thread)
+    return show(
+        request,
+        "reviews/together",
+        status_of(error) if error else 200,
+        section="reviews",
+        view=ReviewList.named_in(request.GET),
+        thread=review.thread,
+        review=review,
+        parts=[_part(context, typed) for context in contexts],
+        instructions=_instructions(reviews),
+        needs_reason=any(queue.require_reason for r in reviews for queue in r.policies.values()),
+        form=form,
+        error=str(error or ""),
+        error_field=getattr(error, "field", ""),
+    )
+
+
+@page()
+def statuses(request: Request) -> HttpResponse:
+    """How the runs of a bulk decision are getting on."""
+    reviews = reviews_for(request.actor).values("pk")
+    keys = RunsForm(request.GET).require_valid()["run"]
+    runs = Run.objects.filter(pk__in=keys, review__in=reviews)
+    return show(request, "reviews/_statuses", runs=list(runs.order_by("pk")))
+
+
+def _show_results(request: Request, results: list[BulkResult], **more: Any) -> HttpResponse:
+    view, runs = ReviewList.named_in(request.GET), [result.run for result in results if result.run]
+    more |= {"section": "reviews", "view": view}
+    return show(request, "reviews/bulk_results", results=results, runs=runs, **more)
+
+
+def _instructions(reviews: Iterable[Review]) -> list[tuple[str, str]]:
+    """Each queue's title and its instructions as HTML. A receipt says that they were shown."""
+    found = dict.fromkeys((review.queue_title, review.policy.instructions) for review in reviews)
+    return [(title, render(text)) for title, text in found if text]
+
+
+@dataclass(frozen=True, slots=True)
+class _Line:
+    """One review of a bulk decision."""
+
+    context: ReviewContext
+    answer: list[Any]  # empty at a breakpoint
+    notes: list[str]
+    earlier: dict[str, Any] | None
+
+
+def _line(request: Request, review: Review, choice: str) -> _Line:
+    context = ReviewContext(review)
+    proposal = proposal_for(context, choice)
+    answer = proposal.answer
+    notes = [why_not_theirs(request.actor, review), context.cannot_run, *cautions_of(context)]
+    if proposal.action == Decision.Action.RESUME:
+        notes.append(context_warning(context))
+    if review.claimed and review.holder != request.actor.key:
+        notes.append(f"{review.holder_name} holds this, so it will be left out.")
+    if choice == "approve" and takes_two_as_asked(context):
+        notes.append("This takes two approvals.")
+    if choice == "approve" and (why := why_not_in_bulk(context)):
+        notes.append(f"{why} It will be left out.")
+    answers = [] if answer is NO_ANSWER else [answer]
+    earlier = described(context, earlier_of(context))
+    return _Line(context, answers, list(filter(None, notes)), earlier)
+
+
+@dataclass(frozen=True, slots=True)
+class _Part:
+    """One of a thread's parallel questions."""
+
+    question: QuestionDisplay
+    answer: AnswerForm
+    earlier: dict[str, Any] | None
+    prefix: str
+    repeats: bool  # the earlier decision is to be sent as it stands
+
+
+def _prefix(context: ReviewContext) -> str:
+    return f"q{context.review.pk}."
+
+
+def _part(context: ReviewContext, typed: Data) -> _Part:
+    earlier, prefix = earlier_of(context), _prefix(context)
+    form = answer_form_for(context, typed, earlier, prefix)
+    repeats = bool(typed.get(f"{prefix}repeat"))
+    return _Part(QuestionDisplay(context), form, described(context, earlier), prefix, repeats)
+
+
+def _answers(contexts: list[ReviewContext], typed: Data) -> list[tuple[BulkItem, Proposal]]:
+    """The answers that were given. A question that was left as it was shown stays in the queue."""
+    waiting = {f"at.{context.review.pk}" for context in contexts}
+    if {name for name in typed if name.startswith("at.")} - waiting:
+        raise Conflict("One of these questions was answered meanwhile. Check the others again.")
+    answers = []
+    for context in contexts:
+        review, prefix = context.review, _prefix(context)
+        shown = named_in(typed, review, prefix)
+        form = answer_form_for(context, typed, shown, prefix)
+        if form.touched or typed.get(f"{prefix}repeat"):
+            proposal = replace(shown.proposal if shown else Proposal(), answer=form.answer())
+            answers.append((BulkItem(review, typed.get(f"at.{review.pk}", ""), shown), proposal))
+    return answers
