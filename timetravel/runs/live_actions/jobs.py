@@ -188,13 +188,13 @@ def _ending(position: Position, results: dict[str, Any]) -> Ending:
     for work in position.work:
         if work.id in results:
             reply = _given_reply(work, results[work.id])
+            fate = reply.text.strip()
         else:
             took_effect = position.took_effect and work.progress != WorkProgress.NOT_STARTED
             certain = bool(took_effect) and _only_one_started(position)
-            text = f"{_ENDED} {_fate(work, position)}"
-            reply = GivenReply(work.call_id, work.tool, text, failed=not certain)
+            fate = _fate(work, position)
+            reply = GivenReply(work.call_id, work.tool, f"{_ENDED} {fate}", failed=not certain)
         if work.key.ns and work.call_id:
-            fate = reply.text.removeprefix(_ENDED).strip()
             inner.append((work.key, f"{_named(work.tool, work.args)}: {fate}"))
         elif work.call_id:
             replies.append(reply)
