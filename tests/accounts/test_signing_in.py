@@ -5,7 +5,7 @@ from django.test import Client
 from django.utils import timezone
 
 from tests.accounts.people import client_of, entries, person
-from timetravel.accounts.masking import mask_metadata
+from timetravel.accounts.masking import masked
 from timetravel.accounts.users import first_admin_link, issue_link, set_roles
 from timetravel.audit.events import SHELL
 from timetravel.models import SignInLink
@@ -68,10 +68,10 @@ def test_a_link_expires_and_a_new_one_replaces_it(archive):
     "name", ["api_key", "OPENAI_API_KEY", "apiKey", "access_token", "password", "Authorization"]
 )
 def test_metadata_that_is_named_like_a_secret_is_masked(name):
-    assert "hunter2" not in repr(mask_metadata({name: "hunter2", "inner": {name: "hunter2"}}))
+    assert "hunter2" not in repr(masked({name: "hunter2", "inner": {name: "hunter2"}}))
 
 
 def test_other_metadata_is_shown_less_any_password_in_a_url():
     shown = {"order_id": "A-1", "max_tokens": 5, "tokenizer": "bpe"}
-    assert mask_metadata(shown) == shown
-    assert "hunter2" not in mask_metadata({"db": "postgresql://app:hunter2@db/x"})["db"]
+    assert masked(shown) == shown
+    assert "hunter2" not in masked({"db": "postgresql://app:hunter2@db/x"})["db"]

@@ -1,6 +1,8 @@
 from timetravel.audit.events import SHELL, Actor
+from timetravel.audit.filters import TrailFilter
 from timetravel.audit.log import details_of
 from timetravel.audit.seals.verification import check_everything
+from timetravel.audit.trail import entries_for
 from timetravel.models import AuditEntry
 from timetravel.sources.actions import attach
 from timetravel.sources.sync import sync_source
@@ -26,3 +28,7 @@ def recorded(event):
 def body(response):
     assert response.status_code == 200
     return b"".join(response.streaming_content)
+
+
+def selected(**filters):
+    return TrailFilter(filters, entries_for(SHELL)).selection()

@@ -9,7 +9,7 @@ from django.contrib.auth import get_user_model
 from django.test import Client
 from django.utils import timezone
 
-from tests.audit.support import AUDITOR, SECRET, body, recorded
+from tests.audit.support import AUDITOR, SECRET, body, recorded, selected
 from tests.audit.tampering import drop_guards
 from tests.audit.test_seals import pushed, row
 from tests.support.archives import on_both_archives
@@ -22,7 +22,6 @@ from timetravel.audit.export import Export
 from timetravel.audit.log import record
 from timetravel.audit.seals.actions import seal
 from timetravel.audit.signatures import public_key, read_heads, save_head
-from timetravel.audit.trail import Filters, entries_for
 from timetravel.audit.verification import examine
 from timetravel.conf import AuditConfig, MaskingConfig
 from timetravel.errors import Forbidden, Invalid
@@ -48,7 +47,7 @@ def threads(archive, configure):
 
 def exported(actor=SHELL, unmasked=False, **filters):
     reveal = "court order" if unmasked else None
-    made = Export(actor=actor, filters=Filters.read(filters), form="jsonl", reveal=reveal)
+    made = Export(actor=actor, selection=selected(**filters), form="jsonl", reveal=reveal)
     return list(map(json.loads, made))
 
 
@@ -63,7 +62,7 @@ def is_clean(data):
 @on_both_archives
 def test_filters_by_person_thread_action_and_time(threads):
     def found(**filters):
-        return sorted(entry.seq for entry in entries_for(SHELL, Filters.read(filters)))
+        return sorted(entry.seq for entry in selected(**filters).entries)
 
     assert found(person=" Auditor-1 ") == found(person="user:7") == [1, 2]
     assert found(person="auditor") == found(person="%") == found(person="\0") == []
@@ -75,13 +74,40 @@ def test_filters_by_person_thread_action_and_time(threads):
     assert found(since=str(today + dt.timedelta(1))) == []
     for bad in ({"since": "01/02/2026"}, {"until": "9999-12-31"}, {"thread": "9" * 30}):
         with pytest.raises(Invalid, match="must be"):
-            Filters.read(bad)
+            selected(**bad)
+
+
+@pytest.mark.parametrize(
+    ("until", "before"),
+    [
+        ("2026-03-29", "2026-03-29 22:00:00"),  # a day of 23 hours
+        ("2026-03-31T14", "2026-03-31 13:00:00"),
+        ("2026-03-31 14:30", "2026-03-31 12:31:00"),
+        ("2026-03-31T14:30:05Z", "2026-03-31 14:30:06"),
+    ],
+)
+def test_until_takes_in_all_of_the_local_day_or_time_that_it_names(archive, until, before):
+    with timezone.override("Europe/Berlin"):
+        assert selected(until=until).filters == {"before": f"{before}+00:00"}
+
+
+def test_the_api_refuses_and_applies_filters_alike_in_the_list_and_the_export(threads):
+    api = Client(
+        headers={"Authorization": f"Bearer {create_token(actor=SHELL, name='a', role='auditor')}"}
+    )
+    for bad in ({"since": "soon"}, {"since": "2026-02-01", "until": "2026-01-01"}, {"thread": -1}):
+        listed = api.get("/api/v1/audit/", bad)
+        export = api.post("/api/v1/audit/export/", bad, content_type="application/json")
+        assert (listed.status_code, listed.json()) == (400, export.json())
+        assert listed.json()["field"] == [*bad][-1]
+    assert api.get("/api/v1/audit/?thread=0").json()["results"] == []
+    assert numbers(exported(thread=0)) == []
 
 
 def test_a_masked_export_holds_no_secret_and_still_verifies(threads):
     lines = exported(AUDITOR)
-    verdict = examine(lines, trusted={public_key()})
-    assert (verdict.count, verdict.withheld, verdict.extract) == (5, 1, False)
+    result = examine(lines, trusted={public_key()})
+    assert (result.count, result.withheld, result.extract) == (5, 1, False)
     assert is_clean(json.dumps(lines).encode()) and lines[2]["salt"] is None
     assert recorded(Event.EXPORTED) == [
         {"actor": "auditor-1", "what": "audit trail", "format": "jsonl", "masked": True}
@@ -137,8 +163,8 @@ def test_an_export_is_checked_against_heads_from_before_it_and_serves_as_one(thr
     lines = exported(unmasked=True)
     record(Event.SIGNED_IN, actor=SHELL)
     save_head(tmp_path)
-    verdict = examine(lines, read_heads(tmp_path))
-    assert (verdict.heads, verdict.later_heads) == (1, 1)
+    result = examine(lines, read_heads(tmp_path))
+    assert (result.heads, result.later_heads) == (1, 1)
     with pytest.raises(Invalid, match="cut short: entry 3 is missing"):
         examine([*lines[:2], {"head": 2, "hash": lines[1]["hash"]}], read_heads(tmp_path))
     (tmp_path / "export").write_text("\n".join(map(json.dumps, lines)))

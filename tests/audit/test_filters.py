@@ -7,11 +7,10 @@ import zipfile
 import pytest
 
 from tests.audit.retention.support import assert_trail_verifies, command, erase_thread, tables_with
-from tests.audit.support import body
+from tests.audit.support import body, selected
 from tests.support.reviews import signed_in
 from timetravel.audit.bundles.export import make_bundle
 from timetravel.audit.events import SHELL
-from timetravel.audit.trail import Filters, entries_for
 from timetravel.experiments.actions import delete_experiment, start_experiment
 from timetravel.models import Thread
 
@@ -19,7 +18,7 @@ LOOKS = ["thread.unmasked", "thread.viewed"]
 
 
 def looks(**filters):
-    found = entries_for(SHELL, Filters(**filters)).filter(event__in=LOOKS)
+    found = selected(**filters).entries.filter(event__in=LOOKS)
     return sorted(found.values_list("event", flat=True))
 
 

@@ -126,3 +126,17 @@ def test_an_export_of_the_first_release_still_verifies():
     assert verify(read_lines(path))[0] == 2
     with pytest.raises(Invalid, match="closing line is not signed"):
         examine(read_lines(path), trusted={"0" * 64})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_an_export_verifies_as_windows_saves_it(tmp_path, encoding, newline):
+    text = Path(__file__).with_name("released.jsonl").read_text().replace("\n", newline)
+    (path := tmp_path / "saved").write_bytes(f"\ufeff{text}".encode(encoding))
+    assert verify(read_lines(path))[0] == 2
+
+
+def test_a_file_that_does_not_decode_is_named(tmp_path):
+    (path := tmp_path / "heads").write_bytes('{"head": "é"}'.encode("cp1252"))
+    with pytest.raises(Invalid, match="heads is not valid UTF-8 text"):
+        read_heads(path)

@@ -15,19 +15,21 @@ from timetravel.models import Grant, Role, Source, Token
 
 from . import users
 from .permissions import Permission, may, require, visible
-from .tokens import in_use, revoke_tokens
+from .tokens import revoke_tokens
 
 SourceRoles = tuple[Source | None, str]
 
 
 @dataclass(frozen=True, slots=True)
 class Person:
+    """A user with their grants, for display."""
+
     user: Any
     grants: list[Grant]
 
     @property
     def key(self) -> int:
-        """For addresses. A project's users may have UUIDs, which Django also finds by number."""
+        """The user's number in addresses. Django finds a project's UUID by its number too."""
         return int(self.user.pk)
 
     @property
@@ -44,7 +46,7 @@ class Person:
 
     @property
     def roles(self) -> list[tuple[str, list[str]]]:
-        """By source's name. The empty name, which comes first, stands for all sources."""
+        """The roles by source's name. The empty name, which comes first, stands for all sources."""
         found = defaultdict(list)
         for grant in sorted(self.grants, key=lambda grant: Role.values.index(grant.role)):
             found[grant.source.name if grant.source else ""].append(grant.role)
@@ -55,11 +57,10 @@ def _managed_grants(actor: Actor) -> QuerySet[Grant]:
     return visible(actor, Grant.objects.all(), "source", Permission.ADMINISTER)
 
 
-def managed_users(actor: Actor, named: str = "") -> QuerySet[Any]:
-    """Another project's customers, and other sources' people, are nobody's business here."""
-    name = get_user_model().USERNAME_FIELD
-    found = users.all_users().select_related("timetravel_identity").order_by(name)
-    found = found.filter(**{f"{name}__icontains": named})
+def managed_users(actor: Actor) -> QuerySet[Any]:
+    """The users that the actor manages: not a project's customers, nor other sources' people."""
+    found = users.all_users().select_related("timetravel_identity")
+    found = found.order_by(get_user_model().USERNAME_FIELD)
     if users.owns_accounts() and may(actor, Permission.ADMINISTER):
         return found
     return found.filter(pk__in=_managed_grants(actor).values("user"))
@@ -79,12 +80,12 @@ def change_roles(
     add: Collection[SourceRoles] = (),
     drop: Collection[SourceRoles] = (),
 ) -> Any:
-    """Only the differences are applied, so that two admins at once keep each other's work."""
+    """Add and drop some roles. The rest stay, so two admins at once keep each other's work."""
     with users.keeping_an_admin():
         user = users.find_user(name)
         grants = users.grants_of(user) if user else []
-        held = {(grant.source, grant.role) for grant in grants if not grant.from_provider}
-        wanted = (held | set(add)) - set(drop)
+        current = {(grant.source, grant.role) for grant in grants if not grant.from_provider}
+        wanted = (current | set(add)) - set(drop)
         for source in dict.fromkeys(source for source, _ in (*add, *drop)):
             roles = [role for where, role in wanted if where == source]
             user = users.set_roles(actor=actor, name=name, roles=roles, source=source, force=True)
@@ -94,16 +95,16 @@ def change_roles(
 def remove_roles(
     *, actor: Actor, user: Any, sources: Collection[Source | None] = (), force: bool = False
 ) -> None:
-    """All that they hold on these sources, or else anywhere, the provider's roles included."""
+    """Take away a user's roles on these sources, or else all, the provider's included."""
     with users.keeping_an_admin(force=force):
-        name, held = user.get_username(), [grant.source for grant in users.grants_of(user)]
-        for source in dict.fromkeys(sources or held):
+        name, current = user.get_username(), [grant.source for grant in users.grants_of(user)]
+        for source in dict.fromkeys(sources or current):
             Grant.objects.filter(user=user, source=source).update(from_provider=False)
             users.set_roles(actor=actor, name=name, roles=[], source=source, force=True)
 
 
 def tokens_made_by(user: Any) -> QuerySet[Token]:
-    return in_use(Token.objects.filter(created_by=f"user:{user.pk}"[:40]))
+    return Token.objects.filter(created_by=f"user:{user.pk}"[:40]).in_use()
 
 
 def ended_among(tokens: Iterable[Token]) -> str:
@@ -114,13 +115,13 @@ def ended_among(tokens: Iterable[Token]) -> str:
 
 
 def revoke_tokens_of(*, actor: Actor, user: Any) -> None:
-    """All that they made, although they keep their access."""
+    """Revoke all the tokens that a user made, although they keep their access."""
     for token in tokens_made_by(user):
         revoke_tokens(actor=actor, key=token.pk)
 
 
 def set_active(*, actor: Actor, user: Any, active: bool, force: bool = False) -> None:
-    """Disabling also drops the password, so that no old session or leaked password comes back."""
+    """Enable or disable an account. Disabling drops the password, and so ends all sessions."""
     require(actor, Permission.ADMINISTER)
     if reason := users.why_not_the_account(actor, user):
         raise Forbidden(reason)

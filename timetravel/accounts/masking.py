@@ -7,25 +7,11 @@ from functools import lru_cache
 from typing import Any
 
 from timetravel.conf import MaskRules
-from timetravel.formats.masks import Masks, has_mask, restore
-from timetravel.formats.secrets import is_secret_name
+from timetravel.formats.masks import Masks, restore
 from timetravel.formats.values import MASK, plain
 from timetravel.models import Source
 
 from .safeguards import in_force
-
-__all__ = [
-    "has_mask",
-    "is_secret_name",
-    "mask_labelled",
-    "mask_metadata",
-    "mask_urls",
-    "masked",
-    "masked_field",
-    "masked_text",
-    "masks_for",
-    "restore_masked",
-]
 
 Rules = tuple[tuple[str, ...], ...]
 
@@ -52,7 +38,7 @@ def restore_masked(new: Any, old: Any, source: Source | None = None) -> Any:
 
     Raises `Invalid` where it cannot be told what a mask stands for. The result holds secrets, so
     it is masked again to be shown. Only a `SecretStr` keeps its mask, since as plain text nothing
-    would mark it as a secret: `graphs.merging` puts the object back, or refuses.
+    would mark it as a secret: the runner puts the object back, or refuses.
     """
     return restore(new, plain(old), masks_for(source))
 
@@ -80,12 +66,8 @@ def _compiled(rules: Rules) -> Masks:
     return Masks(*rules)
 
 
-def mask_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
-    return dict(masked(metadata))
-
-
 def mask_urls(text: str) -> str:
-    """Only the usual secrets, whatever is configured."""
+    """Mask the usual secrets in a text, whatever is configured."""
     return _compiled(()).text(text)
 
 

@@ -1,4 +1,7 @@
-"""The OpenID Connect code flow with PKCE. Authlib, an extra, does the protocol."""
+"""Single sign-on: the OpenID Connect code flow, and the account and roles that follow from it.
+
+Authlib, an extra, does the protocol.
+"""
 
 import logging
 import os
@@ -33,6 +36,11 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT = 10
 
+_PROVIDER = Actor("system", "single sign-on")
+_SourceRole = tuple[Source | None, str]
+# Whether a rule matches, or else why that cannot be told.
+_Match = bool | TimetravelError
+
 
 class Unavailable(TimetravelError):
     """The provider or its set-up is at fault, not the person."""
@@ -51,14 +59,14 @@ class Claims:
         return str(self.values["sub"])
 
     def get(self, name: str) -> Any:
-        """A claim's name may itself hold dots, as a URL does, or be a path into nested claims."""
+        """A claim by its name, which may hold dots, or by a path into nested claims."""
         found: Any = self.values
         for part in [name] if name in self.values else name.split("."):
             found = found.get(part) if isinstance(found, Mapping) else None
         return found
 
 
-def what_is_missing(config: OidcConfig) -> str:
+def _what_is_missing(config: OidcConfig) -> str:
     if not (find_spec("authlib") and find_spec("requests")):
         return "Single sign-on needs an extra: pip install 'timetravel-dashboard[oidc]'."
     if config.client_secret_env and not os.environ.get(config.client_secret_env):
@@ -68,7 +76,7 @@ def what_is_missing(config: OidcConfig) -> str:
 
 @cache
 def _registered(issuer: str, client_id: str, secret: str | None, scope: str) -> Any:
-    """Kept, since it remembers the provider's endpoints and keys."""
+    """Authlib's client. It is cached, since it remembers the provider's endpoints and keys."""
     from authlib.integrations.django_client import OAuth
 
     return OAuth().register(
@@ -86,8 +94,8 @@ def _registered(issuer: str, client_id: str, secret: str | None, scope: str) -> 
 
 @contextmanager
 def _client(config: OidcConfig) -> Iterator[Any]:
-    """What the provider or the address says goes to no page: only its short code is shown."""
-    if missing := what_is_missing(config):
+    """The client, with its errors turned into ours. No page shows more of one than its code."""
+    if missing := _what_is_missing(config):
         raise Unavailable(missing)
     from authlib.common.errors import AuthlibBaseError
     from joserfc.errors import JoseError
@@ -154,23 +162,15 @@ def _needed(config: OidcConfig) -> Iterator[str]:
         yield from ("email", config.verified_claim)
 
 
-# MERGED: Which account and roles a person has, given what the OpenID Connect provider says of them.
-
-PROVIDER = Actor("system", "single sign-on")
-ProviderRoles = tuple[Source | None, str]
-# Whether a rule matches, or else why that cannot be told.
-Match = bool | TimetravelError
-
-
 @dataclass(frozen=True, slots=True)
-class RuleRoles:
+class _RuleRoles:
     """The roles that the rules give, and those for which the provider said too little to tell."""
 
-    given: set[ProviderRoles]
-    doubted: dict[ProviderRoles, TimetravelError]
+    given: set[_SourceRole]
+    doubted: dict[_SourceRole, TimetravelError]
 
 
-def _in_group(config: OidcConfig, group: str, claims: Claims) -> Match:
+def _in_group(config: OidcConfig, group: str, claims: Claims) -> _Match:
     name = config.groups_claim
     if (found := claims.get(name)) is not None:
         return group in (found if isinstance(found, list) else [found])
@@ -183,7 +183,7 @@ def _in_group(config: OidcConfig, group: str, claims: Claims) -> Match:
     return claims.gap or False
 
 
-def _has_address(config: OidcConfig, wanted: str, claims: Claims) -> Match:
+def _has_address(config: OidcConfig, wanted: str, claims: Claims) -> _Match:
     if (found := claims.get("email")) is None:
         return claims.gap or False
     email = str(found)
@@ -198,7 +198,7 @@ def _has_address(config: OidcConfig, wanted: str, claims: Claims) -> Match:
     return verified in (True, "true")
 
 
-def _matches(config: OidcConfig, rule: RoleRule, claims: Claims) -> Match:
+def _matches(config: OidcConfig, rule: RoleRule, claims: Claims) -> _Match:
     parts = [
         _in_group(config, rule.group, claims) if rule.group else True,
         _has_address(config, rule.email, claims) if rule.email else True,
@@ -208,8 +208,8 @@ def _matches(config: OidcConfig, rule: RoleRule, claims: Claims) -> Match:
     return next((part for part in parts if part is not True), True)
 
 
-def roles_by_rule(config: OidcConfig, claims: Claims) -> RuleRoles:
-    """A rule for a source that does not exist gives nothing."""
+def _roles_by_rule(config: OidcConfig, claims: Claims) -> _RuleRoles:
+    """Apply the configured rules. One for a source that does not exist gives nothing."""
     named = Source.objects.filter(name__in=[rule.source for rule in config.roles], origin=None)
     sources: dict[str, Source | None] = {"": None, **{source.name: source for source in named}}
     matches = [
@@ -217,11 +217,13 @@ def roles_by_rule(config: OidcConfig, claims: Claims) -> RuleRoles:
         for rule in config.roles
         if rule.source in sources
     ]
-    given = {held for held, match in matches if match is True}
+    given = {role_at for role_at, match in matches if match is True}
     doubted = {
-        held: match for held, match in matches if not isinstance(match, bool) and held not in given
+        role_at: match
+        for role_at, match in matches
+        if not isinstance(match, bool) and role_at not in given
     }
-    return RuleRoles(given, doubted)
+    return _RuleRoles(given, doubted)
 
 
 def _known(config: OidcConfig, claims: Claims) -> Any:
@@ -230,7 +232,7 @@ def _known(config: OidcConfig, claims: Claims) -> Any:
 
 
 def _new_account(config: OidcConfig, claims: Claims) -> Any:
-    """People can often choose their name and address at a provider, so neither opens an account."""
+    """Create the account. A name or an address never opens an existing one: people choose those."""
     name = str(claims.get(config.name_claim) or claims.get("email") or claims.subject)
     if find_user(name, "iexact"):
         raise Forbidden(
@@ -242,27 +244,30 @@ def _new_account(config: OidcConfig, claims: Claims) -> Any:
     except Invalid as error:
         raise Forbidden(f"{error} Ask an admin to change sign_in.oidc.name_claim.") from None
     Identity.objects.create(user=user, issuer=config.issuer, subject=claims.subject)
-    record(Event.USER_CHANGED, actor=PROVIDER, details={"user": name, "account": "created"})
+    record(Event.USER_CHANGED, actor=_PROVIDER, details={"user": name, "account": "created"})
     return user
 
 
-def _apply(user: Any, roles: RuleRoles) -> None:
-    """A role that is in doubt is neither given nor taken."""
+def _apply(user: Any, roles: _RuleRoles) -> None:
+    """Bring the user's roles from the provider up to date.
+
+    One in doubt is neither given nor taken.
+    """
     grants = {(grant.source, grant.role): grant for grant in grants_of(user)}
-    lost = {held for held, grant in grants.items() if grant.from_provider}
+    lost = {role_at for role_at, grant in grants.items() if grant.from_provider}
     lost -= roles.given | roles.doubted.keys()
     gained = roles.given - grants.keys()
-    Grant.objects.filter(pk__in=[grants[held].pk for held in lost]).delete()
+    Grant.objects.filter(pk__in=[grants[role_at].pk for role_at in lost]).delete()
     Grant.objects.bulk_create(
         Grant(user=user, source=source, role=role, from_provider=True) for source, role in gained
     )
     for source in {source for source, _ in lost | gained}:
         details = {"user": user.get_username()}
-        for name, held in (("roles", grants.keys() - lost | gained), ("roles_before", grants)):
-            details[name] = sorted(role for where, role in held if where == source)
-        record(Event.USER_CHANGED, actor=PROVIDER, source=source, details=details)
+        for name, pairs in (("roles", grants.keys() - lost | gained), ("roles_before", grants)):
+            details[name] = sorted(role for where, role in pairs if where == source)
+        record(Event.USER_CHANGED, actor=_PROVIDER, source=source, details=details)
     if lost:
-        end_lost_access(PROVIDER, user)
+        end_lost_access(_PROVIDER, user)
 
 
 def admit(config: OidcConfig, claims: Claims) -> tuple[Any, str]:
@@ -271,7 +276,7 @@ def admit(config: OidcConfig, claims: Claims) -> tuple[Any, str]:
     Roles that the rules no longer give are lost even if the sign-in is refused.
     """
     with lock_accounts():
-        user, roles = _known(config, claims), roles_by_rule(config, claims)
+        user, roles = _known(config, claims), _roles_by_rule(config, claims)
         if user is None and roles.given:
             user = _new_account(config, claims)
         if user is not None:
@@ -290,7 +295,7 @@ def admit(config: OidcConfig, claims: Claims) -> tuple[Any, str]:
 
 @lock_accounts()
 def connect(config: OidcConfig, claims: Claims, user: Any) -> None:
-    """For a user who has just shown that both the account and the identity are theirs."""
+    """Tie an account to an identity, for a user who has just shown that both are theirs."""
     if _known(config, claims) not in (None, user):
         raise Forbidden("That identity belongs to another account here.")
     identity = {"issuer": config.issuer, "subject": claims.subject}
@@ -302,4 +307,4 @@ def connect(config: OidcConfig, claims: Claims, user: Any) -> None:
         user.save(update_fields=["password"])
     details = {"user": user.get_username(), "connected_to": config.issuer}
     record(Event.USER_CHANGED, actor=actor_for(user), details=details)
-    _apply(user, roles_by_rule(config, claims))
+    _apply(user, _roles_by_rule(config, claims))

@@ -1,4 +1,4 @@
-"""What each role allows."""
+"""What each role allows, and whom a review's queues let decide it."""
 
 from enum import Enum
 from typing import Any, TypeVar
@@ -11,6 +11,18 @@ from timetravel.errors import Forbidden
 from timetravel.models import Grant, Review, Role, Source
 
 Rows = TypeVar("Rows", bound=QuerySet[Any])
+
+# Each role in a few words, for whoever has to choose one.
+ABOUT = {
+    "viewer": "reads threads, logs and reviews",
+    "reviewer": "decides reviews",
+    "engineer": "runs experiments, and pushes",
+    "operator": "retries, edits and rolls back live threads",
+    "auditor": "reads the trail, and places legal holds",
+    "admin": "does everything, and gives roles",
+    "agent": "only pushes checkpoints and logs",
+    "application": "pushes, and reads the feed of decisions",
+}
 
 
 class Permission(Enum):
@@ -42,7 +54,7 @@ _ALLOWED: dict[str, set[Permission]] = {
 
 
 def actor_for(user: Any) -> Actor:
-    """A superuser of the surrounding Django project is an admin."""
+    """A user as an actor, with their roles. A superuser of the Django project is an admin."""
     grants = list(Grant.objects.filter(user=user).values_list("role", "source"))
     roles = {role for role, source in grants if source is None}
     if getattr(user, "is_superuser", False):
@@ -51,31 +63,21 @@ def actor_for(user: Any) -> Actor:
     return Actor(f"user:{user.pk}"[:40], user.get_username(), frozenset(roles), scoped)
 
 
-def _allows(role: str, permission: Permission) -> bool:
-    if permission is Permission.UNMASK:
-        return role in conf.current().masking.reveal_roles
-    return permission in _ALLOWED.get(role, ())
-
-
 def may(actor: Actor, permission: Permission, source: Source | None = None) -> bool:
-    """Without a source, only a role that holds for every source counts."""
+    """Whether the actor has the permission on the source or, without one, on every source."""
     if any(_allows(role, permission) for role in actor.roles):
         return True
     return source is not None and (source.origin_id or source.pk) in _scope(actor, permission)
 
 
 def may_somewhere(actor: Actor, permission: Permission) -> bool:
-    """Enough to open a page, which must then fetch its rows through `visible`."""
+    """Whether the actor has the permission on any source. Then fetch rows through `visible`."""
     return may(actor, permission) or bool(_scope(actor, permission))
 
 
 def require_somewhere(actor: Actor, permission: Permission) -> None:
     if not may_somewhere(actor, permission):
         raise Forbidden(why_not(permission))
-
-
-def _scope(actor: Actor, permission: Permission) -> set[int]:
-    return {key for role, key in actor.scoped if _allows(role, permission)}
 
 
 def visible(actor: Actor, rows: Rows, path: str, permission: Permission = Permission.VIEW) -> Rows:
@@ -102,11 +104,11 @@ def require(actor: Actor, permission: Permission, source: Source | None = None) 
         raise Forbidden(why_not(permission))
 
 
-# MERGED: Who a queue lets decide.
-
-
 def is_reviewer(actor: Actor, queue: conf.QueueConfig, *, escalated: bool = False) -> bool:
-    """A token is listed as `token:NAME`, so that it cannot pass for a person of that name."""
+    """Whether the queue lets the actor decide.
+
+    A token is listed as `token:NAME`, unlike a person.
+    """
     name = f"token:{actor.name}" if actor.key.startswith("token:") else actor.name
     names = [*queue.reviewers, *queue.escalate_to] if escalated else queue.reviewers
     return not queue.reviewers or Role.ADMIN in actor.roles or name in names
@@ -132,15 +134,11 @@ def require_reviewer(actor: Actor, review: Review) -> None:
         raise Forbidden(why)
 
 
-# MERGED: Each role in a few words, for whoever has to choose one.
+def _allows(role: str, permission: Permission) -> bool:
+    if permission is Permission.UNMASK:
+        return role in conf.current().masking.reveal_roles
+    return permission in _ALLOWED.get(role, ())
 
-ABOUT = {
-    "viewer": "reads threads, logs and reviews",
-    "reviewer": "decides reviews",
-    "engineer": "runs experiments, and pushes",
-    "operator": "retries, edits and rolls back live threads",
-    "auditor": "reads the trail, and places legal holds",
-    "admin": "does everything, and gives roles",
-    "agent": "only pushes checkpoints and logs",
-    "application": "pushes, and reads the feed of decisions",
-}
+
+def _scope(actor: Actor, permission: Permission) -> set[int]:
+    return {key for role, key in actor.scoped if _allows(role, permission)}

@@ -12,12 +12,13 @@ from timetravel import conf
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import TimetravelError
+from timetravel.formats.english import counted
 from timetravel.models.accounts import SignInCount, TrailQuota
 
 from .permissions import Permission, require
 from .users import find_user, lock_accounts
 
-STRANGER = Actor("stranger", "Somebody")
+_STRANGER = Actor("stranger", "Somebody")
 ENTRIES_AN_HOUR = 20
 
 
@@ -26,13 +27,16 @@ class Throttled(TimetravelError):
         self.seconds = max(1, math.ceil((until - timezone.now()).total_seconds()))
         minutes = math.ceil(self.seconds / 60)
         super().__init__(
-            f"Too many failed attempts. Try again in {minutes} minute{'s' * (minutes > 1)}, "
+            f"Too many failed attempts. Try again in {counted(minutes, 'minute')}, "
             "or ask an admin to lift the lock."
         )
 
 
 class SignInAttempt:
-    """It is counted before it is checked, so that guesses sent all at once get no more tries."""
+    """One try at signing in. Making it raises `Throttled` if a limit is spent.
+
+    It is counted before it is checked, so that guesses sent all at once get no more tries.
+    """
 
     def __init__(self, method: str, address: str, name: str = "") -> None:
         config = conf.current().sign_in
@@ -68,7 +72,7 @@ class SignInAttempt:
 
     @lock_accounts()
     def succeeded(self) -> None:
-        """Other names' failures stay, or one known password would buy guesses at the rest."""
+        """Forget this name's failures only, or one known password would buy guesses at others."""
         self._counts().filter(any_name=False, address=self._address).delete()
         self.withdraw()
 
@@ -89,7 +93,7 @@ class SignInAttempt:
 
 
 def _key(method: str, address: str, name: str) -> str:
-    """Keyed, because people type passwords into the name field."""
+    """The digest of one limit. It is keyed, because people type passwords into the name field."""
     text = ascii((method, address, name))
     return salted_hmac("timetravel.sign-in", text, algorithm="sha256").hexdigest()
 
@@ -100,7 +104,7 @@ def _described(row: SignInCount) -> dict[str, Any]:
 
 
 def _record_within_quota(event: Event, details: dict[str, Any]) -> None:
-    """Real users have a quota of their own, so that noise cannot hide an attack on them."""
+    """Record or else only count it. Real users have their own quota, which noise cannot fill."""
     now = timezone.now()
     quota, _ = TrailQuota.objects.get_or_create(kind=f"{event.value} {'user' in details}")
     if quota.ends_at <= now or not quota.listed:
@@ -115,7 +119,7 @@ def _record_within_quota(event: Event, details: dict[str, Any]) -> None:
     quota.save()
     if quota.listed == ENTRIES_AN_HOUR:
         details["only_counted_until"] = quota.ends_at.isoformat(timespec="seconds")
-    record(event, actor=STRANGER, details=details)
+    record(event, actor=_STRANGER, details=details)
 
 
 def locks() -> QuerySet[SignInCount]:
@@ -124,7 +128,7 @@ def locks() -> QuerySet[SignInCount]:
 
 @lock_accounts()
 def lift_locks(*, actor: Actor, name: str | None = None, key: int | None = None) -> int:
-    """Those on a user, the one with this key, or else all."""
+    """Lift the locks on a user, the one with this key, or else all. Returns their number."""
     require(actor, Permission.ADMINISTER)
     found = locks() if name is None else locks().filter(name=name)
     lifted = list(found if key is None else found.filter(pk=key))

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 
 from django.contrib.auth import get_user_model
 from django.db import transaction
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from timetravel.audit.events import SHELL, SYSTEM, Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Forbidden, Invalid
 from timetravel.models import Role, Source, Token
-from timetravel.models.accounts import TokenScope
+from timetravel.models.accounts import TokenQuerySet, TokenScope
 
 from .permissions import Permission, actor_for, may, require_somewhere, visible
 
@@ -30,7 +30,7 @@ _USE_NOTED_EVERY = dt.timedelta(hours=1)
 
 
 def digest_of(secret: str) -> str:
-    """A fast hash is enough: the secret is 256 random bits, not a password."""
+    """The stored form of a secret. A fast hash is enough, since it is 256 random bits."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
@@ -40,12 +40,8 @@ def check_role(role: str) -> None:
         raise Invalid(f"{role!r} is not a role. Choose from {choices}.", field="role")
 
 
-def is_name(text: str) -> bool:
-    return bool(text.strip()) and len(text) <= 100 and text.isprintable()
-
-
 def read_expiry(text: str) -> dt.datetime | None:
-    """From "12h", "90d", "never", or a date or time. A date lasts to its end."""
+    """Parse "12h", "90d", "never", a date or a time. A date lasts to its end."""
     text = text.strip()
     if text == "never":
         return None
@@ -60,27 +56,18 @@ def read_expiry(text: str) -> dt.datetime | None:
 
 
 def administered_sources(actor: Actor) -> QuerySet[Source]:
-    """Those on which the actor can give roles. Experiments follow the source that they are of."""
+    """The sources on which the actor can give roles. Experiments follow their origin's."""
     return visible(actor, Source.objects.filter(origin=None), "pk", Permission.ADMINISTER)
 
 
 def administered_source(actor: Actor, name: str) -> Source:
     sources = administered_sources(actor)
-    if is_name(name) and (found := sources.filter(name=name).first()):
+    if _is_name(name) and (found := sources.filter(name=name).first()):
         return found
     if not may(actor, Permission.ADMINISTER):
         raise Forbidden(f"You are not an admin of a source named {name!r}.")
     known = ", ".join(source.name for source in sources[:20]) or "none"
     raise Invalid(f"No source is named {name!r}. Known: {known}.", field="sources")
-
-
-def _scope(actor: Actor, role: str, name: str) -> TokenScope:
-    if role in PROGRAM_ROLES and may(actor, Permission.ADMINISTER):
-        if not is_name(name):
-            raise Invalid("A source's name must be 1 to 100 printable characters.", field="sources")
-        if not Source.objects.filter(name=name).exists():
-            return TokenScope(name=name)
-    return TokenScope(name=name, source=administered_source(actor, name))
 
 
 @transaction.atomic
@@ -92,10 +79,10 @@ def create_token(
     sources: Sequence[Source | str] = (),
     expires_at: dt.datetime | None = None,
 ) -> str:
-    """Returns the token, which cannot be recovered later. Without sources, it holds for all."""
+    """Make a token, and return its secret, which is not kept. With no sources, it is for all."""
     require_somewhere(actor, Permission.ADMINISTER)
     check_role(role)
-    if not is_name(name):
+    if not _is_name(name):
         raise Invalid("A token's name must be 1 to 100 printable characters.", field="name")
     if expires_at and expires_at <= timezone.now():
         raise Invalid("A token must expire in the future.", field="expires")
@@ -122,14 +109,8 @@ def create_token(
     return secret
 
 
-def _only_source(token: Token) -> Source | None:
-    """The source to whose part of the trail a change of this token belongs."""
-    scopes = list(token.scopes.all())
-    return scopes[0].source if len(scopes) == 1 else None
-
-
-def managed_tokens(actor: Actor) -> QuerySet[Token]:
-    """All of them, or for an admin of some sources those that reach no further."""
+def managed_tokens(actor: Actor) -> TokenQuerySet:
+    """The tokens that the actor manages: those that reach no further than their sources."""
     if may(actor, Permission.ADMINISTER):
         return Token.objects.all()
     within = TokenScope.objects.filter(source__in=administered_sources(actor))
@@ -137,10 +118,6 @@ def managed_tokens(actor: Actor) -> QuerySet[Token]:
     return Token.objects.filter(pk__in=within.values("token")).exclude(
         pk__in=beyond.values("token")
     )
-
-
-def in_use(tokens: QuerySet[Token]) -> QuerySet[Token]:
-    return tokens.filter(Q(expires_at=None) | Q(expires_at__gt=timezone.now()), revoked_at=None)
 
 
 @transaction.atomic
@@ -151,7 +128,7 @@ def revoke_tokens(*, actor: Actor, name: str = "", key: int | None = None) -> in
     if key is not None:
         found = list(tokens.filter(pk=key))
     else:
-        found = list(tokens.filter(name=name)) if is_name(name) else []
+        found = list(tokens.filter(name=name)) if _is_name(name) else []
     keys = [token.pk for token in found]
     count = Token.objects.filter(pk__in=keys, revoked_at=None).update(revoked_at=timezone.now())
     if not count:
@@ -161,6 +138,80 @@ def revoke_tokens(*, actor: Actor, name: str = "", key: int | None = None) -> in
     source = _only_source(found[0]) if len(found) == 1 else None
     record(Event.TOKEN_REVOKED, actor=actor, source=source, details=details)
     return count
+
+
+def revoke_orphans(actor: Actor = SYSTEM) -> None:
+    """Revoke the tokens whose makers could not make them today. Call it when access is reduced."""
+    for token in Token.objects.exclude(created_by=SHELL.key).in_use().order_by("pk"):
+        if not _maker_has_access(token):
+            _revoke_orphan(token, actor)
+
+
+def actor_for_token(secret: str) -> Actor | None:
+    token = Token.objects.filter(digest=digest_of(secret)).in_use().first()
+    if token is None:
+        return None
+    # A Django project can disable, demote or delete its users without telling this app.
+    if not _maker_has_access(token):
+        _revoke_orphan(token, SYSTEM)
+        return None
+    now = timezone.now()
+    if token.last_used_at is None or now - token.last_used_at > _USE_NOTED_EVERY:
+        Token.objects.filter(pk=token.pk).update(last_used_at=now)
+    return _actor_of(token)
+
+
+def actor_now(key: str) -> Actor | None:
+    """The actor with this key, with today's roles. None if they are revoked or disabled."""
+    if key.startswith("user:"):
+        lookup = "pk__startswith" if len(key) == 40 else "pk"  # a UUID does not fit a key whole
+        users = get_user_model()._default_manager.filter(**{lookup: key.removeprefix("user:")})
+        return actor_for(user) if (user := users.first()) and user.is_active else None
+    if key == SHELL.key:
+        return SHELL
+    token = Token.objects.filter(pk=_token_key(key) or 0).in_use().first()
+    return _actor_of(token) if token and _maker_has_access(token) else None
+
+
+def require_push(actor: Actor, source_name: str) -> None:
+    """Like `require`, for a source that may not exist yet. No name stands for all sources."""
+    if may(actor, Permission.PUSH):
+        return
+    require_somewhere(actor, Permission.PUSH)
+    name = source_name.strip()
+    if not _is_name(name):
+        raise Forbidden("You may push to some sources only, so name the source.")
+    key = _token_key(actor.key)
+    if key and TokenScope.objects.filter(token=key, name=name).exists():
+        return
+    if not may(actor, Permission.PUSH, Source.objects.filter(name=name).first()):
+        raise Forbidden(f"You may not push to a source named {name!r}.")
+
+
+def person_behind(actor: Actor) -> str:
+    """The key of the person who made this token, or else of the actor itself.
+
+    Tokens from the command line all stand for the command line, since one person can make any
+    number of them.
+    """
+    key = _token_key(actor.key)
+    maker = key and Token.objects.filter(pk=key).values_list("created_by", flat=True).first()
+    return person_behind(Actor(maker, "")) if maker else actor.key
+
+
+def _scope(actor: Actor, role: str, name: str) -> TokenScope:
+    if role in PROGRAM_ROLES and may(actor, Permission.ADMINISTER):
+        if not _is_name(name):
+            raise Invalid("A source's name must be 1 to 100 printable characters.", field="sources")
+        if not Source.objects.filter(name=name).exists():
+            return TokenScope(name=name)
+    return TokenScope(name=name, source=administered_source(actor, name))
+
+
+def _only_source(token: Token) -> Source | None:
+    """The source to whose part of the trail a change of this token belongs."""
+    scopes = list(token.scopes.all())
+    return scopes[0].source if len(scopes) == 1 else None
 
 
 def _maker_has_access(token: Token) -> bool:
@@ -184,39 +235,6 @@ def _revoke_orphan(token: Token, actor: Actor) -> None:
         record(Event.TOKEN_REVOKED, actor=actor, source=_only_source(token), details=details)
 
 
-def revoke_orphans(actor: Actor = SYSTEM) -> None:
-    """Revoke the tokens whose makers could not make them today. Call it when access is reduced."""
-    for token in in_use(Token.objects.exclude(created_by=SHELL.key)).order_by("pk"):
-        if not _maker_has_access(token):
-            _revoke_orphan(token, actor)
-
-
-def actor_for_token(secret: str) -> Actor | None:
-    token = in_use(Token.objects.filter(digest=digest_of(secret))).first()
-    if token is None:
-        return None
-    # A Django project can disable, demote or delete its users without telling this app.
-    if not _maker_has_access(token):
-        _revoke_orphan(token, SYSTEM)
-        return None
-    now = timezone.now()
-    if token.last_used_at is None or now - token.last_used_at > _USE_NOTED_EVERY:
-        Token.objects.filter(pk=token.pk).update(last_used_at=now)
-    return _actor_of(token)
-
-
-def actor_now(key: str) -> Actor | None:
-    """Whoever has this actor key, with today's roles. None if they are revoked or disabled."""
-    if key.startswith("user:"):
-        lookup = "pk__startswith" if len(key) == 40 else "pk"  # a UUID does not fit a key whole
-        users = get_user_model()._default_manager.filter(**{lookup: key.removeprefix("user:")})
-        return actor_for(user) if (user := users.first()) and user.is_active else None
-    if key == SHELL.key:
-        return SHELL
-    token = in_use(Token.objects.filter(pk=_token_key(key) or 0)).first()
-    return _actor_of(token) if token and _maker_has_access(token) else None
-
-
 def _actor_of(token: Token) -> Actor:
     if token.everywhere:
         return Actor(f"token:{token.pk}", token.name, frozenset({token.role}))
@@ -225,7 +243,7 @@ def _actor_of(token: Token) -> Actor:
 
 
 def _bind(scope: TokenScope) -> int:
-    """Once bound, a scope ends with its source, and never passes to a later one of that name."""
+    """The key of a scope's source. Once bound, it never passes to a later source of that name."""
     if scope.source_id is None:
         scope.source = Source.objects.filter(name=scope.name, origin=None).first()
         if scope.source:
@@ -238,27 +256,5 @@ def _token_key(actor_key: str) -> int | None:
     return int(key) if kind == "token" and key.isdecimal() else None
 
 
-def require_push(actor: Actor, source_name: str) -> None:
-    """Like `require`, for a source that may not exist yet. No name stands for all sources."""
-    if may(actor, Permission.PUSH):
-        return
-    require_somewhere(actor, Permission.PUSH)
-    name = source_name.strip()
-    if not is_name(name):
-        raise Forbidden("You may push to some sources only, so name the source.")
-    key = _token_key(actor.key)
-    if key and TokenScope.objects.filter(token=key, name=name).exists():
-        return
-    if not may(actor, Permission.PUSH, Source.objects.filter(name=name).first()):
-        raise Forbidden(f"You may not push to a source named {name!r}.")
-
-
-def person_behind(actor: Actor) -> str:
-    """The key of the person who made this token, or else of the actor itself.
-
-    Tokens from the command line all stand for the command line, since one person can make any
-    number of them.
-    """
-    key = _token_key(actor.key)
-    maker = key and Token.objects.filter(pk=key).values_list("created_by", flat=True).first()
-    return person_behind(Actor(maker, "")) if maker else actor.key
+def _is_name(text: str) -> bool:
+    return bool(text.strip()) and len(text) <= 100 and text.isprintable()

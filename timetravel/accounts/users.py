@@ -26,22 +26,19 @@ from .tokens import actor_now, administered_sources, check_role, digest_of, revo
 
 log = logging.getLogger(__name__)
 
-# MERGED: Taking turns, for rules that span rows and so cannot be constraints.
-
 _ADVISORY_LOCK = 0x74745F616363
+
+_LINK_LIFETIME = dt.timedelta(hours=24)
 
 
 @contextmanager
 def lock_accounts() -> Iterator[None]:
-    """A transaction that overlaps no other of its kind. SQLite has one writer anyway."""
+    """A transaction that overlaps no other of its kind, for rules that span rows."""
     with transaction.atomic():
         if connection.vendor == "postgresql":
             with connection.cursor() as cursor:
                 cursor.execute("SELECT pg_advisory_xact_lock(%s)", [_ADVISORY_LOCK])
         yield
-
-
-LINK_LIFETIME = dt.timedelta(hours=24)
 
 
 class LastAdmin(Conflict):
@@ -59,7 +56,7 @@ def find_user(name: str, lookup: str = "exact") -> Any:
 
 
 def new_user(name: str) -> Any:
-    """They have no password until they choose one."""
+    """Create a user with no password."""
     model = get_user_model()
     user = model(**{model.USERNAME_FIELD: name})
     user.set_unusable_password()
@@ -73,7 +70,7 @@ def new_user(name: str) -> Any:
 
 
 def owns_accounts() -> bool:
-    """False inside another Django project, where an account opens that project's pages too."""
+    """Whether the users are timetravel's own, and not those of a surrounding Django project."""
     return bool(getattr(settings, "TIMETRAVEL_OWNS_ACCOUNTS", False))
 
 
@@ -82,7 +79,7 @@ def uses_provider(user: Any) -> bool:
     return identity is not None and identity.issuer == conf.current().sign_in.oidc.issuer
 
 
-def can_sign_in(user: Any) -> bool:
+def _can_sign_in(user: Any) -> bool:
     return bool(user.is_active) and (uses_provider(user) or user.has_usable_password())
 
 
@@ -102,8 +99,8 @@ def keeping_an_admin(*, force: bool = False) -> Iterator[None]:
         before = admins()
         yield
         after = admins()
-        able = [user for user in before if can_sign_in(user)]
-        if not force and ((before and not after) or (able and not any(map(can_sign_in, after)))):
+        able = [user for user in before if _can_sign_in(user)]
+        if not force and ((before and not after) or (able and not any(map(_can_sign_in, after)))):
             raise LastAdmin(
                 f"{(able or before)[0].get_username()} is the last admin"
                 + (" who can sign in. " if after else ". ")
@@ -125,9 +122,9 @@ def set_roles(
         check_role(role)
     with keeping_an_admin(force=force or actor == SHELL):  # the shell can always add one again
         user = find_user(name) or new_user(name)
-        held = Grant.objects.filter(user=user, source=source)
-        was = sorted(held.filter(from_provider=False).values_list("role", flat=True))
-        held.filter(Q(from_provider=False) | Q(role__in=roles)).delete()
+        grants = Grant.objects.filter(user=user, source=source)
+        was = sorted(grants.filter(from_provider=False).values_list("role", flat=True))
+        grants.filter(Q(from_provider=False) | Q(role__in=roles)).delete()
         Grant.objects.bulk_create(Grant(user=user, role=role, source=source) for role in set(roles))
         SignInLink.objects.filter(user=user).exclude(limited_to__in=["", actor.key]).delete()
         details = {"user": user.get_username(), "roles": sorted(set(roles)), "roles_before": was}
@@ -152,7 +149,7 @@ def end_lost_access(actor: Actor, user: Any) -> None:
 
 
 def _issuer_has_access(link: SignInLink) -> bool:
-    """Whoever issued a link may have kept it, so it lasts only while they could issue it again."""
+    """Whether the link's issuer, who may have kept it, could still issue it."""
     issuer = SHELL if link.issued_by == SYSTEM.key else actor_now(link.issued_by)
     return issuer is not None and not why_no_link(issuer, link.user)
 
@@ -172,7 +169,7 @@ def why_not_the_account(actor: Actor, user: Any) -> str:
 
 
 def why_no_link(actor: Actor, user: Any) -> str:
-    """Whoever holds a link is that person, so it must give its issuer nothing new."""
+    """Why the actor may not issue this user a link, which must give its issuer nothing new."""
     if not user.is_active:
         return f"{user.get_username()} is disabled. Enable the account first."
     if may(actor, Permission.ADMINISTER):
@@ -180,14 +177,14 @@ def why_no_link(actor: Actor, user: Any) -> str:
     grants, mine = grants_of(user), set(administered_sources(actor))
     if not grants or any(grant.source not in mine for grant in grants):
         return "Their roles are not all on your sources, so it takes an admin of all sources."
-    if user.last_login or can_sign_in(user):
+    if user.last_login or _can_sign_in(user):
         return "They have signed in before, so a new link takes an admin of all sources."
     return why_not_the_account(actor, user)
 
 
 @lock_accounts()
 def issue_link(*, actor: Actor, user: Any, at_start: bool = False) -> str:
-    """The secret part of a new sign-in link, which replaces the user's earlier ones.
+    """Make a sign-in link in place of the user's earlier ones, and return its secret.
 
     One that a server prints `at_start` replaces only its like, since another may be in the post.
     """
@@ -200,7 +197,7 @@ def issue_link(*, actor: Actor, user: Any, at_start: bool = False) -> str:
     SignInLink.objects.create(
         user=user,
         digest=digest_of(secret),
-        expires_at=timezone.now() + LINK_LIFETIME,
+        expires_at=timezone.now() + _LINK_LIFETIME,
         limited_to="" if may(actor, Permission.ADMINISTER) else actor.key,
         issued_by=SYSTEM.key if at_start else actor.key,
     )
@@ -227,7 +224,7 @@ def redeem_link(secret: str) -> Any:
 def first_admin_link(*, always: bool = False) -> str | None:
     """A link for the first admin, unless some admin can already sign in."""
     found = admins()
-    if not always and any(map(can_sign_in, found)):
+    if not always and any(map(_can_sign_in, found)):
         return None
     try:
         admin = found[0] if found else set_roles(actor=SHELL, name="admin", roles=[Role.ADMIN])

@@ -6,11 +6,12 @@ from typing import Any, TypeVar
 from django.db import transaction
 from django.db.models import QuerySet
 
-from timetravel.accounts.masking import is_secret_name, masks_for
+from timetravel.accounts.masking import masks_for
 from timetravel.formats import channels
 from timetravel.formats.decoder import decode
 from timetravel.formats.outline import Contents, Outline, changed_fields
 from timetravel.formats.rows import Key, WriteRow
+from timetravel.formats.secrets import is_secret_name
 from timetravel.formats.tasks import Kind, Task, read_interrupts
 from timetravel.formats.texts import at_path, error_signature, new_value, searchable, texts_of
 from timetravel.formats.values import MASK, plain

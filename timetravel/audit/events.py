@@ -1,3 +1,5 @@
+"""The events that the audit trail records, and the actors who cause them."""
+
 from dataclasses import dataclass
 
 from django.db import models

@@ -1,4 +1,4 @@
-"""The trail as signed JSON Lines, and as CSV for spreadsheets."""
+"""Exporting the trail as signed JSON Lines, or as CSV for spreadsheets."""
 
 import codecs
 import csv
@@ -21,34 +21,37 @@ from timetravel.models import AuditEntry, AuditPayload, Thread
 from .events import Actor, Event
 from .log import erased_by, payload_digest, read_payload, record
 from .signatures import Line, canonical, dump_line, public_key, signed
-from .trail import Filters, TrailReader, describe, entries_for
+from .trail import Selection, TrailReader, describe, threads_with_id
 from .verification import closing_line, export_lines, in_order, line_of
 from .visits import MAX_REASON
 
 FORMATS = {"jsonl": "application/x-ndjson", "csv": "text/csv; charset=utf-8"}
-COLUMNS = (
+_COLUMNS = (
     *("seq", "time_utc", "person", "actor", "event", "action", "source", "thread_id"),
     *("thread", "review", "run", "reason", "details", "hash"),
 )
 # Excel holds 32,767 UTF-16 units in a cell, and spills the rest into the next rows.
-MAX_CELL_CHARS = 16_000
+_MAX_CELL_CHARS = 16_000
 _FORMULA = re.compile(r"[\t\r\n]|[\s\ufeff\u200b]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
 class Export:
-    """Making one records it, so it holds its own entry. Iterate for its bytes.
+    """An export of the trail. Iterate for its bytes.
 
-    `reveal` is the reason for an export without masks.
+    Making one records it, so it holds its own entry. `reveal` is the reason for one without masks.
     """
 
-    def __init__(self, *, actor: Actor, filters: Filters, form: str, reveal: str | None) -> None:
-        unmasked = reveal is not None
+    def __init__(
+        self, *, actor: Actor, selection: Selection, form: str, reveal: str | None
+    ) -> None:
+        unmasked, filters = reveal is not None, selection.filters
         require_somewhere(actor, Permission.AUDIT)
         if form not in FORMATS:
             raise Invalid("The format must be jsonl or csv.", field="format")
         self.count, self._form, self._filters = 0, form, filters
-        self._entries, self._reader = entries_for(actor, filters), TrailReader(unmasked=unmasked)
+        self._entries = visible(actor, selection.entries, "source_key", Permission.AUDIT)
+        self._reader = TrailReader(unmasked=unmasked)
         self._whole = may(actor, Permission.AUDIT) and not filters
         if unmasked:
             require_somewhere(actor, Permission.UNMASK)
@@ -64,25 +67,27 @@ class Export:
 
     def __iter__(self) -> Iterator[bytes]:
         if self._form == "csv":
-            yield codecs.BOM_UTF8 + _csv_row(COLUMNS)  # without it, Excel guesses the encoding
+            yield codecs.BOM_UTF8 + _csv_row(_COLUMNS)  # without it, Excel guesses the encoding
             for entry in in_order(self._entries.filter(seq__lte=closing_line()["head"])):
                 self.count += 1
                 yield _csv_row(_cells(entry, self._reader))
             return
-        about = self._reader.masked("", self._filters.as_json(), None)
+        about = self._reader.masked("", self._filters, None)
         lines = export_lines() if self._whole else extract_lines(self._entries, about)
         for line in signed_lines(lines, self._reader):
-            self.count += "seq" in line
+            if "seq" in line:
+                self.count += 1
             yield dump_line(line)
 
 
 @transaction.atomic
-def _record(actor: Actor, filters: Filters, details: dict[str, Any], reveal: str | None) -> None:
-    """A thread is named by its key, so that erasing it leaves no ID behind in a filter."""
-    named, threads = filters.as_json(), []
-    if named.pop("thread_id", None):
-        digests = map(Thread.digest_of, {filters.thread_id, filters.thread_id.strip()})
-        found = Thread.objects.filter(digest__in=[*digests]).select_related("source")
+def _record(
+    actor: Actor, filters: dict[str, str], details: dict[str, Any], reveal: str | None
+) -> None:
+    """Record the export. It names a thread by its key, so that an erasure leaves no ID behind."""
+    named, threads = dict(filters), []
+    if thread_id := named.pop("thread_id", None):
+        found = threads_with_id(thread_id).select_related("source")
         threads = list(visible(actor, found, "source", Permission.AUDIT))
         named["threads"] = ", ".join(str(thread.pk) for thread in threads) or "none"
     details |= {"filters": named} if named else {}
@@ -103,7 +108,10 @@ def record_export(
 
 
 def extract_lines(entries: QuerySet[AuditEntry], about: dict[str, Any]) -> Iterator[Line]:
-    """Some of the trail. An erasure may not be among them, so each gap names its own."""
+    """The lines of a part of the trail.
+
+    Each erased entry names its erasure, which may be absent.
+    """
     closing, erasures = closing_line(), dict[int, int]()
     yield {"extract": about}
     for line in map(line_of, in_order(entries.filter(seq__lte=closing["head"]))):
@@ -122,7 +130,7 @@ def _erasures() -> dict[int, int]:
 
 
 def signed_lines(lines: Iterable[Line], reader: TrailReader) -> Iterator[Line]:
-    """A payload that holds a secret is withheld with its salt, and a masked copy stands in."""
+    """Mask the lines and sign the last. A payload with a secret is withheld, with its salt."""
     content = hashlib.sha256()
     for line in lines:
         if "head" in line:
@@ -161,8 +169,8 @@ def _csv_row(cells: Iterable[Any]) -> bytes:
 
 
 def _cell(value: Any) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    """A cell's text. What a spreadsheet would run as a formula gets an apostrophe in front."""
     text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], "" if value is None else str(value))
-    if len(text) > MAX_CELL_CHARS:
-        text = f"{text[:MAX_CELL_CHARS]}… (cut: the JSON Lines export has all of it)"
+    if len(text) > _MAX_CELL_CHARS:
+        text = f"{text[:_MAX_CELL_CHARS]}… (cut: the JSON Lines export has all of it)"
     return f"'{text}" if _FORMULA.match(text) else text

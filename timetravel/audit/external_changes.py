@@ -30,6 +30,8 @@ _PAGE = 100
 
 @dataclass(frozen=True, slots=True)
 class ExternalChange:
+    """A resume, edit or fork that was found, and is not recorded yet."""
+
     kind: str
     key: Key
     details: dict[str, Any]
@@ -37,7 +39,10 @@ class ExternalChange:
 
 
 def notice_outside(threads: QuerySet[Thread] | None = None) -> int:
-    """What happened before a source was attached is history, and nobody went around anything."""
+    """Record the new outside actions, and return their number.
+
+    What happened before a source was attached does not count.
+    """
     threads = (Thread.objects.all() if threads is None else threads).exclude(derived_version=0)
     expected = conf.current().audit.expect_outside
     has_runs = Exists(Run.objects.filter(thread=OuterRef("pk"), live=True))
@@ -55,7 +60,7 @@ def notice_outside(threads: QuerySet[Thread] | None = None) -> int:
             if thread.has_runs:
                 _notice_repeats(thread, steps)
             outside = thread.source.name not in expected
-            found[thread] = _Search(thread, steps, catalog).sightings() if outside else []
+            found[thread] = _Search(thread, steps, catalog).changes() if outside else []
         count += _record(found)
     return count
 
@@ -75,22 +80,26 @@ def _record(found: dict[Thread, list[ExternalChange]]) -> int:
     move_marks(steady, "noticed")
     count = 0
     for thread in steady:
-        for seen in found[thread]:
+        for change in found[thread]:
             _, new = OutsideAction.objects.get_or_create(
                 thread=thread,
-                kind=seen.kind,
-                review_key=seen.review.pk if seen.review else None,
-                **seen.key._asdict(),
+                kind=change.kind,
+                review_key=change.review.pk if change.review else None,
+                **change.key._asdict(),
             )
             if new:
-                event = Event.RESUMED_OUTSIDE if seen.kind == Kind.RESUME else Event.EDITED_OUTSIDE
-                details = seen.key._asdict() | seen.details
-                record(event, actor=SYSTEM, thread=thread, review=seen.review, details=details)
+                event = (
+                    Event.RESUMED_OUTSIDE if change.kind == Kind.RESUME else Event.EDITED_OUTSIDE
+                )
+                details = change.key._asdict() | change.details
+                record(event, actor=SYSTEM, thread=thread, review=change.review, details=details)
                 count += 1
     return count
 
 
 class _Search:
+    """Looks through one thread's steps and reviews for outside actions."""
+
     def __init__(self, thread: Thread, steps: Steps, catalog: Catalog) -> None:
         self._thread, self._catalog = thread, catalog
         self._steps, self._history = steps, ArchivedHistory(thread)
@@ -100,17 +109,17 @@ class _Search:
         self._gates = {r.key for r in self._reviews if r.kind == Review.Kind.BREAKPOINT}
         self._declared: dict[object, bool] = {}
 
-    def sightings(self) -> list[ExternalChange]:
+    def changes(self) -> list[ExternalChange]:
         found = list(self._answers())
-        self._flagged |= {(seen.kind, seen.key) for seen in found}
+        self._flagged |= {(change.kind, change.key) for change in found}
         for step in self._foreign_steps():
-            if (seen := self._made(step)) and (seen.kind, seen.key) not in self._flagged:
-                self._flagged.add((seen.kind, seen.key))
-                found.append(seen)
-        return sorted(found, key=lambda seen: seen.key.checkpoint_id)
+            if (change := self._made(step)) and (change.kind, change.key) not in self._flagged:
+                self._flagged.add((change.kind, change.key))
+                found.append(change)
+        return sorted(found, key=lambda change: change.key.checkpoint_id)
 
     def _foreign_steps(self) -> list[Step]:
-        """A tag counts only if it names a run of this source: another dashboard has its own."""
+        """The steps that no run from here made. Another dashboard has run tags of its own."""
         source, steps = self._thread.source, self._steps.values()
         recent = [step for step in steps if step.time and step.time >= source.attached_at]
         tags = {tag for step in recent if 0 < (tag := step.summary.get("run", 0)) < 2**63}
@@ -152,7 +161,7 @@ class _Search:
         return stop.before if self._is_gate(stop) and self._was_resumed(paused, step) else []
 
     def _is_gate(self, stop: Stop) -> bool:
-        """A long thread passes the same few places again and again."""
+        """Whether the stop is a breakpoint. Cached, since a long thread repeats its stops."""
         place = channels.graph_path(stop.key.ns), tuple(stop.before), tuple(stop.after)
         if place not in self._declared:
             self._declared[place] = bool(self._catalog.breakpoint_at(self._thread, stop))
@@ -166,7 +175,7 @@ class _Search:
         }
 
     def _was_resumed(self, paused: Step, step: Step) -> bool:
-        """Each resume notes the channels' versions under `__interrupt__`, and nothing else does."""
+        """Whether `step` came of a resume. Only that notes versions under `__interrupt__`."""
         noted = []
         for row in map(self._history.row, (paused.key, step.key)):
             seen = Contents(row).envelope.get("versions_seen") if row else None

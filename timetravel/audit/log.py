@@ -1,4 +1,8 @@
-"""Appending to the trail."""
+"""The audit log: appending entries to the hash chain, and reading or erasing their details.
+
+An entry is a header, which the chain covers, and a payload of details, which it covers only by a
+digest. So the chain still verifies once a payload is erased.
+"""
 
 import datetime as dt
 import hashlib
@@ -18,14 +22,8 @@ from timetravel.models.encryption import decrypt, encrypt, why_locked
 
 from .events import Actor, Event
 
-# MERGED: An entry's details as the database holds them: encrypted, if they are of an encrypted
-# thread.
-#
-# The entry's digest is always that of the clear text, so an export verifies anywhere without a key.
-# Who acted on which thread stays readable beside the ciphertext, for the filters. A keyed hash ties
-# both to the digest, so that a process without the store's key still notices a change.
-
-# These hold none of a thread's values, and verifying and erasing read them with or without a key.
+# Events that are never encrypted. They hold none of a thread's values, and verifying and erasing
+# read them with or without a key.
 ALWAYS_CLEAR = (
     *(Event.THREAD_ERASED, Event.THREAD_PRUNED, Event.STORE_TRIM_PLANNED, Event.STORE_TRIMMED),
     *(Event.SEALED, Event.ACKNOWLEDGED, Event.EXPERIMENT_DELETED, Event.HOLD_PLACED),
@@ -33,63 +31,6 @@ ALWAYS_CLEAR = (
 )
 _READABLE = ("actor", "source", "thread_id")
 _CIPHERTEXT, _WITNESS = "$encrypted", "$witness"
-
-
-@dataclass(frozen=True, slots=True)
-class Payload:
-    """`text` is what was hashed. Where that cannot be decrypted, `stand_in` says what is known."""
-
-    text: str
-    stand_in: dict[str, Any] | None = None
-
-
-def payload_digest(salt: str, text: str) -> str:
-    """Salted, so that an erased payload cannot be found again by guessing it."""
-    return hashlib.sha256(f"{salt}:{text}".encode(errors="surrogatepass")).hexdigest()
-
-
-def mark_of(prefix: str = "") -> str:
-    """Text that every encrypted payload holds, or every one whose ciphertext starts so."""
-    return _compact({_CIPHERTEXT: prefix})[1:-2]
-
-
-def encrypt_payload(text: str, digest: str) -> str:
-    stored = _readable(text) | {_CIPHERTEXT: encrypt(text)}
-    return _compact(stored | {_WITNESS: _witness(stored, digest)})
-
-
-def open_payload(stored: str, digest: str) -> Payload:
-    """One that was altered is returned as it is, and so fails against its digest."""
-    if mark_of() not in stored:
-        return Payload(stored)
-    try:
-        outside = json.loads(stored)
-        witness = outside.pop(_WITNESS)
-        readable = {name: value for name, value in outside.items() if name != _CIPHERTEXT}
-        text = decrypt(outside[_CIPHERTEXT])
-        if text is not None and _readable(text) == readable:
-            return Payload(text)
-        if text is None and constant_time_compare(witness, _witness(outside, digest)):
-            return Payload(stored, readable | {"details": why_locked(outside[_CIPHERTEXT])})
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        pass
-    return Payload(stored)
-
-
-def _readable(text: str) -> dict[str, Any]:
-    details = json.loads(text)
-    return {name: details[name] for name in _READABLE if name in details}
-
-
-def _witness(outside: dict[str, Any], digest: str) -> str:
-    return salted_hmac(
-        "timetravel.audit", digest + _compact(outside), algorithm="sha256"
-    ).hexdigest()
-
-
-def _compact(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
-
 
 VERSION = 1
 GENESIS = "0" * 64
@@ -99,6 +40,24 @@ HEADER_FIELDS = (
     *("version", "seq", "at", "event", "actor"),
     *("source_key", "thread_key", "review_key", "run_key", "payload_digest", "previous"),
 )
+
+_PAGE = 500
+
+
+@dataclass(frozen=True, slots=True)
+class Payload:
+    """An entry's details. `text` is what was hashed.
+
+    Where that cannot be decrypted, `stand_in` has what is known without the key.
+    """
+
+    text: str
+    stand_in: dict[str, Any] | None = None
+
+
+def payload_digest(salt: str, text: str) -> str:
+    """The digest of a payload. It is salted, so that an erased one cannot be guessed."""
+    return hashlib.sha256(f"{salt}:{text}".encode(errors="surrogatepass")).hexdigest()
 
 
 def header_of(entry: AuditEntry) -> dict[str, Any]:
@@ -123,7 +82,7 @@ def record(
     details: dict[str, Any] | None = None,
     name_thread: bool = True,
 ) -> AuditEntry:
-    """Call this last in the transaction that makes the change: it locks the head until commit.
+    """Append an entry. Call this last in the change's transaction: it locks the head until commit.
 
     An erasure passes `name_thread=False`, so that its entry keeps the thread's key but not its ID.
     """
@@ -159,18 +118,10 @@ def record(
     return entry
 
 
-def find_entries(*, event: str = "", thread_id: str = "") -> QuerySet[AuditEntry]:
-    """Newest first."""
+def find_entries(*, event: str = "") -> QuerySet[AuditEntry]:
+    """All entries, or those of one event, newest first."""
     entries = AuditEntry.objects.select_related("payload").order_by("-seq")
-    if event:
-        entries = entries.filter(event=event)
-    if thread_id:
-        digests = map(Thread.digest_of, {thread_id, thread_id.strip()})
-        threads = Thread.objects.filter(digest__in=[*digests])
-        entries = entries.filter(
-            thread_key__in=with_experiments(threads.values_list("pk", flat=True))
-        )
-    return entries
+    return entries.filter(event=event) if event else entries
 
 
 def with_experiments(thread_keys: Iterable[int]) -> set[int]:
@@ -192,35 +143,30 @@ def with_experiments(thread_keys: Iterable[int]) -> set[int]:
 
 
 def payload_of(entry: AuditEntry) -> Payload | None:
-    """None if it was erased."""
+    """The entry's payload, or None if it was erased."""
     stored = getattr(entry, "payload", None)
     return open_payload(stored.text, entry.payload_digest) if stored else None
 
 
 def details_of(entry: AuditEntry) -> dict[str, Any] | None:
-    """None if the payload was erased."""
+    """The entry's details, unmasked, or None if they were erased."""
     payload = payload_of(entry)
     return (payload.stand_in or read_payload(payload.text)) if payload else None
 
 
 def is_whole(entry: AuditEntry) -> bool:
-    """Whether it agrees with itself. Only verifying the chain shows that it belongs there."""
+    """Whether an entry matches its own digests. Only the chain shows that it belongs there."""
     payload = payload_of(entry)
     digest = payload and payload_digest(entry.payload.salt, payload.text)
     return digest == entry.payload_digest and entry.hash == header_hash(header_of(entry))
 
 
 def read_payload(text: str) -> dict[str, Any]:
-    """One that was tampered with must not take down the page that would show it."""
+    """Parse a payload. One that was tampered with must not break the page that shows it."""
     try:
         return dict(json.loads(text))
     except (ValueError, TypeError, RecursionError):
         return {"unreadable": text}
-
-
-# MERGED: Erasing the values in entries. Their headers stay, so the chain still verifies.
-
-_PAGE = 500
 
 
 def erase_details(entries: QuerySet[AuditEntry]) -> list[int]:
@@ -247,3 +193,52 @@ def erased_by(payload: str | bytes) -> list[int]:
         return [number for number in json.loads(payload)["erased_entries"] if type(number) is int]
     except (ValueError, KeyError, TypeError, RecursionError):
         return []
+
+
+def encrypt_payload(text: str, digest: str) -> str:
+    """A payload as it is stored for an encrypted thread.
+
+    Its digest stays that of the clear text, so an export verifies without a key. Who acted on which
+    thread stays readable, for the filters. A keyed hash ties both to the digest, so that a process
+    without the store's key still notices a change.
+    """
+    stored = _readable(text) | {_CIPHERTEXT: encrypt(text)}
+    return _compact(stored | {_WITNESS: _witness(stored, digest)})
+
+
+def open_payload(stored: str, digest: str) -> Payload:
+    """Decrypt a stored payload. An altered one is returned as it is, and so fails its digest."""
+    if mark_of() not in stored:
+        return Payload(stored)
+    try:
+        outside = json.loads(stored)
+        witness = outside.pop(_WITNESS)
+        readable = {name: value for name, value in outside.items() if name != _CIPHERTEXT}
+        text = decrypt(outside[_CIPHERTEXT])
+        if text is not None and _readable(text) == readable:
+            return Payload(text)
+        if text is None and constant_time_compare(witness, _witness(outside, digest)):
+            return Payload(stored, readable | {"details": why_locked(outside[_CIPHERTEXT])})
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        pass
+    return Payload(stored)
+
+
+def mark_of(prefix: str = "") -> str:
+    """The text by which to find encrypted payloads, or those whose ciphertext starts so."""
+    return _compact({_CIPHERTEXT: prefix})[1:-2]
+
+
+def _readable(text: str) -> dict[str, Any]:
+    details = json.loads(text)
+    return {name: details[name] for name in _READABLE if name in details}
+
+
+def _witness(outside: dict[str, Any], digest: str) -> str:
+    return salted_hmac(
+        "timetravel.audit", digest + _compact(outside), algorithm="sha256"
+    ).hexdigest()
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))

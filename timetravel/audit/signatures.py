@@ -1,14 +1,14 @@
-"""Ed25519 signatures on JSON objects. Checking one takes only the public key."""
+"""Signed JSON Lines: reading and writing them, their Ed25519 signatures, and signed heads."""
 
-import codecs
 import io
 import json
 import secrets
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import webencodings
 from Crypto.PublicKey import ECC
 from Crypto.Signature import eddsa
 from django.utils import timezone
@@ -19,11 +19,13 @@ from timetravel.errors import Invalid
 from timetravel.formats.json_input import unique_keys
 from timetravel.models import AuditHead
 
-# MERGED: Reading JSON Lines that somebody may have saved again, or altered.
-
 Line = dict[str, Any]
 MAX_LINE_CHARS = 256 * 2**20
 _MAX_BLANK_LINES = 1000
+
+SIGNATURE_FIELDS = ("at", "key", "signature")
+
+_HEAD_FILES = "head-*.json"
 
 
 def canonical(value: Any) -> bytes:
@@ -42,20 +44,39 @@ def parse(text: str | bytes, where: str) -> Any:
         raise Invalid(f"{where} is not JSON.") from None
 
 
-def lines_in(file: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Each line's value in a binary file, after the words that name its place."""
-    buffer, last = io.BufferedReader(file), 0
-    wide = buffer.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    with io.TextIOWrapper(buffer, "utf-16" if wide else "utf-8-sig", "replace") as reader:
-        for number, text in enumerate(iter(lambda: reader.readline(MAX_LINE_CHARS + 1), ""), 1):
-            where = f"Line {number} of {name}"
-            if len(text) > MAX_LINE_CHARS:
-                raise Invalid(f"{where} is longer than the limit of {MAX_LINE_CHARS >> 20} MiB.")
-            if number - last > _MAX_BLANK_LINES:
-                raise Invalid(f"{where} follows {_MAX_BLANK_LINES:,} empty lines.")
-            if text.strip():
-                last = number
-                yield where, parse(text, where)
+def lines_in(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
+    """Parse a JSON Lines file. Each value comes after the words that name its line."""
+    last = 0
+    for number, text in enumerate(_text_lines(file, name), 1):
+        where = f"Line {number} of {name}"
+        if len(text) > MAX_LINE_CHARS:
+            raise Invalid(f"{where} is longer than the limit of {MAX_LINE_CHARS >> 20} MiB.")
+        if number - last > _MAX_BLANK_LINES:
+            raise Invalid(f"{where} follows {_MAX_BLANK_LINES:,} empty lines.")
+        if text.strip():
+            last = number
+            yield where, parse(text, where)
+
+
+def _text_lines(file: IO[bytes], name: str) -> Iterator[str]:
+    """The file's lines. Reading stops within one that is beyond the limit."""
+    newlines, line = io.IncrementalNewlineDecoder(None, translate=True), ""
+    try:
+        chunks, _ = webencodings.iter_decode(iter(lambda: file.read(2**20), b""), "utf-8", "strict")
+        for chunk in chunks:
+            rest, *later = newlines.decode(chunk).split("\n")
+            line += rest
+            for start in later:
+                yield line
+                line = start
+            if len(line) > MAX_LINE_CHARS:
+                break
+    except UnicodeDecodeError as error:
+        raise Invalid(
+            f"{name} is not valid {error.encoding.upper()} text. "
+            "Use the file as timetravel wrote it, or save it as UTF-8."
+        ) from None
+    yield line
 
 
 def lines_at(path: Path) -> Iterator[tuple[str, Any]]:
@@ -66,17 +87,17 @@ def lines_at(path: Path) -> Iterator[tuple[str, Any]]:
         raise Invalid(f"{path} cannot be read: {error.strerror or error}.") from None
 
 
-SIGNATURE_FIELDS = ("at", "key", "signature")
-
-
 def _private_key() -> ECC.EccKey:
-    """Never cache it: a key that lives until exit outlives its C library, and Python crashes."""
+    """Load the signing key.
+
+    Never cache it: a key that lives until exit outlives its C library, and Python crashes.
+    """
     if not (name := conf.current().audit.signing_key):
         seed = salted_hmac("timetravel.audit", "sign", algorithm="sha256").digest()
         return eddsa.import_private_key(seed)
     path = conf.config_path().parent / Path(name).expanduser()
     try:
-        key = ECC.import_key(path.read_bytes().decode("utf-8-sig"))
+        key = ECC.import_key(webencodings.decode(path.read_bytes(), "utf-8")[0])
     except OSError as error:
         raise Invalid(f"audit.signing_key: {path} cannot be read: {error.strerror}.") from None
     except (ValueError, IndexError, TypeError):
@@ -87,12 +108,12 @@ def _private_key() -> ECC.EccKey:
 
 
 def public_key() -> str:
-    """This installation's, as 64 hexadecimal digits."""
+    """This installation's public key, as 64 hexadecimal digits."""
     return _private_key().public_key().export_key(format="raw").hex()
 
 
 def read_key(text: str) -> str:
-    """A public key as a person gave it."""
+    """Check a public key that a person gave, and return its usual spelling."""
     try:
         key = bytes.fromhex(text)
         if len(key) == 32 and eddsa.import_public_key(key):
@@ -111,7 +132,7 @@ def signed(fields: Line) -> Line:
 
 
 def check_signature(fields: Line, what: str, trusted: Collection[str] = ()) -> str:
-    """The key that signed. With no trusted keys, it is for the caller to tell a person which."""
+    """Check a signature, and return its key. With no trusted keys, any key passes."""
     if "signature" not in fields:
         raise Invalid(f"{what} is not signed.")
     body = {name: value for name, value in fields.items() if name != "signature"}
@@ -126,13 +147,10 @@ def check_signature(fields: Line, what: str, trusted: Collection[str] = ()) -> s
     return key
 
 
-# MERGED: Signed heads. One that is kept elsewhere shows a trail that was cut short or rewritten.
-
-_PATTERN = "head-*.json"
-
-
 @dataclass(frozen=True, slots=True)
 class SavedHead:
+    """The newest entry at some time. Kept elsewhere, it shows a trail cut short or rewritten."""
+
     seq: int
     hash: str
     at: str
@@ -147,8 +165,8 @@ def signed_head() -> Line:
     return signed({"head": head.seq, "hash": head.hash})
 
 
-def file_name(head: Line) -> str:
-    """With the hash in it, the head of a rewritten trail never takes the place of the true one."""
+def head_file_name(head: Line) -> str:
+    """A head's file name. It has the hash, so a rewritten trail's head replaces no true one."""
     return f"head-{head['head']:012}-{head['hash'][:12]}.json"
 
 
@@ -158,9 +176,9 @@ def heads_folder() -> Path | None:
 
 
 def save_head(folder: Path) -> Path:
-    """A new file for each head, so the folder may be one that allows no changes."""
+    """Save the current head as a new file, so the folder may be one that allows no changes."""
     head = signed_head()
-    path = folder / file_name(head)
+    path = folder / head_file_name(head)
     try:
         if not path.exists():
             folder.mkdir(parents=True, exist_ok=True)
@@ -173,11 +191,11 @@ def save_head(folder: Path) -> Path:
 
 
 def head_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob(_PATTERN))
+    return sorted(folder.glob(_HEAD_FILES))
 
 
 def read_heads(path: Path, trusted: Collection[str] = ()) -> list[SavedHead]:
-    """Those in a folder, in a file of heads, or at the end of an export."""
+    """The heads in a folder, in a file of heads, or at the end of an export."""
     files = head_files(path) if path.is_dir() else [path]
     return heads_among((line for file in files for line in lines_at(file)), str(path), trusted)
 

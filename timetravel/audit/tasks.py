@@ -1,19 +1,19 @@
-"""Noticing, sealing and saving heads, while `serve` runs."""
+"""Periodic tasks: recording outside actions, sealing new rows and saving signed heads."""
 
 import time
 from collections.abc import Callable
 
 from timetravel import conf
-from timetravel.audit.seals.actions import seal
 
 from .external_changes import notice_outside
+from .seals.actions import seal
 from .signatures import heads_folder, save_head
 
 _last: dict[str, float] = {}
 
 
 def _every(seconds: float, name: str, work: Callable[[], object]) -> None:
-    """Work that fails stays due."""
+    """Do the work if `seconds` have passed since it last succeeded."""
     if name not in _last or time.monotonic() - _last[name] >= seconds:
         work()
         _last[name] = time.monotonic()

@@ -1,4 +1,7 @@
-"""Checking the trail, in the database or in a file. `docs/audit.md` describes the lines."""
+"""Verifying the hash chain, in the database or in an export, and saying what that showed.
+
+Both are read as the lines that `docs/audit.md` describes.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -12,6 +15,7 @@ from django.db.models import Max, QuerySet
 
 from timetravel.errors import Invalid
 from timetravel.formats.cipher import KEY_VARIABLE
+from timetravel.formats.english import counted
 from timetravel.models import AuditEntry, AuditHead
 
 from .events import Event
@@ -38,13 +42,17 @@ from .signatures import (
     read_heads,
 )
 
-# MERGED: The trail in the database, as the lines that an export holds.
-
 _PAGE = 500
+
+_ENTRY = {*HEADER_FIELDS, "hash", "salt", "payload"}
+_SHAPES = (
+    *(_ENTRY, {*_ENTRY, "masked"}, {*_ENTRY, "erased_by"}),
+    *({"extract"}, {"head", "hash"}, {"head", "hash", "lines", *SIGNATURE_FIELDS}),
+)
 
 
 def in_order(entries: QuerySet[AuditEntry]) -> Iterator[AuditEntry]:
-    """Oldest first, a page at a time, so that a slow reader holds nothing open."""
+    """The entries, oldest first, a page at a time, so that a slow reader holds nothing open."""
     entries = entries.select_related("payload").order_by("seq")
     page = list(entries[:_PAGE])
     while page:
@@ -53,7 +61,7 @@ def in_order(entries: QuerySet[AuditEntry]) -> Iterator[AuditEntry]:
 
 
 def line_of(entry: AuditEntry) -> Line:
-    """Details that cannot be decrypted here are `locked`, which no line of a file can be."""
+    """An entry as a line. Details that cannot be decrypted are `locked`, as no file's can be."""
     line = header_of(entry) | {"hash": entry.hash, "salt": None, "payload": None}
     if (payload := payload_of(entry)) is None:
         return line
@@ -84,25 +92,10 @@ def export_lines() -> Iterator[Line]:
     yield closing
 
 
-__all__ = [
-    "Line",
-    "VerificationResult",
-    "examine",
-    "export_lines",
-    "read_lines",
-    "trail_lines",
-    "verify",
-]
-
-_ENTRY = {*HEADER_FIELDS, "hash", "salt", "payload"}
-_SHAPES = (
-    *(_ENTRY, {*_ENTRY, "masked"}, {*_ENTRY, "erased_by"}),
-    *({"extract"}, {"head", "hash"}, {"head", "hash", "lines", *SIGNATURE_FIELDS}),
-)
-
-
 @dataclass(slots=True)
 class VerificationResult:
+    """What verifying an intact trail found."""
+
     count: int = 0
     last: str = GENESIS
     erased: int = 0
@@ -129,15 +122,18 @@ def trail_lines(lines: Iterable[tuple[str, Any]]) -> Iterator[Line]:
 
 
 def verify(lines: Iterable[Line]) -> tuple[int, str]:
-    """The number of entries and the last hash. Raises Invalid, naming the first bad entry."""
-    verdict = examine(lines)
-    return verdict.count, verdict.last
+    """Verify a trail, and return its number of entries and its last hash."""
+    result = examine(lines)
+    return result.count, result.last
 
 
 def examine(
     lines: Iterable[Line], heads: Iterable[SavedHead] = (), trusted: Collection[str] = ()
 ) -> VerificationResult:
-    """As `verify`, and against saved heads. With trusted keys, one of them must have signed."""
+    """Verify a trail, also against saved heads. Raises `Invalid`, naming the first bad entry.
+
+    If there are trusted keys, one of them must have signed.
+    """
     walk, rest = _Walk(heads, trusted), iter(lines)
     try:
         for line in rest:
@@ -155,12 +151,56 @@ def examine(
         raise Invalid(
             f"The details of entry {min(walk.gaps)} were removed, and no erasure says so."
         )
-    return walk.verdict
+    return walk.result
+
+
+def own_heads(paths: Collection[Path] = (), keys: Collection[str] = ()) -> list[SavedHead]:
+    """The heads at the paths and in the configured folder, signed by this or a given key."""
+    folder = heads_folder()
+    places = [*paths, *([folder] if folder and head_files(folder) else [])]
+    return [head for place in places for head in read_heads(place, {*keys, public_key()})]
+
+
+def trail_sentences(result: VerificationResult, *, key_given: bool = False) -> list[str]:
+    """Say what a verification did and did not show."""
+    entries = counted(result.count, "entry", "entries")
+    found = [
+        f"The extract is intact: {entries}. It is a part of the trail, not all of it."
+        if result.extract
+        else f"The trail is intact: {entries}, ending in {result.last}."
+    ]
+    if result.erased:
+        erased = counted(result.erased, "entry", "entries")
+        found.append(f"The details of {erased} were erased, and the trail records that.")
+    if result.withheld:
+        withheld = counted(result.withheld, "entry", "entries")
+        found.append(f"The details of {withheld} are masked: only the signature vouches for them.")
+    if result.locked:
+        locked = counted(result.locked, "entry", "entries")
+        found.append(f"The details of {locked} are encrypted, and their ciphertext is unchanged.")
+    if result.signer:
+        found.append(signer_sentence(result.signer, result.signed_at, key_given))
+    if result.heads:
+        found.append(f"It matches {counted(result.heads, 'saved head')}.")
+    if result.later_heads:
+        found.append(f"It is older than {counted(result.later_heads, 'saved head')}.")
+    if not (result.heads or result.signer):
+        found.append("No saved head was compared, so a trail cut short or rewritten would pass.")
+    return found
+
+
+def signer_sentence(key: str, at: str, key_given: bool) -> str:
+    signed = f"It was signed at {at[:19].replace('T', ' ')} UTC with the key"
+    if key_given:
+        return f"{signed} that you gave."
+    return f"{signed} {key}. Anybody can make a key: check that this is the installation's."
 
 
 class _Walk:
+    """One pass over a trail's lines. `gaps` are missing payloads that no erasure explains yet."""
+
     def __init__(self, heads: Iterable[SavedHead], trusted: Collection[str]) -> None:
-        self.verdict, self.seq, self.ended = VerificationResult(), 0, False
+        self.result, self.seq, self.ended = VerificationResult(), 0, False
         self.gaps: set[int] = set()
         self._trusted, self._content, self._agreed = trusted, hashlib.sha256(), 0
         self._heads: dict[int, list[SavedHead]] = defaultdict(list)
@@ -182,25 +222,25 @@ class _Walk:
         elif self.seq:
             raise Invalid(f"Another trail starts after entry {self.seq}.")
         else:
-            self.verdict.extract = True
+            self.result.extract = True
 
     def _follow(self, line: Line) -> None:
-        verdict, seq = self.verdict, line["seq"]
+        result, seq = self.result, line["seq"]
         adjacent = seq == self.seq + 1
         if type(seq) is not int:
             raise Invalid(f"The entry after {self.seq} was altered: its number is not an integer.")
-        if not (adjacent or (verdict.extract and seq > self.seq)):
+        if not (adjacent or (result.extract and seq > self.seq)):
             raise Invalid(f"Entry {self.seq + 1} is missing or out of order.")
         if line["hash"] != header_hash(line):
             raise Invalid(f"Entry {seq} was altered.")
-        if adjacent and line["previous"] != verdict.last:
+        if adjacent and line["previous"] != result.last:
             raise Invalid(
                 f"Entry {self.seq} was altered and given a new hash, or else entry {seq} was: "
                 "they no longer link."
                 if self.seq
                 else "Entry 1 was altered."
             )
-        self.seq, verdict.last, verdict.count = seq, line["hash"], verdict.count + 1
+        self.seq, result.last, result.count = seq, line["hash"], result.count + 1
 
     def _open(self, line: Line) -> None:
         if line["payload"] is not None:
@@ -213,12 +253,12 @@ class _Walk:
             if not whole or line.keys() != _ENTRY:
                 raise Invalid(f"The details of entry {self.seq} were altered.")
         elif "locked" in line:
-            self.verdict.locked += 1
+            self.result.locked += 1
         elif "masked" in line:
-            self.verdict.withheld += 1
+            self.result.withheld += 1
         else:
-            self.verdict.erased += 1
-            if not (self.verdict.extract and line.get("erased_by")):
+            self.result.erased += 1
+            if not (self.result.extract and line.get("erased_by")):
                 self.gaps.add(self.seq)
         self._excuse(line)
 
@@ -227,7 +267,7 @@ class _Walk:
             self.gaps.difference_update(erased_by(line["payload"] or canonical(line.get("masked"))))
 
     def has_gap_despite(self, rest: Iterator[Line]) -> bool:
-        """False also if the rest cannot be read to its end, since it may have held an erasure."""
+        """Whether a gap is left at the end. False if the rest is unreadable: it may explain it."""
         with suppress(Invalid):
             for line in rest if self.gaps else ():
                 self._excuse(line)
@@ -242,74 +282,26 @@ class _Walk:
                     f"it does not match {head}."
                 )
             self._agreed = seq
-            self.verdict.heads += 1
+            self.result.heads += 1
 
     def _close(self, line: Line) -> None:
-        verdict = self.verdict
-        if not verdict.extract and line["head"] != self.seq:
+        result = self.result
+        if not result.extract and line["head"] != self.seq:
             raise Invalid(f"The trail stops at entry {self.seq}, but its head is {line['head']}.")
-        if not verdict.extract and line["hash"] != verdict.last:
+        if not result.extract and line["hash"] != result.last:
             raise Invalid(f"Entry {self.seq} was altered: it does not match the trail's head.")
-        if "signature" in line or self._trusted or verdict.extract or verdict.withheld:
-            verdict.signer = check_signature(line, "The closing line", self._trusted)
-            verdict.signed_at = str(line["at"])
+        if "signature" in line or self._trusted or result.extract or result.withheld:
+            result.signer = check_signature(line, "The closing line", self._trusted)
+            result.signed_at = str(line["at"])
             if line["lines"] != self._content.hexdigest() or type(line["head"]) is not int:
                 raise Invalid("Lines were removed, added or altered after the file was signed.")
         self._compare(line["head"], line["hash"])
         for seq, heads in sorted(self._heads.items(), reverse=True):
             for head in heads if seq > line["head"] else ():
-                if not (verdict.signer and head.at > verdict.signed_at):
+                if not (result.signer and head.at > result.signed_at):
                     raise Invalid(
                         f"The trail was cut short: entry {line['head'] + 1} is missing, and "
                         f"{head} is at entry {seq}."
                     )
-                verdict.later_heads += 1
+                result.later_heads += 1
         self.ended = True
-
-
-# MERGED: Verifying the whole installation, and saying in words what was and was not shown.
-
-
-def own_heads(paths: Collection[Path] = (), keys: Collection[str] = ()) -> list[SavedHead]:
-    """Those at the paths and in the configured folder, signed by this installation or a key."""
-    folder = heads_folder()
-    places = [*paths, *([folder] if folder and head_files(folder) else [])]
-    return [head for place in places for head in read_heads(place, {*keys, public_key()})]
-
-
-def count(number: int, one: str, many: str = "") -> str:
-    return f"{number:,} {one if number == 1 else many or f'{one}s'}"
-
-
-def trail_sentences(verdict: VerificationResult, *, key_given: bool = False) -> list[str]:
-    entries = count(verdict.count, "entry", "entries")
-    found = [
-        f"The extract is intact: {entries}. It is a part of the trail, not all of it."
-        if verdict.extract
-        else f"The trail is intact: {entries}, ending in {verdict.last}."
-    ]
-    if verdict.erased:
-        erased = count(verdict.erased, "entry", "entries")
-        found.append(f"The details of {erased} were erased, and the trail records that.")
-    if verdict.withheld:
-        withheld = count(verdict.withheld, "entry", "entries")
-        found.append(f"The details of {withheld} are masked: only the signature vouches for them.")
-    if verdict.locked:
-        locked = count(verdict.locked, "entry", "entries")
-        found.append(f"The details of {locked} are encrypted, and their ciphertext is unchanged.")
-    if verdict.signer:
-        found.append(signer_sentence(verdict.signer, verdict.signed_at, key_given))
-    if verdict.heads:
-        found.append(f"It matches {count(verdict.heads, 'saved head')}.")
-    if verdict.later_heads:
-        found.append(f"It is older than {count(verdict.later_heads, 'saved head')}.")
-    if not (verdict.heads or verdict.signer):
-        found.append("No saved head was compared, so a trail cut short or rewritten would pass.")
-    return found
-
-
-def signer_sentence(key: str, at: str, key_given: bool) -> str:
-    signed = f"It was signed at {at[:19].replace('T', ' ')} UTC with the key"
-    if key_given:
-        return f"{signed} that you gave."
-    return f"{signed} {key}. Anybody can make a key: check that this is the installation's."

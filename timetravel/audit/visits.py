@@ -21,7 +21,7 @@ MAX_REASON = 500
 
 
 def record_view(*, actor: Actor, thread: Thread, via: str, visit: dt.timedelta = VISIT) -> None:
-    """One entry stands for everything that the actor reads of the thread within `visit`."""
+    """Record that the actor looked at the thread, at most once within `visit`."""
     recorded = AuditEntry.objects.filter(
         thread_key=thread.pk,
         event=Event.THREAD_VIEWED,
@@ -37,7 +37,7 @@ def record_view(*, actor: Actor, thread: Thread, via: str, visit: dt.timedelta =
 
 
 def allow_reveal(*, actor: Actor, thread: Thread, reason: str, **details: Any) -> None:
-    """Call this before showing anything of the thread without its masks."""
+    """Check and record a reveal. Call this before showing anything without its masks."""
     require(actor, Permission.UNMASK, thread.source)
     reason = reason.strip()
     if not reason or len(reason) > MAX_REASON:

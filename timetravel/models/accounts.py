@@ -1,3 +1,7 @@
+"""Roles, tokens, signing in, and the policies and masking rules that the archive remembers."""
+
+from typing import Self
+
 from django.conf import settings
 from django.db import models
 from django.utils import timezone
@@ -19,6 +23,8 @@ class Role(models.TextChoices):
 
 
 class Grant(models.Model):
+    """One role of one user."""
+
     user = models.ForeignKey(
         settings.AUTH_USER_MODEL, models.CASCADE, related_name="timetravel_grants"
     )
@@ -40,8 +46,14 @@ class Grant(models.Model):
         ]
 
 
+class TokenQuerySet(models.QuerySet["Token"]):
+    def in_use(self) -> Self:
+        """Those that are neither revoked nor expired."""
+        return self.filter(revoked_at=None).exclude(expires_at__lte=timezone.now())
+
+
 class Token(models.Model):
-    """Only the SHA-256 of an API token is kept."""
+    """An API token. Only its SHA-256 is kept."""
 
     name = models.CharField(max_length=100)
     role = models.CharField(max_length=20, choices=Role)
@@ -54,6 +66,13 @@ class Token(models.Model):
     created_by_name = models.TextField(default="command line")
     # Not inferred from having no scopes, or removing its one source would open all the others.
     everywhere = models.BooleanField(default=True)
+
+    objects = TokenQuerySet.as_manager()
+
+    @property
+    def reach(self) -> str:
+        """Its sources in words, or nothing if they were all removed."""
+        return "all sources" if self.everywhere else ", ".join(s.name for s in self.scopes.all())
 
     @property
     def state(self) -> str:
@@ -74,7 +93,7 @@ class TokenScope(models.Model):
 
 
 class SignInLink(models.Model):
-    """Deleted when it is used."""
+    """A one-time link that signs a user in. It is deleted when it is used."""
 
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, related_name="+")
     digest = models.CharField(max_length=64, unique=True)

@@ -1,4 +1,4 @@
-"""The chain holds only numbers and digests, so it still verifies once a payload is erased."""
+"""The audit trail, and the rows that tie a thread to it and go when the thread is erased."""
 
 from django.db import models
 from django.utils import timezone
@@ -8,7 +8,10 @@ from .threads import Thread
 
 
 class AuditEntry(models.Model):
-    """Subjects are plain integers: an entry outlives the rows that it is about."""
+    """One link of the hash chain. It holds only numbers and digests, and is never erased.
+
+    Its subjects are plain integers, since it outlives the rows that it is about.
+    """
 
     seq = models.BigIntegerField(primary_key=True)
     version = models.PositiveSmallIntegerField()
@@ -32,6 +35,8 @@ class AuditEntry(models.Model):
 
 
 class AuditPayload(models.Model):
+    """An entry's details, which an erasure deletes."""
+
     entry = models.OneToOneField(
         AuditEntry, models.PROTECT, primary_key=True, related_name="payload"
     )
@@ -40,13 +45,10 @@ class AuditPayload(models.Model):
 
 
 class AuditHead(models.Model):
-    """One row. Appending locks it, which keeps the chain linear."""
+    """The newest entry, in one row. Appending locks it, which keeps the chain linear."""
 
     seq = models.BigIntegerField()
     hash = models.CharField(max_length=64)
-
-
-# MERGED: What ties a thread's rows to the trail. All of it goes when the thread is erased.
 
 
 class Seal(models.Model):

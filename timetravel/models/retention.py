@@ -1,4 +1,4 @@
-"""What must be kept, and what is remembered of the rows that were removed."""
+"""Legal holds, and what is remembered of the rows that retention and erasure removed."""
 
 import datetime as dt
 import hashlib

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any
 
-from timetravel.accounts.masking import has_mask, masked_text, restore_masked
+from timetravel.accounts.masking import masked_text, restore_masked
 from timetravel.archive.branches import turn_metadata
 from timetravel.errors import Invalid
+from timetravel.formats.masks import has_mask
 from timetravel.formats.questions import expected_answer
 from timetravel.formats.review_shapes import Shape, edits_in_answer, read_calls
 from timetravel.formats.schemas import brings_nul, main_error, schema_errors

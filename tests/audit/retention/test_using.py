@@ -93,7 +93,8 @@ def test_the_api_does_the_same_in_the_shapes_that_it_documents(source, configure
     configure(retention=FINAL_STAGE)
     token = create_token(actor=SHELL, name="ops", role="admin")
     client = Client(headers={"Authorization": f"Bearer {token}"})
-    paths = SchemaGenerator().get_schema(public=True)["paths"]
+    document = SchemaGenerator().get_schema(public=True)
+    paths, components = document["paths"], document["components"]
 
     def call(route, body=None, key=None, status=200):
         method, address = "get" if body is None else "post", f"/api/v1/{route}"
@@ -103,7 +104,8 @@ def test_the_api_does_the_same_in_the_shapes_that_it_documents(source, configure
         assert reply.status_code == status, reply.text
         if status in (200, 201):
             shape = paths[address][method]["responses"][str(status)]["content"]["application/json"]
-            validate(_without_nulls(reply.json()), _lenient(shape["schema"]))
+            schema = components["schemas"][shape["schema"]["$ref"].rpartition("/")[2]]
+            validate(_without_nulls(reply.json()), _lenient(schema) | {"components": components})
         return reply.json() if reply.content else None
 
     held, free = thread("t-2").pk, thread().pk

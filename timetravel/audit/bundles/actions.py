@@ -1,4 +1,4 @@
-"""Taking a bundle in as a source of its own, which never runs live."""
+"""Importing a bundle as a source of its own, which never runs live."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -12,8 +12,8 @@ from timetravel.archive.writer import Slot, slot_of, write_rows
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.audit.seals.actions import seal
-from timetravel.audit.verification import count
 from timetravel.errors import Invalid
+from timetravel.formats.english import counted
 from timetravel.formats.rows import CheckpointRow, Row
 from timetravel.models import Source, Thread
 from timetravel.models.audit import ImportedBundle
@@ -33,7 +33,7 @@ def import_bundle(
     name: str = "",
     keys: Collection[str] = (),
 ) -> tuple[Thread, list[str]]:
-    """The thread, and what verifying showed. One that does not verify leaves nothing behind."""
+    """Verify and import a bundle. Returns its thread, and what verifying showed."""
     require(actor, Permission.ADMINISTER)
     with open_bundle(file, filename) as bundle:
         sentences, manifest = verify_bundle(bundle, keys=keys), bundle.manifest
@@ -57,20 +57,20 @@ def import_bundle(
         store_lines(actor=actor, entries=bundle.log_entries(), source_name=source.name)
     seal(source.threads.all())
     if refused:
-        left = count(refused, "checkpoint")
+        left = counted(refused, "checkpoint")
         sentences.append(f"Left out: {left} that this installation had thinned or erased.")
     return thread, sentences
 
 
 def _archive(bundle: Bundle, source: Source) -> tuple[Thread, int]:
-    """The thread, and how many checkpoints the writer refused.
+    """Write the bundle's rows. Returns the thread, and how many checkpoints the writer refused.
 
     A row's versions come oldest first, so the writer makes the same revisions again.
     """
     thread_id, present = bundle.manifest["thread_id"], set[Slot]()
     batch: dict[Slot, Row] = {}
     size, keys = 0, set()
-    for row, standing in bundle.rows():
+    for row, state in bundle.rows():
         if (slot := slot_of(row)) in batch or len(batch) >= BATCH_ROWS or size >= BATCH_BYTES:
             write_rows(source, batch.values(), whole=())
             batch, size = {}, 0
@@ -78,7 +78,7 @@ def _archive(bundle: Bundle, source: Source) -> tuple[Thread, int]:
         size += row.size
         if isinstance(row, CheckpointRow):
             keys.add(row.key)
-        if standing == "current":
+        if state == "current":
             present.add(slot)
     write_rows(source, batch.values(), whole=())
     write_rows(source, [], whole=[thread_id], present={thread_id: present})

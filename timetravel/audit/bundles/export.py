@@ -28,13 +28,7 @@ from timetravel.models import Thread
 from . import FORMAT, LOGS, MANIFEST, MAX_BYTES, RECEIPTS, REPORT, ROWS, SEALS, TRAIL
 from .report import Evidence, render_report
 
-# MERGED: Rows without their secrets, in a form that another installation reads like any other.
-#
-# Every value is decoded, masked and encoded anew. None of the stored bytes are passed on, so
-# nothing
-# slips through in a part that could not be read.
-
-WITHHELD = Encoded("withheld", b"")
+_WITHHELD = Encoded("withheld", b"")
 _CONSTRUCTOR = 0
 # These hold only counters, IDs, and names from the graph's code.
 _ENVELOPE = {"v", "id", "ts", "channel_versions", "versions_seen", "updated_channels"}
@@ -42,81 +36,12 @@ _METADATA = {"source", "step", "parents", "counters_since_delta_snapshot"}
 _REMEMBERED_ITEMS = 20_000
 
 
-class Redactor:
-    def __init__(self, masks: Masks) -> None:
-        self._masks = masks
-        self._items: dict[tuple[str, str], Any] = {}
-
-    def row(self, row: Row) -> Row:
-        if isinstance(row, WriteRow):
-            return replace(row, value=_encoded(self._channel(row.channel, decode(row.value))))
-        metadata = decode(row.metadata) if row.metadata.data else {}
-        metadata = self._except(metadata, _METADATA) if isinstance(metadata, dict) else None
-        body, blobs = self._body(row)
-        return replace(row, body=body, metadata=_encoded(metadata), blobs=blobs)
-
-    def _body(self, row: CheckpointRow) -> tuple[Encoded, dict[str, Encoded]]:
-        contents = Contents(row)
-        if contents.problem:
-            return WITHHELD, {}
-        envelope = self._except(contents.envelope | {"channel_values": {}}, _ENVELOPE)
-        values = {name: self._channel(name, contents.value(name)) for name in contents.names}
-        if row.body.codec != "jsonb":
-            return _encoded(envelope | {"channel_values": values}), {}
-        # Old Postgres rows keep their Sends elsewhere, which is told by this codec.
-        blobs = {name: _encoded(values.pop(name)) for name in contents.encoded}
-        text = json.dumps(plain(envelope | {"channel_values": values}))
-        return Encoded("jsonb", text.encode()), blobs
-
-    def _except(self, fields: dict[str, Any], harmless: set[str]) -> dict[str, Any]:
-        kept = {name: value for name, value in fields.items() if name in harmless}
-        return kept | dict(self._masks.value({n: v for n, v in fields.items() if n not in kept}))
-
-    def _channel(self, name: str, value: Any) -> Any:
-        if channels.is_trigger(name) or value == name:
-            return value
-        path = (name,)
-        if (
-            not isinstance(value, list)
-            or self._masks.hides(path)
-            or self._masks.labelled(value, path)
-        ):
-            return self._masks.value(value, path)
-        return [self._item(name, item) for item in value]
-
-    def _item(self, name: str, item: Any) -> Any:
-        """Each checkpoint of a chat repeats all its messages, and masking text is the slow part."""
-        if (key := (name, repr(item))) not in self._items:
-            if len(self._items) >= _REMEMBERED_ITEMS:
-                self._items.clear()
-            self._items[key] = self._masks.value(item, (name,))
-        return self._items[key]
-
-
-def _encoded(value: Any) -> Encoded:
-    return WITHHELD if isinstance(value, Unreadable) else Encoded("msgpack", _packed(value))
-
-
-def _packed(value: Any) -> bytes:
-    return bytes(msgpack.packb(value, default=_object, unicode_errors="replace"))
-
-
-def _object(value: Any) -> Any:
-    if isinstance(value, int):  # beyond 64 bits, as JSON allows
-        value = Typed("builtins", "int", str(value))
-    if not isinstance(value, Typed):
-        return plain(value)
-    if value.label == SNAPSHOT:
-        return msgpack.ExtType(DELTA_SNAPSHOT, _packed(value.shown))
-    return msgpack.ExtType(_CONSTRUCTOR, _packed([value.module, value.name, value.shown]))
-
-
-def file_name(thread: Thread) -> str:
+def bundle_file_name(thread: Thread) -> str:
     return f"evidence-{thread.pk}.zip"
 
 
 def make_bundle(*, actor: Actor, thread: Thread, file: IO[bytes], reveal: str | None) -> Line:
-    """Returns its manifest. Given a reason to `reveal`, it holds the stored bytes, unmasked."""
+    """Write a bundle, and return its manifest. With a reason to `reveal`, nothing is masked."""
     evidence = Evidence(actor=actor, thread=thread, reveal=reveal, what="evidence bundle")
     members: dict[str, Iterable[bytes]] = {
         REPORT: [render_report(evidence, standalone=True)],
@@ -153,7 +78,7 @@ def _add(bundle: zipfile.ZipFile, name: str, chunks: Iterable[bytes]) -> str:
 
 
 def _limited(chunks: Iterable[bytes], size: int = 0) -> Iterator[bytes]:
-    """A bundle that no reader would accept is not made."""
+    """Pass the chunks on, up to the size beyond which no reader would accept the bundle."""
     for chunk in chunks:
         if (size := size + len(chunk)) > MAX_BYTES:
             raise Invalid(f"This thread is beyond a bundle's limit of {MAX_BYTES >> 30} GiB.")
@@ -168,20 +93,95 @@ def _compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _rows(evidence: Evidence) -> Iterator[Line]:
-    """A row that no longer rebuilds is left out. The manifest's findings tell of it."""
+    """The thread's rows as lines. One that no longer rebuilds is left out, and is a finding."""
     rows = RowVersions(evidence.thread)
-    redactor = evidence.masks and Redactor(evidence.masks)
-    for held in rows:
-        if (row := rows.rebuild(held)) is None:
+    redactor = evidence.masks and _Redactor(evidence.masks)
+    for version in rows:
+        if (row := rows.rebuild(version)) is None:
             continue
         row = replace(redactor.row(row) if redactor else row, thread_id=evidence.about["thread_id"])
         kind = "checkpoint" if isinstance(row, CheckpointRow) else "write"
-        standing = "replaced" if held.replaced else "gone" if held.gone else "current"
+        standing = "replaced" if version.replaced else "gone" if version.gone else "current"
         yield {"standing": standing, kind: wire.dump(row, wire.REPLACE)}
 
 
 def _seals(evidence: Evidence) -> Iterator[dict[str, Any]]:
-    """None with masks: given a row's digest, a short secret in it could be found by trying."""
+    """The thread's seals as lines. None with masks: a row's digest could betray a short secret."""
     if not evidence.masks:
         for seal in evidence.thread.seals.filter(seq__lte=evidence.last_seal).order_by("seq"):
             yield {"seq": seal.seq, "salt": seal.salt, "leaves": bytes(seal.leaves).hex()}
+
+
+class _Redactor:
+    """Masks rows, in a form that another installation reads like any other.
+
+    Every value is decoded, masked and encoded anew. No stored bytes are passed on, so nothing slips
+    through in a part that could not be read.
+    """
+
+    def __init__(self, masks: Masks) -> None:
+        self._masks = masks
+        self._items: dict[tuple[str, str], Any] = {}
+
+    def row(self, row: Row) -> Row:
+        if isinstance(row, WriteRow):
+            return replace(row, value=_encoded(self._channel(row.channel, decode(row.value))))
+        metadata = decode(row.metadata) if row.metadata.data else {}
+        metadata = self._except(metadata, _METADATA) if isinstance(metadata, dict) else None
+        body, blobs = self._body(row)
+        return replace(row, body=body, metadata=_encoded(metadata), blobs=blobs)
+
+    def _body(self, row: CheckpointRow) -> tuple[Encoded, dict[str, Encoded]]:
+        contents = Contents(row)
+        if contents.problem:
+            return _WITHHELD, {}
+        envelope = self._except(contents.envelope | {"channel_values": {}}, _ENVELOPE)
+        values = {name: self._channel(name, contents.value(name)) for name in contents.names}
+        if row.body.codec != "jsonb":
+            return _encoded(envelope | {"channel_values": values}), {}
+        # Old Postgres rows keep their Sends elsewhere, which is told by this codec.
+        blobs = {name: _encoded(values.pop(name)) for name in contents.encoded}
+        text = json.dumps(plain(envelope | {"channel_values": values}))
+        return Encoded("jsonb", text.encode()), blobs
+
+    def _except(self, fields: dict[str, Any], harmless: set[str]) -> dict[str, Any]:
+        kept = {name: value for name, value in fields.items() if name in harmless}
+        return kept | dict(self._masks.value({n: v for n, v in fields.items() if n not in kept}))
+
+    def _channel(self, name: str, value: Any) -> Any:
+        if channels.is_trigger(name) or value == name:
+            return value
+        path = (name,)
+        if (
+            not isinstance(value, list)
+            or self._masks.hides(path)
+            or self._masks.labelled(value, path)
+        ):
+            return self._masks.value(value, path)
+        return [self._item(name, item) for item in value]
+
+    def _item(self, name: str, item: Any) -> Any:
+        """Mask a list's item. Cached, since each checkpoint of a chat repeats all its messages."""
+        if (key := (name, repr(item))) not in self._items:
+            if len(self._items) >= _REMEMBERED_ITEMS:
+                self._items.clear()
+            self._items[key] = self._masks.value(item, (name,))
+        return self._items[key]
+
+
+def _encoded(value: Any) -> Encoded:
+    return _WITHHELD if isinstance(value, Unreadable) else Encoded("msgpack", _packed(value))
+
+
+def _packed(value: Any) -> bytes:
+    return bytes(msgpack.packb(value, default=_object, unicode_errors="replace"))
+
+
+def _object(value: Any) -> Any:
+    if isinstance(value, int):  # beyond 64 bits, as JSON allows
+        value = Typed("builtins", "int", str(value))
+    if not isinstance(value, Typed):
+        return plain(value)
+    if value.label == SNAPSHOT:
+        return msgpack.ExtType(DELTA_SNAPSHOT, _packed(value.shown))
+    return msgpack.ExtType(_CONSTRUCTOR, _packed([value.module, value.name, value.shown]))

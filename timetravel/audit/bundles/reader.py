@@ -1,4 +1,7 @@
-"""Opening a bundle. Anybody can sign one, so nothing in it is taken on trust."""
+"""Reading and verifying a bundle, which needs no archive and no secret key.
+
+Anybody can sign one, so nothing in it is taken on trust.
+"""
 
 import datetime as dt
 import hashlib
@@ -16,9 +19,10 @@ from timetravel.audit.log import read_payload
 from timetravel.audit.seals.digests import CHECKPOINT, RowDigest, leaf_of, root_of, unpack
 from timetravel.audit.seals.history import Deletions, roots_in
 from timetravel.audit.signatures import Line, SavedHead, check_signature, lines_in, parse
-from timetravel.audit.verification import count, examine, signer_sentence, trail_lines
+from timetravel.audit.verification import examine, signer_sentence, trail_lines
 from timetravel.errors import Invalid
 from timetravel.formats import wire
+from timetravel.formats.english import counted
 from timetravel.formats.rows import Row
 from timetravel.threads.logs.entries import LogEntry
 
@@ -45,18 +49,10 @@ _ZIP_FAULTS = (
     NotImplementedError,
     RuntimeError,
 )
-_ABOUT: dict[str, type] = {
-    "thread_id": str,
-    "thread_key": int,
-    "source": str,
-    "masked": bool,
-    "files": dict,
-}
-_ABOUT |= {"made_by": str, "seal_check": str, "findings": list, "at": str}
-_LOG: dict[str, type] = dict.fromkeys(
-    ("logger", "message", "traceback", "checkpoint_id", "ns", "node"), str
-)
-_LOG |= {"task_id": str, "time": str, "level": int, "fields": dict}
+_ABOUT: dict[str, type] = {"thread_id": str, "thread_key": int, "source": str, "masked": bool}
+_ABOUT |= {"files": dict, "made_by": str, "seal_check": str, "findings": list, "at": str}
+_LOG_TEXTS = ("logger", "message", "traceback", "checkpoint_id", "ns", "node", "task_id", "time")
+_LOG: dict[str, type] = {**dict.fromkeys(_LOG_TEXTS, str), "level": int, "fields": dict}
 
 
 def is_bundle(path: Path) -> bool:
@@ -69,7 +65,7 @@ def is_bundle(path: Path) -> bool:
 
 @contextmanager
 def open_bundle(file: Path | IO[bytes], name: str) -> Iterator["Bundle"]:
-    """A ZIP file, or the folder that it was unpacked into."""
+    """Open a bundle's ZIP file, or the folder that it was unpacked into."""
     try:
         with ExitStack() as stack:
             if isinstance(file, Path) and file.is_dir():
@@ -88,6 +84,8 @@ def open_bundle(file: Path | IO[bytes], name: str) -> Iterator["Bundle"]:
 
 
 class Bundle:
+    """An open bundle. Its methods read one member each, and check its shape."""
+
     def __init__(self, root: Any, name: str) -> None:
         found = [path for path in root.iterdir() if path.name not in _LITTER]
         if len(found) == 1 and found[0].is_dir():  # packed again, with its folder
@@ -98,30 +96,30 @@ class Bundle:
         manifest = self.document(MANIFEST)
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise Invalid(f"{name} is not an evidence bundle that this version can read.")
-        self.manifest: Line = typed(manifest, _ABOUT, MANIFEST)
+        self.manifest: Line = _typed(manifest, _ABOUT, MANIFEST)
 
     def document(self, name: str) -> Any:
         with self.files[name].open("rb") as file:
             data = file.read(MAX_DOCUMENT_BYTES + 1)
         if len(data) > MAX_DOCUMENT_BYTES:
             raise Invalid(f"{name} is larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB.")
-        return shallow(parse(data, name), name)
+        return _shallow(parse(data, name), name)
 
     def lines(self, name: str) -> Iterator[tuple[str, Any]]:
         with self.files[name].open("rb") as file:
             for where, line in lines_in(_unpacked(file) if name == ROWS else file, name):
-                yield where, shallow(line, where)
+                yield where, _shallow(line, where)
 
     def trail(self) -> Iterator[Line]:
         for line in trail_lines(self.lines(TRAIL)):
             if line.get("payload"):
-                shallow(read_payload(line["payload"]), f"An entry of {TRAIL}")
+                _shallow(read_payload(line["payload"]), f"An entry of {TRAIL}")
             yield line
 
     def rows(self) -> Iterator[tuple[Row, str]]:
-        """Each with its standing: current, gone from its source, or replaced by a later one."""
+        """Each row with its standing: current, gone from its source, or replaced by a later one."""
         for where, line in self.lines(ROWS):
-            standing = typed(line, {"standing": str}, where)["standing"]
+            standing = _typed(line, {"standing": str}, where)["standing"]
             try:
                 is_write = "write" in line
                 row: Row = (
@@ -137,8 +135,8 @@ class Bundle:
 
     def log_entries(self) -> Iterator[LogEntry]:
         for where, line in self.lines(LOGS):
-            record = typed(line, _LOG, where)
-            fields = {name: record[name] for name in _LOG}
+            item = _typed(line, _LOG, where)
+            fields = {name: item[name] for name in _LOG}
             try:
                 fields["time"] = dt.datetime.fromisoformat(fields["time"]).astimezone(dt.UTC)
             except (ValueError, OverflowError):
@@ -148,67 +146,34 @@ class Bundle:
             yield LogEntry(**fields, thread_id=self.manifest["thread_id"], source_name="", uid="")
 
 
-def _unpacked(file: IO[bytes]) -> Any:
-    """Measuring it first takes little, so one that is too large is refused before it is parsed."""
-    decompressor, size = zstandard.ZstdDecompressor(), 0
-    with decompressor.stream_reader(file, read_across_frames=True, closefd=False) as reader:
-        while chunk := reader.read(2**22):
-            if (size := size + len(chunk)) > MAX_BYTES:
-                raise Invalid(f"{ROWS} unpacks to more than the limit of {MAX_BYTES >> 30} GiB.")
-    file.seek(0)
-    return decompressor.stream_reader(file, read_across_frames=True)
-
-
-def shallow(value: Any, where: str) -> Any:
-    """Masking and showing a value both recurse into it."""
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        lists = (list(item.values()) if isinstance(item, dict) else item for item in level)
-        level = [part for item in lists if isinstance(item, list) for part in item]
-        if not level:
-            return value
-    raise Invalid(f"{where} is nested more than {MAX_DEPTH} levels deep.")
-
-
-def typed(record: Any, kinds: Mapping[str, type], where: str) -> Line:
-    for name, kind in kinds.items():
-        if not isinstance(record, dict) or type(record.get(name)) is not kind:
-            raise Invalid(f"{where} has no valid {name}.")
-    return dict(record)
-
-
-# MERGED: Verifying a bundle. This needs no archive and no secret key.
-
-
 def verify_bundle(
     bundle: Bundle, heads: Iterable[SavedHead] = (), keys: Collection[str] = ()
 ) -> list[str]:
-    """What was shown, in sentences. Raises Invalid at the first fault."""
+    """Verify a bundle, and say what that showed. Raises `Invalid` at the first fault."""
     manifest = bundle.manifest
     signer = check_signature(manifest, "The bundle's manifest", keys)
     _check_files(bundle)
-    verdict = examine(bundle.trail(), heads, {signer})
-    findings = [typed(item, {"text": str}, MANIFEST) for item in manifest["findings"]]
+    result = examine(bundle.trail(), heads, {signer})
+    findings = [_typed(item, {"text": str}, MANIFEST) for item in manifest["findings"]]
     if broken := [found["text"] for found in findings if found.get("in_archive")]:
         raise Invalid(f"The archive was already altered when this bundle was made. {broken[0]}")
     leaves = {leaf_of(row) for row, _ in bundle.rows()}
     checkpoints = len({leaf.place for leaf in leaves if leaf.kind == CHECKPOINT})
     if not isinstance(receipts := bundle.document(RECEIPTS), list):
         raise Invalid(f"{RECEIPTS} is not a list of receipts.")
-    holds = [
-        count(checkpoints, "checkpoint"),
-        count(sum(1 for _ in bundle.log_entries()), "log line"),
-    ]
-    holds += [count(len(receipts), "receipt"), count(verdict.count, "entry", "entries")]
+    lines = sum(1 for _ in bundle.log_entries())
+    parts = [counted(checkpoints, "checkpoint"), counted(lines, "log line")]
+    parts += [counted(len(receipts), "receipt"), counted(result.count, "entry", "entries")]
     sentences = [
-        f"The bundle of thread {manifest['thread_id']!r} is intact: {', '.join(holds)}.",
+        f"The bundle of thread {manifest['thread_id']!r} is intact: {', '.join(parts)}.",
         signer_sentence(signer, manifest["at"], bool(keys)),
         "It is masked, so its rows cannot be compared with their seals here. When it was "
         f"made, the check found: {manifest['seal_check']}"
         if manifest["masked"]
         else _check_seals(bundle, leaves),
     ]
-    sentences += [f"It matches {count(verdict.heads, 'saved head')}."] * bool(verdict.heads)
+    if result.heads:
+        sentences.append(f"It matches {counted(result.heads, 'saved head')}.")
     sentences += [f"Found when it was made: {found['text']}" for found in findings]
     return sentences
 
@@ -225,9 +190,9 @@ def _check_files(bundle: Bundle) -> None:
             raise Invalid(f"{name} was altered after the bundle was signed.")
 
 
-def _check_seals(bundle: Bundle, held: set[RowDigest]) -> str:
+def _check_seals(bundle: Bundle, present: set[RowDigest]) -> str:
     kinds = {"seq": int, "salt": str, "leaves": str}
-    seals = {typed(seal, kinds, where)["seq"]: seal for where, seal in bundle.lines(SEALS)}
+    seals = {_typed(seal, kinds, where)["seq"]: seal for where, seal in bundle.lines(SEALS)}
     key, sealed, deletions = bundle.manifest["thread_key"], dict[RowDigest, int](), Deletions()
     for line in (line for line in bundle.trail() if line.get("payload")):
         details = read_payload(line["payload"])
@@ -239,13 +204,13 @@ def _check_seals(bundle: Bundle, held: set[RowDigest]) -> str:
     lost = [
         seq
         for leaf, seq in sealed.items()
-        if leaf not in held and leaf.place not in deletions.pruned
+        if leaf not in present and leaf.place not in deletions.pruned
     ]
     if lost:
         raise Invalid(f"A row that entry {min(lost)} sealed is missing or was altered.")
-    unsealed = len(held - sealed.keys())
+    unsealed = len(present - sealed.keys())
     rest = f", and {unsealed:,} more were not sealed yet" if unsealed else ""
-    return f"{count(len(held) - unsealed, 'row')} match their seals in the trail{rest}."
+    return f"{counted(len(present) - unsealed, 'row')} match their seals in the trail{rest}."
 
 
 def _open_seal(bundle: Bundle, seal: Line | None, root: str, seq: int) -> list[RowDigest]:
@@ -254,3 +219,32 @@ def _open_seal(bundle: Bundle, seal: Line | None, root: str, seq: int) -> list[R
         if seal and root_of(bundle.manifest["thread_id"], seal["salt"], packed) == root:
             return unpack(packed)
     raise Invalid(f"The seal of entry {seq} is missing or was altered.")
+
+
+def _unpacked(file: IO[bytes]) -> Any:
+    """A reader of the decompressed file. It is measured first, and refused if too large."""
+    decompressor, size = zstandard.ZstdDecompressor(), 0
+    with decompressor.stream_reader(file, read_across_frames=True, closefd=False) as reader:
+        while chunk := reader.read(2**22):
+            if (size := size + len(chunk)) > MAX_BYTES:
+                raise Invalid(f"{ROWS} unpacks to more than the limit of {MAX_BYTES >> 30} GiB.")
+    file.seek(0)
+    return decompressor.stream_reader(file, read_across_frames=True)
+
+
+def _shallow(value: Any, where: str) -> Any:
+    """The value, unless it is nested too deeply for masking and showing, which recurse."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        lists = (list(item.values()) if isinstance(item, dict) else item for item in level)
+        level = [part for item in lists if isinstance(item, list) for part in item]
+        if not level:
+            return value
+    raise Invalid(f"{where} is nested more than {MAX_DEPTH} levels deep.")
+
+
+def _typed(item: Any, kinds: Mapping[str, type], where: str) -> Line:
+    for name, kind in kinds.items():
+        if not isinstance(item, dict) or type(item.get(name)) is not kind:
+            raise Invalid(f"{where} has no valid {name}.")
+    return dict(item)

@@ -1,4 +1,4 @@
-"""The report: one HTML file that needs nothing else, and prints well."""
+"""Gathering a thread's evidence, and rendering it as one HTML report that prints well."""
 
 import datetime as dt
 import json
@@ -44,15 +44,23 @@ from timetravel.reviews.receipts import receipts_of
 from timetravel.threads.logs.entries import level_name
 from timetravel.threads.logs.links import LineLink, lines_of, link_lines
 
-# MERGED: Everything about one thread that its report and its bundle tell.
-
-LOG_TEXTS = ("logger", "message", "traceback")
-LOG_PLACES = ("checkpoint_id", "ns", "node", "task_id")
+_LOG_TEXTS = ("logger", "message", "traceback")
+_LOG_PLACES = ("checkpoint_id", "ns", "node", "task_id")
 _PAGE = 500
+
+_MAX_VALUE_CHARS = 4000
+_ONE_LINE = 70
+Fact = tuple[str, str]
+
+_MAX_STEP_LINES = 50
+_ORIGINS = {"input": "Input", "update": "Edit", "fork": "Fork"}
 
 
 class Evidence:
-    """Making one seals what is new, checks the seals, and records an export."""
+    """Everything that a thread's report and bundle tell.
+
+    Making one seals what is new, checks the seals, and records an export.
+    """
 
     def __init__(self, *, actor: Actor, thread: Thread, reveal: str | None, what: str) -> None:
         require(actor, Permission.AUDIT, thread.source)
@@ -110,73 +118,95 @@ class Evidence:
 
     def log_lines(self) -> Iterator[Line]:
         for line in (link.line for link in self.links()):
-            record = {"time": line.time.isoformat(), "level": line.level}
-            record |= {name: self.shown(getattr(line, name)) for name in (*LOG_TEXTS, "fields")}
-            yield record | {name: getattr(line, name) for name in LOG_PLACES}
+            fields = {"time": line.time.isoformat(), "level": line.level}
+            fields |= {name: self.shown(getattr(line, name)) for name in (*_LOG_TEXTS, "fields")}
+            yield fields | {name: getattr(line, name) for name in _LOG_PLACES}
 
 
-# MERGED: Values as the plain text of a printed report.
-
-MAX_VALUE_CHARS = 4000
-_ONE_LINE = 70
-Fact = tuple[str, str]
-
-
-def utc(time: dt.datetime | str | None) -> str:
-    if isinstance(time, str) and MASK in time:  # a pattern for dates of birth matches any date
-        return time
-    time = dt.datetime.fromisoformat(time) if isinstance(time, str) else time
-    return f"{time.astimezone(dt.UTC):%Y-%m-%d %H:%M:%S}" if time else "time unknown"
-
-
-def as_text(value: Any) -> str:
-    text = _whole_text(value)
-    if (more := len(text) - MAX_VALUE_CHARS) > 0:
-        return f"{text[:MAX_VALUE_CHARS]}… ({more:,} more characters are in the bundle's files)"
-    return text
-
-
-def _whole_text(value: Any) -> str:
-    if message := as_message(value):
-        calls = (call for call in plain(message.tool_calls) if isinstance(call, dict))
-        said = [_whole_text(message.content)] if message.content else []
-        said += [f"calls {call.get('name')}({_whole_text(call.get('args'))})" for call in calls]
-        return f"{message.role}: " + "\n".join(said)
-    if isinstance(value, list) and value and all(map(as_message, value)):
-        return "\n".join(map(_whole_text, value))
-    data = plain(value)
-    return data if isinstance(data, str) and data else json.dumps(data, ensure_ascii=False)
+def render_report(evidence: Evidence, *, standalone: bool) -> bytes:
+    """The report as HTML. A standalone one holds its stylesheet, which a page may only link to."""
+    thread, story = evidence.thread, _Story(evidence)
+    entries = [entry_of(line) for line in evidence.trail if "seq" in line]
+    context = {
+        "about": evidence.about,
+        "keys": _as_facts(evidence.shown(thread.keys)),
+        "subject": thread,
+        "made_at": _utc(timezone.now()),
+        "period": (_utc(thread.started_at), _utc(thread.updated_at)),
+        "key": evidence.key,
+        "head": evidence.trail[-1],
+        "seals": [entry["seq"] for entry in entries if entry["event"] == Event.SEALED],
+        "entries": [_entry(entry) for entry in entries if entry["event"] != Event.SEALED],
+        "receipts": list(map(_receipt, evidence.receipts)),
+        "steps": list(story),
+        "final": story.final_state(),
+        "notes": [
+            (note.actor_name, _utc(note.created_at), evidence.shown(note.text))
+            for note in thread.notes.order_by("pk")
+        ],
+        "style": standalone and _style(),
+    }
+    html = render_to_string("timetravel/audit/bundles/report.html", context)
+    return html.encode(errors="backslashreplace")
 
 
-def as_facts(values: dict[Any, Any]) -> list[Fact]:
-    return [(str(name), as_text(value)) for name, value in values.items()]
+def _style() -> str:
+    return mark_safe(Path(str(finders.find("timetravel/report.css"))).read_text("utf-8"))
 
 
-def as_edit(before: Any, after: Any) -> str:
-    old, new = as_text(before), as_text(after)
-    return f"before: {old}\nafter: {new}" if len(old) + len(new) > _ONE_LINE else f"{old} → {new}"
+def _entry(entry: dict[str, Any]) -> dict[str, Any]:
+    facts = [*_change_facts(entry["display"].changes), *_as_facts(entry["display"].facts)]
+    return entry | {"at": _utc(entry["at"]), "facts": facts}
 
 
-def change_facts(changes: Iterable[Change], path: str = "") -> Iterator[Fact]:
-    for change in changes:
-        name = f"{path} › {change.name}" if path else change.name
-        if change.parts:
-            yield from change_facts(change.parts, name)
-        elif change.kind == "changed":
-            yield name, as_edit(change.before, change.after)
-        elif change.kind == "added":
-            yield name, as_text(change.after)
-        else:
-            yield name, f"removed: {as_text(change.before)}"
+def _words(outcome: str) -> str:
+    return WORDS.get(outcome, outcome)  # it may be masked
 
 
-# MERGED: What the agent did, step by step, for the report.
+def _history_line(entry: dict[str, Any]) -> str:
+    parts = [f"{entry['by']['name']} {entry['did']}, {_utc(entry['by']['at'])}"]
+    parts += [f"{name}: {_as_text(entry[name])}" for name in ("edits", "results") if entry[name]]
+    parts += [f"{left['name']} {_words(left['outcome'])}" for left in entry["unfinished"]]
+    return "; ".join(filter(None, [*parts, "voided" if entry["voided"] else entry["status"]]))
 
-MAX_STEP_LINES = 50
-_ORIGINS = {"input": "Input", "update": "Edit", "fork": "Fork"}
+
+def _who_and_why(who: dict[str, Any]) -> str:
+    signed = f"{who['name']}, {_utc(who['at'])}"
+    return f"{signed}: {who['reason']}" if who["reason"] else signed
 
 
-class Story:
+def _receipt(receipt: dict[str, Any]) -> dict[str, Any]:
+    people = [("Decided by", receipt["decided_by"]), ("First approval", receipt["first_approval"])]
+    facts = [(role, _who_and_why(who)) for role, who in people if who]
+    named = {"Node": receipt["node"], "Proposed": receipt["proposed"]}
+    named |= {f"Shown › {name}": value for name, value in receipt["shown"].items() if value}
+    named |= {"Action": receipt["action"], "Answer": receipt["answer"]}
+    named |= {"Answer in the store": receipt["stored_answer"]}
+    named |= {"Answer confirmed": "the run saw its node take it" if receipt["confirmed"] else ""}
+    for name, edit in (receipt["edits"] | receipt["argument_edits"]).items():
+        # A field that is masked whole has one mask in place of both sides.
+        sides = list(edit.values()) if isinstance(edit, dict) else [edit]
+        named[f"Edited {name}"] = _as_edit(*sides) if len(sides) == 2 else _as_text(sides[0])
+    for number, call in enumerate(receipt["calls"], 1):
+        ran = f"{call['executed_tool']}({_as_text(call['executed'])})"
+        fate = "executed: " + ("nothing" if call["executed"] is None else ran)
+        if call["executed"] is None and call["outcome"] != WorkOutcome.NOT_RUN:
+            allowed = call["allowed"]
+            fate = f"{allowed['name']}({_as_text(allowed['args'])}) {_words(call['outcome'])}"
+        fate += "".join(f"; earlier it {_words(tried)}" for tried in call["earlier"])
+        proposed = f"{call['tool']}({_as_text(call['proposed'])})"
+        named[f"Tool call {number}"] = f"{proposed} was {call['verdict']}; {fate}"
+    for number, entry in enumerate(receipt["history"] if len(receipt["history"]) > 1 else (), 1):
+        named[f"History {number}"] = _history_line(entry)
+    named |= {"Then ran": tally(receipt["ran"]), "Changed": ", ".join(receipt["changed_fields"])}
+    named |= {f"Run {receipt['run']}": receipt["status"], "Error": receipt["error"]}
+    facts += _as_facts(
+        {name: v for name, v in named.items() if v is not None and v not in ("", {})}
+    )
+    return {"question": receipt["question"], "facts": facts}
+
+
+class _Story:
     """The steps, oldest first, each with what it changed and what was logged."""
 
     def __init__(self, evidence: Evidence) -> None:
@@ -188,9 +218,9 @@ class Story:
         self._counts: Counter[Key | None] = Counter()
         for link in evidence.links():
             self._counts[key := link.step_in(self._steps)] += 1
-            if self._counts[key] <= MAX_STEP_LINES:
+            if self._counts[key] <= _MAX_STEP_LINES:
                 label = f"{level_name(link.line.level)} log{'' if link.exact else ' (inferred)'}"
-                self._lines[key].append((label.strip(), as_text(self._shown(link.line.message))))
+                self._lines[key].append((label.strip(), _as_text(self._shown(link.line.message))))
         self._outside = defaultdict(list)
         for action in evidence.thread.outside_actions.order_by("pk"):
             self._outside[action.ns, action.checkpoint_id].append(action.get_kind_display())
@@ -201,10 +231,10 @@ class Story:
             before, latest[step.ns] = latest.get(step.ns), step.checkpoint_id
             nodes = [node for node in step.summary.get("nodes", ()) if node != channels.START]
             yield {
-                "step": step,
+                "checkpoint": step,
                 "title": tally(nodes) or _ORIGINS.get(step.origin, "Start"),
                 "branches": step.parent in self._steps and step.parent_id != before,
-                "time": utc(step.time),
+                "time": _utc(step.time),
                 "subgraph": channels.graph_path(step.ns),
                 "marks": [*self._outside[step.key], *self._marks(step)],
                 "facts": list(self._facts(step)),
@@ -233,11 +263,11 @@ class Story:
         if step.key == history.thread.head:
             self._final = state
         if isinstance(state.input, dict):
-            yield from as_facts(self._shown(state.input))
+            yield from _as_facts(self._shown(state.input))
         elif state.input is not None:
-            yield "Input", as_text(self._shown(state.input))
+            yield "Input", _as_text(self._shown(state.input))
         if not state.problem:
-            yield from change_facts(self._shown(diff_fields(before.values, state.values)))
+            yield from _change_facts(self._shown(diff_fields(before.values, state.values)))
         changed = step.summary.get("changed", ())
         yield from ((name, note) for name, note in state.notes.items() if name in changed)
         for task in tasks:
@@ -245,94 +275,59 @@ class Story:
             said = [*asked, *(("was answered", answer) for answer in task.answers)]
             said += [("raised", task.error)] if task.error is not None else []
             for verb, value in said if task.name else ():
-                yield f"Then {task.name} {verb}", as_text(self._shown(value))
+                yield f"Then {task.name} {verb}", _as_text(self._shown(value))
         yield from self._lines[step.key]
-        if (more := self._counts[step.key] - MAX_STEP_LINES) > 0:
+        if (more := self._counts[step.key] - _MAX_STEP_LINES) > 0:
             yield "More logs", f"{more:,} more lines are in the bundle's logs.jsonl."
 
     def final_state(self) -> list[Fact]:
-        """Known once the steps have been gone through."""
-        return as_facts(self._shown(self._final.values))
+        """The head's values. They are known once the steps have been iterated over."""
+        return _as_facts(self._shown(self._final.values))
 
 
-def render_report(evidence: Evidence, *, standalone: bool) -> bytes:
-    """A page links to its stylesheet, as its security policy demands. A file holds a copy."""
-    thread, story = evidence.thread, Story(evidence)
-    entries = [entry_of(line) for line in evidence.trail if "seq" in line]
-    context = {
-        "about": evidence.about,
-        "keys": as_facts(evidence.shown(thread.keys)),
-        "subject": thread,
-        "made_at": utc(timezone.now()),
-        "period": (utc(thread.started_at), utc(thread.updated_at)),
-        "key": evidence.key,
-        "head": evidence.trail[-1],
-        "seals": [entry["seq"] for entry in entries if entry["event"] == Event.SEALED],
-        "entries": [_entry(entry) for entry in entries if entry["event"] != Event.SEALED],
-        "receipts": list(map(_receipt, evidence.receipts)),
-        "steps": list(story),
-        "final": story.final_state(),
-        "notes": [
-            (note.actor_name, utc(note.created_at), evidence.shown(note.text))
-            for note in thread.notes.order_by("pk")
-        ],
-        "style": standalone and _style(),
-    }
-    html = render_to_string("timetravel/audit/bundles/report.html", context)
-    return html.encode(errors="backslashreplace")
+def _utc(time: dt.datetime | str | None) -> str:
+    if isinstance(time, str) and MASK in time:  # a pattern for dates of birth matches any date
+        return time
+    time = dt.datetime.fromisoformat(time) if isinstance(time, str) else time
+    return f"{time.astimezone(dt.UTC):%Y-%m-%d %H:%M:%S}" if time else "time unknown"
 
 
-def _style() -> str:
-    return mark_safe(Path(str(finders.find("timetravel/report.css"))).read_text("utf-8"))
+def _as_text(value: Any) -> str:
+    text = _whole_text(value)
+    if (more := len(text) - _MAX_VALUE_CHARS) > 0:
+        return f"{text[:_MAX_VALUE_CHARS]}… ({more:,} more characters are in the bundle's files)"
+    return text
 
 
-def _entry(entry: dict[str, Any]) -> dict[str, Any]:
-    told = entry["told"]
-    return entry | {
-        "at": utc(entry["at"]),
-        "facts": [*change_facts(told.changes), *as_facts(told.facts)],
-    }
+def _whole_text(value: Any) -> str:
+    if message := as_message(value):
+        calls = (call for call in plain(message.tool_calls) if isinstance(call, dict))
+        said = [_whole_text(message.content)] if message.content else []
+        said += [f"calls {call.get('name')}({_whole_text(call.get('args'))})" for call in calls]
+        return f"{message.role}: " + "\n".join(said)
+    if isinstance(value, list) and value and all(map(as_message, value)):
+        return "\n".join(map(_whole_text, value))
+    data = plain(value)
+    return data if isinstance(data, str) and data else json.dumps(data, ensure_ascii=False)
 
 
-def _words(outcome: str) -> str:
-    return WORDS.get(outcome, outcome)  # it may be masked
+def _as_facts(values: dict[Any, Any]) -> list[Fact]:
+    return [(str(name), _as_text(value)) for name, value in values.items()]
 
 
-def _history_line(entry: dict[str, Any]) -> str:
-    parts = [f"{entry['by']['name']} {entry['did']}, {utc(entry['by']['at'])}"]
-    parts += [f"{name}: {as_text(entry[name])}" for name in ("edits", "results") if entry[name]]
-    parts += [f"{left['name']} {_words(left['outcome'])}" for left in entry["unfinished"]]
-    return "; ".join(filter(None, [*parts, "voided" if entry["voided"] else entry["status"]]))
+def _as_edit(before: Any, after: Any) -> str:
+    old, new = _as_text(before), _as_text(after)
+    return f"before: {old}\nafter: {new}" if len(old) + len(new) > _ONE_LINE else f"{old} → {new}"
 
 
-def _receipt(receipt: dict[str, Any]) -> dict[str, Any]:
-    people = [("Decided by", receipt["decided_by"]), ("First approval", receipt["first_approval"])]
-    facts = [
-        (role, f"{who['name']}, {utc(who['at'])}" + f": {who['reason']}" * bool(who["reason"]))
-        for role, who in people
-        if who
-    ]
-    told = {"Node": receipt["node"], "Proposed": receipt["proposed"]}
-    told |= {f"Shown › {name}": value for name, value in receipt["shown"].items() if value}
-    told |= {"Action": receipt["action"], "Answer": receipt["answer"]}
-    told |= {"Answer in the store": receipt["stored_answer"]}
-    told |= {"Answer confirmed": "the run saw its node take it" if receipt["confirmed"] else ""}
-    for name, edit in (receipt["edits"] | receipt["argument_edits"]).items():
-        # A field that is masked whole has one mask in place of both sides.
-        sides = list(edit.values()) if isinstance(edit, dict) else [edit]
-        told[f"Edited {name}"] = as_edit(*sides) if len(sides) == 2 else as_text(sides[0])
-    for number, call in enumerate(receipt["calls"], 1):
-        ran = f"{call['executed_tool']}({as_text(call['executed'])})"
-        fate = "executed: " + ("nothing" if call["executed"] is None else ran)
-        if call["executed"] is None and call["outcome"] != WorkOutcome.NOT_RUN:
-            allowed = call["allowed"]
-            fate = f"{allowed['name']}({as_text(allowed['args'])}) {_words(call['outcome'])}"
-        fate += "".join(f"; earlier it {_words(tried)}" for tried in call["earlier"])
-        proposed = f"{call['tool']}({as_text(call['proposed'])})"
-        told[f"Tool call {number}"] = f"{proposed} was {call['verdict']}; {fate}"
-    for number, entry in enumerate(receipt["history"] if len(receipt["history"]) > 1 else (), 1):
-        told[f"History {number}"] = _history_line(entry)
-    told |= {"Then ran": tally(receipt["ran"]), "Changed": ", ".join(receipt["changed_fields"])}
-    told |= {f"Run {receipt['run']}": receipt["status"], "Error": receipt["error"]}
-    facts += as_facts({name: v for name, v in told.items() if v is not None and v not in ("", {})})
-    return {"question": receipt["question"], "facts": facts}
+def _change_facts(changes: Iterable[Change], path: str = "") -> Iterator[Fact]:
+    for change in changes:
+        name = f"{path} › {change.name}" if path else change.name
+        if change.parts:
+            yield from _change_facts(change.parts, name)
+        elif change.kind == "changed":
+            yield name, _as_edit(change.before, change.after)
+        elif change.kind == "added":
+            yield name, _as_text(change.after)
+        else:
+            yield name, f"removed: {_as_text(change.before)}"

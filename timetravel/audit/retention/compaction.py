@@ -1,4 +1,4 @@
-"""Making the database let go of what was deleted. Each database has its own way."""
+"""Compacting the archive's database, so that deleted bytes leave its files."""
 
 import logging
 from enum import Enum
@@ -27,7 +27,7 @@ _POSTGRES_SIZE = "SELECT sum(pg_total_relation_size(name::regclass)) FROM unnest
 
 
 class Compacted(Enum):
-    """Each value tells a person where the deleted bytes now are."""
+    """The outcome of compacting. Each value tells a person where the deleted bytes are."""
 
     REWRITTEN = "The archive's files were rewritten, and hold none of what was removed."
     VACUUMED = (
@@ -46,7 +46,7 @@ class Compacted(Enum):
 
 
 def would_stall_an_application() -> bool:
-    """A `Checkpointer` that waits too long for SQLite's one writer fails, and its run with it."""
+    """Whether compacting could make a `Checkpointer` time out on SQLite's one writer."""
     return (
         connection.vendor == "sqlite"
         and Source.objects.filter(kind=Source.Kind.CHECKPOINTER).exists()
@@ -55,20 +55,20 @@ def would_stall_an_application() -> bool:
 
 
 def is_due() -> bool:
-    """Removals are in the audit trail, so those below this package need not flag themselves."""
+    """Whether anything was removed since the last compaction, as the audit trail tells."""
     last = Round.objects.filter(job=JOB).values_list("report", flat=True).first() or {}
     removals = AuditEntry.objects.filter(seq__gt=last.get("seq", 0), event__in=_REMOVALS)
     return "put_off" in last or removals.exists()
 
 
 def would_stall_a_run() -> bool:
-    """SQLite has one writer, and a run that cannot renew its lease ends as unknown."""
+    """Whether compacting could keep a run from renewing its lease, and so end it as unknown."""
     running = Run.objects.filter(status=Run.Status.RUNNING, lease_until__gt=timezone.now())
     return connection.vendor == "sqlite" and running.exists()
 
 
 def compact_soon() -> Compacted:
-    """Now, or else as soon as the server can."""
+    """Compact now if that is harmless, or else leave it to the server."""
     if would_stall_an_application():
         return Compacted.TOO_LARGE
     allowed = conf.current().retention.compact_every_hours and not connection.in_atomic_block
@@ -91,7 +91,7 @@ def compact_now(*, actor: Actor, rewrite: bool = False) -> Compacted:
 
 
 def _compact(*, rewrite: bool = False) -> Compacted:
-    """`rewrite` matters on Postgres, where it locks each table in turn."""
+    """Compact now. `rewrite` matters on Postgres, where it locks each table in turn."""
     started_at, seq = timezone.now(), AuditEntry.objects.aggregate(last=Max("seq"))["last"] or 0
     result = _postgres(rewrite) if connection.vendor == "postgresql" else _sqlite()
     if result != Compacted.PENDING:
@@ -114,7 +114,7 @@ def _postgres(rewrite: bool) -> Compacted:
     with connection.cursor() as cursor:
         for table in _tables():
             # The planner's statistics hold sample values, which analysing replaces.
-            cursor.execute(f"VACUUM (ANALYZE{', FULL' * rewrite}) {table}")
+            cursor.execute(f"VACUUM ({'ANALYZE, FULL' if rewrite else 'ANALYZE'}) {table}")
         if rewrite:
             cursor.execute("VACUUM (FULL) pg_statistic")
     return Compacted.REWRITTEN if rewrite else Compacted.VACUUMED
@@ -126,7 +126,7 @@ def _tables() -> list[str]:
 
 
 def archive_size() -> int:
-    """On disk, in bytes."""
+    """The archive's size on disk, in bytes."""
     if connection.vendor == "postgresql":
         with connection.cursor() as cursor:
             cursor.execute(_POSTGRES_SIZE, [_tables()])

@@ -36,7 +36,7 @@ _KEY_TRIALS = 20
 
 
 def encrypt_clear_rows() -> int:
-    """Returns the number of rows that it changed, whose old bytes are then compacted away."""
+    """Encrypt what is due, and compact the old bytes away. Returns the number of rows."""
     encrypted = Thread.objects.filter(encrypted=True)
     if not encrypted.exists():
         return 0
@@ -55,7 +55,7 @@ def encrypt_clear_rows() -> int:
 
 
 def _try_key(threads: QuerySet[Thread]) -> None:
-    """Reading a state shows whether the key that was given is a store's."""
+    """Read a few states, which shows whether the key that was given is a store's."""
     for thread in threads.filter(unreadable_count=0).order_by("-pk")[:_KEY_TRIALS]:
         if has_key() and not proven_key() and thread.head:
             ArchivedHistory(thread).state(thread.head)
@@ -66,14 +66,14 @@ def _models() -> Iterator[Any]:
 
 
 def _rows(model: Any, done: str) -> QuerySet[Any]:
-    """Of encrypted threads, those with a value whose stored text does not start with `done`."""
+    """The rows of encrypted threads with a value whose stored text does not start with `done`."""
     rows: QuerySet[Any] = model.objects.all()
     due = Q()
     for field in model.encrypting_fields():
         stored = f"stored_{field.name}"
         rows = rows.alias(**{stored: Cast(field.name, TextField())})
-        settled = Q(**{f"{stored}__startswith": Value(done)}) | Q(**{f"{stored}__in": _EMPTY})
-        due |= Q(**model.encrypted_where(field)) & ~settled
+        ready = Q(**{f"{stored}__startswith": Value(done)}) | Q(**{f"{stored}__in": _EMPTY})
+        due |= Q(**model.encrypted_where(field)) & ~ready
     return rows.filter(due)
 
 
@@ -85,7 +85,7 @@ def _payloads(done: str) -> QuerySet[AuditPayload]:
 
 @transaction.atomic
 def _encrypt_thread(key: int, done: str) -> int:
-    """With the thread's lock, so that an erasure comes wholly before it or after it."""
+    """Encrypt one thread's rows under its lock, so that no erasure overlaps with this."""
     if not lock_threads(Thread.objects.filter(pk=key)):
         return 0
     count = 0

@@ -1,11 +1,11 @@
-"""Erasing threads because a person asks for it."""
+"""Erasing threads on request, and deciding on deletions in a store that wait for an admin."""
 
 import json
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from django.db import transaction
 from django.db.models import Q, QuerySet
@@ -27,45 +27,24 @@ from .holds import check_reason
 from .targets import Preview, Target, amounts, has_store_copy, token_of
 from .trimming import trimmer_for
 
-# MERGED: An erasure's reason stays in the audit trail, so it must not repeat what is being erased.
+if TYPE_CHECKING:
+    from timetravel.runner.savers.stores import Trimmer
 
-REDACTED = "[erased]"
+_REDACTED = "[erased]"
 _STARTS = re.compile(r"(?<![^\W_])(?=\S)")
 _ENDS = re.compile(r"(?<=\S)(?![^\W_])")
 
 
-def redacted(reason: str, target: Target) -> str:
-    """Without the threads' IDs and business keys, wherever they stand as whole words."""
-    tags = Tag.objects.filter(thread__in=target.threads)
-    tags = tags.exclude(kind__in=[Tag.Kind.NODE, Tag.Kind.ERROR])
-    former = FormerKey.objects.filter(thread__in=target.threads)
-    keys = {key for rows in (tags, former) for key in rows.values_list("name", "value", "digest")}
-    names = {thread.thread_id for thread in target.threads} | {value for _, value, _ in keys}
-    names |= {target.key.value} if target.key else set()
-    names.update(target.erased_ids)
-    names.update(_masked_in(reason, {digest: name for name, value, digest in keys if not value}))
-    present = [name for name in names if name and name.casefold() in reason.casefold()]
-    choices = "|".join(map(re.escape, sorted(present, key=len, reverse=True)))
-    whole_words = rf"(?i)(?<![^\W_])(?:{choices})(?![^\W_])"
-    return re.sub(whole_words, REDACTED, reason) if present else reason
-
-
-def _masked_in(reason: str, masked: dict[int, str]) -> Iterator[str]:
-    """Only a masked key's name and digest are kept, so each run of words is tried as its value."""
-    names = set(masked.values())
-    ends = [end.start() for end in _ENDS.finditer(reason)]
-    for start in (found.start() for found in _STARTS.finditer(reason) if names):
-        for words in (reason[start:end] for end in ends if 0 < end - start <= MAX_KEY_CHARS):
-            if any(Tag.key_digest(name, words) in masked for name in names):
-                yield words
-
-
-if TYPE_CHECKING:
-    from timetravel.runner.savers.stores import Trimmer
+class RefusedErasure(NamedTuple):
+    thread: Thread
+    reason: str
 
 
 @dataclass(slots=True)
 class Erased:
+    """What an erasure took or, in a dry run, would take."""
+
+    dry_run: bool = False
     threads: list[int] = field(default_factory=list)  # their keys
     experiments: int = 0
     log_lines: int = 0
@@ -73,12 +52,12 @@ class Erased:
     # Of the erased threads, those that the application's own store still has.
     left_in_store: int = 0
     preview: str = ""  # the `Preview.token` that stands for this much
-    refused: list[tuple[Thread, str]] = field(default_factory=list)
+    refused: list[RefusedErasure] = field(default_factory=list)
     compacted: Compacted | None = None
 
     @property
     def summary(self) -> list[str]:
-        """It names nothing, so it may be kept in a session or a log."""
+        """The outcome in sentences. They name nothing, so a session or a log may keep them."""
         counts = {"thread": len(self.threads), "experiment": self.experiments}
         said = [f"Erased {amounts(counts | {'log line': self.log_lines}, self.audit_entries)}."]
         if self.left_in_store:
@@ -95,25 +74,26 @@ def foreseen(target: Target, *, in_store: bool = False) -> Erased:
     going = [extent for extent in preview.extents if not extent.obstacle]
     left = [t for t in preview.erasable if not (in_store and has_store_copy(t))]
     return Erased(
+        dry_run=True,
         threads=[thread.pk for thread in preview.erasable],
         experiments=sum(extent.experiments for extent in going),
         log_lines=len({key for extent in going for key in extent.lines}) + preview.other_lines,
         audit_entries=sum(extent.audit_entries for extent in going),
-        left_in_store=sum(thread.still_at_source for thread in left),
+        left_in_store=sum(1 for thread in left if thread.still_at_source),
         preview=preview.token,
-        refused=[(extent.thread, extent.obstacle) for extent in preview.extents if extent.obstacle],
+        refused=[RefusedErasure(e.thread, e.obstacle) for e in preview.extents if e.obstacle],
     )
 
 
 def erase(*, actor: Actor, target: Target, reason: str = "", in_store: bool = False) -> Erased:
-    """Each thread goes in a transaction of its own. One that cannot does not keep the others.
+    """Erase a target's threads, each in its own transaction. One that cannot go keeps no other.
 
-    With `in_store`, each is first deleted in its application's store, which ends the conversation.
+    With `in_store`, each is also deleted in its application's store, which ends the conversation.
     """
     require_somewhere(actor, Permission.ADMINISTER)
     for thread in target.threads:
         require(actor, Permission.ADMINISTER, thread.source)
-    reason, erased = redacted(check_reason(reason), target), Erased()
+    reason, erased = _redacted(check_reason(reason), target), Erased()
     savers: dict[int, Trimmer] = {}
     last_line = target.newest_line()
     with ExitStack() as stack:
@@ -129,7 +109,7 @@ def erase(*, actor: Actor, target: Target, reason: str = "", in_store: bool = Fa
                     record(Event.STORE_TRIM_PLANNED, actor=actor, thread=thread, details=details)
                 _erase_one(actor, thread, reason, saver, erased, last_line)
             except (Conflict, SourceError) as error:
-                erased.refused.append((thread, str(error)))
+                erased.refused.append(RefusedErasure(thread, str(error)))
     _erase_other_lines(actor, target, reason, erased)
     erased.preview = token_of(erased.threads, last_line)
     if erased.threads or erased.log_lines:
@@ -158,11 +138,12 @@ def _erase_one(
     erased.experiments += details["experiments"]
     erased.log_lines += details["log_lines"]
     erased.audit_entries += len(details["erased_entries"])
-    erased.left_in_store += not saver and thread.still_at_source
+    if not saver and thread.still_at_source:
+        erased.left_in_store += 1
 
 
 def _stray_entries(thread: Thread) -> list[int]:
-    """Entries that name it without its key: an export's, or from before its source was removed."""
+    """The entries that name the thread without its key, as an export's or a removed source's do."""
     naming = json.dumps({"thread_id": thread.thread_id}, separators=(",", ":"))[1:-1]
     entries = AuditEntry.objects.filter(payload__text__contains=naming[:200])
     entries = entries.filter(Q(thread_key=None) | ~Q(thread_key__in=Thread.objects.values("pk")))
@@ -182,11 +163,8 @@ def _erase_other_lines(actor: Actor, target: Target, reason: str, erased: Erased
         record(Event.RETENTION_APPLIED, actor=actor, details=details)
 
 
-# MERGED: Deletions in a store that wait for an admin, who erases the threads here or keeps them.
-
-
 @dataclass(frozen=True, slots=True)
-class Waiting:
+class WaitingDeletions:
     """The threads of one source that wait, by key, and why they do."""
 
     source: Source
@@ -199,18 +177,18 @@ def _waiting(source: Source | None = None) -> QuerySet[Deletion]:
     return found.filter(thread__source=source) if source else found
 
 
-def waiting_deletions(actor: Actor) -> list[Waiting]:
+def waiting_deletions(actor: Actor) -> list[WaitingDeletions]:
     sources = Source.objects.filter(pk__in=_waiting().values("thread__source"))
     found = []
     for source in visible(actor, sources, "pk", Permission.ADMINISTER):
         states = dict(_waiting(source).values_list("pk", "state"))
         reasons = sorted(str(Deletion.State(state).label) for state in set(states.values()))
-        found.append(Waiting(source, list(states), " ".join(reasons)))
+        found.append(WaitingDeletions(source, list(states), " ".join(reasons)))
     return found
 
 
 def waiting_target(actor: Actor, source: Source) -> Target:
-    """To erase them. As with any deletion that is followed, their copies elsewhere stay."""
+    """The threads that wait, as a target. As with any deletion, their copies elsewhere stay."""
     require(actor, Permission.ADMINISTER, source)
     threads = Thread.objects.filter(pk__in=_waiting(source).values("pk")).order_by("pk")
     if not threads:
@@ -227,3 +205,29 @@ def keep_deleted(*, actor: Actor, source: Source) -> int:
         raise Conflict(f"No deletion in {source} waits for an admin.")
     record(Event.DELETIONS_DECLINED, actor=actor, source=source, details={"threads": count})
     return count
+
+
+def _redacted(reason: str, target: Target) -> str:
+    """The reason without the threads' IDs and business keys, since it stays in the trail."""
+    tags = Tag.objects.filter(thread__in=target.threads)
+    tags = tags.exclude(kind__in=[Tag.Kind.NODE, Tag.Kind.ERROR])
+    former = FormerKey.objects.filter(thread__in=target.threads)
+    keys = {key for rows in (tags, former) for key in rows.values_list("name", "value", "digest")}
+    names = {thread.thread_id for thread in target.threads} | {value for _, value, _ in keys}
+    names |= {target.key.value} if target.key else set()
+    names.update(target.erased_ids)
+    names.update(_masked_in(reason, {digest: name for name, value, digest in keys if not value}))
+    present = [name for name in names if name and name.casefold() in reason.casefold()]
+    choices = "|".join(map(re.escape, sorted(present, key=len, reverse=True)))
+    whole_words = rf"(?i)(?<![^\W_])(?:{choices})(?![^\W_])"
+    return re.sub(whole_words, _REDACTED, reason) if present else reason
+
+
+def _masked_in(reason: str, masked: dict[int, str]) -> Iterator[str]:
+    """The words that are a masked key's value. Only its digest is kept, so each run is tried."""
+    names = set(masked.values())
+    ends = [end.start() for end in _ENDS.finditer(reason)]
+    for start in (found.start() for found in _STARTS.finditer(reason) if names):
+        for words in (reason[start:end] for end in ends if 0 < end - start <= MAX_KEY_CHARS):
+            if any(Tag.key_digest(name, words) in masked for name in names):
+                yield words

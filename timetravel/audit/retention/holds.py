@@ -1,4 +1,4 @@
-"""Legal holds. A thread may have several, one for each matter."""
+"""Legal holds, and the other reasons for which retention leaves a thread alone."""
 
 import datetime as dt
 from collections.abc import Mapping
@@ -18,46 +18,7 @@ from timetravel.models.suites import Case
 
 from .reports import RetentionCounts
 
-MAX_REASON = 2000
-
-
-def check_reason(reason: str) -> str:
-    if len(reason := reason.strip()) > MAX_REASON:
-        raise Invalid(f"A reason is limited to {MAX_REASON:,} characters.", field="reason")
-    return reason
-
-
-def holds_of(actor: Actor) -> QuerySet[Hold]:
-    holds = Hold.objects.select_related("thread__source").order_by("-pk")
-    return visible(actor, holds, "thread__source", Permission.HOLD)
-
-
-@transaction.atomic
-def place_hold(*, actor: Actor, thread: Thread, reason: str) -> Hold:
-    """Placing it again for the same reason returns the hold that is there."""
-    require(actor, Permission.HOLD, thread.source)
-    if not (reason := check_reason(reason)):
-        raise Invalid("Say what the hold is for, such as a case number.", field="reason")
-    lock_thread(thread.pk)
-    by = {"actor": actor.key, "actor_name": actor.name}
-    hold, new = Hold.objects.get_or_create(thread=thread, reason=reason, defaults=by)
-    if new:
-        details = {"hold": hold.pk, "reason": reason}
-        record(Event.HOLD_PLACED, actor=actor, thread=thread, details=details)
-    return hold
-
-
-@transaction.atomic
-def lift_hold(*, actor: Actor, hold: Hold, reason: str = "") -> None:
-    require(actor, Permission.HOLD, hold.thread.source)
-    details = {"hold": hold.pk, "placed_for": hold.reason, "reason": check_reason(reason)}
-    lock_thread(hold.thread_id)
-    if not Hold.objects.filter(pk=hold.pk).delete()[0]:
-        raise Conflict("This hold was lifted already.")
-    record(Event.HOLD_LIFTED, actor=actor, thread=hold.thread, details=details)
-
-
-# MERGED: Which threads are due, and which of those must be left alone.
+_MAX_REASON = 2000
 
 Reasons = Mapping[str, Q]
 _THREAD = OuterRef("pk")
@@ -84,23 +45,59 @@ FROM_THINNING: Reasons = {
 }
 
 
+def check_reason(reason: str) -> str:
+    if len(reason := reason.strip()) > _MAX_REASON:
+        raise Invalid(f"A reason is limited to {_MAX_REASON:,} characters.", field="reason")
+    return reason
+
+
+def holds_of(actor: Actor) -> QuerySet[Hold]:
+    holds = Hold.objects.select_related("thread__source").order_by("-pk")
+    return visible(actor, holds, "thread__source", Permission.HOLD)
+
+
+@transaction.atomic
+def place_hold(*, actor: Actor, thread: Thread, reason: str) -> Hold:
+    """Place a legal hold. The same reason again returns the hold that is there."""
+    require(actor, Permission.HOLD, thread.source)
+    if not (reason := check_reason(reason)):
+        raise Invalid("Say what the hold is for, such as a case number.", field="reason")
+    lock_thread(thread.pk)
+    by = {"actor": actor.key, "actor_name": actor.name}
+    hold, new = Hold.objects.get_or_create(thread=thread, reason=reason, defaults=by)
+    if new:
+        details = {"hold": hold.pk, "reason": reason}
+        record(Event.HOLD_PLACED, actor=actor, thread=thread, details=details)
+    return hold
+
+
+@transaction.atomic
+def lift_hold(*, actor: Actor, hold: Hold, reason: str = "") -> None:
+    require(actor, Permission.HOLD, hold.thread.source)
+    details = {"hold": hold.pk, "placed_for": hold.reason, "reason": check_reason(reason)}
+    lock_thread(hold.thread_id)
+    if not Hold.objects.filter(pk=hold.pk).delete()[0]:
+        raise Conflict("This hold was lifted already.")
+    record(Event.HOLD_LIFTED, actor=actor, thread=hold.thread, details=details)
+
+
 def days_ago(days: float) -> dt.datetime:
     return timezone.now() - dt.timedelta(days=days)
 
 
 def finished(source: Source, days: float) -> QuerySet[Thread]:
-    """A thread that is only partly read has no derived version, and its standing is stale."""
+    """The source's threads that have been done for this many days, and are wholly read."""
     done = source.threads.filter(standing=Thread.Standing.DONE, derived_version__gt=0)
     return done.filter(updated_at__lte=days_ago(days))
 
 
 def without_spared(
-    threads: QuerySet[Thread], reasons: Reasons, tally: RetentionCounts
+    threads: QuerySet[Thread], reasons: Reasons, counts: RetentionCounts
 ) -> QuerySet[Thread]:
-    """Each thread that is left out is counted under its first reason."""
+    """Leave out the threads to which a reason applies, and count each under its first."""
     for reason, applies in reasons.items():
         if count := threads.filter(applies).count():
-            tally.spared[reason] += count
+            counts.spared[reason] += count
         threads = threads.exclude(applies)
     return threads
 

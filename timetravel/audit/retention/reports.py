@@ -6,10 +6,12 @@ from typing import Any
 
 from timetravel.formats.english import counted, size
 
+_TITLES = {"thin": "Thin the archive", "trim": "Trim the store", "delete": "Delete in the store"}
+
 
 @dataclass(slots=True)
 class RetentionCounts:
-    """One kind of work on one source. `action` is "thin", "trim" or "delete"."""
+    """The counts of one action on one source: "thin", "trim" or "delete"."""
 
     source: str
     action: str
@@ -50,9 +52,6 @@ class RetentionCounts:
         return replace(cls(**data), spared=Counter(data["spared"]))
 
 
-_TITLES = {"thin": "Thin the archive", "trim": "Trim the store", "delete": "Delete in the store"}
-
-
 @dataclass(slots=True)
 class RetentionReport:
     dry_run: bool
@@ -66,6 +65,7 @@ class RetentionReport:
         return tally
 
     def may_go_on(self) -> bool:
+        """Spend the budget of one thread. False once there is none left."""
         if self.budget is not None:
             self.more, self.budget = self.more or not self.budget, max(self.budget - 1, 0)
         return not self.more

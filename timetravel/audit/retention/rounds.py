@@ -23,7 +23,7 @@ OFF = 'Retention is off. To turn it on, set preset = "standard" in [retention] o
 
 
 def apply_retention(*, actor: Actor, dry_run: bool, limit: int | None = None) -> RetentionReport:
-    """While retention is off, a dry run shows what the preset would do."""
+    """Run a round for an admin. While retention is off, a dry run shows the preset's work."""
     require(actor, Permission.ADMINISTER)
     if not (dry_run or conf.current().retention.on):
         raise Invalid(OFF)
@@ -31,7 +31,7 @@ def apply_retention(*, actor: Actor, dry_run: bool, limit: int | None = None) ->
 
 
 def run_round(actor: Actor, report: RetentionReport, *, retry: bool) -> RetentionReport:
-    """Stores come first, so that their rows are compared before the archive lets any go."""
+    """Trim the stores, then thin the archive, which must still have their rows to compare."""
     settings = conf.current().retention
     sources = {source.name: source for source in Source.objects.all()}
     for name, policy in settings.stores.items():
@@ -58,7 +58,7 @@ def _unknown(name: str, setting: str) -> str:
 
 
 def thinned_sources() -> QuerySet[Source]:
-    """An upload is old from the day that someone brings it to look at, so it has to be named."""
+    """The sources to thin. An upload must be named, since its threads are old from the start."""
     sources = Source.objects.exclude(kind=Source.Kind.EXPERIMENTS)
     if names := conf.current().retention.sources:
         return sources.filter(name__in=names)

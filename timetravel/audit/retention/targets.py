@@ -1,4 +1,4 @@
-"""Finding what an erasure or a hold is about, and what erasing it would take."""
+"""Finding the threads and log lines that an erasure is about, and previewing it."""
 
 import re
 from collections.abc import Collection
@@ -22,11 +22,14 @@ from timetravel.threads.logs.fields import key_names
 
 from .trimming import why_untouchable
 
-# MERGED: Everything that has a business key.
+NOT_PREVIEWED = "It was not among those that the preview would erase. Preview again to erase it."
+_SALT = "timetravel.erasure"
 
 
 @dataclass(frozen=True, slots=True)
 class BusinessKey:
+    """A name and a value that tie threads and log lines to a customer or an order."""
+
     name: str
     value: str
 
@@ -42,14 +45,14 @@ class BusinessKey:
         return Tag.key_digest(self.name, self.value)
 
     def threads(self) -> QuerySet[Thread]:
-        """An experiment has its origin's keys, and goes with it."""
+        """The threads that have or had the key. Experiments are left out: they go with these."""
         tagged = Q(pk__in=Tag.objects.filter(digest=self.digest).values("thread"))
         tagged |= Q(pk__in=FormerKey.objects.filter(digest=self.digest).values("thread"))
         origins = Thread.objects.filter(tagged)
         return origins.exclude(experiment__origin__in=origins)
 
     def lines(self) -> QuerySet[LogLine]:
-        """Those that have it as a field, at any time and any depth."""
+        """The log lines that have the key as a field, at any time and any depth."""
         # The search index lacks what is masked, and a line's keys lack what is in lists. So the
         # stored JSON is read, which escapes all but these characters.
         part = max(re.findall("[A-Za-z0-9]+", self.value), key=len, default="")
@@ -69,13 +72,9 @@ class BusinessKey:
         return any(Tag.key_digest(name, value) == self.digest for name in names)
 
 
-NOT_PREVIEWED = "It was not among those that the preview would erase. Preview again to erase it."
-_SALT = "timetravel.erasure"
-
-
 @dataclass(frozen=True, slots=True)
 class Target:
-    """Threads, with their copies in other sources, and the log lines of their key."""
+    """What to erase: threads, their copies in other sources, and the log lines of their key."""
 
     threads: list[Thread]
     key: BusinessKey | None
@@ -87,7 +86,7 @@ class Target:
     last_line: int | None = None
 
     def as_previewed(self, token: str) -> "Target":
-        """Only what the preview with this `Preview.token` listed. Without one, all of it."""
+        """Narrow it to what the preview with this `Preview.token` listed, if there is a token."""
         if not token:
             return self
         try:
@@ -111,7 +110,10 @@ class Target:
 def target_of(
     actor: Actor, wanted: QuerySet[Thread] | BusinessKey, source: Source | None = None
 ) -> Target:
-    """Of what the actor may erase. With `source`, a copy in another source still counts."""
+    """The target for some threads or a key, within what the actor may erase.
+
+    With `source`, a copy in another source still counts.
+    """
     key, found = (wanted, wanted.threads()) if isinstance(wanted, BusinessKey) else (None, wanted)
     found = visible(actor, found, "source", Permission.ADMINISTER)
     found = found.filter(source=source) if source else found
@@ -155,15 +157,15 @@ class Extent:
 
 
 def amounts(counts: dict[str, int], entries: int) -> str:
-    """As in "3 checkpoints, 1 note and the values in 2 audit entries"."""
+    """Counts in words, as in "3 checkpoints, 1 note and the values in 2 audit entries"."""
     parts = [counted(count, noun) for noun, count in counts.items() if count]
     if entries:
-        parts.append(f"the values in {entries:,} audit {'entry' if entries == 1 else 'entries'}")
+        parts.append(f"the values in {counted(entries, 'audit entry', 'audit entries')}")
     return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]])) or "nothing"
 
 
 class Preview:
-    """`other_lines` have the key, and belong to none of the threads.
+    """What erasing a target would take. `other_lines` have the key, and belong to no thread.
 
     Given to `Target.as_previewed`, `token` keeps an erasure to what is listed here.
     """
@@ -191,7 +193,7 @@ def token_of(threads: list[int], last_line: int) -> str:
 def _extent_of(
     family: list[Thread], obstacle: str, going: Collection[int], last_line: int
 ) -> Extent:
-    """`going` are the threads that are gone once this one is, since they go in turn."""
+    """What erasing a family takes. `going` are the threads that are gone once it is."""
     keys = with_experiments(member.pk for member in family)
     entries = AuditPayload.objects.filter(entry__thread_key__in=keys)
     return Extent(

@@ -1,4 +1,4 @@
-"""What the server does unasked."""
+"""Periodic tasks: applying retention, following deletions, compacting and encrypting."""
 
 import logging
 from collections.abc import Callable
@@ -18,11 +18,11 @@ from .holds import days_ago
 from .reports import RetentionReport
 
 log = logging.getLogger(__name__)
-ROUND_HOURS = 1
+_ROUND_HOURS = 1
 
 
 def apply_when_due() -> None:
-    if conf.current().retention.on and _claim(rounds.JOB, ROUND_HOURS):
+    if conf.current().retention.on and _take_turn(rounds.JOB, _ROUND_HOURS):
         report = rounds.run_round(SYSTEM, RetentionReport(False, rounds.BATCH), retry=False)
         for tally in report.tallies:
             if tally.error:
@@ -32,7 +32,7 @@ def apply_when_due() -> None:
 
 
 def follow_overdue_deletions() -> None:
-    """Those that a hold or a run had kept. Sync only looks when its store changes."""
+    """Erase what a legal hold or a run had kept. Sync only looks when its store changes."""
     for source in Source.objects.filter(follow_deletions=True, paused=False):
         if source.synced_at:  # what a sync under way has found is for that sync to judge
             sort_deletions(source, replaced=False, until=source.synced_at)
@@ -42,11 +42,12 @@ def follow_overdue_deletions() -> None:
 def compact_when_due() -> None:
     hours = conf.current().retention.compact_every_hours
     ready = hours and compaction.is_due() and not compaction.would_stall_a_run()
-    if ready and _claim(compaction.JOB, hours):
+    if ready and _take_turn(compaction.JOB, hours):
         compaction.compact_soon()
 
 
-def _claim(job: str, hours: float) -> bool:
+def _take_turn(job: str, hours: float) -> bool:
+    """Whether the job is due. Of several servers, only one is told so."""
     Round.objects.get_or_create(job=job)
     due = Q(started_at=None) | Q(started_at__lte=days_ago(hours / 24))
     return bool(Round.objects.filter(due, job=job).update(started_at=timezone.now()))

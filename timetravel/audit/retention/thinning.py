@@ -1,4 +1,4 @@
-"""Thinning finished threads in the archive."""
+"""Thinning: removing most checkpoints of finished threads from the archive."""
 
 from dataclasses import dataclass
 
@@ -24,55 +24,8 @@ from timetravel.models.retention import FormerKey, Thinning, Tombstone
 from .holds import FROM_THINNING, days_ago, finished, why_spared, without_spared
 from .reports import RetentionReport
 
-# MERGED: Choosing the checkpoints of a finished thread that stay.
-
-
-def to_keep(thread: Thread, steps: Steps, stage: Thinning.Stage, referred: set[Key]) -> set[Key]:
-    wanted = _heads(steps) | referred
-    if stage == Thinning.Stage.KEY and (line := _live_line(thread, steps)):
-        wanted.add(next(key for key in steps if not key.ns))
-        if between := [step for step in line if step.key not in wanted - referred]:
-            wanted.add(max(between, key=_weight).key)
-    return with_required_ancestors(thread, wanted)
-
-
-def referred_to(thread: Thread) -> set[Key]:
-    """By decisions, experiments and live actions. An edit gives a review a second place."""
-    decisions = Decision.objects.filter(review__thread=thread)
-    found = (
-        decisions.values_list("review__ns", "checkpoint_id"),
-        decisions.values_list("review__ns", "review__checkpoint_id"),
-        thread.experiments.values_list(*Key._fields),
-        thread.operations.filter(run__live=True).values_list(*Key._fields),
-    )
-    return {Key(*place) for places in found for place in places}
-
-
-def _heads(steps: Steps) -> set[Key]:
-    """The root's, and those of `checkpointer=True` subgraphs, whose state outlives each call."""
-    ordered = sorted(steps.values(), key=lambda step: not step.gone)
-    return set({step.ns: step.key for step in ordered if ":" not in step.ns}.values())
-
-
-def _live_line(thread: Thread, steps: Steps) -> list[Step]:
-    line: dict[Key, Step] = {}
-    key = Key("", thread.head_id)
-    while key in steps and key not in line:
-        line[key] = steps[key]
-        key = Key("", steps[key].ancestor_id)
-    return list(line.values())
-
-
-def _weight(step: Step) -> tuple[bool, bool, bool, int, str]:
-    """The last error, or else question, or else edit, or else the step that changed most fields."""
-    raised, asked = bool(step.summary.get("raised")), bool(step.summary.get("asked"))
-    marks = raised, asked and not raised, step.origin == "update" and not (raised or asked)
-    ordinary = step.origin == "loop" and step.step != 0 and not any(marks)
-    return *marks, len(step.summary.get("changed", ())) * ordinary, step.checkpoint_id
-
-
 # What a thread had to keep may since have been let go, as when an experiment is deleted.
-RECHECK_DAYS = 7
+_RECHECK_DAYS = 7
 ALTERED = "Its seals show a change that nobody has acknowledged."
 
 
@@ -118,27 +71,27 @@ def _due(source: Source) -> QuerySet[Thread]:
         Q(stage=Thinning.Stage.FINAL) | young,
         thread=OuterRef("pk"),
         generation=OuterRef("generation"),
-        checked_at__gt=days_ago(RECHECK_DAYS),
+        checked_at__gt=days_ago(_RECHECK_DAYS),
     )
     threads = finished(source, settings.thin_after_days).exclude(Exists(checked))
     return threads.filter(Q(checkpoint_count__gt=3) | (old & Q(checkpoint_count__gt=1)))
 
 
 def plan_thinning(thread: Thread) -> ThinningPlan:
-    """This is the slow part, so it takes no lock."""
+    """Work out what would go. This is the slow part, so it takes no lock."""
     old = thread.updated_at <= days_ago(conf.current().retention.final_after_days)
     stage = Thinning.Stage.FINAL if old else Thinning.Stage.KEY
-    steps, referred = Steps(thread), referred_to(thread)
-    doomed = steps.keys() - to_keep(thread, steps, stage, referred)
+    steps, referred = Steps(thread), _referred_to(thread)
+    doomed = steps.keys() - _to_keep(thread, steps, stage, referred)
     return ThinningPlan(stage, steps, referred, plan_removal(thread, doomed))
 
 
 @transaction.atomic
 def thin(actor: Actor, plan: ThinningPlan) -> bool:
-    """False if the thread is no longer as it was planned."""
+    """Carry out a plan. False if the thread is no longer as it was planned."""
     planned, doomed = plan.removal.thread, plan.removal.checkpoints
     locked = lock_threads(Thread.objects.filter(pk=planned.pk, generation=planned.generation))
-    if not locked or why_spared(planned, FROM_THINNING) or referred_to(planned) != plan.referred:
+    if not locked or why_spared(planned, FROM_THINNING) or _referred_to(planned) != plan.referred:
         return False
     thread, now = locked[0], timezone.now()
     thinning, _ = Thinning.objects.get_or_create(thread=thread)
@@ -148,7 +101,7 @@ def thin(actor: Actor, plan: ThinningPlan) -> bool:
         _refresh(thread, doomed)
         thinning.removed, thinning.removed_at = thinning.removed + len(doomed), now
         if thread.source.kind in Source.ATTACHED:
-            thinning.withheld += sum(not plan.steps[key].gone for key in doomed)
+            thinning.withheld += sum(1 for key in doomed if not plan.steps[key].gone)
     thinning.stage, thinning.generation, thinning.checked_at = plan.stage, thread.generation, now
     thinning.save()
     if doomed:
@@ -159,7 +112,7 @@ def thin(actor: Actor, plan: ThinningPlan) -> bool:
 
 
 def _bury(thread: Thread, steps: Steps, doomed: frozenset[Key]) -> None:
-    """The last checkpoint of each gap is told how long the gap now is, and what precedes it."""
+    """Leave tombstones. The last of each gap gets the gap's length, and what precedes it."""
     tombstones.bury(tombstones.digests_of(thread, doomed), Tombstone.Kind.THINNED)
     for kept in (step for step in steps.values() if step.key not in doomed):
         length, step, passed = kept.gap.length if kept.gap else 0, kept, set()
@@ -173,7 +126,7 @@ def _bury(thread: Thread, steps: Steps, doomed: frozenset[Key]) -> None:
 
 
 def _refresh(thread: Thread, doomed: frozenset[Key]) -> None:
-    """What was derived from the whole history stays true, so only text and counts are redone."""
+    """Redo the thread's text and counts. What was derived from its whole history stays true."""
     tags = list(thread.tags.exclude(kind=Tag.Kind.ERROR))
     started_at, keys = thread.started_at, thread.keys
     derived.count_stored(thread)
@@ -194,3 +147,48 @@ def _refresh(thread: Thread, doomed: frozenset[Key]) -> None:
         for tag in lost
         if tag.kind in KEY_KINDS and tag.digest not in known
     )
+
+
+def _to_keep(thread: Thread, steps: Steps, stage: Thinning.Stage, referred: set[Key]) -> set[Key]:
+    """The checkpoints that stay at this stage."""
+    wanted = _heads(steps) | referred
+    if stage == Thinning.Stage.KEY and (line := _live_line(thread, steps)):
+        wanted.add(next(key for key in steps if not key.ns))
+        if between := [step for step in line if step.key not in wanted - referred]:
+            wanted.add(max(between, key=_weight).key)
+    return with_required_ancestors(thread, wanted)
+
+
+def _referred_to(thread: Thread) -> set[Key]:
+    """The checkpoints that decisions, experiments and live actions refer to."""
+    decisions = Decision.objects.filter(review__thread=thread)
+    found = (
+        decisions.values_list("review__ns", "checkpoint_id"),
+        decisions.values_list("review__ns", "review__checkpoint_id"),
+        thread.experiments.values_list(*Key._fields),
+        thread.operations.filter(run__live=True).values_list(*Key._fields),
+    )
+    return {Key(*place) for places in found for place in places}
+
+
+def _heads(steps: Steps) -> set[Key]:
+    """The last checkpoint of the root and of each `checkpointer=True` subgraph."""
+    ordered = sorted(steps.values(), key=lambda step: not step.gone)
+    return set({step.ns: step.key for step in ordered if ":" not in step.ns}.values())
+
+
+def _live_line(thread: Thread, steps: Steps) -> list[Step]:
+    line: dict[Key, Step] = {}
+    key = Key("", thread.head_id)
+    while key in steps and key not in line:
+        line[key] = steps[key]
+        key = Key("", steps[key].ancestor_id)
+    return list(line.values())
+
+
+def _weight(step: Step) -> tuple[bool, bool, bool, int, str]:
+    """Rank a step as the key one: an error, a question, an edit, or else most fields changed."""
+    raised, asked = bool(step.summary.get("raised")), bool(step.summary.get("asked"))
+    marks = raised, asked and not raised, step.origin == "update" and not (raised or asked)
+    ordinary = step.origin == "loop" and step.step != 0 and not any(marks)
+    return *marks, len(step.summary.get("changed", ())) if ordinary else 0, step.checkpoint_id

@@ -16,7 +16,7 @@ from timetravel.models import Source, Thread
 from timetravel.pages import Request, is_local, page, paged, show
 
 from . import compaction, erasure, holds, rounds
-from .erasure import erase
+from .forms import BusinessKeyForm, ErasureForm, HoldForm, LiftForm, RoundForm
 from .reports import RetentionCounts
 from .targets import BusinessKey, Preview, Target, has_store_copy, target_of
 from .trimming import why_untouchable
@@ -31,9 +31,10 @@ def overview(request: Request) -> HttpResponse:
 
 
 def _overview(request: Request, status: int = 200, **more: Any) -> HttpResponse:
-    """An admin of some sources only may erase and hold there, and sees nothing of the others."""
+    """The retention page. An admin of some sources sees only its erasures and legal holds."""
     found = holds.holds_of(request.actor)
     context: dict[str, Any] = {"holds": found[:5], "hold_count": found.count()}
+    context |= {"key_form": BusinessKeyForm(), "lift_form": LiftForm(auto_id=False)}
     if may(request.actor, Permission.ADMINISTER):
         last = rounds.last_round()
         context |= {
@@ -51,7 +52,7 @@ def _overview(request: Request, status: int = 200, **more: Any) -> HttpResponse:
 
 @page(Permission.ADMINISTER, methods="POST")
 def run_round(request: Request) -> HttpResponse:
-    actor, action = request.actor, request.POST.get("action")
+    actor, action = request.actor, RoundForm(request.POST).require_valid()["action"]
     if action == "compact":
         messages.info(request, compaction.compact_now(actor=actor).value)
         return redirect("timetravel:retention")
@@ -65,32 +66,30 @@ def run_round(request: Request) -> HttpResponse:
 @page(Permission.HOLD)
 def hold_list(request: Request) -> HttpResponse:
     found = paged(request, holds.holds_of(request.actor))
-    return show(request, "audit/retention/holds", section="threads", holds=found)
+    form = LiftForm(auto_id=False)
+    return show(request, "audit/retention/holds", section="threads", holds=found, lift_form=form)
 
 
 @page(Permission.HOLD, methods="GET POST")
 def thread_holds(request: Request, key: int) -> HttpResponse:
-    thread, error = thread_for(request.actor, key), ""
+    thread = thread_for(request.actor, key)
     require(request.actor, Permission.HOLD, thread.source)
-    if request.method == "POST":
-        try:
-            holds.place_hold(actor=request.actor, thread=thread, reason=_typed(request, "reason"))
+    form = HoldForm(request.POST if request.method == "POST" else None)
+    if form.is_valid():
+        with form.showing_refusals():
+            holds.place_hold(actor=request.actor, thread=thread, **form.cleaned_data)
             return redirect(thread)
-        except Invalid as problem:
-            error = str(problem)
     found = holds_on(thread).select_related("thread__source").order_by("-pk")
-    context = {"thread": thread, "holds": found, "error": error, "typed": request.POST}
-    return show(
-        request, "audit/retention/hold", 400 if error else 200, section="threads", **context
-    )
+    context = {"thread": thread, "holds": found, "form": form, "lift_form": LiftForm(auto_id=False)}
+    return show(request, "audit/retention/hold", form.status, section="threads", **context)
 
 
 @page(Permission.HOLD, methods="POST")
 def lift(request: Request, key: int) -> HttpResponse:
-    hold, back = holds.holds_of(request.actor).get(pk=key), _typed(request, "back")
-    holds.lift_hold(actor=request.actor, hold=hold, reason=_typed(request, "reason"))
+    hold, data = holds.holds_of(request.actor).get(pk=key), LiftForm(request.POST).require_valid()
+    holds.lift_hold(actor=request.actor, hold=hold, reason=data["reason"])
     messages.success(request, "The hold was lifted.")
-    return redirect(back if is_local(back) else hold.thread)
+    return redirect(data["back"] if is_local(data["back"]) else hold.thread)
 
 
 @page(Permission.ADMINISTER, methods="GET POST")
@@ -103,15 +102,17 @@ def erase_thread(request: Request, key: int) -> HttpResponse:
 
 @page(Permission.ADMINISTER, methods="POST")
 def erase_key(request: Request) -> HttpResponse:
-    """Even the preview is posted, which keeps the key out of histories and proxies' logs."""
-    try:
-        key = BusinessKey.parse(text := _typed(request, "key"))
-    except Invalid as error:
-        return _overview(request, 400, key_error=str(error), typed=request.POST)
-    target = target_of(request.actor, key)
-    if not (target.threads or target.lines):
-        nothing = f"No thread or log line has {key.name} = {key.value}."
-        return _overview(request, 400, key_error=nothing, typed=request.POST)
+    """Erase by business key. Even the preview is posted, which keeps the key out of logs."""
+    form = BusinessKeyForm(request.POST)
+    text = form.require_valid()["key"]
+    with form.showing_refusals():
+        key = BusinessKey.parse(text)
+        target = target_of(request.actor, key)
+        if not (target.threads or target.lines):
+            raise Invalid(f"No thread or log line has {key.name} = {key.value}.", field="key")
+    if form.errors:
+        form.fields["key"].widget.attrs["autofocus"] = True
+        return _overview(request, form.status, key_form=form)
     return _confirm(request, target, key=key, key_text=text, **_ADMIN)
 
 
@@ -141,39 +142,37 @@ def _source(request: Request, key: int) -> Source:
 
 
 def _confirm(request: Request, target: Target, **context: Any) -> HttpResponse:
-    error = ""
-    if "confirm" in request.POST:
-        try:
-            return _erase(request, target)
-        except Invalid as problem:
-            error = str(problem)
+    """Preview an erasure, or carry it out once it is confirmed."""
+    form = ErasureForm(request.POST if "confirm" in request.POST else None, auto_id=False)
+    if form.is_valid():
+        with form.showing_refusals():
+            return _erase(request, target, form.cleaned_data)
     preview = Preview(target)
     stored = {thread.source for thread in preview.erasable if has_store_copy(thread)}
+    obstacle = next(filter(None, map(why_untouchable, stored)), "")
+    form.fields["in_store"].disabled = bool(obstacle)
+    if form.errors:
+        form.fields["confirm"].widget.attrs["aria-describedby"] = "error"
     context |= {
+        "form": form,
         "preview": preview,
         "extents": preview.extents[:_LISTED],
         "unlisted": len(preview.extents[_LISTED:]),
         "elsewhere": any(thread.still_at_source for thread in preview.erasable),
         "stored": stored,
-        "store_obstacle": next(filter(None, map(why_untouchable, stored)), ""),
+        "store_obstacle": obstacle,
     }
-    status = 400 if error else 200
-    return show(
-        request, "audit/retention/erase", status, error=error, typed=request.POST, **context
+    return show(request, "audit/retention/erase", form.status, **context)
+
+
+def _erase(request: Request, target: Target, data: dict[str, Any]) -> HttpResponse:
+    target, reason, in_store = (
+        target.as_previewed(data["preview"]),
+        data["reason"],
+        data["in_store"],
     )
-
-
-def _erase(request: Request, target: Target) -> HttpResponse:
-    if _typed(request, "confirm").strip().lower() != "erase":
-        raise Invalid("Type the word erase to confirm.")
-    reason, in_store = _typed(request, "reason"), "in_store" in request.POST
-    target = target.as_previewed(_typed(request, "preview"))
-    erased = erase(actor=request.actor, target=target, reason=reason, in_store=in_store)
+    erased = erasure.erase(actor=request.actor, target=target, reason=reason, in_store=in_store)
     if erased.refused and not (erased.threads or erased.log_lines):
-        raise Invalid(erased.refused[0][1])
+        raise Invalid(erased.refused[0].reason)
     # Shown at once, not after a redirect: a message would pass through the session.
     return show(request, "audit/retention/erased", erased=erased, **_ADMIN)
-
-
-def _typed(request: Request, name: str) -> str:
-    return request.POST.get(name, "")

@@ -1,7 +1,7 @@
-"""Committing the digests of archived rows to the trail, in batches and apart from ingest.
+"""Sealing archived rows, and acknowledging a change to sealed ones.
 
-A thread's generation commits together with its rows. So unlike a cursor on row keys, it misses no
-transaction that commits late.
+Sealing is done in batches, apart from ingest. It follows each thread's generation, which commits
+with its rows. So unlike a cursor on row keys, it misses no transaction that commits late.
 """
 
 import secrets
@@ -29,6 +29,8 @@ from .verification import SealProblem, SealReport, check_threads
 BATCH_THREADS = 200
 BATCH_CHECKPOINTS = 5000
 
+_MAX_REASON = 2000
+
 
 @dataclass(slots=True)
 class Sealed:
@@ -38,13 +40,13 @@ class Sealed:
 
 
 def behind(threads: QuerySet[Thread], mark: str) -> QuerySet[Thread]:
-    """The threads that changed since one of their watermarks. Experiments are nobody's record."""
+    """The threads that changed since one of their watermarks. Experiments are left out."""
     marked = threads.alias(mark=Coalesce(f"watermark__{mark}", 0))
     return marked.exclude(mark=F("generation")).exclude(source__kind=Source.Kind.EXPERIMENTS)
 
 
 def move_marks(threads: list[Thread], mark: str) -> None:
-    """Hold the threads' locks. Each has the generation that was read before its rows were."""
+    """Move a watermark of locked threads to the generation that was read before their rows."""
     Watermark.objects.bulk_create(
         (Watermark(thread=thread, **{mark: thread.generation}) for thread in threads),
         update_conflicts=True,
@@ -63,7 +65,7 @@ def seal(threads: QuerySet[Thread] | None = None) -> Sealed:
 
 
 def _batches(threads: QuerySet[Thread]) -> Iterator[list[int]]:
-    """A batch has one source, so that its entry is shown to that source's auditors."""
+    """The threads' keys in batches of one source each, whose auditors then see the entry."""
     due = threads.order_by("source_id", "pk").values_list("source_id", "pk", "checkpoint_count")
     for _, group in groupby(list(due), key=lambda row: row[0]):
         batch: list[int] = []
@@ -78,7 +80,7 @@ def _batches(threads: QuerySet[Thread]) -> Iterator[list[int]]:
 
 
 def _seal_batch(keys: list[int], total: Sealed) -> list[int]:
-    """Rows are read with no lock held. Returns the threads that another sealer got to first."""
+    """Seal threads, reading with no lock. Returns those that another sealer got to first."""
     wanted = Thread.objects.filter(pk__in=keys)
     threads = list(behind(wanted, "sealed").only("thread_id", "generation", "source"))
     new, seen = leaves_of(threads), set()
@@ -92,11 +94,11 @@ def _seal_batch(keys: list[int], total: Sealed) -> list[int]:
         threads = [thread for thread in threads if thread.pk in sources.keys() - raced]
         move_marks(threads, "sealed")
         if changed := {thread: new[thread.pk] for thread in threads if new[thread.pk]}:
-            _record(sources[threads[0].pk], changed, total)
+            _record_seals(sources[threads[0].pk], changed, total)
     return sorted(raced)
 
 
-def _record(source: Source, changed: dict[Thread, set[RowDigest]], total: Sealed) -> None:
+def _record_seals(source: Source, changed: dict[Thread, set[RowDigest]], total: Sealed) -> None:
     seals = [
         Seal(thread=thread, salt=secrets.token_hex(16), leaves=pack(leaves))
         for thread, leaves in changed.items()
@@ -114,28 +116,23 @@ def _record(source: Source, changed: dict[Thread, set[RowDigest]], total: Sealed
     total.entries += 1
 
 
-# MERGED: Putting on the trail that somebody has looked into a finding, so that the next one stands out.
-
-MAX_REASON = 2000
-
-
-def check_reason(reason: str) -> str:
+def check_explanation(reason: str) -> str:
     if not (reason := reason.strip()):
         raise Invalid("Say what explains the change, such as an incident's number.", field="reason")
-    if len(reason) > MAX_REASON:
-        raise Invalid(f"A reason is limited to {MAX_REASON:,} characters.", field="reason")
+    if len(reason) > _MAX_REASON:
+        raise Invalid(f"A reason is limited to {_MAX_REASON:,} characters.", field="reason")
     return reason
 
 
 def find_problems(ids: Collection[str]) -> list[SealProblem]:
-    """An ID starts with its thread's key, so only those threads are checked."""
+    """The findings with these IDs. An ID starts with its thread's key, so few are checked."""
     starts = {text.partition("-")[0] for text in ids}
     keys = sorted(int(start) for start in starts if start.isdecimal() and len(start) < 19)
     return chosen_problems(check_threads(keys, seal_records_in(seal_entries()), stores=True), ids)
 
 
 def chosen_problems(report: SealReport, ids: Collection[str]) -> list[SealProblem]:
-    """Only what the person was shown: a row that changed again since has another ID."""
+    """The report's findings with these IDs. A row that changed again has another ID."""
     if not ids:
         raise Invalid("Name at least one finding.", field="findings")
     known = {found.id: found for found in (*report.findings, *report.left_store)}
@@ -148,8 +145,11 @@ def chosen_problems(report: SealReport, ids: Collection[str]) -> list[SealProble
 
 
 def acknowledge(*, actor: Actor, findings: Iterable[SealProblem], reason: str) -> list[int]:
-    """One entry for each thread, so that its erasure takes the details. Returns their numbers."""
-    reason, by_thread = check_reason(reason), defaultdict(list)
+    """Record what explains the findings, and return the numbers of the entries.
+
+    Each thread gets its own entry, so that its erasure takes the details.
+    """
+    reason, by_thread = check_explanation(reason), defaultdict(list)
     for found in findings:
         by_thread[found.thread_key].append(found)
     return [_record_acknowledgement(actor, key, found, reason) for key, found in by_thread.items()]

@@ -1,4 +1,4 @@
-"""What a seal says about each row, and how that becomes the hash that the trail holds."""
+"""The digests in seals, the row versions behind them, and LangGraph's own changes to rows."""
 
 import hashlib
 from collections.abc import Iterator
@@ -23,7 +23,10 @@ _SIZE = 1 + 8 + 32
 
 
 class RowDigest(NamedTuple):
-    """`digest` covers the row's key too. `place` only ties a missing row to a recorded deletion."""
+    """One leaf of a seal. `digest` covers the row's key too.
+
+    `place` only ties a missing row to a recorded deletion.
+    """
 
     kind: bytes
     place: bytes
@@ -45,12 +48,12 @@ def unpack(packed: bytes | memoryview) -> list[RowDigest]:
 
 
 def root_of(thread_id: str, salt: str, packed: bytes | memoryview) -> str:
-    """Salted, so that it tells nothing once the thread and its salt are erased."""
+    """The hash of a seal, for the trail. It is salted, so it tells nothing after an erasure."""
     return hashlib.sha256(canonical([salt, thread_id]) + bytes(packed)).hexdigest()
 
 
 def leaves_of(threads: list[Thread]) -> dict[int, set[RowDigest]]:
-    """By thread. Revisions are read last, so that a row replaced meanwhile is not missed."""
+    """The digests of each thread's rows. Revisions are read last, so none is missed."""
     found: dict[int, set[RowDigest]] = {thread.pk: set() for thread in threads}
     columns = ("thread_id", "ns", "checkpoint_id", "digest")
 
@@ -65,9 +68,6 @@ def leaves_of(threads: list[Thread]) -> dict[int, set[RowDigest]]:
     for *row, more in revisions.values_list(*columns, "columns"):
         add(WRITE if "task_id" in more else CHECKPOINT, *row)
     return found
-
-
-# MERGED: A thread's archived rows, old revisions included, rebuilt from the stored bytes.
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +115,7 @@ def leaf_of(row: Row) -> RowDigest:
 
 
 class RowVersions:
-    """Iterates over the versions of each row from its oldest to its newest."""
+    """Every version of a thread's archived rows, each row's from oldest to newest."""
 
     def __init__(self, thread: Thread) -> None:
         self._rebuilder = Rebuilder(thread)
@@ -125,32 +125,32 @@ class RowVersions:
             *map(RowVersion, checkpoints),
             *map(RowVersion, thread.write_set.order_by(*order)),
         ]
-        self._held = [*map(_revived, thread.revision_set.order_by("pk")), *current]
+        self._versions = [*map(_revived, thread.revision_set.order_by("pk")), *current]
 
     def __iter__(self) -> Iterator[RowVersion]:
-        return iter(self._held)
+        return iter(self._versions)
 
-    def rebuild(self, held: RowVersion) -> Row | None:
-        """None unless the stored bytes give back a row with the stored digest."""
-        row, digest = self._unpack(held)
-        if row is None or digest == held.digest:
+    def rebuild(self, version: RowVersion) -> Row | None:
+        """The row, or None unless the stored bytes give back one with the stored digest."""
+        row, digest = self._unpack(version)
+        if row is None or digest == version.digest:
             return row
         # The archive keeps an empty parent ID and a missing one alike.
         if isinstance(row, CheckpointRow) and row.parent_id is None:
             row = replace(row, parent_id="")
-        return row if row.digest() == held.digest else None
+        return row if row.digest() == version.digest else None
 
-    def as_it_is(self, held: RowVersion) -> bytes:
-        """What tells one alteration of a row from the next."""
-        return self._unpack(held)[1] or bytes(held.stored.stored)
+    def as_it_is(self, version: RowVersion) -> bytes:
+        """Bytes that tell one alteration of a row from the next."""
+        return self._unpack(version)[1] or bytes(version.stored.stored)
 
-    def _unpack(self, held: RowVersion) -> tuple[Row | None, bytes]:
+    def _unpack(self, version: RowVersion) -> tuple[Row | None, bytes]:
         row: Row
         try:
-            if isinstance(held.stored, Write):
-                (row,) = self._rebuilder.writes([held.stored])
+            if isinstance(version.stored, Write):
+                (row,) = self._rebuilder.writes([version.stored])
             else:
-                row = self._rebuilder.checkpoint(held.stored)
+                row = self._rebuilder.checkpoint(version.stored)
             return row, row.digest()
         except (DatabaseError, InterfaceError):
             raise
@@ -168,12 +168,9 @@ def _revived(revision: Revision) -> RowVersion:
     return RowVersion(stored, replaced=True)
 
 
-# MERGED: Telling the changes that LangGraph itself makes to a stored row from all others.
-
-
 @dataclass(frozen=True, slots=True)
-class Setting:
-    """What the seals say of the moment at which the new version came."""
+class ChangeContext:
+    """What the seals say of the moment at which a row's new version came."""
 
     # The write's task had stored its result, or the checkpoint had a child.
     finished: bool = False
@@ -181,14 +178,15 @@ class Setting:
     parent_deleted: bool = False
 
 
-def is_langgraphs(old: Row, new: Row, setting: Setting) -> bool:
+def is_langgraph_change(old: Row, new: Row, context: ChangeContext) -> bool:
+    """Whether LangGraph itself makes this change to a stored row."""
     if isinstance(old, WriteRow) and isinstance(new, WriteRow):
-        return _write_may_change(old, new, setting)
+        return _write_may_change(old, new, context)
     assert isinstance(old, CheckpointRow) and isinstance(new, CheckpointRow)
-    return _checkpoint_may_change(old, new, setting)
+    return _checkpoint_may_change(old, new, context)
 
 
-def _write_may_change(old: WriteRow, new: WriteRow, setting: Setting) -> bool:
+def _write_may_change(old: WriteRow, new: WriteRow, context: ChangeContext) -> bool:
     """A task's result is written once. Its question, answers and error change until it has one."""
     if old.channel != new.channel:
         return False
@@ -201,9 +199,9 @@ def _write_may_change(old: WriteRow, new: WriteRow, setting: Setting) -> bool:
         return False
     if old.task_id == channels.NULL_TASK:
         return True  # every `Command(resume=value)` overwrites this, even on a finished thread
-    if setting.finished:
+    if context.finished:
         return False
-    if old.channel != channels.RESUME or setting.task_failed:
+    if old.channel != channels.RESUME or context.task_failed:
         return True
     before, after = decode(old.value), decode(new.value)
     if isinstance(before, list) and isinstance(after, list):
@@ -211,16 +209,16 @@ def _write_may_change(old: WriteRow, new: WriteRow, setting: Setting) -> bool:
     return isinstance(before, Unreadable) and before.sealed
 
 
-def _checkpoint_may_change(old: CheckpointRow, new: CheckpointRow, setting: Setting) -> bool:
+def _checkpoint_may_change(old: CheckpointRow, new: CheckpointRow, context: ChangeContext) -> bool:
     """A head may be saved again with the same state, and `prune` cuts a survivor's parent link."""
-    if old.parent_id != new.parent_id and (new.parent_id or not setting.parent_deleted):
+    if old.parent_id != new.parent_id and (new.parent_id or not context.parent_deleted):
         return False
     if replace(old, parent_id=new.parent_id) == new:
         return True
     before, after = Contents(old), Contents(new)
     if before.problem or after.problem or _channels(before) != _channels(after):
         return False
-    if not setting.finished:
+    if not context.finished:
         return True
     metadata = same(decode(old.metadata), decode(new.metadata))
     return metadata and same(_routing(before), _routing(after))

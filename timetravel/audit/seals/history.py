@@ -17,7 +17,7 @@ from .digests import place_of
 
 @dataclass(frozen=True, slots=True)
 class SealRecord:
-    """One entry's word on one thread."""
+    """The hash that one seal entry recorded for one thread. It is empty if the entry is damaged."""
 
     seq: int
     source_key: int | None
@@ -45,7 +45,7 @@ class Deletions:
 
 
 def seal_entries(thread: Thread | None = None) -> QuerySet[AuditEntry]:
-    """Found by their own text, since the table of seals is among the things to be checked."""
+    """The entries that sealed a thread, or any. The table of seals is not trusted for this."""
     entries = AuditEntry.objects.filter(event=Event.SEALED)
     return entries.filter(payload__text__contains=f'"{thread.pk}":"') if thread else entries
 
@@ -57,13 +57,13 @@ def roots_in(details: Any) -> dict[int, str]:
 
 
 def seal_records_in(entries: QuerySet[AuditEntry]) -> dict[int, list[SealRecord]]:
-    """By thread, oldest first."""
-    claims = defaultdict(list)
+    """What these entries sealed, by thread and oldest first."""
+    records = defaultdict(list)
     for entry in in_order(entries):
         whole = is_whole(entry)
         for key, root in roots_in(details_of(entry)).items():
-            claims[key].append(SealRecord(entry.seq, entry.source_key, root if whole else ""))
-    return claims
+            records[key].append(SealRecord(entry.seq, entry.source_key, root if whole else ""))
+    return records
 
 
 def deletions_of(thread: Thread) -> Deletions:
@@ -84,11 +84,11 @@ def acknowledged_marks() -> dict[str, int]:
     return found
 
 
-def may_be_missing(thread_key: int, claim: SealRecord) -> bool:
+def may_be_missing(thread_key: int, sealed: SealRecord) -> bool:
     """Whether the thread's erasure, or its source's removal, was recorded after this seal."""
-    later = AuditEntry.objects.filter(seq__gt=claim.seq)
+    later = AuditEntry.objects.filter(seq__gt=sealed.seq)
     removals = later.filter(event__in=[Event.SOURCE_REMOVING, Event.SOURCE_REMOVED])
     return (
         later.filter(event=Event.THREAD_ERASED, thread_key=thread_key).exists()
-        or removals.filter(source_key=claim.source_key).exists()
+        or removals.filter(source_key=sealed.source_key).exists()
     )

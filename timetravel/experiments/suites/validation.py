@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from timetravel import conf
-from timetravel.accounts.masking import has_mask, masks_for
+from timetravel.accounts.masking import masks_for
 from timetravel.archive.graph_match import level_of
 from timetravel.errors import Invalid
 from timetravel.experiments.validation import StartingPoint, check_fork, hint_for
 from timetravel.formats import channels
+from timetravel.formats.masks import has_mask
 from timetravel.reviews.validation import check_storable
 from timetravel.runner.cases.results import masked_entry
 from timetravel.runner.protocol.cases import Definition, Entry, fork_of

@@ -1,3 +1,5 @@
+"""The `audit` command."""
+
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,8 +16,9 @@ from timetravel.audit.bundles.reader import is_bundle, open_bundle, verify_bundl
 from timetravel.audit.events import SHELL
 from timetravel.audit.export import FORMATS, Export
 from timetravel.audit.external_changes import notice_outside
-from timetravel.audit.seals.actions import acknowledge, check_reason, find_problems, seal
-from timetravel.audit.seals.verification import SealReport, check_everything, describe
+from timetravel.audit.filters import TrailFilter
+from timetravel.audit.seals.actions import acknowledge, check_explanation, find_problems, seal
+from timetravel.audit.seals.verification import SealReport, check_everything, describe_problems
 from timetravel.audit.signatures import (
     dump_line,
     public_key,
@@ -24,9 +27,8 @@ from timetravel.audit.signatures import (
     save_head,
     signed_head,
 )
-from timetravel.audit.trail import Filters
+from timetravel.audit.trail import entries_for
 from timetravel.audit.verification import (
-    count,
     examine,
     export_lines,
     own_heads,
@@ -34,6 +36,7 @@ from timetravel.audit.verification import (
     trail_sentences,
 )
 from timetravel.errors import Invalid
+from timetravel.formats.english import counted
 from timetravel.management import base
 from timetravel.models import Thread
 
@@ -101,9 +104,9 @@ class Command(base.Command):
 
     def check_input(self, options: dict[str, Any]) -> None:
         options["key"] = list(map(read_key, options.get("key", ())))
-        options["filters"] = Filters.read(options)
+        TrailFilter(options).require_valid()
         if options["verb"] == "acknowledge":
-            check_reason(options["reason"])
+            check_explanation(options["reason"])
             if options["all"] == bool(options["findings"]):
                 raise Invalid("Give either the IDs that `audit verify` prints, or --all.")
         if options.get("strict") and (options.get("file") or options.get("chain_only")):
@@ -133,11 +136,11 @@ class Command(base.Command):
 
     def _verify_seals(self, *, stores: bool, strict: bool) -> None:
         report = _check_seals(stores=stores)
-        findings = describe(report.failing(strict=strict))
+        findings = describe_problems(report.failing(strict=strict))
         self._say([report.summary, *report.unchecked, *findings])
         if findings:
             self._say(["Once a change is explained: timetravel audit acknowledge ID --reason TEXT"])
-            broken = count(len(findings), "change")
+            broken = counted(len(findings), "change")
             raise Invalid(f"The seals show {broken}. The first: {base.shown(findings[0])}")
 
     def _acknowledge(self, findings: list[str], reason: str, strict: bool, **options: Any) -> None:
@@ -148,12 +151,13 @@ class Command(base.Command):
             else _check_seals(stores=True).failing(strict=strict)
         )
         acknowledge(actor=SHELL, findings=found, reason=reason)
-        self._say([*describe(found), f"Acknowledged {count(len(found), 'change')}."])
+        self._say([*describe_problems(found), f"Acknowledged {counted(len(found), 'change')}."])
 
-    def _export(self, file: Path, filters: Filters, reveal: str | None, **options: Any) -> None:
+    def _export(self, file: Path, reveal: str | None, **options: Any) -> None:
         form = options["format"] or ("csv" if file.suffix.lower() == ".csv" else "jsonl")
+        selection = TrailFilter(options, entries_for(SHELL)).selection()
         with _writing(file) as output:
-            export = Export(actor=SHELL, filters=filters, form=form, reveal=reveal)
+            export = Export(actor=SHELL, selection=selection, form=form, reveal=reveal)
             output.writelines(export)
         self._say([f"Wrote {export.count:,} entries to {file}."])
 
@@ -164,8 +168,8 @@ class Command(base.Command):
         self._say([public_key()])
 
     def _seal(self, **options: Any) -> None:
-        outside, sealed = count(notice_outside(), "outside action"), seal()
-        rows = f"{count(sealed.checkpoints, 'checkpoint')} and {count(sealed.writes, 'write')}"
+        outside, sealed = counted(notice_outside(), "outside action"), seal()
+        rows = f"{counted(sealed.checkpoints, 'checkpoint')} and {counted(sealed.writes, 'write')}"
         self._say([f"Sealed {rows}, and recorded {outside}."])
 
     def _bundle(self, thread_id: str, file: Path, reveal: str | None, **options: Any) -> None:
@@ -202,7 +206,7 @@ def _check_seals(*, stores: bool) -> SealReport:
 
 @contextmanager
 def _writing(path: Path) -> Iterator[IO[bytes]]:
-    """A failure leaves an earlier file of that name as it was. A pipe is written directly."""
+    """Open a file that appears only once it is whole. A pipe or a link is written directly."""
     direct = path.is_symlink() or (path.exists() and not path.is_file())
     draft = path if direct else path.with_name(f".{secrets.token_hex(8)}.part")
     try:

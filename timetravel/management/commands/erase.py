@@ -1,3 +1,5 @@
+"""The `erase` command."""
+
 import sys
 from dataclasses import replace
 from typing import Any
@@ -46,7 +48,7 @@ class Command(base.Command):
             raise Invalid("--deleted takes --source NAME, and neither IDs nor --key.")
 
     def _target(self, options: dict[str, Any]) -> Target | None:
-        """None if all of it is erased already."""
+        """What to erase, or None if all of it is erased already."""
         source = source_named(options["source"]) if options["source"] else None
         if source and options["deleted"]:
             return waiting_target(SHELL, source)
@@ -80,7 +82,7 @@ class Command(base.Command):
         for thread, why in erased.refused[1:]:
             self.stderr.write(base.shown(f"{thread.thread_id}: {why}"), style_func=str)
         if erased.refused:
-            count, why = counted(len(erased.refused), "thread"), erased.refused[0][1]
+            count, why = counted(len(erased.refused), "thread"), erased.refused[0].reason
             raise Conflict(base.shown(f"{count} could not be erased. {why}"))
         return None
 
@@ -102,7 +104,7 @@ class Command(base.Command):
 
 
 def _erased_already(thread_ids: list[str], source: Source | None) -> list[str]:
-    """So a command that was cut off can be run again, while a mistyped ID is still refused."""
+    """The IDs that were erased lately. A command can so be repeated, and a typo still fails."""
     threads = source.threads.all() if source else Thread.objects.all()
     return [
         thread_id

@@ -1,3 +1,5 @@
+"""The `policies` command."""
+
 from typing import Any
 
 from django.core.management.base import CommandParser

@@ -1,3 +1,5 @@
+"""The `retention` command."""
+
 import json
 from typing import Any
 
@@ -35,7 +37,7 @@ class Command(base.Command):
         )
 
     def check_input(self, options: dict[str, Any]) -> None:
-        """An option that is ignored would let a command do more than was meant."""
+        """Refuse options that the verb would ignore, and so do more than was meant."""
         verb = options["verb"]
         given = {"THREAD_ID": options["thread_ids"]}
         names = ("key", "source", "reason", "dry_run", "json", "rewrite")
@@ -43,10 +45,11 @@ class Command(base.Command):
         of_holds = ("THREAD_ID", "--key", "--source", "--reason")
         of_rounds = ("--dry-run", "--json")
         takes = {"hold": of_holds, "lift": of_holds, "plan": of_rounds, "apply": of_rounds}
+        takes["compact"] = ("--rewrite",)
         if verb == "keep" and not given.pop("--source"):
             raise Invalid("Name the source: retention keep --source NAME.")
         for name, value in given.items():
-            if value and name not in takes.get(verb, ("--rewrite",) * (verb == "compact")):
+            if value and name not in takes.get(verb, ()):
                 raise Invalid(f"retention {verb} takes no {name}.")
 
     def run(self, **options: Any) -> None:
@@ -78,7 +81,8 @@ class Command(base.Command):
         if not as_json and (dry_run or not report.tallies):
             self.stdout.write("Nothing was changed." if report.tallies else "There is no source.")
         if not dry_run and settings.compact_every_hours and compaction.is_due():
-            before, _ = compaction.archive_size(), compaction.compact_soon()
+            before = compaction.archive_size()
+            compaction.compact_soon()
             now = f"The archive takes {size(compaction.archive_size())}; it took {size(before)}."
             (self.stderr if as_json else self.stdout).write(now, style_func=str)
         if failed := [tally for tally in report.tallies if tally.error]:

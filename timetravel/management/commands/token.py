@@ -1,3 +1,5 @@
+"""The `token` command."""
+
 import datetime as dt
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""The `user` command."""
+
 from typing import Any
 
 from django.core.management.base import CommandParser
@@ -5,6 +7,7 @@ from django.urls import reverse
 
 from timetravel import conf
 from timetravel.accounts import actions, users
+from timetravel.accounts.filters import PeopleFilter
 from timetravel.accounts.throttle import lift_locks
 from timetravel.accounts.tokens import administered_source
 from timetravel.audit.events import SHELL
@@ -92,7 +95,8 @@ class Command(base.Command):
         return str(options["url"] or "http://127.0.0.1:8000").rstrip("/") + path
 
     def _list(self, named: str) -> None:
-        found = actions.as_people(SHELL, actions.managed_users(SHELL, named))
+        filters = PeopleFilter({"name": named}, actions.managed_users(SHELL))
+        found = actions.as_people(SHELL, filters.qs)
         rows = [(person.name, person.state, _roles(person) or "none") for person in found]
         self.stdout.write(base.table(("NAME", "SIGN-IN", "ROLES"), rows))
 

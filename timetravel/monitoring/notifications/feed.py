@@ -12,13 +12,14 @@ from typing import Any
 
 from django.db import transaction
 
-from timetravel.accounts.masking import has_mask, is_secret_name
 from timetravel.archive import open_reviews, sql
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.sql import is_outage
 from timetravel.errors import Invalid, SourceError
+from timetravel.formats.masks import has_mask
 from timetravel.formats.messages import Message, as_message
 from timetravel.formats.rows import Key
+from timetravel.formats.secrets import is_secret_name
 from timetravel.formats.texts import at_path
 from timetravel.formats.values import Unreadable, plain
 from timetravel.models import Decision, Review, Run, Source, Thread

@@ -12,8 +12,9 @@ from functools import reduce
 from itertools import groupby, islice
 from typing import Any
 
-from timetravel.accounts.masking import is_secret_name, mask_labelled, mask_urls
+from timetravel.accounts.masking import mask_labelled, mask_urls
 from timetravel.errors import Invalid
+from timetravel.formats.secrets import is_secret_name
 from timetravel.formats.values import MASK
 
 from .fields import MAX_FIELDS, WRAPPER, is_line_number, layer_of, pairs_in, part_of, unwrapped

@@ -1,0 +1,88 @@
+"""The forms for exporting and verifying the trail, and for a thread's seals and bundles."""
+
+from typing import Any
+
+from django import forms
+
+from timetravel.errors import Invalid
+from timetravel.forms import Form
+
+from .export import FORMATS
+from .signatures import SavedHead, heads_among, lines_in, public_key
+
+_MAX_HEADS_BYTES = 2**20
+_PLAIN = {"autocomplete": "off"}
+
+
+class ExactTextField(forms.CharField):
+    """Text as it was typed, with its spaces and any NUL, which the archive stores too."""
+
+    def __init__(self, *, strip: bool = False, **options: Any) -> None:
+        super().__init__(strip=strip, **options)
+        self.validators = []
+
+
+class RevealForm(Form):
+    """Whether to leave the masks off a report or a bundle, and why."""
+
+    unmasked = forms.BooleanField(required=False)
+    reveal = ExactTextField(
+        label="Why it has to be unmasked", required=False, widget=forms.TextInput(_PLAIN)
+    )
+
+    def reason(self) -> str | None:
+        """None for masks. A blank reason is for the action to refuse."""
+        data = self.require_valid()
+        return data["reveal"] if data["unmasked"] else None
+
+
+class AuditExportForm(RevealForm):
+    format = forms.ChoiceField(choices={name: name for name in FORMATS}, required=False)
+
+    def __init__(self, data: Any = None) -> None:
+        super().__init__(data)
+        reveal = self.fields["reveal"]
+        reveal.widget.attrs |= {"class": "why", "placeholder": "Why? This is recorded."}
+        reveal.widget.attrs["aria-label"] = reveal.label
+
+
+class _FilesInput(forms.FileInput):
+    allow_multiple_selected = True
+
+
+class HeadsForm(Form):
+    heads = forms.Field(required=False, widget=_FilesInput)
+
+    def saved_heads(self) -> list[SavedHead]:
+        """Read the uploaded files. Raises `Invalid` for one that is no head of this trail."""
+        heads = []
+        for file in self.require_valid()["heads"] or ():
+            if file.size > _MAX_HEADS_BYTES:
+                limit = f"{_MAX_HEADS_BYTES >> 20} MiB"
+                raise Invalid(f"{file.name} is larger than {limit}: it is no head.")
+            heads += heads_among(lines_in(file, file.name), file.name, {public_key()})
+        return heads
+
+
+class AcknowledgementForm(Form):
+    findings = ExactTextField(required=False)  # their IDs, with spaces between
+    reason = ExactTextField(
+        required=False, widget=forms.TextInput({"required": True, "maxlength": 2000, **_PLAIN})
+    )
+
+
+class BundleImportForm(Form):
+    file = forms.FileField(
+        label="The bundle's ZIP file",
+        allow_empty_file=True,
+        error_messages={"required": "Choose the bundle's ZIP file."},
+        widget=forms.FileInput({"accept": ".zip"}),
+    )
+    key = forms.CharField(
+        required=False,
+        widget=forms.TextInput(
+            {"class": "code", "placeholder": "64 hexadecimal digits", "spellcheck": "false"}
+            | _PLAIN
+        ),
+    )
+    name = forms.CharField(required=False, widget=forms.TextInput({"maxlength": 100, **_PLAIN}))
