@@ -14,11 +14,10 @@ from django_filters import ChoiceFilter, Filter, FilterSet
 from drf_spectacular.utils import extend_schema_field
 
 from timetravel.errors import Invalid
-from timetravel.forms import Form
+from timetravel.forms import ExactTextField, Form
 from timetravel.models import AuditEntry, Token
 
 from .events import SHELL, SYSTEM, Event
-from .forms import ExactTextField
 from .log import with_experiments
 from .trail import Selection, threads_with_id
 
@@ -33,11 +32,16 @@ _SEARCH = {"autocomplete": "off", "spellcheck": "false"}
 _NOT_A_KEY = "thread must be a thread's key, a whole number."
 
 
-class _TimeField(ExactTextField):
+class _TrimmedField(ExactTextField):
+    def to_python(self, value: Any) -> str:
+        return super().to_python(value).strip()
+
+
+class _TimeField(_TrimmedField):
     """An ISO date or time, local unless it names a zone. `until` is the end of what it names."""
 
     def __init__(self, *, name: str, **options: Any) -> None:
-        super().__init__(strip=True, **options)
+        super().__init__(**options)
         self.name = name
 
     def to_python(self, value: Any) -> Any:
@@ -99,10 +103,9 @@ class TrailFilter(FilterSet):
         widget=forms.HiddenInput,
     )
     person = _filter(
-        ExactTextField,
+        _TrimmedField,
         method="by_person",
         help_text="A user's or a token's name.",
-        strip=True,
         widget=forms.SearchInput({"list": "people", "placeholder": "Anyone", **_SEARCH}),
     )
     thread_id = _filter(

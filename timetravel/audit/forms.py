@@ -5,7 +5,7 @@ from typing import Any
 from django import forms
 
 from timetravel.errors import Invalid
-from timetravel.forms import Form
+from timetravel.forms import ExactTextField, Form
 
 from .export import FORMATS
 from .signatures import SavedHead, heads_among, lines_in, public_key
@@ -14,21 +14,11 @@ _MAX_HEADS_BYTES = 2**20
 _PLAIN = {"autocomplete": "off"}
 
 
-class ExactTextField(forms.CharField):
-    """Text as it was typed, with its spaces and any NUL, which the archive stores too."""
-
-    def __init__(self, *, strip: bool = False, **options: Any) -> None:
-        super().__init__(strip=strip, **options)
-        self.validators = []
-
-
 class RevealForm(Form):
     """Whether to leave the masks off a report or a bundle, and why."""
 
     unmasked = forms.BooleanField(required=False)
-    reveal = ExactTextField(
-        label="Why it has to be unmasked", required=False, widget=forms.TextInput(_PLAIN)
-    )
+    reveal = ExactTextField(label="Why it has to be unmasked", widget=forms.TextInput(_PLAIN))
 
     def reason(self) -> str | None:
         """None for masks. A blank reason is for the action to refuse."""
@@ -65,10 +55,8 @@ class HeadsForm(Form):
 
 
 class AcknowledgementForm(Form):
-    findings = ExactTextField(required=False)  # their IDs, with spaces between
-    reason = ExactTextField(
-        required=False, widget=forms.TextInput({"required": True, "maxlength": 2000, **_PLAIN})
-    )
+    findings = ExactTextField()  # their IDs, with spaces between
+    reason = ExactTextField(widget=forms.TextInput({"required": True, "maxlength": 2000, **_PLAIN}))
 
 
 class BundleImportForm(Form):

@@ -12,7 +12,6 @@ from django.db import transaction
 from django.db.models import Q, QuerySet, TextField, Value
 from django.db.models.functions import Cast
 
-from timetravel.archive import erasure
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.status import lock_threads
 from timetravel.audit.events import SYSTEM, Event
@@ -48,7 +47,6 @@ def encrypt_clear_rows() -> int:
         keys.update(_rows(model, done).values_list(model.THREAD, flat=True))
     count = sum(_encrypt_thread(key, done) for key in sorted(keys))
     if count:
-        erasure.forget_drafts(encrypted)
         record(Event.ARCHIVE_ENCRYPTED, actor=SYSTEM, details={"rows": count})
         compact_soon()
     return count

@@ -2,13 +2,12 @@
 
 from django import forms
 
-from timetravel.audit.forms import ExactTextField
-from timetravel.forms import Form
+from timetravel.forms import ExactTextField, Form
 
 
 def _text(label: str | None = None, **attributes: object) -> ExactTextField:
     """A line of text whose rules, such as that it is given, are the action's."""
-    return ExactTextField(label=label, required=False, widget=forms.TextInput(attributes))
+    return ExactTextField(label=label, widget=forms.TextInput(attributes))
 
 
 class RoundForm(Form):
