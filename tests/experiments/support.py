@@ -89,7 +89,7 @@ class Experiments(Reviews):
     def answer(self, experiment, answer):
         return self.go_on(experiment, answers=dict.fromkeys(questions_of(experiment), answer))
 
-    def settle(self, experiment, action, value=None, only=slice(None)):
+    def choose(self, experiment, action, value=None, only=slice(None)):
         choices = {
             call.key: BlockedCallChoice(action, value)
             for call in blocked_calls_of(experiment)[only]

@@ -25,9 +25,9 @@ def test_the_state_that_a_tool_reads_counts_among_its_arguments(experiments, too
     assert answer_of(experiments.fork("model", nth=0)) == "sent 50"
     assert experiments.fork("model", nth=0, edits={"note": "x"}).status == other_field
     held = experiments.fork("model", nth=0, edits={"due": 60})
-    (hold,) = blocked_calls_of(held)
-    assert (hold.recorded["due"], hold.arguments["due"], experiments.app.payments()) == (50, 60, [])
-    assert (answer_of(experiments.settle(held, "run")), experiments.app.payments()) == (
+    (call,) = blocked_calls_of(held)
+    assert (call.recorded["due"], call.arguments["due"], experiments.app.payments()) == (50, 60, [])
+    assert (answer_of(experiments.choose(held, "run")), experiments.app.payments()) == (
         "sent 60",
         ["paid 60"],
     )
@@ -42,7 +42,7 @@ def test_a_call_that_a_reviewer_overruled_is_not_taken_for_the_models(experiment
 
     thread = experiments.record(mode, ask("refund"), Command(resume=decided(decision)))
     approved = experiments.answer(experiments.fork("model", nth=0), decided({"type": "approve"}))
-    assert [hold.arguments for hold in blocked_calls_of(approved)] == [{"amount": 10}]
+    assert [call.arguments for call in blocked_calls_of(approved)] == [{"amount": 10}]
     if decision is EDIT:
         again = experiments.answer(experiments.fork("model", nth=0), decided(EDIT))
         assert answer_of(again).count("Tool response:\nsent 3") == 1

@@ -71,7 +71,7 @@ def test_variants_and_repeats_are_compared_by_outcome(experiments):
     ]
 
 
-def test_a_held_tool_is_settled_and_tokens_count_from_the_parting(experiments, configure):
+def test_a_blocked_tool_is_confirmed_and_tokens_count_from_the_parting(experiments, configure):
     configure(experiments=ExperimentsConfig(safe_tools=["look_up"]))
     thread = experiments.record("agent", {"messages": [HumanMessage("Refund me")], "amounts": [10]})
     api = Api("engineer")

@@ -9,8 +9,8 @@ def test_a_result_that_was_written_is_not_dropped_for_a_real_call(experiments, c
     configure(experiments=ExperimentsConfig(guarded_nodes=["pay"], safe_nodes=["*"]))
     experiments.record("paying")
     held, client = experiments.fork("price", edits={"amount": "60"}), signed_in("engineer")
-    (hold,), paid = blocked_calls_of(held), experiments.app.payments()
-    form = {"run": held.run_id, f"call.{hold.key}": "run", f"result.{hold.key}": '{"log": ["x"]}'}
+    (call,), paid = blocked_calls_of(held), experiments.app.payments()
+    form = {"run": held.run_id, f"call.{call.key}": "run", f"result.{call.key}": '{"log": ["x"]}'}
     url = f"{held.get_absolute_url()}continue/"
     page = client.post(url, form).text
     experiments.drain()

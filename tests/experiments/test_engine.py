@@ -53,7 +53,7 @@ def test_an_agents_scheduled_call_is_edited_only_as_if_by_its_model(experiments)
     refused = run(graph, replace(job, fork=edit))
     assert (refused.status, refused.field) == ("refused", "edits.messages")
     held = run(graph, replace(job, fork=replace(edit, as_node="model")))
-    assert [(hold.name, hold.arguments) for hold in held.holds] == [("refund", {"amount": 99})]
+    assert [(call.name, call.arguments) for call in held.holds] == [("refund", {"amount": 99})]
     assert experiments.app.payments() == ["refunded 10"]
 
 

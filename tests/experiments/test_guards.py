@@ -41,13 +41,13 @@ def test_a_replay_takes_a_guarded_nodes_recorded_result(experiments):
 def test_with_other_arguments_it_waits_for_a_person(experiments, action, value, seen, payments):
     experiments.record("paying")
     held = experiments.fork("price", edits={"amount": "60"})
-    (hold,) = blocked_calls_of(held)
-    assert (held.status, hold.name, held.thread.next) == ("held", "pay", ["pay"])
-    assert (hold.recorded["amount"], hold.arguments["amount"]) == ("50", "60")
+    (call,) = blocked_calls_of(held)
+    assert (held.status, call.name, held.thread.next) == ("held", "pay", ["pay"])
+    assert (call.recorded["amount"], call.arguments["amount"]) == ("50", "60")
     with pytest.raises(Invalid, match="Say what to do"):
         experiments.go_on(held)
     assert experiments.app.payments() == []
-    done = experiments.settle(held, action, value)
+    done = experiments.choose(held, action, value)
     assert (done.status, values(done)["seen"], experiments.app.payments()) == (
         "done",
         seen,
@@ -57,7 +57,7 @@ def test_with_other_arguments_it_waits_for_a_person(experiments, action, value, 
     assert confirmations.count() == len(payments)
 
 
-def test_another_context_holds_only_the_nodes_that_are_handed_it(experiments, configure):
+def test_another_context_blocks_only_the_nodes_that_are_handed_it(experiments, configure):
     guards = ExperimentsConfig(guarded_nodes=["work", "pay"])
     defaults = GraphConfig(context_defaults=["prompt", "limit"])
     configure(experiments=guards, graphs={"forked_limited": defaults})
@@ -67,29 +67,29 @@ def test_another_context_holds_only_the_nodes_that_are_handed_it(experiments, co
     experiments.sync()
     assert values(experiments.fork("work"))["seen"] == "paid 1"
     held = experiments.fork("work", context={"limit": 3})
-    (hold,) = blocked_calls_of(held)
-    assert (hold.name, hold.arguments["(context)"]) == ("pay", {"limit": 3})
-    assert values(experiments.settle(held, "run"))["seen"] == "paid 3"
+    (call,) = blocked_calls_of(held)
+    assert (call.name, call.arguments["(context)"]) == ("pay", {"limit": 3})
+    assert values(experiments.choose(held, "run"))["seen"] == "paid 3"
     assert experiments.fork("work", context={"limit": 3}, reuse_recorded=True).status == "done"
 
 
-def test_another_config_holds_only_the_tools_that_are_handed_it(experiments, configure):
+def test_another_config_blocks_only_the_tools_that_are_handed_it(experiments, configure):
     configure(experiments=ExperimentsConfig(safe_nodes=["call"]))
     experiments.record("ringing", chat())
     assert experiments.fork("call").status == "done"
     held = experiments.fork("call", configurable={"model": "large"})
-    assert [hold.name for hold in blocked_calls_of(held)] == ["ask_model"]
-    assert values(experiments.settle(held, "run"))["messages"][-1]["content"] == "large"
+    assert [call.name for call in blocked_calls_of(held)] == ["ask_model"]
+    assert values(experiments.choose(held, "run"))["messages"][-1]["content"] == "large"
 
 
 def test_a_result_that_does_not_fit_leaves_the_call_held(experiments):
     experiments.record("paying")
-    still = experiments.settle(
+    still = experiments.choose(
         experiments.fork("price", edits={"amount": "60"}), "result", {"sen": 1}
     )
     assert (still.status, still.run.status) == ("held", "refused")
     assert "did you mean seen" in still.run.error
-    assert experiments.settle(still, "recorded").status == "done"
+    assert experiments.choose(still, "recorded").status == "done"
 
 
 def test_a_recorded_result_keeps_the_route_that_its_node_chose(experiments):
@@ -101,8 +101,8 @@ def test_a_recorded_result_keeps_the_route_that_its_node_chose(experiments):
 def test_each_worker_is_matched_by_its_own_argument(experiments):
     experiments.record("mapped", items=[1, 2])
     held = experiments.fork("plan", edits={"items": [2, 5]})
-    assert [hold.arguments for hold in blocked_calls_of(held)] == [5]
-    assert (values(experiments.settle(held, "run"))["total"], experiments.app.payments()) == (
+    assert [call.arguments for call in blocked_calls_of(held)] == [5]
+    assert (values(experiments.choose(held, "run"))["total"], experiments.app.payments()) == (
         7,
         ["work 5"],
     )
@@ -112,7 +112,7 @@ def test_a_guarded_task_of_a_workflow_waits(experiments):
     experiments.record("workflow", 5)
     held = experiments.fork(None, input=7)
     assert (held.status, experiments.app.payments()) == ("held", [])
-    assert (experiments.settle(held, "result", 100).status, experiments.app.payments()) == (
+    assert (experiments.choose(held, "result", 100).status, experiments.app.payments()) == (
         "done",
         [],
     )
@@ -128,10 +128,10 @@ def test_tools_in_one_node_are_guarded_one_by_one(experiments):
 def test_a_confirmed_tool_runs_once_though_its_node_starts_again(experiments):
     experiments.record("agent", chat(10))
     held = experiments.fork("model", nth=0, edits={"amounts": [10, 20, 30]})
-    assert sorted(hold.arguments["amount"] for hold in blocked_calls_of(held)) == [20, 30]
-    held = experiments.settle(held, "run", only=slice(1))
+    assert sorted(call.arguments["amount"] for call in blocked_calls_of(held)) == [20, 30]
+    held = experiments.choose(held, "run", only=slice(1))
     assert len(blocked_calls_of(held)) == 1
-    done = experiments.settle(held, "run")
+    done = experiments.choose(held, "run")
     assert values(done)["messages"][-1]["content"] == "found, sent 10, sent 20, sent 30"
     refunds = [line for line in experiments.app.payments() if line.startswith("refunded")]
     assert sorted(refunds) == ["refunded 20", "refunded 30"]
@@ -140,7 +140,7 @@ def test_a_confirmed_tool_runs_once_though_its_node_starts_again(experiments):
 def test_calls_that_wait_for_a_thread_are_held_together_with_the_first(experiments):
     experiments.record("serial_agent", chat(10))
     held = experiments.fork("model", nth=0, edits={"amounts": list(range(20, 220))})
-    assert sorted(hold.arguments["amount"] for hold in blocked_calls_of(held)) == list(
+    assert sorted(call.arguments["amount"] for call in blocked_calls_of(held)) == list(
         range(20, 220)
     )
     assert experiments.app.payments() == ["looked up A"]
@@ -150,7 +150,7 @@ def test_a_tool_is_held_in_a_nodes_own_thread_and_the_answer_before_it_is_kept(e
     experiments.record("careless", {"seen": ""})
     held = experiments.answer(experiments.fork("refund"), "yes")
     assert (held.status, values(held)["seen"]) == ("held", "")
-    assert values(experiments.settle(held, "result", "pretend"))["seen"] == "yes pretend"
+    assert values(experiments.choose(held, "result", "pretend"))["seen"] == "yes pretend"
     assert experiments.app.payments() == []
 
 
@@ -181,11 +181,11 @@ def test_a_graph_called_as_its_own_thread_reads_its_stores_and_writes_to_none(
     assert file.read_bytes() == stored
 
 
-def test_a_tool_in_such_a_graph_holds_its_caller_and_runs_once(experiments):
+def test_a_tool_in_such_a_graph_blocks_its_caller_and_runs_once(experiments):
     experiments.record("supervisor", chat(10))
     held = experiments.fork("ask", edits={"amounts": [20]})
     assert (held.status, held.thread.next) == ("held", ["ask"])
-    done = experiments.settle(held, "run")
+    done = experiments.choose(held, "run")
     assert values(done)["messages"][-1]["content"] == "found, sent 20"
     assert [line for line in experiments.app.payments() if "refund" in line] == ["refunded 20"]
 
@@ -200,5 +200,5 @@ def test_a_nodes_cache_is_neither_read_nor_filled(experiments, configure):
 def test_a_confirmed_node_that_was_paused_inside_asks_before_it_starts_again(experiments):
     experiments.record("wrapping")
     held = experiments.fork("pay", nth=0, edits={"amount": "60"}, stop_before=["second"])
-    again = experiments.go_on(experiments.settle(held, "run"))
+    again = experiments.go_on(experiments.choose(held, "run"))
     assert (again.status, experiments.app.payments()) == ("held", ["paid 60", "first"])

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.experiments import standins, suites
+from tests.experiments import standins, support
 from tests.experiments.support import ENGINEER, before, spec, values
 from tests.support.reviews import signed_in
 from timetravel.conf import ExperimentsConfig
@@ -22,7 +22,7 @@ GUARDED = ["escalate", "redact", "tools", "charge", "mail"]
 
 @pytest.fixture(autouse=True)
 def nothing_has_an_effect(experiments, configure, monkeypatch):
-    monkeypatch.setattr(suites, "module_of", lambda name: standins)
+    monkeypatch.setattr(support, "module_of", lambda name: standins)
     configure(experiments=ExperimentsConfig(guarded_nodes=GUARDED, safe_nodes=["*"]))
     yield
     assert experiments.app.payments() == []
@@ -40,14 +40,14 @@ def from_a_file(experiments, runner, point, **definition):
 @pytest.mark.parametrize("graph", ["declaring", "silent"])
 def test_the_result_of_a_node_that_chooses_its_route_has_to_name_one(experiments, graph):
     experiments.record(graph, {"amount": 5})
-    held = experiments.settle(
+    held = experiments.choose(
         experiments.fork("check", edits={"amount": 500}), "result", {"amount": 450}
     )
     assert held.status == "held" and "escalate chooses what runs next" in held.run.error
     assert "&quot;amount&quot;: 450" in signed_in("engineer").get(held.get_absolute_url()).text
-    held = experiments.settle(held, "result", {"__goto__": "pai"})
+    held = experiments.choose(held, "result", {"__goto__": "pai"})
     assert held.status == "held" and "cannot go to 'pai'" in held.run.error
-    done = experiments.settle(held, "result", {"amount": 450, "__goto__": "pay"})
+    done = experiments.choose(held, "result", {"amount": 450, "__goto__": "pay"})
     assert (done.status, values(done)["paid"]) == ("done", 450)
 
 
@@ -71,31 +71,31 @@ def test_a_case_does_not_pass_because_a_given_result_cut_its_path_short(experime
     assert statuses == ["error", "failed", "passed"]
 
 
-def test_new_ids_hold_no_replay_and_replace_those_in_the_recorded_results(experiments):
+def test_new_ids_block_no_replay_and_replace_those_in_the_recorded_results(experiments):
     experiments.record("talking", {"amount": 5})
     replay = experiments.fork("model")
     asking, reply = values(replay)["messages"]
     assert (replay.status, asking["content"]) == ("done", "clean")
     assert reply["tool_call_id"] == asking["tool_calls"][0]["id"]
     changed = experiments.fork("model", edits={"amount": 6})
-    assert [hold.name for hold in blocked_calls_of(changed)] == ["redact"]
+    assert [call.name for call in blocked_calls_of(changed)] == ["redact"]
 
 
 def test_each_call_of_a_task_is_offered_its_own_recorded_result(experiments):
     experiments.record("checkout", 5)
     held = experiments.fork("checkout")
-    assert [hold.result for hold in blocked_calls_of(held)] == [{"receipt": 5}]
-    assert [hold.arguments for hold in blocked_calls_of(held)] == [{"amount": 5}]
+    assert [call.result for call in blocked_calls_of(held)] == [{"receipt": 5}]
+    assert [call.arguments for call in blocked_calls_of(held)] == [{"amount": 5}]
     assert "cannot be compared" in signed_in("engineer").get(held.get_absolute_url()).text
     while held.status == "held":
-        held = experiments.settle(held, "recorded")
+        held = experiments.choose(held, "recorded")
     assert values(held)["__end__"] == [{"receipt": 5}, ["sent a", "sent b", "sent c"]]
 
 
 def test_tasks_of_sent_nodes_keep_their_results_apart(experiments):
     experiments.record("fanning", {"amount": 5})
-    holds = blocked_calls_of(experiments.fork("check"))
-    assert {hold.arguments["to"]: hold.result for hold in holds} == {n: f"sent {n}" for n in "abc"}
+    calls = blocked_calls_of(experiments.fork("check"))
+    assert {call.arguments["to"]: call.result for call in calls} == {n: f"sent {n}" for n in "abc"}
 
 
 def test_a_case_reuses_the_results_of_tasks_only_if_told_to(experiments):

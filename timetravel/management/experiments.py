@@ -1,4 +1,4 @@
-"""Seeing an experiment through from the command line."""
+"""Running an experiment for the commands `fork` and `replay`: in this process, or on a server."""
 
 import threading
 import time
@@ -28,7 +28,7 @@ SERVER_WAIT = 10.0
 def run_here(
     specs: Sequence[GraphSpec], asked: dict[str, Any], started: Callable[[], None]
 ) -> Experiment:
-    """It is queued and taken in one transaction, so no server runs it with other code."""
+    """Run an experiment with these graphs. It is taken as it is queued, so no server gets it."""
     with closing(RunnerProcess(storeless=True)) as host:
         loaded = [(spec, _describe(host, spec)) for spec in specs]
         with transaction.atomic(), _published(loaded):
@@ -52,7 +52,7 @@ def _describe(host: RunnerProcess, spec: GraphSpec) -> GraphInfo:
 
 @contextmanager
 def _published(loaded: list[tuple[GraphSpec, GraphInfo]]) -> Iterator[None]:
-    """Only within a transaction: a running server must go on seeing its own graphs."""
+    """Register these graphs for a block, inside a transaction so that no server sees them."""
     before = list(Graph.objects.all())
     registry.announce([spec for spec, _ in loaded])
     for spec, info in loaded:
@@ -64,6 +64,7 @@ def _published(loaded: list[tuple[GraphSpec, GraphInfo]]) -> Iterator[None]:
 
 
 def run_on_server(asked: dict[str, Any], started: Callable[[], None]) -> Experiment:
+    """Queue an experiment and wait for it. If no server takes it, it is deleted."""
     if not Graph.objects.exclude(state=Graph.State.ABSENT).exists():
         raise Invalid("No graph is known. Add --graphs langgraph.json, or --graph module:attr.")
     key = start_experiment(actor=SHELL, **asked).pk

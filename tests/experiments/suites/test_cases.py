@@ -110,7 +110,7 @@ def test_a_delta_channel_can_be_emptied(suites, kind):
         assert report.trace.values["log"] == list(rest)
 
 
-def test_each_expectation_can_hold_and_fail(suites):
+def test_each_expectation_can_be_met_and_fail(suites):
     suites.shop()
     pairs = [
         ("visits", {"node": "price"}, {"node": "fallback"}),

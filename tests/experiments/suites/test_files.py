@@ -60,7 +60,7 @@ def test_a_pickled_value_is_refused():
         to_tree(Encoded("pickle", b"\x80\x04N."))
 
 
-def test_an_export_holds_no_secret_and_still_runs(suites, configure):
+def test_an_export_has_no_secret_and_still_runs(suites, configure):
     configure(masking=MaskingConfig(fields=["customer.iban"]))
     suites.shop()
     suite = suites.save("__start__", reuse_recorded=True).suite

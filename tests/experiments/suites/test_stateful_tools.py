@@ -109,9 +109,9 @@ def test_a_hand_off_is_replayed_from_inside_its_agent(suites):
 def test_the_updates_of_calls_that_shared_a_step_are_not_given_to_other_calls(suites):
     record(suites, "batch", "other_batch")
     fork = suites.fork("model", nth=0, graph="stateful_other_batch")
-    assert {"amount": 1} in [hold.arguments for hold in blocked_calls_of(fork)]
-    fork = suites.settle(fork, "recorded")
-    fork = suites.settle(fork, "result", "skipped") if blocked_calls_of(fork) else fork
+    assert {"amount": 1} in [call.arguments for call in blocked_calls_of(fork)]
+    fork = suites.choose(fork, "recorded")
+    fork = suites.choose(fork, "result", "skipped") if blocked_calls_of(fork) else fork
     assert 2 not in values(fork).get("paid", [])
 
 

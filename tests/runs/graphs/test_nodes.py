@@ -70,7 +70,7 @@ def test_answers_through_the_api_go_on_and_hold_for_later_experiments(experiment
 
 def test_one_call_can_be_settled_without_classifying_its_node(experiments):
     experiments.record("shop")
-    assert values(experiments.settle(experiments.fork("pay"), "recorded"))["seen"] == "paid 50"
+    assert values(experiments.choose(experiments.fork("pay"), "recorded"))["seen"] == "paid 50"
     assert (held(experiments.fork("pay")), experiments.app.payments()) == (
         [("pay", "unclassified")],
         [],
@@ -167,7 +167,7 @@ def test_a_guarded_entrypoint_gives_its_recorded_or_given_result(experiments):
     recorded = plain(ArchivedHistory(thread).state(thread.head).values)
     replay = experiments.fork("workflow", nth=0)
     assert (replay.status, values(replay), experiments.app.payments()) == ("done", recorded, [])
-    other = experiments.settle(
+    other = experiments.choose(
         experiments.fork("workflow", nth=0, input={"amount": 1}), "result", "declined"
     )
     assert (other.status, values(other)["__end__"]) == ("done", "declined")
@@ -177,7 +177,7 @@ def test_a_choice_for_one_call_stands_though_its_node_is_called_safe_meanwhile(e
     experiments.record("shop")
     experiment = experiments.fork("pay")
     experiments.say({"pay": "safe"})
-    done = experiments.settle(experiment, "result", {"seen": "given"})
+    done = experiments.choose(experiment, "result", {"seen": "given"})
     assert (done.status, values(done)["seen"], experiments.app.payments()) == ("done", "given", [])
 
 

@@ -1,3 +1,5 @@
+"""`timetravel suite`: list, run and export regression suites."""
+
 import os
 import sys
 from contextlib import closing
@@ -79,7 +81,7 @@ class Command(base.Command):
                 )
 
     def needs_archive(self, options: dict[str, Any]) -> bool:
-        """A suite's name has no dot and no slash."""
+        """A file runs without it. Its name has a dot or a slash, which no suite's has."""
         return options["verb"] != "run" or not {".", "/", os.sep} & set(options["name"])
 
     def run(self, **options: Any) -> None:
@@ -110,7 +112,7 @@ class Command(base.Command):
         suite = suite_named(name)
         self.masks = masks_for(suite.source)
         run = start_run(actor=SHELL, suite=suite, here=True)
-        self.lines_to_add = perform(run, self.specs, progress=self._tell)
+        self.lines_to_add = perform(run, self.specs, progress=self._print_report)
         run.refresh_from_db()
         if run.error or not self.reports:
             raise Conflict(run.error or "Its cases were deleted meanwhile.")
@@ -120,11 +122,11 @@ class Command(base.Command):
         document, self.masks = read_suite(path), masks_for(None)
         with closing(Runner(self.specs, {case["graph"] for case in document["cases"]})) as runner:
             for case in document["cases"]:
-                self._tell(case["name"], runner.run(case, allowed))
+                self._print_report(case["name"], runner.run(case, allowed))
         self.lines_to_add = runner.lines_to_add()
         return str(document["name"])
 
-    def _tell(self, name: str, report: Report) -> None:
+    def _print_report(self, name: str, report: Report) -> None:
         self.reports.append((name, report))
         passed, lines = report.status == "passed", [report.headline(self.masks)]
         details = [] if passed else details_of(report, self.masks)
