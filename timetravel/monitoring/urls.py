@@ -1,3 +1,5 @@
+"""The routes of the Health and Deliveries pages, and of the metrics."""
+
 from django.urls import path
 
 from .health import api as health_api
@@ -14,6 +16,6 @@ urlpatterns = [
 ]
 
 api_urlpatterns = [
-    path("health/", health_api.Health.as_view()),
-    path("health/measures/", health_api.Measures.as_view()),
+    path("health/", health_api.HealthView.as_view()),
+    path("health/measures/", health_api.MeasuresView.as_view()),
 ]

@@ -11,7 +11,7 @@ from timetravel.audit.events import SHELL
 from timetravel.formats.measures import Tally
 from timetravel.models import Source
 from timetravel.models.health import Survey
-from timetravel.monitoring.health.overview import figures_for
+from timetravel.monitoring.health.figures import figures_for
 from timetravel.monitoring.health.tasks import take_stock
 from timetravel.monitoring.health.thresholds import check_thresholds
 
@@ -25,7 +25,7 @@ def figures(**which):
     return figures_for(SHELL, **which)
 
 
-def verdict(name, **which):
+def checked(name, **which):
     return next(found for found in check_thresholds(figures(**which)) if found.name == name)
 
 

@@ -9,7 +9,7 @@ import pytest
 from django.utils import timezone
 
 import timetravel
-from tests.monitoring.health.support import counts, enter, figures, on, source, stock, verdict
+from tests.monitoring.health.support import checked, counts, enter, figures, on, source, stock
 from tests.support import bank
 from tests.support.archives import on_both_archives
 from timetravel.archive.erasure import erase_thread
@@ -41,7 +41,7 @@ def test_a_second_run_on_a_busy_thread_is_a_conflict(saver, monkeypatch):
     on(saver, bank.line(slow=intrude).compile()).invoke({}, ONE, durability="sync")
     stock()
     assert counts("written", "conflict") == (8, 1)
-    assert verdict("conflict_percent").state == "crossed"
+    assert checked("conflict_percent").state == "crossed"
 
 
 def test_replays_edits_and_subgraphs_are_not_conflicts(saver, monkeypatch):
@@ -101,7 +101,7 @@ def test_a_run_that_commits_late_is_counted_and_experiments_are_not(saver):
     stock()
     Run.objects.create(pk=1, status="succeeded", result={"settled_by": "admin"}, **ended)
     stock(), stock()
-    assert verdict("failed_runs").detail == "1 failed, 1 unknown."
+    assert checked("failed_runs").detail == "1 failed, 1 unknown."
 
     on(saver, bank.plain).invoke({}, ONE)
     Run.objects.create(pk=3, status="failed", **ended)

@@ -7,7 +7,7 @@ import pytest
 from django.db.models import F
 from django.utils import timezone
 
-from tests.monitoring.health.support import enter, source, stock, verdict
+from tests.monitoring.health.support import checked, enter, source, stock
 from tests.monitoring.notifications.receivers import SECRET, receiver
 from timetravel.archive.rollups import Entries
 from timetravel.conf import Config, read_section
@@ -38,7 +38,7 @@ def test_a_target_is_met_only_with_samples_enough_to_show_it(archive):
         Bucket.objects.all().delete()
         for entry in entries:
             enter(*entry)
-        found = verdict(name)
+        found = checked(name)
         assert (entries, found.state, found.shown) == (entries, state, shown)
 
 
@@ -50,7 +50,7 @@ def test_growth_needs_a_day_and_an_archive_of_some_size(archive, monkeypatch):
         entries = Entries(source().pk)
         entries.sample("size", megabytes * 10**6)
         entries.save()
-        found = verdict("growth_percent")
+        found = checked("growth_percent")
         return found.state, found.shown
 
     assert sample(0, 1) == sample(23, 1) == ("too_few_samples", "")

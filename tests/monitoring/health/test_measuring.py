@@ -11,6 +11,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 import timetravel
 from tests.monitoring.health.support import (
+    checked,
     counts,
     enter,
     figures,
@@ -18,7 +19,6 @@ from tests.monitoring.health.support import (
     program,
     source,
     stock,
-    verdict,
 )
 from tests.support import bank
 from tests.support.archives import on_both_archives
@@ -60,7 +60,7 @@ def test_the_checkpointer_measures_in_memory_and_stores_on_closing(archive, monk
         assert not Bucket.objects.exists()
     stock()
     assert counts(*CALLS, "written", "conflict") == (10, 0, 1, 1, 10, 0)
-    assert (verdict("restore_percent").state, verdict("restore_percent").shown) == (
+    assert (checked("restore_percent").state, checked("restore_percent").shown) == (
         "crossed",
         "50%",
     )
@@ -110,8 +110,8 @@ def test_an_older_dashboard_or_client_loses_only_the_figures(refusals):
     with mirrored() as saver:
         on(saver, bank.plain).invoke({}, ONE)
     assert (Checkpoint.objects.count(), refusals) == (5, [])
-    assert verdict("save_ms").state == "not_measured"
-    assert "A mirror last reported a p99" in verdict("save_ms").detail
+    assert checked("save_ms").state == "not_measured"
+    assert "A mirror last reported a p99" in checked("save_ms").detail
 
 
 def test_bad_readings_are_refused_whole(archive):
@@ -134,8 +134,8 @@ def test_an_attached_store_is_measured_only_in_our_own_runs(reviews):
     review = reviews.pause("transfer")
     stock()
     names = ("save_ms", "restore_percent", "conflict_percent")
-    assert {verdict(name).state for name in names} == {"not_measured"}
-    assert verdict("queue_depth").value == 1
+    assert {checked(name).state for name in names} == {"not_measured"}
+    assert checked("queue_depth").value == 1
 
     reviews.decide(review)
     stock()
@@ -143,8 +143,8 @@ def test_an_attached_store_is_measured_only_in_our_own_runs(reviews):
     reviews.drain()
     stock(), stock()
     assert counts("save", "written", "conflict", "run", "decision") == (2, 2, 0, 1, 1)
-    assert verdict("restore_percent").state == "too_few_samples"
-    assert (verdict("queue_depth").value, verdict("failed_runs").detail) == (0, "1 succeeded.")
+    assert checked("restore_percent").state == "too_few_samples"
+    assert (checked("queue_depth").value, checked("failed_runs").detail) == (0, "1 succeeded.")
     # The step that waited at the breakpoint is not timed.
     assert {node.name for node in figures().nodes} == {"assess", "notify"}
 

@@ -10,7 +10,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from tests.archive.reading import ingest, thread
-from tests.monitoring.health.support import program, scrape, verdict
+from tests.monitoring.health.support import checked, program, scrape
 from tests.support.apps import on_both_stores
 from tests.support.reviews import signed_in
 from timetravel.audit.events import SHELL
@@ -52,7 +52,7 @@ def text_of(path, role="viewer"):
 
 
 def test_health_says_at_once_that_a_source_cannot_be_read_and_pausing_changes_nothing(app, source):
-    assert (GREEN in text_of("/health/"), verdict("failing_sources").state) == (True, "met")
+    assert (GREEN in text_of("/health/"), checked("failing_sources").state) == (True, "met")
     mend, client = spoil(app, source), program()
     for paused in (False, True):
         pause(source, paused)
@@ -72,7 +72,7 @@ def test_the_lag_of_a_broken_source_does_not_recover_when_it_is_paused(app, sour
     spoil(app, source)
     Source.objects.update(synced_at=timezone.now() - dt.timedelta(hours=1))
     pause(source)
-    assert verdict("sync_lag").state == "crossed"
+    assert checked("sync_lag").state == "crossed"
 
 
 def test_a_sound_source_that_is_paused_raises_no_alarm_but_is_not_green(source):

@@ -277,4 +277,5 @@ def test_a_new_channel_is_one_class(ask, deliver, monkeypatch):
     notify(ask(), "night")
     send_all()
     assert sent == [("555-0100", "[refunds] New review: Refund 40?")]
-    assert "Pager to <code>555-0100</code>" in signed_in("admin").get("/deliveries/").text
+    page = signed_in("admin").get("/deliveries/").text
+    assert "Pager to <code>555-0100</code>" in page and 'value="channels.night"' in page

@@ -1,4 +1,4 @@
-"""Telling people once when a threshold is crossed, and once when it no longer is."""
+"""Alarms: thresholds that stay crossed, and work that has no worker."""
 
 import datetime as dt
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,25 +17,34 @@ from .figures import Figures
 from .thresholds import ThresholdResult, ThresholdState, check_thresholds
 
 CROSSED, RECOVERED = "health.crossed", "health.recovered"
+# What stops while a queue has no worker.
+QUEUES = {
+    "runs": "decisions are not carried out",
+    "ingest": "attached stores are not synced",
+    "chores": "deadlines, notifications and health figures stand still",
+}
 
 
-def watch(turn: CollectorLock, sources: Sequence[Source]) -> None:
-    """Each source is judged alone, so that a busy one cannot hide a sick one."""
+def watch(lock: CollectorLock, sources: Sequence[Source]) -> None:
+    """Tell people once when a threshold is crossed, and once when it no longer is.
+
+    Each source is checked alone, so that a busy one cannot hide a sick one.
+    """
     config = conf.current().health
     live = [source for source in sources if source.kind != Source.Kind.UPLOAD]
     figures = Figures.read(live, WINDOWS[config.window])
     alarms = {(alarm.source_id, alarm.name): alarm for alarm in Alarm.objects.all()}
     for source in live:
-        for verdict in check_thresholds(figures.of(source)):
-            alarm = alarms.get((source.pk, verdict.name))
-            if alarm or verdict.state == ThresholdState.CROSSED:
-                _follow(turn, alarm or Alarm(source=source, name=verdict.name), source, verdict)
+        for result in check_thresholds(figures.of(source)):
+            alarm = alarms.get((source.pk, result.name))
+            if alarm or result.state == ThresholdState.CROSSED:
+                _follow(lock, alarm or Alarm(source=source, name=result.name), source, result)
 
 
-def _follow(turn: CollectorLock, alarm: Alarm, source: Source, verdict: ThresholdResult) -> None:
+def _follow(lock: CollectorLock, alarm: Alarm, source: Source, result: ThresholdResult) -> None:
     config, now = conf.current().health, timezone.now()
-    crossed, before, kind = verdict.state == ThresholdState.CROSSED, alarm.turning_since, ""
-    since = before if before and turn.unbroken else now
+    crossed, before, kind = result.state == ThresholdState.CROSSED, alarm.turning_since, ""
+    since = before if before and lock.unbroken else now
     if crossed == bool(alarm.raised_at):
         alarm.turning_since = None
     elif now - since < dt.timedelta(seconds=config.sustain if crossed else config.calm):
@@ -45,43 +54,34 @@ def _follow(turn: CollectorLock, alarm: Alarm, source: Source, verdict: Threshol
         kind = CROSSED if crossed else RECOVERED
     if alarm.turning_since == before:
         return
-    with turn.committing():
+    with lock.committing():
         if alarm.raised_at or alarm.turning_since:
             alarm.save()
         else:
             alarm.delete()
-        if kind and verdict.name not in config.mute:
-            alert(kind=kind, data=_describe(source, verdict), channels=config.notify)
+        if kind and result.name not in config.mute:
+            alert(kind=kind, data=_describe(source, result), channels=config.notify)
 
 
-def _describe(source: Source, verdict: ThresholdResult) -> dict[str, object]:
-    said = f"{verdict.title}: {verdict.shown or 'no figure'} ({verdict.state.words})."
-    target = f"The target is {verdict.target}." * bool(verdict.target)
+def _describe(source: Source, result: ThresholdResult) -> dict[str, object]:
+    said = f"{result.title}: {result.shown or 'no figure'} ({result.state.words})."
+    target = f"The target is {result.target}." if result.target else ""
     return {
-        "title": f"{verdict.title} of {source.name}",
-        "summary": " ".join(filter(None, (said, target, verdict.detail))),
+        "title": f"{result.title} of {source.name}",
+        "summary": " ".join(filter(None, (said, target, result.detail))),
         "source": source.name,
-        "figure": verdict.name,
-        "state": verdict.state.value,
-        "value": verdict.value,
-        "threshold": getattr(conf.current().health, verdict.name),
+        "figure": result.name,
+        "state": result.state.value,
+        "value": result.value,
+        "threshold": getattr(conf.current().health, result.name),
     }
 
 
-# MERGED: With a broker: whether every kind of work has a worker.
-
-# What stops while a queue has none.
-QUEUES = {
-    "runs": "decisions are not carried out",
-    "ingest": "attached stores are not synced",
-    "chores": "deadlines, notifications and health figures stand still",
-}
-
-
 def workers_by_queue(processes: Sequence[Process]) -> dict[str, int]:
-    """Empty where one `serve` does everything."""
+    """How many live workers serve each queue. It is empty where one `serve` does everything."""
     alive = [process for process in processes if process.alive]
-    return {name: sum(name in p.queues for p in alive) for name in QUEUES} if processes else {}
+    counts = {name: sum(1 for process in alive if name in process.queues) for name in QUEUES}
+    return counts if processes else {}
 
 
 def worker_problems(

@@ -1,4 +1,7 @@
-"""Bar charts for inline SVG. Places are percentages, so text and hatching never stretch."""
+"""Each figure's definition, and its bar chart for inline SVG.
+
+Places are percentages, so text and hatching never stretch.
+"""
 
 import datetime as dt
 from collections.abc import Collection
@@ -12,8 +15,6 @@ from timetravel.models.health import Bucket
 from . import collector
 from .figures import Figures, count, last, peak, quantile
 from .thresholds import FAILURES, Show, number, seconds, volume
-
-# MERGED: What each figure's chart shows over time, and how the figure is defined.
 
 Points = list[float | None]
 
@@ -38,10 +39,16 @@ DEFINITIONS = {
     "thread_mb": "Its stored bytes in the archive.",
 }
 
+_GAP = 0.2
+# So that a single failure among a million still shows.
+_LEAST, _LEAST_PART = 2, 8
+# A threshold further above the highest bar would flatten them all.
+_REACH = 10
+
 
 @dataclass(frozen=True, slots=True)
 class Series:
-    """`part` is a share of each point, and `scale` turns the threshold into the points' unit."""
+    """A chart's points. `part` is a share of each, and `scale` gives the threshold their unit."""
 
     caption: str
     show: Show
@@ -85,13 +92,6 @@ def _labelled(buckets: list[Bucket], labels: Collection[str]) -> float:
     return count(bucket for bucket in buckets if bucket.label in labels)
 
 
-_GAP = 0.2
-# So that a single failure among a million still shows.
-_LEAST, _LEAST_PART = 2, 8
-# A threshold further above the highest bar would flatten them all.
-_REACH = 10
-
-
 @dataclass(frozen=True, slots=True)
 class Bar:
     x: float
@@ -101,6 +101,12 @@ class Bar:
     time: str
     value: str
     part: str
+    part_caption: str
+
+    @property
+    def tooltip(self) -> str:
+        whole = f"{self.time}: {self.value}"
+        return f"{whole}, {self.part} {self.part_caption}" if self.part_height else whole
 
     @property
     def box(self) -> dict[str, str]:
@@ -119,6 +125,15 @@ class Chart:
     line: str  # where the threshold is, if within reach
     description: str
 
+    @property
+    def legend(self) -> str:
+        parts = [self.series.caption]
+        if self.series.part:
+            parts.append(f"▨ {self.series.part_caption}")
+        if self.line:
+            parts.append("╌ target")
+        return " · ".join(parts)
+
 
 def draw(series: Series, starts: range, threshold: float) -> Chart:
     show, slot, limit = series.show, 100 / len(starts), threshold * series.scale
@@ -132,9 +147,8 @@ def draw(series: Series, starts: range, threshold: float) -> Chart:
         height = max(point / top * 100 if top else 0, _LEAST)
         part_height = max(part / top * 100, _LEAST_PART) if part else 0
         when, over = _time(starts[at], starts.step), 0 < limit < point
-        bars.append(
-            Bar((at + _GAP / 2) * slot, height, part_height, over, when, show(point), show(part))
-        )
+        words = when, show(point), show(part), series.part_caption
+        bars.append(Bar((at + _GAP / 2) * slot, height, part_height, over, *words))
     description = "Nothing was recorded."
     if bars:
         description = f"Latest {bars[-1].value}, at {bars[-1].time}. Highest {show(highest)}."

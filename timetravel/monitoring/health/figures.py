@@ -1,77 +1,22 @@
-"""Reading the rollups. The number of queries is the same whatever the archive holds."""
+"""The figures, read from the rollups. The number of queries is the same for any archive."""
 
-import datetime as dt
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from django.db.models import Count, Max, Min, Q, QuerySet, Sum
-from django.utils import timezone
+from django.db.models import Q, QuerySet
 
-from timetravel.archive.rollups import ALL_TIME, Entries, Window, tally_of
+from timetravel import conf
+from timetravel.archive.queries import listed_sources
+from timetravel.archive.rollups import ALL_TIME, WINDOWS, Window, tally_of
+from timetravel.audit.events import Actor
+from timetravel.errors import Invalid
 from timetravel.formats.measures import Tally
-from timetravel.models import Review, Run, Source
+from timetravel.models import Source
 from timetravel.models.health import Bucket, ThreadCount
 
-from . import collector
-from .collector import NODE_ERROR, NODE_TIME, RECENT, SIZE, CollectorLock
-
-# MERGED: How things stand now: lag, queues and size.
-
-
-def levels_of(sources: Sequence[Source]) -> dict[int, dict[str, float]]:
-    """By source. Only rows that wait are read, through the queues' indexes."""
-    now = timezone.now()
-
-    def age(time: dt.datetime) -> float:
-        return max(0, (now - time).total_seconds())
-
-    idle = dict.fromkeys(
-        (collector.REVIEWS, collector.REVIEW_AGE, collector.RUNS, collector.RUN_WAIT), 0.0
-    )
-    levels = {source.pk: dict(idle) for source in sources}
-    for source in sources:
-        if source.kind not in Source.ATTACHED:
-            continue
-        levels[source.pk][collector.FAILING] = 1.0 if source.error else 0.0
-        # Pausing a source that cannot be read does not mend it.
-        if source.error or not source.paused:
-            levels[source.pk][collector.SYNC_LAG] = age(source.synced_at or source.attached_at)
-    runs = Run.objects.filter(status=Run.Status.QUEUED, live=True)
-    for rows, since, depth, wait in (
-        (Review.objects.work(), "asked_at", collector.REVIEWS, collector.REVIEW_AGE),
-        (runs, "created_at", collector.RUNS, collector.RUN_WAIT),
-    ):
-        queues = rows.values_list("thread__source").annotate(count=Count("pk"), first=Min(since))
-        for key, count, first in queues:
-            if key in levels:
-                levels[key] |= {depth: count, wait: age(first)}
-    return levels
-
-
-def sample_levels(turn: CollectorLock, sources: Sequence[Source]) -> None:
-    totals = ThreadCount.objects.values_list("source").annotate(sum=Sum("size"), max=Max("size"))
-    sizes = {key: (total, largest) for key, total, largest in totals}
-    known = Bucket.objects.filter(measure=collector.SIZE, span=ALL_TIME)
-    sized, levels = set(known.values_list("source", flat=True)), levels_of(sources)
-    for source in sources:
-        entries, found = Entries(source.pk), levels[source.pk]
-        if source.pk in sized or _wholly_counted(source):
-            found[collector.SIZE], found[collector.LARGEST] = sizes.get(source.pk, (0, 0))
-        for measure, level in found.items():
-            entries.sample(measure, float(level))
-        with turn.committing():
-            entries.save()
-
-
-def _wholly_counted(source: Source) -> bool:
-    """Before that, catching up would pass for growth."""
-    if source.progress or (source.kind in Source.ATTACHED and source.synced_at is None):
-        return False
-    old = source.threads.filter(started_at__lt=timezone.now() - RECENT).exclude(derived_version=0)
-    return not old.filter(counted=None).exists()
-
+from .collector import NODE_ERROR, NODE_TIME, SIZE, levels_of
 
 DAY = 86400
 
@@ -88,10 +33,18 @@ class NodeFigures:
     time: Tally
     errors: int
 
+    @property
+    def p50(self) -> float | None:
+        return self.time.quantile(50)
+
+    @property
+    def p95(self) -> float | None:
+        return self.time.quantile(95)
+
 
 @dataclass(frozen=True)
 class Figures:
-    """Of some sources, over one window."""
+    """All that is known of some sources over one window."""
 
     sources: Sequence[Source]
     window: Window
@@ -136,7 +89,7 @@ class Figures:
     def over_time(
         self, value: Callable[[list[Bucket]], float | None], *measures: str
     ) -> list[float | None]:
-        """None where nothing was recorded."""
+        """A value for each period of the window, or None where nothing was measured."""
         found = defaultdict(list)
         for measure in measures:
             for bucket in self.buckets[measure]:
@@ -144,16 +97,16 @@ class Figures:
         return [value(found[start]) if found[start] else None for start in self.starts]
 
     def level(self, measure: str) -> list[float]:
-        """Now, for each source that has it."""
+        """The level now, for each source that has it."""
         return [levels[measure] for levels in self.levels.values() if measure in levels]
 
     def sampled(self, measure: str) -> list[float]:
-        """As last sampled, for each source that has it."""
+        """The level as last sampled, for each source that has it."""
         return [bucket.last for bucket in self.totals if bucket.measure == measure]
 
     @property
     def nodes(self) -> list[NodeFigures]:
-        """Those that fail most first, then those that take the most time in all."""
+        """The nodes, those that fail most first, then those that take the most time in all."""
         times, errors = self.by_label(NODE_TIME), self.by_label(NODE_ERROR)
         found = [
             NodeFigures(name, times.get(name, Tally()), errors.get(name, Tally()).count)
@@ -174,11 +127,23 @@ class Figures:
         return Growth(*map(sum, zip(*found, strict=True))) if found else None
 
 
-def _merged(buckets: Iterable[Bucket]) -> Tally:
-    tally = Tally()
-    for bucket in buckets:
-        tally.add(tally_of(bucket))
-    return tally
+def figures_for(actor: Actor, *, source: str = "", window: str = "") -> Figures:
+    """What an actor may see: by default of all their sources, over the alarms' window."""
+    window, sources = window or conf.current().health.window, list(listed_sources(actor))
+    if window not in WINDOWS:
+        raise Invalid(f"window must be one of {', '.join(WINDOWS)}.", field="window")
+    if source and not (sources := [found for found in sources if found.name == source]):
+        raise Source.DoesNotExist
+    return Figures.read(sources, WINDOWS[window])
+
+
+def largest_threads(sources: Sequence[Source], limit: int = 10) -> QuerySet[ThreadCount]:
+    counts = ThreadCount.objects.filter(source__in=[source.pk for source in sources])
+    listed = counts.filter(thread__checkpoint_count__gt=0).select_related("thread__source")
+    return listed.order_by("-size")[:limit]
+
+
+# Ways to make one point of a chart from the buckets of one period
 
 
 def quantile(percent: int) -> Callable[[list[Bucket]], float | None]:
@@ -197,7 +162,8 @@ def last(buckets: list[Bucket]) -> float:
     return sum(bucket.last for bucket in buckets)
 
 
-def largest_threads(sources: Sequence[Source], limit: int = 10) -> QuerySet[ThreadCount]:
-    counts = ThreadCount.objects.filter(source__in=[source.pk for source in sources])
-    listed = counts.filter(thread__checkpoint_count__gt=0).select_related("thread__source")
-    return listed.order_by("-size")[:limit]
+def _merged(buckets: Iterable[Bucket]) -> Tally:
+    tally = Tally()
+    for bucket in buckets:
+        tally.add(tally_of(bucket))
+    return tally

@@ -1,5 +1,6 @@
-"""The figures in Prometheus's text format. Counters come from the archive, so any process serves
-the same ones, and a restart resets none.
+"""The figures in Prometheus's text format.
+
+Counters come from the archive, so any process serves the same ones, and a restart resets none.
 """
 
 from collections import defaultdict
@@ -92,7 +93,7 @@ class _Archive(Collector):
                 for level in (own.sampled if measure in _SAMPLED else own.level)(measure):
                     gauge.add_metric([source.name], level)
             yield gauge
-        yield from self._judgements()
+        yield from self._thresholds()
         workers = GaugeMetricFamily("timetravel_workers", "Workers alive.", labels=["queue"])
         for queue, alive in workers_by_queue(processes()).items():
             workers.add_metric([queue], alive)
@@ -109,7 +110,9 @@ class _Archive(Collector):
         for source, own in self.each:
             series[collector.RUN] |= {(source.name, outcome): Tally() for outcome in _OUTCOMES}
             for bucket in own.totals:
-                labels = source.name, *[_label(bucket.label, source)] * (bucket.measure in _LABELS)
+                labels: tuple[str, ...] = (source.name,)
+                if bucket.measure in _LABELS:
+                    labels += (_label(bucket.label, source),)
                 series[bucket.measure][labels].add(tally_of(bucket))
                 if bucket.measure in _BEGINS_WITH:
                     series[_BEGINS_WITH[bucket.measure]].setdefault(labels, Tally())
@@ -127,7 +130,7 @@ class _Archive(Collector):
                 counter.add_metric(labels, tally.count)
             yield counter
 
-    def _judgements(self) -> Iterator[Metric]:
+    def _thresholds(self) -> Iterator[Metric]:
         growth = GaugeMetricFamily(
             "timetravel_archive_daily_growth_ratio", "Storage growth in a day.", labels=["source"]
         )
@@ -137,11 +140,11 @@ class _Archive(Collector):
             labels=["source", "figure"],
         )
         for source, own in self.each:
-            for verdict in check_thresholds(own):
-                if verdict.state in (ThresholdState.MET, ThresholdState.CROSSED):
+            for result in check_thresholds(own):
+                if result.state in (ThresholdState.MET, ThresholdState.CROSSED):
                     crossed.add_metric(
-                        [source.name, verdict.name], verdict.state == ThresholdState.CROSSED
+                        [source.name, result.name], result.state == ThresholdState.CROSSED
                     )
-                if verdict.name == "growth_percent" and verdict.value is not None:
-                    growth.add_metric([source.name], verdict.value / 100)
+                if result.name == "growth_percent" and result.value is not None:
+                    growth.add_metric([source.name], result.value / 100)
         yield from (growth, crossed)

@@ -1,23 +1,24 @@
+"""Periodic work: collecting the figures, and raising alarms."""
+
 from collections.abc import Callable
 
 from timetravel.models import Source
 
 from .alarms import watch
-from .collector import CollectorLock, count_runs, count_threads
-from .figures import sample_levels
+from .collector import CollectorLock, count_runs, count_threads, sample_levels
 
 
 def take_stock() -> None:
-    if (turn := CollectorLock.take()) is None:
+    if (lock := CollectorLock.take()) is None:
         return
-    with turn.held():
+    with lock.working():
         sources = list(Source.objects.exclude(kind=Source.Kind.EXPERIMENTS))
         try:
-            count_runs(turn)
-            count_threads(turn, sources)
+            count_runs(lock)
+            count_threads(lock, sources)
         finally:  # a fault in counting must not silence the alarms
-            sample_levels(turn, sources)
-            watch(turn, sources)
+            sample_levels(lock, sources)
+            watch(lock, sources)
 
 
 TASKS: list[tuple[float, Callable[[], object]]] = [(5, take_stock)]

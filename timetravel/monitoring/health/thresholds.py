@@ -1,4 +1,8 @@
-"""The figures of daily operation. Most have no threshold until one is set."""
+"""Each figure against its threshold.
+
+The four targets count as met only with samples enough to show it. Most other figures have no
+threshold until one is set.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,13 +15,16 @@ from timetravel.accounts.masking import masked_text
 from timetravel.conf import HealthConfig
 from timetravel.formats.english import counted, duration, size
 from timetravel.formats.measures import RESTORE, RESTORE_FAILED, SAVE, SAVE_FAILED
-from timetravel.models import Run
+from timetravel.models import Run, Source
 
 from . import collector
 from .collector import CONFLICT, SIZE, WRITTEN
 from .figures import Figures
 
-# MERGED: A figure beside its threshold.
+FAILURES = (Run.Status.FAILED, Run.Status.TIMED_OUT, Run.Status.UNKNOWN)
+# A histogram gives an edge that the figure is under, so reaching the threshold is not crossing it.
+ROUNDED_UP = ("time_to_decision", "node_time")
+_SAVES_NEEDED = 100
 
 Show = Callable[[float], str]
 
@@ -27,16 +34,22 @@ class ThresholdState(StrEnum):
     CROSSED = "crossed"
     FEW = "too_few_samples"
     UNMEASURED = "not_measured"
-    UNJUDGED = "no_threshold"
+    NO_THRESHOLD = "no_threshold"
 
     @property
     def words(self) -> str:
         return self.replace("_", " ")
 
+    @property
+    def badge(self) -> tuple[str, str] | None:
+        """The CSS classes and the words with which a page marks it."""
+        marks = {"met": ("status done", "✓ met"), "crossed": ("status failed", "✕ crossed")}
+        return None if self == "no_threshold" else marks.get(self, ("status", self.words))
+
 
 @dataclass(frozen=True, slots=True)
 class ThresholdResult:
-    """`name` is the threshold's setting, and `value` is in that setting's unit."""
+    """A figure and its state. `name` is its threshold's setting, in whose unit `value` is."""
 
     name: str
     title: str
@@ -47,8 +60,26 @@ class ThresholdResult:
     detail: str
 
 
+def check_thresholds(figures: Figures) -> list[ThresholdResult]:
+    """The four targets, and then the figures of daily operation."""
+    config = conf.current().health
+    targets = [check(figures, config) for check in (_latency, _restores, _growth, _conflicts)]
+    return targets + _daily_figures(figures, config)
+
+
+def crossings(figures: Figures) -> list[tuple[Source, ThresholdResult]]:
+    """What each source crosses by itself, since a sum can meet a target that one misses."""
+    return [
+        (source, result)
+        for source in figures.sources
+        if source.kind != Source.Kind.UPLOAD
+        for result in check_thresholds(figures.of(source))
+        if result.state == ThresholdState.CROSSED
+    ]
+
+
 def seconds(value: float) -> str:
-    """Exact to a histogram's edges, which `duration` would round."""
+    """A time, exact to a histogram's edges, which `duration` would round."""
     if value < 1:
         return f"{value * 1000:.3g} ms"
     return f"{value:.3g} s" if value < 60 else duration(value)
@@ -62,19 +93,10 @@ def number(value: float) -> str:
     return f"{value:,.0f}"
 
 
-def percent(part: int, whole: int) -> str:
-    """With as many places as tell it from none and from all."""
+def _percent(part: int, whole: int) -> str:
+    """A share, with as many places as tell it from none and from all."""
     places = max(1, math.ceil(math.log10(whole)) - 1)
     return f"{part / whole * 100:.{places}f}".rstrip("0").rstrip(".") + "%"
-
-
-# MERGED: The four headline figures. A target counts as met only with samples enough to show it.
-
-_SAVES_NEEDED = 100
-
-
-def objectives(figures: Figures, config: HealthConfig) -> list[ThresholdResult]:
-    return [judge(figures, config) for judge in (_latency, _restores, _growth, _conflicts)]
 
 
 def _nothing(verb: str) -> str:
@@ -84,21 +106,17 @@ def _nothing(verb: str) -> str:
 def _state(crossed: bool, samples: int, needed: int) -> ThresholdState:
     if not samples:
         return ThresholdState.UNMEASURED
-    return (
-        ThresholdState.CROSSED
-        if crossed
-        else ThresholdState.FEW
-        if samples < needed
-        else ThresholdState.MET
-    )
+    if crossed:
+        return ThresholdState.CROSSED
+    return ThresholdState.FEW if samples < needed else ThresholdState.MET
 
 
 def _needs(state: ThresholdState, needed: int) -> str:
-    return f" A verdict needs {needed:,}." * (state == ThresholdState.FEW)
+    return f" A verdict needs {needed:,}." if state == ThresholdState.FEW else ""
 
 
 def _rate(bad: int, samples: int, allowed: Fraction) -> tuple[ThresholdState, str]:
-    """A small sample crosses only if the missing ones could not make up for it."""
+    """A rate's state. A small sample crosses only if the missing ones could not make up for it."""
     needed = math.ceil(1 / allowed)
     state = _state(bad >= allowed * max(samples, needed), samples, needed)
     return state, _needs(state, needed)
@@ -137,7 +155,7 @@ def _restores(figures: Figures, config: HealthConfig) -> ThresholdResult:
         "Restore success rate",
         state,
         good / total * 100 if total else None,
-        percent(good, total) if total else "",
+        _percent(good, total) if total else "",
         f"above {config.restore_percent}%",
         detail if total else _nothing("restored"),
     )
@@ -172,37 +190,28 @@ def _conflicts(figures: Figures, config: HealthConfig) -> ThresholdResult:
         "Concurrent write conflicts",
         state,
         bad / total * 100 if total else None,
-        percent(bad, total) if total else "",
+        _percent(bad, total) if total else "",
         f"under {config.conflict_percent:g}%",
         detail if total else _nothing("saved"),
     )
-
-
-FAILURES = (Run.Status.FAILED, Run.Status.TIMED_OUT, Run.Status.UNKNOWN)
-# A histogram gives an edge that the figure is under, so reaching the threshold is not crossing it.
-_EDGES = ("time_to_decision", "node_time")
-
-
-def check_thresholds(figures: Figures) -> list[ThresholdResult]:
-    config = conf.current().health
-    return objectives(figures, config) + _signals(figures, config)
 
 
 def _wait(value: float) -> str:
     return duration(value) if value else "none"
 
 
-def _signals(figures: Figures, config: HealthConfig) -> list[ThresholdResult]:
-    def judge(
+def _daily_figures(figures: Figures, config: HealthConfig) -> list[ThresholdResult]:
+    def check(
         name: str, title: str, value: float | None, show: Show, detail: str = ""
     ) -> ThresholdResult:
-        limit, state = getattr(config, name), ThresholdState.UNJUDGED
+        limit, state = getattr(config, name), ThresholdState.NO_THRESHOLD
         if value is None:
             state = ThresholdState.UNMEASURED
         elif limit:
-            crossed = value > limit if name in _EDGES else value >= limit
+            crossed = value > limit if name in ROUNDED_UP else value >= limit
             state = ThresholdState.CROSSED if crossed else ThresholdState.MET
-        shown, target = "" if value is None else show(value), f"under {show(limit)}" * bool(limit)
+        shown = "" if value is None else show(value)
+        target = f"under {show(limit)}" if limit else ""
         return ThresholdResult(name, title, state, value, shown, target, detail)
 
     def worst(measure: str) -> float | None:
@@ -212,7 +221,7 @@ def _signals(figures: Figures, config: HealthConfig) -> list[ThresholdResult]:
         return value if figures.sources else None
 
     lag, decisions = worst(collector.SYNC_LAG), figures.tally(collector.DECISION)
-    unsynced = "No attached store is being synced." * (lag is None)
+    unsynced = "No attached store is being synced." if lag is None else ""
     attached = figures.level(collector.FAILING)
     unread = sum(attached) if attached else None
     troubles = [f"The source {each} {each.trouble}." for each in figures.sources if each.error]
@@ -228,21 +237,21 @@ def _signals(figures: Figures, config: HealthConfig) -> list[ThresholdResult]:
     nodes = figures.nodes
     errors = sum(node.errors for node in nodes)
     failing = f"Most in {masked_text(nodes[0].name)}." if errors else ""
-    timed = [(p95, node.name) for node in nodes if (p95 := node.time.quantile(95))]
+    timed = [(p95, node.name) for node in nodes if (p95 := node.p95)]
     slowest, slow = max(timed, default=(None, ""))
     slow = f"It is {masked_text(slow)}." if slow else "No step was timed."
     largest = max((size / 10**6 for size in figures.sampled(collector.LARGEST)), default=None)
     return [
-        judge("failing_sources", "Failing sources", unread, number, " ".join(troubles)),
-        judge("sync_lag", "Sync lag", lag, _wait, unsynced),
-        judge("queue_depth", "Reviews waiting", within(depth), number),
-        judge("queue_age", "Oldest waiting review", worst(collector.REVIEW_AGE), _wait),
-        judge("time_to_decision", "Time to decision", decisions.quantile(50), seconds, decided),
-        judge(
+        check("failing_sources", "Failing sources", unread, number, " ".join(troubles)),
+        check("sync_lag", "Sync lag", lag, _wait, unsynced),
+        check("queue_depth", "Reviews waiting", within(depth), number),
+        check("queue_age", "Oldest waiting review", worst(collector.REVIEW_AGE), _wait),
+        check("time_to_decision", "Time to decision", decisions.quantile(50), seconds, decided),
+        check(
             "run_wait", "Oldest queued run", worst(collector.RUN_WAIT), _wait, f"{queued:,} queued."
         ),
-        judge("failed_runs", "Failed runs", within(failed), number, f"{ended or 'No run ended'}."),
-        judge("node_errors", "Node errors", within(errors), number, failing),
-        judge("node_time", "Slowest node", slowest, seconds, slow),
-        judge("thread_mb", "Largest thread", largest, lambda mb: volume(mb * 10**6)),
+        check("failed_runs", "Failed runs", within(failed), number, f"{ended or 'No run ended'}."),
+        check("node_errors", "Node errors", within(errors), number, failing),
+        check("node_time", "Slowest node", slowest, seconds, slow),
+        check("thread_mb", "Largest thread", largest, lambda mb: volume(mb * 10**6)),
     ]

@@ -16,27 +16,28 @@ from timetravel.archive.queries import listed_sources
 from timetravel.archive.rollups import WINDOWS
 from timetravel.models.health import Survey
 from timetravel.pages import Request, page, show
-from timetravel.runs.cluster import processes
+from timetravel.runs.cluster import Process, processes
 
 from .alarms import QUEUES, workers_by_queue
 from .charts import DEFINITIONS, draw, series_of
 from .collector import SILENCE
-from .figures import NodeFigures, largest_threads
-from .overview import crossings, figures_for
+from .figures import NodeFigures, figures_for, largest_threads
+from .forms import HealthForm
 from .prometheus import CONTENT_TYPE, exposition
-from .thresholds import check_thresholds, seconds, volume
+from .thresholds import ROUNDED_UP, check_thresholds, crossings, seconds, volume
 
 _HEADLINES, _NODES = 4, 12
-# These are the upper edge of a histogram's bin, and would be taken for an exact time.
-_ROUNDED_UP = ("time_to_decision", "node_time")
 
 
 @page()
 def health(request: Request) -> HttpResponse:
     config = conf.current().health
-    asked = {name: request.GET.get(name, "") for name in ("source", "window", "view", "nodes")}
+    sources = list(listed_sources(request.actor).values_list("name", flat=True))
+    form = HealthForm(request.GET, sources)
+    asked = form.require_valid()
     figures = figures_for(request.actor, source=asked["source"], window=asked["window"])
     series, nodes = series_of(figures), figures.nodes
+    listed = nodes if asked["nodes"] else nodes[:_NODES]
     present, survey = processes(), Survey.objects.defer("cursors").first()
     counted_at = survey.ended_at if survey else None
 
@@ -57,20 +58,21 @@ def health(request: Request) -> HttpResponse:
     }
     cards = [
         {
-            "verdict": verdict,
-            "definition": DEFINITIONS[verdict.name],
-            "url": places.get(verdict.name),
-            "rounded_up": verdict.name in _ROUNDED_UP,
-            "chart": draw(series[verdict.name], figures.starts, getattr(config, verdict.name)),
+            "result": result,
+            "definition": DEFINITIONS[result.name],
+            "url": places.get(result.name),
+            "rounded_up": result.name in ROUNDED_UP,
+            "chart": draw(series[result.name], figures.starts, getattr(config, result.name)),
         }
-        for verdict in check_thresholds(figures)
+        for result in check_thresholds(figures)
     ]
     return show(
         request,
         "monitoring/health/overview",
         section="health",
         asked=asked,
-        sources=list(listed_sources(request.actor).values_list("name", flat=True)),
+        form=form,
+        sources=sources,
         window=figures.window,
         windows=[(window, link(window=name)) for name, window in WINDOWS.items()],
         numbers=asked["view"] == "numbers",
@@ -78,27 +80,38 @@ def health(request: Request) -> HttpResponse:
         crossings=[(*found, link(source=found[0].name)) for found in crossings(figures)],
         paused=[source for source in figures.sources if source.paused],
         headlines=cards[:_HEADLINES],
-        signals=cards[_HEADLINES:],
-        nodes=list(map(_node_row, nodes if asked["nodes"] else nodes[:_NODES])),
+        others=cards[_HEADLINES:],
+        nodes=[_node_row(node, asked["source"]) for node in listed],
         node_count=len(nodes),
         threads=[(count.thread, volume(count.size)) for count in largest_threads(figures.sources)],
         counted_at=counted_at,
         behind=bool(survey and survey.behind) or not counted_at,
         stale=counted_at and timezone.now() - counted_at > SILENCE,
-        processes=present,
+        processes=[(process, *_badge(process)) for process in present],
         unserved=[(name, QUEUES[name]) for name, n in workers_by_queue(present).items() if not n],
         notifies=bool(config.notify),
     )
 
 
-def _node_row(node: NodeFigures) -> dict[str, object]:
-    name, times = masked_text(node.name), (node.time.quantile(rank) for rank in (50, 95))
+def _badge(process: Process) -> tuple[str, str]:
+    """The CSS classes and the words of a process's state."""
+    if process.stopped:
+        return "status", "stopped"
+    if not process.alive:
+        return "status failed", "silent"
+    return ("status done", "alive") if process.hears_broker else ("status paused", "no broker")
+
+
+def _node_row(node: NodeFigures, source: str) -> dict[str, object]:
+    name = masked_text(node.name)
+    own_name = name.rpartition("/")[2]
+    searchable = own_name and name.isprintable() and "(" not in name
     return {
         "name": name,
-        "filter": name.rpartition("/")[2] * (name.isprintable() and "(" not in name),
+        "filter": urlencode({"node": own_name, "source": source}) if searchable else "",
         "steps": node.time.count,
         "errors": node.errors,
-        "times": [seconds(time) if time else "–" for time in times],
+        "times": [seconds(time) if time else "–" for time in (node.p50, node.p95)],
     }
 
 

@@ -29,6 +29,7 @@ def deliveries(request: Request) -> HttpResponse:
     figures = {total["endpoint"]: total for total in totals}
     sources = {f"applications.{name}" for name in Source.objects.values_list("name", flat=True)}
     configured = endpoints() if may(request.actor, Permission.ADMINISTER) else {}
+    sourceless = {name for name in configured if name.startswith("applications.")} - sources
     found = filters.qs.select_related("thread", "entry").defer("entry__data")
     listed = paged(request, found.order_by("-pk"))
     return show(
@@ -39,8 +40,8 @@ def deliveries(request: Request) -> HttpResponse:
         view=filters.form.cleaned_data.get("view") or "all",
         views=VIEWS,
         endpoints=[
-            (endpoint, figures.get(name), name.startswith("applications.") and name not in sources)
-            for name, endpoint in configured.items()
+            (name, channel, figures.get(name), name in sourceless)
+            for name, channel in configured.items()
         ],
         failing=sum(total["failing"] for total in figures.values()),
         listed=listed,
