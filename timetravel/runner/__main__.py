@@ -16,7 +16,7 @@ from typing import Any
 
 from timetravel.errors import TimetravelError, first_line
 
-from .cases.child import run_case
+from .cases import run_case
 from .description import describe
 from .event_loops import drive
 from .fork import preview_fork, run_fork

@@ -12,9 +12,9 @@ from timetravel.formats import masks as masks_module
 from timetravel.formats import secrets
 from timetravel.formats.diffs import diff_fields
 from timetravel.formats.masks import Masks, Revealed, restore
+from timetravel.formats.portable import masked_tree
 from timetravel.formats.values import MASK, Typed
 from timetravel.models import LogLine
-from timetravel.runner.cases.portable import masked_tree
 
 masks = Masks()
 LABELLED = [

@@ -1,5 +1,5 @@
-from timetravel.runner.cases.results import drift_between
-from timetravel.runner.cases.trace import Trace
+from timetravel.experiments.suites.results import drift_between
+from timetravel.formats.trace import Trace
 
 
 def asking(call_id, amount):

@@ -21,10 +21,10 @@ from timetravel.errors import Forbidden, Invalid
 from timetravel.experiments.suites import files
 from timetravel.experiments.suites.files import export_suite
 from timetravel.formats.masks import Masks
+from timetravel.formats.portable import from_tree, masked_tree, to_tree
 from timetravel.formats.rows import Encoded
 from timetravel.formats.values import MASK
 from timetravel.models import AuditEntry
-from timetravel.runner.cases.portable import from_tree, masked_tree, to_tree
 
 SERDE = JsonPlusSerializer()
 # Written by the first release that had suites. It must run for as long as version 1 is read.

@@ -22,12 +22,12 @@ from timetravel.formats import channels
 from timetravel.models import Checkpoint, Source, Thread
 from timetravel.models.experiments import Experiment
 from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
-from timetravel.runner.cases.results import masked_entry
 from timetravel.runner.protocol.cases import PARTS, Definition, fork_of, job_of
 from timetravel.runner.protocol.forks import names_node
 
 from .files import MAX_CASES
 from .queries import report_of
+from .results import masked_entry
 from .storage import encode, pack, recorded_trace
 from .validation import (
     MAX_CASE_NAME,

@@ -17,8 +17,8 @@ from timetravel.audit.log import record
 from timetravel.audit.visits import allow_reveal
 from timetravel.errors import Invalid
 from timetravel.formats.json_input import unique_keys
+from timetravel.formats.trace import ENDINGS
 from timetravel.models.suites import Suite
-from timetravel.runner.cases.trace import ENDINGS
 from timetravel.runner.protocol.cases import Definition
 
 from .queries import cases_of

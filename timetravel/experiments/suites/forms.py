@@ -17,11 +17,11 @@ from timetravel.forms import Form
 from timetravel.models import Source
 from timetravel.reviews.forms.builder import inputs_for
 from timetravel.reviews.forms.widgets import edits_of, parse_json
-from timetravel.runner.cases.results import masked_entry
 from timetravel.runner.protocol.cases import MAX_ENTRIES, PARTS, Definition, Entry, describe
 from timetravel.threads.forms import ExactTextField
 
 from .actions import MAX_THREADS, STARTS
+from .results import masked_entry
 from .validation import MAX_CASE_NAME, root_fields
 
 _KINDS = {

@@ -12,8 +12,8 @@ from timetravel.audit.events import Actor
 from timetravel.errors import Conflict, Invalid
 from timetravel.formats.masks import Masks
 from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
-from timetravel.runner.cases.results import Report
 
+from .results import Report
 from .storage import decode
 
 _NEEDS = Permission.EXPERIMENT

@@ -7,10 +7,10 @@ from xml.etree import ElementTree
 from timetravel.formats.diffs import Change
 from timetravel.formats.masks import Masks
 from timetravel.formats.messages import as_message
-from timetravel.runner.cases.results import Report, check_text, masked_entry
 from timetravel.runner.protocol.cases import describe, quoted
 
 from .queries import version_of
+from .results import Report, check_text, masked_entry
 
 MAX_CHANGES = 20
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")

@@ -17,10 +17,9 @@ from timetravel.accounts.permissions import Permission, require
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.formats.trace import Trace
 from timetravel.models import Thread
 from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
-from timetravel.runner.cases.results import Report, judge
-from timetravel.runner.cases.trace import Trace
 from timetravel.runner.protocol.cases import Definition, Observation, job_of
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, JobsThreadJob, Unbuilt
 from timetravel.runner.protocol.messages import JobRequest
@@ -34,6 +33,7 @@ from timetravel.runs.process import ChildDied, GraphFailed, RunnerProcess
 from timetravel.runs.queue import Heartbeat, lease_end
 from timetravel.runs.supervisor import JobFailed, JobKilled, Supervisor
 
+from .results import Report, judge
 from .storage import encode, pack
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ from timetravel.accounts.masking import masked_text, masks_for
 from timetravel.experiments.options import FORK_OPTIONS
 from timetravel.experiments.serializers import ReferenceField
 from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
-from timetravel.runner.cases.results import check_text, masked_entry
 from timetravel.runner.protocol.cases import EXPECTATIONS, FAULTS, PARTS, RESULTS, Definition
 from timetravel.serializers import BodySerializer, ModelSerializer, Serializer, TextOrNullField
 
 from .actions import STARTS
 from .queries import cases_of, headline_of, report_of
+from .results import check_text, masked_entry
 
 
 def _objects(**options: Any) -> serializers.ListField:

@@ -19,16 +19,17 @@ from timetravel.formats import channels
 from timetravel.formats.cipher import KEY_VARIABLE, decrypt, has_key
 from timetravel.formats.history import open_levels
 from timetravel.formats.masks import Masks
+from timetravel.formats.portable import marker, masked_tree, to_tree
 from timetravel.formats.rows import CheckpointRow, Encoded, Key
+from timetravel.formats.trace import Lineage, Trace, trace_from
 from timetravel.formats.values import Unreadable
 from timetravel.models import Thread
 from timetravel.models.suites import Case
-from timetravel.runner.cases.portable import marker, masked_tree, to_tree
-from timetravel.runner.cases.results import masked_entry
-from timetravel.runner.cases.trace import Lineage, Trace, trace_from
 from timetravel.runner.protocol.cases import Definition
 from timetravel.runner.protocol.forks import Recording
 from timetravel.runs.graphs.setup import GraphSetup
+
+from .results import masked_entry
 
 _CLEAR, _ENCRYPTED = b"z", b"a"
 _PLAIN_PARTS = ("arguments", "message", "state", "step")  # of a recording

@@ -13,9 +13,10 @@ from timetravel.experiments.validation import StartingPoint, check_fork, hint_fo
 from timetravel.formats import channels
 from timetravel.formats.masks import has_mask
 from timetravel.reviews.validation import check_storable
-from timetravel.runner.cases.results import masked_entry
 from timetravel.runner.protocol.cases import Definition, Entry, fork_of
 from timetravel.runner.protocol.forks import GOTO, names_node
+
+from .results import masked_entry
 
 MAX_CASE_NAME = 200
 

@@ -17,10 +17,9 @@ from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.experiments.forms import GraphChoiceForm
 from timetravel.experiments.validation import NO_GRAPHS, StartingPoint
 from timetravel.formats.english import counted
+from timetravel.formats.trace import ENDINGS, Trace
 from timetravel.models.suites import Case, CaseResult
 from timetravel.pages import Request, page, paged, show, status_of, step_url
-from timetravel.runner.cases.results import Report, check_text, masked_entry
-from timetravel.runner.cases.trace import ENDINGS, Trace
 from timetravel.runner.protocol.cases import PARTS, describe
 from timetravel.threads.filters import ThreadPageFilter
 
@@ -28,6 +27,7 @@ from . import actions, queries
 from .files import export_suite
 from .forms import BuildSuiteForm, CaseForm, RevisionForm, SuiteExportForm
 from .reports import junit
+from .results import Report, check_text, masked_entry
 from .runs import cancel_run, start_run
 from .storage import decode, recorded_trace
 from .validation import defaults

@@ -14,11 +14,11 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.suites.files import export_suite, read_suite
 from timetravel.experiments.suites.queries import suite_named, suites_for, tally, version_of
 from timetravel.experiments.suites.reports import details_of, junit
+from timetravel.experiments.suites.results import Report
 from timetravel.experiments.suites.runs import Runner, perform, start_run
 from timetravel.formats.english import counted
 from timetravel.formats.values import MASK
 from timetravel.management import base
-from timetravel.runner.cases.results import Report
 from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runs.graphs.registry import gather_specs
 

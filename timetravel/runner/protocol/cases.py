@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from timetravel.errors import Invalid
 from timetravel.formats import channels
+from timetravel.formats.portable import from_tree, marker
 from timetravel.formats.rows import CheckpointRow, Encoded, Key, WriteRow
+from timetravel.formats.trace import Trace
 from timetravel.formats.values import one_line
-from timetravel.runner.cases.portable import from_tree, marker
-from timetravel.runner.cases.trace import Trace
 
 from .forks import Fork, ForkJob, Guards, Recording
 

@@ -12,11 +12,12 @@ from typing import Any
 import msgpack
 
 from timetravel.errors import Invalid
-from timetravel.formats.cipher import decrypt
-from timetravel.formats.decoder import decode
-from timetravel.formats.masks import Masks, Path
-from timetravel.formats.rows import Encoded
-from timetravel.formats.values import MASK, Typed, Unreadable, plain
+
+from .cipher import decrypt
+from .decoder import decode
+from .masks import Masks, Path
+from .rows import Encoded
+from .values import MASK, Typed, Unreadable, plain
 
 # How LangGraph builds an object, in the order of its msgpack extension codes.
 _FORMS = ("value", "args", "fields", "method", "pydantic1", "pydantic")

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from timetravel.formats import channels
-from timetravel.formats.history import History, open_levels
-from timetravel.formats.outline import Outline
-from timetravel.formats.rows import Key
-from timetravel.formats.state import read_state
-from timetravel.formats.status import Stop
-from timetravel.formats.tasks import Kind, Task, interrupt_id
-from timetravel.formats.values import plain
+from . import channels
+from .history import History, open_levels
+from .outline import Outline
+from .rows import Key
+from .state import read_state
+from .status import Stop
+from .tasks import Kind, Task, interrupt_id
+from .values import plain
 
 ENDINGS = {
     "done": "reaches its end",

@@ -13,6 +13,7 @@ from typing import Any, Self
 from timetravel.formats.diffs import Change, diff_fields, said
 from timetravel.formats.masks import Masks
 from timetravel.formats.messages import as_message, is_conversation
+from timetravel.formats.trace import ENDINGS, Trace
 from timetravel.formats.values import MASK
 from timetravel.runner.protocol.cases import (
     Definition,
@@ -23,8 +24,6 @@ from timetravel.runner.protocol.cases import (
     quoted,
 )
 from timetravel.runner.protocol.forks import names_node
-
-from .trace import ENDINGS, Trace
 
 # MERGED: How a run differs from its baseline, leaving out what differs every time.
 

@@ -10,7 +10,9 @@ from langgraph.graph.state import CompiledStateGraph
 from timetravel.errors import Invalid
 from timetravel.formats import channels
 from timetravel.formats.history import RowHistory, inherited_writes, open_levels
+from timetravel.formats.portable import classes_in
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
+from timetravel.formats.trace import Lineage, Trace, trace_from, written_values
 from timetravel.runner.compat import Graph, strictly_allowed_classes
 from timetravel.runner.context import open_to_read
 from timetravel.runner.fields import editable_fields, levels
@@ -20,9 +22,6 @@ from timetravel.runner.loader import LoadedGraph
 from timetravel.runner.protocol.cases import Observation, job_of
 from timetravel.runner.protocol.forks import GUARDED, SAFE, BlockedCall, ForkJob, names_node
 from timetravel.runner.protocol.setup import SETUP
-
-from .portable import classes_in
-from .trace import Lineage, Trace, trace_from, written_values
 
 
 async def run_case(

@@ -1,1 +1,0 @@
-"""Running and judging the cases of a regression suite."""
