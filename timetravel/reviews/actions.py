@@ -7,7 +7,6 @@ from django.db import transaction
 from django.utils import timezone
 
 from timetravel.accounts.permissions import Permission, require
-from timetravel.accounts.tokens import digest_of
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.open_reviews import route
@@ -19,7 +18,7 @@ from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.formats.values import plain
 from timetravel.models import Approval, Decision, Review, Run, Thread
 from timetravel.runs.handover import hand_over
-from timetravel.runs.queue import wake_workers
+from timetravel.runs.queue import IdempotencyKey, wake_workers
 
 from . import approvals
 from .approvals import Earlier, require_seen
@@ -52,14 +51,16 @@ def decide(
     """
     require(actor, Permission.DECIDE, review.thread.source)
     review = locked(review)
-    key = digest_of(idempotency_key) if idempotency_key else ""
-    if key and (first := review.decisions.filter(actor=actor.key, idempotency_key=key).first()):
+    key = IdempotencyKey(actor, idempotency_key)
+    if first := key.used_in(review.decisions.all()).first():
         return first.run
-    if key and review.approvals.filter(actor=actor.key, idempotency_key=key).exists():
+    if key.used_in(review.approvals.all()).exists():
         return None
     require_waiting(review, checkpoint_id)
     require_free(actor, review)
-    return _decide(_Request(actor, reason, confirm_repeat, key, via, shown), review, proposal)
+    return _decide(
+        _Request(actor, reason, confirm_repeat, key.digest, via, shown), review, proposal
+    )
 
 
 @transaction.atomic
