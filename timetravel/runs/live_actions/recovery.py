@@ -20,7 +20,7 @@ from timetravel.accounts.permissions import (
     why_not,
     why_not_theirs,
 )
-from timetravel.accounts.tokens import actor_now, digest_of, person_behind
+from timetravel.accounts.tokens import actor_now, person_behind
 from timetravel.archive.open_reviews import route
 from timetravel.archive.status import lock_thread
 from timetravel.audit.events import Actor, Event
@@ -43,6 +43,7 @@ from timetravel.reviews.policies import (
 )
 from timetravel.reviews.validation import NO_ANSWER, Proposal, check_storable
 from timetravel.reviews.warnings import calls_were_edited
+from timetravel.runs.queue import IdempotencyKey
 from timetravel.runs.unfinished import Work, last_decision
 from timetravel.sources.backends import stores_nul
 
@@ -149,12 +150,11 @@ def recover(
     """
     require_role(actor, thread)
     thread = lock_thread(thread.pk)
-    key = digest_of(idempotency_key) if idempotency_key else ""
-    once = {"actor": actor.key, "idempotency_key": key}
-    if key and (done := thread.operations.filter(**once).first()):
+    key = IdempotencyKey(actor, idempotency_key)
+    if done := key.used_in(thread.operations.all()).first():
         return done.run
     first_approvals = Approval.objects.filter(review__thread=thread), thread.operation_approvals
-    if key and any(found.filter(**once).exists() for found in first_approvals):
+    if any(key.used_in(found.all()).exists() for found in first_approvals):
         return None
     recovery = Recovery(thread)
     _require_say(actor, recovery, action, seen)
@@ -173,7 +173,7 @@ def recover(
     queues = approvals.guarding_queues(preview, {})
     if queues and not review:
         if (first := approvals.seconded(actor, preview, {}, queues)) is None:
-            approvals.approve_first(actor, preview, {}, details, key)
+            approvals.approve_first(actor, preview, {}, details, key.digest)
             return None
     elif review:
         require_reviewer_of(actor, {n: queues[n] for n in queues.keys() - review.policies.keys()})
@@ -190,12 +190,13 @@ def recover(
                 reason=reason,
                 actor_name=actor.name,
                 person=person_behind(actor),
-                **once,
+                actor=actor.key,
+                idempotency_key=key.digest,
             )
             announce(review, "second_approval")
             record(Event.APPROVAL_GIVEN, **subject, details=details | {"action": action})
             return None
-    run = enqueue(actor, preview, live=True, reason=reason, idempotency_key=key, **confirmed)
+    run = enqueue(actor, preview, live=True, reason=reason, idempotency_key=key.digest, **confirmed)
     if review:
         Review.objects.filter(pk=review.pk).update(status=Review.Status.DECIDED, dismissed=False)
     if first:
