@@ -26,7 +26,7 @@ ENDINGS = {
 
 @dataclass(slots=True)
 class Trace:
-    """Up to the end of the turn, or its first pause. Values are plain, and the root graph's."""
+    """A run up to the end of its turn, or its first pause. Values are plain, and the root's."""
 
     path: list[str] | None = field(default_factory=list)  # None if its steps were not all stored
     ending: str = "done"
@@ -144,7 +144,7 @@ class _Walk:
 
     def _step(self, key: Key, tasks: list[Task], went_on: bool) -> tuple[list[str], bool]:
         """Tasks that ran side by side are put in the order of their names."""
-        trace, prefix = self.trace, f"{channels.graph_path(key.ns)}|" * bool(key.ns)
+        trace, prefix = self.trace, f"{channels.graph_path(key.ns)}|" if key.ns else ""
         before, trace.ending = trace.ending, "done"
         told = len(trace.questions), len(trace.errors)
         runs = [self.follow(first)[0] for first in self.called[key].values()]

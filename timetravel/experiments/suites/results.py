@@ -25,17 +25,16 @@ from timetravel.runner.protocol.cases import (
 )
 from timetravel.runner.protocol.forks import names_node
 
-# MERGED: How a run differs from its baseline, leaving out what differs every time.
-
 _UUID = r"[0-9a-f]{8}-?[0-9a-f]{4}-?[1467][0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}"
 _TIME = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,9})?)?(?:Z|[+-]\d\d:\d\d)?)?"
 _VARYING = re.compile(f"({_UUID}|{_TIME})")
 _SLACK = 60  # seconds, since a time may be cut to the minute
+_UNSET: Any = object()
 
 
 @dataclass(frozen=True, slots=True)
 class Drift:
-    """`pause` holds the differences in what was asked or raised."""
+    """How a run differs from its baseline. `pause` is about what was asked or raised."""
 
     path: bool
     ending: str
@@ -45,19 +44,24 @@ class Drift:
 
     @property
     def parts(self) -> list[str]:
-        names = ["the path"] * self.path + ["how it ends"] * bool(self.ending or self.pause)
+        names = ["the path"] if self.path else []
+        if self.ending or self.pause:
+            names.append("how it ends")
         names += [change.name for change in self.state]
-        return names + ["the conversation"] * bool(self.conversation)
+        return [*names, "the conversation"] if self.conversation else names
 
     @property
     def summary(self) -> str:
         parts = self.parts
-        more = f" and {len(parts) - 5} more" * (len(parts) > 5)
+        more = f" and {len(parts) - 5} more" if len(parts) > 5 else ""
         return f"Drift in {', '.join(parts[:5])}{more}." if parts else ""
 
 
 def drift_between(baseline: Trace, run: Trace, ignore: list[str], known: list[str]) -> Drift:
-    """`known` lists the UUIDs that the run started with, which it cannot have made up."""
+    """Compare two runs, leaving out what differs every time.
+
+    `known` lists the UUIDs that the run started with, which it cannot have made up.
+    """
     judge = _Leniency(baseline, run, known)
     ignored = [field_path(name.strip()) for name in ignore]
 
@@ -71,7 +75,7 @@ def drift_between(baseline: Trace, run: Trace, ignore: list[str], known: list[st
     if baseline.ending != run.ending:
         ending = f"It {ENDINGS[run.ending]}, where its baseline {ENDINGS[baseline.ending]}."
     else:
-        compared = ["questions", "errors"][None in baseline.questions :]
+        compared = ["errors"] if None in baseline.questions else ["questions", "errors"]
         pause = differences(*({k: getattr(side, k) for k in compared} for side in (baseline, run)))
     path = None not in (baseline.path, run.path) and baseline.path != run.path
     return Drift(path, ending, pause, [c for c in changes if c not in talk], talk)
@@ -102,7 +106,7 @@ def _essence(value: Any, path: tuple[str, ...], ignored: list[tuple[str, ...]]) 
 
 
 class _Leniency:
-    """A time is harmless if it moved along with the clock. One that moved otherwise is drift."""
+    """Tells harmless differences from drift: new UUIDs, and times that moved with the clock."""
 
     def __init__(self, baseline: Trace, run: Trace, known: list[str]) -> None:
         self.known = set(known)
@@ -166,12 +170,9 @@ def _fits_masked(masked: str, text: str) -> bool:
     return text.startswith(first) and text[place:].endswith(last)
 
 
-_UNSET: Any = object()
-
-
 @dataclass
 class Report:
-    """Nothing in it is masked. A check has an `expectation`, `met`, and perhaps `found`."""
+    """A case's result, unmasked. A check has an `expectation`, `met`, and perhaps `found`."""
 
     problem: str = ""
     error: str = ""
@@ -189,7 +190,7 @@ class Report:
     needs_setup: bool = False  # it could not run until its graph is set up
 
     def dump(self) -> dict[str, Any]:
-        """Two states that do not differ are not worth their space."""
+        """As JSON data, without the two states if they do not differ."""
         data = asdict(self)
         if self.drift and not self.drift.parts:
             data["baseline"]["values"] = data["trace"]["values"] = {}
@@ -212,7 +213,7 @@ class Report:
 
     @property
     def crashed(self) -> bool:
-        """Without this, a run that fell over at once would meet "avoids" and "unchanged"."""
+        """Whether it raised and its baseline did not. That would meet "avoids" and "unchanged"."""
         return bool(self.error and self.baseline and self.baseline.ending != "error")
 
     @property
@@ -307,7 +308,7 @@ def _check(entry: Entry, seen: Observation, report: Report) -> dict[str, Any]:
 
 
 def value_at(value: Any, path: str) -> Any:
-    """As in "order.total" or "messages.-1.content"."""
+    """The value at a path such as "order.total" or "messages.-1.content"."""
     if isinstance(value, dict) and path in value:
         return value[path]
     name, _, rest = path.partition(".")
