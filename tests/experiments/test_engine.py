@@ -53,7 +53,7 @@ def test_an_agents_scheduled_call_is_edited_only_as_if_by_its_model(experiments)
     refused = run(graph, replace(job, fork=edit))
     assert (refused.status, refused.field) == ("refused", "edits.messages")
     held = run(graph, replace(job, fork=replace(edit, as_node="model")))
-    assert [(call.name, call.arguments) for call in held.holds] == [("refund", {"amount": 99})]
+    assert [(call.name, call.arguments) for call in held.blocked] == [("refund", {"amount": 99})]
     assert experiments.app.payments() == ["refunded 10"]
 
 
@@ -67,7 +67,7 @@ def test_what_an_experiment_on_an_encrypted_thread_saves_is_encrypted(experiment
     job = fork_job(thread, before(thread, "price").key, thread_id="e", guards=guards)
     outcome = run(graphs.paying, job, partial(Relay, sent.extend, "e"))
     assert (outcome.ending, outcome.values["seen"]) == ("held", "in confidence")
-    stored = [outcome.memory, outcome.stored_holds]
+    stored = [outcome.memory, outcome.stored_blocked]
     for row, _ in sent:
         stored += row.blobs.values() if isinstance(row, CheckpointRow) else [row.value]
     assert len(stored) > 5

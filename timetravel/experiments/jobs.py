@@ -124,9 +124,7 @@ def experiment_job(run: Run, experiment: Experiment) -> ForkJob:
         step_limit=experiment.step_limit,
         memory=experiment.stored_memory if continues else _memory_of(experiment.origin),
         answers=run.request.get("answers", {}),
-        verdicts={
-            key: BlockedCallChoice(**v) for key, v in run.request.get("verdicts", {}).items()
-        },
+        choices={key: BlockedCallChoice(**v) for key, v in run.request.get("verdicts", {}).items()},
     )
 
 
@@ -198,7 +196,7 @@ class ExperimentKind(RunKind):
         result = self._result(outcome)
         with self._locked():
             if run.started_at and outcome.memory:
-                blocked = outcome.stored_holds or Encoded("", b"")
+                blocked = outcome.stored_blocked or Encoded("", b"")
                 Experiment.objects.filter(run=run).update(
                     ending=ending,
                     memory_codec=outcome.memory.codec,

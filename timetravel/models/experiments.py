@@ -68,7 +68,7 @@ class Experiment(OfThread):
 
     run = models.ForeignKey(Run, models.SET_NULL, related_name="+", null=True)  # the latest
     code = AnyJson(default=dict)  # the version that its latest run ran
-    # How its latest run ended: an `Ending`, "error" or "stopped". Empty if it was cut off.
+    # How its latest run ended: a `ForkEnding`, "error" or "stopped". Empty if it was cut off.
     ending = models.CharField(max_length=12, default="")
     # Encoded by the thread's serializer, and so encrypted if the thread is.
     memory_codec = models.TextField(default="")

@@ -82,7 +82,7 @@ class Program:
     async def fork(self, job: ForkJob) -> ForkOutcome:
         relay = partial(Relay, self.link.send_rows, job.thread_id)
         outcome = await run_fork(self.graph, job, self.link, relay)
-        return replace(outcome, values={}, first_values={}, holds=[])  # the archive has them
+        return replace(outcome, values={}, first_values={}, blocked=[])  # the archive has them
 
     async def live(self, request: JobRequest) -> Outcome:
         """Make a change to a live thread, in the store that the request gives."""

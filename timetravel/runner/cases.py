@@ -13,15 +13,16 @@ from timetravel.formats.history import RowHistory, inherited_writes, open_levels
 from timetravel.formats.portable import classes_in
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
 from timetravel.formats.trace import Lineage, Trace, trace_from, written_values
-from timetravel.runner.compat import Graph, strictly_allowed_classes
-from timetravel.runner.context import open_to_read
-from timetravel.runner.fields import editable_fields, levels
-from timetravel.runner.fork import run_fork
-from timetravel.runner.link import Relay, WorkerLink
-from timetravel.runner.loader import LoadedGraph
-from timetravel.runner.protocol.cases import Observation, job_of
-from timetravel.runner.protocol.forks import GUARDED, SAFE, BlockedCall, ForkJob, names_node
-from timetravel.runner.protocol.setup import SETUP
+
+from .compat import Graph, strictly_allowed_classes
+from .context import open_to_read
+from .fields import editable_fields, levels
+from .fork import run_fork
+from .link import Relay, WorkerLink
+from .loader import LoadedGraph
+from .protocol.cases import Observation, job_of
+from .protocol.forks import GUARDED, SAFE, BlockedCall, ForkJob, names_node
+from .protocol.setup import SETUP
 
 
 async def run_case(
@@ -48,8 +49,8 @@ async def run_case(
     start = RowHistory(job.checkpoints, ()).outline(job.start)
     if start and start.sends and any(f["kind"] in ("empty", "missing") for f in case["faults"]):
         seen.notes.append("The next nodes were sent their own arguments, which have no fault.")
-    if outcome.holds:
-        seen.problem = " ".join(dict.fromkeys(map(_held, outcome.holds)))
+    if outcome.blocked:
+        seen.problem = " ".join(dict.fromkeys(map(_why_blocked, outcome.blocked)))
     elif outcome.status == "refused" or outcome.ending == "step_limit":
         seen.problem = outcome.error
     else:
@@ -78,10 +79,10 @@ def _trace(seen: Observation, job: ForkJob, start: Key, saved: list[Row], ending
         seen.first_values |= written_values(history, applied)
 
 
-def _held(hold: BlockedCall) -> str:
-    if hold.reason == "unclassified":
-        return f"The node {hold.name} is neither safe nor guarded, so it did not run."
-    if hold.kind == "tool":
+def _why_blocked(call: BlockedCall) -> str:
+    if call.reason == "unclassified":
+        return f"The node {call.name} is neither safe nor guarded, so it did not run."
+    if call.kind == "tool":
         cure = f"add it to safe_tools under [experiments], or set {SAFE} in its metadata"
     else:
         cure = (
@@ -89,13 +90,13 @@ def _held(hold: BlockedCall) -> str:
             "guarded_nodes and save the case again"
         )
     why, reuse = "the original run has no result of it", ""
-    if hold.has_recording:
+    if call.has_recording:
         why = "its arguments differ from the recorded ones"
-        if hold.cannot_compare:
+        if call.cannot_compare:
             why = "a checkpoint does not keep the arguments of an @task to compare"
         reuse = " Or let the case reuse recorded results whatever the arguments (reuse_recorded)."
     return (
-        f"The {hold.kind} {hold.name} is guarded and {why}, so it was not called. "
+        f"The {call.kind} {call.name} is guarded and {why}, so it was not called. "
         f"Give it a result in the case or, if it is safe to call, {cure}.{reuse}"
     )
 
@@ -116,7 +117,7 @@ def _unknown_names(graph: Graph, case: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _vacuous(unknown: list[dict[str, Any]], seen: Observation) -> str:
-    """After a renaming, "avoids" and "unchanged" would hold for ever."""
+    """After a renaming, "avoids" and "unchanged" would be met for ever."""
     for entry in unknown:
         if not any(names_node([entry.get("node", "")], path) for path in seen.visited):
             what = "node" if "node" in entry else "field"

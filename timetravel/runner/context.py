@@ -30,7 +30,7 @@ from .fields import (
 )
 from .loader import LoadedGraph, call, enter
 from .protocol.forks import Fork
-from .protocol.jobs import Invocation, JobsThreadJob
+from .protocol.jobs import Invocation, ThreadInvocation
 from .protocol.setup import require_context
 from .values import coerce, explain, members
 
@@ -64,7 +64,7 @@ def restored_config(job: Invocation) -> RunnableConfig:
 
 
 async def open_to_read(
-    loaded: LoadedGraph, job: JobsThreadJob, stack: AsyncExitStack, fork: Fork | None = None
+    loaded: LoadedGraph, job: ThreadInvocation, stack: AsyncExitStack, fork: Fork | None = None
 ) -> Graph:
     """The graph that reads a thread's state, before the hook can be asked about that state.
 

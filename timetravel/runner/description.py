@@ -30,11 +30,13 @@ from .fields import (
 from .loader import LoadedGraph
 from .nodes import find_nodes
 from .protocol.forks import GUARDED, SAFE
-from .protocol.jobs import FieldInfo, GraphInfo, JobsThreadJob, LevelInfo, Unbuilt
+from .protocol.jobs import FieldInfo, GraphInfo, LevelInfo, ThreadInvocation, Unbuilt
 from .tools import tool_schemas
 
 
-async def describe(loaded: LoadedGraph, sample: JobsThreadJob | None = None) -> GraphInfo | Unbuilt:
+async def describe(
+    loaded: LoadedGraph, sample: ThreadInvocation | None = None
+) -> GraphInfo | Unbuilt:
     """Describe a graph. A factory is given the config of the `sample`, or else an empty one."""
     async with AsyncExitStack() as stack:
         try:

@@ -26,7 +26,7 @@ from .context import Supplies, gather_supplies, open_to_read, open_to_run, requi
 from .fields import levels
 from .guards import Guard, Memory, unclassified_in
 from .loader import LoadedGraph
-from .protocol.forks import Ending, ForkJob, ForkOutcome
+from .protocol.forks import ForkEnding, ForkJob, ForkOutcome
 from .protocol.jobs import Gate
 from .protocol.setup import ContextRefused
 from .resume import field_at_fault
@@ -142,7 +142,7 @@ class _ForkRun:
         branch = load_branch(graph, job)
         memory = Memory.load(job.memory, branch.saver.serde)
         memory = memory.for_fork(job.start.checkpoint_id) if job.start else memory
-        memory.choices |= job.verdicts
+        memory.choices |= job.choices
         # From here on, since a hook or a factory may call a graph too.
         shields = Shields(memory.store)
         stack.enter_context(patches.shielding.using(shields))
@@ -203,9 +203,9 @@ class _ForkRun:
         outcome.path, outcome.effects = guard.path, guard.effects
         outcome.not_entered = self.job.guards.not_entered(guard.effects)
         outcome.left_running = guard.abandoned
-        outcome.holds, outcome.unclassified = list(guard.blocked.values()), guard.unanswered()
-        if outcome.holds:
-            outcome.stored_holds = Encoded(*serde.dumps_typed(list(map(asdict, outcome.holds))))
+        outcome.blocked, outcome.unclassified = list(guard.blocked.values()), guard.unanswered()
+        if outcome.blocked:
+            outcome.stored_blocked = Encoded(*serde.dumps_typed(list(map(asdict, outcome.blocked))))
         else:
             memory.answers = {}
         outcome.memory = memory.dump(serde)
@@ -220,7 +220,7 @@ def _plain_state(values: Any) -> dict[str, Any]:
 def _require_sense(graph: Graph, job: ForkJob) -> None:
     if job.fork.input is not None and (job.fork.as_node or job.fork.goto):
         raise Invalid("New input restarts from START, so it takes no other route.", field="input")
-    for choice in job.verdicts.values():
+    for choice in job.choices.values():
         if choice.action == "result" and choice.node:
             outer, _, node = choice.node.rpartition("|")
             node_result(levels(graph).get(outer), node, choice.value)
@@ -235,7 +235,7 @@ async def _questions(branch: Branch) -> set[str]:
     return {asked.id for asked in await branch.reader.open_questions(head)} if head else set()
 
 
-async def _ending(branch: Branch, guard: Guard) -> Ending:
+async def _ending(branch: Branch, guard: Guard) -> ForkEnding:
     if guard.blocked:
         return "held"
     if guard.limits.stopped:

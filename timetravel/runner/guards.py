@@ -41,7 +41,7 @@ from .protocol.forks import (
     SAFE,
     BlockedCall,
     BlockedCallChoice,
-    Ending,
+    ForkEnding,
     ForkJob,
     Guards,
     Recording,
@@ -114,7 +114,7 @@ class _StepLimits:
     job: ForkJob
     passed: list[str]  # the tasks that it has already stopped before
     steps: int = 0
-    stopped: Ending | None = None
+    stopped: ForkEnding | None = None
     _counts: dict[int, int] = field(default_factory=dict)
     _left_start: bool = False
 
@@ -125,7 +125,7 @@ class _StepLimits:
             loop.status = "interrupt_before"
             raise GraphInterrupt
 
-    def _reason_to_stop(self, loop: PregelLoop) -> Ending | None:
+    def _reason_to_stop(self, loop: PregelLoop) -> ForkEnding | None:
         fork, tasks = self.job.fork, [task for task in loop.tasks.values() if not task.writes]
         if self.steps >= self.job.step_limit:
             return "step_limit"

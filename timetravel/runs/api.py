@@ -130,7 +130,7 @@ class PendingView(_ApplicationView):
         return Response(PendingSerializer(found).data)
 
 
-def _offered(offer: handover.Offer) -> Response:
+def _offered(offer: handover.HandoverOffer) -> Response:
     return Response(OfferSerializer(offer).data)
 
 

@@ -44,7 +44,7 @@ REPORTED = (Status.SUCCEEDED, Status.FAILED, Status.REFUSED, Status.CANCELLED, B
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class HandoverOffer:
     """Whether a decision can be taken. `later` passes; `gone` and `refused` are for good."""
 
     state: Literal["ready", "yours", "later", "gone", "refused"]
@@ -77,30 +77,30 @@ def _untaken(run: Run) -> QuerySet[Run]:
     return Run.objects.filter(pk=run.pk, status=Status.QUEUED)
 
 
-def _offer(run: Run) -> Offer:
+def _offer(run: Run) -> HandoverOffer:
     """Call it with the thread's lock."""
     if run.status != Status.QUEUED:
         what = "was taken already" if run.started_at else f"was {run.get_status_display().lower()}"
-        return Offer("gone", f"This decision {what}.")
+        return HandoverOffer("gone", f"This decision {what}.")
     if conf.read_only():
-        return Offer("later", "The dashboard is read-only.")
+        return HandoverOffer("later", "The dashboard is read-only.")
     others = run.thread.runs.filter(live=True)
     if (
         others.filter(status__in=Run.LOCKING).exists()
         or others.filter(kind=run.kind, status=Status.QUEUED, pk__lt=run.pk).exists()
         or not run.thread.derived_version
     ):
-        return Offer("later", "An earlier run of this thread has to end first.")
+        return HandoverOffer("later", "An earlier run of this thread has to end first.")
     try:
         if run.thread.source.read_only:
             raise Conflict(f"The source {run.thread.source} is read-only.")
-        return Offer("ready", job=DecisionKind.job_for(run))
+        return HandoverOffer("ready", job=DecisionKind.job_for(run))
     except Conflict as error:
         end(run, Status.REFUSED, only=_untaken(run), error=str(error))
-        return Offer("refused", str(error))
+        return HandoverOffer("refused", str(error))
 
 
-def offer(*, actor: Actor, run: Run) -> Offer:
+def offer(*, actor: Actor, run: Run) -> HandoverOffer:
     """Give the rows as they were reviewed, for the application to rehearse on. It takes nothing."""
     require(actor, Permission.FEED, run.thread.source)
     if run.status == Status.QUEUED:
@@ -111,7 +111,7 @@ def offer(*, actor: Actor, run: Run) -> Offer:
 
 
 @transaction.atomic
-def take(*, actor: Actor, run: Run, claim: str) -> Offer:
+def take(*, actor: Actor, run: Run, claim: str) -> HandoverOffer:
     """Take a decision. Once this commits nobody else is given it, whatever becomes of the taker.
 
     `claim` is the taker's token, which may be sent again, in case the reply was lost.
@@ -120,29 +120,29 @@ def take(*, actor: Actor, run: Run, claim: str) -> Offer:
     thread = lock_thread(run.thread_id)
     run = handed_over(actor).get(pk=run.pk)
     if run.status == Status.RUNNING and run.lease == claim:
-        return Offer("yours")
+        return HandoverOffer("yours")
     if (found := _offer(run)).state != "ready":
         return found
     # With no `lease_until`, the executor's sweep leaves it to `confirm`.
     taken = {"status": Status.RUNNING, "lease": claim, "started_at": timezone.now()}
     if not _untaken(run).update(**taken, result={}):  # drops the warning that nobody took it
-        return Offer("gone", "This decision was taken already.")
+        return HandoverOffer("gone", "This decision was taken already.")
     Handover.objects.create(run=run)
     details = {"handed_over": True}
     record(
         Event.RUN_STARTED, actor=actor, thread=thread, review=run.review, run=run, details=details
     )
-    return Offer("yours")
+    return HandoverOffer("yours")
 
 
-def refuse(*, actor: Actor, run: Run, error: str, field: str) -> Offer:
+def refuse(*, actor: Actor, run: Run, error: str, field: str) -> HandoverOffer:
     """Refuse a decision that failed the application's checks, so that its review opens again."""
     require(actor, Permission.FEED, run.thread.source)
     catch_up(run)
     result = {"field": field} if field else {}
     if end(run, Status.REFUSED, only=_untaken(run), actor=actor, error=error, result=result):
-        return Offer("refused", error)
-    return Offer("gone", "This decision was taken already, or withdrawn.")
+        return HandoverOffer("refused", error)
+    return HandoverOffer("gone", "This decision was taken already, or withdrawn.")
 
 
 def hear(*, actor: Actor, run: Run, claim: str, report: dict[str, Any]) -> Run:

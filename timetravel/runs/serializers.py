@@ -16,7 +16,7 @@ from timetravel.serializers import (
     TimeField,
 )
 
-from .handover import REPORTED, Offer, PendingWork
+from .handover import REPORTED, HandoverOffer, PendingWork
 
 
 class RunSerializer(ModelSerializer[Run]):
@@ -143,10 +143,10 @@ class OfferSerializer(Serializer):
     job = serializers.SerializerMethodField()
     report_within = serializers.SerializerMethodField()
 
-    def get_job(self, offer: Offer) -> dict[str, Any] | None:
+    def get_job(self, offer: HandoverOffer) -> dict[str, Any] | None:
         return dump_job(offer.job) if offer.job else None
 
-    def get_report_within(self, offer: Offer) -> float:
+    def get_report_within(self, offer: HandoverOffer) -> float:
         return conf.current().delivery.hand_over_timeout
 
 

@@ -21,7 +21,7 @@ from timetravel.formats.trace import Trace
 from timetravel.models import Thread
 from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
 from timetravel.runner.protocol.cases import Definition, Observation, job_of
-from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, JobsThreadJob, Unbuilt
+from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, ThreadInvocation, Unbuilt
 from timetravel.runner.protocol.messages import JobRequest
 from timetravel.runs.graphs.setup import (
     configured_defaults,
@@ -76,7 +76,9 @@ class Runner:
     def close(self) -> None:
         self._host.close()
 
-    def describe(self, graph: str, sample: Callable[[], JobsThreadJob] | None = None) -> GraphInfo:
+    def describe(
+        self, graph: str, sample: Callable[[], ThreadInvocation] | None = None
+    ) -> GraphInfo:
         """Describe a graph. Raises `Invalid` if it does not import, which is tried only once.
 
         `sample` gives a thread, for a factory that needs the config of one.

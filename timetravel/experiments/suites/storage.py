@@ -14,7 +14,8 @@ from timetravel import conf
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.errors import Invalid
-from timetravel.experiments.jobs import ancestors_of, fork_job, recordings_from
+from timetravel.experiments.jobs import ancestors_of, fork_job
+from timetravel.experiments.recordings import recordings_from
 from timetravel.formats import channels
 from timetravel.formats.cipher import KEY_VARIABLE, decrypt, has_key
 from timetravel.formats.history import open_levels

@@ -20,7 +20,7 @@ SAFE = "timetravel_safe"
 # In a result that a person gives, what stands for the node's `Command(goto=...)`.
 GOTO = "__goto__"
 
-Ending = Literal["done", "question", "breakpoint", "held", "stop", "step", "step_limit"]
+ForkEnding = Literal["done", "question", "breakpoint", "held", "stop", "step", "step_limit"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,11 +192,11 @@ class ForkJob:
     origin_thread_id: str = ""  # what the context hook is given
     interrupt_before: list[str] = field(default_factory=list)
     interrupt_after: list[str] = field(default_factory=list)
-    # For continuing: the last outcome's `memory`, answers by interrupt ID, and verdicts by hold.
+    # For continuing: the last outcome's `memory`, answers by interrupt ID, and choices by call.
     # With a `start`, the memory is that of the experiment that is forked.
     memory: Encoded | None = field(default=None, repr=False)
     answers: dict[str, Any] = field(default_factory=dict, repr=False)
-    verdicts: dict[str, BlockedCallChoice] = field(default_factory=dict, repr=False)
+    choices: dict[str, BlockedCallChoice] = field(default_factory=dict, repr=False)
 
     def as_origin(self) -> Self:
         return dataclasses.replace(self, thread_id=self.origin_thread_id or self.thread_id)
@@ -210,7 +210,7 @@ class ForkOutcome:
     error: str = ""
     traceback: str = ""
     field: str = ""  # the part of the fork that is at fault, such as "edits.amount"
-    ending: Ending | Literal[""] = ""
+    ending: ForkEnding | Literal[""] = ""
     code: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Before any node ran: each changed field's "before" and "after", and the paths of what is next.
     changes: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
@@ -223,11 +223,11 @@ class ForkOutcome:
     # How each guarded call went: its "kind", "name" and "action", as in a `BlockedCallChoice`.
     effects: list[dict[str, str]] = dataclasses.field(default_factory=list)
     not_entered: list[str] = dataclasses.field(default_factory=list)  # see `Guards.not_entered`
-    holds: list[BlockedCall] = dataclasses.field(default_factory=list)
+    blocked: list[BlockedCall] = dataclasses.field(default_factory=list)
     # What the graph's set-up lacks: the code of each such node by path, and fields of the context.
     unclassified: dict[str, str] = dataclasses.field(default_factory=dict)
     unsure_context: list[str] = dataclasses.field(default_factory=list)
     left_running: bool = False  # a node that was abandoned may still be running in its thread
-    # These two hold the thread's values, so they are encoded, and encrypted, as it is.
-    stored_holds: Encoded | None = None
+    # These two have the thread's values, so they are encoded, and encrypted, as it is.
+    stored_blocked: Encoded | None = None
     memory: Encoded | None = None

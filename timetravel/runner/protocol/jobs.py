@@ -191,7 +191,7 @@ class Gate(Protocol):
         """Have `stop` called, on any thread, when the run should end at the next step boundary."""
 
 
-class JobsThreadJob(Invocation, ThreadJob, Protocol):
+class ThreadInvocation(Invocation, ThreadJob, Protocol):
     """A job with a thread's config values and its rows. Any such job can serve as a sample."""
 
 
