@@ -94,7 +94,7 @@ def test_an_auditor_acknowledges_on_the_page_or_through_the_api(app, source):
     key, auditor = Thread.objects.get().pk, signed_in("auditor")
     app.execute(FIRST, b'{"a": 1}')
     page = f"/threads/{key}/evidence/"
-    shown = re.search(r'name="findings" value="(.*?)"', auditor.get(page).text)[1]
+    shown = re.search(r'name="findings"\s+value="(.*?)"', auditor.get(page).text)[1]
     form = {"findings": shown, "reason": "Incident 4"}
     app.execute(FIRST, b'{"a": 2}')
     refused = auditor.post(f"{page}acknowledge/", form)

@@ -6,9 +6,7 @@ from langgraph.types import Command
 from tests.audit.retention.support import FINAL_STAGE, KEY_STAGE, apply, erase_thread, in_store
 from tests.audit.support import attached, findings
 from tests.audit.test_bundles import imported, made, verified
-from tests.runs.handover.conftest import (
-    site,  # noqa: F401
-)
+from tests.runs.handover.conftest import owner, site  # noqa: F401
 from tests.runs.live_actions.conftest import live  # noqa: F401
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
@@ -89,7 +87,7 @@ def test_live_actions_are_the_dashboards_own(live):  # noqa: F811
 
 
 @pytest.mark.parametrize("owner", ["mirrored", "attached"], indirect=True)
-def test_a_decision_that_was_handed_over_is_not_outside(owner):
+def test_a_decision_that_was_handed_over_is_not_outside(owner):  # noqa: F811
     for graph, proposal in (("approval", {"answer": True}), ("transfer", {})):
         (review,) = owner.pause(graph, graph)
         seal()

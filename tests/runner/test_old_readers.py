@@ -32,7 +32,7 @@ def empty_store(request, tmp_path):
 def old(request, empty_store):
     """Sends the application one command, and gives what it then reads."""
     python = REPOSITORY / ".venv/old" / request.param / "bin/python"
-    python = program(f"LangGraph {request.param} (make test-long)", str(python.relative_to("/")))
+    python = program(f"LangGraph {request.param} (make test-all)", str(python.relative_to("/")))
     command = [python, "-I", Path(old_application.__file__), empty_store.address, "t-1"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as app:
 

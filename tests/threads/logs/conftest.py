@@ -1,8 +1,6 @@
 import pytest
 
-from tests.client.conftest import (
-    to,  # noqa: F401
-)
+from tests.client.conftest import gateway, server, to  # noqa: F401
 from timetravel.audit.events import SHELL
 from timetravel.models import Thread
 from timetravel.sources.actions import attach
