@@ -5,9 +5,13 @@ Its `transactional_db` flushes the tables, which the audit trail's triggers refu
 commits gets a copy of a migrated archive instead, through the `archive` fixture.
 """
 
+import hashlib
 import shutil
+import sqlite3
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
+import django
 import pytest
 from django.core.management import call_command
 from django.db import connections

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 
 import pytest
 from filelock import FileLock
@@ -32,15 +33,14 @@ def postgres():
 
 
 @pytest.fixture(scope="session")
-def sqlite_template(request, tmp_path_factory):
-    """Migrated once for all of a run's workers, whose folders have one parent."""
-    base = tmp_path_factory.getbasetemp()
-    path = (base.parent if hasattr(request.config, "workerinput") else base) / "template.sqlite3"
+def sqlite_template(request):
+    """A migrated, empty archive. It stays in pytest's cache until a migration changes."""
+    path = request.config.cache.mkdir("archives") / f"{archives.schema_digest()}.sqlite3"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            draft = tmp_path_factory.mktemp("template") / path.name
-            archives.migrate(f"sqlite:///{draft}")
-            draft.rename(path)
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                archives.migrate(f"sqlite:///{folder}/draft.sqlite3")
+                os.rename(f"{folder}/draft.sqlite3", path)
     return path
 
 
