@@ -11,7 +11,7 @@ from timetravel.audit.events import SHELL
 from timetravel.errors import SourceError
 from timetravel.formats.row_security import TABLES
 from timetravel.models import Source
-from timetravel.runner.savers.stores import open_trimmer
+from timetravel.runs.store_jobs import open_trimmer
 from timetravel.sources.actions import attach, change_source
 from timetravel.sources.sync import sync_source
 

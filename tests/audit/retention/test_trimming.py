@@ -14,9 +14,9 @@ from timetravel.audit.retention.rounds import apply_retention
 from timetravel.errors import TimetravelError
 from timetravel.models import AuditEntry, Item, Revision, Source, Thread
 from timetravel.models.retention import Trim
-from timetravel.runner.savers.stores import Trimmer
 from timetravel.runs.live_actions.actions import operate
 from timetravel.runs.live_actions.preview import ActionRequest
+from timetravel.runs.store_jobs import Trimmer
 from timetravel.sources.actions import change_source
 from timetravel.sources.sync import sync_source
 
@@ -151,7 +151,7 @@ def test_a_turn_that_comes_after_the_proof_is_not_lost(
         remove(*arguments, **options)
 
     monkeypatch.setattr(Trimmer, "remove", continue_first)
-    assert apply().spared == {trimming.NOT_HELD: 1}
+    assert apply().spared == {trimming.NOT_ARCHIVED: 1}
     assert (in_the_store(app), Trim.objects.get().state) == (10, "failed")
     app.saver.delete_thread("t-1")
     sync_source(source)
@@ -172,7 +172,7 @@ def test_a_store_is_left_alone_unless_the_archive_rebuilds_it(archive, app, conf
     else:
         Item.objects.update(data=b"\x00\xc0")
     rows = app.rows()
-    assert apply().spared == {trimming.NOT_HELD: 1}
+    assert apply().spared == {trimming.NOT_ARCHIVED: 1}
     assert (app.rows(), events()) == (rows, [])
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from django.db import transaction
 from django.db.models import Q, QuerySet
@@ -21,14 +21,12 @@ from timetravel.errors import Conflict, SourceError
 from timetravel.formats.english import counted
 from timetravel.models import AuditEntry, LogLine, Source, Tag, Thread
 from timetravel.models.retention import Deletion, FormerKey, RecentErasure, Tombstone
+from timetravel.runs.store_jobs import Trimmer
 
 from .compaction import Compacted, compact_soon
 from .holds import check_reason
 from .targets import Preview, Target, amounts, has_store_copy, token_of
 from .trimming import trimmer_for
-
-if TYPE_CHECKING:
-    from timetravel.runner.savers.stores import Trimmer
 
 _REDACTED = "[erased]"
 _STARTS = re.compile(r"(?<![^\W_])(?=\S)")
@@ -121,7 +119,7 @@ def _erase_one(
     actor: Actor,
     thread: Thread,
     reason: str,
-    saver: "Trimmer | None",
+    saver: Trimmer | None,
     erased: Erased,
     last_line: int,
 ) -> None:

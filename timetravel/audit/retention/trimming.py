@@ -3,7 +3,6 @@
 from collections import Counter
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import xxhash
 from django.db import transaction
@@ -23,6 +22,7 @@ from timetravel.errors import Conflict, Invalid, SourceError, TimetravelError
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Key, Row
 from timetravel.models import Source, Thread
 from timetravel.models.retention import Trim
+from timetravel.runs.store_jobs import Trimmer, open_trimmer
 from timetravel.sources.backends import BACKENDS, address_of, open_source
 from timetravel.sources.backends.base import Damaged, Store
 from timetravel.sources.sync import Sync
@@ -108,9 +108,6 @@ class Proof:
                 raise Conflict(NOT_ARCHIVED)
 
 
-if TYPE_CHECKING:
-    from timetravel.runner.savers.stores import Trimmer
-
 RETRY_DAYS = 1
 CHANGED = "It changed meanwhile."
 USES_DELTAS = "It uses a DeltaChannel, which its saver cannot trim."
@@ -130,9 +127,7 @@ def why_untouchable(source: Source) -> str:
     return f"{source} is paused." if source.paused else ""
 
 
-def trimmer_for(source: Source) -> AbstractContextManager["Trimmer"]:
-    from timetravel.runner.savers.stores import open_trimmer  # LangGraph takes a second to import
-
+def trimmer_for(source: Source) -> AbstractContextManager[Trimmer]:
     return open_trimmer(address_of(source).target, source.schema)
 
 
@@ -177,7 +172,7 @@ class _Job:
         source: Source,
         policy: StoreRetention,
         store: Store,
-        saver: "Trimmer | None",
+        saver: Trimmer | None,
         tally: RetentionCounts,
     ) -> None:
         self.actor, self.source, self.policy, self.tally = actor, source, policy, tally
@@ -213,7 +208,7 @@ class _Job:
         if not self.whole and delta_names(metadata_of(thread)):
             raise Conflict(USES_DELTAS)
 
-    def _carry_out(self, thread: Thread, saver: "Trimmer", proof: Proof, leaving: set[Key]) -> None:
+    def _carry_out(self, thread: Thread, saver: Trimmer, proof: Proof, leaving: set[Key]) -> None:
         details: dict[str, object] = {"action": self.policy.action}
         listed = {} if self.whole else {"checkpoints": [list(key) for key in sorted(leaving)]}
         with transaction.atomic():

@@ -20,12 +20,12 @@ from timetravel.monitoring.notifications.channels import endpoint_problems
 from timetravel.reviews.checks import Rehearse, diagnose_reviews, policy_problems
 from timetravel.reviews.context import ReviewContext
 from timetravel.runner.protocol.jobs import GraphSpec
-from timetravel.runner.savers.stores import require_writable
 from timetravel.runs.cluster import broker_url, processes
 from timetravel.runs.graphs import registry
 from timetravel.runs.graphs.registry import gather_specs, unsaved_graph
 from timetravel.runs.jobs import build_job
 from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess
+from timetravel.runs.store_jobs import require_writable
 from timetravel.sources.actions import configured_address
 from timetravel.sources.backends import address_of, open_source, parse_address
 

@@ -1,22 +1,15 @@
 """Opening a source's own saver. Opening and reading change nothing in the store."""
 
-import asyncio
-import sqlite3
-from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import psycopg
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
-from timetravel.errors import Conflict, SourceError
 from timetravel.runner.checkpoints import Saver
 
-from .postgres import open_postgres, require_all_rows
+from .postgres import open_postgres
 from .sqlite import open_sqlite
 
 OpenSaver = Callable[[SerializerProtocol], AbstractAsyncContextManager[Saver]]
@@ -27,89 +20,3 @@ def open_store(address: str, schema: str = "") -> OpenSaver:
     if address.startswith(("postgresql://", "postgres://")):
         return partial(open_postgres, address, schema)
     return partial(open_sqlite, Path(address))
-
-
-def require_writable(address: str, schema: str = "") -> None:
-    """Raises SourceError if a run could not write to the store. Nothing is written."""
-
-    async def open_and_close() -> None:
-        async with open_store(address, schema)(JsonPlusSerializer()):
-            pass
-
-    asyncio.run(open_and_close())
-
-
-# MERGED: Removing a thread's rows from a store, through its own saver.
-
-# The caller holds a lock in the archive meanwhile, so a busy store is left for later.
-_WAIT_MS, _WORK_MS = 2000, 8000
-
-
-class Trimmer:
-    def __init__(self, runner: asyncio.Runner, saver: Any) -> None:
-        self._runner, self._saver = runner, saver
-
-    def remove(self, thread_id: str, *, whole: bool, confirm: Callable[[], object]) -> None:
-        """Delete the thread, or keep only its latest checkpoint. If `confirm` raises, do neither.
-
-        `confirm` is called at a moment when another connection sees every row that is to go.
-        """
-        try:
-            if isinstance(self._saver, AsyncSqliteSaver):
-                assert whole, "SqliteSaver can only delete"
-                self._runner.run(self._from_sqlite(thread_id, confirm))
-            else:
-                self._runner.run(self._from_postgres(thread_id, whole, confirm))
-        except NotImplementedError:
-            raise Conflict("Its saver refuses to trim it, as it does for a DeltaChannel.") from None
-        except UnicodeError:
-            raise Conflict("Its ID is not text that the saver can name.") from None
-        except psycopg.errors.InsufficientPrivilege:
-            raise SourceError(
-                "The database role may not delete: grant it DELETE on checkpoints, "
-                "checkpoint_blobs and checkpoint_writes."
-            ) from None
-        except (psycopg.errors.SerializationFailure, psycopg.errors.QueryCanceled):
-            raise Conflict("The store was changing it, or took too long.") from None
-        except psycopg.Error as error:
-            cause = error.diag.message_primary or "the connection was lost"
-            raise SourceError(f"Cannot delete from the store: {cause}.") from None
-        except sqlite3.Error as error:
-            raise SourceError(f"Cannot delete from the store: {error}.") from None
-
-    async def _from_sqlite(self, thread_id: str, confirm: Callable[[], object]) -> None:
-        """The write lock keeps the application out from the check until the saver commits."""
-        connection = self._saver.conn
-        await connection.execute_fetchall(f"PRAGMA busy_timeout = {_WAIT_MS}")
-        await connection.execute_fetchall("PRAGMA secure_delete = ON")
-        await connection.execute("BEGIN IMMEDIATE")
-        try:
-            confirm()
-            await self._saver.adelete_thread(thread_id)
-        finally:
-            await connection.rollback()
-
-    async def _from_postgres(
-        self, thread_id: str, whole: bool, confirm: Callable[[], object]
-    ) -> None:
-        """The check comes between the saver's statements and their commit."""
-        connection = await self._saver.link.connection()
-        async with connection.transaction():
-            # The saver asks for this level too, which it could not change from within.
-            await connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-            await connection.execute(f"SET LOCAL lock_timeout = {_WAIT_MS}")
-            await connection.execute(f"SET LOCAL statement_timeout = {_WORK_MS}")
-            await require_all_rows(connection.cursor(), self._saver.schema, ["DELETE"])
-            await self._saver.aprune([thread_id], strategy="delete" if whole else "keep_latest")
-            confirm()
-
-
-@contextmanager
-def open_trimmer(address: str, schema: str = "") -> Iterator[Trimmer]:
-    with asyncio.Runner() as runner:
-        stack = AsyncExitStack()
-        opening = open_store(address, schema)(JsonPlusSerializer())
-        try:
-            yield Trimmer(runner, runner.run(stack.enter_async_context(opening)))
-        finally:
-            runner.run(stack.aclose())
