@@ -16,6 +16,7 @@ import pytest
 from django.core.management import call_command
 from django.db import connections
 
+import timetravel
 from timetravel.settings import database_settings
 
 on_both_archives = pytest.mark.parametrize(
@@ -49,6 +50,14 @@ def using(url):
             yield url
     finally:
         switch(before)
+
+
+def schema_digest():
+    """A digest of everything that decides what a newly migrated SQLite archive contains."""
+    package = Path(timetravel.__file__).parent
+    files = [*sorted(package.glob("migrations/*.py")), package / "models" / "fields.py"]
+    parts = [django.__version__, sqlite3.sqlite_version, *(file.read_text() for file in files)]
+    return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
 
 
 def migrate(url):
