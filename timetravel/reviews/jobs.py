@@ -16,8 +16,6 @@ from timetravel.runs.repeats import note_finished
 class DecisionKind(LiveKind):
     """A decision or its preview. A handed-over one has the same job, which its application does."""
 
-    verb, preview_verb = "decide", "preview"
-
     @staticmethod
     def permission(run: Run) -> Permission:
         return Permission.DECIDE if run.live else Permission.PREVIEW

@@ -6,7 +6,7 @@ import threading
 from abc import abstractmethod
 from dataclasses import asdict
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 from django.db import transaction
 from django.db.models import QuerySet
@@ -28,7 +28,6 @@ from timetravel.runner.protocol.messages import (
     JobRequest,
     StoreAccess,
     SuspendRequest,
-    Verb,
 )
 from timetravel.sources.backends import address_of
 from timetravel.sources.sync import sync_thread
@@ -116,9 +115,6 @@ class LiveKind(RunKind):
     known to stand. Once nodes run, only a person's cancellation or a configured timeout kills it.
     """
 
-    verb: ClassVar[Verb]
-    preview_verb: ClassVar[Verb]
-
     def __init__(self, run: Run, stopping: threading.Event, heartbeat: Heartbeat) -> None:
         super().__init__(run, stopping, heartbeat)
         self._continues, self._suspending = run.suspended, False
@@ -139,15 +135,14 @@ class LiveKind(RunKind):
     def build_job(self, spec: GraphSpec) -> JobRequest:
         run = self.run
         if not run.live:
-            return JobRequest(self.preview_verb, spec, (self.job_for(run),))
+            return JobRequest("preview", spec, (self.job_for(run),))
         if reason := why_not_live(run.thread):
             raise Conflict(reason)
         sync_thread(run.thread)
-        verb: Verb = "operate" if run.suspended else self.verb
         job = _continuation(run) if run.suspended else self.job_for(run)
         dashboard = f"the dashboard at {conf.base_url()}" if conf.base_url() else "a dashboard"
         claimant = Claimant(claim_token(run), f"run {run.pk} of {dashboard}")
-        return JobRequest(verb, spec, (job,), _store_of(run), claimant)
+        return JobRequest("live", spec, (job,), _store_of(run), claimant)
 
     @property
     def limit(self) -> float:

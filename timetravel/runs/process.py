@@ -1,4 +1,4 @@
-"""Runner processes, as the server sees them: starting one, and the jobs that are not runs."""
+"""Runner processes, as the server sees them: starting one, and asking it about graphs."""
 
 import os
 import signal

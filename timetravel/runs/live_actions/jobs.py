@@ -36,8 +36,6 @@ _ENDED = "A person ended the run."
 class LiveActionKind(LiveKind):
     """A retry, edit, rollback or the like, or its preview."""
 
-    verb, preview_verb = "operate", "rehearse"
-
     @staticmethod
     def permission(run: Run) -> Permission:
         return Permission.DECIDE if run.review_id else Permission.OPERATE
