@@ -112,6 +112,10 @@ class Thread(models.Model):
         return self.deleted_at is not None
 
     @property
+    def complaint_or_none(self) -> "Complaint | None":
+        return getattr(self, "complaint", None)
+
+    @property
     def still_at_source(self) -> bool:
         """Whether its application has a copy besides the archive's."""
         return self.source.kind in (*Source.ATTACHED, Source.Kind.PUSH) and not self.deleted_at

@@ -44,7 +44,8 @@ class ThreadViewSet(ViewSet):
     @extend_schema(operation_id="threads_list")
     def list(self, request: Request) -> Response:
         """Threads, the most recently archived first. With `q`, `match` says where each matched."""
-        filters = ThreadFilter(request.query_params, self.actor, self.ordering).require_valid()
+        filters = ThreadFilter(request.query_params, self.actor, self.ordering, lean=True)
+        filters.require_valid()
         leading = None if "cursor" in request.query_params else filters.leading(self.page_size + 1)
         found = (filters.qs if leading is None else leading).select_related(None)
         found = found.select_related("complaint").only(*ThreadSerializer.columns())
@@ -52,12 +53,10 @@ class ThreadViewSet(ViewSet):
         # One object for each source, and not one for each thread. It may have just been removed.
         sources = Source.objects.only("name", "origin").in_bulk()
         threads = [thread for thread in page if thread.source_id in sources]
-        for thread in threads:
-            thread.source = sources[thread.source_id]
         hits = filters.search.hits(threads) if filters.search else {}
         for thread in threads:
-            if thread.pk in hits:
-                thread.match = hits[thread.pk]
+            thread.match = hits.get(thread.pk)
+            Thread.source.field.set_cached_value(thread, sources[thread.source_id])
         return self.get_paginated_response(ThreadSerializer(threads, many=True).data)
 
     def retrieve(self, request: Request, id: int) -> Response:

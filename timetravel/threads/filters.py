@@ -87,7 +87,17 @@ class ThreadFilter(filters.FilterSet):
         widget=forms.HiddenInput,
     )
 
-    def __init__(self, data: Any, actor: Actor, ordering: Iterable[str] = _NEWEST_FIRST) -> None:
+    def __init__(
+        self,
+        data: Any,
+        actor: Actor,
+        ordering: Iterable[str] = _NEWEST_FIRST,
+        *,
+        lean: bool = False,
+    ) -> None:
+        """With `lean`, the form has only the fields that are given, and is quicker to make."""
+        if lean:
+            self.base_filters = {name: f for name, f in self.base_filters.items() if name in data}
         super().__init__(data, listed_threads(actor).order_by(*ordering))
         self.actor = actor
 

@@ -4,7 +4,9 @@ A new column of the list is a line in `ThreadSerializer`, and a cell in `threads
 """
 
 import datetime as dt
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from drf_spectacular.types import OpenApiTypes
@@ -12,7 +14,7 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 from rest_framework.fields import BooleanField, CharField, ChoiceField, IntegerField
 
-from timetravel.accounts.masking import masked, masked_text, masks_for
+from timetravel.accounts.masking import masked_text, masks_for
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats.decoder import decode
 from timetravel.formats.masks import Masks
@@ -20,10 +22,9 @@ from timetravel.formats.rows import Key, WriteRow
 from timetravel.formats.state import State
 from timetravel.formats.tasks import Task
 from timetravel.formats.values import plain, types_in
-from timetravel.models import Checkpoint, Complaint, Note, Thread
+from timetravel.models import Checkpoint, Note, Thread
 from timetravel.serializers import (
     BodySerializer,
-    ModelSerializer,
     Serializer,
     TextOrNullField,
     TimeField,
@@ -87,10 +88,9 @@ class HitSerializer(_AtStepSerializer):
         return "".join(hit.excerpt)
 
 
-class ComplaintSerializer(ModelSerializer[Complaint]):
-    class Meta:
-        model = Complaint
-        fields = ("reference", "resolved")
+class ComplaintSerializer(Serializer):
+    reference = CharField()
+    resolved = BooleanField()
 
 
 class ThreadSerializer(Serializer):
@@ -103,7 +103,7 @@ class ThreadSerializer(Serializer):
     stalled = BooleanField()
     deleted = BooleanField()
     metadata = serializers.SerializerMethodField()
-    complaint = ComplaintSerializer(allow_null=True)
+    complaint = ComplaintSerializer(source="complaint_or_none", allow_null=True)
     checkpoints = IntegerField(source="checkpoint_count")
     updated_at = TimeField()
     match = HitSerializer(required=False, help_text="In a search: where the thread matched.")
@@ -113,12 +113,38 @@ class ThreadSerializer(Serializer):
         """What a list must load: the columns that are shown, and those that properties read."""
         shown = {field.source or name for name, field in cls._declared_fields.items()}
         stored = {column.name for column in Thread._meta.concrete_fields}
-        complaint = {f"complaint__{name}" for name in ComplaintSerializer.Meta.fields}
+        complaint = {f"complaint__{name}" for name in ComplaintSerializer._declared_fields}
         return shown & stored | complaint | {"source", "standing", "keys", "deleted_at"}
+
+    @cached_property
+    def _masks(self) -> dict[int, Masks]:
+        return {}
+
+    @cached_property
+    def _getters(self) -> list[tuple[str, Callable[[Thread], Any], Callable[[Any], Any]]]:
+        return [
+            (name, attrgetter(field.source), field.to_representation)
+            if field.source != "*"
+            else (name, lambda thread: thread, field.to_representation)
+            for name, field in self.fields.items()
+            if name != "match"
+        ]
+
+    def to_representation(self, thread: Thread) -> dict[str, Any]:
+        """As DRF's own, but with plain attribute access, in half the time for a long list."""
+        shown = {
+            name: None if (value := get(thread)) is None else show(value)
+            for name, get, show in self._getters
+        }
+        if hit := getattr(thread, "match", None):
+            shown["match"] = self.fields["match"].to_representation(hit)
+        return shown
 
     @extend_schema_field(OpenApiTypes.OBJECT)
     def get_metadata(self, thread: Thread) -> Any:
-        return masked(thread.keys, thread.source)
+        if thread.source_id not in self._masks:
+            self._masks[thread.source_id] = masks_for(thread.source)
+        return self._masks[thread.source_id].value(thread.keys)
 
 
 class CheckpointSerializer(Serializer):

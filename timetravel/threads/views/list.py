@@ -38,6 +38,7 @@ def thread_list(request: Request) -> HttpResponse:
         section="threads",
         q=q,
         filters=filters,
+        filtered=filters.is_used,
         error=Tag.objects.filter(digest=error, thread__in=found).first() if error else None,
         reindexing=search and search.outdated,
         threads=threads,
