@@ -18,7 +18,7 @@ graph = bank.line(prepare=bank.assess, send=bank.confirm_and_pay).compile()
 @pytest.fixture
 def examine(reviews, host, monkeypatch):
     """Whether `doctor` passed, and what it printed. It borrows the session's child process."""
-    monkeypatch.setattr(doctor, "Host", lambda: host)
+    monkeypatch.setattr(doctor, "RunnerProcess", lambda: host)
     monkeypatch.setattr(doctor, "closing", nullcontext)
 
     def run(*graphs):

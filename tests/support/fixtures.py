@@ -35,12 +35,14 @@ def postgres():
 @pytest.fixture(scope="session")
 def sqlite_template(request):
     """A migrated, empty archive. It stays in pytest's cache until a migration changes."""
-    path = request.config.cache.mkdir("archives") / f"{archives.schema_digest()}.sqlite3"
+    folder = request.config.rootpath / ".pytest_cache" / "archives"
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{archives.schema_digest()}.sqlite3"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                archives.migrate(f"sqlite:///{folder}/draft.sqlite3")
-                os.rename(f"{folder}/draft.sqlite3", path)
+            with tempfile.TemporaryDirectory(dir=folder) as draft:
+                archives.migrate(f"sqlite:///{draft}/archive.sqlite3")
+                os.rename(f"{draft}/archive.sqlite3", path)
     return path
 
 

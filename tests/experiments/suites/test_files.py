@@ -28,7 +28,7 @@ from timetravel.models import AuditEntry
 
 SERDE = JsonPlusSerializer()
 # Written by the first release that had suites. It must run for as long as version 1 is read.
-FIRST = REPOSITORY / "tests" / "suites" / "version_1.json"
+FIRST = REPOSITORY / "tests/experiments/suites/version_1.json"
 
 
 def test_every_kind_of_value_survives_as_json():
