@@ -34,7 +34,7 @@ from .claims import saver_of
 from .events import Event
 from .http import Dashboard, PushError
 from .mirrors import Mirror
-from .sync_adapter import Awaitable
+from .sync_adapter import AsyncAdapter
 
 log = logging.getLogger("timetravel.client")
 
@@ -75,7 +75,7 @@ class HandedDecision:
         sync: bool,
     ) -> None:
         self._saver = saver_of(graph)
-        self._store = Awaitable(self._saver) if sync else self._saver
+        self._store = AsyncAdapter(self._saver) if sync else self._saver
         self._graph, self._config, self._options = graph, config or {}, options
         self._check_call(decision)
         self._gate = _DashboardGate(dashboard, decision.run, self._check_context)

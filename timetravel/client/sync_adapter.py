@@ -18,7 +18,7 @@ _USE_APUSH = "Use `await timetravel.client.apush(...)`, which reads it on its ow
 _READ_TIMEOUT = 120
 
 
-class Awaitable(WrappingSaver):
+class AsyncAdapter(WrappingSaver):
     """The async interface over a saver's sync one."""
 
     async def aget_tuple(self, config: Any) -> CheckpointTuple | None:

@@ -17,7 +17,7 @@ from tests.runs.graphs import graphs
 from tests.runs.graphs.conftest import api, ci_in, held
 from timetravel.archive.history import ArchivedHistory
 from timetravel.audit.events import Event
-from timetravel.client.sync_adapter import Awaitable
+from timetravel.client.sync_adapter import AsyncAdapter
 from timetravel.conf import ExperimentsConfig
 from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.queries import blocked_calls_of
@@ -146,7 +146,7 @@ def test_no_name_or_place_lets_a_node_through(experiments, graph, start, safe, s
 
 
 def test_an_async_task_is_held_though_its_caller_catches_everything(experiments):
-    graph = graphs.awaiting.copy({"checkpointer": Awaitable(experiments.app.saver)})
+    graph = graphs.awaiting.copy({"checkpointer": AsyncAdapter(experiments.app.saver)})
     asyncio.run(graph.ainvoke({"amount": 5}, experiments.app.config("t-1")))
     experiments.take("awaiting")
     experiments.say({"awaiting": "safe"})

@@ -49,7 +49,7 @@ from timetravel.sources.backends import stores_nul
 
 from . import approvals
 from .actions import EVENTS, enqueue, require_reason
-from .preconditions import MOVED, Position, why_not_live
+from .preconditions import Position, why_not_live
 from .preview import ActionPreview, ActionRequest
 
 Action = Operation.Action
@@ -217,7 +217,7 @@ def _require_say(actor: Actor, recovery: Recovery, action: str, seen: str | None
     if recovery.unsettled and recovery.unsettled.active:
         raise Conflict("Another run is under way on this thread. Wait for it to end.")
     if seen not in (None, recovery.seen):
-        raise Conflict(MOVED.replace("it was previewed", "you opened it"))
+        raise Conflict("The thread has changed since you opened it. Look at it again.")
     position = recovery.position
     for review in recovery.reviews:
         route(review, position.history, position.catalog)  # policies never rest on a stale column
