@@ -4,6 +4,7 @@ import json
 from contextlib import contextmanager
 
 import pytest
+from django.apps import apps
 from django.core.management import CommandError
 from django.db import connection
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
@@ -20,6 +21,7 @@ from timetravel.experiments.suites.actions import save_case
 from timetravel.formats.cipher import KEY_VARIABLE
 from timetravel.models import Approval, AuditPayload, Comment, Decision, Note, Run
 from timetravel.models.encryption import BY_STORE_KEY, decrypt
+from timetravel.models.fields import EncryptingQuerySet, OfThread
 from timetravel.reviews.claims import comment
 from timetravel.runner.protocol.forks import Fork
 from timetravel.runs.live_actions.actions import operate
@@ -176,3 +178,9 @@ def test_an_altered_payload_is_caught_with_or_without_the_key(reviews, monkeypat
     monkeypatch.setenv(KEY_VARIABLE, key)
     with pytest.raises(CommandError, match=f"details of entry {first.pk} were altered"):
         command("audit", "verify")
+
+
+def test_a_models_own_query_set_still_encrypts_updates():
+    models = [model for model in apps.get_models() if issubclass(model, OfThread)]
+    assert Approval in models
+    assert [m for m in models if not isinstance(m.objects.all(), EncryptingQuerySet)] == []

@@ -5,13 +5,13 @@ from typing import Self
 from django.db import models
 from django.utils import timezone
 
-from .fields import AnyJson, AnyText, EncryptedJson, EncryptedText, OfThread
+from .fields import AnyJson, AnyText, EncryptedJson, EncryptedText, EncryptingQuerySet, OfThread
 from .live_actions import Operation
 from .reviews import Decision, Review
 from .threads import Thread
 
 
-class ApprovalQuerySet(models.QuerySet["Approval"]):
+class ApprovalQuerySet(EncryptingQuerySet["Approval"]):
     def pending(self) -> Self:
         """Those that are neither seconded nor voided."""
         return self.filter(voided=False, decision=None, operation=None)

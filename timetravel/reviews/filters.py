@@ -1,7 +1,7 @@
 """The filters of the queue page and of `GET reviews/`, and the lists that the page offers."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlencode
 
 import django_filters as filters
@@ -54,9 +54,9 @@ class ReviewFilter(filters.FilterSet):
 
     def __init__(self, *args: Any, actor: Actor | None = None, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.actor: Actor = actor or self.request.auth
+        self.actor: Actor = actor or options["request"].auth
 
-    def filter_queryset(self, queryset: ReviewQuerySet) -> Any:
+    def filter_queryset(self, queryset: Any) -> Any:
         wanted = self.form.cleaned_data
         if not (wanted["queue"] or wanted["view"]):
             queryset = queryset.filter(for_end_user=False)
@@ -113,7 +113,7 @@ class ReviewList:
     def reviews(self, actor: Actor) -> ReviewQuerySet:
         """Those that wait come oldest first, and those that have ended newest first."""
         wanted = {"view": self.name, "queue": self.queue}
-        found: ReviewQuerySet = ReviewFilter(wanted, visible_reviews(actor), actor=actor).qs
+        found = cast(ReviewQuerySet, ReviewFilter(wanted, visible_reviews(actor), actor=actor).qs)
         return found.reverse() if self.name in _ENDED else found
 
     def after(self, actor: Actor, review: Review, *, back: bool = False) -> Review | None:

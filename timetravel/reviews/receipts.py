@@ -63,7 +63,7 @@ class CallReceipt:
 class Receipt:
     """The account of one decision. Its values are not masked.
 
-    `stored` says whether the store holds this decision's answer. Savers keep a task's earlier list
+    `stored` says whether the store has this decision's answer. Savers keep a task's earlier list
     of answers when it finishes, so a later one may only be `confirmed`: the run saw it consumed.
     """
 
@@ -160,7 +160,7 @@ def receipts_of(thread: Thread, review: Review | None = None) -> list[Receipt]:
 def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
     review, run = decision.review, decision.run
     first: Approval | None = getattr(decision, "approval", None)
-    # Where the application ran the step too, the store may hold its answer.
+    # Where the application ran the step too, the store may have its answer.
     stored = [] if run.result.get("ran_twice") else _stored_answer(decision, history)
     doubts = run.result.get("warnings") or run.result.get("settled_by")
     answered = review.kind == Review.Kind.INTERRUPT and decision.action == Decision.Action.RESUME

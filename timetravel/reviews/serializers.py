@@ -45,7 +45,7 @@ class ReviewSerializer(ModelSerializer[Review]):
     thread_id = serializers.CharField(source="thread.thread_id")
     thread = serializers.IntegerField(source="thread_id")
     source: Any = serializers.CharField(source="thread.source.name")
-    value = serializers.SerializerMethodField()
+    value = serializers.SerializerMethodField("get_masked_value")
     response_schema = serializers.SerializerMethodField()
     closure = TextOrNullField()
     queue = serializers.SerializerMethodField()
@@ -68,7 +68,7 @@ class ReviewSerializer(ModelSerializer[Review]):
         return super().to_representation(review) | lapsed
 
     @extend_schema_field(_any())
-    def get_value(self, review: Review) -> Any:
+    def get_masked_value(self, review: Review) -> Any:
         return plain(masked(review.interrupt.value, review.thread.source))
 
     @extend_schema_field(_any())

@@ -253,7 +253,8 @@ def _nested_input(common: dict[str, Any], schema: Schema, value: Any, nullable: 
     label = common["label"] or "The answer"
     found = _input(common["name"], StateField(label, value is not UNSET, present, declared))
     hint = common.get("hint") or (_LOCKED if found.locked else "")
-    found = replace(found, **common | {"label": label, "hint": hint}, nested=True)
+    found = replace(found, **common, nested=True)
+    found.label, found.hint = label, hint
     if found.kind in ("text", "number", "integer") and str(schema.get("format")) in _BY_FORMAT:
         either = schema.get("or_number") and not isinstance(present, str)
         found.kind = "exact" if either else _BY_FORMAT[schema["format"]]
