@@ -1,4 +1,4 @@
-"""Checks that need no graph code. The executor's rehearsal then makes the rest."""
+"""A proposed decision, and its checks that need no graph code. The dry run makes the rest."""
 
 import copy
 import math
@@ -60,21 +60,19 @@ class Proposal:
         }
 
 
-def context_warning(situation: ReviewContext) -> str:
+def context_warning(context: ReviewContext) -> str:
     """Why resuming would be refused for its context. A hand-over gets the application's own."""
-    graph = situation.match.graph
-    if not (graph and graph.info.get("context_fields")) or situation.hands_over:
+    graph = context.match.graph
+    if not (graph and graph.info.get("context_fields")) or context.hands_over:
         return ""
-    if situation.cannot_run:  # the page says why already
+    if context.cannot_run:  # the page says why already
         return ""
-    return context_problem(graph, turn_metadata(situation.history, situation.review.key))
+    return context_problem(graph, turn_metadata(context.history, context.review.key))
 
 
-def check_proposal(
-    situation: ReviewContext, proposal: Proposal, *, draft: bool = False
-) -> Proposal:
+def check_proposal(context: ReviewContext, proposal: Proposal, *, draft: bool = False) -> Proposal:
     """The proposal less the edits that change nothing. A draft need not have its answer yet."""
-    action, asks = proposal.action, situation.review.kind == Review.Kind.INTERRUPT
+    action, asks = proposal.action, context.review.kind == Review.Kind.INTERRUPT
     if action not in Decision.Action.values:
         raise Invalid("The action must be resume, save or reject.", field="action")
     if action == Decision.Action.REJECT and asks:
@@ -83,15 +81,15 @@ def check_proposal(
         )
     if asks and action == Decision.Action.RESUME:
         if proposal.answer is not NO_ANSWER:
-            proposal = replace(proposal, answer=_check_for_thread(situation, proposal.answer))
+            proposal = replace(proposal, answer=_check_for_thread(context, proposal.answer))
         elif not draft:
             raise Invalid("This question needs an answer.", field="answer")
     elif proposal.answer is not NO_ANSWER:
         what = "Saving edits" if asks else "A breakpoint"
         raise Invalid(f"{what} takes no answer.", field="answer")
 
-    edits = check_edits(situation, "edits", proposal.edits, situation.fields)
-    argument = check_edits(situation, "argument_edits", proposal.argument_edits, situation.argument)
+    edits = check_edits(context, "edits", proposal.edits, context.fields)
+    argument = check_edits(context, "argument_edits", proposal.argument_edits, context.argument)
     if action == Decision.Action.SAVE and not (edits or argument):
         raise Invalid("There is nothing to save: no field was changed.", field="edits")
     if action == Decision.Action.REJECT and (edits or argument):
@@ -116,10 +114,10 @@ def check_answer(interrupt: Interrupt, answer: Any, source: Source | None = None
         )
     problem = schema_problem(expected_answer(interrupt).schema, answer)
     if asked and not problem:
-        for call, verdict in asked.decided(answer):
-            if verdict.kind == "edit" and verdict.name == call.name:
-                problem = problem or schema_problem(call.schema, verdict.args)
-            elif verdict.kind == "approve" and call.changed_by(verdict):
+        for call, decision in asked.decided(answer):
+            if decision.kind == "edit" and decision.name == call.name:
+                problem = problem or schema_problem(call.schema, decision.args)
+            elif decision.kind == "approve" and call.changed_by(decision):
                 problem = problem or "accepting cannot change the arguments. Send an edit."
     if problem:
         raise Invalid(f"The answer does not fit what the graph asks for: {problem}", field="answer")
@@ -134,21 +132,21 @@ def _with_stored_arguments(asked: Shape, answer: Any, source: Source | None) -> 
     return asked.normalized(answer)
 
 
-def _check_for_thread(situation: ReviewContext, answer: Any) -> Any:
+def _check_for_thread(context: ReviewContext, answer: Any) -> Any:
     """`check_answer`, and what only the thread's store and graph can tell."""
-    interrupt, source = situation.review.interrupt, situation.thread.source
+    interrupt, source = context.review.interrupt, context.thread.source
     answer = check_answer(interrupt, answer, source)
     if not stores_nul(source) and brings_nul(answer, plain(interrupt.value)):
         raise Invalid(NUL_ANSWER, field="answer")
-    _check_calls(situation, edits_in_answer(situation.calls, answer), "answer")
+    _check_calls(context, edits_in_answer(context.calls, answer), "answer")
     return answer
 
 
-def _check_calls(situation: ReviewContext, edits: Iterable[EditedCall], where: str) -> None:
+def _check_calls(context: ReviewContext, edits: Iterable[EditedCall], where: str) -> None:
     for edit in edits:
-        schemas = tools_named(edit.name, *situation.tools)
+        schemas = tools_named(edit.name, *context.tools)
         problems = [argument_problem(edit, schema, masked_text) for schema in schemas]
-        if refusal := unknown_tool(edit, *situation.tools) or misfit(edit, problems):
+        if refusal := unknown_tool(edit, *context.tools) or misfit(edit, problems):
             raise Invalid(refusal, field=where)
 
 
@@ -160,8 +158,9 @@ def _restored(new: Any, old: Any, source: Source | None, where: str) -> Any:
 
 
 def check_edits(
-    situation: ReviewContext, part: str, edits: dict[str, Any], fields: dict[str, StateField]
+    context: ReviewContext, part: str, edits: dict[str, Any], fields: dict[str, StateField]
 ) -> dict[str, Any]:
+    """The edits that change something, with masked parts restored. Raises on a bad one."""
     changed = {}
     for name, value in edits.items():
         where, known = f"{part}.{name}", fields.get(name)
@@ -170,10 +169,10 @@ def check_edits(
         check_storable(value, name, where)
         if has_mask(value):
             old = {name: known.value} if known and known.is_set else {}
-            value = _restored({name: value}, old, situation.thread.source, where)[name]
+            value = _restored({name: value}, old, context.thread.source, where)[name]
         if known and known.is_set and same(plain(known.value), value):
             continue
-        closed = situation.declared if part == "edits" else fields
+        closed = context.declared if part == "edits" else fields
         if closed is not None and name not in closed:
             close = get_close_matches(name, closed, n=1)
             hint = (
@@ -184,14 +183,14 @@ def check_edits(
             raise Invalid(f"There is no field named {name!r} to edit. {hint}", field=where)
         if known and isinstance(known.value, Unreadable):
             raise Invalid(f"{name} cannot be read, so it cannot be edited.", field=where)
-        postgres = not stores_nul(situation.thread.source)
+        postgres = not stores_nul(context.thread.source)
         if postgres and isinstance(value, str) and "\x00" in value:
             raise Invalid(
                 f"{name} holds a NUL character, which Postgres cannot store.", field=where
             )
         if known and (problem := schema_problem(known.schema, value)):
             raise Invalid(f"{name} must be {known.type or 'as declared'}: {problem}", field=where)
-        _check_calls(situation, edits_in_value(known and plain(known.value), value), where)
+        _check_calls(context, edits_in_value(known and plain(known.value), value), where)
         changed[name] = value
     return changed
 
@@ -202,7 +201,7 @@ def schema_problem(schema: Any, value: Any) -> str:
 
 
 def check_storable(value: Any, label: str, where: str) -> None:
-    """LangGraph would fail on these halfway through a run, or store something else."""
+    """Refuse values on which LangGraph would fail halfway through a run, or store others."""
     level = [value]
     for _ in range(MAX_DEPTH):
         below: list[Any] = []

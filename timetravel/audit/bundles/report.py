@@ -39,7 +39,7 @@ from timetravel.formats.rows import Key
 from timetravel.formats.state import State
 from timetravel.formats.values import MASK, plain
 from timetravel.models import AuditEntry, Source, Thread
-from timetravel.reviews.attempts import WORDS, WorkOutcome
+from timetravel.reviews.history import WORDS, WorkOutcome
 from timetravel.reviews.receipts import receipts_of
 from timetravel.threads.logs.entries import level_name
 from timetravel.threads.logs.links import LineLink, lines_of, link_lines

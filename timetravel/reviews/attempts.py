@@ -1,5 +1,0 @@
-"""Moved to `history`."""
-
-from .history import WORDS, WorkOutcome
-
-__all__ = ["WORDS", "WorkOutcome"]
