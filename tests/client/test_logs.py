@@ -36,12 +36,12 @@ def attach():
         logging.root.removeHandler(handler)
 
 
-def held(to):
+def stored(to):
     return LogLine.objects.filter(source_name=to["source"]).order_by("pk")
 
 
 def messages(to):
-    return [line.message for line in held(to)]
+    return [line.message for line in stored(to)]
 
 
 def linked(server, app, to):
@@ -76,7 +76,7 @@ def test_awkward_records_arrive_and_raise_nothing(to):
     logger.error("failed", exc_info=KeyError("card"), extra={"api_key": "planted"})
     logger.warning({"event": "from structlog", "days": 3})
     handler.flush(60)
-    unfit, large, failed, structured = held(to)
+    unfit, large, failed, structured = stored(to)
     assert unfit.message == "%d items (its arguments do not fit)"
     assert "2,900,000 characters cut" in large.message
     assert (large.fields["a"], large.fields["c"]) == ("<unprintable Unprintable>", "nan")

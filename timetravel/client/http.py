@@ -87,9 +87,11 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, httpx.ProxyError):
         return f"the proxy answered {error}"
     inner: BaseException | None = error
-    while inner and not isinstance(inner, OSError):
+    while inner:
+        if isinstance(inner, OSError):
+            return inner.strerror or type(inner).__name__
         inner = inner.__cause__ or inner.__context__
-    return (inner and inner.strerror) or type(inner or error).__name__
+    return type(error).__name__
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,7 +51,7 @@ class Sender(Generic[T]):
     # For subclasses to define
 
     def _send(self, batch: list[T]) -> None:
-        """Deliver a batch, or raise to have it tried again. The lock is not held."""
+        """Deliver a batch, or raise to have it tried again. Called without the lock."""
         raise NotImplementedError
 
     def _size(self, item: T) -> int:
@@ -59,10 +59,10 @@ class Sender(Generic[T]):
         raise NotImplementedError
 
     def _on_overflow(self, item: T) -> None:
-        """An item was pushed out of the full queue. The lock is held."""
+        """An item was pushed out of the full queue. Called under the lock."""
 
     def _on_outage(self, cause: str) -> None:
-        """A batch failed, and the one before did not. The lock is not held."""
+        """A batch failed, and the one before did not. Called without the lock."""
 
     def _on_exit(self, timeout: float) -> None:
         """The process is exiting."""

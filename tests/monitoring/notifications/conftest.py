@@ -21,7 +21,7 @@ def deliver(configure, monkeypatch):
     """Sets the `[delivery]` table."""
     monkeypatch.setenv("HOOK_SECRET", SECRET)
     return lambda **table: configure(
-        base_url="https://desk.example/",
+        base_url="https://tt.example/",
         delivery=read_section(Config, {"delivery": table}).delivery,
     )
 

@@ -36,7 +36,7 @@ def webhook(server):
 
 
 def smtp(inbox, **more):
-    sender = "Desk <desk@example.com>"
+    sender = "Reviews <reviews@example.com>"
     return {"host": "127.0.0.1", "port": inbox.port, "security": "none", "sender": sender} | more
 
 
@@ -54,7 +54,7 @@ def test_a_webhook_is_signed_masked_and_links_to_the_review(ask, deliver, hook, 
     [(_, headers, body)] = hook.requests
     event = verify_webhook(body, headers, SECRET)
     assert event["type"] == "review.overdue"
-    assert event["data"]["url"] == f"https://desk.example/reviews/{review.pk}/"
+    assert event["data"]["url"] == f"https://tt.example/reviews/{review.pk}/"
     assert event["data"]["title"] == "Pay **********?"
     assert event["data"]["keys"]["order_id"] == "ORD-7"
     assert b"sk-planted" not in body
@@ -94,7 +94,7 @@ def test_each_mailbox_gets_one_letter_though_another_bounces(ask, deliver):
     assert recipients == ["finance@example.com"]
     assert letter["Subject"].startswith("[refunds] New review: Rückzahlung?")
     assert letter["Bcc"] is None and letter["Cc"] is None
-    assert "Open it: https://desk.example/reviews/1/" in letter.get_content()
+    assert "Open it: https://tt.example/reviews/1/" in letter.get_content()
     assert Delivery.objects.get(status="waiting").error.endswith("550 No such mailbox")
 
 
@@ -114,7 +114,7 @@ def test_mail_needs_a_trusted_certificate_and_the_right_password(
         return AuthResult(success=given.password == b"right", handled=False)
 
     with mail_server(authenticator=check, auth_require_tls=security == "starttls", **tls) as inbox:
-        login = smtp(inbox, security=security, user="desk", password_env="MAIL_PASSWORD")
+        login = smtp(inbox, security=security, user="reviews", password_env="MAIL_PASSWORD")
         deliver(channels={"team": {"email": ["a@example.com"]}}, smtp=login)
         notify(ask(), "team")
         for name, value, error in (
@@ -139,7 +139,7 @@ def test_apprise_sends_and_follows_no_redirect(ask, deliver, hook, monkeypatch):
     send_all()
     assert [path for path, _, _ in hook.requests] == ["/hook/path-secret"] * 2
     assert hook.events()[1]["title"] == "[refunds] Failed review: Refund 40?"
-    assert "https://desk.example/reviews/1/" in hook.events()[1]["message"]
+    assert "https://tt.example/reviews/1/" in hook.events()[1]["message"]
 
 
 def test_failures_back_off_then_wait_for_an_admin(ask, deliver, hook):
@@ -165,7 +165,7 @@ def test_failures_back_off_then_wait_for_an_admin(ask, deliver, hook):
     assert AuditEntry.objects.filter(event="delivery.retried").count() == 1
 
 
-def test_an_endpoint_that_hangs_holds_up_no_other(ask, deliver, hook):
+def test_an_endpoint_that_hangs_delays_no_other(ask, deliver, hook):
     with receiver() as dead:
         dead.responsive.clear()
         deliver(channels={"dead": webhook(dead), "live": webhook(hook)}, timeout=120)
@@ -193,7 +193,7 @@ def test_several_senders_send_each_message_once(ask, deliver, hook):
     assert len(hook.requests) == len({event["id"] for event in hook.events()}) == 20
 
 
-def test_a_message_outlives_the_sender_that_held_it(ask, deliver, hook, monkeypatch):
+def test_a_message_outlives_the_sender_that_took_it(ask, deliver, hook, monkeypatch):
     def die(*arguments):
         raise SystemExit
 

@@ -95,6 +95,7 @@ def _labelled(buckets: list[Bucket], labels: Collection[str]) -> float:
 @dataclass(frozen=True, slots=True)
 class Bar:
     x: float
+    width: float
     height: float
     part_height: float
     marked: bool
@@ -109,17 +110,20 @@ class Bar:
         return f"{whole}, {self.part} {self.part_caption}" if self.part_height else whole
 
     @property
-    def box(self) -> dict[str, str]:
-        sizes = {"x": self.x, "y": 100 - self.height, "height": self.height}
-        sizes |= {"part_y": 100 - self.part_height, "part_height": self.part_height}
-        return {name: f"{size:.2f}%" for name, size in sizes.items()}
+    def boxes(self) -> list[dict[str, str]]:
+        """The rectangles to draw: the whole, and over it the part if there is one."""
+        whole = self._box(self.height, "marked" if self.marked else "")
+        return [whole, self._box(self.part_height, "marked")] if self.part_height else [whole]
+
+    def _box(self, height: float, css: str) -> dict[str, str]:
+        sizes = {"x": self.x, "y": 100 - height, "w": self.width, "h": height}
+        return {"css": css} | {name: f"{size:.2f}%" for name, size in sizes.items()}
 
 
 @dataclass(frozen=True, slots=True)
 class Chart:
     series: Series
     bars: list[Bar]
-    width: str
     top: str
     since: str
     line: str  # where the threshold is, if within reach
@@ -148,13 +152,13 @@ def draw(series: Series, starts: range, threshold: float) -> Chart:
         part_height = max(part / top * 100, _LEAST_PART) if part else 0
         when, over = _time(starts[at], starts.step), 0 < limit < point
         words = when, show(point), show(part), series.part_caption
-        bars.append(Bar((at + _GAP / 2) * slot, height, part_height, over, *words))
+        x, width = (at + _GAP / 2) * slot, (1 - _GAP) * slot
+        bars.append(Bar(x, width, height, part_height, over, *words))
     description = "Nothing was recorded."
     if bars:
         description = f"Latest {bars[-1].value}, at {bars[-1].time}. Highest {show(highest)}."
     line = f"{100 - limit / top * 100:.2f}%" if limit else ""
-    width, since = f"{slot * (1 - _GAP):.2f}%", _time(starts[0], starts.step)
-    return Chart(series, bars, width, show(top), since, line, description)
+    return Chart(series, bars, show(top), _time(starts[0], starts.step), line, description)
 
 
 def _time(start: int, span: int) -> str:

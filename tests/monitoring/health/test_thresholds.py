@@ -1,4 +1,4 @@
-"""Verdicts, and who is told of them."""
+"""Figures against their thresholds, and who is told of a crossing."""
 
 import datetime as dt
 import time
@@ -61,10 +61,10 @@ def test_growth_needs_a_day_and_an_archive_of_some_size(archive, monkeypatch):
 
 
 def test_a_crossing_and_its_end_are_told_once_however_it_flaps(archive, configure, monkeypatch):
-    def lag(seconds, held=0):
+    def lag(seconds, lasted=0):
         Source.objects.update(synced_at=timezone.now() - dt.timedelta(seconds=seconds))
         stock()
-        Alarm.objects.update(turning_since=F("turning_since") - dt.timedelta(seconds=held))
+        Alarm.objects.update(turning_since=F("turning_since") - dt.timedelta(seconds=lasted))
         stock()
         return list(Delivery.objects.order_by("pk").values_list("kind", flat=True))
 
@@ -75,15 +75,17 @@ def test_a_crossing_and_its_end_are_told_once_however_it_flaps(archive, configur
         channels = {"ops": {"url": hook.url, "secret_env": "HOOK_SECRET"}}
         health = {"notify": ["ops"], "mute": ["restore_percent"]}
         config = read_section(Config, {"health": health, "delivery": {"channels": channels}})
-        configure(health=config.health, delivery=config.delivery, base_url="https://desk.example")
-        assert lag(400, held=100) == lag(0) == lag(400, held=100) == []
-        assert lag(400, held=30) == ["health.crossed"]
-        assert lag(0, held=800) == lag(400, held=999) == lag(0, held=800) == ["health.crossed"]
-        assert lag(0, held=101) == lag(0, held=999) == ["health.crossed", "health.recovered"]
+        configure(health=config.health, delivery=config.delivery, base_url="https://tt.example")
+        assert lag(400, lasted=100) == lag(0) == lag(400, lasted=100) == []
+        assert lag(400, lasted=30) == ["health.crossed"]
+        assert (
+            lag(0, lasted=800) == lag(400, lasted=999) == lag(0, lasted=800) == ["health.crossed"]
+        )
+        assert lag(0, lasted=101) == lag(0, lasted=999) == ["health.crossed", "health.recovered"]
         drain("channels.ops")
     crossed, recovered = (event["data"] for event in hook.events())
     assert (crossed["figure"], crossed["threshold"], recovered["state"]) == ("sync_lag", 300, "met")
-    assert crossed["url"] == "https://desk.example/health/?source=orders"
+    assert crossed["url"] == "https://tt.example/health/?source=orders"
     subject, body = Notification(Delivery.objects.earliest("pk")).as_text()
     assert subject == "[timetravel] Threshold crossed: Sync lag of orders"
     assert "Sync lag: 7 min (crossed). The target is under 5 min." in body
