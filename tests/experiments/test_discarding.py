@@ -14,6 +14,7 @@ def test_a_result_that_was_written_is_not_dropped_for_a_real_call(experiments, c
     url = f"{held.get_absolute_url()}continue/"
     page = client.post(url, form).text
     experiments.drain()
+    assert "The fields that the node returns, as JSON" in page
     assert "would leave out the result that you wrote for pay" in page
     assert experiments.app.payments() == paid
     name, token = re.search(r'name="(discard\.[^"]+)"\s+value="(\w+)"', page).groups()

@@ -2,7 +2,6 @@
 
 from django.db.models import QuerySet
 from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
-from rest_framework import serializers
 from rest_framework.mixins import ListModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -32,11 +31,6 @@ from .serializers import (
 ONCE = OpenApiParameter(
     "Idempotency-Key", str, "header", description="A repeat gets the first reply."
 )
-
-
-def values_field(help_text: str) -> serializers.DictField:
-    value = serializers.JSONField(allow_null=True)
-    return serializers.DictField(child=value, required=False, allow_null=True, help_text=help_text)
 
 
 @extend_schema_view(list=extend_schema(operation_id="experiments_list"))

@@ -102,10 +102,6 @@ class ComparedBranch:
             "failed" if "raised" in summary else "interrupted" if "asked" in summary else "paused"
         )
 
-    @property
-    def status_label(self) -> str:
-        return self.experiment.status_label.lower() if self.experiment else self.status
-
 
 class ThreadBranches:
     """A real thread's own branches, and their names."""

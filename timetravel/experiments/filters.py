@@ -24,5 +24,6 @@ class ExperimentFilter(django_filters.FilterSet):
     )
 
     def started_by_caller(self, found: ExperimentQuerySet, *_: Any) -> ExperimentQuerySet:
-        actor = getattr(self.request, "actor", None) or self.request.auth
+        request: Any = self.request  # a page's, or the API's
+        actor = getattr(request, "actor", None) or request.auth
         return found.filter(actor=actor.key)

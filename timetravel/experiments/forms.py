@@ -18,7 +18,7 @@ from timetravel.audit.events import Actor
 from timetravel.errors import Invalid, TimetravelError
 from timetravel.formats import channels
 from timetravel.formats.diffs import Change, diff_fields
-from timetravel.forms import Form
+from timetravel.forms import ExactTextField, Form
 from timetravel.markup import node_path, visible
 from timetravel.models import Run, Source
 from timetravel.models.experiments import Experiment
@@ -30,7 +30,6 @@ from timetravel.reviews.validation import NO_ANSWER
 from timetravel.runner.protocol.forks import BlockedCall, BlockedCallChoice, Fork
 from timetravel.runner.protocol.setup import masked_code
 from timetravel.runs.graphs.setup import GraphSetup, may_set_up
-from timetravel.threads.forms import ExactTextField
 
 from .actions import MAX_NAME, MAX_TOGETHER, Variant
 from .options import FORK_OPTIONS, ForkOption, ValueType
@@ -375,12 +374,13 @@ class BlockedCallForm(LongForm):
             hint = "has no effect, but was made for the original's arguments"
             choices.insert(0, ("recorded", _explained("Use the recorded result", hint)))
         _offer(self.fields["call"], choices, f"Choose what to do about {blocked.name}.")
-        result, lines = self.fields["result"], (self._typed or self.original).count("\n") + 1
-        result.label, result.widget.attrs["rows"] = "What the tool replies", min(max(lines, 3), 14)
+        result, lines = self["result"], (self._typed or self.original).count("\n") + 1
+        result.label = "What the tool replies"
+        result.field.widget.attrs["rows"] = min(max(lines, 3), 14)
         if blocked.kind == "node":
-            result.widget.attrs["placeholder"] = '{"field": "value"}'
             what = "What the task" if blocked.cannot_compare else "The fields that the node"
             result.label = f"{what} returns, as JSON"
+            result.field.widget.attrs["placeholder"] = '{"field": "value"}'
 
     def add_prefix(self, field_name: str) -> str:
         return f"{field_name}.{self.prefix}"

@@ -228,3 +228,16 @@ def test_pages_keep_what_was_typed_and_show_no_secret(suites, shared_child):
     assert Experiment.objects.get().fork["edits"] == {"amount": "2", "api_key": ""}
     client.post(case.get_absolute_url(), {"name": "kept", "drop.faults.0": "on"})
     assert [fault["kind"] for fault in Case.objects.get().definition["faults"]] == ["wrong"]
+
+
+def test_a_search_offers_to_build_a_suite_and_the_form_keeps_what_was_typed(suites):
+    suites.shop("t-1", "t-2")
+    client, url = signed_in("engineer"), "/suites/from-search/?node=pay"
+    assert "Build a suite" not in client.get("/threads/").text
+    assert url in client.get("/threads/?node=pay").text
+    form = {"suite": "paying", "start": "node", "node": "pay", "judge": "no_error"}
+    refused = client.post(url, form | {"limit": "few"})
+    assert refused.status_code == 400
+    assert "must be a whole number" in refused.text and 'value="paying"' in refused.text
+    assert client.post(url, form | {"limit": "1"}).status_code == 302
+    assert Case.objects.get().definition["expectations"] == [{"kind": "no_error"}]

@@ -13,12 +13,11 @@ from timetravel.experiments.forms import LongForm, number_field, option_field
 from timetravel.experiments.options import FORK_OPTIONS
 from timetravel.experiments.validation import StartingPoint
 from timetravel.formats.json_input import exact_float
-from timetravel.forms import Form
+from timetravel.forms import ExactTextField, Form
 from timetravel.models import Source
 from timetravel.reviews.forms.builder import inputs_for
 from timetravel.reviews.forms.widgets import edits_of, parse_json
 from timetravel.runner.protocol.cases import MAX_ENTRIES, PARTS, Definition, Entry, describe
-from timetravel.threads.forms import ExactTextField
 
 from .actions import MAX_THREADS, STARTS
 from .results import masked_entry
