@@ -26,7 +26,7 @@ def test_an_edited_fork_is_not_the_original_though_it_is_live(reviews, app):
     page = (
         signed_in("viewer").get(reverse("timetravel:compare"), {"thread": reviews.thread().pk}).text
     )
-    assert "Edited after step 1</a> <small>live</small>" in page
+    assert "Edited after step 1</a> <small>live</small>" in " ".join(page.split())
     app.start("plain")
     assert names(reviews) == ["Edited after step 1", "The original"]
 

@@ -97,7 +97,7 @@ def test_pages_follow_the_origins_masking_and_access(experiments, configure):
 
     Grant.objects.update(source=Source.objects.create(name="other", kind="push"))
     assert [client.get(url).status_code for url in urls] == [404] * 4
-    assert "what if</a>" not in client.get("/experiments/").text
+    assert not re.search(r"what if\s*</a>", client.get("/experiments/").text)
     Grant.objects.update(source=thread.source)
     assert [client.get(url).status_code for url in urls] == [200] * 4
 
@@ -122,7 +122,8 @@ def test_the_list_and_the_tree_take_no_more_queries_for_more_experiments(
     def queries():
         with django_assert_max_num_queries(100) as made:
             pages = [client.get(url).text for url in ("/experiments/", thread.get_absolute_url())]
-        assert [page.count("what if</a>") for page in pages] == [Experiment.objects.count()] * 2
+        links = [len(re.findall(r"what if\s*</a>", page)) for page in pages]
+        assert links == [Experiment.objects.count()] * 2
         return len(made)
 
     first = experiments.fork("price")
