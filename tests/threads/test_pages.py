@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from langgraph.graph import START, StateGraph
 
 from tests.support import bank
+from tests.support.api import Api
 from tests.support.apps import REPOSITORY
 from tests.support.archives import on_both_archives
 from tests.support.reviews import signed_in
@@ -20,6 +21,7 @@ from timetravel.models import Checkpoint, Review, Thread
 from timetravel.pages import step_url
 from timetravel.sources.actions import attach
 from timetravel.sources.sync import sync_source
+from timetravel.threads.actions import mark_complaint
 from timetravel.threads.timeline import WINDOW, Timeline, lay_out
 from timetravel.threads.views.detail import TABS
 
@@ -111,6 +113,30 @@ def test_threads_are_filtered_by_status_source_and_time(reviews):
     assert listed(client, source="bank", period="168h") == ["a", "b"]
     assert listed(client, since=day, until=day) == ["c"]
     assert client.get("/threads/", {"since": "soon"}).status_code == 400
+
+
+def test_the_api_filters_by_times_and_refuses_an_ambiguous_date(reviews):
+    written = reviews.pause("transfer").thread.updated_at.isoformat()
+    api = Api("viewer")
+    for query, count in (
+        ({"since": written}, 1),
+        ({"until": written}, 0),
+        ({"since": "0001-01-01T00:00+05:00"}, 1),
+        ({"thread_id": ""}, 0),
+    ):
+        assert (query, len(api.get("threads/", **query)[1]["results"])) == (query, count)
+    status, reply = api.get("threads/", since="01/02/2026")
+    assert (status, reply["field"]) == (400, "since")
+
+
+def test_a_filtered_list_offers_a_suite_and_a_refused_note_keeps_the_reference(reviews):
+    thread, client = reviews.pause("transfer").thread, signed_in("admin")
+    assert "Build a suite" in client.get("/threads/", {"status": "paused"}).text
+    assert "Build a suite" not in client.get("/threads/").text
+    mark_complaint(actor=SHELL, thread=thread, reference="C-1")
+    sent = {"action": "thread", "text": " ", "reference": "", "was": ""}
+    refused = client.post(f"{thread.get_absolute_url()}notes/", sent)
+    assert refused.status_code == 400 and 'name="reference" value="C-1"' in refused.text
 
 
 def test_subgraphs_nest_under_the_step_that_they_made(corpus):

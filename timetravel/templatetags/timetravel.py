@@ -18,10 +18,9 @@ from django.utils.text import Truncator
 
 from timetravel import conf
 from timetravel.accounts.masking import masks_for
-from timetravel.archive.erasure import holds_on
-from timetravel.archive.related_tables import Belongings
 from timetravel.archive.store_claims import foreign_claim
 from timetravel.audit.retention.erasure import waiting_deletions
+from timetravel.audit.retention.holds import retention_of
 from timetravel.experiments.queries import experiment_of, summary_of
 from timetravel.formats.diffs import Change
 from timetravel.formats.english import duration, tally
@@ -30,18 +29,16 @@ from timetravel.formats.values import MASK
 from timetravel.markup import Markup, abridged, code_version, node_path, visible
 from timetravel.models import Checkpoint, Decision, Graph, Review, Run, Thread
 from timetravel.models.experiments import Experiment
-from timetravel.models.retention import Hold, Thinning, Trim
 from timetravel.monitoring.health.alarms import worker_problems
 from timetravel.pages import EXACT, is_fragment, time_tag
 from timetravel.reviews.validation import context_warning
 from timetravel.runner.protocol.setup import SETUP
 from timetravel.runs.cluster import processes
 from timetravel.runs.graphs.reloads import CodeStatus
-from timetravel.runs.graphs.setup import GraphSetup, may_set_up
+from timetravel.runs.graphs.setup import may_set_up, open_questions
 from timetravel.runs.live_actions import offers
 from timetravel.runs.live_actions.approvals import first_approval
 from timetravel.runs.live_actions.preconditions import Position
-from timetravel.threads.logs.entries import level_name
 from timetravel.threads.logs.links import gravest
 
 _AGENT_NAME = "lc_agent_name"  # LangChain's own, which is kept to tell the graph
@@ -51,7 +48,6 @@ register.filter(tally)
 register.filter(duration)
 register.filter(node_path)
 register.filter(code_version)
-register.filter(level_name)
 register.filter(gravest)
 register.filter("visible", lambda text: visible(str(text)))
 
@@ -158,15 +154,7 @@ def done_to(action: str, review: Review) -> str:
 # What pages show about a graph: links to its set-up, and a notice when its code is stale.
 
 register.filter(context_warning)
-
-
-@register.filter
-def open_questions(graph: Graph) -> int:
-    """How many nodes and context defaults nobody has answered for. A hook may cover the latter."""
-    setup = GraphSetup(graph)
-    fields = [] if setup.has_hook else setup.fields.values()
-    unsure = [f for f in fields if not (f.required or f.preset or f.accepted)]
-    return len(setup.unclassified) + len(unsure)
+register.filter(open_questions)
 
 
 @register.inclusion_tag("timetravel/runs/graphs/_link.html", takes_context=True)
@@ -246,18 +234,7 @@ def unfinished_work(context: Context, run: Run) -> dict[Any, Any]:
 # What the thread page says about holds, thinning and trims.
 
 register.simple_tag(waiting_deletions)
-
-
-@register.simple_tag
-def retention_of(thread: Thread, has: Belongings | None = None) -> dict[str, Any]:
-    if has is not None and has.isdisjoint({Hold, Thinning, Trim, Experiment}):
-        return {}
-    trim = Trim.objects.filter(thread=thread, state=Trim.State.DONE).first()
-    return {
-        "holds": list(holds_on(thread).order_by("pk")),
-        "thinning": Thinning.objects.filter(thread=thread, removed__gt=0).first(),
-        "trim": trim if trim and thread.checkpoint_set.filter(gone=True).exists() else None,
-    }
+register.simple_tag(retention_of)
 
 
 # Tags for every page that follows a run.

@@ -55,7 +55,7 @@ class ThreadViewSet(ViewSet):
         threads = [thread for thread in page if thread.source_id in sources]
         hits = filters.search.hits(threads) if filters.search else {}
         for thread in threads:
-            thread.match = hits.get(thread.pk)
+            thread.match = hits.get(thread.pk)  # type: ignore[attr-defined]
             Thread.source.field.set_cached_value(thread, sources[thread.source_id])
         return self.get_paginated_response(ThreadSerializer(threads, many=True).data)
 
@@ -301,7 +301,3 @@ def _find(history: ArchivedHistory, checkpoint_id: str | None, ns: str | None) -
     if checkpoint := history.find(checkpoint_id, ns):
         return checkpoint
     raise exceptions.NotFound("This thread has no such checkpoint.")
-
-
-def exact(**options: Any) -> Any:
-    return serializers._exact(**options)

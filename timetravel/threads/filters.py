@@ -4,6 +4,7 @@ A new filter is a line in `ThreadFilter`, and a control in `threads/list.html`.
 """
 
 import datetime as dt
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Self
@@ -19,10 +20,10 @@ from timetravel.archive.mask_versions import Outdated
 from timetravel.archive.queries import listed_sources, listed_threads
 from timetravel.audit.events import Actor
 from timetravel.errors import Invalid
+from timetravel.forms import ExactTextField
 from timetravel.models import Graph, LogLine, Source, Tag, Thread
 from timetravel.models.threads import ThreadQuerySet as Threads
 
-from .forms import ExactTextField
 from .logs.entries import parse_level
 from .search import Search, key_tags
 
@@ -38,7 +39,7 @@ _PERIODS = {
 _EARLIEST, _LATEST = (dt.datetime(year, 1, 1, tzinfo=dt.UTC) for year in (1970, 9000))
 
 
-class _ExactTextFilter(filters.CharFilter):
+class _ExactTextFilter(filters.Filter):
     field_class = ExactTextField
 
 
@@ -49,6 +50,9 @@ class _IntegerFilter(filters.Filter):
 class ThreadFilter(filters.FilterSet):
     """The threads that an actor may list, newest first, narrowed by a query string."""
 
+    data: Any
+    queryset: Threads
+
     thread_id = _ExactTextFilter(method="_applied_apart")
     q = _ExactTextFilter(method="_applied_apart", help_text="An ID, a business key or a phrase.")
     status = filters.ChoiceFilter(
@@ -58,8 +62,8 @@ class ThreadFilter(filters.FilterSet):
         empty_label="Any status",
         error_messages={"invalid_choice": _NO_STATUS},
     )
-    source = filters.CharFilter(method="by_source")
-    graph = filters.CharFilter(method="by_graph")
+    source: filters.Filter = filters.CharFilter(method="by_source")
+    graph: filters.Filter = filters.CharFilter(method="by_graph")
     complaint = filters.ChoiceFilter(
         method="by_complaint",
         label="Complaint",
@@ -97,7 +101,7 @@ class ThreadFilter(filters.FilterSet):
     ) -> None:
         """With `lean`, the form has only the fields that are given, and is quicker to make."""
         if lean:
-            self.base_filters = {name: f for name, f in self.base_filters.items() if name in data}
+            self.base_filters = OrderedDict(f for f in self.base_filters.items() if f[0] in data)
         super().__init__(data, listed_threads(actor).order_by(*ordering))
         self.actor = actor
 

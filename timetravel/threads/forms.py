@@ -87,9 +87,8 @@ class NotesForm(_ReplacingForm):
 
     def prepare_to_resend(self) -> None:
         """After a refusal, base the form on the current reference, so that it can be sent again."""
-        self.data = self.data.copy()  # type: ignore[attr-defined]
-        self.data["was"] = self.initial["was"]  # type: ignore[index]
-        self.data["reference"] = self.data.get("reference") or self.initial["reference"]  # type: ignore[index]
+        reference = self.data.get("reference") or self.initial["reference"]
+        self.data = {**self.initial, "reference": reference, "text": self.data.get("text")}
 
 
 class LogUploadForm(Form):
@@ -103,7 +102,7 @@ class LogUploadForm(Form):
     timezone = forms.CharField(
         required=False, widget=forms.TextInput({"placeholder": "UTC", "spellcheck": "false"})
     )
-    date_order = forms.CharField(required=False, widget=forms.Select(choices=_DATE_ORDERS))
+    date_order = forms.CharField(required=False, widget=forms.Select(choices=_DATE_ORDERS.items()))
     source = forms.CharField(required=False, widget=forms.Select)
     encoding = forms.CharField(
         required=False, widget=forms.TextInput({"placeholder": "cp1252", "spellcheck": "false"})

@@ -123,7 +123,7 @@ class ThreadSerializer(Serializer):
     @cached_property
     def _getters(self) -> list[tuple[str, Callable[[Thread], Any], Callable[[Any], Any]]]:
         return [
-            (name, attrgetter(field.source), field.to_representation)
+            (name, attrgetter(field.source or name), field.to_representation)
             if field.source != "*"
             else (name, lambda thread: thread, field.to_representation)
             for name, field in self.fields.items()
@@ -163,10 +163,10 @@ class CheckpointSerializer(Serializer):
 
 class TaskWriteSerializer(Serializer):
     channel = CharField()
-    value = serializers.SerializerMethodField()
+    value = serializers.SerializerMethodField("masked_value")
 
     @extend_schema_field(_ValueField)
-    def get_value(self, write: WriteRow) -> Any:
+    def masked_value(self, write: WriteRow) -> Any:
         return plain(self.context["masks"].value(decode(write.value), (write.channel,)))
 
 
@@ -340,13 +340,13 @@ class FieldVersionSerializer(Serializer):
     time = TimeField(source="step.time", allow_null=True)
     by = AuthorSerializer(source="author")
     removed = serializers.SerializerMethodField()
-    value = serializers.SerializerMethodField()
+    value = serializers.SerializerMethodField("masked_value")
 
     def get_removed(self, version: blame.Version | blame.LastSet) -> bool:
         return version.value is ABSENT
 
     @extend_schema_field(_ValueField)
-    def get_value(self, version: blame.Version | blame.LastSet) -> Any:
+    def masked_value(self, version: blame.Version | blame.LastSet) -> Any:
         if version.value is ABSENT:
             return None
         return plain(self.context["masks"].value(version.value, (version.name,)))

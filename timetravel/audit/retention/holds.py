@@ -2,18 +2,22 @@
 
 import datetime as dt
 from collections.abc import Mapping
+from typing import Any
 
 from django.db import transaction
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from timetravel.accounts.permissions import Permission, require, visible
+from timetravel.archive.erasure import holds_on
+from timetravel.archive.related_tables import Belongings
 from timetravel.archive.status import lock_thread
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Complaint, Review, Run, Source, Thread
-from timetravel.models.retention import Hold
+from timetravel.models.experiments import Experiment
+from timetravel.models.retention import Hold, Thinning, Trim
 from timetravel.models.suites import Case
 
 from .reports import RetentionCounts
@@ -105,3 +109,15 @@ def without_spared(
 def why_spared(thread: Thread, reasons: Reasons) -> str:
     found = Thread.objects.filter(pk=thread.pk)
     return next((reason for reason, applies in reasons.items() if found.filter(applies)), "")
+
+
+def retention_of(thread: Thread, has: Belongings | None = None) -> dict[str, Any]:
+    """What the thread page says about a thread's holds, its thinning and its trim."""
+    if has is not None and has.isdisjoint({Hold, Thinning, Trim, Experiment}):
+        return {}
+    trim = Trim.objects.filter(thread=thread, state=Trim.State.DONE).first()
+    return {
+        "holds": list(holds_on(thread).order_by("pk")),
+        "thinning": Thinning.objects.filter(thread=thread, removed__gt=0).first(),
+        "trim": trim if trim and thread.checkpoint_set.filter(gone=True).exists() else None,
+    }

@@ -233,6 +233,14 @@ def set_up_graph(*, actor: Actor, graph: str, answers: list[Answer]) -> int:
     return len(changes)
 
 
+def open_questions(graph: Graph) -> int:
+    """How many nodes and context defaults nobody has answered for. A hook may cover the latter."""
+    setup = GraphSetup(graph)
+    fields = [] if setup.has_hook else setup.fields.values()
+    unsure = [f for f in fields if not (f.required or f.preset or f.accepted)]
+    return len(setup.unclassified) + len(unsure)
+
+
 def _check(setup: GraphSetup, answer: Answer) -> None:
     graph, name = setup.graph.name, answer.name
     if answer.value not in _CHOICES[answer.kind]:
