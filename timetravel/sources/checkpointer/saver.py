@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import weakref
 from asyncio import wrap_future
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -22,8 +23,10 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from timetravel.client.readings import Reporter
 from timetravel.conf import make_home
 from timetravel.errors import SourceError
+from timetravel.formats.measures import Readings
 from timetravel.formats.rows import Encoded, WriteRow
 from timetravel.runner.checkpoints import address
 from timetravel.runner.rows import checkpoint_row, only_control, place_of, write_rows
@@ -31,7 +34,6 @@ from timetravel.runner.rows import checkpoint_row, only_control, place_of, write
 from .db_threads import DatabaseThreads
 from .django_setup import boot, standalone
 from .records import Listing, Saved, pending
-from .store import reporter_for
 
 if TYPE_CHECKING:
     from .store import ArchiveStore as Store
@@ -40,6 +42,7 @@ T = TypeVar("T")
 Writes = Sequence[tuple[str, Any]]
 Histories = Mapping[str, DeltaChannelHistory]
 
+_PATIENCE = 10
 # Its own, which no `random.seed` reaches. Asking the system each time would wake other threads.
 _chance = random.Random()
 if hasattr(os, "register_at_fork"):
@@ -59,7 +62,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
         boot()
         self.source = source
         self._db_threads = DatabaseThreads()
-        self._meter = reporter_for(source, self._db_threads)
+        self._meter = _reporter_for(source, self._db_threads)
         # A project may make its saver on import, before its apps are loaded or it is migrated.
         if standalone():
             make_home()
@@ -263,3 +266,30 @@ async def open_for_run(
                 "TIMETRAVEL_HOME, TIMETRAVEL_DATABASE_URL or Django database."
             )
         yield saver
+
+
+def _reporter_for(source: str, db_threads: DatabaseThreads) -> Reporter:
+    """A meter that stores its readings.
+
+    It does not keep the database threads alive, so a forgotten saver still gives its connections
+    back.
+    """
+    return Reporter(partial(_send, source, weakref.ref(db_threads)))
+
+
+def _send(source: str, borrowed: "weakref.ref[DatabaseThreads]", readings: Readings) -> None:
+    db_threads = borrowed() or DatabaseThreads()
+    saved = db_threads.submit("", partial(_save, source, readings))
+    try:
+        saved.result(_PATIENCE)
+    except TimeoutError:
+        if saved.cancel():  # else it is under way, and sending it again would count it twice
+            raise
+
+
+def _save(name: str, readings: Readings) -> None:
+    from timetravel.archive.rollups import save_readings  # models need Django to be set up
+    from timetravel.models import Source
+
+    if source := Source.objects.filter(name=name, kind=Source.Kind.CHECKPOINTER).first():
+        save_readings(source.pk, readings)

@@ -1,9 +1,7 @@
 """A Checkpointer's source in the archive. Every method runs on a database thread."""
 
-import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 from django.db import IntegrityError, connection
 from django.db.models import Q, QuerySet
@@ -18,16 +16,13 @@ from timetravel.archive.sql import session
 from timetravel.archive.write_cache import Tail, Tails, version_of
 from timetravel.archive.writer import merge_rows
 from timetravel.audit.events import Actor
-from timetravel.client.readings import Reporter
 from timetravel.errors import Invalid
-from timetravel.formats.measures import Readings
 from timetravel.formats.rows import Encoded, Key, WriteRow
 from timetravel.models import Checkpoint, Run, Source, Thread
 from timetravel.models.fields import stored_text
 from timetravel.sources.actions import check_name
 from timetravel.sources.push import source_named
 
-from .db_threads import DatabaseThreads
 from .django_setup import standalone
 from .records import Listing, Saved
 
@@ -39,7 +34,6 @@ _THREADS = sql.Table(Thread)
 _THREAD = """
 WHERE digest = %s AND source_id = (SELECT id FROM timetravel_source WHERE name = %s AND kind = %s)
 """
-_PATIENCE = 10
 
 
 @contextmanager
@@ -209,30 +203,3 @@ def _rebuild(history: ArchivedHistory, stored: Checkpoint) -> Saved:
     row = history.row(stored.key)
     assert row is not None
     return Saved(row, _writes(history, stored.key))
-
-
-def reporter_for(source: str, db_threads: DatabaseThreads) -> Reporter:
-    """A meter that stores its readings.
-
-    It does not keep the database threads alive, so a forgotten saver still gives its connections
-    back.
-    """
-    return Reporter(partial(_send, source, weakref.ref(db_threads)))
-
-
-def _send(source: str, borrowed: "weakref.ref[DatabaseThreads]", readings: Readings) -> None:
-    db_threads = borrowed() or DatabaseThreads()
-    saved = db_threads.submit("", partial(_save, source, readings))
-    try:
-        saved.result(_PATIENCE)
-    except TimeoutError:
-        if saved.cancel():  # else it is under way, and sending it again would count it twice
-            raise
-
-
-def _save(name: str, readings: Readings) -> None:
-    from timetravel.archive.rollups import save_readings  # models need Django to be set up
-    from timetravel.models import Source
-
-    if source := Source.objects.filter(name=name, kind=Source.Kind.CHECKPOINTER).first():
-        save_readings(source.pk, readings)
