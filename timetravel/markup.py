@@ -282,11 +282,11 @@ class _Renderer(RendererHTML):
     td_open = th_open
 
 
-class _Parser(MarkdownIt):
+class _MarkdownParser(MarkdownIt):
     def validateLink(self, url: str) -> bool:
         return is_safe_link(url)
 
 
-_parser = _Parser("js-default", {"html": False, "breaks": True}, renderer_cls=_Renderer)
+_parser = _MarkdownParser("js-default", {"html": False, "breaks": True}, renderer_cls=_Renderer)
 # A link's definition is not displayed, so a message could hide words in one.
 _parser.disable("reference")

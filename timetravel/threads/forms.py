@@ -15,7 +15,7 @@ from .logs.storage import pushable
 _DATE_ORDERS = {"": "Refuse dates such as 01/02/2026", "dmy": "Day first", "mdy": "Month first"}
 
 
-class RevealForm(Form):
+class ThreadRevealForm(Form):
     """Why somebody needs a thread's masked values. `allow_reveal` checks the reason."""
 
     reason = ExactTextField(
@@ -47,7 +47,7 @@ class _ReplacingForm(Form):
         return self.data.get("was")
 
 
-class GraphChoiceForm(_ReplacingForm):
+class ThreadGraphForm(_ReplacingForm):
     """Which graph wrote a thread. `_choose_graph.html` draws it, here and on a review's page."""
 
     graph = ExactTextField()

@@ -44,7 +44,7 @@ class _ObjectField(serializers.JSONField):
 
 
 @extend_schema_field({"type": "array", "items": {"type": "string"}})
-class _NamesField(serializers.JSONField):
+class _StringsField(serializers.JSONField):
     """A list of names, as it is stored."""
 
 
@@ -99,7 +99,7 @@ class ThreadSerializer(Serializer):
     source = CharField(source="source.name")  # type: ignore[assignment]
     status = ChoiceField(Thread.STATUSES)
     head = TextOrNullField(source="head_id")
-    next = _NamesField()
+    next = _StringsField()
     stalled = BooleanField()
     deleted = BooleanField()
     metadata = serializers.SerializerMethodField()
@@ -154,9 +154,9 @@ class CheckpointSerializer(Serializer):
     step = IntegerField(allow_null=True)
     source = TextOrNullField(source="origin")  # type: ignore[assignment]
     time = _IsoTimeField(allow_null=True)
-    nodes = _NamesField(source="summary.nodes", read_only=True, default=list)
-    next = _NamesField(source="summary.next", read_only=True, default=list)
-    changed = _NamesField(source="summary.changed", read_only=True, default=list)
+    nodes = _StringsField(source="summary.nodes", read_only=True, default=list)
+    next = _StringsField(source="summary.next", read_only=True, default=list)
+    changed = _StringsField(source="summary.changed", read_only=True, default=list)
     deleted = BooleanField(source="gone")
     flaw = CharField(source="summary.flaw", allow_null=True)
 
@@ -189,7 +189,7 @@ class StateSerializer(_AtStepSerializer):
     types = _ObjectField(help_text="By JSON Pointer, each value with no JSON form of its own.")
     notes = _ObjectField(required=False, help_text="About fields that were reconstructed.")
     unreadable = CharField(required=False, help_text="Why the checkpoint cannot be read.")
-    next = _NamesField()
+    next = _StringsField()
     metadata = _ObjectField()
     tasks = TaskSerializer(many=True)
 
@@ -206,7 +206,7 @@ class StateSerializer(_AtStepSerializer):
 
 
 class DiffSerializer(Serializer):
-    changed_fields = _NamesField()
+    changed_fields = _StringsField()
     changes = serializers.ListField(child=_ObjectField())
 
 
@@ -305,7 +305,7 @@ class ConversationSerializer(Serializer):
     checkpoint_id = CharField(source="chat.key.checkpoint_id")
     ns = CharField(source="chat.key.ns")
     field = TextOrNullField(source="chat.name")
-    fields = _NamesField(source="chat.fields")  # type: ignore[assignment]
+    fields = _StringsField(source="chat.fields")  # type: ignore[assignment]
     messages = IntegerField(source="chat.count")
     removed = IntegerField(source="chat.removed")
     usage = ConversationUsageSerializer(source="chat")
@@ -320,7 +320,7 @@ class ConversationSerializer(Serializer):
 
 class AuthorSerializer(Serializer):
     kind = ChoiceField(blame.KINDS)
-    names = _NamesField()
+    names = _StringsField()
     reason = serializers.SerializerMethodField()
     review = IntegerField(allow_null=True)
     doubt = TextOrNullField()

@@ -147,7 +147,7 @@ class Row:
         return bool(self.is_head or self.lines or self.point.summary.keys() & _EVENTS)
 
 
-class _Place(NamedTuple):
+class _PlacedStep(NamedTuple):
     point: Step
     depth: int
     track: Track
@@ -351,7 +351,7 @@ def _is_at(operation: Operation, step: Step) -> bool:
     return operation.run_id == step.summary.get("run")
 
 
-def _arrange(steps: Steps, head: str) -> Iterator[_Place]:
+def _arrange(steps: Steps, head: str) -> Iterator[_PlacedStep]:
     """Root checkpoints in order, each followed by those of the subgraphs that led to it."""
     nested, strays = defaultdict(list), []
     for point in (point for point in steps.values() if point.ns):
@@ -361,24 +361,24 @@ def _arrange(steps: Steps, head: str) -> Iterator[_Place]:
         else:
             strays.append(point)
 
-    def inside(key: Key, depth: int, track: Track) -> Iterator[_Place]:
+    def inside(key: Key, depth: int, track: Track) -> Iterator[_PlacedStep]:
         # Parallel subgraphs interleave in time, but each is easier to follow in one piece.
         group = nested.pop(key, []) if depth < 100 else []
         first = {point.ns: index for index, point in reversed(list(enumerate(group)))}
         for point in sorted(group, key=lambda point: first[point.ns]):
-            yield _Place(point, min(depth, _MAX_INDENT), track)
+            yield _PlacedStep(point, min(depth, _MAX_INDENT), track)
             yield from inside(point.key, depth + 1, track)
 
     roots = [point for point in steps.values() if not point.ns]
     tracks = lay_out([(point.checkpoint_id, point.ancestor_id) for point in roots], head)
     for point in roots:
         track = tracks[point.checkpoint_id]
-        yield _Place(point, 0, track)
+        yield _PlacedStep(point, 0, track)
         if point.key in nested:
             yield from inside(point.key, 1, Track(track.below, track.below))
     # Subgraph checkpoints whose caller is not stored still have to show.
     for point in [*strays, *(point for group in nested.values() for point in group)]:
-        yield _Place(point, 1, Track(frozenset(), frozenset()))
+        yield _PlacedStep(point, 1, Track(frozenset(), frozenset()))
 
 
 @lru_cache(maxsize=256)

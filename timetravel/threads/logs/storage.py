@@ -48,7 +48,7 @@ class StoreResult:
 
 
 @dataclass(frozen=True, slots=True)
-class _Line:
+class _IdentifiedLine:
     entry: LogEntry
     # Its digest, and then those that it has if it was stored with another source.
     digests: list[str]
@@ -166,7 +166,7 @@ def _identified(
     source_name: str,
     other_sources: list[str],
     stored: StoreResult,
-) -> Iterator[_Line]:
+) -> Iterator[_IdentifiedLine]:
     """Give each line its digests: of its content, and of how many like it came before.
 
     A time without a zone counts as it was written, so that another zone makes no new line.
@@ -188,7 +188,9 @@ def _identified(
         seen[contents[0]] += 1
         digests = [hashlib.sha256(b"%d:%b" % (seen[contents[0]], c)).hexdigest() for c in contents]
         digests = [digest[:32] for digest in digests]
-        yield _Line(entry, digests[: len(sources)], digests[len(sources) :], len(texts[0]))
+        yield _IdentifiedLine(
+            entry, digests[: len(sources)], digests[len(sources) :], len(texts[0])
+        )
 
 
 def _content(entry: LogEntry, time: dt.datetime, source_name: str) -> str:
@@ -196,8 +198,8 @@ def _content(entry: LogEntry, time: dt.datetime, source_name: str) -> str:
     return json.dumps([entry.uid, columns], sort_keys=True, default=str)
 
 
-def _batches(lines: Iterable[_Line]) -> Iterator[list[_Line]]:
-    batch: list[_Line] = []
+def _batches(lines: Iterable[_IdentifiedLine]) -> Iterator[list[_IdentifiedLine]]:
+    batch: list[_IdentifiedLine] = []
     chars = 0
     for line in lines:
         batch.append(line)
@@ -209,7 +211,9 @@ def _batches(lines: Iterable[_Line]) -> Iterator[list[_Line]]:
         yield batch
 
 
-def _save(batch: list[_Line], corrects: bool, imported: LogImport | None) -> tuple[int, int]:
+def _save(
+    batch: list[_IdentifiedLine], corrects: bool, imported: LogImport | None
+) -> tuple[int, int]:
     """Save a batch. It tries again if, on Postgres, another request stores the same lines."""
     for _ in range(5):
         try:
@@ -220,7 +224,9 @@ def _save(batch: list[_Line], corrects: bool, imported: LogImport | None) -> tup
 
 
 @transaction.atomic
-def _save_new(batch: list[_Line], corrects: bool, imported: LogImport | None) -> tuple[int, int]:
+def _save_new(
+    batch: list[_IdentifiedLine], corrects: bool, imported: LogImport | None
+) -> tuple[int, int]:
     """Returns how many lines it added, and how many it corrected."""
     digests = [digest for line in batch for digest in (*line.digests, *line.former_digests)]
     found = LogLine.objects.only("digest", "time", "source_name", "imported")
@@ -248,7 +254,7 @@ def _save_new(batch: list[_Line], corrects: bool, imported: LogImport | None) ->
     return len(lines), len(moved)
 
 
-def _stored_as(line: _Line, held: dict[str, LogLine]) -> LogLine | None:
+def _stored_as(line: _IdentifiedLine, held: dict[str, LogLine]) -> LogLine | None:
     """The row that is this line, and not its like that was written whole hours later."""
     rows = [held[digest] for digest in line.digests if digest in held]
     former = (held[digest] for digest in line.former_digests if digest in held)
@@ -257,7 +263,7 @@ def _stored_as(line: _Line, held: dict[str, LogLine]) -> LogLine | None:
     )
 
 
-def _erased(batch: list[_Line]) -> set[str]:
+def _erased(batch: list[_IdentifiedLine]) -> set[str]:
     """The lines that were erased, and late ones from a checkpoint that was."""
     marks = [
         (digest, line.digests[0])

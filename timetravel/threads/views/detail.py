@@ -36,7 +36,7 @@ from timetravel.reviews.actions import choose_graph
 from timetravel.threads import search
 from timetravel.threads.actions import add_note, mark_complaint
 from timetravel.threads.findings import findings_of
-from timetravel.threads.forms import GraphChoiceForm, NotesForm, RevealForm
+from timetravel.threads.forms import NotesForm, ThreadGraphForm, ThreadRevealForm
 from timetravel.threads.logs.links import lines_of, link_lines
 from timetravel.threads.search import Hit, Search
 from timetravel.threads.states import ViewedHistory
@@ -109,7 +109,7 @@ def annotate(request: Request, key: int) -> HttpResponse:
 def reveal(request: Request, key: int) -> HttpResponse:
     """Take the masks off one thread's page, in this session, for a few minutes."""
     thread, running = thread_for(request.actor, key), _reveals(request)
-    if (form := RevealForm(request.POST)).ends:
+    if (form := ThreadRevealForm(request.POST)).ends:
         running.pop(str(key), None)
     else:
         seconds, reason = conf.current().masking.reveal_period, form.require_valid()["reason"]
@@ -121,7 +121,7 @@ def reveal(request: Request, key: int) -> HttpResponse:
 
 @page(Permission.DECIDE, methods="POST")
 def set_graph(request: Request, key: int) -> HttpResponse:
-    thread, data = thread_for(request.actor, key), GraphChoiceForm(request.POST).require_valid()
+    thread, data = thread_for(request.actor, key), ThreadGraphForm(request.POST).require_valid()
     choose_graph(actor=request.actor, thread=thread, name=data["graph"], was=data["was"])
     return redirect(data["back"] if is_local(data["back"]) else thread)
 
@@ -282,7 +282,7 @@ class ThreadPage:
             compare_url=step_url(selected.key, base=selected.key),
             blame_url=step_url(selected.key, "blame"),
             notes_form=notes_form or NotesForm(self.complaint),
-            reveal_form=RevealForm,
+            reveal_form=ThreadRevealForm,
             tab_template=f"timetravel/threads/tabs/{self.tab}.html",
             **self._panel(),
         )
