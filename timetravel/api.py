@@ -11,9 +11,11 @@ from django.http import Http404
 from django_filters.rest_framework import DjangoFilterBackend
 from drf_spectacular.extensions import OpenApiAuthenticationExtension
 from drf_spectacular.openapi import AutoSchema
+from drf_spectacular.utils import OpenApiParameter
 from rest_framework import exceptions, serializers
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.generics import GenericAPIView
+from rest_framework.metadata import SimpleMetadata
 from rest_framework.pagination import CursorPagination
 from rest_framework.parsers import BaseParser
 from rest_framework.renderers import JSONRenderer
@@ -37,6 +39,9 @@ log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 16 * 2**20
 # Short, since an OpenTelemetry exporter gives up a batch after ten seconds.
 _RETRY_SECONDS = 2
+IDEMPOTENCY_KEY = OpenApiParameter(
+    "Idempotency-Key", str, "header", description="A repeat gets the first reply."
+)
 
 
 class BearerToken(BaseAuthentication):
@@ -114,6 +119,12 @@ def _invalid(errors: Any) -> Invalid:
     return Invalid(f"{name}: {problem}", field=name)
 
 
+class _Metadata(SimpleMetadata):
+    def determine_actions(self, request: Request, view: Any) -> dict[str, Any]:
+        """OPTIONS describes no body: a view's `serializer_class`, if it has one, is its reply's."""
+        return {}
+
+
 class _Schema(AutoSchema):
     def get_operation_id(self) -> str:
         """From the path and the method alone: generated clients name their functions by it."""
@@ -126,6 +137,7 @@ class View(GenericAPIView[Any]):
     authentication_classes = [BearerToken]
     permission_classes: list[Any] = []
     parser_classes: list[Any] = [JsonBody]
+    metadata_class = _Metadata
     renderer_classes = [_AsciiJson]
     pagination_class: Any = Pagination
     filter_backends: Any = [DjangoFilterBackend]

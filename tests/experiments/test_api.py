@@ -164,3 +164,10 @@ def test_a_diff_with_an_experiment_sees_a_change_behind_a_mask(experiments, conf
     assert (status, diff["changed_fields"]) == (200, ["amount"])
     assert (diff["changes"][0]["before"], diff["changes"][0]["after"]) == (MASK, MASK)
     assert api.get(f"threads/{thread.pk}/diff/", experiment=experiment.pk + 1)[0] == 404
+
+
+def test_a_route_that_takes_a_body_answers_options(archive):
+    client = Api("engineer").client
+    for path in ("suites/", "experiments/1/continue/", "threads/1/forks/"):
+        assert "POST" in client.options(f"/api/v1/{path}").headers["Allow"]
+    assert client.get("/api/v1/experiments/?mine=1").status_code == 200

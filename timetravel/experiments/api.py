@@ -1,13 +1,13 @@
 """The API for starting, following, continuing, comparing and deleting experiments."""
 
 from django.db.models import QuerySet
-from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_view
+from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework.mixins import ListModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from timetravel.accounts.permissions import Permission
-from timetravel.api import View, ViewSet
+from timetravel.api import IDEMPOTENCY_KEY, View, ViewSet
 from timetravel.errors import Invalid
 from timetravel.models.experiments import Experiment
 from timetravel.serializers import REFUSALS, AcceptedSerializer, ErrorSerializer
@@ -26,10 +26,6 @@ from .serializers import (
     NewForkSerializer,
     StartedExperimentsSerializer,
     VariantSerializer,
-)
-
-ONCE = OpenApiParameter(
-    "Idempotency-Key", str, "header", description="A repeat gets the first reply."
 )
 
 
@@ -62,7 +58,7 @@ class ForkViewSet(ViewSet):
 
     @extend_schema(
         request=NewForkSerializer,
-        parameters=[ONCE],
+        parameters=[IDEMPOTENCY_KEY],
         responses={202: StartedExperimentsSerializer, **REFUSALS},
     )
     def create(self, request: Request, id: int) -> Response:

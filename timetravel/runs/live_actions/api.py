@@ -10,9 +10,8 @@ from rest_framework.response import Response
 
 from timetravel.accounts.masking import masked
 from timetravel.accounts.permissions import Permission, visible
-from timetravel.api import View, ViewSet
+from timetravel.api import IDEMPOTENCY_KEY, View, ViewSet
 from timetravel.errors import Invalid
-from timetravel.experiments.api import ONCE
 from timetravel.models import BulkRetry, Experiment, Operation
 from timetravel.serializers import REFUSALS, AcceptedSerializer
 
@@ -62,7 +61,7 @@ class OperateView(_ActionView):
 
     @extend_schema(
         request=OperateSerializer,
-        parameters=[ONCE],
+        parameters=[IDEMPOTENCY_KEY],
         responses={202: AcceptedSerializer, **REFUSALS},
     )
     def post(self, request: Request, id: int) -> Response:
@@ -126,7 +125,7 @@ class RetriesView(View):
 
     @extend_schema(
         request=RetryAllSerializer,
-        parameters=[ONCE],
+        parameters=[IDEMPOTENCY_KEY],
         responses={202: BulkRetrySerializer, **REFUSALS},
     )
     def post(self, request: Request) -> Response:
@@ -167,7 +166,7 @@ class RecoverView(View):
 
     @extend_schema(
         request=RecoverSerializer,
-        parameters=[ONCE],
+        parameters=[IDEMPOTENCY_KEY],
         responses={202: AcceptedSerializer, **REFUSALS},
     )
     def post(self, request: Request, id: int) -> Response:
