@@ -91,7 +91,7 @@ class Shop(Experiments):
     def serve(self, factory, hook=""):
         hook = hook and f"tests.runner.factories:{hook}"
         self.spec = GraphSpec(
-            f"shop_{factory}", f"tests.runner.factories:{factory}", REPOSITORY, (), {}, hook
+            f"shop_{factory}", f"tests.runner.factories:{factory}", str(REPOSITORY), (), {}, hook
         )
         self.specs = {self.spec.name: self.spec}
         registry.announce([self.spec])

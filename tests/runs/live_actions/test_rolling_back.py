@@ -251,7 +251,7 @@ def test_an_edit_never_writes_a_mask_back(live):
 def test_a_lost_rollback_is_known_from_the_store(live):
     live.start("payout")
     done = live.do("rollback", live.before("send"))
-    assert jobs.proven(done, ArchivedHistory(live.thread)) == "succeeded"
+    assert jobs.LiveActionKind.proven(done, ArchivedHistory(live.thread)) == "succeeded"
     live.ask("rollback", live.before("check"))
     lost = queue.take_next_run(live.reviews.specs)
-    assert jobs.proven(lost, ArchivedHistory(live.thread)) == Run.Status.FAILED
+    assert jobs.LiveActionKind.proven(lost, ArchivedHistory(live.thread)) == Run.Status.FAILED
