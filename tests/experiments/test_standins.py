@@ -11,7 +11,7 @@ from timetravel.conf import ExperimentsConfig
 from timetravel.experiments.queries import blocked_calls_of
 from timetravel.experiments.suites.actions import save_case
 from timetravel.experiments.suites.files import read_suite, write_suite
-from timetravel.experiments.suites.runs import Runner
+from timetravel.experiments.suites.runs import CaseRunner
 from timetravel.experiments.suites.storage import pack
 from timetravel.models import Run, SetupAnswer
 from timetravel.models.suites import Case
@@ -57,7 +57,7 @@ def test_a_case_does_not_pass_because_a_given_result_cut_its_path_short(experime
         "faults": [{"kind": "wrong", "field": "amount", "value": 500}],
         "expectations": [{"kind": "avoids", "node": "pay"}],
     }
-    with closing(Runner([spec("declaring")], ())) as runner:
+    with closing(CaseRunner([spec("declaring")], ())) as runner:
         statuses = [
             from_a_file(
                 experiments,
@@ -100,7 +100,7 @@ def test_tasks_of_sent_nodes_keep_their_results_apart(experiments):
 
 def test_a_case_reuses_the_results_of_tasks_only_if_told_to(experiments):
     point = before(experiments.record("checkout", 5), "checkout")
-    with closing(Runner([spec("checkout")], ())) as runner:
+    with closing(CaseRunner([spec("checkout")], ())) as runner:
         assert "arguments of an @task" in from_a_file(experiments, runner, point).problem
         assert from_a_file(experiments, runner, point, reuse_recorded=True).status == "passed"
 
@@ -123,6 +123,6 @@ def test_a_case_that_lacks_context_names_the_nodes_to_answer_for_as_well(experim
     configure(experiments=ExperimentsConfig())
     point = before(experiments.record("localised", {"amount": 5}), "check")
     SetupAnswer.objects.all().delete()
-    with closing(Runner([spec("localised")], ())) as runner:
+    with closing(CaseRunner([spec("localised")], ())) as runner:
         assert "locale" in from_a_file(experiments, runner, point).problem
         assert list(runner.unclassified["forked_localised"]) == ["check"]

@@ -17,7 +17,7 @@ from tests.support.dashboards import wait_for
 from tests.support.reviews import signed_in
 from timetravel.experiments.suites import runs
 from timetravel.experiments.suites.actions import save_case
-from timetravel.experiments.suites.runs import Runner
+from timetravel.experiments.suites.runs import CaseRunner
 from timetravel.experiments.suites.storage import pack
 from timetravel.models import Graph
 from timetravel.runner.loader import LoadedGraph
@@ -138,7 +138,7 @@ def test_a_factory_that_needs_a_key_works_from_the_first_thread_on(shop, factory
     run = runs.start_run(actor=ENGINEER, suite=case.suite, here=True)
     runs.perform(run, [shop.spec])
     assert [result.status for result in run.results.all()] == ["passed"]
-    with closing(Runner([shop.spec], ())) as runner:
+    with closing(CaseRunner([shop.spec], ())) as runner:
         assert runner.run(pack(case), allowed=[]).status == "passed"
 
     assert shop.carry_out(shop.waiting()[0], answer="yes").status == "succeeded"

@@ -7,7 +7,7 @@ from tests.experiments.suites import shop
 from tests.experiments.support import ENGINEER, Experiments, before, spec
 from tests.support.apps import REPOSITORY
 from timetravel.experiments.suites.actions import save_case
-from timetravel.experiments.suites.runs import Runner
+from timetravel.experiments.suites.runs import CaseRunner
 from timetravel.experiments.suites.storage import pack
 from timetravel.models.suites import Case
 from timetravel.runner.protocol.specs import spec_from_target
@@ -26,7 +26,7 @@ def runner():
         spec_from_target(f"tests.experiments.suites.shop:{name}", REPOSITORY)
         for name in shop.VERSIONS
     ]
-    with closing(Runner([shop_spec(), *versions, *map(spec, NAMES)], ())) as shared:
+    with closing(CaseRunner([shop_spec(), *versions, *map(spec, NAMES)], ())) as shared:
         yield shared
 
 

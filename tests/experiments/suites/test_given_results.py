@@ -13,7 +13,7 @@ from tests.support.reviews import signed_in
 from timetravel.errors import Invalid
 from timetravel.experiments.suites.actions import open_as_experiment
 from timetravel.experiments.suites.files import read_suite, write_suite
-from timetravel.experiments.suites.runs import Runner
+from timetravel.experiments.suites.runs import CaseRunner
 from timetravel.experiments.suites.storage import pack
 from timetravel.models import Thread
 from timetravel.models.suites import Case
@@ -33,7 +33,7 @@ EXPECTED = [
 
 @pytest.fixture(scope="module")
 def runner():
-    with closing(Runner([SPEC], ())) as shared:
+    with closing(CaseRunner([SPEC], ())) as shared:
         yield shared
 
 

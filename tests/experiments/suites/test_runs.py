@@ -40,7 +40,7 @@ def shared_child(monkeypatch, runner):
             return runner.run(case | {"graph": self.version})
 
     lent = Lent()
-    monkeypatch.setattr(runs, "Runner", lambda *_: lent)
+    monkeypatch.setattr(runs, "CaseRunner", lambda *_: lent)
     return lent
 
 

@@ -14,7 +14,7 @@ from timetravel.audit.events import SHELL
 from timetravel.experiments.comparison import Comparison, choose_branches
 from timetravel.experiments.queries import blocked_calls_of
 from timetravel.experiments.suites.files import read_suite, write_suite
-from timetravel.experiments.suites.runs import Runner
+from timetravel.experiments.suites.runs import CaseRunner
 from timetravel.experiments.suites.storage import pack
 from timetravel.models import Thread
 from timetravel.runner.protocol.specs import spec_from_target
@@ -29,7 +29,7 @@ def spec(name):
 
 @pytest.fixture(scope="module")
 def runner():
-    with closing(Runner(list(map(spec, AGENTS + TEAMS)), ())) as shared:
+    with closing(CaseRunner(list(map(spec, AGENTS + TEAMS)), ())) as shared:
         yield shared
 
 

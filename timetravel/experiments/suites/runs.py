@@ -50,7 +50,7 @@ class Stopped(Exception):
     """The run was cancelled, or its server is shutting down."""
 
 
-class Runner:
+class CaseRunner:
     """Runs cases one after another, in a process that loads the code as it is now.
 
     `named` are the graphs that the cases name. `wanted` is asked often whether to go on.
@@ -236,7 +236,7 @@ def perform(
     try:
         with (
             Heartbeat(leased, seconds=_lease_seconds()),
-            closing(Runner(specs, graphs, wanted)) as runner,
+            closing(CaseRunner(specs, graphs, wanted)) as runner,
         ):
             for key in list(run.results.order_by("case").values_list("case", flat=True)):
                 _run_case(run, key, runner, progress)
@@ -255,7 +255,7 @@ def perform(
     return runner.lines_to_add()
 
 
-def _run_case(run: SuiteRun, key: int, runner: Runner, progress: Progress) -> None:
+def _run_case(run: SuiteRun, key: int, runner: CaseRunner, progress: Progress) -> None:
     try:
         case = Case.objects.select_related("thread__source__origin").get(pk=key)
         try:

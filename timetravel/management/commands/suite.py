@@ -15,7 +15,7 @@ from timetravel.experiments.suites.files import export_suite, read_suite
 from timetravel.experiments.suites.queries import suite_named, suites_for, tally, version_of
 from timetravel.experiments.suites.reports import details_of, junit
 from timetravel.experiments.suites.results import Report
-from timetravel.experiments.suites.runs import Runner, perform, start_run
+from timetravel.experiments.suites.runs import CaseRunner, perform, start_run
 from timetravel.formats.english import counted
 from timetravel.formats.values import MASK
 from timetravel.management import base
@@ -120,7 +120,9 @@ class Command(base.Command):
 
     def _run_file(self, path: Path, allowed: list[str]) -> str:
         document, self.masks = read_suite(path), masks_for(None)
-        with closing(Runner(self.specs, {case["graph"] for case in document["cases"]})) as runner:
+        with closing(
+            CaseRunner(self.specs, {case["graph"] for case in document["cases"]})
+        ) as runner:
             for case in document["cases"]:
                 self._print_report(case["name"], runner.run(case, allowed))
         self.lines_to_add = runner.lines_to_add()
