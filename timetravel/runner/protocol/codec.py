@@ -41,13 +41,14 @@ def encode(message: Any) -> bytes:
 
 def decode(data: bytes) -> Any:
     """Raises ValueError if the data is not a message of this version."""
-    line, _, binary = data.partition(b"\n")
+    end = data.index(b"\n")
+    line, binary = data[:end], memoryview(data)[end + 1 :]
 
     def build(found: dict[str, Any]) -> Any:
         if (name := found.pop(_TYPE, None)) is None:
             return found
         if name == "bytes":
-            return binary[slice(*found["value"])]
+            return bytes(binary[slice(*found["value"])])
         if name in _BUILDERS:
             return _BUILDERS[name](found["value"])
         return _classes()[name](**found)
