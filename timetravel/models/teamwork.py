@@ -44,7 +44,7 @@ class Approval(OfThread):
     decision = models.OneToOneField(Decision, models.CASCADE, null=True, related_name="approval")
     operation = models.OneToOneField(Operation, models.CASCADE, null=True, related_name="approval")
 
-    objects = ApprovalQuerySet.as_manager()
+    objects = ApprovalQuerySet.as_manager()  # type: ignore[misc]
 
     class Meta:
         constraints = [

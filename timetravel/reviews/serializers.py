@@ -159,7 +159,7 @@ class CallReceiptSerializer(Serializer):
     result_by_hand = serializers.BooleanField()
 
 
-class UnfinishedSerializer(Serializer):
+class ReceiptUnfinishedSerializer(Serializer):
     name = serializers.CharField()
     outcome = _outcome()
 
@@ -174,7 +174,7 @@ class HistoryEntrySerializer(Serializer):
     run = serializers.IntegerField(allow_null=True)
     status = serializers.CharField()
     error = serializers.CharField()
-    unfinished = UnfinishedSerializer(many=True)
+    unfinished = ReceiptUnfinishedSerializer(many=True)
     settled_by = SignatureSerializer(allow_null=True)
     took_effect = serializers.BooleanField(allow_null=True)
 
@@ -195,7 +195,7 @@ class ReceiptSerializer(Serializer):
     status = serializers.CharField()
     ran = serializers.ListField(child=serializers.CharField())
     changed_fields = serializers.ListField(child=serializers.CharField())
-    unfinished = UnfinishedSerializer(many=True)
+    unfinished = ReceiptUnfinishedSerializer(many=True)
     tried_before = serializers.BooleanField()
     ran_twice = serializers.CharField(allow_null=True)
     history = HistoryEntrySerializer(many=True)
