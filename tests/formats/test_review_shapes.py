@@ -2,7 +2,7 @@ import pytest
 
 from timetravel.formats import review_shapes
 from timetravel.formats.questions import expected_answer, headline
-from timetravel.formats.review_shapes import Shape, edits_in_answer, read_calls
+from timetravel.formats.review_shapes import ReviewShape, edits_in_answer, read_calls
 from timetravel.formats.schemas import schema_errors
 from timetravel.formats.tasks import Interrupt
 from timetravel.formats.tool_calls import KINDS, Call, EditedCall, ToolDecision
@@ -34,7 +34,7 @@ def test_every_shape_allows_and_reads_back_the_answers_that_it_builds(shape, kin
     assert asked.decisions(answer) == [decision]
 
 
-class Gate(Shape):
+class Gate(ReviewShape):
     @classmethod
     def read(cls, value, schema):
         return [Call(value["gate"], value["with"], KINDS)] if "gate" in value else None

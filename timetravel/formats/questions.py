@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from .review_shapes import Shape, read_calls
+from .review_shapes import ReviewShape, read_calls
 from .schemas import branches
 from .tasks import Interrupt
 from .tool_calls import Call, ToolDecision
@@ -133,7 +133,7 @@ def _in_brief(call: Call) -> str:
     return f"{call.name} ({', '.join(short)})" if short else call.name
 
 
-def _for_calls(asked: Shape, schema: Any) -> Expected:
+def _for_calls(asked: ReviewShape, schema: Any) -> Expected:
     count, choices = len(asked.calls), []
     for kind in ("approve", "reject"):
         label, _ = asked.labels[kind]

@@ -1,6 +1,6 @@
 """The shapes in which agents ask about tool calls, and in which they expect the answer.
 
-To support another one, subclass `Shape` and add it to `SHAPES`. Forms, checks, policies and
+To support another one, subclass `ReviewShape` and add it to `SHAPES`. Forms, checks, policies and
 receipts work on `Call` and `ToolDecision`, and ask the shape for the rest. A question that has no
 shape is a plain one: see `questions`.
 """
@@ -24,7 +24,7 @@ _TEXT = {"type": "string"}
 
 
 @dataclass(frozen=True)
-class Shape(ABC):
+class ReviewShape(ABC):
     """A question about tool calls. Each subclass reads and answers those of one producer."""
 
     calls: list[Call]
@@ -95,7 +95,7 @@ class Shape(ABC):
         return [(call, part) for call, part in pairs if isinstance(part.get("args"), dict)]
 
 
-class _Middleware(Shape):
+class _Middleware(ReviewShape):
     """The decisions of LangChain's HumanInTheLoopMiddleware, however it asks."""
 
     def read_decision(self, call: Call, item: Record) -> ToolDecision:
@@ -192,7 +192,7 @@ class PerCallMiddleware(_Middleware):
         return declared or self._item_schema(self.calls[0])
 
 
-class AgentInbox(Shape):
+class AgentInbox(ReviewShape):
     """Agent Inbox's requests, which a node of the application's own asks and acts on."""
 
     labels = {
@@ -251,7 +251,7 @@ class AgentInbox(Shape):
 
 
 # The first that reads a question is its shape.
-SHAPES: tuple[type[Shape], ...] = (
+SHAPES: tuple[type[ReviewShape], ...] = (
     BatchedMiddleware,
     JavaScriptMiddleware,
     PerCallMiddleware,
@@ -259,7 +259,7 @@ SHAPES: tuple[type[Shape], ...] = (
 )
 
 
-def read_calls(interrupt: Interrupt) -> Shape | None:
+def read_calls(interrupt: Interrupt) -> ReviewShape | None:
     """The question in its shape, or None if it is not about tool calls."""
     value, schema = plain(interrupt.value), plain(interrupt.schema)
     if isinstance(value, str) and "action_request" in value and len(value) < _MAX_JSON_TEXT:
@@ -273,7 +273,7 @@ def read_calls(interrupt: Interrupt) -> Shape | None:
     return None
 
 
-def edits_in_answer(asked: Shape | None, answer: Any) -> Iterator[EditedCall]:
+def edits_in_answer(asked: ReviewShape | None, answer: Any) -> Iterator[EditedCall]:
     """The tool calls that an answer edits."""
     if asked is None:
         return

@@ -38,7 +38,7 @@ class BulkItem:
 
 
 @dataclass(frozen=True, slots=True)
-class BulkResult:
+class BulkItemResult:
     """What became of one review. With neither a run nor an error, it awaits a second approval."""
 
     review: Review
@@ -66,7 +66,7 @@ def _kind(review: Review) -> str:
 
 def decide_alike(
     *, actor: Actor, items: Sequence[BulkItem], choice: str, reason: str
-) -> list[BulkResult]:
+) -> list[BulkItemResult]:
     """Approve or reject each as it stands. One that cannot be decided does not stop the others."""
     require_alike([item.review for item in items])
     require(actor, Permission.DECIDE, items[0].review.thread.source)
@@ -76,9 +76,9 @@ def decide_alike(
     results = []
     for item in items:
         try:
-            results.append(BulkResult(item.review, _decide_one(actor, item, choice, reason)))
+            results.append(BulkItemResult(item.review, _decide_one(actor, item, choice, reason)))
         except TimetravelError as error:
-            results.append(BulkResult(item.review, error=str(error)))
+            results.append(BulkItemResult(item.review, error=str(error)))
     return results
 
 
@@ -113,7 +113,7 @@ def _decide_one(actor: Actor, item: BulkItem, choice: str, reason: str) -> Run |
 @transaction.atomic
 def answer_together(
     *, actor: Actor, answers: Sequence[tuple[BulkItem, Proposal]], reason: str
-) -> list[BulkResult]:
+) -> list[BulkItemResult]:
     """Answer a thread's parallel questions, all or none.
 
     Each gets a run of its own: one bad answer in a joint resume can run its siblings twice.
@@ -135,7 +135,7 @@ def answer_together(
         except Invalid as error:
             field = f"q{item.review.pk}.answer" if error.field == "answer" else error.field
             raise Invalid(str(error), field=field) from None
-        results.append(BulkResult(item.review, run))
+        results.append(BulkItemResult(item.review, run))
     return results
 
 

@@ -12,7 +12,7 @@ from timetravel.archive.open_reviews import graph_names
 from timetravel.formats.channels import graph_path
 from timetravel.formats.messages import is_conversation
 from timetravel.formats.questions import Expected, expected_answer
-from timetravel.formats.review_shapes import Shape, read_calls
+from timetravel.formats.review_shapes import ReviewShape, read_calls
 from timetravel.formats.state import State
 from timetravel.formats.tasks import Kind
 from timetravel.formats.tool_calls import Toolbox
@@ -67,7 +67,7 @@ class ReviewContext:
         return replace(expected, choices=named) if named else expected
 
     @cached_property
-    def calls(self) -> Shape | None:
+    def calls(self) -> ReviewShape | None:
         return read_calls(self.review.interrupt)
 
     @cached_property

@@ -13,7 +13,7 @@ from timetravel.archive.branches import turn_metadata
 from timetravel.errors import Invalid
 from timetravel.formats.masks import has_mask
 from timetravel.formats.questions import expected_answer
-from timetravel.formats.review_shapes import Shape, edits_in_answer, read_calls
+from timetravel.formats.review_shapes import ReviewShape, edits_in_answer, read_calls
 from timetravel.formats.schemas import brings_nul, main_error, schema_errors
 from timetravel.formats.tasks import Interrupt
 from timetravel.formats.tool_calls import (
@@ -124,7 +124,7 @@ def check_answer(interrupt: Interrupt, answer: Any, source: Source | None = None
     return answer
 
 
-def _with_stored_arguments(asked: Shape, answer: Any, source: Source | None) -> Any:
+def _with_stored_arguments(asked: ReviewShape, answer: Any, source: Source | None) -> Any:
     answer = copy.deepcopy(answer)
     for call, action in asked.actions(answer):
         if has_mask(action["args"]):

@@ -14,7 +14,7 @@ from langgraph.constants import END
 
 from timetravel.errors import Invalid
 from timetravel.formats.channels import BY_HAND, INTERRUPT, NULL_TASK, RESUME, ROOT, RUN_TAG
-from timetravel.formats.review_shapes import Shape, edits_in_answer, read_calls
+from timetravel.formats.review_shapes import ReviewShape, edits_in_answer, read_calls
 from timetravel.formats.rows import Key
 from timetravel.formats.schemas import brings_nul
 from timetravel.formats.tasks import Kind, Task
@@ -191,7 +191,7 @@ def _on_postgres(graph: Graph, paused: Paused) -> bool:
     )
 
 
-def _restore_arguments(asked: Shape, answer: Any, requests: list[Any]) -> None:
+def _restore_arguments(asked: ReviewShape, answer: Any, requests: list[Any]) -> None:
     """Give an Agent Inbox answer's arguments their types back, since its node acts on them."""
     originals = requests
     for key in asked.echoed_arguments:

@@ -9,7 +9,7 @@ from timetravel.accounts.masking import masked, masked_text, restore_masked
 from timetravel.errors import Invalid
 from timetravel.formats.diffs import Change, diff_fields
 from timetravel.formats.questions import Expected, blank_answer, expected_answer, prompt_of
-from timetravel.formats.review_shapes import Shape, read_calls
+from timetravel.formats.review_shapes import ReviewShape, read_calls
 from timetravel.formats.tasks import Interrupt
 from timetravel.formats.tool_calls import Call, ToolDecision
 from timetravel.formats.values import one_line, same, unwrap
@@ -413,7 +413,7 @@ class ToolDecisionDisplay:
     changes: list[Change]
 
 
-def describe_tool_decisions(asked: Shape | None, answer: Any) -> list[ToolDecisionDisplay]:
+def describe_tool_decisions(asked: ReviewShape | None, answer: Any) -> list[ToolDecisionDisplay]:
     found = []
     for call, decision in asked.decided(answer) if asked else ():
         names = call.changed_by(decision)

@@ -14,7 +14,7 @@ from timetravel.pages import Request, page, show, status_of
 from timetravel.reviews.approvals import earlier_of
 from timetravel.reviews.bulk import (
     BulkItem,
-    BulkResult,
+    BulkItemResult,
     answer_together,
     decide_alike,
     require_alike,
@@ -101,7 +101,7 @@ def statuses(request: Request) -> HttpResponse:
     return show(request, "reviews/_statuses", runs=list(runs.order_by("pk")))
 
 
-def _show_results(request: Request, results: list[BulkResult], **more: Any) -> HttpResponse:
+def _show_results(request: Request, results: list[BulkItemResult], **more: Any) -> HttpResponse:
     view, runs = ReviewList.named_in(request.GET), [result.run for result in results if result.run]
     more |= {"section": "reviews", "view": view}
     return show(request, "reviews/bulk_results", results=results, runs=runs, **more)
