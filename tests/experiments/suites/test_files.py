@@ -109,8 +109,9 @@ def test_a_file_that_windows_saved_reads_the_same(tmp_path, encoding):
         ('"masked": true', '"masked": true, "masked": true', "the same key twice"),
         ('"masked": true', '"masked": ' + "[" * 100_000, "nested more than 200 levels"),
         ('"masked": true,', '"masked": true', "not valid JSON.*line 6"),
+        ('"step_limit": 100', '"step_limit": 100.0', "must be a whole number"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, old, new, message):
     path = tmp_path / "suite.json"

@@ -83,7 +83,9 @@ class Definition:
             raise Invalid("reuse_recorded must be true or false.", field="reuse_recorded")
         if type(found.timeout) not in (int, float) or not 0 < found.timeout <= MAX_TIMEOUT:
             raise Invalid(f"The timeout must be above 0, up to {MAX_TIMEOUT:,} s.", field="timeout")
-        if type(found.step_limit) is not int or not 1 <= found.step_limit <= MAX_STEP_LIMIT:
+        if type(found.step_limit) is not int:
+            raise Invalid("The step limit must be a whole number, such as 100.", field="step_limit")
+        if not 1 <= found.step_limit <= MAX_STEP_LIMIT:
             limit = f"{MAX_STEP_LIMIT:,}"
             raise Invalid(f"The step limit must be from 1 to {limit}.", field="step_limit")
         return found
