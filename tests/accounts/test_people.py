@@ -54,6 +54,8 @@ def test_an_admin_adds_a_person_whose_link_leads_to_choosing_a_password(archive)
         "roles_before": [],
     }
     assert admin.get("/people/", {"name": "\0%"}).status_code == 200
+    found = admin.get("/people/", {"name": " B "}).text
+    assert ">bo</a>" in found and found.count('id="id_name"') == 1
 
 
 def test_a_stale_form_keeps_another_admins_changes(archive):

@@ -23,8 +23,8 @@ def found(text):
 
 
 def do_chores():
-    for _, chore in TASKS:
-        chore()
+    for _, task in TASKS:
+        task()
 
 
 def test_nothing_that_is_derived_holds_a_secret(thread):

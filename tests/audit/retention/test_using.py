@@ -1,4 +1,4 @@
-"""The commands, the API, the pages and the server's chores."""
+"""The commands, the API, the pages and the server's tasks."""
 
 import json
 

@@ -33,6 +33,7 @@ def people_list(request: Request) -> HttpResponse:
         with form.showing_refusals():
             return _add(request, **form.cleaned_data)
     filters = PeopleFilter(request.GET, actions.managed_users(actor))
+    filters.form.auto_id = False  # both forms have a `name`
     found = paged(request, filters.qs)
     return show(
         request,

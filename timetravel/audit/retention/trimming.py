@@ -30,14 +30,69 @@ from timetravel.sources.sync import Sync
 from .holds import FROM_TRIMMING, days_ago, finished, why_spared, without_spared
 from .reports import RetentionCounts, RetentionReport
 
-# MERGED: Proving that the archive holds what a store is about to lose.
-
 NOT_ARCHIVED = "The archive does not hold all its rows yet."
-TOO_LARGE = "It has a value that is too large for the archive."
+_TOO_LARGE = "It has a value that is too large for the archive."
+
+_RETRY_DAYS = 1
+_CHANGED = "It changed meanwhile."
+USES_DELTAS = "It uses a DeltaChannel, which its saver cannot trim."
+_MAY_BE_PAUSED = "It was written by LangGraph 0.1 or 0.2, where a pause can read as done."
+_ONLY_DELETES = (
+    "SqliteSaver cannot trim. It can only delete, which ends the conversation: "
+    'set action = "delete" if that is what you want.'
+)
 
 
-class Proof:
-    """Every row of the store is rebuilt from the archive, byte for byte, or has a tombstone."""
+def why_untouchable(source: Source) -> str:
+    """Why nothing may be removed from this source's store, if so."""
+    if source.kind not in Source.ATTACHED:
+        return f"{source} has no attached store."
+    if conf.read_only() or source.read_only:
+        return f"{'timetravel' if conf.read_only() else source} is read-only."
+    return f"{source} is paused." if source.paused else ""
+
+
+def trimmer_for(source: Source) -> AbstractContextManager[Trimmer]:
+    return open_trimmer(address_of(source).target, source.schema)
+
+
+def trim_source(actor: Actor, source: Source, report: RetentionReport, *, retry: bool) -> None:
+    """Trim a source's store. With `retry`, a thread that failed is tried before its day is up."""
+    policy = conf.current().retention.stores[source.name]
+    tally = report.begin(source.name, policy.action)
+    try:
+        if reason := why_untouchable(source):
+            raise Invalid(reason)
+        if not BACKENDS[source.kind].can_trim and policy.action == Trim.Action.TRIM:
+            raise Invalid(_ONLY_DELETES)
+        due = without_spared(_due(source, policy, retry), FROM_TRIMMING, tally)
+        order = F("trim__at").asc(nulls_first=True), "updated_at"
+        if keys := list(due.order_by(*order).values_list("pk", flat=True)):
+            with ExitStack() as stack:
+                store = stack.enter_context(open_source(source))
+                saver = None if report.dry_run else stack.enter_context(trimmer_for(source))
+                trimming = _Trimming(actor, source, policy, store, saver, tally)
+                for key in keys:
+                    if report.may_go_on():
+                        trimming.trim(key)
+    except TimetravelError as error:
+        tally.error = str(error)
+
+
+def _due(source: Source, policy: StoreRetention, retry: bool) -> QuerySet[Thread]:
+    resting = Q(state=Trim.State.DONE)
+    if not retry:
+        resting |= Q(state=Trim.State.FAILED, at__gt=days_ago(_RETRY_DAYS))
+    tried = Trim.objects.filter(resting, thread=OuterRef("pk"), head_id=OuterRef("head_id"))
+    threads = finished(source, policy.after_days).filter(deleted_at=None)
+    return threads.exclude(Exists(tried.filter(action=policy.action)))
+
+
+class _Proof:
+    """Shows that the archive has each of a thread's rows in the store, or else its tombstone.
+
+    Making it raises `Conflict` unless every row is rebuilt byte for byte.
+    """
 
     def __init__(self, thread: Thread, store: Store) -> None:
         self._thread, self._store = thread, store
@@ -63,8 +118,10 @@ class Proof:
                         same = rebuilder.writes([writes[slot]]) == [row]
                     elif isinstance(row, CheckpointRow) and slot in points:
                         # An earlier trim has unlinked the checkpoint that it kept.
-                        held = rebuilder.checkpoint(points[slot])
-                        same = held == replace(row, parent_id=row.parent_id or held.parent_id)
+                        archived = rebuilder.checkpoint(points[slot])
+                        same = archived == replace(
+                            row, parent_id=row.parent_id or archived.parent_id
+                        )
                     else:
                         absent.add(row.key)
                         same = row.key not in points
@@ -90,7 +147,7 @@ class Proof:
             self.writes[row.key] += 1
             self._sizes[row.key] += row.size
         if any(value.codec == OVERSIZE for value in values):
-            raise Conflict(TOO_LARGE)
+            raise Conflict(_TOO_LARGE)
 
     def size_of(self, leaving: set[Key]) -> int:
         freed = {blob for key in leaving for blob in self._blobs[key]}
@@ -99,72 +156,17 @@ class Proof:
 
     def confirm(self) -> None:
         """Raise if the store has gained a row since. It asks nothing of the archive."""
-        position = self._store.scan_range(self._cursor)
-        if position.unchanged:
+        scan = self._store.scan_range(self._cursor)
+        if scan.unchanged:
             return
-        since = None if position.may_have_lost else position.since
+        since = None if scan.may_have_lost else scan.since
         with closing(self._store.rows([self._thread.thread_id], since)) as rows:
             if any(self._digests.get(slot_of(row)) != row.digest() for row in rows):
                 raise Conflict(NOT_ARCHIVED)
 
 
-RETRY_DAYS = 1
-CHANGED = "It changed meanwhile."
-USES_DELTAS = "It uses a DeltaChannel, which its saver cannot trim."
-MAY_BE_PAUSED = "It was written by LangGraph 0.1 or 0.2, where a pause can read as done."
-ONLY_DELETES = (
-    "SqliteSaver cannot trim. It can only delete, which ends the conversation: "
-    'set action = "delete" if that is what you want.'
-)
-
-
-def why_untouchable(source: Source) -> str:
-    """Why nothing may be removed from this source's store, if so."""
-    if source.kind not in Source.ATTACHED:
-        return f"{source} has no attached store."
-    if conf.read_only() or source.read_only:
-        return f"{'timetravel' if conf.read_only() else source} is read-only."
-    return f"{source} is paused." if source.paused else ""
-
-
-def trimmer_for(source: Source) -> AbstractContextManager[Trimmer]:
-    return open_trimmer(address_of(source).target, source.schema)
-
-
-def trim_source(actor: Actor, source: Source, report: RetentionReport, *, retry: bool) -> None:
-    """With `retry`, a thread that failed is tried again before its day is up."""
-    policy = conf.current().retention.stores[source.name]
-    tally = report.begin(source.name, policy.action)
-    try:
-        if reason := why_untouchable(source):
-            raise Invalid(reason)
-        if not BACKENDS[source.kind].can_trim and policy.action == Trim.Action.TRIM:
-            raise Invalid(ONLY_DELETES)
-        due = without_spared(_due(source, policy, retry), FROM_TRIMMING, tally)
-        order = F("trim__at").asc(nulls_first=True), "updated_at"
-        if keys := list(due.order_by(*order).values_list("pk", flat=True)):
-            with ExitStack() as stack:
-                store = stack.enter_context(open_source(source))
-                saver = None if report.dry_run else stack.enter_context(trimmer_for(source))
-                job = _Job(actor, source, policy, store, saver, tally)
-                for key in keys:
-                    if report.may_go_on():
-                        job.attempt(key)
-    except TimetravelError as error:
-        tally.error = str(error)
-
-
-def _due(source: Source, policy: StoreRetention, retry: bool) -> QuerySet[Thread]:
-    settled = Q(state=Trim.State.DONE)
-    if not retry:
-        settled |= Q(state=Trim.State.FAILED, at__gt=days_ago(RETRY_DAYS))
-    tried = Trim.objects.filter(settled, thread=OuterRef("pk"), head_id=OuterRef("head_id"))
-    threads = finished(source, policy.after_days).filter(deleted_at=None)
-    return threads.exclude(Exists(tried.filter(action=policy.action)))
-
-
-class _Job:
-    """With no saver, it is a dry run."""
+class _Trimming:
+    """One round over one store's threads. With no saver, it is a dry run."""
 
     def __init__(
         self,
@@ -180,14 +182,14 @@ class _Job:
         self._planned = 0  # the thread for which this job last recorded a plan
         self.whole = policy.action == Trim.Action.DELETE
 
-    def attempt(self, key: int) -> None:
+    def trim(self, key: int) -> None:
         if not (thread := _due(self.source, self.policy, True).filter(pk=key).first()):
             return
         try:
             self._check(thread)
-            proof = Proof(thread, self.store)
+            proof = _Proof(thread, self.store)
             if thread.head not in proof.checkpoints:
-                raise Conflict(CHANGED)
+                raise Conflict(_CHANGED)
             leaving = proof.checkpoints - (set() if self.whole else _latest(proof.checkpoints))
             if leaving and self.saver:
                 self._carry_out(thread, self.saver, proof, leaving)
@@ -204,11 +206,11 @@ class _Job:
 
     def _check(self, thread: Thread) -> None:
         if self.whole and any(shape.get("legacy") for shape in thread.shapes.values()):
-            raise Conflict(MAY_BE_PAUSED)
+            raise Conflict(_MAY_BE_PAUSED)
         if not self.whole and delta_names(metadata_of(thread)):
             raise Conflict(USES_DELTAS)
 
-    def _carry_out(self, thread: Thread, saver: Trimmer, proof: Proof, leaving: set[Key]) -> None:
+    def _carry_out(self, thread: Thread, saver: Trimmer, proof: _Proof, leaving: set[Key]) -> None:
         details: dict[str, object] = {"action": self.policy.action}
         listed = {} if self.whole else {"checkpoints": [list(key) for key in sorted(leaving)]}
         with transaction.atomic():
@@ -228,9 +230,9 @@ class _Job:
             Sync(self.source, self.store).thread(thread.thread_id, full=True)
 
     def _lock(self, thread: Thread) -> None:
-        """No run can start, and no hold be placed, while this is held."""
+        """Lock the thread and check it again. No run can start or hold be placed meanwhile."""
         if not lock_threads(Thread.objects.filter(pk=thread.pk, generation=thread.generation)):
-            raise Conflict(CHANGED)
+            raise Conflict(_CHANGED)
         if reason := why_untouchable(Source.objects.get(pk=self.source.pk)):
             raise Invalid(reason)
         if reason := why_spared(thread, FROM_TRIMMING):
@@ -255,5 +257,5 @@ class _Job:
 
 
 def _latest(keys: set[Key]) -> set[Key]:
-    """What the saver keeps of a finished thread: a subgraph's call goes with its caller."""
+    """The checkpoints that a trim keeps of a finished thread."""
     return set({key.ns: key for key in sorted(keys) if ":" not in key.ns}.values())

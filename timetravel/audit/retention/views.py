@@ -6,7 +6,7 @@ from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import redirect
 
-from timetravel import conf
+from timetravel import conf, markup
 from timetravel.accounts.permissions import Permission, may, require, visible
 from timetravel.archive.erasure import holds_on
 from timetravel.archive.queries import thread_for
@@ -109,7 +109,9 @@ def erase_key(request: Request) -> HttpResponse:
         key = BusinessKey.parse(text)
         target = target_of(request.actor, key)
         if not (target.threads or target.lines):
-            raise Invalid(f"No thread or log line has {key.name} = {key.value}.", field="key")
+            raise Invalid(
+                markup.visible(f"No thread or log line has {key.name} = {key.value}."), field="key"
+            )
     if form.errors:
         form.fields["key"].widget.attrs["autofocus"] = True
         return _overview(request, form.status, key_form=form)
