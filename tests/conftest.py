@@ -1,12 +1,19 @@
 """Loads the shared fixtures, and sorts the tests into two tiers.
 
-`make test` leaves out the tests that are marked `slow`, and `make test-all` runs them too. A test
-gets that mark by itself if it needs Postgres, a browser or a served dashboard, or lies in one of
-`SLOW_FOLDERS`. Mark a long sweep by hand. The mark `smoke` keeps a test in `make test` regardless.
+`make test` leaves out the tests that are marked `slow`, and `make test-all` runs them too.
+A test gets that mark by itself if it:
+
+- needs Postgres, a browser or the `timetravel` script,
+- lies in one of `SLOW_FOLDERS`, or
+- runs graphs in a runner's process, and is not the first of its parametrised cases.
+
+Mark by hand any other test that takes about a second or more, such as a sweep. The mark `smoke`
+keeps a test in `make test`, unless it needs Postgres.
 """
 
 import compileall
 import gc
+import re
 import sys
 from pathlib import Path
 
@@ -14,8 +21,10 @@ import pytest
 from hypothesis import settings
 
 TESTS = Path(__file__).parent
-SLOW_FIXTURES = {"postgres", "browser", "dashboard", "module_dashboard"}
+SLOW_FIXTURES = {"browser", "dashboard", "module_dashboard"}
 SLOW_FOLDERS = [TESTS / "browser", TESTS / "releases"]
+# A parameter that names Postgres, or one of the corpus's Postgres dumps.
+POSTGRES_PARAMETER = re.compile(r"postgres|[\w.]+/store\.sql(\.expected\.json)?")
 
 pytest_plugins = ["tests.support.fixtures", "tests.support.reviews", "tests.support.browsers"]
 
@@ -29,17 +38,23 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
-def is_slow(item):
+def needs_postgres(item):
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names = [value for value in parameters if isinstance(value, str)]
+    return "postgres" in item.fixturenames or any(map(POSTGRES_PARAMETER.fullmatch, names))
+
+
+def is_slow(item):
+    is_later_case = hasattr(item, "callspec") and any(item.callspec.indices.values())
     return (
         not SLOW_FIXTURES.isdisjoint(item.fixturenames)
-        or any(isinstance(value, str) and value == "postgres" for value in parameters)
         or any(item.path.is_relative_to(folder) for folder in SLOW_FOLDERS)
+        or ("host" in item.fixturenames and is_later_case)
     )
 
 
 def pytest_itemcollected(item):
-    if is_slow(item) and not item.get_closest_marker("smoke"):
+    if needs_postgres(item) or (is_slow(item) and not item.get_closest_marker("smoke")):
         item.add_marker(pytest.mark.slow)
 
 

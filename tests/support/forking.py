@@ -1,0 +1,56 @@
+"""Starting a runner's process as a fork of one that has LangGraph imported already.
+
+Many tests kill the process, and importing LangGraph anew would take most of their time.
+"""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from multiprocessing.connection import Connection
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["timetravel.runner.__main__", "pytest"])
+
+
+class ForkedPopen:
+    """What `Child` uses of `subprocess.Popen`, for `python -c CODE DESCRIPTOR ...`."""
+
+    def __init__(self, command, *, pass_fds, env, **ignored):
+        code, _, *arguments = command[command.index("-c") + 1 :]
+        self._lock = threading.Lock()  # only one thread can read the exit code
+        started, theirs = _context.Pipe()
+        with started, theirs, Connection(os.dup(*pass_fds)) as pipe:
+            self._process = _context.Process(target=_run, args=(code, pipe, arguments, env, theirs))
+            self._process.start()
+            theirs.close()
+            started.recv()  # from here on, it has a process group to be killed by
+        self.pid = self._process.pid
+
+    @property
+    def returncode(self):
+        return self.poll()
+
+    def poll(self):
+        with self._lock:
+            return self._process.exitcode
+
+    def wait(self, timeout=None):
+        with self._lock:
+            self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("runner", timeout)
+        return self.returncode
+
+
+def _run(code, pipe, arguments, env, started):
+    os.setsid()
+    with started:
+        started.send(True)
+    os.dup2(2, 1)
+    os.environ.clear()
+    os.environ.update(env)
+    with pipe:
+        sys.argv = ["-c", str(os.dup(pipe.fileno())), *arguments]
+    exec(code, {})
