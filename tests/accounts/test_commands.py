@@ -17,7 +17,7 @@ def run(line):
     return output.getvalue().strip()
 
 
-def test_people_get_and_lose_roles_by_source(archive, configure, monkeypatch):
+def test_people_get_and_lose_roles_by_source(db, configure, monkeypatch):
     sources("bank", "shop")
     monkeypatch.delenv("TIMETRAVEL_BASE_URL", raising=False)
     assert run("user add bo --role viewer").startswith("http://127.0.0.1:8000/sign-in/")
@@ -36,14 +36,14 @@ def test_people_get_and_lose_roles_by_source(archive, configure, monkeypatch):
 
 
 @pytest.mark.parametrize("change", ["add ada --role viewer", "remove ada", "disable ada"])
-def test_the_shell_may_remove_the_last_admin_and_is_told_so(archive, change, capsys):
+def test_the_shell_may_remove_the_last_admin_and_is_told_so(db, change, capsys):
     person("ada", "admin")
     run(f"user {change}")
     assert "That was the last admin" in capsys.readouterr().err
     assert "password  admin on all sources" not in run("user list")
 
 
-def test_a_lock_is_lifted(archive, configure):
+def test_a_lock_is_lifted(db, configure):
     configure(sign_in=SignInConfig(attempts=1))
     for name in ("ada", "bo"):
         person(name, "viewer")
@@ -52,7 +52,7 @@ def test_a_lock_is_lifted(archive, configure):
     assert Client().post("/sign-in/", {"username": "bo", "password": PASSWORD}).status_code == 302
 
 
-def test_a_token_is_rotated_under_one_name(archive):
+def test_a_token_is_rotated_under_one_name(db):
     old = run("token create bot --role agent --source new --expires 2099-06-30")
     new = run("token create bot --role agent")
     assert run("token revoke --id 1") == "Revoked 1."
@@ -80,7 +80,7 @@ def test_a_token_is_rotated_under_one_name(archive):
         ("token revoke --id 99999999999999999999", "No token in use has the ID"),
     ],
 )
-def test_a_mistake_is_named_and_changes_nothing(archive, line, cause):
+def test_a_mistake_is_named_and_changes_nothing(db, line, cause):
     with pytest.raises(CommandError, match=cause):
         run(line)
     assert not find_user("bo") and not Token.objects.exists()

@@ -53,7 +53,7 @@ def test_what_a_leaver_made_ends_and_does_not_come_back_with_them(archive, how):
     ]
 
 
-def test_a_persons_own_link_ends_with_their_last_role(archive):
+def test_a_persons_own_link_ends_with_their_last_role(db):
     bo = person("bo", "viewer", "reviewer")
     link = issue_link(actor=SHELL, user=bo)
     set_roles(actor=SHELL, name="bo", roles=["viewer"])
@@ -62,7 +62,7 @@ def test_a_persons_own_link_ends_with_their_last_role(archive):
     assert not opens(link)
 
 
-def test_narrowing_an_admin_to_one_source_ends_only_the_tokens_that_reach_further(archive):
+def test_narrowing_an_admin_to_one_source_ends_only_the_tokens_that_reach_further(db):
     bank, shop = sources("bank", "shop")
     boss, bo = client_of(person("boss", "admin")), person("bo", "admin")
     tokens = [
@@ -76,7 +76,7 @@ def test_narrowing_an_admin_to_one_source_ends_only_the_tokens_that_reach_furthe
 
 
 @pytest.mark.parametrize("change", [{"is_active": False}, {"is_superuser": False}, None])
-def test_a_change_that_a_django_project_makes_by_itself_ends_them_too(archive, change):
+def test_a_change_that_a_django_project_makes_by_itself_ends_them_too(db, change):
     root = all_users().create(username="root", is_superuser=True)
     token = create_token(actor=actor_for(root), name="mine", role="admin")
     link = issue_link(actor=actor_for(root), user=person("bo", "admin"))
@@ -88,7 +88,7 @@ def test_a_change_that_a_django_project_makes_by_itself_ends_them_too(archive, c
 
 
 @pytest.mark.parametrize("command", ["disable bo", "remove bo", "link bo --revoke-tokens"])
-def test_the_command_names_the_tokens_that_it_ended(archive, command):
+def test_the_command_names_the_tokens_that_it_ended(db, command):
     person("boss", "admin")
     token = create_token(actor=actor_for(person("bo", "admin")), name="nightly", role="admin")
     call_command("user", *command.split(), stdout=io.StringIO(), stderr=(said := io.StringIO()))

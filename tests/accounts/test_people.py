@@ -58,7 +58,7 @@ def test_an_admin_adds_a_person_whose_link_leads_to_choosing_a_password(archive)
     assert ">bo</a>" in found and found.count('id="id_name"') == 1
 
 
-def test_a_stale_form_keeps_another_admins_changes(archive):
+def test_a_stale_form_keeps_another_admins_changes(db):
     (bank,) = sources("bank")
     admin, bo = client_of(person("ada", "admin")), person("bo", "viewer", "operator")
     set_roles(actor=SHELL, name="bo", roles=["viewer", "auditor"])
@@ -66,7 +66,7 @@ def test_a_stale_form_keeps_another_admins_changes(archive):
     assert roles_of("bo") == {("auditor", None), ("reviewer", "bank")}
 
 
-def test_the_last_admin_who_can_sign_in_stays_one(archive):
+def test_the_last_admin_who_can_sign_in_stays_one(db):
     (bank,) = sources("bank")
     ada = person("ada", "admin")
     client = client_of(ada)
@@ -98,7 +98,7 @@ def test_admins_who_all_step_down_at_once_leave_one(archive):
     assert len(admins()) == 1
 
 
-def test_an_admin_of_one_source_raises_nobody_beyond_it(archive):
+def test_an_admin_of_one_source_raises_nobody_beyond_it(db):
     bank, shop = sources("bank", "shop")
     root, ada = person("root", "admin"), person("ada", "admin", source=bank)
     stranger, client = person("stranger", "viewer", source=shop), client_of(ada)
@@ -121,7 +121,7 @@ def test_an_admin_of_one_source_raises_nobody_beyond_it(archive):
     assert "shop" not in client.get(f"/people/{stranger.pk}/").text
 
 
-def test_a_link_from_one_sources_admin_ends_when_another_gives_more_roles(archive):
+def test_a_link_from_one_sources_admin_ends_when_another_gives_more_roles(db):
     (bank,) = sources("bank")
     client = client_of(person("ada", "admin", source=bank))
     form = {"role": "viewer", "source": "bank"}
@@ -131,7 +131,7 @@ def test_a_link_from_one_sources_admin_ends_when_another_gives_more_roles(archiv
     assert [Client().post(link).status_code for link in (kept, raised)] == [302, 403]
 
 
-def test_disabling_ends_sessions_links_and_the_password_for_good(archive):
+def test_disabling_ends_sessions_links_and_the_password_for_good(db):
     admin, bo = client_of(person("ada", "admin")), person("bo", "admin")
     token = create_token(actor=actor_for(bo), name="his", role="admin")
     one, other, link = client_of(bo), client_of(bo), secret_in(do(admin, bo, "link"))
@@ -146,13 +146,13 @@ def test_disabling_ends_sessions_links_and_the_password_for_good(archive):
     assert (is_signed_in(other), roles_of("bo")) == (True, {("admin", None)})
 
 
-def test_more_people_and_tokens_take_no_more_queries(archive, django_assert_max_num_queries):
+def test_more_people_and_tokens_take_no_more_queries(db, django_assert_max_num_queries):
     client, counts = client_of(person("ada", "admin")), []
     for names in ("a", "bcdef"):
         for source in sources(*names):
             person(source.name, "viewer", source=source)
             create_token(actor=SHELL, name="t", role="agent", sources=[source])
-        with django_assert_max_num_queries(100) as queries:
+        with django_assert_max_num_queries(40) as queries:
             for path in ("/people/", "/people/1/", "/tokens/"):
                 assert client.get(path).status_code == 200
         counts.append(len(queries))

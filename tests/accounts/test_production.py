@@ -70,6 +70,7 @@ def test_the_manuals_table_of_roles_is_true():
     assert stated == {tuple(may(actor, wanted) for actor in actors) for wanted in Permission}
 
 
+@pytest.mark.slow
 def test_inside_another_project_limits_hold_and_its_accounts_stay_its_own(tmp_path):
     command = [sys.executable, "-m", "tests.accounts.project", tmp_path / "project.sqlite"]
     done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=120)

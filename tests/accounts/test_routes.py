@@ -115,6 +115,7 @@ def test_every_route_is_listed():
 
 
 @pytest.mark.parametrize("role", Role.values)
+@pytest.mark.slow
 def test_a_role_reaches_its_routes_and_no_others(world, role):
     wrong = []
     for route, (method, allowed) in ROUTES.items():
@@ -126,6 +127,7 @@ def test_a_role_reaches_its_routes_and_no_others(world, role):
     assert not wrong, listed(wrong)
 
 
+@pytest.mark.slow
 def test_a_viewer_can_change_nothing(world):
     done, viewer = [], world.holder["viewer"]
     for route in ROUTES.keys() - {"sign-out/", "account/"}:
@@ -135,6 +137,7 @@ def test_a_viewer_can_change_nothing(world):
     assert not done, listed(done)
 
 
+@pytest.mark.slow
 def test_nobody_gets_past_the_sign_in(world):
     strangers = Caller(), Caller(token="tt_wrong"), Caller(session=world.holder["admin"].session)
     for route, (method, _) in ROUTES.items():
@@ -147,6 +150,7 @@ def test_nobody_gets_past_the_sign_in(world):
     assert Client().get("/healthz").json() == {"status": "ok"}
 
 
+@pytest.mark.slow
 def test_a_row_of_another_source_is_like_one_that_does_not_exist(world):
     told = []
     for route in ROUTES:
@@ -161,6 +165,7 @@ def test_a_row_of_another_source_is_like_one_that_does_not_exist(world):
     assert not told, listed(told)
 
 
+@pytest.mark.slow
 def test_no_query_or_body_reaches_another_source(world):
     told = []
     unkeyed = [route for route in ROUTES if "/1/" not in route]
@@ -176,6 +181,7 @@ def test_no_query_or_body_reaches_another_source(world):
         assert world.insider.call(method, path, data).status in (400, 403)
 
 
+@pytest.mark.slow
 def test_no_list_or_count_changes_when_another_source_is_added(world):
     assert "Annika" in world.alone["threads/ {}"]
     differing = {
@@ -186,6 +192,7 @@ def test_no_list_or_count_changes_when_another_source_is_added(world):
     assert not differing, listed(differing.items())
 
 
+@pytest.mark.slow
 def test_a_role_on_one_source_adds_nothing_to_a_weaker_role_on_another(world):
     mixed = Caller.holding("admin", source=world.beta.source, besides="viewer")
     done = [
@@ -199,6 +206,7 @@ def test_a_role_on_one_source_adds_nothing_to_a_weaker_role_on_another(world):
     assert not done, listed(done)
 
 
+@pytest.mark.slow
 def test_a_planted_secret_is_in_no_response(world):
     leaks = []
     for route, method, path, data in requests(world.alpha):
@@ -209,6 +217,7 @@ def test_a_planted_secret_is_in_no_response(world):
     assert not leaks, listed(leaks)
 
 
+@pytest.mark.slow
 def test_no_link_leads_to_a_secret_or_to_another_source(world):
     """Of links that differ only in their key, checkpoint or field, one is followed."""
     waiting, seen, leaks = [("/threads/", "")], set(), []
@@ -232,12 +241,14 @@ def test_no_link_leads_to_a_secret_or_to_another_source(world):
 
 
 @pytest.mark.parametrize("role", ["viewer", "engineer", "operator", "auditor"])
+@pytest.mark.slow
 def test_only_a_reviewer_or_an_admin_can_submit_the_review_form(world, role):
     form = {"action": "resume", "checkpoint_id": world.alpha.threads["paused"].head_id}
     reply = world.holder[role].call("post", world.alpha.paths("reviews/1/")[0], form)
     assert (reply.status, reply.changed) == (403, set())
 
 
+@pytest.mark.slow
 def test_a_form_needs_its_csrf_token_and_pages_carry_a_strict_policy(world):
     admin = Caller(world.holder["admin"].session)
     admin.client.handler.enforce_csrf_checks = True

@@ -17,7 +17,7 @@ def is_signed_in(client):
     return client.get("/threads/").status_code == 200
 
 
-def test_the_first_link_works_once_and_none_is_issued_after_a_password_is_set(archive):
+def test_the_first_link_works_once_and_none_is_issued_after_a_password_is_set(db):
     link, first, second = f"/sign-in/{first_admin_link()}/", Client(), Client()
     first.post(link)
     assert (second.get(link).status_code, second.post(link).status_code) == (403, 403)
@@ -35,7 +35,7 @@ def test_the_first_link_works_once_and_none_is_issued_after_a_password_is_set(ar
     assert b"old_password" in second.get("/account/").content
 
 
-def test_previews_of_a_link_spend_nothing_get_no_session_and_lock_nobody_out(archive, client):
+def test_previews_of_a_link_spend_nothing_get_no_session_and_lock_nobody_out(db, client):
     link, bot = f"/sign-in/{first_admin_link()}/", Client(enforce_csrf_checks=True)
     assert {fetch(link).status_code for fetch in (bot.get, bot.head) * 12} == {200}
     assert (bot.post(link).status_code, is_signed_in(bot)) == (403, False)
@@ -45,19 +45,19 @@ def test_previews_of_a_link_spend_nothing_get_no_session_and_lock_nobody_out(arc
     assert is_signed_in(client)
 
 
-def test_a_link_says_whose_session_it_would_replace(archive):
+def test_a_link_says_whose_session_it_would_replace(db):
     link = f"/sign-in/{first_admin_link()}/"
     assert "You are signed in as bo" in client_of(person("bo", "viewer")).get(link).text
 
 
-def test_starting_the_server_leaves_the_link_that_an_admin_was_sent(archive):
+def test_starting_the_server_leaves_the_link_that_an_admin_was_sent(db):
     sent = issue_link(actor=SHELL, user=set_roles(actor=SHELL, name="ada", roles=["admin"]))
     printed = first_admin_link()
     assert Client().post(f"/sign-in/{sent}/").status_code == 302
     assert Client().post(f"/sign-in/{printed}/").status_code == 403
 
 
-def test_a_link_expires_and_a_new_one_replaces_it(archive):
+def test_a_link_expires_and_a_new_one_replaces_it(db):
     old, new, client = first_admin_link(), first_admin_link(), Client()
     assert client.post(f"/sign-in/{old}/").status_code == 403
     SignInLink.objects.update(expires_at=timezone.now() - dt.timedelta(seconds=1))

@@ -277,7 +277,7 @@ def test_a_fault_in_the_set_up_is_named_and_passwords_still_work(provider, chang
     assert Client().post("/sign-in/", {"username": "ada", "password": PASSWORD}).status_code == 302
 
 
-def test_it_is_off_until_configured(archive):
+def test_it_is_off_until_configured(db):
     assert [Client().get(path).status_code for path in ("/sso/", "/sso/callback/")] == [404, 404]
     assert "/sso/" not in Client().get("/sign-in/").text
 

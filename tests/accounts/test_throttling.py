@@ -39,7 +39,7 @@ def test_five_failures_lock_a_name_at_one_address_for_a_while(archive):
     assert attempt(password=PASSWORD) == 302
 
 
-def test_an_address_and_a_name_each_have_a_wider_limit(archive, configure):
+def test_an_address_and_a_name_each_have_a_wider_limit(db, configure):
     configure(sign_in=SignInConfig(attempts_per_address=3, attempts_per_name=3))
     ada, _ = person("ada", "viewer"), person("bo", "viewer")
     for name in "xyz":
@@ -50,7 +50,7 @@ def test_an_address_and_a_name_each_have_a_wider_limit(archive, configure):
     assert Client(REMOTE_ADDR=HERE).post(link).status_code == 302
 
 
-def test_signing_in_forgives_ones_own_slips(archive):
+def test_signing_in_forgives_ones_own_slips(db):
     person("ada", "viewer")
     for _ in range(2):
         assert [*(attempt() for _ in range(4)), attempt(password=PASSWORD)] == [200] * 4 + [302]
@@ -74,7 +74,7 @@ def test_guesses_sent_all_at_once_get_no_more_tries(archive):
     assert len(entries("user.sign_in_locked")) == 1
 
 
-def test_guessing_links_is_throttled_and_a_refused_link_is_not_spent(archive, configure):
+def test_guessing_links_is_throttled_and_a_refused_link_is_not_spent(db, configure):
     configure(sign_in=SignInConfig(attempts_per_address=2))
     link = f"/sign-in/{issue_link(actor=SHELL, user=person('ada', 'viewer'))}/"
     paths = ("/sign-in/guess-1/", "/sign-in/guess-2/", link)
@@ -83,7 +83,7 @@ def test_guessing_links_is_throttled_and_a_refused_link_is_not_spent(archive, co
     assert "guess" not in trail_text()
 
 
-def test_guessing_the_old_password_from_a_session_is_throttled(archive):
+def test_guessing_the_old_password_from_a_session_is_throttled(db):
     client = client_of(person("ada", "viewer"))
     form = {"new_password1": "another phrase", "new_password2": "another phrase"}
     for old in [*"abcde", PASSWORD]:
@@ -92,7 +92,7 @@ def test_guessing_the_old_password_from_a_session_is_throttled(archive):
     assert attempt(password=PASSWORD, address=THERE) == 302
 
 
-def test_an_admin_of_all_sources_sees_and_lifts_a_lock(archive, configure):
+def test_an_admin_of_all_sources_sees_and_lifts_a_lock(db, configure):
     configure(sign_in=SignInConfig(attempts=1))
     person("ada", "viewer")
     admin = client_of(person("root", "admin"))
@@ -105,7 +105,7 @@ def test_an_admin_of_all_sources_sees_and_lifts_a_lock(archive, configure):
     assert entries("user.sign_in_unlocked")[0]["user"] == "ada"
 
 
-def test_the_trail_holds_no_secret_and_a_stranger_cannot_flood_it(archive, monkeypatch):
+def test_the_trail_holds_no_secret_and_a_stranger_cannot_flood_it(db, monkeypatch):
     monkeypatch.setattr(throttle, "ENTRIES_AN_HOUR", 3)
     person("ada", "viewer")
     for number in range(10):
@@ -120,7 +120,7 @@ def test_the_trail_holds_no_secret_and_a_stranger_cannot_flood_it(archive, monke
     assert "hunter2" not in trail_text() + repr(list(SignInCount.objects.values()))
 
 
-def test_signing_in_and_out_are_recorded(archive):
+def test_signing_in_and_out_are_recorded(db):
     person("ada", "viewer")
     client = Client(REMOTE_ADDR=HERE)
     client.post("/sign-in/", {"username": "ada", "password": PASSWORD})

@@ -30,7 +30,7 @@ def status(secret, path="threads/"):
     return Client(headers={"Authorization": f"Bearer {secret}"}).get(f"/api/v1/{path}").status_code
 
 
-def test_a_scoped_token_ends_with_its_source_and_never_widens(archive):
+def test_a_scoped_token_ends_with_its_source_and_never_widens(db):
     bank, shop = sources("bank", "shop")
     secret = create_token(actor=SHELL, name="t", role="viewer", sources=[bank])
     actor = actor_for_token(secret)
@@ -41,7 +41,7 @@ def test_a_scoped_token_ends_with_its_source_and_never_widens(archive):
     assert not any(may(actor, Permission.VIEW, source) for source in (None, shop, again))
 
 
-def test_a_token_stops_when_it_expires_or_is_revoked(archive):
+def test_a_token_stops_when_it_expires_or_is_revoked(db):
     later = timezone.now() + dt.timedelta(days=1)
     one, two, three = (
         create_token(actor=SHELL, name="same", role="viewer", expires_at=later) for _ in range(3)
@@ -56,7 +56,7 @@ def test_a_token_stops_when_it_expires_or_is_revoked(archive):
         create_token(actor=SHELL, name="old", role="viewer", expires_at=timezone.now())
 
 
-def test_only_a_token_that_pushes_can_name_a_source_that_does_not_exist(archive):
+def test_only_a_token_that_pushes_can_name_a_source_that_does_not_exist(db):
     sources("shop")
     with pytest.raises(Invalid, match=r"No source is named 'new'\. Known: shop"):
         create_token(actor=SHELL, name="t", role="viewer", sources=["new"])
@@ -89,7 +89,7 @@ def test_an_admin_of_one_source_makes_sees_and_revokes_only_its_tokens(archive):
     assert revoke_tokens(actor=ada, name="mine") == 1
 
 
-def test_a_token_stands_for_the_person_who_made_it(archive):
+def test_a_token_stands_for_the_person_who_made_it(db):
     ada = admin_of()
     hers = actor_for_token(create_token(actor=ada, name="hers", role="admin"))
     its = actor_for_token(create_token(actor=hers, name="its", role="reviewer"))
@@ -98,7 +98,7 @@ def test_a_token_stands_for_the_person_who_made_it(archive):
     assert [person_behind(actor) for actor in (script, SHELL)] == ["shell", "shell"]
 
 
-def test_a_token_is_made_shown_once_and_revoked_in_the_browser(archive):
+def test_a_token_is_made_shown_once_and_revoked_in_the_browser(db):
     sources("bank")
     ada = person("ada", "admin")
     client, form = client_of(ada), {"name": "<b>ci</b>", "role": "viewer", "expires": "30d"}
@@ -120,7 +120,7 @@ def test_a_token_is_made_shown_once_and_revoked_in_the_browser(archive):
     assert entries("token.revoked")[0]["ids"] == [token.pk]
 
 
-def test_another_sources_token_is_not_on_the_page(archive):
+def test_another_sources_token_is_not_on_the_page(db):
     bank, shop = sources("bank", "shop")
     secret = create_token(actor=SHELL, name="theirs", role="viewer", sources=[shop])
     client = client_of(person("ada", "admin", source=bank))
@@ -142,7 +142,7 @@ def test_an_expiry_is_a_period_a_date_or_never():
             read_expiry(wrong)
 
 
-def test_an_agent_sends_logs_to_its_own_source_only(archive):
+def test_an_agent_sends_logs_to_its_own_source_only(db):
     sources("shop")
     secret = create_token(actor=SHELL, name="bot", role="agent", sources=["new"])
     client = Client(headers={"Authorization": f"Bearer {secret}"})

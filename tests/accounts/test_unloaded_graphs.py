@@ -14,6 +14,8 @@ from tests.support.apps import Application
 from tests.support.archives import sqlite_archive
 from timetravel.models import Graph, Thread
 
+pytestmark = pytest.mark.slow
+
 OTHERS = ("loading", "waiting", "absent", "unknown")
 
 

@@ -78,7 +78,7 @@ def test_an_unreadable_answer_does_not_reopen_a_question_that_crashed(archive, a
 
 
 @on_both_stores
-def test_an_oversize_value_is_labelled_and_left_in_the_store(archive, app):
+def test_an_oversize_value_is_labelled_and_left_in_the_store(db, app):
     app.start("approval")
     size = MAX_VALUE_BYTES + 1
     if app.is_postgres:
@@ -93,7 +93,7 @@ def test_an_oversize_value_is_labelled_and_left_in_the_store(archive, app):
 
 
 @pytest.mark.parametrize("metadata", [b'{"step": 1', b"[1]", pickle.dumps({})])
-def test_unreadable_metadata_is_labelled_and_the_state_still_shows(archive, app, metadata):
+def test_unreadable_metadata_is_labelled_and_the_state_still_shows(db, app, metadata):
     app.start("approval")
     app.execute(f"UPDATE checkpoints SET metadata = ? WHERE {LAST}", metadata)
     ingest(app.address)

@@ -32,7 +32,7 @@ def ledger(app, frequency=100):
 @on_both_stores
 @pytest.mark.parametrize("frequency", [4, 100])
 @pytest.mark.parametrize("durability", ["sync", "exit"])
-def test_each_value_is_what_the_graph_itself_reads(archive, app, durability, frequency):
+def test_each_value_is_what_the_graph_itself_reads(db, app, durability, frequency):
     graph, config = ledger(app, frequency), app.config("t-1")
     for value in ({"log": ["a"]}, {"mode": "reset"}, {"log": ["b"], "mode": "ask"}):
         graph.invoke(value, config, durability=durability)
@@ -54,7 +54,7 @@ def test_each_value_is_what_the_graph_itself_reads(archive, app, durability, fre
 
 @on_both_stores
 @pytest.mark.parametrize("durability", ["sync", "exit"])
-def test_a_value_whose_ancestors_are_missing_says_so(archive, app, durability):
+def test_a_value_whose_ancestors_are_missing_says_so(db, app, durability):
     for _ in range(2):
         ledger(app).invoke({"log": ["a"]}, app.config("t-1"), durability=durability)
     last = "(SELECT max(checkpoint_id) FROM checkpoints)"
@@ -64,7 +64,7 @@ def test_a_value_whose_ancestors_are_missing_says_so(archive, app, durability):
 
 
 @on_both_stores
-def test_a_value_whose_writes_are_missing_says_so(archive, app):
+def test_a_value_whose_writes_are_missing_says_so(db, app):
     ledger(app).invoke({"log": ["a"]}, app.config("t-1"), durability="sync")
     table = "checkpoint_writes" if app.is_postgres else "writes"
     first = f"(SELECT min(checkpoint_id) FROM {table})"

@@ -29,6 +29,8 @@ from timetravel.runs.live_actions.preview import ActionRequest
 from timetravel.runs.live_actions.recovery import recover
 from timetravel.threads.actions import add_note
 
+pytestmark = pytest.mark.slow
+
 KEY = "k" * 32
 WORDS = ("zqold", "zqnew", "zqanswer", "zqreason", "zqlive", "zqfork", "zqcase", "zqbyhand")
 WORDS += ("zqnote", "zqcomment")
@@ -113,7 +115,6 @@ def test_nothing_that_is_given_or_replaced_is_stored_in_clear(reviews, tmp_path)
     assert "intact" in command("audit", "verify")
 
 
-@pytest.mark.slow
 @on_both_archives
 def test_rows_of_an_earlier_release_are_encrypted_and_keep_their_hashes(reviews, tmp_path):
     pause(reviews)
@@ -129,7 +130,6 @@ def test_rows_of_an_earlier_release_are_encrypted_and_keep_their_hashes(reviews,
     assert "1 saved head" in command("audit", "verify", "--head", head)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("key", ["", "x" * 32])
 def test_without_the_key_nothing_is_shown_lost_or_run(reviews, monkeypatch, tmp_path, key):
     pause(reviews)

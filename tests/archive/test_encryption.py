@@ -38,7 +38,7 @@ def test_the_key_opens_a_store_that_stays_encrypted_in_the_archive(archive, seal
     assert_readable_and_sealed()
 
 
-def test_the_search_for_plain_text_finds_it_where_it_is(archive, app):
+def test_the_search_for_plain_text_finds_it_where_it_is(db, app):
     app.start("approval", tags=["secret-tag " * 50])
     ingest(app.address)
     assert b"secret-tag secret-tag" in archive_bytes()

@@ -20,7 +20,7 @@ def insert(app, checkpoint_id, body, metadata=None, ns="", parent=None):
     app.execute(statement, *values)
 
 
-def test_a_thread_begun_in_format_1_and_continued_in_format_4_reads_as_one(archive, app):
+def test_a_thread_begun_in_format_1_and_continued_in_format_4_reads_as_one(db, app):
     old = {"v": 1, "id": "1ef00000-0000-6000-8000-000000000000", "ts": "2024-06-01T10:00:00+00:00"}
     old["channel_values"] = {"log": ["old"], "greet": "greet"}
     old["channel_versions"] = {"log": "2.a", "greet": "2.a", "start:greet": "1.a"}
@@ -36,7 +36,7 @@ def test_a_thread_begun_in_format_1_and_continued_in_format_4_reads_as_one(archi
 
 
 @pytest.mark.parametrize("missing", ["v", "ts", "channel_versions", "versions_seen", "metadata"])
-def test_a_checkpoint_that_lacks_a_key_shows_the_rest(archive, app, missing):
+def test_a_checkpoint_that_lacks_a_key_shows_the_rest(db, app, missing):
     body = {"v": 4, "ts": "2025-01-01T00:00:00", "channel_versions": {}, "versions_seen": {}}
     body["channel_values"] = {"a": 1, "branch:to:pay": None}
     body.pop(missing, None)
@@ -46,14 +46,14 @@ def test_a_checkpoint_that_lacks_a_key_shows_the_rest(archive, app, missing):
     assert (head()["values"], head()["next"], thread().unreadable_count) == ({"a": 1}, ["pay"], 0)
 
 
-def test_one_id_in_two_namespaces_is_two_checkpoints(archive, app):
+def test_one_id_in_two_namespaces_is_two_checkpoints(db, app):
     for ns in ("", "inner:1"):
         insert(app, "same", {"v": 4, "channel_values": {"where": ns}}, ns=ns)
     ingest(app.address)
     assert [c["values"]["where"] for c in report()["checkpoints"]] == ["", "inner:1"]
 
 
-def test_the_applications_own_tables_and_a_missing_writes_table_do_no_harm(archive, app):
+def test_the_applications_own_tables_and_a_missing_writes_table_do_no_harm(db, app):
     app.start("plain")
     app.execute("DROP TABLE writes")
     app.execute("CREATE TABLE orders (id)")
@@ -64,7 +64,7 @@ def test_the_applications_own_tables_and_a_missing_writes_table_do_no_harm(archi
 
 
 @on_both_stores
-def test_a_store_without_checkpoints_is_attached_and_fills_later(archive, app):
+def test_a_store_without_checkpoints_is_attached_and_fills_later(db, app):
     ingest(app.address)
     assert not Thread.objects.exists()
     app.start("approval")
@@ -80,7 +80,7 @@ def test_a_store_without_checkpoints_is_attached_and_fills_later(archive, app):
         ("CREATE TABLE checkpoints (epoch, loss)", "other columns"),
     ],
 )
-def test_a_database_that_is_no_store_is_refused(archive, tmp_path, script, message):
+def test_a_database_that_is_no_store_is_refused(db, tmp_path, script, message):
     with closing(sqlite3.connect(tmp_path / "other.db")) as db:
         db.executescript(script)
     with pytest.raises(SourceError, match=message):
@@ -89,7 +89,7 @@ def test_a_database_that_is_no_store_is_refused(archive, tmp_path, script, messa
 
 
 @on_both_stores
-def test_tasks_are_named_without_task_path(archive, app):
+def test_tasks_are_named_without_task_path(db, app):
     app.start("signoff")
     app.start("nested", "t-2")
     app.invoke("signoff", "t-1", Command(resume={app.state("signoff").interrupts[0].id: "ok"}))

@@ -195,7 +195,7 @@ def test_an_answer_of_the_wrong_type_leaves_its_question_open(step, inside):
     assert Review.objects.count() == 2
 
 
-def test_a_sibling_cancelled_by_a_failure_is_not_taken_for_running(archive, app):
+def test_a_sibling_cancelled_by_a_failure_is_not_taken_for_running(db, app):
     async def slow(state):
         await asyncio.Event().wait()
 

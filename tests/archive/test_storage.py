@@ -27,6 +27,7 @@ def rebuilt(found):
     return checkpoints, rebuilder.writes(list(found.write_set.order_by("pk")))
 
 
+@pytest.mark.slow
 @on_both_archives
 @settings(max_examples=20, suppress_health_check=list(HealthCheck))
 @given(
@@ -55,7 +56,7 @@ def test_any_rows_are_rebuilt_byte_for_byte(archive, steps, name, random):
 
 
 @on_both_stores
-def test_a_growing_chat_is_stored_in_linear_space(archive, app):
+def test_a_growing_chat_is_stored_in_linear_space(db, app):
     def reply(state):
         return {"messages": [AIMessage(str(7 ** (900 + len(state["messages"]))))]}
 
@@ -135,7 +136,7 @@ def test_odd_thread_ids_stay_apart(archive, app):
 
 
 @on_both_stores
-def test_a_dict_state_shows_as_ordinary_fields(archive, app):
+def test_a_dict_state_shows_as_ordinary_fields(db, app):
     graph = StateGraph(dict).add_node("add", lambda state: state | {"b": 2}).add_edge(START, "add")
     app.invoke(graph.compile(), "t-1", {"a": 1})
     ingest(app.address)
@@ -143,7 +144,7 @@ def test_a_dict_state_shows_as_ordinary_fields(archive, app):
 
 
 @on_both_stores
-def test_a_graph_without_fields_has_steps_and_no_state(archive, app):
+def test_a_graph_without_fields_has_steps_and_no_state(db, app):
     class Nothing(dict):
         __annotations__ = {}
 

@@ -86,6 +86,7 @@ def jumbled(calls, chance):
             del calls[:size]
 
 
+@pytest.mark.slow
 @on_both_archives
 @pytest.mark.parametrize("name", ["nested", "signoff", "transfer", "form"])
 def test_two_remembering_writers_store_what_a_forgetful_one_does(archive, name, monkeypatch):

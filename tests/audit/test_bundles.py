@@ -137,7 +137,7 @@ class Chat(MessagesState):
 
 
 @on_both_stores
-def test_a_masked_bundle_holds_no_secret_takes_no_permission_and_imports(archive, app, configure):
+def test_a_masked_bundle_holds_no_secret_takes_no_permission_and_imports(db, app, configure):
     configure(masking=MaskingConfig(fields=["card.number"], patterns=[r"DE\d{8}"]))
     reply = {"messages": [AIMessage("Paid to DE12345678.")], "vault": SecretStr("hunter2-x")}
     builder = StateGraph(Chat).add_node("check_password", lambda state: reply)
@@ -159,6 +159,7 @@ def test_a_masked_bundle_holds_no_secret_takes_no_permission_and_imports(archive
     assert histories(imported(data).source) == histories(thread.source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["0.1.19/store", "0.2.76/store.sql", "js/store", "1.3.6/store"],
@@ -208,7 +209,7 @@ def test_each_change_to_a_bundle_is_named_and_imports_nothing(decided, monkeypat
 
 
 @pytest.mark.parametrize("unmasked", [True, False])
-def test_a_bundle_of_an_altered_archive_says_so(archive, app, unmasked):
+def test_a_bundle_of_an_altered_archive_says_so(db, app, unmasked):
     app.start("plain")
     attached(app)
     seal()
@@ -219,6 +220,7 @@ def test_a_bundle_of_an_altered_archive_says_so(archive, app, unmasked):
         verified(data)
 
 
+@pytest.mark.slow
 def test_the_commands_work_together_and_verifying_a_file_makes_no_data_folder(
     archive, app, tmp_path, capsys
 ):

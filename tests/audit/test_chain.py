@@ -52,7 +52,7 @@ def test_the_database_refuses_to_change_or_delete_an_entry(archive):
         (lambda lines: lines[0].update(note="added"), "not an audit entry"),
     ],
 )
-def test_tampering_with_an_export_is_named(archive, tmp_path, tamper, message):
+def test_tampering_with_an_export_is_named(db, tmp_path, tamper, message):
     append(3)
     lines = list(export_lines())
     tamper(lines)
@@ -62,7 +62,7 @@ def test_tampering_with_an_export_is_named(archive, tmp_path, tamper, message):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_an_export_that_windows_saved_again_still_verifies(archive, tmp_path, encoding):
+def test_an_export_that_windows_saved_again_still_verifies(db, tmp_path, encoding):
     append(2)
     text = "\r\n".join(map(json.dumps, export_lines())) + "\r\n\r\n"
     (tmp_path / "trail").write_bytes(text.encode(encoding))

@@ -25,14 +25,14 @@ def test_only_the_gaps_that_an_erasure_lists_are_accepted(archive):
         verify(export_lines())
 
 
-def test_erasing_an_erasure_takes_over_its_gaps(archive):
+def test_erasing_an_erasure_takes_over_its_gaps(db):
     append(2)
     erase(1)
     assert erase(3) == [1, 3]
     assert verify(export_lines())[0] == 4
 
 
-def test_an_erasure_cannot_excuse_a_later_entry_and_no_other_event_excuses_any(archive):
+def test_an_erasure_cannot_excuse_a_later_entry_and_no_other_event_excuses_any(db):
     record(Event.THREAD_ERASED, actor=SHELL, details={"erased_entries": [2]})
     append(1)
     record(Event.NOTE_ADDED, actor=SHELL, details={"erased_entries": [2]})
@@ -41,7 +41,7 @@ def test_an_erasure_cannot_excuse_a_later_entry_and_no_other_event_excuses_any(a
         verify(export_lines())
 
 
-def test_an_erasure_during_an_export_is_part_of_that_export(archive):
+def test_an_erasure_during_an_export_is_part_of_that_export(db):
     append(502)
     lines = export_lines()
     first = next(lines)

@@ -245,7 +245,7 @@ def test_the_page_takes_as_many_queries_for_many_entries_as_for_few(
 ):
     client, counts = signed_in("auditor"), []
     for _ in range(2):
-        with django_assert_max_num_queries(100) as queries:
+        with django_assert_max_num_queries(20) as queries:
             client.get("/audit/")
         counts.append(len(queries))
         for thread in threads * 10:

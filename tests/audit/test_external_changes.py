@@ -81,7 +81,7 @@ def test_a_breakpoint_that_the_run_did_not_stop_at_is_no_resume(reviews):
     assert noticed(reviews) == ([], [])
 
 
-def test_history_from_before_a_source_was_attached_is_left_alone(archive, app):
+def test_history_from_before_a_source_was_attached_is_left_alone(db, app):
     for name in ("old", "waiting"):
         app.start("approval", name)
         app.graph("approval").update_state(app.config(name), {"note": "edited long ago"})

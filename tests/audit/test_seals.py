@@ -98,8 +98,9 @@ def test_each_change_to_the_archive_is_reported(archive, app):
     assert findings() == []
 
 
+@pytest.mark.slow
 @on_both_stores
-def test_each_change_to_the_source_is_reported_before_and_after_sync_sees_it(archive, app):
+def test_each_change_to_the_source_is_reported_before_and_after_sync_sees_it(db, app):
     writes = "checkpoint_writes" if app.is_postgres else "writes"
     value = "blob" if app.is_postgres else "value"
     no = b"\x91\xc2"  # [false]
@@ -167,7 +168,7 @@ def strictly():
     return [found.text for found in check_everything().failing(strict=True)]
 
 
-def test_strictly_a_deletion_needs_a_planned_trim_or_the_configuration(archive, app, configure):
+def test_strictly_a_deletion_needs_a_planned_trim_or_the_configuration(db, app, configure):
     app.start("plain")
     source = attached(app)
     seal()
@@ -190,7 +191,7 @@ def test_strictly_a_deletion_needs_a_planned_trim_or_the_configuration(archive, 
     assert strictly() == []
 
 
-def test_a_store_that_cannot_be_read_is_named_and_the_archive_is_still_checked(archive, app):
+def test_a_store_that_cannot_be_read_is_named_and_the_archive_is_still_checked(db, app):
     app.start("plain")
     attached(app)
     seal()
@@ -228,7 +229,7 @@ def test_recorded_deletions_are_accepted_and_leave_nothing_in_a_seal(archive, ap
 
 
 def test_batches_are_bounded_hold_one_source_and_skip_experiments(
-    archive, monkeypatch, django_assert_num_queries
+    db, monkeypatch, django_assert_num_queries
 ):
     monkeypatch.setattr(actions, "BATCH_THREADS", 2)
     one, two = pushed("one"), pushed("two")

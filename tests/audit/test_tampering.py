@@ -81,7 +81,7 @@ def test_truncation_and_a_rewrite_show_only_against_a_saved_head(archive, tmp_pa
                 examine(export_lines(), heads)
 
 
-def test_a_head_must_be_signed_by_the_expected_key(archive, tmp_path, configure):
+def test_a_head_must_be_signed_by_the_expected_key(db, tmp_path, configure):
     append(1)
     path, usual = save_head(tmp_path / "heads"), public_key()
     head = json.loads(path.read_text())
@@ -105,9 +105,7 @@ def test_a_head_must_be_signed_by_the_expected_key(archive, tmp_path, configure)
         public_key()
 
 
-def test_heads_are_saved_periodically_and_compared_unasked(
-    archive, tmp_path, configure, monkeypatch
-):
+def test_heads_are_saved_periodically_and_compared_unasked(db, tmp_path, configure, monkeypatch):
     configure(audit=AuditConfig(heads_folder=str(tmp_path / "heads")))
     monkeypatch.setattr(tasks, "_last", {})
     assert own_heads() == []

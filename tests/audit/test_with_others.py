@@ -20,6 +20,8 @@ from timetravel.models import Run, Thread
 from timetravel.sources import actions
 from timetravel.sources.sync import sync_source
 
+pytestmark = pytest.mark.slow
+
 
 def finish(app, source):
     app.start("nested")
@@ -46,7 +48,7 @@ def test_a_thinned_and_then_erased_thread_verifies_at_each_stage(archive, app, c
 
 
 @on_both_stores
-def test_a_trimmed_store_verifies_as_the_application_goes_on(archive, app, configure):
+def test_a_trimmed_store_verifies_as_the_application_goes_on(db, app, configure):
     configure(retention=in_store("trim" if app.is_postgres else "delete"))
     source = attached(app)
     for _ in range(2):
@@ -58,7 +60,7 @@ def test_a_trimmed_store_verifies_as_the_application_goes_on(archive, app, confi
             assert not check_everything(stores=stores).failing(strict=True)
 
 
-def test_a_removal_that_was_cut_off_is_not_tampering(archive, app, monkeypatch):
+def test_a_removal_that_was_cut_off_is_not_tampering(db, app, monkeypatch):
     finish(app, source := attached(app))
     record = actions.record
 

@@ -239,11 +239,13 @@ def script(url, token, source):
     return subprocess.run(command, capture_output=True, text=True, check=True, **options)
 
 
+@pytest.mark.slow
 def test_a_script_loads_no_django_and_flushes_at_exit_even_after_a_fork(to, threads):
     script(**to)
     assert {t.thread_id: t.standing for t in threads()} == {"parent": "done", "child": "done"}
 
 
+@pytest.mark.slow
 def test_a_script_exits_and_says_what_it_lost_when_the_dashboard_is_down(to):
     done = script(**to | {"url": f"http://127.0.0.1:{free_port()}"})
     assert "were not sent" in done.stderr

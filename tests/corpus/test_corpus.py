@@ -62,6 +62,7 @@ def test_every_thread_reads_as_its_own_langgraph_reads_it(archive, name, request
         assert list(check.diff(check.shape(want), check.shape(got), want["thread_id"])) == []
 
 
+@pytest.mark.slow
 def test_the_script_passes_the_checker():
     command = [sys.executable, check.__file__, "--command", SCRIPT, STORES / "wal-only"]
     done = subprocess.run(command, capture_output=True, text=True)

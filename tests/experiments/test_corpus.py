@@ -18,6 +18,8 @@ from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.sources.actions import attach
 from timetravel.sources.sync import sync_source
 
+pytestmark = pytest.mark.slow
+
 THREADS = {
     "conditional-long": graphs.conditional,
     "loop": graphs.loop,
@@ -29,7 +31,7 @@ THREADS = {
 
 
 @pytest.mark.parametrize("version", ["0.2.76", "0.3.34", "1.3.6"])
-def test_a_replay_from_every_checkpoint_ends_alike(archive, tmp_path, version):
+def test_a_replay_from_every_checkpoint_ends_alike(db, tmp_path, version):
     store = shutil.copy(REPOSITORY / f"tests/corpus/stores/{version}/store.sqlite", tmp_path)
     source = attach(actor=SHELL, address=str(store))
     sync_source(source)

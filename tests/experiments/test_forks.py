@@ -123,6 +123,7 @@ def test_a_fork_two_subgraphs_down_can_be_rerouted_and_forked_again(experiments)
     assert (values(twice)["seen"], twice.root) == ("3 after 50,9", experiments.thread())
 
 
+@pytest.mark.slow
 def test_a_subgraph_that_keeps_its_state_has_only_the_turns_before_the_fork(experiments):
     experiments.record("persistent", *({"amount": Decimal(n)} for n in (1, 2, 3)))
     assert values(experiments.fork("inner", nth=1, edits={"amount": "9"}))["seen"] == "9 after 1,9"
@@ -137,6 +138,7 @@ def test_a_subgraph_without_checkpoints_runs_as_one_step(experiments):
     assert (stepped.thread.next, values(stepped)["seen"]) == (["close"], "50 after 50")
 
 
+@pytest.mark.slow
 @on_both_stores
 def test_a_delta_channel_is_rebuilt_set_and_added_to(experiments):
     experiments.record("journal", {"log": ["in"]})
@@ -185,6 +187,7 @@ def test_context_and_config_can_be_changed_and_a_node_knows_where_it_is(experime
     )
 
 
+@pytest.mark.slow
 def test_it_stops_before_a_node_and_advances_a_step_at_a_time_through_a_subgraph(experiments):
     experiments.record("deep")
     stopped = experiments.fork("middle", stop_before=["second"])

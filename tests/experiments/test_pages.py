@@ -120,7 +120,7 @@ def test_the_list_and_the_tree_take_no_more_queries_for_more_experiments(
     thread, client = experiments.record("routed"), signed_in("viewer")
 
     def queries():
-        with django_assert_max_num_queries(100) as made:
+        with django_assert_max_num_queries(55) as made:
             pages = [client.get(url).text for url in ("/experiments/", thread.get_absolute_url())]
         links = [len(re.findall(r"what if\s*</a>", page)) for page in pages]
         assert links == [Experiment.objects.count()] * 2

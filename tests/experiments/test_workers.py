@@ -24,6 +24,8 @@ from timetravel.runs import queue
 from timetravel.runs.finish import sweep
 from timetravel.runs.workers import Executor
 
+pytestmark = pytest.mark.slow
+
 
 def ended(run):
     return wait_for(

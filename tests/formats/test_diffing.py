@@ -42,6 +42,7 @@ def test_a_change_of_type_alone_is_a_change(before, after):
     assert [change.kind for change in diff({"x": before}, {"x": after})] == ["changed"]
 
 
+@pytest.mark.slow
 @given(values)
 def test_a_value_does_not_differ_from_another_reading_of_itself(value):
     assert diff({"x": value}, {"x": value}) == []

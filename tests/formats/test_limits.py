@@ -21,6 +21,7 @@ from timetravel.formats.spans import (
 from timetravel.formats.values import plain, types_in
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 def test_every_bomb_is_refused_within_a_memory_cap():
     command = [sys.executable, bombs.__file__]

@@ -19,6 +19,7 @@ from timetravel.errors import Invalid
 from timetravel.models import Source
 
 
+@pytest.mark.slow
 def test_ingest_history_token_and_audit_work_from_an_empty_folder(app, tmp_path):
     app.start("approval", "t\x1b[2J")
     shell = Dashboard(None, tmp_path)

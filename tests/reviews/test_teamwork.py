@@ -108,6 +108,7 @@ def test_each_race_between_reviewers_has_one_winner(reviews, queue, people):
     assert len(reviews.app.payments()) == 6
 
 
+@pytest.mark.slow
 @on_both_archives
 def test_a_race_between_a_reviewer_and_a_deadline_has_one_winner(reviews, queue, people, let_pass):
     queue(default_after=60, default="approve")
@@ -287,7 +288,7 @@ def test_the_queue_page_takes_as_many_queries_for_many_reviews_as_for_one(
         for name in batch:
             by(people[0], review := reviews.pause("transfer", name))
             claims.comment(actor=people[0], review=review, text="<b>look</b>")
-        with django_assert_max_num_queries(100) as queries:
+        with django_assert_max_num_queries(30) as queries:
             assert client.get("/reviews/").text.count("approved, 1 of 2") == len(
                 reviews.source.threads.all()
             )

@@ -53,6 +53,7 @@ def record(required=(), **properties):
     return {"type": "object", "properties": properties, "required": list(required)}
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(ANY_SCHEMA)
 def test_any_stored_schema_gives_a_form_that_renders_and_answers_or_refuses(schema):

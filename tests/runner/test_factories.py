@@ -120,6 +120,7 @@ def shop(archive, app, host):
     host.snapshot = None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factory", "hook", "keys"),
     [("regional", "", {"region": "eu"}), ("by_tenant", "tenant_hook", {})],

@@ -35,6 +35,7 @@ def new_archive(sqlite_template, tmp_path_factory, app, host):
     return opened
 
 
+@pytest.mark.slow
 @on_both_stores
 @pytest.mark.parametrize(
     ("graph", "proposal"),

@@ -27,6 +27,8 @@ from timetravel.runs.workers import Executor
 from timetravel.sources.actions import attach
 from timetravel.sources.sync import sync_source
 
+pytestmark = pytest.mark.slow
+
 SHOP = """
 import os, pathlib, time
 from typing import TypedDict

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.accounts.masking import planted
 from tests.support.api import Api
 from tests.support.archives import on_both_archives
@@ -42,6 +44,7 @@ def test_a_masked_business_key_keeps_the_digest_by_which_erasure_finds_its_threa
     assert found("please find HUSHCARD-8 for me") == []
 
 
+@pytest.mark.slow
 @on_both_archives
 def test_a_new_rule_holds_at_once_and_the_index_is_then_built_again(rules, plant, configure):
     configure(masking=MaskingConfig())

@@ -186,7 +186,7 @@ def test_an_edit_cannot_bring_a_secret_into_view_by_changing_its_label(old, new)
         restore({"data": new}, {"data": old}, masks)
 
 
-def test_a_log_line_loses_its_labelled_secrets_before_it_is_stored(archive):
+def test_a_log_line_loses_its_labelled_secrets_before_it_is_stored(db):
     fields = {f"field{at}": value for at, value in enumerate(LABELLED)}
     load(jsonl({"thread_id": "t", "message": "ran mysql --password hunter2", **fields}))
     line = LogLine.objects.get()

@@ -38,6 +38,7 @@ def stamp_in(page):
     return re.search(r'"Timetravel-Seen": "([^"]+)"', page.text)[1]
 
 
+@pytest.mark.slow
 def test_revealing_takes_a_reason_covers_one_thread_and_ends_by_itself(thread, wait):
     admin, url = signed_in("admin"), thread.get_absolute_url()
     assert admin.post(f"{url}reveal/", {"reason": " "}).status_code == 400
@@ -88,6 +89,7 @@ def test_the_configuration_says_who_may_reveal(thread, rules):
     assert "HUSH" not in repr(auditor.get(f"threads/{thread.pk}/state/"))
 
 
+@pytest.mark.slow
 def test_a_visit_is_recorded_once_however_much_is_read(thread, wait):
     viewer, api, url = signed_in("viewer"), Api("viewer"), thread.get_absolute_url()
     viewer.get("/threads/")

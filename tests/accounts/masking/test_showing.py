@@ -17,6 +17,7 @@ from timetravel.models import Source, Thread
 from timetravel.threads.views.detail import TABS
 
 
+@pytest.mark.slow
 def test_no_tab_of_any_step_shows_a_secret(thread):
     client, shown = signed_in("admin"), ""
     for each in Thread.objects.all():

@@ -19,6 +19,8 @@ from timetravel.models import AuditEntry, Source, Thread
 from timetravel.sources.actions import change_source
 from timetravel.sources.sync import sync_source
 
+pytestmark = pytest.mark.slow
+
 
 def start(app, *names):
     for name in names:

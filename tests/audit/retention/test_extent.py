@@ -20,6 +20,8 @@ from timetravel.models import LogLine, Thread
 from timetravel.models.retention import RecentErasure
 from timetravel.sources.sync import sync_source
 
+pytestmark = pytest.mark.slow
+
 KEY = "user_id=u-40"
 
 

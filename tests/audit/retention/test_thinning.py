@@ -154,6 +154,7 @@ def test_checkpoints_of_decisions_and_experiments_stay(reviews, configure):
         assert client.get(address).status_code == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["0.2.76/store.sql.expected.json", "1.3.6/store.expected.json"])
 def test_every_kept_checkpoint_of_the_corpus_reads_as_before(archive, configure, name, request):
     def picture():

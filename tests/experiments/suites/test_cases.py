@@ -208,6 +208,7 @@ def test_a_recorded_failure_is_a_baseline_too(suites):
     assert (report.status, report.baseline.errors) == ("passed", ["KeyError('amount')"])
 
 
+@pytest.mark.slow
 def test_a_node_that_hangs_is_killed_and_the_next_case_runs(suites):
     suites.shop()
     stuck = suites.save(

@@ -19,6 +19,8 @@ from timetravel.experiments.suites.runs import start_run
 from timetravel.models import Experiment, Thread
 from timetravel.models.suites import Case, CaseResult, Suite
 
+pytestmark = pytest.mark.slow
+
 
 def replay(suites, thread):
     point = before(thread, "price")

@@ -126,6 +126,7 @@ def test_a_file_that_is_too_large_is_refused(monkeypatch):
         files.read_suite(FIRST)
 
 
+@pytest.mark.slow
 def test_ci_runs_a_file_with_no_archive_and_catches_a_changed_node(tmp_path):
     ci = Dashboard(None, tmp_path)
     ci.env.pop("TIMETRAVEL_DATABASE_URL", None)

@@ -19,6 +19,8 @@ from timetravel.models import Thread
 from timetravel.models.suites import Case
 from timetravel.runner.protocol.specs import spec_from_target
 
+pytestmark = pytest.mark.slow
+
 SPEC = spec_from_target("giving=tests.experiments.suites.unreached:graph", REPOSITORY)
 FAULTS = [{"kind": "wrong", "field": "amount", "value": 5}]
 RESULTS = [

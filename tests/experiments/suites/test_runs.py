@@ -73,6 +73,7 @@ def test_drift_fails_until_the_team_accepts_it(suites, shared_child):
     assert not Case.objects.exists() and not CaseResult.objects.exists()
 
 
+@pytest.mark.slow
 def test_the_command_runs_a_saved_suite(suites, tmp_path):
     suites.shop()
     suites.save("price", reuse_recorded=True)
@@ -86,6 +87,7 @@ def test_the_command_runs_a_saved_suite(suites, tmp_path):
     assert "planted" not in (tmp_path / "s.json").read_text() + out.getvalue()
 
 
+@pytest.mark.slow
 def test_cancelling_kills_the_case_in_hand(suites):
     suites.shop()
     suite = suites.save("pay").suite

@@ -19,6 +19,8 @@ from timetravel.experiments.suites.storage import pack
 from timetravel.models import Thread
 from timetravel.runner.protocol.specs import spec_from_target
 
+pytestmark = pytest.mark.slow
+
 AGENTS = ["planner", "counted", "pictured", "batch", "routed", "by_hand", "jumping", "deep"]
 TEAMS = ["swarm", "pair", "silent", "supervisor"]
 

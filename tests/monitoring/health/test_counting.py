@@ -121,7 +121,7 @@ def test_one_process_counts_and_a_frozen_one_commits_nothing(archive):
     assert (Survey.objects.get().cursors, Bucket.objects.count()) == ({}, 0)
 
 
-def test_buckets_and_labels_are_bounded(archive, monkeypatch):
+def test_buckets_and_labels_are_bounded(db, monkeypatch):
     began = time.time()
     for day in range(120):
         monkeypatch.setattr(time, "time", lambda day=day: began + day * 86400)

@@ -114,7 +114,7 @@ def test_an_older_dashboard_or_client_loses_only_the_figures(refusals):
     assert "A mirror last reported a p99" in checked("save_ms").detail
 
 
-def test_bad_readings_are_refused_whole(archive):
+def test_bad_readings_are_refused_whole(db):
     source(), source("other")
     client, good = program("agent", sources=["app"]), {"seconds": 1, "bins": [[3, 2]]}
 

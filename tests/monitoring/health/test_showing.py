@@ -25,14 +25,14 @@ def use(name, thread_id="t-1"):
     stock()
 
 
-def test_a_fresh_installation_says_what_to_do(archive):
+def test_a_fresh_installation_says_what_to_do(db):
     page = signed_in("viewer").get("/health/").text
     assert "Nothing to measure yet" in page
     assert (page.count("not measured"), "✓" in page) == (4, False)
     assert scrape(program()) == {}
 
 
-def test_metrics_take_a_token_that_may_view(archive):
+def test_metrics_take_a_token_that_may_view(db):
     wrong = Client(headers={"Authorization": "Bearer tt_wrong"})
     clients = Client(), wrong, signed_in("admin"), program("agent"), program("viewer")
     assert [client.get("/metrics").status_code for client in clients] == [401, 401, 401, 403, 200]
@@ -63,7 +63,7 @@ def test_everything_is_masked_and_keeps_to_the_readers_sources(archive):
     assert "their-thread" not in person.get("/health/?source=ours").text
 
 
-def test_a_chart_has_its_numbers_as_text(archive):
+def test_a_chart_has_its_numbers_as_text(db):
     enter("save", 200, 0.011), enter("save", 200, 0.07, ago=5 * 3600)
     person = signed_in("viewer")
     page = person.get("/health/").text
@@ -74,7 +74,7 @@ def test_a_chart_has_its_numbers_as_text(archive):
     assert "✓ met" in person.get("/health/?window=3h").text.split("Restore success")[0]
 
 
-def test_missing_workers_and_stale_counts_are_pointed_out(archive):
+def test_missing_workers_and_stale_counts_are_pointed_out(db):
     now = timezone.now()
     for name, queues, minutes in (("host:1", ["runs", "ingest"], 5), ("host:2", ["chores"], -1)):
         until, details = now + dt.timedelta(minutes=minutes), {"name": name, "queues": queues}
@@ -106,7 +106,7 @@ def test_reading_takes_the_same_few_queries_and_none_of_the_large_tables(
     assert not re.search(large, " ".join(few))
 
 
-def test_the_manual_names_every_setting_and_metric(archive):
+def test_the_manual_names_every_setting_and_metric(db):
     manual = (Path(__file__).parents[3] / "docs/health.md").read_text()
     served = re.findall(r"# TYPE timetravel_(\w+)", program().get("/metrics").text)
     assert len(served) > 15

@@ -19,7 +19,7 @@ from timetravel.monitoring.notifications.messages import Notification
 from timetravel.monitoring.notifications.tasks import drain
 
 
-def test_a_target_is_met_only_with_samples_enough_to_show_it(archive):
+def test_a_target_is_met_only_with_samples_enough_to_show_it(db):
     for name, entries, state, shown in (
         ("restore_percent", [], "not_measured", ""),
         ("restore_percent", [("restore", 9999)], "too_few_samples", "100%"),
@@ -42,7 +42,7 @@ def test_a_target_is_met_only_with_samples_enough_to_show_it(archive):
         assert (entries, found.state, found.shown) == (entries, state, shown)
 
 
-def test_growth_needs_a_day_and_an_archive_of_some_size(archive, monkeypatch):
+def test_growth_needs_a_day_and_an_archive_of_some_size(db, monkeypatch):
     began = time.time()
 
     def sample(hours, megabytes):
@@ -60,7 +60,7 @@ def test_growth_needs_a_day_and_an_archive_of_some_size(archive, monkeypatch):
     assert sample(143, 58.24) == ("met", "-50.0% a day")
 
 
-def test_a_crossing_and_its_end_are_told_once_however_it_flaps(archive, configure, monkeypatch):
+def test_a_crossing_and_its_end_are_told_once_however_it_flaps(db, configure, monkeypatch):
     def lag(seconds, lasted=0):
         Source.objects.update(synced_at=timezone.now() - dt.timedelta(seconds=seconds))
         stock()

@@ -31,6 +31,7 @@ def test_a_setup_that_cannot_work_is_refused(url, command, cause, monkeypatch):
     assert "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_one_process_imports_no_celery():
     code = (
         "import django, sys; django.setup();"

@@ -75,6 +75,7 @@ def test_a_read_only_process_does_not_join_workers_that_write(archive, monkeypat
         cluster.Presence("web").join()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("steps", "code"),
     [

@@ -149,6 +149,7 @@ def test_an_experiment_is_refused_unless_its_fork_supplies_the_field(experiments
     assert (fork.status, experiments.app.payments()) == ("done", ["simulated"])
 
 
+@pytest.mark.slow
 def test_a_suite_exits_2_with_the_line_that_accepts_the_default(experiments, tmp_path):
     start = before(experiments.record("careful"), "transfer").key._asdict()
     experiments.say({"transfer": "safe"})

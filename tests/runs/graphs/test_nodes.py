@@ -181,6 +181,7 @@ def test_a_choice_for_one_call_stands_though_its_node_is_called_safe_meanwhile(e
     assert (done.status, values(done)["seen"], experiments.app.payments()) == ("done", "given", [])
 
 
+@pytest.mark.slow
 def test_replay_on_the_command_line_prints_lines_that_let_it_through(experiments, tmp_path):
     experiments.record("shop")
     (folder := tmp_path / "shell").mkdir()
@@ -210,6 +211,7 @@ def test_an_applications_own_hook_is_asked_about(experiments):
     assert experiments.app.payments() == []
 
 
+@pytest.mark.slow
 def test_a_subagents_own_hook_is_asked_about_when_it_really_runs(experiments, configure):
     configure(experiments=ExperimentsConfig(safe_tools=["task"]))
     experiments.record("deep", says("delegate"))
@@ -276,6 +278,7 @@ def test_the_demo_comes_set_up():
         assert all_context_fields(graph).keys() <= preset_values(graph).keys()
 
 
+@pytest.mark.slow
 def test_a_suite_in_ci_exits_2_with_the_lines_to_add_and_an_export_carries_answers(
     experiments, tmp_path
 ):

@@ -150,6 +150,7 @@ def test_parallel_decisions_are_applied_in_order(owner):
     assert owner.resume(second, "signoff")["log"][-1] == "signed"
 
 
+@pytest.mark.slow
 @attached
 def test_a_replica_that_is_killed_leaves_it_to_a_person(owner):
     run, decision = owner.decide(owner.pause("approval")[0], answer=True)

@@ -30,7 +30,7 @@ def experiments(bank):
     return source
 
 
-def test_the_page_says_what_a_pushed_source_needs_and_turns_it_on(archive):
+def test_the_page_says_what_a_pushed_source_needs_and_turns_it_on(db):
     source, admin = Source.objects.create(name="agents", kind="push"), signed_in("admin")
     assert "Its reviews cannot be decided" in admin.get("/sources/").text
     admin.post(f"/sources/{source.pk}/", {"action": "settings", "hand_over": "on"})

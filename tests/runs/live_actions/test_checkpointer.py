@@ -7,6 +7,8 @@ from tests.runs.live_actions.conftest import Live
 from tests.support.reviews import Reviews
 from timetravel.runs.process import RunnerProcess
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def live(archive, app, monkeypatch):

@@ -9,6 +9,8 @@ from timetravel.management import experiments
 from timetravel.models import Graph
 from timetravel.models.experiments import Experiment
 
+pytestmark = pytest.mark.slow
+
 
 def test_with_graphs_a_fork_runs_in_the_command_and_leaves_the_servers_graphs_alone(
     live, configure

@@ -198,6 +198,7 @@ def test_a_run_that_was_stopped_between_steps_is_continued_at_once(
     assert (live.ran, live.app.payments()) == (["check", "tell"], PAID)
 
 
+@pytest.mark.slow
 def test_a_retry_that_is_cut_off_is_unknown_and_its_effect_is_not_repeated_lightly(live):
     live.start("payout", fail=True)
     run = cut_off(live, lambda: live.ask("retry"))

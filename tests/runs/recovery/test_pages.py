@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.runs.recovery import test_shared_task as trips
 from tests.support.reviews import signed_in
 from timetravel.conf import QueueConfig
@@ -34,6 +36,7 @@ def test_it_is_reached_from_the_queue_and_the_thread_and_names_who_may_act(misha
     assert "Whoever runs the application" in page and "End the run" not in page
 
 
+@pytest.mark.slow
 def test_a_refused_result_is_offered_again_and_nothing_repeats_unconfirmed(mishap):
     run, reviewer = mishap.start("routed").is_killed(), signed_in("reviewer")
     finding = {"finding": "effect", "reason": "it is on the statement"}
@@ -52,6 +55,7 @@ def test_a_refused_result_is_offered_again_and_nothing_repeats_unconfirmed(misha
     assert mishap.ledger == ["told Ref 77", "wired 150"]
 
 
+@pytest.mark.slow
 def test_a_second_person_approves_exactly_what_the_first_gave(mishap, configure):
     mishap.start("batched").raises()
     configure(queues={"wires": QueueConfig(two_approvals_when="args.amount > 100")})
@@ -82,6 +86,7 @@ def test_a_reviewer_settles_and_cancels_an_attempt_from_its_own_page(mishap):
     assert PAGE in reviewer.get(run.get_absolute_url(), follow=True).text
 
 
+@pytest.mark.slow
 def test_a_call_that_may_have_paid_is_tried_again_only_when_that_is_chosen(mishap):
     reviewer = signed_in("reviewer")
     mishap.start("batched").raises()

@@ -20,6 +20,8 @@ from timetravel.reviews.receipts import receipts_of
 from timetravel.reviews.validation import Proposal
 from timetravel.runs.finish import cancel_run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def people(archive):

@@ -9,6 +9,8 @@ from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL
 from timetravel.reviews.receipts import receipts_of
 
+pytestmark = pytest.mark.slow
+
 
 def fate(mishap, number=-1):
     (call,) = receipts_of(mishap.reviews.thread())[number].calls

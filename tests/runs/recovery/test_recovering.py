@@ -135,6 +135,7 @@ def test_ending_a_plain_graph_runs_nothing_and_keeps_finished_work(mishap, name)
     assert ("booked" in mishap.owner.state.values["log"]) == (name == "beside")
 
 
+@pytest.mark.slow
 @on_both_stores
 @on_both_archives
 def test_results_and_endings_read_back_from_every_store(mishap):
@@ -161,6 +162,7 @@ def test_an_edited_call_is_shown_retried_and_answered_as_it_was_edited(mishap, n
     assert_finished(mishap)
 
 
+@pytest.mark.slow
 def test_of_two_calls_that_were_cut_off_one_is_given_and_the_other_is_run(mishap):
     other = ("wire", {"to": "ACME", "amount": 20})
     mishap.start("batched", {"messages": [("user", json.dumps([WIRE, other, MAIL]))]})
@@ -173,6 +175,7 @@ def test_of_two_calls_that_were_cut_off_one_is_given_and_the_other_is_run(mishap
     assert (mishap.ledger, last_word(mishap)) == (["wired 20"], "Heard: Ref 77 / Sent 20 / Mailed")
 
 
+@pytest.mark.slow
 def test_a_call_is_dealt_with_while_its_sibling_still_waits_for_its_own_review(mishap):
     other = ("wire", {"to": "ACME", "amount": 20})
     mishap.start("per_call", {"messages": [("user", json.dumps([WIRE, other]))]})
@@ -187,6 +190,7 @@ def test_a_call_is_dealt_with_while_its_sibling_still_waits_for_its_own_review(m
     assert_finished(mishap)
 
 
+@pytest.mark.slow
 def test_calls_that_share_one_task_are_given_results_together(mishap):
     mishap.start("tool_node").raises()
     assert [work.name for work in mishap.work] == ["wire", "mail"]
@@ -325,6 +329,7 @@ def test_new_input_waits_while_reviewers_can_still_deal_with_a_stuck_thread(mish
     assert waiting() == []
 
 
+@pytest.mark.slow
 def test_ending_tells_a_subagents_caller_which_of_its_calls_had_finished(mishap):
     paying = {"subagent_type": "payer", "description": json.dumps([WIRE, ("ls", {"path": "/"})])}
     mishap.start("deep", {"messages": [("user", json.dumps([("task", paying)]))]}).raises()

@@ -16,6 +16,8 @@ from tests.support.apps import REPOSITORY
 from timetravel.errors import Invalid
 from timetravel.runner.protocol.specs import spec_from_target
 
+pytestmark = pytest.mark.slow
+
 
 @tool
 def book(city: str, config: RunnableConfig) -> str:
