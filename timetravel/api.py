@@ -2,11 +2,10 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 from django.core.exceptions import ObjectDoesNotExist, RequestDataTooBig
-from django.db.models import QuerySet
 from django.http import Http404
 from django_filters.rest_framework import DjangoFilterBackend
 from drf_spectacular.extensions import OpenApiAuthenticationExtension
@@ -170,11 +169,6 @@ class View(GenericAPIView[Any]):
     @property
     def page_size(self) -> int:
         return Pagination().get_page_size(self.request) or Pagination.page_size
-
-    def page(self, rows: QuerySet[Any], show: Callable[[Any], Any], *order: str) -> Response:
-        pages, self.ordering = Pagination(), order
-        found = pages.paginate_queryset(rows, self.request, self) or []
-        return Response({"results": list(map(show, found)), "next": pages.get_next_link()})
 
     def handle_exception(self, exc: Exception) -> Response:
         if isinstance(exc, exceptions.ValidationError):

@@ -164,13 +164,7 @@ SPECTACULAR_SETTINGS = {
     "SCHEMA_PATH_PREFIX": "/",
     "SERVE_INCLUDE_SCHEMA": False,
     "ENUM_GENERATE_CHOICE_DESCRIPTION": False,
-    "ENUM_NAME_OVERRIDES": {
-        "ReviewKindEnum": "timetravel.models.Review.Kind",
-        "ReviewStatusEnum": "timetravel.models.Review.Status",
-        "WorkOutcomeEnum": "timetravel.reviews.serializers.OUTCOMES",
-        "ActionEnum": ["resume", "save", "reject"],
-        "RecoveryActionEnum": ["retry", "result", "end"],
-    },
+    "POSTPROCESSING_HOOKS": [],  # choices stay inline, as many fields are called "status"
 }
 
 # Requests are not logged: a sign-in link's secret is in its path.

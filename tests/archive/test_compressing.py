@@ -3,8 +3,7 @@ import hashlib
 import pytest
 import zstandard
 
-from timetravel.archive.compressing import compress, expand
-from timetravel.archive.vocabulary import VOCABULARY
+from timetravel.archive.compressing import VOCABULARY, compress, expand
 
 TEXT = b'{"channel_versions": {"messages": 1}, "versions_seen": {}} The parcel is Late. ' * 3
 

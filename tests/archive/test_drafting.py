@@ -7,8 +7,7 @@ from tests.archive.reading import picture, rows_of
 from tests.archive.test_storage import rebuilt
 from tests.support.archives import on_both_archives
 from timetravel.archive import fulltext, tombstones, writer
-from timetravel.archive.precompute import Drafts
-from timetravel.archive.writer import Overtaken, write_rows
+from timetravel.archive.writer import Drafts, Overtaken, write_rows
 from timetravel.models import Passage, Source, Tag, Thread
 from timetravel.models.retention import Tombstone
 

@@ -15,7 +15,7 @@ from timetravel.runner.description import describe
 from timetravel.runner.loader import LoadedGraph, load
 from timetravel.runner.protocol.jobs import FieldInfo, GraphSpec
 from timetravel.runner.protocol.specs import spec_from_target
-from timetravel.runs.graphs.langgraph_json import read_langgraph_json
+from timetravel.runs.graphs.registry import read_langgraph_json
 
 FORMS = """
 from contextlib import asynccontextmanager, contextmanager

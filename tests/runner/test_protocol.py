@@ -11,9 +11,15 @@ import pytest
 from timetravel.formats.rows import CheckpointRow, Encoded, Key, WriteRow
 from timetravel.formats.values import Typed, Unreadable
 from timetravel.runner.__main__ import VERBS
-from timetravel.runner.protocol.codec import decode, encode
 from timetravel.runner.protocol.forks import Fork, ForkJob
-from timetravel.runner.protocol.messages import JobDone, JobRequest, StoreAccess, Verb
+from timetravel.runner.protocol.messages import (
+    JobDone,
+    JobRequest,
+    StoreAccess,
+    Verb,
+    decode,
+    encode,
+)
 
 VALUES = {
     "scalars": [None, True, 1, 1.0, -0.0, 0.1 + 0.2, "", "a\nb\0\u2028é"],

@@ -18,8 +18,7 @@ from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.conf import OidcConfig, RoleRule
 from timetravel.errors import Forbidden, Invalid, TimetravelError
-from timetravel.models import Grant, SignInLink, Source
-from timetravel.models.accounts import Identity
+from timetravel.models import Grant, Identity, SignInLink, Source
 
 from .permissions import actor_for
 from .users import (

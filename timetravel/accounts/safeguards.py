@@ -31,7 +31,7 @@ from timetravel.conf import (
     read_section,
 )
 from timetravel.errors import Invalid, TimetravelError
-from timetravel.models.accounts import Policies
+from timetravel.models import Policies
 
 from .permissions import Permission, require
 from .users import lock_accounts

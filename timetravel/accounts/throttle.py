@@ -13,7 +13,7 @@ from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import TimetravelError
 from timetravel.formats.english import counted
-from timetravel.models.accounts import SignInCount, TrailQuota
+from timetravel.models import SignInCount, TrailQuota
 
 from .permissions import Permission, require
 from .users import find_user, lock_accounts

@@ -17,8 +17,8 @@ from django.utils import timezone
 from timetravel.audit.events import SHELL, SYSTEM, Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Forbidden, Invalid
-from timetravel.models import Role, Source, Token
-from timetravel.models.accounts import TokenQuerySet, TokenScope
+from timetravel.models import Role, Source, Token, TokenScope
+from timetravel.models.accounts import TokenQuerySet
 
 from .permissions import Permission, actor_for, may, require_somewhere, visible
 

@@ -18,8 +18,7 @@ from timetravel import conf
 from timetravel.audit.events import SHELL, SYSTEM, Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Forbidden, Invalid
-from timetravel.models import Grant, Role, SignInLink, Source
-from timetravel.models.accounts import Identity
+from timetravel.models import Grant, Identity, Role, SignInLink, Source
 
 from .permissions import Permission, actor_for, may, require, require_somewhere
 from .tokens import actor_now, administered_sources, check_role, digest_of, revoke_orphans

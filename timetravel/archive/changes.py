@@ -12,8 +12,7 @@ from timetravel.formats.cipher import is_encrypted
 from timetravel.formats.outline import Outline
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
 from timetravel.formats.spans import Splitter
-from timetravel.models import Checkpoint, Item, Review, Revision, Source, Thread, Write
-from timetravel.models.retention import Thinning
+from timetravel.models import Checkpoint, Item, Review, Revision, Source, Thinning, Thread, Write
 
 from . import derived, recipes, sql
 from .history import CHECKPOINTS, WRITES, ArchivedHistory, rows_at

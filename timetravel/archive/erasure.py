@@ -21,18 +21,22 @@ from timetravel.formats.english import counted
 from timetravel.formats.rows import Key
 from timetravel.models import (
     AuditEntry,
+    Case,
     Checkpoint,
+    Deletion,
     Experiment,
+    Hold,
     LogKey,
     LogLine,
     Passage,
     Run,
     Source,
+    SuiteRun,
     Tag,
     Thread,
+    Tombstone,
+    Trim,
 )
-from timetravel.models.retention import Deletion, Hold, Tombstone, Trim
-from timetravel.models.suites import Case, SuiteRun
 
 from . import fulltext, tombstones
 from .recipes import items_of

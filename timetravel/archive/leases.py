@@ -12,7 +12,7 @@ from django.db.models import Q, QuerySet
 from django.db.models.functions import Now
 
 from timetravel import conf
-from timetravel.models.leases import Lease
+from timetravel.models import Lease
 
 
 def standing() -> QuerySet[Lease]:

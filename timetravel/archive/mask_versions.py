@@ -10,8 +10,7 @@ from django.db.models import Q, QuerySet
 
 from timetravel.accounts.masking import Rules, rules_for
 from timetravel.formats import secrets
-from timetravel.models import Source
-from timetravel.models.accounts import MaskStamp
+from timetravel.models import MaskStamp, Source
 
 from .fulltext import digest_of
 

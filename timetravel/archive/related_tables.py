@@ -4,11 +4,19 @@ from functools import cache
 
 from django.db.models import Model
 
-from timetravel.models import Complaint, Note, Review, Run, Thread
-from timetravel.models.audit import OutsideAction
-from timetravel.models.experiments import Experiment
-from timetravel.models.live_actions import Operation
-from timetravel.models.retention import Hold, Thinning, Trim
+from timetravel.models import (
+    Complaint,
+    Experiment,
+    Hold,
+    Note,
+    Operation,
+    OutsideAction,
+    Review,
+    Run,
+    Thinning,
+    Thread,
+    Trim,
+)
 
 from . import sql
 

@@ -10,8 +10,7 @@ from django.db import transaction
 from django.db.models import Q
 
 from timetravel.formats.measures import Readings, Tally
-from timetravel.models import Source
-from timetravel.models.health import Bucket
+from timetravel.models import Bucket, Source
 
 from . import sql
 

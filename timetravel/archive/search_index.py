@@ -16,8 +16,7 @@ from timetravel.formats.tasks import Kind, Task, read_interrupts
 from timetravel.formats.texts import at_path, error_signature, new_value, searchable, texts_of
 from timetravel.formats.values import MASK, plain
 from timetravel.formats.words import passages_of
-from timetravel.models import Passage, Tag, Thread
-from timetravel.models.accounts import MaskStamp
+from timetravel.models import MaskStamp, Passage, Tag, Thread
 
 from . import fulltext, sql
 from .derived import MAX_KEYS

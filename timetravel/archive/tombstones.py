@@ -5,8 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from timetravel.formats.rows import Key, Row
-from timetravel.models import Checkpoint, Source, Thread
-from timetravel.models.retention import Tombstone
+from timetravel.models import Checkpoint, Source, Thread, Tombstone
 
 _PAGE = 5000
 # The archive is these sources' only copy: what they save is new, and must never be dropped.

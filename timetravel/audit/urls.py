@@ -3,7 +3,7 @@
 from django.urls import path
 
 from . import api, views
-from .bundles import views as bundles
+from . import views as bundles
 from .retention import api as retention_api
 from .retention import views as retention
 

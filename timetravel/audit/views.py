@@ -4,24 +4,40 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode
 
-from django.http import HttpResponse, StreamingHttpResponse
+from django.contrib import messages
+from django.http import FileResponse, HttpResponse, StreamingHttpResponse
 from django.http.response import HttpResponseBase
+from django.shortcuts import redirect
 from django.utils import timezone
 from django.utils.http import content_disposition_header
 
-from timetravel.accounts.permissions import Permission
+from timetravel.accounts.permissions import Permission, may, require
+from timetravel.archive.queries import thread_for
 from timetravel.errors import Invalid
 from timetravel.formats.rows import Key
-from timetravel.models import AuditEntry, Run, Thread
+from timetravel.models import AuditEntry, ImportedBundle, Run, Thread
 from timetravel.pages import Request, page, paged, show, step_url
 
+from .bundles import MAX_BYTES
+from .bundles.actions import import_bundle
+from .bundles.export import bundle_file, bundle_file_name
+from .bundles.report import Evidence, render_report
 from .events import Actor, Event
 from .export import FORMATS, Export
 from .filters import TrailFilter
-from .forms import AuditExportForm, HeadsForm
-from .seals.verification import check_recent, describe_problems
-from .signatures import SavedHead, dump_line, head_file_name, heads_folder, public_key, signed_head
-from .trail import EntryDisplay, TrailReader, entries_for, format_entry
+from .forms import AcknowledgementForm, AuditExportForm, BundleImportForm, HeadsForm, RevealForm
+from .seals.actions import acknowledge, chosen_problems
+from .seals.verification import check_recent, check_thread, describe_problems
+from .signatures import (
+    SavedHead,
+    dump_line,
+    head_file_name,
+    heads_folder,
+    public_key,
+    read_key,
+    signed_head,
+)
+from .trail import EntryDisplay, TrailReader, entries_for, entry_of, format_entry
 from .verification import examine, export_lines, own_heads, trail_sentences
 
 _CHECKED_THREADS = 200
@@ -138,3 +154,87 @@ def _verify(actor: Actor, heads: list[SavedHead]) -> dict[str, Any]:
         "limit": _CHECKED_THREADS,
         "left": max(total - _CHECKED_THREADS, 0),
     }
+
+
+# MERGED: A thread's Evidence page, with its seals, report and bundle, and the page that imports one.
+
+
+@page(Permission.AUDIT)
+def overview(request: Request, key: int) -> HttpResponse:
+    return _overview(request, _audited_thread(request, key), AcknowledgementForm())
+
+
+@page(Permission.AUDIT, methods="POST")
+def acknowledgement(request: Request, key: int) -> HttpResponse:
+    thread, form = _audited_thread(request, key), AcknowledgementForm(request.POST)
+    data = form.require_valid()
+    with form.showing_refusals():
+        found = chosen_problems(check_thread(thread), data["findings"].split())
+        acknowledge(actor=request.actor, findings=found, reason=data["reason"])
+        messages.success(request, "Your acknowledgement is on the trail.")
+        return redirect("timetravel:evidence", thread.pk)
+    return _overview(request, thread, form)
+
+
+def _audited_thread(request: Request, key: int) -> Thread:
+    thread = thread_for(request.actor, key)
+    require(request.actor, Permission.AUDIT, thread.source)
+    return thread
+
+
+def _overview(request: Request, thread: Thread, form: AcknowledgementForm) -> HttpResponse:
+    imported = ImportedBundle.objects.filter(thread=thread).first()
+    lines = imported.entries if imported else []
+    checked, reveal_form = check_thread(thread), RevealForm()
+    reveal_form.fields["unmasked"].disabled = not may(
+        request.actor, Permission.UNMASK, thread.source
+    )
+    return show(
+        request,
+        "audit/bundles/overview",
+        form.status,
+        section="threads",
+        form=form,
+        reveal_form=reveal_form,
+        thread=thread,
+        report=checked,
+        finding_ids=[found.id for found in checked.findings],
+        outside=thread.outside_actions.count(),
+        imported=imported,
+        entries=[entry_of(line, thread.source) for line in lines if line["event"] != Event.SEALED],
+    )
+
+
+@page(Permission.AUDIT, methods="POST")
+def report(request: Request, key: int) -> HttpResponse:
+    thread, reveal = thread_for(request.actor, key), RevealForm(request.POST).reason()
+    evidence = Evidence(actor=request.actor, thread=thread, reveal=reveal, what="report")
+    return HttpResponse(render_report(evidence, standalone=False))
+
+
+@page(Permission.AUDIT, methods="POST")
+def bundle(request: Request, key: int) -> HttpResponseBase:
+    thread, reveal = thread_for(request.actor, key), RevealForm(request.POST).reason()
+    file = bundle_file(actor=request.actor, thread=thread, reveal=reveal)
+    return FileResponse(file, as_attachment=True, filename=bundle_file_name(thread))
+
+
+@page(Permission.ADMINISTER, methods="GET POST")
+def bundle_import(request: Request) -> HttpResponse:
+    require(request.actor, Permission.ADMINISTER)
+    form = BundleImportForm(
+        request.POST if request.method == "POST" else None, request.FILES or None
+    )
+    if form.is_valid():
+        file, key, name = (form.cleaned_data[field] for field in ("file", "key", "name"))
+        with form.showing_refusals():
+            keys = [read_key(key)] if key else []
+            thread, sentences = import_bundle(
+                actor=request.actor, file=file, filename=file.name, name=name, keys=keys
+            )
+            # Without the thread's ID: a message may rest in the session, which no erasure reaches.
+            said = ["The bundle is intact, and was imported.", *sentences[2:]]
+            messages.success(request, " ".join(said))
+            return redirect("timetravel:evidence", thread.pk)
+    context = {"form": form, "max_bytes": MAX_BYTES}
+    return show(request, "audit/bundles/import", form.status, section="audit", **context)

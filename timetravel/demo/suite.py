@@ -6,8 +6,7 @@ from typing import Any
 from timetravel.audit.events import SHELL
 from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.suites.actions import save_case, starting_point
-from timetravel.models import Thread
-from timetravel.models.suites import Suite
+from timetravel.models import Suite, Thread
 
 # The thread, the node to start before, the case's name and its definition.
 _CASES: list[tuple[str, str, str, dict[str, Any]]] = [

@@ -17,8 +17,7 @@ from timetravel.archive.status import lock_thread, lock_threads
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import EXPERIMENT_THREADS, record
 from timetravel.errors import Conflict, Invalid
-from timetravel.models import Run, Source, Thread
-from timetravel.models.experiments import Experiment
+from timetravel.models import Experiment, Run, Source, Thread
 from timetravel.reviews.validation import check_answer, check_reason, check_storable
 from timetravel.runner.protocol.forks import BlockedCall, BlockedCallChoice, Fork
 from timetravel.runs.graphs.setup import Answer, Kind, set_up_graph

@@ -9,7 +9,7 @@ from rest_framework.response import Response
 from timetravel.accounts.permissions import Permission
 from timetravel.api import IDEMPOTENCY_KEY, View, ViewSet
 from timetravel.errors import Invalid
-from timetravel.models.experiments import Experiment
+from timetravel.models import Experiment
 from timetravel.serializers import REFUSALS, AcceptedSerializer, ErrorSerializer
 
 from .actions import continue_experiment, delete_experiment, request_preview, start_variants

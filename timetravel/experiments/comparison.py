@@ -20,13 +20,11 @@ from timetravel.formats import channels
 from timetravel.formats.decoder import decode
 from timetravel.formats.diffs import Change, differences, gist
 from timetravel.formats.english import tally
+from timetravel.formats.history import State
 from timetravel.formats.rows import Key
-from timetravel.formats.state import State
 from timetravel.formats.status import Stop
 from timetravel.formats.values import same
-from timetravel.models import Decision, Run, Thread
-from timetravel.models.experiments import Experiment
-from timetravel.models.live_actions import Operation
+from timetravel.models import Decision, Experiment, Operation, Run, Thread
 from timetravel.runs.live_actions.preconditions import line_to
 from timetravel.threads import conversation
 from timetravel.threads.conversation import Usage, add_up

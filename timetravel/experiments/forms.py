@@ -20,8 +20,7 @@ from timetravel.formats import channels
 from timetravel.formats.diffs import Change, diff_fields
 from timetravel.forms import ExactTextField, Form
 from timetravel.markup import node_path, visible
-from timetravel.models import Run, Source
-from timetravel.models.experiments import Experiment
+from timetravel.models import Experiment, Run, Source
 from timetravel.reviews.context import StateField
 from timetravel.reviews.forms.answers import answer_form
 from timetravel.reviews.forms.builder import inputs_for

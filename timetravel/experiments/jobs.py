@@ -12,23 +12,15 @@ from django.utils import timezone
 from timetravel import conf
 from timetravel.accounts.masking import masked_field
 from timetravel.accounts.permissions import Permission
-from timetravel.archive.branches import inherited_rows, rows_for, turn_metadata
 from timetravel.archive.changes import Offer
 from timetravel.archive.graph_match import Catalog
-from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.history import ArchivedHistory, inherited_rows, rows_for, turn_metadata
 from timetravel.archive.status import lock_threads
 from timetravel.archive.writer import merge_rows, write_rows
 from timetravel.errors import Conflict
 from timetravel.formats.rows import Encoded, Key
-from timetravel.models import Run, Thread
-from timetravel.models.experiments import Experiment
-from timetravel.runner.protocol.forks import (
-    BlockedCallChoice,
-    Fork,
-    ForkJob,
-    ForkOutcome,
-    Guards,
-)
+from timetravel.models import Experiment, Run, Thread
+from timetravel.runner.protocol.forks import BlockedCallChoice, Fork, ForkJob, ForkOutcome, Guards
 from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runner.protocol.messages import JobRequest
 from timetravel.runs.finish import end

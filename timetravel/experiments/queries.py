@@ -17,8 +17,7 @@ from timetravel.formats import channels
 from timetravel.formats.decoder import decode
 from timetravel.formats.status import Question
 from timetravel.formats.values import plain
-from timetravel.models import Graph, Source, Thread
-from timetravel.models.experiments import Experiment
+from timetravel.models import Experiment, Graph, Source, Thread
 from timetravel.runner.protocol.forks import BlockedCall, Fork, names_node
 from timetravel.runs.graphs.setup import GraphSetup
 

@@ -10,7 +10,7 @@ from rest_framework import serializers
 from timetravel.accounts.masking import masked, masked_text
 from timetravel.errors import Invalid
 from timetravel.formats.values import plain
-from timetravel.models.experiments import Experiment
+from timetravel.models import Experiment
 from timetravel.runner.protocol.forks import BlockedCallChoice, Fork
 from timetravel.serializers import (
     BodySerializer,

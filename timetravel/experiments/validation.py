@@ -10,9 +10,9 @@ from timetravel.archive.graph_match import Catalog, level_of
 from timetravel.archive.history import ArchivedHistory
 from timetravel.errors import Invalid
 from timetravel.formats import channels
+from timetravel.formats.history import State
 from timetravel.formats.messages import is_conversation
 from timetravel.formats.rows import Key
-from timetravel.formats.state import State
 from timetravel.formats.values import Unreadable, plain
 from timetravel.models import Graph, Thread
 from timetravel.reviews.context import StateField

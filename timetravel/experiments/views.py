@@ -22,8 +22,7 @@ from timetravel.formats import channels
 from timetravel.formats.diffs import diff_fields
 from timetravel.formats.english import counted
 from timetravel.formats.rows import Key
-from timetravel.models import Graph, Run
-from timetravel.models.experiments import Experiment
+from timetravel.models import Experiment, Graph, Run
 from timetravel.pages import Request, page, paged, show, status_of, step_url
 from timetravel.runner.protocol.forks import Fork
 from timetravel.runs.finish import cancel_run

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from . import channels
-from .history import History, open_levels
+from .history import History, open_levels, read_state
 from .outline import Outline
 from .rows import Key
-from .state import read_state
 from .status import Stop
 from .tasks import Kind, Task, interrupt_id
 from .values import plain

@@ -24,13 +24,12 @@ from .audit import (
 from .experiments import Experiment
 from .graphs import Graph, SetupAnswer
 from .health import Alarm, Bucket, Survey, ThreadCount
-from .leases import Lease, Share
 from .live_actions import BulkResult, BulkRetry, Operation
 from .logs import LogImport, LogKey, LogLine
 from .notifications import Delivery, FeedEntry, FeedHead, Handover
 from .retention import Deletion, FormerKey, Hold, RecentErasure, Round, Thinning, Tombstone, Trim
 from .reviews import Attempt, Decision, Review
-from .runs import Run
+from .runs import Lease, Run, Share
 from .search import Passage, Tag
 from .sources import Source
 from .suites import Case, CaseResult, Suite, SuiteRun

@@ -6,8 +6,9 @@ from django.utils import timezone
 
 from timetravel import conf
 
-from .fields import EncryptedJson, EncryptedText, OfThread
+from .fields import AnyJson, EncryptedJson, EncryptedText, OfThread
 from .reviews import Decision, Review
+from .sources import Source
 from .threads import Thread
 
 
@@ -96,3 +97,35 @@ class Run(OfThread):
     def was_settled(self) -> bool:
         """Whether its outcome was unknown, until a person said what they had found."""
         return "settled_by" in self.result
+
+
+# MERGED: How several processes share work.
+
+
+class Lease(models.Model):
+    """A duty that one process holds for as long as it keeps renewing it.
+
+    Unlike a lock, it passes on when its holder is frozen. Its times are the database's.
+    """
+
+    name = models.TextField(unique=True)
+    holder = models.TextField()
+    since = models.DateTimeField()
+    until = models.DateTimeField()
+    details = AnyJson(default=dict)
+
+
+class Share(models.Model):
+    """One part of a large read: the threads whose ID hashes to `number`. It names none of them."""
+
+    source = models.ForeignKey(Source, models.CASCADE, related_name="shares")
+    number = models.PositiveIntegerField()
+    checkpoints = models.PositiveBigIntegerField()
+    # Where the store stood before any share was read. The source gets it once all are done.
+    cursor = AnyJson(default=dict)
+    done = models.BooleanField(default=False)
+    # Some thread could not be archived, so the source's watcher must try it and report it.
+    faulty = models.BooleanField(default=False)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["source", "number"], name="one_share_each")]

@@ -20,10 +20,10 @@ from timetravel.models import Approval, Decision, Review, Run, Thread
 from timetravel.runs.handover import hand_over
 from timetravel.runs.queue import IdempotencyKey, wake_workers
 
-from . import approvals
-from .approvals import Earlier, require_seen
+from . import history
 from .claims import locked, require_free, require_waiting, set_claim
 from .context import ReviewContext, StateField
+from .history import Earlier, require_seen
 from .notifications import announce
 from .policies import apply_policies
 from .validation import Proposal, check_proposal, check_reason
@@ -101,13 +101,13 @@ def _decide(request: _Request, review: Review, proposal: Proposal) -> Run | None
         )
     if two_approvals and actor == SYSTEM:
         raise Forbidden("It takes two people to approve this.")
-    first = approvals.seconded(actor, review, proposal) if actor != SYSTEM else None
-    voided = None if first else approvals.void_pending(review)
+    first = history.seconded(actor, review, proposal) if actor != SYSTEM else None
+    voided = None if first else history.void_pending(review)
     details, run = _details(context, proposal, request.reason), None
     if proposal.action != Decision.Action.SAVE:
         set_claim(review, None)
     if two_approvals and not first:
-        approvals.approve_first(actor, review, proposal, request.reason, request.key)
+        history.approve_first(actor, review, proposal, request.reason, request.key)
         announce(review, "second_approval")
     else:
         run = _commit(request, context, proposal, first)

@@ -19,9 +19,9 @@ from timetravel.models import Review, Run
 from timetravel.runs.live_actions.preconditions import why_not_live
 
 from .actions import decide
-from .approvals import Earlier, earlier_of
 from .claims import locked, open_to, require_free
 from .context import ReviewContext
+from .history import Earlier, earlier_of
 from .policies import proposal_for
 from .validation import Proposal, check_reason
 

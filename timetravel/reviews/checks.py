@@ -7,8 +7,8 @@ from itertools import chain, islice, zip_longest
 
 from timetravel import conf
 from timetravel.accounts.users import find_user
-from timetravel.archive.branches import turn_metadata
 from timetravel.archive.graph_match import Catalog
+from timetravel.archive.history import turn_metadata
 from timetravel.models import Graph, Review, Source
 from timetravel.runs.graphs.setup import context_problem
 

@@ -10,10 +10,10 @@ from timetravel.archive.graph_match import Catalog, GraphMatch, level_of
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.open_reviews import graph_names
 from timetravel.formats.channels import graph_path
+from timetravel.formats.history import State
 from timetravel.formats.messages import is_conversation
 from timetravel.formats.questions import Expected, expected_answer
 from timetravel.formats.review_shapes import ReviewShape, read_calls
-from timetravel.formats.state import State
 from timetravel.formats.tasks import Kind
 from timetravel.formats.tool_calls import Toolbox
 from timetravel.formats.values import Unreadable

@@ -17,10 +17,9 @@ from timetravel.serializers import (
     TimeField,
 )
 
-from .approvals import first_approval
 from .bulk import MAX_ITEMS
 from .context import ReviewContext
-from .history import WorkOutcome
+from .history import WorkOutcome, first_approval
 from .queries import GENERAL
 from .receipts import Receipt
 from .validation import NO_ANSWER, Proposal

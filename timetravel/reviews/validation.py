@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from timetravel.accounts.masking import masked_text, restore_masked
-from timetravel.archive.branches import turn_metadata
+from timetravel.archive.history import turn_metadata
 from timetravel.errors import Invalid
 from timetravel.formats.masks import has_mask
 from timetravel.formats.questions import expected_answer

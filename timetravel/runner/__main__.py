@@ -36,9 +36,8 @@ from .protocol.messages import (
 )
 from .protocol.specs import Snapshot
 from .savers.meter import metered
-from .savers.stores import open_store
+from .savers.stores import OpenedStore, open_store
 from .source_files import Importer
-from .trimming import OpenedStore
 
 
 class Program:

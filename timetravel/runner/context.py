@@ -13,8 +13,7 @@ from pydantic import BaseModel
 
 from timetravel.errors import Invalid
 from timetravel.formats.channels import ROOT, RUN_TAG, application_metadata
-from timetravel.formats.history import RowHistory
-from timetravel.formats.state import read_state
+from timetravel.formats.history import RowHistory, read_state
 from timetravel.formats.values import plain
 
 from .compat import Graph, is_internal_key, needs_store

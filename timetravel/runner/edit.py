@@ -35,14 +35,23 @@ from .checkpoints import (
     set_values,
     write_all,
 )
-from .classes import lost_objects, verbatim, verbatim_question
 from .compat import Graph, task_path_text
 from .error_codes import invalid
 from .fields import StateChannel, editable_fields, type_hints
 from .pauses import Paused
 from .protocol.jobs import Pause
 from .tools import require_fitting
-from .values import Misfit, coerce, equal, explain, members, shown
+from .values import (
+    Misfit,
+    coerce,
+    equal,
+    explain,
+    lost_objects,
+    members,
+    shown,
+    verbatim,
+    verbatim_question,
+)
 
 COUNTERS = "counters_since_delta_snapshot"
 

@@ -19,7 +19,7 @@ from django.utils.crypto import salted_hmac
 from timetravel import conf
 from timetravel.archive.leases import LeaseLock
 from timetravel.errors import Conflict, Invalid
-from timetravel.models.leases import Lease
+from timetravel.models import Lease
 
 log = logging.getLogger(__name__)
 # For this long, a process that has gone is listed, and its graphs are expected back.

@@ -20,11 +20,11 @@ from timetravel.audit.log import record
 from timetravel.errors import Conflict, Invalid, SourceError
 from timetravel.models import Attempt, Decision, Review, Run, Thread
 from timetravel.monitoring.notifications.feed import publish_outcome
-from timetravel.runs.live_actions.preconditions import Position, runs_nodes
 from timetravel.sources.sync import sync_thread
 
 from . import queue
 from .kinds import kind_of
+from .live_actions.preconditions import Position, runs_nodes
 
 log = logging.getLogger(__name__)
 

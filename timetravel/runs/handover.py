@@ -23,17 +23,16 @@ from timetravel.audit.log import record
 from timetravel.errors import Conflict
 from timetravel.formats.english import duration
 from timetravel.formats.rows import Key
-from timetravel.models import Decision, Review, Run, Source, Thread
-from timetravel.models.notifications import FeedEntry, Handover
+from timetravel.models import Decision, FeedEntry, Handover, Review, Run, Source, Thread
 from timetravel.monitoring.notifications import feed
 from timetravel.monitoring.notifications.messages import notify
 from timetravel.reviews.jobs import DecisionKind
 from timetravel.runner.protocol.jobs import LiveJob
-from timetravel.runs.live_actions.preconditions import why_not_live
 from timetravel.sources.backends import open_source
 from timetravel.sources.sync import Sync
 
 from .finish import catch_up, end
+from .live_actions.preconditions import why_not_live
 from .repeats import with_any_repeat
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,8 @@ from django.db.models import QuerySet
 
 from timetravel import conf
 from timetravel.archive import open_reviews
-from timetravel.archive.branches import delta_ancestors, turn_metadata
 from timetravel.archive.graph_match import Catalog
-from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.history import ArchivedHistory, delta_ancestors, turn_metadata
 from timetravel.archive.status import lock_thread
 from timetravel.archive.store_claims import claim_token
 from timetravel.errors import Conflict

@@ -16,7 +16,8 @@ from timetravel.audit.events import SYSTEM, Event
 from timetravel.audit.log import record
 from timetravel.formats.rows import Key
 from timetravel.models import Run, Thread
-from timetravel.runs.live_actions.preconditions import runs_nodes
+
+from .live_actions.preconditions import runs_nodes
 
 Step = tuple[Key, dict[str, Any]]  # a checkpoint, with its summary
 

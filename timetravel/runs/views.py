@@ -13,18 +13,17 @@ from timetravel.formats.diffs import diff_fields
 from timetravel.formats.english import tally
 from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.rows import Key
-from timetravel.models import Decision, Review, Run
-from timetravel.models.live_actions import Operation
+from timetravel.models import Decision, Operation, Review, Run
 from timetravel.pages import Request, page, show, step_url
 from timetravel.reviews.filters import ReviewList
 from timetravel.reviews.forms.answers import describe_tool_decisions
 from timetravel.reviews.forms.decision import typed_like
 from timetravel.reviews.queries import reviews_for
 from timetravel.reviews.receipts import receipt_of
-from timetravel.runs.live_actions.jobs import written_by
 
 from .finish import cancel_run, permission_for, require_say
 from .forms import SettleForm
+from .live_actions.jobs import written_by
 from .unfinished import last_decision
 
 _DONE = {

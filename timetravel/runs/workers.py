@@ -12,11 +12,11 @@ from timetravel import conf
 from timetravel.errors import first_line
 from timetravel.models import Run
 from timetravel.runner.protocol.jobs import GraphSpec
-from timetravel.runs.graphs.reloads import LoadedCode
 
 from . import queue
 from .finish import sweep
 from .graphs import registry
+from .graphs.reloads import LoadedCode
 from .kinds import perform
 from .process import RunnerProcess
 from .queue import Heartbeat

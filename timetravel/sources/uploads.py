@@ -11,9 +11,9 @@ from timetravel.accounts.permissions import Permission, require
 from timetravel.audit.events import Actor
 from timetravel.errors import Invalid, SourceError
 from timetravel.models import Source
-from timetravel.sources.backends.sqlite import SqliteStore
 
 from .actions import check_name, create_source, name_taken, remove_source
+from .backends.sqlite import SqliteStore
 from .sync import Progress, Sync
 
 MAX_UPLOAD_BYTES = 2 * 2**30

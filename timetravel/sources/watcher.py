@@ -19,8 +19,7 @@ from django.utils import timezone
 
 from timetravel.archive.leases import LeaseLock
 from timetravel.errors import SourceError, TimetravelError, first_line
-from timetravel.models import Source
-from timetravel.models.leases import Share
+from timetravel.models import Share, Source
 
 from .backends import open_source
 from .backends.base import Store

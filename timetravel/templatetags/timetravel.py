@@ -18,7 +18,6 @@ from django.utils.text import Truncator
 
 from timetravel import conf
 from timetravel.accounts.masking import masks_for
-from timetravel.archive.store_claims import foreign_claim
 from timetravel.audit.retention.erasure import waiting_deletions
 from timetravel.audit.retention.holds import retention_of
 from timetravel.experiments.queries import experiment_of, summary_of
@@ -27,8 +26,7 @@ from timetravel.formats.english import duration, tally
 from timetravel.formats.masks import Masks
 from timetravel.formats.values import MASK
 from timetravel.markup import Markup, abridged, code_version, node_path, visible
-from timetravel.models import Checkpoint, Decision, Graph, Review, Run, Thread
-from timetravel.models.experiments import Experiment
+from timetravel.models import Checkpoint, Decision, Experiment, Graph, Review, Run, Thread
 from timetravel.monitoring.health.alarms import worker_problems
 from timetravel.pages import EXACT, is_fragment, time_tag
 from timetravel.reviews.validation import context_warning
@@ -247,14 +245,6 @@ def why_queued(run: Run) -> dict[str, list[str]]:
         return {"problems": []}
     graphs = [run.graph] if run.graph else []
     return {"problems": list(worker_problems(processes(), graphs, queues=["runs"]))}
-
-
-@register.inclusion_tag("timetravel/runs/_overdue.html")
-def overdue_notice(run: Run) -> dict[str, Run]:
-    return {"run": run}
-
-
-register.simple_tag(foreign_claim, name="claim_on")
 
 
 @register.simple_tag

@@ -12,10 +12,10 @@ from typing import Any
 from timetravel.accounts.masking import masks_for
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats.decoder import decode
+from timetravel.formats.history import State
 from timetravel.formats.masks import Masks
 from timetravel.formats.messages import Message, as_message
 from timetravel.formats.rows import Key
-from timetravel.formats.state import State
 from timetravel.formats.values import Unreadable, same, unwrap
 from timetravel.models import Checkpoint
 

@@ -26,7 +26,8 @@ from timetravel.formats.rows import Key
 from timetravel.formats.texts import error_signature
 from timetravel.formats.values import one_line
 from timetravel.models import LogLine, Tag
-from timetravel.threads.logs.links import lines_of, link_lines
+
+from .logs.links import lines_of, link_lines
 
 _REPEATS = 3
 _LONGEST_CYCLE = 6

@@ -18,7 +18,8 @@ from timetravel.formats import channels
 from timetravel.formats.rows import Key
 from timetravel.formats.words import excerpt, words_of
 from timetravel.models import Checkpoint, Complaint, LogLine, Passage, Tag, Thread
-from timetravel.threads.logs.links import lines_of, link_lines, threads_of
+
+from .logs.links import lines_of, link_lines, threads_of
 
 # Up to this many matches are fetched once, so that later queries need not find them again.
 FEW = 300

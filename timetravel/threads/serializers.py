@@ -17,18 +17,13 @@ from rest_framework.fields import BooleanField, CharField, ChoiceField, IntegerF
 from timetravel.accounts.masking import masked_text, masks_for
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats.decoder import decode
+from timetravel.formats.history import State
 from timetravel.formats.masks import Masks
 from timetravel.formats.rows import Key, WriteRow
-from timetravel.formats.state import State
 from timetravel.formats.tasks import Task
 from timetravel.formats.values import plain, types_in
 from timetravel.models import Checkpoint, Note, Thread
-from timetravel.serializers import (
-    BodySerializer,
-    Serializer,
-    TextOrNullField,
-    TimeField,
-)
+from timetravel.serializers import BodySerializer, Serializer, TextOrNullField, TimeField
 
 from . import blame
 from .conversation import CallResult, Usage, blocks_of

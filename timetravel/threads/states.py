@@ -8,9 +8,9 @@ from timetravel.archive.recipes import Rebuilder
 from timetravel.formats import spans
 from timetravel.formats.cipher import decrypt
 from timetravel.formats.decoder import SNAPSHOT
+from timetravel.formats.history import State, read_state
 from timetravel.formats.outline import Contents
 from timetravel.formats.rows import Encoded, Key
-from timetravel.formats.state import State, read_state
 from timetravel.formats.values import Typed, Unreadable
 from timetravel.models import Thread, Write
 

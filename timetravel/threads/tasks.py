@@ -10,7 +10,8 @@ from django.db import transaction
 from timetravel.archive.mask_versions import outdated_stamps
 from timetravel.archive.status import derive_whole, lock_threads
 from timetravel.models import Thread
-from timetravel.threads.logs.storage import index_lines_again
+
+from .logs.storage import index_lines_again
 
 
 def mask_threads_again(limit: int = 2000) -> None:

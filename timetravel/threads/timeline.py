@@ -22,13 +22,20 @@ from timetravel.formats import channels
 from timetravel.formats.english import duration, tally
 from timetravel.formats.rows import Key
 from timetravel.markup import visible
-from timetravel.models import Checkpoint, Decision, LogLine, Run, Thread
-from timetravel.models.audit import OutsideAction
-from timetravel.models.experiments import Experiment
-from timetravel.models.live_actions import Operation
+from timetravel.models import (
+    Checkpoint,
+    Decision,
+    Experiment,
+    LogLine,
+    Operation,
+    OutsideAction,
+    Run,
+    Thread,
+)
 from timetravel.pages import time_tag
 from timetravel.reviews.receipts import decisions_of
-from timetravel.threads.logs.links import LineLink, lines_of, link_lines
+
+from .logs.links import LineLink, lines_of, link_lines
 
 _MAX_COLUMNS = 8  # further branches share the last column
 _STEP, _MARGIN, _DOT_Y, _BEND_Y = 14, 10, 17, 34

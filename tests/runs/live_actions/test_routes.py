@@ -16,7 +16,7 @@ from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL
 from timetravel.formats.values import MASK
 from timetravel.models import Run, Source
-from timetravel.models.leases import Lease
+from timetravel.models.runs import Lease
 from timetravel.runs.finish import clear_previews
 from timetravel.runs.live_actions.actions import errors_at_head
 from timetravel.runs.live_actions.preconditions import Position

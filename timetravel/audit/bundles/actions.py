@@ -15,8 +15,7 @@ from timetravel.audit.seals.actions import seal
 from timetravel.errors import Invalid
 from timetravel.formats.english import counted
 from timetravel.formats.rows import CheckpointRow, Row
-from timetravel.models import Source, Thread
-from timetravel.models.audit import ImportedBundle
+from timetravel.models import ImportedBundle, Source, Thread
 from timetravel.sources.actions import check_name, create_source, name_taken, remove_source
 from timetravel.sources.sync import BATCH_BYTES, BATCH_ROWS
 from timetravel.threads.logs.storage import store_lines

@@ -16,8 +16,15 @@ import zstandard
 
 from timetravel.audit.events import Event
 from timetravel.audit.log import read_payload
-from timetravel.audit.seals.digests import CHECKPOINT, RowDigest, leaf_of, root_of, unpack
-from timetravel.audit.seals.history import Deletions, roots_in
+from timetravel.audit.seals.digests import (
+    CHECKPOINT,
+    Deletions,
+    RowDigest,
+    leaf_of,
+    root_of,
+    roots_in,
+    unpack,
+)
 from timetravel.audit.signatures import Line, SavedHead, check_signature, lines_in, parse
 from timetravel.audit.verification import examine, signer_sentence, trail_lines
 from timetravel.errors import Invalid

@@ -25,7 +25,7 @@ from timetravel.audit.export import extract_lines, record_export, signed_lines
 from timetravel.audit.external_changes import notice_outside
 from timetravel.audit.log import with_experiments
 from timetravel.audit.seals.actions import seal
-from timetravel.audit.seals.history import seal_entries
+from timetravel.audit.seals.digests import seal_entries
 from timetravel.audit.seals.verification import check_thread
 from timetravel.audit.signatures import Line, public_key
 from timetravel.audit.trail import TrailReader, entry_of
@@ -33,10 +33,10 @@ from timetravel.errors import Invalid
 from timetravel.formats import channels
 from timetravel.formats.diffs import Change, diff_fields
 from timetravel.formats.english import tally
+from timetravel.formats.history import State
 from timetravel.formats.masks import unsealed
 from timetravel.formats.messages import as_message
 from timetravel.formats.rows import Key
-from timetravel.formats.state import State
 from timetravel.formats.values import MASK, plain
 from timetravel.models import AuditEntry, Source, Thread
 from timetravel.reviews.history import WORDS, WorkOutcome

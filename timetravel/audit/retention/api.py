@@ -12,8 +12,7 @@ from timetravel import conf
 from timetravel.accounts.permissions import Permission, require, visible
 from timetravel.api import ViewSet
 from timetravel.errors import Conflict, Invalid
-from timetravel.models import Source, Thread
-from timetravel.models.retention import Hold
+from timetravel.models import Hold, Source, Thread
 from timetravel.serializers import ErrorSerializer
 
 from . import compaction, holds, rounds, serializers

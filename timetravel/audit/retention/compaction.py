@@ -12,8 +12,7 @@ from timetravel import conf
 from timetravel.accounts.permissions import Permission, require
 from timetravel.audit.events import Actor, Event
 from timetravel.errors import Conflict, first_line
-from timetravel.models import AuditEntry, Run, Source
-from timetravel.models.retention import Round
+from timetravel.models import AuditEntry, Round, Run, Source
 
 log = logging.getLogger(__name__)
 

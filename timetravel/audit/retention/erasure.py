@@ -19,8 +19,17 @@ from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, SourceError
 from timetravel.formats.english import counted
-from timetravel.models import AuditEntry, LogLine, Source, Tag, Thread
-from timetravel.models.retention import Deletion, FormerKey, RecentErasure, Tombstone
+from timetravel.models import (
+    AuditEntry,
+    Deletion,
+    FormerKey,
+    LogLine,
+    RecentErasure,
+    Source,
+    Tag,
+    Thread,
+    Tombstone,
+)
 from timetravel.runs.store_jobs import Trimmer
 
 from .compaction import Compacted, compact_soon

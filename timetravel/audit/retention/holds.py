@@ -15,10 +15,18 @@ from timetravel.archive.status import lock_thread
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Invalid
-from timetravel.models import Complaint, Review, Run, Source, Thread
-from timetravel.models.experiments import Experiment
-from timetravel.models.retention import Hold, Thinning, Trim
-from timetravel.models.suites import Case
+from timetravel.models import (
+    Case,
+    Complaint,
+    Experiment,
+    Hold,
+    Review,
+    Run,
+    Source,
+    Thinning,
+    Thread,
+    Trim,
+)
 
 from .reports import RetentionCounts
 

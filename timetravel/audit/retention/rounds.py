@@ -9,8 +9,7 @@ from timetravel.accounts.permissions import Permission, require
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Invalid
-from timetravel.models import Source
-from timetravel.models.retention import Round
+from timetravel.models import Round, Source
 
 from .reports import RetentionReport
 from .thinning import thin_source

@@ -3,7 +3,7 @@
 from rest_framework import serializers
 
 from timetravel.accounts.masking import masked_text
-from timetravel.models.retention import Hold
+from timetravel.models import Hold
 from timetravel.serializers import BodySerializer, ModelSerializer, Serializer, TimeField
 
 from .compaction import Compacted

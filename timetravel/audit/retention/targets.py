@@ -16,8 +16,17 @@ from timetravel.audit.events import Actor
 from timetravel.audit.log import with_experiments
 from timetravel.errors import Conflict, Invalid
 from timetravel.formats.english import counted
-from timetravel.models import AuditPayload, Checkpoint, LogKey, LogLine, Note, Source, Tag, Thread
-from timetravel.models.retention import FormerKey
+from timetravel.models import (
+    AuditPayload,
+    Checkpoint,
+    FormerKey,
+    LogKey,
+    LogLine,
+    Note,
+    Source,
+    Tag,
+    Thread,
+)
 from timetravel.threads.logs.fields import key_names
 
 from .trimming import why_untouchable

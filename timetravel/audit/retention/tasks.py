@@ -9,8 +9,7 @@ from django.utils import timezone
 from timetravel import conf
 from timetravel.archive.erasure import erase_due_deletions, sort_deletions
 from timetravel.audit.events import SYSTEM
-from timetravel.models import Source
-from timetravel.models.retention import RecentErasure, Round
+from timetravel.models import RecentErasure, Round, Source
 
 from . import compaction, rounds
 from .encryption import encrypt_clear_rows

@@ -18,8 +18,7 @@ from timetravel.audit.log import record
 from timetravel.audit.seals.actions import seal
 from timetravel.audit.seals.verification import open_findings
 from timetravel.formats.rows import Key
-from timetravel.models import Decision, Source, Tag, Thread
-from timetravel.models.retention import FormerKey, Thinning, Tombstone
+from timetravel.models import Decision, FormerKey, Source, Tag, Thinning, Thread, Tombstone
 
 from .holds import FROM_THINNING, days_ago, finished, why_spared, without_spared
 from .reports import RetentionReport

@@ -20,8 +20,7 @@ from timetravel.audit.log import record
 from timetravel.conf import StoreRetention
 from timetravel.errors import Conflict, Invalid, SourceError, TimetravelError
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Key, Row
-from timetravel.models import Source, Thread
-from timetravel.models.retention import Trim
+from timetravel.models import Source, Thread, Trim
 from timetravel.runs.store_jobs import Trimmer, open_trimmer
 from timetravel.sources.backends import BACKENDS, address_of, open_source
 from timetravel.sources.backends.base import Damaged, Store

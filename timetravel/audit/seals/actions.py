@@ -19,11 +19,18 @@ from timetravel.archive.status import lock_threads
 from timetravel.audit.events import SYSTEM, Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Invalid
-from timetravel.models import AuditEntry, Source, Thread
-from timetravel.models.audit import Seal, Watermark
+from timetravel.models import AuditEntry, Seal, Source, Thread, Watermark
 
-from .digests import CHECKPOINT, RowDigest, leaves_of, pack, root_of, unpack
-from .history import seal_entries, seal_records_in
+from .digests import (
+    CHECKPOINT,
+    RowDigest,
+    leaves_of,
+    pack,
+    root_of,
+    seal_entries,
+    seal_records_in,
+    unpack,
+)
 from .verification import SealProblem, SealReport, check_threads
 
 BATCH_THREADS = 200

@@ -19,8 +19,7 @@ from timetravel.errors import SourceError
 from timetravel.formats import channels
 from timetravel.formats.english import counted
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
-from timetravel.models import AuditEntry, Checkpoint, Source, Thread, Write
-from timetravel.models.audit import Seal, Watermark
+from timetravel.models import AuditEntry, Checkpoint, Seal, Source, Thread, Watermark, Write
 from timetravel.sources.backends import open_source
 from timetravel.sources.backends.base import Store
 
@@ -31,20 +30,18 @@ from .digests import (
     RowDigest,
     RowVersion,
     RowVersions,
-    is_langgraph_change,
-    leaf_of,
-    name_of,
-    place_of,
-    root_of,
-    unpack,
-)
-from .history import (
     SealRecord,
     acknowledged_marks,
     deletions_of,
+    is_langgraph_change,
+    leaf_of,
     may_be_missing,
+    name_of,
+    place_of,
+    root_of,
     seal_entries,
     seal_records_in,
+    unpack,
 )
 
 _TRIES = 5

@@ -19,9 +19,16 @@ from timetravel.experiments.actions import drop_unneeded, start_experiment
 from timetravel.experiments.queries import real_thread_of
 from timetravel.experiments.validation import StartingPoint
 from timetravel.formats import channels
-from timetravel.models import Checkpoint, Source, Thread
-from timetravel.models.experiments import Experiment
-from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
+from timetravel.models import (
+    Case,
+    CaseResult,
+    Checkpoint,
+    Experiment,
+    Source,
+    Suite,
+    SuiteRun,
+    Thread,
+)
 from timetravel.runner.protocol.cases import PARTS, Definition, fork_of, job_of
 from timetravel.runner.protocol.forks import names_node
 

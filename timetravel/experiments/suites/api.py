@@ -12,7 +12,7 @@ from timetravel.accounts.permissions import Permission
 from timetravel.api import ViewSet
 from timetravel.archive.queries import listed_sources
 from timetravel.errors import Invalid
-from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
+from timetravel.models import Case, CaseResult, Suite, SuiteRun
 from timetravel.serializers import REFUSALS, ErrorSerializer
 from timetravel.threads.filters import ThreadFilter
 

@@ -18,7 +18,7 @@ from timetravel.audit.visits import allow_reveal
 from timetravel.errors import Invalid
 from timetravel.formats.json_input import unique_keys
 from timetravel.formats.trace import ENDINGS
-from timetravel.models.suites import Suite
+from timetravel.models import Suite
 from timetravel.runner.protocol.cases import Definition
 
 from .queries import cases_of

@@ -11,7 +11,7 @@ from timetravel.accounts.permissions import Permission, visible
 from timetravel.audit.events import Actor
 from timetravel.errors import Conflict, Invalid
 from timetravel.formats.masks import Masks
-from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
+from timetravel.models import Case, CaseResult, Suite, SuiteRun
 
 from .results import Report
 from .storage import decode

@@ -18,8 +18,7 @@ from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.trace import Trace
-from timetravel.models import Thread
-from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
+from timetravel.models import Case, CaseResult, Suite, SuiteRun, Thread
 from timetravel.runner.protocol.cases import Definition, Observation, job_of
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, ThreadInvocation, Unbuilt
 from timetravel.runner.protocol.messages import JobRequest

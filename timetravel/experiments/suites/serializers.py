@@ -8,7 +8,7 @@ from rest_framework import serializers
 from timetravel.accounts.masking import masked_text, masks_for
 from timetravel.experiments.options import FORK_OPTIONS
 from timetravel.experiments.serializers import ReferenceField
-from timetravel.models.suites import Case, CaseResult, Suite, SuiteRun
+from timetravel.models import Case, CaseResult, Suite, SuiteRun
 from timetravel.runner.protocol.cases import EXPECTATIONS, FAULTS, PARTS, RESULTS, Definition
 from timetravel.serializers import BodySerializer, ModelSerializer, Serializer, TextOrNullField
 

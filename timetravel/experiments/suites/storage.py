@@ -24,8 +24,7 @@ from timetravel.formats.portable import marker, masked_tree, to_tree
 from timetravel.formats.rows import CheckpointRow, Encoded, Key
 from timetravel.formats.trace import Lineage, Trace, trace_from
 from timetravel.formats.values import Unreadable
-from timetravel.models import Thread
-from timetravel.models.suites import Case
+from timetravel.models import Case, Thread
 from timetravel.runner.protocol.cases import Definition
 from timetravel.runner.protocol.forks import Recording
 from timetravel.runs.graphs.setup import GraphSetup

@@ -18,7 +18,7 @@ from timetravel.experiments.forms import GraphChoiceForm
 from timetravel.experiments.validation import NO_GRAPHS, StartingPoint
 from timetravel.formats.english import counted
 from timetravel.formats.trace import ENDINGS, Trace
-from timetravel.models.suites import Case, CaseResult
+from timetravel.models import Case, CaseResult
 from timetravel.pages import Request, page, paged, show, status_of, step_url
 from timetravel.runner.protocol.cases import PARTS, describe
 from timetravel.threads.filters import ThreadPageFilter

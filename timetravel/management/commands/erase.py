@@ -14,8 +14,7 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.formats.english import counted
 from timetravel.management import base
 from timetravel.management.arguments import add_thread_options, chosen_key, chosen_threads
-from timetravel.models import Source, Thread
-from timetravel.models.retention import RecentErasure
+from timetravel.models import RecentErasure, Source, Thread
 
 
 class Command(base.Command):

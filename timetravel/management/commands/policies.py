@@ -9,7 +9,7 @@ from timetravel.accounts import safeguards
 from timetravel.audit.events import SHELL
 from timetravel.errors import Invalid
 from timetravel.management import base
-from timetravel.models.accounts import Policies
+from timetravel.models import Policies
 
 
 class Command(base.Command):

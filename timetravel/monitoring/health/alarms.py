@@ -7,8 +7,7 @@ from django.utils import timezone
 
 from timetravel import conf
 from timetravel.archive.rollups import WINDOWS
-from timetravel.models import Source
-from timetravel.models.health import Alarm
+from timetravel.models import Alarm, Source
 from timetravel.monitoring.notifications.messages import alert
 from timetravel.runs.cluster import Process
 

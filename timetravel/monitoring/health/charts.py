@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from django.utils import timezone
 
 from timetravel.formats.measures import RESTORE, RESTORE_FAILED, SAVE
-from timetravel.models.health import Bucket
+from timetravel.models import Bucket
 
 from . import collector
 from .figures import Figures, count, last, peak, quantile

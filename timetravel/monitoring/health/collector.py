@@ -32,6 +32,7 @@ from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.rollups import ALL_TIME, Entries
 from timetravel.formats import channels, measures
 from timetravel.models import (
+    Bucket,
     Checkpoint,
     Decision,
     Graph,
@@ -40,10 +41,11 @@ from timetravel.models import (
     Revision,
     Run,
     Source,
+    Survey,
     Thread,
+    ThreadCount,
     Write,
 )
-from timetravel.models.health import Bucket, Survey, ThreadCount
 
 # The measures of events and of levels. A saver's own are in `formats.measures`.
 WRITTEN, CONFLICT = "written", "conflict"

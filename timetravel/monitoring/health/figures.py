@@ -13,8 +13,7 @@ from timetravel.archive.rollups import ALL_TIME, WINDOWS, Window, tally_of
 from timetravel.audit.events import Actor
 from timetravel.errors import Invalid
 from timetravel.formats.measures import Tally
-from timetravel.models import Source
-from timetravel.models.health import Bucket, ThreadCount
+from timetravel.models import Bucket, Source, ThreadCount
 
 from .collector import NODE_ERROR, NODE_TIME, SIZE, levels_of
 

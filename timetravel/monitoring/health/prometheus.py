@@ -15,8 +15,7 @@ from timetravel.accounts.masking import masked_text
 from timetravel.archive.rollups import tally_of
 from timetravel.formats import measures
 from timetravel.formats.measures import Tally
-from timetravel.models import Run, Source
-from timetravel.models.health import Survey
+from timetravel.models import Run, Source, Survey
 from timetravel.runs.cluster import processes
 
 from . import collector

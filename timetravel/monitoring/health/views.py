@@ -1,7 +1,10 @@
 """The health page, and the same figures for Prometheus."""
 
+from collections.abc import Iterable
+from typing import Any
 from urllib.parse import urlencode
 
+from django import forms
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 from django.utils import timezone
@@ -14,7 +17,8 @@ from timetravel.accounts.permissions import Permission, may_somewhere, why_not
 from timetravel.accounts.tokens import actor_for_token
 from timetravel.archive.queries import listed_sources
 from timetravel.archive.rollups import WINDOWS
-from timetravel.models.health import Survey
+from timetravel.forms import Form
+from timetravel.models import Survey
 from timetravel.pages import Request, page, show
 from timetravel.runs.cluster import Process, processes
 
@@ -22,9 +26,23 @@ from .alarms import QUEUES, workers_by_queue
 from .charts import DEFINITIONS, draw, series_of
 from .collector import SILENCE
 from .figures import NodeFigures, figures_for, largest_threads
-from .forms import HealthForm
 from .prometheus import CONTENT_TYPE, exposition
 from .thresholds import ROUNDED_UP, check_thresholds, crossings, seconds, volume
+
+# MERGED: The choices of the Health page, as its query string has them.
+
+
+class HealthForm(Form):
+    source = forms.CharField(required=False, strip=False, widget=forms.Select)
+    window = forms.CharField(required=False, widget=forms.HiddenInput)
+    view = forms.CharField(required=False, widget=forms.HiddenInput)  # "numbers", or else charts
+    nodes = forms.CharField(required=False)  # "all", or else the first few
+
+    def __init__(self, data: Any, sources: Iterable[str]) -> None:
+        super().__init__(data)
+        choices = [("", "All sources"), *((name, name) for name in sources)]
+        self.fields["source"].widget.choices = choices
+
 
 _HEADLINES, _NODES = 4, 12
 

@@ -8,7 +8,7 @@ from timetravel.accounts.permissions import Permission, require, require_somewhe
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Invalid
-from timetravel.models.notifications import Delivery
+from timetravel.models import Delivery
 
 from .channels import endpoints
 

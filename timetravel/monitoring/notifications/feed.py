@@ -22,7 +22,7 @@ from timetravel.formats.rows import Key
 from timetravel.formats.secrets import is_secret_name
 from timetravel.formats.texts import at_path
 from timetravel.formats.values import Unreadable, plain
-from timetravel.models import Decision, Review, Run, Source, Thread
+from timetravel.models import Decision, FeedEntry, FeedHead, Review, Run, Source, Thread
 from timetravel.models.encryption import (
     ENCRYPTED,
     decrypt,
@@ -31,7 +31,6 @@ from timetravel.models.encryption import (
     encrypt_url,
     why_locked,
 )
-from timetravel.models.notifications import FeedEntry, FeedHead
 
 from .actions import enqueue
 from .channels import endpoints

@@ -2,7 +2,8 @@
 
 from django_filters import ChoiceFilter, FilterSet
 
-from timetravel.models.notifications import Delivery, DeliveryQuerySet
+from timetravel.models import Delivery
+from timetravel.models.notifications import DeliveryQuerySet
 
 VIEWS = ("all", "failing", "sent")
 

@@ -15,8 +15,7 @@ from timetravel.formats.cipher import is_encrypted
 from timetravel.formats.questions import headline
 from timetravel.formats.rows import Encoded
 from timetravel.formats.values import one_line, plain
-from timetravel.models import Review
-from timetravel.models.notifications import Delivery
+from timetravel.models import Delivery, Review
 
 from .actions import TEST, enqueue
 from .feed import event_of

@@ -15,8 +15,7 @@ from django.utils import timezone
 
 from timetravel import conf
 from timetravel.errors import Invalid, TimetravelError
-from timetravel.models import Run
-from timetravel.models.notifications import Delivery, FeedEntry, FeedHead
+from timetravel.models import Delivery, FeedEntry, FeedHead, Run
 
 from .channels import endpoints
 from .feed import number_entries

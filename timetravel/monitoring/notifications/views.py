@@ -8,8 +8,7 @@ from django.urls import reverse
 
 from timetravel.accounts.permissions import Permission, may
 from timetravel.formats.english import counted
-from timetravel.models import Source
-from timetravel.models.notifications import Delivery
+from timetravel.models import Delivery, Source
 from timetravel.pages import Request, page, paged, show
 
 from .actions import deliveries_of, send_again, send_test

@@ -11,8 +11,8 @@ from timetravel.formats.diffs import diff_fields
 from timetravel.formats.messages import as_message
 from timetravel.formats.values import Typed, plain, same
 from timetravel.models import Decision, Review
-from timetravel.reviews.approvals import CHANGED, Earlier, as_earlier
 from timetravel.reviews.context import ReviewContext, StateField
+from timetravel.reviews.history import CHANGED, Earlier, as_earlier
 from timetravel.reviews.policies import may_edit
 from timetravel.reviews.validation import NO_ANSWER, Proposal
 

@@ -11,7 +11,6 @@ from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.markup import render
 from timetravel.models import Decision, Review, Run
 from timetravel.pages import Request, page, show, status_of
-from timetravel.reviews.approvals import earlier_of
 from timetravel.reviews.bulk import (
     BulkItem,
     BulkItemResult,
@@ -26,6 +25,7 @@ from timetravel.reviews.forms import BulkForm, ReasonForm, RunsForm
 from timetravel.reviews.forms.answers import AnswerForm, QuestionDisplay
 from timetravel.reviews.forms.decision import answer_form_for, described, named_in
 from timetravel.reviews.forms.widgets import Data
+from timetravel.reviews.history import earlier_of
 from timetravel.reviews.policies import proposal_for, takes_two_as_asked
 from timetravel.reviews.queries import parallel_to, reviews_for
 from timetravel.reviews.validation import NO_ANSWER, Proposal, context_warning

@@ -26,17 +26,12 @@ from timetravel.models import Approval, Decision, Review, Run
 from timetravel.pages import Request, is_fragment, page, show, status_of, step_url
 from timetravel.reviews import bulk, claims
 from timetravel.reviews.actions import decide, request_preview
-from timetravel.reviews.approvals import CHANGED, Earlier, earlier_of, first_approval
 from timetravel.reviews.context import ReviewContext
 from timetravel.reviews.filters import ReviewList
 from timetravel.reviews.forms import SubmissionForm, TeamForm
 from timetravel.reviews.forms.answers import QuestionDisplay
-from timetravel.reviews.forms.decision import (
-    DecisionForm,
-    described,
-    effect_of,
-    named_in,
-)
+from timetravel.reviews.forms.decision import DecisionForm, described, effect_of, named_in
+from timetravel.reviews.history import CHANGED, Earlier, earlier_of, first_approval
 from timetravel.reviews.policies import edits_take_two, takes_two_as_asked
 from timetravel.reviews.queries import parallel_to, reviews_for, setbacks
 from timetravel.reviews.validation import NO_ANSWER, Proposal, context_warning

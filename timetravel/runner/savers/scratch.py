@@ -22,9 +22,9 @@ from timetravel.errors import Invalid
 from timetravel.formats.cipher import KEY_VARIABLE, has_key, is_encrypted
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, WriteRow
 from timetravel.runner.checkpoints import NewCheckpoint, address
-from timetravel.runner.classes import require_classes
 from timetravel.runner.compat import Graph, with_graph_allowlist
 from timetravel.runner.protocol.jobs import ThreadJob
+from timetravel.runner.values import require_classes
 
 _Scratch = TypeVar("_Scratch", bound=InMemorySaver)
 

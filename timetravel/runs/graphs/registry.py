@@ -1,25 +1,92 @@
 """Which graphs this process runs, and publishing what they turn out to be."""
 
+import io
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from django.db import transaction
 from django.db.models import Q
+from dotenv import dotenv_values
 
 from timetravel import conf
 from timetravel.accounts.masking import mask_urls, masks_for
-from timetravel.archive.branches import rows_for, turn_metadata
 from timetravel.archive.graph_match import Catalog
-from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.history import ArchivedHistory, rows_for, turn_metadata
 from timetravel.errors import Invalid
 from timetravel.models import Graph, Source, Thread
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, Sample
-from timetravel.runner.protocol.specs import spec_from_target
+from timetravel.runner.protocol.specs import is_javascript, spec_from_target, split_target
 from timetravel.runs.cluster import REMEMBERED, processes
-from timetravel.runs.graphs.langgraph_json import read_langgraph_json
 from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess
+
+# MERGED: Reading the graphs that a langgraph.json names, with their folders and their .env file.
+
+
+def read_langgraph_json(path: Path) -> list[GraphSpec]:
+    try:
+        config = json.loads(_read_text(path))
+    except json.JSONDecodeError as error:
+        raise Invalid(f"{path} is not valid JSON: {error.msg} on line {error.lineno}.") from None
+    graphs = config.get("graphs") if isinstance(config, dict) else None
+    if not isinstance(graphs, dict) or not graphs:
+        raise Invalid(f'{path} names no graphs: it needs "graphs": {{"NAME": "./file.py:attr"}}.')
+    root = path.resolve().parent
+    folders = _local_folders(path, root, config.get("dependencies") or [])
+    env = _environment(path, root, config.get("env") or {})
+    return [
+        GraphSpec(name, _target(path, name, entry), str(root), folders, dict(env))
+        for name, entry in graphs.items()
+    ]
+
+
+def _target(path: Path, name: str, entry: Any) -> str:
+    target = entry.get("path") if isinstance(entry, dict) else entry
+    if not isinstance(target, str):
+        raise Invalid(f'{path}: graph {name!r} must be "file.py:attr" or have that as its "path".')
+    # A JavaScript entry may leave out the attribute; it fails alone, when it is loaded.
+    if not is_javascript(target):
+        try:
+            split_target(target)
+        except Invalid as error:
+            raise Invalid(f"{path}: graph {name!r}: {error}") from None
+    return target
+
+
+def _local_folders(path: Path, root: Path, dependencies: Any) -> tuple[str, ...]:
+    if not isinstance(dependencies, list) or not all(isinstance(d, str) for d in dependencies):
+        raise Invalid(f'{path}: "dependencies" must be a list of folders and package names.')
+    local = [name for name in dependencies if name.startswith(".") or Path(name).is_absolute()]
+    folders = [(root / name.replace("\\", "/")).resolve() for name in local]
+    return tuple(str(folder) for folder in folders if folder.is_dir())
+
+
+def _environment(path: Path, root: Path, env: Any) -> dict[str, str]:
+    if isinstance(env, str):
+        file = root / env.replace("\\", "/")
+        env = dotenv_values(stream=io.StringIO(_read_text(file))) if file.exists() else {}
+    if not isinstance(env, dict):
+        raise Invalid(f'{path}: "env" must be the path of a file, or names with their values.')
+    return {
+        name: value if isinstance(value, str) else json.dumps(value)
+        for name, value in env.items()
+        if value is not None
+    }
+
+
+def _read_text(path: Path) -> str:
+    """Windows editors and shells save UTF-16, or UTF-8 with a byte order mark."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except OSError as error:
+        raise Invalid(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise Invalid(f"Cannot read {path}: save it as UTF-8.") from None
+
 
 # How many of the newest threads a factory may be offered.
 _NEWEST = 2000

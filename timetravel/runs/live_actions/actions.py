@@ -15,9 +15,17 @@ from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.texts import error_signature
-from timetravel.models import Review, Run, Source, Tag, Thread
-from timetravel.models.live_actions import BulkResult, BulkRetry, Operation
-from timetravel.models.teamwork import OperationApproval
+from timetravel.models import (
+    BulkResult,
+    BulkRetry,
+    Operation,
+    OperationApproval,
+    Review,
+    Run,
+    Source,
+    Tag,
+    Thread,
+)
 from timetravel.reviews.actions import changes_of
 from timetravel.reviews.validation import check_reason
 from timetravel.runs.queue import IdempotencyKey, wake_workers

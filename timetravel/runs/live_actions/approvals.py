@@ -11,9 +11,7 @@ from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict
 from timetravel.formats.values import plain, same
-from timetravel.models import Approval, Run, Thread
-from timetravel.models.live_actions import Operation
-from timetravel.models.teamwork import OperationApproval
+from timetravel.models import Approval, Operation, OperationApproval, Run, Thread
 from timetravel.reviews.policies import Queues, StateEdit, Thresholds, require_reviewer_of
 
 from .preconditions import Position

@@ -14,8 +14,7 @@ from timetravel.archive.store_claims import author_of, require_unclaimed
 from timetravel.errors import Conflict
 from timetravel.formats.rows import Key
 from timetravel.formats.tasks import Task
-from timetravel.models import Attempt, Review, Run, Thread
-from timetravel.models.live_actions import Operation
+from timetravel.models import Attempt, Operation, Review, Run, Thread
 from timetravel.runner.protocol.jobs import Ending, GivenReply, LiveJob, OperateJob, StandIn
 from timetravel.runs.jobs import LiveKind, build_job, job_at
 from timetravel.runs.repeats import Step, note_finished, without_finished

@@ -11,13 +11,12 @@ from timetravel.archive.history import ArchivedHistory, Step, Steps
 from timetravel.audit.events import Actor
 from timetravel.formats.messages import is_conversation
 from timetravel.formats.rows import Key
-from timetravel.models import Review, Source, Thread
-from timetravel.models.experiments import Experiment
-from timetravel.models.live_actions import Operation
-from timetravel.runs.live_actions import actions
-from timetravel.runs.live_actions.actions import errors_at_head
-from timetravel.runs.live_actions.preconditions import why_not_live
-from timetravel.runs.live_actions.preview import ActionPreview, ActionRequest
+from timetravel.models import Experiment, Operation, Review, Source, Thread
+
+from . import actions
+from .actions import errors_at_head
+from .preconditions import why_not_live
+from .preview import ActionPreview, ActionRequest
 
 Action = Operation.Action
 

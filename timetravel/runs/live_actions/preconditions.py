@@ -25,8 +25,7 @@ from timetravel.formats.channels import START
 from timetravel.formats.rows import Key
 from timetravel.formats.status import Stop
 from timetravel.formats.tasks import Task
-from timetravel.models import Decision, Review, Run, Source, Thread
-from timetravel.models.live_actions import Operation
+from timetravel.models import Decision, Operation, Review, Run, Source, Thread
 from timetravel.runs.unfinished import Work, WorkProgress, decision_stands, unfinished_work
 
 Action = Operation.Action

@@ -11,12 +11,10 @@ from timetravel.archive.history import ArchivedHistory
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.channels import START
 from timetravel.formats.diffs import Change, diff_fields
+from timetravel.formats.history import State
 from timetravel.formats.rows import Key
-from timetravel.formats.state import State
 from timetravel.formats.values import plain
-from timetravel.models import Review, Run, Thread
-from timetravel.models.experiments import Experiment
-from timetravel.models.live_actions import Operation
+from timetravel.models import Experiment, Operation, Review, Run, Thread
 from timetravel.reviews.context import ReviewContext
 from timetravel.reviews.validation import check_edits
 

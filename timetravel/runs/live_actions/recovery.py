@@ -27,13 +27,11 @@ from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.formats.values import same
-from timetravel.models import Approval, Review, Run, Source, Thread
-from timetravel.models.live_actions import Operation
-from timetravel.models.teamwork import OperationApproval
+from timetravel.models import Approval, Operation, OperationApproval, Review, Run, Source, Thread
 from timetravel.reviews.actions import changes_of
-from timetravel.reviews.approvals import void_pending
 from timetravel.reviews.claims import require_free, set_claim
 from timetravel.reviews.context import ReviewContext
+from timetravel.reviews.history import void_pending
 from timetravel.reviews.notifications import announce
 from timetravel.reviews.policies import (
     apply_policies,

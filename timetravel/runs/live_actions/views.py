@@ -16,10 +16,7 @@ from timetravel.accounts.tokens import person_behind
 from timetravel.archive.queries import thread_for
 from timetravel.errors import Conflict, Invalid
 from timetravel.markup import render
-from timetravel.models import Approval, Run
-from timetravel.models.experiments import Experiment
-from timetravel.models.live_actions import BulkRetry, Operation
-from timetravel.models.teamwork import OperationApproval
+from timetravel.models import Approval, BulkRetry, Experiment, Operation, OperationApproval, Run
 from timetravel.pages import Request, page, show, step_url
 from timetravel.reviews.filters import ReviewList
 from timetravel.reviews.forms.builder import inputs_for

@@ -20,9 +20,18 @@ from timetravel.audit.events import Actor
 from timetravel.errors import Forbidden
 from timetravel.formats.masks import Masks
 from timetravel.formats.values import MASK
-from timetravel.models import LogImport, LogKey, LogLine, Passage, Source, Tag, Thread
-from timetravel.models.accounts import MaskStamp, TokenScope
-from timetravel.models.retention import Tombstone
+from timetravel.models import (
+    LogImport,
+    LogKey,
+    LogLine,
+    MaskStamp,
+    Passage,
+    Source,
+    Tag,
+    Thread,
+    TokenScope,
+    Tombstone,
+)
 
 from .entries import BadLine, LogEntry
 from .fields import key_names

@@ -28,9 +28,16 @@ from timetravel.experiments.queries import experiments_stamp
 from timetravel.formats.english import duration
 from timetravel.formats.masks import Revealed
 from timetravel.formats.rows import Key
-from timetravel.models import Checkpoint, Complaint, Note, Review, Run, Thread
-from timetravel.models.audit import OutsideAction
-from timetravel.models.experiments import Experiment
+from timetravel.models import (
+    Checkpoint,
+    Complaint,
+    Experiment,
+    Note,
+    OutsideAction,
+    Review,
+    Run,
+    Thread,
+)
 from timetravel.pages import Request, is_local, page, paged, show, step_url
 from timetravel.reviews.actions import choose_graph
 from timetravel.threads import search
