@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from tests.archive.reading import head, ingest, report
 from tests.support.apps import on_both_stores
-from timetravel.formats.state import INCOMPLETE, RECONSTRUCTED
+from timetravel.formats.history import INCOMPLETE, RECONSTRUCTED
 
 
 def extend(log, writes):

@@ -14,8 +14,7 @@ from django.db.models import F
 from tests.support.archives import on_both_archives
 from timetravel.archive.leases import LeaseLock
 from timetravel.errors import Conflict
-from timetravel.models import Graph
-from timetravel.models.leases import Lease
+from timetravel.models import Graph, Lease
 from timetravel.runner.protocol.specs import spec_from_target
 from timetravel.runs import cluster
 from timetravel.runs.graphs import registry

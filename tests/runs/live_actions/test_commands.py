@@ -5,7 +5,7 @@ from django.core.management import CommandError
 
 from tests.runs.live_actions.test_served import command
 from timetravel.conf import ExperimentsConfig
-from timetravel.management import experiments
+from timetravel.management.commands import replay as experiments
 from timetravel.models import Graph
 from timetravel.models.experiments import Experiment
 

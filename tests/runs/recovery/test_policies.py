@@ -10,9 +10,9 @@ from timetravel.conf import DeliveryConfig, QueueConfig, read_section
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.models.notifications import Delivery
 from timetravel.reviews.actions import decide
-from timetravel.reviews.approvals import first_approval
 from timetravel.reviews.claims import claim_review
 from timetravel.reviews.context import ReviewContext
+from timetravel.reviews.history import first_approval
 from timetravel.reviews.notifications import announce_news
 from timetravel.reviews.policies import proposal_for
 from timetravel.reviews.queries import waiting_count
