@@ -143,7 +143,8 @@ def case(reviews, configure, hook, monkeypatch, tmp_path):
 )
 def test_erased_text_is_nowhere_in_the_database(case, configure, how):
     holders = tables_with(TEXT)
-    assert holders >= {"django_session", "timetravel_item", "timetravel_auditpayload"}
+    assert holders >= {"timetravel_item", "timetravel_auditpayload"}
+    assert "django_session" not in holders  # which no erasure reaches
     assert tables_with(ID) >= {"timetravel_feedentry", "timetravel_delivery"}
     index = "timetravel_words" if connection.vendor == "sqlite" else "timetravel_passage"
     assert any(table.startswith(index) for table in holders)
