@@ -62,7 +62,7 @@ def trim_source(actor: Actor, source: Source, report: RetentionReport, *, retry:
     try:
         if reason := why_untouchable(source):
             raise Invalid(reason)
-        if not BACKENDS[source.kind].can_trim and policy.action == Trim.Action.TRIM:
+        if not BACKENDS[source.kind].can_trim and policy.action == "trim":
             raise Invalid(_ONLY_DELETES)
         due = without_spared(_due(source, policy, retry), FROM_TRIMMING, tally)
         order = F("trim__at").asc(nulls_first=True), "updated_at"
@@ -179,7 +179,7 @@ class _Trimming:
         self.actor, self.source, self.policy, self.tally = actor, source, policy, tally
         self.store, self.saver = store, saver
         self._planned = 0  # the thread for which this job last recorded a plan
-        self.whole = policy.action == Trim.Action.DELETE
+        self.whole = policy.action == "delete"
 
     def trim(self, key: int) -> None:
         if not (thread := _due(self.source, self.policy, True).filter(pk=key).first()):
