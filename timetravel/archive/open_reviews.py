@@ -205,7 +205,7 @@ def reconcile(history: ArchivedHistory, wanted: list[Review], known: list[Review
             if _passed_by_own_run(review, history) and is_stuck(review, history, wanted):
                 _set(review, Review.Status.STUCK, "")
             else:
-                _set(review, Review.Status.CLOSED, _why_closed(review, history))
+                _set(review, Review.Status.CLOSED, why_closed(review, history))
         elif review.status == Review.Status.OPEN and not asked:
             _set(review, Review.Status.CLOSED, Review.Closure.UNDECLARED)
     return list(new.values())
@@ -240,7 +240,7 @@ def _set(review: Review, status: str, closure: str) -> None:
     review.save(update_fields=["status", "closure"])
 
 
-def _why_closed(review: Review, history: ArchivedHistory) -> str:
+def why_closed(review: Review, history: ArchivedHistory) -> str:
     thread, stored = history.thread, history.stored(review.key)
     if thread.deleted_at:
         return Review.Closure.DELETED
