@@ -31,7 +31,8 @@ from timetravel.audit.events import Actor
 from timetravel.audit.visits import record_view
 from timetravel.errors import Conflict, Forbidden, Invalid, TimetravelError, first_line
 from timetravel.formats.json_input import exact_float, unique_keys
-from timetravel.models import Thread
+from timetravel.models import Run, Thread
+from timetravel.serializers import AcceptedSerializer
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +119,10 @@ def _invalid(errors: Any) -> Invalid:
     return Invalid(f"{name}: {problem}", field=name)
 
 
+def accepted(run: Run | None) -> Response:
+    return Response(AcceptedSerializer({"run": run}).data, 202)
+
+
 class _Metadata(SimpleMetadata):
     def determine_actions(self, request: Request, view: Any) -> dict[str, Any]:
         """OPTIONS describes no body: a view's `serializer_class`, if it has one, is its reply's."""
@@ -165,6 +170,10 @@ class View(GenericAPIView[Any]):
         serializer = kind(data=data)
         serializer.is_valid(raise_exception=True)
         return dict(serializer.validated_data)
+
+    @property
+    def idempotency_key(self) -> str:
+        return self.request.headers.get("Idempotency-Key", "")
 
     @property
     def page_size(self) -> int:

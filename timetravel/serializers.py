@@ -1,5 +1,6 @@
 """The serializers and fields that all of the API shares."""
 
+from functools import partial
 from typing import Any, TypeVar
 
 from django.db import models
@@ -8,6 +9,11 @@ from rest_framework import serializers
 from .errors import Invalid
 
 M = TypeVar("M", bound=models.Model)
+AnyField = partial(serializers.JSONField, allow_null=True)
+
+
+class StringListField(serializers.ListField):
+    child = serializers.CharField()
 
 
 class TimeField(serializers.DateTimeField):
@@ -65,6 +71,11 @@ class ErrorSerializer(Serializer):
 
 class IdSerializer(Serializer):
     id = serializers.IntegerField()
+
+
+class OnePageSerializer(Serializer):
+    # A list in the shape of a paged one. A subclass declares its `results`.
+    next = serializers.CharField(allow_null=True, help_text="Always null.")
 
 
 class AcceptedSerializer(Serializer):
