@@ -92,7 +92,7 @@ def test_a_traceback_and_further_lines_stay_with_their_record():
         *("20260304T091402Z", "2026-03-04T09:14:02.000000999Z", "04/Mar/2026:09:14:02 +0000"),
         *("Wed, 04 Mar 2026 09:14:02 GMT", "March 4, 2026 9:14:02 AM", "2026-03-04 11:14:02+02"),
         *("2026-03-04 12:14:02 GMT+3", "2026-03-04 18:14:02 JST", "2026-03-04 17:14:02 SGT"),
-        "2026.3.4 9:14:02 a.m.",
+        *("2026.3.4 9:14:02 a.m.", "2026-03-04 01:14:02 PST", "2026-03-04 02:14:02 PDT"),
     ],
 )
 def test_the_usual_spellings_of_a_time_mean_the_same_moment(time):
@@ -107,7 +107,7 @@ def test_the_usual_spellings_of_a_time_mean_the_same_moment(time):
         ("Mar  4 09:14:02", "no year"),
         ("2026-03-04 09:14:02 IST", "several zones"),
         ("2026-03-04 09:14:02 BST", "several zones"),
-        ("2026-01-04 09:14:02 PST", "several zones"),
+        ("2026-01-04 09:14:02 CST", "several zones"),
         ("2026/25/03 09:14:02", "does not exist"),
         ("Mar 4, 0026 09:14:02", "does not exist|before 1970"),
         ("2026-03-04 09:14:02 XYZ", "is not a date"),
@@ -140,12 +140,18 @@ def test_a_date_that_does_not_fit_the_given_order_is_not_turned_round():
 
 @pytest.mark.parametrize(
     ("zone", "time"),
-    [("America/Los_Angeles", "01:14:02 PST"), ("Asia/Manila", "17:14:02 PST")],
+    [("America/Chicago", "03:14:02 CST"), ("Asia/Shanghai", "17:14:02 CST")],
 )
 def test_a_doubtful_zone_name_needs_the_zone(zone, time):
     with pytest.raises(Invalid, match="set the time zone"):
         Clock().read(f"2026-03-04 {time}")
     assert Clock(zone).read(f"2026-03-04 {time}") == MOMENT
+
+
+def test_pst_is_pacific_unless_the_given_zone_has_its_own():
+    for zone in ("Europe/Paris", "America/Los_Angeles"):
+        assert Clock(zone).read("2026-03-04 01:14:02 PST") == MOMENT
+    assert Clock("Asia/Manila").read("2026-03-04 17:14:02 PST") == MOMENT
 
 
 @pytest.mark.parametrize("encoding", ["utf-16le", "utf-16be"])
@@ -161,8 +167,12 @@ def test_utf_16_without_a_mark_is_refused_until_it_is_named(sample, encoding):
 def test_what_was_appended_in_another_encoding_joins_no_message():
     start, more = f"{AT} INFO first\n".encode() * 30, f"{AT} INFO second\n"
     assert "--encoding" in read(start + more.encode("utf-16le"))[-1].reason
-    with pytest.raises(Invalid, match="Line 31 starts with a byte order mark"):
-        read(start + more.encode("utf-8-sig"))
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.keys() - {"semicolons"}))  # a title is no row
+def test_files_that_were_joined_with_their_marks_are_read(sample):
+    marked = f"{SAMPLES[sample].rstrip()}\n".encode("utf-8-sig")
+    assert read(marked + marked) == read(marked) * 2
 
 
 @pytest.mark.parametrize("name", ["klingon", "hex", "a\x00"])

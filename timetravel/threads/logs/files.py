@@ -68,12 +68,8 @@ def lines_in(text: IO[str]) -> Iterator[Line]:
                 pass
             yield Line(number, line[:200], TOO_LONG)
             continue
-        line = line.removesuffix("\n").lstrip("\x00").rstrip("\x1a\x00")
-        if line.startswith("\ufeff"):  # it would pass for the rest of the line before it
-            raise Invalid(
-                f"Line {number} starts with a byte order mark, as where files were joined. "
-                "Import them one by one."
-            )
+        # Files that were joined have a byte order mark in the middle.
+        line = line.removesuffix("\n").lstrip("\ufeff\x00").rstrip("\x1a\x00")
         undecoded = _is_binary(line) or (not line.isascii() and _UNDECODED.search(line))
         yield Line(number, line, f"it is {_NOT_TEXT}" if undecoded else "")
 

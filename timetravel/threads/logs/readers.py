@@ -50,8 +50,8 @@ _MAX_OPEN = 200
 _CHUNK = 10_000
 
 _TITLE_LINES = 20
-_DOCUMENT = re.compile(r"\s*(?:\[\s*[{\]]|\{[ \t]*\n)")
-_BETWEEN = re.compile(r"[\s,\[\]]*")
+_DOCUMENT = re.compile(r"[\s\ufeff]*(?:\[\s*[{\]]|\{[ \t]*\n)")
+_BETWEEN = re.compile(r"[\s\ufeff,\[\]]*")
 
 
 def read_file(text: IO[str], clock: Clock) -> Iterator[LogEntry | BadLine]:

@@ -21,6 +21,7 @@ _ZONE_NAMES = (
     f"|EST|EDT|MST|MDT|PST|PDT|{'|'.join(_SHARED_NAMES)}"
 )
 _ALIASES = {"GMT": "UTC", "SGT": "+08"}  # the tz database has only a number for Singapore
+_PACIFIC = {"PST": "-08", "PDT": "-07"}  # unless the file's zone has the name, as Manila does
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 STAMP = re.compile(
     rf"""(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]{{0,6}},?\ )?
@@ -137,6 +138,8 @@ class Clock:
         early, late = (local.replace(tzinfo=self._zone, fold=fold) for fold in (0, 1))
         if named := [moment for moment in (early, late) if moment.tzname() == name]:
             return named[0]
+        if name in _PACIFIC:
+            return local.replace(tzinfo=_fixed(_PACIFIC[name]))
         if name:
             offsets = _offsets_by_name().get(name, set())
             if name in _SHARED_NAMES or len(offsets) != 1:
