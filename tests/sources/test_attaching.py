@@ -81,3 +81,7 @@ def test_an_upload_past_the_limit_is_refused(archive, app, monkeypatch):
     monkeypatch.setattr(uploads, "MAX_UPLOAD_BYTES", 100)
     with pytest.raises(Invalid, match="limited to"):
         send(app, wal=True)
+
+
+def test_each_kind_of_attached_source_has_its_backend():
+    assert set(BACKENDS) == set(Source.ATTACHED)

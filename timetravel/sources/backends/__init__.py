@@ -1,4 +1,8 @@
-"""The kinds of store that can be attached. Each is one module, listed in `BACKENDS`."""
+"""The kinds of store that can be attached.
+
+Each is read by one module here, which subclasses `Backend` and `Store`, and is listed in `BACKENDS`
+and in `Source.ATTACHED`. To resume its threads, the runner needs its saver: see `runner/savers/`.
+"""
 
 import os
 import shlex
