@@ -9,7 +9,7 @@ from timetravel.models import Review, Source, Thread
 from timetravel.sources.actions import attach
 from timetravel.sources.backends import parse_address
 from timetravel.sources.sync import Sync, sync_source
-from timetravel.threads.serializers import thread_report
+from timetravel.threads.reports import thread_report
 
 THREAD = ("standing", "head_id", "next", "keys", "shapes", "encrypted", "started_at", "updated_at")
 CHECKPOINT = ("parent_id", "time", "step", "origin", "enclosing_ns", "enclosing_id", "unreadable")

@@ -16,7 +16,7 @@ from tests.support.dashboards import SCRIPT
 from tests.support.servers import program
 from timetravel.archive.writer import write_rows
 from timetravel.models import Source
-from timetravel.threads.serializers import thread_report
+from timetravel.threads.reports import thread_report
 
 STORES = Path(__file__).with_name("stores")
 EXPECTED = sorted(str(path.relative_to(STORES)) for path in STORES.glob("*/*.expected.json"))

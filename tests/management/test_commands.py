@@ -144,3 +144,16 @@ def test_a_mistake_in_the_configuration_is_named(tmp_path, text, cause):
 def test_a_configuration_saved_on_windows_reads_like_any_other(tmp_path, encoding):
     (tmp_path / "t.toml").write_bytes('[sources."茶"]\r\npath = "a"\r\n'.encode(encoding))
     assert conf.read_config(tmp_path / "t.toml").sources["茶"].path == "a"
+
+
+def test_no_command_imports_drf_to_start(tmp_path):
+    script = """
+import pkgutil, sys, django
+django.setup()
+from timetravel.management import commands
+for found in pkgutil.iter_modules(commands.__path__):
+    __import__(f"{commands.__name__}.{found.name}")
+    assert "rest_framework.fields" not in sys.modules, found.name
+"""
+    env = {"DJANGO_SETTINGS_MODULE": "timetravel.settings", "TIMETRAVEL_HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], env=env, cwd=tmp_path, check=True)

@@ -1,8 +1,8 @@
-"""Four small LangGraph applications and a store of their runs. No model or service is called."""
+"""Small LangGraph applications and a store of their runs. No model or service is called."""
 
 from importlib.util import find_spec
 
 
 def has_agents() -> bool:
-    """The two `create_agent` graphs need `langchain`, which the `demo` extra installs."""
+    """Whether `langchain` is there for the two `create_agent` graphs. The `demo` extra has it."""
     return find_spec("langchain") is not None

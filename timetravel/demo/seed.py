@@ -1,4 +1,7 @@
-"""The demo's store: two days in the life of some small applications."""
+"""The demo's store: two days in the life of some small applications.
+
+The graphs run now, and their checkpoints and logs take their times from a scripted clock.
+"""
 
 import copy
 import datetime as dt
@@ -24,8 +27,6 @@ from timetravel.client import LogFilter
 from timetravel.client.logs import json_line
 
 from . import crawl, has_agents, onboarding, outreach, scoring, support, transfer
-
-# MERGED: Running graphs now, and recording them and their logs as if over the last two days.
 
 Graph = Pregel[Any, Any, Any, Any]
 
@@ -53,8 +54,8 @@ class Recorder(SqliteSaver):
     def wait(self, **duration: float) -> None:
         self.now += dt.timedelta(**duration)
 
-    def thread(self, graph: Graph, thread_id: str, hours_ago: float, **metadata: str) -> "Thread":
-        """Set the clock to when the thread begins."""
+    def thread(self, graph: Graph, thread_id: str, hours_ago: float, **metadata: str) -> "Story":
+        """Begin a thread, with the clock set back."""
         self.now = self._present - dt.timedelta(hours=hours_ago)
         bound = copy.copy(graph)
         bound.checkpointer = self
@@ -62,11 +63,13 @@ class Recorder(SqliteSaver):
         config = RunnableConfig(
             configurable={"thread_id": thread_id}, metadata=dict(metadata), max_concurrency=1
         )
-        return Thread(bound, config)
+        return Story(bound, config)
 
 
 @dataclass(frozen=True)
-class Thread:
+class Story:
+    """One thread of the demo, which is run step by step."""
+
     graph: Graph
     config: RunnableConfig
 
@@ -97,7 +100,7 @@ class _ScriptedLine(logging.Formatter):
 
 @contextmanager
 def journal(path: Path, recorder: Recorder) -> Iterator[None]:
-    """Meanwhile, the demo's records go to this file and nowhere else."""
+    """Send the demo's log records to this file, and nowhere else, during the block."""
     logger = logging.getLogger(__package__)
     level, propagate = logger.level, logger.propagate
     with closing(logging.FileHandler(path, "w", encoding="utf-8")) as handler:
@@ -143,13 +146,13 @@ def seed(path: Path) -> None:
         connection.execute("PRAGMA synchronous = OFF")
         recorder = Recorder(connection)
         with tracing_context(enabled=False), journal(path.with_suffix(".jsonl"), recorder):
-            for story in (_tickets, _wrong_refund, _transfers, _scores, _crawls, _forms, _agents):
-                story(recorder)
+            for tell in (_tickets, _wrong_refund, _transfers, _scores, _crawls, _forms, _agents):
+                tell(recorder)
 
 
 def _open_ticket(
     recorder: Recorder, number: int, hours_ago: float, order_id: str, user_id: str, text: str
-) -> Thread:
+) -> Story:
     thread = recorder.thread(
         support.graph, f"ticket-{number}", hours_ago, order_id=order_id, user_id=user_id
     )

@@ -17,6 +17,7 @@ from timetravel.formats.messages import as_message
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
 from timetravel.models import Thread
+from timetravel.models.threads import ThreadQuerySet
 from timetravel.runs.live_actions.preconditions import line_to
 
 from .base import shown
@@ -38,7 +39,7 @@ def chosen_key(options: dict[str, Any]) -> BusinessKey | None:
 
 
 def chosen_threads(options: dict[str, Any]) -> QuerySet[Thread]:
-    """At least one. An ID that two sources use for different threads is refused."""
+    """The threads that the options of `add_thread_options` name: at least one."""
     key = chosen_key(options)
     threads = (key.threads() if key else Thread.objects.all()).select_related("source")
     if options["source"]:
@@ -46,12 +47,7 @@ def chosen_threads(options: dict[str, Any]) -> QuerySet[Thread]:
     if key and not threads.exists():
         raise Invalid(f"No thread has the business key {options['key']!r}.")
     for thread_id in options["thread_ids"]:
-        found = list(threads.filter(digest=Thread.digest_of(thread_id)))
-        if not found:
-            raise Invalid(f"No thread has the ID {thread_id!r}.")
-        if len(found) > 1:
-            names = ", ".join(sorted(thread.source.name for thread in found))
-            raise Invalid(f"Several sources have {thread_id!r}. Choose with --source: {names}.")
+        only_thread(threads, thread_id)
     digests = list(map(Thread.digest_of, options["thread_ids"]))
     return threads if key else threads.filter(digest__in=digests)
 
@@ -63,18 +59,23 @@ def add_thread_arguments(parser: CommandParser) -> None:
 
 
 def find_thread(thread_id: str, source: str | None = None) -> Thread:
-    threads = Thread.objects.with_checkpoints().with_id(thread_id)
+    return only_thread(Thread.objects.with_checkpoints(), thread_id, source)
+
+
+def only_thread(threads: ThreadQuerySet, thread_id: str, source: str | None = None) -> Thread:
+    """The one of these threads that has this ID. An ID that two sources use is refused."""
+    threads = threads.with_id(thread_id)
     found = list(threads if source is None else threads.filter(source=source_named(source)))
-    if len(found) > 1:
-        names = ", ".join(sorted(thread.source.name for thread in found))
-        raise Invalid(f"{thread_id!r} is in several sources ({names}). Choose with --source.")
     if not found:
         raise Invalid(f"No thread has the ID {thread_id!r}.")
+    if len(found) > 1:
+        names = ", ".join(sorted(thread.source.name for thread in found))
+        raise Invalid(f"Several sources have {thread_id!r}. Choose with --source: {names}.")
     return found[0]
 
 
 def find_checkpoint(thread: Thread, text: str) -> Key:
-    """Steps and nodes repeat across branches, so they are looked for on the live one."""
+    """The checkpoint that the text names. Steps and nodes are looked for on the live branch."""
     if found := ArchivedHistory(thread).find(None if text == "head" else text or "?", None):
         return found.key
     steps = Steps(thread)

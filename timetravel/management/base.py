@@ -2,25 +2,19 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import DatabaseError, InterfaceError, OperationalError, connection
 from django.db.migrations.exceptions import MigrationSchemaMissing
-from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
 
 from timetravel import conf
 from timetravel.accounts import safeguards
-from timetravel.archive.queries import source_counts
 from timetravel.archive.schema import migrate_if_needed
 from timetravel.archive.status import derive_outdated
 from timetravel.audit.retention.encryption import encrypt_clear_rows
 from timetravel.errors import Invalid, TimetravelError, first_line
-from timetravel.formats.english import counted
-from timetravel.models import Source
-from timetravel.sources.sync import sync_source
 
 _UNUSABLE = "The archive database cannot be used."
 
@@ -56,6 +50,15 @@ class Command(BaseCommand):
 
     def run(self, **options: Any) -> None:
         raise NotImplementedError
+
+    def say(self, *lines: str) -> None:
+        """Print lines that may hold stored text."""
+        for line in lines:
+            self.stdout.write(shown(line))
+
+    def note(self, text: str) -> None:
+        """Print a remark on standard error, without the colour of an error."""
+        self.stderr.write(text, style_func=str)
 
     def handle(self, *args: Any, **options: Any) -> None:
         try:
@@ -114,27 +117,14 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def sync_with_progress(source: Source, *, full: bool = False) -> str:
-    """Sync a source with a progress bar. Returns a line that says what the archive has of it."""
-    bar: tqdm[NoReturn] | None = None
+def add_verbs(parser: CommandParser) -> Callable[[str, str], Any]:
+    """A function that adds a verb by its name and summary, and returns its `add_argument`."""
+    verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True, parser_class=_Parser)
+    return lambda name, about: verbs.add_parser(name, help=about, description=about).add_argument
 
-    def advance(done: int, total: int) -> None:
-        nonlocal bar
-        if bar is None and total:
-            pace = 0.1 if sys.stderr.isatty() else 5
-            bar = tqdm(desc=source.name, total=total, unit=" checkpoints", mininterval=pace)
-        if bar is not None:
-            bar.update(max(0, done - bar.n))
 
-    try:
-        with logging_redirect_tqdm():  # or a warning would continue the bar's line
-            result = sync_source(source, progress=advance, full=full, may_fork=True)
-    finally:
-        if bar is not None:
-            bar.close()
-    counts = source_counts(source)
-    line = (
-        f"{source}: {counted(counts.threads, 'thread')}, "
-        f"{counted(counts.checkpoints, 'checkpoint')} ({result.checkpoints:,} new)"
+def add_graph_arguments(parser: CommandParser) -> None:
+    parser.add_argument("--graphs", default="", metavar="langgraph.json", help="the graphs to run")
+    parser.add_argument(
+        "--graph", action="append", default=[], metavar="module:attr", help="one more; repeatable"
     )
-    return line + (f", {counts.unreadable:,} unreadable" if counts.unreadable else "")

@@ -1,10 +1,10 @@
-"""Threads as the API and the `history` command show them, and what the API's requests hold.
+"""Threads as the API shows them, and what the API's requests hold.
 
 A new column of the list is a line in `ThreadSerializer`, and a cell in `threads/list.html`.
 """
 
 import datetime as dt
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -17,20 +17,18 @@ from rest_framework.fields import BooleanField, CharField, ChoiceField, IntegerF
 from timetravel.accounts.masking import masked_text, masks_for
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats.decoder import decode
-from timetravel.formats.history import State
 from timetravel.formats.masks import Masks
 from timetravel.formats.rows import Key, WriteRow
 from timetravel.formats.tasks import Task
-from timetravel.formats.values import plain, types_in
-from timetravel.models import Checkpoint, Note, Thread
+from timetravel.formats.values import plain
+from timetravel.models import Note, Thread
 from timetravel.serializers import BodySerializer, Serializer, TextOrNullField, TimeField
 
 from . import blame
 from .conversation import CallResult, Usage, blocks_of
+from .reports import masked_state
 from .search import Hit
 from .states import ABSENT
-
-_CHECKPOINTS_AT_ONCE = 200
 
 
 @extend_schema_field(OpenApiTypes.OBJECT)
@@ -191,7 +189,7 @@ class StateSerializer(_AtStepSerializer):
     @classmethod
     def at(cls, history: ArchivedHistory, key: Key, masks: Masks) -> "StateSerializer":
         outline = history.outline(key)
-        state = _masked_state(history.state(key), masks) | {
+        state = masked_state(history.state(key), masks) | {
             "key": key,
             "next": history.next_nodes(key),
             "metadata": plain(masks.value(outline.metadata if outline else {})),
@@ -443,60 +441,3 @@ class NoteBodySerializer(BodySerializer, StepQuerySerializer):
 class ComplaintBodySerializer(BodySerializer):
     reference = CharField(required=False, allow_blank=True)
     resolved = BooleanField(required=False)
-
-
-def thread_report(thread: Thread, masks: Masks | None = None) -> dict[str, Any]:
-    """A whole thread with its states, as `history --json` prints it.
-
-    `checkpoints` is an iterator, because a long thread's states do not fit in memory.
-    """
-    history, masks = ArchivedHistory(thread), masks or masks_for(thread.source)
-    serializer = CheckpointSerializer()
-    return {
-        "thread_id": thread.thread_id,
-        "source": thread.source.name,
-        "status": thread.status,
-        "head": thread.head_id or None,
-        "deleted": thread.deleted,
-        "interrupts": [
-            {
-                "value": plain(masks.value(question.interrupt.value)),
-                "id": question.interrupt.id,
-                "ns": question.key.ns,
-                "node": question.task.name,
-            }
-            for question in history.standing.waiting
-        ],
-        "checkpoints": (
-            serializer.to_representation(checkpoint)
-            | _masked_state(history.state(checkpoint.key), masks)
-            | {"errors": _errors(history, checkpoint.key, masks)}
-            for checkpoint in _each_checkpoint(history)
-        ),
-    }
-
-
-def _masked_state(state: State, masks: Masks) -> dict[str, Any]:
-    values = masks.value(state.values)
-    shown = {"values": plain(values), "types": dict(types_in(values))}
-    if state.notes:
-        shown["notes"] = state.notes
-    if state.problem:
-        shown["unreadable"] = state.problem.reason
-    return shown
-
-
-def _errors(history: ArchivedHistory, key: Key, masks: Masks) -> list[dict[str, Any]]:
-    failed = [task for task in history.tasks(key) if task.error is not None]
-    named = [task for task in failed if task.scheduled] or failed
-    return [{"node": task.name, "error": masks.value(task.error)} for task in named]
-
-
-def _each_checkpoint(history: ArchivedHistory) -> Iterator[Checkpoint]:
-    """The checkpoints by namespace, then oldest first. Writes are fetched a page at a time."""
-    stored = history.thread.checkpoint_set.order_by("ns", "checkpoint_id")
-    keys = list(stored.values_list("pk", flat=True))
-    for start in range(0, len(keys), _CHECKPOINTS_AT_ONCE):
-        page = list(stored.filter(pk__in=keys[start : start + _CHECKPOINTS_AT_ONCE]))
-        history.preload(page)
-        yield from page

@@ -1,7 +1,7 @@
 """The `audit` command."""
 
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -9,35 +9,20 @@ from typing import IO, Any
 from django.core.management.base import CommandParser
 from tqdm import tqdm
 
-from timetravel.archive.queries import source_named
+from timetravel.audit import signatures, verification
 from timetravel.audit.bundles.actions import import_bundle
 from timetravel.audit.bundles.export import make_bundle
 from timetravel.audit.bundles.reader import is_bundle, open_bundle, verify_bundle
 from timetravel.audit.events import SHELL
 from timetravel.audit.export import FORMATS, Export
 from timetravel.audit.external_changes import notice_outside
-from timetravel.audit.filters import TrailFilter
 from timetravel.audit.seals.actions import acknowledge, check_explanation, find_problems, seal
 from timetravel.audit.seals.verification import SealReport, check_everything, describe_problems
-from timetravel.audit.signatures import (
-    dump_line,
-    public_key,
-    read_heads,
-    read_key,
-    save_head,
-    signed_head,
-)
 from timetravel.audit.trail import entries_for
-from timetravel.audit.verification import (
-    examine,
-    export_lines,
-    own_heads,
-    read_lines,
-    trail_sentences,
-)
 from timetravel.errors import Invalid
 from timetravel.formats.english import counted
 from timetravel.management import base
+from timetravel.management.arguments import only_thread
 from timetravel.models import Thread
 
 _KEY = {
@@ -52,13 +37,7 @@ class Command(base.Command):
     help = "Verify, export and seal the audit trail, and make or import evidence bundles."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
-
-        def verb(name: str, summary: str) -> Any:
-            added = verbs.add_parser(name, help=summary, description=summary)
-            added.__class__ = base._Parser  # for errors of one line
-            return added.add_argument
-
+        verb = base.add_verbs(parser)
         add = verb("verify", "check the database, or an exported trail or a bundle")
         add("file", metavar="FILE", nargs="?", type=Path, help="needs no archive")
         add("--head", action="append", default=[], type=Path, help="a saved head, or a folder")
@@ -103,8 +82,9 @@ class Command(base.Command):
         return options["verb"] != "key" and not (options["verb"] == "verify" and options["file"])
 
     def check_input(self, options: dict[str, Any]) -> None:
-        options["key"] = list(map(read_key, options.get("key", ())))
-        TrailFilter(options).require_valid()
+        options["key"] = list(map(signatures.read_key, options.get("key", ())))
+        if options["verb"] == "export":
+            _trail_filter(options).require_valid()
         if options["verb"] == "acknowledge":
             check_explanation(options["reason"])
             if options["all"] == bool(options["findings"]):
@@ -117,80 +97,81 @@ class Command(base.Command):
     def run(self, **options: Any) -> None:
         getattr(self, f"_{options['verb']}")(**options)
 
-    def _say(self, sentences: Iterable[str]) -> None:
-        for sentence in sentences:
-            self.stdout.write(base.shown(sentence))
-
     def _verify(self, file: Path | None, head: list[Path], key: list[str], **options: Any) -> None:
         if file is None:
-            self._say(trail_sentences(examine(export_lines(), own_heads(head, key))))
+            heads = verification.own_heads(head, key)
+            trail = verification.examine(verification.export_lines(), heads)
+            self.say(*verification.trail_sentences(trail))
             if not options["chain_only"]:
                 self._verify_seals(stores=not options["skip_stores"], strict=options["strict"])
             return
-        heads = [found for path in head for found in read_heads(path, key)]
+        heads = [found for path in head for found in signatures.read_heads(path, key)]
         if is_bundle(file):
             with open_bundle(file, str(file)) as bundle:
-                self._say(verify_bundle(bundle, heads, key))
+                self.say(*verify_bundle(bundle, heads, key))
         else:
-            self._say(trail_sentences(examine(read_lines(file), heads, key), key_given=bool(key)))
+            trail = verification.examine(verification.read_lines(file), heads, key)
+            self.say(*verification.trail_sentences(trail, key_given=bool(key)))
 
     def _verify_seals(self, *, stores: bool, strict: bool) -> None:
         report = _check_seals(stores=stores)
         findings = describe_problems(report.failing(strict=strict))
-        self._say([report.summary, *report.unchecked, *findings])
+        self.say(report.summary, *report.unchecked, *findings)
         if findings:
-            self._say(["Once a change is explained: timetravel audit acknowledge ID --reason TEXT"])
+            self.say("Once a change is explained: timetravel audit acknowledge ID --reason TEXT")
             broken = counted(len(findings), "change")
             raise Invalid(f"The seals show {broken}. The first: {base.shown(findings[0])}")
 
     def _acknowledge(self, findings: list[str], reason: str, strict: bool, **options: Any) -> None:
-        examine(export_lines(), own_heads())  # a broken chain cannot be acknowledged
-        found = (
-            find_problems(findings)
-            if findings
-            else _check_seals(stores=True).failing(strict=strict)
-        )
+        # A broken chain cannot be acknowledged.
+        verification.examine(verification.export_lines(), verification.own_heads())
+        if findings:
+            found = find_problems(findings)
+        else:
+            found = _check_seals(stores=True).failing(strict=strict)
         acknowledge(actor=SHELL, findings=found, reason=reason)
-        self._say([*describe_problems(found), f"Acknowledged {counted(len(found), 'change')}."])
+        self.say(*describe_problems(found), f"Acknowledged {counted(len(found), 'change')}.")
 
     def _export(self, file: Path, reveal: str | None, **options: Any) -> None:
         form = options["format"] or ("csv" if file.suffix.lower() == ".csv" else "jsonl")
-        selection = TrailFilter(options, entries_for(SHELL)).selection()
+        selection = _trail_filter(options, entries_for(SHELL)).selection()
         with _writing(file) as output:
             export = Export(actor=SHELL, selection=selection, form=form, reveal=reveal)
             output.writelines(export)
-        self._say([f"Wrote {export.count:,} entries to {file}."])
+        self.say(f"Wrote {export.count:,} entries to {file}.")
 
     def _head(self, folder: Path | None, **options: Any) -> None:
-        self._say([str(save_head(folder)) if folder else dump_line(signed_head()).decode().strip()])
+        if folder:
+            self.say(str(signatures.save_head(folder)))
+        else:
+            self.say(signatures.dump_line(signatures.signed_head()).decode().strip())
 
     def _key(self, **options: Any) -> None:
-        self._say([public_key()])
+        self.say(signatures.public_key())
 
     def _seal(self, **options: Any) -> None:
         outside, sealed = counted(notice_outside(), "outside action"), seal()
         rows = f"{counted(sealed.checkpoints, 'checkpoint')} and {counted(sealed.writes, 'write')}"
-        self._say([f"Sealed {rows}, and recorded {outside}."])
+        self.say(f"Sealed {rows}, and recorded {outside}.")
 
     def _bundle(self, thread_id: str, file: Path, reveal: str | None, **options: Any) -> None:
-        threads = Thread.objects.filter(digest=Thread.digest_of(thread_id))
-        if options["source"] is not None:
-            threads = threads.filter(source=source_named(options["source"]))
-        if not (found := list(threads.select_related("source"))):
-            raise Invalid(f"No thread has the ID {thread_id!r}.")
-        if len(found) > 1:
-            names = ", ".join(thread.source.name for thread in found)
-            raise Invalid(f"Several sources have that thread. Choose with --source: {names}.")
+        thread = only_thread(Thread.objects.all(), thread_id, options["source"])
         with _writing(file) as output:
-            manifest = make_bundle(actor=SHELL, thread=found[0], file=output, reveal=reveal)
+            manifest = make_bundle(actor=SHELL, thread=thread, file=output, reveal=reveal)
         findings = [finding["text"] for finding in manifest["findings"]]
-        self._say([f"Wrote {file}.", manifest["seal_check"], *manifest["unchecked"], *findings])
+        self.say(f"Wrote {file}.", manifest["seal_check"], *manifest["unchecked"], *findings)
 
     def _import(self, file: Path, name: str, key: list[str], **options: Any) -> None:
         thread, sentences = import_bundle(
             actor=SHELL, file=file, filename=str(file), name=name, keys=key
         )
-        self._say([*sentences, f"Imported as the source {thread.source.name!r}."])
+        self.say(*sentences, f"Imported as the source {thread.source.name!r}.")
+
+
+def _trail_filter(*arguments: Any) -> Any:
+    from timetravel.audit.filters import TrailFilter  # imports DRF, which other verbs do not need
+
+    return TrailFilter(*arguments)
 
 
 def _check_seals(*, stores: bool) -> SealReport:

@@ -15,13 +15,13 @@ from timetravel.accounts.safeguards import pin_file
 from timetravel.accounts.users import find_user, issue_link, set_roles
 from timetravel.audit.events import SHELL
 from timetravel.demo.suite import add_sample_suite
-from timetravel.management.base import sync_with_progress
 from timetravel.models import LogLine, Review, Role
 from timetravel.runner.protocol.specs import spec_from_target
 from timetravel.sources.actions import attach
 from timetravel.threads.logs.actions import import_file
 
 from . import serve
+from .ingest import sync_with_progress
 
 DEMO_CONFIG = Path(demo.__file__).with_name("timetravel.toml")
 GRAPHS = ("support", "transfer", "scoring", "crawl", "outreach", "onboarding")
@@ -49,21 +49,16 @@ class Command(serve.Command):
             if source.synced_at is None:  # so that only one pause is backlog
                 source.attached_at -= dt.timedelta(hours=47)
                 source.save(update_fields=["attached_at"])
-            self.stderr.write(sync_with_progress(source), style_func=str)
+            self.note(sync_with_progress(source))
             self._import_logs(store.with_suffix(".jsonl"), source.name)
             self.stdout.write(f"The demo keeps its data in {conf.home()}. Delete that to reset it.")
             self.stdout.write("Try the complaint in ticket-4821, then the review of transfer-7310.")
-            specs = [
-                spec_from_target(f"{name}=timetravel.demo.{name}:graph", conf.home())
-                for name in GRAPHS
-            ]
+            targets = [f"{name}=timetravel.demo.{name}:graph" for name in GRAPHS]
             if demo.has_agents():
-                targets = (f"{name}=timetravel.demo.agents:{name}" for name in AGENTS)
-                specs += [spec_from_target(target, conf.home()) for target in targets]
+                targets += [f"{name}=timetravel.demo.agents:{name}" for name in AGENTS]
             else:
-                self.stderr.write(
-                    "Install langchain to see tool approvals as well.", style_func=str
-                )
+                self.note("Install langchain to see tool approvals as well.")
+            specs = [spec_from_target(target, conf.home()) for target in targets]
             self.serve(listener, specs, always_link=True)
 
     def on_ready(self, url: str) -> None:
@@ -78,7 +73,7 @@ class Command(serve.Command):
         if path.exists() and not LogLine.objects.filter(source_name=source).exists():
             with path.open("rb") as file:
                 imported = import_file(actor=SHELL, file=file, filename=path.name, source=source)
-            self.stderr.write(imported.summary, style_func=str)
+            self.note(imported.summary)
 
     def _seed(self, store: Path) -> None:
         """Fill the store in another folder first, so that Ctrl+C cannot leave half a demo."""

@@ -39,7 +39,7 @@ class Command(base.Command):
         elif changes:
             self.stdout.write("\n".join(arguments.change_lines(changes)))
         else:
-            self.stderr.write("The two states are the same.", style_func=str)
+            self.note("The two states are the same.")
 
 
 def _parent(thread: Thread) -> arguments.Place | None:

@@ -29,8 +29,6 @@ from timetravel.runs.store_jobs import require_writable
 from timetravel.sources.actions import configured_address
 from timetravel.sources.backends import address_of, open_source, parse_address
 
-from .serve import add_graph_arguments
-
 # "ok", "note" or "FIX", and the line that explains it.
 Diagnosis = tuple[str, str]
 
@@ -40,7 +38,7 @@ class Command(base.Command):
     remembers_policies = False
 
     def add_arguments(self, parser: CommandParser) -> None:
-        add_graph_arguments(parser)
+        base.add_graph_arguments(parser)
 
     def run(self, **options: Any) -> None:
         self._loaded: list[Graph] = []

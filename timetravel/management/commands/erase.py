@@ -66,30 +66,29 @@ class Command(base.Command):
 
     def run(self, **options: Any) -> None:
         if (target := self._target(options)) is None:
-            return None
+            return
         target, in_store = target.as_previewed(options["preview"]), options["in_store"]
         if options["dry_run"] or not options["yes"]:
             self._show(preview := Preview(target, in_store=in_store))
             if options["dry_run"]:
-                self.stdout.write(f"To erase no more than this, add: --preview {preview.token}")
-                return self.stdout.write("Nothing was changed.")
+                self.say(f"To erase no more than this, add: --preview {preview.token}")
+                self.say("Nothing was changed.")
+                return
             self._ask()
             target = target.as_previewed(preview.token)
         erased = erase(actor=SHELL, target=target, reason=options["reason"], in_store=in_store)
         if erased.threads or erased.log_lines:
             self.stdout.write("\n".join(erased.summary))
         for thread, why in erased.refused[1:]:
-            self.stderr.write(base.shown(f"{thread.thread_id}: {why}"), style_func=str)
+            self.note(base.shown(f"{thread.thread_id}: {why}"))
         if erased.refused:
             count, why = counted(len(erased.refused), "thread"), erased.refused[0].reason
             raise Conflict(base.shown(f"{count} could not be erased. {why}"))
-        return None
 
     def _show(self, preview: Preview) -> None:
         for extent in preview.extents:
             thread = extent.thread
-            line = f"{thread.source}: {thread.thread_id}: {extent.obstacle or extent.contents}"
-            self.stdout.write(base.shown(line))
+            self.say(f"{thread.source}: {thread.thread_id}: {extent.obstacle or extent.contents}")
         if preview.other_lines:
             self.stdout.write(f"And {counted(preview.other_lines, 'other log line')} with the key.")
 
@@ -104,10 +103,5 @@ class Command(base.Command):
 
 def _erased_already(thread_ids: list[str], source: Source | None) -> list[str]:
     """The IDs that were erased lately. A command can so be repeated, and a typo still fails."""
-    threads = source.threads.all() if source else Thread.objects.all()
-    return [
-        thread_id
-        for thread_id in thread_ids
-        if RecentErasure.has(thread_id)
-        and not threads.filter(digest=Thread.digest_of(thread_id)).exists()
-    ]
+    threads = Thread.objects.filter(source=source) if source else Thread.objects.all()
+    return [name for name in thread_ids if RecentErasure.has(name) and not threads.with_id(name)]

@@ -1,3 +1,5 @@
+"""`timetravel history`: print archived threads, as text or as JSON Lines."""
+
 import json
 from typing import Any
 
@@ -10,9 +12,8 @@ from timetravel.errors import Invalid
 from timetravel.formats.masks import Revealed
 from timetravel.formats.values import one_line
 from timetravel.management import base
-from timetravel.management.base import shown
 from timetravel.models import Thread
-from timetravel.threads.serializers import thread_report
+from timetravel.threads.reports import thread_report
 
 
 class Command(base.Command):
@@ -31,9 +32,8 @@ class Command(base.Command):
     def run(self, **options: Any) -> None:
         threads, reason = listed_threads(), options["reveal"]
         if options["source"] is not None:
-            threads = Thread.objects.with_checkpoints().filter(
-                source=source_named(options["source"])
-            )
+            source = source_named(options["source"])
+            threads = Thread.objects.with_checkpoints().filter(source=source)
         if wanted := options["thread_ids"]:
             threads = threads.filter(digest__in=list(map(Thread.digest_of, wanted)))
             if missing := set(wanted) - set(threads.values_list("thread_id", flat=True)):
@@ -48,7 +48,7 @@ class Command(base.Command):
         checkpoints = report.pop("checkpoints")
         self.stdout.write(json.dumps(report)[:-1] + ', "checkpoints": [', ending="")
         for index, checkpoint in enumerate(checkpoints):
-            self.stdout.write(", " * bool(index) + json.dumps(checkpoint), ending="")
+            self.stdout.write((", " if index else "") + json.dumps(checkpoint), ending="")
         self.stdout.write("]}")
 
     def _text(self, report: dict[str, Any]) -> None:
@@ -56,17 +56,17 @@ class Command(base.Command):
         for point in sorted(map(_brief, report["checkpoints"])):
             lines += point[1:]
         lines += [f"  waiting at {q['node']}: {one_line(q['value'])}" for q in report["interrupts"]]
-        self.stdout.write("\n".join(map(shown, lines)) + "\n\n")
+        self.say(*lines, "")
 
 
 def _brief(point: dict[str, Any]) -> list[str]:
     """The checkpoint's ID, to sort by, and then its lines."""
-    indent = "  " * (1 + bool(point["ns"]) + point["ns"].count("|"))
+    indent = "  " * (point["ns"].count("|") + 2 if point["ns"] else 1)
     step = "?" if point["step"] is None else point["step"]
     what = ", ".join(point["nodes"]) or point["source"] or "?"
     parts = [f"{indent}{step:>3}", point["id"], (point["time"] or "")[:19], what]
-    parts += [f"changed: {', '.join(point['changed'])}"] * bool(point["changed"])
-    parts += [f"next: {', '.join(point['next'])}"] * bool(point["next"])
-    parts += [f"unreadable: {point.get('unreadable')}"] * ("unreadable" in point)
+    parts += [f"{name}: {', '.join(point[name])}" for name in ("changed", "next") if point[name]]
+    if "unreadable" in point:
+        parts.append(f"unreadable: {point['unreadable']}")
     errors = [f"{indent}     {error['node']} raised {error['error']}" for error in point["errors"]]
     return [point["id"], "  ".join(parts), *errors]

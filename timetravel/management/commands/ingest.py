@@ -1,14 +1,21 @@
-from typing import Any
+"""`timetravel ingest`, and the sync with a progress bar that `serve` starts with too."""
+
+import sys
+from typing import Any, NoReturn
 
 from django.core.management.base import CommandParser
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
-from timetravel.archive.queries import source_named
+from timetravel.archive.queries import source_counts, source_named
 from timetravel.audit.events import SHELL
 from timetravel.errors import Invalid, SourceError
+from timetravel.formats.english import counted
 from timetravel.management import base
-from timetravel.management.base import sync_with_progress
+from timetravel.models import Source
 from timetravel.sources.actions import attach, move_source, note_on_copy
 from timetravel.sources.backends import parse_address
+from timetravel.sources.sync import sync_source
 
 
 class Command(base.Command):
@@ -35,8 +42,34 @@ class Command(base.Command):
         else:
             source = attach(actor=SHELL, name=options["name"], **place)
             if note := note_on_copy(source):
-                self.stderr.write(note, style_func=str)
+                self.note(note)
         self.stdout.write(sync_with_progress(source, full=options["full"]))
         source.refresh_from_db()
         if source.error:  # the rest was archived, but a script must not take it for all
             raise SourceError(source.error)
+
+
+def sync_with_progress(source: Source, *, full: bool = False) -> str:
+    """Sync a source with a progress bar. Returns a line that says what the archive has of it."""
+    bar: tqdm[NoReturn] | None = None
+
+    def advance(done: int, total: int) -> None:
+        nonlocal bar
+        if bar is None and total:
+            pace = 0.1 if sys.stderr.isatty() else 5
+            bar = tqdm(desc=source.name, total=total, unit=" checkpoints", mininterval=pace)
+        if bar is not None:
+            bar.update(max(0, done - bar.n))
+
+    try:
+        with logging_redirect_tqdm():  # or a warning would continue the bar's line
+            result = sync_source(source, progress=advance, full=full, may_fork=True)
+    finally:
+        if bar is not None:
+            bar.close()
+    counts = source_counts(source)
+    line = (
+        f"{source}: {counted(counts.threads, 'thread')}, "
+        f"{counted(counts.checkpoints, 'checkpoint')} ({result.checkpoints:,} new)"
+    )
+    return line + (f", {counts.unreadable:,} unreadable" if counts.unreadable else "")

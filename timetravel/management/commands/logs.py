@@ -1,3 +1,5 @@
+"""`timetravel logs`: import business logs, list the imports, or undo one."""
+
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -20,13 +22,7 @@ class Command(base.Command):
     help = "Import business logs, list the imports, or undo one."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        verbs = parser.add_subparsers(dest="verb", metavar="VERB", required=True)
-
-        def verb(name: str, summary: str) -> Any:
-            added = verbs.add_parser(name, help=summary, description=summary)
-            added.__class__ = type(parser)  # for errors of one line
-            return added.add_argument
-
+        verb = base.add_verbs(parser)
         add = verb("import", "read JSON, logfmt, CSV or plain text, gzipped or not")
         add("files", metavar="FILE", nargs="+", help="or - for standard input")
         add("--source", default="", help="link only to this source's threads")
@@ -38,14 +34,9 @@ class Command(base.Command):
         add("id", metavar="ID", type=int, help="as `list` numbers it")
 
     def run(self, **options: Any) -> None:
-        if options["verb"] == "list":
-            self._list()
-        elif options["verb"] == "undo":
-            self._undo(options["id"])
-        else:
-            self._import_all(options)
+        getattr(self, f"_{options['verb']}")(options)
 
-    def _list(self) -> None:
+    def _list(self, options: dict[str, Any]) -> None:
         rows = [
             (
                 *(each.pk, each.filename, each.source_name or "any", each.timezone or "-"),
@@ -58,25 +49,26 @@ class Command(base.Command):
         head = ("ID", "FILE", "SOURCE", "ZONE", "LINES", "IMPORTED", "BY", "UNDONE BY")
         self.stdout.write(base.table(head, rows))
 
-    def _undo(self, key: int) -> None:
+    def _undo(self, options: dict[str, Any]) -> None:
+        key = options["id"]
         try:
             deleted = undo_import(actor=SHELL, key=key)
         except LogImport.DoesNotExist:
             raise Invalid(f"No import has the ID {key}. See `timetravel logs list`.") from None
         self.stdout.write(f"Deleted {counted(deleted, 'line')}.")
 
-    def _import_all(self, options: dict[str, Any]) -> None:
+    def _import(self, options: dict[str, Any]) -> None:
         for name in options["files"]:
-            imported = self._import(name, options)
+            imported = self._read(name, options)
             stored = imported.stored
             remarks = [f"{name}, line {bad.number}: {bad.reason}." for bad in stored.bad_lines]
             if unlisted := stored.bad - len(stored.bad_lines):
                 remarks.append(f"{unlisted:,} more bad lines are not listed.")
             for remark in (*remarks, *imported.notes):
-                self.stderr.write(base.shown(remark), style_func=str)
-            self.stdout.write(base.shown(imported.summary))
+                self.note(base.shown(remark))
+            self.say(imported.summary)
 
-    def _import(self, name: str, options: dict[str, Any]) -> Imported:
+    def _read(self, name: str, options: dict[str, Any]) -> Imported:
         try:
             opened = nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb")  # noqa: SIM115
         except OSError as error:

@@ -1,3 +1,5 @@
+"""`timetravel move`: move a SQLite archive into Postgres."""
+
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +33,7 @@ class Command(base.Command):
         )
         own = path.with_name("secret_key")
         if own.is_file() and own.read_text().strip() != settings.SECRET_KEY:
-            self.stderr.write(
+            self.note(
                 f"The secret key is not the one in {own}. If the old archive used that, set "
-                "TIMETRAVEL_SECRET_KEY to it, or its saved Postgres URLs cannot be read.",
-                style_func=str,
+                "TIMETRAVEL_SECRET_KEY to it, or its saved Postgres URLs cannot be read."
             )

@@ -33,27 +33,24 @@ class Command(base.Command):
         if options["verb"] == "show":
             self._show()
         elif not safeguards.changed_tables():
-            self._say("The archive has these policies already.")
+            self.say("The archive has these policies already.")
         else:
             for loss in safeguards.accept_policies(actor=SHELL, reason=options["reason"]):
-                self._say(f"Dropped: {loss}")
-            self._say("The archive has the new policies. Restart the server and any workers.")
+                self.say(f"Dropped: {loss}")
+            self.say("The archive has the new policies. Restart the server and any workers.")
 
     def _show(self) -> None:
         if known := Policies.objects.first():
             since = f"{timezone.localtime(known.since):%Y-%m-%d %H:%M}"
-            self._say(f"On record: {known.path or 'no file is known'}, read at {since}")
+            self.say(f"On record: {known.path or 'no file is known'}, read at {since}")
         else:
-            self._say("On record: no policies")
-        self._say(f"Here: {safeguards.own_file() or 'no file'}")
+            self.say("On record: no policies")
+        self.say(f"Here: {safeguards.own_file() or 'no file'}")
         changed, lost = safeguards.changed_tables(), safeguards.lost_policies()
-        self._say(f"Changed: {', '.join(changed) or 'nothing'}")
+        self.say(f"Changed: {', '.join(changed) or 'nothing'}")
         for loss in lost:
-            self._say(f"Missing: {loss}")
+            self.say(f"Missing: {loss}")
         if lost:
             raise Invalid('Put them back, or run: timetravel policies accept --reason "WHY"')
         if changed:
-            self._say("Nothing is lost. The changes take effect when the server starts.")
-
-    def _say(self, line: str) -> None:
-        self.stdout.write(base.shown(line))
+            self.say("Nothing is lost. The changes take effect when the server starts.")

@@ -4,9 +4,8 @@ import json
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 from typing import Any
 
 from django.core.management.base import CommandParser
@@ -34,73 +33,9 @@ from timetravel.runs.graphs.setup import lines_for_context, lines_for_nodes
 from timetravel.runs.kinds import perform
 from timetravel.runs.process import GraphFailed, RunnerProcess
 
-from .serve import add_graph_arguments
-
-# MERGED: Running an experiment for the commands `fork` and `replay`: in this process, or on a server.
-
 # An idle server looks at the queue four times a second.
 SERVER_WAIT = 10.0
-
-
-def run_here(
-    specs: Sequence[GraphSpec], asked: dict[str, Any], started: Callable[[], None]
-) -> Experiment:
-    """Run an experiment with these graphs. It is taken as it is queued, so no server gets it."""
-    with closing(RunnerProcess(storeless=True)) as host:
-        loaded = [(spec, _describe(host, spec)) for spec in specs]
-        with transaction.atomic(), _published(loaded):
-            experiment = start_experiment(actor=SHELL, **asked)
-            taken = Run.objects.filter(pk=experiment.run_id or 0)
-            taken.update(status=Run.Status.RUNNING, lease=uuid.uuid4().hex)
-            queue.renew(run := taken.get())
-        started()
-        perform(
-            run, next(spec for spec in specs if spec.name == run.graph), host, threading.Event()
-        )
-    return Experiment.objects.get(pk=experiment.pk)
-
-
-def _describe(host: RunnerProcess, spec: GraphSpec) -> GraphInfo:
-    try:
-        return registry.describe(host, spec)
-    except GraphFailed as error:
-        raise Invalid(f"The graph {spec.name!r} did not load: {error}") from None
-
-
-@contextmanager
-def _published(loaded: list[tuple[GraphSpec, GraphInfo]]) -> Iterator[None]:
-    """Register these graphs for a block, inside a transaction so that no server sees them."""
-    before = list(Graph.objects.all())
-    registry.announce([spec for spec, _ in loaded])
-    for spec, info in loaded:
-        registry.publish(spec, info)
-    yield
-    Graph.objects.exclude(pk__in=[graph.pk for graph in before]).delete()
-    for graph in before:
-        graph.save()
-
-
-def run_on_server(asked: dict[str, Any], started: Callable[[], None]) -> Experiment:
-    """Queue an experiment and wait for it. If no server takes it, it is deleted."""
-    if not Graph.objects.exclude(state=Graph.State.ABSENT).exists():
-        raise Invalid("No graph is known. Add --graphs langgraph.json, or --graph module:attr.")
-    key = start_experiment(actor=SHELL, **asked).pk
-    started()
-    busy = Run.objects.filter(kind__in=Run.EXPERIMENT_KINDS, status=Run.Status.RUNNING)
-    heard = time.monotonic()
-    while (experiment := Experiment.objects.filter(pk=key).first()) and experiment.active:
-        if busy.filter(lease_until__gt=timezone.now()).exists():
-            heard = time.monotonic()
-        elif time.monotonic() - heard > SERVER_WAIT:
-            delete_experiment(actor=SHELL, experiment=experiment)
-            raise Invalid(
-                "No server took the experiment. Start timetravel serve, or add --graphs "
-                "langgraph.json to run it here."
-            )
-        time.sleep(0.1)
-    if experiment is None:
-        raise Invalid("The experiment was deleted while it ran.")
-    return experiment
+_STARTED = "Running. Effects of safe nodes and tools are real."
 
 
 class Command(base.Command):
@@ -117,7 +52,7 @@ class Command(base.Command):
         add_fork_arguments(parser, in_replay=True)
         parser.add_argument("--timeout", type=float, metavar="SECONDS")
         parser.add_argument("--step-limit", type=int, metavar="N")
-        add_graph_arguments(parser)
+        base.add_graph_arguments(parser)
 
     def check_input(self, options: dict[str, Any]) -> None:
         _read_fork(options)
@@ -131,11 +66,44 @@ class Command(base.Command):
         asked = {name: options[name] for name in ("reason", "timeout", "step_limit")}
         asked |= {"thread": thread, "fork": fork, "name": options["name"] or kind, **key._asdict()}
         specs = gather_specs(options["graphs"], options["graph"])
-        run = partial(run_here, specs) if specs else run_on_server
-        self._report(run(asked, self._started), options["json"])
+        experiment = self._run_here(specs, asked) if specs else self._run_on_server(asked)
+        self._report(experiment, options["json"])
 
-    def _started(self) -> None:
-        self.stderr.write("Running. Effects of safe nodes and tools are real.", style_func=str)
+    def _run_here(self, specs: list[GraphSpec], asked: dict[str, Any]) -> Experiment:
+        """Run an experiment with these graphs. It is taken when queued, so no server gets it."""
+        with closing(RunnerProcess(storeless=True)) as host:
+            loaded = [(spec, _describe(host, spec)) for spec in specs]
+            with transaction.atomic(), _published(loaded):
+                experiment = start_experiment(actor=SHELL, **asked)
+                taken = Run.objects.filter(pk=experiment.run_id or 0)
+                taken.update(status=Run.Status.RUNNING, lease=uuid.uuid4().hex)
+                queue.renew(run := taken.get())
+            self.note(_STARTED)
+            spec = next(spec for spec in specs if spec.name == run.graph)
+            perform(run, spec, host, threading.Event())
+        return Experiment.objects.get(pk=experiment.pk)
+
+    def _run_on_server(self, asked: dict[str, Any]) -> Experiment:
+        """Queue an experiment and wait for it. If no server takes it, it is deleted."""
+        if not Graph.objects.exclude(state=Graph.State.ABSENT).exists():
+            raise Invalid("No graph is known. Add --graphs langgraph.json, or --graph module:attr.")
+        key = start_experiment(actor=SHELL, **asked).pk
+        self.note(_STARTED)
+        busy = Run.objects.filter(kind__in=Run.EXPERIMENT_KINDS, status=Run.Status.RUNNING)
+        heard = time.monotonic()
+        while (experiment := Experiment.objects.filter(pk=key).first()) and experiment.active:
+            if busy.filter(lease_until__gt=timezone.now()).exists():
+                heard = time.monotonic()
+            elif time.monotonic() - heard > SERVER_WAIT:
+                delete_experiment(actor=SHELL, experiment=experiment)
+                raise Invalid(
+                    "No server took the experiment. Start timetravel serve, or add --graphs "
+                    "langgraph.json to run it here."
+                )
+            time.sleep(0.1)
+        if experiment is None:
+            raise Invalid("The experiment was deleted while it ran.")
+        return experiment
 
     def _report(self, experiment: Experiment, as_json: bool) -> None:
         run, thread, origin = experiment.run, experiment.thread, experiment.origin
@@ -157,15 +125,13 @@ class Command(base.Command):
             lines = [f"{experiment.name}  {experiment.status}  ({thread.thread_id})"]
             lines += [f"ran: {', '.join(path) or 'nothing'}"]
             lines += [f"next: {', '.join(thread.next)}"] if thread.next else []
-            self.stdout.write("\n".join([*map(shown, lines), *arguments.change_lines(changes)]))
+            self.say(*lines, *arguments.change_lines(changes))
         self._advise(experiment, run)
         if run.status != Run.Status.SUCCEEDED:
-            raise TimetravelError(
-                shown(f"The experiment {experiment.status_label.lower()}: {error}")
-            )
+            ended = experiment.status_label.lower()
+            raise TimetravelError(shown(f"The experiment {ended}: {error}"))
         if experiment.resumable:
-            where = f"{experiment.status_label}. Go on at /experiments/{experiment.pk}/."
-            self.stderr.write(where, style_func=str)
+            self.note(f"{experiment.status_label}. Go on at /experiments/{experiment.pk}/.")
 
     def _advise(self, experiment: Experiment, run: Run) -> None:
         """Say how to set the graph up, if that is what stopped the experiment."""
@@ -182,7 +148,27 @@ class Command(base.Command):
         if Graph.objects.filter(name=graph).exists():
             page = conf.base_url().rstrip("/") + reverse("timetravel:graph-setup", args=[graph])
             how = f"Answer once at {page}, or in timetravel.toml:"
-        self.stderr.write("\n".join(map(shown, [f"{said} {how}", "", *lines, ""])), style_func=str)
+        self.note("\n".join(map(shown, [f"{said} {how}", "", *lines, ""])))
+
+
+def _describe(host: RunnerProcess, spec: GraphSpec) -> GraphInfo:
+    try:
+        return registry.describe(host, spec)
+    except GraphFailed as error:
+        raise Invalid(f"The graph {spec.name!r} did not load: {error}") from None
+
+
+@contextmanager
+def _published(loaded: list[tuple[GraphSpec, GraphInfo]]) -> Iterator[None]:
+    """Register these graphs for a block, inside a transaction so that no server sees them."""
+    before = list(Graph.objects.all())
+    registry.announce([spec for spec, _ in loaded])
+    for spec, info in loaded:
+        registry.publish(spec, info)
+    yield
+    Graph.objects.exclude(pk__in=[graph.pk for graph in before]).delete()
+    for graph in before:
+        graph.save()
 
 
 def add_fork_arguments(parser: CommandParser, *, in_replay: bool) -> None:

@@ -75,7 +75,7 @@ class Command(base.Command):
         settings = conf.current().retention
         report = apply_retention(actor=SHELL, dry_run=dry_run)
         if not settings.on:
-            self.stderr.write(f"{OFF} This is what it would do.", style_func=str)
+            self.note(f"{OFF} This is what it would do.")
         for tally in report.tallies:
             self.stdout.write(json.dumps(tally.dump()) if as_json else _describe(tally, report))
         if not as_json and (dry_run or not report.tallies):
@@ -107,7 +107,7 @@ class Command(base.Command):
             columns = (hold.thread.source.name, hold.thread.thread_id, f"{hold.placed_at:%F}")
             self.stdout.write("\t".join(map(base.shown, (*columns, hold.actor_name, hold.reason))))
         if not found:
-            self.stderr.write("No thread is under a legal hold.", style_func=str)
+            self.note("No thread is under a legal hold.")
 
     def _compact(self, rewrite: bool) -> None:
         before = compaction.archive_size()

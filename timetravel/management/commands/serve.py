@@ -25,14 +25,9 @@ from timetravel.runs.graphs.registry import gather_specs
 from timetravel.sources.actions import attach, attach_configured
 from timetravel.sources.backends import parse_address
 
+from .ingest import sync_with_progress
+
 NO_GRAPHS = "No graphs are loaded. To resume runs, add --graphs langgraph.json."
-
-
-def add_graph_arguments(parser: CommandParser) -> None:
-    parser.add_argument("--graphs", default="", metavar="langgraph.json", help="the graphs to run")
-    parser.add_argument(
-        "--graph", action="append", default=[], metavar="module:attr", help="one more; repeatable"
-    )
 
 
 def add_address_arguments(parser: CommandParser) -> None:
@@ -61,10 +56,6 @@ def attach_all(stores: Sequence[str] = ()) -> list[Source]:
     return sources
 
 
-def _all_hand_over() -> bool:
-    return set(Source.objects.filter(origin=None).values_list("hand_over", flat=True)) == {True}
-
-
 class Command(base.Command):
     help = "Serve the pages and the API, keep the stores in sync, and carry out decisions."
 
@@ -72,7 +63,7 @@ class Command(base.Command):
         parser.add_argument(
             "stores", metavar="STORE", nargs="*", help="a path or postgresql:// URL"
         )
-        add_graph_arguments(parser)
+        base.add_graph_arguments(parser)
         add_address_arguments(parser)
         parser.add_argument("--read-only", action="store_true", help="never write to a store")
 
@@ -94,17 +85,13 @@ class Command(base.Command):
             require_alone()
             for source in attach_all(options["stores"]):
                 if not source.paused:
-                    self.stderr.write(base.sync_with_progress(source), style_func=str)
-            kept = (
-                "the database of TIMETRAVEL_DATABASE_URL"
-                if os.environ.get("TIMETRAVEL_DATABASE_URL")
-                else conf.home()
-            )
-            self.stderr.write(
-                f"Decisions are recorded in {kept}. Always use the same one.", style_func=str
-            )
+                    self.note(sync_with_progress(source))
+            kept = str(conf.home())
+            if os.environ.get("TIMETRAVEL_DATABASE_URL"):
+                kept = "the database of TIMETRAVEL_DATABASE_URL"
+            self.note(f"Decisions are recorded in {kept}. Always use the same one.")
             if path := own_file():
-                self.stderr.write(f"Settings and policies are from {path}.", style_func=str)
+                self.note(f"Settings and policies are from {path}.")
             self.serve(listener, specs)
 
     def _serve_pages(self, listener: socket.socket, options: dict[str, Any]) -> None:
@@ -118,7 +105,7 @@ class Command(base.Command):
                 "`timetravel worker` syncs the stores and carries out decisions"
             )
             named = options["graphs"] or options["graph"]
-            self.stderr.write(note + (": name the graphs there." if named else "."), style_func=str)
+            self.note(note + (": name the graphs there." if named else "."))
             with with_lease("starting"):
                 self._greet(url)
 
@@ -141,10 +128,11 @@ class Command(base.Command):
         url = server.base_url(listener)
 
         def ready() -> None:
-            if not specs and not _all_hand_over():
-                self.stderr.write(NO_GRAPHS, style_func=str)
+            hand_overs = Source.objects.filter(origin=None).values_list("hand_over", flat=True)
+            if not specs and set(hand_overs) != {True}:
+                self.note(NO_GRAPHS)
             for problem in (*policy_problems(Catalog().usable), *endpoint_problems()):
-                self.stderr.write(base.shown(problem), style_func=str)
+                self.note(base.shown(problem))
             self._greet(url, always_link=always_link)
 
         server.serve(listener, specs, ready)

@@ -19,16 +19,9 @@ from timetravel.experiments.suites.runs import CaseRunner, perform, start_run
 from timetravel.formats.english import counted
 from timetravel.formats.values import MASK
 from timetravel.management import base
-from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runs.graphs.registry import gather_specs
 
-from .serve import add_graph_arguments
-
-_USAGE = {
-    "list": "list",
-    "run": "run NAME, or run FILE.json",
-    "export": "export NAME FILE.json",
-}
+_USAGE = {"list": "list", "run": "run NAME, or run FILE.json", "export": "export NAME FILE.json"}
 
 
 class Command(base.Command):
@@ -42,7 +35,7 @@ class Command(base.Command):
         parser.add_argument("verb", choices=list(_USAGE))
         parser.add_argument("name", metavar="NAME", nargs="?", help="a suite, or FILE.json to run")
         parser.add_argument("file", metavar="FILE", nargs="?", type=Path, help="where to export")
-        add_graph_arguments(parser)
+        base.add_graph_arguments(parser)
         parser.add_argument("--junit", metavar="FILE", type=Path, help="write JUnit XML too")
         parser.add_argument(
             "--allow-class",
@@ -58,7 +51,7 @@ class Command(base.Command):
         try:
             super().handle(*args, **options)
         except SystemExit as error:  # a CI must be able to tell a mistake from a regression
-            self.stderr.write(str(error.code), style_func=str)
+            self.note(str(error.code))
             sys.exit(2)
         if not self.passed:
             sys.exit(1)
@@ -72,16 +65,12 @@ class Command(base.Command):
         for path in filter(None, (options["file"], options["junit"])):
             if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
                 raise Invalid(f"{path} cannot be written: name a file in a folder that exists.")
-        self.specs: list[GraphSpec] = []
-        if verb == "run":
-            self.specs = gather_specs(options["graphs"], options["graph"])
-            if not self.specs:
-                raise Invalid(
-                    "Name the code to run: --graphs langgraph.json or --graph module:attr."
-                )
+        self.specs = gather_specs(options["graphs"], options["graph"]) if verb == "run" else []
+        if verb == "run" and not self.specs:
+            raise Invalid("Name the code to run: --graphs langgraph.json or --graph module:attr.")
 
     def needs_archive(self, options: dict[str, Any]) -> bool:
-        """A file runs without it. Its name has a dot or a slash, which no suite's has."""
+        """False for a file: its name has a dot or a slash, which no suite's has."""
         return options["verb"] != "run" or not {".", "/", os.sep} & set(options["name"])
 
     def run(self, **options: Any) -> None:
@@ -105,8 +94,7 @@ class Command(base.Command):
         _write(path, data, 0o600 if unmasked else 0o666)
         self.stdout.write(f"Wrote {counted(suite.cases.count(), 'case')} to {path}.")
         if not unmasked and MASK.encode() in data:
-            note = f"Masked values are the text {MASK} in it, and nodes will be given that."
-            self.stderr.write(note, style_func=str)
+            self.note(f"Masked values are the text {MASK} in it, and nodes will be given that.")
 
     def _run_saved(self, name: str) -> str:
         suite = suite_named(name)
@@ -120,9 +108,8 @@ class Command(base.Command):
 
     def _run_file(self, path: Path, allowed: list[str]) -> str:
         document, self.masks = read_suite(path), masks_for(None)
-        with closing(
-            CaseRunner(self.specs, {case["graph"] for case in document["cases"]})
-        ) as runner:
+        graphs = {case["graph"] for case in document["cases"]}
+        with closing(CaseRunner(self.specs, graphs)) as runner:
             for case in document["cases"]:
                 self._print_report(case["name"], runner.run(case, allowed))
         self.lines_to_add = runner.lines_to_add()
@@ -134,9 +121,8 @@ class Command(base.Command):
         details = [] if passed else details_of(report, self.masks)
         lines += [line for line in details if line.removeprefix("NOT MET: ") not in lines[0]]
         mark = report.status if passed else report.status.upper()
-        self.stdout.write(f"{mark:<8} {base.shown(self.masks.text(name))}")
-        for line in filter(None, lines):
-            self.stdout.write(f"{'':<8}   {base.shown(line)}")
+        self.say(f"{mark:<8} {self.masks.text(name)}")
+        self.say(*(f"{'':<8}   {line}" for line in lines if line))
         self.stdout.flush()
 
     def _conclude(self, name: str, path: Path | None) -> None:
@@ -144,12 +130,12 @@ class Command(base.Command):
         self.passed = set(statuses) == {"passed"}
         versions = sorted({version_of(report.code) for _, report in self.reports if report.code})
         ran = f" Ran {'; '.join(versions)}." if versions else ""
-        self.stdout.write(base.shown(f"{name}: {tally(statuses)}.{ran}"))
+        self.say(f"{name}: {tally(statuses)}.{ran}")
         if path:
             _write(path, junit(name, self.reports, self.masks))
         if self.lines_to_add:
-            self.stdout.write("\nAdd these lines to timetravel.toml, or merge them into it:\n\n")
-            self.stdout.write("\n".join(map(base.shown, self.lines_to_add)) + "\n\n")
+            self.say("", "Add these lines to timetravel.toml, or merge them into it:", "")
+            self.say(*self.lines_to_add, "")
         if any(report.needs_setup for _, report in self.reports):
             raise Invalid(
                 "Not every case could run, because a graph is not set up. You can also answer on "

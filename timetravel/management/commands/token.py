@@ -43,9 +43,7 @@ class Command(base.Command):
         if verb == "list":
             self._list(name)
         elif verb == "revoke":
-            self.stdout.write(
-                f"Revoked {revoke_tokens(actor=SHELL, name=name, key=options['id'])}."
-            )
+            self.say(f"Revoked {revoke_tokens(actor=SHELL, name=name, key=options['id'])}.")
         else:
             secret = create_token(
                 actor=SHELL,

@@ -7,7 +7,6 @@ from django.urls import reverse
 
 from timetravel import conf
 from timetravel.accounts import actions, users
-from timetravel.accounts.filters import PeopleFilter
 from timetravel.accounts.throttle import lift_locks
 from timetravel.accounts.tokens import administered_source
 from timetravel.audit.events import SHELL
@@ -51,30 +50,27 @@ class Command(base.Command):
 
     def run(self, **options: Any) -> None:
         verb, name = options["verb"], options["name"]
+        user = None if name is None else users.find_user(name)
         if verb == "list":
             self._list(name or "")
-        elif verb != "add" and name is not None and not users.find_user(name):
+        elif verb != "add" and name is not None and not user:
             raise Invalid(f"No user is named {name!r}.")
         elif verb == "unlock":
             self.stdout.write(f"Lifted {lift_locks(actor=SHELL, name=name)}.")
         else:
             had_admin = bool(users.admins())
-            user = users.find_user(name)
             made = list(actions.tokens_made_by(user)) if user else []
             with users.keeping_an_admin(force=True):
                 if user and options["revoke_tokens"]:
                     actions.revoke_tokens_of(actor=SHELL, user=user)
-                self.stdout.write(self._change(verb, name, options))
+                self.stdout.write(self._change(verb, name, user, options))
             if ended := actions.ended_among(made):
-                self.stderr.write(base.shown(ended), style_func=str)
+                self.note(base.shown(ended))
             if had_admin and not users.admins():
-                hint = (
-                    "That was the last admin. Add one with: timetravel user add NAME --role admin"
-                )
-                self.stderr.write(hint, style_func=str)
+                how = "timetravel user add NAME --role admin"
+                self.note(f"That was the last admin. Add one with: {how}")
 
-    def _change(self, verb: str, name: str, options: dict[str, Any]) -> str:
-        user = users.find_user(name)
+    def _change(self, verb: str, name: str, user: Any, options: dict[str, Any]) -> str:
         sources: list[Source | None]
         sources = [administered_source(SHELL, source) for source in options["source"] or ()]
         if verb in ("disable", "enable"):
@@ -95,6 +91,8 @@ class Command(base.Command):
         return str(options["url"] or "http://127.0.0.1:8000").rstrip("/") + path
 
     def _list(self, named: str) -> None:
+        from timetravel.accounts.filters import PeopleFilter  # imports DRF, which is slow
+
         filters = PeopleFilter({"name": named}, actions.managed_users(SHELL))
         found = actions.as_people(SHELL, filters.qs)
         rows = [(person.name, person.state, _roles(person) or "none") for person in found]

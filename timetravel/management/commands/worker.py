@@ -13,7 +13,7 @@ from timetravel.reviews.checks import policy_problems
 from timetravel.runs.cluster import broker_url
 from timetravel.runs.graphs.registry import gather_specs
 
-from .serve import NO_GRAPHS, add_graph_arguments, attach_all
+from .serve import NO_GRAPHS, attach_all
 
 QUEUES = ("runs", "ingest", "chores")
 
@@ -29,7 +29,7 @@ class Command(base.Command):
     help = "With TIMETRAVEL_BROKER_URL: carry out decisions, sync the stores and do periodic work."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        add_graph_arguments(parser)
+        base.add_graph_arguments(parser)
         parser.add_argument("--queues", default=",".join(QUEUES), help="default: %(default)s")
         parser.add_argument("--read-only", action="store_true", help="never write to a store")
 
@@ -57,7 +57,7 @@ class Command(base.Command):
             elif "runs" in queues:
                 problems += policy_problems(Catalog().usable)
             for problem in problems:
-                self.stderr.write(base.shown(problem), style_func=str)
+                self.note(base.shown(problem))
             self.stdout.write(f"Working on {', '.join(queues)} (Ctrl+C stops it)")
             self.stdout.flush()
 
