@@ -8,7 +8,6 @@ import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any
 
 from django.conf import settings
 from django.core.wsgi import get_wsgi_application
@@ -69,7 +68,7 @@ def serve_pages(
         clear_untrusted_proxy_headers=False,  # Django reads them only if TIMETRAVEL_PROXIES says so
         max_request_body_size=MAX_UPLOAD_BYTES + 2**20,
     )
-    signal.signal(signal.SIGTERM, _interrupt)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("TIMETRAVEL_BASE_URL", base_url(listener))
     with suppress(KeyboardInterrupt), beside, listener:
         ready()
@@ -113,7 +112,3 @@ def _warm_up() -> None:
     gc.collect()
     gc.freeze()
     gc.collect()  # the next is due in proportion to what this one keeps
-
-
-def _interrupt(number: int, frame: Any) -> None:
-    raise KeyboardInterrupt

@@ -13,7 +13,7 @@ from typing import Any
 from celery.worker import state
 from django.db import connection
 
-from timetravel import conf
+from timetravel import conf, scheduler
 from timetravel.archive.leases import with_lease
 from timetravel.celery import WAKE, Pool, Publisher, beat, make_app, queue_name
 from timetravel.experiments.suites.runs import serve_suites
@@ -21,13 +21,6 @@ from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runs import cluster, queue
 from timetravel.runs.graphs import registry
 from timetravel.runs.workers import Executor
-from timetravel.scheduler import (
-    PeriodicTask,
-    Scheduler,
-    all_tasks,
-    catch_up_with_settings,
-    run_task,
-)
 from timetravel.sources.watcher import help_reading, share_sources
 
 log = logging.getLogger(__name__)
@@ -49,13 +42,13 @@ class Worker:
         self.presence = cluster.Presence("worker", queues=list(queues), graphs=graphs)
         self._heard = time.monotonic()
         self._given_url = os.environ.get("TIMETRAVEL_BASE_URL")
-        self.tasks: dict[str, list[PeriodicTask]] = {  # by queue
+        self.tasks: dict[str, list[scheduler.PeriodicTask]] = {  # by queue
             "runs": [(10, registry.follow_workers)],
             "ingest": [(1, self.read_shares)],
-            "chores": [(3600, cluster.forget_the_gone), *all_tasks()],
+            "chores": [(3600, cluster.forget_the_gone), *scheduler.all_tasks()],
         }
         self._own = [task for name in queues for task in self.tasks[name]]
-        self._scheduler = Scheduler(self._own, self.stop, driven=self.hears_broker)
+        self._scheduler = scheduler.Scheduler(self._own, self.stop, driven=self.hears_broker)
 
     def read_shares(self) -> None:
         help_reading(self.stop, self.presence.name)
@@ -185,14 +178,14 @@ def _membership(
 
     with with_lease("starting"):
         presence.join()
-    heartbeats = Scheduler([(_HEARTBEAT_SECONDS, send_heartbeat)], threading.Event())
+    heartbeats = scheduler.Scheduler([(_HEARTBEAT_SECONDS, send_heartbeat)], threading.Event())
     heartbeats.start()
     try:
         with with_lease("starting"):
             prepare()
-            catch_up_with_settings()
+            scheduler.catch_up_with_settings()
         yield
     finally:
         heartbeats.finish()
         connection.close()
-        run_task(presence.leave)
+        scheduler.run_task(presence.leave)

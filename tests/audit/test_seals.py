@@ -19,7 +19,6 @@ from timetravel.archive.recipes import compress, items_of
 from timetravel.archive.writer import write_rows
 from timetravel.audit.events import SHELL, Event
 from timetravel.audit.log import record
-from timetravel.audit.seals import actions
 from timetravel.audit.seals.actions import seal
 from timetravel.audit.seals.digests import root_of, unpack
 from timetravel.audit.seals.verification import check_everything
@@ -231,7 +230,7 @@ def test_recorded_deletions_are_accepted_and_leave_nothing_in_a_seal(archive, ap
 def test_batches_are_bounded_hold_one_source_and_skip_experiments(
     db, monkeypatch, django_assert_num_queries
 ):
-    monkeypatch.setattr(actions, "BATCH_THREADS", 2)
+    monkeypatch.setattr("timetravel.archive.queries.BATCH_THREADS", 2)
     one, two = pushed("one"), pushed("two")
     experiments = Source.objects.create(
         name="experiments", kind=Source.Kind.EXPERIMENTS, origin=one

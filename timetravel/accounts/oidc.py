@@ -20,23 +20,15 @@ from timetravel.conf import OidcConfig, RoleRule
 from timetravel.errors import Forbidden, Invalid, TimetravelError
 from timetravel.models import Grant, Identity, SignInLink, Source
 
+from . import users
+from .actions import SourceRoles
 from .permissions import actor_for
-from .users import (
-    all_users,
-    end_lost_access,
-    find_user,
-    grants_of,
-    lock_accounts,
-    new_user,
-    owns_accounts,
-)
 
 log = logging.getLogger(__name__)
 
 _TIMEOUT = 10
 
 _PROVIDER = Actor("system", "single sign-on")
-_SourceRole = tuple[Source | None, str]
 # Whether a rule matches, or else why that cannot be told.
 _Match = bool | TimetravelError
 
@@ -165,8 +157,8 @@ def _needed(config: OidcConfig) -> Iterator[str]:
 class _RuleRoles:
     """The roles that the rules give, and those for which the provider said too little to tell."""
 
-    given: set[_SourceRole]
-    doubted: dict[_SourceRole, TimetravelError]
+    given: set[SourceRoles]
+    doubted: dict[SourceRoles, TimetravelError]
 
 
 def _in_group(config: OidcConfig, group: str, claims: Claims) -> _Match:
@@ -227,19 +219,19 @@ def _roles_by_rule(config: OidcConfig, claims: Claims) -> _RuleRoles:
 
 def _known(config: OidcConfig, claims: Claims) -> Any:
     identities = Identity.objects.filter(issuer=config.issuer, subject=claims.subject)
-    return all_users().filter(pk__in=identities.values("user")).first()
+    return users.all_users().filter(pk__in=identities.values("user")).first()
 
 
 def _new_account(config: OidcConfig, claims: Claims) -> Any:
     """Create the account. A name or an address never opens an existing one: people choose those."""
     name = str(claims.get(config.name_claim) or claims.get("email") or claims.subject)
-    if find_user(name, "iexact"):
+    if users.find_user(name, "iexact"):
         raise Forbidden(
             f"An account named {name} exists already. If it is yours, sign in with its password "
             f"or a link, and connect {config.label} on your account page."
         )
     try:
-        user = new_user(name)
+        user = users.new_user(name)
     except Invalid as error:
         raise Forbidden(f"{error} Ask an admin to change sign_in.oidc.name_claim.") from None
     Identity.objects.create(user=user, issuer=config.issuer, subject=claims.subject)
@@ -252,7 +244,7 @@ def _apply(user: Any, roles: _RuleRoles) -> None:
 
     One in doubt is neither given nor taken.
     """
-    grants = {(grant.source, grant.role): grant for grant in grants_of(user)}
+    grants = {(grant.source, grant.role): grant for grant in users.grants_of(user)}
     lost = {role_at for role_at, grant in grants.items() if grant.from_provider}
     lost -= roles.given | roles.doubted.keys()
     gained = roles.given - grants.keys()
@@ -266,7 +258,7 @@ def _apply(user: Any, roles: _RuleRoles) -> None:
             details[name] = sorted(role for where, role in pairs if where == source)
         record(Event.USER_CHANGED, actor=_PROVIDER, source=source, details=details)
     if lost:
-        end_lost_access(_PROVIDER, user)
+        users.end_lost_access(_PROVIDER, user)
 
 
 def admit(config: OidcConfig, claims: Claims) -> tuple[Any, str]:
@@ -274,7 +266,7 @@ def admit(config: OidcConfig, claims: Claims) -> tuple[Any, str]:
 
     Roles that the rules no longer give are lost even if the sign-in is refused.
     """
-    with lock_accounts():
+    with users.lock_accounts():
         user, roles = _known(config, claims), _roles_by_rule(config, claims)
         if user is None and roles.given:
             user = _new_account(config, claims)
@@ -286,13 +278,13 @@ def admit(config: OidcConfig, claims: Claims) -> tuple[Any, str]:
     if user is None or not ((actor := actor_for(user)).roles or actor.scoped):
         raise doubt or Forbidden("You have no role here. Ask an admin for one.")
     # They keep a role that is in doubt, but get no session in which to use it.
-    for grant in grants_of(user):
+    for grant in users.grants_of(user):
         if grant.from_provider and (unconfirmed := roles.doubted.get((grant.source, grant.role))):
             raise type(unconfirmed)(f"{unconfirmed} You keep your role {grant.role} meanwhile.")
     return user, str(doubt or "")
 
 
-@lock_accounts()
+@users.lock_accounts()
 def connect(config: OidcConfig, claims: Claims, user: Any) -> None:
     """Tie an account to an identity, for a user who has just shown that both are theirs."""
     if _known(config, claims) not in (None, user):
@@ -301,7 +293,7 @@ def connect(config: OidcConfig, claims: Claims, user: Any) -> None:
     Identity.objects.update_or_create(user=user, defaults=identity)
     # Whoever invited them may hold a session or a link, and must not gain the provider's roles.
     SignInLink.objects.filter(user=user).delete()
-    if owns_accounts():
+    if users.owns_accounts():
         user.set_unusable_password()
         user.save(update_fields=["password"])
     details = {"user": user.get_username(), "connected_to": config.issuer}

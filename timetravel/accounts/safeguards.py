@@ -22,14 +22,7 @@ from django.utils import timezone
 from timetravel import conf
 from timetravel.audit.events import SHELL, Actor, Event
 from timetravel.audit.log import record
-from timetravel.conf import (
-    Config,
-    MaskingConfig,
-    RetentionConfig,
-    Section,
-    StoreRetention,
-    read_section,
-)
+from timetravel.conf import Config, MaskingConfig, RetentionConfig, Section, StoreRetention
 from timetravel.errors import Invalid, TimetravelError
 from timetravel.models import Policies
 
@@ -50,7 +43,7 @@ _STARTED = timezone.now()
 _NAMED = 6  # losses in one message
 _REREAD = 5  # seconds
 _PIN = "pinned_config"  # in the data folder, with the path of a configuration file
-_borrowed: ContextVar[conf.Config | None] = ContextVar("borrowed policies", default=None)
+_borrowed: ContextVar[Config | None] = ContextVar("borrowed policies", default=None)
 
 
 class PoliciesMissing(TimetravelError):
@@ -102,7 +95,7 @@ def lost_policies() -> list[str]:
 def changed_tables() -> list[str]:
     """The names of the tables that differ from those on record."""
     known, tables = Policies.objects.first(), _for_the_trail(tables_of(conf.current()))
-    before = _for_the_trail(known.tables if known else tables_of(conf.Config()))
+    before = _for_the_trail(known.tables if known else tables_of(Config()))
     return [name for name, table in tables.items() if before[name] != table]
 
 
@@ -174,7 +167,7 @@ def _for_the_trail(tables: Tables) -> Tables:
     return tables | {"masking": masking if isinstance(masking, str) else masking_digest(masking)}
 
 
-def in_force() -> conf.Config:
+def in_force() -> Config:
     """The configuration by which to mask and to route: this process's, or the one it borrows."""
     return _borrowed.get() or conf.current()
 
@@ -186,7 +179,7 @@ class BorrowedPolicies:
     """
 
     def __init__(self) -> None:
-        self._config: conf.Config | None = None
+        self._config: Config | None = None
         self._read_at: float | None = None
 
     @contextmanager
@@ -200,7 +193,7 @@ class BorrowedPolicies:
             _borrowed.reset(outer)
 
 
-def _on_record() -> conf.Config | None:
+def _on_record() -> Config | None:
     known = Policies.objects.first()
     if known is None or isinstance(known.tables["masking"], str):
         return None
@@ -218,7 +211,9 @@ def _on_record() -> conf.Config | None:
 
 def _section(kind: type[S], table: Tables) -> S:
     """Read a stored table, without the settings that only a newer release knows."""
-    return read_section(kind, {name: table[name] for name in table if name in kind.model_fields})
+    return conf.read_section(
+        kind, {name: table[name] for name in table if name in kind.model_fields}
+    )
 
 
 def tables_of(config: Config) -> Tables:
@@ -288,9 +283,8 @@ def _masking_losses(before: Tables | str, after: Tables) -> Iterator[str]:
         for name, rules in before["sources"].items()
     ]
     for place, old, new in places:
-        yield from _dropped(
-            f"{place}.fields", old["fields"], new.get("fields", []) + after["fields"]
-        )
+        fields = new.get("fields", []) + after["fields"]
+        yield from _dropped(f"{place}.fields", old["fields"], fields)
         for number, pattern in enumerate(old["patterns"], 1):
             if pattern not in new.get("patterns", []) + after["patterns"]:
                 yield f"pattern {number} of {place}.patterns"
@@ -315,12 +309,9 @@ def _retention_losses(before: Tables, after: Tables) -> Iterator[str]:
 
 def _other_losses(before: Tables, after: Tables) -> Iterator[str]:
     yield from _dropped("buttons", bool(before["buttons"]), after["buttons"])
-    for table, key in (
-        ("experiments", "guarded_nodes"),
-        ("audit", "heads_folder"),
-        ("audit", "signing_key"),
-    ):
-        yield from _dropped(f"{table}.{key}", before[table][key], after[table][key])
+    for setting in ("experiments.guarded_nodes", "audit.heads_folder", "audit.signing_key"):
+        table, key = setting.split(".")
+        yield from _dropped(setting, before[table][key], after[table][key])
     issuers = (tables["sign_in"]["oidc"]["issuer"] for tables in (before, after))
     yield from _dropped("sign_in.oidc", *issuers)
     for name, guards in before["sources"].items():

@@ -114,10 +114,8 @@ def managed_tokens(actor: Actor) -> TokenQuerySet:
     if may(actor, Permission.ADMINISTER):
         return Token.objects.all()
     within = TokenScope.objects.filter(source__in=administered_sources(actor))
-    beyond = TokenScope.objects.exclude(pk__in=within)
-    return Token.objects.filter(pk__in=within.values("token")).exclude(
-        pk__in=beyond.values("token")
-    )
+    beyond = TokenScope.objects.exclude(pk__in=within).values("token")
+    return Token.objects.filter(pk__in=within.values("token")).exclude(pk__in=beyond)
 
 
 @transaction.atomic

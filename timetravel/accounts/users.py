@@ -3,7 +3,7 @@
 import datetime as dt
 import logging
 import secrets
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -153,7 +153,7 @@ def _issuer_has_access(link: SignInLink) -> bool:
     return issuer is not None and not why_no_link(issuer, link.user)
 
 
-def grants_of(user: Any) -> Sequence[Grant]:
+def grants_of(user: Any) -> list[Grant]:
     return list(Grant.objects.filter(user=user).select_related("source").order_by("pk"))
 
 

@@ -1,5 +1,7 @@
 """Finding the threads and sources that an actor may see, and threads by a pasted ID."""
 
+from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 from django.db.models import Count, Q, QuerySet, Sum
@@ -8,6 +10,8 @@ from timetravel.accounts.permissions import visible
 from timetravel.audit.events import Actor
 from timetravel.errors import Invalid
 from timetravel.models import Checkpoint, Review, Source, Thread
+
+BATCH_THREADS, BATCH_CHECKPOINTS = 200, 5000
 
 
 class Counts(NamedTuple):
@@ -26,6 +30,21 @@ def thread_for(actor: Actor, key: int) -> Thread:
 def listed_threads(actor: Actor | None = None) -> QuerySet[Thread]:
     threads = Thread.objects.listed()
     return visible(actor, threads, "source") if actor else threads
+
+
+def thread_batches(threads: QuerySet[Thread]) -> Iterator[tuple[int, list[int]]]:
+    """The threads' keys in bounded batches of one source each, after that source's key."""
+    due = threads.order_by("source_id", "pk").values_list("source_id", "pk", "checkpoint_count")
+    for source, group in groupby(list(due), key=lambda row: row[0]):
+        batch: list[int] = []
+        size = 0
+        for _, key, count in group:
+            if batch and (len(batch) == BATCH_THREADS or size + count > BATCH_CHECKPOINTS):
+                yield source, batch
+                batch, size = [], 0
+            batch.append(key)
+            size += count
+        yield source, batch
 
 
 def listed_sources(actor: Actor) -> QuerySet[Source]:

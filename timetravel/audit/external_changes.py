@@ -56,18 +56,13 @@ def notice_outside(threads: QuerySet[Thread] | None = None) -> int:
         found: dict[Thread, list[ExternalChange]] = {}
         for thread in page.annotate(has_runs=has_runs):
             steps = Steps(thread)
-            if thread.has_runs:
-                _notice_repeats(thread, steps)
+            for run in notice_repeats(thread, steps) if thread.has_runs else ():
+                if run.review:
+                    announce(run.review, "ran_twice")
             outside = thread.source.name not in expected
-            found[thread] = _Search(thread, steps, catalog).changes() if outside else []
+            found[thread] = _ChangeSearch(thread, steps, catalog).changes() if outside else []
         count += _record(found)
     return count
-
-
-def _notice_repeats(thread: Thread, steps: Steps) -> None:
-    for run in notice_repeats(thread, steps):
-        if run.review:
-            announce(run.review, "ran_twice")
 
 
 @transaction.atomic
@@ -87,16 +82,14 @@ def _record(found: dict[Thread, list[ExternalChange]]) -> int:
                 **change.key._asdict(),
             )
             if new:
-                event = (
-                    Event.RESUMED_OUTSIDE if change.kind == Kind.RESUME else Event.EDITED_OUTSIDE
-                )
-                details = change.key._asdict() | change.details
+                resumed, details = change.kind == Kind.RESUME, change.key._asdict() | change.details
+                event = Event.RESUMED_OUTSIDE if resumed else Event.EDITED_OUTSIDE
                 record(event, actor=SYSTEM, thread=thread, review=change.review, details=details)
                 count += 1
     return count
 
 
-class _Search:
+class _ChangeSearch:
     """Looks through one thread's steps and reviews for outside actions."""
 
     def __init__(self, thread: Thread, steps: Steps, catalog: Catalog) -> None:

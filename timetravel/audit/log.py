@@ -17,6 +17,7 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 from django.utils.crypto import constant_time_compare, salted_hmac
 
+from timetravel.errors import Invalid
 from timetravel.models import AuditEntry, AuditHead, AuditPayload, Review, Run, Source, Thread
 from timetravel.models.encryption import decrypt, encrypt, why_locked
 
@@ -42,6 +43,7 @@ HEADER_FIELDS = (
 )
 
 _PAGE = 500
+_MAX_REASON = 2000
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +68,7 @@ def header_of(entry: AuditEntry) -> dict[str, Any]:
 
 
 def header_hash(header: dict[str, Any]) -> str:
-    text = json.dumps([header[name] for name in HEADER_FIELDS], separators=(",", ":"))
+    text = _compact([header[name] for name in HEADER_FIELDS])
     return hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -92,7 +94,7 @@ def record(
         payload["source"] = source.name
     if thread and name_thread:
         payload["thread_id"] = thread.thread_id
-    text = json.dumps(payload | (details or {}), separators=(",", ":"))
+    text = _compact(payload | (details or {}))
     salt = secrets.token_hex(16)
 
     head = AuditHead.objects.select_for_update().get()
@@ -116,6 +118,13 @@ def record(
     AuditPayload.objects.create(entry=entry, salt=salt, text=text)
     AuditHead.objects.update(seq=entry.seq, hash=entry.hash)
     return entry
+
+
+def check_reason(reason: str) -> str:
+    """A reason for an entry, without the spaces around it. It may be empty."""
+    if len(reason := reason.strip()) > _MAX_REASON:
+        raise Invalid(f"A reason is limited to {_MAX_REASON:,} characters.", field="reason")
+    return reason
 
 
 def find_entries(*, event: str = "") -> QuerySet[AuditEntry]:

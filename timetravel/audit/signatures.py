@@ -22,10 +22,7 @@ from timetravel.models import AuditHead
 Line = dict[str, Any]
 MAX_LINE_CHARS = 256 * 2**20
 _MAX_BLANK_LINES = 1000
-
 SIGNATURE_FIELDS = ("at", "key", "signature")
-
-_HEAD_FILES = "head-*.json"
 
 
 def canonical(value: Any) -> bytes:
@@ -191,7 +188,7 @@ def save_head(folder: Path) -> Path:
 
 
 def head_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob(_HEAD_FILES))
+    return sorted(folder.glob("head-*.json"))
 
 
 def read_heads(path: Path, trusted: Collection[str] = ()) -> list[SavedHead]:

@@ -3,7 +3,6 @@
 from django.urls import path
 
 from . import api, views
-from . import views as bundles
 from .retention import api as retention_api
 from .retention import views as retention
 
@@ -12,15 +11,11 @@ urlpatterns = [
     path("audit/verify/", views.verify, name="audit-verify"),
     path("audit/export/", views.export, name="audit-export"),
     path("audit/head/", views.head, name="audit-head"),
-    path("audit/import/", bundles.bundle_import, name="bundle-import"),
-    path("threads/<int:key>/evidence/", bundles.overview, name="evidence"),
-    path(
-        "threads/<int:key>/evidence/acknowledge/",
-        bundles.acknowledgement,
-        name="evidence-acknowledge",
-    ),
-    path("threads/<int:key>/evidence/report/", bundles.report, name="evidence-report"),
-    path("threads/<int:key>/evidence/bundle/", bundles.bundle, name="evidence-bundle"),
+    path("audit/import/", views.bundle_import, name="bundle-import"),
+    path("threads/<int:key>/evidence/", views.overview, name="evidence"),
+    path("threads/<int:key>/evidence/acknowledge/", views.explain, name="evidence-acknowledge"),
+    path("threads/<int:key>/evidence/report/", views.report, name="evidence-report"),
+    path("threads/<int:key>/evidence/bundle/", views.bundle, name="evidence-bundle"),
     path("retention/", retention.overview, name="retention"),
     path("retention/round/", retention.run_round, name="retention-round"),
     path("retention/erase/", retention.erase_key, name="erase-key"),

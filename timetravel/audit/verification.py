@@ -18,36 +18,16 @@ from timetravel.formats.cipher import KEY_VARIABLE
 from timetravel.formats.english import counted
 from timetravel.models import AuditEntry, AuditHead
 
+from . import log, signatures
 from .events import Event
-from .log import (
-    GENESIS,
-    HEADER_FIELDS,
-    erased_by,
-    header_hash,
-    header_of,
-    mark_of,
-    payload_digest,
-    payload_of,
-)
-from .signatures import (
-    SIGNATURE_FIELDS,
-    Line,
-    SavedHead,
-    canonical,
-    check_signature,
-    head_files,
-    heads_folder,
-    lines_at,
-    public_key,
-    read_heads,
-)
+from .signatures import Line, SavedHead
 
 _PAGE = 500
 
-_ENTRY = {*HEADER_FIELDS, "hash", "salt", "payload"}
+_ENTRY = {*log.HEADER_FIELDS, "hash", "salt", "payload"}
 _SHAPES = (
     *(_ENTRY, {*_ENTRY, "masked"}, {*_ENTRY, "erased_by"}),
-    *({"extract"}, {"head", "hash"}, {"head", "hash", "lines", *SIGNATURE_FIELDS}),
+    *({"extract"}, {"head", "hash"}, {"head", "hash", "lines", *signatures.SIGNATURE_FIELDS}),
 )
 
 
@@ -62,8 +42,8 @@ def in_order(entries: QuerySet[AuditEntry]) -> Iterator[AuditEntry]:
 
 def line_of(entry: AuditEntry) -> Line:
     """An entry as a line. Details that cannot be decrypted are `locked`, as no file's can be."""
-    line = header_of(entry) | {"hash": entry.hash, "salt": None, "payload": None}
-    if (payload := payload_of(entry)) is None:
+    line = log.header_of(entry) | {"hash": entry.hash, "salt": None, "payload": None}
+    if (payload := log.payload_of(entry)) is None:
         return line
     if payload.stand_in:
         return line | {"locked": payload.stand_in}
@@ -97,7 +77,7 @@ class VerificationResult:
     """What verifying an intact trail found."""
 
     count: int = 0
-    last: str = GENESIS
+    last: str = log.GENESIS
     erased: int = 0
     # Entries whose details were masked, so that only the file's signature vouches for them.
     withheld: int = 0
@@ -111,7 +91,7 @@ class VerificationResult:
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    return trail_lines(lines_at(path))
+    return trail_lines(signatures.lines_at(path))
 
 
 def trail_lines(lines: Iterable[tuple[str, Any]]) -> Iterator[Line]:
@@ -134,7 +114,7 @@ def examine(
 
     If there are trusted keys, one of them must have signed.
     """
-    walk, rest = _Walk(heads, trusted), iter(lines)
+    walk, rest = _TrailWalk(heads, trusted), iter(lines)
     try:
         for line in rest:
             walk.take(line)
@@ -156,9 +136,13 @@ def examine(
 
 def own_heads(paths: Collection[Path] = (), keys: Collection[str] = ()) -> list[SavedHead]:
     """The heads at the paths and in the configured folder, signed by this or a given key."""
-    folder = heads_folder()
-    places = [*paths, *([folder] if folder and head_files(folder) else [])]
-    return [head for place in places for head in read_heads(place, {*keys, public_key()})]
+    folder = signatures.heads_folder()
+    places = [*paths, *([folder] if folder and signatures.head_files(folder) else [])]
+    return [
+        head
+        for place in places
+        for head in signatures.read_heads(place, {*keys, signatures.public_key()})
+    ]
 
 
 def trail_sentences(result: VerificationResult, *, key_given: bool = False) -> list[str]:
@@ -169,15 +153,13 @@ def trail_sentences(result: VerificationResult, *, key_given: bool = False) -> l
         if result.extract
         else f"The trail is intact: {entries}, ending in {result.last}."
     ]
-    if result.erased:
-        erased = counted(result.erased, "entry", "entries")
-        found.append(f"The details of {erased} were erased, and the trail records that.")
-    if result.withheld:
-        withheld = counted(result.withheld, "entry", "entries")
-        found.append(f"The details of {withheld} are masked: only the signature vouches for them.")
-    if result.locked:
-        locked = counted(result.locked, "entry", "entries")
-        found.append(f"The details of {locked} are encrypted, and their ciphertext is unchanged.")
+    for count, fate in (
+        (result.erased, "were erased, and the trail records that"),
+        (result.withheld, "are masked: only the signature vouches for them"),
+        (result.locked, "are encrypted, and their ciphertext is unchanged"),
+    ):
+        if count:
+            found.append(f"The details of {counted(count, 'entry', 'entries')} {fate}.")
     if result.signer:
         found.append(signer_sentence(result.signer, result.signed_at, key_given))
     if result.heads:
@@ -196,7 +178,7 @@ def signer_sentence(key: str, at: str, key_given: bool) -> str:
     return f"{signed} {key}. Anybody can make a key: check that this is the installation's."
 
 
-class _Walk:
+class _TrailWalk:
     """One pass over a trail's lines. `gaps` are missing payloads that no erasure explains yet."""
 
     def __init__(self, heads: Iterable[SavedHead], trusted: Collection[str]) -> None:
@@ -206,7 +188,7 @@ class _Walk:
         self._heads: dict[int, list[SavedHead]] = defaultdict(list)
         for head in heads:
             self._heads[head.seq].append(head)
-        self._compare(0, GENESIS)
+        self._compare(0, log.GENESIS)
 
     def take(self, line: Line) -> None:
         if self.ended:
@@ -214,7 +196,7 @@ class _Walk:
         if "head" in line:
             self._close(line)
             return
-        self._content.update(canonical(line))
+        self._content.update(signatures.canonical(line))
         if "extract" not in line:
             self._follow(line)
             self._open(line)
@@ -231,7 +213,7 @@ class _Walk:
             raise Invalid(f"The entry after {self.seq} was altered: its number is not an integer.")
         if not (adjacent or (result.extract and seq > self.seq)):
             raise Invalid(f"Entry {self.seq + 1} is missing or out of order.")
-        if line["hash"] != header_hash(line):
+        if line["hash"] != log.header_hash(line):
             raise Invalid(f"Entry {seq} was altered.")
         if adjacent and line["previous"] != result.last:
             raise Invalid(
@@ -244,8 +226,8 @@ class _Walk:
 
     def _open(self, line: Line) -> None:
         if line["payload"] is not None:
-            whole = line["payload_digest"] == payload_digest(line["salt"], line["payload"])
-            if not whole and mark_of() in str(line["payload"]):
+            whole = line["payload_digest"] == log.payload_digest(line["salt"], line["payload"])
+            if not whole and log.mark_of() in str(line["payload"]):
                 raise Invalid(
                     f"The details of entry {self.seq} were altered, or neither the secret key nor "
                     f"{KEY_VARIABLE} is the one that they were encrypted with."
@@ -264,7 +246,9 @@ class _Walk:
 
     def _excuse(self, line: Line) -> None:
         if line.get("event") == Event.THREAD_ERASED:
-            self.gaps.difference_update(erased_by(line["payload"] or canonical(line.get("masked"))))
+            self.gaps.difference_update(
+                log.erased_by(line["payload"] or signatures.canonical(line.get("masked")))
+            )
 
     def has_gap_despite(self, rest: Iterator[Line]) -> bool:
         """Whether a gap is left at the end. False if the rest is unreadable: it may explain it."""
@@ -291,7 +275,7 @@ class _Walk:
         if not result.extract and line["hash"] != result.last:
             raise Invalid(f"Entry {self.seq} was altered: it does not match the trail's head.")
         if "signature" in line or self._trusted or result.extract or result.withheld:
-            result.signer = check_signature(line, "The closing line", self._trusted)
+            result.signer = signatures.check_signature(line, "The closing line", self._trusted)
             result.signed_at = str(line["at"])
             if line["lines"] != self._content.hexdigest() or type(line["head"]) is not int:
                 raise Invalid("Lines were removed, added or altered after the file was signed.")

@@ -1,4 +1,4 @@
-"""The pages for reading, exporting and verifying the audit trail."""
+"""The audit trail's pages, a thread's Evidence page, and the import of a bundle."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from timetravel.formats.rows import Key
 from timetravel.models import AuditEntry, ImportedBundle, Run, Thread
 from timetravel.pages import Request, page, paged, show, step_url
 
+from . import signatures
 from .bundles import MAX_BYTES
 from .bundles.actions import import_bundle
 from .bundles.export import bundle_file, bundle_file_name
@@ -28,15 +29,6 @@ from .filters import TrailFilter
 from .forms import AcknowledgementForm, AuditExportForm, BundleImportForm, HeadsForm, RevealForm
 from .seals.actions import acknowledge, chosen_problems
 from .seals.verification import check_recent, check_thread, describe_problems
-from .signatures import (
-    SavedHead,
-    dump_line,
-    head_file_name,
-    heads_folder,
-    public_key,
-    read_key,
-    signed_head,
-)
 from .trail import EntryDisplay, TrailReader, entries_for, entry_of, format_entry
 from .verification import examine, export_lines, own_heads, trail_sentences
 
@@ -120,9 +112,9 @@ def export(request: Request) -> HttpResponseBase:
 
 @page(Permission.AUDIT)
 def head(request: Request) -> HttpResponse:
-    line = signed_head()
-    headers = _attachment(head_file_name(line))
-    return HttpResponse(dump_line(line), "application/json", headers=headers)
+    line = signatures.signed_head()
+    headers = _attachment(signatures.head_file_name(line))
+    return HttpResponse(signatures.dump_line(line), "application/json", headers=headers)
 
 
 def _attachment(name: str) -> dict[str, str]:
@@ -136,11 +128,15 @@ def verify(request: Request) -> HttpResponse:
         form = HeadsForm(request.POST, request.FILES)
         with form.showing_refusals():
             context = _verify(request.actor, form.saved_heads())
-    context |= {"form": form, "key": public_key(), "saving": heads_folder() is not None}
+    context |= {
+        "form": form,
+        "key": signatures.public_key(),
+        "saving": signatures.heads_folder() is not None,
+    }
     return show(request, "audit/verify", form.status, section="audit", **context)
 
 
-def _verify(actor: Actor, heads: list[SavedHead]) -> dict[str, Any]:
+def _verify(actor: Actor, heads: list[signatures.SavedHead]) -> dict[str, Any]:
     try:
         result = examine(export_lines(), [*heads, *own_heads()])
     except Invalid as error:
@@ -156,7 +152,7 @@ def _verify(actor: Actor, heads: list[SavedHead]) -> dict[str, Any]:
     }
 
 
-# MERGED: A thread's Evidence page, with its seals, report and bundle, and the page that imports one.
+# A thread's seals, report and bundle
 
 
 @page(Permission.AUDIT)
@@ -165,7 +161,7 @@ def overview(request: Request, key: int) -> HttpResponse:
 
 
 @page(Permission.AUDIT, methods="POST")
-def acknowledgement(request: Request, key: int) -> HttpResponse:
+def explain(request: Request, key: int) -> HttpResponse:
     thread, form = _audited_thread(request, key), AcknowledgementForm(request.POST)
     data = form.require_valid()
     with form.showing_refusals():
@@ -186,9 +182,8 @@ def _overview(request: Request, thread: Thread, form: AcknowledgementForm) -> Ht
     imported = ImportedBundle.objects.filter(thread=thread).first()
     lines = imported.entries if imported else []
     checked, reveal_form = check_thread(thread), RevealForm()
-    reveal_form.fields["unmasked"].disabled = not may(
-        request.actor, Permission.UNMASK, thread.source
-    )
+    may_unmask = may(request.actor, Permission.UNMASK, thread.source)
+    reveal_form.fields["unmasked"].disabled = not may_unmask
     return show(
         request,
         "audit/bundles/overview",
@@ -228,7 +223,7 @@ def bundle_import(request: Request) -> HttpResponse:
     if form.is_valid():
         file, key, name = (form.cleaned_data[field] for field in ("file", "key", "name"))
         with form.showing_refusals():
-            keys = [read_key(key)] if key else []
+            keys = [signatures.read_key(key)] if key else []
             thread, sentences = import_bundle(
                 actor=request.actor, file=file, filename=file.name, name=name, keys=keys
             )

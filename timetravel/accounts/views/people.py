@@ -137,13 +137,9 @@ def token_list(request: Request) -> HttpResponse:
     form, secret = TokenForm(request.actor, request.POST or None), ""
     if form.is_valid():
         with form.showing_refusals():
-            secret = tokens.create_token(
-                actor=request.actor,
-                name=form.cleaned_data["name"],
-                role=form.cleaned_data["role"],
-                sources=form.cleaned_data["sources"],
-                expires_at=tokens.read_expiry(form.cleaned_data["expires"]),
-            )
+            given = {name: form.cleaned_data[name] for name in ("name", "role", "sources")}
+            expires_at = tokens.read_expiry(form.cleaned_data["expires"])
+            secret = tokens.create_token(actor=request.actor, expires_at=expires_at, **given)
     everything = tokens.managed_tokens(request.actor).prefetch_related("scopes").order_by("-pk")
     active, shows_ended = everything.in_use(), "ended" in request.GET
     ended = everything.exclude(pk__in=active.values("pk"))

@@ -32,10 +32,8 @@ from timetravel.errors import Forbidden, TimetravelError
 from timetravel.pages import Request, is_local, page, show
 
 _BY_LINK = "timetravel_by_link"
-
 _SSO = "single sign-on"
 _PURPOSE = "timetravel_sso"
-
 _NO_MATCH = "That name and password do not match."
 
 
@@ -117,7 +115,7 @@ def account(request: Request) -> HttpResponse:
             request,
             "accounts/account",
             form=None if uses_provider(user) else form,
-            person=Person(user, list(grants_of(user))),
+            person=Person(user, grants_of(user)),
             provider=oidc.issuer and oidc.label,
             proof=_connect_proof(request),
         )
@@ -196,9 +194,8 @@ def _refuse(request: HttpRequest, error: TimetravelError, target: str = "") -> H
     if request.user.is_authenticated:
         messages.error(request, str(error))
         return redirect("timetravel:account")
-    return _sign_in_page(
-        request, 503 if isinstance(error, oidc.Unavailable) else 403, error, target
-    )
+    status = 503 if isinstance(error, oidc.Unavailable) else 403
+    return _sign_in_page(request, status, error, target)
 
 
 def _sign_in_page(

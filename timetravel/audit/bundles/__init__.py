@@ -8,5 +8,3 @@ LOGS, TRAIL, SEALS = "logs.jsonl", "trail.jsonl", "seals.jsonl"
 MEMBERS = (REPORT, RECEIPTS, ROWS, LOGS, TRAIL, SEALS)
 
 MAX_BYTES = 4 * 2**30  # once unpacked
-MAX_DOCUMENT_BYTES = 64 * 2**20  # the manifest and the receipts, which are read whole
-MAX_DEPTH = 220  # a stored value, and the records around it

@@ -151,13 +151,9 @@ class _Redactor:
     def _channel(self, name: str, value: Any) -> Any:
         if channels.is_trigger(name) or value == name:
             return value
-        path = (name,)
-        if (
-            not isinstance(value, list)
-            or self._masks.hides(path)
-            or self._masks.labelled(value, path)
-        ):
-            return self._masks.value(value, path)
+        masks, path = self._masks, (name,)
+        if not isinstance(value, list) or masks.hides(path) or masks.labelled(value, path):
+            return masks.value(value, path)
         return [self._item(name, item) for item in value]
 
     def _item(self, name: str, item: Any) -> Any:

@@ -16,15 +16,7 @@ import zstandard
 
 from timetravel.audit.events import Event
 from timetravel.audit.log import read_payload
-from timetravel.audit.seals.digests import (
-    CHECKPOINT,
-    Deletions,
-    RowDigest,
-    leaf_of,
-    root_of,
-    roots_in,
-    unpack,
-)
+from timetravel.audit.seals import digests
 from timetravel.audit.signatures import Line, SavedHead, check_signature, lines_in, parse
 from timetravel.audit.verification import examine, signer_sentence, trail_lines
 from timetravel.errors import Invalid
@@ -33,29 +25,13 @@ from timetravel.formats.english import counted
 from timetravel.formats.rows import Row
 from timetravel.threads.logs.entries import LogEntry
 
-from . import (
-    FORMAT,
-    LOGS,
-    MANIFEST,
-    MAX_BYTES,
-    MAX_DEPTH,
-    MAX_DOCUMENT_BYTES,
-    MEMBERS,
-    RECEIPTS,
-    ROWS,
-    SEALS,
-    TRAIL,
-)
+from . import FORMAT, LOGS, MANIFEST, MAX_BYTES, MEMBERS, RECEIPTS, ROWS, SEALS, TRAIL
 
+MAX_DOCUMENT_BYTES = 64 * 2**20  # the manifest and the receipts, which are read whole
+MAX_DEPTH = 220  # a stored value, and the records around it
 _LITTER = {".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini"}
-_ZIP_FAULTS = (
-    zipfile.BadZipFile,
-    zlib.error,
-    zstandard.ZstdError,
-    EOFError,
-    NotImplementedError,
-    RuntimeError,
-)
+# zipfile raises RuntimeError for a password, and a subclass of it for an unknown compression.
+_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, zstandard.ZstdError, EOFError, RuntimeError)
 _ABOUT: dict[str, type] = {"thread_id": str, "thread_key": int, "source": str, "masked": bool}
 _ABOUT |= {"files": dict, "made_by": str, "seal_check": str, "findings": list, "at": str}
 _LOG_TEXTS = ("logger", "message", "traceback", "checkpoint_id", "ns", "node", "task_id", "time")
@@ -128,12 +104,10 @@ class Bundle:
         for where, line in self.lines(ROWS):
             standing = _typed(line, {"standing": str}, where)["standing"]
             try:
-                is_write = "write" in line
-                row: Row = (
-                    wire.load_write(line["write"])[0]
-                    if is_write
-                    else wire.load_checkpoint(line.get("checkpoint"))
-                )
+                if "write" in line:
+                    row: Row = wire.load_write(line["write"])[0]
+                else:
+                    row = wire.load_checkpoint(line.get("checkpoint"))
             except Invalid as error:
                 raise Invalid(f"{where}: {error}") from None
             if row.thread_id != self.manifest["thread_id"]:
@@ -164,8 +138,8 @@ def verify_bundle(
     findings = [_typed(item, {"text": str}, MANIFEST) for item in manifest["findings"]]
     if broken := [found["text"] for found in findings if found.get("in_archive")]:
         raise Invalid(f"The archive was already altered when this bundle was made. {broken[0]}")
-    leaves = {leaf_of(row) for row, _ in bundle.rows()}
-    checkpoints = len({leaf.place for leaf in leaves if leaf.kind == CHECKPOINT})
+    leaves = {digests.leaf_of(row) for row, _ in bundle.rows()}
+    checkpoints = len({leaf.place for leaf in leaves if leaf.kind == digests.CHECKPOINT})
     if not isinstance(receipts := bundle.document(RECEIPTS), list):
         raise Invalid(f"{RECEIPTS} is not a list of receipts.")
     lines = sum(1 for _ in bundle.log_entries())
@@ -197,34 +171,34 @@ def _check_files(bundle: Bundle) -> None:
             raise Invalid(f"{name} was altered after the bundle was signed.")
 
 
-def _check_seals(bundle: Bundle, present: set[RowDigest]) -> str:
+def _check_seals(bundle: Bundle, present: set[digests.RowDigest]) -> str:
     kinds = {"seq": int, "salt": str, "leaves": str}
     seals = {_typed(seal, kinds, where)["seq"]: seal for where, seal in bundle.lines(SEALS)}
-    key, sealed, deletions = bundle.manifest["thread_key"], dict[RowDigest, int](), Deletions()
+    key, sealed, deletions = (
+        bundle.manifest["thread_key"],
+        dict[digests.RowDigest, int](),
+        digests.Deletions(),
+    )
     for line in (line for line in bundle.trail() if line.get("payload")):
         details = read_payload(line["payload"])
         if line["event"] != Event.SEALED:
             deletions.take(line["event"], details)
-        elif root := roots_in(details).get(key):
+        elif root := digests.roots_in(details).get(key):
             leaves = _open_seal(bundle, seals.get(line["seq"]), root, line["seq"])
             sealed |= dict.fromkeys(leaves, int(line["seq"]))
-    lost = [
-        seq
-        for leaf, seq in sealed.items()
-        if leaf not in present and leaf.place not in deletions.pruned
-    ]
-    if lost:
+    missing = sealed.keys() - present
+    if lost := [sealed[leaf] for leaf in missing if leaf.place not in deletions.pruned]:
         raise Invalid(f"A row that entry {min(lost)} sealed is missing or was altered.")
     unsealed = len(present - sealed.keys())
     rest = f", and {unsealed:,} more were not sealed yet" if unsealed else ""
     return f"{counted(len(present) - unsealed, 'row')} match their seals in the trail{rest}."
 
 
-def _open_seal(bundle: Bundle, seal: Line | None, root: str, seq: int) -> list[RowDigest]:
+def _open_seal(bundle: Bundle, seal: Line | None, root: str, seq: int) -> list[digests.RowDigest]:
     with suppress(ValueError):
         packed = bytes.fromhex(seal["leaves"]) if seal else b""
-        if seal and root_of(bundle.manifest["thread_id"], seal["salt"], packed) == root:
-            return unpack(packed)
+        if seal and digests.root_of(bundle.manifest["thread_id"], seal["salt"], packed) == root:
+            return digests.unpack(packed)
     raise Invalid(f"The seal of entry {seq} is missing or was altered.")
 
 

@@ -127,6 +127,7 @@ def render_report(evidence: Evidence, *, standalone: bool) -> bytes:
     """The report as HTML. A standalone one holds its stylesheet, which a page may only link to."""
     thread, story = evidence.thread, _Story(evidence)
     entries = [entry_of(line) for line in evidence.trail if "seq" in line]
+    stylesheet = Path(str(finders.find("timetravel/report.css")))
     context = {
         "about": evidence.about,
         "keys": _as_facts(evidence.shown(thread.keys)),
@@ -139,19 +140,15 @@ def render_report(evidence: Evidence, *, standalone: bool) -> bytes:
         "entries": [_entry(entry) for entry in entries if entry["event"] != Event.SEALED],
         "receipts": list(map(_receipt, evidence.receipts)),
         "steps": list(story),
-        "final": story.final_state(),
+        "final": _as_facts(evidence.shown(story.final.values)),
         "notes": [
             (note.actor_name, _utc(note.created_at), evidence.shown(note.text))
             for note in thread.notes.order_by("pk")
         ],
-        "style": standalone and _style(),
+        "style": standalone and mark_safe(stylesheet.read_text("utf-8")),
     }
     html = render_to_string("timetravel/audit/bundles/report.html", context)
     return html.encode(errors="backslashreplace")
-
-
-def _style() -> str:
-    return mark_safe(Path(str(finders.find("timetravel/report.css"))).read_text("utf-8"))
 
 
 def _entry(entry: dict[str, Any]) -> dict[str, Any]:
@@ -200,9 +197,7 @@ def _receipt(receipt: dict[str, Any]) -> dict[str, Any]:
         named[f"History {number}"] = _history_line(entry)
     named |= {"Then ran": tally(receipt["ran"]), "Changed": ", ".join(receipt["changed_fields"])}
     named |= {f"Run {receipt['run']}": receipt["status"], "Error": receipt["error"]}
-    facts += _as_facts(
-        {name: v for name, v in named.items() if v is not None and v not in ("", {})}
-    )
+    facts += _as_facts({name: v for name, v in named.items() if v not in (None, "", {})})
     return {"question": receipt["question"], "facts": facts}
 
 
@@ -213,7 +208,7 @@ class _Story:
         self._shown, self._history = evidence.shown, ArchivedHistory(evidence.thread)
         self._steps = Steps(evidence.thread)
         self._last: tuple[Key | None, State] = None, State()
-        self._final = State()
+        self.final = State()  # the head's, once the steps have been iterated over
         self._lines: dict[Key | None, list[Fact]] = defaultdict(list)
         self._counts: Counter[Key | None] = Counter()
         for link in evidence.links():
@@ -261,7 +256,7 @@ class _Story:
             return
         self._last = step.key, state
         if step.key == history.thread.head:
-            self._final = state
+            self.final = state
         if isinstance(state.input, dict):
             yield from _as_facts(self._shown(state.input))
         elif state.input is not None:
@@ -279,10 +274,6 @@ class _Story:
         yield from self._lines[step.key]
         if (more := self._counts[step.key] - _MAX_STEP_LINES) > 0:
             yield "More logs", f"{more:,} more lines are in the bundle's logs.jsonl."
-
-    def final_state(self) -> list[Fact]:
-        """The head's values. They are known once the steps have been iterated over."""
-        return _as_facts(self._shown(self._final.values))
 
 
 def _utc(time: dt.datetime | str | None) -> str:

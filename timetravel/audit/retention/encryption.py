@@ -14,15 +14,8 @@ from django.db.models.functions import Cast
 
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.status import lock_threads
+from timetravel.audit import log
 from timetravel.audit.events import SYSTEM, Event
-from timetravel.audit.log import (
-    ALWAYS_CLEAR,
-    encrypt_payload,
-    mark_of,
-    open_payload,
-    payload_digest,
-    record,
-)
 from timetravel.formats.cipher import has_key, proven_key
 from timetravel.models import AuditPayload, Thread
 from timetravel.models.encryption import BY_STORE_KEY, ENCRYPTED
@@ -47,7 +40,7 @@ def encrypt_clear_rows() -> int:
         keys.update(_rows(model, done).values_list(model.THREAD, flat=True))
     count = sum(_encrypt_thread(key, done) for key in sorted(keys))
     if count:
-        record(Event.ARCHIVE_ENCRYPTED, actor=SYSTEM, details={"rows": count})
+        log.record(Event.ARCHIVE_ENCRYPTED, actor=SYSTEM, details={"rows": count})
         compact_soon()
     return count
 
@@ -78,7 +71,9 @@ def _rows(model: Any, done: str) -> QuerySet[Any]:
 def _payloads(done: str) -> QuerySet[AuditPayload]:
     threads = Thread.objects.filter(encrypted=True).values("pk")
     payloads = AuditPayload.objects.filter(entry__thread_key__in=threads)
-    return payloads.exclude(entry__event__in=ALWAYS_CLEAR).exclude(text__contains=mark_of(done))
+    return payloads.exclude(entry__event__in=log.ALWAYS_CLEAR).exclude(
+        text__contains=log.mark_of(done)
+    )
 
 
 @transaction.atomic
@@ -94,11 +89,13 @@ def _encrypt_thread(key: int, done: str) -> int:
                 count += model.objects.filter(pk=row.pk).update(**due)
     for payload in list(_payloads(done).filter(entry__thread_key=key).select_related("entry")):
         digest = payload.entry.payload_digest
-        text = open_payload(payload.text, digest).text
-        if payload_digest(payload.salt, text) == digest:  # one that was altered stays as evidence
+        text = log.open_payload(payload.text, digest).text
+        if (
+            log.payload_digest(payload.salt, text) == digest
+        ):  # one that was altered stays as evidence
             # The database lets a payload be removed, but never changed.
             AuditPayload.objects.filter(pk=payload.pk).delete()
-            payload.text = encrypt_payload(text, digest)
+            payload.text = log.encrypt_payload(text, digest)
             payload.save(force_insert=True)
             count += 1
     return count

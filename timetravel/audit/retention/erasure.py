@@ -10,30 +10,20 @@ from typing import NamedTuple
 from django.db import transaction
 from django.db.models import Q, QuerySet
 
+from timetravel import models
 from timetravel.accounts.permissions import Permission, require, require_somewhere, visible
 from timetravel.archive import erasure
 from timetravel.archive.erasure import deletions, erase_rows, family_of, record_erasure
 from timetravel.archive.search_index import MAX_KEY_CHARS
 from timetravel.archive.status import lock_threads
 from timetravel.audit.events import Actor, Event
-from timetravel.audit.log import record
+from timetravel.audit.log import check_reason, record
 from timetravel.errors import Conflict, SourceError
 from timetravel.formats.english import counted
-from timetravel.models import (
-    AuditEntry,
-    Deletion,
-    FormerKey,
-    LogLine,
-    RecentErasure,
-    Source,
-    Tag,
-    Thread,
-    Tombstone,
-)
+from timetravel.models import Deletion, Source, Tag, Thread
 from timetravel.runs.store_jobs import Trimmer
 
 from .compaction import Compacted, compact_soon
-from .holds import check_reason
 from .targets import Preview, Target, amounts, has_store_copy, token_of
 from .trimming import trimmer_for
 
@@ -125,19 +115,14 @@ def erase(*, actor: Actor, target: Target, reason: str = "", in_store: bool = Fa
 
 
 def _erase_one(
-    actor: Actor,
-    thread: Thread,
-    reason: str,
-    saver: Trimmer | None,
-    erased: Erased,
-    last_line: int,
+    actor: Actor, thread: Thread, reason: str, saver: Trimmer | None, erased: Erased, last_line: int
 ) -> None:
     strays = _stray_entries(thread)
     with transaction.atomic():
         if not lock_threads(Thread.objects.filter(pk=thread.pk)):
             return
-        details = erase_rows(thread, Tombstone.Kind.ERASED, strays, last_line)
-        RecentErasure.note(thread.thread_id)
+        details = erase_rows(thread, models.Tombstone.Kind.ERASED, strays, last_line)
+        models.RecentErasure.note(thread.thread_id)
         if saver:  # last, so that whatever refuses the erasure leaves the store alone too
             saver.remove(thread.thread_id, whole=True, confirm=lambda: None)
         record_erasure(actor, thread, reason, details | {"deleted_in_store": bool(saver)})
@@ -152,7 +137,7 @@ def _erase_one(
 def _stray_entries(thread: Thread) -> list[int]:
     """The entries that name the thread without its key, as an export's or a removed source's do."""
     naming = json.dumps({"thread_id": thread.thread_id}, separators=(",", ":"))[1:-1]
-    entries = AuditEntry.objects.filter(payload__text__contains=naming[:200])
+    entries = models.AuditEntry.objects.filter(payload__text__contains=naming[:200])
     entries = entries.filter(Q(thread_key=None) | ~Q(thread_key__in=Thread.objects.values("pk")))
     # SQLite limits a pattern's length, and matches it in any letter case.
     return [seq for seq, text in entries.values_list("seq", "payload__text") if naming in text]
@@ -163,7 +148,7 @@ def _erase_other_lines(actor: Actor, target: Target, reason: str, erased: Erased
     if not target.lines:
         return
     spared = {key for thread, _ in erased.refused for key in erasure.lines_about(thread)}
-    left = LogLine.objects.filter(pk__in=target.lines - spared - erasure.held_lines(Q()))
+    left = models.LogLine.objects.filter(pk__in=target.lines - spared - erasure.held_lines(Q()))
     if count := erasure.erase_lines(list(left.values_list("pk", flat=True))):
         erased.log_lines += count
         details = {"reason": reason, "erased_log_lines": count}
@@ -218,7 +203,7 @@ def _redacted(reason: str, target: Target) -> str:
     """The reason without the threads' IDs and business keys, since it stays in the trail."""
     tags = Tag.objects.filter(thread__in=target.threads)
     tags = tags.exclude(kind__in=[Tag.Kind.NODE, Tag.Kind.ERROR])
-    former = FormerKey.objects.filter(thread__in=target.threads)
+    former = models.FormerKey.objects.filter(thread__in=target.threads)
     keys = {key for rows in (tags, former) for key in rows.values_list("name", "value", "digest")}
     names = {thread.thread_id for thread in target.threads} | {value for _, value, _ in keys}
     names |= {target.key.value} if target.key else set()

@@ -8,29 +8,17 @@ from django.db import transaction
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
+from timetravel import models
 from timetravel.accounts.permissions import Permission, require, visible
 from timetravel.archive.erasure import holds_on
 from timetravel.archive.related_tables import Belongings
 from timetravel.archive.status import lock_thread
 from timetravel.audit.events import Actor, Event
-from timetravel.audit.log import record
+from timetravel.audit.log import check_reason, record
 from timetravel.errors import Conflict, Invalid
-from timetravel.models import (
-    Case,
-    Complaint,
-    Experiment,
-    Hold,
-    Review,
-    Run,
-    Source,
-    Thinning,
-    Thread,
-    Trim,
-)
+from timetravel.models import Hold, Source, Thread
 
 from .reports import RetentionCounts
-
-_MAX_REASON = 2000
 
 Reasons = Mapping[str, Q]
 _THREAD = OuterRef("pk")
@@ -41,26 +29,20 @@ _ITS_OR_AN_EXPERIMENTS = (
 FROM_TRIMMING: Reasons = {
     "It is under a legal hold.": Q(Exists(Hold.objects.filter(thread=_THREAD))),
     "It has an open review.": Q(
-        Exists(Review.objects.filter(thread=_THREAD, status__in=Review.IN_QUEUE))
+        Exists(models.Review.objects.filter(thread=_THREAD, status__in=models.Review.IN_QUEUE))
     ),
     "It has a run that is not finished or settled.": Q(
-        Exists(Run.objects.filter(_ITS_OR_AN_EXPERIMENTS, status__in=Run.UNSETTLED))
+        Exists(models.Run.objects.filter(_ITS_OR_AN_EXPERIMENTS, status__in=models.Run.UNSETTLED))
     ),
     "Some of its checkpoints cannot be read.": Q(unreadable_count__gt=0),
 }
 FROM_THINNING: Reasons = {
     **FROM_TRIMMING,
-    "It has a saved case.": Q(Exists(Case.objects.filter(_ITS_OR_AN_EXPERIMENTS))),
+    "It has a saved case.": Q(Exists(models.Case.objects.filter(_ITS_OR_AN_EXPERIMENTS))),
     "It has an open complaint.": Q(
-        Exists(Complaint.objects.filter(thread=_THREAD, resolved=False))
+        Exists(models.Complaint.objects.filter(thread=_THREAD, resolved=False))
     ),
 }
-
-
-def check_reason(reason: str) -> str:
-    if len(reason := reason.strip()) > _MAX_REASON:
-        raise Invalid(f"A reason is limited to {_MAX_REASON:,} characters.", field="reason")
-    return reason
 
 
 def holds_of(actor: Actor) -> QuerySet[Hold]:
@@ -121,11 +103,11 @@ def why_spared(thread: Thread, reasons: Reasons) -> str:
 
 def retention_of(thread: Thread, has: Belongings | None = None) -> dict[str, Any]:
     """What the thread page says about a thread's holds, its thinning and its trim."""
-    if has is not None and has.isdisjoint({Hold, Thinning, Trim, Experiment}):
+    if has is not None and has.isdisjoint({Hold, models.Thinning, models.Trim, models.Experiment}):
         return {}
-    trim = Trim.objects.filter(thread=thread, state=Trim.State.DONE).first()
+    trim = models.Trim.objects.filter(thread=thread, state=models.Trim.State.DONE).first()
     return {
         "holds": list(holds_on(thread).order_by("pk")),
-        "thinning": Thinning.objects.filter(thread=thread, removed__gt=0).first(),
+        "thinning": models.Thinning.objects.filter(thread=thread, removed__gt=0).first(),
         "trim": trim if trim and thread.checkpoint_set.filter(gone=True).exists() else None,
     }

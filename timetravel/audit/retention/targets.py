@@ -8,7 +8,7 @@ from django.core import signing
 from django.db.models import Exists, Max, OuterRef, Q, QuerySet, TextField
 from django.db.models.functions import Cast
 
-from timetravel import conf
+from timetravel import conf, models
 from timetravel.accounts.permissions import Permission, may, visible
 from timetravel.archive import erasure
 from timetravel.archive.erasure import family_of, require_erasable
@@ -16,17 +16,7 @@ from timetravel.audit.events import Actor
 from timetravel.audit.log import with_experiments
 from timetravel.errors import Conflict, Invalid
 from timetravel.formats.english import counted
-from timetravel.models import (
-    AuditPayload,
-    Checkpoint,
-    FormerKey,
-    LogKey,
-    LogLine,
-    Note,
-    Source,
-    Tag,
-    Thread,
-)
+from timetravel.models import LogLine, Source, Tag, Thread
 from timetravel.threads.logs.fields import key_names
 
 from .trimming import why_untouchable
@@ -56,7 +46,7 @@ class BusinessKey:
     def threads(self) -> QuerySet[Thread]:
         """The threads that have or had the key. Experiments are left out: they go with these."""
         tagged = Q(pk__in=Tag.objects.filter(digest=self.digest).values("thread"))
-        tagged |= Q(pk__in=FormerKey.objects.filter(digest=self.digest).values("thread"))
+        tagged |= Q(pk__in=models.FormerKey.objects.filter(digest=self.digest).values("thread"))
         origins = Thread.objects.filter(tagged)
         return origins.exclude(experiment__origin__in=origins)
 
@@ -68,7 +58,7 @@ class BusinessKey:
         lines = LogLine.objects.alias(json=Cast("fields", TextField()))
         candidates = lines.filter(json__icontains=part[:200]).values_list("pk", "fields")
         found = [key for key, fields in candidates.iterator() if self._is_in(fields)]
-        keyed = LogKey.objects.filter(digest=self.digest).values("line")
+        keyed = models.LogKey.objects.filter(digest=self.digest).values("line")
         return LogLine.objects.filter(Q(pk__in=keyed) | Q(pk__in=found))
 
     def _is_in(self, value: object, path: str = "") -> bool:
@@ -126,8 +116,8 @@ def target_of(
     key, found = (wanted, wanted.threads()) if isinstance(wanted, BusinessKey) else (None, wanted)
     found = visible(actor, found, "source", Permission.ADMINISTER)
     found = found.filter(source=source) if source else found
-    shared = Checkpoint.objects.filter(thread__in=found, thread__digest=OuterRef("digest"))
-    its_own = Checkpoint.objects.filter(thread=OuterRef(OuterRef("pk")))
+    shared = models.Checkpoint.objects.filter(thread__in=found, thread__digest=OuterRef("digest"))
+    its_own = models.Checkpoint.objects.filter(thread=OuterRef(OuterRef("pk")))
     shared = shared.filter(checkpoint_id__in=its_own.values("checkpoint_id"))
     copies = Thread.objects.filter(Exists(shared), digest__in=found.values("digest"))
     everything = Thread.objects.filter(Q(pk__in=found) | Q(pk__in=copies))
@@ -204,17 +194,10 @@ def _extent_of(
 ) -> Extent:
     """What erasing a family takes. `going` are the threads that are gone once it is."""
     keys = with_experiments(member.pk for member in family)
-    entries = AuditPayload.objects.filter(entry__thread_key__in=keys)
-    return Extent(
-        family[0],
-        experiments=len(family) - 1,
-        notes=Note.objects.filter(thread__in=family).count(),
-        lines={
-            key for member in family for key in erasure.lines_to_erase(member, going, last_line)
-        },
-        audit_entries=entries.count(),
-        obstacle=obstacle,
-    )
+    entries = models.AuditPayload.objects.filter(entry__thread_key__in=keys).count()
+    notes = models.Note.objects.filter(thread__in=family).count()
+    lines = {key for member in family for key in erasure.lines_to_erase(member, going, last_line)}
+    return Extent(family[0], len(family) - 1, notes, lines, entries, obstacle)
 
 
 def _obstacle_to(family: list[Thread], *, in_store: bool) -> str:

@@ -27,7 +27,7 @@ def apply_when_due() -> None:
             if tally.error:
                 log.warning("Retention left %s alone. %s", tally.source, tally.error)
         if report.more:
-            _release(rounds.JOB)
+            Round.objects.filter(job=rounds.JOB).update(started_at=None)
 
 
 def follow_overdue_deletions() -> None:
@@ -50,10 +50,6 @@ def _take_turn(job: str, hours: float) -> bool:
     Round.objects.get_or_create(job=job)
     due = Q(started_at=None) | Q(started_at__lte=days_ago(hours / 24))
     return bool(Round.objects.filter(due, job=job).update(started_at=timezone.now()))
-
-
-def _release(job: str) -> None:
-    Round.objects.filter(job=job).update(started_at=None)
 
 
 TASKS: list[tuple[float, Callable[[], object]]] = [

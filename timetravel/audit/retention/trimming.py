@@ -2,7 +2,7 @@
 
 from collections import Counter
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import xxhash
 from django.db import transaction
@@ -164,22 +164,21 @@ class _Proof:
                 raise Conflict(NOT_ARCHIVED)
 
 
+@dataclass
 class _Trimming:
     """One round over one store's threads. With no saver, it is a dry run."""
 
-    def __init__(
-        self,
-        actor: Actor,
-        source: Source,
-        policy: StoreRetention,
-        store: Store,
-        saver: Trimmer | None,
-        tally: RetentionCounts,
-    ) -> None:
-        self.actor, self.source, self.policy, self.tally = actor, source, policy, tally
-        self.store, self.saver = store, saver
-        self._planned = 0  # the thread for which this job last recorded a plan
-        self.whole = policy.action == "delete"
+    actor: Actor
+    source: Source
+    policy: StoreRetention
+    store: Store
+    saver: Trimmer | None
+    tally: RetentionCounts
+    _planned: int = 0  # the thread for which this job last recorded a plan
+
+    @property
+    def whole(self) -> bool:
+        return self.policy.action == "delete"
 
     def trim(self, key: int) -> None:
         if not (thread := _due(self.source, self.policy, True).filter(pk=key).first()):

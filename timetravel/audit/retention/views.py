@@ -123,8 +123,8 @@ def erase_deleted(request: Request, key: int) -> HttpResponse:
     source = _source(request, key)
     try:
         target = erasure.waiting_target(request.actor, source)
-    except Conflict as settled:
-        messages.info(request, str(settled))
+    except Conflict as error:
+        messages.info(request, str(error))
         return redirect("timetravel:retention")
     return _confirm(request, target, source=source, **_ADMIN)
 
@@ -134,8 +134,8 @@ def keep_deleted(request: Request, key: int) -> HttpResponse:
     try:
         count = erasure.keep_deleted(actor=request.actor, source=_source(request, key))
         messages.success(request, f"The archive keeps {counted(count, 'thread')}.")
-    except Conflict as settled:
-        messages.info(request, str(settled))
+    except Conflict as error:
+        messages.info(request, str(error))
     return redirect("timetravel:retention")
 
 
@@ -168,11 +168,8 @@ def _confirm(request: Request, target: Target, **context: Any) -> HttpResponse:
 
 
 def _erase(request: Request, target: Target, data: dict[str, Any]) -> HttpResponse:
-    target, reason, in_store = (
-        target.as_previewed(data["preview"]),
-        data["reason"],
-        data["in_store"],
-    )
+    target = target.as_previewed(data["preview"])
+    reason, in_store = data["reason"], data["in_store"]
     erased = erasure.erase(actor=request.actor, target=target, reason=reason, in_store=in_store)
     if erased.refused and not (erased.threads or erased.log_lines):
         raise Invalid(erased.refused[0].reason)

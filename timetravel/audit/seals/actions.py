@@ -6,37 +6,23 @@ with its rows. So unlike a cursor on row keys, it misses no transaction that com
 
 import secrets
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from itertools import groupby
 
 from django.db import transaction
 from django.db.models import F, QuerySet
 from django.db.models.functions import Coalesce
 
 from timetravel.accounts.permissions import Permission, require
+from timetravel.archive.queries import thread_batches
 from timetravel.archive.status import lock_threads
 from timetravel.audit.events import SYSTEM, Actor, Event
-from timetravel.audit.log import record
+from timetravel.audit.log import check_reason, record
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import AuditEntry, Seal, Source, Thread, Watermark
 
-from .digests import (
-    CHECKPOINT,
-    RowDigest,
-    leaves_of,
-    pack,
-    root_of,
-    seal_entries,
-    seal_records_in,
-    unpack,
-)
+from . import digests
 from .verification import SealProblem, SealReport, check_threads
-
-BATCH_THREADS = 200
-BATCH_CHECKPOINTS = 5000
-
-_MAX_REASON = 2000
 
 
 @dataclass(slots=True)
@@ -65,35 +51,21 @@ def move_marks(threads: list[Thread], mark: str) -> None:
 def seal(threads: QuerySet[Thread] | None = None) -> Sealed:
     """Seal every row that no seal covers yet. Several processes may do so at once."""
     total = Sealed()
-    for keys in _batches(behind(Thread.objects.all() if threads is None else threads, "sealed")):
+    due = behind(Thread.objects.all() if threads is None else threads, "sealed")
+    for _, keys in thread_batches(due):  # of one source each, whose auditors then see the entry
         while keys:
             keys = _seal_batch(keys, total)
     return total
-
-
-def _batches(threads: QuerySet[Thread]) -> Iterator[list[int]]:
-    """The threads' keys in batches of one source each, whose auditors then see the entry."""
-    due = threads.order_by("source_id", "pk").values_list("source_id", "pk", "checkpoint_count")
-    for _, group in groupby(list(due), key=lambda row: row[0]):
-        batch: list[int] = []
-        size = 0
-        for _, key, count in group:
-            if batch and (len(batch) == BATCH_THREADS or size + count > BATCH_CHECKPOINTS):
-                yield batch
-                batch, size = [], 0
-            batch.append(key)
-            size += count
-        yield batch
 
 
 def _seal_batch(keys: list[int], total: Sealed) -> list[int]:
     """Seal threads, reading with no lock. Returns those that another sealer got to first."""
     wanted = Thread.objects.filter(pk__in=keys)
     threads = list(behind(wanted, "sealed").only("thread_id", "generation", "source"))
-    new, seen = leaves_of(threads), set()
+    new, seen = digests.leaves_of(threads), set()
     seals = Seal.objects.filter(thread__in=threads)
     for pk, key, packed in seals.values_list("pk", "thread_id", "leaves"):
-        new[key].difference_update(unpack(packed))
+        new[key].difference_update(digests.unpack(packed))
         seen.add(pk)
     with transaction.atomic():
         sources = {thread.pk: thread.source for thread in lock_threads(wanted)}
@@ -105,14 +77,16 @@ def _seal_batch(keys: list[int], total: Sealed) -> list[int]:
     return sorted(raced)
 
 
-def _record_seals(source: Source, changed: dict[Thread, set[RowDigest]], total: Sealed) -> None:
+def _record_seals(
+    source: Source, changed: dict[Thread, set[digests.RowDigest]], total: Sealed
+) -> None:
     seals = [
-        Seal(thread=thread, salt=secrets.token_hex(16), leaves=pack(leaves))
+        Seal(thread=thread, salt=secrets.token_hex(16), leaves=digests.pack(leaves))
         for thread, leaves in changed.items()
     ]
     kinds = [leaf.kind for leaves in changed.values() for leaf in leaves]
-    checkpoints = kinds.count(CHECKPOINT)
-    roots = {str(s.thread.pk): root_of(s.thread.thread_id, s.salt, s.leaves) for s in seals}
+    checkpoints = kinds.count(digests.CHECKPOINT)
+    roots = {str(s.thread.pk): digests.root_of(s.thread.thread_id, s.salt, s.leaves) for s in seals}
     details = {"checkpoints": checkpoints, "writes": len(kinds) - checkpoints, "threads": roots}
     entry = record(Event.SEALED, actor=SYSTEM, source=source, details=details)
     for made in seals:
@@ -124,10 +98,8 @@ def _record_seals(source: Source, changed: dict[Thread, set[RowDigest]], total: 
 
 
 def check_explanation(reason: str) -> str:
-    if not (reason := reason.strip()):
+    if not (reason := check_reason(reason)):
         raise Invalid("Say what explains the change, such as an incident's number.", field="reason")
-    if len(reason) > _MAX_REASON:
-        raise Invalid(f"A reason is limited to {_MAX_REASON:,} characters.", field="reason")
     return reason
 
 
@@ -135,7 +107,9 @@ def find_problems(ids: Collection[str]) -> list[SealProblem]:
     """The findings with these IDs. An ID starts with its thread's key, so few are checked."""
     starts = {text.partition("-")[0] for text in ids}
     keys = sorted(int(start) for start in starts if start.isdecimal() and len(start) < 19)
-    return chosen_problems(check_threads(keys, seal_records_in(seal_entries()), stores=True), ids)
+    return chosen_problems(
+        check_threads(keys, digests.seal_records_in(digests.seal_entries()), stores=True), ids
+    )
 
 
 def chosen_problems(report: SealReport, ids: Collection[str]) -> list[SealProblem]:
@@ -172,6 +146,5 @@ def _record_acknowledgement(
     require(actor, Permission.AUDIT, source)
     texts = [f"{found.id}: {found.text}" for found in findings]
     details = {"reason": reason, "findings": texts, "marks": [found.mark for found in findings]}
-    return record(
-        Event.ACKNOWLEDGED, actor=actor, source=source, thread=thread, details=details
-    ).seq
+    entry = record(Event.ACKNOWLEDGED, actor=actor, source=source, thread=thread, details=details)
+    return entry.seq

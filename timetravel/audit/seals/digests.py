@@ -242,7 +242,7 @@ def _routing(contents: Contents) -> dict[str, Any]:
     return {name: value for name, value in contents.envelope.items() if name != "channel_values"}
 
 
-# MERGED: What the trail says about a thread's rows: which it sealed, and which were deleted on purpose.
+# What the trail says of a thread's rows: which it sealed, and which were deleted on purpose
 
 
 @dataclass(frozen=True, slots=True)

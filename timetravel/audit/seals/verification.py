@@ -23,26 +23,8 @@ from timetravel.models import AuditEntry, Checkpoint, Seal, Source, Thread, Wate
 from timetravel.sources.backends import open_source
 from timetravel.sources.backends.base import Store
 
-from .digests import (
-    CHECKPOINT,
-    WRITE,
-    ChangeContext,
-    RowDigest,
-    RowVersion,
-    RowVersions,
-    SealRecord,
-    acknowledged_marks,
-    deletions_of,
-    is_langgraph_change,
-    leaf_of,
-    may_be_missing,
-    name_of,
-    place_of,
-    root_of,
-    seal_entries,
-    seal_records_in,
-    unpack,
-)
+from . import digests
+from .digests import CHECKPOINT, WRITE, ChangeContext, RowDigest, RowVersion, SealRecord, name_of
 
 _TRIES = 5
 Progress = Callable[[int, int], object]
@@ -119,26 +101,28 @@ class SealReport:
 
 
 def check_thread(thread: Thread, *, stores: bool = True) -> SealReport:
-    records = seal_records_in(seal_entries(thread))
+    records = digests.seal_records_in(digests.seal_entries(thread))
     return check_threads([thread.pk], records, stores=stores)
 
 
 def open_findings(thread: Thread) -> list[SealProblem]:
     """A thread's unacknowledged findings, quickly: it reads no store and only its own seals."""
-    records = seal_records_in(seal_entries().filter(seq__in=thread.seals.values("seq")))
+    records = digests.seal_records_in(
+        digests.seal_entries().filter(seq__in=thread.seals.values("seq"))
+    )
     return check_threads([thread.pk], records, stores=False).findings
 
 
 def check_everything(*, stores: bool = True, progress: Progress | None = None) -> SealReport:
     """Check every thread that the trail or the table of seals names. Verify the chain first."""
-    records = seal_records_in(seal_entries())
+    records = digests.seal_records_in(digests.seal_entries())
     keys = {*records, *Seal.objects.values_list("thread_id", flat=True).distinct()}
     return check_threads(sorted(keys), records, stores=stores, progress=progress)
 
 
 def check_recent(entries: QuerySet[AuditEntry], limit: int) -> tuple[SealReport, int]:
     """Check the threads that these entries sealed last. Also returns how many they sealed."""
-    records = seal_records_in(entries.filter(event=Event.SEALED))
+    records = digests.seal_records_in(entries.filter(event=Event.SEALED))
     keys = sorted(records, key=lambda key: -records[key][-1].seq)
     return check_threads(keys[:limit], records, stores=True), len(keys)
 
@@ -190,7 +174,7 @@ class _Checker(ExitStack):
                 self._missing(key, records)
                 return
             if before is not None:
-                records = seal_records_in(seal_entries(thread)).get(key, [])
+                records = digests.seal_records_in(digests.seal_entries(thread)).get(key, [])
             counts = self._inspect(thread, records)
             lasting = {*counts.findings} & {*(before or ())}
             steady = threads.filter(generation=thread.generation).exists()
@@ -210,10 +194,10 @@ class _Checker(ExitStack):
 
     @cached_property
     def _acknowledged(self) -> dict[str, int]:
-        return acknowledged_marks()
+        return digests.acknowledged_marks()
 
     def _missing(self, key: int, records: list[SealRecord]) -> None:
-        if records and not may_be_missing(key, records[-1]):
+        if records and not digests.may_be_missing(key, records[-1]):
             text = "It was removed from the archive, and no erasure says so."
             mark = hashlib.sha256(f"missing {key} {records[-1].root}".encode()).hexdigest()
             self._add(SealReport(findings=[SealProblem(records[0].seq, key, text, mark=mark)]))
@@ -258,7 +242,7 @@ class _Inspection:
         self._salt = ""
         self._sealed = self._open_seals(records)
         self._complete = caught_up and not self.counts.findings
-        self._rows, self._deletions = RowVersions(thread), deletions_of(thread)
+        self._rows, self._deletions = digests.RowVersions(thread), digests.deletions_of(thread)
         self._versions: dict[Slot, list[RowVersion]] = defaultdict(list)
         for version in self._rows:
             self._versions[version.slot].append(version)
@@ -282,7 +266,7 @@ class _Inspection:
         self._salt = seals[min(seals)].salt if seals else ""
         for entry in records:
             seal = seals.pop(entry.seq, None)
-            root = seal and root_of(thread.thread_id, seal.salt, seal.leaves)
+            root = seal and digests.root_of(thread.thread_id, seal.salt, seal.leaves)
             if seal is None or root != entry.root:
                 text = "its seal was altered or removed, or its ID was changed"
                 self._report(entry.seq, text, "seal", entry.seq, root)
@@ -290,7 +274,7 @@ class _Inspection:
             if entry.source_key != thread.source_id:
                 text = "it was moved to another source"
                 self._report(entry.seq, text, "moved", entry.seq, thread.source_id)
-            for leaf in unpack(seal.leaves):
+            for leaf in digests.unpack(seal.leaves):
                 sealed.setdefault(leaf, entry.seq)
         for seq in seals:
             self._report(inf, f"it has a seal that entry {seq} does not hold", "stray", seq)
@@ -330,8 +314,10 @@ class _Inspection:
                 lost.discard(slot := slot_of(row))
                 if slot in newest and row.digest() != newest[slot].digest:
                     differing.append((newest[slot], row))
-                elif slot not in newest and place_of(*row.key) in self._deletions.pruned:
-                    thinned[row.key].append((leaf_of(row), _is_final(row), _has_no_parent(row)))
+                elif slot not in newest and digests.place_of(*row.key) in self._deletions.pruned:
+                    thinned[row.key].append(
+                        (digests.leaf_of(row), _is_final(row), _has_no_parent(row))
+                    )
             self._absent = {Key(*slot) for slot in lost if len(slot) == 2}
             self._judge_thinned(thinned)
         for versions in self._versions.values():
@@ -348,7 +334,7 @@ class _Inspection:
         before = self._rows.rebuild(old)
         if before is None or new is None or before == new or self._seq(old) == inf:
             return
-        if is_langgraph_change(before, new, self._context(old, came)):
+        if digests.is_langgraph_change(before, new, self._context(old, came)):
             self.counts.revised += 1
         else:
             text, facts = f"{old} was changed at the source", (old.digest, new.digest())
@@ -360,10 +346,10 @@ class _Inspection:
         for leaf in self._sealed if stored else ():
             sealed[leaf.kind, leaf.place].add(leaf)
         # Pruning the store cuts the parent link of what it keeps.
-        cut = self._absent or self._deletions.pruned - {place_of(*key) for key in stored}
+        cut = self._absent or self._deletions.pruned - {digests.place_of(*key) for key in stored}
         for key, rows in stored.items():
             for kind, name in ((CHECKPOINT, name_of(key)), (WRITE, f"a write at {name_of(key)}")):
-                was = sealed[kind, place_of(*key)]
+                was = sealed[kind, digests.place_of(*key)]
                 now = {leaf: (final, orphan) for leaf, final, orphan in rows if leaf.kind == kind}
                 missing, new = was - now.keys(), sorted(now.keys() - was)
                 odd = all(now[leaf][0] and not (cut and now[leaf][1]) for leaf in new)
@@ -392,7 +378,7 @@ class _Inspection:
         ]
         parent = Key(row.ns, row.parent_id)
         recorded = self._deletions.trimmed | self._deletions.pruned
-        deleted = parent in self._absent or place_of(*parent) in recorded
+        deleted = parent in self._absent or digests.place_of(*parent) in recorded
         return ChangeContext(
             any(self._seq(version) < came for version in ends), parent_deleted=deleted
         )

@@ -72,7 +72,7 @@ def _describe(source: Source, result: ThresholdResult) -> dict[str, object]:
         "figure": result.name,
         "state": result.state.value,
         "value": result.value,
-        "threshold": getattr(conf.current().health, result.name),
+        "threshold": result.threshold,
     }
 
 

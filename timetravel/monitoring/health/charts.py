@@ -4,7 +4,6 @@ Places are percentages, so text and hatching never stretch.
 """
 
 import datetime as dt
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from django.utils import timezone
@@ -66,10 +65,7 @@ def series_of(figures: Figures) -> dict[str, Series]:
 
     restores, failed = over(count, RESTORE, RESTORE_FAILED), over(count, RESTORE_FAILED)
     written, conflicts = over(count, collector.WRITTEN), over(count, collector.CONFLICT)
-    runs, failures = (
-        over(count, collector.RUN),
-        over(lambda b: _labelled(b, FAILURES), collector.RUN),
-    )
+    runs, failures = over(count, collector.RUN), over(_failed_runs, collector.RUN)
     return {
         "save_ms": Series("p99", seconds, over(quantile(99), SAVE), 0.001),
         "restore_percent": split("restores", restores, "failed", failed),
@@ -88,36 +84,19 @@ def series_of(figures: Figures) -> dict[str, Series]:
     }
 
 
-def _labelled(buckets: list[Bucket], labels: Collection[str]) -> float:
-    return count(bucket for bucket in buckets if bucket.label in labels)
+def _failed_runs(buckets: list[Bucket]) -> float:
+    return count(bucket for bucket in buckets if bucket.label in FAILURES)
 
 
 @dataclass(frozen=True, slots=True)
 class Bar:
-    x: float
-    width: float
-    height: float
-    part_height: float
-    marked: bool
+    """One period. `boxes` are its rectangles: the whole, and over it the part if there is one."""
+
     time: str
     value: str
     part: str
-    part_caption: str
-
-    @property
-    def tooltip(self) -> str:
-        whole = f"{self.time}: {self.value}"
-        return f"{whole}, {self.part} {self.part_caption}" if self.part_height else whole
-
-    @property
-    def boxes(self) -> list[dict[str, str]]:
-        """The rectangles to draw: the whole, and over it the part if there is one."""
-        whole = self._box(self.height, "marked" if self.marked else "")
-        return [whole, self._box(self.part_height, "marked")] if self.part_height else [whole]
-
-    def _box(self, height: float, css: str) -> dict[str, str]:
-        sizes = {"x": self.x, "y": 100 - height, "w": self.width, "h": height}
-        return {"css": css} | {name: f"{size:.2f}%" for name, size in sizes.items()}
+    tooltip: str
+    boxes: list[dict[str, str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,17 +127,22 @@ def draw(series: Series, starts: range, threshold: float) -> Chart:
         if point is None:
             continue
         part = (series.part[at] or 0) if series.part else 0
-        height = max(point / top * 100 if top else 0, _LEAST)
-        part_height = max(part / top * 100, _LEAST_PART) if part else 0
-        when, over = _time(starts[at], starts.step), 0 < limit < point
-        words = when, show(point), show(part), series.part_caption
-        x, width = (at + _GAP / 2) * slot, (1 - _GAP) * slot
-        bars.append(Bar(x, width, height, part_height, over, *words))
+        when, height = _time(starts[at], starts.step), max(point / top * 100 if top else 0, _LEAST)
+        tooltip, boxes = f"{when}: {show(point)}", [_box(at, slot, height, 0 < limit < point)]
+        if part:
+            tooltip += f", {show(part)} {series.part_caption}"
+            boxes.append(_box(at, slot, max(part / top * 100, _LEAST_PART), marked=True))
+        bars.append(Bar(when, show(point), show(part), tooltip, boxes))
     description = "Nothing was recorded."
     if bars:
         description = f"Latest {bars[-1].value}, at {bars[-1].time}. Highest {show(highest)}."
     line = f"{100 - limit / top * 100:.2f}%" if limit else ""
     return Chart(series, bars, show(top), _time(starts[0], starts.step), line, description)
+
+
+def _box(at: int, slot: float, height: float, marked: bool) -> dict[str, str]:
+    sizes = {"x": (at + _GAP / 2) * slot, "y": 100 - height, "w": (1 - _GAP) * slot, "h": height}
+    return {"css": "marked" if marked else ""} | {k: f"{size:.2f}%" for k, size in sizes.items()}
 
 
 def _time(start: int, span: int) -> str:

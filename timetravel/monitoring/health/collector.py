@@ -10,25 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from django.db import IntegrityError, transaction
-from django.db.models import (
-    BigIntegerField,
-    Count,
-    F,
-    Func,
-    Max,
-    Min,
-    OuterRef,
-    Q,
-    QuerySet,
-    Subquery,
-    Sum,
-)
+from django.db import IntegrityError, models, transaction
+from django.db.models import F, Q, QuerySet
 from django.db.models.functions import Cast, Coalesce, Length
 from django.utils import timezone
 
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory
+from timetravel.archive.queries import thread_batches
 from timetravel.archive.rollups import ALL_TIME, Entries
 from timetravel.formats import channels, measures
 from timetravel.models import (
@@ -65,7 +54,6 @@ _WORK_SECONDS = 2
 _LEASE = dt.timedelta(minutes=2)
 _LEAST_REST, _LONGEST_REST, _REST_FACTOR = 8, 120, 9
 _RECENT = dt.timedelta(minutes=10)
-_BATCH_THREADS, _BATCH_CHECKPOINTS = 200, 5000
 _GRAPHS_DUE = time.monotonic() + 120
 _COLUMNS = (
     *("thread", "ns", "checkpoint_id", "parent_id"),
@@ -146,8 +134,7 @@ def count_threads(lock: CollectorLock, sources: Sequence[Source]) -> None:
     start = lock.cursors.get("thread", 0)
     stretch = Q(pk__gt=start, pk__lte=start + SWEEP)
     for which in (Q(updated_at__gte=timezone.now() - _RECENT), stretch):
-        keys = list(stale.filter(which).values_list("source", "pk", "checkpoint_count"))
-        for number, (source, batch) in enumerate(_batches(keys)):
+        for number, (source, batch) in enumerate(thread_batches(stale.filter(which))):
             if number and lock.spent:
                 lock.behind = True
                 break
@@ -155,36 +142,23 @@ def count_threads(lock: CollectorLock, sources: Sequence[Source]) -> None:
                 _count(lock, quiet[source], threads.filter(pk__in=batch), catalog)
         else:
             if which is stretch:
-                last = Thread.objects.aggregate(last=Max("pk"))["last"] or 0
+                last = Thread.objects.aggregate(last=models.Max("pk"))["last"] or 0
                 with lock.committing(thread=start + SWEEP if start + SWEEP < last else 0):
                     pass
 
 
-def _batches(keys: list[tuple[int, int, int]]) -> list[tuple[int, list[int]]]:
-    batches: list[tuple[int, list[int]]] = []
-    load = 0
-    for source, key, checkpoints in sorted(keys):
-        load += checkpoints
-        same = batches and batches[-1][0] == source and len(batches[-1][1]) < _BATCH_THREADS
-        if not same or load > _BATCH_CHECKPOINTS:
-            batches.append((source, []))
-            load = checkpoints
-        batches[-1][1].append(key)
-    return batches
-
-
 def _count(lock: CollectorLock, source: Source, wanted: QuerySet[Thread], catalog: Catalog) -> None:
     """Count a batch of threads, each from its own cursor. Its rows get keys in commit order."""
-    base = Cast(OuterRef("pk"), BigIntegerField()) * Item.key_of(1, 0)
+    base = Cast(models.OuterRef("pk"), models.BigIntegerField()) * Item.key_of(1, 0)
     items = Item.objects.filter(pk__gte=base, pk__lt=base + Item.key_of(1, 0))
-    total = items.values(size=Func(Length("data"), function="SUM"))
-    threads = list(wanted.annotate(item_bytes=Coalesce(Subquery(total), 0)))
+    total = items.values(size=models.Func(Length("data"), function="SUM"))
+    threads = list(wanted.annotate(item_bytes=Coalesce(models.Subquery(total), 0)))
     keys = [thread.pk for thread in threads]
     before = ThreadCount.objects.in_bulk(keys)
     sizes = {thread.pk: thread.item_bytes for thread in threads}
     for model in (Checkpoint, Write, Revision):
         rows = model.objects.filter(thread__in=keys).values_list("thread")
-        for key, size in rows.annotate(size=Sum(Length("stored"))):
+        for key, size in rows.annotate(size=models.Sum(Length("stored"))):
             sizes[key] += size
     steps, errors = defaultdict(list), defaultdict(list)
     for step in Checkpoint.objects.filter(thread__in=keys).only(*_COLUMNS).order_by("pk"):
@@ -379,7 +353,9 @@ def levels_of(sources: Sequence[Source]) -> dict[int, dict[str, float]]:
         (Review.objects.work(), "asked_at", REVIEWS, REVIEW_AGE),
         (runs, "created_at", RUNS, RUN_WAIT),
     ):
-        queues = rows.values_list("thread__source").annotate(count=Count("pk"), first=Min(since))
+        queues = rows.values_list("thread__source").annotate(
+            count=models.Count("pk"), first=models.Min(since)
+        )
         for key, count, first in queues:
             if key in levels:
                 levels[key] |= {depth: count, wait: age(first)}
@@ -387,7 +363,9 @@ def levels_of(sources: Sequence[Source]) -> dict[int, dict[str, float]]:
 
 
 def sample_levels(lock: CollectorLock, sources: Sequence[Source]) -> None:
-    totals = ThreadCount.objects.values_list("source").annotate(sum=Sum("size"), max=Max("size"))
+    totals = ThreadCount.objects.values_list("source").annotate(
+        sum=models.Sum("size"), max=models.Max("size")
+    )
     sizes = {key: (total, largest) for key, total, largest in totals}
     known = Bucket.objects.filter(measure=SIZE, span=ALL_TIME)
     sized, levels = set(known.values_list("source", flat=True)), levels_of(sources)

@@ -6,7 +6,6 @@ Counters come from the archive, so any process serves the same ones, and a resta
 from collections import defaultdict
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
@@ -41,14 +40,12 @@ _COUNTERS = {
     collector.RUN: ("runs", "Live runs, by how they ended."),
     collector.NODE_ERROR: ("node_errors", "Errors that a node raised."),
 }
+_SYNC_LAG = "Since the archive was known to hold all of the store."
 _GAUGES = {
     collector.SIZE: ("archive_bytes", "Stored size of the source's threads."),
     collector.LARGEST: ("largest_thread_bytes", "Stored size of its largest thread."),
     collector.FAILING: ("source_failing", "1 if the last sync of the store failed, and else 0."),
-    collector.SYNC_LAG: (
-        "sync_lag_seconds",
-        "Since the archive was known to hold all of the store.",
-    ),
+    collector.SYNC_LAG: ("sync_lag_seconds", _SYNC_LAG),
     collector.REVIEWS: ("reviews_waiting", "Reviews that wait for a reviewer."),
     collector.REVIEW_AGE: ("oldest_review_seconds", "Age of the oldest waiting review."),
     collector.RUNS: ("runs_queued", "Live runs that have not been taken up."),
@@ -70,17 +67,11 @@ _SAMPLED = (collector.SIZE, collector.LARGEST)
 _OUTCOMES = [status for status in Run.Status.values if status not in Run.ACTIVE]
 
 
-def exposition(figures: Figures) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Archive(figures))
-    return generate_latest(registry)
-
-
 def _label(text: str, source: Source) -> str:
     return masked_text(text, source).encode(errors="backslashreplace").decode()
 
 
-class _Archive(Collector):
+class ArchiveMetrics(Collector):
     def __init__(self, figures: Figures) -> None:
         self.each = [(source, figures.of(source)) for source in figures.sources]
 

@@ -30,7 +30,7 @@ class HealthFigureSerializer(Serializer):
     threshold = serializers.SerializerMethodField()
 
     def get_threshold(self, result: ThresholdResult) -> float | None:
-        return getattr(conf.current().health, result.name) or None
+        return result.threshold or None
 
 
 class HealthCrossingSerializer(Serializer):

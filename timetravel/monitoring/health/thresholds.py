@@ -18,7 +18,6 @@ from timetravel.formats.measures import RESTORE, RESTORE_FAILED, SAVE, SAVE_FAIL
 from timetravel.models import Run, Source
 
 from . import collector
-from .collector import CONFLICT, SIZE, WRITTEN
 from .figures import Figures
 
 FAILURES = (Run.Status.FAILED, Run.Status.TIMED_OUT, Run.Status.UNKNOWN)
@@ -59,6 +58,12 @@ class ThresholdResult:
     target: str
     detail: str
 
+    @property
+    def threshold(self) -> float:
+        """The setting's value, which is 0 where it is off."""
+        limit: float = getattr(conf.current().health, self.name)
+        return limit
+
 
 def check_thresholds(figures: Figures) -> list[ThresholdResult]:
     """The four targets, and then the figures of daily operation."""
@@ -93,10 +98,12 @@ def number(value: float) -> str:
     return f"{value:,.0f}"
 
 
-def _percent(part: int, whole: int) -> str:
-    """A share, with as many places as tell it from none and from all."""
-    places = max(1, math.ceil(math.log10(whole)) - 1)
-    return f"{part / whole * 100:.{places}f}".rstrip("0").rstrip(".") + "%"
+def _share(part: int, whole: int) -> tuple[float | None, str]:
+    """A percentage, and its text with as many places as tell it from none and from all."""
+    if not whole:
+        return None, ""
+    value, places = part / whole * 100, max(1, math.ceil(math.log10(whole)) - 1)
+    return value, f"{value:.{places}f}".rstrip("0").rstrip(".") + "%"
 
 
 def _nothing(verb: str) -> str:
@@ -134,35 +141,23 @@ def _latency(figures: Figures, config: HealthConfig) -> ThresholdResult:
         detail += _needs(state, _SAVES_NEEDED)
     elif reports := [s.report["p99_ms"] for s in figures.sources if s.report.get("calls")]:
         detail += f" A mirror last reported a p99 of {max(reports):.1f} ms over all kinds of call."
-    return ThresholdResult(
-        "save_ms",
-        "Checkpoint persistence latency",
-        state,
-        p99 and round(p99 * 1000, 3),
-        seconds(p99) if p99 else "",
-        f"p99 under {config.save_ms:g} ms",
-        detail,
-    )
+    value, shown = p99 and round(p99 * 1000, 3), seconds(p99) if p99 else ""
+    title, target = "Checkpoint persistence latency", f"p99 under {config.save_ms:g} ms"
+    return ThresholdResult("save_ms", title, state, value, shown, target, detail)
 
 
 def _restores(figures: Figures, config: HealthConfig) -> ThresholdResult:
     good, bad = figures.tally(RESTORE).count, figures.tally(RESTORE_FAILED).count
     total = good + bad
     state, needs = _rate(bad, total, 1 - Fraction(str(config.restore_percent)) / 100)
-    detail = f"{counted(total, 'restore')}, {bad:,} failed.{needs}"
-    return ThresholdResult(
-        "restore_percent",
-        "Restore success rate",
-        state,
-        good / total * 100 if total else None,
-        _percent(good, total) if total else "",
-        f"above {config.restore_percent}%",
-        detail if total else _nothing("restored"),
-    )
+    said = f"{counted(total, 'restore')}, {bad:,} failed.{needs}"
+    detail = said if total else _nothing("restored")
+    title, target = "Restore success rate", f"above {config.restore_percent}%"
+    return ThresholdResult("restore_percent", title, state, *_share(good, total), target, detail)
 
 
 def _growth(figures: Figures, config: HealthConfig) -> ThresholdResult:
-    sizes, growth, value = figures.sampled(SIZE), figures.growth, None
+    sizes, growth, value = figures.sampled(collector.SIZE), figures.growth, None
     state, detail = ThresholdState.FEW, f"The archive holds {volume(sum(sizes))}."
     if growth and growth.before:
         value = growth.per_day / growth.before * 100
@@ -182,18 +177,12 @@ def _growth(figures: Figures, config: HealthConfig) -> ThresholdResult:
 
 
 def _conflicts(figures: Figures, config: HealthConfig) -> ThresholdResult:
-    total, bad = figures.tally(WRITTEN).count, figures.tally(CONFLICT).count
+    total, bad = figures.tally(collector.WRITTEN).count, figures.tally(collector.CONFLICT).count
     state, needs = _rate(bad, total, Fraction(str(config.conflict_percent)) / 100)
-    detail = f"{counted(total, 'checkpoint')}, {bad:,} in conflict.{needs}"
-    return ThresholdResult(
-        "conflict_percent",
-        "Concurrent write conflicts",
-        state,
-        bad / total * 100 if total else None,
-        _percent(bad, total) if total else "",
-        f"under {config.conflict_percent:g}%",
-        detail if total else _nothing("saved"),
-    )
+    said = f"{counted(total, 'checkpoint')}, {bad:,} in conflict.{needs}"
+    detail = said if total else _nothing("saved")
+    title, target = "Concurrent write conflicts", f"under {config.conflict_percent:g}%"
+    return ThresholdResult("conflict_percent", title, state, *_share(bad, total), target, detail)
 
 
 def _wait(value: float) -> str:
@@ -229,11 +218,10 @@ def _daily_figures(figures: Figures, config: HealthConfig) -> list[ThresholdResu
     decided = f"{counted(decisions.count, 'decision')} in this period."
     if decisions.count >= 10 and (tail := decisions.quantile(90)):
         decided += f" Nine in ten took under {seconds(tail)}."
-    outcomes = {
-        name: tally.count for name, tally in sorted(figures.by_label(collector.RUN).items())
-    }
-    ended = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in outcomes.items())
-    failed = sum(outcomes.get(name, 0) for name in FAILURES)
+    runs = sorted(figures.by_label(collector.RUN).items())
+    ended = ", ".join(f"{tally.count:,} {name.replace('_', ' ')}" for name, tally in runs)
+    failed = sum(tally.count for name, tally in runs if name in FAILURES)
+    run_wait = worst(collector.RUN_WAIT)
     nodes = figures.nodes
     errors = sum(node.errors for node in nodes)
     failing = f"Most in {masked_text(nodes[0].name)}." if errors else ""
@@ -247,9 +235,7 @@ def _daily_figures(figures: Figures, config: HealthConfig) -> list[ThresholdResu
         check("queue_depth", "Reviews waiting", within(depth), number),
         check("queue_age", "Oldest waiting review", worst(collector.REVIEW_AGE), _wait),
         check("time_to_decision", "Time to decision", decisions.quantile(50), seconds, decided),
-        check(
-            "run_wait", "Oldest queued run", worst(collector.RUN_WAIT), _wait, f"{queued:,} queued."
-        ),
+        check("run_wait", "Oldest queued run", run_wait, _wait, f"{queued:,} queued."),
         check("failed_runs", "Failed runs", within(failed), number, f"{ended or 'No run ended'}."),
         check("node_errors", "Node errors", within(errors), number, failing),
         check("node_time", "Slowest node", slowest, seconds, slow),

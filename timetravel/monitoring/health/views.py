@@ -10,6 +10,7 @@ from django.urls import reverse
 from django.utils import timezone
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
+from prometheus_client import generate_latest
 
 from timetravel import conf
 from timetravel.accounts.masking import masked_text
@@ -26,13 +27,15 @@ from .alarms import QUEUES, workers_by_queue
 from .charts import DEFINITIONS, draw, series_of
 from .collector import SILENCE
 from .figures import NodeFigures, figures_for, largest_threads
-from .prometheus import CONTENT_TYPE, exposition
+from .prometheus import CONTENT_TYPE, ArchiveMetrics
 from .thresholds import ROUNDED_UP, check_thresholds, crossings, seconds, volume
 
-# MERGED: The choices of the Health page, as its query string has them.
+_HEADLINES, _NODES = 4, 12
 
 
 class HealthForm(Form):
+    """The choices of the Health page, as its query string has them."""
+
     source = forms.CharField(required=False, strip=False, widget=forms.Select)
     window = forms.CharField(required=False, widget=forms.HiddenInput)
     view = forms.CharField(required=False, widget=forms.HiddenInput)  # "numbers", or else charts
@@ -44,12 +47,8 @@ class HealthForm(Form):
         self.fields["source"].widget.choices = choices
 
 
-_HEADLINES, _NODES = 4, 12
-
-
 @page()
 def health(request: Request) -> HttpResponse:
-    config = conf.current().health
     sources = list(listed_sources(request.actor).values_list("name", flat=True))
     form = HealthForm(request.GET, sources)
     asked = form.require_valid()
@@ -65,10 +64,8 @@ def health(request: Request) -> HttpResponse:
     reviews = reverse("timetravel:reviews")
     failed = urlencode({"status": "failed", "source": asked["source"]})
     places = {
-        "failing_sources": reverse("timetravel:sources"),
-        "sync_lag": reverse("timetravel:sources"),
-        "queue_depth": reviews,
-        "queue_age": reviews,
+        **dict.fromkeys(("failing_sources", "sync_lag"), reverse("timetravel:sources")),
+        **dict.fromkeys(("queue_depth", "queue_age"), reviews),
         "time_to_decision": f"{reviews}?view=decided",
         "node_errors": f"{reverse('timetravel:threads')}?{failed}",
         "node_time": "#nodes",
@@ -80,7 +77,7 @@ def health(request: Request) -> HttpResponse:
             "definition": DEFINITIONS[result.name],
             "url": places.get(result.name),
             "rounded_up": result.name in ROUNDED_UP,
-            "chart": draw(series[result.name], figures.starts, getattr(config, result.name)),
+            "chart": draw(series[result.name], figures.starts, result.threshold),
         }
         for result in check_thresholds(figures)
     ]
@@ -107,7 +104,7 @@ def health(request: Request) -> HttpResponse:
         stale=counted_at and timezone.now() - counted_at > SILENCE,
         processes=[(process, *_badge(process)) for process in present],
         unserved=[(name, QUEUES[name]) for name, n in workers_by_queue(present).items() if not n],
-        notifies=bool(config.notify),
+        notifies=bool(conf.current().health.notify),
     )
 
 
@@ -146,4 +143,4 @@ def metrics(request: HttpRequest) -> HttpResponse:
         return _refusal(401, "Send a token that is in use, as: Authorization: Bearer TOKEN")
     if not may_somewhere(actor, Permission.VIEW):
         return _refusal(403, why_not(Permission.VIEW))
-    return HttpResponse(exposition(figures_for(actor)), CONTENT_TYPE)
+    return HttpResponse(generate_latest(ArchiveMetrics(figures_for(actor))), CONTENT_TYPE)

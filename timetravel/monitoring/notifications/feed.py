@@ -14,7 +14,6 @@ from django.db import transaction
 
 from timetravel.archive import open_reviews, sql
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.sql import is_outage
 from timetravel.errors import Invalid, SourceError
 from timetravel.formats.masks import has_mask
 from timetravel.formats.messages import Message, as_message
@@ -22,15 +21,8 @@ from timetravel.formats.rows import Key
 from timetravel.formats.secrets import is_secret_name
 from timetravel.formats.texts import at_path
 from timetravel.formats.values import Unreadable, plain
-from timetravel.models import Decision, FeedEntry, FeedHead, Review, Run, Source, Thread
-from timetravel.models.encryption import (
-    ENCRYPTED,
-    decrypt,
-    decrypt_url,
-    encrypt,
-    encrypt_url,
-    why_locked,
-)
+from timetravel.models import Decision, FeedEntry, FeedHead, Review, Run, Source, Thread, encryption
+from timetravel.models.encryption import decrypt, encrypt
 
 from .actions import enqueue
 from .channels import endpoints
@@ -91,7 +83,7 @@ def append(kind: FeedEntry.Kind, run: Run, thread: Thread, data: dict[str, Any])
         kind=kind,
         thread=thread,
         run=run,
-        data=encrypt_url(encrypt(text)) if thread.encrypted else text,
+        data=encryption.encrypt_url(encrypt(text)) if thread.encrypted else text,
         sealed=thread.encrypted,
     )
     if (webhook := f"applications.{thread.source.name}") in endpoints():
@@ -102,8 +94,7 @@ def event_of(entry: FeedEntry) -> dict[str, Any]:
     try:
         data = json.loads(_decrypted(entry.data) if entry.sealed else entry.data)
     except SourceError as error:
-        problem = str(error)
-        data = _subject(entry.run, entry.thread) | {"problem": problem}
+        data = _subject(entry.run, entry.thread) | {"problem": str(error)}
     return {
         "id": f"msg_{entry.uid.hex}",
         "type": entry.kind,
@@ -115,12 +106,12 @@ def event_of(entry: FeedEntry) -> dict[str, Any]:
 def _decrypted(stored: str) -> str:
     """An encrypted entry's JSON. One of an earlier release is under the secret key alone."""
     try:
-        inner = decrypt_url(stored)
+        inner = encryption.decrypt_url(stored)
     except SourceError:
         problem = "Its details were encrypted with another secret key than this server's."
         raise SourceError(problem) from None
-    if (text := decrypt(inner) if inner.startswith(ENCRYPTED) else inner) is None:
-        raise SourceError(f"Its details are {why_locked(inner)}.")
+    if (text := decrypt(inner) if inner.startswith(encryption.ENCRYPTED) else inner) is None:
+        raise SourceError(f"Its details are {encryption.why_locked(inner)}.")
     return text
 
 
@@ -166,9 +157,8 @@ def read(sources: list[Source], *, after: int, limit: int, waiting: bool = False
     entries = list(found.order_by("position")[: limit + 1])
     more = len(entries) > limit
     cursor = entries[limit - 1].position or 0 if more else head.position
-    return FeedSlice(
-        entries[:limit], cursor, more, not waiting and 0 < after < head.expired_through
-    )
+    expired = not waiting and 0 < after < head.expired_through
+    return FeedSlice(entries[:limit], cursor, more, expired)
 
 
 def publish_outcome(run: Run, thread: Thread) -> None:
@@ -187,14 +177,9 @@ def publish_outcome(run: Run, thread: Thread) -> None:
             }
             append(FeedEntry.Kind.OUTCOME, run, thread, outcome | _effect(run, thread))
     except Exception as error:  # a run that cannot end would lock its thread for good
-        _raise_if_passing(error)
+        if sql.is_outage(error):  # a full disk or a lost connection: the sweep ends the run again
+            raise
         log.exception("The outcome of run %s could not be published.", run.pk)
-
-
-def _raise_if_passing(error: Exception) -> None:
-    """Raise after a full disk or a lost connection, so that the sweep ends the run again."""
-    if is_outage(error):
-        raise error
 
 
 def _effect(run: Run, thread: Thread) -> dict[str, Any]:
@@ -211,7 +196,8 @@ def _effect(run: Run, thread: Thread) -> dict[str, Any]:
     except Invalid as error:
         return _NOT_KNOWN | {"problem": str(error)}
     except Exception as error:
-        _raise_if_passing(error)
+        if sql.is_outage(error):
+            raise
         log.exception("The messages of run %s could not be read.", run.pk)
         return _NOT_KNOWN | {"problem": "The thread could not be read."}
 
@@ -250,7 +236,7 @@ def _messages(history: ArchivedHistory, key: Key | None) -> dict[object, dict[st
     """A state's messages, by ID or else by content and how often that has come before."""
     if key is None:
         return {}
-    state, found = history.state(key), {}
+    state, found = history.state(key), dict[object, dict[str, Any]]()
     for problem in (state.problem, *state.values.values()):
         if isinstance(problem, Unreadable):
             raise Invalid(f"The state cannot be read in full: it is {problem.reason}.")
@@ -262,7 +248,7 @@ def _messages(history: ArchivedHistory, key: Key | None) -> dict[object, dict[st
             identity = name, message.id or repr(shown)
             seen[identity] += 1
             found[identity, seen[identity]] = shown
-    return dict(found.items())
+    return found
 
 
 def _as_message(value: Any) -> Message | None:

@@ -92,11 +92,10 @@ def _try_once(delivery: Delivery, until: dt.datetime) -> None:
 def forget_old() -> None:
     """Delete what is older than `keep_days`, unless it is still to be sent or carried out."""
     cutoff = timezone.now() - dt.timedelta(days=min(conf.current().delivery.keep_days, 36500))
-    waiting = Delivery.Status.WAITING
-    Delivery.objects.filter(created_at__lt=cutoff).exclude(status=waiting).delete()
+    Delivery.objects.filter(created_at__lt=cutoff).exclude(status=Status.WAITING).delete()
     number_entries()
     old = FeedEntry.objects.filter(created_at__lt=cutoff, position__isnull=False)
-    old = old.exclude(run__status__in=Run.UNSETTLED).exclude(deliveries__status=waiting)
+    old = old.exclude(run__status__in=Run.UNSETTLED).exclude(deliveries__status=Status.WAITING)
     while keys := list(old.values_list("pk", flat=True)[:_PAGE]):
         with transaction.atomic():
             page = FeedEntry.objects.filter(pk__in=keys)
