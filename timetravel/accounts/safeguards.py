@@ -211,9 +211,8 @@ def _on_record() -> Config | None:
 
 def _section(kind: type[S], table: Tables) -> S:
     """Read a stored table, without the settings that only a newer release knows."""
-    return conf.read_section(
-        kind, {name: table[name] for name in table if name in kind.model_fields}
-    )
+    known = {name: table[name] for name in table if name in kind.model_fields}
+    return conf.read_section(kind, known)
 
 
 def tables_of(config: Config) -> Tables:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from django.db.models import Count, Q, QuerySet, Sum
 
-from timetravel.accounts.permissions import visible
+from timetravel.accounts.permissions import Permission, require, visible
 from timetravel.audit.events import Actor
 from timetravel.errors import Invalid
 from timetravel.models import Checkpoint, Review, Source, Thread
@@ -22,9 +22,12 @@ class Counts(NamedTuple):
     reviews: int
 
 
-def thread_for(actor: Actor, key: int) -> Thread:
-    """One thread. If the actor cannot see its source, it does not exist."""
-    return visible(actor, Thread.objects.with_checkpoints(), "source").get(pk=key)
+def thread_for(actor: Actor, key: int, needs: Permission | None = None) -> Thread:
+    """One thread, if the actor has `needs` on its source. One they cannot see does not exist."""
+    thread = visible(actor, Thread.objects.with_checkpoints(), "source").get(pk=key)
+    if needs:
+        require(actor, needs, thread.source)
+    return thread
 
 
 def listed_threads(actor: Actor | None = None) -> QuerySet[Thread]:

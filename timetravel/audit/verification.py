@@ -20,7 +20,7 @@ from timetravel.models import AuditEntry, AuditHead
 
 from . import log, signatures
 from .events import Event
-from .signatures import Line, SavedHead
+from .signatures import Line, SavedHead, canonical, public_key, read_heads
 
 _PAGE = 500
 
@@ -138,11 +138,7 @@ def own_heads(paths: Collection[Path] = (), keys: Collection[str] = ()) -> list[
     """The heads at the paths and in the configured folder, signed by this or a given key."""
     folder = signatures.heads_folder()
     places = [*paths, *([folder] if folder and signatures.head_files(folder) else [])]
-    return [
-        head
-        for place in places
-        for head in signatures.read_heads(place, {*keys, signatures.public_key()})
-    ]
+    return [head for place in places for head in read_heads(place, {*keys, public_key()})]
 
 
 def trail_sentences(result: VerificationResult, *, key_given: bool = False) -> list[str]:
@@ -196,7 +192,7 @@ class _TrailWalk:
         if "head" in line:
             self._close(line)
             return
-        self._content.update(signatures.canonical(line))
+        self._content.update(canonical(line))
         if "extract" not in line:
             self._follow(line)
             self._open(line)
@@ -247,7 +243,7 @@ class _TrailWalk:
     def _excuse(self, line: Line) -> None:
         if line.get("event") == Event.THREAD_ERASED:
             self.gaps.difference_update(
-                log.erased_by(line["payload"] or signatures.canonical(line.get("masked")))
+                log.erased_by(line["payload"] or canonical(line.get("masked")))
             )
 
     def has_gap_despite(self, rest: Iterator[Line]) -> bool:

@@ -128,12 +128,8 @@ def verify(request: Request) -> HttpResponse:
         form = HeadsForm(request.POST, request.FILES)
         with form.showing_refusals():
             context = _verify(request.actor, form.saved_heads())
-    context |= {
-        "form": form,
-        "key": signatures.public_key(),
-        "saving": signatures.heads_folder() is not None,
-    }
-    return show(request, "audit/verify", form.status, section="audit", **context)
+    context |= {"key": signatures.public_key(), "saving": signatures.heads_folder() is not None}
+    return show(request, "audit/verify", form.status, section="audit", form=form, **context)
 
 
 def _verify(actor: Actor, heads: list[signatures.SavedHead]) -> dict[str, Any]:
@@ -157,12 +153,14 @@ def _verify(actor: Actor, heads: list[signatures.SavedHead]) -> dict[str, Any]:
 
 @page(Permission.AUDIT)
 def overview(request: Request, key: int) -> HttpResponse:
-    return _overview(request, _audited_thread(request, key), AcknowledgementForm())
+    thread = thread_for(request.actor, key, Permission.AUDIT)
+    return _overview(request, thread, AcknowledgementForm())
 
 
 @page(Permission.AUDIT, methods="POST")
 def explain(request: Request, key: int) -> HttpResponse:
-    thread, form = _audited_thread(request, key), AcknowledgementForm(request.POST)
+    thread = thread_for(request.actor, key, Permission.AUDIT)
+    form = AcknowledgementForm(request.POST)
     data = form.require_valid()
     with form.showing_refusals():
         found = chosen_problems(check_thread(thread), data["findings"].split())
@@ -170,12 +168,6 @@ def explain(request: Request, key: int) -> HttpResponse:
         messages.success(request, "Your acknowledgement is on the trail.")
         return redirect("timetravel:evidence", thread.pk)
     return _overview(request, thread, form)
-
-
-def _audited_thread(request: Request, key: int) -> Thread:
-    thread = thread_for(request.actor, key)
-    require(request.actor, Permission.AUDIT, thread.source)
-    return thread
 
 
 def _overview(request: Request, thread: Thread, form: AcknowledgementForm) -> HttpResponse:

@@ -174,11 +174,8 @@ def _check_files(bundle: Bundle) -> None:
 def _check_seals(bundle: Bundle, present: set[digests.RowDigest]) -> str:
     kinds = {"seq": int, "salt": str, "leaves": str}
     seals = {_typed(seal, kinds, where)["seq"]: seal for where, seal in bundle.lines(SEALS)}
-    key, sealed, deletions = (
-        bundle.manifest["thread_key"],
-        dict[digests.RowDigest, int](),
-        digests.Deletions(),
-    )
+    key, deletions = bundle.manifest["thread_key"], digests.Deletions()
+    sealed: dict[digests.RowDigest, int] = {}
     for line in (line for line in bundle.trail() if line.get("payload")):
         details = read_payload(line["payload"])
         if line["event"] != Event.SEALED:

@@ -71,9 +71,8 @@ def _rows(model: Any, done: str) -> QuerySet[Any]:
 def _payloads(done: str) -> QuerySet[AuditPayload]:
     threads = Thread.objects.filter(encrypted=True).values("pk")
     payloads = AuditPayload.objects.filter(entry__thread_key__in=threads)
-    return payloads.exclude(entry__event__in=log.ALWAYS_CLEAR).exclude(
-        text__contains=log.mark_of(done)
-    )
+    payloads = payloads.exclude(entry__event__in=log.ALWAYS_CLEAR)
+    return payloads.exclude(text__contains=log.mark_of(done))
 
 
 @transaction.atomic
@@ -90,9 +89,7 @@ def _encrypt_thread(key: int, done: str) -> int:
     for payload in list(_payloads(done).filter(entry__thread_key=key).select_related("entry")):
         digest = payload.entry.payload_digest
         text = log.open_payload(payload.text, digest).text
-        if (
-            log.payload_digest(payload.salt, text) == digest
-        ):  # one that was altered stays as evidence
+        if log.payload_digest(payload.salt, text) == digest:  # an altered one stays as evidence
             # The database lets a payload be removed, but never changed.
             AuditPayload.objects.filter(pk=payload.pk).delete()
             payload.text = log.encrypt_payload(text, digest)

@@ -7,7 +7,7 @@ from django.http import HttpResponse
 from django.shortcuts import redirect
 
 from timetravel import conf, markup
-from timetravel.accounts.permissions import Permission, may, require, visible
+from timetravel.accounts.permissions import Permission, may, visible
 from timetravel.archive.erasure import holds_on
 from timetravel.archive.queries import thread_for
 from timetravel.errors import Conflict, Invalid
@@ -72,8 +72,7 @@ def hold_list(request: Request) -> HttpResponse:
 
 @page(Permission.HOLD, methods="GET POST")
 def thread_holds(request: Request, key: int) -> HttpResponse:
-    thread = thread_for(request.actor, key)
-    require(request.actor, Permission.HOLD, thread.source)
+    thread = thread_for(request.actor, key, Permission.HOLD)
     form = HoldForm(request.POST if request.method == "POST" else None)
     if form.is_valid():
         with form.showing_refusals():
@@ -94,8 +93,7 @@ def lift(request: Request, key: int) -> HttpResponse:
 
 @page(Permission.ADMINISTER, methods="GET POST")
 def erase_thread(request: Request, key: int) -> HttpResponse:
-    thread = thread_for(request.actor, key)
-    require(request.actor, Permission.ADMINISTER, thread.source)
+    thread = thread_for(request.actor, key, Permission.ADMINISTER)
     target = target_of(request.actor, Thread.objects.filter(pk=key))
     return _confirm(request, target, section="threads", thread=thread)
 

@@ -22,6 +22,7 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.models import AuditEntry, Seal, Source, Thread, Watermark
 
 from . import digests
+from .digests import RowDigest
 from .verification import SealProblem, SealReport, check_threads
 
 
@@ -77,9 +78,7 @@ def _seal_batch(keys: list[int], total: Sealed) -> list[int]:
     return sorted(raced)
 
 
-def _record_seals(
-    source: Source, changed: dict[Thread, set[digests.RowDigest]], total: Sealed
-) -> None:
+def _record_seals(source: Source, changed: dict[Thread, set[RowDigest]], total: Sealed) -> None:
     seals = [
         Seal(thread=thread, salt=secrets.token_hex(16), leaves=digests.pack(leaves))
         for thread, leaves in changed.items()
@@ -107,9 +106,8 @@ def find_problems(ids: Collection[str]) -> list[SealProblem]:
     """The findings with these IDs. An ID starts with its thread's key, so few are checked."""
     starts = {text.partition("-")[0] for text in ids}
     keys = sorted(int(start) for start in starts if start.isdecimal() and len(start) < 19)
-    return chosen_problems(
-        check_threads(keys, digests.seal_records_in(digests.seal_entries()), stores=True), ids
-    )
+    records = digests.seal_records_in(digests.seal_entries())
+    return chosen_problems(check_threads(keys, records, stores=True), ids)
 
 
 def chosen_problems(report: SealReport, ids: Collection[str]) -> list[SealProblem]:

@@ -107,10 +107,8 @@ def check_thread(thread: Thread, *, stores: bool = True) -> SealReport:
 
 def open_findings(thread: Thread) -> list[SealProblem]:
     """A thread's unacknowledged findings, quickly: it reads no store and only its own seals."""
-    records = digests.seal_records_in(
-        digests.seal_entries().filter(seq__in=thread.seals.values("seq"))
-    )
-    return check_threads([thread.pk], records, stores=False).findings
+    entries = digests.seal_entries().filter(seq__in=thread.seals.values("seq"))
+    return check_threads([thread.pk], digests.seal_records_in(entries), stores=False).findings
 
 
 def check_everything(*, stores: bool = True, progress: Progress | None = None) -> SealReport:
@@ -315,9 +313,8 @@ class _Inspection:
                 if slot in newest and row.digest() != newest[slot].digest:
                     differing.append((newest[slot], row))
                 elif slot not in newest and digests.place_of(*row.key) in self._deletions.pruned:
-                    thinned[row.key].append(
-                        (digests.leaf_of(row), _is_final(row), _has_no_parent(row))
-                    )
+                    leaf = digests.leaf_of(row)
+                    thinned[row.key].append((leaf, _is_final(row), _has_no_parent(row)))
             self._absent = {Key(*slot) for slot in lost if len(slot) == 2}
             self._judge_thinned(thinned)
         for versions in self._versions.values():

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from django.db import IntegrityError, models, transaction
-from django.db.models import F, Q, QuerySet
+from django.db.models import Count, F, Func, Max, Min, OuterRef, Q, QuerySet, Subquery, Sum
 from django.db.models.functions import Cast, Coalesce, Length
 from django.utils import timezone
 
@@ -142,23 +142,23 @@ def count_threads(lock: CollectorLock, sources: Sequence[Source]) -> None:
                 _count(lock, quiet[source], threads.filter(pk__in=batch), catalog)
         else:
             if which is stretch:
-                last = Thread.objects.aggregate(last=models.Max("pk"))["last"] or 0
+                last = Thread.objects.aggregate(last=Max("pk"))["last"] or 0
                 with lock.committing(thread=start + SWEEP if start + SWEEP < last else 0):
                     pass
 
 
 def _count(lock: CollectorLock, source: Source, wanted: QuerySet[Thread], catalog: Catalog) -> None:
     """Count a batch of threads, each from its own cursor. Its rows get keys in commit order."""
-    base = Cast(models.OuterRef("pk"), models.BigIntegerField()) * Item.key_of(1, 0)
+    base = Cast(OuterRef("pk"), models.BigIntegerField()) * Item.key_of(1, 0)
     items = Item.objects.filter(pk__gte=base, pk__lt=base + Item.key_of(1, 0))
-    total = items.values(size=models.Func(Length("data"), function="SUM"))
-    threads = list(wanted.annotate(item_bytes=Coalesce(models.Subquery(total), 0)))
+    total = items.values(size=Func(Length("data"), function="SUM"))
+    threads = list(wanted.annotate(item_bytes=Coalesce(Subquery(total), 0)))
     keys = [thread.pk for thread in threads]
     before = ThreadCount.objects.in_bulk(keys)
     sizes = {thread.pk: thread.item_bytes for thread in threads}
     for model in (Checkpoint, Write, Revision):
         rows = model.objects.filter(thread__in=keys).values_list("thread")
-        for key, size in rows.annotate(size=models.Sum(Length("stored"))):
+        for key, size in rows.annotate(size=Sum(Length("stored"))):
             sizes[key] += size
     steps, errors = defaultdict(list), defaultdict(list)
     for step in Checkpoint.objects.filter(thread__in=keys).only(*_COLUMNS).order_by("pk"):
@@ -353,9 +353,7 @@ def levels_of(sources: Sequence[Source]) -> dict[int, dict[str, float]]:
         (Review.objects.work(), "asked_at", REVIEWS, REVIEW_AGE),
         (runs, "created_at", RUNS, RUN_WAIT),
     ):
-        queues = rows.values_list("thread__source").annotate(
-            count=models.Count("pk"), first=models.Min(since)
-        )
+        queues = rows.values_list("thread__source").annotate(count=Count("pk"), first=Min(since))
         for key, count, first in queues:
             if key in levels:
                 levels[key] |= {depth: count, wait: age(first)}
@@ -363,9 +361,7 @@ def levels_of(sources: Sequence[Source]) -> dict[int, dict[str, float]]:
 
 
 def sample_levels(lock: CollectorLock, sources: Sequence[Source]) -> None:
-    totals = ThreadCount.objects.values_list("source").annotate(
-        sum=models.Sum("size"), max=models.Max("size")
-    )
+    totals = ThreadCount.objects.values_list("source").annotate(sum=Sum("size"), max=Max("size"))
     sizes = {key: (total, largest) for key, total, largest in totals}
     known = Bucket.objects.filter(measure=SIZE, span=ALL_TIME)
     sized, levels = set(known.values_list("source", flat=True)), levels_of(sources)
