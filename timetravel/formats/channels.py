@@ -9,9 +9,9 @@ HANDLED = "__error_source_node__"
 INTERRUPT = "__interrupt__"
 RESUME = "__resume__"
 RETURN = "__return__"
-# timetravel's own channel, which belongs to no task. See `claims`.
+# timetravel's own channel, which belongs to no task. See `store_claims`.
 CLAIM = "__timetravel_claim__"
-# Likewise. See `call_notes`.
+# Likewise. See `messages`.
 CALL_NOTES = "__timetravel_calls__"
 OWN_WRITES = frozenset({CLAIM, CALL_NOTES})
 PULL = "__pregel_pull"

@@ -105,7 +105,7 @@ def _identity(item: Any) -> str:
 
 def _diff_items(old: list[Any], new: list[Any], depth: int) -> Iterator[Change]:
     """The changes in a list, named by position. Messages are matched by ID, others by value."""
-    shared = sum(takewhile(bool, map(is_, old, new)))
+    shared = len(list(takewhile(bool, map(is_, old, new))))
     old_keys, new_keys = ([*[""] * shared, *map(_identity, side[shared:])] for side in (old, new))
     for tag, was, now in _align(old_keys, new_keys):
         keys = old_keys[was.start : was.stop] + new_keys[now.start : now.stop]

@@ -1,4 +1,4 @@
-"""Reading one thread: the logic that needs more than one checkpoint."""
+"""Reading one thread: its tasks, its ancestry, and states with their DeltaChannels rebuilt."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +12,13 @@ from .outline import Contents, Outline, read_outline
 from .rows import CheckpointRow, Key, WriteRow
 from .tasks import Kind, Shape, Task, read_tasks
 from .values import Typed, Unreadable
+
+RECONSTRUCTED = (
+    "Reconstructed from earlier writes. The reducer is not stored, so this assumes that it "
+    "appends, and merges messages by ID."
+)
+INCOMPLETE = "Reconstructed in part: some earlier checkpoints or writes that it needs are missing."
+_UNSET: Any = object()
 
 
 class History(ABC):
@@ -182,16 +189,6 @@ def inherited_writes(history: History, levels: list[Key], key: Key) -> list[Writ
     ]
 
 
-# MERGED: The state at a checkpoint, with DeltaChannel values rebuilt from earlier writes.
-
-RECONSTRUCTED = (
-    "Reconstructed from earlier writes. The reducer is not stored, so this assumes that it "
-    "appends, and merges messages by ID."
-)
-INCOMPLETE = "Reconstructed in part: some earlier checkpoints or writes that it needs are missing."
-_UNSET: Any = object()
-
-
 @dataclass(frozen=True, slots=True)
 class State:
     """A checkpoint's values. `notes` names those not as stored; `input` is a run's raw input."""
@@ -214,7 +211,7 @@ def read_state(
     values: dict[str, Any] = {}
     for name in contents.names:
         if channels.is_state(name) and name not in outline.triggers:
-            value = _without_snapshot(read(contents, name))
+            value = without_snapshot(read(contents, name))
             if name == channels.ROOT and isinstance(value, dict):
                 values |= {str(inner): item for inner, item in value.items()}
             else:
@@ -225,7 +222,7 @@ def read_state(
     return State(values, notes, contents.value(channels.START))
 
 
-def _without_snapshot(value: Any) -> Any:
+def without_snapshot(value: Any) -> Any:
     return value.value if isinstance(value, Typed) and value.label == SNAPSHOT else value
 
 
@@ -238,7 +235,7 @@ def _rebuild(history: History, outline: Outline, name: str) -> tuple[Any, str]:
         writes = [write for write in history.writes(oldest.key) if write.channel == name]
         steps.append(sorted(writes, key=lambda write: write.order))
         if name in oldest.fields and (row := history.row(oldest.key)):
-            value = _without_snapshot(Contents(row).value(name))
+            value = without_snapshot(Contents(row).value(name))
             break
         if oldest.problem or name not in oldest.versions:
             break

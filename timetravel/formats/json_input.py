@@ -17,9 +17,8 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def exact_float(text: str) -> float:
     """A float that is what was typed. Seventeen digits pass, as some JSON writers print so."""
     number = float(text)
-    if math.isfinite(number) and Decimal(text) not in map(
-        Decimal, (repr(number), f"{number:.17g}")
-    ):
+    spellings = map(Decimal, (repr(number), f"{number:.17g}"))
+    if math.isfinite(number) and Decimal(text) not in spellings:
         raise Invalid(
             f"{text[:60]} has more digits than a float can hold, and would become {number!r}. "
             "Round it or, for a decimal, put it in quotes."

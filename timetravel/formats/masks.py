@@ -17,20 +17,9 @@ from typing import Any
 
 from timetravel.errors import Invalid
 
+from . import secrets
 from .diffs import Change, diff_words
-from .secrets import (
-    Span,
-    element_secrets,
-    is_secret_name,
-    labelled_secrets,
-    labels_in,
-    matches,
-    may_name_a_secret,
-    named_secrets,
-    option_secrets,
-    setting_secrets,
-    shaped_secrets,
-)
+from .secrets import Span, labels_in
 from .values import MASK, Typed, Unreadable, plain_keys, same
 
 # The names that lead to a value. Positions in lists are no part of it.
@@ -64,7 +53,7 @@ class Masks:
     def _decide(self, path: Path) -> bool:
         if _ends_in(path, self._fields):
             return True
-        return is_secret_name(path[-1]) and not _ends_in(path, self._readable)
+        return secrets.is_secret_name(path[-1]) and not _ends_in(path, self._readable)
 
     def labelled(self, value: Any, path: Path = ()) -> dict[Any, Path]:
         """The keys or positions whose items a label hides, each with the path through its label."""
@@ -154,15 +143,14 @@ class Masks:
             while start > max(last, 0) and text[start - 1] == "*":
                 start -= 1
             stars = _STARS.match(text, end)
-            spans.append(
-                (spans.pop()[0] if start <= last else start, stars.end() if stars else end)
-            )
+            start = spans.pop()[0] if start <= last else start
+            spans.append((start, stars.end() if stars else end))
         return spans
 
     def _found(self, text: str) -> Iterator[Span]:
-        yield from shaped_secrets(text)
+        yield from secrets.shaped_secrets(text)
         for pattern in self._patterns:
-            yield from matches(pattern, text)
+            yield from secrets.matches(pattern, text)
         assigns, has_options = ":" in text or "=" in text, bool(_OPTION.search(text))
         has_elements, has_settings = "</" in text, " set " in text
         has_lists = "'," in text or '",' in text
@@ -181,14 +169,14 @@ class Masks:
             return self.hides(path) or _ends_in(path, named)
 
         if has_options:
-            yield from option_secrets(text, is_secret)
-        if named or may_name_a_secret(lowered):
-            yield from named_secrets(text, is_secret)
-            yield from labelled_secrets(text, is_secret)
+            yield from secrets.option_secrets(text, is_secret)
+        if named or secrets.may_name_a_secret(lowered):
+            yield from secrets.named_secrets(text, is_secret)
+            yield from secrets.labelled_secrets(text, is_secret)
             if has_elements:
-                yield from element_secrets(text, is_secret)
+                yield from secrets.element_secrets(text, is_secret)
             if has_settings:
-                yield from setting_secrets(text, is_secret)
+                yield from secrets.setting_secrets(text, is_secret)
 
     def change(self, change: Change, path: Path = (), in_list: bool = False) -> Change:
         """A masked value that changed stays a change, from one mask to another."""
@@ -425,17 +413,11 @@ def _text(new: str, old: str, masks: Masks) -> str | None:
     shown = masks.text(old)
     if new == shown:
         return old
-    if any(
-        stars != MASK and stars not in _RESTORING_STARS.findall(old)
-        for stars in _RESTORING_STARS.findall(new)
-    ):
+    new_stars = set(_RESTORING_STARS.findall(new)) - set(_RESTORING_STARS.findall(old))
+    if new_stars - {MASK}:
         return None
     if shown == old:  # its stars are its own
-        return (
-            new
-            if set(_RESTORING_STARS.findall(new)) <= set(_RESTORING_STARS.findall(old))
-            else None
-        )
+        return None if new_stars else new
     hidden = masks.hidden_in(old)
     was, now = _around_masks(shown), _around_masks(new)
     if len(was) != len(hidden) + 1 or (order := _order(was, now)) is None:
@@ -457,7 +439,7 @@ def _order(was: list[str], now: list[str]) -> list[int] | None:
     leads, order = [_WORD.findall(text)[::-1] for text in was[:-1]], []
     for text in now[:-1]:
         words = _WORD.findall(text)[::-1]
-        scores = [sum(takewhile(bool, map(eq, words, lead))) for lead in leads]
+        scores = [len(list(takewhile(bool, map(eq, words, lead)))) for lead in leads]
         if not max(scores) or scores.count(max(scores)) > 1:
             return None
         order.append(scores.index(max(scores)))

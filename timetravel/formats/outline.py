@@ -2,7 +2,7 @@
 
 import datetime as dt
 import uuid
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -183,6 +183,7 @@ def read_outline(row: CheckpointRow, contents: Contents | None = None) -> Outlin
     deltas = frozenset(name for name in counted if name in versions and name not in fields)
     sends = contents.value(channels.SENDS) or envelope.get("pending_sends")
     problem = _first_unreadable([*triggers.values(), sends])
+    odd = [name for name, blob in row.blobs.items() if blob.codec not in _PLAIN_CODECS]
     return outline(
         size=row.size,
         version=version,
@@ -193,7 +194,7 @@ def read_outline(row: CheckpointRow, contents: Contents | None = None) -> Outlin
         fields=fields,
         deltas=deltas,
         problem=problem,
-        flaw=problem or bad_metadata or _unreadable_blob(row, contents.value),
+        flaw=problem or bad_metadata or _first_unreadable(map(contents.value, odd)),
     )
 
 
@@ -212,12 +213,7 @@ def changed_fields(before: Outline | None, after: Outline) -> list[str]:
     return sorted(changed)
 
 
-def _unreadable_blob(row: CheckpointRow, read: Callable[[str], Any]) -> Unreadable | None:
-    odd = [name for name, blob in row.blobs.items() if blob.codec not in _PLAIN_CODECS]
-    return _first_unreadable([read(name) for name in odd])
-
-
-def _first_unreadable(values: list[Any]) -> Unreadable | None:
+def _first_unreadable(values: Iterable[Any]) -> Unreadable | None:
     for value in values:
         if isinstance(value, Unreadable):
             return value

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from . import channels
-from .history import History
+from .history import History, calling_task
 from .outline import Outline
 from .rows import Encoded, Key
 from .tasks import Interrupt, Kind, Task, interrupt_id
@@ -106,8 +106,7 @@ def _innermost_first(task: Task) -> tuple[bool, int, int]:
 
 
 def _called_by(inner: Key, outer: Key, task: Task) -> bool:
-    steps = [step for step in inner.ns.split("|") if not step.isdigit()]
-    node, _, task_id = steps[-1].partition(":") if steps else ("", "", "")
+    node, task_id = calling_task(inner)
     if task_id and task.id:
         return task_id == task.id
     return node == task.name and inner.ns != outer.ns

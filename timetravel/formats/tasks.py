@@ -20,7 +20,7 @@ from .channels import PULL, PUSH
 from .decoder import decode
 from .outline import Outline
 from .rows import Encoded, WriteRow
-from .values import Unreadable, one_line, plain, types_in, unwrap
+from .values import one_line, plain, types_in, unwrap
 
 _HANDLER = "node_error_handler"
 
@@ -158,7 +158,7 @@ def read_interrupts(stored: Encoded) -> list[Interrupt]:
 
 def _interrupt(item: Any) -> Interrupt:
     fields = unwrap(item)
-    if isinstance(fields, Unreadable) or not isinstance(fields, dict):
+    if not isinstance(fields, dict):
         return Interrupt(fields)
     ns = fields.get("ns")
     place = tuple(map(str, ns)) if isinstance(ns, list) else ()
@@ -253,7 +253,7 @@ def read_tasks(
         return task
 
     tasks = [
-        claim(_node_task(node), _pull_ids(outline, node, fired, shape))
+        claim(Task(node, Kind.NODE, f"{PULL}, {node}"), _pull_ids(outline, node, fired, shape))
         for node, fired in sorted(_triggered(outline, shape).items())
     ]
     for position, send in enumerate(sends):
@@ -321,10 +321,6 @@ def read_send(send: Any) -> tuple[str, Any]:
     return "?", fields
 
 
-def _node_task(node: str) -> Task:
-    return Task(node, Kind.NODE, f"{PULL}, {node}")
-
-
 def _triggered(outline: Outline, shape: Shape) -> dict[str, list[str]]:
     """Each node that runs next, with the channels that trigger it."""
     fired: dict[str, list[str]] = defaultdict(list)
@@ -367,10 +363,8 @@ def _identify(task: Task, outline: Outline, shape: Shape) -> Task:
     path = next((write.task_path for write in task.writes if write.task_path), "")
     outside = [outside_id(outline, label) for label in (channels.INTERRUPT, "__input__")]
     name: str | None = None
-    if path.startswith(("~~", f"~{channels.INTERRUPT}")) or task.id in (
-        channels.NULL_TASK,
-        *outside,
-    ):
+    outside.append(channels.NULL_TASK)
+    if path.startswith(("~~", f"~{channels.INTERRUPT}")) or task.id in outside:
         task.kind = Kind.OUTSIDE
     elif _HANDLER in path:
         task.kind = Kind.HANDLER
@@ -388,8 +382,9 @@ def _identify(task: Task, outline: Outline, shape: Shape) -> Task:
 
 
 def _names_from_clues(task: Task, outline: Outline, shape: Shape) -> Iterator[str]:
+    callers = outline.key.ns.split("|") if outline.key.ns else []
     for interrupt in task.interrupts:
-        for step in interrupt.place[: len(outline.key.ns.split("|")) + bool(outline.key.ns)]:
+        for step in interrupt.place[: len(callers) + 1]:
             if step.endswith(f":{task.id}"):
                 yield step.partition(":")[0]
     if outline.version >= 3:

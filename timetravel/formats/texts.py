@@ -1,7 +1,7 @@
 """The text that a checkpoint adds to its thread, which is what search has to index."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from . import spans
@@ -57,7 +57,7 @@ def _without_bookkeeping(item: Any) -> Any:
     return Typed(item.module, item.name, fields)
 
 
-def texts_of(value: Any, is_secret: Callable[[str], bool] = lambda name: False) -> Iterator[str]:
+def texts_of(value: Any) -> Iterator[str]:
     """One text for each message, so that each is indexed once, and one for all the rest."""
     while isinstance(value, Typed) and isinstance(value.shown, list | Typed):
         value = value.shown
@@ -68,13 +68,13 @@ def texts_of(value: Any, is_secret: Callable[[str], bool] = lambda name: False) 
                 [call.get("name"), call.get("args")] if isinstance(call, dict) else call
                 for call in message.tool_calls
             ]
-            yield " ".join(_leaves([message.content, calls], is_secret))
+            yield " ".join(_leaves([message.content, calls]))
         else:
             rest.append(item)
-    yield " ".join(_leaves(rest, is_secret))
+    yield " ".join(_leaves(rest))
 
 
-def _leaves(value: Any, is_secret: Callable[[str], bool]) -> Iterator[str]:
+def _leaves(value: Any) -> Iterator[str]:
     pending = [value]
     while pending:
         item = pending.pop()
@@ -87,9 +87,7 @@ def _leaves(value: Any, is_secret: Callable[[str], bool]) -> Iterator[str]:
             for name, inner in reversed(item.items()):
                 # Attachments in content blocks are base64, which is no text.
                 attached = name in ("data", "base64", "url") and isinstance(inner, str)
-                if not (
-                    is_secret(str(name)) or (attached and len(inner) > 2000 and " " not in inner)
-                ):
+                if not (attached and len(inner) > 2000 and " " not in inner):
                     pending += [inner, f"{name}:" if isinstance(name, str) else name]
         elif isinstance(item, list):
             if len(item) <= _MAX_NUMBERS or not all(type(part) is float for part in item):

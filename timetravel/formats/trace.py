@@ -76,9 +76,8 @@ def _first_questions(key: Key, task: Task) -> list[Any]:
     """A node's later question is stored over its first, which is then None: not known."""
     counts = range(1, len(task.answers) + 2)
     later = {interrupt_id(key.ns, task.name or "", task.id or "", count) for count in counts}
-    return [None if asked.id in later else plain(asked.value) for asked in task.interrupts] or [
-        None
-    ]
+    questions = [None if asked.id in later else plain(asked.value) for asked in task.interrupts]
+    return questions or [None]
 
 
 class _Walk:
@@ -115,9 +114,8 @@ class _Walk:
             self.times += [outline.time] if outline.time else []
             tasks = [t for t in self.history.tasks(key) if t.scheduled or t.kind == Kind.HANDLER]
             after = self.successor(key)
-            if not (after or any(task.writes for task in tasks)) and (
-                copy := self._child(key, "fork")
-            ):
+            ran = after or any(task.writes for task in tasks)
+            if not ran and (copy := self._child(key, "fork")):
                 key = copy.key
                 continue
             if not tasks:

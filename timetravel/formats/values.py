@@ -110,11 +110,11 @@ def type_name(value: Any) -> str:
     return "float" if isinstance(value, float) and not math.isfinite(value) else ""
 
 
-def types_in(value: Any, pointer: str = "") -> Iterator[tuple[str, str]]:
+def types_in(value: Any) -> Iterator[tuple[str, str]]:
     """The JSON Pointer and type of each part of a value that JSON does not carry faithfully."""
     for path, name in _types_in(value, ()):
         steps = (str(step).replace("~", "~0").replace("/", "~1") for step in path)
-        yield "/".join([pointer, *steps]), name
+        yield "/".join(["", *steps]), name
 
 
 def _types_in(value: Any, path: _Path) -> Iterator[tuple[_Path, str]]:

@@ -58,5 +58,5 @@ def excerpt(text: str, words: list[str], width: int = 70) -> tuple[str, str, str
     found = re.search(rf"(?<![a-z0-9]){pattern}", joined) or re.search(pattern, joined)
     start, end = (origin[found.start()], origin[found.end() - 1] + 1) if found and words else (0, 0)
     before = ("…" if start > width else "") + text[max(0, start - width) : start]
-    after = text[end : end + width] + "…" * (len(text) > end + width)
+    after = text[end : end + width] + ("…" if len(text) > end + width else "")
     return before, text[start:end], after

@@ -1,6 +1,7 @@
 """The API's routes for threads. Those for log lines are in `logs/api.py`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from django.db.models import QuerySet
 from drf_spectacular.utils import extend_schema
@@ -23,7 +24,7 @@ from timetravel.formats.masks import Revealed
 from timetravel.formats.rows import Key
 from timetravel.models import Checkpoint, Note, Source, Thread
 from timetravel.reviews.actions import choose_graph
-from timetravel.serializers import ErrorSerializer
+from timetravel.serializers import ErrorSerializer, Serializer
 
 from . import search, serializers
 from .actions import add_note, mark_complaint
@@ -33,6 +34,16 @@ from .diagram import diagram_at
 from .filters import ThreadFilter
 from .findings import findings_of
 from .serializers import ThreadSerializer
+
+F = TypeVar("F", bound=Callable[..., Response])
+
+
+def _reads(query: type[Serializer], reply: type[Serializer]) -> Callable[[F], F]:
+    return extend_schema(parameters=[query], responses=reply)
+
+
+def _changes(body: type[Serializer], reply: type[Serializer], code: int = 200) -> Callable[[F], F]:
+    return extend_schema(request=body, responses={code: reply, 400: ErrorSerializer})
 
 
 class ThreadViewSet(ViewSet):
@@ -67,10 +78,7 @@ class ThreadViewSet(ViewSet):
 class ThreadGraphView(View):
     needs = Permission.DECIDE
 
-    @extend_schema(
-        request=serializers.GraphChoiceBodySerializer,
-        responses={200: ThreadSerializer, 400: ErrorSerializer},
-    )
+    @_changes(serializers.GraphChoiceBodySerializer, ThreadSerializer)
     def post(self, request: Request, id: int) -> Response:
         """Say which graph wrote a thread that fits several, or none."""
         thread = self.thread(id)
@@ -100,10 +108,7 @@ class NoteViewSet(ListModelMixin, ViewSet):
     def get_queryset(self) -> QuerySet[Note]:
         return self.thread(self.kwargs["id"]).notes.all()
 
-    @extend_schema(
-        request=serializers.NoteBodySerializer,
-        responses={201: serializers.NoteSerializer, 400: ErrorSerializer},
-    )
+    @_changes(serializers.NoteBodySerializer, serializers.NoteSerializer, 201)
     def create(self, request: Request, id: int) -> Response:
         """Add a note to a step or, with no `checkpoint_id`, to the thread."""
         thread = self.thread(id)
@@ -117,10 +122,7 @@ class NoteViewSet(ListModelMixin, ViewSet):
 class ComplaintView(View):
     needs = Permission.ANNOTATE
 
-    @extend_schema(
-        request=serializers.ComplaintBodySerializer,
-        responses={200: serializers.ComplaintSerializer, 400: ErrorSerializer},
-    )
+    @_changes(serializers.ComplaintBodySerializer, serializers.ComplaintSerializer)
     def post(self, request: Request, id: int) -> Response:
         """Set a thread's complaint reference, or mark it open or resolved."""
         thread, body = self.thread(id), self.read(serializers.ComplaintBodySerializer, request.data)
@@ -138,9 +140,7 @@ class FindingsView(View):
 
 
 class FindStepsView(View):
-    @extend_schema(
-        parameters=[serializers.FindQuerySerializer], responses=serializers.PlaceListSerializer
-    )
+    @_reads(serializers.FindQuerySerializer, serializers.PlaceListSerializer)
     def get(self, request: Request, id: int) -> Response:
         """Steps within one thread, oldest first. Give one of the three parameters."""
         thread = self.thread(id)
@@ -160,9 +160,13 @@ class FindStepsView(View):
 class _StepView(View):
     # The base of the routes about one checkpoint, which is the head unless the request names one.
 
-    def locate(self, id: int, asked: dict[str, Any]) -> tuple[ArchivedHistory, Checkpoint]:
+    def locate(
+        self, id: int, kind: type[Serializer]
+    ) -> tuple[dict[str, Any], ArchivedHistory, Checkpoint]:
+        """The query string as `kind` reads it, and the history and checkpoint that it names."""
+        asked = self.read(kind, self.request.query_params)
         history = ArchivedHistory(self.thread(id))
-        return history, _find(history, asked.get("checkpoint_id"), asked.get("ns"))
+        return asked, history, _find(history, asked)
 
     def next_page(self, selected: Checkpoint, **params: Any) -> str:
         """The next page's URL. It names the checkpoint, because the head may move meanwhile."""
@@ -173,13 +177,10 @@ class _StepView(View):
 
 
 class StateView(_StepView):
-    @extend_schema(
-        parameters=[serializers.StepQuerySerializer], responses=serializers.StateSerializer
-    )
+    @_reads(serializers.StepQuerySerializer, serializers.StateSerializer)
     def get(self, request: Request, id: int) -> Response:
         """The state at a checkpoint, with the tasks that start from it and their writes."""
-        asked = self.read(serializers.StepQuerySerializer, request.query_params)
-        history, selected = self.locate(id, asked)
+        _, history, selected = self.locate(id, serializers.StepQuerySerializer)
         masks = masks_for(history.thread.source)
         return Response(serializers.StateSerializer.at(history, selected.key, masks).data)
 
@@ -187,15 +188,12 @@ class StateView(_StepView):
 class RevealView(View):
     needs = Permission.UNMASK
 
-    @extend_schema(
-        request=serializers.RevealBodySerializer,
-        responses={200: serializers.StateSerializer, 400: ErrorSerializer},
-    )
+    @_changes(serializers.RevealBodySerializer, serializers.StateSerializer)
     def post(self, request: Request, id: int) -> Response:
         """As `state/`, without masks. The audit trail records each call."""
         thread, body = self.thread(id), self.read(serializers.RevealBodySerializer, request.data)
         history = ArchivedHistory(thread)
-        key = _find(history, body.get("checkpoint_id"), body.get("ns")).key
+        key = _find(history, body).key
         place = {"checkpoint_id": key.checkpoint_id, "ns": key.ns}
         allow_reveal(actor=self.actor, thread=thread, reason=body["reason"], via="api", **place)
         state = serializers.StateSerializer.at(history, key, Revealed())
@@ -203,9 +201,7 @@ class RevealView(View):
 
 
 class DiffView(View):
-    @extend_schema(
-        parameters=[serializers.DiffQuerySerializer], responses=serializers.DiffSerializer
-    )
+    @_reads(serializers.DiffQuerySerializer, serializers.DiffSerializer)
     def get(self, request: Request, id: int) -> Response:
         """What differs between any two checkpoints of the thread, or one and an experiment's."""
         history = later = ArchivedHistory(self.thread(id))
@@ -215,10 +211,10 @@ class DiffView(View):
             source = history.thread.source.origin or history.thread.source
             allowed = experiments_for(self.actor).filter(thread__source__origin=source)
             later = ArchivedHistory(self.thread(allowed.get(pk=asked["experiment"]).thread_id))
-        key = _find(later, asked.get("checkpoint_id"), asked.get("ns")).key
+        key = _find(later, asked).key
         base: Key | None
         if "base_id" in asked or later is not history:
-            base = _find(history, asked.get("base_id"), asked.get("base_ns")).key
+            base = _find(history, asked, "base_id", "base_ns").key
         else:
             outline = history.outline(key)
             base = (outline and outline.parent) or before_unseen(history.thread, key)
@@ -237,14 +233,10 @@ class DiffView(View):
 
 
 class ConversationView(_StepView):
-    @extend_schema(
-        parameters=[serializers.ConversationQuerySerializer],
-        responses=serializers.ConversationSerializer,
-    )
+    @_reads(serializers.ConversationQuerySerializer, serializers.ConversationSerializer)
     def get(self, request: Request, id: int) -> Response:
         """The latest messages at a checkpoint, in order. `next` leads to earlier ones."""
-        asked = self.read(serializers.ConversationQuerySerializer, request.query_params)
-        history, selected = self.locate(id, asked)
+        asked, history, selected = self.locate(id, serializers.ConversationQuerySerializer)
         chat = conversation_at(history, selected, asked.get("field", ""))
         if asked.get("field", chat.name) != chat.name:
             raise Invalid("That field holds no messages at this checkpoint.", field="field")
@@ -256,13 +248,10 @@ class ConversationView(_StepView):
 
 
 class BlameView(_StepView):
-    @extend_schema(
-        parameters=[serializers.BlameQuerySerializer], responses=serializers.BlameSerializer
-    )
+    @_reads(serializers.BlameQuerySerializer, serializers.BlameSerializer)
     def get(self, request: Request, id: int) -> Response:
         """Who set a field or a message, with each of its values on this branch, newest first."""
-        asked = self.read(serializers.BlameQuerySerializer, request.query_params)
-        history, selected = self.locate(id, asked)
+        asked, history, selected = self.locate(id, serializers.BlameQuerySerializer)
         blame, reply = Blame(history, selected.key), dict[str, Any]()
         if name := asked.get("field"):
             window = asked.get("older", ""), asked["limit"]
@@ -287,17 +276,16 @@ class BlameView(_StepView):
 
 
 class DiagramView(_StepView):
-    @extend_schema(
-        parameters=[serializers.StepQuerySerializer], responses=serializers.DiagramSerializer
-    )
+    @_reads(serializers.StepQuerySerializer, serializers.DiagramSerializer)
     def get(self, request: Request, id: int) -> Response:
         """A checkpoint's graph and the path to it. With `graph` null, only what was observed."""
-        asked = self.read(serializers.StepQuerySerializer, request.query_params)
-        history, selected = self.locate(id, asked)
+        _, history, selected = self.locate(id, serializers.StepQuerySerializer)
         return Response(serializers.DiagramSerializer(diagram_at(history, selected.key)).data)
 
 
-def _find(history: ArchivedHistory, checkpoint_id: str | None, ns: str | None) -> Checkpoint:
-    if checkpoint := history.find(checkpoint_id, ns):
+def _find(
+    history: ArchivedHistory, asked: dict[str, Any], name: str = "checkpoint_id", ns: str = "ns"
+) -> Checkpoint:
+    if checkpoint := history.find(asked.get(name), asked.get(ns)):
         return checkpoint
     raise exceptions.NotFound("This thread has no such checkpoint.")

@@ -15,7 +15,7 @@ from timetravel.formats.tasks import Kind
 from timetravel.formats.values import Unreadable, same
 from timetravel.models import Decision
 
-from . import conversation
+from .conversation import read_message, reference_of
 from .states import ABSENT, WriteScan, ancestry, prefetch, read_field, skips_steps
 
 KINDS = ("node", "input", "caller", "initial", "person", "edit", "unknown")
@@ -168,11 +168,9 @@ class _Authors:
         prefetch(history, parents)
         tags = {tag for step in wanted if 0 < (tag := step.summary.get("run", 0)) < 2**63}
         decided = Decision.objects.filter(review__thread=history.thread, run__in=tags)
+        rows = decided.values_list("run", "actor_name", "reason", "review")
         self._people = {
-            run: Author("person", (name,), reason, review)
-            for run, name, reason, review in decided.values_list(
-                "run", "actor_name", "reason", "review"
-            )
+            run: Author("person", (name,), reason, review) for run, name, reason, review in rows
         }
         self._called = [step for step in steps.values() if step.enclosing_id]
 
@@ -226,7 +224,7 @@ class _Authors:
 
 def _needles(reference: str, item: Any) -> list[bytes]:
     """What a write of this message holds. It may have been written before it got its ID."""
-    message = conversation.read_message(item)
+    message = read_message(item)
     words = message.content[:80] if message and isinstance(message.content, str) else ""
     # The ID is framed as each encoding stores it, so that "ai-3" does not find "ai-30".
     framed = [msgpack.packb(reference, unicode_errors="replace"), json.dumps(reference).encode()]
@@ -274,10 +272,6 @@ class _MessageSearch:
             items, _, note = read_field(self._history, self._steps[index].key, self._name)
             self.note = self.note or note
             listed = enumerate(items if isinstance(items, list) else [])
-            found = (
-                item
-                for at, item in listed
-                if conversation.reference_of(item, at) == self._reference
-            )
+            found = (item for at, item in listed if reference_of(item, at) == self._reference)
             self._seen[index] = items if isinstance(items, Unreadable) else next(found, ABSENT)
         return self._seen[index]

@@ -13,6 +13,7 @@ from timetravel.accounts.masking import masks_for
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats.decoder import decode
 from timetravel.formats.history import State
+from timetravel.formats.json_input import unique_keys
 from timetravel.formats.masks import Masks
 from timetravel.formats.messages import Message, as_message
 from timetravel.formats.rows import Key
@@ -25,15 +26,13 @@ _FILES = ("file", "input_file", "document", "audio", "input_audio", "video", "te
 _CALLS = ("tool_use", "tool_call", "function_call", "server_tool_use", "server_tool_call")
 _RESULTS = ("tool_result", "server_tool_result", "web_search_tool_result")
 _MAX_PARSED = 100_000
-
+_MAX_NESTING = 10
 MAX_DECODED_BYTES = 8 * 2**20
 _SPELLINGS = (
     ("input_tokens", "output_tokens"),
     ("prompt_tokens", "completion_tokens"),
     ("promptTokens", "completionTokens"),
 )
-
-_MAX_NESTING = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,7 +210,9 @@ def parsed(value: Any) -> Any:
     if not isinstance(value, str) or len(value) > _MAX_PARSED or not value.startswith(("{", "[")):
         return value
     try:
-        data = json.loads(value, parse_float=_exact, parse_constant=_exact, object_pairs_hook=_once)
+        data = json.loads(
+            value, parse_float=_exact, parse_constant=_exact, object_pairs_hook=unique_keys
+        )
     except (ValueError, RecursionError):
         return value
     return data if value.count("[") + value.count("{") < 200 else value
@@ -332,12 +333,6 @@ def _exact(digits: str) -> float:
     if repr(number := float(digits)) != digits:
         raise ValueError("it would be shown as another number")
     return number
-
-
-def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(fields := dict(pairs)) != len(pairs):
-        raise ValueError("a key occurs twice")
-    return fields
 
 
 def _block(part: Any) -> Block:

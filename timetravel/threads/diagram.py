@@ -160,11 +160,8 @@ class _Routes:
             ran = _ran_in(step) or step.origin == "input"
             if latest := step if ran else self._latest.get(step.parent):
                 self._latest[step.key] = latest
-            if (
-                len(set(_ran_in(step))) > 1
-                and step.parent in steps
-                and len(forks) < _MAX_FORKS_READ
-            ):
+            is_parallel = len(set(_ran_in(step))) > 1
+            if is_parallel and step.parent in steps and len(forks) < _MAX_FORKS_READ:
                 forks.setdefault(_pattern(step), step)
         prefetch(history, [step.parent for step in forks.values()])
         self._written = {pattern: self._read(step.parent) for pattern, step in forks.items()}

@@ -12,12 +12,9 @@ from itertools import pairwise
 from statistics import fmean
 
 _HEIGHT, _PITCH, _MARGIN = 34, 66, 14
-_GAP = 22
-_PLACING_SWEEPS, _ROUNDS = 8, 120
-
+_GAP, _LOOP, _ARROW = 22, 26, 7
+_SWEEPS, _PLACING_SWEEPS, _ROUNDS = 8, 8, 120
 Link = tuple[str, str]
-_LOOP, _ARROW = 26, 7
-_SWEEPS = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -186,11 +183,8 @@ def _columns(rows: list[list[Slot]]) -> dict[Slot, Slot]:
         reached = -1
         for slot in row:
             below = _peers(slot, slot.below)
-            if (
-                len(below) == 1
-                and _peers(below[0], below[0].above) == [slot]
-                and positions[below[0]] > reached
-            ):
+            is_straight = len(below) == 1 and _peers(below[0], below[0].above) == [slot]
+            if is_straight and positions[below[0]] > reached:
                 tops[below[0]], reached = tops[slot], positions[below[0]]
     return tops
 
@@ -203,11 +197,8 @@ def _peers(slot: Slot, side: list[Slot]) -> list[Slot]:
 def _use_side(node: Slot, ports: list[Slot], passing: Slot, rows: list[list[Slot]]) -> None:
     """Make an edge that leads back up meet a node at its side, if nothing is in the way."""
     outermost = rows[node.row][-1 if passing.x > node.x else 0]
-    if (
-        node is outermost
-        and not node.spare
-        and abs(passing.x - node.x) > node.width / 2 + 2 * _ARROW
-    ):
+    is_clear = abs(passing.x - node.x) > node.width / 2 + 2 * _ARROW
+    if node is outermost and not node.spare and is_clear:
         ports.remove(passing)
 
 

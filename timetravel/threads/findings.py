@@ -32,7 +32,6 @@ from .logs.links import lines_of, link_lines
 _REPEATS = 3
 _LONGEST_CYCLE = 6
 _MAX_CANDIDATES = 20
-
 _MAX_EACH = 3
 _LINES_READ = 200
 _SLOW_SECONDS, _SLOW_FACTOR = 5, 10
@@ -124,9 +123,8 @@ def _errors(history: ArchivedHistory, steps: Steps, actor: Actor | None) -> Iter
     for digest, (key, task, error) in shown.items():
         stands = key in current and not task.finished
         title = f"{task.name or 'A node'} {'failed' if stands else 'raised an error earlier'}"
-        yield Finding(
-            "error", title, one_line(error, 300), key, stands, digest, others.get(digest, 0)
-        )
+        detail = one_line(error, 300)
+        yield Finding("error", title, detail, key, stands, digest, others.get(digest, 0))
 
 
 def _clashes(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> Iterator[Finding]:
@@ -144,11 +142,8 @@ def _clashes(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> Iterat
                 writers[name].append(task.name or "?")
         declared = level_of(graph, key.ns).get("fields", {}) if graph else {}
         for name, nodes in sorted(writers.items()):
-            if (
-                len(nodes) > 1
-                and channels.is_state(name)
-                and not declared.get(name, {}).get("reducer")
-            ):
+            has_reducer = declared.get(name, {}).get("reducer")
+            if len(nodes) > 1 and channels.is_state(name) and not has_reducer:
                 known = name in declared
                 detail = (
                     f"{'It has no reducer, so' if known else 'If it has no reducer,'} LangGraph "
@@ -158,15 +153,13 @@ def _clashes(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> Iterat
 
 
 def _users(history: ArchivedHistory) -> Iterator[Finding]:
-    by_name = defaultdict(list)
+    by_name, source = defaultdict(list), history.thread.source
     for tag in history.thread.tags.filter(kind=Tag.Kind.KEY).order_by("checkpoint_id")[:2000]:
         if _USER_KEY.fullmatch(tag.name.rpartition(".")[2]):
             by_name[tag.name].append(tag)
     for name, tags in by_name.items():
         if len(tags) > 1:
-            values = ", ".join(
-                masked_field(name, tag.value, history.thread.source) for tag in tags[:5]
-            )
+            values = ", ".join(masked_field(name, tag.value, source) for tag in tags[:5])
             detail = (
                 f"{name} was {values}. The later ones continued from what the earlier had said."
             )
@@ -186,18 +179,12 @@ def _log_lines(
     for link, *repeats in list(alike.values())[:_MAX_EACH]:
         in_node = link.exact or link.running
         started = steps.get(link.checkpoint) if link.checkpoint and in_node else None
-        nodes = set(started.summary.get("next", ())) - {"__start__"} if started else set()
+        nodes = set(started.summary.get("next", ())) - {channels.START} if started else set()
         node = link.line.node or (nodes.pop() if len(nodes) == 1 else "The application")
         title = f"{node} logged {link.level}"
         title += f" {len(repeats) + 1} times" if repeats else ""
         title += "" if link.exact else " (linked by time)"
         yield Finding("log", title, one_line(link.line.message, 300), link.step_in(steps))
-
-
-def _loops(history: ArchivedHistory, steps: Steps) -> Iterator[Finding]:
-    for loop in _stuck_loops(history, steps)[-_MAX_EACH:]:
-        title = f"{' → '.join(loop.nodes)} went round {loop.rounds} times"
-        yield Finding("loop", title, "Its last rounds did the same as each other.", loop.last)
 
 
 def _unanswered_calls(history: ArchivedHistory) -> Iterator[Finding]:
@@ -255,10 +242,8 @@ def _slow_steps(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> Ite
         if parent is None or seconds is None or step.origin != "loop" or parent.origin != "loop":
             continue
         # Time spent waiting for a person or for a retry is not the node's.
-        waited = parent.summary.keys() & {"asked", "raised"} or stops & {
-            "*",
-            *parent.summary.get("next", ()),
-        }
+        at_breakpoint = stops & {"*", *parent.summary.get("next", ())}
+        waited = at_breakpoint or parent.summary.keys() & {"asked", "raised"}
         if not waited and parent.summary.get("run") == step.summary.get("run"):
             timed.append((seconds, step))
     timed.sort(key=lambda pair: -pair[0])
@@ -284,14 +269,7 @@ def _growth(steps: Steps) -> Iterator[Finding]:
         yield Finding("growth", title, changed and f"It changed {changed}.", step.key)
 
 
-@dataclass(frozen=True, slots=True)
-class _Loop:
-    nodes: list[str]
-    rounds: int
-    last: Key
-
-
-def _stuck_loops(history: ArchivedHistory, steps: Steps) -> list[_Loop]:
+def _loops(history: ArchivedHistory, steps: Steps) -> list[Finding]:
     """Cycles whose last rounds wrote the same things. Only the newest cycles are examined."""
     cycles = _cycles(steps)[-_MAX_CANDIDATES:]
     examined = [run[-(_REPEATS + 1) * length :] for run, length in cycles]
@@ -302,8 +280,10 @@ def _stuck_loops(history: ArchivedHistory, steps: Steps) -> list[_Loop]:
         windows = (tail[-_REPEATS * length :], tail[: _REPEATS * length])
         if any(_repeats(history, window, length) for window in windows):
             nodes = [node for step in run[:length] for node in step.summary["nodes"]]
-            loops.append(_Loop(nodes, len(run) // length, run[-1].key))
-    return loops
+            title = f"{' → '.join(nodes)} went round {len(run) // length} times"
+            detail = "Its last rounds did the same as each other."
+            loops.append(Finding("loop", title, detail, run[-1].key))
+    return loops[-_MAX_EACH:]
 
 
 def _cycles(steps: Steps) -> list[tuple[list[Step], int]]:

@@ -1,7 +1,7 @@
 """Searching: for threads by ID, business key or phrase, and for steps within one thread."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,7 +10,7 @@ from django.db.models import Model, Q, QuerySet
 
 from timetravel.archive import fulltext, queries
 from timetravel.archive.fulltext import PassageMatch
-from timetravel.archive.history import Step, Steps, steps_of
+from timetravel.archive.history import Steps, steps_of
 from timetravel.archive.mask_versions import Outdated
 from timetravel.audit.events import Actor
 from timetravel.errors import Invalid
@@ -23,15 +23,13 @@ from .logs.links import lines_of, link_lines, threads_of
 
 # Up to this many matches are fetched once, so that later queries need not find them again.
 FEW = 300
-
-M = TypeVar("M", bound=Model)
-
 MAX_QUERY_CHARS = 2000
 _MAX_LEADING, _MAX_PLACES = 1001, 5000
 _LOOKED_AT = 8  # threads, at most, for each leading match
 _NAMED = re.compile(r"\s*([\w.-]+)\s*[=:]\s*(.+)", re.S)
 _ID = re.compile(r"\w+(?:-\w+)*", re.ASCII)
 _PUNCTUATION = " \t\r\n\"'`.,;:!?()[]<>#\u201c\u201d\u2018\u2019\u00a0\u200b\ufeff"
+M = TypeVar("M", bound=Model)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +58,7 @@ def nodes_in(steps: Steps) -> list[str]:
 
 def before_each(steps: Steps, node: str) -> list[Key]:
     """Each step at which the node was about to run."""
-    return _where(steps, lambda step: node in step.summary.get("next", ()))
+    return [key for key, step in steps.items() if node in step.summary.get("next", ())]
 
 
 def before_node(steps: Steps, node: str, start: Key | None = None) -> Key | None:
@@ -72,16 +70,11 @@ def before_node(steps: Steps, node: str, start: Key | None = None) -> Key | None
 
 def first_error(steps: Steps) -> Key | None:
     """The step of the first error: inside the subgraph that raised it, if one did."""
-    found = _where(steps, lambda step: bool(step.summary.get("raised")))
-    first = found[0] if found else None
-    for key in found:
-        if (steps[key].enclosing_ns, steps[key].enclosing_id) == first:
+    first = None
+    for key, step in steps.items():
+        if step.summary.get("raised") and first in (None, (step.enclosing_ns, step.enclosing_id)):
             first = key
     return first
-
-
-def _where(steps: Steps, test: Callable[[Step], bool]) -> list[Key]:
-    return [key for key, step in steps.items() if test(step)]
 
 
 class _Phrase:

@@ -7,15 +7,13 @@ from timetravel.archive.history import ArchivedHistory, Step, Steps
 from timetravel.archive.recipes import Rebuilder
 from timetravel.formats import spans
 from timetravel.formats.cipher import decrypt
-from timetravel.formats.decoder import SNAPSHOT
-from timetravel.formats.history import State, read_state
+from timetravel.formats.history import State, read_state, without_snapshot
 from timetravel.formats.outline import Contents
 from timetravel.formats.rows import Encoded, Key
-from timetravel.formats.values import Typed, Unreadable
+from timetravel.formats.values import Unreadable
 from timetravel.models import Thread, Write
 
 _KEPT_STATES = 2
-
 ABSENT: Any = object()
 # A node that returns the whole list every time makes a thread's writes quadratic in size.
 MAX_SCANNED_BYTES = 128 * 2**20
@@ -95,10 +93,7 @@ def read_field(history: ArchivedHistory, key: Key, name: str) -> Reading:
     if name not in contents.names:  # unset, a DeltaChannel, or a key of a root channel
         state = history.state(key)
         return Reading(state.values.get(name, ABSENT), row.size, state.notes.get(name, ""))
-    value = contents.value(name)
-    if isinstance(value, Typed) and value.label == SNAPSHOT:
-        value = value.value
-    encoded = contents.encoded.get(name)
+    value, encoded = without_snapshot(contents.value(name)), contents.encoded.get(name)
     return Reading(value, len(encoded.data) if encoded else row.size)
 
 

@@ -30,7 +30,6 @@ from .times import Clock
 from .zones import ZoneCheck, describe_miss
 
 _FIELDS_NAMED = 8
-
 _PAGE = 500
 
 
@@ -156,10 +155,10 @@ def _survey(entries: Iterable[LogEntry | BadLine], filename: str, zones: ZoneChe
         first = first or entry
         has_message = has_message or bool(entry.message or entry.traceback)
         zones.note(entry)
+    if first is None and first_bad:
+        raise _unreadable(filename, first_bad)
     if first is None:
-        raise (
-            _unreadable(filename, first_bad) if first_bad else Invalid(f"{filename} has no lines.")
-        )
+        raise Invalid(f"{filename} has no lines.")
     if not has_message:
         names = ", ".join(name[:40] for name in list(first.fields)[:_FIELDS_NAMED])
         advice = f' Of its fields ({names}), name the one that holds the text "message".'
@@ -233,11 +232,8 @@ def _shown_by(threads: QuerySet[Thread]) -> set[int]:
 def _unshared(keys: set[int], others: QuerySet[Thread]) -> set[int]:
     sharing = set[int]()
     for page in _pages(keys):
-        sharing.update(
-            others.filter(threads_of(LogLine.objects.filter(pk__in=page))).values_list(
-                "pk", flat=True
-            )
-        )
+        showing = others.filter(threads_of(LogLine.objects.filter(pk__in=page)))
+        sharing.update(showing.values_list("pk", flat=True))
     shared = (_shown_by(others.filter(pk__in=page)) for page in _pages(sharing))
     return keys.difference(*shared)
 

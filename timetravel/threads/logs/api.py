@@ -111,9 +111,8 @@ class LogLineViewSet(ViewSet):
     def list(self, request: Request, id: int) -> Response:
         """The thread's log lines, oldest first, each linked to a checkpoint."""
         thread = self.thread(id)
-        links = link_lines(
-            thread, self.paginate_queryset(self.filter_queryset(lines_of(thread))) or []
-        )
+        lines = self.paginate_queryset(self.filter_queryset(lines_of(thread))) or []
+        links = link_lines(thread, lines)
         return self.get_paginated_response(self.get_serializer(links, many=True).data)
 
 

@@ -81,10 +81,8 @@ class BadLine:
     reason: str
 
 
-def read_entry(record: object, clock: Clock, number: int) -> LogEntry | BadLine:
+def read_entry(record: Mapping[str, Any], clock: Clock, number: int) -> LogEntry | BadLine:
     try:
-        if not isinstance(record, dict):
-            raise Invalid("it is not an object")
         return _Record(record).entry(clock)
     except Invalid as error:
         return BadLine(number, str(error))

@@ -9,16 +9,8 @@ from dataclasses import dataclass
 from itertools import pairwise, starmap
 from typing import Any, NamedTuple
 
-from django.db.models import (
-    DateTimeField,
-    Exists,
-    ExpressionWrapper,
-    F,
-    OuterRef,
-    Q,
-    QuerySet,
-    Subquery,
-)
+from django.db import models
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
 
 from timetravel.accounts.masking import masks_for
 from timetravel.archive.erasure import MARGIN, MAX_THREADS_PER_KEY
@@ -104,13 +96,9 @@ def threads_of(lines: QuerySet[LogLine]) -> Q:
         time__gte=OuterRef("start"),
         time__lte=OuterRef("end"),
     )
-    keyed = (
-        _rare_keys(
-            Tag.objects.filter(digest__in=LogKey.objects.filter(line__in=unplaced).values("digest"))
-        )
-        .annotate(start=F("thread__started_at") - MARGIN, end=F("thread__updated_at") + MARGIN)
-        .filter(Exists(sharing))
-    )
+    tags = Tag.objects.filter(digest__in=LogKey.objects.filter(line__in=unplaced).values("digest"))
+    span = {"start": F("thread__started_at") - MARGIN, "end": F("thread__updated_at") + MARGIN}
+    keyed = _rare_keys(tags).annotate(**span).filter(Exists(sharing))
     found = named.values("pk").union(placed.values("thread"), keyed.values("thread"), all=True)
     return Q(pk__in=found)
 
@@ -194,7 +182,7 @@ def _named_checkpoints() -> QuerySet[Checkpoint]:
 
 def _not_of_another(thread: int | OuterRef) -> Q:
     """Leaves out the lines of another source's thread with the same ID, by checkpoint or time."""
-    time = ExpressionWrapper(OuterRef("time"), DateTimeField())
+    time = models.ExpressionWrapper(OuterRef("time"), models.DateTimeField())
     active = Thread.objects.filter(
         digest=OuterRef("thread_digest"),
         started_at__lte=time + MARGIN,

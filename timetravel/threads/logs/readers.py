@@ -10,22 +10,14 @@ import logging
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain, islice, pairwise, zip_longest
-from typing import IO
+from typing import IO, NamedTuple
 
 from timetravel.errors import Invalid
 
-from .entries import (
-    MAX_DOCUMENT_BYTES,
-    MAX_LINE_CHARS,
-    SPELLINGS,
-    TOO_LONG,
-    BadLine,
-    LogEntry,
-    read_entry,
-)
+from . import entries
+from .entries import MAX_DOCUMENT_BYTES, MAX_LINE_CHARS, BadLine, LogEntry
 from .fields import part_of
 from .files import Line, lines_in, require_decoded
 from .times import STAMP, Clock
@@ -43,7 +35,6 @@ _FOREIGN = re.compile(
     r"Exception (?:in thread|in callback|ignored) |(?:Task|Future) exception was never retrieved"
     r"|\S+\.py:\d+: \w*Warning: |[\da-f.:]+ - \S+ \[\d\d/"
 )
-_UNTIMED = "it has no time"
 # The lines of one traceback are collected within moments of each other.
 _ONE_WRITE = dt.timedelta(seconds=2)
 _MAX_OPEN = 200
@@ -55,8 +46,25 @@ _BETWEEN = re.compile(r"[\s\ufeff,\[\]]*")
 
 
 def read_file(text: IO[str], clock: Clock) -> Iterator[LogEntry | BadLine]:
-    """Each record of the file, from its start, so that it can be read twice."""
-    return _read_pieces(_pieces(text), clock)
+    """Each record of the file, from its start, so that it can be read twice.
+
+    Each origin has its own open record, as exports interleave them.
+    """
+    groups: dict[tuple[str, ...], _Group] = {}
+    origin: tuple[str, ...] = ()
+    for piece in _oldest_first(_pieces(text), clock):
+        if piece.wrapper or piece.begins:
+            origin = piece.origin
+        if (group := groups.get(origin)) and group.takes(piece):
+            group.add(piece)
+        elif piece.record != BLANK or piece.problem:
+            if group:
+                yield groups.pop(origin).read()
+            elif len(groups) == _MAX_OPEN:
+                yield groups.pop(next(iter(groups))).read()
+            groups[origin] = _Group(piece, clock)
+    for group in groups.values():
+        yield group.read()
 
 
 def read_record(record: object, clock: Clock, number: int) -> LogEntry | BadLine:
@@ -111,8 +119,7 @@ def _read_document(text: str) -> Iterator[Piece]:
             yield piece_of(number, record)
 
 
-@dataclass(frozen=True, slots=True)
-class _Header:
+class _Header(NamedTuple):
     """The first row of a CSV table, with commas, semicolons, tabs or bars."""
 
     number: int
@@ -262,17 +269,17 @@ class _Group:
         if traceback := "\n".join(self._traceback).rstrip():
             given = record.get("traceback") or ""
             record = record | {"traceback": f"{given}\n{traceback}".lstrip("\n")}
-        return read_entry(record, self._clock, number)
+        return entries.read_entry(record, self._clock, number)
 
     def _why_not(self, reason: str) -> str:
         if _PYTHON_TRACEBACK.match(self._first.text):
             return "it begins a traceback that belongs to no line with a time"
-        return _UNTIMED if self._is_foreign else reason
+        return "it has no time" if self._is_foreign else reason
 
     def _append(self, text: str) -> None:
         self._size += len(text) + 1
         if self._size > MAX_LINE_CHARS:
-            self._problem = self._problem or TOO_LONG
+            self._problem = self._problem or entries.TOO_LONG
             return
         if _PYTHON_TRACEBACK.match(text):
             self._stage = _Stage.TRACEBACK
@@ -292,32 +299,13 @@ class _Group:
         if self._stage is not _Stage.MESSAGE or not any(line[:1].strip() for line in self._message):
             return True
         level = self._first.record.get("level") if isinstance(self._first.record, dict) else ""
-        return SPELLINGS.get(str(level).upper(), logging.WARNING) >= logging.WARNING
+        return entries.SPELLINGS.get(str(level).upper(), logging.WARNING) >= logging.WARNING
 
     def _is_right_before(self, piece: Piece) -> bool:
         before, after = _collected(self._last, self._clock), _collected(piece, self._clock)
         if before and after:
             return abs(after - before) <= _ONE_WRITE
         return self._last.collected is not None  # such as syslog's, which has no year
-
-
-def _read_pieces(pieces: Iterable[Piece], clock: Clock) -> Iterator[LogEntry | BadLine]:
-    """Join pieces into records. Each origin has its own open one, as exports interleave them."""
-    groups: dict[tuple[str, ...], _Group] = {}
-    origin: tuple[str, ...] = ()
-    for piece in _oldest_first(pieces, clock):
-        if piece.wrapper or piece.begins:
-            origin = piece.origin
-        if (group := groups.get(origin)) and group.takes(piece):
-            group.add(piece)
-        elif piece.record != BLANK or piece.problem:
-            if group:
-                yield groups.pop(origin).read()
-            elif len(groups) == _MAX_OPEN:
-                yield groups.pop(next(iter(groups))).read()
-            groups[origin] = _Group(piece, clock)
-    for group in groups.values():
-        yield group.read()
 
 
 def _oldest_first(pieces: Iterable[Piece], clock: Clock) -> Iterator[Piece]:

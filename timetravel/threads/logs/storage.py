@@ -11,6 +11,7 @@ from typing import Any
 from django.db import IntegrityError, transaction
 from django.db.models import QuerySet
 
+from timetravel import models
 from timetravel.accounts.masking import masks_for
 from timetravel.accounts.permissions import Permission, may, require_somewhere, visible
 from timetravel.archive import fulltext, sql, tombstones
@@ -20,24 +21,12 @@ from timetravel.audit.events import Actor
 from timetravel.errors import Forbidden
 from timetravel.formats.masks import Masks
 from timetravel.formats.values import MASK
-from timetravel.models import (
-    LogImport,
-    LogKey,
-    LogLine,
-    MaskStamp,
-    Passage,
-    Source,
-    Tag,
-    Thread,
-    TokenScope,
-    Tombstone,
-)
+from timetravel.models import LogImport, LogLine, MaskStamp, Source, Tombstone
 
 from .entries import BadLine, LogEntry
 from .fields import key_names
 
 _PAGE = 500
-
 MAX_REPORTED = 100
 _BATCH_LINES = 500
 _BATCH_CHARS = 2**21
@@ -103,7 +92,7 @@ def pushable(actor: Actor) -> QuerySet[Source]:
 def key_digests(fields: dict[str, Any]) -> list[int]:
     """The business keys that a line's fields may be."""
     digests = (
-        Tag.key_digest(name, value)
+        models.Tag.key_digest(name, value)
         for path, value in _scalars(fields)
         for name in key_names(path)
         if len(value) <= MAX_KEY_CHARS
@@ -119,7 +108,7 @@ def index_lines_again() -> None:
             lines = LogLine.objects.select_for_update().filter(pk__gt=last).order_by("pk")
             if not (page := list(lines[:_PAGE])):
                 break
-            fulltext.remove(Passage.objects.filter(line__in=page))
+            fulltext.remove(models.Passage.objects.filter(line__in=page))
             _index_lines(page)
         last = page[-1].pk
     MaskStamp.objects.filter(thread=None).exclude(rules=stamp_of(None)).delete()
@@ -144,7 +133,7 @@ def _permitted(
 def _promised(actor: Actor) -> set[str]:
     """The sources that a token names. Its first push may make one, after its first logs."""
     kind, _, key = actor.key.partition(":")
-    scopes = TokenScope.objects.filter(token=int(key)) if kind == "token" else []
+    scopes = models.TokenScope.objects.filter(token=int(key)) if kind == "token" else []
     return {scope.name for scope in scopes}
 
 
@@ -197,9 +186,8 @@ def _identified(
         seen[contents[0]] += 1
         digests = [hashlib.sha256(b"%d:%b" % (seen[contents[0]], c)).hexdigest() for c in contents]
         digests = [digest[:32] for digest in digests]
-        yield _IdentifiedLine(
-            entry, digests[: len(sources)], digests[len(sources) :], len(texts[0])
-        )
+        own, former = digests[: len(sources)], digests[len(sources) :]
+        yield _IdentifiedLine(entry, own, former, len(texts[0]))
 
 
 def _content(entry: LogEntry, time: dt.datetime, source_name: str) -> str:
@@ -249,7 +237,7 @@ def _save_new(
                 row.time, row.imported_id = entry.time, imported.pk if imported else row.imported_id
                 moved.append(row)
         elif line.digests[0] not in erased:
-            thread = entry.thread_id and Thread.digest_of(entry.thread_id)
+            thread = entry.thread_id and models.Thread.digest_of(entry.thread_id)
             columns = {"digest": line.digests[0], "thread_digest": thread, "imported": imported}
             new.append(LogLine(**columns, **_columns(entry)))
     LogLine.objects.bulk_update(moved, ["time", "imported"])
@@ -258,7 +246,7 @@ def _save_new(
     keyed = [
         (line, key) for line in lines if not line.thread_id for key in key_digests(line.fields)
     ]
-    sql.insert(LogKey, [{"line_id": line.pk, "digest": key} for line, key in keyed])
+    sql.insert(models.LogKey, [{"line_id": line.pk, "digest": key} for line, key in keyed])
     _index_lines(lines)
     return len(lines), len(moved)
 
@@ -267,9 +255,8 @@ def _stored_as(line: _IdentifiedLine, held: dict[str, LogLine]) -> LogLine | Non
     """The row that is this line, and not its like that was written whole hours later."""
     rows = [held[digest] for digest in line.digests if digest in held]
     former = (held[digest] for digest in line.former_digests if digest in held)
-    return next((row for row in (*rows, *former) if row.time == line.entry.time), None) or next(
-        iter(rows), None
-    )
+    on_time = [row for row in (*rows, *former) if row.time == line.entry.time]
+    return next(iter(on_time or rows), None)
 
 
 def _erased(batch: list[_IdentifiedLine]) -> set[str]:

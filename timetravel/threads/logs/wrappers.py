@@ -1,4 +1,4 @@
-"""Reading a line inside its wrappers.
+"""Reading one line of JSON, logfmt or plain text, inside its wrappers.
 
 Whatever collects an application's output wraps each line of it: in a JSON object, in a CSV row, or
 behind a prefix. A wrapper is taken off, and what it held is read like any other line. The wrapper's
@@ -16,8 +16,31 @@ from .fields import WRAPPER, Path, is_carrier, is_origin, part_of, parts_in, rea
 from .files import Line
 from .times import EPOCH, STAMP
 
-# MERGED: The first line of a plain-text record: a time, perhaps a level and a logger, and the message.
+Record = dict[str, Any]
 
+JSON = json.JSONDecoder(strict=False)
+BLANK = "it is blank"
+_NO_RECORD = "it is not JSON, logfmt or CSV, and starts with no time"
+_MAX_LAYERS = 4
+_MAX_ENVELOPES = 4
+_LINE_BREAK = re.compile(r"\r\n|\r|\n")
+# As in "agent-1  | " from Compose, and "[pod/agent-7d9/app] " from kubectl.
+_PREFIX = re.compile(r"([A-Za-z][\w.-]{0,199}) +\|(?: |$)|\[(pod/\S{1,400})\](?: |$)")
+# After a collector's time: a container's stream, "host unit[12]:", or the name of a log stream.
+_TAG = re.compile(r"(std(?:out|err)) [FP](?: |$)|((?:[\w.-]+ )?[\w./-]+\[[\w.]+\]):(?: |$)")
+# Loki's `logcli` prints a stream's labels there.
+_LABELS = re.compile(r'(\{(?:[\w.]++="(?:[^"\\]|\\.)*+"(?:, )?)*+\}) ')
+_STREAM = re.compile(
+    r"((?=[^\s/]{1,200}/|[a-z][^\s\d]{0,200}\d|[0-9a-f]{12})[\w./$\[\]-]{10,512}+)(?: |$)"
+)
+_BARE_LEVEL = re.compile(r"[A-Z]+:")
+_FIRST_WORD = re.compile(r"[\W_]*+([A-Za-z]++)(?!=)")
+# Container runtimes cut a long line into parts: each pattern has a part's text, and its stream.
+_DOCKER_PART = re.compile(r'\{"log":"(?P<text>.*)","stream":"(?P<stream>\w+)",.*')
+_CRI_PART = re.compile(r"\S+ (?P<stream>std(?:out|err)) (?P<flag>[FP]) (?P<text>.*)")
+_DOCKER_PART_CHARS = 16384 // 4  # it cuts at 16 KiB, and a character may have four bytes
+
+# The first line of a plain-text record: a time, perhaps a level and a logger, and the message.
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _LEVELS = "|".join(sorted(SPELLINGS, key=len, reverse=True))
 # A lower-case level counts only in brackets or before a colon: "error rate is low" has none.
@@ -50,94 +73,6 @@ _UNTIMED = re.compile(
     rf"(?:\[?\d\d:\d\d:\d\d[\d.,]*\]?[ |-]+|(?P<name>{_LOGGER}) [-|] )?"
     rf"(?:\[(?P<a>(?i:{_LEVELS})) *\]|(?P<b>{_LEVELS})(?::(?P<after>[\w.]+):|(?=[:\s])))"
 )
-
-
-def without_colour(text: str) -> str:
-    return _COLOUR.sub("", text) if "\x1b" in text else text
-
-
-def read_plain(line: str) -> dict[str, str] | None:
-    """The parts of a line that starts with a time, or None."""
-    line = line.replace("\xa0", " ")  # as pasted from a web page
-    if record := _read_timed(line):
-        return record
-    if (first := _NAME_FIRST.match(line)) and (record := _read_timed(line[first.end() :])):
-        record["level"] = record["level"] or _chosen(first)
-        # Without a level, "expires 2026-05-01 10:00" is a sentence.
-        if record["level"]:
-            return record | {"service" if record.get("logger") else "logger": first["name"]}
-    return None
-
-
-def read_untimed(line: str) -> dict[str, str] | None:
-    """A line that starts with a level, and so is a record of its own, though it has no date."""
-    if not (found := _UNTIMED.match(line)):
-        return None
-    logger, message = found["name"] or found["after"] or "", _after(line, found.end())
-    if not logger and (named := _NAMED.match(message)):
-        logger, message = _chosen(named), _after(message, named.end())
-    return {"level": _chosen(found), "logger": logger, "message": message.strip()}
-
-
-def _read_timed(line: str) -> dict[str, str] | None:
-    before = _BEFORE.match(line)
-    assert before is not None
-    stamp = STAMP.match(line, before.end()) or EPOCH.match(line, before.end())
-    if not stamp or line[stamp.end() : stamp.end() + 1].isalnum():
-        return None
-    record = {"time": stamp[0], "level": _chosen(before)}
-    rest, columns = _after(line, stamp.end()), ""
-    if not record["level"] and (after := _AFTER.match(rest)) and _are_columns(after["columns"]):
-        record["level"], columns = _chosen(after), after["columns"].strip(" \t-|:")
-        # "got ERROR from the bank" could be a sentence, so it stays whole.
-        whole = re.fullmatch(r"[^\W\d_]+ ", after["columns"]) and after["b"] and after[0][-1] != "]"
-        rest, columns = (rest, "") if whole else (_after(rest, after.end()), columns)
-    if re.fullmatch(rf"\[?{_LOGGER}\]?", columns):
-        record["logger"], columns = columns.strip("[]"), ""
-    elif record["level"] and (named := _NAMED.match(rest) or _DOTTED.match(rest)):
-        message = _after(rest, named.end())
-        record["logger"], rest = (_chosen(named), message) if message else ("", rest)
-    record["level"] = record["level"] or (read_logfmt(rest) or {}).get("level", "")
-    return record | {"message": f"{columns} {rest}".strip()}
-
-
-def _are_columns(text: str) -> bool:
-    """Whether the text before a level is columns, unlike "payment failed with ERROR 12"."""
-    return not re.search(r"(?:^|\s)[^\W\d]+ +[^\W\d]+ +$", text)
-
-
-def _chosen(found: re.Match[str]) -> str:
-    return next((text for name in "abc" if (text := found.groupdict().get(name))), "")
-
-
-def _after(text: str, place: int) -> str:
-    gap = _SKIP.match(text, place)
-    return text[gap.end() if gap else place :]
-
-
-Record = dict[str, Any]
-
-JSON = json.JSONDecoder(strict=False)
-BLANK = "it is blank"
-_NO_RECORD = "it is not JSON, logfmt or CSV, and starts with no time"
-_MAX_LAYERS = 4
-_MAX_ENVELOPES = 4
-_LINE_BREAK = re.compile(r"\r\n|\r|\n")
-# As in "agent-1  | " from Compose, and "[pod/agent-7d9/app] " from kubectl.
-_PREFIX = re.compile(r"([A-Za-z][\w.-]{0,199}) +\|(?: |$)|\[(pod/\S{1,400})\](?: |$)")
-# After a collector's time: a container's stream, "host unit[12]:", or the name of a log stream.
-_TAG = re.compile(r"(std(?:out|err)) [FP](?: |$)|((?:[\w.-]+ )?[\w./-]+\[[\w.]+\]):(?: |$)")
-# Loki's `logcli` prints a stream's labels there.
-_LABELS = re.compile(r'(\{(?:[\w.]++="(?:[^"\\]|\\.)*+"(?:, )?)*+\}) ')
-_STREAM = re.compile(
-    r"((?=[^\s/]{1,200}/|[a-z][^\s\d]{0,200}\d|[0-9a-f]{12})[\w./$\[\]-]{10,512}+)(?: |$)"
-)
-_BARE_LEVEL = re.compile(r"[A-Z]+:")
-_FIRST_WORD = re.compile(r"[\W_]*+([A-Za-z]++)(?!=)")
-# Container runtimes cut a long line into parts: each pattern has a part's text, and its stream.
-_DOCKER_PART = re.compile(r'\{"log":"(?P<text>.*)","stream":"(?P<stream>\w+)",.*')
-_CRI_PART = re.compile(r"\S+ (?P<stream>std(?:out|err)) (?P<flag>[FP]) (?P<text>.*)")
-_DOCKER_PART_CHARS = 16384 // 4  # it cuts at 16 KiB, and a character may have four bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,7 +111,7 @@ def pieces_of_lines(lines: Iterable[Line]) -> Iterator[Piece]:
     """A piece for each line of JSON, logfmt or plain text, which one file may mix."""
     prefixed = in_plain = False
     for line in _joined(lines):
-        text = without_colour(line.text)
+        text = _without_colour(line.text)
         prefix = _PREFIX.match(text.replace("\xa0", " "))  # as pasted from a web page
         if prefix and not _has_level(prefix[0]):
             piece = _read(line.number, text[prefix.end() :], {"service": prefix[1] or prefix[2]})
@@ -207,7 +142,7 @@ def piece_of(number: int, record: object, wrapper: Record | None = None, layer: 
     names_place = parts.keys() & {"thread_id", "checkpoint_id", "uid"}
     if not carries and (names_place or "node" in parts or {"level", "logger"} <= parts.keys()):
         return whole  # the application's own record, whatever its message quotes
-    text, *more = _LINE_BREAK.split(without_colour(message).rstrip().lstrip("\r\n"))
+    text, *more = _LINE_BREAK.split(_without_colour(message).rstrip().lstrip("\r\n"))
     if more and isinstance(_json(message), dict):
         text, more = message, []
     around = _within(_without(record, path), wrapper)
@@ -286,7 +221,7 @@ def _read(
             return piece if piece.wrapper is not wrapper else replace(piece, text=text)
     if layer < _MAX_LAYERS and (piece_behind := _behind_time(number, text, wrapper, layer)):
         return piece_behind
-    if plain := read_plain(text.lstrip()) or read_untimed(text):
+    if plain := _read_plain(text.lstrip()) or _read_untimed(text):
         return Piece(number, _within(plain, wrapper), text, is_plain=True, wrapper=wrapper)
     if wrapper and "time" in parts_in(wrapper):
         return Piece(number, _within({"message": text}, wrapper), text, False, wrapper=wrapper)
@@ -314,7 +249,7 @@ def _behind_time(number: int, text: str, wrapper: Record | None, layer: int) -> 
         piece = _read(number, inner, around(stream), layer + 1)
         if _is_line(piece) and (named or not piece.is_plain or "time" in piece.own_parts):
             return piece
-    if not (plain := read_plain(text)) or plain["level"]:
+    if not (plain := _read_plain(text)) or plain["level"]:
         return None
     # With no level, it may be a line of the traceback that the line before it began.
     return Piece(number, _within(plain, wrapper), inner, False, True, around(stream))
@@ -374,3 +309,66 @@ def _without(record: Record, path: Path) -> Record:
     if rest:
         return record | {name: _without(record[name], tuple(rest))}
     return {key: value for key, value in record.items() if key != name}
+
+
+def _without_colour(text: str) -> str:
+    return _COLOUR.sub("", text) if "\x1b" in text else text
+
+
+def _read_plain(line: str) -> dict[str, str] | None:
+    """The parts of a line that starts with a time, or None."""
+    line = line.replace("\xa0", " ")  # as pasted from a web page
+    if record := _read_timed(line):
+        return record
+    if (first := _NAME_FIRST.match(line)) and (record := _read_timed(line[first.end() :])):
+        record["level"] = record["level"] or _chosen(first)
+        # Without a level, "expires 2026-05-01 10:00" is a sentence.
+        if record["level"]:
+            return record | {"service" if record.get("logger") else "logger": first["name"]}
+    return None
+
+
+def _read_untimed(line: str) -> dict[str, str] | None:
+    """A line that starts with a level, and so is a record of its own, though it has no date."""
+    if not (found := _UNTIMED.match(line)):
+        return None
+    logger, message = found["name"] or found["after"] or "", _after(line, found.end())
+    if not logger and (named := _NAMED.match(message)):
+        logger, message = _chosen(named), _after(message, named.end())
+    return {"level": _chosen(found), "logger": logger, "message": message.strip()}
+
+
+def _read_timed(line: str) -> dict[str, str] | None:
+    before = _BEFORE.match(line)
+    assert before is not None
+    stamp = STAMP.match(line, before.end()) or EPOCH.match(line, before.end())
+    if not stamp or line[stamp.end() : stamp.end() + 1].isalnum():
+        return None
+    record = {"time": stamp[0], "level": _chosen(before)}
+    rest, columns = _after(line, stamp.end()), ""
+    if not record["level"] and (after := _AFTER.match(rest)) and _are_columns(after["columns"]):
+        record["level"], columns = _chosen(after), after["columns"].strip(" \t-|:")
+        # "got ERROR from the bank" could be a sentence, so it stays whole.
+        whole = re.fullmatch(r"[^\W\d_]+ ", after["columns"]) and after["b"] and after[0][-1] != "]"
+        rest, columns = (rest, "") if whole else (_after(rest, after.end()), columns)
+    if re.fullmatch(rf"\[?{_LOGGER}\]?", columns):
+        record["logger"], columns = columns.strip("[]"), ""
+    elif record["level"] and (named := _NAMED.match(rest) or _DOTTED.match(rest)):
+        message = _after(rest, named.end())
+        record["logger"], rest = (_chosen(named), message) if message else ("", rest)
+    record["level"] = record["level"] or (read_logfmt(rest) or {}).get("level", "")
+    return record | {"message": f"{columns} {rest}".strip()}
+
+
+def _are_columns(text: str) -> bool:
+    """Whether the text before a level is columns, unlike "payment failed with ERROR 12"."""
+    return not re.search(r"(?:^|\s)[^\W\d]+ +[^\W\d]+ +$", text)
+
+
+def _chosen(found: re.Match[str]) -> str:
+    return next((text for name in "abc" if (text := found.groupdict().get(name))), "")
+
+
+def _after(text: str, place: int) -> str:
+    gap = _SKIP.match(text, place)
+    return text[gap.end() if gap else place :]

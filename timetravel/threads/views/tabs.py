@@ -23,16 +23,9 @@ from timetravel.formats.values import Unreadable, one_line
 from timetravel.markup import Markup, visible
 from timetravel.models import Checkpoint
 from timetravel.pages import step_url
-from timetravel.threads import diagram_layout
-from timetravel.threads.blame import Author, Blame, Version
-from timetravel.threads.conversation import (
-    AnsweredCall,
-    Block,
-    CallResult,
-    Turn,
-    conversation_at,
-    is_chat,
-)
+from timetravel.threads import conversation, diagram_layout
+from timetravel.threads.blame import Blame, Version
+from timetravel.threads.conversation import AnsweredCall, Block, CallResult, Turn
 from timetravel.threads.diagram import END, START, Diagram, Edge, Node, diagram_at
 from timetravel.threads.states import ABSENT
 
@@ -154,7 +147,7 @@ def blame_panel(
 def conversation_panel(
     history: ArchivedHistory, selected: Checkpoint, query: QueryDict, masks: Masks
 ) -> dict[str, Any]:
-    found = conversation_at(history, selected, query.get("field", ""), masks)
+    found = conversation.conversation_at(history, selected, query.get("field", ""), masks)
     links, before = _Links(query, "conversation"), query.get("before", "")
     position = int(before[:9]) if before.isdecimal() and int(before[:9]) else None
     turns, earlier, later = found.window(position, _WINDOW)
@@ -258,7 +251,7 @@ def _tasks(history: ArchivedHistory, key: Key) -> list[_TaskRow]:
 
 
 def _glimpse(value: Any) -> str:
-    if is_chat(value):
+    if conversation.is_chat(value):
         return counted(len(value), "message")
     if isinstance(value, Unreadable):
         return f"Unreadable: {value.reason}"
@@ -271,21 +264,16 @@ def _entry(version: Version, name: str, links: _Links) -> dict[str, Any]:
     both = value is not ABSENT and before is not ABSENT
     changes = diff_fields({"": before}, {"": value}) if both else []
     partial = [change for change in changes if change.parts or change.words]
+    verb = "Set" if before is ABSENT or version.author.kind == "unknown" else "Changed"
     return {
         "version": version,
-        "verb": _verb(version.author, value, before),
+        "verb": "Removed" if value is ABSENT else verb,
         "removed": value is ABSENT,
         "changes": partial,
         "step_url": links.to(key, ""),
         "state_url": links.to(key, "state"),
         "trail_url": version.author.trail and links.to(version.author.trail, field=name),
     }
-
-
-def _verb(author: Author, value: Any, before: Any) -> str:
-    if value is ABSENT:
-        return "Removed"
-    return "Set" if before is ABSENT or author.kind == "unknown" else "Changed"
 
 
 def _blocks_html(blocks: list[Block], more_url: str, *, formatted: bool = False) -> SafeString:
@@ -453,9 +441,8 @@ def _exit(edge: Edge) -> str:
 
 def _draw(diagram: Diagram, boxes: list[_Box]) -> dict[str, Any]:
     widths = {box.node.name: box.width for box in boxes}
-    drawing = diagram_layout.draw(
-        widths, [(edge.source, edge.target) for edge in diagram.edges], END
-    )
+    links = [(edge.source, edge.target) for edge in diagram.edges]
+    drawing = diagram_layout.draw(widths, links, END)
     for box in boxes:
         slot = drawing.slots[box.node.name]
         box.x, box.y = round(slot.x), slot.top
