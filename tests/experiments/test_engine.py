@@ -3,7 +3,6 @@
 import asyncio
 import copy
 from dataclasses import replace
-from functools import partial
 
 from langchain.agents import create_agent
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
@@ -17,7 +16,6 @@ from timetravel.experiments.jobs import fork_job, guards_with_recordings
 from timetravel.formats.rows import CheckpointRow
 from timetravel.formats.values import plain
 from timetravel.runner.fork import run_fork
-from timetravel.runner.link import Relay
 from timetravel.runner.loader import LoadedGraph
 from timetravel.runner.protocol.forks import Fork, Guards
 from timetravel.runner.protocol.jobs import GraphSpec
@@ -33,8 +31,8 @@ def agent():
     return create_agent(Scripted(messages=iter([call, "Done.", "Done."])), [graphs.refund])
 
 
-def run(graph, job, copier=None):
-    return asyncio.run(run_fork(LoadedGraph(GraphSpec("graph", "", ""), graph), job, None, copier))
+def run(graph, job, send=None):
+    return asyncio.run(run_fork(LoadedGraph(GraphSpec("graph", "", ""), graph), job, None, send))
 
 
 def test_an_agents_scheduled_call_is_edited_only_as_if_by_its_model(experiments):
@@ -65,7 +63,7 @@ def test_what_an_experiment_on_an_encrypted_thread_saves_is_encrypted(experiment
     thread, sent = experiments.thread(), []
     guards = Guards(["pay"], safe_nodes=["price"])
     job = fork_job(thread, before(thread, "price").key, thread_id="e", guards=guards)
-    outcome = run(graphs.paying, job, partial(Relay, sent.extend, "e"))
+    outcome = run(graphs.paying, job, sent.extend)
     assert (outcome.ending, outcome.values["seen"]) == ("held", "in confidence")
     stored = [outcome.memory, outcome.stored_blocked]
     for row, _ in sent:

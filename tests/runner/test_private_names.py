@@ -14,7 +14,7 @@ ALLOWED = {"runner/compat.py", "runner/patches.py"}
 # Python's and Django's own, which are public despite the underscore.
 PUBLIC = {"_asdict", "_fields", "_replace", "_get_running_loop", "_meta"}
 # They hold the names of channels in stored checkpoints.
-STORED = ("formats/", "archive/vocabulary.py")
+STORED = ("formats/", "archive/compressing.py")
 PATCHES = [value for value in vars(patches).values() if isinstance(value, patches.Patch)]
 PATCHES += patches.SYNC_DURABILITY
 

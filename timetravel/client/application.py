@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 
+from timetravel.runner.checkpoints import Saver
 from timetravel.runner.event_loops import side_loop
 from timetravel.runner.resume import LiveResume
 
@@ -15,7 +16,6 @@ from .events import Event, FeedPage, Pending
 from .handover import HandedDecision
 from .http import Dashboard, PushError
 from .mirrors import Mirror, mirror
-from .sync_adapter import Saver
 
 Config = RunnableConfig | None
 _T = TypeVar("_T")

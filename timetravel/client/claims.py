@@ -10,15 +10,9 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
 from timetravel.errors import Conflict, Invalid
+from timetravel.formats import store_claims
 from timetravel.formats.channels import CLAIM
-from timetravel.formats.store_claims import (
-    Claimant,
-    StoredClaim,
-    claim_id,
-    has_ended,
-    latest_claim,
-    release_id,
-)
+from timetravel.formats.store_claims import Claimant, StoredClaim
 
 _Write = tuple[RunnableConfig, list[tuple[str, Any]], str]
 
@@ -57,12 +51,14 @@ class ThreadClaim:
             raise AlreadyClaimed("That question no longer waits for an answer.")
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if has_ended(error):
-            self._saver.put_writes(*self._row(release_id(self._head_id, self._number)))
+        if store_claims.has_ended(error):
+            self._saver.put_writes(*self._row(store_claims.release_id(self._head_id, self._number)))
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if has_ended(error):
-            await self._saver.aput_writes(*self._row(release_id(self._head_id, self._number)))
+        if store_claims.has_ended(error):
+            await self._saver.aput_writes(
+                *self._row(store_claims.release_id(self._head_id, self._number))
+            )
 
     def _taking(self, head: CheckpointTuple | None) -> _Write:
         if head is None:
@@ -72,7 +68,7 @@ class ThreadClaim:
             raise AlreadyClaimed(f"The thread is being resumed by {last.by}, or that was cut off.")
         self._head, self._head_id = head.config, head.checkpoint["id"]
         self._number = last.number + 1
-        return self._row(claim_id(self._head_id, self._number))
+        return self._row(store_claims.claim_id(self._head_id, self._number))
 
     def _row(self, task_id: str) -> _Write:
         return self._head, [(CLAIM, self._claimant.row())], task_id
@@ -105,4 +101,6 @@ def saver_of(graph: Any) -> BaseCheckpointSaver[Any]:
 
 
 def _claim_at(head: CheckpointTuple) -> StoredClaim:
-    return latest_claim(head.checkpoint["id"], head.metadata, head.pending_writes or ())
+    return store_claims.latest_claim(
+        head.checkpoint["id"], head.metadata, head.pending_writes or ()
+    )

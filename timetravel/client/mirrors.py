@@ -27,7 +27,6 @@ from langgraph.checkpoint.base import (
     Checkpoint,
     CheckpointMetadata,
     CheckpointTuple,
-    DeltaChannelHistory,
     get_checkpoint_metadata,
 )
 from langgraph.checkpoint.memory import InMemorySaver
@@ -35,13 +34,14 @@ from langgraph.checkpoint.memory import InMemorySaver
 from timetravel.errors import first_line
 from timetravel.formats import measures, wire
 from timetravel.formats.rows import Row
+from timetravel.runner.checkpoints import Saver
 from timetravel.runner.compat import with_transcript_references
-from timetravel.runner.rows import checkpoint_row, only_control, place_of, write_rows
+from timetravel.runner.rows import Writes, checkpoint_row, only_control, place_of, write_rows
+from timetravel.runner.savers.live import Histories
 
 from .http import Dashboard, PushError
 from .readings import Reporter
 from .sender import EXIT_SECONDS, REJECTED, Sender
-from .sync_adapter import Saver
 
 log = logging.getLogger("timetravel.client")
 
@@ -50,8 +50,6 @@ _ROW_OVERHEAD = 1000
 _TIMED_CALLS = 1000
 _READINGS_SECONDS = 2
 
-Writes = Sequence[tuple[str, Any]]
-Histories = Mapping[str, DeltaChannelHistory]
 Offers = Sequence[tuple[Row, bool]]
 
 

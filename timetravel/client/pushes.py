@@ -14,12 +14,13 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from timetravel.formats import wire
 from timetravel.formats.rows import Encoded, Row, WriteRow
+from timetravel.runner.checkpoints import Saver
 from timetravel.runner.rows import checkpoint_row, place_of, write_rows
 
 from .http import Dashboard
 from .mirrors import Mirror
 from .sender import BATCH_BYTES, BATCH_ROWS
-from .sync_adapter import Saver, aread, read
+from .sync_adapter import aread, read
 
 log = logging.getLogger("timetravel.client")
 
@@ -48,7 +49,7 @@ def push(
     """Upload every thread, or those named. Raises `PushError`; a repeat finishes the job."""
     with SpooledTemporaryFile(8 * BATCH_BYTES) as spool:
         upload = _Upload(saver, Dashboard.of(url, token, source), thread_ids, spool)
-        upload.begin()
+        upload.endpoint.send()  # checks the address and the token, before a large saver is read
         read(upload.saver, upload.thread_ids, upload.take)
         return upload.send()
 
@@ -64,7 +65,7 @@ async def apush(
     """As `push`, without blocking the event loop."""
     with SpooledTemporaryFile(8 * BATCH_BYTES) as spool:
         upload = _Upload(saver, Dashboard.of(url, token, source), thread_ids, spool)
-        await asyncio.to_thread(upload.begin)
+        await asyncio.to_thread(upload.endpoint.send)
         await aread(upload.saver, upload.thread_ids, upload.take)
         return await asyncio.to_thread(upload.send)
 
@@ -79,16 +80,12 @@ class _Upload:
             raise TypeError("thread_ids is a list of IDs, not one string.")
         self.thread_ids = None if thread_ids is None else sorted(set(map(str, thread_ids)))
         self.saver: Saver = saver.wrapped if isinstance(saver, Mirror) else saver
-        mirrored = isinstance(saver, Mirror) and saver.shipper.endpoint == endpoint
-        self._shipper = saver.shipper if isinstance(saver, Mirror) and mirrored else None
+        shipper = saver.shipper if isinstance(saver, Mirror) else None
+        self._shipper = shipper if shipper and shipper.endpoint == endpoint else None
         self._losses = self._shipper.losses() if self._shipper else {}
-        self._endpoint, self._spool = endpoint, spool
+        self.endpoint, self._spool = endpoint, spool
         self._left: Counter[str] = Counter()
         self._oversize: set[str] = set()
-
-    def begin(self) -> None:
-        """Check the address and the token, before a large saver is read."""
-        self._endpoint.send()
 
     def take(self, saved: CheckpointTuple) -> None:
         for row in self._rows(saved):
@@ -120,9 +117,9 @@ class _Upload:
             named = Counter(record["thread_id"] for record in batch)
             self._left.subtract(named)
             whole = [thread_id for thread_id in named if not self._left[thread_id]]
-            reply = self._endpoint.send(batch, whole=whole)
+            reply = self.endpoint.send(batch, whole=whole)
             if reply["held"]:
-                reply = self._endpoint.send(self._compared(batch, reply["held"]), whole=whole)
+                reply = self.endpoint.send(self._compared(batch, reply["held"]), whole=whole)
             checkpoints, writes = checkpoints + reply["checkpoints"], writes + reply["writes"]
         if self._shipper:
             asked = self._losses if self.thread_ids is None else self.thread_ids

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.base import CheckpointTuple
 
-from timetravel.runner.savers.live import WrappingSaver
+from timetravel.runner.checkpoints import Saver
+from timetravel.runner.savers.live import Histories, WrappingSaver
 
 from .http import PushError
 
-Saver = BaseCheckpointSaver[Any]
 Take = Callable[[CheckpointTuple], None]
 _USE_APUSH = "Use `await timetravel.client.apush(...)`, which reads it on its own event loop."
 _READ_TIMEOUT = 120
@@ -28,7 +28,7 @@ class AsyncAdapter(WrappingSaver):
         for saved in await asyncio.to_thread(lambda: [*self._inner.list(config, **options)]):
             yield saved
 
-    async def aget_delta_channel_history(self, **options: Any) -> Any:
+    async def aget_delta_channel_history(self, **options: Any) -> Histories:
         return await asyncio.to_thread(self._inner.get_delta_channel_history, **options)
 
     async def aput(self, *arguments: Any, **options: Any) -> Any:

@@ -20,23 +20,14 @@ from .cases import run_case
 from .description import describe
 from .event_loops import drive
 from .fork import preview_fork, run_fork
-from .link import Relay, WorkerLink
+from .link import WorkerLink
 from .live_jobs import carry_out, preview
 from .loader import LoadedGraph, load
+from .protocol import messages
 from .protocol.forks import ForkJob, ForkOutcome
 from .protocol.jobs import GraphSpec, Outcome
-from .protocol.messages import (
-    JobDone,
-    JobRaised,
-    JobRequest,
-    MessagePipe,
-    PinRequest,
-    StoreAccess,
-    Verb,
-)
 from .protocol.specs import Snapshot
-from .savers.meter import metered
-from .savers.stores import OpenedStore, open_store
+from .savers.stores import OpenedStore, metered, open_store
 from .source_files import Importer
 
 
@@ -54,18 +45,18 @@ class Program:
         while True:
             # The loop runs meanwhile, for whatever a graph's context manager keeps alive in it.
             request = drive(asyncio.to_thread(self.link.jobs.get))
-            if isinstance(request, PinRequest):
+            if isinstance(request, messages.PinRequest):
                 self.importer.snapshot = request.snapshot
                 continue
             try:
                 if request.spec:
                     self._load(request.spec)
-                self.link.send(JobDone(drive(VERBS[request.verb](self, request))))
+                self.link.send(messages.JobDone(drive(VERBS[request.verb](self, request))))
             except TimetravelError as error:
-                self.link.send(JobRaised(type(error).__name__, str(error)))
+                self.link.send(messages.JobRaised(type(error).__name__, str(error)))
             except (Exception, SystemExit) as error:
                 kind = type(error).__name__
-                self.link.send(JobRaised(kind, first_line(error), traceback.format_exc()))
+                self.link.send(messages.JobRaised(kind, first_line(error), traceback.format_exc()))
 
     def _load(self, spec: GraphSpec) -> None:
         """Import a graph, once. This is done on the main thread, while no loop is running."""
@@ -79,17 +70,16 @@ class Program:
         return self.importer.snapshot
 
     async def fork(self, job: ForkJob) -> ForkOutcome:
-        relay = partial(Relay, self.link.send_rows, job.thread_id)
-        outcome = await run_fork(self.graph, job, self.link, relay)
+        outcome = await run_fork(self.graph, job, self.link, self.link.send_rows)
         return replace(outcome, values={}, first_values={}, blocked=[])  # the archive has them
 
-    async def live(self, request: JobRequest) -> Outcome:
+    async def live(self, request: messages.JobRequest) -> Outcome:
         """Make a change to a live thread, in the store that the request gives."""
         store, claimant = request.store, request.claimant
         assert store is not None and claimant is not None
         self.link.claimant = claimant
         work = partial(carry_out, self.graph, request.arguments[0], gate=self.link)
-        if isinstance(store, StoreAccess):
+        if isinstance(store, messages.StoreAccess):
             return await metered(work, open_store(store.address, store.schema))
         # Only these runs need Django. The Checkpointer measures itself.
         from timetravel.sources.checkpointer.saver import open_for_run
@@ -97,7 +87,7 @@ class Program:
         return await work(partial(open_for_run, store.source, store.lease))
 
 
-VERBS: dict[Verb, Callable[[Program, JobRequest], Coroutine[Any, Any, Any]]] = {
+VERBS: dict[messages.Verb, Callable[[Program, messages.JobRequest], Coroutine[Any, Any, Any]]] = {
     "snapshot": lambda self, job: self.snapshot(),
     "describe": lambda self, job: describe(self.graph, *job.arguments),
     "preview": lambda self, job: preview(self.graph, *job.arguments),
@@ -118,7 +108,7 @@ def main() -> None:
     os.nice(niceness)
     # A service manager may signal every process. The worker says when this one is to stop.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    Program(WorkerLink(MessagePipe(Connection(descriptor)))).serve()
+    Program(WorkerLink(messages.MessagePipe(Connection(descriptor)))).serve()
 
 
 if __name__ == "__main__":

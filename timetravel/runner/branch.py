@@ -27,12 +27,7 @@ from .edit import COUNTERS, blame, changes_handed_call, is_keyed_root, require_v
 from .fields import StateChannel, editable_fields
 from .nodes import code_of
 from .protocol.forks import GOTO, Fork, ForkJob
-from .savers.scratch import (
-    ExperimentSaver,
-    fill,
-    serializer_for,
-    with_stored_versions,
-)
+from .savers.scratch import ExperimentSaver, fill, serializer_for
 from .values import Misfit, coerce, has_mask, members, shown
 
 _REMOVED: Any = object()
@@ -110,7 +105,7 @@ async def start_branch(branch: Branch, job: ForkJob, start: Key, config: Runnabl
     first = NewCheckpoint(start, child, cast(CheckpointMetadata, metadata), {})
     if graph is not None and (fork.as_node or fork.goto):
         await _reroute(graph, reader, first, fork, config)
-    branch.first = first = with_stored_versions(first)
+    branch.first = first = _with_stored_versions(first)
     await first.write(saver, job.thread_id)
     if fork.input is not None:
         branch.input = _typed_update(graph, fork.input, "input")
@@ -160,6 +155,13 @@ def _require_node(name: str, nodes: list[str], part: str) -> None:
         raise Invalid(f"There is no node named {name!r} at this level. {hint}", field=part)
 
 
+def _with_stored_versions(new: NewCheckpoint) -> NewCheckpoint:
+    """The checkpoint, to be saved with all its values. Other versions may be an ancestor's."""
+    versions, values = new.checkpoint["channel_versions"], new.checkpoint["channel_values"]
+    stored = {name: versions[name] for name in versions if name in values}
+    return dataclasses.replace(new, new_versions=stored)
+
+
 async def _with_checkpoint(reader: ThreadReader, first: NewCheckpoint) -> ThreadReader:
     """The thread with the checkpoint added, on a saver that is thrown away."""
     assert isinstance(reader.saver, ExperimentSaver)
@@ -167,7 +169,7 @@ async def _with_checkpoint(reader: ThreadReader, first: NewCheckpoint) -> Thread
     trial.counts = reader.saver.counts
     for name in ("storage", "writes", "blobs"):
         setattr(trial, name, copy.deepcopy(getattr(reader.saver, name)))
-    await with_stored_versions(first).write(trial, reader.thread_id)
+    await _with_stored_versions(first).write(trial, reader.thread_id)
     return ThreadReader(reader.root, trial, reader.thread_id)
 
 

@@ -2,7 +2,6 @@
 
 import json
 from contextlib import AsyncExitStack
-from functools import partial
 from typing import Any
 
 from langgraph.graph.state import CompiledStateGraph
@@ -18,7 +17,7 @@ from .compat import Graph, strictly_allowed_classes
 from .context import open_to_read
 from .fields import editable_fields, levels
 from .fork import run_fork
-from .link import Relay, WorkerLink
+from .link import WorkerLink
 from .loader import LoadedGraph
 from .protocol.cases import Observation, job_of
 from .protocol.forks import GUARDED, SAFE, BlockedCall, ForkJob, names_node
@@ -36,10 +35,7 @@ async def run_case(
             _require_allowed(graph, case, allowed)
         unknown = _unknown_names(graph, case)
 
-    def keep(offers: list[tuple[Row, bool]]) -> None:
-        saved.extend(row for row, _ in offers)
-
-    outcome = await run_fork(loaded, job, link, partial(Relay, keep, job.thread_id))
+    outcome = await run_fork(loaded, job, link, lambda offers: saved.extend(r for r, _ in offers))
     shared = ("traceback", "first_values", "values", "effects", "notes", "code", "left_running")
     seen = Observation(**{name: getattr(outcome, name) for name in shared})
     seen.unclassified, seen.unsure_context = outcome.unclassified, outcome.unsure_context

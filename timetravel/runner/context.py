@@ -28,8 +28,8 @@ from .fields import (
     type_hints,
 )
 from .loader import LoadedGraph, call, enter
-from .protocol.forks import Fork
-from .protocol.jobs import Invocation, ThreadInvocation
+from .protocol.forks import Fork, ForkJob, ThreadJob
+from .protocol.jobs import LiveJob
 from .protocol.setup import require_context
 from .values import coerce, explain, members
 
@@ -53,7 +53,7 @@ class Supplies:
     notes: list[str] = field(default_factory=list)
 
 
-def restored_config(job: Invocation) -> RunnableConfig:
+def restored_config(job: ThreadJob) -> RunnableConfig:
     """The config of the thread's current turn, as far as its metadata tells, with the run's tag."""
     values = application_metadata(job.metadata)
     return {
@@ -63,7 +63,7 @@ def restored_config(job: Invocation) -> RunnableConfig:
 
 
 async def open_to_read(
-    loaded: LoadedGraph, job: ThreadInvocation, stack: AsyncExitStack, fork: Fork | None = None
+    loaded: LoadedGraph, job: ThreadJob, stack: AsyncExitStack, fork: Fork | None = None
 ) -> Graph:
     """The graph that reads a thread's state, before the hook can be asked about that state.
 
@@ -96,7 +96,7 @@ async def open_to_run(loaded: LoadedGraph, supplies: Supplies, stack: AsyncExitS
 async def gather_supplies(
     loaded: LoadedGraph,
     graph: Graph,
-    job: Invocation,
+    job: LiveJob | ForkJob,
     state: Any,
     stack: AsyncExitStack,
     fork: Fork | None = None,
@@ -139,7 +139,7 @@ def require_store(graph: Graph, supplies: Supplies) -> None:
 
 
 async def _ask_hook(
-    loaded: LoadedGraph, job: Invocation, state: Any, stack: AsyncExitStack
+    loaded: LoadedGraph, job: ThreadJob, state: Any, stack: AsyncExitStack
 ) -> Mapping[str, Any]:
     if loaded.hook is None:
         return {}
@@ -171,7 +171,7 @@ def _changed_context(graph: Graph, given: Any, values: dict[str, Any]) -> Any:
     return schema(**current) if schema and not context_schema(graph) else current
 
 
-def _checked(result: Any, job: Invocation) -> Mapping[str, Any]:
+def _checked(result: Any, job: ThreadJob) -> Mapping[str, Any]:
     allowed = ", ".join(_HOOK_TYPES)
     if not isinstance(result, Mapping):
         raise Invalid(f"The context hook gave a {type(result).__name__}, not a dict of {allowed}.")

@@ -3,7 +3,6 @@
 import re
 import traceback
 import warnings
-from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -16,27 +15,19 @@ from pydantic.json_schema import GenerateJsonSchema
 from timetravel.errors import Invalid, TimetravelError, first_line
 from timetravel.formats import channels
 
+from . import fields
 from .call_mode import mode_of
 from .compat import Graph
 from .context import open_to_read, preset_values
-from .fields import (
-    StateChannel,
-    adapter_for,
-    all_context_fields,
-    context_defaults,
-    editable_fields,
-    levels,
-)
+from .fields import StateChannel
 from .loader import LoadedGraph
 from .nodes import find_nodes
-from .protocol.forks import GUARDED, SAFE
-from .protocol.jobs import FieldInfo, GraphInfo, LevelInfo, ThreadInvocation, Unbuilt
+from .protocol.forks import GUARDED, SAFE, ThreadJob
+from .protocol.jobs import FieldInfo, GraphInfo, LevelInfo, Unbuilt
 from .tools import tool_schemas
 
 
-async def describe(
-    loaded: LoadedGraph, sample: ThreadInvocation | None = None
-) -> GraphInfo | Unbuilt:
+async def describe(loaded: LoadedGraph, sample: ThreadJob | None = None) -> GraphInfo | Unbuilt:
     """Describe a graph. A factory is given the config of the `sample`, or else an empty one."""
     async with AsyncExitStack() as stack:
         try:
@@ -49,20 +40,20 @@ async def describe(
                 raise
             return Unbuilt(first_line(error), traceback.format_exc())
         metadata = (graph.config or {}).get("metadata") or {}
-        context = all_context_fields(graph)
+        context = fields.all_context_fields(graph)
         nodes = [
             (f"{path}|{name}".removeprefix("|"), node)
-            for path, level in levels(graph).items()
+            for path, level in fields.levels(graph).items()
             for name, node in level.nodes.items()
         ]
         return GraphInfo(
-            levels={path: _level(level) for path, level in levels(graph).items()},
+            levels={path: _level(level) for path, level in fields.levels(graph).items()},
             agent_name=str(metadata.get("lc_agent_name") or ""),
             required_context=[name for name, required in context.items() if required],
             has_hook=loaded.hook is not None,
             invoke=_mode(loaded, graph),
             context_fields=list(context),
-            context_defaults=context_defaults(graph),
+            context_defaults=fields.context_defaults(graph),
             preset_context=[name for name in context if name in preset_values(graph)],
             nodes=find_nodes(graph),
             # A factory may give each thread other tools, so only a rehearsal can check those.
@@ -89,15 +80,11 @@ def _level(graph: Graph) -> LevelInfo:
     return LevelInfo(
         nodes=[name for name in graph.nodes if name != channels.START],
         edges=_edges(graph),
-        before=_breakpoints(graph.interrupt_before_nodes),
-        after=_breakpoints(graph.interrupt_after_nodes),
-        fields={name: _field(field) for name, field in editable_fields(graph).items()},
+        before=list(graph.interrupt_before_nodes),
+        after=list(graph.interrupt_after_nodes),
+        fields={name: _field(field) for name, field in fields.editable_fields(graph).items()},
         tool_nodes=[name for name, node in graph.nodes.items() if isinstance(node.bound, ToolNode)],
     )
-
-
-def _breakpoints(nodes: str | Sequence[str]) -> list[str]:
-    return [nodes] if isinstance(nodes, str) else list(nodes)
 
 
 def _edges(graph: Graph) -> list[tuple[str, str, bool]]:
@@ -134,7 +121,7 @@ class _AsStored(GenerateJsonSchema):
 
 
 def _schema(declared: Any) -> dict[str, Any]:
-    if (adapter := adapter_for(declared)) is None:
+    if (adapter := fields.adapter_for(declared)) is None:
         return {}
     try:
         with warnings.catch_warnings():

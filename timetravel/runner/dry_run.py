@@ -21,25 +21,15 @@ from timetravel.formats.tasks import Kind, Task
 from timetravel.formats.tool_calls import NUL_ANSWER
 from timetravel.formats.values import plain
 
-from .checkpoints import (
-    Change,
-    NewCheckpoint,
-    NewWrites,
-    ThreadReader,
-    address,
-    require_answerable,
-    require_stored_tasks,
-    require_valid_input,
-    set_values,
-    unvalidated,
-)
+from . import checkpoints
+from .checkpoints import Change, NewCheckpoint, NewWrites, ThreadReader
 from .compat import Graph
 from .edit import amend, blame, edit_metadata, require_delta_history, standalone_copy
 from .error_codes import invalid
 from .parallel_calls import Ledger, noted_replies, read_ledgers
 from .pauses import Paused, find_head, find_pause
 from .protocol.jobs import Ending, GivenReply, LiveJob, Pause
-from .savers.scratch import fill_scratch, serializer_for
+from .savers.scratch import scratch_reader, serializer_for
 from .tools import require_fitting
 from .values import equal, members, merge, require_fitted, shown
 
@@ -88,15 +78,13 @@ async def rehearse_at(graph: Graph, serde: SerializerProtocol, paused: Paused) -
     """Plan the job's edits, and then its resuming, saving or rejecting."""
     job = paused.job
     require_later_clock(job)
-    scratch = ThreadReader(graph, fill_scratch(job, serde), job.thread_id)
-    await require_stored_tasks(scratch, paused)
-    require_answerable(scratch, paused)
+    scratch = scratch_reader(graph, job, serde)
+    await checkpoints.require_stored_tasks(scratch, paused)
+    checkpoints.require_answerable(scratch, paused)
     plan = Plan(paused, serde, dict(job.heads))
     if paused.question:
-        plan.task_id, plan.interrupt_id = (
-            paused.question.task.id or "",
-            paused.question.interrupt.id or "",
-        )
+        plan.task_id = paused.question.task.id or ""
+        plan.interrupt_id = paused.question.interrupt.id or ""
     if job.edits or job.argument_edits:
         await _amend(scratch, plan)
     elif paused.question:
@@ -104,7 +92,7 @@ async def rehearse_at(graph: Graph, serde: SerializerProtocol, paused: Paused) -
         await _repeat_questions(scratch, plan, only_if_lost=True)
     if job.action == "resume":
         for ns, head in plan.heads.items():
-            await require_valid_input(scratch, Key(ns, head))
+            await checkpoints.require_valid_input(scratch, Key(ns, head))
         plan.paused = replace(paused, job=replace(job, answer=_checked_answer(scratch, paused)))
         plan.ledgers = await read_ledgers(scratch, paused, plan.heads, plan.renamed)
         await _clear_bare_answer(scratch, plan)
@@ -124,8 +112,8 @@ async def rehearse_ending(graph: Graph, job: LiveJob, *, ending: Ending) -> Plan
     """
     live, serde = find_head(job), serializer_for(graph, job)
     require_later_clock(job)
-    scratch = ThreadReader(graph, fill_scratch(job, serde), job.thread_id)
-    await require_stored_tasks(scratch, live)
+    scratch = scratch_reader(graph, job, serde)
+    await checkpoints.require_stored_tasks(scratch, live)
     require_delta_history(graph, await scratch.load(live.key), live)
     trial = Plan(live, serde, dict(job.heads))
     await _end_run(scratch, trial)
@@ -133,7 +121,7 @@ async def rehearse_ending(graph: Graph, job: LiveJob, *, ending: Ending) -> Plan
     checkpoint, noted = head.checkpoint, await noted_replies(scratch, live.key)
     for name, value in (await scratch.values(trial.key)).items():
         if isinstance(value, list) and (closed := _with_replies(value, ending, noted, job.run_id)):
-            set_values(graph, scratch.saver, checkpoint, {name: closed})
+            checkpoints.set_values(graph, scratch.saver, checkpoint, {name: closed})
             head.new_versions[name] = checkpoint["channel_versions"][name]
     return Plan(live, serde, {"": head.key.checkpoint_id}, changes=[head], abandons=True)
 
@@ -286,7 +274,10 @@ async def _clear_bare_answer(scratch: ThreadReader, plan: Plan) -> None:
 
 async def _end_run(scratch: ThreadReader, plan: Plan) -> None:
     """Plan checkpoints that clear the pending steps, until nothing is left to run."""
-    graph, config = unvalidated(scratch.root, scratch.saver), address(scratch.thread_id, "")
+    graph, config = (
+        checkpoints.unvalidated(scratch.root, scratch.saver),
+        checkpoints.address(scratch.thread_id, ""),
+    )
     for _ in range(_MAX_CLEARED_STEPS):
         before = await scratch.saver.aget_tuple(config)
         await graph.aupdate_state(config, None, as_node=END)

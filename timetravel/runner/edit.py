@@ -26,15 +26,8 @@ from timetravel.formats.tasks import Kind, interrupt_id
 from timetravel.formats.tool_calls import edits_in_value
 from timetravel.formats.values import plain
 
-from .checkpoints import (
-    Change,
-    NewCheckpoint,
-    NewWrites,
-    ThreadReader,
-    renew,
-    set_values,
-    write_all,
-)
+from . import checkpoints
+from .checkpoints import Change, NewCheckpoint, NewWrites, ThreadReader
 from .compat import Graph, task_path_text
 from .error_codes import invalid
 from .fields import StateChannel, editable_fields, type_hints
@@ -103,7 +96,7 @@ async def amend(scratch: ThreadReader, paused: Paused) -> Amendment:
         for task_id, channel, note in head.pending_writes or ()
         if channel == channels.CALL_NOTES
     ]
-    await write_all(carried, scratch.saver, job.thread_id)
+    await checkpoints.write_all(carried, scratch.saver, job.thread_id)
 
     edited = await _read_back(scratch, graph, paused, child.key, values | changed)
     keyed = is_keyed_root(editable_fields(graph), values)
@@ -122,9 +115,9 @@ async def standalone_copy(
     root = parent.history.heads[0]
     step = (root.step or 0) + 1
     checkpoint = copy_checkpoint(saved.checkpoint)
-    renew(checkpoint, step)
+    checkpoints.renew(checkpoint, step)
     replayed = {name: values[name] for name in values.keys() & _replayed_channels(graph, saved)}
-    set_values(graph, scratch.saver, checkpoint, replayed)
+    checkpoints.set_values(graph, scratch.saver, checkpoint, replayed)
     metadata: dict[str, Any] = channels.application_metadata(parent.job.metadata)
     metadata |= {"source": origin, "step": step, "parents": {}, channels.RUN_TAG: parent.job.run_id}
     versions = dict(checkpoint["channel_versions"])
@@ -325,9 +318,9 @@ def _child(
 ) -> NewCheckpoint:
     step = head.metadata["step"] + 1
     checkpoint = copy_checkpoint(head.checkpoint)
-    renew(checkpoint, step)
+    checkpoints.renew(checkpoint, step)
     checkpoint["channel_values"] |= _as_stored(scratch, paused)
-    set_values(graph, scratch.saver, checkpoint, values)
+    checkpoints.set_values(graph, scratch.saver, checkpoint, values)
     metadata = edit_metadata(paused, head.metadata)
     metadata |= {"source": "update", "step": step, "parents": head.metadata.get("parents", {})}
     counters = cast(dict[str, Any], head.metadata.get(COUNTERS) or {})

@@ -8,9 +8,9 @@ store has a loop in another thread, which serves both.
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -86,3 +86,21 @@ async def in_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T])
     if loop is asyncio.get_running_loop():
         return await work
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+
+
+async def work_and_close(
+    work: Awaitable[object], stack: AsyncExitStack
+) -> tuple[Exception | None, Exception | None]:
+    """Await the work, and close what it opened. Gives what each of the two raised."""
+    raised: Exception | None = None
+    try:
+        async with stack:
+            try:
+                await work
+            except Exception as error:
+                raised = error  # kept here, since a hook's context manager may swallow it
+                raise
+    except Exception as error:
+        if error is not raised:
+            return raised, error
+    return raised, None

@@ -2,20 +2,12 @@
 
 import dataclasses
 import inspect
+import typing
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from types import UnionType
-from typing import (
-    Annotated,
-    Any,
-    NotRequired,
-    Required,
-    Union,
-    get_args,
-    get_origin,
-    get_type_hints,
-)
+from typing import Annotated, Any, NotRequired, Required, Union
 
 from langchain_core.messages import BaseMessage
 from langgraph.channels import BinaryOperatorAggregate, LastValue
@@ -82,7 +74,7 @@ def adapter_for(declared: Any) -> TypeAdapter[Any] | None:
 
 def type_hints(schema: Any) -> dict[str, Any]:
     try:
-        return get_type_hints(schema)
+        return typing.get_type_hints(schema)
     except (NameError, TypeError):
         return {}
 
@@ -117,13 +109,13 @@ def _context_schemas(graph: Graph) -> list[Any]:
 
 def is_mapping(schema: Any) -> bool:
     """Whether a context of this schema is a plain dict when the graph runs."""
-    schema = get_origin(schema) or schema
+    schema = typing.get_origin(schema) or schema
     return schema is dict or is_typeddict(schema)
 
 
 def context_fields(schema: Any) -> dict[str, bool]:
     """Each field of a context, and whether it is required."""
-    schema = get_origin(schema) or schema
+    schema = typing.get_origin(schema) or schema
     if not isinstance(schema, type) or schema is dict:
         return {}
     if issubclass(schema, BaseModel):
@@ -135,20 +127,20 @@ def context_fields(schema: Any) -> dict[str, bool]:
             name: name in required and "NotRequired[" not in str(declared)
             for name, declared in schema.__annotations__.items()
         }
-    return {name: p.default is p.empty for name, p in _parameters(schema).items()}
+    return {name: p.default is p.empty for name, p in named_parameters(schema).items()}
 
 
 def context_defaults(graph: Graph) -> dict[str, str]:
     """What each optional field of the context would be if nothing supplied it, in words."""
     schema = context_schema(graph)
-    schema = get_origin(schema) or schema
+    schema = typing.get_origin(schema) or schema
     declared: dict[str, Any] = {}
     if isinstance(schema, type) and issubclass(schema, BaseModel):
         declared = dict(schema.model_fields)
     elif isinstance(schema, type) and dataclasses.is_dataclass(schema):
         declared = {field.name: field for field in dataclasses.fields(schema)}
     elif context_fields(schema) and not is_mapping(schema):
-        declared = dict(_parameters(schema))
+        declared = dict(named_parameters(schema))
     optional = [name for name, required in all_context_fields(graph).items() if not required]
     return {name: _default_text(name, declared.get(name)) for name in optional}
 
@@ -163,29 +155,31 @@ def _default_text(name: str, field: Any) -> str:
     return Masks().text(repr(field.default))[:200]
 
 
-def _parameters(schema: type) -> dict[str, inspect.Parameter]:
-    parameters = inspect.signature(schema).parameters.values()
+def named_parameters(function: Any) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.values()
     return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
 def _bare(declared: Any) -> Any:
-    while get_origin(declared) in (Required, NotRequired):
-        declared = get_args(declared)[0]
+    while typing.get_origin(declared) in (Required, NotRequired):
+        declared = typing.get_args(declared)[0]
     return declared
 
 
-def _options(declared: Any) -> list[Any]:
+def union_members(declared: Any) -> list[Any]:
     """The members of a union, or the type itself, without annotations."""
-    if get_origin(declared) is Annotated:
-        return _options(get_args(declared)[0])
-    if get_origin(declared) in (Union, UnionType):
-        return [option for member in get_args(declared) for option in _options(member)]
+    if typing.get_origin(declared) is Annotated:
+        return union_members(typing.get_args(declared)[0])
+    if typing.get_origin(declared) in (Union, UnionType):
+        return [option for member in typing.get_args(declared) for option in union_members(member)]
     return [declared]
 
 
 def _lists_messages(declared: Any) -> bool:
-    lists = [option for option in _options(declared) if get_origin(option) in (list, Sequence)]
-    items = [item for option in lists for arg in get_args(option) for item in _options(arg)]
+    lists = [
+        kind for kind in union_members(declared) if typing.get_origin(kind) in (list, Sequence)
+    ]
+    items = [item for kind in lists for arg in typing.get_args(kind) for item in union_members(arg)]
     return any(isinstance(item, type) and issubclass(item, BaseMessage) for item in items)
 
 

@@ -3,12 +3,10 @@
 import asyncio
 import datetime as dt
 import traceback
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import asdict
 from typing import Any
 
-from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.errors import GraphDrained
 from langgraph.runtime import RunControl, Runtime
 from langgraph.types import Command
@@ -23,6 +21,7 @@ from .call_mode import Mode, breakpoints, invoke, mode_of
 from .checkpoints import bind
 from .compat import Graph, with_runtime, without_cache
 from .context import Supplies, gather_supplies, open_to_read, open_to_run, require_store
+from .event_loops import work_and_close
 from .fields import levels
 from .guards import Guard, Memory, unclassified_in
 from .loader import LoadedGraph
@@ -30,44 +29,33 @@ from .protocol.forks import ForkEnding, ForkJob, ForkOutcome
 from .protocol.jobs import Gate
 from .protocol.setup import ContextRefused
 from .resume import field_at_fault
-from .savers.scratch import Copier
+from .savers.scratch import SendRows
 from .savers.shields import Shields
 from .values import shown
 
 # How long a tool that was called beside a blocked one has to reach its own guard.
 _STRAGGLERS = 1.0
-_MakeCopier = Callable[[SerializerProtocol], Copier]
 
 
 async def preview_fork(loaded: LoadedGraph, job: ForkJob) -> ForkOutcome:
     """What the fork changes, and which nodes are next. No node runs."""
-    return await _ForkRun(loaded, job).conclude(run=False)
+    return await _ForkRun(loaded, job, None, None).conclude(run=False)
 
 
 async def run_fork(
-    loaded: LoadedGraph,
-    job: ForkJob,
-    gate: Gate | None = None,
-    copier: _MakeCopier | None = None,
+    loaded: LoadedGraph, job: ForkJob, gate: Gate | None = None, send: SendRows | None = None
 ) -> ForkOutcome:
-    """Run until the graph ends, pauses or fails. It has no timeout: kill the process for that.
-
-    `copier` makes, from the thread's serializer, the `Copier` that is told of each save.
-    """
-    return await _ForkRun(loaded, job, gate, copier).conclude(run=True)
+    """Run until the graph ends, pauses or fails. It has no timeout: kill the process for that."""
+    return await _ForkRun(loaded, job, gate, send).conclude(run=True)
 
 
 class _ForkRun:
     """One stretch of an experiment, or its preview, with the outcome that it fills in."""
 
     def __init__(
-        self,
-        loaded: LoadedGraph,
-        job: ForkJob,
-        gate: Gate | None = None,
-        copier: _MakeCopier | None = None,
+        self, loaded: LoadedGraph, job: ForkJob, gate: Gate | None, send: SendRows | None
     ) -> None:
-        self.loaded, self.job, self.gate, self.copier = loaded, job, gate, copier
+        self.loaded, self.job, self.gate, self.send = loaded, job, gate, send
         self.outcome = ForkOutcome(code=loaded.code)
         self.stack = AsyncExitStack()
         self.started = False
@@ -77,18 +65,11 @@ class _ForkRun:
         job = self.job
         experiment = current.CurrentExperiment(job.name, job.thread_id, job.as_origin().thread_id)
         with current.experiment.using(experiment):
-            try:
-                async with self.stack:
-                    try:
-                        await self._work(run)
-                    except Exception as error:
-                        self._note_failure(
-                            error
-                        )  # here, since a hook's context manager may swallow it
-                        raise
-            except Exception as error:
-                if not self.outcome.error:
-                    self.outcome.notes.append(f"Cleaning up failed: {first_line(error)}")
+            raised, closing = await work_and_close(self._work(run), self.stack)
+        if raised is not None:
+            self._note_failure(raised)
+        elif closing is not None and not self.outcome.error:
+            self.outcome.notes.append(f"Cleaning up failed: {first_line(closing)}")
         return self.outcome
 
     def _note_failure(self, error: Exception) -> None:
@@ -121,8 +102,8 @@ class _ForkRun:
         if self.gate:
             await self.gate.start()
         self.started = True
-        if self.copier:
-            branch.saver.copy_to = self.copier(branch.saver.serde)
+        if self.send:
+            branch.saver.send, branch.saver.thread_id = self.send, job.thread_id
             if first := branch.first:
                 # Dated now, so that the first step's time leaves out the copying of history.
                 first.checkpoint["ts"] = dt.datetime.now(dt.UTC).isoformat()
@@ -199,7 +180,7 @@ class _ForkRun:
     def _keep(self, branch: Branch, memory: Memory, guard: Guard) -> None:
         """Put into the outcome what the run did, and what its next stretch will need."""
         outcome, serde = self.outcome, branch.saver.serde
-        branch.saver.copy_to = None
+        branch.saver.send = None
         outcome.path, outcome.effects = guard.path, guard.effects
         outcome.not_entered = self.job.guards.not_entered(guard.effects)
         outcome.left_running = guard.abandoned

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Literal, Self
 
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
@@ -25,34 +25,21 @@ from timetravel.formats import channels
 from timetravel.formats.history import RowHistory
 from timetravel.formats.rows import Encoded
 
+from . import compat
 from .branch import node_result
-from .compat import (
-    DEFAULT_ERROR_HANDLER,
-    ERROR_HANDLER,
-    Graph,
-    PregelLoop,
-    takes_context,
-    tool_output,
-)
+from .compat import Graph, PregelLoop
 from .fields import levels
 from .nodes import code_of, find_nodes, marked_class
 from .patches import InterceptedCall
-from .protocol.forks import (
-    SAFE,
-    BlockedCall,
-    BlockedCallChoice,
-    ForkEnding,
-    ForkJob,
-    Guards,
-    Recording,
-    names_node,
-)
+from .protocol import forks
+from .protocol.forks import BlockedCall, BlockedCallChoice, ForkEnding, ForkJob, Guards, Recording
 from .protocol.setup import NodeClass
 from .recordings import Arguments, ToolUpdates, keep_routing, raising, returning, with_ids
 from .savers.scratch import ExperimentSaver
 from .savers.shields import Put
 
-_HANDLERS = (ERROR_HANDLER, DEFAULT_ERROR_HANDLER)
+_HANDLERS = (compat.ERROR_HANDLER, compat.DEFAULT_ERROR_HANDLER)
+_scope: ContextVar["_Scope | None"] = ContextVar("timetravel_scope", default=None)
 
 
 @dataclass(slots=True)
@@ -133,7 +120,7 @@ class _StepLimits:
             return None  # it would have to start again
         if self._is_routed_to_breakpoint(loop):
             return "breakpoint"
-        chosen = [task.id for task in tasks if names_node(fork.stop_before, _path_of(task))]
+        chosen = [task.id for task in tasks if forks.names_node(fork.stop_before, _path_of(task))]
         if new := [task_id for task_id in chosen if task_id not in self.passed]:
             self.passed += new
             return "stop"
@@ -213,7 +200,9 @@ class Guard:
         if loop is not None and not _is_kept(loop):
             around = _scope.get() or self._loose
             scope.owner = around.owner or around
-        faults = [text for name, text in self._job.fork.faults.items() if names_node([name], path)]
+        faults = [
+            text for name, text in self._job.fork.faults.items() if forks.names_node([name], path)
+        ]
         if faults:
             call.subject = raising(task, faults[0])
         elif (node_class := self._class_of(task, path, loop)) in ("guarded", "unclassified"):
@@ -300,7 +289,7 @@ class Guard:
     def _add_context(self, arguments: Arguments, code: Any) -> None:
         """Count the fork's overrides among the arguments of code that takes them."""
         overrides = self._job.fork.configurable | self._job.fork.context
-        if overrides and takes_context(code):
+        if overrides and compat.takes_context(code):
             own = arguments.value
             fields = own if isinstance(own, dict) else {"argument": own}
             arguments.value = fields | {"(context)": overrides}
@@ -341,7 +330,7 @@ class Guard:
         """Let a tool call be made, give a result in its place, or block it."""
         scope = _scope.get() or self._loose
         callers = self._innermost() if scope is self._loose else [scope]
-        safe = (tool.metadata or {}).get(SAFE) or self._job.guards.trusts_tool(tool.name)
+        safe = (tool.metadata or {}).get(forks.SAFE) or self._job.guards.trusts_tool(tool.name)
         unasked = safe or (callers and all(caller.confirmed for caller in callers))
         if unasked and not self._job.fork.given("tool", tool.name):
             yield InterceptedCall(tool)
@@ -386,7 +375,7 @@ class Guard:
             return
         reply = recording.message if recording else {}
         content, status = reply.get("content", choice.value), reply.get("status") or "success"
-        result = tool_output(tool, call_id, content, reply.get("artifact"), status)
+        result = compat.tool_output(tool, call_id, content, reply.get("artifact"), status)
         if recording and updates:
             result = updates.take(tool, recording, result)
         yield InterceptedCall(tool, True, result)
@@ -458,26 +447,16 @@ class Guard:
         if choice is None and classified and fits:
             choice = BlockedCallChoice("recorded")
         if self.closed or choice is None or (choice.action == "recorded" and not recording):
-            self._block(key, kind, name, arguments, recording)
+            call = BlockedCall(key, kind, name, arguments.value)
+            if recording:
+                recorded = arguments.counterpart(recording)
+                call = replace(call, has_recording=True, recorded=recorded, result=recording.result)
+            self.blocked[key] = call
+            raise GraphInterrupt  # with no question in it, nothing is stored for the task
         if choice.action == "recorded" and nearest is not None:
             used[key] = labels[nearest]
         self.effects.append({"kind": kind, "name": name, "action": choice.action})
         return choice, recording
-
-    def _block(
-        self,
-        key: str,
-        kind: Literal["node", "tool"],
-        name: str,
-        arguments: Arguments,
-        recording: Recording | None,
-    ) -> NoReturn:
-        call = BlockedCall(key, kind, name, arguments.value)
-        if recording:
-            recorded = arguments.counterpart(recording)
-            call = replace(call, has_recording=True, recorded=recorded, result=recording.result)
-        self.blocked[key] = call
-        raise GraphInterrupt  # with no question in it, nothing is stored for the task
 
 
 def _path_of(task: PregelExecutableTask) -> str:
@@ -492,9 +471,6 @@ def _is_kept(loop: PregelLoop) -> bool:
 
 def _breaks(breakpoints: Sequence[str], nodes: list[str]) -> bool:
     return any(breakpoints == "*" or node in breakpoints for node in nodes)
-
-
-_scope: ContextVar[_Scope | None] = ContextVar("timetravel_scope", default=None)
 
 
 def _asks(error: Exception) -> bool:

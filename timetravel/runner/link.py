@@ -7,16 +7,11 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
-
-from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
-from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from timetravel.errors import Conflict
 from timetravel.formats.rows import Row
@@ -24,7 +19,6 @@ from timetravel.formats.store_claims import Claimant
 
 from .protocol import messages
 from .protocol.messages import JobRequest, MessagePipe, PinRequest
-from .rows import checkpoint_row, only_control, place_of, write_rows
 
 # The whole process group is normally ended first, and the kernel's timer only backs that up.
 _KERNEL_DELAY = 0.05
@@ -91,30 +85,6 @@ class WorkerLink:
 def _grant(request: Future[None]) -> None:
     with suppress(InvalidStateError):  # whoever asked has been cancelled
         request.set_result(None)
-
-
-@dataclass(frozen=True, slots=True)
-class Relay:
-    """Turns each save of an experiment or a case into rows, and passes them to `send`."""
-
-    send: Callable[[list[tuple[Row, bool]]], None]
-    thread_id: str
-    serde: SerializerProtocol
-
-    def put(
-        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
-    ) -> None:
-        self.send([(checkpoint_row(self.serde, self._place(config), checkpoint, metadata), True)])
-
-    def put_writes(
-        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, path: str
-    ) -> None:
-        rows = write_rows(self.serde, self._place(config), writes, task_id, path, ranked=False)
-        self.send([(row, only_control(writes)) for row in rows])
-
-    def _place(self, config: RunnableConfig) -> tuple[str, str, str]:
-        """A node may call a subgraph under another thread ID, which must not become a thread."""
-        return self.thread_id, *place_of(config)[1:]
 
 
 class Fence:

@@ -3,7 +3,7 @@
 This side opens the graph, its context and its store. `resume.LiveResume` does the rest.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -15,54 +15,130 @@ from timetravel.errors import Conflict, Invalid, first_line
 from timetravel.formats.channels import NULL_TASK, ROOT
 from timetravel.formats.rows import Key
 
-from . import patches
+from . import context, dry_run, patches
 from .call_mode import Mode, invoke, mode_of
 from .checkpoints import ThreadReader, require_stored_tasks
 from .compat import ERROR_HANDLER, Graph, blank_channel, task_path_text
-from .context import (
-    Supplies,
-    gather_supplies,
-    open_to_read,
-    open_to_run,
-    require_store,
-    restored_config,
-)
-from .dry_run import (
-    Plan,
-    given_message,
-    notes_on,
-    rehearse_at,
-    rehearse_decision,
-    rehearse_ending,
-    require_later_clock,
-)
+from .context import Supplies
+from .dry_run import Plan
 from .edit import amend, is_keyed_root, require_delta_history, require_valid_model, standalone_copy
 from .error_codes import FOR_DECISIONS, FOR_LIVE_ACTIONS
-from .event_loops import in_loop, side_loop
+from .event_loops import in_loop, side_loop, work_and_close
 from .fields import StateChannel, editable_fields, levels
 from .loader import LoadedGraph
 from .parallel_calls import noted_replies
 from .patches import Around, InterceptedCall
 from .pauses import find_head, find_pause
-from .protocol.jobs import (
-    Gate,
-    LiveJob,
-    OperateJob,
-    Outcome,
-    Pause,
-    Rehearsal,
-    StandIn,
-)
+from .protocol.jobs import Gate, LiveJob, OperateJob, Outcome, Pause, Rehearsal, StandIn
 from .recordings import raising, returning
 from .resume import LiveResume, failure
-from .savers.scratch import fill_scratch, serializer_for
+from .savers.scratch import scratch_reader, serializer_for
 from .savers.stores import OpenSaver
 from .values import Misfit, coerce
 
-# MERGED: What is particular to live actions: results given by hand, rollbacks and adopted results.
+
+async def preview(loaded: LoadedGraph, job: LiveJob | OperateJob) -> Outcome:
+    """Make every check that needs no store. The context hook is called; no node runs."""
+    run = _LiveRun(loaded, job)
+    return await run.outcome_of(run.prepare())
 
 
-class LiveAction:
+async def carry_out(
+    loaded: LoadedGraph, job: LiveJob | OperateJob, open_saver: OpenSaver, gate: Gate
+) -> Outcome:
+    """Rehearse the job, and then do it on the live store."""
+    run = _LiveRun(loaded, job)
+    return await run.outcome_of(run.carry_out(open_saver, gate))
+
+
+class _LiveRun:
+    """One job, with all that it has opened and how far it got."""
+
+    def __init__(self, loaded: LoadedGraph, job: LiveJob | OperateJob) -> None:
+        self._loaded = loaded
+        self._job = job.live if isinstance(job, OperateJob) else job
+        self._action = _LiveAction(job) if isinstance(job, OperateJob) else None
+        self._wording = FOR_LIVE_ACTIONS if self._action else FOR_DECISIONS
+        self._stack = AsyncExitStack()
+        self._mode: Mode = "sync"
+        self._rehearsal: Rehearsal | None = None
+        self._resume: LiveResume | None = None
+
+    async def _rehearse(self, graph: Graph) -> Plan:
+        if self._action:
+            return await self._action.rehearse(graph)
+        return await dry_run.rehearse_decision(graph, self._job)
+
+    async def prepare(self) -> tuple[Graph, Plan, Supplies]:
+        loaded, job, stack = self._loaded, self._job, self._stack
+        supplies = Supplies(context.restored_config(job))
+        graph = await context.open_to_read(loaded, job, stack)
+        plan = await self._rehearse(graph)
+        if job.action == "resume":
+            supplies = await context.gather_supplies(loaded, graph, job, plan.state, stack)
+            if loaded.configurable:
+                # The hook needs the state, which takes a graph to read; the factory needs the hook.
+                graph = await context.open_to_run(loaded, supplies, stack)
+                plan = await self._rehearse(graph)
+            context.require_store(graph, supplies)
+            self._mode = mode_of(loaded, graph, supplies.store)
+        notes = dry_run.notes_on(plan) if plan.edited or not self._action else []
+        # A live action's edits stay out of its result: they may hold what was masked in the form.
+        edited = {} if self._action else plan.edited
+        self._rehearsal = Rehearsal(edited, plan.next, [*notes, *supplies.notes])
+        return graph, plan, supplies
+
+    async def carry_out(self, open_saver: OpenSaver, gate: Gate) -> None:
+        stack = self._stack
+        if self._action and self._action.unused:
+            patches.install(*patches.TASK_HOOK)
+            stack.enter_context(patches.task_hook.using(self._action.stand_in))
+        graph, plan, supplies = await self.prepare()
+        # The store has a loop of its own, which goes on while sync nodes have the main thread.
+        loop, opened = stack.enter_context(side_loop()), AsyncExitStack()
+        stack.push_async_callback(lambda: in_loop(loop, opened.aclose()))
+        self._resume = resume = LiveResume(
+            graph,
+            plan,
+            store=await in_loop(loop, opened.enter_async_context(open_saver(plan.serde))),
+            loop=loop,
+            gate=gate,
+            config=supplies.config,
+            options={"context": supplies.context},
+            wording=self._wording,
+        )
+        if supplies.store is not None:
+            resume.graph.store = supplies.store
+        try:
+            await resume.begin()
+            if resume.resumes:
+                await invoke(resume.graph, self._mode, **resume.arguments)
+        except BaseException as error:
+            await resume.finish(error)
+            if not resume.stopped:
+                raise
+        else:
+            await resume.finish(None)
+
+    async def outcome_of(self, work: Awaitable[object]) -> Outcome:
+        """Do the work, close what it opened, and tell how it went."""
+        raised, closing = await work_and_close(work, self._stack)
+        warnings = [f"Cleaning up after the run failed: {first_line(closing)}"] if closing else []
+        resume, outcome = self._resume, Outcome("succeeded")
+        if raised is not None:
+            started = bool(resume and resume.started)
+            outcome = failure(raised, started=started, wording=self._wording)
+        elif resume and resume.stopped:
+            outcome = Outcome("stopped", stopped_at=resume.saver.last_step)
+        if resume and resume.started:
+            unused = self._action.unused if self._action else []
+            warnings = [*resume.warnings, *warnings]
+            warnings += [f"The result for {given.node} was not used." for given in unused]
+            outcome = replace(outcome, details=resume.details)
+        return replace(outcome, rehearsal=self._rehearsal, warnings=tuple(warnings))
+
+
+class _LiveAction:
     """Rehearses a live action, and puts its stand-ins in place of their tasks as it runs.
 
     Stand-ins are put in as LangGraph starts each task, and not written to the store beforehand. So
@@ -78,12 +154,12 @@ class LiveAction:
     async def rehearse(self, graph: Graph) -> Plan:
         job, live = self._job, self._job.live
         if job.ending:
-            return await rehearse_ending(graph, live, ending=job.ending)
+            return await dry_run.rehearse_ending(graph, live, ending=job.ending)
         if job.becomes:
             return await _rehearse_replacement(graph, live, becomes=job.becomes, adopts=job.adopts)
         # It names a pause when it tries again with the answer that a review was given.
         paused = find_pause(live) if isinstance(live.at, Pause) else find_head(live)
-        plan = await rehearse_at(graph, serializer_for(graph, live), paused)
+        plan = await dry_run.rehearse_at(graph, serializer_for(graph, live), paused)
         if self.unused:
             await self._check_stand_ins(graph, plan)
         return plan
@@ -95,14 +171,14 @@ class LiveAction:
     async def _check_stand_ins(self, graph: Graph, plan: Plan) -> None:
         """Refuse a result that the state cannot take, which LangGraph would store for good."""
         job = plan.paused.job
-        scratch = ThreadReader(graph, fill_scratch(job, plan.serde), job.thread_id)
+        scratch = scratch_reader(graph, job, plan.serde)
         for given in self.unused:
             if given.partial:
                 self._note_replies(plan, given)
                 continue
             if given.replies:
                 replies = await noted_replies(scratch, given.key, given.path)
-                replies += [given_message(reply, self._run_id) for reply in given.replies]
+                replies += [dry_run.given_message(reply, self._run_id) for reply in given.replies]
                 self._updates[given.key, given.path] = {given.field: replies}
                 continue
             try:
@@ -117,7 +193,9 @@ class LiveAction:
         for ledger in plan.ledgers.values():
             ns = ledger.place["configurable"]["checkpoint_ns"]
             if (ns, ledger.path) == (given.key.ns, given.path):
-                ledger.by_hand = {r.call_id: given_message(r, self._run_id) for r in given.replies}
+                ledger.by_hand = {
+                    r.call_id: dry_run.given_message(r, self._run_id) for r in given.replies
+                }
                 return
         raise Conflict(f"The calls of {given.node} cannot be told apart. End the run instead.")
 
@@ -205,8 +283,8 @@ async def _rehearse_replacement(
     _require_one_namespace(graph)
     both = replace(job, checkpoints=[*job.checkpoints, *becomes.checkpoints])
     live, other, serde = find_head(job), find_head(becomes), serializer_for(graph, both)
-    require_later_clock(job)
-    scratch = ThreadReader(graph, fill_scratch(becomes, serde), job.thread_id)
+    dry_run.require_later_clock(job)
+    scratch = scratch_reader(graph, becomes, serde)
     await require_stored_tasks(scratch, other)
     require_delta_history(graph, await scratch.load(other.key), other)
     if adopts and await scratch.tasks(other.key):
@@ -230,115 +308,3 @@ def _require_one_namespace(graph: Graph) -> None:
                 f"The subgraph {path} keeps its own state (checkpointer=True), which would stay as "
                 "it is now. Try the change in a fork, or edit the state instead."
             )
-
-
-async def preview(loaded: LoadedGraph, job: LiveJob | OperateJob) -> Outcome:
-    """Make every check that needs no store. The context hook is called; no node runs."""
-    run = _LiveRun(loaded, job)
-    return await run.outcome_of(run.prepare)
-
-
-async def carry_out(
-    loaded: LoadedGraph, job: LiveJob | OperateJob, open_saver: OpenSaver, gate: Gate
-) -> Outcome:
-    """Rehearse the job, and then do it on the live store."""
-    run = _LiveRun(loaded, job)
-    return await run.outcome_of(lambda: run.carry_out(open_saver, gate))
-
-
-class _LiveRun:
-    """One job, with all that it has opened and how far it got."""
-
-    def __init__(self, loaded: LoadedGraph, job: LiveJob | OperateJob) -> None:
-        self._loaded = loaded
-        self._job = job.live if isinstance(job, OperateJob) else job
-        self._action = LiveAction(job) if isinstance(job, OperateJob) else None
-        self._wording = FOR_LIVE_ACTIONS if self._action else FOR_DECISIONS
-        self._stack = AsyncExitStack()
-        self._mode: Mode = "sync"
-        self._rehearsal: Rehearsal | None = None
-        self._resume: LiveResume | None = None
-
-    async def _rehearse(self, graph: Graph) -> Plan:
-        if self._action:
-            return await self._action.rehearse(graph)
-        return await rehearse_decision(graph, self._job)
-
-    async def prepare(self) -> tuple[Graph, Plan, Supplies]:
-        loaded, job, stack = self._loaded, self._job, self._stack
-        supplies = Supplies(restored_config(job))
-        graph = await open_to_read(loaded, job, stack)
-        plan = await self._rehearse(graph)
-        if job.action == "resume":
-            supplies = await gather_supplies(loaded, graph, job, plan.state, stack)
-            if loaded.configurable:
-                # The hook needs the state, which takes a graph to read; the factory needs the hook.
-                graph = await open_to_run(loaded, supplies, stack)
-                plan = await self._rehearse(graph)
-            require_store(graph, supplies)
-            self._mode = mode_of(loaded, graph, supplies.store)
-        notes = notes_on(plan) if plan.edited or not self._action else []
-        # A live action's edits stay out of its result: they may hold what was masked in the form.
-        edited = {} if self._action else plan.edited
-        self._rehearsal = Rehearsal(edited, plan.next, [*notes, *supplies.notes])
-        return graph, plan, supplies
-
-    async def carry_out(self, open_saver: OpenSaver, gate: Gate) -> None:
-        stack = self._stack
-        if self._action and self._action.unused:
-            patches.install(*patches.TASK_HOOK)
-            stack.enter_context(patches.task_hook.using(self._action.stand_in))
-        graph, plan, supplies = await self.prepare()
-        # The store has a loop of its own, which goes on while sync nodes have the main thread.
-        loop, opened = stack.enter_context(side_loop()), AsyncExitStack()
-        stack.push_async_callback(lambda: in_loop(loop, opened.aclose()))
-        self._resume = resume = LiveResume(
-            graph,
-            plan,
-            store=await in_loop(loop, opened.enter_async_context(open_saver(plan.serde))),
-            loop=loop,
-            gate=gate,
-            config=supplies.config,
-            options={"context": supplies.context},
-            wording=self._wording,
-        )
-        if supplies.store is not None:
-            resume.graph.store = supplies.store
-        try:
-            await resume.begin()
-            if resume.resumes:
-                await invoke(resume.graph, self._mode, **resume.arguments)
-        except BaseException as error:
-            await resume.finish(error)
-            if not resume.stopped:
-                raise
-        else:
-            await resume.finish(None)
-
-    async def outcome_of(self, work: Callable[[], Awaitable[object]]) -> Outcome:
-        """Do the work, close what it opened, and tell how it went."""
-        raised: Exception | None = None
-        warnings: list[str] = []
-        try:
-            async with self._stack:
-                try:
-                    await work()
-                except Exception as error:
-                    raised = error  # kept here, since a hook's context manager may swallow it
-                    raise
-        except Exception as error:
-            if error is not raised:
-                warnings.append(f"Cleaning up after the run failed: {first_line(error)}")
-        resume, outcome = self._resume, Outcome("succeeded")
-        if raised is not None:
-            outcome = failure(
-                raised, started=bool(resume and resume.started), wording=self._wording
-            )
-        elif resume and resume.stopped:
-            outcome = Outcome("stopped", stopped_at=resume.saver.last_step)
-        if resume and resume.started:
-            unused = self._action.unused if self._action else []
-            warnings = [*resume.warnings, *warnings]
-            warnings += [f"The result for {given.node} was not used." for given in unused]
-            outcome = replace(outcome, details=resume.details)
-        return replace(outcome, rehearsal=self._rehearsal, warnings=tuple(warnings))

@@ -3,25 +3,19 @@
 A factory is called with the arguments that LangGraph's Agent Server would give it.
 """
 
+import contextlib
 import importlib
 import inspect
 import os
 import re
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-    contextmanager,
-    suppress,
-)
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from functools import partial, reduce
 from inspect import Parameter
 from pathlib import Path
-from types import ModuleType, NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from types import ModuleType
+from typing import Any, Literal, get_origin
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
@@ -34,6 +28,7 @@ from timetravel.errors import Invalid
 
 from .compat import Graph, factory_values, is_server_runtime, server_runtime
 from .event_loops import outside_loop
+from .fields import named_parameters, union_members
 from .protocol.jobs import GraphSpec
 from .protocol.specs import is_javascript, split_target
 from .source_files import code_version
@@ -67,7 +62,7 @@ class LoadedGraph:
         """Whether the graph is built from a run's config or runtime."""
         return bool(self._parameters)
 
-    @asynccontextmanager
+    @contextlib.asynccontextmanager
     async def open(
         self,
         config: RunnableConfig | None = None,
@@ -212,8 +207,7 @@ def _factory_parameters(spec: GraphSpec, factory: Callable[..., Any]) -> dict[st
     """
     parameters = [
         parameter.replace(annotation=_resolved(parameter.annotation, factory))
-        for parameter in inspect.signature(factory).parameters.values()
-        if parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+        for parameter in named_parameters(factory).values()
     ]
     others = [parameter for parameter in parameters if not _is_runtime(parameter.annotation)]
     wanted: dict[str, _Argument] = {}
@@ -240,31 +234,26 @@ def _resolved(annotation: Any, factory: Callable[..., Any]) -> Any:
         return annotation
     names = getattr(inspect.unwrap(getattr(factory, "func", factory)), "__globals__", {})
     known = {"ServerRuntime": ServerRuntime, "RunnableConfig": RunnableConfig}
-    with suppress(Exception):
+    with contextlib.suppress(Exception):
         return eval(annotation.strip("'\""), names, known)  # as `typing.get_type_hints` does
     return ServerRuntime if re.match(r"['\"]?([\w.]+\.)?ServerRuntime\b", annotation) else Any
 
 
-def _alternatives(annotation: Any) -> list[Any]:
-    """The bare types that an annotation allows, apart from None."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Annotated:
-        return _alternatives(arguments[0])
-    if origin in (Union, UnionType):
-        return [kind for one in arguments if one is not NoneType for kind in _alternatives(one)]
-    return [origin or annotation]
+def _kinds(annotation: Any) -> list[Any]:
+    """The bare types that an annotation allows."""
+    return [get_origin(option) or option for option in union_members(annotation)]
 
 
 def _is_runtime(annotation: Any) -> bool:
     return any(
         kind is ServerRuntime or (isinstance(kind, type) and is_server_runtime(kind))
-        for kind in _alternatives(annotation)
+        for kind in _kinds(annotation)
     )
 
 
 def _takes_config(parameter: Parameter, others: list[Parameter]) -> bool:
     """Whether a parameter is for the config. One such as `live=False` would misread it."""
-    kinds = _alternatives(parameter.annotation)
+    kinds = _kinds(parameter.annotation)
     if parameter.name == "config" or RunnableConfig in kinds:
         return True
     if parameter.name in _PARTS:
@@ -278,7 +267,7 @@ def _takes_config(parameter: Parameter, others: list[Parameter]) -> bool:
     return fits and len(others) == 1 and isinstance(parameter.default, Mapping | None)
 
 
-@contextmanager
+@contextlib.contextmanager
 def _factory_config(
     spec: GraphSpec, config: RunnableConfig | None, *, to_run: bool
 ) -> Iterator[RunnableConfig]:

@@ -34,14 +34,14 @@ MAX_CODE = 8000
 _MAX_DEPTH = 7
 _MAX_VALUES = 5000
 _MAX_NODES = 2000
-_BUILTIN_MODULES = (
-    "langchain.agents.factory",
-    "langchain.agents.middleware",
-    "langchain_anthropic.middleware",
-    "langchain_openai.middleware",
-    "langgraph.prebuilt",
-    "deepagents.middleware",
-    "deepagents.profiles",
+_BUILTIN_PREFIXES = (
+    "langchain.agents.factory.",
+    "langchain.agents.middleware.",
+    "langchain_anthropic.middleware.",
+    "langchain_openai.middleware.",
+    "langgraph.prebuilt.",
+    "deepagents.middleware.",
+    "deepagents.profiles.",
 )
 # Its hooks run the application's start-up and shutdown commands.
 _SHELL = "langchain.agents.middleware.shell_tool"
@@ -52,21 +52,17 @@ _WRAPPERS = (RunnableCallable, RunnableLambda, RunnableSequence, RunnableBinding
 
 
 def marked_class(node: PregelNode) -> NodeClass:
-    """What the code itself says about a node."""
+    """What the code itself says about a node.
+
+    A builtin one is made only of LangChain's parts, and of subgraphs and tools, which are each
+    judged as they start.
+    """
     metadata = node.metadata or {}
     if metadata.get(GUARDED):
         return "guarded"
     if metadata.get(SAFE):
         return "safe"
-    return "builtin" if _is_builtin(node.bound) else "unclassified"
-
-
-def _is_builtin(runnable: Any) -> bool:
-    """Whether it is made only of LangChain's parts, of subgraphs and of tools.
-
-    A subgraph's nodes and a tool are each judged as they start.
-    """
-    return all(map(_is_builtin_part, _parts(runnable)))
+    return "builtin" if all(map(_is_builtin_part, _parts(node.bound))) else "unclassified"
 
 
 def code_of(runnable: Any) -> str:
@@ -141,7 +137,7 @@ def _is_builtin_part(part: Any) -> bool:
     else:
         modules = [_module_of(part)]
     return all(
-        _is_within(module, _BUILTIN_MODULES) and module not in (_SHELL, _DECORATORS)
+        f"{module}.".startswith(_BUILTIN_PREFIXES) and module not in (_SHELL, _DECORATORS)
         for module in modules
     )
 
@@ -151,10 +147,6 @@ def _module_of(part: Any) -> str:
     if isinstance(part, FunctionType):
         return str(part.__globals__.get("__name__", ""))
     return type(part).__module__
-
-
-def _is_within(module: str, packages: tuple[str, ...]) -> bool:
-    return any(module == package or module.startswith(f"{package}.") for package in packages)
 
 
 def _source(part: Any) -> str:

@@ -20,17 +20,8 @@ from langgraph.types import Command, PregelExecutableTask, Send
 
 from timetravel.formats import channels
 
-from .compat import (
-    PREVIOUS,
-    ChannelWrite,
-    PregelLoop,
-    RunnableCallable,
-    RunnableSeq,
-    function_of,
-    injected_state,
-    model_arguments,
-    task_path_text,
-)
+from . import compat
+from .compat import PregelLoop
 from .protocol.forks import Recording, beside_talk
 from .values import equal, members, shown
 
@@ -62,8 +53,11 @@ class Arguments:
         """A tool call's arguments, with whatever part of the state the tool is handed."""
         if type(given) is not dict:
             return cls(given)
-        own = model_arguments(tool, given)
-        found, handed = cls(own), injected_state(tool) if own.keys() != given.keys() else set()
+        own = compat.model_arguments(tool, given)
+        found, handed = (
+            cls(own),
+            compat.injected_state(tool) if own.keys() != given.keys() else set(),
+        )
         if loop is None or not handed:
             return found
         held = {
@@ -72,7 +66,7 @@ class Arguments:
             if channels.is_state(name) and not isinstance(channel, UntrackedValue)
             if None in handed or name in handed
         }
-        values = {name: _plain_arguments(c.get()) for name, c in held.items() if c.is_available()}
+        values = {name: cls(c.get()).value for name, c in held.items() if c.is_available()}
         compared = beside_talk(values)
         # Stored, a conversation may not look like one: a DeltaChannel keeps its input as given.
         found._sees = [name for name in held if name in compared or name not in values]
@@ -84,7 +78,7 @@ class Arguments:
         """A node's arguments, from the channels: its own input has defaults that no store holds."""
         if not task.writers:
             found = cls(_by_name(task))
-            found.place = task_path_text(task.path)
+            found.place = compat.task_path_text(task.path)
             return found
         reads = loop.nodes[task.name].channels if loop and task.path[0] == channels.PULL else None
         if loop is None or not isinstance(reads, list) or channels.ROOT in reads:
@@ -147,8 +141,8 @@ class ToolUpdates:
         at = len(steps) - len(self.loop.nodes[task.name].flat_writers) + 1
         if not 1 < at <= len(steps):
             return task
-        update = RunnableCallable(self._update, trace=False, recurse=False)
-        return dataclasses.replace(task, proc=RunnableSeq(*steps[:at], update, *steps[at:]))
+        update = compat.RunnableCallable(self._update, trace=False, recurse=False)
+        return dataclasses.replace(task, proc=compat.RunnableSeq(*steps[:at], update, *steps[at:]))
 
     def covers(self, tool: BaseTool, recording: Recording) -> bool:
         """Whether the recording tells all that this call would do, given the same arguments."""
@@ -214,7 +208,7 @@ class ToolUpdates:
     @property
     def _has_router(self) -> bool:
         writers = self.loop.nodes[self.task.name].writers
-        return not all(isinstance(writer, ChannelWrite) for writer in writers)
+        return not all(isinstance(writer, compat.ChannelWrite) for writer in writers)
 
     def _same_calls(self, recording: Recording) -> bool:
         """Whether the task makes the same calls as then, since their writes only go together."""
@@ -249,7 +243,7 @@ def returning(
 ) -> PregelExecutableTask:
     """The task, made to give these writes in place of running its node."""
     if END in (result := dict(writes)):  # an @entrypoint, which returns a value and not fields
-        final = entrypoint.final(value=result[END], save=result.get(PREVIOUS, result[END]))
+        final = entrypoint.final(value=result[END], save=result.get(compat.PREVIOUS, result[END]))
         return _running(task, lambda _: final)
     update = [(name, value) for name, value in writes if channels.is_state(name)]
     command: Command[Any] = Command(update=update or None, goto=goto or ())
@@ -330,10 +324,6 @@ def _id_pairs(then: Any, now: Any) -> Iterator[tuple[Any, Any]]:
             yield from _id_pairs(then[name], now[name])
 
 
-def _plain_arguments(value: Any) -> Any:
-    return _comparable(_plain(value))
-
-
 def _plain(value: Any) -> Any:
     try:
         return shown(value)
@@ -355,7 +345,7 @@ def _by_name(task: PregelExecutableTask) -> dict[str, Any]:
 def _running(task: PregelExecutableTask, body: Callable[[Any], Any]) -> PregelExecutableTask:
     """The task with another body. Its edges, retry policy and error handler still apply."""
     first = RunnableLambda(body, name=task.name)
-    proc = RunnableSeq(first, *task.writers) if task.writers else first
+    proc = compat.RunnableSeq(first, *task.writers) if task.writers else first
     return dataclasses.replace(task, proc=proc, timeout=None)
 
 
@@ -391,13 +381,15 @@ class _Renewal:
 
 
 def _declares_command(tool: BaseTool) -> bool:
-    returned = getattr(inspect.unwrap(function_of(tool)), "__annotations__", {}).get("return")
+    returned = getattr(inspect.unwrap(compat.function_of(tool)), "__annotations__", {}).get(
+        "return"
+    )
     return (get_origin(returned) or returned) in (Command, "Command")
 
 
 def _words_in(tool: BaseTool) -> set[Any]:
     """The names and keywords that its code uses, which tell whether it makes a `Command`."""
-    code = getattr(inspect.unwrap(function_of(tool)), "__code__", None)
+    code = getattr(inspect.unwrap(compat.function_of(tool)), "__code__", None)
     keywords = [one for one in getattr(code, "co_consts", ()) if isinstance(one, tuple)]
     words = {*getattr(code, "co_names", ()), *(word for some in keywords for word in some)}
     return words | {"Command"} if _declares_command(tool) else words

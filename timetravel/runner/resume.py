@@ -16,15 +16,9 @@ from langgraph.runtime import RunControl
 from langgraph.types import Command
 
 from timetravel.errors import Conflict, Invalid, TimetravelError, first_line
+from timetravel.formats import store_claims
 from timetravel.formats.channels import CLAIM, CONTROL_WRITES, INTERRUPT, RESUME
 from timetravel.formats.rows import Encoded, Key
-from timetravel.formats.store_claims import (
-    claim_id,
-    has_ended,
-    latest_claim,
-    release_id,
-    stored_claim,
-)
 from timetravel.formats.tasks import read_interrupts, task_ns
 
 from . import patches
@@ -253,7 +247,9 @@ class _StoreClaim:
     def __init__(self, saver: GatedSaver, plan: Plan) -> None:
         job = plan.paused.job
         self._saver, self._thread_id, self._head = saver, job.thread_id, job.heads[""]
-        self._number = stored_claim(plan.paused.history, Key("", self._head)).number + 1
+        self._number = (
+            store_claims.stored_claim(plan.paused.history, Key("", self._head)).number + 1
+        )
         self._taken = False
 
     async def require_free(self) -> bool:
@@ -261,26 +257,26 @@ class _StoreClaim:
         saved = await self._saver.aget_tuple(address(self._thread_id, "", self._head))
         if saved is None:
             return False  # the check of the thread's heads says what is wrong
-        found = latest_claim(self._head, saved.metadata, saved.pending_writes or ())
+        found = store_claims.latest_claim(self._head, saved.metadata, saved.pending_writes or ())
         ours = found.number == self._number and found.token == self._saver.claimant.token
         if found.number >= self._number and not ours:
             raise Conflict(f"This step was taken first by {found.by}, so nothing ran from here.")
         return ours
 
     async def take(self) -> None:
-        await self._write(self._head, claim_id(self._head, self._number))
+        await self._write(self._head, store_claims.claim_id(self._head, self._number))
         self._taken = await self.require_free()
         if not self._taken:
             raise Conflict("The store did not keep this run's claim on the step, so nothing ran.")
 
     async def release(self, error: BaseException | None) -> None:
         """Release it at the head that the run leaves, unless the store may lack some of the run."""
-        if not self._taken or self._saver.watch.lost_a_save or not has_ended(error):
+        if not self._taken or self._saver.watch.lost_a_save or not store_claims.has_ended(error):
             return
         made = self._saver.last_step
         head, number = (made, 0) if made else (self._head, self._number)
         with suppress(Exception):  # left open, it only makes the next party ask a person
-            await self._write(head, release_id(head, number))
+            await self._write(head, store_claims.release_id(head, number))
 
     async def _write(self, checkpoint_id: str, task_id: str) -> None:
         await self._saver.put_claim(address(self._thread_id, "", checkpoint_id), task_id)

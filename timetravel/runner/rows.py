@@ -1,7 +1,7 @@
 """What a saver is given or returns, as rows for the archive."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -12,7 +12,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from timetravel.formats.rows import CheckpointRow, Encoded, WriteRow
 
-Writes = Iterable[tuple[str, Any]]
+Writes = Sequence[tuple[str, Any]]
 
 
 def place_of(config: RunnableConfig) -> tuple[str, str, str]:

@@ -14,15 +14,8 @@ from langgraph.pregel import Pregel
 from pydantic import BaseModel, ValidationError
 
 from timetravel.errors import Invalid, first_line
-from timetravel.formats import channels
-from timetravel.formats.tool_calls import (
-    EditedCall,
-    Toolbox,
-    argument_problem,
-    misfit,
-    tools_named,
-    unknown_tool,
-)
+from timetravel.formats import channels, tool_calls
+from timetravel.formats.tool_calls import EditedCall, Toolbox
 
 from .compat import Graph, RunnableCallable
 from .fields import levels
@@ -35,11 +28,7 @@ _MAX_ITEMS = 500
 
 def tool_schemas(graph: Graph) -> list[Toolbox[dict[str, Any]]]:
     return [
-        Toolbox(
-            box.path,
-            box.agent,
-            {name: _rules(_schema_of(tool)) for name, tool in box.tools.items()},
-        )
+        Toolbox(box.path, box.agent, {name: _rules(_schema_of(t)) for name, t in box.tools.items()})
         for box in _toolboxes(graph)
         if box.tools
     ]
@@ -53,8 +42,8 @@ def require_fitting(graph: Graph, paused: Paused, edits: list[EditedCall], field
     agent = str(outline.metadata.get("lc_agent_name") or "")
     place = _toolboxes(graph), channels.graph_path(paused.key.ns), agent
     for edit in edits:
-        problems = [_problem(edit, tool) for tool in tools_named(edit.name, *place)]
-        if refusal := unknown_tool(edit, *place) or misfit(edit, problems):
+        problems = [_problem(edit, tool) for tool in tool_calls.tools_named(edit.name, *place)]
+        if refusal := tool_calls.unknown_tool(edit, *place) or tool_calls.misfit(edit, problems):
             raise Invalid(refusal, field=field)
 
 
@@ -142,7 +131,7 @@ def _rules(schema: Any) -> Any:
 
 
 def _problem(edit: EditedCall, tool: BaseTool) -> str:
-    if problem := argument_problem(edit, _schema_of(tool)):
+    if problem := tool_calls.argument_problem(edit, _schema_of(tool)):
         return problem
     before = [] if edit.proposed is None else _faults(tool, edit.proposed)
     return next((fault for fault in _faults(tool, edit.args) if fault not in before), "")

@@ -206,11 +206,9 @@ def _difference(data: Any, value: Any, path: str) -> str:
         pairs = enumerate(zip(data, value, strict=True))
         return next(filter(None, (_difference(a, b, f"{path}[{i}]") for i, (a, b) in pairs)), "")
     if type(value) not in (str, int, float, bool, type(None)):
-        try:
+        with suppress(*_MISFITS):
             if _convert(data, value) == value:
                 return ""
-        except _MISFITS:
-            pass
     return f"{path} would be stored as {form!r}"[:200]
 
 
@@ -365,7 +363,7 @@ def _message(path: str, data: dict[str, Any], old: list[BaseMessage]) -> BaseMes
     return message
 
 
-# MERGED: Stored objects that do not load as their class.
+# Stored objects that do not load as their class.
 #
 # LangGraph stores a class as its module and bare name. A nested, local, generic or generated class
 # cannot be found by those, so the application itself reads such a value as plain data, and so may

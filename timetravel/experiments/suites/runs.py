@@ -20,7 +20,8 @@ from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.trace import Trace
 from timetravel.models import Case, CaseResult, Suite, SuiteRun, Thread
 from timetravel.runner.protocol.cases import Definition, Observation, job_of
-from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, ThreadInvocation, Unbuilt
+from timetravel.runner.protocol.forks import ThreadJob
+from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, Unbuilt
 from timetravel.runner.protocol.messages import JobRequest
 from timetravel.runs.graphs.setup import (
     configured_defaults,
@@ -75,9 +76,7 @@ class CaseRunner:
     def close(self) -> None:
         self._host.close()
 
-    def describe(
-        self, graph: str, sample: Callable[[], ThreadInvocation] | None = None
-    ) -> GraphInfo:
+    def describe(self, graph: str, sample: Callable[[], ThreadJob] | None = None) -> GraphInfo:
         """Describe a graph. Raises `Invalid` if it does not import, which is tried only once.
 
         `sample` gives a thread, for a factory that needs the config of one.

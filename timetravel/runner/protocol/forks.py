@@ -12,6 +12,7 @@ from timetravel.formats.messages import is_conversation
 from timetravel.formats.rows import CheckpointRow, Encoded, Key, WriteRow
 from timetravel.formats.values import plain
 
+from .jobs import LiveJob, Sample
 from .setup import NodeClass
 
 # Keys in the metadata of a node or a tool, for teams that keep the marks beside the code.
@@ -166,9 +167,7 @@ class BlockedCallChoice:
 
     action: Literal["run", "recorded", "result"]
     value: Any = None
-    node: str = (
-        ""  # the blocked node's path, so that a result for it is checked before anything runs
-    )
+    node: str = ""  # the blocked node's path, so that its result is checked before anything runs
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,6 +199,10 @@ class ForkJob:
 
     def as_origin(self) -> Self:
         return dataclasses.replace(self, thread_id=self.origin_thread_id or self.thread_id)
+
+
+# A job with a thread's config values and its rows. Any such job can serve as a sample.
+ThreadJob = LiveJob | ForkJob | Sample
 
 
 @dataclass(slots=True)

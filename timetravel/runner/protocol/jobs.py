@@ -146,40 +146,11 @@ class Outcome:
     stopped_at: str = ""  # the last checkpoint that a stopped run saved for the root graph
 
 
-class ThreadJob(Protocol):
-    """A job with rows of a thread."""
-
-    @property
-    def thread_id(self) -> str: ...
-    @property
-    def checkpoints(self) -> list[CheckpointRow]: ...
-    @property
-    def writes(self) -> list[WriteRow]: ...
-
-
-class Invocation(Protocol):
-    """A job that calls a graph."""
-
-    @property
-    def run_id(self) -> int: ...
-    @property
-    def thread_id(self) -> str: ...
-    @property
-    def metadata(self) -> dict[str, Any]: ...
-    @property
-    def context_defaults(self) -> list[str]: ...
-
-
 class Gate(Protocol):
     """What a run asks before it starts or writes. A call that is not allowed never returns."""
 
-    @property
-    def claimant(self) -> Claimant:
-        """Who the run is, to other parties that share its store."""
-
-    @property
-    def suspending(self) -> bool:
-        """Whether to stop after the root graph's current step, and be continued later."""
+    claimant: Claimant  # who the run is, to other parties that share its store
+    suspending: bool  # whether to stop after the root graph's current step, and be continued later
 
     async def start(self) -> None:
         """Call once, after the last check and before the first write or node."""
@@ -189,10 +160,6 @@ class Gate(Protocol):
 
     def on_stop(self, stop: Callable[[], None]) -> None:
         """Have `stop` called, on any thread, when the run should end at the next step boundary."""
-
-
-class ThreadInvocation(Invocation, ThreadJob, Protocol):
-    """A job with a thread's config values and its rows. Any such job can serve as a sample."""
 
 
 @dataclass(frozen=True, slots=True)

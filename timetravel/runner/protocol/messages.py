@@ -12,6 +12,11 @@ The runner first says `Hello`, and then does one job at a time:
                         <------     JobDone or JobRaised
 
 A request that gets no `Permit` waits until its process is killed.
+
+A message is one line of JSON, and then the binary values in it. What JSON has no word for is an
+object whose "$" names its type: `{"$": "tuple", "value": [1]}`. A dataclass or a named tuple has
+its fields there instead. Only the classes that this package's modules define or import can be
+named, so decoding runs none of the application's code.
 """
 
 import dataclasses
@@ -35,12 +40,6 @@ from timetravel.runner import protocol
 from .jobs import GraphSpec
 from .specs import Snapshot
 
-# MERGED: Turning a message into bytes and back: one line of JSON, and then the binary values in it.
-#
-# What JSON has no word for is an object whose "$" names its type: `{"$": "tuple", "value": [1]}`.
-# A dataclass or a named tuple has its fields there instead. Only the classes that this package's
-# modules define or import can be named, so decoding runs none of the application's code.
-
 _TYPE = "$"
 # Python refuses to write or read a very long integer in decimal.
 _MAX_INT_BITS = 64
@@ -52,97 +51,6 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "dict": lambda flat: dict(zip(flat[::2], flat[1::2], strict=True)),
     **{kind.__name__: kind for kind in _COLLECTIONS},
 }
-
-
-def encode(message: Any) -> bytes:
-    """Raises TypeError for a value that cannot travel. A subclass arrives as its built-in type."""
-    encoder = _Encoder()
-    text = json.dumps(encoder.tree(message), ensure_ascii=False, separators=(",", ":"))
-    # Escaped, two lone surrogates in a row would be read back as one character.
-    return b"".join([text.encode(errors="surrogatepass"), b"\n", *encoder.binaries])
-
-
-def decode(data: bytes) -> Any:
-    """Raises ValueError if the data is not a message of this version."""
-    end = data.index(b"\n")
-    line, binary = data[:end], memoryview(data)[end + 1 :]
-
-    def build(found: dict[str, Any]) -> Any:
-        if (name := found.pop(_TYPE, None)) is None:
-            return found
-        if name == "bytes":
-            return bytes(binary[slice(*found["value"])])
-        if name in _BUILDERS:
-            return _BUILDERS[name](found["value"])
-        return _classes()[name](**found)
-
-    try:
-        return json.loads(line.decode(errors="surrogatepass"), object_hook=build)
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"The message has an unknown part: {error}") from None
-
-
-class _Encoder:
-    def __init__(self) -> None:
-        self.binaries: list[bytes | bytearray] = []
-        self._size = 0
-
-    def tree(self, value: Any) -> Any:
-        """The value as JSON data. It has no comprehensions, which would halve the depth allowed."""
-        if value is None or isinstance(value, str):
-            return value
-        if isinstance(value, int):
-            return value if value.bit_length() <= _MAX_INT_BITS else _tagged("int", hex(value))
-        if isinstance(value, float):
-            return value if math.isfinite(value) else _tagged("float", float.__repr__(value))
-        if isinstance(value, list):
-            return [*map(self.tree, value)]
-        if isinstance(value, dict):
-            if _TYPE not in value and all(isinstance(key, str) for key in value):
-                items = [*map(self.tree, value.values())]
-                return dict(zip(value, items, strict=True))
-            flat = (part for pair in value.items() for part in pair)
-            return _tagged("dict", [*map(self.tree, flat)])
-        if isinstance(value, bytes | bytearray):
-            self.binaries.append(value)
-            self._size += len(value)
-            return _tagged("bytes", [self._size - len(value), self._size])
-        name = type(value).__name__
-        if _classes().get(name) is type(value):
-            found = {_TYPE: name}
-            for key in _field_names(type(value)):
-                found[key] = self.tree(getattr(value, key))
-            return found
-        for kind in _COLLECTIONS:
-            if isinstance(value, kind):
-                return _tagged(kind.__name__, [*map(self.tree, value)])
-        if isinstance(value, Decimal):
-            return _tagged("Decimal", str(value))
-        raise TypeError(f"A value of type {name} cannot pass between the server and the runner.")
-
-
-def _tagged(name: str, value: Any) -> dict[str, Any]:
-    return {_TYPE: name, "value": value}
-
-
-def _field_names(kind: Any) -> list[str]:
-    if dataclasses.is_dataclass(kind):
-        return [field.name for field in dataclasses.fields(kind)]
-    return list(getattr(kind, "_fields", ()))
-
-
-@cache
-def _classes() -> dict[str, type]:
-    """The dataclasses and named tuples that may travel, by name."""
-    found: dict[str, type] = {"Typed": Typed, "Unreadable": Unreadable}
-    for module in pkgutil.iter_modules(protocol.__path__, f"{protocol.__name__}."):
-        for kind in vars(import_module(module.name)).values():
-            if not isinstance(kind, type):
-                continue
-            travels = dataclasses.is_dataclass(kind) or _field_names(kind)
-            if travels and found.setdefault(kind.__name__, kind) is not kind:
-                raise TypeError(f"The protocol has two classes named {kind.__name__}.")
-    return found
 
 
 # Raise it with any change to a message, or to a class that one carries.
@@ -241,7 +149,7 @@ class StartRequest:
 
 @dataclass(frozen=True, slots=True)
 class WriteRequest:
-    pass
+    """May it write to the store?"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -293,3 +201,94 @@ class MessagePipe:
     def close(self) -> None:
         with self._sending:
             self._connection.close()
+
+
+def encode(message: Any) -> bytes:
+    """Raises TypeError for a value that cannot travel. A subclass arrives as its built-in type."""
+    encoder = _Encoder()
+    text = json.dumps(encoder.tree(message), ensure_ascii=False, separators=(",", ":"))
+    # Escaped, two lone surrogates in a row would be read back as one character.
+    return b"".join([text.encode(errors="surrogatepass"), b"\n", *encoder.binaries])
+
+
+def decode(data: bytes) -> Any:
+    """Raises ValueError if the data is not a message of this version."""
+    end = data.index(b"\n")
+    line, binary = data[:end], memoryview(data)[end + 1 :]
+
+    def build(found: dict[str, Any]) -> Any:
+        if (name := found.pop(_TYPE, None)) is None:
+            return found
+        if name == "bytes":
+            return bytes(binary[slice(*found["value"])])
+        if name in _BUILDERS:
+            return _BUILDERS[name](found["value"])
+        return _classes()[name](**found)
+
+    try:
+        return json.loads(line.decode(errors="surrogatepass"), object_hook=build)
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"The message has an unknown part: {error}") from None
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.binaries: list[bytes | bytearray] = []
+        self._size = 0
+
+    def tree(self, value: Any) -> Any:
+        """The value as JSON data. It has no comprehensions, which would halve the depth allowed."""
+        if value is None or isinstance(value, str):
+            return value
+        if isinstance(value, int):
+            return value if value.bit_length() <= _MAX_INT_BITS else _tagged("int", hex(value))
+        if isinstance(value, float):
+            return value if math.isfinite(value) else _tagged("float", float.__repr__(value))
+        if isinstance(value, list):
+            return [*map(self.tree, value)]
+        if isinstance(value, dict):
+            if _TYPE not in value and all(isinstance(key, str) for key in value):
+                items = [*map(self.tree, value.values())]
+                return dict(zip(value, items, strict=True))
+            flat = (part for pair in value.items() for part in pair)
+            return _tagged("dict", [*map(self.tree, flat)])
+        if isinstance(value, bytes | bytearray):
+            self.binaries.append(value)
+            self._size += len(value)
+            return _tagged("bytes", [self._size - len(value), self._size])
+        name = type(value).__name__
+        if _classes().get(name) is type(value):
+            found = {_TYPE: name}
+            for key in _field_names(type(value)):
+                found[key] = self.tree(getattr(value, key))
+            return found
+        for kind in _COLLECTIONS:
+            if isinstance(value, kind):
+                return _tagged(kind.__name__, [*map(self.tree, value)])
+        if isinstance(value, Decimal):
+            return _tagged("Decimal", str(value))
+        raise TypeError(f"A value of type {name} cannot pass between the server and the runner.")
+
+
+def _tagged(name: str, value: Any) -> dict[str, Any]:
+    return {_TYPE: name, "value": value}
+
+
+def _field_names(kind: Any) -> list[str]:
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return list(getattr(kind, "_fields", ()))
+
+
+@cache
+def _classes() -> dict[str, type]:
+    """The dataclasses and named tuples that may travel, by name."""
+    found: dict[str, type] = {"Typed": Typed, "Unreadable": Unreadable}
+    for module in pkgutil.iter_modules(protocol.__path__, f"{protocol.__name__}."):
+        for kind in vars(import_module(module.name)).values():
+            if not isinstance(kind, type):
+                continue
+            travels = dataclasses.is_dataclass(kind) or _field_names(kind)
+            if travels and found.setdefault(kind.__name__, kind) is not kind:
+                raise TypeError(f"The protocol has two classes named {kind.__name__}.")
+    return found

@@ -32,8 +32,10 @@ from timetravel.formats.rows import Key
 from timetravel.runner.checkpoints import Saver, address
 from timetravel.runner.event_loops import in_loop
 from timetravel.runner.protocol.jobs import Gate
+from timetravel.runner.rows import Writes
 
 T = TypeVar("T")
+Histories = Mapping[str, DeltaChannelHistory]
 
 
 class WrappingSaver(BaseCheckpointSaver[Any]):
@@ -101,11 +103,8 @@ class GatedSaver(WrappingSaver):
     ) -> Sequence[CheckpointTuple]:
         return [saved async for saved in self._inner.alist(config, **options)]
 
-    async def aget_delta_channel_history(
-        self, *, config: RunnableConfig, channels: Sequence[str]
-    ) -> Mapping[str, DeltaChannelHistory]:
-        reading = self._inner.aget_delta_channel_history(config=config, channels=channels)
-        return await in_loop(self._loop, reading)
+    async def aget_delta_channel_history(self, **options: Any) -> Histories:
+        return await in_loop(self._loop, self._inner.aget_delta_channel_history(**options))
 
     async def _permitted(self, write: Callable[[], Awaitable[T]]) -> T:
         async with self._turn:
@@ -163,11 +162,7 @@ class GatedSaver(WrappingSaver):
         return saved
 
     async def aput_writes(
-        self,
-        config: RunnableConfig,
-        writes: Sequence[tuple[str, Any]],
-        task_id: str,
-        task_path: str = "",
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
     ) -> None:
         async def write() -> None:
             await self._require_alone(config, task_id)
@@ -185,10 +180,8 @@ class GatedSaver(WrappingSaver):
     def list(self, config: RunnableConfig | None, **options: Any) -> Iterator[CheckpointTuple]:
         return iter(self._wait(self._listed(config, options)))
 
-    def get_delta_channel_history(
-        self, *, config: RunnableConfig, channels: Sequence[str]
-    ) -> Mapping[str, DeltaChannelHistory]:
-        return self._wait(self.aget_delta_channel_history(config=config, channels=channels))
+    def get_delta_channel_history(self, **options: Any) -> Histories:
+        return self._wait(self.aget_delta_channel_history(**options))
 
     def put(
         self,
@@ -200,11 +193,7 @@ class GatedSaver(WrappingSaver):
         return self._wait(self.aput(config, checkpoint, metadata, new_versions))
 
     def put_writes(
-        self,
-        config: RunnableConfig,
-        writes: Sequence[tuple[str, Any]],
-        task_id: str,
-        task_path: str = "",
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
     ) -> None:
         self._wait(self.aput_writes(config, writes, task_id, task_path))
 

@@ -2,20 +2,13 @@
 
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from langgraph.checkpoint.base import CheckpointTuple
 
 from timetravel.formats import measures
 from timetravel.formats.measures import Readings, Tally
-
-if TYPE_CHECKING:
-    from timetravel.runner.protocol.jobs import Outcome
-
-    from .stores import OpenSaver
 
 Restored = CheckpointTuple | None
 
@@ -65,34 +58,3 @@ class Meter:
 
         with self._failing_as(measures.RESTORE_FAILED) as began:
             yield found
-
-
-async def metered(
-    work: "Callable[[OpenSaver], Awaitable[Outcome]]", open_saver: "OpenSaver"
-) -> "Outcome":
-    """Do a live job. Its outcome's `measures` tell how the store behaved."""
-    meter = Meter()
-
-    @asynccontextmanager
-    async def opened(serde: Any) -> AsyncIterator[Any]:
-        async with open_saver(serde) as saver:
-            # A subclass, since LangGraph copies a saver, and asks it for more than the base has.
-            saver.__class__ = _metered(type(saver), meter)
-            yield saver
-
-    outcome = await work(opened)
-    taken = measures.dump(meter.take())
-    return replace(outcome, details=outcome.details | {"measures": taken}) if taken else outcome
-
-
-def _metered(kind: Any, meter: Meter) -> Any:
-    class Metered(kind):  # type: ignore[misc]
-        async def aput(self, *arguments: Any, **options: Any) -> Any:
-            with meter.saving():
-                return await super().aput(*arguments, **options)
-
-        async def aget_tuple(self, *arguments: Any, **options: Any) -> Any:
-            with meter.restoring() as found:
-                return found(await super().aget_tuple(*arguments, **options))
-
-    return Metered

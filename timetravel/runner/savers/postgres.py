@@ -22,6 +22,7 @@ from psycopg.rows import DictRow, dict_row
 
 from timetravel.errors import SourceError
 from timetravel.formats.row_security import restricted, restriction_query
+from timetravel.runner.rows import Writes
 
 T = TypeVar("T")
 
@@ -85,11 +86,7 @@ class _Saver(AsyncPostgresSaver):
         return await _twice(super().aput, config, checkpoint, metadata, new_versions)
 
     async def aput_writes(
-        self,
-        config: RunnableConfig,
-        writes: Sequence[tuple[str, Any]],
-        task_id: str,
-        task_path: str = "",
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
     ) -> None:
         await _twice(super().aput_writes, config, writes, task_id, task_path)
 

@@ -1,9 +1,8 @@
 """Copies of a thread in memory, made from its stored rows, for rehearsals and experiments."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -20,12 +19,14 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from timetravel.errors import Invalid
 from timetravel.formats.cipher import KEY_VARIABLE, has_key, is_encrypted
-from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, WriteRow
-from timetravel.runner.checkpoints import NewCheckpoint, address
+from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, Row
+from timetravel.runner.checkpoints import ThreadReader, address
 from timetravel.runner.compat import Graph, with_graph_allowlist
-from timetravel.runner.protocol.jobs import ThreadJob
+from timetravel.runner.protocol.forks import ThreadJob
+from timetravel.runner.rows import Writes, checkpoint_row, only_control, place_of, write_rows
 from timetravel.runner.values import require_classes
 
+SendRows = Callable[[list[tuple[Row, bool]]], None]  # each with whether it replaces a stored one
 _Scratch = TypeVar("_Scratch", bound=InMemorySaver)
 
 
@@ -33,7 +34,7 @@ def serializer_for(graph: Graph, job: ThreadJob) -> SerializerProtocol:
     """The serializer that the owning application uses, as nearly as can be told."""
     own = graph.checkpointer
     serde = own.serde if isinstance(own, BaseCheckpointSaver) else JsonPlusSerializer()
-    encrypted = any(map(is_encrypted, _stored_values(job.checkpoints, job.writes)))
+    encrypted = any(map(is_encrypted, _stored_values(job)))
     if encrypted and not isinstance(serde, EncryptedSerializer):
         if not has_key():
             raise Invalid(f"The thread is encrypted: set {KEY_VARIABLE} to its key.")
@@ -41,14 +42,16 @@ def serializer_for(graph: Graph, job: ThreadJob) -> SerializerProtocol:
     return with_graph_allowlist(graph, serde)
 
 
-def fill_scratch(job: ThreadJob, serde: SerializerProtocol) -> InMemorySaver:
-    return fill(InMemorySaver(serde=serde), job)
+def scratch_reader(graph: Graph, job: ThreadJob, serde: SerializerProtocol) -> ThreadReader:
+    return ThreadReader(graph, fill(InMemorySaver(serde=serde), job), job.thread_id)
 
 
 def fill(scratch: _Scratch, job: ThreadJob) -> _Scratch:
     serde = scratch.serde
-    for stored in _stored_values(job.checkpoints, job.writes):
-        _require_loadable(stored, serde)
+    for stored in _stored_values(job):
+        if stored.codec == OVERSIZE:
+            raise Invalid("A value is too large to rehearse with: continue from the application.")
+        require_classes(stored, serde)
     for row in sorted(job.checkpoints, key=lambda row: row.checkpoint_id):
         checkpoint = _checkpoint(row, serde)
         # A version with no value here may be that of an ancestor's snapshot, which must stay.
@@ -63,22 +66,12 @@ def fill(scratch: _Scratch, job: ThreadJob) -> _Scratch:
     return scratch
 
 
-class Copier(Protocol):
-    """Told of each save, on whichever thread makes it."""
-
-    def put(
-        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
-    ) -> None: ...
-
-    def put_writes(
-        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, path: str
-    ) -> None: ...
-
-
 class ExperimentSaver(InMemorySaver):
-    """The saver of an experiment. Once `copy_to` is set, that is told of each save."""
+    """The saver of an experiment. Once `send` is set, that is given the rows of each save."""
 
-    copy_to: Copier | None = None
+    send: SendRows | None = None
+    # Of the rows. A node may call a subgraph under another ID, which must not become a thread.
+    thread_id = ""
     # Versions are compared with each other, so new ones must be of the stored ones' type.
     counts = False
 
@@ -93,26 +86,22 @@ class ExperimentSaver(InMemorySaver):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         saved = super().put(config, checkpoint, metadata, new_versions)
-        if self.copy_to:
-            self.copy_to.put(config, checkpoint, get_checkpoint_metadata(config, metadata))
+        if self.send:
+            place, stored = self._place(config), get_checkpoint_metadata(config, metadata)
+            self.send([(checkpoint_row(self.serde, place, checkpoint, stored), True)])
         return saved
 
     def put_writes(
-        self,
-        config: RunnableConfig,
-        writes: Sequence[tuple[str, Any]],
-        task_id: str,
-        task_path: str = "",
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
     ) -> None:
         super().put_writes(config, writes, task_id, task_path)
-        if self.copy_to:
-            self.copy_to.put_writes(config, writes, task_id, task_path)
+        if self.send:
+            place = self._place(config)
+            rows = write_rows(self.serde, place, writes, task_id, task_path, ranked=False)
+            self.send([(row, only_control(writes)) for row in rows])
 
-
-def with_stored_versions(new: NewCheckpoint) -> NewCheckpoint:
-    """The checkpoint, to be saved with all its values. Other versions may be an ancestor's."""
-    versions, values = new.checkpoint["channel_versions"], new.checkpoint["channel_values"]
-    return replace(new, new_versions={name: versions[name] for name in versions if name in values})
+    def _place(self, config: RunnableConfig) -> tuple[str, str, str]:
+        return self.thread_id, *place_of(config)[1:]
 
 
 def _checkpoint(row: CheckpointRow, serde: SerializerProtocol) -> Checkpoint:
@@ -124,13 +113,7 @@ def _checkpoint(row: CheckpointRow, serde: SerializerProtocol) -> Checkpoint:
     return checkpoint
 
 
-def _stored_values(rows: Sequence[CheckpointRow], writes: Sequence[WriteRow]) -> list[Encoded]:
-    values = [value for row in rows for value in (row.body, *row.blobs.values())]
-    values += [write.value for write in writes]
+def _stored_values(job: ThreadJob) -> list[Encoded]:
+    values = [value for row in job.checkpoints for value in (row.body, *row.blobs.values())]
+    values += [write.value for write in job.writes]
     return [value for value in values if value.codec not in ("jsonb", "empty")]
-
-
-def _require_loadable(stored: Encoded, serde: SerializerProtocol) -> None:
-    if stored.codec == OVERSIZE:
-        raise Invalid("A value is too large to rehearse with: continue from the application.")
-    require_classes(stored, serde)

@@ -1,7 +1,7 @@
 """Stores and savers as an experiment sees them: reads go through, and writes stay here."""
 
 import copy
-from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -18,9 +18,9 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.base import BaseStore, GetOp, ListNamespacesOp, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
 
-from .scratch import ExperimentSaver
+from timetravel.runner.rows import Writes
 
-_Writes = Sequence[tuple[str, Any]]
+from .scratch import ExperimentSaver
 
 
 class Put(NamedTuple):
@@ -42,9 +42,9 @@ class Shields:
         self._savers: dict[int, tuple[Any, InMemorySaver]] = {}
 
     def store(self, real: BaseStore | None) -> BaseStore | None:
-        return (
-            real if real is None or isinstance(real, _ShieldedStore) else _ShieldedStore(real, self)
-        )
+        if real is None or isinstance(real, _ShieldedStore):
+            return real
+        return _ShieldedStore(real, self)
 
     def saver(self, real: Any, declared: Any) -> Any:
         """Wrap a saver. `real` may be a copy of the one that its graph `declared`."""
@@ -115,12 +115,12 @@ class _OverlaySaver(BaseCheckpointSaver[Any]):
         return self.put(config, checkpoint, metadata, new_versions)
 
     def put_writes(
-        self, config: RunnableConfig, writes: _Writes, task_id: str, task_path: str = ""
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
     ) -> None:
         self._own.put_writes(config, writes, task_id, task_path)
 
     async def aput_writes(
-        self, config: RunnableConfig, writes: _Writes, task_id: str, task_path: str = ""
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
     ) -> None:
         self.put_writes(config, writes, task_id, task_path)
 

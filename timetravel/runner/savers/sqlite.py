@@ -2,10 +2,9 @@
 
 import os
 import sqlite3
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any
 
 import aiosqlite
 from langchain_core.runnables import RunnableConfig
@@ -14,6 +13,7 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
 from timetravel.errors import SourceError
 from timetravel.formats.sqlite_files import side_files_suit_owner
+from timetravel.runner.rows import Writes
 
 BUSY_SECONDS = 30
 ADD_TASK_PATH = "ALTER TABLE writes ADD COLUMN task_path TEXT NOT NULL DEFAULT ''"
@@ -26,11 +26,7 @@ class _Saver(AsyncSqliteSaver):
         pass
 
     async def aput_writes(
-        self,
-        config: RunnableConfig,
-        writes: Sequence[tuple[str, Any]],
-        task_id: str,
-        task_path: str = "",
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
     ) -> None:
         async with self.lock:
             if not self._has_task_path and "task_path" not in await _columns(self.conn, "writes"):

@@ -1,8 +1,9 @@
-"""Opening a source's own saver. Opening and reading change nothing in the store."""
+"""Opening a source's own saver, for a run or a trim. Opening and reading change nothing in it."""
 
 import sqlite3
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,19 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
 from timetravel.errors import Conflict, SourceError
+from timetravel.formats import measures
 from timetravel.runner.checkpoints import Saver
+from timetravel.runner.protocol.jobs import Outcome
 from timetravel.runner.protocol.messages import JobRequest, StoreAccess
 
+from .meter import Meter
 from .postgres import open_postgres, require_all_rows
 from .sqlite import open_sqlite
 
 OpenSaver = Callable[[SerializerProtocol], AbstractAsyncContextManager[Saver]]
+Confirm = Callable[[], Awaitable[None]]
+# The server has a lock in the archive meanwhile, so a busy store is left for later.
+_WAIT_MS, _WORK_MS = 2000, 8000
 
 
 def open_store(address: str, schema: str = "") -> OpenSaver:
@@ -29,11 +36,35 @@ def open_store(address: str, schema: str = "") -> OpenSaver:
     return partial(open_sqlite, Path(address))
 
 
-# MERGED: Removing a thread's rows from a store, through its own saver.
+async def metered(
+    work: Callable[[OpenSaver], Awaitable[Outcome]], open_saver: OpenSaver
+) -> Outcome:
+    """Do a live job. Its outcome's `measures` tell how the store behaved."""
+    meter = Meter()
 
-Confirm = Callable[[], Awaitable[None]]
-# The server has a lock in the archive meanwhile, so a busy store is left for later.
-_WAIT_MS, _WORK_MS = 2000, 8000
+    @asynccontextmanager
+    async def opened(serde: Any) -> AsyncIterator[Any]:
+        async with open_saver(serde) as saver:
+            # A subclass, since LangGraph copies a saver, and asks it for more than the base has.
+            saver.__class__ = _metered(type(saver), meter)
+            yield saver
+
+    outcome = await work(opened)
+    taken = measures.dump(meter.take())
+    return replace(outcome, details=outcome.details | {"measures": taken}) if taken else outcome
+
+
+def _metered(kind: Any, meter: Meter) -> Any:
+    class Metered(kind):  # type: ignore[misc]
+        async def aput(self, *arguments: Any, **options: Any) -> Any:
+            with meter.saving():
+                return await super().aput(*arguments, **options)
+
+        async def aget_tuple(self, *arguments: Any, **options: Any) -> Any:
+            with meter.restoring() as found:
+                return found(await super().aget_tuple(*arguments, **options))
+
+    return Metered
 
 
 class OpenedStore:
