@@ -63,6 +63,10 @@ class Form(forms.Form):
         return self.cleaned_data
 
 
+class FilesInput(forms.FileInput):
+    allow_multiple_selected = True
+
+
 class ExactTextField(forms.Field):
     """Text as it was sent, with its spaces and any NUL. It is optional."""
 

@@ -5,7 +5,7 @@ from typing import Any
 from django import forms
 
 from timetravel.errors import Invalid
-from timetravel.forms import ExactTextField, Form
+from timetravel.forms import ExactTextField, FilesInput, Form
 
 from .export import FORMATS
 from .signatures import SavedHead, heads_among, lines_in, public_key
@@ -36,12 +36,8 @@ class AuditExportForm(RevealForm):
         reveal.widget.attrs["aria-label"] = reveal.label
 
 
-class _FilesInput(forms.FileInput):
-    allow_multiple_selected = True
-
-
 class HeadsForm(Form):
-    heads = forms.Field(required=False, widget=_FilesInput)
+    heads = forms.Field(required=False, widget=FilesInput)
 
     def saved_heads(self) -> list[SavedHead]:
         """Read the uploaded files. Raises `Invalid` for one that is no head of this trail."""

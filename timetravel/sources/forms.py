@@ -5,7 +5,7 @@ from typing import Any
 from django import forms
 from django.core.files.uploadedfile import UploadedFile
 
-from timetravel.forms import Form
+from timetravel.forms import FilesInput, Form
 from timetravel.models import Source
 
 from .backends import without_password
@@ -31,13 +31,9 @@ class AttachForm(Form):
     action = forms.CharField(required=False)
 
 
-class _FilesInput(forms.FileInput):
-    allow_multiple_selected = True
-
-
 class UploadForm(Form):
     files: Any = forms.Field(
-        label="A SQLite file, together with its -wal file if it has one", widget=_FilesInput
+        label="A SQLite file, together with its -wal file if it has one", widget=FilesInput
     )
     name = forms.CharField(label="Name for the copy", required=False)
 

@@ -134,7 +134,7 @@ def _link(request: Request, user: Any) -> str:
 @page(Permission.ADMINISTER, methods="GET POST")
 def token_list(request: Request) -> HttpResponse:
     """List and make tokens. A new one is in the reply itself, so no cookie or session holds it."""
-    form, secret = TokenForm(request.actor, request.POST or None), ""
+    form, secret = TokenForm(request.actor, request.POST if request.method == "POST" else None), ""
     if form.is_valid():
         with form.showing_refusals():
             given = {name: form.cleaned_data[name] for name in ("name", "role", "sources")}
