@@ -96,6 +96,9 @@ class Markup:
         link = f' <a href="{escape(self._more_url)}">Show all</a>' if self._more_url else ""
         return _tag("span", "cut", f"{what} not shown.{link}")
 
+    def _left_out(self, count: int, what: str) -> str:
+        return self._cut(f"{count:,} {what}") if count > 0 else ""
+
     def _value(self, value: Any, depth: int) -> str:
         self._budget -= 1
         if isinstance(value, Unreadable):
@@ -103,10 +106,8 @@ class Markup:
         if isinstance(value, str):
             return self._string(value)
         if isinstance(value, bytes):
-            more = "…" if len(value) > 48 else ""
-            return self._typed(
-                f"{len(value):,} bytes", _tag("code", "v", value[:48].hex(" ") + more)
-            )
+            digits = value[:48].hex(" ") + ("…" if len(value) > 48 else "")
+            return self._typed(f"{len(value):,} bytes", _tag("code", "v", digits))
         if not isinstance(value, Typed | dict | list):
             kind = "literal" if value is None or isinstance(value, bool) else "number"
             return _tag("span", f"v {kind}", _text(json.dumps(value, default=str)))
@@ -116,11 +117,9 @@ class Markup:
             return self._message(message, depth)
         if isinstance(value, Typed):
             inner = value.shown
-            simple = isinstance(inner, str) and len(inner) < 200
-            html = (
-                _tag("span", "v typed", _text(inner)) if simple else self._value(inner, depth + 1)
-            )
-            return self._typed(value.name, html, value.label)
+            if isinstance(inner, str) and len(inner) < 200:
+                return self._typed(value.name, _tag("span", "v typed", _text(inner)), value.label)
+            return self._typed(value.name, self._value(inner, depth + 1), value.label)
         if isinstance(value, dict):
             return self._record(value, depth) if value else _tag("span", "v literal", "{}")
         return self._list(value, depth) if value else _tag("span", "v literal", "[]")
@@ -132,27 +131,22 @@ class Markup:
     def _string(self, text: str, css: str = "") -> str:
         css = css or ("v string" if len(text) <= 80 and "\n" not in text else "prose")
         html = _tag("span", css, _text(text[: self._chars]))
-        extra = len(text) - self._chars
-        return html + self._cut(f"{extra:,} more characters") if extra > 0 else html
+        return html + self._left_out(len(text) - self._chars, "more characters")
 
     def _record(self, fields: dict[Any, Any], depth: int) -> str:
         pairs = list(zip(plain_keys(fields), fields.values(), strict=True))
         shown = pairs[: self._items * 2]
-        html = _rows(
-            (self._name(name, depth), self._value(item, depth + 1)) for name, item in shown
-        )
-        extra = len(pairs) - len(shown)
-        return html + self._cut(f"{extra:,} more fields") if extra else html
+        rows = ((self._name(name, depth), self._value(item, depth + 1)) for name, item in shown)
+        return _rows(rows) + self._left_out(len(pairs) - len(shown), "more fields")
 
     def _list(self, items: list[Any], depth: int) -> str:
         extra = max(0, len(items) - self._items)
         if is_conversation(items):
             newest = "".join(self._value(item, depth + 1) for item in items[extra:])
-            earlier = self._cut(f"{extra:,} earlier messages") if extra else ""
-            return _tag("div", "conversation", earlier + newest)
+            return _tag("div", "conversation", self._left_out(extra, "earlier messages") + newest)
         shown = items[: self._items]
         cells = [self._value(item, depth + 1) for item in shown]
-        cut = self._cut(f"{extra:,} more items") if extra else ""
+        cut = self._left_out(extra, "more items")
         scalars = all(not isinstance(item, Typed | dict | list) for item in shown)
         if scalars and all(len(str(item)) <= 24 for item in shown):
             return _tag("span", "inline-list", ", ".join(cells)) + cut
@@ -168,16 +162,14 @@ class Markup:
         for call in message.tool_calls[: self._items]:
             named = isinstance(call, dict) and "name" in call and "args" in call
             title = f"Calls <code>{_text(str(call['name']))}</code>" if named else "Calls"
-            body += _tag(
-                "div", "call", title + self._value(call["args"] if named else call, depth + 1)
-            )
+            arguments = self._value(call["args"] if named else call, depth + 1)
+            body += _tag("div", "call", title + arguments)
         shown = ("content", "type", "role", "name")
         rest = {key: item for key, item in fields.items() if key not in shown and item}
         if rest:
             opened = " open" if message.role == "remove" else ""
-            body += (
-                f"<details{opened}><summary>Details</summary>{self._record(rest, depth)}</details>"
-            )
+            details = self._record(rest, depth)
+            body += f"<details{opened}><summary>Details</summary>{details}</details>"
         css = message.role if message.role in _ROLES else "other"
         return _tag("div", f"message {css}", _tag("div", "role", head) + body)
 
@@ -190,10 +182,8 @@ class Markup:
             name = f"[{change.name}]{role}" if in_list else change.name
             note = _tag("span", "cut", "A masked part changed too.") if change.behind_masks else ""
             rows.append((self._name(name, depth), self._change(change, depth) + note))
-        extra = len(changes) - len(shown)
-        return _rows(rows, "record changes") + (
-            self._cut(f"{extra:,} more changes") if extra else ""
-        )
+        cut = self._left_out(len(changes) - len(shown), "more changes")
+        return _rows(rows, "record changes") + cut
 
     def _change(self, change: Change, depth: int) -> str:
         if change.parts:
@@ -218,13 +208,11 @@ class Markup:
         html, keep = [], _CONTEXT_CHARS * self._chars // 4000
         for mark, text in change.words[: self._items * 20]:
             if mark == "same":
-                html.append(
-                    _text(text if len(text) < 3 * keep else f"{text[:keep]} […] {text[-keep:]}")
-                )
+                shown = text if len(text) < 3 * keep else f"{text[:keep]} […] {text[-keep:]}"
+                html.append(_text(shown))
             else:
-                html.append(
-                    _tag("ins" if mark == "added" else "del", mark, self._string(text, "word"))
-                )
+                element = "ins" if mark == "added" else "del"
+                html.append(_tag(element, mark, self._string(text, "word")))
         cut = self._cut("Later changes are") if len(html) < len(change.words) else ""
         return _tag("span", "prose", "".join(html)) + cut
 

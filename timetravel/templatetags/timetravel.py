@@ -18,6 +18,7 @@ from django.utils.text import Truncator
 
 from timetravel import conf
 from timetravel.accounts.masking import masks_for
+from timetravel.archive.store_claims import foreign_claim
 from timetravel.audit.retention.erasure import waiting_deletions
 from timetravel.audit.retention.holds import retention_of
 from timetravel.experiments.queries import experiment_of, summary_of
@@ -26,7 +27,7 @@ from timetravel.formats.english import duration, tally
 from timetravel.formats.masks import Masks
 from timetravel.formats.values import MASK
 from timetravel.markup import Markup, abridged, code_version, node_path, visible
-from timetravel.models import Checkpoint, Decision, Experiment, Graph, Review, Run, Thread
+from timetravel.models import Decision, Graph, Review, Run, Thread
 from timetravel.monitoring.health.alarms import worker_problems
 from timetravel.pages import EXACT, is_fragment, time_tag
 from timetravel.reviews.validation import context_warning
@@ -47,18 +48,27 @@ register.filter(duration)
 register.filter(node_path)
 register.filter(code_version)
 register.filter(gravest)
+register.filter(context_warning)
+register.filter(open_questions)
 register.filter("visible", lambda text: visible(str(text)))
+register.filter("fork_summary", lambda fork: visible(summary_of(fork)))
+register.simple_tag(experiment_of)
+register.simple_tag(first_approval, name="awaited_action")
+register.simple_tag(foreign_claim, name="claim_on")
+register.simple_tag(offers.adoption_offer)
+register.simple_tag(offers.restart_offer)
+register.simple_tag(offers.step_offers)
+register.simple_tag(offers.troubled_review)
+register.simple_tag(retention_of)
+register.simple_tag(waiting_deletions)
 
 
 def _markup(context: Context, field_url: str) -> Markup:
     request = context["request"]
     query = request.GET.copy()
     query["all"] = "1"
-    return Markup(
-        everything=bool(request.GET.get("all")),
-        more_url=f"?{query.urlencode()}",
-        field_url=field_url,
-    )
+    everything = bool(request.GET.get("all"))
+    return Markup(everything=everything, more_url=f"?{query.urlencode()}", field_url=field_url)
 
 
 def _fit_to_show(context: Context, value: Any, name: str = "") -> Any:
@@ -128,9 +138,6 @@ def entries(mapping: dict[Any, Any]) -> list[tuple[Any, Any]]:
     return list(mapping.items())
 
 
-# Tags for reviews.
-
-
 @register.filter
 def from_now(time: dt.datetime) -> str:
     seconds = (time - timezone.now()).total_seconds()
@@ -147,12 +154,6 @@ def done_to(action: str, review: Review) -> str:
     if action == Decision.Action.RESUME:
         return "approved" if review.kind == Review.Kind.BREAKPOINT else "answered"
     return "rejected" if action == Decision.Action.REJECT else "edited"
-
-
-# What pages show about a graph: links to its set-up, and a notice when its code is stale.
-
-register.filter(context_warning)
-register.filter(open_questions)
 
 
 @register.inclusion_tag("timetravel/runs/graphs/_link.html", takes_context=True)
@@ -179,7 +180,7 @@ def setup_link_for(context: Context, run: Run | None) -> dict[str, str]:
 
 @register.inclusion_tag("timetravel/runs/graphs/_code_notice.html", takes_context=True)
 def code_notice(
-    context: template.Context, graph: Graph | str | None = None, *, polls: bool = False
+    context: Context, graph: Graph | str | None = None, *, polls: bool = False
 ) -> dict[str, Any]:
     """About one graph, or all. With `polls`, the page loads again until a reload has ended."""
     graphs = Graph.objects.only("name", "state", "loads", "reloads", "edited")
@@ -194,48 +195,11 @@ def code_notice(
     }
 
 
-# Tags for experiments, on their own pages and in the thread page's slots.
-
-register.filter("fork_summary", lambda fork: visible(summary_of(fork)))
-register.simple_tag(experiment_of)
-
-
-# What the thread page and an experiment's page offer to those who act on live threads.
-
-register.simple_tag(first_approval, name="awaited_action")
-register.simple_tag(offers.troubled_review)
-
-
-@register.simple_tag(takes_context=True)
-def stuck(context: Context, thread: Thread) -> dict[str, Any]:
-    return offers.restart_offer(context["actor"], thread)
-
-
-@register.simple_tag(takes_context=True)
-def step_offers(context: Context, thread: Thread, selected: Checkpoint) -> list[offers.Offer]:
-    page = context["view"]
-    return offers.step_offers(context["actor"], page.history, page.steps, selected.key)
-
-
-@register.simple_tag(takes_context=True)
-def adoption(context: Context, experiment: Experiment) -> offers.Offer | None:
-    return offers.adoption_offer(context["actor"], experiment)
-
-
 @register.inclusion_tag("timetravel/runs/_unfinished.html", takes_context=True)
 def unfinished_work(context: Context, run: Run) -> dict[Any, Any]:
     """The tool calls and nodes that may have been running when the run was cut off."""
     left = Position(run.thread, recovering=run.review).work
     return context.flatten() | {"unfinished": [work for work in left if not work.waits]}
-
-
-# What the thread page says about holds, thinning and trims.
-
-register.simple_tag(waiting_deletions)
-register.simple_tag(retention_of)
-
-
-# Tags for every page that follows a run.
 
 
 @register.inclusion_tag("timetravel/runs/_why_queued.html")

@@ -111,10 +111,8 @@ class LogUploadForm(Form):
     def __init__(self, actor: Actor, data: Any = None, files: Any = None) -> None:
         super().__init__(data, files)
         anywhere = [("", "Any source")] if may(actor, Permission.PUSH) else []
-        self.fields["source"].widget.choices = [
-            *anywhere,
-            *pushable(actor).values_list("name", "name"),
-        ]
+        names = pushable(actor).values_list("name", "name")
+        self.fields["source"].widget.choices = [*anywhere, *names]
 
     def clean_file(self) -> Any:
         if len(self.files.getlist("file")) > 1:

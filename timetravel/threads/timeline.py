@@ -39,9 +39,7 @@ from .logs.links import LineLink, lines_of, link_lines
 
 _MAX_COLUMNS = 8  # further branches share the last column
 _STEP, _MARGIN, _DOT_Y, _BEND_Y = 14, 10, 17, 34
-
 _NONE, _FIRST = frozenset[int](), frozenset({0})
-
 WINDOW = 120
 _LONG_WAIT = 60
 MAX_LINES = 500
@@ -64,9 +62,6 @@ class Track:
     @property
     def columns(self) -> int:
         return min(max([0, self.column or 0, *self.above, *self.below]) + 1, _MAX_COLUMNS)
-
-    def svg(self, columns: int, dot: str) -> SafeString:
-        return _drawing(self, columns, dot)
 
 
 _STRAIGHT = Track(_FIRST, _FIRST, 0)
@@ -179,9 +174,6 @@ class Timeline:
         self.has_branches = any(place.track.forks for place in places)
         if Experiment in self._has:
             self._add_experiments()
-        self._columns = max(
-            (track.columns for track in {row.track for row in self.rows}), default=1
-        )
         self._add_actions()
         self._describe()
 
@@ -202,16 +194,14 @@ class Timeline:
             if not (tree := list(with_own_forks(here, row.depth))):
                 continue
             shown, below = tree[-_MAX_OFFSHOOTS:], row.track.below
-            column = next(
-                n for n in count(1) if n not in {*row.track.above, *below, row.track.column}
-            )
+            taken = {*row.track.above, *below, row.track.column}
+            column = next(n for n in count(1) if n not in taken)
             row.more_offshoots = len(tree) - len(shown)
             row.track = replace(row.track, below=below | {column}, forks=row.track.forks | {column})
             for experiment, depth in shown:
                 after = below if experiment is shown[-1][0] else below | {column}
-                row.offshoots.append(
-                    Offshoot(experiment, depth, Track(below | {column}, after, column))
-                )
+                track = Track(below | {column}, after, column)
+                row.offshoots.append(Offshoot(experiment, depth, track))
 
     def _add_actions(self) -> None:
         """What people did at each step, here or outside the dashboard."""
@@ -240,7 +230,8 @@ class Timeline:
             names.update(decided.values_list("run", "actor_name"))
             rollbacks = self._thread.operations.filter(action=Operation.Action.ROLLBACK)
             rolled_back.update(rollbacks.filter(run__in=tags).values_list("run", flat=True))
-        columns, head = self._columns, self._thread.head
+        head = self._thread.head
+        columns = max((track.columns for track in {row.track for row in self.rows}), default=1)
         for row in self.rows:
             point, seconds = row.point, self._steps.seconds(row.point)
             row.title = _title_of(point.origin, point.summary)
@@ -252,11 +243,10 @@ class Timeline:
                     row.head_label = "latest"
             if seconds is not None and seconds >= _LONG_WAIT:
                 row.waited = duration(seconds)
-                row.wait_drawing = Track(row.track.above, row.track.above).svg(columns, "")
             elif seconds is not None and point.origin == "loop":
                 row.took = duration(seconds)
-            if point.gap:
-                row.wait_drawing = Track(row.track.above, row.track.above).svg(columns, "")
+            if point.gap or row.waited:
+                row.wait_drawing = _drawing(Track(row.track.above, row.track.above), columns)
             if point.origin == "update" and point.summary.get("run") in names:
                 row.note = f"by {names[point.summary['run']]}"
             elif point.parent_id and point.parent not in self._steps and not point.gap:
@@ -264,11 +254,11 @@ class Timeline:
             elif point.ns and not point.parent_id:
                 row.note = f"of subgraph {channels.graph_path(point.ns).rpartition('|')[2]}"
             dot = "head" if row.is_head else "outside" if point.origin in _ORIGINS else ""
-            row.drawing = row.track.svg(columns, dot)
+            row.drawing = _drawing(row.track, columns, dot)
             if row.decisions or row.outside or row.operations:
-                row.passing_drawing = Track(row.track.below, row.track.below).svg(columns, "")
+                row.passing_drawing = _drawing(Track(row.track.below, row.track.below), columns)
             for offshoot in row.offshoots:
-                offshoot.drawing = offshoot.track.svg(columns, "outside")
+                offshoot.drawing = _drawing(offshoot.track, columns, "outside")
 
     def add_lines(self, level: Q, among: QuerySet[LogLine] | None = None) -> None:
         """Put the window's log lines under their steps. If there are too many, the gravest win."""
@@ -385,11 +375,11 @@ def _arrange(steps: Steps, head: str) -> Iterator[_PlacedStep]:
             yield from inside(point.key, 1, Track(track.below, track.below))
     # Subgraph checkpoints whose caller is not stored still have to show.
     for point in [*strays, *(point for group in nested.values() for point in group)]:
-        yield _PlacedStep(point, 1, Track(frozenset(), frozenset()))
+        yield _PlacedStep(point, 1, Track(_NONE, _NONE))
 
 
 @lru_cache(maxsize=256)
-def _drawing(track: Track, columns: int, dot: str) -> SafeString:
+def _drawing(track: Track, columns: int, dot: str = "") -> SafeString:
     parts = []
     for column in track.above | track.below:
         css, x = f"branch-{min(column, _MAX_COLUMNS - 1)}", _x(column)

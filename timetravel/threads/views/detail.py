@@ -294,7 +294,7 @@ class ThreadPage:
             **self._panel(),
         )
 
-    def _note(self, note: Any) -> tuple[Any, str, str]:
+    def _note(self, note: Note) -> tuple[Note, str, str]:
         step = self.steps.get(note.key)
         title = f"step {step.step}, {title_in(self.history.thread, step)}" if step else ""
         return note, self.url(note.key) if step else "", title
@@ -315,9 +315,8 @@ class ThreadPage:
         return panels[self.tab]()
 
     def _logs_panel(self) -> dict[str, Any]:
-        shown = paged(
-            self.request, self.lines.filter(_LEVELS[self.level][1]).order_by("time", "pk")
-        )
+        lines = self.lines.filter(_LEVELS[self.level][1]).order_by("time", "pk")
+        shown = paged(self.request, lines)
         found = link_lines(self.thread, [*shown], self.masks)
         links = [(link, link.step_in(self.steps)) for link in found]
         rows = [(link, key and self.url(key), key == self.selected.key) for link, key in links]

@@ -35,13 +35,11 @@ _UNNAMED = {
     Kind.HANDLER: "An error handler",
     Kind.OUTSIDE: "An edit, input or answer from outside",
 }
-
 _MAX_CHARS = 8000
 _MAX_BLOCKS = 30
 _MAX_IMAGE_CHARS = 700_000
 # Not SVG, which is a document.
 _EMBEDDED = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
-
 _WINDOW = 30
 _MAX_CALLS = 25
 _SPEAKERS = {
@@ -59,7 +57,6 @@ _OUTCOMES = {
     "unanswered": ("paused", "no result at this step"),
 }
 _Address = Callable[..., str]
-
 MAX_NODES, MAX_EDGES = 120, 300
 _MAX_LABEL = 28
 _ENDS = {START: "Start", END: "End"}
