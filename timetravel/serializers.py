@@ -85,3 +85,4 @@ class AcceptedSerializer(Serializer):
 
 
 REFUSALS = {400: ErrorSerializer, 409: ErrorSerializer}
+ACCEPTED = {202: AcceptedSerializer, **REFUSALS}

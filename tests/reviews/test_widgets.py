@@ -11,7 +11,7 @@ from tests.formats.stored import reread
 from timetravel.errors import Invalid
 from timetravel.formats.tasks import Interrupt
 from timetravel.formats.values import plain, same
-from timetravel.reviews.forms.answers import answer_form
+from timetravel.reviews.forms.answers import AnswerForm
 from timetravel.reviews.forms.builder import widget_for
 from timetravel.reviews.forms.widgets import UNSET
 
@@ -57,7 +57,7 @@ def record(required=(), **properties):
 @settings(max_examples=300)
 @given(ANY_SCHEMA)
 def test_any_stored_schema_gives_a_form_that_renders_and_answers_or_refuses(schema):
-    form = answer_form(Interrupt("Well?", schema=schema), {})
+    form = AnswerForm(Interrupt("Well?", schema=schema), {})
     context = {"answer": form, "request": RequestFactory().get("/")}
     assert "Your answer" in render_to_string("timetravel/reviews/_answer.html", context)
     try:

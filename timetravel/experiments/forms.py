@@ -22,7 +22,7 @@ from timetravel.forms import ExactTextField, Form
 from timetravel.markup import node_path, visible
 from timetravel.models import Experiment, Run, Source
 from timetravel.reviews.context import StateField
-from timetravel.reviews.forms.answers import answer_form
+from timetravel.reviews.forms.answers import AnswerForm
 from timetravel.reviews.forms.builder import inputs_for
 from timetravel.reviews.forms.widgets import Discard, Input, edits_of, parse_json, to_json
 from timetravel.reviews.validation import NO_ANSWER
@@ -480,7 +480,7 @@ class WaitingForm(LongForm):
         self.questions = []
         for key, asked in questions_of(experiment).items():
             node = asked.task.name or ""
-            answer = answer_form(
+            answer = AnswerForm(
                 asked.interrupt, self.data, source=source, prefix=f"{key}.", node=node
             )
             self.questions.append((key, asked, answer))

@@ -21,12 +21,12 @@ class Graph(models.Model):
     name = models.TextField(unique=True)
     target = AnyText()
     state = models.CharField(max_length=10, choices=State)
-    info = AnyJson(default=dict)  # a `graphs.jobs.GraphInfo`
+    info = AnyJson(default=dict)  # a `runner.protocol.jobs.GraphInfo`
     error = AnyText(default="")
     traceback = AnyText(default="")
     # While its files differ from what live runs have loaded: their "info", or their "error".
     edited = AnyJson(default=dict)
-    loads = AnyJson(default=list)  # an `executor.reloading.Load` for each process that runs it
+    loads = AnyJson(default=list)  # a `runs.graphs.reloads.Load` for each process that runs it
     reloads = models.PositiveIntegerField(default=0)  # counts people's requests
 
     class Meta:

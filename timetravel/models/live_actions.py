@@ -9,12 +9,13 @@ from django.utils.text import Truncator
 
 from timetravel.formats.rows import Key
 
-from .fields import AnyJson, AnyText, EncryptedJson, EncryptedText, OfThread
+from .fields import AnyJson, AnyText, EncryptedJson
+from .reviews import Asked
 from .runs import Run
 from .threads import Thread
 
 
-class Operation(OfThread):
+class Operation(Asked):
     """What a person asked to be done to a live thread, or to be previewed."""
 
     class Action(models.TextChoices):
@@ -47,7 +48,6 @@ class Operation(OfThread):
     # The experiment's thread. Its name is kept, since it can be deleted once it is adopted.
     adopted = models.ForeignKey(Thread, models.SET_NULL, null=True, related_name="+")
     adopted_name = AnyText(default="")
-    edits = EncryptedJson(default=dict)
     # What a person gave in place of unfinished tool calls and nodes, by `unfinished.Work.id`.
     results = EncryptedJson(default=dict)
     # Those that are to run or, for a rollback, that had been started since its target.
@@ -56,11 +56,6 @@ class Operation(OfThread):
     seen = models.CharField(max_length=32)
     confirm_stalled = models.BooleanField(default=False)
     confirm_repeat = models.BooleanField(default=False)
-
-    reason = EncryptedText(default="")
-    actor = models.CharField(max_length=40)
-    actor_name = AnyText()
-    idempotency_key = models.CharField(max_length=64, default="")
 
     class Meta:
         constraints = [

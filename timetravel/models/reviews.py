@@ -34,7 +34,8 @@ def overdue_now() -> Q:
     found, now = Q(pk__in=[]), timezone.now()
     for name, queue in conf.current().queues.items():
         if queue.deadline:
-            found |= Q(queue=name, backlog=False, queued_at__lte=now - Review.span(queue.deadline))
+            since = now - dt.timedelta(seconds=queue.deadline)
+            found |= Q(queue=name, backlog=False, queued_at__lte=since)
     return found
 
 
@@ -190,16 +191,13 @@ class Review(models.Model):
 
     def after(self, seconds: float) -> dt.datetime | None:
         """When one of its queue's periods ends. None applies to the backlog."""
-        return self.queued_at + self.span(seconds) if seconds and not self.backlog else None
+        applies = seconds and not self.backlog
+        return self.queued_at + dt.timedelta(seconds=seconds) if applies else None
 
     def words_for(self, action: str) -> str:
         """What somebody did who decided it so, to follow their name."""
         resumed = "approved it" if self.kind == self.Kind.BREAKPOINT else "answered"
         return {"save": "saved edits", "reject": "rejected it"}.get(action, resumed)
-
-    @staticmethod
-    def span(seconds: float) -> dt.timedelta:
-        return dt.timedelta(seconds=seconds)
 
     @cached_property
     def interrupt(self) -> Interrupt:
@@ -209,7 +207,20 @@ class Review(models.Model):
         return found[min(self.position, len(found) - 1)]
 
 
-class Decision(OfThread):
+class Asked(OfThread):
+    """The fields that decisions, live actions and their first approvals share."""
+
+    edits = EncryptedJson(default=dict)
+    reason = EncryptedText(default="")
+    actor = models.CharField(max_length=40)
+    actor_name = AnyText()
+    idempotency_key = models.CharField(max_length=64, default="")
+
+    class Meta:
+        abstract = True
+
+
+class Decision(Asked):
     """A person's answer and edits for one review."""
 
     class Action(models.TextChoices):
@@ -224,12 +235,7 @@ class Decision(OfThread):
     checkpoint_id = AnyText()
     action = models.CharField(max_length=10, choices=Action)
     answer = EncryptedJson(default=None)
-    edits = EncryptedJson(default=dict)
     argument_edits = EncryptedJson(default=dict)
-    reason = EncryptedText(default="")
-    actor = models.CharField(max_length=40)
-    actor_name = AnyText()
-    idempotency_key = models.CharField(max_length=64, default="")
     created_at = models.DateTimeField(default=timezone.now)
     # How it was made, and the queue, instructions and warnings that applied then.
     shown = EncryptedJson(default=dict)

@@ -1,4 +1,4 @@
-"""Runs, whose table is also their queue."""
+"""Runs, whose table is also their queue, and the leases by which processes share work."""
 
 from django.db import models
 from django.urls import reverse
@@ -51,7 +51,7 @@ class Run(OfThread):
     request = EncryptedJson(default=dict)  # what a preview is to try
 
     status = models.CharField(max_length=12, choices=Status, default=Status.QUEUED)
-    # New at each claim, so a worker that lost its lease can never act on the run again.
+    # New each time it is taken, so a worker that lost its lease can never act on the run again.
     lease = models.CharField(max_length=32, default="")
     lease_until = models.DateTimeField(null=True)
     cancel_requested = models.BooleanField(default=False)
@@ -97,9 +97,6 @@ class Run(OfThread):
     def was_settled(self) -> bool:
         """Whether its outcome was unknown, until a person said what they had found."""
         return "settled_by" in self.result
-
-
-# MERGED: How several processes share work.
 
 
 class Lease(models.Model):

@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from .fields import AnyJson, AnyText, EncryptedJson, EncryptedText, EncryptingQuerySet, OfThread
 from .live_actions import Operation
-from .reviews import Decision, Review
+from .reviews import Asked, Decision, Review
 from .threads import Thread
 
 
@@ -17,7 +17,7 @@ class ApprovalQuerySet(EncryptingQuerySet["Approval"]):
         return self.filter(voided=False, decision=None, operation=None)
 
 
-class Approval(OfThread):
+class Approval(Asked):
     """The first of two approvals. It counts for exactly this answer, these edits and this state.
 
     One that has a `recovery` is for going on after a failure, and leads to an `operation`.
@@ -29,15 +29,10 @@ class Approval(OfThread):
     checkpoint_id = AnyText()
     action = models.CharField(max_length=10, choices=Decision.Action, default="resume")
     answer = EncryptedJson(default=None)
-    edits = EncryptedJson(default=dict)
     argument_edits = EncryptedJson(default=dict)
     recovery = EncryptedJson(default=dict)  # the `results` given by hand, and the position `seen`
-    reason = EncryptedText(default="")
-    actor = models.CharField(max_length=40)
-    actor_name = AnyText()
     # A token counts as the person who made it.
     person = models.CharField(max_length=40)
-    idempotency_key = models.CharField(max_length=64, default="")
     created_at = models.DateTimeField(default=timezone.now)
 
     voided = models.BooleanField(default=False)
@@ -56,7 +51,7 @@ class Approval(OfThread):
         ]
 
 
-class OperationApproval(OfThread):
+class OperationApproval(Asked):
     """The first of two approvals of a live action. Its fields mean what an `Operation`'s do."""
 
     thread = models.ForeignKey(Thread, models.CASCADE, related_name="operation_approvals")
@@ -64,15 +59,10 @@ class OperationApproval(OfThread):
     ns = AnyText(default="")
     checkpoint_id = AnyText()
     adopted = models.ForeignKey(Thread, models.SET_NULL, null=True, related_name="+")
-    edits = EncryptedJson(default=dict)
     results = EncryptedJson(default=dict)
     seen = models.CharField(max_length=32)
     confirmed = AnyJson(default=list)  # such as "confirm_stalled"
-    reason = EncryptedText(default="")
-    actor = models.CharField(max_length=40)
-    actor_name = AnyText()
     person = models.CharField(max_length=40)
-    idempotency_key = models.CharField(max_length=64, default="")
     created_at = models.DateTimeField(default=timezone.now)
 
     voided = models.BooleanField(default=False)

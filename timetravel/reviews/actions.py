@@ -14,17 +14,16 @@ from timetravel.archive.status import lock_thread, refresh_status
 from timetravel.archive.store_claims import require_unclaimed
 from timetravel.audit.events import SYSTEM, Actor, Event
 from timetravel.audit.log import record
-from timetravel.errors import Conflict, Forbidden, Invalid
+from timetravel.errors import Conflict, Forbidden, Invalid, Unconfirmed
 from timetravel.formats.values import plain
 from timetravel.models import Approval, Decision, Review, Run, Thread
 from timetravel.runs.handover import hand_over
 from timetravel.runs.queue import IdempotencyKey, wake_workers
 
 from . import history
-from .claims import locked, require_free, require_waiting, set_claim
+from .claims import locked, record_on, require_free, require_waiting, set_claim
 from .context import ReviewContext, StateField
 from .history import Earlier, require_seen
-from .notifications import announce
 from .policies import apply_policies
 from .validation import Proposal, check_proposal, check_reason
 from .warnings import cautions_of
@@ -58,9 +57,8 @@ def decide(
         return None
     require_waiting(review, checkpoint_id)
     require_free(actor, review)
-    return _decide(
-        _Request(actor, reason, confirm_repeat, key.digest, via, shown), review, proposal
-    )
+    request = _Request(actor, reason, confirm_repeat, key.digest, via, shown)
+    return _decide(request, review, proposal)
 
 
 @transaction.atomic
@@ -95,9 +93,10 @@ def _decide(request: _Request, review: Review, proposal: Proposal) -> Run | None
     confirmed_at = timezone.now() if request.confirm_repeat else None
     require_unclaimed(context.history, confirmed_at=confirmed_at)
     if context.repeats and proposal.action == Decision.Action.RESUME and not request.confirm_repeat:
-        raise Conflict(
+        raise Unconfirmed(
             f"{', '.join(context.repeats)} was already started at this step, and has not "
-            "finished. Running it again may repeat its effects: confirm that (confirm_repeat)."
+            "finished. Running it again may repeat its effects: confirm that",
+            "confirm_repeat",
         )
     if two_approvals and actor == SYSTEM:
         raise Forbidden("It takes two people to approve this.")
@@ -107,16 +106,14 @@ def _decide(request: _Request, review: Review, proposal: Proposal) -> Run | None
     if proposal.action != Decision.Action.SAVE:
         set_claim(review, None)
     if two_approvals and not first:
-        history.approve_first(actor, review, proposal, request.reason, request.key)
-        announce(review, "second_approval")
+        history.approve_first(actor, review, request.reason, request.key, **proposal.as_request())
     else:
         run = _commit(request, context, proposal, first)
-    subject: dict[str, Any] = {"actor": actor, "thread": review.thread, "review": review}
     if voided:
-        record(Event.APPROVAL_VOIDED, **subject, details={"approved_by": voided.actor_name})
+        record_on(review, Event.APPROVAL_VOIDED, actor, {"approved_by": voided.actor_name})
     details |= {"first_approved_by": first.actor_name} if first else {}
     event = Event.REVIEW_DECIDED if run else Event.APPROVAL_GIVEN
-    record(event, **subject, run=run, details=details)
+    record(event, actor=actor, thread=review.thread, review=review, run=run, details=details)
     return run
 
 

@@ -11,7 +11,6 @@ from django.db.models import QuerySet
 
 from timetravel.accounts.permissions import Permission, require
 from timetravel.audit.events import Actor, Event
-from timetravel.audit.log import record
 from timetravel.errors import Conflict, Forbidden, Invalid, TimetravelError
 from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.values import same
@@ -19,7 +18,7 @@ from timetravel.models import Review, Run
 from timetravel.runs.live_actions.preconditions import why_not_live
 
 from .actions import decide
-from .claims import locked, open_to, require_free
+from .claims import locked, open_to, record_on, require_free
 from .context import ReviewContext
 from .history import Earlier, earlier_of
 from .policies import proposal_for
@@ -153,7 +152,7 @@ def dismiss(*, actor: Actor, review: Review, reason: str = "") -> Review:
     require_free(actor, review)
     if not may_be_dismissed(review):
         raise Invalid("Only the backlog can be dismissed. This pause is newer than its source.")
-    return _set_dismissed(actor, review, True, Event.REVIEW_DISMISSED, reason)
+    return _set_dismissed(actor, review, True, reason)
 
 
 def dismiss_all(*, actor: Actor, reviews: QuerySet[Review], reason: str = "") -> int:
@@ -172,15 +171,13 @@ def dismiss_all(*, actor: Actor, reviews: QuerySet[Review], reason: str = "") ->
 
 @transaction.atomic
 def restore(*, actor: Actor, review: Review) -> Review:
-    return _set_dismissed(actor, open_to(actor, review), False, Event.REVIEW_RESTORED, "")
+    return _set_dismissed(actor, open_to(actor, review), False, "")
 
 
-def _set_dismissed(
-    actor: Actor, review: Review, dismissed: bool, event: Event, reason: str
-) -> Review:
+def _set_dismissed(actor: Actor, review: Review, dismissed: bool, reason: str) -> Review:
     if review.dismissed != dismissed:
         review.dismissed = dismissed
         review.save(update_fields=["dismissed"])
-        details = {"question": review.title, "reason": reason}
-        record(event, actor=actor, thread=review.thread, review=review, details=details)
+        event = Event.REVIEW_DISMISSED if dismissed else Event.REVIEW_RESTORED
+        record_on(review, event, actor, {"question": review.title, "reason": reason})
     return review

@@ -69,16 +69,10 @@ def policy_problems(graphs: list[Graph]) -> Iterator[str]:
         "graph": {graph.name for graph in graphs},
         "node": {node for level in levels for node in level["nodes"]},
     }
-    named = [
-        (f"queues.{name}", kind, value)
-        for name, queue in config.queues.items()
-        for kind, values in (
-            ("source", queue.sources),
-            ("graph", queue.graphs),
-            ("node", queue.nodes),
-        )
-        for value in values
-    ]
+    named = []
+    for name, queue in config.queues.items():
+        for kind in known:
+            named += [(f"queues.{name}", kind, value) for value in getattr(queue, f"{kind}s")]
     for button in config.buttons:
         place = f"The button {button.label!r}"
         named += [(place, "graph", button.graph), (place, "node", button.node)]

@@ -12,14 +12,8 @@ from django.db.models import Q
 from django.utils import timezone
 
 from timetravel import conf
-from timetravel.accounts.permissions import (
-    Permission,
-    actor_for,
-    may_decide,
-    require,
-    require_reviewer,
-    why_not_theirs,
-)
+from timetravel.accounts import permissions
+from timetravel.accounts.permissions import Permission, require
 from timetravel.accounts.users import find_user
 from timetravel.archive.status import lock_thread
 from timetravel.audit.events import Actor, Event
@@ -48,9 +42,8 @@ def require_waiting(review: Review, checkpoint_id: str | None = None) -> None:
         )
     if review.status == Review.Status.DECIDED:
         last = review.decisions.order_by("pk").last()
-        raise Conflict(
-            f"This review has already been decided{f' by {last.actor_name}' if last else ''}."
-        )
+        by = f" by {last.actor_name}" if last else ""
+        raise Conflict(f"This review has already been decided{by}.")
     if checkpoint_id not in (None, review.checkpoint_id):
         raise Conflict("The state was edited while you were reviewing it. Check it again.")
 
@@ -73,7 +66,7 @@ def open_to(actor: Actor, review: Review) -> Review:
     review = locked(review)
     if review.status != Review.Status.STUCK:
         require_waiting(review)
-    require_reviewer(actor, review)
+    permissions.require_reviewer(actor, review)
     return review
 
 
@@ -85,9 +78,9 @@ def claim_review(*, actor: Actor, review: Review, take_over: bool = False) -> Re
         require_free(actor, review)
     own, was = review.claimed and review.holder == actor.key, review.claimed and review.holder_name
     if not own or review.held_until:
-        set_claim(review, actor, timezone.now() + Review.span(conf.current().claim_period))
+        set_claim(review, actor, timezone.now() + dt.timedelta(seconds=conf.current().claim_period))
     if not own:
-        _record(Event.REVIEW_CLAIMED, actor, review, {"taken_from": was} if was else {})
+        record_on(review, Event.REVIEW_CLAIMED, actor, {"taken_from": was} if was else {})
     return review
 
 
@@ -97,19 +90,19 @@ def release(*, actor: Actor, review: Review) -> Review:
     if review.claimed:
         details = {"holder": review.holder_name}
         set_claim(review, None)
-        _record(Event.REVIEW_RELEASED, actor, review, details)
+        record_on(review, Event.REVIEW_RELEASED, actor, details)
     return review
 
 
 @transaction.atomic
 def assign(*, actor: Actor, review: Review, to: str) -> Review:
     review, user = open_to(actor, review), find_user(to)
-    colleague = actor_for(user) if user and user.is_active else None
-    if colleague is None or not may_decide(colleague, review):
+    colleague = permissions.actor_for(user) if user and user.is_active else None
+    if colleague is None or not permissions.may_decide(colleague, review):
         raise Invalid(f"Nobody named {to[:150]!r} may decide this review.", field="to")
     set_claim(review, colleague)
     announce(review, "assigned")
-    _record(Event.REVIEW_ASSIGNED, actor, review, {"to": colleague.name})
+    record_on(review, Event.REVIEW_ASSIGNED, actor, {"to": colleague.name})
     return review
 
 
@@ -124,7 +117,9 @@ def colleagues(review: Review) -> list[str]:
         for user in users
         if user.is_active
     ]
-    return sorted(person.name for person in people if not why_not_theirs(person, review))
+    return sorted(
+        person.name for person in people if not permissions.why_not_theirs(person, review)
+    )
 
 
 @transaction.atomic
@@ -134,9 +129,9 @@ def comment(*, actor: Actor, review: Review, text: str) -> Comment:
     if not text or len(text) > MAX_COMMENT:
         raise Invalid(f"A comment must be 1 to {MAX_COMMENT:,} characters.", field="text")
     made = locked(review).comments.create(text=text, actor=actor.key, actor_name=actor.name)
-    _record(Event.REVIEW_COMMENTED, actor, review, {"comment": text})
+    record_on(review, Event.REVIEW_COMMENTED, actor, {"comment": text})
     return made
 
 
-def _record(event: Event, actor: Actor, review: Review, details: dict[str, Any]) -> None:
+def record_on(review: Review, event: Event, actor: Actor, details: dict[str, Any]) -> None:
     record(event, actor=actor, thread=review.thread, review=review, details=details)

@@ -8,7 +8,6 @@ from timetravel import conf
 from timetravel.archive import open_reviews
 from timetravel.archive.graph_match import Catalog, GraphMatch, level_of
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.open_reviews import graph_names
 from timetravel.formats.channels import graph_path
 from timetravel.formats.history import State
 from timetravel.formats.messages import is_conversation
@@ -75,7 +74,7 @@ class ReviewContext:
         """The answers that the configuration names for this question."""
         if self.calls or self.review.kind != Review.Kind.INTERRUPT:
             return []
-        graphs = {"", *graph_names(self.thread, self.catalog)}
+        graphs = {"", *open_reviews.graph_names(self.thread, self.catalog)}
         return [
             button
             for button in conf.current().buttons

@@ -1,4 +1,7 @@
-"""Everything that was tried at one review, in order, and what each run left unfinished."""
+"""Everything that was tried at one review, in order, and the earlier decision that still stands.
+
+Forms start from that, so that nobody undoes it unseen. Lock the thread before changing an approval.
+"""
 
 import datetime as dt
 from dataclasses import dataclass, field, replace
@@ -14,6 +17,7 @@ from timetravel.models import Approval, Decision, Operation, Review, Run
 from timetravel.runs.unfinished import WorkProgress
 
 from .context import ReviewContext
+from .notifications import announce
 from .validation import NO_ANSWER, Proposal
 
 
@@ -46,6 +50,7 @@ WORDS: dict[str, str] = {
     WorkOutcome.NOT_RUN: "did not run",
     WorkOutcome.UNKNOWN: "left no result",
 }
+CHANGED = "The first approval was changed while you were reviewing it. Check it again."
 _RECOVERIES = {"retry": "tried again", "continue": "ran what was unfinished"}
 
 
@@ -104,9 +109,8 @@ def unfinished_by(run: Run) -> list[Unfinished]:
         if left["progress"] == WorkProgress.NOT_STARTED:
             outcome = WorkOutcome.NOT_RUN
         elif run.was_settled:
-            outcome = (
-                WorkOutcome.TOOK_EFFECT if run.result["took_effect"] else WorkOutcome.NO_EFFECT
-            )
+            took_effect = run.result["took_effect"]
+            outcome = WorkOutcome.TOOK_EFFECT if took_effect else WorkOutcome.NO_EFFECT
         else:
             outcome = WorkOutcome(left["progress"])
         found.append(Unfinished(left["name"], outcome, left["id"], left["call"]))
@@ -158,13 +162,6 @@ def _run_entry(run: Run, review: Review) -> HistoryEntry:
     )
 
 
-# MERGED: What was already decided on a waiting review: a first approval, or a correction that failed.
-#
-# Forms start from it, so that nobody undoes it unseen. Lock the thread before changing an approval.
-
-CHANGED = "The first approval was changed while you were reviewing it. Check it again."
-
-
 @dataclass(frozen=True, slots=True)
 class Earlier:
     """A first approval, or a corrected decision that did not go through. Forms start from it."""
@@ -183,9 +180,7 @@ class Earlier:
 
 def first_approval(review: Review) -> Approval | None:
     """The approval that awaits a second. An edit moves the review on, and leaves it behind."""
-    found = (
-        Approval.objects.pending().filter(review=review, checkpoint_id=review.checkpoint_id).first()
-    )
+    found = review.approvals.pending().filter(checkpoint_id=review.checkpoint_id).first()
     approver = found and not found.recovery and actor_now(found.actor)
     return found if approver and may_decide(approver, review) else None
 
@@ -207,24 +202,24 @@ def seconded(actor: Actor, review: Review, proposal: Proposal) -> Approval | Non
 
 
 def void_pending(review: Review) -> Approval | None:
-    if found := Approval.objects.pending().filter(review=review).first():
+    if found := review.approvals.pending().first():
         found.voided = True
         found.save(update_fields=["voided"])
     return found
 
 
-def approve_first(
-    actor: Actor, review: Review, proposal: Proposal, reason: str, idempotency_key: str
-) -> Approval:
-    return review.approvals.create(
+def approve_first(actor: Actor, review: Review, reason: str, key: str, **asked: Any) -> None:
+    """Keep what was asked for a second person, and tell the queue."""
+    review.approvals.create(
         checkpoint_id=review.checkpoint_id,
         reason=reason,
         actor=actor.key,
         actor_name=actor.name,
         person=person_behind(actor),
-        idempotency_key=idempotency_key,
-        **proposal.as_request(),
+        idempotency_key=key,
+        **asked,
     )
+    announce(review, "second_approval")
 
 
 def as_earlier(record: Approval | Decision, review: Review) -> Earlier:

@@ -1,7 +1,5 @@
 """A decision's run, from the worker's side: its job, and what the store proves if it is lost."""
 
-from typing import Any
-
 from timetravel.accounts.permissions import Permission
 from timetravel.archive import open_reviews
 from timetravel.archive.history import ArchivedHistory
@@ -11,6 +9,8 @@ from timetravel.models import Decision, Review, Run
 from timetravel.runner.protocol.jobs import LiveJob
 from timetravel.runs.jobs import LiveKind, build_job
 from timetravel.runs.repeats import note_finished
+
+_ASKED = ("action", "answer", "edits", "argument_edits")
 
 
 class DecisionKind(LiveKind):
@@ -26,7 +26,7 @@ class DecisionKind(LiveKind):
         history, decision = ArchivedHistory(review.thread), run.decision
         for row in filter(None, (run, decision)):
             row.require_readable()
-        request = run.request if decision is None else _request_of(decision)
+        request = {name: getattr(decision, name) for name in _ASKED} if decision else run.request
         job = build_job(run.pk, review, history, run.graph, **request)
         if decision is None:
             return job
@@ -58,8 +58,3 @@ class DecisionKind(LiveKind):
         if run.review and open_reviews.is_pending(run.review, history):
             return Run.Status.UNKNOWN
         return Run.Status.FAILED if standing.failures else Run.Status.SUCCEEDED
-
-
-def _request_of(decision: Decision) -> dict[str, Any]:
-    names = ("action", "answer", "edits", "argument_edits")
-    return {name: getattr(decision, name) for name in names}

@@ -43,10 +43,9 @@ def announce_news() -> None:
         run__finished_at__gt=timezone.now() - _NEWS,
     )
     for decision in troubled.select_related("review__thread__source")[:BATCH]:
+        untold = Decision.objects.filter(pk=decision.pk, failure_told=False)
         with transaction.atomic():
-            if Decision.objects.filter(pk=decision.pk, failure_told=False).update(
-                failure_told=True
-            ):
+            if untold.update(failure_told=True):
                 Review.objects.filter(pk=decision.review_id).update(trouble_told=True)
                 announce(decision.review, "failed")
 

@@ -15,15 +15,10 @@ from django.db.models import Q
 
 from timetravel import conf
 from timetravel.accounts.permissions import is_reviewer, require_reviewer
+from timetravel.archive import open_reviews
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.open_reviews import (
-    Facts,
-    facts_of,
-    graph_names,
-    possible_queues,
-    queues_for,
-)
+from timetravel.archive.open_reviews import Facts, facts_of
 from timetravel.audit.events import SYSTEM, Actor
 from timetravel.conditions import evaluate, is_incomparable, reads_any
 from timetravel.errors import Forbidden, Invalid
@@ -122,7 +117,7 @@ def graph_readings(thread: Thread, catalog: Catalog) -> list[set[str]]:
     """The thread's graphs, with and without a person's choice, which must not lift a threshold."""
     unchosen = copy.copy(thread)
     unchosen.graph = ""
-    return [graph_names(version, catalog) for version in (thread, unchosen)]
+    return [open_reviews.graph_names(version, catalog) for version in (thread, unchosen)]
 
 
 def _conditions(queue: conf.QueueConfig) -> list[str]:
@@ -247,7 +242,7 @@ def _as_it_has_stood(context: ReviewContext, more: dict[str, Any]) -> Iterator[b
             name
             for graphs in readings
             for found in facts
-            for name in _with_a_say(possible_queues(review, graphs), found)
+            for name in _with_a_say(open_reviews.possible_queues(review, graphs), found)
         }
         for condition in filter(None, (queues[name].two_approvals_when for name in names)):
             yield from (evaluate(condition, found) for found in facts)
@@ -267,7 +262,7 @@ def _state_at(history: ArchivedHistory, key: Key) -> Any:
     return plain(history.state(key).values)
 
 
-def _crossed(context: ReviewContext, proposal: Proposal) -> dict[str, conf.QueueConfig]:
+def _crossed(context: ReviewContext, proposal: Proposal) -> Queues:
     """The queues for which the edits take two people, whichever question this is."""
     if not proposal.edited:
         return {}
@@ -278,12 +273,12 @@ def _crossed(context: ReviewContext, proposal: Proposal) -> dict[str, conf.Queue
 
 def _entered(
     actor: Actor, context: ReviewContext, proposal: Proposal, decided: list[Facts]
-) -> dict[str, conf.QueueConfig]:
+) -> Queues:
     """The other queues to which the edited values belong."""
     if not (proposal.edited or _edited_args(context, proposal)):
         return {}
     review, queues = context.review, conf.current().queues
-    names = set(queues_for(review, decided, context.catalog)) - {"", *review.queues}
+    names = set(open_reviews.queues_for(review, decided, context.catalog)) - {"", *review.queues}
     entered = {name: queues[name] for name in names}
     require_reviewer_of(actor, entered)
     return entered
@@ -319,10 +314,7 @@ def _takes_two(queue: conf.QueueConfig, asked: list[Facts], decided: list[Facts]
 
 
 def _as_decided(context: ReviewContext, proposal: Proposal) -> list[Facts]:
-    known: dict[str, Any] = {
-        "keys": context.thread.keys,
-        "payload": plain(context.review.interrupt.value),
-    }
+    known = {"keys": context.thread.keys, "payload": plain(context.review.interrupt.value)}
     if proposal.answer is not NO_ANSWER:
         known["answer"] = proposal.answer
     calls: list[dict[str, Any]] = []

@@ -72,16 +72,12 @@ def queue_counts(actor: Actor) -> list[QueueCount]:
     rows = by_queue.annotate(waiting=Count("pk"), late=Count("pk", filter=overdue_now()))
     counts = {row["queue"]: (row["waiting"], row["late"]) for row in rows}
     queues = conf.current().queues | {"": conf.QueueConfig(title="General")}
-    return [
-        QueueCount(
-            name or GENERAL,
-            queue.title or name,
-            *counts.get(name, (0, 0)),
-            is_reviewer(actor, queue),
-        )
-        for name, queue in queues.items()
-        if not queue.for_end_user
-    ]
+    found = []
+    for name, queue in queues.items():
+        if not queue.for_end_user:
+            (waiting, late), own = counts.get(name, (0, 0)), is_reviewer(actor, queue)
+            found.append(QueueCount(name or GENERAL, queue.title or name, waiting, late, own))
+    return found
 
 
 def setbacks(actor: Actor) -> QuerySet[Run]:
@@ -91,11 +87,8 @@ def setbacks(actor: Actor) -> QuerySet[Run]:
     runs = runs.filter(status__in=failed, finished_at__gt=timezone.now() - _RECENT)
     mended = Run.objects.filter(live=True, finished_at__gt=timezone.now() - _RECENT)
     mended = mended.filter(status=Run.Status.SUCCEEDED, review__isnull=False)
-    return (
-        runs.exclude(review__in=mended.values("review"))
-        .select_related("thread")
-        .order_by("-pk")[:3]
-    )
+    unmended = runs.exclude(review__in=mended.values("review"))
+    return unmended.select_related("thread").order_by("-pk")[:3]
 
 
 def parallel_to(actor: Actor, review: Review) -> ReviewQuerySet:

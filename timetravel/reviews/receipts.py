@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 
 from timetravel.accounts.masking import masked, masked_field
 from timetravel.archive.history import ArchivedHistory
-from timetravel.formats.channels import BY_HAND, RUN_TAG, is_state
+from timetravel.formats.channels import BY_HAND, RUN_TAG, START, is_state
 from timetravel.formats.decoder import decode
 from timetravel.formats.diffs import Change, diff_fields
 from timetravel.formats.messages import Message, as_message, has_messages
@@ -152,9 +152,8 @@ def decisions_of(thread: Thread) -> QuerySet[Decision]:
 
 def receipts_of(thread: Thread, review: Review | None = None) -> list[Receipt]:
     history, decisions = ArchivedHistory(thread), decisions_of(thread)
-    return [
-        receipt_of(d, history) for d in (decisions.filter(review=review) if review else decisions)
-    ]
+    decisions = decisions.filter(review=review) if review else decisions
+    return [receipt_of(decision, history) for decision in decisions]
 
 
 def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
@@ -189,9 +188,7 @@ def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
         },
         argument_edits={name: {"after": value} for name, value in decision.argument_edits.items()},
         decided_by=Signature(decision.actor_name, decision.created_at, decision.reason),
-        first_approval=Signature(first.actor_name, first.created_at, first.reason)
-        if first
-        else None,
+        first_approval=first and Signature(first.actor_name, first.created_at, first.reason),
         stored=bool(stored),
         stored_answer=stored[0] if stored else None,
         confirmed=confirmed,
@@ -271,10 +268,8 @@ class _StartedRuns:
             elif not run.decision and self.review.node in run.operation.results:
                 return [*found, WorkOutcome.BY_HAND]
             elif answered and not reply and run.status == Run.Status.SUCCEEDED:
-                return [
-                    *found,
-                    WorkOutcome.TOOK_EFFECT if run.was_settled else WorkOutcome.EXECUTED,
-                ]
+                outcome = WorkOutcome.TOOK_EFFECT if run.was_settled else WorkOutcome.EXECUTED
+                return [*found, outcome]
             else:
                 found.append(WorkOutcome.UNKNOWN)
         return found or [WorkOutcome.NOT_RUN]
@@ -328,10 +323,7 @@ def _calls(
                 result=reply.content if reply else None,
                 failed=tries[-1] in (WorkOutcome.REPORTED_ERROR, WorkOutcome.RAISED),
                 outcome=tries[-1],
-                earlier=[
-                    *started.before(key),
-                    *(t for t in tries[:-1] if t != WorkOutcome.NOT_RUN),
-                ],
+                earlier=started.before(key) + [t for t in tries[:-1] if t != WorkOutcome.NOT_RUN],
                 allowed={"name": ran["name"], "args": ran["args"]} if allowed else None,
                 result_by_hand=bool(reply and _given_by_hand(reply)),
             )
@@ -391,7 +383,5 @@ def _effect(
         start = outer
     before, after = history.state(start.key), history.state(end)
     comparable = start.ns == end.ns and not (before.problem or after.problem)
-    nodes = [
-        node for _, summary in ours for node in summary.get("nodes", ()) if node != "__start__"
-    ]
+    nodes = [node for _, summary in ours for node in summary.get("nodes", ()) if node != START]
     return nodes, diff_fields(before.values, after.values) if comparable else [], after.values

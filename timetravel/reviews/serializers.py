@@ -1,5 +1,6 @@
 """Reviews, comments and receipts as the API shows them, and the bodies that change them."""
 
+from functools import partial
 from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
@@ -9,10 +10,13 @@ from timetravel.accounts.masking import masked, masked_text
 from timetravel.formats.values import plain
 from timetravel.models import Comment, Decision, Review
 from timetravel.serializers import (
+    AnyField,
     BodySerializer,
     IdSerializer,
     ModelSerializer,
+    OnePageSerializer,
     Serializer,
+    StringListField,
     TextOrNullField,
     TimeField,
 )
@@ -26,18 +30,7 @@ from .validation import NO_ANSWER, Proposal
 from .warnings import cautions_of
 
 OUTCOMES = [outcome.value for outcome in WorkOutcome]
-
-
-def _any() -> serializers.JSONField:
-    return serializers.JSONField(allow_null=True)
-
-
-def _outcome() -> serializers.ChoiceField:
-    return serializers.ChoiceField(OUTCOMES)
-
-
-def _edits(help_text: str) -> serializers.DictField:
-    return serializers.DictField(child=_any(), required=False, allow_null=True, help_text=help_text)
+EditsField = partial(serializers.DictField, child=AnyField(), required=False, allow_null=True)
 
 
 class ReviewSerializer(ModelSerializer[Review]):
@@ -66,11 +59,11 @@ class ReviewSerializer(ModelSerializer[Review]):
         lapsed = {} if review.claimed else {"holder": None, "held_until": None}
         return super().to_representation(review) | lapsed
 
-    @extend_schema_field(_any())
+    @extend_schema_field(AnyField())
     def get_masked_value(self, review: Review) -> Any:
         return plain(masked(review.interrupt.value, review.thread.source))
 
-    @extend_schema_field(_any())
+    @extend_schema_field(AnyField())
     def get_response_schema(self, review: Review) -> Any:
         return plain(review.interrupt.schema)
 
@@ -81,7 +74,7 @@ class ReviewSerializer(ModelSerializer[Review]):
 class FirstApprovalSerializer(Serializer):
     by = serializers.CharField(source="actor_name")
     action = serializers.CharField()
-    answer = _any()
+    answer = AnyField()
     edits = serializers.DictField()
     argument_edits = serializers.DictField()
 
@@ -151,22 +144,22 @@ class CallReceiptSerializer(Serializer):
     proposed = serializers.DictField()
     verdict = serializers.CharField()
     allowed = AllowedCallSerializer(allow_null=True)
-    outcome = _outcome()
-    earlier = serializers.ListField(child=_outcome())
+    outcome = serializers.ChoiceField(OUTCOMES)
+    earlier = serializers.ListField(child=serializers.ChoiceField(OUTCOMES))
     executed = serializers.DictField(allow_null=True)
-    result = _any()
+    result = AnyField()
     result_by_hand = serializers.BooleanField()
 
 
 class ReceiptUnfinishedSerializer(Serializer):
     name = serializers.CharField()
-    outcome = _outcome()
+    outcome = serializers.ChoiceField(OUTCOMES)
 
 
 class HistoryEntrySerializer(Serializer):
     did = serializers.CharField()
     by = SignatureSerializer()
-    answer = _any()
+    answer = AnyField()
     edits = serializers.DictField()
     results = serializers.ListField(child=serializers.DictField())
     voided = serializers.BooleanField()
@@ -180,20 +173,20 @@ class HistoryEntrySerializer(Serializer):
 
 class ReceiptSerializer(Serializer):
     run = serializers.IntegerField()
-    proposed = _any()
+    proposed = AnyField()
     shown = serializers.DictField()
     action = serializers.CharField()
-    answer = _any()
+    answer = AnyField()
     edits = serializers.DictField()
     decided_by = SignatureSerializer()
     first_approval = SignatureSerializer(allow_null=True)
     stored = serializers.BooleanField()
-    stored_answer = _any()
+    stored_answer = AnyField()
     confirmed = serializers.BooleanField()
     calls = CallReceiptSerializer(many=True)
     status = serializers.CharField()
-    ran = serializers.ListField(child=serializers.CharField())
-    changed_fields = serializers.ListField(child=serializers.CharField())
+    ran = StringListField()
+    changed_fields = StringListField()
     unfinished = ReceiptUnfinishedSerializer(many=True)
     tried_before = serializers.BooleanField()
     ran_twice = serializers.CharField(allow_null=True)
@@ -204,29 +197,23 @@ class ReceiptSerializer(Serializer):
         return receipt.as_json()
 
 
-class _OnePageSerializer(Serializer):
-    next = serializers.CharField(allow_null=True, help_text="Always null.")
-
-
-class QueueListSerializer(_OnePageSerializer):
+class QueueListSerializer(OnePageSerializer):
     results = QueueSerializer(many=True)
 
 
-class BulkResultListSerializer(_OnePageSerializer):
+class BulkResultListSerializer(OnePageSerializer):
     results = BulkResultSerializer(many=True)
 
 
-class ReceiptListSerializer(_OnePageSerializer):
+class ReceiptListSerializer(OnePageSerializer):
     results = ReceiptSerializer(many=True)
 
 
 class ProposalBodySerializer(BodySerializer):
     action = serializers.ChoiceField(Decision.Action.values, default="resume")
-    answer = serializers.JSONField(
-        required=False, allow_null=True, help_text="The exact resume value. Null counts as one."
-    )
-    edits = _edits("Top-level state fields, each with its whole new value.")
-    argument_edits = _edits("The same, for the argument of a paused Send.")
+    answer = AnyField(required=False, help_text="The exact resume value. Null counts as one.")
+    edits = EditsField(help_text="Top-level state fields, each with its whole new value.")
+    argument_edits = EditsField(help_text="The same, for the argument of a paused Send.")
 
 
 class DecisionBodySerializer(ProposalBodySerializer):

@@ -1,5 +1,6 @@
 """The queues' periodic work: routing, notifications, escalation and default answers."""
 
+import datetime as dt
 from collections.abc import Callable
 
 from django.db import transaction
@@ -11,13 +12,12 @@ from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.open_reviews import route, rules_digest
 from timetravel.audit.events import SYSTEM, Event
-from timetravel.audit.log import record
 from timetravel.errors import TimetravelError
 from timetravel.formats.english import duration
 from timetravel.models import Review, Run
 
 from .actions import decide_by_default
-from .claims import locked, set_claim
+from .claims import locked, record_on, set_claim
 from .context import ReviewContext
 from .notifications import announce, announce_news
 from .policies import proposal_for
@@ -25,12 +25,9 @@ from .validation import Proposal
 
 
 def _older_than(name: str, seconds: float) -> QuerySet[Review]:
-    since = timezone.now() - Review.span(seconds)
-    return (
-        Review.objects.oldest_first()
-        .work(stuck=True)
-        .filter(queue=name, backlog=False, queued_at__lte=since)
-    )
+    since = timezone.now() - dt.timedelta(seconds=seconds)
+    waiting = Review.objects.oldest_first().work(stuck=True)
+    return waiting.filter(queue=name, backlog=False, queued_at__lte=since)
 
 
 def escalate_overdue() -> None:
@@ -44,13 +41,8 @@ def escalate_overdue() -> None:
                 if not review.held_until:  # whoever it was assigned to has not got to it
                     set_claim(review, None)
                 announce(review, "escalated")
-                record(
-                    Event.REVIEW_ESCALATED,
-                    actor=SYSTEM,
-                    thread=review.thread,
-                    review=review,
-                    details={"queue": name, "to": queue.escalate_to},
-                )
+                details = {"queue": name, "to": queue.escalate_to}
+                record_on(review, Event.REVIEW_ESCALATED, SYSTEM, details)
 
 
 def answer_by_default() -> None:
@@ -81,24 +73,13 @@ def _answer(review: Review, queue: conf.QueueConfig) -> None:
         text = f"The default answer was not given. {error}"
         review.comments.create(text=text, actor=SYSTEM.key, actor_name=SYSTEM.name)
         announce(review, "failed")
-        details = {"comment": text}
-        record(
-            Event.REVIEW_COMMENTED,
-            actor=SYSTEM,
-            thread=review.thread,
-            review=review,
-            details=details,
-        )
+        record_on(review, Event.REVIEW_COMMENTED, SYSTEM, {"comment": text})
 
 
 def reroute() -> None:
     """Find the queue again for reviews that were edited, or routed under other rules."""
-    stale = (
-        Review.objects.oldest_first()
-        .filter(status__in=Review.WAITING)
-        .exclude(routed_by=rules_digest())
-    )
-    for review in list(stale.defer("payload")):
+    waiting = Review.objects.oldest_first().filter(status__in=Review.WAITING)
+    for review in list(waiting.exclude(routed_by=rules_digest()).defer("payload")):
         with transaction.atomic():
             review = locked(review)
             route(review, ArchivedHistory(review.thread), Catalog())

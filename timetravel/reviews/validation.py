@@ -175,11 +175,8 @@ def check_edits(
         closed = context.declared if part == "edits" else fields
         if closed is not None and name not in closed:
             close = get_close_matches(name, closed, n=1)
-            hint = (
-                f"Did you mean {close[0]}?"
-                if close
-                else f"There are: {', '.join(closed) or 'none'}."
-            )
+            listed = ", ".join(closed) or "none"
+            hint = f"Did you mean {close[0]}?" if close else f"There are: {listed}."
             raise Invalid(f"There is no field named {name!r} to edit. {hint}", field=where)
         if known and isinstance(known.value, Unreadable):
             raise Invalid(f"{name} cannot be read, so it cannot be edited.", field=where)

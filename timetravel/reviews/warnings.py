@@ -22,20 +22,18 @@ _EARLIER = 200  # how many of a thread's decisions are searched for a rejection
 
 
 def cautions_of(context: ReviewContext) -> list[str]:
-    return list(
-        dict.fromkeys([*_edited_since(context), *_shared_task(context), *_rejected_before(context)])
-    )
+    found = [*_edited_since(context), *_shared_task(context), *_rejected_before(context)]
+    return list(dict.fromkeys(found))
 
 
 def checkpoints_of(review: Review, history: ArchivedHistory) -> list[Key]:
     """Each checkpoint at which the review has waited, as edits moved it on. Newest first."""
     keys = [review.key]
     for outline in history.ancestry(review.key):
-        if not (
-            outline.is_our_edit and outline.parent and _waited(review, history, outline.parent)
-        ):
+        parent = outline.parent
+        if not (outline.is_our_edit and parent and _waited(review, history, parent)):
             break
-        keys.append(outline.parent)
+        keys.append(parent)
     return keys
 
 
@@ -107,9 +105,7 @@ def _shared_task(context: ReviewContext) -> Iterator[str]:
     level = level_of(graph, review.ns) if graph else {}
     if not (question and level) or review.node in level.get("tool_nodes", ()):
         return
-    if question.task.kind == Kind.SEND:
-        return
-    if asked and asked.covers_all_calls:
+    if question.task.kind == Kind.SEND or (asked and asked.covers_all_calls):
         return
     messages = _messages(context)
     if messages and (count := len(messages[-1].tool_calls)) > 1:

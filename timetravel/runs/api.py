@@ -18,22 +18,9 @@ from timetravel.models import FeedEntry, Role, Run, Source
 from timetravel.monitoring.notifications import feed
 from timetravel.serializers import ErrorSerializer
 
-from . import handover
+from . import handover, serializers
 from .finish import cancel_run, require_say, settle_run
-from .handover import pending_on
-from .serializers import (
-    FeedQuerySerializer,
-    FeedSerializer,
-    HeardSerializer,
-    OfferSerializer,
-    PendingQuerySerializer,
-    PendingSerializer,
-    RefusalSerializer,
-    RunReportSerializer,
-    RunSerializer,
-    SettleSerializer,
-    TakeSerializer,
-)
+from .serializers import OfferSerializer, RunSerializer, SettleSerializer
 
 
 @extend_schema_view(
@@ -86,26 +73,24 @@ class _ApplicationView(View):
 
 class FeedView(_ApplicationView):
     @extend_schema(
-        parameters=[FeedQuerySerializer],
-        responses={200: FeedSerializer, 400: ErrorSerializer, 404: ErrorSerializer},
+        parameters=[serializers.FeedQuerySerializer],
+        responses={200: serializers.FeedSerializer, 400: ErrorSerializer, 404: ErrorSerializer},
     )
     def get(self, request: Request) -> Response:
         """Outcomes and handed-over decisions, oldest first. Send `cursor` back as `after`."""
-        asked = self.read(FeedQuerySerializer, request.query_params.dict())
+        asked = self.read(serializers.FeedQuerySerializer, request.query_params.dict())
         page = feed.read(list(self.sources(asked.pop("source", None))), **asked)
         following = replace_query_param(request.build_absolute_uri(), "after", page.cursor)
         events = [self._event(entry) | {"cursor": entry.position} for entry in page.entries]
         body = {"results": events, "next": following if page.more else None}
         body |= {"cursor": page.cursor, "expired": page.expired}
-        return Response(FeedSerializer(body).data)
+        return Response(serializers.FeedSerializer(body).data)
 
     def _event(self, entry: FeedEntry) -> dict[str, Any]:
         """An entry as the caller may see it. Only the application reads its values unmasked."""
         event, source = feed.event_of(entry), entry.thread.source
-        if (
-            Role.APPLICATION in self.actor.roles
-            or (Role.APPLICATION, source.pk) in self.actor.scoped
-        ):
+        actor = self.actor
+        if Role.APPLICATION in actor.roles or (Role.APPLICATION, source.pk) in actor.scoped:
             return event
         real, shown = event["data"], masked(event["data"], source)
         if entry.kind == FeedEntry.Kind.DECISION and real.get("decision"):
@@ -116,18 +101,20 @@ class FeedView(_ApplicationView):
 
 class PendingView(_ApplicationView):
     @extend_schema(
-        parameters=[PendingQuerySerializer],
-        responses={200: PendingSerializer, 404: ErrorSerializer, 503: ErrorSerializer},
+        parameters=[serializers.PendingQuerySerializer],
+        responses={200: serializers.PendingSerializer, 404: ErrorSerializer, 503: ErrorSerializer},
     )
     def get(self, request: Request) -> Response:
         """Whether a thread waits for a reviewer, or for a decision to be carried out."""
-        asked = self.read(PendingQuerySerializer, request.query_params.dict())
+        asked = self.read(serializers.PendingQuerySerializer, request.query_params.dict())
         source = self.sources(asked["source"]).get()
         try:
-            found = pending_on(actor=self.actor, source=source, thread_id=asked["thread_id"])
+            found = handover.pending_on(
+                actor=self.actor, source=source, thread_id=asked["thread_id"]
+            )
         except SourceError:
             return Response({"detail": "The store cannot be read. See the Sources page."}, 503)
-        return Response(PendingSerializer(found).data)
+        return Response(serializers.PendingSerializer(found).data)
 
 
 def _offered(offer: handover.HandoverOffer) -> Response:
@@ -135,39 +122,36 @@ def _offered(offer: handover.HandoverOffer) -> Response:
 
 
 class OfferView(_ApplicationView):
-    @extend_schema(request=None, responses={200: OfferSerializer})
+    @extend_schema(request=None, responses=OfferSerializer)
     def post(self, request: Request, id: int) -> Response:
         """The decision with the rows that were reviewed, to check the application's store by."""
         return _offered(handover.offer(actor=self.actor, run=self.run(id)))
 
 
 class TakeView(_ApplicationView):
-    @extend_schema(request=TakeSerializer, responses={200: OfferSerializer})
+    @extend_schema(request=serializers.TakeSerializer, responses=OfferSerializer)
     def post(self, request: Request, id: int) -> Response:
         """Act only if `state` is `yours`. No other claim is ever told so."""
-        run = self.run(id)
-        return _offered(
-            handover.take(actor=self.actor, run=run, **self.read(TakeSerializer, request.data))
-        )
+        run, body = self.run(id), self.read(serializers.TakeSerializer, request.data)
+        return _offered(handover.take(actor=self.actor, run=run, **body))
 
 
 class RefuseView(_ApplicationView):
-    @extend_schema(request=RefusalSerializer, responses={200: OfferSerializer})
+    @extend_schema(request=serializers.RefusalSerializer, responses=OfferSerializer)
     def post(self, request: Request, id: int) -> Response:
         """Turn down a decision that nobody has taken. Its review opens again."""
-        run = self.run(id)
-        return _offered(
-            handover.refuse(actor=self.actor, run=run, **self.read(RefusalSerializer, request.data))
-        )
+        run, body = self.run(id), self.read(serializers.RefusalSerializer, request.data)
+        return _offered(handover.refuse(actor=self.actor, run=run, **body))
 
 
 class RunReportView(_ApplicationView):
     @extend_schema(
-        request=RunReportSerializer, responses={200: HeardSerializer, 409: ErrorSerializer}
+        request=serializers.RunReportSerializer,
+        responses={200: serializers.HeardSerializer, 409: ErrorSerializer},
     )
     def post(self, request: Request, id: int) -> Response:
         """Say that the run goes on, or how it ended. `stop` asks it to stop at its next step."""
-        run, said = self.run(id), self.read(RunReportSerializer, request.data)
+        run, said = self.run(id), self.read(serializers.RunReportSerializer, request.data)
         claim, report = said.pop("claim"), said if "status" in said else {}
         run = handover.hear(actor=self.actor, run=run, claim=claim, report=report)
-        return Response(HeardSerializer(run).data)
+        return Response(serializers.HeardSerializer(run).data)

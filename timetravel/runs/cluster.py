@@ -93,6 +93,10 @@ def processes() -> list[Process]:
     ]
 
 
+def alive() -> list[Process]:
+    return [process for process in processes() if process.alive]
+
+
 class Presence:
     """This process's entry. Make it before any thread connects, since it names the connections."""
 
@@ -112,7 +116,7 @@ class Presence:
 
     def join(self) -> None:
         """Register this process, unless another would read or write differently."""
-        for other in (process for process in processes() if process.alive):
+        for other in alive():
             who = f"The {other.role} process {other.name}"
             if other.key != self._details["key"]:
                 raise Conflict(
@@ -137,7 +141,7 @@ class Presence:
 
 def require_alone() -> None:
     """Raise if another process is alive, since a `serve` with no broker fences no run."""
-    for other in (process for process in processes() if process.alive):
+    for other in alive():
         raise Conflict(
             f"The {other.role} process {other.name} shares this archive through a broker. "
             "Set the same TIMETRAVEL_BROKER_URL here, or stop all such processes first."

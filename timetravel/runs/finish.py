@@ -77,9 +77,8 @@ def end(
 def _update_review(run: Run, thread: Thread) -> None:
     """Give the run's review the status that says what it needs now."""
     if run.status == Status.UNKNOWN:
-        Review.objects.filter(pk=run.review_id or 0).update(
-            status=Review.Status.STUCK, trouble_told=False
-        )
+        stuck = Review.objects.filter(pk=run.review_id or 0)
+        stuck.update(status=Review.Status.STUCK, trouble_told=False)
         return
     history = ArchivedHistory(thread)
     refresh_status([history])  # moves the review to the checkpoint that the run's edit made
@@ -108,12 +107,8 @@ def _status_after(run: Run, review: Review, history: ArchivedHistory, *, pending
         paid = Position(history.thread).took_effect
         return Review.Status.STUCK if paid else Review.Status.FAILED
     others = history.thread.reviews.filter(status__in=Review.TROUBLED).exclude(pk=review.pk)
-    if (
-        open_reviews.is_stuck(review, history, open_reviews.pauses(history, Catalog()))
-        and not others.exists()
-    ):
-        return Review.Status.STUCK
-    return Review.Status.DECIDED
+    stuck = open_reviews.is_stuck(review, history, open_reviews.pauses(history, Catalog()))
+    return Review.Status.STUCK if stuck and not others.exists() else Review.Status.DECIDED
 
 
 def _note_unfinished(run: Run, thread: Thread) -> None:

@@ -19,7 +19,6 @@ from timetravel.archive import open_reviews
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.status import lock_thread, lock_threads
 from timetravel.audit.events import Actor, Event
-from timetravel.audit.log import record
 from timetravel.errors import Conflict
 from timetravel.formats.english import duration
 from timetravel.formats.rows import Key
@@ -33,6 +32,7 @@ from timetravel.sources.sync import Sync
 
 from .finish import catch_up, end
 from .live_actions.preconditions import why_not_live
+from .queue import record_run
 from .repeats import with_any_repeat
 
 log = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ def take(*, actor: Actor, run: Run, claim: str) -> HandoverOffer:
     `claim` is the taker's token, which may be sent again, in case the reply was lost.
     """
     require(actor, Permission.FEED, run.thread.source)
-    thread = lock_thread(run.thread_id)
+    lock_thread(run.thread_id)
     run = handed_over(actor).get(pk=run.pk)
     if run.status == Status.RUNNING and run.lease == claim:
         return HandoverOffer("yours")
@@ -127,10 +127,7 @@ def take(*, actor: Actor, run: Run, claim: str) -> HandoverOffer:
     if not _untaken(run).update(**taken, result={}):  # drops the warning that nobody took it
         return HandoverOffer("gone", "This decision was taken already.")
     Handover.objects.create(run=run)
-    details = {"handed_over": True}
-    record(
-        Event.RUN_STARTED, actor=actor, thread=thread, review=run.review, run=run, details=details
-    )
+    record_run(Event.RUN_STARTED, run, {"handed_over": True}, actor)
     return HandoverOffer("yours")
 
 
@@ -174,14 +171,12 @@ def confirm(run: Run, *, sync: bool = True) -> None:
     if not report:
         if silent:
             still = running.filter(handover__heard_at=heard.heard_at)
-            DecisionKind.recover(
-                run, "The application took this decision, and then went silent.", only=still
-            )
+            cause = "The application took this decision, and then went silent."
+            DecisionKind.recover(run, cause, only=still)
     elif report["status"] == BROKE_OFF:
         if run.status == Status.RUNNING:
-            DecisionKind.recover(
-                run, "The application broke off in the middle of the run.", only=running
-            )
+            cause = "The application broke off in the middle of the run."
+            DecisionKind.recover(run, cause, only=running)
     elif _shown(run, report, sync=sync or silent):
         names = "warnings", "field", "ran_twice"
         result = with_any_repeat(run, {name: report[name] for name in names if report.get(name)})
@@ -209,10 +204,10 @@ def _shown(run: Run, report: dict[str, Any], *, sync: bool) -> bool:
             return False
     if report["status"] != Status.SUCCEEDED or not (run.decision and run.review):
         return True
+    if not report.get("written"):
+        return False
     saved = run.decision.action == Decision.Action.SAVE
-    return bool(report.get("written")) and (
-        saved or not open_reviews.is_pending(run.review, history)
-    )
+    return saved or not open_reviews.is_pending(run.review, history)
 
 
 def alert_untaken() -> None:
@@ -235,10 +230,8 @@ def alert_untaken() -> None:
                 continue
             log.warning("Run %s: %s", run.pk, warning)
             if (review := run.review) and not review.backlog:
-                channels = review.policy.notify
-                notify(
-                    review=review, occasion="untaken", queue=review.queue_title, channels=channels
-                )
+                queue, channels = review.queue_title, review.policy.notify
+                notify(review=review, occasion="untaken", queue=queue, channels=channels)
 
 
 @dataclass(frozen=True, slots=True)
@@ -259,8 +252,6 @@ def pending_on(*, actor: Actor, source: Source, thread_id: str) -> PendingWork:
         runs = Run.objects.filter(thread__in=threads, live=True, status__in=Run.UNSETTLED)
         # New input would leave a stuck thread's tool calls without replies, and drop its review.
         # Where nothing may be written from here, though, only the application can move it on.
-        statuses = Review.WAITING if any(map(why_not_live, threads)) else Review.IN_QUEUE
-        reviews = Review.objects.filter(
-            thread__in=threads, status__in=statuses, dismissed=False, for_end_user=False
-        ).exclude(thread__source__kind__in=(Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS))
+        stuck = not any(map(why_not_live, threads))
+        reviews = Review.objects.work(stuck=stuck).filter(thread__in=threads)
         return PendingWork(list(reviews.order_by("asked_at", "pk")), list(runs.order_by("pk")))

@@ -21,13 +21,9 @@ from timetravel.errors import Conflict
 from timetravel.formats.rows import Key
 from timetravel.formats.store_claims import Claimant, stored_claim
 from timetravel.models import Review, Run, Source, Thread
+from timetravel.runner.protocol import messages
 from timetravel.runner.protocol.jobs import GraphSpec, LiveJob, OperateJob, Outcome, Pause
-from timetravel.runner.protocol.messages import (
-    ArchiveAccess,
-    JobRequest,
-    StoreAccess,
-    SuspendRequest,
-)
+from timetravel.runner.protocol.messages import ArchiveAccess, JobRequest, StoreAccess
 from timetravel.sources.backends import address_of
 from timetravel.sources.sync import sync_thread
 
@@ -36,7 +32,6 @@ from .finish import catch_up, end
 from .graphs.setup import GraphSetup
 from .kinds import NODE_KILLED, RunKind
 from .live_actions.preconditions import why_not_live
-from .queue import Heartbeat
 from .repeats import with_any_repeat
 from .supervisor import StopReason
 
@@ -114,7 +109,7 @@ class LiveKind(RunKind):
     known to stand. Once nodes run, only a person's cancellation or a configured timeout kills it.
     """
 
-    def __init__(self, run: Run, stopping: threading.Event, heartbeat: Heartbeat) -> None:
+    def __init__(self, run: Run, stopping: threading.Event, heartbeat: queue.Heartbeat) -> None:
         super().__init__(run, stopping, heartbeat)
         self._continues, self._suspending = run.suspended, False
 
@@ -169,7 +164,7 @@ class LiveKind(RunKind):
     def on_shutdown(self) -> None:
         if not self._suspending:
             self._suspending = True
-            self.child.send(SuspendRequest())
+            self.child.send(messages.SuspendRequest())
             log.warning(
                 "Waiting for run %s to finish its node. A second signal kills it.", self.run.pk
             )

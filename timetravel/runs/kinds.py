@@ -21,7 +21,6 @@ from timetravel.runner.protocol.messages import JobRequest
 
 from . import queue
 from .process import ChildDied, RunnerProcess
-from .queue import Heartbeat
 from .supervisor import JobFailed, JobKilled, StopReason, Supervisor
 
 log = logging.getLogger(__name__)
@@ -55,7 +54,7 @@ def perform(
 
     `fenced` is for where other workers could take over while this one is frozen or cut off.
     """
-    with Heartbeat(queue.leased_run(run), fenced=fenced) as heartbeat, suppress(RunGone):
+    with queue.Heartbeat(queue.leased_run(run), fenced=fenced) as heartbeat, suppress(RunGone):
         kind_of(run)(run, stopping, heartbeat).carry_out(spec, host)
 
 
@@ -69,7 +68,7 @@ class RunKind(Supervisor, ABC):
     The class's own methods serve any process, such as the one that cancels a run or finds it lost.
     """
 
-    def __init__(self, run: Run, stopping: threading.Event, heartbeat: Heartbeat) -> None:
+    def __init__(self, run: Run, stopping: threading.Event, heartbeat: queue.Heartbeat) -> None:
         super().__init__()
         self.run, self.stopping, self.heartbeat = run, stopping, heartbeat
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timetravel
 from timetravel import conf
@@ -97,10 +97,9 @@ class RunnerProcess:
         if self._child is None or not self._child.alive:
             return None
         try:
-            snapshot: Snapshot = self.ask("snapshot", None)
+            return cast(Snapshot, self.ask("snapshot", None))
         except GraphFailed:
             return None
-        return snapshot
 
     def close_if_outdated(self) -> None:
         """End a child that has imported a file which has changed since."""

@@ -7,14 +7,8 @@ import uuid
 from collections.abc import Callable, Collection
 from typing import Any, Self, TypeVar
 
-from django.db import (
-    Error,
-    IntegrityError,
-    InterfaceError,
-    OperationalError,
-    connection,
-    transaction,
-)
+from django import db
+from django.db import connection, transaction
 from django.db.models import Expression, Model, Q, QuerySet
 from django.db.models.functions import Now
 from django.utils import timezone
@@ -75,10 +69,8 @@ def backed_up() -> bool:
     """Whether a run has been waiting for a free worker."""
     since = timezone.now() - dt.timedelta(seconds=0.5)
     waiting = Run.objects.filter(status=Run.Status.QUEUED, created_at__lt=since)
-    return (
-        _any_queued()
-        and waiting.exclude(kind__in=[*Run.EXPERIMENT_KINDS, Run.Kind.HANDOVER]).exists()
-    )
+    waiting = waiting.exclude(kind__in=[*Run.EXPERIMENT_KINDS, Run.Kind.HANDOVER])
+    return _any_queued() and waiting.exists()
 
 
 def take_next_run(graphs: Collection[str], *, experiments: bool | None = None) -> Run | None:
@@ -103,7 +95,7 @@ def take_next_run(graphs: Collection[str], *, experiments: bool | None = None) -
                 queued = Run.objects.filter(pk=key, status=Run.Status.QUEUED)
                 if queued.update(status=Run.Status.RUNNING, lease=lease, lease_until=lease_end()):
                     return Run.objects.select_related("thread__source", "decision").get(pk=key)
-        except (IntegrityError, Thread.DoesNotExist):
+        except (db.IntegrityError, Thread.DoesNotExist):
             continue  # another run of its thread got the lock first, or the thread was erased
     return None
 
@@ -131,7 +123,7 @@ def start(run: Run, code: dict[str, Any] | None = None) -> bool:
     if not unstarted.update(started_at=now, lease_until=lease_end(), result=result):
         return False
     run.started_at, run.result = now, result
-    _record(Event.RUN_STARTED, run, {"graph": run.graph} | result)
+    record_run(Event.RUN_STARTED, run, {"graph": run.graph} | result)
     return True
 
 
@@ -142,7 +134,7 @@ def suspend(run: Run, outcome: Outcome) -> None:
     warnings = [*run.result.get("warnings", ()), *outcome.warnings]
     result = run.result | ({"warnings": warnings} if warnings else {})
     if requeue(leased_run(run), request=request, result=result):
-        _record(Event.RUN_SUSPENDED, run, {"checkpoint_id": outcome.stopped_at})
+        record_run(Event.RUN_SUSPENDED, run, {"checkpoint_id": outcome.stopped_at})
 
 
 @transaction.atomic
@@ -152,13 +144,13 @@ def go_on(run: Run, code: dict[str, Any]) -> bool:
     if not leased_run(run).filter(cancel_requested=False).update(request=request):
         return False
     renew(run)
-    _record(Event.RUN_CONTINUED, run, {"graph": run.graph, "code": code})
+    record_run(Event.RUN_CONTINUED, run, {"graph": run.graph, "code": code})
     run.request = request
     return True
 
 
-def _record(event: Event, run: Run, details: dict[str, Any]) -> None:
-    record(event, actor=SYSTEM, thread=run.thread, review=run.review, run=run, details=details)
+def record_run(event: Event, run: Run, details: dict[str, Any], actor: Actor = SYSTEM) -> None:
+    record(event, actor=actor, thread=run.thread, review=run.review, run=run, details=details)
 
 
 class Heartbeat:
@@ -192,7 +184,7 @@ class Heartbeat:
         while not self._over.wait(self._period / 4):
             try:
                 self._renew()
-            except Error:
+            except db.Error:
                 connection.close()
         connection.close()
 
@@ -220,7 +212,7 @@ class Heartbeat:
         while True:
             try:
                 return ask()
-            except (OperationalError, InterfaceError):
+            except (db.OperationalError, db.InterfaceError):
                 if time.monotonic() > self._sure_until:
                     raise
                 connection.close()

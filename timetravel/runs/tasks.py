@@ -4,7 +4,4 @@ from collections.abc import Callable
 
 from .handover import alert_untaken, confirm_taken
 
-TASKS: list[tuple[float, Callable[[], object]]] = [
-    (1, confirm_taken),
-    (5, alert_untaken),
-]
+TASKS: list[tuple[float, Callable[[], object]]] = [(1, confirm_taken), (5, alert_untaken)]

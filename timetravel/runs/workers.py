@@ -19,7 +19,6 @@ from .graphs import registry
 from .graphs.reloads import LoadedCode
 from .kinds import perform
 from .process import RunnerProcess
-from .queue import Heartbeat
 
 log = logging.getLogger(__name__)
 POLL_INTERVAL = 0.25
@@ -77,8 +76,7 @@ class Executor:
         connection.close()
 
     def _work(self, number: int) -> None:
-        host = RunnerProcess(self._stopping.is_set)
-        try:
+        with closing(connection), closing(RunnerProcess(self._stopping.is_set)) as host:
             if number == 0:
                 while not (self._stopping.is_set() or self._safely(lambda: self._code.load(host))):
                     pass
@@ -89,9 +87,6 @@ class Executor:
             cold: list[GraphSpec] = []
             while not self._stopping.is_set():
                 self._safely(lambda: self._take_one(host, cold))
-        finally:
-            host.close()
-            connection.close()
 
     def _experiment(self) -> None:
         """Serve experiments, in a process of their own that starts with the first of them.
@@ -132,7 +127,7 @@ class Executor:
 
     def _take_experiment(self, host: RunnerProcess) -> None:
         if run := self._next_run(experiments=True):
-            with Heartbeat(queue.leased_run(run), fenced=self.shared):
+            with queue.Heartbeat(queue.leased_run(run), fenced=self.shared):
                 self._code.describe_edits(host)
                 host.close_if_outdated()
             perform(run, self.specs[run.graph], host, self._stopping, fenced=self.shared)

@@ -20,7 +20,7 @@ from timetravel.reviews.validation import NO_ANSWER, schema_problem
 from timetravel.reviews.warnings import cautions_of
 
 from .builder import widget_for
-from .widgets import UNSET, Data, Discard, Either, Group, Widget, parse_json, to_json
+from .widgets import UNSET, Data, Discard, Either, Group, parse_json, to_json
 
 
 def _text(data: Data, name: str, default: str = "") -> str:
@@ -31,57 +31,46 @@ def _quoted(text: str) -> str:
     return f"“{one_line(text, 60)}”"
 
 
-@dataclass
 class CallForm:
     """The decision on one tool call. It starts from `earlier`, which is somebody else's."""
 
-    name: str
-    answer_name: str
-    call: Call
-    earlier: ToolDecision
-    source: Source | None
-    description: str
-    options: list[tuple[str, str, str]]
-    takes_message: bool
-    arguments: Widget | None
-    locked: list[str]
-    kind: str = ""
-    message: str = ""
-    response: str = ""
-    as_json: str = ""
-
-    @property
-    def error_fields(self) -> tuple[str, str]:
-        """The fields whose errors mark this call: its own, and the whole answer."""
-        return self.name, self.answer_name
-
-    @cached_property
-    def args(self) -> dict[str, Any]:
-        """The arguments as proposed, masked."""
-        return dict(masked(self.call.args, self.source))
-
-    @cached_property
-    def corrected_args(self) -> dict[str, Any] | None:
-        """The arguments as the earlier decision has them, masked."""
-        edited = self.earlier.kind == "edit"
-        return dict(masked(self.earlier.args, self.source)) if edited else None
+    def __init__(
+        self, form: "AnswerForm", name: str, call: Call, earlier: ToolDecision, data: Data
+    ) -> None:
+        assert form.asked is not None
+        self.name, self.call, self.earlier, self.source = name, call, earlier, form.source
+        self.error_fields = name, form.name  # an error in the whole answer marks each call too
+        self.takes_message = form.asked.rejects_with_message
+        self.args = dict(masked(call.args, self.source))
+        edited = earlier.kind == "edit"
+        self.corrected_args = dict(masked(earlier.args, self.source)) if edited else None
+        start = self.args if self.corrected_args is None else self.corrected_args
+        self._initial_json, allowed = to_json(start), list(call.allowed)
+        tree = widget_for(f"{name}.args", call.schema, start) if "edit" in allowed else None
+        self.arguments, self.locked = tree, []
+        if isinstance(tree, Group):
+            self.locked = [key for key in tree.parts if not form.may_edit(f"args.{key}")]
+            tree.parts = {key: part for key, part in tree.parts.items() if key not in self.locked}
+            if not tree.parts and "approve" in allowed:
+                allowed.remove("edit")
+        self.options = [(kind, *form.asked.labels[kind]) for kind in allowed]
+        self.kind = data.get(name, earlier.kind)
+        self.message = _text(data, f"{name}.why", self._said("reject"))
+        self.response = _text(data, f"{name}.response", self._said("respond"))
+        self.as_json = _text(data, f"{name}.json", self._initial_json)
+        if tree:
+            tree.bind(data)
 
     @cached_property
-    def _initial_json(self) -> str:
-        return to_json(self.args if self.corrected_args is None else self.corrected_args)
+    def description(self) -> str:
+        # By default the middleware only repeats the tool and its arguments.
+        said = self.call.description.partition(f"\n\nTool: {self.call.name}\nArgs: ")[0]
+        said = "" if said == "Tool execution requires approval" else said
+        return render(masked_text(said, self.source)) if said else ""
 
     def _said(self, kind: str) -> str:
-        return self.earlier.message if self.earlier.kind == kind else ""
-
-    def bind(self, data: Data) -> None:
-        self.kind = data.get(self.name, self.earlier.kind)
-        self.message = _text(data, f"{self.name}.why", self._shown(self._said("reject")))
-        self.response = _text(data, f"{self.name}.response", self._shown(self._said("respond")))
-        self.as_json = _text(data, f"{self.name}.json", self._initial_json)
-        if self.arguments:
-            self.arguments.bind(data)
-
-    def _shown(self, text: str) -> str:
+        """The earlier decision's message as the page shows it, if it is of this kind."""
+        text = self.earlier.message if self.earlier.kind == kind else ""
         return masked_text(text, self.source).replace("\r\n", "\n")
 
     @property
@@ -93,8 +82,8 @@ class CallForm:
         return (
             self.kind != self.earlier.kind
             or self._retyped
-            or self.message != self._shown(self._said("reject"))
-            or self.response != self._shown(self._said("respond"))
+            or self.message != self._said("reject")
+            or self.response != self._said("respond")
         )
 
     def _entered(self) -> Any:
@@ -146,9 +135,8 @@ class CallForm:
                 raise Invalid(f"Write your response to {tool}.", field=self.name)
             return ToolDecision("respond", message=self.response)
         if self.kind != "edit":
-            return ToolDecision(
-                self.kind, message=self.message.strip() if self.takes_message else ""
-            )
+            message = self.message.strip() if self.takes_message else ""
+            return ToolDecision(self.kind, message=message)
         args = self._entered()
         if same(args, self.args) and "approve" in self.call.allowed:
             raise Invalid(
@@ -161,7 +149,7 @@ class CallForm:
 
 
 class AnswerForm:
-    """The answer to one question. Make it with `answer_form`.
+    """The answer to one question. Render it as `answer`, with `reviews/_answer.html`.
 
     `prefix` keeps apart the inputs of several questions on one page.
     It starts from the `earlier` answer, if any. Unless `sends`, only edits are being saved.
@@ -171,16 +159,18 @@ class AnswerForm:
         self,
         interrupt: Interrupt,
         data: Data,
-        source: Source | None,
-        prefix: str,
-        expected: Expected,
-        named: bool,
-        may_edit: Callable[[str], bool],
-        earlier: Any,
-        sends: bool,
+        *,
+        source: Source | None = None,
+        prefix: str = "",
+        node: str = "",
+        named: Expected | None = None,
+        may_edit: Callable[[str], bool] = lambda name: True,
+        earlier: Any = NO_ANSWER,
+        sends: bool = True,
     ) -> None:
+        expected = named or expected_answer(interrupt, node)
         self.name, self.source, self.asked = f"{prefix}answer", source, read_calls(interrupt)
-        self.earlier, self.sends = earlier, sends
+        self.earlier, self.sends, self.may_edit = earlier, sends, may_edit
         schema = expected.schema if isinstance(expected.schema, dict) else {}
         self.answers = {
             f"choice-{at}": answer
@@ -194,10 +184,10 @@ class AnswerForm:
         ]
         decisions = dict(enumerate(self.asked.decisions(earlier) if self.asked else ()))
         self.calls = [
-            self._call(f"{prefix}call.{at}", call, decisions.get(at, ToolDecision("")), may_edit)
+            CallForm(self, f"{prefix}call.{at}", call, decisions.get(at, ToolDecision("")), data)
             for at, call in enumerate(self.asked.calls if self.asked else ())
         ]
-        closed = named or "enum" in schema or schema.get("type") == "boolean"
+        closed = bool(named) or "enum" in schema or schema.get("type") == "boolean"
         closed = closed and bool(self.choices)
         start = UNSET if earlier is NO_ANSWER or self.calls else masked(earlier, source)
         self.fields = None
@@ -215,8 +205,6 @@ class AnswerForm:
         self.kind = data.get(self.name, self._initial_kind)
         self.text = _text(data, f"{self.name}_text", self._initial_text)
         self.json = _text(data, f"{self.name}_json", self._initial_json)
-        for call in self.calls:
-            call.bind(data)
         if self.fields:
             self.fields.bind(data)
         self.discard = Discard(f"{prefix}discard", list(self._unsent()), data)
@@ -252,38 +240,6 @@ class AnswerForm:
         shown = masked(answer, self.source)
         label = one_line(shown, 60) if label == one_line(answer, 60) else label
         return key, label, "" if label == shown else to_json(shown)
-
-    def _call(
-        self, name: str, call: Call, earlier: ToolDecision, may_edit: Callable[[str], bool]
-    ) -> CallForm:
-        assert self.asked is not None
-        args = masked(earlier.args if earlier.kind == "edit" else call.args, self.source)
-        arguments = (
-            widget_for(f"{name}.args", call.schema, args) if "edit" in call.allowed else None
-        )
-        locked, allowed = [], list(call.allowed)
-        if isinstance(arguments, Group):
-            locked = [key for key in arguments.parts if not may_edit(f"args.{key}")]
-            arguments.parts = {k: part for k, part in arguments.parts.items() if k not in locked}
-            if not arguments.parts and "approve" in allowed:
-                allowed.remove("edit")
-        # By default the middleware only repeats the tool and its arguments.
-        said = call.description.partition(f"\n\nTool: {call.name}\nArgs: ")[0]
-        said = "" if said == "Tool execution requires approval" else said
-        options = [(kind, *self.asked.labels[kind]) for kind in allowed]
-        description = render(masked_text(said, self.source)) if said else ""
-        return CallForm(
-            name,
-            self.name,
-            call,
-            earlier,
-            self.source,
-            description,
-            options,
-            self.asked.rejects_with_message,
-            arguments,
-            locked,
-        )
 
     @property
     def touched(self) -> bool:
@@ -343,25 +299,6 @@ class AnswerForm:
         return None if answer is NO_ANSWER else masked(answer, self.source)
 
 
-def answer_form(
-    interrupt: Interrupt,
-    data: Data | None = None,
-    *,
-    source: Source | None = None,
-    prefix: str = "",
-    node: str = "",
-    named: Expected | None = None,
-    may_edit: Callable[[str], bool] = lambda name: True,
-    earlier: Any = NO_ANSWER,
-    sends: bool = True,
-) -> AnswerForm:
-    """The form for a question. Render it as `answer`, with `reviews/_answer.html`."""
-    expected = named or expected_answer(interrupt, node)
-    return AnswerForm(
-        interrupt, data or {}, source, prefix, expected, bool(named), may_edit, earlier, sends
-    )
-
-
 class QuestionDisplay:
     """A review's question, masked, as `reviews/_question.html` shows it."""
 
@@ -393,9 +330,8 @@ class QuestionDisplay:
         """What it has besides the sentence that is its heading."""
         value = unwrap(self._value)
         if isinstance(value, dict):
-            return {
-                key: item for key, item in value.items() if item is not prompt_of(value)
-            } or None
+            prompt = prompt_of(value)
+            return {key: item for key, item in value.items() if item is not prompt} or None
         return None if isinstance(value, str) else self._value
 
     @cached_property
@@ -418,10 +354,7 @@ def describe_tool_decisions(asked: ReviewShape | None, answer: Any) -> list[Tool
     for call, decision in asked.decided(answer) if asked else ():
         names = call.changed_by(decision)
         before, after = ({n: a[n] for n in names if n in a} for a in (call.args, decision.args))
-        tool = (
-            call.name if decision.name == call.name else f"{decision.name} in place of {call.name}"
-        )
-        found.append(
-            ToolDecisionDisplay(tool, decision.kind, decision.message, diff_fields(before, after))
-        )
+        instead = "" if decision.name == call.name else f" in place of {call.name}"
+        tool, changes = f"{decision.name}{instead}", diff_fields(before, after)
+        found.append(ToolDecisionDisplay(tool, decision.kind, decision.message, changes))
     return found

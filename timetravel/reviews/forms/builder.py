@@ -14,18 +14,8 @@ from timetravel.models import Source
 from timetravel.reviews.context import StateField
 from timetravel.reviews.validation import schema_problem
 
-from .widgets import (
-    UNSET,
-    Data,
-    Either,
-    Group,
-    Input,
-    ListRow,
-    MessagesInput,
-    Rows,
-    Widget,
-    to_json,
-)
+from . import widgets
+from .widgets import UNSET, Either, Group, Input, ListRow, Rows, Widget, to_json
 
 MAX_TEXT = 200_000
 MAX_WIDGETS = 200
@@ -59,7 +49,7 @@ _ANYTHING = [{"type": "string"}, {"type": "number"}, {"type": "boolean"}, {"titl
 def inputs_for(
     prefix: str,
     fields: Iterable[StateField],
-    data: Data,
+    data: widgets.Data,
     source: Source | None,
     may_edit: Callable[[str], bool] = lambda name: True,
 ) -> list[Input]:
@@ -85,7 +75,7 @@ def input_for(prefix: str, state: StateField) -> Input:
     name = f"{prefix}.{state.name}"
     if state.messages and state.value and all(map(as_message, state.value)):
         parts = _message_inputs(name, state)
-        return MessagesInput(name=name, label=state.name, state=state, parts=parts)
+        return widgets.MessagesInput(name=name, label=state.name, state=state, parts=parts)
     return _input(name, state)
 
 
@@ -198,9 +188,8 @@ class _Builder:
     def _title(self, option: Schema) -> str:
         """A tag such as {"type": {"const": "refund"}} names a branch best."""
         declared = option.get("properties")
-        parts = (
-            [resolve(p, self.root) for p in declared.values()] if isinstance(declared, dict) else []
-        )
+        declared = declared if isinstance(declared, dict) else {}
+        parts = [resolve(part, self.root) for part in declared.values()]
         tags = [part["const"] for part in (option, *parts) if "const" in part]
         if tags:
             return one_line(tags[0], 60).replace("_", " ")
@@ -311,9 +300,7 @@ def _kind(state: StateField, typed: list[dict[str, Any]]) -> str:
     if value is not None:
         found = _BY_TYPE.get(type(value), "json")
         return "number" if (found, declared) == ("integer", "number") else found
-    if state.type.removesuffix(" | None") in _BY_CLASS:
-        return _BY_CLASS[state.type.removesuffix(" | None")]
-    return declared or "json"
+    return _BY_CLASS.get(state.type.removesuffix(" | None")) or declared or "json"
 
 
 def _option_label(item: Any) -> str:

@@ -1,6 +1,5 @@
 """The review page's answer and edits, which are kept as typed until they are accepted."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,15 +15,15 @@ from timetravel.reviews.history import CHANGED, Earlier, as_earlier
 from timetravel.reviews.policies import may_edit
 from timetravel.reviews.validation import NO_ANSWER, Proposal
 
-from .answers import AnswerForm, answer_form, describe_tool_decisions
+from .answers import AnswerForm, describe_tool_decisions
 from .builder import inputs_for
-from .widgets import Input, MessagesInput, edits_of
+from .widgets import Data, Input, MessagesInput, edits_of
 
 
 def answer_form_for(
-    context: ReviewContext, data: Mapping[str, Any], earlier: Earlier | None, prefix: str = ""
+    context: ReviewContext, data: Data, earlier: Earlier | None, prefix: str = ""
 ) -> AnswerForm:
-    return answer_form(
+    return AnswerForm(
         context.review.interrupt,
         data,
         source=context.thread.source,
@@ -44,10 +43,7 @@ class DecisionForm:
     """
 
     def __init__(
-        self,
-        context: ReviewContext,
-        data: Mapping[str, Any] | None = None,
-        earlier: Earlier | None = None,
+        self, context: ReviewContext, data: Data | None = None, earlier: Earlier | None = None
     ) -> None:
         data, source = data or {}, context.thread.source
         allowed = partial(may_edit, context.review)
@@ -83,9 +79,8 @@ class DecisionForm:
     def proposal(self, action: str) -> Proposal:
         if action == Decision.Action.REJECT:
             return self._proposal(action, NO_ANSWER, Proposal())
-        return self._proposal(
-            action, self.answer.answer() if self.answer else NO_ANSWER, self._start
-        )
+        answer = self.answer.answer() if self.answer else NO_ANSWER
+        return self._proposal(action, answer, self._start)
 
     def _proposal(self, action: str, answer: Any, start: Proposal) -> Proposal:
         edits = self._edits(self.inputs, start.edits)
@@ -106,7 +101,7 @@ class DecisionForm:
         return edited | {name: text for name, text in said.items() if text not in (None, "")}
 
 
-def named_in(data: Mapping[str, Any], review: Review, prefix: str = "") -> Earlier | None:
+def named_in(data: Data, review: Review, prefix: str = "") -> Earlier | None:
     """What a submitted form started from, whether or not that still stands."""
     for kind, records in (("approval", review.approvals), ("attempt", review.decisions)):
         if key := data.get(prefix + kind):

@@ -26,14 +26,8 @@ MAX_ROWS = 200
 Data = Mapping[str, Any]
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
-_LABELS = {
-    "exact": "decimal",
-    "numeric": "number",
-    "integer": "whole number",
-    "choice": "",
-    "locked": "",
-    "json": "",
-}
+_LABELS = {"exact": "decimal", "numeric": "number", "integer": "whole number"}
+_LABELS |= dict.fromkeys(["choice", "locked", "json"], "")
 _HINTS = {
     "integer": "a whole number, such as 12",
     "number": "a number with a point and no separators, such as 1250.5",

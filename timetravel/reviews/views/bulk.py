@@ -47,17 +47,9 @@ def bulk(request: Request) -> HttpResponse:
         with form.showing_refusals():
             results = decide_alike(actor=actor, items=items, choice=choice, reason=sent["reason"])
             return _show_results(request, results)
-    return show(
-        request,
-        "reviews/bulk",
-        form.status,
-        section="reviews",
-        view=ReviewList.named_in(request.GET),
-        lines=[_line(request, review, choice) for review in reviews],
-        instructions=_instructions(reviews),
-        choice=choice,
-        form=form,
-    )
+    lines = [_line(request, review, choice) for review in reviews]
+    shown = {"lines": lines, "instructions": _instructions(reviews), "choice": choice}
+    return _show(request, "bulk", form.status, form=form, **shown)
 
 
 @page(Permission.DECIDE, methods="GET POST")
@@ -75,12 +67,10 @@ def together(request: Request, key: int) -> HttpResponse:
             error = problem
         else:
             return _show_results(request, results, thread=review.thread)
-    return show(
+    return _show(
         request,
-        "reviews/together",
+        "together",
         status_of(error) if error else 200,
-        section="reviews",
-        view=ReviewList.named_in(request.GET),
         thread=review.thread,
         review=review,
         parts=[_part(context, typed) for context in contexts],
@@ -101,10 +91,14 @@ def statuses(request: Request) -> HttpResponse:
     return show(request, "reviews/_statuses", runs=list(runs.order_by("pk")))
 
 
+def _show(request: Request, name: str, status: int, **context: Any) -> HttpResponse:
+    view = ReviewList.named_in(request.GET)
+    return show(request, f"reviews/{name}", status, section="reviews", view=view, **context)
+
+
 def _show_results(request: Request, results: list[BulkItemResult], **more: Any) -> HttpResponse:
-    view, runs = ReviewList.named_in(request.GET), [result.run for result in results if result.run]
-    more |= {"section": "reviews", "view": view}
-    return show(request, "reviews/bulk_results", results=results, runs=runs, **more)
+    runs = [result.run for result in results if result.run]
+    return _show(request, "bulk_results", 200, results=results, runs=runs, **more)
 
 
 def _instructions(reviews: Iterable[Review]) -> list[tuple[str, str]]:
@@ -126,7 +120,6 @@ class _Line:
 def _line(request: Request, review: Review, choice: str) -> _Line:
     context = ReviewContext(review)
     proposal = proposal_for(context, choice)
-    answer = proposal.answer
     notes = [why_not_theirs(request.actor, review), context.cannot_run, *cautions_of(context)]
     if proposal.action == Decision.Action.RESUME:
         notes.append(context_warning(context))
@@ -136,7 +129,7 @@ def _line(request: Request, review: Review, choice: str) -> _Line:
         notes.append("This takes two approvals.")
     if choice == "approve" and (why := why_not_in_bulk(context)):
         notes.append(f"{why} It will be left out.")
-    answers = [] if answer is NO_ANSWER else [answer]
+    answers = [] if proposal.answer is NO_ANSWER else [proposal.answer]
     earlier = described(context, earlier_of(context))
     return _Line(context, answers, list(filter(None, notes)), earlier)
 

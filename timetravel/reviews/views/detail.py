@@ -10,16 +10,10 @@ from django.http import HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
 
-from timetravel.accounts.permissions import (
-    Permission,
-    may,
-    may_decide,
-    require,
-    why_not,
-    why_not_theirs,
-)
+from timetravel.accounts import permissions
+from timetravel.accounts.permissions import Permission, may, require
 from timetravel.accounts.tokens import person_behind
-from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.errors import Conflict, Invalid, TimetravelError, Unconfirmed
 from timetravel.formats.messages import is_conversation
 from timetravel.markup import render
 from timetravel.models import Approval, Decision, Review, Run
@@ -71,13 +65,9 @@ def review_page(request: Request, key: int) -> HttpResponse:
     except TimetravelError as error:
         return _show_review(request, reviews_for(request.actor).get(pk=key), typed, error)
     if run:  # kept with the run, so that a refusal loses nothing and an erasure takes it too
-        _keep_draft(run, typed)
+        typed.pop("csrfmiddlewaretoken", None)
+        Decision.objects.filter(run=run).update(draft=typed)
     return _move_on(request, review, run, to_next=bool(sent["then"]))
-
-
-def _keep_draft(run: Run, typed: dict[str, Any]) -> None:
-    draft = {name: text for name, text in typed.items() if name != "csrfmiddlewaretoken"}
-    Decision.objects.filter(run=run).update(draft=draft)
 
 
 def _proposal(form: DecisionForm, action: str, shown: Earlier | None) -> Proposal:
@@ -117,6 +107,8 @@ def _show_review(
     decided = review.runs.filter(live=True, decision__isnull=False)
     runs = list(decided.select_related("decision").order_by("-pk")[:10])
     message, field = (str(error), getattr(error, "field", "")) if error else ("", "")
+    if isinstance(error, Unconfirmed):
+        message = error.without_key
     context, view = ReviewContext(review), ReviewList.named_in(request.GET)
     earlier = earlier_of(context, actor)
     last = runs[0] if runs and typed is None and waiting else None
@@ -165,8 +157,8 @@ def _show_review(
 def _blocked(request: Request, context: ReviewContext) -> str:
     """Why this person cannot decide the review, or an empty string."""
     if not may(request.actor, Permission.DECIDE, context.thread.source):
-        return why_not(Permission.DECIDE)
-    return why_not_theirs(request.actor, context.review) or context.cannot_run
+        return permissions.why_not(Permission.DECIDE)
+    return permissions.why_not_theirs(request.actor, context.review) or context.cannot_run
 
 
 def _latest_messages(context: ReviewContext) -> Any:
@@ -275,7 +267,7 @@ def team_of(request: Request, review: Review) -> dict[str, Any]:
         "thread": review.thread,
         "waiting": waiting,
         "in_queue": review.status in Review.IN_QUEUE,
-        "works": review.status in Review.IN_QUEUE and may_decide(actor, review),
+        "works": review.status in Review.IN_QUEUE and permissions.may_decide(actor, review),
         "dismissible": bulk.may_be_dismissed(review),
         "own": review.claimed and review.holder == actor.key,
         "comments": list(review.comments.order_by("-pk")[:50])[::-1],

@@ -10,13 +10,9 @@ from timetravel.errors import Forbidden
 from timetravel.models import Graph
 from timetravel.serializers import REFUSALS
 
+from . import serializers
 from .reloads import reload_graphs
-from .serializers import (
-    GraphSerializer,
-    GraphSetupSerializer,
-    ReloadingSerializer,
-    SetupAnswersSerializer,
-)
+from .serializers import GraphSetupSerializer, SetupAnswersSerializer
 from .setup import WHO_MAY, Answer, GraphSetup, Kind, may_set_up, set_up_graph
 
 
@@ -48,7 +44,7 @@ class GraphSetupView(View):
 
 
 class ReloadView(View):
-    @extend_schema(request=None, responses={202: ReloadingSerializer, **REFUSALS})
+    @extend_schema(request=None, responses={202: serializers.ReloadingSerializer, **REFUSALS})
     def post(self, request: Request) -> Response:
         """Have live runs use the graphs' files as they are now. `graphs/` tells when it is done."""
         reload_graphs(actor=self.actor)
@@ -59,5 +55,5 @@ class GraphViewSet(ListModelMixin, ViewSet):
     """The registered graphs, with the nodes, breakpoints and fields of each level."""
 
     queryset = Graph.objects.all()
-    serializer_class = GraphSerializer
+    serializer_class = serializers.GraphSerializer
     ordering = ["name"]

@@ -10,14 +10,7 @@ from timetravel.errors import Invalid
 from timetravel.forms import Form
 from timetravel.runner.protocol.setup import masked_code
 
-from .setup import (
-    DEFAULT,
-    Answer,
-    FieldSetup,
-    GraphSetup,
-    Kind,
-    NodeSetup,
-)
+from .setup import DEFAULT, Answer, FieldSetup, GraphSetup, Kind, NodeSetup
 
 _NODE_CHOICES = [
     ("safe", "Safe", "It only reads, computes or asks a model. Experiments run it."),

@@ -23,10 +23,14 @@ from timetravel.runner.protocol.specs import is_javascript, spec_from_target, sp
 from timetravel.runs.cluster import REMEMBERED, processes
 from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess
 
-# MERGED: Reading the graphs that a langgraph.json names, with their folders and their .env file.
+# How many of the newest threads a factory may be offered.
+_NEWEST = 2000
+# Of threads that are alike in their keys and fields. A factory may be slow, or connect somewhere.
+_TRIES = 3
 
 
 def read_langgraph_json(path: Path) -> list[GraphSpec]:
+    """The graphs that a langgraph.json names, with their folders and their .env file."""
     try:
         config = json.loads(_read_text(path))
     except json.JSONDecodeError as error:
@@ -86,12 +90,6 @@ def _read_text(path: Path) -> str:
         raise Invalid(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise Invalid(f"Cannot read {path}: save it as UTF-8.") from None
-
-
-# How many of the newest threads a factory may be offered.
-_NEWEST = 2000
-# Of threads that are alike in their keys and fields. A factory may be slow, or connect somewhere.
-_TRIES = 3
 
 
 def gather_specs(langgraph_json: str = "", targets: Sequence[str] = ()) -> list[GraphSpec]:
@@ -206,10 +204,8 @@ class Sampler:
         chosen = Q(graph=name) | Q(source__graph=name)
         partly_read = [thread.pk - 1 for thread in new if not thread.head_id]
         self._last_seen = min(partly_read) if partly_read else new[0].pk if new else self._last_seen
-        catalog = Catalog(
-            [*Graph.objects.exclude(name=name).only("name", "info"), Graph(name=name)]
-        )
-        found = []
+        others = Graph.objects.exclude(name=name).only("name", "info")
+        catalog, found = Catalog([*others, Graph(name=name)]), []
         for thread in (*threads.filter(chosen)[:_TRIES], *new):
             graphs = [graph.name for graph in catalog.named_by(thread).candidates]
             if thread.head_id and (name in graphs or not graphs):

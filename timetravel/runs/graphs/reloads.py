@@ -26,7 +26,6 @@ from timetravel.models import Graph
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec
 from timetravel.runner.protocol.specs import Snapshot
 from timetravel.runs import cluster
-from timetravel.runs.cluster import processes
 from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess
 
 from . import registry
@@ -59,12 +58,9 @@ class CodeStatus:
         self.graphs = [graph for graph in graphs if graph.state != Graph.State.ABSENT]
         loads = [(graph, Load(**load)) for graph in self.graphs for load in graph.loads]
         shared = any(load.shared for _, load in loads)
-        alive = {process.name for process in processes() if process.alive} if shared else set()
+        alive = {process.name for process in cluster.alive()} if shared else set()
         self._loads = [pair for pair in loads if not pair[1].shared or pair[1].process in alive]
-
-    @property
-    def loads(self) -> list[Load]:
-        return [load for _, load in self._loads]
+        self.loads = [load for _, load in self._loads]
 
     @property
     def changed(self) -> list[str]:
@@ -203,10 +199,12 @@ class LoadedCode:
             log.info("The graph %r waits for a thread's config: %s", spec.name, result)
         elif isinstance(result, GraphFailed):
             log.warning("The graph %r did not load: %s", spec.name, result)
-        others = cluster.processes() if self._shared else []
-        elsewhere = [one for one in others if one.alive and one.name != self._process]
-        if isinstance(result, GraphInfo) or not any(spec.name in one.loaded for one in elsewhere):
+        elsewhere = any(spec.name in other.loaded for other in self._others())
+        if isinstance(result, GraphInfo) or not elsewhere:
             registry.publish(spec, result)
+
+    def _others(self) -> list[cluster.Process]:
+        return [one for one in cluster.alive() if one.name != self._process] if self._shared else []
 
     def _refresh_statuses(self) -> None:
         if self._shared:
@@ -299,8 +297,7 @@ class LoadedCode:
     @transaction.atomic
     def _write(self, name: str, load: Load) -> None:
         """Replace this process's entry, and drop those of processes that have gone."""
-        others = cluster.processes() if self._shared else []
-        kept = {one.name for one in others if one.alive} - {self._process}
+        kept = {other.name for other in self._others()}
         for graph in Graph.objects.select_for_update().filter(name=name).only("loads"):
             graph.loads = [*(old for old in graph.loads if old["process"] in kept), asdict(load)]
             graph.save(update_fields=["loads"])

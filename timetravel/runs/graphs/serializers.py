@@ -10,6 +10,7 @@ from timetravel.serializers import (
     BodySerializer,
     ModelSerializer,
     Serializer,
+    StringListField,
     TextOrNullField,
     TimeField,
 )
@@ -24,7 +25,7 @@ class GraphSerializer(ModelSerializer[Graph]):
     levels = serializers.DictField(source="info.levels", default=dict)
     code = serializers.DictField(source="info.code", allow_null=True)
     stale = serializers.BooleanField(source="loaded.stale")
-    changed_files = serializers.ListField(source="loaded.changed", child=serializers.CharField())
+    changed_files = StringListField(source="loaded.changed")
     reloading = serializers.BooleanField(source="loaded.reloading")
     reload_error = TextOrNullField(source="loaded.reload_error")
 

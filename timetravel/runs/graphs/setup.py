@@ -23,11 +23,7 @@ from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.formats import channels
 from timetravel.models import Graph, SetupAnswer
 from timetravel.runner.protocol.forks import Guards
-from timetravel.runner.protocol.setup import (
-    ContextRefused,
-    NodeClass,
-    require_context,
-)
+from timetravel.runner.protocol.setup import ContextRefused, NodeClass, require_context
 
 Kind = SetupAnswer.Kind
 DEFAULT = "default"
@@ -134,8 +130,8 @@ class GraphSetup:
     def may_hold(self, guards: Guards, path: str) -> bool:
         """Whether an experiment may stop at this node, and so wants its recorded results."""
         marked = self._info.get("nodes", {}).get(path, {}).get("marked", "unclassified")
-        held = guards.class_of(path, marked) in ("guarded", "unclassified")
-        return held and path.rpartition("|")[2] != channels.START
+        blocked = guards.class_of(path, marked) in ("guarded", "unclassified")
+        return blocked and path.rpartition("|")[2] != channels.START
 
     @cached_property
     def nodes(self) -> dict[str, NodeSetup]:
@@ -186,7 +182,7 @@ class GraphSetup:
 def context_problem(graph: Graph, metadata: Mapping[str, Any] | None = None) -> str:
     """Why a run of the graph would be refused for its context, or an empty string.
 
-    `metadata` is that of a thread's turn (`archive.branches.turn_metadata`), which may hold some
+    `metadata` is that of a thread's turn (`archive.history.turn_metadata`), which may hold some
     of the fields. What a hook supplies only shows when it is called, so that takes a rehearsal.
     """
     setup = GraphSetup(graph, live=True)

@@ -14,13 +14,7 @@ from timetravel.pages import Request, is_local, page, show, status_of
 
 from .forms import SetupForm
 from .reloads import reload_graphs
-from .setup import (
-    WHO_MAY,
-    GraphSetup,
-    NodeSetup,
-    may_set_up,
-    set_up_graph,
-)
+from .setup import WHO_MAY, GraphSetup, NodeSetup, may_set_up, set_up_graph
 
 
 @page(methods="GET POST")

@@ -89,15 +89,8 @@ def operate(
     if queues and not first:
         approvals.approve_first(actor, preview, edits, details, key.digest)
         return None
-    run = enqueue(
-        actor,
-        preview,
-        live=True,
-        edits=edits,
-        reason=reason,
-        idempotency_key=key.digest,
-        **confirmed,
-    )
+    stored = {"edits": edits, "reason": reason, "idempotency_key": key.digest}
+    run = enqueue(actor, preview, live=True, **stored, **confirmed)
     if first:
         details |= approvals.use(first, run)
     record(EVENTS[Action(intent.action)], actor=actor, thread=thread, run=run, details=details)
@@ -233,12 +226,7 @@ def _other_error(position: Position, error: int) -> str:
 
 
 def retry_all(
-    *,
-    actor: Actor,
-    error: int,
-    seen: Mapping[int, str],
-    reason: str,
-    idempotency_key: str = "",
+    *, actor: Actor, error: int, seen: Mapping[int, str], reason: str, idempotency_key: str = ""
 ) -> BulkRetry:
     """Retry the threads in `seen`, each in a run and with checks of its own.
 

@@ -10,35 +10,23 @@ from rest_framework.response import Response
 
 from timetravel.accounts.masking import masked
 from timetravel.accounts.permissions import Permission, visible
-from timetravel.api import IDEMPOTENCY_KEY, View, ViewSet
+from timetravel.api import IDEMPOTENCY_KEY, View, ViewSet, accepted
 from timetravel.errors import Invalid
 from timetravel.models import BulkRetry, Experiment, Operation
-from timetravel.serializers import REFUSALS, AcceptedSerializer
+from timetravel.serializers import ACCEPTED, REFUSALS
 
-from . import actions
-from .actions import operate, preview_operation
+from . import actions, serializers
 from .approvals import guarding_queues
 from .preview import ActionRequest
 from .recovery import Recovery, recover, require_role
-from .serializers import (
-    ActionPreviewSerializer,
-    ActionRequestSerializer,
-    BulkRetrySerializer,
-    OperateSerializer,
-    OperationSerializer,
-    RecoverSerializer,
-    RetryAllSerializer,
-    RetryCandidatesSerializer,
-    RetryQuerySerializer,
-    UnfinishedSerializer,
-)
+from .serializers import BulkRetrySerializer, OperateSerializer, RecoverSerializer
 
 
 class OperationViewSet(ListModelMixin, ViewSet):
     """What was done to the live thread outside reviews, oldest first."""
 
     queryset = Operation.objects.none()
-    serializer_class = OperationSerializer
+    serializer_class = serializers.OperationSerializer
 
     def get_queryset(self) -> QuerySet[Operation]:
         done = self.thread(self.kwargs["id"]).operations.filter(run__live=True)
@@ -46,6 +34,8 @@ class OperationViewSet(ListModelMixin, ViewSet):
 
 
 class _ActionView(View):
+    needs = Permission.OPERATE
+
     def intent(self, body: dict[str, Any]) -> ActionRequest:
         experiment = None
         if "experiment" in body:
@@ -57,20 +47,14 @@ class _ActionView(View):
 
 
 class OperateView(_ActionView):
-    needs = Permission.OPERATE
-
-    @extend_schema(
-        request=OperateSerializer,
-        parameters=[IDEMPOTENCY_KEY],
-        responses={202: AcceptedSerializer, **REFUSALS},
-    )
+    @extend_schema(request=OperateSerializer, parameters=[IDEMPOTENCY_KEY], responses=ACCEPTED)
     def post(self, request: Request, id: int) -> Response:
         """Retry, continue, edit or roll back the live thread, or adopt an experiment's result.
 
         `run` is null while a second approval is awaited. Somebody else then sends the same.
         """
         thread, body = self.thread(id), self.read(OperateSerializer, request.data)
-        run = operate(
+        run = actions.operate(
             actor=self.actor,
             thread=thread,
             intent=self.intent(body),
@@ -78,21 +62,20 @@ class OperateView(_ActionView):
             seen=body.get("seen"),
             confirm_stalled=body["confirm_stalled"],
             confirm_repeat=body["confirm_repeat"],
-            idempotency_key=request.headers.get("Idempotency-Key", ""),
+            idempotency_key=self.idempotency_key,
         )
-        return Response(AcceptedSerializer({"run": run}).data, 202)
+        return accepted(run)
 
 
 class ActionPreviewView(_ActionView):
-    needs = Permission.OPERATE
-
     @extend_schema(
-        request=ActionRequestSerializer, responses={202: ActionPreviewSerializer, **REFUSALS}
+        request=serializers.ActionRequestSerializer,
+        responses={202: serializers.ActionPreviewSerializer, **REFUSALS},
     )
     def post(self, request: Request, id: int) -> Response:
         """What the action would do. The run rehearses it, and is `refused` if it would be."""
-        thread, body = self.thread(id), self.read(ActionRequestSerializer, request.data)
-        run, preview = preview_operation(
+        thread, body = self.thread(id), self.read(serializers.ActionRequestSerializer, request.data)
+        run, preview = actions.preview_operation(
             actor=self.actor, thread=thread, intent=self.intent(body), seen=body.get("seen")
         )
         changes = masked(preview.changes(run.operation.edits), thread.source)
@@ -102,7 +85,7 @@ class ActionPreviewView(_ActionView):
             "changes": [change.as_json() for change in changes],
             "two_approvals": bool(guarding_queues(preview, run.operation.edits)),
         }
-        return Response(ActionPreviewSerializer(reply).data, 202)
+        return Response(serializers.ActionPreviewSerializer(reply).data, 202)
 
 
 class RetriesView(View):
@@ -110,33 +93,32 @@ class RetriesView(View):
 
     @extend_schema(
         operation_id="retries_candidates",
-        parameters=[RetryQuerySerializer],
-        responses={200: RetryCandidatesSerializer},
+        parameters=[serializers.RetryQuerySerializer],
+        responses={200: serializers.RetryCandidatesSerializer},
     )
     def get(self, request: Request) -> Response:
         """The failed threads that have had one error, 200 at a time. `count` is of them all."""
-        asked = self.read(RetryQuerySerializer, request.query_params)
+        asked = self.read(serializers.RetryQuerySerializer, request.query_params)
         threads = actions.candidates(self.actor, **asked)
         count = actions.failed_with(self.actor, asked["error"]).count()
         error = actions.error_text(self.actor, asked["error"])
-        return Response(
-            RetryCandidatesSerializer({"error": error, "count": count, "threads": threads}).data
-        )
+        reply = {"error": error, "count": count, "threads": threads}
+        return Response(serializers.RetryCandidatesSerializer(reply).data)
 
     @extend_schema(
-        request=RetryAllSerializer,
+        request=serializers.RetryAllSerializer,
         parameters=[IDEMPOTENCY_KEY],
         responses={202: BulkRetrySerializer, **REFUSALS},
     )
     def post(self, request: Request) -> Response:
         """Retry these threads, each in a run of its own. One that is refused is `skipped`."""
-        body = self.read(RetryAllSerializer, request.data)
+        body = self.read(serializers.RetryAllSerializer, request.data)
         retry = actions.retry_all(
             actor=self.actor,
             error=body["error"],
             seen={thread["id"]: thread["seen"] for thread in body["threads"]},
             reason=body["reason"],
-            idempotency_key=request.headers.get("Idempotency-Key", ""),
+            idempotency_key=self.idempotency_key,
         )
         return Response(BulkRetrySerializer(retry, context={"actor": self.actor}).data, 202)
 
@@ -150,7 +132,7 @@ class BulkRetryView(View):
 
 
 class UnfinishedView(View):
-    @extend_schema(responses={200: UnfinishedSerializer})
+    @extend_schema(responses={200: serializers.UnfinishedSerializer})
     def get(self, request: Request, id: int) -> Response:
         """The tool calls and nodes that the thread's last step left unfinished.
 
@@ -158,17 +140,13 @@ class UnfinishedView(View):
         """
         recovery = Recovery(self.thread(id))
         context = {"actor": self.actor, "source": recovery.thread.source}
-        return Response(UnfinishedSerializer(recovery, context=context).data)
+        return Response(serializers.UnfinishedSerializer(recovery, context=context).data)
 
 
 class RecoverView(View):
     needs = Permission.PREVIEW  # what else it takes depends on whether a review needs attention
 
-    @extend_schema(
-        request=RecoverSerializer,
-        parameters=[IDEMPOTENCY_KEY],
-        responses={202: AcceptedSerializer, **REFUSALS},
-    )
+    @extend_schema(request=RecoverSerializer, parameters=[IDEMPOTENCY_KEY], responses=ACCEPTED)
     def post(self, request: Request, id: int) -> Response:
         """Try the unfinished step again, go on with results given by hand, or end the run.
 
@@ -176,6 +154,5 @@ class RecoverView(View):
         """
         require_role(self.actor, thread := self.thread(id))
         body = self.read(RecoverSerializer, request.data)
-        key = request.headers.get("Idempotency-Key", "")
-        run = recover(actor=self.actor, thread=thread, idempotency_key=key, **body)
-        return Response(AcceptedSerializer({"run": run}).data, 202)
+        run = recover(actor=self.actor, thread=thread, idempotency_key=self.idempotency_key, **body)
+        return accepted(run)

@@ -84,13 +84,10 @@ class WorkRow:
     state_fields: list[str]
 
 
-class RecoveryForm(_ReasonedForm):
+class RecoveryForm(ActionForm):
     """What is to become of each unfinished tool call or node."""
 
-    seen = forms.CharField(required=False)
     reason = ReasonField()
-    confirm_repeat = forms.BooleanField(required=False)
-    confirm_stalled = forms.BooleanField(required=False)
     approval = forms.CharField(required=False)
     do = forms.ChoiceField(
         label="The button",
@@ -112,9 +109,8 @@ class RecoveryForm(_ReasonedForm):
     def _add_row(
         self, name: str, work: Work, level: dict[str, Any], said: dict[str, Any], chosen: str
     ) -> WorkRow:
-        choices = [
-            ("run", "Run it" if work.progress == WorkProgress.NOT_STARTED else "Try it again")
-        ]
+        started = work.progress != WorkProgress.NOT_STARTED
+        choices = [("run", "Try it again" if started else "Run it")]
         if not work.why_no_result:
             choices.append(("result", "Give its result"))
             if work.call_id or f"__error_handler__{work.node}" in level.get("nodes", ()):

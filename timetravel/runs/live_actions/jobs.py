@@ -16,15 +16,10 @@ from timetravel.formats.rows import Key
 from timetravel.formats.tasks import Task
 from timetravel.models import Attempt, Operation, Review, Run, Thread
 from timetravel.runner.protocol.jobs import Ending, GivenReply, LiveJob, OperateJob, StandIn
+from timetravel.runs import unfinished
 from timetravel.runs.jobs import LiveKind, build_job, job_at
 from timetravel.runs.repeats import Step, note_finished, without_finished
-from timetravel.runs.unfinished import (
-    Work,
-    WorkProgress,
-    callers_of,
-    finished_inner_calls,
-    last_decision,
-)
+from timetravel.runs.unfinished import Work, WorkProgress, callers_of, last_decision
 
 from .preconditions import MOVED, Position
 
@@ -41,7 +36,42 @@ class LiveActionKind(LiveKind):
 
     @staticmethod
     def job_for(run: Run) -> OperateJob:
-        return _operation_job(run)
+        operation = Operation.objects.select_related("thread__source", "adopted").get(run=run)
+        operation.require_readable()
+        review = Review.objects.filter(pk=run.review_id or 0).first()
+        position = Position(operation.thread, recovering=review)
+        action, key, results = operation.action, operation.key, operation.results
+        if position.seen != operation.seen:
+            raise Conflict(MOVED)
+        position.require_possible(action, key)
+        if run.live:
+            confirmed_at = run.created_at if operation.confirm_repeat else None
+            require_unclaimed(position.history, confirmed_at=confirmed_at)
+            # A thread that fell quiet while this was queued is no more likely to be running.
+            position.require_confirmed(
+                action, stalled=True, repeat=operation.confirm_repeat, given=results
+            )
+        history, heads = position.history, position.standing.heads
+        if action in Operation.RUNS_NODES:
+            note_finished(run, history)
+            live = _answer_again(run, position, results) or job_at(run, history, heads, key)
+            return OperateJob(
+                replace(live, action="resume"), stand_ins=_stand_ins(position, results)
+            )
+        save = partial(job_at, run, action="save")
+        if action == Action.END:
+            return OperateJob(save(history, heads, key), ending=_ending(position, results))
+        if action == Action.EDIT:
+            return OperateJob(save(history, heads, key, edits=operation.edits))
+        live = save(history, heads, heads[0])
+        if action == Action.ADOPT:
+            if operation.adopted is None or operation.adopted.head != key:
+                raise Conflict("The experiment was deleted or continued since it was previewed.")
+            history = ArchivedHistory(operation.adopted)
+        other = save(history, [key], key)
+        unwritten = [write for write in other.writes if write.key != key]
+        becomes = replace(other, writes=unwritten, edits=operation.edits)
+        return OperateJob(live, becomes, adopts=action == Action.ADOPT)
 
     @staticmethod
     def proven(run: Run, history: ArchivedHistory) -> str:
@@ -74,43 +104,6 @@ def written_by(run: Run, thread: Thread) -> list[Step]:
     found = later.order_by("checkpoint_id").values_list("ns", "checkpoint_id", "summary")
     ours = [(Key(ns, id_), summary) for ns, id_, summary in found if summary.get("run") == run.pk]
     return without_finished(run, ours)
-
-
-def _operation_job(run: Run) -> OperateJob:
-    operation = Operation.objects.select_related("thread__source", "adopted").get(run=run)
-    operation.require_readable()
-    review = Review.objects.filter(pk=run.review_id or 0).first()
-    position = Position(operation.thread, recovering=review)
-    action, key, results = operation.action, operation.key, operation.results
-    if position.seen != operation.seen:
-        raise Conflict(MOVED)
-    position.require_possible(action, key)
-    if run.live:
-        confirmed_at = run.created_at if operation.confirm_repeat else None
-        require_unclaimed(position.history, confirmed_at=confirmed_at)
-        # A thread that fell quiet while this waited in the queue is no more likely to be running.
-        position.require_confirmed(
-            action, stalled=True, repeat=operation.confirm_repeat, given=results
-        )
-    history, heads = position.history, position.standing.heads
-    if action in Operation.RUNS_NODES:
-        note_finished(run, history)
-        live = _answer_again(run, position, results) or job_at(run, history, heads, key)
-        return OperateJob(replace(live, action="resume"), stand_ins=_stand_ins(position, results))
-    save = partial(job_at, run, action="save")
-    if action == Action.END:
-        return OperateJob(save(history, heads, key), ending=_ending(position, results))
-    if action == Action.EDIT:
-        return OperateJob(save(history, heads, key, edits=operation.edits))
-    live = save(history, heads, heads[0])
-    if action == Action.ADOPT:
-        if operation.adopted is None or operation.adopted.head != key:
-            raise Conflict("The experiment was deleted or continued since it was previewed.")
-        history = ArchivedHistory(operation.adopted)
-    other = save(history, [key], key)
-    unwritten = [write for write in other.writes if write.key != key]
-    becomes = replace(other, writes=unwritten, edits=operation.edits)
-    return OperateJob(live, becomes, adopts=action == Action.ADOPT)
 
 
 def _answer_again(run: Run, position: Position, results: dict[str, Any]) -> LiveJob | None:
@@ -180,7 +173,7 @@ def _ending(position: Position, results: dict[str, Any]) -> Ending:
     replies = []
     inner = [
         (key, f"{_named(call['name'], call['args'])}: This call had already been dealt with.")
-        for key, call in finished_inner_calls(position.history)
+        for key, call in unfinished.finished_inner_calls(position.history)
     ]
     for work in position.work:
         if work.id in results:
@@ -211,10 +204,8 @@ def _with_inner_calls(
         match callers_of(position.history, key):
             case [caller]:
                 so_far = told[caller["id"]].text if caller["id"] in told else note
-                text = f"{so_far}\n{line}"
-                told[caller["id"]] = GivenReply(
-                    caller["id"], caller.get("name", ""), text, failed=True
-                )
+                tool, text = caller.get("name", ""), f"{so_far}\n{line}"
+                told[caller["id"]] = GivenReply(caller["id"], tool, text, failed=True)
             case []:
                 shared.append(line)
             case _:

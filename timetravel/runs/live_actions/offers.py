@@ -13,8 +13,7 @@ from timetravel.formats.messages import is_conversation
 from timetravel.formats.rows import Key
 from timetravel.models import Experiment, Operation, Review, Source, Thread
 
-from . import actions
-from .actions import errors_at_head
+from .actions import errors_at_head, failed_with
 from .preconditions import why_not_live
 from .preview import ActionPreview, ActionRequest
 
@@ -47,7 +46,7 @@ def restart_offer(actor: Actor, thread: Thread) -> dict[str, Any]:
         "nodes": preview.next,
         "offer": Offer(f"{action.label}…", _url(thread, action), preview.obstacle),
         "error": errors[0] if errors else None,
-        "alike": actions.failed_with(actor, errors[0]).count() if errors else 0,
+        "alike": failed_with(actor, errors[0]).count() if errors else 0,
     }
 
 

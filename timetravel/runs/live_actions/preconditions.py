@@ -11,15 +11,9 @@ from django.db.models import Max
 from django.utils import timezone
 
 from timetravel import conf
-from timetravel.archive import open_reviews
+from timetravel.archive import open_reviews, store_claims
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory, Step, Steps, steps_of
-from timetravel.archive.store_claims import (
-    ForeignClaim,
-    author_of,
-    foreign_claim,
-    require_unclaimed,
-)
 from timetravel.errors import Conflict, Invalid, Unconfirmed
 from timetravel.formats.channels import START
 from timetravel.formats.rows import Key
@@ -30,6 +24,7 @@ from timetravel.runs.unfinished import Work, WorkProgress, decision_stands, unfi
 
 Action = Operation.Action
 MOVED = "The thread has changed since it was previewed. Look at it again."
+_WAITS = "A review is waiting on this thread. Only deciding it moves the run on."
 _NOT_LIVE = {
     Source.Kind.UPLOAD: "This thread is from an uploaded copy, which is never changed or run live.",
     Source.Kind.PUSH: "This thread was pushed here. Only its own application can change it.",
@@ -118,7 +113,7 @@ class Position:
         if run is None or run.started_at is None:
             return None
         newest = self.history.outline(max(self.standing.heads, key=lambda key: key.checkpoint_id))
-        ours = newest is not None and author_of(newest) == run.pk
+        ours = newest is not None and store_claims.author_of(newest) == run.pk
         return run if ours or run.started_at > self.thread.updated_at else None
 
     @cached_property
@@ -201,8 +196,8 @@ class Position:
             )
 
     @cached_property
-    def claim(self) -> ForeignClaim | None:
-        return foreign_claim(self.history)
+    def claim(self) -> store_claims.ForeignClaim | None:
+        return store_claims.foreign_claim(self.history)
 
     def repeats(self, action: str, given: Collection[str] = ()) -> bool:
         """Whether a step that took effect would run again. Work in `given` does not run."""
@@ -222,7 +217,9 @@ class Position:
                 "node from a dead process. Check, and confirm that it is not",
                 "confirm_stalled",
             )
-        require_unclaimed(self.history, confirmed_at=timezone.now() if repeat else None)
+        store_claims.require_unclaimed(
+            self.history, confirmed_at=timezone.now() if repeat else None
+        )
         if self.repeats(action, given) and not repeat:
             raise Unconfirmed(
                 "A run was cut off at this step, and was found to have taken effect. Running the "
@@ -232,7 +229,7 @@ class Position:
 
     def _require_endable(self) -> None:
         if self.review and not self.recovering:
-            raise Conflict("A review is waiting on this thread. Only deciding it moves the run on.")
+            raise Conflict(_WAITS)
         if self.standing.status == "done":
             raise Conflict("The run has already ended.")
 
@@ -248,7 +245,7 @@ class Position:
 
     def _require_unpaused(self) -> None:
         if self.review:
-            raise Conflict("A review is waiting on this thread. Only deciding it moves the run on.")
+            raise Conflict(_WAITS)
         if unanswered := [pause for pause in self.pauses if not self._was_approved(pause)]:
             raise Conflict(
                 f"The run is paused at {unanswered[0].node or 'a node'} for a person's decision, "
@@ -302,7 +299,7 @@ class Position:
 
     def _edited_here(self, key: Key) -> bool:
         outline = self.history.outline(key)
-        run = author_of(outline) if outline else None
+        run = store_claims.author_of(outline) if outline else None
         edits = self.thread.operations.filter(action=Action.EDIT)
         return run is not None and edits.filter(run=run).exists()
 

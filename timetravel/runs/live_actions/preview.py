@@ -73,9 +73,8 @@ class ActionPreview:
         return self.review_context_at(at)
 
     def review_context_at(self, key: Key) -> ReviewContext:
-        return ReviewContext(
-            Review(thread=self.thread, kind=Review.Kind.BREAKPOINT, **key._asdict())
-        )
+        pause = Review(thread=self.thread, kind=Review.Kind.BREAKPOINT, **key._asdict())
+        return ReviewContext(pause)
 
     @cached_property
     def unsettled(self) -> Run | None:

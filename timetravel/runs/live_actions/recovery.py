@@ -11,15 +11,8 @@ from typing import Any
 from django.db import transaction
 
 from timetravel import conf
-from timetravel.accounts.permissions import (
-    Permission,
-    is_reviewer,
-    may,
-    may_decide,
-    require,
-    why_not,
-    why_not_theirs,
-)
+from timetravel.accounts import permissions
+from timetravel.accounts.permissions import Permission, may, require, why_not_theirs
 from timetravel.accounts.tokens import actor_now, person_behind
 from timetravel.archive.open_reviews import route
 from timetravel.archive.status import lock_thread
@@ -28,17 +21,12 @@ from timetravel.audit.log import record
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.formats.values import same
 from timetravel.models import Approval, Operation, OperationApproval, Review, Run, Source, Thread
+from timetravel.reviews import policies
 from timetravel.reviews.actions import changes_of
 from timetravel.reviews.claims import require_free, set_claim
 from timetravel.reviews.context import ReviewContext
-from timetravel.reviews.history import void_pending
-from timetravel.reviews.notifications import announce
-from timetravel.reviews.policies import (
-    apply_policies,
-    is_rejection,
-    require_reviewer_of,
-    takes_two_as_asked,
-)
+from timetravel.reviews.history import approve_first, void_pending
+from timetravel.reviews.policies import apply_policies, require_reviewer_of
 from timetravel.reviews.validation import NO_ANSWER, Proposal, check_storable
 from timetravel.reviews.warnings import calls_were_edited
 from timetravel.runs.queue import IdempotencyKey
@@ -89,7 +77,7 @@ class Recovery:
         """Why this actor may not deal with it, or an empty string."""
         needed = Permission.DECIDE if self.review else Permission.OPERATE
         if not may(actor, needed, self.thread.source):
-            return why_not(needed)
+            return permissions.why_not(needed)
         return next(filter(None, (why_not_theirs(actor, r) for r in self.reviews)), "")
 
     @property
@@ -114,7 +102,7 @@ class Recovery:
         for approval in Approval.objects.pending().filter(review__in=self.reviews):
             approver = actor_now(approval.actor)
             current = approval.recovery.get("seen") == self.seen
-            if current and approver and may_decide(approver, approval.review):
+            if current and approver and permissions.may_decide(approver, approval.review):
                 return approval
         return None
 
@@ -123,9 +111,9 @@ def _took_two(review: Review) -> bool:
     context, decision = ReviewContext(review), last_decision(review)
     if decision and hasattr(decision, "approval"):
         return True
-    if decision and is_rejection(context, Proposal(decision.action, decision.answer)):
+    if decision and policies.is_rejection(context, Proposal(decision.action, decision.answer)):
         return False
-    return takes_two_as_asked(context)
+    return policies.takes_two_as_asked(context)
 
 
 @transaction.atomic
@@ -182,16 +170,8 @@ def recover(
             record(Event.APPROVAL_VOIDED, **subject, details={"approved_by": voided.actor_name})
         set_claim(review, None)
         if takes_two and not first:
-            review.approvals.create(
-                checkpoint_id=review.checkpoint_id,
-                recovery={"seen": recovery.seen, "results": given},
-                reason=reason,
-                actor_name=actor.name,
-                person=person_behind(actor),
-                actor=actor.key,
-                idempotency_key=key.digest,
-            )
-            announce(review, "second_approval")
+            asked = {"seen": recovery.seen, "results": given}
+            approve_first(actor, review, reason, key.digest, recovery=asked)
             record(Event.APPROVAL_GIVEN, **subject, details=details | {"action": action})
             return None
     run = enqueue(actor, preview, live=True, reason=reason, idempotency_key=key.digest, **confirmed)
@@ -316,7 +296,7 @@ def _apply_policies(actor: Actor, recovery: Recovery, results: Results, reason: 
         asked_here = any(work.node == review.node for review in recovery.reviews)
         for name, queue in conf.current().queues.items():
             if work.node in queue.nodes and not asked_here:
-                if name not in own and not is_reviewer(actor, queue):
+                if name not in own and not permissions.is_reviewer(actor, queue):
                     title = queue.title or name
                     raise Forbidden(f"Only the reviewers of {title} may stand in for {work.node}.")
                 takes_two |= bool(queue.two_approvals_when)

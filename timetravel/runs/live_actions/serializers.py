@@ -10,6 +10,7 @@ from timetravel.accounts.masking import masked
 from timetravel.formats.values import plain
 from timetravel.models import BulkResult, BulkRetry, Operation, Run
 from timetravel.reviews.receipts import masked_result
+from timetravel.reviews.serializers import EditsField
 from timetravel.runs.serializers import RunStatusSerializer
 from timetravel.runs.unfinished import Work, WorkProgress
 from timetravel.serializers import (
@@ -17,6 +18,7 @@ from timetravel.serializers import (
     IdSerializer,
     ModelSerializer,
     Serializer,
+    StringListField,
     TextOrNullField,
     TimeField,
 )
@@ -26,30 +28,17 @@ from .actions import results_of
 from .preview import ACTIONS
 
 _exact_text = partial(serializers.CharField, required=False, trim_whitespace=False)
-
-
-def _texts(**options: Any) -> serializers.ListField:
-    return serializers.ListField(child=serializers.CharField(), **options)
-
-
-def _key_field(**options: Any) -> serializers.IntegerField:
-    return serializers.IntegerField(min_value=0, max_value=2**63 - 1, **options)
-
-
-def _error_field() -> serializers.IntegerField:
-    return serializers.IntegerField(
-        min_value=-(2**63), max_value=2**63 - 1, help_text="The `error` of a finding."
-    )
+_key_field = partial(serializers.IntegerField, min_value=0, max_value=2**63 - 1)
+_error_field = partial(_key_field, min_value=-(2**63), help_text="The `error` of a finding.")
+_confirmation = partial(serializers.BooleanField, default=False)
+_REPEAT = "Accept that a step which took effect may run again."
 
 
 class ActionRequestSerializer(BodySerializer):
     action = serializers.CharField(help_text=", ".join(ACTIONS))
     checkpoint_id = _exact_text(help_text="The checkpoint to roll back to.")
     ns = _exact_text(allow_blank=True, help_text="For an edit: which of several paused subgraphs.")
-    edits = serializers.DictField(
-        child=serializers.JSONField(allow_null=True),
-        required=False,
-        allow_null=True,
+    edits = EditsField(
         help_text="For an edit or a rollback: top-level fields, each with its whole new value.",
     )
     experiment = _key_field(required=False, help_text="To adopt: the `id` of its thread.")
@@ -60,12 +49,10 @@ class ActionRequestSerializer(BodySerializer):
 
 class OperateSerializer(ActionRequestSerializer):
     reason = serializers.CharField()
-    confirm_stalled = serializers.BooleanField(
-        default=False, help_text="The application is not running this thread any more."
+    confirm_stalled = _confirmation(
+        help_text="The application is not running this thread any more."
     )
-    confirm_repeat = serializers.BooleanField(
-        default=False, help_text="Accept that a step which took effect may run again."
-    )
+    confirm_repeat = _confirmation(help_text=_REPEAT)
 
 
 class RetryQuerySerializer(Serializer):
@@ -103,11 +90,9 @@ class RecoverSerializer(BodySerializer):
     )
     reason = serializers.CharField()
     seen = _exact_text(help_text="If given, 409 unless the thread is as `unfinished/` showed it.")
-    confirm_repeat = serializers.BooleanField(
-        default=False, help_text="Accept that a step which took effect may run again."
-    )
-    confirm_stalled = serializers.BooleanField(
-        default=False, help_text="Where no review is stuck: the application is not running it."
+    confirm_repeat = _confirmation(help_text=_REPEAT)
+    confirm_stalled = _confirmation(
+        help_text="Where no review is stuck: the application is not running it."
     )
 
 
@@ -142,11 +127,11 @@ class OperationSerializer(ModelSerializer[Operation]):
 class ActionPreviewSerializer(Serializer):
     run = IdSerializer()
     seen = serializers.CharField(source="preview.position.seen")
-    next = _texts(source="preview.next")
-    undone = _texts(source="preview.undone")
+    next = StringListField(source="preview.next")
+    undone = StringListField(source="preview.undone")
     changes = serializers.ListField(child=serializers.DictField())
-    warnings = _texts(source="preview.warnings")
-    confirmations = _texts(source="preview.confirmations")
+    warnings = StringListField(source="preview.warnings")
+    confirmations = StringListField(source="preview.confirmations")
     two_approvals = serializers.BooleanField()
 
 
@@ -154,7 +139,7 @@ class RetryCandidateSerializer(Serializer):
     id = serializers.IntegerField(source="thread.pk")
     thread_id = serializers.CharField(source="thread.thread_id")
     seen = serializers.CharField()
-    next = _texts(source="nodes")
+    next = StringListField(source="nodes")
     refusal = TextOrNullField(source="obstacle")
 
 

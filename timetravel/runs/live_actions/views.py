@@ -28,21 +28,14 @@ from timetravel.runs.forms import SettleForm
 from timetravel.runs.unfinished import finished_work
 from timetravel.threads.timeline import title_in
 
-from . import actions
-from .actions import operate, preview_operation, turn_down
+from . import actions, forms
 from .approvals import first_approval, guarding_queues
-from .forms import (
-    ActionForm,
-    ActionQueryForm,
-    RecoveryForm,
-    RetryForm,
-    RetryQueryForm,
-    SecondApprovalForm,
-)
+from .forms import ActionForm, RecoveryForm
 from .preview import ActionPreview, ActionRequest
 from .recovery import Recovery, Results, recover, require_role
 
 Action = Operation.Action
+_PREVIEW = "runs/live_actions/_preview"
 _GONE = "That approval no longer waits. Look at the thread again."
 
 
@@ -50,7 +43,7 @@ def _preview_of(request: Request, key: int) -> ActionPreview:
     """The action that the page's address names."""
     thread = thread_for(request.actor, key)
     require(request.actor, Permission.OPERATE, thread.source)
-    asked, experiment = ActionQueryForm(request.GET).require_valid(), None
+    asked, experiment = forms.ActionQueryForm(request.GET).require_valid(), None
     if asked["experiment"] is not None:
         known = visible(request.actor, Experiment.objects.filter(deleted=False), "thread__source")
         experiment = known.get(thread=asked["experiment"])
@@ -71,25 +64,16 @@ def _intent(preview: ActionPreview, inputs: list[Input]) -> ActionRequest:
 @page(Permission.OPERATE, methods="GET POST")
 def operate_page(request: Request, key: int) -> HttpResponse:
     preview, form = _preview_of(request, key), ActionForm(request.POST or None)
-    inputs = _inputs(preview, request.POST)
+    thread, inputs = preview.thread, _inputs(preview, request.POST)
     if form.is_valid():
         with form.showing_refusals():
-            given = form.cleaned_data
-            run = operate(
-                actor=request.actor,
-                thread=preview.thread,
-                intent=_intent(preview, inputs),
-                reason=given["reason"],
-                seen=given["seen"],
-                confirm_stalled=given["confirm_stalled"],
-                confirm_repeat=given["confirm_repeat"],
-                idempotency_key=given["submission"],
-            )
+            given, intent = dict(form.cleaned_data), _intent(preview, inputs)
+            given["idempotency_key"] = given.pop("submission")
+            run = actions.operate(actor=request.actor, thread=thread, intent=intent, **given)
             if run is None:
-                return redirect("timetravel:operation-approval", preview.thread.pk)
+                return redirect("timetravel:operation-approval", thread.pk)
             return redirect("timetravel:operation", run.pk)
-    thread, adopts = preview.thread, preview.action == Action.ADOPT
-    step = None if adopts else preview.history.stored(preview.key)
+    step = None if preview.action == Action.ADOPT else preview.history.stored(preview.key)
     return show(
         request,
         "runs/live_actions/operate",
@@ -100,11 +84,9 @@ def operate_page(request: Request, key: int) -> HttpResponse:
         position=preview.position,
         action=preview.action,
         label=Action(preview.action).label,
-        experiment=preview.intent.experiment,
         step=step,
         step_title=step and title_in(thread, step),
         step_url=thread.get_absolute_url() + (step_url(step.key) if step else ""),
-        failures=[task for _, task in preview.position.standing.failures],
         inputs=inputs,
         touched=any(found.touched for found in inputs),
         form=form,
@@ -117,14 +99,12 @@ def start_preview(request: Request, key: int) -> HttpResponse:
     preview = _preview_of(request, key)
     try:
         intent = _intent(preview, _inputs(preview, request.POST))
-        run, _ = preview_operation(
+        run, _ = actions.preview_operation(
             actor=request.actor, thread=preview.thread, intent=intent, seen=request.POST.get("seen")
         )
     except (Invalid, Conflict) as error:
-        return show(
-            request, "runs/live_actions/_preview", thread=preview.thread, problem=str(error)
-        )
-    return show(request, "runs/live_actions/_preview", thread=preview.thread, run=run)
+        return show(request, _PREVIEW, thread=preview.thread, problem=str(error))
+    return show(request, _PREVIEW, thread=preview.thread, run=run)
 
 
 @page(Permission.OPERATE)
@@ -133,13 +113,10 @@ def preview_result(request: Request, key: int) -> HttpResponse:
     operation = visible(request.actor, previews, "thread__source", Permission.OPERATE).get(run=key)
     run, thread = operation.run, operation.thread
     if run.active or run.error:
-        return show(
-            request, "runs/live_actions/_preview", thread=thread, run=run, problem=run.error
-        )
+        return show(request, _PREVIEW, thread=thread, run=run, problem=run.error)
     if operation.action == Action.ADOPT:
-        intent = ActionRequest(
-            Action.ADOPT, experiment=Experiment.objects.get(thread=operation.adopted)
-        )
+        experiment = Experiment.objects.get(thread=operation.adopted)
+        intent = ActionRequest(Action.ADOPT, experiment=experiment)
     elif operation.action in Operation.RUNS_NODES:
         intent = ActionRequest(operation.action)
     else:
@@ -147,7 +124,7 @@ def preview_result(request: Request, key: int) -> HttpResponse:
     preview = ActionPreview(thread, intent)
     return show(
         request,
-        "runs/live_actions/_preview",
+        _PREVIEW,
         thread=thread,
         run=run,
         preview=preview,
@@ -159,7 +136,7 @@ def preview_result(request: Request, key: int) -> HttpResponse:
 
 @page(Permission.OPERATE, methods="GET POST")
 def approval_page(request: Request, key: int) -> HttpResponse:
-    thread, form = thread_for(request.actor, key), SecondApprovalForm(request.POST or None)
+    thread, form = thread_for(request.actor, key), forms.SecondApprovalForm(request.POST or None)
     require(request.actor, Permission.OPERATE, thread.source)
     if form.is_valid():
         with form.showing_refusals():
@@ -168,7 +145,7 @@ def approval_page(request: Request, key: int) -> HttpResponse:
                 raise Conflict(_GONE)
             if given["verdict"] == "approve":
                 return redirect("timetravel:operation", _approve(request, first, given).pk)
-            turn_down(actor=request.actor, approval=first)
+            actions.turn_down(actor=request.actor, approval=first)
             messages.success(request, "The action was turned down, and nothing was written.")
             return redirect(thread)
     context: dict[str, Any] = {"section": "threads", "thread": thread, "form": form}
@@ -210,7 +187,7 @@ def _approve(request: Request, first: OperationApproval, given: dict[str, Any]) 
     if first.action == Action.RESULT:
         run = recover(action=first.action, results=first.results, **shared)
     else:
-        run = operate(intent=intent, seen=first.seen, **shared)
+        run = actions.operate(intent=intent, seen=first.seen, **shared)
     first.refresh_from_db(fields=["voided"])
     if run is None or first.voided:
         raise Conflict(_GONE)
@@ -333,7 +310,7 @@ def _may_settle(request: Request, run: Run) -> bool:
 
 @page(Permission.OPERATE, methods="GET POST")
 def retry_page(request: Request) -> HttpResponse:
-    query, form = RetryQueryForm(request.GET), RetryForm(request.POST or None)
+    query, form = forms.RetryQueryForm(request.GET), forms.RetryForm(request.POST or None)
     if not query.is_valid():
         raise Invalid("Open a failed thread, and choose to retry all that have its error.")
     error = query.cleaned_data["error"]
