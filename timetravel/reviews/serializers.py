@@ -1,6 +1,5 @@
 """Reviews, comments and receipts as the API shows them, and the bodies that change them."""
 
-from functools import partial
 from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
@@ -30,7 +29,13 @@ from .validation import NO_ANSWER, Proposal
 from .warnings import cautions_of
 
 OUTCOMES = [outcome.value for outcome in WorkOutcome]
-EditsField = partial(serializers.DictField, child=AnyField(), required=False, allow_null=True)
+
+
+class EditsField(serializers.DictField):
+    child = AnyField()
+
+    def __init__(self, help_text: str) -> None:
+        super().__init__(required=False, allow_null=True, help_text=help_text)
 
 
 class ReviewSerializer(ModelSerializer[Review]):
@@ -212,8 +217,8 @@ class ReceiptListSerializer(OnePageSerializer):
 class ProposalBodySerializer(BodySerializer):
     action = serializers.ChoiceField(Decision.Action.values, default="resume")
     answer = AnyField(required=False, help_text="The exact resume value. Null counts as one.")
-    edits = EditsField(help_text="Top-level state fields, each with its whole new value.")
-    argument_edits = EditsField(help_text="The same, for the argument of a paused Send.")
+    edits = EditsField("Top-level state fields, each with its whole new value.")
+    argument_edits = EditsField("The same, for the argument of a paused Send.")
 
 
 class DecisionBodySerializer(ProposalBodySerializer):

@@ -11,20 +11,13 @@ from typing import Any
 from timetravel.accounts.masking import masked_text, restore_masked
 from timetravel.archive.history import turn_metadata
 from timetravel.errors import Invalid
+from timetravel.formats import tool_calls
 from timetravel.formats.masks import has_mask
 from timetravel.formats.questions import expected_answer
 from timetravel.formats.review_shapes import ReviewShape, edits_in_answer, read_calls
 from timetravel.formats.schemas import brings_nul, main_error, schema_errors
 from timetravel.formats.tasks import Interrupt
-from timetravel.formats.tool_calls import (
-    NUL_ANSWER,
-    EditedCall,
-    argument_problem,
-    edits_in_value,
-    misfit,
-    tools_named,
-    unknown_tool,
-)
+from timetravel.formats.tool_calls import NUL_ANSWER, EditedCall
 from timetravel.formats.values import Unreadable, plain, same
 from timetravel.models import Decision, Review, Source
 from timetravel.runs.graphs.setup import context_problem
@@ -144,9 +137,11 @@ def _check_for_thread(context: ReviewContext, answer: Any) -> Any:
 
 def _check_calls(context: ReviewContext, edits: Iterable[EditedCall], where: str) -> None:
     for edit in edits:
-        schemas = tools_named(edit.name, *context.tools)
-        problems = [argument_problem(edit, schema, masked_text) for schema in schemas]
-        if refusal := unknown_tool(edit, *context.tools) or misfit(edit, problems):
+        schemas = tool_calls.tools_named(edit.name, *context.tools)
+        problems = [tool_calls.argument_problem(edit, schema, masked_text) for schema in schemas]
+        if refusal := tool_calls.unknown_tool(edit, *context.tools) or tool_calls.misfit(
+            edit, problems
+        ):
             raise Invalid(refusal, field=where)
 
 
@@ -187,7 +182,7 @@ def check_edits(
             )
         if known and (problem := schema_problem(known.schema, value)):
             raise Invalid(f"{name} must be {known.type or 'as declared'}: {problem}", field=where)
-        _check_calls(context, edits_in_value(known and plain(known.value), value), where)
+        _check_calls(context, tool_calls.edits_in_value(known and plain(known.value), value), where)
         changed[name] = value
     return changed
 

@@ -77,7 +77,7 @@ def _untaken(run: Run) -> QuerySet[Run]:
 
 
 def _offer(run: Run) -> HandoverOffer:
-    """Call it with the thread's lock."""
+    """Whether the decision can be taken now. Call it with the thread's lock."""
     if run.status != Status.QUEUED:
         what = "was taken already" if run.started_at else f"was {run.get_status_display().lower()}"
         return HandoverOffer("gone", f"This decision {what}.")

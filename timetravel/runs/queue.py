@@ -59,7 +59,7 @@ def lease_end(seconds: float | None = None) -> Expression:
 
 
 def _any_queued() -> bool:
-    """In SQL, as every worker asks several times a second, and the ORM costs ten times as much."""
+    """Whether any run is queued. Workers ask so often that the ORM's tenfold cost would show."""
     with connection.cursor() as cursor:
         cursor.execute(f"SELECT 1 FROM {Run._meta.db_table} WHERE status = 'queued' LIMIT 1")
         return cursor.fetchone() is not None

@@ -82,7 +82,7 @@ def _environment(path: Path, root: Path, env: Any) -> dict[str, str]:
 
 
 def _read_text(path: Path) -> str:
-    """Windows editors and shells save UTF-16, or UTF-8 with a byte order mark."""
+    """A file's text. Windows editors and shells save UTF-16, or UTF-8 with a byte order mark."""
     try:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")

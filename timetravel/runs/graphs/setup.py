@@ -105,13 +105,10 @@ class GraphSetup:
         return {path: row.answer for path, row in self._said(Kind.NODE).items() if row.answer}
 
     @property
-    def answered_defaults(self) -> list[str]:
-        return [name for name, row in self._said(Kind.CONTEXT).items() if row.answer == DEFAULT]
-
-    @property
     def context_defaults(self) -> list[str]:
         """The context fields that a run may leave to their defaults."""
-        return sorted({*self.answered_defaults, *configured_defaults(self.graph.name)})
+        answered = [name for name, row in self._said(Kind.CONTEXT).items() if row.answer == DEFAULT]
+        return sorted({*answered, *configured_defaults(self.graph.name)})
 
     @property
     def has_hook(self) -> bool:

@@ -42,7 +42,7 @@ def guarding_queues(preview: ActionPreview, edits: dict[str, Any]) -> Queues:
 
 
 def _guarding_results(preview: ActionPreview, thresholds: Thresholds) -> Queues:
-    """A node's result sets the state. It can also stand in for a question, or lead past one."""
+    """The queues that guard a node's result, which sets the state and may skip a question."""
     found: Queues = {}
     for work in preview.position.work:
         if work.call_id or (said := preview.intent.results.get(work.id)) is None:

@@ -14,7 +14,7 @@ from timetravel.runs.unfinished import Work, WorkProgress
 from .preconditions import Position
 from .recovery import Recovery, Results
 
-_KEYS = {"min_value": 0, "max_value": 2**63 - 1}
+_KEYS: dict[str, Any] = {"min_value": 0, "max_value": 2**63 - 1}
 
 
 class _ReasonedForm(Form):

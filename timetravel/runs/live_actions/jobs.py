@@ -119,7 +119,7 @@ def _answer_again(run: Run, position: Position, results: dict[str, Any]) -> Live
 
 
 def _warn_reviewers(thread: Thread) -> None:
-    """A step that was rolled back comes up for review as if new, though it may have paid."""
+    """Mark rolled-back steps as tried: they come up for review as if new, but may have paid."""
     turn = thread.checkpoint_set.filter(ns="", origin="input").order_by("checkpoint_id").last()
     done = thread.operations.filter(action=Action.ROLLBACK, run__started_at__isnull=False)
     if turn and turn.time:

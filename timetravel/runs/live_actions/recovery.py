@@ -184,7 +184,7 @@ def recover(
 
 
 def require_role(actor: Actor, thread: Thread) -> None:
-    """Which of the two it takes is known only under the thread's lock."""
+    """Require an operator or a reviewer. Which it takes is known only under the thread's lock."""
     if not may(actor, Permission.OPERATE, thread.source):
         require(actor, Permission.DECIDE, thread.source)
 

@@ -39,7 +39,7 @@ class ActionRequestSerializer(BodySerializer):
     checkpoint_id = _exact_text(help_text="The checkpoint to roll back to.")
     ns = _exact_text(allow_blank=True, help_text="For an edit: which of several paused subgraphs.")
     edits = EditsField(
-        help_text="For an edit or a rollback: top-level fields, each with its whole new value.",
+        "For an edit or a rollback: top-level fields, each with its whole new value."
     )
     experiment = _key_field(required=False, help_text="To adopt: the `id` of its thread.")
     seen = _exact_text(

@@ -256,8 +256,7 @@ def _approved_first(recovery: Recovery, form: RecoveryForm) -> Results:
             "You wrote a result, and a second approval sends only what was approved first. Clear "
             "it, or send yours instead."
         )
-    known = Approval.objects.filter(review__thread=recovery.thread, voided=False)
-    for approval in known:
+    for approval in Approval.objects.filter(review__thread=recovery.thread, voided=False):
         if approval.recovery and str(approval.pk) == form.cleaned_data["approval"]:
             return dict(approval.recovery["results"])
     raise Conflict("The first approval was changed while you were looking at it. Check it again.")
