@@ -10,7 +10,7 @@ from tests.support.dashboards import wait_for
 from tests.support.reviews import REVIEWER
 from timetravel.audit.events import SHELL
 from timetravel.audit.log import details_of, find_entries
-from timetravel.errors import Conflict
+from timetravel.errors import Conflict, Unconfirmed
 from timetravel.models import Review, Run
 from timetravel.reviews.actions import request_preview
 from timetravel.reviews.validation import Proposal
@@ -175,7 +175,7 @@ def test_a_node_that_fails_keeps_its_traceback_and_is_only_retried_on_purpose(
     )
 
     (reviews.app.folder / "fail").unlink()
-    with pytest.raises(Conflict, match="may repeat its effects"):
+    with pytest.raises(Unconfirmed, match=r"may repeat its effects.*\(confirm_repeat\)"):
         reviews.decide(review, **answer)
     assert reviews.carry_out(review, confirm_repeat=True, **answer).status == "succeeded"
     assert len(reviews.app.payments()) == 1

@@ -16,7 +16,7 @@ from timetravel.formats.messages import Message, as_message, has_messages
 from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
-from timetravel.models import Approval, Attempt, Decision, Review, Run, Source, Thread
+from timetravel.models import Attempt, Decision, Review, Run, Source, Thread
 from timetravel.runs.live_actions.preconditions import Position, runs_nodes
 from timetravel.runs.repeats import without_finished
 from timetravel.runs.unfinished import resumed_at
@@ -158,7 +158,7 @@ def receipts_of(thread: Thread, review: Review | None = None) -> list[Receipt]:
 
 def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
     review, run = decision.review, decision.run
-    first: Approval | None = getattr(decision, "approval", None)
+    first = getattr(decision, "approval", None)
     # Where the application ran the step too, the store may have its answer.
     stored = [] if run.result.get("ran_twice") else _stored_answer(decision, history)
     doubts = run.result.get("warnings") or run.result.get("settled_by")

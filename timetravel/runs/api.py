@@ -82,7 +82,7 @@ class FeedView(_ApplicationView):
         page = feed.read(list(self.sources(asked.pop("source", None))), **asked)
         following = replace_query_param(request.build_absolute_uri(), "after", page.cursor)
         events = [self._event(entry) | {"cursor": entry.position} for entry in page.entries]
-        body = {"results": events, "next": following if page.more else None}
+        body: dict[str, Any] = {"results": events, "next": following if page.more else None}
         body |= {"cursor": page.cursor, "expired": page.expired}
         return Response(serializers.FeedSerializer(body).data)
 
