@@ -24,9 +24,8 @@ from timetravel.runs.graphs.setup import Answer, Kind, set_up_graph
 from timetravel.runs.queue import IdempotencyKey, wake_workers
 
 from .queries import blocked_calls_of, classified_since, experiment_of, masked_fork, questions_of
-from .validation import StartingPoint, check_fork
+from .validation import StartingPoint, check_fork, checked_name
 
-MAX_NAME = 200
 MAX_TOGETHER = 20
 MAX_STEP_LIMIT = 10_000
 
@@ -100,7 +99,7 @@ def start_variants(
     }
     source, started = _experiments_source(root.source), []
     for variant in variants:
-        name = _checked_name(variant.name)
+        name = checked_name(variant.name, "experiment")
         point = StartingPoint.find(thread, checkpoint_id, ns, variant.graph)
         fork = check_fork(point, variant.fork)
         for number in range(1, repeat + 1):
@@ -121,12 +120,8 @@ def request_preview(
     require(actor, Permission.EXPERIMENT, thread.source)
     point = StartingPoint.find(thread, checkpoint_id, ns, variant.graph)
     request = {"place": list(point.key), "fork": check_fork(point, variant.fork).dump()}
-    run = Run.objects.create(
-        kind=Run.Kind.FORK_PREVIEW,
-        live=False,
-        thread=thread,
-        graph=str(point.graph),
-        request=request,
+    run = thread.runs.create(
+        kind=Run.Kind.FORK_PREVIEW, live=False, graph=str(point.graph), request=request
     )
     wake_workers()
     return run
@@ -156,12 +151,12 @@ def continue_experiment(
     if experiment.active or after_run not in (None, experiment.run_id):
         raise Conflict("This experiment has been continued already, so nothing more was started.")
     if experiment.never_started:
-        return _start_again(actor, experiment)
+        StartingPoint(experiment.origin, experiment.key, experiment.graph).require_runnable()
+        return _run_on(actor, experiment, {}, {"answers": [], "calls": [], "step": False})
     if not experiment.resumable:
         why = "has finished" if experiment.ending else "was cut off, or never started"
         raise Conflict(f"This experiment {why}. Fork it from one of its steps.")
-    if problem := StartingPoint(thread, experiment.key, experiment.graph).cannot_run:
-        raise Invalid(problem)
+    StartingPoint(thread, experiment.key, experiment.graph).require_runnable()
     blocked, choices = {call.key: call for call in blocked_calls_of(experiment)}, choices or {}
     if classes:
         set_up_graph(actor=actor, graph=experiment.graph, answers=_as_answers(blocked, classes))
@@ -173,22 +168,17 @@ def continue_experiment(
         "verdicts": _checked_choices(blocked, choices, thread.source),
         "pacing": {"stepwise": step},
     }
-    experiment.run = Run.objects.create(
-        kind=Run.Kind.EXPERIMENT, live=False, thread=thread, graph=experiment.graph, request=request
-    )
-    experiment.save(update_fields=["run"])
     chosen = [(blocked[key], choice.action) for key, choice in choices.items()]
     details = {
         "answers": masked(list(request["answers"].values()), thread.source),
         "calls": [{"kind": c.kind, "name": c.name, "action": action} for c, action in chosen],
         "step": step,
     }
-    _audit(Event.EXPERIMENT_CONTINUED, actor, experiment, details)
+    run = _run_on(actor, experiment, request, details)
     for call in (call for call, action in chosen if action == "run"):
         details = {call.kind: call.name, "arguments": masked(call.arguments, thread.source)}
         _audit(Event.EXPERIMENT_CONFIRMED, actor, experiment, details)
-    wake_workers()
-    return experiment.run
+    return run
 
 
 @transaction.atomic
@@ -242,12 +232,6 @@ def _check_limits(count: int, reason: str, timeout: float, step_limit: int) -> N
         raise Invalid(f"The step limit must be from 1 to {MAX_STEP_LIMIT:,}.", field="step_limit")
 
 
-def _checked_name(name: str) -> str:
-    if not 0 < len(name := " ".join(name.split())) <= MAX_NAME:
-        raise Invalid(f"Give the experiment a name of up to {MAX_NAME} characters.", field="name")
-    return name
-
-
 def _require_room(root: Thread, count: int) -> None:
     cap = conf.current().experiments.per_thread
     existing = Experiment.objects.listed().filter(root=root).count()
@@ -281,14 +265,14 @@ def _create(source: Source, point: StartingPoint, **fields: Any) -> Experiment:
     return Experiment.objects.create(thread=thread, run=run, graph=graph, **place, **fields)
 
 
-def _start_again(actor: Actor, experiment: Experiment) -> Run:
-    if problem := StartingPoint(experiment.origin, experiment.key, experiment.graph).cannot_run:
-        raise Invalid(problem)
+def _run_on(
+    actor: Actor, experiment: Experiment, request: dict[str, Any], details: dict[str, Any]
+) -> Run:
+    thread, graph = experiment.thread, experiment.graph
     experiment.run = Run.objects.create(
-        kind=Run.Kind.EXPERIMENT, live=False, thread=experiment.thread, graph=experiment.graph
+        kind=Run.Kind.EXPERIMENT, live=False, thread=thread, graph=graph, request=request
     )
     experiment.save(update_fields=["run"])
-    details = {"answers": [], "calls": [], "step": False}
     _audit(Event.EXPERIMENT_CONTINUED, actor, experiment, details)
     wake_workers()
     return experiment.run

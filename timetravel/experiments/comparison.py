@@ -26,8 +26,7 @@ from timetravel.formats.status import Stop
 from timetravel.formats.values import same
 from timetravel.models import Decision, Experiment, Operation, Run, Thread
 from timetravel.runs.live_actions.preconditions import line_to
-from timetravel.threads import conversation
-from timetravel.threads.conversation import Usage, add_up
+from timetravel.threads.conversation import Usage, add_up, is_chat
 
 from .jobs import ancestors_of
 
@@ -46,11 +45,6 @@ class ComparedBranch:
     name: str
     all_steps: Steps
     experiment: Experiment | None = None
-
-    @classmethod
-    def of_experiment(cls, experiment: Experiment) -> "ComparedBranch":
-        thread = experiment.thread
-        return cls(thread, thread.head, experiment.name, steps_of(thread), experiment)
 
     @cached_property
     def history(self) -> ArchivedHistory:
@@ -211,14 +205,6 @@ class ThreadBranches:
         return self.branch(key.checkpoint_id)
 
 
-@dataclass(frozen=True, slots=True)
-class RunningTime:
-    """How long some steps took. `pauses` are left out: their work cannot be told from the wait."""
-
-    seconds: float = 0
-    pauses: int = 0
-
-
 @dataclass(slots=True)
 class PathStep:
     """A step in which nodes ran. It is `extra` if the first branch has none like it."""
@@ -235,7 +221,8 @@ class ComparisonColumn:
     branch: ComparedBranch
     visits: list[PathStep]
     tokens: Usage
-    time: RunningTime
+    seconds: float
+    pauses: int  # steps left out of `seconds`, since their work cannot be told from the wait
     skipped: list[str] = field(default_factory=list)
     outcome: int = 0
 
@@ -309,7 +296,10 @@ def choose_branches(
         found = [branches.original_of(experiments[0])] if experiments else []
         tips = (branches.branch(key.checkpoint_id) for key in branches.tips[:4])
         own = list(filter(None, found or tips))
-    return [*own, *map(ComparedBranch.of_experiment, experiments)]
+    for experiment in experiments:
+        forked = experiment.thread
+        own += [ComparedBranch(forked, forked.head, experiment.name, steps_of(forked), experiment)]
+    return own
 
 
 class Comparison:
@@ -326,16 +316,20 @@ class Comparison:
         catalog, self.columns = Catalog(), []
         for branch in self.branches:
             own = [step for step in branch.steps if step.key not in shared]
-            costs = _tokens_of(branch, own, self.parting), _time_of(branch, own, catalog)
+            costs = _tokens_of(branch, own, self.parting), *_time_of(branch, own, catalog)
             self.columns.append(ComparisonColumn(branch, _visits(own), *costs))
         self._gists = [gist(branch.state.values) for branch in self.branches]
         self._align()
 
     def _align(self) -> None:
+        """Number the outcomes, and mark where each path leaves the first."""
         earlier: list[tuple[ComparisonColumn, Any]] = []
         for column, state in zip(self.columns, self._gists, strict=True):
             end = [dict(sorted(state.items())), column.branch.status]
-            column.outcome = _outcome(column, end, earlier)
+            # It joins the first group that it is like in full, or else begins a new one.
+            groups = {other.outcome for other, _ in earlier}
+            unlike = {c.outcome for c, e in earlier if not (same(end, e) and column.went_like(c))}
+            column.outcome = min(groups - unlike, default=len(groups) + 1)
             earlier.append((column, end))
             base = self.columns[0].path_beside(column)[:_MAX_ALIGNED]
             visits = column.visits_beside(self.columns[0])[:_MAX_ALIGNED]
@@ -394,7 +388,7 @@ class Comparison:
 
     def _is_conversation(self, name: str) -> bool:
         values = [branch.state.values.get(name) or [] for branch in self.branches]
-        return any(values) and all(value == [] or conversation.is_chat(value) for value in values)
+        return any(values) and all(value == [] or is_chat(value) for value in values)
 
     @cached_property
     def fields(self) -> dict[str, list[ComparedValue]]:
@@ -455,13 +449,11 @@ def _tokens_of(branch: ComparedBranch, steps: list[Step], parting: Step | None) 
 
 
 def _messages(values: dict[str, Any]) -> list[Any]:
-    return [
-        message for value in values.values() if conversation.is_chat(value) for message in value
-    ]
+    return [message for value in values.values() if is_chat(value) for message in value]
 
 
-def _time_of(branch: ComparedBranch, steps: list[Step], catalog: Catalog) -> RunningTime:
-    """The time of these steps. Subgraphs count step by step, to leave out a pause inside."""
+def _time_of(branch: ComparedBranch, steps: list[Step], catalog: Catalog) -> tuple[float, int]:
+    """These steps' seconds and pauses. Subgraphs count by the step, to leave out a pause inside."""
     every, seconds, pauses = branch.all_steps, 0.0, 0
     callers = {Key(step.enclosing_ns, step.enclosing_id) for step in branch.steps}
     for step in steps:
@@ -476,26 +468,12 @@ def _time_of(branch: ComparedBranch, steps: list[Step], catalog: Catalog) -> Run
             pauses += 1
         else:
             seconds += every.seconds(step) or 0
-    return RunningTime(seconds, pauses)
-
-
-def _outcome(
-    column: ComparisonColumn, end: Any, earlier: list[tuple[ComparisonColumn, Any]]
-) -> int:
-    """The number of the first group that it is like in full, or else a new number."""
-    groups = {other.outcome for other, _ in earlier}
-    unlike = {
-        other.outcome
-        for other, other_end in earlier
-        if not (same(end, other_end) and column.went_like(other))
-    }
-    return min(groups - unlike, default=len(groups) + 1)
+    return seconds, pauses
 
 
 def _visits(steps: list[Step]) -> list[PathStep]:
     visits = []
     for step in steps:
         if nodes := [node for node in step.summary.get("nodes", ()) if node != channels.START]:
-            outer = f"{channels.graph_path(step.ns)}|" if step.ns else ""
-            visits.append(PathStep(step, tally(outer + node for node in nodes)))
+            visits.append(PathStep(step, tally(channels.node_path(step.ns, n) for n in nodes)))
     return visits

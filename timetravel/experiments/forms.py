@@ -10,7 +10,6 @@ from urllib.parse import quote
 from django import forms
 from django.core import signing
 from django.utils.html import format_html
-from django.utils.safestring import mark_safe
 
 from timetravel import conf
 from timetravel.accounts.masking import masked, masks_for
@@ -30,10 +29,10 @@ from timetravel.runner.protocol.forks import BlockedCall, BlockedCallChoice, For
 from timetravel.runner.protocol.setup import masked_code
 from timetravel.runs.graphs.setup import GraphSetup, may_set_up
 
-from .actions import MAX_NAME, MAX_TOGETHER, Variant
+from .actions import MAX_TOGETHER, Variant
 from .options import FORK_OPTIONS, ForkOption, ValueType
 from .queries import blocked_calls_of, classified_since, questions_of, summary_of
-from .validation import END, StartingPoint
+from .validation import END, MAX_NAME, StartingPoint
 
 _SALT = "timetravel.variants"
 _CODE = {"class": "code", "spellcheck": "false"}
@@ -59,12 +58,17 @@ class LongForm(Form):
             raise Invalid(str(errors[0]), field=self.add_prefix(name))
         return self.cleaned_data
 
-    def point_at(self, error: TimetravelError | None) -> dict[str, str]:
-        """Mark the input that an error names, and return what the page needs to show it."""
-        name = error.field if isinstance(error, Invalid) else ""
-        if name in self.fields:
-            self.fields[name].widget.attrs |= {"aria-invalid": "true", "aria-describedby": "error"}
-        return {"error": str(error or ""), "error_field": name}
+    def refuse(self, error: TimetravelError) -> None:
+        self._refusal = error
+        if field := self.fields.get(self.refused_field):
+            field.widget.attrs |= {"aria-invalid": "true", "aria-describedby": "error"}
+
+    @property
+    def for_page(self) -> dict[str, Any]:
+        """What `show` takes for a page with this form."""
+        status = self.status if self._refusal else 200
+        error = {"error": str(self._refusal or ""), "error_field": self.refused_field}
+        return {"form": self, "status": status, **error}
 
 
 class GraphChoiceForm(Form):
@@ -78,6 +82,11 @@ def number_field(label: str, subject: str, *, whole: bool = True, **options: Any
     message = f"{subject} must be a {'whole number' if whole else 'number'}."
     kind = forms.IntegerField if whole else forms.FloatField
     return kind(label=label, error_messages={"invalid": message, "required": message}, **options)
+
+
+def _line_field(label: str | None = None, **attributes: Any) -> forms.Field:
+    widget = forms.TextInput({"autocomplete": "off", **attributes})
+    return ExactTextField(label=label, widget=widget)
 
 
 def _explained(label: str, hint: str) -> str:
@@ -165,9 +174,7 @@ class StartForm(LongForm):
     do = ExactTextField()  # the button: "start", "add" or "drop-N"
     submission = ExactTextField()
     variants = ExactTextField(widget=forms.HiddenInput)
-    reason = ExactTextField(
-        widget=forms.TextInput({"autocomplete": "off", "placeholder": "What you want to find out"})
-    )
+    reason = _line_field(placeholder="What you want to find out")
     repeat = number_field(
         "Number of runs",
         "The number of runs",
@@ -185,10 +192,6 @@ class StartForm(LongForm):
         super().__init__(defaults | dict(data.items()))
         self.aside = _read_aside(self["variants"].data or "")
 
-    @property
-    def action(self) -> str:
-        return str(self["do"].data or "")
-
     def arguments(self) -> dict[str, Any]:
         """What `start_variants` takes, apart from the variants and where they start."""
         data = self.require_valid()
@@ -201,23 +204,13 @@ class StartForm(LongForm):
 class ForkForm(LongForm):
     """One variant of a fork. Beside these fields, it has one for each option with a label."""
 
-    name = ExactTextField(
-        widget=forms.TextInput(
-            {
-                "maxlength": MAX_NAME,
-                "autocomplete": "off",
-                "placeholder": "By default, what it changes",
-            }
-        )
-    )
+    name = _line_field(maxlength=MAX_NAME, placeholder="By default, what it changes")
     graph = ExactTextField()
     route = ExactTextField(widget=forms.RadioSelect)
     fault_node = ExactTextField(
         label="Make a node fail", help_text="Its retries and error handlers apply."
     )
-    fault = ExactTextField(
-        label="With the error", widget=forms.TextInput(_CODE | {"autocomplete": "off"})
-    )
+    fault = _line_field("With the error", **_CODE)
 
     def __init__(self, point: StartingPoint, data: Mapping[str, Any]) -> None:
         stored = point.history.stored(point.key)
@@ -362,12 +355,10 @@ class BlockedCallForm(LongForm):
         self.blocked = blocked
         # The recorded result is shown apart, since it is for other arguments.
         self.original = _as_text(blocked, blocked.result, experiment.thread.source)
-        real = mark_safe(
-            '<small class="bad">its effects happen, and the audit trail names you</small>'
-        )
+        real = "its effects happen, and the audit trail names you"
         choices = [
             ("result", _explained("Give it a result", "has no effect")),
-            ("run", format_html("Run it for real {}", real)),
+            ("run", format_html('Run it for real <small class="bad">{}</small>', real)),
         ]
         if blocked.has_recording:
             hint = "has no effect, but was made for the original's arguments"
@@ -521,9 +512,8 @@ def _read_aside(text: str) -> list[Variant]:
     try:
         listed = signing.loads(text, salt=_SALT) if text else []
     except signing.BadSignature:
-        raise Invalid(
-            "The variants that were put aside cannot be read. Enter them again."
-        ) from None
+        problem = "The variants that were put aside cannot be read. Enter them again."
+        raise Invalid(problem) from None
     return [Variant(name, Fork(**fork), graph) for name, fork, graph in listed]
 
 

@@ -39,15 +39,14 @@ _GRACE = 2.0
 def ancestors_of(thread: Thread, key: Key) -> Iterator[tuple[Thread, Key]]:
     """The place itself, then where its experiment was forked from, and so on to the real thread."""
     yield thread, key
-    while (
-        found := Experiment.objects.filter(thread=thread).select_related("origin__source").first()
-    ):
+    experiments = Experiment.objects.select_related("origin__source")
+    while found := experiments.filter(thread=thread).first():
         thread = found.origin
         yield thread, found.key
 
 
 def guards_with_recordings(graph: str, thread: Thread, key: Key) -> Guards:
-    """A node that is guarded in the graph that wrote the thread stays so in other versions."""
+    """A run's guards. What the graph that wrote the thread guards stays so in other versions."""
     setup = GraphSetup.named(graph)
     guards = setup.guards()
     for earlier, start in ancestors_of(thread, key):
@@ -79,28 +78,13 @@ def fork_job(thread: Thread, start: Key | None, **options: Any) -> ForkJob:
     )
 
 
-def preview_job(run: Run) -> ForkJob:
-    key = Key(*run.request["place"])
-    *_, (real, _) = ancestors_of(run.thread, key)
-    return fork_job(
-        run.thread,
-        key,
-        thread_id="experiment-preview",
-        origin_thread_id=real.thread_id,
-        fork=Fork(**run.request["fork"]),
-        context_defaults=GraphSetup.named(run.graph).context_defaults,
-        run_id=run.pk,
-        memory=_memory_of(run.thread),
-    )
-
-
 def _memory_of(thread: Thread) -> Encoded | None:
     found = Experiment.objects.filter(thread=thread).first()
     return found.stored_memory if found else None
 
 
 def experiment_job(run: Run, experiment: Experiment) -> ForkJob:
-    """A run that continues an experiment has `answers` and `verdicts` in its request."""
+    """The job of a first run or, if the request has `answers`, of one that continues."""
     continues = "answers" in run.request
     pacing = run.request.get("pacing", {})
     return fork_job(
@@ -237,8 +221,21 @@ class ForkPreviewKind(ExperimentKind):
     """What a fork would change, and where it would go next. It never asks to start."""
 
     def build_job(self, spec: GraphSpec) -> JobRequest:
-        self.run.require_readable()
-        return JobRequest("preview_fork", spec, (preview_job(self.run),))
+        run = self.run
+        run.require_readable()
+        key = Key(*run.request["place"])
+        *_, (real, _) = ancestors_of(run.thread, key)
+        job = fork_job(
+            run.thread,
+            key,
+            thread_id="experiment-preview",
+            origin_thread_id=real.thread_id,
+            fork=Fork(**run.request["fork"]),
+            context_defaults=GraphSetup.named(run.graph).context_defaults,
+            run_id=run.pk,
+            memory=_memory_of(run.thread),
+        )
+        return JobRequest("preview_fork", spec, (job,))
 
     def _result(self, outcome: ForkOutcome) -> dict[str, Any]:
         source = self.run.thread.source

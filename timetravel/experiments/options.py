@@ -27,7 +27,7 @@ class ForkOption:
     description: str  # for the API's document
     label: str = ""  # on the page. Those without one have inputs of their own there.
     flag: str = ""  # of the commands. They do not offer an option without one.
-    metavar: str | None = None
+    metavar: str = "NAME=VALUE"  # a switch has none
     flag_help: str | None = None
     in_replay: bool = False  # it changes no value and no route, so a replay has it too
 
@@ -38,7 +38,6 @@ _OPTIONS = [
         ValueType.VALUES_BY_NAME,
         "State fields, each with its whole new value. With none, this is a replay.",
         flag="--set",
-        metavar="NAME=VALUE",
         flag_help="set a field; VALUE is JSON, or else text",
     ),
     ForkOption(
@@ -46,7 +45,6 @@ _OPTIONS = [
         ValueType.VALUES_BY_NAME,
         "Values to pass through their fields' reducers.",
         flag="--update",
-        metavar="NAME=VALUE",
         flag_help="pass a value through the field's reducer",
     ),
     ForkOption(
@@ -55,7 +53,6 @@ _OPTIONS = [
         "Values of the run's context to change.",
         label="Context",
         flag="--context",
-        metavar="NAME=VALUE",
         flag_help="change a value of the run's context",
     ),
     ForkOption(
@@ -64,7 +61,6 @@ _OPTIONS = [
         "Values of the config's `configurable` to change.",
         label="Configurable values",
         flag="--configurable",
-        metavar="NAME=VALUE",
         flag_help="change a value of the config",
     ),
     ForkOption(

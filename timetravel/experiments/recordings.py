@@ -13,10 +13,7 @@ from timetravel.formats.messages import Message, as_message
 from timetravel.formats.rows import Encoded, Key
 from timetravel.formats.tasks import Kind, Task, named_calls, read_send
 from timetravel.formats.values import plain
-from timetravel.runner.protocol.forks import (
-    Recording,
-    beside_talk,
-)
+from timetravel.runner.protocol.forks import Recording, beside_talk
 
 # A call further on than this counts as not recorded, so it asks first.
 MAX_CHECKPOINTS = 300
@@ -45,7 +42,7 @@ def recordings_from(
         for task in history.tasks(key):
             if not (task.scheduled and task.finished):
                 continue
-            if guarded(path := _path_of(key, task)):
+            if guarded(path := channels.node_path(key.ns, str(task.name))):
                 found.append(_of_node(history, key, task, path))
             messages = _written_messages(task)
             calls |= _calls(messages)
@@ -57,10 +54,6 @@ def recordings_from(
             replies = [reply for reply in replies if _call_id(reply) not in asked_here]
             found += handed or _of_tools(history, key, task, replies, calls, bool(inner))
     return found
-
-
-def _path_of(key: Key, task: Task) -> str:
-    return f"{channels.graph_path(key.ns)}|{task.name}".removeprefix("|")
 
 
 def _outputs(task: Task) -> list[tuple[str, Encoded]]:
@@ -124,36 +117,33 @@ def _of_tools(
     calls: dict[str, dict[str, Any]],
     ran_graph: bool,
 ) -> Iterator[Recording]:
-    """A reply is kept under the call that really ran, which a reviewer may have changed."""
+    """The replies, each under the call that really ran, which a reviewer may have changed."""
     if not replies:
         return
     values = history.state(key).values
-    edited, state = _record(values.get(EDITED_CALLS)), beside_talk(plain(values))
-    decisions = [_record(answer) for answer in task.answers]
+    edited, state = _as_dict(values.get(EDITED_CALLS)), beside_talk(plain(values))
+    decisions = [_as_dict(answer) for answer in task.answers]
     overruled = [d for d in decisions if d.get("type") in ("edit", "reject", "respond")]
     known = _messages(values.values())
     answered = {_call_id(message) for message in known if message.role == "tool"}
     replies = [reply for reply in replies if _call_id(reply) not in answered] or replies
+    says_more = len(_written_messages(task)) > len(replies)
     step = {
         "calls": [calls[_call_id(reply)] for reply in replies if _call_id(reply) in calls],
-        "messages": [message.id for message in known] if _says_more(task, replies) else [],
+        "messages": [message.id for message in known] if says_more else [],
         "field": next(w.channel for w in task.writes if replies[0] in _messages([decode(w.value)])),
-        "ran_graph_in": _path_of(key, task) if ran_graph else "",
+        "ran_graph_in": channels.node_path(key.ns, str(task.name)) if ran_graph else "",
     }
     for reply in replies:
-        ran = _record(edited.get(_call_id(reply)))
+        ran = _as_dict(edited.get(_call_id(reply)))
         if overruled:
-            ran = _record(overruled[-1].get("edited_action")) if len(replies) == 1 else {}
+            ran = _as_dict(overruled[-1].get("edited_action")) if len(replies) == 1 else {}
         if call := ran or (not overruled and calls.get(_call_id(reply))):
             parts = _reply_parts(reply)
             if ran:
                 parts["content"] = _without_notice(parts["content"])
             name, arguments = str(call.get("name")), call.get("args")
             yield Recording("tool", name, arguments, _beside(task, replies), parts, state, step)
-
-
-def _says_more(task: Task, replies: list[Message]) -> bool:
-    return len(_written_messages(task)) > len(replies)
 
 
 def _beside(task: Task, replies: list[Message]) -> list[tuple[str, Encoded]]:
@@ -168,8 +158,10 @@ def _beside(task: Task, replies: list[Message]) -> list[tuple[str, Encoded]]:
 
 
 def _of_hand_off(history: ArchivedHistory, end: Key, outer: Task) -> Iterator[Recording]:
-    """A tool that returns `Command(graph=PARENT)` leaves its own task with no writes, at the end
-    of its graph. They are found on the task that ran that graph."""
+    """The result of a tool that returned `Command(graph=PARENT)`, at the `end` of its graph.
+
+    Its own task has no writes. They are on the task that ran that graph.
+    """
     left = [task for task in history.tasks(end) if task.scheduled and not task.finished]
     if not left or any(task.error and "ParentCommand" not in task.error for task in left):
         return
@@ -182,9 +174,8 @@ def _of_hand_off(history: ArchivedHistory, end: Key, outer: Task) -> Iterator[Re
     for message in done:
         waiting.pop(_call_id(message), None)
     sent = [read_send(decode(w.value))[1] for w in outer.writes if w.channel == channels.SENDS]
-    handed = _written_messages(outer) + [
-        m for one in sent for m in _messages(_record(one).values())
-    ]
+    carried = _messages(value for one in sent for value in _as_dict(one).values())
+    handed = [*_written_messages(outer), *carried]
     replies = {_call_id(message): message for message in handed if message.role == "tool"}
     # Calls that ran beside the hand-off were cut short, and have no reply.
     candidates = [call for key, call in waiting.items() if key in replies] or [*waiting.values()]
@@ -203,7 +194,7 @@ def _of_hand_off(history: ArchivedHistory, end: Key, outer: Task) -> Iterator[Re
     )
 
 
-def _record(value: Any) -> dict[str, Any]:
+def _as_dict(value: Any) -> dict[str, Any]:
     return found if isinstance(found := plain(value), dict) else {}
 
 

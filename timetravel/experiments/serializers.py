@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
@@ -17,6 +18,7 @@ from timetravel.serializers import (
     IdSerializer,
     ModelSerializer,
     Serializer,
+    StringListField,
     TextOrNullField,
 )
 from timetravel.threads.serializers import PlaceSerializer
@@ -60,6 +62,18 @@ class ReferenceField(serializers.IntegerField):
         return {"id": value}
 
 
+class MaskedTextField(serializers.CharField):
+    """Text, masked by the rules of the source that the path `by` leads to."""
+
+    def __init__(self, by: str = "thread.source", **options: Any) -> None:
+        super().__init__(**options)
+        self._source_of = attrgetter(by)
+
+    def get_attribute(self, row: Any) -> str | None:
+        text = masked_text(super().get_attribute(row) or "", self._source_of(row))
+        return None if self.allow_null and not text else text
+
+
 class _MaskedField(serializers.JSONField):
     """A value of the experiment that the outermost serializer shows, masked as its thread is."""
 
@@ -70,17 +84,17 @@ class _MaskedField(serializers.JSONField):
 
 class ExperimentSerializer(ModelSerializer[Experiment]):
     name = serializers.CharField()
-    reason = serializers.SerializerMethodField()
+    reason = MaskedTextField()
     author = serializers.CharField(source="actor_name")
     status = serializers.ChoiceField(Experiment.Status.values)
-    error = serializers.SerializerMethodField()
+    error = MaskedTextField(source="run.error", allow_null=True)
     thread = ReferenceField(source="thread_id")
     origin = ReferenceField(source="origin_id")
     run = ReferenceField(source="run_id", allow_null=True)
     code = serializers.DictField()
     fork = serializers.SerializerMethodField()
     batch = TextOrNullField()
-    next = serializers.ListField(child=serializers.CharField(), source="thread.next")
+    next = StringListField(source="thread.next")
 
     class Meta:
         model = Experiment
@@ -89,13 +103,6 @@ class ExperimentSerializer(ModelSerializer[Experiment]):
             *("origin", "run", "checkpoint_id", "ns", "graph", "code", "fork", "batch"),
             *("timeout", "step_limit", "next", "resumable"),
         )
-
-    def get_reason(self, experiment: Experiment) -> str:
-        return masked_text(experiment.reason, experiment.thread.source)
-
-    def get_error(self, experiment: Experiment) -> str | None:
-        run = experiment.run
-        return masked_text(run.error, experiment.thread.source) if run and run.error else None
 
     def get_fork(self, experiment: Experiment) -> dict[str, Any]:
         return masked_fork(experiment.fork, experiment.thread.source)
@@ -220,8 +227,7 @@ class ComparisonQuerySerializer(Serializer):
     experiment = serializers.ListField(
         child=serializers.IntegerField(min_value=0, max_value=2**62), default=list, max_length=100
     )
-    checkpoint_id = serializers.ListField(
-        child=serializers.CharField(),
+    checkpoint_id = StringListField(
         default=list,
         help_text="Where each of the thread's own branches ends. By default, the original.",
     )
@@ -239,9 +245,9 @@ class ComparedBranchSerializer(Serializer):
     checkpoint_id = serializers.CharField(source="branch.tip.checkpoint_id")
     status = serializers.CharField(source="branch.status")
     outcome = serializers.IntegerField()
-    path = serializers.ListField(child=serializers.CharField())
+    path = StringListField()
     tokens = serializers.SerializerMethodField()
-    seconds = serializers.FloatField(source="time.seconds")
+    seconds = serializers.FloatField()
     values = serializers.SerializerMethodField()
 
     @extend_schema_field(BranchTokensSerializer(allow_null=True))
@@ -257,7 +263,7 @@ class ComparedBranchSerializer(Serializer):
 
 class ComparisonSerializer(Serializer):
     parting = serializers.SerializerMethodField()
-    changed_fields = serializers.ListField(child=serializers.CharField(), source="differing")
+    changed_fields = StringListField(source="differing")
     branches = ComparedBranchSerializer(many=True, source="columns")
 
     @extend_schema_field(PlaceSerializer)

@@ -22,6 +22,7 @@ from timetravel.runner.protocol.forks import Fork, names_node
 from .queries import paths_in
 
 END = "__end__"
+MAX_NAME = 200
 NO_GRAPHS = (
     "No graph is loaded, so nothing can run. Start timetravel serve, or its workers, with "
     "--graphs langgraph.json or --graph module:attr."
@@ -98,6 +99,10 @@ class StartingPoint:
             return f"This checkpoint cannot be read: it is {self.state.problem.reason}."
         return ""
 
+    def require_runnable(self) -> None:
+        if self.cannot_run:
+            raise Invalid(self.cannot_run)
+
     @property
     def load_warning(self) -> str:
         """A warning if the graph failed to load. It is no refusal: the code may be mended."""
@@ -110,8 +115,7 @@ class StartingPoint:
 
 def check_fork(point: StartingPoint, fork: Fork) -> Fork:
     """Refuse a fork that cannot run. Returns it with stored values in place of masks in edits."""
-    if point.cannot_run:
-        raise Invalid(point.cannot_run)
+    point.require_runnable()
     for part in ("edits", "updates", "input", "context", "configurable"):
         check_storable(getattr(fork, part), f"The fork's {part}", part)
     source, values = point.thread.source, point.state.values
@@ -136,6 +140,12 @@ def check_fork(point: StartingPoint, fork: Fork) -> Fork:
     if fork.input is not None and point.key.ns:
         raise Invalid("New input restarts the whole graph: fork a top-level step.", field="input")
     return fork
+
+
+def checked_name(name: str, of: str) -> str:
+    if not 0 < len(name := " ".join(name.split())) <= MAX_NAME:
+        raise Invalid(f"Give the {of} a name of up to {MAX_NAME} characters.", field="name")
+    return name
 
 
 def hint_for(name: str, known: list[str]) -> str:

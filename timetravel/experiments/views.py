@@ -17,35 +17,22 @@ from timetravel.accounts.permissions import Permission, require, visible
 from timetravel.archive.erasure import family_of
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.queries import thread_for
-from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.errors import Conflict, Invalid
 from timetravel.formats import channels
 from timetravel.formats.diffs import diff_fields
 from timetravel.formats.english import counted
 from timetravel.formats.rows import Key
 from timetravel.models import Experiment, Graph, Run
-from timetravel.pages import Request, page, paged, show, status_of, step_url
+from timetravel.pages import Request, page, paged, show, step_url
 from timetravel.runner.protocol.forks import Fork
 from timetravel.runs.finish import cancel_run
 from timetravel.threads.timeline import title_in
 
-from .actions import (
-    continue_experiment,
-    delete_experiment,
-    request_preview,
-    start_variants,
-)
+from . import queries
+from .actions import continue_experiment, delete_experiment, request_preview, start_variants
 from .comparison import ComparedBranch, Comparison, ThreadBranches, choose_branches
 from .filters import ExperimentFilter
 from .forms import CompareForm, ForkForm, GraphChoiceForm, WaitingForm
-from .queries import (
-    experiment_of,
-    experiments_for,
-    experiments_stamp,
-    idle_guards,
-    reach_of,
-    real_thread_of,
-    summary_of,
-)
 from .validation import StartingPoint, check_fork
 
 # With more branches than this, one stands for all those that ended alike.
@@ -62,7 +49,7 @@ _EFFECTS = {
 
 @page()
 def experiment_list(request: Request) -> HttpResponse:
-    filters = ExperimentFilter(request.GET, experiments_for(request.actor), request=request)
+    filters = ExperimentFilter(request.GET, queries.experiments_for(request.actor), request=request)
     wanted = _or_404(filters.form)
     return show(
         request,
@@ -77,7 +64,7 @@ def experiment_list(request: Request) -> HttpResponse:
 
 @page()
 def experiment_page(request: Request, key: int) -> HttpResponse:
-    experiment = experiments_for(request.actor).get(pk=key)
+    experiment = queries.experiments_for(request.actor).get(pk=key)
     if request.headers.get("Timetravel-Seen") == _stamp(experiment):
         return HttpResponse(status=204)
     return _show_experiment(request, experiment, WaitingForm(experiment, request.actor))
@@ -85,7 +72,7 @@ def experiment_page(request: Request, key: int) -> HttpResponse:
 
 @page(Permission.EXPERIMENT, "POST")
 def go_on(request: Request, key: int) -> HttpResponse:
-    experiment = experiments_for(request.actor).get(pk=key)
+    experiment = queries.experiments_for(request.actor).get(pk=key)
     form = WaitingForm(experiment, request.actor, request.POST)
     data = _or_404(form)
     current = data["run"] == experiment.run_id  # or the form is for another question
@@ -102,13 +89,14 @@ def go_on(request: Request, key: int) -> HttpResponse:
     except Conflict as error:  # a double click or a stale page, whose form is of no more use
         messages.info(request, str(error))
     except Invalid as error:
-        return _show_experiment(request, experiment, form, error)
+        form.refuse(error)
+        return _show_experiment(request, experiment, form)
     return redirect(experiment)
 
 
 @page(Permission.EXPERIMENT, "POST")
 def cancel(request: Request, key: int) -> HttpResponse:
-    experiment = experiments_for(request.actor).get(pk=key)
+    experiment = queries.experiments_for(request.actor).get(pk=key)
     if experiment.run and experiment.active:
         cancel_run(actor=request.actor, run=experiment.run)
     return redirect(experiment)
@@ -116,7 +104,7 @@ def cancel(request: Request, key: int) -> HttpResponse:
 
 @page(Permission.EXPERIMENT, "POST")
 def delete(request: Request, key: int) -> HttpResponse:
-    experiment = experiments_for(request.actor).get(pk=key)
+    experiment = queries.experiments_for(request.actor).get(pk=key)
     count = delete_experiment(actor=request.actor, experiment=experiment)
     messages.success(request, f"Deleted {counted(count, 'experiment')}.")
     return redirect(experiment.origin.get_absolute_url() + step_url(experiment.key))
@@ -125,17 +113,16 @@ def delete(request: Request, key: int) -> HttpResponse:
 @page(Permission.EXPERIMENT, "GET POST")
 def fork_page(request: Request, key: int) -> HttpResponse:
     point = _starting_point(request, key)
-    form = ForkForm(point, request.POST)
-    action, aside = form.start.action, form.start.aside
-    try:
+    thread, form = point.thread, ForkForm(point, request.POST)
+    action, aside = form.start["do"].data or "", form.start.aside
+    with form.showing_refusals():
         if action in ("start", "add"):
             form.require_all_sent()
         if action == "start":
             started = start_variants(
                 actor=request.actor,
-                thread=point.thread,
-                checkpoint_id=point.key.checkpoint_id,
-                ns=point.key.ns,
+                thread=thread,
+                **point.key._asdict(),
                 variants=form.variants(),
                 **form.start.arguments(),
             )
@@ -146,22 +133,31 @@ def fork_page(request: Request, key: int) -> HttpResponse:
         elif action.startswith("drop-"):
             kept = [variant for at, variant in enumerate(aside) if action != f"drop-{at}"]
             form = form.with_aside(kept, cleared=False)
-    except (Invalid, Conflict) as error:
-        return _show_fork(request, form, error)
-    return _show_fork(request, form)
+    upcoming = [channels.node_path(point.key.ns, n) for n in form.stored.summary.get("next", [])]
+    return show(
+        request,
+        "experiments/fork",
+        section="experiments",
+        thread=thread,
+        parent=queries.experiment_of(thread),
+        point=point,
+        title=title_in(thread, form.stored),
+        step_url=step_url(point.key),
+        replay="replay" in request.GET,
+        aside=[(variant, queries.summary_of(variant.fork.dump())) for variant in form.start.aside],
+        reach=point.graph and queries.reach_of(point.graph, upcoming),
+        idle_guards=queries.idle_guards(point.catalog.graphs),
+        submission=uuid.uuid4().hex,
+        **form.for_page,
+    )
 
 
 @page(Permission.EXPERIMENT, "POST")
 def preview(request: Request, key: int) -> HttpResponse:
     point = _starting_point(request, key)
     try:
-        run = request_preview(
-            actor=request.actor,
-            thread=point.thread,
-            checkpoint_id=point.key.checkpoint_id,
-            ns=point.key.ns,
-            variant=ForkForm(point, request.POST).variant(),
-        )
+        variant, place = ForkForm(point, request.POST).variant(), point.key._asdict()
+        run = request_preview(actor=request.actor, thread=point.thread, variant=variant, **place)
     except Invalid as error:
         return show(request, "experiments/_preview", thread=point.thread, problem=str(error))
     return show(request, "experiments/_preview", thread=point.thread, run=run)
@@ -185,23 +181,23 @@ def preview_result(request: Request, key: int) -> HttpResponse:
         problem=run.error,
         changes=diff_fields(before, after),
         edited=list(changed),
-        reach=graph and reach_of(graph, run.result.get("next", [])),
+        reach=graph and queries.reach_of(graph, run.result.get("next", [])),
     )
 
 
 @page()
 def compare_page(request: Request) -> HttpResponse:
-    wanted, allowed = _or_404(CompareForm(request.GET)), experiments_for(request.actor)
+    wanted, allowed = _or_404(CompareForm(request.GET)), queries.experiments_for(request.actor)
     if keys := wanted["e"]:
         if (first := allowed.filter(pk__in=keys[:100]).first()) is None:
             raise Http404
         thread = first.real_thread
     elif wanted["thread"] is not None:
-        thread = real_thread_of(thread_for(request.actor, wanted["thread"]))
+        thread = queries.real_thread_of(thread_for(request.actor, wanted["thread"]))
     else:
         raise Invalid("Select the experiments to compare first.")
     # Before they are read, or one that ended in between would show as running for ever.
-    stamp = experiments_stamp(thread)
+    stamp = queries.experiments_stamp(thread)
     if request.headers.get("Timetravel-Seen") == stamp:
         return HttpResponse(status=204)
     found = allowed.in_bulk(keys[:100])
@@ -240,47 +236,40 @@ def _graph_named(name: str) -> Graph | None:
     return next((graph for graph in Catalog.for_experiments().graphs if graph.name == name), None)
 
 
-def _show_experiment(
-    request: Request, experiment: Experiment, form: WaitingForm, error: Invalid | None = None
-) -> HttpResponse:
+def _show_experiment(request: Request, experiment: Experiment, form: WaitingForm) -> HttpResponse:
     thread, origin = experiment.thread, experiment.origin
     start = origin.checkpoint_set.filter(**experiment.key._asdict()).defer("stored").first()
     branches = choose_branches(experiment.real_thread, [], [experiment], original=True)
     graph = _graph_named(experiment.graph)
     results = list(thread.runs.order_by("pk").values_list("result", flat=True))
-    effects = (
-        (e["kind"], e["name"], e["action"]) for result in results for e in result.get("effects", ())
-    )
-    upcoming = [
-        f"{channels.graph_path(key.ns)}|{task.name}".removeprefix("|")
-        for key, task in branches[-1].history.standing.busy
-    ]
+    calls = (effect for result in results for effect in result.get("effects", ()))
+    effects = Counter((call["kind"], call["name"], call["action"]) for call in calls)
+    busy = branches[-1].history.standing.busy
+    upcoming = [channels.node_path(key.ns, str(task.name)) for key, task in busy]
     batch = Experiment.objects.filter(root=experiment.root, batch=experiment.batch or "none")
     batch_mates = list(batch.only("pk").order_by("pk"))
     return show(
         request,
         "experiments/experiment",
-        400 if error else 200,
         section="experiments",
         thread=thread,
         experiment=experiment,
         stamp=_stamp(experiment),
         fork=Fork(**experiment.fork),
-        form=form,
-        parent=experiment_of(origin),
+        parent=queries.experiment_of(origin),
         start=start,
         start_title=start and title_in(origin, start),
         start_url=step_url(experiment.key),
-        effects=[(name, _EFFECTS[action], n) for (_, name, action), n in Counter(effects).items()],
+        effects=[(name, _EFFECTS[action], n) for (_, name, action), n in effects.items()],
         notes=dict.fromkeys(note for result in results for note in result.get("notes", ())),
-        reach=graph and reach_of(graph, upcoming),
+        reach=graph and queries.reach_of(graph, upcoming),
         outdated=graph and experiment.code and graph.info.get("code") != experiment.code,
         compare_url=_compare_url([experiment]),
         batch_url=batch_mates[1:] and _compare_url(batch_mates),
         batch_size=len(batch_mates),
         descendants=Experiment.objects.listed().filter(origin__in=family_of(thread)).count(),
         **_side_by_side(branches),
-        **form.point_at(error),
+        **form.for_page,
     )
 
 
@@ -293,32 +282,6 @@ def _starting_point(request: Request, key: int) -> StartingPoint:
         return StartingPoint.find(thread, checkpoint_id, query.get("ns"), graph)
     except Invalid:
         raise Http404 from None
-
-
-def _show_fork(
-    request: Request, form: ForkForm, error: TimetravelError | None = None
-) -> HttpResponse:
-    point, thread = form.point, form.point.thread
-    prefix = f"{channels.graph_path(point.key.ns)}|" if point.key.ns else ""
-    upcoming = [prefix + node for node in form.stored.summary.get("next", [])]
-    return show(
-        request,
-        "experiments/fork",
-        status_of(error) if error else 200,
-        section="experiments",
-        thread=thread,
-        parent=experiment_of(thread),
-        form=form,
-        point=point,
-        title=title_in(thread, form.stored),
-        step_url=step_url(point.key),
-        replay="replay" in request.GET,
-        aside=[(variant, summary_of(variant.fork.dump())) for variant in form.start.aside],
-        reach=point.graph and reach_of(point.graph, upcoming),
-        idle_guards=idle_guards(point.catalog.graphs),
-        submission=uuid.uuid4().hex,
-        **form.point_at(error),
-    )
 
 
 def _compare_url(experiments: Sequence[Experiment]) -> str:
@@ -346,27 +309,17 @@ def _side_by_side(branches: Sequence[ComparedBranch]) -> dict[str, Any]:
         }
         for at in shown
     ]
+    conversations = []
+    for talk in comparison.conversations:
+        tails = zip((talk.tails[at] for at in shown), columns, strict=True)
+        cells = [(t[-_MAX_MESSAGES:], len(t[:-_MAX_MESSAGES]), column) for t, column in tails]
+        conversations.append((talk, cells))
     return {
         "comparison": comparison,
         "summary": [(column, _url(column.branch, column.branch.tip)) for column in every],
         "columns": columns,
         "parting_title": parting and title_in(every[0].branch.thread, parting),
         "parting_url": parting and _url(every[0].branch, parting.key),
-        "fields": [
-            (name, [cells[at] for at in shown]) for name, cells in comparison.fields.items()
-        ],
-        "conversations": [
-            (
-                conversation,
-                [
-                    (
-                        conversation.tails[at][-_MAX_MESSAGES:],
-                        len(conversation.tails[at][:-_MAX_MESSAGES]),
-                        column,
-                    )
-                    for at, column in zip(shown, columns, strict=True)
-                ],
-            )
-            for conversation in comparison.conversations
-        ],
+        "fields": [(name, [row[at] for at in shown]) for name, row in comparison.fields.items()],
+        "conversations": conversations,
     }

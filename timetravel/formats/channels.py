@@ -49,6 +49,11 @@ def graph_path(ns: str) -> str:
     return ns and "|".join(part.partition(":")[0] for part in ns.split("|") if not part.isdigit())
 
 
+def node_path(ns: str, node: str) -> str:
+    """A node's name, after those of the nodes that lead to its graph: "a|b|node"."""
+    return f"{graph_path(ns)}|{node}".removeprefix("|")
+
+
 def application_metadata(metadata: dict[str, object]) -> dict[str, object]:
     """The scalars that the application put into its config."""
     return {

@@ -17,7 +17,6 @@ from timetravel.formats.messages import as_message
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
 from timetravel.models import Thread
-from timetravel.models.threads import ThreadQuerySet
 from timetravel.runs.live_actions.preconditions import line_to
 
 from .base import shown
@@ -62,9 +61,9 @@ def find_thread(thread_id: str, source: str | None = None) -> Thread:
     return only_thread(Thread.objects.with_checkpoints(), thread_id, source)
 
 
-def only_thread(threads: ThreadQuerySet, thread_id: str, source: str | None = None) -> Thread:
+def only_thread(threads: QuerySet[Thread], thread_id: str, source: str | None = None) -> Thread:
     """The one of these threads that has this ID. An ID that two sources use is refused."""
-    threads = threads.with_id(thread_id)
+    threads = threads.filter(digest=Thread.digest_of(thread_id))
     found = list(threads if source is None else threads.filter(source=source_named(source)))
     if not found:
         raise Invalid(f"No thread has the ID {thread_id!r}.")

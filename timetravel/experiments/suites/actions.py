@@ -17,18 +17,10 @@ from timetravel.audit.log import record
 from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.actions import drop_unneeded, start_experiment
 from timetravel.experiments.queries import real_thread_of
-from timetravel.experiments.validation import StartingPoint
+from timetravel.experiments.validation import MAX_NAME, StartingPoint, checked_name
 from timetravel.formats import channels
-from timetravel.models import (
-    Case,
-    CaseResult,
-    Checkpoint,
-    Experiment,
-    Source,
-    Suite,
-    SuiteRun,
-    Thread,
-)
+from timetravel.models import Case, CaseResult, Experiment, Source, Suite, SuiteRun, Thread
+from timetravel.models.threads import Checkpoint
 from timetravel.runner.protocol.cases import PARTS, Definition, fork_of, job_of
 from timetravel.runner.protocol.forks import names_node
 
@@ -36,13 +28,7 @@ from .files import MAX_CASES
 from .queries import report_of
 from .results import masked_entry
 from .storage import encode, pack, recorded_trace
-from .validation import (
-    MAX_CASE_NAME,
-    checked_case_name,
-    checked_definition,
-    checked_suite_name,
-    defaults,
-)
+from .validation import checked_definition, checked_suite_name, defaults
 
 MAX_THREADS = 100
 # Where the cases that are built from a search may start.
@@ -82,7 +68,7 @@ def save_case(
         author=actor.name,
         graph=str(point.graph),
         definition=checked.dump(),
-        baseline=encode(asdict(recorded_trace(point.history, point.key, point.catalog)), thread),
+        baseline=encode(asdict(recorded_trace(point)), thread),
     )
     _store(case, name)
     _audit(actor, case, "saved")
@@ -99,8 +85,7 @@ def change_case(
     revision: int | None = None,
 ) -> Case:
     """Change what is given of a case. `revision` is the one that the person was looking at."""
-    require(actor, Permission.EXPERIMENT, case.thread.source)
-    case = _locked(case)
+    case = _locked(actor, case)
     if revision not in (None, case.revision):
         raise Conflict("Somebody has changed this case meanwhile. Open it again.")
     point = StartingPoint(case.thread, case.key, case.graph)
@@ -124,8 +109,7 @@ def why_not_accept(result: CaseResult) -> str:
 @transaction.atomic
 def accept_result(*, actor: Actor, result: CaseResult) -> None:
     """Make a result its case's baseline. Expectations stay as they are."""
-    require(actor, Permission.EXPERIMENT, result.case.thread.source)
-    case = _locked(result.case)
+    case = _locked(actor, result.case)
     result.refresh_from_db()
     result.case = case
     if problem := why_not_accept(result):
@@ -146,12 +130,10 @@ def accept_result(*, actor: Actor, result: CaseResult) -> None:
 @transaction.atomic
 def restore_baseline(*, actor: Actor, case: Case, revision: int | None = None) -> None:
     """Compare with what the thread recorded again. `revision` is as for `change_case`."""
-    require(actor, Permission.EXPERIMENT, case.thread.source)
-    case = _locked(case)
+    case = _locked(actor, case)
     if revision not in (None, case.revision) and case.accepted_at:
         raise Conflict("Somebody has changed this case meanwhile. Open it again.")
-    point = StartingPoint(case.thread, case.key, case.graph)
-    trace = recorded_trace(point.history, case.key, point.catalog)
+    trace = recorded_trace(StartingPoint(case.thread, case.key, case.graph))
     case.baseline, case.revision = encode(asdict(trace), case.thread), case.revision + 1
     case.accepted_by, case.accepted_at = "", None
     case.save()
@@ -163,7 +145,7 @@ def delete_case(*, actor: Actor, case: Case) -> None:
     require(actor, Permission.EXPERIMENT, case.thread.source)
     real = real_thread_of(case.thread)
     lock_thread(real.pk)
-    case = _locked(case)
+    case = _locked(actor, case)
     Case.objects.filter(pk=case.pk).delete()
     SuiteRun.cancel_emptied()
     drop_unneeded(real)
@@ -175,10 +157,8 @@ def delete_suite(*, actor: Actor, suite: Suite) -> None:
     """Delete a suite with its cases. A run that is under way stops when it finds its row gone."""
     require(actor, Permission.EXPERIMENT, suite.source)
     details = {"suite": suite.name, "change": "deleted", "cases": suite.cases.count()}
-    kept_for_it = Thread.objects.filter(cases__suite=suite, experiment__deleted=True)
-    real_threads = lock_threads(
-        Thread.objects.filter(pk__in=kept_for_it.values("experiment__root"))
-    )
+    kept = Thread.objects.filter(cases__suite=suite, experiment__deleted=True)  # for its cases
+    real_threads = lock_threads(Thread.objects.filter(pk__in=kept.values("experiment__root")))
     Suite.objects.filter(pk=suite.pk).delete()
     for real in real_threads:
         drop_unneeded(real)
@@ -258,8 +238,8 @@ def starting_point(thread: Thread, start: str, node: str) -> Checkpoint:
             return found
         raise Invalid("The start of its turn is not in the archive.")
     for point in newest.iterator():
-        prefix = f"{channels.graph_path(point.ns)}|" if point.ns else ""
-        if any(names_node([node], prefix + name) for name in point.summary.get("next", [])):
+        paths = (channels.node_path(point.ns, name) for name in point.summary.get("next", []))
+        if any(names_node([node], path) for path in paths):
             return point
     raise Invalid(f"It never reached {node}.")
 
@@ -290,17 +270,15 @@ def open_as_experiment(*, actor: Actor, case: Case) -> Experiment:
 
 def _open_suite(name: str, source: Source) -> Suite:
     """The suite of this name, made if there is none, and locked."""
-    source = source.origin or source
-    suite, _ = Suite.objects.get_or_create(
-        name=checked_suite_name(name), defaults={"source": source}
-    )
+    source, name = source.origin or source, checked_suite_name(name)
+    suite, _ = Suite.objects.get_or_create(name=name, defaults={"source": source})
     if suite.source_id != source.pk:
         raise Conflict(f"{suite.name} is the name of another source's suite. Choose another name.")
     return Suite.objects.select_for_update().get(pk=suite.pk)
 
 
 def _store(case: Case, name: str) -> None:
-    case.name = checked_case_name(name)
+    case.name = checked_name(name, "case")
     if Case.objects.filter(suite=case.suite, name=case.name).exclude(pk=case.pk).exists():
         raise Conflict(f"The suite {case.suite} already has a case of this name.")
     case.guarded_nodes = list(conf.current().experiments.guarded_nodes)
@@ -308,7 +286,9 @@ def _store(case: Case, name: str) -> None:
     case.save()
 
 
-def _locked(case: Case) -> Case:
+def _locked(actor: Actor, case: Case) -> Case:
+    """The case as it is now, with its thread locked, if the actor may change it."""
+    require(actor, Permission.EXPERIMENT, case.thread.source)
     lock_thread(case.thread_id)
     return Case.objects.select_related("suite", "thread__source").get(pk=case.pk)
 
@@ -326,7 +306,7 @@ def _audit(actor: Actor, case: Case, change: str, **more: Any) -> None:
 
 def _free_name(suite: str, thread: Thread, point: Checkpoint, node: str) -> str:
     where = f"before {node[:60]}" if node else f"from step {point.step}"
-    stem = " ".join(f"{thread.thread_id[: MAX_CASE_NAME - 90]} {where}".split())
+    stem = " ".join(f"{thread.thread_id[: MAX_NAME - 90]} {where}".split())
     taken = set(Case.objects.filter(suite__name=suite).values_list("name", flat=True))
     names = (stem if number == 1 else f"{stem} ({number})" for number in range(1, len(taken) + 2))
     return next(name for name in names if name not in taken)

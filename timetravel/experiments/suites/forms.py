@@ -11,7 +11,7 @@ from timetravel.accounts.masking import masks_for
 from timetravel.errors import Invalid
 from timetravel.experiments.forms import LongForm, number_field, option_field
 from timetravel.experiments.options import FORK_OPTIONS
-from timetravel.experiments.validation import StartingPoint
+from timetravel.experiments.validation import MAX_NAME, StartingPoint
 from timetravel.formats.json_input import exact_float
 from timetravel.forms import ExactTextField, Form
 from timetravel.models import Source
@@ -21,7 +21,7 @@ from timetravel.runner.protocol.cases import MAX_ENTRIES, PARTS, Definition, Ent
 
 from .actions import MAX_THREADS, STARTS
 from .results import masked_entry
-from .validation import MAX_CASE_NAME, root_fields
+from .validation import root_fields
 
 _KINDS = {
     "faults": {
@@ -39,6 +39,10 @@ _KINDS = {
         "no_error": "No error",
         "no_drift": "No drift",
     },
+}
+_JUDGES = {
+    "no_drift": "It goes as it was recorded",
+    "no_error": "It raises no error, however it goes",
 }
 # What the rows of each part name, and an example of their values.
 _PLACEHOLDERS = {
@@ -135,7 +139,7 @@ class CaseForm(RevisionForm):
     """A case: the entries that it has, each with a box to remove it, and rows for new ones."""
 
     add = ExactTextField()  # the part whose "Add another" was pressed
-    name = ExactTextField(widget=forms.TextInput({"maxlength": MAX_CASE_NAME}))
+    name = ExactTextField(widget=forms.TextInput({"maxlength": MAX_NAME}))
     suite = _suite_field()
     ignore = ExactTextField(
         label=_noted("Ignore drift in", "fields, with commas between them"),
@@ -213,14 +217,7 @@ class BuildSuiteForm(LongForm):
     source = ExactTextField(label=_noted("Source", "a suite has one"), widget=forms.Select)
     start = ExactTextField(widget=forms.RadioSelect(choices=list(STARTS.items())))
     node = ExactTextField(widget=forms.TextInput({"class": "code"}))
-    judge = ExactTextField(
-        widget=forms.RadioSelect(
-            choices=[
-                ("no_drift", "It goes as it was recorded"),
-                ("no_error", "It raises no error, however it goes"),
-            ]
-        )
-    )
+    judge = ExactTextField(widget=forms.RadioSelect(choices=list(_JUDGES.items())))
 
     def __init__(self, sources: Sequence[Source], node: str, data: Any) -> None:
         initial = {"limit": 20, "start": "last_turn", "node": node, "judge": "no_drift"}

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 from django.db.models import QuerySet
 
@@ -68,17 +67,6 @@ def tally(statuses: Iterable[str]) -> str:
     counts, (waiting, *ran) = Counter(statuses), CaseResult.Status
     found = [f"{counts[s]} {s.label.lower()}" for s in (*ran, waiting) if counts[s]]
     return ", ".join(found) or "no cases"
-
-
-def version_of(code: dict[str, Any]) -> str:
-    parts = [f"commit {code['commit'][:10]}"] if code.get("commit") else []
-    parts += ["with uncommitted changes"] if code.get("dirty") else []
-    parts += [f"files {code['digest'][:8]}"] if code.get("digest") else []
-    return ", ".join(parts) or "an unknown version"
-
-
-def versions_in(run: SuiteRun) -> list[str]:
-    return sorted({version_of(code) for code in run.results.values_list("code", flat=True) if code})
 
 
 def reports_of(run: SuiteRun) -> list[tuple[str, Report]]:

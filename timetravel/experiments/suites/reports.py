@@ -1,7 +1,8 @@
 """A report as text and as JUnit XML. Both are masked, since they end up in a CI's logs."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 from xml.etree import ElementTree
 
 from timetravel.formats.diffs import Change
@@ -9,11 +10,21 @@ from timetravel.formats.masks import Masks
 from timetravel.formats.messages import as_message
 from timetravel.runner.protocol.cases import describe, quoted
 
-from .queries import version_of
 from .results import Report, check_text, masked_entry
 
 MAX_CHANGES = 20
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def versions_of(codes: Iterable[dict[str, Any]]) -> list[str]:
+    """The versions of the code that some results ran, each once and in words."""
+    versions = set()
+    for code in filter(None, codes):
+        parts = [f"commit {code['commit'][:10]}"] if code.get("commit") else []
+        parts += ["with uncommitted changes"] if code.get("dirty") else []
+        parts += [f"files {code['digest'][:8]}"] if code.get("digest") else []
+        versions.add(", ".join(parts) or "an unknown version")
+    return sorted(versions)
 
 
 def details_of(report: Report, masks: Masks) -> list[str]:
@@ -50,7 +61,7 @@ def junit(suite: str, reports: Sequence[tuple[str, Report]], masks: Masks) -> by
         time=f"{sum(report.seconds for _, report in reports):.3f}",
     )
     properties = add(group, "properties")
-    for version in sorted({version_of(report.code) for _, report in reports if report.code}):
+    for version in versions_of(report.code for _, report in reports):
         add(properties, "property", name="code", value=version)
     for name, report in reports:
         seconds = f"{report.seconds:.3f}"

@@ -15,14 +15,7 @@ from timetravel.formats.masks import Masks
 from timetravel.formats.messages import as_message, is_conversation
 from timetravel.formats.trace import ENDINGS, Trace
 from timetravel.formats.values import MASK
-from timetravel.runner.protocol.cases import (
-    Definition,
-    Entry,
-    Observation,
-    describe,
-    field_path,
-    quoted,
-)
+from timetravel.runner.protocol import cases
 from timetravel.runner.protocol.forks import names_node
 
 _UUID = r"[0-9a-f]{8}-?[0-9a-f]{4}-?[1467][0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}"
@@ -63,7 +56,7 @@ def drift_between(baseline: Trace, run: Trace, ignore: list[str], known: list[st
     `known` lists the UUIDs that the run started with, which it cannot have made up.
     """
     judge = _Leniency(baseline, run, known)
-    ignored = [field_path(name.strip()) for name in ignore]
+    ignored = [cases.field_path(name.strip()) for name in ignore]
 
     def differences(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
         old, new = _essence(old, (), ignored), _essence(new, (), ignored)
@@ -179,7 +172,7 @@ class Report:
     traceback: str = ""
     baseline: Trace | None = None
     trace: Trace | None = None
-    faults: list[Entry] = field(default_factory=list)
+    faults: list[cases.Entry] = field(default_factory=list)
     checks: list[dict[str, Any]] = field(default_factory=list)
     ignore: list[str] = field(default_factory=list)
     known: list[str] = field(default_factory=list)
@@ -235,25 +228,28 @@ class Report:
         return " ".join(masks.text(part) for part in parts if part)
 
 
-def masked_entry(entry: Entry, masks: Masks) -> Entry:
+def masked_entry(entry: cases.Entry, masks: Masks) -> cases.Entry:
     shown = {key: masks.value(item) for key, item in entry.items() if key == "error"}
     if "value" in entry:
-        path = field_path(entry["field"]) if "field" in entry else ()
+        path = cases.field_path(entry["field"]) if "field" in entry else ()
         shown["value"] = masks.value(entry["value"], path)
     return entry | shown
 
 
 def check_text(check: dict[str, Any], masks: Masks) -> str:
     entry = check["expectation"]
-    text = describe(masked_entry(entry, masks))
+    text = cases.describe(masked_entry(entry, masks))
     if check["met"] or "field" not in entry:
         return text
     if "found" not in check:
         return f"{text}, but it is not set"
-    return f"{text}, but it is {quoted(masks.value(check['found'], field_path(entry['field'])))}"
+    found = masks.value(check["found"], cases.field_path(entry["field"]))
+    return f"{text}, but it is {cases.quoted(found)}"
 
 
-def judge(definition: Definition, baseline: Trace, seen: Observation, seconds: float) -> Report:
+def judge(
+    definition: cases.Definition, baseline: Trace, seen: cases.Observation, seconds: float
+) -> Report:
     if seen.trace and seen.not_entered:
         baseline = _without_steps(baseline, seen.trace, seen.not_entered)
     report = Report(
@@ -286,11 +282,11 @@ def _without_steps(baseline: Trace, run: Trace, nodes: list[str]) -> Trace:
     return replace(baseline, path=path)
 
 
-def _visits(node: str, seen: Observation) -> bool:
+def _visits(node: str, seen: cases.Observation) -> bool:
     return any(names_node([node], path) for path in seen.visited)
 
 
-def _check(entry: Entry, seen: Observation, report: Report) -> dict[str, Any]:
+def _check(entry: cases.Entry, seen: cases.Observation, report: Report) -> dict[str, Any]:
     kind, found = entry["kind"], _UNSET
     if kind in ("visits", "avoids"):
         met = _visits(entry["node"], seen) == (kind == "visits")

@@ -5,12 +5,18 @@ from typing import Any
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
-from timetravel.accounts.masking import masked_text, masks_for
+from timetravel.accounts.masking import masks_for
 from timetravel.experiments.options import FORK_OPTIONS
-from timetravel.experiments.serializers import ReferenceField
+from timetravel.experiments.serializers import MaskedTextField, ReferenceField
 from timetravel.models import Case, CaseResult, Suite, SuiteRun
 from timetravel.runner.protocol.cases import EXPECTATIONS, FAULTS, PARTS, RESULTS, Definition
-from timetravel.serializers import BodySerializer, ModelSerializer, Serializer, TextOrNullField
+from timetravel.serializers import (
+    BodySerializer,
+    ModelSerializer,
+    Serializer,
+    StringListField,
+    TextOrNullField,
+)
 
 from .actions import STARTS
 from .queries import cases_of, headline_of, report_of
@@ -21,10 +27,6 @@ def _objects(**options: Any) -> serializers.ListField:
     return serializers.ListField(child=serializers.DictField(), **options)
 
 
-def _texts(**options: Any) -> serializers.ListField:
-    return serializers.ListField(child=serializers.CharField(), **options)
-
-
 def _entries(kinds: dict[str, Any]) -> serializers.ListField:
     forms = (f"{kind} ({', '.join(keys)})" if keys else kind for kind, (keys, _) in kinds.items())
     about = f"Each has a `kind`, and that kind's keys: {', '.join(forms)}."
@@ -32,13 +34,13 @@ def _entries(kinds: dict[str, Any]) -> serializers.ListField:
 
 
 class CaseSerializer(ModelSerializer[Case]):
-    name = serializers.SerializerMethodField()
+    name = MaskedTextField()
     suite = ReferenceField(source="suite_id")
     thread = ReferenceField(source="thread_id")
     faults = _objects(source="shown.faults")
     results = _objects(source="shown.results")
     expectations = _objects(source="shown.expectations")
-    ignore = _texts(source="shown.ignore")
+    ignore = StringListField(source="shown.ignore")
     reuse_recorded = serializers.BooleanField(source="shown.reuse_recorded")
     timeout = serializers.FloatField(source="shown.timeout")
     step_limit = serializers.IntegerField(source="shown.step_limit")
@@ -57,9 +59,6 @@ class CaseSerializer(ModelSerializer[Case]):
         case.shown = stored | {p: [masked_entry(e, masks) for e in stored[p]] for p in PARTS}
         return super().to_representation(case)
 
-    def get_name(self, case: Case) -> str:
-        return masked_text(case.name, case.thread.source)
-
 
 class SuiteRunSerializer(ModelSerializer[SuiteRun]):
     suite = ReferenceField(source="suite_id")
@@ -68,10 +67,7 @@ class SuiteRunSerializer(ModelSerializer[SuiteRun]):
 
     class Meta:
         model = SuiteRun
-        fields: tuple[str, ...] = (
-            *("id", "suite", "status", "error", "author"),
-            *("created_at", "finished_at"),
-        )
+        fields = ["id", "suite", "status", "error", "author", "created_at", "finished_at"]
 
 
 class SuiteSerializer(ModelSerializer[Suite]):
@@ -102,10 +98,7 @@ class SuiteDetailSerializer(SuiteSerializer):
 
 class SkippedThreadSerializer(Serializer):
     thread = ReferenceField(source="thread.pk")
-    reason = serializers.SerializerMethodField()
-
-    def get_reason(self, skipped: Any) -> str:
-        return masked_text(skipped.reason, skipped.thread.source)
+    reason = MaskedTextField()
 
 
 class BuiltSuiteSerializer(Serializer):
@@ -116,10 +109,7 @@ class BuiltSuiteSerializer(Serializer):
 
 class CaseOfResultSerializer(Serializer):
     id = serializers.IntegerField(source="case_id")
-    name = serializers.SerializerMethodField()
-
-    def get_name(self, result: CaseResult) -> str:
-        return masked_text(result.case.name, result.run.suite.source)
+    name = MaskedTextField(source="case.name", by="run.suite.source")
 
 
 class CaseResultSerializer(ModelSerializer[CaseResult]):
@@ -139,7 +129,7 @@ class SuiteRunDetailSerializer(SuiteRunSerializer):
     results = serializers.SerializerMethodField()
 
     class Meta(SuiteRunSerializer.Meta):
-        fields = (*SuiteRunSerializer.Meta.fields, "results")
+        fields = [*SuiteRunSerializer.Meta.fields, "results"]
 
     @extend_schema_field(CaseResultSerializer(many=True))
     def get_results(self, run: SuiteRun) -> Any:
@@ -171,10 +161,10 @@ class DriftSerializer(Serializer):
 
 class CaseReportSerializer(CaseResultSerializer):
     # Its context needs the source's `masks`.
-    error = serializers.SerializerMethodField()
+    error = MaskedTextField(source="decoded.error", by="case.thread.source", allow_null=True)
     checks = ExpectationCheckSerializer(many=True, source="decoded.checks")
-    path = _texts(source="decoded.trace.path", allow_null=True)
-    baseline_path = _texts(source="decoded.baseline.path", allow_null=True)
+    path = StringListField(source="decoded.trace.path", allow_null=True)
+    baseline_path = StringListField(source="decoded.baseline.path", allow_null=True)
     drift = DriftSerializer(source="decoded.drift", allow_null=True)
     notes = serializers.SerializerMethodField()
 
@@ -188,9 +178,6 @@ class CaseReportSerializer(CaseResultSerializer):
         result.decoded = report_of(result)
         return super().to_representation(result)
 
-    def get_error(self, result: Any) -> str | None:
-        return str(self.context["masks"].text(result.decoded.error)) or None
-
     def get_notes(self, result: Any) -> list[str]:
         return list(self.context["masks"].value(result.decoded.notes))
 
@@ -199,7 +186,7 @@ class DefinitionSerializer(BodySerializer):
     faults = _entries(FAULTS)
     results = _entries(RESULTS)
     expectations = _entries(EXPECTATIONS)
-    ignore = _texts(required=False, help_text="Fields whose drift is no matter.")
+    ignore = StringListField(required=False, help_text="Fields whose drift is no matter.")
     reuse_recorded = serializers.BooleanField(
         required=False, help_text=FORK_OPTIONS["reuse_recorded"].description
     )

@@ -11,11 +11,11 @@ from typing import Any
 from Crypto.Cipher import AES
 
 from timetravel import conf
-from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.errors import Invalid
 from timetravel.experiments.jobs import ancestors_of, fork_job
 from timetravel.experiments.recordings import recordings_from
+from timetravel.experiments.validation import StartingPoint
 from timetravel.formats import channels
 from timetravel.formats.cipher import KEY_VARIABLE, decrypt, has_key
 from timetravel.formats.history import open_levels
@@ -54,9 +54,10 @@ def decode(kept: bytes | memoryview) -> Any:
     return json.loads(zlib.decompress(clear.data))
 
 
-def recorded_trace(history: ArchivedHistory, start: Key, catalog: Catalog) -> Trace:
+def recorded_trace(point: StartingPoint) -> Trace:
     """What the thread did from a checkpoint on, as a case's first baseline."""
-    thread, root = history.thread, open_levels(history, start)[-1]
+    history, start, catalog = point.history, point.key, point.catalog
+    thread, root = point.thread, open_levels(history, start)[-1]
     later = thread.checkpoint_set.filter(checkpoint_id__gte=root.checkpoint_id)
     columns = "ns", "checkpoint_id", "parent_id", "enclosing_ns", "enclosing_id"
     links = [

@@ -13,12 +13,10 @@ from timetravel.experiments.validation import StartingPoint, check_fork, hint_fo
 from timetravel.formats import channels
 from timetravel.formats.masks import has_mask
 from timetravel.reviews.validation import check_storable
-from timetravel.runner.protocol.cases import Definition, Entry, fork_of
+from timetravel.runner.protocol.cases import PARTS, Definition, Entry, fork_of
 from timetravel.runner.protocol.forks import GOTO, names_node
 
 from .results import masked_entry
-
-MAX_CASE_NAME = 200
 
 
 def checked_suite_name(name: str) -> str:
@@ -28,12 +26,6 @@ def checked_suite_name(name: str) -> str:
             "Name the suite with up to 80 letters, digits, spaces, hyphens and underscores.",
             field="suite",
         )
-    return name
-
-
-def checked_case_name(name: str) -> str:
-    if not 0 < len(name := " ".join(name.split())) <= MAX_CASE_NAME:
-        raise Invalid(f"Give the case a name of up to {MAX_CASE_NAME} characters.", field="name")
     return name
 
 
@@ -53,14 +45,12 @@ def checked_definition(
     old = Definition.read(old).dump()  # an older case lacks some parts
     definition, masks = Definition.read(old | given), masks_for(point.thread.source)
 
-    def restored(part: str) -> list[Entry]:
+    def restored(part: str) -> Any:
         shown = [(masked_entry(entry, masks), entry) for entry in old[part]]
         entries = getattr(definition, part)
         return [next((real for seen, real in shown if seen == e), e) for e in entries]
 
-    definition = replace(definition, faults=restored("faults"))
-    definition = replace(definition, expectations=restored("expectations"))
-    definition = replace(definition, results=restored("results"))
+    definition = replace(definition, **{part: restored(part) for part in PARTS})
     for entry in definition.results:
         _check_result(point, entry)
     if definition.timeout > (longest := conf.current().experiments.max_timeout):
@@ -99,15 +89,11 @@ def _check_result(point: StartingPoint, entry: Entry) -> None:
         return
     if not isinstance(value, dict):
         example = json.dumps({fields[-1]: "…"}, ensure_ascii=False)
-        problem = (
-            f"The result of {name} must be JSON of the fields that it returns, as in {example}."
-        )
-        raise Invalid(problem, field="results")
+        wanted = f"JSON of the fields that it returns, as in {example}"
+        raise Invalid(f"The result of {name} must be {wanted}.", field="results")
     if unknown := next((field for field in value if field not in (*fields, GOTO)), None):
-        problem = (
-            f"{name} cannot return {unknown!r}, which is no field. {hint_for(unknown, fields)}"
-        )
-        raise Invalid(problem, field="results")
+        problem = f"{name} cannot return {unknown!r}, which is no field."
+        raise Invalid(f"{problem} {hint_for(unknown, fields)}", field="results")
 
 
 def _check_expectation(point: StartingPoint, entry: Entry) -> None:

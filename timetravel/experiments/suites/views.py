@@ -13,20 +13,20 @@ from timetravel.accounts.masking import masked_text, masks_for
 from timetravel.accounts.permissions import Permission, may, require, visible
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.queries import listed_sources, thread_for
-from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.errors import Invalid
 from timetravel.experiments.forms import GraphChoiceForm
 from timetravel.experiments.validation import NO_GRAPHS, StartingPoint
 from timetravel.formats.english import counted
 from timetravel.formats.trace import ENDINGS, Trace
 from timetravel.models import Case, CaseResult
-from timetravel.pages import Request, page, paged, show, status_of, step_url
+from timetravel.pages import Request, page, paged, show, step_url
 from timetravel.runner.protocol.cases import PARTS, describe
 from timetravel.threads.filters import ThreadPageFilter
 
 from . import actions, queries
 from .files import export_suite
 from .forms import BuildSuiteForm, CaseForm, RevisionForm, SuiteExportForm
-from .reports import junit
+from .reports import junit, versions_of
 from .results import Report, check_text, masked_entry
 from .runs import cancel_run, start_run
 from .storage import decode, recorded_trace
@@ -101,13 +101,9 @@ def from_search(request: Request) -> HttpResponse:
     found = visible(actor, filters.qs, "source", _NEEDS)
     sources = list(listed_sources(actor).filter(pk__in=found.order_by().values("source")))
     form = BuildSuiteForm(sources, filters.form.cleaned_data["node"], _posted(request))
-    error: TimetravelError | None = None
     if form.is_bound and sources:
-        try:
+        with form.showing_refusals():
             built = actions.build_suite(actor=actor, threads=found, **form.arguments())
-        except (Invalid, Conflict) as problem:
-            error = problem
-        else:
             messages.success(request, f"Saved {counted(len(built.cases), 'case')}.")
             for thread, why in built.skipped[:5]:
                 note = f"Left out {thread.thread_id[:60]}. {why}"
@@ -118,12 +114,10 @@ def from_search(request: Request) -> HttpResponse:
     return _show(
         request,
         "from_search",
-        status_of(error) if error else 200,
-        form=form,
         count=found.count(),
         sample=found[:8],
         names=queries.suites_for(actor).filter(source__in=sources).values_list("name", flat=True),
-        **form.point_at(error),
+        **form.for_page,
     )
 
 
@@ -137,11 +131,8 @@ def new_case(request: Request, key: int) -> HttpResponse:
     names = list(source.suites.order_by("-pk").values_list("name", flat=True))
     after = ", ".join(dict.fromkeys(point.history.next_nodes(point.key)))
     where = f"before {after[:80]}".replace("before __start__", "from its input")
-    initial = {
-        "name": f"{thread.thread_id[:100]} {where}",
-        "suite": next(iter(names), "regressions"),
-    }
-    form = CaseForm(point, defaults(), _posted(request), **initial)
+    name, suite = f"{thread.thread_id[:100]} {where}", next(iter(names), "regressions")
+    form = CaseForm(point, defaults(), _posted(request), name=name, suite=suite)
 
     def save(data: dict[str, Any]) -> Case:
         return actions.save_case(
@@ -154,7 +145,7 @@ def new_case(request: Request, key: int) -> HttpResponse:
             definition=form.definition(),
         )
 
-    baseline = recorded_trace(point.history, point.key, point.catalog)
+    baseline = recorded_trace(point)
     graphs = point.catalog.usable if graph or not point.graph else []
     return _save_or_show(request, form, save, baseline, names=names, graphs=graphs)
 
@@ -163,9 +154,8 @@ def new_case(request: Request, key: int) -> HttpResponse:
 def case_page(request: Request, key: int) -> HttpResponse:
     case = queries.cases_for(request.actor).get(pk=key)
     point = StartingPoint(case.thread, case.key, case.graph)
-    form = CaseForm(
-        point, case.definition, _posted(request), name=case.name, revision=case.revision
-    )
+    initial = {"name": case.name, "revision": case.revision}
+    form = CaseForm(point, case.definition, _posted(request), **initial)
 
     def save(data: dict[str, Any]) -> Case:
         return actions.change_case(
@@ -217,7 +207,7 @@ def run_page(request: Request, key: int) -> HttpResponse:
         rows=[(result, queries.headline_of(result, masks)) for result in results],
         done=sum(1 for result in results if result.status != CaseResult.Status.WAITING),
         tally=queries.tally(result.status for result in results),
-        versions=queries.versions_in(run),
+        versions=versions_of(result.code for result in results),
     )
 
 
@@ -253,7 +243,7 @@ def result_page(request: Request, key: int) -> HttpResponse:
         checks=[(check["met"], check_text(check, masks)) for check in report.checks],
         was=was,
         now=now,
-        version=queries.version_of(result.code) if result.code else "",
+        version="".join(versions_of([result.code])),
         obstacle=actions.why_not_accept(result),
     )
 
@@ -266,8 +256,8 @@ def accept(request: Request, key: int) -> HttpResponse:
     return redirect(result.run)
 
 
-def _show(request: Request, template: str, status: int = 200, **context: Any) -> HttpResponse:
-    return show(request, f"experiments/suites/{template}", status, section="experiments", **context)
+def _show(request: Request, template: str, **context: Any) -> HttpResponse:
+    return show(request, f"experiments/suites/{template}", section="experiments", **context)
 
 
 def _posted(request: Request) -> Any:
@@ -286,29 +276,24 @@ def _save_or_show(
     baseline: Trace,
     **context: Any,
 ) -> HttpResponse:
-    point, error = form.point, None
+    point = form.point
     if form.submitted:
-        try:
+        with form.showing_refusals():
             case = save(form.require_valid())
-        except (Invalid, Conflict) as problem:
-            error = problem
-        else:
             messages.success(request, "The case was saved.")
             return redirect(case.suite or case)
     inside = ", inside a subgraph" if point.key.ns else ""
     runs = f", and runs the graph {point.graph}" if point.graph else ""
-    context |= form.point_at(error)
+    context |= form.for_page
     context["error_field"] = context["error_field"].replace("edits.", "wrong.", 1)
     return _show(
         request,
         "case",
-        status_of(error) if error else 200,
         thread=point.thread,
         step=point.history.stored(point.key),
         step_url=point.thread.get_absolute_url() + step_url(point.key),
         about_start=inside + runs,
         point=point,
-        form=form,
         baseline=baseline,
         ending=ENDINGS[baseline.ending],
         **context,

@@ -12,8 +12,8 @@ from timetravel.accounts.masking import masks_for
 from timetravel.audit.events import SHELL
 from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.suites.files import export_suite, read_suite
-from timetravel.experiments.suites.queries import suite_named, suites_for, tally, version_of
-from timetravel.experiments.suites.reports import details_of, junit
+from timetravel.experiments.suites.queries import suite_named, suites_for, tally
+from timetravel.experiments.suites.reports import details_of, junit, versions_of
 from timetravel.experiments.suites.results import Report
 from timetravel.experiments.suites.runs import CaseRunner, perform, start_run
 from timetravel.formats.english import counted
@@ -128,7 +128,7 @@ class Command(base.Command):
     def _conclude(self, name: str, path: Path | None) -> None:
         statuses = [report.status for _, report in self.reports]
         self.passed = set(statuses) == {"passed"}
-        versions = sorted({version_of(report.code) for _, report in self.reports if report.code})
+        versions = versions_of(report.code for _, report in self.reports)
         ran = f" Ran {'; '.join(versions)}." if versions else ""
         self.say(f"{name}: {tally(statuses)}.{ran}")
         if path:
