@@ -5,9 +5,9 @@ A test gets that mark by itself if it:
 
 - needs Postgres, a browser or the `timetravel` script,
 - lies in one of `SLOW_FOLDERS`, or
-- runs graphs in a runner's process, and is not the first of its parametrised cases.
+- uses `archive` or a runner, and is not the first of its parametrised cases.
 
-Mark by hand any other test that takes about a second or more, such as a sweep. The mark `smoke`
+Mark by hand any other test that takes most of a second or more, such as a sweep. The mark `smoke`
 keeps a test in `make test`, unless it needs Postgres.
 """
 
@@ -22,6 +22,7 @@ from hypothesis import settings
 
 TESTS = Path(__file__).parent
 SLOW_FIXTURES = {"browser", "dashboard", "module_dashboard"}
+FIRST_CASE_FIXTURES = {"archive", "host"}
 SLOW_FOLDERS = [TESTS / "browser", TESTS / "releases"]
 # A parameter that names Postgres, or one of the corpus's Postgres dumps.
 POSTGRES_PARAMETER = re.compile(r"postgres|[\w.]+/store\.sql(\.expected\.json)?")
@@ -49,7 +50,7 @@ def is_slow(item):
     return (
         not SLOW_FIXTURES.isdisjoint(item.fixturenames)
         or any(item.path.is_relative_to(folder) for folder in SLOW_FOLDERS)
-        or ("host" in item.fixturenames and is_later_case)
+        or (is_later_case and not FIRST_CASE_FIXTURES.isdisjoint(item.fixturenames))
     )
 
 

@@ -1,6 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from django.db import connection
 from django.test import Client
 
@@ -98,6 +99,7 @@ def test_admins_who_all_step_down_at_once_leave_one(archive):
     assert len(admins()) == 1
 
 
+@pytest.mark.slow
 def test_an_admin_of_one_source_raises_nobody_beyond_it(db):
     bank, shop = sources("bank", "shop")
     root, ada = person("root", "admin"), person("ada", "admin", source=bank)

@@ -55,6 +55,7 @@ def test_any_rows_are_rebuilt_byte_for_byte(archive, steps, name, random):
     assert rebuilt(source.threads.get()) == (checkpoints, writes)
 
 
+@pytest.mark.slow
 @on_both_stores
 def test_a_growing_chat_is_stored_in_linear_space(db, app):
     def reply(state):

@@ -54,6 +54,7 @@ def test_an_answer_that_leaves_no_checkpoint_and_a_retry_count_too(reviews):
     assert noticed(reviews)[0] == [["fill"], ["transfer_funds"]]
 
 
+@pytest.mark.slow
 def test_the_dashboards_own_work_is_not_outside_but_what_follows_it_is(reviews):
     reviews.carry_out(reviews.pause("transfer"), edits={"risk_score": 0.2})
     reviews.carry_out(reviews.pause("nested", "t-2"), answer=True)

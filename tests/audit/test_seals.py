@@ -137,6 +137,7 @@ def test_each_change_to_the_source_is_reported_before_and_after_sync_sees_it(db,
     assert reported() == reported(stores=False) == verbs
 
 
+@pytest.mark.slow
 @on_both_stores
 @pytest.mark.parametrize("durability", ["sync", "exit"])
 def test_what_langgraph_revises_in_place_is_not_tampering(archive, app, durability):
@@ -265,6 +266,7 @@ def test_a_row_that_commits_after_later_ones_were_sealed_is_not_missed(archive):
     assert seal().checkpoints == 1
 
 
+@pytest.mark.slow
 @on_both_archives
 def test_sealers_and_a_checker_racing_with_ingest_seal_each_row_once(archive):
     source, done = pushed(), threading.Event()

@@ -57,6 +57,7 @@ def test_named_threads_alone_are_pushed_and_unknown_ones_are_reported(to, thread
     assert threads().get().thread_id == "b"
 
 
+@pytest.mark.slow
 def test_a_push_in_many_requests_asks_no_question_that_was_answered(to, threads, run, monkeypatch):
     class OldestFirst(InMemorySaver):
         def list(self, *arguments, **options):

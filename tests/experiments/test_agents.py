@@ -19,6 +19,7 @@ def answer_of(experiment):
     return values(experiment)["messages"][-1]["content"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tool", "other_field"), [("by_runtime", "held"), ("by_field", "done")])
 def test_the_state_that_a_tool_reads_counts_among_its_arguments(experiments, tool, other_field):
     experiments.record("cashier", ask(tool))
@@ -33,6 +34,7 @@ def test_the_state_that_a_tool_reads_counts_among_its_arguments(experiments, too
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "decision"), [("batched", EDIT), ("per_call", EDIT), ("per_call", {"type": "reject"})]
 )

@@ -54,6 +54,7 @@ def test_a_preview_shows_what_a_reducer_makes_and_runs_nothing(experiments):
     assert Thread.objects.count() == 1
 
 
+@pytest.mark.slow
 def test_variants_and_repeats_are_compared_by_outcome(experiments):
     thread, api = experiments.record("routed"), Api("engineer")
     variants = [{"name": "same"}, {"name": "more", "edits": {"amount": "500"}}]

@@ -204,6 +204,7 @@ def test_it_stops_before_a_node_and_advances_a_step_at_a_time_through_a_subgraph
         experiments.go_on(experiment)
 
 
+@pytest.mark.slow
 def test_questions_are_asked_afresh_and_answered_in_place(experiments):
     experiments.record("asking", {"seen": ""}, Command(resume="Ann"), Command(resume=30), None)
     experiment = experiments.fork("ask")

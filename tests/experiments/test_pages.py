@@ -77,6 +77,7 @@ def test_a_misspelt_guard_is_pointed_out_before_anything_runs(experiments, confi
     assert "names pya, which is no node" in page
 
 
+@pytest.mark.slow
 def test_pages_follow_the_origins_masking_and_access(experiments, configure):
     guards = ExperimentsConfig(guarded_nodes=["pay"])
     configure(masking=MaskingConfig(fields=["seen"]), experiments=guards)
@@ -114,6 +115,7 @@ def test_a_form_for_an_earlier_stop_does_not_continue_a_later_one(experiments):
     assert values(experiments.finish(stepped))["log"] == ["price", "small"]
 
 
+@pytest.mark.slow
 def test_the_list_and_the_tree_take_no_more_queries_for_more_experiments(
     experiments, django_assert_max_num_queries
 ):

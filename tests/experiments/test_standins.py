@@ -37,6 +37,7 @@ def from_a_file(experiments, runner, point, **definition):
     return runner.run(read_suite(file)["cases"][0], allowed=[])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("graph", ["declaring", "silent"])
 def test_the_result_of_a_node_that_chooses_its_route_has_to_name_one(experiments, graph):
     experiments.record(graph, {"amount": 5})

@@ -109,6 +109,7 @@ def test_texts_with_little_in_common_have_no_word_view(texts):
     assert diff_words(*texts) == []
 
 
+@pytest.mark.slow
 @given(st.text("ab 漢.\n", max_size=20), st.text("ab 漢.\n", max_size=20), st.text(max_size=3))
 def test_the_marked_words_spell_both_texts(old, new, tail):
     lead = "a long opening that both of the texts have in common, "

@@ -125,6 +125,7 @@ def assert_showable(stored, other):
     return value
 
 
+@pytest.mark.slow
 def test_damaged_checkpoints_can_always_be_shown_and_compared(checkpoints, chance):
     unreadable = 0
     for row in chance.choices(checkpoints, k=600):

@@ -145,6 +145,7 @@ def test_each_message_is_stored_once_whatever_holds_it():
     assert [stored.count(f"<turn {n}>".encode()) for n in range(70)] == [1] * 70
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("element", [lambda n: f"{n:060}", float], ids=["long", "short"])
 def test_a_growing_list_takes_nearly_linear_space(element):
     def size(steps):

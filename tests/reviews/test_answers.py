@@ -33,6 +33,7 @@ def edit(review, name="credit", **changes):
     return ReviewContext(review).calls.answer([ToolDecision("edit", name, args)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["batched", "per_call", "inbox", "manager", "deep"])
 def test_arguments_that_the_tool_would_refuse_leave_the_review_open(reviews, name):
     review = pause(reviews, name)

@@ -41,6 +41,7 @@ def test_what_was_typed_under_another_verdict_stops_the_decision(ask, typed):
     assert (reply.status_code, Decision.objects.count()) == (400, 0)
 
 
+@pytest.mark.slow
 def test_a_form_that_started_from_a_voided_approval_is_not_sent(ask, queue, people):
     queue(two_approvals_when="true")
     (review,) = ask("batched", ("refund", {"order": "A1", "amount": 9000}))
@@ -74,6 +75,7 @@ def test_a_first_approvers_rejection_of_one_call_is_not_undone_unseen(ask, queue
     assert not Approval.objects.get().voided
 
 
+@pytest.mark.slow
 def test_a_correction_whose_run_did_not_go_through_is_the_next_reviewers_start(
     ask, reviews, people
 ):

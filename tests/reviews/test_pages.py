@@ -18,6 +18,7 @@ def words(reply):
     return " ".join(strip_tags(reply.text).split())
 
 
+@pytest.mark.slow
 def test_the_decided_list_and_each_review_say_what_was_decided_and_by_whom(reviews):
     decided = {
         "Approved": reviews.carry_out(reviews.pause("transfer", "t-1")),
@@ -37,6 +38,7 @@ def test_the_decided_list_and_each_review_say_what_was_decided_and_by_whom(revie
         assert ("Its run: queued" in shown) == (verb == "Answered")
 
 
+@pytest.mark.slow
 def test_every_form_for_a_decision_shows_the_instructions_that_its_receipt_records(
     reviews, configure
 ):

@@ -122,6 +122,7 @@ def test_a_race_between_a_reviewer_and_a_deadline_has_one_winner(reviews, queue,
     assert len(reviews.app.payments()) == 5
 
 
+@pytest.mark.slow
 def test_a_review_goes_overdue_is_escalated_and_gets_its_default(
     reviews, queue, people, told, let_pass
 ):
@@ -220,6 +221,7 @@ def test_a_new_default_gives_waiting_reviews_their_whole_period(reviews, configu
     assert not Decision.objects.exists()
 
 
+@pytest.mark.slow
 def test_a_bulk_decision_has_a_result_for_each_item(reviews, people):
     paused = [reviews.pause("transfer", f"t-{number}") for number in range(4)]
     items, (one, two, _) = [BulkItem(review, review.checkpoint_id) for review in paused], people

@@ -88,6 +88,7 @@ def asking(make):
     return wire(Loose, {"read": lambda state: {"found": make()}, "ask": ask}).compile()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", VALUES.values(), ids=VALUES)
 def test_a_class_that_the_application_cannot_find_either_blocks_nothing(store, make):
     plain, reviewed = (Thread(store, asking(make)).invoke({}) for _ in range(2))

@@ -10,6 +10,8 @@ from timetravel.runner.protocol.specs import spec_from_target
 from timetravel.runs.kinds import kind_of
 from timetravel.runs.process import GraphFailed, RunnerProcess
 
+pytestmark = pytest.mark.usefixtures("spawned_runners")
+
 NOISY = """
 import os, sys
 from langgraph.graph import START, MessagesState, StateGraph

@@ -27,7 +27,7 @@ from timetravel.runs.workers import Executor
 from timetravel.sources.actions import attach
 from timetravel.sources.sync import sync_source
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spawned_runners")]
 
 SHOP = """
 import os, pathlib, time

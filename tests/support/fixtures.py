@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import subprocess
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
@@ -11,13 +13,30 @@ from tests.settings import DB_FILE
 from tests.support import archives
 from tests.support.apps import Application
 from tests.support.dashboards import Dashboard
+from tests.support.forking import ForkedPopen
 from tests.support.servers import run_postgres
 from timetravel import conf
+from timetravel.runs import process
 
 
 @pytest.fixture(scope="session", autouse=True)
 def allow_archives(django_db_blocker):
     archives.unblock = django_db_blocker.unblock
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forked_runners():
+    """Runners are forks of a warm process, which saves two seconds for each."""
+    forking = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedPopen})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(process, "subprocess", forking)
+        yield
+
+
+@pytest.fixture
+def spawned_runners(monkeypatch):
+    """Runners start in a new interpreter, for a test of how they start."""
+    monkeypatch.setattr(process, "subprocess", subprocess)
 
 
 @pytest.fixture(scope="session")

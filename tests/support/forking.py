@@ -1,6 +1,7 @@
 """Starting a runner's process as a fork of one that has LangGraph imported already.
 
 Many tests kill the process, and importing LangGraph anew would take most of their time.
+Served dashboards, and tests with the `spawned_runners` fixture, start theirs as usual.
 """
 
 import multiprocessing
@@ -12,6 +13,7 @@ from multiprocessing.connection import Connection
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["timetravel.runner.__main__", "pytest"])
+_PATH = list(sys.path)  # as it is before any test loads an application
 
 
 class ForkedPopen:
@@ -22,7 +24,9 @@ class ForkedPopen:
         self._lock = threading.Lock()  # only one thread can read the exit code
         started, theirs = _context.Pipe()
         with started, theirs, Connection(os.dup(*pass_fds)) as pipe:
-            self._process = _context.Process(target=_run, args=(code, pipe, arguments, env, theirs))
+            self._process = _context.Process(
+                target=_run, args=(code, pipe, arguments, env, _PATH, theirs)
+            )
             self._process.start()
             theirs.close()
             started.recv()  # from here on, it has a process group to be killed by
@@ -44,11 +48,12 @@ class ForkedPopen:
         return self.returncode
 
 
-def _run(code, pipe, arguments, env, started):
+def _run(code, pipe, arguments, env, path, started):
     os.setsid()
     with started:
         started.send(True)
     os.dup2(2, 1)
+    sys.path[:] = path
     os.environ.clear()
     os.environ.update(env)
     with pipe:

@@ -1,10 +1,8 @@
 """Deciding reviews in the test's own process, with a real runner process for the graphs."""
 
-import subprocess
 import threading
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 from weakref import WeakKeyDictionary
 
 import pytest
@@ -15,7 +13,6 @@ from django.test import Client
 from tests.support import bank
 from tests.support.apps import REPOSITORY
 from tests.support.dashboards import wait_for
-from tests.support.forking import ForkedPopen
 from timetravel.accounts.users import set_roles
 from timetravel.archive.status import refresh_all_statuses, unfinished_threads
 from timetravel.audit.events import SHELL, Actor
@@ -23,7 +20,7 @@ from timetravel.models import Graph, Review, Run, SetupAnswer, Thread
 from timetravel.reviews.actions import decide
 from timetravel.reviews.validation import Proposal
 from timetravel.runner.protocol.specs import spec_from_target
-from timetravel.runs import process, queue
+from timetravel.runs import queue
 from timetravel.runs.graphs import registry
 from timetravel.runs.kinds import perform
 from timetravel.runs.process import RunnerProcess
@@ -38,23 +35,10 @@ SPECS = {
 _described = WeakKeyDictionary()
 
 
-class ForkedRunner(RunnerProcess):
-    """A runner whose processes are quick to replace. Served dashboards start theirs as usual."""
-
-    @property
-    def child(self):
-        if self._child and self._child.alive:
-            return self._child
-        forking = vars(subprocess) | {"Popen": ForkedPopen}
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(process, "subprocess", SimpleNamespace(**forking))
-            return super().child
-
-
 @pytest.fixture(scope="session")
 def host():
     """One runner for all the tests."""
-    shared = ForkedRunner()
+    shared = RunnerProcess()
     yield shared
     shared.close()
 

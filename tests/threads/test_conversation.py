@@ -157,6 +157,7 @@ def test_a_long_chat_comes_in_windows_that_leave_nothing_out(reader):
     assert "30 later" in oldest and oldest.count("Reply number") == 15
 
 
+@pytest.mark.slow
 def test_a_message_of_five_megabytes_is_cut_and_says_so(reader):
     reader.run(line(talk={"messages": [ai("word " * 10**6, "big")]}), {"left": 0})
     assert "4,992,000 more characters not shown" in words(reader.page("conversation"))

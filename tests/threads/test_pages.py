@@ -186,6 +186,7 @@ def test_every_branch_is_drawn_as_an_unbroken_line_to_its_parent(picks):
             )
 
 
+@pytest.mark.slow
 def test_a_long_thread_loads_in_windows_with_no_more_queries_than_a_short_one(
     reviews, django_assert_max_num_queries
 ):

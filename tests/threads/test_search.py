@@ -155,6 +155,7 @@ def test_encrypted_text_is_indexed_only_if_the_source_opts_in(reviews, monkeypat
     assert Passage.objects.count() == 0
 
 
+@pytest.mark.slow
 @on_both_archives
 def test_a_common_word_is_paged_through_without_finding_every_match(reviews, monkeypatch):
     for name in ("t-0", "t-1", "t-2", "t-3", "a parcel", "t-5", "t-6", "t-7"):

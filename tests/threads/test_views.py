@@ -43,6 +43,7 @@ def test_every_thread_of_the_corpus_is_explained(archive, tmp_path, version):
     assert calls == ([] if version == "js" else ["answered"])
 
 
+@pytest.mark.slow
 @on_both_archives
 def test_a_longer_thread_takes_no_more_queries(reader, django_assert_max_num_queries):
     counts = []

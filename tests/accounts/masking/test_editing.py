@@ -20,6 +20,7 @@ def stored(reviews):
     return reviews.app.state(planted.vault).values
 
 
+@pytest.mark.slow
 def test_editing_beside_masks_keeps_every_secret(paused):
     api, before = Api(), stored(paused)
     edits = api.get(f"threads/{paused.thread().pk}/state/")[1]["values"]

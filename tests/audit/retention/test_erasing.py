@@ -281,6 +281,7 @@ def test_a_copy_goes_too_and_a_namesake_keeps_its_lines(archive, app):
     assert_trail_verifies()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_key_takes_its_threads_and_lines_but_not_what_is_held(archive, app, configure, masked):
     configure(masking=MaskingConfig(fields=["customer_id"] * masked))

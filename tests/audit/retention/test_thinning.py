@@ -133,6 +133,7 @@ def test_a_protected_thread_keeps_everything_even_if_it_was_planned(
     assert (reason in why, count, len(steps())) == (True, 1, 5)
 
 
+@pytest.mark.slow
 def test_checkpoints_of_decisions_and_experiments_stay(reviews, configure):
     configure(retention=FINAL_STAGE)
     review = reviews.pause("nested")

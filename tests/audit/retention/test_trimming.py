@@ -94,6 +94,7 @@ def test_a_trimmed_thread_is_edited_and_never_rolled_back_onto_what_is_gone(revi
     assert (values["note"], values["tags"], len(values["log"])) == ("edited", ["a"], 3)
 
 
+@pytest.mark.slow
 @on_both_stores
 def test_a_deletion_of_ours_is_not_followed_but_the_applications_next_is(archive, app, configure):
     configure(retention=in_store("delete"))

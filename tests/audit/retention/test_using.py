@@ -89,6 +89,7 @@ def test_the_command_erases_only_when_told_twice(source):
     assert Thread.objects.get().thread_id == "t-2"
 
 
+@pytest.mark.slow
 def test_the_api_does_the_same_in_the_shapes_that_it_documents(source, configure):
     configure(retention=FINAL_STAGE)
     token = create_token(actor=SHELL, name="ops", role="admin")

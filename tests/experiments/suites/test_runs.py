@@ -161,6 +161,7 @@ def test_an_encrypted_threads_baseline_and_report_are_encrypted(suites, shared_c
             decode(kept)
 
 
+@pytest.mark.slow
 def test_the_api_builds_runs_and_reports_without_a_secret(suites, shared_child):
     thread = suites.shop("t-1", "t-2", "other")
     token = create_token(actor=SHELL, name="ci", role="engineer")
@@ -204,6 +205,7 @@ def test_the_api_builds_runs_and_reports_without_a_secret(suites, shared_child):
     assert call("get", "suites/")["results"] == []
 
 
+@pytest.mark.slow
 def test_pages_keep_what_was_typed_and_show_no_secret(suites, shared_child):
     thread, client = suites.shop(), signed_in("engineer")
     url = f"/threads/{thread.pk}/case/?checkpoint={before(thread, 'price').checkpoint_id}"

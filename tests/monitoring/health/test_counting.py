@@ -121,6 +121,7 @@ def test_one_process_counts_and_a_frozen_one_commits_nothing(archive):
     assert (Survey.objects.get().cursors, Bucket.objects.count()) == ({}, 0)
 
 
+@pytest.mark.slow
 def test_buckets_and_labels_are_bounded(db, monkeypatch):
     began = time.time()
     for day in range(120):

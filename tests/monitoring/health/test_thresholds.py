@@ -60,6 +60,7 @@ def test_growth_needs_a_day_and_an_archive_of_some_size(db, monkeypatch):
     assert sample(143, 58.24) == ("met", "-50.0% a day")
 
 
+@pytest.mark.slow
 def test_a_crossing_and_its_end_are_told_once_however_it_flaps(db, configure, monkeypatch):
     def lag(seconds, lasted=0):
         Source.objects.update(synced_at=timezone.now() - dt.timedelta(seconds=seconds))

@@ -108,6 +108,7 @@ def test_a_decision_is_refused_with_its_review_open_until_an_engineer_answers(ex
     )
 
 
+@pytest.mark.slow
 def test_a_field_that_is_added_later_is_asked_about(experiments, configure):
     configure(graphs={"new_careful": GraphConfig(context_defaults=["dry_run"])})
     experiments.record("careful")
@@ -118,6 +119,7 @@ def test_a_field_that_is_added_later_is_asked_about(experiments, configure):
     )
 
 
+@pytest.mark.slow
 def test_a_retry_is_refused_likewise(experiments):
     experiments.record("careful")
     (experiments.app.folder / "fail").touch()

@@ -51,6 +51,7 @@ def test_an_unclassified_node_neither_runs_nor_takes_its_recorded_result(experim
         experiments.go_on(experiment)
 
 
+@pytest.mark.slow
 def test_answers_through_the_api_go_on_and_hold_for_later_experiments(experiments):
     experiments.record("shop")
     experiment, client = experiments.fork("price"), api()

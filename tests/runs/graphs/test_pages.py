@@ -137,6 +137,7 @@ def test_a_held_experiment_asks_on_its_own_page(experiments):
     assert (experiments.finish(experiment).status, answers()) == ("done", {"pay": "guarded"})
 
 
+@pytest.mark.slow
 def test_the_review_page_says_beforehand_that_the_context_would_be_refused(experiments):
     experiments.record("careful")
     (review,), link = experiments.waiting(), "/graphs/new_careful/setup/"

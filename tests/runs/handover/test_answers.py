@@ -43,6 +43,7 @@ def test_a_nul_is_refused_if_the_mirrored_saver_cannot_hold_it(owner):
     assert carry_out(owner, owner.graph("form"), answer).status == "succeeded"
 
 
+@pytest.mark.slow
 def test_a_tool_nodes_calls_each_get_their_own_answer(owner):
     graph = start(owner, shapes.trips, {"messages": []})
     for _ in range(2):

@@ -129,6 +129,7 @@ def test_an_answer_never_reaches_another_question(owner):
     assert (status(run), owner.app.rows()) == ("refused", before)
 
 
+@pytest.mark.slow
 def test_a_node_that_asks_again_or_crashes_can_be_answered_again(owner):
     run, decision = owner.decide(owner.pause("form")[0], answer="Ada")
     owner.resume(decision, "form")
@@ -143,6 +144,7 @@ def test_a_node_that_asks_again_or_crashes_can_be_answered_again(owner):
     assert owner.app.payments() == PAID
 
 
+@pytest.mark.slow
 def test_parallel_decisions_are_applied_in_order(owner):
     first, second = (owner.decide(review, answer="yes")[1] for review in owner.pause("signoff"))
     assert not_applied(owner.resume, second, "signoff") == "later"

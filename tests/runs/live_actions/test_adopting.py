@@ -96,6 +96,7 @@ def test_the_page_warns_of_an_effect_that_the_experiment_only_pretended(live, co
     assert len(live.app.payments()) == 1
 
 
+@pytest.mark.slow
 def test_the_original_stays_what_happened_after_an_adoption_and_a_rollback(live):
     live.start("journal", {"log": ["in"], "note": "wrong"})
     experiment = fork(live, "two", edits={"note": "right"})

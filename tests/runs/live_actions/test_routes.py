@@ -4,6 +4,7 @@ import datetime as dt
 import html
 import re
 
+import pytest
 from django.test import Client
 from django.utils import timezone
 from langchain_core.messages import HumanMessage
@@ -81,6 +82,7 @@ def test_a_form_for_a_thread_that_has_moved_is_refused_and_keeps_what_was_typed(
     assert "changed since it was previewed" in reply.text
 
 
+@pytest.mark.slow
 def test_redoing_the_last_answer_leads_to_the_step_before_it_and_then_to_continuing(live):
     thread = live.start("chat", {"messages": [HumanMessage("Hello")]})
     client = signed_in("operator")
@@ -108,6 +110,7 @@ def test_a_button_that_cannot_be_used_says_why(live):
     assert client.get(f"/threads/{thread.pk}/operate/?action=explode").status_code == 400
 
 
+@pytest.mark.slow
 def test_no_page_or_reply_shows_a_secret_that_an_edit_carried_along(live):
     thread = live.start("account", {"login": {"user": "ada", "password": SECRET}})
     client, api = signed_in("operator"), Api("operator")
@@ -159,6 +162,7 @@ def three_failures(live):
     return threads, errors_at_head(Position(threads[0]))[0]
 
 
+@pytest.mark.slow
 def test_a_bulk_retry_shows_the_count_and_a_result_for_each_thread(live):
     (first, _, _), _ = three_failures(live)
     client = signed_in("operator")
@@ -178,6 +182,7 @@ def test_a_bulk_retry_shows_the_count_and_a_result_for_each_thread(live):
     assert (len(live.app.payments()), live.reviews.thread("t-4").status) == (3, "failed")
 
 
+@pytest.mark.slow
 def test_a_bulk_retry_by_api_passes_no_review_and_keeps_to_the_tokens_sources(live):
     _, error = three_failures(live)
     live.start("transfer", thread_id="gated")

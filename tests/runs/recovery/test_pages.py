@@ -71,6 +71,7 @@ def test_a_second_person_approves_exactly_what_the_first_gave(mishap, configure)
     assert mishap.owner.wired == []
 
 
+@pytest.mark.slow
 def test_a_reviewer_settles_and_cancels_an_attempt_from_its_own_page(mishap):
     def press(run, route, **typed):
         page = reviewer.get(run.get_absolute_url(), follow=True).text
@@ -98,6 +99,7 @@ def test_a_call_that_may_have_paid_is_tried_again_only_when_that_is_chosen(misha
     assert mishap.owner.wired == ["wired 150"]
 
 
+@pytest.mark.slow
 def test_settling_asks_only_about_calls_that_may_have_been_running(reviews):
     trips.start(reviews, "Lima", "Bern")
     assert trips.approve(reviews) == "unknown"

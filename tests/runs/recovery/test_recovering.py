@@ -80,6 +80,7 @@ def test_a_step_that_took_effect_is_given_its_result_and_not_repeated(mishap, na
     assert_finished(mishap)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["batched", "per_call_async", *GRAPHS, "deep", "beside"])
 def test_a_step_that_had_no_effect_can_be_tried_again_with_the_same_answer(mishap, name):
     mishap.start(name).is_killed(took_effect=False)
@@ -148,6 +149,7 @@ def test_results_and_endings_read_back_from_every_store(mishap):
     assert len(mishap.owner.state.values["messages"]) == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["batched", "per_call"])
 def test_an_edited_call_is_shown_retried_and_answered_as_it_was_edited(mishap, name):
     args = {"to": "ACME", "amount": 15}
@@ -224,6 +226,7 @@ def test_a_result_that_the_graph_cannot_take_is_refused_and_uses_nothing_up(
     assert (mishap.review.needs_attention, mishap.reviews.app.rows()) == (True, rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "given", "effects"),
     [
@@ -339,6 +342,7 @@ def test_ending_tells_a_subagents_caller_which_of_its_calls_had_finished(mishap)
     assert raised.startswith(f"wire with {json.dumps(WIRE[1])}: This call raised an error")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("approved", ["ACME", "Globex"])
 def test_ending_tells_each_of_two_callers_of_its_own_subagent_alone(mishap, approved):
     wires = [("wire", {"to": name, "amount": 5}) for name in ("ACME", "Globex")]
@@ -354,6 +358,7 @@ def test_ending_tells_each_of_two_callers_of_its_own_subagent_alone(mishap, appr
         assert told == ([raised] if args["to"] == approved else [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "given", [lambda text: ("user", text), lambda text: {"role": "user", "content": text}, str]
 )

@@ -86,6 +86,7 @@ def checkpoints_in(commits):
     return [row.checkpoint_id for rows in commits for row in rows if isinstance(row, CheckpointRow)]
 
 
+@pytest.mark.slow
 @on_both_archives
 def test_every_put_that_returned_survives_a_kill(archive):
     env = os.environ | {"TIMETRAVEL_DATABASE_URL": archive, "PYTHONPATH": str(REPOSITORY)}

@@ -130,6 +130,7 @@ def words(lines):
     return [line.strip() for line in lines if line.strip()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("export", EXPORTS)
 @pytest.mark.parametrize("written", WRITTEN)
 def test_a_line_reads_the_same_in_any_wrapper(written, export):
@@ -359,6 +360,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(VALUES, max_size=4), st.sampled_from(list(EXPORTS)))
 def test_any_nesting_gives_only_entries_and_bad_lines(values, export):
     lines = [value if isinstance(value, str) else json.dumps(value) for value in values]

@@ -1,6 +1,7 @@
 import datetime as dt
 import time
 
+import pytest
 from django.db.models import Q
 
 from tests.support import bank
@@ -36,6 +37,7 @@ def links(thread):
     return {link.line.message: (link.checkpoint.checkpoint_id, link.exact) for link in found}
 
 
+@pytest.mark.slow
 @on_both_archives
 def test_a_line_links_exactly_by_its_checkpoint_and_otherwise_by_time(
     app, synced, django_assert_max_num_queries

@@ -15,6 +15,7 @@ from timetravel.models import LogLine, Passage
 from timetravel.threads.logs.storage import store_lines
 
 
+@pytest.mark.slow
 @on_both_archives
 def test_repeated_lines_are_kept_and_a_repeated_file_adds_only_what_is_new(archive):
     retrying = jsonl({"message": "retrying \x00\ud800"})
