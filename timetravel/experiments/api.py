@@ -10,7 +10,7 @@ from timetravel.accounts.permissions import Permission
 from timetravel.api import IDEMPOTENCY_KEY, View, ViewSet, accepted
 from timetravel.errors import Invalid
 from timetravel.models import Experiment
-from timetravel.serializers import REFUSALS, AcceptedSerializer, ErrorSerializer
+from timetravel.serializers import ACCEPTED, REFUSALS, AcceptedSerializer, ErrorSerializer
 
 from . import serializers
 from .actions import continue_experiment, delete_experiment, request_preview, start_variants
@@ -84,10 +84,7 @@ class ForkViewSet(ViewSet):
 class ContinueExperimentView(View):
     needs = Permission.EXPERIMENT
 
-    @extend_schema(
-        request=serializers.ContinueExperimentSerializer,
-        responses={202: AcceptedSerializer, **REFUSALS},
-    )
+    @extend_schema(request=serializers.ContinueExperimentSerializer, responses=ACCEPTED)
     def post(self, request: Request, id: int) -> Response:
         """Answer an experiment's questions, settle its held calls, or let it run on."""
         experiment = experiments_for(self.actor).get(pk=id)

@@ -297,7 +297,7 @@ class ForkForm(LongForm):
         return [name for name in self.present if f"unset.{name}" in self.data]
 
     def clean(self) -> dict[str, Any]:
-        """Only the chosen route counts: the inputs of the others are hidden."""
+        """Keep only the chosen route: the inputs of the others are hidden."""
         data, route = self.cleaned_data, self.cleaned_data["route"]
         for name in _ROUTES.keys() - {route}:
             data.pop(name, None)

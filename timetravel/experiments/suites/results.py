@@ -132,7 +132,7 @@ class _Leniency:
         return was[::2] == now[::2] and all(map(self._varies, was[1::2], now[1::2]))
 
     def _same_epoch(self, old: float, new: float) -> bool:
-        """Only a number of seconds or milliseconds that tells the time of the run."""
+        """Whether both are the time of their run, in seconds or milliseconds since 1970."""
         now, (least, most) = dt.datetime.now(dt.UTC).timestamp(), self.seconds
         return any(
             0.9 * now * unit < new < 1.1 * now * unit and least * unit <= new - old <= most * unit
@@ -316,7 +316,7 @@ def value_at(value: Any, path: str) -> Any:
 
 
 def _equals(found: Any, wanted: Any) -> bool:
-    """A Decimal is text in plain form, so the number 20 equals "20.00"."""
+    """Whether plain values are equal. A Decimal is text there, so 20 equals "20.00"."""
     if isinstance(found, dict) and isinstance(wanted, dict):
         return found.keys() == wanted.keys() and all(_equals(found[k], wanted[k]) for k in found)
     if isinstance(found, list) and isinstance(wanted, list):

@@ -206,6 +206,7 @@ def _end(run: SuiteRun, status: str, error: str = "") -> bool:
 
 
 def sweep() -> None:
+    """Cancel the runs whose lease has run out."""
     for run in SuiteRun.objects.filter(status=Status.RUNNING, lease_until__lt=Now()):
         _end(run, Status.CANCELLED, "The process that ran it is gone.")
 
