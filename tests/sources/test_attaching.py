@@ -9,6 +9,7 @@ from timetravel.audit.events import SHELL
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Source, Thread
 from timetravel.sources import uploads
+from timetravel.sources.backends import BACKENDS
 
 
 def send(app, *, wal, change=bytes):
