@@ -10,7 +10,10 @@ from timetravel import conf
 from timetravel.urls import api_urlpatterns
 
 README = REPOSITORY / "README.md"
-PAGES = {path: path.read_text() for path in (README, *sorted(REPOSITORY.glob("docs/*.md")))}
+CONTRIBUTING = REPOSITORY / "CONTRIBUTING.md"
+PAGES = {
+    path: path.read_text() for path in (README, CONTRIBUTING, *sorted(REPOSITORY.glob("docs/*.md")))
+}
 
 
 def links(path):
@@ -31,6 +34,14 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
                 broken.append((path.name, name, anchor))
     assert broken == []
     assert set(PAGES) - {REPOSITORY / name for name, _ in links(README)} == {README}
+
+
+def test_the_files_that_the_developers_pages_name_exist():
+    text = PAGES[CONTRIBUTING] + PAGES[REPOSITORY / "docs/architecture.md"]
+    named = re.findall(r"`([\w/]+(?:\.py|\.html|/))`", text)
+    roots = [REPOSITORY / folder for folder in ("", "timetravel", "templates/timetravel")]
+    assert len(named) > 50
+    assert [name for name in named if not any((root / name).exists() for root in roots)] == []
 
 
 def routes(patterns, prefix=""):
