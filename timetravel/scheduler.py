@@ -21,10 +21,8 @@ from timetravel.accounts.safeguards import (
 )
 from timetravel.accounts.tokens import revoke_orphans
 from timetravel.audit import tasks as audit
-from timetravel.audit.retention import tasks as retention
 from timetravel.errors import first_line
-from timetravel.monitoring.health import tasks as health
-from timetravel.monitoring.notifications import tasks as notifications
+from timetravel.monitoring import tasks as monitoring
 from timetravel.reviews import tasks as reviews
 from timetravel.runs import tasks as runs
 from timetravel.threads import tasks as threads
@@ -33,7 +31,7 @@ log = logging.getLogger(__name__)
 
 PeriodicTask = tuple[float, Callable[[], object]]
 
-_PACKAGES = (reviews, notifications, runs, audit, retention, threads, health)
+_PACKAGES = (reviews, monitoring, runs, audit, threads)
 
 
 class Scheduler:

@@ -10,8 +10,8 @@ from timetravel.accounts.users import set_roles
 from timetravel.audit.events import SHELL
 from timetravel.experiments.suites import runs
 from timetravel.models import LogImport, Review, Source, Tag, Token
-from timetravel.models.notifications import Delivery
-from timetravel.models.suites import Case, CaseResult
+from timetravel.models.experiments import Case, CaseResult
+from timetravel.models.monitoring import Delivery
 from timetravel.monitoring.notifications.messages import notify
 from timetravel.runner.protocol.specs import spec_from_target
 from timetravel.runs import queue

@@ -9,7 +9,7 @@ from tests.support.archives import on_both_archives
 from timetravel.archive import fulltext, tombstones, writer
 from timetravel.archive.writer import Drafts, Overtaken, write_rows
 from timetravel.models import Passage, Source, Tag, Thread
-from timetravel.models.retention import Tombstone
+from timetravel.models.audit import Tombstone
 
 pytestmark = on_both_archives
 

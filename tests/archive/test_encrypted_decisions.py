@@ -25,7 +25,7 @@ from timetravel.models.fields import EncryptingQuerySet, OfThread
 from timetravel.reviews.claims import comment
 from timetravel.runner.protocol.forks import Fork
 from timetravel.runs.live_actions.actions import operate
-from timetravel.runs.live_actions.preview import ActionRequest
+from timetravel.runs.live_actions.definitions import ActionRequest
 from timetravel.runs.live_actions.recovery import recover
 from timetravel.threads.actions import add_note
 

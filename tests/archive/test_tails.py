@@ -21,7 +21,7 @@ from timetravel.archive.write_cache import Tails
 from timetravel.archive.writer import merge_rows
 from timetravel.formats.rows import WriteRow
 from timetravel.models import Passage, Source, Tag
-from timetravel.runner.rows import checkpoint_row, only_control, place_of, write_rows
+from timetravel.runner.checkpoints import checkpoint_row, only_control, place_of, write_rows
 
 
 class Recorder(InMemorySaver):

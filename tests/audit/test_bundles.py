@@ -17,8 +17,7 @@ from tests.support.apps import on_both_stores
 from tests.support.dashboards import Dashboard
 from tests.support.reviews import signed_in
 from timetravel.audit.bundles import ROWS, reader
-from timetravel.audit.bundles.actions import import_bundle
-from timetravel.audit.bundles.export import bundle_file
+from timetravel.audit.bundles.actions import bundle_file, import_bundle
 from timetravel.audit.bundles.reader import open_bundle, verify_bundle
 from timetravel.audit.events import SHELL, Event
 from timetravel.audit.seals.actions import seal

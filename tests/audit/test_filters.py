@@ -9,7 +9,7 @@ import pytest
 from tests.audit.retention.support import assert_trail_verifies, command, erase_thread, tables_with
 from tests.audit.support import body, selected
 from tests.support.reviews import signed_in
-from timetravel.audit.bundles.export import make_bundle
+from timetravel.audit.bundles.actions import make_bundle
 from timetravel.audit.events import SHELL
 from timetravel.experiments.actions import delete_experiment, start_experiment
 from timetravel.models import Thread

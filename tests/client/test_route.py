@@ -13,7 +13,7 @@ from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL
 from timetravel.formats import wire
 from timetravel.models import AuditEntry, Source, Thread
-from timetravel.runner.rows import checkpoint_row, write_rows
+from timetravel.runner.checkpoints import checkpoint_row, write_rows
 
 
 @pytest.fixture

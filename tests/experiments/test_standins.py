@@ -14,7 +14,7 @@ from timetravel.experiments.suites.files import read_suite, write_suite
 from timetravel.experiments.suites.runs import CaseRunner
 from timetravel.experiments.suites.storage import pack
 from timetravel.models import Run, SetupAnswer
-from timetravel.models.suites import Case
+from timetravel.models.experiments import Case
 from timetravel.runs.graphs.setup import Answer, Kind, set_up_graph
 
 GUARDED = ["escalate", "redact", "tools", "charge", "mail"]

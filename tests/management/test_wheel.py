@@ -17,7 +17,7 @@ def test_the_wheel_serves_its_own_templates_and_static_files(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "installed")
-    template = tmp_path / "installed/timetravel/templates/timetravel/account/sign_in.html"
+    template = tmp_path / "installed/timetravel/templates/timetravel/accounts/sign_in.html"
     template.write_text(template.read_text().replace("<h1>", "<h1>From the wheel: "))
     with Dashboard(None, tmp_path) as dashboard:
         dashboard.env["PYTHONPATH"] = str(tmp_path / "installed")

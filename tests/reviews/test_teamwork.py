@@ -11,7 +11,7 @@ from tests.support.reviews import signed_in
 from timetravel.conf import DeliveryConfig, QueueConfig
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Decision, Review, Run, Source
-from timetravel.models.notifications import Delivery
+from timetravel.models.monitoring import Delivery
 from timetravel.models.reviews import claimed_now
 from timetravel.reviews import bulk, claims, queries
 from timetravel.reviews.actions import decide

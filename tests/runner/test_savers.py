@@ -9,6 +9,7 @@ import pytest
 from tests.runner.harness import Gate, Postgres, Thread, runs
 from tests.runner.payments import TEN, gated, pay
 from tests.support.servers import free_port, run_pgbouncer
+from timetravel.errors import SourceError
 from timetravel.runner.live_jobs import carry_out
 from timetravel.runner.savers.stores import open_store
 
@@ -127,3 +128,9 @@ def test_a_connection_that_drops_during_a_node_loses_no_write(postgres_store, ex
     thread = Thread(postgres_store, gated(drop)).invoke(TEN)
     thread.decide()
     assert (thread.values["log"], runs["pay"]) == (["draft", "paid 10"], 1)
+
+
+def test_a_store_of_an_unknown_kind_is_refused_without_its_password():
+    with pytest.raises(SourceError, match="no saver") as refusal:
+        open_store("mysql://app:hunter2@db/app")
+    assert "hunter2" not in str(refusal.value)

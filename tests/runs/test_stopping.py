@@ -16,7 +16,7 @@ from timetravel.archive.history import ArchivedHistory, Steps
 from timetravel.audit.events import SHELL
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import AuditEntry, Run
-from timetravel.models.notifications import FeedEntry
+from timetravel.models.monitoring import FeedEntry
 from timetravel.reviews.receipts import receipts_of
 from timetravel.runner.protocol.messages import StopRequest, SuspendRequest
 from timetravel.runs import queue

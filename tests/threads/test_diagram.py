@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.threads.graphs import line, research, words
 from timetravel.models import Graph
 from timetravel.runner.description import _level
-from timetravel.threads.diagram_layout import draw
+from timetravel.threads.diagram import draw
 from timetravel.threads.views import tabs
 
 TAKEN = {

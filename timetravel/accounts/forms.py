@@ -3,7 +3,10 @@
 from typing import Any
 
 from django import forms
+from django.contrib.auth import get_user_model
 from django.contrib.auth.forms import AuthenticationForm, PasswordChangeForm, SetPasswordForm
+from django.db.models import QuerySet
+from django_filters import Filter, FilterSet
 
 from timetravel.audit.events import Actor
 from timetravel.conf import PERSON_ROLES
@@ -141,3 +144,14 @@ class TokenForm(Form):
         if bool(data["sources"]) == data["everywhere"]:
             self.add_error("sources", "Choose either all sources, or the ones that it needs.")
         return data
+
+
+class PeopleFilter(FilterSet):
+    name = Filter(
+        method="by_name",
+        widget=forms.SearchInput({"placeholder": "Name", "aria-label": "Find a person"}),
+    )
+
+    def by_name(self, users: QuerySet[Any], name: str, value: str) -> QuerySet[Any]:
+        part = value.replace("\0", "").strip()[:150]
+        return users.filter(**{f"{get_user_model().USERNAME_FIELD}__icontains": part})

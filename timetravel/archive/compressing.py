@@ -6,7 +6,7 @@ import threading
 import msgpack
 import zstandard
 
-# MERGED: What LangGraph and LangChain write into nearly every row, as a dictionary for zstd.
+# What LangGraph and LangChain write into nearly every row, as a dictionary for zstd.
 #
 # A row is too short to learn these from itself. Stored data refers to these bytes by position, so
 # they can never change: another vocabulary needs another marker in `recipes`.

@@ -243,7 +243,7 @@ def _kept(thread: Thread, head_id: str, generation: int) -> Steps:
     return Steps(thread)
 
 
-# MERGED: The part of a thread that a branch from one of its checkpoints starts with.
+# The part of a thread that a branch from one of its checkpoints starts with.
 
 # Each rebuilt checkpoint holds a whole state.
 _PAGE = 20

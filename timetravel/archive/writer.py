@@ -23,7 +23,7 @@ from .sql import session
 from .status import lock_threads, refresh_status, save_threads
 from .write_cache import Tail, Tails, version_of
 
-# MERGED: New threads, worked out before the archive is locked.
+# New threads, worked out before the archive is locked.
 #
 # Nothing that is stored bears on them, and SQLite has one lock for all writers. So a first read
 # holds it only for the inserts, and leaves room for decisions and for another reader.

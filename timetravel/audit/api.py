@@ -1,4 +1,4 @@
-"""The API for the audit trail, seals and bundles."""
+"""The API for the audit trail, seals, bundles, retention, legal holds and erasure."""
 
 from typing import Any
 
@@ -10,16 +10,22 @@ from rest_framework.mixins import ListModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from timetravel.accounts.permissions import Permission
+from timetravel import conf
+from timetravel.accounts.permissions import Permission, require, visible
 from timetravel.api import View, ViewSet
-from timetravel.models import AuditEntry
+from timetravel.audit.bundles.actions import bundle_file, bundle_file_name
+from timetravel.audit.retention.erasure import Erased, erase, foreseen, waiting_deletions
+from timetravel.audit.retention.targets import BusinessKey, Target, target_of
+from timetravel.audit.seals.actions import acknowledge, chosen_problems
+from timetravel.audit.seals.verification import check_thread
+from timetravel.errors import Conflict, Invalid
+from timetravel.models import AuditEntry, Hold, Source, Thread
+from timetravel.serializers import ErrorSerializer
 
 from . import serializers
-from .bundles.export import bundle_file, bundle_file_name
 from .export import FORMATS, Export
 from .filters import TrailFilter
-from .seals.actions import acknowledge, chosen_problems
-from .seals.verification import check_thread
+from .retention import compaction, holds, rounds
 from .signatures import signed_head
 from .trail import entries_for
 
@@ -98,3 +104,115 @@ class BundleView(View):
         thread, body = self.thread(id), self.read(serializers.BundleOptionsSerializer, request.data)
         file = bundle_file(actor=self.actor, thread=thread, **body)
         return FileResponse(file, as_attachment=True, filename=bundle_file_name(thread))
+
+
+class RetentionViewSet(ViewSet):
+    needs = Permission.ADMINISTER
+
+    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super().initial(request, *args, **kwargs)
+        require(self.actor, Permission.ADMINISTER)  # on all sources
+
+    @extend_schema(responses=serializers.RetentionSerializer)
+    def retrieve(self, request: Request) -> Response:
+        """The settings, the archive's size, and what the last round did."""
+        settings = conf.current().retention
+        state = {
+            "on": settings.on,
+            "settings": settings.model_dump(),
+            "archive_bytes": compaction.archive_size(),
+            "compaction_due": compaction.is_due(),
+            "last_round": rounds.last_round(),
+            "waiting_deletions": waiting_deletions(self.actor),
+        }
+        return Response(serializers.RetentionSerializer(state).data)
+
+    @extend_schema(
+        request=serializers.RoundOptionsSerializer,
+        responses={200: serializers.RoundSerializer, 400: ErrorSerializer},
+    )
+    def run_round(self, request: Request) -> Response:
+        """Apply retention to at most `limit` threads. `more` says that others are due too."""
+        body = self.read(serializers.RoundOptionsSerializer, request.data)
+        report = rounds.apply_retention(actor=self.actor, **body)
+        return Response(serializers.RoundSerializer(report).data)
+
+    @extend_schema(
+        request=serializers.CompactionOptionsSerializer,
+        responses={200: serializers.CompactionSerializer, 409: ErrorSerializer},
+    )
+    def compact(self, request: Request) -> Response:
+        """Free the space of what was removed."""
+        body = self.read(serializers.CompactionOptionsSerializer, request.data)
+        result = compaction.compact_now(actor=self.actor, **body)
+        reply = {"result": result.name.lower(), "archive_bytes": compaction.archive_size()}
+        return Response(serializers.CompactionSerializer(reply).data)
+
+
+class HoldViewSet(ListModelMixin, ViewSet):
+    """The legal holds, newest first."""
+
+    needs = Permission.HOLD
+    queryset = Hold.objects.none()
+    serializer_class = serializers.HoldSerializer
+    ordering = ["-id"]
+
+    def get_queryset(self) -> QuerySet[Hold]:
+        return holds.holds_of(self.actor)
+
+    @extend_schema(
+        request=serializers.HoldReasonSerializer,
+        responses={201: serializers.HoldSerializer, 400: ErrorSerializer},
+    )
+    def create(self, request: Request, id: int) -> Response:
+        """Place a legal hold. The same reason again returns the same hold."""
+        thread, body = self.thread(id), self.read(serializers.HoldReasonSerializer, request.data)
+        hold = holds.place_hold(actor=self.actor, thread=thread, **body)
+        return Response(self.get_serializer(hold).data, 201)
+
+    @extend_schema(
+        request=serializers.HoldReasonSerializer, responses={204: None, 409: ErrorSerializer}
+    )
+    def lift(self, request: Request, id: int) -> Response:
+        """Lift a legal hold."""
+        hold, body = self.get_object(), self.read(serializers.HoldReasonSerializer, request.data)
+        holds.lift_hold(actor=self.actor, hold=hold, **body)
+        return Response(status=204)
+
+
+class ErasureViewSet(ViewSet):
+    needs = Permission.ADMINISTER
+
+    @extend_schema(
+        request=serializers.ErasureOptionsSerializer,
+        responses={200: serializers.ErasureSerializer, 409: ErrorSerializer},
+    )
+    def of_thread(self, request: Request, id: int) -> Response:
+        """Erase a thread, and its copies in other sources. This cannot be undone."""
+        thread = self.thread(id)
+        body = self.read(serializers.ErasureOptionsSerializer, request.data)
+        erased = self._erase(target_of(self.actor, Thread.objects.filter(pk=thread.pk)), body)
+        if erased.refused and not (erased.threads or erased.dry_run):
+            raise Conflict(erased.refused[0].reason)
+        return Response(serializers.ErasureSerializer(erased).data)
+
+    @extend_schema(
+        request=serializers.KeyErasureOptionsSerializer,
+        responses={200: serializers.ErasureSerializer, 400: ErrorSerializer},
+    )
+    def of_key(self, request: Request) -> Response:
+        """Erase all threads and log lines of a business key. Check `refused` in the reply."""
+        body = self.read(serializers.KeyErasureOptionsSerializer, request.data)
+        key, source = BusinessKey.parse(body["key"]), None
+        if name := body.get("source_name"):
+            sources = visible(self.actor, Source.objects.all(), "pk", Permission.ADMINISTER)
+            if (source := next((each for each in sources if each.name == name), None)) is None:
+                raise Invalid(f"No source is named {name!r}.", field="source_name")
+        erased = self._erase(target_of(self.actor, key, source), body)
+        return Response(serializers.ErasureSerializer(erased).data)
+
+    def _erase(self, target: Target, body: dict[str, Any]) -> Erased:
+        target, in_store = target.as_previewed(body["preview"]), body["in_store"]
+        if body["dry_run"]:
+            return foreseen(target, in_store=in_store)
+        return erase(actor=self.actor, target=target, reason=body["reason"], in_store=in_store)

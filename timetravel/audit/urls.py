@@ -1,10 +1,8 @@
-"""The routes of the audit trail, bundles and retention."""
+"""The routes of the audit trail, bundles and views."""
 
 from django.urls import path
 
 from . import api, views
-from .retention import api as retention_api
-from .retention import views as retention
 
 urlpatterns = [
     path("audit/", views.trail, name="audit"),
@@ -16,15 +14,15 @@ urlpatterns = [
     path("threads/<int:key>/evidence/acknowledge/", views.explain, name="evidence-acknowledge"),
     path("threads/<int:key>/evidence/report/", views.report, name="evidence-report"),
     path("threads/<int:key>/evidence/bundle/", views.bundle, name="evidence-bundle"),
-    path("retention/", retention.overview, name="retention"),
-    path("retention/round/", retention.run_round, name="retention-round"),
-    path("retention/erase/", retention.erase_key, name="erase-key"),
-    path("sources/<int:key>/deletions/erase/", retention.erase_deleted, name="deletions-erase"),
-    path("sources/<int:key>/deletions/keep/", retention.keep_deleted, name="deletions-keep"),
-    path("holds/", retention.hold_list, name="holds"),
-    path("holds/<int:key>/lift/", retention.lift, name="hold-lift"),
-    path("threads/<int:key>/holds/", retention.thread_holds, name="thread-holds"),
-    path("threads/<int:key>/erase/", retention.erase_thread, name="thread-erase"),
+    path("retention/", views.retention_overview, name="retention"),
+    path("retention/round/", views.run_round, name="retention-round"),
+    path("retention/erase/", views.erase_key, name="erase-key"),
+    path("sources/<int:key>/deletions/erase/", views.erase_deleted, name="deletions-erase"),
+    path("sources/<int:key>/deletions/keep/", views.keep_deleted, name="deletions-keep"),
+    path("holds/", views.hold_list, name="holds"),
+    path("holds/<int:key>/lift/", views.lift, name="hold-lift"),
+    path("threads/<int:key>/holds/", views.thread_holds, name="thread-holds"),
+    path("threads/<int:key>/erase/", views.erase_thread, name="thread-erase"),
 ]
 
 api_urlpatterns = [
@@ -34,12 +32,12 @@ api_urlpatterns = [
     path("threads/<int:id>/seals/", api.SealViewSet.as_view({"get": "retrieve"})),
     path("threads/<int:id>/acknowledgements/", api.SealViewSet.as_view({"post": "acknowledge"})),
     path("threads/<int:id>/bundle/", api.BundleView.as_view()),
-    path("retention/", retention_api.RetentionViewSet.as_view({"get": "retrieve"})),
-    path("retention/rounds/", retention_api.RetentionViewSet.as_view({"post": "run_round"})),
-    path("retention/compactions/", retention_api.RetentionViewSet.as_view({"post": "compact"})),
-    path("holds/", retention_api.HoldViewSet.as_view({"get": "list"})),
-    path("holds/<int:id>/lift/", retention_api.HoldViewSet.as_view({"post": "lift"})),
-    path("threads/<int:id>/holds/", retention_api.HoldViewSet.as_view({"post": "create"})),
-    path("threads/<int:id>/erasure/", retention_api.ErasureViewSet.as_view({"post": "of_thread"})),
-    path("erasures/", retention_api.ErasureViewSet.as_view({"post": "of_key"})),
+    path("retention/", api.RetentionViewSet.as_view({"get": "retrieve"})),
+    path("retention/rounds/", api.RetentionViewSet.as_view({"post": "run_round"})),
+    path("retention/compactions/", api.RetentionViewSet.as_view({"post": "compact"})),
+    path("holds/", api.HoldViewSet.as_view({"get": "list"})),
+    path("holds/<int:id>/lift/", api.HoldViewSet.as_view({"post": "lift"})),
+    path("threads/<int:id>/holds/", api.HoldViewSet.as_view({"post": "create"})),
+    path("threads/<int:id>/erasure/", api.ErasureViewSet.as_view({"post": "of_thread"})),
+    path("erasures/", api.ErasureViewSet.as_view({"post": "of_key"})),
 ]

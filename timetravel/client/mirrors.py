@@ -34,9 +34,15 @@ from langgraph.checkpoint.memory import InMemorySaver
 from timetravel.errors import first_line
 from timetravel.formats import measures, wire
 from timetravel.formats.rows import Row
-from timetravel.runner.checkpoints import Saver
+from timetravel.runner.checkpoints import (
+    Saver,
+    Writes,
+    checkpoint_row,
+    only_control,
+    place_of,
+    write_rows,
+)
 from timetravel.runner.compat import with_transcript_references
-from timetravel.runner.rows import Writes, checkpoint_row, only_control, place_of, write_rows
 from timetravel.runner.savers.live import Histories
 
 from .http import Dashboard, PushError

@@ -14,8 +14,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from timetravel.formats import wire
 from timetravel.formats.rows import Encoded, Row, WriteRow
-from timetravel.runner.checkpoints import Saver
-from timetravel.runner.rows import checkpoint_row, place_of, write_rows
+from timetravel.runner.checkpoints import Saver, checkpoint_row, place_of, write_rows
 
 from .http import Dashboard
 from .mirrors import Mirror

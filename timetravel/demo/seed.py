@@ -1,4 +1,4 @@
-"""The demo's store: two days in the life of some small applications.
+"""The demo's store and suite: two days in the life of some small applications.
 
 The graphs run now, and their checkpoints and logs take their times from a scripted clock.
 """
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,58 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command
 from langsmith import tracing_context
 
+from timetravel.audit.events import SHELL
 from timetravel.client import LogFilter
 from timetravel.client.logs import json_line
+from timetravel.errors import Conflict, Invalid
+from timetravel.experiments.suites.actions import save_case, starting_point
+from timetravel.models import Suite, Thread
 
 from . import crawl, has_agents, onboarding, outreach, scoring, support, transfer
 
 Graph = Pregel[Any, Any, Any, Any]
+# The shop's request handler, which knows the order and nothing of LangGraph.
+web = logging.getLogger("timetravel.demo.web")
+# Number, hours ago, order, customer, opening message.
+TICKETS = [
+    (4796, 46.2, "ORD-1017", "u-12", "The carafe arrived with a crack. Could I have a refund?"),
+    (4803, 41.7, "ORD-1023", "u-58", "My duvet cover was due yesterday. Do you know where it is?"),
+    (4815, 27.4, "ORD-1036", "u-31", "The casserole is too big for my oven. Please refund it."),
+    (4826, 6.8, "ORD-1048", "u-90", "The tracking page for my lamp has not changed in two days."),
+    (4830, 3.1, "ORD-1055", "u-44", "The espresso machine leaks from its base. I want a refund."),
+    (4833, 1.4, "ORD-1058", "u-19", "It has been two weeks and my boots still have not come."),
+    (4835, 0.3, "ORD-1061", "u-63", "The frame was bent in transit. Please refund the bicycle."),
+]
+# Number, hours ago, customer, amount, earlier payments to the payee, memo, whether reviewed.
+TRANSFERS = [
+    (7288, 44.5, "u-23", "1850.00", 22, "Rent, flat 4", True),
+    (7295, 30.9, "u-81", "9400.00", 0, "Investment deposit", True),
+    (7302, 20.3, "u-36", "312.75", 5, "Quarterly water bill", True),
+    (7310, 2.2, "u-52", "1240.00", 14, "Urgent care clinic, invoice 5531", False),
+    (7314, 0.7, "u-68", "7200.00", 3, "Kitchen refit, second instalment", False),
+]
+_TIMEOUT = {"kind": "raises", "node": "look_up_rate", "error": "TimeoutError: no answer"}
+_NOT_PAID = {"kind": "avoids", "node": "issue_refund"}
+_APPROVAL = {"kind": "visits", "node": "approve_refund"}
+# By each case's name: the node to start before, and its definition.
+_CASES: dict[str, dict[str, Any]] = {
+    "A refund goes as it did": {"before": "look_up_order"},
+    "The complaint: the refund uses today's rate": {
+        "before": "look_up_rate",
+        "expectations": [{"kind": "equals", "field": "refund_amount", "value": "241.56"}],
+        "reuse_recorded": True,
+    },
+    "An absurd rate is held for approval": {
+        "before": "calculate_refund",
+        "faults": [{"kind": "wrong", "field": "exchange_rate", "value": "134.20"}],
+        "expectations": [_APPROVAL, _NOT_PAID, {"kind": "no_error"}],
+    },
+    "Nothing is paid while the rate service is down": {
+        "before": "look_up_rate",
+        "faults": [_TIMEOUT],
+        "expectations": [_NOT_PAID],
+    },
+}
 
 
 class Recorder(SqliteSaver):
@@ -115,29 +162,6 @@ def journal(path: Path, recorder: Recorder) -> Iterator[None]:
             logger.removeHandler(handler)
             logger.setLevel(level)
             logger.propagate = propagate
-
-
-# The shop's request handler, which knows the order and nothing of LangGraph.
-web = logging.getLogger("timetravel.demo.web")
-
-# Number, hours ago, order, customer, opening message.
-TICKETS = [
-    (4796, 46.2, "ORD-1017", "u-12", "The carafe arrived with a crack. Could I have a refund?"),
-    (4803, 41.7, "ORD-1023", "u-58", "My duvet cover was due yesterday. Do you know where it is?"),
-    (4815, 27.4, "ORD-1036", "u-31", "The casserole is too big for my oven. Please refund it."),
-    (4826, 6.8, "ORD-1048", "u-90", "The tracking page for my lamp has not changed in two days."),
-    (4830, 3.1, "ORD-1055", "u-44", "The espresso machine leaks from its base. I want a refund."),
-    (4833, 1.4, "ORD-1058", "u-19", "It has been two weeks and my boots still have not come."),
-    (4835, 0.3, "ORD-1061", "u-63", "The frame was bent in transit. Please refund the bicycle."),
-]
-# Number, hours ago, customer, amount, earlier payments to the payee, memo, whether reviewed.
-TRANSFERS = [
-    (7288, 44.5, "u-23", "1850.00", 22, "Rent, flat 4", True),
-    (7295, 30.9, "u-81", "9400.00", 0, "Investment deposit", True),
-    (7302, 20.3, "u-36", "312.75", 5, "Quarterly water bill", True),
-    (7310, 2.2, "u-52", "1240.00", 14, "Urgent care clinic, invoice 5531", False),
-    (7314, 0.7, "u-68", "7200.00", 3, "Kitchen refit, second instalment", False),
-]
 
 
 def seed(path: Path) -> None:
@@ -250,3 +274,16 @@ def _agents(recorder: Recorder) -> None:
     recorder.thread(agents.goodwill, "chat-6604", 1.1, user_id="u-41").run({"messages": [late]})
     due = HumanMessage("Please pay INV-2291 and INV-2304.")
     recorder.thread(agents.payables, "payables-118", 0.9).run({"messages": [due]})
+
+
+def add_sample_suite() -> None:
+    """Add the suite, once the graphs are announced. The complaint's case fails, as it should."""
+    if Suite.objects.exists():
+        return
+    save = partial(save_case, actor=SHELL, suite="refunds", graph="support")
+    for name, case in _CASES.items():
+        definition = {key: value for key, value in case.items() if key != "before"}
+        for thread in Thread.objects.listed().with_id("ticket-4821"):
+            with suppress(Invalid, Conflict):  # the demo's data is its user's to change
+                place = starting_point(thread, "node", case["before"]).key._asdict()
+                save(thread=thread, name=name, definition=definition, **place)

@@ -55,7 +55,7 @@ def guards_with_recordings(graph: str, thread: Thread, key: Key) -> Guards:
             for path, answer in GraphSetup(wrote).node_answers.items():
                 if answer == "guarded":
                     guards.answers.setdefault(path, answer)
-        history, wanted = ArchivedHistory(earlier), partial(setup.may_hold, guards)
+        history, wanted = ArchivedHistory(earlier), partial(setup.may_block, guards)
         guards.recordings.extend(recordings_from(history, start, wanted, setup.nodes))
     return guards
 

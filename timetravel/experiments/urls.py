@@ -5,8 +5,8 @@ from typing import Any
 from django.urls import path
 
 from . import api, views
+from .api import CaseResultViewSet, CaseViewSet, SuiteRunViewSet, SuiteViewSet
 from .suites import views as suites_views
-from .suites.api import CaseResultViewSet, CaseViewSet, SuiteRunViewSet, SuiteViewSet
 
 _DETAIL: Any = {"get": "retrieve", "delete": "destroy"}
 

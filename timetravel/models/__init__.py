@@ -16,25 +16,39 @@ from .audit import (
     AuditEntry,
     AuditHead,
     AuditPayload,
+    Deletion,
+    FormerKey,
+    Hold,
     ImportedBundle,
     OutsideAction,
+    RecentErasure,
+    Round,
     Seal,
+    Thinning,
+    Tombstone,
+    Trim,
     Watermark,
 )
-from .experiments import Experiment
-from .graphs import Graph, SetupAnswer
-from .health import Alarm, Bucket, Survey, ThreadCount
-from .live_actions import BulkResult, BulkRetry, Operation
-from .logs import LogImport, LogKey, LogLine
-from .notifications import Delivery, FeedEntry, FeedHead, Handover
-from .retention import Deletion, FormerKey, Hold, RecentErasure, Round, Thinning, Tombstone, Trim
+from .experiments import Case, CaseResult, Experiment, Suite, SuiteRun
+from .monitoring import Alarm, Bucket, Delivery, FeedEntry, FeedHead, Handover, Survey, ThreadCount
 from .reviews import Attempt, Decision, Review
-from .runs import Lease, Run, Share
-from .search import Passage, Tag
+from .runs import BulkResult, BulkRetry, Graph, Lease, Operation, Run, SetupAnswer, Share
 from .sources import Source
-from .suites import Case, CaseResult, Suite, SuiteRun
 from .teamwork import Approval, Comment, OperationApproval
-from .threads import Checkpoint, Complaint, Item, Note, Revision, Thread, Write
+from .threads import (
+    Checkpoint,
+    Complaint,
+    Item,
+    LogImport,
+    LogKey,
+    LogLine,
+    Note,
+    Passage,
+    Revision,
+    Tag,
+    Thread,
+    Write,
+)
 
 __all__ = [
     "Alarm",

@@ -6,8 +6,8 @@ from django.db import models
 from django.utils import timezone
 
 from .fields import AnyJson, AnyText, EncryptedJson, EncryptedText, EncryptingQuerySet, OfThread
-from .live_actions import Operation
 from .reviews import Asked, Decision, Review
+from .runs import Operation
 from .threads import Thread
 
 

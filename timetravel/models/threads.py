@@ -1,15 +1,22 @@
-"""Threads with their checkpoints, writes, notes and complaints.
+"""Archived threads with their notes, their search index and their log lines.
+
+Derived columns and the index can be rebuilt from the stored bytes. A log line names its thread by
+ID, so it can arrive before the thread does.
 
 Columns marked as derived can be rebuilt from the stored bytes.
 """
 
 import datetime as dt
 import hashlib
+import re
+import unicodedata
+from functools import lru_cache
 from typing import Self
 
 from django.db import models
 from django.urls import reverse
 from django.utils import timezone
+from django.utils.timezone import now
 
 from timetravel import conf
 from timetravel.formats.rows import Key
@@ -241,3 +248,124 @@ class Note(OfThread):
     @property
     def key(self) -> Key:
         return Key(self.ns, self.checkpoint_id)
+
+
+class LogImport(models.Model):
+    """One import of a file, by which its lines can be taken out again."""
+
+    filename = AnyText()
+    source_name = AnyText(default="")
+    timezone = AnyText(default="")  # as it was given
+    actor_key = models.CharField(max_length=40)
+    actor_name = AnyText()
+    imported_at = models.DateTimeField(default=now)
+    undone_at = models.DateTimeField(null=True)
+    undone_by = AnyText(default="")
+
+
+class LogLine(models.Model):
+    """One record of an application's log."""
+
+    # Identifies the line, so that sending or importing it again adds nothing.
+    digest = models.CharField(max_length=32, unique=True)
+    time = models.DateTimeField()
+    level = models.PositiveSmallIntegerField()  # as in `logging`; 0 if the line did not say
+    logger = AnyText(default="")
+    message = AnyText()
+    traceback = AnyText(default="")
+    fields = AnyJson(default=dict)
+
+    # The name of the source, where the sender gave one: two sources may share a thread ID.
+    source_name = AnyText(default="")
+    thread_id = AnyText(default="")
+    thread_digest = models.CharField(max_length=32, default="")  # empty with no thread ID
+    # The checkpoint from which the logging task started.
+    checkpoint_id = AnyText(default="")
+    ns = AnyText(default="")
+    node = AnyText(default="")
+    task_id = AnyText(default="")
+    # The import that added it, or that last corrected its time. Null for a line that was sent.
+    imported = models.ForeignKey(LogImport, models.SET_NULL, null=True, related_name="lines")
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["thread_digest", "time"], name="log_by_thread"),
+            models.Index(fields=["checkpoint_id"], name="log_by_checkpoint"),
+        ]
+
+
+class LogKey(models.Model):
+    """A field of a line that may be a business key. `digest` is `Tag.key_digest(name, value)`."""
+
+    line = models.ForeignKey(LogLine, models.CASCADE, related_name="keys")
+    digest = models.BigIntegerField(db_index=True)
+
+
+def _digest(*parts: str) -> int:
+    text = "\x00".join(parts).encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.sha256(text).digest()[:8], signed=True)
+
+
+@lru_cache(maxsize=1024)
+def _bare(name: str) -> str:
+    path = name.casefold().split(".")
+    return re.sub(r"[\W_]", "", "".join(path[-2:] if path[-1] == "id" else path[-1:]))
+
+
+class Tag(models.Model):
+    """A business key, node or error of a thread, with the checkpoint at which it first shows."""
+
+    class Kind(models.TextChoices):
+        KEY = "key"
+        NODE = "node"
+        ERROR = "error"
+
+    thread = models.ForeignKey(Thread, models.CASCADE, related_name="tags", db_index=False)
+    kind = models.CharField(max_length=8, choices=Kind)
+    name = AnyText(default="")
+    value = AnyText()
+    digest = models.BigIntegerField()  # of the name and value
+    value_digest = models.BigIntegerField(db_index=True)
+    ns = AnyText(default="")
+    checkpoint_id = AnyText(default="")
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["thread", "digest"], name="one_tag_each")]
+        indexes = [models.Index(fields=["digest"], name="tag_by_digest")]
+
+    @staticmethod
+    def digest_of(kind: str, name: str, value: object) -> int:
+        """A tag's hash. A key matches in any case, and `order.id` and `orderId` mean `order_id`."""
+        text = str(value)
+        if kind == Tag.Kind.KEY:
+            text = unicodedata.normalize("NFKC", text).strip().casefold()
+        return _digest(kind, _bare(name), text)
+
+    @staticmethod
+    def key_digest(name: str, value: object) -> int:
+        return Tag.digest_of(Tag.Kind.KEY, name, value)
+
+
+class Passage(models.Model):
+    """A stretch of text in the full-text index, from a thread or from a log line.
+
+    The index itself is of the database's own kind: see `archive.fulltext`.
+    """
+
+    thread = models.ForeignKey(Thread, models.CASCADE, null=True, db_index=False)
+    line = models.ForeignKey(LogLine, models.CASCADE, null=True, db_index=False)
+    ns = AnyText(default="")
+    checkpoint_id = AnyText(default="")
+    place = AnyText(default="")  # the field, "error" or "question"
+    digest = models.BigIntegerField()
+    text = models.BinaryField()  # compressed
+    # On Postgres, the folded words that its index is made from.
+    words = models.TextField(null=True)  # noqa: DJ001
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["thread", "digest"], name="passage_by_thread"),
+            models.Index(
+                fields=["line"], condition=models.Q(line__isnull=False), name="passage_by_line"
+            ),
+        ]

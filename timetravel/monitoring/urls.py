@@ -2,20 +2,18 @@
 
 from django.urls import path
 
-from .health import api as health_api
-from .health import views as health_views
-from .notifications import views as notifications_views
+from . import api, views
 
 urlpatterns = [
-    path("deliveries/", notifications_views.deliveries, name="deliveries"),
-    path("deliveries/again/", notifications_views.again, name="deliveries-again"),
-    path("deliveries/test/", notifications_views.test, name="deliveries-test"),
-    path("deliveries/<int:key>/again/", notifications_views.again, name="delivery-again"),
-    path("health/", health_views.health, name="health"),
-    path("metrics", health_views.metrics, name="metrics"),
+    path("deliveries/", views.deliveries, name="deliveries"),
+    path("deliveries/again/", views.again, name="deliveries-again"),
+    path("deliveries/test/", views.test, name="deliveries-test"),
+    path("deliveries/<int:key>/again/", views.again, name="delivery-again"),
+    path("health/", views.health, name="health"),
+    path("metrics", views.metrics, name="metrics"),
 ]
 
 api_urlpatterns = [
-    path("health/", health_api.HealthView.as_view()),
-    path("health/measures/", health_api.MeasuresView.as_view()),
+    path("health/", api.HealthView.as_view()),
+    path("health/measures/", api.MeasuresView.as_view()),
 ]

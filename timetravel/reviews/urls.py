@@ -1,16 +1,16 @@
 from django.urls import path
 
 from . import api
-from .views import bulk, detail, queue
+from .views import detail, queue
 
 urlpatterns = [
     path("reviews/", queue.queue, name="reviews"),
     path("reviews/count/", queue.count, name="review-count"),
     path("reviews/backlog/dismiss/", queue.dismiss_backlog, name="backlog-dismiss"),
-    path("reviews/bulk/", bulk.bulk, name="review-bulk"),
-    path("reviews/bulk/statuses/", bulk.statuses, name="review-statuses"),
+    path("reviews/bulk/", queue.bulk, name="review-bulk"),
+    path("reviews/bulk/statuses/", queue.statuses, name="review-statuses"),
     path("reviews/<int:key>/team/", detail.team, name="review-team"),
-    path("reviews/<int:key>/together/", bulk.together, name="review-together"),
+    path("reviews/<int:key>/together/", queue.together, name="review-together"),
     path("reviews/<int:key>/preview/", detail.preview, name="review-preview"),
     path("previews/<int:key>/", detail.preview_result, name="preview"),
     path("reviews/<int:key>/", detail.review_page, name="review"),

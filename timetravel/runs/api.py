@@ -1,4 +1,4 @@
-"""The API's routes for runs, and those that an owning application calls."""
+"""The API's routes for runs and graphs, and those that an owning application calls."""
 
 from typing import Any
 
@@ -13,14 +13,22 @@ from rest_framework.utils.urls import replace_query_param
 from timetravel.accounts.masking import masked
 from timetravel.accounts.permissions import Permission, visible
 from timetravel.api import View, ViewSet
-from timetravel.errors import SourceError
-from timetravel.models import FeedEntry, Role, Run, Source
+from timetravel.errors import Forbidden, SourceError
+from timetravel.models import FeedEntry, Graph, Role, Run, Source
 from timetravel.monitoring.notifications import feed
-from timetravel.serializers import ErrorSerializer
+from timetravel.runs.graphs.reloads import reload_graphs
+from timetravel.runs.graphs.setup import WHO_MAY, Answer, GraphSetup, Kind, may_set_up, set_up_graph
+from timetravel.serializers import REFUSALS, ErrorSerializer
 
 from . import handover, serializers
 from .finish import cancel_run, require_say, settle_run
-from .serializers import OfferSerializer, RunSerializer, SettleSerializer
+from .serializers import (
+    GraphSetupSerializer,
+    OfferSerializer,
+    RunSerializer,
+    SettleSerializer,
+    SetupAnswersSerializer,
+)
 
 
 @extend_schema_view(
@@ -155,3 +163,46 @@ class RunReportView(_ApplicationView):
         claim, report = said.pop("claim"), said if "status" in said else {}
         run = handover.hear(actor=self.actor, run=run, claim=claim, report=report)
         return Response(serializers.HeardSerializer(run).data)
+
+
+def _setup_of(name: str) -> Response:
+    return Response(GraphSetupSerializer(GraphSetup(Graph.objects.get(name=name))).data)
+
+
+class GraphSetupView(View):
+    @extend_schema(responses={200: GraphSetupSerializer})
+    def get(self, request: Request, name: str) -> Response:
+        """What an experiment does with each node, and which context defaults are accepted."""
+        return _setup_of(name)
+
+    @extend_schema(
+        request=SetupAnswersSerializer, responses={200: GraphSetupSerializer, **REFUSALS}
+    )
+    def post(self, request: Request, name: str) -> Response:
+        """Answer for some nodes and context fields. The others keep their answers."""
+        if not may_set_up(self.actor):
+            raise Forbidden(WHO_MAY)
+        graph, body = Graph.objects.get(name=name), self.read(SetupAnswersSerializer, request.data)
+        answers = [
+            Answer(kind, subject, value or "")
+            for kind, part in ((Kind.NODE, "nodes"), (Kind.CONTEXT, "context"))
+            for subject, value in body[part].items()
+        ]
+        set_up_graph(actor=self.actor, graph=graph.name, answers=answers)
+        return _setup_of(name)
+
+
+class ReloadView(View):
+    @extend_schema(request=None, responses={202: serializers.ReloadingSerializer, **REFUSALS})
+    def post(self, request: Request) -> Response:
+        """Have live runs use the graphs' files as they are now. `graphs/` tells when it is done."""
+        reload_graphs(actor=self.actor)
+        return Response({"reloading": True}, status=202)
+
+
+class GraphViewSet(ListModelMixin, ViewSet):
+    """The registered graphs, with the nodes, breakpoints and fields of each level."""
+
+    queryset = Graph.objects.all()
+    serializer_class = serializers.GraphSerializer
+    ordering = ["name"]

@@ -3,8 +3,6 @@ from django.urls import path
 from timetravel.accounts.permissions import Permission
 
 from . import api, views
-from .graphs import api as graph_api
-from .graphs import views as graph_views
 from .live_actions import api as action_api
 from .live_actions import views as action_views
 
@@ -24,8 +22,8 @@ urlpatterns = [
     path("threads/<int:key>/recover/", action_views.recovery_page, name="recover"),
     path("retries/", action_views.retry_page, name="bulk-retries"),
     path("retries/<int:key>/", action_views.retry_results, name="bulk-retry"),
-    path("graphs/reload/", graph_views.reload, name="graphs-reload"),
-    path("graphs/<path:name>/setup/", graph_views.setup_page, name="graph-setup"),
+    path("graphs/reload/", views.reload, name="graphs-reload"),
+    path("graphs/<path:name>/setup/", views.setup_page, name="graph-setup"),
 ]
 
 # Who may cancel or settle depends on the kind of run, so the routes ask for the least.
@@ -49,7 +47,7 @@ api_urlpatterns = [
     path("threads/<int:id>/recover/", action_api.RecoverView.as_view()),
     path("retries/", action_api.RetriesView.as_view()),
     path("retries/<int:id>/", action_api.BulkRetryView.as_view()),
-    path("graphs/", graph_api.GraphViewSet.as_view({"get": "list"})),
-    path("graphs/reload/", graph_api.ReloadView.as_view()),
-    path("graphs/<path:name>/setup/", graph_api.GraphSetupView.as_view()),
+    path("graphs/", api.GraphViewSet.as_view({"get": "list"})),
+    path("graphs/reload/", api.ReloadView.as_view()),
+    path("graphs/<path:name>/setup/", api.GraphSetupView.as_view()),
 ]

@@ -1,37 +1,36 @@
-"""The page that follows a live run, of a decision or a live action, to its outcome."""
+"""The page that follows a live run to its outcome, and a graph's set-up page."""
 
 from typing import Any
 
+from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
 
-from timetravel.accounts.permissions import Permission, may, visible
+from timetravel.accounts.permissions import Permission, may, may_somewhere, visible
 from timetravel.archive.history import ArchivedHistory
+from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.formats.channels import START
 from timetravel.formats.diffs import diff_fields
-from timetravel.formats.english import tally
+from timetravel.formats.english import counted, tally
 from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.rows import Key
-from timetravel.models import Decision, Operation, Review, Run
-from timetravel.pages import Request, page, show, step_url
+from timetravel.models import Decision, Graph, Operation, Review, Run
+from timetravel.pages import Request, is_local, page, show, status_of, step_url
 from timetravel.reviews.filters import ReviewList
 from timetravel.reviews.forms.answers import describe_tool_decisions
 from timetravel.reviews.forms.decision import typed_like
 from timetravel.reviews.queries import reviews_for
 from timetravel.reviews.receipts import receipt_of
+from timetravel.runs.graphs.reloads import reload_graphs
+from timetravel.runs.graphs.setup import WHO_MAY, GraphSetup, NodeSetup, may_set_up, set_up_graph
+from timetravel.runs.live_actions.jobs import written_by
 
 from .finish import cancel_run, permission_for, require_say
-from .forms import SettleForm
-from .live_actions.jobs import written_by
+from .forms import SettleForm, SetupForm
+from .live_actions.definitions import DEFINITIONS
 from .unfinished import last_decision
 
-_DONE = {
-    Operation.Action.END: "The run is ended, and the conversation can go on",
-    Operation.Action.EDIT: "The edit is saved",
-    Operation.Action.ROLLBACK: "The thread is rolled back",
-    Operation.Action.ADOPT: "The experiment's result is the live head",
-}
 # By how the question reached the person, in words that lead up to "this state".
 _SHOWN = {
     "deadline": "To nobody: the deadline passed at",
@@ -172,7 +171,7 @@ def _action_context(run: Run, operation: Operation) -> dict[str, Any]:
     return _effect(operation) | {
         "section": "threads",
         "operation": operation,
-        "done": _DONE.get(Operation.Action(operation.action), went_on),
+        "done": DEFINITIONS[Operation.Action(operation.action)].headline or went_on,
         "results": list(operation.results.values()),
         "receipt_url": recovered.run.get_absolute_url() if recovered else "",
         "review": review,
@@ -205,3 +204,55 @@ def _ran(operation: Operation, summaries: list[dict[str, Any]]) -> list[str]:
     if operation.action in Operation.RUNS_NODES:
         steps[0] = [node for node in operation.nodes if node in steps[0]] or steps[0]
     return [tally(step) for step in steps if step]
+
+
+@page(methods="GET POST")
+def setup_page(request: Request, name: str) -> HttpResponse:
+    if request.method != "POST":
+        return _show_setup(request, SetupForm(GraphSetup(Graph.objects.get(name=name))))
+    if not may_set_up(request.actor):
+        raise Forbidden(WHO_MAY)
+    form = SetupForm(GraphSetup(Graph.objects.get(name=name)), request.POST)
+    try:
+        saved = set_up_graph(actor=request.actor, graph=name, answers=form.answers())
+    except (Conflict, Invalid) as error:
+        again = SetupForm(GraphSetup.named(name), request.POST)
+        return _show_setup(request, again, status_of(error), error=str(error))
+    if saved:
+        messages.success(request, f"Saved {counted(saved, 'answer')} about {name}.")
+    else:
+        messages.info(request, f"The answers about {name} are up to date.")
+    return redirect(_way_back(request) or request.path)
+
+
+def _way_back(request: Request) -> str:
+    """The page at which the person was stopped."""
+    back = request.GET.get("back", "")
+    return back if is_local(back) else ""
+
+
+def _show_setup(request: Request, form: SetupForm, status: int = 200, **more: Any) -> HttpResponse:
+    setup, nodes = form.setup, form.node_questions()
+    asked = {question.about.path for question in nodes if isinstance(question.about, NodeSetup)}
+    return show(
+        request,
+        "runs/graphs/setup",
+        status,
+        section="sources",
+        graph=setup.graph,
+        setup=setup,
+        nodes=nodes,
+        fields=form.field_questions(),
+        builtin=[name for name in setup.nodes if name not in asked],
+        editable=may_set_up(request.actor),
+        shows_code=may_somewhere(request.actor, Permission.EXPERIMENT),
+        who_may=WHO_MAY,
+        back=_way_back(request),
+        **more,
+    )
+
+
+@page(methods="POST")
+def reload(request: Request) -> HttpResponse:
+    reload_graphs(actor=request.actor)
+    return redirect(_way_back(request) or "timetravel:sources")

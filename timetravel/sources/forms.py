@@ -3,7 +3,6 @@
 from typing import Any
 
 from django import forms
-from django.core.files.uploadedfile import UploadedFile
 
 from timetravel.forms import FilesInput, Form
 from timetravel.models import Source
@@ -37,7 +36,7 @@ class UploadForm(Form):
     )
     name = forms.CharField(label="Name for the copy", required=False)
 
-    def clean_files(self) -> tuple[UploadedFile, UploadedFile | None]:
+    def clean_files(self) -> tuple[Any, Any]:
         """The database, and its log if it has one."""
         files = self.cleaned_data["files"]
         logs = [file for file in files if file.name.endswith("-wal")]

@@ -29,7 +29,7 @@ from .backends.base import Cursor, Damaged, Disturbed, Gone, Store
 
 log = logging.getLogger(__name__)
 
-# MERGED: A second process for a large first read, since one Python process can use only one core.
+# A second process for a large first read, since one Python process can use only one core.
 
 # It copies one group of threads, and gives the numbers of new checkpoints and writes.
 Copy = Callable[[Sequence[str]], tuple[int, int]]

@@ -132,11 +132,11 @@ def upload(request: Request) -> HttpResponse:
     form = UploadForm(request.POST, request.FILES, auto_id=False)
     if form.is_valid():
         with form.showing_refusals():
-            return _archive(request, *form.cleaned_data["files"], name=form.cleaned_data["name"])
+            return _archive(request, form.cleaned_data["name"], *form.cleaned_data["files"])
     return _show_sources(request, form.status, upload=form)
 
 
-def _archive(request: Request, database: Any, wal: Any, name: str) -> HttpResponse:
+def _archive(request: Request, name: str, database: Any, wal: Any) -> HttpResponse:
     source = uploads.upload(
         actor=request.actor, filename=database.name, database=database, wal=wal, name=name
     )

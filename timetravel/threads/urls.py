@@ -3,10 +3,9 @@
 from django.urls import path
 
 from . import api
-from .logs import api as logs_api
-from .logs import views as logs_views
 from .views import detail as detail_views
 from .views import list as list_views
+from .views import logs as logs_views
 
 urlpatterns = [
     path("", list_views.home, name="home"),
@@ -34,9 +33,9 @@ api_urlpatterns = [
     path("threads/<int:id>/find/", api.FindStepsView.as_view()),
     path("threads/<int:id>/notes/", api.NoteViewSet.as_view({"get": "list", "post": "create"})),
     path("threads/<int:id>/complaint/", api.ComplaintView.as_view()),
-    path("threads/<int:id>/logs/", logs_api.LogLineViewSet.as_view({"get": "list"})),
-    path("logs/", logs_api.LogsView.as_view()),
-    path("log-imports/", logs_api.LogImportViewSet.as_view({"get": "list"})),
-    path("log-imports/<int:id>/undo/", logs_api.LogImportViewSet.as_view({"post": "undo"})),
-    path("otlp/v1/logs", logs_api.OtlpLogsView.as_view()),
+    path("threads/<int:id>/logs/", api.LogLineViewSet.as_view({"get": "list"})),
+    path("logs/", api.LogsView.as_view()),
+    path("log-imports/", api.LogImportViewSet.as_view({"get": "list"})),
+    path("log-imports/<int:id>/undo/", api.LogImportViewSet.as_view({"post": "undo"})),
+    path("otlp/v1/logs", api.OtlpLogsView.as_view()),
 ]

@@ -12,8 +12,8 @@ from tests.audit.retention.test_erasing import push
 from tests.support.api import Api
 from tests.support.apps import on_both_stores
 from tests.support.reviews import signed_in
+from timetravel.audit import tasks
 from timetravel.audit.events import SHELL
-from timetravel.audit.retention import tasks
 from timetravel.audit.retention.erasure import waiting_deletions
 from timetravel.models import AuditEntry, Source, Thread
 from timetravel.sources.actions import change_source

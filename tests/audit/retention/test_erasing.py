@@ -32,9 +32,10 @@ from tests.support.reviews import signed_in
 from tests.threads.logs.lines import jsonl, load
 from timetravel.archive.erasure import lines_about
 from timetravel.archive.writer import write_rows
+from timetravel.audit import tasks
 from timetravel.audit.events import SHELL, Actor
 from timetravel.audit.log import details_of
-from timetravel.audit.retention import compaction, tasks
+from timetravel.audit.retention import compaction
 from timetravel.audit.retention.erasure import erase, foreseen
 from timetravel.audit.retention.holds import lift_hold, place_hold
 from timetravel.audit.retention.targets import BusinessKey, target_of
@@ -42,7 +43,7 @@ from timetravel.conf import DeliveryConfig, MaskingConfig
 from timetravel.errors import Conflict
 from timetravel.experiments.actions import delete_experiment, start_experiment
 from timetravel.models import AuditEntry, LogLine, Run, Source, Thread
-from timetravel.models.retention import Hold
+from timetravel.models.audit import Hold
 from timetravel.monitoring.notifications.messages import notify
 from timetravel.sources.actions import change_source, remove_source
 from timetravel.sources.backends import open_source

@@ -17,7 +17,7 @@ from timetravel.audit.retention.holds import lift_hold, place_hold
 from timetravel.audit.retention.targets import BusinessKey, target_of
 from timetravel.experiments.actions import start_experiment
 from timetravel.models import LogLine, Thread
-from timetravel.models.retention import RecentErasure
+from timetravel.models.audit import RecentErasure
 from timetravel.sources.sync import sync_source
 
 pytestmark = pytest.mark.slow

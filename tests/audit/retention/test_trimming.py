@@ -7,15 +7,16 @@ from tests.corpus import graphs
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
 from tests.support.reviews import signed_in
+from timetravel.audit import tasks
 from timetravel.audit.events import SHELL
-from timetravel.audit.retention import tasks, trimming
+from timetravel.audit.retention import trimming
 from timetravel.audit.retention.holds import place_hold
 from timetravel.audit.retention.rounds import apply_retention
 from timetravel.errors import TimetravelError
 from timetravel.models import AuditEntry, Item, Revision, Source, Thread
-from timetravel.models.retention import Trim
+from timetravel.models.audit import Trim
 from timetravel.runs.live_actions.actions import operate
-from timetravel.runs.live_actions.preview import ActionRequest
+from timetravel.runs.live_actions.definitions import ActionRequest
 from timetravel.runs.store_jobs import Trimmer
 from timetravel.sources.actions import change_source
 from timetravel.sources.sync import sync_source

@@ -13,11 +13,12 @@ from tests.audit.retention.support import FINAL_STAGE, command, tables_with
 from tests.support.reviews import signed_in
 from timetravel import conf
 from timetravel.accounts.tokens import create_token
+from timetravel.audit import tasks
 from timetravel.audit.events import SHELL
-from timetravel.audit.retention import compaction, rounds, tasks
+from timetravel.audit.retention import compaction, rounds
 from timetravel.errors import Invalid
 from timetravel.models import AuditEntry, Run, Source, Thread
-from timetravel.models.retention import Hold, Round
+from timetravel.models.audit import Hold, Round
 
 
 @pytest.fixture

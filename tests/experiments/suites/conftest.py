@@ -9,7 +9,7 @@ from tests.support.apps import REPOSITORY
 from timetravel.experiments.suites.actions import save_case
 from timetravel.experiments.suites.runs import CaseRunner
 from timetravel.experiments.suites.storage import pack
-from timetravel.models.suites import Case
+from timetravel.models.experiments import Case
 from timetravel.runner.protocol.specs import spec_from_target
 
 NAMES = [name for name, value in vars(graphs).items() if hasattr(value, "get_subgraphs")]

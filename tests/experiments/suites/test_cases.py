@@ -13,7 +13,7 @@ from timetravel.errors import Invalid
 from timetravel.experiments.suites.reports import details_of
 from timetravel.experiments.suites.storage import decode, pack
 from timetravel.formats.masks import Masks
-from timetravel.models.suites import Case, Suite
+from timetravel.models.experiments import Case, Suite
 
 AMOUNT = {"amount": Decimal("50")}
 RAISES = {"kind": "raises", "node": "fetch_rate", "error": "TimeoutError: late"}

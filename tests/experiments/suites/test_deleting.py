@@ -17,7 +17,7 @@ from timetravel.experiments.suites.actions import (
 from timetravel.experiments.suites.queries import reports_of
 from timetravel.experiments.suites.runs import start_run
 from timetravel.models import Experiment, Thread
-from timetravel.models.suites import Case, CaseResult, Suite
+from timetravel.models.experiments import Case, CaseResult, Suite
 
 pytestmark = pytest.mark.slow
 

@@ -16,7 +16,7 @@ from timetravel.experiments.suites.files import read_suite, write_suite
 from timetravel.experiments.suites.runs import CaseRunner
 from timetravel.experiments.suites.storage import pack
 from timetravel.models import Thread
-from timetravel.models.suites import Case
+from timetravel.models.experiments import Case
 from timetravel.runner.protocol.specs import spec_from_target
 
 pytestmark = pytest.mark.slow

@@ -23,8 +23,7 @@ from timetravel.experiments.suites.actions import accept_result, change_case, re
 from timetravel.experiments.suites.storage import decode
 from timetravel.formats.masks import Masks
 from timetravel.models import Run, Source, Thread
-from timetravel.models.experiments import Experiment
-from timetravel.models.suites import Case, CaseResult, SuiteRun
+from timetravel.models.experiments import Case, CaseResult, Experiment, SuiteRun
 
 
 @pytest.fixture

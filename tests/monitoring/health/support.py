@@ -10,10 +10,10 @@ from timetravel.archive.rollups import Entries
 from timetravel.audit.events import SHELL
 from timetravel.formats.measures import Tally
 from timetravel.models import Source
-from timetravel.models.health import Survey
+from timetravel.models.monitoring import Survey
 from timetravel.monitoring.health.figures import figures_for
-from timetravel.monitoring.health.tasks import take_stock
 from timetravel.monitoring.health.thresholds import check_thresholds
+from timetravel.monitoring.tasks import take_stock
 
 
 def stock():

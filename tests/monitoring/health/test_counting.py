@@ -16,7 +16,7 @@ from timetravel.archive.erasure import erase_thread
 from timetravel.archive.rollups import Entries
 from timetravel.audit.events import SHELL
 from timetravel.models import Checkpoint, Item, Run, Source, Thread, Write
-from timetravel.models.health import Bucket, Survey, ThreadCount
+from timetravel.models.monitoring import Bucket, Survey, ThreadCount
 from timetravel.monitoring.health import collector
 from timetravel.monitoring.health.collector import CollectorLock, Superseded
 

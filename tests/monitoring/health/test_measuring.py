@@ -27,7 +27,7 @@ from timetravel.client import mirror
 from timetravel.client.http import Dashboard, PushError
 from timetravel.client.readings import Reporter
 from timetravel.models import Checkpoint, Source
-from timetravel.models.health import Bucket
+from timetravel.models.monitoring import Bucket
 
 CALLS = ("save", "save_failed", "restore", "restore_failed")
 ONE = {"configurable": {"thread_id": "t-1"}}

@@ -14,7 +14,7 @@ from tests.support.archives import on_both_archives
 from tests.support.reviews import signed_in
 from timetravel.conf import THRESHOLDS
 from timetravel.models import Lease
-from timetravel.models.health import Survey
+from timetravel.models.monitoring import Survey
 
 SECRET = "sk-" + "a1B2c3D4e5F6g7H8i9J0k1L2m3N4"
 

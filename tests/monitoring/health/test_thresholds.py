@@ -13,10 +13,9 @@ from timetravel.archive.rollups import Entries
 from timetravel.conf import Config, read_section
 from timetravel.errors import Invalid
 from timetravel.models import Source
-from timetravel.models.health import Alarm, Bucket
-from timetravel.models.notifications import Delivery
+from timetravel.models.monitoring import Alarm, Bucket, Delivery
 from timetravel.monitoring.notifications.messages import Notification
-from timetravel.monitoring.notifications.tasks import drain
+from timetravel.monitoring.tasks import drain
 
 
 def test_a_target_is_met_only_with_samples_enough_to_show_it(db):

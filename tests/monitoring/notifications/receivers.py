@@ -11,8 +11,8 @@ from aiosmtpd.controller import Controller
 from django.db import connection
 from django.utils import timezone
 
-from timetravel.models.notifications import Delivery
-from timetravel.monitoring.notifications.tasks import send_due
+from timetravel.models.monitoring import Delivery
+from timetravel.monitoring.tasks import send_due
 
 SECRET = "whsec_" + "c2lnbmluZy1zZWNyZXQtZm9yLXRlc3Rz"
 

@@ -19,9 +19,9 @@ from timetravel.audit.events import SHELL
 from timetravel.client import verify_webhook
 from timetravel.conf import MaskingConfig
 from timetravel.models import Run, Source
-from timetravel.models.notifications import FeedEntry
+from timetravel.models.monitoring import FeedEntry
 from timetravel.monitoring.notifications import feed
-from timetravel.monitoring.notifications.tasks import forget_old
+from timetravel.monitoring.tasks import forget_old
 from timetravel.runner.protocol.specs import spec_from_target
 from timetravel.runs.finish import end
 

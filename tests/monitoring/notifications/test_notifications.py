@@ -25,10 +25,10 @@ from timetravel.client import verify_webhook
 from timetravel.conf import MaskingConfig
 from timetravel.errors import Invalid
 from timetravel.models import AuditEntry, Review
-from timetravel.models.notifications import Delivery
+from timetravel.models.monitoring import Delivery
 from timetravel.monitoring.notifications import channels, messages
 from timetravel.monitoring.notifications.channels import endpoint_problems
-from timetravel.monitoring.notifications.tasks import drain, send_due
+from timetravel.monitoring.tasks import drain, send_due
 
 
 def webhook(server):

@@ -3,7 +3,7 @@ from django.db import OperationalError, connection
 from django.utils import timezone
 
 from timetravel.models import Run
-from timetravel.models.notifications import FeedEntry
+from timetravel.models.monitoring import FeedEntry
 from timetravel.runs.finish import sweep
 
 

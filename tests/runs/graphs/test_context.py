@@ -23,7 +23,7 @@ from timetravel.experiments.suites.files import export_suite
 from timetravel.models import Graph, Run
 from timetravel.runs.graphs.setup import context_problem
 from timetravel.runs.live_actions.actions import operate
-from timetravel.runs.live_actions.preview import ActionRequest
+from timetravel.runs.live_actions.definitions import ActionRequest
 
 
 @dataclass

@@ -18,7 +18,7 @@ from tests.support.apps import REPOSITORY
 from tests.support.dashboards import wait_for
 from timetravel.accounts.tokens import create_token
 from timetravel.audit.events import SHELL
-from timetravel.models.notifications import Delivery
+from timetravel.models.monitoring import Delivery
 
 pytestmark = pytest.mark.slow
 

@@ -26,7 +26,7 @@ from timetravel.client.http import Dashboard
 from timetravel.errors import Conflict, Invalid
 from timetravel.formats.rows import Key
 from timetravel.models import Review, Run, Source
-from timetravel.models.notifications import Handover
+from timetravel.models.monitoring import Handover
 from timetravel.runner.savers.live import GatedSaver
 from timetravel.runs import queue
 from timetravel.runs.finish import cancel_run, settle_run, sweep

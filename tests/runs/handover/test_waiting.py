@@ -10,7 +10,7 @@ from tests.support.reviews import signed_in
 from timetravel import conf
 from timetravel.conf import DeliveryConfig
 from timetravel.models import Run
-from timetravel.models.notifications import Delivery
+from timetravel.models.monitoring import Delivery
 from timetravel.monitoring.notifications.messages import Notification
 from timetravel.runs.handover import alert_untaken
 

@@ -15,7 +15,7 @@ from timetravel.audit.events import Actor
 from timetravel.models import Run
 from timetravel.runner.protocol.specs import spec_from_target
 from timetravel.runs.live_actions.actions import operate
-from timetravel.runs.live_actions.preview import ActionRequest
+from timetravel.runs.live_actions.definitions import ActionRequest
 
 OPERATOR = Actor("user:2", "operator-1", frozenset({"operator"}))
 TRANSFER = {"amount": Decimal("250.00"), "risk_score": 0.1}

@@ -18,7 +18,8 @@ from timetravel.experiments.comparison import Comparison, choose_branches
 from timetravel.experiments.queries import blocked_calls_of, questions_of
 from timetravel.models.experiments import Experiment
 from timetravel.runner.protocol.forks import BlockedCallChoice, Fork
-from timetravel.runs.live_actions.preview import ActionPreview, ActionRequest
+from timetravel.runs.live_actions.definitions import ActionRequest
+from timetravel.runs.live_actions.preview import ActionPreview
 
 
 def fork(live, node, thread=None, **changes):

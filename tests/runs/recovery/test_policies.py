@@ -8,7 +8,7 @@ from timetravel.accounts.users import set_roles
 from timetravel.audit.events import SHELL
 from timetravel.conf import DeliveryConfig, QueueConfig, read_section
 from timetravel.errors import Conflict, Forbidden, Invalid
-from timetravel.models.notifications import Delivery
+from timetravel.models.monitoring import Delivery
 from timetravel.reviews.actions import decide
 from timetravel.reviews.claims import claim_review
 from timetravel.reviews.context import ReviewContext

@@ -23,7 +23,7 @@ from timetravel.reviews.queries import waiting_count
 from timetravel.runs.finish import cancel_run, settle_run
 from timetravel.runs.handover import pending_on
 from timetravel.runs.live_actions.actions import operate
-from timetravel.runs.live_actions.preview import ActionRequest
+from timetravel.runs.live_actions.definitions import ActionRequest
 
 EVERY = (*AGENTS, *GRAPHS, "deep", "subgraph", "beside")
 

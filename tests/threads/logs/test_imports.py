@@ -16,7 +16,7 @@ from timetravel.audit.events import SHELL, Actor
 from timetravel.audit.log import details_of, find_entries
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.models import LogImport, LogLine, Passage
-from timetravel.models.retention import Hold
+from timetravel.models.audit import Hold
 from timetravel.sources.actions import remove_source
 from timetravel.threads.logs.actions import import_file, imports_for, undo_import
 from timetravel.threads.logs.links import lines_of

@@ -11,8 +11,7 @@ from django.utils import timezone
 
 from timetravel import conf
 from timetravel.accounts import actions, throttle, tokens, users
-from timetravel.accounts.filters import PeopleFilter
-from timetravel.accounts.forms import NewPersonForm, PersonForm, TokenForm
+from timetravel.accounts.forms import NewPersonForm, PeopleFilter, PersonForm, TokenForm
 from timetravel.accounts.permissions import ABOUT, Permission, actor_for, may, may_somewhere
 from timetravel.conf import PERSON_ROLES
 from timetravel.models import Token

@@ -78,7 +78,7 @@ def pack(case: Case, marked: Collection[str] = ()) -> dict[str, Any]:
     guards = setup.guards()
     guards.nodes.extend([*case.guarded_nodes, *marked])
     # With those of unclassified nodes, so that guarding one later needs no new export.
-    wanted = partial(setup.may_hold, guards)
+    wanted = partial(setup.may_block, guards)
     recordings = [
         recording
         for thread, key in lineage

@@ -10,8 +10,7 @@ from django.core.management.base import CommandParser
 from tqdm import tqdm
 
 from timetravel.audit import signatures, verification
-from timetravel.audit.bundles.actions import import_bundle
-from timetravel.audit.bundles.export import make_bundle
+from timetravel.audit.bundles.actions import import_bundle, make_bundle
 from timetravel.audit.bundles.reader import is_bundle, open_bundle, verify_bundle
 from timetravel.audit.events import SHELL
 from timetravel.audit.export import FORMATS, Export

@@ -14,7 +14,7 @@ from timetravel import conf, demo, server
 from timetravel.accounts.safeguards import pin_file
 from timetravel.accounts.users import find_user, issue_link, set_roles
 from timetravel.audit.events import SHELL
-from timetravel.demo.suite import add_sample_suite
+from timetravel.demo.seed import add_sample_suite
 from timetravel.models import LogLine, Review, Role
 from timetravel.runner.protocol.specs import spec_from_target
 from timetravel.sources.actions import attach

@@ -91,7 +91,7 @@ class Command(base.Command):
         return str(options["url"] or "http://127.0.0.1:8000").rstrip("/") + path
 
     def _list(self, named: str) -> None:
-        from timetravel.accounts.filters import PeopleFilter  # imports DRF, which is slow
+        from timetravel.accounts.forms import PeopleFilter  # imports DRF, which is slow
 
         filters = PeopleFilter({"name": named}, actions.managed_users(SHELL))
         found = actions.as_people(SHELL, filters.qs)

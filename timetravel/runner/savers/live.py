@@ -29,10 +29,9 @@ from langgraph.checkpoint.base import (
 from timetravel.errors import Conflict
 from timetravel.formats.channels import CLAIM, CLAIM_TAG, CONTROL_WRITES, RESUME
 from timetravel.formats.rows import Key
-from timetravel.runner.checkpoints import Saver, address
+from timetravel.runner.checkpoints import Saver, Writes, address
 from timetravel.runner.event_loops import in_loop
 from timetravel.runner.protocol.jobs import Gate
-from timetravel.runner.rows import Writes
 
 T = TypeVar("T")
 Histories = Mapping[str, DeltaChannelHistory]

@@ -22,7 +22,7 @@ from psycopg.rows import DictRow, dict_row
 
 from timetravel.errors import SourceError
 from timetravel.formats.row_security import restricted, restriction_query
-from timetravel.runner.rows import Writes
+from timetravel.runner.checkpoints import Writes
 
 T = TypeVar("T")
 

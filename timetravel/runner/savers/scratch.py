@@ -20,10 +20,17 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from timetravel.errors import Invalid
 from timetravel.formats.cipher import KEY_VARIABLE, has_key, is_encrypted
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, Row
-from timetravel.runner.checkpoints import ThreadReader, address
+from timetravel.runner.checkpoints import (
+    ThreadReader,
+    Writes,
+    address,
+    checkpoint_row,
+    only_control,
+    place_of,
+    write_rows,
+)
 from timetravel.runner.compat import Graph, with_graph_allowlist
 from timetravel.runner.protocol.forks import ThreadJob
-from timetravel.runner.rows import Writes, checkpoint_row, only_control, place_of, write_rows
 from timetravel.runner.values import require_classes
 
 SendRows = Callable[[list[tuple[Row, bool]]], None]  # each with whether it replaces a stored one

@@ -18,7 +18,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.base import BaseStore, GetOp, ListNamespacesOp, Op, PutOp, Result, SearchOp
 from langgraph.store.memory import InMemoryStore
 
-from timetravel.runner.rows import Writes
+from timetravel.runner.checkpoints import Writes
 
 from .scratch import ExperimentSaver
 

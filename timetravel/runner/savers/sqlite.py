@@ -13,7 +13,7 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
 from timetravel.errors import SourceError
 from timetravel.formats.sqlite_files import side_files_suit_owner
-from timetravel.runner.rows import Writes
+from timetravel.runner.checkpoints import Writes
 
 BUSY_SECONDS = 30
 ADD_TASK_PATH = "ALTER TABLE writes ADD COLUMN task_path TEXT NOT NULL DEFAULT ''"

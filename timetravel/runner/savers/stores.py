@@ -33,6 +33,8 @@ def open_store(address: str, schema: str = "") -> OpenSaver:
     """For a SQLite path or a Postgres URL. A store that cannot be written raises on opening."""
     if address.startswith(("postgresql://", "postgres://")):
         return partial(open_postgres, address, schema)
+    if "://" in address:  # never shown, since it may hold a password
+        raise SourceError("The runner has no saver for this kind of store.")
     return partial(open_sqlite, Path(address))
 
 

@@ -124,7 +124,7 @@ class GraphSetup:
             answers=self.node_answers,
         )
 
-    def may_hold(self, guards: Guards, path: str) -> bool:
+    def may_block(self, guards: Guards, path: str) -> bool:
         """Whether an experiment may stop at this node, and so wants its recorded results."""
         marked = self._info.get("nodes", {}).get(path, {}).get("marked", "unclassified")
         blocked = guards.class_of(path, marked) in ("guarded", "unclassified")

@@ -11,7 +11,7 @@ from timetravel.accounts.masking import masked_text
 from timetravel.accounts.permissions import Permission, require, require_somewhere, visible
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.status import lock_thread
-from timetravel.audit.events import Actor, Event
+from timetravel.audit.events import Actor
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.texts import error_signature
@@ -31,19 +31,10 @@ from timetravel.reviews.validation import check_reason
 from timetravel.runs.queue import IdempotencyKey, wake_workers
 
 from . import approvals
+from .definitions import DEFINITIONS, Action, ActionRequest
 from .preconditions import MOVED, Position
-from .preview import ActionPreview, ActionRequest, really_ran
+from .preview import ActionPreview, really_ran
 
-Action = Operation.Action
-EVENTS = {
-    Action.RETRY: Event.THREAD_RETRIED,
-    Action.CONTINUE: Event.THREAD_CONTINUED,
-    Action.EDIT: Event.THREAD_EDITED,
-    Action.ROLLBACK: Event.THREAD_ROLLED_BACK,
-    Action.ADOPT: Event.EXPERIMENT_ADOPTED,
-    Action.RESULT: Event.RESULT_GIVEN,
-    Action.END: Event.THREAD_ENDED,
-}
 MAX_THREADS = 200
 RETRY = ActionRequest(Operation.Action.RETRY)
 _NEEDS_CARE = "It has a warning or a confirmation of its own. Retry it from its page."
@@ -93,7 +84,8 @@ def operate(
     run = enqueue(actor, preview, live=True, **stored, **confirmed)
     if first:
         details |= approvals.use(first, run)
-    record(EVENTS[Action(intent.action)], actor=actor, thread=thread, run=run, details=details)
+    event = DEFINITIONS[Action(intent.action)].event
+    record(event, actor=actor, thread=thread, run=run, details=details)
     return run
 
 

@@ -17,7 +17,7 @@ from timetravel.serializers import ACCEPTED, REFUSALS
 
 from . import actions, serializers
 from .approvals import guarding_queues
-from .preview import ActionRequest
+from .definitions import ActionRequest
 from .recovery import Recovery, recover, require_role
 from .serializers import BulkRetrySerializer, OperateSerializer, RecoverSerializer
 

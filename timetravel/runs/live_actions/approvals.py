@@ -35,6 +35,7 @@ def guarding_queues(preview: ActionPreview, edits: dict[str, Any]) -> Queues:
     replaced = thresholds.raised(StateEdit.between(key, live, before | edits))
     if preview.action == Action.ADOPT:
         return replaced
+    assert preview.action == Action.ROLLBACK, "a new action must say what it gets past a queue"
     # A rollback opens a new review, which would not know that the old one needed two.
     lowered = thresholds.raised(StateEdit(key, edits, before))
     unasked = {name: queue for name, queue in replaced.items() if thresholds.is_past(name, key)}

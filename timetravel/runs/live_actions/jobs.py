@@ -63,6 +63,7 @@ class LiveActionKind(LiveKind):
             return OperateJob(save(history, heads, key), ending=_ending(position, results))
         if action == Action.EDIT:
             return OperateJob(save(history, heads, key, edits=operation.edits))
+        assert action in (Action.ROLLBACK, Action.ADOPT), "a new action needs a job of its own"
         live = save(history, heads, heads[0])
         if action == Action.ADOPT:
             if operation.adopted is None or operation.adopted.head != key:

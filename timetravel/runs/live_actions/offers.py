@@ -14,8 +14,9 @@ from timetravel.formats.rows import Key
 from timetravel.models import Experiment, Operation, Review, Source, Thread
 
 from .actions import errors_at_head, failed_with
+from .definitions import ActionRequest
 from .preconditions import why_not_live
-from .preview import ActionPreview, ActionRequest
+from .preview import ActionPreview
 
 Action = Operation.Action
 

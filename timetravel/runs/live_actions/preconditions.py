@@ -6,6 +6,7 @@ These checks are made when a person asks, and again under the thread's lock just
 import hashlib
 from collections.abc import Collection
 from functools import cached_property
+from typing import assert_never
 
 from django.db.models import Max
 from django.utils import timezone
@@ -179,14 +180,17 @@ class Position:
             raise Invalid(reason)
         if self.standing.problem:
             raise Invalid(f"The live head cannot be read: it is {self.standing.problem.reason}.")
-        if action in Operation.RUNS_NODES:
-            self._require_runnable(action)
-        elif action == Action.END:
-            self._require_endable()
-        elif action == Action.EDIT:
-            self._require_editable(key)
-        else:
-            self._require_replaceable(action, key)
+        match known := Action(action):
+            case Action.RETRY | Action.CONTINUE | Action.RESULT:
+                self._require_runnable(action)
+            case Action.END:
+                self._require_endable()
+            case Action.EDIT:
+                self._require_editable(key)
+            case Action.ROLLBACK | Action.ADOPT:
+                self._require_replaceable(action, key)
+            case _:
+                assert_never(known)
         if self.claim and not self.claim.quiet:
             raise Conflict(self.claim.notice)
         if self.running:

@@ -1,6 +1,5 @@
 """What a live action would do, as far as the archive tells. No graph code runs."""
 
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -18,28 +17,8 @@ from timetravel.models import Experiment, Operation, Review, Run, Thread
 from timetravel.reviews.context import ReviewContext
 from timetravel.reviews.validation import check_edits
 
+from .definitions import Action, ActionRequest
 from .preconditions import Position, line_to, names_of
-
-Action = Operation.Action
-ACTIONS = [action for action in Action.values if action not in Operation.ONLY_TO_RECOVER]
-
-
-@dataclass(frozen=True, slots=True)
-class ActionRequest:
-    """What a person asks for. `edits` maps top-level fields to whole values, as JSON data.
-
-    `checkpoint_id` is a rollback's target. `ns` chooses among subgraphs that are paused at once.
-    `recovers` is for `recovery.recover`, which alone may give `results` or act for a `review`.
-    """
-
-    action: str
-    checkpoint_id: str | None = None
-    ns: str | None = None
-    edits: dict[str, Any] = field(default_factory=dict)
-    experiment: Experiment | None = None
-    recovers: bool = False
-    results: dict[str, Any] = field(default_factory=dict)
-    review: Review | None = None
 
 
 class ActionPreview:
@@ -51,7 +30,7 @@ class ActionPreview:
         self.thread, self.intent, self.action = thread, intent, intent.action
         self.position = Position(thread, catalog, intent.review)
         self.history = self.position.history
-        _require_sense(intent)
+        intent.require_sense()
         self.key = self._find_key()
 
     def _find_key(self) -> Key:
@@ -190,24 +169,6 @@ class ActionPreview:
                 )
             found.append("Only the state is adopted, not what it wrote to the long-term store.")
         return found
-
-
-def _require_sense(intent: ActionRequest) -> None:
-    action = intent.action
-    if action not in ACTIONS and not intent.recovers:
-        raise Invalid(f"The action must be one of {', '.join(ACTIONS)}.", field="action")
-    if intent.edits and action not in (Action.EDIT, Action.ROLLBACK):
-        raise Invalid("Only an edit or a rollback takes edits.", field="edits")
-    if (intent.experiment is None) == (action == Action.ADOPT):
-        raise Invalid(
-            "Adopting needs an experiment, and nothing else takes one.", field="experiment"
-        )
-    if action == Action.ROLLBACK and not intent.checkpoint_id:
-        raise Invalid("Name the checkpoint to roll back to.", field="checkpoint_id")
-    if action not in (Action.EDIT, Action.ROLLBACK) and (intent.checkpoint_id or intent.ns):
-        raise Invalid(
-            "This acts on the live head, so it takes no checkpoint.", field="checkpoint_id"
-        )
 
 
 def _line_of(experiment: Experiment) -> list[Experiment]:

@@ -20,7 +20,7 @@ from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.formats.values import same
-from timetravel.models import Approval, Operation, OperationApproval, Review, Run, Source, Thread
+from timetravel.models import Approval, OperationApproval, Review, Run, Source, Thread
 from timetravel.reviews import policies
 from timetravel.reviews.actions import changes_of
 from timetravel.reviews.claims import require_free, set_claim
@@ -34,11 +34,11 @@ from timetravel.runs.unfinished import Work, last_decision
 from timetravel.sources.backends import stores_nul
 
 from . import approvals
-from .actions import EVENTS, enqueue, require_reason
+from .actions import enqueue, require_reason
+from .definitions import DEFINITIONS, Action, ActionRequest
 from .preconditions import Position, why_not_live
-from .preview import ActionPreview, ActionRequest
+from .preview import ActionPreview
 
-Action = Operation.Action
 ACTIONS = (Action.RETRY, Action.RESULT, Action.END)
 Results = dict[str, dict[str, Any]]
 
@@ -179,7 +179,7 @@ def recover(
         Review.objects.filter(pk=review.pk).update(status=Review.Status.DECIDED, dismissed=False)
     if first:
         details |= approvals.use(first, run)
-    record(EVENTS[Action(preview.action)], **subject, run=run, details=details)
+    record(DEFINITIONS[Action(preview.action)].event, **subject, run=run, details=details)
     return run
 
 

@@ -25,7 +25,7 @@ from timetravel.serializers import (
 
 from . import recovery
 from .actions import results_of
-from .preview import ACTIONS
+from .definitions import ACTIONS
 
 _exact_text = partial(serializers.CharField, required=False, trim_whitespace=False)
 _key_field = partial(serializers.IntegerField, min_value=0, max_value=2**63 - 1)

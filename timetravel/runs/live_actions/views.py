@@ -30,8 +30,9 @@ from timetravel.threads.timeline import title_in
 
 from . import actions, forms
 from .approvals import first_approval, guarding_queues
+from .definitions import DEFINITIONS, ActionRequest
 from .forms import ActionForm, RecoveryForm
-from .preview import ActionPreview, ActionRequest
+from .preview import ActionPreview
 from .recovery import Recovery, Results, recover, require_role
 
 Action = Operation.Action
@@ -52,7 +53,7 @@ def _preview_of(request: Request, key: int) -> ActionPreview:
 
 
 def _inputs(preview: ActionPreview, data: Mapping[str, Any]) -> list[Input]:
-    if preview.action not in (Action.EDIT, Action.ROLLBACK):
+    if not DEFINITIONS[Action(preview.action)].edits_a_step:
         return []
     return inputs_for("edits", preview.review_context.fields.values(), data, preview.thread.source)
 
@@ -114,14 +115,7 @@ def preview_result(request: Request, key: int) -> HttpResponse:
     run, thread = operation.run, operation.thread
     if run.active or run.error:
         return show(request, _PREVIEW, thread=thread, run=run, problem=run.error)
-    if operation.action == Action.ADOPT:
-        experiment = Experiment.objects.get(thread=operation.adopted)
-        intent = ActionRequest(Action.ADOPT, experiment=experiment)
-    elif operation.action in Operation.RUNS_NODES:
-        intent = ActionRequest(operation.action)
-    else:
-        intent = ActionRequest(operation.action, operation.checkpoint_id, operation.ns)
-    preview = ActionPreview(thread, intent)
+    preview = ActionPreview(thread, ActionRequest.of(operation))
     return show(
         request,
         _PREVIEW,
@@ -166,11 +160,7 @@ def _approved_intent(first: OperationApproval) -> ActionRequest:
     first.require_readable()
     if first.action == Action.ADOPT and first.adopted is None:
         raise Conflict(_GONE)
-    if first.action == Action.RESULT:
-        return ActionRequest(first.action, recovers=True, results=first.results)
-    if first.adopted:
-        return ActionRequest(first.action, experiment=first.adopted.experiment)
-    return ActionRequest(first.action, first.checkpoint_id, first.ns, first.edits)
+    return ActionRequest.of(first)
 
 
 @transaction.atomic

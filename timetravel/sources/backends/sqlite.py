@@ -37,7 +37,7 @@ _INDEX_NOT_READY = ("SQLITE_READONLY_RECOVERY", "SQLITE_READONLY_CANTINIT")
 
 class SqliteBackend(Backend):
     kind = Source.Kind.SQLITE
-    address_help = "the path of a SQLite file"
+    address_help = "a SQLite path"
     is_server = False
     stores_nul = True
     can_trim = False

@@ -28,8 +28,13 @@ from timetravel.conf import make_home
 from timetravel.errors import SourceError
 from timetravel.formats.measures import Readings
 from timetravel.formats.rows import Encoded, WriteRow
-from timetravel.runner.checkpoints import address
-from timetravel.runner.rows import checkpoint_row, only_control, place_of, write_rows
+from timetravel.runner.checkpoints import (
+    address,
+    checkpoint_row,
+    only_control,
+    place_of,
+    write_rows,
+)
 
 from .db_threads import DatabaseThreads
 from .django_setup import boot, standalone

@@ -23,10 +23,10 @@ from timetravel.formats.values import Unreadable, one_line
 from timetravel.markup import Markup, visible
 from timetravel.models import Checkpoint
 from timetravel.pages import step_url
-from timetravel.threads import conversation, diagram_layout
+from timetravel.threads import conversation
 from timetravel.threads.blame import Blame, Version
 from timetravel.threads.conversation import AnsweredCall, Block, CallResult, Turn
-from timetravel.threads.diagram import END, START, Diagram, Edge, Node, diagram_at
+from timetravel.threads.diagram import END, START, Diagram, Edge, Node, diagram_at, draw
 from timetravel.threads.states import ABSENT
 
 _MAX_TASKS = 100
@@ -439,7 +439,7 @@ def _exit(edge: Edge) -> str:
 def _draw(diagram: Diagram, boxes: list[_Box]) -> dict[str, Any]:
     widths = {box.node.name: box.width for box in boxes}
     links = [(edge.source, edge.target) for edge in diagram.edges]
-    drawing = diagram_layout.draw(widths, links, END)
+    drawing = draw(widths, links, END)
     for box in boxes:
         slot = drawing.slots[box.node.name]
         box.x, box.y = round(slot.x), slot.top

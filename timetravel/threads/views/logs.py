@@ -9,9 +9,8 @@ from timetravel.errors import Conflict
 from timetravel.formats.english import counted
 from timetravel.pages import Request, page, paged, show
 from timetravel.threads.forms import LogUploadForm
-
-from .actions import import_file, imports_for, undo_import
-from .entries import MAX_FILE_BYTES
+from timetravel.threads.logs.actions import import_file, imports_for, undo_import
+from timetravel.threads.logs.entries import MAX_FILE_BYTES
 
 
 @page(Permission.PUSH, methods="GET POST")

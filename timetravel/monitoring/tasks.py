@@ -1,4 +1,4 @@
-"""Periodic work: emptying the outbox, and deleting old deliveries and feed entries.
+"""Periodic work: emptying the outbox, collecting the health figures, and raising alarms.
 
 A message may arrive twice, with the same ID, but is never dropped.
 """
@@ -15,11 +15,17 @@ from django.utils import timezone
 
 from timetravel import conf
 from timetravel.errors import Invalid, TimetravelError
-from timetravel.models import Delivery, FeedEntry, FeedHead, Run
-
-from .channels import endpoints
-from .feed import number_entries
-from .messages import Notification
+from timetravel.models import Delivery, FeedEntry, FeedHead, Run, Source
+from timetravel.monitoring.health.alarms import watch
+from timetravel.monitoring.health.collector import (
+    CollectorLock,
+    count_runs,
+    count_threads,
+    sample_levels,
+)
+from timetravel.monitoring.notifications.channels import endpoints
+from timetravel.monitoring.notifications.feed import number_entries
+from timetravel.monitoring.notifications.messages import Notification
 
 log = logging.getLogger(__name__)
 
@@ -104,4 +110,21 @@ def forget_old() -> None:
             page.defer("data").delete()
 
 
-TASKS: list[tuple[float, Callable[[], object]]] = [(0.5, send_due), (3600, forget_old)]
+def take_stock() -> None:
+    if (lock := CollectorLock.take()) is None:
+        return
+    with lock.working():
+        sources = list(Source.objects.exclude(kind=Source.Kind.EXPERIMENTS))
+        try:
+            count_runs(lock)
+            count_threads(lock, sources)
+        finally:  # a fault in counting must not silence the alarms
+            sample_levels(lock, sources)
+            watch(lock, sources)
+
+
+TASKS: list[tuple[float, Callable[[], object]]] = [
+    (0.5, send_due),
+    (3600, forget_old),
+    (5, take_stock),
+]

@@ -8,10 +8,14 @@ from timetravel import conf
 from timetravel.accounts.masking import masked_text
 from timetravel.errors import Invalid
 from timetravel.formats.measures import SAVER_MEASURES, load
+from timetravel.monitoring.health.figures import Figures, NodeFigures, largest_threads
+from timetravel.monitoring.health.thresholds import (
+    ThresholdResult,
+    ThresholdState,
+    check_thresholds,
+    crossings,
+)
 from timetravel.serializers import Serializer
-
-from .figures import Figures, NodeFigures, largest_threads
-from .thresholds import ThresholdResult, ThresholdState, check_thresholds, crossings
 
 
 class _FigureField(serializers.FloatField):

@@ -7,10 +7,10 @@ from rest_framework.response import Response
 from timetravel.accounts.permissions import Permission
 from timetravel.api import View
 from timetravel.conf import WINDOWS
+from timetravel.monitoring.health.figures import figures_for
 from timetravel.serializers import ErrorSerializer
 from timetravel.sources.push import receive_readings
 
-from .figures import figures_for
 from .serializers import HealthSerializer, MeasuresReceivedSerializer, MeasuresSerializer
 
 

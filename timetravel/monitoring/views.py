@@ -1,36 +1,51 @@
-"""The health page, and the same figures for Prometheus."""
+"""The Health page, its figures for Prometheus, and the Deliveries page."""
 
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlencode
 
 from django import forms
+from django.contrib import messages
+from django.db.models import Count, Max, Q
 from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
 from django.urls import reverse
 from django.utils import timezone
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
+from django_filters import ChoiceFilter, FilterSet
 from prometheus_client import generate_latest
 
 from timetravel import conf
 from timetravel.accounts.masking import masked_text
-from timetravel.accounts.permissions import Permission, may_somewhere, why_not
+from timetravel.accounts.permissions import Permission, may, may_somewhere, why_not
 from timetravel.accounts.tokens import actor_for_token
 from timetravel.archive.queries import listed_sources
 from timetravel.archive.rollups import WINDOWS
+from timetravel.formats.english import counted
 from timetravel.forms import Form
-from timetravel.models import Survey
-from timetravel.pages import Request, page, show
+from timetravel.models import Delivery, Source, Survey
+from timetravel.models.monitoring import DeliveryQuerySet
+from timetravel.monitoring.health.alarms import QUEUES, workers_by_queue
+from timetravel.monitoring.health.charts import DEFINITIONS, draw, series_of
+from timetravel.monitoring.health.collector import SILENCE
+from timetravel.monitoring.health.figures import NodeFigures, figures_for, largest_threads
+from timetravel.monitoring.health.prometheus import CONTENT_TYPE, ArchiveMetrics
+from timetravel.monitoring.health.thresholds import (
+    ROUNDED_UP,
+    check_thresholds,
+    crossings,
+    seconds,
+    volume,
+)
+from timetravel.monitoring.notifications.actions import deliveries_of, send_again, send_test
+from timetravel.monitoring.notifications.channels import endpoints
+from timetravel.monitoring.notifications.messages import Notification
+from timetravel.pages import Request, page, paged, show
 from timetravel.runs.cluster import Process, processes
 
-from .alarms import QUEUES, workers_by_queue
-from .charts import DEFINITIONS, draw, series_of
-from .collector import SILENCE
-from .figures import NodeFigures, figures_for, largest_threads
-from .prometheus import CONTENT_TYPE, ArchiveMetrics
-from .thresholds import ROUNDED_UP, check_thresholds, crossings, seconds, volume
-
 _HEADLINES, _NODES = 4, 12
+VIEWS = ("all", "failing", "sent")
 
 
 class HealthForm(Form):
@@ -144,3 +159,71 @@ def metrics(request: HttpRequest) -> HttpResponse:
     if not may_somewhere(actor, Permission.VIEW):
         return _refusal(403, why_not(Permission.VIEW))
     return HttpResponse(generate_latest(ArchiveMetrics(figures_for(actor))), CONTENT_TYPE)
+
+
+class DeliveryButtonForm(Form):
+    view = forms.CharField(required=False)  # the list to go back to
+    endpoint = forms.CharField(required=False, strip=False)
+
+
+class DeliveryFilter(FilterSet):
+    view = ChoiceFilter(choices=[(name, name) for name in VIEWS], method="by_view")
+
+    def by_view(self, rows: DeliveryQuerySet, name: str, view: str) -> DeliveryQuerySet:
+        if view == "sent":
+            return rows.filter(status=Delivery.Status.SENT)
+        return rows.failing() if view == "failing" else rows
+
+
+@page(Permission.ADMINISTER)
+def deliveries(request: Request) -> HttpResponse:
+    rows = deliveries_of(request.actor)
+    filters = DeliveryFilter(request.GET, rows)
+    totals = rows.values("endpoint").annotate(
+        failing=Count("pk", filter=~Q(error="")), last=Max("sent_at")
+    )
+    figures = {total["endpoint"]: total for total in totals}
+    sources = {f"applications.{name}" for name in Source.objects.values_list("name", flat=True)}
+    configured = endpoints() if may(request.actor, Permission.ADMINISTER) else {}
+    sourceless = {name for name in configured if name.startswith("applications.")} - sources
+    found = filters.qs.select_related("thread", "entry").defer("entry__data")
+    listed = paged(request, found.order_by("-pk"))
+    return show(
+        request,
+        "monitoring/notifications/list",
+        section="admin",
+        tab="deliveries",
+        view=filters.form.cleaned_data.get("view") or "all",
+        views=VIEWS,
+        endpoints=[
+            (name, channel, figures.get(name), name in sourceless)
+            for name, channel in configured.items()
+        ],
+        failing=sum(total["failing"] for total in figures.values()),
+        listed=listed,
+        rows=[(delivery, Notification(delivery).heading) for delivery in listed],
+    )
+
+
+@page(Permission.ADMINISTER, methods="POST")
+def again(request: Request, key: int | None = None) -> HttpResponse:
+    """Send one message again or, with no key, all that are failing."""
+    asked, rows = DeliveryButtonForm(request.POST).require_valid(), deliveries_of(request.actor)
+    chosen = Delivery.objects.failing() if key is None else rows.filter(pk=rows.get(pk=key).pk)
+    count = send_again(actor=request.actor, deliveries=chosen)
+    messages.success(request, f"Sending {counted(count, 'message')} again.")
+    return _back_to(asked["view"])
+
+
+@page(Permission.ADMINISTER, methods="POST")
+def test(request: Request) -> HttpResponse:
+    asked = DeliveryButtonForm(request.POST).require_valid()
+    name = asked["endpoint"]
+    send_test(actor=request.actor, endpoint=name)
+    messages.success(request, f"Sending a test message to {name}. Its result appears below.")
+    return _back_to(asked["view"])
+
+
+def _back_to(view: str) -> HttpResponse:
+    url = reverse("timetravel:deliveries")
+    return redirect(f"{url}?view={view}" if view in VIEWS else url)
