@@ -201,7 +201,7 @@ def test_a_long_thread_loads_in_windows_with_no_more_queries_than_a_short_one(
         reviews.app.start(builder.compile(), thread_id, attempts=steps)
         reviews.sync()
         url = reviews.thread(thread_id).get_absolute_url()
-        with django_assert_max_num_queries(100) as queries:
+        with django_assert_max_num_queries(50) as queries:
             response = client.get(url)
         counts.append(len(queries))
     assert counts[1] <= counts[0]

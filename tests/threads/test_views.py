@@ -57,7 +57,7 @@ def test_a_longer_thread_takes_no_more_queries(reader, django_assert_max_num_que
             ("blame", {"field": "messages"}),
             ("blame", {"field": "messages", "message": f"ai-{length - 7}"}),
         ):
-            with django_assert_max_num_queries(100) as queries:
+            with django_assert_max_num_queries(40) as queries:
                 reader.get(view, **query)
             counts[-1].append(len(queries))
     assert all(long <= short for short, long in zip(*counts, strict=True)), counts

@@ -59,7 +59,7 @@ def test_a_line_links_exactly_by_its_checkpoint_and_otherwise_by_time(
             named | {"message": "another thread", "thread_id": "t-2", "order_id": "ORD-7"},
         )
     )
-    with django_assert_max_num_queries(100) as queries:
+    with django_assert_max_num_queries(20) as queries:
         found = links(Thread.objects.select_related("source").get())
     assert found == {
         "exact": (second.checkpoint_id, True),
