@@ -3,7 +3,7 @@
 from django.apps import apps
 from django.db import connection
 
-from timetravel.archive.recipes import expand
+from timetravel.archive.compressing import expand
 from timetravel.audit.events import SHELL
 from timetravel.models import Review, Source, Thread
 from timetravel.sources.actions import attach

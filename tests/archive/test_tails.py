@@ -18,7 +18,7 @@ from tests.support.archives import on_both_archives
 from timetravel.archive import fulltext, write_cache
 from timetravel.archive.erasure import delete_rows
 from timetravel.archive.write_cache import Tails
-from timetravel.archive.writer import merge_rows
+from timetravel.archive.writer import write_offers
 from timetravel.formats.rows import WriteRow
 from timetravel.models import Passage, Source, Tag
 from timetravel.runner.checkpoints import checkpoint_row, only_control, place_of, write_rows
@@ -96,8 +96,8 @@ def test_two_remembering_writers_store_what_a_forgetful_one_does(archive, name, 
     for offers in jumbled(calls_of(name), chance):
         if chance.random() < 0.15:
             writers.reverse()
-        written = merge_rows(remembered, offers, tails=writers[0])
-        assert written == merge_rows(plain, offers)
+        written = write_offers(remembered, offers, tails=writers[0])
+        assert written == write_offers(plain, offers)
         assert everything(remembered) == everything(plain)
     assert rebuilt(remembered.threads.get()) == rebuilt(plain.threads.get())
     assert remembered.threads.get().reviews.exists()
@@ -110,10 +110,10 @@ def test_nothing_is_remembered_of_a_save_that_was_rolled_back_or_erased(archive)
     for _ in range(2):
         for offers in calls:
             with transaction.atomic():
-                merge_rows(remembered, offers, tails=memory)
+                write_offers(remembered, offers, tails=memory)
                 transaction.set_rollback(True)
-            merge_rows(remembered, offers, tails=memory)
-            merge_rows(plain, offers)
+            write_offers(remembered, offers, tails=memory)
+            write_offers(plain, offers)
         assert rebuilt(remembered.threads.get()) == rebuilt(plain.threads.get())
         with transaction.atomic():
             delete_rows(remembered.threads.get())
@@ -121,11 +121,11 @@ def test_nothing_is_remembered_of_a_save_that_was_rolled_back_or_erased(archive)
 
 def test_a_change_of_the_source_holds_from_the_next_save(archive):
     target, memory, calls = source("remembered"), Tails(), calls_of("plain")
-    merge_rows(target, calls[0], tails=memory)
+    write_offers(target, calls[0], tails=memory)
     Source.objects.update(interrupt_before=["second"])
     titles = set()
     for offers in sorted(calls[1:8], key=lambda offers: offers[0][0].checkpoint_id):
-        merge_rows(target, offers, tails=memory)
+        write_offers(target, offers, tails=memory)
         titles.update(target.threads.get().reviews.values_list("title", flat=True))
     assert titles == {"Paused before second"}
 
@@ -135,10 +135,10 @@ def test_an_ordinary_save_takes_few_round_trips_and_reads_no_stored_row(
     archive, django_assert_max_num_queries
 ):
     target, memory, calls = source("remembered"), Tails(), calls_of("plain")[:18]
-    merge_rows(target, calls[0], tails=memory)
+    write_offers(target, calls[0], tails=memory)
     for offers in calls[1:]:
         with django_assert_max_num_queries(6) as made:
-            merge_rows(target, offers, tails=memory)
+            write_offers(target, offers, tails=memory)
         reads = [query["sql"] for query in made if query["sql"].startswith("SELECT")]
         assert not any(f"timetravel_{table}" in "".join(reads) for table in ("item", "write"))
 
@@ -149,9 +149,9 @@ def test_memory_is_bounded_by_forgetting_the_threads_saved_longest_ago(archive, 
     for number in range(4):
         for offers in calls_of("plain")[:18]:
             offers = [(replace(row, thread_id=str(number)), how) for row, how in offers]
-            merge_rows(target, offers, tails=memory)
+            write_offers(target, offers, tails=memory)
         (row, _), *_ = next(call for call in calls_of("plain") if type(call[0][0]) is WriteRow)
         large = row.value._replace(data=bytes(20_000))
         row = replace(row, thread_id=str(number), checkpoint_id="z", value=large)
-        merge_rows(target, [(row, True)], tails=memory)
+        write_offers(target, [(row, True)], tails=memory)
     assert [bool(memory.peek(str(number))) for number in range(4)] == [False, False, False, True]

@@ -14,8 +14,9 @@ from tests.audit.tampering import drop_guards, undone
 from tests.support import bank
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
+from timetravel.archive.compressing import compress
 from timetravel.archive.erasure import delete_rows, erase_thread
-from timetravel.archive.recipes import compress, items_of
+from timetravel.archive.recipes import items_of
 from timetravel.archive.writer import write_rows
 from timetravel.audit.events import SHELL, Event
 from timetravel.audit.log import record

@@ -13,8 +13,9 @@ from tests.corpus import graphs
 from tests.support import bank
 from tests.support.servers import free_port
 from timetravel.accounts.tokens import create_token
+from timetravel.archive.compressing import expand
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.recipes import expand, items_of
+from timetravel.archive.recipes import items_of
 from timetravel.audit.events import SHELL
 from timetravel.client import Pushed, PushError, apush, push, pushes
 from timetravel.formats import wire

@@ -15,9 +15,9 @@ from timetravel.formats.spans import Splitter
 from timetravel.models import Checkpoint, Item, Review, Revision, Source, Thinning, Thread, Write
 
 from . import derived, recipes, sql
+from .compressing import compress
 from .history import CHECKPOINTS, WRITES, ArchivedHistory, rows_at
 from .search_index import Indexer
-from .sql import session
 from .write_cache import Tail
 
 # Where a row is within its thread: a checkpoint's key, or that with a write's task and index.
@@ -27,6 +27,7 @@ Offer = tuple[Row, bool]
 # A row to be stored, with its digest and revision.
 _New = tuple[Row, bytes, int]
 _LONGEST_STEP = 2**24
+_WRITE_COLUMNS = ("task_id", "idx", "task_path", "channel")
 _THREADS = sql.Table(Thread)
 _SOURCES = sql.Table(
     Source,
@@ -85,7 +86,7 @@ def _only_pruned(row: Row, old: Checkpoint | Write, batch: Collection[Slot]) -> 
 
 
 class ThreadChange:
-    """The writer stores `items`, `writes` and `checkpoint_rows()`, and then calls `finish`."""
+    """One thread's part of a batch. Store `items`, `writes`, `checkpoint_rows()`, then `finish`."""
 
     def __init__(self, history: ArchivedHistory) -> None:
         self.history, self.thread = history, history.thread
@@ -124,7 +125,7 @@ class ThreadChange:
                 self._new_writes.append(row)
                 thread.encrypted |= is_encrypted(row.value)
         self.items = [
-            {"id": Item.key_of(thread.pk, number), "digest": digest, "data": recipes.compress(data)}
+            {"id": Item.key_of(thread.pk, number), "digest": digest, "data": compress(data)}
             for number, digest, data in splitter.new_items
         ]
         splitter.new_items.clear()
@@ -242,7 +243,7 @@ class Revising(ThreadChange):
 
     def _retire(self, rows: list[Checkpoint | Write]) -> None:
         for old in rows:
-            names = ("task_id", "idx", "task_path", "channel")
+            names = _WRITE_COLUMNS if isinstance(old, Write) else ("parent_id",)
             Revision.objects.create(
                 thread=self.thread,
                 ns=old.ns,
@@ -250,10 +251,7 @@ class Revising(ThreadChange):
                 revision=old.revision,
                 digest=old.digest,
                 stored=old.stored,
-                columns={
-                    name: getattr(old, name)
-                    for name in (names if isinstance(old, Write) else ("parent_id",))
-                },
+                columns={name: getattr(old, name) for name in names},
             )
             self._dirty.add(old.checkpoint_id)
             old.delete()
@@ -271,19 +269,19 @@ class Revising(ThreadChange):
             pk for pk, *slot in slots if tuple(slot[:2]) in present and tuple(slot) not in present
         ]
         self._retire([Write.objects.get(pk=pk) for pk in undone])
-        deleted = bool(missing) and not any(len(slot) == 2 for slot in present)
-        if deleted:
+        in_source = sum(1 for slot in present if len(slot) == 2)
+        if missing and not in_source:
             thread.deleted_at = timezone.now()
         self.changed |= bool(missing or undone)
         held = len(stored) - len(missing) + len(self.checkpoints)
-        if withheld := sum(len(slot) == 2 for slot in present) - held:
+        if withheld := in_source - held:
             Thinning.objects.update_or_create(thread=thread, defaults={"withheld": withheld})
         else:
             Thinning.objects.filter(thread=thread, withheld__gt=0).update(withheld=0)
 
 
 def _locking(columns: str, where: str) -> str:
-    ending = " FOR NO KEY UPDATE" if session().postgres else ""
+    ending = " FOR NO KEY UPDATE" if sql.session().postgres else ""
     return f"SELECT {columns} FROM {_THREADS.name} WHERE {where} ORDER BY id{ending}"
 
 
@@ -304,7 +302,7 @@ def _lock_remembered(source: Source, tails: Collection[Tail]) -> list[Thread]:
     threads = sorted((tail.thread for tail in tails), key=lambda thread: thread.pk)
     marks = sql.marks(keys := [thread.pk for thread in threads])
     # Statements of their own, since one that waited for a lock sees other tables as they were.
-    found, reviewed, sources = session().queries(
+    found, reviewed, sources = sql.session().queries(
         (_locking(", ".join(_TELLING), f"id IN {marks} AND deleted_at IS NULL"), keys),
         (f"{_REVIEWED} AND thread_id IN {marks}", [*_WAITING, *keys]),
         (_SOURCE, [source.pk]),
@@ -340,7 +338,7 @@ def _lock_named(
 
 
 def _locked(where: str, values: list[Any]) -> list[Thread]:
-    found, sources = session().queries(
+    found, sources = sql.session().queries(
         (_locking(_THREADS.columns, where), values), (_SOURCE, values[:1])
     )
     if not sources:  # it was removed, so a thread that was just made fails the commit

@@ -6,11 +6,18 @@ import threading
 import msgpack
 import zstandard
 
-# What LangGraph and LangChain write into nearly every row, as a dictionary for zstd.
-#
-# A row is too short to learn these from itself. Stored data refers to these bytes by position, so
-# they can never change: another vocabulary needs another marker in `recipes`.
+_RAW = b"\x00"
+# Format 1 used no vocabulary. Its frames read the same with one.
+_ZSTD = b"\x01"
+_AGAINST = b"\x02"
+_WORTH_COMPRESSING = 96
+_LEVEL = 4
+# What is left after a close match is so short that a thorough search is cheap.
+_LEVEL_AGAINST = 12
 
+# The parts of `VOCABULARY`, a dictionary for zstd of what LangGraph and LangChain write into nearly
+# every row. A row is too short to learn these from itself. Stored data refers to these bytes by
+# position, so they can never change: another vocabulary needs another marker.
 _VERSION = "0" * 30 + "10.0."
 _CHANNELS = ("messages", "__start__", "branch:to:model", "branch:to:agent", "branch:to:tools")
 _MESSAGE: dict[str, object] = {"additional_kwargs": {}, "response_metadata": {}}
@@ -104,16 +111,6 @@ _RECIPES: list[object] = [
 ]
 
 VOCABULARY = b"".join(map(msgpack.packb, _PACKED + _RECIPES))
-
-
-_RAW = b"\x00"
-# Format 1 used no vocabulary. Its frames read the same with one.
-_ZSTD = b"\x01"
-_AGAINST = b"\x02"
-_WORTH_COMPRESSING = 96
-_LEVEL = 4
-# What is left after a close match is so short that a thorough search is cheap.
-_LEVEL_AGAINST = 12
 
 
 def _dictionary(content: bytes) -> zstandard.ZstdCompressionDict:

@@ -78,15 +78,12 @@ def learn(history: ArchivedHistory, outlines: Iterable[Outline]) -> bool:
             if history.last_keys == (offered := (repr(given), newest)):
                 continue  # every checkpoint of one call has the same
             history.last_keys = offered
-            keys = _business_keys(masks_for(thread.source).value(given))
+            masked = masks_for(thread.source).value(given)
+            keys = {name: plain(value) for name, value in masked.items() if len(str(value)) <= 200}
             merged = thread.keys | keys if newest else keys | thread.keys
             thread.keys = dict(sorted(merged.items())[:MAX_KEYS])
     thread.shapes = {path: shape.dump() for path, shape in sorted(history.shapes.items())}
     return any(history.shapes[path].bearing != bearing for path, bearing in before.items())
-
-
-def _business_keys(keys: dict[str, Any]) -> dict[str, Any]:
-    return {name: plain(value) for name, value in keys.items() if len(str(value)) <= 200}
 
 
 def derive_again(history: ArchivedHistory, which: Q, skip: Container[Key] = ()) -> None:

@@ -6,7 +6,7 @@ backup may be the cause, they wait for an admin: the archive then has their only
 
 import datetime as dt
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -45,7 +45,6 @@ from .status import lock_thread, lock_threads
 
 log = logging.getLogger(__name__)
 
-
 KEY_KINDS = (Tag.Kind.KEY, MASKED_KEY)
 # How long before a thread's first checkpoint, or after its last, a business key still links.
 MARGIN = dt.timedelta(minutes=5)
@@ -59,6 +58,99 @@ LARGE_MASS = 100
 # A mass is sudden if it is this many times the last hour's rate.
 SUDDEN = 5
 _MINUTE, _HOUR = dt.timedelta(minutes=1), dt.timedelta(hours=1)
+
+
+def holds_on(thread: Thread) -> QuerySet[Hold]:
+    """The thread's legal holds, and those of the threads from which it is an experiment."""
+    keys = [thread.pk]
+    while origin := Experiment.objects.filter(thread=keys[-1]).values_list("origin").first():
+        keys += origin
+    return Hold.objects.filter(thread__in=keys)
+
+
+def require_removable(thread: Thread) -> None:
+    if thread.runs.filter(live=True, status__in=Run.UNSETTLED).exists():
+        raise Conflict(f"Thread {thread.thread_id!r} has a run that is not finished or settled.")
+    if holds_on(thread).exists():
+        raise Conflict(f"Thread {thread.thread_id!r} is under a legal hold.")
+
+
+def family_of(thread: Thread, *, lock: bool = False) -> list[Thread]:
+    """The thread, its experiments, and theirs."""
+    family, level = [], [thread]
+    while level:
+        family += level
+        children = Thread.objects.filter(experiment__origin__in=level)
+        level = lock_threads(children) if lock else list(children.select_related("source"))
+    return family
+
+
+def require_erasable(family: Sequence[Thread]) -> None:
+    require_removable(thread := family[0])
+    if Hold.objects.filter(thread__in=family[1:]).exists():
+        raise Conflict(f"An experiment of thread {thread.thread_id!r} is under a legal hold.")
+
+
+def delete_rows(thread: Thread) -> None:
+    """Delete a locked thread, with its reviews, runs and experiments. Logs and audit stay."""
+    family = family_of(thread, lock=True)
+    require_erasable(family)
+    _delete(family)
+
+
+def _delete(family: list[Thread]) -> None:
+    # The usual lock lets others add rows that refer to the thread, which the cascade would miss.
+    list(Thread.objects.select_for_update().filter(pk__in=[t.pk for t in family]).values("pk"))
+    had_cases = Case.objects.filter(thread__in=family).exists()
+    for member in reversed(family):
+        forget(member)
+        items_of(member).delete()
+        Thread.objects.filter(pk=member.pk).delete()
+    if had_cases:
+        SuiteRun.cancel_emptied()
+
+
+def erase_rows(
+    thread: Thread,
+    tombstone: Tombstone.Kind | None,
+    entries: Sequence[int] = (),
+    last_line: int | None = None,
+) -> dict[str, Any]:
+    """Erase a locked thread's rows. Pass the result to `record_erasure` in the same transaction.
+
+    `entries` are further audit entries whose values are to go. `last_line` is as for
+    `lines_to_erase`.
+    """
+    family = family_of(thread, lock=True)
+    require_erasable(family)
+    keys = with_experiments(member.pk for member in family)
+    lines = sum(erase_lines(lines_to_erase(m, keys, last_line)) for m in family)
+    if tombstone:
+        places: list[Key] = []
+        for rows in (thread.checkpoint_set, thread.write_set):
+            places += map(Key._make, rows.values_list(*Key._fields).distinct())
+        tombstones.bury(tombstones.digests_of(thread, places), tombstone)
+    _delete(family)
+    about = Q(thread_key__in=keys) | Q(pk__in=entries)
+    return {
+        "experiments": len(family) - 1,
+        EXPERIMENT_THREADS: sorted(keys - {thread.pk}),
+        "log_lines": lines,
+        "erased_entries": erase_details(AuditEntry.objects.filter(about)),
+    }
+
+
+def record_erasure(actor: Actor, thread: Thread, reason: str, erased: dict[str, Any]) -> None:
+    details = {"reason": reason, **erased}
+    record(Event.THREAD_ERASED, actor=actor, thread=thread, name_thread=False, details=details)
+
+
+@transaction.atomic
+def erase_thread(
+    *, actor: Actor, thread: Thread, reason: str, tombstone: Tombstone.Kind = Tombstone.Kind.ERASED
+) -> None:
+    """Erase a thread, with its experiments, its log lines and the values in its audit entries."""
+    record_erasure(actor, thread, reason, erase_rows(lock_thread(thread.pk), tombstone))
 
 
 def lines_about(thread: Thread) -> set[int]:
@@ -178,6 +270,28 @@ def erase_lines(keys: Collection[int]) -> int:
     return len(ordered)
 
 
+def follow_deletions(source: Source, actor: Actor = SYSTEM, *, replaced: bool = False) -> None:
+    """Erase what the application deleted, unless it must wait for an admin.
+
+    Call it once all that left the store is marked. `replaced` is as for `sort_deletions`, and is
+    remembered also where deletions are not followed, since they may be later.
+    """
+    if source.follow_deletions or replaced:
+        sort_deletions(source, replaced=replaced)
+        erase_due_deletions(source, actor)
+
+
+def erase_due_deletions(source: Source, actor: Actor = SYSTEM) -> None:
+    """Erase the threads whose deletion is due. What a hold or a run keeps stays due."""
+    due = deletions().filter(thread__source=source, thread__holds=None, state=Deletion.State.DUE)
+    for key in list(due.order_by("pk").values_list("pk", flat=True)):
+        with suppress(Conflict, Thread.DoesNotExist), transaction.atomic():
+            thread = lock_thread(key)
+            if due.filter(pk=key).exists():
+                reason, kind = "deleted at the source", Tombstone.Kind.DELETED
+                erase_thread(actor=actor, thread=thread, reason=reason, tombstone=kind)
+
+
 def deletions() -> QuerySet[Deletion]:
     """The deletions of threads that have not come back, in the sources that follow deletions."""
     following = Deletion.objects.filter(thread__source__follow_deletions=True)
@@ -192,8 +306,8 @@ def sort_deletions(source: Source, *, replaced: bool, until: dt.datetime | None 
     trimmed = Q(trim__action=Trim.Action.DELETE, trim__head_id=F("head_id"))
     trimmed &= ~Q(trim__state=Trim.State.FAILED)
     deleted = source.threads.filter(deleted_at__lte=until or timezone.now())
-    settled = deleted.filter(trimmed | Q(deletion__deleted_at=F("deleted_at")))
-    new = deleted.exclude(pk__in=settled.values("pk"))
+    decided = deleted.filter(trimmed | Q(deletion__deleted_at=F("deleted_at")))
+    new = deleted.exclude(pk__in=decided.values("pk"))
     if not (times := dict(new.values_list("pk", "deleted_at"))):
         return
     state = Deletion.State.DUE
@@ -239,129 +353,3 @@ def _is_sudden_mass(source: Source, count: int) -> bool:
     if count < MASS or count < SUDDEN * (erasures.count() - erased_now) * (_MINUTE / _HOUR):
         return False
     return count >= LARGE_MASS or count >= MASS_SHARE * (source.threads.count() + erased_now)
-
-
-def require_settled(thread: Thread) -> None:
-    if thread.runs.filter(live=True, status__in=Run.UNSETTLED).exists():
-        raise Conflict(f"Thread {thread.thread_id!r} has a run that is not finished or settled.")
-
-
-def holds_on(thread: Thread) -> QuerySet[Hold]:
-    """The thread's legal holds, and those of the threads from which it is an experiment."""
-    keys = [thread.pk]
-    while origin := Experiment.objects.filter(thread=keys[-1]).values_list("origin").first():
-        keys += origin
-    return Hold.objects.filter(thread__in=keys)
-
-
-def require_removable(thread: Thread) -> None:
-    require_settled(thread)
-    if holds_on(thread).exists():
-        raise Conflict(f"Thread {thread.thread_id!r} is under a legal hold.")
-
-
-def require_no_hold(source: Source) -> None:
-    if Hold.objects.filter(Q(thread__source=source) | Q(thread__source__origin=source)).exists():
-        raise Conflict(f"{source} has a thread under a legal hold. Lift the hold first.")
-
-
-def family_of(thread: Thread, *, lock: bool = False) -> list[Thread]:
-    """The thread, its experiments, and theirs."""
-    family, level = [], [thread]
-    while level:
-        family += level
-        children = Thread.objects.filter(experiment__origin__in=level)
-        level = lock_threads(children) if lock else list(children.select_related("source"))
-    return family
-
-
-def require_erasable(family: Sequence[Thread]) -> None:
-    require_removable(thread := family[0])
-    if Hold.objects.filter(thread__in=family[1:]).exists():
-        raise Conflict(f"An experiment of thread {thread.thread_id!r} is under a legal hold.")
-
-
-def delete_rows(thread: Thread) -> None:
-    """Hold the thread's lock. Its reviews, runs and experiments go too; logs and audit stay."""
-    family = family_of(thread, lock=True)
-    require_erasable(family)
-    _delete(family)
-
-
-def _delete(family: list[Thread]) -> None:
-    # The usual lock lets others add rows that refer to the thread, which the cascade would miss.
-    list(Thread.objects.select_for_update().filter(pk__in=[t.pk for t in family]).values("pk"))
-    had_cases = Case.objects.filter(thread__in=family).exists()
-    for member in reversed(family):
-        forget(member)
-        items_of(member).delete()
-        Thread.objects.filter(pk=member.pk).delete()
-    if had_cases:
-        SuiteRun.cancel_emptied()
-
-
-def erase_rows(
-    thread: Thread,
-    tombstone: Tombstone.Kind | None,
-    entries: Sequence[int] = (),
-    last_line: int | None = None,
-) -> dict[str, Any]:
-    """Hold the thread's lock, and pass the result to `record_erasure` in the same transaction.
-
-    `entries` are further audit entries whose values are to go. `last_line` is as for
-    `traces.lines_to_erase`.
-    """
-    family = family_of(thread, lock=True)
-    require_erasable(family)
-    keys = with_experiments(member.pk for member in family)
-    lines = sum(erase_lines(lines_to_erase(m, keys, last_line)) for m in family)
-    if tombstone:
-        tombstones.bury(tombstones.digests_of(thread, _places(thread)), tombstone)
-    _delete(family)
-    about = Q(thread_key__in=keys) | Q(pk__in=entries)
-    return {
-        "experiments": len(family) - 1,
-        EXPERIMENT_THREADS: sorted(keys - {thread.pk}),
-        "log_lines": lines,
-        "erased_entries": erase_details(AuditEntry.objects.filter(about)),
-    }
-
-
-def _places(thread: Thread) -> Iterator[Key]:
-    for rows in (thread.checkpoint_set, thread.write_set):
-        yield from map(Key._make, rows.values_list(*Key._fields).distinct())
-
-
-def record_erasure(actor: Actor, thread: Thread, reason: str, erased: dict[str, Any]) -> None:
-    details = {"reason": reason, **erased}
-    record(Event.THREAD_ERASED, actor=actor, thread=thread, name_thread=False, details=details)
-
-
-@transaction.atomic
-def erase_thread(
-    *, actor: Actor, thread: Thread, reason: str, tombstone: Tombstone.Kind = Tombstone.Kind.ERASED
-) -> None:
-    """Erase a thread, with its experiments, its log lines and the values in its audit entries."""
-    record_erasure(actor, thread, reason, erase_rows(lock_thread(thread.pk), tombstone))
-
-
-def follow_deletions(source: Source, actor: Actor = SYSTEM, *, replaced: bool = False) -> None:
-    """Erase what the application deleted, unless it must wait for an admin.
-
-    Call it once all that left the store is marked. `replaced` is as for `sort_deletions`, and is
-    remembered also where deletions are not followed, since they may be later.
-    """
-    if source.follow_deletions or replaced:
-        sort_deletions(source, replaced=replaced)
-        erase_due_deletions(source, actor)
-
-
-def erase_due_deletions(source: Source, actor: Actor = SYSTEM) -> None:
-    """What a hold or a run keeps stays due."""
-    due = deletions().filter(thread__source=source, thread__holds=None, state=Deletion.State.DUE)
-    for key in list(due.order_by("pk").values_list("pk", flat=True)):
-        with suppress(Conflict, Thread.DoesNotExist), transaction.atomic():
-            thread = lock_thread(key)
-            if due.filter(pk=key).exists():
-                reason, kind = "deleted at the source", Tombstone.Kind.DELETED
-                erase_thread(actor=actor, thread=thread, reason=reason, tombstone=kind)

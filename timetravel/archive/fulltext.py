@@ -17,7 +17,6 @@ from timetravel.models import LogLine, Passage
 
 from . import sql
 from .compressing import compress, expand
-from .sql import current_connection, session
 
 _PAGE = 1000
 # GIN merges new entries in bulk. Until then every search reads them all, and their pages are never
@@ -26,7 +25,6 @@ _LIMIT_PENDING = """
 SELECT set_config('gin_pending_list_limit',
     least(greatest(pg_relation_size('passage_by_word') / 1024 - 512, 64), 1024)::text, true)
 """
-_PLACE = ("thread_id", "line_id", "ns", "checkpoint_id", "place")
 # Passing over this many passages takes FTS5 about as long as starting again after them.
 _GAP = 200
 _HOLDING = (
@@ -43,16 +41,9 @@ def text_of(passage: Passage) -> str:
     return expand(passage.text, (passage.words or "").encode()).decode()
 
 
-@transaction.atomic(savepoint=False)
-def add(entries: Sequence[tuple[Passage, str]]) -> None:
-    """Save passages, each with its text, and index them."""
-    places = ({name: getattr(found, name) for name in _PLACE} for found, _ in entries)
-    add_rows(rows_of(zip(places, (text for _, text in entries), strict=True)))
-
-
 def rows_of(entries: Iterable[tuple[sql.Columns, str]]) -> list[sql.Columns]:
     """The rows for `add_rows`, from texts and the columns that say where each is. No query."""
-    postgres, rows = current_connection().vendor == "postgresql", []
+    postgres, rows = sql.current_connection().vendor == "postgresql", []
     for place, text in entries:
         data = text.encode(errors="replace")
         words = joined_words(data.decode())
@@ -65,7 +56,7 @@ def add_rows(rows: Sequence[sql.Columns]) -> None:
     """Store and index passages, in the caller's transaction."""
     if not rows:
         return
-    with session() as opened:
+    with sql.session() as opened:
         if opened.postgres:
             opened.change(_LIMIT_PENDING, [()])
             sql.insert(Passage, rows)
@@ -87,17 +78,20 @@ def index(texts: Sequence[tuple[int, str]]) -> None:
 
 
 def _tell_fts(rows: Sequence[tuple[int, str]]) -> None:
-    with session() as opened:
+    with sql.session() as opened:
         opened.change("INSERT INTO timetravel_words (rowid, words) VALUES (%s, %s)", rows)
 
 
+@transaction.atomic(savepoint=False)
 def add_lines(lines: Iterable[tuple[LogLine, str]]) -> None:
     """Index saved log lines, each with the text by which it is to be found."""
-    add([(Passage(line=line), part) for line, text in lines for part in passages_of(text)])
+    nowhere = {"thread_id": None, "ns": "", "checkpoint_id": "", "place": ""}
+    parts = ((line, part) for line, text in lines for part in passages_of(text))
+    add_rows(rows_of((nowhere | {"line_id": line.pk}, part) for line, part in parts))
 
 
 def remove(passages: QuerySet[Passage]) -> None:
-    """Use this rather than `delete()`: contentless FTS5 must be told which words to forget."""
+    """Delete passages. `delete()` would not tell contentless FTS5 which words to forget."""
     while page := list(passages[:_PAGE]):
         if connection.vendor == "sqlite":
             with connection.cursor() as cursor:

@@ -45,12 +45,8 @@ class Catalog:
         found = self._match(thread, self.usable)
         return found if found.candidates else self._match(thread, self.graphs)
 
-    def named_by(self, thread: Thread) -> GraphMatch:
-        """The graph that a person, the thread or its source names, whatever its nodes."""
-        return self._named(thread, self.graphs)
-
     def _match(self, thread: Thread, graphs: list[Graph]) -> GraphMatch:
-        if (named := self._named(thread, graphs)).candidates:
+        if (named := self.named_by(thread, graphs)).candidates:
             return named
         if [graph.state for graph in graphs] == [Graph.State.WAITING] and not graphs[0].info:
             return GraphMatch(graphs, "the only graph")  # it is about to be built for this thread
@@ -58,14 +54,14 @@ class Catalog:
         closer = [graph for graph in fitting if _holds(graph, thread, "fields")]
         return GraphMatch(closer or fitting, "matched by its node names")
 
-    def _named(self, thread: Thread, graphs: list[Graph]) -> GraphMatch:
+    def named_by(self, thread: Thread, among: list[Graph] | None = None) -> GraphMatch:
+        """The graph that a person, the thread or its source names, whatever its nodes."""
+        graphs = self.graphs if among is None else among
         named = {thread.keys.get(name) for name in METADATA_NAMES} - {None, ""}
+        in_metadata = [g for g in graphs if named & {g.name, g.info.get("agent_name")}]
         for basis, found in (
-            ("chosen by a person", [graph for graph in graphs if graph.name == thread.graph]),
-            (
-                "named in the thread's metadata",
-                [graph for graph in graphs if named & {graph.name, graph.info.get("agent_name")}],
-            ),
+            ("chosen by a person", [g for g in graphs if g.name == thread.graph]),
+            ("named in the thread's metadata", in_metadata),
             ("set for the source", [g for g in graphs if g.name == thread.source.graph]),
         ):
             if found:

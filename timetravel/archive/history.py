@@ -1,9 +1,9 @@
-"""A thread's history, read from the archive: in full, or as light steps from derived columns."""
+"""A thread's archived history: in full, as light steps, or the part that a branch starts with."""
 
 import datetime as dt
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
 from itertools import starmap
 from typing import Any
@@ -26,12 +26,8 @@ from .tombstones import Gap, gaps_at
 
 CHECKPOINTS, WRITES = sql.Table(Checkpoint), sql.Table(Write)
 _WALK = 100
-# Each rebuilt row holds a whole state, so only the last few are kept.
-_KEPT_ROWS = 4
-_COLUMNS = (
-    *("pk", "ns", "checkpoint_id", "parent_id", "enclosing_ns", "enclosing_id"),
-    *("origin", "time", "step", "gone", "summary"),
-)
+# Each rebuilt row holds a whole state, so only the last few are kept, and pages are short.
+_KEPT_ROWS, _PAGE = 4, 20
 _WORTH_KEEPING = 500
 
 
@@ -47,7 +43,7 @@ class ArchivedHistory(History):
     def __init__(self, thread: Thread) -> None:
         super().__init__({path: Shape.load(data) for path, data in thread.shapes.items()})
         self.thread = thread
-        # What `deriving.learn` last took the thread's business keys from.
+        # What `derived.learn` last took the thread's business keys from.
         self.last_keys: object = None
         self._rebuilder = Rebuilder(thread)
         self._offered: dict[Key, CheckpointRow] = {}
@@ -138,11 +134,6 @@ class ArchivedHistory(History):
         heads = inside.values_list("ns").annotate(head=Max("checkpoint_id")).order_by("ns")
         return [Key(ns, head) for ns, head in heads]
 
-    def _offered_heads(self, key: Key) -> list[Key]:
-        outlines = filter(None, map(self.outline, sorted(self._offered)))
-        heads = {outline.key.ns: outline.key for outline in outlines if outline.enclosing == key}
-        return list(heads.values())
-
     def state(self, key: Key) -> State:
         return read_state(self, key)
 
@@ -153,7 +144,7 @@ class ArchivedHistory(History):
 
 
 def aware(time: dt.datetime) -> dt.datetime:
-    """A project without `USE_TZ` reads naive times from the database. A checkpoint's never is."""
+    """A time with its zone. A project without `USE_TZ` reads naive ones from the database."""
     return time if time.tzinfo else timezone.make_aware(time, timezone.get_default_timezone())
 
 
@@ -184,11 +175,14 @@ class Step:
         return self.gap.after_id if self.gap else self.parent_id
 
 
+_STEP_COLUMNS = [column.name for column in fields(Step) if column.init]
+
+
 class Steps(dict[Key, Step]):
-    """Oldest first."""
+    """A thread's steps, oldest first."""
 
     def __init__(self, thread: Thread) -> None:
-        stored = thread.checkpoint_set.order_by("checkpoint_id", "ns").values_list(*_COLUMNS)
+        stored = thread.checkpoint_set.order_by("checkpoint_id", "ns").values_list(*_STEP_COLUMNS)
         super().__init__((step.key, step) for step in starmap(Step, stored))
         self._results: dict[Key, Key] = {}
         parents = {step.parent for step in self.values() if step.parent_id}
@@ -207,11 +201,9 @@ class Steps(dict[Key, Step]):
     def seconds(self, step: Step) -> float | None:
         """How long after its parent a step was saved."""
         parent = self.get(step.parent)
-        return (
-            (step.time - parent.time).total_seconds()
-            if parent and parent.time and step.time
-            else None
-        )
+        if parent and parent.time and step.time:
+            return (step.time - parent.time).total_seconds()
+        return None
 
 
 def _unseen_between(previous: Step | None, step: Step) -> Gap | None:
@@ -241,12 +233,6 @@ def steps_of(thread: Thread) -> Steps:
 @lru_cache(maxsize=4)
 def _kept(thread: Thread, head_id: str, generation: int) -> Steps:
     return Steps(thread)
-
-
-# The part of a thread that a branch from one of its checkpoints starts with.
-
-# Each rebuilt checkpoint holds a whole state.
-_PAGE = 20
 
 
 def lineage(history: ArchivedHistory, start: Key | None) -> dict[Key, Key]:

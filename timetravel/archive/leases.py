@@ -53,10 +53,10 @@ class LeaseLock:
 
 @contextmanager
 def with_lease(name: str) -> Iterator[None]:
-    hold = LeaseLock(name)
-    while not hold.keep():
+    lease = LeaseLock(name)
+    while not lease.keep():
         time.sleep(0.05)
     try:
         yield
     finally:
-        hold.release()
+        lease.release()

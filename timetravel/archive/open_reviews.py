@@ -13,7 +13,6 @@ from timetravel.accounts.masking import masked
 from timetravel.accounts.safeguards import in_force
 from timetravel.conditions import evaluate
 from timetravel.formats import channels
-from timetravel.formats.channels import RUN_TAG
 from timetravel.formats.cipher import is_encrypted
 from timetravel.formats.decoder import decode
 from timetravel.formats.questions import headline
@@ -30,14 +29,8 @@ from .recipes import Rebuilder
 Identity = tuple[Key, str, int, str]
 # The columns that `route` sets.
 _ROUTED = (
-    "queue",
-    "queues",
-    "routed_by",
-    "queued_at",
-    "backlog",
-    "for_end_user",
-    "told",
-    "escalated",
+    *("queue", "queues", "routed_by", "queued_at"),
+    *("backlog", "for_end_user", "told", "escalated"),
 )
 
 
@@ -84,7 +77,11 @@ def _moved_on(review: Review, history: ArchivedHistory) -> bool:
     for head in history.standing.heads:
         outline = history.outline(head)
         later = head.ns in ("", review.ns) and head.checkpoint_id > review.checkpoint_id
-        if later and outline and (outline.origin == "fork" or RUN_TAG not in outline.metadata):
+        if (
+            later
+            and outline
+            and (outline.origin == "fork" or channels.RUN_TAG not in outline.metadata)
+        ):
             return True
     return False
 
@@ -92,7 +89,7 @@ def _moved_on(review: Review, history: ArchivedHistory) -> bool:
 def _passed_by_own_run(review: Review, history: ArchivedHistory) -> bool:
     """Whether one of its own runs got past it, having ended before the archive showed that."""
     heads = filter(None, map(history.outline, history.standing.heads))
-    tags = [head.metadata.get(RUN_TAG) for head in heads if head.origin == "loop"]
+    tags = [head.metadata.get(channels.RUN_TAG) for head in heads if head.origin == "loop"]
     return any(tags) and any(run in tags for run in review.runs.values_list("pk", flat=True))
 
 
@@ -135,42 +132,30 @@ def pauses(history: ArchivedHistory, catalog: Catalog) -> list[Review]:
     """An unsaved review for each question and declared breakpoint at the live head."""
     thread, found = history.thread, []
 
-    def review(key: Key, **fields: Any) -> Review:
+    def add(key: Key, **fields: Any) -> None:
         outline = history.outline(key)
         asked_at = (outline and outline.time) or timezone.now()
-        return Review(
-            thread=thread, ns=key.ns, checkpoint_id=key.checkpoint_id, asked_at=asked_at, **fields
-        )
+        found.append(Review(thread=thread, asked_at=asked_at, **key._asdict(), **fields))
 
     for question in history.standing.waiting:
-        found.append(
-            review(
-                question.key,
-                kind=Review.Kind.INTERRUPT,
-                task_path=question.task.path,
-                number=question.number,
-                digest=question.interrupt.digest,
-                node=question.task.name or "",
-                title=_title(question.stored, question.interrupt.value, thread.source),
-                codec=question.stored.codec,
-                payload=question.stored.data,
-                position=question.position,
-            )
+        add(
+            question.key,
+            kind=Review.Kind.INTERRUPT,
+            task_path=question.task.path,
+            number=question.number,
+            digest=question.interrupt.digest,
+            node=question.task.name or "",
+            title=_title(question.stored, question.interrupt.value, thread.source),
+            codec=question.stored.codec,
+            payload=question.stored.data,
+            position=question.position,
         )
     for stop in history.standing.stops:
         if declared := catalog.breakpoint_at(thread, stop):
             side, node = declared
-            found.append(
-                review(
-                    stop.key,
-                    kind=Review.Kind.BREAKPOINT,
-                    task_path="",
-                    number=0,
-                    digest="",
-                    node=node,
-                    title=f"Paused {side} {node}",
-                )
-            )
+            no_task = {"task_path": "", "number": 0, "digest": ""}
+            title = f"Paused {side} {node}"
+            add(stop.key, kind=Review.Kind.BREAKPOINT, node=node, title=title, **no_task)
     return found
 
 
@@ -198,12 +183,12 @@ def reconcile(history: ArchivedHistory, wanted: list[Review], known: list[Review
     for review in known:
         asked = new.pop(_identity(review), None) is not None
         if review.status == Review.Status.CLOSED and asked:
-            _set(review, Review.Status.OPEN, "")
+            _set(review, Review.Status.OPEN)
         elif review.status == Review.Status.STUCK and not is_stuck(review, history, wanted):
-            _set(review, Review.Status.DECIDED, "")
+            _set(review, Review.Status.DECIDED)
         elif review.status in Review.WAITING and not is_pending(review, history):
             if _passed_by_own_run(review, history) and is_stuck(review, history, wanted):
-                _set(review, Review.Status.STUCK, "")
+                _set(review, Review.Status.STUCK)
             else:
                 _set(review, Review.Status.CLOSED, why_closed(review, history))
         elif review.status == Review.Status.OPEN and not asked:
@@ -235,7 +220,7 @@ def _follow_edits(history: ArchivedHistory, known: list[Review]) -> None:
             taken.add(_identity(review))
 
 
-def _set(review: Review, status: str, closure: str) -> None:
+def _set(review: Review, status: str, closure: str = "") -> None:
     review.status, review.closure = status, closure
     review.save(update_fields=["status", "closure"])
 
@@ -324,24 +309,15 @@ def graph_names(thread: Thread, catalog: Catalog) -> set[str]:
     """The graphs that may have written it: loaded ones, or else those that its source names."""
     if found := catalog.match(thread).candidates:
         return {graph.name for graph in found}
-    return {thread.source.graph, *(str(thread.keys.get(name, "")) for name in METADATA_NAMES)} - {
-        ""
-    }
+    named = {str(thread.keys.get(name, "")) for name in METADATA_NAMES}
+    return {thread.source.graph, *named} - {""}
 
 
 def rules_digest() -> str:
     """A digest that changes when a review might belong to another queue."""
     rules = [
-        (
-            name,
-            queue.sources,
-            queue.graphs,
-            queue.nodes,
-            queue.when,
-            queue.for_end_user,
-            not queue.reviewers,
-        )
-        for name, queue in in_force().queues.items()
+        (name, q.sources, q.graphs, q.nodes, q.when, q.for_end_user, not q.reviewers)
+        for name, q in in_force().queues.items()
     ]
     return hashlib.sha256(ascii(rules).encode()).hexdigest()[:16]
 
@@ -364,6 +340,5 @@ def route(review: Review, history: ArchivedHistory, catalog: Catalog) -> None:
 def _attached_at(source: Source) -> dt.datetime:
     """When the backlog ends. A source that its first write creates is younger than that write."""
     by_writing = source.kind in (Source.Kind.PUSH, Source.Kind.CHECKPOINTER)
-    return source.attached_at - dt.timedelta(
-        seconds=conf.current().quiet_period if by_writing else 0
-    )
+    margin = conf.current().quiet_period if by_writing else 0
+    return source.attached_at - dt.timedelta(seconds=margin)

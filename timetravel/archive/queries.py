@@ -1,8 +1,8 @@
 """Finding the threads and sources that an actor may see, and threads by a pasted ID."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from django.db.models import Count, Q, QuerySet, Sum
 
@@ -10,7 +10,9 @@ from timetravel.accounts.permissions import Permission, require, visible
 from timetravel.audit.events import Actor
 from timetravel.errors import Invalid
 from timetravel.models import Checkpoint, Review, Source, Thread
+from timetravel.models.fields import stored_text
 
+T = TypeVar("T")
 BATCH_THREADS, BATCH_CHECKPOINTS = 200, 5000
 
 
@@ -39,18 +41,26 @@ def thread_batches(threads: QuerySet[Thread]) -> Iterator[tuple[int, list[int]]]
     """The threads' keys in bounded batches of one source each, after that source's key."""
     due = threads.order_by("source_id", "pk").values_list("source_id", "pk", "checkpoint_count")
     for source, group in groupby(list(due), key=lambda row: row[0]):
-        batch: list[int] = []
-        size = 0
-        for _, key, count in group:
-            if batch and (len(batch) == BATCH_THREADS or size + count > BATCH_CHECKPOINTS):
-                yield source, batch
-                batch, size = [], 0
-            batch.append(key)
-            size += count
-        yield source, batch
+        sized = ((key, count) for _, key, count in group)
+        yield from ((source, keys) for keys in batches(sized, BATCH_THREADS, BATCH_CHECKPOINTS))
+
+
+def batches(sized: Iterable[tuple[T, int]], threads: int, checkpoints: int) -> Iterator[list[T]]:
+    """Threads, given with their counts, in batches of at most so many threads and checkpoints."""
+    batch: list[T] = []
+    size = 0
+    for thread, count in sized:
+        if batch and (len(batch) >= threads or size + count > checkpoints):
+            yield batch
+            batch, size = [], 0
+        batch.append(thread)
+        size += count
+    if batch:
+        yield batch
 
 
 def listed_sources(actor: Actor) -> QuerySet[Source]:
+    """The sources that the actor may see. Those of experiments are never listed or changed."""
     return visible(actor, Source.objects.exclude(kind=Source.Kind.EXPERIMENTS), "pk")
 
 
@@ -62,15 +72,11 @@ def source_named(name: str) -> Source:
 
 
 def source_counts(source: Source) -> Counts:
-    totals = (
-        Thread.objects.with_checkpoints()
-        .filter(source=source)
-        .aggregate(
-            threads=Count("pk"),
-            checkpoints=Sum("checkpoint_count", default=0),
-            unreadable=Sum("unreadable_count", default=0),
-            deleted=Count("deleted_at"),
-        )
+    totals = source.threads.with_checkpoints().aggregate(
+        threads=Count("pk"),
+        checkpoints=Sum("checkpoint_count", default=0),
+        unreadable=Sum("unreadable_count", default=0),
+        deleted=Count("deleted_at"),
     )
     waiting = Review.objects.filter(thread__source=source, status__in=Review.WAITING)
     return Counts(**totals, reviews=waiting.count())
@@ -78,7 +84,8 @@ def source_counts(source: Source) -> Counts:
 
 def with_part_of_id(pasted: str) -> Q:
     """Threads with this text anywhere in their ID. No index helps with that."""
-    return Q(thread_id__icontains=_storable(_unquoted(pasted) or pasted))
+    # Pattern look-ups bypass a field's own escaping.
+    return Q(thread_id__icontains=stored_text(_unquoted(pasted) or pasted))
 
 
 def with_whole_id(pasted: str) -> Q:
@@ -104,8 +111,3 @@ def _spellings(pasted: str) -> list[str]:
 
 def _unquoted(pasted: str) -> str:
     return pasted.strip().strip("\"'`\u201c\u201d\u200b\ufeff").strip()
-
-
-def _storable(text: str) -> str:
-    """Pattern look-ups bypass a field's own escaping."""
-    return str(Thread._meta.get_field("thread_id").get_prep_value(text))

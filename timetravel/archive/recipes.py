@@ -1,7 +1,7 @@
 """The archive's stored format: how a row becomes a recipe and items, and a row again.
 
 A checkpoint's recipe is `[body, metadata, {channel: blob}]` and a write's is its value, where each
-value is `[codec, parts]` (see `formats.splitting`). Recipes are msgpack. Recipes and items are
+value is `[codec, parts]` (see `formats.spans`). Recipes are msgpack. Recipes and items are
 stored as `compressing` says.
 """
 
@@ -17,14 +17,9 @@ from timetravel.formats.spans import Joiner, MapEntry, Part, Splitter
 from timetravel.models import Checkpoint, Item, Revision, Thread, Write
 
 from . import sql
-from .compressing import compress as compress
-from .compressing import expand as expand
+from .compressing import compress, expand
 
 _FETCH_SIZE = 5000
-
-
-def _pack(recipe: list[Any]) -> bytes:
-    return compress(pack(recipe))
 
 
 def _unpack(stored: bytes | memoryview) -> Any:
@@ -38,11 +33,12 @@ def checkpoint_recipe(
         name: [blob.codec, splitter.value(blob, name)] for name, blob in sorted(row.blobs.items())
     }
     metadata = [row.metadata.codec, [row.metadata.data]]
-    return _pack([[row.body.codec, splitter.checkpoint(row.body, channels)], metadata, blobs])
+    body = [row.body.codec, splitter.checkpoint(row.body, channels)]
+    return compress(pack([body, metadata, blobs]))
 
 
 def write_recipe(row: WriteRow, splitter: Splitter) -> bytes:
-    return _pack([row.value.codec, splitter.value(row.value, ("write", row.channel))])
+    return compress(pack([row.value.codec, splitter.value(row.value, ("write", row.channel))]))
 
 
 def metadata_in(recipe: bytes | memoryview) -> Encoded:
@@ -57,7 +53,7 @@ def items_of(thread: Thread) -> Any:
 
 
 def splitter_for(thread: Thread) -> Splitter:
-    """Hold the thread's row lock: item numbers are handed out from its counter."""
+    """A splitter that knows the thread's items. Hold its lock: new ones take its next numbers."""
     base = Item.key_of(thread.pk, 0)
     statement = "SELECT digest, id FROM timetravel_item WHERE id >= %s AND id < %s"
     stored = sql.query(statement, [base, base + thread.item_count]) if thread.item_count else ()
@@ -123,16 +119,8 @@ class Rebuilder:
     def writes(self, stored: list[Write]) -> list[WriteRow]:
         values = self.values(write.stored for write in stored)
         return [
-            WriteRow(
-                self._thread_id,
-                *write.key,
-                write.task_id,
-                write.idx,
-                write.task_path,
-                write.channel,
-                value,
-            )
-            for write, value in zip(stored, values, strict=True)
+            WriteRow(self._thread_id, *w.key, w.task_id, w.idx, w.task_path, w.channel, value)
+            for w, value in zip(stored, values, strict=True)
         ]
 
 

@@ -45,7 +45,7 @@ class Removal:
         return [list(key) for key in sorted(self.checkpoints)]
 
     def carry_out(self) -> None:
-        """Hold the thread's lock since this was planned, and derive the thread again after."""
+        """Delete it all, under the lock that it was planned in. Derive the thread again after."""
         thread = self.thread
         ids = sorted({key.checkpoint_id for key in self.checkpoints})
         # A line that names only its checkpoint would otherwise be lost to the thread's erasure.
@@ -59,7 +59,7 @@ class Removal:
 
 
 def plan_removal(thread: Thread, doomed: Collection[Key]) -> Removal:
-    """Their writes, revisions and reviews go too, and every item that nothing else uses."""
+    """Plan to remove checkpoints, their writes, revisions and reviews, and items left unused."""
     doomed = frozenset(doomed)
     staying: list[Checkpoint | Write | Revision] = []
     rows: list[tuple[QuerySet[Any], list[int]]] = []

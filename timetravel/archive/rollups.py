@@ -79,7 +79,7 @@ class Entries:
 
     @transaction.atomic
     def save(self) -> None:
-        """The source's row is the lock, so take no thread's lock after this."""
+        """Store the gains. The source's row is the lock, so take no thread's lock after this."""
         source = Source.objects.select_for_update(no_key=True).filter(pk=self._source)
         if not (self._events or self._levels) or not list(source.values("pk")):
             return
@@ -123,7 +123,7 @@ class Entries:
         }
 
     def _labels(self) -> Callable[[str, str], str]:
-        """Graph code names the nodes, so there may be no end of them."""
+        """A function that bounds labels: graph code names the nodes, so they may have no end."""
         known: dict[str, set[str]] = {name: set() for name, label, _ in self._events if label}
         totals = Bucket.objects.filter(source=self._source, span=ALL_TIME, measure__in=known)
         for measure, label in totals.values_list("measure", "label"):
@@ -137,7 +137,7 @@ class Entries:
         return bounded
 
     def _thin(self) -> None:
-        """Here, not in a chore, so that the bound holds where no server runs."""
+        """Delete old buckets: here, so that the bound holds where no server runs its tasks."""
         old = Q()
         for window in WINDOWS.values():
             old |= Q(span=window.span, start__lt=window.kept_from(self._now))

@@ -11,7 +11,7 @@ from django.apps import apps
 from django.core.management import call_command
 from django.db import DatabaseError, connection, connections, transaction
 from django.db.migrations.executor import MigrationExecutor
-from django.db.models import AutoField, Model
+from django.db.models import AutoField
 from filelock import FileLock
 
 from timetravel.audit.events import SHELL, Event
@@ -30,8 +30,7 @@ _OLD = "timetravel_old"
 _PAGE = 500
 
 
-def _outdated() -> bool:
-    executor = MigrationExecutor(connection)
+def _outdated(executor: MigrationExecutor) -> bool:
     return bool(executor.migration_plan(executor.loader.graph.leaf_nodes()))
 
 
@@ -52,17 +51,15 @@ def _alone() -> Iterator[None]:
 def _moved() -> bool:
     path = Path(connection.settings_dict["NAME"])
     # By its size first: closing a file that SQLite has open would drop this process's locks on it.
-    small = (
-        connection.vendor == "sqlite" and path.is_file() and path.stat().st_size == len(MOVED_NOTE)
-    )
-    return small and path.read_bytes() == MOVED_NOTE
+    is_file = connection.vendor == "sqlite" and path.is_file()
+    return is_file and path.stat().st_size == len(MOVED_NOTE) and path.read_bytes() == MOVED_NOTE
 
 
 def migrate_if_needed() -> None:
     if _moved():
         raise Invalid(MOVED_NOTE.decode())
     with FileLock(make_home() / "migrate.lock"), _alone():
-        if _outdated():
+        if _outdated(MigrationExecutor(connection)):
             call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
 
 
@@ -130,7 +127,7 @@ def _check(path: Path) -> None:
     if AuditEntry._meta.db_table not in tables:
         raise Invalid(f"{path} is not a timetravel archive.")
     executor = MigrationExecutor(connections[_OLD])
-    if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+    if _outdated(executor):
         raise Invalid(f"{path} is of an earlier release. First run `timetravel doctor` on it.")
     if set(executor.loader.applied_migrations or ()) - set(executor.loader.disk_migrations or ()):
         raise Invalid(f"{path} is of a later release. Upgrade timetravel.")
@@ -141,7 +138,7 @@ def _check(path: Path) -> None:
 
 
 def _copy_tables(progress: Callable[[int], object]) -> None:
-    """Keys stay as they are, since the audit trail and stored items refer to them."""
+    """Copy every row under its own key, since the audit trail and stored items refer to keys."""
     models = apps.get_models(include_auto_created=True)
     used = dict(_execute(_OLD, "SELECT name, seq FROM sqlite_sequence"))
     for model in models:
@@ -154,15 +151,10 @@ def _copy_tables(progress: Callable[[int], object]) -> None:
             progress(len(page))
         if rows.count() != rows.using(_OLD).count():
             raise Invalid(f"The rows of {table} were not all copied.")
-        _continue_keys(model, used.get(table, 0))
-
-
-def _continue_keys(model: type[Model], last: int) -> None:
-    """After the last key ever used: an erased thread's key must never name another."""
-    key = model._meta.pk
-    if last and isinstance(key, AutoField):
-        statement = "SELECT setval(pg_get_serial_sequence(%s, %s), %s)"
-        _execute("default", statement, model._meta.db_table, key.column, last)
+        # Keys go on after the last ever used: an erased thread's key must never name another.
+        if (last := used.get(table)) and isinstance(key := model._meta.pk, AutoField):
+            statement = "SELECT setval(pg_get_serial_sequence(%s, %s), %s)"
+            _execute("default", statement, table, key.column, last)
 
 
 def _index_passages() -> None:

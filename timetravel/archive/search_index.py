@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from django.db import transaction
-from django.db.models import QuerySet
 
 from timetravel.accounts.masking import masks_for
 from timetravel.formats import channels
@@ -16,7 +15,7 @@ from timetravel.formats.tasks import Kind, Task, read_interrupts
 from timetravel.formats.texts import at_path, error_signature, new_value, searchable, texts_of
 from timetravel.formats.values import MASK, plain
 from timetravel.formats.words import passages_of
-from timetravel.models import MaskStamp, Passage, Tag, Thread
+from timetravel.models import MaskStamp, Tag, Thread
 
 from . import fulltext, sql
 from .derived import MAX_KEYS
@@ -96,8 +95,7 @@ def _held(thread: Thread, digests: list[int]) -> Iterator[int]:
 
 
 def forget(thread: Thread) -> None:
-    passages: QuerySet[Passage] = thread.passage_set.all()
-    fulltext.remove(passages)
+    fulltext.remove(thread.passage_set.all())
     thread.tags.all().delete()
     MaskStamp.objects.filter(thread=thread).delete()
 

@@ -64,9 +64,9 @@ class Session(ABC):
 
 
 class _Sqlite(Session):
-    """Django takes longer to pass a short statement on than SQLite takes to run it.
+    """A session that bypasses Django, which takes longer over a short statement than SQLite.
 
-    So it is passed by, unless somebody listens there, as a profiler or `DEBUG` does.
+    It goes through Django if somebody listens there, as a profiler or `DEBUG` does.
     """
 
     def __init__(self, connection: Any) -> None:
@@ -93,7 +93,7 @@ class _Sqlite(Session):
 
 
 class _Postgres(Session):
-    """Changes wait here, and travel together with the next read, be it the ORM's."""
+    """A session whose changes wait, and travel with the next read, be it the ORM's."""
 
     postgres = True
 
@@ -161,7 +161,7 @@ def marks(values: Collection[Any]) -> str:
     return f"({', '.join(['%s'] * len(values))})"
 
 
-def query(statement: str, values: Sequence[Any] = ()) -> list[Any]:
+def query(statement: str, values: Values = ()) -> list[Any]:
     """Run a query. Values go in and come out as stored: see `models.fields.stored_text`."""
     with session() as opened:
         return opened.query(statement, values)
@@ -198,7 +198,7 @@ class Table(Generic[M]):
         made._state.adding, made._state.db = False, "default"
         return made
 
-    def select(self, clauses: str, values: Sequence[Any] = ()) -> list[M]:
+    def select(self, clauses: str, values: Values = ()) -> list[M]:
         found = query(f"SELECT {self.columns} FROM {self.name} {clauses}", values)
         return list(map(self.instance, found))
 
@@ -206,11 +206,11 @@ class Table(Generic[M]):
 def insert(
     model: type[models.Model], rows: Sequence[Columns], *, ignore_conflicts: bool = False
 ) -> None:
-    """Every row names the same columns, and all that have no default in the database."""
+    """Insert rows. Each names the same columns, and all that have no default in the database."""
     if not rows:
         return
     with session() as opened:
-        plan = _plan(model, tuple(rows[0]), opened.postgres)
+        plan = _Plan(model, tuple(rows[0]), opened.postgres)
         values, ending = plan.values(rows), " ON CONFLICT DO NOTHING" if ignore_conflicts else ""
         if not opened.postgres:
             opened.change(f"INSERT INTO {plan.target} VALUES {plan.marks}{ending}", values)
@@ -228,20 +228,32 @@ def insert(
 
 
 def update(model: type[models.Model], rows: Sequence[Columns], *, key_columns: int = 1) -> None:
-    """Every row names the same columns, ending with those that find it, such as `id`."""
+    """Update rows. Each names the same columns, ending with those that find it, such as `id`."""
     if not rows:
         return
     with session() as opened:
-        plan = _plan(model, tuple(rows[0]), opened.postgres)
+        plan = _Plan(model, tuple(rows[0]), opened.postgres)
         changes, where = plan.pairs[:-key_columns], plan.pairs[-key_columns:]
         statement = f"UPDATE {plan.table} SET {', '.join(changes)} WHERE {' AND '.join(where)}"
         opened.change(statement, plan.values(rows))
 
 
-class _Plan:
-    """How some columns of a model are written to one kind of database."""
+def is_outage(error: BaseException) -> bool:
+    """Whether trying again may work: a lost connection, a restart, a lock or a full disk."""
+    cause = error.__cause__
+    bad_statement = getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_ERROR
+    state = getattr(cause, "sqlstate", None) or ""
+    past_a_limit = state.startswith("54")
+    is_operational = isinstance(error, OperationalError | InterfaceError)
+    # A server that has become a standby refuses writes until connections find the new primary.
+    return state == "25006" or (is_operational and not (bad_statement or past_a_limit))
 
-    def __init__(self, model: type[models.Model], names: tuple[str, ...]) -> None:
+
+@cache
+class _Plan:
+    """How some columns of a model are written. `postgres` is only part of the cache's key."""
+
+    def __init__(self, model: type[models.Model], names: tuple[str, ...], postgres: bool) -> None:
         connection, by_name = connections["default"], {f.attname: f for f in model._meta.fields}
         fields, quoted = [by_name[name] for name in names], [f'"{name}"' for name in names]
         self.names, self.table = names, f'"{model._meta.db_table}"'
@@ -278,19 +290,3 @@ def _time_adapter(connection: Any) -> Callable[[Any], Any]:
         return str(time.replace(tzinfo=None)) if time and usual else adapt(time)
 
     return quickly
-
-
-@cache
-def _plan(model: type[models.Model], names: tuple[str, ...], postgres: bool) -> _Plan:
-    return _Plan(model, names)
-
-
-def is_outage(error: BaseException) -> bool:
-    """Whether trying again may work: a lost connection, a restart, a lock or a full disk."""
-    cause = error.__cause__
-    bad_statement = getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_ERROR
-    past_a_limit = (getattr(cause, "sqlstate", None) or "").startswith("54")
-    is_operational = isinstance(error, OperationalError | InterfaceError)
-    # A server that has become a standby refuses writes until connections find the new primary.
-    is_standby = getattr(cause, "sqlstate", None) == "25006"
-    return is_standby or (is_operational and not (bad_statement or past_a_limit))

@@ -15,7 +15,6 @@ from timetravel.models.fields import stored_text
 from . import derived, open_reviews, sql
 from .graph_match import Catalog
 from .history import ArchivedHistory
-from .open_reviews import route
 from .search_index import index_again
 from .store_claims import author_of
 from .write_cache import Tail
@@ -31,15 +30,15 @@ _GRAPHS, _REVIEWS = sql.Table(Graph, defer=["traceback"]), sql.Table(Review)
 
 
 def lock_threads(threads: QuerySet[Thread]) -> list[Thread]:
-    """Every change to a thread's rows, reviews or runs takes this lock first."""
+    """Lock threads, as every change to their rows, reviews or runs does first."""
     locking = threads.select_for_update(of=["self"], no_key=True)
     return list(locking.select_related("source").order_by("pk"))
 
 
 def lock_thread(key: int) -> Thread:
-    for thread in lock_threads(Thread.objects.filter(pk=key)):
-        return thread
-    raise Thread.DoesNotExist
+    if not (found := lock_threads(Thread.objects.filter(pk=key))):
+        raise Thread.DoesNotExist
+    return found[0]
 
 
 def save_threads(threads: Sequence[Thread]) -> None:
@@ -47,7 +46,7 @@ def save_threads(threads: Sequence[Thread]) -> None:
 
 
 def _set_here(history: ArchivedHistory) -> bool:
-    """A rollback or an edit made the head, and nothing has run from it."""
+    """Whether a rollback or an edit made the head, and nothing has run from it."""
     if not history.standing.heads:  # only a write has arrived so far
         return False
     thread, (head, *inner) = history.thread, history.standing.heads
@@ -61,7 +60,7 @@ def _set_here(history: ArchivedHistory) -> bool:
 
 
 class _Surroundings:
-    """What settling may need besides the threads' own rows. Most saves need none of it."""
+    """What a status may need besides the threads' own rows. Most saves need none of it."""
 
     def __init__(self, threads: list[Thread]) -> None:
         self._threads = threads
@@ -71,7 +70,7 @@ class _Surroundings:
         return Catalog(_GRAPHS.select("ORDER BY name"))
 
     @cached_property
-    def held_by_runs(self) -> set[int]:
+    def locked_by_runs(self) -> set[int]:
         runs = Run.objects.filter(thread__in=self._threads, live=True, status__in=Run.LOCKING)
         return set(runs.values_list("thread_id", flat=True))
 
@@ -96,11 +95,11 @@ def refresh_status(histories: Sequence[ArchivedHistory]) -> None:
             continue
         known = _known_reviews(history, asking=bool(wanted))
         # While a run holds the thread, what the store shows is a step in progress.
-        if (wanted or known) and thread.pk not in around.held_by_runs:
+        if (wanted or known) and thread.pk not in around.locked_by_runs:
             new = open_reviews.reconcile(history, wanted, known)
             waiting = [review for review in known if review.status in Review.WAITING]
             for review in new + (waiting if in_force().queues else []):
-                route(review, history, around.catalog)
+                open_reviews.route(review, history, around.catalog)
             opened += new
             stuck = any(review.status == Review.Status.STUCK for review in known)
             if stuck and thread.standing == Thread.Standing.PENDING:

@@ -129,7 +129,9 @@ class Tail(ArchivedHistory):
     def subgraph_heads(self, key: Key) -> list[Key]:
         if self.floor is not None or self.shapes.keys() <= {""}:
             return super().subgraph_heads(key)
-        return self._offered_heads(key)
+        outlines = filter(None, map(self.outline, sorted(self._offered)))
+        heads = {outline.key.ns: outline.key for outline in outlines if outline.enclosing == key}
+        return list(heads.values())
 
 
 def _floor(thread: Thread) -> str:
@@ -140,7 +142,7 @@ def _floor(thread: Thread) -> str:
 
 
 def version_of(thread: Thread) -> tuple[Any, ...]:
-    """The generation alone would do, but for the first, which is always 1."""
+    """What tells a thread's states apart. The generation cannot, since the first is always 1."""
     return thread.pk, thread.generation, thread.head_id, thread.item_count
 
 

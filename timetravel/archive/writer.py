@@ -14,23 +14,107 @@ from timetravel.formats.rows import Row
 from timetravel.models import Checkpoint, Item, Source, Thread, Write
 
 from . import sql, tombstones
-from .changes import Addition, Offer, Revising, ThreadChange, lock_for_saving
-from .changes import Slot as Slot
-from .changes import slot_of as slot_of
+from .changes import Addition, Offer, Revising, Slot, ThreadChange, lock_for_saving
 from .recipes import Rebuilder
 from .search_index import Indexer
-from .sql import session
 from .status import lock_threads, refresh_status, save_threads
 from .write_cache import Tail, Tails, version_of
 
-# New threads, worked out before the archive is locked.
-#
-# Nothing that is stored bears on them, and SQLite has one lock for all writers. So a first read
-# holds it only for the inserts, and leaves room for decisions and for another reader.
+# Each rebuilt checkpoint holds a whole state.
+_PAGE = 20
+
+
+class Overtaken(Exception):
+    """Another writer changed a thread after these rows were read, so they may be the older."""
+
+
+@dataclass(slots=True)
+class Written:
+    checkpoints: int = 0
+    writes: int = 0
+    # Every thread that changed, with its new generation.
+    generations: dict[str, int] = field(default_factory=dict)
+
+
+def read_generations(source: Source, thread_ids: Iterable[str]) -> dict[str, int]:
+    """The threads' generations, to take before reading a store and pass on as `expected`."""
+    threads = source.threads.filter(digest__in=list(map(Thread.digest_of, thread_ids)))
+    return dict(threads.values_list("thread_id", "generation"))
+
+
+def write_rows(
+    source: Source,
+    rows: Iterable[Row],
+    *,
+    whole: Collection[str] | None = None,
+    expected: Mapping[str, int] | None = None,
+    present: Mapping[str, Collection[Slot]] | None = None,
+) -> Written:
+    """Archive rows. Those that it already holds change nothing, so a repeat is harmless.
+
+    Rows that were thinned away or erased are dropped.
+    `whole` names the threads that are now up to date; by default, all that have rows here. Only
+    those get a status and reviews, or a question answered long ago could be asked again.
+    `present` gives, for threads that were read in full, every slot that the source still has.
+    """
+    offers = [(row, True) for row in rows]
+    return write_offers(source, offers, whole, expected, present, merging=False)
+
+
+def write_offers(
+    source: Source,
+    offers: Sequence[Offer],
+    whole: Collection[str] | None = None,
+    expected: Mapping[str, int] | None = None,
+    present: Mapping[str, Collection[Slot]] | None = None,
+    *,
+    merging: bool = True,
+    tails: Tails | None = None,
+) -> Written:
+    """Apply offers in order, in one transaction. See `write_rows` for the arguments.
+
+    With `merging`, an archived row wins by default, and a task's path, once known, is kept.
+    A writer that keeps adding to the same threads passes the same `tails` each time.
+    """
+    by_thread = _by_thread(offers)
+    new = {} if expected is None else {n: o for n, o in by_thread.items() if not expected.get(n)}
+    drafts = Drafts(source, new, merging=merging) if new else None
+    with transaction.atomic(), sql.session():
+        if len(admitted := _admitted(source, offers)) < len(offers):
+            by_thread, drafts = _by_thread(admitted), None
+        whole = set(by_thread if whole is None else whole)
+        kept = {name: tail for name in by_thread if tails and (tail := tails.take(name))}
+        threads = lock_for_saving(source, by_thread.keys(), whole, kept)
+        if expected is not None and any(
+            expected.get(thread.thread_id, 0) != thread.generation for thread in threads
+        ):
+            raise Overtaken
+
+        drafted = drafts.store(threads) if drafts else {}
+        changes: list[ThreadChange] = []
+        for thread in threads:
+            if (name := thread.thread_id) in drafted:
+                continue
+            own = by_thread[name]
+            tail = _tail(thread, kept.get(name)) if tails or not thread.generation else None
+            if tail and (not thread.generation or all(tail.lacks(row) for row, _ in own)):
+                changes.append(Addition(tail, own, merging=merging))
+                if tails:
+                    transaction.on_commit(partial(tails.keep, tail))
+            else:
+                changes.append(change := Revising(thread, own, merging=merging))
+                if present and name in present:
+                    change.mark_missing(present[name])
+        _store([change for change in changes if change.changed])
+        return _refresh_statuses([*drafted.values(), *changes], whole)
 
 
 class Drafts:
-    """The rows of new threads, ready to insert. Until then their threads have keys below zero."""
+    """The rows of new threads, worked out before the archive is locked, with keys below zero.
+
+    Nothing that is stored bears on them, and SQLite has one lock for all writers. So a first read
+    holds it only for the inserts, and leaves room for decisions and for another reader.
+    """
 
     def __init__(
         self, source: Source, offers: Mapping[str, Sequence[Offer]], *, merging: bool
@@ -74,94 +158,6 @@ class Drafts:
 def _bearing(source: Source) -> tuple[object, ...]:
     """The settings that decide how its rows are masked and indexed."""
     return source.name, source.origin_id, source.key_paths, source.index_encrypted
-
-
-# Each rebuilt checkpoint holds a whole state.
-_PAGE = 20
-
-
-class Overtaken(Exception):
-    """Another writer changed a thread after these rows were read, so they may be the older."""
-
-
-@dataclass(slots=True)
-class Written:
-    checkpoints: int = 0
-    writes: int = 0
-    # Every thread that changed, with its new generation.
-    generations: dict[str, int] = field(default_factory=dict)
-
-
-def read_generations(source: Source, thread_ids: Iterable[str]) -> dict[str, int]:
-    """Take these before reading a store, and pass them to `write_rows` as `expected`."""
-    threads = source.threads.filter(digest__in=list(map(Thread.digest_of, thread_ids)))
-    return dict(threads.values_list("thread_id", "generation"))
-
-
-def write_rows(
-    source: Source,
-    rows: Iterable[Row],
-    *,
-    whole: Collection[str] | None = None,
-    expected: Mapping[str, int] | None = None,
-    present: Mapping[str, Collection[Slot]] | None = None,
-) -> Written:
-    """Archive rows. Those that it already holds change nothing, so a repeat is harmless.
-
-    Rows that were thinned away or erased are dropped.
-    `whole` names the threads that are now up to date; by default, all that have rows here. Only
-    those get a status and reviews, or a question answered long ago could be asked again.
-    `present` gives, for threads that were read in full, every slot that the source still has.
-    """
-    offers = [(row, True) for row in rows]
-    return write_offers(source, offers, whole=whole, expected=expected, present=present)
-
-
-def write_offers(
-    source: Source,
-    offers: Sequence[Offer],
-    *,
-    whole: Collection[str] | None = None,
-    expected: Mapping[str, int] | None = None,
-    present: Mapping[str, Collection[Slot]] | None = None,
-    merging: bool = False,
-    tails: Tails | None = None,
-) -> Written:
-    """Archive rows as `write_rows` does. With `merging`, an archived row wins by default.
-
-    A writer that keeps adding to the same threads passes the same `tails` each time.
-    """
-    by_thread = _by_thread(offers)
-    new = {} if expected is None else {n: o for n, o in by_thread.items() if not expected.get(n)}
-    drafts = Drafts(source, new, merging=merging) if new else None
-    with transaction.atomic(), session():
-        if len(admitted := _admitted(source, offers)) < len(offers):
-            by_thread, drafts = _by_thread(admitted), None
-        whole = set(by_thread if whole is None else whole)
-        kept = {name: tail for name in by_thread if tails and (tail := tails.take(name))}
-        threads = lock_for_saving(source, by_thread.keys(), whole, kept)
-        if expected is not None and any(
-            expected.get(thread.thread_id, 0) != thread.generation for thread in threads
-        ):
-            raise Overtaken
-
-        drafted = drafts.store(threads) if drafts else {}
-        changes: list[ThreadChange] = []
-        for thread in threads:
-            if (name := thread.thread_id) in drafted:
-                continue
-            own = by_thread[name]
-            tail = _tail(thread, kept.get(name)) if tails or not thread.generation else None
-            if tail and (not thread.generation or all(tail.lacks(row) for row, _ in own)):
-                changes.append(Addition(tail, own, merging=merging))
-                if tails:
-                    transaction.on_commit(partial(tails.keep, tail))
-            else:
-                changes.append(change := Revising(thread, own, merging=merging))
-                if present and name in present:
-                    change.mark_missing(present[name])
-        _store([change for change in changes if change.changed])
-        return _refresh_statuses([*drafted.values(), *changes], whole)
 
 
 def _by_thread(offers: Sequence[Offer]) -> dict[str, list[Offer]]:
@@ -208,25 +204,13 @@ def _refresh_statuses(changes: list[ThreadChange], whole: Collection[str]) -> Wr
     )
 
 
-def merge_rows(
-    source: Source,
-    offers: Sequence[Offer],
-    *,
-    whole: Collection[str] | None = None,
-    tails: Tails | None = None,
-) -> Written:
-    """Apply offers in order, in one transaction. A task's path, once known, is kept."""
-    whole = {row.thread_id for row, _ in offers} if whole is None else whole
-    return write_offers(source, offers, whole=whole, merging=True, tails=tails)
-
-
 @transaction.atomic
 def copy_thread(*, actor: Actor, source: Source, thread_id: str, target_id: str) -> None:
     """Copy a thread, row for row, to a new ID in the same source.
 
     A target that exists is refused: mixing two histories would move its live head.
     """
-    found = lock_threads(source.threads.filter(digest=Thread.digest_of(thread_id)))
+    found = lock_threads(source.threads.with_id(thread_id))
     if not found:
         return
     expected = {target_id: 0}
@@ -237,7 +221,7 @@ def copy_thread(*, actor: Actor, source: Source, thread_id: str, target_id: str)
     except Overtaken:
         raise Conflict(f"Thread {target_id!r} exists already. Copy to a new ID.") from None
     write_rows(source, [], whole=[target_id])
-    copy = source.threads.get(digest=Thread.digest_of(target_id))
+    copy = source.threads.with_id(target_id).get()
     record(Event.THREAD_COPIED, actor=actor, thread=copy, details={"from_thread": found[0].pk})
 
 

@@ -16,7 +16,7 @@ from timetravel.archive.changes import Offer
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory, inherited_rows, rows_for, turn_metadata
 from timetravel.archive.status import lock_threads
-from timetravel.archive.writer import merge_rows, write_rows
+from timetravel.archive.writer import write_offers, write_rows
 from timetravel.errors import Conflict
 from timetravel.formats.rows import Encoded, Key
 from timetravel.models import Experiment, Run, Thread
@@ -159,7 +159,7 @@ class ExperimentKind(RunKind):
 
     def on_rows(self, offers: list[Offer]) -> None:
         with self._locked():
-            merge_rows(self.run.thread.source, offers)
+            write_offers(self.run.thread.source, offers)
 
     def finish(self, outcome: ForkOutcome) -> None:
         run, status, error = self.run, str(outcome.status), outcome.error

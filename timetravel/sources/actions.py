@@ -17,23 +17,18 @@ from django.db.models import Q, QuerySet
 
 from timetravel import conf
 from timetravel.accounts.permissions import Permission, require
-from timetravel.archive.erasure import delete_rows, require_no_hold
+from timetravel.archive import status
+from timetravel.archive.erasure import delete_rows
 from timetravel.archive.queries import listed_sources
-from timetravel.archive.status import (
-    derive_threads,
-    lock_threads,
-    refresh_all_statuses,
-    unfinished_threads,
-)
 from timetravel.audit.events import SHELL, Actor, Event
 from timetravel.audit.log import details_of, find_entries, record
 from timetravel.errors import Conflict, Invalid, TimetravelError
-from timetravel.models import Run, Source, Thread
+from timetravel.models import Hold, Run, Source, Thread
 from timetravel.models.encryption import encrypt_url
-from timetravel.sources.backends.base import Address, Store
 from timetravel.threads.logs.actions import remove_lines_of
 
 from .backends import address_of, how_to_move, open_source, parse_address, without_password
+from .backends.base import Address, Store
 
 # A store and its copies share this much of `Source.identity`.
 _SHARED = 32
@@ -56,6 +51,12 @@ class Location:
     def of(cls, address: Address, store: Store) -> "Location":
         identity = hashlib.sha256(store.identity().encode(errors="replace")).hexdigest()
         return cls(address, store.schema, identity, store.server())
+
+    @classmethod
+    def reach(cls, text: str, schema: str) -> "Location":
+        """Reach the store that a person named. Raises SourceError unless it can be read."""
+        with (address := parse_address(text)).open(schema) as store:
+            return cls.of(address, store)
 
     def relatives(self) -> list[Source]:
         """The sources of this store, of its original and of its copies."""
@@ -117,14 +118,7 @@ def original_of(source: Source) -> Source | None:
     return _relatives_of(source.identity).filter(pk__lt=source.pk).first()
 
 
-def locate(address: Address, schema: str = "") -> Location:
-    """Reach a store. Raises SourceError unless it can be read."""
-    with address.open(schema) as store:
-        return Location.of(address, store)
-
-
 def sources_of(actor: Actor) -> QuerySet[Source]:
-    """The sources that the actor may see. Those of experiments are never listed or changed."""
     return listed_sources(actor)
 
 
@@ -164,7 +158,7 @@ def attach(
 ) -> Source:
     """Attach a store once it proves readable. Attaching it again returns the same source."""
     require(actor, Permission.ADMINISTER)
-    location, name = locate(parse_address(address), schema), name.strip()
+    location, name = Location.reach(address, schema), name.strip()
     shown = location.address.shown
     if same := location.source():
         if name and same.name != name:
@@ -215,7 +209,7 @@ def move_source(*, actor: Actor, source: Source, address: str, schema: str = "")
     """Have a source follow its store to another server or file, which is then read in full."""
     # As for attaching: an admin of one source may not have the server open what they name.
     require(actor, Permission.ADMINISTER)
-    location = locate(parse_address(address), schema)
+    location = Location.reach(address, schema)
     shown = location.address.shown
     if source.kind != location.address.backend.kind:
         kind = source.get_kind_display()
@@ -262,9 +256,10 @@ def change_source(
             record(Event.SOURCE_CHANGED, actor=actor, source=source, details=changed)
     source.refresh_from_db()
     if changed.keys() & {"graph", "interrupt_before", "interrupt_after"}:
-        refresh_all_statuses(unfinished_threads().filter(source=source))
+        status.refresh_all_statuses(status.unfinished_threads().filter(source=source))
     if changed.keys() & {"key_paths", "index_encrypted"}:
-        derive_threads(source.threads.filter(Q() if "key_paths" in changed else Q(encrypted=True)))
+        affected = Q() if "key_paths" in changed else Q(encrypted=True)
+        status.derive_threads(source.threads.filter(affected))
     return source
 
 
@@ -279,7 +274,8 @@ def remove_source(*, actor: Actor, source: Source, keep_logs: bool = False) -> N
     experiments = Thread.objects.filter(source__origin=source)
     if Run.objects.filter(thread__in=experiments, status=Run.Status.RUNNING).exists():
         raise Conflict(f"{source} has an experiment that is running. Cancel it, or let it end.")
-    require_no_hold(source)
+    if Hold.objects.filter(Q(thread__source=source) | Q(thread__source__origin=source)).exists():
+        raise Conflict(f"{source} has a thread under a legal hold. Lift the hold first.")
     # A large source goes in short transactions. If that is cut off, a full sync mends it.
     Source.objects.filter(pk=source.pk).update(paused=True, cursor={})
     if source.threads.exists():
@@ -291,7 +287,7 @@ def remove_source(*, actor: Actor, source: Source, keep_logs: bool = False) -> N
             count += len(page)
             # A cascade would leave the items and search rows of any remaining experiment behind.
             page = page or list(experiments.values_list("pk", flat=True)[:1])
-            for thread in lock_threads(Thread.objects.filter(pk__in=page)):
+            for thread in status.lock_threads(Thread.objects.filter(pk__in=page)):
                 delete_rows(thread)
             if not page:
                 lines += 0 if keep_logs else remove_lines_of(source)  # any that came meanwhile

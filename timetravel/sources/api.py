@@ -12,13 +12,13 @@ from rest_framework.response import Response
 
 from timetravel.accounts.permissions import Permission
 from timetravel.api import JsonBody, View, ViewSet, read_limited
+from timetravel.archive.queries import listed_sources
 from timetravel.errors import Invalid
 from timetravel.formats import wire
 from timetravel.formats.json_input import unique_keys
 from timetravel.models import Source
 from timetravel.serializers import ErrorSerializer
 
-from .actions import sources_of
 from .push import receive
 from .serializers import PushSerializer, ReceivedSerializer, SourceSerializer
 
@@ -33,7 +33,7 @@ class SourceViewSet(ListModelMixin, ViewSet):
     ordering = ["name"]
 
     def get_queryset(self) -> QuerySet[Source]:
-        return sources_of(self.actor)
+        return listed_sources(self.actor)
 
 
 class _LargeJsonBody(JsonBody):

@@ -8,11 +8,11 @@ from django.db import transaction
 from django.utils import timezone
 
 from timetravel.accounts.tokens import require_push
-from timetravel.archive.changes import Offer
+from timetravel.archive.changes import Offer, slot_of
 from timetravel.archive.erasure import follow_deletions
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.rollups import save_readings
-from timetravel.archive.writer import merge_rows, slot_of, write_rows
+from timetravel.archive.writer import write_offers, write_rows
 from timetravel.audit.events import Actor
 from timetravel.errors import Conflict
 from timetravel.formats.cipher import is_encrypted
@@ -65,11 +65,12 @@ def receive(
     offers: list[Offer] = [(row, False) for row in checkpoints]
     offers += [(row, if_held != KEEP) for row, if_held in writes]
     with transaction.atomic():
-        written = merge_rows(target, offers, whole=whole)
+        written = write_offers(target, offers, whole=whole)
         news = {} if report is None else {"report": dict(report)}
         Source.objects.filter(pk=target.pk).update(synced_at=timezone.now(), **news)
         if deleted:
-            _mark_deleted(actor, target, deleted)
+            write_rows(target, [], whole=deleted, present=dict.fromkeys(deleted, ()))
+            follow_deletions(target, actor)
     return Received(written.checkpoints, written.writes)
 
 
@@ -95,8 +96,3 @@ def _to_compare(source: Source, writes: Sequence[tuple[WriteRow, str]]) -> dict[
         for held in histories[row.thread_id].writes(row.key)
         if slot_of(held) == slot_of(row) and held.value != row.value
     }
-
-
-def _mark_deleted(actor: Actor, source: Source, thread_ids: Collection[str]) -> None:
-    write_rows(source, [], whole=thread_ids, present=dict.fromkeys(thread_ids, ()))
-    follow_deletions(source, actor)

@@ -23,7 +23,7 @@ class SourceSerializer(ModelSerializer[Source]):
     unreadable = serializers.IntegerField(source="counts.unreadable")
     deleted = serializers.IntegerField(source="counts.deleted")
     reviews = serializers.IntegerField(source="counts.reviews")
-    failing = serializers.SerializerMethodField()
+    failing = serializers.BooleanField(source="error", read_only=True)
 
     class Meta:
         model = Source
@@ -35,9 +35,6 @@ class SourceSerializer(ModelSerializer[Source]):
     def to_representation(self, source: Any) -> dict[str, Any]:
         source.counts = source_counts(source)
         return super().to_representation(source)
-
-    def get_failing(self, source: Source) -> bool:
-        return bool(source.error)
 
 
 def _text(name: str) -> serializers.CharField:
@@ -110,11 +107,7 @@ class SaverReportSerializer(BodySerializer):
         return data
 
 
-_thread_ids = partial(
-    _RowsField,
-    partial(wire.text, name="thread_id"),
-    max_length=wire.MAX_THREADS,
-)
+_thread_ids = partial(_RowsField, partial(wire.text, name="thread_id"), max_length=wire.MAX_THREADS)
 
 
 class PushSerializer(BodySerializer):

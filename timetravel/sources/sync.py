@@ -17,9 +17,11 @@ from django.db import InterfaceError, OperationalError, connection, connections
 from django.db.models import Count
 from django.utils import timezone
 
+from timetravel.archive.changes import Slot, slot_of
 from timetravel.archive.erasure import follow_deletions
+from timetravel.archive.queries import batches
 from timetravel.archive.status import unfinished_threads
-from timetravel.archive.writer import Overtaken, Slot, read_generations, slot_of, write_rows
+from timetravel.archive.writer import Overtaken, read_generations, write_rows
 from timetravel.errors import SourceError, TimetravelError, first_line
 from timetravel.formats.rows import CheckpointRow, Row
 from timetravel.models import Checkpoint, Source, Thread
@@ -29,94 +31,6 @@ from .backends.base import Cursor, Damaged, Disturbed, Gone, Store
 
 log = logging.getLogger(__name__)
 
-# A second process for a large first read, since one Python process can use only one core.
-
-# It copies one group of threads, and gives the numbers of new checkpoints and writes.
-Copy = Callable[[Sequence[str]], tuple[int, int]]
-# It opens the store in the second process, and is given a function to call between batches.
-Opener = Callable[[Callable[..., None]], AbstractContextManager[Copy]]
-_WORTH_GROUPS = 4
-_NICENESS = 10
-_FREE, _TAKEN, _DONE = range(3)
-
-
-def can_fork(groups: Sequence[Sequence[str]]) -> bool:
-    """Whether forking pays and is safe: on Linux, with no other thread or open transaction."""
-    if len(groups) < _WORTH_GROUPS or sys.platform != "linux" or threading.active_count() > 1:
-        return False
-    private = connection.vendor == "sqlite" and connection.is_in_memory_db()  # type: ignore[attr-defined]
-    return len(os.sched_getaffinity(0)) > 1 and not (private or connection.in_atomic_block)
-
-
-class SecondReader:
-    """A process that copies groups from the last one backwards, until it meets its parent.
-
-    Nothing depends on it. What it did not finish, for whatever reason, is left to the parent, which
-    also reports the faults. If both take one group, the second finds its rows archived.
-    """
-
-    def __init__(self, groups: Sequence[Sequence[str]], opened: Opener) -> None:
-        self._groups, self._opened, self._parent = groups, opened, os.getpid()
-        shared, size = memoryview(mmap.mmap(-1, 3 * 8 * len(groups))).cast("q"), len(groups)
-        self._states, self._checkpoints, self._writes = (
-            shared[at * size : (at + 1) * size] for at in range(3)
-        )
-
-    @property
-    def checkpoints(self) -> int:
-        return sum(self._checkpoints)
-
-    @property
-    def writes(self) -> int:
-        return sum(self._writes)
-
-    def rest(self) -> Generator[Sequence[str], None, None]:
-        """Start it, and give the groups that are the parent's to copy. Close this when done."""
-        connections.close_all()  # a connection must not cross a fork
-        process = multiprocessing.get_context("fork").Process(
-            target=self._copy_backwards, daemon=True
-        )
-        try:
-            process.start()
-        except OSError:  # no memory or process is to be had
-            yield from self._groups
-            return
-        try:
-            taken = 0
-            while taken < len(self._groups) and self._take(taken):
-                yield self._groups[taken]
-                taken += 1
-            process.join()
-        finally:
-            process.kill()
-            process.join()
-        for at in range(taken, len(self._groups)):
-            if self._states[at] != _DONE:
-                yield self._groups[at]
-
-    def _take(self, at: int) -> bool:
-        if free := self._states[at] == _FREE:
-            self._states[at] = _TAKEN
-        return free
-
-    def _end_if_orphaned(self, *progress: int) -> None:
-        if os.getppid() != self._parent:
-            sys.exit()
-
-    def _copy_backwards(self) -> None:
-        # Pages come first. But on SQLite a slow reader would keep every other writer waiting.
-        if connection.vendor == "postgresql":
-            with suppress(OSError):
-                os.nice(_NICENESS)
-        with suppress(BaseException), self._opened(self._end_if_orphaned) as copy:
-            for at in reversed(range(len(self._groups))):
-                if not self._take(at):
-                    break
-                self._checkpoints[at], self._writes[at] = copy(self._groups[at])
-                self._states[at] = _DONE
-        connections.close_all()
-
-
 GROUP_THREADS = 200
 GROUP_CHECKPOINTS = 500
 BATCH_ROWS = 2500
@@ -124,9 +38,16 @@ BATCH_BYTES = 16 * 2**20
 # How many of the running threads a glance follows, newest first.
 GLANCED = 50
 _TRIES = 20
+_WORTH_GROUPS = 4
+_NICENESS = 10
+_FREE, _TAKEN, _DONE = range(3)
 
 # Told how many checkpoints were read so far, and how many there are to read.
 Progress = Callable[[int, int], None]
+# Copies one group of threads, and gives the numbers of new checkpoints and writes.
+Copy = Callable[[Sequence[str]], tuple[int, int]]
+# Opens the store in the second process, and is given a function to call between batches.
+Opener = Callable[[Callable[..., None]], AbstractContextManager[Copy]]
 
 
 class Stopping(BaseException):
@@ -184,9 +105,7 @@ class Sync:
         if census or reread or scan.may_have_lost:
             differing, unarchived = self._differing()
             doubtful = dict.fromkeys(self.skipped, 0) | differing
-            doubtful |= {
-                name: n for name, n in unarchived.items() if self._unarchived.get(name) != n
-            }
+            doubtful |= {t: n for t, n in unarchived.items() if self._unarchived.get(t) != n}
             if scan.may_be_older:
                 waiting = unfinished_threads().filter(source=self.source)
                 doubtful |= dict(waiting.values_list("thread_id", "checkpoint_count"))
@@ -237,7 +156,7 @@ class Sync:
     def read_whole(self, threads: list[tuple[str, int]]) -> None:
         """Copy all rows of these threads, given with their counts, without moving the cursor."""
         self._read, self._total = 0, sum(count for _, count in threads)
-        for group in _groups(threads):
+        for group in batches(threads, GROUP_THREADS, GROUP_CHECKPOINTS):
             self._copy_or_skip(group, None)
 
     def _differing(self) -> tuple[dict[str, int], dict[str, int]]:
@@ -258,7 +177,8 @@ class Sync:
         self._read, self._total = 0, sum(count for _, count in threads)
         for thread_id in [thread_id for thread_id, _ in threads if thread_id in self.skipped]:
             self._copy_or_skip([thread_id], None)
-        groups = list(_groups([thread for thread in threads if thread[0] not in self.skipped]))
+        others = [thread for thread in threads if thread[0] not in self.skipped]
+        groups = list(batches(others, GROUP_THREADS, GROUP_CHECKPOINTS))
         if not (self._may_fork and since is None and can_fork(groups)):
             self._copy_groups(groups, since)
             return
@@ -266,8 +186,8 @@ class Sync:
         with closing(second.rest()) as rest:
             self._copy_groups(rest, None)
         self._second = None
-        self._result.checkpoints += second.checkpoints
-        self._result.writes += second.writes
+        self._result.checkpoints += sum(second.checkpoints)
+        self._result.writes += sum(second.writes)
         self._progress(self._total, self._total)
 
     def _copy_groups(self, groups: Iterable[Sequence[str]], since: Any) -> None:
@@ -279,7 +199,7 @@ class Sync:
 
     @property
     def _done(self) -> int:
-        return min(self._read + (self._second.checkpoints if self._second else 0), self._total)
+        return min(self._read + (sum(self._second.checkpoints) if self._second else 0), self._total)
 
     @contextmanager
     def _open_copier(self, check: Progress) -> Iterator[Copy]:
@@ -356,19 +276,6 @@ def _is_outage(error: Exception) -> bool:
     return isinstance(error, SourceError | InterfaceError) and not isinstance(error, Damaged)
 
 
-def _groups(threads: list[tuple[str, int]]) -> Iterator[list[str]]:
-    group: list[str] = []
-    total = 0
-    for thread_id, count in threads:
-        if group and (len(group) >= GROUP_THREADS or total + count > GROUP_CHECKPOINTS):
-            yield group
-            group, total = [], 0
-        group.append(thread_id)
-        total += count
-    if group:
-        yield group
-
-
 def note_failure(key: int, error: Exception) -> None:
     """Keep why a source cannot be synced, until a sync succeeds."""
     message = str(error) if isinstance(error, TimetravelError) else first_line(error)
@@ -403,3 +310,74 @@ def sync_thread(thread: Thread, *, full: bool = False) -> None:
     if source.kind in Source.ATTACHED:
         with open_source(source) as store:
             Sync(source, store).thread(thread.thread_id, full=full)
+
+
+def can_fork(groups: Sequence[Sequence[str]]) -> bool:
+    """Whether forking pays and is safe: on Linux, with no other thread or open transaction."""
+    if len(groups) < _WORTH_GROUPS or sys.platform != "linux" or threading.active_count() > 1:
+        return False
+    private = connection.vendor == "sqlite" and connection.is_in_memory_db()  # type: ignore[attr-defined]
+    return len(os.sched_getaffinity(0)) > 1 and not (private or connection.in_atomic_block)
+
+
+class SecondReader:
+    """A process that copies groups from the last one backwards, until it meets its parent.
+
+    A large first read starts one, since one Python process can use only one core.
+    Nothing depends on it. What it did not finish, for whatever reason, is left to the parent, which
+    also reports the faults. If both take one group, the second finds its rows archived.
+    """
+
+    def __init__(self, groups: Sequence[Sequence[str]], opened: Opener) -> None:
+        self._groups, self._opened, self._parent = groups, opened, os.getpid()
+        shared, size = memoryview(mmap.mmap(-1, 3 * 8 * len(groups))).cast("q"), len(groups)
+        # For each group, in shared memory: its state, and how many rows the second process added.
+        self._states, self.checkpoints, self.writes = (
+            shared[at * size : (at + 1) * size] for at in range(3)
+        )
+
+    def rest(self) -> Generator[Sequence[str], None, None]:
+        """Start it, and give the groups that are the parent's to copy. Close this when done."""
+        connections.close_all()  # a connection must not cross a fork
+        process = multiprocessing.get_context("fork").Process(
+            target=self._copy_backwards, daemon=True
+        )
+        try:
+            process.start()
+        except OSError:  # no memory or process is to be had
+            yield from self._groups
+            return
+        try:
+            taken = 0
+            while taken < len(self._groups) and self._take(taken):
+                yield self._groups[taken]
+                taken += 1
+            process.join()
+        finally:
+            process.kill()
+            process.join()
+        for at in range(taken, len(self._groups)):
+            if self._states[at] != _DONE:
+                yield self._groups[at]
+
+    def _take(self, at: int) -> bool:
+        if free := self._states[at] == _FREE:
+            self._states[at] = _TAKEN
+        return free
+
+    def _end_if_orphaned(self, *progress: int) -> None:
+        if os.getppid() != self._parent:
+            sys.exit()
+
+    def _copy_backwards(self) -> None:
+        # Pages come first. But on SQLite a slow reader would keep every other writer waiting.
+        if connection.vendor == "postgresql":
+            with suppress(OSError):
+                os.nice(_NICENESS)
+        with suppress(BaseException), self._opened(self._end_if_orphaned) as copy:
+            for at in reversed(range(len(self._groups))):
+                if not self._take(at):
+                    break
+                self.checkpoints[at], self.writes[at] = copy(self._groups[at])
+                self._states[at] = _DONE
+        connections.close_all()

@@ -117,9 +117,10 @@ def watch(key: int, stop: threading.Event, party: str = "") -> None:
     try:
         while not stop.is_set():
             try:
-                return _follow(key, stop, party)
+                _follow(key, stop, party)
+                return
             except Stopping:
-                return None
+                return
             except Exception as error:
                 known = isinstance(error, TimetravelError)
                 message = str(error) if known else first_line(error)
@@ -133,7 +134,6 @@ def watch(key: int, stop: threading.Event, party: str = "") -> None:
         log.warning("The archive cannot be reached: %s", first_line(error))
     finally:
         connection.close()
-    return None
 
 
 def _follow(key: int, stop: threading.Event, party: str) -> None:

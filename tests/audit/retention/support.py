@@ -10,8 +10,8 @@ from django.core.management import call_command
 from django.db import connection
 
 from tests.archive.reading import thread
+from timetravel.archive.compressing import expand
 from timetravel.archive.history import ArchivedHistory
-from timetravel.archive.recipes import expand
 from timetravel.audit.events import SHELL, Event
 from timetravel.audit.retention.erasure import erase
 from timetravel.audit.retention.rounds import apply_retention

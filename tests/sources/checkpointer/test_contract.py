@@ -12,7 +12,7 @@ from langgraph.types import Command
 import timetravel
 from tests.corpus import graphs
 from tests.support.archives import on_both_archives
-from timetravel.archive.recipes import expand
+from timetravel.archive.compressing import expand
 from timetravel.audit.events import SHELL
 from timetravel.errors import Conflict
 from timetravel.models import Item, Review, Source, Thread, Write

@@ -4,7 +4,7 @@ from langgraph.types import Command
 
 from tests.corpus import graphs
 from tests.support.archives import on_both_archives
-from timetravel.archive.recipes import expand
+from timetravel.archive.compressing import expand
 from timetravel.errors import Conflict
 from timetravel.models import AuditEntry, Checkpoint, Item, Review, Revision, Run, Thread, Write
 

@@ -16,7 +16,8 @@ from django.db import transaction
 from django.utils import timezone
 
 from timetravel.accounts.permissions import Permission, require
-from timetravel.archive.writer import Slot, slot_of, write_rows
+from timetravel.archive.changes import Slot, slot_of
+from timetravel.archive.writer import write_rows
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.audit.seals.actions import seal

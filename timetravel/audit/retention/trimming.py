@@ -11,10 +11,10 @@ from django.utils import timezone
 
 from timetravel import conf
 from timetravel.archive import tombstones
+from timetravel.archive.changes import Slot, slot_of
 from timetravel.archive.recipes import Rebuilder
 from timetravel.archive.removal import delta_names, metadata_of
 from timetravel.archive.status import lock_threads
-from timetravel.archive.writer import Slot, slot_of
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.conf import StoreRetention

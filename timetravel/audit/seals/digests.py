@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from django.db import DatabaseError, InterfaceError
 from django.db.models import QuerySet
 
+from timetravel.archive.changes import Slot, slot_of
 from timetravel.archive.recipes import Rebuilder
-from timetravel.archive.writer import Slot, slot_of
 from timetravel.audit.events import Event
 from timetravel.audit.log import details_of, is_whole
 from timetravel.audit.signatures import canonical

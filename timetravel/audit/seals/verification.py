@@ -13,7 +13,7 @@ from typing import Any
 from django.db.models import QuerySet
 
 from timetravel import conf
-from timetravel.archive.writer import Slot, slot_of
+from timetravel.archive.changes import Slot, slot_of
 from timetravel.audit.events import Event
 from timetravel.errors import SourceError
 from timetravel.formats import channels

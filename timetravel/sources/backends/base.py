@@ -83,8 +83,8 @@ class Store(ABC):
     def rows(self, thread_ids: Sequence[str], since: Any) -> Generator[Row, None, None]:
         """The threads' changed rows, from one snapshot, a page at a time."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Disconnect, if a connection is kept between reads."""
 
     def __enter__(self) -> Self:
         return self

@@ -219,9 +219,8 @@ class PostgresStore(Store):
         found = [schema for schema in stores if schema == wanted] if wanted else usual
         if len(found) != 1:
             place = f"Schema {wanted!r}" if wanted else f"Database {self._db.info.dbname!r}"
-            hint = (
-                f" Name one of the schemas that have them: {', '.join(stores)}." if stores else ""
-            )
+            listed = ", ".join(stores)
+            hint = f" Name one of the schemas that have them: {listed}." if stores else ""
             lack = "several sets of" if found else "no"
             kind = SourceError if found else Gone
             raise kind(f"{place} has {lack} LangGraph checkpoint tables.{hint}")
@@ -232,11 +231,10 @@ class PostgresStore(Store):
     def _sql(self, template: str, since: int | None = None, threads: Sequence[str] = ()) -> Any:
         changed = f"age(xmin) <= age('{since % 2**32}'::xid)" if since is not None else "true"
         shallow = self.shallow
+        own_id = "coalesce(c.checkpoint ->> 'id', '')" if shallow else "c.checkpoint_id"
         fragments = {
             "changed": changed,
-            "checkpoint_id": "coalesce(c.checkpoint ->> 'id', '')"
-            if shallow
-            else "c.checkpoint_id",
+            "checkpoint_id": own_id,
             "parent_id": "NULL::text" if shallow else "c.parent_checkpoint_id",
             "same_version": "true" if shallow else "version = v.value",
             "order": "thread_id, checkpoint_ns" + ("" if shallow else ", checkpoint_id"),
@@ -338,16 +336,9 @@ class PostgresStore(Store):
 
 def _checkpoint(found: tuple[Any, ...]) -> Row:
     thread_id, ns, checkpoint_id, parent_id, body, metadata, channels, types, blobs = found
-    values = zip(channels or (), map(Encoded, types or (), blobs or ()), strict=True)
-    return CheckpointRow(
-        thread_id,
-        ns,
-        checkpoint_id,
-        parent_id or None,
-        Encoded("jsonb", body),
-        Encoded("jsonb", metadata),
-        dict(values),
-    )
+    values = dict(zip(channels or (), map(Encoded, types or (), blobs or ()), strict=True))
+    body, metadata = Encoded("jsonb", body), Encoded("jsonb", metadata)
+    return CheckpointRow(thread_id, ns, checkpoint_id, parent_id or None, body, metadata, values)
 
 
 def _write(found: tuple[Any, ...]) -> Row:

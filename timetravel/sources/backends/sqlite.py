@@ -190,9 +190,6 @@ class SqliteStore(Store):
     def identity(self) -> str:
         return f"sqlite:{self.path.resolve()}"
 
-    def close(self) -> None:
-        pass
-
     @contextmanager
     def _snapshot(self) -> Iterator[tuple[sqlite3.Connection, Callable[[], None]]]:
         """A connection, and a check to call before anything that was read from it is used."""
@@ -336,18 +333,11 @@ def _encoded(codec: str, data: bytes | int) -> Encoded:
 
 def _checkpoint(found: tuple[Any, ...]) -> Row:
     thread_id, ns, checkpoint_id, parent_id, codec, body, metadata = found
-    return CheckpointRow(
-        thread_id,
-        ns,
-        checkpoint_id,
-        parent_id or None,
-        _encoded(codec, body),
-        _encoded("", metadata),
-    )
+    body, metadata = _encoded(codec, body), _encoded("", metadata)
+    return CheckpointRow(thread_id, ns, checkpoint_id, parent_id or None, body, metadata)
 
 
 def _write(found: tuple[Any, ...]) -> Row:
     thread_id, ns, checkpoint_id, task_id, idx, path, channel, codec, data = found
-    return WriteRow(
-        thread_id, ns, checkpoint_id, task_id, idx, path, channel, _encoded(codec, data)
-    )
+    value = _encoded(codec, data)
+    return WriteRow(thread_id, ns, checkpoint_id, task_id, idx, path, channel, value)

@@ -93,7 +93,7 @@ class _DatabaseThread:
             self._disconnect()
 
     def _serve_next(self) -> bool:
-        """A method of its own, so that no job is held while the db_thread waits."""
+        """Run the next jobs, in a method of its own, so that none is kept while it waits."""
         if group := self.backlog.take():
             with self._busy:
                 self._finish(group)
@@ -181,9 +181,7 @@ _suspended: list[_DatabaseThread] = []
 
 def _before_fork() -> None:
     _lock.acquire()
-    _suspended[:] = [
-        db_thread for db_threads in _everyone for db_thread in db_threads.open.values()
-    ]
+    _suspended[:] = [db_thread for pool in _everyone for db_thread in pool.open.values()]
     for db_thread in _suspended:
         db_thread.suspend()
 
@@ -196,8 +194,8 @@ def _in_parent() -> None:
 
 def _in_child() -> None:
     _suspended.clear()
-    for db_threads in _everyone:
-        db_threads.open.clear()
+    for pool in _everyone:
+        pool.open.clear()
     _lock.release()
 
 

@@ -28,20 +28,15 @@ from timetravel.conf import make_home
 from timetravel.errors import SourceError
 from timetravel.formats.measures import Readings
 from timetravel.formats.rows import Encoded, WriteRow
-from timetravel.runner.checkpoints import (
-    address,
-    checkpoint_row,
-    only_control,
-    place_of,
-    write_rows,
-)
+from timetravel.runner import checkpoints
+from timetravel.runner.checkpoints import address, place_of
 
 from .db_threads import DatabaseThreads
 from .django_setup import boot, standalone
-from .records import Listing, Saved, pending
+from .records import Listing, pending
 
 if TYPE_CHECKING:
-    from .store import ArchiveStore as Store
+    from .store import ArchiveStore
 
 T = TypeVar("T")
 Writes = Sequence[tuple[str, Any]]
@@ -67,17 +62,18 @@ class Checkpointer(BaseCheckpointSaver[str]):
         boot()
         self.source = source
         self._db_threads = DatabaseThreads()
-        self._meter = _reporter_for(source, self._db_threads)
+        # A weak reference, so that a forgotten saver still gives its connections back.
+        self._meter = Reporter(partial(_send, source, weakref.ref(self._db_threads)))
         # A project may make its saver on import, before its apps are loaded or it is migrated.
         if standalone():
             make_home()
             self._submit("", self._store.open).result()
 
     @cached_property
-    def _store(self) -> "Store":
-        from .store import ArchiveStore as Store  # models cannot be imported until Django is set up
+    def _store(self) -> "ArchiveStore":
+        from .store import ArchiveStore  # models cannot be imported until Django is set up
 
-        return Store(self.source)
+        return ArchiveStore(self.source)
 
     def _submit(self, thread_id: str, work: Callable[..., T], *arguments: Any) -> Future[T]:
         return self._db_threads.submit(thread_id, partial(work, *arguments))
@@ -94,7 +90,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
         self.close()
 
     def get_next_version(self, current: str | int | None, channel: None) -> str:
-        """The random part keeps the versions of two branches apart."""
+        """The next version. Its random part keeps the versions of two branches apart."""
         number = int(str(current or 0).partition(".")[0])
         return f"{number + 1:032}.0.{_chance.randrange(10**16):016}"
 
@@ -102,16 +98,13 @@ class Checkpointer(BaseCheckpointSaver[str]):
         place = place_of(config)
         with self._meter.restoring() as found:
             saved = self._submit(place[0], self._store.get, *place).result()
-            return found(self._load(saved))
+            return found(saved.load(self.serde) if saved else None)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         place = place_of(config)
         with self._meter.restoring() as found:
             saved = await wrap_future(self._submit(place[0], self._store.get, *place))
-            return found(self._load(saved))
-
-    def _load(self, saved: Saved | None) -> CheckpointTuple | None:
-        return None if saved is None else saved.load(self.serde)
+            return found(saved.load(self.serde) if saved else None)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
@@ -190,7 +183,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: CheckpointMetadata
     ) -> Future[None]:
         metadata = get_checkpoint_metadata(config, metadata)
-        row = checkpoint_row(self.serde, place_of(config), checkpoint, metadata)
+        row = checkpoints.checkpoint_row(self.serde, place_of(config), checkpoint, metadata)
         return self._db_threads.submit(row.thread_id, self._store.save, [(row, True)])
 
     def put_writes(
@@ -206,8 +199,8 @@ class Checkpointer(BaseCheckpointSaver[str]):
     def _put_writes(
         self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str
     ) -> Future[None]:
-        place, replaces = place_of(config), only_control(writes)
-        rows = write_rows(self.serde, place, writes, task_id, task_path, ranked=False)
+        place, replaces = place_of(config), checkpoints.only_control(writes)
+        rows = checkpoints.write_rows(self.serde, place, writes, task_id, task_path, ranked=False)
         offers = [(row, replaces) for row in rows]
         return self._db_threads.submit(place[0], self._store.save, offers)
 
@@ -271,15 +264,6 @@ async def open_for_run(
                 "TIMETRAVEL_HOME, TIMETRAVEL_DATABASE_URL or Django database."
             )
         yield saver
-
-
-def _reporter_for(source: str, db_threads: DatabaseThreads) -> Reporter:
-    """A meter that stores its readings.
-
-    It does not keep the database threads alive, so a forgotten saver still gives its connections
-    back.
-    """
-    return Reporter(partial(_send, source, weakref.ref(db_threads)))
 
 
 def _send(source: str, borrowed: "weakref.ref[DatabaseThreads]", readings: Readings) -> None:

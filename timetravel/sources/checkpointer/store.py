@@ -12,9 +12,7 @@ from timetravel.archive.changes import Offer
 from timetravel.archive.history import CHECKPOINTS, ArchivedHistory
 from timetravel.archive.recipes import metadata_in
 from timetravel.archive.schema import migrate_if_needed
-from timetravel.archive.sql import session
 from timetravel.archive.write_cache import Tail, Tails, version_of
-from timetravel.archive.writer import merge_rows
 from timetravel.audit.events import Actor
 from timetravel.errors import Invalid
 from timetravel.formats.rows import Encoded, Key, WriteRow
@@ -68,7 +66,7 @@ class ArchiveStore:
         return source_named(actor=APPLICATION, name=self._name, kind=Source.Kind.CHECKPOINTER)
 
     def _threads(self, thread_ids: Collection[str] | None) -> QuerySet[Thread]:
-        """By the source's name, which outlasts its being removed and made again."""
+        """Its threads, by the source's name, which outlasts its being removed and made again."""
         source = self.open()
         threads = Thread.objects.filter(source__name=source.name, source__kind=source.kind)
         if thread_ids is None:
@@ -77,7 +75,7 @@ class ArchiveStore:
 
     @contextmanager
     def _writing(self) -> Iterator[Source]:
-        """What is derived from the rows follows the archive's masks and queues."""
+        """The source, under the archive's masks and queues, which derived data must follow."""
         source = self.open()
         with self._policies.applied():
             yield source
@@ -85,10 +83,10 @@ class ArchiveStore:
     def save(self, offers: Sequence[Offer]) -> None:
         with self._writing() as source:
             try:
-                merge_rows(source, offers, tails=self._tails)
+                writer.write_offers(source, offers, tails=self._tails)
             except IntegrityError:  # the source was removed
                 self._source = self._find_source()
-                merge_rows(self._source, offers, tails=self._tails)
+                writer.write_offers(self._source, offers, tails=self._tails)
 
     def _thread(self, thread_id: str) -> Thread | None:
         source = self.open()
@@ -102,7 +100,7 @@ class ArchiveStore:
             return None
         exact = " AND checkpoint_id = %s" if checkpoint_id else ""
         where = f"WHERE thread_id = %s AND ns = %s{exact} ORDER BY checkpoint_id DESC LIMIT 1"
-        values = [stored_text(text) for text in (ns, checkpoint_id)[: 1 + bool(exact)]]
+        values = map(stored_text, [ns, checkpoint_id] if checkpoint_id else [ns])
         found = CHECKPOINTS.select(where, [thread.pk, *values])
         return (thread, found[0]) if found else None
 
@@ -115,7 +113,7 @@ class ArchiveStore:
             key = Key(ns, checkpoint_id) if checkpoint_id else tail.newest(ns)
             if key and tail.covers(key) and (row := tail.row(key)):
                 return Saved(row, _writes(tail, key))
-        with _snapshot(), session():
+        with _snapshot(), sql.session():
             if (found := self._find(thread_id, ns, checkpoint_id)) is None:
                 return None
             thread, stored = found
