@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial, wraps
 from typing import IO, Any
 
 from django.core.exceptions import ObjectDoesNotExist, RequestDataTooBig
@@ -10,8 +11,8 @@ from django.http import Http404
 from django_filters.rest_framework import DjangoFilterBackend
 from drf_spectacular.extensions import OpenApiAuthenticationExtension
 from drf_spectacular.openapi import AutoSchema
-from drf_spectacular.utils import OpenApiParameter
-from rest_framework import exceptions, serializers
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from rest_framework import exceptions
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.generics import GenericAPIView
 from rest_framework.metadata import SimpleMetadata
@@ -22,17 +23,18 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.viewsets import ViewSetMixin
 
-from timetravel.accounts.permissions import Permission, require, require_somewhere
+from timetravel.accounts.permissions import Permission, require_somewhere
 from timetravel.accounts.safeguards import PoliciesMissing, require_latest_policies
 from timetravel.accounts.tokens import actor_for_token
 from timetravel.archive.queries import thread_for
 from timetravel.archive.sql import is_outage
 from timetravel.audit.events import Actor
 from timetravel.audit.visits import record_view
-from timetravel.errors import Conflict, Forbidden, Invalid, TimetravelError, first_line
+from timetravel.errors import Invalid, TimetravelError, first_line
 from timetravel.formats.json_input import exact_float, unique_keys
-from timetravel.models import Run, Thread
-from timetravel.serializers import AcceptedSerializer
+from timetravel.models import Thread
+from timetravel.pages import status_of
+from timetravel.serializers import AcceptedSerializer, ErrorSerializer, ModelSerializer, Serializer
 
 log = logging.getLogger(__name__)
 
@@ -119,8 +121,40 @@ def _invalid(errors: Any) -> Invalid:
     return Invalid(f"{name}: {problem}", field=name)
 
 
-def accepted(run: Run | None) -> Response:
-    return Response(AcceptedSerializer({"run": run}).data, 202)
+def replies(
+    reply: type[Serializer] | type[ModelSerializer[Any]] | None,
+    status: int = 200,
+    *,
+    body: type[Serializer] | None = None,
+    query: type[Serializer] | None = None,
+    errors: Sequence[int] = (),
+    **schema: Any,
+) -> Callable[[Callable[..., object]], Callable[..., Response]]:
+    """Document a handler, and send what it returns through `reply`, unless that is a `Response`.
+
+    `body` and `query` read `View.body` and `View.query`. `errors` are the statuses of refusals,
+    besides the 400 of bad input, and `schema` is for `extend_schema`.
+    """
+    refusals = dict.fromkeys([400, *errors] if body or query else errors, ErrorSerializer)
+    if query:
+        schema["parameters"] = [query]
+
+    def decorate(handler: Callable[..., object]) -> Callable[..., Response]:
+        @extend_schema(request=body, responses={status: reply, **refusals}, **schema)
+        @wraps(handler)
+        def respond(view: View, request: Request, **arguments: Any) -> Response:
+            view.body_class, view.query_class = body, query
+            if isinstance(result := handler(view, request, **arguments), Response):
+                return result
+            return Response(reply and reply(result, context={"actor": view.actor}).data, status)
+
+        return respond
+
+    return decorate
+
+
+# For a handler that returns `{"run": run}`, the run that will do what was asked.
+starts_run = partial(replies, AcceptedSerializer, 202, errors=[409])
 
 
 class _Metadata(SimpleMetadata):
@@ -150,6 +184,8 @@ class View(GenericAPIView[Any]):
     ordering: Sequence[str] = ["pk"]
     needs = Permission.VIEW
     actor: Actor
+    body_class: type[Serializer] | None = None
+    query_class: type[Serializer] | None = None
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
@@ -160,16 +196,26 @@ class View(GenericAPIView[Any]):
 
     def thread(self, key: int) -> Thread:
         """The thread, if the route's permission holds on its source. A GET is a view of it."""
-        thread = thread_for(self.actor, key)
-        require(self.actor, self.needs, thread.source)
+        thread = thread_for(self.actor, key, self.needs)
         if self.request.method in ("GET", "HEAD"):
             record_view(actor=self.actor, thread=thread, via="api")
         return thread
 
-    def read(self, kind: type[serializers.Serializer[Any]], data: Any) -> dict[str, Any]:
+    def read(self, kind: type[Serializer], data: Any) -> dict[str, Any]:
         serializer = kind(data=data)
         serializer.is_valid(raise_exception=True)
         return dict(serializer.validated_data)
+
+    @cached_property
+    def body(self) -> dict[str, Any]:
+        """The validated body. It is read at first use, so that a 403 or a 404 can come first."""
+        assert self.body_class
+        return self.read(self.body_class, self.request.data)
+
+    @cached_property
+    def query(self) -> dict[str, Any]:
+        assert self.query_class
+        return self.read(self.query_class, self.request.query_params)
 
     @property
     def idempotency_key(self) -> str:
@@ -190,10 +236,7 @@ class View(GenericAPIView[Any]):
             return Response({"detail": str(exc)}, 503, headers={"Retry-After": str(_RETRY_SECONDS)})
         if isinstance(exc, TimetravelError):
             field = {"field": exc.field} if isinstance(exc, Invalid) and exc.field else {}
-            status = (
-                403 if isinstance(exc, Forbidden) else 409 if isinstance(exc, Conflict) else 400
-            )
-            return Response({"detail": str(exc), **field}, status)
+            return Response({"detail": str(exc), **field}, status_of(exc))
         if is_outage(exc):
             return self._unavailable(exc)
         return super().handle_exception(exc)

@@ -77,6 +77,11 @@ class ExactTextField(forms.Field):
         return "" if value is None else str(value)
 
 
+def line_field(label: str | None = None, **attributes: object) -> ExactTextField:
+    """A line of text whose rules, such as that it is given, are the action's."""
+    return ExactTextField(label=label, widget=forms.TextInput(attributes))
+
+
 class ReasonField(forms.CharField):
     """Why a person acts, for the audit trail. The action says whether it may be empty."""
 

@@ -1,6 +1,7 @@
 """What every page shares: signing in, permissions, paging, and the frame around it."""
 
 import datetime as dt
+import uuid
 from collections.abc import Callable
 from functools import partial, wraps
 from html import escape
@@ -11,12 +12,12 @@ from django.contrib.auth.views import redirect_to_login
 from django.core.exceptions import ObjectDoesNotExist
 from django.core.paginator import Page, Paginator
 from django.db.models import QuerySet
-from django.http import Http404, HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse, QueryDict
 from django.http.response import HttpResponseBase
 from django.template.context import make_context
 from django.template.loader import get_template
 from django.utils import timezone
-from django.utils.http import url_has_allowed_host_and_scheme
+from django.utils.http import content_disposition_header, url_has_allowed_host_and_scheme
 from django.utils.safestring import SafeString
 from django.views.decorators.cache import never_cache
 from django.views.decorators.csrf import csrf_protect
@@ -50,6 +51,16 @@ class Request(HttpRequest):
 
 def is_fragment(request: HttpRequest) -> bool:
     return "HX-Request" in request.headers and "HX-History-Restore-Request" not in request.headers
+
+
+def posted(request: HttpRequest) -> QueryDict | None:
+    """The data for a form that is bound only when it is sent."""
+    return request.POST if request.method == "POST" else None
+
+
+def attachment(name: str) -> dict[str, str]:
+    """The headers that make a reply a download."""
+    return {"Content-Disposition": str(content_disposition_header(True, name))}
 
 
 def is_local(target: str) -> bool:
@@ -99,7 +110,12 @@ def _allowed(check: Callable[[Permission], bool]) -> dict[str, bool]:
 
 
 def show(request: HttpRequest, template: str, status: int = 200, **context: Any) -> HttpResponse:
-    """Render a page. With a `thread`, it is a view of it, whose source decides masks and `may`."""
+    """Render a page. With a `thread`, it is a view of it, whose source decides masks and `may`.
+
+    The navigation marks its `section`, which by default is the template's top folder.
+    """
+    context.setdefault("section", template.partition("/")[0])
+    context["submission"] = uuid.uuid4().hex  # sent with a form, it tells a double click
     if actor := getattr(request, "actor", None):
         context |= {
             "actor": actor,

@@ -1,15 +1,25 @@
 """The serializers and fields that all of the API shares."""
 
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from django.db import models
+from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
+from .accounts.masking import masked_text
 from .errors import Invalid
+from .formats.values import plain
 
 M = TypeVar("M", bound=models.Model)
 AnyField = partial(serializers.JSONField, allow_null=True)
+# Optional text in which spaces count, such as an ID.
+VerbatimField = partial(serializers.CharField, required=False, trim_whitespace=False)
+
+
+class ObjectListField(serializers.ListField):
+    child = serializers.DictField()
 
 
 class StringListField(serializers.ListField):
@@ -31,6 +41,26 @@ class TextOrNullField(serializers.CharField):
 
     def to_representation(self, value: Any) -> Any:
         return str(value) or None
+
+
+class MaskedTextField(serializers.CharField):
+    """Text, masked by the rules of the source that the path `by` leads to."""
+
+    def __init__(self, by: str = "thread.source", **options: Any) -> None:
+        super().__init__(**options)
+        self._source_of = attrgetter(by)
+
+    def get_attribute(self, row: Any) -> str | None:
+        text = masked_text(super().get_attribute(row) or "", self._source_of(row))
+        return None if self.allow_null and not text else text
+
+
+@extend_schema_field({"nullable": True})
+class ValueField(serializers.JSONField):
+    """Any decoded value, as plain JSON."""
+
+    def to_representation(self, value: Any) -> Any:
+        return plain(value)
 
 
 class Serializer(serializers.Serializer[Any]):
@@ -64,6 +94,10 @@ class BodySerializer(Serializer):
         return super().to_internal_value(data)
 
 
+class ReasonSerializer(BodySerializer):
+    reason = serializers.CharField(default="", allow_blank=True)
+
+
 class ErrorSerializer(Serializer):
     detail = serializers.CharField()
     field = serializers.CharField(required=False, help_text="The part of the input at fault.")
@@ -82,7 +116,3 @@ class AcceptedSerializer(Serializer):
     """The run that will do what was asked, if one is needed."""
 
     run = IdSerializer(allow_null=True)
-
-
-REFUSALS = {400: ErrorSerializer, 409: ErrorSerializer}
-ACCEPTED = {202: AcceptedSerializer, **REFUSALS}

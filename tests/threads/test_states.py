@@ -5,6 +5,8 @@ from tests.support.reviews import signed_in
 from timetravel.archive.history import ArchivedHistory, Steps
 from timetravel.formats.masks import Masks
 from timetravel.formats.values import same
+from timetravel.threads.reports import thread_report
+from timetravel.threads.serializers import CheckpointSerializer
 from timetravel.threads.states import ViewedHistory
 
 chat = (
@@ -40,3 +42,13 @@ def test_showing_a_new_message_does_not_mask_the_whole_conversation(reviews, mon
     assert "Reply 5" in signed_in("viewer").get(thread.get_absolute_url()).text
     assert "Reply 5" in masked
     assert "Question 1" not in masked
+
+
+def test_the_history_command_outlines_a_checkpoint_as_the_api_does(reviews):
+    thread = talk(reviews, HumanMessage("Question"))
+    stored = thread.checkpoint_set.order_by("ns", "checkpoint_id")
+    printed = list(thread_report(thread)["checkpoints"])
+    assert printed
+    for reported, served in zip(printed, CheckpointSerializer(stored, many=True).data, strict=True):
+        assert reported.keys() - served.keys() == {"values", "types", "errors"}
+        assert {key: reported[key] for key in served} == served

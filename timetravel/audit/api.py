@@ -8,24 +8,23 @@ from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
 from rest_framework.mixins import ListModelMixin
 from rest_framework.request import Request
-from rest_framework.response import Response
 
 from timetravel import conf
 from timetravel.accounts.permissions import Permission, require, visible
-from timetravel.api import View, ViewSet
-from timetravel.audit.bundles.actions import bundle_file, bundle_file_name
-from timetravel.audit.retention.erasure import Erased, erase, foreseen, waiting_deletions
-from timetravel.audit.retention.targets import BusinessKey, Target, target_of
-from timetravel.audit.seals.actions import acknowledge, chosen_problems
-from timetravel.audit.seals.verification import check_thread
+from timetravel.api import View, ViewSet, replies
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import AuditEntry, Hold, Source, Thread
-from timetravel.serializers import ErrorSerializer
+from timetravel.serializers import ReasonSerializer
 
 from . import serializers
+from .bundles.actions import bundle_file, bundle_file_name
 from .export import FORMATS, Export
 from .filters import TrailFilter
 from .retention import compaction, holds, rounds
+from .retention.erasure import Erased, erase, foreseen, waiting_deletions
+from .retention.targets import BusinessKey, Target, target_of
+from .seals.actions import acknowledge, chosen_problems
+from .seals.verification import check_thread
 from .signatures import signed_head
 from .trail import entries_for
 
@@ -65,31 +64,27 @@ class AuditExportView(View):
 class AuditHeadView(View):
     needs = Permission.AUDIT
 
-    @extend_schema(responses=serializers.SignedHeadSerializer)
-    def get(self, request: Request) -> Response:
+    @replies(serializers.SignedHeadSerializer)
+    def get(self, request: Request) -> object:
         """A signed head. Keep it elsewhere, and give it to `timetravel audit verify --head`."""
-        return Response(serializers.SignedHeadSerializer(signed_head()).data)
+        return signed_head()
 
 
 class SealViewSet(ViewSet):
     needs = Permission.AUDIT
 
-    @extend_schema(responses=serializers.SealReportSerializer)
-    def retrieve(self, request: Request, id: int) -> Response:
+    @replies(serializers.SealReportSerializer)
+    def retrieve(self, request: Request, id: int) -> object:
         """Check the thread's rows, in the archive and in its store, against their seals."""
-        return Response(serializers.SealReportSerializer(check_thread(self.thread(id))).data)
+        return check_thread(self.thread(id))
 
-    @extend_schema(
-        request=serializers.AcknowledgementSerializer,
-        responses={201: serializers.AcknowledgedSerializer},
-    )
-    def acknowledge(self, request: Request, id: int) -> Response:
+    @replies(serializers.AcknowledgedSerializer, 201, body=serializers.AcknowledgementSerializer)
+    def acknowledge(self, request: Request, id: int) -> object:
         """Record what explains these findings. Verifying then passes over exactly those."""
-        thread = self.thread(id)
-        body = self.read(serializers.AcknowledgementSerializer, request.data)
+        thread, body = self.thread(id), self.body
         found = chosen_problems(check_thread(thread), body["findings"])
         (entry,) = acknowledge(actor=self.actor, findings=found, reason=body["reason"])
-        return Response(serializers.AcknowledgedSerializer({"entry": entry}).data, 201)
+        return {"entry": entry}
 
 
 class BundleView(View):
@@ -113,11 +108,11 @@ class RetentionViewSet(ViewSet):
         super().initial(request, *args, **kwargs)
         require(self.actor, Permission.ADMINISTER)  # on all sources
 
-    @extend_schema(responses=serializers.RetentionSerializer)
-    def retrieve(self, request: Request) -> Response:
+    @replies(serializers.RetentionSerializer)
+    def retrieve(self, request: Request) -> object:
         """The settings, the archive's size, and what the last round did."""
         settings = conf.current().retention
-        state = {
+        return {
             "on": settings.on,
             "settings": settings.model_dump(),
             "archive_bytes": compaction.archive_size(),
@@ -125,28 +120,19 @@ class RetentionViewSet(ViewSet):
             "last_round": rounds.last_round(),
             "waiting_deletions": waiting_deletions(self.actor),
         }
-        return Response(serializers.RetentionSerializer(state).data)
 
-    @extend_schema(
-        request=serializers.RoundOptionsSerializer,
-        responses={200: serializers.RoundSerializer, 400: ErrorSerializer},
-    )
-    def run_round(self, request: Request) -> Response:
+    @replies(serializers.RoundSerializer, body=serializers.RoundOptionsSerializer)
+    def run_round(self, request: Request) -> object:
         """Apply retention to at most `limit` threads. `more` says that others are due too."""
-        body = self.read(serializers.RoundOptionsSerializer, request.data)
-        report = rounds.apply_retention(actor=self.actor, **body)
-        return Response(serializers.RoundSerializer(report).data)
+        return rounds.apply_retention(actor=self.actor, **self.body)
 
-    @extend_schema(
-        request=serializers.CompactionOptionsSerializer,
-        responses={200: serializers.CompactionSerializer, 409: ErrorSerializer},
+    @replies(
+        serializers.CompactionSerializer, body=serializers.CompactionOptionsSerializer, errors=[409]
     )
-    def compact(self, request: Request) -> Response:
+    def compact(self, request: Request) -> object:
         """Free the space of what was removed."""
-        body = self.read(serializers.CompactionOptionsSerializer, request.data)
-        result = compaction.compact_now(actor=self.actor, **body)
-        reply = {"result": result.name.lower(), "archive_bytes": compaction.archive_size()}
-        return Response(serializers.CompactionSerializer(reply).data)
+        result = compaction.compact_now(actor=self.actor, **self.body)
+        return {"result": result.name.lower(), "archive_bytes": compaction.archive_size()}
 
 
 class HoldViewSet(ListModelMixin, ViewSet):
@@ -160,56 +146,38 @@ class HoldViewSet(ListModelMixin, ViewSet):
     def get_queryset(self) -> QuerySet[Hold]:
         return holds.holds_of(self.actor)
 
-    @extend_schema(
-        request=serializers.HoldReasonSerializer,
-        responses={201: serializers.HoldSerializer, 400: ErrorSerializer},
-    )
-    def create(self, request: Request, id: int) -> Response:
+    @replies(serializers.HoldSerializer, 201, body=ReasonSerializer)
+    def create(self, request: Request, id: int) -> object:
         """Place a legal hold. The same reason again returns the same hold."""
-        thread, body = self.thread(id), self.read(serializers.HoldReasonSerializer, request.data)
-        hold = holds.place_hold(actor=self.actor, thread=thread, **body)
-        return Response(self.get_serializer(hold).data, 201)
+        return holds.place_hold(actor=self.actor, thread=self.thread(id), **self.body)
 
-    @extend_schema(
-        request=serializers.HoldReasonSerializer, responses={204: None, 409: ErrorSerializer}
-    )
-    def lift(self, request: Request, id: int) -> Response:
+    @replies(None, 204, body=ReasonSerializer, errors=[409])
+    def lift(self, request: Request, id: int) -> None:
         """Lift a legal hold."""
-        hold, body = self.get_object(), self.read(serializers.HoldReasonSerializer, request.data)
-        holds.lift_hold(actor=self.actor, hold=hold, **body)
-        return Response(status=204)
+        holds.lift_hold(actor=self.actor, hold=self.get_object(), **self.body)
 
 
 class ErasureViewSet(ViewSet):
     needs = Permission.ADMINISTER
 
-    @extend_schema(
-        request=serializers.ErasureOptionsSerializer,
-        responses={200: serializers.ErasureSerializer, 409: ErrorSerializer},
-    )
-    def of_thread(self, request: Request, id: int) -> Response:
+    @replies(serializers.ErasureSerializer, body=serializers.ErasureOptionsSerializer, errors=[409])
+    def of_thread(self, request: Request, id: int) -> object:
         """Erase a thread, and its copies in other sources. This cannot be undone."""
-        thread = self.thread(id)
-        body = self.read(serializers.ErasureOptionsSerializer, request.data)
+        thread, body = self.thread(id), self.body
         erased = self._erase(target_of(self.actor, Thread.objects.filter(pk=thread.pk)), body)
         if erased.refused and not (erased.threads or erased.dry_run):
             raise Conflict(erased.refused[0].reason)
-        return Response(serializers.ErasureSerializer(erased).data)
+        return erased
 
-    @extend_schema(
-        request=serializers.KeyErasureOptionsSerializer,
-        responses={200: serializers.ErasureSerializer, 400: ErrorSerializer},
-    )
-    def of_key(self, request: Request) -> Response:
+    @replies(serializers.ErasureSerializer, body=serializers.KeyErasureOptionsSerializer)
+    def of_key(self, request: Request) -> object:
         """Erase all threads and log lines of a business key. Check `refused` in the reply."""
-        body = self.read(serializers.KeyErasureOptionsSerializer, request.data)
-        key, source = BusinessKey.parse(body["key"]), None
-        if name := body.get("source_name"):
+        key, source = BusinessKey.parse(self.body["key"]), None
+        if name := self.body.get("source_name"):
             sources = visible(self.actor, Source.objects.all(), "pk", Permission.ADMINISTER)
             if (source := next((each for each in sources if each.name == name), None)) is None:
                 raise Invalid(f"No source is named {name!r}.", field="source_name")
-        erased = self._erase(target_of(self.actor, key, source), body)
-        return Response(serializers.ErasureSerializer(erased).data)
+        return self._erase(target_of(self.actor, key, source), self.body)
 
     def _erase(self, target: Target, body: dict[str, Any]) -> Erased:
         target, in_store = target.as_previewed(body["preview"]), body["in_store"]

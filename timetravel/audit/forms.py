@@ -5,7 +5,7 @@ from typing import Any
 from django import forms
 
 from timetravel.errors import Invalid
-from timetravel.forms import ExactTextField, FilesInput, Form
+from timetravel.forms import ExactTextField, FilesInput, Form, line_field
 
 from .export import FORMATS
 from .signatures import SavedHead, heads_among, lines_in, public_key
@@ -18,7 +18,7 @@ class RevealForm(Form):
     """Whether to leave the masks off a report or a bundle, and why."""
 
     unmasked = forms.BooleanField(required=False)
-    reveal = ExactTextField(label="Why it has to be unmasked", widget=forms.TextInput(_PLAIN))
+    reveal = line_field("Why it has to be unmasked", **_PLAIN)
 
     def reason(self) -> str | None:
         """None for masks. A blank reason is for the action to refuse."""
@@ -52,7 +52,7 @@ class HeadsForm(Form):
 
 class AcknowledgementForm(Form):
     findings = ExactTextField()  # their IDs, with spaces between
-    reason = ExactTextField(widget=forms.TextInput({"required": True, "maxlength": 2000, **_PLAIN}))
+    reason = line_field(required=True, maxlength=2000, **_PLAIN)
 
 
 class BundleImportForm(Form):
@@ -72,17 +72,12 @@ class BundleImportForm(Form):
     name = forms.CharField(required=False, widget=forms.TextInput({"maxlength": 100, **_PLAIN}))
 
 
-def _text(label: str | None = None, **attributes: object) -> ExactTextField:
-    """A line of text whose rules, such as that it is given, are the action's."""
-    return ExactTextField(label=label, widget=forms.TextInput(attributes))
-
-
 class RoundForm(Form):
-    action = _text()  # "apply" or "compact"; anything else is a dry run
+    action = line_field()  # "apply" or "compact"; anything else is a dry run
 
 
 class HoldForm(Form):
-    reason = _text(
+    reason = line_field(
         "What it is for",
         placeholder="Case 2026-114, disputed refund",
         maxlength=2000,
@@ -91,12 +86,12 @@ class HoldForm(Form):
 
 
 class LiftForm(Form):
-    reason = _text(maxlength=2000)
-    back = _text()
+    reason = line_field(maxlength=2000)
+    back = line_field()
 
 
 class BusinessKeyForm(Form):
-    key = _text(
+    key = line_field(
         "Business key",
         placeholder="user_id=u-77",
         required=True,
@@ -106,10 +101,10 @@ class BusinessKeyForm(Form):
 
 
 class ErasureForm(Form):
-    preview = _text()  # a `Preview.token`
+    preview = line_field()  # a `Preview.token`
     in_store = forms.BooleanField(required=False)
-    reason = _text(placeholder="Erasure request 2026-114", maxlength=2000)
-    confirm = _text(required=True, spellcheck="false")
+    reason = line_field(placeholder="Erasure request 2026-114", maxlength=2000)
+    confirm = line_field(required=True, spellcheck="false")
 
     def clean_confirm(self) -> None:
         if self.cleaned_data["confirm"].strip().lower() != "erase":

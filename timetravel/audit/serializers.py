@@ -5,20 +5,19 @@ from typing import Any
 
 from rest_framework import serializers
 
-from timetravel.accounts.masking import masked_text
-from timetravel.audit.retention.compaction import Compacted
-from timetravel.audit.retention.erasure import Erased
-from timetravel.audit.retention.rounds import BATCH
-from timetravel.audit.seals.verification import SealProblem
+from timetravel import serializers as shared
 from timetravel.models import AuditEntry, Hold
-from timetravel.serializers import BodySerializer, ModelSerializer, Serializer, TimeField
 
 from .events import Event
 from .export import FORMATS
+from .retention.compaction import Compacted
+from .retention.erasure import Erased
+from .retention.rounds import BATCH
+from .seals.verification import SealProblem
 from .trail import TrailReader
 
 
-class AuditEntrySerializer(ModelSerializer[AuditEntry]):
+class AuditEntrySerializer(shared.ModelSerializer[AuditEntry]):
     thread = serializers.IntegerField(source="thread_key", allow_null=True)
     review = serializers.IntegerField(source="review_key", allow_null=True)
     run = serializers.IntegerField(source="run_key", allow_null=True)
@@ -39,11 +38,11 @@ class AuditEntrySerializer(ModelSerializer[AuditEntry]):
         return self._reader.details(entry)
 
 
-class AuditExportSerializer(BodySerializer):
+class AuditExportSerializer(shared.BodySerializer):
     """The filters of `GET audit/`, and the export's own options."""
 
     event = serializers.ChoiceField(Event.values, required=False)
-    thread_id = serializers.CharField(required=False, trim_whitespace=False)
+    thread_id = shared.VerbatimField()
     thread = serializers.IntegerField(required=False)
     person = serializers.CharField(required=False)
     since = serializers.CharField(required=False)
@@ -52,15 +51,15 @@ class AuditExportSerializer(BodySerializer):
     reveal = serializers.CharField(required=False, help_text="The reason to mask nothing.")
 
 
-class SignedHeadSerializer(Serializer):
+class SignedHeadSerializer(shared.Serializer):
     head = serializers.IntegerField()
     hash = serializers.CharField()
-    at = TimeField()
+    at = shared.TimeField()
     key = serializers.CharField()
     signature = serializers.CharField()
 
 
-class SealProblemSerializer(Serializer):
+class SealProblemSerializer(shared.Serializer):
     id = serializers.CharField()
     entry = serializers.IntegerField()
     text = serializers.CharField()
@@ -71,31 +70,31 @@ class SealProblemSerializer(Serializer):
         return problem.as_json()  # as a bundle's manifest has it
 
 
-class SealReportSerializer(Serializer):
+class SealReportSerializer(shared.Serializer):
     intact = serializers.IntegerField()
     unsealed = serializers.IntegerField()
     revised = serializers.IntegerField()
     deleted = serializers.IntegerField()
-    unchecked = serializers.ListField(child=serializers.CharField())
+    unchecked = shared.StringListField()
     findings = SealProblemSerializer(many=True)
     left_store = SealProblemSerializer(many=True)
     acknowledged = SealProblemSerializer(many=True)
 
 
-class AcknowledgementSerializer(BodySerializer):
-    findings = serializers.ListField(child=serializers.CharField(), help_text="Their IDs.")
+class AcknowledgementSerializer(shared.BodySerializer):
+    findings = shared.StringListField(help_text="Their IDs.")
     reason = serializers.CharField()
 
 
-class AcknowledgedSerializer(Serializer):
+class AcknowledgedSerializer(shared.Serializer):
     entry = serializers.IntegerField()
 
 
-class BundleOptionsSerializer(BodySerializer):
+class BundleOptionsSerializer(shared.BodySerializer):
     reveal = serializers.CharField(required=False, help_text="The reason to hold the stored bytes.")
 
 
-class RetentionCountsSerializer(Serializer):
+class RetentionCountsSerializer(shared.Serializer):
     source = serializers.CharField()  # type: ignore[assignment]
     action = serializers.ChoiceField(["thin", "trim", "delete"])
     threads = serializers.IntegerField()
@@ -106,18 +105,18 @@ class RetentionCountsSerializer(Serializer):
     error = serializers.CharField()
 
 
-class LastRoundSerializer(Serializer):
-    time = TimeField(source="finished_at")
+class LastRoundSerializer(shared.Serializer):
+    time = shared.TimeField(source="finished_at")
     results = RetentionCountsSerializer(source="report.tallies", many=True)
 
 
-class WaitingDeletionsSerializer(Serializer):
+class WaitingDeletionsSerializer(shared.Serializer):
     source = serializers.CharField(source="source.name")  # type: ignore[assignment]
     threads = serializers.ListField(child=serializers.IntegerField())
     reason = serializers.CharField()
 
 
-class RetentionSerializer(Serializer):
+class RetentionSerializer(shared.Serializer):
     on = serializers.BooleanField()
     settings = serializers.DictField()
     archive_bytes = serializers.IntegerField()
@@ -126,48 +125,40 @@ class RetentionSerializer(Serializer):
     waiting_deletions = WaitingDeletionsSerializer(many=True)
 
 
-class RoundOptionsSerializer(BodySerializer):
+class RoundOptionsSerializer(shared.BodySerializer):
     dry_run = serializers.BooleanField()
     limit = serializers.IntegerField(default=BATCH, min_value=1, max_value=10_000)
 
 
-class RoundSerializer(Serializer):
+class RoundSerializer(shared.Serializer):
     dry_run = serializers.BooleanField()
     more = serializers.BooleanField()
     results = RetentionCountsSerializer(source="tallies", many=True)
 
 
-class CompactionOptionsSerializer(BodySerializer):
+class CompactionOptionsSerializer(shared.BodySerializer):
     rewrite = serializers.BooleanField(help_text="On Postgres, use VACUUM FULL, which locks.")
 
 
-class CompactionSerializer(Serializer):
+class CompactionSerializer(shared.Serializer):
     result = serializers.ChoiceField([name.lower() for name in Compacted.__members__])
     archive_bytes = serializers.IntegerField()
 
 
-class HoldReasonSerializer(BodySerializer):
-    reason = serializers.CharField(default="", allow_blank=True)
-
-
-class HoldSerializer(ModelSerializer[Hold]):
+class HoldSerializer(shared.ModelSerializer[Hold]):
     thread = serializers.IntegerField(source="thread.pk")
     thread_id = serializers.CharField(source="thread.thread_id")
     source = serializers.CharField(source="thread.source.name")  # type: ignore[assignment]
-    reason = serializers.SerializerMethodField()
+    reason = shared.MaskedTextField()
     by = serializers.CharField(source="actor_name")
-    time = TimeField(source="placed_at")
+    time = shared.TimeField(source="placed_at")
 
     class Meta:
         model = Hold
         fields = ("id", "thread", "thread_id", "source", "reason", "by", "time")
 
-    def get_reason(self, hold: Hold) -> str:
-        return masked_text(hold.reason, hold.thread.source)
 
-
-class ErasureOptionsSerializer(BodySerializer):
-    reason = serializers.CharField(default="", allow_blank=True)
+class ErasureOptionsSerializer(shared.ReasonSerializer):
     dry_run = serializers.BooleanField()
     in_store = serializers.BooleanField(
         default=False, help_text="Also delete in the application's store, ending the conversation."
@@ -182,12 +173,12 @@ class KeyErasureOptionsSerializer(ErasureOptionsSerializer):
     source_name = serializers.CharField(required=False)
 
 
-class RefusedErasureSerializer(Serializer):
+class RefusedErasureSerializer(shared.Serializer):
     thread = serializers.IntegerField(source="thread.pk")
     reason = serializers.CharField()
 
 
-class ErasureSerializer(Serializer):
+class ErasureSerializer(shared.Serializer):
     experiments = serializers.IntegerField()
     log_lines = serializers.IntegerField()
     audit_entries = serializers.IntegerField()

@@ -9,15 +9,15 @@ from django.utils import timezone
 
 from timetravel import conf
 from timetravel.archive.erasure import erase_due_deletions, sort_deletions
-from timetravel.audit.retention.encryption import encrypt_clear_rows
-from timetravel.audit.retention.holds import days_ago
-from timetravel.audit.retention.reports import RetentionReport
-from timetravel.audit.seals.actions import seal
 from timetravel.models import RecentErasure, Round, Source
 
 from .events import SYSTEM
 from .external_changes import notice_outside
 from .retention import compaction, rounds
+from .retention.encryption import encrypt_clear_rows
+from .retention.holds import days_ago
+from .retention.reports import RetentionReport
+from .seals.actions import seal
 from .signatures import heads_folder, save_head
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def _take_turn(job: str, hours: float) -> bool:
     return bool(Round.objects.filter(due, job=job).update(started_at=timezone.now()))
 
 
-TASKS: list[tuple[float, Callable[[], object]]] = [
+TASKS = [
     (10, notice_outside),
     (5, seal_when_due),
     (30, save_head_when_due),

@@ -9,57 +9,37 @@ from django.http import FileResponse, HttpResponse, StreamingHttpResponse
 from django.http.response import HttpResponseBase
 from django.shortcuts import redirect
 from django.utils import timezone
-from django.utils.http import content_disposition_header
 
 from timetravel import conf, markup
 from timetravel.accounts.permissions import Permission, may, require, visible
 from timetravel.archive.erasure import holds_on
 from timetravel.archive.queries import thread_for
-from timetravel.audit.bundles.actions import bundle_file, bundle_file_name, import_bundle
-from timetravel.audit.bundles.report import Evidence, render_report
-from timetravel.audit.retention.reports import RetentionCounts
-from timetravel.audit.retention.targets import (
-    BusinessKey,
-    Preview,
-    Target,
-    has_store_copy,
-    target_of,
-)
-from timetravel.audit.retention.trimming import why_untouchable
-from timetravel.audit.seals.actions import acknowledge, chosen_problems
-from timetravel.audit.seals.verification import check_recent, check_thread, describe_problems
 from timetravel.errors import Conflict, Invalid
 from timetravel.formats.english import counted, size
 from timetravel.formats.rows import Key
 from timetravel.models import AuditEntry, ImportedBundle, Run, Source, Thread
-from timetravel.pages import Request, is_local, page, paged, show, step_url
+from timetravel.pages import Request, attachment, is_local, page, paged, posted, show, step_url
 
-from . import signatures
+from . import forms, signatures
 from .bundles import MAX_BYTES
+from .bundles.actions import bundle_file, bundle_file_name, import_bundle
+from .bundles.report import Evidence, render_report
 from .events import Actor, Event
 from .export import FORMATS, Export
 from .filters import TrailFilter
-from .forms import (
-    AcknowledgementForm,
-    AuditExportForm,
-    BundleImportForm,
-    BusinessKeyForm,
-    ErasureForm,
-    HeadsForm,
-    HoldForm,
-    LiftForm,
-    RevealForm,
-    RoundForm,
-)
-from .retention import compaction, erasure, holds, rounds
+from .retention import compaction, erasure, holds, rounds, targets
+from .retention.reports import RetentionCounts
+from .retention.trimming import why_untouchable
+from .seals.actions import acknowledge, chosen_problems
+from .seals.verification import check_recent, check_thread, describe_problems
 from .trail import EntryDisplay, TrailReader, entries_for, entry_of, format_entry
 from .verification import examine, export_lines, own_heads, trail_sentences
 
 _CHECKED_THREADS = 200
 _SUGGESTED_PEOPLE = 50
+_LISTED_EXTENTS = 200
 _OUTSIDE = (Event.RESUMED_OUTSIDE, Event.EDITED_OUTSIDE)
 _ADMIN: dict[str, Any] = {"section": "admin", "tab": "retention"}
-_LISTED = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,9 +93,8 @@ def trail(request: Request) -> HttpResponse:
         request,
         "audit/trail",
         400 if filters.errors else 200,
-        section="audit",
         form=filters.form,
-        export_form=AuditExportForm(),
+        export_form=forms.AuditExportForm(),
         entries=entries,
         rows=_rows(list(entries), reader),
         people=sorted(reader.names(people[:_SUGGESTED_PEOPLE])),
@@ -127,34 +106,30 @@ def trail(request: Request) -> HttpResponse:
 @page(Permission.AUDIT, methods="POST")
 def export(request: Request) -> HttpResponseBase:
     """Download what the filters match. It is a POST, since it is recorded."""
-    form = AuditExportForm(request.POST)
+    form = forms.AuditExportForm(request.POST)
     kind = form.require_valid()["format"] or "jsonl"
     filters = TrailFilter(request.GET.dict() | request.POST.dict(), entries_for(request.actor))
     selection = filters.selection(seals=False)  # as on the page; only the whole trail needs them
     made = Export(actor=request.actor, selection=selection, form=kind, reveal=form.reason())
-    return StreamingHttpResponse(made, FORMATS[kind], headers=_attachment(made.file_name))
+    return StreamingHttpResponse(made, FORMATS[kind], headers=attachment(made.file_name))
 
 
 @page(Permission.AUDIT)
 def head(request: Request) -> HttpResponse:
     line = signatures.signed_head()
-    headers = _attachment(signatures.head_file_name(line))
+    headers = attachment(signatures.head_file_name(line))
     return HttpResponse(signatures.dump_line(line), "application/json", headers=headers)
-
-
-def _attachment(name: str) -> dict[str, str]:
-    return {"Content-Disposition": str(content_disposition_header(True, name))}
 
 
 @page(Permission.AUDIT, methods="GET POST")
 def verify(request: Request) -> HttpResponse:
-    form, context = HeadsForm(), {}
+    form, context = forms.HeadsForm(), {}
     if request.method == "POST":
-        form = HeadsForm(request.POST, request.FILES)
+        form = forms.HeadsForm(request.POST, request.FILES)
         with form.showing_refusals():
             context = _verify(request.actor, form.saved_heads())
     context |= {"key": signatures.public_key(), "saving": signatures.heads_folder() is not None}
-    return show(request, "audit/verify", form.status, section="audit", form=form, **context)
+    return show(request, "audit/verify", form.status, form=form, **context)
 
 
 def _verify(actor: Actor, heads: list[signatures.SavedHead]) -> dict[str, Any]:
@@ -179,13 +154,13 @@ def _verify(actor: Actor, heads: list[signatures.SavedHead]) -> dict[str, Any]:
 @page(Permission.AUDIT)
 def overview(request: Request, key: int) -> HttpResponse:
     thread = thread_for(request.actor, key, Permission.AUDIT)
-    return _overview(request, thread, AcknowledgementForm())
+    return _overview(request, thread, forms.AcknowledgementForm())
 
 
 @page(Permission.AUDIT, methods="POST")
 def explain(request: Request, key: int) -> HttpResponse:
     thread = thread_for(request.actor, key, Permission.AUDIT)
-    form = AcknowledgementForm(request.POST)
+    form = forms.AcknowledgementForm(request.POST)
     data = form.require_valid()
     with form.showing_refusals():
         found = chosen_problems(check_thread(thread), data["findings"].split())
@@ -195,10 +170,10 @@ def explain(request: Request, key: int) -> HttpResponse:
     return _overview(request, thread, form)
 
 
-def _overview(request: Request, thread: Thread, form: AcknowledgementForm) -> HttpResponse:
+def _overview(request: Request, thread: Thread, form: forms.AcknowledgementForm) -> HttpResponse:
     imported = ImportedBundle.objects.filter(thread=thread).first()
     lines = imported.entries if imported else []
-    checked, reveal_form = check_thread(thread), RevealForm()
+    checked, reveal_form = check_thread(thread), forms.RevealForm()
     may_unmask = may(request.actor, Permission.UNMASK, thread.source)
     reveal_form.fields["unmasked"].disabled = not may_unmask
     return show(
@@ -219,14 +194,14 @@ def _overview(request: Request, thread: Thread, form: AcknowledgementForm) -> Ht
 
 @page(Permission.AUDIT, methods="POST")
 def report(request: Request, key: int) -> HttpResponse:
-    thread, reveal = thread_for(request.actor, key), RevealForm(request.POST).reason()
+    thread, reveal = thread_for(request.actor, key), forms.RevealForm(request.POST).reason()
     evidence = Evidence(actor=request.actor, thread=thread, reveal=reveal, what="report")
     return HttpResponse(render_report(evidence, standalone=False))
 
 
 @page(Permission.AUDIT, methods="POST")
 def bundle(request: Request, key: int) -> HttpResponseBase:
-    thread, reveal = thread_for(request.actor, key), RevealForm(request.POST).reason()
+    thread, reveal = thread_for(request.actor, key), forms.RevealForm(request.POST).reason()
     file = bundle_file(actor=request.actor, thread=thread, reveal=reveal)
     return FileResponse(file, as_attachment=True, filename=bundle_file_name(thread))
 
@@ -234,9 +209,7 @@ def bundle(request: Request, key: int) -> HttpResponseBase:
 @page(Permission.ADMINISTER, methods="GET POST")
 def bundle_import(request: Request) -> HttpResponse:
     require(request.actor, Permission.ADMINISTER)
-    form = BundleImportForm(
-        request.POST if request.method == "POST" else None, request.FILES or None
-    )
+    form = forms.BundleImportForm(posted(request), request.FILES or None)
     if form.is_valid():
         file, key, name = (form.cleaned_data[field] for field in ("file", "key", "name"))
         with form.showing_refusals():
@@ -249,7 +222,10 @@ def bundle_import(request: Request) -> HttpResponse:
             messages.success(request, " ".join(said))
             return redirect("timetravel:evidence", thread.pk)
     context = {"form": form, "max_bytes": MAX_BYTES}
-    return show(request, "audit/bundles/import", form.status, section="audit", **context)
+    return show(request, "audit/bundles/import", form.status, **context)
+
+
+# Retention, legal holds and erasure
 
 
 @page(Permission.ADMINISTER)
@@ -261,7 +237,7 @@ def _show_retention(request: Request, status: int = 200, **more: Any) -> HttpRes
     """The retention page. An admin of some sources sees only its erasures and legal holds."""
     found = holds.holds_of(request.actor)
     context: dict[str, Any] = {"holds": found[:5], "hold_count": found.count()}
-    context |= {"key_form": BusinessKeyForm(), "lift_form": LiftForm(auto_id=False)}
+    context |= {"key_form": forms.BusinessKeyForm(), "lift_form": forms.LiftForm(auto_id=False)}
     if may(request.actor, Permission.ADMINISTER):
         last = rounds.last_round()
         context |= {
@@ -279,7 +255,7 @@ def _show_retention(request: Request, status: int = 200, **more: Any) -> HttpRes
 
 @page(Permission.ADMINISTER, methods="POST")
 def run_round(request: Request) -> HttpResponse:
-    actor, action = request.actor, RoundForm(request.POST).require_valid()["action"]
+    actor, action = request.actor, forms.RoundForm(request.POST).require_valid()["action"]
     if action == "compact":
         messages.info(request, compaction.compact_now(actor=actor).value)
         return redirect("timetravel:retention")
@@ -293,26 +269,34 @@ def run_round(request: Request) -> HttpResponse:
 @page(Permission.HOLD)
 def hold_list(request: Request) -> HttpResponse:
     found = paged(request, holds.holds_of(request.actor))
-    form = LiftForm(auto_id=False)
+    form = forms.LiftForm(auto_id=False)
     return show(request, "audit/retention/holds", section="threads", holds=found, lift_form=form)
 
 
 @page(Permission.HOLD, methods="GET POST")
 def thread_holds(request: Request, key: int) -> HttpResponse:
     thread = thread_for(request.actor, key, Permission.HOLD)
-    form = HoldForm(request.POST if request.method == "POST" else None)
+    form = forms.HoldForm(posted(request))
     if form.is_valid():
         with form.showing_refusals():
             holds.place_hold(actor=request.actor, thread=thread, **form.cleaned_data)
             return redirect(thread)
     found = holds_on(thread).select_related("thread__source").order_by("-pk")
-    context = {"thread": thread, "holds": found, "form": form, "lift_form": LiftForm(auto_id=False)}
+    context = {
+        "thread": thread,
+        "holds": found,
+        "form": form,
+        "lift_form": forms.LiftForm(auto_id=False),
+    }
     return show(request, "audit/retention/hold", form.status, section="threads", **context)
 
 
 @page(Permission.HOLD, methods="POST")
 def lift(request: Request, key: int) -> HttpResponse:
-    hold, data = holds.holds_of(request.actor).get(pk=key), LiftForm(request.POST).require_valid()
+    hold, data = (
+        holds.holds_of(request.actor).get(pk=key),
+        forms.LiftForm(request.POST).require_valid(),
+    )
     holds.lift_hold(actor=request.actor, hold=hold, reason=data["reason"])
     messages.success(request, "The hold was lifted.")
     return redirect(data["back"] if is_local(data["back"]) else hold.thread)
@@ -321,18 +305,18 @@ def lift(request: Request, key: int) -> HttpResponse:
 @page(Permission.ADMINISTER, methods="GET POST")
 def erase_thread(request: Request, key: int) -> HttpResponse:
     thread = thread_for(request.actor, key, Permission.ADMINISTER)
-    target = target_of(request.actor, Thread.objects.filter(pk=key))
+    target = targets.target_of(request.actor, Thread.objects.filter(pk=key))
     return _confirm(request, target, section="threads", thread=thread)
 
 
 @page(Permission.ADMINISTER, methods="POST")
 def erase_key(request: Request) -> HttpResponse:
     """Erase by business key. Even the preview is posted, which keeps the key out of logs."""
-    form = BusinessKeyForm(request.POST)
+    form = forms.BusinessKeyForm(request.POST)
     text = form.require_valid()["key"]
     with form.showing_refusals():
-        key = BusinessKey.parse(text)
-        target = target_of(request.actor, key)
+        key = targets.BusinessKey.parse(text)
+        target = targets.target_of(request.actor, key)
         if not (target.threads or target.lines):
             raise Invalid(
                 markup.visible(f"No thread or log line has {key.name} = {key.value}."), field="key"
@@ -368,14 +352,14 @@ def _source(request: Request, key: int) -> Source:
     return visible(request.actor, Source.objects.all(), "pk", Permission.ADMINISTER).get(pk=key)
 
 
-def _confirm(request: Request, target: Target, **context: Any) -> HttpResponse:
+def _confirm(request: Request, target: targets.Target, **context: Any) -> HttpResponse:
     """Preview an erasure, or carry it out once it is confirmed."""
-    form = ErasureForm(request.POST if "confirm" in request.POST else None, auto_id=False)
+    form = forms.ErasureForm(request.POST if "confirm" in request.POST else None, auto_id=False)
     if form.is_valid():
         with form.showing_refusals():
             return _erase(request, target, form.cleaned_data)
-    preview = Preview(target)
-    stored = {thread.source for thread in preview.erasable if has_store_copy(thread)}
+    preview = targets.Preview(target)
+    stored = {thread.source for thread in preview.erasable if targets.has_store_copy(thread)}
     obstacle = next(filter(None, map(why_untouchable, stored)), "")
     form.fields["in_store"].disabled = bool(obstacle)
     if form.errors:
@@ -383,8 +367,8 @@ def _confirm(request: Request, target: Target, **context: Any) -> HttpResponse:
     context |= {
         "form": form,
         "preview": preview,
-        "extents": preview.extents[:_LISTED],
-        "unlisted": len(preview.extents[_LISTED:]),
+        "extents": preview.extents[:_LISTED_EXTENTS],
+        "unlisted": len(preview.extents[_LISTED_EXTENTS:]),
         "elsewhere": any(thread.still_at_source for thread in preview.erasable),
         "stored": stored,
         "store_obstacle": obstacle,
@@ -392,7 +376,7 @@ def _confirm(request: Request, target: Target, **context: Any) -> HttpResponse:
     return show(request, "audit/retention/erase", form.status, **context)
 
 
-def _erase(request: Request, target: Target, data: dict[str, Any]) -> HttpResponse:
+def _erase(request: Request, target: targets.Target, data: dict[str, Any]) -> HttpResponse:
     target = target.as_previewed(data["preview"])
     reason, in_store = data["reason"], data["in_store"]
     erased = erasure.erase(actor=request.actor, target=target, reason=reason, in_store=in_store)

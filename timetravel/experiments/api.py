@@ -9,14 +9,11 @@ from rest_framework.response import Response
 
 from timetravel.accounts.masking import masks_for
 from timetravel.accounts.permissions import Permission
-from timetravel.api import IDEMPOTENCY_KEY, View, ViewSet, accepted
+from timetravel.api import IDEMPOTENCY_KEY, View, ViewSet, replies, starts_run
 from timetravel.archive.queries import listed_sources
 from timetravel.errors import Invalid
-from timetravel.experiments.suites.files import export_suite
-from timetravel.experiments.suites.reports import junit
-from timetravel.experiments.suites.runs import cancel_run, start_run
 from timetravel.models import Case, CaseResult, Experiment, Suite, SuiteRun
-from timetravel.serializers import ACCEPTED, REFUSALS, AcceptedSerializer, ErrorSerializer
+from timetravel.serializers import ErrorSerializer
 from timetravel.threads.filters import ThreadFilter
 
 from . import serializers
@@ -25,6 +22,9 @@ from .comparison import Comparison, choose_branches
 from .filters import ExperimentFilter
 from .queries import experiments_for, questions_of, real_thread_of
 from .suites import actions, queries
+from .suites.files import export_suite
+from .suites.reports import junit
+from .suites.runs import cancel_run, start_run
 
 
 @extend_schema_view(list=extend_schema(operation_id="experiments_list"))
@@ -39,32 +39,33 @@ class ExperimentViewSet(ListModelMixin, ViewSet):
     def get_queryset(self) -> QuerySet[Experiment]:
         return experiments_for(self.actor)
 
-    @extend_schema(responses=serializers.ExperimentDetailSerializer)
-    def retrieve(self, request: Request, id: int) -> Response:
+    @replies(serializers.ExperimentDetailSerializer)
+    def retrieve(self, request: Request, id: int) -> object:
         """An experiment, with the questions and the held calls that it waits on."""
-        return Response(serializers.ExperimentDetailSerializer(self.get_object()).data)
+        return self.get_object()
 
-    @extend_schema(responses={204: None, 409: ErrorSerializer})
-    def destroy(self, request: Request, id: int) -> Response:
+    @replies(None, 204, errors=[409])
+    def destroy(self, request: Request, id: int) -> None:
         """Delete an experiment, and those that were forked from it."""
         delete_experiment(actor=self.actor, experiment=self.get_object())
-        return Response(status=204)
 
 
 class ForkViewSet(ViewSet):
     needs = Permission.EXPERIMENT
 
-    @extend_schema(
-        request=serializers.NewForkSerializer,
+    @replies(
+        serializers.StartedExperimentsSerializer,
+        202,
+        body=serializers.NewForkSerializer,
+        errors=[409],
         parameters=[IDEMPOTENCY_KEY],
-        responses={202: serializers.StartedExperimentsSerializer, **REFUSALS},
     )
-    def create(self, request: Request, id: int) -> Response:
+    def create(self, request: Request, id: int) -> object:
         """Replay or fork a checkpoint in a new thread. The thread itself is left as it is."""
-        thread, body = self.thread(id), self.read(serializers.NewForkSerializer, request.data)
+        thread, body = self.thread(id), self.body
         kind = serializers.VariantSerializer
         variants = [kind.variant(body | self.read(kind, one)) for one in body.get("variants", [{}])]
-        started = start_variants(
+        return start_variants(
             actor=self.actor,
             thread=thread,
             variants=variants,
@@ -74,29 +75,24 @@ class ForkViewSet(ViewSet):
             repeat=body["repeat"],
             idempotency_key=self.idempotency_key,
         )
-        return Response(serializers.StartedExperimentsSerializer(started).data, 202)
 
-    @extend_schema(
-        request=serializers.ForkPreviewSerializer,
-        responses={202: AcceptedSerializer, 400: ErrorSerializer},
-    )
-    def preview(self, request: Request, id: int) -> Response:
+    @starts_run(body=serializers.ForkPreviewSerializer, errors=[])
+    def preview(self, request: Request, id: int) -> object:
         """Try a fork without running a node. The run's `result` has `changes` and `next`."""
-        thread, body = self.thread(id), self.read(serializers.ForkPreviewSerializer, request.data)
+        thread, body = self.thread(id), self.body
         variant = serializers.VariantSerializer.variant(body)
         place = {"checkpoint_id": body["checkpoint_id"], "ns": body.get("ns")}
         run = request_preview(actor=self.actor, thread=thread, variant=variant, **place)
-        return accepted(run)
+        return {"run": run}
 
 
 class ContinueExperimentView(View):
     needs = Permission.EXPERIMENT
 
-    @extend_schema(request=serializers.ContinueExperimentSerializer, responses=ACCEPTED)
-    def post(self, request: Request, id: int) -> Response:
+    @starts_run(body=serializers.ContinueExperimentSerializer)
+    def post(self, request: Request, id: int) -> object:
         """Answer an experiment's questions, settle its held calls, or let it run on."""
-        experiment = experiments_for(self.actor).get(pk=id)
-        body = self.read(serializers.ContinueExperimentSerializer, request.data)
+        experiment, body = experiments_for(self.actor).get(pk=id), self.body
         if "answer" in body:
             if body.get("answers") or len(asked := questions_of(experiment)) != 1:
                 problem = "answer is for exactly one open question: use answers."
@@ -105,21 +101,18 @@ class ContinueExperimentView(View):
         run = continue_experiment(
             actor=self.actor, experiment=experiment, after_run=experiment.run_id, **body
         )
-        return accepted(run)
+        return {"run": run}
 
 
 class ComparisonView(View):
-    @extend_schema(
-        parameters=[serializers.ComparisonQuerySerializer],
-        responses={200: serializers.ComparisonSerializer, 400: ErrorSerializer},
-    )
-    def get(self, request: Request, id: int) -> Response:
+    @replies(serializers.ComparisonSerializer, query=serializers.ComparisonQuerySerializer)
+    def get(self, request: Request, id: int) -> object:
         """Branches since they parted. `values` has the final fields that are not alike in all."""
         thread = real_thread_of(self.thread(id))
-        chosen = self.read(serializers.ComparisonQuerySerializer, request.query_params)
+        chosen = self.query
         experiments = [experiments_for(self.actor).get(pk=key) for key in chosen["experiment"]]
         branches = choose_branches(thread, chosen["checkpoint_id"], experiments, original=True)
-        return Response(serializers.ComparisonSerializer(Comparison(branches)).data)
+        return Comparison(branches)
 
 
 @extend_schema_view(list=extend_schema(operation_id="suites_list"))
@@ -134,30 +127,28 @@ class SuiteViewSet(ListModelMixin, ViewSet):
     def get_queryset(self) -> QuerySet[Suite]:
         return queries.suites_for(self.actor)
 
-    @extend_schema(
-        request=serializers.BuildSuiteSerializer,
-        responses={201: serializers.BuiltSuiteSerializer, **REFUSALS},
+    @replies(
+        serializers.BuiltSuiteSerializer, 201, body=serializers.BuildSuiteSerializer, errors=[409]
     )
-    def create(self, request: Request) -> Response:
+    def create(self, request: Request) -> object:
         """Make a case of each thread that a search finds."""
-        body = self.read(serializers.BuildSuiteSerializer, request.data)
+        body = self.body
         search = ThreadFilter.from_body(body.pop("search"), self.actor)
         named = search.form.cleaned_data["source"]
         sources = [source for source in listed_sources(self.actor) if named in ("", source.name)]
         if len(sources) != 1:
             raise Invalid("A suite is of one source: name it as search.source.", field="search")
-        built = actions.build_suite(actor=self.actor, source=sources[0], threads=search.qs, **body)
-        return Response(serializers.BuiltSuiteSerializer(built).data, 201)
+        return actions.build_suite(actor=self.actor, source=sources[0], threads=search.qs, **body)
 
-    @extend_schema(responses=serializers.SuiteDetailSerializer)
-    def retrieve(self, request: Request, id: int) -> Response:
+    @replies(serializers.SuiteDetailSerializer)
+    def retrieve(self, request: Request, id: int) -> object:
         """A suite, with its cases and its latest runs."""
-        return Response(serializers.SuiteDetailSerializer(self.get_object()).data)
+        return self.get_object()
 
-    def destroy(self, request: Request, id: int) -> Response:
+    @replies(None, 204)
+    def destroy(self, request: Request, id: int) -> None:
         """Delete a suite, with its cases and reports."""
         actions.delete_suite(actor=self.actor, suite=self.get_object())
-        return Response(status=204)
 
     @extend_schema(
         request=serializers.SuiteExportSerializer, responses={200: dict, 400: ErrorSerializer}
@@ -167,11 +158,10 @@ class SuiteViewSet(ListModelMixin, ViewSet):
         suite, body = self.get_object(), self.read(serializers.SuiteExportSerializer, request.data)
         return HttpResponse(export_suite(actor=self.actor, suite=suite, **body), "application/json")
 
-    @extend_schema(request=None, responses={202: serializers.SuiteRunSerializer, **REFUSALS})
-    def run(self, request: Request, id: int) -> Response:
+    @replies(serializers.SuiteRunSerializer, 202, errors=[400, 409])
+    def run(self, request: Request, id: int) -> object:
         """Queue a run against today's code."""
-        run = start_run(actor=self.actor, suite=self.get_object())
-        return Response(serializers.SuiteRunSerializer(run).data, 202)
+        return start_run(actor=self.actor, suite=self.get_object())
 
 
 class CaseViewSet(RetrieveModelMixin, ViewSet):
@@ -184,35 +174,25 @@ class CaseViewSet(RetrieveModelMixin, ViewSet):
     def get_queryset(self) -> QuerySet[Case]:
         return queries.cases_for(self.actor)
 
-    @extend_schema(
-        request=serializers.NewCaseSerializer,
-        responses={201: serializers.CaseSerializer, **REFUSALS},
-    )
-    def create(self, request: Request, id: int) -> Response:
+    @replies(serializers.CaseSerializer, 201, body=serializers.NewCaseSerializer, errors=[409])
+    def create(self, request: Request, id: int) -> object:
         """Save a checkpoint as a case."""
-        thread, body = self.thread(id), self.read(serializers.NewCaseSerializer, request.data)
-        case = actions.save_case(actor=self.actor, thread=thread, **body)
-        return Response(serializers.CaseSerializer(case).data, 201)
+        return actions.save_case(actor=self.actor, thread=self.thread(id), **self.body)
 
-    @extend_schema(
-        request=serializers.CaseChangeSerializer,
-        responses={200: serializers.CaseSerializer, **REFUSALS},
-    )
-    def partial_update(self, request: Request, id: int) -> Response:
+    @replies(serializers.CaseSerializer, body=serializers.CaseChangeSerializer, errors=[409])
+    def partial_update(self, request: Request, id: int) -> object:
         """Change a case. A list that is given replaces the old one."""
-        case, body = self.get_object(), self.read(serializers.CaseChangeSerializer, request.data)
-        changed = actions.change_case(actor=self.actor, case=case, **body)
-        return Response(serializers.CaseSerializer(changed).data)
+        return actions.change_case(actor=self.actor, case=self.get_object(), **self.body)
 
-    def destroy(self, request: Request, id: int) -> Response:
+    @replies(None, 204)
+    def destroy(self, request: Request, id: int) -> None:
         """Delete a case, and its results."""
         actions.delete_case(actor=self.actor, case=self.get_object())
-        return Response(status=204)
 
-    def restore_baseline(self, request: Request, id: int) -> Response:
+    @replies(None, 204)
+    def restore_baseline(self, request: Request, id: int) -> None:
         """Forget an accepted result, and compare with what the thread recorded again."""
         actions.restore_baseline(actor=self.actor, case=self.get_object())
-        return Response(status=204)
 
 
 class SuiteRunViewSet(RetrieveModelMixin, ViewSet):
@@ -232,11 +212,10 @@ class SuiteRunViewSet(RetrieveModelMixin, ViewSet):
         data = junit(run.suite.name, queries.reports_of(run), masks_for(run.suite.source))
         return HttpResponse(data, "application/xml")
 
-    @extend_schema(request=None, responses={204: None, 409: ErrorSerializer})
-    def cancel(self, request: Request, id: int) -> Response:
+    @replies(None, 204, errors=[409])
+    def cancel(self, request: Request, id: int) -> None:
         """Stop a run. The case in hand is killed."""
         cancel_run(actor=self.actor, run=self.get_object())
-        return Response(status=204)
 
 
 class CaseResultViewSet(ViewSet):
@@ -253,8 +232,7 @@ class CaseResultViewSet(ViewSet):
         masks = masks_for(self.thread(result.case.thread_id).source)
         return Response(serializers.CaseReportSerializer(result, context={"masks": masks}).data)
 
-    @extend_schema(request=None, responses={204: None, 409: ErrorSerializer})
-    def accept(self, request: Request, id: int) -> Response:
+    @replies(None, 204, errors=[409])
+    def accept(self, request: Request, id: int) -> None:
         """Make this result what its case is compared with from now on."""
         actions.accept_result(actor=self.actor, result=self.get_object())
-        return Response(status=204)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -17,7 +18,7 @@ from timetravel.audit.events import Actor
 from timetravel.errors import Invalid, TimetravelError
 from timetravel.formats import channels
 from timetravel.formats.diffs import Change, diff_fields
-from timetravel.forms import ExactTextField, Form
+from timetravel.forms import ExactTextField, Form, line_field
 from timetravel.markup import node_path, visible
 from timetravel.models import Experiment, Run, Source
 from timetravel.reviews.context import StateField
@@ -35,6 +36,7 @@ from .queries import blocked_calls_of, classified_since, questions_of, summary_o
 from .validation import END, MAX_NAME, StartingPoint
 
 _SALT = "timetravel.variants"
+_line_field = partial(line_field, autocomplete="off")
 _CODE = {"class": "code", "spellcheck": "false"}
 # The options of which a person chooses at most one, by the radio buttons named "route".
 _ROUTES = {
@@ -82,11 +84,6 @@ def number_field(label: str, subject: str, *, whole: bool = True, **options: Any
     message = f"{subject} must be a {'whole number' if whole else 'number'}."
     kind = forms.IntegerField if whole else forms.FloatField
     return kind(label=label, error_messages={"invalid": message, "required": message}, **options)
-
-
-def _line_field(label: str | None = None, **attributes: Any) -> forms.Field:
-    widget = forms.TextInput({"autocomplete": "off", **attributes})
-    return ExactTextField(label=label, widget=widget)
 
 
 def _explained(label: str, hint: str) -> str:

@@ -2,35 +2,27 @@
 
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
-from timetravel.accounts.masking import masked, masked_text, masks_for
+from timetravel import serializers as shared
+from timetravel.accounts.masking import masked, masks_for
 from timetravel.errors import Invalid
-from timetravel.experiments.suites.actions import STARTS
-from timetravel.experiments.suites.queries import cases_of, headline_of, report_of
-from timetravel.experiments.suites.results import check_text, masked_entry
 from timetravel.formats.values import plain
 from timetravel.models import Case, CaseResult, Experiment, Suite, SuiteRun
 from timetravel.runner.protocol.cases import EXPECTATIONS, FAULTS, PARTS, RESULTS, Definition
 from timetravel.runner.protocol.forks import BlockedCallChoice, Fork
-from timetravel.serializers import (
-    BodySerializer,
-    IdSerializer,
-    ModelSerializer,
-    Serializer,
-    StringListField,
-    TextOrNullField,
-)
 from timetravel.threads.serializers import PlaceSerializer
 
 from .actions import Variant
 from .comparison import Comparison, ComparisonColumn
 from .options import FORK_OPTIONS, ValueType
 from .queries import blocked_calls_of, masked_fork, questions_of
+from .suites.actions import STARTS
+from .suites.queries import cases_of, headline_of, report_of
+from .suites.results import check_text, masked_entry
 
 _optional: dict[str, Any] = {"required": False, "allow_null": True}
 _text = partial(serializers.CharField, allow_blank=True, trim_whitespace=False, **_optional)
@@ -58,24 +50,12 @@ _OPTION_FIELDS: dict[ValueType, Callable[..., Any]] = {
 }
 
 
-@extend_schema_field(IdSerializer)
+@extend_schema_field(shared.IdSerializer)
 class ReferenceField(serializers.IntegerField):
     """A row's key, shown as `{"id": 7}`."""
 
     def to_representation(self, value: int) -> Any:
         return {"id": value}
-
-
-class MaskedTextField(serializers.CharField):
-    """Text, masked by the rules of the source that the path `by` leads to."""
-
-    def __init__(self, by: str = "thread.source", **options: Any) -> None:
-        super().__init__(**options)
-        self._source_of = attrgetter(by)
-
-    def get_attribute(self, row: Any) -> str | None:
-        text = masked_text(super().get_attribute(row) or "", self._source_of(row))
-        return None if self.allow_null and not text else text
 
 
 class _MaskedField(serializers.JSONField):
@@ -86,19 +66,19 @@ class _MaskedField(serializers.JSONField):
         return masked(plain(value), experiment.thread.source)
 
 
-class ExperimentSerializer(ModelSerializer[Experiment]):
+class ExperimentSerializer(shared.ModelSerializer[Experiment]):
     name = serializers.CharField()
-    reason = MaskedTextField()
+    reason = shared.MaskedTextField()
     author = serializers.CharField(source="actor_name")
     status = serializers.ChoiceField(Experiment.Status.values)
-    error = MaskedTextField(source="run.error", allow_null=True)
+    error = shared.MaskedTextField(source="run.error", allow_null=True)
     thread = ReferenceField(source="thread_id")
     origin = ReferenceField(source="origin_id")
     run = ReferenceField(source="run_id", allow_null=True)
     code = serializers.DictField()
     fork = serializers.SerializerMethodField()
-    batch = TextOrNullField()
-    next = StringListField(source="thread.next")
+    batch = shared.TextOrNullField()
+    next = shared.StringListField(source="thread.next")
 
     class Meta:
         model = Experiment
@@ -112,18 +92,14 @@ class ExperimentSerializer(ModelSerializer[Experiment]):
         return masked_fork(experiment.fork, experiment.thread.source)
 
 
-class ExperimentQuestionSerializer(Serializer):
+class ExperimentQuestionSerializer(shared.Serializer):
     id = serializers.CharField(source="interrupt.id")
     node = serializers.CharField(source="task.name", allow_null=True)
     value = _MaskedField(source="interrupt.value", allow_null=True)
-    response_schema = serializers.SerializerMethodField()
-
-    @extend_schema_field(serializers.JSONField(allow_null=True))
-    def get_response_schema(self, question: Any) -> Any:
-        return plain(question.interrupt.schema)
+    response_schema = shared.ValueField(source="interrupt.schema")
 
 
-class BlockedCallSerializer(Serializer):
+class BlockedCallSerializer(shared.Serializer):
     id = serializers.CharField(source="key")
     kind = serializers.CharField()
     name = serializers.CharField()
@@ -146,7 +122,7 @@ class ExperimentDetailSerializer(ExperimentSerializer):
         return super().to_representation(experiment)
 
 
-class StartedExperimentSerializer(Serializer):
+class StartedExperimentSerializer(shared.Serializer):
     run = ReferenceField(source="run_id", allow_null=True)
     thread = ReferenceField(source="thread_id")
     experiment = ReferenceField(source="pk")
@@ -162,7 +138,7 @@ class StartedExperimentsSerializer(StartedExperimentSerializer):
         return super().to_representation(started[0])
 
 
-class VariantSerializer(BodySerializer):
+class VariantSerializer(shared.BodySerializer):
     name = _text(help_text="Required, except in a preview.")
     graph = _text(help_text="Another registered graph to run, such as a newer version.")
 
@@ -196,7 +172,7 @@ class NewForkSerializer(ForkPreviewSerializer):
     )
 
 
-class ContinueExperimentSerializer(BodySerializer):
+class ContinueExperimentSerializer(shared.BodySerializer):
     answer = serializers.JSONField(
         help_text="For the only question. Null counts as one.", **_optional
     )
@@ -227,29 +203,29 @@ def _choice(given: Any) -> BlockedCallChoice:
     return BlockedCallChoice(given)
 
 
-class ComparisonQuerySerializer(Serializer):
+class ComparisonQuerySerializer(shared.Serializer):
     experiment = serializers.ListField(
         child=serializers.IntegerField(min_value=0, max_value=2**62), default=list, max_length=100
     )
-    checkpoint_id = StringListField(
+    checkpoint_id = shared.StringListField(
         default=list,
         help_text="Where each of the thread's own branches ends. By default, the original.",
     )
 
 
-class BranchTokensSerializer(Serializer):
+class BranchTokensSerializer(shared.Serializer):
     input = serializers.IntegerField()
     output = serializers.IntegerField()
 
 
-class ComparedBranchSerializer(Serializer):
+class ComparedBranchSerializer(shared.Serializer):
     name = serializers.CharField(source="branch.name")
     experiment = serializers.IntegerField(source="branch.experiment.pk", allow_null=True)
     thread = serializers.IntegerField(source="branch.thread.pk")
     checkpoint_id = serializers.CharField(source="branch.tip.checkpoint_id")
     status = serializers.CharField(source="branch.status")
     outcome = serializers.IntegerField()
-    path = StringListField()
+    path = shared.StringListField()
     tokens = serializers.SerializerMethodField()
     seconds = serializers.FloatField()
     values = serializers.SerializerMethodField()
@@ -265,9 +241,9 @@ class ComparedBranchSerializer(Serializer):
         return dict(plain(masked(values, column.branch.thread.source)))
 
 
-class ComparisonSerializer(Serializer):
+class ComparisonSerializer(shared.Serializer):
     parting = serializers.SerializerMethodField()
-    changed_fields = StringListField(source="differing")
+    changed_fields = shared.StringListField(source="differing")
     branches = ComparedBranchSerializer(many=True, source="columns")
 
     @extend_schema_field(PlaceSerializer)
@@ -275,28 +251,24 @@ class ComparisonSerializer(Serializer):
         return PlaceSerializer(comparison.parting or {"checkpoint_id": None, "ns": ""}).data
 
 
-def _objects(**options: Any) -> serializers.ListField:
-    return serializers.ListField(child=serializers.DictField(), **options)
-
-
 def _entries(kinds: dict[str, Any]) -> serializers.ListField:
     forms = (f"{kind} ({', '.join(keys)})" if keys else kind for kind, (keys, _) in kinds.items())
     about = f"Each has a `kind`, and that kind's keys: {', '.join(forms)}."
-    return _objects(required=False, help_text=about)
+    return shared.ObjectListField(required=False, help_text=about)
 
 
-class CaseSerializer(ModelSerializer[Case]):
-    name = MaskedTextField()
+class CaseSerializer(shared.ModelSerializer[Case]):
+    name = shared.MaskedTextField()
     suite = ReferenceField(source="suite_id")
     thread = ReferenceField(source="thread_id")
-    faults = _objects(source="shown.faults")
-    results = _objects(source="shown.results")
-    expectations = _objects(source="shown.expectations")
-    ignore = StringListField(source="shown.ignore")
+    faults = shared.ObjectListField(source="shown.faults")
+    results = shared.ObjectListField(source="shown.results")
+    expectations = shared.ObjectListField(source="shown.expectations")
+    ignore = shared.StringListField(source="shown.ignore")
     reuse_recorded = serializers.BooleanField(source="shown.reuse_recorded")
     timeout = serializers.FloatField(source="shown.timeout")
     step_limit = serializers.IntegerField(source="shown.step_limit")
-    accepted_by = TextOrNullField()
+    accepted_by = shared.TextOrNullField()
 
     class Meta:
         model = Case
@@ -312,9 +284,9 @@ class CaseSerializer(ModelSerializer[Case]):
         return super().to_representation(case)
 
 
-class SuiteRunSerializer(ModelSerializer[SuiteRun]):
+class SuiteRunSerializer(shared.ModelSerializer[SuiteRun]):
     suite = ReferenceField(source="suite_id")
-    error = TextOrNullField()
+    error = shared.TextOrNullField()
     author = serializers.CharField(source="actor_name")
 
     class Meta:
@@ -322,7 +294,7 @@ class SuiteRunSerializer(ModelSerializer[SuiteRun]):
         fields = ["id", "suite", "status", "error", "author", "created_at", "finished_at"]
 
 
-class SuiteSerializer(ModelSerializer[Suite]):
+class SuiteSerializer(shared.ModelSerializer[Suite]):
     source = serializers.CharField(source="source.name")  # type: ignore[assignment]
     case_count = serializers.IntegerField()
     last_run = ReferenceField(allow_null=True)
@@ -348,23 +320,23 @@ class SuiteDetailSerializer(SuiteSerializer):
         return SuiteRunSerializer(suite.runs.order_by("-pk"), many=True).data
 
 
-class SkippedThreadSerializer(Serializer):
+class SkippedThreadSerializer(shared.Serializer):
     thread = ReferenceField(source="thread.pk")
-    reason = MaskedTextField()
+    reason = shared.MaskedTextField()
 
 
-class BuiltSuiteSerializer(Serializer):
+class BuiltSuiteSerializer(shared.Serializer):
     suite = ReferenceField(source="suite.pk")
     cases = CaseSerializer(many=True)
     skipped = SkippedThreadSerializer(many=True)
 
 
-class CaseOfResultSerializer(Serializer):
+class CaseOfResultSerializer(shared.Serializer):
     id = serializers.IntegerField(source="case_id")
-    name = MaskedTextField(source="case.name", by="run.suite.source")
+    name = shared.MaskedTextField(source="case.name", by="run.suite.source")
 
 
-class CaseResultSerializer(ModelSerializer[CaseResult]):
+class CaseResultSerializer(shared.ModelSerializer[CaseResult]):
     case = CaseOfResultSerializer(source="*")
     summary = serializers.SerializerMethodField()
     code = serializers.DictField()
@@ -388,7 +360,7 @@ class SuiteRunDetailSerializer(SuiteRunSerializer):
         return CaseResultSerializer(run.results.with_cases().defer("report"), many=True).data
 
 
-class ExpectationCheckSerializer(Serializer):
+class ExpectationCheckSerializer(shared.Serializer):
     text = serializers.SerializerMethodField()
     met = serializers.BooleanField()
 
@@ -396,16 +368,14 @@ class ExpectationCheckSerializer(Serializer):
         return check_text(check, self.context["masks"])
 
 
-class _ChangesField(serializers.ListField):
-    child = serializers.DictField()
-
+class _ChangesField(shared.ObjectListField):
     def to_representation(self, changes: Any) -> list[Any]:
         return [change.as_json() for change in self.context["masks"].value(changes)]
 
 
-class DriftSerializer(Serializer):
+class DriftSerializer(shared.Serializer):
     path = serializers.BooleanField()
-    ending = TextOrNullField()
+    ending = shared.TextOrNullField()
     pause = _ChangesField()
     state = _ChangesField()
     conversation = _ChangesField()
@@ -413,10 +383,10 @@ class DriftSerializer(Serializer):
 
 class CaseReportSerializer(CaseResultSerializer):
     # Its context needs the source's `masks`.
-    error = MaskedTextField(source="decoded.error", by="case.thread.source", allow_null=True)
+    error = shared.MaskedTextField(source="decoded.error", by="case.thread.source", allow_null=True)
     checks = ExpectationCheckSerializer(many=True, source="decoded.checks")
-    path = StringListField(source="decoded.trace.path", allow_null=True)
-    baseline_path = StringListField(source="decoded.baseline.path", allow_null=True)
+    path = shared.StringListField(source="decoded.trace.path", allow_null=True)
+    baseline_path = shared.StringListField(source="decoded.baseline.path", allow_null=True)
     drift = DriftSerializer(source="decoded.drift", allow_null=True)
     notes = serializers.SerializerMethodField()
 
@@ -434,11 +404,11 @@ class CaseReportSerializer(CaseResultSerializer):
         return list(self.context["masks"].value(result.decoded.notes))
 
 
-class DefinitionSerializer(BodySerializer):
+class DefinitionSerializer(shared.BodySerializer):
     faults = _entries(FAULTS)
     results = _entries(RESULTS)
     expectations = _entries(EXPECTATIONS)
-    ignore = StringListField(required=False, help_text="Fields whose drift is no matter.")
+    ignore = shared.StringListField(required=False, help_text="Fields whose drift is no matter.")
     reuse_recorded = serializers.BooleanField(
         required=False, help_text=FORK_OPTIONS["reuse_recorded"].description
     )
@@ -455,7 +425,7 @@ class NewCaseSerializer(DefinitionSerializer):
     suite = serializers.CharField(help_text="Its name. A new name makes a new suite.")
     name = serializers.CharField()
     checkpoint_id = serializers.CharField(trim_whitespace=False)
-    ns = serializers.CharField(required=False, allow_blank=True, trim_whitespace=False)
+    ns = shared.VerbatimField(allow_blank=True)
     graph = serializers.CharField(required=False)
 
 
@@ -473,6 +443,6 @@ class BuildSuiteSerializer(DefinitionSerializer):
     graph = serializers.CharField(required=False)
 
 
-class SuiteExportSerializer(BodySerializer):
+class SuiteExportSerializer(shared.BodySerializer):
     unmasked = serializers.BooleanField(default=False, help_text="For those who may reveal values.")
     reason = serializers.CharField(default="", help_text="Required with `unmasked`.")

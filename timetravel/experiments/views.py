@@ -1,6 +1,5 @@
 """The pages of experiments: the list, one experiment, the fork form and the comparison."""
 
-import uuid
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from django.shortcuts import redirect
 from django.urls import reverse
 from django.utils.safestring import mark_safe
 
-from timetravel.accounts.permissions import Permission, require, visible
+from timetravel.accounts.permissions import Permission, visible
 from timetravel.archive.erasure import family_of
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.queries import thread_for
@@ -54,7 +53,6 @@ def experiment_list(request: Request) -> HttpResponse:
     return show(
         request,
         "experiments/list",
-        section="experiments",
         of=None if wanted["thread"] is None else thread_for(request.actor, wanted["thread"]),
         experiments=paged(request, filters.qs),
         mine=bool(wanted["mine"]),
@@ -137,7 +135,6 @@ def fork_page(request: Request, key: int) -> HttpResponse:
     return show(
         request,
         "experiments/fork",
-        section="experiments",
         thread=thread,
         parent=queries.experiment_of(thread),
         point=point,
@@ -147,7 +144,6 @@ def fork_page(request: Request, key: int) -> HttpResponse:
         aside=[(variant, queries.summary_of(variant.fork.dump())) for variant in form.start.aside],
         reach=point.graph and queries.reach_of(point.graph, upcoming),
         idle_guards=queries.idle_guards(point.catalog.graphs),
-        submission=uuid.uuid4().hex,
         **form.for_page,
     )
 
@@ -210,7 +206,6 @@ def compare_page(request: Request) -> HttpResponse:
     return show(
         request,
         "experiments/compare",
-        section="experiments",
         thread=thread,
         stamp=stamp,
         active=any(experiment.active for experiment in experiments),
@@ -251,7 +246,6 @@ def _show_experiment(request: Request, experiment: Experiment, form: WaitingForm
     return show(
         request,
         "experiments/experiment",
-        section="experiments",
         thread=thread,
         experiment=experiment,
         stamp=_stamp(experiment),
@@ -274,8 +268,7 @@ def _show_experiment(request: Request, experiment: Experiment, form: WaitingForm
 
 
 def _starting_point(request: Request, key: int) -> StartingPoint:
-    thread, query = thread_for(request.actor, key), request.GET
-    require(request.actor, Permission.EXPERIMENT, thread.source)
+    thread, query = thread_for(request.actor, key, Permission.EXPERIMENT), request.GET
     checkpoint_id = query.get("checkpoint") or thread.head_id
     graph = GraphChoiceForm(request.POST).require_valid()["graph"] or query.get("graph", "")
     try:

@@ -7,7 +7,6 @@ cipher that only the application has, it is the installation's secret key.
 import base64
 from typing import Any
 
-from Crypto.Cipher import AES
 from django.utils.crypto import salted_hmac
 
 from timetravel.errors import SourceError
@@ -18,12 +17,27 @@ ENCRYPTED = "\uffffencrypted:"
 BY_STORE_KEY, _BY_SECRET_KEY = f"{ENCRYPTED}store:", f"{ENCRYPTED}secret:"
 
 
-def _cipher(prefix: str, nonce: bytes | None = None) -> Any:
+def _encrypted(key: bytes, clear: bytes) -> str:
+    cipher = _cipher(key)
+    data, tag = cipher.encrypt_and_digest(clear)
+    return base64.b64encode(cipher.nonce + tag + data).decode()
+
+
+def _decrypted(key: bytes, text: str) -> bytes:
+    """Raises `ValueError` for another key, or a text that was altered."""
+    raw = base64.b64decode(text)
+    return bytes(_cipher(key, raw[:16]).decrypt_and_verify(raw[32:], raw[16:32]))
+
+
+def _cipher(key: bytes, nonce: bytes | None = None) -> Any:
     from Crypto.Cipher import AES  # slow to import, and most stores are not encrypted
 
-    secret = given_key() if prefix == BY_STORE_KEY else None
-    key = salted_hmac("timetravel.values", "key", secret=secret, algorithm="sha256").digest()
     return AES.new(key, AES.MODE_GCM, nonce=nonce)
+
+
+def _values_key(prefix: str) -> bytes:
+    secret = given_key() if prefix == BY_STORE_KEY else None
+    return salted_hmac("timetravel.values", "key", secret=secret, algorithm="sha256").digest()
 
 
 def best_prefix() -> str:
@@ -33,17 +47,14 @@ def best_prefix() -> str:
 
 def encrypt(text: str) -> str:
     prefix = best_prefix()
-    cipher = _cipher(prefix)
-    data, tag = cipher.encrypt_and_digest(text.encode(errors="surrogatepass"))
-    return prefix + base64.b64encode(cipher.nonce + tag + data).decode()
+    return prefix + _encrypted(_values_key(prefix), text.encode(errors="surrogatepass"))
 
 
 def decrypt(stored: str) -> str | None:
     """The clear text, or None if this process lacks the key or the text was altered."""
     prefix = BY_STORE_KEY if stored.startswith(BY_STORE_KEY) else _BY_SECRET_KEY
     try:
-        raw = base64.b64decode(stored.removeprefix(prefix))
-        clear: bytes = _cipher(prefix, raw[:16]).decrypt_and_verify(raw[32:], raw[16:32])
+        clear = _decrypted(_values_key(prefix), stored.removeprefix(prefix))
     except ValueError:
         return None
     return clear.decode(errors="surrogatepass")
@@ -55,21 +66,17 @@ def why_locked(stored: str) -> str:
     return "encrypted with another secret key than this installation's"
 
 
-def _key() -> bytes:
+def _url_key() -> bytes:
     return salted_hmac("timetravel.source", "url", algorithm="sha256").digest()
 
 
 def encrypt_url(text: str) -> str:
-    cipher = AES.new(_key(), AES.MODE_GCM)
-    data, tag = cipher.encrypt_and_digest(text.encode())
-    return base64.b64encode(cipher.nonce + tag + data).decode()
+    return _encrypted(_url_key(), text.encode())
 
 
-def decrypt_url(sealed: str) -> str:
-    raw = base64.b64decode(sealed)
-    cipher = AES.new(_key(), AES.MODE_GCM, nonce=raw[:16])
+def decrypt_url(stored: str) -> str:
     try:
-        return cipher.decrypt_and_verify(raw[32:], raw[16:32]).decode()
+        return _decrypted(_url_key(), stored).decode()
     except ValueError:
         raise SourceError(
             "The saved URL was encrypted with another secret key. Attach the store again."

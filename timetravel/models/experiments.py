@@ -6,9 +6,9 @@ from django.db import models
 from django.urls import reverse
 from django.utils import timezone
 
-from timetravel.formats.rows import Encoded, Key
+from timetravel.formats.rows import Encoded
 
-from .fields import AnyJson, AnyText, EncryptedJson, EncryptingQuerySet, OfThread
+from .fields import AnyJson, AnyText, AtCheckpoint, EncryptedJson, EncryptingQuerySet, OfThread
 from .runs import Run
 from .sources import Source
 from .threads import Thread
@@ -25,7 +25,7 @@ class ExperimentQuerySet(EncryptingQuerySet["Experiment"]):
         return self.select_related(*related).defer("memory")
 
 
-class Experiment(OfThread):
+class Experiment(AtCheckpoint, OfThread):
     """A named thread that exists only in the archive, linked to where it started from."""
 
     class Status(models.TextChoices):
@@ -86,10 +86,6 @@ class Experiment(OfThread):
         if self.deleted:
             return self.thread.get_absolute_url()
         return reverse("timetravel:experiment", args=[self.pk])
-
-    @property
-    def key(self) -> Key:
-        return Key(self.ns, self.checkpoint_id)
 
     @property
     def real_thread(self) -> Thread:
@@ -180,7 +176,7 @@ class Suite(models.Model):
         return reverse("timetravel:suite", args=[self.pk])
 
 
-class Case(OfThread):
+class Case(AtCheckpoint, OfThread):
     """A checkpoint that is kept, to be run again against later code."""
 
     suite = models.ForeignKey(Suite, models.CASCADE, related_name="cases", null=True)
@@ -206,10 +202,6 @@ class Case(OfThread):
 
     def get_absolute_url(self) -> str:
         return reverse("timetravel:case", args=[self.pk])
-
-    @property
-    def key(self) -> Key:
-        return Key(self.ns, self.checkpoint_id)
 
 
 class SuiteRun(models.Model):

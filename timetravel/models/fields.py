@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
 from django.db import models
 
 from timetravel.errors import Conflict
+from timetravel.formats.rows import Key
 
 from .encryption import ENCRYPTED, decrypt, encrypt, why_locked
 
@@ -155,6 +156,17 @@ class EncryptingQuerySet(models.QuerySet[M]):
             if not is_empty(value) and self.filter(**model.encrypted_where(field)).exists():
                 values[field.name] = field.encrypted(value)
         return super().update(**values)
+
+
+class AtCheckpoint:
+    """A mixin for a model whose columns `ns` and `checkpoint_id` name a checkpoint."""
+
+    ns: Any
+    checkpoint_id: Any
+
+    @property
+    def key(self) -> Key:
+        return Key(self.ns, self.checkpoint_id)
 
 
 class OfThread(models.Model):

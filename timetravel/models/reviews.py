@@ -11,10 +11,10 @@ from django.urls import reverse
 from django.utils import timezone
 
 from timetravel import conf
-from timetravel.formats.rows import Encoded, Key
+from timetravel.formats.rows import Encoded
 from timetravel.formats.tasks import Interrupt, read_interrupts
 
-from .fields import AnyJson, AnyText, EncryptedJson, EncryptedText, OfThread
+from .fields import AnyJson, AnyText, AtCheckpoint, EncryptedJson, EncryptedText, OfThread
 from .sources import Source
 from .threads import Thread
 
@@ -67,7 +67,7 @@ class ReviewQuerySet(models.QuerySet["Review"]):
         return others.filter(later).first() or others.first()
 
 
-class Review(models.Model):
+class Review(AtCheckpoint, models.Model):
     """One question that waits for a person. A new question is a new review."""
 
     class Kind(models.TextChoices):
@@ -153,10 +153,6 @@ class Review(models.Model):
 
     def get_absolute_url(self) -> str:
         return reverse("timetravel:review", args=[self.pk])
-
-    @property
-    def key(self) -> Key:
-        return Key(self.ns, self.checkpoint_id)
 
     @property
     def needs_attention(self) -> bool:

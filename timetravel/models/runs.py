@@ -8,9 +8,8 @@ from django.utils import timezone
 from django.utils.text import Truncator
 
 from timetravel import conf
-from timetravel.formats.rows import Key
 
-from .fields import AnyJson, AnyText, EncryptedJson, EncryptedText, OfThread
+from .fields import AnyJson, AnyText, AtCheckpoint, EncryptedJson, EncryptedText, OfThread
 from .reviews import Asked, Decision, Review
 from .sources import Source
 from .threads import Thread
@@ -198,7 +197,7 @@ class SetupAnswer(models.Model):
         return f"{self.graph}: {self.name}"
 
 
-class Operation(Asked):
+class Operation(AtCheckpoint, Asked):
     """What a person asked to be done to a live thread, or to be previewed."""
 
     class Action(models.TextChoices):
@@ -251,10 +250,6 @@ class Operation(Asked):
 
     def get_absolute_url(self) -> str:
         return reverse("timetravel:operation", args=[self.run_id])
-
-    @property
-    def key(self) -> Key:
-        return Key(self.ns, self.checkpoint_id)
 
     @property
     def approved_first(self) -> Any:

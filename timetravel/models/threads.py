@@ -2,8 +2,6 @@
 
 Derived columns and the index can be rebuilt from the stored bytes. A log line names its thread by
 ID, so it can arrive before the thread does.
-
-Columns marked as derived can be rebuilt from the stored bytes.
 """
 
 import datetime as dt
@@ -21,7 +19,7 @@ from django.utils.timezone import now
 from timetravel import conf
 from timetravel.formats.rows import Key
 
-from .fields import AnyJson, AnyText, EncryptedText, OfThread
+from .fields import AnyJson, AnyText, AtCheckpoint, EncryptedText, OfThread
 from .sources import Source
 
 
@@ -155,7 +153,7 @@ class Item(models.Model):
         return (thread_key << 32) + number
 
 
-class StoredRow(models.Model):
+class StoredRow(AtCheckpoint, models.Model):
     """A row of a store. `stored` is the recipe that rebuilds its bytes; `digest` covers those."""
 
     thread = models.ForeignKey(Thread, models.CASCADE, db_index=False)
@@ -167,10 +165,6 @@ class StoredRow(models.Model):
 
     class Meta:
         abstract = True
-
-    @property
-    def key(self) -> Key:
-        return Key(self.ns, self.checkpoint_id)
 
 
 class Checkpoint(StoredRow):
@@ -234,7 +228,7 @@ class Complaint(models.Model):
     changed_at = models.DateTimeField(default=timezone.now)
 
 
-class Note(OfThread):
+class Note(AtCheckpoint, OfThread):
     """What somebody wrote about one step, or about the thread if it has no checkpoint ID."""
 
     thread = models.ForeignKey(Thread, models.CASCADE, related_name="notes")
@@ -245,10 +239,6 @@ class Note(OfThread):
     actor_name = AnyText()
     created_at = models.DateTimeField(default=timezone.now)
 
-    @property
-    def key(self) -> Key:
-        return Key(self.ns, self.checkpoint_id)
-
 
 class LogImport(models.Model):
     """One import of a file, by which its lines can be taken out again."""
@@ -258,7 +248,7 @@ class LogImport(models.Model):
     timezone = AnyText(default="")  # as it was given
     actor_key = models.CharField(max_length=40)
     actor_name = AnyText()
-    imported_at = models.DateTimeField(default=now)
+    imported_at = models.DateTimeField(default=now)  # `timezone` is a field here
     undone_at = models.DateTimeField(null=True)
     undone_by = AnyText(default="")
 

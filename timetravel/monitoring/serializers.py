@@ -5,17 +5,13 @@ from typing import Any
 from rest_framework import serializers
 
 from timetravel import conf
+from timetravel import serializers as shared
 from timetravel.accounts.masking import masked_text
 from timetravel.errors import Invalid
 from timetravel.formats.measures import SAVER_MEASURES, load
-from timetravel.monitoring.health.figures import Figures, NodeFigures, largest_threads
-from timetravel.monitoring.health.thresholds import (
-    ThresholdResult,
-    ThresholdState,
-    check_thresholds,
-    crossings,
-)
-from timetravel.serializers import Serializer
+
+from .health import thresholds
+from .health.figures import Figures, NodeFigures, largest_threads
 
 
 class _FigureField(serializers.FloatField):
@@ -25,24 +21,24 @@ class _FigureField(serializers.FloatField):
         return value
 
 
-class HealthFigureSerializer(Serializer):
+class HealthFigureSerializer(shared.Serializer):
     name = serializers.ChoiceField(conf.THRESHOLDS)
     title = serializers.CharField()
-    state = serializers.ChoiceField([state.value for state in ThresholdState])
+    state = serializers.ChoiceField([state.value for state in thresholds.ThresholdState])
     value = _FigureField(allow_null=True)
     detail = serializers.CharField()
     threshold = serializers.SerializerMethodField()
 
-    def get_threshold(self, result: ThresholdResult) -> float | None:
+    def get_threshold(self, result: thresholds.ThresholdResult) -> float | None:
         return result.threshold or None
 
 
-class HealthCrossingSerializer(Serializer):
+class HealthCrossingSerializer(shared.Serializer):
     source = serializers.CharField()  # type: ignore[assignment]
     name = serializers.ChoiceField(conf.THRESHOLDS)
 
 
-class HealthNodeSerializer(Serializer):
+class HealthNodeSerializer(shared.Serializer):
     name = serializers.SerializerMethodField()
     steps = serializers.IntegerField(source="time.count")
     errors = serializers.IntegerField()  # type: ignore[assignment]
@@ -53,23 +49,25 @@ class HealthNodeSerializer(Serializer):
         return masked_text(node.name)
 
 
-class HealthThreadSerializer(Serializer):
+class HealthThreadSerializer(shared.Serializer):
     id = serializers.IntegerField(source="pk")
     source = serializers.CharField(source="thread.source.name")  # type: ignore[assignment]
     bytes = serializers.IntegerField(source="size")
     checkpoints = serializers.IntegerField(source="thread.checkpoint_count")
 
 
-class HealthSerializer(Serializer):
+class HealthSerializer(shared.Serializer):
     figures = HealthFigureSerializer(many=True)
     crossed = HealthCrossingSerializer(many=True)
     nodes = HealthNodeSerializer(many=True)
     largest_threads = HealthThreadSerializer(many=True)
 
     def to_representation(self, figures: Figures) -> dict[str, Any]:
-        crossed = [{"source": on.name, "name": result.name} for on, result in crossings(figures)]
+        crossed = [
+            {"source": on.name, "name": result.name} for on, result in thresholds.crossings(figures)
+        ]
         parts = {
-            "figures": check_thresholds(figures),
+            "figures": thresholds.check_thresholds(figures),
             "crossed": crossed,
             "nodes": figures.nodes,
             "largest_threads": largest_threads(figures.sources),
@@ -77,17 +75,17 @@ class HealthSerializer(Serializer):
         return super().to_representation(parts)
 
 
-class ReadingSerializer(Serializer):
+class ReadingSerializer(shared.Serializer):
     seconds = serializers.FloatField()
     bins = serializers.ListField(child=serializers.ListField(child=serializers.IntegerField()))
 
 
-class ReadingsSerializer(Serializer):
+class ReadingsSerializer(shared.Serializer):
     def get_fields(self) -> dict[str, Any]:
         return {name: ReadingSerializer(required=False) for name in SAVER_MEASURES}
 
 
-class MeasuresSerializer(Serializer):
+class MeasuresSerializer(shared.Serializer):
     source = serializers.CharField()  # type: ignore[assignment]
     measures = ReadingsSerializer()
 
@@ -98,5 +96,5 @@ class MeasuresSerializer(Serializer):
         return {"source": data["source"], "measures": load(data.get("measures"))}
 
 
-class MeasuresReceivedSerializer(Serializer):
+class MeasuresReceivedSerializer(shared.Serializer):
     calls = serializers.IntegerField()

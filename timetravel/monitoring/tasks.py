@@ -7,7 +7,6 @@ import datetime as dt
 import logging
 import random
 import threading
-from collections.abc import Callable
 
 from django.db import connection, transaction
 from django.db.models import Max
@@ -16,16 +15,12 @@ from django.utils import timezone
 from timetravel import conf
 from timetravel.errors import Invalid, TimetravelError
 from timetravel.models import Delivery, FeedEntry, FeedHead, Run, Source
-from timetravel.monitoring.health.alarms import watch
-from timetravel.monitoring.health.collector import (
-    CollectorLock,
-    count_runs,
-    count_threads,
-    sample_levels,
-)
-from timetravel.monitoring.notifications.channels import endpoints
-from timetravel.monitoring.notifications.feed import number_entries
-from timetravel.monitoring.notifications.messages import Notification
+
+from .health import collector
+from .health.alarms import watch
+from .notifications.channels import endpoints
+from .notifications.feed import number_entries
+from .notifications.messages import Notification
 
 log = logging.getLogger(__name__)
 
@@ -111,20 +106,16 @@ def forget_old() -> None:
 
 
 def take_stock() -> None:
-    if (lock := CollectorLock.take()) is None:
+    if (lock := collector.CollectorLock.take()) is None:
         return
     with lock.working():
         sources = list(Source.objects.exclude(kind=Source.Kind.EXPERIMENTS))
         try:
-            count_runs(lock)
-            count_threads(lock, sources)
+            collector.count_runs(lock)
+            collector.count_threads(lock, sources)
         finally:  # a fault in counting must not silence the alarms
-            sample_levels(lock, sources)
+            collector.sample_levels(lock, sources)
             watch(lock, sources)
 
 
-TASKS: list[tuple[float, Callable[[], object]]] = [
-    (0.5, send_due),
-    (3600, forget_old),
-    (5, take_stock),
-]
+TASKS = [(0.5, send_due), (3600, forget_old), (5, take_stock)]

@@ -26,23 +26,18 @@ from timetravel.formats.english import counted
 from timetravel.forms import Form
 from timetravel.models import Delivery, Source, Survey
 from timetravel.models.monitoring import DeliveryQuerySet
-from timetravel.monitoring.health.alarms import QUEUES, workers_by_queue
-from timetravel.monitoring.health.charts import DEFINITIONS, draw, series_of
-from timetravel.monitoring.health.collector import SILENCE
-from timetravel.monitoring.health.figures import NodeFigures, figures_for, largest_threads
-from timetravel.monitoring.health.prometheus import CONTENT_TYPE, ArchiveMetrics
-from timetravel.monitoring.health.thresholds import (
-    ROUNDED_UP,
-    check_thresholds,
-    crossings,
-    seconds,
-    volume,
-)
-from timetravel.monitoring.notifications.actions import deliveries_of, send_again, send_test
-from timetravel.monitoring.notifications.channels import endpoints
-from timetravel.monitoring.notifications.messages import Notification
 from timetravel.pages import Request, page, paged, show
 from timetravel.runs.cluster import Process, processes
+
+from .health import thresholds
+from .health.alarms import QUEUES, workers_by_queue
+from .health.charts import DEFINITIONS, draw, series_of
+from .health.collector import SILENCE
+from .health.figures import NodeFigures, figures_for, largest_threads
+from .health.prometheus import CONTENT_TYPE, ArchiveMetrics
+from .notifications.actions import deliveries_of, send_again, send_test
+from .notifications.channels import endpoints
+from .notifications.messages import Notification
 
 _HEADLINES, _NODES = 4, 12
 VIEWS = ("all", "failing", "sent")
@@ -91,10 +86,10 @@ def health(request: Request) -> HttpResponse:
             "result": result,
             "definition": DEFINITIONS[result.name],
             "url": places.get(result.name),
-            "rounded_up": result.name in ROUNDED_UP,
+            "rounded_up": result.name in thresholds.ROUNDED_UP,
             "chart": draw(series[result.name], figures.starts, result.threshold),
         }
-        for result in check_thresholds(figures)
+        for result in thresholds.check_thresholds(figures)
     ]
     return show(
         request,
@@ -107,13 +102,16 @@ def health(request: Request) -> HttpResponse:
         windows=[(window, link(window=name)) for name, window in WINDOWS.items()],
         numbers=asked["view"] == "numbers",
         links={"charts": link(view=""), "numbers": link(view="numbers"), "all": link(nodes="all")},
-        crossings=[(*found, link(source=found[0].name)) for found in crossings(figures)],
+        crossings=[(*found, link(source=found[0].name)) for found in thresholds.crossings(figures)],
         paused=[source for source in figures.sources if source.paused],
         headlines=cards[:_HEADLINES],
         others=cards[_HEADLINES:],
         nodes=[_node_row(node, asked["source"]) for node in listed],
         node_count=len(nodes),
-        threads=[(count.thread, volume(count.size)) for count in largest_threads(figures.sources)],
+        threads=[
+            (count.thread, thresholds.volume(count.size))
+            for count in largest_threads(figures.sources)
+        ],
         counted_at=counted_at,
         behind=bool(survey and survey.behind) or not counted_at,
         stale=counted_at and timezone.now() - counted_at > SILENCE,
@@ -141,7 +139,7 @@ def _node_row(node: NodeFigures, source: str) -> dict[str, object]:
         "filter": urlencode({"node": own_name, "source": source}) if searchable else "",
         "steps": node.time.count,
         "errors": node.errors,
-        "times": [seconds(time) if time else "–" for time in (node.p50, node.p95)],
+        "times": [thresholds.seconds(time) if time else "–" for time in (node.p50, node.p95)],
     }
 
 

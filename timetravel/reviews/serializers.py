@@ -5,20 +5,10 @@ from typing import Any
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
-from timetravel.accounts.masking import masked, masked_text
+from timetravel import serializers as shared
+from timetravel.accounts.masking import masked
 from timetravel.formats.values import plain
 from timetravel.models import Comment, Decision, Review
-from timetravel.serializers import (
-    AnyField,
-    BodySerializer,
-    IdSerializer,
-    ModelSerializer,
-    OnePageSerializer,
-    Serializer,
-    StringListField,
-    TextOrNullField,
-    TimeField,
-)
 
 from .bulk import MAX_ITEMS
 from .context import ReviewContext
@@ -32,22 +22,22 @@ OUTCOMES = [outcome.value for outcome in WorkOutcome]
 
 
 class EditsField(serializers.DictField):
-    child = AnyField()
+    child = shared.AnyField()
 
     def __init__(self, help_text: str) -> None:
         super().__init__(required=False, allow_null=True, help_text=help_text)
 
 
-class ReviewSerializer(ModelSerializer[Review]):
+class ReviewSerializer(shared.ModelSerializer[Review]):
     thread_id = serializers.CharField(source="thread.thread_id")
     thread = serializers.IntegerField(source="thread_id")
     source: Any = serializers.CharField(source="thread.source.name")
     value = serializers.SerializerMethodField("get_masked_value")
-    response_schema = serializers.SerializerMethodField()
-    closure = TextOrNullField()
+    response_schema = shared.ValueField(source="interrupt.schema")
+    closure = shared.TextOrNullField()
     queue = serializers.SerializerMethodField()
     needs_attention = serializers.BooleanField()
-    due_at = TimeField(allow_null=True)
+    due_at = shared.TimeField(allow_null=True)
     overdue = serializers.BooleanField()
     holder = serializers.CharField(source="holder_name", allow_null=True)
 
@@ -64,22 +54,18 @@ class ReviewSerializer(ModelSerializer[Review]):
         lapsed = {} if review.claimed else {"holder": None, "held_until": None}
         return super().to_representation(review) | lapsed
 
-    @extend_schema_field(AnyField())
+    @extend_schema_field(shared.AnyField())
     def get_masked_value(self, review: Review) -> Any:
         return plain(masked(review.interrupt.value, review.thread.source))
-
-    @extend_schema_field(AnyField())
-    def get_response_schema(self, review: Review) -> Any:
-        return plain(review.interrupt.schema)
 
     def get_queue(self, review: Review) -> str:
         return review.queue or GENERAL
 
 
-class FirstApprovalSerializer(Serializer):
+class FirstApprovalSerializer(shared.Serializer):
     by = serializers.CharField(source="actor_name")
     action = serializers.CharField()
-    answer = AnyField()
+    answer = shared.AnyField()
     edits = serializers.DictField()
     argument_edits = serializers.DictField()
 
@@ -106,20 +92,17 @@ class ReviewDetailSerializer(ReviewSerializer):
         return first and FirstApprovalSerializer(first, context=context).data
 
 
-class CommentSerializer(ModelSerializer[Comment]):
-    text = serializers.SerializerMethodField()
+class CommentSerializer(shared.ModelSerializer[Comment]):
+    text = shared.MaskedTextField(by="review.thread.source")
     author = serializers.CharField(source="actor_name")
-    time = TimeField(source="created_at")
+    time = shared.TimeField(source="created_at")
 
     class Meta:
         model = Comment
         fields = ("id", "text", "author", "time")
 
-    def get_text(self, comment: Comment) -> str:
-        return masked_text(comment.text, comment.review.thread.source)
 
-
-class QueueSerializer(Serializer):
+class QueueSerializer(shared.Serializer):
     name = serializers.CharField()
     title = serializers.CharField()
     waiting = serializers.IntegerField()
@@ -127,24 +110,24 @@ class QueueSerializer(Serializer):
     own = serializers.BooleanField()
 
 
-class BulkResultSerializer(Serializer):
+class BulkResultSerializer(shared.Serializer):
     review = serializers.IntegerField(source="review.pk")
-    run = IdSerializer(allow_null=True)
-    error = TextOrNullField()
+    run = shared.IdSerializer(allow_null=True)
+    error = shared.TextOrNullField()
 
 
-class SignatureSerializer(Serializer):
+class SignatureSerializer(shared.Serializer):
     name = serializers.CharField()
     at = serializers.CharField()
     reason = serializers.CharField()
 
 
-class AllowedCallSerializer(Serializer):
+class AllowedCallSerializer(shared.Serializer):
     name = serializers.CharField()
     args = serializers.DictField()
 
 
-class CallReceiptSerializer(Serializer):
+class CallReceiptSerializer(shared.Serializer):
     tool = serializers.CharField()
     proposed = serializers.DictField()
     verdict = serializers.CharField()
@@ -152,21 +135,21 @@ class CallReceiptSerializer(Serializer):
     outcome = serializers.ChoiceField(OUTCOMES)
     earlier = serializers.ListField(child=serializers.ChoiceField(OUTCOMES))
     executed = serializers.DictField(allow_null=True)
-    result = AnyField()
+    result = shared.AnyField()
     result_by_hand = serializers.BooleanField()
 
 
-class ReceiptUnfinishedSerializer(Serializer):
+class ReceiptUnfinishedSerializer(shared.Serializer):
     name = serializers.CharField()
     outcome = serializers.ChoiceField(OUTCOMES)
 
 
-class HistoryEntrySerializer(Serializer):
+class HistoryEntrySerializer(shared.Serializer):
     did = serializers.CharField()
     by = SignatureSerializer()
-    answer = AnyField()
+    answer = shared.AnyField()
     edits = serializers.DictField()
-    results = serializers.ListField(child=serializers.DictField())
+    results = shared.ObjectListField()
     voided = serializers.BooleanField()
     run = serializers.IntegerField(allow_null=True)
     status = serializers.CharField()
@@ -176,22 +159,22 @@ class HistoryEntrySerializer(Serializer):
     took_effect = serializers.BooleanField(allow_null=True)
 
 
-class ReceiptSerializer(Serializer):
+class ReceiptSerializer(shared.Serializer):
     run = serializers.IntegerField()
-    proposed = AnyField()
+    proposed = shared.AnyField()
     shown = serializers.DictField()
     action = serializers.CharField()
-    answer = AnyField()
+    answer = shared.AnyField()
     edits = serializers.DictField()
     decided_by = SignatureSerializer()
     first_approval = SignatureSerializer(allow_null=True)
     stored = serializers.BooleanField()
-    stored_answer = AnyField()
+    stored_answer = shared.AnyField()
     confirmed = serializers.BooleanField()
     calls = CallReceiptSerializer(many=True)
     status = serializers.CharField()
-    ran = StringListField()
-    changed_fields = StringListField()
+    ran = shared.StringListField()
+    changed_fields = shared.StringListField()
     unfinished = ReceiptUnfinishedSerializer(many=True)
     tried_before = serializers.BooleanField()
     ran_twice = serializers.CharField(allow_null=True)
@@ -202,56 +185,52 @@ class ReceiptSerializer(Serializer):
         return receipt.as_json()
 
 
-class QueueListSerializer(OnePageSerializer):
+class QueueListSerializer(shared.OnePageSerializer):
     results = QueueSerializer(many=True)
 
 
-class BulkResultListSerializer(OnePageSerializer):
+class BulkResultListSerializer(shared.OnePageSerializer):
     results = BulkResultSerializer(many=True)
 
 
-class ReceiptListSerializer(OnePageSerializer):
+class ReceiptListSerializer(shared.OnePageSerializer):
     results = ReceiptSerializer(many=True)
 
 
-class ProposalBodySerializer(BodySerializer):
+class ProposalBodySerializer(shared.BodySerializer):
     action = serializers.ChoiceField(Decision.Action.values, default="resume")
-    answer = AnyField(required=False, help_text="The exact resume value. Null counts as one.")
+    answer = shared.AnyField(
+        required=False, help_text="The exact resume value. Null counts as one."
+    )
     edits = EditsField("Top-level state fields, each with its whole new value.")
     argument_edits = EditsField("The same, for the argument of a paused Send.")
 
 
 class DecisionBodySerializer(ProposalBodySerializer):
     reason = serializers.CharField(default="", allow_blank=True, allow_null=True)
-    checkpoint_id = serializers.CharField(
-        required=False,
-        trim_whitespace=False,
-        help_text="If given, 409 unless the review is still at this checkpoint.",
+    checkpoint_id = shared.VerbatimField(
+        help_text="If given, 409 unless the review is still at this checkpoint."
     )
     confirm_repeat = serializers.BooleanField(
         default=False, help_text="Accept that a node which failed at this step runs again."
     )
 
 
-class ClaimBodySerializer(BodySerializer):
+class ClaimBodySerializer(shared.BodySerializer):
     take_over = serializers.BooleanField(
         default=False, help_text="Even if a colleague has claimed it."
     )
 
 
-class AssignmentBodySerializer(BodySerializer):
+class AssignmentBodySerializer(shared.BodySerializer):
     to = serializers.CharField(help_text="A user's name.")
 
 
-class CommentBodySerializer(BodySerializer):
+class CommentBodySerializer(shared.BodySerializer):
     text = serializers.CharField()
 
 
-class DismissalBodySerializer(BodySerializer):
-    reason = serializers.CharField(default="", allow_blank=True)
-
-
-class BulkDecisionBodySerializer(BodySerializer):
+class BulkDecisionBodySerializer(shared.BodySerializer):
     reviews = serializers.ListField(
         child=serializers.IntegerField(min_value=1, max_value=2**63 - 1), max_length=MAX_ITEMS
     )

@@ -1,7 +1,6 @@
 """The queues' periodic work: routing, notifications, escalation and default answers."""
 
 import datetime as dt
-from collections.abc import Callable
 
 from django.db import transaction
 from django.db.models import Q, QuerySet
@@ -92,4 +91,4 @@ def tend_queues() -> None:
     answer_by_default()
 
 
-TASKS: list[tuple[float, Callable[[], object]]] = [(1.0, tend_queues)]
+TASKS = [(1.0, tend_queues)]

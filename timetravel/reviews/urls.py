@@ -1,3 +1,5 @@
+"""The pages and API routes of reviews."""
+
 from django.urls import path
 
 from . import api
@@ -7,7 +9,7 @@ urlpatterns = [
     path("reviews/", queue.queue, name="reviews"),
     path("reviews/count/", queue.count, name="review-count"),
     path("reviews/backlog/dismiss/", queue.dismiss_backlog, name="backlog-dismiss"),
-    path("reviews/bulk/", queue.bulk, name="review-bulk"),
+    path("reviews/bulk/", queue.bulk_page, name="review-bulk"),
     path("reviews/bulk/statuses/", queue.statuses, name="review-statuses"),
     path("reviews/<int:key>/team/", detail.team, name="review-team"),
     path("reviews/<int:key>/together/", queue.together, name="review-together"),

@@ -12,23 +12,15 @@ from rest_framework.utils.urls import replace_query_param
 
 from timetravel.accounts.masking import masked
 from timetravel.accounts.permissions import Permission, visible
-from timetravel.api import View, ViewSet
+from timetravel.api import View, ViewSet, replies
 from timetravel.errors import Forbidden, SourceError
 from timetravel.models import FeedEntry, Graph, Role, Run, Source
 from timetravel.monitoring.notifications import feed
-from timetravel.runs.graphs.reloads import reload_graphs
-from timetravel.runs.graphs.setup import WHO_MAY, Answer, GraphSetup, Kind, may_set_up, set_up_graph
-from timetravel.serializers import REFUSALS, ErrorSerializer
 
 from . import handover, serializers
 from .finish import cancel_run, require_say, settle_run
-from .serializers import (
-    GraphSetupSerializer,
-    OfferSerializer,
-    RunSerializer,
-    SettleSerializer,
-    SetupAnswersSerializer,
-)
+from .graphs.reloads import reload_graphs
+from .graphs.setup import WHO_MAY, Answer, GraphSetup, Kind, may_set_up, set_up_graph
 
 
 @extend_schema_view(
@@ -42,7 +34,7 @@ from .serializers import (
 )
 class RunViewSet(ListModelMixin, RetrieveModelMixin, ViewSet):
     queryset = Run.objects.none()
-    serializer_class = RunSerializer
+    serializer_class = serializers.RunSerializer
     filterset_fields = ["status"]
     ordering = ["-id"]
 
@@ -50,19 +42,19 @@ class RunViewSet(ListModelMixin, RetrieveModelMixin, ViewSet):
         runs = visible(self.actor, Run.objects.select_related("thread__source"), "thread__source")
         return runs.filter(live=True) if self.action == "list" else runs
 
-    @extend_schema(request=None, responses={202: RunSerializer, 409: ErrorSerializer})
-    def cancel(self, request: Request, id: int) -> Response:
+    @replies(serializers.RunSerializer, 202, errors=[409])
+    def cancel(self, request: Request, id: int) -> object:
         """End a queued run, or ask a running one to stop at its next step."""
         cancel_run(actor=self.actor, run=self.get_queryset().get(pk=id))
-        return Response(RunSerializer(self.get_queryset().get(pk=id)).data, 202)
+        return self.get_queryset().get(pk=id)
 
-    @extend_schema(request=SettleSerializer, responses={200: RunSerializer, 409: ErrorSerializer})
-    def settle(self, request: Request, id: int) -> Response:
+    @replies(serializers.RunSerializer, body=serializers.SettleSerializer, errors=[409])
+    def settle(self, request: Request, id: int) -> object:
         """Say whether an `unknown` run had its effect, which unlocks its thread."""
         run = self.get_queryset().get(pk=id)
         require_say(self.actor, run)
-        settle_run(actor=self.actor, run=run, **self.read(SettleSerializer, request.data))
-        return Response(RunSerializer(self.get_queryset().get(pk=id)).data)
+        settle_run(actor=self.actor, run=run, **self.body)
+        return self.get_queryset().get(pk=id)
 
 
 class _ApplicationView(View):
@@ -80,19 +72,17 @@ class _ApplicationView(View):
 
 
 class FeedView(_ApplicationView):
-    @extend_schema(
-        parameters=[serializers.FeedQuerySerializer],
-        responses={200: serializers.FeedSerializer, 400: ErrorSerializer, 404: ErrorSerializer},
+    @replies(
+        serializers.FeedSerializer, errors=[400, 404], parameters=[serializers.FeedQuerySerializer]
     )
-    def get(self, request: Request) -> Response:
+    def get(self, request: Request) -> object:
         """Outcomes and handed-over decisions, oldest first. Send `cursor` back as `after`."""
         asked = self.read(serializers.FeedQuerySerializer, request.query_params.dict())
         page = feed.read(list(self.sources(asked.pop("source", None))), **asked)
         following = replace_query_param(request.build_absolute_uri(), "after", page.cursor)
         events = [self._event(entry) | {"cursor": entry.position} for entry in page.entries]
-        body: dict[str, Any] = {"results": events, "next": following if page.more else None}
-        body |= {"cursor": page.cursor, "expired": page.expired}
-        return Response(serializers.FeedSerializer(body).data)
+        place = {"cursor": page.cursor, "expired": page.expired}
+        return {"results": events, "next": following if page.more else None, **place}
 
     def _event(self, entry: FeedEntry) -> dict[str, Any]:
         """An entry as the caller may see it. Only the application reads its values unmasked."""
@@ -108,96 +98,82 @@ class FeedView(_ApplicationView):
 
 
 class PendingView(_ApplicationView):
-    @extend_schema(
+    @replies(
+        serializers.PendingSerializer,
+        errors=[404, 503],
         parameters=[serializers.PendingQuerySerializer],
-        responses={200: serializers.PendingSerializer, 404: ErrorSerializer, 503: ErrorSerializer},
     )
-    def get(self, request: Request) -> Response:
+    def get(self, request: Request) -> object:
         """Whether a thread waits for a reviewer, or for a decision to be carried out."""
         asked = self.read(serializers.PendingQuerySerializer, request.query_params.dict())
         source = self.sources(asked["source"]).get()
         try:
-            found = handover.pending_on(
+            return handover.pending_on(
                 actor=self.actor, source=source, thread_id=asked["thread_id"]
             )
         except SourceError:
             return Response({"detail": "The store cannot be read. See the Sources page."}, 503)
-        return Response(serializers.PendingSerializer(found).data)
-
-
-def _offered(offer: handover.HandoverOffer) -> Response:
-    return Response(OfferSerializer(offer).data)
 
 
 class OfferView(_ApplicationView):
-    @extend_schema(request=None, responses=OfferSerializer)
-    def post(self, request: Request, id: int) -> Response:
+    @replies(serializers.OfferSerializer)
+    def post(self, request: Request, id: int) -> object:
         """The decision with the rows that were reviewed, to check the application's store by."""
-        return _offered(handover.offer(actor=self.actor, run=self.run(id)))
+        return handover.offer(actor=self.actor, run=self.run(id))
 
 
 class TakeView(_ApplicationView):
-    @extend_schema(request=serializers.TakeSerializer, responses=OfferSerializer)
-    def post(self, request: Request, id: int) -> Response:
+    @replies(serializers.OfferSerializer, body=serializers.TakeSerializer)
+    def post(self, request: Request, id: int) -> object:
         """Act only if `state` is `yours`. No other claim is ever told so."""
-        run, body = self.run(id), self.read(serializers.TakeSerializer, request.data)
-        return _offered(handover.take(actor=self.actor, run=run, **body))
+        return handover.take(actor=self.actor, run=self.run(id), **self.body)
 
 
 class RefuseView(_ApplicationView):
-    @extend_schema(request=serializers.RefusalSerializer, responses=OfferSerializer)
-    def post(self, request: Request, id: int) -> Response:
+    @replies(serializers.OfferSerializer, body=serializers.RefusalSerializer)
+    def post(self, request: Request, id: int) -> object:
         """Turn down a decision that nobody has taken. Its review opens again."""
-        run, body = self.run(id), self.read(serializers.RefusalSerializer, request.data)
-        return _offered(handover.refuse(actor=self.actor, run=run, **body))
+        return handover.refuse(actor=self.actor, run=self.run(id), **self.body)
 
 
 class RunReportView(_ApplicationView):
-    @extend_schema(
-        request=serializers.RunReportSerializer,
-        responses={200: serializers.HeardSerializer, 409: ErrorSerializer},
-    )
-    def post(self, request: Request, id: int) -> Response:
+    @replies(serializers.HeardSerializer, body=serializers.RunReportSerializer, errors=[409])
+    def post(self, request: Request, id: int) -> object:
         """Say that the run goes on, or how it ended. `stop` asks it to stop at its next step."""
-        run, said = self.run(id), self.read(serializers.RunReportSerializer, request.data)
+        run, said = self.run(id), self.body
         claim, report = said.pop("claim"), said if "status" in said else {}
-        run = handover.hear(actor=self.actor, run=run, claim=claim, report=report)
-        return Response(serializers.HeardSerializer(run).data)
-
-
-def _setup_of(name: str) -> Response:
-    return Response(GraphSetupSerializer(GraphSetup(Graph.objects.get(name=name))).data)
+        return handover.hear(actor=self.actor, run=run, claim=claim, report=report)
 
 
 class GraphSetupView(View):
-    @extend_schema(responses={200: GraphSetupSerializer})
-    def get(self, request: Request, name: str) -> Response:
+    @replies(serializers.GraphSetupSerializer)
+    def get(self, request: Request, name: str) -> object:
         """What an experiment does with each node, and which context defaults are accepted."""
-        return _setup_of(name)
+        return GraphSetup(Graph.objects.get(name=name))
 
-    @extend_schema(
-        request=SetupAnswersSerializer, responses={200: GraphSetupSerializer, **REFUSALS}
+    @replies(
+        serializers.GraphSetupSerializer, body=serializers.SetupAnswersSerializer, errors=[409]
     )
-    def post(self, request: Request, name: str) -> Response:
+    def post(self, request: Request, name: str) -> object:
         """Answer for some nodes and context fields. The others keep their answers."""
         if not may_set_up(self.actor):
             raise Forbidden(WHO_MAY)
-        graph, body = Graph.objects.get(name=name), self.read(SetupAnswersSerializer, request.data)
+        graph, body = Graph.objects.get(name=name), self.body
         answers = [
             Answer(kind, subject, value or "")
             for kind, part in ((Kind.NODE, "nodes"), (Kind.CONTEXT, "context"))
             for subject, value in body[part].items()
         ]
         set_up_graph(actor=self.actor, graph=graph.name, answers=answers)
-        return _setup_of(name)
+        return GraphSetup(Graph.objects.get(name=name))
 
 
 class ReloadView(View):
-    @extend_schema(request=None, responses={202: serializers.ReloadingSerializer, **REFUSALS})
-    def post(self, request: Request) -> Response:
+    @replies(serializers.ReloadingSerializer, 202, errors=[400, 409])
+    def post(self, request: Request) -> object:
         """Have live runs use the graphs' files as they are now. `graphs/` tells when it is done."""
         reload_graphs(actor=self.actor)
-        return Response({"reloading": True}, status=202)
+        return {"reloading": True}
 
 
 class GraphViewSet(ListModelMixin, ViewSet):

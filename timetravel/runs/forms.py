@@ -11,9 +11,9 @@ from timetravel.errors import Invalid
 from timetravel.forms import Form, ReasonField
 from timetravel.models import Run
 from timetravel.runner.protocol.setup import masked_code
-from timetravel.runs.graphs.setup import DEFAULT, Answer, FieldSetup, GraphSetup, Kind, NodeSetup
 
 from .finish import settle_run
+from .graphs.setup import DEFAULT, Answer, FieldSetup, GraphSetup, Kind, NodeSetup
 
 _NODE_CHOICES = [
     ("safe", "Safe", "It only reads, computes or asks a model. Experiments run it."),

@@ -6,26 +6,19 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from timetravel import conf
+from timetravel import serializers as shared
 from timetravel.accounts.masking import masked
 from timetravel.models import FeedEntry, Graph, Review, Run
 from timetravel.runner.protocol.jobs import dump_job
-from timetravel.runs.graphs.reloads import CodeStatus
-from timetravel.runs.graphs.setup import DEFAULT, GraphSetup
-from timetravel.serializers import (
-    BodySerializer,
-    ModelSerializer,
-    Serializer,
-    StringListField,
-    TextOrNullField,
-    TimeField,
-)
 
+from .graphs.reloads import CodeStatus
+from .graphs.setup import DEFAULT, GraphSetup
 from .handover import REPORTED, HandoverOffer, PendingWork
 
 
-class RunSerializer(ModelSerializer[Run]):
-    error = TextOrNullField()
-    traceback = TextOrNullField()
+class RunSerializer(shared.ModelSerializer[Run]):
+    error = shared.MaskedTextField(allow_null=True)
+    traceback = shared.MaskedTextField(allow_null=True)
     result = serializers.SerializerMethodField()
     overdue = serializers.BooleanField()
 
@@ -44,13 +37,8 @@ class RunSerializer(ModelSerializer[Run]):
             return result | {"rehearsal": rehearsal}
         return result
 
-    def to_representation(self, run: Run) -> dict[str, Any]:
-        shown = super().to_representation(run)
-        texts = {name: masked(shown[name], run.thread.source) for name in ("error", "traceback")}
-        return shown | texts
 
-
-class SettleSerializer(BodySerializer):
+class SettleSerializer(shared.BodySerializer):
     took_effect = serializers.BooleanField(help_text="False lets the review be answered again.")
     reason = serializers.CharField(max_length=5000)
 
@@ -63,28 +51,28 @@ class _Text(serializers.CharField):
         self.validators = []
 
 
-class FeedQuerySerializer(BodySerializer):
+class FeedQuerySerializer(shared.BodySerializer):
     source = serializers.CharField(required=False)  # type: ignore[assignment]
     after = serializers.IntegerField(default=0, min_value=0, help_text="The last reply's cursor.")
     limit = serializers.IntegerField(default=100, min_value=1, max_value=1000)
     waiting = serializers.BooleanField(default=False, help_text="Only decisions not yet taken.")
 
 
-class PendingQuerySerializer(BodySerializer):
+class PendingQuerySerializer(shared.BodySerializer):
     source = serializers.CharField()  # type: ignore[assignment]
     thread_id = _Text()
 
 
-class TakeSerializer(BodySerializer):
+class TakeSerializer(shared.BodySerializer):
     claim = serializers.RegexField(r"\A[0-9a-f]{32}\Z", help_text="Random, and new for each try.")
 
 
-class RefusalSerializer(BodySerializer):
+class RefusalSerializer(shared.BodySerializer):
     error = _Text()
     field = _Text(default="")
 
 
-class WrittenSerializer(BodySerializer):
+class WrittenSerializer(shared.BodySerializer):
     ns = _Text()
     checkpoint_id = _Text()
     writes = serializers.ListField(
@@ -103,22 +91,22 @@ class RunReportSerializer(TakeSerializer):
     ran_twice = serializers.BooleanField(required=False, help_text="Another party ran the step.")
 
 
-class FeedEventSerializer(Serializer):
+class FeedEventSerializer(shared.Serializer):
     id = serializers.CharField()
     type = serializers.ChoiceField(FeedEntry.Kind.values)
-    timestamp = TimeField()
+    timestamp = shared.TimeField()
     data: Any = serializers.DictField()
     cursor = serializers.IntegerField()
 
 
-class FeedSerializer(Serializer):
+class FeedSerializer(shared.Serializer):
     results = FeedEventSerializer(many=True)
     next = serializers.CharField(allow_null=True)
     cursor = serializers.IntegerField()
     expired = serializers.BooleanField()
 
 
-class PendingReviewSerializer(ModelSerializer[Review]):
+class PendingReviewSerializer(shared.ModelSerializer[Review]):
     node = serializers.CharField()
 
     class Meta:
@@ -126,13 +114,13 @@ class PendingReviewSerializer(ModelSerializer[Review]):
         fields = ("id", "status", "kind", "node", "asked_at")
 
 
-class RunStatusSerializer(ModelSerializer[Run]):
+class RunStatusSerializer(shared.ModelSerializer[Run]):
     class Meta:
         model = Run
         fields = ("id", "status")
 
 
-class PendingSerializer(Serializer):
+class PendingSerializer(shared.Serializer):
     pending = serializers.SerializerMethodField()
     reviews = PendingReviewSerializer(many=True)
     runs = RunStatusSerializer(many=True)
@@ -141,7 +129,7 @@ class PendingSerializer(Serializer):
         return bool(found.reviews or found.runs)
 
 
-class OfferSerializer(Serializer):
+class OfferSerializer(shared.Serializer):
     state = serializers.ChoiceField(["ready", "yours", "later", "gone", "refused"])
     detail = serializers.CharField()
     job = serializers.SerializerMethodField()
@@ -154,7 +142,7 @@ class OfferSerializer(Serializer):
         return conf.current().delivery.hand_over_timeout
 
 
-class HeardSerializer(ModelSerializer[Run]):
+class HeardSerializer(shared.ModelSerializer[Run]):
     stop = serializers.SerializerMethodField()
 
     class Meta:
@@ -165,15 +153,15 @@ class HeardSerializer(ModelSerializer[Run]):
         return run.cancel_requested or run.status not in Run.LOCKING
 
 
-class GraphSerializer(ModelSerializer[Graph]):
+class GraphSerializer(shared.ModelSerializer[Graph]):
     state = serializers.CharField()
-    error = TextOrNullField()
+    error = shared.TextOrNullField()
     levels = serializers.DictField(source="info.levels", default=dict)
     code = serializers.DictField(source="info.code", allow_null=True)
     stale = serializers.BooleanField(source="loaded.stale")
-    changed_files = StringListField(source="loaded.changed")
+    changed_files = shared.StringListField(source="loaded.changed")
     reloading = serializers.BooleanField(source="loaded.reloading")
-    reload_error = TextOrNullField(source="loaded.reload_error")
+    reload_error = shared.TextOrNullField(source="loaded.reload_error")
 
     class Meta:
         model = Graph
@@ -192,17 +180,17 @@ def _answers(choices: list[str], help_text: str) -> serializers.DictField:
     return serializers.DictField(child=child, default=dict, help_text=help_text)
 
 
-class SetupAnswersSerializer(BodySerializer):
+class SetupAnswersSerializer(shared.BodySerializer):
     nodes = _answers(["safe", "guarded"], "By path. Null takes an answer back.")
     context: Any = _answers(
         [DEFAULT], 'By field: "default" says that its default is right. Null takes that back.'
     )
 
 
-class _AnsweredSerializer(Serializer):
+class _AnsweredSerializer(shared.Serializer):
     answer = serializers.CharField(allow_null=True)
     answered_by = serializers.CharField(source="said.actor_name", allow_null=True)
-    answered_at = TimeField(source="said.answered_at", allow_null=True)
+    answered_at = shared.TimeField(source="said.answered_at", allow_null=True)
 
     def to_representation(self, subject: Any) -> dict[str, Any]:
         """An answer that was taken back shows as none."""
@@ -221,7 +209,7 @@ class FieldSetupSerializer(_AnsweredSerializer):
     default_accepted = serializers.BooleanField(source="accepted")
 
 
-class GraphSetupSerializer(Serializer):
+class GraphSetupSerializer(shared.Serializer):
     graph = serializers.CharField(source="graph.name")
     has_hook = serializers.BooleanField()
     nodes = serializers.SerializerMethodField()
@@ -236,5 +224,5 @@ class GraphSetupSerializer(Serializer):
         return FieldSetupSerializer(setup.fields.values(), many=True).data
 
 
-class ReloadingSerializer(Serializer):
+class ReloadingSerializer(shared.Serializer):
     reloading = serializers.BooleanField()

@@ -1,3 +1,5 @@
+"""The pages and API routes of runs."""
+
 from django.urls import path
 
 from timetravel.accounts.permissions import Permission

@@ -22,13 +22,13 @@ from timetravel.reviews.forms.answers import describe_tool_decisions
 from timetravel.reviews.forms.decision import typed_like
 from timetravel.reviews.queries import reviews_for
 from timetravel.reviews.receipts import receipt_of
-from timetravel.runs.graphs.reloads import reload_graphs
-from timetravel.runs.graphs.setup import WHO_MAY, GraphSetup, NodeSetup, may_set_up, set_up_graph
-from timetravel.runs.live_actions.jobs import written_by
 
 from .finish import cancel_run, permission_for, require_say
 from .forms import SettleForm, SetupForm
+from .graphs.reloads import reload_graphs
+from .graphs.setup import WHO_MAY, GraphSetup, NodeSetup, may_set_up, set_up_graph
 from .live_actions.definitions import DEFINITIONS
+from .live_actions.jobs import written_by
 from .unfinished import last_decision
 
 # By how the question reached the person, in words that lead up to "this state".

@@ -77,7 +77,6 @@ def _show_sources(request: Request, status: int = 200, **more: Any) -> HttpRespo
         request,
         "sources/list",
         status,
-        section="sources",
         cards=[
             SourceCard(source, may(actor, Permission.ADMINISTER, source), names)
             for source in actions.sources_of(actor)

@@ -3,9 +3,9 @@
 import gzip
 import io
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import islice
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from django.core.exceptions import RequestDataTooBig
 from django.db.models import QuerySet
@@ -22,7 +22,7 @@ from rest_framework.utils.urls import replace_query_param
 
 from timetravel.accounts.masking import masked, masks_for
 from timetravel.accounts.permissions import Permission, require
-from timetravel.api import MAX_BODY_BYTES, JsonBody, View, ViewSet, read_limited
+from timetravel.api import MAX_BODY_BYTES, JsonBody, View, ViewSet, read_limited, replies
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory, before_unseen, steps_of
 from timetravel.audit.events import Actor
@@ -34,14 +34,7 @@ from timetravel.formats.masks import Revealed
 from timetravel.formats.rows import Key
 from timetravel.models import Checkpoint, LogImport, LogLine, Note, Source, Thread
 from timetravel.reviews.actions import choose_graph
-from timetravel.serializers import ErrorSerializer, Serializer
-from timetravel.threads.logs.actions import imports_for, undo_import
-from timetravel.threads.logs.entries import MAX_REQUEST_LINES, LogEntry
-from timetravel.threads.logs.links import lines_of, link_lines
-from timetravel.threads.logs.readers import read_record
-from timetravel.threads.logs.storage import StoreResult, store_lines
-from timetravel.threads.logs.times import Clock
-from timetravel.threads.logs.zones import ZoneCheck
+from timetravel.serializers import ErrorSerializer
 
 from . import search, serializers
 from .actions import add_note, mark_complaint
@@ -51,9 +44,14 @@ from .diagram import diagram_at
 from .filters import LogLineFilter, ThreadFilter
 from .findings import findings_of
 from .logs import otlp
-from .serializers import ThreadSerializer
+from .logs.actions import imports_for, undo_import
+from .logs.entries import MAX_REQUEST_LINES, LogEntry
+from .logs.links import lines_of, link_lines
+from .logs.readers import read_record
+from .logs.storage import StoreResult, store_lines
+from .logs.times import Clock
+from .logs.zones import ZoneCheck
 
-F = TypeVar("F", bound=Callable[..., Response])
 _OPTIONS = ("source", "timezone")
 _REFUSALS = dict.fromkeys((400, 413, 503), ErrorSerializer)
 _OTLP_BODIES = {otlp.PROTOBUF: OpenApiTypes.BINARY, otlp.JSON: OpenApiTypes.OBJECT}
@@ -65,17 +63,9 @@ _BATCH_OR_LINES = PolymorphicProxySerializer(
 )
 
 
-def _reads(query: type[Serializer], reply: type[Serializer]) -> Callable[[F], F]:
-    return extend_schema(parameters=[query], responses=reply)
-
-
-def _changes(body: type[Serializer], reply: type[Serializer], code: int = 200) -> Callable[[F], F]:
-    return extend_schema(request=body, responses={code: reply, 400: ErrorSerializer})
-
-
 class ThreadViewSet(ViewSet):
     queryset = Thread.objects.none()
-    serializer_class = ThreadSerializer
+    serializer_class = serializers.ThreadSerializer
     filterset_class = ThreadFilter
     ordering = ["-id"]
 
@@ -86,7 +76,7 @@ class ThreadViewSet(ViewSet):
         filters.require_valid()
         leading = None if "cursor" in request.query_params else filters.leading(self.page_size + 1)
         found = (filters.qs if leading is None else leading).select_related(None)
-        found = found.select_related("complaint").only(*ThreadSerializer.columns())
+        found = found.select_related("complaint").only(*serializers.ThreadSerializer.columns())
         page = self.paginate_queryset(found) or []
         # One object for each source, and not one for each thread. It may have just been removed.
         sources = Source.objects.only("name", "origin").in_bulk()
@@ -95,23 +85,23 @@ class ThreadViewSet(ViewSet):
         for thread in threads:
             thread.match = hits.get(thread.pk)  # type: ignore[attr-defined]
             Thread.source.field.set_cached_value(thread, sources[thread.source_id])
-        return self.get_paginated_response(ThreadSerializer(threads, many=True).data)
+        return self.get_paginated_response(serializers.ThreadSerializer(threads, many=True).data)
 
-    def retrieve(self, request: Request, id: int) -> Response:
+    @replies(serializers.ThreadSerializer)
+    def retrieve(self, request: Request, id: int) -> object:
         """One thread, by timetravel's own key."""
-        return Response(ThreadSerializer(self.thread(id)).data)
+        return self.thread(id)
 
 
 class ThreadGraphView(View):
     needs = Permission.DECIDE
 
-    @_changes(serializers.GraphChoiceBodySerializer, ThreadSerializer)
-    def post(self, request: Request, id: int) -> Response:
+    @replies(serializers.ThreadSerializer, body=serializers.GraphChoiceBodySerializer)
+    def post(self, request: Request, id: int) -> object:
         """Say which graph wrote a thread that fits several, or none."""
         thread = self.thread(id)
-        body = self.read(serializers.GraphChoiceBodySerializer, request.data)
-        choose_graph(actor=self.actor, thread=thread, name=body["graph"])
-        return Response(ThreadSerializer(self.thread(id)).data)
+        choose_graph(actor=self.actor, thread=thread, name=self.body["graph"])
+        return self.thread(id)
 
 
 class CheckpointViewSet(ListModelMixin, ViewSet):
@@ -135,43 +125,39 @@ class NoteViewSet(ListModelMixin, ViewSet):
     def get_queryset(self) -> QuerySet[Note]:
         return self.thread(self.kwargs["id"]).notes.all()
 
-    @_changes(serializers.NoteBodySerializer, serializers.NoteSerializer, 201)
-    def create(self, request: Request, id: int) -> Response:
+    @replies(serializers.NoteSerializer, 201, body=serializers.NoteBodySerializer)
+    def create(self, request: Request, id: int) -> object:
         """Add a note to a step or, with no `checkpoint_id`, to the thread."""
         thread = self.thread(id)
         require(self.actor, Permission.ANNOTATE, thread.source)
-        body = self.read(serializers.NoteBodySerializer, request.data)
+        body = self.body
         step = Key(body.get("ns", ""), body["checkpoint_id"]) if "checkpoint_id" in body else None
-        note = add_note(actor=self.actor, thread=thread, text=body["text"], step=step)
-        return Response(serializers.NoteSerializer(note).data, 201)
+        return add_note(actor=self.actor, thread=thread, text=body["text"], step=step)
 
 
 class ComplaintView(View):
     needs = Permission.ANNOTATE
 
-    @_changes(serializers.ComplaintBodySerializer, serializers.ComplaintSerializer)
-    def post(self, request: Request, id: int) -> Response:
+    @replies(serializers.ComplaintSerializer, body=serializers.ComplaintBodySerializer)
+    def post(self, request: Request, id: int) -> object:
         """Set a thread's complaint reference, or mark it open or resolved."""
-        thread, body = self.thread(id), self.read(serializers.ComplaintBodySerializer, request.data)
-        complaint = mark_complaint(actor=self.actor, thread=thread, **body)
-        return Response(serializers.ComplaintSerializer(complaint).data)
+        return mark_complaint(actor=self.actor, thread=self.thread(id), **self.body)
 
 
 class FindingsView(View):
-    @extend_schema(responses=serializers.FindingListSerializer)
-    def get(self, request: Request, id: int) -> Response:
+    @replies(serializers.FindingListSerializer)
+    def get(self, request: Request, id: int) -> object:
         """What looks wrong in a thread. `threads/?error=` lists the threads with the same error."""
         thread = self.thread(id)
         found = findings_of(ArchivedHistory(thread), steps_of(thread), Catalog(), self.actor)
-        return Response(serializers.FindingListSerializer({"results": found}).data)
+        return {"results": found}
 
 
 class FindStepsView(View):
-    @_reads(serializers.FindQuerySerializer, serializers.PlaceListSerializer)
-    def get(self, request: Request, id: int) -> Response:
+    @replies(serializers.PlaceListSerializer, query=serializers.FindQuerySerializer)
+    def get(self, request: Request, id: int) -> object:
         """Steps within one thread, oldest first. Give one of the three parameters."""
-        thread = self.thread(id)
-        asked = self.read(serializers.FindQuerySerializer, request.query_params)
+        thread, asked = self.thread(id), self.query
         if len([value for value in asked.values() if value]) != 1:
             raise Invalid("Give one of q, before and error.")
         if "q" in asked:
@@ -181,19 +167,16 @@ class FindStepsView(View):
             keys = search.before_each(steps_of(thread), asked["before"])
         else:
             keys = [key] if (key := search.first_error(steps_of(thread))) else []
-        return Response(serializers.PlaceListSerializer({"results": keys}).data)
+        return {"results": keys}
 
 
 class _StepView(View):
     # The base of the routes about one checkpoint, which is the head unless the request names one.
 
-    def locate(
-        self, id: int, kind: type[Serializer]
-    ) -> tuple[dict[str, Any], ArchivedHistory, Checkpoint]:
-        """The query string as `kind` reads it, and the history and checkpoint that it names."""
-        asked = self.read(kind, self.request.query_params)
-        history = ArchivedHistory(self.thread(id))
-        return asked, history, _find(history, asked)
+    def locate(self, id: int) -> tuple[ArchivedHistory, Checkpoint]:
+        """The thread's history, and the checkpoint that the query string names."""
+        asked, history = self.query, ArchivedHistory(self.thread(id))
+        return history, _find(history, asked)
 
     def next_page(self, selected: Checkpoint, **params: Any) -> str:
         """The next page's URL. It names the checkpoint, because the head may move meanwhile."""
@@ -204,10 +187,10 @@ class _StepView(View):
 
 
 class StateView(_StepView):
-    @_reads(serializers.StepQuerySerializer, serializers.StateSerializer)
-    def get(self, request: Request, id: int) -> Response:
+    @replies(serializers.StateSerializer, query=serializers.StepQuerySerializer)
+    def get(self, request: Request, id: int) -> object:
         """The state at a checkpoint, with the tasks that start from it and their writes."""
-        _, history, selected = self.locate(id, serializers.StepQuerySerializer)
+        history, selected = self.locate(id)
         masks = masks_for(history.thread.source)
         return Response(serializers.StateSerializer.at(history, selected.key, masks).data)
 
@@ -215,10 +198,10 @@ class StateView(_StepView):
 class RevealView(View):
     needs = Permission.UNMASK
 
-    @_changes(serializers.RevealBodySerializer, serializers.StateSerializer)
-    def post(self, request: Request, id: int) -> Response:
+    @replies(serializers.StateSerializer, body=serializers.RevealBodySerializer)
+    def post(self, request: Request, id: int) -> object:
         """As `state/`, without masks. The audit trail records each call."""
-        thread, body = self.thread(id), self.read(serializers.RevealBodySerializer, request.data)
+        thread, body = self.thread(id), self.body
         history = ArchivedHistory(thread)
         key = _find(history, body).key
         place = {"checkpoint_id": key.checkpoint_id, "ns": key.ns}
@@ -228,11 +211,11 @@ class RevealView(View):
 
 
 class DiffView(View):
-    @_reads(serializers.DiffQuerySerializer, serializers.DiffSerializer)
-    def get(self, request: Request, id: int) -> Response:
+    @replies(serializers.DiffSerializer, query=serializers.DiffQuerySerializer)
+    def get(self, request: Request, id: int) -> object:
         """What differs between any two checkpoints of the thread, or one and an experiment's."""
         history = later = ArchivedHistory(self.thread(id))
-        asked = self.read(serializers.DiffQuerySerializer, request.query_params)
+        asked = self.query
         if "experiment" in asked:
             # Of one source, so that the same masks apply to both sides.
             source = history.thread.source.origin or history.thread.source
@@ -252,18 +235,17 @@ class DiffView(View):
         compare = diff_fields if later is history else differences
         changes = compare(states[0].values if base else {}, states[-1].values)
         changes = masked(changes, history.thread.source)
-        reply = {
+        return {
             "changed_fields": [change.name for change in changes],
             "changes": [change.as_json() for change in changes],
         }
-        return Response(serializers.DiffSerializer(reply).data)
 
 
 class ConversationView(_StepView):
-    @_reads(serializers.ConversationQuerySerializer, serializers.ConversationSerializer)
-    def get(self, request: Request, id: int) -> Response:
+    @replies(serializers.ConversationSerializer, query=serializers.ConversationQuerySerializer)
+    def get(self, request: Request, id: int) -> object:
         """The latest messages at a checkpoint, in order. `next` leads to earlier ones."""
-        asked, history, selected = self.locate(id, serializers.ConversationQuerySerializer)
+        asked, (history, selected) = self.query, self.locate(id)
         chat = conversation_at(history, selected, asked.get("field", ""))
         if asked.get("field", chat.name) != chat.name:
             raise Invalid("That field holds no messages at this checkpoint.", field="field")
@@ -271,14 +253,14 @@ class ConversationView(_StepView):
         reply: dict[str, Any] = {"chat": chat, "results": turns}
         if earlier and turns:
             reply["next"] = self.next_page(selected, before=turns[0].index)
-        return Response(serializers.ConversationSerializer(reply).data)
+        return reply
 
 
 class BlameView(_StepView):
-    @_reads(serializers.BlameQuerySerializer, serializers.BlameSerializer)
-    def get(self, request: Request, id: int) -> Response:
+    @replies(serializers.BlameSerializer, query=serializers.BlameQuerySerializer)
+    def get(self, request: Request, id: int) -> object:
         """Who set a field or a message, with each of its values on this branch, newest first."""
-        asked, history, selected = self.locate(id, serializers.BlameQuerySerializer)
+        asked, (history, selected) = self.query, self.locate(id)
         blame, reply = Blame(history, selected.key), dict[str, Any]()
         if name := asked.get("field"):
             window = asked.get("older", ""), asked["limit"]
@@ -303,11 +285,11 @@ class BlameView(_StepView):
 
 
 class DiagramView(_StepView):
-    @_reads(serializers.StepQuerySerializer, serializers.DiagramSerializer)
-    def get(self, request: Request, id: int) -> Response:
+    @replies(serializers.DiagramSerializer, query=serializers.StepQuerySerializer)
+    def get(self, request: Request, id: int) -> object:
         """A checkpoint's graph and the path to it. With `graph` null, only what was observed."""
-        _, history, selected = self.locate(id, serializers.StepQuerySerializer)
-        return Response(serializers.DiagramSerializer(diagram_at(history, selected.key)).data)
+        history, selected = self.locate(id)
+        return diagram_at(history, selected.key)
 
 
 def _find(
@@ -444,10 +426,8 @@ class LogImportViewSet(ListModelMixin, ViewSet):
     def get_queryset(self) -> QuerySet[LogImport]:
         return imports_for(self.actor)
 
-    @extend_schema(
-        request=None, responses={200: serializers.UndoneImportSerializer, 409: ErrorSerializer}
-    )
-    def undo(self, request: Request, id: int) -> Response:
+    @replies(serializers.UndoneImportSerializer, errors=[409])
+    def undo(self, request: Request, id: int) -> object:
         """Delete the lines that an import added or corrected. The file can be imported again."""
         deleted = undo_import(actor=self.actor, key=id)
-        return Response(serializers.UndoneImportSerializer({"deleted": deleted}).data)
+        return {"deleted": deleted}

@@ -6,7 +6,7 @@ from django import forms
 
 from timetravel.accounts.permissions import Permission, may
 from timetravel.audit.events import Actor
-from timetravel.forms import ExactTextField, Form
+from timetravel.forms import ExactTextField, Form, line_field
 from timetravel.models import Complaint
 
 from .actions import MAX_REFERENCE
@@ -18,18 +18,14 @@ _DATE_ORDERS = {"": "Refuse dates such as 01/02/2026", "dmy": "Day first", "mdy"
 class ThreadRevealForm(Form):
     """Why somebody needs a thread's masked values. `allow_reveal` checks the reason."""
 
-    reason = ExactTextField(
-        label="Why do you need them?",
-        widget=forms.TextInput(
-            {
-                "maxlength": 500,
-                "required": True,
-                "pattern": r".*\S.*",
-                "autofocus": True,
-                "autocomplete": "off",
-                "placeholder": "A ticket, or what you are checking",
-            }
-        ),
+    reason = line_field(
+        "Why do you need them?",
+        maxlength=500,
+        required=True,
+        pattern=r".*\S.*",
+        autofocus=True,
+        autocomplete="off",
+        placeholder="A ticket, or what you are checking",
     )
 
     @property

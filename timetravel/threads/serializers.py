@@ -14,19 +14,19 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 from rest_framework.fields import BooleanField, CharField, ChoiceField, DictField, IntegerField
 
-from timetravel.accounts.masking import masked_text, masks_for
+from timetravel import serializers as shared
+from timetravel.accounts.masking import masks_for
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats.decoder import decode
 from timetravel.formats.masks import Masks
 from timetravel.formats.rows import Key, WriteRow
 from timetravel.formats.tasks import Task
 from timetravel.formats.values import plain
-from timetravel.models import Note, Thread
-from timetravel.serializers import BodySerializer, Serializer, TextOrNullField, TimeField
-from timetravel.threads.logs.entries import LEVELS, MAX_REQUEST_LINES
+from timetravel.models import Thread
 
 from . import blame
 from .conversation import CallResult, Usage, blocks_of
+from .logs.entries import LEVELS, MAX_REQUEST_LINES
 from .reports import masked_state
 from .search import Hit
 from .states import ABSENT
@@ -42,14 +42,6 @@ class _StringsField(serializers.JSONField):
     """A list of names, as it is stored."""
 
 
-@extend_schema_field({"nullable": True})
-class _ValueField(serializers.JSONField):
-    """Any decoded value, as plain JSON."""
-
-    def to_representation(self, value: Any) -> Any:
-        return plain(value)
-
-
 @extend_schema_field(OpenApiTypes.DATETIME)
 class _IsoTimeField(serializers.ReadOnlyField):
     """A time as text that ends in +00:00, which `json.dumps` can print."""
@@ -58,14 +50,14 @@ class _IsoTimeField(serializers.ReadOnlyField):
         return value.isoformat()
 
 
-class PlaceSerializer(Serializer):
+class PlaceSerializer(shared.Serializer):
     """A checkpoint of a thread."""
 
     checkpoint_id = CharField(allow_null=True)
     ns = CharField()
 
 
-class _AtStepSerializer(Serializer):
+class _AtStepSerializer(shared.Serializer):
     """The checkpoint of whatever has a `key`, which may be None."""
 
     checkpoint_id = CharField(source="key.checkpoint_id", allow_null=True)
@@ -82,24 +74,24 @@ class HitSerializer(_AtStepSerializer):
         return "".join(hit.excerpt)
 
 
-class ComplaintSerializer(Serializer):
+class ComplaintSerializer(shared.Serializer):
     reference = CharField()
     resolved = BooleanField()
 
 
-class ThreadSerializer(Serializer):
+class ThreadSerializer(shared.Serializer):
     id = IntegerField()
     thread_id = CharField()
     source = CharField(source="source.name")  # type: ignore[assignment]
     status = ChoiceField(Thread.STATUSES)
-    head = TextOrNullField(source="head_id")
+    head = shared.TextOrNullField(source="head_id")
     next = _StringsField()
     stalled = BooleanField()
     deleted = BooleanField()
     metadata = serializers.SerializerMethodField()
     complaint = ComplaintSerializer(source="complaint_or_none", allow_null=True)
     checkpoints = IntegerField(source="checkpoint_count")
-    updated_at = TimeField()
+    updated_at = shared.TimeField()
     match = HitSerializer(required=False, help_text="In a search: where the thread matched.")
 
     @classmethod
@@ -141,12 +133,12 @@ class ThreadSerializer(Serializer):
         return self._masks[thread.source_id].value(thread.keys)
 
 
-class CheckpointSerializer(Serializer):
+class CheckpointSerializer(shared.Serializer):
     id = CharField(source="checkpoint_id")
     ns = CharField()
-    parent_id = TextOrNullField()
+    parent_id = shared.TextOrNullField()
     step = IntegerField(allow_null=True)
-    source = TextOrNullField(source="origin")  # type: ignore[assignment]
+    source = shared.TextOrNullField(source="origin")  # type: ignore[assignment]
     time = _IsoTimeField(allow_null=True)
     nodes = _StringsField(source="summary.nodes", read_only=True, default=list)
     next = _StringsField(source="summary.next", read_only=True, default=list)
@@ -155,16 +147,16 @@ class CheckpointSerializer(Serializer):
     flaw = CharField(source="summary.flaw", allow_null=True)
 
 
-class TaskWriteSerializer(Serializer):
+class TaskWriteSerializer(shared.Serializer):
     channel = CharField()
     value = serializers.SerializerMethodField("masked_value")
 
-    @extend_schema_field(_ValueField)
+    @extend_schema_field(shared.ValueField)
     def masked_value(self, write: WriteRow) -> Any:
         return plain(self.context["masks"].value(decode(write.value), (write.channel,)))
 
 
-class TaskSerializer(Serializer):
+class TaskSerializer(shared.Serializer):
     id = CharField(allow_null=True)
     name = CharField(allow_null=True)
     kind = CharField(source="kind.value")
@@ -199,21 +191,18 @@ class StateSerializer(_AtStepSerializer):
         return cls(state, context={"masks": masks})
 
 
-class DiffSerializer(Serializer):
+class DiffSerializer(shared.Serializer):
     changed_fields = _StringsField()
     changes = serializers.ListField(child=_ObjectField())
 
 
-class NoteSerializer(Serializer):
+class NoteSerializer(shared.Serializer):
     id = IntegerField()
-    text = serializers.SerializerMethodField()
+    text = shared.MaskedTextField()
     author = CharField(source="actor_name")
-    checkpoint_id = TextOrNullField()
+    checkpoint_id = shared.TextOrNullField()
     ns = CharField()
-    time = TimeField(source="created_at")
-
-    def get_text(self, note: Note) -> str:
-        return masked_text(note.text, note.thread.source)
+    time = shared.TimeField(source="created_at")
 
 
 class FindingSerializer(_AtStepSerializer):
@@ -225,20 +214,18 @@ class FindingSerializer(_AtStepSerializer):
     error = CharField(allow_null=True)
 
 
-class FindingListSerializer(Serializer):
+class FindingListSerializer(shared.OnePageSerializer):
     results = FindingSerializer(many=True)
-    next = CharField(allow_null=True)
 
 
-class PlaceListSerializer(Serializer):
+class PlaceListSerializer(shared.OnePageSerializer):
     results = PlaceSerializer(many=True)
-    next = CharField(allow_null=True)
 
 
 # The conversation.
 
 
-class UsageSerializer(Serializer):
+class UsageSerializer(shared.Serializer):
     """Tokens. It is null where no message states its usage."""
 
     input = IntegerField()
@@ -252,21 +239,21 @@ class UsageSerializer(Serializer):
         return usage if usage and usage.replies else None
 
 
-class ConversationUsageSerializer(Serializer):
+class ConversationUsageSerializer(shared.Serializer):
     step = UsageSerializer(source="step_usage", allow_null=True)
     thread = UsageSerializer(source="thread_usage", allow_null=True)
 
 
-class BlockSerializer(Serializer):
+class BlockSerializer(shared.Serializer):
     kind = ChoiceField(["text", "reasoning", "image", "file", "data"])
     text = CharField()
     url = CharField()
-    data = _ValueField()  # type: ignore[assignment]
+    data = shared.ValueField()  # type: ignore[assignment]
 
 
-class ToolResultSerializer(Serializer):
+class ToolResultSerializer(shared.Serializer):
     reference = CharField()
-    mark = TextOrNullField()
+    mark = shared.TextOrNullField()
     failed = BooleanField(source="reply.failed")
     blocks = serializers.SerializerMethodField()
 
@@ -275,35 +262,35 @@ class ToolResultSerializer(Serializer):
         return BlockSerializer(blocks_of(result.reply.content), many=True).data
 
 
-class TurnToolCallSerializer(Serializer):
+class TurnToolCallSerializer(shared.Serializer):
     id = CharField(source="request.id")
     name = CharField(source="request.name")
-    arguments = _ValueField(source="request.arguments")
+    arguments = shared.ValueField(source="request.arguments")
     status = ChoiceField(["answered", "failed", "unanswered", "invalid"])
     result = ToolResultSerializer(allow_null=True)
 
 
-class TurnSerializer(Serializer):
+class TurnSerializer(shared.Serializer):
     index = IntegerField()
     reference = CharField()
     role = CharField()
-    name = TextOrNullField()
-    mark = TextOrNullField(help_text="`new` or `edited`, if this step did that.")
+    name = shared.TextOrNullField()
+    mark = shared.TextOrNullField(help_text="`new` or `edited`, if this step did that.")
     usage = UsageSerializer(allow_null=True)
     blocks = BlockSerializer(many=True)
     tool_calls = TurnToolCallSerializer(source="calls", many=True)
     unmatched_results = ToolResultSerializer(source="strays", many=True)
 
 
-class ConversationSerializer(Serializer):
+class ConversationSerializer(shared.Serializer):
     checkpoint_id = CharField(source="chat.key.checkpoint_id")
     ns = CharField(source="chat.key.ns")
-    field = TextOrNullField(source="chat.name")
+    field = shared.TextOrNullField(source="chat.name")
     fields = _StringsField(source="chat.fields")  # type: ignore[assignment]
     messages = IntegerField(source="chat.count")
     removed = IntegerField(source="chat.removed")
     usage = ConversationUsageSerializer(source="chat")
-    note = TextOrNullField(source="chat.note")
+    note = shared.TextOrNullField(source="chat.note")
     unreadable = CharField(source="chat.problem.reason", allow_null=True)
     results = TurnSerializer(many=True)
     next = CharField(allow_null=True)
@@ -312,26 +299,26 @@ class ConversationSerializer(Serializer):
 # Blame.
 
 
-class AuthorSerializer(Serializer):
+class AuthorSerializer(shared.Serializer):
     kind = ChoiceField(blame.KINDS)
     names = _StringsField()
     reason = serializers.SerializerMethodField()
     review = IntegerField(allow_null=True)
-    doubt = TextOrNullField()
+    doubt = shared.TextOrNullField()
     trail = PlaceSerializer(allow_null=True)
 
     def get_reason(self, author: blame.Author) -> str | None:
         return self.context["masks"].text(author.reason) or None
 
 
-class FieldVersionSerializer(Serializer):
+class FieldVersionSerializer(shared.Serializer):
     """One value of a field or a message, and who set it."""
 
     checkpoint_id = CharField(source="step.checkpoint_id", allow_null=True)
     ns = CharField(source="step.ns", read_only=True, default="")
     field = CharField(source="name")
     step = IntegerField(source="step.step", allow_null=True)
-    time = TimeField(source="step.time", allow_null=True)
+    time = shared.TimeField(source="step.time", allow_null=True)
     by = AuthorSerializer(source="author")
     removed = serializers.SerializerMethodField()
     value = serializers.SerializerMethodField("masked_value")
@@ -339,23 +326,23 @@ class FieldVersionSerializer(Serializer):
     def get_removed(self, version: blame.Version | blame.LastSet) -> bool:
         return version.value is ABSENT
 
-    @extend_schema_field(_ValueField)
+    @extend_schema_field(shared.ValueField)
     def masked_value(self, version: blame.Version | blame.LastSet) -> Any:
         if version.value is ABSENT:
             return None
         return plain(self.context["masks"].value(version.value, (version.name,)))
 
 
-class BlameSerializer(Serializer):
+class BlameSerializer(shared.Serializer):
     results = FieldVersionSerializer(many=True)
     next = CharField(allow_null=True)
-    note = TextOrNullField()
+    note = shared.TextOrNullField()
 
 
 # The diagram.
 
 
-class DiagramNodeSerializer(Serializer):
+class DiagramNodeSerializer(shared.Serializer):
     name = CharField()
     visits = IntegerField()
     failures = IntegerField()
@@ -367,7 +354,7 @@ class DiagramNodeSerializer(Serializer):
     inside = PlaceSerializer(allow_null=True)
 
 
-class DiagramEdgeSerializer(Serializer):
+class DiagramEdgeSerializer(shared.Serializer):
     source = CharField()  # type: ignore[assignment]
     target = CharField()
     declared = BooleanField()
@@ -378,7 +365,7 @@ class DiagramEdgeSerializer(Serializer):
 
 
 class DiagramSerializer(_AtStepSerializer):
-    graph = TextOrNullField()
+    graph = shared.TextOrNullField()
     gaps = BooleanField()
     nodes = DiagramNodeSerializer(many=True)
     edges = DiagramEdgeSerializer(many=True)
@@ -387,19 +374,14 @@ class DiagramSerializer(_AtStepSerializer):
 # Query strings and bodies.
 
 
-def _exact(**options: Any) -> CharField:
-    """An optional ID, in which spaces count."""
-    return CharField(required=False, trim_whitespace=False, **options)
-
-
-class StepQuerySerializer(Serializer):
-    checkpoint_id = _exact(help_text="By default, the head.")
-    ns = _exact(allow_blank=True)
+class StepQuerySerializer(shared.Serializer):
+    checkpoint_id = shared.VerbatimField(help_text="By default, the head.")
+    ns = shared.VerbatimField(allow_blank=True)
 
 
 class DiffQuerySerializer(StepQuerySerializer):
-    base_id = _exact(help_text="What to compare with. By default, the parent.")
-    base_ns = _exact(allow_blank=True)
+    base_id = shared.VerbatimField(help_text="What to compare with. By default, the parent.")
+    base_ns = shared.VerbatimField(allow_blank=True)
     experiment = IntegerField(
         required=False,
         min_value=0,
@@ -409,46 +391,46 @@ class DiffQuerySerializer(StepQuerySerializer):
 
 
 class ConversationQuerySerializer(StepQuerySerializer):
-    field = _exact(help_text="Which list of messages, if there are several.")
+    field = shared.VerbatimField(help_text="Which list of messages, if there are several.")
     before = IntegerField(required=False, min_value=0, help_text="Follow `next`.")
     limit = IntegerField(default=100, min_value=1, max_value=1000)
 
 
 class BlameQuerySerializer(StepQuerySerializer):
-    field = _exact(help_text="Without it, the reply says who last set each field.")
-    message = _exact(help_text="A message's `reference`, within `field`.")
-    older = _exact(help_text="Follow `next` rather than set this.")
+    field = shared.VerbatimField(help_text="Without it, the reply says who last set each field.")
+    message = shared.VerbatimField(help_text="A message's `reference`, within `field`.")
+    older = shared.VerbatimField(help_text="Follow `next` rather than set this.")
     limit = IntegerField(default=blame.PAGE, min_value=1, max_value=100)
 
 
-class FindQuerySerializer(Serializer):
+class FindQuerySerializer(shared.Serializer):
     q = CharField(required=False, help_text="Where this text first appears.")
     before = CharField(required=False, help_text="Each time this node was about to run.")
     error = BooleanField(default=False, help_text="The first error.")
 
 
-class RevealBodySerializer(BodySerializer, StepQuerySerializer):
+class RevealBodySerializer(shared.BodySerializer, StepQuerySerializer):
     reason = CharField(help_text="For the audit trail.")
 
 
-class GraphChoiceBodySerializer(BodySerializer):
+class GraphChoiceBodySerializer(shared.BodySerializer):
     graph = CharField()
 
 
-class NoteBodySerializer(BodySerializer, StepQuerySerializer):
+class NoteBodySerializer(shared.BodySerializer, StepQuerySerializer):
     text = CharField()
 
 
-class ComplaintBodySerializer(BodySerializer):
+class ComplaintBodySerializer(shared.BodySerializer):
     reference = CharField(required=False, allow_blank=True)
     resolved = BooleanField(required=False)
 
 
-class LogLineSerializer(Serializer):
+class LogLineSerializer(shared.Serializer):
     """A log line, with the checkpoint that it is linked to."""
 
     id = IntegerField(source="line.pk")
-    time = TimeField(source="line.time")
+    time = shared.TimeField(source="line.time")
     level = ChoiceField(["UNKNOWN", "TRACE", *LEVELS])
     message = CharField(source="line.message")
     checkpoint_id = CharField(
@@ -458,21 +440,21 @@ class LogLineSerializer(Serializer):
     )
     ns = CharField(source="checkpoint.ns", allow_null=True)
     link = ChoiceField(["exact", "inferred"], source="kind")
-    logger = TextOrNullField(source="line.logger")
-    node = TextOrNullField(source="line.node")
-    task_id = TextOrNullField(source="line.task_id")
-    traceback = TextOrNullField(source="line.traceback")
+    logger = shared.TextOrNullField(source="line.logger")
+    node = shared.TextOrNullField(source="line.node")
+    task_id = shared.TextOrNullField(source="line.task_id")
+    traceback = shared.TextOrNullField(source="line.traceback")
     fields = DictField(source="line.fields")  # type: ignore[assignment]
 
 
-class SentLineSerializer(Serializer):
+class SentLineSerializer(shared.Serializer):
     """A log line as it is sent. Its parts may have any of their usual names."""
 
     time = serializers.JSONField(required=False, help_text="A date and time, or an epoch time.")
     message = serializers.JSONField(required=False)
 
 
-class LogBatchSerializer(Serializer):
+class LogBatchSerializer(shared.Serializer):
     """Log lines to store. The list may also be sent by itself."""
 
     lines = serializers.ListField(child=SentLineSerializer(), max_length=MAX_REQUEST_LINES)
@@ -480,29 +462,29 @@ class LogBatchSerializer(Serializer):
     timezone = CharField(required=False, max_length=100)
 
 
-class BadLineSerializer(Serializer):
+class BadLineSerializer(shared.Serializer):
     line = IntegerField(source="number")
     reason = CharField()
 
 
-class StoredLinesSerializer(Serializer):
+class StoredLinesSerializer(shared.Serializer):
     added = IntegerField()
     known = IntegerField()
     bad = IntegerField()
     bad_lines = BadLineSerializer(many=True)
 
 
-class LogImportSerializer(Serializer):
+class LogImportSerializer(shared.Serializer):
     id = IntegerField()
     file = CharField(source="filename")
-    source = TextOrNullField(source="source_name")  # type: ignore[assignment]
-    timezone = TextOrNullField()
+    source = shared.TextOrNullField(source="source_name")  # type: ignore[assignment]
+    timezone = shared.TextOrNullField()
     lines = IntegerField(source="line_count", help_text="The lines that undoing it would delete.")
-    imported_at = TimeField()
+    imported_at = shared.TimeField()
     imported_by = CharField(source="actor_name")
-    undone_at = TimeField(allow_null=True)
-    undone_by = TextOrNullField()
+    undone_at = shared.TimeField(allow_null=True)
+    undone_by = shared.TextOrNullField()
 
 
-class UndoneImportSerializer(Serializer):
+class UndoneImportSerializer(shared.Serializer):
     deleted = IntegerField()

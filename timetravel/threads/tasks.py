@@ -3,8 +3,6 @@
 Only the server does this, since a command may have rules that the server has not yet taken up.
 """
 
-from collections.abc import Callable
-
 from django.db import transaction
 
 from timetravel.archive.mask_versions import outdated_stamps
@@ -28,4 +26,4 @@ def mask_logs_again() -> None:
         index_lines_again()
 
 
-TASKS: list[tuple[float, Callable[[], object]]] = [(10, mask_threads_again), (30, mask_logs_again)]
+TASKS = [(10, mask_threads_again), (30, mask_logs_again)]

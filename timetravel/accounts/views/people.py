@@ -15,7 +15,7 @@ from timetravel.accounts.forms import NewPersonForm, PeopleFilter, PersonForm, T
 from timetravel.accounts.permissions import ABOUT, Permission, actor_for, may, may_somewhere
 from timetravel.conf import PERSON_ROLES
 from timetravel.models import Token
-from timetravel.pages import Request, page, paged, show
+from timetravel.pages import Request, page, paged, posted, show
 
 from .sign_in import public_url
 
@@ -27,7 +27,7 @@ _FRAME: dict[str, Any] = {"section": "admin", "tab": "people"}
 @page(Permission.ADMINISTER, methods="GET POST")
 def people_list(request: Request) -> HttpResponse:
     actor = request.actor
-    form = NewPersonForm(actor, request.POST if request.method == "POST" else None)
+    form = NewPersonForm(actor, posted(request))
     if form.is_valid():
         with form.showing_refusals():
             return _add(request, **form.cleaned_data)
@@ -62,7 +62,7 @@ def _add(request: Request, name: str, role: str, source: str | None) -> HttpResp
 @page(Permission.ADMINISTER, methods="GET POST")
 def person_page(request: Request, key: int) -> HttpResponse:
     user = actions.managed_users(request.actor).get(pk=key)
-    form = PersonForm(request.actor, request.POST if request.method == "POST" else None)
+    form = PersonForm(request.actor, posted(request))
     if form.is_valid():
         with form.showing_refusals():
             if form.cleaned_data["action"] == "link":
@@ -133,7 +133,7 @@ def _link(request: Request, user: Any) -> str:
 @page(Permission.ADMINISTER, methods="GET POST")
 def token_list(request: Request) -> HttpResponse:
     """List and make tokens. A new one is in the reply itself, so no cookie or session holds it."""
-    form, secret = TokenForm(request.actor, request.POST if request.method == "POST" else None), ""
+    form, secret = TokenForm(request.actor, posted(request)), ""
     if form.is_valid():
         with form.showing_refusals():
             given = {name: form.cleaned_data[name] for name in ("name", "role", "sources")}

@@ -29,7 +29,7 @@ from timetravel.audit.events import Event
 from timetravel.audit.log import record
 from timetravel.conf import OidcConfig, proxies
 from timetravel.errors import Forbidden, TimetravelError
-from timetravel.pages import Request, is_local, page, show
+from timetravel.pages import Request, is_local, page, posted, show
 
 _BY_LINK = "timetravel_by_link"
 _SSO = "single sign-on"
@@ -102,8 +102,7 @@ def account(request: Request) -> HttpResponse:
     user: Any = request.user
     oidc = conf.current().sign_in.oidc
     asks_old = user.has_usable_password() and not request.session.get(_BY_LINK)
-    data = request.POST if request.method == "POST" else None
-    form = password_form(user, data, asks_old=asks_old)
+    form = password_form(user, posted(request), asks_old=asks_old)
     if asks_old and form.is_bound:
         attempt = SignInAttempt("password", address_of(request), request.actor.name)
         if "old_password" in form.errors:

@@ -13,7 +13,7 @@ from timetravel.experiments.forms import LongForm, number_field, option_field
 from timetravel.experiments.options import FORK_OPTIONS
 from timetravel.experiments.validation import MAX_NAME, StartingPoint
 from timetravel.formats.json_input import exact_float
-from timetravel.forms import ExactTextField, Form
+from timetravel.forms import ExactTextField, Form, line_field
 from timetravel.models import Source
 from timetravel.reviews.forms.builder import inputs_for
 from timetravel.reviews.forms.widgets import edits_of, parse_json
@@ -57,8 +57,7 @@ def _noted(label: str, note: str) -> str:
 
 
 def _suite_field(**attributes: Any) -> forms.Field:
-    widget = forms.TextInput({"list": "suites", "maxlength": 80, **attributes})
-    return ExactTextField(label=_noted("Suite", "new or existing"), widget=widget)
+    return line_field(_noted("Suite", "new or existing"), list="suites", maxlength=80, **attributes)
 
 
 def _optional_number(label: str, subject: str, *, whole: bool = True) -> forms.Field:
@@ -139,7 +138,7 @@ class CaseForm(RevisionForm):
     """A case: the entries that it has, each with a box to remove it, and rows for new ones."""
 
     add = ExactTextField()  # the part whose "Add another" was pressed
-    name = ExactTextField(widget=forms.TextInput({"maxlength": MAX_NAME}))
+    name = line_field(maxlength=MAX_NAME)
     suite = _suite_field()
     ignore = ExactTextField(
         label=_noted("Ignore drift in", "fields, with commas between them"),

@@ -7,10 +7,9 @@ from typing import Any
 from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import redirect
-from django.utils.http import content_disposition_header
 
 from timetravel.accounts.masking import masked_text, masks_for
-from timetravel.accounts.permissions import Permission, may, require, visible
+from timetravel.accounts.permissions import Permission, may, visible
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.queries import listed_sources, thread_for
 from timetravel.errors import Invalid
@@ -19,7 +18,7 @@ from timetravel.experiments.validation import NO_GRAPHS, StartingPoint
 from timetravel.formats.english import counted
 from timetravel.formats.trace import ENDINGS, Trace
 from timetravel.models import Case, CaseResult
-from timetravel.pages import Request, page, paged, show, step_url
+from timetravel.pages import Request, attachment, page, paged, posted, show, step_url
 from timetravel.runner.protocol.cases import PARTS, describe
 from timetravel.threads.filters import ThreadPageFilter
 
@@ -38,7 +37,9 @@ _WORST_FIRST = ["failed", "drifted", "error", "passed", "waiting"]
 
 @page(_NEEDS)
 def suite_list(request: Request) -> HttpResponse:
-    return _show(request, "list", suites=paged(request, queries.suites_for(request.actor)))
+    return show(
+        request, "experiments/suites/list", suites=paged(request, queries.suites_for(request.actor))
+    )
 
 
 @page(_NEEDS)
@@ -56,9 +57,9 @@ def suite_page(request: Request, key: int) -> HttpResponse:
         for case in cases
     ]
     obstacle = "" if Catalog().usable else NO_GRAPHS
-    return _show(
+    return show(
         request,
-        "suite",
+        "experiments/suites/suite",
         suite=suite,
         masks=masks,
         cases=cases,
@@ -82,7 +83,7 @@ def export(request: Request, key: int) -> HttpResponse:
     suite = queries.suites_for(request.actor).get(pk=key)
     wanted = SuiteExportForm(request.POST).require_valid()
     data = export_suite(actor=request.actor, suite=suite, **wanted)
-    return _download(data, "application/json", f"{suite.name}.json")
+    return HttpResponse(data, "application/json", headers=attachment(f"{suite.name}.json"))
 
 
 @page(_NEEDS, methods="POST")
@@ -100,7 +101,7 @@ def from_search(request: Request) -> HttpResponse:
         raise Invalid("The search's filters are not valid. Go back, and correct them.")
     found = visible(actor, filters.qs, "source", _NEEDS)
     sources = list(listed_sources(actor).filter(pk__in=found.order_by().values("source")))
-    form = BuildSuiteForm(sources, filters.form.cleaned_data["node"], _posted(request))
+    form = BuildSuiteForm(sources, filters.form.cleaned_data["node"], posted(request))
     if form.is_bound and sources:
         with form.showing_refusals():
             built = actions.build_suite(actor=actor, threads=found, **form.arguments())
@@ -111,9 +112,9 @@ def from_search(request: Request) -> HttpResponse:
             if len(built.skipped) > 5:
                 messages.warning(request, f"Left out {len(built.skipped) - 5} more.")
             return redirect(built.suite or "timetravel:suites")
-    return _show(
+    return show(
         request,
-        "from_search",
+        "experiments/suites/from_search",
         count=found.count(),
         sample=found[:8],
         names=queries.suites_for(actor).filter(source__in=sources).values_list("name", flat=True),
@@ -123,8 +124,7 @@ def from_search(request: Request) -> HttpResponse:
 
 @page(_NEEDS, methods="GET POST")
 def new_case(request: Request, key: int) -> HttpResponse:
-    thread, query = thread_for(request.actor, key), request.GET
-    require(request.actor, _NEEDS, thread.source)
+    thread, query = thread_for(request.actor, key, _NEEDS), request.GET
     graph = GraphChoiceForm(request.POST).require_valid()["graph"]
     point = StartingPoint.find(thread, query.get("checkpoint", ""), query.get("ns"), graph)
     source = thread.source.origin or thread.source
@@ -132,7 +132,7 @@ def new_case(request: Request, key: int) -> HttpResponse:
     after = ", ".join(dict.fromkeys(point.history.next_nodes(point.key)))
     where = f"before {after[:80]}".replace("before __start__", "from its input")
     name, suite = f"{thread.thread_id[:100]} {where}", next(iter(names), "regressions")
-    form = CaseForm(point, defaults(), _posted(request), name=name, suite=suite)
+    form = CaseForm(point, defaults(), posted(request), name=name, suite=suite)
 
     def save(data: dict[str, Any]) -> Case:
         return actions.save_case(
@@ -155,7 +155,7 @@ def case_page(request: Request, key: int) -> HttpResponse:
     case = queries.cases_for(request.actor).get(pk=key)
     point = StartingPoint(case.thread, case.key, case.graph)
     initial = {"name": case.name, "revision": case.revision}
-    form = CaseForm(point, case.definition, _posted(request), **initial)
+    form = CaseForm(point, case.definition, posted(request), **initial)
 
     def save(data: dict[str, Any]) -> Case:
         return actions.change_case(
@@ -198,9 +198,9 @@ def run_page(request: Request, key: int) -> HttpResponse:
     masks, results = masks_for(run.suite.source), list(run.results.with_cases().defer("report"))
     if not run.active:  # rows must not move while it runs
         results.sort(key=lambda result: _WORST_FIRST.index(result.status))
-    return _show(
+    return show(
         request,
-        "run",
+        "experiments/suites/run",
         run=run,
         suite=run.suite,
         masks=masks,
@@ -222,7 +222,7 @@ def cancel(request: Request, key: int) -> HttpResponse:
 def junit_file(request: Request, key: int) -> HttpResponse:
     run = queries.runs_for(request.actor).get(pk=key)
     data = junit(run.suite.name, queries.reports_of(run), masks_for(run.suite.source))
-    return _download(data, "application/xml", f"{run.suite.name}.xml")
+    return HttpResponse(data, "application/xml", headers=attachment(f"{run.suite.name}.xml"))
 
 
 @page(_NEEDS)
@@ -230,9 +230,9 @@ def result_page(request: Request, key: int) -> HttpResponse:
     result = queries.results_for(request.actor).get(pk=key)
     case, report = result.case, queries.report_of(result)
     masks, (was, now) = masks_for(case.thread.source), _paths(report)
-    return _show(
+    return show(
         request,
-        "result",
+        "experiments/suites/result",
         thread=case.thread,
         step_url=case.thread.get_absolute_url() + step_url(case.key),
         result=result,
@@ -256,19 +256,6 @@ def accept(request: Request, key: int) -> HttpResponse:
     return redirect(result.run)
 
 
-def _show(request: Request, template: str, **context: Any) -> HttpResponse:
-    return show(request, f"experiments/suites/{template}", section="experiments", **context)
-
-
-def _posted(request: Request) -> Any:
-    return request.POST if request.method == "POST" else None
-
-
-def _download(data: bytes, kind: str, name: str) -> HttpResponse:
-    disposition = str(content_disposition_header(True, name))
-    return HttpResponse(data, kind, headers={"Content-Disposition": disposition})
-
-
 def _save_or_show(
     request: Request,
     form: CaseForm,
@@ -286,9 +273,9 @@ def _save_or_show(
     runs = f", and runs the graph {point.graph}" if point.graph else ""
     context |= form.for_page
     context["error_field"] = context["error_field"].replace("edits.", "wrong.", 1)
-    return _show(
+    return show(
         request,
-        "case",
+        "experiments/suites/case",
         thread=point.thread,
         step=point.history.stored(point.key),
         step_url=point.thread.get_absolute_url() + step_url(point.key),

@@ -1,6 +1,5 @@
 """The page on which a review is decided, with its preview and the part that colleagues change."""
 
-import secrets
 import time
 from dataclasses import replace
 from typing import Any
@@ -125,7 +124,6 @@ def _show_review(
         "reviews/review",
         status_of(error) if error else 200,
         **team_of(request, review),
-        section="reviews",
         view=view,
         context=context,
         question=QuestionDisplay(context),
@@ -147,7 +145,6 @@ def _show_review(
         form=form,
         submit=submit,
         unsent=form.as_typed(submit.require_valid()["reason"]) if error else None,
-        submission=secrets.token_hex(16),
         error=message,
         error_field=field,
         runs=runs,

@@ -18,15 +18,7 @@ from timetravel.errors import Conflict, Forbidden, Invalid
 from timetravel.markup import render
 from timetravel.models import Approval, Decision, Graph, Review, Run
 from timetravel.pages import Request, page, paged, show, status_of
-from timetravel.reviews.bulk import (
-    BulkItem,
-    BulkItemResult,
-    answer_together,
-    decide_alike,
-    dismiss_all,
-    require_alike,
-    why_not_in_bulk,
-)
+from timetravel.reviews import bulk, queries
 from timetravel.reviews.context import NO_GRAPHS, ReviewContext
 from timetravel.reviews.filters import TITLES, ReviewList, list_counts
 from timetravel.reviews.forms import BacklogForm, BulkForm, ReasonForm, RunsForm
@@ -35,13 +27,6 @@ from timetravel.reviews.forms.decision import answer_form_for, described, named_
 from timetravel.reviews.forms.widgets import Data
 from timetravel.reviews.history import earlier_of
 from timetravel.reviews.policies import proposal_for, takes_two_as_asked
-from timetravel.reviews.queries import (
-    parallel_to,
-    queue_counts,
-    reviews_for,
-    setbacks,
-    waiting_count,
-)
 from timetravel.reviews.validation import NO_ANSWER, Proposal, context_warning
 from timetravel.reviews.warnings import cautions_of
 
@@ -62,7 +47,7 @@ def queue(request: Request) -> HttpResponse:
     if view.name == "decided":
         prefetch_related_objects(shown, Prefetch("runs", _deciding_runs(), to_attr="decided_by"))
     usable = Catalog().usable
-    queues = queue_counts(actor) if conf.current().queues or view.queue else []
+    queues = queries.queue_counts(actor) if conf.current().queues or view.queue else []
     current = next((found for found in queues if found.name == view.queue), None)
     policy = conf.current().queues.get(view.queue)
     runs = Run.objects.filter(live=True, status__in=Run.LOCKING).select_related("thread")
@@ -72,7 +57,6 @@ def queue(request: Request) -> HttpResponse:
     return show(
         request,
         "reviews/queue",
-        section="reviews",
         waiting_count=counts["waiting"],
         view=view,
         title=current.title if current else TITLES[view.name],
@@ -84,7 +68,7 @@ def queue(request: Request) -> HttpResponse:
         unknown_count=unknown.count(),
         oldest_unknown=unknown.first(),
         overdue_runs=[run for run in locking[:200] if run.overdue][:20],
-        setbacks=setbacks(actor),
+        setbacks=queries.setbacks(actor),
         no_graphs="" if usable or hands_over else NO_GRAPHS,
         broken=[graph for graph in usable if graph.state == Graph.State.BROKEN],
     )
@@ -109,31 +93,33 @@ def _deciding_runs() -> QuerySet[Run]:
 
 @page()
 def count(request: Request) -> HttpResponse:
-    return HttpResponse(str(waiting_count(request.actor) or ""))
+    return HttpResponse(str(queries.waiting_count(request.actor) or ""))
 
 
 @page(Permission.DECIDE, methods="POST")
 def dismiss_backlog(request: Request) -> HttpResponse:
     sent = BacklogForm(request.POST).require_valid()
     reviews = ReviewList("backlog", sent["queue"]).reviews(request.actor)
-    done = dismiss_all(actor=request.actor, reviews=reviews, reason=sent["reason"])
+    done = bulk.dismiss_all(actor=request.actor, reviews=reviews, reason=sent["reason"])
     plural = "review was" if done == 1 else "reviews were"
     messages.success(request, f"{done:,} {plural} dismissed. Their threads are still paused.")
     return redirect("timetravel:reviews")
 
 
 @page(Permission.DECIDE, methods="POST")
-def bulk(request: Request) -> HttpResponse:
+def bulk_page(request: Request) -> HttpResponse:
     """Say what would be sent for each review and, once that is confirmed, send it."""
     actor, form = request.actor, BulkForm(request.POST)
     sent = form.require_valid()
-    reviews = list(reviews_for(actor, Permission.DECIDE).filter(pk__in=sent["review"]))
+    reviews = list(queries.reviews_for(actor, Permission.DECIDE).filter(pk__in=sent["review"]))
     choice = sent["verdict"]
-    require_alike(reviews)
+    bulk.require_alike(reviews)
     if sent["confirmed"]:
-        items = [BulkItem(review, form.checkpoint_of(review)) for review in reviews]
+        items = [bulk.BulkItem(review, form.checkpoint_of(review)) for review in reviews]
         with form.showing_refusals():
-            results = decide_alike(actor=actor, items=items, choice=choice, reason=sent["reason"])
+            results = bulk.decide_alike(
+                actor=actor, items=items, choice=choice, reason=sent["reason"]
+            )
             return _show_results(request, results)
     lines = [_line(request, review, choice) for review in reviews]
     shown = {"lines": lines, "instructions": _instructions(reviews), "choice": choice}
@@ -144,13 +130,13 @@ def bulk(request: Request) -> HttpResponse:
 def together(request: Request, key: int) -> HttpResponse:
     """Answer a thread's parallel questions on one page."""
     actor, typed, error = request.actor, request.POST.dict(), None
-    review, form = reviews_for(actor, Permission.DECIDE).get(pk=key), ReasonForm(typed)
-    reviews = list(parallel_to(actor, review)[:MAX_QUESTIONS])
+    review, form = queries.reviews_for(actor, Permission.DECIDE).get(pk=key), ReasonForm(typed)
+    reviews = list(queries.parallel_to(actor, review)[:MAX_QUESTIONS])
     contexts = list(map(ReviewContext, reviews))
     if request.method == "POST":
         try:
             answers, reason = _answers(contexts, typed), form.require_valid()["reason"]
-            results = answer_together(actor=actor, answers=answers, reason=reason)
+            results = bulk.answer_together(actor=actor, answers=answers, reason=reason)
         except (Invalid, Conflict, Forbidden) as problem:
             error = problem
         else:
@@ -173,7 +159,7 @@ def together(request: Request, key: int) -> HttpResponse:
 @page()
 def statuses(request: Request) -> HttpResponse:
     """How the runs of a bulk decision are getting on."""
-    reviews = reviews_for(request.actor).values("pk")
+    reviews = queries.reviews_for(request.actor).values("pk")
     keys = RunsForm(request.GET).require_valid()["run"]
     runs = Run.objects.filter(pk__in=keys, review__in=reviews)
     return show(request, "reviews/_statuses", runs=list(runs.order_by("pk")))
@@ -181,10 +167,12 @@ def statuses(request: Request) -> HttpResponse:
 
 def _show(request: Request, name: str, status: int, **context: Any) -> HttpResponse:
     view = ReviewList.named_in(request.GET)
-    return show(request, f"reviews/{name}", status, section="reviews", view=view, **context)
+    return show(request, f"reviews/{name}", status, view=view, **context)
 
 
-def _show_results(request: Request, results: list[BulkItemResult], **more: Any) -> HttpResponse:
+def _show_results(
+    request: Request, results: list[bulk.BulkItemResult], **more: Any
+) -> HttpResponse:
     runs = [result.run for result in results if result.run]
     return _show(request, "bulk_results", 200, results=results, runs=runs, **more)
 
@@ -215,7 +203,7 @@ def _line(request: Request, review: Review, choice: str) -> _Line:
         notes.append(f"{review.holder_name} holds this, so it will be left out.")
     if choice == "approve" and takes_two_as_asked(context):
         notes.append("This takes two approvals.")
-    if choice == "approve" and (why := why_not_in_bulk(context)):
+    if choice == "approve" and (why := bulk.why_not_in_bulk(context)):
         notes.append(f"{why} It will be left out.")
     answers = [] if proposal.answer is NO_ANSWER else [proposal.answer]
     earlier = described(context, earlier_of(context))
@@ -244,7 +232,7 @@ def _part(context: ReviewContext, typed: Data) -> _Part:
     return _Part(QuestionDisplay(context), form, described(context, earlier), prefix, repeats)
 
 
-def _answers(contexts: list[ReviewContext], typed: Data) -> list[tuple[BulkItem, Proposal]]:
+def _answers(contexts: list[ReviewContext], typed: Data) -> list[tuple[bulk.BulkItem, Proposal]]:
     """The answers that were given. A question that was left as it was shown stays in the queue."""
     waiting = {f"at.{context.review.pk}" for context in contexts}
     if {name for name in typed if name.startswith("at.")} - waiting:
@@ -256,5 +244,7 @@ def _answers(contexts: list[ReviewContext], typed: Data) -> list[tuple[BulkItem,
         form = answer_form_for(context, typed, shown, prefix)
         if form.touched or typed.get(f"{prefix}repeat"):
             proposal = replace(shown.proposal if shown else Proposal(), answer=form.answer())
-            answers.append((BulkItem(review, typed.get(f"at.{review.pk}", ""), shown), proposal))
+            answers.append(
+                (bulk.BulkItem(review, typed.get(f"at.{review.pk}", ""), shown), proposal)
+            )
     return answers

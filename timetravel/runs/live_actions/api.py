@@ -3,23 +3,20 @@
 from typing import Any
 
 from django.db.models import QuerySet
-from drf_spectacular.utils import extend_schema
 from rest_framework.mixins import ListModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from timetravel.accounts.masking import masked
 from timetravel.accounts.permissions import Permission, visible
-from timetravel.api import IDEMPOTENCY_KEY, View, ViewSet, accepted
+from timetravel.api import IDEMPOTENCY_KEY, View, ViewSet, replies, starts_run
 from timetravel.errors import Invalid
 from timetravel.models import BulkRetry, Experiment, Operation
-from timetravel.serializers import ACCEPTED, REFUSALS
 
 from . import actions, serializers
 from .approvals import guarding_queues
 from .definitions import ActionRequest
 from .recovery import Recovery, recover, require_role
-from .serializers import BulkRetrySerializer, OperateSerializer, RecoverSerializer
 
 
 class OperationViewSet(ListModelMixin, ViewSet):
@@ -47,13 +44,13 @@ class _ActionView(View):
 
 
 class OperateView(_ActionView):
-    @extend_schema(request=OperateSerializer, parameters=[IDEMPOTENCY_KEY], responses=ACCEPTED)
-    def post(self, request: Request, id: int) -> Response:
+    @starts_run(body=serializers.OperateSerializer, parameters=[IDEMPOTENCY_KEY])
+    def post(self, request: Request, id: int) -> object:
         """Retry, continue, edit or roll back the live thread, or adopt an experiment's result.
 
         `run` is null while a second approval is awaited. Somebody else then sends the same.
         """
-        thread, body = self.thread(id), self.read(OperateSerializer, request.data)
+        thread, body = self.thread(id), self.body
         run = actions.operate(
             actor=self.actor,
             thread=thread,
@@ -64,76 +61,74 @@ class OperateView(_ActionView):
             confirm_repeat=body["confirm_repeat"],
             idempotency_key=self.idempotency_key,
         )
-        return accepted(run)
+        return {"run": run}
 
 
 class ActionPreviewView(_ActionView):
-    @extend_schema(
-        request=serializers.ActionRequestSerializer,
-        responses={202: serializers.ActionPreviewSerializer, **REFUSALS},
+    @replies(
+        serializers.ActionPreviewSerializer,
+        202,
+        body=serializers.ActionRequestSerializer,
+        errors=[409],
     )
-    def post(self, request: Request, id: int) -> Response:
+    def post(self, request: Request, id: int) -> object:
         """What the action would do. The run rehearses it, and is `refused` if it would be."""
-        thread, body = self.thread(id), self.read(serializers.ActionRequestSerializer, request.data)
+        thread, body = self.thread(id), self.body
         run, preview = actions.preview_operation(
             actor=self.actor, thread=thread, intent=self.intent(body), seen=body.get("seen")
         )
         changes = masked(preview.changes(run.operation.edits), thread.source)
-        reply = {
+        return {
             "run": run,
             "preview": preview,
             "changes": [change.as_json() for change in changes],
             "two_approvals": bool(guarding_queues(preview, run.operation.edits)),
         }
-        return Response(serializers.ActionPreviewSerializer(reply).data, 202)
 
 
 class RetriesView(View):
     needs = Permission.OPERATE
 
-    @extend_schema(
+    @replies(
+        serializers.RetryCandidatesSerializer,
         operation_id="retries_candidates",
-        parameters=[serializers.RetryQuerySerializer],
-        responses={200: serializers.RetryCandidatesSerializer},
+        query=serializers.RetryQuerySerializer,
     )
-    def get(self, request: Request) -> Response:
+    def get(self, request: Request) -> object:
         """The failed threads that have had one error, 200 at a time. `count` is of them all."""
-        asked = self.read(serializers.RetryQuerySerializer, request.query_params)
-        threads = actions.candidates(self.actor, **asked)
-        count = actions.failed_with(self.actor, asked["error"]).count()
-        error = actions.error_text(self.actor, asked["error"])
-        reply = {"error": error, "count": count, "threads": threads}
-        return Response(serializers.RetryCandidatesSerializer(reply).data)
+        threads = actions.candidates(self.actor, **self.query)
+        count = actions.failed_with(self.actor, self.query["error"]).count()
+        error = actions.error_text(self.actor, self.query["error"])
+        return {"error": error, "count": count, "threads": threads}
 
-    @extend_schema(
-        request=serializers.RetryAllSerializer,
+    @replies(
+        serializers.BulkRetrySerializer,
+        202,
+        body=serializers.RetryAllSerializer,
+        errors=[409],
         parameters=[IDEMPOTENCY_KEY],
-        responses={202: BulkRetrySerializer, **REFUSALS},
     )
-    def post(self, request: Request) -> Response:
+    def post(self, request: Request) -> object:
         """Retry these threads, each in a run of its own. One that is refused is `skipped`."""
-        body = self.read(serializers.RetryAllSerializer, request.data)
-        retry = actions.retry_all(
+        return actions.retry_all(
             actor=self.actor,
-            error=body["error"],
-            seen={thread["id"]: thread["seen"] for thread in body["threads"]},
-            reason=body["reason"],
+            error=self.body["error"],
+            seen={thread["id"]: thread["seen"] for thread in self.body["threads"]},
+            reason=self.body["reason"],
             idempotency_key=self.idempotency_key,
         )
-        return Response(BulkRetrySerializer(retry, context={"actor": self.actor}).data, 202)
 
 
 class BulkRetryView(View):
-    @extend_schema(responses={200: BulkRetrySerializer})
-    def get(self, request: Request, id: int) -> Response:
+    @replies(serializers.BulkRetrySerializer)
+    def get(self, request: Request, id: int) -> object:
         """How each thread of a bulk retry has fared."""
-        retry = BulkRetry.objects.get(pk=id)
-        return Response(BulkRetrySerializer(retry, context={"actor": self.actor}).data)
+        return BulkRetry.objects.get(pk=id)
 
 
 class UnfinishedView(View):
-    @extend_schema(responses={200: serializers.UnfinishedSerializer})
-    def get(self, request: Request, id: int) -> Response:
+    @replies(serializers.UnfinishedSerializer)
+    def get(self, request: Request, id: int) -> object:
         """The tool calls and nodes that the thread's last step left unfinished.
 
         `review` is the one that needs attention. `refusal` says why the caller may not act.
@@ -146,13 +141,13 @@ class UnfinishedView(View):
 class RecoverView(View):
     needs = Permission.PREVIEW  # what else it takes depends on whether a review needs attention
 
-    @extend_schema(request=RecoverSerializer, parameters=[IDEMPOTENCY_KEY], responses=ACCEPTED)
-    def post(self, request: Request, id: int) -> Response:
+    @starts_run(body=serializers.RecoverSerializer, parameters=[IDEMPOTENCY_KEY])
+    def post(self, request: Request, id: int) -> object:
         """Try the unfinished step again, go on with results given by hand, or end the run.
 
         `run` is null while a second approval is awaited.
         """
         require_role(self.actor, thread := self.thread(id))
-        body = self.read(RecoverSerializer, request.data)
+        body = self.body
         run = recover(actor=self.actor, thread=thread, idempotency_key=self.idempotency_key, **body)
-        return accepted(run)
+        return {"run": run}

@@ -6,6 +6,7 @@ from typing import Any
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
+from timetravel import serializers as shared
 from timetravel.accounts.masking import masked
 from timetravel.formats.values import plain
 from timetravel.models import BulkResult, BulkRetry, Operation, Run
@@ -13,36 +14,28 @@ from timetravel.reviews.receipts import masked_result
 from timetravel.reviews.serializers import EditsField
 from timetravel.runs.serializers import RunStatusSerializer
 from timetravel.runs.unfinished import Work, WorkProgress
-from timetravel.serializers import (
-    BodySerializer,
-    IdSerializer,
-    ModelSerializer,
-    Serializer,
-    StringListField,
-    TextOrNullField,
-    TimeField,
-)
 
 from . import recovery
 from .actions import results_of
 from .definitions import ACTIONS
 
-_exact_text = partial(serializers.CharField, required=False, trim_whitespace=False)
 _key_field = partial(serializers.IntegerField, min_value=0, max_value=2**63 - 1)
 _error_field = partial(_key_field, min_value=-(2**63), help_text="The `error` of a finding.")
 _confirmation = partial(serializers.BooleanField, default=False)
 _REPEAT = "Accept that a step which took effect may run again."
 
 
-class ActionRequestSerializer(BodySerializer):
+class ActionRequestSerializer(shared.BodySerializer):
     action = serializers.CharField(help_text=", ".join(ACTIONS))
-    checkpoint_id = _exact_text(help_text="The checkpoint to roll back to.")
-    ns = _exact_text(allow_blank=True, help_text="For an edit: which of several paused subgraphs.")
+    checkpoint_id = shared.VerbatimField(help_text="The checkpoint to roll back to.")
+    ns = shared.VerbatimField(
+        allow_blank=True, help_text="For an edit: which of several paused subgraphs."
+    )
     edits = EditsField(
         "For an edit or a rollback: top-level fields, each with its whole new value."
     )
     experiment = _key_field(required=False, help_text="To adopt: the `id` of its thread.")
-    seen = _exact_text(
+    seen = shared.VerbatimField(
         help_text="From a preview. If given, 409 unless the thread is still like that."
     )
 
@@ -55,23 +48,23 @@ class OperateSerializer(ActionRequestSerializer):
     confirm_repeat = _confirmation(help_text=_REPEAT)
 
 
-class RetryQuerySerializer(Serializer):
+class RetryQuerySerializer(shared.Serializer):
     error = _error_field()
     after = _key_field(default=0, help_text="Only threads with a greater `id`.")
 
 
-class SeenThreadSerializer(BodySerializer):
+class SeenThreadSerializer(shared.BodySerializer):
     id = _key_field()
     seen = serializers.CharField()
 
 
-class RetryAllSerializer(BodySerializer):
+class RetryAllSerializer(shared.BodySerializer):
     error = _error_field()
     threads = SeenThreadSerializer(many=True, help_text="Those to retry, as the GET listed them.")
     reason = serializers.CharField()
 
 
-class GivenResultSerializer(BodySerializer):
+class GivenResultSerializer(shared.BodySerializer):
     result = serializers.JSONField(
         required=False, help_text="A tool's output, or the state fields that a node sets."
     )
@@ -81,7 +74,7 @@ class GivenResultSerializer(BodySerializer):
     )
 
 
-class RecoverSerializer(BodySerializer):
+class RecoverSerializer(shared.BodySerializer):
     action = serializers.ChoiceField([action.value for action in recovery.ACTIONS])
     results = serializers.DictField(
         child=GivenResultSerializer(),
@@ -89,22 +82,24 @@ class RecoverSerializer(BodySerializer):
         help_text="By the `id` of unfinished work. Going on runs whatever has no entry.",
     )
     reason = serializers.CharField()
-    seen = _exact_text(help_text="If given, 409 unless the thread is as `unfinished/` showed it.")
+    seen = shared.VerbatimField(
+        help_text="If given, 409 unless the thread is as `unfinished/` showed it."
+    )
     confirm_repeat = _confirmation(help_text=_REPEAT)
     confirm_stalled = _confirmation(
         help_text="Where no review is stuck: the application is not running it."
     )
 
 
-class OperationSerializer(ModelSerializer[Operation]):
+class OperationSerializer(shared.ModelSerializer[Operation]):
     run = RunStatusSerializer()
     edits = serializers.SerializerMethodField()
     results = serializers.SerializerMethodField()
-    reason = serializers.SerializerMethodField()
-    experiment = TextOrNullField(source="adopted_name")
+    reason = shared.MaskedTextField()
+    experiment = shared.TextOrNullField(source="adopted_name")
     actor = serializers.CharField(source="actor_name")
     first_approved_by = serializers.CharField(source="approved_first.actor_name", allow_null=True)
-    time = TimeField(source="run.created_at")
+    time = shared.TimeField(source="run.created_at")
 
     class Meta:
         model = Operation
@@ -120,51 +115,45 @@ class OperationSerializer(ModelSerializer[Operation]):
         source = operation.thread.source
         return {name: masked_result(said, source) for name, said in operation.results.items()}
 
-    def get_reason(self, operation: Operation) -> str:
-        return str(masked(operation.reason, operation.thread.source))
 
-
-class ActionPreviewSerializer(Serializer):
-    run = IdSerializer()
+class ActionPreviewSerializer(shared.Serializer):
+    run = shared.IdSerializer()
     seen = serializers.CharField(source="preview.position.seen")
-    next = StringListField(source="preview.next")
-    undone = StringListField(source="preview.undone")
-    changes = serializers.ListField(child=serializers.DictField())
-    warnings = StringListField(source="preview.warnings")
-    confirmations = StringListField(source="preview.confirmations")
+    next = shared.StringListField(source="preview.next")
+    undone = shared.StringListField(source="preview.undone")
+    changes = shared.ObjectListField()
+    warnings = shared.StringListField(source="preview.warnings")
+    confirmations = shared.StringListField(source="preview.confirmations")
     two_approvals = serializers.BooleanField()
 
 
-class RetryCandidateSerializer(Serializer):
+class RetryCandidateSerializer(shared.Serializer):
     id = serializers.IntegerField(source="thread.pk")
     thread_id = serializers.CharField(source="thread.thread_id")
     seen = serializers.CharField()
-    next = StringListField(source="nodes")
-    refusal = TextOrNullField(source="obstacle")
+    next = shared.StringListField(source="nodes")
+    refusal = shared.TextOrNullField(source="obstacle")
 
 
-class RetryCandidatesSerializer(Serializer):
+class RetryCandidatesSerializer(shared.Serializer):
     error = serializers.CharField()
     count = serializers.IntegerField()
     threads = RetryCandidateSerializer(many=True)
 
 
-class RetryResultSerializer(ModelSerializer[BulkResult]):
+class RetryResultSerializer(shared.ModelSerializer[BulkResult]):
     thread_id = serializers.CharField(source="thread.thread_id")
     status = serializers.ChoiceField([*Run.Status.values, "skipped"])
-    error = serializers.SerializerMethodField()
+    error = shared.MaskedTextField(allow_null=True)
 
     class Meta:
         model = BulkResult
         fields = ("thread", "thread_id", "run", "status", "error")
 
-    def get_error(self, result: BulkResult) -> str | None:
-        return masked(result.error, result.thread.source) or None
 
-
-class BulkRetrySerializer(ModelSerializer[BulkRetry]):
+class BulkRetrySerializer(shared.ModelSerializer[BulkRetry]):
     actor = serializers.CharField(source="actor_name")
-    time = TimeField(source="created_at")
+    time = shared.TimeField(source="created_at")
     results = serializers.SerializerMethodField()
 
     class Meta:
@@ -176,11 +165,11 @@ class BulkRetrySerializer(ModelSerializer[BulkRetry]):
         return RetryResultSerializer(results_of(self.context["actor"], retry), many=True).data
 
 
-class WorkSerializer(Serializer):
+class WorkSerializer(shared.Serializer):
     id = serializers.CharField()
     node = serializers.CharField()
     ns = serializers.CharField(source="key.ns")
-    tool = TextOrNullField()
+    tool = shared.TextOrNullField()
     args = serializers.JSONField(allow_null=True)
     progress = serializers.ChoiceField([p.value for p in WorkProgress], source="progress.value")
     error = serializers.CharField(allow_null=True)
@@ -194,7 +183,7 @@ class WorkSerializer(Serializer):
         return shown | {"args": masked(work.args, source), "error": masked(work.error, source)}
 
 
-class RecoveryApprovalSerializer(Serializer):
+class RecoveryApprovalSerializer(shared.Serializer):
     by = serializers.CharField(source="actor_name")
     results = serializers.SerializerMethodField()
 
@@ -203,7 +192,7 @@ class RecoveryApprovalSerializer(Serializer):
         return {name: masked_result(said, self.context["source"]) for name, said in given.items()}
 
 
-class UnfinishedSerializer(Serializer):
+class UnfinishedSerializer(shared.Serializer):
     review = serializers.IntegerField(source="review.pk", allow_null=True)
     work = WorkSerializer(source="position.work", many=True)
     seen = serializers.CharField()

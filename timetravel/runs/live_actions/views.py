@@ -1,6 +1,5 @@
 """The pages for live actions, their second approvals, recovering a thread, and bulk retries."""
 
-import uuid
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +10,7 @@ from django.db import transaction
 from django.http import HttpResponse
 from django.shortcuts import redirect
 
-from timetravel.accounts.permissions import Permission, may, require, visible, why_not_theirs
+from timetravel.accounts.permissions import Permission, may, visible, why_not_theirs
 from timetravel.accounts.tokens import person_behind
 from timetravel.archive.queries import thread_for
 from timetravel.errors import Conflict, Invalid
@@ -31,7 +30,6 @@ from timetravel.threads.timeline import title_in
 from . import actions, forms
 from .approvals import first_approval, guarding_queues
 from .definitions import DEFINITIONS, ActionRequest
-from .forms import ActionForm, RecoveryForm
 from .preview import ActionPreview
 from .recovery import Recovery, Results, recover, require_role
 
@@ -42,8 +40,7 @@ _GONE = "That approval no longer waits. Look at the thread again."
 
 def _preview_of(request: Request, key: int) -> ActionPreview:
     """The action that the page's address names."""
-    thread = thread_for(request.actor, key)
-    require(request.actor, Permission.OPERATE, thread.source)
+    thread = thread_for(request.actor, key, Permission.OPERATE)
     asked, experiment = forms.ActionQueryForm(request.GET).require_valid(), None
     if asked["experiment"] is not None:
         known = visible(request.actor, Experiment.objects.filter(deleted=False), "thread__source")
@@ -64,7 +61,7 @@ def _intent(preview: ActionPreview, inputs: list[Input]) -> ActionRequest:
 
 @page(Permission.OPERATE, methods="GET POST")
 def operate_page(request: Request, key: int) -> HttpResponse:
-    preview, form = _preview_of(request, key), ActionForm(request.POST or None)
+    preview, form = _preview_of(request, key), forms.ActionForm(request.POST or None)
     thread, inputs = preview.thread, _inputs(preview, request.POST)
     if form.is_valid():
         with form.showing_refusals():
@@ -91,7 +88,6 @@ def operate_page(request: Request, key: int) -> HttpResponse:
         inputs=inputs,
         touched=any(found.touched for found in inputs),
         form=form,
-        submission=uuid.uuid4().hex,
     )
 
 
@@ -130,8 +126,8 @@ def preview_result(request: Request, key: int) -> HttpResponse:
 
 @page(Permission.OPERATE, methods="GET POST")
 def approval_page(request: Request, key: int) -> HttpResponse:
-    thread, form = thread_for(request.actor, key), forms.SecondApprovalForm(request.POST or None)
-    require(request.actor, Permission.OPERATE, thread.source)
+    thread = thread_for(request.actor, key, Permission.OPERATE)
+    form = forms.SecondApprovalForm(request.POST or None)
     if form.is_valid():
         with form.showing_refusals():
             given = form.cleaned_data
@@ -151,7 +147,6 @@ def approval_page(request: Request, key: int) -> HttpResponse:
             "changes": preview.changes(first.edits),
             "own": first.person == person_behind(request.actor),
             "step_url": thread.get_absolute_url() + step_url(preview.key),
-            "submission": uuid.uuid4().hex,
         }
     return show(request, "runs/live_actions/approval", form.status, **context)
 
@@ -187,7 +182,10 @@ def _approve(request: Request, first: OperationApproval, given: dict[str, Any]) 
 @page(methods="GET POST")
 def recovery_page(request: Request, key: int) -> HttpResponse:
     recovery = Recovery(thread_for(request.actor, key))
-    form, settle_form = RecoveryForm(recovery, typed=_refused(request, recovery)), SettleForm()
+    form, settle_form = (
+        forms.RecoveryForm(recovery, typed=_refused(request, recovery)),
+        SettleForm(),
+    )
     if request.method != "POST":
         return _show_recovery(request, recovery, form, settle_form)
     require_role(request.actor, recovery.thread)
@@ -198,7 +196,7 @@ def recovery_page(request: Request, key: int) -> HttpResponse:
             settle_form.refuse(Conflict("That run has already been settled."))
         elif settle_form.settle(request.actor, run):
             return redirect(here)
-    elif (form := RecoveryForm(recovery, request.POST)).is_valid():
+    elif (form := forms.RecoveryForm(recovery, request.POST)).is_valid():
         with form.showing_refusals():
             if run := _recover(request, recovery, form):
                 return redirect("timetravel:operation", run.pk)
@@ -218,7 +216,7 @@ def _refused(request: Request, recovery: Recovery) -> Results:
     return {}
 
 
-def _recover(request: Request, recovery: Recovery, form: RecoveryForm) -> Run | None:
+def _recover(request: Request, recovery: Recovery, form: forms.RecoveryForm) -> Run | None:
     given = form.cleaned_data
     if given["do"] == "second":
         results = _approved_first(recovery, form)
@@ -239,7 +237,7 @@ def _recover(request: Request, recovery: Recovery, form: RecoveryForm) -> Run | 
     )
 
 
-def _approved_first(recovery: Recovery, form: RecoveryForm) -> Results:
+def _approved_first(recovery: Recovery, form: forms.RecoveryForm) -> Results:
     """The results of the first approval that the page showed."""
     if any(form.cleaned_data[row.text.name] for row in form.rows):
         raise Invalid(
@@ -253,7 +251,7 @@ def _approved_first(recovery: Recovery, form: RecoveryForm) -> Results:
 
 
 def _show_recovery(
-    request: Request, recovery: Recovery, form: RecoveryForm, settle_form: SettleForm
+    request: Request, recovery: Recovery, form: forms.RecoveryForm, settle_form: SettleForm
 ) -> HttpResponse:
     actor, thread, review = request.actor, recovery.thread, recovery.review
     position, run, first = recovery.position, recovery.unsettled, recovery.first_approval
@@ -286,7 +284,6 @@ def _show_recovery(
         first_results=first and list(first.recovery["results"].values()),
         first_is_own=first and first.person == person_behind(actor),
         form=form,
-        submission=uuid.uuid4().hex,
         sent=sent,
         settle_form=settle_form,
     )
@@ -328,7 +325,6 @@ def retry_page(request: Request) -> HttpResponse:
         ready=ready,
         ticked=ready & form.cleaned_data.get("thread", {}).keys() if form.is_bound else ready,
         later=threads.filter(pk__gt=found[-1].thread.pk).count() if found else 0,
-        submission=uuid.uuid4().hex,
         form=form,
     )
 

@@ -258,7 +258,6 @@ class ThreadPage:
             self.request,
             "threads/thread",
             notes_form.status if notes_form else 200,
-            section="threads",
             thread=thread,
             view=self,
             masks=self.masks,

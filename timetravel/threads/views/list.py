@@ -35,7 +35,6 @@ def thread_list(request: Request) -> HttpResponse:
         request,
         "threads/list",
         200 if filters.is_valid() else 400,
-        section="threads",
         q=q,
         filters=filters,
         filtered=filters.is_used,

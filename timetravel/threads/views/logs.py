@@ -7,7 +7,7 @@ from django.shortcuts import redirect
 from timetravel.accounts.permissions import Permission, may_somewhere
 from timetravel.errors import Conflict
 from timetravel.formats.english import counted
-from timetravel.pages import Request, page, paged, show
+from timetravel.pages import Request, page, paged, posted, show
 from timetravel.threads.forms import LogUploadForm
 from timetravel.threads.logs.actions import import_file, imports_for, undo_import
 from timetravel.threads.logs.entries import MAX_FILE_BYTES
@@ -16,9 +16,7 @@ from timetravel.threads.logs.entries import MAX_FILE_BYTES
 @page(Permission.PUSH, methods="GET POST")
 def upload(request: Request) -> HttpResponse:
     actor, imported = request.actor, None
-    form = LogUploadForm(actor)
-    if request.method == "POST":
-        form = LogUploadForm(actor, request.POST, request.FILES)
+    form = LogUploadForm(actor, posted(request), request.FILES or None)
     if form.is_valid():
         with form.showing_refusals():
             filename = form.cleaned_data["file"].name
