@@ -19,7 +19,6 @@ from timetravel import conf
 from timetravel.accounts.permissions import Permission, require
 from timetravel.archive import status
 from timetravel.archive.erasure import delete_rows
-from timetravel.archive.queries import listed_sources
 from timetravel.audit.events import SHELL, Actor, Event
 from timetravel.audit.log import details_of, find_entries, record
 from timetravel.errors import Conflict, Invalid, TimetravelError
@@ -116,10 +115,6 @@ def original_of(source: Source) -> Source | None:
     if not source.identity:
         return None
     return _relatives_of(source.identity).filter(pk__lt=source.pk).first()
-
-
-def sources_of(actor: Actor) -> QuerySet[Source]:
-    return listed_sources(actor)
 
 
 def check_name(name: str) -> str:

@@ -11,7 +11,7 @@ from django.utils import timezone
 from django.views.decorators.debug import sensitive_post_parameters
 
 from timetravel.accounts.permissions import Permission, may, require
-from timetravel.archive.queries import Counts, source_counts
+from timetravel.archive.queries import Counts, listed_sources, source_counts
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.formats.english import counted, duration
 from timetravel.models import Graph, Source
@@ -79,7 +79,7 @@ def _show_sources(request: Request, status: int = 200, **more: Any) -> HttpRespo
         status,
         cards=[
             SourceCard(source, may(actor, Permission.ADMINISTER, source), names)
-            for source in actions.sources_of(actor)
+            for source in listed_sources(actor)
         ],
         may_add=may(actor, Permission.ADMINISTER),
         graphs=graphs,
@@ -153,7 +153,7 @@ def _archive(request: Request, name: str, database: Any, wal: Any) -> HttpRespon
 @sensitive_post_parameters()
 @page(Permission.ADMINISTER, methods="POST")
 def change(request: Request, key: int) -> HttpResponse:
-    source, action = actions.sources_of(request.actor).get(pk=key), request.POST.get("action")
+    source, action = listed_sources(request.actor).get(pk=key), request.POST.get("action")
     require(request.actor, Permission.ADMINISTER, source)
     try:
         if action == "test" and source.kind in Source.ATTACHED:
