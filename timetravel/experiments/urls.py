@@ -5,7 +5,6 @@ from typing import Any
 from django.urls import path
 
 from . import api, views
-from .api import CaseResultViewSet, CaseViewSet, SuiteRunViewSet, SuiteViewSet
 from .suites import views as suites_views
 
 _DETAIL: Any = {"get": "retrieve", "delete": "destroy"}
@@ -45,16 +44,16 @@ api_urlpatterns = [
     path("experiments/", api.ExperimentViewSet.as_view({"get": "list"})),
     path("experiments/<int:id>/", api.ExperimentViewSet.as_view(_DETAIL)),
     path("experiments/<int:id>/continue/", api.ContinueExperimentView.as_view()),
-    path("suites/", SuiteViewSet.as_view({"get": "list", "post": "create"})),
-    path("suites/<int:id>/", SuiteViewSet.as_view(_DETAIL)),
-    path("suites/<int:id>/export/", SuiteViewSet.as_view({"post": "export"})),
-    path("suites/<int:id>/runs/", SuiteViewSet.as_view({"post": "run"})),
-    path("threads/<int:id>/cases/", CaseViewSet.as_view({"post": "create"})),
-    path("cases/<int:id>/", CaseViewSet.as_view({**_DETAIL, "patch": "partial_update"})),
-    path("cases/<int:id>/baseline/", CaseViewSet.as_view({"delete": "restore_baseline"})),
-    path("suite-runs/<int:id>/", SuiteRunViewSet.as_view({"get": "retrieve"})),
-    path("suite-runs/<int:id>/junit/", SuiteRunViewSet.as_view({"get": "junit"})),
-    path("suite-runs/<int:id>/cancel/", SuiteRunViewSet.as_view({"post": "cancel"})),
-    path("case-results/<int:id>/", CaseResultViewSet.as_view({"get": "retrieve"})),
-    path("case-results/<int:id>/accept/", CaseResultViewSet.as_view({"post": "accept"})),
+    path("suites/", api.SuiteViewSet.as_view({"get": "list", "post": "create"})),
+    path("suites/<int:id>/", api.SuiteViewSet.as_view(_DETAIL)),
+    path("suites/<int:id>/export/", api.SuiteViewSet.as_view({"post": "export"})),
+    path("suites/<int:id>/runs/", api.SuiteViewSet.as_view({"post": "run"})),
+    path("threads/<int:id>/cases/", api.CaseViewSet.as_view({"post": "create"})),
+    path("cases/<int:id>/", api.CaseViewSet.as_view({**_DETAIL, "patch": "partial_update"})),
+    path("cases/<int:id>/baseline/", api.CaseViewSet.as_view({"delete": "restore_baseline"})),
+    path("suite-runs/<int:id>/", api.SuiteRunViewSet.as_view({"get": "retrieve"})),
+    path("suite-runs/<int:id>/junit/", api.SuiteRunViewSet.as_view({"get": "junit"})),
+    path("suite-runs/<int:id>/cancel/", api.SuiteRunViewSet.as_view({"post": "cancel"})),
+    path("case-results/<int:id>/", api.CaseResultViewSet.as_view({"get": "retrieve"})),
+    path("case-results/<int:id>/accept/", api.CaseResultViewSet.as_view({"post": "accept"})),
 ]

@@ -40,7 +40,7 @@ from .notifications.channels import endpoints
 from .notifications.messages import Notification
 
 _HEADLINES, _NODES = 4, 12
-VIEWS = ("all", "failing", "sent")
+_DELIVERY_VIEWS = ("all", "failing", "sent")
 
 
 class HealthForm(Form):
@@ -55,6 +55,20 @@ class HealthForm(Form):
         super().__init__(data)
         choices = [("", "All sources"), *((name, name) for name in sources)]
         self.fields["source"].widget.choices = choices
+
+
+class DeliveryButtonForm(Form):
+    view = forms.CharField(required=False)  # the list to go back to
+    endpoint = forms.CharField(required=False, strip=False)
+
+
+class DeliveryFilter(FilterSet):
+    view = ChoiceFilter(choices=[(name, name) for name in _DELIVERY_VIEWS], method="by_view")
+
+    def by_view(self, rows: DeliveryQuerySet, name: str, view: str) -> DeliveryQuerySet:
+        if view == "sent":
+            return rows.filter(status=Delivery.Status.SENT)
+        return rows.failing() if view == "failing" else rows
 
 
 @page()
@@ -159,20 +173,6 @@ def metrics(request: HttpRequest) -> HttpResponse:
     return HttpResponse(generate_latest(ArchiveMetrics(figures_for(actor))), CONTENT_TYPE)
 
 
-class DeliveryButtonForm(Form):
-    view = forms.CharField(required=False)  # the list to go back to
-    endpoint = forms.CharField(required=False, strip=False)
-
-
-class DeliveryFilter(FilterSet):
-    view = ChoiceFilter(choices=[(name, name) for name in VIEWS], method="by_view")
-
-    def by_view(self, rows: DeliveryQuerySet, name: str, view: str) -> DeliveryQuerySet:
-        if view == "sent":
-            return rows.filter(status=Delivery.Status.SENT)
-        return rows.failing() if view == "failing" else rows
-
-
 @page(Permission.ADMINISTER)
 def deliveries(request: Request) -> HttpResponse:
     rows = deliveries_of(request.actor)
@@ -192,7 +192,7 @@ def deliveries(request: Request) -> HttpResponse:
         section="admin",
         tab="deliveries",
         view=filters.form.cleaned_data.get("view") or "all",
-        views=VIEWS,
+        views=_DELIVERY_VIEWS,
         endpoints=[
             (name, channel, figures.get(name), name in sourceless)
             for name, channel in configured.items()
@@ -224,4 +224,4 @@ def test(request: Request) -> HttpResponse:
 
 def _back_to(view: str) -> HttpResponse:
     url = reverse("timetravel:deliveries")
-    return redirect(f"{url}?view={view}" if view in VIEWS else url)
+    return redirect(f"{url}?view={view}" if view in _DELIVERY_VIEWS else url)

@@ -3,19 +3,18 @@
 from django.urls import path
 
 from . import api
-from .views import detail as detail_views
+from .views import detail, logs
 from .views import list as list_views
-from .views import logs as logs_views
 
 urlpatterns = [
     path("", list_views.home, name="home"),
     path("threads/", list_views.thread_list, name="threads"),
-    path("threads/<int:key>/", detail_views.thread_page, name="thread"),
-    path("threads/<int:key>/reveal/", detail_views.reveal, name="thread-reveal"),
-    path("threads/<int:key>/graph/", detail_views.set_graph, name="thread-graph"),
-    path("threads/<int:key>/notes/", detail_views.annotate, name="thread-notes"),
-    path("logs/upload/", logs_views.upload, name="log-upload"),
-    path("log-imports/<int:key>/undo/", logs_views.undo, name="log-import-undo"),
+    path("threads/<int:key>/", detail.thread_page, name="thread"),
+    path("threads/<int:key>/reveal/", detail.reveal, name="thread-reveal"),
+    path("threads/<int:key>/graph/", detail.set_graph, name="thread-graph"),
+    path("threads/<int:key>/notes/", detail.annotate, name="thread-notes"),
+    path("logs/upload/", logs.upload, name="log-upload"),
+    path("log-imports/<int:key>/undo/", logs.undo, name="log-import-undo"),
 ]
 
 api_urlpatterns = [

@@ -106,6 +106,9 @@ def dismiss_backlog(request: Request) -> HttpResponse:
     return redirect("timetravel:reviews")
 
 
+# Several reviews at once
+
+
 @page(Permission.DECIDE, methods="POST")
 def bulk_page(request: Request) -> HttpResponse:
     """Say what would be sent for each review and, once that is confirmed, send it."""

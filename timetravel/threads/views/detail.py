@@ -18,7 +18,7 @@ from django.utils.text import slugify
 
 from timetravel import conf
 from timetravel.accounts.masking import masks_for
-from timetravel.accounts.permissions import Permission, may, require
+from timetravel.accounts.permissions import Permission, may
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import Steps, steps_of
 from timetravel.archive.queries import thread_for
@@ -88,9 +88,8 @@ def thread_page(request: Request, key: int) -> HttpResponse:
 @page(Permission.ANNOTATE, methods="POST")
 def annotate(request: Request, key: int) -> HttpResponse:
     """Add a note, or change the complaint."""
-    actor, view = request.actor, ThreadPage(request, thread_for(request.actor, key))
-    require(actor, Permission.ANNOTATE, view.thread.source)
-    form = NotesForm(view.complaint, request.POST)
+    view = ThreadPage(request, thread_for(request.actor, key, Permission.ANNOTATE))
+    actor, form = request.actor, NotesForm(view.complaint, request.POST)
     data = form.require_valid()
     action, text, reference, was = data["action"], data["text"], data["reference"], data["was"]
     noting, renamed = action in ("step", "thread"), reference != (was or "")
