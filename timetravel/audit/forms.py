@@ -100,11 +100,18 @@ class BusinessKeyForm(Form):
     )
 
 
+class _ConfirmationInput(forms.TextInput):
+    """A text box that is always shown empty, so that each new preview is confirmed afresh."""
+
+    def format_value(self, value: Any) -> None:
+        return None
+
+
 class ErasureForm(Form):
     preview = line_field()  # a `Preview.token`
     in_store = forms.BooleanField(required=False)
     reason = line_field(placeholder="Erasure request 2026-114", maxlength=2000)
-    confirm = line_field(required=True, spellcheck="false")
+    confirm = ExactTextField(widget=_ConfirmationInput({"required": True, "spellcheck": "false"}))
 
     def clean_confirm(self) -> None:
         if self.cleaned_data["confirm"].strip().lower() != "erase":

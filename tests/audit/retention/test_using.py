@@ -164,6 +164,7 @@ def test_a_page_erases_nothing_without_the_word_and_keeps_what_was_typed(source)
     refused = client.post(address, {"confirm": "yes", "reason": "Request <7>"})
     assert refused.status_code == 400
     assert "Type the word erase" in refused.text and "Request &lt;7&gt;" in refused.text
+    assert 'value="yes"' not in refused.text
     assert "Erase 2 threads" in client.post("/retention/erase/", {"key": "order_id=ord-7"}).text
     assert counts() == [5, 5]
 
