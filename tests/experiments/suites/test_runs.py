@@ -238,6 +238,7 @@ def test_a_search_offers_to_build_a_suite_and_the_form_keeps_what_was_typed(suit
     client, url = signed_in("engineer"), "/suites/from-search/?node=pay"
     assert "Build a suite" not in client.get("/threads/").text
     assert url in client.get("/threads/?node=pay").text
+    assert 'value="t-2"' in client.get(f"{url}&q=t-2").text
     form = {"suite": "paying", "start": "node", "node": "pay", "judge": "no_error"}
     refused = client.post(url, form | {"limit": "few"})
     assert refused.status_code == 400

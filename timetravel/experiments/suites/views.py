@@ -115,6 +115,7 @@ def from_search(request: Request) -> HttpResponse:
     return show(
         request,
         "experiments/suites/from_search",
+        q=request.GET.get("q", ""),
         count=found.count(),
         sample=found[:8],
         names=queries.suites_for(actor).filter(source__in=sources).values_list("name", flat=True),
