@@ -1,4 +1,7 @@
-"""The events that the audit trail records, and the actors who cause them."""
+"""The events that the audit trail records, and the actors who cause them.
+
+To record something new, add an `Event` and call `log.record` last in the action's transaction.
+"""
 
 from dataclasses import dataclass
 

@@ -174,7 +174,7 @@ class BlockedCallChoice:
 class ForkJob:
     """One stretch of an experiment: from `start`, or with no `start` from where it stopped.
 
-    The rows are those of `archive.branches.rows_for`. Their own thread ID does not matter.
+    The rows are those of `archive.history.rows_for`. Their own thread ID does not matter.
     """
 
     thread_id: str

@@ -72,7 +72,7 @@ class GraphInfo:
 class Pause:
     """The question or breakpoint that was reviewed.
 
-    `task_path` is `formats.tasks.Task.path`, and `digest` is `formats.interrupts.Interrupt.digest`.
+    `task_path` is `formats.tasks.Task.path`, and `digest` is `formats.tasks.Interrupt.digest`.
     """
 
     kind: Literal["interrupt", "breakpoint"]

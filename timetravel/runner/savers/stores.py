@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import psycopg
+from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
@@ -101,6 +102,7 @@ class OpenedStore:
                 assert whole, "SqliteSaver can only delete"
                 await _from_sqlite(self._saver, thread_id, confirm)
             else:
+                assert isinstance(self._saver, AsyncPostgresSaver), "its saver needs a branch here"
                 await _from_postgres(self._saver, thread_id, whole, confirm)
         except NotImplementedError:
             raise Conflict("Its saver refuses to trim it, as it does for a DeltaChannel.") from None
