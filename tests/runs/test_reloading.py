@@ -252,12 +252,10 @@ def test_a_free_worker_takes_a_waiting_run_before_it_imports_the_other_graphs(sh
 
 def test_workers_that_loaded_at_different_times_are_told_apart_and_all_reload(shop, monkeypatch):
     from timetravel.runs import cluster as presence
-    from timetravel.runs.graphs import reloads
 
     names = ["early:1", "late:1"]
     alive = [presence.Process(name, True, None, None, name=name) for name in names]
     monkeypatch.setattr(presence, "processes", lambda: alive)
-    monkeypatch.setattr(reloads, "processes", lambda: alive)
     monkeypatch.setattr(presence, "wait_for_writers", lambda: None)  # which asks Postgres
     registry.announce_beside_others([shop.spec])
     workers = [LoadedCode([shop.spec], threading.Event().is_set, shared=True) for _ in names]

@@ -9,6 +9,7 @@ from langgraph.types import Command
 
 from tests.archive.reading import ingest, open_reviews, thread
 from tests.monitoring.health.support import program
+from tests.support.pages import compact
 from tests.support.reviews import signed_in
 from timetravel.archive.history import ArchivedHistory, Steps
 from timetravel.experiments.comparison import ThreadBranches
@@ -59,7 +60,7 @@ def test_a_head_that_was_pruned_before_any_sync_saw_it_follows_a_gap(following, 
     assert ThreadBranches(thread()).tips == [thread().head]
     page = signed_in("viewer").get(thread().get_absolute_url())
     assert "1 checkpoint left the store unseen" in page.text
-    assert "the 1 checkpoint before it that the store dropped" in page.text
+    assert "the 1 checkpoint before it that the store dropped" in compact(page)
     changes = changes_panel(ArchivedHistory(thread()), Checkpoint.objects.get(step=3), None)
     assert [change.name for change in changes["changes"]] == ["outcome", "log"]
     diff = program().get(f"/api/v1/threads/{thread().pk}/diff/").json()

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 from langgraph.types import Command
 
@@ -50,10 +52,17 @@ def test_a_second_question_overwrites_the_first_and_is_a_new_review(following, a
 def test_an_idle_store_is_not_scanned(following, app, monkeypatch):
     app.start("approval")
     sync = following(app.address)
-    wait_for(lambda: sync.run(census=False).unchanged)  # Postgres may be analysing a table
+    spies = Mock()
     for scan in ("changed_threads", "census", "rows"):
-        monkeypatch.setattr(sync.store, scan, None)
-    assert sync.run(census=False).unchanged
+        getattr(spies, scan).side_effect = getattr(sync.store, scan)
+        monkeypatch.setattr(sync.store, scan, getattr(spies, scan))
+
+    def is_idle():  # Postgres may analyse a table at any time, which counts as a change
+        spies.reset_mock()
+        return sync.run(census=False).unchanged
+
+    wait_for(is_idle)
+    assert spies.mock_calls == []
 
 
 def test_only_threads_that_changed_are_read(following, app, monkeypatch):
