@@ -45,6 +45,7 @@ class Tour:
         if self.name != "gated":
             self.page.locator("#decision .choice input").first.check()
         self.press(re.compile("and resume"))
+        expect(self.page.locator("#run-status")).to_be_visible()
         if trouble == "hang":
             wait_for(lambda: self.owner.wired and (self.app.folder / "pid").exists())
 
