@@ -21,7 +21,7 @@ import pytest
 from hypothesis import settings
 
 TESTS = Path(__file__).parent
-SLOW_FIXTURES = {"browser", "dashboard", "module_dashboard"}
+SLOW_FIXTURES = {"browser", "cloned", "dashboard", "module_dashboard"}
 FIRST_CASE_FIXTURES = {"archive", "host"}
 SLOW_FOLDERS = [TESTS / "browser", TESTS / "releases"]
 # A parameter that names Postgres, or one of the corpus's Postgres dumps.

@@ -102,6 +102,7 @@ def test_groups_give_roles_anew_at_each_sign_in_and_an_admins_roles_stay(provide
     assert "hunter2" not in trail_text()
 
 
+@pytest.mark.slow
 def test_without_a_matching_rule_there_is_no_account_and_no_way_in(provider):
     for claims in (
         {"groups": ["Platform", "platform-2", {"platform": 1}]},
@@ -204,6 +205,7 @@ def test_groups_can_be_in_a_nested_or_dotted_claim(provider, change):
     assert roles_of("ada") == roles_of("bo") == {("admin", None)}
 
 
+@pytest.mark.slow
 def test_a_name_opens_no_account_but_its_owner_can_connect_it(provider):
     ada = person("ada", "admin")
     refused = provider.sign_in("eve", preferred_username="Ada", groups=["payments"])

@@ -83,6 +83,7 @@ def decided(reviews):
 
 
 @archives.on_both_archives
+@pytest.mark.slow
 def test_a_bundle_verifies_and_imports_whole_into_another_installation(
     decided, sqlite_template, tmp_path
 ):
@@ -104,6 +105,7 @@ def test_a_bundle_verifies_and_imports_whole_into_another_installation(
             imported(data)
 
 
+@pytest.mark.slow
 def test_the_report_tells_who_did_what_and_keeps_text_as_text(decided):
     report = unzipped(made(decided, AUDITOR))["report.html"].decode()
     for text in ("reviewer-1", "as on the passport", "Age?", "rate cache is old", "seals hold"):
@@ -136,6 +138,7 @@ class Chat(MessagesState):
 
 
 @on_both_stores
+@pytest.mark.slow
 def test_a_masked_bundle_holds_no_secret_takes_no_permission_and_imports(db, app, configure):
     configure(masking=MaskingConfig(fields=["card.number"], patterns=[r"DE\d{8}"]))
     reply = {"messages": [AIMessage("Paid to DE12345678.")], "vault": SecretStr("hunter2-x")}
@@ -173,6 +176,7 @@ def test_masked_bundles_of_other_versions_read_like_their_threads(archive, reque
             assert found == {thread.thread_id: expected[thread.thread_id]}
 
 
+@pytest.mark.slow
 def test_each_change_to_a_bundle_is_named_and_imports_nothing(decided, monkeypatch):
     good = unzipped(data := made(decided, unmasked=True))
     rows = zstandard.decompress(good[ROWS], 2**20).splitlines(keepends=True)

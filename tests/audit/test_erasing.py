@@ -41,6 +41,7 @@ def test_an_erasure_cannot_excuse_a_later_entry_and_no_other_event_excuses_any(d
         verify(export_lines())
 
 
+@pytest.mark.slow
 def test_an_erasure_during_an_export_is_part_of_that_export(db):
     append(502)
     lines = export_lines()

@@ -23,6 +23,7 @@ from timetravel.formats.values import Unreadable
 from timetravel.models import Source
 
 
+@pytest.mark.slow
 def test_the_corpus_threads_arrive_as_they_stand_and_a_repeat_adds_nothing(to, threads):
     saver = InMemorySaver()
     scenarios = [found for found in graphs.SCENARIOS if "fan-out" not in found.thread_id]

@@ -72,6 +72,7 @@ def test_variants_and_repeats_are_compared_by_outcome(experiments):
     ]
 
 
+@pytest.mark.slow
 def test_a_blocked_tool_is_confirmed_and_tokens_count_from_the_parting(experiments, configure):
     configure(experiments=ExperimentsConfig(safe_tools=["look_up"]))
     thread = experiments.record("agent", {"messages": [HumanMessage("Refund me")], "amounts": [10]})
@@ -128,6 +129,7 @@ def test_the_cap_counts_forks_of_forks_and_deleting_makes_room(experiments, conf
     assert api.get("experiments/")[1]["results"] == []
 
 
+@pytest.mark.slow
 def test_a_masked_value_is_neither_shown_nor_written_back(experiments, configure):
     configure(masking=MaskingConfig(fields=["seen"]))
     thread, api = experiments.record("routed", amount=Decimal(1), seen="hush-1"), Api("engineer")

@@ -15,6 +15,7 @@ from timetravel.runner import patches
 
 
 @on_both_stores
+@pytest.mark.slow
 def test_every_kind_of_experiment_leaves_the_source_and_its_archive_as_they_were(experiments):
     thread = experiments.record("routed", also=["routed_v2"], amount=Decimal("500"))
 
@@ -48,6 +49,7 @@ def test_every_kind_of_experiment_leaves_the_source_and_its_archive_as_they_were
 
 
 @on_both_archives
+@pytest.mark.slow
 def test_a_reducer_field_is_set_or_passed_through_its_reducer(experiments):
     experiments.record("routed")
     assert values(experiments.fork("small", edits={"total": 20}))["total"] == 20
@@ -115,6 +117,7 @@ def test_a_fork_inside_a_subgraph_repeats_neither_its_earlier_steps_nor_a_siblin
     assert sorted(experiments.app.payments()) == ["first", "sibling"]
 
 
+@pytest.mark.slow
 def test_a_fork_two_subgraphs_down_can_be_rerouted_and_forked_again(experiments):
     experiments.record("deep")
     once = experiments.fork("second", edits={"amount": "9"}, goto=["first"])

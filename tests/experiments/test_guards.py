@@ -154,6 +154,7 @@ def test_a_tool_is_held_in_a_nodes_own_thread_and_the_answer_before_it_is_kept(e
     assert experiments.app.payments() == []
 
 
+@pytest.mark.slow
 def test_the_long_term_store_is_read_but_never_written(experiments):
     experiments.record("remembering")
     for _ in range(2):
@@ -161,6 +162,7 @@ def test_the_long_term_store_is_read_but_never_written(experiments):
         assert values(experiments.go_on(stepped))["log"] == ["old", "new"]
 
 
+@pytest.mark.slow
 def test_a_fork_of_an_experiment_sees_what_that_had_stored_by_then(experiments):
     experiments.record("remembering")
     parent = experiments.fork("remember")
@@ -197,6 +199,7 @@ def test_a_nodes_cache_is_neither_read_nor_filled(experiments, configure):
     assert experiments.app.payments() == ["paid 50", "paid 50"]
 
 
+@pytest.mark.slow
 def test_a_confirmed_node_that_was_paused_inside_asks_before_it_starts_again(experiments):
     experiments.record("wrapping")
     held = experiments.fork("pay", nth=0, edits={"amount": "60"}, stop_before=["second"])

@@ -14,6 +14,7 @@ def fork_url(thread, node):
     return f"/threads/{thread.pk}/fork/?checkpoint={before(thread, node).checkpoint_id}"
 
 
+@pytest.mark.slow
 def test_the_form_makes_each_kind_of_fork_and_keeps_what_was_typed(experiments):
     url, client = fork_url(experiments.record("routed"), "small"), signed_in("engineer")
     assert "restarts from START, and keeps the state" in client.get(url).text
@@ -103,6 +104,7 @@ def test_pages_follow_the_origins_masking_and_access(experiments, configure):
     assert [client.get(url).status_code for url in urls] == [200] * 4
 
 
+@pytest.mark.slow
 def test_a_form_for_an_earlier_stop_does_not_continue_a_later_one(experiments):
     experiments.record("routed")
     stepped, client = experiments.fork("price", stepwise=True), signed_in("engineer")

@@ -82,6 +82,7 @@ def test_new_ids_block_no_replay_and_replace_those_in_the_recorded_results(exper
     assert [call.name for call in blocked_calls_of(changed)] == ["redact"]
 
 
+@pytest.mark.slow
 def test_each_call_of_a_task_is_offered_its_own_recorded_result(experiments):
     experiments.record("checkout", 5)
     held = experiments.fork("checkout")

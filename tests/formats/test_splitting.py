@@ -87,6 +87,7 @@ def test_a_list_is_rebuilt_exactly_as_it_grows_shrinks_and_is_edited(wrapper, hi
 
 @settings(max_examples=50)
 @given(st.lists(values, min_size=1, max_size=4))
+@pytest.mark.slow
 def test_any_values_that_langgraph_writes_are_rebuilt_exactly(history):
     thread = Thread()
     for value in history:

@@ -46,6 +46,7 @@ def test_ingest_history_token_and_audit_work_from_an_empty_folder(app, tmp_path)
     assert subprocess.run(manage, env=shell.env, capture_output=True, text=True).stdout == text
 
 
+@pytest.mark.slow
 def test_djangos_own_commands_make_the_data_folder_but_not_for_help(tmp_path):
     shell = Dashboard(None, tmp_path)
     assert shell.run("migrate", "--help").returncode == 0

@@ -37,6 +37,7 @@ def examine(reviews, host, monkeypatch):
 APPROVAL = "approval=tests.support.bank:approval"
 
 
+@pytest.mark.slow
 def test_it_passes_when_every_review_can_be_carried_out(examine):
     passed, printed = examine(APPROVAL)
     assert passed
@@ -44,6 +45,7 @@ def test_it_passes_when_every_review_can_be_carried_out(examine):
     assert "2 waiting reviews can be carried out" in printed
 
 
+@pytest.mark.slow
 def test_one_review_of_another_graph_is_enough_to_fail(examine, reviews):
     reviews.pause("form", "t-3")
     passed, printed = examine(APPROVAL)
@@ -51,6 +53,7 @@ def test_one_review_of_another_graph_is_enough_to_fail(examine, reviews):
     assert "thread t-3 could not be carried out: No loaded graph has this thread's nodes" in printed
 
 
+@pytest.mark.slow
 def test_a_renamed_node_is_named(examine, reviews):
     reviews.source.graph = "renamed"
     reviews.source.save()
@@ -61,6 +64,7 @@ def test_a_renamed_node_is_named(examine, reviews):
     assert "would not run the pending node 'confirm'" in printed
 
 
+@pytest.mark.slow
 def test_with_no_graph_named_it_goes_by_what_the_server_loaded(examine):
     assert examine()[0]
     Graph.objects.update(state=Graph.State.ABSENT)

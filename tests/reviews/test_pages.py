@@ -118,6 +118,7 @@ def test_a_reason_and_a_comment_may_have_any_character(reviews):
 
 
 @pytest.mark.parametrize(("queue", "dismissed"), [("", 1), ("-", 1), (" ", 0), ("\x00", 0)])
+@pytest.mark.slow
 def test_only_the_named_queues_backlog_is_dismissed(reviews, queue, dismissed):
     reviews.pause("transfer")
     Review.objects.update(backlog=True)

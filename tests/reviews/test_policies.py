@@ -96,6 +96,7 @@ def test_a_queue_limits_edits_and_needs_a_reason(reviews, queue, people):
     assert by(people[0], review, "why", edits={"amount": "250.00", "note": "x"})
 
 
+@pytest.mark.slow
 def test_a_queue_limits_edits_to_a_tools_arguments_and_name(ask, queue, people):
     queue(editable=["args.amount"])
     (review,) = ask("batched", REFUND)

@@ -71,6 +71,7 @@ def test_a_parallel_node_that_had_finished_is_not_said_to_have_run(reviews, edit
     assert receipts_of(reviews.thread("t-2"))[0].ran == ["survey"]
 
 
+@pytest.mark.slow
 def test_a_masked_argument_is_never_shown_and_reaches_the_tool_whole(ask, reviews, api):
     (review,) = ask("batched", MAIL)
     shown = api.get("/api/v1/reviews/1/").json()["value"]["action_requests"][0]["args"]

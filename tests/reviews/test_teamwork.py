@@ -258,6 +258,7 @@ def test_bulk_approval_never_voids_a_colleagues_corrections(reviews, queue, peop
     assert one.run and "approved this with changes" in other.error
 
 
+@pytest.mark.slow
 def test_parallel_questions_are_answered_all_or_none(ask, reviews, people):
     calls = [("refund", {"order": order, "amount": 10}) for order in ("A1", "B2")]
     first, second = ask("per_call", *calls)
@@ -281,6 +282,7 @@ def test_parallel_questions_are_answered_all_or_none(ask, reviews, people):
     assert reviews.thread().status == "done"
 
 
+@pytest.mark.slow
 def test_the_queue_page_takes_as_many_queries_for_many_reviews_as_for_one(
     reviews, queue, people, django_assert_max_num_queries
 ):

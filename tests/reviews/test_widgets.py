@@ -67,6 +67,7 @@ def test_any_stored_schema_gives_a_form_that_renders_and_answers_or_refuses(sche
 
 
 @given(ANY_VALUE, ANY_SCHEMA)
+@pytest.mark.slow
 def test_what_is_left_alone_comes_back_exactly_beside_an_edit(value, schema):
     found = entered(record(kept=schema), {"note": "new"}, {"kept": value, "note": "old"})
     assert same(found, {"kept": value, "note": "new"})

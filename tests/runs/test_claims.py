@@ -66,6 +66,7 @@ def test_a_payment_that_died_with_its_archive_is_not_offered_as_new(
         assert reviews.carry_out(review, confirm_repeat=True, **answer).status == "succeeded"
 
 
+@pytest.mark.slow
 def test_another_archives_edit_is_not_taken_for_that_of_our_run_of_the_same_number(new_archive):
     with new_archive() as reviews:
         theirs = reviews.carry_out(reviews.pause("transfer"), action="save", edits={"note": "x"})

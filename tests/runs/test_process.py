@@ -25,6 +25,7 @@ graph = builder.add_edge(START, "pay").compile()
 """
 
 
+@pytest.mark.slow
 def test_what_an_application_prints_is_no_message(tmp_path, capfdbinary):
     (tmp_path / "noisy.py").write_text(NOISY)
     with closing(RunnerProcess()) as host:
@@ -34,6 +35,7 @@ def test_what_an_application_prints_is_no_message(tmp_path, capfdbinary):
     assert (printed.out, b"JobDone" in printed.err) == (b"", True)
 
 
+@pytest.mark.slow
 def test_a_runner_of_another_version_is_ended(monkeypatch):
     monkeypatch.setattr(messages, "VERSION", messages.VERSION + 1)
     with closing(RunnerProcess()) as host:

@@ -84,6 +84,7 @@ def test_a_node_that_outlasts_the_timeout_is_killed_and_its_run_is_unknown(revie
         os.kill(int((reviews.app.folder / "pid").read_text()), 0)
 
 
+@pytest.mark.slow
 def test_a_long_node_is_shown_as_overdue_and_left_to_finish(reviews, configure):
     configure(stop_grace=0.01)
     _, run, finished = hanging_run(reviews)
@@ -158,6 +159,7 @@ def test_a_run_that_times_out_before_it_starts_reopens_its_review(reviews, confi
 
 
 @on_both_archives
+@pytest.mark.slow
 def test_an_unknown_run_locks_its_thread_until_a_person_says_it_had_no_effect(reviews):
     review, run, finished = hanging_run(reviews, "approval", answer=True, edits={"note": "x"})
     kill_child(reviews)
@@ -180,6 +182,7 @@ def test_an_unknown_run_locks_its_thread_until_a_person_says_it_had_no_effect(re
     assert reviews.carry_out(review, answer=True, confirm_repeat=True).status == "succeeded"
 
 
+@pytest.mark.slow
 def test_a_run_settled_as_having_paid_is_never_offered_to_be_answered_again(reviews, configure):
     _, run, finished = hanging_run(reviews, edits={"note": "x"})
     kill_child(reviews)

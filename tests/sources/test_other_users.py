@@ -99,6 +99,7 @@ def test_the_application_can_still_save_after_another_user_has_read(theirs):
 
 
 @as_root
+@pytest.mark.slow
 def test_an_application_that_keeps_opening_and_closing_loses_no_save_to_a_reader(theirs):
     def follow():
         counts = [0]

@@ -147,6 +147,7 @@ def test_a_subgraph_without_messages_shows_those_of_its_caller(reader):
     assert "There are no messages" in words(reader.page("conversation", **reader.at(-1)))
 
 
+@pytest.mark.slow
 def test_a_long_chat_comes_in_windows_that_leave_nothing_out(reader):
     reader.run(chatter, {"left": 45})
     pages = reader.pages("conversation", limit=20)

@@ -127,6 +127,7 @@ def test_a_slow_step_is_reported_but_a_wait_for_a_person_is_not(reviews):
     assert (titles(reviews, "slow"), titles(reviews, "waited")) == (["second took 40 s"], [])
 
 
+@pytest.mark.slow
 def test_the_corpus_has_no_false_alarms(archive, tmp_path):
     copy = tmp_path / "corpus.sqlite"
     copy.write_bytes((REPOSITORY / "tests/corpus/stores/1.3.6/store.sqlite").read_bytes())

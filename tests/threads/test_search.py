@@ -80,6 +80,7 @@ def test_a_phrase_is_found_however_it_is_pasted(reviews):
 
 
 @on_both_archives
+@pytest.mark.slow
 def test_state_values_errors_questions_and_log_lines_are_found_but_secrets_are_not(reviews):
     reviews.pause("approval", "asks", note="gift wrapped", tags=["fragile"])
     (reviews.app.folder / "fail").touch()

@@ -61,6 +61,7 @@ def test_revealing_takes_a_reason_covers_one_thread_and_ends_by_itself(thread, w
     assert "HUSH" not in again.text
 
 
+@pytest.mark.slow
 def test_revealing_ends_when_asked_or_with_the_role(thread):
     admin, url = signed_in("admin", "viewer"), thread.get_absolute_url()
     signed_in("admin")

@@ -224,6 +224,7 @@ def test_no_way_in_brings_an_erased_thread_back(archive, app, monkeypatch):
 
 
 @on_both_stores
+@pytest.mark.slow
 def test_a_thread_that_goes_on_after_its_erasure_is_read_from_there(reviews):
     reviews.app.start("approval")
     reviews.app.invoke("approval", "t-1", Command(resume=False))
@@ -250,6 +251,7 @@ def test_a_delta_value_whose_start_was_erased_says_so(archive, app):
 
 
 @on_both_stores
+@pytest.mark.slow
 def test_erasing_in_the_store_too_leaves_nothing_to_continue(archive, app):
     start(app, note=TEXT)
     start(app, thread_id="bystander", customer="someone")

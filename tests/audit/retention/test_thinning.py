@@ -220,6 +220,7 @@ def test_no_way_in_brings_thinned_rows_back(archive, app, configure, monkeypatch
         assert copied.threads.get().checkpoint_count == 1
 
 
+@pytest.mark.slow
 def test_a_thread_that_continues_is_reviewed_and_then_thinned_again(reviews, configure):
     configure(retention=FINAL_STAGE)
     reviews.app.start("approval")

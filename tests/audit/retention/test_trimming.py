@@ -119,6 +119,7 @@ def test_a_deletion_of_ours_is_not_followed_but_the_applications_next_is(archive
 
 
 @on_both_stores
+@pytest.mark.slow
 def test_a_crash_after_the_store_committed_loses_no_history(archive, app, configure, monkeypatch):
     configure(retention=in_store("delete"))
     app.start("plain")

@@ -50,6 +50,7 @@ def test_a_wrong_setting_is_named(tmp_path, text, message):
         conf.read_config(path)
 
 
+@pytest.mark.slow
 def test_the_command_plans_holds_and_applies(source, configure):
     planned = command("retention", "plan")
     assert "Retention is off" in planned and "Nothing is due" in planned

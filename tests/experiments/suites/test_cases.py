@@ -44,6 +44,7 @@ def told(report):
         ("workflow", [4]),
     ],
 )
+@pytest.mark.slow
 def test_unchanged_code_does_not_drift_from_any_checkpoint(suites, name, inputs):
     points = [p for p in suites.record(name, *inputs).checkpoint_set.all() if p.summary.get("next")]
     assert points

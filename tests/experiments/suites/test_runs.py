@@ -48,6 +48,7 @@ def finish():
     return SuiteRun.objects.get(pk=run.pk)
 
 
+@pytest.mark.slow
 def test_drift_fails_until_the_team_accepts_it(suites, shared_child):
     suites.shop()
     case, shared_child.version = suites.save("price", reuse_recorded=True), "dearer"
@@ -233,6 +234,7 @@ def test_pages_keep_what_was_typed_and_show_no_secret(suites, shared_child):
     assert [fault["kind"] for fault in Case.objects.get().definition["faults"]] == ["wrong"]
 
 
+@pytest.mark.slow
 def test_a_search_offers_to_build_a_suite_and_the_form_keeps_what_was_typed(suites):
     suites.shop("t-1", "t-2")
     client, url = signed_in("engineer"), "/suites/from-search/?node=pay"

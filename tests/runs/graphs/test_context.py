@@ -91,6 +91,7 @@ def test_a_hook_that_leaves_a_field_out_is_refused(store, given):
     assert "dry_run" in Thread(store, graph, hook=lambda **_: given).invoke(TEN).refusal().error
 
 
+@pytest.mark.slow
 def test_a_decision_is_refused_with_its_review_open_until_an_engineer_answers(experiments):
     experiments.record("careful", context=Mode(dry_run=True))
     (review,), graph = experiments.waiting(), Graph.objects.get(name="new_careful")

@@ -112,6 +112,7 @@ def test_a_star_makes_every_node_safe_but_those_that_are_guarded(experiments, co
     assert (experiments.fork("price").status, experiments.app.payments()) == ("done", ["paid 50"])
 
 
+@pytest.mark.slow
 def test_a_node_that_is_added_after_the_set_up_is_asked_about(experiments):
     experiments.record("shop")
     experiments.say({"price": "safe", "pay": "guarded"})
@@ -134,6 +135,7 @@ def test_a_node_that_is_added_after_the_set_up_is_asked_about(experiments):
         ("workflow", "workflow", ["workflow"], "workflow|charge"),
     ],
 )
+@pytest.mark.slow
 def test_no_name_or_place_lets_a_node_through(experiments, graph, start, safe, stops_at):
     experiments.record(graph)
     experiments.say(dict.fromkeys(safe, "safe"))
@@ -200,6 +202,7 @@ def test_replay_on_the_command_line_prints_lines_that_let_it_through(experiments
     )
 
 
+@pytest.mark.slow
 def test_an_agent_of_langchains_own_parts_replays_with_no_answer(experiments):
     experiments.record("plain_agent", says("refund"))
     assert (experiments.fork("__start__").status, experiments.app.payments()) == ("done", [])

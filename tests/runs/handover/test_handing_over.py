@@ -72,6 +72,7 @@ def test_a_decision_is_applied_once_however_often_the_feed_is_read(owner, graph)
 
 
 @on_both_archives
+@pytest.mark.slow
 def test_of_four_replicas_one_pays(owner):
     run, decision = owner.decide(owner.pause("approval")[0], answer=True)
     graph, config = owner.graph("approval"), owner.app.config("t-1")
@@ -85,6 +86,7 @@ def test_of_four_replicas_one_pays(owner):
 
 @either_way
 @on_both_stores
+@pytest.mark.slow
 def test_edits_keep_their_types_and_replace_a_reducers_value(owner):
     [review] = owner.pause("transfer")
     saved, decision = owner.decide(review, action="save", edits={"log": ["edited"]})

@@ -36,6 +36,7 @@ def roll_back(live):
 
 
 @on_both_stores
+@pytest.mark.slow
 def test_the_result_is_one_new_checkpoint_that_the_application_carries_on_from(live):
     live.start("journal", {"log": ["in"], "note": "wrong"})
     experiment = fork(live, "two", edits={"log": ["fixed"], "note": "right"})
@@ -87,6 +88,7 @@ def test_an_answer_given_in_an_experiment_does_not_stand_in_for_the_review(live)
     assert len(live.reviews.waiting()) == 1
 
 
+@pytest.mark.slow
 def test_the_page_warns_of_an_effect_that_the_experiment_only_pretended(live, configure):
     configure(experiments=ExperimentsConfig(guarded_nodes=["send"]))
     live.start("payout")
@@ -109,6 +111,7 @@ def test_the_original_stays_what_happened_after_an_adoption_and_a_rollback(live)
         assert original.branch.name.startswith("The original")
 
 
+@pytest.mark.slow
 def test_continuing_warns_of_what_an_experiment_really_ran(live, configure):
     configure(experiments=ExperimentsConfig(guarded_nodes=["two"]))
     live.start("journal", {"log": ["in"], "note": "wrong"})
@@ -121,6 +124,7 @@ def test_continuing_warns_of_what_an_experiment_really_ran(live, configure):
     assert warning.startswith("two ran for real in an experiment")
 
 
+@pytest.mark.slow
 def test_adopted_values_and_a_rollback_are_named_for_what_they_are(live):
     def names():
         return [branch.name for branch in choose_branches(live.thread, [], [], True)]

@@ -123,6 +123,7 @@ def test_a_question_is_asked_again_and_its_old_answer_is_not_used(live):
     assert len(live.app.payments()) == 1
 
 
+@pytest.mark.slow
 def test_a_waiting_review_is_closed_by_going_back_but_cannot_be_jumped_over(live):
     live.start("transfer")
     live.reviews.carry_out(live.reviews.waiting()[0])

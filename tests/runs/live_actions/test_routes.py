@@ -127,6 +127,7 @@ def test_no_page_or_reply_shows_a_secret_that_an_edit_carried_along(live):
     assert [str(found)[:80] for found in shown if SECRET in str(found)] == []
 
 
+@pytest.mark.slow
 def test_the_api_previews_acts_and_lists(live):
     thread, api = live.start("payout"), Api("operator")
     route = f"threads/{thread.pk}/operate/"

@@ -87,6 +87,7 @@ def office(live, configure):
 
 
 @any_policy
+@pytest.mark.slow
 def test_a_review_that_needed_two_still_does_after_a_saved_edit(office, policy):
     office.start(9000, policy)
     assert office.decide(office.ann, action="save", edits={"amount": "10"})
@@ -113,6 +114,7 @@ def test_raising_the_amount_at_a_later_question_takes_two(office, policy):
     assert office.live.app.payments() == ["Decimal('9000')"]
 
 
+@pytest.mark.slow
 def test_so_does_only_saving_it_there_since_the_application_may_answer(office):
     office.start(10)
     office.decide(office.ann)
@@ -127,6 +129,7 @@ def test_so_does_only_saving_it_there_since_the_application_may_answer(office):
     assert (office.amount, office.live.state.next) == (9000, ("address",))
 
 
+@pytest.mark.slow
 def test_after_two_have_approved_one_cannot_change_anything_else_about_it(office):
     office.start(9000)
     office.decide(office.ann), office.decide(office.bo)
@@ -136,6 +139,7 @@ def test_after_two_have_approved_one_cannot_change_anything_else_about_it(office
     assert office.act(office.ann, "edit", edits={"note": "it is all over"})
 
 
+@pytest.mark.slow
 def test_edits_that_stay_under_the_threshold_take_one(office):
     office.start(10)
     assert office.decide(office.ann, edits={"amount": "20"})
@@ -181,6 +185,7 @@ def test_tokens_with_no_person_behind_them_are_one_approver(office):
 
 
 @on_both_archives
+@pytest.mark.slow
 def test_a_live_edit_takes_two_people_who_ask_for_the_same(office):
     office.start(10)
     office.decide(office.ann)
@@ -258,6 +263,7 @@ def test_a_result_by_hand_where_no_review_waits(office, live, amount, said, take
         assert entries("thread.result_given")[0]["first_approved_by"] == "ann"
 
 
+@pytest.mark.slow
 def test_a_result_by_hand_after_a_later_question_takes_two_to_raise_the_amount(office, live):
     office.start(10)
     office.decide(office.ann)

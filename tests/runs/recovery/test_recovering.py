@@ -46,6 +46,7 @@ def last_word(mishap):
 
 
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.slow
 def test_a_step_that_raised_returns_to_the_queue_and_can_be_tried_again(mishap, name):
     mishap.start(name).raises()
     (work,) = mishap.work
@@ -60,6 +61,7 @@ def test_a_step_that_raised_returns_to_the_queue_and_can_be_tried_again(mishap, 
 
 
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.slow
 def test_a_step_that_took_effect_is_given_its_result_and_not_repeated(mishap, name):
     run = mishap.start(name).is_killed()
     assert (mishap.review.status, waiting_count(REVIEWER)) == ("stuck", 1)
@@ -93,6 +95,7 @@ def test_a_step_that_had_no_effect_can_be_tried_again_with_the_same_answer(misha
 
 
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.slow
 def test_a_run_cancelled_between_steps_goes_on_from_there_however_much_later(mishap, name):
     mishap.start(name).is_cancelled()
     assert (mishap.review.status, mishap.reviews.thread().status) == ("stuck", "paused")
@@ -127,6 +130,7 @@ def test_ending_leaves_a_conversation_that_the_application_continues(mishap, nam
 
 
 @pytest.mark.parametrize("name", [*GRAPHS, "subgraph", "beside"])
+@pytest.mark.slow
 def test_ending_a_plain_graph_runs_nothing_and_keeps_finished_work(mishap, name):
     mishap.start(name).raises()
     before = mishap.ledger
@@ -269,6 +273,7 @@ def test_a_later_failure_of_the_application_is_not_the_reviewers_to_deal_with(mi
     assert mishap.owner.state.next == ()
 
 
+@pytest.mark.slow
 def test_an_operator_retries_as_before_but_gives_no_result_for_a_review(mishap):
     mishap.start("batched").raises()
     with pytest.raises(Forbidden, match="role reviewer"):
@@ -316,6 +321,7 @@ def test_where_nothing_may_be_written_it_says_who_can_act(mishap, change):
     assert (waiting_count(REVIEWER), mishap.review.status) == (0, Review.Status.STUCK)
 
 
+@pytest.mark.slow
 def test_new_input_waits_while_reviewers_can_still_deal_with_a_stuck_thread(mishap, reviews):
     application = Actor("token:1", "chat", frozenset({"application"}))
 

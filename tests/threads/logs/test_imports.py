@@ -161,6 +161,7 @@ def test_the_command_lists_and_undoes(dashboard, tmp_path):
 
 
 @on_both_archives
+@pytest.mark.slow
 def test_a_removed_source_takes_its_lines_and_leaves_those_of_others(app, synced, tmp_path):
     app.start("plain")
     app.graph("plain").invoke({}, app.config("t-2", user_id="u-2"))

@@ -84,6 +84,7 @@ def test_a_line_that_arrives_before_its_checkpoint_links_later(app, synced):
 
 
 @on_both_archives
+@pytest.mark.slow
 def test_two_sources_with_one_thread_id_keep_their_own_lines(app, synced, tmp_path):
     app.start("plain")
     with Application(str(tmp_path / "other.sqlite"), tmp_path) as other:
