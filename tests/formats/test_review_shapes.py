@@ -3,9 +3,9 @@ import pytest
 from timetravel.formats import review_shapes
 from timetravel.formats.questions import expected_answer, headline
 from timetravel.formats.review_shapes import ReviewShape, edits_in_answer, read_calls
-from timetravel.formats.schemas import schema_errors
 from timetravel.formats.tasks import Interrupt
 from timetravel.formats.tool_calls import KINDS, Call, EditedCall, ToolDecision
+from timetravel.formats.validation import schema_errors
 
 CALL = {"name": "refund", "args": {"n": 40}}
 FLAGS = dict.fromkeys(["allow_accept", "allow_edit", "allow_ignore", "allow_respond"], True)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel, ValidationError, c
 from pydantic.alias_generators import to_camel
 
 from tests.runner.harness import Thread, wire
-from timetravel.formats.schemas import schema_errors
+from timetravel.formats.validation import schema_errors
 from timetravel.runner.description import _level
 
 T = TypeVar("T")

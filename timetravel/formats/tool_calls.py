@@ -9,9 +9,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from jsonschema.exceptions import ValidationError
-
-from .schemas import Mask, main_error, schema_errors
 from .values import same
 
 KINDS = ("approve", "edit", "reject", "respond")
@@ -128,28 +125,8 @@ def unknown_tool(edit: EditedCall, boxes: Sequence[Toolbox[Any]], path: str, age
     return f"There is no tool named {edit.name!r} here. There are: {', '.join(names)}."
 
 
-def argument_problem(edit: EditedCall, schema: Any, mask: Mask = str) -> str:
-    """How the edit breaks the JSON Schema of the tool's arguments, or an empty string."""
-    declared = schema.get("properties") if isinstance(schema, dict) else None
-    if isinstance(declared, dict) and not schema.get("additionalProperties"):
-        # Pydantic would ignore it, and the tool would run without the correction.
-        unknown = edit.args.keys() - declared.keys() - (edit.proposed or {}).keys()
-        if unknown:
-            known = ", ".join(declared) or "none"
-            return f"there is no argument named {min(unknown)!r}. There are: {known}."
-    errors = schema_errors(schema, edit.args)
-    if edit.proposed is not None:
-        before = set(map(_identity, schema_errors(schema, edit.proposed)))
-        errors = [error for error in errors if _identity(error) not in before]
-    return main_error(errors, mask)
-
-
 def misfit(edit: EditedCall, problems: Sequence[str]) -> str:
     """The refusal, given the problem with each tool that the edit may mean."""
     if not problems or not all(problems):
         return ""
     return f"The arguments do not fit the tool {edit.name}: {problems[0]}"
-
-
-def _identity(error: ValidationError) -> tuple[Any, ...]:
-    return *error.absolute_path, error.message

@@ -15,9 +15,9 @@ from timetravel.formats import tool_calls
 from timetravel.formats.masks import has_mask
 from timetravel.formats.questions import expected_answer
 from timetravel.formats.review_shapes import ReviewShape, edits_in_answer, read_calls
-from timetravel.formats.schemas import brings_nul, main_error, schema_errors
 from timetravel.formats.tasks import Interrupt
 from timetravel.formats.tool_calls import NUL_ANSWER, EditedCall
+from timetravel.formats.validation import argument_problem, brings_nul, main_error, schema_errors
 from timetravel.formats.values import Unreadable, plain, same
 from timetravel.models import Decision, Review, Source
 from timetravel.runs.graphs.setup import context_problem
@@ -138,7 +138,7 @@ def _check_for_thread(context: ReviewContext, answer: Any) -> Any:
 def _check_calls(context: ReviewContext, edits: Iterable[EditedCall], where: str) -> None:
     for edit in edits:
         schemas = tool_calls.tools_named(edit.name, *context.tools)
-        problems = [tool_calls.argument_problem(edit, schema, masked_text) for schema in schemas]
+        problems = [argument_problem(edit, schema, masked_text) for schema in schemas]
         if refusal := tool_calls.unknown_tool(edit, *context.tools) or tool_calls.misfit(
             edit, problems
         ):

@@ -16,9 +16,9 @@ from timetravel.errors import Invalid
 from timetravel.formats.channels import BY_HAND, INTERRUPT, NULL_TASK, RESUME, ROOT, RUN_TAG
 from timetravel.formats.review_shapes import ReviewShape, edits_in_answer, read_calls
 from timetravel.formats.rows import Key
-from timetravel.formats.schemas import brings_nul
 from timetravel.formats.tasks import Kind, Task
 from timetravel.formats.tool_calls import NUL_ANSWER
+from timetravel.formats.validation import brings_nul
 from timetravel.formats.values import plain
 
 from . import checkpoints

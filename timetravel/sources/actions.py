@@ -24,7 +24,6 @@ from timetravel.audit.log import details_of, find_entries, record
 from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.models import Hold, Run, Source, Thread
 from timetravel.models.encryption import encrypt_url
-from timetravel.threads.logs.actions import remove_lines_of
 
 from .backends import address_of, how_to_move, open_source, parse_address, without_password
 from .backends.base import Address, Store
@@ -263,6 +262,8 @@ def remove_source(*, actor: Actor, source: Source, keep_logs: bool = False) -> N
 
     `keep_logs` is for taking back a source that failed to arrive, whose lines came before it.
     """
+    from timetravel.threads.logs.actions import remove_lines_of  # sync need not load the readers
+
     require(actor, Permission.ADMINISTER, source)
     if Run.objects.filter(thread__source=source, live=True, status__in=Run.UNSETTLED).exists():
         raise Conflict(f"{source} has a run that is not finished or settled.")

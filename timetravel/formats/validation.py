@@ -1,0 +1,108 @@
+"""Checking a value against a stored JSON Schema. A malformed schema rejects nothing."""
+
+import datetime as dt
+import math
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from functools import cache
+from typing import Any
+
+from jsonschema import Draft202012Validator, FormatChecker
+from jsonschema.exceptions import SchemaError, UnknownType, ValidationError, best_match
+from jsonschema.validators import extend, validator_for
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from .tool_calls import EditedCall
+from .values import one_line
+
+Mask = Callable[[str], str]
+_FORMATS = FormatChecker(formats=())
+
+
+def _multiple_of(validator: Any, step: Any, value: Any, schema: Any) -> Iterator[ValidationError]:
+    """Check `multipleOf` in decimals. In binary floats, 19.99 is no multiple of 0.01."""
+    finite = type(value) in (int, float) and math.isfinite(value)
+    if finite and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+@cache
+def _exact(kind: Any) -> Any:
+    return extend(kind, {"multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
+
+
+def _parses(parse: Callable[[str], Any]) -> Callable[[Any], bool]:
+    return lambda value: not isinstance(value, str) or bool(parse(value))
+
+
+_FORMATS.checks("date", ValueError)(_parses(dt.date.fromisoformat))
+_FORMATS.checks("date-time", ValueError)(_parses(dt.datetime.fromisoformat))
+_FORMATS.checks("uuid", ValueError)(_parses(uuid.UUID))
+
+
+def schema_errors(schema: Any, value: Any) -> list[ValidationError]:
+    if not schema or not isinstance(schema, dict):
+        return []
+    try:
+        # The empty registry stops a stored schema from making the server fetch a `$ref`.
+        kind = validator_for(schema, default=Draft202012Validator)
+        kind.check_schema(schema)
+        checker = _exact(kind)(schema, registry=Registry(), format_checker=_FORMATS)
+        return list(checker.iter_errors(value))
+    except (SchemaError, UnknownType, Unresolvable, RecursionError, TypeError, re.error):
+        return []
+
+
+def main_error(errors: list[ValidationError], mask: Mask = str) -> str:
+    """The most telling of the errors as a sentence, or an empty string."""
+    error = best_match(errors)
+    if error is None:
+        return ""
+    message = error.message
+    if isinstance(error.instance, dict | list) and error.instance:
+        # It may hold a masked value that the person never saw.
+        shown = "this object" if isinstance(error.instance, dict) else "this list"
+        message = message.replace(repr(error.instance), shown)
+    else:
+        shown = one_line([error.instance], 80)[1:].removesuffix("]")
+    message = mask(f"{shown} is not allowed" if error.validator in ("anyOf", "oneOf") else message)
+    if len(message) >= 200:
+        message = "…" + message[-200:]
+    place = ".".join(map(str, error.absolute_path))
+    return f"at {place}, {message}." if place else f"{message}."
+
+
+def argument_problem(edit: EditedCall, schema: Any, mask: Mask = str) -> str:
+    """How the edit breaks the JSON Schema of the tool's arguments, or an empty string."""
+    declared = schema.get("properties") if isinstance(schema, dict) else None
+    if isinstance(declared, dict) and not schema.get("additionalProperties"):
+        # Pydantic would ignore it, and the tool would run without the correction.
+        unknown = edit.args.keys() - declared.keys() - (edit.proposed or {}).keys()
+        if unknown:
+            known = ", ".join(declared) or "none"
+            return f"there is no argument named {min(unknown)!r}. There are: {known}."
+    errors = schema_errors(schema, edit.args)
+    if edit.proposed is not None:
+        before = set(map(_identity, schema_errors(schema, edit.proposed)))
+        errors = [error for error in errors if _identity(error) not in before]
+    return main_error(errors, mask)
+
+
+def _identity(error: ValidationError) -> tuple[Any, ...]:
+    return *error.absolute_path, error.message
+
+
+def brings_nul(value: Any, known: Any) -> bool:
+    """Whether a value has text with a NUL character that `known` does not have already."""
+    return bool(set(_texts_with_nul(value)) - set(_texts_with_nul(known)))
+
+
+def _texts_with_nul(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and "\0" in value:
+        yield value
+    elif isinstance(value, dict | list):
+        for part in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _texts_with_nul(part)
