@@ -6,9 +6,12 @@ function must be safe to call from several processes at once.
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterable
 from functools import wraps
+from typing import Any
 
+from django.core.signals import request_finished, request_started
 from django.db import InterfaceError, OperationalError, connection
 
 from timetravel.accounts.safeguards import (
@@ -76,7 +79,8 @@ class Scheduler:
             if self._stop.is_set():
                 break
             if asked or not self._driven():
-                run_task(function)
+                with connection.execute_wrapper(GivingWay(min(seconds / 5, _MOST_PATIENCE))):
+                    run_task(function)
             if seconds > 1 and connection.vendor == "postgresql":  # it has few to spare
                 connection.close()
         connection.close()
@@ -125,3 +129,44 @@ def _under_policies(function: Callable[[], object]) -> Callable[[], None]:
             function()
 
     return checked
+
+
+# Requests go before periodic work, with which they share one interpreter. A request lets go of it
+# at each query, and a busy thread then keeps it for 5 ms.
+
+_MOST_PATIENCE = 2  # seconds
+# A page's next request usually follows at once.
+_LINGER_SECONDS = 0.02
+_LONGEST_REQUEST_SECONDS = 0.5
+_busy_until = 0.0
+
+
+def _started(**signal: Any) -> None:
+    global _busy_until
+    _busy_until = time.monotonic() + _LONGEST_REQUEST_SECONDS
+
+
+def _finished(**signal: Any) -> None:
+    global _busy_until
+    _busy_until = time.monotonic() + _LINGER_SECONDS
+
+
+def watch_requests() -> None:
+    request_started.connect(_started)
+    request_finished.connect(_finished)
+
+
+class GivingWay:
+    """Delays a connection's queries while a request is served, by at most `patience` in all."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+
+    def __call__(self, execute: Callable[..., Any], *arguments: Any) -> Any:
+        # Within a transaction, it may hold the very lock that the request is waiting for.
+        while self._patience > 0 and not connection.in_atomic_block:
+            if (began := time.monotonic()) >= _busy_until:
+                break
+            time.sleep(_LINGER_SECONDS)
+            self._patience -= time.monotonic() - began
+        return execute(*arguments)

@@ -20,7 +20,7 @@ from timetravel.errors import Invalid
 from timetravel.experiments.suites.runs import serve_suites
 from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runs.workers import Executor
-from timetravel.scheduler import Scheduler, all_tasks, catch_up_with_settings
+from timetravel.scheduler import Scheduler, all_tasks, catch_up_with_settings, watch_requests
 from timetravel.sources.uploads import MAX_UPLOAD_BYTES
 from timetravel.sources.watcher import watch_sources
 
@@ -104,6 +104,7 @@ def _warm_up() -> None:
     # glibc gives each thread a heap, which stays as large as the largest page that it served.
     with suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    watch_requests()
     reverse("timetravel:home")  # imports every view
     for name in _FIRST_PAGES:
         get_template(f"timetravel/{name}.html")
