@@ -16,7 +16,6 @@ from filelock import FileLock
 
 from timetravel.audit.events import SHELL, Event
 from timetravel.audit.log import record
-from timetravel.audit.verification import export_lines, verify
 from timetravel.conf import make_home
 from timetravel.errors import Conflict, Invalid, first_line
 from timetravel.models import AuditEntry, Passage, Run, Source
@@ -73,6 +72,8 @@ def move_archive(path: Path, progress: Callable[[int], object] = lambda rows: No
 
     If anything fails, both archives stay as they were.
     """
+    from timetravel.audit.verification import export_lines, verify  # its ciphers are slow to load
+
     require_postgres()
     if AuditEntry.objects.exists() or Source.objects.exists():
         raise Conflict("The Postgres database already holds an archive. Move into an empty one.")

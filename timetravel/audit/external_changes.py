@@ -11,17 +11,17 @@ from timetravel import conf
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory, Step, Steps
 from timetravel.archive.status import lock_threads
+from timetravel.audit.seals.actions import behind, move_marks
 from timetravel.formats import channels
 from timetravel.formats.outline import Contents
 from timetravel.formats.rows import Key
 from timetravel.formats.status import Stop
 from timetravel.models import OutsideAction, Review, Run, Source, Thread
 from timetravel.reviews.notifications import announce
-from timetravel.runs.repeats import notice_repeats
+from timetravel.runs.finish import notice_repeats
 
 from .events import SYSTEM, Event
 from .log import record
-from .seals.actions import behind, move_marks
 
 Kind = OutsideAction.Kind
 _PAGE = 100

@@ -15,12 +15,12 @@ from django.utils import timezone
 from timetravel import conf
 from timetravel.errors import Invalid, TimetravelError
 from timetravel.models import Delivery, FeedEntry, FeedHead, Run, Source
+from timetravel.monitoring.health.thresholds import watch
+from timetravel.monitoring.notifications.channels import endpoints
+from timetravel.monitoring.notifications.feed import number_entries
+from timetravel.monitoring.notifications.messages import Notification
 
 from .health import collector
-from .health.alarms import watch
-from .notifications.channels import endpoints
-from .notifications.feed import number_entries
-from .notifications.messages import Notification
 
 log = logging.getLogger(__name__)
 

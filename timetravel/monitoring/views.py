@@ -26,18 +26,18 @@ from timetravel.formats.english import counted
 from timetravel.forms import Form
 from timetravel.models import Delivery, Source, Survey
 from timetravel.models.monitoring import DeliveryQuerySet
+from timetravel.monitoring.health.charts import DEFINITIONS, draw, series_of
+from timetravel.monitoring.health.collector import SILENCE
+from timetravel.monitoring.health.figures import NodeFigures, figures_for, largest_threads
+from timetravel.monitoring.health.prometheus import CONTENT_TYPE, ArchiveMetrics
+from timetravel.monitoring.health.thresholds import QUEUES, workers_by_queue
+from timetravel.monitoring.notifications.actions import deliveries_of, send_again, send_test
+from timetravel.monitoring.notifications.channels import endpoints
+from timetravel.monitoring.notifications.messages import Notification
 from timetravel.pages import Request, page, paged, show
 from timetravel.runs.cluster import Process, processes
 
 from .health import thresholds
-from .health.alarms import QUEUES, workers_by_queue
-from .health.charts import DEFINITIONS, draw, series_of
-from .health.collector import SILENCE
-from .health.figures import NodeFigures, figures_for, largest_threads
-from .health.prometheus import CONTENT_TYPE, ArchiveMetrics
-from .notifications.actions import deliveries_of, send_again, send_test
-from .notifications.channels import endpoints
-from .notifications.messages import Notification
 
 _HEADLINES, _NODES = 4, 12
 _DELIVERY_VIEWS = ("all", "failing", "sent")

@@ -7,8 +7,8 @@ from timetravel.archive.store_claims import author_of, require_unclaimed
 from timetravel.errors import Conflict
 from timetravel.models import Decision, Review, Run
 from timetravel.runner.protocol.jobs import LiveJob
+from timetravel.runs.finish import note_finished
 from timetravel.runs.jobs import LiveKind, build_job
-from timetravel.runs.repeats import note_finished
 
 _ASKED = ("action", "answer", "edits", "argument_edits")
 

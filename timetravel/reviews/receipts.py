@@ -17,8 +17,8 @@ from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
 from timetravel.models import Attempt, Decision, Review, Run, Source, Thread
+from timetravel.runs.finish import without_finished
 from timetravel.runs.live_actions.preconditions import Position, runs_nodes
-from timetravel.runs.repeats import without_finished
 from timetravel.runs.unfinished import resumed_at
 
 from .history import (

@@ -27,13 +27,12 @@ from timetravel.monitoring.notifications import feed
 from timetravel.monitoring.notifications.messages import notify
 from timetravel.reviews.jobs import DecisionKind
 from timetravel.runner.protocol.jobs import LiveJob
+from timetravel.runs.live_actions.preconditions import why_not_live
 from timetravel.sources.backends import open_source
 from timetravel.sources.sync import Sync
 
-from .finish import catch_up, end
-from .live_actions.preconditions import why_not_live
+from .finish import catch_up, end, with_any_repeat
 from .queue import record_run
-from .repeats import with_any_repeat
 
 log = logging.getLogger(__name__)
 

@@ -24,15 +24,14 @@ from timetravel.models import Review, Run, Source, Thread
 from timetravel.runner.protocol import messages
 from timetravel.runner.protocol.jobs import GraphSpec, LiveJob, OperateJob, Outcome, Pause
 from timetravel.runner.protocol.messages import ArchiveAccess, JobRequest, StoreAccess
+from timetravel.runs.graphs.setup import GraphSetup
+from timetravel.runs.live_actions.preconditions import why_not_live
 from timetravel.sources.backends import address_of
 from timetravel.sources.sync import sync_thread
 
 from . import queue
-from .finish import catch_up, end
-from .graphs.setup import GraphSetup
+from .finish import catch_up, end, with_any_repeat
 from .kinds import NODE_KILLED, RunKind
-from .live_actions.preconditions import why_not_live
-from .repeats import with_any_repeat
 from .supervisor import StopReason
 
 log = logging.getLogger(__name__)

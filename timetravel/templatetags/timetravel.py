@@ -28,7 +28,7 @@ from timetravel.formats.masks import Masks
 from timetravel.formats.values import MASK
 from timetravel.markup import Markup, abridged, code_version, node_path, visible
 from timetravel.models import Decision, Graph, Review, Run, Thread
-from timetravel.monitoring.health.alarms import worker_problems
+from timetravel.monitoring.health.thresholds import worker_problems
 from timetravel.pages import EXACT, is_fragment, time_tag
 from timetravel.reviews.validation import context_warning
 from timetravel.runner.protocol.setup import SETUP

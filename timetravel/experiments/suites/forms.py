@@ -19,9 +19,8 @@ from timetravel.reviews.forms.builder import inputs_for
 from timetravel.reviews.forms.widgets import edits_of, parse_json
 from timetravel.runner.protocol.cases import MAX_ENTRIES, PARTS, Definition, Entry, describe
 
-from .actions import MAX_THREADS, STARTS
+from .actions import MAX_THREADS, STARTS, root_fields
 from .results import masked_entry
-from .validation import root_fields
 
 _KINDS = {
     "faults": {

@@ -23,13 +23,13 @@ from timetravel.runner.protocol.cases import PARTS, describe
 from timetravel.threads.filters import ThreadPageFilter
 
 from . import actions, queries
+from .actions import defaults
 from .files import export_suite
 from .forms import BuildSuiteForm, CaseForm, RevisionForm, SuiteExportForm
 from .reports import junit, versions_of
 from .results import Report, check_text, masked_entry
 from .runs import cancel_run, start_run
 from .storage import decode, recorded_trace
-from .validation import defaults
 
 _NEEDS = Permission.EXPERIMENT
 _WORST_FIRST = ["failed", "drifted", "error", "passed", "waiting"]

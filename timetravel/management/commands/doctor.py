@@ -15,7 +15,7 @@ from timetravel.formats.cipher import KEY_VARIABLE
 from timetravel.formats.english import counted
 from timetravel.management import base
 from timetravel.models import Graph, Review, Source
-from timetravel.monitoring.health.alarms import worker_problems, workers_by_queue
+from timetravel.monitoring.health.thresholds import worker_problems, workers_by_queue
 from timetravel.monitoring.notifications.channels import endpoint_problems
 from timetravel.reviews.checks import Rehearse, diagnose_reviews, policy_problems
 from timetravel.reviews.context import ReviewContext

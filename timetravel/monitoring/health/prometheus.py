@@ -18,9 +18,8 @@ from timetravel.models import Run, Source, Survey
 from timetravel.runs.cluster import processes
 
 from . import collector
-from .alarms import workers_by_queue
 from .figures import Figures
-from .thresholds import ThresholdState, check_thresholds
+from .thresholds import ThresholdState, check_thresholds, workers_by_queue
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _CALLS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)

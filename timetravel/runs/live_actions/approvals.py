@@ -11,13 +11,12 @@ from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict
 from timetravel.formats.values import plain, same
-from timetravel.models import Approval, Operation, OperationApproval, Run, Thread
+from timetravel.models import Approval, OperationApproval, Run, Thread
 from timetravel.reviews.policies import Queues, StateEdit, Thresholds, require_reviewer_of
 
+from .definitions import Action
 from .preconditions import Position
 from .preview import ActionPreview
-
-Action = Operation.Action
 
 
 def guarding_queues(preview: ActionPreview, edits: dict[str, Any]) -> Queues:

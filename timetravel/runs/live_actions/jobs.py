@@ -17,13 +17,13 @@ from timetravel.formats.tasks import Task
 from timetravel.models import Attempt, Operation, Review, Run, Thread
 from timetravel.runner.protocol.jobs import Ending, GivenReply, LiveJob, OperateJob, StandIn
 from timetravel.runs import unfinished
+from timetravel.runs.finish import Step, note_finished, without_finished
 from timetravel.runs.jobs import LiveKind, build_job, job_at
-from timetravel.runs.repeats import Step, note_finished, without_finished
 from timetravel.runs.unfinished import Work, WorkProgress, callers_of, last_decision
 
+from .definitions import Action
 from .preconditions import MOVED, Position
 
-Action = Operation.Action
 _ENDED = "A person ended the run."
 
 

@@ -11,14 +11,12 @@ from timetravel.archive.history import ArchivedHistory, Step, Steps
 from timetravel.audit.events import Actor
 from timetravel.formats.messages import is_conversation
 from timetravel.formats.rows import Key
-from timetravel.models import Experiment, Operation, Review, Source, Thread
+from timetravel.models import Experiment, Review, Source, Thread
 
 from .actions import errors_at_head, failed_with
-from .definitions import ActionRequest
+from .definitions import Action, ActionRequest
 from .preconditions import why_not_live
 from .preview import ActionPreview
-
-Action = Operation.Action
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,7 +23,8 @@ from timetravel.formats.tasks import Task
 from timetravel.models import Decision, Operation, Review, Run, Source, Thread
 from timetravel.runs.unfinished import Work, WorkProgress, decision_stands, unfinished_work
 
-Action = Operation.Action
+from .definitions import Action
+
 MOVED = "The thread has changed since it was previewed. Look at it again."
 _WAITS = "A review is waiting on this thread. Only deciding it moves the run on."
 _NOT_LIVE = {

@@ -29,11 +29,10 @@ from timetravel.threads.timeline import title_in
 
 from . import actions, forms
 from .approvals import first_approval, guarding_queues
-from .definitions import DEFINITIONS, ActionRequest
+from .definitions import DEFINITIONS, Action, ActionRequest
 from .preview import ActionPreview
 from .recovery import Recovery, Results, recover, require_role
 
-Action = Operation.Action
 _PREVIEW = "runs/live_actions/_preview"
 _GONE = "That approval no longer waits. Look at the thread again."
 
