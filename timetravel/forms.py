@@ -82,13 +82,12 @@ def line_field(label: str | None = None, **attributes: object) -> ExactTextField
     return ExactTextField(label=label, widget=forms.TextInput(attributes))
 
 
-class ReasonField(forms.CharField):
+class ReasonField(ExactTextField):
     """Why a person acts, for the audit trail. The action says whether it may be empty."""
 
     def __init__(self, label: str = "Reason", **attributes: Any) -> None:
         widget = forms.Textarea({"rows": 2, "maxlength": 5000, "cols": False, **attributes})
-        super().__init__(label=label, required=False, strip=False, widget=widget)
-        self.validators = []  # the archive stores NUL too
+        super().__init__(label=label, widget=widget)
 
     def to_python(self, value: Any) -> str:
-        return str(value or "").replace("\r\n", "\n")
+        return super().to_python(value).replace("\r\n", "\n")

@@ -16,7 +16,7 @@ from timetravel.archive.queries import thread_for
 from timetravel.errors import Conflict, Invalid
 from timetravel.markup import render
 from timetravel.models import Approval, BulkRetry, Experiment, Operation, OperationApproval, Run
-from timetravel.pages import Request, page, show, step_url
+from timetravel.pages import Request, page, posted, show, step_url
 from timetravel.reviews.filters import ReviewList
 from timetravel.reviews.forms.builder import inputs_for
 from timetravel.reviews.forms.widgets import Input, edits_of
@@ -60,7 +60,7 @@ def _intent(preview: ActionPreview, inputs: list[Input]) -> ActionRequest:
 
 @page(Permission.OPERATE, methods="GET POST")
 def operate_page(request: Request, key: int) -> HttpResponse:
-    preview, form = _preview_of(request, key), forms.ActionForm(request.POST or None)
+    preview, form = _preview_of(request, key), forms.ActionForm(posted(request))
     thread, inputs = preview.thread, _inputs(preview, request.POST)
     if form.is_valid():
         with form.showing_refusals():
@@ -126,7 +126,7 @@ def preview_result(request: Request, key: int) -> HttpResponse:
 @page(Permission.OPERATE, methods="GET POST")
 def approval_page(request: Request, key: int) -> HttpResponse:
     thread = thread_for(request.actor, key, Permission.OPERATE)
-    form = forms.SecondApprovalForm(request.POST or None)
+    form = forms.SecondApprovalForm(posted(request))
     if form.is_valid():
         with form.showing_refusals():
             given = form.cleaned_data
@@ -295,7 +295,7 @@ def _may_settle(request: Request, run: Run) -> bool:
 
 @page(Permission.OPERATE, methods="GET POST")
 def retry_page(request: Request) -> HttpResponse:
-    query, form = forms.RetryQueryForm(request.GET), forms.RetryForm(request.POST or None)
+    query, form = forms.RetryQueryForm(request.GET), forms.RetryForm(posted(request))
     if not query.is_valid():
         raise Invalid("Open a failed thread, and choose to retry all that have its error.")
     error = query.cleaned_data["error"]
