@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PORT ?= 8000
 OLD_READERS := .venv/old/0.6.11/installed .venv/old/1.0.5/installed
+SERVERS := .venv/servers/langgraph/installed .venv/servers/aegra/installed
+# Aegra needs Python 3.12 or newer. This is a path, or a request that uv understands.
+SERVER_PYTHON ?= >=3.12
 
 .PHONY: demo test test-all lint format faults bench bench-growth
 
@@ -13,7 +16,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -n auto --dist worksteal -m "not slow" $(ARGS)
 
 # Many of the slow tests wait for servers, so a third worker pays even on two cores.
-test-all: .venv/installed-dev $(OLD_READERS)
+test-all: .venv/installed-dev $(OLD_READERS) $(SERVERS)
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 bench: .venv/installed-dev
@@ -58,4 +61,11 @@ $(BIN)/python:
 .venv/old/%/installed: tests/corpus/requirements/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --requirement $<
+	@touch $@
+
+# `langgraph dev` and Aegra, which the tests of server sources start.
+.venv/servers/aegra/installed: private override PYTHON = $(SERVER_PYTHON)
+.venv/servers/%/installed: tests/support/served/%.txt | .venv/installed-dev
+	$(BIN)/uv venv --quiet --clear --python '$(PYTHON)' $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --requirement $<
 	@touch $@

@@ -27,7 +27,12 @@ SLOW_FOLDERS = [TESTS / "browser", TESTS / "releases"]
 # A parameter that names Postgres, or one of the corpus's Postgres dumps.
 POSTGRES_PARAMETER = re.compile(r"postgres|[\w.]+/store\.sql(\.expected\.json)?")
 
-pytest_plugins = ["tests.support.fixtures", "tests.support.reviews", "tests.support.browsers"]
+pytest_plugins = [
+    "tests.support.fixtures",
+    "tests.support.reviews",
+    "tests.support.browsers",
+    "tests.support.agent_servers",
+]
 
 # Python's default of 700 spends a third of an import in looking for garbage.
 gc.set_threshold(50_000)

@@ -1,0 +1,131 @@
+"""An application as an Agent Server or Aegra serves it. It knows nothing of timetravel.
+
+Each side effect is a line of JSON in the file `ledger`. The files `fail-THREAD` and `hang-THREAD`
+make a thread's payment fail beforehand, or hang afterwards. All lie in the server's folder.
+"""
+
+import json
+import operator
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.tools import tool
+from langgraph.config import get_config
+from langgraph.graph import START, StateGraph
+from langgraph.runtime import Runtime
+from langgraph.types import interrupt
+from typing_extensions import TypedDict
+
+
+class Transfer(TypedDict, total=False):
+    amount: int
+    note: str
+    outcome: str
+    log: Annotated[list[str], operator.add]
+    fees: Annotated[int, operator.add]
+
+
+@dataclass
+class Context:
+    tenant: str = "default"
+
+
+def book(**entry):
+    configurable = get_config()["configurable"]
+    thread = configurable["thread_id"]
+    if Path(f"fail-{thread}").exists():
+        raise ConnectionError("the bank is down")
+    user = configurable.get("langgraph_auth_user")
+    entry |= {"thread": thread, "region": configurable.get("region")}
+    entry["user"] = user and user.identity
+    with Path("ledger").open("a") as ledger:
+        ledger.write(json.dumps(entry) + "\n")
+    while Path(f"hang-{thread}").exists():
+        time.sleep(0.02)
+
+
+def prepare(state):
+    return {"log": ["prepared"], "fees": 1}
+
+
+def pay(state, runtime: Runtime[Context]):
+    tenant = runtime.context.tenant if runtime.context else "default"
+    book(amount=state["amount"], fees=state["fees"], log=state["log"], tenant=tenant)
+    return {"outcome": "sent", "log": ["paid"]}
+
+
+def confirm(state, runtime: Runtime[Context]):
+    answer = interrupt({"question": "Send this transfer?", "amount": state["amount"]})
+    return pay(state, runtime) if answer is True else {"outcome": f"declined: {answer!r}"}
+
+
+def ask(question):
+    return lambda state: {"log": [f"{question} {interrupt(question)}"]}
+
+
+def ask_twice(state):
+    return {"log": [interrupt("Name?"), interrupt("Age?")]}
+
+
+def note(name):
+    return lambda state: {"log": [name]}
+
+
+def line(**nodes):
+    builder = StateGraph(Transfer, context_schema=Context).add_sequence(list(nodes.items()))
+    return builder.add_edge(START, next(iter(nodes)))
+
+
+def side_by_side():
+    builder = StateGraph(Transfer)
+    for name in ("legal", "finance"):
+        builder.add_node(name, ask(f"{name}?")).add_edge(START, name)
+    return builder.add_node("sign", note("signed")).add_edge(["legal", "finance"], "sign")
+
+
+@tool
+def refund(order: str, cents: int) -> str:
+    """Pays an order back."""
+    book(order=order, cents=cents)
+    return f"Refunded {cents} cents"
+
+
+class Scripted(BaseChatModel):
+    """Asks for one refund, and then repeats what the tool said."""
+
+    @property
+    def _llm_type(self):
+        return "scripted"
+
+    def bind_tools(self, tools, **options):
+        return self
+
+    def _generate(self, messages, stop=None, run_manager=None, **options):
+        usage = {"input_tokens": 12, "output_tokens": 5, "total_tokens": 17}
+        if messages[-1].type == "tool":
+            reply = AIMessage(f"Done: {messages[-1].content}", usage_metadata=usage)
+        else:
+            arguments = {"order": "ORD-7", "cents": 900}
+            call = {"name": "refund", "args": arguments, "id": f"call-{len(messages)}"}
+            reply = AIMessage("", tool_calls=[call], usage_metadata=usage)
+        return ChatResult(generations=[ChatGeneration(message=reply)])
+
+
+payment = line(prepare=prepare, confirm=confirm, receipt=note("receipt")).compile()
+breakpoint = line(prepare=prepare, pay=pay, receipt=note("receipt")).compile(
+    interrupt_before=["pay"]
+)
+unasked = line(prepare=prepare, pay=pay, receipt=note("receipt")).compile()
+nested = line(open_case=note("opened"), inner=payment, close_case=note("closed")).compile()
+signoff = side_by_side().compile()
+form = line(fill=ask_twice).compile()
+agent = create_agent(
+    Scripted(), [refund], middleware=[HumanInTheLoopMiddleware(interrupt_on={"refund": True})]
+)
