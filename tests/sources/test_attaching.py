@@ -8,6 +8,7 @@ from tests.support.apps import Application, on_both_stores
 from timetravel.audit.events import SHELL
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import Source, Thread
+from timetravel.models.kinds import kinds_where
 from timetravel.sources import uploads
 from timetravel.sources.backends import BACKENDS
 
@@ -84,5 +85,5 @@ def test_an_upload_past_the_limit_is_refused(archive, app, monkeypatch):
         send(app, wal=True)
 
 
-def test_each_kind_of_attached_source_has_its_backend():
-    assert set(BACKENDS) == set(Source.ATTACHED)
+def test_only_the_kinds_that_have_a_backend_are_synced():
+    assert kinds_where(lambda kind: kind.synced) == list(BACKENDS)

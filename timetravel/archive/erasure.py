@@ -37,6 +37,7 @@ from timetravel.models import (
     Tombstone,
     Trim,
 )
+from timetravel.models.kinds import experiment_kinds
 
 from . import fulltext, tombstones
 from .recipes import items_of
@@ -172,7 +173,7 @@ def lines_to_erase(
     shared = Checkpoint.objects.filter(checkpoint_id=OuterRef("checkpoint_id"))
     shared = shared.exclude(thread__in=going).exclude(thread__digest=thread.digest)
     lines.update(_placed(thread).filter(~Exists(shared)).values_list("pk", flat=True))
-    if thread.source.kind != Source.Kind.EXPERIMENTS:  # its keys are its origin's
+    if not thread.source.capabilities.for_experiments:  # its keys are its origin's
         keyed = _own_keyed(thread, going)
         lines.update(key for key in keyed if last_line is None or key <= last_line)
     if not lines:
@@ -231,7 +232,7 @@ def _own_keyed(thread: Thread, going: Collection[int]) -> set[int]:
         started_at__lte=thread.updated_at + 2 * MARGIN,
         updated_at__gte=thread.started_at - 2 * MARGIN,
     )
-    neighbours = neighbours.exclude(pk__in=going).exclude(source__kind=Source.Kind.EXPERIMENTS)
+    neighbours = neighbours.exclude(pk__in=going).exclude(source__kind__in=experiment_kinds())
     for neighbour in neighbours.exclude(digest=thread.digest).select_related("source"):
         lines -= _fitting(neighbour)
     return lines
@@ -333,7 +334,7 @@ def sort_deletions(source: Source, *, replaced: bool, until: dt.datetime | None 
 
 def _are_the_newest(source: Source, lost: QuerySet[Thread]) -> bool:
     """Whether the store lost every thread since some moment, as when a backup is copied over it."""
-    if source.kind not in Source.ATTACHED or lost.count() < 2:
+    if not source.capabilities.synced or lost.count() < 2:
         return False
     started = lost.aggregate(first=Min("started_at"), last=Max("started_at"))
     synced_at = Source.objects.values_list("synced_at", flat=True).get(pk=source.pk)

@@ -339,6 +339,6 @@ def route(review: Review, history: ArchivedHistory, catalog: Catalog) -> None:
 
 def _attached_at(source: Source) -> dt.datetime:
     """When the backlog ends. A source that its first write creates is younger than that write."""
-    by_writing = source.kind in (Source.Kind.PUSH, Source.Kind.CHECKPOINTER)
+    by_writing = source.capabilities.live and not source.capabilities.synced
     margin = conf.current().quiet_period if by_writing else 0
     return source.attached_at - dt.timedelta(seconds=margin)

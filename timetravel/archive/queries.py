@@ -11,6 +11,7 @@ from timetravel.audit.events import Actor
 from timetravel.errors import Invalid
 from timetravel.models import Checkpoint, Review, Source, Thread
 from timetravel.models.fields import stored_text
+from timetravel.models.kinds import experiment_kinds
 
 T = TypeVar("T")
 BATCH_THREADS, BATCH_CHECKPOINTS = 200, 5000
@@ -61,7 +62,7 @@ def batches(sized: Iterable[tuple[T, int]], threads: int, checkpoints: int) -> I
 
 def listed_sources(actor: Actor) -> QuerySet[Source]:
     """The sources that the actor may see. Those of experiments are never listed or changed."""
-    return visible(actor, Source.objects.exclude(kind=Source.Kind.EXPERIMENTS), "pk")
+    return visible(actor, Source.objects.exclude(kind__in=experiment_kinds()), "pk")
 
 
 def source_named(name: str) -> Source:

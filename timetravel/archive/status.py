@@ -9,7 +9,7 @@ from django.db.models import Q, QuerySet
 from timetravel.accounts.safeguards import in_force
 from timetravel.formats.cipher import has_key
 from timetravel.formats.rows import Key
-from timetravel.models import Graph, Review, Run, Source, Thread
+from timetravel.models import Graph, Review, Run, Thread
 from timetravel.models.fields import stored_text
 
 from . import derived, open_reviews, sql
@@ -91,7 +91,7 @@ def refresh_status(histories: Sequence[ArchivedHistory]) -> None:
         thread.standing = Thread.Standing.PAUSED if waits else standing.status
         thread.derived_version = derived.VERSION
         # An experiment's questions are answered on its own page.
-        if thread.source.kind == Source.Kind.EXPERIMENTS:
+        if thread.source.capabilities.for_experiments:
             continue
         known = _known_reviews(history, asking=bool(wanted))
         # While a run holds the thread, what the store shows is a step in progress.

@@ -8,8 +8,6 @@ from timetravel.formats.rows import Key, Row
 from timetravel.models import Checkpoint, Source, Thread, Tombstone
 
 _PAGE = 5000
-# The archive is these sources' only copy: what they save is new, and must never be dropped.
-_OWN = (Source.Kind.CHECKPOINTER, Source.Kind.EXPERIMENTS)
 
 
 class Gap(NamedTuple):
@@ -49,14 +47,15 @@ def find(digests: Iterable[str]) -> Iterator[Tombstone]:
 
 def admitted(source: Source, rows: Sequence[Row]) -> Sequence[Row]:
     """The rows that no tombstone keeps out. A source that still holds a checkpoint keeps it."""
-    if source.kind in _OWN or not rows or not Tombstone.objects.exists():
+    # What is first saved here is new, and must never be dropped.
+    if source.capabilities.written_here or not rows or not Tombstone.objects.exists():
         return rows
     places = {(row.thread_id, row.ns, row.checkpoint_id) for row in rows}
     by_digest = {Tombstone.digest_of(*place): place for place in places}
     buried = {
         by_digest[stone.digest]
         for stone in find(by_digest)
-        if stone.kind != Tombstone.Kind.DELETED or source.kind == Source.Kind.UPLOAD
+        if stone.kind != Tombstone.Kind.DELETED or not source.capabilities.live
     }
     if not buried:
         return rows

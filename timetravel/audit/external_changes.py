@@ -16,7 +16,8 @@ from timetravel.formats import channels
 from timetravel.formats.outline import Contents
 from timetravel.formats.rows import Key
 from timetravel.formats.status import Stop
-from timetravel.models import OutsideAction, Review, Run, Source, Thread
+from timetravel.models import OutsideAction, Review, Run, Thread
+from timetravel.models.kinds import kinds_where
 from timetravel.reviews.notifications import announce
 from timetravel.runs.finish import notice_repeats
 
@@ -48,7 +49,8 @@ def notice_outside(threads: QuerySet[Thread] | None = None) -> int:
     threads = threads.filter(~Q(source__name__in=expected) | has_runs)
     answered = Review.objects.filter(thread=OuterRef("pk"), closure=Review.Closure.ANSWERED)
     recent = threads.filter(Q(updated_at__gte=F("source__attached_at")) | Exists(answered))
-    due = behind(recent.exclude(source__kind=Source.Kind.UPLOAD), "noticed")
+    copies = kinds_where(lambda kind: not (kind.live or kind.for_experiments))
+    due = behind(recent.exclude(source__kind__in=copies), "noticed")
     keys = list(due.order_by("pk").values_list("pk", flat=True))
     catalog, count = Catalog() if keys else Catalog([]), 0
     for start in range(0, len(keys), _PAGE):

@@ -30,7 +30,7 @@ def experiments_for(actor: Actor) -> QuerySet[Experiment]:
 
 def experiment_of(thread: Thread) -> Experiment | None:
     """The experiment that a thread is, if it is one."""
-    if thread.source.kind != Source.Kind.EXPERIMENTS:
+    if not thread.source.capabilities.for_experiments:
         return None
     return Experiment.objects.filter(thread=thread).select_related("origin", "root", "run").first()
 

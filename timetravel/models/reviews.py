@@ -15,15 +15,19 @@ from timetravel.formats.rows import Encoded
 from timetravel.formats.tasks import Interrupt, read_interrupts
 
 from .fields import AnyJson, AnyText, AtCheckpoint, EncryptedJson, EncryptedText, OfThread
+from .kinds import experiment_kinds, kinds_where
 from .sources import Source
 from .threads import Thread
 
 _NEVER = dt.datetime.max.replace(tzinfo=dt.UTC)
-# An uploaded copy's questions are history, and an experiment's are answered in the experiment.
-_NOT_LIVE = (Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS)
 
 # Conditions on reviews, for filters and for counts alike.
 FOR_REVIEWERS = Q(dismissed=False, for_end_user=False)
+
+
+def _not_live() -> list[str]:
+    """An upload's questions are history, and an experiment's are answered in the experiment."""
+    return kinds_where(lambda kind: not kind.live)
 
 
 def claimed_now() -> Q:
@@ -45,18 +49,18 @@ class ReviewQuerySet(models.QuerySet["Review"]):
         return self.select_related("thread__source").order_by("asked_at", "pk")
 
     def outside_experiments(self) -> Self:
-        return self.exclude(thread__source__kind=Source.Kind.EXPERIMENTS)
+        return self.exclude(thread__source__kind__in=experiment_kinds())
 
     def pending(self) -> Self:
         """Those at which a live thread waits or is stuck. Counting them reads no thread."""
         found, sources = self.filter(status__in=Review.IN_QUEUE), Source.objects.order_by()
-        idle = list(sources.filter(kind__in=_NOT_LIVE).values_list("pk", flat=True))
+        idle = list(sources.filter(kind__in=_not_live()).values_list("pk", flat=True))
         return found.exclude(thread__in=Thread.objects.filter(source__in=idle)) if idle else found
 
     def work(self, *, stuck: bool = False) -> Self:
         """Those that wait for a reviewer's answer and, with `stuck`, for a recovery."""
         found = self.filter(FOR_REVIEWERS, status__in=Review.IN_QUEUE if stuck else Review.WAITING)
-        return found.exclude(thread__source__kind__in=_NOT_LIVE)
+        return found.exclude(thread__source__kind__in=_not_live())
 
     def neighbour(self, review: "Review", *, back: bool = False) -> "Review | None":
         """The one after or before `review` in the queue's order, going round at the end."""

@@ -6,26 +6,19 @@ from django.utils import timezone
 from timetravel import conf
 
 from .fields import AnyJson, AnyText
+from .kinds import Capabilities, Kind, capabilities_of, kind_choices
 
 
 class Source(models.Model):
     """Where threads come from."""
 
-    class Kind(models.TextChoices):
-        SQLITE = "sqlite", "SQLite"
-        POSTGRES = "postgres", "Postgres"
-        UPLOAD = "upload", "Upload"
-        PUSH = "push", "Pushed"
-        CHECKPOINTER = "checkpointer", "Checkpointer"
-        EXPERIMENTS = "experiments", "Experiments"
-
-    ATTACHED = (Kind.SQLITE, Kind.POSTGRES)
+    Kind = Kind
     # How `error` begins when the file, the database or its tables are not there.
     GONE = "The store is gone."
 
     name = models.CharField(max_length=100, unique=True)
-    kind = models.CharField(max_length=20, choices=Kind)
-    # Fit to show. A Postgres URL, with its password, is in `secret` or in the variable `url_env`.
+    kind = models.CharField(max_length=20, choices=kind_choices)
+    # Fit to show. A server's URL, with its password, is in `secret` or in the variable `url_env`.
     address = AnyText(default="")
     secret = models.TextField(default="")
     url_env = models.TextField(default="")
@@ -71,10 +64,19 @@ class Source(models.Model):
         return self.name
 
     @property
+    def capabilities(self) -> Capabilities:
+        return capabilities_of(self.kind)
+
+    @property
+    def needs_hand_over(self) -> bool:
+        """Whether its reviews cannot be decided until its application takes decisions over."""
+        return self.capabilities.live and not (self.capabilities.can_resume or self.hand_over)
+
+    @property
     def lags(self) -> bool:
         """Whether its store was last read longer ago than health allows."""
         limit = conf.current().health.sync_lag
-        if self.kind not in self.ATTACHED or not (self.synced_at and limit):
+        if not self.capabilities.synced or not (self.synced_at and limit):
             return False
         return (timezone.now() - self.synced_at).total_seconds() >= limit
 

@@ -20,6 +20,7 @@ from timetravel import conf
 from timetravel.formats.rows import Key
 
 from .fields import AnyJson, AnyText, AtCheckpoint, EncryptedText, OfThread
+from .kinds import experiment_kinds
 from .sources import Source
 
 
@@ -32,7 +33,7 @@ class ThreadQuerySet(models.QuerySet["Thread"]):
 
     def listed(self) -> Self:
         """What lists, search and counts cover. Experiments have a list of their own."""
-        experiments = Source.objects.filter(kind=Source.Kind.EXPERIMENTS)
+        experiments = Source.objects.filter(kind__in=experiment_kinds())
         return self.with_checkpoints().exclude(source__in=experiments)
 
     def with_id(self, thread_id: str) -> Self:
@@ -123,7 +124,7 @@ class Thread(models.Model):
     @property
     def still_at_source(self) -> bool:
         """Whether its application has a copy besides the archive's."""
-        return self.source.kind in (*Source.ATTACHED, Source.Kind.PUSH) and not self.deleted_at
+        return self.source.capabilities.kept_by_application and not self.deleted_at
 
     @property
     def stalled(self) -> bool:

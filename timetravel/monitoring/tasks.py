@@ -15,6 +15,7 @@ from django.utils import timezone
 from timetravel import conf
 from timetravel.errors import Invalid, TimetravelError
 from timetravel.models import Delivery, FeedEntry, FeedHead, Run, Source
+from timetravel.models.kinds import experiment_kinds
 from timetravel.monitoring.health.thresholds import watch
 from timetravel.monitoring.notifications.channels import endpoints
 from timetravel.monitoring.notifications.feed import number_entries
@@ -109,7 +110,7 @@ def take_stock() -> None:
     if (lock := collector.CollectorLock.take()) is None:
         return
     with lock.working():
-        sources = list(Source.objects.exclude(kind=Source.Kind.EXPERIMENTS))
+        sources = list(Source.objects.exclude(kind__in=experiment_kinds()))
         try:
             collector.count_runs(lock)
             collector.count_threads(lock, sources)

@@ -16,18 +16,12 @@ from timetravel.formats.review_shapes import ReviewShape, read_calls
 from timetravel.formats.tasks import Kind
 from timetravel.formats.tool_calls import Toolbox
 from timetravel.formats.values import Unreadable
-from timetravel.models import Attempt, Graph, Review, Source
+from timetravel.models import Attempt, Graph, Review
 
 NO_GRAPHS = (
     "No graph is loaded, so runs cannot be resumed. Start timetravel serve, or its workers, with "
     "--graphs langgraph.json or --graph module:attr."
 )
-_NOT_OURS = {
-    Source.Kind.UPLOAD: "This thread is from an uploaded copy, which is never run live.",
-    Source.Kind.PUSH: "This thread was pushed here, so only its own application can resume it. "
-    "To review it, turn on “Hand decisions over” for its source.",
-    Source.Kind.EXPERIMENTS: "An experiment's questions are answered on its own page.",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,8 +126,8 @@ class ReviewContext:
     def cannot_preview(self) -> str:
         """Why no graph code can be run for this review, or an empty string."""
         graph, usable = self.match.graph, self.catalog.usable
-        if reason := _NOT_OURS.get(Source.Kind(self.thread.source.kind)):
-            return reason
+        if not (capabilities := self.thread.source.capabilities).can_resume:
+            return capabilities.why_no_decisions
         if self._unreadable:
             return self._unreadable
         if not usable:
@@ -169,7 +163,7 @@ class ReviewContext:
     @property
     def hands_over(self) -> bool:
         source = self.thread.source
-        return source.hand_over and source.kind not in (Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS)
+        return source.hand_over and source.capabilities.live
 
     @property
     def cannot_run(self) -> str:

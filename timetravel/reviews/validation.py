@@ -21,7 +21,6 @@ from timetravel.formats.validation import argument_problem, brings_nul, main_err
 from timetravel.formats.values import Unreadable, plain, same
 from timetravel.models import Decision, Review, Source
 from timetravel.runs.graphs.setup import context_problem
-from timetravel.sources.backends import stores_nul
 
 from .context import ReviewContext, StateField
 
@@ -129,7 +128,7 @@ def _check_for_thread(context: ReviewContext, answer: Any) -> Any:
     """`check_answer`, and what only the thread's store and graph can tell."""
     interrupt, source = context.review.interrupt, context.thread.source
     answer = check_answer(interrupt, answer, source)
-    if not stores_nul(source) and brings_nul(answer, plain(interrupt.value)):
+    if not source.capabilities.stores_nul and brings_nul(answer, plain(interrupt.value)):
         raise Invalid(NUL_ANSWER, field="answer")
     _check_calls(context, edits_in_answer(context.calls, answer), "answer")
     return answer
@@ -175,7 +174,7 @@ def check_edits(
             raise Invalid(f"There is no field named {name!r} to edit. {hint}", field=where)
         if known and isinstance(known.value, Unreadable):
             raise Invalid(f"{name} cannot be read, so it cannot be edited.", field=where)
-        postgres = not stores_nul(context.thread.source)
+        postgres = not context.thread.source.capabilities.stores_nul
         if postgres and isinstance(value, str) and "\x00" in value:
             raise Invalid(
                 f"{name} holds a NUL character, which Postgres cannot store.", field=where

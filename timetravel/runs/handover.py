@@ -242,7 +242,7 @@ class PendingWork:
 def pending_on(*, actor: Actor, source: Source, thread_id: str) -> PendingWork:
     """What new input to a thread would discard. The store is read first, for a recent pause."""
     require(actor, Permission.FEED, source)
-    if source.kind in Source.ATTACHED:
+    if source.capabilities.synced:
         with open_source(source) as store:
             Sync(source, store).thread(thread_id)
     # Under the lock, or a decision could commit between the two queries and be seen by neither.

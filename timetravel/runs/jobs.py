@@ -20,7 +20,7 @@ from timetravel.archive.store_claims import claim_token
 from timetravel.errors import Conflict
 from timetravel.formats.rows import Key
 from timetravel.formats.store_claims import Claimant, stored_claim
-from timetravel.models import Review, Run, Source, Thread
+from timetravel.models import Review, Run, Thread
 from timetravel.runner.protocol import messages
 from timetravel.runner.protocol.jobs import GraphSpec, LiveJob, OperateJob, Outcome, Pause
 from timetravel.runner.protocol.messages import ArchiveAccess, JobRequest, StoreAccess
@@ -228,7 +228,7 @@ class LiveKind(RunKind):
 
 def _store_of(run: Run) -> StoreAccess | ArchiveAccess:
     source = run.thread.source
-    if source.kind == Source.Kind.CHECKPOINTER:
+    if source.capabilities.is_store:
         return ArchiveAccess(source.name, run.lease)
     return StoreAccess(address_of(source).target, source.schema)
 

@@ -238,7 +238,7 @@ def change_source(
     require(actor, Permission.ADMINISTER, source)
     if unknown := settings.keys() - set(SETTINGS):
         raise Invalid(f"A source has no setting named {min(unknown)!r}.")
-    if settings.get("hand_over") and source.kind in (Source.Kind.UPLOAD, Source.Kind.EXPERIMENTS):
+    if settings.get("hand_over") and not source.capabilities.live:
         raise Invalid(f"No application runs the threads of {source}, so none could take decisions.")
     with transaction.atomic():
         now = Source.objects.select_for_update(no_key=True).get(pk=source.pk)

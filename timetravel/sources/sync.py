@@ -307,7 +307,7 @@ def sync_source(
 def sync_thread(thread: Thread, *, full: bool = False) -> None:
     """Re-read one thread from its store, if it has one."""
     source = Source.objects.get(pk=thread.source_id)
-    if source.kind in Source.ATTACHED:
+    if source.capabilities.synced:
         with open_source(source) as store:
             Sync(source, store).thread(thread.thread_id, full=full)
 

@@ -39,7 +39,7 @@ class SourceCard:
 
     @property
     def attached(self) -> bool:
-        return self.source.kind in Source.ATTACHED
+        return self.source.capabilities.synced
 
     @property
     def status(self) -> tuple[str, str] | None:
@@ -156,7 +156,7 @@ def change(request: Request, key: int) -> HttpResponse:
     source, action = listed_sources(request.actor).get(pk=key), request.POST.get("action")
     require(request.actor, Permission.ADMINISTER, source)
     try:
-        if action == "test" and source.kind in Source.ATTACHED:
+        if action == "test" and source.capabilities.synced:
             with open_source(source) as store:
                 messages.success(request, f"{source}: {_describe(store)}")
         elif action in ("pause", "resume"):
@@ -169,7 +169,7 @@ def change(request: Request, key: int) -> HttpResponse:
             if RemoveForm(request.POST).require_valid()["confirm"] != source.name:
                 raise Conflict("Nothing was removed. Type the source's name to confirm.")
             actions.remove_source(actor=request.actor, source=source)
-            spared = " The store itself was not touched." if source.kind in Source.ATTACHED else ""
+            spared = " The store itself was not touched." if source.capabilities.synced else ""
             messages.success(request, f"{source} is removed.{spared}")
         elif action == "settings":
             _save_settings(request, source)

@@ -20,6 +20,7 @@ from django.utils import timezone
 from timetravel.archive.leases import LeaseLock
 from timetravel.errors import SourceError, TimetravelError, first_line
 from timetravel.models import Share, Source
+from timetravel.models.kinds import kinds_where
 
 from .backends import open_source
 from .backends.base import Store
@@ -97,7 +98,7 @@ def help_reading(stop: threading.Event, party: str) -> None:
 
 
 def _active() -> QuerySet[Source]:
-    return Source.objects.filter(kind__in=Source.ATTACHED, paused=False)
+    return Source.objects.filter(kind__in=kinds_where(lambda kind: kind.synced), paused=False)
 
 
 def _checker(key: int, stop: threading.Event) -> Progress:

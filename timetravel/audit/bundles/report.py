@@ -38,7 +38,7 @@ from timetravel.formats.masks import unsealed
 from timetravel.formats.messages import as_message
 from timetravel.formats.rows import Key
 from timetravel.formats.values import MASK, plain
-from timetravel.models import AuditEntry, Source, Thread
+from timetravel.models import AuditEntry, Thread
 from timetravel.reviews.history import WORDS, WorkOutcome
 from timetravel.reviews.receipts import receipts_of
 from timetravel.threads.logs.entries import level_name
@@ -66,7 +66,7 @@ class Evidence:
         require(actor, Permission.AUDIT, thread.source)
         if unmasked := reveal is not None:
             require(actor, Permission.UNMASK, thread.source)
-        if thread.source.kind == Source.Kind.EXPERIMENTS:
+        if thread.source.capabilities.for_experiments:
             raise Invalid("An experiment is not sealed, so it has no evidence. Use its origin.")
         self.key = public_key()
         itself = Thread.objects.filter(pk=thread.pk)

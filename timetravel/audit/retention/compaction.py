@@ -13,6 +13,7 @@ from timetravel.accounts.permissions import Permission, require
 from timetravel.audit.events import Actor, Event
 from timetravel.errors import Conflict, first_line
 from timetravel.models import AuditEntry, Round, Run, Source
+from timetravel.models.kinds import kinds_where
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def would_stall_an_application() -> bool:
     """Whether compacting could make a `Checkpointer` time out on SQLite's one writer."""
     return (
         connection.vendor == "sqlite"
-        and Source.objects.filter(kind=Source.Kind.CHECKPOINTER).exists()
+        and Source.objects.filter(kind__in=kinds_where(lambda kind: kind.is_store)).exists()
         and archive_size() > MAX_UNASKED_BYTES
     )
 

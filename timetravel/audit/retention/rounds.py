@@ -10,6 +10,7 @@ from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Invalid
 from timetravel.models import Round, Source
+from timetravel.models.kinds import experiment_kinds, kinds_where
 
 from .reports import RetentionReport
 from .thinning import thin_source
@@ -58,10 +59,10 @@ def _unknown(name: str, setting: str) -> str:
 
 def thinned_sources() -> QuerySet[Source]:
     """The sources to thin. An upload must be named, since its threads are old from the start."""
-    sources = Source.objects.exclude(kind=Source.Kind.EXPERIMENTS)
+    sources = Source.objects.exclude(kind__in=experiment_kinds())
     if names := conf.current().retention.sources:
         return sources.filter(name__in=names)
-    return sources.exclude(kind=Source.Kind.UPLOAD)
+    return sources.filter(kind__in=kinds_where(lambda kind: kind.live))
 
 
 @transaction.atomic

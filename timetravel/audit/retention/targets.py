@@ -206,10 +206,10 @@ def _obstacle_to(family: list[Thread], *, in_store: bool) -> str:
     except Conflict as error:
         return str(error)
     source = family[0].source
-    if source.kind == Source.Kind.CHECKPOINTER and (source.read_only or conf.read_only()):
+    if source.capabilities.is_store and (source.read_only or conf.read_only()):
         return f"The archive is the store of {source}, and it is read-only."
     return why_untouchable(source) if in_store and has_store_copy(family[0]) else ""
 
 
 def has_store_copy(thread: Thread) -> bool:
-    return thread.source.kind in Source.ATTACHED and not thread.deleted_at
+    return thread.source.capabilities.synced and not thread.deleted_at

@@ -38,7 +38,7 @@ class ThinningPlan:
 
 def thin_source(actor: Actor, source: Source, report: RetentionReport) -> None:
     tally = report.begin(source.name, "thin")
-    if source.kind == Source.Kind.CHECKPOINTER and (source.read_only or conf.read_only()):
+    if source.capabilities.is_store and (source.read_only or conf.read_only()):
         tally.error = "The archive is this source's store, and it is read-only."
         return
     due = without_spared(_due(source), FROM_THINNING, tally)
@@ -99,7 +99,7 @@ def thin(actor: Actor, plan: ThinningPlan) -> bool:
         plan.removal.carry_out()
         _refresh(thread, doomed)
         thinning.removed, thinning.removed_at = thinning.removed + len(doomed), now
-        if thread.source.kind in Source.ATTACHED:
+        if thread.source.capabilities.synced:
             thinning.withheld += sum(1 for key in doomed if not plan.steps[key].gone)
     thinning.stage, thinning.generation, thinning.checked_at = plan.stage, thread.generation, now
     thinning.save()

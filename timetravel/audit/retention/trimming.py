@@ -22,7 +22,7 @@ from timetravel.errors import Conflict, Invalid, SourceError, TimetravelError
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Key, Row
 from timetravel.models import Source, Thread, Trim
 from timetravel.runs.store_jobs import Trimmer, open_trimmer
-from timetravel.sources.backends import BACKENDS, address_of, open_source
+from timetravel.sources.backends import address_of, open_source
 from timetravel.sources.backends.base import Damaged, Store
 from timetravel.sources.sync import Sync
 
@@ -44,8 +44,10 @@ _ONLY_DELETES = (
 
 def why_untouchable(source: Source) -> str:
     """Why nothing may be removed from this source's store, if so."""
-    if source.kind not in Source.ATTACHED:
+    if not source.capabilities.synced:
         return f"{source} has no attached store."
+    if not source.capabilities.can_erase:
+        return f"timetravel cannot delete from the store of {source}. Use its own tools for that."
     if conf.read_only() or source.read_only:
         return f"{'timetravel' if conf.read_only() else source} is read-only."
     return f"{source} is paused." if source.paused else ""
@@ -62,7 +64,7 @@ def trim_source(actor: Actor, source: Source, report: RetentionReport, *, retry:
     try:
         if reason := why_untouchable(source):
             raise Invalid(reason)
-        if not BACKENDS[source.kind].can_trim and policy.action == "trim":
+        if not source.capabilities.can_trim and policy.action == "trim":
             raise Invalid(_ONLY_DELETES)
         due = without_spared(_due(source, policy, retry), FROM_TRIMMING, tally)
         order = F("trim__at").asc(nulls_first=True), "updated_at"

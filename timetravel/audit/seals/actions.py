@@ -20,6 +20,7 @@ from timetravel.audit.events import SYSTEM, Actor, Event
 from timetravel.audit.log import check_reason, record
 from timetravel.errors import Conflict, Invalid
 from timetravel.models import AuditEntry, Seal, Source, Thread, Watermark
+from timetravel.models.kinds import experiment_kinds
 
 from . import digests
 from .digests import RowDigest
@@ -36,7 +37,7 @@ class Sealed:
 def behind(threads: QuerySet[Thread], mark: str) -> QuerySet[Thread]:
     """The threads that changed since one of their watermarks. Experiments are left out."""
     marked = threads.alias(mark=Coalesce(f"watermark__{mark}", 0))
-    return marked.exclude(mark=F("generation")).exclude(source__kind=Source.Kind.EXPERIMENTS)
+    return marked.exclude(mark=F("generation")).exclude(source__kind__in=experiment_kinds())
 
 
 def move_marks(threads: list[Thread], mark: str) -> None:

@@ -215,7 +215,7 @@ class _Checker(ExitStack):
         return inspection.counts
 
     def _store(self, source: Source) -> Store | None:
-        if self._read_stores and source.kind in Source.ATTACHED and source.pk not in self._stores:
+        if self._read_stores and source.capabilities.can_verify and source.pk not in self._stores:
             try:
                 if source.paused:
                     raise SourceError("It is paused.")
@@ -382,7 +382,7 @@ class _Inspection:
 
     def _judge_deletion(self, version: RowVersion) -> None:
         source, seq, deletions = self.thread.source, self._seq(version), self._deletions
-        if seq == inf or source.kind == Source.Kind.UPLOAD:
+        if seq == inf or not source.capabilities.live:
             return
         expected = source.name in conf.current().audit.expect_deletions
         # The application may use the ID again, and what it then writes is not to leave the store.

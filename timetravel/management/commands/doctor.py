@@ -15,6 +15,7 @@ from timetravel.formats.cipher import KEY_VARIABLE
 from timetravel.formats.english import counted
 from timetravel.management import base
 from timetravel.models import Graph, Review, Source
+from timetravel.models.kinds import kinds_where
 from timetravel.monitoring.health.thresholds import worker_problems, workers_by_queue
 from timetravel.monitoring.notifications.channels import endpoint_problems
 from timetravel.reviews.checks import Rehearse, diagnose_reviews, policy_problems
@@ -65,7 +66,7 @@ class Command(base.Command):
                         address_of(source)  # the variable must still lead to its store
                 elif source is None:
                     raise Invalid("it is not attached, and its table has no path or url_env.")
-                elif source.kind in Source.ATTACHED:
+                elif source.capabilities.synced:
                     open_source(source).close()
             except TimetravelError as error:
                 yield "FIX", f"source {name}: {error}"
@@ -140,7 +141,8 @@ class Command(base.Command):
         if found.tried < found.waiting:
             yield "note", f"only {found.tried} of {found.waiting:,} waiting reviews were tried"
         waiting = Review.objects.oldest_first().work().values("thread__source")
-        resumed = Source.objects.filter(kind__in=Source.ATTACHED, read_only=False, hand_over=False)
+        opened = kinds_where(lambda kind: kind.has_saver)
+        resumed = Source.objects.filter(kind__in=opened, read_only=False, hand_over=False)
         for source in resumed.filter(pk__in=waiting):
             try:
                 require_writable(address_of(source).target, source.schema)

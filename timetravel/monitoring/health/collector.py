@@ -35,6 +35,7 @@ from timetravel.models import (
     ThreadCount,
     Write,
 )
+from timetravel.models.kinds import experiment_kinds
 
 # The measures of events and of levels. A saver's own are in `formats.measures`.
 WRITTEN, CONFLICT = "written", "conflict"
@@ -212,7 +213,7 @@ def _count_steps(
 ) -> None:
     """Count node times and conflicts past `after`, from all of a thread's steps in key order."""
     source, stops = thread.source, _breakpoints(thread, catalog)
-    watched = source.kind == Source.Kind.CHECKPOINTER or bool(source.report)
+    watched = source.capabilities.is_store or bool(source.report)
     by_key = {(step.ns, step.checkpoint_id): step for step in steps}
     latest: dict[tuple[str, str], Checkpoint] = {}  # child of each parent
     for step in steps:
@@ -312,7 +313,7 @@ def _follow(
     last, awaited = lock.cursors.get(name, (0, []))
     now, again = time.time(), dict(awaited)
     found = list(rows.filter(Q(pk__gt=last) | Q(pk__in=again)).order_by("pk")[: _PAGE + len(again)])
-    sources = Source.objects.exclude(kind=Source.Kind.EXPERIMENTS).values_list("pk", flat=True)
+    sources = Source.objects.exclude(kind__in=experiment_kinds()).values_list("pk", flat=True)
     entries = {key: Entries(key) for key in sources}
     for row in found:
         key = row["pk"]
@@ -342,7 +343,7 @@ def levels_of(sources: Sequence[Source]) -> dict[int, dict[str, float]]:
     idle = dict.fromkeys((REVIEWS, REVIEW_AGE, RUNS, RUN_WAIT), 0.0)
     levels = {source.pk: dict(idle) for source in sources}
     for source in sources:
-        if source.kind not in Source.ATTACHED:
+        if not source.capabilities.synced:
             continue
         levels[source.pk][FAILING] = 1.0 if source.error else 0.0
         # Pausing a source that cannot be read does not mend it.
@@ -377,7 +378,7 @@ def sample_levels(lock: CollectorLock, sources: Sequence[Source]) -> None:
 
 def _wholly_counted(source: Source) -> bool:
     """Whether all of a source has been counted once. Until then, that would pass for growth."""
-    if source.progress or (source.kind in Source.ATTACHED and source.synced_at is None):
+    if source.progress or (source.capabilities.synced and source.synced_at is None):
         return False
     old = source.threads.filter(started_at__lt=timezone.now() - _RECENT).exclude(derived_version=0)
     return not old.filter(counted=None).exists()

@@ -91,7 +91,7 @@ def crossings(figures: Figures) -> list[tuple[Source, ThresholdResult]]:
     return [
         (source, result)
         for source in figures.sources
-        if source.kind != Source.Kind.UPLOAD
+        if source.capabilities.live
         for result in check_thresholds(figures.of(source))
         if result.state == ThresholdState.CROSSED
     ]
@@ -263,7 +263,7 @@ def watch(lock: CollectorLock, sources: Sequence[Source]) -> None:
     Each source is checked alone, so that a busy one cannot hide a sick one.
     """
     config = conf.current().health
-    live = [source for source in sources if source.kind != Source.Kind.UPLOAD]
+    live = [source for source in sources if source.capabilities.live]
     figures = Figures.read(live, WINDOWS[config.window])
     alarms = {(alarm.source_id, alarm.name): alarm for alarm in Alarm.objects.all()}
     for source in live:

@@ -17,7 +17,8 @@ from timetravel.accounts.masking import mask_urls, masks_for
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory, rows_for, turn_metadata
 from timetravel.errors import Invalid
-from timetravel.models import Graph, Source, Thread
+from timetravel.models import Graph, Thread
+from timetravel.models.kinds import experiment_kinds
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, Sample
 from timetravel.runner.protocol.specs import is_javascript, spec_from_target, split_target
 from timetravel.runs.cluster import REMEMBERED, processes
@@ -198,7 +199,7 @@ class Sampler:
     def _candidates(self) -> Iterator[tuple[Thread, bool]]:
         """New threads that name the graph, then those that name no other."""
         name = self._spec.name
-        threads = Thread.objects.exclude(source__kind=Source.Kind.EXPERIMENTS)
+        threads = Thread.objects.exclude(source__kind__in=experiment_kinds())
         threads = threads.select_related("source").order_by("-pk")
         new = list(threads.filter(pk__gt=self._last_seen)[:_NEWEST])
         chosen = Q(graph=name) | Q(source__graph=name)

@@ -22,10 +22,10 @@ from timetravel.models import (
     OperationApproval,
     Review,
     Run,
-    Source,
     Tag,
     Thread,
 )
+from timetravel.models.kinds import experiment_kinds
 from timetravel.reviews.actions import changes_of
 from timetravel.reviews.validation import check_reason
 from timetravel.runs.queue import IdempotencyKey, wake_workers
@@ -190,7 +190,7 @@ def failed_with(actor: Actor, error: int) -> QuerySet[Thread]:
     """The failed threads that have had this error, oldest first."""
     tagged = Tag.objects.filter(kind=Tag.Kind.ERROR, digest=error).values("thread_id")
     threads = Thread.objects.filter(pk__in=tagged, standing=Thread.Standing.FAILED, deleted_at=None)
-    threads = threads.exclude(source__kind=Source.Kind.EXPERIMENTS).select_related("source")
+    threads = threads.exclude(source__kind__in=experiment_kinds()).select_related("source")
     return visible(actor, threads, "source", Permission.OPERATE).order_by("pk")
 
 

@@ -11,7 +11,7 @@ from timetravel.archive.history import ArchivedHistory, Step, Steps
 from timetravel.audit.events import Actor
 from timetravel.formats.messages import is_conversation
 from timetravel.formats.rows import Key
-from timetravel.models import Experiment, Review, Source, Thread
+from timetravel.models import Experiment, Review, Thread
 
 from .actions import errors_at_head, failed_with
 from .definitions import Action, ActionRequest
@@ -94,7 +94,7 @@ def _url(thread: Thread, action: str, **query: object) -> str:
 
 
 def _operates(actor: Actor, thread: Thread) -> bool:
-    live = thread.source.kind != Source.Kind.EXPERIMENTS
+    live = not thread.source.capabilities.for_experiments
     return live and may(actor, Permission.OPERATE, thread.source)
 
 

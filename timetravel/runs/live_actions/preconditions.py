@@ -20,25 +20,20 @@ from timetravel.formats.channels import START
 from timetravel.formats.rows import Key
 from timetravel.formats.status import Stop
 from timetravel.formats.tasks import Task
-from timetravel.models import Decision, Operation, Review, Run, Source, Thread
+from timetravel.models import Decision, Operation, Review, Run, Thread
 from timetravel.runs.unfinished import Work, WorkProgress, decision_stands, unfinished_work
 
 from .definitions import Action
 
 MOVED = "The thread has changed since it was previewed. Look at it again."
 _WAITS = "A review is waiting on this thread. Only deciding it moves the run on."
-_NOT_LIVE = {
-    Source.Kind.UPLOAD: "This thread is from an uploaded copy, which is never changed or run live.",
-    Source.Kind.PUSH: "This thread was pushed here. Only its own application can change it.",
-    Source.Kind.EXPERIMENTS: "This is an experiment, not a live thread. Fork it instead.",
-}
 
 
 def why_not_live(thread: Thread) -> str:
     """Why nothing may be written to this thread's store, or an empty string."""
     source = thread.source
-    if reason := _NOT_LIVE.get(Source.Kind(source.kind)):
-        return reason
+    if not source.capabilities.can_resume:
+        return source.capabilities.why_no_live_actions
     if source.hand_over:
         return f"The source {source} hands its runs over, so only its application changes them."
     if source.read_only:

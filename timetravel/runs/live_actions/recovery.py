@@ -31,7 +31,6 @@ from timetravel.reviews.validation import NO_ANSWER, Proposal, check_storable
 from timetravel.reviews.warnings import calls_were_edited
 from timetravel.runs.queue import IdempotencyKey
 from timetravel.runs.unfinished import Work, last_decision
-from timetravel.sources.backends import stores_nul
 
 from . import approvals
 from .actions import enqueue, require_reason
@@ -87,7 +86,7 @@ class Recovery:
             return ""
         who = "Whoever runs the application can resume the thread there, or start a new turn."
         source = self.thread.source
-        if source.kind not in Source.ATTACHED or source.hand_over:
+        if not source.capabilities.synced or source.hand_over:
             return f"{reason} {who}"
         return f"{reason} {who} An admin can allow writing, so that it can be done here."
 
@@ -259,7 +258,7 @@ def _checked_result(work: Work, said: dict[str, Any], source: Source) -> dict[st
         message = f"The result for {work.name} must be a JSON object of the fields that it sets."
         raise Invalid(message, field=where)
     has_nul = any(isinstance(item, str) and "\0" in item for item in value.values())
-    if has_nul and not stores_nul(source):
+    if has_nul and not source.capabilities.stores_nul:
         raise Invalid("Postgres cannot store a NUL character in a field.", field=where)
     return {"result": value} | ({"goto": said["goto"]} if said.get("goto") else {})
 

@@ -1,7 +1,7 @@
 """The kinds of store that can be attached.
 
-Each is read by one module here, which subclasses `Backend` and `Store`, and is listed in `BACKENDS`
-and in `Source.ATTACHED`. To resume its threads, the runner needs its saver: see `runner/savers/`.
+Each is one module here, which declares its `Capabilities`, subclasses `Backend` and `Store`, and is
+listed in `BACKENDS`. To resume its threads with a saver, the runner needs one in `runner/savers/`.
 """
 
 import os
@@ -15,7 +15,13 @@ from .base import Address, Backend, Store
 from .postgres import PostgresBackend
 from .sqlite import SqliteBackend
 
-BACKENDS: dict[str, Backend] = {b.kind: b for b in (SqliteBackend(), PostgresBackend())}
+BACKENDS: dict[str, Backend] = {
+    backend.kind: backend
+    for backend in (
+        SqliteBackend(),
+        PostgresBackend(),
+    )
+}
 
 
 def parse_address(text: str) -> Address:
@@ -38,11 +44,6 @@ def without_password(text: str) -> str:
         return parse_address(text).shown
     except Invalid:
         return ""
-
-
-def stores_nul(source: Source) -> bool:
-    """Whether a NUL character may be written to the source's threads, as far as is known here."""
-    return source.kind not in BACKENDS or BACKENDS[source.kind].stores_nul
 
 
 def how_to_move(source: Source) -> str:

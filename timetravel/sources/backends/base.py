@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from timetravel.errors import SourceError
 from timetravel.formats.rows import Row
-from timetravel.models import Source
+from timetravel.models.kinds import Capabilities
 
 Cursor = dict[str, Any]
 
@@ -110,18 +110,16 @@ class Address:
 
 
 class Backend(ABC):
-    """One kind of store. Other code asks for its flags, and never for its kind."""
+    """One kind of store. Other code asks for its capabilities, and never for its kind."""
 
-    kind: Source.Kind
+    # What `Source.kind` holds, in up to 20 characters.
+    kind: str
+    capabilities: Capabilities
     # What an address looks like, in words that follow "Give".
     address_help: str
     # It is reached over the network, so its address may hold a password, and a clone on another
     # server has its identity.
     is_server: bool
-    # Its saver can store a NUL character in a state's text.
-    stores_nul: bool
-    # Its saver can remove a thread's older checkpoints, and not only whole threads.
-    can_trim: bool
 
     @abstractmethod
     def parse(self, text: str) -> Address | None:

@@ -16,7 +16,7 @@ from timetravel.errors import Invalid, SourceError
 from timetravel.formats.row_security import TABLES, restricted, restriction_query
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, Row, WriteRow
 from timetravel.formats.spans import MAX_VALUE_BYTES
-from timetravel.models import Source
+from timetravel.models.kinds import Capabilities
 
 from .base import Address, Backend, Cursor, Damaged, Gone, ScanRange, Store, row_order
 
@@ -91,11 +91,19 @@ ELSE coalesce(blob, '') END"""
 
 
 class PostgresBackend(Backend):
-    kind = Source.Kind.POSTGRES
+    kind = "postgres"
+    capabilities = Capabilities(
+        label="Postgres",
+        synced=True,
+        can_resume=True,
+        has_saver=True,
+        can_verify=True,
+        can_erase=True,
+        can_trim=True,
+        stores_nul=False,
+    )
     address_help = "a postgresql:// URL"
     is_server = True
-    stores_nul = False
-    can_trim = True
 
     def parse(self, text: str) -> Address | None:
         if not (scheme := re.match(r"(?i)postgres(ql)?(\+\w+)?://", text)):

@@ -18,7 +18,7 @@ from timetravel.errors import SourceError
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, Row, WriteRow
 from timetravel.formats.spans import MAX_VALUE_BYTES
 from timetravel.formats.sqlite_files import is_ours_alone, side_files_kept, side_files_suit_owner
-from timetravel.models import Source
+from timetravel.models.kinds import Capabilities
 
 from .base import Address, Backend, Cursor, Damaged, Disturbed, Gone, ScanRange, Store, row_order
 
@@ -36,11 +36,17 @@ _INDEX_NOT_READY = ("SQLITE_READONLY_RECOVERY", "SQLITE_READONLY_CANTINIT")
 
 
 class SqliteBackend(Backend):
-    kind = Source.Kind.SQLITE
+    kind = "sqlite"
+    capabilities = Capabilities(
+        label="SQLite",
+        synced=True,
+        can_resume=True,
+        has_saver=True,
+        can_verify=True,
+        can_erase=True,
+    )
     address_help = "a SQLite path"
     is_server = False
-    stores_nul = True
-    can_trim = False
 
     def parse(self, text: str) -> Address | None:
         text = re.sub(r"(?i)^sqlite(\+\w+)?:///", "", text)

@@ -17,7 +17,8 @@ from timetravel.archive.erasure import MARGIN, MAX_THREADS_PER_KEY
 from timetravel.archive.history import Steps
 from timetravel.formats.masks import Masks
 from timetravel.formats.rows import Key
-from timetravel.models import Checkpoint, LogKey, LogLine, Source, Tag, Thread
+from timetravel.models import Checkpoint, LogKey, LogLine, Tag, Thread
+from timetravel.models.kinds import experiment_kinds
 
 from .entries import level_name
 
@@ -191,7 +192,7 @@ def _not_of_another(thread: int | OuterRef) -> Q:
     in_time = (
         ~Q(source_name="")
         | Exists(active.filter(pk=thread))
-        | ~Exists(active.exclude(source__kind=Source.Kind.EXPERIMENTS))
+        | ~Exists(active.exclude(source__kind__in=experiment_kinds()))
     )
     unplaced = Q(checkpoint_id="") | ~Exists(_named_checkpoints())
     return Q(unplaced, in_time) | Q(Exists(_named_checkpoints().filter(thread=thread)))
@@ -220,5 +221,5 @@ def _from_source(path: str) -> Q:
 def _rare_keys(tags: QuerySet[Tag]) -> QuerySet[Tag]:
     """The business keys that few enough threads share to link a line by."""
     alike = Tag.objects.filter(digest=OuterRef("digest"))
-    one_too_many = alike.exclude(thread__source__kind=Source.Kind.EXPERIMENTS)[MAX_THREADS_PER_KEY:]
+    one_too_many = alike.exclude(thread__source__kind__in=experiment_kinds())[MAX_THREADS_PER_KEY:]
     return tags.filter(~Exists(one_too_many), kind=Tag.Kind.KEY)

@@ -22,6 +22,7 @@ from timetravel.errors import Forbidden
 from timetravel.formats.masks import Masks
 from timetravel.formats.values import MASK
 from timetravel.models import LogImport, LogLine, MaskStamp, Source, Tombstone
+from timetravel.models.kinds import experiment_kinds
 
 from .entries import BadLine, LogEntry
 from .fields import key_names
@@ -85,7 +86,7 @@ def store_lines(
 
 def pushable(actor: Actor) -> QuerySet[Source]:
     """The sources to which the actor may send lines."""
-    sources = Source.objects.exclude(kind=Source.Kind.EXPERIMENTS)
+    sources = Source.objects.exclude(kind__in=experiment_kinds())
     return visible(actor, sources, "pk", Permission.PUSH)
 
 

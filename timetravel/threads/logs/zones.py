@@ -13,7 +13,8 @@ from timetravel.accounts.permissions import Permission, visible
 from timetravel.archive.erasure import MAX_THREADS_PER_KEY
 from timetravel.audit.events import Actor
 from timetravel.errors import Invalid
-from timetravel.models import Checkpoint, Source, Tag, Thread
+from timetravel.models import Checkpoint, Tag, Thread
+from timetravel.models.kinds import experiment_kinds
 
 from .entries import LogEntry
 from .storage import key_digests
@@ -35,7 +36,7 @@ class ZoneCheck:
     """Gathers a sample of the lines that name no zone, to compare with their threads' steps."""
 
     def __init__(self, actor: Actor, source_name: str = "") -> None:
-        threads = Thread.objects.exclude(source__kind=Source.Kind.EXPERIMENTS)
+        threads = Thread.objects.exclude(source__kind__in=experiment_kinds())
         threads = threads.filter(source__name=source_name) if source_name else threads
         self._threads = visible(actor, threads, "source", Permission.PUSH)
         self._by_thread: dict[str, Times] = defaultdict(list)
