@@ -1,4 +1,4 @@
-from unittest.mock import Mock
+"""Sync of the rows of SQL savers. What holds for every backend is in `test_contract.py`."""
 
 import pytest
 from langgraph.types import Command
@@ -6,7 +6,6 @@ from langgraph.types import Command
 from tests.archive.reading import fresh_picture, ingest, open_reviews, picture, report, thread
 from tests.support.apps import on_both_stores
 from tests.support.archives import on_both_archives
-from tests.support.dashboards import wait_for
 from timetravel.audit.events import SHELL
 from timetravel.models import Checkpoint, Item, Review, Thread
 from timetravel.sources.actions import change_source
@@ -39,40 +38,6 @@ def test_writes_may_land_before_or_long_after_their_checkpoint(following, app, l
     sync.run(census=False)
     assert len(open_reviews()) == 1
     assert picture(sync.source) == fresh_picture(app.address)
-
-
-def test_a_second_question_overwrites_the_first_and_is_a_new_review(following, app):
-    app.start("form")
-    sync = following(app.address)
-    app.invoke("form", "t-1", Command(resume="Ada"))
-    sync.run(census=False)
-    assert closures() == [("Name?", "answered_elsewhere"), ("Age?", "")]
-
-
-def test_an_idle_store_is_not_scanned(following, app, monkeypatch):
-    app.start("approval")
-    sync = following(app.address)
-    spies = Mock()
-    for scan in ("changed_threads", "census", "rows"):
-        getattr(spies, scan).side_effect = getattr(sync.store, scan)
-        monkeypatch.setattr(sync.store, scan, getattr(spies, scan))
-
-    def is_idle():  # Postgres may analyse a table at any time, which counts as a change
-        spies.reset_mock()
-        return sync.run(census=False).unchanged
-
-    wait_for(is_idle)
-    assert spies.mock_calls == []
-
-
-def test_only_threads_that_changed_are_read(following, app, monkeypatch):
-    app.start("approval", "old")
-    sync, read = following(app.address), []
-    rows = sync.store.rows
-    monkeypatch.setattr(sync.store, "rows", lambda ids, at: read.extend(ids) or rows(ids, at))
-    app.start("approval", "new")
-    sync.run()
-    assert read == ["new"]
 
 
 @pytest.mark.parametrize("graph", ["approval", "nested", "transfer"])
@@ -139,14 +104,3 @@ def test_pruned_checkpoints_are_kept_and_marked(archive, app):
     ingest(app.address)
     assert [found["deleted"] for found in report()["checkpoints"]] == [True, True, False]
     assert (thread().deleted_at, Review.objects.get().status) == (None, "open")
-
-
-def test_the_watcher_sees_new_pauses_and_deletions(watcher, app):
-    app.start("plain", "first")
-    ingest(app.address)
-    watcher.start()
-    app.start("form")
-    app.start("plain", "last")
-    wait_for(lambda: open_reviews() == ["Name?"] and Thread.objects.count() == 3)
-    app.saver.delete_thread("t-1")
-    wait_for(lambda: closures() == [("Name?", "deleted")])

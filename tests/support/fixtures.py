@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -87,16 +88,23 @@ def archive(request, tmp_path_factory):
         yield url
 
 
+@contextmanager
+def application(request, store):
+    """A user's application with an empty store of the kind that is named."""
+    folder = request.getfixturevalue("tmp_path")
+    with ExitStack() as stack:
+        if store == "sqlite":
+            address = str(folder / "store.sqlite")
+        else:
+            address = stack.enter_context(request.getfixturevalue(store).database())
+        yield stack.enter_context(Application(address, folder))
+
+
 @pytest.fixture
-def app(request, tmp_path):
+def app(request):
     """A user's application with an empty store: SQLite, unless `on_both_stores`."""
-    if getattr(request, "param", "sqlite") == "sqlite":
-        with Application(str(tmp_path / "store.sqlite"), tmp_path) as application:
-            yield application
-    else:
-        server = request.getfixturevalue("postgres")
-        with server.database() as url, Application(url, tmp_path) as application:
-            yield application
+    with application(request, getattr(request, "param", "sqlite")) as found:
+        yield found
 
 
 @pytest.fixture
