@@ -1,5 +1,6 @@
 from django.db import migrations, models
 
+from timetravel.models.fields import AnyJson, AnyText
 from timetravel.models.kinds import kind_choices
 
 
@@ -10,5 +11,39 @@ class Migration(migrations.Migration):
             model_name="source",
             name="kind",
             field=models.CharField(choices=kind_choices, max_length=20),
+        ),
+        migrations.AddField(model_name="source", name="server_url", field=AnyText(default="")),
+        migrations.AddField(
+            model_name="source", name="server_headers", field=models.TextField(default="")
+        ),
+        migrations.CreateModel(
+            name="ServedGraph",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("name", AnyText()),
+                ("info", AnyJson(default=dict)),
+                (
+                    "source",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=models.CASCADE,
+                        related_name="served_graphs",
+                        to="timetravel.source",
+                    ),
+                ),
+            ],
+            options={
+                "ordering": ["name"],
+                "constraints": [
+                    models.UniqueConstraint(
+                        fields=("source", "name"), name="one_served_graph_per_name"
+                    )
+                ],
+            },
         ),
     ]

@@ -37,7 +37,7 @@ from .experiments import Case, CaseResult, Experiment, Suite, SuiteRun
 from .monitoring import Alarm, Bucket, Delivery, FeedEntry, FeedHead, Handover, Survey, ThreadCount
 from .reviews import Attempt, Decision, Review
 from .runs import BulkResult, BulkRetry, Graph, Lease, Operation, Run, SetupAnswer, Share
-from .sources import Source
+from .sources import ServedGraph, Source
 from .teamwork import Approval, Comment, OperationApproval
 from .threads import (
     Checkpoint,

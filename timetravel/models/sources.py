@@ -25,6 +25,10 @@ class Source(models.Model):
     schema = models.TextField(default="")
     # The same for every address that leads to one store.
     identity = models.CharField(max_length=64, default="")
+    # The Agent Server or Aegra that runs its threads, and the headers for it, which are encrypted.
+    # See `sources.agent_servers.connection.Server`.
+    server_url = AnyText(default="")
+    server_headers = models.TextField(default="")
 
     # A source's experiments live in a source of their own, which has no store to write to.
     origin = models.OneToOneField("self", models.CASCADE, null=True, related_name="lab")
@@ -90,3 +94,20 @@ class Source(models.Model):
         if self.cursor.get("skipped") and self.error.startswith("Thread "):
             return "has threads that cannot be read"
         return "cannot be read"
+
+
+class ServedGraph(models.Model):
+    """A graph as a source's server describes it. No code comes with it, so nothing here runs it."""
+
+    source = models.ForeignKey(Source, models.CASCADE, related_name="served_graphs", db_index=False)
+    name = AnyText()
+    info = AnyJson(default=dict)  # the `levels` of a `runner.protocol.jobs.GraphInfo`
+
+    class Meta:
+        ordering = ["name"]
+        constraints = [
+            models.UniqueConstraint(fields=["source", "name"], name="one_served_graph_per_name")
+        ]
+
+    def __str__(self) -> str:
+        return self.name

@@ -1,0 +1,1 @@
+"""Agent Servers and Aegra, reached through their API. `backends/agent_server.py` syncs them."""
