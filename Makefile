@@ -1,10 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PORT ?= 8000
-OLD_READERS := .venv/old/0.6.11/installed .venv/old/1.0.5/installed
+APPLICATIONS := $(patsubst %,.venv/apps/%/installed,0.6 1.0 1.1 1.2 newest)
 SERVERS := .venv/servers/langgraph/installed .venv/servers/aegra/installed
-# Aegra needs Python 3.12 or newer. This is a path, or a request that uv understands.
-SERVER_PYTHON ?= >=3.12
 
 .PHONY: demo test test-all lint format faults bench bench-growth
 
@@ -16,7 +14,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -n auto --dist worksteal -m "not slow" $(ARGS)
 
 # Many of the slow tests wait for servers, so a third worker pays even on two cores.
-test-all: .venv/installed-dev $(OLD_READERS) $(SERVERS)
+test-all: .venv/installed-dev $(APPLICATIONS) $(SERVERS)
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 bench: .venv/installed-dev
@@ -57,15 +55,24 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@ .venv/installed
 
-# Older LangGraph versions, which must go on reading a store that timetravel has written to.
-.venv/old/%/installed: tests/corpus/requirements/%.txt
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --requirement $<
+# A Python of another version: one that is installed, or else conda-forge's.
+.PRECIOUS: .venv/pythons/%/bin/python
+.venv/pythons/%/bin/python: | .venv/installed-dev
+	if found=$$($(BIN)/uv python find --system $* 2>/dev/null); then \
+		mkdir -p $(@D) && ln -s "$$found" $@; \
+	else micromamba create -q -y -p $(abspath $(@D)/..) -c conda-forge python=$*; fi
+
+# An application's environment for each LangGraph version, on the oldest Python or on a new one.
+.venv/apps/0.6/installed .venv/apps/1.0/installed: | .venv/pythons/3.10/bin/python
+.venv/apps/1.2/installed .venv/apps/newest/installed: | .venv/pythons/3.13/bin/python
+.venv/apps/%/installed: tests/versions/requirements/%.txt | .venv/installed-dev
+	$(BIN)/uv venv --quiet --clear --python '$(or $(filter %/python,$|),$(PYTHON))' $(@D)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --requirement $<
 	@touch $@
 
 # `langgraph dev` and Aegra, which the tests of server sources start.
-.venv/servers/aegra/installed: private override PYTHON = $(SERVER_PYTHON)
+.venv/servers/aegra/installed: | .venv/pythons/3.13/bin/python
 .venv/servers/%/installed: tests/support/served/%.txt | .venv/installed-dev
-	$(BIN)/uv venv --quiet --clear --python '$(PYTHON)' $(@D)
+	$(BIN)/uv venv --quiet --clear --python '$(or $(filter %/python,$|),$(PYTHON))' $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --requirement $<
 	@touch $@

@@ -5,6 +5,7 @@ import tempfile
 
 for name in [name for name in os.environ if name.startswith(("TIMETRAVEL_", "LANGGRAPH_"))]:
     del os.environ[name]
+os.environ.pop("VIRTUAL_ENV", None)  # or it would choose the interpreter that runs graphs
 for prefix in ("LANGSMITH", "LANGCHAIN"):
     os.environ[f"{prefix}_TRACING"] = os.environ[f"{prefix}_TRACING_V2"] = "false"
 

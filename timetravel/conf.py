@@ -206,6 +206,7 @@ class GraphConfig(Section):
     """`[graphs.NAME]`: where a graph is, and how it is called."""
 
     path: str = ""
+    python: str = ""
     context: str = ""
     context_defaults: Names = []
     invoke: Annotated[Literal["", "sync", "async"], _or_else('must be "sync" or "async".')] = ""
@@ -487,6 +488,7 @@ class Config(Section):
     """The whole of `timetravel.toml`."""
 
     langgraph_json: str = ""
+    python: str = ""
     workers: Count = 2
     overdue_after: Number = 300
     run_timeout: NumberOrOff = 0

@@ -117,7 +117,7 @@ class Shop(Experiments):
 def shop(archive, app, host):
     with Shop(app, host) as found:
         yield found
-    host.snapshot = None
+    host.snapshots = None
 
 
 @pytest.mark.slow

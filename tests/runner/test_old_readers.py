@@ -9,8 +9,7 @@ import pytest
 
 from tests.runner import old_application
 from tests.runner.harness import Postgres, Sqlite, Thread
-from tests.support.apps import REPOSITORY
-from tests.support.servers import program
+from tests.versions.environments import application_python
 from timetravel.client import AlreadyClaimed, claim
 from timetravel.formats.channels import CLAIM
 from timetravel.formats.store_claims import claim_id
@@ -28,11 +27,10 @@ def empty_store(request, tmp_path):
             yield Postgres(url)
 
 
-@pytest.fixture(params=["0.6.11", "1.0.5"])
+@pytest.fixture(params=["0.6", "1.0"])
 def old(request, empty_store):
     """Sends the application one command, and gives what it then reads."""
-    python = REPOSITORY / ".venv/old" / request.param / "bin/python"
-    python = program(f"LangGraph {request.param} (make test-all)", str(python.relative_to("/")))
+    python = application_python(request.param)
     command = [python, "-I", Path(old_application.__file__), empty_store.address, "t-1"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as app:
 

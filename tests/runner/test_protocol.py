@@ -10,7 +10,7 @@ import pytest
 
 from timetravel.formats.rows import CheckpointRow, Encoded, Key, WriteRow
 from timetravel.formats.values import Typed, Unreadable
-from timetravel.runner.__main__ import VERBS
+from timetravel.runner.program import VERBS
 from timetravel.runner.protocol.forks import Fork, ForkJob
 from timetravel.runner.protocol.messages import (
     JobDone,

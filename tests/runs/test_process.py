@@ -36,19 +36,19 @@ def test_what_an_application_prints_is_no_message(tmp_path, capfdbinary):
 
 
 @pytest.mark.slow
-def test_a_runner_of_another_version_is_ended(monkeypatch):
+def test_a_runner_of_another_version_is_ended(monkeypatch, tmp_path):
     monkeypatch.setattr(messages, "VERSION", messages.VERSION + 1)
     with closing(RunnerProcess()) as host:
-        child = host.child
+        child = host.child()
         with pytest.raises(GraphFailed, match="another version of timetravel: restart"):
-            host.ask("snapshot", None)
+            host.describe(spec_from_target("app.py:graph", tmp_path))
         assert not child.alive
 
 
 def test_a_process_for_experiments_is_given_no_store(tmp_path):
     job = messages.JobRequest("open_store", store=messages.StoreAccess(str(tmp_path / "a.sqlite")))
     with closing(RunnerProcess(storeless=True)) as host, pytest.raises(RuntimeError, match="store"):
-        host.child.send(job)
+        host.child().send(job)
 
 
 @pytest.mark.parametrize("kind", Run.Kind.values)

@@ -62,7 +62,7 @@ def test_cancelling_a_queued_run_reopens_its_review(reviews):
 
 
 def test_a_cancelled_run_finishes_its_node_and_stops_before_the_next(reviews, monkeypatch):
-    sent, child = [], reviews.host.child
+    sent, child = [], reviews.host.child()
     send = child.send
     monkeypatch.setattr(child, "send", lambda message: (send(message), sent.append(message)))
     _, run, finished = hanging_run(reviews)
@@ -99,7 +99,7 @@ def test_a_long_node_is_shown_as_overdue_and_left_to_finish(reviews, configure):
 
 def suspended_run(reviews, monkeypatch):
     """A run that has paid, and whose worker was then stopped."""
-    sent, child = [], reviews.host.child
+    sent, child = [], reviews.host.child()
     send = child.send
     monkeypatch.setattr(child, "send", lambda message: (send(message), sent.append(message)))
     review = reviews.pause("transfer")

@@ -15,7 +15,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from tests.archive.reading import fresh_picture, ingest, open_reviews, picture, rows_of
 from tests.support.apps import Application
 from timetravel.errors import SourceError
-from timetravel.runner.savers.sqlite import open_sqlite
+from timetravel.runner.savers.sqlite import open_saver
 from timetravel.sources import sync
 from timetravel.sources.backends.base import Disturbed
 from timetravel.sources.backends.sqlite import SqliteStore
@@ -62,7 +62,7 @@ def count_threads(path):
 
 def open_to_write(path):
     async def opening():
-        async with open_sqlite(path, JsonPlusSerializer()):
+        async with open_saver(str(path), "", JsonPlusSerializer()):
             return "opened"
 
     return asyncio.run(opening())

@@ -11,10 +11,9 @@ import pytest
 from filelock import FileLock
 
 from tests.settings import DB_FILE
-from tests.support import archives
+from tests.support import archives, forking
 from tests.support.apps import Application
 from tests.support.dashboards import Dashboard
-from tests.support.forking import ForkedPopen
 from tests.support.servers import run_postgres
 from timetravel import conf
 from timetravel.runs import process
@@ -28,9 +27,9 @@ def allow_archives(django_db_blocker):
 @pytest.fixture(scope="session", autouse=True)
 def forked_runners():
     """Runners are forks of a warm process, which saves two seconds for each."""
-    forking = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedPopen})
+    module = SimpleNamespace(**vars(subprocess) | {"Popen": forking.start})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(process, "subprocess", forking)
+        patch.setattr(process, "subprocess", module)
         yield
 
 

@@ -6,26 +6,34 @@ Served dashboards, and tests with the `spawned_runners` fixture, start theirs as
 
 import multiprocessing
 import os
+import runpy
 import subprocess
 import sys
 import threading
 from multiprocessing.connection import Connection
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["timetravel.runner.__main__", "pytest"])
+_context.set_forkserver_preload(
+    ["timetravel.runner.program", "timetravel.runner.savers.sqlite", "pytest"]
+)
 _PATH = list(sys.path)  # as it is before any test loads an application
 
 
+def start(command, **options):
+    """In place of `subprocess.Popen`. Only this interpreter can be forked."""
+    return (ForkedPopen if command[0] == sys.executable else subprocess.Popen)(command, **options)
+
+
 class ForkedPopen:
-    """What `Child` uses of `subprocess.Popen`, for `python -c CODE DESCRIPTOR ...`."""
+    """What `Child` uses of `subprocess.Popen`, for `python -u SCRIPT DESCRIPTOR ...`."""
 
     def __init__(self, command, *, pass_fds, env, **ignored):
-        code, _, *arguments = command[command.index("-c") + 1 :]
+        _, _, script, _, *arguments = command
         self._lock = threading.Lock()  # only one thread can read the exit code
         started, theirs = _context.Pipe()
         with started, theirs, Connection(os.dup(*pass_fds)) as pipe:
             self._process = _context.Process(
-                target=_run, args=(code, pipe, arguments, env, _PATH, theirs)
+                target=_run, args=(script, pipe, arguments, env, _PATH, theirs)
             )
             self._process.start()
             theirs.close()
@@ -48,7 +56,7 @@ class ForkedPopen:
         return self.returncode
 
 
-def _run(code, pipe, arguments, env, path, started):
+def _run(script, pipe, arguments, env, path, started):
     os.setsid()
     with started:
         started.send(True)
@@ -57,5 +65,5 @@ def _run(code, pipe, arguments, env, path, started):
     os.environ.clear()
     os.environ.update(env)
     with pipe:
-        sys.argv = ["-c", str(os.dup(pipe.fileno())), *arguments]
-    exec(code, {})
+        sys.argv = [script, str(os.dup(pipe.fileno())), *arguments]
+    runpy.run_path(script, run_name="__main__")

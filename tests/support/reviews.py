@@ -90,9 +90,9 @@ class Reviews(ExitStack):
 
     def _describe(self, spec):
         if spec is not SPECS.get(spec.name):
-            _described.get(self.host.child, {}).pop(spec.name, None)
+            _described.get(self.host.child(), {}).pop(spec.name, None)
             return self.host.describe(spec)
-        known = _described.setdefault(self.host.child, {})
+        known = _described.setdefault(self.host.child(), {})
         if spec.name not in known:
             known[spec.name] = self.host.describe(spec)
         return known[spec.name]

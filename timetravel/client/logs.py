@@ -218,7 +218,7 @@ def json_line(record: logging.LogRecord, **more: str) -> str:
     traces = (raised or record.exc_text or extra.pop("exception", None), record.stack_info)
     ids = {name: extra.pop(name, None) for name in ("thread_id", "checkpoint_id")}
     line = {
-        "time": dt.datetime.fromtimestamp(record.created, dt.UTC).isoformat(),
+        "time": dt.datetime.fromtimestamp(record.created, dt.timezone.utc).isoformat(),
         "level": logging.getLevelName(min(max(record.levelno // 10, 1), 5) * 10),
         "logger": record.name,
         "message": _cut(message, _MAX_TEXT_CHARS),

@@ -55,7 +55,7 @@ def read(saver: Saver, thread_ids: Sequence[str] | None, take: Take) -> None:
             return pool.submit(
                 asyncio.run, _read_async(saver, thread_ids, take, _READ_TIMEOUT)
             ).result()
-        except (RuntimeError, TimeoutError) as error:
+        except (RuntimeError, asyncio.TimeoutError) as error:
             raise PushError(f"The saver could not be read: {error!r}. {_USE_APUSH}") from error
 
 
@@ -85,8 +85,7 @@ async def _read_async(
     for config in _configs(thread_ids):
         found = aiter(saver.alist(config))
         while True:
-            async with asyncio.timeout(timeout):
-                saved = await anext(found, None)
+            saved = await asyncio.wait_for(anext(found, None), timeout)
             if saved is None:
                 break
             take(saved)

@@ -18,6 +18,7 @@ from timetravel.audit.events import Actor
 from timetravel.errors import Invalid, TimetravelError
 from timetravel.formats import channels
 from timetravel.formats.diffs import Change, diff_fields
+from timetravel.formats.source_code import masked_code
 from timetravel.forms import ExactTextField, Form, line_field
 from timetravel.markup import node_path, visible
 from timetravel.models import Experiment, Run, Source
@@ -27,7 +28,6 @@ from timetravel.reviews.forms.builder import inputs_for
 from timetravel.reviews.forms.widgets import Discard, Input, edits_of, parse_json, to_json
 from timetravel.reviews.validation import NO_ANSWER
 from timetravel.runner.protocol.forks import BlockedCall, BlockedCallChoice, Fork
-from timetravel.runner.protocol.setup import masked_code
 from timetravel.runs.graphs.setup import GraphSetup, may_set_up
 
 from .actions import MAX_TOGETHER, Variant

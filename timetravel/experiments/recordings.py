@@ -6,8 +6,8 @@ from typing import Any
 
 from timetravel.archive.history import ArchivedHistory
 from timetravel.formats import channels
+from timetravel.formats.channels import EDITED_CALLS
 from timetravel.formats.decoder import decode
-from timetravel.formats.diffs import EDITED_CALLS
 from timetravel.formats.history import open_levels
 from timetravel.formats.messages import Message, as_message
 from timetravel.formats.rows import Encoded, Key

@@ -17,6 +17,8 @@ OWN_WRITES = frozenset({CLAIM, CALL_NOTES})
 PULL = "__pregel_pull"
 PUSH = "__pregel_push"
 NULL_TASK = "00000000-0000-0000-0000-000000000000"
+# Where HumanInTheLoopMiddleware keeps a reviewer's versions of calls, by their IDs.
+EDITED_CALLS = "hitl_edited_tool_calls"
 
 # Writes that say what happened to a task. Any other write means that it finished.
 CONTROL_WRITES = frozenset({ERROR, HANDLED, INTERRUPT, RESUME, "__scheduled__"})

@@ -9,6 +9,7 @@ from operator import is_
 from typing import Any, Literal
 from unicodedata import category
 
+from .channels import EDITED_CALLS
 from .messages import as_message, is_short_for
 from .values import Typed, plain, plain_keys, same
 
@@ -25,8 +26,6 @@ _UNSPACED = r"\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0
 _MARKS = "".join(mark for mark in map(chr, range(0x2000)) if category(mark).startswith("M"))
 _NUMBER = r"\d++(?:[.,]\d++)++"
 _WORDS = re.compile(rf"[{_UNSPACED}]|{_NUMBER}|(?:[^\W{_UNSPACED}]|[{_MARKS}])++|\s+|.", re.S)
-# Where HumanInTheLoopMiddleware keeps a reviewer's versions of calls, by their IDs.
-EDITED_CALLS = "hitl_edited_tool_calls"
 _NOISE = {"id", "tool_call_id", "response_metadata", "usage_metadata"}
 
 

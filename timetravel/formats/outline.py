@@ -17,7 +17,7 @@ from .rows import CheckpointRow, Encoded, Key
 from .spans import MAX_ROUTING_BYTES
 from .values import Unreadable, unwrap
 
-_GREGORIAN_EPOCH = dt.datetime(1582, 10, 15, tzinfo=dt.UTC)
+_GREGORIAN_EPOCH = dt.datetime(1582, 10, 15, tzinfo=dt.timezone.utc)
 _PLAIN_CODECS = ("msgpack", "json", "null", "bytes", "bytearray")
 
 
@@ -254,7 +254,11 @@ def _fingerprint(value: Any) -> int:
 def _time(text: Any) -> dt.datetime | None:
     try:
         time = dt.datetime.fromisoformat(text)
-        return _plausible(time.astimezone(dt.UTC) if time.tzinfo else time.replace(tzinfo=dt.UTC))
+        return _plausible(
+            time.astimezone(dt.timezone.utc)
+            if time.tzinfo
+            else time.replace(tzinfo=dt.timezone.utc)
+        )
     except (ValueError, TypeError, OverflowError):
         return None
 

@@ -3,11 +3,13 @@
 What JSON has no word for is an object whose first key starts with "$".
 """
 
+from __future__ import annotations
+
 import base64
 import json
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgpack
 
@@ -15,9 +17,11 @@ from timetravel.errors import Invalid
 
 from .cipher import decrypt
 from .decoder import decode
-from .masks import Masks, Path
 from .rows import Encoded
 from .values import MASK, Typed, Unreadable, plain
+
+if TYPE_CHECKING:  # it needs Python 3.11, and a runner may have 3.10
+    from .masks import Masks, Path
 
 # How LangGraph builds an object, in the order of its msgpack extension codes.
 _FORMS = ("value", "args", "fields", "method", "pydantic1", "pydantic")

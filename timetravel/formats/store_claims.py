@@ -32,7 +32,11 @@ class Claimant:
     name: str
 
     def row(self) -> dict[str, str]:
-        return {"token": self.token, "by": self.name, "at": dt.datetime.now(dt.UTC).isoformat()}
+        return {
+            "token": self.token,
+            "by": self.name,
+            "at": dt.datetime.now(dt.timezone.utc).isoformat(),
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +83,7 @@ def latest_claim(
     row = rows[claim_id(checkpoint_id, number)]
     row, at = row if isinstance(row, dict) else {}, None
     with suppress(ValueError):
-        at = dt.datetime.fromisoformat(str(row.get("at"))).astimezone(dt.UTC)
+        at = dt.datetime.fromisoformat(str(row.get("at"))).astimezone(dt.timezone.utc)
     return StoredClaim(
         number, str(row.get("token")), str(row.get("by", "somebody"))[:200], at, released
     )

@@ -9,7 +9,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
+from enum import Enum
 from itertools import product
 from typing import Any
 
@@ -172,7 +172,9 @@ def _interrupt(item: Any) -> Interrupt:
     )
 
 
-class Kind(StrEnum):
+class Kind(str, Enum):
+    __str__ = str.__str__
+
     NODE = "node"
     SEND = "send"
     CALL = "call"  # an @task call of the functional API

@@ -93,16 +93,3 @@ def argument_problem(edit: EditedCall, schema: Any, mask: Mask = str) -> str:
 
 def _identity(error: ValidationError) -> tuple[Any, ...]:
     return *error.absolute_path, error.message
-
-
-def brings_nul(value: Any, known: Any) -> bool:
-    """Whether a value has text with a NUL character that `known` does not have already."""
-    return bool(set(_texts_with_nul(value)) - set(_texts_with_nul(known)))
-
-
-def _texts_with_nul(value: Any) -> Iterator[str]:
-    if isinstance(value, str) and "\0" in value:
-        yield value
-    elif isinstance(value, dict | list):
-        for part in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _texts_with_nul(part)

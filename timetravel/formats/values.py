@@ -157,3 +157,16 @@ def one_line(value: Any, width: int = 160) -> str:
     text = data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
     text = " ".join(word[0] for word in islice(_WORD.finditer(text), width))
     return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def brings_nul(value: Any, known: Any) -> bool:
+    """Whether a value has text with a NUL character that `known` does not have already."""
+    return bool(set(_texts_with_nul(value)) - set(_texts_with_nul(known)))
+
+
+def _texts_with_nul(value: Any) -> Iterator[str]:
+    if isinstance(value, str) and "\0" in value:
+        yield value
+    elif isinstance(value, dict | list):
+        for part in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _texts_with_nul(part)

@@ -15,6 +15,8 @@ from timetravel.archive.schema import migrate_if_needed
 from timetravel.archive.status import derive_outdated
 from timetravel.audit.retention.encryption import encrypt_clear_rows
 from timetravel.errors import Invalid, TimetravelError, first_line
+from timetravel.runner.protocol.jobs import GraphSpec
+from timetravel.runs.graphs.registry import gather_specs
 
 _UNUSABLE = "The archive database cannot be used."
 
@@ -39,6 +41,7 @@ class Command(BaseCommand):
 
     def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
         parser = super().create_parser(prog_name, subcommand, **kwargs)
+        parser.allow_abbrev = False  # or --python could be taken for Django's --pythonpath
         parser.__class__ = _Parser
         return parser
 
@@ -127,4 +130,17 @@ def add_graph_arguments(parser: CommandParser) -> None:
     parser.add_argument("--graphs", default="", metavar="langgraph.json", help="the graphs to run")
     parser.add_argument(
         "--graph", action="append", default=[], metavar="module:attr", help="one more; repeatable"
+    )
+    parser.add_argument(
+        "--python",
+        default="",
+        metavar="PATH",
+        help="the interpreter that runs them; default: that of the active virtual environment",
+    )
+
+
+def named_graphs(options: dict[str, Any]) -> list[GraphSpec]:
+    """The graphs that the options of `add_graph_arguments` and `timetravel.toml` name."""
+    return gather_specs(
+        options.get("graphs", ""), options.get("graph", ()), options.get("python", "")
     )

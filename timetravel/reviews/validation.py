@@ -17,8 +17,8 @@ from timetravel.formats.questions import expected_answer
 from timetravel.formats.review_shapes import ReviewShape, edits_in_answer, read_calls
 from timetravel.formats.tasks import Interrupt
 from timetravel.formats.tool_calls import NUL_ANSWER, EditedCall
-from timetravel.formats.validation import argument_problem, brings_nul, main_error, schema_errors
-from timetravel.formats.values import Unreadable, plain, same
+from timetravel.formats.validation import argument_problem, main_error, schema_errors
+from timetravel.formats.values import Unreadable, brings_nul, plain, same
 from timetravel.models import Decision, Review, Source
 from timetravel.runs.graphs.setup import context_problem
 

@@ -1,114 +1,113 @@
-"""The runner program: it imports and runs graph code, one job at a time, for its worker.
+"""The script that starts a runner, in the application's interpreter.
 
-Its arguments are the descriptor of its pipe, and by how much to lower its priority.
+That interpreter need not have timetravel, and is given none of the dashboard's folders to import
+from: this package is loaded from where it lies. If the interpreter will not do, the script says
+why on the pipe. So it keeps to the standard library, and to syntax that old Pythons can read.
+
+Its arguments are the pipe's descriptor, by how much to lower its priority, and msgpack's folder.
 """
 
-import asyncio
+import gc
 import os
-import signal
 import sys
-import traceback
-from collections.abc import Callable, Coroutine
-from dataclasses import replace
-from functools import partial
-from multiprocessing.connection import Connection
-from typing import Any
 
-from timetravel.errors import TimetravelError, first_line
-
-from .cases import run_case
-from .description import describe
-from .event_loops import drive
-from .fork import preview_fork, run_fork
-from .link import WorkerLink
-from .live_jobs import carry_out, preview
-from .loader import LoadedGraph, load
-from .protocol import messages
-from .protocol.forks import ForkJob, ForkOutcome
-from .protocol.jobs import GraphSpec, Outcome
-from .protocol.specs import Snapshot
-from .savers.stores import OpenedStore, metered, open_store
-from .source_files import Importer
+OLDEST_PYTHON = (3, 10)
+OLDEST_LANGGRAPH = (0, 6)
+ADVICE = "give the interpreter that runs your application, as in --python .venv/bin/python."
 
 
-class Program:
-    """What the process keeps between jobs, and what each verb does."""
-
-    graph: LoadedGraph  # of the job in hand
-
-    def __init__(self, link: WorkerLink) -> None:
-        self.link, self.importer, self.store = link, Importer(), OpenedStore()
-        self._graphs: dict[tuple[str, str], LoadedGraph] = {}
-
-    def serve(self) -> None:
-        self.importer.install()
-        while True:
-            # The loop runs meanwhile, for whatever a graph's context manager keeps alive in it.
-            request = drive(asyncio.to_thread(self.link.jobs.get))
-            if isinstance(request, messages.PinRequest):
-                self.importer.snapshot = request.snapshot
-                continue
-            try:
-                if request.spec:
-                    self._load(request.spec)
-                self.link.send(messages.JobDone(drive(VERBS[request.verb](self, request))))
-            except TimetravelError as error:
-                self.link.send(messages.JobRaised(type(error).__name__, str(error)))
-            except (Exception, SystemExit) as error:
-                kind = type(error).__name__
-                self.link.send(messages.JobRaised(kind, first_line(error), traceback.format_exc()))
-
-    def _load(self, spec: GraphSpec) -> None:
-        """Import a graph, once. This is done on the main thread, while no loop is running."""
-        if (loaded := self._graphs.get((spec.name, spec.target))) is None:
-            with self.importer.loading(spec):
-                loaded = self._graphs[spec.name, spec.target] = load(spec)
-            loaded.code = self.importer.snapshot.codes.setdefault(spec.name, loaded.code)
-        self.graph, self.link.code = loaded, loaded.code
-
-    async def snapshot(self) -> Snapshot:
-        return self.importer.snapshot
-
-    async def fork(self, job: ForkJob) -> ForkOutcome:
-        outcome = await run_fork(self.graph, job, self.link, self.link.send_rows)
-        return replace(outcome, values={}, first_values={}, blocked=[])  # the archive has them
-
-    async def live(self, request: messages.JobRequest) -> Outcome:
-        """Make a change to a live thread, in the store that the request gives."""
-        store, claimant = request.store, request.claimant
-        assert store is not None and claimant is not None
-        self.link.claimant = claimant
-        work = partial(carry_out, self.graph, request.arguments[0], gate=self.link)
-        if isinstance(store, messages.StoreAccess):
-            return await metered(work, open_store(store.address, store.schema))
-        # Only these runs need Django. The Checkpointer measures itself.
-        from timetravel.sources.checkpointer.saver import open_for_run
-
-        return await work(partial(open_for_run, store.source, store.lease))
-
-
-VERBS: dict[messages.Verb, Callable[[Program, messages.JobRequest], Coroutine[Any, Any, Any]]] = {
-    "snapshot": lambda self, job: self.snapshot(),
-    "describe": lambda self, job: describe(self.graph, *job.arguments),
-    "preview": lambda self, job: preview(self.graph, *job.arguments),
-    "live": lambda self, job: self.live(job),
-    "preview_fork": lambda self, job: preview_fork(self.graph, *job.arguments),
-    "fork": lambda self, job: self.fork(*job.arguments),
-    "case": lambda self, job: run_case(self.graph, self.link, *job.arguments),
-    "open_store": lambda self, job: self.store.open(job),
-    "trim": lambda self, job: self.store.trim(job, self.link.permit_write),
-    "close_store": lambda self, job: self.store.close(),
-}
+class Unfit(Exception):
+    """The interpreter cannot run graphs. The message follows its path."""
 
 
 def main() -> None:
-    descriptor, niceness = map(int, sys.argv[1:])
+    descriptor, niceness, msgpack_folder = sys.argv[1:]
     del sys.argv[1:]  # the application may read its arguments as it is imported
-    os.set_inheritable(descriptor, False)
-    os.nice(niceness)
-    # A service manager may signal every process. The worker says when this one is to stop.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    Program(WorkerLink(messages.MessagePipe(Connection(descriptor)))).serve()
+    folder = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != folder]
+    os.set_inheritable(int(descriptor), False)
+    os.nice(int(niceness))
+    gc.disable()  # during the imports it finds no garbage, and takes a third of their time
+    try:
+        _require_python()
+        _require_langgraph()
+        _import_runner(os.path.dirname(folder), msgpack_folder)
+    except Unfit as error:
+        _report(int(descriptor), f"{sys.executable} {error}")
+        return
+    gc.freeze()
+    gc.enable()
+    sys.modules["timetravel.runner.program"].serve(int(descriptor))
+
+
+def _require_python() -> None:
+    if sys.version_info < OLDEST_PYTHON:
+        raise Unfit(
+            f"is Python {sys.version.split()[0]}, and 3.10 or later is needed. Upgrade the "
+            "application's Python, or leave out its graphs to only read its threads."
+        )
+
+
+def _require_langgraph() -> None:
+    import re
+
+    if not (version := _langgraph_version()):
+        raise Unfit(f"has no LangGraph: {ADVICE}")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_LANGGRAPH:
+        raise Unfit(
+            f"has LangGraph {version}, and 0.6 or later is needed. Upgrade the application's "
+            "LangGraph, or leave out its graphs to only read its threads."
+        )
+
+
+def _langgraph_version() -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return version("langgraph")
+    except PackageNotFoundError:
+        return ""
+
+
+def _import_runner(package_folder: str, msgpack_folder: str) -> None:
+    from importlib import import_module
+    from importlib.util import find_spec
+
+    _import_from("timetravel", package_folder)
+    if find_spec("msgpack") is None:
+        # LangGraph does not bring it. `formats` borrows the dashboard's, which works on any
+        # Python, and the application is not left with a package that it does not have.
+        _import_from("msgpack", msgpack_folder)
+        import_module("timetravel.formats.portable")  # and with it all others that use msgpack
+        for name in [name for name in sys.modules if name.partition(".")[0] == "msgpack"]:
+            del sys.modules[name]
+    try:
+        import_module("timetravel.runner.program")
+    except (ImportError, AttributeError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise Unfit(
+            f"has LangGraph {_langgraph_version()}, which timetravel cannot use ({cause}). Check "
+            "that the application starts there, and if it does, upgrade timetravel."
+        ) from None
+
+
+def _import_from(name: str, folder: str) -> None:
+    """Import a package from its own folder, so that none of its neighbours can be imported."""
+    from importlib.util import module_from_spec, spec_from_file_location
+
+    if getattr(sys.modules.get(name), "__path__", None) != [folder]:
+        spec = spec_from_file_location(name, os.path.join(folder, "__init__.py"))
+        assert spec and spec.loader
+        sys.modules[name] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+
+
+def _report(descriptor: int, reason: str) -> None:
+    """Send `messages.Unfit`, which cannot be imported here."""
+    import json
+    from multiprocessing.connection import Connection
+
+    Connection(descriptor).send_bytes(json.dumps({"$": "Unfit", "reason": reason}).encode() + b"\n")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Reading checkpoints as the loaded graph sees them, and making new ones."""
 
+from __future__ import annotations  # `Interrupt` is generic only in new versions
+
 import copy
 import datetime as dt
 import json
@@ -86,7 +88,7 @@ async def write_all(changes: Iterable[Change], saver: Saver, thread_id: str) -> 
 def renew(checkpoint: Checkpoint, step: int) -> None:
     """Turn a copy of a checkpoint into a new one, with an ID and a time of its own."""
     checkpoint["id"] = str(uuid6(clock_seq=step))
-    checkpoint["ts"] = dt.datetime.now(dt.UTC).isoformat()
+    checkpoint["ts"] = dt.datetime.now(dt.timezone.utc).isoformat()
     checkpoint["updated_channels"] = None
 
 

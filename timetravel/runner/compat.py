@@ -9,17 +9,18 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
 from langchain_core.tools import base as tools_base
+from langgraph import errors
 from langgraph._internal import _constants as keys
 from langgraph._internal._runnable import RunnableCallable as RunnableCallable
 from langgraph._internal._runnable import RunnableSeq as RunnableSeq
 from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel
-from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -30,6 +31,28 @@ from langgraph.pregel import Pregel, _algo, _checkpoint
 from langgraph.pregel._loop import PregelLoop as PregelLoop
 from langgraph.pregel._read import PregelNode as PregelNode
 from langgraph.pregel._write import ChannelWrite as ChannelWrite
+
+
+def _class_in(module: str, name: str, base: type = object) -> Any:
+    """A class of newer versions, or else a stand-in of which nothing is an instance."""
+    try:
+        return resolve_name(f"{module}:{name}")
+    except (ImportError, AttributeError):
+        return type(name, (base,), {})
+
+
+if TYPE_CHECKING:
+    from langgraph.channels.delta import DeltaChannel as DeltaChannel
+    from langgraph.checkpoint.base import DeltaChannelHistory as DeltaChannelHistory
+    from langgraph.errors import GraphDrained as GraphDrained
+    from langgraph.runtime import RunControl as RunControl
+    from langgraph_sdk.runtime import ServerRuntime as ServerRuntime
+else:
+    DeltaChannel = _class_in("langgraph.channels.delta", "DeltaChannel")
+    DeltaChannelHistory = _class_in("langgraph.checkpoint.base", "DeltaChannelHistory")
+    GraphDrained = _class_in("langgraph.errors", "GraphDrained", Exception)
+    RunControl = _class_in("langgraph.runtime", "RunControl")
+    ServerRuntime = _class_in("langgraph_sdk.runtime", "ServerRuntime")
 
 Graph = Pregel[Any, Any, Any, Any]
 Channel = BaseChannel[Any, Any, Any]
@@ -64,6 +87,11 @@ def without_cache(config: RunnableConfig) -> RunnableConfig:
 def with_strict_resume(config: RunnableConfig) -> RunnableConfig:
     """Make LangGraph raise on an answer whose interrupt no longer waits."""
     return with_values(config, {keys.CONFIG_KEY_STRICT_RESUME: True})
+
+
+def is_invalid_resume(error: BaseException) -> bool:
+    """Whether LangGraph raised this because an answer does not fit its question's schema."""
+    return hasattr(errors, "is_invalid_resume") and errors.is_invalid_resume(error)
 
 
 def as_new_call(config: RunnableConfig) -> RunnableConfig:

@@ -18,8 +18,7 @@ from timetravel.formats.review_shapes import ReviewShape, edits_in_answer, read_
 from timetravel.formats.rows import Key
 from timetravel.formats.tasks import Kind, Task
 from timetravel.formats.tool_calls import NUL_ANSWER
-from timetravel.formats.validation import brings_nul
-from timetravel.formats.values import plain
+from timetravel.formats.values import brings_nul, plain
 
 from . import checkpoints
 from .checkpoints import Change, NewCheckpoint, NewWrites, ThreadReader

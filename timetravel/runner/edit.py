@@ -3,6 +3,8 @@
 No existing checkpoint is rewritten, and no reducer runs, so each value is the one that was typed.
 """
 
+from __future__ import annotations  # `Interrupt` is generic only in new versions
+
 import dataclasses
 import json
 import math
@@ -12,7 +14,6 @@ from typing import Any, cast
 
 from langchain_core.messages import AIMessage
 from langgraph.channels import BinaryOperatorAggregate
-from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.base import CheckpointMetadata, CheckpointTuple, copy_checkpoint
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Interrupt, PregelTask, Send
@@ -28,7 +29,7 @@ from timetravel.formats.values import plain
 
 from . import checkpoints
 from .checkpoints import Change, NewCheckpoint, NewWrites, ThreadReader
-from .compat import Graph, task_path_text
+from .compat import DeltaChannel, Graph, task_path_text
 from .error_codes import invalid
 from .fields import StateChannel, editable_fields, type_hints
 from .pauses import Paused

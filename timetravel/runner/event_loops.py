@@ -32,7 +32,7 @@ def drive(work: Coroutine[Any, Any, T]) -> T:
     loop, context = current_loop(), contextvars.copy_context()
     calls: list[Callable[[], None]] = []
     context.run(_calls.set, calls)
-    task = loop.create_task(work, context=context)
+    task = context.run(loop.create_task, work)
     task.add_done_callback(stop := lambda _: loop.stop())
     try:
         while not task.done():

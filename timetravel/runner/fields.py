@@ -7,22 +7,18 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from types import UnionType
-from typing import Annotated, Any, NotRequired, Required, Union
+from typing import Annotated, Any, Union
 
 from langchain_core.messages import BaseMessage
 from langgraph.channels import BinaryOperatorAggregate, LastValue
-from langgraph.channels.delta import DeltaChannel
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.pregel import Pregel
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter
-from typing_extensions import is_typeddict
+from typing_extensions import NotRequired, Required, is_typeddict
 
 from timetravel.formats import channels
-from timetravel.formats.masks import Masks
-from timetravel.formats.secrets import is_secret_name
-from timetravel.formats.values import MASK
 
-from .compat import Graph
+from .compat import DeltaChannel, Graph
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -142,17 +138,15 @@ def context_defaults(graph: Graph) -> dict[str, str]:
     elif context_fields(schema) and not is_mapping(schema):
         declared = dict(named_parameters(schema))
     optional = [name for name, required in all_context_fields(graph).items() if not required]
-    return {name: _default_text(name, declared.get(name)) for name in optional}
+    return {name: _default_text(declared.get(name)) for name in optional}
 
 
-def _default_text(name: str, field: Any) -> str:
+def _default_text(field: Any) -> str:
     if field is None:
         return "left out"
     if callable(factory := getattr(field, "default_factory", None)):
         return f"{getattr(factory, '__name__', 'factory')}()"
-    if is_secret_name(name) and field.default:
-        return MASK
-    return Masks().text(repr(field.default))[:200]
+    return repr(field.default)
 
 
 def named_parameters(function: Any) -> dict[str, inspect.Parameter]:

@@ -7,8 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import asdict
 from typing import Any
 
-from langgraph.errors import GraphDrained
-from langgraph.runtime import RunControl, Runtime
+from langgraph.runtime import Runtime
 from langgraph.types import Command
 
 from timetravel.errors import Invalid, TimetravelError, first_line
@@ -19,7 +18,7 @@ from . import current, patches
 from .branch import Branch, load_branch, node_result, start_branch
 from .call_mode import Mode, breakpoints, invoke, mode_of
 from .checkpoints import bind
-from .compat import Graph, with_runtime, without_cache
+from .compat import Graph, GraphDrained, RunControl, with_runtime, without_cache
 from .context import Supplies, gather_supplies, open_to_read, open_to_run, require_store
 from .event_loops import work_and_close
 from .fields import levels
@@ -106,7 +105,7 @@ class _ForkRun:
             branch.saver.send, branch.saver.thread_id = self.send, job.thread_id
             if first := branch.first:
                 # Dated now, so that the first step's time leaves out the copying of history.
-                first.checkpoint["ts"] = dt.datetime.now(dt.UTC).isoformat()
+                first.checkpoint["ts"] = dt.datetime.now(dt.timezone.utc).isoformat()
                 await first.write(branch.saver, job.thread_id)
         try:
             await self._invoke(graph, branch, memory, supplies, guard)

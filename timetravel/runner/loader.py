@@ -22,11 +22,10 @@ from langchain_core.runnables.config import ensure_config, var_child_runnable_co
 from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
-from langgraph_sdk.runtime import ServerRuntime
 
 from timetravel.errors import Invalid
 
-from .compat import Graph, factory_values, is_server_runtime, server_runtime
+from .compat import Graph, ServerRuntime, factory_values, is_server_runtime, server_runtime
 from .event_loops import outside_loop
 from .fields import named_parameters, union_members
 from .protocol.jobs import GraphSpec

@@ -27,9 +27,8 @@ from timetravel.formats import channels
 
 from .compat import ChannelWrite, Graph, PregelNode, RunnableCallable, RunnableSeq, TaskFunction
 from .protocol.forks import GUARDED, SAFE
-from .protocol.setup import NodeClass, NodeInfo, masked_code
+from .protocol.setup import NodeClass, NodeInfo
 
-MAX_CODE = 8000
 # How far the search follows one node's code, and how many nodes it lists.
 _MAX_DEPTH = 7
 _MAX_VALUES = 5000
@@ -66,10 +65,9 @@ def marked_class(node: PregelNode) -> NodeClass:
 
 
 def code_of(runnable: Any) -> str:
-    """The source of the application's own code in a node, with secrets masked."""
+    """The source of the application's own code in a node. The server masks it as it arrives."""
     own = [part for part in _parts(runnable) if not _is_builtin_part(part)]
-    code = masked_code("\n\n".join(dict.fromkeys(map(_source, own))))
-    return code if len(code) <= MAX_CODE else f"{code[:MAX_CODE]}\n# … The rest is not shown."
+    return "\n\n".join(dict.fromkeys(map(_source, own)))
 
 
 def find_nodes(graph: Graph) -> dict[str, NodeInfo]:

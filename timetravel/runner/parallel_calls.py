@@ -8,6 +8,8 @@ Which call asked what, and each result, is noted in the store beside the task's 
 task IDs that LangGraph does not know and so ignores. `patches` sends a ToolNode's calls here.
 """
 
+from __future__ import annotations  # `Interrupt` is generic only in new versions
+
 import hashlib
 import json
 import threading
@@ -22,7 +24,7 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
-from langgraph.errors import GraphInterrupt, is_invalid_resume
+from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Interrupt
 
@@ -32,7 +34,14 @@ from timetravel.formats.rows import Key
 from timetravel.formats.values import plain
 
 from .checkpoints import ThreadReader, address
-from .compat import RunningTask, calls_given_to, messages_field, task_id_in, with_values
+from .compat import (
+    RunningTask,
+    calls_given_to,
+    is_invalid_resume,
+    messages_field,
+    task_id_in,
+    with_values,
+)
 from .pauses import Paused
 from .values import shown
 

@@ -11,7 +11,6 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import BaseTool
 from langgraph.channels import BinaryOperatorAggregate, UntrackedValue
-from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.constants import END
 from langgraph.func import entrypoint
@@ -21,7 +20,7 @@ from langgraph.types import Command, PregelExecutableTask, Send
 from timetravel.formats import channels
 
 from . import compat
-from .compat import PregelLoop
+from .compat import DeltaChannel, PregelLoop
 from .protocol.forks import Recording, beside_talk
 from .values import equal, members, shown
 

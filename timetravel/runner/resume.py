@@ -11,8 +11,6 @@ from contextlib import suppress
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.errors import GraphDrained, is_invalid_resume
-from langgraph.runtime import RunControl
 from langgraph.types import Command
 
 from timetravel.errors import Conflict, Invalid, TimetravelError, first_line
@@ -24,7 +22,14 @@ from timetravel.formats.tasks import read_interrupts, task_ns
 from . import patches
 from .call_mode import breakpoints
 from .checkpoints import Saver, ThreadReader, address, bind, write_all
-from .compat import Graph, with_strict_resume, with_values
+from .compat import (
+    Graph,
+    GraphDrained,
+    RunControl,
+    is_invalid_resume,
+    with_strict_resume,
+    with_values,
+)
 from .dry_run import Plan
 from .error_codes import FOR_DECISIONS, Wording, conflict, worded
 from .parallel_calls import LEDGERS

@@ -8,9 +8,9 @@ from django import forms
 from timetravel.accounts.masking import masks_for
 from timetravel.audit.events import Actor
 from timetravel.errors import Invalid
+from timetravel.formats.source_code import masked_code
 from timetravel.forms import Form, ReasonField
 from timetravel.models import Run
-from timetravel.runner.protocol.setup import masked_code
 
 from .finish import settle_run
 from .graphs.setup import DEFAULT, Answer, FieldSetup, GraphSetup, Kind, NodeSetup

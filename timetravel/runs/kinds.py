@@ -79,7 +79,7 @@ class RunKind(Supervisor, ABC):
             self.end_unstarted(Run.Status.REFUSED, str(error))
             return
         try:
-            outcome = self.follow(host.child, job)
+            outcome = self.follow(host.child(spec.python), job)
         except JobFailed as error:
             if self.started:
                 self.recover(self.run, f"The run broke off with {error}.")

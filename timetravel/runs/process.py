@@ -6,24 +6,28 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
+
+import msgpack
 
 import timetravel
 from timetravel import conf
+from timetravel.formats.source_code import shown_code, shown_default
 from timetravel.runner.protocol import messages
+from timetravel.runner.protocol.cases import Observation
+from timetravel.runner.protocol.forks import ForkOutcome
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, Sample, Unbuilt
 from timetravel.runner.protocol.messages import JobRequest, MessagePipe, Verb
 from timetravel.runner.protocol.specs import Snapshot
 
+from .interpreters import environment_for
 from .supervisor import JobFailed, JobKilled, Supervisor
 
-# Collecting garbage during the imports finds none, and takes a third of their time.
-_START = (
-    "import gc, sys; sys.path.append({!r}); gc.disable();"
-    " from timetravel.runner.__main__ import main; gc.freeze(); gc.enable(); main()"
-)
+_SCRIPT = Path(timetravel.__file__).parent / "runner" / "__main__.py"
+_CHECK_PATH = "Give a Python of 3.10 or later that runs your application, with --python."
 _OTHER_VERSION = (
     "The process that runs the graph is of another version of timetravel: restart the server."
 )
@@ -45,10 +49,20 @@ class NeedsThread(GraphFailed):
     """The graph was imported, but its factory raised, and may do better with a thread's config."""
 
 
-class RunnerProcess:
-    """One child process, started when it is first needed and replaced whenever it has ended.
+class Snapshots(dict[str, Snapshot]):
+    """The application's source files as imported, by interpreter."""
 
-    Each child imports the application's code from `snapshot`, or with none from the disk.
+    def of(self, spec: GraphSpec) -> Snapshot:
+        return self.get(spec.python) or Snapshot()
+
+    def changes(self) -> dict[str, str]:
+        return {path: now for one in self.values() for path, now in one.changes().items()}
+
+
+class RunnerProcess:
+    """A child process for each interpreter, started when first needed and replaced once ended.
+
+    Each child imports the application's code from `snapshots`, or with none from the disk.
     One that is `storeless`, as for experiments and cases, is never told where a store is.
     """
 
@@ -59,26 +73,31 @@ class RunnerProcess:
         storeless: bool = False,
         niceness: int = 0,
     ) -> None:
-        self._child: Child | None = None
+        self._children: dict[str, Child] = {}
         self._stopping, self._storeless, self._niceness = stopping, storeless, niceness
-        self.snapshot: Snapshot | None = None
+        self.snapshots: Snapshots | None = None
 
-    @property
-    def child(self) -> "Child":
-        if self._child is None or not self._child.alive:
-            self.close()
-            self._child = Child(storeless=self._storeless, niceness=self._niceness)
-            if self.snapshot:
-                with suppress(ChildDied):  # whoever sends it a job is told
-                    self._child.send(messages.PinRequest(self.snapshot))
-        return self._child
+    def child(self, python: str = "") -> "Child":
+        """The child of this interpreter, by default timetravel's own. Raises `ChildDied`."""
+        if (child := self._children.get(python)) and child.alive:
+            return child
+        if child:
+            child.kill()
+        child = Child(python, storeless=self._storeless, niceness=self._niceness)
+        self._children[python] = child
+        if self.snapshots and python in self.snapshots:
+            child.send(messages.PinRequest(self.snapshots[python]))
+        return child
 
-    def ask(self, verb: Verb, spec: GraphSpec | None, *arguments: Any) -> Any:
+    def ask(self, verb: Verb, spec: GraphSpec, *arguments: Any) -> Any:
         """Do a job that writes nothing, and return its result. Raises `GraphFailed`."""
+        return self._ask(spec.python, JobRequest(verb, spec, arguments))
+
+    def _ask(self, python: str, job: JobRequest) -> Any:
         limit = conf.current().load_timeout
         supervisor = Supervisor(limit, lambda: not self._stopping())
         try:
-            return supervisor.follow(self.child, JobRequest(verb, spec, arguments))
+            return supervisor.follow(self.child(python), job)
         except JobFailed as error:
             raise GraphFailed(str(error), error.traceback) from None
         except JobKilled:
@@ -92,31 +111,31 @@ class RunnerProcess:
             raise NeedsThread(info.error, info.traceback)
         return info
 
-    def imported(self) -> Snapshot | None:
-        """What the present child has imported, if there is one."""
-        if self._child is None or not self._child.alive:
-            return None
-        try:
-            return cast(Snapshot, self.ask("snapshot", None))
-        except GraphFailed:
-            return None
+    def imported(self) -> Snapshots:
+        """What the present children have imported."""
+        found = Snapshots()
+        for python in [python for python, child in self._children.items() if child.alive]:
+            with suppress(GraphFailed):
+                found[python] = self._ask(python, JobRequest("snapshot"))
+        return found
 
     def close_if_outdated(self) -> None:
-        """End a child that has imported a file which has changed since."""
-        if (imported := self.imported()) and imported.changes():
-            self.close()
+        """End each child that has imported a file which has changed since."""
+        for python, snapshot in self.imported().items():
+            if snapshot.changes():
+                self._children[python].kill()
 
-    def use(self, snapshot: Snapshot | None) -> bool:
+    def use(self, snapshots: Snapshots | None) -> bool:
         """Run this code from now on, and say whether it is other code. Call it between jobs."""
-        if snapshot is self.snapshot:
+        if snapshots is self.snapshots:
             return False
         self.close()
-        self.snapshot = snapshot
+        self.snapshots = snapshots
         return True
 
     def close(self) -> None:
-        if self._child:
-            self._child.kill()
+        for child in self._children.values():
+            child.kill()
 
 
 class Child:
@@ -125,19 +144,26 @@ class Child:
     It has a process group of its own, so Ctrl+C does not reach a node in mid-payment.
     """
 
-    def __init__(self, *, storeless: bool, niceness: int) -> None:
+    def __init__(self, python: str, *, storeless: bool, niceness: int) -> None:
         ours, theirs = Pipe()
         self._pipe, self._storeless = MessagePipe(ours), storeless
-        code = _START.format(str(Path(timetravel.__file__).parent.parent))
+        self._python, self._greeted = python or sys.executable, False
+        arguments = [theirs.fileno(), niceness, Path(msgpack.__file__).parent]
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", code, str(theirs.fileno()), str(niceness)],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # what a node prints is not one of the command's results
-                env=_environment(),
-                start_new_session=True,
-            )
+            try:
+                self._process = subprocess.Popen(
+                    [self._python, "-u", str(_SCRIPT), *map(str, arguments)],
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=2,  # what a node prints is not one of the command's results
+                    env=environment_for(python),
+                    start_new_session=True,
+                )
+            except OSError as error:
+                ours.close()
+                raise ChildDied(
+                    f"{self._python} cannot be started: {error.strerror}. {_CHECK_PATH}"
+                ) from None
 
     @property
     def alive(self) -> bool:
@@ -149,6 +175,7 @@ class Child:
         try:
             self._pipe.send(message)
         except OSError:
+            self.receive(0)  # it may have said why
             raise self._died() from None
 
     def fence(self, deadline: float | None) -> None:
@@ -167,9 +194,14 @@ class Child:
             raise ChildDied(
                 f"The process that runs the graph was not understood: {error}"
             ) from None
-        if isinstance(message, messages.Hello) and message.version != messages.VERSION:
-            self.kill()
-            raise ChildDied(_OTHER_VERSION)
+        match message:
+            case messages.Hello(messages.VERSION):
+                self._greeted = True
+            case messages.Hello() | messages.Unfit():
+                self.kill()
+                raise ChildDied(getattr(message, "reason", _OTHER_VERSION))
+            case messages.JobDone(result):
+                return messages.JobDone(_without_secrets(result))
         if message is None and not self.alive:  # something that it forked keeps the pipe open
             raise self._died()
         return message
@@ -187,12 +219,18 @@ class Child:
         self.kill()
         code = self._process.returncode
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+        if code >= 0 and not self._greeted:
+            return ChildDied(f"{self._python} {how} before it could run a graph. {_CHECK_PATH}")
         return ChildDied(f"The process that runs the graph {how}.")
 
 
-def _environment() -> dict[str, str]:
-    environment = dict(os.environ)
-    if (settings := environment.pop("TIMETRAVEL_GRAPH_SETTINGS", None)) is not None:
-        environment.pop("DJANGO_SETTINGS_MODULE", None)
-        environment |= {"DJANGO_SETTINGS_MODULE": settings} if settings else {}
-    return environment
+def _without_secrets(result: Any) -> Any:
+    """A job's result with the application's source code masked, which a runner cannot do."""
+    if isinstance(result, GraphInfo):
+        nodes = {path: replace(n, code=shown_code(n.code)) for path, n in result.nodes.items()}
+        defaults = {k: shown_default(k, text) for k, text in result.context_defaults.items()}
+        return replace(result, nodes=nodes, context_defaults=defaults)
+    if isinstance(result, ForkOutcome | Observation):
+        masked = {path: shown_code(code) for path, code in result.unclassified.items()}
+        return replace(result, unclassified=masked)
+    return result

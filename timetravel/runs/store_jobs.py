@@ -41,23 +41,28 @@ def open_trimmer(address: str, schema: str = "") -> Iterator[Trimmer]:
                 _StoreJob().do(host, JobRequest("close_store"))
 
 
-def require_writable(address: str, schema: str = "") -> None:
-    """Raises SourceError if a run could not write to the store. Nothing is written."""
-    with open_trimmer(address, schema):
-        pass
+def require_writable(address: str, schema: str = "", python: str = "") -> None:
+    """Raises SourceError if a run in this interpreter could not write to the store.
+
+    Nothing is written.
+    """
+    with closing(RunnerProcess()) as host:
+        job = _StoreJob(python=python)
+        job.do(host, JobRequest("open_store", store=StoreAccess(address, schema)))
+        job.do(host, JobRequest("close_store"))
 
 
 class _StoreJob(Supervisor):
     """Permits the job's write if `confirm` returns, and otherwise has the job roll back."""
 
-    def __init__(self, confirm: Callable[[], object] | None = None) -> None:
+    def __init__(self, confirm: Callable[[], object] | None = None, python: str = "") -> None:
         super().__init__(conf.current().load_timeout)
-        self._confirm = confirm
+        self._confirm, self._python = confirm, python
         self._objection: Exception | None = None
 
     def do(self, host: RunnerProcess, job: JobRequest) -> None:
         try:
-            self.follow(host.child, job)
+            self.follow(host.child(self._python), job)
         except (JobFailed, JobKilled, ChildDied) as error:
             if self._objection:
                 raise self._objection from None

@@ -8,6 +8,7 @@ from typing import Any
 
 from timetravel.archive import open_reviews
 from timetravel.archive.history import ArchivedHistory
+from timetravel.formats.channels import EDITED_CALLS
 from timetravel.formats.history import calling_task
 from timetravel.formats.messages import as_message, has_messages, replied_calls, waiting_calls
 from timetravel.formats.review_shapes import read_calls
@@ -18,7 +19,6 @@ from timetravel.formats.values import Typed, plain, same
 from timetravel.models import Decision, Review
 
 # Where HumanInTheLoopMiddleware keeps a reviewer's edits until the tool runs.
-_EDITED_CALLS = "hitl_edited_tool_calls"
 _GATE = "HumanInTheLoopMiddleware.after_model"
 
 
@@ -181,7 +181,7 @@ def _calls(whole: Work, history: ArchivedHistory, review: Review | None) -> Iter
         calls = [call for call in calls if call["id"] in ids]
     elif "tool" not in whole.node.lower() or "." in whole.node:
         return  # A ToolNode that is not sent its calls runs them all. Only its name tells.
-    edits = plain(values.get(_EDITED_CALLS))
+    edits = plain(values.get(EDITED_CALLS))
     edits = edits if isinstance(edits, dict) else {}
     replied = replied_calls(history.writes(whole.key), whole.task.path)
     calls = [call for call in calls if call["id"] not in replied]

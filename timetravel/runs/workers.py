@@ -122,7 +122,7 @@ class Executor:
             host.ask("describe", cold.pop(0))  # so that a decision does not wait for its import
 
     def _use_loaded_code(self, host: RunnerProcess, cold: list[GraphSpec]) -> None:
-        if host.use(self._code.snapshot):
+        if host.use(self._code.snapshots):
             cold[:] = self._code.runnable()
 
     def _take_experiment(self, host: RunnerProcess) -> None:

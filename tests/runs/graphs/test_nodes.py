@@ -23,13 +23,13 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.queries import blocked_calls_of
 from timetravel.experiments.suites.actions import save_case
 from timetravel.experiments.suites.files import export_suite
+from timetravel.formats.source_code import masked_code
 from timetravel.formats.values import plain
 from timetravel.management.commands.demo import GRAPHS
 from timetravel.models import AuditEntry
 from timetravel.runner.context import preset_values
 from timetravel.runner.fields import all_context_fields
 from timetravel.runner.nodes import find_nodes
-from timetravel.runner.protocol.setup import masked_code
 from timetravel.runs.graphs.setup import GraphSetup, lines_for_nodes
 
 

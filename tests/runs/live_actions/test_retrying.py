@@ -180,8 +180,8 @@ def test_a_run_that_was_stopped_between_steps_is_continued_at_once(
 ):
     live.start("payout", fail=True)
     run, finished = hang_inside_the_payment(live, lambda: live.ask("retry"))
-    sent, send = [], live.reviews.host.child.send
-    live.reviews.host.child.send = lambda message: (send(message), sent.append(message))
+    sent, send = [], live.reviews.host.child().send
+    live.reviews.host.child().send = lambda message: (send(message), sent.append(message))
     if ending == "cancelled":
         cancel_run(actor=OPERATOR, run=run)
     else:
@@ -189,7 +189,7 @@ def test_a_run_that_was_stopped_between_steps_is_continued_at_once(
         later = time.monotonic() + 301
         monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: later))
     wait_for(lambda: StopRequest() in sent)
-    del live.reviews.host.child.send
+    del live.reviews.host.child().send
     (live.app.folder / "hang").unlink()
     finished()
     run.refresh_from_db()

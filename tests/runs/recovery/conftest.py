@@ -153,7 +153,7 @@ class Mishap:
 
     def is_cancelled(self, begin=None):
         """The payment finishes, and the run stops before its next step."""
-        sent, child = [], self.reviews.host.child
+        sent, child = [], self.reviews.host.child()
         send = child.send
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(child, "send", lambda message: (send(message), sent.append(message)))

@@ -140,7 +140,8 @@ class CaseRunner:
         if not self._wanted():
             raise Stopped
         try:
-            return _CaseSupervisor(timeout, self._wanted).follow(self._host.child, job)
+            child = self._host.child(job.spec.python if job.spec else "")
+            return _CaseSupervisor(timeout, self._wanted).follow(child, job)
         except JobFailed as error:
             raise GraphFailed(str(error), error.traceback) from None
         except (JobKilled, ChildDied) as error:

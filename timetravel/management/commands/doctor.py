@@ -23,7 +23,7 @@ from timetravel.reviews.context import ReviewContext
 from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runs.cluster import broker_url, processes
 from timetravel.runs.graphs import registry
-from timetravel.runs.graphs.registry import gather_specs, unsaved_graph
+from timetravel.runs.graphs.registry import unsaved_graph
 from timetravel.runs.jobs import build_job
 from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess
 from timetravel.runs.store_jobs import require_writable
@@ -43,7 +43,7 @@ class Command(base.Command):
 
     def run(self, **options: Any) -> None:
         self._loaded: list[Graph] = []
-        specs, problems = gather_specs(options["graphs"], options["graph"]), 0
+        specs, problems = base.named_graphs(options), 0
         for diagnoses in (self._sources(), self._graphs(specs), self._policies(), self._workers()):
             for mark, line in diagnoses:
                 self.stdout.write(f"{mark:<5} {base.shown(line)}")

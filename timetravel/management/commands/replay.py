@@ -28,7 +28,6 @@ from timetravel.runner.protocol.forks import Fork
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec
 from timetravel.runs import queue
 from timetravel.runs.graphs import registry
-from timetravel.runs.graphs.registry import gather_specs
 from timetravel.runs.graphs.setup import lines_for_context, lines_for_nodes
 from timetravel.runs.kinds import perform
 from timetravel.runs.process import GraphFailed, RunnerProcess
@@ -56,7 +55,7 @@ class Command(base.Command):
 
     def check_input(self, options: dict[str, Any]) -> None:
         _read_fork(options)
-        gather_specs(options["graphs"], options["graph"])
+        base.named_graphs(options)
 
     def run(self, **options: Any) -> None:
         thread = arguments.find_thread(options["thread_id"], options["source"])
@@ -65,7 +64,7 @@ class Command(base.Command):
         kind = "replay" if all(FORK_OPTIONS[name].in_replay for name in fork.dump()) else "fork"
         asked = {name: options[name] for name in ("reason", "timeout", "step_limit")}
         asked |= {"thread": thread, "fork": fork, "name": options["name"] or kind, **key._asdict()}
-        specs = gather_specs(options["graphs"], options["graph"])
+        specs = base.named_graphs(options)
         experiment = self._run_here(specs, asked) if specs else self._run_on_server(asked)
         self._report(experiment, options["json"])
 

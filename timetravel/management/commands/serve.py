@@ -21,7 +21,6 @@ from timetravel.monitoring.notifications.channels import endpoint_problems
 from timetravel.reviews.checks import policy_problems
 from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runs.cluster import broker_url, require_alone
-from timetravel.runs.graphs.registry import gather_specs
 from timetravel.sources.actions import attach, attach_configured
 from timetravel.sources.backends import parse_address
 
@@ -70,14 +69,14 @@ class Command(base.Command):
     def check_input(self, options: dict[str, Any]) -> None:
         if "stores" in options:  # the demo is always one process
             broker_url()
-        gather_specs(options.get("graphs", ""), options.get("graph", ()))
+        base.named_graphs(options)
         for store in options.get("stores", ()):
             parse_address(store).open().close()
 
     def run(self, **options: Any) -> None:
         if options["read_only"]:
             os.environ["TIMETRAVEL_READ_ONLY"] = "1"
-        specs = gather_specs(options["graphs"], options["graph"])
+        specs = base.named_graphs(options)
         with server.listen(options["host"], options["port"]) as listener:
             if broker_url():
                 self._serve_pages(listener, options)

@@ -19,7 +19,6 @@ from timetravel.experiments.suites.runs import CaseRunner, perform, start_run
 from timetravel.formats.english import counted
 from timetravel.formats.values import MASK
 from timetravel.management import base
-from timetravel.runs.graphs.registry import gather_specs
 
 _USAGE = {"list": "list", "run": "run NAME, or run FILE.json", "export": "export NAME FILE.json"}
 
@@ -65,7 +64,7 @@ class Command(base.Command):
         for path in filter(None, (options["file"], options["junit"])):
             if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
                 raise Invalid(f"{path} cannot be written: name a file in a folder that exists.")
-        self.specs = gather_specs(options["graphs"], options["graph"]) if verb == "run" else []
+        self.specs = base.named_graphs(options) if verb == "run" else []
         if verb == "run" and not self.specs:
             raise Invalid("Name the code to run: --graphs langgraph.json or --graph module:attr.")
 

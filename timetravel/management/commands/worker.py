@@ -11,7 +11,6 @@ from timetravel.management import base
 from timetravel.monitoring.notifications.channels import endpoint_problems
 from timetravel.reviews.checks import policy_problems
 from timetravel.runs.cluster import broker_url
-from timetravel.runs.graphs.registry import gather_specs
 
 from .serve import NO_GRAPHS, attach_all
 
@@ -40,14 +39,14 @@ class Command(base.Command):
                 "A worker needs TIMETRAVEL_BROKER_URL. Without it, `timetravel serve` does all "
                 "the work itself."
             )
-        gather_specs(options["graphs"], options["graph"])
+        base.named_graphs(options)
 
     def run(self, **options: Any) -> None:
         from timetravel.worker import Worker  # imports Celery, which listing commands must not
 
         if options["read_only"]:
             os.environ["TIMETRAVEL_READ_ONLY"] = "1"
-        specs = gather_specs(options["graphs"], options["graph"])
+        specs = base.named_graphs(options)
         queues = _queues(options["queues"])
 
         def ready() -> None:

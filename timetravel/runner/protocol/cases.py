@@ -6,7 +6,9 @@ The same JSON is stored, sent and exported.
 import copy
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from timetravel.errors import Invalid
 from timetravel.formats import channels

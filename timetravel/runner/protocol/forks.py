@@ -3,11 +3,13 @@
 import dataclasses
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, Literal, Self
+from typing import Any, Literal
+
+from typing_extensions import Self
 
 from timetravel.formats import channels
+from timetravel.formats.channels import EDITED_CALLS
 from timetravel.formats.decoder import decode
-from timetravel.formats.diffs import EDITED_CALLS
 from timetravel.formats.messages import is_conversation
 from timetravel.formats.rows import CheckpointRow, Encoded, Key, WriteRow
 from timetravel.formats.values import plain

@@ -25,6 +25,7 @@ class GraphSpec:
     env: dict[str, str] = field(default_factory=dict, repr=False)
     context_hook: str = ""
     invoke: Literal["", "sync", "async"] = ""  # overrules what follows from the graph's parts
+    python: str = ""  # the interpreter's absolute path. Empty stands for timetravel's own.
 
 
 @dataclass(frozen=True, slots=True)

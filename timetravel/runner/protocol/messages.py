@@ -54,7 +54,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
 
 
 # Raise it with any change to a message, or to a class that one carries.
-VERSION = 1
+VERSION = 2
 
 Verb = Literal[
     "snapshot",
@@ -140,6 +140,13 @@ class FenceRequest:
 @dataclass(frozen=True, slots=True)
 class Hello:
     version: int
+
+
+@dataclass(frozen=True, slots=True)
+class Unfit:
+    """In place of `Hello`: this interpreter cannot run graphs, and the process ends."""
+
+    reason: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from collections.abc import (
 )
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -23,13 +23,14 @@ from langgraph.checkpoint.base import (
     Checkpoint,
     CheckpointMetadata,
     CheckpointTuple,
-    DeltaChannelHistory,
 )
+from typing_extensions import Self
 
 from timetravel.errors import Conflict
 from timetravel.formats.channels import CLAIM, CLAIM_TAG, CONTROL_WRITES, RESUME
 from timetravel.formats.rows import Key
 from timetravel.runner.checkpoints import Saver, Writes, address
+from timetravel.runner.compat import DeltaChannelHistory
 from timetravel.runner.event_loops import in_loop
 from timetravel.runner.protocol.jobs import Gate
 

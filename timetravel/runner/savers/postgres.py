@@ -20,9 +20,11 @@ from psycopg import AsyncConnection, AsyncCursor, sql
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import DictRow, dict_row
 
-from timetravel.errors import SourceError
+from timetravel.errors import Conflict, SourceError
 from timetravel.formats.row_security import restricted, restriction_query
 from timetravel.runner.checkpoints import Writes
+
+from .stores import TRIM_WAIT_MS, TRIM_WORK_MS, Confirm
 
 T = TypeVar("T")
 
@@ -100,7 +102,7 @@ async def _twice(call: Callable[..., Awaitable[T]], *args: Any) -> T:
 
 
 @asynccontextmanager
-async def open_postgres(
+async def open_saver(
     url: str, schema: str, serde: SerializerProtocol
 ) -> AsyncIterator[AsyncPostgresSaver]:
     link = _Link(url)
@@ -115,6 +117,30 @@ async def open_postgres(
         yield saver
     finally:
         await link.close()
+
+
+async def trim(saver: _Saver, thread_id: str, whole: bool, confirm: Confirm) -> None:
+    """Delete or prune a thread. The check comes between the saver's statements and their commit."""
+    try:
+        connection = await saver.link.connection()
+        async with connection.transaction():
+            # The saver asks for this level too, which it could not change from within.
+            await connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            await connection.execute(f"SET LOCAL lock_timeout = {TRIM_WAIT_MS}")
+            await connection.execute(f"SET LOCAL statement_timeout = {TRIM_WORK_MS}")
+            await require_all_rows(connection.cursor(), saver.schema, ["DELETE"])
+            await saver.aprune([thread_id], strategy="delete" if whole else "keep_latest")
+            await confirm()
+    except psycopg.errors.InsufficientPrivilege:
+        raise SourceError(
+            "The database role may not delete: grant it DELETE on checkpoints, "
+            "checkpoint_blobs and checkpoint_writes."
+        ) from None
+    except (psycopg.errors.SerializationFailure, psycopg.errors.QueryCanceled):
+        raise Conflict("The store was changing it, or took too long.") from None
+    except psycopg.Error as error:
+        cause = error.diag.message_primary or "the connection was lost"
+        raise SourceError(f"Cannot delete from the store: {cause}.") from None
 
 
 async def _connect(url: str) -> AsyncConnection[DictRow]:

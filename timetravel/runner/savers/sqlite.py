@@ -15,6 +15,8 @@ from timetravel.errors import SourceError
 from timetravel.formats.sqlite_files import side_files_suit_owner
 from timetravel.runner.checkpoints import Writes
 
+from .stores import TRIM_WAIT_MS, Confirm
+
 BUSY_SECONDS = 30
 ADD_TASK_PATH = "ALTER TABLE writes ADD COLUMN task_path TEXT NOT NULL DEFAULT ''"
 
@@ -37,8 +39,10 @@ class _Saver(AsyncSqliteSaver):
 
 
 @asynccontextmanager
-async def open_sqlite(path: Path, serde: SerializerProtocol) -> AsyncIterator[AsyncSqliteSaver]:
-    path = path.resolve()
+async def open_saver(
+    address: str, schema: str, serde: SerializerProtocol
+) -> AsyncIterator[AsyncSqliteSaver]:
+    path = Path(address).resolve()
     if not path.is_file():
         raise SourceError(f"There is no SQLite file at {path}: check the source's address.")
     if not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
@@ -71,3 +75,20 @@ async def open_sqlite(path: Path, serde: SerializerProtocol) -> AsyncIterator[As
 async def _columns(connection: aiosqlite.Connection, table: str) -> set[str]:
     rows = await connection.execute_fetchall("SELECT name FROM pragma_table_info(?)", [table])
     return {name for (name,) in rows}
+
+
+async def trim(saver: AsyncSqliteSaver, thread_id: str, whole: bool, confirm: Confirm) -> None:
+    """Delete a thread. The write lock keeps the application out from the check to the commit."""
+    assert whole, "SqliteSaver can only delete"
+    connection = saver.conn
+    try:
+        await connection.execute_fetchall(f"PRAGMA busy_timeout = {TRIM_WAIT_MS}")
+        await connection.execute_fetchall("PRAGMA secure_delete = ON")
+        await connection.execute("BEGIN IMMEDIATE")
+        try:
+            await confirm()
+            await saver.adelete_thread(thread_id)
+        finally:
+            await connection.rollback()
+    except sqlite3.Error as error:
+        raise SourceError(f"Cannot delete from the store: {error}.") from None

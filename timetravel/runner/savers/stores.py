@@ -1,42 +1,64 @@
 """Opening a source's own saver, for a run or a trim. Opening and reading change nothing in it."""
 
-import sqlite3
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NamedTuple
 
-import psycopg
-from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
-from timetravel.errors import Conflict, SourceError
+from timetravel.errors import Conflict, SourceError, first_line
 from timetravel.formats import measures
 from timetravel.runner.checkpoints import Saver
 from timetravel.runner.protocol.jobs import Outcome
 from timetravel.runner.protocol.messages import JobRequest, StoreAccess
 
 from .meter import Meter
-from .postgres import open_postgres, require_all_rows
-from .sqlite import open_sqlite
 
 OpenSaver = Callable[[SerializerProtocol], AbstractAsyncContextManager[Saver]]
 Confirm = Callable[[], Awaitable[None]]
-# The server has a lock in the archive meanwhile, so a busy store is left for later.
-_WAIT_MS, _WORK_MS = 2000, 8000
+# While a thread is trimmed the server has a lock in the archive, so a busy store is left for later.
+TRIM_WAIT_MS, TRIM_WORK_MS = 2000, 8000
+
+
+class _Kind(NamedTuple):
+    """A kind of store. Its module here has `open_saver` and `trim`."""
+
+    module: str
+    package: str  # what an application installs to have its saver
+
+
+_POSTGRES = _Kind("postgres", "langgraph-checkpoint-postgres")
+# By the scheme of a store's address.
+_KINDS = {
+    "": _Kind("sqlite", "langgraph-checkpoint-sqlite"),
+    "postgresql": _POSTGRES,
+    "postgres": _POSTGRES,
+}
 
 
 def open_store(address: str, schema: str = "") -> OpenSaver:
-    """For a SQLite path or a Postgres URL. A store that cannot be written raises on opening."""
-    if address.startswith(("postgresql://", "postgres://")):
-        return partial(open_postgres, address, schema)
-    if "://" in address:  # never shown, since it may hold a password
+    """For a path or a URL. A store that cannot be written raises on opening."""
+    return partial(_module_for(address).open_saver, address, schema)
+
+
+def _module_for(address: str) -> ModuleType:
+    """Imported only now, since an application has only the saver that it uses."""
+    scheme, is_url, _ = address.partition("://")
+    if (kind := _KINDS.get(scheme if is_url else "")) is None:
         raise SourceError("The runner has no saver for this kind of store.")
-    return partial(open_sqlite, Path(address))
+    try:
+        return import_module(f"{__package__}.{kind.module}")
+    except ImportError as error:
+        raise SourceError(
+            f"{sys.executable} cannot import the saver of {kind.package} ({first_line(error)}). "
+            "Give the interpreter of the application that writes this store, with --python."
+        ) from None
 
 
 async def metered(
@@ -95,54 +117,12 @@ class OpenedStore:
 
         `confirm` is called at a moment when another connection sees every row that is to go.
         """
+        assert isinstance(job.store, StoreAccess)
         await self.open(job)
         thread_id, whole = job.arguments
         try:
-            if isinstance(self._saver, AsyncSqliteSaver):
-                assert whole, "SqliteSaver can only delete"
-                await _from_sqlite(self._saver, thread_id, confirm)
-            else:
-                assert isinstance(self._saver, AsyncPostgresSaver), "its saver needs a branch here"
-                await _from_postgres(self._saver, thread_id, whole, confirm)
+            await _module_for(job.store.address).trim(self._saver, thread_id, whole, confirm)
         except NotImplementedError:
             raise Conflict("Its saver refuses to trim it, as it does for a DeltaChannel.") from None
         except UnicodeError:
             raise Conflict("Its ID is not text that the saver can name.") from None
-        except psycopg.errors.InsufficientPrivilege:
-            raise SourceError(
-                "The database role may not delete: grant it DELETE on checkpoints, "
-                "checkpoint_blobs and checkpoint_writes."
-            ) from None
-        except (psycopg.errors.SerializationFailure, psycopg.errors.QueryCanceled):
-            raise Conflict("The store was changing it, or took too long.") from None
-        except psycopg.Error as error:
-            cause = error.diag.message_primary or "the connection was lost"
-            raise SourceError(f"Cannot delete from the store: {cause}.") from None
-        except sqlite3.Error as error:
-            raise SourceError(f"Cannot delete from the store: {error}.") from None
-
-
-async def _from_sqlite(saver: AsyncSqliteSaver, thread_id: str, confirm: Confirm) -> None:
-    """The write lock keeps the application out from the check until the saver commits."""
-    connection = saver.conn
-    await connection.execute_fetchall(f"PRAGMA busy_timeout = {_WAIT_MS}")
-    await connection.execute_fetchall("PRAGMA secure_delete = ON")
-    await connection.execute("BEGIN IMMEDIATE")
-    try:
-        await confirm()
-        await saver.adelete_thread(thread_id)
-    finally:
-        await connection.rollback()
-
-
-async def _from_postgres(saver: Any, thread_id: str, whole: bool, confirm: Confirm) -> None:
-    """The check comes between the saver's statements and their commit."""
-    connection = await saver.link.connection()
-    async with connection.transaction():
-        # The saver asks for this level too, which it could not change from within.
-        await connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-        await connection.execute(f"SET LOCAL lock_timeout = {_WAIT_MS}")
-        await connection.execute(f"SET LOCAL statement_timeout = {_WORK_MS}")
-        await require_all_rows(connection.cursor(), saver.schema, ["DELETE"])
-        await saver.aprune([thread_id], strategy="delete" if whole else "keep_latest")
-        await confirm()

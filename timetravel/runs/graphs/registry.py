@@ -22,6 +22,7 @@ from timetravel.models.kinds import experiment_kinds
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, Sample
 from timetravel.runner.protocol.specs import is_javascript, spec_from_target, split_target
 from timetravel.runs.cluster import REMEMBERED, processes
+from timetravel.runs.interpreters import default_interpreter, find_interpreter
 from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess
 
 # How many of the newest threads a factory may be offered.
@@ -93,7 +94,9 @@ def _read_text(path: Path) -> str:
         raise Invalid(f"Cannot read {path}: save it as UTF-8.") from None
 
 
-def gather_specs(langgraph_json: str = "", targets: Sequence[str] = ()) -> list[GraphSpec]:
+def gather_specs(
+    langgraph_json: str = "", targets: Sequence[str] = (), python: str = ""
+) -> list[GraphSpec]:
     """The graphs named on the command line and in `timetravel.toml`, with their settings."""
     config, folder = conf.current(), conf.config_path().parent
     listed = Path(langgraph_json) if langgraph_json else folder / config.langgraph_json
@@ -113,9 +116,17 @@ def gather_specs(langgraph_json: str = "", targets: Sequence[str] = ()) -> list[
             f"{conf.config_path()} has a table for the graph {min(unknown)!r}, but the graphs "
             f"are {', '.join(names)}."
         )
+    given = python and find_interpreter(python, Path.cwd())
+
+    def interpreter(table: conf.GraphConfig) -> str:
+        if given and not table.python:
+            return given
+        written = table.python or config.python
+        return find_interpreter(written, folder) if written else default_interpreter()
+
     tables = [config.graphs.get(spec.name, conf.GraphConfig()) for spec in specs]
     return [
-        replace(spec, context_hook=table.context, invoke=table.invoke)
+        replace(spec, context_hook=table.context, invoke=table.invoke, python=interpreter(table))
         for spec, table in zip(specs, tables, strict=True)
     ]
 

@@ -24,9 +24,8 @@ from timetravel.audit.log import record
 from timetravel.errors import Conflict, Forbidden
 from timetravel.models import Graph
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec
-from timetravel.runner.protocol.specs import Snapshot
 from timetravel.runs import cluster
-from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess
+from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess, Snapshots
 
 from . import registry
 from .registry import Sampler
@@ -111,15 +110,15 @@ def reload_graphs(*, actor: Actor) -> None:
 
 
 class _Loading:
-    """One import of all the graphs by a host, which is left with their snapshot."""
+    """One import of all the graphs by a host, which is left with their snapshots."""
 
     def __init__(self, specs: Sequence[GraphSpec], host: RunnerProcess) -> None:
         self.results: dict[str, Description] = {}
         self.samplers: dict[str, Sampler] = {}  # of the factories that no thread has suited yet
+        self.snapshots = host.snapshots = Snapshots(host.snapshots or {})
         for spec in specs:
             self.results[spec.name] = self._describe(spec, host)
-            host.snapshot = host.imported() or host.snapshot  # the next graph may kill the child
-        self.snapshot = host.snapshot = host.snapshot or Snapshot()
+            self.snapshots.update(host.imported())  # the next graph may kill its child
 
     def _describe(self, spec: GraphSpec, host: RunnerProcess) -> Description:
         try:
@@ -166,8 +165,8 @@ class LoadedCode:
         self._publishing, self._describing = threading.Lock(), threading.Lock()
 
     @property
-    def snapshot(self) -> Snapshot | None:
-        return self._live.snapshot if self._live else None
+    def snapshots(self) -> Snapshots | None:
+        return self._live.snapshots if self._live else None
 
     def runnable(self, *, experiments: bool = False) -> list[GraphSpec]:
         """The graphs that loaded. Experiments also try one that no worker could load."""
@@ -217,7 +216,7 @@ class LoadedCode:
         if live is None or not live.samplers or not self._publishing.acquire(blocking=False):
             return
         try:
-            if live is self._live and live.snapshot is host.snapshot:
+            if live is self._live and live.snapshots is host.snapshots:
                 for spec in self._specs:
                     self._try_again(spec, live, host)
         finally:
@@ -235,17 +234,17 @@ class LoadedCode:
     def describe_edits(self, host: RunnerProcess) -> None:
         """Publish what the graphs' changed files hold, using an experiment worker's idle child."""
         with self._describing:
-            stale = self._live is not None and self._live.snapshot.changes()
+            stale = self._live is not None and self._live.snapshots.changes()
             if self._edited and not stale:
                 self._graphs.update(edited={})
                 self._edited = None
-            if not stale or (self._edited and not self._edited.snapshot.changes()):
+            if not stale or (self._edited and not self._edited.snapshots.changes()):
                 return
             host.close()
             try:
                 edited = _Loading(self._specs, host)
             finally:
-                host.snapshot = None  # its next child reads the disk again
+                host.snapshots = None  # its next children read the disk again
             if self._stopping():
                 return
             for name, result in edited.results.items():
@@ -264,7 +263,7 @@ class LoadedCode:
 
     def _reload(self) -> None:
         """Graphs share modules, so all are reloaded or none. Runs go on meanwhile."""
-        self._changes_at_reload = self.snapshot.changes() if self.snapshot else {}
+        self._changes_at_reload = self.snapshots.changes() if self.snapshots else {}
         with closing(RunnerProcess(self._stopping)) as host:
             loading = _Loading(self._specs, host)
         if lost := loading.worse_than(self._live) if self._live else []:
@@ -276,12 +275,13 @@ class LoadedCode:
             log.info("The graphs were reloaded.")
 
     def _report(self) -> None:
-        snapshot = self.snapshot or Snapshot()
-        changes = snapshot.changes()
+        snapshots = self.snapshots or Snapshots()
+        changes = snapshots.changes()
         if changes != self._changes_at_reload:
             self._reload_error = ""  # it was about files that have been edited again
         published = dict(self._graphs.values_list("name", "loads"))
         for spec in self._specs:
+            snapshot = snapshots.of(spec)
             files = sorted(snapshot.files.get(spec.name, set()) & changes.keys())[:_LISTED_FILES]
             load = Load(
                 process=self._process,
