@@ -22,6 +22,7 @@ from tests.support.servers import free_port
 SERVED = Path(__file__).with_name("served")
 ENVIRONMENTS = Path(__file__).parents[2] / ".venv" / "servers"
 GRAPHS = ("payment", "breakpoint", "unasked", "nested", "signoff", "form", "agent")
+GRAPHS += ("delegating", "invoice", "spread", "counter")
 QUIET = {
     "LANGGRAPH_CLI_NO_ANALYTICS": "1",
     "LANGGRAPH_NO_VERSION_CHECK": "true",
@@ -106,7 +107,7 @@ class Server:
         self.call("POST", "/threads", {"thread_id": thread_id, "metadata": metadata})
         if values is None:
             asked = {"messages": [{"role": "user", "content": "Refund my order"}]}
-            values = asked if graph == "agent" else {"amount": 250}
+            values = asked if graph in ("agent", "delegating") else {"amount": 250}
         self.run(thread_id, graph, input=values, **options)
         return thread_id
 

@@ -4,10 +4,12 @@ Each side effect is a line of JSON in the file `ledger`. The files `fail-THREAD`
 make a thread's payment fail beforehand, or hang afterwards. All lie in the server's folder.
 """
 
+import datetime as dt
 import json
 import operator
 import time
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +22,8 @@ from langchain_core.tools import tool
 from langgraph.config import get_config
 from langgraph.graph import START, StateGraph
 from langgraph.runtime import Runtime
-from langgraph.types import interrupt
+from langgraph.types import Command, Send, interrupt
+from pydantic import BaseModel
 from typing_extensions import TypedDict
 
 
@@ -128,4 +131,66 @@ signoff = side_by_side().compile()
 form = line(fill=ask_twice).compile()
 agent = create_agent(
     Scripted(), [refund], middleware=[HumanInTheLoopMiddleware(interrupt_on={"refund": True})]
+)
+
+
+@tool
+def delegate(order: str, cents: int) -> str:
+    """Has another agent see to a refund."""
+    return agent.invoke({"messages": [("user", f"Refund {order}")]})["messages"][-1].content
+
+
+delegating = create_agent(Scripted(), [delegate.model_copy(update={"name": "refund"})])
+
+
+class Line(BaseModel):
+    sku: str
+    price: Decimal
+
+
+class Invoice(TypedDict, total=False):
+    amount: int
+    due: dt.date
+    lines: Annotated[list[Line], operator.add]
+    total: Decimal
+    scan: bytes
+    log: Annotated[list[str], operator.add]
+
+
+def quote(state):
+    return {"due": dt.date(2030, 1, 31), "lines": [Line(sku="kettle", price=Decimal("2.50"))]}
+
+
+def add_up(state):
+    total = sum(line.price for line in state["lines"]) * state["amount"]
+    return Command(update={"total": total}, goto="remind" if total else "attach")
+
+
+def remind(state):
+    return {"log": [f"{state['total'] + 1} by {state['due'] + dt.timedelta(days=1)}"]}
+
+
+def invoicing():
+    builder = StateGraph(Invoice).add_sequence([quote, add_up]).add_node(remind)
+    builder.add_node("attach", lambda state: {"scan": b"PDF"}).add_node("file", note("filed"))
+    return builder.add_edge(START, "quote").add_edge("attach", "file")
+
+
+def spreading():
+    """Two Sends, and then a join whose one side is a step ahead of the other."""
+    builder = StateGraph(Transfer)
+    for name in ("split", "quick", "slow", "slower", "join"):
+        builder.add_node(name, note(name))
+    builder.add_node("part", lambda sent: {"fees": sent["amount"]}).add_edge(START, "split")
+    builder.add_conditional_edges("split", lambda _: [Send("part", {"amount": n}) for n in (1, 2)])
+    builder.add_edge("part", "quick").add_edge("part", "slow").add_edge("slow", "slower")
+    return builder.add_edge(["quick", "slower"], "join")
+
+
+invoice = invoicing().compile()
+spread = spreading().compile()
+counter = (
+    line(count=lambda state: {"fees": 1})
+    .add_conditional_edges("count", lambda state: ["count"] * (state["fees"] < state["amount"]))
+    .compile()
 )
