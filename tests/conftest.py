@@ -3,7 +3,7 @@
 `make test` leaves out the tests that are marked `slow`, and `make test-all` runs them too.
 A test gets that mark by itself if it:
 
-- needs Postgres, a browser or the `timetravel` script,
+- needs Postgres, a browser, an application's environment or the `timetravel` script,
 - lies in one of `SLOW_FOLDERS`, or
 - uses `archive` or a runner, and is not the first of its parametrised cases.
 
@@ -21,7 +21,7 @@ import pytest
 from hypothesis import settings
 
 TESTS = Path(__file__).parent
-SLOW_FIXTURES = {"browser", "cloned", "dashboard", "module_dashboard"}
+SLOW_FIXTURES = {"browser", "cloned", "dashboard", "module_dashboard", "old_app"}
 FIRST_CASE_FIXTURES = {"archive", "host"}
 SLOW_FOLDERS = [TESTS / "browser", TESTS / "releases"]
 # A parameter that names Postgres, or one of the corpus's Postgres dumps.
@@ -32,6 +32,7 @@ pytest_plugins = [
     "tests.support.reviews",
     "tests.support.browsers",
     "tests.support.agent_servers",
+    "tests.versions.harness",
 ]
 
 # Python's default of 700 spends a third of an import in looking for garbage.

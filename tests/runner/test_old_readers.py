@@ -1,44 +1,21 @@
 """An application on an older LangGraph, in a process of its own, shares a store with claims."""
 
 import asyncio
-import json
-import subprocess
-from pathlib import Path
 
 import pytest
 
-from tests.runner import old_application
 from tests.runner.harness import Postgres, Sqlite, Thread
-from tests.versions.environments import application_python
+from tests.versions.graphs import order
+from tests.versions.harness import on
 from timetravel.client import AlreadyClaimed, claim
 from timetravel.formats.channels import CLAIM
 from timetravel.formats.store_claims import claim_id
 
-pytestmark = pytest.mark.slow
+pytestmark = on("0.6", "1.0", "0.6-postgres", "1.0-postgres")
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def empty_store(request, tmp_path):
-    """Its tables are left for the older version to make."""
-    if request.param == "sqlite":
-        yield Sqlite(tmp_path / "store.sqlite")
-    else:
-        with request.getfixturevalue("postgres").database() as url:
-            yield Postgres(url)
-
-
-@pytest.fixture(params=["0.6", "1.0"])
-def old(request, empty_store):
-    """Sends the application one command, and gives what it then reads."""
-    python = application_python(request.param)
-    command = [python, "-I", Path(old_application.__file__), empty_store.address, "t-1"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as app:
-
-        def ask(verb, value=None):
-            print(json.dumps([verb, value]), file=app.stdin, flush=True)
-            return json.loads(app.stdout.readline())
-
-        yield ask
+def thread_in(app):
+    return Thread((Postgres if app.is_postgres else Sqlite)(app.address), order, "t-1")
 
 
 async def claim_and_release(graph):
@@ -46,30 +23,36 @@ async def claim_and_release(graph):
         pass
 
 
-def test_an_older_application_reads_past_claims_and_carries_on(empty_store, old):
-    thread, before = Thread(empty_store, old_application.graph, "t-1"), old("input", {"amount": 10})
+def test_an_older_application_reads_past_claims_and_carries_on(old_app):
+    old_app.call("run", {"amount": 10})
+    thread, before = thread_in(old_app), (old_app.read(), old_app.call("history"))
     asyncio.run(thread.owner(claim_and_release))
-    assert old("read") == before
+    assert (old_app.read(), old_app.call("history")) == before
     thread.decide(answer="yes", edits={"amount": 5})
-    assert old("read")["tasks"] == [["ship", ["ship"]]]
-    assert old("answer", "now")["values"] == {"amount": 5, "log": ["pay yes 5", "ship now 5"]}
-    old("input", {"amount": 7})
+    assert old_app.read()["questions"] == ["ship"]
+    assert old_app.answer("now", durability="exit") == {
+        "amount": 5,
+        "log": ["pay yes 5", "ship now 5"],
+    }
+    old_app.call("run", {"amount": 7})
     thread.decide(answer="no")
     thread.decide(answer="never")
-    assert old("update", {"amount": 8})["tasks"] == []
-    after = old("input", {"amount": 9})
-    assert (after["values"]["log"][2:], after["tasks"]) == (
+    old_app.call("update", {"amount": 8})
+    assert old_app.read()["next"] == []
+    old_app.call("run", {"amount": 9})
+    after = old_app.read()
+    assert (after["values"]["log"][2:], after["questions"]) == (
         ["pay no 7", "ship never 7"],
-        [["pay", ["pay"]]],
+        ["pay"],
     )
 
 
-def test_an_older_saver_keeps_the_first_claim_too(empty_store, old):
-    old("input", {"amount": 10})
-    thread = Thread(empty_store, old_application.graph, "t-1")
+def test_an_older_saver_keeps_the_first_claim_too(old_app):
+    old_app.call("run", {"amount": 10})
+    thread = thread_in(old_app)
     job = thread.job(answer="yes")
     for name in ("the first", "the second"):
-        old("write", [claim_id(job.heads[""], 1), CLAIM, {"token": name, "by": name}])
+        old_app.call("write", claim_id(job.heads[""], 1), CLAIM, {"token": name, "by": name})
     assert "taken first by the first" in thread.refusal(job).error
     with pytest.raises(AlreadyClaimed, match="by the first"):
         asyncio.run(thread.owner(claim_and_release))

@@ -72,12 +72,13 @@ class Reviews(ExitStack):
     """An application attached as the source "bank": pause its graphs, decide, and run the queue."""
 
     classifies = True  # whether the graphs that it loads come with their nodes classified
+    preloaded = tuple(SPECS.values())
 
     def __init__(self, app, host):
         super().__init__()
         self.app, self.host, self.stopping = app, host, threading.Event()
         self.source = attach(actor=SHELL, address=app.address, name="bank")
-        self.load(*SPECS.values())
+        self.load(*self.preloaded)
 
     def load(self, *specs):
         self.specs = {spec.name: spec for spec in specs}

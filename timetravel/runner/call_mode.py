@@ -95,7 +95,7 @@ class _Search:
     def _in_graph(self, graph: Graph) -> str:
         branches = graph.builder.branches if isinstance(graph, CompiledStateGraph) else {}
         for name, node in graph.nodes.items():
-            if self._sync and node.timeout is not None:
+            if self._sync and getattr(node, "timeout", None) is not None:
                 return f"the timeout of {name}"
             routers = [branch.path for branch in branches.get(name, {}).values()]
             found = self.obstacle(node.bound, f"the node {name}")
