@@ -21,6 +21,7 @@ from timetravel.formats.channels import CONTROL_WRITES, RUN_TAG
 from timetravel.formats.rows import Key
 from timetravel.formats.store_claims import Claimant, has_ended, token_of
 from timetravel.formats.wire import Record
+from timetravel.runner.abilities import refusal_of_hand_over
 from timetravel.runner.checkpoints import ThreadReader
 from timetravel.runner.compat import Graph
 from timetravel.runner.context import restored_config
@@ -84,6 +85,8 @@ class HandedDecision:
     async def begin(self) -> LiveResume:
         """Take the decision and write its edits, or raise NotApplied."""
         gate = self._gate
+        if refusal := await asyncio.to_thread(refusal_of_hand_over):
+            raise NotApplied(refusal, "later")
         await self._flush()
         record = await asyncio.to_thread(gate.fetch_job)
         if await ThreadReader(self._graph, self._store, self._thread_id).head("") is None:

@@ -97,7 +97,7 @@ class StartingPoint:
             return f"The graph {graph} is not loaded. Add it to --graphs or --graph."
         if self.state.problem:
             return f"This checkpoint cannot be read: it is {self.state.problem.reason}."
-        return ""
+        return graph.refusal("experiments")
 
     def require_runnable(self) -> None:
         if self.cannot_run:

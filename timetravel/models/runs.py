@@ -8,6 +8,7 @@ from django.utils import timezone
 from django.utils.text import Truncator
 
 from timetravel import conf
+from timetravel.runner.protocol.specs import Ability, Interpreter
 
 from .fields import AnyJson, AnyText, AtCheckpoint, EncryptedJson, EncryptedText, OfThread
 from .reviews import Asked, Decision, Review
@@ -160,11 +161,22 @@ class Graph(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def interpreters(self) -> list[Interpreter]:
+        """Where it is loaded: one interpreter, unless its workers differ."""
+        found = [load["interpreter"] for load in self.loads if load.get("interpreter")]
+        return [Interpreter(**one) for at, one in enumerate(found) if one not in found[:at]]
+
+    def refusal(self, ability: Ability) -> str:
+        """Why none of its interpreters can do this safely, or an empty string."""
+        reasons = [interpreter.refusals.get(ability, "") for interpreter in self.interpreters]
+        return reasons[0] if reasons and all(reasons) else ""
+
     def as_edited(self) -> "Graph":
         """The graph as experiments find it, which import its files as they are now."""
         if "info" not in self.edited or self.state == self.State.ABSENT:
             return self
-        described = {"state": self.State.READY, "info": self.edited["info"]}
+        described = {"state": self.State.READY, "info": self.edited["info"], "loads": self.loads}
         return Graph(pk=self.pk, name=self.name, target=self.target, **described)
 
 

@@ -25,6 +25,8 @@ class Diagnosis:
     tried: int = 0
     # By cause: the reviews that could not be carried out.
     obstacles: dict[str, list[Review]] = field(default_factory=lambda: defaultdict(list))
+    # By the ID of a source: the graphs of the reviews that were tried.
+    graphs: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
 
 
 def diagnose_reviews(catalog: Catalog, rehearse: Rehearse | None) -> Diagnosis:
@@ -41,14 +43,16 @@ def diagnose_reviews(catalog: Catalog, rehearse: Rehearse | None) -> Diagnosis:
     found = Diagnosis(sum(map(len, by_node.values())))
     for review in waiting.filter(pk__in=list(islice(in_turn, MAX_TRIED))):
         found.tried += 1
-        if obstacle := _obstacle(review, catalog, rehearse):
+        context = ReviewContext(review)
+        context.catalog = catalog
+        if graph := context.match.graph:
+            found.graphs[context.thread.source_id].add(graph.name)
+        if obstacle := _obstacle(context, rehearse):
             found.obstacles[obstacle].append(review)
     return found
 
 
-def _obstacle(review: Review, catalog: Catalog, rehearse: Rehearse | None) -> str:
-    context = ReviewContext(review)
-    context.catalog = catalog
+def _obstacle(context: ReviewContext, rehearse: Rehearse | None) -> str:
     graph, head = context.match.graph, context.thread.head
     if context.cannot_preview or graph is None or head is None:
         return context.cannot_preview

@@ -137,7 +137,7 @@ class ReviewContext:
         if graph and graph.state == Graph.State.BROKEN:
             return f"The graph {graph} failed to load: {graph.error}"
         if graph:
-            return ""
+            return graph.refusal("live")
         if self.match.candidates:
             names = ", ".join(found.name for found in self.match.candidates)
             return f"This thread fits several graphs ({names}). Choose the one that wrote it."

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 import traceback
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
@@ -9,8 +10,9 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from timetravel.errors import TimetravelError, first_line
+from timetravel.errors import Invalid, TimetravelError, first_line
 
+from .abilities import examine
 from .cases import run_case
 from .description import describe
 from .event_loops import drive
@@ -21,7 +23,7 @@ from .loader import LoadedGraph, load
 from .protocol import messages
 from .protocol.forks import ForkJob, ForkOutcome
 from .protocol.jobs import GraphSpec, Outcome
-from .protocol.specs import Snapshot
+from .protocol.specs import Ability, Interpreter, Snapshot
 from .savers.stores import OpenedStore, metered, open_store
 from .source_files import Importer
 
@@ -31,11 +33,13 @@ class Program:
 
     graph: LoadedGraph  # of the job in hand
 
-    def __init__(self, link: WorkerLink) -> None:
+    def __init__(self, link: WorkerLink, interpreter: Interpreter) -> None:
+        self.interpreter = interpreter
         self.link, self.importer, self.store = link, Importer(), OpenedStore()
         self._graphs: dict[tuple[str, str], LoadedGraph] = {}
 
     def serve(self) -> None:
+        self.link.send(self.interpreter)
         self.importer.install()
         while True:
             # The loop runs meanwhile, for whatever a graph's context manager keeps alive in it.
@@ -44,6 +48,8 @@ class Program:
                 self.importer.snapshot = request.snapshot
                 continue
             try:
+                if request.verb in NEEDS:
+                    self._require(NEEDS[request.verb])
                 if request.spec:
                     self._load(request.spec)
                 self.link.send(messages.JobDone(drive(VERBS[request.verb](self, request))))
@@ -51,7 +57,11 @@ class Program:
                 self.link.send(messages.JobRaised(type(error).__name__, str(error)))
             except (Exception, SystemExit) as error:
                 kind = type(error).__name__
-                self.link.send(messages.JobRaised(kind, first_line(error), traceback.format_exc()))
+                self.link.send(messages.JobRaised(kind, _explain(error), traceback.format_exc()))
+
+    def _require(self, ability: Ability) -> None:
+        if refusal := self.interpreter.refusals.get(ability):
+            raise Invalid(refusal)
 
     def _load(self, spec: GraphSpec) -> None:
         """Import a graph, once. This is done on the main thread, while no loop is running."""
@@ -94,10 +104,28 @@ VERBS: dict[messages.Verb, Callable[[Program, messages.JobRequest], Coroutine[An
     "trim": lambda self, job: self.store.trim(job, self.link.permit_write),
     "close_store": lambda self, job: self.store.close(),
 }
+NEEDS: dict[messages.Verb, Ability] = {
+    "preview": "live",
+    "live": "live",
+    "preview_fork": "experiments",
+    "fork": "experiments",
+    "case": "experiments",
+}
+
+
+def _explain(error: BaseException) -> str:
+    """The error's first line. A missing package most often means the wrong interpreter."""
+    if not isinstance(error, ModuleNotFoundError):
+        return first_line(error)
+    return (
+        f"{first_line(error)} in {sys.executable}. Install it there, or give the interpreter that "
+        "runs your application with --python."
+    )
 
 
 def serve(descriptor: int) -> None:
     """Take jobs from the pipe with this descriptor, until the worker closes it."""
     # A service manager may signal every process. The worker says when this one is to stop.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    Program(WorkerLink(messages.MessagePipe(Connection(descriptor)))).serve()
+    interpreter = examine()
+    Program(WorkerLink(messages.MessagePipe(Connection(descriptor))), interpreter).serve()

@@ -87,18 +87,7 @@ def _pause(review: Review, history: ArchivedHistory) -> Pause:
     question = open_reviews.question_of(review, history)
     if question is None:
         return Pause("breakpoint", review.ns, review.checkpoint_id, review.node)
-    return Pause(
-        "interrupt",
-        review.ns,
-        review.checkpoint_id,
-        review.node,
-        task_id=question.task.id or "",
-        task_path=question.task.path,
-        interrupt_id=question.interrupt.id or "",
-        number=question.number,
-        digest=question.interrupt.digest,
-        crashed=question.crashed,
-    )
+    return Pause.at_question(question, review.node)
 
 
 class LiveKind(RunKind):

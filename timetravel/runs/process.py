@@ -21,7 +21,7 @@ from timetravel.runner.protocol.cases import Observation
 from timetravel.runner.protocol.forks import ForkOutcome
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec, Sample, Unbuilt
 from timetravel.runner.protocol.messages import JobRequest, MessagePipe, Verb
-from timetravel.runner.protocol.specs import Snapshot
+from timetravel.runner.protocol.specs import Interpreter, Snapshot
 
 from .interpreters import environment_for
 from .supervisor import JobFailed, JobKilled, Supervisor
@@ -111,6 +111,11 @@ class RunnerProcess:
             raise NeedsThread(info.error, info.traceback)
         return info
 
+    def interpreter(self, spec: GraphSpec) -> Interpreter | None:
+        """What the graph's last child said of its interpreter, if it got that far."""
+        child = self._children.get(spec.python)
+        return child.interpreter if child else None
+
     def imported(self) -> Snapshots:
         """What the present children have imported."""
         found = Snapshots()
@@ -147,7 +152,8 @@ class Child:
     def __init__(self, python: str, *, storeless: bool, niceness: int) -> None:
         ours, theirs = Pipe()
         self._pipe, self._storeless = MessagePipe(ours), storeless
-        self._python, self._greeted = python or sys.executable, False
+        self._python = python or sys.executable
+        self.interpreter: Interpreter | None = None  # known once it has answered a job
         arguments = [theirs.fileno(), niceness, Path(msgpack.__file__).parent]
         with theirs:
             try:
@@ -195,11 +201,14 @@ class Child:
                 f"The process that runs the graph was not understood: {error}"
             ) from None
         match message:
-            case messages.Hello(messages.VERSION):
-                self._greeted = True
-            case messages.Hello() | messages.Unfit():
+            case messages.Hello(version) if version != messages.VERSION:
                 self.kill()
-                raise ChildDied(getattr(message, "reason", _OTHER_VERSION))
+                raise ChildDied(_OTHER_VERSION)
+            case messages.Unfit(reason):
+                self.kill()
+                raise ChildDied(reason)
+            case Interpreter():
+                self.interpreter = message
             case messages.JobDone(result):
                 return messages.JobDone(_without_secrets(result))
         if message is None and not self.alive:  # something that it forked keeps the pipe open
@@ -219,7 +228,7 @@ class Child:
         self.kill()
         code = self._process.returncode
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-        if code >= 0 and not self._greeted:
+        if code >= 0 and not self.interpreter:
             return ChildDied(f"{self._python} {how} before it could run a graph. {_CHECK_PATH}")
         return ChildDied(f"The process that runs the graph {how}.")
 

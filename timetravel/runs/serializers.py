@@ -153,6 +153,16 @@ class HeardSerializer(shared.ModelSerializer[Run]):
         return run.cancel_requested or run.status not in Run.LOCKING
 
 
+class InterpreterSerializer(shared.Serializer):
+    path = serializers.CharField()
+    python = serializers.CharField(help_text="Its version.")
+    packages = serializers.DictField(child=serializers.CharField())
+    self_checked = serializers.BooleanField(help_text="Its versions are not among the tested ones.")
+    refusals = serializers.DictField(
+        child=serializers.CharField(), help_text='Why "live" runs or "experiments" are not safe.'
+    )
+
+
 class GraphSerializer(shared.ModelSerializer[Graph]):
     state = serializers.CharField()
     error = shared.TextOrNullField()
@@ -162,12 +172,13 @@ class GraphSerializer(shared.ModelSerializer[Graph]):
     changed_files = shared.StringListField(source="loaded.changed")
     reloading = serializers.BooleanField(source="loaded.reloading")
     reload_error = shared.TextOrNullField(source="loaded.reload_error")
+    interpreters = InterpreterSerializer(many=True)
 
     class Meta:
         model = Graph
         fields = (
             *("name", "state", "error", "levels", "code"),
-            *("stale", "changed_files", "reloading", "reload_error"),
+            *("stale", "changed_files", "reloading", "reload_error", "interpreters"),
         )
 
     def to_representation(self, graph: Any) -> dict[str, Any]:

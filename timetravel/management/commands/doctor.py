@@ -1,6 +1,6 @@
 """`timetravel doctor`: checks of the whole set-up, a line each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -18,9 +18,10 @@ from timetravel.models import Graph, Review, Source
 from timetravel.models.kinds import kinds_where
 from timetravel.monitoring.health.thresholds import worker_problems, workers_by_queue
 from timetravel.monitoring.notifications.channels import endpoint_problems
-from timetravel.reviews.checks import Rehearse, diagnose_reviews, policy_problems
+from timetravel.reviews.checks import diagnose_reviews, policy_problems
 from timetravel.reviews.context import ReviewContext
-from timetravel.runner.protocol.jobs import GraphSpec
+from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec
+from timetravel.runner.protocol.specs import Interpreter
 from timetravel.runs.cluster import broker_url, processes
 from timetravel.runs.graphs import registry
 from timetravel.runs.graphs.registry import unsaved_graph
@@ -80,34 +81,29 @@ class Command(base.Command):
     def _graphs(self, specs: list[GraphSpec]) -> Iterator[Diagnosis]:
         if not specs:
             yield "note", "No graph was named. Check them with: doctor --graphs langgraph.json"
-            yield from self._reviews(Catalog(), None)  # as the last server described its graphs
+            yield from self._reviews(Catalog())  # as the last server described its graphs
             return
         with closing(RunnerProcess()) as host:
             graphs, broken = self._loaded, []
+            reported: list[Interpreter] = []
             for spec in specs:
-                try:
-                    info = registry.describe(host, spec)
-                except NeedsThread as error:
-                    why = f"Its factory raised {error}, and no thread has a config that it accepts."
+                found = _describe(host, spec)
+                if (interpreter := host.interpreter(spec)) and interpreter not in reported:
+                    reported.append(interpreter)
+                    names = [other.name for other in specs if other.python == spec.python]
+                    yield from _interpreter(interpreter, names)
+                if isinstance(found, GraphInfo):
+                    graphs.append(unsaved_graph(spec, found))
+                    yield from _loaded_graph(spec, found)
+                    continue
+                why = str(found)
+                if isinstance(found, NeedsThread):
+                    why = f"Its factory raised {why}, and no thread has a config that it accepts."
                     yield "note", f"graph {spec.name} cannot be checked yet. {why}"
-                    broken.append(Graph(name=spec.name, state=Graph.State.BROKEN, error=why))
-                    continue
-                except GraphFailed as error:
-                    yield "FIX", f"graph {spec.name} ({spec.target}) does not load: {error}"
-                    broken.append(Graph(name=spec.name, state=Graph.State.BROKEN, error=str(error)))
-                    continue
-                graphs.append(unsaved_graph(spec, info))
-                if info.invoke:
-                    call = "ainvoke" if info.invoke == "async" else "invoke"
-                    yield "ok", f"graph {spec.name} loads, and is called with {call}"
                 else:
-                    mixed = "has parts that are only sync, and others that are only async"
-                    yield "FIX", f"graph {spec.name} {mixed}. Set invoke in [graphs.{spec.name}]."
-                if info.required_context and not info.has_hook:
-                    needs = ", ".join(info.required_context)
-                    yield "note", f"graph {spec.name} needs {needs} from metadata or a context hook"
-            rehearse = partial(_rehearse, host, {spec.name: spec for spec in specs})
-            yield from self._reviews(Catalog([*graphs, *broken]), rehearse)
+                    yield "FIX", f"graph {spec.name} ({spec.target}) does not load: {why}"
+                broken.append(Graph(name=spec.name, state=Graph.State.BROKEN, error=why))
+            yield from self._reviews(Catalog([*graphs, *broken]), host, specs)
 
     def _policies(self) -> Iterator[Diagnosis]:
         for problem in (*policy_problems(self._loaded), *endpoint_problems()):
@@ -127,9 +123,13 @@ class Command(base.Command):
                 deaf = f"The worker {process.name} hears nothing from the broker."
                 yield "FIX", f"{deaf} Work goes on. Check Redis and TIMETRAVEL_BROKER_URL."
 
-    def _reviews(self, catalog: Catalog, rehearse: Rehearse | None) -> Iterator[Diagnosis]:
+    def _reviews(
+        self, catalog: Catalog, host: RunnerProcess | None = None, specs: Sequence[GraphSpec] = ()
+    ) -> Iterator[Diagnosis]:
         if conf.read_only():
             return
+        by_name = {spec.name: spec for spec in specs}
+        rehearse = partial(_rehearse, host, by_name) if host else None
         found = diagnose_reviews(catalog, rehearse)
         for obstacle, reviews in found.obstacles.items():
             which = f"the review of thread {reviews[0].thread.thread_id}"
@@ -144,10 +144,39 @@ class Command(base.Command):
         opened = kinds_where(lambda kind: kind.has_saver)
         resumed = Source.objects.filter(kind__in=opened, read_only=False, hand_over=False)
         for source in resumed.filter(pk__in=waiting):
+            names = found.graphs[source.pk] & by_name.keys()
             try:
-                require_writable(address_of(source).target, source.schema)
+                for python in sorted({by_name[name].python for name in names}) or [""]:
+                    require_writable(address_of(source).target, source.schema, python)
             except TimetravelError as error:
                 yield "FIX", f"the reviews of source {source} could not be carried out: {error}"
+
+
+def _describe(host: RunnerProcess, spec: GraphSpec) -> GraphInfo | GraphFailed:
+    try:
+        return registry.describe(host, spec)
+    except GraphFailed as error:
+        return error
+
+
+def _interpreter(interpreter: Interpreter, graphs: list[str]) -> Iterator[Diagnosis]:
+    yield "ok", f"{interpreter.path} runs {', '.join(graphs)}: {interpreter.versions}"
+    if interpreter.passed_self_check:
+        yield "note", "timetravel's tests do not cover these, but they passed its self-check."
+    for refusal in interpreter.refusals.values():
+        yield "FIX", refusal
+
+
+def _loaded_graph(spec: GraphSpec, info: GraphInfo) -> Iterator[Diagnosis]:
+    if info.invoke:
+        call = "ainvoke" if info.invoke == "async" else "invoke"
+        yield "ok", f"graph {spec.name} loads, and is called with {call}"
+    else:
+        mixed = "has parts that are only sync, and others that are only async"
+        yield "FIX", f"graph {spec.name} {mixed}. Set invoke in [graphs.{spec.name}]."
+    if info.required_context and not info.has_hook:
+        needs = ", ".join(info.required_context)
+        yield "note", f"graph {spec.name} needs {needs} from metadata or a context hook"
 
 
 def _rehearse(

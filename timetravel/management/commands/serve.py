@@ -130,7 +130,10 @@ class Command(base.Command):
             hand_overs = Source.objects.filter(origin=None).values_list("hand_over", flat=True)
             if not specs and set(hand_overs) != {True}:
                 self.note(NO_GRAPHS)
-            for problem in (*policy_problems(Catalog().usable), *endpoint_problems()):
+            graphs = Catalog().usable
+            for one in {one.path: one for graph in graphs for one in graph.interpreters}.values():
+                self.note(base.shown(f"Graphs run in {one.path}: {one.versions}."))
+            for problem in (*policy_problems(graphs), *endpoint_problems()):
                 self.note(base.shown(problem))
             self._greet(url, always_link=always_link)
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 from timetravel.errors import Invalid
 from timetravel.formats import wire
 from timetravel.formats.rows import CheckpointRow, Key, WriteRow
+from timetravel.formats.status import Question
 from timetravel.formats.store_claims import Claimant
 from timetravel.formats.tool_calls import Toolbox
 
@@ -86,6 +87,20 @@ class Pause:
     number: int = 0
     digest: str = ""
     crashed: bool = False  # an answer is stored, and the node raised after it
+
+    @classmethod
+    def at_question(cls, question: Question, node: str) -> "Pause":
+        return cls(
+            "interrupt",
+            *question.key,
+            node,
+            task_id=question.task.id or "",
+            task_path=question.task.path,
+            interrupt_id=question.interrupt.id or "",
+            number=question.number,
+            digest=question.interrupt.digest,
+            crashed=question.crashed,
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """The messages between the server and a runner process, and the pipe that carries them.
 
-The runner first says `Hello`, and then does one job at a time:
+The runner first says `Hello` and describes its `Interpreter`. Then it does one job at a time:
 
     server                          runner
     JobRequest          ------>

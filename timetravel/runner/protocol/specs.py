@@ -1,15 +1,21 @@
-"""Where a graph's code is, and a snapshot of its files. No graph code is imported."""
+"""Where a graph's code is, the interpreter that runs it, and a snapshot of its files.
+
+No graph code is imported.
+"""
 
 import hashlib
 import os
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from timetravel.errors import Invalid
 
 from .jobs import GraphSpec
+
+# "live" covers decisions and live actions, and "experiments" covers cases too.
+Ability = Literal["live", "experiments"]
 
 
 def spec_from_target(text: str, root: Path) -> GraphSpec:
@@ -32,6 +38,26 @@ def split_target(target: str) -> tuple[str, str]:
 def is_javascript(target: str) -> bool:
     suffixes = (".js", ".mjs", ".cjs", ".jsx", ".ts", ".mts", ".cts", ".tsx")
     return target.endswith(suffixes) or target.rpartition(":")[0].endswith(suffixes)
+
+
+@dataclass(frozen=True, slots=True)
+class Interpreter:
+    """What a runner says about the Python that it runs in."""
+
+    path: str
+    python: str  # its version
+    packages: dict[str, str]  # the versions of LangGraph, its savers and LangChain
+    self_checked: bool = False  # they are not among the tested ones, so scratch graphs were run
+    refusals: dict[Ability, str] = field(default_factory=dict)  # what is not safe here, and why
+
+    @property
+    def versions(self) -> str:
+        packages = (f"{name} {version}" for name, version in self.packages.items())
+        return ", ".join([f"Python {self.python}", *packages])
+
+    @property
+    def passed_self_check(self) -> bool:
+        return self.self_checked and not self.refusals
 
 
 @dataclass(slots=True)

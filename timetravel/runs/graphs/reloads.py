@@ -24,6 +24,7 @@ from timetravel.audit.log import record
 from timetravel.errors import Conflict, Forbidden
 from timetravel.models import Graph
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec
+from timetravel.runner.protocol.specs import Interpreter
 from timetravel.runs import cluster
 from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess, Snapshots
 
@@ -48,6 +49,7 @@ class Load:
     changed: list[str]  # the files that differ by now
     reloads: int  # the last request that it has dealt with
     error: str  # why that request left the old code in place
+    interpreter: dict[str, Any] | None = None  # a `runner.protocol.specs.Interpreter`
 
 
 class CodeStatus:
@@ -114,10 +116,12 @@ class _Loading:
 
     def __init__(self, specs: Sequence[GraphSpec], host: RunnerProcess) -> None:
         self.results: dict[str, Description] = {}
+        self.interpreters: dict[str, Interpreter | None] = {}
         self.samplers: dict[str, Sampler] = {}  # of the factories that no thread has suited yet
         self.snapshots = host.snapshots = Snapshots(host.snapshots or {})
         for spec in specs:
             self.results[spec.name] = self._describe(spec, host)
+            self.interpreters[spec.name] = host.interpreter(spec)
             self.snapshots.update(host.imported())  # the next graph may kill its child
 
     def _describe(self, spec: GraphSpec, host: RunnerProcess) -> Description:
@@ -191,6 +195,9 @@ class LoadedCode:
             self._graphs.update(edited={})
             for spec in self._specs:
                 self._publish(spec, loading.results[spec.name])
+        found = filter(None, loading.interpreters.values())
+        for refusal in sorted({why for one in found for why in one.refusals.values()}):
+            log.warning("%s", refusal)
         self._refresh_statuses()
 
     def _publish(self, spec: GraphSpec, result: Description) -> None:
@@ -283,6 +290,7 @@ class LoadedCode:
         for spec in self._specs:
             snapshot = snapshots.of(spec)
             files = sorted(snapshot.files.get(spec.name, set()) & changes.keys())[:_LISTED_FILES]
+            interpreter = self._live.interpreters[spec.name] if self._live else None
             load = Load(
                 process=self._process,
                 shared=self._shared,
@@ -290,6 +298,7 @@ class LoadedCode:
                 changed=[_short(Path(file), Path(spec.root)) for file in files],
                 reloads=self._reloads.get(spec.name, 0),
                 error=self._reload_error,
+                interpreter=asdict(interpreter) if interpreter else None,
             )
             if asdict(load) not in published.get(spec.name, []):
                 self._write(spec.name, load)
