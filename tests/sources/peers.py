@@ -140,3 +140,61 @@ class SaverPeer(Peer):
 def _at(thread_id, ns, checkpoint_id=None):
     pinned = {"checkpoint_id": checkpoint_id} if checkpoint_id else {}
     return {"configurable": {"thread_id": thread_id, "checkpoint_ns": ns, **pinned}}
+
+
+class ServerPeer(Peer):
+    """An application on `langgraph dev` or Aegra, which is asked through its raw API."""
+
+    kind = "agent_server"
+
+    def __init__(self, server):
+        self.server, self.address, self._graphs = server, server.url, {}
+
+    def start(self, graph):
+        self._graphs[thread_id := self.server.start(graph)] = graph
+        return thread_id
+
+    def answer(self, thread_id, value):
+        self.server.run(thread_id, self._graphs[thread_id], command={"resume": value})
+
+    def fail(self, thread_id):
+        with self.server.fault("fail", thread_id):
+            self.answer(thread_id, True)
+
+    def branch(self, thread_id, checkpoint_id):
+        edit = {"values": {"note": "edited"}, "checkpoint_id": checkpoint_id}
+        self.server.call("POST", f"/threads/{thread_id}/state", edit)
+
+    def delete(self, thread_id):
+        self.server.call("DELETE", f"/threads/{thread_id}")
+
+    def history(self, thread_id, ns=""):
+        steps, asked = {}, {"limit": 1000, "checkpoint": {"checkpoint_ns": ns}}
+        for state in self.server.call("POST", f"/threads/{thread_id}/history", asked):
+            steps[ns, state["checkpoint_id"]] = Step.of(
+                state["parent_checkpoint_id"],
+                state["values"],
+                [task["name"] for task in state["tasks"]],
+                [task["name"] for task in state["tasks"] if task["error"]],
+            )
+            for task in state["tasks"]:
+                inner = f"{ns}|{task['name']}:{task['id']}".removeprefix("|")
+                steps |= self.history(thread_id, inner)
+        return steps
+
+    def questions(self, thread_id):
+        return [question["value"] for question in self.server.state(thread_id)["interrupts"]]
+
+    def contents(self, thread_id):
+        thread = self.server.call("GET", f"/threads/{thread_id}")
+        return thread, self.server.state(thread_id), self.server.runs(thread_id)
+
+    def wrong_addresses(self):
+        place = self.address.removeprefix("http://")
+        return [
+            f"http://nobody:{PASSWORD}@127.0.0.1:{free_port()}",
+            f"https://nobody:{PASSWORD}@{place}",
+            f"http://nobody:{PASSWORD}@{place}/docs",
+            f"http://nobody:p/{PASSWORD}@{PASSWORD}@{place}",
+            f"{self.address}?key={PASSWORD}",
+        ]

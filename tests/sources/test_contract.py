@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.archive.reading import ingest, picture, report
-from tests.sources.peers import PASSWORD, SaverPeer, Step
+from tests.sources.peers import PASSWORD, SaverPeer, ServerPeer, Step
 from tests.support.dashboards import wait_for
 from tests.support.fixtures import application
 from timetravel.errors import Invalid, SourceError
@@ -26,10 +26,20 @@ def on_saver(kind, store=None):
     return opened
 
 
+def on_server(kind):
+    @contextmanager
+    def opened(request):
+        yield ServerPeer(request.getfixturevalue("shared_server")(kind).emptied())
+
+    return opened
+
+
 # By the name of the case: the kind of source, and what opens its peer, given pytest's `request`.
 PEERS = {
     "sqlite": ("sqlite", on_saver("sqlite")),
     "postgres": ("postgres", on_saver("postgres")),
+    "langgraph-dev": ("agent_server", on_server("langgraph")),
+    "aegra": ("agent_server", on_server("aegra")),
 }
 
 

@@ -100,6 +100,13 @@ class Server:
         assert reply.is_success, reply.text
         return reply.json() if reply.content else None
 
+    def emptied(self):
+        """The server without the threads of earlier tests, which attaching it would read."""
+        while threads := self.call("POST", "/threads/search", {"limit": 100}):
+            for thread in threads:
+                self.call("DELETE", f"/threads/{thread['thread_id']}")
+        return self
+
     def start(self, graph, values=None, *, metadata=None, thread_id=None, **options):
         """The ID of a new thread, whose first run has paused or ended. `options` are the run's."""
         thread_id = thread_id or str(uuid.uuid4())

@@ -33,7 +33,7 @@ _SOURCES = sql.Table(
     Source,
     only=[
         *("id", "name", "kind", "origin", "graph", "interrupt_before", "interrupt_after"),
-        *("index_encrypted", "key_paths", "attached_at"),
+        *("index_encrypted", "key_paths", "attached_at", "server_url"),
     ],
 )
 _SOURCE = f"SELECT {_SOURCES.columns} FROM {_SOURCES.name} WHERE id = %s"

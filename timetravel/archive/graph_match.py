@@ -5,7 +5,7 @@ from typing import Any
 
 from timetravel.formats import channels
 from timetravel.formats.status import Stop
-from timetravel.models import Graph, Thread
+from timetravel.models import Graph, ServedGraph, Thread
 
 METADATA_NAMES = ("graph_id", "graph", "graph_name", "lc_agent_name", "assistant_id")
 
@@ -30,6 +30,7 @@ def level_of(graph: Graph, ns: str) -> dict[str, Any]:
 class Catalog:
     def __init__(self, graphs: list[Graph] | None = None) -> None:
         self.graphs = list(Graph.objects.defer("traceback")) if graphs is None else graphs
+        self._served: dict[int, list[Graph]] = {}
 
     @classmethod
     def for_experiments(cls) -> "Catalog":
@@ -41,7 +42,25 @@ class Catalog:
         """The graphs that the server was started with, whether or not they loaded."""
         return [graph for graph in self.graphs if graph.state != Graph.State.ABSENT]
 
+    def described(self, thread: Thread) -> GraphMatch:
+        """The graph to show and check the thread by: as its own server has it, or else `match`.
+
+        A server's graph is no row of `Graph`, and has no code here.
+        """
+        source = thread.source
+        if source.server_url and source.pk not in self._served:
+            served = ServedGraph.objects.filter(source=source).values_list("name", "info")
+            ready = Graph.State.READY
+            self._served[source.pk] = [Graph(name=n, info=info, state=ready) for n, info in served]
+        if graphs := self._served.get(source.pk):
+            if named := [graph for graph in graphs if graph.name == thread.keys.get("graph_id")]:
+                return GraphMatch(named, "named and described by its server")
+            if "graph_id" not in thread.keys and (found := self._match(thread, graphs)).candidates:
+                return found
+        return self.match(thread)
+
     def match(self, thread: Thread) -> GraphMatch:
+        """The graph whose code is, or was, loaded here."""
         found = self._match(thread, self.usable)
         return found if found.candidates else self._match(thread, self.graphs)
 
@@ -70,7 +89,9 @@ class Catalog:
 
     def breakpoint_at(self, thread: Thread, stop: Stop) -> tuple[str, str] | None:
         """("before" or "after", the node), if a breakpoint is declared where the thread stopped."""
-        declared = [level_of(graph, stop.key.ns) for graph in self.match(thread).candidates]
+        declared = [level_of(graph, stop.key.ns) for graph in self.described(thread).candidates]
+        if stop.listing:
+            declared.append({"before": stop.listing.before, "after": stop.listing.after})
         if not stop.key.ns:
             source = thread.source
             declared.append({"before": source.interrupt_before, "after": source.interrupt_after})

@@ -306,8 +306,8 @@ def possible_queues(review: Review, graphs: set[str]) -> dict[str, str]:
 
 
 def graph_names(thread: Thread, catalog: Catalog) -> set[str]:
-    """The graphs that may have written it: loaded ones, or else those that its source names."""
-    if found := catalog.match(thread).candidates:
+    """The graphs that may have written it: known ones, or else those that its source names."""
+    if found := catalog.described(thread).candidates:
         return {graph.name for graph in found}
     named = {str(thread.keys.get(name, "")) for name in METADATA_NAMES}
     return {thread.source.graph, *named} - {""}

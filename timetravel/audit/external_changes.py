@@ -170,6 +170,9 @@ class _ChangeSearch:
 
     def _was_resumed(self, paused: Step, step: Step) -> bool:
         """Whether `step` came of a resume. Only that notes versions under `__interrupt__`."""
+        before, after = self._history.outline(paused.key), self._history.outline(step.key)
+        if before and after and after.listing:  # a server's API has no versions, but names runs
+            return before.metadata.get("run_id") != after.metadata.get("run_id")
         noted = []
         for row in map(self._history.row, (paused.key, step.key)):
             seen = Contents(row).envelope.get("versions_seen") if row else None

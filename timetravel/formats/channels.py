@@ -32,6 +32,8 @@ RUN_TAG = "timetravel_run"
 CLAIM_TAG = "timetravel_claim"
 # With it, in a tool message's `response_metadata`: the tool did not write this message.
 BY_HAND = "timetravel_by_hand"
+# In the metadata of a head that was read from a server's API: that of its thread.
+THREAD = "timetravel_thread"
 _OWN_METADATA = frozenset(
     {"source", "step", "parents", "writes", "counters_since_delta_snapshot", "run_id"}
     | {"thread_id", "thread_ts", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
@@ -57,7 +59,9 @@ def node_path(ns: str, node: str) -> str:
 
 
 def application_metadata(metadata: dict[str, object]) -> dict[str, object]:
-    """The scalars that the application put into its config."""
+    """The scalars that the application put into its config, or gave its thread on a server."""
+    if isinstance(of_thread := metadata.get(THREAD), dict):
+        metadata = metadata | {str(key): value for key, value in of_thread.items()}
     return {
         key: value
         for key, value in metadata.items()

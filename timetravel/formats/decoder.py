@@ -38,6 +38,8 @@ _MAX_DIMENSIONS = 32
 _COMPARED_PARTS = 64
 SNAPSHOT = "DeltaSnapshot"
 _NUMPY, _TRANSCRIPT = 6, 8
+# Stands for a value that exists, in a row that was made from a server's JSON.
+UNTOLD = msgpack.ExtType(100, b"\xc0")
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 _TOO_MANY = f"made of more than {MAX_ELEMENTS:,} elements"
 _TOO_NESTED = f"objects nested more than {MAX_OBJECT_DEPTH} deep"
@@ -342,6 +344,8 @@ class _MsgpackReader:
             return {_hashable(key): value for key, value in pairs}
 
     def _object(self, code: int, data: bytes) -> Any:
+        if code == UNTOLD.code:
+            return Unreadable("not given by the server's API")
         if code == _TRANSCRIPT:
             return Unreadable("a pointer to a transcript that is kept outside the checkpoint")
         if not 0 <= code <= DELTA_SNAPSHOT:

@@ -19,6 +19,33 @@ from .values import Unreadable, unwrap
 
 _GREGORIAN_EPOCH = dt.datetime(1582, 10, 15, tzinfo=dt.timezone.utc)
 _PLAIN_CODECS = ("msgpack", "json", "null", "bytes", "bytearray")
+# The key of a `Listing` in a checkpoint's envelope.
+LISTING = "timetravel_listing"
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """What runs next, as a server's API lists it. Only a row that was made from JSON has one.
+
+    Each task has its ID, its node, and its place among the Sends, or None. `partial` marks a graph
+    that the server does not know, and so shows with only the fields and nodes of the outer one.
+    `before` and `after` are the breakpoints that the run was given which stopped here.
+    """
+
+    tasks: list[tuple[str, str, int | None]]
+    partial: bool = False
+    before: list[str] = field(default_factory=list)
+    after: list[str] = field(default_factory=list)
+
+    @classmethod
+    def load(cls, data: Any) -> "Listing | None":
+        match data:
+            case {"tasks": list(tasks), "before": list(before), "after": list(after)}:
+                sound = [task for task in tasks if isinstance(task, list) and len(task) == 3]
+                listed = [(str(a), str(b), at if type(at) is int else None) for a, b, at in sound]
+                sides = [*map(str, before)], [*map(str, after)]
+                return cls(listed, bool(data.get("partial")), *sides)
+        return None
 
 
 @dataclass(slots=True)
@@ -38,6 +65,7 @@ class Outline:
     sends: list[Any] | None = None
     fields: dict[str, int] = field(default_factory=dict)
     deltas: frozenset[str] = frozenset()
+    listing: Listing | None = None
     # Set if what runs next cannot be told; `flaw` is also set if only some state is unreadable.
     problem: Unreadable | None = None
     flaw: Unreadable | None = None
@@ -151,6 +179,8 @@ def read_outline(row: CheckpointRow, contents: Contents | None = None) -> Outlin
 
     version = envelope["v"] if type(envelope.get("v")) is int else 1
     versions = _counters(envelope.get("channel_versions"))
+    if listing := Listing.load(envelope.get(LISTING)):
+        versions = dict.fromkeys(contents.names, 0)
     seen = {
         node: _counters(counters)
         for node, counters in _mapping(envelope.get("versions_seen")).items()
@@ -193,6 +223,7 @@ def read_outline(row: CheckpointRow, contents: Contents | None = None) -> Outlin
         sends=None if version < 4 and row.body.codec == "jsonb" and not sends else _sends(sends),
         fields=fields,
         deltas=deltas,
+        listing=listing,
         problem=problem,
         flaw=problem or bad_metadata or _first_unreadable(map(contents.value, odd)),
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from . import channels
 from .history import History, calling_task
-from .outline import Outline
+from .outline import Listing, Outline
 from .rows import Encoded, Key
 from .tasks import Interrupt, Kind, Task, interrupt_id
 from .values import Unreadable
@@ -32,6 +32,7 @@ class Stop:
     key: Key
     before: list[str]
     after: list[str]
+    listing: Listing | None = None
 
 
 @dataclass(slots=True)
@@ -83,7 +84,8 @@ def _visit(history: History, key: Key, standing: Standing, depth: int) -> None:
         before = len(standing.questions), len(standing.failures), len(standing.busy)
         inner = [head for head in subgraphs if _called_by(head, key, task)]
         for head in inner:
-            _visit(history, head, standing, depth + 1)
+            if _tells_its_standing(history, head):
+                _visit(history, head, standing, depth + 1)
         if inner and _waits_itself(key, task):
             del standing.failures[before[1] :]  # the node caught its subgraph's error
         if before == (len(standing.questions), len(standing.failures), len(standing.busy)):
@@ -91,7 +93,15 @@ def _visit(history: History, key: Key, standing: Standing, depth: int) -> None:
     untouched = not subgraphs and not any(task.writes for task in tasks)
     if untouched and unfinished and outline.origin != "input":
         after = _last_nodes(history, outline)
-        standing.stops.append(Stop(key, history.next_nodes(key), after))
+        standing.stops.append(Stop(key, history.next_nodes(key), after, outline.listing))
+
+
+def _tells_its_standing(history: History, head: Key) -> bool:
+    """False for a graph that a server shows only in part, unless that part has its question."""
+    outline = history.outline(head)
+    if not (outline and outline.listing and outline.listing.partial):
+        return True
+    return any(task.interrupts and not task.finished for task in history.tasks(head))
 
 
 def _innermost_first(task: Task) -> tuple[bool, int, int]:

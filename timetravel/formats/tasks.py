@@ -17,12 +17,13 @@ import xxhash
 
 from . import channels
 from .channels import PULL, PUSH
-from .decoder import decode
+from .decoder import UNTOLD, decode
 from .outline import Outline
-from .rows import Encoded, WriteRow
+from .rows import Encoded, WriteRow, pack
 from .values import one_line, plain, types_in, unwrap
 
 _HANDLER = "node_error_handler"
+_UNTOLD = decode(Encoded("msgpack", pack(UNTOLD)))
 
 
 def _bytes(text: str) -> bytes:
@@ -97,6 +98,8 @@ class Shape:
         # @task calls and error handlers are listed there too, but nothing triggers them.
         self.nodes.update(node for node, triggers in outline.seen.items() if triggers)
         self.fields.update(outline.deltas, outline.fields.keys() & outline.versions.keys())
+        if outline.listing:
+            self.nodes.update(node for _, node, _ in outline.listing.tasks)
         for name in outline.versions:
             if channels.is_trigger(name):
                 self.nodes.add(name.rpartition(":")[2])
@@ -254,6 +257,14 @@ def read_tasks(
             task.writes = unclaimed.pop(task.id).writes
         return task
 
+    if outline.listing:
+        listed = [_listed(*entry) for entry in outline.listing.tasks]
+        for task in listed:
+            if found := unclaimed.pop(task.id or "", None):
+                task.writes = found.writes
+        listed.sort(key=lambda task: task.path)
+        return listed + [_identify(task, outline, shape) for task in unclaimed.values()]
+
     tasks = [
         claim(Task(node, Kind.NODE, f"{PULL}, {node}"), _pull_ids(outline, node, fired, shape))
         for node, fired in sorted(_triggered(outline, shape).items())
@@ -271,6 +282,12 @@ def read_tasks(
         tasks = _merge(tasks, [_identify(task, outline, shape) for task in unclaimed.values()])
     _name_handlers(tasks, outline)
     return tasks
+
+
+def _listed(task_id: str, node: str, position: int | None) -> Task:
+    if position is None:
+        return Task(node, Kind.NODE, f"{PULL}, {node}", task_id)
+    return Task(node, Kind.SEND, f"{PUSH}, {position:010}", task_id, _UNTOLD)
 
 
 def _name_handlers(tasks: list[Task], outline: Outline) -> None:

@@ -51,7 +51,7 @@ class Source(models.Model):
     # Everything that the store held at this time is in the archive.
     synced_at = models.DateTimeField(null=True)
     error = AnyText(default="")
-    # While a long read is under way: how many checkpoints are done, and how many there are.
+    # While a long read is under way: how much is done, and how much there is.
     progress = AnyJson(default=list)
     # What a mirroring client last reported about its saver.
     report = AnyJson(default=dict)
@@ -75,6 +75,11 @@ class Source(models.Model):
     def needs_hand_over(self) -> bool:
         """Whether its reviews cannot be decided until its application takes decisions over."""
         return self.capabilities.live and not (self.capabilities.can_resume or self.hand_over)
+
+    @property
+    def progress_unit(self) -> str:
+        """What `progress` counts. A server's API does not say how many checkpoints there are."""
+        return "checkpoints" if self.capabilities.lossless else "threads"
 
     @property
     def lags(self) -> bool:

@@ -9,6 +9,7 @@ import hashlib
 import os
 import re
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,9 +52,9 @@ class Location:
         return cls(address, store.schema, identity, store.server())
 
     @classmethod
-    def reach(cls, text: str, schema: str) -> "Location":
+    def reach(cls, text: str, schema: str, headers: Mapping[str, str] | None = None) -> "Location":
         """Reach the store that a person named. Raises SourceError unless it can be read."""
-        with (address := parse_address(text)).open(schema) as store:
+        with (address := address_given(text, headers)).open(schema) as store:
             return cls.of(address, store)
 
     def relatives(self) -> list[Source]:
@@ -102,7 +103,16 @@ class Location:
             "schema": self.schema,
             "url_env": url_env,
             "secret": encrypt_url(self.address.target) if encrypted else "",
+            **self.address.columns(),
         }
+
+
+def address_given(text: str, headers: Mapping[str, str] | None = None) -> Address:
+    """What a person named. Without headers, a server that is attached keeps those that it has."""
+    address = parse_address(text).with_headers(headers or {})
+    attached = Source.objects.filter(kind=address.backend.kind, server_url=address.shown)
+    source = None if headers else attached.first()
+    return address.of(source) if source else address
 
 
 def _relatives_of(identity: str) -> QuerySet[Source]:
@@ -148,11 +158,17 @@ def create_source(*, actor: Actor, **fields: Any) -> Source:
 
 
 def attach(
-    *, actor: Actor, address: str, name: str = "", schema: str = "", url_env: str = ""
+    *,
+    actor: Actor,
+    address: str,
+    name: str = "",
+    schema: str = "",
+    url_env: str = "",
+    headers: Mapping[str, str] | None = None,
 ) -> Source:
     """Attach a store once it proves readable. Attaching it again returns the same source."""
     require(actor, Permission.ADMINISTER)
-    location, name = Location.reach(address, schema), name.strip()
+    location, name = Location.reach(address, schema, headers), name.strip()
     shown = location.address.shown
     if same := location.source():
         if name and same.name != name:
@@ -199,11 +215,18 @@ def _readdress(actor: Actor, source: Source, columns: dict[str, Any], **details:
     return Source.objects.get(pk=source.pk)
 
 
-def move_source(*, actor: Actor, source: Source, address: str, schema: str = "") -> Source:
+def move_source(
+    *,
+    actor: Actor,
+    source: Source,
+    address: str,
+    schema: str = "",
+    headers: Mapping[str, str] | None = None,
+) -> Source:
     """Have a source follow its store to another server or file, which is then read in full."""
     # As for attaching: an admin of one source may not have the server open what they name.
     require(actor, Permission.ADMINISTER)
-    location = Location.reach(address, schema)
+    location = Location.reach(address, schema, headers)
     shown = location.address.shown
     if source.kind != location.address.backend.kind:
         kind = source.get_kind_display()

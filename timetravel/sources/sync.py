@@ -26,8 +26,9 @@ from timetravel.errors import SourceError, TimetravelError, first_line
 from timetravel.formats.rows import CheckpointRow, Row
 from timetravel.models import Checkpoint, Source, Thread
 
+from .agent_servers.graphs import GraphWatch
 from .backends import open_source
-from .backends.base import Cursor, Damaged, Disturbed, Gone, Store
+from .backends.base import Cursor, Damaged, Disturbed, Diverged, Gone, Store
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ _WORTH_GROUPS = 4
 _NICENESS = 10
 _FREE, _TAKEN, _DONE = range(3)
 
-# Told how many checkpoints were read so far, and how many there are to read.
+# Told how much was read so far, and how much there is to read, in `Source.progress_unit`s.
 Progress = Callable[[int, int], None]
 # Copies one group of threads, and gives the numbers of new checkpoints and writes.
 Copy = Callable[[Sequence[str]], tuple[int, int]]
@@ -89,6 +90,7 @@ class Sync:
         # it still lacks were erased, and need no second read. This is never saved: it names them.
         self._unarchived: dict[str, int] = {}
         self._progress = progress or (lambda done, total: None)
+        self._graphs = GraphWatch()
         self._result = Synced()
         self._read = self._total = 0
 
@@ -101,6 +103,7 @@ class Sync:
         changed = [] if scan.unchanged else list(self.store.changed_threads(scan.since))
         result.scan_seconds = time.monotonic() - began
         self._copy_all(changed, scan.since)
+        self._graphs.follow(self.source, changed=bool(changed))
         reread = scan.since is None and not scan.unchanged
         if census or reread or scan.may_have_lost:
             differing, unarchived = self._differing()
@@ -147,7 +150,7 @@ class Sync:
     def thread(self, thread_id: str, *, full: bool = False) -> None:
         """Bring one thread up to date now, without moving the cursor."""
         scan = self.store.scan_range({} if full or thread_id in self.skipped else self.cursor)
-        if not scan.unchanged:
+        if not (scan.unchanged and self.store.exact):
             self.skipped = {}
             self._copy_or_skip([thread_id], None if scan.may_have_lost else scan.since)
             if self.skipped:
@@ -156,8 +159,11 @@ class Sync:
     def read_whole(self, threads: list[tuple[str, int]]) -> None:
         """Copy all rows of these threads, given with their counts, without moving the cursor."""
         self._read, self._total = 0, sum(count for _, count in threads)
-        for group in batches(threads, GROUP_THREADS, GROUP_CHECKPOINTS):
+        for group in self._groups(threads):
             self._copy_or_skip(group, None)
+
+    def _groups(self, threads: list[tuple[str, int]]) -> list[list[str]]:
+        return list(batches(threads, GROUP_THREADS if self.store.exact else 1, GROUP_CHECKPOINTS))
 
     def _differing(self) -> tuple[dict[str, int], dict[str, int]]:
         """The store's counts: where the archive counts otherwise, and where it has no thread."""
@@ -169,7 +175,8 @@ class Sync:
         threads = self.source.threads.values_list("pk", "thread_id", "thinning__withheld")
         differing = {}
         for key, thread_id, withheld in threads.iterator():
-            if (count := counts.pop(thread_id, 0)) != archived.get(key, 0) + (withheld or 0):
+            ours = archived.get(key, 0) + (withheld or 0)
+            if (count := counts.pop(thread_id, 0)) != (ours if self.store.exact else min(ours, 1)):
                 differing[thread_id] = count
         return differing, counts
 
@@ -178,8 +185,8 @@ class Sync:
         for thread_id in [thread_id for thread_id, _ in threads if thread_id in self.skipped]:
             self._copy_or_skip([thread_id], None)
         others = [thread for thread in threads if thread[0] not in self.skipped]
-        groups = list(batches(others, GROUP_THREADS, GROUP_CHECKPOINTS))
-        if not (self._may_fork and since is None and can_fork(groups)):
+        groups = self._groups(others)
+        if not (self._may_fork and self.store.exact and since is None and can_fork(groups)):
             self._copy_groups(groups, since)
             return
         self._second = second = SecondReader(groups, self._open_copier)
@@ -233,8 +240,11 @@ class Sync:
 
     def _copy(self, thread_ids: Sequence[str], since: Any) -> None:
         for _ in range(_TRIES):
-            with suppress(Overtaken, Disturbed):
-                return self._copy_once(thread_ids, None if self.store.shallow else since)
+            try:
+                with suppress(Overtaken, Disturbed):
+                    return self._copy_once(thread_ids, None if self.store.shallow else since)
+            except Diverged:
+                since = None
         raise SourceError(f"Other processes keep syncing or changing {self.source} as it is read.")
 
     def _copy_once(self, thread_ids: Sequence[str], since: Any) -> None:
@@ -254,7 +264,10 @@ class Sync:
             expected.update(written.generations)
             self._result.checkpoints += written.checkpoints
             self._result.writes += written.writes
-            self._read += sum(1 for row in batch if isinstance(row, CheckpointRow))
+            if self.store.exact:
+                self._read += sum(1 for row in batch if isinstance(row, CheckpointRow))
+            elif last:
+                self._read += len(thread_ids)
             self._progress(self._done, self._total)
 
         with closing(self.store.rows(thread_ids, since)) as rows:

@@ -22,6 +22,7 @@ from timetravel.errors import SourceError, TimetravelError, first_line
 from timetravel.models import Share, Source
 from timetravel.models.kinds import kinds_where
 
+from .agent_servers.connection import ServerError
 from .backends import open_source
 from .backends.base import Store
 from .sync import Progress, Stopping, Sync, note_failure
@@ -30,9 +31,10 @@ log = logging.getLogger(__name__)
 
 INTERVAL = 0.25
 RETRY_INTERVAL = 2.0
+# An overloaded server is left alone for twice as long each time, or for as long as it asks.
+LONGEST_RETRY, LONGEST_ASKED = 60.0, 3600.0
 # Each kind of scan is followed by a rest this many times as long as it took. Together they keep
-# scanning under a tenth of the time: 1/17 + 1/34 + 1/111.
-REST_FACTOR = 16
+# scanning under a tenth of the time: 1/17 (`Store.rest_after`) + 1/34 + 1/111.
 GLANCE_REST_FACTOR = 33
 CENSUS_REST_FACTOR = 110
 CENSUS_INTERVAL = 5.0
@@ -114,9 +116,10 @@ def watch(key: int, stop: threading.Event, party: str = "") -> None:
 
     `party` names this worker, where there are several.
     """
-    reported = ""
+    reported, wait = "", 0.0
     try:
         while not stop.is_set():
+            began = time.monotonic()
             try:
                 _follow(key, stop, party)
                 return
@@ -130,11 +133,19 @@ def watch(key: int, stop: threading.Event, party: str = "") -> None:
                 reported = message
                 connection.close()
                 note_failure(key, error)
-                stop.wait(RETRY_INTERVAL)
+                recovered = time.monotonic() - began > LONGEST_RETRY
+                stop.wait(wait := _wait_after(error, 0 if recovered else wait))
     except DatabaseError as error:
         log.warning("The archive cannot be reached: %s", first_line(error))
     finally:
         connection.close()
+
+
+def _wait_after(error: Exception, last_wait: float) -> float:
+    if not (isinstance(error, ServerError) and error.is_overload):
+        return RETRY_INTERVAL
+    doubled = min(max(last_wait * 2, RETRY_INTERVAL), LONGEST_RETRY)
+    return max(doubled, min(error.retry_after or 0, LONGEST_ASKED))
 
 
 def _follow(key: int, stop: threading.Event, party: str) -> None:
@@ -160,11 +171,12 @@ def _follow(key: int, stop: threading.Event, party: str) -> None:
             if result.checkpoints or result.writes or now >= next_save:
                 sync.save(as_of)
                 next_save = now + SAVE_INTERVAL
-            _rest(sync, stop, until=began + result.scan_seconds * (REST_FACTOR + 1))
+            scanned = result.scan_seconds
+            _rest(sync, stop, until=began + scanned + store.rest_after(scanned))
 
 
 def _location(source: Source) -> tuple[str, ...]:
-    return source.address, source.schema, source.secret, source.url_env
+    return source.address, source.schema, source.secret, source.url_env, source.server_headers
 
 
 def _rest(sync: Sync, stop: threading.Event, until: float) -> None:

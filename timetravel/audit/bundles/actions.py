@@ -28,7 +28,7 @@ from timetravel.formats import channels, wire
 from timetravel.formats.decoder import SNAPSHOT, decode
 from timetravel.formats.english import counted
 from timetravel.formats.masks import Masks
-from timetravel.formats.outline import Contents
+from timetravel.formats.outline import LISTING, Contents
 from timetravel.formats.rows import CheckpointRow, Encoded, Row, WriteRow
 from timetravel.formats.spans import DELTA_SNAPSHOT
 from timetravel.formats.values import Typed, Unreadable, plain
@@ -44,7 +44,7 @@ from .report import Evidence, render_report
 _WITHHELD = Encoded("withheld", b"")
 _CONSTRUCTOR = 0
 # These hold only counters, IDs, and names from the graph's code.
-_ENVELOPE = {"v", "id", "ts", "channel_versions", "versions_seen", "updated_channels"}
+_ENVELOPE = {"v", "id", "ts", "channel_versions", "versions_seen", "updated_channels", LISTING}
 _METADATA = {"source", "step", "parents", "counters_since_delta_snapshot"}
 _REMEMBERED_ITEMS = 20_000
 

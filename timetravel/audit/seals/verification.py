@@ -215,6 +215,8 @@ class _Checker(ExitStack):
         return inspection.counts
 
     def _store(self, source: Source) -> Store | None:
+        if self._read_stores and not source.capabilities.lossless and source.pk not in self._stores:
+            self._give_up(source, "Its API gives JSON, and not the stored bytes.")
         if self._read_stores and source.capabilities.can_verify and source.pk not in self._stores:
             try:
                 if source.paused:
@@ -331,7 +333,9 @@ class _Inspection:
         before = self._rows.rebuild(old)
         if before is None or new is None or before == new or self._seq(old) == inf:
             return
-        if digests.is_langgraph_change(before, new, self._context(old, came)):
+        # A server renders an unfinished step anew, with whatever it has been given since.
+        rendered = not self.thread.source.capabilities.lossless
+        if rendered or digests.is_langgraph_change(before, new, self._context(old, came)):
             self.counts.revised += 1
         else:
             text, facts = f"{old} was changed at the source", (old.digest, new.digest())
@@ -392,6 +396,8 @@ class _Inspection:
         )
         if expected or emptied or version.leaf.place in deletions.trimmed:
             self.counts.deleted += 1
+        elif isinstance(row, Write) and not source.capabilities.lossless:
+            self.counts.revised += 1
         else:
             # No saver takes a write from a checkpoint that stays, and that changes what runs next.
             kind = self.counts.left_store if isinstance(row, Checkpoint) else self.counts.findings

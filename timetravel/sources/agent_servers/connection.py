@@ -62,6 +62,11 @@ class ServerError(SourceError):
         self.status, self.may_have_acted = status, may_have_acted
         self.retry_after, self.detail = retry_after, detail
 
+    @property
+    def is_overload(self) -> bool:
+        """Whether the server is there, but should be given time."""
+        return self.status is not None and (self.status == 429 or self.status >= 500)
+
 
 @dataclass(frozen=True, slots=True)
 class Server:

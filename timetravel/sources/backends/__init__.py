@@ -11,6 +11,7 @@ from timetravel.errors import Invalid, SourceError
 from timetravel.models import Source
 from timetravel.models.encryption import decrypt_url
 
+from .agent_server import AgentServerBackend
 from .base import Address, Backend, Store
 from .postgres import PostgresBackend
 from .sqlite import SqliteBackend
@@ -20,6 +21,7 @@ BACKENDS: dict[str, Backend] = {
     for backend in (
         SqliteBackend(),
         PostgresBackend(),
+        AgentServerBackend(),
     )
 }
 
@@ -64,8 +66,8 @@ def address_of(source: Source) -> Address:
                 f"{source.url_env} now leads to {address.shown}, but {source} is attached at "
                 f"{source.address}. Set it back. {how_to_move(source)}"
             )
-        return address
-    return parse_address(decrypt_url(source.secret) if source.secret else source.address)
+        return address.of(source)
+    return parse_address(decrypt_url(source.secret) if source.secret else source.address).of(source)
 
 
 def open_source(source: Source) -> Store:

@@ -1,15 +1,18 @@
 """What every kind of store provides: a `Backend` that describes it, and a `Store` to read it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from timetravel.errors import SourceError
+from timetravel.errors import Invalid, SourceError
 from timetravel.formats.rows import Row
+from timetravel.models import Source
 from timetravel.models.kinds import Capabilities
 
 Cursor = dict[str, Any]
+# A scan is followed by a rest this many times as long as it took. See `watcher`.
+REST_FACTOR = 16
 
 
 class Damaged(SourceError):
@@ -22,6 +25,10 @@ class Gone(SourceError):
 
 class Disturbed(SourceError):
     """The store changed under a read that had no snapshot. Reading again will do."""
+
+
+class Diverged(SourceError):
+    """A thread has lost rows, so reading only its changes will not do. It is read in full."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +52,9 @@ class Store(ABC):
 
     # A shallow saver overwrites its one checkpoint, so each changed thread is read in full.
     shallow = False
+    # False for a store that cannot count checkpoints, or may not tell of every change. It gives 1
+    # as each thread's count, and its threads are read one by one.
+    exact = True
     schema = ""
 
     @abstractmethod
@@ -66,6 +76,10 @@ class Store(ABC):
     def was_replaced(self, old: Cursor, new: Cursor) -> bool:
         """Whether other tables took the store's place between two cursors, as in a restore."""
         return False
+
+    def rest_after(self, scan_seconds: float) -> float:
+        """How long to leave the store alone after a scan that took so long."""
+        return scan_seconds * REST_FACTOR
 
     def glance(self, running: Sequence[str]) -> list[str]:
         """Threads that changed since the last look, of those that are cheap to find.
@@ -107,6 +121,19 @@ class Address:
 
     def open(self, schema: str = "") -> Store:
         return self.backend.open(self.target, schema)
+
+    def with_headers(self, headers: Mapping[str, str]) -> "Address":
+        if headers:
+            raise Invalid("Only an Agent Server's address takes a key or headers.", field="headers")
+        return self
+
+    def of(self, source: Source) -> "Address":
+        """The address, with what else a source that is attached there keeps for reaching it."""
+        return self
+
+    def columns(self) -> dict[str, str]:
+        """That, as the columns of a source."""
+        return {}
 
 
 class Backend(ABC):
