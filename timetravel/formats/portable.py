@@ -122,12 +122,31 @@ def _value(tree: Any) -> Any:
 
 
 def classes_in(tree: Any) -> Iterator[str]:
-    """Each class that loading the value would import, as "module:name"."""
-    if isinstance(tree, dict) and "$class" in tree:
-        yield str(tree["$class"])
+    """What loading the value would import and call, as "module:Class" or "module:Class.method"."""
+    for found in _objects_in(tree):
+        if "$class" in found:
+            method = f".{found.get('method')}" if found.get("as") == "method" else ""
+            yield f"{found['$class']}{method}"
+
+
+def constructors_in(tree: Any) -> Iterator[str]:
+    """As `classes_in`, for the plain objects that LangChain's JSON form takes for constructors."""
+    for found in _objects_in(tree):
+        if isinstance(pairs := found.get("$pairs"), list):
+            found = {str(p[0]): p[1] for p in pairs if isinstance(p, list) and len(p) == 2}
+        if "lc" in found and "id" in found:
+            path = found["id"] if found["id"] and isinstance(found["id"], list) else [found["id"]]
+            *module, name = map(str, path)
+            method = f".{found['method']}" if found.get("method") else ""
+            yield f"{'.'.join(module)}:{name}{method}"
+
+
+def _objects_in(tree: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(tree, dict):
+        yield tree
     if isinstance(tree, dict | list):
         for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from classes_in(item)
+            yield from _objects_in(item)
 
 
 def masked_tree(tree: Any, masks: Masks, path: Path = ()) -> Any:

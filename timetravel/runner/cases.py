@@ -6,14 +6,13 @@ from typing import Any
 
 from langgraph.graph.state import CompiledStateGraph
 
-from timetravel.errors import Invalid
 from timetravel.formats import channels
 from timetravel.formats.history import RowHistory, inherited_writes, open_levels
-from timetravel.formats.portable import classes_in
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
 from timetravel.formats.trace import Lineage, Trace, trace_from, written_values
 
-from .compat import Graph, strictly_allowed_classes
+from .classes import require_allowed
+from .compat import Graph
 from .context import open_to_read
 from .fields import editable_fields, levels
 from .fork import run_fork
@@ -32,7 +31,7 @@ async def run_case(
     async with AsyncExitStack() as stack:
         graph = await open_to_read(loaded, job.as_origin(), stack)
         if allowed is not None:
-            _require_allowed(graph, case, allowed)
+            require_allowed(graph, case, allowed)
         unknown = _unknown_names(graph, case)
 
     outcome = await run_fork(loaded, job, link, lambda offers: saved.extend(r for r, _ in offers))
@@ -119,14 +118,3 @@ def _vacuous(unknown: list[dict[str, Any]], seen: Observation) -> str:
             what = "node" if "node" in entry else "field"
             return f"The graph has no {what} {json.dumps(entry[what])}, which the case names."
     return ""
-
-
-def _require_allowed(graph: Graph, case: dict[str, Any], allowed: list[str]) -> None:
-    """LangGraph's strict rule, applied before anything is loaded, whatever its serializer is."""
-    safe = strictly_allowed_classes(graph, levels(graph).values())
-    names = {":".join(parts) for parts in safe} | set(allowed)
-    if name := next((name for name in classes_in(case["stored"]) if name not in names), ""):
-        raise Invalid(
-            f"The file names the class {name[:200]}, which is neither among LangGraph's safe types "
-            "nor in the graph's schema. If you trust it, pass it to --allow-class."
-        )

@@ -5,12 +5,13 @@ have is imported where it is used, so that its absence fails that use and not ev
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
@@ -25,7 +26,6 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.func import _TaskFunction
-from langgraph.graph.state import CompiledStateGraph
 from langgraph.prebuilt import ToolNode, tool_node
 from langgraph.pregel import Pregel, _algo, _checkpoint
 from langgraph.pregel._loop import PregelLoop as PregelLoop
@@ -76,6 +76,10 @@ def with_saver(config: RunnableConfig, saver: BaseCheckpointSaver[Any]) -> Runna
     return with_values(config, {keys.CONFIG_KEY_CHECKPOINTER: saver})
 
 
+def lent_saver(config: RunnableConfig) -> Any:
+    return config.get("configurable", {}).get(keys.CONFIG_KEY_CHECKPOINTER)
+
+
 def with_runtime(config: RunnableConfig, runtime: Any) -> RunnableConfig:
     return with_values(config, {keys.CONFIG_KEY_RUNTIME: runtime})
 
@@ -101,6 +105,15 @@ def as_new_call(config: RunnableConfig) -> RunnableConfig:
 
 def is_internal_key(name: str) -> bool:
     return name.startswith("__pregel")
+
+
+def keep_finished_tasks(loop: PregelLoop) -> None:
+    """Have a subgraph that goes on leave out the tasks of its step that have finished.
+
+    Before LangGraph 1.3 it takes itself for a replay, and runs them again.
+    """
+    if loop.config["configurable"].get("checkpoint_id") is None and not hasattr(loop, "_addressed"):
+        vars(loop).update(skip_done_tasks=True, is_replaying=False)
 
 
 def task_id_in(config: RunnableConfig) -> str | None:
@@ -161,6 +174,8 @@ async def load_channels(
     graph: Graph, checkpoint: Checkpoint, saver: BaseCheckpointSaver[Any], config: RunnableConfig
 ) -> Mapping[str, Channel]:
     """The graph's channels with a checkpoint's values. DeltaChannels are rebuilt from the saver."""
+    if not hasattr(_checkpoint, "achannels_from_checkpoint"):  # it came with DeltaChannels
+        return _checkpoint.channels_from_checkpoint(graph.channels, checkpoint)[0]
     loaded, _ = await _checkpoint.achannels_from_checkpoint(
         graph.channels, checkpoint, saver=saver, config=config
     )
@@ -186,6 +201,12 @@ def with_graph_allowlist(graph: Graph, serde: SerializerProtocol) -> SerializerP
     return allowing.serde if allowing else serde
 
 
+def as_used_by(graph: Graph, saver: Any) -> Any:
+    """A saver as the graph uses it: in strict mode, a copy that allows the state's own classes."""
+    allow = getattr(graph, "_apply_checkpointer_allowlist", None)
+    return allow(saver) if allow and isinstance(saver, BaseCheckpointSaver) else saver
+
+
 def allows_class(serde: Any, module: str, name: str) -> bool:
     from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
 
@@ -194,19 +215,10 @@ def allows_class(serde: Any, module: str, name: str) -> bool:
     return allowed is True or key in SAFE_MSGPACK_TYPES or key in (allowed or ())
 
 
-def strictly_allowed_classes(graph: Graph, levels: Iterable[Graph]) -> set[tuple[str, ...]]:
-    """What strict mode would load: the safe types, the schemas' and those that the saver lists."""
-    from langgraph._internal._serde import build_serde_allowlist
-    from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
-
-    safe = set(SAFE_MSGPACK_TYPES)
-    for level in levels:
-        schemas = [getattr(level, "context_schema", None)]
-        if isinstance(level, CompiledStateGraph):
-            schemas += level.builder.schemas
-        safe |= build_serde_allowlist(schemas=list(filter(None, schemas)), channels=level.channels)
+def listed_classes(graph: Graph) -> set[tuple[str, ...]]:
+    """The classes that the graph's serializer lists. Old serializers have no such list."""
     own = getattr(getattr(graph.checkpointer, "serde", None), "_allowed_msgpack_modules", None)
-    return safe | own if isinstance(own, set) else safe
+    return set(own) if isinstance(own, set | frozenset) else set()
 
 
 # Nodes and tools
@@ -222,15 +234,53 @@ def is_async_tool_class(tool: BaseTool) -> bool:
     return type(tool)._arun is not BaseTool._arun and "NotImplementedError" in names
 
 
+def _parameters(tool: BaseTool) -> dict[str, Any]:
+    """The annotation of each parameter of a tool, whether its schema or its function has it."""
+    found: dict[str, Any] = {}
+    with suppress(Exception):  # the application's types, of any kind
+        found |= {
+            n: p.annotation for n, p in inspect.signature(function_of(tool)).parameters.items()
+        }
+        found |= get_type_hints(function_of(tool), include_extras=True)
+    with suppress(Exception):
+        found |= tools_base.get_all_basemodel_annotations(tool.get_input_schema())
+    return found
+
+
+def _marks(annotation: Any, name: str) -> list[Any]:
+    """What an annotation holds of a class. It goes by name, as these have changed packages."""
+    kind = annotation if isinstance(annotation, type) else type(annotation)
+    if any(base.__name__ == name for base in kind.__mro__):
+        return [annotation]
+    parts = [get_origin(annotation), *get_args(annotation)] if get_origin(annotation) else []
+    return [mark for part in parts for mark in _marks(part, name)]
+
+
+def _runtime_parameters(tool: BaseTool) -> set[str]:
+    parameters = _parameters(tool)
+    named = {"runtime"} & parameters.keys() if hasattr(tool_node, "ToolRuntime") else set()
+    return named | {name for name, kind in parameters.items() if _marks(kind, "ToolRuntime")}
+
+
 def model_arguments(tool: BaseTool, given: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call, less those that LangGraph injected."""
-    return tool._filter_injected_args(given)
+    injected = {
+        n for n, kind in _parameters(tool).items() if tools_base._is_injected_arg_type(kind)
+    }
+    return {
+        name: value
+        for name, value in given.items()
+        if name not in (*injected, *tools_base.FILTERED_ARGS)
+        and not _marks(type(value), "ToolRuntime")
+    }
 
 
 def injected_state(tool: BaseTool) -> set[str | None]:
     """The state fields that a tool is handed. None stands for all of them."""
-    injected = tool_node._get_all_injected_args(tool)
-    return {None} if injected.runtime else set(injected.state.values())
+    if _runtime_parameters(tool):
+        return {None}
+    marks = (m for kind in _parameters(tool).values() for m in _marks(kind, "InjectedState"))
+    return {getattr(mark, "field", None) or None for mark in marks}
 
 
 def takes_context(runnable: Any) -> bool:
@@ -239,7 +289,7 @@ def takes_context(runnable: Any) -> bool:
         return not {"runtime", "config"}.isdisjoint(runnable.func_accepts)
     if isinstance(runnable, BaseTool):
         takes_config = tools_base._get_runnable_config_param(function_of(runnable))
-        return bool(takes_config or tool_node._get_all_injected_args(runnable).runtime)
+        return bool(takes_config or _runtime_parameters(runnable))
     return True
 
 

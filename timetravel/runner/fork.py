@@ -18,7 +18,7 @@ from . import current, patches
 from .branch import Branch, load_branch, node_result, start_branch
 from .call_mode import Mode, breakpoints, invoke, mode_of
 from .checkpoints import bind
-from .compat import Graph, GraphDrained, RunControl, with_runtime, without_cache
+from .compat import Graph, with_runtime, without_cache
 from .context import Supplies, gather_supplies, open_to_read, open_to_run, require_store
 from .event_loops import work_and_close
 from .fields import levels
@@ -147,7 +147,7 @@ class _ForkRun:
     async def _invoke(
         self, graph: Graph, branch: Branch, memory: Memory, supplies: Supplies, guard: Guard
     ) -> None:
-        job, outcome, control = self.job, self.outcome, RunControl()
+        job, outcome = self.job, self.outcome
         bound = bind(graph, branch.saver)
         bound.store = supplies.store
         asked = await _questions(branch)
@@ -157,15 +157,15 @@ class _ForkRun:
         config = without_cache(supplies.config)
         others = asyncio.all_tasks()
         if self.gate:
-            self.gate.on_stop(control.request_drain)
-        options = {"context": supplies.context, "durability": "sync", "control": control}
+            self.gate.on_stop(guard.limits.cancel)
+        options = {"context": supplies.context, "durability": "sync"}
         options |= breakpoints(graph, job, {})
         try:
             await invoke(bound, self.mode, input=given, config=config, **options)
-        except GraphDrained:
-            outcome.status = "stopped"
-        else:
-            outcome.ending = await _ending(branch, guard)
+            if guard.limits.cancelled:
+                outcome.status = "stopped"
+            else:
+                outcome.ending = await _ending(branch, guard)
             if outcome.ending == "step_limit":
                 outcome.status = "failed"
                 outcome.error = f"It reached its limit of {job.step_limit} steps."

@@ -94,7 +94,7 @@ def unclassified_in(graph: Graph, guards: Guards) -> dict[str, str]:
 
 @dataclass(slots=True)
 class _StepLimits:
-    """Stops an experiment between steps: before a node, after each step, or at its limit.
+    """Stops an experiment between steps: before a node, after each step, at its limit, or if told.
 
     Steps are counted in subgraphs too, or an agent inside a node could loop for ever.
     """
@@ -103,15 +103,24 @@ class _StepLimits:
     passed: list[str]  # the tasks that it has already stopped before
     steps: int = 0
     stopped: ForkEnding | None = None
+    cancelled: bool = False  # it has stopped because it was told to
+    _told_to_stop: bool = False
     _counts: dict[int, int] = field(default_factory=dict)
     _left_start: bool = False
 
+    def cancel(self) -> None:
+        self._told_to_stop = True
+
     def before_step(self, loop: PregelLoop) -> None:
         self._counts[id(loop)] = self.steps
-        if ending := self._reason_to_stop(loop):
+        if self._told_to_stop and _is_kept(loop):
+            self.cancelled = True
+        elif ending := self._reason_to_stop(loop):
             self.stopped = self.stopped or ending
-            loop.status = "interrupt_before"
-            raise GraphInterrupt
+        else:
+            return
+        loop.status = "interrupt_before"
+        raise GraphInterrupt
 
     def _reason_to_stop(self, loop: PregelLoop) -> ForkEnding | None:
         fork, tasks = self.job.fork, [task for task in loop.tasks.values() if not task.writes]
@@ -158,6 +167,7 @@ class _Scope:
     loop: PregelLoop | None = None
     confirmed: bool = False  # a person let this call run, with whatever tools it calls itself
     blocked: bool = False
+    stopped: bool = False  # a graph that it runs was stopped between two steps
     calls: Counter[str] = field(default_factory=Counter)
     updates: ToolUpdates | None = None  # what its tools' recordings have yet to write
     # In a graph whose steps are not kept: the task that starts it again, after a stop.
@@ -186,7 +196,13 @@ class Guard:
         self.closed = self.abandoned = False
 
     def before_step(self, loop: PregelLoop) -> None:
-        self.limits.before_step(loop)
+        try:
+            self.limits.before_step(loop)
+        except GraphInterrupt:
+            caller = _scope.get() if _is_kept(loop) else None
+            while caller:
+                caller.stopped, caller = True, caller.caller
+            raise
         self._loops.update(dict.fromkeys(loop.tasks, loop))
 
     def after_step(self, loop: PregelLoop) -> None:
@@ -245,7 +261,8 @@ class Guard:
         finally:
             _scope.reset(token)
             self._running.pop(place, None)
-        if scope.blocked:  # even if the node caught the signal, and carried on without its tool
+        # Even if the node caught the signal and carried on, as some old ToolNodes do.
+        if scope.blocked or scope.stopped:
             self._memory.choices.pop(task.id, None)
             task.writes.clear()
             raise GraphInterrupt
@@ -340,8 +357,11 @@ class Guard:
         # A graph that starts again has new IDs for its tasks, and its model for its calls.
         owner, lasting_id = (scope.owner, None) if scope.owner else (scope, call_id)
         parts = [owner.task_id, tool.name, lasting_id, arguments.value]
-        owner.calls[identity := json.dumps(parts, sort_keys=True)] += 1
-        key = hashlib.sha256(f"{identity}{owner.calls[identity]}".encode()).hexdigest()[:32]
+        identity = json.dumps(parts, sort_keys=True)
+        # Middleware may take a block for a failure, and try the same call again.
+        if not (lasting_id and _call_key(identity, owner.calls[identity]) in self.blocked):
+            owner.calls[identity] += 1
+        key = _call_key(identity, owner.calls[identity])
         # Its node starts again after each stop, and must not repeat the calls that it made before.
         if key in self._memory.results:
             result = self._serde.loads_typed(self._memory.results[key])
@@ -458,6 +478,10 @@ class Guard:
             used[key] = labels[nearest]
         self.effects.append({"kind": kind, "name": name, "action": choice.action})
         return choice, recording
+
+
+def _call_key(identity: str, number: int) -> str:
+    return hashlib.sha256(f"{identity}{number}".encode()).hexdigest()[:32]
 
 
 def _path_of(task: PregelExecutableTask) -> str:

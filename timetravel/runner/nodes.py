@@ -36,6 +36,7 @@ _MAX_NODES = 2000
 _BUILTIN_PREFIXES = (
     "langchain.agents.factory.",
     "langchain.agents.middleware.",
+    "langchain.tools.tool_node.",  # the first releases of LangChain 1.0 have their own ToolNode
     "langchain_anthropic.middleware.",
     "langchain_openai.middleware.",
     "langgraph.prebuilt.",

@@ -16,10 +16,13 @@ from typing import Any, Protocol
 
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
+from langgraph.store.base import BaseStore
 from langgraph.types import PregelExecutableTask
 
 from timetravel.errors import Invalid
 
+from . import compat
+from .checkpoints import bind
 from .compat import PregelLoop, as_new_call
 from .current import Ambient
 from .parallel_calls import batch_for, batch_of_call
@@ -132,6 +135,13 @@ def _around_tool(tool: BaseTool, given: Any, options: dict[str, Any]) -> Around:
     return nullcontext(InterceptedCall(tool))
 
 
+def _with_shielded_stores(given: Any) -> Any:
+    """A tool's input. LangGraph 0.6's agent puts its own store there, in place of the run's."""
+    if (shields := shielding.get()) is None or type(given) is not dict:
+        return given
+    return {k: shields.store(v) if isinstance(v, BaseStore) else v for k, v in given.items()}
+
+
 def _call(around: Around, original: Any, /, *args: Any, **options: Any) -> Any:
     with around as call:
         if not call.made:
@@ -158,12 +168,14 @@ async def _arun_task(original: Any, task: Any, /, *args: Any, **options: Any) ->
 
 @_replaces(_TOOL, "run")
 def _run_tool(original: Any, tool: Any, /, tool_input: Any, *args: Any, **options: Any) -> Any:
-    return _call(_around_tool(tool, tool_input, options), original, tool_input, *args, **options)
+    given = _with_shielded_stores(tool_input)
+    return _call(_around_tool(tool, given, options), original, given, *args, **options)
 
 
 @_replaces(_TOOL, "arun")
 async def _arun_tool(original: Any, tool: Any, /, tool_input: Any, *args: Any, **more: Any) -> Any:
-    return await _acall(_around_tool(tool, tool_input, more), original, tool_input, *args, **more)
+    given = _with_shielded_stores(tool_input)
+    return await _acall(_around_tool(tool, given, more), original, given, *args, **more)
 
 
 # Steps
@@ -177,6 +189,7 @@ def _start_loop(original: Any, loop: PregelLoop, /, **options: Any) -> Any:
     previous call, ignore its input, and return that call's result.
     """
     if interceptor.get() and loop.is_nested:
+        compat.keep_finished_tasks(loop)
         around = set(loop.config["configurable"].get("checkpoint_map", {}).values())
         if not around <= set(loop.checkpoint_metadata.get("parents", {}).values()):
             loop.config = as_new_call(loop.config)
@@ -227,12 +240,36 @@ def _shield_saver(original: Any, graph: Any, /, config: Any) -> Any:
     return shields.saver(found, graph.checkpointer) if shields else found
 
 
-@_replaces(_GRAPH, "_defaults")
-def _shield_store(original: Any, graph: Any, /, config: Any, **options: Any) -> Any:
-    *before, store, cache, durability = original(graph, config, **options)
+def _shield_saver_in(original: Any, graph: Any, /, config: Any, *args: Any, **options: Any) -> Any:
+    """Call a method on a copy of the graph whose saver is shielded."""
     if shields := shielding.get():
-        store, cache = shields.store(store), None
-    return *before, store, cache, durability
+        declared = graph.checkpointer
+        graph = bind(graph, shields.saver(compat.as_used_by(graph, declared), declared))
+        if lent := compat.lent_saver(config):
+            config = compat.with_saver(config, shields.saver(lent, lent))
+    return original(graph, config, *args, **options)
+
+
+async def _ashield_saver_in(original: Any, graph: Any, /, *args: Any, **options: Any) -> Any:
+    return await _shield_saver_in(original, graph, *args, **options)
+
+
+# For versions in which each method looks its saver up by itself. `update_state` calls the bulk one.
+_STATE_METHODS = (
+    *(
+        _replaces(_GRAPH, name)(_shield_saver_in)
+        for name in ("get_state", "get_state_history", "aget_state_history", "bulk_update_state")
+    ),
+    *(_replaces(_GRAPH, name)(_ashield_saver_in) for name in ("aget_state", "abulk_update_state")),
+)
+
+
+@_replaces(_GRAPH, "_defaults")
+def _shield_run(original: Any, graph: Any, /, config: Any, **options: Any) -> Any:
+    *before, saver, store, cache, durability = original(graph, config, **options)
+    if shields := shielding.get():
+        saver, store, cache = shields.saver(saver, graph.checkpointer), shields.store(store), None
+    return *before, saver, store, cache, durability
 
 
 # ToolNode. In a live run, its calls go through a `parallel_calls.Batch`.
@@ -318,5 +355,6 @@ EXPERIMENTS = (
     *TASK_HOOK,
     *(_run_tool, _arun_tool, _raise_signal, _run_call),
     *(_start_loop, _before_step, _after_step),
-    *(_shield_saver, _shield_store),
+    *((_shield_saver,) if _shield_saver.exists() else _STATE_METHODS),
+    _shield_run,
 )

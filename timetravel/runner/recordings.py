@@ -345,7 +345,8 @@ def _running(task: PregelExecutableTask, body: Callable[[Any], Any]) -> PregelEx
     """The task with another body. Its edges, retry policy and error handler still apply."""
     first = RunnableLambda(body, name=task.name)
     proc = compat.RunnableSeq(first, *task.writers) if task.writers else first
-    return dataclasses.replace(task, proc=proc, timeout=None)
+    untimed: dict[str, Any] = {"timeout": None} if hasattr(task, "timeout") else {}
+    return dataclasses.replace(task, proc=proc, **untimed)
 
 
 @dataclass(frozen=True, slots=True)

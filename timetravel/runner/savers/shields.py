@@ -48,11 +48,10 @@ class Shields:
 
     def saver(self, real: Any, declared: Any) -> Any:
         """Wrap a saver. `real` may be a copy of the one that its graph `declared`."""
-        if not isinstance(real, BaseCheckpointSaver) or isinstance(
-            real, ExperimentSaver | _OverlaySaver
-        ):
+        if isinstance(real, bool | ExperimentSaver | _OverlaySaver | None):
             return real
-        fresh = declared, InMemorySaver(serde=real.serde)  # held, so that its ID is not reused
+        # Old versions take any object for a saver. `declared` is held, so its ID is not reused.
+        fresh = declared, InMemorySaver(serde=getattr(real, "serde", None))
         return _OverlaySaver(real, self._savers.setdefault(id(declared), fresh)[1])
 
 
@@ -60,7 +59,7 @@ class _OverlaySaver(BaseCheckpointSaver[Any]):
     """The saver of a graph that a node calls as a thread of its own. Writes stay in `own`."""
 
     def __init__(self, real: BaseCheckpointSaver[Any], own: InMemorySaver) -> None:
-        super().__init__(serde=real.serde)
+        super().__init__(serde=own.serde)
         self._real, self._own = real, own
 
     def get_next_version(self, current: Any, channel: None) -> Any:
