@@ -12,6 +12,7 @@ from io import StringIO
 import pytest
 from django.core.management import CommandError, call_command
 
+from tests.runs.graphs.conftest import api
 from tests.support.apps import REPOSITORY
 from tests.support.reviews import SPECS, signed_in
 from tests.versions.environments import VERSIONS, application_python
@@ -178,11 +179,10 @@ def test_graphs_with_the_same_module_names_run_each_in_its_own_bare_interpreter(
         "new": [],
         "old": ["part.py"],
     }
-    client = signed_in("engineer")
-    page = client.get("/graphs/old/setup/").text
+    page = signed_in("engineer").get("/graphs/old/setup/").text
     assert specs[0].python in page and re.search(r"Python 3\.10\.\d+, langgraph 0\.6\.11,", page)
     assert all(spec.python in signed_in("admin").get("/sources/").text for spec in specs)
-    listed = {graph["name"]: graph for graph in client.get("/api/v1/graphs/").json()}
+    listed = {graph["name"]: graph for graph in api().get("/api/v1/graphs/").json()["results"]}
     (old,) = listed["old"]["interpreters"]
     assert (old["packages"]["langgraph-checkpoint"], old["refusals"]) == ("2.1.2", {})
 
@@ -214,7 +214,7 @@ def test_an_untested_version_may_do_what_passes_the_self_check(reviews, tmp_path
                 with pytest.raises(GraphFailed, match="are refused on LangGraph 9"):
                     host.ask(verb, spec, job)
     page = signed_in("engineer").get("/graphs/approval/setup/").text
-    assert ("passed its self-check" in page, "are refused" in page) == (not refused, bool(refused))
+    assert ("self-check passed" in page, "are refused" in page) == (not refused, bool(refused))
 
 
 @pytest.mark.slow

@@ -162,7 +162,7 @@ def _describe(host: RunnerProcess, spec: GraphSpec) -> GraphInfo | GraphFailed:
 def _interpreter(interpreter: Interpreter, graphs: list[str]) -> Iterator[Diagnosis]:
     yield "ok", f"{interpreter.path} runs {', '.join(graphs)}: {interpreter.versions}"
     if interpreter.passed_self_check:
-        yield "note", "timetravel's tests do not cover these, but they passed its self-check."
+        yield "note", "timetravel's tests do not cover these versions, but its self-check passed."
     for refusal in interpreter.refusals.values():
         yield "FIX", refusal
 
