@@ -4,8 +4,9 @@ import atexit
 import gc
 import os
 import sys
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 
+from timetravel import __version__
 from timetravel.errors import TimetravelError, first_line
 
 USAGE = """\
@@ -34,9 +35,10 @@ Usage: timetravel COMMAND [options]
 
 
 def main() -> None:
+    _require_one_version()
     command = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if command in ("-h", "--help", "--version") or sys.argv[1:] == ["help"]:
-        print(version("timetravel-dashboard") if command == "--version" else USAGE)
+        print(__version__ if command == "--version" else USAGE)
         return
     # The application may be a Django project too. Its graphs get its own settings back.
     os.environ.setdefault("TIMETRAVEL_GRAPH_SETTINGS", os.environ.get("DJANGO_SETTINGS_MODULE", ""))
@@ -59,3 +61,17 @@ def main() -> None:
         sys.exit(f"timetravel: The archive database cannot be used. {first_line(error)}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _require_one_version() -> None:
+    """Exit if the client of another release is installed too, since the two share their files."""
+    try:
+        client, server = version("timetravel-client"), version("timetravel-dashboard")
+    except PackageNotFoundError:
+        return
+    if client != server:
+        sys.exit(
+            f"timetravel: timetravel-client {client} and timetravel-dashboard {server} have "
+            "overwritten each other's files. Uninstall both, then install timetravel-dashboard, "
+            "which includes the client."
+        )

@@ -1,5 +1,9 @@
-"""What agents import. It loads no Django, and each name loads only the module that has it."""
+"""What agents import. It loads no Django, and each name loads only the module that has it.
 
+With all that it imports, this package is also the distribution timetravel-client.
+"""
+
+import re
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -59,6 +63,28 @@ _MODULES = {
 }
 
 
+# The others need no LangGraph.
+_FOR_GRAPHS = (".application", ".claims", ".handover", ".mirrors", ".pushes")
+_OLDEST_LANGGRAPH = (0, 6)
+
+
+def _require_langgraph(name: str) -> None:
+    from importlib.metadata import PackageNotFoundError, version
+    from importlib.util import find_spec
+
+    try:
+        found = version("langgraph")
+    except PackageNotFoundError:
+        if find_spec("langgraph") and find_spec("langgraph.pregel"):
+            return  # a bundled application may have no metadata
+        found = ""
+    if tuple(map(int, re.findall(r"\d+", found)[:2])) < _OLDEST_LANGGRAPH:
+        raise ImportError(
+            f"timetravel.client.{name} needs LangGraph 0.6 or later, and this environment has "
+            f"{found or 'none'}: pip install 'langgraph>=0.6'."
+        )
+
+
 def __dir__() -> list[str]:
     return __all__
 
@@ -68,6 +94,8 @@ if not TYPE_CHECKING:  # or a type checker would take any misspelt name for an e
     def __getattr__(name: str) -> Any:
         for module, names in _MODULES.items():
             if name in names:
+                if module in _FOR_GRAPHS:
+                    _require_langgraph(name)
                 globals()[name] = value = getattr(import_module(module, __name__), name)
                 return value
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

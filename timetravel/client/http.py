@@ -5,6 +5,7 @@ import ssl
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import urlencode, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -12,7 +13,8 @@ import httpcore  # noqa: F401  httpx imports it at first use, which may be while
 import httpx
 
 from timetravel.errors import TimetravelError
-from timetravel.formats.wire import Record
+
+Record = dict[str, Any]  # as in `formats.wire`, which logging has no need to load
 
 _MAX_ERROR_BYTES = 2**16
 
