@@ -17,7 +17,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 from urllib.parse import urlsplit
 
-from django.core.mail import EmailMessage, get_connection
+from django.core.mail import EmailMessage
+from django.core.mail.backends.smtp import EmailBackend
 from pydantic import model_validator
 
 from timetravel import conf
@@ -106,8 +107,8 @@ class Email(Channel):
             raise Invalid(f"{message.recipient} is no longer one of this channel's addresses.")
         smtp, timeout = conf.current().delivery.smtp, conf.current().delivery.timeout
         # Every option is given, so that none comes from a host project's EMAIL_* settings.
-        server = get_connection(
-            "django.core.mail.backends.smtp.EmailBackend",
+        server = EmailBackend(
+            alias="timetravel",  # from Django 6.1, a backend without a name is deprecated
             host=smtp.host,
             port=smtp.port or conf.SECURITY_PORTS[smtp.security],
             username=smtp.user,
