@@ -42,6 +42,7 @@ def set_up(database):
             {
                 "BACKEND": "django.template.backends.django.DjangoTemplates",
                 "DIRS": ["templates"],
+                "APP_DIRS": True,
                 "OPTIONS": {"context_processors": ["django.template.context_processors.request"]},
             }
         ],

@@ -3,15 +3,15 @@
 import os
 import socket
 import uuid
-from collections.abc import Iterable
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.types import StateSnapshot
 
 from timetravel.errors import Conflict, Invalid
 from timetravel.formats import store_claims
-from timetravel.formats.channels import CLAIM
+from timetravel.formats.channels import CLAIM, CONTROL_WRITES
 from timetravel.formats.store_claims import Claimant, StoredClaim
 
 _Write = tuple[RunnableConfig, list[tuple[str, Any]], str]
@@ -38,7 +38,7 @@ class ThreadClaim:
     def __enter__(self) -> None:
         self._saver.put_writes(*self._taking(self._saver.get_tuple(self._thread)))
         self._require_won(self._saver.get_tuple(self._thread))
-        if self._interrupt_id and not self._waits(self._graph.get_state(self._thread).interrupts):
+        if self._interrupt_id and not self._waits(self._graph.get_state(self._thread)):
             self.__exit__(None, None, None)
             raise AlreadyClaimed("That question no longer waits for an answer.")
 
@@ -46,7 +46,7 @@ class ThreadClaim:
         await self._saver.aput_writes(*self._taking(await self._saver.aget_tuple(self._thread)))
         self._require_won(await self._saver.aget_tuple(self._thread))
         state = await self._graph.aget_state(self._thread) if self._interrupt_id else None
-        if state and not self._waits(state.interrupts):
+        if state and not self._waits(state):
             await self.__aexit__(None, None, None)
             raise AlreadyClaimed("That question no longer waits for an answer.")
 
@@ -78,9 +78,13 @@ class ThreadClaim:
             raise AlreadyClaimed("The thread has just moved on.")
         if (found := _claim_at(head)).token != self._claimant.token:
             raise AlreadyClaimed(f"The thread is being resumed by {found.by}.")
+        writes = head.pending_writes or ()
+        self._finished = {task_id for task_id, name, _ in writes if name not in CONTROL_WRITES}
 
-    def _waits(self, interrupts: Iterable[Any]) -> bool:
-        return any(asked.id == self._interrupt_id for asked in interrupts)
+    def _waits(self, state: StateSnapshot) -> bool:
+        """Whether the question is open. Older LangGraphs go on listing that of a finished task."""
+        unfinished = [task for task in state.tasks if task.id not in self._finished]
+        return any(asked.id == self._interrupt_id for t in unfinished for asked in t.interrupts)
 
 
 def claim(

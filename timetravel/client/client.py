@@ -356,7 +356,8 @@ def _read(kind: type[T], reply: Mapping[str, Any]) -> T:
     names = {found.name for found in dataclasses.fields(kind)}  # type: ignore[arg-type]
     known = {name: value for name, value in reply.items() if name in names}
     if isinstance(known.get("time"), str):
-        known["time"] = dt.datetime.fromisoformat(known["time"])
+        # Python 3.10 does not read a "Z".
+        known["time"] = dt.datetime.fromisoformat(known["time"].replace("Z", "+00:00"))
     return kind(**known)
 
 

@@ -9,11 +9,15 @@ import sys
 import threading
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
+from importlib.util import find_spec
 from itertools import islice
 from types import MappingProxyType
 from typing import Any
+
+from timetravel.errors import Invalid
 
 from .http import Dashboard, PushError
 from .sender import EXIT_SECONDS, REJECTED, Sender
@@ -38,6 +42,7 @@ _FORMATTER = logging.Formatter()
 @contextmanager
 def bind(thread_id: object = None, **keys: object) -> Iterator[None]:
     """Stamp what is logged in this block, and in the tasks that it starts. Blocks can nest."""
+    _follow_async_tasks()
     named = {} if thread_id is None else {"thread_id": str(thread_id)}
     token = _bound.set({**_bound.get(), **keys, **named})
     try:
@@ -48,29 +53,54 @@ def bind(thread_id: object = None, **keys: object) -> Iterator[None]:
 
 def log_context() -> dict[str, Any]:
     """What `bind` set and, inside a node, where the graph is."""
+    _follow_async_tasks()
     return {**_bound.get(), **{name: value for name, value in _place().items() if value}}
 
 
 def _place() -> dict[str, str | None]:
-    if "langgraph.runtime" not in sys.modules:  # then no graph is running
+    """Where the running task is, by its config, which every LangGraph version fills in alike."""
+    # Where a sync graph and an async one are nested, both are known, and the inner one counts.
+    config = max(_configs(), key=lambda config: len(_namespace(config)), default={})
+    # The last segment is the task's own.
+    ns, _, own = _namespace(config).rpartition("|")
+    values = config.get("configurable", {})
+    if not (checkpoint_id := values.get("checkpoint_map", {}).get(ns)):
         return {}
-    try:
-        from langgraph.config import get_config
-        from langgraph.runtime import get_runtime
-
-        config, runtime = get_config(), get_runtime()
-    except (ImportError, RuntimeError, KeyError):  # outside a run
-        return {}
-    if (task := getattr(runtime, "execution_info", None)) is None:
-        return {}
+    thread_id = values.get("thread_id")
     return {
-        "thread_id": task.thread_id and str(task.thread_id),
-        "checkpoint_id": task.checkpoint_id,
-        # The last segment is the task's own.
-        "checkpoint_ns": task.checkpoint_ns.rpartition("|")[0],
+        "thread_id": None if thread_id is None else str(thread_id),
+        "checkpoint_id": checkpoint_id,
+        "checkpoint_ns": ns,
         "node": config.get("metadata", {}).get("langgraph_node"),
-        "task_id": task.task_id,
+        "task_id": own.rpartition(":")[2],
     }
+
+
+def _namespace(config: Mapping[str, Any]) -> str:
+    return config.get("configurable", {}).get("checkpoint_ns") or ""
+
+
+def _configs() -> Iterator[Mapping[str, Any]]:
+    if "langgraph.pregel" not in sys.modules:  # then no graph is running
+        return
+    with suppress(ImportError, RuntimeError):  # outside a run
+        from langgraph.config import get_config
+
+        from timetravel.runner.current import async_task_config
+
+        if noted := async_task_config.get():
+            yield noted
+        yield get_config()
+
+
+@cache
+def _follow_async_tasks() -> None:
+    """On Python 3.10, have LangGraph's async tasks note their config, as it does on later ones."""
+    if sys.version_info < (3, 11) and find_spec("langgraph"):
+        with suppress(ImportError, AttributeError, TypeError, Invalid):  # older than 0.6
+            from timetravel.runner import patches
+
+            patches.install(*patches.TASK_HOOK)
 
 
 class LogFilter(logging.Filter):
@@ -78,6 +108,10 @@ class LogFilter(logging.Filter):
 
     A stamp that is not known is empty, so a format such as `%(thread_id)s` works everywhere.
     """
+
+    def __init__(self, name: str = "") -> None:
+        super().__init__(name)
+        _follow_async_tasks()
 
     def filter(self, record: logging.LogRecord) -> bool:
         context, given = log_context(), vars(record)

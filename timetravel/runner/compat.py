@@ -162,8 +162,10 @@ def stored_form(channel: object, value: Any) -> Any:
 
 def with_transcript_references(values: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint's values, with each transcript as the reference that a saver keeps of it."""
-    from langgraph.checkpoint.serde.types import _TranscriptRef, _TranscriptWrite
-
+    try:
+        from langgraph.checkpoint.serde.types import _TranscriptRef, _TranscriptWrite
+    except ImportError:  # this version has no transcripts
+        return dict(values)
     return {
         name: _TranscriptRef(v.transcript_id, v.head) if isinstance(v, _TranscriptWrite) else v
         for name, v in values.items()

@@ -1,10 +1,10 @@
 """How a node or a tool can tell which experiment it runs in. Importing this loads no graph."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -41,6 +41,10 @@ class CurrentExperiment:
 
 
 experiment: Ambient[CurrentExperiment] = Ambient("timetravel_experiment")
+# Set by `patches.TASK_HOOK`, for logging. On Python 3.10, `get_config` fails in an async run.
+async_task_config: ContextVar[Mapping[str, Any] | None] = ContextVar(
+    "timetravel_task_config", default=None
+)
 
 
 def current_experiment() -> CurrentExperiment | None:

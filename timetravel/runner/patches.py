@@ -8,7 +8,7 @@ them. The groups at the end say which patches each kind of run needs.
 import inspect
 import threading
 from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import wraps
 from pkgutil import resolve_name
@@ -24,7 +24,7 @@ from timetravel.errors import Invalid
 from . import compat
 from .checkpoints import bind
 from .compat import PregelLoop, as_new_call
-from .current import Ambient
+from .current import Ambient, async_task_config
 from .parallel_calls import batch_for, batch_of_call
 from .savers.shields import Shields
 
@@ -163,7 +163,12 @@ def _run_task(original: Any, task: Any, /, *args: Any, **options: Any) -> Any:
 
 @_replaces(_RUNNER, "arun_with_retry")
 async def _arun_task(original: Any, task: Any, /, *args: Any, **options: Any) -> Any:
-    return await _acall(_around_task(task), original, *args, **options)
+    token = async_task_config.set(task.config)
+    try:
+        return await _acall(_around_task(task), original, *args, **options)
+    finally:
+        with suppress(ValueError):  # an abandoned task is closed in another context
+            async_task_config.reset(token)
 
 
 @_replaces(_TOOL, "run")

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from timetravel.errors import Invalid, first_line
 from timetravel.formats import channels, tool_calls
 from timetravel.formats.tool_calls import EditedCall, Toolbox
+from timetravel.formats.validation import argument_problem
 
 from .compat import Graph, RunnableCallable
 from .fields import levels
@@ -131,8 +132,6 @@ def _rules(schema: Any) -> Any:
 
 
 def _problem(edit: EditedCall, tool: BaseTool) -> str:
-    from timetravel.formats.validation import argument_problem
-
     if problem := argument_problem(edit, _schema_of(tool)):
         return problem
     before = [] if edit.proposed is None else _faults(tool, edit.proposed)

@@ -18,7 +18,6 @@ from langgraph.checkpoint.base import (
     Checkpoint,
     CheckpointMetadata,
     CheckpointTuple,
-    DeltaChannelHistory,
     get_checkpoint_metadata,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -30,6 +29,7 @@ from timetravel.formats.measures import Readings
 from timetravel.formats.rows import Encoded, WriteRow
 from timetravel.runner import checkpoints
 from timetravel.runner.checkpoints import address, place_of
+from timetravel.runner.compat import DeltaChannelHistory
 
 from .db_threads import DatabaseThreads
 from .django_setup import boot, standalone
