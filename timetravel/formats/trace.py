@@ -76,8 +76,20 @@ def _first_questions(key: Key, task: Task) -> list[Any]:
     """A node's later question is stored over its first, which is then None: not known."""
     counts = range(1, len(task.answers) + 2)
     later = {interrupt_id(key.ns, task.name or "", task.id or "", count) for count in counts}
-    questions = [None if asked.id in later else plain(asked.value) for asked in task.interrupts]
+    hidden = _asked_again(task)
+    questions = [None if hidden or q.id in later else plain(q.value) for q in task.interrupts]
     return questions or [None]
+
+
+def _asked_again(task: Task) -> bool:
+    """Whether a task put a second question. Old versions give all of its questions one ID.
+
+    Its last answer may not be stored, but each one takes a place before its outputs.
+    """
+    if not task.finished:
+        return len(task.answers) > (task.error is not None)
+    outputs = [write.idx for write in task.writes if write.channel not in channels.CONTROL_WRITES]
+    return max(len(task.answers), min(outputs)) > 1
 
 
 class _Walk:
