@@ -1,6 +1,7 @@
 import copy
 import datetime as dt
 import shutil
+import uuid
 from collections import Counter
 from decimal import Decimal
 from itertools import pairwise
@@ -9,7 +10,16 @@ import pytest
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command
 
-from timetravel.demo import agents, crawl, onboarding, outreach, scoring, support, transfer
+from timetravel.demo import (
+    agents,
+    concierge,
+    crawl,
+    onboarding,
+    outreach,
+    scoring,
+    support,
+    transfer,
+)
 from timetravel.demo.seed import seed
 
 MODULES = {"ticket": support, "transfer": transfer, "score": scoring, "crawl": crawl}
@@ -34,15 +44,36 @@ def saver(seeded, tmp_path):
 @pytest.fixture
 def thread(saver):
     def open_thread(thread_id):
-        graph = copy.copy((GRAPHS | AGENTS)[thread_id.partition("-")[0]])
+        graph = copy.copy((GRAPHS | AGENTS).get(thread_id.partition("-")[0], concierge.graph))
         graph.checkpointer = saver
         return graph, {"configurable": {"thread_id": thread_id}}
 
     return open_thread
 
 
-def test_eleven_of_twenty_three_threads_are_unfinished(saver, thread):
-    thread_ids = {row.config["configurable"]["thread_id"] for row in saver.list(None)}
+def ids_in(saver, **metadata):
+    return {row.config["configurable"]["thread_id"] for row in saver.list(None, filter=metadata)}
+
+
+def test_the_fleet_has_uuids_pauses_and_tools_that_fail_in_both_ways(saver, thread):
+    states = []
+    for thread_id in ids_in(saver, lc_agent_name="concierge"):
+        assert uuid.UUID(thread_id).version == 4
+        graph, config = thread(thread_id)
+        states.append(graph.get_state(config))
+    assert Counter(state.next for state in states) == {
+        (): 9,
+        ("tools",): 2,
+        ("HumanInTheLoopMiddleware.after_model",): 2,
+    }
+    messages = [message for state in states for message in state.values["messages"]]
+    failed = Counter(m.name for m in messages if m.type == "tool" and m.status == "error")
+    assert failed == {"find_hotel": 4, "refund_booking": 1}
+    assert all(message.usage_metadata for message in messages if message.type == "ai")
+
+
+def test_eleven_of_the_twenty_three_other_threads_are_unfinished(saver, thread):
+    thread_ids = ids_in(saver) - ids_in(saver, lc_agent_name="concierge")
     upcoming = {}
     for thread_id in thread_ids:
         graph, config = thread(thread_id)

@@ -4,5 +4,5 @@ from importlib.util import find_spec
 
 
 def has_agents() -> bool:
-    """Whether `langchain` is there for the two `create_agent` graphs. The `demo` extra has it."""
+    """Whether `langchain` is there for the `create_agent` graphs. The `demo` extra has it."""
     return find_spec("langchain") is not None

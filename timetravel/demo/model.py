@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Any, Self
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, AnyMessage
+from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 
 SYSTEM_PROMPT_TOKENS = 412
@@ -38,10 +38,17 @@ def _message(history: Sequence[AnyMessage], text: str, calls: list[dict[str, Any
     )
 
 
+def _list_results(results: list[ToolMessage]) -> str:
+    lines = [f"- {result.text.splitlines()[-1]}" for result in results]
+    return "\n".join(["Here is what happened:", *lines])
+
+
 class Scripted(BaseChatModel):
     """A chat model that answers with the calls that `plan` gives, then reports their results."""
 
     plan: Callable[[str], list[tuple[str, dict[str, Any]]]]
+    opening: str = "I will see to that."
+    report: Callable[[list[ToolMessage]], str] = _list_results
 
     @property
     def _llm_type(self) -> str:
@@ -51,14 +58,13 @@ class Scripted(BaseChatModel):
         return self
 
     def _generate(self, messages: list[Any], *arguments: Any, **options: Any) -> ChatResult:
-        if messages[-1].type == "human":
+        if messages[-1].type == "human" and (plan := self.plan(messages[-1].text)):
             calls = [
                 {"name": name, "args": args, "id": f"call_{len(messages)}_{at}"}
-                for at, (name, args) in enumerate(self.plan(messages[-1].text))
+                for at, (name, args) in enumerate(plan)
             ]
-            reply = _message(messages, "I will see to that.", calls)
+            reply = _message(messages, self.opening, calls)
         else:
             results = takewhile(lambda message: message.type == "tool", reversed(messages))
-            lines = [f"- {result.text.splitlines()[-1]}" for result in results]
-            reply = say(messages, "\n".join(["Here is what happened:", *reversed(lines)]))
+            reply = say(messages, self.report(list(results)[::-1]))
         return ChatResult(generations=[ChatGeneration(message=reply)])

@@ -8,6 +8,7 @@ import datetime as dt
 import logging
 import random
 import sqlite3
+import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -53,6 +54,32 @@ TRANSFERS = [
     (7302, 20.3, "u-36", "312.75", 5, "Quarterly water bill", True),
     (7310, 2.2, "u-52", "1240.00", 14, "Urgent care clinic, invoice 5531", False),
     (7314, 0.7, "u-68", "7200.00", 3, "Kitchen refit, second instalment", False),
+]
+_YES = {"decisions": [{"type": "approve"}]}
+_NO = {"decisions": [{"type": "reject", "message": "This rate is not refundable."}]}
+# Hours ago, guest, and then each thing that the guest said or a reviewer decided.
+CHATS: list[tuple[float, str, list[Any]]] = [
+    (43.0, "g-204", ["I need a hotel in Lisbon for 3 nights.", "Lovely, thank you."]),
+    (
+        39.5,
+        "g-311",
+        ["When can I check in? My booking is BK-3122.", "Send the invoice of BK-3122."],
+    ),
+    (31.8, "g-158", ["Please cancel BK-3140, my flight was moved.", _YES, "Thanks for that."]),
+    (26.1, "g-420", ["Any rooms in Oslo for 2 nights?", "What about Bergen for 2 nights?"]),
+    (21.4, "g-377", ["I want to cancel BK-3158 and get my money back.", _NO]),
+    (14.6, "g-092", ["Is BK-3185 confirmed?", "My employer needs the invoice for BK-3185."]),
+    (8.2, "g-265", ["Which is cheaper for 4 nights, a hotel in Porto or Vienna?", "Thank you."]),
+    (4.4, "g-509", ["We want 5 nights in Kyoto or Osaka.", "Great, I will ask my partner."]),
+    (2.6, "g-133", ["Could you check BK-3193 for me?", "Please cancel BK-3193 after all."]),
+    (1.7, "g-346", ["I never got the invoice for BK-3166."]),
+    (0.8, "g-481", ["Is BK-3107 confirmed?", "And the invoice for BK-3107?", "Perfect, thanks."]),
+    (0.5, "g-218", ["My daughter is ill, so I have to cancel BK-3171."]),
+    (
+        0.25,
+        "g-077",
+        ["Find me a hotel in Oslo for 2 nights.", "Your site shows rooms in Oslo for 2 nights!"],
+    ),
 ]
 _TIMEOUT = {"kind": "raises", "node": "look_up_rate", "error": "TimeoutError: no answer"}
 _NOT_PAID = {"kind": "avoids", "node": "issue_refund"}
@@ -170,8 +197,11 @@ def seed(path: Path) -> None:
         connection.execute("PRAGMA synchronous = OFF")
         recorder = Recorder(connection)
         with tracing_context(enabled=False), journal(path.with_suffix(".jsonl"), recorder):
-            for tell in (_tickets, _wrong_refund, _transfers, _scores, _crawls, _forms, _agents):
+            for tell in (_tickets, _wrong_refund, _transfers, _scores, _crawls, _forms):
                 tell(recorder)
+            if has_agents():
+                _agents(recorder)
+                _chats(recorder)
 
 
 def _open_ticket(
@@ -266,14 +296,29 @@ def _forms(recorder: Recorder) -> None:
 
 
 def _agents(recorder: Recorder) -> None:
-    if not has_agents():
-        return
     from . import agents
 
     late = HumanMessage("My order came six days late. Is there anything you can do?")
     recorder.thread(agents.goodwill, "chat-6604", 1.1, user_id="u-41").run({"messages": [late]})
     due = HumanMessage("Please pay INV-2291 and INV-2304.")
     recorder.thread(agents.payables, "payables-118", 0.9).run({"messages": [due]})
+
+
+def _chats(recorder: Recorder) -> None:
+    from . import concierge
+
+    chance = random.Random(1)
+    for hours_ago, guest, events in CHATS:
+        thread_id = str(uuid.UUID(int=chance.getrandbits(128), version=4))
+        channel = chance.choice(["app", "web"])
+        thread = recorder.thread(
+            concierge.graph, thread_id, hours_ago, guest_id=guest, channel=channel
+        )
+        for event in events:
+            said = {"messages": [{"role": "user", "content": event}]}
+            with suppress(LookupError):
+                thread.run(said if isinstance(event, str) else Command(resume=event))
+            recorder.wait(seconds=chance.uniform(15, 100))
 
 
 def add_sample_suite() -> None:

@@ -56,8 +56,9 @@ class Command(serve.Command):
             targets = [f"{name}=timetravel.demo.{name}:graph" for name in GRAPHS]
             if demo.has_agents():
                 targets += [f"{name}=timetravel.demo.agents:{name}" for name in AGENTS]
+                targets += ["concierge=timetravel.demo.concierge:graph"]
             else:
-                self.note("Install langchain to see tool approvals as well.")
+                self.note("Install langchain to see agents and tool approvals as well.")
             specs = [spec_from_target(target, conf.home()) for target in targets]
             self.serve(listener, specs, always_link=True)
 
