@@ -3,6 +3,7 @@ BIN := .venv/bin
 PORT ?= 8000
 APPLICATIONS := $(patsubst %,.venv/apps/%/installed,0.6 1.0 1.1 1.2 newest)
 SERVERS := .venv/servers/langgraph/installed .venv/servers/aegra/installed
+MONGOD := $(if $(shell command -v mongod),,.venv/mongodb/bin/mongod)
 
 .PHONY: demo test test-all lint format faults bench bench-growth
 
@@ -14,7 +15,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -n auto --dist worksteal -m "not slow" $(ARGS)
 
 # Many of the slow tests wait for servers, so a third worker pays even on two cores.
-test-all: .venv/installed-dev $(APPLICATIONS) $(SERVERS)
+test-all: .venv/installed-dev $(APPLICATIONS) $(SERVERS) $(MONGOD)
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 bench: .venv/installed-dev
@@ -76,3 +77,7 @@ $(BIN)/python:
 	$(BIN)/uv venv --quiet --clear --python '$(or $(filter %/python,$|),$(PYTHON))' $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --requirement $<
 	@touch $@
+
+# Debian has no MongoDB, so it comes from conda-forge.
+.venv/mongodb/bin/mongod: | $(BIN)/python
+	micromamba create -q -y -p $(abspath .venv/mongodb) -c conda-forge 'mongodb>=8'

@@ -3,12 +3,12 @@
 `make test` leaves out the tests that are marked `slow`, and `make test-all` runs them too.
 A test gets that mark by itself if it:
 
-- needs Postgres, a browser, an application's environment or the `timetravel` script,
+- needs Postgres, MongoDB, a browser, an application's environment or the `timetravel` script,
 - lies in one of `SLOW_FOLDERS`, or
 - uses `archive` or a runner, and is not the first of its parametrised cases.
 
 Mark by hand any other test that takes most of a second or more, such as a sweep. The mark `smoke`
-keeps a test in `make test`, unless it needs Postgres.
+keeps a test in `make test`, unless it needs a database server.
 """
 
 import compileall
@@ -24,10 +24,11 @@ TESTS = Path(__file__).parent
 SLOW_FIXTURES = {"browser", "cloned", "dashboard", "module_dashboard", "old_app"}
 FIRST_CASE_FIXTURES = {"archive", "host"}
 SLOW_FOLDERS = [TESTS / "browser", TESTS / "releases"]
-# A parameter that names Postgres, or one of the corpus's Postgres dumps.
-POSTGRES_PARAMETER = re.compile(r"postgres|[\w.]+/store\.sql(\.expected\.json)?")
+# A parameter that names a database server, or one of the corpus's Postgres dumps.
+DATABASE_PARAMETER = re.compile(r"postgres|mongodb(_set)?|[\w.]+/store\.sql(\.expected\.json)?")
 
 pytest_plugins = [
+    "tests.support.mongodb",
     "tests.support.fixtures",
     "tests.support.reviews",
     "tests.support.browsers",
@@ -45,10 +46,10 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
-def needs_postgres(item):
+def needs_database(item):
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     names = [value for value in parameters if isinstance(value, str)]
-    return "postgres" in item.fixturenames or any(map(POSTGRES_PARAMETER.fullmatch, names))
+    return "postgres" in item.fixturenames or any(map(DATABASE_PARAMETER.fullmatch, names))
 
 
 def is_slow(item):
@@ -61,7 +62,7 @@ def is_slow(item):
 
 
 def pytest_itemcollected(item):
-    if needs_postgres(item) or (is_slow(item) and not item.get_closest_marker("smoke")):
+    if needs_database(item) or (is_slow(item) and not item.get_closest_marker("smoke")):
         item.add_marker(pytest.mark.slow)
 
 

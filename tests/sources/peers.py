@@ -4,7 +4,6 @@ A peer runs the graphs `nested`, `form` and `signoff`, and reads them back witho
 store may be shared with other tests, so a test looks only at the threads that it started.
 """
 
-import uuid
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -82,7 +81,7 @@ class SaverPeer(Peer):
         self.kind, self.app, self.address, self._graphs = kind, app, app.address, {}
 
     def start(self, graph):
-        self._graphs[thread_id := str(uuid.uuid4())] = graph
+        self._graphs[thread_id := f"t-{len(self._graphs)}"] = graph
         self.app.start(graph, thread_id, amount=250)
         return thread_id
 
@@ -127,9 +126,10 @@ class SaverPeer(Peer):
             return [str(self.app.folder / "missing.sqlite"), str(notes), str(self.app.folder)]
         scheme = self.address.partition("://")[0]
         place = self.address.partition("://")[2].rpartition("@")[2]
+        hurry = "?serverSelectionTimeoutMS=100" if self.kind == "mongodb" else ""
         return [
             f"{scheme}://nobody:{PASSWORD}@{place}",
-            f"{scheme}://nobody:{PASSWORD}@127.0.0.1:{free_port()}/closed",
+            f"{scheme}://nobody:{PASSWORD}@127.0.0.1:{free_port()}/closed{hurry}",
             f"{scheme}://nobody:p/{PASSWORD}@{PASSWORD}@{place}",
         ]
 

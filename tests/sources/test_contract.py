@@ -38,6 +38,8 @@ def on_server(kind):
 PEERS = {
     "sqlite": ("sqlite", on_saver("sqlite")),
     "postgres": ("postgres", on_saver("postgres")),
+    "mongodb": ("mongodb", on_saver("mongodb")),
+    "mongodb_set": ("mongodb", on_saver("mongodb", "mongodb_set")),
     "langgraph-dev": ("agent_server", on_server("langgraph")),
     "aegra": ("agent_server", on_server("aegra")),
 }

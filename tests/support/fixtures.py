@@ -14,6 +14,7 @@ from tests.settings import DB_FILE
 from tests.support import archives, forking
 from tests.support.apps import Application
 from tests.support.dashboards import Dashboard
+from tests.support.mongodb import MongoApplication
 from tests.support.servers import run_postgres
 from timetravel import conf
 from timetravel.runs import process
@@ -96,7 +97,8 @@ def application(request, store):
             address = str(folder / "store.sqlite")
         else:
             address = stack.enter_context(request.getfixturevalue(store).database())
-        yield stack.enter_context(Application(address, folder))
+        kind = MongoApplication if address.startswith("mongodb:") else Application
+        yield stack.enter_context(kind(address, folder))
 
 
 @pytest.fixture

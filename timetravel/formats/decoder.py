@@ -16,7 +16,7 @@ import msgpack
 
 from . import spans
 from .cipher import decrypt
-from .rows import OVERSIZE, Encoded
+from .rows import LEAVES, OVERSIZE, Encoded
 from .spans import DELTA_SNAPSHOT, MAX_DEPTH, MAX_ELEMENTS, MAX_OBJECT_DEPTH, MAX_VALUE_BYTES
 from .values import Typed, Unreadable, one_line, plain
 
@@ -213,6 +213,8 @@ def decode(stored: Encoded) -> Any:
         return bytes(data)
     if codec == "pickle" or (not codec and data.startswith(b"\x80")):
         return Unreadable("pickled; timetravel never unpickles, since that would run code")
+    if codec == LEAVES:
+        return _decode_leaves(decode(Encoded("msgpack", data)))
     if codec not in ("msgpack", "json", "jsonb", ""):
         return Unreadable(f"stored in the unknown encoding {codec[:40]!r}")
     try:
@@ -231,6 +233,20 @@ def decode(stored: Encoded) -> Any:
     except (ValueError, TypeError, LookupError, OverflowError, msgpack.UnpackException):
         return Unreadable(f"corrupt: not valid {codec or 'json'}")
     return decoded
+
+
+def _decode_leaves(tree: Any) -> Any:
+    """Without its key, all of it is unreadable. Any other fault hides only its own value."""
+    match tree:
+        case dict():
+            found = {name: _decode_leaves(branch) for name, branch in tree.items()}
+            sealed = (v for v in found.values() if isinstance(v, Unreadable) and v.sealed)
+            return next(sealed, found)
+        case [str(codec), bytes(data)] if not codec.startswith(LEAVES):
+            return decode(Encoded(codec, data))
+        case bytes():
+            return decode(Encoded("json", tree))
+    return tree
 
 
 def _read_msgpack(data: bytes) -> Any:

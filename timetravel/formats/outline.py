@@ -15,7 +15,7 @@ from .cipher import decrypt
 from .decoder import decode
 from .rows import CheckpointRow, Encoded, Key
 from .spans import MAX_ROUTING_BYTES
-from .values import Unreadable, unwrap
+from .values import Unreadable, plain, unwrap
 
 _GREGORIAN_EPOCH = dt.datetime(1582, 10, 15, tzinfo=dt.timezone.utc)
 _PLAIN_CODECS = ("msgpack", "json", "null", "bytes", "bytearray")
@@ -308,3 +308,9 @@ def _time_in_id(checkpoint_id: str) -> dt.datetime | None:
 
 def _plausible(time: dt.datetime) -> dt.datetime | None:
     return time if 1970 <= time.year < 9000 else None
+
+
+def plain_metadata(row: CheckpointRow) -> dict[str, Any]:
+    """A checkpoint's metadata as JSON would hold it, however its saver encodes it."""
+    found: dict[str, Any] = plain(_open_metadata(row)[0])
+    return found

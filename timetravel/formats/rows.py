@@ -10,6 +10,9 @@ import msgpack
 
 # The codec of a stand-in for a value that is too large to copy. Its data is the size in digits.
 OVERSIZE = "oversize"
+# The codec of nested maps whose values are each encoded alone, as MongoDB's saver keeps metadata.
+# Its data is msgpack, in which a value is a codec with its bytes, or else the bytes of JSON.
+LEAVES = "leaves"
 # Makes a named tuple in half the time that its own constructor takes.
 _tuple = tuple.__new__
 _KEPT_BUFFER = 2**18

@@ -62,7 +62,6 @@ def load_branch(graph: Graph, job: ForkJob) -> Branch:
         kept = [write for key in history.rows for write in inherited_writes(history, levels, key)]
         job = dataclasses.replace(job, writes=kept)
     saver = fill(ExperimentSaver(serde=serializer_for(graph, job)), job)
-    saver.counts = any(isinstance(place[3], int) for place in saver.blobs)
     return Branch(ThreadReader(graph, saver, job.thread_id), saver, history)
 
 

@@ -24,7 +24,7 @@ from timetravel.archive.status import unfinished_threads
 from timetravel.archive.writer import Overtaken, read_generations, write_rows
 from timetravel.errors import SourceError, TimetravelError, first_line
 from timetravel.formats.rows import CheckpointRow, Row
-from timetravel.models import Checkpoint, Source, Thread
+from timetravel.models import Checkpoint, Source, Thread, Write
 
 from .agent_servers.graphs import GraphWatch
 from .backends import open_source
@@ -86,6 +86,8 @@ class Sync:
         self.cursor: Cursor = dict(source.cursor)
         self.skipped: dict[str, str] = self.cursor.pop("skipped", {})
         self._since: Any = None
+        # Whether the last scan saw a sign that the store was put back to an earlier state.
+        self._restored = False
         # The store's count for each thread that the archive lacked at the last census. Those that
         # it still lacks were erased, and need no second read. This is never saved: it names them.
         self._unarchived: dict[str, int] = {}
@@ -102,12 +104,14 @@ class Sync:
         result.unchanged = scan.unchanged
         changed = [] if scan.unchanged else list(self.store.changed_threads(scan.since))
         result.scan_seconds = time.monotonic() - began
+        self._restored = scan.may_be_older or self.store.was_replaced(self.cursor, scan.cursor)
         self._copy_all(changed, scan.since)
         self._graphs.follow(self.source, changed=bool(changed))
         reread = scan.since is None and not scan.unchanged
-        if census or reread or scan.may_have_lost:
+        suspect = [] if scan.unchanged else self.store.suspect_threads(scan.since)
+        if census or reread or suspect or scan.may_have_lost:
             differing, unarchived = self._differing()
-            doubtful = dict.fromkeys(self.skipped, 0) | differing
+            doubtful = dict.fromkeys([*self.skipped, *suspect], 0) | differing
             doubtful |= {t: n for t, n in unarchived.items() if self._unarchived.get(t) != n}
             if scan.may_be_older:
                 waiting = unfinished_threads().filter(source=self.source)
@@ -278,7 +282,16 @@ class Sync:
                 batch.append(row)
                 size += row.size
                 present[row.thread_id].add(slot_of(row))
+        if since is None and not self._restored and self.store.loses_writes():
+            for thread_id, slot in self._archived_writes(thread_ids):
+                present[thread_id].add(slot)
         flush(last=True)
+
+    def _archived_writes(self, thread_ids: Sequence[str]) -> Iterator[tuple[str, Slot]]:
+        threads = self.source.threads.filter(digest__in=list(map(Thread.digest_of, thread_ids)))
+        columns = "thread__thread_id", "ns", "checkpoint_id", "task_id", "idx"
+        for found in Write.objects.filter(thread__in=threads).values_list(*columns):
+            yield found[0], found[1:]
 
 
 def _is_outage(error: Exception) -> bool:

@@ -37,7 +37,7 @@ _CHANGED = "It changed meanwhile."
 USES_DELTAS = "It uses a DeltaChannel, which its saver cannot trim."
 _MAY_BE_PAUSED = "It was written by LangGraph 0.1 or 0.2, where a pause can read as done."
 _ONLY_DELETES = (
-    "SqliteSaver cannot trim. It can only delete, which ends the conversation: "
+    "The saver of {} cannot trim. It can only delete, which ends the conversation: "
     'set action = "delete" if that is what you want.'
 )
 
@@ -65,7 +65,7 @@ def trim_source(actor: Actor, source: Source, report: RetentionReport, *, retry:
         if reason := why_untouchable(source):
             raise Invalid(reason)
         if not source.capabilities.can_trim and policy.action == "trim":
-            raise Invalid(_ONLY_DELETES)
+            raise Invalid(_ONLY_DELETES.format(source.capabilities.label))
         due = without_spared(_due(source, policy, retry), FROM_TRIMMING, tally)
         order = F("trim__at").asc(nulls_first=True), "updated_at"
         if keys := list(due.order_by(*order).values_list("pk", flat=True)):

@@ -20,6 +20,7 @@ from timetravel.formats import channels
 from timetravel.formats.cipher import KEY_VARIABLE, decrypt, has_key
 from timetravel.formats.history import open_levels
 from timetravel.formats.masks import Masks
+from timetravel.formats.outline import plain_metadata
 from timetravel.formats.portable import marker, masked_tree, to_tree
 from timetravel.formats.rows import CheckpointRow, Encoded, Key
 from timetravel.formats.trace import Lineage, Trace, trace_from
@@ -166,7 +167,7 @@ def _recording(recording: Recording) -> dict[str, Any]:
 def _checkpoint(row: CheckpointRow) -> dict[str, Any]:
     if row.body.codec == "json":
         raise Invalid("LangGraph.js or an early LangGraph wrote this thread, so it cannot run.")
-    checkpoint, metadata = to_tree(row.body), json.loads(row.metadata.data)
+    checkpoint, metadata = to_tree(row.body), plain_metadata(row)
     blobs = {name: to_tree(blob) for name, blob in row.blobs.items() if blob.codec != "empty"}
     if marker(values := checkpoint.get("channel_values") or {}):
         raise Invalid("A state field whose name starts with $ cannot be kept in a case.")

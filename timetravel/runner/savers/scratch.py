@@ -19,6 +19,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from timetravel.errors import Invalid
 from timetravel.formats.cipher import KEY_VARIABLE, has_key, is_encrypted
+from timetravel.formats.outline import plain_metadata
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, Row
 from timetravel.runner.checkpoints import (
     ThreadReader,
@@ -34,7 +35,17 @@ from timetravel.runner.protocol.forks import ThreadJob
 from timetravel.runner.values import require_classes
 
 SendRows = Callable[[list[tuple[Row, bool]]], None]  # each with whether it replaces a stored one
-_Scratch = TypeVar("_Scratch", bound=InMemorySaver)
+_Scratch = TypeVar("_Scratch", bound="ScratchSaver")
+
+
+class ScratchSaver(InMemorySaver):
+    """A saver in memory whose new versions are of the stored ones' type, to compare with them."""
+
+    # Whether they are plain numbers, as with MongoDB's saver and any that keeps the default.
+    counts = False
+
+    def get_next_version(self, current: Any, channel: None) -> Any:
+        return (current or 0) + 1 if self.counts else super().get_next_version(current, channel)
 
 
 def serializer_for(graph: Graph, job: ThreadJob) -> SerializerProtocol:
@@ -50,7 +61,7 @@ def serializer_for(graph: Graph, job: ThreadJob) -> SerializerProtocol:
 
 
 def scratch_reader(graph: Graph, job: ThreadJob, serde: SerializerProtocol) -> ThreadReader:
-    return ThreadReader(graph, fill(InMemorySaver(serde=serde), job), job.thread_id)
+    return ThreadReader(graph, fill(ScratchSaver(serde=serde), job), job.thread_id)
 
 
 def fill(scratch: _Scratch, job: ThreadJob) -> _Scratch:
@@ -63,9 +74,10 @@ def fill(scratch: _Scratch, job: ThreadJob) -> _Scratch:
         checkpoint = _checkpoint(row, serde)
         # A version with no value here may be that of an ancestor's snapshot, which must stay.
         versions = checkpoint["channel_versions"]
+        scratch.counts |= any(isinstance(version, int) for version in versions.values())
         held = {name: versions[name] for name in checkpoint["channel_values"] if name in versions}
         parent = address(job.thread_id, row.ns, row.parent_id)
-        scratch.put(parent, checkpoint, json.loads(row.metadata.data), held)
+        scratch.put(parent, checkpoint, plain_metadata(row), held)
     for write in job.writes:
         rows = scratch.writes[job.thread_id, write.ns, write.checkpoint_id]
         value = (write.value.codec, write.value.data)
@@ -73,17 +85,12 @@ def fill(scratch: _Scratch, job: ThreadJob) -> _Scratch:
     return scratch
 
 
-class ExperimentSaver(InMemorySaver):
+class ExperimentSaver(ScratchSaver):
     """The saver of an experiment. Once `send` is set, that is given the rows of each save."""
 
     send: SendRows | None = None
     # Of the rows. A node may call a subgraph under another ID, which must not become a thread.
     thread_id = ""
-    # Versions are compared with each other, so new ones must be of the stored ones' type.
-    counts = False
-
-    def get_next_version(self, current: Any, channel: None) -> Any:
-        return (current or 0) + 1 if self.counts else super().get_next_version(current, channel)
 
     def put(
         self,

@@ -34,11 +34,14 @@ class _Kind(NamedTuple):
 
 
 _POSTGRES = _Kind("postgres", "langgraph-checkpoint-postgres")
+_MONGODB = _Kind("mongodb", "langgraph-checkpoint-mongodb")
 # By the scheme of a store's address.
 _KINDS = {
     "": _Kind("sqlite", "langgraph-checkpoint-sqlite"),
     "postgresql": _POSTGRES,
     "postgres": _POSTGRES,
+    "mongodb": _MONGODB,
+    "mongodb+srv": _MONGODB,
 }
 
 

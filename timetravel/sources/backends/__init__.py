@@ -13,6 +13,7 @@ from timetravel.models.encryption import decrypt_url
 
 from .agent_server import AgentServerBackend
 from .base import Address, Backend, Store
+from .mongodb import MongoBackend
 from .postgres import PostgresBackend
 from .sqlite import SqliteBackend
 
@@ -21,6 +22,7 @@ BACKENDS: dict[str, Backend] = {
     for backend in (
         SqliteBackend(),
         PostgresBackend(),
+        MongoBackend(),
         AgentServerBackend(),
     )
 }

@@ -56,6 +56,8 @@ class Store(ABC):
     # as each thread's count, and its threads are read one by one.
     exact = True
     schema = ""
+    # What to name its source, if the store knows better than its address.
+    default_name = ""
 
     @abstractmethod
     def identity(self) -> str:
@@ -72,6 +74,14 @@ class Store(ABC):
     @abstractmethod
     def changed_threads(self, since: Any) -> Iterator[tuple[str, int]]:
         """Each thread that has changed rows, with how many of them are checkpoints."""
+
+    def suspect_threads(self, since: Any) -> list[str]:
+        """Those that `changed_threads` left out, because they may also have lost rows."""
+        return []
+
+    def loses_writes(self) -> bool:
+        """Whether writes expire apart from their checkpoint. A lost one then shows no restore."""
+        return False
 
     def was_replaced(self, old: Cursor, new: Cursor) -> bool:
         """Whether other tables took the store's place between two cursors, as in a restore."""
