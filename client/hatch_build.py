@@ -47,24 +47,24 @@ def client_modules(top: Path) -> list[Path]:
     found = list((top / PACKAGE / "client").rglob("*.py"))
     for path in found:  # which grows meanwhile
         package = ".".join(path.relative_to(top).parent.parts)
-        for name in _imports(ast.parse(path.read_bytes()), package):
+        # The client's `__init__` imports lazily what it shows to type checkers.
+        lazy = path == top / PACKAGE / "client" / "__init__.py"
+        for name in _imports(ast.parse(path.read_bytes()), package, lazy):
             found += [file for file in _files(top, name) if file not in found]
     return sorted(found)
 
 
-def _imports(node: ast.AST, package: str) -> Iterator[str]:
-    """The dotted names that the code imports, also in functions, but not only for type checkers."""
+def _imports(node: ast.AST, package: str, lazy: bool) -> Iterator[str]:
+    """The dotted names that the code imports, also in functions. Unless `lazy`, none for typing."""
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
         module = resolve_name("." * node.level + (node.module or ""), package)
         yield from (f"{module}.{alias.name}" for alias in node.names)
-    elif isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-        for child in node.orelse:
-            yield from _imports(child, package)
     else:
-        for child in ast.iter_child_nodes(node):
-            yield from _imports(child, package)
+        typing = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        for child in node.orelse if typing and not lazy else ast.iter_child_nodes(node):
+            yield from _imports(child, package, lazy)
 
 
 def _files(top: Path, name: str) -> Iterator[Path]:
