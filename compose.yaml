@@ -6,6 +6,7 @@ x-timetravel: &timetravel
     context: .
     args:
       APP_PACKAGES: ${APP_PACKAGES:-}
+      PYTHON_VERSION: ${PYTHON_VERSION:-3.11}
   init: true # reaps what graphs' nodes leave behind
   restart: unless-stopped
   stop_grace_period: 1h # a worker stops as soon as its running nodes have finished
