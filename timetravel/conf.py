@@ -191,6 +191,9 @@ class SourceConfig(Section):
 
     path: str = ""
     url_env: str = ""
+    server: str = ""
+    api_key_env: str = ""
+    headers_env: dict[str, str] = {}
     schema_name: str = Field("", alias="schema")  # pydantic has a `schema` of its own
     graph: str = ""
     read_only: bool = False

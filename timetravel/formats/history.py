@@ -191,12 +191,16 @@ def inherited_writes(history: History, levels: list[Key], key: Key) -> list[Writ
 
 @dataclass(frozen=True, slots=True)
 class State:
-    """A checkpoint's values. `notes` names those not as stored; `input` is a run's raw input."""
+    """A checkpoint's values. `notes` names those not as stored; `input` is a run's raw input.
+
+    `partial` is as in `Listing`.
+    """
 
     values: dict[str, Any] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
     input: Any = None
     problem: Unreadable | None = None
+    partial: bool = False
 
 
 def read_state(
@@ -219,7 +223,8 @@ def read_state(
     notes = {}
     for name in sorted(outline.deltas):
         values[name], notes[name] = _rebuild(history, outline, name)
-    return State(values, notes, contents.value(channels.START))
+    partial = bool(outline.listing and outline.listing.partial)
+    return State(values, notes, contents.value(channels.START), partial=partial)
 
 
 def without_snapshot(value: Any) -> Any:

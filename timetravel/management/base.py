@@ -1,6 +1,7 @@
 """What all commands share: a migrated archive, and errors of one line."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ from timetravel.audit.retention.encryption import encrypt_clear_rows
 from timetravel.errors import Invalid, TimetravelError, first_line
 from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runs.graphs.registry import gather_specs
+from timetravel.sources.agent_servers.connection import headers_from_environment
 
 _UNUSABLE = "The archive database cannot be used."
 
@@ -144,3 +146,25 @@ def named_graphs(options: dict[str, Any]) -> list[GraphSpec]:
     return gather_specs(
         options.get("graphs", ""), options.get("graph", ()), options.get("python", "")
     )
+
+
+def add_header_arguments(parser: CommandParser) -> None:
+    parser.add_argument(
+        "--api-key-env", default="", metavar="VARIABLE", help="holds an Agent Server's API key"
+    )
+    parser.add_argument(
+        "--header-env",
+        action="append",
+        default=[],
+        metavar="HEADER=VARIABLE",
+        help="a header for an Agent Server, and the variable that holds its value; repeatable",
+    )
+
+
+def named_headers(options: dict[str, Any]) -> dict[str, str]:
+    """The headers that the options of `add_header_arguments` name, with their values."""
+    pairs = [re.fullmatch(r"([\w-]+)=(.*)", text) for text in options.get("header_env", ())]
+    if not all(pairs):
+        raise Invalid("Give --header-env a header and a variable: Authorization=MY_TOKEN.")
+    variables = {pair[1]: pair[2] for pair in pairs if pair}
+    return headers_from_environment(variables, options.get("api_key_env", ""))

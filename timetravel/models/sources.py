@@ -82,6 +82,17 @@ class Source(models.Model):
         return "checkpoints" if self.capabilities.lossless else "threads"
 
     @property
+    def blind_spots(self) -> str:
+        """What its server's API leaves out, and what to do about that."""
+        if self.cursor.get("server") != "Aegra":
+            return ""
+        return (
+            "Aegra's API shows only the threads of the user that timetravel connects as. It hides "
+            "their answers, and tells of an edit only with the next run. Attach Aegra's Postgres "
+            "to see everything."
+        )
+
+    @property
     def lags(self) -> bool:
         """Whether its store was last read longer ago than health allows."""
         limit = conf.current().health.sync_lag

@@ -9,7 +9,7 @@ from timetravel import conf
 from timetravel.accounts.users import find_user
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import turn_metadata
-from timetravel.models import Graph, Review, Source
+from timetravel.models import Graph, Review, ServedGraph, Source
 from timetravel.runs.graphs.setup import context_problem
 
 from .context import ReviewContext
@@ -64,9 +64,11 @@ def _obstacle(context: ReviewContext, rehearse: Rehearse | None) -> str:
 def policy_problems(graphs: list[Graph]) -> Iterator[str]:
     """Names in the queues' settings that match nothing. A misspelt one would switch a policy off.
 
-    Graphs and nodes are checked only if some graph is loaded.
+    Graphs and nodes are checked only if some graph is loaded, or described by its server.
     """
     config = conf.current()
+    served = ServedGraph.objects.values_list("name", "info")
+    graphs = [*graphs, *(Graph(name=name, info=info) for name, info in served)]
     levels = [level for graph in graphs for level in graph.info.get("levels", {}).values()]
     known = {
         "source": set(Source.objects.values_list("name", flat=True)) | config.sources.keys(),

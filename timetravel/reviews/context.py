@@ -78,7 +78,7 @@ class ReviewContext:
     @cached_property
     def declared(self) -> dict[str, Any] | None:
         """The graph's own fields, or None where it takes any key or is not known."""
-        graph = self.match.graph
+        graph = self.catalog.described(self.thread).graph
         fields = level_of(graph, self.review.ns).get("fields") if graph else None
         return fields if fields and "__root__" not in fields else None
 

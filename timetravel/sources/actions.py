@@ -26,6 +26,7 @@ from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.models import Hold, Run, Source, Thread
 from timetravel.models.encryption import encrypt_url
 
+from .agent_servers.connection import headers_from_environment
 from .backends import address_of, how_to_move, open_source, parse_address, without_password
 from .backends.base import Address, Store
 
@@ -319,12 +320,21 @@ def remove_source(*, actor: Actor, source: Source, keep_logs: bool = False) -> N
 def configured_address(name: str, config: conf.SourceConfig) -> str:
     """The address in a `[sources.NAME]` table, which is empty if the table only sets options."""
     if "://" in config.path:
-        raise Invalid(f"sources.{name}.path is for SQLite. Name a URL's variable with url_env.")
+        raise Invalid(
+            f"sources.{name}.path is for SQLite. Name a URL's variable with url_env, or give an "
+            "Agent Server's URL as server."
+        )
     if config.url_env and not os.environ.get(config.url_env):
         raise Invalid(f"{config.url_env}, which sources.{name}.url_env names, is not set.")
     if config.url_env:
         return os.environ[config.url_env]
-    return str(conf.config_path().parent / os.path.expanduser(config.path)) if config.path else ""
+    if config.path:
+        return str(conf.config_path().parent / os.path.expanduser(config.path))
+    return config.server
+
+
+def configured_headers(config: conf.SourceConfig) -> dict[str, str]:
+    return headers_from_environment(config.headers_env, config.api_key_env)
 
 
 def _was_set_on_the_page(source: Source, setting: str) -> bool:
@@ -344,6 +354,7 @@ def attach_configured(name: str, config: conf.SourceConfig) -> None:
             name=name,
             schema=config.schema_name,
             url_env=config.url_env,
+            headers=configured_headers(config),
         )
         _apply_options(source, config)
 

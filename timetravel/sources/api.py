@@ -11,7 +11,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from timetravel.accounts.permissions import Permission
-from timetravel.api import JsonBody, View, ViewSet, read_limited
+from timetravel.api import JsonBody, View, ViewSet, read_limited, replies
 from timetravel.archive.queries import listed_sources
 from timetravel.errors import Invalid
 from timetravel.formats import wire
@@ -19,8 +19,9 @@ from timetravel.formats.json_input import unique_keys
 from timetravel.models import Source
 from timetravel.serializers import ErrorSerializer
 
+from .actions import attach
 from .push import receive
-from .serializers import PushSerializer, ReceivedSerializer, SourceSerializer
+from .serializers import AttachSerializer, PushSerializer, ReceivedSerializer, SourceSerializer
 
 _MAX_ELEMENTS = 1_000_000
 
@@ -34,6 +35,15 @@ class SourceViewSet(ListModelMixin, ViewSet):
 
     def get_queryset(self) -> QuerySet[Source]:
         return listed_sources(self.actor)
+
+
+class AttachView(View):
+    needs = Permission.ADMINISTER
+
+    @replies(SourceSerializer, body=AttachSerializer, errors=[409])
+    def post(self, request: Request) -> object:
+        """Attach a store once it proves readable. A repeat gives the same source."""
+        return attach(actor=self.actor, **self.body)
 
 
 class _LargeJsonBody(JsonBody):

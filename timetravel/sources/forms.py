@@ -7,6 +7,7 @@ from django import forms
 from timetravel.forms import FilesInput, Form
 from timetravel.models import Source
 
+from .agent_servers.connection import API_KEY_HEADER
 from .backends import without_password
 
 
@@ -20,9 +21,41 @@ class _AddressInput(forms.TextInput):
         return without_password(value) if value else None
 
 
-class AttachForm(Form):
+class _HeadersInput(forms.Textarea):
+    """A box whose text is never sent back."""
+
+    def __init__(self) -> None:
+        hint = "Authorization: Bearer …"
+        super().__init__({"class": "code", "rows": 2, "spellcheck": "false", "placeholder": hint})
+
+    def format_value(self, value: Any) -> None:
+        return None
+
+
+class _PlaceForm(Form):
+    """Where a store is. Secrets are typed in, since a page must not name the server's variables."""
+
+    api_key = forms.CharField(
+        label="API key", required=False, widget=forms.PasswordInput({"autocomplete": "off"})
+    )
+    headers = forms.CharField(label="Headers, one to a line", required=False, widget=_HeadersInput)
+
+    def clean_headers(self) -> dict[str, str]:
+        lines = [line.partition(":") for line in self.cleaned_data["headers"].splitlines() if line]
+        if not all(colon for _, colon, _ in lines):
+            raise forms.ValidationError("Write each as a name, a colon and a value.")
+        return {name: value for name, _, value in lines}
+
+    def clean(self) -> dict[str, Any]:
+        typed = self.cleaned_data
+        if key := typed.pop("api_key", ""):
+            typed["headers"] = typed.get("headers", {}) | {API_KEY_HEADER: key}
+        return typed
+
+
+class AttachForm(_PlaceForm):
     address = forms.CharField(
-        label="A SQLite path on the server, or a Postgres URL",
+        label="A SQLite path on the server, a Postgres URL, or an Agent Server's URL",
         widget=_AddressInput("postgresql://user:password@host/database"),
     )
     name = forms.CharField(required=False)
@@ -89,7 +122,7 @@ class SettingsForm(Form):
         return cls(data, initial={name: data.get(f"was_{name}") for name in cls.base_fields})
 
 
-class MoveForm(Form):
+class MoveForm(_PlaceForm):
     address = forms.CharField(label="Its new address", widget=_AddressInput())
     schema = forms.CharField(label="Its schema there", required=False)
 

@@ -24,17 +24,31 @@ class SourceSerializer(ModelSerializer[Source]):
     deleted = serializers.IntegerField(source="counts.deleted")
     reviews = serializers.IntegerField(source="counts.reviews")
     failing = serializers.BooleanField(source="error", read_only=True)
+    lossless = serializers.BooleanField(
+        source="capabilities.lossless", help_text="False for JSON from a server's API."
+    )
 
     class Meta:
         model = Source
         fields = (
-            *("id", "name", "kind", "paused", "hand_over", "synced_at", "failing"),
+            *("id", "name", "kind", "paused", "hand_over", "synced_at", "failing", "lossless"),
             *("threads", "checkpoints", "unreadable", "deleted", "reviews"),
         )
 
     def to_representation(self, source: Any) -> dict[str, Any]:
         source.counts = source_counts(source)
         return super().to_representation(source)
+
+
+class AttachSerializer(BodySerializer):
+    address = serializers.CharField(help_text="A SQLite path, or a database's or server's URL.")
+    name = serializers.CharField(default="", allow_blank=True)
+    schema = serializers.CharField(default="", allow_blank=True)
+    headers = serializers.DictField(
+        child=serializers.CharField(),
+        default=dict,
+        help_text="For an Agent Server: each header's value. An API key is `x-api-key`.",
+    )
 
 
 def _text(name: str) -> serializers.CharField:

@@ -11,5 +11,6 @@ urlpatterns = [
 
 api_urlpatterns = [
     path("sources/", api.SourceViewSet.as_view({"get": "list"})),
+    path("sources/attach/", api.AttachView.as_view()),
     path("push/", api.PushView.as_view()),
 ]

@@ -19,7 +19,7 @@ from timetravel.pages import Request, page, show
 from timetravel.reviews.context import NO_GRAPHS
 
 from . import actions, uploads
-from .backends import open_source, parse_address
+from .backends import open_source
 from .backends.base import Store
 from .forms import AttachForm, MoveForm, RemoveForm, SettingsForm, UploadForm
 from .watcher import SAVE_INTERVAL
@@ -40,6 +40,15 @@ class SourceCard:
     @property
     def attached(self) -> bool:
         return self.source.capabilities.synced
+
+    @property
+    def on_network(self) -> bool:
+        return "://" in self.source.address
+
+    @cached_property
+    def served(self) -> list[str]:
+        graphs = self.source.served_graphs.values_list("name", flat=True)
+        return list(graphs) if self.source.server_url else []
 
     @property
     def status(self) -> tuple[str, str] | None:
@@ -92,6 +101,8 @@ def _show_sources(request: Request, status: int = 200, **more: Any) -> HttpRespo
 def _describe(store: Store) -> str:
     counts = [count for _, count in store.census()]
     threads, checkpoints = counted(len(counts), "thread"), counted(sum(counts), "checkpoint")
+    if not store.exact:
+        return f"The server can be read. It shows {threads}."
     return f"The store can be read. It has {threads} and {checkpoints}."
 
 
@@ -110,12 +121,13 @@ def add(request: Request) -> HttpResponse:
             typed = form.cleaned_data
             if typed.pop("action") != "test":
                 return _attach(request, typed)
-            with parse_address(typed["address"]).open(typed["schema"]) as store:
+            address = actions.address_given(typed["address"], typed["headers"])
+            with address.open(typed["schema"]) as store:
                 return _show_sources(request, attach=form, tested=_describe(store))
     return _show_sources(request, form.status, attach=form)
 
 
-def _attach(request: Request, typed: dict[str, str]) -> HttpResponse:
+def _attach(request: Request, typed: dict[str, Any]) -> HttpResponse:
     known = set(Source.objects.values_list("pk", flat=True))
     source = actions.attach(actor=request.actor, **typed)
     again = "was already attached. It now uses the address and credentials that you gave."

@@ -73,7 +73,7 @@ class Diagram:
 def diagram_at(history: ArchivedHistory, key: Key) -> Diagram:
     """The diagram at a step. It has the whole thread's nodes, so it stays put in playback."""
     steps, path = Steps(history.thread), graph_path(key.ns)
-    graph = Catalog().match(history.thread).graph
+    graph = Catalog().described(history.thread).graph
     level = level_of(graph, key.ns) if graph else {}
     declared = {(source, target): dashed for source, target, dashed in level.get("edges", ())}
     spaces = {ns for ns in {step.ns for step in steps.values()} if graph_path(ns) == path}

@@ -21,7 +21,7 @@ from timetravel.archive.queries import listed_sources, listed_threads
 from timetravel.audit.events import Actor
 from timetravel.errors import Invalid
 from timetravel.forms import ExactTextField
-from timetravel.models import Graph, LogLine, Source, Tag, Thread
+from timetravel.models import Graph, LogLine, ServedGraph, Source, Tag, Thread
 from timetravel.models.threads import ThreadQuerySet as Threads
 
 from .logs.entries import parse_level
@@ -173,6 +173,12 @@ class ThreadFilter(filters.FilterSet):
         return threads.filter(_tagged(Q(digest=value, kind=Tag.Kind.ERROR) & Outdated().rest))
 
 
+def _graph_choices() -> list[tuple[str, str]]:
+    names = Graph.objects.order_by().values_list("name", flat=True)
+    served = ServedGraph.objects.order_by().values_list("name", flat=True)
+    return [(name, name) for name in sorted(names.union(served))]
+
+
 class ThreadPageFilter(ThreadFilter):
     """`ThreadFilter` with a page's controls: menus of names, and whole days in place of times."""
 
@@ -180,7 +186,7 @@ class ThreadPageFilter(ThreadFilter):
     graph = filters.ChoiceFilter(
         method="by_graph",
         label="Graph",
-        choices=lambda: Graph.objects.values_list("name", "name"),
+        choices=_graph_choices,
         empty_label="Any graph",
     )
     period = filters.ChoiceFilter(

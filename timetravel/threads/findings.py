@@ -233,7 +233,7 @@ def _stall(history: ArchivedHistory) -> Iterator[Finding]:
 def _slow_steps(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> Iterator[Finding]:
     thread = history.thread
     stops = {*thread.source.interrupt_before}
-    for graph in catalog.match(thread).candidates:
+    for graph in catalog.described(thread).candidates:
         levels = graph.info.get("levels", {})  # none, if it has never loaded
         stops.update(node for level in levels.values() for node in level["before"])
     timed = []

@@ -88,6 +88,9 @@ class ThreadSerializer(shared.Serializer):
     next = _StringsField()
     stalled = BooleanField()
     deleted = BooleanField()
+    lossless = BooleanField(
+        source="source.capabilities.lossless", help_text="False for JSON from a server's API."
+    )
     metadata = serializers.SerializerMethodField()
     complaint = ComplaintSerializer(source="complaint_or_none", allow_null=True)
     checkpoints = IntegerField(source="checkpoint_count")

@@ -42,6 +42,7 @@ ROUTES = {
     "api/v1/runs/1/settle/": ("post", DECIDERS),
     "api/v1/audit/": ("get", AUDITORS),
     "api/v1/sources/": ("get", EVERYONE),
+    "api/v1/sources/attach/": ("post", ADMINS),
     "api/v1/graphs/": ("get", EVERYONE),
     "api/v1/push/": ("post", PUSHERS),
     "logs/upload/": ("get", PUSHERS),

@@ -28,8 +28,8 @@ from timetravel.runs.graphs.registry import unsaved_graph
 from timetravel.runs.jobs import build_job
 from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess
 from timetravel.runs.store_jobs import require_writable
-from timetravel.sources.actions import configured_address
-from timetravel.sources.backends import address_of, open_source, parse_address
+from timetravel.sources.actions import address_given, configured_address, configured_headers
+from timetravel.sources.backends import address_of, open_source
 
 # "ok", "note" or "FIX", and the line that explains it.
 Diagnosis = tuple[str, str]
@@ -62,11 +62,14 @@ class Command(base.Command):
             source = sources.get(name)
             try:
                 if address := name in tables and configured_address(name, tables[name]):
-                    parse_address(address).open(tables[name].schema_name).close()
+                    headers = configured_headers(tables[name])
+                    address_given(address, headers).open(tables[name].schema_name).close()
                     if source and source.url_env and source.url_env == tables[name].url_env:
                         address_of(source)  # the variable must still lead to its store
                 elif source is None:
-                    raise Invalid("it is not attached, and its table has no path or url_env.")
+                    raise Invalid(
+                        "it is not attached, and its table gives no address."
+                    )
                 elif source.capabilities.synced:
                     open_source(source).close()
             except TimetravelError as error:

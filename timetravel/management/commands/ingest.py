@@ -1,6 +1,7 @@
 """`timetravel ingest`, and the sync with a progress bar that `serve` starts with too."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from django.core.management.base import CommandParser
@@ -14,6 +15,7 @@ from timetravel.formats.english import counted
 from timetravel.management import base
 from timetravel.models import Source
 from timetravel.sources.actions import attach, move_source, note_on_copy
+from timetravel.sources.agent_servers.connection import ServerError
 from timetravel.sources.backends import parse_address
 from timetravel.sources.sync import sync_source
 
@@ -22,9 +24,12 @@ class Command(base.Command):
     help = "Attach a checkpoint store and sync it once. The store is only read."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("store", metavar="STORE", help="a SQLite path or a postgresql:// URL")
-        parser.add_argument("--name", default="", help="default: the file's or database's name")
+        parser.add_argument(
+            "store", metavar="STORE", help="a SQLite path, or a URL"
+        )
+        parser.add_argument("--name", default="", help="default: the file's, database's or host's")
         parser.add_argument("--schema", default="", help="the Postgres schema, if several have one")
+        base.add_header_arguments(parser)
         parser.add_argument("--full", action="store_true", help="compare every row, not just new")
         parser.add_argument(
             "--move", action="store_true", help="the store of the source --name has moved here"
@@ -33,10 +38,11 @@ class Command(base.Command):
     def check_input(self, options: dict[str, Any]) -> None:
         if options["move"] and not options["name"]:
             raise Invalid("Say with --name which source has moved.")
-        parse_address(options["store"]).open(options["schema"]).close()
+        check_store(options["store"], options["schema"], base.named_headers(options))
 
     def run(self, **options: Any) -> None:
         place = {"address": options["store"], "schema": options["schema"]}
+        place["headers"] = base.named_headers(options)
         if options["move"]:
             source = move_source(actor=SHELL, source=source_named(options["name"]), **place)
         else:
@@ -45,8 +51,20 @@ class Command(base.Command):
                 self.note(note)
         self.stdout.write(sync_with_progress(source, full=options["full"]))
         source.refresh_from_db()
+        if source.blind_spots:
+            self.note(source.blind_spots)
         if source.error:  # the rest was archived, but a script must not take it for all
             raise SourceError(source.error)
+
+
+def check_store(text: str, schema: str, headers: Mapping[str, str]) -> None:
+    """Raise unless the store can be read, without opening the archive."""
+    try:
+        parse_address(text).with_headers(headers).open(schema).close()
+    except ServerError as error:
+        # The archive may have its headers, from when it was attached.
+        if headers or error.status not in (401, 403):
+            raise
 
 
 def sync_with_progress(source: Source, *, full: bool = False) -> str:
@@ -57,7 +75,8 @@ def sync_with_progress(source: Source, *, full: bool = False) -> str:
         nonlocal bar
         if bar is None and total:
             pace = 0.1 if sys.stderr.isatty() else 5
-            bar = tqdm(desc=source.name, total=total, unit=" checkpoints", mininterval=pace)
+            unit = f" {source.progress_unit}"
+            bar = tqdm(desc=source.name, total=total, unit=unit, mininterval=pace)
         if bar is not None:
             bar.update(max(0, done - bar.n))
 

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from django.core.management.base import CommandParser
@@ -14,7 +14,7 @@ from timetravel.accounts.users import first_admin_link
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.leases import with_lease
 from timetravel.audit.events import SHELL
-from timetravel.errors import SourceError
+from timetravel.errors import Invalid, SourceError
 from timetravel.management import base
 from timetravel.models import Source
 from timetravel.monitoring.notifications.channels import endpoint_problems
@@ -24,7 +24,7 @@ from timetravel.runs.cluster import broker_url, require_alone
 from timetravel.sources.actions import attach, attach_configured
 from timetravel.sources.backends import parse_address
 
-from .ingest import sync_with_progress
+from .ingest import check_store, sync_with_progress
 
 NO_GRAPHS = "No graphs are loaded. To resume runs, add --graphs langgraph.json."
 
@@ -43,12 +43,25 @@ def _configure(name: str, table: conf.SourceConfig) -> None:
             raise
 
 
-def attach_all(stores: Sequence[str] = ()) -> list[Source]:
+def _stores_in(options: dict[str, Any]) -> dict[str, dict[str, str]]:
+    """Each store that is named, with its headers. Those are one server's, and go to no other."""
+    stores, headers = options.get("stores", ()), base.named_headers(options)
+    servers = {store for store in stores if parse_address(store).columns()}
+    if headers and len(servers) != 1:
+        raise Invalid(
+            "A key or a header is for one Agent Server, so name exactly one. Attach any other "
+            "with `timetravel ingest` first."
+        )
+    return {store: headers if store in servers else {} for store in stores}
+
+
+def attach_all(stores: Mapping[str, Mapping[str, str]] | None = None) -> list[Source]:
     """Apply the tables of `timetravel.toml`, and attach and return the stores that are named."""
     tables = conf.current().sources
     for name, table in tables.items():
         _configure(name, table)
-    sources = [attach(actor=SHELL, address=store) for store in stores]
+    named = (stores or {}).items()
+    sources = [attach(actor=SHELL, address=store, headers=headers) for store, headers in named]
     for source in sources:
         if source.name in tables:
             _configure(source.name, tables[source.name])
@@ -60,8 +73,12 @@ class Command(base.Command):
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument(
-            "stores", metavar="STORE", nargs="*", help="a path or postgresql:// URL"
+            "stores",
+            metavar="STORE",
+            nargs="*",
+            help="a SQLite path, or a URL",
         )
+        base.add_header_arguments(parser)
         base.add_graph_arguments(parser)
         add_address_arguments(parser)
         parser.add_argument("--read-only", action="store_true", help="never write to a store")
@@ -70,8 +87,8 @@ class Command(base.Command):
         if "stores" in options:  # the demo is always one process
             broker_url()
         base.named_graphs(options)
-        for store in options.get("stores", ()):
-            parse_address(store).open().close()
+        for store, headers in _stores_in(options).items():
+            check_store(store, "", headers)
 
     def run(self, **options: Any) -> None:
         if options["read_only"]:
@@ -82,9 +99,12 @@ class Command(base.Command):
                 self._serve_pages(listener, options)
                 return
             require_alone()
-            for source in attach_all(options["stores"]):
+            for source in attach_all(_stores_in(options)):
                 if not source.paused:
                     self.note(sync_with_progress(source))
+                    source.refresh_from_db()
+                    if source.blind_spots:
+                        self.note(source.blind_spots)
             kept = str(conf.home())
             if os.environ.get("TIMETRAVEL_DATABASE_URL"):
                 kept = "the database of TIMETRAVEL_DATABASE_URL"
@@ -108,7 +128,7 @@ class Command(base.Command):
             with with_lease("starting"):
                 self._greet(url)
 
-        server.serve_pages(listener, web_process(lambda: attach_all(options["stores"])), ready)
+        server.serve_pages(listener, web_process(lambda: attach_all(_stores_in(options))), ready)
 
     def _greet(self, url: str, *, always_link: bool = False) -> None:
         if secret := first_admin_link(always=always_link):
@@ -127,8 +147,8 @@ class Command(base.Command):
         url = server.base_url(listener)
 
         def ready() -> None:
-            hand_overs = Source.objects.filter(origin=None).values_list("hand_over", flat=True)
-            if not specs and set(hand_overs) != {True}:
+            sources = Source.objects.filter(origin=None)
+            if not specs and {bool(s.hand_over or s.server_url) for s in sources} != {True}:
                 self.note(NO_GRAPHS)
             graphs = Catalog().usable
             for one in {one.path: one for graph in graphs for one in graph.interpreters}.values():

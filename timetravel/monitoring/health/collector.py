@@ -256,7 +256,7 @@ def _breakpoints(thread: Thread, catalog: Catalog) -> dict[str, set[str]]:
     """The nodes that pause a thread, by the part of a checkpoint's summary that shows them."""
     stops: dict[str, set[str]] = defaultdict(set)
     levels = [{"before": thread.source.interrupt_before, "after": thread.source.interrupt_after}]
-    for graph in catalog.match(thread).candidates:
+    for graph in catalog.described(thread).candidates:
         levels += graph.info.get("levels", {}).values()
     for level in levels:
         stops["next"].update(level.get("before", ()))

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 # A server says nothing when its code is reloaded, so it is asked again this long after a change.
 REFRESH_SECONDS = 60
-_PAGE = 1000
+_PAGE = 100  # the most that Aegra gives
 _REPLY_SECONDS = 10
 _START, _END = "__start__", "__end__"
 _TYPE_NAMES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool"}

@@ -6,6 +6,7 @@ A task's result, question and error become the writes that a saver would hold. A
 and an answer that no run shows, are `UNTOLD`.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -104,9 +105,8 @@ class Snapshot:
             LISTING: asdict(Listing(tasks, self.partial, **breakpoints)),
         }
         metadata = self.metadata | ({channels.THREAD: thread_metadata} if thread_metadata else {})
-        return CheckpointRow(
-            self.thread_id, *self.key, self.parent_id, encoded(body), encoded(metadata)
-        )
+        as_json = Encoded("json", json.dumps(metadata, separators=(",", ":")).encode())
+        return CheckpointRow(self.thread_id, *self.key, self.parent_id, encoded(body), as_json)
 
     def _position(self, task: Json) -> int | None:
         """Which of the step's Sends made the task, if one did. Aegra tells that only by the ID."""

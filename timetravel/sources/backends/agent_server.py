@@ -131,7 +131,7 @@ class ServerStore(Store):
         self._running: dict[str, float] = {}  # when each is next to be read
         self._failures: dict[str, _Failure] = {}
         self._count: int | None = None  # of threads, at the last census
-        self._count_due = 0.0
+        self._count_due, self._page = 0.0, PAGE
         try:
             self._info = self._connection.info
             self._search_now(limit=1)  # `/info` takes any headers, and none
@@ -265,7 +265,14 @@ class ServerStore(Store):
         offset, seen, fruitless = 0, set[str](), 0
         while fruitless < _MOST_FRUITLESS:
             order = {"sort_by": sort_by, "sort_order": sort_order}
-            page = self._ask(self._search_now, limit=limit, offset=offset, **order)
+            limit = min(limit, self._page)
+            try:
+                page = self._ask(self._search_now, limit=limit, offset=offset, **order)
+            except ServerError as error:
+                if error.status != 422 or limit <= FIRST_PAGE:
+                    raise
+                self._page = limit // 2  # Aegra can be given a lower limit
+                continue
             names = {thread.thread_id for thread in page}
             if offset and seen.isdisjoint(names):
                 offset, fruitless = max(0, offset - limit // 2), fruitless + 1
@@ -275,7 +282,7 @@ class ServerStore(Store):
             yield from page
             if len(page) < limit:
                 return
-            offset, limit = offset + limit - max(1, limit // 10), min(limit * 5, PAGE)
+            offset, limit = offset + limit - max(1, limit // 10), limit * 5
         raise ServerError(f"{self._connection.server.url} does not page through its threads.")
 
     def _search_now(self, **options: Any) -> list[_Listed]:

@@ -264,7 +264,7 @@ class ThreadPage:
             # A page that was opened at the head follows the head.
             poll_url=here if self.query.get("checkpoint") else f"?{self.query.urlencode()}",
             state_fields=list(QueryDict(here[1:]).items()),
-            match=catalog.match(thread),
+            match=catalog.described(thread),
             graphs=catalog.usable,
             findings=[(found, found.key and self.url(found.key, "changes")) for found in findings],
             hits=[
