@@ -153,13 +153,13 @@ def test_a_rejection_that_the_application_overtakes_is_not_a_success(store):
     assert (outcome.status, "had no effect" in outcome.error) == ("failed", True)
 
 
-def test_langgraph_itself_refuses_an_id_that_was_consumed_at_the_last_moment(store):
+def test_an_id_that_was_consumed_at_the_last_moment_is_refused(store):
     graph = approval(lambda state: {"log": [interrupt(n) for n in range(4)]})
     thread = Thread(store, graph).invoke(TEN).invoke(Command(resume="a"))
     job = thread.job(answer="mine")
     theirs = Command(resume={job.at.interrupt_id: "theirs"})
     outcome = thread.run(job, Racing(lambda: thread.ainvoke(theirs), at=2))
-    assert (outcome.status, outcome.error.partition(":")[0]) == ("failed", "UnknownInterruptError")
+    assert (outcome.status, "just as the run began" in outcome.error) == ("failed", True)
     assert (thread.state.interrupts[0].value, runs["ask"]) == (3, 3)
 
 

@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager, contextmanager
 from pkgutil import resolve_name
 
 from langchain_core.messages import BaseMessage
+from langgraph.checkpoint.base import WRITES_IDX_MAP
 from langgraph.types import Command
 from pydantic import BaseModel
 
@@ -74,11 +75,14 @@ def write(graph, config, task_id, channel, value):
 
 
 def read(graph, config):
-    state = graph.get_state(config)
-    waiting = [task for task in state.tasks if task.result is None or task.name in state.next]
+    """Older versions leave a task that has had one answer out of `next`, so that is not used."""
+    state, saved = graph.get_state(config), graph.checkpointer.get_tuple(config)
+    writes = saved.pending_writes if saved else []
+    finished = {task for task, channel, _ in writes if channel not in WRITES_IDX_MAP}
+    waiting = [task for task in state.tasks if task.id not in finished]
     return {
         "values": state.values,
-        "next": state.next,
+        "next": [task.name for task in waiting],
         "questions": [asked.value for task in waiting for asked in task.interrupts],
         "ids": [asked.id for task in waiting for asked in task.interrupts],
     }

@@ -20,8 +20,12 @@ import pytest
 from tests.support.apps import REPOSITORY
 from tests.support.reviews import Reviews
 from tests.versions.environments import VERSIONS, application_python
+from timetravel.audit.events import Actor
 from timetravel.runner.protocol.specs import spec_from_target
+from timetravel.runs.live_actions.actions import operate
 
+GRAPHS, AGENTS = "tests.versions.graphs", "tests.versions.agents"
+OPERATOR = Actor("user:2", "operator-1", frozenset({"operator"}))
 SETUPS = [*VERSIONS, "0.6-postgres"]
 
 
@@ -92,6 +96,24 @@ class OldApplication:
         ledger = self.folder / "ledger"
         return ledger.read_text().splitlines() if ledger.exists() else []
 
+    def plainly(self, target, value, *answers):
+        """What plain LangGraph makes of these answers on another thread: its values and payments.
+
+        Call it first, since it empties the ledger. An answer of None passes a breakpoint.
+        """
+        self.start(target, value, thread_id="plain")
+        for given in answers:
+            self.call("run" if given is None else "answer", given, thread_id="plain")
+        result = self.read("plain")["values"], self.payments()
+        (self.folder / "ledger").unlink(missing_ok=True)
+        return result
+
+    def result(self):
+        """As `plainly`, of the thread under test, which must have ended."""
+        state = self.read()
+        assert state["next"] == []
+        return state["values"], self.payments()
+
     def execute(self, statement):
         connect = psycopg.connect if self.is_postgres else sqlite3.connect
         with closing(connect(self.address)) as connection:
@@ -138,6 +160,20 @@ class OldReviews(Reviews):
             return self.app.start(target, value, thread_id=thread_id, **options)
         finally:
             self.sync()
+
+    def succeed(self, review=None, **proposal):
+        """Decides a review, by default the first that waits. Its run must have nothing to say."""
+        run = self.carry_out(review or self.waiting()[0], **proposal)
+        assert (run.status, run.result.get("warnings", [])) == ("succeeded", []), run.traceback
+        return run
+
+    def act(self, intent, **options):
+        """Carries out a live action, which must succeed."""
+        run = operate(actor=OPERATOR, thread=self.thread(), intent=intent, reason="why", **options)
+        self.drain()
+        run.refresh_from_db()
+        assert run.status == "succeeded", run.error + run.traceback
+        return run
 
 
 @pytest.fixture(scope="session")

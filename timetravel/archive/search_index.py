@@ -163,7 +163,9 @@ class _ThreadReader:
         if not self.may_read:
             return
         if write.channel == channels.ERROR:
-            error = self.masks.text(Task(None, Kind.UNKNOWN, "", writes=[write]).error or "")
+            if (raised := Task(None, Kind.UNKNOWN, "", writes=[write]).error) is None:
+                return
+            error = self.masks.text(raised)
             self._text(write.key, "error", error)
             self._tag(write.key, Tag.Kind.ERROR, "", error_signature(error))
         elif write.channel == channels.INTERRUPT:

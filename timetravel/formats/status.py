@@ -81,6 +81,8 @@ def _visit(history: History, key: Key, standing: Standing, depth: int) -> None:
     standing.unapplied |= not unfinished and any(task.scheduled for task in tasks)
     subgraphs = history.subgraph_heads(key) if unfinished else []
     for task in sorted(unfinished, key=_innermost_first):
+        if _is_among_unknown(task, unfinished):
+            continue
         before = len(standing.questions), len(standing.failures), len(standing.busy)
         inner = [head for head in subgraphs if _called_by(head, key, task)]
         for head in inner:
@@ -113,6 +115,17 @@ def _innermost_first(task: Task) -> tuple[bool, int, int]:
         return True, 0, 0
     depth = max((write.task_path.count(channels.PUSH) for write in task.writes), default=0)
     return False, -depth, -len(task.answers)
+
+
+def _is_among_unknown(task: Task, unfinished: list[Task]) -> bool:
+    """Whether it is an entrypoint whose rows cannot be told from those of its `@task` that asks.
+
+    That is so in a thread's first run, where the store records no paths.
+    """
+    if task.id or task.name != channels.START:
+        return False
+    asked = [q.id for other in unfinished if other.kind == Kind.UNKNOWN for q in other.interrupts]
+    return len(set(asked)) < len(asked)
 
 
 def _called_by(inner: Key, outer: Key, task: Task) -> bool:

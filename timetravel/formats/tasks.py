@@ -220,7 +220,8 @@ class Task:
     def error(self) -> str | None:
         if (write := self.write_to(channels.ERROR)) is None:
             return None
-        error = unwrap(decode(write.value))
+        if (error := unwrap(decode(write.value))) is None:
+            return None  # a run from here has cleared it: see `runner.backports`
         if isinstance(error, dict) and isinstance(error.get("message"), str):
             error = error["message"]
         return error if isinstance(error, str) else one_line(error, width=2000)

@@ -59,6 +59,10 @@ def _date_time(text: str) -> dt.datetime:
     return dt.datetime.fromisoformat(re.sub("Z$", "+00:00", text))  # Python 3.10 reads no "Z"
 
 
+def has_jsonschema() -> bool:
+    return bool(find_spec("jsonschema") and find_spec("referencing"))
+
+
 def schema_errors(schema: Any, value: Any) -> list[ValidationError]:
     from jsonschema import Draft202012Validator
     from jsonschema.exceptions import SchemaError, UnknownType
@@ -111,7 +115,7 @@ def argument_problem(edit: EditedCall, schema: Any, mask: Mask = str) -> str:
         if unknown:
             known = ", ".join(declared) or "none"
             return f"there is no argument named {min(unknown)!r}. There are: {known}."
-    if not (find_spec("jsonschema") and find_spec("referencing")):
+    if not has_jsonschema():
         return _missing_argument(edit, schema)
     errors = schema_errors(schema, edit.args)
     if edit.proposed is not None:

@@ -74,7 +74,7 @@ def _refusal(ability: Ability, why: str) -> str:
 
 
 def _problem(ability: Ability, apart: Callable[[Ability], str]) -> str:
-    needed = patches.EXPERIMENTS if ability == "experiments" else patches.SYNC_DURABILITY
+    needed = patches.EXPERIMENTS if ability == "experiments" else patches.LIVE_RUNS
     if missing := [patch.name for patch in needed if not patch.exists()]:
         return f"it lacks {', '.join(missing)}"
     return "" if _is_tested() else apart(ability)

@@ -13,14 +13,13 @@ from langchain_core.runnables import RunnableLambda
 from langchain_core.runnables.base import RunnableBindingBase, RunnableParallel, RunnableSequence
 from langchain_core.tools import BaseTool
 from langgraph.graph.state import CompiledStateGraph
-from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
 from langgraph.store.base.batch import AsyncBatchedBaseStore
 
 from timetravel.errors import Invalid
 
-from .compat import Graph, RunnableCallable, RunnableSeq, is_async_tool_class
+from .compat import Graph, RunnableCallable, RunnableSeq, is_async_tool_class, is_tool_node
 from .event_loops import outside_loop
 from .loader import LoadedGraph
 from .protocol.forks import ForkJob
@@ -117,7 +116,7 @@ class _Search:
         return ""
 
     def _parts(self, part: Any) -> Iterator[Any]:
-        if isinstance(part, ToolNode) or _middleware_base(part):
+        if is_tool_node(part) or _middleware_base(part):
             yield from vars(part).values()
         elif isinstance(part, RunnableCallable | RunnableLambda | BaseTool):
             sync, other = _forms(part)

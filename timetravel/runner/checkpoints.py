@@ -169,16 +169,19 @@ class ThreadReader:
         return list(saved.pending_writes or ()) if saved else []
 
     async def open_questions(self, key: Key) -> list[Interrupt[Any]]:
-        """The interrupts of a checkpoint's unfinished tasks, each once."""
-        writes = await self.writes(key)
-        finished = {task for task, name, _ in writes if name not in channels.CONTROL_WRITES}
-        asked = {
-            question.id: question
-            for task, name, value in writes
-            if name == channels.INTERRUPT and task not in (*finished, channels.NULL_TASK)
-            for question in (value if isinstance(value, Sequence) else [value])
-        }
-        return list(asked.values())
+        return open_questions(await self.writes(key))
+
+
+def open_questions(writes: Sequence[tuple[str, str, Any]]) -> list[Interrupt[Any]]:
+    """The interrupts of a checkpoint's unfinished tasks, each once."""
+    finished = {task for task, name, _ in writes if name not in channels.CONTROL_WRITES}
+    asked = {
+        question.id: question
+        for task, name, value in writes
+        if name == channels.INTERRUPT and task not in (*finished, channels.NULL_TASK)
+        for question in (value if isinstance(value, Sequence) else [value])
+    }
+    return list(asked.values())
 
 
 async def require_stored_tasks(reader: ThreadReader, paused: Paused) -> None:

@@ -11,12 +11,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, TypeGuard, get_args, get_origin, get_type_hints
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
 from langchain_core.tools import base as tools_base
-from langgraph import errors
+from langgraph import errors, types
 from langgraph._internal import _constants as keys
 from langgraph._internal._runnable import RunnableCallable as RunnableCallable
 from langgraph._internal._runnable import RunnableSeq as RunnableSeq
@@ -27,14 +27,27 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.func import _TaskFunction
 from langgraph.prebuilt import ToolNode, tool_node
-from langgraph.pregel import Pregel, _algo, _checkpoint
+from langgraph.pregel import Pregel, _algo, _checkpoint, _retry
 from langgraph.pregel._loop import PregelLoop as PregelLoop
 from langgraph.pregel._read import PregelNode as PregelNode
 from langgraph.pregel._write import ChannelWrite as ChannelWrite
+from langgraph.types import PregelExecutableTask, Send
+
+from timetravel.errors import Invalid
+from timetravel.formats.tasks import id_of_place
+
+
+class _DrainFlag:
+    """`RunControl`, for the versions that have none."""
+
+    drain_requested = False
+
+    def request_drain(self) -> None:
+        self.drain_requested = True
 
 
 def _class_in(module: str, name: str, base: type = object) -> Any:
-    """A class of newer versions, or else a stand-in of which nothing is an instance."""
+    """A class of newer versions, or else a stand-in that LangGraph knows nothing of."""
     try:
         return resolve_name(f"{module}:{name}")
     except (ImportError, AttributeError):
@@ -50,8 +63,8 @@ if TYPE_CHECKING:
 else:
     DeltaChannel = _class_in("langgraph.channels.delta", "DeltaChannel")
     DeltaChannelHistory = _class_in("langgraph.checkpoint.base", "DeltaChannelHistory")
-    GraphDrained = _class_in("langgraph.errors", "GraphDrained", Exception)
-    RunControl = _class_in("langgraph.runtime", "RunControl")
+    GraphDrained = _class_in("langgraph.errors", "GraphDrained", errors.GraphBubbleUp)
+    RunControl = _class_in("langgraph.runtime", "RunControl", _DrainFlag)
     ServerRuntime = _class_in("langgraph_sdk.runtime", "ServerRuntime")
 
 Graph = Pregel[Any, Any, Any, Any]
@@ -61,6 +74,15 @@ TaskFunction = _TaskFunction  # what `@task` makes of a function
 PREVIOUS = keys.PREVIOUS  # the channel in which an `@entrypoint` saves a value for its next run
 ERROR_HANDLER = "__error_handler__"  # with a node's name after it, the node that handles its errors
 DEFAULT_ERROR_HANDLER = "__default_error_handler__"
+NO_WRITES = keys.NO_WRITES  # what a task that has finished writes, if it has nothing else
+
+# Whether `backports` is needed. Of what it supplies, LangGraph was last to count a retried node's
+# questions anew, and to let a subgraph that saves no steps finish before a drain.
+HAS_OLD_LOOP = not (
+    hasattr(_retry, "_reset_interrupt_counter")
+    and "is_nested" in inspect.unwrap(PregelLoop.tick).__code__.co_names
+)
+COUNTS_QUESTIONS = hasattr(types, "_interrupt_id")  # each of a task's questions has its own ID
 
 
 # Configs
@@ -89,8 +111,19 @@ def without_cache(config: RunnableConfig) -> RunnableConfig:
 
 
 def with_strict_resume(config: RunnableConfig) -> RunnableConfig:
-    """Make LangGraph raise on an answer whose interrupt no longer waits."""
-    return with_values(config, {keys.CONFIG_KEY_STRICT_RESUME: True})
+    """Make LangGraph raise on an answer whose interrupt no longer waits, where it can."""
+    key = getattr(keys, "CONFIG_KEY_STRICT_RESUME", None)
+    return with_values(config, {key: True} if key else {})
+
+
+def control_option(control: RunControl) -> dict[str, Any]:
+    """The argument of `invoke` by which nodes can see a drain coming, where there is one."""
+    return {} if isinstance(control, _DrainFlag) else {"control": control}
+
+
+def disable_drain(loop: PregelLoop) -> None:
+    """LangGraph 1.2 would stop in front of a breakpoint, or in a subgraph that saves no steps."""
+    loop.control = None
 
 
 def is_invalid_resume(error: BaseException) -> bool:
@@ -123,12 +156,23 @@ def task_id_in(config: RunnableConfig) -> str | None:
 # What the Agent Server gives a graph factory
 
 
+_SERVER_RUNTIMES = tuple(
+    _class_in("langgraph_sdk.runtime", name) for name in ("_ExecutionRuntime", "_ReadRuntime")
+)
+
+
 def factory_values(*, to_run: bool) -> dict[str, Any]:
     return {"__is_for_execution__": to_run}
 
 
 def server_runtime(*, to_run: bool, for_thread: bool, context: Any, store: Any) -> Any:
-    from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
+    try:
+        from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
+    except ImportError:
+        raise Invalid(
+            "The graph's factory takes a runtime, but the installed langgraph-sdk has no "
+            "ServerRuntime: wrap the factory in one that takes only a config."
+        ) from None
 
     if to_run:
         return _ExecutionRuntime(access_context="threads.create_run", store=store, context=context)
@@ -138,9 +182,7 @@ def server_runtime(*, to_run: bool, for_thread: bool, context: Any, store: Any) 
 
 
 def is_server_runtime(kind: type) -> bool:
-    from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
-
-    return issubclass(kind, _ExecutionRuntime | _ReadRuntime)
+    return issubclass(kind, _SERVER_RUNTIMES)
 
 
 # Channels and checkpoints
@@ -184,6 +226,11 @@ async def load_channels(
     return loaded
 
 
+def with_argument(send: Send, argument: Any) -> Send:
+    timeout = {"timeout": send.timeout} if hasattr(send, "timeout") else {}
+    return Send(send.node, argument, **timeout)
+
+
 def migrate_checkpoint(graph: Graph, checkpoint: Checkpoint) -> None:
     """Bring a checkpoint of an old format up to date, in place."""
     graph._migrate_checkpoint(checkpoint)
@@ -199,8 +246,8 @@ def task_path_text(path: tuple[Any, ...]) -> str:
 
 def with_graph_allowlist(graph: Graph, serde: SerializerProtocol) -> SerializerProtocol:
     """The serializer as the graph uses it: in strict mode, it allows the state's own classes."""
-    allowing = graph._apply_checkpointer_allowlist(InMemorySaver(serde=serde))
-    return allowing.serde if allowing else serde
+    allowing: SerializerProtocol = as_used_by(graph, InMemorySaver(serde=serde)).serde
+    return allowing
 
 
 def as_used_by(graph: Graph, saver: Any) -> Any:
@@ -210,11 +257,12 @@ def as_used_by(graph: Graph, saver: Any) -> Any:
 
 
 def allows_class(serde: Any, module: str, name: str) -> bool:
+    allowed = getattr(getattr(serde, "serde", serde), "_allowed_msgpack_modules", True)
+    if allowed is True:
+        return True
     from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_TYPES
 
-    allowed = getattr(getattr(serde, "serde", serde), "_allowed_msgpack_modules", True)
-    key = (module, name)
-    return allowed is True or key in SAFE_MSGPACK_TYPES or key in (allowed or ())
+    return (module, name) in SAFE_MSGPACK_TYPES or (module, name) in (allowed or ())
 
 
 def listed_classes(graph: Graph) -> set[tuple[str, ...]]:
@@ -298,8 +346,9 @@ def takes_context(runnable: Any) -> bool:
 def needs_store(runnable: Any) -> bool:
     """Whether a node, or one of its tools, takes the long-term store as a required parameter."""
     _, default = getattr(runnable, "func_accepts", {}).get("store", (None, None))
-    tools = getattr(runnable, "_injected_args", {})
-    return default is inspect.Parameter.empty or any(tool.store for tool in tools.values())
+    tools = runnable.tools_by_name.values() if is_tool_node(runnable) else ()
+    parameters = (kind for tool in tools for kind in _parameters(tool).values())
+    return default is inspect.Parameter.empty or any(_marks(p, "InjectedStore") for p in parameters)
 
 
 def tool_output(
@@ -309,12 +358,29 @@ def tool_output(
     return tools_base._format_output(content, artifact, call_id, tool.name, status)
 
 
-def calls_given_to(node: ToolNode, given: Any) -> list[Any]:
-    return node._parse_input(given)[0]
+def is_tool_node(runnable: Any) -> TypeGuard[ToolNode]:
+    """Whether it is LangGraph's ToolNode, or the copy that LangChain 1.0 began with."""
+    return isinstance(runnable, RunnableCallable) and hasattr(runnable, "tools_by_name")
+
+
+def calls_given_to(node: ToolNode, given: Any, config: RunnableConfig) -> list[Any]:
+    parse: Any = node._parse_input
+    if "store" in inspect.signature(parse).parameters:  # it injects arguments too
+        return list(parse(given, config["configurable"][keys.CONFIG_KEY_RUNTIME].store)[0])
+    return list(parse(given)[0])
+
+
+def config_of_call(runtime: Any) -> Any:
+    """The config in what a ToolNode passes with each call: a ToolRuntime, or once the config."""
+    return runtime if isinstance(runtime, dict) else runtime.config
+
+
+def with_config_of_call(runtime: Any, config: Any) -> Any:
+    return config if isinstance(runtime, dict) else replace(runtime, config=config)
 
 
 def messages_field(node: ToolNode) -> str:
-    return node._messages_key
+    return str(vars(node).get("_messages_key") or vars(node)["messages_key"])
 
 
 class RunningTask:
@@ -334,9 +400,8 @@ class RunningTask:
 
     def question_id(self, answered: int) -> str:
         """The ID of the interrupt that the task raises once it has this many answers."""
-        from langgraph.types import _interrupt_id
-
-        return _interrupt_id(self._values["checkpoint_ns"], answered)
+        ns = self._values["checkpoint_ns"]
+        return types._interrupt_id(ns, answered) if COUNTS_QUESTIONS else id_of_place(ns)
 
     def next_question(self) -> int:
         """The number that the task's next `interrupt()` gets."""
@@ -362,3 +427,25 @@ class RunningTask:
             get_null_resume=lambda consume=False: None,
         )
         return {keys.CONFIG_KEY_SCRATCHPAD: pad, keys.CONFIG_KEY_SEND: write}
+
+
+class _Attempts:
+    """A task's body, in which each attempt of a retry policy starts at the first question."""
+
+    def __init__(self, task: PregelExecutableTask) -> None:
+        self._body, self._config = task.proc, task.config
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._body, name)
+        return partial(self._attempt, found) if name in ("invoke", "ainvoke", "astream") else found
+
+    def _attempt(self, call: Callable[..., Any], given: Any, config: RunnableConfig) -> Any:
+        RunningTask(self._config).set_next_question(0)
+        pad = self._config["configurable"][keys.CONFIG_KEY_SCRATCHPAD]  # new versions make another
+        return call(given, with_values(config, {keys.CONFIG_KEY_SCRATCHPAD: pad}))
+
+
+def counting_anew(task: PregelExecutableTask) -> PregelExecutableTask:
+    """The task, made to give its first answer to its first question again when it is retried."""
+    body: Any = _Attempts(task)
+    return replace(task, proc=body)

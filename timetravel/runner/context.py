@@ -24,8 +24,10 @@ from .fields import (
     context_fields,
     context_schema,
     is_mapping,
+    is_subclass,
     levels,
     type_hints,
+    validate_by_name,
 )
 from .loader import LoadedGraph, call, enter
 from .protocol.forks import Fork, ForkJob, ThreadJob
@@ -206,8 +208,8 @@ def _context(graph: Graph, given: Any, supplies: Supplies, defaults: list[str]) 
             "set-up allows."
         )
     try:
-        if _is_model(schema):  # called with a field's name, it would ignore one that has an alias
-            return schema.model_validate(values, by_name=True)
+        if is_subclass(schema, BaseModel):  # calling it would ignore a field that has an alias
+            return validate_by_name(schema, values)
         return values if is_mapping(schema) else schema(**values)
     except (ValueError, TypeError) as error:
         raise Invalid(
@@ -215,11 +217,7 @@ def _context(graph: Graph, given: Any, supplies: Supplies, defaults: list[str]) 
         ) from None
 
 
-def _is_model(schema: Any) -> bool:
-    return isinstance(schema, type) and issubclass(schema, BaseModel)
-
-
 def _by_field_name(schema: Any, given: dict[str, Any]) -> dict[str, Any]:
-    declared = schema.model_fields if _is_model(schema) else {}
+    declared = schema.model_fields if is_subclass(schema, BaseModel) else {}
     names = {info.alias: name for name, info in declared.items()}
     return {names.get(key, key): value for key, value in given.items()}

@@ -8,7 +8,6 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from langgraph.graph.state import CompiledStateGraph
-from langgraph.prebuilt import ToolNode
 from pydantic import PydanticUserError
 from pydantic.json_schema import GenerateJsonSchema
 
@@ -17,7 +16,7 @@ from timetravel.formats import channels
 
 from . import fields
 from .call_mode import mode_of
-from .compat import Graph
+from .compat import Graph, is_tool_node
 from .context import open_to_read, preset_values
 from .fields import StateChannel
 from .loader import LoadedGraph
@@ -83,7 +82,7 @@ def _level(graph: Graph) -> LevelInfo:
         before=list(graph.interrupt_before_nodes),
         after=list(graph.interrupt_after_nodes),
         fields={name: _field(field) for name, field in fields.editable_fields(graph).items()},
-        tool_nodes=[name for name, node in graph.nodes.items() if isinstance(node.bound, ToolNode)],
+        tool_nodes=[name for name, node in graph.nodes.items() if is_tool_node(node.bound)],
     )
 
 

@@ -29,9 +29,9 @@ from timetravel.formats.values import plain
 
 from . import checkpoints
 from .checkpoints import Change, NewCheckpoint, NewWrites, ThreadReader
-from .compat import DeltaChannel, Graph, task_path_text
+from .compat import DeltaChannel, Graph, task_path_text, with_argument
 from .error_codes import invalid
-from .fields import StateChannel, editable_fields, type_hints
+from .fields import StateChannel, editable_fields, is_subclass, type_hints, validate_by_name
 from .pauses import Paused
 from .protocol.jobs import Pause
 from .tools import require_fitting
@@ -149,11 +149,11 @@ def changes_handed_call(old: Any, new: Any, arguments: list[Any]) -> bool:
 
 def require_valid_model(schema: Any, values: dict[str, Any], changed: dict[str, Any]) -> None:
     """Raise if the edits break a pydantic state. LangGraph would save it, and fail each read."""
-    if not (changed and isinstance(schema, type) and issubclass(schema, BaseModel)):
+    if not (changed and is_subclass(schema, BaseModel)):
         return
     state = {name: v for name, v in (values | changed).items() if name in schema.model_fields}
     try:
-        schema.model_validate(state, by_name=True)
+        validate_by_name(schema, state)
     except ValidationError as error:
         # A required field that a later node fills is missing with or without the edit.
         faults = [f for f in error.errors() if f["type"] != "missing" or len(f["loc"]) > 1]
@@ -258,7 +258,7 @@ def _edited_sends(graph: Graph, paused: Paused, sends: list[Send]) -> dict[str, 
                 argument = {**argument, name: value}
             else:
                 argument = coerce("argument", data, argument, StateChannel())
-    edited = Send(send.node, argument, timeout=send.timeout)
+    edited = with_argument(send, argument)
     return {SENDS: [*sends[:position], edited, *sends[position + 1 :]]}
 
 

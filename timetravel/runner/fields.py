@@ -14,11 +14,13 @@ from langgraph.channels import BinaryOperatorAggregate, LastValue
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.pregel import Pregel
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter
-from typing_extensions import NotRequired, Required, is_typeddict
+from typing_extensions import NotRequired, Required, get_type_hints, is_typeddict
 
 from timetravel.formats import channels
 
 from .compat import DeltaChannel, Graph
+
+_VALIDATES_BY_NAME = "by_name" in inspect.signature(BaseModel.model_validate).parameters  # 2.11
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -63,14 +65,31 @@ def adapter_for(declared: Any) -> TypeAdapter[Any] | None:
         with suppress(PydanticUserError, NameError, TypeError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             adapter: TypeAdapter[Any] = TypeAdapter(declared, config=config)
-            adapter.rebuild()
+            getattr(adapter, "rebuild", lambda: None)()  # before pydantic 2.10, it is built
             return adapter
     return None
 
 
+def validate_by_name(kind: type[BaseModel] | TypeAdapter[Any], value: Any) -> Any:
+    """Validate a value whose fields go by their names, though they may have aliases."""
+    validate: Any = kind.validate_python if isinstance(kind, TypeAdapter) else kind.model_validate
+    if _VALIDATES_BY_NAME:
+        return validate(value, by_name=True)
+    if isinstance(value, dict) and not isinstance(kind, TypeAdapter):
+        aliases = {name: field.validation_alias for name, field in kind.model_fields.items()}
+        value = {(a if isinstance(a := aliases.get(k), str) else k): v for k, v in value.items()}
+    return validate(value)
+
+
+def is_subclass(declared: Any, base: type) -> bool:
+    """As `issubclass`, for any annotation. To Python 3.10, `list[str]` is an instance of type."""
+    is_class = isinstance(declared, type) and not typing.get_origin(declared)
+    return is_class and issubclass(declared, base)
+
+
 def type_hints(schema: Any) -> dict[str, Any]:
     try:
-        return typing.get_type_hints(schema)
+        return get_type_hints(schema)
     except (NameError, TypeError):
         return {}
 
@@ -174,7 +193,7 @@ def _lists_messages(declared: Any) -> bool:
         kind for kind in union_members(declared) if typing.get_origin(kind) in (list, Sequence)
     ]
     items = [item for kind in lists for arg in typing.get_args(kind) for item in union_members(arg)]
-    return any(isinstance(item, type) and issubclass(item, BaseMessage) for item in items)
+    return any(is_subclass(item, BaseMessage) for item in items)
 
 
 def _function_name(function: Any) -> str:

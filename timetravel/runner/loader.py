@@ -76,9 +76,11 @@ class LoadedGraph:
             self._source = await self._compiled(self._source, self._held)
             yield self._source
             return
-        runtime = server_runtime(
-            to_run=to_run, for_thread=bool(config), context=context, store=store
-        )
+        runtime = None
+        if "runtime" in self._parameters.values():
+            runtime = server_runtime(
+                to_run=to_run, for_thread=bool(config), context=context, store=store
+            )
         async with AsyncExitStack() as stack:
             with _factory_config(self.spec, config, to_run=to_run) as complete:
                 offered = {"runtime": runtime, "config": complete}

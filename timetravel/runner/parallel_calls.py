@@ -37,9 +37,11 @@ from .checkpoints import ThreadReader, address
 from .compat import (
     RunningTask,
     calls_given_to,
+    config_of_call,
     is_invalid_resume,
     messages_field,
     task_id_in,
+    with_config_of_call,
     with_values,
 )
 from .pauses import Paused
@@ -118,6 +120,7 @@ class Batch:
         self.ledger, self._task = ledger, RunningTask(config)
         self.config = with_values(config, {_BATCH: self})
         self._calls, self._keys = calls, _keys_of(calls)  # the keys go by the objects' IDs
+        self._copies: dict[str, Any] = {}  # of this round's calls, by key
         self._owners = ledger.owners()
         self._results = {n["call"]: result_in(n) for n in ledger.notes if "result" in n}
         self._asking: dict[str, Interrupt[Any]] = {}
@@ -147,7 +150,17 @@ class Batch:
             return own[self._draws[name] - 1]
 
     def _key(self, call: Any) -> str:
-        return self._keys.get(id(call)) or f"{call['id']} 1"  # a subclass may copy its calls
+        """The key of a call, or of its copy. Older ToolNodes copy them, as a subclass may."""
+        if id(call) in self._keys:
+            return self._keys[id(call)]
+        with self._lock:
+            alike = [own for own in self._calls if own["id"] == call["id"]]
+            if len(alike) > 1:
+                alike = [own for own in alike if _is_copy(call, own)]
+            for key in (self._keys[id(own)] for own in alike):
+                if self._copies.setdefault(key, call) is call:
+                    return key
+        return f"{call['id']} 1"
 
     def outcome(self, call: Any) -> Any:
         """The call's result, a stand-in while it waits, or None if it is to be made."""
@@ -162,14 +175,15 @@ class Batch:
         key = self._key(call)
         numbers = sorted(n for n, owner in self._owners.items() if owner == key)
         answers = [self._task.answers[n] for n in numbers if n < len(self._task.answers)]
-        values = {name: v for name, v in runtime.config["configurable"].items() if name != _BATCH}
+        given = config_of_call(runtime)
+        values = {name: v for name, v in given["configurable"].items() if name != _BATCH}
         values |= self._task.values_for_call(answers, self._send)
-        config: Any = {**runtime.config, "configurable": values}
+        config: Any = {**given, "configurable": values}
         for counter in RunningTask.COUNTERS:
             self._draws[f"{counter} {key}"] = 0
         config_token, call_token = var_child_runnable_config.set(config), _current_call.set(key)
         try:
-            yield replace(runtime, config=config)
+            yield with_config_of_call(runtime, config)
         except GraphInterrupt as pause:
             asked = list(pause.args[0])
             if [question.id for question in asked] == [self._task.question_id(len(answers))]:
@@ -224,6 +238,7 @@ class Batch:
     def advance(self) -> bool:
         """After a round: whether an answer found its call, which must then be made again."""
         ledger, askers = self.ledger, self._askers
+        self._copies.clear()
         unplaced = [n for n in range(self._first, len(self._task.answers)) if n not in self._owners]
         earlier = [number for number in unplaced if number != ledger.number]
         alike = [key for key in askers if _digest(shown(self._asking[key].value)) == ledger.digest]
@@ -278,17 +293,26 @@ def batch_for(node: ToolNode, given: Any, config: Any) -> Batch | None:
     ledger = config["configurable"].get(LEDGERS, {}).get(task_id_in(config))
     if ledger is None or ledger.in_use:
         return None
-    calls = calls_given_to(node, given)
+    calls = calls_given_to(node, given, config)
     return Batch(ledger, calls, config) if len(calls) > 1 or ledger.notes else None
 
 
 def batch_of_call(runtime: Any) -> Batch | None:
-    batch: Batch | None = runtime.config.get("configurable", {}).get(_BATCH)
+    batch: Batch | None = config_of_call(runtime).get("configurable", {}).get(_BATCH)
     return batch
 
 
 def _digest(question: Any) -> str:
     return hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()
+
+
+def _is_copy(call: Any, of: Any) -> bool:
+    """Whether it has the same name and arguments, beside any that were injected."""
+    args = call["args"]
+    return call["name"] == of["name"] and all(
+        name in args and (args[name] is value or args[name] == value)
+        for name, value in of["args"].items()
+    )
 
 
 def _keys_of(calls: list[Any]) -> dict[int, str]:

@@ -22,6 +22,7 @@ from langgraph.types import PregelExecutableTask
 from timetravel.errors import Invalid
 
 from . import compat
+from .backports import backports_in
 from .checkpoints import bind
 from .compat import PregelLoop, as_new_call
 from .current import Ambient, async_task_config
@@ -124,6 +125,11 @@ def _replaces(owner: str, name: str) -> Callable[[Callable[..., Any]], Patch]:
 # Tasks and tools: a hook may swap the subject of a call, or give its result.
 
 
+def _with_backports(task: PregelExecutableTask) -> AbstractContextManager[PregelExecutableTask]:
+    backports = backports_in(task.config)
+    return backports.running(task) if backports else nullcontext(task)
+
+
 def _around_task(task: PregelExecutableTask) -> Around:
     hook = task_hook.get()
     return hook(task) if hook else nullcontext(InterceptedCall(task))
@@ -158,14 +164,16 @@ async def _acall(around: Around, original: Any, /, *args: Any, **options: Any) -
 
 @_replaces(_RUNNER, "run_with_retry")
 def _run_task(original: Any, task: Any, /, *args: Any, **options: Any) -> Any:
-    return _call(_around_task(task), original, *args, **options)
+    with _with_backports(task) as task:
+        return _call(_around_task(task), original, *args, **options)
 
 
 @_replaces(_RUNNER, "arun_with_retry")
 async def _arun_task(original: Any, task: Any, /, *args: Any, **options: Any) -> Any:
     token = async_task_config.set(task.config)
     try:
-        return await _acall(_around_task(task), original, *args, **options)
+        with _with_backports(task) as task:
+            return await _acall(_around_task(task), original, *args, **options)
     finally:
         with suppress(ValueError):  # an abandoned task is closed in another context
             async_task_config.reset(token)
@@ -193,6 +201,9 @@ def _start_loop(original: Any, loop: PregelLoop, /, **options: Any) -> Any:
     A run that continues tells every subgraph to continue. This one would then find the end of its
     previous call, ignore its input, and return that call's result.
     """
+    if compat.HAS_OLD_LOOP and backports_in(loop.config):
+        compat.disable_drain(loop)
+        compat.keep_finished_tasks(loop)
     if interceptor.get() and loop.is_nested:
         compat.keep_finished_tasks(loop)
         around = set(loop.config["configurable"].get("checkpoint_map", {}).values())
@@ -203,7 +214,7 @@ def _start_loop(original: Any, loop: PregelLoop, /, **options: Any) -> Any:
 
 @_replaces(_LOOP, "tick")
 def _before_step(original: Any, loop: PregelLoop, /) -> Any:
-    if (goes_on := original(loop)) and (current := interceptor.get()):
+    if (goes_on := original(loop)) and (current := interceptor.get() or backports_in(loop.config)):
         current.before_step(loop)
     return goes_on
 
@@ -355,6 +366,8 @@ def _raise_signal(original: Any, node: Any, /, outputs: list[Any], *args: Any, *
 SYNC_DURABILITY = (Patch(_LOOP, _PENDING_SAVE, lambda _: _NothingToSave(), adds=True),)
 PARALLEL_CALLS = (_run_calls, _arun_calls, _run_call, _arun_call)
 TASK_HOOK = (_run_task, _arun_task)
+BACKPORTS = (*TASK_HOOK, _start_loop, _before_step)
+LIVE_RUNS = (*SYNC_DURABILITY, *(BACKPORTS if compat.HAS_OLD_LOOP else ()))  # each of them
 EXPERIMENTS = (
     *SYNC_DURABILITY,
     *TASK_HOOK,

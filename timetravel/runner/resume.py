@@ -11,21 +11,24 @@ from contextlib import suppress
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.types import Command
 
 from timetravel.errors import Conflict, Invalid, TimetravelError, first_line
 from timetravel.formats import store_claims
-from timetravel.formats.channels import CLAIM, CONTROL_WRITES, INTERRUPT, RESUME
+from timetravel.formats.channels import CLAIM, CONTROL_WRITES, INTERRUPT, NULL_TASK, RESUME
 from timetravel.formats.rows import Encoded, Key
 from timetravel.formats.tasks import read_interrupts, task_ns
 
 from . import patches
+from .backports import BACKPORTS, Backports, has_one_id
 from .call_mode import breakpoints
-from .checkpoints import Saver, ThreadReader, address, bind, write_all
+from .checkpoints import Saver, ThreadReader, address, bind, open_questions, write_all
 from .compat import (
     Graph,
     GraphDrained,
     RunControl,
+    control_option,
     is_invalid_resume,
     with_strict_resume,
     with_values,
@@ -64,6 +67,7 @@ class LiveResume:
         self._live = ThreadReader(graph, self.saver, self._job.thread_id)
         self._claim = _StoreClaim(self.saver, plan)
         self._control = RunControl()
+        self._backports = Backports(self._control, plan.interrupt_id, has_one_id(plan.paused))
         self._planned_checkpoints = 0
         self.resumes = self._job.action == "resume"
         self.graph: Any = bind(graph, self.saver)
@@ -75,20 +79,27 @@ class LiveResume:
     def _arguments(self, config: RunnableConfig, options: dict[str, Any]) -> dict[str, Any]:
         plan, job = self._plan, self._job
         answers = {plan.interrupt_id: job.answer}
+        own = {
+            LEDGERS: plan.ledgers,
+            BACKPORTS: self._backports if self._backports.needed else None,
+        }
         return {
             **options,
             **breakpoints(self.graph, job, options),
             "input": Command(resume=answers) if plan.paused.question else None,
-            "config": with_strict_resume(with_values(config, {LEDGERS: plan.ledgers})),
+            "config": with_strict_resume(with_values(config, own)),
             "durability": "sync",
-            "control": self._control,
+            **control_option(self._control),
         }
 
     async def begin(self) -> None:
         """Check the thread, pass the gate, take the store claim, check again, and write."""
         plan, saver = self._plan, self.saver
+        standing, history = plan.paused.standing, plan.paused.history
         if self.resumes:
             patches.install(*patches.SYNC_DURABILITY)
+            if self._backports.needed:
+                patches.install(*patches.BACKPORTS)
             if plan.ledgers:
                 patches.install(*patches.PARALLEL_CALLS)
             self._gate.on_stop(self._control.request_drain)
@@ -103,6 +114,11 @@ class LiveResume:
             self._planned_checkpoints = len(saver.parents)
             saver.begin_run(plan.heads, plan.task_id)
             saver.watch.between_steps = self._suspend_on_request
+            saver.watch.still_waits = self._still_waits
+            if self._backports.one_id:
+                tasks = [task for key in standing.heads for task in history.tasks(key)]
+                failed = [task.id for task in tasks if task.id and task.error is not None]
+                saver.watch.outdated_errors = {plan.renamed.get(one, one) for one in failed}
 
     async def finish(self, error: BaseException | None) -> None:
         """Confirm the effect, look for a second party, and release the store claim.
@@ -136,6 +152,28 @@ class LiveResume:
         """Stop after a step of the root graph. Within a subgraph, its node would later repeat."""
         if self._gate.suspending:
             self._control.request_drain()
+
+    def _still_waits(self, ns: str, saved: CheckpointTuple) -> bool:
+        """Whether nobody has answered the question since the last check.
+
+        LangGraph looks only in new versions, and cannot tell two questions that have one ID.
+        """
+        plan, question = self._plan, self._plan.paused.question
+        if question is None:
+            return True
+        writes = saved.pending_writes or []
+        bare = any(write[:2] == (NULL_TASK, RESUME) and write[2] is not None for write in writes)
+        if not ns and (bare or all(q.id != plan.interrupt_id for q in open_questions(writes))):
+            return False
+        # An `@task` and its caller both have the question, and a store may not tell them apart.
+        asked = question.interrupt.id
+        askers = [t for t in plan.paused.tasks if any(q.id == asked for q in t.interrupts)]
+        known = {t.id: len(t.answers) for t in askers} | {plan.task_id: question.number}
+        return ns != plan.key.ns or not any(
+            name not in CONTROL_WRITES or (name == RESUME and len(value) > known[by])
+            for by, name, value in writes
+            if by in known
+        )
 
     async def _require_unchanged(self) -> None:
         """Raise Conflict unless the store holds the reviewed heads, with the reviewed writes.
@@ -196,9 +234,10 @@ class LiveResume:
             if not (stepped or any(key == plan.key for key, _ in saver.written)):
                 raise conflict("idle")
             return
-        task = (plan.key, plan.task_id)
+        task_id, number = self._backports.receiver or (plan.task_id, question.number)
+        task = (plan.key, task_id)
         written = saver.written.get(task, set())
-        if RESUME in written and saver.answers.get(task, 0) > question.number:
+        if RESUME in written and saver.answers.get(task, 0) > number:
             self.warnings += [text for ledger in plan.ledgers.values() for text in ledger.warnings]
         elif written - CONTROL_WRITES:
             self.warnings.append(

@@ -1,6 +1,7 @@
 """Finding a graph's tools, and checking a decision's edits against them."""
 
 import inspect
+import json
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,17 +10,16 @@ from typing import Any
 
 from langchain_core.runnables import RunnableBinding, RunnableLambda
 from langchain_core.tools import BaseTool
-from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from pydantic import BaseModel, ValidationError
 
 from timetravel.errors import Invalid, first_line
 from timetravel.formats import channels, tool_calls
 from timetravel.formats.tool_calls import EditedCall, Toolbox
-from timetravel.formats.validation import argument_problem
+from timetravel.formats.validation import argument_problem, has_jsonschema
 
-from .compat import Graph, RunnableCallable
-from .fields import levels
+from .compat import Graph, RunnableCallable, is_tool_node
+from .fields import is_subclass, levels
 from .pauses import Paused
 
 # Enough for a tool whose function calls a helper that looks its agent up in a dict.
@@ -66,7 +66,7 @@ def _toolboxes(graph: Graph) -> list[Toolbox[BaseTool]]:
                 elif id(found) not in seen:
                     seen.add(id(found))
                     pending.append((None, found))
-            if isinstance(node.bound, ToolNode):
+            if is_tool_node(node.bound):
                 run |= node.bound.tools_by_name
         metadata = (level.config or {}).get("metadata") or {}
         boxes.append(Toolbox(path, str(metadata.get("lc_agent_name") or ""), run or named))
@@ -87,7 +87,7 @@ def _reachable(value: Any, hops: int, visited: dict[int, int]) -> Iterator[Any]:
 
 
 def _parts(value: Any) -> list[Any]:
-    if isinstance(value, ToolNode):
+    if is_tool_node(value):
         return list(value.tools_by_name.values())
     if isinstance(value, BaseTool | RunnableCallable | RunnableLambda):
         return [getattr(value, name, None) for name in ("func", "afunc", "coroutine")]
@@ -134,8 +134,39 @@ def _rules(schema: Any) -> Any:
 def _problem(edit: EditedCall, tool: BaseTool) -> str:
     if problem := argument_problem(edit, _schema_of(tool)):
         return problem
+    if not has_jsonschema() and (problem := _strict_problem(edit, tool)):
+        return problem
     before = [] if edit.proposed is None else _faults(tool, edit.proposed)
     return next((fault for fault in _faults(tool, edit.args) if fault not in before), "")
+
+
+def _strict_problem(edit: EditedCall, tool: BaseTool) -> str:
+    """In place of the JSON Schema, what the model behind it says when it converts nothing."""
+    model: Any = None
+    with suppress(Exception):  # the application's types, of any kind
+        model = tool.tool_call_schema
+    if not is_subclass(model, BaseModel):
+        return (
+            "they cannot be checked, since the tool has no pydantic 2 model and the application's "
+            "environment lacks jsonschema. Install that, or decide without the edit."
+        )
+
+    def faults(args: dict[str, Any]) -> list[tuple[str, Any]]:
+        try:
+            model.model_validate_json(json.dumps(args), strict=True)
+        except ValidationError as error:
+            return [(_sentence(f), f["type"] == "missing" or f["input"]) for f in error.errors()]
+        except Exception as error:
+            return [(f"its check raised {first_line(error)}.", args)]
+        return []
+
+    before = [] if edit.proposed is None else faults(edit.proposed)
+    return next((fault[0] for fault in faults(edit.args) if fault not in before), "")
+
+
+def _sentence(fault: Any) -> str:
+    place = ".".join(map(str, fault["loc"]))
+    return f"at {place}, {fault['msg']}." if place else f"{fault['msg']}."
 
 
 def _faults(tool: BaseTool, args: dict[str, Any]) -> list[str]:
@@ -146,12 +177,7 @@ def _faults(tool: BaseTool, args: dict[str, Any]) -> list[str]:
     try:
         model.model_validate(args)
     except ValidationError as error:
-        faults = [fault for fault in error.errors() if fault["type"] != "missing"]
-        places = [".".join(map(str, fault["loc"])) for fault in faults]
-        return [
-            f"at {place}, {fault['msg']}." if place else f"{fault['msg']}."
-            for place, fault in zip(places, faults, strict=True)
-        ]
+        return [_sentence(fault) for fault in error.errors() if fault["type"] != "missing"]
     except Exception as error:
         return [f"its check raised {first_line(error)}."]
     return []

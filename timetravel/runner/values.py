@@ -9,6 +9,7 @@ import base64
 import dataclasses
 import datetime as dt
 import inspect
+import re
 import sys
 import uuid
 from collections import deque
@@ -33,7 +34,7 @@ from timetravel.formats.rows import Encoded
 from timetravel.formats.values import MASK, Typed, plain
 
 from .compat import allows_class
-from .fields import StateChannel, adapter_for
+from .fields import StateChannel, adapter_for, validate_by_name
 
 _SERDE = JsonPlusSerializer(pickle_fallback=True)  # only ever dumps
 _COLLECTIONS = (list, tuple, deque, set, frozenset)
@@ -54,7 +55,7 @@ def coerce(name: str, data: Any, old: Any, field: StateChannel) -> Any:
     value = merge(data, old, name, certain=old is not None)
     if adapter := adapter_for(field.type):
         try:
-            value = adapter.validate_python(value, by_name=True)
+            value = validate_by_name(adapter, value)
         except ValidationError as error:
             raise Misfit(f"{name} is not valid: {explain(error)}") from None
     return _exact(name, data, value)
@@ -175,7 +176,7 @@ def _convert(data: Any, like: Any) -> Any:
     if isinstance(like, bytes | bytearray):
         return type(like)(base64.b64decode(data, validate=True))
     if isinstance(like, dt.date | dt.time):
-        return type(like).fromisoformat(data)
+        return type(like).fromisoformat(re.sub("Z$", "+00:00", data))  # Python 3.10 reads no "Z"
     if isinstance(like, dt.timedelta):
         return TypeAdapter(dt.timedelta).validate_python(data)
     if hasattr(like, "get_secret_value") and isinstance(like.get_secret_value(), bytes):
@@ -220,7 +221,7 @@ class _Unfitted(dict[str, Any]):
 
 def _rewrap(root: Any, old: RootModel[Any], path: str, certain: bool) -> Any:
     try:
-        return type(old).model_validate(root, by_name=True)
+        return validate_by_name(type(old), root)
     except ValidationError as error:
         if certain and root is not None:
             raise Misfit(f"{path} is not a valid {type(old).__name__}: {explain(error)}") from None
@@ -268,7 +269,7 @@ def _record(fields: dict[str, Any], old: Any) -> Any:
         unknown = given.keys() - cls.model_fields.keys()
         if unknown and cls.model_config.get("extra") != "allow":
             raise ValueError(f"it has no field {min(unknown)!r}")
-        return cls.model_validate(given, by_name=True)
+        return validate_by_name(cls, given)
     if dataclasses.is_dataclass(old):
         derived = {field.name for field in dataclasses.fields(old) if not field.init}
         return cls(**{name: value for name, value in fields.items() if name not in derived})

@@ -27,7 +27,7 @@ from langgraph.checkpoint.base import (
 from typing_extensions import Self
 
 from timetravel.errors import Conflict
-from timetravel.formats.channels import CLAIM, CLAIM_TAG, CONTROL_WRITES, RESUME
+from timetravel.formats.channels import CLAIM, CLAIM_TAG, CONTROL_WRITES, ERROR, INTERRUPT, RESUME
 from timetravel.formats.rows import Key
 from timetravel.runner.checkpoints import Saver, Writes, address
 from timetravel.runner.compat import DeltaChannelHistory
@@ -88,7 +88,9 @@ class GatedSaver(WrappingSaver):
         saved = await in_loop(self._loop, self._inner.aget_tuple(config))
         ns, pinned = _key(config)
         expected = None if pinned else self.expected.pop(ns, None)
-        if expected and (saved is None or saved.checkpoint["id"] != expected):
+        if expected and not (
+            saved and saved.checkpoint["id"] == expected and self.watch.still_waits(ns, saved)
+        ):
             raise Conflict("The application moved the thread just as the run began.")
         return saved
 
@@ -164,6 +166,10 @@ class GatedSaver(WrappingSaver):
     async def aput_writes(
         self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
     ) -> None:
+        asks_on = {INTERRUPT, RESUME} == {channel for channel, _ in writes}
+        if asks_on and task_id in self.watch.outdated_errors:
+            writes = [*writes, (ERROR, None)]
+
         async def write() -> None:
             await self._require_alone(config, task_id)
             await self._inner.aput_writes(config, writes, task_id, task_path)
@@ -215,6 +221,10 @@ class _Watch:
     resumed: set[Key] = field(default_factory=set)  # the heads that the run started from
     answered: str = ""  # the ID of the task that was given the answer
     between_steps: Callable[[], None] = lambda: None  # called after each step of the root graph
+    # Whether a namespace's head, as LangGraph reads it, still has the question that is answered.
+    still_waits: Callable[[str, CheckpointTuple], bool] = lambda ns, saved: True
+    # The tasks whose stored error is cleared if they ask on, or it would seem to be their answer's.
+    outdated_errors: set[str] = field(default_factory=set)
     twice: bool = False
     lost_a_save: bool = False
 

@@ -13,16 +13,20 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
 from timetravel.errors import SourceError
 from timetravel.formats.sqlite_files import side_files_suit_owner
-from timetravel.runner.checkpoints import Writes
+from timetravel.runner.checkpoints import Writes, only_control, place_of, write_rows
 
 from .stores import TRIM_WAIT_MS, Confirm
 
 BUSY_SECONDS = 30
-ADD_TASK_PATH = "ALTER TABLE writes ADD COLUMN task_path TEXT NOT NULL DEFAULT ''"
+INSERT_WITHOUT_PATH = """
+    INSERT OR {} INTO writes
+    (thread_id, checkpoint_ns, checkpoint_id, task_id, idx, channel, type, value)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+"""
 
 
 class _Saver(AsyncSqliteSaver):
-    """A saver that alters the file only to write. The stock one does so on its first read."""
+    """A saver that alters no table. A new stock one adds a column to an older file as it reads."""
 
     async def setup(self) -> None:
         pass
@@ -30,12 +34,18 @@ class _Saver(AsyncSqliteSaver):
     async def aput_writes(
         self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
     ) -> None:
+        # An older saver class knows no `task_path`, and so writes to either kind of table.
+        if self._has_task_path or not hasattr(AsyncSqliteSaver, "_has_task_path"):
+            await super().aput_writes(config, writes, task_id, task_path)
+            return
+        rows = [
+            (*place_of(config), task_id, row.idx, row.channel, *row.value)
+            for row in write_rows(self.serde, place_of(config), writes, task_id, "", ranked=False)
+        ]
+        statement = INSERT_WITHOUT_PATH.format("REPLACE" if only_control(writes) else "IGNORE")
         async with self.lock:
-            if not self._has_task_path and "task_path" not in await _columns(self.conn, "writes"):
-                await self.conn.execute(ADD_TASK_PATH)
-                await self.conn.commit()
-            self._has_task_path = True
-        await super().aput_writes(config, writes, task_id, task_path)
+            await self.conn.executemany(statement, rows)
+            await self.conn.commit()
 
 
 @asynccontextmanager
