@@ -7,7 +7,7 @@ COPY timetravel timetravel
 COPY templates templates
 COPY static static
 RUN python -m venv /opt/venv \
-    && /opt/venv/bin/pip install --no-cache-dir --constraint constraints.txt '.[apprise,oidc]'
+    && /opt/venv/bin/pip install --no-cache-dir --constraint constraints.txt '.[apprise,mongodb,oidc]'
 ARG APP_PACKAGES=""
 RUN python -m venv /opt/app \
     && /opt/app/bin/pip install --no-cache-dir $APP_PACKAGES \

@@ -15,7 +15,7 @@ Usage: timetravel COMMAND [options]
   demo      serve a sample store with its graphs
   serve     serve the pages and the API, sync the stores and run decisions
   worker    with a broker: sync and run decisions, beside `serve`
-  ingest    attach a SQLite file or a postgresql:// URL and sync it once
+  ingest    attach a store by its path or URL, and sync it once
   history   print threads
   diff      print what differs between two checkpoints
   replay    run again from a checkpoint, in an experiment

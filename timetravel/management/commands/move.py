@@ -35,5 +35,5 @@ class Command(base.Command):
         if own.is_file() and own.read_text().strip() != settings.SECRET_KEY:
             self.note(
                 f"The secret key is not the one in {own}. If the old archive used that, set "
-                "TIMETRAVEL_SECRET_KEY to it, or its saved Postgres URLs cannot be read."
+                "TIMETRAVEL_SECRET_KEY to it, or its saved store URLs cannot be read."
             )

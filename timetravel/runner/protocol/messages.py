@@ -72,7 +72,7 @@ Verb = Literal[
 
 @dataclass(frozen=True, slots=True)
 class StoreAccess:
-    """An attached store: a SQLite path, or a Postgres URL with its schema."""
+    """An attached store: a SQLite path, or a server's URL with the store's schema."""
 
     address: str = field(repr=False)
     schema: str = ""

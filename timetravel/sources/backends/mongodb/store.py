@@ -99,6 +99,8 @@ class MongoStore(Store):
     def server(self) -> str:
         with self._errors():
             hello = self._client.admin.command("hello")
+        if hello.get("msg") == "isdbgrid":  # any of a sharded cluster's routers may answer
+            return self._url.hosts
         process = hello.get("topologyVersion", {}).get("processId", self._url.hosts)
         return f"{process}/{hello.get('electionId', '')}"
 
