@@ -88,14 +88,21 @@ def read(graph, config):
     }
 
 
+def forms(graph, config):
+    """Of each checkpoint, newest first: its format, and whether a serializer has signed it."""
+    saved = [found.checkpoint for found in graph.checkpointer.list(config)]
+    return [[one["v"], one.get("signed") == one["id"]] for one in saved]
+
+
 def history(graph, config):
     return [{"values": past.values, "next": past.next} for past in graph.get_state_history(config)]
 
 
-def act(verb, target, address, config, arguments, options):
+def act(verb, target, address, config, arguments, options, serde):
     """`verb` is a function here, or "module:function". It is given the graph and the config."""
     graph = resolve_name(target)
-    with saver_at(address, getattr(graph.checkpointer, "serde", None)) as saver:
+    serde = resolve_name(serde)(config) if serde else getattr(graph.checkpointer, "serde", None)
+    with saver_at(address, serde) as saver:
         bound = bound_to(graph, saver)
         bound.address = address
         function = resolve_name(verb) if ":" in verb else globals()[verb]

@@ -4,6 +4,7 @@ import asyncio
 import datetime as dt
 import operator
 import os
+import sys
 import time
 from dataclasses import dataclass
 from decimal import Decimal
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Annotated
 
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.config import get_config
 from langgraph.func import entrypoint, task
@@ -217,3 +219,36 @@ class Signing(JsonPlusSerializer):
 
 
 signed = line(pay=asking("pay"), receipt=acting("receipt")).compile(InMemorySaver(serde=Signing()))
+
+KEY = "a key of sixteen"
+
+
+def encrypting(config):
+    """The serializer of an application that has pycryptodome, in its folder `lent`."""
+    sys.path.append(str(Path(config["configurable"]["folder"], "lent")))
+    return EncryptedSerializer.from_pycryptodome_aes(key=KEY.encode())
+
+
+try:
+    from langgraph.channels.delta import DeltaChannel
+except ImportError:  # before LangGraph 1.2
+    pass
+else:
+
+    def _extend(log, writes):
+        return [*log, *(entry for write in writes for entry in write)]
+
+    class Journal(TypedDict, total=False):
+        amount: int
+        log: Annotated[list[str], DeltaChannel(_extend)]
+
+    journal = (
+        StateGraph(Journal)
+        .add_node("open", marking("open"))
+        .add_node("pay", asking("pay"))
+        .add_node("reserve", acting("reserve"))
+        .add_edge(START, "open")
+        .add_edge("open", "pay")
+        .add_edge("open", "reserve")
+        .compile()
+    )

@@ -72,12 +72,13 @@ class OldApplication:
         self.address, self.folder = address, folder
         self.is_postgres = address.startswith("postgresql")
         self.target, self._processes = "tests.versions.graphs:order", processes
+        self.serde = ""  # "module:function", which is given the config and makes the serializer
         self.call("read")  # which makes that version's tables
 
     def call(self, verb, *arguments, thread_id="t-1", **options):
         """Calls a function of `application.py`, or "module:function", in the application."""
         config = {"configurable": {"thread_id": thread_id, "folder": str(self.folder)}}
-        command = [verb, self.target, self.address, config, arguments, options]
+        command = [verb, self.target, self.address, config, arguments, options, self.serde]
         return self._processes.ask(self.python, *command)
 
     def start(self, target, value, **options):
@@ -117,7 +118,10 @@ class OldApplication:
     def execute(self, statement):
         connect = psycopg.connect if self.is_postgres else sqlite3.connect
         with closing(connect(self.address)) as connection:
-            return connection.execute(statement).fetchall()
+            cursor = connection.execute(statement)
+            rows = cursor.fetchall() if cursor.description else None
+            connection.commit()
+            return rows
 
     def rows(self):
         """All that the store holds, to show that something did not write to it."""

@@ -26,6 +26,7 @@ from .error_codes import FOR_DECISIONS, FOR_LIVE_ACTIONS
 from .event_loops import in_loop, side_loop, work_and_close
 from .fields import StateChannel, editable_fields, levels
 from .loader import LoadedGraph
+from .older_stores import require_readable_later
 from .parallel_calls import noted_replies
 from .patches import Around, InterceptedCall
 from .pauses import find_head, find_pause
@@ -74,6 +75,8 @@ class _LiveRun:
         supplies = Supplies(context.restored_config(job))
         graph = await context.open_to_read(loaded, job, stack)
         plan = await self._rehearse(graph)
+        if not loaded.spec.python:
+            require_readable_later(graph, plan.paused)
         if job.action == "resume":
             supplies = await context.gather_supplies(loaded, graph, job, plan.state, stack)
             if loaded.configurable:
