@@ -67,9 +67,7 @@ class Command(base.Command):
                     if source and source.url_env and source.url_env == tables[name].url_env:
                         address_of(source)  # the variable must still lead to its store
                 elif source is None:
-                    raise Invalid(
-                        "it is not attached, and its table gives no address."
-                    )
+                    raise Invalid("it is not attached, and its table gives no address.")
                 elif source.capabilities.synced:
                     open_source(source).close()
             except TimetravelError as error:

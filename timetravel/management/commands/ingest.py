@@ -24,9 +24,7 @@ class Command(base.Command):
     help = "Attach a checkpoint store and sync it once. The store is only read."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument(
-            "store", metavar="STORE", help="a SQLite path, or a URL"
-        )
+        parser.add_argument("store", metavar="STORE", help="a SQLite path, or a URL")
         parser.add_argument("--name", default="", help="default: the file's, database's or host's")
         parser.add_argument("--schema", default="", help="the Postgres schema, if several have one")
         base.add_header_arguments(parser)
