@@ -18,6 +18,7 @@ from langchain_core.tools import BaseTool
 from langchain_core.tools import base as tools_base
 from langgraph import errors, types
 from langgraph._internal import _constants as keys
+from langgraph._internal._config import ensure_config
 from langgraph._internal._runnable import RunnableCallable as RunnableCallable
 from langgraph._internal._runnable import RunnableSeq as RunnableSeq
 from langgraph._internal._typing import MISSING
@@ -449,3 +450,8 @@ def counting_anew(task: PregelExecutableTask) -> PregelExecutableTask:
     """The task, made to give its first answer to its first question again when it is retried."""
     body: Any = _Attempts(task)
     return replace(task, proc=body)
+
+
+def copies_config_to_metadata() -> bool:
+    """Whether a call's metadata has its `configurable` scalars. Later, that is left to savers."""
+    return "tenant" in ensure_config({"configurable": {"tenant": "a"}}).get("metadata", {})

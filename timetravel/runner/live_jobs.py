@@ -26,7 +26,7 @@ from .error_codes import FOR_DECISIONS, FOR_LIVE_ACTIONS
 from .event_loops import in_loop, side_loop, work_and_close
 from .fields import StateChannel, editable_fields, levels
 from .loader import LoadedGraph
-from .older_stores import require_readable_later
+from .older_stores import require_readable_later, require_stored_config
 from .parallel_calls import noted_replies
 from .patches import Around, InterceptedCall
 from .pauses import find_head, find_pause
@@ -78,6 +78,8 @@ class _LiveRun:
         if not loaded.spec.python:
             require_readable_later(graph, plan.paused)
         if job.action == "resume":
+            if loaded.hook is None:
+                require_stored_config(plan.paused)
             supplies = await context.gather_supplies(loaded, graph, job, plan.state, stack)
             if loaded.configurable:
                 # The hook needs the state, which takes a graph to read; the factory needs the hook.

@@ -1,24 +1,27 @@
-"""Refusing a write from timetravel's own interpreter that an older application could not read.
+"""Refusing a run on a thread that an older saver or LangGraph wrote, where it would go wrong.
 
 Most of what a new LangGraph writes, an old one reads. These are the known exceptions, each told by
-what the application itself has stored.
+what the application itself has stored. Some older savers also leave out what a run needs.
 """
 
 import json
+from importlib.metadata import PackageNotFoundError, version
 
 from langgraph.graph.state import CompiledStateGraph
 
 from timetravel.errors import Invalid
 from timetravel.formats.channels import graph_path
-from timetravel.formats.rows import Key
+from timetravel.formats.rows import LEAVES, Key
 from timetravel.formats.tasks import Kind, Task
 from timetravel.formats.values import plain
 
-from .compat import Graph, injected_state, is_tool_node
+from .compat import Graph, copies_config_to_metadata, injected_state, is_tool_node
 from .fields import levels
 from .pauses import Paused
 
 _PREBUILT = ("langgraph.prebuilt.", "langchain.agents.")
+# In `context_defaults`, this says that the nodes need no value of the call's `configurable`.
+_NO_CONFIG = "configurable"
 
 
 def require_readable_later(graph: Graph, paused: Paused) -> None:
@@ -33,6 +36,27 @@ def require_readable_later(graph: Graph, paused: Paused) -> None:
             _would_misread_calls(level, task) for task in paused.history.tasks(key)
         ):
             raise _refusal("LangGraph", "could not run the tool calls that are scheduled from here")
+
+
+def require_stored_config(paused: Paused) -> None:
+    """Raise if the saver dropped the call's config, so that nodes would take their defaults."""
+    row = paused.history.row(Key("", paused.job.heads[""]))
+    on_mongodb = row is not None and row.metadata.codec == LEAVES
+    if on_mongodb and _NO_CONFIG not in paused.job.context_defaults and _mongodb_drops_config():
+        raise Invalid(
+            "This langgraph-checkpoint-mongodb does not store a call's `configurable` values, so "
+            "the run would lack them. Supply them from a context hook. If the application passes "
+            f'only a thread ID, set context_defaults = ["{_NO_CONFIG}"] for the graph.'
+        )
+
+
+def _mongodb_drops_config() -> bool:
+    """Its saver keeps none of the config until 0.2, and only the metadata until 0.5."""
+    try:
+        release = tuple(map(int, version("langgraph-checkpoint-mongodb").split(".")[:2]))
+    except PackageNotFoundError:
+        return False  # opening the store says so
+    return release < (0, 2) or (release < (0, 5) and not copies_config_to_metadata())
 
 
 def _refusal(package: str, trouble: str) -> Invalid:
