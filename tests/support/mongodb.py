@@ -1,4 +1,7 @@
-"""Throwaway MongoDB servers on loopback, and an application that saves to one."""
+"""Throwaway MongoDB servers on loopback, and an application that saves to one.
+
+The driver is imported where it is used, so that other tests run without the extra.
+"""
 
 import socket
 import subprocess
@@ -8,9 +11,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from urllib.parse import urlsplit
 
 import pytest
-from langgraph.checkpoint.mongodb import MongoDBSaver
-from pymongo import MongoClient
-from pymongo.errors import PyMongoError
 
 from tests.support.apps import REPOSITORY, Application
 from tests.support.dashboards import wait_for
@@ -43,6 +43,9 @@ class Mongod:
         return f"mongodb://{login}@127.0.0.1:{self.port}/{database}?authSource=admin"
 
     def launch(self):
+        from pymongo import MongoClient
+        from pymongo.errors import PyMongoError
+
         is_new = not any(self.data.iterdir())
         command = [INSTALLED if INSTALLED.exists() else program("mongod"), "--auth"]
         command += ["--bind_ip", "127.0.0.1", "--port", str(self.port), "--nounixsocket"]
@@ -112,6 +115,8 @@ class MongoApplication(Application):
     is_postgres = False
 
     def __init__(self, address, folder, **options):
+        from langgraph.checkpoint.mongodb import MongoDBSaver
+
         ExitStack.__init__(self)
         self.address, self.folder = address, folder
         options = {"db_name": urlsplit(address).path[1:]} | options

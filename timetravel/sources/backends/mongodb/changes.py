@@ -8,9 +8,10 @@ import datetime as dt
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from bson import ObjectId
 from pymongo.change_stream import ChangeStream
@@ -29,6 +30,8 @@ _LEAST = ObjectId(bytes(12))
 _BUCKETS = 256
 # How many of the threads that changed last a glance looks at, for a question that was replaced.
 _WATCHED = 200
+# How long a scan may keep sync from a glance.
+PATIENCE = 0.25
 
 
 @dataclass(slots=True)
@@ -55,14 +58,14 @@ class Tracker(ABC):
     def scan_range(self, cursor: Cursor) -> ScanRange:
         """As for a `Store`."""
 
+    def is_scanning(self, since: Changed | None) -> bool:
+        return False
+
     def scan(self, since: Changed | None) -> None:  # noqa: B027
         """Do what is costly in finding the changes of the last scan range."""
 
     def glance(self, running: Sequence[str]) -> list[str]:
         return []
-
-    def close(self) -> None:  # noqa: B027
-        """Free what is held on the server."""
 
 
 @dataclass(slots=True)
@@ -108,7 +111,9 @@ class StreamTracker(Tracker):
         return ScanRange(None, {"token": self._token})
 
     def _open(self, token: Any) -> None:
-        self.close()
+        if self._stream is not None:
+            self._stream.close()
+        self._stream = None
         names = [self.checkpoints.name, self.writes.name]
         ours = [{"ns.coll": {"$in": names}}, {"to.coll": {"$in": names}}, {"ns.coll": None}]
         told = ("operationType", "ns.coll", "documentKey._id", "fullDocument.thread_id")
@@ -141,11 +146,6 @@ class StreamTracker(Tracker):
             found.threads[name] = found.threads.get(name, 0) + is_checkpoint
         return None
 
-    def close(self) -> None:
-        if self._stream is not None:
-            self._stream.close()
-        self._stream = None
-
 
 @dataclass(slots=True)
 class _Above(Changed):
@@ -154,16 +154,20 @@ class _Above(Changed):
     cursor: Cursor = field(default_factory=dict)
     scanned: bool = False
 
-    @property
-    def marks(self) -> list[ObjectId]:
-        return list(map(ObjectId, self.cursor["marks"]))
-
     def filters(self, names: Sequence[str]) -> tuple[Document, Document]:
         if not self.scanned:
             return {}, {}
-        checkpoints, writes = ({"_id": {"$gt": mark}} for mark in self.marks)
+        checkpoints, writes = ({"_id": {"$gt": ObjectId(mark)}} for mark in self.cursor["marks"])
         # Questions, answers and errors are replaced in place, which a glance may have seen.
         return checkpoints, {"$or": [writes, {"idx": {"$lt": 0}}]}
+
+
+class _Sums(NamedTuple):
+    """By thread: the sums up to the old marks and the new, and its checkpoints above the old."""
+
+    before: dict[str, int]
+    after: dict[str, int]
+    grown: dict[str, int]  # also those that have only new writes
 
 
 class HashTracker(Tracker):
@@ -180,6 +184,7 @@ class HashTracker(Tracker):
     def __init__(self, checkpoints: Collection[Document], writes: Collection[Document]) -> None:
         super().__init__(checkpoints, writes)
         self._unscanned: Cursor | None = None
+        self._hashing: Future[_Sums] | None = None
         self._sums: dict[str, int] = {}
         self._summed: Cursor | None = None  # the cursor that `_sums` belong to
         self._glanced: Cursor = {}
@@ -187,13 +192,15 @@ class HashTracker(Tracker):
         self._watched: dict[str, int | None] = {}
 
     def scan_range(self, cursor: Cursor) -> ScanRange:
-        sign = self._sign()
-        if sign and sign == cursor.get("sign") and "sums" in cursor:
+        sign, known = self._sign(), "sums" in cursor
+        if known and not self._glanced:
+            self._glanced = cursor
+        if known and sign and sign == cursor["sign"]:
             return ScanRange(None, cursor, unchanged=True)
         # `scan` adds the sums. One thread is often asked about, which must not cost a whole scan.
         self._unscanned = new = {"sign": sign, "marks": self._marks()}
-        self._glanced = dict(new)
-        return ScanRange(_Above(cursor=cursor) if "sums" in cursor else None, new)
+        self._hashing = None
+        return ScanRange(_Above(cursor=cursor) if known else None, new)
 
     def _sign(self) -> list[Any] | None:
         """Numbers that every write changes. An expiry changes only the count of documents."""
@@ -217,28 +224,43 @@ class HashTracker(Tracker):
         )
         return [str(newest["_id"] if newest else _LEAST) for newest in found]
 
+    def is_scanning(self, since: Changed | None) -> bool:
+        """Hashing reads every document, so it is left to a thread while glances go on."""
+        if not (isinstance(since, _Above) and self._unscanned):
+            return False
+        if self._hashing is None:
+            pool = ThreadPoolExecutor(1)
+            self._hashing = pool.submit(self._hash, since.cursor, self._unscanned)
+            pool.shutdown(wait=False)
+        return not wait([self._hashing], PATIENCE).done
+
     def scan(self, since: Changed | None) -> None:
         new, self._unscanned = self._unscanned, None
         if new is None:
             return
-        old = since if isinstance(since, _Above) else _Above(cursor=new)
-        before: dict[str, int] = {}
-        after: dict[str, int] = {}
+        old = since.cursor if isinstance(since, _Above) else new
+        sums = self._hashing.result() if self._hashing else self._hash(old, new)
+        if isinstance(since, _Above):
+            since.threads, since.suspect = sums.grown, self._differing(old, sums.before)
+            since.scanned = True
+            self._watch([*since.suspect, *since.threads][-_WATCHED:])
+        new["sums"] = _buckets(sums.after)
+        self._sums, self._summed, self._glanced = sums.after, dict(new), dict(new)
+
+    def _hash(self, old: Cursor, new: Cursor) -> _Sums:
+        sums = _Sums({}, {}, {})
         for collection, was, now in zip(
-            (self.checkpoints, self.writes), old.marks, map(ObjectId, new["marks"]), strict=True
+            (self.checkpoints, self.writes), old["marks"], new["marks"], strict=True
         ):
-            for found in collection.aggregate(_sums_by_thread(was, now), allowDiskUse=True):
+            pipeline = _sums_by_thread(ObjectId(was), ObjectId(now))
+            for found in collection.aggregate(pipeline, allowDiskUse=True):
                 name = name_of(found["_id"])
-                before[name] = before.get(name, 0) + found["before"]
-                after[name] = after.get(name, 0) + found["after"]
+                sums.before[name] = sums.before.get(name, 0) + found["before"]
+                sums.after[name] = sums.after.get(name, 0) + found["after"]
                 if found["above"]:
                     checkpoints = found["above"] if collection is self.checkpoints else 0
-                    old.threads[name] = old.threads.get(name, 0) + checkpoints
-        if old is since:
-            old.suspect, old.scanned = self._differing(old.cursor, before), True
-            self._watch([*old.suspect, *old.threads][-_WATCHED:])
-        new["sums"] = _buckets(after)
-        self._sums, self._summed = after, dict(new)
+                    sums.grown[name] = sums.grown.get(name, 0) + checkpoints
+        return sums
 
     def _differing(self, cursor: Cursor, sums: dict[str, int]) -> set[str]:
         """The threads whose documents up to the cursor's marks are not as they were."""

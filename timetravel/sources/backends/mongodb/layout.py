@@ -40,8 +40,12 @@ def locate(client: MongoClient[Document], wanted: Collections, in_url: str) -> C
     if found:
         listed = ", ".join(map(str, found[:_LISTED])) + (", …" if len(found) > _LISTED else "")
         raise SourceError(f"There are several sets of LangGraph checkpoints ({listed}). {how}")
-    place = repr(str(wanted).rstrip("/")) if wanted.database else "the databases that it may read"
-    raise Gone(f"timetravel found no LangGraph checkpoint collections in {place}. {how}")
+    place = (
+        repr(str(wanted).rstrip("/"))
+        if wanted.database
+        else "the databases that this user may read"
+    )
+    raise Gone(f"There are no LangGraph checkpoint collections in {place}. {how}")
 
 
 def _search(

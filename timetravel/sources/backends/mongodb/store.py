@@ -106,8 +106,8 @@ class MongoStore(Store):
 
     def scan_range(self, cursor: Cursor) -> ScanRange:
         with self._errors():
-            origin = {"collections": self._uuids(), "server": self.server()}
-            moved = cursor.get("server") != origin["server"]
+            origin = {"collections": self._uuids(), "process": self.server()}
+            moved = cursor.get("process") != origin["process"]
             known = cursor if cursor.get("collections") == origin["collections"] else {}
             # A server counts its writes from its start.
             scan = self._tracker.scan_range(known | {"sign": None} if moved else known)
@@ -118,7 +118,10 @@ class MongoStore(Store):
         return replace(scan, unchanged=False, may_have_lost=True, may_be_older=bool(known))
 
     def was_replaced(self, old: Cursor, new: Cursor) -> bool:
-        return any(old.get(part) != new[part] for part in ("collections", "server"))
+        return any(old.get(part) != new[part] for part in ("collections", "process"))
+
+    def is_scanning(self, since: Changed | None) -> bool:
+        return self._tracker.is_scanning(since)
 
     def changed_threads(self, since: Changed | None) -> Iterator[tuple[str, int]]:
         with self._errors():
