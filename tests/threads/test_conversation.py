@@ -6,9 +6,9 @@ from langgraph.graph import START, StateGraph
 from typing_extensions import TypedDict
 
 from tests.threads.graphs import OPENING, PIXEL, agent, ai, chatter, line, words
+from timetravel.formats.chat import parsed
 from timetravel.markup import render
 from timetravel.threads import conversation
-from timetravel.threads.conversation import parsed
 
 
 def calls_in(reply):

@@ -159,7 +159,7 @@ def test_a_long_wait_is_collapsed_and_the_head_is_marked(reviews):
     thread = reviews.thread()
     thread.checkpoint_set.filter(step=3).update(time=timezone.now() + dt.timedelta(hours=2))
     rows = Timeline(thread, Steps(thread), thread.head).rows
-    assert [(row.waited, row.is_head) for row in rows] == [("", False)] * 4 + [("2 h", True)]
+    assert [(row.waited, row.is_head) for row in rows] == [("", False)] * 3 + [("2 h", True)]
 
 
 def test_checkpoints_on_different_branches_can_be_compared(corpus):
@@ -206,9 +206,9 @@ def test_a_long_thread_loads_in_windows_with_no_more_queries_than_a_short_one(
         counts.append(len(queries))
     assert counts[1] <= counts[0]
     assert response.content.count(b'<li id="step-') == WINDOW
-    assert f"{402 - WINDOW} earlier" in words(response)
+    assert f"{401 - WINDOW} earlier" in words(response)
     first = Key("", reviews.thread("long").checkpoint_set.get(step=-1).checkpoint_id)
-    assert f"{402 - WINDOW} later" in words(client.get(url + step_url(first)))
+    assert f"{401 - WINDOW} later" in words(client.get(url + step_url(first)))
 
 
 def test_a_cut_value_says_so_and_secrets_in_metadata_stay_out(reviews):

@@ -39,7 +39,7 @@ def test_showing_a_new_message_does_not_mask_the_whole_conversation(reviews, mon
     thread = talk(reviews, *(HumanMessage(f"Question {number}") for number in range(3)))
     masked, text = [], Masks.text
     monkeypatch.setattr(Masks, "text", lambda self, raw: masked.append(raw) or text(self, raw))
-    assert "Reply 5" in signed_in("viewer").get(thread.get_absolute_url()).text
+    assert "Reply 5" in signed_in("viewer").get(thread.get_absolute_url(), {"tab": "changes"}).text
     assert "Reply 5" in masked
     assert "Question 1" not in masked
 

@@ -14,7 +14,7 @@ from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
 from timetravel.formats.spans import Splitter
 from timetravel.models import Checkpoint, Item, Review, Revision, Source, Thinning, Thread, Write
 
-from . import derived, recipes, sql
+from . import derived, recipes, sql, stories
 from .compressing import compress
 from .history import CHECKPOINTS, WRITES, ArchivedHistory, rows_at
 from .search_index import Indexer
@@ -98,6 +98,8 @@ class ThreadChange:
         self._outlines: list[Outline] = []
         self._new_writes: list[WriteRow] = []
         self._reread_all = False
+        if not self.thread.checkpoint_count:
+            stories.begin(self.thread)
 
     def _split(self, new: list[_New], splitter: Splitter) -> None:
         thread = self.thread
@@ -189,16 +191,25 @@ class Addition(ThreadChange):
         return columns
 
     def _refresh(self, done: set[Key]) -> None:
-        tail, changes = self.tail, []
+        tail, thread, changes = self.tail, self.thread, []
+        # Whether earlier steps have more to tell, so that the new ones do not just add to it all.
+        retold = any(not key.ns and key.checkpoint_id < thread.head_id for key in done)
         if self._reread_all and tail.floor is not None:
             derived.derive_again(tail, Q(), skip=tail.columns)
         for key, before in tail.columns.items():
             outline = None if key in done else tail.outline(key)
             due = outline and (self._reread_all or {key[1], outline.parent_id} & self._dirty)
             if outline and due and (columns := self._derive(outline)) != before:
-                changes.append(columns | {"thread_id": self.thread.pk, **key._asdict()})
+                changes.append(columns | {"thread_id": thread.pk, **key._asdict()})
+                thread.tool_errors += (columns["tool_errors"] or 0) - (before["tool_errors"] or 0)
+                retold |= columns["turns"] != before["turns"] or outline.parent in done
         sql.update(Checkpoint, changes, key_columns=3)
-        derived.count_new(self.thread, self._outlines)
+        if retold:
+            derived.count_stored(thread)
+            return
+        derived.count_new(thread, self._outlines)
+        ordered = sorted(done, key=lambda key: key.checkpoint_id)
+        stories.add_steps(thread, (tail.columns[key] | {"ns": key.ns} for key in ordered))
 
 
 class Revising(ThreadChange):

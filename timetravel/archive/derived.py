@@ -1,6 +1,6 @@
 """The columns that lists and timelines read, worked out from the stored bytes."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from django.db.models import Count, Max, Min, Q
@@ -14,18 +14,19 @@ from timetravel.formats.tasks import Task
 from timetravel.formats.values import plain
 from timetravel.models import Checkpoint, Thread
 
-from . import sql
+from . import sql, stories
 from .history import ArchivedHistory, aware
 from .store_claims import author_of
 
 # Raise this when a change here or in `formats` reads old rows differently. Threads with another
 # version are derived again at the next start.
-VERSION = 5
+VERSION = 6
 MAX_KEYS = 20
 _PAGE = 200
+_GROWTH_BYTES, _GROWTH_FACTOR = 50_000, 3
 
 
-def checkpoint_columns(history: History, outline: Outline) -> dict[str, Any]:
+def checkpoint_columns(history: ArchivedHistory, outline: Outline) -> dict[str, Any]:
     """A checkpoint's derived columns. `summary` holds only names, which no store encrypts."""
     tasks, parent = history.tasks(outline.key), history.predecessor(outline)
     known = not outline.problem and (not outline.parent or (parent and not parent.problem))
@@ -38,7 +39,7 @@ def checkpoint_columns(history: History, outline: Outline) -> dict[str, Any]:
         "asked": sorted({name for name, channel in wrote if channel == channels.INTERRUPT}),
         "flaw": outline.flaw and outline.flaw.reason,
         "size": outline.size,
-        "dropped": channels.START in outline.triggers and _dropped_input(history, outline, tasks),
+        "dropped": channels.START in outline.triggers and dropped_input(history, outline, tasks),
         "run": author_of(outline),
     }
     enclosing = outline.enclosing or Key("", "")
@@ -50,10 +51,11 @@ def checkpoint_columns(history: History, outline: Outline) -> dict[str, Any]:
         "enclosing_id": enclosing.checkpoint_id,
         "unreadable": outline.flaw is not None,
         "summary": {name: value for name, value in summary.items() if value},
+        **stories.story_columns(history, outline),
     }
 
 
-def _dropped_input(history: History, outline: Outline, tasks: list[Task]) -> list[str]:
+def dropped_input(history: History, outline: Outline, tasks: list[Task]) -> list[str]:
     """The keys of a run's input that the graph did not take into its state."""
     start = next((task for task in tasks if task.name == channels.START and task.finished), None)
     if start is None or (contents := history.contents(outline.key)) is None:
@@ -64,6 +66,11 @@ def _dropped_input(history: History, outline: Outline, tasks: list[Task]) -> lis
     # LangGraph before format 3 treats a None as no value at all.
     passed = [key for key, value in given.items() if value is not None]
     return sorted(key[:100] for key in passed if isinstance(key, str) and key not in taken)[:20]
+
+
+def has_grown(before: int, after: int) -> bool:
+    """Whether a state's size rose so much in one step that it is a finding."""
+    return bool(before) and after >= max(before + _GROWTH_BYTES, before * _GROWTH_FACTOR)
 
 
 def learn(history: ArchivedHistory, outlines: Iterable[Outline]) -> bool:
@@ -86,7 +93,12 @@ def learn(history: ArchivedHistory, outlines: Iterable[Outline]) -> bool:
     return any(history.shapes[path].bearing != bearing for path, bearing in before.items())
 
 
-def derive_again(history: ArchivedHistory, which: Q, skip: Container[Key] = ()) -> None:
+def derive_again(
+    history: ArchivedHistory,
+    which: Q,
+    skip: Container[Key] = (),
+    columns: Callable[[ArchivedHistory, Outline], sql.Columns] = checkpoint_columns,
+) -> None:
     """Refresh the derived columns of some of a thread's stored checkpoints."""
     found = history.thread.checkpoint_set.filter(which).values_list("pk", "ns", "checkpoint_id")
     keys = [pk for pk, ns, checkpoint_id in found if Key(ns, checkpoint_id) not in skip]
@@ -94,7 +106,7 @@ def derive_again(history: ArchivedHistory, which: Q, skip: Container[Key] = ()) 
         page = list(Checkpoint.objects.filter(pk__in=keys[start : start + _PAGE]))
         history.preload(page)
         changes = [
-            checkpoint_columns(history, outline) | {"id": checkpoint.pk}
+            columns(history, outline) | {"id": checkpoint.pk}
             for checkpoint in page
             if (outline := history.outline(checkpoint.key))
         ]
@@ -102,7 +114,7 @@ def derive_again(history: ArchivedHistory, which: Q, skip: Container[Key] = ()) 
 
 
 def count_stored(thread: Thread) -> None:
-    """Set the thread's head, counts and times from its archived checkpoints."""
+    """Set the thread's head, counts, times and story from its archived checkpoints."""
     totals = thread.checkpoint_set.aggregate(
         head=Max("checkpoint_id", filter=Q(ns="", gone=False)),
         last=Max("checkpoint_id", filter=Q(ns="")),
@@ -110,7 +122,9 @@ def count_stored(thread: Thread) -> None:
         flawed=Count("pk", filter=Q(unreadable=True)),
         started=Min("time"),
         updated=Max("time"),
+        **stories.TOTALS,
     )
+    stories.recount(thread, totals)
     thread.head_id = totals["head"] or totals["last"] or ""
     thread.checkpoint_count, thread.unreadable_count = totals["count"], totals["flawed"]
     thread.started_at = totals["started"] or thread.started_at

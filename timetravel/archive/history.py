@@ -16,6 +16,7 @@ from timetravel.formats.history import History, State, inherited_writes, open_le
 from timetravel.formats.outline import Contents
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
 from timetravel.formats.status import Standing, read_standing
+from timetravel.formats.story import Story
 from timetravel.formats.tasks import Shape
 from timetravel.models import Checkpoint, Thread, Write
 from timetravel.models.fields import stored_text
@@ -45,6 +46,8 @@ class ArchivedHistory(History):
         self.thread = thread
         # What `derived.learn` last took the thread's business keys from.
         self.last_keys: object = None
+        # What `stories.read_story` has read of each checkpoint, after what it was compared with.
+        self.stories: dict[Key, tuple[object, Story]] = {}
         self._rebuilder = Rebuilder(thread)
         self._offered: dict[Key, CheckpointRow] = {}
         self._recent: dict[Key, CheckpointRow] = {}
@@ -161,6 +164,8 @@ class Step:
     step: int | None
     gone: bool
     summary: dict[str, Any]
+    turns: int | None
+    tool_errors: int | None
     key: Key = field(init=False)
     parent: Key = field(init=False)
     # Set if its parent was removed by retention or by an erasure, or if the store names none.

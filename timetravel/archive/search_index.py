@@ -1,4 +1,4 @@
-"""Making new checkpoints and writes findable: their text, business keys, nodes and errors."""
+"""Making new checkpoints and writes findable: their text, keys, nodes, tools and errors."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -6,19 +6,26 @@ from typing import Any, TypeVar
 from django.db import transaction
 
 from timetravel.accounts.masking import masks_for
-from timetravel.formats import channels
+from timetravel.formats import channels, story
 from timetravel.formats.decoder import decode
 from timetravel.formats.outline import Contents, Outline, changed_fields
 from timetravel.formats.rows import Key, WriteRow
 from timetravel.formats.secrets import is_secret_name
 from timetravel.formats.tasks import Kind, Task, read_interrupts
-from timetravel.formats.texts import at_path, error_signature, new_value, searchable, texts_of
+from timetravel.formats.texts import (
+    at_path,
+    error_signature,
+    field_of,
+    new_value,
+    searchable,
+    texts_of,
+)
 from timetravel.formats.values import MASK, plain
 from timetravel.formats.words import passages_of
 from timetravel.models import MaskStamp, Tag, Thread
 
-from . import fulltext, sql
-from .derived import MAX_KEYS
+from . import fulltext, sql, stories
+from .derived import MAX_KEYS, dropped_input, has_grown
 from .history import ArchivedHistory
 from .mask_versions import stamp_of
 from .sql import Columns
@@ -133,6 +140,9 @@ class _ThreadReader:
         for node in history.next_nodes(key):
             if node != channels.START and node not in outline.seen:
                 self._tag(key, Tag.Kind.NODE, channels.graph_path(key.ns), node)
+        if parent:
+            self._read_findings(outline, parent)
+        self._read_tools(outline)
         if not self.may_read or outline.problem or not (changed := changed_fields(parent, outline)):
             return
         earlier = history.contents(parent.key) if parent else None
@@ -144,9 +154,28 @@ class _ThreadReader:
         for path in self.thread.source.key_paths:
             name, *inner = path.split(".")
             if name in changed and name in outline.fields:
-                value = plain(at_path(_field(contents, name), inner))
+                value = plain(at_path(field_of(contents, name), inner))
                 if self.read_key(key, path, value) and not key.ns:
                     self.thread.keys = self.thread.keys | {path: value}
+
+    def _read_findings(self, outline: Outline, parent: Outline) -> None:
+        if has_grown(parent.size, outline.size):
+            self._tag(outline.key, Tag.Kind.FINDING, "", "growth")
+        is_input = channels.START in parent.triggers and not parent.key.ns
+        if is_input and dropped_input(self.history, parent, self.history.tasks(parent.key)):
+            self._tag(parent.key, Tag.Kind.FINDING, "", "dropped_input")
+
+    def _read_tools(self, outline: Outline) -> None:
+        if not self.may_read:
+            return
+        key, told = outline.key, stories.read_story(self.history, outline)
+        for tool in sorted({*told.tools, *told.failures} - {"", MASK}):
+            self._tag(key, Tag.Kind.TOOL, "", tool)
+            if tool in told.failures:
+                self._tag(key, Tag.Kind.FAILED_TOOL, "", tool)
+        for line in told.lines:
+            if line.kind == story.FAILED:
+                self._tag(key, Tag.Kind.ERROR, line.name, line.signature)
 
     def _gained(
         self, outline: Outline, name: str, contents: Contents, earlier: Contents | None
@@ -157,9 +186,14 @@ class _ThreadReader:
         elif name in contents.names:
             yield new_value(contents, earlier, name)
         elif name in outline.fields:
-            yield _field(contents, name)
+            yield field_of(contents, name)
 
     def read_write(self, write: WriteRow) -> None:
+        if write.channel == channels.ERROR:
+            if story.error_line(Task(None, Kind.UNKNOWN, "", writes=[write]), self.masks):
+                self._tag(write.key, Tag.Kind.FINDING, "", "error")
+            if outline := self.history.outline(write.key):
+                self._read_tools(outline)
         if not self.may_read:
             return
         if write.channel == channels.ERROR:
@@ -206,10 +240,3 @@ class _ThreadReader:
 
     def _at(self, key: Key) -> Columns:
         return {"thread_id": self.thread.pk, "ns": key.ns, "checkpoint_id": key.checkpoint_id}
-
-
-def _field(contents: Contents, name: str) -> Any:
-    """A field's value. `StateGraph(dict)` keeps all its fields in one channel."""
-    if name in contents.names:
-        return contents.value(name)
-    return at_path(contents.value(channels.ROOT), [name])

@@ -12,7 +12,7 @@ from timetravel.formats.rows import Key
 from timetravel.models import Graph, Review, Run, Thread
 from timetravel.models.fields import stored_text
 
-from . import derived, open_reviews, sql
+from . import derived, open_reviews, sql, stories
 from .graph_match import Catalog
 from .history import ArchivedHistory
 from .search_index import index_again
@@ -22,7 +22,7 @@ from .write_cache import Tail
 _COLUMNS = (
     *("deleted_at", "item_count", "generation", "derived_version", "standing", "head_id", "next"),
     *("keys", "shapes", "checkpoint_count", "unreadable_count", "encrypted"),
-    *("started_at", "updated_at", "id"),
+    *("started_at", "updated_at", "story", "turns", "tool_errors", "id"),
 )
 _PAGE = 100
 _WAITING = [status.value for status in Review.IN_QUEUE]
@@ -90,6 +90,7 @@ def refresh_status(histories: Sequence[ArchivedHistory]) -> None:
         waits = standing.status == Thread.Standing.PENDING and (wanted or _set_here(history))
         thread.standing = Thread.Standing.PAUSED if waits else standing.status
         thread.derived_version = derived.VERSION
+        stories.note_standing(history)
         # An experiment's questions are answered on its own page.
         if thread.source.capabilities.for_experiments:
             continue
@@ -144,6 +145,7 @@ def unfinished_threads() -> QuerySet[Thread]:
 def derive_outdated() -> int:
     """Read again the threads that an older release derived, or that lacked their key."""
     outdated = ~Q(derived_version__in=[0, derived.VERSION])
+    outdated |= Q(story__isnull=True, checkpoint_count__gt=0)  # and then this release added to it
     if has_key():
         outdated |= Q(encrypted=True, unreadable_count__gt=0)
     return derive_threads(Thread.objects.filter(outdated))
@@ -163,6 +165,7 @@ def derive_whole(thread: Thread) -> None:
     whole = bool(thread.derived_version)
     thread.generation += 1
     thread.shapes, thread.keys, thread.head_id = {}, {}, ""
+    stories.begin(thread)
     history = ArchivedHistory(thread)
     stored = thread.checkpoint_set.values_list("ns", "checkpoint_id")
     derived.learn(history, filter(None, (history.outline(Key(*place)) for place in stored)))

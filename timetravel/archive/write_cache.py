@@ -104,7 +104,7 @@ class Tail(ArchivedHistory):
             return
         caches: Sequence[dict[Key, Any]] = (
             *(self._offered, self._recent, self._contents, self._stored, self._writes),
-            *(self._outlines, self._tasks, self.columns),
+            *(self._outlines, self._tasks, self.columns, self.stories),
         )
         for key in filterfalse(self.covers, set().union(*caches)):
             for cache in caches:

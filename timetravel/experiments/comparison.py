@@ -17,6 +17,7 @@ from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory, Step, Steps, steps_of
 from timetravel.errors import Invalid
 from timetravel.formats import channels
+from timetravel.formats.chat import is_chat
 from timetravel.formats.decoder import decode
 from timetravel.formats.diffs import Change, differences, gist
 from timetravel.formats.english import tally
@@ -26,7 +27,7 @@ from timetravel.formats.status import Stop
 from timetravel.formats.values import same
 from timetravel.models import Decision, Experiment, Operation, Run, Thread
 from timetravel.runs.live_actions.preconditions import line_to
-from timetravel.threads.conversation import Usage, add_up, is_chat
+from timetravel.threads.conversation import Usage, add_up
 
 from .jobs import ancestors_of
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from . import spans
+from . import channels, spans
 from .cipher import decrypt
 from .decoder import decode
 from .messages import as_message
@@ -22,13 +22,26 @@ _VARYING = re.compile(
 
 def new_value(contents: Contents, parent: Contents | None, name: str) -> Any:
     """A channel's value; or, for a list that only grew, just the items that it gained."""
+    return appended(contents, parent, name) or contents.value(name)
+
+
+def appended(contents: Contents, parent: Contents | None, name: str) -> list[Any] | None:
+    """The items that a channel's list has gained, if it only grew."""
     new, old = (_list_in(found, name) for found in (contents, parent))
     if new and old and new.length > old.length:
         kept = memoryview(old.data)[old.start :]
         if new.data.startswith(kept, new.start):
-            header = b"\xdd" + (new.length - old.length).to_bytes(4)
-            return decode(Encoded("msgpack", header + new.data[new.start + len(kept) :]))
-    return contents.value(name)
+            header = b"\xdd" + (new.length - old.length).to_bytes(4, "big")
+            items = decode(Encoded("msgpack", header + new.data[new.start + len(kept) :]))
+            return items if isinstance(items, list) else None
+    return None
+
+
+def field_of(contents: Contents, name: str) -> Any:
+    """A field's value. `StateGraph(dict)` keeps all its fields in one channel."""
+    if name in contents.names:
+        return contents.value(name)
+    return at_path(contents.value(channels.ROOT), [name])
 
 
 class _List(NamedTuple):

@@ -143,6 +143,28 @@ class EncryptedText(_Encrypting, AnyText):
     pass
 
 
+class Confidential(dict[str, Any]):
+    """A value of a `DerivedJson` that is stored encrypted."""
+
+
+class DerivedJson(EncryptedJson):
+    """A record or NULL that is written without the ORM, so the value says how it is stored."""
+
+    def get_prep_value(self, value: Any) -> Any:
+        if value is None:
+            return None
+        secret = isinstance(value, Confidential)
+        return super().get_prep_value(self.encrypted(value) if secret else value)
+
+    def from_db_value(self, value: str | None, expression: Any, connection: Any) -> Any:
+        read = super().from_db_value(value, expression, connection)
+        if isinstance(read, Locked):
+            locked = _LockedDict()
+            locked.stored = read.stored
+            return locked
+        return Confidential(read) if value and value.startswith(ENCRYPTED) else read
+
+
 def is_empty(value: Any) -> bool:
     return value is None or (type(value) in (str, dict, list) and not value)
 

@@ -19,7 +19,7 @@ from django.utils.timezone import now
 from timetravel import conf
 from timetravel.formats.rows import Key
 
-from .fields import AnyJson, AnyText, AtCheckpoint, EncryptedText, OfThread
+from .fields import AnyJson, AnyText, AtCheckpoint, DerivedJson, EncryptedText, OfThread
 from .kinds import experiment_kinds
 from .sources import Source
 
@@ -85,6 +85,10 @@ class Thread(models.Model):
     encrypted = models.BooleanField(default=False)
     started_at = models.DateTimeField(default=timezone.now)
     updated_at = models.DateTimeField(default=timezone.now)
+    # See `archive.stories`. The counts are over every branch.
+    story = DerivedJson(null=True)
+    turns = models.PositiveIntegerField(default=0)
+    tool_errors = models.PositiveIntegerField(default=0)
 
     objects = ThreadQuerySet.as_manager()
 
@@ -183,6 +187,10 @@ class Checkpoint(StoredRow):
     enclosing_id = AnyText(default="")
     unreadable = models.BooleanField(default=False)
     summary = AnyJson(default=dict)
+    # As in `formats.story.Story`. Most steps have no value for some of these.
+    story = DerivedJson(null=True)
+    turns = models.IntegerField(null=True)
+    tool_errors = models.IntegerField(null=True)
 
     class Meta:
         constraints = [
@@ -304,12 +312,15 @@ def _bare(name: str) -> str:
 
 
 class Tag(models.Model):
-    """A business key, node or error of a thread, with the checkpoint at which it first shows."""
+    """Something to find a thread by, with the checkpoint at which it first shows."""
 
     class Kind(models.TextChoices):
         KEY = "key"
         NODE = "node"
-        ERROR = "error"
+        ERROR = "error"  # its name is the tool's, if the error came as a tool's result
+        TOOL = "tool"
+        FAILED_TOOL = "failed"
+        FINDING = "finding"
 
     thread = models.ForeignKey(Thread, models.CASCADE, related_name="tags", db_index=False)
     kind = models.CharField(max_length=8, choices=Kind)

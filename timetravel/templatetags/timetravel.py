@@ -4,6 +4,7 @@ A feature's logic lives in its own package, and its tag here only passes on the 
 """
 
 import datetime as dt
+import re
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
@@ -39,8 +40,10 @@ from timetravel.runs.live_actions import offers
 from timetravel.runs.live_actions.approvals import first_approval
 from timetravel.runs.live_actions.preconditions import Position
 from timetravel.threads.logs.links import gravest
+from timetravel.threads.story import own_nodes
 
 _AGENT_NAME = "lc_agent_name"  # LangChain's own, which is kept to tell the graph
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 register = template.Library()
 register.filter(tally)
@@ -48,6 +51,7 @@ register.filter(duration)
 register.filter(node_path)
 register.filter(code_version)
 register.filter(gravest)
+register.filter(own_nodes)
 register.filter(context_warning)
 register.filter(open_questions)
 register.filter("visible", lambda text: visible(str(text)))
@@ -105,6 +109,19 @@ def business_keys(thread: Thread) -> list[tuple[str, Any]]:
     """The names and values that a thread is known by, but for masked ones."""
     keys = masks_for(thread.source).value(thread.keys)
     return [(name, value) for name, value in keys.items() if value != MASK and name != _AGENT_NAME]
+
+
+@register.simple_tag
+def copy_id(thread: Thread) -> SafeString:
+    """A thread's ID, as a button that copies it. A list shows only the start of a UUID."""
+    shown = visible(thread.thread_id)
+    return format_html(
+        '<button class="copy{}" type="button" value="{}" title="Copy the thread ID">'
+        "<span>{}</span></button>",
+        " uuid" if _UUID.fullmatch(shown) else "",
+        thread.thread_id,
+        truncatechars(shown, 80) or "(empty ID)",
+    )
 
 
 @register.filter

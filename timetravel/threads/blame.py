@@ -10,12 +10,13 @@ import msgpack
 
 from timetravel.archive.history import ArchivedHistory, Step, Steps
 from timetravel.formats import channels
+from timetravel.formats.chat import read_message
 from timetravel.formats.rows import Key, WriteRow
 from timetravel.formats.tasks import Kind
 from timetravel.formats.values import Unreadable, same
 from timetravel.models import Decision
 
-from .conversation import read_message, reference_of
+from .conversation import reference_of
 from .states import ABSENT, WriteScan, ancestry, prefetch, read_field, skips_steps
 
 KINDS = ("node", "input", "caller", "initial", "person", "edit", "unknown")

@@ -1,9 +1,8 @@
 """The messages at a checkpoint as a chat, with each tool call joined to its result.
 
-Messages are read in each provider's spelling, and so is the token usage that they state.
+Token usage is read in each provider's spelling, as `formats.chat` reads the messages themselves.
 """
 
-import json
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
@@ -11,21 +10,29 @@ from typing import Any
 
 from timetravel.accounts.masking import masks_for
 from timetravel.archive.history import ArchivedHistory
+from timetravel.formats.chat import (
+    Block,
+    ToolReply,
+    ToolRequest,
+    blocks_of,
+    fields_of,
+    first_text,
+    is_chat,
+    parsed,
+    read_message,
+    replies_of,
+    requests_of,
+)
 from timetravel.formats.decoder import decode
 from timetravel.formats.history import State
-from timetravel.formats.json_input import unique_keys
 from timetravel.formats.masks import Masks
-from timetravel.formats.messages import Message, as_message
+from timetravel.formats.messages import Message
 from timetravel.formats.rows import Key
-from timetravel.formats.values import Unreadable, same, unwrap
+from timetravel.formats.values import Unreadable, same
 from timetravel.models import Checkpoint
 
 from .states import ABSENT, WriteScan, read_field
 
-_FILES = ("file", "input_file", "document", "audio", "input_audio", "video", "text-plain")
-_CALLS = ("tool_use", "tool_call", "function_call", "server_tool_use", "server_tool_call")
-_RESULTS = ("tool_result", "server_tool_result", "web_search_tool_result")
-_MAX_PARSED = 100_000
 _MAX_NESTING = 10
 MAX_DECODED_BYTES = 8 * 2**20
 _SPELLINGS = (
@@ -33,34 +40,6 @@ _SPELLINGS = (
     ("prompt_tokens", "completion_tokens"),
     ("promptTokens", "completionTokens"),
 )
-
-
-@dataclass(frozen=True, slots=True)
-class Block:
-    """A part of a message: text, reasoning, image, file or data. A file's `text` is its name."""
-
-    kind: str
-    text: str = ""
-    url: str = ""
-    data: Any = None
-
-
-@dataclass(frozen=True, slots=True)
-class ToolRequest:
-    """A tool call. `problem` is set if the model wrote one that could not be parsed."""
-
-    id: str
-    name: str
-    arguments: Any
-    problem: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class ToolReply:
-    call_id: str
-    name: str
-    content: Any
-    failed: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,51 +160,10 @@ def conversation_at(
     return found
 
 
-def read_message(value: Any) -> Message | None:
-    """As `as_message`, and also ("user", "Hi") and a tool call that has no content."""
-    match unwrap(value):
-        case [str(role), str() | list() as content]:
-            value = {"role": role, "content": content}
-        case {"role": str(), "tool_calls": list()} as fields:
-            value = {"content": "", **fields}
-    return as_message(value)
-
-
-def is_chat(value: Any) -> bool:
-    """Whether it is a list that is mostly messages, going by its ends."""
-    if not isinstance(value, list) or not value:
-        return False
-    sample = value[:10] + value[-10:]
-    return 2 * sum(1 for item in sample if read_message(item) is not None) >= len(sample)
-
-
 def reference_of(item: Any, index: int) -> str:
     """What names a message in an address: its ID or, failing that, its position."""
     message = read_message(item)
     return message.id if message and message.id else f"#{index}"
-
-
-def parsed(value: Any) -> Any:
-    """A tool's JSON text as data, which reads better, unless that would alter anything."""
-    if not isinstance(value, str) or len(value) > _MAX_PARSED or not value.startswith(("{", "[")):
-        return value
-    try:
-        data = json.loads(
-            value, parse_float=_exact, parse_constant=_exact, object_pairs_hook=unique_keys
-        )
-    except (ValueError, RecursionError):
-        return value
-    return data if value.count("[") + value.count("{") < 200 else value
-
-
-def blocks_of(content: Any) -> list[Block]:
-    """A message's content as blocks, without its tool calls and results."""
-    parts = content if isinstance(content, list) else [content]
-    return [
-        _block(part)
-        for part in parts
-        if part not in ("", None) and _fields(part).get("type") not in (*_CALLS, *_RESULTS)
-    ]
 
 
 def add_up(items: Iterable[Any], *, complete: bool = True) -> Usage:
@@ -287,7 +225,7 @@ def _turns(items: list[Any], marks: dict[int, str]) -> list[Turn]:
         for call in reversed(turn.calls):
             waiting[call.request.id or call.request.name].append(call)
         message = read_message(item)
-        replies = _replies_of(message) if message else []
+        replies = replies_of(message) if message else []
         for reply in replies:
             result = CallResult(reply, turn.reference, turn.mark)
             if calls := waiting[reply.call_id or reply.name]:
@@ -304,112 +242,27 @@ def _turn(index: int, item: Any, mark: str) -> Turn:
     if (message := read_message(item)) is None:
         return Turn(index, reference, "other", mark, blocks=[Block("data", data=item)])
     fields = message.fields
-    extra = _fields(fields.get("additional_kwargs"))
-    thought = _first_text(fields | extra, "reasoning_content")
+    extra = fields_of(fields.get("additional_kwargs"))
+    thought = first_text(fields | extra, "reasoning_content")
     said = [] if message.role in ("tool", "function") else blocks_of(message.content)
     return Turn(
         index,
         reference,
         message.role,
         mark,
-        name=_first_text(fields, "name"),
-        model=_first_text(_fields(fields.get("response_metadata")), "model_name", "model"),
+        name=first_text(fields, "name"),
+        model=first_text(fields_of(fields.get("response_metadata")), "model_name", "model"),
         usage=_usage_of(message),
         blocks=[Block("reasoning", thought), *said] if thought else said,
-        calls=list(map(AnsweredCall, _requests_of(message))),
-    )
-
-
-def _fields(value: Any) -> dict[Any, Any]:
-    fields = unwrap(value)
-    return fields if isinstance(fields, dict) else {}
-
-
-def _first_text(fields: dict[Any, Any], *names: str) -> str:
-    return next((text for name in names if isinstance(text := fields.get(name), str) and text), "")
-
-
-def _exact(digits: str) -> float:
-    if repr(number := float(digits)) != digits:
-        raise ValueError("it would be shown as another number")
-    return number
-
-
-def _block(part: Any) -> Block:
-    if isinstance(part, str):
-        return Block("text", part)
-    fields = _fields(part)
-    kind = _first_text(fields, "type")
-    if kind in ("text", "input_text", "output_text") and isinstance(fields.get("text"), str):
-        return Block("text", fields["text"])
-    if kind in ("thinking", "reasoning", "redacted_thinking"):
-        summary = [_first_text(_fields(line), "text") for line in _items(fields.get("summary"))]
-        text = _first_text(fields, "thinking", "reasoning", "text") or "\n\n".join(summary)
-        return Block("reasoning", text)
-    if kind in ("image", "image_url", "input_image", *_FILES):
-        return _attachment(kind, fields)
-    return Block("data", kind, data=part)
-
-
-def _attachment(kind: str, fields: dict[Any, Any]) -> Block:
-    for inner in ("source", "image_url", "file", "input_audio"):
-        fields = fields | _fields(fields.get(inner))
-    mime = _first_text(fields, "mime_type", "media_type", "mimeType")
-    url = _first_text(fields, "url", "image_url", "file_url", "file_data")
-    if not url and (encoded := _first_text(fields, "base64", "data")):
-        url = f"data:{mime};base64,{encoded}"
-    name = _first_text(fields, "filename", "title", "name", "file_id") or mime
-    return Block("file" if kind in _FILES else "image", name, url)
-
-
-def _items(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def _requests_of(message: Message) -> list[ToolRequest]:
-    """A message's tool calls, each once, though providers repeat them in several places."""
-    extra = _fields(message.fields.get("additional_kwargs"))
-    requests = list(map(_request, message.tool_calls))
-    for call in _items(message.fields.get("invalid_tool_calls")):
-        problem = _first_text(_fields(call), "error") or "Its arguments could not be parsed."
-        requests.append(_request(call, problem))
-    if not requests:
-        single = extra.get("function_call") or message.fields.get("function_call")
-        calls = _items(extra.get("tool_calls")) or ([single] if single else [])
-        requests = list(map(_request, calls))
-    listed = {request.id for request in requests}
-    inline = [part for part in _items(message.content) if _fields(part).get("type") in _CALLS]
-    return requests + [request for request in map(_request, inline) if request.id not in listed]
-
-
-def _request(call: Any, problem: str = "") -> ToolRequest:
-    fields = _fields(call) | _fields(_fields(call).get("function"))
-    arguments = next((fields[key] for key in ("args", "input", "arguments") if key in fields), call)
-    name = _first_text(fields, "name") or "an unnamed tool"
-    return ToolRequest(_first_text(fields, "call_id", "id"), name, parsed(arguments), problem)
-
-
-def _replies_of(message: Message) -> list[ToolReply]:
-    if message.role in ("tool", "function"):
-        return [_reply(message.fields)]
-    parts = map(_fields, _items(message.content))
-    return [_reply(part) for part in parts if part.get("type") in _RESULTS]
-
-
-def _reply(fields: dict[Any, Any]) -> ToolReply:
-    return ToolReply(
-        _first_text(fields, "tool_call_id", "tool_use_id"),
-        _first_text(fields, "name"),
-        fields.get("content", fields.get("output")),
-        fields.get("status") == "error" or fields.get("is_error") is True,
+        calls=list(map(AnsweredCall, requests_of(message))),
     )
 
 
 def _usage_of(message: Message) -> Usage | None:
-    fields, reported = message.fields, _fields(message.fields.get("response_metadata"))
+    fields, reported = message.fields, fields_of(message.fields.get("response_metadata"))
     places = [fields.get("usage_metadata"), fields.get("usage")]
     places += [reported.get(name) for name in ("token_usage", "usage", "tokenUsage")]
-    for counts in map(_fields, filter(None, places)):
+    for counts in map(fields_of, filter(None, places)):
         for names in _SPELLINGS:
             read, written = (counts.get(name) for name in names)
             if type(read) is int and type(written) is int:

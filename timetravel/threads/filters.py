@@ -4,6 +4,7 @@ A new filter is a line in `ThreadFilter`, and a control in `threads/list.html`.
 """
 
 import datetime as dt
+import logging
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Any, Self
 
 import django_filters as filters
 from django import forms
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Count, Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 from rest_framework import serializers
 
@@ -24,6 +25,7 @@ from timetravel.forms import ExactTextField
 from timetravel.models import Graph, LogLine, ServedGraph, Source, Tag, Thread
 from timetravel.models.threads import ThreadQuerySet as Threads
 
+from .findings import USER_KEY
 from .logs.entries import parse_level
 from .search import Search, key_tags
 
@@ -35,6 +37,18 @@ _PERIODS = {
     "168h": "Last 7 days",
     "720h": "Last 30 days",
 }
+_STATUS_LABELS = {"interrupted": "Waiting for a person"}
+# The findings that can be told from derived columns. The others take reading the thread.
+_FINDINGS = {
+    "tool_error": "A tool failed",
+    "error": "An error was raised",
+    "log": "A warning was logged",
+    "stalled": "The run stalled",
+    "users": "Several users",
+    "dropped_input": "Dropped input",
+    "growth": "The state grew",
+}
+_NO_FINDING = f"Threads cannot be listed by '%(value)s'. Choose from {', '.join(_FINDINGS)}."
 # Times are kept within these, beyond which a change of zone may overflow.
 _EARLIEST, _LATEST = (dt.datetime(year, 1, 1, tzinfo=dt.UTC) for year in (1970, 9000))
 
@@ -58,7 +72,7 @@ class ThreadFilter(filters.FilterSet):
     status = filters.ChoiceFilter(
         method="by_status",
         label="Status",
-        choices=[(name, name.title()) for name in Thread.STATUSES],
+        choices=[(name, _STATUS_LABELS.get(name, name.title())) for name in Thread.STATUSES],
         empty_label="Any status",
         error_messages={"invalid_choice": _NO_STATUS},
     )
@@ -75,6 +89,28 @@ class ThreadFilter(filters.FilterSet):
         label="Node",
         help_text="A node that ran or was about to.",
         widget=forms.TextInput({"placeholder": "any node"}),
+    )
+    tool = filters.CharFilter(
+        method="by_tool",
+        label="Tool",
+        help_text="A tool that the model called.",
+        widget=forms.TextInput({"placeholder": "any tool"}),
+    )
+    tool_error = filters.ChoiceFilter(
+        method="by_tool_error",
+        label="Tool errors",
+        help_text="Whether a tool call failed. With `tool`, a call of that tool.",
+        choices=[("true", "Some"), ("false", "None")],
+        empty_label="Any or none",
+        error_messages={"invalid_choice": "Give true or false. Name a tool with `tool`."},
+    )
+    finding = filters.ChoiceFilter(
+        method="by_finding",
+        label="Finding",
+        help_text="The `kind` of a finding.",
+        choices=list(_FINDINGS.items()),
+        empty_label="Any finding or none",
+        error_messages={"invalid_choice": _NO_FINDING},
     )
     key = filters.CharFilter(
         method="by_key",
@@ -160,6 +196,31 @@ class ThreadFilter(filters.FilterSet):
     def by_node(self, threads: Threads, name: str, value: str) -> Threads:
         return threads.filter(_tagged(Q(value_digest=Tag.digest_of(Tag.Kind.NODE, "", value))))
 
+    def by_tool(self, threads: Threads, name: str, value: str) -> Threads:
+        return threads.filter(_with_tag(Tag.Kind.TOOL, value, Outdated().rest))
+
+    def by_tool_error(self, threads: Threads, name: str, value: str) -> Threads:
+        failed = Q(tool_errors__gt=0)
+        if tool := self.form.cleaned_data.get("tool"):
+            failed = _with_tag(Tag.Kind.FAILED_TOOL, tool)
+        return threads.filter(failed if value == "true" else ~failed)
+
+    def by_finding(self, threads: Threads, name: str, value: str) -> Threads:
+        if value == "tool_error":
+            return threads.filter(tool_errors__gt=0)
+        if value == "stalled":
+            quiet = threads.filter(updated_at__lt=Thread.quiet_since(), deleted_at=None)
+            return quiet.filter(standing=Thread.Standing.PENDING)
+        if value == "log":
+            own = Q(source_name="") | Q(source_name=OuterRef("source__name"))
+            lines = LogLine.objects.filter(own, thread_digest=OuterRef("digest"))
+            return threads.filter(Exists(lines.filter(level__gte=logging.WARNING)))
+        if value == "users":
+            users = Tag.objects.filter(kind=Tag.Kind.KEY, name__iregex=rf"(^|\.){USER_KEY}$")
+            several = users.values("thread_id", "name").annotate(count=Count("pk"))
+            return threads.filter(pk__in=several.filter(count__gt=1).values("thread_id"))
+        return threads.filter(_with_tag(Tag.Kind.FINDING, value))
+
     def by_key(self, threads: Threads, name: str, value: str) -> Threads:
         return threads.filter(_tagged(key_tags(value) & Outdated().rest))
 
@@ -213,7 +274,8 @@ class ThreadPageFilter(ThreadFilter):
     @property
     def uses_more(self) -> bool:
         """Whether a control under "More filters" is set."""
-        return bool({"complaint", "node", "key", "since", "until"} & {*self.form.changed_data})
+        more = {"tool", "tool_error", "complaint", "node", "key", "since", "until"}
+        return bool(more & {*self.form.changed_data})
 
     def by_period(self, threads: Threads, name: str, value: str) -> Threads:
         return self.by_since(threads, name, timezone.now() - dt.timedelta(hours=int(value[:-1])))
@@ -238,6 +300,10 @@ def _on(day: dt.date, time: dt.time) -> dt.datetime:
 
 def _tagged(which: Q) -> Q:
     return Q(pk__in=Tag.objects.filter(which).values("thread_id"))
+
+
+def _with_tag(kind: str, value: str, *more: Q) -> Q:
+    return _tagged(Q(*more, digest=Tag.digest_of(kind, "", value)))
 
 
 def _written_by(name: str) -> Q:

@@ -6,28 +6,30 @@ A new kind is a function here, and a line in `findings_of`.
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
 from django.db.models import Count, Exists, OuterRef, Q, QuerySet
 
-from timetravel.accounts.masking import masked, masked_field, masked_text
+from timetravel.accounts.masking import masked, masked_field, masked_text, masks_for
+from timetravel.archive.derived import has_grown
 from timetravel.archive.graph_match import Catalog, level_of
 from timetravel.archive.history import ArchivedHistory, Step, Steps
 from timetravel.archive.queries import listed_threads
 from timetravel.audit.events import Actor
-from timetravel.formats import channels
+from timetravel.formats import channels, story
 from timetravel.formats.decoder import decode
 from timetravel.formats.english import counted, duration, size, tally
 from timetravel.formats.messages import as_message, is_conversation
 from timetravel.formats.rows import Key
 from timetravel.formats.texts import error_signature
 from timetravel.formats.values import one_line
-from timetravel.models import LogLine, Tag
+from timetravel.models import LogLine, Tag, Thread
 
 from .logs.links import lines_of, link_lines
+from .story import own_nodes, stories_of
 
 _REPEATS = 3
 _LONGEST_CYCLE = 6
@@ -35,8 +37,8 @@ _MAX_CANDIDATES = 20
 _MAX_EACH = 3
 _LINES_READ = 200
 _SLOW_SECONDS, _SLOW_FACTOR = 5, 10
-_GROWTH_BYTES, _GROWTH_FACTOR = 50_000, 3
-_USER_KEY = re.compile(r"(langgraph_auth_)?(user|customer)[_-]?(id)?", re.IGNORECASE)
+_FAILED_STEPS_READ = 100
+USER_KEY = r"(langgraph_auth_)?(user|customer)[_-]?(id)?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,7 @@ def findings_of(
         *_repeated_steps(history),
         *_unrecorded_effects(history),
         *_errors(history, steps, actor),
+        *_tool_errors(history, steps, actor),
         *_clashes(history, steps, catalog),
         *_users(history),
         *_log_lines(history, steps, lines_of(history.thread) if lines is None else lines),
@@ -117,14 +120,44 @@ def _errors(history: ArchivedHistory, steps: Steps, actor: Actor | None) -> Iter
                 digest = Tag.digest_of(Tag.Kind.ERROR, "", error_signature(error))
                 errors[digest] = key, task, error
     shown = dict(list(errors.items())[-_MAX_EACH - 1 :])
-    known = listed_threads(actor).filter(pk=OuterRef("thread")).exclude(pk=history.thread.pk)
-    elsewhere = Tag.objects.filter(Exists(known), digest__in=shown)
-    others = dict(elsewhere.values_list("digest").annotate(count=Count("pk"))) if shown else {}
+    others = _others_with(shown, history.thread, actor)
     for digest, (key, task, error) in shown.items():
         stands = key in current and not task.finished
-        title = f"{task.name or 'A node'} {'failed' if stands else 'raised an error earlier'}"
+        line = story.error_line(task, masks_for(history.thread.source))
+        name = line.name if line else task.name
+        title = f"{name} {'failed' if stands else 'raised an error earlier'}"
         detail = one_line(error, 300)
         yield Finding("error", title, detail, key, stands, digest, others.get(digest, 0))
+
+
+def _tool_errors(history: ArchivedHistory, steps: Steps, actor: Actor | None) -> Iterator[Finding]:
+    """Tools whose result was an error. The model was told, and the run went on."""
+    thread, alike = history.thread, defaultdict(list)
+    failed = [step for step in steps.values() if step.tool_errors][-_FAILED_STEPS_READ:]
+    stories = stories_of(thread, failed)
+    for step in failed:
+        for line in stories.get(step.key, ()):
+            if line.kind == story.FAILED:
+                digest = Tag.digest_of(Tag.Kind.ERROR, line.name, line.signature)
+                alike[digest].append((step.key, line))
+    latest = sorted(alike.items(), key=lambda pair: pair[1][-1][0].checkpoint_id)
+    shown = dict(latest[-_MAX_EACH:])
+    others = _others_with(shown, thread, actor)
+    for digest, (*repeats, (key, line)) in shown.items():
+        title = f"{line.name or 'A tool'} failed"
+        title += f" {len(repeats) + 1} times" if repeats else ""
+        yield Finding("tool_error", title, line.text, key, False, digest, others.get(digest, 0))
+    if untold := [s for s in failed if s.key not in stories and "raised" not in s.summary]:
+        yield Finding("tool_error", "A tool failed", "", untold[-1].key)
+
+
+def _others_with(errors: Collection[int], thread: Thread, actor: Actor | None) -> dict[int, int]:
+    """How many other threads have each of these errors."""
+    if not errors:
+        return {}
+    known = listed_threads(actor).filter(pk=OuterRef("thread")).exclude(pk=thread.pk)
+    elsewhere = Tag.objects.filter(Exists(known), digest__in=errors)
+    return dict(elsewhere.values_list("digest").annotate(count=Count("pk")))
 
 
 def _clashes(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> Iterator[Finding]:
@@ -155,7 +188,7 @@ def _clashes(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> Iterat
 def _users(history: ArchivedHistory) -> Iterator[Finding]:
     by_name, source = defaultdict(list), history.thread.source
     for tag in history.thread.tags.filter(kind=Tag.Kind.KEY).order_by("checkpoint_id")[:2000]:
-        if _USER_KEY.fullmatch(tag.name.rpartition(".")[2]):
+        if re.fullmatch(USER_KEY, tag.name.rpartition(".")[2], re.IGNORECASE):
             by_name[tag.name].append(tag)
     for name, tags in by_name.items():
         if len(tags) > 1:
@@ -181,7 +214,7 @@ def _log_lines(
         started = steps.get(link.checkpoint) if link.checkpoint and in_node else None
         nodes = set(started.summary.get("next", ())) - {channels.START} if started else set()
         node = link.line.node or (nodes.pop() if len(nodes) == 1 else "The application")
-        title = f"{node} logged {link.level}"
+        title = f"{'A tool' if node == 'tools' else node} logged {link.level}"
         title += f" {len(repeats) + 1} times" if repeats else ""
         title += "" if link.exact else " (linked by time)"
         yield Finding("log", title, one_line(link.line.message, 300), link.step_in(steps))
@@ -225,7 +258,7 @@ def _dropped_input(steps: Steps) -> Iterator[Finding]:
 def _stall(history: ArchivedHistory) -> Iterator[Finding]:
     thread = history.thread
     if thread.stalled and not thread.deleted_at:
-        title = f"The run stalled before {', '.join(thread.next) or 'its next step'}"
+        title = f"The run stalled before {', '.join(own_nodes(thread.next)) or 'its next step'}"
         detail = "A store cannot tell an undeclared breakpoint from a slow node or a dead process."
         yield Finding("stalled", title, detail, thread.head)
 
@@ -261,7 +294,7 @@ def _growth(steps: Steps) -> Iterator[Finding]:
     for step in steps.values():
         parent = steps.get(step.parent)
         before, after = (found.summary.get("size", 0) if found else 0 for found in (parent, step))
-        if before and after >= max(before + _GROWTH_BYTES, before * _GROWTH_FACTOR):
+        if has_grown(before, after):
             jumps.append((before, after, step))
     for before, after, step in jumps[:_MAX_EACH]:
         title = f"{_name(step)} grew the state from {size(before)} to {size(after)}"
@@ -280,7 +313,7 @@ def _loops(history: ArchivedHistory, steps: Steps) -> list[Finding]:
         windows = (tail[-_REPEATS * length :], tail[: _REPEATS * length])
         if any(_repeats(history, window, length) for window in windows):
             nodes = [node for step in run[:length] for node in step.summary["nodes"]]
-            title = f"{' → '.join(nodes)} went round {len(run) // length} times"
+            title = f"{' → '.join(own_nodes(nodes) or nodes)} went round {len(run) // length} times"
             detail = "Its last rounds did the same as each other."
             loops.append(Finding("loop", title, detail, run[-1].key))
     return loops[-_MAX_EACH:]

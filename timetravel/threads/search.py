@@ -72,7 +72,8 @@ def first_error(steps: Steps) -> Key | None:
     """The step of the first error: inside the subgraph that raised it, if one did."""
     first = None
     for key, step in steps.items():
-        if step.summary.get("raised") and first in (None, (step.enclosing_ns, step.enclosing_id)):
+        failed = step.summary.get("raised") or step.tool_errors
+        if failed and first in (None, (step.enclosing_ns, step.enclosing_id)):
             first = key
     return first
 

@@ -17,6 +17,7 @@ from rest_framework.fields import BooleanField, CharField, ChoiceField, DictFiel
 from timetravel import serializers as shared
 from timetravel.accounts.masking import masks_for
 from timetravel.archive.history import ArchivedHistory
+from timetravel.formats.chat import blocks_of
 from timetravel.formats.decoder import decode
 from timetravel.formats.masks import Masks
 from timetravel.formats.rows import Key, WriteRow
@@ -25,11 +26,12 @@ from timetravel.formats.values import plain
 from timetravel.models import Thread
 
 from . import blame
-from .conversation import CallResult, Usage, blocks_of
+from .conversation import CallResult, Usage
 from .logs.entries import LEVELS, MAX_REQUEST_LINES
 from .reports import masked_state
 from .search import Hit
 from .states import ABSENT
+from .story import Gist
 
 
 @extend_schema_field(OpenApiTypes.OBJECT)
@@ -84,6 +86,12 @@ class ThreadSerializer(shared.Serializer):
     thread_id = CharField()
     source = CharField(source="source.name")  # type: ignore[assignment]
     status = ChoiceField(Thread.STATUSES)
+    title = serializers.SerializerMethodField(
+        help_text="What the person first asked or, with no conversation, the first values."
+    )
+    outcome = serializers.SerializerMethodField(help_text="How it ended, or what it waits for.")
+    turns = IntegerField(help_text="The messages that a person sent, on every branch.")
+    tool_errors = IntegerField(help_text="The tool calls that raised, or returned an error.")
     head = shared.TextOrNullField(source="head_id")
     next = _StringsField()
     stalled = BooleanField()
@@ -97,13 +105,15 @@ class ThreadSerializer(shared.Serializer):
     updated_at = shared.TimeField()
     match = HitSerializer(required=False, help_text="In a search: where the thread matched.")
 
+    _last_gist: Gist | None = None
+
     @classmethod
     def columns(cls) -> set[str]:
         """What a list must load: the columns that are shown, and those that properties read."""
         shown = {field.source or name for name, field in cls._declared_fields.items()}
         stored = {column.name for column in Thread._meta.concrete_fields}
         complaint = {f"complaint__{name}" for name in ComplaintSerializer._declared_fields}
-        return shown & stored | complaint | {"source", "standing", "keys", "deleted_at"}
+        return shown & stored | complaint | {"source", "standing", "keys", "deleted_at", "story"}
 
     @cached_property
     def _masks(self) -> dict[int, Masks]:
@@ -128,6 +138,17 @@ class ThreadSerializer(shared.Serializer):
         if hit := getattr(thread, "match", None):
             shown["match"] = self.fields["match"].to_representation(hit)
         return shown
+
+    def _gist(self, thread: Thread) -> Gist:
+        if self._last_gist is None or self._last_gist.thread is not thread:
+            self._last_gist = Gist(thread)
+        return self._last_gist
+
+    def get_title(self, thread: Thread) -> str:
+        return self._gist(thread).title
+
+    def get_outcome(self, thread: Thread) -> str:
+        return self._gist(thread).outcome
 
     @extend_schema_field(OpenApiTypes.OBJECT)
     def get_metadata(self, thread: Thread) -> Any:

@@ -1,14 +1,17 @@
 """The rows of a thread's timeline, with its branches in columns as in a git graph.
 
-It reads derived columns of the archive only, never a stored value.
+It reads derived columns of the archive only, never a stored value. Unless all are asked for, the
+checkpoints that tell nothing are folded away: see `_is_quiet`, and `Row.must_show` for exceptions.
 """
 
 import datetime as dt
+import logging
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import count, pairwise
+from itertools import count, islice, pairwise
 from typing import Any, NamedTuple
 
 from django.db.models import Q, QuerySet
@@ -18,9 +21,10 @@ from django.utils.text import Truncator
 from timetravel.archive.history import Step, Steps
 from timetravel.archive.related_tables import Belongings, belongings_of
 from timetravel.experiments.queries import forks_under
-from timetravel.formats import channels
+from timetravel.formats import channels, story
 from timetravel.formats.english import duration, tally
 from timetravel.formats.rows import Key
+from timetravel.formats.story import Line, is_middleware
 from timetravel.markup import visible
 from timetravel.models import (
     Checkpoint,
@@ -35,18 +39,29 @@ from timetravel.models import (
 from timetravel.pages import time_tag
 from timetravel.reviews.receipts import decisions_of
 
-from .logs.links import LineLink, lines_of, link_lines
+from .logs.links import LineLink, link_lines
+from .story import MAX_VALUES, Phrase, own_nodes, phrase_of, stories_of, values_in
 
 _MAX_COLUMNS = 8  # further branches share the last column
 _STEP, _MARGIN, _DOT_Y, _BEND_Y = 14, 10, 17, 34
 _NONE, _FIRST = frozenset[int](), frozenset({0})
-WINDOW = 120
+WINDOW = 80
 _LONG_WAIT = 60
 MAX_LINES = 500
 _MAX_OFFSHOOTS = 8
 _MAX_INDENT = 4
 _MAX_LABEL = 70
 _EVENTS = {"flaw", "raised", "asked"}
+_MAX_PHRASES = 6
+_RESULTS = {story.RESULT, story.FAILED, story.DECLINED}
+_GRAVE = {
+    story.FAILED,
+    story.RAISED,
+    story.TOOL_RAISED,
+    story.QUESTION,
+    story.APPROVAL,
+    story.ANSWER,
+}
 _ORIGINS = {"input": "Input", "update": "Edit", "fork": "Fork"}
 
 
@@ -84,6 +99,9 @@ class Row:
     point: Step
     depth: int
     track: Track
+    is_quiet: bool = False
+    turn: int = 0  # the number of the turn that starts here
+    story: list[Line] = field(default_factory=list)
     title: str = ""
     took: str = ""
     waited: str = ""
@@ -98,11 +116,22 @@ class Row:
     wait_drawing: str = ""
     passing_drawing: str = ""  # beside what is listed under the row
     lines: list[LineLink] = field(default_factory=list)
+    # Those, and the lines of the steps that are folded away just before it.
+    listed_lines: list[LineLink] = field(default_factory=list)
+    # The application's own nodes among those steps.
+    idle: str = ""
     offshoots: list[Offshoot] = field(default_factory=list)
     more_offshoots: int = 0
     decisions: list[Decision] = field(default_factory=list)
     outside: list[str] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
+
+    @property
+    def must_show(self) -> bool:
+        """Whether something is listed under it, for which even a quiet step stays in view."""
+        acted = self.offshoots or self.decisions or self.outside or self.operations
+        warned = any(link.line.level >= logging.WARNING for link in self.lines)
+        return bool(acted or warned or self.is_noted)
 
     # A template is slow to work these out, and a page has many rows.
 
@@ -112,8 +141,48 @@ class Row:
 
     @property
     def css(self) -> str:
-        aside, base = " aside" if self.track.column else "", " base" if self.is_base else ""
-        return f"step{aside}{base}"
+        marks = {"aside": self.track.column, "base": self.is_base, "opens-turn": self.turn}
+        return " ".join(["step", *(name for name, applies in marks.items() if applies)])
+
+    @property
+    def raised(self) -> list[Phrase]:
+        kinds = (story.RAISED, story.TOOL_RAISED)
+        return [phrase_of(line) for line in self.story if line.kind in kinds]
+
+    @property
+    def heading(self) -> str:
+        """Its title, for the panel beside the timeline."""
+        tools = (story.FAILED, story.TOOL_RAISED)
+        failed = tally(line.name or "A tool" for line in self.story if line.kind in tools)
+        return f"{failed} failed" if failed else self.title
+
+    @property
+    def phrases(self) -> list[Phrase]:
+        """What it says under its title. An error or a question is never among what is left out."""
+        lines = [line for line in self.story if line.kind != story.VALUE]
+        shown = [line for at, line in enumerate(lines) if at < _MAX_PHRASES or line.kind in _GRAVE]
+        if left_out := len(lines) - len(shown):
+            shown.append(Line(story.MORE, "", f"and {left_out} more"))
+        phrases = [phrase_of(line, under=self.title) for line in shown]
+        if not self._speaks and (values := values_in(self.story)):
+            phrases.insert(0, Phrase("values", "", "", values))
+        return phrases + self._untold_stops({line.kind for line in lines})
+
+    @property
+    def _speaks(self) -> bool:
+        return any(line.kind in story.SPOKEN for line in self.story)
+
+    def _untold_stops(self, told: set[str]) -> list[Phrase]:
+        """Errors and questions by their nodes' names, where their own words cannot be shown."""
+        summary, phrases = self.point.summary, []
+        if (nodes := summary.get("raised")) and not told & {story.RAISED, story.TOOL_RAISED}:
+            phrases.append(Phrase("bad", "✕ then ", ", ".join(nodes), " raised an error"))
+        elif self.point.tool_errors and not self.story:
+            phrases.append(Phrase("bad", "✕ ", "", "A tool failed"))
+        if (nodes := summary.get("asked")) and not told & {story.QUESTION, story.APPROVAL}:
+            asker = ", ".join(own_nodes(nodes)) or "the agent"
+            phrases.append(Phrase("ask", "◆ then ", asker, " asked a question"))
+        return phrases
 
     @property
     def indent(self) -> str:
@@ -126,7 +195,11 @@ class Row:
 
     @property
     def changed(self) -> str:
-        return ", ".join(self.point.summary.get("changed", ()))
+        """The fields that it changed, but for those that its phrases show."""
+        values = [line.name for line in self.story if line.kind == story.VALUE]
+        shown = ["messages"] if self._speaks else values[:MAX_VALUES]
+        changed = self.point.summary.get("changed", ())
+        return ", ".join(name for name in changed if name not in shown)
 
     @property
     def when(self) -> str:
@@ -146,7 +219,7 @@ class Row:
 
     @property
     def has_events(self) -> bool:
-        return bool(self.is_head or self.lines or self.point.summary.keys() & _EVENTS)
+        return bool(self.is_head or self.listed_lines or "flaw" in self.point.summary)
 
 
 class _PlacedStep(NamedTuple):
@@ -156,29 +229,99 @@ class _PlacedStep(NamedTuple):
 
 
 class Timeline:
-    """A thread's steps. `order` is all of them, and `rows` the window around the selection."""
+    """A thread's steps. `order` has those that playback visits, and `rows` a window of them.
+
+    `lines` are the log lines to list under them, and `noted` the steps that have a note.
+    """
 
     def __init__(
-        self, thread: Thread, steps: Steps, selected: Key, has: Belongings | None = None
+        self,
+        thread: Thread,
+        steps: Steps,
+        selected: Key,
+        has: Belongings | None = None,
+        *,
+        base: Key | None = None,
+        noted: Collection[Key] = (),
+        lines: QuerySet[LogLine] | None = None,
+        everything: bool = False,
     ) -> None:
         self._thread, self._steps = thread, steps
         self._has = belongings_of(thread) if has is None else has
         places = list(_arrange(steps, thread.head_id))
-        self.order = [place.point.key for place in places]
-        self.at = self.order.index(selected) if selected in steps else 0
-        # Windows start at fixed places, so that the rows stay put while one steps through them.
-        stride = WINDOW // 2
-        self.earlier = max(0, min((self.at - stride // 2) // stride * stride, len(places) - WINDOW))
-        self.rows = [Row(*place) for place in places[self.earlier : self.earlier + WINDOW]]
-        self.later = len(places) - self.earlier - len(self.rows)
+        head = thread.head
+        quiet = [place.point.key != head and _is_quiet(place, steps) for place in places]
+        self.quiet_count, self._everything = sum(quiet), everything
+        self._positions = {place.point.key: at for at, place in enumerate(places)}
+        self._here = self._positions.get(selected, 0)
+        telling = [at for at in range(len(places)) if everything or not quiet[at]]
+        self.rows = [
+            Row(*places[at], quiet[at]) for at in self._choose_window(telling, len(places))
+        ]
+        turns = _turn_numbers(steps)
+        for row in self.rows:
+            key = row.point.key
+            row.is_selected, row.is_base, row.is_noted = key == selected, key == base, key in noted
+            row.turn = turns.get(key, 0)
         self.has_branches = any(place.track.forks for place in places)
         if Experiment in self._has:
             self._add_experiments()
         self._add_actions()
+        if lines is not None:
+            self._add_lines(lines)
+        self._fold()
+        self.order = [places[at].point.key for at in telling]
+        if not (self.earlier or self.later or everything):
+            self.order = [row.point.key for row in self.rows if row.must_show or not row.is_quiet]
+        self.at = max(0, bisect_right(self.order, self._here, key=self._positions.__getitem__) - 1)
         self._describe()
 
+    def _choose_window(self, telling: list[int], count: int) -> range:
+        """The places of the steps around the selection, with the quiet ones among them."""
+        # Windows start at fixed places, so that the rows stay put while one steps through them.
+        stride, at = WINDOW // 2, bisect_left(telling, self._here)
+        self.earlier = max(0, min((at - stride // 2) // stride * stride, len(telling) - WINDOW))
+        self.later = max(0, len(telling) - self.earlier - WINDOW)
+        first = telling[self.earlier - 1] + 1 if self.earlier else 0
+        return range(first, telling[-self.later - 1] + 1 if self.later else count)
+
+    @property
+    def selected(self) -> Row | None:
+        return next((row for row in self.rows if row.is_selected), None)
+
+    @property
+    def moves(self) -> dict[str, Key]:
+        """Where the arrows lead, and the links at the window's ends."""
+        before = bisect_left(self.order, self._here, key=self._positions.__getitem__)
+        after = bisect_right(self.order, self._here, key=self._positions.__getitem__)
+        places = {"previous": before - 1, "next": after}
+        places |= {"earlier": self.earlier - 1, "later": self.earlier + WINDOW}
+        return {name: self.key_at(index) for name, index in places.items()}
+
     def key_at(self, index: int) -> Key:
-        return self.order[max(0, min(index, len(self.order) - 1))]
+        order = self.order or list(self._positions)
+        return order[max(0, min(index, len(order) - 1))]
+
+    def _fold(self) -> None:
+        """Drop the quiet rows. The row after them takes over their waits and their log lines."""
+        shown: list[Row] = []
+        folded: list[Row] = []
+        for row in self.rows:
+            stays = self._everything or row.is_selected or row.is_base or row.must_show
+            if row.is_quiet and not stays:
+                folded.append(row)
+                continue
+            group, folded = [*folded, row], []
+            row.listed_lines = [link for each in group for link in each.lines]
+            idle = [node for each in group[:-1] for node in each.point.summary.get("nodes", ())]
+            row.idle = visible(tally(own_nodes(idle)))
+            waits = (self._steps.seconds(each.point) or 0 for each in group)
+            if waited := sum(seconds for seconds in waits if seconds >= _LONG_WAIT):
+                row.waited = duration(waited)
+            if not shown and not group[0].track.above and not row.idle:
+                row.track = replace(row.track, above=_NONE)
+            shown.append(row)
+        self.rows = shown
 
     def _add_experiments(self) -> None:
         forks = forks_under(self._thread)
@@ -232,37 +375,48 @@ class Timeline:
             rolled_back.update(rollbacks.filter(run__in=tags).values_list("run", flat=True))
         head = self._thread.head
         columns = max((track.columns for track in {row.track for row in self.rows}), default=1)
+        stories = stories_of(self._thread, [row.point for row in self.rows])
+        begun = self._namespaces_before()
         for row in self.rows:
             point, seconds = row.point, self._steps.seconds(row.point)
-            row.title = _title_of(point.origin, point.summary)
+            row.story = stories.get(point.key, [])
+            row.title = _title_by_story(row) or _title_of(point.origin, point.summary)
+            if not (self._everything or row.turn) and _is_middleware(point):
+                row.title = _title_for_middleware(row)
             if point.origin == "fork" and point.summary.get("run") in rolled_back:
                 row.title = "Rollback"
             if point.key == head:
                 row.is_head, row.head_label = True, "last head" if point.gone else "live head"
                 if self._thread.source.origin_id:
                     row.head_label = "latest"
-            if seconds is not None and seconds >= _LONG_WAIT:
-                row.waited = duration(seconds)
-            elif seconds is not None and point.origin == "loop":
+            timed = point.origin == "loop" and not row.turn
+            if timed and seconds is not None and seconds < _LONG_WAIT:
                 row.took = duration(seconds)
-            if point.gap or row.waited:
+            if point.gap or row.waited or row.idle:
                 row.wait_drawing = _drawing(Track(row.track.above, row.track.above), columns)
             if point.origin == "update" and point.summary.get("run") in names:
                 row.note = f"by {names[point.summary['run']]}"
             elif point.parent_id and point.parent not in self._steps and not point.gap:
                 row.note = "the step before it is not stored"
-            elif point.ns and not point.parent_id:
+            elif point.ns not in begun and not _subagent_of(row):
                 row.note = f"of subgraph {channels.graph_path(point.ns).rpartition('|')[2]}"
-            dot = "head" if row.is_head else "outside" if point.origin in _ORIGINS else ""
+            begun.add(point.ns)
+            outside = row.turn or point.origin in _ORIGINS
+            dot = "head" if row.is_head else "outside" if outside else ""
+            dot += " failed" if point.tool_errors or "raised" in point.summary else ""
             row.drawing = _drawing(row.track, columns, dot)
             if row.decisions or row.outside or row.operations:
                 row.passing_drawing = _drawing(Track(row.track.below, row.track.below), columns)
             for offshoot in row.offshoots:
                 offshoot.drawing = _drawing(offshoot.track, columns, "outside")
 
-    def add_lines(self, level: Q, among: QuerySet[LogLine] | None = None) -> None:
+    def _namespaces_before(self) -> set[str]:
+        """The graphs that began before the window."""
+        first = self._positions[self.rows[0].point.key] if self.rows and self.earlier else 0
+        return {"", *(key.ns for key in islice(self._positions, first))}
+
+    def _add_lines(self, lines: QuerySet[LogLine]) -> None:
         """Put the window's log lines under their steps. If there are too many, the gravest win."""
-        lines = (lines_of(self._thread) if among is None else among).filter(level)
         times = [row.point.time for row in self.rows if row.point.time]
         during = self._around(min(times), max(times)) if times else Q()
         ids = {key for row in self.rows for key in (row.point.checkpoint_id, row.point.parent_id)}
@@ -282,6 +436,74 @@ class Timeline:
         if self.later and (after := [time for time in roots if time > last]):
             during &= Q(time__lte=min(after))
         return during
+
+
+def _is_quiet(place: _PlacedStep, steps: Steps) -> bool:
+    """Whether a step tells nothing: a run's raw input, middleware, or a step with no change."""
+    point, track = place.point, place.track
+    summary = point.summary
+    if point.turns is not None or point.gap or not _EVENTS.isdisjoint(summary):
+        return False
+    if track.forks or (track.column is not None and track.column not in track.below):
+        return False  # a branch starts or ends here
+    if point.parent_id and point.parent not in steps:
+        return False
+    if point.origin == "input":  # the next step holds the same, unless the graph is a function
+        taken_in = steps[steps.result_of(point.key)].summary.get("nodes") == [channels.START]
+        return taken_in and summary.keys().isdisjoint(("dropped", "changed"))
+    if point.origin != "loop":
+        return False
+    return "changed" not in summary or _is_middleware(point)
+
+
+def _turn_numbers(steps: Steps) -> dict[Key, int]:
+    numbers, number = {}, 0
+    for key, step in steps.items():
+        if step.turns:
+            numbers[key] = number = number + step.turns
+    return numbers
+
+
+def _subagent_of(row: Row) -> str:
+    return next((line.name for line in row.story if line.kind == story.SUBAGENT), "")
+
+
+def _title_by_story(row: Row) -> str:
+    """A title that says more than the step's nodes do, if there is one."""
+    point = row.point
+    nodes = own_nodes(point.summary.get("nodes", ()))
+    if point.origin != "loop":
+        return ""
+    if row.turn:
+        first = row.turn - (point.turns or 1) + 1
+        turns = f"Turn {first}" if first == row.turn else f"Turns {first} to {row.turn}"
+        return " · ".join(filter(None, (turns, tally(nodes))))
+    if agent := _subagent_of(row):
+        return f"Subagent {agent}"
+    results = [line for line in row.story if line.kind in _RESULTS]
+    if results and nodes and all("tool" in node.lower() for node in nodes):
+        return tally(line.name or "A tool" for line in results)
+    return ""
+
+
+def _title_for_middleware(row: Row) -> str:
+    """Such a step mostly shows for what came after it, and is named after that."""
+    summary = row.point.summary
+    for line in row.story:
+        if line.kind == story.DECLINED:
+            return "Rejected"
+        if line.kind == story.TOOL_RAISED:
+            return line.name
+        if line.kind in (story.QUESTION, story.APPROVAL):
+            return line.kind.capitalize()
+    if row.point.turns is None and "next" not in summary:
+        return "Finished"
+    return tally(node.rpartition(".")[0] for node in summary["nodes"])
+
+
+def _is_middleware(point: Step) -> bool:
+    nodes = point.summary.get("nodes")
+    return bool(nodes) and all(map(is_middleware, nodes))
 
 
 def _title_of(origin: str, summary: dict[str, Any]) -> str:

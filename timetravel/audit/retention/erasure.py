@@ -201,8 +201,7 @@ def keep_deleted(*, actor: Actor, source: Source) -> int:
 
 def _redacted(reason: str, target: Target) -> str:
     """The reason without the threads' IDs and business keys, since it stays in the trail."""
-    tags = Tag.objects.filter(thread__in=target.threads)
-    tags = tags.exclude(kind__in=[Tag.Kind.NODE, Tag.Kind.ERROR])
+    tags = Tag.objects.filter(thread__in=target.threads, kind__in=erasure.KEY_KINDS)
     former = models.FormerKey.objects.filter(thread__in=target.threads)
     keys = {key for rows in (tags, former) for key in rows.values_list("name", "value", "digest")}
     names = {thread.thread_id for thread in target.threads} | {value for _, value, _ in keys}

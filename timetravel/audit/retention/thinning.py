@@ -7,7 +7,7 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from timetravel import conf
-from timetravel.archive import derived, tombstones
+from timetravel.archive import derived, stories, tombstones
 from timetravel.archive.erasure import KEY_KINDS
 from timetravel.archive.history import ArchivedHistory, Step, Steps
 from timetravel.archive.removal import Removal, plan_removal, with_required_ancestors
@@ -128,8 +128,12 @@ def _refresh(thread: Thread, doomed: frozenset[Key]) -> None:
     """Redo the thread's text and counts. What was derived from its whole history stays true."""
     tags = list(thread.tags.exclude(kind=Tag.Kind.ERROR))
     started_at, keys = thread.started_at, thread.keys
+    history = ArchivedHistory(thread)
+    stories.begin(thread)
+    derived.derive_again(history, Q(), columns=stories.story_columns)
     derived.count_stored(thread)
-    index_again(ArchivedHistory(thread))
+    stories.note_standing(history)
+    index_again(history)
     thread.started_at, thread.keys = started_at, keys
     thread.generation += 1
     save_threads([thread])
@@ -187,7 +191,8 @@ def _live_line(thread: Thread, steps: Steps) -> list[Step]:
 
 def _weight(step: Step) -> tuple[bool, bool, bool, int, str]:
     """Rank a step as the key one: an error, a question, an edit, or else most fields changed."""
-    raised, asked = bool(step.summary.get("raised")), bool(step.summary.get("asked"))
+    raised = bool(step.summary.get("raised") or step.tool_errors)
+    asked = bool(step.summary.get("asked"))
     marks = raised, asked and not raised, step.origin == "update" and not (raised or asked)
     ordinary = step.origin == "loop" and step.step != 0 and not any(marks)
     return *marks, len(step.summary.get("changed", ())) if ordinary else 0, step.checkpoint_id

@@ -20,11 +20,13 @@ from timetravel import conf
 from timetravel.accounts.masking import masks_for
 from timetravel.accounts.permissions import Permission, may
 from timetravel.archive.graph_match import Catalog
-from timetravel.archive.history import Steps, steps_of
+from timetravel.archive.history import Step, Steps, steps_of
 from timetravel.archive.queries import thread_for
 from timetravel.archive.related_tables import belongings_of
+from timetravel.archive.stories import lines_in
 from timetravel.audit.visits import allow_reveal
 from timetravel.experiments.queries import experiments_stamp
+from timetravel.formats import story
 from timetravel.formats.english import duration
 from timetravel.formats.masks import Revealed
 from timetravel.formats.rows import Key
@@ -46,7 +48,8 @@ from timetravel.threads.findings import findings_of
 from timetravel.threads.forms import NotesForm, ThreadGraphForm, ThreadRevealForm
 from timetravel.threads.logs.links import lines_of, link_lines
 from timetravel.threads.search import Hit, Search
-from timetravel.threads.states import ViewedHistory
+from timetravel.threads.states import ViewedHistory, ancestry
+from timetravel.threads.story import Gist, own_nodes
 from timetravel.threads.timeline import Timeline, title_in
 
 from . import tabs
@@ -71,8 +74,10 @@ _LEVELS = {
     "error": ("Errors", Q(level__gte=logging.ERROR)),
     "none": ("No logs", Q(pk__in=[])),
 }
+# The stops that the conversation shows best. The Changes tab has any other in full.
+_AT_A_TOOL = (story.APPROVAL, story.TOOL_RAISED)
 # What stays in the address as one moves from step to step.
-_KEPT = ("level", "find", "field", "message")
+_KEPT = ("level", "find", "steps", "field", "message")
 
 
 @page()
@@ -155,8 +160,7 @@ class ThreadPage:
             self.logs = self.lines.aggregate(count=Count("pk"), last=Max("pk"))
             self.lines = self.lines if self.logs["count"] else self.lines.none()
         self.level = self.query.get("level", "") if self.query.get("level") in _LEVELS else ""
-        tab = self.query.get("tab", "")
-        self.tab = tab if tab in TABS and not self.query.get("base") else "changes"
+        self.shows_all_steps = self.query.get("steps") == "all"
         self._kept = {name: value for name in _KEPT if (value := self.query.get(name))}
         self.revealed_until = _revealed_until(request, thread)
         self.masks = Revealed() if self.revealed_until else masks_for(thread.source)
@@ -203,7 +207,57 @@ class ThreadPage:
 
     @cached_property
     def selected(self) -> Checkpoint:
+        if self._is_opening and (failed := self._failed_in_last_turn()):
+            return self.history.stored(failed.key) or self._find("checkpoint", "ns")
         return self._find("checkpoint", "ns")
+
+    @property
+    def _is_opening(self) -> bool:
+        """Whether the address leaves it to the page to choose what matters."""
+        return not any(self.query.get(name) for name in ("checkpoint", "ns", "tab", "base"))
+
+    def _failed_in_last_turn(self) -> Step | None:
+        """The last tool error of a thread that went on to its end. Any other is at the head."""
+        thread = self.thread
+        if not (thread.tool_errors and thread.status == "done" and thread.head):
+            return None
+        last_turn = {}
+        for step in ancestry(self.steps, thread.head):
+            last_turn[step.key] = step
+            if step.turns:
+                break
+        for step in self.steps.values():  # callers come before their subgraphs
+            if step.ns and Key(step.enclosing_ns, step.enclosing_id) in last_turn:
+                last_turn[step.key] = step
+        failed = [s for s in last_turn.values() if s.tool_errors and "raised" not in s.summary]
+        return max(failed, key=lambda step: step.checkpoint_id, default=None)
+
+    @cached_property
+    def tab(self) -> str:
+        if not self._is_opening:
+            tab = self.query.get("tab", "")
+            return tab if tab in TABS and not self.query.get("base") else "changes"
+        selected = self.selected
+        stops = selected.summary.keys() & {"raised", "asked"}
+        in_chat = any(line.kind in _AT_A_TOOL for line in lines_in(selected.story))
+        if selected.unreadable or (stops and not in_chat):
+            return "changes"
+        if any(step.turns is not None for step in self.steps.values()):
+            return "conversation"
+        return "changes" if selected.summary.keys() & {"changed", "next"} else "state"
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline(
+            self.thread,
+            self.steps,
+            self.selected.key,
+            self.has,
+            base=self.base.key if self.base else None,
+            noted={note.key for note in self.notes},
+            lines=self.lines.filter(_LEVELS[self.level][1]) if self.logs["count"] else None,
+            everything=self.shows_all_steps,
+        )
 
     @cached_property
     def base(self) -> Checkpoint | None:
@@ -229,7 +283,7 @@ class ThreadPage:
         here, how = self.selected.key, query.get("go")
         target: Key | None = None
         if how == "position" and (at := query.get("at", "")).isdecimal():
-            target = Timeline(self.thread, self.steps, here, self.has).key_at(int(at[:9]))
+            target = self.timeline.key_at(int(at[:9]))
         elif how == "find":
             target = next((key for _, key in self.hits()), None)
         elif query.get("to") == "error":
@@ -240,19 +294,13 @@ class ThreadPage:
 
     def render(self, notes_form: NotesForm | None = None) -> HttpResponse:
         thread, selected, base, catalog = self.thread, self.selected, self.base, Catalog()
-        timeline = Timeline(thread, self.steps, selected.key, self.has)
-        if self.logs["count"]:
-            timeline.add_lines(_LEVELS[self.level][1], self.lines)
-        noted = self.steps.keys() & {note.key for note in self.notes}
+        timeline = self.timeline
         for row in timeline.rows:
-            key = row.point.key
-            row.url, row.is_noted = self.url(key), key in noted
-            row.is_selected, row.is_base = key == selected.key, bool(base and key == base.key)
-        at, first, last = timeline.at, timeline.earlier - 1, timeline.earlier + len(timeline.rows)
-        moves = {"previous": at - 1, "next": at + 1, "earlier": first, "later": last}
+            row.url = self.url(row.point.key)
+        current = timeline.selected
         # Findings read the head. Read first, it holds most of what the panel's states are made of.
         findings = findings_of(self.history, self.steps, catalog, self.request.actor, self.lines)
-        here = self.url(selected.key)
+        here, nodes = self.url(selected.key), search.nodes_in(self.steps)
         return show(
             self.request,
             "threads/thread",
@@ -272,14 +320,16 @@ class ThreadPage:
                 for hit, key in self.hits()
             ],
             timeline=timeline,
-            moves={name: self.url(timeline.key_at(index)) for name, index in moves.items()},
-            nodes=search.nodes_in(self.steps),
+            moves={name: self.url(key) for name, key in timeline.moves.items()},
+            nodes=nodes if self.shows_all_steps else own_nodes(nodes),
             has_error=search.first_error(self.steps),
             levels=[(name, label) for name, (label, _) in _LEVELS.items()],
-            lines=next((row.lines for row in timeline.rows if row.point.pk == selected.pk), []),
+            lines=current.lines if current else [],
             notes=[self._note(note) for note in self.notes],
             selected=selected,
-            title=title_in(thread, selected),
+            gist=Gist(thread),
+            title=current.heading if current else title_in(thread, selected),
+            raised=current.raised if current else [],
             base=base,
             base_title=base and title_in(thread, base),
             tab=self.tab,

@@ -5,9 +5,19 @@ from django.shortcuts import redirect
 
 from timetravel.archive.queries import threads_with_id
 from timetravel.models import Tag, Thread
-from timetravel.pages import PAGE_SIZE, Request, page, page_number, paged, show, step_url
+from timetravel.pages import (
+    PAGE_SIZE,
+    Request,
+    is_fragment,
+    page,
+    page_number,
+    paged,
+    show,
+    step_url,
+)
 from timetravel.threads.filters import ThreadPageFilter
 from timetravel.threads.search import Hit
+from timetravel.threads.story import Gist
 
 _COUNTED = 10_000
 
@@ -20,18 +30,19 @@ def home(request: Request) -> HttpResponse:
 @page()
 def thread_list(request: Request) -> HttpResponse:
     filters, q = ThreadPageFilter(request.GET, request.actor), request.GET.get("q", "")
-    search, from_box = filters.search, request.GET.keys() == {"q"}
+    search, from_box = filters.search, request.GET.keys() == {"q"} and not is_fragment(request)
     if search and from_box and len(named := threads_with_id(q, request.actor)) == 1:
         return redirect(named[0])
     leading = filters.leading(page_number(request) * PAGE_SIZE + 1)
     found = filters.qs if leading is None else leading
     threads = paged(request, found.select_related("complaint"), _COUNTED if leading is None else 0)
     hits = search.hits(list(threads)) if search else {}
-    rows = [(t, hits.get(t.pk), _opening(t, hits.get(t.pk), q)) for t in threads]
+    rows = [(t, Gist(t), hits.get(t.pk), _opening(t, hits.get(t.pk), q)) for t in threads]
     if search and from_box and len(rows) == 1:
-        return redirect(rows[0][2])
+        return redirect(rows[0][3])
     error = filters.form.cleaned_data.get("error")
-    return show(
+    order = "-".join(str(thread.pk) for thread in threads)
+    response = show(
         request,
         "threads/list",
         200 if filters.is_valid() else 400,
@@ -42,12 +53,19 @@ def thread_list(request: Request) -> HttpResponse:
         reindexing=search and search.outdated,
         threads=threads,
         rows=rows,
+        order=order,
         sources=filters.sources,
     )
+    # By this, the page tells whether an update would move its rows.
+    response["Timetravel-Order"] = order
+    return response
 
 
 def _opening(thread: Thread, hit: Hit | None, q: str) -> str:
     """Where a row leads. A phrase is looked for again there, to list each place that has it."""
     if hit is None or hit.key is None:
         return thread.get_absolute_url()
-    return thread.get_absolute_url() + step_url(hit.key, find=q.strip() if hit.phrase else "")
+    if not hit.phrase and str(thread.keys.get(hit.place)) == hit.excerpt[1]:
+        return thread.get_absolute_url()  # a key of the thread as it stands, not of an earlier turn
+    tab, phrase = "conversation" if hit.place == "messages" else "", q.strip() if hit.phrase else ""
+    return thread.get_absolute_url() + step_url(hit.key, tab, find=phrase)

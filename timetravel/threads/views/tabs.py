@@ -13,6 +13,7 @@ from django.utils.safestring import SafeString, mark_safe
 from timetravel import markup
 from timetravel.archive.history import ArchivedHistory, steps_of
 from timetravel.formats import channels
+from timetravel.formats.chat import Block, is_chat
 from timetravel.formats.decoder import decode
 from timetravel.formats.diffs import diff_fields
 from timetravel.formats.english import counted, size
@@ -25,7 +26,7 @@ from timetravel.models import Checkpoint
 from timetravel.pages import step_url
 from timetravel.threads import conversation
 from timetravel.threads.blame import Blame, Version
-from timetravel.threads.conversation import AnsweredCall, Block, CallResult, Turn
+from timetravel.threads.conversation import AnsweredCall, CallResult, Turn
 from timetravel.threads.diagram import END, START, Diagram, Edge, Node, diagram_at, draw
 from timetravel.threads.states import ABSENT
 
@@ -202,7 +203,7 @@ class _Links:
 
     def __init__(self, query: QueryDict, tab: str) -> None:
         self._tab = tab
-        self._kept = {name: query.get(name, "") for name in ("level", "find")}
+        self._kept = {name: query.get(name, "") for name in ("level", "find", "steps")}
 
     def to(self, key: Key, tab: str | None = None, **params: object) -> str:
         return step_url(key, self._tab if tab is None else tab, None, **self._kept, **params)
@@ -248,7 +249,7 @@ def _tasks(history: ArchivedHistory, key: Key) -> list[_TaskRow]:
 
 
 def _glimpse(value: Any) -> str:
-    if conversation.is_chat(value):
+    if is_chat(value):
         return counted(len(value), "message")
     if isinstance(value, Unreadable):
         return f"Unreadable: {value.reason}"
