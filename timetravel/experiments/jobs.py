@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import msgpack
 from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
@@ -14,11 +16,18 @@ from timetravel.accounts.masking import masked_field
 from timetravel.accounts.permissions import Permission
 from timetravel.archive.changes import Offer
 from timetravel.archive.graph_match import Catalog
-from timetravel.archive.history import ArchivedHistory, inherited_rows, rows_for, turn_metadata
+from timetravel.archive.history import (
+    ArchivedHistory,
+    inherited_rows,
+    rows_for,
+    steps_of,
+    turn_metadata,
+)
 from timetravel.archive.status import lock_threads
 from timetravel.archive.writer import write_offers, write_rows
 from timetravel.errors import Conflict
-from timetravel.formats.rows import Encoded, Key
+from timetravel.formats.outline import LISTING
+from timetravel.formats.rows import CheckpointRow, Encoded, Key, pack
 from timetravel.models import Experiment, Run, Thread
 from timetravel.runner.protocol.forks import BlockedCallChoice, Fork, ForkJob, ForkOutcome, Guards
 from timetravel.runner.protocol.jobs import GraphSpec
@@ -69,13 +78,32 @@ def fork_job(thread: Thread, start: Key | None, **options: Any) -> ForkJob:
     checkpoints, writes = rows_for(history, start)
     return ForkJob(
         start=start,
-        checkpoints=checkpoints,
+        checkpoints=[_with_past(history, row) for row in checkpoints],
         writes=writes,
         metadata=turn_metadata(history, place),
         interrupt_before=source.interrupt_before,
         interrupt_after=source.interrupt_after,
         **options,
     )
+
+
+def _with_past(history: ArchivedHistory, row: CheckpointRow) -> CheckpointRow:
+    """A row from a server's API with `Listing.past`, since it does not say which joins wait."""
+    outline = history.outline(row.key)
+    if not (outline and outline.listing):
+        return row
+    steps, past = steps_of(history.thread), list[list[str]]()
+    step = steps[row.key]
+    while parent := steps.get(step.parent):
+        if step.origin == "update" or step.step != (parent.step or 0) + 1:
+            return row
+        past.append(step.summary.get("nodes", []))
+        step = parent
+    if step.parent_id or step.step != -1:
+        return row
+    body = msgpack.unpackb(row.body.data)
+    body[LISTING]["past"] = past[::-1]
+    return replace(row, body=Encoded("msgpack", pack(body)))
 
 
 def _memory_of(thread: Thread) -> Encoded | None:

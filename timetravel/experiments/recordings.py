@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from timetravel.archive.history import ArchivedHistory
@@ -12,8 +13,8 @@ from timetravel.formats.history import open_levels
 from timetravel.formats.messages import Message, as_message
 from timetravel.formats.rows import Encoded, Key
 from timetravel.formats.tasks import Kind, Task, named_calls, read_send
-from timetravel.formats.values import plain
-from timetravel.runner.protocol.forks import Recording, beside_talk
+from timetravel.formats.values import Unreadable, plain
+from timetravel.runner.protocol.forks import JSON_LEVEL, UNROUTED, Recording, beside_talk
 
 # A call further on than this counts as not recorded, so it asks first.
 MAX_CHECKPOINTS = 300
@@ -36,14 +37,14 @@ def recordings_from(
     for outer in open_levels(history, start)[1:]:
         for task in filter(lambda task: task.scheduled and task.finished, history.tasks(outer)):
             for last in _subgraph_ends(history, outer, task):
-                found += _of_hand_off(history, last, task)
+                found += _as_read(history, outer, task, _of_hand_off(history, last, task))
     for key in (checkpoint.key for checkpoint in stored):
         found += (one for one in _of_calls(history, key, paths) if guarded(one.name))
         for task in history.tasks(key):
             if not (task.scheduled and task.finished):
                 continue
             if guarded(path := channels.node_path(key.ns, str(task.name))):
-                found.append(_of_node(history, key, task, path))
+                found += _as_read(history, key, task, [_of_node(history, key, task, path)])
             messages = _written_messages(task)
             calls |= _calls(messages)
             # A node that also speaks for the model is an agent, whose own steps hold its calls.
@@ -52,8 +53,33 @@ def recordings_from(
             handed = [one for end in inner for one in _of_hand_off(history, end, task)]
             asked_here = _calls(messages).keys()
             replies = [reply for reply in replies if _call_id(reply) not in asked_here]
-            found += handed or _of_tools(history, key, task, replies, calls, bool(inner))
+            of_tools = handed or _of_tools(history, key, task, replies, calls, bool(inner))
+            found += _as_read(history, key, task, of_tools)
     return found
+
+
+def _as_read(
+    history: ArchivedHistory, key: Key, task: Task, recordings: Iterable[Recording]
+) -> Iterator[Recording]:
+    """A task's recordings, marked if they are JSON from a server's API.
+
+    That has no routes. But a task that ran alone sent the run to whatever ran next.
+    """
+    outline = history.outline(key)
+    for recording in recordings:
+        if not (outline and outline.listing):
+            yield recording
+            continue
+        if recording.kind == "tool" and any(isinstance(one, Unreadable) for one in task.answers):
+            continue  # a reviewer may have changed the call
+        later = history.thread.checkpoint_set.filter(ns=key.ns, parent_id=key.checkpoint_id)
+        result = later.filter(origin="loop").order_by("checkpoint_id").first()
+        following = [one for one in history.tasks(result.key) if one.scheduled] if result else []
+        routed = result is not None and len(outline.listing.tasks) == 1
+        routed &= all(one.kind == Kind.NODE for one in following)
+        routes = [(f"branch:to:{one.name}", Encoded("null", b"")) for one in following if routed]
+        marks = {JSON_LEVEL: channels.graph_path(key.ns), UNROUTED: not routed}
+        yield replace(recording, writes=recording.writes + routes, step=recording.step | marks)
 
 
 def _outputs(task: Task) -> list[tuple[str, Encoded]]:

@@ -30,12 +30,14 @@ class Listing:
     Each task has its ID, its node, and its place among the Sends, or None. `partial` marks a graph
     that the server does not know, and so shows with only the fields and nodes of the outer one.
     `before` and `after` are the breakpoints that the run was given which stopped here.
+    `past` is only in an experiment's job: the nodes of each step that led here, if all are known.
     """
 
     tasks: list[tuple[str, str, int | None]]
     partial: bool = False
     before: list[str] = field(default_factory=list)
     after: list[str] = field(default_factory=list)
+    past: list[list[str]] | None = None
 
     @classmethod
     def load(cls, data: Any) -> "Listing | None":
@@ -44,7 +46,7 @@ class Listing:
                 sound = [task for task in tasks if isinstance(task, list) and len(task) == 3]
                 listed = [(str(a), str(b), at if type(at) is int else None) for a, b, at in sound]
                 sides = [*map(str, before)], [*map(str, after)]
-                return cls(listed, bool(data.get("partial")), *sides)
+                return cls(listed, bool(data.get("partial")), *sides, data.get("past"))
         return None
 
 

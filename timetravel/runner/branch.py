@@ -119,7 +119,7 @@ def node_result(
         fields = {name: value for name, value in data.items() if name != GOTO}
         return _result_writes(graph, fields), _checked_route(graph, node, data[GOTO])
     writes = _result_writes(graph, data)
-    if (isinstance(data, dict) or data is None) and (ends := _own_routes(graph, node)):
+    if (isinstance(data, dict) or data is None) and (ends := own_routes(graph, node)):
         raise Invalid(
             f"{node} chooses what runs next, so its result has to say that too. "
             f'Add "{GOTO}" to it, with one of {", ".join(map(json.dumps, ends))}.',
@@ -285,7 +285,7 @@ def _typed_update(graph: Graph | None, data: Any, part: str) -> Any:
         return {name: _as_written(name, item, _field(name, fields)) for name, item in data.items()}
 
 
-def _own_routes(graph: Graph | None, node: str) -> list[str]:
+def own_routes(graph: Graph | None, node: str) -> list[str]:
     """Where a node may send the run with `Command(goto=...)`. Empty if it leaves that to edges."""
     if not isinstance(graph, CompiledStateGraph) or node not in graph.builder.nodes:
         return []

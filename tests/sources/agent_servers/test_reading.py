@@ -18,6 +18,7 @@ from timetravel.audit.seals.verification import check_everything
 from timetravel.formats.values import plain
 from timetravel.models import Graph, Review, Revision, Thread
 from timetravel.reviews.context import ReviewContext
+from timetravel.sources.actions import remove_source
 from timetravel.sources.sync import sync_source, sync_thread
 
 APPROVAL = {"decisions": [{"type": "approve"}]}
@@ -78,10 +79,10 @@ def test_an_agents_thread_works_as_any_other(archive, server):
     assert "not the stored bytes" in checked.unchecked[0]
 
     with bundle_file(actor=SHELL, thread=found) as file:
-        import_bundle(actor=SHELL, file=file, name="evidence")
+        import_bundle(actor=SHELL, file=file, filename="evidence.zip", name="evidence")
     copy = Thread.objects.get(source__name="evidence")
     assert (copy.status, copy.shapes) == ("done", found.shapes)
-    copy.source.delete()
+    remove_source(actor=SHELL, source=copy.source)
     erase_thread(agent)
     sync_source(source, full=True)
     assert not Thread.objects.filter(thread_id=agent).exists()

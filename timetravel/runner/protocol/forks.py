@@ -22,6 +22,9 @@ GUARDED = "timetravel_guarded"
 SAFE = "timetravel_safe"
 # In a result that a person gives, what stands for the node's `Command(goto=...)`.
 GOTO = "__goto__"
+# In the `step` of a recording that is JSON from a server's API: the path of the graph whose fields
+# it has, and whether it is not known where its task sent the run.
+JSON_LEVEL, UNROUTED = "json_level", "unrouted"
 
 ForkEnding = Literal["done", "question", "breakpoint", "held", "stop", "step", "step_limit"]
 

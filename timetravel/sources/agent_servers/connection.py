@@ -245,7 +245,7 @@ def _trusted_authorities() -> ssl.SSLContext:
 def _no_agent_server(server: Server, **facts: Any) -> ServerError:
     return ServerError(
         f"{server.url} answers, but not as an Agent Server or Aegra does. Give the address of the "
-        "API itself, such as the one that `langgraph dev` prints.",
+        "API itself, such as the one that langgraph dev prints.",
         **facts,
     )
 

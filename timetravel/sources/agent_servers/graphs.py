@@ -10,7 +10,7 @@ from typing import Any
 from timetravel.archive import status
 from timetravel.errors import first_line
 from timetravel.formats import schemas
-from timetravel.models import ServedGraph, Source
+from timetravel.models import ServedGraph, Source, Thread
 from timetravel.runner.protocol.jobs import FieldInfo, LevelInfo
 
 from .connection import Connection, Server, ServerError
@@ -21,50 +21,62 @@ log = logging.getLogger(__name__)
 # A server says nothing when its code is reloaded, so it is asked again this long after a change.
 REFRESH_SECONDS = 60
 _PAGE = 100  # the most that Aegra gives
-_REPLY_SECONDS = 10
+_REPLY_SECONDS, _RETRY_SECONDS = 10, 15
+_MALFORMED = (LookupError, TypeError, AttributeError, ValueError)
+_BETWEEN_STEPS = (Thread.Standing.PENDING, Thread.Standing.PAUSED)
 _START, _END = "__start__", "__end__"
 _TYPE_NAMES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool"}
 _TYPE_NAMES |= {"object": "dict", "null": "None"}
 
 
 class GraphWatch:
-    """Keeps a source's served graphs up to date. While no thread changes, it asks for nothing."""
+    """Keeps a source's served graphs up to date. While no thread changes, it asks for nothing.
+
+    Threads can be read without them, so a failure is only logged. A graph that the server has no
+    more is kept, for its old threads.
+    """
 
     def __init__(self) -> None:
         self._due, self._changed = 0.0, True
+        self._waiting: dict[str, str] = {}  # the graphs still to ask about, with their assistants
 
     def follow(self, source: Source, *, changed: bool) -> None:
+        """Describe all graphs at first, and later one in each turn, so that no pause waits."""
         self._changed |= changed
-        if source.server_url and self._changed and time.monotonic() >= self._due:
-            self._changed = not describe_graphs(source)
-            self._due = time.monotonic() + REFRESH_SECONDS
+        begins = self._changed and time.monotonic() >= self._due
+        if not (source.server_url and (begins or self._waiting)):
+            return
+        at_once = 1 if self._due else None
+        with Server.of(source).connect(reply_seconds=_REPLY_SECONDS) as connection:
+            try:
+                if not self._waiting:
+                    self._changed, self._due = False, time.monotonic() + REFRESH_SECONDS
+                    self._waiting = _assistants(connection)
+                for name in list(self._waiting)[:at_once]:
+                    _describe(source, connection, name, self._waiting.pop(name))
+            except (ServerError, *_MALFORMED) as error:
+                log.warning("The graphs of %s are not described. %s", source, first_line(error))
+                self._waiting = {}
+                if _may_pass(error):
+                    self._changed, self._due = True, time.monotonic() + _RETRY_SECONDS
 
 
-def describe_graphs(source: Source) -> bool:
-    """Store what the source's server says of its graphs. False if it is worth asking again.
+def _may_pass(error: Exception) -> bool:
+    return isinstance(error, ServerError) and error.status in (None, 429, 502, 503, 504)
 
-    Threads can be read without that, so a failure is only logged. A graph that the server has no
-    more is kept, for its old threads.
-    """
-    found, complete = {}, True
-    with Server.of(source).connect(reply_seconds=_REPLY_SECONDS) as connection:
-        try:
-            for name, assistant in _assistants(connection).items():
-                try:
-                    found[name] = {"levels": _levels(connection, assistant)}
-                except (ServerError, LookupError, TypeError, AttributeError, ValueError) as error:
-                    if isinstance(error, ServerError) and error.status in (None, 429, 502, 503):
-                        raise
-                    log.warning("%s cannot describe %.100r. %s", source, name, first_line(error))
-        except ServerError as error:
-            log.warning("The graphs of %s are not described. %s", source, error)
-            complete = error.status in (401, 403, 404)
-    stored = dict(source.served_graphs.values_list("name", "info"))
-    if changed := {name: info for name, info in found.items() if stored.get(name) != info}:
-        for name, info in changed.items():
-            ServedGraph.objects.update_or_create(source=source, name=name, defaults={"info": info})
-        status.refresh_all_statuses(status.unfinished_threads().filter(source=source))
-    return complete
+
+def _describe(source: Source, connection: Connection, name: str, assistant: str) -> None:
+    try:
+        info = {"levels": _levels(connection, assistant)}
+    except (ServerError, *_MALFORMED) as error:
+        if _may_pass(error):
+            raise
+        log.warning("%s cannot describe %.100r. %s", source, name, first_line(error))
+        return
+    if source.served_graphs.filter(name=name).values_list("info", flat=True).first() != info:
+        ServedGraph.objects.update_or_create(source=source, name=name, defaults={"info": info})
+        stopped = source.threads.filter(standing__in=_BETWEEN_STEPS, deleted_at=None)
+        status.refresh_all_statuses(stopped)  # they may be at one of its breakpoints
 
 
 def _assistants(connection: Connection) -> dict[str, str]:

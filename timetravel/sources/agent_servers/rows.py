@@ -102,6 +102,8 @@ class Snapshot:
             "id": self.key.checkpoint_id,
             "ts": self.data.get("created_at"),
             "channel_values": self.values,
+            "channel_versions": {},
+            "versions_seen": {},
             LISTING: asdict(Listing(tasks, self.partial, **breakpoints)),
         }
         metadata = self.metadata | ({channels.THREAD: thread_metadata} if thread_metadata else {})
@@ -160,23 +162,22 @@ class Snapshot:
         """The IDs of the questions that the task has asked, of which the API shows only the last.
 
         Its own have IDs that count them. A subgraph's are that subgraph's business, but where the
-        server does not know that graph, they count as far as they were seen.
+        server does not know that graph, and for an `@task`, they count as far as they were seen.
         """
         if not (asked := task.get("interrupts")):
             return []
-        last, own = asked[0].get("id") or "", []
-        for count in range(_MOST_QUESTIONS):
-            own.append(interrupt_id(self.key.ns, task["name"], task["id"], count))
-            if own[-1] == last:
-                return own
-        if subgraph_of(task):
+        last, own = asked[0].get("id") or "", list[str]()
+        while len(own) < _MOST_QUESTIONS and last not in own:
+            own.append(interrupt_id(self.key.ns, task["name"], task["id"], len(own)))
+        if last not in own and subgraph_of(task):
             return []
-        if not (archived and archived.interrupts):
-            return [last]
-        seen = [interrupt.id for interrupt in archived.interrupts]
-        # One that crashed after its answer has that answer counted already.
-        earlier = len(archived.answers) - bool(archived.answers and archived.error)
-        return [""] * (earlier + (last not in seen)) + [last]
+        earlier = 0
+        if archived and archived.interrupts:
+            # If it went on after its last question, that one's answer is among these.
+            went_on = bool(archived.answers) and (archived.finished or archived.error is not None)
+            is_new = all(interrupt.id != last for interrupt in archived.interrupts)
+            earlier = len(archived.answers) - went_on + is_new
+        return own if last in own and len(own) > earlier else [""] * earlier + [last]
 
 
 def _outputs(result: Any) -> Iterator[tuple[str, Any]]:

@@ -264,7 +264,7 @@ class ServerStore(Store):
         """
         offset, seen, fruitless = 0, set[str](), 0
         while fruitless < _MOST_FRUITLESS:
-            order = {"sort_by": sort_by, "sort_order": sort_order}
+            order: Json = {"sort_by": sort_by, "sort_order": sort_order}
             limit = min(limit, self._page)
             try:
                 page = self._ask(self._search_now, limit=limit, offset=offset, **order)
