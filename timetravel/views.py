@@ -1,7 +1,11 @@
 """Views of no one feature: error pages, the liveness check, and the API's document and docs."""
 
+from typing import cast
+
+from django.contrib import messages
 from django.db import DatabaseError
-from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect, JsonResponse
+from django.http.response import HttpResponseBase
 from django.urls import URLPattern, reverse
 from django.views.decorators.http import require_safe
 from drf_spectacular.generators import SchemaGenerator
@@ -9,7 +13,16 @@ from drf_spectacular.generators import SchemaGenerator
 from timetravel.accounts.permissions import actor_for
 from timetravel.accounts.tokens import actor_for_token
 from timetravel.models import AuditHead
-from timetravel.pages import Request, page, show, show_problem
+from timetravel.pages import (
+    Request,
+    is_fragment,
+    page,
+    referring_page,
+    renewing_forms,
+    show,
+    show_in_form,
+    show_problem,
+)
 
 
 def _problem(request: HttpRequest, title: str, message: str, status: int) -> HttpResponse:
@@ -37,8 +50,19 @@ def server_error(request: HttpRequest) -> HttpResponse:
     return _problem(request, "Something broke", "The server's log has the details.", 500)
 
 
-def csrf_failure(request: HttpRequest, reason: str = "") -> HttpResponse:
-    message = "The form is out of date, so nothing was changed. Go back, reload and try again."
+def csrf_failure(request: HttpRequest, reason: str = "") -> HttpResponseBase:
+    """Lead back to the form, with a current token. The person decides whether to send it again."""
+    message = "The form was out of date, so nothing was changed. Check it, and send it again."
+    if (user := getattr(request, "user", None)) and user.is_authenticated:
+        vars(request)["actor"] = actor_for(user)
+        if is_fragment(request):
+            refused = HttpResponse(status=403, headers={"HX-Trigger": "not-sent"})
+            return renewing_forms(cast(Request, request), refused)
+        if response := show_in_form(request, message, 403):
+            return response
+    if (address := referring_page(request)) and not is_fragment(request):
+        messages.warning(request, message)
+        return HttpResponseRedirect(address)
     return _problem(request, "That did not work", message, 403)
 
 

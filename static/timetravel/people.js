@@ -9,11 +9,6 @@ document.addEventListener("click", async ({ target }) => {
   target.textContent = copied ? "Copied" : "Press Ctrl+C";
 });
 
-// Reloading a page that shows a new secret must not make a second one.
-if (document.getElementById("secret")) {
-  history.replaceState(null, "", document.querySelector(".split form.card:not([popover])").getAttribute("action"));
-}
-
 // A token is for all sources or for some, so choosing one kind clears the other.
 document.querySelector(".ticks")?.addEventListener("input", ({ target, currentTarget }) => {
   for (const other of currentTarget.querySelectorAll("input")) {

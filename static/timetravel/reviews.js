@@ -67,25 +67,15 @@
   });
 
   let claimedAt = -Infinity;
-  document.addEventListener("input", ({ target }) => {
+  document.addEventListener("input", ({ target, detail }) => {
     if (!form || target.form !== form) return;
     if (!target.closest(".answer-form, .submit")) {
       document.body.dispatchEvent(new Event("edited"));
     }
-    if (performance.now() - claimedAt > 30_000) {
+    if (detail !== "restored" && performance.now() - claimedAt > 30_000) {
       claimedAt = performance.now();
       document.body.dispatchEvent(new Event("working"));
     }
-  });
-
-  // A key such as j opens another page, which would drop what was typed.
-  let submitted = false;
-  form?.addEventListener("submit", () => (submitted = true));
-  addEventListener("pageshow", () => (submitted = false));
-  addEventListener("beforeunload", (event) => {
-    if (submitted || !form) return;
-    const typed = all("textarea:not([name=reason])", form).some((box) => box.value !== box.defaultValue);
-    if (typed || form.querySelector(".touched")) event.preventDefault();
   });
 
   document.addEventListener("commented", () => {

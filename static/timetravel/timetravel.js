@@ -79,12 +79,14 @@ document.addEventListener("input", ({ target }) => {
 });
 
 // A list in a form grows by a copy of its blank row.
+function addRow(blank, number = Number(blank.dataset.next)) {
+  blank.dataset.next = Math.max(blank.dataset.next, number + 1);
+  blank.insertAdjacentHTML("beforebegin", blank.innerHTML.replaceAll(blank.dataset.token, number));
+  return blank.previousElementSibling;
+}
 document.addEventListener("click", ({ target }) => {
   const blank = target.closest("[data-add]")?.parentElement.previousElementSibling;
-  if (!blank) return;
-  const row = blank.innerHTML.replaceAll(blank.dataset.token, blank.dataset.next++);
-  blank.insertAdjacentHTML("beforebegin", row);
-  blank.previousElementSibling.querySelector("textarea, select, [type=text], [type=radio]")?.focus();
+  if (blank) addRow(blank).querySelector("textarea, select, [type=text], [type=radio]")?.focus();
 });
 
 // Which rows are selected is kept here, since a list that is polled is replaced.
@@ -116,20 +118,7 @@ if (document.querySelector(".list, #queue")) {
   });
 }
 
-document.addEventListener("htmx:error", ({ detail }) => {
-  if (detail.error?.name !== "AbortError") byId("offline").hidden = false;
-});
-document.addEventListener("htmx:before:response", ({ detail: { ctx } }) => {
-  byId("offline").hidden = byId("signed-out").hidden = true;
-  if (byId("gone") && ["poll", "team-state"].includes(ctx.sourceElement.id)) {
-    byId("gone").hidden = ![403, 404].includes(ctx.response.status);
-  }
-});
-document.addEventListener("signed-out", () => {
-  byId("signed-out").hidden = false;
-});
-
-// After a refusal, the browser's own history still has what was typed or selected.
+// On a page that only states a problem.
 if (byId("back") && history.length > 1 && document.referrer.startsWith(`${location.origin}/`)) {
   byId("back").hidden = false;
   byId("back").addEventListener("click", () => history.back());
@@ -169,12 +158,3 @@ byId("upload")?.addEventListener("submit", (event) => {
   say("Uploading…", "");
   request.send(new FormData(form));
 });
-// A second click would abandon the reply to the first, which is the only one that can succeed.
-for (const form of document.querySelectorAll("form[data-once]")) {
-  let sent = false;
-  form.addEventListener("submit", (event) => {
-    if (sent) event.preventDefault();
-    sent = true;
-  });
-  addEventListener("pageshow", () => (sent = false));
-}

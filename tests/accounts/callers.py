@@ -45,6 +45,12 @@ class Caller:
         token = create_token(actor=SHELL, name=name, role=roles[0], sources=sources)
         return cls(client.cookies[settings.SESSION_COOKIE_NAME].value, token)
 
+    def browser(self, **options):
+        """A client with the session, whose requests are not undone."""
+        client = Client(**options)
+        client.cookies[settings.SESSION_COOKIE_NAME] = self.session
+        return client
+
     def call(self, method, path, data=None, **headers):
         self.client.cookies.clear()
         self.client.cookies[settings.SESSION_COOKIE_NAME] = self.session

@@ -14,8 +14,9 @@ from types import SimpleNamespace
 from urllib.parse import parse_qsl, quote_plus, urljoin, urlsplit
 
 import pytest
+from django.db import transaction
 from django.test import Client
-from django.urls import get_resolver
+from django.urls import get_resolver, resolve
 from django.utils import timezone
 
 from tests.accounts import routes
@@ -26,7 +27,7 @@ from tests.support.apps import Application
 from tests.support.archives import sqlite_archive
 from timetravel import conf
 from timetravel.conf import MaskingConfig
-from timetravel.models import Role
+from timetravel.models import AuditEntry, Role, Submission
 
 AREAS = [import_module(f"{routes.__name__}.{area.name}") for area in iter_modules(routes.__path__)]
 PUBLIC = {path for area in AREAS for path in getattr(area, "PUBLIC", ())}
@@ -36,6 +37,16 @@ PUSHES = ("api/v1/push/", "api/v1/logs/")
 METHODS = ("get", "post", "patch", "delete")
 # The trail and the feed are each numbered in one sequence, as the keys of rows are.
 VARYING = re.compile(r'"\w{64}"|value="\w{32}"|"cursor":\d+')
+# They change nothing, or are downloads, each of which is recorded.
+REPEATABLE = {
+    "reviews/1/preview/",
+    "threads/1/fork/preview/",
+    "threads/1/operate/preview/",
+    "threads/1/evidence/report/",
+    "threads/1/evidence/bundle/",
+    "audit/export/",
+    "suites/1/export/",
+}
 COUNTERS = ("audit/head/", "api/v1/audit/head/")
 
 
@@ -157,7 +168,7 @@ def test_a_row_of_another_source_is_like_one_that_does_not_exist(world):
         paths = world.beta.paths(route)
         for method in METHODS if paths != [route] else ():
             absent = world.insider.call(method, route.replace("/1/", "/999999/")).status
-            if absent == 405:
+            if absent == 405 or (method, absent) == ("get", 302):  # it does not take the method
                 continue
             statuses = {absent, *(world.insider.call(method, path).status for path in paths)}
             if statuses != {404}:
@@ -256,3 +267,53 @@ def test_a_form_needs_its_csrf_token_and_pages_carry_a_strict_policy(world):
         assert admin.call("post", world.alpha.paths(route)[0]).status in (403, 405), route
     policy = admin.client.get("/threads/")["Content-Security-Policy"]
     assert "default-src 'self'" in policy and "unsafe" not in policy
+
+
+def form_routes(world):
+    """Each page that takes a POST, with a path and its inputs. A view without `page` fails here."""
+    for route in (route for route in ROUTES if not is_api(route)):
+        path = "/" + world.alpha.paths(route)[0]
+        if "POST" in resolve(path).func.page_methods:
+            yield route, path, world.alpha.inputs(route)[-1]
+
+
+@pytest.mark.slow
+def test_every_form_acts_once_and_its_result_can_be_reloaded(world):
+    accepted, token = set(), "t" * 64
+    for route, path, data in form_routes(world):
+        assert resolve(path).func.acts_once == (route not in REPEATABLE), route
+        if route in REPEATABLE or route == "sign-out/":
+            continue
+        admin, form = world.holder["admin"].browser(), data | {"csrfmiddlewaretoken": token}
+        with transaction.atomic():
+            first = admin.post(path, form)
+            entries, second = AuditEntry.objects.count(), admin.post(path, form)
+            assert AuditEntry.objects.count() == entries, route
+            assert second.status_code == first.status_code, route
+            assert Submission.objects.count() == (first.status_code < 400), route
+            if first.status_code < 400:
+                accepted.add(route)
+                assert second.url == first.url, route
+                assert admin.get(first.url, follow=True).status_code == 200, route
+            else:
+                assert re.search(r'data-reload-address="/', first.text), route
+            transaction.set_rollback(True)
+    assert {"reviews/bulk/", "retention/erase/", "reviews/1/team/", "audit/verify/"} < accepted
+
+
+@pytest.mark.slow
+def test_no_forms_address_is_a_dead_end(world):
+    came_from = {"Referer": "http://testserver/account/"}
+    for route, path, data in form_routes(world):
+        with transaction.atomic():
+            if "GET" not in resolve(path).func.page_methods:
+                got = world.holder["admin"].browser().get(path, {"action": "edit"}, follow=True)
+                assert (got.status_code, bool(got.redirect_chain)) == (200, True), route
+            entries = AuditEntry.objects.count()
+            stale = world.holder["admin"].browser(enforce_csrf_checks=True)
+            refused = stale.post(path, data, headers=came_from)
+            assert refused.status_code == 403, route
+            assert "The form was out of date" in refused.text.partition('id="refusal"')[2], route
+            assert Client().post(path, data, headers=came_from).url == "/sign-in/?next=/account/"
+            assert AuditEntry.objects.count() == entries, route
+            transaction.set_rollback(True)

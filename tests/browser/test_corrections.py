@@ -89,13 +89,12 @@ def test_saving_edits_or_leaving_by_key_does_not_drop_a_correction(page, office)
     propose(office, "left", 150)
     office.open(page, "left")
     correct(page, "15")
-    asked = []
-    page.once("dialog", lambda dialog: (asked.append(dialog.type), dialog.dismiss()))
     press(page, "Escape", "u")
+    page.wait_for_url("**/reviews/")
+    office.open(page, "left")
     send(page, "Only save edits")
     expect(page.locator("#error")).to_contain_text("Saving edits keeps no answer")
     expect(page.get_by_label("amount", exact=True)).to_have_value("15")
-    assert asked == ["beforeunload"]
 
 
 def test_a_second_approver_starts_from_the_correction_and_no_key_discards_it(page, other, office):

@@ -60,8 +60,8 @@ def test_a_value_in_the_box_that_is_not_chosen_is_never_dropped_unseen(experimen
 
 def test_a_double_click_runs_nothing_twice(experiments):
     url, client = fork_url(experiments.record("paying"), "price"), signed_in("engineer")
-    token = re.search(r'name="submission" value="(\w+)"', client.get(url).text)[1]
-    form = {"do": "start", "submission": token, "stepwise": "on"}
+    token = re.search(r'name="csrfmiddlewaretoken" value="(\w+)"', client.get(url).text)[1]
+    form = {"do": "start", "csrfmiddlewaretoken": token, "stepwise": "on"}
     assert client.post(url, form).url == client.post(url, form).url
     paused = experiments.finish(Experiment.objects.get())
     for _ in range(2):

@@ -31,6 +31,7 @@ from timetravel.models import (
     Passage,
     Run,
     Source,
+    Submission,
     SuiteRun,
     Tag,
     Thread,
@@ -107,6 +108,8 @@ def _delete(family: list[Thread]) -> None:
         forget(member)
         items_of(member).delete()
         Thread.objects.filter(pk=member.pk).delete()
+    # A page that is kept as a form's reply may show the thread, and cannot be searched for it.
+    Submission.objects.filter(has_page=True).update(reply="", has_page=False)
     if had_cases:
         SuiteRun.cancel_emptied()
 

@@ -18,7 +18,17 @@ from timetravel.errors import Conflict, Invalid
 from timetravel.formats.english import counted, size
 from timetravel.formats.rows import Key
 from timetravel.models import AuditEntry, ImportedBundle, Run, Source, Thread
-from timetravel.pages import Request, attachment, is_local, page, paged, posted, show, step_url
+from timetravel.pages import (
+    Request,
+    attachment,
+    is_local,
+    page,
+    page_address,
+    paged,
+    posted,
+    show,
+    step_url,
+)
 
 from . import forms, signatures
 from .bundles import MAX_BYTES
@@ -103,7 +113,7 @@ def trail(request: Request) -> HttpResponse:
     )
 
 
-@page(Permission.AUDIT, methods="POST")
+@page(Permission.AUDIT, methods="POST", once=False)
 def export(request: Request) -> HttpResponseBase:
     """Download what the filters match. It is a POST, since it is recorded."""
     form = forms.AuditExportForm(request.POST)
@@ -192,14 +202,15 @@ def _overview(request: Request, thread: Thread, form: forms.AcknowledgementForm)
     )
 
 
-@page(Permission.AUDIT, methods="POST")
+@page(Permission.AUDIT, methods="POST", once=False)
 def report(request: Request, key: int) -> HttpResponse:
     thread, reveal = thread_for(request.actor, key), forms.RevealForm(request.POST).reason()
     evidence = Evidence(actor=request.actor, thread=thread, reveal=reveal, what="report")
-    return HttpResponse(render_report(evidence, standalone=False))
+    html = render_report(evidence, standalone=False, reload_address=page_address(request))
+    return HttpResponse(html)
 
 
-@page(Permission.AUDIT, methods="POST")
+@page(Permission.AUDIT, methods="POST", once=False)
 def bundle(request: Request, key: int) -> HttpResponseBase:
     thread, reveal = thread_for(request.actor, key), forms.RevealForm(request.POST).reason()
     file = bundle_file(actor=request.actor, thread=thread, reveal=reveal)
@@ -304,6 +315,10 @@ def lift(request: Request, key: int) -> HttpResponse:
 
 @page(Permission.ADMINISTER, methods="GET POST")
 def erase_thread(request: Request, key: int) -> HttpResponse:
+    erased = AuditEntry.objects.filter(thread_key=key, event=Event.THREAD_ERASED)
+    if erased.filter(actor=request.actor.key).exists():  # as after Back from the result
+        messages.info(request, "You have erased that thread.")
+        return redirect("timetravel:retention")
     thread = thread_for(request.actor, key, Permission.ADMINISTER)
     target = targets.target_of(request.actor, Thread.objects.filter(pk=key))
     return _confirm(request, target, section="threads", thread=thread)
@@ -382,5 +397,5 @@ def _erase(request: Request, target: targets.Target, data: dict[str, Any]) -> Ht
     erased = erasure.erase(actor=request.actor, target=target, reason=reason, in_store=in_store)
     if erased.refused and not (erased.threads or erased.log_lines):
         raise Invalid(erased.refused[0].reason)
-    # Shown at once, not after a redirect: a message would pass through the session.
+    # A page of its own: a message would pass through the session, which no erasure reaches.
     return show(request, "audit/retention/erased", erased=erased, **_ADMIN)

@@ -169,7 +169,6 @@ class StartForm(LongForm):
     """The part of the fork page that applies to all variants, and stays when one is put aside."""
 
     do = ExactTextField()  # the button: "start", "add" or "drop-N"
-    submission = ExactTextField()
     variants = ExactTextField(widget=forms.HiddenInput)
     reason = _line_field(placeholder="What you want to find out")
     repeat = number_field(
@@ -192,10 +191,7 @@ class StartForm(LongForm):
     def arguments(self) -> dict[str, Any]:
         """What `start_variants` takes, apart from the variants and where they start."""
         data = self.require_valid()
-        # The same for a double click, but not for a form that was gone back to and changed.
-        typed = json.dumps(sorted((name, str(value)) for name, value in self.data.items()))
-        found = {name: data[name] for name in ("reason", "repeat", "timeout", "step_limit")}
-        return found | {"idempotency_key": typed if data["submission"] else ""}
+        return {name: data[name] for name in ("reason", "repeat", "timeout", "step_limit")}
 
 
 class ForkForm(LongForm):

@@ -148,7 +148,7 @@ def fork_page(request: Request, key: int) -> HttpResponse:
     )
 
 
-@page(Permission.EXPERIMENT, "POST")
+@page(Permission.EXPERIMENT, "POST", once=False)
 def preview(request: Request, key: int) -> HttpResponse:
     point = _starting_point(request, key)
     try:

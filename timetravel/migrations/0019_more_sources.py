@@ -1,4 +1,5 @@
 from django.db import migrations, models
+from django.utils import timezone
 
 from timetravel.models.fields import AnyJson, AnyText
 from timetravel.models.kinds import kind_choices
@@ -45,5 +46,20 @@ class Migration(migrations.Migration):
                     )
                 ],
             },
+        ),
+        migrations.CreateModel(
+            name="Submission",
+            fields=[
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("digest", models.CharField(max_length=64, unique=True)),
+                ("created_at", models.DateTimeField(db_index=True, default=timezone.now)),
+                ("reply", models.TextField(null=True)),
+                ("has_page", models.BooleanField(default=False)),
+            ],
         ),
     ]

@@ -12,6 +12,7 @@ from .accounts import (
     Role,
     SignInCount,
     SignInLink,
+    Submission,
     Token,
     TokenScope,
     TrailQuota,

@@ -131,6 +131,16 @@ class SignInCount(models.Model):
     ends_at = models.DateTimeField(db_index=True)
 
 
+class Submission(models.Model):
+    """A form that was posted, so that a repeat of it acts no second time. See `submissions`."""
+
+    digest = models.CharField(max_length=64, unique=True)
+    created_at = models.DateTimeField(default=timezone.now, db_index=True)
+    # Encrypted. It is null while the form is being carried out, and empty after an erasure.
+    reply = models.TextField(null=True)  # noqa: DJ001
+    has_page = models.BooleanField(default=False)
+
+
 class TrailQuota(models.Model):
     """How many entries of one kind strangers have caused in the current hour."""
 

@@ -35,6 +35,14 @@ def _cipher(key: bytes, nonce: bytes | None = None) -> Any:
     return AES.new(key, AES.MODE_GCM, nonce=nonce)
 
 
+def encrypt_with(key: bytes, text: str) -> str:
+    return _encrypted(key, text.encode())
+
+
+def decrypt_with(key: bytes, stored: str) -> str:
+    return _decrypted(key, stored).decode()
+
+
 def _values_key(prefix: str) -> bytes:
     secret = given_key() if prefix == BY_STORE_KEY else None
     return salted_hmac("timetravel.values", "key", secret=secret, algorithm="sha256").digest()

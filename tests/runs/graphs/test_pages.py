@@ -143,7 +143,7 @@ def test_the_review_page_says_beforehand_that_the_context_would_be_refused(exper
     (review,), link = experiments.waiting(), "/graphs/new_careful/setup/"
     reviewer, engineer = signed_in("reviewer"), signed_in("engineer")
     text = reviewer.get(review.get_absolute_url()).text
-    assert text.index("passed for dry_run") < text.index(link) < text.index('name="submission"')
+    assert text.index("passed for dry_run") < text.index(link) < text.index('name="checkpoint_id"')
     together = reviewer.post("/reviews/bulk/", {"review": review.pk, "verdict": "approve"})
     assert "passed for dry_run" in together.text
     assert link in reviewer.get(experiments.carry_out(review, answer=True).get_absolute_url()).text

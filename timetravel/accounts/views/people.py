@@ -15,7 +15,7 @@ from timetravel.accounts.forms import NewPersonForm, PeopleFilter, PersonForm, T
 from timetravel.accounts.permissions import ABOUT, Permission, actor_for, may, may_somewhere
 from timetravel.conf import PERSON_ROLES
 from timetravel.models import Token
-from timetravel.pages import Request, page, paged, posted, show
+from timetravel.pages import Request, page, paged, posted, show, shown_once
 
 from .sign_in import public_url
 
@@ -56,7 +56,7 @@ def _add(request: Request, name: str, role: str, source: str | None) -> HttpResp
         had = "already had an account, and now has" if known else "has"
         messages.success(request, f"{name} {had} the role {role} on {where or 'all sources'}.")
         return redirect("timetravel:person", int(user.pk))
-    return _show_person(request, user, PersonForm(actor), link=_link(request, user))
+    return _show_link(request, user, PersonForm(actor))
 
 
 @page(Permission.ADMINISTER, methods="GET POST")
@@ -66,7 +66,7 @@ def person_page(request: Request, key: int) -> HttpResponse:
     if form.is_valid():
         with form.showing_refusals():
             if form.cleaned_data["action"] == "link":
-                return _show_person(request, user, form, link=_link(request, user))
+                return _show_link(request, user, form)
             return _change(request, user, form)
     return _show_person(request, user, form)
 
@@ -105,6 +105,7 @@ def _show_person(request: Request, user: Any, form: PersonForm, link: str = "") 
         form.status,
         form=form,
         link=link,
+        reload_address=reverse("timetravel:person", args=[user.pk]) if link else "",
         person=person,
         rows=form.rows(person),
         roles=[(role, ABOUT[role]) for role in PERSON_ROLES],
@@ -123,11 +124,12 @@ def lift_lock(request: Request, key: int) -> HttpResponse:
     return redirect("timetravel:people")
 
 
-def _link(request: Request, user: Any) -> str:
+def _show_link(request: Request, user: Any, form: PersonForm) -> HttpResponse:
     """Issue a sign-in link. Show it in the reply itself, so that no cookie or session holds it."""
     secret = users.issue_link(actor=request.actor, user=user)
     address = public_url(request, reverse("timetravel:sign-in-link", args=[secret]))
-    return f"{address}?next={reverse('timetravel:account')}"
+    link = f"{address}?next={reverse('timetravel:account')}"
+    return shown_once(_show_person(request, user, form, link))
 
 
 @page(Permission.ADMINISTER, methods="GET POST")
@@ -143,7 +145,7 @@ def token_list(request: Request) -> HttpResponse:
     active, shows_ended = everything.in_use(), "ended" in request.GET
     ended = everything.exclude(pk__in=active.values("pk"))
     found = paged(request, ended if shows_ended else active)
-    return show(
+    response = show(
         request,
         "accounts/tokens",
         form.status,
@@ -158,6 +160,7 @@ def token_list(request: Request) -> HttpResponse:
         new_name=form["name"].value(),
         api_url=public_url(request, f"{reverse('timetravel:home')}api/v1/"),
     )
+    return shown_once(response) if secret else response
 
 
 @page(Permission.ADMINISTER, methods="POST")

@@ -2,6 +2,8 @@
 
 import datetime as dt
 import ipaddress
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any
 
 from django.conf import settings
@@ -9,6 +11,7 @@ from django.contrib import auth, messages
 from django.contrib.auth.decorators import login_not_required
 from django.core.exceptions import ValidationError
 from django.http import Http404, HttpRequest, HttpResponse
+from django.http.response import HttpResponseBase
 from django.shortcuts import redirect
 from django.urls import reverse
 from django.utils.crypto import constant_time_compare, salted_hmac
@@ -28,19 +31,46 @@ from timetravel.accounts.users import grants_of, owner_of_link, redeem_link, use
 from timetravel.audit.events import Event
 from timetravel.audit.log import record
 from timetravel.conf import OidcConfig, proxies
-from timetravel.errors import Forbidden, TimetravelError
-from timetravel.pages import Request, is_local, page, posted, show
+from timetravel.errors import Conflict, Forbidden, TimetravelError
+from timetravel.pages import Request, View, is_local, page, posted, show
+from timetravel.submissions import KeptReply
 
 _BY_LINK = "timetravel_by_link"
 _SSO = "single sign-on"
 _PURPOSE = "timetravel_sso"
 _NO_MATCH = "That name and password do not match."
+_ENTERED = "Timetravel-Entered"
+_DOUBLE_CLICK = dt.timedelta(seconds=30)
+
+
+def _entering_once(view: Callable[..., HttpResponse]) -> View:
+    """Let a double click sign in once. A browser drops the first reply, and the session in it."""
+
+    @wraps(view)
+    def guarded(request: HttpRequest, **arguments: Any) -> HttpResponseBase:
+        act = partial(view, request, **arguments)
+        browser = request.META.get("CSRF_COOKIE", "")  # which signing in replaces
+        kept = KeptReply.of_post(request, browser, _DOUBLE_CLICK)
+        try:
+            response = kept.once(request, act, lambda reply: _ENTERED in reply) if kept else act()
+        except Conflict as error:
+            return _sign_in_page(request, 409, error)
+        key = response.get(_ENTERED)
+        del response[_ENTERED]
+        if key and key != str(request.user.pk):
+            user = auth.get_user_model()._default_manager.filter(pk=key).first()
+            if user and user.is_active:
+                _start_session(request, user, by_link="secret" in arguments)
+        return response
+
+    return guarded
 
 
 @login_not_required
 @never_cache
 @csrf_protect
 @sensitive_post_parameters()
+@_entering_once
 def sign_in(request: HttpRequest) -> HttpResponse:
     if request.method != "POST":
         return _sign_in_page(request)
@@ -68,6 +98,7 @@ def sign_in(request: HttpRequest) -> HttpResponse:
 @never_cache
 @csrf_protect
 @require_http_methods(["GET", "HEAD", "POST"])
+@_entering_once
 def sign_in_link(request: HttpRequest, secret: str) -> HttpResponse:
     """Show a button that spends the link. Chat apps and mail scanners fetch whatever is sent."""
     try:
@@ -113,6 +144,7 @@ def account(request: Request) -> HttpResponse:
         return show(
             request,
             "accounts/account",
+            400 if form.errors else 200,
             form=None if uses_provider(user) else form,
             person=Person(user, grants_of(user)),
             provider=oidc.issuer and oidc.label,
@@ -218,11 +250,18 @@ def _sign_in_page(
 
 
 def _enter(request: HttpRequest, user: Any, method: str, target: str = "") -> HttpResponse:
-    auth.login(request, user, getattr(user, "backend", None) or _backend())
-    request.session[_BY_LINK] = method == "link"
+    _start_session(request, user, by_link=method == "link")
     details = {"method": method, "address": address_of(request)}
     record(Event.SIGNED_IN, actor=actor_for(user), details=details)
-    return redirect(target if is_local(target) else "timetravel:threads")
+    response = redirect(target if is_local(target) else "timetravel:threads")
+    if request.method == "POST":
+        response[_ENTERED] = str(user.pk)
+    return response
+
+
+def _start_session(request: HttpRequest, user: Any, *, by_link: bool) -> None:
+    auth.login(request, user, getattr(user, "backend", None) or _backend())
+    request.session[_BY_LINK] = by_link
 
 
 def _backend() -> str:

@@ -123,7 +123,7 @@ class Evidence:
             yield fields | {name: getattr(line, name) for name in _LOG_PLACES}
 
 
-def render_report(evidence: Evidence, *, standalone: bool) -> bytes:
+def render_report(evidence: Evidence, *, standalone: bool, reload_address: str = "") -> bytes:
     """The report as HTML. A standalone one holds its stylesheet, which a page may only link to."""
     thread, story = evidence.thread, _Story(evidence)
     entries = [entry_of(line) for line in evidence.trail if "seq" in line]
@@ -145,6 +145,7 @@ def render_report(evidence: Evidence, *, standalone: bool) -> bytes:
             (note.actor_name, _utc(note.created_at), evidence.shown(note.text))
             for note in thread.notes.order_by("pk")
         ],
+        "reload_address": reload_address,
         "style": standalone and mark_safe(stylesheet.read_text("utf-8")),
     }
     html = render_to_string("timetravel/audit/bundles/report.html", context)

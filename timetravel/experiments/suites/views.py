@@ -78,7 +78,7 @@ def run(request: Request, key: int) -> HttpResponse:
     return redirect(start_run(actor=request.actor, suite=suite))
 
 
-@page(_NEEDS, methods="POST")
+@page(_NEEDS, methods="POST", once=False)
 def export(request: Request, key: int) -> HttpResponse:
     suite = queries.suites_for(request.actor).get(pk=key)
     wanted = SuiteExportForm(request.POST).require_valid()

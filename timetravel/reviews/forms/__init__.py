@@ -39,7 +39,6 @@ class SubmissionForm(ReasonForm):
     action = ExactTextField()  # the button that was pressed
     checkpoint_id = ExactTextField()
     confirm_repeat = forms.BooleanField(required=False)
-    submission = ExactTextField()  # tells one rendering of the page from the next
     then = ExactTextField()  # set to open the next review afterwards
 
     def __init__(self, data: Any = None, error_field: str = "") -> None:
@@ -79,7 +78,7 @@ class TeamForm(Form):
     """Claims, releases, assigns, dismisses, restores or comments on a review, as `do` says."""
 
     do = ExactTextField()
-    to = ExactTextField(widget=forms.Select({"aria-label": "Colleague"}))
+    to = ExactTextField(widget=forms.Select({"aria-label": "Colleague", "data-no-draft": True}))
     text = ExactTextField(
         widget=forms.Textarea(
             {"rows": 2, "maxlength": MAX_COMMENT, "aria-label": "A comment for colleagues"}

@@ -207,7 +207,11 @@ class AnswerForm:
         self.json = _text(data, f"{self.name}_json", self._initial_json)
         if self.fields:
             self.fields.bind(data)
-        self.discard = Discard(f"{prefix}discard", list(self._unsent()), data)
+        # The page keeps an answer as a draft. But who corrects a call may take that for an edit.
+        kept = (
+            not sends and data.get("keeps_draft") and not any(c.kind == "edit" for c in self.calls)
+        )
+        self.discard = Discard(f"{prefix}discard", [] if kept else list(self._unsent()), data)
 
     def _kind_for(self, start: Any) -> str:
         """The way of answering that is chosen when the page opens."""

@@ -56,8 +56,6 @@ def review_page(request: Request, key: int) -> HttpResponse:
             reason=sent["reason"],
             checkpoint_id=sent["checkpoint_id"],
             confirm_repeat=sent["confirm_repeat"],
-            # A double click sends the same form twice. A form that was changed is a new decision.
-            idempotency_key=request.POST.urlencode() if sent["submission"] else "",
             via="page",
             shown=shown,
         )
@@ -77,7 +75,7 @@ def _proposal(form: DecisionForm, action: str, shown: Earlier | None) -> Proposa
     if form.touched:
         raise Invalid(
             "You changed the form, and a second approval sends only what was approved first. "
-            "Reload to drop your changes, or send them as a new first approval."
+            "Discard your draft, or send it as a new first approval."
         )
     return shown.proposal
 
@@ -148,7 +146,24 @@ def _show_review(
         error=message,
         error_field=field,
         runs=runs,
+        saved_from=_saved_from(request, review, runs, first),
     )
+
+
+def _saved_from(request: Request, review: Review, runs: list[Run], first: Approval | None) -> str:
+    """The checkpoint at which this person last only saved edits, if nothing has happened since.
+
+    The answer and the reason that they had typed there are still theirs to send.
+    """
+    last = first or (runs[0].decision if runs else None)
+    if last is None or (last.actor, last.action) != (request.actor.key, Decision.Action.SAVE):
+        return ""
+    if first or review.checkpoint_id == last.checkpoint_id:
+        return last.checkpoint_id
+    saved = review.thread.checkpoint_set.filter(
+        **review.key._asdict(), parent_id=last.checkpoint_id
+    )
+    return last.checkpoint_id if runs[0].status == Run.Status.SUCCEEDED and saved.exists() else ""
 
 
 def _blocked(request: Request, context: ReviewContext) -> str:
@@ -166,7 +181,7 @@ def _latest_messages(context: ReviewContext) -> Any:
     return talks[0][-4:] if talks else None
 
 
-@page(Permission.PREVIEW, methods="POST")
+@page(Permission.PREVIEW, methods="POST", once=False)
 def preview(request: Request, key: int) -> HttpResponse:
     """Rehearse the edits as they are typed."""
     review = reviews_for(request.actor, Permission.PREVIEW).get(pk=key)

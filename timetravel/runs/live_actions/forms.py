@@ -21,7 +21,6 @@ class _ReasonedForm(Form):
     """A form whose page shows its first error at the top, in the element with the ID `error`."""
 
     reason = ReasonField(required=True)
-    submission = forms.CharField(required=False)
 
     def __init__(self, data: Any = None) -> None:
         super().__init__(data, auto_id=False)

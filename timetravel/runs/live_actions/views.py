@@ -64,8 +64,7 @@ def operate_page(request: Request, key: int) -> HttpResponse:
     thread, inputs = preview.thread, _inputs(preview, request.POST)
     if form.is_valid():
         with form.showing_refusals():
-            given, intent = dict(form.cleaned_data), _intent(preview, inputs)
-            given["idempotency_key"] = given.pop("submission")
+            given, intent = form.cleaned_data, _intent(preview, inputs)
             run = actions.operate(actor=request.actor, thread=thread, intent=intent, **given)
             if run is None:
                 return redirect("timetravel:operation-approval", thread.pk)
@@ -90,7 +89,7 @@ def operate_page(request: Request, key: int) -> HttpResponse:
     )
 
 
-@page(Permission.OPERATE, methods="POST")
+@page(Permission.OPERATE, methods="POST", once=False)
 def start_preview(request: Request, key: int) -> HttpResponse:
     preview = _preview_of(request, key)
     try:
@@ -165,7 +164,6 @@ def _approve(request: Request, first: OperationApproval, given: dict[str, Any]) 
         "actor": request.actor,
         "thread": first.thread,
         "reason": given["reason"],
-        "idempotency_key": given["submission"],
         **dict.fromkeys(first.confirmed, True),
     }
     if first.action == Action.RESULT:
@@ -231,8 +229,6 @@ def _recover(request: Request, recovery: Recovery, form: forms.RecoveryForm) -> 
         seen=given["seen"],
         confirm_stalled=given["confirm_stalled"],
         confirm_repeat=given["confirm_repeat"],
-        # A double click sends the same form twice. A form that was changed is a new request.
-        idempotency_key=request.POST.urlencode() if given["submission"] else "",
     )
 
 
@@ -306,7 +302,6 @@ def retry_page(request: Request) -> HttpResponse:
                 error=error,
                 seen=form.cleaned_data["thread"],
                 reason=form.cleaned_data["reason"],
-                idempotency_key=form.cleaned_data["submission"],
             )
             return redirect(retry)
     found = actions.candidates(request.actor, error, query.cleaned_data["after"] or 0)

@@ -1,0 +1,83 @@
+// What every posted form needs: an address to come back to, its error, and a current token.
+// The server's side is in pages.py and submissions.py.
+
+(() => {
+  const forms = () => [...document.querySelectorAll("form[method=post]")];
+  // A control named "action" hides the property of that name.
+  const actionOf = (form) => new URL(form.getAttribute("action") ?? "", location.href);
+  const { person, reloadAddress } = document.body.dataset;
+
+  // This page answers a POST. With its own address in the bar, a reload or Back sends nothing.
+  if (reloadAddress) {
+    for (const form of forms()) form.setAttribute("action", actionOf(form));
+    history.replaceState(history.state, "", reloadAddress + location.hash);
+  }
+
+  // An error that the view left to `page` goes into the form that was sent.
+  const refusal = document.getElementById("refusal");
+  if (refusal) {
+    const sameRoute = forms().filter((form) => decodeURI(actionOf(form).pathname) === refusal.dataset.action);
+    const button = sessionStorage.getItem("timetravel-button");
+    const pressed = (form) => [...form.elements].some((control) => control.value === button);
+    const form = sameRoute.find(pressed) ?? sameRoute[0];
+    if (form?.querySelector("button:not([hidden])") && !form.hidden) {
+      form.prepend(refusal);
+      for (let fold = form; (fold = fold.parentElement.closest("details")); ) fold.open = true;
+      if (form.popover) form.showPopover();
+      refusal.scrollIntoView({ block: "center" });
+    }
+    // A poll shows the page as it is without the error.
+    const place = refusal.parentElement;
+    document.addEventListener("htmx:after:swap", () => refusal.isConnected || place.prepend(refusal));
+  }
+
+  // The server acts once on a token with the same input. So a repeat carries the first one's token,
+  // although a poll has renewed it, and the second click of a double click is not sent at all.
+  const DOUBLE_CLICK_MS = 1500;
+  let last = null;
+  document.addEventListener(
+    "submit",
+    (event) => {
+      const { target: form, submitter, timeStamp } = event;
+      const token = form.elements.csrfmiddlewaretoken;
+      if (!token) return;
+      const data = [...new FormData(form, submitter)].filter(([name]) => name !== token.name);
+      const input = JSON.stringify(data.map(([name, value]) => [name, value.name ?? value]));
+      if (last?.form === form && last.input === input) {
+        token.value = last.token;
+        if (timeStamp - last.at > DOUBLE_CLICK_MS) return;
+        event.preventDefault();
+        return event.stopImmediatePropagation();
+      }
+      last = { form, input, token: token.value, at: timeStamp };
+      try {
+        sessionStorage.setItem("timetravel-button", submitter?.value ?? "");
+      } catch {} // it only tells apart the forms of one route
+    },
+    true,
+  );
+  document.addEventListener("htmx:finally:request", ({ detail: { ctx } }) => {
+    if (ctx.response && ctx.sourceEvent?.target === last?.form) last = null;
+  });
+
+  // Signing in again, in any tab, ends the tokens that this page came with.
+  document.addEventListener("htmx:before:response", (event) => {
+    const { headers } = event.detail.ctx.response;
+    const token = headers.get("Timetravel-Token");
+    if (!token) return;
+    if (headers.get("Timetravel-Person") !== person) {
+      event.preventDefault(); // what one person typed is never sent as another
+      return location.reload();
+    }
+    if (!document.getElementById("signed-out").hidden) last = null;
+    for (const input of document.getElementsByName("csrfmiddlewaretoken")) input.value = token;
+  });
+  document.addEventListener("not-sent", () => {
+    const notice = document.getElementById("not-sent");
+    notice.hidden = false;
+    document.addEventListener("submit", () => (notice.hidden = true), { once: true });
+  });
+
+  // A page from the browser's memory may hold a form that was sent since, or a secret.
+  addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
+})();
