@@ -5,8 +5,8 @@ old serializers have no such mode and new ones have it switched off by default.
 """
 
 import dataclasses
+import inspect
 from collections.abc import Iterator
-from contextlib import suppress
 from enum import Enum
 from itertools import chain
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -52,7 +52,7 @@ def require_allowed(graph: Graph, case: dict[str, Any], allowed: list[str]) -> N
     """Raise unless the case names only safe types, the graph's own, and the `allowed` ones."""
     known = {*SAFE, *allowed, *map(":".join, listed_classes(graph))}
     known |= {f"{kind.__module__}:{kind.__name__}" for kind in _schema_classes(graph)}
-    named = chain(classes_in(case["stored"]), constructors_in(case) if _saves_json() else ())
+    named = chain(classes_in(case["stored"]), constructors_in(case) if _may_revive(graph) else ())
     if name := next((name for name in named if name not in known), ""):
         raise Invalid(
             f"The file names the class {name[:200]}, which is neither among LangGraph's safe types "
@@ -60,14 +60,15 @@ def require_allowed(graph: Graph, case: dict[str, Any], allowed: list[str]) -> N
         )
 
 
-def _saves_json() -> bool:
-    """Whether the serializer falls back on JSON, as old ones do for text that is not Unicode.
+def _may_revive(graph: Graph) -> bool:
+    """Whether a plain object that looks like a constructor may be saved as JSON, and then called.
 
-    A plain object in the same value that looks like a constructor is then read back as one.
+    Old serializers fall back on JSON for text that is not Unicode, and some savers always use it.
     """
-    with suppress(TypeError, ValueError):
-        return JsonPlusSerializer().dumps_typed("\ud800")[0] == "json"
-    return False
+    if "allowed_json_modules" not in inspect.signature(JsonPlusSerializer).parameters:
+        return True
+    serde = getattr(graph.checkpointer, "serde", None)
+    return serde is not None and "json" in serde.dumps_typed({})[0]
 
 
 def _schema_classes(graph: Graph) -> Iterator[type]:

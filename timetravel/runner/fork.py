@@ -152,7 +152,7 @@ class _ForkRun:
         bound.store = supplies.store
         asked = await _questions(branch)
         memory.answers = {k: v for k, v in (memory.answers | job.answers).items() if k in asked}
-        given = Command(resume=memory.answers) if memory.answers else branch.input
+        given = Command(resume=dict(memory.answers)) if memory.answers else branch.input
         # A cached result would stand in for the replay, and a new one would reach real runs.
         config = without_cache(supplies.config)
         others = asyncio.all_tasks()

@@ -257,6 +257,8 @@ class Guard:
             if scope.confirmed and not (_asks(error) or scope.is_subgraph):
                 self._memory.choices.pop(task.id, None)  # starting again would repeat its effect
             if not scope.blocked:
+                if _asks(error):
+                    self._keep_answers(task, error.args[0])
                 raise
         finally:
             _scope.reset(token)
@@ -270,6 +272,21 @@ class Guard:
             scope.updates.route()
         if recorded:
             keep_routing(task, recorded, self._declared_ends(path))
+        if scope.confirmed:
+            self._memory.choices.pop(task.id, None)  # it is good for one call
+        if task.writes and all(name in channels.CONTROL_WRITES for name, _ in task.writes):
+            task.writes.append((compat.NO_WRITES, None))  # or old versions would run it again
+
+    def _keep_answers(self, task: PregelExecutableTask, questions: Sequence[Any]) -> None:
+        """Store the answers of a task that asks again, and give none of them a second time.
+
+        Old versions give all of a task's questions one ID, and the oldest store no answer.
+        """
+        for question in questions:
+            self._memory.answers.pop(question.id, None)
+        running = compat.RunningTask(task.config)
+        if running.answers and all(name != channels.RESUME for name, _ in task.writes):
+            running.write([(channels.RESUME, running.answers)])
 
     def _place(self, task: PregelExecutableTask, loop: PregelLoop | None) -> _Scope:
         """A task's scope, with its whole path and the node in whose code it started.

@@ -20,12 +20,19 @@ from langchain_core.prompts import BasePromptTemplate
 from langchain_core.runnables import RunnableLambda, RunnableSequence
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.tools import BaseTool
-from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
 from timetravel.formats import channels
 
-from .compat import ChannelWrite, Graph, PregelNode, RunnableCallable, RunnableSeq, TaskFunction
+from .compat import (
+    ChannelWrite,
+    Graph,
+    PregelNode,
+    RunnableCallable,
+    RunnableSeq,
+    TaskFunction,
+    is_tool_node,
+)
 from .protocol.forks import GUARDED, SAFE
 from .protocol.setup import NodeClass, NodeInfo
 
@@ -180,7 +187,7 @@ def _named_by(value: Any) -> list[Any]:
         return list(value.values())[:100]
     if kind in (list, tuple):
         return list(value[:100])
-    if issubclass(kind, ToolNode):
+    if issubclass(kind, RunnableCallable) and is_tool_node(value):
         return list(value.tools_by_name.values())
     if issubclass(kind, BaseTool):
         return [getattr(value, name, None) for name in ("func", "coroutine")]

@@ -14,7 +14,6 @@ from langgraph.channels import BinaryOperatorAggregate, UntrackedValue
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.constants import END
 from langgraph.func import entrypoint
-from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, PregelExecutableTask, Send
 
 from timetravel.formats import channels
@@ -200,7 +199,7 @@ class ToolUpdates:
     def _is_the_tools(self, tool: BaseTool) -> bool:
         """Whether writes beside the reply can be the tool's, and not just its node's own."""
         node = self.loop.nodes[self.task.name].bound
-        if isinstance(getattr(node, "runnable", node), ToolNode):
+        if compat.is_tool_node(getattr(node, "runnable", node)):
             return True
         return "Command" in _words_in(tool)
 
