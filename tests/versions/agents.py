@@ -14,7 +14,7 @@ from langgraph.prebuilt import InjectedState, ToolNode, create_react_agent
 from langgraph.types import interrupt
 from pydantic import BaseModel
 
-from tests.versions.graphs import act
+from tests.versions.graphs import act, acting, line
 
 
 def asking_for(*rounds):
@@ -57,6 +57,15 @@ def wire(amount: int, config: RunnableConfig, address: Address | None = None) ->
     return act(config, f"wired {amount}")
 
 
+_fulfilment = line(pay=acting("pay"), ship=acting("ship")).compile()
+
+
+@tool
+def fulfil(config: RunnableConfig) -> str:
+    """Runs a subgraph."""
+    return ", ".join(_fulfilment.invoke({"amount": 250}, config)["log"])
+
+
 untyped = StructuredTool(
     name="untyped",
     description="A tool of the kind that an MCP server gives.",
@@ -92,9 +101,15 @@ gated_graph = _react_agent(version="v1", interrupt_before=["tools"])
 
 try:
     from langchain.agents import create_agent
-    from langchain.agents.middleware import HumanInTheLoopMiddleware
+    from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddleware
 except ImportError:  # beside LangGraph 0.6
     pass
 else:
     agent = create_agent(Model(), TOOLS)
     reviewed = create_agent(Model(), TOOLS, middleware=[HumanInTheLoopMiddleware({"wire": True})])
+    delegating = create_agent(
+        Model(),
+        [fulfil],
+        middleware=[ToolRetryMiddleware(initial_delay=0)],
+        interrupt_before=["tools"],
+    )

@@ -168,7 +168,9 @@ class OldReviews(Reviews):
     def succeed(self, review=None, **proposal):
         """Decides a review, by default the first that waits. Its run must have nothing to say."""
         run = self.carry_out(review or self.waiting()[0], **proposal)
-        assert (run.status, run.result.get("warnings", [])) == ("succeeded", []), run.traceback
+        assert (run.status, run.result.get("warnings", [])) == ("succeeded", []), (
+            run.error + run.traceback
+        )
         return run
 
     def act(self, intent, **options):

@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.dashboards import wait_for
 from tests.support.reviews import REVIEWER
-from tests.versions.harness import GRAPHS
+from tests.versions.agents import asking_for
+from tests.versions.harness import AGENTS, GRAPHS, on
 from timetravel.runner.protocol.messages import StopRequest, SuspendRequest
 from timetravel.runs import queue
 from timetravel.runs.finish import cancel_run, settle_run
@@ -26,10 +27,10 @@ def sent(old, monkeypatch):
     return messages
 
 
-def hanging_run(old, graph, **proposal):
+def hanging_run(old, graph, module=GRAPHS, value=ORDER, **proposal):
     """A run that has paid and is still inside the node, and a function that lets it end."""
     mode, folder = "async" if "async" in graph else "sync", old.app.folder
-    review = old.pause(f"{GRAPHS}:{graph}", ORDER, mode=mode)
+    review = old.pause(f"{module}:{graph}", value, mode=mode)
     (folder / "hang").touch()
     run, finished = old.decide(review, **proposal), old.drain_in_background()
     wait_for(lambda: (folder / "pid").exists() and (folder / "pid").read_text())
@@ -67,6 +68,17 @@ def test_a_cancelled_run_stops_between_steps_and_no_node_repeats(old, sent, grap
     assert (release(), old.app.payments()) == ("cancelled", before)
     old.app.call("run", None, mode="async" if "async" in graph else "sync", durability="async")
     assert old.app.result()[1] == before + after
+
+
+@on("1.0", "1.2", "newest")
+def test_a_stop_inside_a_tool_is_not_told_to_the_model_as_a_failure(old, sent):
+    run, release = hanging_run(old, "delegating", AGENTS, asking_for([["fulfil", {}]]))
+    cancel_run(actor=REVIEWER, run=run)
+    wait_for(lambda: StopRequest() in sent)
+    assert (release(), old.app.read()["next"]) == ("cancelled", ["tools"])
+    old.app.call("run", None)
+    values, paid = old.app.result()
+    assert (values["messages"][2], paid) == (["tool", "pay 250, ship 250"], ["pay 250", "ship 250"])
 
 
 def suspend(old, sent, graph, monkeypatch):

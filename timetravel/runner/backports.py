@@ -36,6 +36,7 @@ class Backports:
     # The task that was given the answer, and its question's number. A store that keeps no task
     # paths cannot tell an `@task` from its caller, which repeats the question.
     receiver: tuple[str, int] | None = field(default=None, init=False)
+    _stopped_in: set[str] = field(default_factory=set, init=False)  # the namespaces of tasks
 
     @property
     def needed(self) -> bool:
@@ -48,6 +49,7 @@ class Backports:
         """
         saves = loop.checkpointer is not None and loop.durability != "exit"
         if self.control.drain_requested and saves:
+            self._stopped_in.add(_task_ns(loop.config))
             raise GraphDrained
 
     @contextmanager
@@ -71,9 +73,21 @@ class Backports:
             if self.one_id and running.answers and (earlier or running.next_question()):
                 running.write([(RESUME, running.answers)])
             raise
+        if self._has_swallowed_stop(task):
+            raise GraphDrained
         _keep_used_answers(running, earlier)
         if all(channel in CONTROL_WRITES for channel, _ in task.writes):
             running.write([(compat.NO_WRITES, None)])  # or it would count as unfinished
+
+    def _has_swallowed_stop(self, task: PregelExecutableTask) -> bool:
+        """Whether a tool's subgraph was stopped, which older middleware takes for a failure."""
+        stopped = any(ns.startswith(_task_ns(task.config)) for ns in tuple(self._stopped_in))
+        return stopped and any(map(compat.is_tool_node, getattr(task.proc, "steps", ())))
+
+
+def _task_ns(config: RunnableConfig) -> str:
+    """The namespace of the task that this config was given to."""
+    return str(config.get("metadata", {}).get("langgraph_checkpoint_ns", ""))
 
 
 def _keep_used_answers(running: RunningTask, earlier: int) -> None:

@@ -4,6 +4,7 @@ Each check goes through the code of real runs, and raises if the result is not t
 """
 
 import operator
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import nullcontext
@@ -37,7 +38,8 @@ from .savers.scratch import ExperimentSaver
 
 _THREAD = "timetravel-self-check"
 _CONFIG: Any = {"configurable": {"thread_id": _THREAD}}
-_MODES: tuple[Mode, ...] = ("sync", "async")
+# On Python 3.10, a node of an async run can use neither `interrupt()`, an `@task` nor the store.
+_MODES: tuple[Mode, ...] = ("sync", "async") if sys.version_info >= (3, 11) else ("sync",)
 
 
 class Mismatch(Exception):
