@@ -33,6 +33,7 @@ pytest_plugins = [
     "tests.support.reviews",
     "tests.support.browsers",
     "tests.support.agent_servers",
+    "tests.support.served_reviews",
     "tests.versions.harness",
 ]
 

@@ -200,6 +200,7 @@ class SourceConfig(Section):
     follow_deletions: bool = False
     index_encrypted: bool = False
     hand_over: bool = False
+    resume_as_own_user: bool = False
     key_paths: Names = []
     interrupt_before: Names = []
     interrupt_after: Names = []

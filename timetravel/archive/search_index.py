@@ -1,6 +1,6 @@
 """Making new checkpoints and writes findable: their text, keys, nodes, tools and errors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from django.db import transaction
@@ -22,7 +22,7 @@ from timetravel.formats.texts import (
 )
 from timetravel.formats.values import MASK, plain
 from timetravel.formats.words import passages_of
-from timetravel.models import MaskStamp, Tag, Thread
+from timetravel.models import FormerKey, MaskStamp, Tag, Thread
 
 from . import fulltext, sql, stories
 from .derived import MAX_KEYS, dropped_input, has_grown
@@ -74,9 +74,9 @@ class Indexer:
         self._stamps += unseen("stamp", {rules: {"thread_id": thread.pk, "rules": rules}})
 
     def add_former_keys(self, history: ArchivedHistory) -> None:
-        """Add the business keys that only checkpoints which retention removed have carried."""
+        """Add the business keys that no archived checkpoint carries."""
         reader, thread = _ThreadReader(history), history.thread
-        for name, value in thread.former_keys.values_list("name", "value"):
+        for name, value in thread.former_keys.order_by("-pk").values_list("name", "value"):
             if reader.read_key(Key("", thread.head_id), name, value):
                 thread.keys = {name: value} | thread.keys
         self._tags += reader.tags.values()
@@ -91,6 +91,30 @@ class Indexer:
         sql.insert(Tag, self._tags, ignore_conflicts=True)
         sql.insert(MaskStamp, self._stamps, ignore_conflicts=True)
         self._passages, self._tags, self._stamps = [], [], []
+
+
+def add_outside_keys(
+    histories: list[ArchivedHistory], keys: Mapping[str, Mapping[str, Any]]
+) -> None:
+    """Add business keys that a server keeps beside threads' checkpoints. Hold the threads' locks.
+
+    A thread that gains one is left to have its status worked out again.
+    """
+    kept = FormerKey.objects.filter(thread__in=[history.thread for history in histories])
+    known, new, tags = set(kept.values_list("thread_id", "digest")), [], []
+    for history in histories:
+        reader, thread = _ThreadReader(history), history.thread
+        for name, value in list(keys.get(thread.thread_id, {}).items())[:MAX_KEYS]:
+            readable = reader.read_key(Key("", thread.head_id), name, value)
+            if readable and str(thread.keys.get(name)) != str(value):
+                thread.keys, thread.derived_version = thread.keys | {name: value}, 0
+        for digest, tag in reader.tags.items():
+            if (thread.pk, digest) not in known:
+                tags.append(tag)
+                name, value = tag["name"], tag["value"]
+                new.append(FormerKey(thread=thread, name=name, value=value, digest=digest))
+    FormerKey.objects.bulk_create(new)
+    sql.insert(Tag, tags, ignore_conflicts=True)
 
 
 def _held(thread: Thread, digests: list[int]) -> Iterator[int]:

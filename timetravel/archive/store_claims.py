@@ -10,7 +10,7 @@ from timetravel import conf
 from timetravel.errors import Conflict
 from timetravel.formats.channels import CLAIM_TAG, RUN_TAG
 from timetravel.formats.outline import Outline
-from timetravel.formats.store_claims import stored_claim, token_of
+from timetravel.formats.store_claims import Claimant, stored_claim, token_of
 from timetravel.models import Run
 
 from .history import ArchivedHistory, aware
@@ -19,6 +19,11 @@ from .history import ArchivedHistory, aware
 def claim_token(run: Run) -> str:
     """A run's token in the store, from its first lease: a suspended run gets another lease."""
     return str(run.request.get("claim") or token_of(run.lease))
+
+
+def claimant_of(run: Run) -> Claimant:
+    dashboard = f"the dashboard at {conf.base_url()}" if conf.base_url() else "a dashboard"
+    return Claimant(claim_token(run), f"run {run.pk} of {dashboard}")
 
 
 def author_of(outline: Outline) -> int | None:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from django.db import transaction
 
@@ -16,7 +17,7 @@ from timetravel.models import Checkpoint, Item, Source, Thread, Write
 from . import sql, tombstones
 from .changes import Addition, Offer, Revising, Slot, ThreadChange, lock_for_saving
 from .recipes import Rebuilder
-from .search_index import Indexer
+from .search_index import Indexer, add_outside_keys
 from .status import lock_threads, refresh_status, save_threads
 from .write_cache import Tail, Tails, version_of
 
@@ -49,6 +50,7 @@ def write_rows(
     whole: Collection[str] | None = None,
     expected: Mapping[str, int] | None = None,
     present: Mapping[str, Collection[Slot]] | None = None,
+    keys: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Written:
     """Archive rows. Those that it already holds change nothing, so a repeat is harmless.
 
@@ -56,9 +58,10 @@ def write_rows(
     `whole` names the threads that are now up to date; by default, all that have rows here. Only
     those get a status and reviews, or a question answered long ago could be asked again.
     `present` gives, for threads that were read in full, every slot that the source still has.
+    `keys` gives threads' business keys that no checkpoint carries.
     """
     offers = [(row, True) for row in rows]
-    return write_offers(source, offers, whole, expected, present, merging=False)
+    return write_offers(source, offers, whole, expected, present, merging=False, keys=keys)
 
 
 def write_offers(
@@ -70,6 +73,7 @@ def write_offers(
     *,
     merging: bool = True,
     tails: Tails | None = None,
+    keys: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Written:
     """Apply offers in order, in one transaction. See `write_rows` for the arguments.
 
@@ -106,7 +110,10 @@ def write_offers(
                 if present and name in present:
                     change.mark_missing(present[name])
         _store([change for change in changes if change.changed])
-        return _refresh_statuses([*drafted.values(), *changes], whole)
+        changes = [*drafted.values(), *changes]
+        if keys:  # before the reviews are routed, since a queue may go by one of them
+            add_outside_keys([change.history for change in changes], keys)
+        return _refresh_statuses(changes, whole)
 
 
 class Drafts:

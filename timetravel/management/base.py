@@ -150,6 +150,9 @@ def named_graphs(options: dict[str, Any]) -> list[GraphSpec]:
 
 def add_header_arguments(parser: CommandParser) -> None:
     parser.add_argument(
+        "--server", default="", metavar="URL", help="the Agent Server or Aegra that writes to STORE"
+    )
+    parser.add_argument(
         "--api-key-env", default="", metavar="VARIABLE", help="holds an Agent Server's API key"
     )
     parser.add_argument(

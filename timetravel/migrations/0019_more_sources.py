@@ -17,6 +17,12 @@ class Migration(migrations.Migration):
         migrations.AddField(
             model_name="source", name="server_headers", field=models.TextField(default="")
         ),
+        migrations.AddField(
+            model_name="source", name="owner", field=models.CharField(default="", max_length=20)
+        ),
+        migrations.AddField(
+            model_name="source", name="resume_as_own_user", field=models.BooleanField(default=False)
+        ),
         migrations.CreateModel(
             name="ServedGraph",
             fields=[

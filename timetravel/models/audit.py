@@ -198,7 +198,8 @@ class Thinning(models.Model):
 
 
 class FormerKey(models.Model):
-    """A business key that only removed checkpoints carried. Erasure must still find the thread."""
+    """A business key that no archived checkpoint carries: only removed ones did, or a server's own
+    tables do. Erasure must find the thread by it too."""
 
     thread = models.ForeignKey(Thread, models.CASCADE, related_name="former_keys")
     name = AnyText()

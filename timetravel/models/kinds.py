@@ -5,7 +5,7 @@ own module in `sources/backends/`, which the app's configuration loads when one 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import cast
 
@@ -44,6 +44,10 @@ class Capabilities:
     # What a review and a thread's page say without `can_resume`.
     why_no_decisions: str = "Only this thread's own application can resume it."
     why_no_live_actions: str = "Only this thread's own application can change it."
+
+    def with_server(self) -> "Capabilities":
+        """These, for a source whose server is known. All changes then go through that server."""
+        return replace(self, can_resume=True, has_saver=False, can_erase=False, can_trim=False)
 
     @property
     def is_store(self) -> bool:

@@ -91,6 +91,11 @@ class Run(OfThread):
         return self.live and "suspended_at" in self.request
 
     @property
+    def on_server(self) -> bool:
+        """Whether its thread's server was asked to carry it out, so any worker can follow it."""
+        return self.live and bool(self.started_at) and "server" in self.request
+
+    @property
     def overdue(self) -> bool:
         """Whether its nodes have been running for so long that a person should look."""
         if not (self.live and self.started_at and self.status == self.Status.RUNNING):

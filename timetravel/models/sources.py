@@ -29,6 +29,10 @@ class Source(models.Model):
     # See `sources.agent_servers.connection.Server`.
     server_url = AnyText(default="")
     server_headers = models.TextField(default="")
+    # The server whose own tables are in its store, by name, whether or not its URL is known.
+    owner = models.CharField(max_length=20, default="")
+    # Its server may resume another user's run as the user that `server_headers` stand for.
+    resume_as_own_user = models.BooleanField(default=False)
 
     # A source's experiments live in a source of their own, which has no store to write to.
     origin = models.OneToOneField("self", models.CASCADE, null=True, related_name="lab")
@@ -69,7 +73,8 @@ class Source(models.Model):
 
     @property
     def capabilities(self) -> Capabilities:
-        return capabilities_of(self.kind)
+        usual = capabilities_of(self.kind)
+        return usual.with_server() if self.server_url else usual
 
     @property
     def needs_hand_over(self) -> bool:

@@ -121,12 +121,15 @@ def _commit(
     request: _Request, context: ReviewContext, proposal: Proposal, first: Approval | None
 ) -> Run:
     review, was = context.review, context.review.status
-    shown = {
+    shown: dict[str, Any] = {
         "via": request.via,
         "queue": review.queue_title,
         "instructions": review.policy.instructions,
         "cautions": cautions_of(context) if request.via not in ("api", "deadline") else [],
     }
+    if context.on_server:  # which may write the edits over the checkpoint that was reviewed
+        values = context.state.values
+        shown["before"] = {name: plain(values[name]) for name in proposal.edits if name in values}
     waiting = Review.objects.filter(pk=review.pk, status=was)
     if not waiting.update(status=Review.Status.DECIDED, dismissed=False):
         raise Conflict("This review has already been decided.")
@@ -186,7 +189,7 @@ def _enqueue(
         thread=context.thread,
         review=context.review,
         decision=decision,
-        graph=str(context.match.graph),
+        graph=context.graph_name,
         request=request,
     )
     wake_workers()

@@ -54,7 +54,7 @@ def diagnose_reviews(catalog: Catalog, rehearse: Rehearse | None) -> Diagnosis:
 
 def _obstacle(context: ReviewContext, rehearse: Rehearse | None) -> str:
     graph, head = context.match.graph, context.thread.head
-    if context.cannot_preview or graph is None or head is None:
+    if context.cannot_preview or context.on_server or graph is None or head is None:
         return context.cannot_preview
     if rehearse:
         return rehearse(context, graph)

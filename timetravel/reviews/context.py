@@ -8,7 +8,7 @@ from timetravel import conf
 from timetravel.archive import open_reviews
 from timetravel.archive.graph_match import Catalog, GraphMatch, level_of
 from timetravel.archive.history import ArchivedHistory
-from timetravel.formats.channels import graph_path
+from timetravel.formats.channels import NULL_TASK, graph_path
 from timetravel.formats.history import State
 from timetravel.formats.messages import is_conversation
 from timetravel.formats.questions import Expected, expected_answer
@@ -16,7 +16,8 @@ from timetravel.formats.review_shapes import ReviewShape, read_calls
 from timetravel.formats.tasks import Kind
 from timetravel.formats.tool_calls import Toolbox
 from timetravel.formats.values import Unreadable
-from timetravel.models import Attempt, Graph, Review
+from timetravel.models import Attempt, Decision, Graph, Review
+from timetravel.runs.served import limits
 
 NO_GRAPHS = (
     "No graph is loaded, so runs cannot be resumed. Start timetravel serve, or its workers, with "
@@ -49,9 +50,29 @@ class ReviewContext:
     def match(self) -> GraphMatch:
         return self.catalog.match(self.thread)
 
+    @property
+    def on_server(self) -> bool:
+        """Whether the thread's server carries out decisions, so that no graph code is needed."""
+        return bool(self.thread.source.server_url)
+
+    @property
+    def graph_name(self) -> str:
+        graph = self.catalog.described(self.thread).graph
+        return graph.name if graph else str(self.thread.keys.get("graph_id", ""))
+
     @cached_property
     def state(self) -> State:
-        return self.history.state(self.review.key)
+        state = self.history.state(self.review.key)
+        return replace(state, values=state.values | self._kept_edits) if self.on_server else state
+
+    @property
+    def _kept_edits(self) -> dict[str, Any]:
+        """What earlier decisions set at this checkpoint. A server keeps that beside it."""
+        key = self.review.key
+        written = {w.channel for w in self.history.writes(key) if w.task_id == NULL_TASK}
+        made = Decision.objects.filter(review__thread=self.thread, checkpoint_id=key.checkpoint_id)
+        sent = made.filter(run__started_at__isnull=False).order_by("pk") if written else ()
+        return {name: new for one in sent for name, new in one.edits.items() if name in written}
 
     @cached_property
     def expected(self) -> Expected:
@@ -130,6 +151,11 @@ class ReviewContext:
             return capabilities.why_no_decisions
         if self._unreadable:
             return self._unreadable
+        if self.on_server:  # a rehearsal there writes to a scratch thread
+            read_only = conf.read_only() or self.thread.source.read_only
+            return f"The source {self.thread.source} is read-only." if read_only else ""
+        if self._behind_its_server:
+            return self._behind_its_server
         if not usable:
             return NO_GRAPHS
         if graph and graph.state == Graph.State.ABSENT:
@@ -153,6 +179,34 @@ class ReviewContext:
                 return f"No loaded graph has this thread's nodes, and {found} failed: {found.error}"
         return "No loaded graph has this thread's nodes. Choose the one that wrote it, or add it."
 
+    @cached_property
+    def _behind_its_server(self) -> str:
+        return limits.why_behind_its_server(self.thread, self.history)
+
+    @property
+    def needs_graph_code(self) -> bool:
+        """Whether it takes a loaded graph to carry out a decision."""
+        return not (self.hands_over or self.on_server or self._behind_its_server)
+
+    def why_not_editable(self, name: str, *, argument: bool = False) -> str:
+        """Why the thread's server could not set this field, or an empty string."""
+        if not self.on_server:
+            return ""
+        if argument or self.review.ns:
+            return limits.NO_ARGUMENT_EDITS if argument else limits.NO_SUBGRAPH_EDITS
+        known = self.fields.get(name) or StateField(name, False)
+        return limits.why_no_edit(self.thread.source, name, known.value, known.schema)
+
+    @property
+    def edit_limits(self) -> list[str]:
+        """Each reason for which the thread's server could not set a field of the state."""
+        return list(dict.fromkeys(filter(None, map(self.why_not_editable, self.fields))))
+
+    @property
+    def cannot_save(self) -> str:
+        """Why edits cannot be saved without resuming, or an empty string."""
+        return limits.NO_SAVING if self.on_server else ""
+
     @property
     def _unreadable(self) -> str:
         for problem in (self.state.problem, self.review.interrupt.value):
@@ -171,7 +225,7 @@ class ReviewContext:
         if conf.read_only():
             return "This server was started with --read-only, so it resumes nothing."
         if self.hands_over:
-            return self._unreadable
+            return self._unreadable or self._behind_its_server
         if self.thread.source.read_only:
             return f"The source {self.thread.source} is read-only, so its runs cannot be resumed."
         stuck = self.thread.reviews.filter(status=Review.Status.STUCK).exclude(pk=self.review.pk)

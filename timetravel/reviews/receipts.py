@@ -168,6 +168,8 @@ def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
     given = stored or ([decision.answer] if confirmed else [])
     ran, changes, after = _effect(decision, history)
     before = history.state(Key(review.ns, decision.checkpoint_id)).values if decision.edits else {}
+    shown = dict(decision.shown)
+    before = shown.pop("before", before)
     started = _StartedRuns(decision)
     rejected = decision.action == Decision.Action.REJECT
     remembered = rejected and Attempt.objects.filter(digest=Attempt.digest_of(review)).exists()
@@ -179,7 +181,7 @@ def receipt_of(decision: Decision, history: ArchivedHistory) -> Receipt:
         ns=review.ns,
         checkpoint_id=decision.checkpoint_id,
         proposed=review.interrupt.value,
-        shown=decision.shown,
+        shown=shown,
         action=decision.action,
         answer=decision.answer,
         edits={

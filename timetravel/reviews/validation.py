@@ -55,7 +55,7 @@ class Proposal:
 def context_warning(context: ReviewContext) -> str:
     """Why resuming would be refused for its context. A hand-over gets the application's own."""
     graph = context.match.graph
-    if not (graph and graph.info.get("context_fields")) or context.hands_over:
+    if not (graph and graph.info.get("context_fields")) or not context.needs_graph_code:
         return ""
     if context.cannot_run:  # the page says why already
         return ""
@@ -71,6 +71,8 @@ def check_proposal(context: ReviewContext, proposal: Proposal, *, draft: bool = 
         raise Invalid(
             "Only a breakpoint can be rejected. A question takes an answer.", field="action"
         )
+    if action == Decision.Action.SAVE and context.cannot_save:
+        raise Invalid(context.cannot_save, field="action")
     if asks and action == Decision.Action.RESUME:
         if proposal.answer is not NO_ANSWER:
             proposal = replace(proposal, answer=_check_for_thread(context, proposal.answer))
@@ -174,6 +176,8 @@ def check_edits(
             raise Invalid(f"There is no field named {name!r} to edit. {hint}", field=where)
         if known and isinstance(known.value, Unreadable):
             raise Invalid(f"{name} cannot be read, so it cannot be edited.", field=where)
+        if reason := context.why_not_editable(name, argument=part != "edits"):
+            raise Invalid(reason, field=where)
         postgres = not context.thread.source.capabilities.stores_nul
         if postgres and isinstance(value, str) and "\x00" in value:
             raise Invalid(

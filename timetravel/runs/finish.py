@@ -139,6 +139,8 @@ def sweep() -> None:
     expired = Run.objects.filter(status=Status.RUNNING, lease_until__lt=Now())
     for run in expired.select_related("thread__source", "decision", "review"):
         same = expired.filter(pk=run.pk, lease=run.lease)
+        if run.on_server:
+            continue  # its server goes on with it, and a worker takes it over
         if run.suspended:
             queue.requeue(same.filter(lease_until=run.lease_until))  # going on renews the lease
         elif run.started_at:

@@ -16,10 +16,10 @@ from timetravel.archive import open_reviews
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory, delta_ancestors, turn_metadata
 from timetravel.archive.status import lock_thread
-from timetravel.archive.store_claims import claim_token
+from timetravel.archive.store_claims import claimant_of
 from timetravel.errors import Conflict
 from timetravel.formats.rows import Key
-from timetravel.formats.store_claims import Claimant, stored_claim
+from timetravel.formats.store_claims import stored_claim
 from timetravel.models import Review, Run, Thread
 from timetravel.runner.protocol import messages
 from timetravel.runner.protocol.jobs import GraphSpec, LiveJob, OperateJob, Outcome, Pause
@@ -36,6 +36,7 @@ from .supervisor import StopReason
 
 log = logging.getLogger(__name__)
 Status = Run.Status
+_PAIRED_SINCE = "The source was given its server just now, so nothing ran. Ask again."
 
 
 def build_job(
@@ -121,10 +122,12 @@ class LiveKind(RunKind):
         if reason := why_not_live(run.thread):
             raise Conflict(reason)
         sync_thread(run.thread)
+        # Reading may have shown that a server runs the thread.
+        thread = Thread.objects.select_related("source").get(pk=run.thread_id)
+        if reason := why_not_live(thread) or (thread.source.server_url and _PAIRED_SINCE):
+            raise Conflict(reason)
         job = _continuation(run) if run.suspended else self.job_for(run)
-        dashboard = f"the dashboard at {conf.base_url()}" if conf.base_url() else "a dashboard"
-        claimant = Claimant(claim_token(run), f"run {run.pk} of {dashboard}")
-        return JobRequest("live", spec, (job,), _store_of(run), claimant)
+        return JobRequest("live", spec, (job,), _store_of(run), claimant_of(run))
 
     @property
     def limit(self) -> float:

@@ -27,6 +27,9 @@ M = TypeVar("M", bound=Model)
 SetFence = Callable[[float | None], None]
 # The part of a lease that is relied on. The rest is for a child to be gone before its run is.
 _SURE = 0.9
+_FOR_SERVER = ~Q(thread__source__server_url="") & ~Q(
+    kind__in=[*Run.EXPERIMENT_KINDS, Run.Kind.HANDOVER]
+)
 
 # Only hurries the workers of this process. They also poll, since the row is the job.
 work_arrived = threading.Event()
@@ -70,24 +73,46 @@ def backed_up() -> bool:
     since = timezone.now() - dt.timedelta(seconds=0.5)
     waiting = Run.objects.filter(status=Run.Status.QUEUED, created_at__lt=since)
     waiting = waiting.exclude(kind__in=[*Run.EXPERIMENT_KINDS, Run.Kind.HANDOVER])
+    waiting = waiting.exclude(_FOR_SERVER)
     return _any_queued() and waiting.exists()
 
 
 def take_next_run(graphs: Collection[str], *, experiments: bool | None = None) -> Run | None:
-    """Lease the oldest run that can start now. A thread's live runs wait for each other, in order.
+    """Lease the oldest run that can start now, of those that take a runner with one of `graphs`.
 
     `experiments` takes only those, or only the rest. A fork's preview goes before experiments.
     """
     if not _any_queued():
         return None
-    locked = Run.objects.filter(live=True, status__in=Run.LOCKING).values("thread_id")
-    ready = Run.objects.filter(status=Run.Status.QUEUED, graph__in=graphs)
-    ready = ready.exclude(Q(live=True) if conf.read_only() else Q(live=True, thread__in=locked))
+    wanted = Run.objects.filter(graph__in=graphs).exclude(_FOR_SERVER)
     if experiments is not None:
         is_experiment = Q(kind__in=Run.EXPERIMENT_KINDS)
-        ready = ready.filter(is_experiment if experiments else ~is_experiment)
-    order = ["-kind", "pk"] if experiments else ["pk"]
-    for key, thread_key in ready.order_by(*order).values_list("pk", "thread_id")[:10]:
+        wanted = wanted.filter(is_experiment if experiments else ~is_experiment)
+    return _take_first(wanted.order_by(*(["-kind", "pk"] if experiments else ["pk"])))
+
+
+def take_server_run() -> Run | None:
+    """Lease the oldest run that can start now, of those that their thread's server carries out."""
+    return _take_first(Run.objects.filter(_FOR_SERVER).order_by("pk")) if _any_queued() else None
+
+
+def take_over_server_run() -> Run | None:
+    """Lease a run that its server was asked to carry out, and whose worker is gone."""
+    left = Run.objects.filter(status=Run.Status.RUNNING, lease_until__lt=Now())
+    for run in left.filter(started_at__isnull=False).select_related("thread__source", "decision"):
+        same, lease = left.filter(pk=run.pk, lease=run.lease), uuid.uuid4().hex
+        if run.on_server and same.update(lease=lease, lease_until=lease_end()):
+            run.refresh_from_db(fields=["lease", "request"])
+            return run
+    return None
+
+
+def _take_first(wanted: QuerySet[Run]) -> Run | None:
+    """A thread's live runs wait for each other, in order."""
+    locked = Run.objects.filter(live=True, status__in=Run.LOCKING).values("thread_id")
+    ready = wanted.filter(status=Run.Status.QUEUED)
+    ready = ready.exclude(Q(live=True) if conf.read_only() else Q(live=True, thread__in=locked))
+    for key, thread_key in ready.values_list("pk", "thread_id")[:10]:
         lease = uuid.uuid4().hex
         try:
             with transaction.atomic():

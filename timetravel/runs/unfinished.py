@@ -17,6 +17,7 @@ from timetravel.formats.tasks import Kind, Task
 from timetravel.formats.tool_calls import ToolDecision
 from timetravel.formats.values import Typed, plain, same
 from timetravel.models import Decision, Review
+from timetravel.runs.served.limits import why_no_action
 
 # Where HumanInTheLoopMiddleware keeps a reviewer's edits until the tool runs.
 _GATE = "HumanInTheLoopMiddleware.after_model"
@@ -43,6 +44,7 @@ class Work:
     conversation: str = ""  # the state field that takes the call's result
     asks: bool = False  # it is the middleware's question, which comes before any tool starts
     waits: bool = False  # the call stopped at its own question, which nobody has been asked yet
+    no_results: str = ""  # why its thread takes no result by hand at all
 
     @property
     def node(self) -> str:
@@ -63,6 +65,8 @@ class Work:
 
         A node that never ran may be one that asks for an approval, which a result would skip.
         """
+        if self.no_results:
+            return self.no_results
         if self.asks:
             return "Nothing can stand in for a request for approval."
         if self.waits:
@@ -97,7 +101,9 @@ def decision_stands(review: Review, history: ArchivedHistory) -> bool:
         return False
     key = resumed_at(decision, history)
     was_edited = key.checkpoint_id != decision.checkpoint_id
-    return key == review.key and was_edited == bool(decision.edits or decision.argument_edits)
+    # On a server, edits get no checkpoint of their own, and trying again sends any that are lost.
+    has_edits = bool(decision.edits or decision.argument_edits) and not decision.run.on_server
+    return key == review.key and was_edited == has_edits
 
 
 def unfinished_work(
@@ -123,6 +129,7 @@ def unfinished_work(
         else:
             progress = WorkProgress.NOT_STARTED
         whole = Work(task.name or "task", key, task, progress, args=plain(task.argument))
+        whole = replace(whole, no_results=why_no_action(history.thread.source, "result"))
         if (task.name or "").endswith(_GATE):
             found.append(replace(whole, asks=True))
         else:

@@ -121,11 +121,11 @@ def _under_way(run: Run) -> str:
             return "Waiting for the application to take this decision"
         return "Waiting for a free worker"
     if run.cancel_requested:
-        return "Stopping at the next step"
+        return "Asking the server to stop it" if run.on_server else "Stopping at the next step"
     if handed_over:
         return "The application is carrying it out"
     if run.started_at:
-        return "Running in LangGraph"
+        return "Running on its server" if run.on_server else "Running in LangGraph"
     return "Checking that the thread is as you saw it"
 
 

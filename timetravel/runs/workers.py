@@ -19,12 +19,15 @@ from .graphs import registry
 from .graphs.reloads import LoadedCode
 from .kinds import perform
 from .process import RunnerProcess
+from .served.execution import perform_on_server
 
 log = logging.getLogger(__name__)
 POLL_INTERVAL = 0.25
 SWEEP_INTERVAL = 1.0
 WATCH_INTERVAL = 1.0
 SPARE_DELAY = 60
+# How many runs on servers one process follows at once. Each takes a thread, and no runner.
+SERVER_RUNS = 16
 
 
 class Executor:
@@ -40,6 +43,7 @@ class Executor:
         self._stopping = threading.Event()
         self._code = LoadedCode(specs, self._stopping.is_set, shared=shared)
         self._threads = [threading.Thread(target=self._sweep, daemon=True)]
+        self._threads.append(threading.Thread(target=self._use_servers, daemon=True))
         if specs:
             self._threads.append(threading.Thread(target=self._watch_code, daemon=True))
         for number in range(conf.current().workers if specs else 1):
@@ -67,6 +71,33 @@ class Executor:
     def _sweep(self) -> None:
         while not self._stopping.wait(SWEEP_INTERVAL):
             self._safely(sweep)
+        connection.close()
+
+    def _use_servers(self) -> None:
+        """Give a thread to each run that a server carries out, so a long one delays no other."""
+        following: list[threading.Thread] = []
+        next_look = 0.0
+
+        def follow(run: Run) -> None:
+            with closing(connection):
+                self._safely(lambda: perform_on_server(run, self._stopping))
+
+        def take() -> None:
+            nonlocal next_look
+            following[:] = [thread for thread in following if thread.is_alive()]
+            run, free = None, len(following) < SERVER_RUNS
+            if free and time.monotonic() >= next_look and not (run := queue.take_over_server_run()):
+                next_look = time.monotonic() + SWEEP_INTERVAL
+            if free and (run := run or queue.take_server_run()):
+                following.append(threading.Thread(target=follow, args=[run], daemon=True))
+                following[-1].start()
+            elif queue.work_arrived.wait(POLL_INTERVAL):
+                queue.work_arrived.clear()
+
+        while not self._stopping.is_set():
+            self._safely(take)
+        for thread in following:
+            thread.join()
         connection.close()
 
     def _watch_code(self) -> None:

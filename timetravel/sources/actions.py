@@ -26,7 +26,8 @@ from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.models import Hold, Run, Source, Thread
 from timetravel.models.encryption import encrypt_url
 
-from .agent_servers.connection import headers_from_environment
+from . import pairing
+from .agent_servers.connection import Server, headers_from_environment
 from .backends import address_of, how_to_move, open_source, parse_address, without_password
 from .backends.base import Address, Store
 
@@ -35,6 +36,7 @@ _SHARED = 32
 SETTINGS = (
     *("graph", "interrupt_before", "interrupt_after", "key_paths"),
     *("read_only", "follow_deletions", "index_encrypted", "hand_over", "paused"),
+    "resume_as_own_user",
 )
 
 
@@ -165,26 +167,121 @@ def attach(
     name: str = "",
     schema: str = "",
     url_env: str = "",
+    server: str = "",
     headers: Mapping[str, str] | None = None,
 ) -> Source:
-    """Attach a store once it proves readable. Attaching it again returns the same source."""
+    """Attach a store once it proves readable. Attaching it again returns the same source.
+
+    `server` is the Agent Server or Aegra that writes to the store, and `headers` are for a server.
+    A store and its server become one source, also if they are attached one after the other.
+    """
     require(actor, Permission.ADMINISTER)
-    location, name = Location.reach(address, schema, headers), name.strip()
-    shown = location.address.shown
-    if same := location.source():
-        if name and same.name != name:
-            raise Conflict(f"{shown} is already attached, as {same.name!r}.")
-        return _readdress(actor, same, location.columns(same, url_env=url_env))
-    if relatives := location.relatives():
+    name = name.strip()
+    if parse_address(address).columns():
+        if server:
+            raise Invalid("Give a store as the address, and its server beside it.", field="server")
+        if source := _as_server_of_a_store(actor, address, name, headers):
+            return source
+    location = Location.reach(address, schema, None if server else headers)
+    same, shown = location.source(), location.address.shown
+    if same and name and same.name != name:
+        raise Conflict(f"{shown} is already attached, as {same.name!r}.")
+    if same:
+        source = _readdress(actor, same, location.columns(same, url_env=url_env))
+        return (
+            pair(actor=actor, source=source, server=server, headers=headers) if server else source
+        )
+    fields: dict[str, Any] = location.columns(url_env=url_env)
+    by_api, proved = None, False
+    if not location.address.columns():
+        with location.address.open(location.schema) as store:
+            fields["owner"] = store.owner
+            if server:
+                pairing.require_same(None, store, reached := _server_given(server, headers))
+                fields |= reached.columns()
+                by_api, proved = pairing.source_served_by(reached.url), True
+            else:
+                by_api, proved = pairing.api_source_of(store)
+    if by_api and proved:
+        return _read_from_store(
+            actor, by_api, name, fields | {"kind": location.address.backend.kind}
+        )
+    if relatives := location.relatives() or ([by_api] if by_api else []):
         _require_own_name(name, shown, relatives)
+        fields["read_only"] = True
     name = check_name(name or re.sub(r"\s+", " ", location.address.default_name)[:100])
     if other := Source.objects.filter(name=name).first():
         moved = f" {how_to_move(other)}" if other.kind == location.address.backend.kind else ""
         raise Conflict(f"{name_taken(other)}{moved}")
-    fields: dict[str, Any] = location.columns(url_env=url_env)
-    if relatives:
-        fields["read_only"] = True
     return create_source(actor=actor, name=name, kind=location.address.backend.kind, **fields)
+
+
+def _server_given(text: str, headers: Mapping[str, str] | None) -> Server:
+    """What a person named. Without headers, a server that a source has keeps those."""
+    server = Server.parse(text, headers)
+    known = None if server.headers else Source.objects.filter(server_url=server.url).first()
+    return Server.of(known) if known else server
+
+
+def _require_one_table(source: Source, name: str) -> None:
+    """Refuse to pair under another name where roles or queues may go by the one that is lost."""
+    if name != source.name and name in conf.current().sources:
+        raise Conflict(
+            f"sources.{name} has the same threads as the source {source}. Give the store and its "
+            f"`server` in one table, [sources.{source}]."
+        )
+
+
+def _as_server_of_a_store(
+    actor: Actor, url: str, name: str, headers: Mapping[str, str] | None
+) -> Source | None:
+    """The source whose store this server writes to, with that server. None if there is none."""
+    server = _server_given(url, headers)
+    known = pairing.source_served_by(server.url)
+    if known and pairing.is_read_by_api(known):
+        return None
+    if (source := known or pairing.source_written_by(server)) is None:
+        return None
+    _require_one_table(source, name)
+    return pair(actor=actor, source=source, server=url, headers=headers)
+
+
+def pair(
+    *, actor: Actor, source: Source, server: str, headers: Mapping[str, str] | None = None
+) -> Source:
+    """Have a source's decisions go through the server that writes to its store."""
+    # As for attaching: an admin of one source may not have the server open what they name.
+    require(actor, Permission.ADMINISTER)
+    pairing.require_pairable(source)
+    reached = _server_given(server, headers)
+    if (other := pairing.source_served_by(reached.url)) and other != source:
+        raise Conflict(f"{reached.url} is already attached, as {other.name!r}. Remove that first.")
+    if source.server_url and Server.of(source) == reached:
+        return source
+    if not other:
+        _require_no_live_run(source)
+    with pairing.store_of(source) as store:
+        pairing.require_same(source, store, reached)
+    columns = reached.columns() | {"address": source.address}
+    return _readdress(actor, source, columns, server=reached.url)
+
+
+def _read_from_store(actor: Actor, source: Source, name: str, columns: dict[str, Any]) -> Source:
+    """Have a source that was read through its server's API go on with that server's store.
+
+    It keeps its threads, reviews and decisions. The stored bytes replace the JSON, which stays as
+    revisions.
+    """
+    if not pairing.is_read_by_api(source):
+        raise Conflict(f"{source.server_url} is already the server of {source} ({source.address}).")
+    _require_one_table(source, name)
+    _require_no_live_run(source)
+    return _readdress(actor, source, columns | {"cursor": {}}, server=source.server_url)
+
+
+def _require_no_live_run(source: Source) -> None:
+    if Run.objects.filter(thread__source=source, live=True, status__in=Run.UNSETTLED).exists():
+        raise Conflict(f"{source} has a run that is not finished or settled.")
 
 
 def _require_own_name(name: str, shown: str, relatives: list[Source]) -> None:
@@ -205,6 +302,18 @@ def note_on_copy(source: Source) -> str:
         f"{source} is a copy of the store of {original}. It is read-only, so that a run that "
         "waits in both is not resumed twice."
     )
+
+
+def note_on_server(source: Source) -> str:
+    """Which server carries out the decisions on a store, or that one must be named."""
+    if source.server_url and not pairing.is_read_by_api(source):
+        return f"{source} is read from its store, and its runs go through {source.server_url}."
+    if source.owner and not source.read_only:
+        return (
+            f"The store of {source} is {source.owner}'s, so its reviews can be decided only "
+            "through that server. Name it with --server URL."
+        )
+    return ""
 
 
 def _readdress(actor: Actor, source: Source, columns: dict[str, Any], **details: Any) -> Source:
@@ -234,8 +343,7 @@ def move_source(
         raise Invalid(f"{source} is of the kind {kind}, so it cannot move to {shown}.")
     if (same := location.source()) and same != source:
         raise Conflict(f"{shown} is already attached, as {same.name!r}.")
-    if Run.objects.filter(thread__source=source, live=True, status__in=Run.UNSETTLED).exists():
-        raise Conflict(f"{source} has a run that is not finished or settled.")
+    _require_no_live_run(source)
     _require_known_threads(source, location)
     # The variable stays in use if it already names the new place.
     kept = source.url_env and without_password(os.environ.get(source.url_env, "")) == shown
@@ -264,6 +372,8 @@ def change_source(
         raise Invalid(f"A source has no setting named {min(unknown)!r}.")
     if settings.get("hand_over") and not source.capabilities.live:
         raise Invalid(f"No application runs the threads of {source}, so none could take decisions.")
+    if settings.get("hand_over") and source.server_url:
+        raise Invalid(f"The server of {source} resumes its runs, so none is handed over.")
     with transaction.atomic():
         now = Source.objects.select_for_update(no_key=True).get(pk=source.pk)
         changed = {name: value for name, value in settings.items() if getattr(now, name) != value}
@@ -289,8 +399,7 @@ def remove_source(*, actor: Actor, source: Source, keep_logs: bool = False) -> N
     from timetravel.threads.logs.actions import remove_lines_of  # sync need not load the readers
 
     require(actor, Permission.ADMINISTER, source)
-    if Run.objects.filter(thread__source=source, live=True, status__in=Run.UNSETTLED).exists():
-        raise Conflict(f"{source} has a run that is not finished or settled.")
+    _require_no_live_run(source)
     experiments = Thread.objects.filter(source__origin=source)
     if Run.objects.filter(thread__in=experiments, status=Run.Status.RUNNING).exists():
         raise Conflict(f"{source} has an experiment that is running. Cancel it, or let it end.")
@@ -354,6 +463,7 @@ def attach_configured(name: str, config: conf.SourceConfig) -> None:
             name=name,
             schema=config.schema_name,
             url_env=config.url_env,
+            server=config.server if address != config.server else "",
             headers=configured_headers(config),
         )
         _apply_options(source, config)

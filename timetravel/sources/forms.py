@@ -100,6 +100,10 @@ class SettingsForm(Form):
         label="Hand decisions over: its application takes them from the feed and resumes by itself",
         required=False,
     )
+    resume_as_own_user = forms.BooleanField(
+        label="Resume other users' runs as its own user, whom the graphs' nodes then see",
+        required=False,
+    )
     follow_deletions = forms.BooleanField(
         label="Erase threads here when they are deleted there", required=False
     )
@@ -125,6 +129,12 @@ class SettingsForm(Form):
 class MoveForm(_PlaceForm):
     address = forms.CharField(label="Its new address", widget=_AddressInput())
     schema = forms.CharField(label="Its schema there", required=False)
+
+
+class PairForm(_PlaceForm):
+    server = forms.CharField(
+        label="Its server's URL", widget=_AddressInput("http://127.0.0.1:2026")
+    )
 
 
 class RemoveForm(Form):

@@ -44,6 +44,11 @@ class AttachSerializer(BodySerializer):
     address = serializers.CharField(help_text="A SQLite path, or a database's or server's URL.")
     name = serializers.CharField(default="", allow_blank=True)
     schema = serializers.CharField(default="", allow_blank=True)
+    server = serializers.CharField(
+        default="",
+        allow_blank=True,
+        help_text="The Agent Server or Aegra that writes to the store.",
+    )
     headers = serializers.DictField(
         child=serializers.CharField(),
         default=dict,

@@ -24,6 +24,7 @@ from timetravel.archive.status import unfinished_threads
 from timetravel.archive.writer import Overtaken, read_generations, write_rows
 from timetravel.errors import SourceError, TimetravelError, first_line
 from timetravel.formats.rows import CheckpointRow, Row
+from timetravel.formats.served import is_scratch
 from timetravel.models import Checkpoint, Source, Thread, Write
 
 from .agent_servers.graphs import GraphWatch
@@ -167,6 +168,7 @@ class Sync:
             self._copy_or_skip(group, None)
 
     def _groups(self, threads: list[tuple[str, int]]) -> list[list[str]]:
+        threads = [thread for thread in threads if not is_scratch(thread[0])]
         return list(batches(threads, GROUP_THREADS if self.store.exact else 1, GROUP_CHECKPOINTS))
 
     def _differing(self) -> tuple[dict[str, int], dict[str, int]]:
@@ -253,6 +255,7 @@ class Sync:
 
     def _copy_once(self, thread_ids: Sequence[str], since: Any) -> None:
         expected = read_generations(self.source, thread_ids)
+        keys = self.store.outside_keys(thread_ids)
         present: dict[str, set[Slot]] = defaultdict(set, {name: set() for name in thread_ids})
         batch: list[Row] = []
         size = 0
@@ -264,6 +267,7 @@ class Sync:
                 whole=thread_ids if last else (),
                 expected=expected,
                 present=present if last and since is None else None,
+                keys=keys if last else None,
             )
             expected.update(written.generations)
             self._result.checkpoints += written.checkpoints

@@ -21,7 +21,8 @@ from timetravel.reviews.context import NO_GRAPHS
 from . import actions, uploads
 from .backends import open_source
 from .backends.base import Store
-from .forms import AttachForm, MoveForm, RemoveForm, SettingsForm, UploadForm
+from .forms import AttachForm, MoveForm, PairForm, RemoveForm, SettingsForm, UploadForm
+from .pairing import is_read_by_api
 from .watcher import SAVE_INTERVAL
 
 
@@ -44,6 +45,10 @@ class SourceCard:
     @property
     def on_network(self) -> bool:
         return "://" in self.source.address
+
+    @property
+    def may_have_server(self) -> bool:
+        return self.source.capabilities.live and not is_read_by_api(self.source)
 
     @cached_property
     def served(self) -> list[str]:
@@ -74,6 +79,7 @@ class SourceCard:
         return {
             "settings": SettingsForm.showing(self.source, self.graphs),
             "move": MoveForm(initial={"schema": self.source.schema}, auto_id=False),
+            "pair": PairForm(initial={"server": self.source.server_url}, auto_id=False),
             "remove": RemoveForm(auto_id=False),
         }
 
@@ -131,6 +137,8 @@ def _attach(request: Request, typed: dict[str, Any]) -> HttpResponse:
     known = set(Source.objects.values_list("pk", flat=True))
     source = actions.attach(actor=request.actor, **typed)
     again = "was already attached. It now uses the address and credentials that you gave."
+    if source.server_url and not is_read_by_api(source):
+        again = f"is read from {source.address}, and its runs go through {source.server_url}."
     messages.success(request, f"{source} {again if source.pk in known else 'is attached.'}")
     if note := actions.note_on_copy(source):
         messages.warning(request, note)
@@ -177,6 +185,10 @@ def change(request: Request, key: int) -> HttpResponse:
             place = MoveForm(request.POST).require_valid()
             moved = actions.move_source(actor=request.actor, source=source, **place)
             messages.success(request, f"{source} now reads from {moved.address}.")
+        elif action == "pair":
+            server = PairForm(request.POST).require_valid()
+            paired = actions.pair(actor=request.actor, source=source, **server)
+            messages.success(request, f"The runs of {source} now go through {paired.server_url}.")
         elif action == "remove":
             if RemoveForm(request.POST).require_valid()["confirm"] != source.name:
                 raise Conflict("Nothing was removed. Type the source's name to confirm.")

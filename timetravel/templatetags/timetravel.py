@@ -224,7 +224,7 @@ def why_queued(run: Run) -> dict[str, list[str]]:
     """What keeps any worker from taking the run. A hand-over waits for its application instead."""
     if run.status != Run.Status.QUEUED or run.kind == Run.Kind.HANDOVER:
         return {"problems": []}
-    graphs = [run.graph] if run.graph else []
+    graphs = [run.graph] if run.graph and not run.thread.source.server_url else []
     return {"problems": list(worker_problems(processes(), graphs, queues=["runs"]))}
 
 
@@ -233,6 +233,12 @@ def cancel_hint(run: Run) -> str:
     """What cancelling does to a node that is running. An application's own is never killed."""
     if run.status != Run.Status.RUNNING or not run.started_at or run.kind == Run.Kind.HANDOVER:
         return ""
+    if run.on_server:
+        return format_html(
+            "<small>{}</small>",
+            "Cancelling has the server stop the run at once. Somebody then has to find out whether "
+            "its node had its effect.",
+        )
     return format_html(
         "<small>A cancelled run has {} to finish its node. After that it is killed, and somebody "
         "has to find out whether the node had its effect.</small>",

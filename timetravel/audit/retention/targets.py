@@ -19,7 +19,7 @@ from timetravel.formats.english import counted
 from timetravel.models import LogLine, Source, Tag, Thread
 from timetravel.threads.logs.fields import key_names
 
-from .trimming import why_untouchable
+from .trimming import why_thread_untouchable
 
 NOT_PREVIEWED = "It was not among those that the preview would erase. Preview again to erase it."
 _SALT = "timetravel.erasure"
@@ -208,7 +208,7 @@ def _obstacle_to(family: list[Thread], *, in_store: bool) -> str:
     source = family[0].source
     if source.capabilities.is_store and (source.read_only or conf.read_only()):
         return f"The archive is the store of {source}, and it is read-only."
-    return why_untouchable(source) if in_store and has_store_copy(family[0]) else ""
+    return why_thread_untouchable(family[0]) if in_store and has_store_copy(family[0]) else ""
 
 
 def has_store_copy(thread: Thread) -> bool:

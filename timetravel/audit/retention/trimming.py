@@ -21,6 +21,7 @@ from timetravel.conf import StoreRetention
 from timetravel.errors import Conflict, Invalid, SourceError, TimetravelError
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Key, Row
 from timetravel.models import Source, Thread, Trim
+from timetravel.runs.served.limits import why_behind_its_server
 from timetravel.runs.store_jobs import Trimmer, open_trimmer
 from timetravel.sources.backends import address_of, open_source
 from timetravel.sources.backends.base import Damaged, Store
@@ -36,6 +37,10 @@ _RETRY_DAYS = 1
 _CHANGED = "It changed meanwhile."
 USES_DELTAS = "It uses a DeltaChannel, which its saver cannot trim."
 _MAY_BE_PAUSED = "It was written by LangGraph 0.1 or 0.2, where a pause can read as done."
+_SERVERS = (
+    "An Agent Server or Aegra keeps it, and nothing is removed behind that server's back. Delete "
+    "threads through the server, or give them a TTL there."
+)
 _ONLY_DELETES = (
     "The saver of {} cannot trim. It can only delete, which ends the conversation: "
     'set action = "delete" if that is what you want.'
@@ -46,6 +51,8 @@ def why_untouchable(source: Source) -> str:
     """Why nothing may be removed from this source's store, if so."""
     if not source.capabilities.synced:
         return f"{source} has no attached store."
+    if source.server_url or source.owner:
+        return _SERVERS
     if not source.capabilities.can_erase:
         return f"timetravel cannot delete from the store of {source}. Use its own tools for that."
     if conf.read_only() or source.read_only:
@@ -53,7 +60,15 @@ def why_untouchable(source: Source) -> str:
     return f"{source} is paused." if source.paused else ""
 
 
+def why_thread_untouchable(thread: Thread) -> str:
+    """As `why_untouchable`, for one thread: its own checkpoints may show that a server runs it."""
+    return why_untouchable(thread.source) or (_SERVERS if why_behind_its_server(thread) else "")
+
+
 def trimmer_for(source: Source) -> AbstractContextManager[Trimmer]:
+    open_source(source).close()  # notes an owner, if the source was not read since an upgrade
+    if source.owner:
+        raise Conflict(_SERVERS)
     return open_trimmer(address_of(source).target, source.schema)
 
 
@@ -205,6 +220,8 @@ class _Trimming:
             self.tally.add(len(leaving), writes, proof.size_of(leaving))
 
     def _check(self, thread: Thread) -> None:
+        if why_behind_its_server(thread):
+            raise Conflict(_SERVERS)
         if self.whole and any(shape.get("legacy") for shape in thread.shapes.values()):
             raise Conflict(_MAY_BE_PAUSED)
         if not self.whole and delta_names(metadata_of(thread)):

@@ -28,8 +28,15 @@ from timetravel.runs.graphs.registry import unsaved_graph
 from timetravel.runs.jobs import build_job
 from timetravel.runs.process import GraphFailed, NeedsThread, RunnerProcess
 from timetravel.runs.store_jobs import require_writable
-from timetravel.sources.actions import address_given, configured_address, configured_headers
+from timetravel.sources.actions import (
+    address_given,
+    configured_address,
+    configured_headers,
+    note_on_server,
+)
+from timetravel.sources.agent_servers.connection import Server
 from timetravel.sources.backends import address_of, open_source
+from timetravel.sources.pairing import is_read_by_api
 
 # "ok", "note" or "FIX", and the line that explains it.
 Diagnosis = tuple[str, str]
@@ -62,18 +69,23 @@ class Command(base.Command):
             source = sources.get(name)
             try:
                 if address := name in tables and configured_address(name, tables[name]):
-                    headers = configured_headers(tables[name])
+                    is_paired = tables[name].server not in ("", address)
+                    headers = {} if is_paired else configured_headers(tables[name])
                     address_given(address, headers).open(tables[name].schema_name).close()
                     if source and source.url_env and source.url_env == tables[name].url_env:
                         address_of(source)  # the variable must still lead to its store
                 elif source is None:
                     raise Invalid("it is not attached, and its table gives no address.")
-                elif source.capabilities.synced:
+                if source and source.capabilities.synced:
                     open_source(source).close()
+                if source and source.server_url and not is_read_by_api(source):
+                    address_given(source.server_url, Server.of(source).headers).open().close()
             except TimetravelError as error:
                 yield "FIX", f"source {name}: {error}"
                 continue
             yield "ok", f"source {name} can be read"
+            if source and (note := note_on_server(source)):
+                yield "ok" if source.server_url else "note", note
             if source and source.threads.filter(encrypted=True, unreadable_count__gt=0).exists():
                 yield "FIX", f"source {name} is encrypted. Set {KEY_VARIABLE} to its key."
             elif source and (count := source_counts(source).unreadable):
@@ -144,6 +156,7 @@ class Command(base.Command):
         waiting = Review.objects.oldest_first().work().values("thread__source")
         opened = kinds_where(lambda kind: kind.has_saver)
         resumed = Source.objects.filter(kind__in=opened, read_only=False, hand_over=False)
+        resumed = resumed.filter(server_url="", owner="")
         for source in resumed.filter(pk__in=waiting):
             names = found.graphs[source.pk] & by_name.keys()
             try:

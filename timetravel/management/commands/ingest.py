@@ -14,7 +14,7 @@ from timetravel.errors import Invalid, SourceError
 from timetravel.formats.english import counted
 from timetravel.management import base
 from timetravel.models import Source
-from timetravel.sources.actions import attach, move_source, note_on_copy
+from timetravel.sources.actions import attach, move_source, note_on_copy, note_on_server
 from timetravel.sources.agent_servers.connection import ServerError
 from timetravel.sources.backends import parse_address
 from timetravel.sources.sync import sync_source
@@ -36,7 +36,10 @@ class Command(base.Command):
     def check_input(self, options: dict[str, Any]) -> None:
         if options["move"] and not options["name"]:
             raise Invalid("Say with --name which source has moved.")
-        check_store(options["store"], options["schema"], base.named_headers(options))
+        if options["move"] and options["server"]:
+            raise Invalid("Move the store first, and then give it with --server.")
+        headers = base.named_headers(options)
+        check_store(options["store"], options["schema"], {} if options["server"] else headers)
 
     def run(self, **options: Any) -> None:
         place = {"address": options["store"], "schema": options["schema"]}
@@ -44,13 +47,13 @@ class Command(base.Command):
         if options["move"]:
             source = move_source(actor=SHELL, source=source_named(options["name"]), **place)
         else:
-            source = attach(actor=SHELL, name=options["name"], **place)
+            source = attach(actor=SHELL, name=options["name"], server=options["server"], **place)
             if note := note_on_copy(source):
                 self.note(note)
         self.stdout.write(sync_with_progress(source, full=options["full"]))
         source.refresh_from_db()
-        if source.blind_spots:
-            self.note(source.blind_spots)
+        for line in filter(None, (source.blind_spots, note_on_server(source))):
+            self.note(line)
         if source.error:  # the rest was archived, but a script must not take it for all
             raise SourceError(source.error)
 

@@ -21,7 +21,7 @@ from timetravel.monitoring.notifications.channels import endpoint_problems
 from timetravel.reviews.checks import policy_problems
 from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runs.cluster import broker_url, require_alone
-from timetravel.sources.actions import attach, attach_configured
+from timetravel.sources.actions import attach, attach_configured, note_on_server
 from timetravel.sources.backends import parse_address
 
 from .ingest import check_store, sync_with_progress
@@ -46,6 +46,10 @@ def _configure(name: str, table: conf.SourceConfig) -> None:
 def _stores_in(options: dict[str, Any]) -> dict[str, dict[str, str]]:
     """Each store that is named, with its headers. Those are one server's, and go to no other."""
     stores, headers = options.get("stores", ()), base.named_headers(options)
+    if options.get("server"):
+        if len(stores) != 1:
+            raise Invalid("--server is for one store, so name exactly one.")
+        return {stores[0]: headers}
     servers = {store for store in stores if parse_address(store).columns()}
     if headers and len(servers) != 1:
         raise Invalid(
@@ -55,13 +59,16 @@ def _stores_in(options: dict[str, Any]) -> dict[str, dict[str, str]]:
     return {store: headers if store in servers else {} for store in stores}
 
 
-def attach_all(stores: Mapping[str, Mapping[str, str]] | None = None) -> list[Source]:
+def attach_all(
+    stores: Mapping[str, Mapping[str, str]] | None = None, server: str = ""
+) -> list[Source]:
     """Apply the tables of `timetravel.toml`, and attach and return the stores that are named."""
     tables = conf.current().sources
     for name, table in tables.items():
         _configure(name, table)
     named = (stores or {}).items()
-    sources = [attach(actor=SHELL, address=store, headers=headers) for store, headers in named]
+    attached = [attach(actor=SHELL, address=at, server=server, headers=sent) for at, sent in named]
+    sources = list({source.pk: source for source in attached}.values())  # a pair is one source
     for source in sources:
         if source.name in tables:
             _configure(source.name, tables[source.name])
@@ -88,7 +95,7 @@ class Command(base.Command):
             broker_url()
         base.named_graphs(options)
         for store, headers in _stores_in(options).items():
-            check_store(store, "", headers)
+            check_store(store, "", {} if options["server"] else headers)
 
     def run(self, **options: Any) -> None:
         if options["read_only"]:
@@ -99,12 +106,12 @@ class Command(base.Command):
                 self._serve_pages(listener, options)
                 return
             require_alone()
-            for source in attach_all(_stores_in(options)):
+            for source in attach_all(_stores_in(options), options["server"]):
                 if not source.paused:
                     self.note(sync_with_progress(source))
                     source.refresh_from_db()
-                    if source.blind_spots:
-                        self.note(source.blind_spots)
+                    for line in filter(None, (source.blind_spots, note_on_server(source))):
+                        self.note(line)
             kept = str(conf.home())
             if os.environ.get("TIMETRAVEL_DATABASE_URL"):
                 kept = "the database of TIMETRAVEL_DATABASE_URL"
@@ -128,7 +135,9 @@ class Command(base.Command):
             with with_lease("starting"):
                 self._greet(url)
 
-        server.serve_pages(listener, web_process(lambda: attach_all(_stores_in(options))), ready)
+        server.serve_pages(
+            listener, web_process(lambda: attach_all(_stores_in(options), options["server"])), ready
+        )
 
     def _greet(self, url: str, *, always_link: bool = False) -> None:
         if secret := first_admin_link(always=always_link):
@@ -148,7 +157,9 @@ class Command(base.Command):
 
         def ready() -> None:
             sources = Source.objects.filter(origin=None)
-            if not specs and {bool(s.hand_over or s.server_url) for s in sources} != {True}:
+            if not specs and {bool(s.hand_over or s.server_url or s.owner) for s in sources} != {
+                True
+            }:
                 self.note(NO_GRAPHS)
             graphs = Catalog().usable
             for one in {one.path: one for graph in graphs for one in graph.interpreters}.values():

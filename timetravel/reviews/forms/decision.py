@@ -46,14 +46,20 @@ class DecisionForm:
         self, context: ReviewContext, data: Data | None = None, earlier: Earlier | None = None
     ) -> None:
         data, source = data or {}, context.thread.source
-        allowed = partial(may_edit, context.review)
+        self._context = context
         self._source, self._start = source, earlier.proposal if earlier else Proposal()
         self.asks = context.review.kind == Review.Kind.INTERRUPT
         self.answer = answer_form_for(context, data, earlier) if self.asks else None
         fields = _with_edits(context.fields, self._start.edits)
         argument = _with_edits(context.argument, self._start.argument_edits)
-        self.inputs = inputs_for("edits", fields, data, source, allowed)
-        self.argument = inputs_for("argument_edits", argument, data, source, allowed)
+        self.inputs = inputs_for("edits", fields, data, source, self._may_edit)
+        self.argument = inputs_for(
+            "argument_edits", argument, data, source, partial(self._may_edit, argument=True)
+        )
+
+    def _may_edit(self, name: str, *, argument: bool = False) -> bool:
+        obstacle = self._context.why_not_editable(name, argument=argument)
+        return may_edit(self._context.review, name) and not obstacle
 
     @property
     def editable(self) -> bool:

@@ -137,7 +137,7 @@ def enqueue(actor: Actor, preview: ActionPreview, *, live: bool, **fields: Any) 
         kind=Run.Kind.OPERATION,
         live=live,
         thread=thread,
-        graph=str(preview.review_context.match.graph),
+        graph=preview.review_context.graph_name,
         review=review,
         request=request,
     )

@@ -12,6 +12,7 @@ from timetravel.audit.events import Actor
 from timetravel.formats.messages import is_conversation
 from timetravel.formats.rows import Key
 from timetravel.models import Experiment, Review, Thread
+from timetravel.runs.served.limits import why_no_action
 
 from .actions import errors_at_head, failed_with
 from .definitions import Action, ActionRequest
@@ -61,10 +62,12 @@ def step_offers(actor: Actor, history: ArchivedHistory, steps: Steps, key: Key) 
     thread = history.thread
     if not _operates(actor, thread):
         return []
-    heads, obstacle, offers = history.standing.heads, why_not_live(thread), []
+    heads, not_live, offers = history.standing.heads, why_not_live(thread, history), []
     if key in heads:
         ns = {"ns": key.ns} if key.ns else {}
+        obstacle = not_live or why_no_action(thread.source, Action.EDIT)
         offers.append(Offer("Edit the live state…", _url(thread, Action.EDIT, **ns), obstacle))
+    obstacle = not_live or why_no_action(thread.source, Action.ROLLBACK)
     if key == thread.head and thread.standing == Thread.Standing.DONE:
         values = history.state(key).values
         chats = {name for name, value in values.items() if is_conversation(value)}

@@ -21,6 +21,7 @@ from timetravel.formats.rows import Key
 from timetravel.formats.status import Stop
 from timetravel.formats.tasks import Task
 from timetravel.models import Decision, Operation, Review, Run, Thread
+from timetravel.runs.served.limits import why_behind_its_server, why_no_action
 from timetravel.runs.unfinished import Work, WorkProgress, decision_stands, unfinished_work
 
 from .definitions import Action
@@ -29,7 +30,7 @@ MOVED = "The thread has changed since it was previewed. Look at it again."
 _WAITS = "A review is waiting on this thread. Only deciding it moves the run on."
 
 
-def why_not_live(thread: Thread) -> str:
+def why_not_live(thread: Thread, history: ArchivedHistory | None = None) -> str:
     """Why nothing may be written to this thread's store, or an empty string."""
     source = thread.source
     if not source.capabilities.can_resume:
@@ -40,7 +41,9 @@ def why_not_live(thread: Thread) -> str:
         return f"The source {source} is read-only."
     if conf.read_only():
         return "This server was started with --read-only."
-    return "This thread was deleted at its source." if thread.deleted_at else ""
+    if thread.deleted_at:
+        return "This thread was deleted at its source."
+    return why_behind_its_server(thread, history)
 
 
 def names_of(tasks: list[Task]) -> list[str]:
@@ -172,7 +175,9 @@ class Position:
 
     def require_possible(self, action: str, key: Key) -> None:
         """Refuse an action that cannot be done. `key` is a rollback's target or the edited head."""
-        if reason := why_not_live(self.thread):
+        if reason := why_not_live(self.thread, self.history) or why_no_action(
+            self.thread.source, action
+        ):
             raise Invalid(reason)
         if self.standing.problem:
             raise Invalid(f"The live head cannot be read: it is {self.standing.problem.reason}.")

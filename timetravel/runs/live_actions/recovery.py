@@ -30,6 +30,7 @@ from timetravel.reviews.policies import apply_policies, require_reviewer_of
 from timetravel.reviews.validation import NO_ANSWER, Proposal, check_storable
 from timetravel.reviews.warnings import calls_were_edited
 from timetravel.runs.queue import IdempotencyKey
+from timetravel.runs.served.limits import why_behind_its_server
 from timetravel.runs.unfinished import Work, last_decision
 
 from . import approvals
@@ -82,8 +83,10 @@ class Recovery:
     @property
     def left_to_others(self) -> str:
         """Who has to act where timetravel may not write to the store, or an empty string."""
-        if not (reason := why_not_live(self.thread)):
+        if not (reason := why_not_live(self.thread, self.position.history)):
             return ""
+        if reason == why_behind_its_server(self.thread, self.position.history):
+            return reason
         who = "Whoever runs the application can resume the thread there, or start a new turn."
         source = self.thread.source
         if not source.capabilities.synced or source.hand_over:

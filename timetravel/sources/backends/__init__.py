@@ -73,4 +73,9 @@ def address_of(source: Source) -> Address:
 
 
 def open_source(source: Source) -> Store:
-    return address_of(source).open(source.schema)
+    """Open an attached source's store, and note which server owns that."""
+    store = address_of(source).open(source.schema)
+    if store.owner != source.owner:
+        source.owner = store.owner
+        Source.objects.filter(pk=source.pk).update(owner=store.owner)
+    return store

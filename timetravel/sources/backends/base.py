@@ -56,6 +56,8 @@ class Store(ABC):
     # as each thread's count, and its threads are read one by one.
     exact = True
     schema = ""
+    # The name of the server whose own tables are beside the checkpoints, if one's are.
+    owner = ""
     # What to name its source, if the store knows better than its address.
     default_name = ""
 
@@ -106,6 +108,14 @@ class Store(ABC):
     @abstractmethod
     def rows(self, thread_ids: Sequence[str], since: Any) -> Generator[Row, None, None]:
         """The threads' changed rows, from one snapshot, a page at a time."""
+
+    def outside_keys(self, thread_ids: Sequence[str]) -> dict[str, dict[str, Any]]:
+        """The threads' business keys that its `owner` keeps outside their checkpoints."""
+        return {}
+
+    def breakpoints_of(self, run_id: str) -> dict[str, Any] | None:
+        """The breakpoints that one of its `owner`'s runs was given, or None if it does not tell."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Disconnect, if a connection is kept between reads."""

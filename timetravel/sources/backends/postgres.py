@@ -18,6 +18,7 @@ from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, Row, Write
 from timetravel.formats.spans import MAX_VALUE_BYTES
 from timetravel.models.kinds import Capabilities
 
+from . import aegra_tables
 from .base import Address, Backend, Cursor, Damaged, Gone, ScanRange, Store, row_order
 
 # Transaction IDs wrap around, so a cursor this far behind can no longer be compared.
@@ -30,12 +31,13 @@ _DAMAGE = ("22", "54", "XX")
 _MISSING = re.compile(r'(database|schema|relation) ".*" does not exist')
 
 LAYOUTS = """
-SELECT n.nspname, c.relname, n.nspname = ANY(current_schemas(false)), array_agg(a.attname::text)
+SELECT n.nspname, c.relname, n.nspname = ANY(current_schemas(false)), array_agg(a.attname::text),
+    has_table_privilege(c.oid, 'SELECT')
 FROM pg_class c
 JOIN pg_namespace n ON n.oid = c.relnamespace
 JOIN pg_attribute a ON a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
 WHERE c.relname = ANY(%s) AND c.relkind IN ('r', 'p')
-GROUP BY n.nspname, c.relname
+GROUP BY n.nspname, c.relname, c.oid
 ORDER BY array_position(current_schemas(false), n.nspname), n.nspname
 """
 # A table gets a new file when it is restored, truncated or rewritten.
@@ -48,7 +50,7 @@ WHERE n.nspname = %s AND c.relname = ANY(%s)
 CHANGED_THREADS = """
 SELECT thread_id, sum(n)::int FROM (
     SELECT thread_id, 1 AS n FROM {checkpoints} WHERE {changed}
-    UNION ALL SELECT thread_id, 0 FROM {writes} WHERE {changed}
+    UNION ALL SELECT thread_id, 0 FROM {writes} WHERE {changed} {aegra_changes}
 ) AS changed GROUP BY thread_id
 """
 # New rows mostly land at a table's end, which Postgres 14 and later can read alone.
@@ -213,15 +215,18 @@ class PostgresStore(Store):
 
     def _read_layout(self, wanted: str) -> None:
         columns: dict[str, dict[str, set[str]]] = {}
-        on_path = []
-        for schema, table, visible, names in self._db.execute(LAYOUTS, [list(TABLES)]):
+        on_path, readable = [], set()
+        layouts = self._db.execute(LAYOUTS, [[*TABLES, *aegra_tables.COLUMNS]])
+        for schema, table, visible, names, may_read in layouts:
             columns.setdefault(schema, {})[table] = set(names)
+            if may_read:
+                readable.add((schema, table))
             if visible:
                 on_path.append(schema)
         stores = [
             schema
             for schema, tables in columns.items()
-            if len(tables) == len(TABLES) and {"thread_id", "checkpoint"} <= tables["checkpoints"]
+            if tables.keys() >= set(TABLES) and {"thread_id", "checkpoint"} <= tables["checkpoints"]
         ]
         usual = [schema for schema in on_path if schema in stores][:1] or stores
         found = [schema for schema in stores if schema == wanted] if wanted else usual
@@ -235,6 +240,11 @@ class PostgresStore(Store):
         self.schema = found[0]
         self.shallow = "checkpoint_id" not in columns[self.schema]["checkpoints"]
         self._has_task_path = "task_path" in columns[self.schema]["checkpoint_writes"]
+        tables = columns[self.schema]
+        self.owner = aegra_tables.NAME if aegra_tables.are_among(tables) else ""
+        self._reads_aegra = bool(self.owner) and readable >= {
+            (self.schema, table) for table in aegra_tables.COLUMNS
+        }
 
     def _sql(self, template: str, since: int | None = None, threads: Sequence[str] = ()) -> Any:
         changed = f"age(xmin) <= age('{since % 2**32}'::xid)" if since is not None else "true"
@@ -252,7 +262,10 @@ class PostgresStore(Store):
             "type": TYPE,
             "blob": BLOB,
         }
-        return sql.SQL(template).format(
+        changes = aegra_tables.CHANGES if self._reads_aegra and since is not None else ""
+        return sql.SQL(template.replace("{aegra_changes}", changes)).format(
+            aegra_threads=sql.Identifier(self.schema, "thread"),
+            aegra_runs=sql.Identifier(self.schema, "runs"),
             checkpoints=sql.Identifier(self.schema, "checkpoints"),
             blobs=sql.Identifier(self.schema, "checkpoint_blobs"),
             writes=sql.Identifier(self.schema, "checkpoint_writes"),
@@ -327,6 +340,20 @@ class PostgresStore(Store):
             checkpoints = self._paged(self._sql(CHECKPOINTS, since, thread_ids), _checkpoint)
             writes = self._paged(self._sql(WRITES, since, thread_ids), _write)
             yield from heapq.merge(checkpoints, writes, key=row_order)
+
+    def outside_keys(self, thread_ids: Sequence[str]) -> dict[str, dict[str, Any]]:
+        if not self._reads_aegra:
+            return {}
+        with self._transaction():
+            found = self._db.execute(self._sql(aegra_tables.KEYS, None, thread_ids))
+            return {thread_id: aegra_tables.keys_in(*parts) for thread_id, *parts in found}
+
+    def breakpoints_of(self, run_id: str) -> dict[str, Any] | None:
+        if not self._reads_aegra:
+            return None
+        with self._transaction():
+            found = self._db.execute(self._sql(aegra_tables.BEHAVIOR), [run_id]).fetchone()
+            return aegra_tables.breakpoints_in(found and found[0])
 
     def _paged(self, query: Any, build: Any) -> Iterator[Row]:
         """A query's rows. Each page is sized by the last, since a row can be megabytes."""
