@@ -1,15 +1,22 @@
 import datetime as dt
 import json
+import operator
 import re
 import uuid
 from collections import deque
+from dataclasses import dataclass
 from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
+from typing import Annotated, NewType, NotRequired, TypedDict
 from xml.etree import ElementTree
 
 import pytest
+from langgraph.checkpoint.serde._msgpack import SAFE_MSGPACK_METHODS, SAFE_MSGPACK_TYPES
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.graph import START, StateGraph
 from langgraph.types import Send
-from pydantic import SecretStr
+from pydantic import BaseModel, SecretStr
 
 from tests.experiments.suites import shop
 from tests.experiments.support import ENGINEER
@@ -25,6 +32,7 @@ from timetravel.formats.portable import from_tree, masked_tree, to_tree
 from timetravel.formats.rows import Encoded
 from timetravel.formats.values import MASK
 from timetravel.models import AuditEntry
+from timetravel.runner.classes import SAFE, require_allowed
 
 SERDE = JsonPlusSerializer()
 # Written by the first release that had suites. It must run for as long as version 1 is read.
@@ -90,6 +98,48 @@ def test_a_file_imports_no_class_beyond_the_strict_list(runner):
     case["stored"]["checkpoints"][0]["checkpoint"]["channel_values"]["receipt"] = named
     assert "names the class fractions:Fraction, which is neither" in runner.run(case, []).problem
     assert "names the class" not in runner.run(case, ["fractions:Fraction"]).problem
+
+
+def test_the_safe_types_are_those_of_langgraphs_strict_mode():
+    names = {":".join(parts) for parts in SAFE_MSGPACK_TYPES}
+    assert names | {"{}:{}.{}".format(*parts) for parts in SAFE_MSGPACK_METHODS} == SAFE
+
+
+class Grade(Enum):
+    A = "a"
+
+
+Mark = NewType("Mark", Grade)
+
+
+@dataclass
+class Part:
+    grade: Mark
+
+
+class Kit(BaseModel):
+    parts: dict[str, list[Part]]
+    inner: "Kit | None" = None
+
+
+class Stock(TypedDict):
+    kits: NotRequired[Annotated[list[Kit], operator.add]]
+    share: Fraction
+
+
+def test_a_file_may_name_the_records_and_enums_of_a_schema_but_no_method_of_theirs():
+    builder = StateGraph(Stock).add_node("count", lambda state: None)
+    graph = builder.add_edge(START, "count").compile()
+
+    def check(name, **more):
+        require_allowed(graph, {"stored": [{"$class": name, "as": "value", **more}]}, [])
+
+    for kind in (Grade, Part, Kit):
+        check(f"{__name__}:{kind.__name__}")
+    with pytest.raises(Invalid, match="fractions:Fraction, which is neither"):
+        check("fractions:Fraction")
+    with pytest.raises(Invalid, match=r"Kit\.parse_file, which is neither"):
+        check(f"{__name__}:Kit", method="parse_file", **{"as": "method"})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
