@@ -38,6 +38,10 @@ _OWN_METADATA = frozenset(
     {"source", "step", "parents", "writes", "counters_since_delta_snapshot", "run_id"}
     | {"thread_id", "thread_ts", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
 )
+_NOBODY = (
+    *(("created_by", "system"), ("user_display_name", "Anonymous User")),
+    *(("user_id", "anonymous"), ("owner", "anonymous")),
+)
 
 
 def is_trigger(channel: str) -> bool:
@@ -69,3 +73,8 @@ def application_metadata(metadata: dict[str, object]) -> dict[str, object]:
         and isinstance(value, str | int | float)
         and not key.startswith(("__", "langgraph_", "timetravel_", "ls_"))
     }
+
+
+def is_servers_own(key: str, value: object) -> bool:
+    """Whether this is metadata that a server adds for its own use, and so no business key."""
+    return key in ("run_attempt", "thread_name") or value == "" or (key, value) in _NOBODY

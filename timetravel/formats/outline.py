@@ -78,6 +78,8 @@ class Outline:
     def __post_init__(self) -> None:
         self.parent = Key(self.key.ns, self.parent_id) if self.parent_id else None
         self.given = channels.application_metadata(self.metadata)
+        if self.listing:
+            self.given = {k: v for k, v in self.given.items() if not channels.is_servers_own(k, v)}
 
     @property
     def step(self) -> int | None:

@@ -16,11 +16,13 @@ from .compat import Graph
 from .context import open_to_read
 from .fields import editable_fields, levels
 from .fork import run_fork
+from .json_rows import as_shown
 from .link import WorkerLink
 from .loader import LoadedGraph
 from .protocol.cases import Observation, job_of
 from .protocol.forks import GUARDED, SAFE, BlockedCall, ForkJob, names_node
 from .protocol.setup import SETUP
+from .values import equal
 
 
 async def run_case(
@@ -28,20 +30,21 @@ async def run_case(
 ) -> Observation:
     """With `allowed`, the case is from a file, and names no other class that is not safe."""
     job, saved = job_of(case), list[Row]()
+    assert job.start is not None
+    start, baseline = RowHistory(job.checkpoints, ()).outline(job.start), case["baseline"]["values"]
     async with AsyncExitStack() as stack:
         graph = await open_to_read(loaded, job.as_origin(), stack)
         if allowed is not None:
             require_allowed(graph, case, allowed)
         unknown = _unknown_names(graph, case)
+        meant = as_shown(graph, baseline) if start and start.listing else {}
 
     outcome = await run_fork(loaded, job, link, lambda offers: saved.extend(r for r, _ in offers))
     shared = ("traceback", "first_values", "values", "effects", "notes", "code", "left_running")
     seen = Observation(**{name: getattr(outcome, name) for name in shared})
     seen.unclassified, seen.unsure_context = outcome.unclassified, outcome.unsure_context
     seen.needs_setup = bool(outcome.unclassified) or outcome.field == SETUP
-    assert job.start is not None
     seen.visited, seen.not_entered = outcome.path, outcome.not_entered
-    start = RowHistory(job.checkpoints, ()).outline(job.start)
     if start and start.sends and any(f["kind"] in ("empty", "missing") for f in case["faults"]):
         seen.notes.append("The next nodes were sent their own arguments, which have no fault.")
     if outcome.blocked:
@@ -52,6 +55,9 @@ async def run_case(
         seen.error = outcome.error
         _trace(seen, job, job.start, saved, outcome.ending or "error")
         seen.problem = _vacuous(unknown, seen)
+        # A value that a server's JSON only writes in another form has not drifted.
+        now = seen.trace.values if seen.trace else {}
+        now |= {k: baseline[k] for k in meant.keys() & now.keys() if equal(meant[k], now[k])}
     return seen
 
 

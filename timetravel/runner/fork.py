@@ -23,6 +23,7 @@ from .context import Supplies, gather_supplies, open_to_read, open_to_run, requi
 from .event_loops import work_and_close
 from .fields import levels
 from .guards import Guard, Memory, unclassified_in
+from .json_rows import Restoration
 from .loader import LoadedGraph
 from .protocol.forks import ForkEnding, ForkJob, ForkOutcome
 from .protocol.jobs import Gate
@@ -84,9 +85,9 @@ class _ForkRun:
             outcome.unsure_context = error.unsure
 
     async def _work(self, run: bool) -> None:
-        job, outcome = self.job, self.outcome
         patches.install(*patches.EXPERIMENTS)
         graph, branch, memory, supplies = await self._prepare()
+        job, outcome = self.job, self.outcome
         guard = Guard(graph, job, memory, branch.saver.serde)
         self.stack.enter_context(patches.interceptor.using(guard))
         self.stack.enter_context(patches.task_hook.using(guard.node))
@@ -119,6 +120,9 @@ class _ForkRun:
     async def _prepare(self) -> tuple[Graph, Branch, Memory, Supplies]:
         loaded, job, stack = self.loaded, self.job, self.stack
         graph = await open_to_read(loaded, job.as_origin(), stack, job.fork)
+        restoration = Restoration(graph, job)
+        self.job = job = restoration.job()
+        self.outcome.notes += restoration.notes
         branch = load_branch(graph, job)
         memory = Memory.load(job.memory, branch.saver.serde)
         memory = memory.for_fork(job.start.checkpoint_id) if job.start else memory

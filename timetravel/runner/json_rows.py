@@ -159,25 +159,26 @@ class Restoration:
             value = _update(fields[name].type, self._serde.loads_typed(stored), name)
             return Encoded(*self._serde.dumps_typed(value))
 
-        def as_shown(state: Any) -> Any:
-            """Arguments are compared in plain form, and a server may write a date otherwise."""
-            values = dict(state) if isinstance(state, dict) else {}
-            for name in values.keys() & fields.keys():
-                if not fields[name].messages:
-                    with suppress(Misfit):
-                        values[name] = shown(Restorer().value(fields[name].type, state[name], name))
-            return values or state
-
         is_node = recording.kind == "node"
         if step.get(UNROUTED) and _chooses_route(graph, recording):
             raise Unknowable("where it went on to is not known")
         return replace(
             recording,
-            arguments=as_shown(recording.arguments) if is_node else recording.arguments,
+            arguments=as_shown(graph, recording.arguments) if is_node else recording.arguments,
             writes=[(name, write(name, stored)) for name, stored in recording.writes],
-            state=as_shown(recording.state),
+            state=as_shown(graph, recording.state),
             step=step,
         )
+
+
+def as_shown(graph: Graph, state: Any) -> Any:
+    """A state's JSON in the plain form of its real values. A server writes a date otherwise."""
+    values, fields = dict(state) if isinstance(state, dict) else {}, editable_fields(graph)
+    for name in values.keys() & fields.keys():
+        if not fields[name].messages:
+            with suppress(Misfit):
+                values[name] = shown(Restorer().value(fields[name].type, state[name], name))
+    return values or state
 
 
 def _refused(reason: str) -> Invalid:

@@ -58,7 +58,7 @@ def test_an_agents_thread_works_as_any_other(archive, server):
     for query in ({"q": "dented kettle"}, {"key": "customer=C-9"}, {"graph": "agent"}):
         (listed,) = api.get("threads/", **query)[1]["results"]
         assert (listed["thread_id"], listed["lossless"]) == (agent, False)
-    assert listed["metadata"]["order_id"] == "ORD-7"
+    assert listed["metadata"].keys() == {"assistant_id", "customer", "graph_id", "order_id"}
     assert "Refunded 900 cents" in str(api.get(f"threads/{found.pk}/conversation/"))
     assert "'tools'" in str(api.get(f"threads/{found.pk}/blame/", field="messages"))
     viewer, url = signed_in("viewer"), found.get_absolute_url()
