@@ -22,7 +22,8 @@ from timetravel.pages import step_url
 from timetravel.sources.actions import attach
 from timetravel.sources.sync import sync_source
 from timetravel.threads.actions import mark_complaint
-from timetravel.threads.timeline import WINDOW, Timeline, lay_out
+from timetravel.threads.timeline import WINDOW, Timeline
+from timetravel.threads.tracks import lay_out
 from timetravel.threads.views.detail import TABS
 
 

@@ -36,7 +36,17 @@ SPOKEN = frozenset({HUMAN, REPLY, CALL, RESULT, HANDS_OVER, SUBAGENT, FAILED, DE
 _WIDTH, _BRIEF = 140, 48
 _MAX_MESSAGES, _MAX_VALUES, _MAX_PARTS, _MAX_TASKS = 5, 5, 4, 5
 _MAX_VALUE_BYTES = 4000
-_SHOWN = ("role", "type", "name", "content", "status", "tool_calls", "invalid_tool_calls")
+_SHOWN = (
+    "role",
+    "type",
+    "name",
+    "content",
+    "status",
+    "tool_calls",
+    "invalid_tool_calls",
+    "function_call",
+)
+_NOT_PLAIN = ("name", "tool_calls", "invalid_tool_calls", "function_call", "additional_kwargs")
 _OLD_CALLS = {"tool_calls", "function_call"}
 _SAVED = "__previous__"  # what the functional API keeps between calls
 _NAMES = {"__end__": "result", channels.ROOT: "state", channels.START: "input"}
@@ -320,8 +330,18 @@ def _tell(
         if left_out := len(every) - len(shown):
             story.lines.append(Line(MORE, "", f"{left_out:,} of its messages are left out here"))
     for message in shown:
-        if masked := _masked(message, name, masks):
+        if line := _plain_line(message, name, masks):
+            story.lines.append(line)
+        elif masked := _masked(message, name, masks):
             story.lines += at_most(list(_lines_of(masked, message, nodes, masks)), _MAX_MESSAGES)
+
+
+def _plain_line(message: Message, name: str, masks: Masks) -> Line | None:
+    """A quicker way to the line of a message that is only text, as most are."""
+    fields, kind = message.fields, {"human": HUMAN, "ai": REPLY}.get(message.role)
+    if kind is None or not isinstance(message.content, str) or any(map(fields.get, _NOT_PLAIN)):
+        return None
+    return Line(kind, "", one_line(masks.value(message.content, (name, "content")), _WIDTH))
 
 
 def _is_from_a_person(message: Message) -> bool:

@@ -3,9 +3,12 @@
 Token usage is read in each provider's spelling, as `formats.chat` reads the messages themselves.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from operator import is_
 from typing import Any
 
 from timetravel.accounts.masking import masks_for
@@ -31,9 +34,11 @@ from timetravel.formats.rows import Key
 from timetravel.formats.values import Unreadable, same
 from timetravel.models import Checkpoint
 
-from .states import ABSENT, WriteScan, read_field
+from .states import WriteScan
 
 _MAX_NESTING = 10
+# How many turns from its call a result is looked for, beyond those that are shown.
+_NEIGHBOURS = 4
 MAX_DECODED_BYTES = 8 * 2**20
 _SPELLINGS = (
     ("input_tokens", "output_tokens"),
@@ -110,53 +115,84 @@ class Conversation:
     """A list of messages. `key` is an enclosing graph's step, if a subgraph has none."""
 
     key: Key
+    masks: Masks
     name: str = ""
     fields: list[str] = field(default_factory=list)
-    turns: list[Turn] = field(default_factory=list)
     count: int = 0
     removed: int = 0
     step_usage: Usage = field(default_factory=Usage)
     thread_usage: Usage = field(default_factory=Usage)
     note: str = ""
     problem: Unreadable | None = None
+    # The messages, not yet masked, with the marks of their positions.
+    _items: list[Any] = field(default_factory=list)
+    _marks: dict[int, str] = field(default_factory=dict)
+    # The positions of all but tools' results, which show under their calls.
+    starts: list[int] = field(default_factory=list)
+
+    @property
+    def turns(self) -> list[Turn]:
+        return self.window(None, self.count)[0]
+
+    def take(self, items: list[Any], marks: dict[int, str]) -> None:
+        self._items, self._marks = items, marks
+        roles = (fields.get("role") or fields.get("type") for fields in map(fields_of, items))
+        self.starts = [at for at, role in enumerate(roles) if role != "tool" or not at]
 
     def window(self, before: int | None, size: int) -> tuple[list[Turn], int, int]:
-        """The last turns before a position, and how many turns lie earlier and later."""
-        end = sum(1 for turn in self.turns if before is None or turn.index < before)
+        """The last turns before a position, masked, and how many turns lie earlier and later.
+
+        Only they and their neighbours are read, so a long chat takes no longer than a short one.
+        """
+        edges, total = [*self.starts, len(self._items)], len(self.starts)
+        end = total if before is None else bisect_left(self.starts, before)
         start = max(0, end - size)
-        return self.turns[start:end], start, len(self.turns) - end
+        first, last = edges[max(0, start - _NEIGHBOURS)], edges[min(total, end + _NEIGHBOURS)]
+        read = _turns(self.masks.value(self._items[first:last], (self.name,)), self._marks, first)
+        turns = [turn for turn in read if edges[start] <= turn.index < edges[end]]
+        for call in (call for turn in turns for call in turn.calls):
+            # Arguments that were stored as JSON text may have spelt a secret with escapes.
+            call.request = replace(call.request, arguments=self.masks.value(call.request.arguments))
+        return turns, start, total - end
 
 
 def conversation_at(
-    history: ArchivedHistory, selected: Checkpoint, name: str = "", masks: Masks | None = None
+    history: ArchivedHistory,
+    selected: Checkpoint,
+    name: str = "",
+    masks: Masks | None = None,
+    *,
+    with_total: bool = True,
 ) -> Conversation:
-    """The masked chat at a step. `name` chooses among several lists of messages."""
+    """The chat at a step. `name` chooses among several lists of messages.
+
+    The thread's usage takes reading all its writes, so it is left out unless `with_total`.
+    """
     masks = masks or masks_for(history.thread.source)
     key, state, fields = _nearest_chat(history, selected)
     if not fields:
         lost = state.values.get("messages")
         problem = state.problem or (lost if isinstance(lost, Unreadable) else None)
-        return Conversation(key, thread_usage=_thread_usage(history, (), []), problem=problem)
+        usage = _thread_usage(history, (), [])
+        return Conversation(key, masks, thread_usage=usage, problem=problem)
     name = name if name in fields else fields[0]
     items = state.values[name]
-    found = Conversation(key, name, fields, count=len(items), note=state.notes.get(name, ""))
+    found = Conversation(key, masks, name, fields, len(items), note=state.notes.get(name, ""))
     marks: dict[int, str] = {}
     if key == selected.key and name in selected.summary.get("changed", ()):
         parent = Key(selected.ns, selected.parent_id)
-        before = read_field(history, parent, name).value if selected.parent_id else ABSENT
+        before = history.state(parent).values.get(name) if selected.parent_id else None
         marks, found.removed = _compare(before if isinstance(before, list) else [], items)
     if masks.hides((name,)):
         found.note = "These messages are masked."
     else:
-        found.turns = _turns(masks.value(items, (name,)), marks)
-    for call in (call for turn in found.turns for call in turn.calls):
-        # Arguments that were stored as JSON text may have spelt a secret with escapes.
-        call.request = replace(call.request, arguments=masks.value(call.request.arguments))
+        found.take(items, marks)
     # What a run is given as input was paid for elsewhere.
     if selected.summary.get("nodes") != ["__start__"] and selected.origin != "input":
         found.step_usage = add_up(items[index] for index, mark in marks.items() if mark == "new")
-    at_hand = [item for other in fields for item in state.values[other]]
-    found.thread_usage = _thread_usage(history, fields, at_hand)
+    if with_total:
+        at_hand = [item for other in fields for item in state.values[other]]
+        found.thread_usage = _thread_usage(history, fields, at_hand)
     return found
 
 
@@ -204,11 +240,12 @@ def _compare(before: list[Any], after: list[Any]) -> tuple[dict[int, str], int]:
         message = read_message(item)
         return (message.id, "") if message and message.id else ("", ascii(item))
 
+    shared = sum(takewhile(bool, map(is_, before, after)))  # `ViewedHistory` decodes them once
     earlier = defaultdict(list)
-    for item in before:
+    for item in before[shared:]:
         earlier[identity(item)].append(item)
     marks = {}
-    for index, item in enumerate(after):
+    for index, item in enumerate(after[shared:], shared):
         if not (twins := earlier[identity(item)]):
             marks[index] = "new"
         elif (twin := twins.pop(0)) != item and not same(twin, item):
@@ -216,10 +253,10 @@ def _compare(before: list[Any], after: list[Any]) -> tuple[dict[int, str], int]:
     return marks, sum(map(len, earlier.values()))
 
 
-def _turns(items: list[Any], marks: dict[int, str]) -> list[Turn]:
+def _turns(items: list[Any], marks: dict[int, str], first: int) -> list[Turn]:
     turns = []
     waiting: dict[str, list[AnsweredCall]] = defaultdict(list)
-    for index, item in enumerate(items):
+    for index, item in enumerate(items, first):
         turn = _turn(index, item, marks.get(index, ""))
         # An ID may be used again, so a result answers the latest message that asked with it.
         for call in reversed(turn.calls):

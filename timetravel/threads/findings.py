@@ -293,7 +293,7 @@ def _growth(steps: Steps) -> Iterator[Finding]:
     jumps = []
     for step in steps.values():
         parent = steps.get(step.parent)
-        before, after = (found.summary.get("size", 0) if found else 0 for found in (parent, step))
+        before, after = parent.summary.get("size", 0) if parent else 0, step.summary.get("size", 0)
         if has_grown(before, after):
             jumps.append((before, after, step))
     for before, after, step in jumps[:_MAX_EACH]:

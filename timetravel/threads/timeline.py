@@ -1,4 +1,4 @@
-"""The rows of a thread's timeline, with its branches in columns as in a git graph.
+"""The rows of a thread's timeline, grouped by turn.
 
 It reads derived columns of the archive only, never a stored value. Unless all are asked for, the
 checkpoints that tell nothing are folded away: see `_is_quiet`, and `Row.must_show` for exceptions.
@@ -8,14 +8,12 @@ import datetime as dt
 import logging
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from itertools import count, islice, pairwise
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 from django.db.models import Q, QuerySet
-from django.utils.safestring import SafeString, mark_safe
 from django.utils.text import Truncator
 
 from timetravel.archive.history import Step, Steps
@@ -41,11 +39,9 @@ from timetravel.reviews.receipts import decisions_of
 
 from .logs.links import LineLink, link_lines
 from .story import MAX_VALUES, Phrase, own_nodes, phrase_of, stories_of, values_in
+from .tracks import NO_COLUMNS, Track, draw_track, lay_out
 
-_MAX_COLUMNS = 8  # further branches share the last column
-_STEP, _MARGIN, _DOT_Y, _BEND_Y = 14, 10, 17, 34
-_NONE, _FIRST = frozenset[int](), frozenset({0})
-WINDOW = 80
+WINDOW = 60
 _LONG_WAIT = 60
 MAX_LINES = 500
 _MAX_OFFSHOOTS = 8
@@ -63,23 +59,6 @@ _GRAVE = {
     story.ANSWER,
 }
 _ORIGINS = {"input": "Input", "update": "Edit", "fork": "Fork"}
-
-
-@dataclass(frozen=True, slots=True)
-class Track:
-    """What to draw beside one row. `column` is None where lines only pass by."""
-
-    above: frozenset[int]
-    below: frozenset[int]
-    column: int | None = None
-    forks: frozenset[int] = frozenset()
-
-    @property
-    def columns(self) -> int:
-        return min(max([0, self.column or 0, *self.above, *self.below]) + 1, _MAX_COLUMNS)
-
-
-_STRAIGHT = Track(_FIRST, _FIRST, 0)
 
 
 @dataclass(slots=True)
@@ -319,7 +298,7 @@ class Timeline:
             if waited := sum(seconds for seconds in waits if seconds >= _LONG_WAIT):
                 row.waited = duration(waited)
             if not shown and not group[0].track.above and not row.idle:
-                row.track = replace(row.track, above=_NONE)
+                row.track = replace(row.track, above=NO_COLUMNS)
             shown.append(row)
         self.rows = shown
 
@@ -393,7 +372,7 @@ class Timeline:
             if timed and seconds is not None and seconds < _LONG_WAIT:
                 row.took = duration(seconds)
             if point.gap or row.waited or row.idle:
-                row.wait_drawing = _drawing(Track(row.track.above, row.track.above), columns)
+                row.wait_drawing = draw_track(Track(row.track.above, row.track.above), columns)
             if point.origin == "update" and point.summary.get("run") in names:
                 row.note = f"by {names[point.summary['run']]}"
             elif point.parent_id and point.parent not in self._steps and not point.gap:
@@ -404,11 +383,11 @@ class Timeline:
             outside = row.turn or point.origin in _ORIGINS
             dot = "head" if row.is_head else "outside" if outside else ""
             dot += " failed" if point.tool_errors or "raised" in point.summary else ""
-            row.drawing = _drawing(row.track, columns, dot)
+            row.drawing = draw_track(row.track, columns, dot)
             if row.decisions or row.outside or row.operations:
-                row.passing_drawing = _drawing(Track(row.track.below, row.track.below), columns)
+                row.passing_drawing = draw_track(Track(row.track.below, row.track.below), columns)
             for offshoot in row.offshoots:
-                offshoot.drawing = _drawing(offshoot.track, columns, "outside")
+                offshoot.drawing = draw_track(offshoot.track, columns, "outside")
 
     def _namespaces_before(self) -> set[str]:
         """The graphs that began before the window."""
@@ -521,48 +500,6 @@ def title_in(thread: Thread, step: Step | Checkpoint) -> str:
     return _title_of(step.origin, step.summary)
 
 
-def lay_out(nodes: Sequence[tuple[str, str]], head: str) -> dict[str, Track]:
-    """The track of each of `nodes`: IDs with their parents', oldest first.
-
-    Column 0 leads to the head.
-    """
-    if len(nodes) > 1 and nodes[-1][0] == head and all(a[0] == b[1] for a, b in pairwise(nodes)):
-        ends = {nodes[0][0]: Track(_NONE, _FIRST, 0), head: Track(_FIRST, _NONE, 0)}
-        return {node: _STRAIGHT for node, _ in nodes} | ends
-    position = {node: index for index, (node, _) in enumerate(nodes)}
-    parents = {
-        node: parent for node, parent in nodes if position.get(parent, len(nodes)) < position[node]
-    }
-    children = defaultdict(list)
-    for node, parent in parents.items():
-        children[parent].append(node)
-    live, step = set(), head if head in position else None
-    while step is not None:
-        live.add(step)
-        step = parents.get(step)
-    live_from = min(map(position.__getitem__, live), default=0)
-
-    tracks: dict[str, Track] = {}
-    awaited: dict[str, int] = {}  # the column that runs down to each child still to come
-
-    def free(*taken: int) -> int:
-        return next(column for column in count(1) if column not in {*awaited.values(), *taken})
-
-    for index, (node, _) in enumerate(nodes):
-        above = frozenset(awaited.values())
-        column = awaited.pop(node, None)
-        if column is None:
-            # A line whose start is not stored may use column 0 if it is a single, earlier step.
-            column = 0 if node in live or (index < live_from and not children[node]) else free()
-        forks = set()
-        for rank, child in enumerate(sorted(children[node], key=lambda child: child not in live)):
-            goes_on = rank == 0 and (child in live or node not in live)
-            awaited[child] = column if goes_on else free(column)
-            forks |= set() if goes_on else {awaited[child]}
-        tracks[node] = Track(above, frozenset(awaited.values()), column, frozenset(forks))
-    return tracks
-
-
 def _is_at(operation: Operation, step: Step) -> bool:
     """Whether it made this checkpoint, or ran nodes from it."""
     if operation.action in Operation.RUNS_NODES:
@@ -597,26 +534,4 @@ def _arrange(steps: Steps, head: str) -> Iterator[_PlacedStep]:
             yield from inside(point.key, 1, Track(track.below, track.below))
     # Subgraph checkpoints whose caller is not stored still have to show.
     for point in [*strays, *(point for group in nested.values() for point in group)]:
-        yield _PlacedStep(point, 1, Track(_NONE, _NONE))
-
-
-@lru_cache(maxsize=256)
-def _drawing(track: Track, columns: int, dot: str = "") -> SafeString:
-    parts = []
-    for column in track.above | track.below:
-        css, x = f"branch-{min(column, _MAX_COLUMNS - 1)}", _x(column)
-        top = 0 if column in track.above else _BEND_Y if column in track.forks else _DOT_Y
-        bottom = "100%" if column in track.below else _DOT_Y
-        parts.append(f'<line class="{css}" x1="{x}" y1="{top}" x2="{x}" y2="{bottom}"/>')
-        if column in track.forks:
-            curve = f"M{_x(track.column or 0)} {_DOT_Y}Q{x} {_DOT_Y} {x} {_BEND_Y}"
-            parts.append(f'<path class="{css}" d="{curve}"/>')
-    if track.column is not None:
-        css = f"dot branch-{min(track.column, _MAX_COLUMNS - 1)} {dot}"
-        parts.append(f'<circle class="{css}" cx="{_x(track.column)}" cy="{_DOT_Y}" r="4.5"/>')
-    width = _x(columns - 1) + _MARGIN
-    return mark_safe(f'<svg width="{width}" aria-hidden="true">{"".join(parts)}</svg>')
-
-
-def _x(column: int) -> int:
-    return _MARGIN + _STEP * min(column, _MAX_COLUMNS - 1)
+        yield _PlacedStep(point, 1, Track(NO_COLUMNS, NO_COLUMNS))

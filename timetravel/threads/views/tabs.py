@@ -41,7 +41,8 @@ _MAX_BLOCKS = 30
 _MAX_IMAGE_CHARS = 700_000
 # Not SVG, which is a document.
 _EMBEDDED = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
-_WINDOW = 30
+_WINDOW, _BRIEF_WINDOW = 30, 10
+_LONG_THREAD = 60
 _MAX_CALLS = 25
 _SPEAKERS = {
     "human": "Human",
@@ -145,25 +146,29 @@ def blame_panel(
 def conversation_panel(
     history: ArchivedHistory, selected: Checkpoint, query: QueryDict, masks: Masks
 ) -> dict[str, Any]:
-    found = conversation.conversation_at(history, selected, query.get("field", ""), masks)
+    # A long thread opens with less, so that it opens as quickly as any.
+    brief = not query.get("tab") and history.thread.checkpoint_count > _LONG_THREAD
+    name = query.get("field", "")
+    found = conversation.conversation_at(history, selected, name, masks, with_total=not brief)
     links, before = _Links(query, "conversation"), query.get("before", "")
     position = int(before[:9]) if before.isdecimal() and int(before[:9]) else None
-    turns, earlier, later = found.window(position, _WINDOW)
+    turns, earlier, later = found.window(position, _BRIEF_WINDOW if brief else _WINDOW)
 
     def blame(reference: str = "", **more: object) -> str:
         return links.to(found.key, "blame", field=found.name, message=reference, **more)
 
     def window_to(end: int) -> str:
-        index = found.turns[end].index if end < len(found.turns) else ""
+        index = found.starts[end] if end < len(found.starts) else ""
         return links.to(selected.key, field=found.name, before=index)
 
     return {
         "chat": found,
+        "total_url": brief and links.to(selected.key, field=found.name),
         "borrowed": found.key != selected.key,
         "lists": [(name, links.to(selected.key, field=name)) for name in found.fields],
         "bubbles": [_bubble(turn, blame, masks) for turn in turns],
         "earlier": earlier and {"count": earlier, "url": window_to(earlier)},
-        "later": later and {"count": later, "url": window_to(earlier + len(turns) + _WINDOW)},
+        "later": later and {"count": later, "url": window_to(len(found.starts) - later + _WINDOW)},
         "first_url": earlier > _WINDOW and window_to(_WINDOW),
         "list_blame_url": blame(),
         "state_url": links.to(selected.key, "state"),
