@@ -115,7 +115,8 @@ class _AsStored(GenerateJsonSchema):
     """Names a model's fields as they are stored, and so edited: by alias only if it saves so."""
 
     def _get_alias_name(self, field: Any, name: str) -> str:
-        alias = field.get("serialization_alias") if self._config.serialize_by_alias else None
+        by_alias = getattr(self._config, "serialize_by_alias", False)  # from pydantic 2.11 on
+        alias = field.get("serialization_alias") if by_alias else None
         return str(alias or name)
 
 
