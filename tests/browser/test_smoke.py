@@ -28,7 +28,7 @@ def test_a_reviewer_finds_a_thread_corrects_it_and_the_application_sees_it_finis
     enter(page, dashboard, app)
     page.keyboard.press("/")
     page.keyboard.type("transfer-1\n")
-    expect(page.locator(".step .name")).to_have_text(["Input", "Start", "assess"])
+    expect(page.locator(".step .name")).to_have_text(["Start", "assess"])
     expect(page.locator(".step[aria-current]")).to_contain_text("live head")
     page.locator(".step", has_text="Start").click()
     expect(page.locator("#step")).to_contain_text("0.91")

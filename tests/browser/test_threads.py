@@ -25,8 +25,8 @@ def test_an_order_number_leads_to_the_stale_look_up_in_three_actions(page, dashb
     for _ in range(3):
         page.keyboard.press("ArrowRight")
     expect(heading).to_have_text("Step 7 · draft_reply")
-    page.get_by_label("Playback position").fill("1")
-    expect(heading).to_have_text("Step 0 · Start")
+    page.get_by_label("Playback position").fill("0")
+    expect(heading).to_have_text("Step 0 · Turn 1")
     page.get_by_label("Jump to a step").select_option("before:calculate_refund")
     expect(heading).to_have_text("Step 3 · look_up_rate")
     page.get_by_label("Complaint reference").fill("CASE-9")

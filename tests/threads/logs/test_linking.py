@@ -2,7 +2,6 @@ import datetime as dt
 import time
 
 import pytest
-from django.db.models import Q
 
 from tests.support import bank
 from tests.support.api import Api
@@ -234,6 +233,5 @@ def test_the_first_row_of_a_timelines_window_has_the_lines_of_its_node(app, sync
     *_, classify, price, _ = thread.checkpoint_set.order_by("checkpoint_id")
     during = classify.time + (price.time - classify.time) / 2
     load(jsonl({"message": "stale", "thread_id": "t-1", "time": during}))
-    window = timeline.Timeline(thread, steps_of(thread), thread.head)
-    window.add_lines(Q())
+    window = timeline.Timeline(thread, steps_of(thread), thread.head, lines=lines_of(thread))
     assert [(row.title, len(row.lines)) for row in window.rows] == [("price", 1), ("pay", 0)]
