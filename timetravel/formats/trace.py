@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from . import channels
+from .decoder import decode
 from .history import History, open_levels, read_state
 from .outline import Outline
 from .rows import Key
@@ -72,24 +73,30 @@ def written_values(history: History, key: Key) -> dict[str, Any]:
     return dict(plain(values))
 
 
-def _first_questions(key: Key, task: Task) -> list[Any]:
+def _first_questions(key: Key, task: Task, step: list[Task]) -> list[Any]:
     """A node's later question is stored over its first, which is then None: not known."""
     counts = range(1, len(task.answers) + 2)
     later = {interrupt_id(key.ns, task.name or "", task.id or "", count) for count in counts}
-    hidden = _asked_again(task)
+    hidden = _asked_again(task, step)
     questions = [None if hidden or q.id in later else plain(q.value) for q in task.interrupts]
     return questions or [None]
 
 
-def _asked_again(task: Task) -> bool:
+def _asked_again(task: Task, step: list[Task]) -> bool:
     """Whether a task put a second question. Old versions give all of its questions one ID.
 
-    Its last answer may not be stored, but each one takes a place before its outputs.
+    Its last answer may not be stored with it. But each one takes a place before its outputs, or
+    in the oldest versions is found among the `step`'s writes of no task.
     """
     if not task.finished:
         return len(task.answers) > (task.error is not None)
     outputs = [write.idx for write in task.writes if write.channel not in channels.CONTROL_WRITES]
-    return max(len(task.answers), min(outputs)) > 1
+    if max(len(task.answers), min(outputs)) > 1:
+        return True
+    given = (t.write_to(channels.RESUME) for t in step if t.id == channels.NULL_TASK)
+    last = next((plain(decode(write.value)) for write in given if write), None)
+    alone = sum(bool(other.interrupts) for other in step) == 1
+    return alone and last is not None and any(plain(answer) != last for answer in task.answers)
 
 
 class _Walk:
@@ -168,7 +175,7 @@ class _Walk:
             if inside and name in called:
                 continue  # what stopped its subgraph is stored on the task as well
             if task.interrupts or task.answers:
-                trace.questions += _first_questions(key, task)
+                trace.questions += _first_questions(key, task, self.history.tasks(key))
                 self._end("question")
             elif task.error is not None and not went_on and not task.write_to(channels.HANDLED):
                 trace.errors += [] if task.error.startswith("CancelledError") else [task.error]
