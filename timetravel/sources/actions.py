@@ -10,7 +10,7 @@ import os
 import re
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from django.db import IntegrityError, transaction
@@ -52,6 +52,7 @@ class Location:
     @classmethod
     def of(cls, address: Address, store: Store) -> "Location":
         identity = hashlib.sha256(store.identity().encode(errors="replace")).hexdigest()
+        address = replace(address, default_name=store.default_name or address.default_name)
         return cls(address, store.schema, identity, store.server())
 
     @classmethod

@@ -55,11 +55,11 @@ class _PlaceForm(Form):
 
 class AttachForm(_PlaceForm):
     address = forms.CharField(
-        label="A SQLite path on the server, a Postgres URL, or an Agent Server's URL",
+        label="A SQLite path on the server, or the URL of Postgres, MongoDB or an Agent Server",
         widget=_AddressInput("postgresql://user:password@host/database"),
     )
     name = forms.CharField(required=False)
-    schema = forms.CharField(label="Postgres schema", required=False)
+    schema = forms.CharField(label="Schema, or MongoDB database", required=False)
     action = forms.CharField(required=False)
 
 

@@ -103,6 +103,8 @@ class Sync:
         began = time.monotonic()
         scan = self.store.scan_range({} if full else self.cursor)
         result.unchanged = scan.unchanged
+        while not scan.unchanged and self.store.is_scanning(scan.since):
+            self._glance()
         changed = [] if scan.unchanged else list(self.store.changed_threads(scan.since))
         result.scan_seconds = time.monotonic() - began
         self._restored = scan.may_be_older or self.store.was_replaced(self.cursor, scan.cursor)
@@ -128,14 +130,17 @@ class Sync:
 
     def glance(self) -> Synced:
         """Between runs, copy what is cheap to find. The cursor stays, so nothing depends on it."""
-        self._result = result = Synced()
+        self._result = Synced()
+        self._glance()
+        return self._result
+
+    def _glance(self) -> None:
         running = self.source.threads.filter(standing=Thread.Standing.PENDING)
         names = list(running.order_by("-updated_at").values_list("thread_id", flat=True)[:GLANCED])
         began = time.monotonic()
         changed = self.store.glance(names)
-        result.scan_seconds = time.monotonic() - began
+        self._result.scan_seconds = time.monotonic() - began
         self._copy_all([(thread_id, 0) for thread_id in changed], self._since)
-        return result
 
     @property
     def error(self) -> str:

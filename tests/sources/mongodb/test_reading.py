@@ -2,14 +2,18 @@
 
 import datetime as dt
 import json
+import re
 import shutil
 import sys
+from urllib.parse import urlsplit
 
 import pytest
 from bson import ObjectId
+from django.db import connection
 from langgraph.checkpoint.mongodb import MongoDBSaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.types import Command, interrupt
+from pymongo.synchronous.srv_resolver import _SrvResolver
 
 from tests.archive.reading import (
     archive_bytes,
@@ -24,8 +28,11 @@ from tests.archive.reading import (
 )
 from tests.archive.test_storage import rebuilt
 from tests.support import bank
+from tests.support.api import Api
 from tests.support.dashboards import wait_for
 from tests.support.mongodb import MongoApplication, on_both_mongodbs, on_mongodb, run_mongod
+from tests.support.reviews import signed_in
+from tests.support.servers import free_port
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.status import derive_outdated
 from timetravel.audit.events import SHELL
@@ -35,6 +42,7 @@ from timetravel.formats.values import plain
 from timetravel.models import Deletion, Review, Revision, Source
 from timetravel.sources.actions import change_source
 from timetravel.sources.backends import parse_address
+from timetravel.sources.backends.mongodb.changes import HashTracker
 from timetravel.sources.sync import sync_source
 
 PASSWORD = "hunter2-planted"
@@ -65,7 +73,7 @@ def test_a_url_is_shown_without_its_secrets_and_asks_no_server():
 def test_without_the_driver_one_line_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pymongo", None)
     with pytest.raises(SourceError, match=r"^MongoDB needs .* 'timetravel-dashboard\[mongodb\]'$"):
-        parse_address("mongodb://127.0.0.1:1").open()
+        parse_address(f"mongodb://127.0.0.1:{free_port()}").open()
 
 
 @on_both_mongodbs
@@ -96,6 +104,56 @@ def test_the_role_read_is_enough_for_an_exact_copy(following, app):
     assert picture(source) == fresh_picture(app.address)
     with pytest.raises(Conflict, match="already attached"):
         ingest(app.address.replace(f"/{app.db.name}?", "/?"), schema=app.db.name, name="again")
+
+
+@on_mongodb
+def test_the_page_and_the_api_attach_it_and_never_show_its_password(archive, app, monkeypatch):
+    app.start("form")
+    url, admin = app.address_as("read", PASSWORD), signed_in("admin")
+    tested = admin.post("/sources/add/", {"address": url, "action": "test"}).text
+    assert "It has 1 thread and 2 checkpoints." in tested
+    refused = admin.post("/sources/add/", {"address": url.replace("hunter2", "wrong")}).text
+    assert "Authentication failed" in refused
+    attached = admin.post("/sources/add/", {"address": url}, follow=True).text
+    assert "MongoDB" in attached
+
+    # A seed list is looked up in the DNS, whose answer is scripted.
+    found = [("127.0.0.1", urlsplit(url).port)]
+    monkeypatch.setattr(_SrvResolver, "get_hosts", lambda self: found)
+    monkeypatch.setattr(_SrvResolver, "get_options", lambda self: None)
+    seeded = re.sub(r"mongodb:(.*)@[^/]*", r"mongodb+srv:\1@db.example.invalid", url)
+    status, reply = Api().post("sources/attach/", {"address": f"{seeded}&tls=false"})
+    assert (status < 300, reply["kind"]) == (True, "mongodb")
+    source = Source.objects.get()
+    assert (source.address[:14], sync_source(source).checkpoints) == ("mongodb+srv://", 2)
+    assert "-planted" not in tested + refused + attached + str(reply) + admin.get("/sources/").text
+    assert PASSWORD.encode() not in archive_bytes()
+
+
+@pytest.mark.parametrize("app", ["mongodb_set"], indirect=True)
+def test_a_replica_set_is_followed_after_a_lost_token_and_with_no_right_to_watch(following, app):
+    app.start("form")
+    sync = following(app.address)
+    app.invoke("form", "t-1", Command(resume="Ada"))
+    sync.cursor["token"] = {"_data": "00"}
+    sync.run(census=False)
+    assert open_reviews() == ["Age?"]
+
+    rights = [
+        {"resource": {"db": app.db.name, "collection": name}, "actions": ["find"]}
+        for name in ("checkpoints", "checkpoint_writes")
+    ]
+    rights.append(
+        {
+            "resource": {"db": app.db.name, "collection": ""},
+            "actions": ["listCollections", "listIndexes"],
+        }
+    )
+    app.db.command("createRole", "narrow", privileges=rights, roles=[])
+    sync = following(app.address_as("narrow", PASSWORD))
+    app.invoke("form", "t-1", Command(resume="36"))
+    sync.run(census=False)
+    assert (open_reviews(), "token" in sync.cursor) == ([], False)
 
 
 @on_both_mongodbs
@@ -169,6 +227,25 @@ def test_between_scans_a_glance_finds_new_threads_and_replaced_questions(followi
     assert picture(sync.source) == fresh_picture(app.address)
 
 
+@on_mongodb
+def test_a_new_pause_does_not_wait_for_a_long_scan(following, app, monkeypatch):
+    app.start("plain", "first")
+    sync, hashing = following(app.address), HashTracker._hash
+
+    def until_the_review_is_open(*arguments):
+        try:
+            wait_for(open_reviews)
+        finally:
+            connection.close()
+        return hashing(*arguments)
+
+    monkeypatch.setattr(HashTracker, "_hash", until_the_review_is_open)
+    app.start("form")
+    sync.run(census=False)
+    assert picture(sync.source) == fresh_picture(app.address)
+    assert sync.run(census=False).unchanged
+
+
 @on_both_mongodbs
 def test_what_expires_is_kept_and_marked_whichever_collection_is_first(following, app):
     app.saver = MongoDBSaver(app.saver.client, app.db.name, ttl=3600)
@@ -239,7 +316,8 @@ def test_other_names_are_found_or_asked_for(archive, app, tmp_path):
         with MongoApplication(app.address, tmp_path, **names) as other:
             other.start("form", team)
         if team == "a":
-            assert ingest(bare).schema == f"{app.db.name}/a/a.writes"
+            first = ingest(bare)
+            assert (first.name, first.schema) == (app.db.name, f"{app.db.name}/a/a.writes")
     with pytest.raises(SourceError, match=r"several sets .*/a/a\.writes.*CHECKPOINTS/WRITES"):
         ingest(bare)
     with pytest.raises(SourceError, match=r"no LangGraph checkpoint collections in '.*/b/typo'"):

@@ -1,6 +1,7 @@
 """Decisions, live actions and erasure on a MongoDB store, through its own saver."""
 
 import asyncio
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
@@ -15,12 +16,14 @@ from langgraph.types import Command
 
 from tests.archive.reading import ingest, thread
 from tests.audit.retention.support import apply, assert_trail_verifies, erase_thread, in_store
+from tests.support.apps import REPOSITORY
 from tests.support.dashboards import Dashboard, wait_for
 from tests.support.mongodb import LossyProxy, on_both_mongodbs, on_mongodb
 from tests.support.reviews import Reviews
 from timetravel.audit.events import SHELL
 from timetravel.audit.seals.actions import seal
 from timetravel.errors import SourceError
+from timetravel.formats import measures
 from timetravel.formats.channels import CLAIM
 from timetravel.runner.checkpoints import address
 from timetravel.runner.savers.stores import open_store
@@ -66,7 +69,8 @@ def test_of_many_claims_under_one_task_id_every_party_reads_back_the_same(app):
 def test_an_edit_is_used_and_the_application_carries_on(reviews):
     app = reviews.app
     indexes = {name: found[1] for name, found in app.rows().items()}
-    assert reviews.carry_out(reviews.pause("transfer"), edits={"amount": "9.5"}).error == ""
+    run = reviews.carry_out(reviews.pause("transfer"), edits={"amount": "9.5"})
+    assert (run.error, measures.load(run.result["measures"])[measures.SAVE].count) == ("", 3)
     review = reviews.pause("nested", "inside")
     assert reviews.carry_out(review, answer=True, edits={"amount": "5"}).error == ""
     first = reviews.pause("form", "form")
@@ -197,17 +201,20 @@ def test_seals_are_verified_against_the_store_and_threads_are_deleted_there(
 
 
 @pytest.mark.parametrize("app", ["mongodb_set"], indirect=True)
-def test_twenty_simultaneous_approvals_in_two_archives_pay_once(app, tmp_path):
-    threads = [f"t-{number}" for number in range(4)]
+def test_twenty_simultaneous_approvals_in_two_archives_pay_once(app, tmp_path, sqlite_template):
+    threads = [f"t-{number}" for number in range(3)]
     for thread_id in threads:
         app.start("approval", thread_id)
-    graphs = app.langgraph_json()
-    folders = [tmp_path / name for name in ("one", "two")]
-    with Dashboard("", folders[0]) as one, Dashboard("", folders[1]) as two:
+    graph = f"{REPOSITORY}/tests/support/bank.py:approval"
+
+    def new_dashboard(name):
+        (folder := tmp_path / name).mkdir()
+        return Dashboard(f"sqlite:///{shutil.copy(sqlite_template, folder / 'archive')}", folder)
+
+    with new_dashboard("one") as one, new_dashboard("two") as two:
 
         def serve(dashboard):
-            dashboard.folder.mkdir()
-            dashboard.serve(app.address, "--graphs", graphs)
+            dashboard.serve(app.address, "--graph", graph)
             made = dashboard.run("token", "create", "tester", "--role", "admin")
             dashboard._token = made.stdout.strip()
             return {found["thread_id"]: found["id"] for found in dashboard.open_reviews()}

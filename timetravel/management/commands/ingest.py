@@ -26,7 +26,11 @@ class Command(base.Command):
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("store", metavar="STORE", help="a SQLite path, or a URL")
         parser.add_argument("--name", default="", help="default: the file's, database's or host's")
-        parser.add_argument("--schema", default="", help="the Postgres schema, if several have one")
+        parser.add_argument(
+            "--schema",
+            default="",
+            help="one of several: a Postgres schema, or MongoDB's DATABASE[/CHECKPOINTS/WRITES]",
+        )
         base.add_header_arguments(parser)
         parser.add_argument("--full", action="store_true", help="compare every row, not just new")
         parser.add_argument(

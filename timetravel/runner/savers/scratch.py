@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -77,7 +77,7 @@ def fill(scratch: _Scratch, job: ThreadJob) -> _Scratch:
         scratch.counts |= any(isinstance(version, int) for version in versions.values())
         held = {name: versions[name] for name in checkpoint["channel_values"] if name in versions}
         parent = address(job.thread_id, row.ns, row.parent_id)
-        scratch.put(parent, checkpoint, plain_metadata(row), held)
+        scratch.put(parent, checkpoint, cast(CheckpointMetadata, plain_metadata(row)), held)
     for write in job.writes:
         rows = scratch.writes[job.thread_id, write.ns, write.checkpoint_id]
         value = (write.value.codec, write.value.data)

@@ -77,6 +77,10 @@ class Store(ABC):
     def changed_threads(self, since: Any) -> Iterator[tuple[str, int]]:
         """Each thread that has changed rows, with how many of them are checkpoints."""
 
+    def is_scanning(self, since: Any) -> bool:
+        """Wait a moment for a scan that runs in the background. While true, glances go on."""
+        return False
+
     def suspect_threads(self, since: Any) -> list[str]:
         """Those that `changed_threads` left out, because they may also have lost rows."""
         return []

@@ -26,7 +26,7 @@ class MongoBackend(Backend):
         if not (scheme := re.match(r"(?i)mongodb(\+srv)?://", text)):
             return None
         url = Url.read(target := scheme[0].lower() + text[scheme.end() :])
-        return Address(self, target, url.shown, url.database or self.kind)
+        return Address(self, target, url.shown, url.database)
 
     def place(self, shown: str) -> str:
         """The database in a URL is only where its user is kept, and a source has its own."""

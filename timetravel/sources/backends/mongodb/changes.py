@@ -204,7 +204,7 @@ class HashTracker(Tracker):
 
     def _sign(self) -> list[Any] | None:
         """Numbers that every write changes. An expiry changes only the count of documents."""
-        stage = {"$collStats": {"latencyStats": {}, "count": {}}}
+        stage: Document = {"$collStats": {"latencyStats": {}, "count": {}}}
         try:
             return [
                 [found["latencyStats"]["writes"]["ops"], found["count"]]
