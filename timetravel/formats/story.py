@@ -87,7 +87,8 @@ def read_changes(history: History, outline: Outline, base: Outline | None, masks
     story, contents = Story(), history.contents(outline.key)
     if contents is None or outline.problem or (base and base.problem):
         return story
-    if outline.origin == "input" and base is None and not outline.fields:
+    # A server's API shows the fields that nothing has written yet, as empty.
+    if outline.origin == "input" and base is None and (outline.listing or not outline.fields):
         story.lines = [] if outline.key.ns else _input(contents.value(channels.START), masks)
         return story
     if outline.origin == "fork":  # it changes nothing, but says where the thread stands again

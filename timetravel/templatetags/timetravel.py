@@ -108,7 +108,9 @@ def show_text(context: Context, text: Any, length: int = 0) -> str:
 def business_keys(thread: Thread) -> list[tuple[str, Any]]:
     """The names and values that a thread is known by, but for masked ones."""
     keys = masks_for(thread.source).value(thread.keys)
-    return [(name, value) for name, value in keys.items() if value != MASK and name != _AGENT_NAME]
+    shown = [(name, value) for name, value in keys.items() if value != MASK and name != _AGENT_NAME]
+    # A list shows only the first few, and a server gives every thread these two.
+    return sorted(shown, key=lambda key: key[0] in ("assistant_id", "graph_id"))
 
 
 @register.simple_tag
