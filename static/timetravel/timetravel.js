@@ -8,61 +8,6 @@ document.addEventListener("keydown", (event) => {
     event.preventDefault();
     byId("search")?.select();
   }
-  // The keys move the slider, so that presses made while a step is loading all count.
-  const play = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-  const modified = event.altKey || event.ctrlKey || event.metaKey || event.shiftKey;
-  const slider = byId("position");
-  if (slider && play && !modified && !event.target.closest("input, textarea, select, pre")) {
-    slider.stepUp(play);
-    slider.dispatchEvent(new Event("input", { bubbles: true }));
-  }
-  // Within the timeline, the arrow keys choose the step above or below.
-  const step = event.target.closest(".step");
-  const move = { ArrowUp: -1, ArrowDown: 1 }[event.key];
-  if (step && move) {
-    const steps = [...document.querySelectorAll(".step")];
-    const neighbour = steps[steps.indexOf(step) + move];
-    event.preventDefault();
-    neighbour?.focus();
-    neighbour?.click();
-  }
-});
-
-// Scrolls the timeline alone, and only when the selection has changed.
-let revealed = null;
-function revealStep() {
-  const step = document.querySelector('.step[aria-current="step"]');
-  if (!step || step.parentElement.id === revealed) return;
-  revealed = step.parentElement.id;
-  const list = byId("steps");
-  const [inner, outer] = [step.getBoundingClientRect(), list.getBoundingClientRect()];
-  if (inner.top < outer.top || inner.bottom > outer.bottom) {
-    list.scrollTop += inner.top - outer.top - outer.height / 2;
-  }
-}
-revealStep();
-
-// Where the slider was put, until the page has caught up with it or something else is chosen.
-let wanted = null;
-let showPanel = false;
-document.addEventListener("input", ({ target }) => {
-  wanted = target.id === "position" ? target.value : null;
-});
-document.addEventListener("click", ({ target }) => {
-  if (target.id !== "position") wanted = null;
-  showPanel = Boolean(target.closest("#findings a"));
-});
-document.addEventListener("htmx:after:swap", () => {
-  revealStep();
-  const slider = byId("position");
-  if (!slider) return;
-  if (wanted === slider.defaultValue) wanted = null;
-  slider.value = wanted ?? slider.defaultValue;
-  // On a phone the panel is below the timeline, where a change would go unseen.
-  if (showPanel && byId("step").getBoundingClientRect().top > innerHeight / 2) {
-    byId("step").scrollIntoView();
-  }
-  showPanel = false;
 });
 
 document.addEventListener("input", ({ target }) => {

@@ -77,7 +77,7 @@ class Side:
 
     def _review(self):
         review = self.threads["paused"].reviews.get()
-        self._post("notes/", "paused", text=self.typed)
+        self.keys["notes"] = [self._post("notes/", "paused", text=self.typed)["id"]]
         self._post("complaint/", "paused", reference=f"CASE-{self.owner}")
         self._post(f"reviews/{review.pk}/comments/", text=self.typed)
         notify(review=review, occasion="new", queue="", channels=["unset"])

@@ -22,7 +22,8 @@ from timetravel.formats.texts import (
 )
 from timetravel.formats.values import MASK, plain
 from timetravel.formats.words import passages_of
-from timetravel.models import FormerKey, MaskStamp, Tag, Thread
+from timetravel.models import FormerKey, MaskStamp, Note, Tag, Thread
+from timetravel.models.fields import Locked
 
 from . import fulltext, sql, stories
 from .derived import MAX_KEYS, dropped_input, has_grown
@@ -37,6 +38,8 @@ _PAGE = 500
 MAX_KEY_CHARS = 200
 # The kind of tag that has only a masked key's digests: search ignores it, and erasure finds it.
 MASKED_KEY = "masked"
+# The place of a note's passages.
+NOTE = "a note"
 
 
 class Indexer:
@@ -144,13 +147,36 @@ def index_again(history: ArchivedHistory) -> None:
         indexer.save()
     indexer.add_former_keys(history)
     indexer.save()
+    index_notes(thread, thread.notes.all())
+
+
+def index_notes(thread: Thread, notes: Iterable[Note]) -> None:
+    """Make a locked thread's notes findable by what they say, and no longer by what they said."""
+    for note in notes:
+        # In place of their text's, so that the same words in the thread itself are indexed too.
+        digest = fulltext.digest_of(f"\0note {note.pk}")
+        fulltext.remove(thread.passage_set.filter(digest=digest))
+        if not note.text or isinstance(note.text, Locked) or not _may_read(thread):
+            continue
+        is_stored = thread.checkpoint_set.filter(**note.key._asdict()).exists()
+        key = note.key if is_stored else Key("", "")
+        place = {"thread_id": thread.pk, **key._asdict(), "place": NOTE}
+        texts = passages_of(masks_for(thread.source).text(note.text))
+        rows = fulltext.rows_of((place, text) for text in texts)
+        fulltext.add_rows([row | {"digest": digest} for row in rows])
+        stamp = {"thread_id": thread.pk, "rules": stamp_of(thread.source)}
+        sql.insert(MaskStamp, [stamp], ignore_conflicts=True)
+
+
+def _may_read(thread: Thread) -> bool:
+    """The index is not encrypted, so it gets only what the store itself keeps in clear."""
+    return not thread.encrypted or thread.source.index_encrypted
 
 
 class _ThreadReader:
     def __init__(self, history: ArchivedHistory) -> None:
         self.history, self.thread = history, history.thread
-        # The index is not encrypted, so it gets only what the store itself keeps in clear.
-        self.may_read = not self.thread.encrypted or self.thread.source.index_encrypted
+        self.may_read = _may_read(self.thread)
         self.masks = masks_for(self.thread.source)
         self.passages: dict[int, tuple[Columns, str]] = {}
         self.tags: dict[int, Columns] = {}

@@ -23,6 +23,8 @@ class Event(models.TextChoices):
     GRAPH_SET_UP = "graph.set_up", "set up a graph"
     GRAPHS_RELOADED = "graph.reloaded", "reloaded the graphs"
     NOTE_ADDED = "thread.note_added", "added a note"
+    NOTE_CORRECTED = "thread.note_corrected", "corrected a note"
+    NOTE_WITHDRAWN = "thread.note_withdrawn", "withdrew a note"
     COMPLAINT_MARKED = "thread.complaint_marked", "marked a complaint"
     THREAD_ERASED = "thread.erased", "erased a thread"
     THREAD_PRUNED = "thread.pruned", "deleted checkpoints of a thread"

@@ -68,4 +68,8 @@ class Migration(migrations.Migration):
                 ("has_page", models.BooleanField(default=False)),
             ],
         ),
+        migrations.AddField(
+            model_name="note", name="changed_at", field=models.DateTimeField(null=True)
+        ),
+        migrations.AddField(model_name="note", name="withdrawn_by", field=AnyText(default="")),
     ]

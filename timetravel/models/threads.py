@@ -247,6 +247,13 @@ class Note(AtCheckpoint, OfThread):
     actor = models.CharField(max_length=40)
     actor_name = AnyText()
     created_at = models.DateTimeField(default=timezone.now)
+    changed_at = models.DateTimeField(null=True)  # when it was last corrected, or withdrawn
+    withdrawn_by = AnyText(default="")  # a name. The text of a withdrawn note is empty.
+
+    @property
+    def version(self) -> str:
+        """A text that differs after each change."""
+        return self.changed_at.isoformat() if self.changed_at else ""
 
 
 class LogImport(models.Model):

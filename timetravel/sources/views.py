@@ -12,7 +12,7 @@ from django.views.decorators.debug import sensitive_post_parameters
 
 from timetravel.accounts.permissions import Permission, may, require
 from timetravel.archive.queries import Counts, listed_sources, source_counts
-from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.errors import Conflict, Invalid
 from timetravel.formats.english import counted, duration
 from timetravel.models import Graph, Source
 from timetravel.pages import Request, page, show
@@ -175,32 +175,29 @@ def _archive(request: Request, name: str, database: Any, wal: Any) -> HttpRespon
 def change(request: Request, key: int) -> HttpResponse:
     source, action = listed_sources(request.actor).get(pk=key), request.POST.get("action")
     require(request.actor, Permission.ADMINISTER, source)
-    try:
-        if action == "test" and source.capabilities.synced:
-            with open_source(source) as store:
-                messages.success(request, f"{source}: {_describe(store)}")
-        elif action in ("pause", "resume"):
-            actions.change_source(actor=request.actor, source=source, paused=action == "pause")
-        elif action == "move":
-            place = MoveForm(request.POST).require_valid()
-            moved = actions.move_source(actor=request.actor, source=source, **place)
-            messages.success(request, f"{source} now reads from {moved.address}.")
-        elif action == "pair":
-            server = PairForm(request.POST).require_valid()
-            paired = actions.pair(actor=request.actor, source=source, **server)
-            messages.success(request, f"The runs of {source} now go through {paired.server_url}.")
-        elif action == "remove":
-            if RemoveForm(request.POST).require_valid()["confirm"] != source.name:
-                raise Conflict("Nothing was removed. Type the source's name to confirm.")
-            actions.remove_source(actor=request.actor, source=source)
-            spared = " The store itself was not touched." if source.capabilities.synced else ""
-            messages.success(request, f"{source} is removed.{spared}")
-        elif action == "settings":
-            _save_settings(request, source)
-        else:
-            raise Invalid("That is not something that can be done to this source.")
-    except TimetravelError as error:
-        messages.error(request, f"{source}: {error}")
+    if action == "test" and source.capabilities.synced:
+        with open_source(source) as store:
+            messages.success(request, f"{source}: {_describe(store)}")
+    elif action in ("pause", "resume"):
+        actions.change_source(actor=request.actor, source=source, paused=action == "pause")
+    elif action == "move":
+        place = MoveForm(request.POST).require_valid()
+        moved = actions.move_source(actor=request.actor, source=source, **place)
+        messages.success(request, f"{source} now reads from {moved.address}.")
+    elif action == "pair":
+        server = PairForm(request.POST).require_valid()
+        paired = actions.pair(actor=request.actor, source=source, **server)
+        messages.success(request, f"The runs of {source} now go through {paired.server_url}.")
+    elif action == "remove":
+        if RemoveForm(request.POST).require_valid()["confirm"] != source.name:
+            raise Conflict("Nothing was removed. Type the source's name to confirm.")
+        actions.remove_source(actor=request.actor, source=source)
+        spared = " The store itself was not touched." if source.capabilities.synced else ""
+        messages.success(request, f"{source} is removed.{spared}")
+    elif action == "settings":
+        _save_settings(request, source)
+    else:
+        raise Invalid("That is not something that can be done to this source.")
     return _back(request)
 
 

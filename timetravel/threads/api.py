@@ -37,7 +37,7 @@ from timetravel.reviews.actions import choose_graph
 from timetravel.serializers import ErrorSerializer
 
 from . import search, serializers
-from .actions import add_note, mark_complaint
+from .actions import add_note, correct_note, mark_complaint, notes_for, withdraw_note
 from .blame import Blame
 from .conversation import conversation_at
 from .diagram import diagram_at
@@ -133,6 +133,21 @@ class NoteViewSet(ListModelMixin, ViewSet):
         body = self.body
         step = Key(body.get("ns", ""), body["checkpoint_id"]) if "checkpoint_id" in body else None
         return add_note(actor=self.actor, thread=thread, text=body["text"], step=step)
+
+
+class NoteView(View):
+    needs = Permission.ANNOTATE
+
+    @replies(serializers.NoteSerializer, body=serializers.NoteTextBodySerializer, errors=[409])
+    def patch(self, request: Request, id: int) -> object:
+        """Correct a note of your own."""
+        note = notes_for(self.actor).get(pk=id)
+        return correct_note(actor=self.actor, note=note, text=self.body["text"])
+
+    @replies(None, 204, errors=[409])
+    def delete(self, request: Request, id: int) -> None:
+        """Withdraw a note of your own or, as an admin, any. It stays listed, without its text."""
+        withdraw_note(actor=self.actor, note=notes_for(self.actor).get(pk=id))
 
 
 class ComplaintView(View):

@@ -3,11 +3,14 @@
 from typing import Any
 
 from django import forms
+from django.http import QueryDict
 
+from timetravel.accounts.masking import masked_text
 from timetravel.accounts.permissions import Permission, may
 from timetravel.audit.events import Actor
+from timetravel.formats.rows import Key
 from timetravel.forms import ExactTextField, Form, line_field
-from timetravel.models import Complaint
+from timetravel.models import Complaint, Note
 
 from .actions import MAX_REFERENCE
 from .logs.storage import pushable
@@ -37,7 +40,7 @@ class ThreadRevealForm(Form):
 class _ReplacingForm(Form):
     """A form that replaces a value, unless somebody else has changed it since the page loaded."""
 
-    was = ExactTextField(widget=forms.HiddenInput({"hx-morph-skip": True}))
+    was = ExactTextField(widget=forms.HiddenInput)
 
     def clean_was(self) -> str | None:
         return self.data.get("was")
@@ -51,9 +54,12 @@ class ThreadGraphForm(_ReplacingForm):
 
 
 class NotesForm(_ReplacingForm):
-    """A new note and the complaint's reference. Whichever button is pressed, both are kept."""
+    """A new note and the complaint's reference. `step` is where the note was begun."""
 
     action = ExactTextField()
+    step = ExactTextField(widget=forms.HiddenInput({"data-draft-pin": True}))
+    step_name = ExactTextField(widget=forms.HiddenInput({"data-draft-pin": True}))
+    keeps_draft = forms.BooleanField(required=False)  # set by the script that keeps drafts
     reference = ExactTextField(
         widget=forms.TextInput(
             {
@@ -61,7 +67,6 @@ class NotesForm(_ReplacingForm):
                 "maxlength": MAX_REFERENCE,
                 "placeholder": "Complaint reference",
                 "aria-label": "Complaint reference",
-                "hx-morph-skip": True,
             }
         )
     )
@@ -72,7 +77,6 @@ class NotesForm(_ReplacingForm):
                 "rows": 2,
                 "placeholder": "What did you find? A colleague who opens this link will see it.",
                 "aria-label": "A new note",
-                "hx-morph-skip": True,
             }
         )
     )
@@ -81,10 +85,30 @@ class NotesForm(_ReplacingForm):
         current = complaint.reference if complaint else ""
         super().__init__(data, initial={"was": current, "reference": current})
 
+    def clean_step(self) -> Key | None:
+        query = QueryDict(self.cleaned_data["step"].removeprefix("?"))
+        return Key(query.get("ns", ""), query.get("checkpoint", "")) if query else None
+
     def prepare_to_resend(self) -> None:
-        """After a refusal, base the form on the current reference, so that it can be sent again."""
+        """Base the form on the current reference, so that it can be sent again."""
         reference = self.data.get("reference") or self.initial["reference"]
-        self.data = {**self.initial, "reference": reference, "text": self.data.get("text")}
+        typed = {name: self.data.get(name) for name in ("text", "step", "step_name")}
+        self.data = {**self.initial, "reference": reference, **typed}
+
+
+class CorrectionForm(_ReplacingForm):
+    """A note's text, masked as on the thread page. `action` is "correct" or "withdraw"."""
+
+    action = ExactTextField()
+    text = ExactTextField(widget=forms.Textarea({"rows": 6, "aria-label": "The note"}))
+
+    def __init__(self, note: Note, data: Any = None) -> None:
+        text = masked_text(note.text, note.thread.source)
+        super().__init__(data, initial={"was": note.version, "text": text})
+
+    def prepare_to_resend(self, note: Note) -> None:
+        """After a refusal, base the form on the note as the page then shows it."""
+        self.data = {"was": note.version, "text": self.data.get("text")}
 
 
 class LogUploadForm(Form):

@@ -263,7 +263,8 @@ class Search:
         return []
 
     def _hit(self, passage: Passage) -> Hit:
-        key = Key(passage.ns, passage.checkpoint_id)
+        # A note on the whole thread is at no step.
+        key = Key(passage.ns, passage.checkpoint_id) if passage.checkpoint_id else None
         return Hit(key, passage.place, excerpt(fulltext.text_of(passage), self.words))
 
     def _log_hits(self, thread: Thread, phrase: _Phrase, limit: int) -> list[Hit]:

@@ -227,6 +227,8 @@ class NoteSerializer(shared.Serializer):
     checkpoint_id = shared.TextOrNullField()
     ns = CharField()
     time = shared.TimeField(source="created_at")
+    changed_at = shared.TimeField(allow_null=True, help_text="When it was corrected or withdrawn.")
+    withdrawn_by = shared.TextOrNullField()
 
 
 class FindingSerializer(_AtStepSerializer):
@@ -442,6 +444,10 @@ class GraphChoiceBodySerializer(shared.BodySerializer):
 
 
 class NoteBodySerializer(shared.BodySerializer, StepQuerySerializer):
+    text = CharField()
+
+
+class NoteTextBodySerializer(shared.BodySerializer):
     text = CharField()
 
 

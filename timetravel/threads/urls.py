@@ -3,7 +3,7 @@
 from django.urls import path
 
 from . import api
-from .views import detail, logs
+from .views import detail, logs, notes
 from .views import list as list_views
 
 urlpatterns = [
@@ -12,7 +12,8 @@ urlpatterns = [
     path("threads/<int:key>/", detail.thread_page, name="thread"),
     path("threads/<int:key>/reveal/", detail.reveal, name="thread-reveal"),
     path("threads/<int:key>/graph/", detail.set_graph, name="thread-graph"),
-    path("threads/<int:key>/notes/", detail.annotate, name="thread-notes"),
+    path("threads/<int:key>/notes/", notes.annotate, name="thread-notes"),
+    path("notes/<int:key>/", notes.note_page, name="note"),
     path("logs/upload/", logs.upload, name="log-upload"),
     path("log-imports/<int:key>/undo/", logs.undo, name="log-import-undo"),
 ]
@@ -31,6 +32,7 @@ api_urlpatterns = [
     path("threads/<int:id>/findings/", api.FindingsView.as_view()),
     path("threads/<int:id>/find/", api.FindStepsView.as_view()),
     path("threads/<int:id>/notes/", api.NoteViewSet.as_view({"get": "list", "post": "create"})),
+    path("notes/<int:id>/", api.NoteView.as_view()),
     path("threads/<int:id>/complaint/", api.ComplaintView.as_view()),
     path("threads/<int:id>/logs/", api.LogLineViewSet.as_view({"get": "list"})),
     path("logs/", api.LogsView.as_view()),

@@ -7,6 +7,8 @@ ROUTES = {
     "threads/1/": ("get", EVERYONE),
     "threads/1/graph/": ("post", DECIDERS),
     "threads/1/notes/": ("post", PREVIEWERS),
+    "notes/1/": ("get", PREVIEWERS),
+    "api/v1/notes/1/": ("delete", ADMINS),  # for a note of somebody else's
     "reviews/": ("get", EVERYONE),
     "reviews/1/": ("get", EVERYONE),
     "reviews/1/preview/": ("post", PREVIEWERS),

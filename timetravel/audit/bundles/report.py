@@ -38,7 +38,7 @@ from timetravel.formats.masks import unsealed
 from timetravel.formats.messages import as_message
 from timetravel.formats.rows import Key
 from timetravel.formats.values import MASK, plain
-from timetravel.models import AuditEntry, Thread
+from timetravel.models import AuditEntry, Note, Thread
 from timetravel.reviews.history import WORDS, WorkOutcome
 from timetravel.reviews.receipts import receipts_of
 from timetravel.threads.logs.entries import level_name
@@ -142,7 +142,7 @@ def render_report(evidence: Evidence, *, standalone: bool, reload_address: str =
         "steps": list(story),
         "final": _as_facts(evidence.shown(story.final.values)),
         "notes": [
-            (note.actor_name, _utc(note.created_at), evidence.shown(note.text))
+            (note.actor_name, _utc(note.created_at), _note(evidence, note))
             for note in thread.notes.order_by("pk")
         ],
         "reload_address": reload_address,
@@ -323,3 +323,11 @@ def _change_facts(changes: Iterable[Change], path: str = "") -> Iterator[Fact]:
             yield name, _as_text(change.after)
         else:
             yield name, f"removed: {_as_text(change.before)}"
+
+
+def _note(evidence: Evidence, note: Note) -> str:
+    if note.changed_at is None:
+        return str(evidence.shown(note.text))
+    if note.withdrawn_by:
+        return f"(Withdrawn by {note.withdrawn_by}, {_utc(note.changed_at)}.)"
+    return f"{evidence.shown(note.text)}\n(Corrected {_utc(note.changed_at)}.)"

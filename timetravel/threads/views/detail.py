@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from django.db import transaction
+from django.core.paginator import Page, Paginator
 from django.db.models import Count, Max, Q
 from django.http import Http404, HttpResponse, QueryDict
 from django.shortcuts import redirect
@@ -23,6 +23,7 @@ from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import Step, Steps, steps_of
 from timetravel.archive.queries import thread_for
 from timetravel.archive.related_tables import belongings_of
+from timetravel.archive.search_index import NOTE
 from timetravel.archive.stories import lines_in
 from timetravel.audit.visits import allow_reveal
 from timetravel.experiments.queries import experiments_stamp
@@ -43,7 +44,7 @@ from timetravel.models import (
 from timetravel.pages import Request, is_local, page, paged, show, step_url
 from timetravel.reviews.actions import choose_graph
 from timetravel.threads import search
-from timetravel.threads.actions import add_note, mark_complaint
+from timetravel.threads.actions import may_withdraw
 from timetravel.threads.findings import findings_of
 from timetravel.threads.forms import NotesForm, ThreadGraphForm, ThreadRevealForm
 from timetravel.threads.logs.links import lines_of, link_lines
@@ -77,43 +78,22 @@ _LEVELS = {
 # The stops that the conversation shows best. The Changes tab has any other in full.
 _AT_A_TOOL = (story.APPROVAL, story.TOOL_RAISED)
 # What stays in the address as one moves from step to step.
-_KEPT = ("level", "find", "steps", "field", "message")
+_KEPT = ("level", "find", "steps", "field", "message", "notes")
+_NOTES_PER_PAGE = 100
+_HEAD = Key("", "")  # in an address, whichever step is the newest
 
 
 @page()
 def thread_page(request: Request, key: int) -> HttpResponse:
     view = ThreadPage(request, thread_for(request.actor, key))
-    if request.headers.get("Timetravel-Seen") == view.stamp:
+    if (seen := request.headers.get("Timetravel-Seen")) == view.stamp:
         return HttpResponse(status=204)
+    if seen and not view.history.find(request.GET.get("checkpoint"), request.GET.get("ns")):
+        # Retention has taken the open step, which is not to say that the thread is gone.
+        return HttpResponse(status=204, headers={"HX-Redirect": view.thread.get_absolute_url()})
     if "go" in request.GET:
         return redirect(view.thread.get_absolute_url() + view.jump(request.GET))
     return view.render()
-
-
-@page(Permission.ANNOTATE, methods="POST")
-def annotate(request: Request, key: int) -> HttpResponse:
-    """Add a note, or change the complaint."""
-    view = ThreadPage(request, thread_for(request.actor, key, Permission.ANNOTATE))
-    actor, form = request.actor, NotesForm(view.complaint, request.POST)
-    data = form.require_valid()
-    action, text, reference, was = data["action"], data["text"], data["reference"], data["was"]
-    noting, renamed = action in ("step", "thread"), reference != (was or "")
-    with form.showing_refusals(), transaction.atomic():
-        if renamed or not noting:
-            mark_complaint(
-                actor=actor,
-                thread=view.thread,
-                reference=reference if renamed else None,
-                was=was,
-                resolved={"resolve": True, "reopen": False}.get(action),
-            )
-        if noting or text.strip():
-            step = view.selected.key if action == "step" else None
-            add_note(actor=actor, thread=view.thread, text=text, step=step)
-    if form.errors:
-        form.prepare_to_resend()
-        return view.render(form)
-    return redirect(f"{view.thread.get_absolute_url()}{view.url(view.selected.key)}#notes")
 
 
 @page(Permission.UNMASK, methods="POST")
@@ -140,7 +120,7 @@ def set_graph(request: Request, key: int) -> HttpResponse:
 class ThreadPage:
     """What one request shows of a thread. Templates know it as `view`."""
 
-    def __init__(self, request: Request, thread: Thread) -> None:
+    def __init__(self, request: Request, thread: Thread, *, may_reveal: bool = True) -> None:
         self.request, self.thread, self.query = request, thread, request.GET
         self.history, self.has = ViewedHistory(thread), belongings_of(thread)
         self.reviews: list[Review] = []
@@ -153,7 +133,7 @@ class ThreadPage:
             self.run = thread.runs.filter(live=True, status__in=Run.UNSETTLED).first()
         if Complaint in self.has:
             self.complaint = Complaint.objects.filter(thread=thread).first()
-        self.notes = list(thread.notes.order_by("-pk")[:100])[::-1] if Note in self.has else []
+        self.notes = thread.notes.order_by("-pk") if Note in self.has else Note.objects.none()
         self.lines = lines_of(thread)
         self.logs: dict[str, Any] = {"count": 0, "last": None}
         if not self.lines.query.is_empty():
@@ -162,7 +142,7 @@ class ThreadPage:
         self.level = self.query.get("level", "") if self.query.get("level") in _LEVELS else ""
         self.shows_all_steps = self.query.get("steps") == "all"
         self._kept = {name: value for name in _KEPT if (value := self.query.get(name))}
-        self.revealed_until = _revealed_until(request, thread)
+        self.revealed_until = _revealed_until(request, thread) if may_reveal else None
         self.masks = Revealed() if self.revealed_until else masks_for(thread.source)
 
     @property
@@ -198,7 +178,10 @@ class ThreadPage:
         parts += [slugify(source.trouble), source.paused, source.lags]
         parts += [source.report.get("unsent")]
         parts += [Experiment in self.has and experiments_stamp(self.thread)]
-        return "-".join(map(str, [*parts, *(row.pk for row in (*self.reviews, *self.notes[-1:]))]))
+        if Note in self.has:
+            notes = self.notes.aggregate(last=Max("pk"), changed=Max("changed_at"))
+            parts += [notes["last"], notes["changed"] and notes["changed"].timestamp()]
+        return "-".join(map(str, [*parts, *(review.pk for review in self.reviews)]))
 
     def _find(self, name: str, ns: str) -> Checkpoint:
         if found := self.history.find(self.query.get(name), self.query.get(ns)):
@@ -254,7 +237,7 @@ class ThreadPage:
             self.selected.key,
             self.has,
             base=self.base.key if self.base else None,
-            noted={note.key for note in self.notes},
+            noted=set(map(Key._make, self.notes.filter(withdrawn_by="").values_list(*Key._fields))),
             lines=self.lines.filter(_LEVELS[self.level][1]) if self.logs["count"] else None,
             everything=self.shows_all_steps,
         )
@@ -273,10 +256,34 @@ class ThreadPage:
         shown = self.tab if tab is None else tab
         return step_url(key, "" if shown == "changes" else shown, base, **self._kept | changes)
 
+    @property
+    def follows(self) -> bool:
+        """Whether the page moves on to each new step: it is at the head, and names no step."""
+        named = any(self.query.get(name) for name in ("checkpoint", "ns", "base"))
+        return not named and self.selected.key == self.thread.head
+
+    def following_url(self, tab: str, **changes: str) -> str:
+        return step_url(_HEAD, tab, None, **self._kept | changes)
+
+    def _tab_url(self, tab: str) -> str:
+        """A tab opens on all its fields, and a page that follows goes on following."""
+        if self.follows:
+            return self.following_url(tab, field="", message="")
+        return self.url(self.selected.key, tab, field="", message="")
+
+    @property
+    def newer_steps(self) -> int:
+        """How many of the timeline's rows came after the selected step."""
+        here = self.selected
+        if here.key == self.thread.head:
+            return 0
+        return sum(point.checkpoint_id > here.checkpoint_id for point in self.timeline.order)
+
     def hits(self) -> list[tuple[Hit, Key]]:
         text = self.query.get("find", "").strip()
         found = Search(text).within(self.thread) if text else []
-        return [(hit, hit.key) for hit in found if hit.key and hit.key in self.steps]
+        placed = [(hit, hit.key or (hit.place == NOTE and self.selected.key)) for hit in found]
+        return [(hit, key) for hit, key in placed if key and key in self.steps]
 
     def jump(self, query: QueryDict) -> str:
         """The address of the step that a control asked for. It stays put if there is none."""
@@ -309,8 +316,8 @@ class ThreadPage:
             view=self,
             masks=self.masks,
             here=here,
-            # A page that was opened at the head follows the head.
-            poll_url=here if self.query.get("checkpoint") else f"?{self.query.urlencode()}",
+            follow_url=self.following_url(self.tab),
+            step_query=step_url(selected.key),
             state_fields=list(QueryDict(here[1:]).items()),
             match=catalog.described(thread),
             graphs=catalog.usable,
@@ -325,7 +332,7 @@ class ThreadPage:
             has_error=search.first_error(self.steps),
             levels=[(name, label) for name, (label, _) in _LEVELS.items()],
             lines=current.lines if current else [],
-            notes=[self._note(note) for note in self.notes],
+            **self._notes_panel(),
             selected=selected,
             gist=Gist(thread),
             title=current.heading if current else title_in(thread, selected),
@@ -333,7 +340,7 @@ class ThreadPage:
             base=base,
             base_title=base and title_in(thread, base),
             tab=self.tab,
-            tabs=[(name, label, self.url(selected.key, name)) for name, label in TABS.items()],
+            tabs=[(name, label, self._tab_url(name)) for name, label in TABS.items()],
             compare_url=step_url(selected.key, base=selected.key),
             blame_url=step_url(selected.key, "blame"),
             notes_form=notes_form or NotesForm(self.complaint),
@@ -342,10 +349,25 @@ class ThreadPage:
             **self._panel(),
         )
 
-    def _note(self, note: Note) -> tuple[Note, str, str]:
+    def _notes_panel(self) -> dict[str, Any]:
+        """A page of notes, the oldest at the top. The first page has the newest."""
+        found: Page[Note] = Paginator(self.notes, _NOTES_PER_PAGE).get_page(self.query.get("notes"))
+
+        def address(number: int) -> str:
+            return self.url(self.selected.key, notes=str(number) if number > 1 else "") + "#notes"
+
+        return {
+            "notes": [self._note(note) for note in reversed(list(found))],
+            "note_count": found.paginator.count,
+            "older_notes": found.has_next() and address(found.number + 1),
+            "newer_notes": found.has_previous() and address(found.number - 1),
+        }
+
+    def _note(self, note: Note) -> tuple[Note, str, str, bool]:
         step = self.steps.get(note.key)
         title = f"step {step.step}, {title_in(self.history.thread, step)}" if step else ""
-        return note, self.url(note.key) if step else "", title
+        may_change = may_withdraw(self.request.actor, note)
+        return note, self.url(note.key) if step else "", title, may_change
 
     def _panel(self) -> dict[str, Any]:
         """The context of the selected tab."""

@@ -4,6 +4,8 @@ from django.http import HttpResponse
 from django.shortcuts import redirect
 
 from timetravel.archive.queries import threads_with_id
+from timetravel.archive.search_index import NOTE
+from timetravel.formats.rows import Key
 from timetravel.models import Tag, Thread
 from timetravel.pages import (
     PAGE_SIZE,
@@ -63,6 +65,8 @@ def thread_list(request: Request) -> HttpResponse:
 
 def _opening(thread: Thread, hit: Hit | None, q: str) -> str:
     """Where a row leads. A phrase is looked for again there, to list each place that has it."""
+    if hit and hit.key is None and hit.place == NOTE:
+        return thread.get_absolute_url() + step_url(Key("", ""), find=q.strip())
     if hit is None or hit.key is None:
         return thread.get_absolute_url()
     if not hit.phrase and str(thread.keys.get(hit.place)) == hit.excerpt[1]:
