@@ -15,7 +15,7 @@ from timetravel.formats.diffs import Change, diff_fields
 from timetravel.formats.messages import Message, as_message, has_messages
 from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.rows import Key
-from timetravel.formats.values import plain
+from timetravel.formats.values import Unreadable, plain
 from timetravel.models import Attempt, Decision, Review, Run, Source, Thread
 from timetravel.runs.finish import without_finished
 from timetravel.runs.live_actions.preconditions import Position, runs_nodes
@@ -221,7 +221,8 @@ def _stored_answer(decision: Decision, history: ArchivedHistory) -> list[Any]:
     key = resumed_at(decision, history)
     tasks = history.tasks(key) if history.stored(key) else []
     answers = next((task.answers for task in tasks if task.path == review.task_path), [])
-    return answers[review.number : review.number + 1]
+    stored = answers[review.number : review.number + 1]
+    return [answer for answer in stored if not isinstance(answer, Unreadable)]  # Aegra tells none
 
 
 class _StartedRuns:

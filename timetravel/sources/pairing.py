@@ -60,7 +60,7 @@ def _is_proved(source: Source | None, store: Store | None, connection: Connectio
     if store and not (conf.read_only() or (source and source.read_only)):
         with _written_now(connection) as thread_id:
             if thread_id:
-                return any(time.sleep(wait) or _has(store, [thread_id]) for wait in _WAITS)
+                return _comes_to_have(store, thread_id)
     # Where nothing can be written, a shared thread must do. Each decision compares the heads again.
     return _shares_threads(source, store, connection)
 
@@ -84,6 +84,14 @@ def _written_now(connection: Connection) -> Iterator[str]:
     finally:
         with suppress(ServerError):
             client.threads.delete(thread_id)
+
+
+def _comes_to_have(store: Store, thread_id: str) -> bool:
+    for wait in _WAITS:
+        time.sleep(wait)
+        if _has(store, [thread_id]):
+            return True
+    return False
 
 
 def _has(store: Store, thread_ids: list[str]) -> bool:

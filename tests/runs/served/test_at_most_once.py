@@ -1,20 +1,24 @@
 """A server runs a decision at most once, whoever races for it and whatever is lost on the way."""
 
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
 import pytest
+from django.utils import timezone
 
 from tests.support import archives
 from tests.support.agent_servers import on_both_servers
 from tests.support.dashboards import Dashboard, wait_for
 from tests.support.served_reviews import Proxy, on_both_apis, on_every_way
+from tests.support.servers import free_port, program
 from timetravel.audit.events import SHELL
 from timetravel.errors import Unconfirmed
 from timetravel.formats.store_claims import Claimant
+from timetravel.models import Run
 from timetravel.runs.finish import cancel_run, settle_run
 from timetravel.runs.served.remote import RemoteThread, ServerClaim
 from timetravel.sources.agent_servers.connection import Server
@@ -149,7 +153,6 @@ def test_twenty_approvals_in_two_archives_and_a_kill_each_run_once(
     raced = server.emptied().start("payment")
     with ExitStack() as stack:
         proxy = stack.enter_context(Proxy(server.url))
-        (dashboard.folder / "timetravel.toml").write_text("lease = 3\n")
         first = dashboard.serve(proxy.url)
         [review] = first.open_reviews()
         folder = tmp_path_factory.mktemp("second")
@@ -175,6 +178,7 @@ def test_twenty_approvals_in_two_archives_and_a_kill_each_run_once(
             [review] = wait_for(first.open_reviews)
             run_id = approve(first, review)[1]["run"]["id"]
             assert accepted.wait(60)
+            Run.objects.filter(pk=run_id).update(lease_until=timezone.now())  # saves the wait
             first.serve()
             assert first.api(f"runs/{run_id}/")[1]["status"] == "running"
             assert first.stop() == 0  # a clean stop does not wait for it either
@@ -182,3 +186,23 @@ def test_twenty_approvals_in_two_archives_and_a_kill_each_run_once(
         assert first.outcome(run_id)["status"] == "succeeded"
         assert (len(server.payments(killed)), proxy.runs_sent) == (1, 2)
         assert server.status(killed) == "idle"
+
+
+@pytest.mark.parametrize("archive", ["postgres"], indirect=True)
+def test_a_worker_with_no_graphs_decides_on_aegras_postgres_through_its_server(aegra, dashboard):
+    thread_id, port = aegra.emptied().start("payment"), free_port()
+    dashboard.env["TIMETRAVEL_BROKER_URL"] = f"redis://127.0.0.1:{port}/0"
+    redis = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with ExitStack() as stack:
+        for command in (redis, [dashboard.script, "worker"]):
+            place = {"cwd": dashboard.folder, "env": dashboard.env}
+            process = subprocess.Popen(command, stdout=subprocess.DEVNULL, **place)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+        dashboard.serve(aegra.database, "--server", aegra.url)
+        [review] = wait_for(dashboard.open_reviews, timeout=120)
+
+        run = dashboard.outcome(approve(dashboard, review)[1]["run"]["id"])
+
+    assert (run["status"], run["graph"]) == ("succeeded", "payment")
+    assert (len(aegra.payments(thread_id)), aegra.status(thread_id)) == (1, "idle")

@@ -88,9 +88,7 @@ def test_each_answer_reaches_its_own_question(served):
     assert server.status(thread_id) == "interrupted"
     assert ReviewContext(served.waiting(thread_id)[0]).state.values["note"] == "seen"
     refused = served.carry_out(finance, answer="F", edits={"note": "again"})
-    assert (refused.status, refused.result, finance.status) == (
-        *("refused", {"field": "edits.note"}, "open"),
-    )
+    assert (refused.status, refused.result["field"]) == ("refused", "edits.note")
     assert ended(served.carry_out(finance, answer=None)) == ("succeeded", "")
     assert server.state(thread_id)["values"]["log"] == ["finance? None", "legal? L", "signed"]
 
@@ -104,6 +102,10 @@ def test_each_answer_reaches_its_own_question(served):
         served.decide(inner, answer=True, edits={"amount": 1})
     assert ended(served.carry_out(inner, answer=True)) == ("succeeded", "")
     assert len(server.payments(thread_id)) == 1
+
+    thread_id, inner = served.pause("delegating")
+    run = served.carry_out(inner, answer={"decisions": [{"type": "approve"}]})
+    assert (*ended(run), len(server.payments(thread_id))) == ("succeeded", "", 1)
 
 
 @on_every_way
@@ -167,6 +169,8 @@ def test_an_agents_call_is_edited_and_a_failed_one_is_ended_with_a_reply(served)
     )
     assert ended(run) == ("succeeded", "")
     assert [paid["cents"] for paid in server.payments(thread_id)] == [450]
+    [call] = receipt_of(run.decision, ArchivedHistory(served.thread(thread_id))).calls
+    assert (call.verdict, call.executed) == ("edited", edited["args"])
     asked, called, *_ = server.state(thread_id)["values"]["messages"]
     assert (asked["content"], called["usage_metadata"]["total_tokens"]) == ("Refund half", 17)
 

@@ -18,6 +18,7 @@ from timetravel.audit.events import Event
 from timetravel.errors import SourceError
 from timetravel.formats import channels
 from timetravel.formats.english import counted
+from timetravel.formats.outline import read_outline
 from timetravel.formats.rows import CheckpointRow, Key, Row, WriteRow
 from timetravel.models import AuditEntry, Checkpoint, Seal, Source, Thread, Watermark, Write
 from timetravel.sources.backends import open_source
@@ -334,12 +335,26 @@ class _Inspection:
         if before is None or new is None or before == new or self._seq(old) == inf:
             return
         # A server renders an unfinished step anew, with whatever it has been given since.
-        rendered = not self.thread.source.capabilities.lossless
+        rendered = self._was_json(old, came)
         if rendered or digests.is_langgraph_change(before, new, self._context(old, came)):
             self.counts.revised += 1
         else:
             text, facts = f"{old} was changed at the source", (old.digest, new.digest())
             self._report(self._seq(old), text, "changed", *facts, in_archive=False)
+
+    def _was_json(self, version: RowVersion, seq: float) -> bool:
+        """Whether the row's checkpoint was read through a server's API, up to the seal `seq`.
+
+        Once the source has that server's store too, the stored bytes replace the JSON.
+        """
+        source = self.thread.source
+        if not (source.server_url and source.capabilities.lossless):
+            return not source.capabilities.lossless
+        versions = self._versions.get(version.key, [])
+        stored = [one for one in versions if not _is_json(self._rows.rebuild(one))]
+        if isinstance(version.stored, Checkpoint):
+            return all(one is not version for one in stored)
+        return len(stored) < len(versions) and seq <= (self._seq(stored[0]) if stored else inf)
 
     def _judge_thinned(self, stored: dict[Key, list[tuple[RowDigest, bool, bool]]]) -> None:
         """Compare the store's rows with the digests that are left of thinned checkpoints."""
@@ -396,13 +411,17 @@ class _Inspection:
         )
         if expected or emptied or version.leaf.place in deletions.trimmed:
             self.counts.deleted += 1
-        elif isinstance(row, Write) and not source.capabilities.lossless:
+        elif isinstance(row, Write) and self._was_json(version, seq):
             self.counts.revised += 1
         else:
             # No saver takes a write from a checkpoint that stays, and that changes what runs next.
             kind = self.counts.left_store if isinstance(row, Checkpoint) else self.counts.findings
             text = f"{version} was deleted at the source"
             kind.append(self._finding(seq, text, ("deleted", version.slot), in_archive=False))
+
+
+def _is_json(row: Row | None) -> bool:
+    return isinstance(row, CheckpointRow) and read_outline(row).listing is not None
 
 
 def _is_final(row: Row) -> bool:

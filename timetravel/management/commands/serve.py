@@ -29,6 +29,12 @@ from .ingest import check_store, sync_with_progress
 NO_GRAPHS = "No graphs are loaded. To resume runs, add --graphs langgraph.json."
 
 
+def needs_graphs() -> bool:
+    """Whether runs may have to be resumed here, and not by their application or their server."""
+    sources = Source.objects.filter(origin=None)
+    return not sources or not all(s.hand_over or s.server_url or s.owner for s in sources)
+
+
 def add_address_arguments(parser: CommandParser) -> None:
     parser.add_argument("--port", type=int, default=8000, metavar="N", help="default: 8000")
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
@@ -156,10 +162,7 @@ class Command(base.Command):
         url = server.base_url(listener)
 
         def ready() -> None:
-            sources = Source.objects.filter(origin=None)
-            if not specs and {bool(s.hand_over or s.server_url or s.owner) for s in sources} != {
-                True
-            }:
+            if not specs and needs_graphs():
                 self.note(NO_GRAPHS)
             graphs = Catalog().usable
             for one in {one.path: one for graph in graphs for one in graph.interpreters}.values():

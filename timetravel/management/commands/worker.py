@@ -12,7 +12,7 @@ from timetravel.monitoring.notifications.channels import endpoint_problems
 from timetravel.reviews.checks import policy_problems
 from timetravel.runs.cluster import broker_url
 
-from .serve import NO_GRAPHS, attach_all
+from .serve import NO_GRAPHS, attach_all, needs_graphs
 
 QUEUES = ("runs", "ingest", "chores")
 
@@ -51,7 +51,7 @@ class Command(base.Command):
 
         def ready() -> None:
             problems = endpoint_problems()
-            if "runs" in queues and not specs:
+            if "runs" in queues and not specs and needs_graphs():
                 problems.append(NO_GRAPHS)
             elif "runs" in queues:
                 problems += policy_problems(Catalog().usable)

@@ -57,7 +57,8 @@ def _gist(messages: Any) -> Any:
 
 def holds(values: Json, name: str, wanted: Any) -> bool:
     """Whether a state, as the server shows it, has this value in this field."""
-    if _has_message_objects(found := values.get(name)):
+    found: Any = values.get(name)
+    if _has_message_objects(found):
         return bool(_gist(found) == _gist(wanted)) and len(found) == len(wanted)
     return (
         name in values and found == wanted and isinstance(found, bool) == isinstance(wanted, bool)

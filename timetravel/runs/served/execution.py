@@ -47,6 +47,9 @@ Status = Run.Status
 _REPLY_SECONDS = 20
 # The server is asked about a run ever less often, between these.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+# What reading a reply raises, if it is not laid out as those of the tested servers are.
+_MISREAD = (ValueError, LookupError, TypeError, AttributeError)
+_NOT_UNDERSTOOD = "A reply of the server could not be read. The dashboard's log has the details."
 _MAY_HAVE_RUN = "Its node may have had its effect."
 
 
@@ -86,17 +89,26 @@ class ServerRun:
 
     def carry_out(self) -> None:
         if not self.run.started_at:
-            begin = self._send if self.run.live else self._preview
-            try:
-                with self._connected() as remote:
-                    begin(remote)
-            except TimetravelError as error:
-                if self.run.live:  # a refusal may mean that the thread has moved on
-                    catch_up(self.run)
-                field = error.field if isinstance(error, Invalid) else ""
-                self._end_unstarted(Status.REFUSED, str(error), {"field": field} if field else {})
+            self._begin()
         if self.run.status == Status.RUNNING:
             self._follow()
+
+    def _begin(self) -> None:
+        """Send the run or make the preview, or else refuse it."""
+        try:
+            with self._connected() as remote:
+                (self._send if self.run.live else self._preview)(remote)
+        except TimetravelError as error:
+            if self.run.on_server and self.run.request["server"]["sent"]:
+                return
+            if self.run.live:  # a refusal may mean that the thread has moved on
+                catch_up(self.run)
+            field = error.field if isinstance(error, Invalid) else ""
+            self._end_unstarted(Status.REFUSED, str(error), {"field": field} if field else {})
+        except _MISREAD:
+            log.exception("Run %s met a reply that it cannot read.", self.run.pk)
+            if not self.run.started_at:
+                self._end_unstarted(Status.REFUSED, f"{_NOT_UNDERSTOOD} Nothing was sent.")
 
     def _preview(self, remote: RemoteThread) -> None:
         newest, job = newest_run(remote), self._kind.job_for(self.run)
@@ -192,8 +204,6 @@ class ServerRun:
                 "Run %s got no reply, and is looked for by its mark: %s", self.run.pk, error
             )
             return False
-        except (ValueError, LookupError):  # the reply was cut short
-            return False
         with suppress(ServerError):
             self._withdraw_if_late(remote, made)
         return True
@@ -282,6 +292,9 @@ class ServerRun:
                     self._give_up(f"{self._stop_cause} The run could not be followed. {error}")
                 else:
                     self._rest()
+            except _MISREAD:
+                log.exception("Run %s met a reply that it cannot read.", self.run.pk)
+                self._give_up(_NOT_UNDERSTOOD)
 
     def _follow_while_reachable(self, remote: RemoteThread) -> None:
         if not self.run.request["server"]["sent"]:

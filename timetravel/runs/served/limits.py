@@ -61,7 +61,9 @@ def why_behind_its_server(thread: Thread, history: ArchivedHistory | None = None
 
 def why_no_action(source: Source, action: str) -> str:
     """Why the source's server cannot do a live action safely, or an empty string."""
-    return _NO_ACTION.get(Action(action), "") if source.server_url else ""
+    if not source.server_url or action in (Action.RETRY, Action.CONTINUE, Action.END):
+        return ""
+    return _NO_ACTION.get(Action(action), "This thread's server cannot do that.")
 
 
 def why_no_edit(source: Source, name: str, value: Any, schema: Any) -> str:
