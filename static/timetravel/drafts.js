@@ -211,7 +211,8 @@
     });
   }
 
-  function adopt(form, draft) {
+  // A form that `answersPost` has come back from the server with the person's input in it.
+  function adopt(form, draft, answersPost) {
     const state = { key: keyOf(form), basis: basisOf(form), entries: [] };
     states.set(form, state);
     let controls = controlsOf(form);
@@ -219,7 +220,7 @@
     const differs = ({ id, value }) => !controls.has(id) || valueOf(controls.get(id)) !== value;
     const missing = draft.entries.filter((entry) => !entry.secret && differs(entry));
     const lost = draft.entries.filter((entry) => entry.secret);
-    if (missing.every((entry) => entry.pin) && !reloadAddress) return store(state.key, null);
+    if (missing.every((entry) => entry.pin) && !answersPost) return store(state.key, null);
     if (missing.length && !fits(form, draft, missing)) {
       state.aside = true;
       const words = "This changed after you typed the draft below, so the draft was not put back.";
@@ -279,13 +280,13 @@
     else form.prepend(element);
   }
 
-  function adoptAll() {
+  function adoptAll(answersPost) {
     const drafts = stored();
     for (const form of forms()) {
       const state = states.get(form);
       // The browser would restore these by position, whatever the page shows by then.
       for (const group of controlsOf(form).values()) for (const control of group) control.autocomplete = "off";
-      if (state?.key !== keyOf(form)) adopt(form, drafts.get(keyOf(form)));
+      if (state?.key !== keyOf(form)) adopt(form, drafts.get(keyOf(form)), answersPost);
       else if (!state.entries.length) state.basis = basisOf(form);
       if (state?.notice && !state.notice.isConnected) say(form, state.notice, state.control);
     }
@@ -295,10 +296,10 @@
 
   document.addEventListener("DOMContentLoaded", () => {
     sweep();
-    adoptAll();
+    adoptAll(Boolean(reloadAddress));
     document.dispatchEvent(new Event("drafts-restored"));
   });
-  document.addEventListener("htmx:after:swap", adoptAll);
+  document.addEventListener("htmx:after:swap", ({ detail }) => adoptAll(detail.ctx.request.method === "POST"));
   document.addEventListener("input", ({ target, detail }) => detail !== "restored" && save(target.form));
 
   let leaving = false;

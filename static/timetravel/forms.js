@@ -5,6 +5,9 @@
   const forms = () => [...document.querySelectorAll("form[method=post]")];
   // A control named "action" hides the property of that name.
   const actionOf = (form) => new URL(form.getAttribute("action") ?? "", location.href);
+  // The boxes that select a list's rows, which are no part of a draft.
+  const picks = (form) => [...(form?.elements ?? [])].filter((control) => control.closest("td.pick"));
+  const LAST_SENT = "timetravel-last-sent";
   const { person, reloadAddress } = document.body.dataset;
 
   // This page answers a POST. With its own address in the bar, a reload or Back sends nothing.
@@ -17,9 +20,10 @@
   const refusal = document.getElementById("refusal");
   if (refusal) {
     const sameRoute = forms().filter((form) => decodeURI(actionOf(form).pathname) === refusal.dataset.action);
-    const button = sessionStorage.getItem("timetravel-button");
+    const { button, picked = [] } = JSON.parse(sessionStorage.getItem(LAST_SENT)) ?? {};
     const pressed = (form) => [...form.elements].some((control) => control.value === button);
     const form = sameRoute.find(pressed) ?? sameRoute[0];
+    for (const box of picks(form)) box.checked = picked.includes(box.value);
     if (form?.querySelector("button:not([hidden])") && !form.hidden) {
       form.prepend(refusal);
       for (let fold = form; (fold = fold.parentElement.closest("details")); ) fold.open = true;
@@ -51,8 +55,9 @@
       }
       last = { form, input, token: token.value, at: timeStamp };
       try {
-        sessionStorage.setItem("timetravel-button", submitter?.value ?? "");
-      } catch {} // it only tells apart the forms of one route
+        const picked = picks(form).flatMap((box) => (box.checked ? [box.value] : []));
+        sessionStorage.setItem(LAST_SENT, JSON.stringify({ button: submitter?.value, picked }));
+      } catch {} // with no room for it, a refusal is still shown
     },
     true,
   );

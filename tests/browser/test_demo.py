@@ -46,6 +46,7 @@ def test_the_demo_tells_its_stories_on_pages_that_everyone_can_use(page, dashboa
     page.get_by_role("button", name="Approve selected").click()
     expect(page.locator("main")).to_contain_text("Only like reviews are decided together")
     page.wait_for_url("**/reviews/")
+    expect(page.get_by_label("Select all on this page")).to_be_checked()
 
     assert page.goto(f"{dashboard.url}/nowhere/").status == 404
     page.get_by_role("link", name="API", exact=True).click()
