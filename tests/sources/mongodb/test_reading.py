@@ -205,6 +205,7 @@ def test_an_idle_store_has_none_of_its_documents_read(following, app):
     for _ in range(3):
         assert sync.run(census=False).unchanged
     app.db.command("profile", 0)
+    assert sync.store.rest_after(scan_seconds=1) == 0
     commands = list(app.db["system.profile"].find({"appName": "timetravel"}))
     assert 0 < len(commands) <= 9
     ours = [found for found in commands if found["op"] != "getmore"]  # that reads the oplog's end

@@ -5,6 +5,7 @@ thread's documents are hashed on the server and compared. Neither way trusts any
 """
 
 import datetime as dt
+import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -50,6 +51,9 @@ class Changed:
 
 class Tracker(ABC):
     """One way to find the changes of a store's two collections."""
+
+    # How long the server read documents for the last scan.
+    busy_seconds = 0.0
 
     def __init__(self, checkpoints: Collection[Document], writes: Collection[Document]) -> None:
         self.checkpoints, self.writes = checkpoints, writes
@@ -192,7 +196,7 @@ class HashTracker(Tracker):
         self._watched: dict[str, int | None] = {}
 
     def scan_range(self, cursor: Cursor) -> ScanRange:
-        sign, known = self._sign(), "sums" in cursor
+        sign, known, self.busy_seconds = self._sign(), "sums" in cursor, 0
         if known and not self._glanced:
             self._glanced = cursor
         if known and sign and sign == cursor["sign"]:
@@ -248,7 +252,7 @@ class HashTracker(Tracker):
         self._sums, self._summed, self._glanced = sums.after, dict(new), dict(new)
 
     def _hash(self, old: Cursor, new: Cursor) -> _Sums:
-        sums = _Sums({}, {}, {})
+        sums, began = _Sums({}, {}, {}), time.monotonic()
         for collection, was, now in zip(
             (self.checkpoints, self.writes), old["marks"], new["marks"], strict=True
         ):
@@ -260,6 +264,7 @@ class HashTracker(Tracker):
                 if found["above"]:
                     checkpoints = found["above"] if collection is self.checkpoints else 0
                     sums.grown[name] = sums.grown.get(name, 0) + checkpoints
+        self.busy_seconds = time.monotonic() - began
         return sums
 
     def _differing(self, cursor: Cursor, sums: dict[str, int]) -> set[str]:

@@ -120,6 +120,10 @@ class MongoStore(Store):
     def was_replaced(self, old: Cursor, new: Cursor) -> bool:
         return any(old.get(part) != new[part] for part in ("collections", "process"))
 
+    def rest_after(self, scan_seconds: float) -> float:
+        """Only hashing tires the server. The rest of a scan's time is spent on the network."""
+        return super().rest_after(self._tracker.busy_seconds)
+
     def is_scanning(self, since: Changed | None) -> bool:
         return self._tracker.is_scanning(since)
 
