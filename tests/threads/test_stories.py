@@ -11,6 +11,7 @@ from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command
 
 from tests.audit.retention.support import FINAL_STAGE, apply, erase_thread, tables_with
@@ -156,7 +157,6 @@ def test_the_timeline_is_grouped_by_turn_and_names_tools_questions_and_edits(rev
     ]
     assert (
         "model",
-        "calls credit(account A-1, cents 900)",
         "◆ asks to approve credit(account A-1, cents 900)",
         "Edited: account A-1, cents 90",
     ) in told
@@ -270,6 +270,17 @@ def test_trimmed_functional_and_exit_durability_chats_are_told_alike(reviews):
         assert gist(talk(reviews, name, *said, graph=graph)) == (said[0], "done", "“Noted”", 2, 0)
     at_exit = talk(reviews, "exit", *FLEET["told"], durability="exit")
     assert gist(at_exit) == gist(talk(reviews, "told", *FLEET["told"]))
+
+
+def test_a_tool_that_raises_in_a_hand_built_graph_is_named_and_counted(reviews):
+    model = agents.Script(rounds=agents.ROUNDS)
+    builder = StateGraph(MessagesState).add_node("tools", ToolNode([agents.charge]))
+    builder.add_node("agent", lambda state: {"messages": [model.invoke(state["messages"])]})
+    builder.add_edge(START, "agent").add_conditional_edges("agent", tools_condition)
+    thread, client = talk(reviews, "t", "Charge me", graph=builder.compile()), signed_in("admin")
+    assert gist(thread)[2:] == ("charge failed: LookupError('booking B-1234 has no price')", 1, 1)
+    assert listed(client, tool="charge", tool_error="true") == ["t"]
+    assert "charge failed LookupError" in words(client.get(thread.get_absolute_url()))
 
 
 def columns():

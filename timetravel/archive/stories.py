@@ -58,7 +58,7 @@ def read_story(history: ArchivedHistory, outline: Outline) -> Story:
         history.stories[outline.key] = (base and base.key, written), told
     if not any(write.channel in _STOPS for write in history.writes(outline.key)):
         return told
-    stops = story.read_stops(history.tasks(outline.key), masks_for(history.thread.source))
+    stops = story.read_stops(history, outline.key, masks_for(history.thread.source))
     return Story(told.lines + stops.lines, told.turns, told.tools, told.failures + stops.failures)
 
 
@@ -132,7 +132,7 @@ def note_standing(history: ArchivedHistory) -> None:
         lines = [line for q in waiting for line in story.question_lines(q.interrupt, masks)]
     elif standing.failures:
         masks = masks_for(thread.source)
-        errors = (story.error_line(task, masks) for _, task in standing.failures)
+        errors = (story.failure_line(history, key, task, masks) for key, task in standing.failures)
         lines = list(dict.fromkeys(filter(None, errors)))
     if lines or (thread.story and thread.story.get("stands")):
         _revise(thread, stands=story.at_most(lines, _MAX_STOPS))

@@ -5,8 +5,9 @@ before it is cut short, since half a secret would match no rule.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from . import channels
@@ -18,6 +19,7 @@ from .messages import Message
 from .outline import Contents, Outline, changed_fields
 from .questions import prompt_of
 from .review_shapes import read_calls
+from .rows import Key
 from .tasks import Interrupt, Task
 from .texts import appended, error_signature, field_of
 from .values import MASK, Typed, Unreadable, one_line, plain, unwrap
@@ -105,16 +107,16 @@ def read_changes(history: History, outline: Outline, base: Outline | None, masks
     return story
 
 
-def read_stops(tasks: Sequence[Task], masks: Masks) -> Story:
+def read_stops(history: History, key: Key, masks: Masks) -> Story:
     """The errors and questions of the tasks that start from a checkpoint."""
     story = Story()
-    for task in tasks:
+    for task in history.tasks(key):
         lines = []
         if interrupts := task.interrupts:
             lines += [line for asked in interrupts for line in question_lines(asked, masks)]
             if (task.finished or task.error is not None) and (answers := task.answers):
                 lines += _answer_lines(interrupts[-1], answers[-1], masks)
-        if error := error_line(task, masks):
+        if error := failure_line(history, key, task, masks):
             lines.append(error)
             story.failures += [error.name] if error.kind == TOOL_RAISED else []
         story.lines += [line for line in lines if line not in story.lines]
@@ -133,16 +135,39 @@ def question_lines(interrupt: Interrupt, masks: Masks) -> list[Line]:
 
 
 def error_line(task: Task, masks: Masks) -> Line | None:
-    """A task's error, under the name of its tool if it was sent one call."""
+    """A task's error, unless it was only cancelled because another raised."""
     if (error := task.error) is None or error.startswith("CancelledError("):
         return None
-    text = one_line(masks.text(error), _WIDTH)
+    return Line(RAISED, task.name or "A node", one_line(masks.text(error), _WIDTH))
+
+
+def failure_line(history: History, key: Key, task: Task, masks: Masks) -> Line | None:
+    """The same, under the name of the task's tool if that can be told."""
+    if (line := error_line(task, masks)) and (tool := _tool_of(history, key, task)):
+        return Line(TOOL_RAISED, _tool_name(tool, "messages", masks), line.text)
+    return line
+
+
+def _tool_of(history: History, key: Key, task: Task) -> str:
+    """The tool that a task was sent to call, or else the only one that a tool node had to call."""
     match unwrap(task.argument):
         case [{"name": str(tool), "args": _}] | {"tool_call": {"name": str(tool)}}:
-            return Line(TOOL_RAISED, _name(masks.text(tool)), text)
+            return tool
         case {"name": str(tool), "type": "tool_call"}:
-            return Line(TOOL_RAISED, _name(masks.text(tool)), text)
-    return Line(RAISED, task.name or "A node", text)
+            return tool
+    if not task.name or "tool" not in task.name.lower() or is_middleware(task.name):
+        return ""
+    answered: set[str] = set()
+    for message in reversed(_messages(read_state(history, key).values.get("messages"), "messages")):
+        if message.role != "tool":
+            names = {call.name for call in requests_of(message) if call.id not in answered}
+            return names.pop() if len(names) == 1 else ""
+        answered.update(reply.call_id for reply in replies_of(message))
+    return ""
+
+
+def _tool_name(tool: str, field: str, masks: Masks) -> str:
+    return _name(masks.value(tool, (field, "tool_calls", "name")))
 
 
 def in_brief(value: Any) -> str:
@@ -246,7 +271,7 @@ def _gained(
         if base and base.key == outline.parent:
             writes = sorted(history.writes(base.key), key=lambda write: write.order)
             updates = [decode(write.value) for write in writes if write.channel == name]
-            written = [item for u in updates for item in (u if isinstance(u, list) else [u])]
+            written = [item for update in updates for item in _listed(update)]
             found = _messages(written, name)
             # Middleware, an edit, or a node that writes what a person said may repeat old messages.
             adds = len(found) == len(written) and all(m.role in ("ai", "tool") for m in found)
@@ -267,6 +292,11 @@ def _gained(
         return _messages(added, name), []
     after = _messages(field_of(contents, name), name)
     return _compare(_messages(field_of(earlier, name), name) if after and earlier else [], after)
+
+
+def _listed(update: Any) -> list[Any]:
+    """An update as a list. A lone (role, text) pair is stored as one, but is a single message."""
+    return update if isinstance(update, list) and not read_message(update) else [update]
 
 
 def _messages(value: Any, name: str) -> list[Message]:
@@ -370,9 +400,7 @@ def _failures(message: Message, nodes: list[str]) -> list[ToolReply]:
 def _count_tools(
     story: Story, new: list[Message], nodes: list[str], name: str, masks: Masks
 ) -> None:
-    def shown(tool: str) -> str:
-        return _name(masks.value(tool, (name, "tool_calls", "name")))
-
+    shown = partial(_tool_name, field=name, masks=masks)
     for message in new:
         story.tools.update(shown(request.name) for request in requests_of(message))
         story.failures += [shown(reply.name) for reply in _failures(message, nodes)]

@@ -109,7 +109,7 @@ class ThreadFilter(filters.FilterSet):
         label="Finding",
         help_text="The `kind` of a finding.",
         choices=list(_FINDINGS.items()),
-        empty_label="Any finding or none",
+        empty_label="Any finding",
         error_messages={"invalid_choice": _NO_FINDING},
     )
     key = filters.CharFilter(

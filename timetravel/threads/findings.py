@@ -123,7 +123,7 @@ def _errors(history: ArchivedHistory, steps: Steps, actor: Actor | None) -> Iter
     others = _others_with(shown, history.thread, actor)
     for digest, (key, task, error) in shown.items():
         stands = key in current and not task.finished
-        line = story.error_line(task, masks_for(history.thread.source))
+        line = story.failure_line(history, key, task, masks_for(history.thread.source))
         name = line.name if line else task.name
         title = f"{name} {'failed' if stands else 'raised an error earlier'}"
         detail = one_line(error, 300)

@@ -147,6 +147,11 @@ class Gist:
         return "troubled" if self._status == "done" and self.thread.tool_errors else self._status
 
     @property
+    def failed_tools(self) -> str:
+        """The tools whose errors stopped it."""
+        return visible(tally(line.name for line in self._stands if line.kind == story.TOOL_RAISED))
+
+    @property
     def other_errors(self) -> str:
         """The tool errors that neither the status nor the ending has told of."""
         errors = self.thread.tool_errors

@@ -50,14 +50,8 @@ _MAX_LABEL = 70
 _EVENTS = {"flaw", "raised", "asked"}
 _MAX_PHRASES = 6
 _RESULTS = {story.RESULT, story.FAILED, story.DECLINED}
-_GRAVE = {
-    story.FAILED,
-    story.RAISED,
-    story.TOOL_RAISED,
-    story.QUESTION,
-    story.APPROVAL,
-    story.ANSWER,
-}
+_RAISED = {story.RAISED, story.TOOL_RAISED}
+_GRAVE = {*_RAISED, story.FAILED, story.QUESTION, story.APPROVAL, story.ANSWER}
 _ORIGINS = {"input": "Input", "update": "Edit", "fork": "Fork"}
 
 
@@ -125,8 +119,7 @@ class Row:
 
     @property
     def raised(self) -> list[Phrase]:
-        kinds = (story.RAISED, story.TOOL_RAISED)
-        return [phrase_of(line) for line in self.story if line.kind in kinds]
+        return [phrase_of(line) for line in self.story if line.kind in _RAISED]
 
     @property
     def heading(self) -> str:
@@ -138,7 +131,8 @@ class Row:
     @property
     def phrases(self) -> list[Phrase]:
         """What it says under its title. An error or a question is never among what is left out."""
-        lines = [line for line in self.story if line.kind != story.VALUE]
+        asked = {(story.CALL, *line[1:]) for line in self.story if line.kind == story.APPROVAL}
+        lines = [line for line in self.story if line.kind != story.VALUE and line not in asked]
         shown = [line for at, line in enumerate(lines) if at < _MAX_PHRASES or line.kind in _GRAVE]
         if left_out := len(lines) - len(shown):
             shown.append(Line(story.MORE, "", f"and {left_out} more"))
@@ -154,7 +148,7 @@ class Row:
     def _untold_stops(self, told: set[str]) -> list[Phrase]:
         """Errors and questions by their nodes' names, where their own words cannot be shown."""
         summary, phrases = self.point.summary, []
-        if (nodes := summary.get("raised")) and not told & {story.RAISED, story.TOOL_RAISED}:
+        if (nodes := summary.get("raised")) and not told & _RAISED:
             phrases.append(Phrase("bad", "✕ then ", ", ".join(nodes), " raised an error"))
         elif self.point.tool_errors and not self.story:
             phrases.append(Phrase("bad", "✕ ", "", "A tool failed"))
@@ -382,7 +376,7 @@ class Timeline:
             begun.add(point.ns)
             outside = row.turn or point.origin in _ORIGINS
             dot = "head" if row.is_head else "outside" if outside else ""
-            dot += " failed" if point.tool_errors or "raised" in point.summary else ""
+            dot += " failed" if point.tool_errors else ""
             row.drawing = draw_track(row.track, columns, dot)
             if row.decisions or row.outside or row.operations:
                 row.passing_drawing = draw_track(Track(row.track.below, row.track.below), columns)
