@@ -184,7 +184,7 @@ def _rest(sync: Sync, stop: threading.Event, until: float) -> None:
     pause = INTERVAL
     while not stop.wait(pause) and (began := time.monotonic()) < until:
         rested = began + sync.glance().scan_seconds * (GLANCE_REST_FACTOR + 1)
-        pause = max(INTERVAL, rested - time.monotonic())
+        pause = max(INTERVAL, min(rested - time.monotonic(), sync.store.longest_pause))
 
 
 def _number(thread_id: str, shares: int) -> int:

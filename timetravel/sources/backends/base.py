@@ -60,6 +60,8 @@ class Store(ABC):
     owner = ""
     # What to name its source, if the store knows better than its address.
     default_name = ""
+    # The most seconds between two glances, however long the last one took.
+    longest_pause = float("inf")
 
     @abstractmethod
     def identity(self) -> str:

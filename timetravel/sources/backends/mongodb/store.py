@@ -42,6 +42,9 @@ class MongoStore(Store):
     collections' UUIDs, and the server's process and election.
     """
 
+    # A glance reads little, so a slow one was held up on the way.
+    longest_pause = 0.5
+
     def __init__(self, target: str, schema: str = "") -> None:
         self._url = Url.read(target)
         # The threads whose IDs are of a type that cannot be told from their names.
