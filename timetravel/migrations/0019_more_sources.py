@@ -1,7 +1,7 @@
 from django.db import migrations, models
 from django.utils import timezone
 
-from timetravel.models.fields import AnyJson, AnyText
+from timetravel.models.fields import AnyJson, AnyText, DerivedJson
 from timetravel.models.kinds import kind_choices
 
 
@@ -72,4 +72,33 @@ class Migration(migrations.Migration):
             model_name="note", name="changed_at", field=models.DateTimeField(null=True)
         ),
         migrations.AddField(model_name="note", name="withdrawn_by", field=AnyText(default="")),
+        migrations.AddField(model_name="checkpoint", name="story", field=DerivedJson(null=True)),
+        migrations.AddField(
+            model_name="checkpoint", name="turns", field=models.IntegerField(null=True)
+        ),
+        migrations.AddField(
+            model_name="checkpoint", name="tool_errors", field=models.IntegerField(null=True)
+        ),
+        migrations.AddField(model_name="thread", name="story", field=DerivedJson(null=True)),
+        migrations.AddField(
+            model_name="thread", name="turns", field=models.PositiveIntegerField(default=0)
+        ),
+        migrations.AddField(
+            model_name="thread", name="tool_errors", field=models.PositiveIntegerField(default=0)
+        ),
+        migrations.AlterField(
+            model_name="tag",
+            name="kind",
+            field=models.CharField(
+                choices=[
+                    ("key", "Key"),
+                    ("node", "Node"),
+                    ("error", "Error"),
+                    ("tool", "Tool"),
+                    ("failed", "Failed Tool"),
+                    ("finding", "Finding"),
+                ],
+                max_length=8,
+            ),
+        ),
     ]
