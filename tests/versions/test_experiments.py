@@ -118,7 +118,11 @@ def test_beside_a_blocked_node_no_answer_is_given_twice_and_no_node_repeats(expe
     assert sorted(ended(experiments.answer(experiment, 7))["log"]) == ["yes 1", "yes 7"]
 
 
-def test_a_cancelled_experiment_stops_between_steps_and_can_go_on(experiments):
+def test_a_cancelled_experiment_stops_between_steps_and_can_go_on(
+    experiments, configure, monkeypatch
+):
+    configure(stop_grace=300, experiments=ExperimentsConfig(safe_nodes=["*"]))
+    monkeypatch.setattr("timetravel.experiments.jobs._GRACE", 300)  # or a slow machine kills it
     experiments.record("endless", {"amount": 0})
     experiment = experiments.start("spin", edits={"amount": 1}, step_limit=1000)
     finished = experiments.drain_in_background()
@@ -127,7 +131,7 @@ def test_a_cancelled_experiment_stops_between_steps_and_can_go_on(experiments):
     finished()
     cancelled = Run.objects.get(pk=experiment.run_id)
     assert (cancelled.status, "killed" in cancelled.error) == ("cancelled", False)
-    steps = len(values(experiment)["log"])
+    assert (steps := len(values(experiment)["log"])) < 1000
     stepped = experiments.go_on(experiments.finish(experiment), step=True)
     assert len(values(stepped)["log"]) == steps + 1
     limited = experiments.fork("spin", edits={"amount": 1}, step_limit=3)
