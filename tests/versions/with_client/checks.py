@@ -317,6 +317,10 @@ def check_a_handed_over_edit_must_fit_its_tool():
     assert_carried_out(dashboard, decision, "refund 400")
 
 
+def check_the_self_check_that_hand_over_makes_on_an_untested_version_passes():
+    import_module("timetravel.runner.self_check").check_live_runs()
+
+
 def main():
     """Print each check that passes. The others leave their tracebacks on standard error."""
     logging.getLogger("shop").propagate = False

@@ -35,6 +35,7 @@ class Command(serve.Command):
         serve.add_address_arguments(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
+        demo.require_langgraph()
         os.environ.setdefault("TIMETRAVEL_CONFIG", str(DEMO_CONFIG))
         conf.current.cache_clear()
         super().handle(*args, **options)
