@@ -4,8 +4,10 @@ PORT ?= 8000
 APPLICATIONS := $(patsubst %,.venv/apps/%/installed,0.6 1.0 1.1 1.2 newest)
 SERVERS := .venv/servers/langgraph/installed .venv/servers/aegra/installed
 MONGOD := $(if $(shell command -v mongod),,.venv/mongodb/bin/mongod)
+# What the tests in tests/bounds.txt import, in the versions of constraints.txt.
+TEST_TOOLS = $(shell grep -E '^(aiosmtpd|axe-playwright-python|hypothesis|playwright|pytest.*)==' constraints.txt)
 
-.PHONY: demo test test-all lint format faults bench bench-growth
+.PHONY: demo test test-all test-bounds wheel lint format faults bench bench-growth
 
 demo: .venv/installed
 	$(BIN)/timetravel demo --port $(PORT)
@@ -17,6 +19,24 @@ test: .venv/installed-dev
 # Many of the slow tests wait for servers, so a third worker pays even on two cores.
 test-all: .venv/installed-dev $(APPLICATIONS) $(SERVERS) $(MONGOD)
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+# The wheel, with the lowest version of each dependency that it declares, and with the newest. The
+# tests run from a copy, where the checkout's package cannot stand in for the installed one.
+test-bounds: test-bounds-lowest test-bounds-newest
+
+test-bounds-lowest: RESOLVE = --resolution lowest-direct
+test-bounds-newest: .venv/pythons/3.13/bin/python
+test-bounds-%: wheel
+	$(BIN)/uv venv --quiet --clear --python '$(or $(filter %/python,$^),$(BIN)/python)' .venv/bounds/$*
+	$(BIN)/uv pip install --quiet --python .venv/bounds/$* $(RESOLVE) .venv/dist/*.whl \
+		--requirement pyproject.toml --extra apprise --extra mongodb --extra oidc $(TEST_TOOLS)
+	@$(BIN)/uv pip freeze --quiet --python .venv/bounds/$* | grep -E '^(django|langgraph)=='
+	mkdir .venv/bounds/$*/suite && tar -c --exclude __pycache__ tests docs pyproject.toml | tar -x -C .venv/bounds/$*/suite
+	cd .venv/bounds/$*/suite && env -u PYTHONDONTWRITEBYTECODE \
+		../bin/pytest -q -o django_find_project=false @tests/bounds.txt $(ARGS)
+
+wheel: .venv/installed-dev
+	$(BIN)/uv build --quiet --wheel --clear --out-dir .venv/dist
 
 bench: .venv/installed-dev
 	$(BIN)/python bench/speed.py $(ARGS)
