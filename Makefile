@@ -88,7 +88,8 @@ $(BIN)/python:
 .venv/apps/1.2/installed .venv/apps/newest/installed: | .venv/pythons/3.13/bin/python
 .venv/apps/%/installed: tests/versions/requirements/%.txt | .venv/installed-dev
 	$(BIN)/uv venv --quiet --clear --python '$(or $(filter %/python,$|),$(PYTHON))' $(@D)
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --requirement $<
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) --requirement $< \
+		--excludes $(<D)/excluded.txt
 	@touch $@
 
 # `langgraph dev` and Aegra, which the tests of server sources start.

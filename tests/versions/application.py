@@ -11,6 +11,7 @@ import sys
 import traceback
 from contextlib import asynccontextmanager, contextmanager
 from pkgutil import resolve_name
+from urllib.parse import urlsplit
 
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.base import WRITES_IDX_MAP
@@ -20,6 +21,13 @@ from pydantic import BaseModel
 
 @contextmanager
 def saver_at(address, serde=None):
+    if address.startswith("mongodb"):
+        from langgraph.checkpoint.mongodb import MongoDBSaver
+
+        with MongoDBSaver.from_conn_string(address, urlsplit(address).path[1:]) as saver:
+            saver.serde = serde or saver.serde
+            yield saver
+        return
     if address.startswith("postgresql"):
         from langgraph.checkpoint.postgres import PostgresSaver as Saver
     else:
