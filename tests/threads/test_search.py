@@ -171,7 +171,7 @@ def test_a_common_word_is_paged_through_without_finding_every_match(reviews, mon
     assert found("my parc") == ["t-0", "t-1", "t-3", "t-5", "t-7"]
     client = signed_in("viewer")
     pages = [client.get("/threads/", {"q": "parcel", "page": at}).text for at in (1, 2, 3, 4)]
-    assert re.findall(r'class="whole"[^>]*>([^<]+)', "".join(pages)) == newest_first
+    assert re.findall(r'class="copy"[^>]* value="([^"]+)', "".join(pages)) == newest_first
     assert [re.search(r"\d of (\w+)", page)[1] for page in pages] == ["many"] * 3 + ["7"]
     assert "<mark>parcel</mark> lost" in pages[0]
     assert "t-7: my <mark>parcel</mark>" in pages[0]

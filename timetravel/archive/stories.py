@@ -4,7 +4,7 @@ A thread's story has its `opening` and `closing` lines, what it `stands` at, and
 masking `rules` that made it. Under any other rules, neither it nor its steps' stories are shown.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from django.db.models import Max, Min, Q, Sum
@@ -89,7 +89,7 @@ def _revise(thread: Thread, **parts: list[Line]) -> None:
         thread.story = _to_store(thread, {**thread.story, **parts, "rules": rules})
 
 
-def add_steps(thread: Thread, steps: Iterable[Columns]) -> None:
+def add_steps(thread: Thread, steps: Iterable[Mapping[str, Any]]) -> None:
     """Take in the columns of new checkpoints, oldest first. Each also has its `ns`."""
     opening, closing = lines_in(thread.story, "opening"), lines_in(thread.story, "closing")
     for step in steps:

@@ -475,7 +475,7 @@ def _title_for_middleware(row: Row) -> str:
 
 
 def _is_middleware(point: Step) -> bool:
-    nodes = point.summary.get("nodes")
+    nodes = point.summary.get("nodes", ())
     return bool(nodes) and all(map(is_middleware, nodes))
 
 

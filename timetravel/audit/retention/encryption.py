@@ -17,14 +17,16 @@ from timetravel.archive.status import lock_threads
 from timetravel.audit import log
 from timetravel.audit.events import SYSTEM, Event
 from timetravel.formats.cipher import has_key, proven_key
-from timetravel.models import AuditPayload, Thread
+from timetravel.models import AuditPayload, Checkpoint, Thread
 from timetravel.models.encryption import BY_STORE_KEY, ENCRYPTED
-from timetravel.models.fields import Locked, OfThread, is_empty
+from timetravel.models.fields import Confidential, Locked, OfThread, is_empty
 
 from .compaction import compact_soon
 
 _EMPTY = ("", "null", "{}", "[]", '""')
 _KEY_TRIALS = 20
+# The tables that have a derived `story`, each with the path to its thread.
+_TELLING: dict[Any, str] = {Thread: "pk", Checkpoint: "thread"}
 
 
 def encrypt_clear_rows() -> int:
@@ -38,6 +40,8 @@ def encrypt_clear_rows() -> int:
     keys: set[Any] = set(_payloads(done).values_list("entry__thread_key", flat=True))
     for model in _models():
         keys.update(_rows(model, done).values_list(model.THREAD, flat=True))
+    for model, path in _TELLING.items():
+        keys.update(_stories(model, encrypted, done).values_list(path, flat=True).distinct())
     count = sum(_encrypt_thread(key, done) for key in sorted(keys))
     if count:
         log.record(Event.ARCHIVE_ENCRYPTED, actor=SYSTEM, details={"rows": count})
@@ -68,6 +72,14 @@ def _rows(model: Any, done: str) -> QuerySet[Any]:
     return rows.filter(due)
 
 
+def _stories(model: Any, threads: QuerySet[Thread], done: str) -> QuerySet[Any]:
+    """The threads' rows with a story that has lines, which are lists in a list, and is not done."""
+    rows: QuerySet[Any] = model.objects.filter(**{f"{_TELLING[model]}__in": threads.values("pk")})
+    told = Q(text__contains="[[") | Q(text__startswith=Value(ENCRYPTED))
+    rows = rows.alias(text=Cast("story", TextField()))
+    return rows.filter(told).exclude(text__startswith=Value(done))
+
+
 def _payloads(done: str) -> QuerySet[AuditPayload]:
     threads = Thread.objects.filter(encrypted=True).values("pk")
     payloads = AuditPayload.objects.filter(entry__thread_key__in=threads)
@@ -86,6 +98,11 @@ def _encrypt_thread(key: int, done: str) -> int:
         for row in list(rows):
             if due := _readable_values(row):
                 count += model.objects.filter(pk=row.pk).update(**due)
+    for model in _TELLING:
+        told = _stories(model, Thread.objects.filter(pk=key), done)
+        for pk, story in list(told.values_list("pk", "story")):
+            if not isinstance(story, Locked):
+                count += model.objects.filter(pk=pk).update(story=Confidential(story))
     for payload in list(_payloads(done).filter(entry__thread_key=key).select_related("entry")):
         digest = payload.entry.payload_digest
         text = log.open_payload(payload.text, digest).text

@@ -45,7 +45,7 @@ from timetravel.pages import Request, is_local, page, paged, show, step_url
 from timetravel.reviews.actions import choose_graph
 from timetravel.threads import search
 from timetravel.threads.actions import may_withdraw
-from timetravel.threads.findings import findings_of
+from timetravel.threads.findings import Finding, findings_of
 from timetravel.threads.forms import NotesForm, ThreadGraphForm, ThreadRevealForm
 from timetravel.threads.logs.links import lines_of, link_lines
 from timetravel.threads.search import Hit, Search
@@ -321,7 +321,7 @@ class ThreadPage:
             state_fields=list(QueryDict(here[1:]).items()),
             match=catalog.described(thread),
             graphs=catalog.usable,
-            findings=[(found, found.key and self.url(found.key, "changes")) for found in findings],
+            findings=[(found, self._address_of(found)) for found in findings],
             hits=[
                 (hit, self.url(key), self.steps[key], key == selected.key)
                 for hit, key in self.hits()
@@ -348,6 +348,11 @@ class ThreadPage:
             tab_template=f"timetravel/threads/tabs/{self.tab}.html",
             **self._panel(),
         )
+
+    def _address_of(self, finding: Finding) -> str:
+        """A failed tool is best seen beside its call. The Changes tab has the rest."""
+        tab = "conversation" if finding.kind == "tool_error" else "changes"
+        return self.url(finding.key, tab) if finding.key else ""
 
     def _notes_panel(self) -> dict[str, Any]:
         """A page of notes, the oldest at the top. The first page has the newest."""
