@@ -62,7 +62,10 @@ def why_untouchable(source: Source) -> str:
 
 def why_thread_untouchable(thread: Thread) -> str:
     """As `why_untouchable`, for one thread: its own checkpoints may show that a server runs it."""
-    return why_untouchable(thread.source) or (_SERVERS if why_behind_its_server(thread) else "")
+    try:
+        return why_untouchable(thread.source) or (_SERVERS if why_behind_its_server(thread) else "")
+    except KeyError:  # one of its head's items is gone
+        return NOT_ARCHIVED
 
 
 def trimmer_for(source: Source) -> AbstractContextManager[Trimmer]:
@@ -220,8 +223,8 @@ class _Trimming:
             self.tally.add(len(leaving), writes, proof.size_of(leaving))
 
     def _check(self, thread: Thread) -> None:
-        if why_behind_its_server(thread):
-            raise Conflict(_SERVERS)
+        if reason := why_thread_untouchable(thread):
+            raise Conflict(reason)
         if self.whole and any(shape.get("legacy") for shape in thread.shapes.values()):
             raise Conflict(_MAY_BE_PAUSED)
         if not self.whole and delta_names(metadata_of(thread)):
