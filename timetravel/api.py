@@ -30,7 +30,7 @@ from timetravel.archive.queries import thread_for
 from timetravel.archive.sql import is_outage
 from timetravel.audit.events import Actor
 from timetravel.audit.visits import record_view
-from timetravel.errors import Invalid, TimetravelError, first_line
+from timetravel.errors import Invalid, TimetravelError, Unconfirmed, first_line
 from timetravel.formats.json_input import exact_float, unique_keys
 from timetravel.models import Thread
 from timetravel.pages import status_of
@@ -235,8 +235,11 @@ class View(GenericAPIView[Any]):
         if isinstance(exc, PoliciesMissing):
             return Response({"detail": str(exc)}, 503, headers={"Retry-After": str(_RETRY_SECONDS)})
         if isinstance(exc, TimetravelError):
-            field = {"field": exc.field} if isinstance(exc, Invalid) and exc.field else {}
-            return Response({"detail": str(exc), **field}, status_of(exc))
+            named = isinstance(exc, Invalid | Unconfirmed) and exc.field
+            detail = exc.with_key if isinstance(exc, Unconfirmed) else str(exc)
+            return Response(
+                {"detail": detail, **({"field": named} if named else {})}, status_of(exc)
+            )
         if is_outage(exc):
             return self._unavailable(exc)
         return super().handle_exception(exc)

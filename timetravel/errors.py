@@ -35,8 +35,8 @@ class Unconfirmed(Conflict):
     """The person has to confirm something first. The API names the key, where a page has a box."""
 
     def __init__(self, request: str, key: str) -> None:
-        super().__init__(f"{request} ({key}).")
-        self.without_key = f"{request}."
+        super().__init__(f"{request}.")
+        self.field, self.with_key = key, f"{request} ({key})."
 
 
 class SourceError(TimetravelError):

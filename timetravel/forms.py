@@ -6,7 +6,7 @@ from typing import Any
 
 from django import forms
 
-from .errors import Invalid, TimetravelError, Unconfirmed
+from .errors import Invalid, TimetravelError
 from .pages import status_of
 
 
@@ -33,8 +33,7 @@ class Form(forms.Form):
     def refuse(self, error: TimetravelError) -> None:
         self._refusal = error
         field = error.field if isinstance(error, Invalid) else ""
-        message = error.without_key if isinstance(error, Unconfirmed) else str(error)
-        self.add_error(field if field in self.fields else None, message)
+        self.add_error(field if field in self.fields else None, str(error))
 
     @property
     def refused_field(self) -> str:

@@ -16,10 +16,14 @@ from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
 from markdown_it.token import Token
 
+from timetravel.formats import channels
+from timetravel.formats.chat import Block, fields_of, replies_of, requests_of, said_in
 from timetravel.formats.diffs import Change
+from timetravel.formats.english import counted, size
 from timetravel.formats.messages import Message, as_message, is_conversation
 from timetravel.formats.secrets import labels_in
 from timetravel.formats.values import MASK, Typed, Unreadable, one_line, plain_keys, same
+from timetravel.formats.workspace import AgentFile, read_file, read_todos
 
 # Control and direction characters, with which an amount could be made to read as another.
 _HIDDEN = re.compile(
@@ -28,6 +32,14 @@ _HIDDEN = re.compile(
 _ROLES = {"ai": "AI", "human": "Human", "system": "System", "tool": "Tool", "remove": "Removal"}
 _MAX_DEPTH = 24
 _CONTEXT_CHARS = 160
+# The kinds of block that are named, and not written out.
+ATTACHMENTS = ("image", "file", "source")
+_LABELS = {"refusal": "Refused", "transcript": "Spoken", "document": "Document"}
+_MAX_IMAGE_CHARS = 700_000
+# Not SVG, which is a document.
+_EMBEDDED = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
+_TODO_LOOKS = {"completed": "done", "in_progress": "running"}
+_SHORT_FILE = 12  # lines
 
 _SAFE_LINK = re.compile(r"https?://[^\s/]|mailto:", re.IGNORECASE)
 _LINK = '<a href="{0}" title="{0}" target="_blank" rel="noopener noreferrer nofollow">'
@@ -55,12 +67,39 @@ def outside_link(url: str) -> SafeString:
     return format_html(_LINK + "{1}</a>", visible(url), visible(shown))
 
 
+def attachment(block: Block) -> SafeString:
+    """An image that a message embeds, or else the name and place of what it refers to."""
+    url, name, label = block.url, visible(block.text[:120]), block.kind.capitalize()
+    if block.kind == "image" and len(url) <= _MAX_IMAGE_CHARS and _EMBEDDED.fullmatch(url):
+        return format_html('<img src="{}" alt="An image that was sent in this message">', url)
+    where: str
+    if is_safe_link(url) and len(url) <= 4000:
+        lack, where = "not loaded", outside_link(url)
+    elif url.startswith("data:"):
+        lack, where = "not shown", f"about {size(len(url) * 3 // 4)}"
+    else:
+        lack, where = "not loaded", visible(url[:120])
+    label = label if block.kind == "source" else f"{label}, {lack}"
+    return format_html('<span class="attachment"><b>{}</b> {} {}</span>', label, name, where)
+
+
+def labelled(block: Block, words: SafeString) -> SafeString:
+    """A block's words, under what tells them from the speaker's own text."""
+    if block.kind == "reasoning":
+        folded = '<details class="reasoning"><summary>Reasoning</summary>{}</details>'
+        return format_html(folded, words if block.text else "The provider did not disclose it.")
+    if block.kind not in _LABELS:
+        return words
+    form = '<div class="part-{}"><b>{}</b> {}{}</div>'
+    return format_html(form, block.kind, _LABELS[block.kind], visible(block.title[:120]), words)
+
+
 def abridged(change: Change) -> Change:
     """A change without the bulk of its lists, which is not shown and so need not be masked.
 
-    A list with labels stays whole, since they decide what is masked.
+    A list with labels stays whole, since they decide what is masked. So does a to-do list.
     """
-    if not change.parts:
+    if not change.parts or read_todos(change.after):
         return change
     sides = change.before, change.after
     before, after = (s[:1] if isinstance(s, list) and not labels_in(s) else s for s in sides)
@@ -86,6 +125,8 @@ class Markup:
         return mark_safe(self._changes(changes, 0))
 
     def _name(self, name: str, depth: int) -> str:
+        if not depth and name == channels.SAVED:
+            return "saved for the next call"
         if depth or not self._field_url:
             return _text(name[:200])
         url = escape(f"{self._field_url}&field={quote(name, errors='replace')}")
@@ -115,6 +156,10 @@ class Markup:
             return _tag("code", "v", _text(one_line(value))) + self._cut("The rest is")
         if message := as_message(value):
             return self._message(message, depth)
+        if file := read_file(value):
+            return self._file(file)
+        if todos := read_todos(value):
+            return self._todos(todos)
         if isinstance(value, Typed):
             inner = value.shown
             if isinstance(inner, str) and len(inner) < 200:
@@ -152,19 +197,57 @@ class Markup:
             return _tag("span", "inline-list", ", ".join(cells)) + cut
         return f'<ol class="items" start="0"><li>{"</li><li>".join(cells)}</li></ol>{cut}'
 
+    def _file(self, file: AgentFile) -> str:
+        lines = len(file.text.splitlines())
+        facts = [counted(lines, "line"), size(len(file.text.encode(errors="replace")))]
+        if file.binary:
+            facts = [f"binary, about {size(len(file.text) * 3 // 4)}"]
+        facts += [f"written {file.written}"] if file.written else []
+        opened = " open" if lines <= _SHORT_FILE and not file.binary else ""
+        text = self._string(file.text, "prose file-text")
+        return f"<details{opened}><summary>{_text(' · '.join(facts))}</summary>{text}</details>"
+
+    def _todos(self, todos: dict[str, str], before: dict[str, str] | None = None) -> str:
+        """A to-do list. Given the list `before`, it says what has become of each item."""
+        rows, every = [], list((todos | (before or {})).keys())
+        for task in every[: self._items]:
+            status = todos.get(task, "removed")
+            was = status if before is None or task not in todos else before.get(task)
+            note = "" if was == status else f"was {was}" if was else "new"
+            mark = _tag("span", f"status {_TODO_LOOKS.get(status, '')}", _status_words(status))
+            small = f" <small>{_status_words(note)}</small>" if note else ""
+            rows.append(f"<li>{mark} <span>{self._string(task, 'prose')}{small}</span></li>")
+        cut = self._left_out(len(every) - len(rows), "more items")
+        return _tag("ul", "todos", "".join(rows)) + cut
+
+    def _block(self, block: Block, depth: int) -> str:
+        if block.kind in ATTACHMENTS:
+            return _tag("div", "part", attachment(block))
+        if block.kind == "data":
+            return self._value(block.data, depth + 1)
+        words = _tag("div", "part", self._string(block.text, "prose"))
+        return labelled(block, mark_safe(words))
+
     def _message(self, message: Message, depth: int) -> str:
         content, fields = message.content, message.fields
         name = fields.get("name") if isinstance(fields.get("name"), str) else None
         head = _text(_ROLES.get(message.role, message.role)) + (f" · {_text(name)}" if name else "")
-        body = self._string(content, "prose") if isinstance(content, str) else ""
-        if content and not isinstance(content, str):
-            body = self._value(content, depth + 1)
+        blocks = said_in(message)
+        body = "".join(self._block(block, depth) for block in blocks[: self._items])
+        body += self._left_out(len(blocks) - self._items, "more parts")
+        if isinstance(content, list):  # which may have calls and results that no field lists
+            listed = [fields_of(call).get("id") for call in message.tool_calls]
+            for request in [r for r in requests_of(message) if r.id not in listed][: self._items]:
+                title = f"Calls <code>{_text(request.name)}</code>"
+                body += _tag("div", "call", title + self._value(request.arguments, depth + 1))
+            for reply in replies_of(message)[: self._items] if message.role != "tool" else ():
+                body += _tag("div", "call", "Result " + self._value(reply.content, depth + 1))
         for call in message.tool_calls[: self._items]:
             named = isinstance(call, dict) and "name" in call and "args" in call
             title = f"Calls <code>{_text(str(call['name']))}</code>" if named else "Calls"
             arguments = self._value(call["args"] if named else call, depth + 1)
             body += _tag("div", "call", title + arguments)
-        shown = ("content", "type", "role", "name")
+        shown = ("type", "role", "name", *([] if isinstance(content, list) else ["content"]))
         rest = {key: item for key, item in fields.items() if key not in shown and item}
         if rest:
             opened = " open" if message.role == "remove" else ""
@@ -186,6 +269,12 @@ class Markup:
         return _rows(rows, "record changes") + cut
 
     def _change(self, change: Change, depth: int) -> str:
+        if change.parts and (todos := read_todos(change.after)):
+            before = read_todos(change.before)
+            if before != todos and (before or not change.before):
+                return self._todos(todos, before)
+        if change.parts and (edit := _file_edit(change)):
+            return _tag("div", "file-text", self._change(edit, depth))
         if change.parts:
             return self._changes(change.parts, depth + 1, isinstance(change.after, list))
         if change.words:
@@ -215,6 +304,17 @@ class Markup:
                 html.append(_tag(element, mark, self._string(text, "word")))
         cut = self._cut("Later changes are") if len(html) < len(change.words) else ""
         return _tag("span", "prose", "".join(html)) + cut
+
+
+def _status_words(status: str) -> str:
+    return _text(status.replace("_", " "))
+
+
+def _file_edit(change: Change) -> Change | None:
+    """The change in a file's text, if nothing else but its times has changed."""
+    parts = [part for part in change.parts if not part.name.endswith("_at")]
+    is_file = read_file(change.before) and read_file(change.after)
+    return parts[0] if is_file and [part.name for part in parts] == ["content"] else None
 
 
 def node_path(path: str) -> str:

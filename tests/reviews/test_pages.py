@@ -23,19 +23,19 @@ def test_the_decided_list_and_each_review_say_what_was_decided_and_by_whom(revie
     decided = {
         "Approved": reviews.carry_out(reviews.pause("transfer", "t-1")),
         "Rejected": reviews.carry_out(reviews.pause("transfer", "t-2"), action="reject"),
-        "Answered": reviews.decide(reviews.pause("approval", "t-3"), answer=False),
+        "Answered “No”": reviews.decide(reviews.pause("approval", "t-3"), answer=False),
     }
     client = signed_in("viewer")
     listed = words(client.get("/reviews/?view=decided"))
     assert re.findall(r"(t-\d) bank \S+ (.*?) by reviewer-1", listed) == [
-        ("t-3", "Answered queued"),
+        ("t-3", "Answered “No” queued"),
         ("t-2", "Rejected"),
         ("t-1", "Approved"),
     ]
     for verb, run in decided.items():
         shown = words(client.get(run.review.get_absolute_url()))
         assert re.search(rf"{verb} by reviewer-1, [^.]+\. This review no longer waits", shown)
-        assert ("Its run: queued" in shown) == (verb == "Answered")
+        assert ("Its run: queued" in shown) == (verb == "Answered “No”")
 
 
 @pytest.mark.slow

@@ -175,7 +175,7 @@ def test_a_node_that_fails_keeps_its_traceback_and_is_only_retried_on_purpose(
     )
 
     (reviews.app.folder / "fail").unlink()
-    with pytest.raises(Unconfirmed, match=r"may repeat its effects.*\(confirm_repeat\)"):
+    with pytest.raises(Unconfirmed, match=r"may repeat its effects: confirm that\.$"):
         reviews.decide(review, **answer)
     assert reviews.carry_out(review, confirm_repeat=True, **answer).status == "succeeded"
     assert len(reviews.app.payments()) == 1

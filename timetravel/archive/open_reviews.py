@@ -3,27 +3,33 @@
 import datetime as dt
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from django.utils import timezone
 
 from timetravel import conf
-from timetravel.accounts.masking import masked
+from timetravel.accounts.masking import masked, masks_for
 from timetravel.accounts.safeguards import in_force
 from timetravel.conditions import evaluate
-from timetravel.formats import channels
+from timetravel.formats import channels, excerpts
 from timetravel.formats.cipher import is_encrypted
 from timetravel.formats.decoder import decode
-from timetravel.formats.questions import headline
+from timetravel.formats.english import tally
+from timetravel.formats.masks import Masks
+from timetravel.formats.questions import headline, prompt_of
 from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.rows import Encoded, Key
 from timetravel.formats.status import Question
-from timetravel.formats.values import plain, same
-from timetravel.models import Review, Source, Thread
+from timetravel.formats.story import node_words
+from timetravel.formats.values import one_line, plain, same
+from timetravel.models import Decision, Review, Source, Thread
+from timetravel.models.fields import Confidential
 
 from .graph_match import METADATA_NAMES, Catalog
 from .history import ArchivedHistory, aware
+from .mask_versions import stamp_of
 from .recipes import Rebuilder
 
 Identity = tuple[Key, str, int, str]
@@ -154,7 +160,7 @@ def pauses(history: ArchivedHistory, catalog: Catalog) -> list[Review]:
         if declared := catalog.breakpoint_at(thread, stop):
             side, node = declared
             no_task = {"task_path": "", "number": 0, "digest": ""}
-            title = f"Paused {side} {node}"
+            title = _breakpoint_title(side, node)
             add(stop.key, kind=Review.Kind.BREAKPOINT, node=node, title=title, **no_task)
     return found
 
@@ -163,12 +169,66 @@ def _title(stored: Encoded, value: Any, source: Source) -> str:
     return "An encrypted question" if is_encrypted(stored) else headline(masked(value, source))
 
 
-def retitle(thread: Thread) -> None:
-    """Write its reviews' titles again, after the masking rules have changed."""
-    for review in thread.reviews.filter(kind=Review.Kind.INTERRUPT):
-        stored = Encoded(review.codec, bytes(review.payload))
-        if review.title != (title := _title(stored, review.interrupt.value, thread.source)):
+def _breakpoint_title(side: str, node: str) -> str:
+    words = node_words(node).replace("the agent", "a step of the agent")
+    return f"Paused {side} {words}"
+
+
+def describe(review: Review, history: ArchivedHistory, key: Key | None = None) -> None:
+    """Set what lists show of a review's request, and save it if it was saved before.
+
+    A breakpoint, and a question that is only a sentence, show what the step is to act on. `key` is
+    the checkpoint to read that from, if not the review's own.
+    """
+    thread, key = history.thread, key or review.key
+    masks, found, heading = masks_for(thread.source), [], ""
+    if review.kind == Review.Kind.INTERRUPT:
+        found = excerpts.of_question(review.interrupt, masks)
+        heading = _heading(review.interrupt.value, found, masks)
+    if not found and not (state := history.state(key)).problem:
+        # A server keeps the edits of a failed decision beside the state that they replace.
+        edited = {w.channel for w in history.writes(key) if w.task_id == channels.NULL_TASK}
+        state = replace(state, values={n: v for n, v in state.values.items() if n not in edited})
+        found = excerpts.of_step(history, key, state, masks, review.task_path)
+    request = {
+        "rules": stamp_of(thread.source),
+        "at": key.checkpoint_id,
+        "heading": heading,
+        "excerpts": plain(found[: excerpts.MAX_EXCERPTS]),
+        "more": len(found[excerpts.MAX_EXCERPTS :]),
+    }
+    if thread.encrypted or is_encrypted(Encoded(review.codec, bytes(review.payload))):
+        request = Confidential(request)
+    if review.pk and request != review.request:
+        Review.objects.filter(pk=review.pk).update(request=request)
+    review.request = request
+
+
+def _heading(value: Any, found: list[excerpts.Excerpt], masks: Masks) -> str:
+    """A question without the values that its excerpts have. It is empty if it cannot be read."""
+    if tools := [excerpt.tool for excerpt in found if excerpt.tool]:
+        return one_line(f"Allow {tally(tools)}?")
+    prompt = prompt_of(plain(masks.value(value)))
+    return one_line(prompt) or ("How should this go on?" if found else "")
+
+
+def retitle(history: ArchivedHistory) -> None:
+    """Write its reviews' titles and requests again, as after the masking rules have changed."""
+    thread = history.thread
+    decided = Decision.objects.filter(review__thread=thread).order_by("pk")
+    seen = dict(decided.values_list("review", "checkpoint_id"))
+    for review in thread.reviews.all():
+        if review.kind == Review.Kind.INTERRUPT:
+            stored = Encoded(review.codec, bytes(review.payload))
+            title = _title(stored, review.interrupt.value, thread.source)
+        else:
+            side = "after" if review.title.startswith("Paused after") else "before"
+            title = _breakpoint_title(side, review.node)
+        if review.title != title:
             Review.objects.filter(pk=review.pk).update(title=title)
+        # One that was decided with edits has moved on from what was proposed.
+        at = None if review.status in Review.WAITING else seen.get(review.pk)
+        describe(review, history, Key(review.ns, at) if at else None)
 
 
 def reconcile(history: ArchivedHistory, wanted: list[Review], known: list[Review]) -> list[Review]:

@@ -7,7 +7,10 @@ from django.db import transaction
 
 from timetravel.accounts.masking import masks_for
 from timetravel.formats import channels, story
+from timetravel.formats.chat import is_chat
 from timetravel.formats.decoder import decode
+from timetravel.formats.history import is_entrypoint_call
+from timetravel.formats.messages import as_message
 from timetravel.formats.outline import Contents, Outline, changed_fields
 from timetravel.formats.rows import Key, WriteRow
 from timetravel.formats.secrets import is_secret_name
@@ -20,7 +23,7 @@ from timetravel.formats.texts import (
     searchable,
     texts_of,
 )
-from timetravel.formats.values import MASK, plain
+from timetravel.formats.values import MASK, plain, unwrap
 from timetravel.formats.words import passages_of
 from timetravel.models import FormerKey, MaskStamp, Note, Tag, Thread
 from timetravel.models.fields import Locked
@@ -193,7 +196,10 @@ class _ThreadReader:
         if parent:
             self._read_findings(outline, parent)
         self._read_tools(outline)
-        if not self.may_read or outline.problem or not (changed := changed_fields(parent, outline)):
+        if not self.may_read or outline.problem:
+            return
+        self._read_entrypoint(outline, parent)
+        if not (changed := changed_fields(parent, outline)):
             return
         earlier = history.contents(parent.key) if parent else None
         contents = history.contents(key)
@@ -207,6 +213,28 @@ class _ThreadReader:
                 value = plain(at_path(field_of(contents, name), inner))
                 if self.read_key(key, path, value) and not key.ns:
                     self.thread.keys = self.thread.keys | {path: value}
+
+    def _read_entrypoint(self, outline: Outline, parent: Outline | None) -> None:
+        """Index what a functional-API call is given and what it saves, which are in no field."""
+        key, history = outline.key, self.history
+        if outline.fields.keys() - {"__end__"} or (contents := history.contents(key)) is None:
+            return
+        if is_entrypoint_call(history, key):
+            place, path, value = "input", (), contents.value(channels.START)
+        elif channels.SAVED in contents.names:
+            earlier = history.contents(parent.key) if parent else None
+            place, path = "saved", (channels.SAVED,)
+            value = new_value(contents, earlier, channels.SAVED)
+        else:
+            return
+        if isinstance(fields := unwrap(value), dict) and not as_message(fields):
+            parts = {name: searchable(part) for name, part in fields.items()}
+            shown = self.masks.value(parts, path)
+            for part in shown.values() if isinstance(shown, dict) else ():
+                self._text(key, place, part)
+        else:
+            inner = (*path, "messages") if is_chat(value) or as_message(value) else path
+            self._text(key, place, self.masks.value(searchable(value), inner))
 
     def _read_findings(self, outline: Outline, parent: Outline) -> None:
         if has_grown(parent.size, outline.size):

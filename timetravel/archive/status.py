@@ -99,6 +99,8 @@ def refresh_status(histories: Sequence[ArchivedHistory]) -> None:
         if (wanted or known) and thread.pk not in around.locked_by_runs:
             new = open_reviews.reconcile(history, wanted, known)
             waiting = [review for review in known if review.status in Review.WAITING]
+            for review in new + waiting:
+                open_reviews.describe(review, history)
             for review in new + (waiting if in_force().queues else []):
                 open_reviews.route(review, history, around.catalog)
             opened += new
@@ -172,7 +174,7 @@ def derive_whole(thread: Thread) -> None:
     derived.derive_again(history, Q())
     derived.count_stored(thread)
     index_again(history)
-    open_reviews.retitle(thread)
+    open_reviews.retitle(history)
     if whole:
         refresh_status([history])
     else:

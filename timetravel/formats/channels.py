@@ -9,6 +9,8 @@ HANDLED = "__error_source_node__"
 INTERRUPT = "__interrupt__"
 RESUME = "__resume__"
 RETURN = "__return__"
+# What a functional-API entrypoint keeps for its next call.
+SAVED = "__previous__"
 # timetravel's own channel, which belongs to no task. See `store_claims`.
 CLAIM = "__timetravel_claim__"
 # Likewise. See `messages`.
@@ -24,7 +26,7 @@ EDITED_CALLS = "hitl_edited_tool_calls"
 CONTROL_WRITES = frozenset({ERROR, HANDLED, INTERRUPT, RESUME, "__scheduled__"})
 # Keys of `versions_seen` that are not nodes.
 NOT_NODES = frozenset({"__input__", INTERRUPT, "__snapshot_bumps__"})
-_BOOKKEEPING = CONTROL_WRITES | OWN_WRITES | {START, SENDS, PUSH, "__previous__", "__no_writes__"}
+_BOOKKEEPING = CONTROL_WRITES | OWN_WRITES | {START, SENDS, PUSH, SAVED, "__no_writes__"}
 
 # The metadata key with which the executor tags the checkpoints that it writes.
 RUN_TAG = "timetravel_run"

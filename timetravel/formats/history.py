@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import channels
+from .chat import fields_of, is_chat, read_message, spelled_out
 from .decoder import SNAPSHOT, decode
-from .messages import REMOVE_ALL, as_message
+from .messages import REMOVE_ALL, as_message, has_messages
 from .outline import Contents, Outline, read_outline
 from .rows import CheckpointRow, Key, WriteRow
 from .tasks import Kind, Shape, Task, read_tasks
-from .values import Typed, Unreadable
+from .values import Typed, Unreadable, same, unwrap
 
 RECONSTRUCTED = (
     "Reconstructed from earlier writes. The reducer is not stored, so this assumes that it "
@@ -193,7 +194,8 @@ def inherited_writes(history: History, levels: list[Key], key: Key) -> list[Writ
 class State:
     """A checkpoint's values. `notes` names those not as stored; `input` is a run's raw input.
 
-    `partial` is as in `Listing`.
+    `partial` is as in `Listing`. `saved` is what an entrypoint has kept for its next call, if that
+    is not just its result. It is no field, and cannot be edited.
     """
 
     values: dict[str, Any] = field(default_factory=dict)
@@ -201,6 +203,12 @@ class State:
     input: Any = None
     problem: Unreadable | None = None
     partial: bool = False
+    saved: Any = None
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        """The values, with what is saved."""
+        return self.values if self.saved is None else self.values | {channels.SAVED: self.saved}
 
 
 def read_state(
@@ -224,7 +232,58 @@ def read_state(
     for name in sorted(outline.deltas):
         values[name], notes[name] = _rebuild(history, outline, name)
     partial = bool(outline.listing and outline.listing.partial)
-    return State(values, notes, contents.value(channels.START), partial=partial)
+    saved = read(contents, channels.SAVED) if channels.SAVED in contents.names else None
+    if same(saved, values.get("__end__")):
+        saved = None
+    return State(values, notes, contents.value(channels.START), partial=partial, saved=saved)
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """A list of messages, not yet masked. `path` is the one by which masks know it."""
+
+    path: tuple[str, ...]
+    items: list[Any]
+
+    @property
+    def is_field(self) -> bool:
+        return self.path[0] != channels.SAVED
+
+
+def chats_in(history: History, key: Key, state: State) -> dict[str, Chat]:
+    """The lists of messages in a checkpoint's state by name, the main one first.
+
+    An entrypoint's is what it has saved, and then the input of a call that has not ended.
+    """
+    found = {name: Chat((name,), value) for name, value in state.values.items() if is_chat(value)}
+    saved = unwrap(state.saved)
+    for name, value in saved.items() if isinstance(saved, dict) else [("messages", saved)]:
+        if is_chat(value):
+            found.setdefault(str(name), Chat((channels.SAVED, str(name)), value))
+    found = dict(sorted(found.items(), key=lambda entry: (entry[0] != "messages", entry[0])))
+    if state.input is None or not is_entrypoint_call(history, key):
+        return found
+    name, kept = next(iter(found.items()), ("messages", Chat(("messages",), [])))
+    given = fields_of(state.input).get("messages", state.input)
+    if read_message(given) or (kept.items and isinstance(given, str)):
+        given = spelled_out([given])
+    if is_chat(given):
+        resent = _words(given[: len(kept.items)]) == _words(kept.items)
+        items = given if resent and len(given) > len(kept.items) else kept.items + given
+        found[name] = Chat((channels.SAVED, kept.path[-1]), items)
+    return found
+
+
+def is_entrypoint_call(history: History, key: Key) -> bool:
+    """Whether a checkpoint has the input of a functional-API call, which no field takes in."""
+    outline = history.outline(key)
+    if outline is None or outline.origin != "input" or outline.listing:
+        return False
+    return not outline.fields.keys() - {"__end__"} and channels.START not in history.next_nodes(key)
+
+
+def _words(items: list[Any]) -> list[Any]:
+    return [message and message.content for message in map(read_message, items)]
 
 
 def without_snapshot(value: Any) -> Any:
@@ -234,11 +293,13 @@ def without_snapshot(value: Any) -> Any:
 def _rebuild(history: History, outline: Outline, name: str) -> tuple[Any, str]:
     """The nearest snapshot, then every write since, oldest first."""
     value, steps, oldest = _UNSET, [], outline
+    only_input = True
     for oldest in history.ancestry(outline.key):
         if oldest is outline:
             continue
         writes = [write for write in history.writes(oldest.key) if write.channel == name]
         steps.append(sorted(writes, key=lambda write: write.order))
+        only_input &= not writes or oldest.origin == "input"
         if name in oldest.fields and (row := history.row(oldest.key)):
             value = without_snapshot(Contents(row).value(name))
             break
@@ -249,11 +310,16 @@ def _rebuild(history: History, outline: Outline, name: str) -> tuple[Any, str]:
         for update in (decode(write.value) for write in writes):
             if (replacement := _overwritten(update)) is not _UNSET:
                 value, complete = replacement, True
+            elif read_message(update) and (name == "messages" or has_messages(value)):
+                value = _reduce(value, [update])  # a lone (role, text) pair is stored as a list
             else:
                 value = _reduce(value, update)
     complete &= sum(map(len, steps)) >= _updates_since_snapshot(outline, name)
     if value is _UNSET:
         return Unreadable("a DeltaChannel whose earlier writes are not stored"), INCOMPLETE
+    # Writes keep input as it was given, whereas a reducer of messages makes messages of it.
+    if has_messages(value) or (name == "messages" and only_input and isinstance(value, list)):
+        value = spelled_out(value)
     return value, RECONSTRUCTED if complete else INCOMPLETE
 
 

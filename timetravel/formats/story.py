@@ -5,13 +5,25 @@ before it is cut short, since half a secret would match no rule.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from . import channels
-from .chat import ToolReply, blocks_of, is_chat, parsed, read_message, replies_of, requests_of
+from .chat import (
+    Block,
+    ToolReply,
+    aside_fields,
+    blocks_of,
+    is_chat,
+    parsed,
+    read_message,
+    replies_of,
+    requests_of,
+    said_in,
+    spelled_out,
+)
 from .decoder import decode
 from .history import History, read_state
 from .masks import Masks
@@ -49,8 +61,8 @@ _SHOWN = (
     "function_call",
 )
 _NOT_PLAIN = ("name", "tool_calls", "invalid_tool_calls", "function_call", "additional_kwargs")
+_UNSPOKEN = ("reasoning", "source")
 _OLD_CALLS = {"tool_calls", "function_call"}
-_SAVED = "__previous__"  # what the functional API keeps between calls
 _NAMES = {"__end__": "result", channels.ROOT: "state", channels.START: "input"}
 _DECIDED = {"approve": "Approved", "edit": "Edited", "reject": "Rejected", "respond": "Answered"}
 
@@ -82,6 +94,18 @@ class Story:
 def is_middleware(node: str) -> bool:
     """Whether a node is one that `create_agent` makes for a middleware's hook."""
     return node.endswith((".before_agent", ".before_model", ".after_model", ".after_agent"))
+
+
+def node_words(nodes: str | Iterable[str]) -> str:
+    """Nodes as a reviewer knows them. A middleware's is a part of the agent."""
+    names = (nodes if isinstance(nodes, str) else ", ".join(nodes)).split(", ")
+    return ", ".join(dict.fromkeys("the agent" if is_middleware(name) else name for name in names))
+
+
+def node_subject(nodes: Iterable[str]) -> str:
+    """The same, to begin a sentence with. A node's own name keeps its case."""
+    words = node_words(nodes)
+    return f"T{words[1:]}" if words.startswith("the agent") else words
 
 
 def read_changes(history: History, outline: Outline, base: Outline | None, masks: Masks) -> Story:
@@ -167,7 +191,7 @@ def _tool_of(history: History, key: Key, task: Task) -> str:
 
 
 def _tool_name(tool: str, field: str, masks: Masks) -> str:
-    return _name(masks.value(tool, (field, "tool_calls", "name")))
+    return _name(masks.value(tool, (*_path(field), "tool_calls", "name")))
 
 
 def in_brief(value: Any) -> str:
@@ -257,8 +281,8 @@ def _chat_fields(outline: Outline, contents: Contents, changed: list[str]) -> li
     """The fields in which a step may have added to the conversation."""
     if "messages" in outline.fields or "messages" in outline.deltas:
         return ["messages"] if "messages" in changed else []
-    if _SAVED in contents.names:
-        return [_SAVED] if changed or outline.origin == "loop" else []
+    if channels.SAVED in contents.names:
+        return [channels.SAVED] if changed or outline.origin == "loop" else []
     return changed
 
 
@@ -300,12 +324,11 @@ def _listed(update: Any) -> list[Any]:
 
 
 def _messages(value: Any, name: str) -> list[Message]:
-    if name == _SAVED and isinstance(value, dict):
+    if name == channels.SAVED and isinstance(value, dict):
         value = value.get("messages")
     if not (is_chat(value) or (name == "messages" and isinstance(value, list))):
         return []
-    spelt = ({"role": "user", "content": m} if isinstance(m, str) else m for m in value)
-    return list(filter(None, map(read_message, spelt)))
+    return list(filter(None, map(read_message, spelled_out(value))))
 
 
 def _compare(before: list[Message], after: list[Message]) -> tuple[list[Message], list[Message]]:
@@ -372,7 +395,14 @@ def _plain_line(message: Message, name: str, masks: Masks) -> Line | None:
     fields, kind = message.fields, {"human": HUMAN, "ai": REPLY}.get(message.role)
     if kind is None or not isinstance(message.content, str) or any(map(fields.get, _NOT_PLAIN)):
         return None
-    return Line(kind, "", one_line(masks.value(message.content, (name, "content")), _WIDTH))
+    if aside_fields(message):
+        return None
+    return Line(kind, "", one_line(masks.value(message.content, (*_path(name), "content")), _WIDTH))
+
+
+def _path(name: str) -> tuple[str, ...]:
+    """The path by which masks know a chat. An entrypoint's goes by that of any other, too."""
+    return (name, "messages") if name == channels.SAVED else (name,)
 
 
 def _is_from_a_person(message: Message) -> bool:
@@ -409,10 +439,11 @@ def _count_tools(
 def _masked(message: Message, name: str, masks: Masks) -> Message | None:
     """The parts of a message that a line shows, or None if the whole field is masked."""
     fields = {part: message.fields[part] for part in _SHOWN if message.fields.get(part)}
+    fields |= aside_fields(message)
     extra = message.fields.get("additional_kwargs")
     if isinstance(extra, dict) and not message.tool_calls and extra.keys() & _OLD_CALLS:
         fields["additional_kwargs"] = extra
-    shown = masks.value(fields, (name,))
+    shown = masks.value(fields, _path(name))
     return Message(message.role, None, shown) if isinstance(shown, dict) else None
 
 
@@ -420,7 +451,7 @@ def _lines_of(shown: Message, stored: Message, nodes: list[str], masks: Masks) -
     requests = requests_of(shown)
     if stored.role == "human" and _is_from_a_person(stored):
         yield Line(HUMAN, "", _text(shown.content))
-    elif stored.role == "ai" and ((text := _text(shown.content)) or not requests):
+    elif stored.role == "ai" and ((text := _text(shown.content, said_in(shown))) or not requests):
         yield Line(REPLY, "", text)
     for request in requests:
         # Arguments and results that were stored as JSON text may spell a secret with escapes.
@@ -435,10 +466,13 @@ def _lines_of(shown: Message, stored: Message, nodes: list[str], masks: Masks) -
         yield Line(kind, _name(reply.name), "" if kind == DECLINED else text)
 
 
-def _text(content: Any) -> str:
+def _text(content: Any, blocks: list[Block] | None = None) -> str:
     """What a message says, with a word in brackets for each attachment."""
     if isinstance(content, Typed | dict):
         return in_brief(content)
-    blocks = [block for block in blocks_of(content) if block.kind != "reasoning"]
-    words = [block.text if block.kind == "text" else f"[{block.kind}]" for block in blocks]
+    words = [
+        block.text if block.kind in ("text", "refusal", "transcript") else f"[{block.kind}]"
+        for block in (blocks_of(content) if blocks is None else blocks)
+        if block.kind not in _UNSPOKEN
+    ]
     return one_line(" ".join(words), _WIDTH)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from . import channels, spans
+from .chat import aside_fields, asides_of
 from .cipher import decrypt
 from .decoder import decode
 from .messages import as_message
@@ -67,7 +68,7 @@ def _without_bookkeeping(item: Any) -> Any:
     if not (isinstance(item, Typed) and item.shown is item.value and (message := as_message(item))):
         return item
     fields = {name: message.fields[name] for name in _SEARCHED if name in message.fields}
-    return Typed(item.module, item.name, fields)
+    return Typed(item.module, item.name, fields | aside_fields(message))
 
 
 def texts_of(value: Any) -> Iterator[str]:
@@ -81,7 +82,8 @@ def texts_of(value: Any) -> Iterator[str]:
                 [call.get("name"), call.get("args")] if isinstance(call, dict) else call
                 for call in message.tool_calls
             ]
-            yield " ".join(_leaves([message.content, calls]))
+            asides = [block.text for block in asides_of(message)]
+            yield " ".join(_leaves([message.content, calls, asides]))
         else:
             rest.append(item)
     yield " ".join(_leaves(rest))

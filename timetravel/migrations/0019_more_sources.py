@@ -101,4 +101,5 @@ class Migration(migrations.Migration):
                 max_length=8,
             ),
         ),
+        migrations.AddField(model_name="review", name="request", field=DerivedJson(null=True)),
     ]

@@ -14,7 +14,15 @@ from timetravel import conf
 from timetravel.formats.rows import Encoded
 from timetravel.formats.tasks import Interrupt, read_interrupts
 
-from .fields import AnyJson, AnyText, AtCheckpoint, EncryptedJson, EncryptedText, OfThread
+from .fields import (
+    AnyJson,
+    AnyText,
+    AtCheckpoint,
+    DerivedJson,
+    EncryptedJson,
+    EncryptedText,
+    OfThread,
+)
 from .kinds import experiment_kinds, kinds_where
 from .sources import Source
 from .threads import Thread
@@ -114,6 +122,8 @@ class Review(AtCheckpoint, models.Model):
     kind = models.CharField(max_length=12, choices=Kind)
     node = AnyText()
     title = AnyText()
+    # What it asks for, masked and in brief: see `archive.open_reviews.describe`.
+    request = DerivedJson(null=True)
     # The `__interrupt__` write as stored, so an encrypted question stays encrypted.
     codec = AnyText(default="")
     payload = models.BinaryField(default=b"")

@@ -15,6 +15,7 @@ from timetravel.archive.store_claims import require_unclaimed
 from timetravel.audit.events import SYSTEM, Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Forbidden, Invalid, Unconfirmed
+from timetravel.formats.story import node_subject
 from timetravel.formats.values import plain
 from timetravel.models import Approval, Decision, Review, Run, Thread
 from timetravel.runs.handover import hand_over
@@ -94,7 +95,7 @@ def _decide(request: _Request, review: Review, proposal: Proposal) -> Run | None
     require_unclaimed(context.history, confirmed_at=confirmed_at)
     if context.repeats and proposal.action == Decision.Action.RESUME and not request.confirm_repeat:
         raise Unconfirmed(
-            f"{', '.join(context.repeats)} was already started at this step, and has not "
+            f"{node_subject(context.repeats)} was already started at this step, and has not "
             "finished. Running it again may repeat its effects: confirm that",
             "confirm_repeat",
         )

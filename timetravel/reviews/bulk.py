@@ -11,8 +11,9 @@ from django.db.models import QuerySet
 
 from timetravel.accounts.permissions import Permission, require
 from timetravel.audit.events import Actor, Event
-from timetravel.errors import Conflict, Forbidden, Invalid, TimetravelError
+from timetravel.errors import Conflict, Forbidden, Invalid, TimetravelError, Unconfirmed
 from timetravel.formats.review_shapes import read_calls
+from timetravel.formats.story import is_middleware
 from timetravel.formats.values import same
 from timetravel.models import Review, Run
 from timetravel.runs.live_actions.preconditions import why_not_live
@@ -48,7 +49,7 @@ class BulkItemResult:
 def require_alike(reviews: Sequence[Review]) -> None:
     if not 0 < len(reviews) <= MAX_ITEMS:
         raise Invalid(f"Choose from 1 to {MAX_ITEMS} reviews.", field="reviews")
-    kinds = sorted({_kind(review) for review in reviews})
+    kinds = [words for words, _ in sorted({(_kind(review), review.node) for review in reviews})]
     if len(kinds) > 1:
         raise Invalid(
             f"Only like reviews are decided together, and these include {kinds[0]} and {kinds[1]}.",
@@ -60,7 +61,8 @@ def _kind(review: Review) -> str:
     asked = read_calls(review.interrupt)
     tools = ", ".join(sorted({call.name for call in asked.calls})) if asked else ""
     what = f"calls of {tools}" if asked else f"{review.get_kind_display().lower()}s"
-    return f"{what} at {review.node} ({review.thread.source}, {review.queue_title})"
+    place = "by the agent" if is_middleware(review.node) else f"at {review.node}"
+    return f"{what} {place} ({review.thread.source}, {review.queue_title})"
 
 
 def decide_alike(
@@ -76,6 +78,8 @@ def decide_alike(
     for item in items:
         try:
             results.append(BulkItemResult(item.review, _decide_one(actor, item, choice, reason)))
+        except Unconfirmed as error:
+            results.append(BulkItemResult(item.review, error=f"{error} Open the review to do so."))
         except TimetravelError as error:
             results.append(BulkItemResult(item.review, error=str(error)))
     return results

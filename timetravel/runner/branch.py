@@ -393,7 +393,7 @@ def _note_sends(
         if changes_handed_call(old.get(name), value, arguments):
             raise Invalid(
                 "The tool call is already scheduled, and would run with its original arguments. "
-                "Fork as if the model's node had written the edit (as_node).",
+                "Fork as if the model's node had written the edit.",
                 field=f"edits.{name}",
             )
     branch.notes.append(

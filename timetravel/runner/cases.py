@@ -95,7 +95,7 @@ def _why_blocked(call: BlockedCall) -> str:
         why = "its arguments differ from the recorded ones"
         if call.cannot_compare:
             why = "a checkpoint does not keep the arguments of an @task to compare"
-        reuse = " Or let the case reuse recorded results whatever the arguments (reuse_recorded)."
+        reuse = " Or let the case reuse recorded results whatever the arguments."
     return (
         f"The {call.kind} {call.name} is guarded and {why}, so it was not called. "
         f"Give it a result in the case or, if it is safe to call, {cure}.{reuse}"

@@ -122,7 +122,7 @@ class Restoration:
         if sent and not (may_reroute and fork.reroutes):
             raise _refused(
                 f"which does not give the arguments that {sent[0]} was sent. Start from the step "
-                "before, or fork as if the node before had just run (as_node)"
+                "before, or fork as if the node before had just run"
             )
         deferred = {name for name, node in graph.builder.nodes.items() if node.defer}
         began = (listing.past or [])[-1:] == [[channels.START]] or nodes == [channels.START]

@@ -15,6 +15,7 @@ from timetravel.formats.diffs import diff_fields
 from timetravel.formats.english import counted, tally
 from timetravel.formats.review_shapes import read_calls
 from timetravel.formats.rows import Key
+from timetravel.formats.story import node_words
 from timetravel.models import Decision, Graph, Operation, Review, Run
 from timetravel.pages import Request, is_local, page, show, status_of, step_url
 from timetravel.reviews.filters import ReviewList
@@ -156,9 +157,9 @@ def _decision_context(
     if decision.action == Decision.Action.SAVE:
         done = "The edits are saved, and the run is still paused"
     elif decision.action == Decision.Action.REJECT and receipt.tried_before:
-        done = f"The run was ended, after an earlier attempt had started {review.node}"
+        done = f"The run was ended, after an earlier attempt had started {node_words(review.node)}"
     elif decision.action == Decision.Action.REJECT:
-        done = f"The run was ended without running {review.node}"
+        done = f"The run was ended without running {node_words(review.node)}"
     else:
         done = "The run resumed" + _and_then(run, ", and has paused again" if asks_again else "")
     return context | {"done": done}

@@ -26,11 +26,13 @@ from timetravel.experiments.queries import experiment_of, summary_of
 from timetravel.formats.diffs import Change
 from timetravel.formats.english import duration, tally
 from timetravel.formats.masks import Masks
+from timetravel.formats.story import node_subject, node_words
 from timetravel.formats.values import MASK
 from timetravel.markup import Markup, abridged, code_version, node_path, visible
-from timetravel.models import Decision, Graph, Review, Run, Thread
+from timetravel.models import Graph, Run, Thread
 from timetravel.monitoring.health.thresholds import worker_problems
 from timetravel.pages import EXACT, is_fragment, time_tag
+from timetravel.reviews.summaries import request_of, verdict_of
 from timetravel.reviews.validation import context_warning
 from timetravel.runner.protocol.setup import SETUP
 from timetravel.runs.cluster import processes
@@ -52,6 +54,10 @@ register.filter(node_path)
 register.filter(code_version)
 register.filter(gravest)
 register.filter(own_nodes)
+register.filter(node_words)
+register.filter(node_subject)
+register.filter(request_of)
+register.filter(verdict_of)
 register.filter(context_warning)
 register.filter(open_questions)
 register.filter("visible", lambda text: visible(str(text)))
@@ -166,13 +172,6 @@ def from_now(time: dt.datetime) -> str:
 @register.filter
 def any_active(runs: list[Run]) -> bool:
     return any(run.active for run in runs)
-
-
-@register.filter
-def done_to(action: str, review: Review) -> str:
-    if action == Decision.Action.RESUME:
-        return "approved" if review.kind == Review.Kind.BREAKPOINT else "answered"
-    return "rejected" if action == Decision.Action.REJECT else "edited"
 
 
 @register.inclusion_tag("timetravel/runs/graphs/_link.html", takes_context=True)

@@ -25,13 +25,15 @@ from timetravel.formats.chat import (
     read_message,
     replies_of,
     requests_of,
+    said_in,
+    spelled_out,
 )
 from timetravel.formats.decoder import decode
-from timetravel.formats.history import State
+from timetravel.formats.history import Chat, State, chats_in
 from timetravel.formats.masks import Masks
 from timetravel.formats.messages import Message
 from timetravel.formats.rows import Key
-from timetravel.formats.values import Unreadable, same
+from timetravel.formats.values import Unreadable, same, unwrap
 from timetravel.models import Checkpoint
 
 from .states import WriteScan
@@ -124,6 +126,9 @@ class Conversation:
     thread_usage: Usage = field(default_factory=Usage)
     note: str = ""
     problem: Unreadable | None = None
+    # As in `Chat`.
+    path: tuple[str, ...] = ()
+    is_field: bool = True
     # The messages, not yet masked, with the marks of their positions.
     _items: list[Any] = field(default_factory=list)
     _marks: dict[int, str] = field(default_factory=dict)
@@ -148,7 +153,8 @@ class Conversation:
         end = total if before is None else bisect_left(self.starts, before)
         start = max(0, end - size)
         first, last = edges[max(0, start - _NEIGHBOURS)], edges[min(total, end + _NEIGHBOURS)]
-        read = _turns(self.masks.value(self._items[first:last], (self.name,)), self._marks, first)
+        shown = self.masks.value(spelled_out(self._items[first:last]), self.path)
+        read = _turns(shown, self._marks, first)
         turns = [turn for turn in read if edges[start] <= turn.index < edges[end]]
         for call in (call for turn in turns for call in turn.calls):
             # Arguments that were stored as JSON text may have spelt a secret with escapes.
@@ -169,21 +175,21 @@ def conversation_at(
     The thread's usage takes reading all its writes, so it is left out unless `with_total`.
     """
     masks = masks or masks_for(history.thread.source)
-    key, state, fields = _nearest_chat(history, selected)
-    if not fields:
+    key, state, chats = _nearest_chat(history, selected)
+    if not (fields := list(chats)):
         lost = state.values.get("messages")
         problem = state.problem or (lost if isinstance(lost, Unreadable) else None)
         usage = _thread_usage(history, (), [])
         return Conversation(key, masks, thread_usage=usage, problem=problem)
     name = name if name in fields else fields[0]
-    items = state.values[name]
+    chat = chats[name]
+    items = chat.items
     found = Conversation(key, masks, name, fields, len(items), note=state.notes.get(name, ""))
+    found.path, found.is_field = chat.path, chat.is_field
     marks: dict[int, str] = {}
-    if key == selected.key and name in selected.summary.get("changed", ()):
-        parent = Key(selected.ns, selected.parent_id)
-        before = history.state(parent).values.get(name) if selected.parent_id else None
-        marks, found.removed = _compare(before if isinstance(before, list) else [], items)
-    if masks.hides((name,)):
+    if key == selected.key and (name in selected.summary.get("changed", ()) or not chat.is_field):
+        marks, found.removed = _compare(_before(history, selected, name, chat), items)
+    if masks.hides(chat.path):
         found.note = "These messages are masked."
     else:
         found.take(items, marks)
@@ -191,7 +197,7 @@ def conversation_at(
     if selected.summary.get("nodes") != ["__start__"] and selected.origin != "input":
         found.step_usage = add_up(items[index] for index, mark in marks.items() if mark == "new")
     if with_total:
-        at_hand = [item for other in fields for item in state.values[other]]
+        at_hand = [item for other in chats.values() for item in other.items]
         found.thread_usage = _thread_usage(history, fields, at_hand)
     return found
 
@@ -220,17 +226,30 @@ def add_up(items: Iterable[Any], *, complete: bool = True) -> Usage:
     return Usage(read, written, len(found), complete)
 
 
-def _nearest_chat(history: ArchivedHistory, selected: Checkpoint) -> tuple[Key, State, list[str]]:
+def _before(history: ArchivedHistory, selected: Checkpoint, name: str, chat: Chat) -> list[Any]:
+    """The same list at the step before."""
+    if not selected.parent_id:
+        return []
+    state = history.state(Key(selected.ns, selected.parent_id))
+    before = state.values.get(name) if chat.is_field else unwrap(state.saved)
+    if isinstance(before, dict) and not chat.is_field:
+        before = before.get(name)
+    return before if isinstance(before, list) else []
+
+
+def _nearest_chat(
+    history: ArchivedHistory, selected: Checkpoint
+) -> tuple[Key, State, dict[str, Chat]]:
     own = history.state(selected.key)
     place, state = selected, own
     for _ in range(_MAX_NESTING):
-        if fields := [name for name, value in state.values.items() if is_chat(value)]:
-            return place.key, state, sorted(fields, key=lambda name: (name != "messages", name))
+        if chats := chats_in(history, place.key, state):
+            return place.key, state, chats
         outer = place.enclosing_id and history.stored(Key(place.enclosing_ns, place.enclosing_id))
         if state.problem or not outer:
             break
         place, state = outer, history.state(outer.key)
-    return selected.key, own, []
+    return selected.key, own, {}
 
 
 def _compare(before: list[Any], after: list[Any]) -> tuple[dict[int, str], int]:
@@ -279,9 +298,6 @@ def _turn(index: int, item: Any, mark: str) -> Turn:
     if (message := read_message(item)) is None:
         return Turn(index, reference, "other", mark, blocks=[Block("data", data=item)])
     fields = message.fields
-    extra = fields_of(fields.get("additional_kwargs"))
-    thought = first_text(fields | extra, "reasoning_content")
-    said = [] if message.role in ("tool", "function") else blocks_of(message.content)
     return Turn(
         index,
         reference,
@@ -290,7 +306,7 @@ def _turn(index: int, item: Any, mark: str) -> Turn:
         name=first_text(fields, "name"),
         model=first_text(fields_of(fields.get("response_metadata")), "model_name", "model"),
         usage=_usage_of(message),
-        blocks=[Block("reasoning", thought), *said] if thought else said,
+        blocks=[] if message.role in ("tool", "function") else said_in(message),
         calls=list(map(AnsweredCall, requests_of(message))),
     )
 

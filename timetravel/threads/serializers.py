@@ -17,7 +17,7 @@ from rest_framework.fields import BooleanField, CharField, ChoiceField, DictFiel
 from timetravel import serializers as shared
 from timetravel.accounts.masking import masks_for
 from timetravel.archive.history import ArchivedHistory
-from timetravel.formats.chat import blocks_of
+from timetravel.formats.chat import BLOCK_KINDS, blocks_of
 from timetravel.formats.decoder import decode
 from timetravel.formats.masks import Masks
 from timetravel.formats.rows import Key, WriteRow
@@ -271,8 +271,9 @@ class ConversationUsageSerializer(shared.Serializer):
 
 
 class BlockSerializer(shared.Serializer):
-    kind = ChoiceField(["text", "reasoning", "image", "file", "data"])
+    kind = ChoiceField(BLOCK_KINDS)
     text = CharField()
+    title = CharField(help_text="Of a document.")
     url = CharField()
     data = shared.ValueField()  # type: ignore[assignment]
 

@@ -14,6 +14,7 @@ from timetravel.accounts.masking import masked
 from timetravel.formats.cipher import is_encrypted
 from timetravel.formats.questions import headline
 from timetravel.formats.rows import Encoded
+from timetravel.formats.story import is_middleware
 from timetravel.formats.values import one_line, plain
 from timetravel.models import Delivery, Review
 
@@ -112,6 +113,7 @@ class Notification:
             return f"[timetravel] {title}", "\n".join(lines) + "\n"
         title = _line(data["title"]) or "(no text)"
         facts = [(label, data[name]) for name, label in _FACTS.items() if data.get(name)]
+        facts = [fact for fact in facts if not (fact[0] == "Node" and is_middleware(fact[1]))]
         facts += [("Thread", data["thread_id"]), *data["keys"].items()]
         if data.get("needs_attention"):
             facts.insert(0, ("Needs attention", "its run did not finish, so the thread is stuck"))

@@ -10,6 +10,7 @@ from timetravel.errors import Invalid
 from timetravel.formats.diffs import Change, diff_fields
 from timetravel.formats.questions import Expected, blank_answer, expected_answer, prompt_of
 from timetravel.formats.review_shapes import ReviewShape, read_calls
+from timetravel.formats.story import is_middleware
 from timetravel.formats.tasks import Interrupt
 from timetravel.formats.tool_calls import Call, ToolDecision
 from timetravel.formats.values import one_line, same, unwrap
@@ -318,7 +319,8 @@ class QuestionDisplay:
     def origin(self) -> str:
         """Who asks, and where."""
         review = self.review
-        asker = "The agent" if self.context.calls else review.node or "A node"
+        is_agent = self.context.calls or is_middleware(review.node)
+        asker = "The agent" if is_agent else review.node or "A node"
         number = f" (question {review.number + 1})" if review.number else ""
         return f"{asker} asks{number}{', inside a subgraph' if review.ns else ''}"
 

@@ -10,10 +10,12 @@ from django.shortcuts import redirect
 from django.urls import reverse
 
 from timetravel.accounts import permissions
+from timetravel.accounts.masking import masks_for
 from timetravel.accounts.permissions import Permission, may, require
 from timetravel.accounts.tokens import person_behind
-from timetravel.errors import Conflict, Invalid, TimetravelError, Unconfirmed
-from timetravel.formats.messages import is_conversation
+from timetravel.errors import Conflict, Invalid, TimetravelError
+from timetravel.formats.chat import spelled_out
+from timetravel.formats.history import chats_in
 from timetravel.markup import render
 from timetravel.models import Approval, Decision, Review, Run
 from timetravel.pages import Request, is_fragment, page, show, status_of, step_url
@@ -103,9 +105,7 @@ def _show_review(
     actor, waiting = request.actor, review.status in Review.WAITING
     decided = review.runs.filter(live=True, decision__isnull=False)
     runs = list(decided.select_related("decision").order_by("-pk")[:10])
-    message, field = (str(error), getattr(error, "field", "")) if error else ("", "")
-    if isinstance(error, Unconfirmed):
-        message = error.without_key
+    message, field = str(error or ""), error.field if isinstance(error, Invalid) else ""
     context, view = ReviewContext(review), ReviewList.named_in(request.GET)
     earlier = earlier_of(context, actor)
     last = runs[0] if runs and typed is None and waiting else None
@@ -174,11 +174,14 @@ def _blocked(request: Request, context: ReviewContext) -> str:
 
 
 def _latest_messages(context: ReviewContext) -> Any:
-    review, states = context.review, [context.state]
-    if review.ns and review.thread.head and review.status in Review.WAITING:
-        states.append(context.history.state(review.thread.head))
-    talks = [found for state in states for found in state.values.values() if is_conversation(found)]
-    return talks[0][-4:] if talks else None
+    """The end of the conversation, masked."""
+    review, history = context.review, context.history
+    chats = chats_in(history, review.key, context.state)
+    if not chats and review.ns and (head := review.thread.head) and review.status in Review.WAITING:
+        chats = chats_in(history, head, history.state(head))
+    for chat in chats.values():
+        return masks_for(context.thread.source).value(spelled_out(chat.items[-4:]), chat.path)
+    return None
 
 
 @page(Permission.PREVIEW, methods="POST", once=False)

@@ -39,7 +39,8 @@ def queue(request: Request) -> HttpResponse:
     counts = list_counts(actor)
     reviews = paged(request, view.reviews(actor).values_list("pk", flat=True))
     keys = list(reviews)  # sorting the keys alone is cheaper, in a long queue
-    shown = list(Review.objects.oldest_first().filter(pk__in=keys).defer("payload"))
+    listed = Review.objects.oldest_first().filter(pk__in=keys)
+    shown = list(listed if view.name == "decided" else listed.defer("payload"))
     shown.sort(key=lambda review: keys.index(review.pk))
     approvers = _approvers(shown)
     commented = Review.objects.filter(pk__in=keys).annotate(count=Count("comments"))
@@ -87,7 +88,8 @@ def _approvers(reviews: list[Review]) -> dict[int, str]:
 def _deciding_runs() -> QuerySet[Run]:
     """The runs that carry out decisions, the latest first."""
     runs = Run.objects.filter(live=True, decision__isnull=False).select_related("decision")
-    shown = "review", "status", "created_at", "decision__action", "decision__actor_name"
+    decided = "action", "actor_name", "answer", "edits", "argument_edits"
+    shown = "review", "status", "created_at", *(f"decision__{name}" for name in decided)
     return runs.only(*shown).order_by("-pk")
 
 
@@ -191,6 +193,7 @@ class _Line:
     """One review of a bulk decision."""
 
     context: ReviewContext
+    question: QuestionDisplay
     answer: list[Any]  # empty at a breakpoint
     notes: list[str]
     earlier: dict[str, Any] | None
@@ -210,7 +213,7 @@ def _line(request: Request, review: Review, choice: str) -> _Line:
         notes.append(f"{why} It will be left out.")
     answers = [] if proposal.answer is NO_ANSWER else [proposal.answer]
     earlier = described(context, earlier_of(context))
-    return _Line(context, answers, list(filter(None, notes)), earlier)
+    return _Line(context, QuestionDisplay(context), answers, list(filter(None, notes)), earlier)
 
 
 @dataclass(frozen=True, slots=True)

@@ -156,7 +156,7 @@ def _check_entry(entry: Any, kinds: dict[str, Any], part: str) -> None:
         wanted = " and ".join(keys) or "nothing else"
         raise Invalid(f"Besides its kind, {kind!r} takes {wanted}.", field=part)
     for key in set(keys) - {"value"}:
-        _check_name(entry[key], f"The {key} of {kind!r}", part)
+        _check_name(entry[key], f"The {key} in each of the {part}", part)
     if kind == "contains" and entry["value"] in ("", {}):
         raise Invalid(f"Say what {entry['field']} is to contain.", field=part)
 

@@ -1,6 +1,5 @@
 """The tabs of the step panel. Each `NAME_panel` gives the context of `threads/tabs/NAME.html`."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +15,7 @@ from timetravel.formats import channels
 from timetravel.formats.chat import Block, is_chat
 from timetravel.formats.decoder import decode
 from timetravel.formats.diffs import diff_fields
-from timetravel.formats.english import counted, size
+from timetravel.formats.english import counted
 from timetravel.formats.masks import Masks
 from timetravel.formats.rows import Key
 from timetravel.formats.tasks import Kind, Task, read_send
@@ -38,9 +37,6 @@ _UNNAMED = {
 }
 _MAX_CHARS = 8000
 _MAX_BLOCKS = 30
-_MAX_IMAGE_CHARS = 700_000
-# Not SVG, which is a document.
-_EMBEDDED = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
 _WINDOW, _BRIEF_WINDOW = 30, 10
 _LONG_THREAD = 60
 _MAX_CALLS = 25
@@ -82,7 +78,7 @@ def changes_panel(
         "spanned": gap and gap.length,
         "unseen": gap and gap.unseen,
         "base_problem": before and before.problem,
-        "changes": diff_fields(before.values if before else {}, panel["state"].values),
+        "changes": diff_fields(before.shown if before else {}, panel["state"].shown),
     }
 
 
@@ -155,6 +151,8 @@ def conversation_panel(
     turns, earlier, later = found.window(position, _BRIEF_WINDOW if brief else _WINDOW)
 
     def blame(reference: str = "", **more: object) -> str:
+        if not found.is_field:
+            return links.to(found.key, "state", **more)
         return links.to(found.key, "blame", field=found.name, message=reference, **more)
 
     def window_to(end: int) -> str:
@@ -286,15 +284,15 @@ def _blocks_html(blocks: list[Block], more_url: str, *, formatted: bool = False)
     """
     html, left, hidden = [], _MAX_CHARS, 0
     for block in blocks[:_MAX_BLOCKS]:
-        if block.kind in ("image", "file"):
-            html.append(_attachment(block))
+        if block.kind in markup.ATTACHMENTS:
+            html.append(markup.attachment(block))
         elif block.kind == "data":
             html.append(format_html("<div>{}</div>", Markup(more_url=more_url).value(block.data)))
         else:
             text = block.text[:left]
             left, hidden = left - len(text), hidden + len(block.text) - len(text)
             if text or not block.text:
-                html.append(_words(block.kind, text, formatted))
+                html.append(markup.labelled(block, _words(text, formatted)))
     for count, noun in ((hidden, "more character"), (len(blocks[_MAX_BLOCKS:]), "more part")):
         if count:
             cut = '<span class="cut">{} not shown. <a href="{}">Show more</a></span>'
@@ -302,29 +300,10 @@ def _blocks_html(blocks: list[Block], more_url: str, *, formatted: bool = False)
     return mark_safe("".join(html))
 
 
-def _words(kind: str, text: str, formatted: bool) -> SafeString:
+def _words(text: str, formatted: bool) -> SafeString:
     if formatted:
-        html = format_html('<div class="markdown">{}</div>', markup.render(text))
-    else:
-        html = format_html('<div class="prose">{}</div>', visible(text))
-    if kind != "reasoning":
-        return html
-    folded = '<details class="reasoning"><summary>Reasoning</summary>{}</details>'
-    return format_html(folded, html if text else "The provider did not disclose it.")
-
-
-def _attachment(block: Block) -> SafeString:
-    url, name, label = block.url, visible(block.text[:120]), block.kind.capitalize()
-    if block.kind == "image" and len(url) <= _MAX_IMAGE_CHARS and _EMBEDDED.fullmatch(url):
-        return format_html('<img src="{}" alt="An image that was sent in this message">', url)
-    where: str
-    if markup.is_safe_link(url) and len(url) <= 4000:
-        label, where = f"{label}, not loaded", markup.outside_link(url)
-    elif url.startswith("data:"):
-        label, where = f"{label}, not shown", f"about {size(len(url) * 3 // 4)}"
-    else:
-        label, where = f"{label}, not loaded", visible(url[:120])
-    return format_html('<span class="attachment"><b>{}</b> {} {}</span>', label, name, where)
+        return format_html('<div class="markdown">{}</div>', markup.render(text))
+    return format_html('<div class="prose">{}</div>', visible(text))
 
 
 def _bubble(turn: Turn, blame: _Address, masks: Masks) -> dict[str, Any]:
