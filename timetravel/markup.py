@@ -34,7 +34,11 @@ _MAX_DEPTH = 24
 _CONTEXT_CHARS = 160
 # The kinds of block that are named, and not written out.
 ATTACHMENTS = ("image", "file", "source")
-_LABELS = {"refusal": "Refused", "transcript": "Spoken", "document": "Document"}
+_LABELS = {
+    "refusal": ("part-refusal", "Refused"),
+    "transcript": ("part-transcript", "Spoken"),
+    "document": ("part-document", "Document"),
+}
 _MAX_IMAGE_CHARS = 700_000
 # Not SVG, which is a document.
 _EMBEDDED = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
@@ -90,8 +94,8 @@ def labelled(block: Block, words: SafeString) -> SafeString:
         return format_html(folded, words if block.text else "The provider did not disclose it.")
     if block.kind not in _LABELS:
         return words
-    form = '<div class="part-{}"><b>{}</b> {}{}</div>'
-    return format_html(form, block.kind, _LABELS[block.kind], visible(block.title[:120]), words)
+    form = '<div class="{}"><b>{}</b> {}{}</div>'
+    return format_html(form, *_LABELS[block.kind], visible(block.title[:120]), words)
 
 
 def abridged(change: Change) -> Change:
