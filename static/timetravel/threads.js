@@ -43,7 +43,7 @@ if (document.getElementById("refresh")) {
   });
   document.addEventListener("click", ({ target }) => {
     if (target.id !== "newer") return;
-    asked = true;
+    asked = target.hidden = true;
     scrollTo(0, 0);
     htmx.trigger("#refresh", "refresh");
   });

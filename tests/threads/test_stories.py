@@ -1,11 +1,13 @@
 """What lists and timelines tell of real agents, and the derived columns that they tell it from."""
 
+import datetime as dt
 import logging
 import operator
 from contextlib import suppress
 from typing import Annotated, TypedDict
 
 import pytest
+from django.utils import timezone
 from langchain.agents.middleware import before_model
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
@@ -105,6 +107,11 @@ def test_the_list_tells_what_was_asked_and_how_it_ended_and_filters_by_tools(fle
     client, api = signed_in("viewer"), Api("viewer")
     page = words(client.get("/threads/"))
     assert "credit (account A-1, cents 900)" in page and "Middleware" not in page
+    Thread.objects.update(updated_at=timezone.now() - dt.timedelta(days=3))
+    seen = {"Timetravel-Seen": client.get("/threads/").context["stamp"]}
+    assert client.get("/threads/", headers=seen).status_code == 204
+    Thread.objects.filter(thread_id="fine").update(generation=0)
+    assert client.get("/threads/", headers=seen).status_code == 200
     (told,) = api.get("threads/", thread_id="told")[1]["results"]
     names = ("title", "status", "outcome", "turns", "tool_errors")
     assert tuple(map(told.get, names)) == ("A hotel in Oslo", "done", *expected["told"][2:])
@@ -281,6 +288,16 @@ def test_a_tool_that_raises_in_a_hand_built_graph_is_named_and_counted(reviews):
     assert gist(thread)[2:] == ("charge failed: LookupError('booking B-1234 has no price')", 1, 1)
     assert listed(client, tool="charge", tool_error="true") == ["t"]
     assert "charge failed LookupError" in words(client.get(thread.get_absolute_url()))
+
+
+def test_what_people_and_tools_say_stays_text(reviews):
+    text = "<img src=x> \u202e"
+    graph = agents.agent({text: [[("credit", {"account": text, "cents": 1})]]})
+    reviews.app.graph(graph).invoke(agents.say(text), reviews.app.config(text, note=text))
+    reviews.sync()
+    for url in ("/threads/", reviews.thread(text).get_absolute_url()):
+        page = signed_in("viewer").get(url).text
+        assert "<img src=x" not in page and "(account &lt;img src=x&gt; \\u202e, cents 1)" in page
 
 
 def columns():

@@ -5,7 +5,10 @@ It reads derived columns of the archive only, which were masked when they were m
 
 from collections.abc import Collection, Iterable
 from functools import cached_property
+from html import escape
 from typing import NamedTuple
+
+from django.utils.safestring import SafeString
 
 from timetravel.archive.history import Step
 from timetravel.archive.stories import is_current, lines_in
@@ -13,6 +16,7 @@ from timetravel.formats import channels, story
 from timetravel.formats.english import counted, tally
 from timetravel.formats.rows import Key
 from timetravel.formats.story import Line, is_middleware
+from timetravel.formats.values import one_line
 from timetravel.markup import visible
 from timetravel.models import Checkpoint, Thread
 
@@ -73,6 +77,16 @@ def phrase_of(line: Line, under: str = "") -> Phrase:
     return Phrase(look, before, visible(name), visible(after))
 
 
+def html_of(phrases: Iterable[Phrase]) -> SafeString:
+    """Phrases as HTML. A template is slow at this, and a page has many."""
+    return SafeString(
+        " ".join(
+            f'<span class="told {look}">{escape(before)}<b>{escape(name)}</b>{escape(after)}</span>'
+            for look, before, name, after in phrases
+        )
+    )
+
+
 def values_in(lines: Iterable[Line], known: Collection[str] = ()) -> str:
     """The first few values among the lines, but for those whose names are `known`."""
     values = [line for line in lines if line.kind == story.VALUE and line.name not in known]
@@ -114,6 +128,10 @@ class Gist:
     def title(self) -> str:
         return self.asked or values_in(self._opening, self.thread.keys)
 
+    @property
+    def heading(self) -> str:
+        return self.title or one_line(visible(self.thread.thread_id), 80) or "(empty ID)"
+
     @cached_property
     def ending(self) -> list[Phrase]:
         if self._status in ("interrupted", "failed") and self._stands:
@@ -126,6 +144,10 @@ class Gist:
             before = {"paused": "before ", "running": "in "}.get(self._status, "at ")
             phrases.insert(0, Phrase("call", before, visible(tally(nodes)[:80]), ""))
         return phrases
+
+    @property
+    def ending_html(self) -> SafeString:
+        return html_of(self.ending)
 
     @property
     def outcome(self) -> str:
@@ -141,6 +163,10 @@ class Gist:
         if self._status == "done" and (errors := self.thread.tool_errors):
             return f"done · {counted(errors, 'tool error')}"
         return self._status
+
+    @property
+    def turns(self) -> str:
+        return counted(self.thread.turns, "turn") if self.thread.turns else ""
 
     @property
     def look(self) -> str:

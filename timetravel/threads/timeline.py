@@ -38,7 +38,7 @@ from timetravel.pages import time_tag
 from timetravel.reviews.receipts import decisions_of
 
 from .logs.links import LineLink, link_lines
-from .story import MAX_VALUES, Phrase, own_nodes, phrase_of, stories_of, values_in
+from .story import MAX_VALUES, Phrase, html_of, own_nodes, phrase_of, stories_of, values_in
 from .tracks import NO_COLUMNS, Track, draw_track, lay_out
 
 WINDOW = 60
@@ -140,6 +140,10 @@ class Row:
         if not self._speaks and (values := values_in(self.story)):
             phrases.insert(0, Phrase("values", "", "", values))
         return phrases + self._untold_stops({line.kind for line in lines})
+
+    @property
+    def phrases_html(self) -> str:
+        return html_of(self.phrases)
 
     @property
     def _speaks(self) -> bool:

@@ -1,10 +1,14 @@
 """The list of threads, which is also where a search leads."""
 
+import xxhash
+from django.core.paginator import Page
 from django.http import HttpResponse
 from django.shortcuts import redirect
+from django.utils import timezone
 
 from timetravel.archive.queries import threads_with_id
 from timetravel.archive.search_index import NOTE
+from timetravel.formats.english import duration
 from timetravel.formats.rows import Key
 from timetravel.models import Tag, Thread
 from timetravel.pages import (
@@ -38,6 +42,8 @@ def thread_list(request: Request) -> HttpResponse:
     leading = filters.leading(page_number(request) * PAGE_SIZE + 1)
     found = filters.qs if leading is None else leading
     threads = paged(request, found.select_related("complaint"), _COUNTED if leading is None else 0)
+    if request.headers.get("Timetravel-Seen") == (stamp := _stamp(threads)):
+        return HttpResponse(status=204)
     hits = search.hits(list(threads)) if search else {}
     rows = [(t, Gist(t), hits.get(t.pk), _opening(t, hits.get(t.pk), q)) for t in threads]
     if search and from_box and len(rows) == 1:
@@ -56,11 +62,23 @@ def thread_list(request: Request) -> HttpResponse:
         threads=threads,
         rows=rows,
         order=order,
+        stamp=stamp,
+        has_several_sources=len(filters.sources) > 1,
         sources=filters.sources,
     )
     # By this, the page tells whether an update would move its rows.
     response["Timetravel-Order"] = order
     return response
+
+
+def _stamp(threads: Page[Thread]) -> str:
+    """A value that changes whenever the rows would, so that a poll can be answered 204."""
+    now, parts = timezone.now(), [repr(threads.paginator.count)]
+    for thread in threads:
+        age = duration((now - thread.updated_at).total_seconds(), rough=True)
+        complained = (complaint := thread.complaint_or_none) and complaint.changed_at
+        parts.append(f"{thread.pk} {thread.generation} {thread.status} {age} {complained}")
+    return xxhash.xxh3_64_hexdigest(" ".join(parts).encode())
 
 
 def _opening(thread: Thread, hit: Hit | None, q: str) -> str:
