@@ -20,6 +20,7 @@ from timetravel.formats.measures import Readings
 from timetravel.formats.rows import CheckpointRow, Encoded, WriteRow
 from timetravel.formats.wire import COMPARE, KEEP
 from timetravel.models import Source, Thread
+from timetravel.models.kinds import Kind
 
 from .actions import check_name, create_source, name_taken
 
@@ -33,7 +34,7 @@ class Received:
     held: dict[int, Encoded] = field(default_factory=dict)
 
 
-def source_named(*, actor: Actor, name: str, kind: Source.Kind) -> Source:
+def source_named(*, actor: Actor, name: str, kind: Kind) -> Source:
     """The source of that name, made on first use. The caller has checked permission."""
     named = Source.objects.filter(name=check_name(name))
     if (source := named.first()) is None:

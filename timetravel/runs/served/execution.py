@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cached_property
 from itertools import takewhile
-from typing import Any
+from typing import Any, cast
 
 from django.db import transaction
 from django.utils import timezone
@@ -32,6 +32,7 @@ from timetravel.models import Review, Run, Source, Thread
 from timetravel.runner.protocol.jobs import Ending, LiveJob, Rehearsal
 from timetravel.runs import queue
 from timetravel.runs.finish import catch_up, end, with_any_repeat
+from timetravel.runs.jobs import LiveKind
 from timetravel.runs.kinds import RunGone, kind_of
 from timetravel.runs.live_actions.preconditions import why_not_live
 from timetravel.sources.agent_servers.connection import Server, ServerError
@@ -71,7 +72,7 @@ class ServerRun:
 
     def __init__(self, run: Run, stopping: threading.Event, heartbeat: queue.Heartbeat) -> None:
         self.run, self._stopping, self._heartbeat = run, stopping, heartbeat
-        self._kind = kind_of(run)
+        self._kind = cast(type[LiveKind], kind_of(run))
         self._plan: Plan | None = None  # only the worker that sent the run has it
         self._stop_cause = ""
         self._pause = _FIRST_PAUSE
