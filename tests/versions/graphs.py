@@ -112,6 +112,7 @@ def _pay_in_silence(state, config):
 
 
 silent = side_by_side(pay=_pay_in_silence, ship=asking("ship")).compile()
+nested_silent = line(inner=silent).compile()
 fan_out = (
     StateGraph(Order)
     .add_node("pay", asking("pay"))
@@ -133,6 +134,7 @@ def _ask_twice(state, config):
 
 form = line(fill=_ask_twice).compile()
 nested_form = line(inner=form).compile()
+form_beside = side_by_side(fill=_ask_twice, ship=asking("ship")).compile()
 _again = RetryPolicy(initial_interval=0.01, jitter=False)
 retried_form = (
     StateGraph(Order)

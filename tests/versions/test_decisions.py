@@ -2,8 +2,9 @@
 
 import pytest
 
+from tests.support.reviews import signed_in
 from tests.versions.harness import GRAPHS, ApplicationError, on
-from timetravel.errors import Conflict
+from timetravel.errors import Conflict, Unconfirmed
 from timetravel.runner.protocol.messages import Permit
 from timetravel.runs.live_actions.definitions import ActionRequest
 
@@ -63,6 +64,49 @@ def test_a_node_that_returns_nothing_is_not_run_again_for_its_sibling(old):
     assert [review.node for review in old.waiting()] == ["ship"]
     old.app.answer({old.app.read()["ids"][0]: "now"})
     assert old.app.result()[1] == ["pay yes", "ship now 250"]
+
+
+@on("0.6-postgres", "1.2")
+@pytest.mark.parametrize("graph", ["silent", "nested_silent"])
+def test_one_that_the_application_answered_runs_again_only_once_that_is_confirmed(old, graph):
+    old.pause(f"{GRAPHS}:{graph}", ORDER)
+    pay, ship = old.waiting()
+    early = old.decide(ship, answer="now")
+    old.app.answer({pay.interrupt.id: "yes"})
+    old.sync()
+    old.drain()
+    early.refresh_from_db()
+    assert (early.status, "has answered pay" in early.error) == ("refused", True)
+
+    left_over, ship = old.waiting()
+    for review in (left_over, ship):
+        with pytest.raises(Unconfirmed, match="pay was already started"):
+            old.decide(review, answer="now")
+    page = signed_in("reviewer").get(ship.get_absolute_url()).text
+    assert "was answered by the application, and may have finished" in page
+    assert old.app.payments() == ["pay yes"]
+
+    run = old.carry_out(ship, answer="now", confirm_repeat=True)
+    assert (run.status, old.thread().status) == ("succeeded", "done")
+    assert sorted(old.app.payments()) == ["pay yes", "pay yes", "ship now 250"]
+
+
+@on("newest")
+def test_a_version_that_records_its_end_needs_no_confirmation(old):
+    pay = old.pause(f"{GRAPHS}:silent", ORDER)
+    old.app.answer({pay.interrupt.id: "yes"})
+    old.sync()
+    old.succeed(answer="now")
+    assert old.app.result()[1] == ["pay yes", "ship now 250"]
+
+
+@on("0.6", "1.2")
+def test_nor_does_a_second_question_that_a_run_from_here_has_reached(old):
+    old.succeed(old.pause(f"{GRAPHS}:form_beside", ORDER), answer="ACME")
+    old.succeed(action="save", edits={"amount": 5})
+    old.succeed(answer="today")
+    old.succeed(answer="now")
+    assert old.app.result()[1] == ["pay ACME today 5", "ship now 5"]
 
 
 def test_each_send_gets_its_own_answer_and_argument(old):

@@ -24,7 +24,7 @@ from timetravel.formats.rows import Encoded, Key
 from timetravel.formats.status import Question
 from timetravel.formats.story import node_words
 from timetravel.formats.values import one_line, plain, same
-from timetravel.models import Decision, Review, Source, Thread
+from timetravel.models import Decision, Review, Run, Source, Thread
 from timetravel.models.fields import Confidential
 
 from .graph_match import METADATA_NAMES, Catalog
@@ -132,6 +132,24 @@ def _answered_by_application(review: Review, history: ArchivedHistory) -> bool:
         elif write.key == head:
             given = value
     return given is not None and not any(same(given, answer) for answer in used)
+
+
+def may_have_ended(history: ArchivedHistory) -> list[str]:
+    """The answered nodes that may have finished without a trace, and that resuming would repeat."""
+    unsure = [question for question in history.standing.questions if question.may_have_ended]
+    return sorted({q.task.name or "?" for q in unsure if not _asked_in_own_run(q, history.thread)})
+
+
+def _asked_in_own_run(question: Question, thread: Thread) -> bool:
+    """Whether a run of ours gave the answer before it. Such a run marks a node that ends."""
+    before = thread.reviews.filter(
+        **question.key._asdict(),
+        task_path=question.task.path,
+        number=question.number - 1,
+        runs__status=Run.Status.SUCCEEDED,
+        runs__decision__action=Decision.Action.RESUME,
+    )
+    return not thread.source.server_url and before.exists()
 
 
 def pauses(history: ArchivedHistory, catalog: Catalog) -> list[Review]:

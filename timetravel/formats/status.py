@@ -23,6 +23,8 @@ class Question:
     stored: Encoded
     position: int  # within `stored`, which is the whole write
     crashed: bool  # it was answered, and the node then raised
+    # It may be left over from a node that took its answer and ended: see `_may_have_ended`.
+    may_have_ended: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,7 +174,8 @@ def _read_task(
         earlier = [q for q in standing.questions if interrupt.id and q.interrupt.id == interrupt.id]
         if write and not earlier:
             number = answered - 1 if crashed else answered
-            found = Question(key, task, number, interrupt, write.value, position, crashed)
+            ended = not crashed and _may_have_ended(key, task, interrupt, siblings)
+            found = Question(key, task, number, interrupt, write.value, position, crashed, ended)
             standing.questions.append(found)
         waits |= not (earlier[0].crashed if earlier else crashed)
     if waits:
@@ -187,6 +190,19 @@ def _read_task(
         failed = [other for other in siblings if other.write_to(channels.HANDLED)]
         if len(handlers) < len(failed) or all(handler.finished for handler in handlers):
             standing.busy.append((key, task))
+
+
+def _may_have_ended(key: Key, task: Task, interrupt: Interrupt, siblings: list[Task]) -> bool:
+    """Whether the task's rows could as well be those of one that has finished.
+
+    Where all of a task's questions have one ID, an answered node that writes nothing leaves the
+    same rows as one that asked again. Its step outlasts it only if another task is unfinished.
+    """
+    if not (task.scheduled and task.answers):
+        return False
+    first = interrupt_id(key.ns, task.name or "", task.id or "", 0)
+    others = (other for other in siblings if other.scheduled and other is not task)
+    return interrupt.id == first and not all(other.finished for other in others)
 
 
 def _answers_before(key: Key, task: Task, interrupt: Interrupt, answered: int) -> int:

@@ -95,8 +95,8 @@ def _decide(request: _Request, review: Review, proposal: Proposal) -> Run | None
     require_unclaimed(context.history, confirmed_at=confirmed_at)
     if context.repeats and proposal.action == Decision.Action.RESUME and not request.confirm_repeat:
         raise Unconfirmed(
-            f"{node_subject(context.repeats)} was already started at this step, and has not "
-            "finished. Running it again may repeat its effects: confirm that",
+            f"{node_subject(context.repeats)} was already started at this step, and left no "
+            "result. Running it again may repeat its effects: confirm that",
             "confirm_repeat",
         )
     if two_approvals and actor == SYSTEM:

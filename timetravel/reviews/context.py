@@ -135,13 +135,17 @@ class ReviewContext:
         return open_reviews.in_progress(self.review, self.history)
 
     @cached_property
+    def may_have_ended(self) -> list[str]:
+        return open_reviews.may_have_ended(self.history)
+
+    @cached_property
     def repeats(self) -> list[str]:
         """The nodes that have already been tried at this step, and would run again."""
         failed = {task.name or "?" for _, task in self.history.standing.failures}
         tried = Attempt.objects.filter(digest=Attempt.digest_of(self.review))
         if self.review.status == Review.Status.FAILED or tried.exists():
             failed = failed or {self.review.node}
-        return sorted(failed.union(self.in_progress))
+        return sorted(failed.union(self.may_have_ended, self.in_progress))
 
     @cached_property
     def cannot_preview(self) -> str:

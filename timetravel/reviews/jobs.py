@@ -41,6 +41,11 @@ class DecisionKind(LiveKind):
                 )
             if nodes := open_reviews.in_progress(review, history):
                 raise Conflict(f"The application may be running {', '.join(nodes)} right now.")
+            if nodes := open_reviews.may_have_ended(history):
+                raise Conflict(
+                    f"The application has answered {', '.join(nodes)} since this decision, and "
+                    "resuming may repeat its effects. Review it again."
+                )
         note_finished(run, history)
         return job
 

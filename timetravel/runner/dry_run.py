@@ -322,9 +322,11 @@ def _on_resuming(plan: Plan) -> Iterator[str]:
         elif not (own and own.crashed and key != own.key and own.task.error == task.error):
             yield f"{task.name or 'A task'} failed earlier and runs again too, with its effects."
     for question in standing.waiting:
-        if own and question.task is own.task:
-            continue
-        yield f"{question.task.name or 'A task'} is unanswered: it runs again up to its question."
+        name = question.task.name or "A task"
+        if question.may_have_ended:
+            yield f"{name} has had an answer, and runs again with it, which may repeat its effects."
+        elif not (own and question.task is own.task):
+            yield f"{name} is unanswered: it runs again up to its question."
     for stop in standing.stops:
         if stop.key != paused.key:
             yield f"Resuming also passes another subgraph's breakpoint, at {_names(stop.before)}."
