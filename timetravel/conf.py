@@ -9,6 +9,7 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from difflib import get_close_matches
 from email.utils import parseaddr
 from functools import cache
@@ -612,3 +613,15 @@ def proxies() -> int:
 def base_url() -> str:
     """Where links lead. A server puts its own address into the variable, unless that is set."""
     return current().base_url or os.environ.get("TIMETRAVEL_BASE_URL", "")
+
+
+def remember_address(url: str) -> None:
+    """Keep the address that this data folder is served at, for the links that commands print."""
+    with suppress(OSError):
+        (home() / "address").write_text(url)
+
+
+def last_address() -> str:
+    with suppress(OSError, ValueError):
+        return (home() / "address").read_text().strip()
+    return ""

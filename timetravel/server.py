@@ -16,6 +16,7 @@ from django.template.loader import get_template
 from django.urls import reverse
 from waitress.server import create_server
 
+from timetravel import conf
 from timetravel.errors import Invalid
 from timetravel.experiments.suites.runs import serve_suites
 from timetravel.runner.protocol.jobs import GraphSpec
@@ -70,6 +71,7 @@ def serve_pages(
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("TIMETRAVEL_BASE_URL", base_url(listener))
+    conf.remember_address(os.environ["TIMETRAVEL_BASE_URL"])
     with suppress(KeyboardInterrupt), beside, listener:
         ready()
         connection.close()

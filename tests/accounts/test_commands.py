@@ -5,6 +5,7 @@ from django.core.management import CommandError, call_command
 from django.test import Client
 
 from tests.accounts.people import PASSWORD, person, roles_of, sources
+from timetravel import conf
 from timetravel.accounts.tokens import actor_for_token
 from timetravel.accounts.users import find_user
 from timetravel.conf import SignInConfig
@@ -17,10 +18,13 @@ def run(line):
     return output.getvalue().strip()
 
 
-def test_people_get_and_lose_roles_by_source(db, configure, monkeypatch):
+def test_people_get_and_lose_roles_by_source(db, configure, monkeypatch, tmp_path):
     sources("bank", "shop")
     monkeypatch.delenv("TIMETRAVEL_BASE_URL", raising=False)
+    monkeypatch.setenv("TIMETRAVEL_HOME", str(tmp_path))
     assert run("user add bo --role viewer").startswith("http://127.0.0.1:8000/sign-in/")
+    conf.remember_address("http://127.0.0.1:8123")
+    assert run("user link bo").startswith("http://127.0.0.1:8123/sign-in/")
     monkeypatch.setenv("TIMETRAVEL_BASE_URL", "https://env.example.com")
     assert run("user link bo").startswith("https://env.example.com/sign-in/")
     configure(base_url="https://tt.example.com/")

@@ -159,3 +159,23 @@ def test_more_people_and_tokens_take_no_more_queries(db, django_assert_max_num_q
                 assert client.get(path).status_code == 200
         counts.append(len(queries))
     assert counts[0] == counts[1]
+
+
+def test_adding_a_disabled_person_is_refused_and_gives_no_role(db):
+    admin, gone = (set_roles(actor=SHELL, name=n, roles=[n]) for n in ("admin", "viewer"))
+    client = client_of(admin)
+    do(client, gone, "disable")
+    before = roles_of("viewer")
+    reply = client.post("/people/", {"name": "viewer", "role": "reviewer"}, follow=True)
+    assert "which is disabled" in reply.text and "now has" not in reply.text
+    assert roles_of("viewer") == before
+
+
+def test_the_sign_in_page_names_a_data_folder_such_as_the_demos_but_no_whole_path(
+    db, client, monkeypatch, tmp_path
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TIMETRAVEL_HOME", ".timetravel/demo")
+    assert "TIMETRAVEL_HOME=.timetravel/demo timetravel user link" in client.get("/sign-in/").text
+    monkeypatch.setenv("TIMETRAVEL_HOME", str(tmp_path))
+    assert "TIMETRAVEL_HOME" not in client.get("/sign-in/").text

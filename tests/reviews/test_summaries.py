@@ -1,6 +1,7 @@
 """What the queue says is being approved, and what it says was decided."""
 
 from decimal import Decimal
+from functools import partial
 
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
@@ -10,6 +11,7 @@ from tests.audit.retention.support import tables_with
 from tests.reviews import shapes
 from tests.support import bank
 from tests.support.api import Api
+from tests.support.pages import hidden_inputs
 from tests.support.reviews import signed_in
 from tests.threads import agents
 from tests.threads.test_pages import words
@@ -17,6 +19,8 @@ from timetravel.archive.status import derive_threads
 from timetravel.conf import MaskingConfig
 from timetravel.formats.excerpts import excerpt_of
 from timetravel.models import Attempt, Review, Thread
+from timetravel.reviews.actions import decide
+from timetravel.reviews.validation import Proposal
 from timetravel.threads.tasks import mask_threads_again
 
 
@@ -138,3 +142,33 @@ def test_only_the_api_names_the_key_that_confirms_a_repeat(reviews):
     status, reply = Api("reviewer").post(f"reviews/{review.pk}/decision/", {})
     assert (status, reply["field"]) == (409, "confirm_repeat")
     assert "(confirm_repeat)" in reply["detail"] and Review.objects.get().status == "open"
+
+
+def test_whoever_loses_the_race_for_the_second_approval_is_told_who_won(reviews, queue, people):
+    queue(two_approvals_when="true")
+    review, loser = reviews.pause("transfer"), signed_in("reviewer")
+    approve = partial(decide, review=review, proposal=Proposal())
+    approve(actor=people[0])
+    sent = hidden_inputs(loser.get(review.get_absolute_url())) | {"action": "second"}
+    sent = {name: sent[name] for name in ("approval", "checkpoint_id", "action")}
+    approve(actor=people[1])
+    shown = words(loser.post(review.get_absolute_url(), sent, follow=True))
+    assert "already been decided by reviewer-2" in shown and "approval was changed" not in shown
+    (reviews.app.folder / "fail").touch()
+    reviews.drain()
+    shown = words(loser.post(review.get_absolute_url(), sent, follow=True))
+    assert (
+        "reviewer-2 gave the second approval before you" in shown
+        and "approval was changed" not in shown
+    )
+
+
+def test_the_button_promises_no_resuming_where_a_second_approval_may_be_due(reviews, queue):
+    client, asked = signed_in("reviewer"), reviews.pause("approval", "t-2")
+    stopped = reviews.pause("transfer")
+    queue(two_approvals_when="state.absent > 5")
+    shown = words(client.get(stopped.get_absolute_url()))
+    assert "Give the first approval" in shown and "and resume" not in shown
+    queue(two_approvals_when="answer == true")
+    shown = words(client.get(asked.get_absolute_url()))
+    assert "Send answer" in shown and "and resume" not in shown

@@ -1,10 +1,12 @@
 """The forms that start, continue and compare experiments."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 from urllib.parse import quote
 
@@ -35,6 +37,7 @@ from .options import FORK_OPTIONS, ForkOption, ValueType
 from .queries import blocked_calls_of, classified_since, questions_of, summary_of
 from .validation import END, MAX_NAME, StartingPoint
 
+_SHORT_NUMBER = re.compile(r"-?\d{1,6}(\.\d{1,4})?")
 _SALT = "timetravel.variants"
 _line_field = partial(line_field, autocomplete="off")
 _CODE = {"class": "code", "spellcheck": "false"}
@@ -314,9 +317,25 @@ class ForkForm(LongForm):
         for name in fork.unset:
             if name in fork.edits or name in fork.updates:
                 raise Invalid(f"{name} is both changed and removed. Choose one.")
-        summary = summary_of(fork.dump(), otherwise="replay")
-        name = data["name"].strip() or summary[0].upper() + summary[1:100]
-        return Variant(name, fork, data["graph"])
+        return Variant(data["name"].strip() or self._free_name(fork), fork, data["graph"])
+
+    def _free_name(self, fork: Fork) -> str:
+        """A name that tells it from the thread's other experiments and from the other variants.
+
+        Names are neither masked nor encrypted, so the only values in one are short numbers.
+        """
+        thread = self.point.thread
+        shown = {} if thread.encrypted else masks_for(thread.source).value(fork.edits)
+        edits = [
+            f"{name} to {value}" if _SHORT_NUMBER.fullmatch(str(value := shown.get(name))) else name
+            for name in fork.edits
+        ]
+        summary = summary_of(fork.dump() | {"edits": dict.fromkeys(edits)}, otherwise="replay")
+        stem = summary[0].upper() + summary[1:90]
+        taken = {variant.name for variant in self.start.aside}
+        taken.update(thread.experiments.filter(deleted=False).values_list("name", flat=True))
+        names = (stem if number == 1 else f"{stem} ({number})" for number in count(1))
+        return next(name for name in names if name not in taken)
 
     def require_all_sent(self) -> None:
         for entry in self.entries:

@@ -17,7 +17,7 @@ from timetravel.formats import channels
 from timetravel.formats.decoder import decode
 from timetravel.formats.status import Question
 from timetravel.formats.values import plain
-from timetravel.models import Experiment, Graph, Source, Thread
+from timetravel.models import Checkpoint, Experiment, Graph, Source, Thread
 from timetravel.runner.protocol.forks import BlockedCall, Fork, names_node
 from timetravel.runs.graphs.setup import GraphSetup
 
@@ -84,6 +84,14 @@ def forks_under(thread: Thread) -> dict[int, list[Experiment]]:
     for experiment in family.select_related("run").defer("memory", "holds").order_by("pk"):
         found[experiment.origin_id].append(experiment)
     return found
+
+
+def starting_words(point: Checkpoint, after: str = "") -> str:
+    """Where a fork or a case starts. LangGraph numbers a thread's first input as step -1."""
+    if point.step is not None and point.step < 0:
+        return "from the start of a subgraph" if point.ns else "from the start"
+    step = "?" if point.step is None else point.step
+    return f"from step {step}, after {after}" if after else f"from step {step}"
 
 
 def summary_of(data: dict[str, Any], otherwise: str = "unchanged") -> str:

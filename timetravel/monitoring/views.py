@@ -95,7 +95,7 @@ def health(request: Request) -> HttpResponse:
         "node_time": "#nodes",
         "thread_mb": "#largest",
     }
-    cards = [
+    cards: list[dict[str, Any]] = [
         {
             "result": result,
             "definition": DEFINITIONS[result.name],
@@ -105,6 +105,8 @@ def health(request: Request) -> HttpResponse:
         }
         for result in thresholds.check_thresholds(figures)
     ]
+    unmeasured = [card for card in cards if card["result"].is_blank]
+    measured = [card for card in cards if sources and not card["result"].is_blank]
     return show(
         request,
         "monitoring/health/overview",
@@ -118,8 +120,9 @@ def health(request: Request) -> HttpResponse:
         links={"charts": link(view=""), "numbers": link(view="numbers"), "all": link(nodes="all")},
         crossings=[(*found, link(source=found[0].name)) for found in thresholds.crossings(figures)],
         paused=[source for source in figures.sources if source.paused],
-        headlines=cards[:_HEADLINES],
-        others=cards[_HEADLINES:],
+        headlines=measured[:_HEADLINES],
+        others=measured[_HEADLINES:],
+        unmeasured=unmeasured if sources else cards[:_HEADLINES],
         nodes=[_node_row(node, asked["source"]) for node in listed],
         node_count=len(nodes),
         threads=[

@@ -271,6 +271,12 @@ def require_seen(
     """Raise if a form did not start from what stands now."""
     earlier = earlier_of(context, None if shown else actor)
     if shown and not (earlier and earlier.record == shown.record):
+        seconds = Decision.objects.filter(approval=shown.record.pk)
+        if shown.kind == "approval" and (winner := seconds.first()):
+            raise Conflict(
+                f"{winner.actor_name} gave the second approval before you, so yours was not sent. "
+                "Check where the review stands."
+            )
         other = "Somebody else decided this while you were reviewing it. Check it again."
         raise Conflict(CHANGED if shown.kind == "approval" else other)
     if shown or earlier is None or same(earlier.proposal.as_request(), proposal.as_request()):

@@ -223,7 +223,26 @@ def edits_take_two(actor: Actor, context: ReviewContext, draft: Proposal) -> boo
 
 def takes_two_as_asked(context: ReviewContext) -> bool:
     """Whether approving it unchanged is known to take two people."""
-    return any(_as_it_has_stood(context, {}))
+    found = list(_as_it_has_stood(context, {}))
+    if None not in found or any(found):
+        return any(found)
+    # What cannot be told counts as met, unless it is only the answer that is missing.
+    try:
+        answer = proposal_for(context, "approve").answer
+    except Invalid:
+        return False
+    given = {} if answer is NO_ANSWER else {"answer": answer}
+    return any(met is not False for met in _as_it_has_stood(context, given))
+
+
+def may_take_two(context: ReviewContext, *, previewed: bool) -> bool:
+    """Whether it is still open, as somebody types, if their decision takes two people.
+
+    A page that is `previewed` learns that of each edit of the state, but not of the answer.
+    """
+    if not any(queue.two_approvals_when for queue in conf.current().queues.values()):
+        return False
+    return not previewed or None in _as_it_has_stood(context, {})
 
 
 def _as_it_has_stood(context: ReviewContext, more: dict[str, Any]) -> Iterator[bool | None]:

@@ -22,7 +22,7 @@ from timetravel.accounts.masking import masks_for
 from timetravel.archive.store_claims import foreign_claim
 from timetravel.audit.retention.erasure import waiting_deletions
 from timetravel.audit.retention.holds import retention_of
-from timetravel.experiments.queries import experiment_of, summary_of
+from timetravel.experiments.queries import experiment_of, starting_words, summary_of
 from timetravel.formats.diffs import Change
 from timetravel.formats.english import duration, tally
 from timetravel.formats.masks import Masks
@@ -62,6 +62,7 @@ register.filter(context_warning)
 register.filter(open_questions)
 register.filter("visible", lambda text: visible(str(text)))
 register.filter("fork_summary", lambda fork: visible(summary_of(fork)))
+register.filter("starting_words", lambda point, after: visible(starting_words(point, after)))
 register.simple_tag(experiment_of)
 register.simple_tag(first_approval, name="awaited_action")
 register.simple_tag(foreign_claim, name="claim_on")

@@ -12,6 +12,7 @@ from tests.monitoring.health.support import enter, on, program, scrape, stock
 from tests.support import bank
 from tests.support.archives import on_both_archives
 from tests.support.reviews import signed_in
+from tests.threads.graphs import Reader
 from timetravel.conf import THRESHOLDS
 from timetravel.models import Lease
 from timetravel.models.monitoring import Survey
@@ -111,3 +112,12 @@ def test_the_manual_names_every_setting_and_metric(db):
     served = re.findall(r"# TYPE timetravel_(\w+)", program().get("/metrics").text)
     assert len(served) > 15
     assert [name for name in (*THRESHOLDS, *served) if f"`{name}`" not in manual] == []
+
+
+def test_the_page_leads_with_what_is_measured(archive, app):
+    reader = Reader(app)
+    reader.run(bank.plain, {})
+    stock()
+    above, _, below = reader.client.get("/health/").text.partition('id="unmeasured"')
+    assert 'id="queue_depth"' in above and 'id="save_ms"' in below
+    assert "not measured" not in above

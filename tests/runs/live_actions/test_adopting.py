@@ -136,3 +136,11 @@ def test_adopted_values_and_a_rollback_are_named_for_what_they_are(live):
     assert names()[:2] == ["Rolled back to step 1", "Adopted from what if"]
     live.invoke({"log": ["more"]})
     assert names()[:2] == ["Rolled back to step 1", "Adopted from what if"]
+
+
+def test_an_adopted_experiment_says_so_and_not_that_it_is_out_of_date(live):
+    live.start("journal", {"log": ["in"], "note": "wrong"})
+    experiment = fork(live, "two", edits={"note": "right"})
+    live.do("adopt", experiment=experiment)
+    page = signed_in("admin").get(experiment.get_absolute_url()).text
+    assert "has adopted this experiment already" in page and "Fork it again" not in page

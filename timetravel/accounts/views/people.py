@@ -14,6 +14,7 @@ from timetravel.accounts import actions, throttle, tokens, users
 from timetravel.accounts.forms import NewPersonForm, PeopleFilter, PersonForm, TokenForm
 from timetravel.accounts.permissions import ABOUT, Permission, actor_for, may, may_somewhere
 from timetravel.conf import PERSON_ROLES
+from timetravel.errors import Invalid
 from timetravel.models import Token
 from timetravel.pages import Request, page, paged, posted, show, shown_once
 
@@ -51,6 +52,12 @@ def people_list(request: Request) -> HttpResponse:
 def _add(request: Request, name: str, role: str, source: str | None) -> HttpResponse:
     actor, known = request.actor, users.find_user(name)
     where = tokens.administered_source(actor, source) if source else None
+    if known and not known.is_active:
+        raise Invalid(
+            f"{name} has an account, which is disabled, so a role would not let them in. An admin "
+            "of all sources can enable it on the person's page.",
+            field="name",
+        )
     user = actions.change_roles(actor=actor, name=name, add=[(where, role)])
     if known or users.why_no_link(actor, user):
         had = "already had an account, and now has" if known else "has"

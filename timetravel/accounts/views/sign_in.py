@@ -2,8 +2,11 @@
 
 import datetime as dt
 import ipaddress
+import os
+import shlex
 from collections.abc import Callable
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any
 
 from django.conf import settings
@@ -229,6 +232,12 @@ def _refuse(request: HttpRequest, error: TimetravelError, target: str = "") -> H
     return _sign_in_page(request, status, error, target)
 
 
+def _relative_home() -> str:
+    """The data folder that a command must be given, as the demo's. A whole path is not told."""
+    home = os.environ.get("TIMETRAVEL_HOME", "")
+    return shlex.quote(home) if home and not Path(home).expanduser().is_absolute() else ""
+
+
 def _sign_in_page(
     request: HttpRequest, status: int = 200, problem: object = "", target: str = ""
 ) -> HttpResponse:
@@ -242,6 +251,7 @@ def _sign_in_page(
         problem=str(problem),
         form=SignInForm(initial={"username": name}, focus=focus),
         target=target or request.GET.get("next", ""),
+        home=_relative_home(),
         provider=oidc.issuer and oidc.label,
     )
     if isinstance(problem, Throttled):

@@ -19,7 +19,7 @@ from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict, Invalid
 from timetravel.experiments.actions import drop_unneeded, start_experiment
-from timetravel.experiments.queries import real_thread_of
+from timetravel.experiments.queries import real_thread_of, starting_words
 from timetravel.experiments.validation import (
     MAX_NAME,
     StartingPoint,
@@ -407,7 +407,7 @@ def _audit(actor: Actor, case: Case, change: str, **more: Any) -> None:
 
 
 def _free_name(suite: str, thread: Thread, point: Checkpoint, node: str) -> str:
-    where = f"before {node[:60]}" if node else f"from step {point.step}"
+    where = f"before {node[:60]}" if node else starting_words(point)
     stem = " ".join(f"{thread.thread_id[: MAX_NAME - 90]} {where}".split())
     taken = set(Case.objects.filter(suite__name=suite).values_list("name", flat=True))
     names = (stem if number == 1 else f"{stem} ({number})" for number in range(1, len(taken) + 2))

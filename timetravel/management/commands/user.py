@@ -14,6 +14,7 @@ from timetravel.conf import PERSON_ROLES
 from timetravel.errors import Invalid
 from timetravel.management import base
 from timetravel.models import Source
+from timetravel.runs import cluster
 
 _VERBS = ["add", "link", "remove", "disable", "enable", "unlock", "list"]
 
@@ -32,7 +33,7 @@ class Command(base.Command):
             "--role", action="append", help=f"repeatable: {', '.join(PERSON_ROLES)}"
         )
         parser.add_argument("--source", action="append", help="repeatable; default: all sources")
-        parser.add_argument("--url", help="default: base_url, or http://127.0.0.1:8000")
+        parser.add_argument("--url", help="default: base_url, or where the archive was last served")
         parser.add_argument(
             "--revoke-tokens", action="store_true", help="also revoke every token that they made"
         )
@@ -86,7 +87,7 @@ class Command(base.Command):
                     actor=SHELL, name=name, roles=options["role"], source=source, force=True
                 )
         path = reverse("timetravel:sign-in-link", args=[users.issue_link(actor=SHELL, user=user)])
-        if not options["url"] and (base_url := conf.base_url()):
+        if not options["url"] and (base_url := conf.base_url() or _served_at()):
             return f"{base_url.rstrip('/')}/{path.removeprefix(reverse('timetravel:home'))}"
         return str(options["url"] or "http://127.0.0.1:8000").rstrip("/") + path
 
@@ -97,6 +98,12 @@ class Command(base.Command):
         found = actions.as_people(SHELL, filters.qs)
         rows = [(person.name, person.state, _roles(person) or "none") for person in found]
         self.stdout.write(base.table(("NAME", "SIGN-IN", "ROLES"), rows))
+
+
+def _served_at() -> str:
+    """The address of a cluster's web process, or else of the data folder's last server."""
+    urls = [process.url for process in cluster.processes() if process.url and process.alive]
+    return urls[-1] if urls else conf.last_address()
 
 
 def _roles(person: actions.Person) -> str:

@@ -73,6 +73,11 @@ class ThresholdResult:
     detail: str
 
     @property
+    def is_blank(self) -> bool:
+        """Whether it has neither a figure nor an alarm to show."""
+        return not self.shown and self.state != ThresholdState.CROSSED
+
+    @property
     def threshold(self) -> float:
         """The setting's value, which is 0 where it is off."""
         limit: float = getattr(conf.current().health, self.name)

@@ -27,7 +27,7 @@ from timetravel.reviews.forms import SubmissionForm, TeamForm
 from timetravel.reviews.forms.answers import QuestionDisplay
 from timetravel.reviews.forms.decision import DecisionForm, described, effect_of, named_in
 from timetravel.reviews.history import CHANGED, Earlier, earlier_of, first_approval
-from timetravel.reviews.policies import edits_take_two, takes_two_as_asked
+from timetravel.reviews.policies import edits_take_two, may_take_two, takes_two_as_asked
 from timetravel.reviews.queries import parallel_to, reviews_for, setbacks
 from timetravel.reviews.validation import NO_ANSWER, Proposal, context_warning
 
@@ -117,6 +117,11 @@ def _show_review(
             message, field = last.error, last.result.get("field", "")
     form, submit = DecisionForm(context, typed, earlier), SubmissionForm(typed or {}, field)
     first = earlier.record if earlier and isinstance(earlier.record, Approval) else None
+    previewed = bool(
+        form.editable
+        and may(actor, Permission.PREVIEW, review.thread.source)
+        and not context.cannot_preview
+    )
     return show(
         request,
         "reviews/review",
@@ -135,6 +140,7 @@ def _show_review(
         default_at=None if review.default_tried else review.after(review.policy.default_after),
         needs_reason=any(queue.require_reason for queue in review.policies.values()),
         takes_two=waiting and takes_two_as_asked(context),
+        may_take_two=waiting and may_take_two(context, previewed=previewed),
         earlier=described(context, earlier),
         first=first and {"own": first.person == person_behind(actor)},
         parallel=parallel_to(actor, review).count() if waiting and form.asks else 0,

@@ -191,6 +191,9 @@ def require_adoptable(experiment: Experiment, thread: Thread) -> None:
     # A subgraph moves on without moving the root's head.
     began = _line_of(experiment)[-1].created_at
     if experiment.origin_head != thread.head_id or thread.updated_at > began:
+        adoptions = thread.operations.filter(adopted=experiment.thread_id, run__live=True)
+        if done := adoptions.filter(run__status=Run.Status.SUCCEEDED).last():
+            raise Conflict(f"{done.actor_name} has adopted this experiment already.")
         raise Conflict(
             "The live thread has moved since the experiment began, and adopting would lose that. "
             "Fork it again."
