@@ -171,7 +171,7 @@ def _take_parameter(request: HttpRequest, name: str) -> str:
 
 
 def _set_query(request: HttpRequest, query: str) -> None:
-    request.GET, request.META = QueryDict(query), request.META | {"QUERY_STRING": query}  # type: ignore[assignment]
+    request.GET, request.META = QueryDict(query), request.META | {"QUERY_STRING": query}
 
 
 def _page_at(path: str) -> ResolverMatch | None:
@@ -223,7 +223,7 @@ def show_in_form(request: HttpRequest, message: str, status: int) -> HttpRespons
     again = copy.copy(request)
     again.method, again.path, again.resolver_match = "GET", unquote(path), match
     again.path_info = "/" + again.path.removeprefix(get_script_prefix())
-    again.POST = QueryDict()  # type: ignore[assignment]
+    again.POST = QueryDict()
     _set_query(again, query)
     refusal = {"message": message, "action": request.path, "address": address}
     vars(again).update(refusal=refusal, _files=MultiValueDict())
