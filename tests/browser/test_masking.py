@@ -12,7 +12,7 @@ def test_an_admin_reveals_with_a_reason_and_masks_again(page, dashboard, app):
     planted.start(app, "t-1")
     dashboard.run("ingest", app.address)
     sign_in(page, dashboard.serve().link_for("admin"))
-    page.get_by_role("link", name="t-1").click()
+    page.goto(f"{dashboard.url}/threads/1/?tab=changes")
     expect(page.locator("#step")).to_contain_text("The masked value changed.")
     assert "HUSH" not in page.content()
 
