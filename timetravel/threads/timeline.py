@@ -41,7 +41,7 @@ from .logs.links import LineLink, link_lines
 from .story import MAX_VALUES, Phrase, html_of, own_nodes, phrase_of, stories_of, values_in
 from .tracks import NO_COLUMNS, Track, draw_track, lay_out
 
-WINDOW = 60
+WINDOW = 48
 _LONG_WAIT = 60
 MAX_LINES = 500
 _MAX_OFFSHOOTS = 8
