@@ -46,11 +46,11 @@ class Excerpt(NamedTuple):
         return "shortened" if self.cut else ""
 
 
-def excerpt_of(shown: Any, *, tool: str = "", label: str = "") -> Excerpt:
+def excerpt_of(shown: Any, *, tool: str = "", label: str = "", limit: int = _MAX_PARTS) -> Excerpt:
     """The most telling parts of a masked value, in its own order: amounts first, prose last."""
     data = plain(shown)
     leaves = list(_leaves(data, "", 0)) if data != {} else []
-    kept = sorted(sorted(range(len(leaves)), key=lambda at: _rank(*leaves[at]))[:_MAX_PARTS])
+    kept = sorted(sorted(range(len(leaves)), key=lambda at: _rank(*leaves[at]))[:limit])
     parts, cut = [], False
     for name, value in (leaves[at] for at in kept):
         text, whole = _glimpse(value, _LONE_WIDTH if len(leaves) == 1 else _WIDTH)
@@ -108,7 +108,7 @@ def _of_fields(value: Any, masks: Masks, label: str) -> Excerpt:
     data = {} if value is None or is_chat(value) else plain(masks.value(value))
     if isinstance(data, dict):
         data = {name: part for name, part in data.items() if part not in _EMPTY}
-    return excerpt_of(data, label=label)
+    return excerpt_of(data, label=label, limit=_MAX_PARTS - 1)
 
 
 def _leaves(data: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
