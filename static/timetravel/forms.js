@@ -13,7 +13,8 @@
   // This page answers a POST. With its own address in the bar, a reload or Back sends nothing.
   if (reloadAddress) {
     for (const form of forms()) form.setAttribute("action", actionOf(form));
-    history.replaceState(history.state, "", reloadAddress + location.hash);
+    const isKept = new URLSearchParams(location.search).has("sent"); // and so has an address already
+    history.replaceState(history.state, "", isKept ? location.href : reloadAddress + location.hash);
   }
 
   // An error that the view left to `page` goes into the form that was sent.

@@ -62,7 +62,7 @@ def test_an_admin_tests_attaches_pauses_uploads_and_removes_sources(page, dashbo
     sign_in(page, dashboard.serve().link)
     page.get_by_role("link", name="Add a source").click()
     address, form = (
-        page.get_by_label("Postgres URL"),
+        page.get_by_label("A SQLite path"),
         page.locator("form", has_text="Attach a store"),
     )
     address.fill(url.replace("hunter2", "hunter3"))
