@@ -47,7 +47,8 @@
       const token = form.elements.csrfmiddlewaretoken;
       if (!token) return;
       const data = [...new FormData(form, submitter)].filter(([name]) => name !== token.name);
-      const input = JSON.stringify(data.map(([name, value]) => [name, value.name ?? value]));
+      const values = data.map(([name, value]) => [name, value.name ?? value]);
+      const input = JSON.stringify([submitter?.getAttribute("formaction"), values]);
       if (last?.form === form && last.input === input) {
         token.value = last.token;
         if (timeStamp - last.at > DOUBLE_CLICK_MS) return;
