@@ -120,7 +120,7 @@ def _leaves(data: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
 
 
 def _rank(name: str, value: Any) -> int:
-    if value in _EMPTY or value == MASK:
+    if value in _EMPTY or (value == MASK and not _AMOUNT.search(name)):
         return 6
     if isinstance(value, dict | list):
         return 2 if _PARTY.search(name) else 5
