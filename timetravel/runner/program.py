@@ -56,8 +56,8 @@ class Program:
             except TimetravelError as error:
                 self.link.send(messages.JobRaised(type(error).__name__, str(error)))
             except (Exception, SystemExit) as error:
-                kind = type(error).__name__
-                self.link.send(messages.JobRaised(kind, _explain(error), traceback.format_exc()))
+                kind, why = type(error).__name__, _explain(error, request.spec)
+                self.link.send(messages.JobRaised(kind, why, traceback.format_exc()))
 
     def _require(self, ability: Ability) -> None:
         if refusal := self.interpreter.refusals.get(ability):
@@ -113,10 +113,15 @@ NEEDS: dict[messages.Verb, Ability] = {
 }
 
 
-def _explain(error: BaseException) -> str:
+def _explain(error: BaseException, spec: GraphSpec | None) -> str:
     """The error's first line. A missing package most often means the wrong interpreter."""
     if not isinstance(error, ModuleNotFoundError):
         return first_line(error)
+    if spec and not spec.python:
+        return (
+            f"{first_line(error)} in {sys.executable}, which is timetravel's own. If your "
+            "application has another interpreter, give that, as in --python .venv/bin/python."
+        )
     return (
         f"{first_line(error)} in {sys.executable}. Install it there, or give the interpreter that "
         "runs your application with --python."

@@ -152,8 +152,13 @@ def test_an_interpreter_that_will_not_do_says_why_in_one_line(tmp_path, capfd, m
 
 def test_a_missing_package_names_the_interpreter(tmp_path, host):
     (tmp_path / "lacking.py").write_text("import langchain_nowhere")
-    with pytest.raises(GraphFailed, match=f"'langchain_nowhere' in {sys.executable}.* --python"):
-        host.describe(GraphSpec("lacking", "lacking.py:graph", str(tmp_path)))
+    spec, lacks = GraphSpec("lacking", "lacking.py:graph", str(tmp_path)), "'langchain_nowhere' in"
+    with pytest.raises(GraphFailed, match=f"{lacks} {sys.executable}, .*'s own.* --python"):
+        host.describe(spec)
+    given = replace(spec, python=sys.executable)
+    with closing(RunnerProcess()) as other, pytest.raises(GraphFailed) as failed:
+        other.describe(given)
+    assert f"{lacks} {sys.executable}. Install it there" in str(failed.value)
 
 
 @pytest.mark.slow
@@ -254,3 +259,4 @@ def test_doctor_shows_the_interpreter_and_the_saver_that_it_lacks(reviews, tmp_p
     assert any(line.startswith(f"ok    {python} runs approval: Python 3.") for line in lines)
     (problem,) = (line for line in lines if line.startswith("FIX"))
     assert f"{python} cannot import the saver of langgraph-checkpoint-sqlite" in problem
+    assert not any("can be carried out" in line for line in lines)

@@ -149,10 +149,7 @@ class Command(base.Command):
             if len(reviews) > 1:
                 which += f" and {len(reviews) - 1} more"
             yield "FIX", f"{which} could not be carried out: {obstacle}"
-        if rehearse and found.tried and not found.obstacles:
-            yield "ok", f"{counted(found.tried, 'waiting review')} can be carried out"
-        if found.tried < found.waiting:
-            yield "note", f"only {found.tried} of {found.waiting:,} waiting reviews were tried"
+        can_run = bool(rehearse and found.tried and not found.obstacles)
         waiting = Review.objects.oldest_first().work().values("thread__source")
         opened = kinds_where(lambda kind: kind.has_saver)
         resumed = Source.objects.filter(kind__in=opened, read_only=False, hand_over=False)
@@ -163,7 +160,12 @@ class Command(base.Command):
                 for python in sorted({by_name[name].python for name in names}) or [""]:
                     require_writable(address_of(source).target, source.schema, python)
             except TimetravelError as error:
+                can_run = False
                 yield "FIX", f"the reviews of source {source} could not be carried out: {error}"
+        if can_run:
+            yield "ok", f"{counted(found.tried, 'waiting review')} can be carried out"
+        if found.tried < found.waiting:
+            yield "note", f"only {found.tried} of {found.waiting:,} waiting reviews were tried"
 
 
 def _describe(host: RunnerProcess, spec: GraphSpec) -> GraphInfo | GraphFailed:
