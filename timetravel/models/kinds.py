@@ -31,8 +31,8 @@ class Capabilities:
     for_experiments: bool = False
     # timetravel itself can carry out decisions and live actions on its threads.
     can_resume: bool = False
-    # The runner can open its store with a LangGraph saver.
-    has_saver: bool = False
+    # The package of the LangGraph saver with which the runner can open its store.
+    saver: str = ""
     # Its store can be read again, to compare the rows with the sealed ones.
     can_verify: bool = False
     # Whole threads can be deleted from its store.
@@ -47,7 +47,7 @@ class Capabilities:
 
     def with_server(self) -> "Capabilities":
         """These, for a source whose server is known. All changes then go through that server."""
-        return replace(self, can_resume=True, has_saver=False, can_erase=False, can_trim=False)
+        return replace(self, can_resume=True, saver="", can_erase=False, can_trim=False)
 
     @property
     def is_store(self) -> bool:

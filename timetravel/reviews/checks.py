@@ -1,15 +1,19 @@
 """What `doctor` finds wrong with the queues' settings, and with the reviews that wait in them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice, zip_longest
+
+from django.db.models import QuerySet
 
 from timetravel import conf
 from timetravel.accounts.users import find_user
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import turn_metadata
 from timetravel.models import Graph, Review, ServedGraph, Source
+from timetravel.models.kinds import kinds_where
+from timetravel.runner.protocol.specs import Interpreter
 from timetravel.runs.graphs.setup import context_problem
 
 from .context import ReviewContext
@@ -59,6 +63,24 @@ def _obstacle(context: ReviewContext, rehearse: Rehearse | None) -> str:
     if rehearse:
         return rehearse(context, graph)
     return context_problem(graph, turn_metadata(context.history, head))
+
+
+def written_by_runners() -> QuerySet[Source]:
+    """The sources whose reviews a runner carries out, with the store's own saver."""
+    opened = kinds_where(lambda kind: bool(kind.saver)) if not conf.read_only() else []
+    resumed = Source.objects.filter(kind__in=opened, read_only=False, hand_over=False)
+    return resumed.filter(server_url="", owner="")
+
+
+def saver_problems(sources: Iterable[Source], interpreters: Sequence[Interpreter]) -> Iterator[str]:
+    """The sources whose saver is in none of the graphs' interpreters."""
+    for source in sources if interpreters else ():
+        saver = source.capabilities.saver
+        if not any(saver in interpreter.packages for interpreter in interpreters):
+            yield (
+                f"The source {source} cannot be resumed, since no graph's interpreter has {saver}. "
+                "Give that of its application with --python, or make the source read-only."
+            )
 
 
 def policy_problems(graphs: list[Graph]) -> Iterator[str]:

@@ -18,7 +18,7 @@ from tests.support.reviews import SPECS, signed_in
 from tests.versions.environments import VERSIONS, application_python
 from timetravel.conf import GraphConfig
 from timetravel.errors import Invalid
-from timetravel.models import Graph
+from timetravel.models import Graph, Source
 from timetravel.reviews.context import ReviewContext
 from timetravel.runner import abilities
 from timetravel.runner.protocol.jobs import GraphSpec
@@ -260,3 +260,11 @@ def test_doctor_shows_the_interpreter_and_the_saver_that_it_lacks(reviews, tmp_p
     (problem,) = (line for line in lines if line.startswith("FIX"))
     assert f"{python} cannot import the saver of langgraph-checkpoint-sqlite" in problem
     assert not any("can be carried out" in line for line in lines)
+
+
+@pytest.mark.slow
+def test_a_lacking_saver_is_named_before_any_review_waits(reviews):
+    Source.objects.update(kind="postgres")
+    python = application_python("1.1")  # which has only the SQLite saver
+    lines = doctor("--graph", f"{REPOSITORY}/tests/support/bank.py:plain", "--python", python)
+    assert any("no graph's interpreter has langgraph-checkpoint-postgres" in line for line in lines)

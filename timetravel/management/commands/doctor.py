@@ -15,10 +15,14 @@ from timetravel.formats.cipher import KEY_VARIABLE
 from timetravel.formats.english import counted
 from timetravel.management import base
 from timetravel.models import Graph, Review, Source
-from timetravel.models.kinds import kinds_where
 from timetravel.monitoring.health.thresholds import worker_problems, workers_by_queue
 from timetravel.monitoring.notifications.channels import endpoint_problems
-from timetravel.reviews.checks import diagnose_reviews, policy_problems
+from timetravel.reviews.checks import (
+    diagnose_reviews,
+    policy_problems,
+    saver_problems,
+    written_by_runners,
+)
 from timetravel.reviews.context import ReviewContext
 from timetravel.runner.protocol.jobs import GraphInfo, GraphSpec
 from timetravel.runner.protocol.specs import Interpreter
@@ -51,6 +55,7 @@ class Command(base.Command):
 
     def run(self, **options: Any) -> None:
         self._loaded: list[Graph] = []
+        self._interpreters: list[Interpreter] = []
         specs, problems = base.named_graphs(options), 0
         for diagnoses in (self._sources(), self._graphs(specs), self._policies(), self._workers()):
             for mark, line in diagnoses:
@@ -98,7 +103,7 @@ class Command(base.Command):
             return
         with closing(RunnerProcess()) as host:
             graphs, broken = self._loaded, []
-            reported: list[Interpreter] = []
+            reported = self._interpreters
             for spec in specs:
                 found = _describe(host, spec)
                 if (interpreter := host.interpreter(spec)) and interpreter not in reported:
@@ -151,9 +156,9 @@ class Command(base.Command):
             yield "FIX", f"{which} could not be carried out: {obstacle}"
         can_run = bool(rehearse and found.tried and not found.obstacles)
         waiting = Review.objects.oldest_first().work().values("thread__source")
-        opened = kinds_where(lambda kind: kind.has_saver)
-        resumed = Source.objects.filter(kind__in=opened, read_only=False, hand_over=False)
-        resumed = resumed.filter(server_url="", owner="")
+        resumed = written_by_runners()
+        for problem in saver_problems(resumed.exclude(pk__in=waiting), self._interpreters):
+            yield "FIX", problem
         for source in resumed.filter(pk__in=waiting):
             names = found.graphs[source.pk] & by_name.keys()
             try:

@@ -18,7 +18,7 @@ from timetravel.errors import Invalid, SourceError
 from timetravel.management import base
 from timetravel.models import Source
 from timetravel.monitoring.notifications.channels import endpoint_problems
-from timetravel.reviews.checks import policy_problems
+from timetravel.reviews.checks import policy_problems, saver_problems, written_by_runners
 from timetravel.runner.protocol.jobs import GraphSpec
 from timetravel.runs.cluster import broker_url, require_alone
 from timetravel.sources.actions import attach, attach_configured, note_on_server
@@ -165,9 +165,12 @@ class Command(base.Command):
             if not specs and needs_graphs():
                 self.note(NO_GRAPHS)
             graphs = Catalog().usable
-            for one in {one.path: one for graph in graphs for one in graph.interpreters}.values():
-                self.note(base.shown(f"Graphs run in {one.path}: {one.versions}."))
-            for problem in (*policy_problems(graphs), *endpoint_problems()):
+            interpreters = [*{one.path: one for g in graphs for one in g.interpreters}.values()]
+            for one in interpreters:
+                names = ", ".join(graph.name for graph in graphs if one in graph.interpreters)
+                self.note(base.shown(f"{one.path} runs {names}: {one.versions}."))
+            lacking = saver_problems(written_by_runners(), interpreters)
+            for problem in (*lacking, *policy_problems(graphs), *endpoint_problems()):
                 self.note(base.shown(problem))
             self._greet(url, always_link=always_link)
 

@@ -98,7 +98,7 @@ class PostgresBackend(Backend):
         label="Postgres",
         synced=True,
         can_resume=True,
-        has_saver=True,
+        saver="langgraph-checkpoint-postgres",
         can_verify=True,
         can_erase=True,
         can_trim=True,

@@ -41,7 +41,7 @@ class SqliteBackend(Backend):
         label="SQLite",
         synced=True,
         can_resume=True,
-        has_saver=True,
+        saver="langgraph-checkpoint-sqlite",
         can_verify=True,
         can_erase=True,
     )

@@ -15,7 +15,7 @@ class MongoBackend(Backend):
         label="MongoDB",
         synced=True,
         can_resume=True,
-        has_saver=True,
+        saver="langgraph-checkpoint-mongodb",
         can_verify=True,
         can_erase=True,
     )
