@@ -29,6 +29,7 @@ from timetravel.archive.recipes import Rebuilder
 from timetravel.archive.status import derive_outdated, derive_threads
 from timetravel.audit.events import SHELL
 from timetravel.conf import MaskingConfig
+from timetravel.formats.channels import EDITED_CALLS
 from timetravel.formats.values import MASK
 from timetravel.models import Checkpoint, LogLine, Thread
 from timetravel.pages import step_url
@@ -399,3 +400,25 @@ def test_a_rollback_to_an_earlier_reply_is_how_the_thread_ends(reviews):
     reviews.app.graph(AGENT).update_state({"configurable": place}, None, as_node="__copy__")
     reviews.sync()
     assert gist(reviews.thread("t"))[1:4] == ("done", "“You said: The first question”", 2)
+
+
+def test_a_page_asks_nothing_of_tables_that_are_empty_for_its_thread(
+    reviews, django_assert_max_num_queries
+):
+    client = signed_in("viewer")
+    for name, most in (("fine", 18), ("told", 23)):
+        address = talk(reviews, name, *FLEET[name]).get_absolute_url()
+        client.get(address)
+        with django_assert_max_num_queries(most) as queries:
+            assert client.get(address).status_code == 200
+        asked = [query["sql"] for query in queries if "EXISTS (SELECT 1 FROM" not in query["sql"]]
+        for table in ("run", "note", "operationapproval"):
+            assert not any(f'FROM "timetravel_{table}"' in statement for statement in asked)
+
+
+def test_no_row_names_the_bookkeeping_of_the_review_middleware(reviews):
+    thread = talk(reviews, "edited", "My kettle is dented", EDIT)
+    steps = Steps(thread)
+    assert any(EDITED_CALLS in step.summary.get("changed", ()) for step in steps.values())
+    shown = Timeline(thread, steps, thread.head, everything=True).rows
+    assert not any(EDITED_CALLS in row.changed for row in shown)

@@ -61,12 +61,16 @@ class ArchivedHistory(History):
 
     def stored(self, key: Key) -> Checkpoint | None:
         if key not in self._stored:
-            where = "WHERE thread_id = %s AND ns = %s AND checkpoint_id = %s"
-            found = CHECKPOINTS.select(where, [self.thread.pk, *map(stored_text, key)])
-            for checkpoint in found:
-                checkpoint.thread = self.thread
-            self._stored[key] = found[0] if found else None
+            self._stored[key] = next(iter(self._select("= %s", key)), None)
         return self._stored[key]
+
+    def _select(self, comparison: str, key: Key) -> list[Checkpoint]:
+        """The checkpoints of a key's namespace whose IDs compare so with its own."""
+        where = f"WHERE thread_id = %s AND ns = %s AND checkpoint_id {comparison}"
+        found = CHECKPOINTS.select(where, [self.thread.pk, *map(stored_text, key)])
+        for checkpoint in found:
+            checkpoint.thread = self.thread
+        return found
 
     def find(self, checkpoint_id: str | None, ns: str | None) -> Checkpoint | None:
         """Find a checkpoint: by default the head, in the outermost namespace that has the ID."""
@@ -114,10 +118,7 @@ class ArchivedHistory(History):
 
     def expect_walk(self, key: Key) -> None:
         if key not in self._stored and key not in self._offered:
-            older = self.thread.checkpoint_set.filter(
-                ns=key.ns, checkpoint_id__lte=key.checkpoint_id
-            )
-            self.preload(list(older.order_by("-checkpoint_id")[:_WALK]))
+            self.preload(self._select(f"<= %s ORDER BY checkpoint_id DESC LIMIT {_WALK}", key))
 
     def preload_writes(self, keys: list[Key]) -> None:
         if not (keys := [key for key in keys if key not in self._writes]):

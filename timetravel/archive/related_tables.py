@@ -10,6 +10,7 @@ from timetravel.models import (
     Hold,
     Note,
     Operation,
+    OperationApproval,
     OutsideAction,
     Review,
     Run,
@@ -22,7 +23,18 @@ from . import sql
 
 Belongings = frozenset[type[Model]]
 
-_OWN = (Review, Run, Complaint, Note, OutsideAction, Operation, Hold, Thinning, Trim)
+_OWN = (
+    Review,
+    Run,
+    Complaint,
+    Note,
+    OutsideAction,
+    Operation,
+    OperationApproval,
+    Hold,
+    Thinning,
+    Trim,
+)
 _LINKS: list[tuple[type[Model], str]] = [
     *((model, "thread_id") for model in _OWN),
     *((Experiment, column) for column in ("thread_id", "origin_id", "root_id")),

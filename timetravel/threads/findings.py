@@ -14,10 +14,12 @@ from typing import Any
 from django.db.models import Count, Exists, OuterRef, Q, QuerySet
 
 from timetravel.accounts.masking import masked, masked_field, masked_text, masks_for
+from timetravel.archive import sql
 from timetravel.archive.derived import has_grown
 from timetravel.archive.graph_match import Catalog, level_of
 from timetravel.archive.history import ArchivedHistory, Step, Steps
 from timetravel.archive.queries import listed_threads
+from timetravel.archive.related_tables import Belongings
 from timetravel.audit.events import Actor
 from timetravel.formats import channels, story
 from timetravel.formats.decoder import decode
@@ -26,7 +28,7 @@ from timetravel.formats.messages import as_message, is_conversation
 from timetravel.formats.rows import Key
 from timetravel.formats.texts import error_signature
 from timetravel.formats.values import one_line
-from timetravel.models import LogLine, Tag, Thread
+from timetravel.models import LogLine, Run, Tag, Thread
 
 from .logs.links import lines_of, link_lines
 from .story import own_nodes, stories_of
@@ -38,6 +40,7 @@ _MAX_EACH = 3
 _LINES_READ = 200
 _SLOW_SECONDS, _SLOW_FACTOR = 5, 10
 _FAILED_STEPS_READ = 100
+_TAGS = sql.Table(Tag)
 USER_KEY = r"(langgraph_auth_)?(user|customer)[_-]?(id)?"
 
 
@@ -60,14 +63,16 @@ def findings_of(
     catalog: Catalog,
     actor: Actor | None = None,
     lines: QuerySet[LogLine] | None = None,
+    has: Belongings | None = None,
 ) -> list[Finding]:
     """A thread's findings, masked, the serious ones first. It reads a bounded number of steps.
 
-    `lines` are the thread's log lines, if the caller has their query already.
+    `lines` are the thread's log lines and `has` its belongings, if the caller has them already.
     """
+    has_runs = has is None or Run in has
     found = [
-        *_repeated_steps(history),
-        *_unrecorded_effects(history),
+        *(_repeated_steps(history) if has_runs else ()),
+        *(_unrecorded_effects(history) if has_runs else ()),
         *_errors(history, steps, actor),
         *_tool_errors(history, steps, actor),
         *_clashes(history, steps, catalog),
@@ -187,7 +192,8 @@ def _clashes(history: ArchivedHistory, steps: Steps, catalog: Catalog) -> Iterat
 
 def _users(history: ArchivedHistory) -> Iterator[Finding]:
     by_name, source = defaultdict(list), history.thread.source
-    for tag in history.thread.tags.filter(kind=Tag.Kind.KEY).order_by("checkpoint_id")[:2000]:
+    where = "WHERE thread_id = %s AND kind = %s ORDER BY checkpoint_id LIMIT 2000"
+    for tag in _TAGS.select(where, [history.thread.pk, Tag.Kind.KEY.value]):
         if re.fullmatch(USER_KEY, tag.name.rpartition(".")[2], re.IGNORECASE):
             by_name[tag.name].append(tag)
     for name, tags in by_name.items():

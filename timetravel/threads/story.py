@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from django.utils.safestring import SafeString
 
+from timetravel.archive import sql
 from timetravel.archive.history import Step
 from timetravel.archive.stories import is_current, lines_in
 from timetravel.formats import channels, story
@@ -21,6 +22,7 @@ from timetravel.markup import visible
 from timetravel.models import Checkpoint, Thread
 
 MAX_VALUES = 3
+_STORIES = sql.Table(Checkpoint, only=("id", "story"))
 # By a line's kind: its look, the words before its name, and a form for what comes after.
 _WORDING = {
     story.HUMAN: ("human", "", "“{}”"),
@@ -99,8 +101,8 @@ def stories_of(thread: Thread, steps: Iterable[Step]) -> dict[Key, list[Line]]:
     keys = {step.pk: step.key for step in steps}
     if not keys or not is_current(thread):
         return {}
-    stored = Checkpoint.objects.filter(pk__in=keys).values_list("pk", "story")
-    return {keys[pk]: lines_in(told) for pk, told in stored if told}
+    stored = _STORIES.select(f"WHERE id IN {sql.marks(keys)}", list(keys))
+    return {keys[step.pk]: lines_in(step.story) for step in stored if step.story}
 
 
 def own_nodes(nodes: Iterable[str]) -> list[str]:

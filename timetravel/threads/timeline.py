@@ -175,6 +175,7 @@ class Row:
         """The fields that it changed, but for those that its phrases show."""
         values = [line.name for line in self.story if line.kind == story.VALUE]
         shown = ["messages"] if self._speaks else values[:MAX_VALUES]
+        shown.append(channels.EDITED_CALLS)  # the review middleware's own bookkeeping
         changed = self.point.summary.get("changed", ())
         return ", ".join(name for name in changed if name not in shown)
 
@@ -492,8 +493,8 @@ def _title_of(origin: str, summary: dict[str, Any]) -> str:
 def title_in(thread: Thread, step: Step | Checkpoint) -> str:
     """What a step is called. A rollback, which to LangGraph is a fork, is a "Rollback"."""
     run = step.summary.get("run", 0) if step.origin == "fork" else 0
-    rollbacks = thread.operations.filter(action=Operation.Action.ROLLBACK)
-    if 0 < run < 2**63 and rollbacks.filter(run=run).exists():
+    rollback = Operation.Action.ROLLBACK
+    if 0 < run < 2**63 and thread.operations.filter(action=rollback, run=run).exists():
         return "Rollback"
     return _title_of(step.origin, step.summary)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from timetravel.accounts.permissions import Permission, is_reviewer, may
 from timetravel.accounts.tokens import actor_now, person_behind
+from timetravel.archive.related_tables import Belongings
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.errors import Conflict
@@ -64,9 +65,9 @@ def _unused(thread: Thread) -> OperationApproval | None:
     return thread.operation_approvals.filter(voided=False, operation=None).first()
 
 
-def first_approval(thread: Thread) -> OperationApproval | None:
+def first_approval(thread: Thread, has: Belongings | None = None) -> OperationApproval | None:
     """The approval that waits for a second, if nothing has happened to the thread since."""
-    found = _unused(thread)
+    found = _unused(thread) if has is None or OperationApproval in has else None
     if found is None or (found.action == Action.ADOPT and found.adopted_id is None):
         return None
     approver = actor_now(found.actor)

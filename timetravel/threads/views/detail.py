@@ -231,13 +231,16 @@ class ThreadPage:
 
     @cached_property
     def timeline(self) -> Timeline:
+        noted = (
+            self.notes.filter(withdrawn_by="").values_list(*Key._fields) if Note in self.has else ()
+        )
         return Timeline(
             self.thread,
             self.steps,
             self.selected.key,
             self.has,
             base=self.base.key if self.base else None,
-            noted=set(map(Key._make, self.notes.filter(withdrawn_by="").values_list(*Key._fields))),
+            noted=set(map(Key._make, noted)),
             lines=self.lines.filter(_LEVELS[self.level][1]) if self.logs["count"] else None,
             everything=self.shows_all_steps,
         )
@@ -306,7 +309,8 @@ class ThreadPage:
             row.url = self.url(row.point.key)
         current = timeline.selected
         # Findings read the head. Read first, it holds most of what the panel's states are made of.
-        findings = findings_of(self.history, self.steps, catalog, self.request.actor, self.lines)
+        actor = self.request.actor
+        findings = findings_of(self.history, self.steps, catalog, actor, self.lines, self.has)
         here, nodes = self.url(selected.key), search.nodes_in(self.steps)
         return show(
             self.request,
@@ -356,6 +360,8 @@ class ThreadPage:
 
     def _notes_panel(self) -> dict[str, Any]:
         """A page of notes, the oldest at the top. The first page has the newest."""
+        if Note not in self.has:
+            return {"notes": [], "note_count": 0, "older_notes": False, "newer_notes": False}
         found: Page[Note] = Paginator(self.notes, _NOTES_PER_PAGE).get_page(self.query.get("notes"))
 
         def address(number: int) -> str:
