@@ -168,6 +168,7 @@ def test_the_timeline_is_grouped_by_turn_and_names_tools_questions_and_edits(rev
         "◆ asks to approve credit(account A-1, cents 900)",
         "Edited: account A-1, cents 90",
     ) in told
+    assert ("credit", "credited 90") in told
     assert told[-3:] == [
         ("Turn 3", "“Charge me”"),
         ("model", "calls charge(booking B-1234)"),

@@ -1,6 +1,5 @@
 """What a thread's nodes and tools returned, for experiments to use in place of calling them."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -13,13 +12,12 @@ from timetravel.formats.history import open_levels
 from timetravel.formats.messages import Message, as_message
 from timetravel.formats.rows import Encoded, Key
 from timetravel.formats.tasks import Kind, Task, named_calls, read_send
+from timetravel.formats.tool_calls import without_notice
 from timetravel.formats.values import Unreadable, plain
 from timetravel.runner.protocol.forks import JSON_LEVEL, UNROUTED, Recording, beside_talk
 
 # A call further on than this counts as not recorded, so it asks first.
 MAX_CHECKPOINTS = 300
-# What HumanInTheLoopMiddleware puts before the reply to a call that a reviewer changed.
-_NOTICE = re.compile(r".*? Executed instead: .*?(?:\n\nTool response:\n?|$(?!\n))", re.S)
 
 
 def recordings_from(
@@ -167,7 +165,7 @@ def _of_tools(
         if call := ran or (not overruled and calls.get(_call_id(reply))):
             parts = _reply_parts(reply)
             if ran:
-                parts["content"] = _without_notice(parts["content"])
+                parts["content"] = without_notice(parts["content"])
             name, arguments = str(call.get("name")), call.get("args")
             yield Recording("tool", name, arguments, _beside(task, replies), parts, state, step)
 
@@ -222,11 +220,3 @@ def _of_hand_off(history: ArchivedHistory, end: Key, outer: Task) -> Iterator[Re
 
 def _as_dict(value: Any) -> dict[str, Any]:
     return found if isinstance(found := plain(value), dict) else {}
-
-
-def _without_notice(content: Any) -> Any:
-    if isinstance(content, list) and content:
-        first = content[0].get("text") if isinstance(content[0], dict) else content[0]
-        return content[1:] if _without_notice(first) != first else content
-    found = _NOTICE.match(content) if isinstance(content, str) else None
-    return content[found.end() :] if found else content

@@ -34,6 +34,7 @@ from .review_shapes import read_calls
 from .rows import Key
 from .tasks import Interrupt, Task
 from .texts import appended, error_signature, field_of
+from .tool_calls import without_notice
 from .values import MASK, Typed, Unreadable, one_line, plain, unwrap
 
 # The kinds of line. They are stored, so a change needs a new `archive.derived.VERSION`.
@@ -461,8 +462,9 @@ def _lines_of(shown: Message, stored: Message, nodes: list[str], masks: Masks) -
             case _:
                 yield Line(CALL, _name(request.name), in_brief(arguments))
     for reply, whole in zip(replies_of(shown), replies_of(stored), strict=False):
-        kind, data = _kind_of(whole, nodes), parsed(reply.content)
-        text = _text(data) if data is reply.content else in_brief(masks.value(data))
+        content = without_notice(reply.content, known_edited=False)
+        kind, data = _kind_of(whole, nodes), parsed(content)
+        text = _text(data) if data is content else in_brief(masks.value(data))
         yield Line(kind, _name(reply.name), "" if kind == DECLINED else text)
 
 

@@ -5,6 +5,7 @@ edits are checked first. Only what the edit breaks counts: middleware may add ar
 question may show other arguments than the tool takes. `review_shapes` reads calls from a question.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -14,6 +15,9 @@ from .values import same
 KINDS = ("approve", "edit", "reject", "respond")
 Tool = TypeVar("Tool")
 NUL_ANSWER = "The answer holds a NUL character, which Postgres cannot store. Remove it."
+# What HumanInTheLoopMiddleware puts before the reply to a call that a reviewer changed.
+_NOTICE = re.compile(r".*? Executed instead: .*?(?:\n\nTool response:\n?|$(?!\n))", re.S)
+_USUAL_NOTICE = "Note: a human reviewer replaced this tool call"
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,3 +134,16 @@ def misfit(edit: EditedCall, problems: Sequence[str]) -> str:
     if not problems or not all(problems):
         return ""
     return f"The arguments do not fit the tool {edit.name}: {problems[0]}"
+
+
+def without_notice(content: Any, *, known_edited: bool = True) -> Any:
+    """The tool's own part of the reply to a call that a reviewer changed.
+
+    An application can reword the notice. Only the usual one is taken off unless `known_edited`.
+    """
+    if isinstance(content, list) and content:
+        first = content[0].get("text") if isinstance(content[0], dict) else content[0]
+        return content[1:] if without_notice(first, known_edited=known_edited) != first else content
+    noticed = isinstance(content, str) and (known_edited or content.startswith(_USUAL_NOTICE))
+    found = _NOTICE.match(content) if noticed else None
+    return content[found.end() :] if found else content
