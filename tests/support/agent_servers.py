@@ -22,7 +22,7 @@ from tests.support.servers import free_port
 SERVED = Path(__file__).with_name("served")
 ENVIRONMENTS = Path(__file__).parents[2] / ".venv" / "servers"
 GRAPHS = ("payment", "breakpoint", "unasked", "nested", "signoff", "form", "agent")
-GRAPHS += ("delegating", "invoice", "spread", "counter")
+GRAPHS += ("delegating", "invoice", "spread", "counter", "batched")
 QUIET = {
     "LANGGRAPH_CLI_NO_ANALYTICS": "1",
     "LANGGRAPH_NO_VERSION_CHECK": "true",
@@ -56,7 +56,7 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         headers = {"x-api-key": "key-alice"} if auth else {}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
-        for name in ("graphs.py", "auth.py"):
+        for name in ("graphs.py", "auth.py", "saver.py"):
             shutil.copy(SERVED / name, folder)
         graphs = {name: f"./graphs.py:{name}" for name in GRAPHS}
         settings |= {"auth": {"path": "./auth.py:auth"}} if auth else {}

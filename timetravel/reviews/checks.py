@@ -59,7 +59,7 @@ def diagnose_reviews(catalog: Catalog, rehearse: Rehearse | None) -> Diagnosis:
 def _obstacle(context: ReviewContext, rehearse: Rehearse | None) -> str:
     graph, head = context.match.graph, context.thread.head
     if context.cannot_preview or context.on_server or graph is None or head is None:
-        return context.cannot_preview
+        return context.cannot_preview or context.cannot_resume
     if rehearse:
         return rehearse(context, graph)
     return context_problem(graph, turn_metadata(context.history, head))

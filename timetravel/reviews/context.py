@@ -15,14 +15,18 @@ from timetravel.formats.questions import Expected, expected_answer
 from timetravel.formats.review_shapes import ReviewShape, read_calls
 from timetravel.formats.tasks import Kind
 from timetravel.formats.tool_calls import Toolbox
-from timetravel.formats.values import Unreadable
+from timetravel.formats.values import Unreadable, plain
 from timetravel.models import Attempt, Decision, Graph, Review
+from timetravel.runs.graphs.setup import GraphSetup
 from timetravel.runs.served import limits
+from timetravel.runs.unfinished import calls_sharing_a_task
 
 NO_GRAPHS = (
     "No graph is loaded, so runs cannot be resumed. Start timetravel serve, or its workers, with "
     "--graphs langgraph.json or --graph module:attr."
 )
+# The usual names of a node that runs tools. They count too, since a function may wrap a ToolNode.
+_TOOL_NODES = ("tools", "tool", "tool_node")
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,6 +214,33 @@ class ReviewContext:
     def cannot_save(self) -> str:
         """Why edits cannot be saved without resuming, or an empty string."""
         return limits.NO_SAVING if self.on_server else ""
+
+    @cached_property
+    def cannot_resume(self) -> str:
+        """Why the thread's server could not go on safely, or an empty string. The run can be ended.
+
+        Resuming runs every unfinished task again, also one that has called the review's subgraph.
+        """
+        review = self.review
+        if not self.on_server or self.hands_over or review.status not in Review.WAITING:
+            return ""
+        graph = self.catalog.described(self.thread).graph
+        for head in self.history.standing.heads:
+            if head == review.key and review.kind == Review.Kind.BREAKPOINT:
+                continue  # no call has been made yet
+            level = level_of(graph, head.ns) if graph else {}
+            nodes = level.get("tool_nodes", self.history.next_nodes(head))
+            if tools := calls_sharing_a_task(self.history, head, {*nodes, *_TOOL_NODES}):
+                guards = GraphSetup(self.match.graph or Graph(name=self.graph_name)).guards()
+                question = plain(review.interrupt.value)
+                if reason := limits.why_no_resume(tools, guards.trusts_tool, question):
+                    return reason
+        return ""
+
+    @property
+    def can_end(self) -> bool:
+        """Whether rejecting may end the run. A question is rejected by an answer, if it can be."""
+        return self.review.kind == Review.Kind.BREAKPOINT or bool(self.cannot_resume)
 
     @property
     def _unreadable(self) -> str:

@@ -67,19 +67,22 @@ def check_proposal(context: ReviewContext, proposal: Proposal, *, draft: bool = 
     action, asks = proposal.action, context.review.kind == Review.Kind.INTERRUPT
     if action not in Decision.Action.values:
         raise Invalid("The action must be resume, save or reject.", field="action")
-    if action == Decision.Action.REJECT and asks:
+    if action == Decision.Action.REJECT and not context.can_end:
         raise Invalid(
             "Only a breakpoint can be rejected. A question takes an answer.", field="action"
         )
     if action == Decision.Action.SAVE and context.cannot_save:
         raise Invalid(context.cannot_save, field="action")
+    if action == Decision.Action.RESUME and not draft and context.cannot_resume:
+        raise Invalid(context.cannot_resume)
     if asks and action == Decision.Action.RESUME:
         if proposal.answer is not NO_ANSWER:
             proposal = replace(proposal, answer=_check_for_thread(context, proposal.answer))
         elif not draft:
             raise Invalid("This question needs an answer.", field="answer")
     elif proposal.answer is not NO_ANSWER:
-        what = "Saving edits" if asks else "A breakpoint"
+        what = "Saving edits" if action == Decision.Action.SAVE else "Ending the run"
+        what = what if asks else "A breakpoint"
         raise Invalid(f"{what} takes no answer.", field="answer")
 
     edits = check_edits(context, "edits", proposal.edits, context.fields)

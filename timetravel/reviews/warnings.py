@@ -101,23 +101,21 @@ def _edited_since(context: ReviewContext) -> Iterator[str]:
 def _shared_task(context: ReviewContext) -> Iterator[str]:
     """Warn of calls that a node makes itself, which cannot be kept apart as a ToolNode's are."""
     review, asked = context.review, context.calls
+    if context.cannot_resume:
+        yield context.cannot_resume
+        return
     graph = context.catalog.described(context.thread).graph
     question = open_reviews.question_of(review, context.history)
     level = level_of(graph, review.ns) if graph else {}
     if not (question and level):
         return
-    if review.node in level.get("tool_nodes", ()) and not context.on_server:
+    if review.node in level.get("tool_nodes", ()):
         return
     if question.task.kind == Kind.SEND or (asked and asked.covers_all_calls):
         return
     messages = _messages(context)
     count = len(messages[-1].tool_calls) if messages else 0
-    if count > 1 and context.on_server:
-        yield (
-            f"The agent made {count} tool calls. If {review.node} runs them in one task, the "
-            "server runs them all again after each answer, as it would for the application."
-        )
-    elif count > 1:
+    if count > 1:
         yield (
             f"The agent made {count} tool calls, and {review.node} is not a ToolNode. If its own "
             "code runs them and each asks, they all run again after each answer, and take the "

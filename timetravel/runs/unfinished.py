@@ -1,7 +1,7 @@
 """The tool calls and nodes that a thread's last step left unfinished, as a person knows them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
@@ -161,6 +161,21 @@ def callers_of(history: ArchivedHistory, inner: Key) -> list[dict[str, Any]]:
     _, task_id = calling_task(Key(inner.ns.partition("|")[0], inner.checkpoint_id))
     sent = (_sent_calls(task) for task in history.tasks(root) if task.id == task_id)
     return next(sent, []) or _open_calls(history.state(root).values)[1]
+
+
+def calls_sharing_a_task(
+    history: ArchivedHistory, key: Key, tool_nodes: Collection[str]
+) -> list[str]:
+    """The tools of this step's open calls, if one unfinished task of a tool node has several.
+
+    An API does not show what a Send was given, so Sends have a call each if there are enough.
+    """
+    tasks = [task for task in history.tasks(key) if task.scheduled]
+    running = [task for task in tasks if task.name in tool_nodes and not task.finished]
+    calls = _open_calls(history.state(key).values)[1] if running else []
+    all_sent = all(task.kind == Kind.SEND for task in running)
+    holders = sum(task.kind == Kind.SEND for task in tasks) if all_sent else 1
+    return [str(call["name"]) for call in calls] if len(calls) > holders else []
 
 
 def _sent_calls(task: Task) -> list[dict[str, Any]]:

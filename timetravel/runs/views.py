@@ -158,6 +158,8 @@ def _decision_context(
         done = "The edits are saved, and the run is still paused"
     elif decision.action == Decision.Action.REJECT and receipt.tried_before:
         done = f"The run was ended, after an earlier attempt had started {node_words(review.node)}"
+    elif decision.action == Decision.Action.REJECT and review.kind == Review.Kind.INTERRUPT:
+        done = "The run was ended without an answer. Calls that had finished are not undone"
     elif decision.action == Decision.Action.REJECT:
         done = f"The run was ended without running {node_words(review.node)}"
     else:

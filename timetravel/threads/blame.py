@@ -30,6 +30,7 @@ _UNREADABLE = "The step before this one is missing or unreadable, so it may have
 _SKIPPED = "The application saved several steps as one, so it is not known which node it was."
 _NO_WRITE = "No stored write names this field, so this is what ran in the step."
 _ALSO_EDITED = "The application also changed it from outside as it resumed the run."
+_ALSO_DECIDED = "{} also changed it, with the decision that resumed the run."
 
 PAGE = 10
 _MAX_FIELDS = 200
@@ -199,7 +200,10 @@ class _Authors:
         if not ran:
             return Author("unknown", doubt="The store does not say what ran in this step.")
         author = self._nodes(step, ran, by_nodes)
-        return replace(author, doubt=_ALSO_EDITED) if len(by_nodes) < len(writes) else author
+        if len(by_nodes) == len(writes):
+            return author
+        doubt = _ALSO_DECIDED.format(*outsider.names) if outsider.names else _ALSO_EDITED
+        return replace(author, doubt=doubt)
 
     def _writes(self, step: Step, field: str) -> list[WriteRow]:
         stored = self._history.writes(step.parent) if step.parent in self._steps else ()

@@ -4,19 +4,22 @@ import pytest
 
 from tests.support.reviews import REVIEWER, signed_in
 from tests.support.served_reviews import Proxy, ServedReviews, on_both_apis, on_every_way
+from timetravel import conf
 from timetravel.archive.history import ArchivedHistory
 from timetravel.audit.events import SHELL
 from timetravel.errors import Invalid, Unconfirmed
 from timetravel.models import Review, Source, Thread
 from timetravel.reviews.actions import request_preview
 from timetravel.reviews.context import ReviewContext
+from timetravel.reviews.policies import proposal_for
 from timetravel.reviews.receipts import receipt_of
 from timetravel.reviews.validation import Proposal
 from timetravel.runs.live_actions.actions import operate
 from timetravel.runs.live_actions.definitions import ActionRequest
 from timetravel.runs.live_actions.recovery import recover
-from timetravel.runs.served.limits import KEEPS_ITS_ANSWER, why_no_edit
+from timetravel.runs.served.limits import KEEPS_ITS_ANSWER, why_no_edit, why_no_resume
 from timetravel.sources.actions import change_source
+from timetravel.threads.blame import Blame
 
 
 def ended(run):
@@ -48,6 +51,9 @@ def test_an_answer_runs_with_the_paused_runs_context_and_with_its_edits_as_typed
     assert server.status(thread_id) == "idle"
     assert server.runs(thread_id)[0]["run_id"] == run.result["server_run"]
     assert (review.status, served.thread(thread_id).standing) == ("decided", "done")
+    thread = served.thread(thread_id)
+    versions = Blame(ArchivedHistory(thread), thread.head).of_field("log").versions
+    assert versions[1].author.doubt.startswith(f"{REVIEWER.name} also changed it")
     receipt = receipt_of(run.decision, ArchivedHistory(served.thread(thread_id)))
     assert receipt.ran == ["confirm", "receipt"]
     assert receipt.edits["amount"] == {"before": 250, "after": 90}
@@ -76,6 +82,46 @@ def test_a_breakpoint_is_approved_with_its_config_or_rejected(served):
     assert ended(served.carry_out(review, action="reject")) == ("succeeded", "")
     assert (server.state(rejected)["next"], server.status(rejected)) == ([], "idle")
     assert (server.payments(rejected), served.thread(rejected).standing) == ([], "done")
+
+
+@pytest.mark.parametrize("served", ["langgraph", "aegra-tables"], indirect=True)
+def test_calls_that_share_a_task_are_resumed_only_if_none_could_repeat_an_effect(served, configure):
+    def pause(tools, **options):
+        return served.pause("batched", {"messages": [("user", tools)]}, **options)
+
+    server = served.server
+    paid, review = pause("refund wire")
+    delegated, inner = pause("refund delegate")
+    looked_up, harmless = pause("look_up wire")
+    approval = {"decisions": [{"type": "approve"}]}
+    for waiting, answer in [(review, True), (review, False), (inner, approval), (harmless, True)]:
+        with pytest.raises(Invalid, match=r"One task makes 2 tool calls.*safe_tools"):
+            served.decide(waiting, answer=answer)
+    assert (served.waiting(paid), served.proxy.runs_sent) == ([review], 0)
+    page = signed_in("reviewer").get(review.get_absolute_url()).text
+    assert "(refund, wire)" in page
+    assert ">Reject and end the run<" in page
+
+    assert proposal_for(ReviewContext(review), "reject").action == "reject"
+    for thread_id, waiting in [(paid, review), (delegated, inner)]:
+        assert ended(run := served.carry_out(waiting, action="reject")) == ("succeeded", "")
+        assert [payment["cents"] for payment in server.payments(thread_id)] == [1]
+        assert (server.status(thread_id), served.waiting(thread_id)) == ("idle", [])
+        assert "may have had" in server.state(thread_id)["values"]["messages"][-1]["content"]
+        assert "are not undone" in signed_in("reviewer").get(run.get_absolute_url()).text
+
+    configure(experiments=conf.current().experiments.model_copy(update={"safe_tools": ["look_*"]}))
+    with pytest.raises(Invalid, match="A question takes an answer"):
+        served.decide(harmless, action="reject")
+    assert ended(served.carry_out(harmless, answer=True)) == ("succeeded", "")
+    assert [payment["cents"] for payment in server.payments(looked_up)] == [2]
+
+
+def test_a_safe_tool_that_asks_does_not_let_the_call_beside_it_run_again():
+    tools, is_safe = ["refund", "ask"], {"ask"}.__contains__
+    assert why_no_resume(tools, is_safe, {"action": "ask"})
+    assert not why_no_resume(tools, is_safe, {"action": "refund"})
+    assert not why_no_resume(["ask", "ask"], is_safe, {"action": "ask"})
 
 
 @on_every_way

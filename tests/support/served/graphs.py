@@ -20,7 +20,8 @@ from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
 from langgraph.config import get_config
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
 from langgraph.runtime import Runtime
 from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel
@@ -141,6 +142,36 @@ def delegate(order: str, cents: int) -> str:
 
 
 delegating = create_agent(Scripted(), [delegate.model_copy(update={"name": "refund"})])
+
+
+@tool
+def wire(order: str, cents: int) -> str:
+    """Asks, and then pays."""
+    if interrupt({"cents": cents}) is True:
+        book(order=order, cents=cents)
+    return "Asked"
+
+
+@tool
+def look_up(order: str, cents: int) -> str:
+    """Has no effect."""
+    return "Found"
+
+
+def make_calls(state):
+    names = enumerate(state["messages"][-1].content.split(), 1)
+    calls = [{"name": name, "args": {"order": "A", "cents": n}, "id": f"c{n}"} for n, name in names]
+    return {"messages": [AIMessage("", tool_calls=calls)]}
+
+
+def calling():
+    """Calls the tools that the user names, all in one task."""
+    tools = ToolNode([refund, wire, look_up, delegate])
+    builder = StateGraph(MessagesState).add_sequence([("model", make_calls), ("act", tools)])
+    return builder.add_edge(START, "model")
+
+
+batched = calling().compile()
 
 
 class Line(BaseModel):

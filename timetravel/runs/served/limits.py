@@ -1,7 +1,7 @@
 """What cannot be done to a thread that a server runs, with the reasons. No request is made here."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from timetravel.archive.history import ArchivedHistory
@@ -64,6 +64,25 @@ def why_no_action(source: Source, action: str) -> str:
     if not source.server_url or action in (Action.RETRY, Action.CONTINUE, Action.END):
         return ""
     return _NO_ACTION.get(Action(action), "This thread's server cannot do that.")
+
+
+def why_no_resume(tools: list[str], is_safe: Callable[[str], bool], question: Any) -> str:
+    """Why a task that calls these tools may not be resumed by a server, or an empty string.
+
+    The server makes every call again, and gives the answer to whichever asks first. That is
+    harmless if only one call is not safe, unless the question shows that another one asked.
+    """
+    unsafe = [name for name in tools if not is_safe(name)]
+    named = {part for part in _parts(question) if isinstance(part, str) and part in tools}
+    if not unsafe or (len(unsafe) == 1 and (not named or unsafe[0] in named)):
+        return ""
+    return (
+        f"One task makes {len(tools)} tool calls here ({', '.join(tools)}). The server would make "
+        "them all again, also any that has finished, and an answer could reach the wrong one. "
+        "Reject and end the run, or resume it from the application. If all but one are to tools "
+        "that have no effect and ask nothing, an engineer can list those in safe_tools under "
+        "[experiments]."
+    )
 
 
 def why_no_edit(source: Source, name: str, value: Any, schema: Any) -> str:

@@ -29,6 +29,7 @@ from .remote import Json, RemoteRun, RemoteThread
 BUSY = "The server is running this thread right now, so nothing was sent. Look at it again."
 MOVED = "The thread has moved on at its server, so nothing was sent. Look at it again."
 _REJECTED = Ending([], "A person rejected this step and ended the run. This call has no result.")
+_ENDED = Ending([], "A person ended the run. This call has no result, but may have had its effect.")
 _NO_SETTINGS = (
     "The server does not show the run that paused here, so its context and config are not known, "
     "and the graph would run with their defaults. Resume it from the application."
@@ -84,7 +85,9 @@ class Planner:
         job = self._job
         self._require_same_head()
         if self._ending or job.action == "reject":
-            plan = Plan(newest.settings({}), job.heads[""], ending=self._ending or _REJECTED)
+            had_begun = self._review is not None and self._review.kind == Review.Kind.INTERRUPT
+            ending = self._ending or (_ENDED if had_begun else _REJECTED)
+            plan = Plan(newest.settings({}), job.heads[""], ending=ending)
         else:
             self._require_no_other_attempt()
             if self._run.live:
