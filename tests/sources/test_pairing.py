@@ -6,6 +6,7 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from tests.support import bank
+from tests.support.agent_servers import run_server
 from tests.support.reviews import REVIEWER, signed_in
 from tests.support.served_reviews import work_off
 from tests.support.servers import program
@@ -44,6 +45,7 @@ def test_aegras_postgres_alone_is_read_with_its_keys_and_never_changed(archive, 
     thread, review = Thread.objects.get(), Review.objects.get()
     wanted = {"graph_id": "payment", "order_id": "ORD-7", "tenant": "acme", "ticket": "T-1"}
     assert thread.keys | wanted == thread.keys
+    assert not thread.keys.keys() & {"user_id", "user_display_name", "owner"}
     assert "sk-1" not in str([thread.keys, *thread.former_keys.values_list("value")])
     found = signed_in("viewer").get("/threads/", {"q": "order_id:ORD-7"}, follow=True)
     assert thread_id in found.text
@@ -113,6 +115,26 @@ def test_aegra_lets_only_its_owner_resume_a_thread_that_its_tables_show(archive,
     review.refresh_from_db()
     assert (run.status, review.status, aegra.payments(thread_id)) == ("refused", "open", [])
     assert "only a thread's owner" in run.error
+
+
+def test_an_agent_servers_own_sqlite_file_is_resumed_only_through_it(archive, tmp_path):
+    saver = {"path": "./saver.py:checkpointer"}
+    with run_server("langgraph", tmp_path, checkpointer=saver) as server:
+        thread_id = server.start("payment", context={"tenant": "acme"})
+        source = attached(path := str(tmp_path / "checkpoints.sqlite"))
+        assert Thread.objects.get().keys.keys() == {
+            "assistant_id",
+            "graph_id",
+            "order_id",
+            "tenant",
+        }
+        with pytest.raises(Invalid, match=r"run by an Agent Server.*--server URL"):
+            approve(review := Review.objects.get())
+
+        assert attached(path, server=server.url) == source
+        assert approve(review).status == "succeeded"
+        assert [payment["tenant"] for payment in server.payments(thread_id)] == ["acme"]
+        assert (server.status(thread_id), Thread.objects.get().standing) == ("idle", "done")
 
 
 def test_an_agent_servers_checkpoints_are_known_by_its_metadata_and_not_by_common_names(reviews):

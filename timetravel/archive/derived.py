@@ -11,10 +11,11 @@ from timetravel.formats.history import History
 from timetravel.formats.outline import Outline, changed_fields
 from timetravel.formats.rows import Key
 from timetravel.formats.tasks import Task
-from timetravel.formats.values import plain
+from timetravel.formats.values import MASK, plain
 from timetravel.models import Checkpoint, Thread
 
 from . import sql, stories
+from .business_keys import is_withheld
 from .history import ArchivedHistory, aware
 from .store_claims import author_of
 
@@ -80,7 +81,10 @@ def learn(history: ArchivedHistory, outlines: Iterable[Outline]) -> bool:
     for outline in sorted(outlines, key=lambda outline: outline.key.checkpoint_id):
         history.shape(outline.key.ns).learn(outline)
         if not outline.key.ns:
-            given = outline.given
+            given = {
+                name: MASK if is_withheld(thread, outline, name) else value
+                for name, value in outline.given.items()
+            }
             newest = outline.key.checkpoint_id >= thread.head_id
             if history.last_keys == (offered := (repr(given), newest)):
                 continue  # every checkpoint of one call has the same

@@ -27,6 +27,7 @@ from timetravel.formats.values import one_line, plain, same
 from timetravel.models import Decision, Review, Run, Source, Thread
 from timetravel.models.fields import Confidential
 
+from .business_keys import keys_for_conditions
 from .graph_match import METADATA_NAMES, Catalog
 from .history import ArchivedHistory, aware
 from .mask_versions import stamp_of
@@ -345,7 +346,7 @@ class Facts(Mapping[str, Any]):
 
 def facts_of(review: Review, history: ArchivedHistory) -> list[Facts]:
     """One set for each tool call that the question is about, or one in all."""
-    known = {"keys": history.thread.keys, "payload": plain(review.interrupt.value)}
+    known = {"keys": keys_for_conditions(history), "payload": plain(review.interrupt.value)}
     asked = read_calls(review.interrupt)
     calls = [{"tool": call.name, "args": call.args} for call in asked.calls] if asked else [{}]
     return [Facts(known | call, lambda: plain(history.state(review.key).values)) for call in calls]

@@ -29,6 +29,7 @@ from timetravel.models import FormerKey, MaskStamp, Note, Tag, Thread
 from timetravel.models.fields import Locked
 
 from . import fulltext, sql, stories
+from .business_keys import is_withheld
 from .derived import MAX_KEYS, dropped_input, has_grown
 from .history import ArchivedHistory
 from .mask_versions import stamp_of
@@ -189,7 +190,7 @@ class _ThreadReader:
         parent = history.outline(outline.parent)
         if parent is None or outline.given != parent.given:
             for name, value in sorted(outline.given.items())[:MAX_KEYS]:
-                self.read_key(key, name, value)
+                self.read_key(key, name, value, withheld=is_withheld(self.thread, outline, name))
         for node in history.next_nodes(key):
             if node != channels.START and node not in outline.seen:
                 self._tag(key, Tag.Kind.NODE, channels.graph_path(key.ns), node)
@@ -219,6 +220,7 @@ class _ThreadReader:
         key, history = outline.key, self.history
         if outline.fields.keys() - {"__end__"} or (contents := history.contents(key)) is None:
             return
+        path: tuple[str, ...]
         if is_entrypoint_call(history, key):
             place, path, value = "input", (), contents.value(channels.START)
         elif channels.SAVED in contents.names:
@@ -292,11 +294,12 @@ class _ThreadReader:
                 if text.strip() and (digest := fulltext.digest_of(text)) not in self.passages:
                     self.passages[digest] = self._at(key) | {"place": place}, text
 
-    def read_key(self, key: Key, name: str, value: Any) -> bool:
+    def read_key(self, key: Key, name: str, value: Any, *, withheld: bool = False) -> bool:
         """True if it is a business key that can be shown and searched for."""
         if not (isinstance(value, str | int | float) and 0 < len(str(value)) <= MAX_KEY_CHARS):
             return False
-        readable = MASK not in str(self.masks.value(value, tuple(name.split("."))))
+        shown = MASK if withheld else self.masks.value(value, tuple(name.split(".")))
+        readable = MASK not in str(shown)
         if readable or not (is_secret_name(name) or value == MASK):
             tag = self._tag(key, Tag.Kind.KEY, name, value)
             if not readable:

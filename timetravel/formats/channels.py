@@ -40,6 +40,12 @@ _OWN_METADATA = frozenset(
     {"source", "step", "parents", "writes", "counters_since_delta_snapshot", "run_id"}
     | {"thread_id", "thread_ts", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
 )
+# An Agent Server puts these into its runs' checkpoints. Its `graph_id`, `assistant_id` and `run_id`
+# prove nothing, since applications use such names too.
+_SERVER_METADATA = frozenset(
+    {"langgraph_api_version", "langgraph_api_url", "langgraph_plan", "langgraph_host"}
+    | {"langgraph_auth_user_id", "langgraph_request_id"}
+)
 _NOBODY = (
     *(("created_by", "system"), ("user_display_name", "Anonymous User")),
     *(("user_id", "anonymous"), ("owner", "anonymous")),
@@ -75,6 +81,16 @@ def application_metadata(metadata: dict[str, object]) -> dict[str, object]:
         and isinstance(value, str | int | float)
         and not key.startswith(("__", "langgraph_", "timetravel_", "ls_"))
     }
+
+
+def is_from_server(metadata: dict[str, object]) -> bool:
+    """Whether this is the metadata of a checkpoint that a run on an Agent Server stored."""
+    return not _SERVER_METADATA.isdisjoint(metadata)
+
+
+def has_servers_own(metadata: dict[str, object]) -> bool:
+    """Whether a server added to this metadata: an Agent Server, or Aegra with no user."""
+    return is_from_server(metadata) or metadata.get("user_display_name") == "Anonymous User"
 
 
 def is_servers_own(key: str, value: object) -> bool:

@@ -11,9 +11,9 @@ import xxhash
 
 from . import channels, spans
 from .channels import is_trigger
-from .cipher import decrypt
+from .cipher import decrypt, is_encrypted
 from .decoder import decode
-from .rows import CheckpointRow, Encoded, Key
+from .rows import LEAVES, CheckpointRow, Encoded, Key
 from .spans import MAX_ROUTING_BYTES
 from .values import Unreadable, plain, unwrap
 
@@ -71,6 +71,7 @@ class Outline:
     # Set if what runs next cannot be told; `flaw` is also set if only some state is unreadable.
     problem: Unreadable | None = None
     flaw: Unreadable | None = None
+    encrypts_metadata: bool = False
     parent: Key | None = field(init=False)
     # The scalars that the application put into its config.
     given: dict[str, Any] = field(init=False)
@@ -78,7 +79,7 @@ class Outline:
     def __post_init__(self) -> None:
         self.parent = Key(self.key.ns, self.parent_id) if self.parent_id else None
         self.given = channels.application_metadata(self.metadata)
-        if self.listing:
+        if self.listing or channels.has_servers_own(self.metadata):
             self.given = {k: v for k, v in self.given.items() if not channels.is_servers_own(k, v)}
 
     @property
@@ -173,11 +174,24 @@ def _open_metadata(row: CheckpointRow) -> tuple[dict[str, Any], Unreadable | Non
     return {}, Unreadable(f"missing its metadata, which is {reason}")
 
 
+def has_encrypted_metadata(row: CheckpointRow) -> bool:
+    """Whether it is encrypted as a whole, or each value by itself as MongoDB's saver does."""
+    metadata = row.metadata
+    if metadata.codec != LEAVES:
+        return is_encrypted(metadata)
+    for leaf in _mapping(decode(Encoded("msgpack", metadata.data))).values():
+        match leaf:
+            case [str(codec), bytes(data)] if is_encrypted(Encoded(codec, data)):
+                return True
+    return False
+
+
 def read_outline(row: CheckpointRow, contents: Contents | None = None) -> Outline:
     contents, (metadata, bad_metadata) = contents or Contents(row), _open_metadata(row)
     envelope = contents.envelope
     time = _time(envelope.get("ts")) or _time_in_id(row.checkpoint_id)
     outline = partial(Outline, row.key, row.parent_id or None, metadata, time)
+    outline = partial(outline, encrypts_metadata=has_encrypted_metadata(row))
     if contents.problem:
         return outline(problem=contents.problem, flaw=contents.problem)
 

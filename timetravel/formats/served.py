@@ -1,15 +1,9 @@
 """Signs that a thread belongs to an Agent Server or Aegra, and timetravel's own threads on one."""
 
-from .channels import RUN_TAG
+from .channels import RUN_TAG, is_from_server
 from .history import History
 from .rows import Key
 
-# An Agent Server puts these into its runs' checkpoints. Its `graph_id`, `assistant_id` and `run_id`
-# prove nothing, since applications use such names too.
-_SERVER_METADATA = frozenset(
-    {"langgraph_api_version", "langgraph_api_url", "langgraph_plan", "langgraph_host"}
-    | {"langgraph_auth_user_id", "langgraph_request_id"}
-)
 _SCRATCH = "74696d65-7472-4"  # "timetr", and the version of a random UUID
 
 
@@ -19,7 +13,7 @@ def was_run_by_server(history: History, head: Key) -> bool:
     So a thread is free again once its application has left the server and run it by itself.
     """
     for outline in history.ancestry(head):
-        if not _SERVER_METADATA.isdisjoint(outline.metadata):
+        if is_from_server(outline.metadata):
             return True
         if outline.origin in ("input", "loop") and RUN_TAG not in outline.metadata:
             break

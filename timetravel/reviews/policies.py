@@ -16,6 +16,7 @@ from django.db.models import Q
 from timetravel import conf
 from timetravel.accounts.permissions import is_reviewer, require_reviewer
 from timetravel.archive import open_reviews
+from timetravel.archive.business_keys import keys_for_conditions
 from timetravel.archive.graph_match import Catalog
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.open_reviews import Facts, facts_of
@@ -66,7 +67,7 @@ class Thresholds:
 
     def above(self, state: dict[str, Any]) -> Queues:
         """Those whose threshold this state is not known to be under."""
-        facts = {"keys": self.thread.keys, "state": state}
+        facts = {"keys": keys_for_conditions(self.history), "state": state}
         return {
             name: queue
             for name, queue in self.queues.items()
@@ -137,7 +138,7 @@ def proposal_for(context: ReviewContext, choice: str) -> Proposal:
     if choice not in ("approve", "reject"):
         raise Invalid("The verdict must be approve or reject.", field="verdict")
     approve, expected = choice == "approve", context.expected
-    if context.review.kind == Review.Kind.BREAKPOINT:
+    if context.can_end:
         return Proposal(Decision.Action.RESUME if approve else Decision.Action.REJECT)
     if context.calls:
         answers = [expected.choices[0 if approve else 1][1]]
@@ -333,7 +334,8 @@ def _takes_two(queue: conf.QueueConfig, asked: list[Facts], decided: list[Facts]
 
 
 def _as_decided(context: ReviewContext, proposal: Proposal) -> list[Facts]:
-    known = {"keys": context.thread.keys, "payload": plain(context.review.interrupt.value)}
+    keys = keys_for_conditions(context.history)
+    known = {"keys": keys, "payload": plain(context.review.interrupt.value)}
     if proposal.answer is not NO_ANSWER:
         known["answer"] = proposal.answer
     calls: list[dict[str, Any]] = []

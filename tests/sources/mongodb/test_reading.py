@@ -36,10 +36,14 @@ from tests.support.servers import free_port
 from timetravel.archive.history import ArchivedHistory
 from timetravel.archive.status import derive_outdated
 from timetravel.audit.events import SHELL
+from timetravel.audit.retention.targets import BusinessKey
+from timetravel.conf import QueueConfig
 from timetravel.errors import Conflict, Invalid, SourceError
 from timetravel.formats.decoder import decode
-from timetravel.formats.values import plain
+from timetravel.formats.values import MASK, plain
 from timetravel.models import Deletion, Review, Revision, Source
+from timetravel.reviews.context import ReviewContext
+from timetravel.reviews.policies import takes_two_as_asked
 from timetravel.sources.actions import change_source
 from timetravel.sources.backends import parse_address
 from timetravel.sources.backends.mongodb.changes import HashTracker
@@ -373,5 +377,27 @@ def test_a_store_that_encrypts_its_metadata_too_is_read_once_the_key_comes(
     assert (head()["values"]["tags"], thread().unreadable_count) == (["secret-tag"], 0)
     assert Review.objects.get(status="open").node == "confirm"
     assert ArchivedHistory(thread()).outline(thread().head).metadata["order_id"] == "ORD-7"
-    assert thread().keys["order_id"] == "ORD-7"
     assert b"secret-" not in archive_bytes()
+
+
+@on_mongodb
+def test_encrypted_keys_stay_out_of_the_clear_and_still_count_in_queues_and_erasure(
+    archive, app, monkeypatch, configure
+):
+    monkeypatch.setenv("LANGGRAPH_AES_KEY", KEY)
+    app.saver.serde = EncryptedSerializer.from_pycryptodome_aes(key=KEY.encode())
+    when = "keys.order_id == 'ORD-7' and keys.amount > 0"
+    configure(queues={"big": QueueConfig(when=when, two_approvals_when="keys.order_id == 'ORD-7'")})
+    ingest(app.address)
+    change_source(actor=SHELL, source=Source.objects.get(), key_paths=["amount"])
+    app.start("approval")
+    ingest(app.address)
+
+    assert b"ORD-7" not in archive_bytes()
+    assert set(thread().keys.values()) == {MASK}
+    review = Review.objects.get(status="open")
+    assert (review.queue, takes_two_as_asked(ReviewContext(review))) == ("big", True)
+    assert list(BusinessKey("order_id", "ORD-7").threads()) == [thread()]
+
+    change_source(actor=SHELL, source=Source.objects.get(), index_encrypted=True)
+    assert thread().keys["order_id"] == thread().tags.get(name="order_id").value == "ORD-7"

@@ -14,7 +14,7 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command
 
-from tests.archive.reading import ingest, thread
+from tests.archive.reading import archive_bytes, ingest, thread
 from tests.audit.retention.support import apply, assert_trail_verifies, erase_thread, in_store
 from tests.support.apps import REPOSITORY
 from tests.support.dashboards import Dashboard, wait_for
@@ -23,6 +23,7 @@ from tests.support.reviews import Reviews
 from timetravel.audit.events import SHELL
 from timetravel.audit.seals.actions import seal
 from timetravel.errors import SourceError
+from timetravel.experiments.actions import start_experiment
 from timetravel.formats import measures
 from timetravel.formats.channels import CLAIM
 from timetravel.runner.checkpoints import address
@@ -146,6 +147,11 @@ def test_a_run_writes_as_the_application_does_with_expiry_and_encryption(
     with Reviews(app, host) as reviews:
         reviews.callback(host.close)
         run = reviews.carry_out(reviews.pause("nested"), answer=True, edits={"note": "secret-note"})
+        first = thread().checkpoint_set.filter(ns="").earliest("checkpoint_id").checkpoint_id
+        replay = start_experiment(actor=SHELL, thread=thread(), checkpoint_id=first, name="again")
+        reviews.drain()
+    assert replay.thread.checkpoint_set.exists()
+    assert b"ORD-7" not in archive_bytes()
     assert (run.status, app.state("nested").values["note"]) == ("succeeded", "secret-note")
     assert "secret-" not in str(app.rows()) and "ORD-7" not in str(app.rows())
     for collection in (app.checkpoints, app.writes):

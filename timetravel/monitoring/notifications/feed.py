@@ -7,19 +7,18 @@ import json
 import logging
 from collections import Counter
 from dataclasses import dataclass
-from itertools import dropwhile, islice
+from itertools import dropwhile
 from typing import Any
 
 from django.db import transaction
 
 from timetravel.archive import open_reviews, sql
+from timetravel.archive.business_keys import real_keys
 from timetravel.archive.history import ArchivedHistory
 from timetravel.errors import Invalid, SourceError
-from timetravel.formats.masks import has_mask
 from timetravel.formats.messages import Message, as_message
 from timetravel.formats.rows import Key
 from timetravel.formats.secrets import is_secret_name
-from timetravel.formats.texts import at_path
 from timetravel.formats.values import Unreadable, plain
 from timetravel.models import Decision, FeedEntry, FeedHead, Review, Run, Source, Thread, encryption
 from timetravel.models.encryption import decrypt, encrypt
@@ -29,40 +28,21 @@ from .channels import endpoints
 
 log = logging.getLogger(__name__)
 
-_LOOK_BACK = 500
 _MESSAGE_FIELDS = ("content", "name", "tool_calls", "tool_call_id")
 _NOT_KNOWN = dict.fromkeys(("messages", "edited_messages", "removed_messages", "questions"))
 
 
-def real_keys(thread: Thread) -> dict[str, Any]:
-    """A thread's business keys as its application wrote them, where `Thread.keys` is masked.
-
-    A secret that LangGraph copied from the config, such as `api_key`, is no business key.
-    """
-    keys = {name: value for name, value in thread.keys.items() if not is_secret_name(name)}
-    if thread.head is None:
-        return keys
-    history = ArchivedHistory(thread)
-    paths = [path for path in thread.source.key_paths if not is_secret_name(path)]
-    hidden = {name for name, value in keys.items() if has_mask(value)} - set(paths)
-    for outline in islice(history.ancestry(thread.head), _LOOK_BACK):
-        if not hidden:
-            break
-        keys |= {name: plain(outline.metadata[name]) for name in hidden & outline.metadata.keys()}
-        hidden -= outline.metadata.keys()
-    values = history.state(thread.head).values if paths else {}
-    for path in paths:
-        name, *inner = path.split(".")
-        if isinstance(value := plain(at_path(values.get(name), inner)), str | int | float):
-            keys[path] = value
-    return keys
+def _keys(thread: Thread) -> dict[str, Any]:
+    """A secret that LangGraph copied from the config, such as `api_key`, is no business key."""
+    keys = real_keys(ArchivedHistory(thread))
+    return {name: value for name, value in keys.items() if not is_secret_name(name)}
 
 
 def _subject(run: Run, thread: Thread) -> dict[str, Any]:
     return {
         "source": thread.source.name,
         "thread_id": thread.thread_id,
-        "keys": real_keys(thread),
+        "keys": _keys(thread),
         "run": run.pk,
         "review": run.review_id,
     }

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig
@@ -19,7 +20,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from timetravel.errors import Invalid
 from timetravel.formats.cipher import KEY_VARIABLE, has_key, is_encrypted
-from timetravel.formats.outline import plain_metadata
+from timetravel.formats.outline import has_encrypted_metadata, plain_metadata
 from timetravel.formats.rows import OVERSIZE, CheckpointRow, Encoded, Row
 from timetravel.runner.checkpoints import (
     ThreadReader,
@@ -43,6 +44,8 @@ class ScratchSaver(InMemorySaver):
 
     # Whether they are plain numbers, as with MongoDB's saver and any that keeps the default.
     counts = False
+    # Whether the stored checkpoints have encrypted metadata, which new ones repeat.
+    encrypts_metadata = False
 
     def get_next_version(self, current: Any, channel: None) -> Any:
         return (current or 0) + 1 if self.counts else super().get_next_version(current, channel)
@@ -75,6 +78,7 @@ def fill(scratch: _Scratch, job: ThreadJob) -> _Scratch:
         # A version with no value here may be that of an ancestor's snapshot, which must stay.
         versions = checkpoint["channel_versions"]
         scratch.counts |= any(isinstance(version, int) for version in versions.values())
+        scratch.encrypts_metadata |= has_encrypted_metadata(row)
         held = {name: versions[name] for name in checkpoint["channel_values"] if name in versions}
         parent = address(job.thread_id, row.ns, row.parent_id)
         scratch.put(parent, checkpoint, cast(CheckpointMetadata, plain_metadata(row)), held)
@@ -102,7 +106,10 @@ class ExperimentSaver(ScratchSaver):
         saved = super().put(config, checkpoint, metadata, new_versions)
         if self.send:
             place, stored = self._place(config), get_checkpoint_metadata(config, metadata)
-            self.send([(checkpoint_row(self.serde, place, checkpoint, stored), True)])
+            row = checkpoint_row(self.serde, place, checkpoint, stored)
+            if self.encrypts_metadata:
+                row = replace(row, metadata=Encoded(*self.serde.dumps_typed(plain_metadata(row))))
+            self.send([(row, True)])
         return saved
 
     def put_writes(

@@ -7,7 +7,7 @@ those are read from here. The statements are templates of `PostgresStore`.
 from collections.abc import Mapping
 from typing import Any
 
-from timetravel.formats.channels import application_metadata
+from timetravel.formats.channels import application_metadata, is_servers_own
 
 NAME = "Aegra"
 # An application may well have tables of these names, but not with all of these columns.
@@ -37,7 +37,8 @@ def are_among(tables: Mapping[str, set[str]]) -> bool:
 def keys_in(metadata: Any, context: Any) -> dict[str, Any]:
     """The business keys in a thread's metadata, and in the context of its last run."""
     parts = [part for part in (context, metadata) if isinstance(part, dict)]
-    return application_metadata({name: value for part in parts for name, value in part.items()})
+    given = application_metadata({name: value for part in parts for name, value in part.items()})
+    return {name: value for name, value in given.items() if not is_servers_own(name, value)}
 
 
 def breakpoints_in(behavior: Any) -> dict[str, Any] | None:

@@ -11,11 +11,15 @@ from langgraph.checkpoint.base import CheckpointTuple, PendingWrite
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
+from timetravel.formats.cipher import is_encrypted
+from timetravel.formats.decoder import decode
 from timetravel.formats.rows import CheckpointRow, Encoded, WriteRow
 from timetravel.runner.checkpoints import address
 
 
 def _metadata(stored: Encoded) -> Any:
+    if is_encrypted(stored):  # that of an experiment on a thread from MongoDB
+        return found if isinstance(found := decode(stored), dict) else {}
     if stored.codec == "json":
         return json.loads(stored.data)
     return JsonPlusSerializer().loads_typed(stored)
