@@ -201,3 +201,30 @@ def test_a_question_that_wants_a_value_offers_no_yes_or_no(page, office):
     office.app.start("form", "name")
     office.open(page, "name")
     expect(page.locator(".choice")).to_have_text([re.compile("Text"), re.compile("JSON")])
+
+
+def test_saving_edits_keeps_the_answer_to_a_call_as_a_draft(page, office):
+    def reword(thread_id):
+        propose(office, thread_id, 150)
+        office.open(page, thread_id)
+        page.locator("#state").evaluate("state => (state.open = true)")
+        page.locator("#state").get_by_text("Edit or remove").click()
+        page.get_by_label("human message 0").fill("Reworded")
+
+    reword("reasoned")
+    pick(page, "Reject")
+    page.get_by_label("What to tell the agent").fill("Too late")
+    finish(page, "Only save edits")
+    office.open(page, "reasoned")
+    expect(page.get_by_label("What to tell the agent")).to_have_value("Too late")
+
+    reword("corrected")
+    correct(page, "15")
+    send(page, "Only save edits")
+    page.get_by_label("Keep as an unsent draft").check()
+    finish(page, "Only save edits")
+    office.open(page, "corrected")
+    expect(page.locator(".draft")).to_contain_text("has not been sent")
+    expect(page.get_by_label("amount", exact=True)).to_have_value("15")
+    finish(page)
+    assert office.received("corrected") == ["'refund' 'A0' 15.0 False"]

@@ -208,11 +208,12 @@ class AnswerForm:
         self.json = _text(data, f"{self.name}_json", self._initial_json)
         if self.fields:
             self.fields.bind(data)
-        # The page keeps an answer as a draft. But who corrects a call may take that for an edit.
-        kept = (
-            not sends and data.get("keeps_draft") and not any(c.kind == "edit" for c in self.calls)
-        )
-        self.discard = Discard(f"{prefix}discard", [] if kept else list(self._unsent()), data)
+        # The page keeps what was typed as a draft. But who corrects a call may take that for an
+        # edit, and has to say that they know better.
+        drafted = bool(not sends and data.get("keeps_draft") and earlier is NO_ANSWER)
+        goes_unsaid = drafted and not any(call.corrects for call in self.calls)
+        left_out = [] if goes_unsaid else list(self._unsent())
+        self.discard = Discard(f"{prefix}discard", left_out, data, drafted)
 
     def _kind_for(self, start: Any) -> str:
         """The way of answering that is chosen when the page opens."""

@@ -312,11 +312,17 @@ class Discard:
     """A checkbox by which a person gives up entries that the form has but would not send.
 
     Its tick counts only for the items that it listed. `reviews/_discard.html` renders it.
+    Items that are `drafted` are not given up: they stay in the browser, unsent.
     """
 
     name: str
     items: list[str]
     data: Data
+    drafted: bool = False
+
+    @property
+    def label(self) -> str:
+        return "Keep as an unsent draft" if self.drafted else "Discard"
 
     @property
     def summary(self) -> str:
@@ -324,7 +330,7 @@ class Discard:
 
     @property
     def token(self) -> str:
-        return _fingerprint(ascii(self.items))
+        return _fingerprint(ascii((self.items, self.drafted)))
 
     @property
     def confirmed(self) -> bool:
@@ -333,7 +339,7 @@ class Discard:
     def require(self, advice: str) -> None:
         if self.items and not self.confirmed:
             raise Invalid(
-                f"This would leave out {self.summary}. {advice}, or tick “Discard”.",
+                f"This would leave out {self.summary}. {advice}, or tick “{self.label}”.",
                 field=self.name,
             )
 
