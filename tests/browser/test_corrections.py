@@ -228,3 +228,18 @@ def test_saving_edits_keeps_the_answer_to_a_call_as_a_draft(page, office):
     expect(page.get_by_label("amount", exact=True)).to_have_value("15")
     finish(page)
     assert office.received("corrected") == ["'refund' 'A0' 15.0 False"]
+
+
+def test_saving_edits_keeps_a_filled_in_form_as_a_draft(page, office):
+    office.app.start(shapes.typed, "filled")
+    office.open(page, "filled")
+    form = page.locator(".answer-form")
+    form.get_by_label("total").fill("12.50")
+    pick(form, "Card")
+    form.get_by_label("last_four").fill("4242")
+    page.locator("#state").evaluate("state => (state.open = true)")
+    page.locator("#state").get_by_label("amount").fill("70.00")
+    finish(page, "Only save edits")
+    office.open(page, "filled")
+    expect(form.get_by_label("total")).to_have_value("12.50")
+    expect(form.get_by_label("last_four")).to_have_value("4242")
