@@ -172,3 +172,8 @@ def test_the_button_promises_no_resuming_where_a_second_approval_may_be_due(revi
     queue(two_approvals_when="answer == true")
     shown = words(client.get(asked.get_absolute_url()))
     assert "Send answer" in shown and "and resume" not in shown
+    queue(two_approvals_when="state.amount > 99999")
+    reviews.source.hand_over = True
+    reviews.source.save()
+    reviews.load()  # with no graph, no preview tells what an edit would take
+    assert "and resume" not in words(client.get(asked.get_absolute_url()))
