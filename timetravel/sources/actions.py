@@ -26,7 +26,7 @@ from timetravel.errors import Conflict, Invalid, TimetravelError
 from timetravel.models import Hold, Run, Source, Thread
 from timetravel.models.encryption import encrypt_url
 
-from . import pairing
+from . import pairs
 from .agent_servers.connection import Server, headers_from_environment
 from .backends import address_of, how_to_move, open_source, parse_address, without_password
 from .backends.base import Address, Store
@@ -198,11 +198,11 @@ def attach(
         with location.address.open(location.schema) as store:
             fields["owner"] = store.owner
             if server:
-                pairing.require_same(None, store, reached := _server_given(server, headers))
+                pairs.require_same(None, store, reached := _server_given(server, headers))
                 fields |= reached.columns()
-                by_api, proved = pairing.source_served_by(reached.url), True
+                by_api, proved = pairs.source_served_by(reached.url), True
             else:
-                by_api, proved = pairing.api_source_of(store)
+                by_api, proved = pairs.api_source_of(store)
     if by_api and proved:
         return _read_from_store(
             actor, by_api, name, fields | {"kind": location.address.backend.kind}
@@ -238,10 +238,10 @@ def _as_server_of_a_store(
 ) -> Source | None:
     """The source whose store this server writes to, with that server. None if there is none."""
     server = _server_given(url, headers)
-    known = pairing.source_served_by(server.url)
-    if known and pairing.is_read_by_api(known):
+    known = pairs.source_served_by(server.url)
+    if known and pairs.is_read_by_api(known):
         return None
-    if (source := known or pairing.source_written_by(server)) is None:
+    if (source := known or pairs.source_written_by(server)) is None:
         return None
     _require_one_table(source, name)
     return pair(actor=actor, source=source, server=url, headers=headers)
@@ -253,16 +253,16 @@ def pair(
     """Have a source's decisions go through the server that writes to its store."""
     # As for attaching: an admin of one source may not have the server open what they name.
     require(actor, Permission.ADMINISTER)
-    pairing.require_pairable(source)
+    pairs.require_pairable(source)
     reached = _server_given(server, headers)
-    if (other := pairing.source_served_by(reached.url)) and other != source:
+    if (other := pairs.source_served_by(reached.url)) and other != source:
         raise Conflict(f"{reached.url} is already attached, as {other.name!r}. Remove that first.")
     if source.server_url and Server.of(source) == reached:
         return source
     if not other:
         _require_no_live_run(source)
-    with pairing.store_of(source) as store:
-        pairing.require_same(source, store, reached)
+    with pairs.store_of(source) as store:
+        pairs.require_same(source, store, reached)
     columns = reached.columns() | {"address": source.address}
     return _readdress(actor, source, columns, server=reached.url)
 
@@ -273,7 +273,7 @@ def _read_from_store(actor: Actor, source: Source, name: str, columns: dict[str,
     It keeps its threads, reviews and decisions. The stored bytes replace the JSON, which stays as
     revisions.
     """
-    if not pairing.is_read_by_api(source):
+    if not pairs.is_read_by_api(source):
         raise Conflict(f"{source.server_url} is already the server of {source} ({source.address}).")
     _require_one_table(source, name)
     _require_no_live_run(source)
@@ -307,7 +307,7 @@ def note_on_copy(source: Source) -> str:
 
 def note_on_server(source: Source) -> str:
     """Which server carries out the decisions on a store, or that one must be named."""
-    if source.server_url and not pairing.is_read_by_api(source):
+    if source.server_url and not pairs.is_read_by_api(source):
         return f"{source} is read from its store, and its runs go through {source.server_url}."
     if source.owner and not source.read_only:
         return (

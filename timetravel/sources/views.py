@@ -22,7 +22,7 @@ from . import actions, uploads
 from .backends import open_source
 from .backends.base import Store
 from .forms import AttachForm, MoveForm, PairForm, RemoveForm, SettingsForm, UploadForm
-from .pairing import is_read_by_api
+from .pairs import is_read_by_api
 from .watcher import SAVE_INTERVAL
 
 

@@ -40,7 +40,7 @@ from timetravel.sources.actions import (
 )
 from timetravel.sources.agent_servers.connection import Server
 from timetravel.sources.backends import address_of, open_source
-from timetravel.sources.pairing import is_read_by_api
+from timetravel.sources.pairs import is_read_by_api
 
 # "ok", "note" or "FIX", and the line that explains it.
 Diagnosis = tuple[str, str]

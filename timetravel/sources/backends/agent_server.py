@@ -22,7 +22,7 @@ from timetravel.formats.rows import Row
 from timetravel.models import Source, Thread
 from timetravel.models.kinds import Capabilities
 from timetravel.sources.agent_servers.connection import Server, ServerError
-from timetravel.sources.agent_servers.reading import ThreadReading
+from timetravel.sources.agent_servers.reader import ThreadReading
 from timetravel.sources.agent_servers.rows import Json
 
 from .base import Address, Backend, Cursor, Damaged, Diverged, ScanRange, Store
