@@ -47,3 +47,11 @@ def first_line(error: BaseException) -> str:
     """An exception's type and message, cut to one line."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:500]}" if lines else type(error).__name__
+
+
+def needs_extra(what: str, extra: str) -> str:
+    """The advice for a feature whose packages are not installed."""
+    return (
+        f"{what} needs the extra {extra}. Install timetravel again with it, as in: "
+        f"uv tool install 'path/to/timetravel[{extra}]'"
+    )

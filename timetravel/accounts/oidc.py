@@ -17,7 +17,7 @@ from django.http import HttpRequest, HttpResponse
 from timetravel.audit.events import Actor, Event
 from timetravel.audit.log import record
 from timetravel.conf import OidcConfig, RoleRule
-from timetravel.errors import Forbidden, Invalid, TimetravelError
+from timetravel.errors import Forbidden, Invalid, TimetravelError, needs_extra
 from timetravel.models import Grant, Identity, SignInLink, Source
 
 from . import users
@@ -59,7 +59,7 @@ class Claims:
 
 def _what_is_missing(config: OidcConfig) -> str:
     if not (find_spec("authlib") and find_spec("requests")):
-        return "Single sign-on needs an extra: pip install 'timetravel-dashboard[oidc]'."
+        return needs_extra("Single sign-on", "oidc")
     if config.client_secret_env and not os.environ.get(config.client_secret_env):
         return f"Single sign-on needs the client's secret in {config.client_secret_env}."
     return ""

@@ -76,7 +76,7 @@ def test_a_url_is_shown_without_its_secrets_and_asks_no_server():
 
 def test_without_the_driver_one_line_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "pymongo", None)
-    with pytest.raises(SourceError, match=r"^MongoDB needs .* 'timetravel-dashboard\[mongodb\]'$"):
+    with pytest.raises(SourceError, match=r"^MongoDB needs .* 'path/to/timetravel\[mongodb\]'$"):
         parse_address(f"mongodb://127.0.0.1:{free_port()}").open()
 
 

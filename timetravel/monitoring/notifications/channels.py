@@ -23,7 +23,7 @@ from pydantic import model_validator
 
 from timetravel import conf
 from timetravel.conf import DeliveryConfig, Names, SectionError
-from timetravel.errors import Invalid, TimetravelError
+from timetravel.errors import Invalid, TimetravelError, needs_extra
 from timetravel.formats.signatures import keys_of, signed_headers
 from timetravel.formats.values import one_line
 
@@ -253,7 +253,7 @@ class Apprise(Channel):
     def check_ready(self) -> None:
         _variable(self.apprise_env)
         if find_spec("apprise") is None:
-            raise Invalid("Apprise is not installed. Install timetravel-dashboard[apprise].")
+            raise Invalid(needs_extra("This channel", "apprise"))
 
     @property
     def shown(self) -> str:

@@ -3,7 +3,7 @@
 import re
 from importlib.util import find_spec
 
-from timetravel.errors import SourceError
+from timetravel.errors import SourceError, needs_extra
 from timetravel.formats.mongodb import Url
 from timetravel.models.kinds import Capabilities
 from timetravel.sources.backends.base import Address, Backend, Store
@@ -35,9 +35,7 @@ class MongoBackend(Backend):
 
     def open(self, target: str, schema: str) -> Store:
         if not find_spec("pymongo"):
-            raise SourceError(
-                "MongoDB needs its driver. Run: pip install 'timetravel-dashboard[mongodb]'"
-            )
+            raise SourceError(needs_extra("MongoDB", "mongodb"))
         from .store import MongoStore
 
         return MongoStore(target, schema)
