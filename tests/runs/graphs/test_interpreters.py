@@ -162,7 +162,10 @@ def test_a_missing_package_names_the_interpreter(tmp_path, host):
 
 
 @pytest.mark.slow
-def test_graphs_with_the_same_module_names_run_each_in_its_own_bare_interpreter(archive, tmp_path):
+def test_graphs_with_the_same_module_names_run_each_in_its_own_bare_interpreter(
+    archive, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     specs = []
     for name, release in (("old", "0.6"), ("new", "newest")):
         (folder := tmp_path / name).mkdir()

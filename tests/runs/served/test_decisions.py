@@ -231,6 +231,7 @@ def test_an_agents_call_is_edited_and_a_failed_one_is_ended_with_a_reply(served)
     assert (server.payments(thread_id), Review.objects.pending().count()) == ([], 0)
 
 
+@on_both_apis
 def test_a_run_whose_settings_are_gone_is_not_resumed_with_the_defaults(served):
     server = served.server
     thread_id, review = served.pause("payment", context={"tenant": "acme"})
@@ -238,7 +239,9 @@ def test_a_run_whose_settings_are_gone_is_not_resumed_with_the_defaults(served):
 
     run = served.carry_out(review, answer=True)
 
-    assert (run.status, review.status, served.proxy.runs_sent) == ("refused", "open", 0)
+    # An Agent Server deletes a run's checkpoints with it, so nothing waits there any more.
+    left = "open" if server.kind == "aegra" else "closed"
+    assert (run.status, review.status, served.proxy.runs_sent) == ("refused", left, 0)
     assert "context and config are not known" in run.error
 
 
