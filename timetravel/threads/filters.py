@@ -13,7 +13,10 @@ from typing import Any, Self
 import django_filters as filters
 from django import forms
 from django.db.models import Count, Exists, OuterRef, Q, QuerySet
+from django.forms.utils import flatatt
 from django.utils import timezone
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
 from rest_framework import serializers
 
 from timetravel.archive.graph_match import METADATA_NAMES, Catalog, level_of
@@ -240,6 +243,22 @@ def _graph_choices() -> list[tuple[str, str]]:
     return [(name, name) for name in sorted(names.union(served))]
 
 
+class _Menu(forms.Select):
+    """A flat `<select>`. Django's renders two templates for each option, a tenth of the list."""
+
+    def render(self, name: str, value: Any, attrs: Any = None, renderer: Any = None) -> SafeString:
+        widget = self.get_context(name, value, attrs)["widget"]
+        options = [
+            (option["value"], " selected" if option["selected"] else "", option["label"])
+            for _, group, _ in widget["optgroups"]
+            for option in group
+        ]
+        listed = format_html_join("", '<option value="{}"{}>{}</option>', options)
+        return format_html(
+            '<select name="{}"{}>{}</select>', name, flatatt(widget["attrs"]), listed
+        )
+
+
 class ThreadPageFilter(ThreadFilter):
     """`ThreadFilter` with a page's controls: menus of names, and whole days in place of times."""
 
@@ -266,6 +285,8 @@ class ThreadPageFilter(ThreadFilter):
         self.filters["source"].extra["choices"] = [(s.name, s.name) for s in self.sources]
         for each in self.filters.values():
             each.extra.pop("help_text", None)  # it is the API's, and the page does not show it
+            if isinstance(each, filters.ChoiceFilter):
+                each.extra["widget"] = _Menu
 
     @property
     def is_used(self) -> bool:
