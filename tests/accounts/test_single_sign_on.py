@@ -274,7 +274,7 @@ def test_a_fault_in_the_set_up_is_named_and_passwords_still_work(provider, chang
     monkeypatch.delenv("TIMETRAVEL_OIDC_SECRET")
     assert "secret in TIMETRAVEL_OIDC_SECRET" in problem()
     monkeypatch.setattr(oidc, "find_spec", lambda name: None)
-    assert "uv tool install 'path/to/timetravel[oidc]'" in problem()
+    assert "uv tool install &#x27;path/to/timetravel[oidc]&#x27;" in problem()
     person("ada", "viewer")
     assert Client().post("/sign-in/", {"username": "ada", "password": PASSWORD}).status_code == 302
 
