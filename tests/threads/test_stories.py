@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Annotated, TypedDict
 
 import pytest
+from django.test import Client
 from django.utils import timezone
 from langchain.agents.middleware import before_model
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
@@ -23,6 +24,7 @@ from tests.support.reviews import signed_in
 from tests.threads import agents
 from tests.threads.test_pages import listed, words
 from timetravel import Checkpointer
+from timetravel.accounts.tokens import create_token
 from timetravel.archive import derived, sql
 from timetravel.archive.history import Steps
 from timetravel.archive.recipes import Rebuilder
@@ -423,3 +425,12 @@ def test_no_row_names_the_bookkeeping_of_the_review_middleware(reviews):
     assert any(EDITED_CALLS in step.summary.get("changed", ()) for step in steps.values())
     shown = Timeline(thread, steps, thread.head, everything=True).rows
     assert not any(EDITED_CALLS in row.changed for row in shown)
+
+
+def test_the_apis_list_takes_no_query_for_each_thread_or_source(reviews, django_assert_num_queries):
+    reviews.pause("approval")
+    token = create_token(actor=SHELL, name="script", role="viewer")
+    client = Client(headers={"Authorization": f"Bearer {token}"})
+    client.get("/api/v1/threads/")  # which notes the token's first use
+    with django_assert_num_queries(4):
+        assert client.get("/api/v1/threads/").json()["results"][0]["lossless"]

@@ -79,7 +79,7 @@ class ThreadViewSet(ViewSet):
         found = found.select_related("complaint").only(*serializers.ThreadSerializer.columns())
         page = self.paginate_queryset(found) or []
         # One object for each source, and not one for each thread. It may have just been removed.
-        sources = Source.objects.only("name", "kind", "origin").in_bulk()
+        sources = Source.objects.only("name", "kind", "origin", "server_url").in_bulk()
         threads = [thread for thread in page if thread.source_id in sources]
         hits = filters.search.hits(threads) if filters.search else {}
         for thread in threads:
