@@ -16,6 +16,7 @@ from timetravel.errors import first_line
 
 from . import patches
 from .protocol.specs import Ability, Interpreter
+from .savers.stores import SAVER_PACKAGES
 
 # The versions of `_CORE` that the tests run on. Any others get a self-check.
 TESTED = {
@@ -26,7 +27,6 @@ TESTED = {
     ("1.3.6", "4.4.2", "1.2.0"),
 }
 _CORE = ("langgraph", "langgraph-checkpoint", "langgraph-prebuilt")
-_SAVERS = tuple(f"langgraph-checkpoint-{kind}" for kind in ("sqlite", "postgres", "mongodb"))
 _CHECK_SECONDS = 20
 _REFUSED: dict[Ability, str] = {
     "live": "Decisions and live actions are refused",
@@ -56,7 +56,7 @@ def refusal_of_hand_over() -> str:
 @cache
 def _packages() -> dict[str, str]:
     found = {}
-    for name in (*_CORE, *_SAVERS, "langchain", "langchain-core"):
+    for name in (*_CORE, *SAVER_PACKAGES, "langchain", "langchain-core"):
         with suppress(PackageNotFoundError):
             found[name] = version(name)
     return found

@@ -43,6 +43,7 @@ _KINDS = {
     "mongodb": _MONGODB,
     "mongodb+srv": _MONGODB,
 }
+SAVER_PACKAGES = tuple(dict.fromkeys(kind.package for kind in _KINDS.values()))
 
 
 def open_store(address: str, schema: str = "") -> OpenSaver:
